@@ -1,0 +1,3 @@
+from dcp_hf.cli import main
+
+raise SystemExit(main())

@@ -1,0 +1,24 @@
+"""Qwen2, Qwen3 and Qwen3-MoE."""
+
+from dcp_hf.families.family import Weight, setting
+from dcp_hf.families.llama import ATTENTION, LLAMA
+from dcp_hf.families.moe import ROUTED_EXPERTS
+
+_QK_NORMS = {
+    "q_norm": Weight(ATTENTION + "q_norm.{param}", lambda s: (s.head_dim,)),
+    "k_norm": Weight(ATTENTION + "k_norm.{param}", lambda s: (s.head_dim,)),
+}
+
+# Its q, k and v biases need no declaration: any role may have one.
+QWEN2 = LLAMA.derive("qwen2")
+
+QWEN3 = LLAMA.derive("qwen3", sizes={"head_dim": setting("head_dim", default=128)}, roles=_QK_NORMS)
+
+QWEN3_MOE = LLAMA.derive(
+    "qwen3_moe",
+    sizes={
+        "experts": setting("num_experts", "num_local_experts"),
+        "expert_ffn": setting("moe_intermediate_size"),
+    },
+    roles={**_QK_NORMS, **ROUTED_EXPERTS},
+)

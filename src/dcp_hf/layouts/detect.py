@@ -1,0 +1,200 @@
+"""Sorts a state dict's values into targets, and finds the layout that explains their names."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+import torch
+
+from dcp_hf.catalog import Catalog
+from dcp_hf.errors import Error, listing
+from dcp_hf.layouts.dtensor import torch_targets
+from dcp_hf.layouts.layout import Layout, PlainLayout
+from dcp_hf.layouts.megatron.layout import MegatronLayout
+from dcp_hf.layouts.megatron.leaves import Holding, MegatronWeight
+from dcp_hf.layouts.megatron.owners import Owners
+from dcp_hf.layouts.megatron.rules import rule_for
+from dcp_hf.layouts.megatron.shards import is_bookkeeping, is_sharded, megatron_target
+from dcp_hf.layouts.megatron.traits import Traits, chunks_of
+from dcp_hf.layouts.targets import Target
+from dcp_hf.layouts.transformers.classes import Classes
+from dcp_hf.layouts.transformers.layout import TransformersLayout
+
+LAYOUTS = ("megatron", "transformers", "plain")
+
+# The keys that lead to a value in a nested state dict.
+Path = tuple[str, ...]
+
+MEGATRON_REMEDY = (
+    "These values do not say how they are sharded. For a megatron-core model, load "
+    "dcp_hf.megatron.state_dict(model), or load model.sharded_state_dict() with "
+    "planner=HFLoadPlanner(model=model):"
+)
+
+
+@dataclass
+class Group:
+    """The values of one innermost dict."""
+
+    layout: Layout
+    targets: list[Target]
+    # The names of values that are not tensors, and so cannot be in the checkpoint.
+    others: list[str] = field(default_factory=list)
+
+
+def flatten(value: object, path: Path = ()) -> Iterator[tuple[Path, object]]:
+    if isinstance(value, Mapping):
+        for key, inner in value.items():
+            yield from flatten(inner, (*path, str(key)))
+    elif isinstance(value, list | tuple):
+        for index, inner in enumerate(value):
+            yield from flatten(inner, (*path, str(index)))
+    else:
+        yield path, value
+
+
+def suffixes(name: str) -> list[str]:
+    """What a flattened name may have been before outer keys were joined to it, longest first."""
+    parts = name.split(".")
+    return [".".join(parts[at:]) for at in range(len(parts))]
+
+
+class Detector:
+    """Serves one load, and keeps what is costly to work out twice."""
+
+    def __init__(
+        self,
+        catalog: Catalog,
+        *,
+        model: object = None,
+        rename: Callable[[str], str] | None = None,
+        layout: str | None = None,
+    ) -> None:
+        self.catalog = catalog
+        self._model, self._layout = model, layout
+        self._rename = rename or (lambda name: name)
+        self._classes = Classes(catalog)
+
+    def groups(self, items: Iterable[tuple[Path, object]]) -> list[Group]:
+        megatron: defaultdict[Traits | None, list[Target]] = defaultdict(list)
+        held: dict[int, tuple[Holding, Traits, dict[str, str]]] = {}
+        plain: defaultdict[Path, dict[str, object]] = defaultdict(dict)
+        for path, value in items:
+            key = path[-1]
+            if isinstance(value, MegatronWeight):
+                # The dict's key decides, so that a caller can move a weight to another name.
+                name = value.global_name if key.endswith("." + value.global_name) else key
+                for holding in value.holdings:
+                    names = held.setdefault(id(holding), (holding, value.traits, {}))[2]
+                    names[value.global_name] = self._rename(name)
+            elif is_bookkeeping(key, value):
+                continue
+            elif is_sharded(value):
+                megatron[self._traits].append(self._raw_target(key, value))
+            else:
+                plain[path[:-1]][key] = value
+        for holding, traits, names in held.values():
+            megatron[traits].append(_renamed(holding.target(), names.get))
+
+        groups = [Group(self._megatron_layout(traits), found) for traits, found in megatron.items()]
+        return groups + [self._plain_group(outer, values) for outer, values in plain.items()]
+
+    def guess_used(self, flattened: Sequence[str]) -> set[str]:
+        """The stored tensors that DCP's flattened names stand for, before their values are seen."""
+        stored = self.catalog.names
+        used: set[str] = set()
+        unexplained = []
+        for name in flattened:
+            if name in stored or not (sources := self._megatron_sources(name)):
+                unexplained.append(suffixes(name))
+            else:
+                used.update(sources)
+        # One Megatron name shows the rest to be Megatron's too, or stored as they are.
+        if used and not any(s in stored for spellings in unexplained for s in spellings):
+            return used
+        weights = [each for each in unexplained if not is_bookkeeping(each[0], None)]
+        layout = TransformersLayout(self.catalog, self._classes, weights)
+        for spellings in weights:
+            used.update(next(filter(None, map(layout.sources, spellings)), ()))
+        return used
+
+    def verbatim(self, name: str) -> bool:
+        """Whether a tensor called `name` is sure to be the stored tensor of that name."""
+        if name not in self.catalog.names:
+            return False
+        twin = self._classes.converts and self._classes.twin_for([])
+        return not twin or twin.keeps(name)
+
+    @cached_property
+    def _traits(self) -> Traits | None:
+        return None if self._model is None else Traits.of(self._model)
+
+    @cached_property
+    def _owners(self) -> Owners | None:
+        return Owners(chunks) if (chunks := chunks_of(self._model)) else None
+
+    @cached_property
+    def _megatron_by_config(self) -> MegatronLayout:
+        return MegatronLayout(self.catalog, None)
+
+    def _megatron_sources(self, flattened: str) -> list[str]:
+        name = next(filter(rule_for, suffixes(flattened)), None)
+        try:
+            binding = name and self._megatron_by_config.bind(name)
+        except Error:  # Raised again once the values are seen, if they are Megatron's.
+            return []
+        return [source.name for source in binding.expr.sources()] if binding else []
+
+    def _raw_target(self, key: str, entry: object) -> Target:
+        target = megatron_target(entry, getattr(entry, "data", None))
+        if self._owners:
+            self._owners.find(key, target.tensor)
+        return _renamed(target, self._rename)
+
+    def _megatron_layout(self, traits: Traits | None) -> Layout:
+        if self._layout not in (None, "megatron"):
+            raise Error(f"The state dict is a Megatron model's: leave out layout={self._layout!r}.")
+        return MegatronLayout(self.catalog, traits)
+
+    def _plain_group(self, outer: Path, values: dict[str, object]) -> Group:
+        stored = self.catalog.names
+        prefix = self._stored_prefix(outer, values)
+        named = [(self._rename(prefix + key), value) for key, value in values.items()]
+        tensors = [(name, value) for name, value in named if isinstance(value, torch.Tensor)]
+        others = [name for name, value in named if not isinstance(value, torch.Tensor)]
+
+        # DCP's default planner has replaced Megatron's descriptions with None.
+        erased = [n for n, v in named if v is None and (rule_for(n) or n.endswith(".weight"))]
+        if erased:
+            raise Error(listing(MEGATRON_REMEDY, erased))
+        layout: Layout
+        if self._layout == "megatron":
+            layout = MegatronLayout(self.catalog, self._traits)
+        elif self._layout == "plain":
+            layout = PlainLayout(self.catalog)
+        else:
+            # model.state_dict() of a Megatron model numbers layers and experts from 0 on each rank.
+            local = [n for n, _ in tensors if _is_megatron_linear(n) and n not in stored]
+            if local:
+                raise Error(listing(MEGATRON_REMEDY, local))
+            layout = TransformersLayout(self.catalog, self._classes, [[n] for n, _ in tensors])
+        targets = [target for name, value in tensors for target in torch_targets(name, value)]
+        return Group(layout, targets, others)
+
+    def _stored_prefix(self, outer: Path, keys: Iterable[str]) -> str:
+        """Outer keys are not part of a name, unless the checkpoint was saved with them."""
+        prefixes = ["".join(f"{key}." for key in outer[at:]) for at in range(len(outer), -1, -1)]
+        found = [[p + key in self.catalog.names for key in keys] for p in prefixes]
+        best = max(range(len(prefixes)), key=lambda at: sum(found[at]))
+        return prefixes[best] if 2 * sum(found[best]) > len(found[best]) else ""
+
+
+def _is_megatron_linear(name: str) -> bool:
+    return ".linear_" in name and any(map(rule_for, suffixes(name)))
+
+
+def _renamed(target: Target, rename: Callable[[str], str | None]) -> Target:
+    return replace(
+        target, shards=[s._replace(name=s.name and rename(s.name)) for s in target.shards]
+    )

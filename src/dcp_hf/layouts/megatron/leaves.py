@@ -1,0 +1,83 @@
+"""The values of `dcp_hf.megatron.state_dict`.
+
+DCP's default planner replaces whatever is not a tensor with None, so each description of a weight
+travels inside a tensor subclass that has no data of its own.
+"""
+
+from dataclasses import replace
+from typing import Any, NamedTuple, NoReturn
+
+import torch
+
+from dcp_hf.errors import Error
+from dcp_hf.layouts.megatron.owners import Owner, Owners
+from dcp_hf.layouts.megatron.shards import is_bookkeeping, is_sharded, megatron_target
+from dcp_hf.layouts.megatron.traits import Traits, chunks_of
+from dcp_hf.layouts.targets import Target
+
+
+class Holding(NamedTuple):
+    """One entry of a sharded state dict, without its data, and the place to find that."""
+
+    entry: Any
+    owner: Owner
+
+    def target(self) -> Target:
+        return megatron_target(self.entry, self.owner.tensor())
+
+
+class MegatronWeight(torch.Tensor):
+    """This rank's part of the whole tensor `global_name`, whose shape it reports."""
+
+    global_name: str
+    traits: Traits
+    # More than one where both ends of a pipeline, each with its copy of a tie, share a rank.
+    holdings: list[Holding]
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, *_: Any, **__: Any) -> NoReturn:  # type: ignore[override]
+        raise Error(
+            f"The values of dcp_hf.megatron.state_dict() stand for shards and hold no data, so "
+            f"{func} cannot run on them. Pass the dict to dcp.load with an HFReader, which fills "
+            "the model in place; no load_state_dict is needed."
+        )
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"MegatronWeight({self.global_name!r}, shape={tuple(self.shape)}, {self.dtype})"
+
+
+def leaves_of(model: object) -> dict[str, torch.Tensor]:
+    traits, chunks = Traits.of(model), chunks_of(model)
+    if not chunks:
+        raise Error("dcp_hf.megatron.state_dict takes the model or its chunks, not its config.")
+    leaves: dict[str, MegatronWeight] = {}
+    for chunk in chunks:
+        entries = chunk.sharded_state_dict(metadata=_metadata(chunk))
+        owners = Owners([chunk])
+        for key, entry in entries.items():
+            if is_bookkeeping(key, entry):
+                continue
+            if not is_sharded(entry):
+                raise Error(
+                    f"{key} in sharded_state_dict() is a {type(entry).__name__}, which does not "
+                    "say how it is sharded: have its module return a ShardedTensor."
+                )
+            holding = Holding(replace(entry, data=None), owners.find(key, entry.data))
+            target = holding.target()
+            for name, shape in {str(s.name): s.shape for s in target.shards}.items():
+                if name not in leaves:
+                    # On the meta device DCP would replace the leaf with a new tensor.
+                    leaf = leaves[name] = torch.Tensor._make_wrapper_subclass(
+                        MegatronWeight, shape, dtype=target.tensor.dtype, device=torch.device("cpu")
+                    )
+                    leaf.global_name, leaf.traits, leaf.holdings = name, traits, []
+                leaves[name].holdings.append(holding)
+    return dict(leaves)
+
+
+def _metadata(chunk: Any) -> dict[str, Any]:
+    """A model built on its own process groups has no global parallel state to fall back on."""
+    group = getattr(getattr(chunk, "pg_collection", None), "dp_cp", None)
+    return {} if group is None else {"dp_cp_group": group}

@@ -1,0 +1,127 @@
+"""The adapter for megatron-core's `ShardedTensor` and `ShardedTensorFactory`.
+
+Megatron spells one weight in several ways. All become one *global name*, with the layer and the
+expert in the name and with gate and up as the two halves of `linear_fc1`:
+
+    decoder.layers.mlp.experts.experts.linear_fc1.weight        layer and expert as leading axes
+    decoder.layers.3.mlp.experts.experts.linear_fc1.weight      expert as a leading axis
+    decoder.layers.3.mlp.experts.experts.5.linear_fc1.weight_v  the second half, on its own
+    decoder.layers.3.mlp.experts.experts.5.linear_fc1.weight    the global name
+"""
+
+import re
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from itertools import product
+from typing import Any
+
+import torch
+
+from dcp_hf.errors import Error
+from dcp_hf.layouts.targets import Shard, Staging, Target, memory_of
+from dcp_hf.pieces import Window, contiguous_strides
+
+_UNNUMBERED = re.compile(r"(?:(?<=\blayers\.)|(?<=\bexperts\.experts\.))(?![0-9]+\.)")
+_GLU_HALF = re.compile(r"(.*\.linear_fc1\.(?:weight|bias))_([wv])")
+
+
+def is_sharded(value: object) -> bool:
+    """Whether `value` is one of Megatron's descriptions of a weight."""
+    return _is_tensor(value) or (hasattr(value, "build_fn") and hasattr(value, "merge_fn"))
+
+
+def is_bookkeeping(key: str, value: object) -> bool:
+    """Whether a state-dict entry is Megatron's or Transformer Engine's state, and not a weight."""
+    return (
+        key.endswith("_extra_state")
+        or type(value).__name__ == "LocalNonpersistentObject"
+        or (hasattr(value, "unique_key") and not is_sharded(value))
+    )
+
+
+def megatron_target(entry: Any, tensor: object) -> Target:
+    """The shards that `entry` describes, as held in `tensor`."""
+    if not isinstance(tensor, torch.Tensor):
+        raise Error(f"{entry.key} has no data: pass the dict as sharded_state_dict() returns it.")
+    strides, staging = memory_of(entry.key, tensor)
+    if _is_tensor(entry):
+        if tuple(entry.local_shape) != tensor.shape:
+            raise Error(f"{entry.key} has changed shape since its state dict was made: make anew.")
+        return Target(entry.key, tensor, list(_shards(entry, strides, 0, 0)), staging)
+
+    # Splitting a meta tensor shows the geometry, and whether the parts are views, at no cost.
+    probe = torch.empty_strided(tensor.shape, strides, dtype=tensor.dtype, device="meta")
+    parts = _tensors(replace(entry, data=probe).build())
+    if all(part.data.untyped_storage() is probe.untyped_storage() for part in parts):
+        shards = [
+            shard
+            for part in parts
+            for shard in _shards(part, part.data.stride(), part.data.storage_offset(), 0)
+        ]
+        return Target(entry.key, tensor, shards, staging)
+
+    shards = [
+        shard
+        for slot, part in enumerate(parts)
+        for shard in _shards(part, contiguous_strides(part.local_shape), 0, slot)
+    ]
+    shapes = [tuple(part.local_shape) for part in parts]
+
+    def split() -> list[torch.Tensor]:
+        plain = staging.split()[0] if staging else tensor.detach()
+        built = _tensors(replace(entry, data=plain).build())
+        return [part.data.contiguous() for part in built]
+
+    def merge(slots: list[torch.Tensor]) -> None:
+        filled = iter(slots)
+        nested = _map(replace(entry, data=probe).build(), lambda _: next(filled))
+        tensor.copy_(entry.merge_fn(nested))
+
+    return Target(entry.key, tensor, shards, Staging(shapes, split, merge))
+
+
+def _shards(part: Any, strides: Sequence[int], offset: int, slot: int) -> Iterator[Shard]:
+    """One shard for each layer and expert that a `ShardedTensor` spans."""
+    if getattr(part, "flattened_range", None) is not None:
+        raise Error(f"{part.key} is flattened optimizer state: load the model's weights only.")
+    key: str = part.key
+    sizes = (1,) * part.prepend_axis_num + tuple(part.local_shape)
+    strides = (0,) * part.prepend_axis_num + tuple(strides)
+    segments = _UNNUMBERED.split(key)
+    numbered = len(segments) - 1
+    if len(sizes) <= numbered or numbered < part.prepend_axis_num:
+        segments, numbered = [key], 0
+
+    shape, start = list(part.global_shape[numbered:]), list(part.global_offset[numbered:])
+    if half := _GLU_HALF.fullmatch(key):
+        segments[-1] = segments[-1][:-2]
+        start[0] += shape[0] if half[2] == "v" else 0
+        shape[0] *= 2
+    for index in product(*map(range, sizes[:numbered])):
+        numbers = [f"{part.global_offset[axis] + at}." for axis, at in enumerate(index)]
+        name = "".join(a + b for a, b in zip(segments, [*numbers, ""], strict=True))
+        at = offset + sum(i * stride for i, stride in zip(index, strides, strict=False))
+        yield Shard(
+            name, tuple(shape), Window.box(start, sizes[numbered:], strides[numbered:], at), slot
+        )
+
+
+def _is_tensor(value: object) -> bool:
+    return hasattr(value, "prepend_axis_num") and hasattr(value, "global_offset")
+
+
+def _tensors(built: Any) -> list[Any]:
+    found: list[Any] = []
+    _map(built, found.append)
+    return found
+
+
+def _map(built: Any, visit: Callable[[Any], object]) -> Any:
+    """A factory's nested output in the form that its `merge_fn` takes."""
+    if isinstance(built, dict):
+        return {key: _map(value, visit) for key, value in built.items()}
+    if isinstance(built, list | tuple):
+        return [_map(value, visit) for value in built]
+    if _is_tensor(built):
+        return visit(built)
+    return built.unwrap() if hasattr(built, "unwrap") else built

@@ -1,0 +1,101 @@
+"""A rank's local tensors, described as shards of named whole tensors."""
+
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+
+from dcp_hf.errors import Error
+from dcp_hf.pieces import Shape, View, Window, contiguous_strides
+
+
+class Shard(NamedTuple):
+    """Part of the whole tensor `name`, held in one of its target's slots. No name: leave it be."""
+
+    name: str | None
+    shape: Shape
+    windows: tuple[Window, ...]
+    slot: int = 0
+
+
+class Staging(NamedTuple):
+    """Stand-ins for a tensor whose memory cannot be addressed directly.
+
+    `split` gives contiguous buffers of `shapes` with the present values; `merge` writes them back.
+    """
+
+    shapes: list[Shape]
+    split: Callable[[], list[torch.Tensor]]
+    merge: Callable[[list[torch.Tensor]], object]
+
+
+@dataclass(frozen=True, eq=False)
+class Target:
+    """One local tensor. Its slots are its staging buffers, or else its own memory."""
+
+    label: str
+    tensor: torch.Tensor
+    shards: list[Shard]
+    staging: Staging | None = None
+
+    @property
+    def slots(self) -> list[View]:
+        if self.staging:
+            return [View.of(shape, contiguous_strides(shape)) for shape in self.staging.shapes]
+        return [View.of(self.tensor.shape, self.tensor.stride())]
+
+    @property
+    def identity(self) -> Hashable:
+        """Equal for targets that are the same memory, as tied weights are."""
+        tensor = self.tensor
+        if not addressable(tensor):
+            return id(tensor)
+        return tensor.untyped_storage(), tensor.storage_offset(), tensor.shape, tensor.stride()
+
+    @property
+    def unallocated(self) -> bool:
+        """On the meta device, or with its storage released, as offloading leaves it."""
+        tensor = self.tensor
+        if tensor.numel() == 0 or not addressable(tensor):
+            return tensor.is_meta
+        reach = sum(
+            (n - 1) * stride for n, stride in zip(tensor.shape, tensor.stride(), strict=True)
+        )
+        end = (tensor.storage_offset() + reach + 1) * tensor.element_size()
+        return tensor.is_meta or tensor.untyped_storage().nbytes() < end
+
+
+def addressable(tensor: torch.Tensor) -> bool:
+    """Whether the tensor's values are simply the bytes at its strides."""
+    return (
+        type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
+        and not tensor.is_conj()
+        and not tensor.is_neg()
+    )
+
+
+def memory_of(label: str, tensor: torch.Tensor) -> tuple[Shape, Staging | None]:
+    """The strides that windows onto `tensor` use, and its staging if it needs any."""
+    # Transformer Engine's quantised parameters keep more state than `copy_` updates.
+    quantised = any(base.__name__ == "QuantizedTensor" for base in type(tensor).__mro__)
+    if quantised or tensor.is_quantized or tensor.layout != torch.strided or tensor.is_nested:
+        raise Error(
+            f"{label} is a quantised, sparse or nested tensor, which cannot be loaded: build the "
+            "model with ordinary parameters (in megatron-core, fp8_param=False)."
+        )
+    if addressable(tensor):
+        return tensor.stride(), None
+    shape = tuple(tensor.shape)
+
+    def split() -> list[torch.Tensor]:
+        return [torch.empty(shape, dtype=tensor.dtype, device=tensor.device).copy_(tensor)]
+
+    return contiguous_strides(shape), Staging([shape], split, lambda slots: tensor.copy_(slots[0]))
+
+
+def box_target(name: str, tensor: torch.Tensor, shape: Shape, start: Shape) -> Target:
+    """`tensor` as the box at `start` of a whole tensor of `shape`."""
+    strides, staging = memory_of(name, tensor)
+    shard = Shard(name, shape, Window.box(start, tensor.shape, strides))
+    return Target(name, tensor, [shard], staging)

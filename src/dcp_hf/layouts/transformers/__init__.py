@@ -1,0 +1,1 @@
+"""transformers models, whose tensors in memory often differ from those on disk."""

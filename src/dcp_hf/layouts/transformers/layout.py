@@ -1,0 +1,100 @@
+"""The default layout for plain tensors and DTensors."""
+
+import re
+from collections.abc import Sequence
+
+from dcp_hf.catalog import Catalog
+from dcp_hf.families import Place, architecture_of
+from dcp_hf.layouts.layout import Binding, Layout
+from dcp_hf.layouts.transformers.classes import Classes
+from dcp_hf.pieces import Expr, Stored
+
+# What torch.compile and activation checkpointing add to a name.
+_WRAPPERS = re.compile(r"(?<![^.])(?:_orig_mod|_checkpoint_wrapped_module)\.")
+_DDP = "module."
+# Where there is no twin to ask: what a model with a head puts before its base model's names.
+_BASE_PREFIXES = ("model.", "transformer.")
+_VOCABULARY = re.compile(
+    r"(?:^|\.)(?:embed_tokens|word_embeddings|wte|embed_in|embed_out|shared|lm_head)\.(?:weight|bias)$"
+)
+_STALE_BUFFERS = ("rotary_emb.inv_freq", ".position_ids")
+
+
+class TransformersLayout(Layout):
+    """Names as transformers holds them in memory, or else as they are on disk.
+
+    `names` are the state dict's, each in every spelling that it might have.
+    """
+
+    def __init__(self, catalog: Catalog, classes: Classes, names: Sequence[Sequence[str]]) -> None:
+        self._catalog = catalog
+        self._architecture = architecture_of(catalog)
+        self._twin = None
+        names = [[self._unwrapped(name) for name in spellings] for spellings in names]
+        on_disk = all(any(map(self._stored, spellings)) for spellings in names)
+        if classes.converts or not on_disk:
+            twin = classes.twin_for(names)
+            # A name that transformers would have replaced shows that the dict is not its own.
+            if twin and (not on_disk or all(map(twin.renamed.isdisjoint, names))):
+                self._twin = twin
+        self._guess_prefix = self._twin is None and not on_disk
+
+    def sources(self, name: str) -> list[str]:
+        """The stored tensors that `bind` would mention. Reads no header."""
+        name = self._unwrapped(name)
+        if self._twin and (sources := self._twin.sources(name)):
+            return sources
+        stored = self._fallback(name)
+        return [stored] if stored else []
+
+    def bind(self, name: str) -> Binding | None:
+        name = self._unwrapped(name)
+        expr = self._twin.expr(name) if self._twin else None
+        if expr is None and (stored := self._fallback(name)):
+            expr = Stored(stored, self._catalog.info(stored).shape)
+        return Binding(expr, padded=self._is_vocabulary(name, expr)) if expr else None
+
+    def optional(self, name: str) -> bool:
+        return (
+            name.endswith(_STALE_BUFFERS)
+            or bool(self._architecture and self._architecture.optional(name))
+            or bool(self._twin and self._twin.ignores(name))
+        )
+
+    def rebuilt(self, name: str) -> bool:
+        return bool(self._twin and self._twin.rebuilds(self._unwrapped(name)))
+
+    def _unwrapped(self, name: str) -> str:
+        return name if name in self._catalog.names else _WRAPPERS.sub("", name).removeprefix(_DDP)
+
+    def _stored(self, name: str) -> str | None:
+        """The name itself, or the embedding's for a head that is tied to it."""
+        if name in self._catalog.names:
+            return name
+        architecture = self._architecture
+        if architecture and architecture.tied and name == architecture.name("head", Place()):
+            embedding = architecture.name("embedding", Place())
+            return embedding if embedding in self._catalog.names else None
+        return None
+
+    def _fallback(self, name: str) -> str | None:
+        # A tensor that the twin has given to another name is not this one.
+        if self._twin and name in self._twin.tensors and name in self._catalog.names:
+            return None
+        if (stored := self._stored(name)) or not self._guess_prefix:
+            return stored
+        guesses = (
+            guess
+            for prefix in _BASE_PREFIXES
+            for guess in (name.removeprefix(prefix), prefix + name)
+        )
+        return next((guess for guess in guesses if guess in self._catalog.names), None)
+
+    def _is_vocabulary(self, name: str, expr: Expr) -> bool:
+        if not expr.shape or not _VOCABULARY.search(name):
+            return False
+        # Fewer rows than config.json states is damage, which padding must not hide.
+        config = self._catalog.config
+        text = config.get("text_config")
+        stated = (text if isinstance(text, dict) else config).get("vocab_size")
+        return stated in (None, expr.shape[0])

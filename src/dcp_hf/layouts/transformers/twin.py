@@ -1,0 +1,170 @@
+"""The load that `from_pretrained` would perform into one model class, as expressions."""
+
+import copy
+import re
+from collections import defaultdict
+from collections.abc import Iterable
+from functools import partial
+from typing import Any
+
+import torch
+
+from dcp_hf.catalog import Catalog
+from dcp_hf.errors import Error
+from dcp_hf.layouts.transformers.tracing import Traced
+from dcp_hf.pieces import Expr, Stored
+
+_NUMBER = re.compile(r"(?<![^.])[0-9]+(?![^.])")
+
+
+class Twin:
+    """`model` is on the meta device. It supplies transformers' own renamings, fusions and ties."""
+
+    def __init__(self, catalog: Catalog, model: Any) -> None:
+        from transformers.conversion_mapping import get_model_conversion_mapping
+        from transformers.core_model_loading import (
+            WeightConverter,
+            dot_natural_key,
+            rename_source_key,
+        )
+
+        self._catalog, self._model = catalog, model
+        self.tensors: dict[str, torch.Tensor] = model.state_dict()
+        transforms = get_model_conversion_mapping(model)
+        converters = [each for each in transforms if isinstance(each, WeightConverter)]
+        renamings = [each for each in transforms if not isinstance(each, WeightConverter)]
+        self._converters = {p: each for each in converters for p in each.source_patterns}
+
+        # The model's name for each group of stored tensors, with the pattern that each matched.
+        self._groups: defaultdict[str, list[tuple[str, str | None]]] = defaultdict(list)
+        self.renamed: set[str] = set()
+        prefix = model.base_model_prefix
+        for stored in sorted(catalog.names, key=dot_natural_key):
+            name, pattern = rename_source_key(stored, renamings, converters, prefix, self.tensors)
+            if name not in self.tensors and stored in self.tensors:
+                name, pattern = stored, None
+            if name in self.tensors:
+                self._groups[name].append((stored, pattern))
+                if stored not in self.tensors:
+                    self.renamed.add(stored)
+
+        # A conversion with several outputs is filed under its first.
+        self._leaders = {name: name for name in self._groups}
+        self._converted: dict[str, dict[str, Expr]] = {}
+        for name, group in self._groups.items():
+            targets = self._converter(group).target_patterns if group[0][1] else []
+            for target in targets[1:]:
+                self._leaders.setdefault(name.replace(targets[0], target), name)
+
+        self._ties: defaultdict[str, list[str]] = defaultdict(list)
+        self._tied_to: dict[str, str] = model.get_expanded_tied_weights_keys(all_submodels=True)
+        for name, root in self._tied_to.items():
+            self._ties[root].append(name)
+
+    def sources(self, name: str) -> list[str]:
+        """The stored tensors behind one of the model's. Reads no header."""
+        held = self._holder(name)
+        return [stored for stored, _ in self._groups[self._leaders[held]]] if held else []
+
+    def expr(self, name: str) -> Expr | None:
+        held = self._holder(name)
+        if held is None:
+            return None
+        leader = self._leaders[held]
+        if leader not in self._converted:
+            self._converted[leader] = self._convert(leader)
+        return self._converted[leader].get(held)
+
+    def keeps(self, stored: str) -> bool:
+        """Whether the model, if it has this name, takes the stored tensor for it as it is."""
+        return stored not in self._leaders or self._groups.get(stored) == [(stored, None)]
+
+    def ignores(self, stored: str) -> bool:
+        return _searches(self._model._keys_to_ignore_on_load_unexpected, stored)
+
+    def rebuilds(self, name: str) -> bool:
+        return _searches(self._model._keys_to_ignore_on_load_missing, name)
+
+    def _holder(self, name: str) -> str | None:
+        """`name`, or else a name tied to it that the checkpoint does hold."""
+        root = self._tied_to.get(name, name)
+        candidates = (name, root, *self._ties.get(root, ()))
+        return next((each for each in candidates if each in self._leaders), None)
+
+    def _converter(self, group: list[tuple[str, str | None]]) -> Any:
+        return self._converters[group[0][1]]
+
+    def _convert(self, leader: str) -> dict[str, Expr]:
+        group = self._groups[leader]
+        if len(group) > 1 and not all(pattern for _, pattern in group):
+            raise Error(
+                f"{group[0][0]} and {group[1][0]} both stand for {leader}: remove the stale one "
+                "from the checkpoint."
+            )
+        if group[0][1] is None:
+            return {leader: Stored(group[0][0], self._catalog.info(group[0][0]).shape)}
+
+        converter = copy.copy(self._converter(group))
+        converter.collected_tensors, converter.layer_targets = defaultdict(list), defaultdict(set)
+        for pattern in dict.fromkeys(pattern for _, pattern in group):
+            members = [stored for stored, matched in group if matched == pattern]
+            _check_numbering(members)
+            # Experts share a shape, so only the first one's header is read. The planner checks
+            # those that this rank goes on to use.
+            alike = type(converter.operations[0]).__name__ == "MergeModulelist"
+            for stored in members:
+                shape, dtype = self._catalog.info(members[0] if alike else stored)
+                traced = partial(Traced.of, Stored(stored, shape), dtype)
+                converter.add_tensor(leader, stored, pattern, traced)
+        try:
+            with torch.inference_mode(False):
+                outputs = converter.convert(leader, model=self._model, config=self._model.config)
+            exprs = {n: (t[0] if isinstance(t, list) else t).expr for n, t in outputs.items()}
+        except Exception as cause:
+            raise Error(
+                f"transformers' conversion of {group[0][0]} into {leader} cannot be followed "
+                f"({cause}). If the checkpoint is whole, load this model with from_pretrained."
+            ) from None
+        if (axes := self._undecided_axes(leader)) and self._neighbour_is_transposed(leader):
+            return {name: expr.transpose(*axes) for name, expr in exprs.items()}
+        return exprs
+
+    def _guessed_axes(self, name: str) -> tuple[int, int] | None:
+        """The axes that transformers swaps only if the stored shape is not the parameter's."""
+        group = self._groups[name]
+        operations = self._converter(group).operations if group[0][1] else ()
+        guesses = ((op.dim0, op.dim1) for op in operations if getattr(op, "check_dims", False))
+        return next(guesses, None)
+
+    def _undecided_axes(self, name: str) -> tuple[int, int] | None:
+        axes, shape = self._guessed_axes(name), self.tensors[name].shape
+        return axes if axes and shape[axes[0]] == shape[axes[1]] else None
+
+    def _neighbour_is_transposed(self, name: str) -> bool:
+        """A square stack of experts lies as the other stack of its module does."""
+        module = name.rpartition(".")[0]
+        for other, group in self._groups.items():
+            beside = other.rpartition(".")[0] == module
+            if beside and self._guessed_axes(other) and not self._undecided_axes(other):
+                return self._catalog.info(group[0][0]).shape != self.tensors[other].shape
+        raise Error(
+            f"{name} is square, and nothing tells whether the checkpoint holds it transposed. If "
+            'it does not, load with HFLoadPlanner(layout="plain").'
+        )
+
+
+def _check_numbering(members: list[str]) -> None:
+    """transformers stacks experts in sorted order, which a gap in their numbers would shift."""
+    if len(members) < 2:
+        return
+    numbers = [[int(number) for number in _NUMBER.findall(member)] for member in members]
+    for column in zip(*numbers, strict=False):
+        if len(set(column)) == len(members) and column != tuple(range(len(members))):
+            raise Error(
+                f"The checkpoint's tensors {members[0]} to {members[-1]} are not numbered from 0 "
+                "without a gap: it is incomplete; fetch it again."
+            )
+
+
+def _searches(patterns: Iterable[str] | None, name: str) -> bool:
+    return any(re.search(pattern, name) for pattern in patterns or ())

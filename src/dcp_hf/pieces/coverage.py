@@ -1,0 +1,71 @@
+"""An exact test that strided views tile another, without visiting their elements.
+
+A view is the polynomial with one term x^address per element:
+
+    x^offset * product over its axes of (1 - x^(count * stride)) / (1 - x^stride)
+
+Views tile a whole exactly when their polynomials add up to its polynomial. Multiplying through by
+the denominators leaves a few terms per view, which either cancel or do not.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+from typing import NamedTuple
+
+
+class View(NamedTuple):
+    """The addresses `offset + sum(index * stride)` over `axes` of `(count, stride)`."""
+
+    offset: int
+    axes: tuple[tuple[int, int], ...]
+
+    @classmethod
+    def of(cls, shape: Iterable[int], strides: Iterable[int], offset: int = 0) -> "View":
+        return cls(offset, tuple(zip(shape, strides, strict=True)))
+
+    def merged(self) -> "View":
+        """The same addresses over the fewest axes, innermost first."""
+        axes: list[tuple[int, int]] = []
+        for count, stride in sorted(self.axes, key=lambda axis: axis[1]):
+            if axes and axes[-1][0] * axes[-1][1] == stride:
+                axes[-1] = (axes[-1][0] * count, axes[-1][1])
+            elif count != 1:
+                axes.append((count, stride))
+        return View(self.offset, tuple(axes))
+
+    @property
+    def empty(self) -> bool:
+        return any(count == 0 for count, _ in self.axes)
+
+
+def tiles(parts: Iterable[View], whole: View) -> bool:
+    """Whether `parts` hold every address of `whole` exactly once, and no other address."""
+    signed = [(view.merged(), 1) for view in parts if not view.empty]
+    if not whole.empty:
+        signed.append((whole.merged(), -1))
+    if any(stride == 0 for view, _ in signed for _, stride in view.axes):
+        return False
+    if len(signed) == 2 and signed[0][0] == signed[1][0]:
+        return signed[0][1] != signed[1][1]
+
+    denominator: Counter[int] = Counter()
+    for axes in {view.axes for view, _ in signed}:
+        denominator |= Counter(stride for _, stride in axes)
+
+    numerators: dict[tuple[tuple[int, int], ...], dict[int, int]] = {}
+    total: defaultdict[int, int] = defaultdict(int)
+    for (offset, axes), sign in signed:
+        if axes not in numerators:
+            others = denominator - Counter(stride for _, stride in axes)
+            numerators[axes] = _expand([*(n * stride for n, stride in axes), *others.elements()])
+        for power, coefficient in numerators[axes].items():
+            total[offset + power] += sign * coefficient
+    return not any(total.values())
+
+
+def _expand(powers: Iterable[int]) -> dict[int, int]:
+    """The product of `1 - x^power`, as coefficients by exponent."""
+    terms = Counter({0: 1})
+    for power in powers:
+        terms.subtract({exponent + power: value for exponent, value in terms.items()})
+    return terms

@@ -1,0 +1,95 @@
+"""`HFLoadPlanner`: `plan_load` behind DCP's planner interface."""
+
+import io
+from collections.abc import Callable, Iterable
+from typing import Any, NoReturn
+
+import torch
+from torch.distributed.checkpoint.metadata import Metadata
+from torch.distributed.checkpoint.planner import LoadPlan, LoadPlanner, ReadItem
+
+from dcp_hf.catalog import Catalog
+from dcp_hf.errors import Error
+from dcp_hf.layouts.detect import LAYOUTS, Detector, flatten
+from dcp_hf.layouts.megatron.traits import Traits
+from dcp_hf.planners.plan import plan_load
+
+
+class HFLoadPlanner(LoadPlanner):
+    """Maps a state dict onto the checkpoint of an `HFReader`, with options.
+
+    It is needed for megatron-core's own `sharded_state_dict()`, and for any of the arguments. If
+    planning fails on one rank, no rank has touched a tensor.
+
+        dcp.load(
+            model.sharded_state_dict(),
+            storage_reader=HFReader(path),
+            planner=HFLoadPlanner(model=model, allow_missing=["value_head.*"]),
+        )
+
+    Args:
+        model: The Megatron model, its chunks or its `TransformerConfig`, for what a raw dict cannot
+            tell: head counts and zero-centred norms. Without it, `config.json` is believed.
+        allow_missing: Case-sensitive globs over HF names. A matching tensor that the checkpoint
+            lacks keeps its present values.
+        allow_unused: Likewise, for checkpoint tensors that no rank loads.
+        rename: From a state-dict name (for Megatron, a global name) to the one the layout expects.
+        layout: "megatron", "transformers" or "plain" (names and shapes as on disk). By default it
+            is detected.
+    """
+
+    def __init__(
+        self,
+        *,
+        model: object = None,
+        allow_missing: Iterable[str] = (),
+        allow_unused: Iterable[str] = (),
+        rename: Callable[[str], str] | None = None,
+        layout: str | None = None,
+    ) -> None:
+        if layout is not None and layout not in LAYOUTS:
+            raise Error(f"layout must be one of {', '.join(LAYOUTS)}, not {layout!r}.")
+        if model is not None:
+            Traits.of(model)
+        self.model, self.rename, self.layout = model, rename, layout
+        self.allow_missing, self.allow_unused = _globs(allow_missing), _globs(allow_unused)
+
+    def set_up_planner(
+        self,
+        state_dict: dict[str, Any],
+        metadata: Metadata | None = None,
+        is_coordinator: bool = False,
+    ) -> None:
+        catalog = metadata and metadata.storage_data
+        if not isinstance(catalog, Catalog):
+            raise Error("HFLoadPlanner works only with storage_reader=HFReader(path).")
+        self._state_dict, self._catalog = state_dict, catalog
+
+    def create_local_plan(self) -> LoadPlan:
+        """The plan holds this rank's tensors. `HFReader` takes it out before DCP gathers plans."""
+        detector = Detector(self._catalog, model=self.model, rename=self.rename, layout=self.layout)
+        groups = detector.groups(flatten(self._state_dict))
+        return LoadPlan([], planner_data=plan_load(self._catalog, groups, self.allow_missing))
+
+    def create_global_plan(self, global_plan: list[LoadPlan]) -> list[LoadPlan]:
+        return global_plan
+
+    def finish_plan(self, central_plan: LoadPlan) -> LoadPlan:
+        return central_plan
+
+    def load_bytes(self, read_item: ReadItem, value: io.BytesIO) -> NoReturn:
+        raise Error(_NO_ITEMS)
+
+    def resolve_tensor(self, read_item: ReadItem) -> NoReturn:
+        raise Error(_NO_ITEMS)
+
+    def commit_tensor(self, read_item: ReadItem, tensor: torch.Tensor) -> NoReturn:
+        raise Error(_NO_ITEMS)
+
+
+_NO_ITEMS = "HFLoadPlanner plans pieces, not read items: subclass DefaultLoadPlanner for those."
+
+
+def _globs(globs: Iterable[str]) -> tuple[str, ...]:
+    # Taken letter by letter, "head.*" would hold the glob "*".
+    return (globs,) if isinstance(globs, str) else tuple(globs)

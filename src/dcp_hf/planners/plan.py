@@ -1,0 +1,192 @@
+"""One rank's load: which pieces of which stored tensors fill which local memory."""
+
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+from typing import NamedTuple
+
+from dcp_hf.catalog import Catalog, dtype_name
+from dcp_hf.errors import Error, Problems
+from dcp_hf.layouts.detect import Group
+from dcp_hf.layouts.layout import Binding, Layout
+from dcp_hf.layouts.targets import Shard, Target
+from dcp_hf.pieces import Expr, Piece, Stored, View, tiles
+from dcp_hf.planners.dtypes import Cast, cast_between
+
+_UNREADABLE = "The checkpoint cannot be read:"
+_MISSING = (
+    "The model needs tensors that the checkpoint lacks. Check that the two belong together, or "
+    "keep their initial values with HFLoadPlanner(allow_missing=[...]):"
+)
+_MISSHAPEN = "Sizes differ. Build the model with the checkpoint's sizes:"
+_CONTRADICTED = (
+    "Stored tensors do not have the shapes that config.json and their neighbours imply. Restore "
+    "the checkpoint's own config.json, or fetch it again:"
+)
+_UNCASTABLE = (
+    "These dtypes cannot be converted by a cast. Quantised checkpoints are not decoded: load an "
+    "unquantised one, or give the model's tensors the stored dtype:"
+)
+_UNCOVERED = (
+    "The shards of these tensors do not fill each element exactly once. Give each its own memory "
+    "(not an expanded view), and check its module's sharded_state_dict:"
+)
+
+
+class Move(NamedTuple):
+    """A piece, the slot of its target that it fills, and what is added to its values."""
+
+    piece: Piece
+    slot: int = 0
+    shift: float = 0.0
+
+
+class Fill(NamedTuple):
+    target: Target
+    moves: list[Move]
+
+
+@dataclass
+class RankPlan:
+    fills: list[Fill] = field(default_factory=list)
+    # Stored tensors of which the model holds a part, on this rank or another.
+    used: set[str] = field(default_factory=set)
+    missing: set[str] = field(default_factory=set)
+    # The missing tensors that nobody allowed, but that the model's library expects to be absent.
+    rebuilt: set[str] = field(default_factory=set)
+    inexact: set[str] = field(default_factory=set)
+    # Stored twice but held once, so they had better be equal.
+    ties: list[tuple[Expr, Expr]] = field(default_factory=list)
+    # Each layout in use, with the names that this rank holds in it.
+    layouts: list[tuple[Layout, set[str]]] = field(default_factory=list)
+
+
+def plan_load(
+    catalog: Catalog, groups: Iterable[Group], allow_missing: Sequence[str] = ()
+) -> RankPlan:
+    """Proves that each local element is filled exactly once, or raises with every offender."""
+    planning = _Planning(catalog, allow_missing)
+    for group in groups:
+        planning.add(group)
+    planning.problems.raise_any()
+    return planning.plan
+
+
+def matches(name: str, globs: Iterable[str]) -> bool:
+    return any(fnmatchcase(name, glob) for glob in globs)
+
+
+class _Planning:
+    def __init__(self, catalog: Catalog, allow_missing: Sequence[str]) -> None:
+        self.plan, self.problems = RankPlan(), Problems()
+        self._catalog, self._allow_missing = catalog, allow_missing
+
+    def add(self, group: Group) -> None:
+        layout = group.layout
+        names = {shard.name for t in group.targets for shard in t.shards if shard.name}
+        self.plan.layouts.append((layout, names))
+        for name in group.others:
+            self._lacks(name, "not a tensor")
+        aliases: defaultdict[Hashable, list[Target]] = defaultdict(list)
+        for target in group.targets:
+            aliases[target.identity].append(target)
+        for tied in aliases.values():
+            try:
+                self._fill(layout, self._choose(layout, tied))
+            except Error as error:
+                self.problems.add(_UNREADABLE, str(error))
+        for first, second in layout.ties(names):
+            self._tie(first, second)
+
+    def _choose(self, layout: Layout, tied: list[Target]) -> Target:
+        """Of several names for one memory, the first that the checkpoint has."""
+        if len(tied) == 1:
+            return tied[0]
+        found = [
+            (target, binding.expr)
+            for target in tied
+            if (name := target.shards[0].name) and (binding := layout.bind(name))
+        ]
+        for _, other in found[1:]:
+            self._tie(found[0][1], other)
+        return found[0][0] if found else tied[0]
+
+    def _tie(self, first: Expr, second: Expr) -> None:
+        names = {source.name for expr in (first, second) for source in expr.sources()}
+        if first != second and all(name in self._catalog.names for name in names):
+            self.plan.ties.append((first, second))
+            self.plan.used |= names
+
+    def _fill(self, layout: Layout, target: Target) -> None:
+        moves: list[Move] = []
+        covered: list[list[View]] = [[] for _ in target.slots]
+        for shard in target.shards:
+            binding = self._bind(layout, shard)
+            if binding is None:
+                covered[shard.slot] += (window.local for window in shard.windows)
+                continue
+            for window in shard.windows:
+                for piece in binding.expr.pieces(window):
+                    covered[shard.slot].append(piece.window.local)
+                    if piece.source is None:
+                        moves.append(Move(piece, shard.slot))
+                    elif piece.source.name in self._catalog.names:
+                        self._check(piece.source, target, binding.shift)
+                        moves.append(Move(piece, shard.slot, binding.shift))
+        if not all(map(tiles, covered, target.slots)):
+            self.problems.add(_UNCOVERED, target.label)
+        if moves:
+            self.plan.fills.append(Fill(target, moves))
+
+    def _bind(self, layout: Layout, shard: Shard) -> Binding | None:
+        """The shard's whole tensor, padded to its shape; None if nothing is to be loaded."""
+        if shard.name is None:
+            return None
+        binding = layout.bind(shard.name)
+        if binding is None:
+            if layout.rebuilt(shard.name):
+                self.plan.missing.add(shard.name)
+                self.plan.rebuilt.add(shard.name)
+            else:
+                self._lacks(shard.name)
+            return None
+        names = [source.name for source in binding.expr.sources()]
+        present = [name for name in names if name in self._catalog.names]
+        self.plan.used.update(present)
+        if len(present) < len(names):
+            for name in names:
+                if name not in self._catalog.names:
+                    self._lacks(name, f"for {shard.name}")
+        if not present:
+            return None
+        shape = binding.expr.shape
+        if shape == shard.shape:
+            return binding
+        if binding.padded and shape[1:] == shard.shape[1:] and shape[:1] < shard.shape[:1]:
+            return binding._replace(expr=binding.expr.padded(shard.shape[0]))
+        self.problems.add(
+            _MISSHAPEN,
+            f"{shard.name} is {shard.shape} in the model but {shape} in the checkpoint"
+            + ("" if present == [shard.name] else f" (from {present[0]})"),
+        )
+        return None
+
+    def _check(self, source: Stored, target: Target, shift: float) -> None:
+        shape, dtype = self._catalog.info(source.name)
+        if shape != source.shape:
+            self.problems.add(_CONTRADICTED, f"{source.name} is {shape}, not {source.shape}")
+        cast = cast_between(dtype, target.tensor.dtype)
+        if cast is Cast.REFUSED:
+            self.problems.add(
+                _UNCASTABLE,
+                f"{source.name} is {dtype_name(dtype)}, and the model's tensor is "
+                f"{dtype_name(target.tensor.dtype)}",
+            )
+        elif cast is Cast.ROUNDED or shift:
+            self.plan.inexact.add(source.name)
+
+    def _lacks(self, name: str, note: str = "") -> None:
+        self.plan.missing.add(name)
+        if not matches(name, self._allow_missing):
+            self.problems.add(_MISSING, f"{name} ({note})" if note else name)

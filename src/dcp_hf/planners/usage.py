@@ -1,0 +1,74 @@
+"""Finds the stored tensors that no rank uses, at one bit per tensor and rank."""
+
+import hashlib
+import warnings
+import zlib
+from collections.abc import Iterable, Sequence, Set
+from typing import NamedTuple
+
+import numpy as np
+
+from dcp_hf.errors import Error, listing
+from dcp_hf.planners.plan import RankPlan, matches
+
+
+class Usage(NamedTuple):
+    """Which of the checkpoint's names are used, and a digest of what the bits refer to."""
+
+    digest: bytes
+    bits: bytes
+
+    @classmethod
+    def of(cls, names: Iterable[str], used: Set[str], revision: str) -> "Usage":
+        ordered = list(names)
+        text = "\0".join([revision, *ordered]).encode(errors="surrogatepass")
+        flags = np.fromiter(map(used.__contains__, ordered), bool, len(ordered))
+        return cls(hashlib.sha256(text).digest(), zlib.compress(np.packbits(flags).tobytes(), 1))
+
+    @classmethod
+    def union(cls, usages: "Sequence[Usage]") -> "Usage":
+        if odd := [f"rank {rank}" for rank, u in enumerate(usages) if u.digest != usages[0].digest]:
+            heading = (
+                "These ranks see a different checkpoint from rank 0's. Give all ranks the same "
+                "path and revision, or load separately with no_dist=True:"
+            )
+            raise Error(listing(heading, odd))
+        distinct = [np.frombuffer(zlib.decompress(b), np.uint8) for b in {u.bits for u in usages}]
+        return cls(usages[0].digest, zlib.compress(np.bitwise_or.reduce(distinct).tobytes(), 1))
+
+    def unused(self, names: Iterable[str]) -> list[str]:
+        flags = np.unpackbits(np.frombuffer(zlib.decompress(self.bits), np.uint8)).tolist()
+        return [name for name, used in zip(names, flags, strict=False) if not used]
+
+
+def judge_unused(
+    plan: RankPlan, unused: Sequence[str] | None, allowed: Sequence[str], *, warn: bool
+) -> None:
+    """An error for a whole model, a warning for a plain dict, of which any subset may be loaded.
+
+    `unused` is None where not every rank took part, which leaves what one rank can tell by itself.
+    """
+    layouts = [layout for layout, _ in plan.layouts]
+    if unused is None:
+        unused = [n for layout, held in plan.layouts for n in layout.abandoned(held, plan.used)]
+    complete = any(layout.complete for layout in layouts)
+    if not (complete or warn):
+        return
+    offenders = [
+        name
+        for name in unused
+        if not matches(name, allowed) and not any(layout.optional(name) for layout in layouts)
+    ]
+    if offenders and complete:
+        heading = (
+            "The checkpoint has tensors that no rank uses. Check the model's layers, biases and "
+            "ties, and pass every virtual-pipeline chunk; or name them in "
+            "HFLoadPlanner(allow_unused=[...]):"
+        )
+        raise Error(listing(heading, offenders))
+    if offenders:
+        heading = (
+            "The checkpoint has tensors that no rank loads. If that is meant, name them in "
+            "HFLoadPlanner(allow_unused=[...]):"
+        )
+        warnings.warn(listing(heading, offenders), stacklevel=1)

@@ -1,0 +1,1 @@
+"""Files, headers and byte ranges. Nothing here knows a model."""

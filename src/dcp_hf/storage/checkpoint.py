@@ -1,0 +1,118 @@
+"""A checkpoint on disk. Files are opened only when something in them is asked for."""
+
+import os
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from dcp_hf.catalog import Catalog, TensorInfo
+from dcp_hf.errors import Error, listing
+from dcp_hf.pieces import View, contiguous_strides, tiles
+from dcp_hf.storage import folder
+from dcp_hf.storage.header import Chunk, check_count, read_header
+from dcp_hf.storage.source import Source, locate
+
+
+class Checkpoint(Catalog):
+    def __init__(self, path: str | os.PathLike[str], revision: str | None = None) -> None:
+        self._path, self._revision = path, revision
+        self._headers: dict[Path, dict[str, Chunk] | Error] = {}
+        self._tensors: dict[str, tuple[TensorInfo, list[Chunk]]] = {}
+
+    @cached_property
+    def source(self) -> Source:
+        return locate(self._path, self._revision)
+
+    @cached_property
+    def folder(self) -> Path:
+        path = self.source.path
+        return path if path.is_dir() else path.parent
+
+    @cached_property
+    def config(self) -> Mapping[str, Any]:
+        return folder.read_config(self.folder)
+
+    @cached_property
+    def roots(self) -> list[Path]:
+        """The index, or else the safetensors files, from which the names come."""
+        path = self.source.path
+        return folder.choose_files(path, self.config) if path.is_dir() else [path]
+
+    @cached_property
+    def names(self) -> Mapping[str, Sequence[Path]]:
+        """The files that hold each tensor: one, unless DCP wrote a file per rank."""
+        if self.roots[0].name.endswith(".index.json"):
+            index = folder.read_index(self.roots[0])
+            files = {file: (file,) for file in set(index.values())}
+            folder.check_present(self.roots[0], set(files))
+            return {name: files[file] for name, file in index.items()}
+
+        holders: dict[str, list[Path]] = {}
+        for file in self.roots:
+            for name in self.header(file):
+                holders.setdefault(name, []).append(file)
+            check_count(len(holders), self.folder)
+        repeated = [
+            f"{name} is in {files[0].name} and {files[1].name}"
+            for name, files in holders.items()
+            if len(files) > 1 and any(self.header(file)[name].start is None for file in files)
+        ]
+        if repeated:
+            heading = f"{self.folder} has no index to choose between files. Remove the stale ones:"
+            raise Error(listing(heading, repeated))
+        return holders
+
+    def info(self, name: str) -> TensorInfo:
+        return self._tensor(name)[0]
+
+    def chunks(self, name: str) -> list[Chunk]:
+        return self._tensor(name)[1]
+
+    def header(self, file: Path) -> dict[str, Chunk]:
+        header = self._headers.get(file)
+        if header is None:
+            try:
+                header = read_header(file)
+            except Error as error:
+                header = error
+            self._headers[file] = header
+        if isinstance(header, Error):
+            raise Error(str(header))
+        return header
+
+    def _tensor(self, name: str) -> tuple[TensorInfo, list[Chunk]]:
+        if name not in self._tensors:
+            chunks = []
+            for file in self.names[name]:
+                if (chunk := self.header(file).get(name)) is None:
+                    raise Error(
+                        f"{file} does not hold {name!r}, though the index says so: the two are "
+                        "from different saves; fetch both again."
+                    )
+                chunks.append(chunk)
+            if chunks[0].start is None:
+                self._tensors[name] = TensorInfo(chunks[0].shape, chunks[0].dtype), chunks
+            else:
+                self._tensors[name] = self._assemble(name, chunks)
+        return self._tensors[name]
+
+    def _assemble(self, name: str, chunks: list[Chunk]) -> tuple[TensorInfo, list[Chunk]]:
+        """The files do not record the whole shape: it is as far as the boxes reach."""
+        boxes = {(chunk.start or (), chunk.shape): chunk for chunk in chunks if chunk.size}
+        if not boxes:
+            return TensorInfo(chunks[0].shape, chunks[0].dtype), []
+        if len({(len(chunk.shape), chunk.dtype) for chunk in chunks}) == 1:
+            ends = (map(sum, zip(*box, strict=True)) for box in boxes)
+            shape = tuple(map(max, zip(*ends, strict=True)))
+            strides = contiguous_strides(shape)
+            views = (
+                View.of(sizes, strides, sum(a * b for a, b in zip(start, strides, strict=True)))
+                for start, sizes in boxes
+            )
+            if tiles(views, View.of(shape, strides)):
+                return TensorInfo(shape, chunks[0].dtype), list(boxes.values())
+        raise Error(
+            f"The per-rank files in {self.folder} do not add up to {name!r}: one rank's file is "
+            "gone, or they are from different saves. Restore them all."
+        )

@@ -1,0 +1,69 @@
+"""Opens a checkpoint's files, and turns what can go wrong into errors that name them."""
+
+import json
+import os
+import stat
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from dcp_hf.errors import Error, human_size
+
+_LFS_POINTER = b"version https://git-lfs"
+
+
+class File(NamedTuple):
+    """One version of a file."""
+
+    path: Path
+    size: int
+    inode: int
+    modified: int
+
+
+@contextmanager
+def opened(path: Path) -> Iterator[tuple[int, File]]:
+    """A descriptor on which the kernel does not read ahead, into other ranks' bytes."""
+    try:
+        # Without O_NONBLOCK, opening a named pipe would wait for ever.
+        descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+        try:
+            status = os.fstat(descriptor)
+            if not stat.S_ISREG(status.st_mode):
+                raise Error(f"{path} is not a regular file: fetch the checkpoint again.")
+            os.set_blocking(descriptor, True)
+            if hasattr(os, "posix_fadvise"):
+                os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_RANDOM)
+            yield descriptor, File(path, status.st_size, status.st_ino, status.st_mtime_ns)
+        finally:
+            os.close(descriptor)
+    except OSError as cause:
+        raise Error(f"{path} cannot be read ({cause.strerror}): check the file.") from None
+
+
+def refuse_lfs_pointer(path: Path, start: bytes) -> None:
+    if start.startswith(_LFS_POINTER):
+        raise Error(f"{path} is a Git LFS pointer, not the file itself: run `git lfs pull`.")
+
+
+def read_json(path: Path, limit: int) -> dict[str, Any]:
+    with opened(path) as (descriptor, file):
+        if file.size > limit:
+            raise Error(
+                f"{path} is {human_size(file.size)}, over the limit of {human_size(limit)}: "
+                "check that it is the right file."
+            )
+        text = os.pread(descriptor, file.size, 0)
+    refuse_lfs_pointer(path, text)
+    return parse_object(text, str(path))
+
+
+def parse_object(text: bytes | str, what: str) -> dict[str, Any]:
+    try:
+        parsed = json.loads(text)
+    except (ValueError, RecursionError) as cause:
+        raise Error(f"{what} is not valid JSON ({cause}): correct it or fetch it again.") from None
+    if not isinstance(parsed, dict):
+        raise Error(f"{what} is not a JSON object: correct it or fetch it again.")
+    return parsed

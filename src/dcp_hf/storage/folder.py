@@ -1,0 +1,110 @@
+"""Decides which files of a folder are the checkpoint, as transformers does."""
+
+import os
+import re
+from collections.abc import Mapping
+from pathlib import Path, PurePosixPath, PureWindowsPath
+from typing import Any
+
+from dcp_hf.errors import Error, listing
+from dcp_hf.storage.files import read_json
+from dcp_hf.storage.header import check_count
+
+CONFIG = "config.json"
+SINGLE = "model.safetensors"
+INDEX = "model.safetensors.index.json"
+
+MAX_CONFIG_BYTES = 20_000_000
+# An index of 300,000 tensors takes about 30 MB.
+MAX_INDEX_BYTES = 200_000_000
+
+_PICKLES = (".bin", ".pt", ".pth", ".ckpt")
+_NUMBERED = re.compile(r"(?!shard-)(.*-)([0-9]{5})(-of-([0-9]{5})\.safetensors)")
+
+
+def read_config(folder: Path) -> dict[str, Any]:
+    path = folder / CONFIG
+    return read_json(path, MAX_CONFIG_BYTES) if _listed(path) else {}
+
+
+def choose_files(folder: Path, config: Mapping[str, Any]) -> list[Path]:
+    """One index, or the safetensors files whose headers together list the tensors."""
+    if (named := config.get("transformers_weights")) is not None:
+        return [inside(folder, named, folder / CONFIG)]
+    for name in (SINGLE, INDEX):
+        if _listed(folder / name):
+            return [folder / name]
+
+    try:
+        present = sorted(path for path in folder.iterdir() if not path.name.startswith("."))
+    except OSError as cause:
+        raise Error(f"{folder} cannot be listed ({cause.strerror}): check the folder.") from None
+    indexes = [path for path in present if path.name.endswith(".safetensors.index.json")]
+    if len(indexes) == 1:
+        return indexes
+    files = [path for path in present if path.suffix == ".safetensors"]
+    # Mistral's own format and a PEFT adapter may lie beside the model's shards.
+    files = [f for f in files if not f.name.startswith(("consolidated", "adapter_"))] or files
+    if files:
+        _check_series(files)
+        return files
+    if pickles := [path.name for path in present if path.suffix in _PICKLES]:
+        raise Error(
+            f"{folder} has only pickled weights ({pickles[0]}), which are never opened because "
+            "they can run code. If you trust them, convert them once: "
+            "AutoModelForCausalLM.from_pretrained(folder).save_pretrained(new_folder)."
+        )
+    raise Error(f"{folder} holds no .safetensors file: check the path.")
+
+
+def read_index(path: Path) -> dict[str, Path]:
+    """Each tensor's file."""
+    weight_map = read_json(path, MAX_INDEX_BYTES).get("weight_map")
+    if not isinstance(weight_map, dict) or not all(type(f) is str for f in weight_map.values()):
+        raise Error(f"{path} has no weight_map from tensor names to file names: fetch it again.")
+    check_count(len(weight_map), path)
+    files = {name: inside(path.parent, name, path) for name in set(weight_map.values())}
+    return {tensor: files[name] for tensor, name in weight_map.items()}
+
+
+def check_present(index: Path, files: set[Path]) -> None:
+    if absent := sorted(str(file.relative_to(index.parent)) for file in files if not _exists(file)):
+        raise Error(listing(f"{index} names files that are not there. Fetch them:", absent))
+
+
+def inside(folder: Path, name: object, named_by: Path) -> Path:
+    """Judged on the text alone, because a Hub cache is made of symlinks that lead out of it."""
+    if (
+        not isinstance(name, str)
+        or not name.isprintable()
+        or PureWindowsPath(name).anchor
+        or ".." in PureWindowsPath(name).parts
+        or not PurePosixPath(name).parts
+    ):
+        raise Error(
+            f"{named_by} names the file {name!r}, which is not inside its folder: "
+            "do not trust this checkpoint."
+        )
+    return folder / name
+
+
+def _check_series(files: list[Path]) -> None:
+    """With no index, only the names `-00001-of-00004` tell that a shard is gone."""
+    names = {file.name for file in files}
+    series = {(m[1], m[3], int(m[4])) for name in names if (m := _NUMBERED.fullmatch(name))}
+    for before, after, total in series:
+        # Some publishers number from 0, and then the last number may be the total or one less.
+        first = 0 if f"{before}00000{after}" in names else 1
+        expected = (f"{before}{number:05}{after}" for number in range(first, first + total))
+        if absent := [name for name in expected if name not in names]:
+            heading = f"{files[0].parent} has no index, and lacks these shards. Fetch them:"
+            raise Error(listing(heading, absent))
+
+
+def _listed(path: Path) -> bool:
+    """True also for a broken symlink, which should be reported and not passed over."""
+    return os.path.lexists(path)
+
+
+def _exists(path: Path) -> bool:
+    return os.path.exists(path)  # noqa: PTH110  (Path.exists raises on a name that is too long)

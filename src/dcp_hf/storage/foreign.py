@@ -1,0 +1,75 @@
+"""Serves somebody else's planner its read items, through `resolve_tensor` and `commit_tensor`."""
+
+from collections.abc import Iterable
+
+from torch.distributed.checkpoint.planner import LoadItemType, LoadPlanner, ReadItem
+from torch.distributed.tensor import DTensor
+
+from dcp_hf.catalog import Catalog
+from dcp_hf.errors import Error, Problems
+from dcp_hf.layouts.detect import Group
+from dcp_hf.layouts.dtensor import torch_targets
+from dcp_hf.layouts.layout import PlainLayout
+from dcp_hf.layouts.megatron.leaves import MegatronWeight
+from dcp_hf.layouts.targets import box_target
+from dcp_hf.planners.plan import RankPlan, plan_load
+from dcp_hf.storage.transfer import Transfer, check_allocated
+
+
+def serve(
+    catalog: Catalog, transfer: Transfer, items: Iterable[ReadItem], planner: LoadPlanner
+) -> RankPlan:
+    """One item at a time, since a planner may hand out temporaries. Returns what to report."""
+    served = RankPlan(missing=_check(catalog, items, planner))
+    for item in items:
+        if item.type is LoadItemType.BYTE_IO:
+            continue
+        name, tensor = item.storage_index.fqn, planner.resolve_tensor(item)
+        if tensor.shape != item.lengths:
+            raise Error(
+                f"{type(planner).__name__} asks for {tuple(item.lengths)} of {name}, but resolves "
+                f"it to a tensor of shape {tuple(tensor.shape)}: correct the planner."
+            )
+        if item.lengths.numel():
+            target = box_target(name, tensor, catalog.info(name).shape, tuple(item.storage_offsets))
+            plan = plan_load(catalog, [Group(PlainLayout(catalog), [target])])
+            check_allocated(plan.fills)
+            transfer.fill(plan.fills)
+            served.inexact |= plan.inexact
+        planner.commit_tensor(item, tensor)
+    return served
+
+
+def _check(catalog: Catalog, items: Iterable[ReadItem], planner: LoadPlanner) -> set[str]:
+    """Raises before anything is read. Returns the names that a partial load passes over."""
+    problems, missing = Problems(), set()
+    who = type(planner).__name__
+    values = getattr(planner, "state_dict", None)
+    values = values if isinstance(values, dict) else {}
+    for item in items:
+        name, value = item.storage_index.fqn, values.get(item.dest_index.fqn, item)
+        shape = catalog.info(name).shape if name in catalog.names else None
+        if item.type is LoadItemType.BYTE_IO or shape is None:
+            mappable = shape is not None or value is None or isinstance(value, MegatronWeight)
+            if mappable or not getattr(planner, "allow_partial_load", False):
+                problems.add(
+                    f"{who} is served tensors exactly as they are stored, and these are not. Use "
+                    "HFLoadPlanner, or no planner, to have them mapped:",
+                    name,
+                )
+            missing.add(name)
+        elif not len(shape) == len(item.lengths) == len(item.storage_offsets) or any(
+            not 0 <= start <= start + length <= size
+            for start, length, size in zip(item.storage_offsets, item.lengths, shape, strict=True)
+        ):
+            problems.add(f"{who} asks for boxes outside these tensors. Correct it:", name)
+        elif isinstance(value, DTensor) and any(
+            len(shard.windows) > 1 for t in torch_targets(name, value) for shard in t.shards
+        ):
+            problems.add(
+                f"{who} takes each rank's shard for one box, and these strided ones are not. Use "
+                "HFLoadPlanner, or no planner:",
+                name,
+            )
+    problems.raise_any()
+    return missing

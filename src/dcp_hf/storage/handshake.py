@@ -1,0 +1,133 @@
+"""How a load with no planner argument gets past DCP's default planner, through public hooks only.
+
+DCP calls, in this order (`tests/test_handshake.py` fails if that changes):
+
+    reader.read_metadata          an honest, lazy mapping over the checkpoint's names
+    planner.set_up_planner        a planner that inspects the checkpoint here sees the truth
+    reader.set_up_storage_reader  swaps in a mapping that has an entry for every name
+    planner.create_local_plan     so the default planner, which stops at the first name that is
+                                  absent or of another shape, gets through
+    reader.prepare_local_plan     sees this rank's names, and sends a bitmap of the tensors used
+    reader.prepare_global_plan    merges the bitmaps
+    reader.read_data              sees the planner, and through it the values: plans and reads
+"""
+
+import pickle
+import zlib
+from collections import UserList
+from collections.abc import Callable, Iterator, Mapping
+from functools import cached_property
+from typing import Any, cast
+
+import torch
+from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner
+from torch.distributed.checkpoint.metadata import (
+    STORAGE_TYPES,
+    BytesStorageMetadata,
+    ChunkStorageMetadata,
+    Metadata,
+    TensorProperties,
+    TensorStorageMetadata,
+)
+from torch.distributed.checkpoint.planner import LoadPlanner, ReadItem
+
+from dcp_hf.catalog import Catalog
+from dcp_hf.errors import Error
+from dcp_hf.layouts.detect import Path
+
+# A planner that overrides none of these has said all it has to say once it is set up.
+_PLANNING = (
+    "create_local_plan",
+    "create_global_plan",
+    "finish_plan",
+    "resolve_tensor",
+    "commit_tensor",
+    "lookup_tensor",
+    "transform_tensor",
+)
+
+
+class _Honest(Mapping[str, STORAGE_TYPES]):
+    def __init__(self, catalog: Catalog) -> None:
+        self._catalog = catalog
+
+    def __getitem__(self, name: str) -> STORAGE_TYPES:
+        shape, dtype = self._catalog.info(name)
+        whole = ChunkStorageMetadata(torch.Size([0] * len(shape)), torch.Size(shape))
+        return TensorStorageMetadata(TensorProperties(dtype), torch.Size(shape), [whole])
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._catalog.names
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._catalog.names)
+
+    def __len__(self) -> int:
+        return len(self._catalog.names)
+
+
+class _Obliging(_Honest):
+    """Answers with a placeholder, which has no shape to check, unless a name is served verbatim."""
+
+    def __init__(self, catalog: Catalog, verbatim: Callable[[str], bool]) -> None:
+        super().__init__(catalog)
+        self._verbatim = verbatim
+
+    def __getitem__(self, name: str) -> STORAGE_TYPES:
+        try:
+            return super().__getitem__(name) if self._verbatim(name) else BytesStorageMetadata()
+        except Error:  # A damaged file is reported later, together with all the others.
+            return BytesStorageMetadata()
+
+    def __contains__(self, name: object) -> bool:
+        return True
+
+
+def honest_metadata(catalog: Catalog) -> Metadata:
+    return Metadata(cast("dict[str, STORAGE_TYPES]", _Honest(catalog)), storage_data=catalog)
+
+
+def oblige(metadata: Metadata, verbatim: Callable[[str], bool]) -> None:
+    obliging = _Obliging(metadata.storage_data, verbatim)
+    metadata.state_dict_metadata = cast("dict[str, STORAGE_TYPES]", obliging)
+
+
+def default_items(planner: LoadPlanner) -> list[tuple[Path, object]] | None:
+    """The state dict of a planner that behaves as the default one; None for anybody else's."""
+    if not isinstance(planner, DefaultLoadPlanner) or any(
+        getattr(getattr(planner, hook), "__func__", None) is not getattr(DefaultLoadPlanner, hook)
+        for hook in _PLANNING
+    ):
+        return None
+    items = []
+    for name, value in planner.state_dict.items():
+        path = tuple(map(str, planner.mappings.get(name, ())))
+        # A subclass may have renamed the flattened keys.
+        items.append((path if ".".join(path) == name else (name,), value))
+    return items
+
+
+class _Packed(UserList[ReadItem]):
+    """Read items that cross the wire compressed, and are unpacked only if a planner looks."""
+
+    def __init__(self, items: Any = None, packed: bytes = b"") -> None:
+        self._packed = packed
+        if not packed:
+            super().__init__(items)
+
+    @cached_property
+    def data(self) -> list[ReadItem]:  # type: ignore[override]
+        # Made by `__reduce__` on a rank of this job, like the plan around it. Never a file's.
+        return cast("list[ReadItem]", pickle.loads(zlib.decompress(self._packed)))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        unpacked = "data" in vars(self)
+        return _Packed, (
+            None,
+            zlib.compress(pickle.dumps(self.data), 1) if unpacked else self._packed,
+        )
+
+
+def packed(items: list[ReadItem]) -> list[ReadItem]:
+    """The coordinator receives every rank's plan, and the default planner's items are bulky."""
+    return cast("list[ReadItem]", _Packed(items)) if items else items

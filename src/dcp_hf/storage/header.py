@@ -1,0 +1,150 @@
+"""Parses and checks a safetensors header: 8 bytes of length, then JSON, then the tensors' bytes."""
+
+import math
+import os
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+from dcp_hf.errors import Error, human_size
+from dcp_hf.pieces import Shape
+from dcp_hf.storage.files import File, opened, parse_object, refuse_lfs_pointer
+
+# safetensors' own limit. 300,000 tensors in one file take about 40 MB.
+MAX_HEADER_BYTES = 100_000_000
+MAX_TENSORS = 1_000_000
+# Bounds the work of proving coverage, which doubles with each dimension.
+MAX_DIMS = 8
+
+# Where torch's HuggingFaceStorageWriter records a rank's offsets in the whole tensors.
+_SHARDING = "DCP_SHARDING_INFO"
+_METADATA = "__metadata__"
+
+DTYPES = {
+    "BOOL": torch.bool,
+    "U8": torch.uint8,
+    "I8": torch.int8,
+    "U16": torch.uint16,
+    "I16": torch.int16,
+    "U32": torch.uint32,
+    "I32": torch.int32,
+    "U64": torch.uint64,
+    "I64": torch.int64,
+    "F16": torch.float16,
+    "BF16": torch.bfloat16,
+    "F32": torch.float32,
+    "F64": torch.float64,
+    "C64": torch.complex64,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E4M3FNUZ": torch.float8_e4m3fnuz,
+    "F8_E5M2": torch.float8_e5m2,
+    "F8_E5M2FNUZ": torch.float8_e5m2fnuz,
+    "F8_E8M0": torch.float8_e8m0fnu,
+}
+
+
+class Chunk(NamedTuple):
+    """A tensor's bytes in a file. `start` is set if they are one rank's box of a larger tensor."""
+
+    file: File
+    position: int
+    shape: Shape
+    dtype: torch.dtype
+    start: Shape | None = None
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
+def read_header(path: Path) -> dict[str, Chunk]:
+    with opened(path) as (descriptor, file):
+        start = os.pread(descriptor, 32, 0)
+        refuse_lfs_pointer(path, start)
+        length = int.from_bytes(start[:8], "little")
+        if len(start) > 8 and start[8:].lstrip()[:1] not in (b"{", b""):
+            raise Error(
+                f"{path} is not a safetensors file. Nothing else is read, pickles least of all: "
+                "fetch it again, or convert it with save_pretrained."
+            )
+        if length > MAX_HEADER_BYTES:
+            raise Error(
+                f"{path} claims a header of {human_size(length)}, over the limit of "
+                f"{human_size(MAX_HEADER_BYTES)}: it is damaged; fetch it again."
+            )
+        _require(file, 8 + length)
+        text = os.pread(descriptor, length, 8)
+
+    entries = parse_object(text, f"The header of {path}")
+    metadata = entries.pop(_METADATA, None)
+    check_count(len(entries), path)
+    chunks = {name: _chunk(file, 8 + length, name, entry) for name, entry in entries.items()}
+    _check_layout(file, 8 + length, chunks)
+    if isinstance(metadata, dict) and isinstance(sharding := metadata.get(_SHARDING), str):
+        starts = parse_object(sharding, f"{_SHARDING} in {path}")
+        return {name: _placed(name, chunk, starts.get(name)) for name, chunk in chunks.items()}
+    return chunks
+
+
+def check_count(tensors: int, path: Path) -> None:
+    if tensors > MAX_TENSORS:
+        raise Error(
+            f"{path} lists {tensors:,} tensors, over the limit of {MAX_TENSORS:,}: "
+            "split the checkpoint."
+        )
+
+
+def _chunk(file: File, data: int, name: str, entry: Any) -> Chunk:
+    try:
+        code, shape, (begin, end) = entry["dtype"], entry["shape"], entry["data_offsets"]
+        valid = type(code) is str and _counts(shape) and _counts([begin, end])
+    except (TypeError, KeyError, ValueError):
+        valid = False
+    if not valid:
+        raise _damaged(file, f"the entry for {name!r} is malformed")
+    if code not in DTYPES:
+        raise Error(f"{file.path}: {name!r} has the dtype {code!r}, which is not supported.")
+    if len(shape) > MAX_DIMS:
+        raise Error(f"{file.path}: {name!r} has more than the limit of {MAX_DIMS} dimensions.")
+    chunk = Chunk(file, data + begin, tuple(shape), DTYPES[code])
+    if chunk.size != end - begin:
+        raise _damaged(file, f"{name!r} takes {chunk.size} bytes but is given {end - begin}")
+    return chunk
+
+
+def _check_layout(file: File, data: int, chunks: dict[str, Chunk]) -> None:
+    """The tensors must follow one another to the end of the file, as safetensors demands."""
+    end = data
+    for position, size, name in sorted((c.position, c.size, n) for n, c in chunks.items()):
+        if position < end:
+            raise _damaged(file, f"the bytes of {name!r} overlap another tensor's")
+        if position > end:
+            raise _damaged(file, f"the offsets of {name!r} are out of range or leave a gap")
+        end += size
+    _require(file, end)
+    if file.size > end:
+        raise _damaged(file, f"{human_size(file.size - end)} follow its last tensor")
+
+
+def _placed(name: str, chunk: Chunk, record: Any) -> Chunk:
+    start = record.get("saved_offsets") if isinstance(record, dict) else None
+    if not isinstance(start, list) or not _counts(start) or len(start) != len(chunk.shape):
+        raise _damaged(chunk.file, f"{_SHARDING} does not place {name!r}")
+    return chunk._replace(start=tuple(start))
+
+
+def _counts(values: object) -> bool:
+    return type(values) is list and all(type(n) is int and 0 <= n < 2**62 for n in values)
+
+
+def _require(file: File, size: int) -> None:
+    if file.size < size:
+        raise Error(
+            f"{file.path} is {human_size(file.size)} but its header needs {human_size(size)} "
+            f"({size - file.size:,} bytes more): the download was cut short; fetch it again."
+        )
+
+
+def _damaged(file: File, cause: str) -> Error:
+    return Error(f"{file.path} is damaged: {cause}. Fetch it again.")

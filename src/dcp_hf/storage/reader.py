@@ -1,0 +1,182 @@
+"""`HFReader`: DCP's storage interface over a Hugging Face checkpoint."""
+
+import os
+import re
+import sys
+import time
+import warnings
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+import torch.distributed as dist
+from torch.distributed.checkpoint.metadata import Metadata
+from torch.distributed.checkpoint.planner import LoadPlan, LoadPlanner
+from torch.distributed.checkpoint.storage import StorageReader
+from torch.futures import Future
+from tqdm import tqdm
+
+from dcp_hf.errors import Error, listing
+from dcp_hf.layouts.detect import Detector
+from dcp_hf.planners.plan import RankPlan, plan_load
+from dcp_hf.planners.usage import Usage, judge_unused
+from dcp_hf.storage import foreign, handshake
+from dcp_hf.storage.checkpoint import Checkpoint
+from dcp_hf.storage.report import Report
+from dcp_hf.storage.ties import check_ties
+from dcp_hf.storage.transfer import Transfer, check_allocated
+
+_SIZE = re.compile(r"\s*([0-9]+(?:\.[0-9]+)?)\s*(?:([KMGT])(I?))?B?\s*")
+_MIN_BUDGET = 1024
+
+
+class HFReader(StorageReader):
+    """Loads a Hugging Face checkpoint in place. Each rank reads only its own shards.
+
+        reader = HFReader("Qwen/Qwen3-0.6B")
+        dcp.load(model.state_dict(), storage_reader=reader)
+        print(reader.report.bytes_moved)
+
+    Nothing is opened until the load, so that a failure on one rank reaches them all.
+
+    Args:
+        path: A folder, a `.safetensors` file or a Hub id.
+        revision: A branch, tag or commit, for a Hub id.
+        memory_budget: The most host memory that buffers may take, in bytes or as in "64MiB".
+        progress: Whether rank 0 shows a progress bar. None means: on a terminal.
+
+    Attributes:
+        report: What this rank's last load did; None before it has succeeded.
+    """
+
+    def __init__(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        revision: str | None = None,
+        memory_budget: int | str = "256MiB",
+        progress: bool | None = None,
+    ) -> None:
+        self.path, self.revision, self.progress = path, revision, progress
+        self.memory_budget = _parse_budget(memory_budget)
+        self.report: Report | None = None
+
+    def reset(self, checkpoint_id: str | os.PathLike[str] | None = None) -> None:
+        self.path = checkpoint_id or self.path
+
+    @classmethod
+    def validate_checkpoint_id(cls, checkpoint_id: str | os.PathLike[str]) -> bool:
+        return "://" not in os.fspath(checkpoint_id)
+
+    def read_metadata(self) -> Metadata:
+        """Lazy, because DCP replaces an error raised here with one that names no cause."""
+        return handshake.honest_metadata(Checkpoint(self.path, self.revision))
+
+    def set_up_storage_reader(
+        self, metadata: Metadata, is_coordinator: bool, *args: Any, **kwargs: Any
+    ) -> None:
+        self.report, self._started, self._is_coordinator = None, time.perf_counter(), is_coordinator
+        self._checkpoint: Checkpoint = metadata.storage_data
+        self._transfer = Transfer(self._checkpoint, self.memory_budget)
+        self._detector = Detector(self._checkpoint)
+        self._planned: RankPlan | None = None
+        if not self._checkpoint.names:
+            raise Error(f"{self._checkpoint.roots[0]} lists no tensors: fetch it again.")
+        handshake.oblige(metadata, self._detector.verbatim)
+
+    def prepare_local_plan(self, plan: LoadPlan) -> LoadPlan:
+        if isinstance(plan.planner_data, RankPlan):
+            self._planned, plan = plan.planner_data, replace(plan, planner_data=None)
+            self._check(self._planned)
+            used = self._planned.used
+        else:
+            names = dict.fromkeys(item.storage_index.fqn for item in plan.items)
+            used = self._detector.guess_used(list(names))
+        usage = Usage.of(self._checkpoint.names, used, self._checkpoint.source.revision)
+        return replace(plan, items=handshake.packed(plan.items), storage_data=usage)
+
+    def prepare_global_plan(self, plans: list[LoadPlan]) -> list[LoadPlan]:
+        usage = Usage.union([plan.storage_data for plan in plans])
+        everyone = not _distributed() or len(plans) == dist.get_world_size()
+        return [replace(plan, storage_data=usage if everyone else None) for plan in plans]
+
+    def read_data(self, plan: LoadPlan, planner: LoadPlanner) -> Future[None]:
+        checkpoint, transfer, done = self._checkpoint, self._transfer, self._planned
+        unused = plan.storage_data and plan.storage_data.unused(checkpoint.names)
+        # The reader may outlive the model, and must not keep its tensors or a twin of it alive.
+        detector, self._planned = self._detector, None
+        del self._detector
+
+        if done is None and (items := handshake.default_items(planner)) is not None:
+            partial = getattr(planner, "allow_partial_load", False)
+            done = plan_load(checkpoint, detector.groups(items), ["*"] if partial else [])
+            self._check(done)
+        if done is None:
+            with self._progress(()):
+                done = foreign.serve(checkpoint, transfer, plan.items, planner)
+        else:
+            self._load(done, unused, getattr(planner, "allow_unused", ()))
+
+        self.report = Report(
+            bytes_needed=transfer.bytes_needed,
+            bytes_moved=transfer.bytes_moved,
+            bytes_staged=transfer.bytes_staged,
+            requests=transfer.requests,
+            seconds=time.perf_counter() - self._started,
+            missing=sorted(done.missing),
+            unused=None if unused is None else sorted(unused),
+            inexact=sorted(done.inexact),
+        )
+        future: Future[None] = Future()
+        future.set_result(None)
+        return future
+
+    def _check(self, plan: RankPlan) -> None:
+        check_allocated(plan.fills)
+        sampling = Transfer(self._checkpoint, self.memory_budget)
+        check_ties(sampling, plan.ties)
+        self._transfer.bytes_moved += sampling.bytes_moved
+        self._transfer.requests += sampling.requests
+
+    def _load(self, plan: RankPlan, unused: list[str] | None, allowed: tuple[str, ...]) -> None:
+        judge_unused(plan, unused, allowed, warn=self._is_coordinator)
+        if plan.rebuilt and self._is_coordinator:
+            heading = (
+                "transformers does not store these tensors, so they keep their present values:"
+            )
+            warnings.warn(listing(heading, sorted(plan.rebuilt)), stacklevel=1)
+        sizes = (
+            window.numel * self._checkpoint.info(source.name).dtype.itemsize
+            for fill in plan.fills
+            for (source, window), _, _ in fill.moves
+            if source
+        )
+        with self._progress(sizes):
+            self._transfer.fill(plan.fills)
+
+    @contextmanager
+    def _progress(self, sizes: Iterable[int]) -> Iterator[None]:
+        shown = sys.stderr.isatty() if self.progress is None else self.progress
+        if not shown or (_distributed() and dist.get_rank() != 0):
+            yield
+            return
+        with tqdm(desc="Loading", total=sum(sizes), unit="B", unit_scale=True) as bar:
+            self._transfer.advance = bar.update
+            yield
+
+
+def _distributed() -> bool:
+    return dist.is_available() and dist.is_initialized()
+
+
+def _parse_budget(budget: int | str) -> int:
+    size = 0
+    if match := _SIZE.fullmatch(str(budget).upper()):
+        power = " KMGT".index(match[2] or " ")
+        size = int(float(match[1]) * (1024 if match[3] else 1000) ** power)
+    if size < _MIN_BUDGET:
+        raise Error(
+            f'memory_budget must be a size of at least 1KiB, such as "256MiB", not {budget!r}.'
+        )
+    return size

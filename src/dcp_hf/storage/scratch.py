@@ -1,0 +1,75 @@
+"""A worker's buffer, for blocks that need a cast, a reordering or a trip to another device."""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+from dcp_hf.catalog import dtype_name
+from dcp_hf.errors import Error
+from dcp_hf.planners.dtypes import Cast, cast_between
+from dcp_hf.storage.blocks import Block
+
+# Every block starts at a multiple of this, so that it can be viewed in any dtype.
+ALIGNMENT = 16
+
+
+class Scratch:
+    """Pinned if it feeds a CUDA device. Each worker copies on a stream of its own and then waits,
+    so one worker's copy overlaps the others' reads, and no buffer is refilled while in flight.
+    """
+
+    def __init__(self, size: int, *, pinned: bool) -> None:
+        self.buffer = torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=pinned)
+        self._streams: dict[torch.device, torch.cuda.Stream] = {}
+
+    def deliver(self, block: Block, at: int) -> None:
+        """Copies the block that is packed at byte `at` into its tensor."""
+        run, outer, strides = block.packed()
+        tensor, dtype = block.tensor, block.chunk.dtype
+        size = run * math.prod(dim.size for dim in outer) * dtype.itemsize
+        shape = [dim.size for dim in block.dims]
+        local = tensor.as_strided(
+            shape, [dim.stride for dim in block.dims], tensor.storage_offset() + block.offset
+        )
+        with self._stream(tensor.device):
+            # The stored bytes cross the bus in one piece; the device reorders and casts them.
+            packed = self.buffer[at : at + size].to(tensor.device, non_blocking=tensor.is_cuda)
+            _convert(block, packed.view(dtype).as_strided(shape, strides), local)
+
+    @contextmanager
+    def _stream(self, device: torch.device) -> Iterator[None]:
+        if device.type != "cuda":
+            yield
+            return
+        if device not in self._streams:
+            self._streams[device] = torch.cuda.Stream(device)
+        with torch.cuda.device(device), torch.cuda.stream(self._streams[device]):
+            try:
+                yield
+            finally:
+                self._streams[device].synchronize()
+
+
+def _convert(block: Block, stored: torch.Tensor, local: torch.Tensor) -> None:
+    cast = cast_between(stored.dtype, local.dtype)
+    if block.shift:
+        stored = stored.to(torch.promote_types(stored.dtype, torch.float32)) + block.shift
+    local.copy_(stored)
+    if cast is Cast.ROUNDED:
+        # Two numbers vouch for the usual block; only one with an infinity or a NaN is searched.
+        if all(math.isfinite(extreme) for extreme in torch.aminmax(local)):
+            return
+        lost = stored.isfinite() & ~local.isfinite()
+    elif cast is Cast.CHECKED:
+        # Converting back shows a wrap-around; the signs show a change of signedness.
+        lost = (local.to(stored.dtype) != stored) | ((local.double() < 0) != (stored.double() < 0))
+    else:
+        return
+    if lost.any():
+        value = stored.reshape(-1)[int(lost.reshape(-1).byte().argmax())].item()
+        raise Error(
+            f"{block.name} holds {value}, which {dtype_name(local.dtype)} cannot represent: give "
+            f"the model's tensor a wider dtype, such as {dtype_name(block.chunk.dtype)}."
+        )

@@ -1,0 +1,78 @@
+"""Turns what the caller names (a folder, a file or a Hub id) into a local path."""
+
+import glob
+import os
+import re
+from pathlib import Path
+from typing import NamedTuple
+
+from dcp_hf.errors import Error
+from dcp_hf.storage import folder
+
+_URL = re.compile(r"([A-Za-z][A-Za-z0-9+.-]*)://")
+_HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
+
+
+class Source(NamedTuple):
+    path: Path
+    # The commit that a Hub id resolved to.
+    revision: str = ""
+
+
+def locate(path: str | os.PathLike[str], revision: str | None = None) -> Source:
+    text = os.fspath(path)
+    if url := _URL.match(text):
+        # The rest of a URL may hold credentials.
+        raise Error(
+            f"{url[1]}:// URLs are not supported: give a local or mounted folder, or a Hub id."
+        )
+    local = Path(os.path.expanduser(text))  # noqa: PTH111  (Path's raises on an unknown user)
+    if text and os.path.lexists(local):
+        if revision is not None:
+            raise Error(f"revision is for Hub ids, but {text} is a local path: leave it out.")
+        return Source(local)
+    # A name under a folder that exists is a mistyped path, and is not sent to the Hub.
+    if (
+        isinstance(path, str)
+        and _HUB_ID.fullmatch(text)
+        and local.suffix != ".safetensors"
+        and (revision is not None or not Path(local.parts[0]).is_dir())
+    ):
+        snapshot = _download(text, revision)
+        return Source(snapshot, snapshot.name)
+    raise Error(f"{text!r} does not exist: give a folder, a .safetensors file or a Hub id.")
+
+
+def _download(repo: str, revision: str | None) -> Path:
+    """Fetches the config and the weights that transformers would choose into the Hub cache."""
+    try:
+        from huggingface_hub import snapshot_download
+    except ImportError:
+        raise Error(
+            f"{repo} is not a local path. To read it from the Hub, install huggingface_hub "
+            "(the extra `hub` of dcp-hf)."
+        ) from None
+
+    def fetch(revision: str | None, patterns: list[str]) -> Path:
+        try:
+            return Path(snapshot_download(repo, revision=revision, allow_patterns=patterns))
+        # The client's failures (HTTP, transport, cache, validation) have no common base.
+        except Exception as cause:
+            raise Error(
+                f"{repo} is not a local path, and the Hub did not supply it ({cause}). Check the "
+                "name, the revision and `hf auth login`."
+            ) from None
+
+    snapshot = fetch(revision, [folder.CONFIG, folder.SINGLE, folder.INDEX])
+    if (snapshot / folder.SINGLE).exists():
+        return snapshot
+    if (snapshot / folder.INDEX).exists():
+        files = set(folder.read_index(snapshot / folder.INDEX).values())
+        return fetch(snapshot.name, [glob.escape(str(f.relative_to(snapshot))) for f in files])
+    snapshot = fetch(snapshot.name, ["*.safetensors", "*.safetensors.index.json"])
+    if not any(snapshot.glob("*.safetensors")):
+        raise Error(
+            f"{repo} has no safetensors weights, and pickled ones (.bin) are never opened. If you "
+            "trust them, convert them once: from_pretrained(name).save_pretrained(folder)."
+        )
+    return snapshot

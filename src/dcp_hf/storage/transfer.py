@@ -1,0 +1,175 @@
+"""Carries out a rank's plan: threads take batches of blocks in file order and read them.
+
+Blocks that can go straight into a tensor do. The others pass through one buffer per thread, and
+those buffers together stay within the memory budget. A target with staging is read on its own,
+so that at most one tensor's stand-ins exist at a time.
+"""
+
+import os
+import threading
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+
+import torch
+
+from dcp_hf.errors import Error, listing
+from dcp_hf.planners.plan import Fill, Move
+from dcp_hf.storage.blocks import Block, blocks_of
+from dcp_hf.storage.checkpoint import Checkpoint
+from dcp_hf.storage.files import File, opened
+from dcp_hf.storage.scatter import Rows, Scatter
+from dcp_hf.storage.scratch import ALIGNMENT, Scratch
+
+# Large enough that Python's share of a batch is small; small enough that threads finish together.
+_BATCH_BYTES = 16 << 20
+# What is read into scratch should still be in the CPU's cache when it is copied out.
+_SCRATCH_BYTES = 4 << 20
+# A cached read is bound by memory bandwidth, and a cold one wants several requests in flight.
+_THREADS = max(4, min(16, os.cpu_count() or 1))
+
+
+class Transfer:
+    """`advance` is told, under a lock, of each batch of needed bytes as it arrives."""
+
+    def __init__(self, checkpoint: Checkpoint, budget: int) -> None:
+        self.bytes_needed = self.bytes_moved = self.bytes_staged = self.requests = 0
+        self.advance: Callable[[int], object] = lambda size: None
+        self._checkpoint = checkpoint
+        self._threads = max(1, min(_THREADS, budget >> 20))
+        # The other half is for what a cast or a check allocates.
+        self._scratch_bytes = min(_SCRATCH_BYTES, budget // (2 * self._threads))
+        self._lock = threading.Lock()
+
+    @torch.inference_mode(False)
+    @torch.no_grad()
+    def fill(self, fills: Sequence[Fill]) -> None:
+        direct = [fill for fill in fills if fill.target.staging is None]
+        self._run(b for target, moves in direct for b in self._blocks(moves, [target.tensor]))
+        torch.autograd.graph.increment_version([target.tensor for target, _ in direct])
+        for target, moves in fills:
+            if target.staging:
+                staged = self.bytes_staged - self.bytes_needed
+                with torch.inference_mode(target.tensor.is_inference()), torch.no_grad():
+                    slots = target.staging.split()
+                    self._run(self._blocks(moves, slots))
+                    target.staging.merge(slots)
+                del slots
+                self.bytes_staged = staged + self.bytes_needed
+
+    def _blocks(self, moves: Iterable[Move], slots: Sequence[torch.Tensor]) -> Iterator[Block]:
+        """Zero fills are done on the way."""
+        for (source, window), slot, shift in moves:
+            tensor = slots[slot]
+            if source is None:
+                shape, strides = [a.size for a in window.axes], [a.stride for a in window.axes]
+                with torch.inference_mode():
+                    offset = tensor.storage_offset() + window.offset
+                    tensor.detach().as_strided(shape, strides, offset).zero_()
+            else:
+                chunks = self._checkpoint.chunks(source.name)
+                yield from blocks_of(source.name, chunks, window, tensor, shift)
+
+    def _run(self, blocks: Iterable[Block]) -> None:
+        ordered = sorted(blocks, key=lambda block: (str(block.chunk.file.path), block.position))
+        devices = {block.tensor.device for block in ordered if block.tensor.is_cuda}
+        for device in devices:
+            # Kernels that initialise the tensors may still be queued, on any stream.
+            torch.cuda.synchronize(device)
+        batches, stop = self._batches(ordered), threading.Event()
+
+        def take() -> list[Block] | None:
+            with self._lock:
+                return None if stop.is_set() else next(batches, None)
+
+        def work() -> None:
+            try:
+                self._work(iter(take, None), pinned=bool(devices))
+            except BaseException:
+                stop.set()
+                raise
+
+        helpers = min(self._threads - 1, sum(block.size for block in ordered) >> 20)
+        with ThreadPoolExecutor(self._threads, "dcp-hf") as pool:
+            running = [pool.submit(work) for _ in range(helpers)]
+            work()
+            for helper in running:
+                helper.result()
+
+    def _batches(self, blocks: Iterable[Block]) -> Iterator[list[Block]]:
+        """Neighbouring blocks of one file, as many as one turn and one scratch buffer hold."""
+        batch: list[Block] = []
+        total = scratch = 0
+        for whole in blocks:
+            for block in whole.split(_BATCH_BYTES if whole.direct else self._scratch_bytes):
+                work = block.work
+                space = 0 if block.direct else _aligned(work)
+                if batch and (
+                    total + work > _BATCH_BYTES
+                    or scratch + space > self._scratch_bytes
+                    or block.chunk.file is not batch[0].chunk.file
+                ):
+                    yield batch
+                    batch, total, scratch = [], 0, 0
+                batch.append(block)
+                total, scratch = total + work, scratch + space
+        if batch:
+            yield batch
+
+    @torch.inference_mode()
+    def _work(self, batches: Iterable[list[Block]], *, pinned: bool) -> None:
+        scatter, scratch, file, descriptor = Scatter(), None, None, -1
+        with ExitStack() as open_file:
+            for batch in batches:
+                if batch[0].chunk.file is not file:
+                    open_file.close()
+                    file = batch[0].chunk.file
+                    descriptor, found = open_file.enter_context(opened(file.path))
+                    _check_unchanged(file, found)
+
+                reads: list[Rows] = []
+                staged, at = [], 0
+                for block in batch:
+                    if block.direct:
+                        reads += block.in_place()
+                    else:
+                        scratch = scratch or Scratch(_aligned(self._scratch_bytes), pinned=pinned)
+                        reads += block.in_scratch(scratch.buffer.data_ptr() + at)
+                        staged.append((scratch, block, at))
+                        at += _aligned(block.work)
+                try:
+                    scatter.read(descriptor, reads)
+                except EOFError:
+                    _check_unchanged(file, None)
+                for buffer, block, at in staged:
+                    buffer.deliver(block, at)
+
+                needed = sum(block.size for block in batch)
+                with self._lock:
+                    self.bytes_needed += needed
+                    self.bytes_staged += sum(block.size for _, block, _ in staged)
+                    self.advance(needed)
+        with self._lock:
+            self.bytes_moved += scatter.bytes_moved
+            self.requests += scatter.requests
+
+
+def check_allocated(fills: Iterable[Fill]) -> None:
+    if unallocated := [target.label for target, _ in fills if target.unallocated]:
+        heading = (
+            "These tensors have no memory to load into. For a model on the meta device, call "
+            "to_empty(device=...) first; bring an offloaded one back:"
+        )
+        raise Error(listing(heading, unallocated))
+
+
+def _aligned(size: int) -> int:
+    return -(-size // ALIGNMENT) * ALIGNMENT
+
+
+def _check_unchanged(expected: File, found: File | None) -> None:
+    if found != expected:
+        raise Error(
+            f"{expected.path} changed while it was being loaded: wait for whatever writes it to "
+            "finish, and load again."
+        )

@@ -1,0 +1,53 @@
+import functools
+import os
+
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+
+import pytest
+import transformers
+from huggingface_hub import snapshot_download
+from huggingface_hub.errors import HfHubHTTPError, LocalEntryNotFoundError
+from hypothesis import settings
+
+from harness import worlds
+from tests import models
+
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, max_examples=200
+)
+settings.load_profile("seeded")
+transformers.logging.disable_progress_bar()
+worlds.preload(
+    [
+        "harness.cpu_megatron",
+        "tests.loading",
+        "tests.models",
+        "torch.distributed.fsdp",
+        "torch.distributed.tensor.parallel",
+        *(f"transformers.models.{family}.modeling_{family}" for family in models.SETTINGS),
+    ]
+)
+
+
+@pytest.fixture(scope="session")
+def saved(tmp_path_factory):
+    """`saved(family, **settings)`: a checkpoint that tests share, and so must not change."""
+
+    @functools.cache
+    def checkpoint(family, **settings):
+        return models.save(tmp_path_factory.mktemp(family), family, **settings)
+
+    return checkpoint
+
+
+@pytest.fixture(scope="session")
+def published():
+    """`published(repo)`: the folder of a real checkpoint, downloaded into the Hub cache."""
+
+    def download(repo):
+        try:
+            return snapshot_download(repo, allow_patterns=["*.json", "model.safetensors"])
+        except (HfHubHTTPError, LocalEntryNotFoundError) as cause:
+            pytest.skip(f"{repo} cannot be downloaded: {cause}")
+
+    return download
