@@ -7,126 +7,130 @@ with transformers are considered: a checkpoint's own code is never imported.
 import importlib
 import importlib.util
 import logging
+import re
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
+from types import ModuleType
 from typing import Any
 
 import torch
 
 from dcp_hf.catalog import Catalog
+from dcp_hf.layouts.transformers.building import build, configs_of
 from dcp_hf.layouts.transformers.twin import Twin
 
 logger = logging.getLogger(__name__)
 
-# Settings that make transformers fetch or run something. None bears on a parameter's name.
-_ACTIVE_SETTINGS = (
-    "attn_implementation",
-    "experts_implementation",
-    "auto_map",
-    "quantization_config",
-    "use_pretrained_backbone",
-    "use_kernels",
-)
+# With a GPU present, the constructors of a module that has such a function download a kernel.
+_KERNEL_LOADER = re.compile(r"load_\w*cuda_kernels?")
 
 
 class Classes:
     def __init__(self, catalog: Catalog) -> None:
         self._catalog = catalog
-        self._models: dict[type, Any] = {}
-        self._twins: dict[type, Twin] = {}
+        self._twins: dict[type, Twin | None] = {}
+        # Why the first candidate that could not be built was not.
+        self.failure: str | None = None
 
     @cached_property
     def converts(self) -> bool:
         """Whether a transformers model in this process may read a stored name as something else."""
-        if "transformers.modeling_utils" not in sys.modules or not self._usable:
+        if "transformers.modeling_utils" not in sys.modules or not self._candidates:
             return False
         from transformers.conversion_mapping import get_checkpoint_conversion_mapping
 
-        kinds = [str(part.get("model_type")) for part in _parts(self._catalog.config)]
-        classes = [cls.__name__ for kind in kinds for cls in _classes_of(kind)]
-        return any(get_checkpoint_conversion_mapping(key) for key in (*kinds, *classes))
+        keys = (*self._kinds, *(cls.__name__ for cls in self._candidates))
+        return any(map(get_checkpoint_conversion_mapping, keys))
 
     def twin_for(self, names: Sequence[Sequence[str]]) -> Twin | None:
-        """The twin of the class that has the most of `names`, each given in all its spellings."""
-        best, most = None, -1
-        for cls in self._candidates if self._usable else ():
-            if (model := self._model(cls)) is not None:
-                held = model.state_dict().keys()
-                count = sum(not held.isdisjoint(spellings) for spellings in names)
-                if count > most:
-                    best, most = cls, count
-                if count == len(names):
-                    break
-        if best is not None and best not in self._twins:
-            self._twins[best] = Twin(self._catalog, self._models[best])
-        return self._twins[best] if best else None
+        return next(iter(self.twins_for(names)), None)
+
+    def twins_for(self, names: Sequence[Sequence[str]]) -> list[Twin]:
+        """The classes that have the most of `names`, each given in all its spellings."""
+        best: list[Twin] = []
+        most = (0, False)
+        for twin in filter(None, map(self._twin, self._candidates)):
+            held = [own for each in names if (own := next(filter(twin.has, each), None))]
+            if len(held) < most[0]:
+                continue
+            score = (len(held), not names or any(map(twin.sources, held)))
+            # Only a part of a model other than the one that was saved leaves room for doubt.
+            certain = twin.label in self._saved_by or len(names) in (0, len(twin.tensors))
+            if certain and score == (len(names), True):
+                return [twin]
+            if score > most:
+                best, most = [], score
+            if score == most:
+                best.append(twin)
+        return best
 
     @cached_property
-    def _usable(self) -> bool:
-        config, tensors = self._catalog.config, len(self._catalog.names)
-        if "model_type" not in config or importlib.util.find_spec("transformers") is None:
-            return False
-        # Building takes time for each layer, so the files must back the depth that is claimed.
-        depths = (
-            value
-            for part in _parts(config)
-            for key, value in part.items()
-            if key.endswith(("layers", "n_layer", "depth")) and isinstance(value, int)
-        )
-        return max(depths, default=0) <= max(tensors, 1000) and bool(
-            importlib.util.find_spec("transformers.conversion_mapping")
-        )
+    def _saved_by(self) -> list[str]:
+        saved = self._catalog.config.get("architectures")
+        return list(map(str, saved)) if isinstance(saved, list) else []
+
+    @cached_property
+    def _kinds(self) -> list[str]:
+        """The checkpoint's model type, then its parts'. Empty if transformers cannot help."""
+        config = self._catalog.config
+        if "model_type" not in config or not all(
+            map(importlib.util.find_spec, ("transformers", "transformers.conversion_mapping"))
+        ):
+            return []
+        from transformers import CONFIG_MAPPING
+        from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+        root, *parts = _model_types(config)
+        if root not in CONFIG_MAPPING:
+            # A type that transformers lacks may still name one of its classes, as Kimi K2's does.
+            known = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.items()
+            root = next((kind for kind, name in known if name in self._saved_by), root)
+        return list(dict.fromkeys((root, *parts))) if root in CONFIG_MAPPING else []
 
     @cached_property
     def _candidates(self) -> list[type]:
         """The class that saved the checkpoint, then the rest of its kind, then its parts' kinds."""
-        config = self._catalog.config
-        kinds = dict.fromkeys(str(part.get("model_type")) for part in _parts(config))
-        classes = dict.fromkeys(cls for kind in kinds for cls in _classes_of(kind))
-        saved = config.get("architectures")
-        saved = saved if isinstance(saved, list) else []
-        return sorted(classes, key=lambda cls: cls.__name__ not in saved)
+        modules = list(filter(None, map(_module_of, self._kinds)))
+        loaders = (name for module in modules for name in vars(module))
+        if any(map(_KERNEL_LOADER.fullmatch, loaders)) and torch.cuda.is_available():
+            return []
+        classes = dict.fromkeys(cls for module in modules for cls in _classes_in(module))
+        return sorted(classes, key=lambda cls: cls.__name__ not in self._saved_by)
 
     @cached_property
     def _configs(self) -> list[Any]:
-        from transformers import CONFIG_MAPPING
+        return configs_of(self._kinds[0], self._catalog.config)
 
-        settings = _inert(self._catalog.config)
-        configs = [CONFIG_MAPPING[settings["model_type"]].from_dict(settings)]
-        for config in configs:
-            parts = (getattr(config, key, None) for key in config.sub_configs)
-            configs += [part for part in parts if hasattr(part, "sub_configs")]
-        return configs
-
-    def _model(self, cls: Any) -> Any:
-        if cls not in self._models:
-            self._models[cls] = None
+    def _twin(self, cls: Any) -> Twin | None:
+        if cls not in self._twins:
+            self._twins[cls] = None
             try:
-                for config in self._configs:
-                    if type(config) is cls.config_class:
-                        with torch.random.fork_rng(devices=[]), torch.device("meta"):
-                            self._models[cls] = cls._from_config(
-                                config, attn_implementation="eager"
-                            )
-                        break
+                config = next((c for c in self._configs if type(c) is cls.config_class), None)
+                if config is not None:
+                    model = build(cls, config, len(self._catalog.names))
+                    self._twins[cls] = Twin(self._catalog, model)
             # Not every class of a module can be built from every config. One that cannot is not
             # the one that the caller holds, and the names that stay unexplained are reported.
-            except Exception:
+            except Exception as cause:
+                self.failure = self.failure or f"{cls.__name__}: {cause}"
                 logger.debug("%s cannot be built from config.json", cls.__name__, exc_info=True)
-        return self._models[cls]
+        return self._twins[cls]
 
 
-def _classes_of(model_type: str) -> list[type]:
-    from transformers import CONFIG_MAPPING, PreTrainedModel
+def _module_of(model_type: str) -> ModuleType | None:
+    from transformers import CONFIG_MAPPING
 
-    if model_type not in CONFIG_MAPPING:
-        return []
     try:
         config_module = CONFIG_MAPPING[model_type].__module__
-        module = importlib.import_module(config_module.replace(".configuration_", ".modeling_"))
-    except ImportError:
-        return []
+        return importlib.import_module(config_module.replace(".configuration_", ".modeling_"))
+    except (KeyError, ImportError):
+        return None
+
+
+def _classes_in(module: ModuleType) -> list[type]:
+    from transformers import PreTrainedModel
+
     return [
         cls
         for cls in vars(module).values()
@@ -137,17 +141,10 @@ def _classes_of(model_type: str) -> list[type]:
     ]
 
 
-def _parts(config: Mapping[str, Any]) -> Iterator[Mapping[str, Any]]:
-    """The config and those nested in it."""
-    yield config
-    for key, value in config.items():
-        if isinstance(value, dict) and ("model_type" in value or key.endswith("_config")):
-            yield from _parts(value)
-
-
-def _inert(config: Mapping[str, Any]) -> dict[str, Any]:
-    return {
-        key: _inert(value) if isinstance(value, dict) else value
-        for key, value in config.items()
-        if not any(setting in key for setting in _ACTIVE_SETTINGS)
-    }
+def _model_types(config: Mapping[str, Any]) -> Iterator[str]:
+    """The config's own, then those nested in it."""
+    if "model_type" in config:
+        yield str(config["model_type"])
+    for value in config.values():
+        if isinstance(value, dict):
+            yield from _model_types(value)

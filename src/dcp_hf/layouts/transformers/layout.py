@@ -1,12 +1,15 @@
 """The default layout for plain tensors and DTensors."""
 
 import re
+import warnings
 from collections.abc import Sequence
 
 from dcp_hf.catalog import Catalog
+from dcp_hf.errors import Error, printable
 from dcp_hf.families import Place, architecture_of
 from dcp_hf.layouts.layout import Binding, Layout
 from dcp_hf.layouts.transformers.classes import Classes
+from dcp_hf.layouts.transformers.twin import Twin
 from dcp_hf.pieces import Expr, Stored
 
 # What torch.compile and activation checkpointing add to a name.
@@ -18,6 +21,11 @@ _VOCABULARY = re.compile(
     r"(?:^|\.)(?:embed_tokens|word_embeddings|wte|embed_in|embed_out|shared|lm_head)\.(?:weight|bias)$"
 )
 _STALE_BUFFERS = ("rotary_emb.inv_freq", ".position_ids")
+_UNBUILT = (
+    "No transformers model can be built from config.json ({}), so tensors are matched by name "
+    "alone, without the conversions that from_pretrained would apply. Repair config.json, or if "
+    'the stored tensors are wanted as they are, pass HFLoadPlanner(layout="plain").'
+)
 
 
 class TransformersLayout(Layout):
@@ -29,14 +37,17 @@ class TransformersLayout(Layout):
     def __init__(self, catalog: Catalog, classes: Classes, names: Sequence[Sequence[str]]) -> None:
         self._catalog = catalog
         self._architecture = architecture_of(catalog)
-        self._twin = None
+        self._twin: Twin | None = None
+        self._rivals: list[Twin] = []
         names = [[self._unwrapped(name) for name in spellings] for spellings in names]
         on_disk = all(any(map(self._stored, spellings)) for spellings in names)
         if classes.converts or not on_disk:
-            twin = classes.twin_for(names)
+            twins = classes.twins_for(names)
             # A name that transformers would have replaced shows that the dict is not its own.
-            if twin and (not on_disk or all(map(twin.renamed.isdisjoint, names))):
-                self._twin = twin
+            if twins and (not on_disk or all(map(twins[0].renamed.isdisjoint, names))):
+                self._twin, *self._rivals = twins
+            elif not twins and classes.converts and classes.failure:
+                warnings.warn(_UNBUILT.format(printable(classes.failure)), stacklevel=1)
         self._guess_prefix = self._twin is None and not on_disk
 
     def sources(self, name: str) -> list[str]:
@@ -49,6 +60,7 @@ class TransformersLayout(Layout):
 
     def bind(self, name: str) -> Binding | None:
         name = self._unwrapped(name)
+        self._check_rivals(name)
         expr = self._twin.expr(name) if self._twin else None
         if expr is None and (stored := self._fallback(name)):
             expr = Stored(stored, self._catalog.info(stored).shape)
@@ -63,6 +75,15 @@ class TransformersLayout(Layout):
 
     def rebuilt(self, name: str) -> bool:
         return bool(self._twin and self._twin.rebuilds(self._unwrapped(name)))
+
+    def _check_rivals(self, name: str) -> None:
+        ours = self._twin.sources(name) if self._twin and self._rivals else []
+        for rival in self._rivals if ours else ():
+            if (theirs := rival.sources(name)) and theirs != ours:
+                raise Error(
+                    f"{name} could be {ours[0]} or, in a {rival.label}, {theirs[0]}. Load the "
+                    "whole state dict, or give the stored names with HFLoadPlanner(rename=...)."
+                )
 
     def _unwrapped(self, name: str) -> str:
         return name if name in self._catalog.names else _WRAPPERS.sub("", name).removeprefix(_DDP)
@@ -79,7 +100,7 @@ class TransformersLayout(Layout):
 
     def _fallback(self, name: str) -> str | None:
         # A tensor that the twin has given to another name is not this one.
-        if self._twin and name in self._twin.tensors and name in self._catalog.names:
+        if self._twin and self._twin.has(name) and name in self._catalog.names:
             return None
         if (stored := self._stored(name)) or not self._guess_prefix:
             return stored

@@ -4,7 +4,7 @@ import copy
 import re
 from collections import defaultdict
 from collections.abc import Iterable
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -15,6 +15,11 @@ from dcp_hf.layouts.transformers.tracing import Traced
 from dcp_hf.pieces import Expr, Stored
 
 _NUMBER = re.compile(r"(?<![^.])[0-9]+(?![^.])")
+# transformers' patterns take quadratic time, and its sort fails on digits that are not ASCII.
+_PLAUSIBLE = re.compile(r"[ -~]{1,512}")
+
+# The stored tensors behind one conversion, each with the pattern that it matched, if any.
+_Group = list[tuple[str, str | None]]
 
 
 class Twin:
@@ -22,44 +27,32 @@ class Twin:
 
     def __init__(self, catalog: Catalog, model: Any) -> None:
         from transformers.conversion_mapping import get_model_conversion_mapping
-        from transformers.core_model_loading import (
-            WeightConverter,
-            dot_natural_key,
-            rename_source_key,
-        )
+        from transformers.core_model_loading import WeightConverter
 
         self._catalog, self._model = catalog, model
         self.tensors: dict[str, torch.Tensor] = model.state_dict()
         transforms = get_model_conversion_mapping(model)
-        converters = [each for each in transforms if isinstance(each, WeightConverter)]
-        renamings = [each for each in transforms if not isinstance(each, WeightConverter)]
-        self._converters = {p: each for each in converters for p in each.source_patterns}
-
-        # The model's name for each group of stored tensors, with the pattern that each matched.
-        self._groups: defaultdict[str, list[tuple[str, str | None]]] = defaultdict(list)
-        self.renamed: set[str] = set()
-        prefix = model.base_model_prefix
-        for stored in sorted(catalog.names, key=dot_natural_key):
-            name, pattern = rename_source_key(stored, renamings, converters, prefix, self.tensors)
-            if name not in self.tensors and stored in self.tensors:
-                name, pattern = stored, None
-            if name in self.tensors:
-                self._groups[name].append((stored, pattern))
-                if stored not in self.tensors:
-                    self.renamed.add(stored)
-
-        # A conversion with several outputs is filed under its first.
-        self._leaders = {name: name for name in self._groups}
+        self._converters = [each for each in transforms if isinstance(each, WeightConverter)]
+        self._renamings = [each for each in transforms if not isinstance(each, WeightConverter)]
         self._converted: dict[str, dict[str, Expr]] = {}
-        for name, group in self._groups.items():
-            targets = self._converter(group).target_patterns if group[0][1] else []
-            for target in targets[1:]:
-                self._leaders.setdefault(name.replace(targets[0], target), name)
 
         self._ties: defaultdict[str, list[str]] = defaultdict(list)
         self._tied_to: dict[str, str] = model.get_expanded_tied_weights_keys(all_submodels=True)
         for name, root in self._tied_to.items():
             self._ties[root].append(name)
+
+    @property
+    def label(self) -> str:
+        return type(self._model).__name__
+
+    @cached_property
+    def renamed(self) -> set[str]:
+        """The stored names that the model loads, but does not have."""
+        loaded = {stored for group in self._groups.values() for stored, _ in group}
+        return loaded - self.tensors.keys()
+
+    def has(self, name: str) -> bool:
+        return name in self.tensors
 
     def sources(self, name: str) -> list[str]:
         """The stored tensors behind one of the model's. Reads no header."""
@@ -85,14 +78,43 @@ class Twin:
     def rebuilds(self, name: str) -> bool:
         return _searches(self._model._keys_to_ignore_on_load_missing, name)
 
+    @cached_property
+    def _groups(self) -> dict[str, _Group]:
+        """By the model's name. A conversion with several outputs is filed under its first."""
+        from transformers.core_model_loading import dot_natural_key, rename_source_key
+
+        rules = (self._renamings, self._converters, self._model.base_model_prefix, self.tensors)
+        groups: dict[str, _Group] = {}
+        # Experts are stacked in this order, and some renamings depend on the names before.
+        for stored in sorted(
+            filter(_PLAUSIBLE.fullmatch, self._catalog.names), key=dot_natural_key
+        ):
+            name, pattern = rename_source_key(stored, *rules)
+            if name not in self.tensors and stored in self.tensors:
+                name, pattern = stored, None
+            if name in self.tensors:
+                groups.setdefault(name, []).append((stored, pattern))
+        return groups
+
+    @cached_property
+    def _leaders(self) -> dict[str, str]:
+        """The group that yields each of the model's tensors."""
+        leaders = {name: name for name in self._groups}
+        for name, group in self._groups.items():
+            targets = self._converter(group).target_patterns if group[0][1] else []
+            for target in targets[1:]:
+                leaders.setdefault(name.replace(targets[0], target), name)
+        return leaders
+
     def _holder(self, name: str) -> str | None:
         """`name`, or else a name tied to it that the checkpoint does hold."""
         root = self._tied_to.get(name, name)
         candidates = (name, root, *self._ties.get(root, ()))
         return next((each for each in candidates if each in self._leaders), None)
 
-    def _converter(self, group: list[tuple[str, str | None]]) -> Any:
-        return self._converters[group[0][1]]
+    def _converter(self, group: _Group) -> Any:
+        """Of several with one pattern, transformers uses the last."""
+        return next(c for c in reversed(self._converters) if group[0][1] in c.source_patterns)
 
     def _convert(self, leader: str) -> dict[str, Expr]:
         group = self._groups[leader]
