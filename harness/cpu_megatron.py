@@ -35,6 +35,7 @@ def _grouped_matmul(rows, weights, counts, trans_b):
 
 
 warnings.filterwarnings("ignore", module=r"megatron\.")
+warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated")
 torch.cuda.current_device = lambda: str(torch.get_default_device())
 torch.Tensor.cuda = lambda tensor, *_, **__: tensor
 CudaRNGStatesTracker.fork = lambda *_, **__: contextlib.nullcontext()

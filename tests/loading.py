@@ -39,7 +39,7 @@ def stored(folder):
 
 
 def rewrite(source, folder, edit=None, **config):
-    """A single-file copy of a checkpoint, with its tensors edited in place and its config updated."""
+    """A single-file copy of a checkpoint, with its tensors and its config edited."""
     tensors = {name: tensor.clone() for name, tensor in stored(source).items()}
     if edit:
         edit(tensors)

@@ -29,6 +29,10 @@ class Catalog(ABC):
     def info(self, name: str) -> TensorInfo:
         """May read the header of the tensor's file, so ask only about tensors that are needed."""
 
+    @abstractmethod
+    def shape_is_recorded(self, name: str) -> bool:
+        """False for per-rank files, where a tensor seems smaller if the last rank's is gone."""
+
 
 def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")

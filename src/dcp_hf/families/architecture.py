@@ -69,7 +69,7 @@ class Architecture:
         return None
 
     def absent(self) -> Iterator[str]:
-        """The checkpoint's gaps: absent embeddings, norms, attention outputs, MLPs and experts."""
+        """The checkpoint's gaps: absent embeddings, norms, attention, MLPs and experts."""
         roles = self.family.roles
 
         def lacking(role: str, place: Place) -> list[str]:
@@ -80,7 +80,8 @@ class Architecture:
         for layer in range(self.sizes.layers):
             place = Place(layer=layer)
             routed = "router" in roles and not lacking("router", place)
-            for role in ("attention_norm", "mlp_norm", "o", *(() if routed else _MLP)):
+            needed = ("attention_norm", "mlp_norm", *self.family.attention(self.sizes))
+            for role in (*needed, *(() if routed else _MLP)):
                 yield from lacking(role, place)
             for expert in range(self.sizes.experts if routed else 0):
                 for role in _MLP:

@@ -37,4 +37,8 @@ DEEPSEEK_V3 = LLAMA.derive(
             "shared_", LAYER + "mlp.shared_experts.", lambda s: s.shared_experts * s.expert_ffn
         ),
     },
+    attention=lambda s: (
+        *(("q_down", "q_norm", "q_up") if s.q_rank else ("q",)),
+        *("kv_down", "kv_norm", "kv_up", "o"),
+    ),
 )

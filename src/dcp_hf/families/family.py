@@ -81,6 +81,8 @@ class Family:
     name: str
     sizes: Mapping[str, Size] = field(default_factory=dict)
     roles: Mapping[str, Weight] = field(default_factory=dict)
+    # The roles that a layer's attention has, of those declared.
+    attention: Callable[[Sizes], tuple[str, ...]] = lambda sizes: ("q", "k", "v", "o")
     # Globs over tensors that a model need not load.
     optional: tuple[str, ...] = ()
 
@@ -90,10 +92,13 @@ class Family:
         *,
         sizes: Mapping[str, Size] | None = None,
         roles: Mapping[str, Weight] | None = None,
+        **replaced: Any,
     ) -> "Family":
+        """Adds to `sizes` and `roles`, and replaces any other field."""
         return replace(
             self,
             name=name,
             sizes={**self.sizes, **(sizes or {})},
             roles={**self.roles, **(roles or {})},
+            **replaced,
         )

@@ -103,16 +103,21 @@ class Detector:
     def guess_used(self, flattened: Sequence[str]) -> set[str]:
         """The stored tensors that DCP's flattened names stand for, before their values are seen."""
         stored = self.catalog.names
-        used: set[str] = set()
+        megatron: dict[str, list[str]] = {}
         unexplained = []
         for name in flattened:
-            if name in stored or not (sources := self._megatron_sources(name)):
-                unexplained.append(suffixes(name))
+            spellings = suffixes(name)
+            known = None if name in stored else next(filter(rule_for, spellings), None)
+            if known and (sources := self._megatron_sources(known)):
+                megatron[known] = sources
             else:
-                used.update(sources)
-        # One Megatron name shows the rest to be Megatron's too, or stored as they are.
-        if used and not any(s in stored for spellings in unexplained for s in spellings):
-            return used
+                unexplained.append(spellings)
+        used = {source for sources in megatron.values() for source in sources}
+        if megatron:
+            ties = self._megatron_by_config.ties(megatron.keys())
+            used |= {source.name for tie in ties for expr in tie for source in expr.sources()}
+            # The rest is Megatron's too, and is looked up as it is.
+            return used.union(*unexplained) & stored.keys()
         weights = [each for each in unexplained if not is_bookkeeping(each[0], None)]
         layout = TransformersLayout(self.catalog, self._classes, weights)
         for spellings in weights:
@@ -138,10 +143,9 @@ class Detector:
     def _megatron_by_config(self) -> MegatronLayout:
         return MegatronLayout(self.catalog, None)
 
-    def _megatron_sources(self, flattened: str) -> list[str]:
-        name = next(filter(rule_for, suffixes(flattened)), None)
+    def _megatron_sources(self, name: str) -> list[str]:
         try:
-            binding = name and self._megatron_by_config.bind(name)
+            binding = self._megatron_by_config.bind(name)
         except Error:  # Raised again once the values are seen, if they are Megatron's.
             return []
         return [source.name for source in binding.expr.sources()] if binding else []

@@ -163,7 +163,12 @@ class _Planning:
         shape = binding.expr.shape
         if shape == shard.shape:
             return binding
-        if binding.padded and shape[1:] == shard.shape[1:] and shape[:1] < shard.shape[:1]:
+        grown = shape[1:] == shard.shape[1:] and shape[:1] < shard.shape[:1]
+        # Padding must not stand in for lost rows, so the header or the config has to count them.
+        counted = "vocab_size" in self._catalog.config or self._catalog.shape_is_recorded(
+            present[0]
+        )
+        if binding.padded and grown and counted:
             return binding._replace(expr=binding.expr.padded(shard.shape[0]))
         self.problems.add(
             _MISSHAPEN,

@@ -66,6 +66,9 @@ class Checkpoint(Catalog):
     def info(self, name: str) -> TensorInfo:
         return self._tensor(name)[0]
 
+    def shape_is_recorded(self, name: str) -> bool:
+        return all(chunk.start is None for chunk in self.chunks(name))
+
     def chunks(self, name: str) -> list[Chunk]:
         return self._tensor(name)[1]
 

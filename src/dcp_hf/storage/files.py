@@ -4,7 +4,7 @@ import json
 import os
 import stat
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,11 +14,10 @@ _LFS_POINTER = b"version https://git-lfs"
 
 
 class File(NamedTuple):
-    """One version of a file."""
+    """One version of a file. Inode numbers are left out: FUSE mounts do not keep them."""
 
     path: Path
     size: int
-    inode: int
     modified: int
 
 
@@ -35,11 +34,30 @@ def opened(path: Path) -> Iterator[tuple[int, File]]:
             os.set_blocking(descriptor, True)
             if hasattr(os, "posix_fadvise"):
                 os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_RANDOM)
-            yield descriptor, File(path, status.st_size, status.st_ino, status.st_mtime_ns)
+            yield descriptor, _version(path, status)
         finally:
             os.close(descriptor)
     except OSError as cause:
         raise Error(f"{path} cannot be read ({cause.strerror}): check the file.") from None
+
+
+@contextmanager
+def reopened(file: File) -> Iterator[int]:
+    """A descriptor on the version whose header was read. Fails if it changes, before or during."""
+    with opened(file.path) as (descriptor, found):
+        if found == file:
+            with suppress(EOFError):
+                yield descriptor
+                if _version(file.path, os.fstat(descriptor)) == file:
+                    return
+    raise Error(
+        f"{file.path} changed while it was being loaded: wait for whatever writes it to finish, "
+        "and load again."
+    )
+
+
+def _version(path: Path, status: os.stat_result) -> File:
+    return File(path, status.st_size, status.st_mtime_ns)
 
 
 def refuse_lfs_pointer(path: Path, start: bytes) -> None:

@@ -66,18 +66,24 @@ class _Honest(Mapping[str, STORAGE_TYPES]):
         return len(self._catalog.names)
 
 
-class _Obliging(_Honest):
+class Obliging(_Honest):
     """Answers with a placeholder, which has no shape to check, unless a name is served verbatim."""
 
     def __init__(self, catalog: Catalog, verbatim: Callable[[str], bool]) -> None:
         super().__init__(catalog)
         self._verbatim = verbatim
+        # Asked for, but with no elements, so that no read item will name them.
+        self.empty: list[str] = []
 
     def __getitem__(self, name: str) -> STORAGE_TYPES:
         try:
-            return super().__getitem__(name) if self._verbatim(name) else BytesStorageMetadata()
+            if not self._verbatim(name):
+                return BytesStorageMetadata()
+            if 0 in self._catalog.info(name).shape:
+                self.empty.append(name)
         except Error:  # A damaged file is reported later, together with all the others.
             return BytesStorageMetadata()
+        return super().__getitem__(name)
 
     def __contains__(self, name: object) -> bool:
         return True
@@ -87,9 +93,10 @@ def honest_metadata(catalog: Catalog) -> Metadata:
     return Metadata(cast("dict[str, STORAGE_TYPES]", _Honest(catalog)), storage_data=catalog)
 
 
-def oblige(metadata: Metadata, verbatim: Callable[[str], bool]) -> None:
-    obliging = _Obliging(metadata.storage_data, verbatim)
+def oblige(metadata: Metadata, verbatim: Callable[[str], bool]) -> Obliging:
+    obliging = Obliging(metadata.storage_data, verbatim)
     metadata.state_dict_metadata = cast("dict[str, STORAGE_TYPES]", obliging)
+    return obliging
 
 
 def default_items(planner: LoadPlanner) -> list[tuple[Path, object]] | None:

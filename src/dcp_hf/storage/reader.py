@@ -83,7 +83,7 @@ class HFReader(StorageReader):
         self._planned: RankPlan | None = None
         if not self._checkpoint.names:
             raise Error(f"{self._checkpoint.roots[0]} lists no tensors: fetch it again.")
-        handshake.oblige(metadata, self._detector.verbatim)
+        self._empty = handshake.oblige(metadata, self._detector.verbatim).empty
 
     def prepare_local_plan(self, plan: LoadPlan) -> LoadPlan:
         if isinstance(plan.planner_data, RankPlan):
@@ -92,7 +92,7 @@ class HFReader(StorageReader):
             used = self._planned.used
         else:
             names = dict.fromkeys(item.storage_index.fqn for item in plan.items)
-            used = self._detector.guess_used(list(names))
+            used = self._detector.guess_used([*names, *self._empty])
         usage = Usage.of(self._checkpoint.names, used, self._checkpoint.source.revision)
         return replace(plan, items=handshake.packed(plan.items), storage_data=usage)
 

@@ -17,7 +17,7 @@ from dcp_hf.errors import Error, listing
 from dcp_hf.planners.plan import Fill, Move
 from dcp_hf.storage.blocks import Block, blocks_of
 from dcp_hf.storage.checkpoint import Checkpoint
-from dcp_hf.storage.files import File, opened
+from dcp_hf.storage.files import reopened
 from dcp_hf.storage.scatter import Rows, Scatter
 from dcp_hf.storage.scratch import ALIGNMENT, Scratch
 
@@ -124,8 +124,7 @@ class Transfer:
                 if batch[0].chunk.file is not file:
                     open_file.close()
                     file = batch[0].chunk.file
-                    descriptor, found = open_file.enter_context(opened(file.path))
-                    _check_unchanged(file, found)
+                    descriptor = open_file.enter_context(reopened(file))
 
                 reads: list[Rows] = []
                 staged, at = [], 0
@@ -137,10 +136,7 @@ class Transfer:
                         reads += block.in_scratch(scratch.buffer.data_ptr() + at)
                         staged.append((scratch, block, at))
                         at += _aligned(block.work)
-                try:
-                    scatter.read(descriptor, reads)
-                except EOFError:
-                    _check_unchanged(file, None)
+                scatter.read(descriptor, reads)
                 for buffer, block, at in staged:
                     buffer.deliver(block, at)
 
@@ -165,11 +161,3 @@ def check_allocated(fills: Iterable[Fill]) -> None:
 
 def _aligned(size: int) -> int:
     return -(-size // ALIGNMENT) * ALIGNMENT
-
-
-def _check_unchanged(expected: File, found: File | None) -> None:
-    if found != expected:
-        raise Error(
-            f"{expected.path} changed while it was being loaded: wait for whatever writes it to "
-            "finish, and load again."
-        )

@@ -1,0 +1,1 @@
+"""`scripts/bench`. Every figure is a ratio between contenders that took turns in one run."""

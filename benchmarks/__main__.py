@@ -1,0 +1,65 @@
+"""Times loads of Llama-8B-shaped layers against bare reads and torch's reader. Needs Linux."""
+
+import argparse
+import os
+import tempfile
+from pathlib import Path
+
+import torch
+
+from benchmarks import cases, checkpoints
+from harness import worlds
+
+LAYERS = 5
+# Label: the number of shards, whether all are cut by rows, and whether the cache is cold.
+ONE_RANK = {
+    "warm, TP=1": (1, False, False),
+    "warm, TP=2": (2, False, False),
+    "cold, 16-way rows": (16, True, True),
+    "cold, one rank of TP=8": (8, False, True),
+}
+
+
+def show(label, results, needed):
+    floor = results["floor"].seconds
+    print(f"\n{label}: {needed / 1e6:,.0f} MB needed")
+    for result in sorted(results.values(), key=lambda result: result.seconds):
+        disk = result.disk_bytes / needed
+        print(
+            f"  {result.variant:<36}{1e3 * result.seconds:7.1f} ms  {result.seconds / floor:5.2f} x"
+            + (f" floor   disk {disk:.2f} x needed" if disk > 0.01 else " floor"),
+            flush=True,
+        )
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="scripts/bench", description=__doc__)
+    parser.add_argument(
+        "--folder", type=Path, default=Path(".bench"), help="on the disk to measure"
+    )
+    parser.add_argument("--rounds", type=int, default=15, help="turns of each contender")
+    parser.add_argument("--only", default="", help="run the cases whose label contains this")
+    options = parser.parse_args()
+    options.folder.mkdir(exist_ok=True)
+    worlds.preload(["benchmarks.cases"])
+    print(f"torch {torch.__version__}, {len(os.sched_getaffinity(0))} cores; medians")
+
+    with tempfile.TemporaryDirectory(dir=options.folder) as scratch:
+        folder = checkpoints.write(Path(scratch, "model"), LAYERS)
+        for label, case in ONE_RANK.items():
+            if options.only in label:
+                show(
+                    label, *worlds.run(1, cases.one_rank, folder, LAYERS, *case, options.rounds)[0]
+                )
+        if options.only in (label := "warm, Megatron TP=2, two ranks"):
+            show(label, *worlds.run(2, cases.megatron, folder, LAYERS, options.rounds)[0])
+        if options.only in (label := 'memory beyond the parameters, memory_budget="32MiB"'):
+            print(f"\n{label}")
+            for layers in (1, 10):
+                folder = checkpoints.write(Path(scratch, f"{layers} layers"), layers)
+                ((growth, held),) = worlds.run(1, cases.memory, folder, layers)
+                print(f"  {held / 1e6:6,.0f} MB of parameters: {growth / 1e6:.0f} MB")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,121 @@
+"""What is measured. Each function runs in a process of its own."""
+
+import os
+import warnings
+from functools import partial
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from safetensors import safe_open
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import DTensor, Replicate, Shard
+from torch.testing._internal.distributed.fake_pg import FakeStore
+
+import dcp_hf
+from benchmarks import checkpoints
+from benchmarks.floor import floors
+from benchmarks.race import counter, race
+
+warnings.filterwarnings("ignore", "torch.distributed is disabled")
+
+
+def _play_rank(layers, ways, rows_only=False, dtype=torch.bfloat16):
+    """The state dict of the second of `ways` ranks, and each local tensor with its cut."""
+    cores, rank = len(os.sched_getaffinity(0)), min(1, ways - 1)
+    torch.set_num_threads(cores)
+    dist.destroy_process_group()
+    dist.init_process_group("fake", rank=rank, world_size=ways, store=FakeStore())
+    mesh, state, shards = init_device_mesh("cpu", (ways,)), {}, {}
+    for name, (shape, dim) in checkpoints.tensors(layers).items():
+        dim = 0 if rows_only else dim
+        box = [
+            slice(rank * size // ways, (rank + 1) * size // ways) if d == dim else slice(0, size)
+            for d, size in enumerate(shape)
+        ]
+        local = torch.ones([part.stop - part.start for part in box], dtype=dtype)
+        placement = Replicate() if dim is None else Shard(dim)
+        state[name] = DTensor.from_local(local, mesh, [placement]) if ways > 1 else local
+        shards[name] = local, tuple(box), 0 if dim is None else rank
+    return state, shards
+
+
+def _verify(folder, shards):
+    for name, (file, _) in checkpoints.extents(folder).items():
+        local, box, _ = shards[name]
+        with safe_open(file, "pt") as stored:
+            assert torch.equal(local, stored.get_slice(name)[box].to(local.dtype)), name
+
+
+def one_rank(folder, layers, ways, rows_only, cold, rounds):
+    """One rank's load with the machine to itself: the results, and the bytes that it needs."""
+    state, shards = _play_rank(layers, ways, rows_only)
+    extents = checkpoints.extents(folder)
+    reads = [
+        (extents[name][0], extents[name][1] + skipped * local.nbytes, local)
+        for name, (local, _, skipped) in shards.items()
+    ]
+
+    def load(reader):
+        dcp.load(state, storage_reader=reader(str(folder)), no_dist=True)
+
+    contenders = floors(reads) | {"dcp-hf": partial(load, partial(dcp_hf.HFReader, progress=False))}
+    for threads in (1, 4):
+        reader = partial(dcp.HuggingFaceStorageReader, thread_count=threads)
+        contenders[f"torch ({threads} threads)"] = partial(load, reader)
+    contenders["dcp-hf"]()
+    _verify(folder, shards)
+    checkpoints.warm(folder)
+    results = race(contenders, rounds, partial(checkpoints.evict, folder) if cold else lambda: None)
+    return results, sum(local.nbytes for local, _, _ in shards.values())
+
+
+def megatron(folder, layers, rounds):
+    """Two real ranks load at once. A turn, with `state_dict` in it, ends when both are done."""
+    from harness import cpu_megatron
+
+    parallel = cpu_megatron.Parallel(tp=2, config={"params_dtype": torch.bfloat16, "bf16": True})
+    (model,) = cpu_megatron.build(checkpoints.config(layers), parallel)
+    model.bfloat16()
+    # Each rank's floor reads its own half of the files' bytes.
+    files = sorted(folder.glob("*.safetensors"), key=lambda file: -file.stat().st_size)
+    reads, free = [], [(file, file.stat().st_size // 2) for file in files]
+    at = dict.fromkeys(files, 0)
+    for weight in model.parameters():
+        rest = weight.detach().view(-1)
+        for file, half in free:
+            part, rest = rest.tensor_split([min(len(rest), (half - at[file]) // 2)])
+            if len(part):
+                reads.append((file, dist.get_rank() * half + at[file], part))
+                at[file] += part.nbytes
+        if len(rest):  # Both ranks hold the norms, so together they need a little more.
+            reads.append((files[0], 0, rest))
+
+    def load():
+        reader = dcp_hf.HFReader(folder, progress=False)
+        dcp.load(dcp_hf.megatron.state_dict(model), storage_reader=reader)
+
+    load()
+    name = "model.layers.0.mlp.down_proj.weight"
+    with safe_open(checkpoints.extents(folder)[name][0], "pt") as stored:
+        expected = stored.get_tensor(name).chunk(2, 1)[dist.get_rank()]
+    assert torch.equal(model.decoder.layers[0].mlp.linear_fc2.weight, expected)
+    checkpoints.warm(folder)
+    results = race(floors(reads) | {"dcp-hf": load}, rounds, dist.barrier, dist.barrier)
+    return results, sum(weight.nbytes for weight in model.parameters())
+
+
+def memory(folder, layers):
+    """How far a process's first load lifts its peak resident set, and the parameters' bytes.
+
+    The rank is one of TP=2 in fp32, so that every byte passes through the scratch buffers.
+    """
+    state, shards = _play_rank(layers, 2, dtype=torch.float32)
+    Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
+    before = counter("status", "VmRSS")
+    reader = dcp_hf.HFReader(folder, memory_budget="32MiB", progress=False)
+    dcp.load(state, storage_reader=reader, no_dist=True)
+    growth = 1024 * (counter("status", "VmHWM") - before)
+    _verify(folder, shards)
+    return growth, sum(local.nbytes for local, _, _ in shards.values())

@@ -1,0 +1,44 @@
+"""Times contenders in turns, so that a drift in the machine's speed falls on all alike."""
+
+import random
+import statistics
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+
+@dataclass(frozen=True)
+class Result:
+    """Medians over the rounds."""
+
+    variant: str
+    seconds: float
+    disk_bytes: float
+
+
+def counter(file, field):
+    """A number from one of this process's files under /proc."""
+    lines = Path("/proc/self", file).read_text().splitlines()
+    return next(int(line.split()[1]) for line in lines if line.startswith(f"{field}:"))
+
+
+def race(contenders, rounds, before=lambda: None, after=lambda: None):
+    """The fastest variant of each contender, whose name is its first word.
+
+    `before` is not timed and `after` is. One round comes first that does not count.
+    """
+    samples = {name: [] for name in contenders}
+    shuffler = random.Random(0)
+    for _ in range(1 + rounds):
+        for name in shuffler.sample(list(contenders), len(contenders)):
+            before()
+            disk, start = counter("io", "read_bytes"), time.perf_counter()
+            contenders[name]()
+            after()
+            samples[name].append((time.perf_counter() - start, counter("io", "read_bytes") - disk))
+    results = [
+        Result(name, *map(statistics.median, zip(*taken[1:], strict=True)))
+        for name, taken in samples.items()
+    ]
+    slowest_first = sorted(results, key=lambda result: -result.seconds)
+    return {result.variant.split()[0]: result for result in slowest_first}
