@@ -2,6 +2,7 @@
 
 import logging
 import random
+import sys
 import warnings
 from unittest import mock
 
@@ -322,10 +323,10 @@ def fetches():
     with (
         mock.patch("transformers.backbone_utils.hf_api", fetch),
         mock.patch("transformers.integrations.hub_kernels.get_kernel", fetch),
+        mock.patch(
+            "transformers.utils.import_utils.is_flash_attn_kernel_fallback_available", fetch
+        ),
         mock.patch("transformers.models.auto.auto_factory.resolve_trust_remote_code", fetch),
-        mock.patch("transformers.models.rwkv.modeling_rwkv.load_wkv_cuda_kernel", fetch),
-        mock.patch("transformers.models.rwkv.modeling_rwkv.is_ninja_available"),
-        mock.patch("transformers.models.rwkv.modeling_rwkv.is_torch_cuda_available"),
     ):
         yield fetch
 
@@ -343,15 +344,28 @@ _CODE = {"AutoModel": "somebody/repo--code.Model"}
             "model_type": "llava",
             "text_config": {"model_type": "llama", "attribute_map": {"x": "auto_map"}, "x": _CODE},
         },
-        {"model_type": "rwkv"},
     ],
-    ids=["backbone", "kernel", "remote-code", "aliased-remote-code", "kernel-in-constructor"],
+    ids=["backbone", "kernel", "remote-code", "aliased-remote-code"],
 )
 def test_a_config_cannot_make_a_load_fetch_or_run_anything(saved, tmp_path, fetches, config):
     path = rewrite(saved("llama").path, tmp_path, **config)
-    with mock.patch("torch.cuda.is_available"), warnings.catch_warnings(action="ignore"):
+    with warnings.catch_warnings(action="ignore"):
         assert "absent" in refusal({"absent": torch.zeros(1)}, path)
     fetches.assert_not_called()
+
+
+@pytest.mark.parametrize("kind", ["gpt_neo", "rwkv"])
+@pytest.mark.parametrize("nested", [False, True])
+def test_a_config_cannot_import_a_model_that_downloads_its_kernel(
+    saved, tmp_path, monkeypatch, fetches, kind, nested
+):
+    module = f"transformers.models.{kind}.modeling_{kind}"
+    monkeypatch.delitem(sys.modules, module, raising=False)
+    config = {"model_type": kind}
+    config = {"model_type": "llava", "text_config": config} if nested else config
+    with warnings.catch_warnings(action="ignore"):
+        refusal({"absent": torch.zeros(1)}, rewrite(saved("llama").path, tmp_path, **config))
+    assert module not in sys.modules
 
 
 @pytest.mark.parametrize(

@@ -4,13 +4,16 @@ Building must not fetch or run anything, take unbounded time, or leave a trace i
 """
 
 import copy
+import importlib.util
 import logging
 import re
+import sys
 import threading
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from itertools import count
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -23,14 +26,34 @@ _ACTIVE_KEY = re.compile(
     "|use_pretrained_backbone|use_kernels|checkpoint_path|^pretrained|^__"
 )
 _TIMM_SOURCE = re.compile(r"(?:hf.hub|local.dir):", re.IGNORECASE)
+# What makes a modeling file download a kernel as it is imported, or as its model is built.
+_KERNEL_FETCH = re.compile(rb"get_kernel\(|load_kernel\(|kernels_fallback_ok")
 
-# Settings that transformers loops over before it makes any parameter.
-_COUNT = re.compile(r"(?:layers?|depths?|blocks|stages|labels)$")
-# Above any published classifier's labels, and still quick to count to.
+# Settings that transformers loops over, or allocates by, even on the meta device.
+_COUNT = re.compile(r"(?:layers?|depths?|blocks|stages|labels|^hidden_size|head_dim)$")
+# Above any published model's labels or width, and still quick to count to.
 _MAX_COUNT = 100_000
 # A class may have heads that the checkpoint lacks, and may split each stored tensor.
 _SPARE_PARAMETERS = 5_000
 _PARAMETERS_PER_TENSOR = 4
+
+
+def classes_of(model_type: str) -> list[type]:
+    from transformers import CONFIG_MAPPING, PreTrainedModel
+
+    try:
+        name = _modeling_module(CONFIG_MAPPING[model_type])
+        members = {} if _would_fetch(name) else vars(importlib.import_module(name))
+    except (KeyError, ImportError):
+        return []
+    return [
+        cls
+        for cls in members.values()
+        if isinstance(cls, type)
+        and issubclass(cls, PreTrainedModel)
+        and cls.__module__ == name
+        and "PreTrained" not in cls.__name__
+    ]
 
 
 def configs_of(model_type: str, settings: Mapping[str, Any]) -> list[Any]:
@@ -42,6 +65,8 @@ def configs_of(model_type: str, settings: Mapping[str, Any]) -> list[Any]:
             CONFIG_MAPPING[model_type].from_dict(_inert({**settings, "model_type": model_type}))
         ]
     for config in configs:
+        if _would_fetch(_modeling_module(type(config))):
+            raise ValueError(f"a {type(config).model_type} model would download a kernel")
         parts = (getattr(config, key, None) for key in type(config).sub_configs)
         configs += [part for part in parts if hasattr(type(part), "sub_configs")]
     return configs
@@ -52,6 +77,16 @@ def build(cls: Any, config: Any, stored_tensors: int) -> Any:
     with _quiet(), _at_most(budget), torch.random.fork_rng(devices=[]), torch.device("meta"):
         # Some classes edit the config that they are given.
         return cls._from_config(copy.deepcopy(config), attn_implementation="eager")
+
+
+def _modeling_module(config_class: type) -> str:
+    return config_class.__module__.replace(".configuration_", ".modeling_")
+
+
+def _would_fetch(module: str) -> bool:
+    """A caller who holds such a model has imported its module, and fetched the kernel, already."""
+    spec = None if module in sys.modules else importlib.util.find_spec(module)
+    return bool(spec and spec.origin and _KERNEL_FETCH.search(Path(spec.origin).read_bytes()))
 
 
 def _inert(value: Any, key: str = "") -> Any:

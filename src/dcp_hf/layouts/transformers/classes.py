@@ -4,26 +4,18 @@ Candidates are built on the meta device from the checkpoint's `config.json`. Onl
 with transformers are considered: a checkpoint's own code is never imported.
 """
 
-import importlib
 import importlib.util
 import logging
-import re
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
-from types import ModuleType
 from typing import Any
 
-import torch
-
 from dcp_hf.catalog import Catalog
-from dcp_hf.layouts.transformers.building import build, configs_of
+from dcp_hf.layouts.transformers.building import build, classes_of, configs_of
 from dcp_hf.layouts.transformers.twin import Twin
 
 logger = logging.getLogger(__name__)
-
-# With a GPU present, the constructors of a module that has such a function download a kernel.
-_KERNEL_LOADER = re.compile(r"load_\w*cuda_kernels?")
 
 
 class Classes:
@@ -91,11 +83,7 @@ class Classes:
     @cached_property
     def _candidates(self) -> list[type]:
         """The class that saved the checkpoint, then the rest of its kind, then its parts' kinds."""
-        modules = list(filter(None, map(_module_of, self._kinds)))
-        loaders = (name for module in modules for name in vars(module))
-        if any(map(_KERNEL_LOADER.fullmatch, loaders)) and torch.cuda.is_available():
-            return []
-        classes = dict.fromkeys(cls for module in modules for cls in _classes_in(module))
+        classes = dict.fromkeys(cls for kind in self._kinds for cls in classes_of(kind))
         return sorted(classes, key=lambda cls: cls.__name__ not in self._saved_by)
 
     @cached_property
@@ -116,29 +104,6 @@ class Classes:
                 self.failure = self.failure or f"{cls.__name__}: {cause}"
                 logger.debug("%s cannot be built from config.json", cls.__name__, exc_info=True)
         return self._twins[cls]
-
-
-def _module_of(model_type: str) -> ModuleType | None:
-    from transformers import CONFIG_MAPPING
-
-    try:
-        config_module = CONFIG_MAPPING[model_type].__module__
-        return importlib.import_module(config_module.replace(".configuration_", ".modeling_"))
-    except (KeyError, ImportError):
-        return None
-
-
-def _classes_in(module: ModuleType) -> list[type]:
-    from transformers import PreTrainedModel
-
-    return [
-        cls
-        for cls in vars(module).values()
-        if isinstance(cls, type)
-        and issubclass(cls, PreTrainedModel)
-        and cls.__module__ == module.__name__
-        and "PreTrained" not in cls.__name__
-    ]
 
 
 def _model_types(config: Mapping[str, Any]) -> Iterator[str]:
