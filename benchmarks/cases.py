@@ -61,9 +61,10 @@ def one_rank(folder, layers, ways, rows_only, cold, rounds):
         dcp.load(state, storage_reader=reader(str(folder)), no_dist=True)
 
     contenders = floors(reads) | {"dcp-hf": partial(load, partial(dcp_hf.HFReader, progress=False))}
-    for threads in (1, 4):
-        reader = partial(dcp.HuggingFaceStorageReader, thread_count=threads)
-        contenders[f"torch ({threads} threads)"] = partial(load, reader)
+    contenders["torch"] = partial(load, dcp.HuggingFaceStorageReader)
+    contenders["torch, thread_count=4"] = partial(
+        load, partial(dcp.HuggingFaceStorageReader, thread_count=4)
+    )
     contenders["dcp-hf"]()
     _verify(folder, shards)
     checkpoints.warm(folder)

@@ -23,7 +23,7 @@ def counter(file, field):
 
 
 def race(contenders, rounds, before=lambda: None, after=lambda: None):
-    """The fastest variant of each contender, whose name is its first word.
+    """The fastest variant of each contender, whose name is what stands before a bracket.
 
     `before` is not timed and `after` is. One round comes first that does not count.
     """
@@ -41,4 +41,4 @@ def race(contenders, rounds, before=lambda: None, after=lambda: None):
         for name, taken in samples.items()
     ]
     slowest_first = sorted(results, key=lambda result: -result.seconds)
-    return {result.variant.split()[0]: result for result in slowest_first}
+    return {result.variant.split(" (")[0]: result for result in slowest_first}

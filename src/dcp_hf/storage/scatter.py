@@ -7,10 +7,13 @@ the GIL for a good part of the time that a cached read takes.
 
 import ctypes
 import errno
+import mmap
 import os
 from array import array
 from collections.abc import Iterable
 from typing import NamedTuple
+
+import numpy as np
 
 # Up to here, reading through a gap costs no more than another request, from cache or from disk.
 MAX_GAP = 128 * 1024
@@ -38,11 +41,12 @@ class Scatter:
 
     def __init__(self) -> None:
         self.bytes_moved = self.requests = 0
-        self._sink = ctypes.create_string_buffer(MAX_GAP)
+        self._sink = np.empty(MAX_GAP + mmap.PAGESIZE, np.uint8)
+        # The kernel's copy is fastest into aligned memory.
+        self._sink_address = self._sink.ctypes.data + -self._sink.ctypes.data % mmap.PAGESIZE
 
     def read(self, descriptor: int, reads: Iterable[Rows]) -> None:
         """Reads that adjoin in the file share a request. Raises `EOFError` if the file ends."""
-        sink = ctypes.addressof(self._sink)
         # Pairs of address and length, as in struct iovec.
         table, start, end = array("Q"), 0, 0
         for position, address, length, number, step, stride in reads:
@@ -53,10 +57,10 @@ class Scatter:
                 if rows == 1:
                     more = array("Q", (at, length))
                 else:
-                    more = array("Q", (0, length, sink, gap) if gap else (0, length)) * rows
-                    more[:: 4 if gap else 2] = array("Q", range(at, at + rows * stride, stride))
-                    if gap:
-                        del more[-2:]
+                    more = array("Q", (0, length, self._sink_address, gap)) * rows
+                    addresses = np.arange(at, at + rows * stride, stride, np.int64)
+                    more[::4] = array("Q", addresses.tobytes())
+                    del more[-2:]
                 if position + first * step != end or len(table) + len(more) > 2 * _MAX_BUFFERS:
                     self._request(descriptor, table, start, end)
                     table, start = array("Q"), position + first * step

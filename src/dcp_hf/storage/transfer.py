@@ -21,8 +21,10 @@ from dcp_hf.storage.files import reopened
 from dcp_hf.storage.scatter import Rows, Scatter
 from dcp_hf.storage.scratch import ALIGNMENT, Scratch
 
-# Large enough that Python's share of a batch is small; small enough that threads finish together.
-_BATCH_BYTES = 16 << 20
+# Each batch costs a handover of the GIL, so fewer are better, as long as every thread gets enough
+# turns for them all to finish together.
+_BATCH_BYTES = (4 << 20, 64 << 20)
+_TURNS = 8
 # What is read into scratch should still be in the CPU's cache when it is copied out.
 _SCRATCH_BYTES = 4 << 20
 # A cached read is bound by memory bandwidth, and a cold one wants several requests in flight.
@@ -76,7 +78,10 @@ class Transfer:
         for device in devices:
             # Kernels that initialise the tensors may still be queued, on any stream.
             torch.cuda.synchronize(device)
-        batches, stop = self._batches(ordered), threading.Event()
+        needed = sum(block.size for block in ordered)
+        least, most = _BATCH_BYTES
+        limit = min(most, max(least, needed // (_TURNS * self._threads)))
+        batches, stop = self._batches(ordered, limit), threading.Event()
 
         def take() -> list[Block] | None:
             with self._lock:
@@ -89,23 +94,23 @@ class Transfer:
                 stop.set()
                 raise
 
-        helpers = min(self._threads - 1, sum(block.size for block in ordered) >> 20)
+        helpers = min(self._threads - 1, needed >> 20)
         with ThreadPoolExecutor(self._threads, "dcp-hf") as pool:
             running = [pool.submit(work) for _ in range(helpers)]
             work()
             for helper in running:
                 helper.result()
 
-    def _batches(self, blocks: Iterable[Block]) -> Iterator[list[Block]]:
+    def _batches(self, blocks: Iterable[Block], limit: int) -> Iterator[list[Block]]:
         """Neighbouring blocks of one file, as many as one turn and one scratch buffer hold."""
         batch: list[Block] = []
         total = scratch = 0
         for whole in blocks:
-            for block in whole.split(_BATCH_BYTES if whole.direct else self._scratch_bytes):
+            for block in whole.split(limit if whole.direct else self._scratch_bytes):
                 work = block.work
                 space = 0 if block.direct else _aligned(work)
                 if batch and (
-                    total + work > _BATCH_BYTES
+                    total + work > limit
                     or scratch + space > self._scratch_bytes
                     or block.chunk.file is not batch[0].chunk.file
                 ):
