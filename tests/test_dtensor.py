@@ -24,7 +24,7 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from dcp_hf import HFLoadPlanner
 from harness import worlds
 from tests import models
-from tests.loading import assert_same, load, refusal
+from tests.loading import load, refusal
 
 TP_PLAN = {
     **{f"self_attn.{name}_proj": ColwiseParallel for name in "qkv"},
@@ -111,15 +111,16 @@ def load_from_meta(checkpoint, how):
         state = model.state_dict()
         load(state, checkpoint.path)
         model.load_state_dict(state, assign=True)
-    state = model.state_dict().items()
-    return {name: t.full_tensor() if isinstance(t, DTensor) else t for name, t in state}
+    model.model.rotary_emb = type(model.model.rotary_emb)(model.config)
+    with torch.no_grad():
+        return model.eval()(models.TOKENS).logits
 
 
 @pytest.mark.parametrize("how", ["to_empty", "assign"])
 def test_a_model_built_on_the_meta_device_loads(saved, how):
     checkpoint = saved("qwen3_moe", tie_word_embeddings=True)
-    for state in worlds.run(2, load_from_meta, checkpoint, how):
-        assert_same(state, checkpoint.state)
+    for logits in worlds.run(2, load_from_meta, checkpoint, how):
+        assert (logits - checkpoint.logits).abs().max() < 1e-4
 
 
 def load_experts_by_any_placement(checkpoint):
