@@ -83,6 +83,21 @@ def test_files_that_disagree_with_the_config_are_a_finding(
     assert named in text
 
 
+@pytest.mark.parametrize(
+    "lost",
+    [
+        "lm_head.weight",
+        "model.layers.1.mlp.gate.e_score_correction_bias",
+        "model.layers.2.mlp.shared_experts.up_proj.weight",
+        "model.layers.0.self_attn.q_a_layernorm.weight",
+    ],
+)
+def test_a_familys_own_tensors_are_missed_too(saved, inspect, tmp_path, lost):
+    status, _, text = inspect(rewrite(saved("deepseek_v3").path, tmp_path, lambda t: t.pop(lost)))
+    assert status == 1
+    assert text.endswith(f"not there:\n    {lost}\n")
+
+
 def test_text_from_a_checkpoint_is_escaped(inspect, tmp_path):
     save_file({"w": torch.ones(2, dtype=torch.int8)}, tmp_path / "\x1b[31m.safetensors")
     config = {"model_type": "\x1b]0;title\x07", "quantization_config": {"quant_method": "a\rwq"}}

@@ -273,6 +273,7 @@ def test_paths_that_hold_no_checkpoint_are_explained(tmp_path, monkeypatch):
     (tmp_path / "runs").mkdir()
     for absent in (tmp_path / "gone", "runs/step-100", "./gone", "gone.safetensors", "", Path("x")):
         assert "does not exist" in fails(absent)
+    assert 'revision="main"' in fails("runs/step-100")
     assert "revision is for Hub ids" in fails(tmp_path, revision="main")
     message = fails("s3://key:secret@bucket/model")
     assert "s3:// URLs are not supported" in message

@@ -97,7 +97,8 @@ def test_another_planner_is_told_of_what_is_not_stored(path):
     assert refusal(state, path, Doubling()).endswith("\n  c")
     assert_same(state, blanks(TENSORS) | {"c": torch.zeros(1)})
 
-    assert load(state, path, Doubling(allow_partial_load=True)).missing == ["c"]
+    report = load(state, path, Doubling(allow_partial_load=True))
+    assert (report.missing, report.unused) == (["c"], None)
     assert torch.equal(state["a"], 2 * TENSORS["a"])
 
 

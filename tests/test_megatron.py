@@ -111,6 +111,24 @@ def test_one_rank_alone_still_sees_what_no_rank_can_be_using(saved, case):
         assert named in message
 
 
+def load_two_models(checkpoint):
+    whole, other, biasless = (
+        dcp_hf.megatron.state_dict(build(checkpoint, {"config": {"add_qkv_bias": bias}}))
+        for bias in (True, True, False)
+    )
+    report = load({"actor": whole, "reference": other}, checkpoint.path)
+    nameless = refusal(whole, checkpoint.path, HFLoadPlanner(rename={}.get, allow_unused="*"))
+    return report, nameless, refusal({"actor": whole, "reference": biasless}, checkpoint.path)
+
+
+def test_nothing_hides_that_a_model_goes_without_its_weights(saved):
+    checkpoint = saved("qwen2")
+    ((report, nameless, biasless),) = worlds.run(1, load_two_models, checkpoint)
+    assert report.bytes_needed == 2 * sum(tensor.nbytes for tensor in checkpoint.state.values())
+    assert "rename gave None" in nameless
+    assert "q_proj.bias" in biasless
+
+
 def drop(name):
     return lambda tensors: tensors.pop(name)
 
@@ -173,8 +191,10 @@ def test_a_tied_checkpoint_loads_however_it_was_stored(saved, tmp_path, edit, op
 
 def test_a_stored_head_that_is_not_the_embedding_is_never_dropped(saved, tmp_path):
     checkpoint = saved("llama", **TIED)
-    path = rewrite(checkpoint.path, tmp_path, store("lm_head.weight", lambda t: -t[EMBEDDING]))
-    for messages in worlds.run(2, refusals, checkpoint, path, {"pp": 2}, {}):
+    tuned = checkpoint.state[EMBEDDING].clone()
+    tuned[90, 3] += 1e-3
+    path = rewrite(checkpoint.path, tmp_path, store("lm_head.weight", lambda _: tuned))
+    for messages in worlds.run(4, refusals, checkpoint, path, {"pp": 2, "tp": 2}, {}):
         assert all("ties weights that differ" in message for message in messages)
 
 
@@ -285,6 +305,8 @@ def load_wrapped(checkpoint):
     for state in (dcp_hf.megatron.state_dict(wrapped), early):
         for tensor in weights([model]).values():
             tensor.fill_(torch.nan)
+        router = model.decoder.layers[1].mlp.router
+        router.expert_bias = router.expert_bias.bfloat16()  # As a cast of the model leaves it.
         report = load(state, checkpoint.path)
         layer = model.decoder.layers[1]
         values = (layer.input_layernorm.weight, layer.mlp.router.expert_bias)

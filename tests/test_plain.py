@@ -2,6 +2,7 @@
 
 import gc
 import io
+import pickle
 import warnings
 import weakref
 
@@ -174,6 +175,20 @@ def test_outer_keys_count_where_the_checkpoint_was_saved_with_them(write, planne
     assert_same(state, both)
 
 
+def test_the_full_path_wins_where_both_it_and_the_bare_name_are_stored(write, planner):
+    path = write({"weight": torch.ones(2), "ema.weight": torch.full([2], 2.0)})
+    state = {"weight": torch.zeros(2), "ema": {"weight": torch.zeros(2)}}
+    load(state, path, planner)
+    assert (state["weight"].tolist(), state["ema"]["weight"].tolist()) == ([1, 1], [2, 2])
+
+
+def test_extra_state_is_loaded_if_it_is_stored_and_else_passed_over(write, planner):
+    tensors = TENSORS | {"fc._extra_state": torch.arange(3.0)}
+    state = blanks(tensors) | {"norm._extra_state": torch.zeros(1)}
+    assert load(state, write(tensors), planner).unused == []
+    assert_same(state, tensors | {"norm._extra_state": torch.zeros(1)})
+
+
 def test_a_module_loads_as_a_stateful_value(write, planner):
     model = torch.nn.ModuleDict({"fc": torch.nn.Linear(4, 6)})
     load({"model": model}, write(), planner)
@@ -239,6 +254,7 @@ def test_our_planner_pads_a_grown_vocabulary_and_never_cuts_one(write):
     assert "(5, 4)" in refusal(
         {"model.embed_tokens.weight": torch.ones(5, 4)}, path, HFLoadPlanner()
     )
+    assert "(6, 4) in the checkpoint" in refusal({"nested": state}, path)
     (path / "config.json").write_text('{"vocab_size": 8}')
     assert "(6, 4) in the checkpoint" in refusal(state, path, HFLoadPlanner())
 
@@ -247,6 +263,7 @@ def test_rename_maps_the_models_names_to_the_checkpoints(write):
     state = {"dense.weight": torch.empty(6, 4), "dense.bias": torch.empty(6)}
     load({"model": state}, write(), HFLoadPlanner(rename=lambda name: name.replace("dense", "fc")))
     assert torch.equal(state["dense.weight"], TENSORS["fc.weight"])
+    assert "rename gave None" in refusal(state, write(), HFLoadPlanner(rename={}.get))
 
 
 def test_a_tie_is_filled_from_whichever_name_is_stored(write, planner):
@@ -258,10 +275,13 @@ def test_a_tie_is_filled_from_whichever_name_is_stored(write, planner):
 
 def test_a_tie_between_tensors_that_differ_on_disk_is_an_error(write, planner):
     weight = torch.randn(500, 40, generator=GENERATOR)
-    grown = torch.cat([weight[:-1], weight[:1]])
+    tuned = weight.clone()
+    tuned[401, 7] += 1e-6
     state = dict.fromkeys("ab", torch.empty(500, 40))
-    assert "a and b" in refusal(state, write({"a": weight, "b": grown}), planner)
-    assert load(state, write({"a": weight, "b": weight.clone()}), planner).unused == []
+    for budget in ("4KiB", "1GiB"):
+        path = write({"a": weight, "b": tuned})
+        assert "a and b" in refusal(state, path, planner, memory_budget=budget)
+    assert load(state, write({"a": weight, "b": weight.bfloat16()}), planner).unused == []
     assert torch.equal(state["b"], weight)
 
 
@@ -273,6 +293,7 @@ def test_a_reader_can_be_reused_and_sees_the_files_as_they_are_now(write, tmp_pa
     dcp.load(state, storage_reader=reader)
     assert_same(state, newer)
     assert reader.report.bytes_needed == (24 + 6) * 4
+    assert pickle.loads(pickle.dumps(reader)).report == reader.report
 
 
 def test_a_reader_does_not_keep_the_model_alive(write):

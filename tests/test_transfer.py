@@ -13,7 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.torch import save_file
 
-from dcp_hf import Error, HFReader
+from dcp_hf import Error, HFLoadPlanner, HFReader
 from dcp_hf.layouts.targets import Target
 from dcp_hf.pieces import Stored, Window
 from dcp_hf.planners.plan import Fill, Move
@@ -202,10 +202,10 @@ def test_a_budget_that_is_not_a_usable_size_is_refused(budget):
 @cuda
 def test_a_load_waits_for_kernels_that_are_still_initialising_the_tensor(file):
     weight = noise(4096, 4096)
-    path, state = file(w=weight), {"w": torch.empty(4096, 4096, device="cuda")}
+    path, padded = file(**{"lm_head.weight": weight}), torch.empty(4100, 4096, device="cuda")
     with torch.cuda.stream(torch.cuda.Stream()):
         torch.cuda._sleep(2 * 10**9)
-        state["w"].zero_()
-    load(state, path)
+        padded.fill_(113)
+    load({"lm_head.weight": padded}, path, HFLoadPlanner())
     torch.cuda.synchronize()
-    assert torch.equal(state["w"].cpu(), weight)
+    assert torch.equal(padded.cpu(), torch.cat([weight, torch.zeros(4, 4096)]))

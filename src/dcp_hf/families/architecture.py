@@ -69,19 +69,20 @@ class Architecture:
         return None
 
     def absent(self) -> Iterator[str]:
-        """The checkpoint's gaps: absent embeddings, norms, attention, MLPs and experts."""
+        """The checkpoint's gaps: what `config.json` implies and it lacks, biases apart."""
         roles = self.family.roles
 
         def lacking(role: str, place: Place) -> list[str]:
             return [s.name for s in self.tensor(role, place).sources() if s.name not in self._names]
 
-        for role in ("embedding", "final_norm"):
+        headed = "ForCausalLM" in str(self.sizes.config.get("architectures"))
+        for role in ("embedding", "final_norm", *(["head"] if headed else [])):
             yield from lacking(role, Place())
         for layer in range(self.sizes.layers):
             place = Place(layer=layer)
             routed = "router" in roles and not lacking("router", place)
             needed = ("attention_norm", "mlp_norm", *self.family.attention(self.sizes))
-            for role in (*needed, *(() if routed else _MLP)):
+            for role in (*needed, *(self.family.beside_experts(self.sizes) if routed else _MLP)):
                 yield from lacking(role, place)
             for expert in range(self.sizes.experts if routed else 0):
                 for role in _MLP:

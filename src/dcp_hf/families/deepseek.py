@@ -41,4 +41,8 @@ DEEPSEEK_V3 = LLAMA.derive(
         *(("q_down", "q_norm", "q_up") if s.q_rank else ("q",)),
         *("kv_down", "kv_norm", "kv_up", "o"),
     ),
+    beside_experts=lambda s: (
+        "router_bias",
+        *(("shared_gate", "shared_up", "shared_down") if s.shared_experts else ()),
+    ),
 )

@@ -83,6 +83,8 @@ class Family:
     roles: Mapping[str, Weight] = field(default_factory=dict)
     # The roles that a layer's attention has, of those declared.
     attention: Callable[[Sizes], tuple[str, ...]] = lambda sizes: ("q", "k", "v", "o")
+    # Those that an MoE layer has besides its router and routed experts.
+    beside_experts: Callable[[Sizes], tuple[str, ...]] = lambda sizes: ()
     # Globs over tensors that a model need not load.
     optional: tuple[str, ...] = ()
 

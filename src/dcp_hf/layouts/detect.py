@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import takewhile
 
 import torch
 
@@ -25,6 +26,8 @@ LAYOUTS = ("megatron", "transformers", "plain")
 
 # The keys that lead to a value in a nested state dict.
 Path = tuple[str, ...]
+# What tells one Megatron model in a state dict from another.
+_Model = tuple[Path, Traits | None]
 
 MEGATRON_REMEDY = (
     "These values do not say how they are sharded. For a megatron-core model, load "
@@ -73,31 +76,35 @@ class Detector:
     ) -> None:
         self.catalog = catalog
         self._model, self._layout = model, layout
-        self._rename = rename or (lambda name: name)
+        self._renamer = rename
         self._classes = Classes(catalog)
 
     def groups(self, items: Iterable[tuple[Path, object]]) -> list[Group]:
-        megatron: defaultdict[Traits | None, list[Target]] = defaultdict(list)
-        held: dict[int, tuple[Holding, Traits, dict[str, str]]] = {}
+        megatron: defaultdict[_Model, list[Target]] = defaultdict(list)
+        held: dict[tuple[int, Path], tuple[Holding, _Model, dict[str, str]]] = {}
         plain: defaultdict[Path, dict[str, object]] = defaultdict(dict)
         for path, value in items:
-            key = path[-1]
+            # Megatron's own keys have dots. Below one there may be a factory's list of parts.
+            key, outer = path[-1], tuple(takewhile(lambda each: "." not in each, path[:-1]))
             if isinstance(value, MegatronWeight):
                 # The dict's key decides, so that a caller can move a weight to another name.
                 name = value.global_name if key.endswith("." + value.global_name) else key
                 for holding in value.holdings:
-                    names = held.setdefault(id(holding), (holding, value.traits, {}))[2]
+                    model: _Model = (outer, value.traits)
+                    names = held.setdefault((id(holding), outer), (holding, model, {}))[2]
                     names[value.global_name] = self._rename(name)
-            elif is_bookkeeping(key, value):
+            elif is_bookkeeping(key, value) and not self._stores_tensor(path, value):
                 continue
             elif is_sharded(value):
-                megatron[self._traits].append(self._raw_target(key, value))
+                megatron[outer, self._traits].append(self._raw_target(key, value))
             else:
                 plain[path[:-1]][key] = value
-        for holding, traits, names in held.values():
-            megatron[traits].append(_renamed(holding.target(), names.get))
+        for holding, model, names in held.values():
+            megatron[model].append(_renamed(holding.target(), names.get))
 
-        groups = [Group(self._megatron_layout(traits), found) for traits, found in megatron.items()]
+        groups = [
+            Group(self._megatron_layout(traits), found) for (_, traits), found in megatron.items()
+        ]
         return groups + [self._plain_group(outer, values) for outer, values in plain.items()]
 
     def guess_used(self, flattened: Sequence[str]) -> set[str]:
@@ -115,10 +122,14 @@ class Detector:
         used = {source for sources in megatron.values() for source in sources}
         if megatron:
             ties = self._megatron_by_config.ties(megatron.keys())
-            used |= {source.name for tie in ties for expr in tie for source in expr.sources()}
+            used |= {source.name for _, *pair in ties for expr in pair for source in expr.sources()}
             # The rest is Megatron's too, and is looked up as it is.
             return used.union(*unexplained) & stored.keys()
-        weights = [each for each in unexplained if not is_bookkeeping(each[0], None)]
+        weights = [
+            spellings
+            for spellings in unexplained
+            if not is_bookkeeping(spellings[0], None) or not stored.keys().isdisjoint(spellings)
+        ]
         layout = TransformersLayout(self.catalog, self._classes, weights)
         for spellings in weights:
             used.update(next(filter(None, map(layout.sources, spellings)), ()))
@@ -130,6 +141,19 @@ class Detector:
             return False
         twin = self._classes.converts and self._classes.twin_for([])
         return not twin or twin.keeps(name)
+
+    def _rename(self, name: str) -> str:
+        renamed = self._renamer(name) if self._renamer else name
+        if not isinstance(renamed, str) or not renamed:
+            raise Error(
+                f"rename gave {renamed!r} for {name}, but must give a name. Return the name "
+                "unchanged to keep it; to skip a tensor, leave it out of the state dict."
+            )
+        return renamed
+
+    def _stores_tensor(self, path: Path, value: object) -> bool:
+        names = suffixes(".".join(path))
+        return isinstance(value, torch.Tensor) and any(n in self.catalog.names for n in names)
 
     @cached_property
     def _traits(self) -> Traits | None:
@@ -190,7 +214,7 @@ class Detector:
         """Outer keys are not part of a name, unless the checkpoint was saved with them."""
         prefixes = ["".join(f"{key}." for key in outer[at:]) for at in range(len(outer), -1, -1)]
         found = [[p + key in self.catalog.names for key in keys] for p in prefixes]
-        best = max(range(len(prefixes)), key=lambda at: sum(found[at]))
+        best = max(range(len(prefixes)), key=lambda at: (sum(found[at]), at))
         return prefixes[best] if 2 * sum(found[best]) > len(found[best]) else ""
 
 

@@ -34,8 +34,8 @@ class Layout(ABC):
         """Whether the model makes this tensor itself, so that checkpoints omit it."""
         return False
 
-    def ties(self, names: Set[str]) -> Iterable[tuple[Expr, Expr]]:
-        """Pairs of stored tensors that a rank holding `names` keeps as one."""
+    def ties(self, names: Set[str]) -> Iterable[tuple[str, Expr, Expr]]:
+        """Each of `names` that stands for two stored tensors, with the two."""
         return ()
 
     def abandoned(self, names: Set[str], used: Set[str]) -> Iterable[str]:

@@ -69,7 +69,8 @@ class HFLoadPlanner(LoadPlanner):
         """The plan holds this rank's tensors. `HFReader` takes it out before DCP gathers plans."""
         detector = Detector(self._catalog, model=self.model, rename=self.rename, layout=self.layout)
         groups = detector.groups(flatten(self._state_dict))
-        return LoadPlan([], planner_data=plan_load(self._catalog, groups, self.allow_missing))
+        plan = plan_load(self._catalog, groups, self.allow_missing, pad=True)
+        return LoadPlan([], planner_data=plan)
 
     def create_global_plan(self, global_plan: list[LoadPlan]) -> list[LoadPlan]:
         return global_plan

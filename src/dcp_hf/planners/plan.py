@@ -47,26 +47,50 @@ class Fill(NamedTuple):
     moves: list[Move]
 
 
+class Tie(NamedTuple):
+    """Two stored tensors of which this rank holds `rows` as one, so that they must be equal."""
+
+    first: Expr
+    second: Expr
+    rows: range
+
+
+class Part(NamedTuple):
+    """One model's share of a state dict: its names on this rank, and the tensors they use."""
+
+    layout: Layout
+    names: set[str]
+    used: set[str]
+
+
 @dataclass
 class RankPlan:
     fills: list[Fill] = field(default_factory=list)
-    # Stored tensors of which the model holds a part, on this rank or another.
-    used: set[str] = field(default_factory=set)
     missing: set[str] = field(default_factory=set)
     # The missing tensors that nobody allowed, but that the model's library expects to be absent.
     rebuilt: set[str] = field(default_factory=set)
     inexact: set[str] = field(default_factory=set)
-    # Stored twice but held once, so they had better be equal.
-    ties: list[tuple[Expr, Expr]] = field(default_factory=list)
-    # Each layout in use, with the names that this rank holds in it.
-    layouts: list[tuple[Layout, set[str]]] = field(default_factory=list)
+    ties: list[Tie] = field(default_factory=list)
+    parts: list[Part] = field(default_factory=list)
+
+    @property
+    def used(self) -> set[str]:
+        """The stored tensors behind this rank's names, even where its shard of one is empty."""
+        return {name for part in self.parts for name in part.used}
 
 
 def plan_load(
-    catalog: Catalog, groups: Iterable[Group], allow_missing: Sequence[str] = ()
+    catalog: Catalog,
+    groups: Iterable[Group],
+    allow_missing: Sequence[str] = (),
+    *,
+    pad: bool = False,
 ) -> RankPlan:
-    """Proves that each local element is filled exactly once, or raises with every offender."""
-    planning = _Planning(catalog, allow_missing)
+    """Proves that each local element is filled exactly once, or raises with every offender.
+
+    Megatron pads vocabularies by design. `pad` lets any other model have extra rows too.
+    """
+    planning = _Planning(catalog, allow_missing, pad)
     for group in groups:
         planning.add(group)
     planning.problems.raise_any()
@@ -78,14 +102,14 @@ def matches(name: str, globs: Iterable[str]) -> bool:
 
 
 class _Planning:
-    def __init__(self, catalog: Catalog, allow_missing: Sequence[str]) -> None:
+    def __init__(self, catalog: Catalog, allow_missing: Sequence[str], pad: bool) -> None:
         self.plan, self.problems = RankPlan(), Problems()
-        self._catalog, self._allow_missing = catalog, allow_missing
+        self._catalog, self._allow_missing, self._pad = catalog, allow_missing, pad
 
     def add(self, group: Group) -> None:
         layout = group.layout
         names = {shard.name for t in group.targets for shard in t.shards if shard.name}
-        self.plan.layouts.append((layout, names))
+        self.plan.parts.append(Part(layout, names, set()))
         for name in group.others:
             self._lacks(name, "not a tensor")
         aliases: defaultdict[Hashable, list[Target]] = defaultdict(list)
@@ -96,8 +120,9 @@ class _Planning:
                 self._fill(layout, self._choose(layout, tied))
             except Error as error:
                 self.problems.add(_UNREADABLE, str(error))
-        for first, second in layout.ties(names):
-            self._tie(first, second)
+        for name, first, second in layout.ties(names):
+            holder = next(t for t in group.targets if any(s.name == name for s in t.shards))
+            self._tie(first, second, holder)
 
     def _choose(self, layout: Layout, tied: list[Target]) -> Target:
         """Of several names for one memory, the first that the checkpoint has."""
@@ -109,14 +134,22 @@ class _Planning:
             if (name := target.shards[0].name) and (binding := layout.bind(name))
         ]
         for _, other in found[1:]:
-            self._tie(found[0][1], other)
+            self._tie(found[0][1], other, found[0][0])
         return found[0][0] if found else tied[0]
 
-    def _tie(self, first: Expr, second: Expr) -> None:
+    def _tie(self, first: Expr, second: Expr, holder: Target) -> None:
         names = {source.name for expr in (first, second) for source in expr.sources()}
         if first != second and all(name in self._catalog.names for name in names):
-            self.plan.ties.append((first, second))
-            self.plan.used |= names
+            self.plan.parts[-1].used.update(names)
+            self.plan.ties += (
+                Tie(
+                    first,
+                    second,
+                    range(window.start[0], window.last(0) + 1) if window.start else range(1),
+                )
+                for shard in holder.shards
+                for window in shard.windows
+            )
 
     def _fill(self, layout: Layout, target: Target) -> None:
         moves: list[Move] = []
@@ -153,7 +186,7 @@ class _Planning:
             return None
         names = [source.name for source in binding.expr.sources()]
         present = [name for name in names if name in self._catalog.names]
-        self.plan.used.update(present)
+        self.plan.parts[-1].used.update(present)
         if len(present) < len(names):
             for name in names:
                 if name not in self._catalog.names:
@@ -164,11 +197,12 @@ class _Planning:
         if shape == shard.shape:
             return binding
         grown = shape[1:] == shard.shape[1:] and shape[:1] < shard.shape[:1]
-        # Padding must not stand in for lost rows, so the header or the config has to count them.
-        counted = "vocab_size" in self._catalog.config or self._catalog.shape_is_recorded(
-            present[0]
-        )
-        if binding.padded and grown and counted:
+        if (
+            grown
+            and binding.padded
+            and (self._pad or layout.complete)
+            and self._counted(present[0])
+        ):
             return binding._replace(expr=binding.expr.padded(shard.shape[0]))
         self.problems.add(
             _MISSHAPEN,
@@ -176,6 +210,10 @@ class _Planning:
             + ("" if present == [shard.name] else f" (from {present[0]})"),
         )
         return None
+
+    def _counted(self, name: str) -> bool:
+        """Padding must not stand in for lost rows, so a header or the config has to count them."""
+        return "vocab_size" in self._catalog.config or self._catalog.shape_is_recorded(name)
 
     def _check(self, source: Stored, target: Target, shift: float) -> None:
         shape, dtype = self._catalog.info(source.name)

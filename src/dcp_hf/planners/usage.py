@@ -48,9 +48,11 @@ def judge_unused(
 
     `unused` is None where not every rank took part, which leaves what one rank can tell by itself.
     """
-    layouts = [layout for layout, _ in plan.layouts]
-    if unused is None:
-        unused = [n for layout, held in plan.layouts for n in layout.abandoned(held, plan.used)]
+    layouts = [part.layout for part in plan.parts]
+    # With several models in one dict, one's use of a tensor must not excuse another.
+    if unused is None or len(layouts) > 1:
+        abandoned = (n for layout, held, used in plan.parts for n in layout.abandoned(held, used))
+        unused = [*(unused or ()), *abandoned]
     complete = any(layout.complete for layout in layouts)
     if not (complete or warn):
         return

@@ -62,6 +62,10 @@ class HFReader(StorageReader):
         self.memory_budget = _parse_budget(memory_budget)
         self.report: Report | None = None
 
+    def __getstate__(self) -> dict[str, Any]:
+        """Without what belongs to one load."""
+        return {name: value for name, value in vars(self).items() if not name.startswith("_")}
+
     def reset(self, checkpoint_id: str | os.PathLike[str] | None = None) -> None:
         self.path = checkpoint_id or self.path
 
@@ -115,6 +119,8 @@ class HFReader(StorageReader):
         if done is None:
             with self._progress(()):
                 done = foreign.serve(checkpoint, transfer, plan.items, planner)
+            # What another planner does with its items, on other ranks, is not known.
+            unused = None
         else:
             self._load(done, unused, getattr(planner, "allow_unused", ()))
 
@@ -134,14 +140,14 @@ class HFReader(StorageReader):
 
     def _check(self, plan: RankPlan) -> None:
         check_allocated(plan.fills)
-        sampling = Transfer(self._checkpoint, self.memory_budget)
-        check_ties(sampling, plan.ties)
-        self._transfer.bytes_moved += sampling.bytes_moved
-        self._transfer.requests += sampling.requests
+        comparing = Transfer(self._checkpoint, self.memory_budget // 2)
+        check_ties(self._checkpoint, comparing, plan.ties, self.memory_budget)
+        self._transfer.bytes_moved += comparing.bytes_moved
+        self._transfer.requests += comparing.requests
 
     def _load(self, plan: RankPlan, unused: list[str] | None, allowed: tuple[str, ...]) -> None:
         judge_unused(plan, unused, allowed, warn=self._is_coordinator)
-        if plan.rebuilt and self._is_coordinator:
+        if plan.rebuilt:
             heading = (
                 "transformers does not store these tensors, so they keep their present values:"
             )

@@ -58,7 +58,7 @@ class Scatter:
                     more = array("Q", (at, length))
                 else:
                     more = array("Q", (0, length, self._sink_address, gap)) * rows
-                    addresses = np.arange(at, at + rows * stride, stride, np.int64)
+                    addresses = np.arange(at, at + rows * stride, stride, dtype=np.int64)
                     more[::4] = array("Q", addresses.tobytes())
                     del more[-2:]
                 if position + first * step != end or len(table) + len(more) > 2 * _MAX_BUFFERS:

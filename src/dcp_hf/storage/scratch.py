@@ -22,6 +22,7 @@ class Scratch:
 
     def __init__(self, size: int, *, pinned: bool) -> None:
         self.buffer = torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=pinned)
+        self._mirrors: dict[torch.device, torch.Tensor] = {}
         self._streams: dict[torch.device, torch.cuda.Stream] = {}
 
     def deliver(self, block: Block, at: int) -> None:
@@ -33,9 +34,17 @@ class Scratch:
         local = tensor.as_strided(
             shape, [dim.stride for dim in block.dims], tensor.storage_offset() + block.offset
         )
+        if not tensor.is_cpu and tensor.device not in self._mirrors:
+            # Made outside this worker's stream, for which the allocator would reserve it for good.
+            self._mirrors[tensor.device] = torch.empty(
+                len(self.buffer), dtype=torch.uint8, device=tensor.device
+            )
         with self._stream(tensor.device):
-            # The stored bytes cross the bus in one piece; the device reorders and casts them.
-            packed = self.buffer[at : at + size].to(tensor.device, non_blocking=tensor.is_cuda)
+            packed = self.buffer[at : at + size]
+            if not tensor.is_cpu:
+                # The stored bytes cross the bus in one piece; the device reorders and casts them.
+                mirror = self._mirrors[tensor.device][:size]
+                packed = mirror.copy_(packed, non_blocking=tensor.is_cuda)
             _convert(block, packed.view(dtype).as_strided(shape, strides), local)
 
     @contextmanager

@@ -31,16 +31,16 @@ def locate(path: str | os.PathLike[str], revision: str | None = None) -> Source:
         if revision is not None:
             raise Error(f"revision is for Hub ids, but {text} is a local path: leave it out.")
         return Source(local)
-    # A name under a folder that exists is a mistyped path, and is not sent to the Hub.
-    if (
-        isinstance(path, str)
-        and _HUB_ID.fullmatch(text)
-        and local.suffix != ".safetensors"
-        and (revision is not None or not Path(local.parts[0]).is_dir())
-    ):
-        snapshot = _download(text, revision)
-        return Source(snapshot, snapshot.name)
-    raise Error(f"{text!r} does not exist: give a folder, a .safetensors file or a Hub id.")
+    if not isinstance(path, str) or not _HUB_ID.fullmatch(text) or local.suffix == ".safetensors":
+        raise Error(f"{text!r} does not exist: give a folder, a .safetensors file or a Hub id.")
+    # A name under a folder that exists is probably a mistyped path, and is not sent to the Hub.
+    if revision is None and Path(local.parts[0]).is_dir():
+        raise Error(
+            f"{text!r} does not exist, though the folder {local.parts[0]!r} does: check the path. "
+            'If a Hub id is meant, say so with revision="main".'
+        )
+    snapshot = _download(text, revision)
+    return Source(snapshot, snapshot.name)
 
 
 def _download(repo: str, revision: str | None) -> Path:

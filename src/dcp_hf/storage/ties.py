@@ -5,27 +5,31 @@ from collections.abc import Iterable
 
 import torch
 
+from dcp_hf.catalog import Catalog
 from dcp_hf.errors import Error, listing
 from dcp_hf.layouts.targets import Target
 from dcp_hf.pieces import Expr, Window
-from dcp_hf.planners.plan import Fill, Move
+from dcp_hf.planners.plan import Fill, Move, Tie
 from dcp_hf.storage.transfer import Transfer
 
-# Tensors that were trained apart differ everywhere, so a sample tells. Comparing them whole would
-# have every rank read the largest tensor of the model twice.
-_SAMPLE = 1024
+_TILE_BYTES = 16 << 20
 
 
-def check_ties(transfer: Transfer, ties: Iterable[tuple[Expr, Expr]]) -> None:
-    unequal = [
-        " and ".join(next(expr.sources()).name for expr in (first, second))
-        for first, second in ties
-        if first.shape != second.shape
-        # One copy may have been rounded to a narrower dtype.
-        or not torch.allclose(
-            _sample(transfer, first), _sample(transfer, second), rtol=2**-8, equal_nan=True
-        )
-    ]
+def check_ties(catalog: Catalog, transfer: Transfer, ties: Iterable[Tie], budget: int) -> None:
+    """Each rank compares the rows that it holds, a tile at a time."""
+    unequal = []
+    for first, second, rows in ties:
+        names = [next(expr.sources()).name for expr in (first, second)]
+        # One copy may have been rounded, so both are read in the narrower dtype.
+        dtype = min((catalog.info(name).dtype for name in names), key=lambda each: each.itemsize)
+        width, tile = math.prod(first.shape[1:]), min(_TILE_BYTES, budget // 4) // dtype.itemsize
+        held = range(rows.start * width, min(rows.stop * width, math.prod(first.shape)))
+        tiles = (held[at : at + tile] for at in range(0, len(held), tile))
+        if first.shape != second.shape or not all(
+            torch.equal(_read(transfer, first, part, dtype), _read(transfer, second, part, dtype))
+            for part in tiles
+        ):
+            unequal.append(" and ".join(names))
     if unequal:
         heading = (
             "The model ties weights that differ in the checkpoint, so one would be lost. Build it "
@@ -34,16 +38,10 @@ def check_ties(transfer: Transfer, ties: Iterable[tuple[Expr, Expr]]) -> None:
         raise Error(listing(heading, unequal))
 
 
-def _sample(transfer: Transfer, expr: Expr) -> torch.Tensor:
-    """The first, middle and last elements."""
-    numel = math.prod(expr.shape)
-    length = min(numel, _SAMPLE)
-    sample = torch.empty(3 * length, dtype=torch.float64, device="cpu")
-    moves = [
-        Move(piece)
-        for at in range(3)
-        for window in Window.box([at * (numel - length) // 2], [length], [1], at * length)
-        for piece in expr.reshape([numel]).pieces(window)
-    ]
-    transfer.fill([Fill(Target("sample", sample, []), moves)])
-    return sample
+def _read(transfer: Transfer, expr: Expr, elements: range, dtype: torch.dtype) -> torch.Tensor:
+    """As bytes, so that a NaN equals itself."""
+    tile = torch.empty(len(elements), dtype=dtype, device="cpu")
+    (window,) = Window.box([elements.start], tile.shape, [1])
+    pieces = expr.reshape([math.prod(expr.shape)]).pieces(window)
+    transfer.fill([Fill(Target("tile", tile, []), list(map(Move, pieces)))])
+    return tile.view(torch.uint8)

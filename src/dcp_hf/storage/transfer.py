@@ -46,6 +46,8 @@ class Transfer:
     @torch.inference_mode(False)
     @torch.no_grad()
     def fill(self, fills: Sequence[Fill]) -> None:
+        # Kernels that initialise the tensors may still be queued, on any stream.
+        _wait_for_devices(target.tensor for target, _ in fills)
         direct = [fill for fill in fills if fill.target.staging is None]
         self._run(b for target, moves in direct for b in self._blocks(moves, [target.tensor]))
         torch.autograd.graph.increment_version([target.tensor for target, _ in direct])
@@ -74,10 +76,8 @@ class Transfer:
 
     def _run(self, blocks: Iterable[Block]) -> None:
         ordered = sorted(blocks, key=lambda block: (str(block.chunk.file.path), block.position))
-        devices = {block.tensor.device for block in ordered if block.tensor.is_cuda}
-        for device in devices:
-            # Kernels that initialise the tensors may still be queued, on any stream.
-            torch.cuda.synchronize(device)
+        # The workers' streams do not wait for the zero fills, nor for the making of stand-ins.
+        pinned = _wait_for_devices(block.tensor for block in ordered)
         needed = sum(block.size for block in ordered)
         least, most = _BATCH_BYTES
         limit = min(most, max(least, needed // (_TURNS * self._threads)))
@@ -89,7 +89,7 @@ class Transfer:
 
         def work() -> None:
             try:
-                self._work(iter(take, None), pinned=bool(devices))
+                self._work(iter(take, None), pinned=pinned)
             except BaseException:
                 stop.set()
                 raise
@@ -162,6 +162,14 @@ def check_allocated(fills: Iterable[Fill]) -> None:
             "to_empty(device=...) first; bring an offloaded one back:"
         )
         raise Error(listing(heading, unallocated))
+
+
+def _wait_for_devices(tensors: Iterable[torch.Tensor]) -> bool:
+    """Returns whether any of the tensors is on a CUDA device."""
+    devices = {tensor.device for tensor in tensors if tensor.is_cuda}
+    for device in devices:
+        torch.cuda.synchronize(device)
+    return bool(devices)
 
 
 def _aligned(size: int) -> int:

@@ -10,6 +10,7 @@ from dcp_hf.layouts.megatron.rules import rule_for
 from dcp_hf.layouts.megatron.traits import Traits
 from dcp_hf.pieces import Expr
 
+_EMBEDDING = "embedding.word_embeddings.weight"
 _FINAL_NORM = "decoder.final_layernorm.weight"
 _HEAD = "output_layer.weight"
 
@@ -73,11 +74,12 @@ class MegatronLayout(PlainLayout):
     def optional(self, name: str) -> bool:
         return self._architecture.optional(name)
 
-    def ties(self, names: Set[str]) -> Iterator[tuple[Expr, Expr]]:
+    def ties(self, names: Set[str]) -> Iterator[tuple[str, Expr, Expr]]:
         # A last stage with no head of its own computes logits with the embedding.
         architecture = self._architecture
-        if architecture.tied and _FINAL_NORM in names and _HEAD not in names:
-            yield architecture.tensor("embedding", Place()), architecture.tensor("head", Place())
+        if architecture.tied and {_EMBEDDING, _FINAL_NORM} <= names and _HEAD not in names:
+            embedding, head = (architecture.tensor(role, Place()) for role in ("embedding", "head"))
+            yield _EMBEDDING, embedding, head
 
     def abandoned(self, names: Set[str], used: Set[str]) -> Iterator[str]:
         # Every rank of a stage holds a share of all its layers' tensors, experts apart.

@@ -23,6 +23,9 @@ class Owner:
     view: tuple[Shape, Shape, int] | None = None
 
     def tensor(self) -> torch.Tensor:
+        # A cast of the model narrows the router's bias, which Megatron widens again before use.
+        if widen := getattr(self.module, "_maintain_float32_expert_bias", None):
+            widen()
         whole: torch.Tensor = getattr(self.module, self.attribute)
         if self.view is None:
             return whole

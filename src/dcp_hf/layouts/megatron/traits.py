@@ -8,11 +8,12 @@ import torch
 
 from dcp_hf.errors import Error
 
-# Settings that reorder a weight's rows in ways that no rule describes.
+# Settings that arrange weights in ways that no rule describes.
 _REFUSED = (
     "rotary_interleaved",
     "moe_mlp_glu_interleave_size",
     "moe_shared_expert_glu_interleave_size",
+    "moe_single_grouped_weight",
 )
 
 # TransformerConfig's fields, and the family's sizes that they must equal. Shapes alone cannot tell
@@ -43,8 +44,8 @@ class Traits:
             )
         if refused := [field for field in _REFUSED if getattr(config, field, None)]:
             raise Error(
-                f"The model sets {' and '.join(refused)}, which orders weight rows differently "
-                "from a Hugging Face checkpoint: build it without."
+                f"The model sets {' and '.join(refused)}, which arranges weights in a way that "
+                "cannot be loaded: build it without."
             )
         fields: Mapping[str, str] = _ALWAYS | (
             _LATENT if config.multi_latent_attention else _GROUPED_QUERY
