@@ -18,7 +18,7 @@ from benchmarks import checkpoints
 from benchmarks.floor import floors
 from benchmarks.race import counter, race
 
-warnings.filterwarnings("ignore", "torch.distributed is disabled")
+warnings.filterwarnings("ignore", "torch.distributed is disabled|Apex is not installed")
 
 
 def _play_rank(layers, ways, rows_only=False, dtype=torch.bfloat16):
@@ -74,7 +74,8 @@ def one_rank(folder, layers, ways, rows_only, cold, rounds):
 
 def megatron(folder, layers, rounds):
     """Two real ranks load at once. A turn, with `state_dict` in it, ends when both are done."""
-    from harness import cpu_megatron
+    from harness import cpu_megatron  # isort: skip  (its patches must come first)
+    from benchmarks import bridge
 
     parallel = cpu_megatron.Parallel(tp=2, config={"params_dtype": torch.bfloat16, "bf16": True})
     (model,) = cpu_megatron.build(checkpoints.config(layers), parallel)
@@ -97,13 +98,16 @@ def megatron(folder, layers, rounds):
         reader = dcp_hf.HFReader(folder, progress=False)
         dcp.load(dcp_hf.megatron.state_dict(model), storage_reader=reader)
 
+    contenders = floors(reads) | {"dcp-hf": load, "mbridge": bridge.loader(model, folder, layers)}
     load()
-    name = "model.layers.0.mlp.down_proj.weight"
-    with safe_open(checkpoints.extents(folder)[name][0], "pt") as stored:
-        expected = stored.get_tensor(name).chunk(2, 1)[dist.get_rank()]
-    assert torch.equal(model.decoder.layers[0].mlp.linear_fc2.weight, expected)
+    ours = [weight.detach().clone() for weight in model.parameters()]
+    for weight in model.parameters():
+        weight.data.fill_(torch.nan)
+    contenders["mbridge"]()
+    assert all(map(torch.equal, ours, model.parameters()))
+    del ours
     checkpoints.warm(folder)
-    results = race(floors(reads) | {"dcp-hf": load}, rounds, dist.barrier, dist.barrier)
+    results = race(contenders, rounds, dist.barrier, dist.barrier)
     return results, sum(weight.nbytes for weight in model.parameters())
 
 
