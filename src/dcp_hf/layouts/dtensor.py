@@ -6,6 +6,7 @@ for a `_StridedShard` that no later `Shard` undoes.
 
 import math
 from collections.abc import Sequence
+from functools import lru_cache
 from itertools import accumulate, product
 
 import torch
@@ -69,7 +70,9 @@ def _windows(name: str, value: DTensor, strides: Sequence[int]) -> tuple[Window,
                 "redistribute it to Shard or Replicate before loading."
             )
 
-    readings = [_readings(size, along) for size, along in zip(value.shape, cuts, strict=True)]
+    readings = [
+        _readings(size, tuple(along)) for size, along in zip(value.shape, cuts, strict=True)
+    ]
     if local.numel() == 0 and any([] in options for options in readings):
         return ()
     held = [
@@ -95,7 +98,8 @@ def _windows(name: str, value: DTensor, strides: Sequence[int]) -> tuple[Window,
     )
 
 
-def _readings(size: int, cuts: list[Cut]) -> list[Spans]:
+@lru_cache(maxsize=1024)
+def _readings(size: int, cuts: tuple[Cut, ...]) -> list[Spans]:
     """What the cuts leave this rank. Uneven sizes can give two answers.
 
     DTensor applies cuts in mesh order. FSDP2 cuts a parameter that TP has already cut, and records
@@ -111,7 +115,7 @@ def _readings(size: int, cuts: list[Cut]) -> list[Spans]:
     return readings
 
 
-def _apply(size: int, cuts: list[Cut]) -> Spans:
+def _apply(size: int, cuts: Sequence[Cut]) -> Spans:
     spans = [range(size)] if size else []
     for ranks, rank, factor in cuts:
         groups = [_chunk(spans, factor, group) for group in range(factor)]

@@ -56,6 +56,13 @@ def reopened(file: File) -> Iterator[int]:
     )
 
 
+def in_page_cache(file: File, position: int) -> bool:
+    """False also where the system cannot tell."""
+    with opened(file.path) as (descriptor, _), suppress(OSError, AttributeError):
+        return os.preadv(descriptor, [bytearray(1)], position, os.RWF_NOWAIT) == 1
+    return False
+
+
 def _version(path: Path, status: os.stat_result) -> File:
     return File(path, status.st_size, status.st_mtime_ns)
 

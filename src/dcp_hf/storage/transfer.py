@@ -17,18 +17,20 @@ from dcp_hf.errors import Error, listing
 from dcp_hf.planners.plan import Fill, Move
 from dcp_hf.storage.blocks import Block, blocks_of
 from dcp_hf.storage.checkpoint import Checkpoint
-from dcp_hf.storage.files import reopened
+from dcp_hf.storage.files import in_page_cache, reopened
 from dcp_hf.storage.scatter import Rows, Scatter
 from dcp_hf.storage.scratch import ALIGNMENT, Scratch
 
 # Each batch costs a handover of the GIL, so fewer are better, as long as every thread gets enough
 # turns for them all to finish together.
-_BATCH_BYTES = (4 << 20, 64 << 20)
+_BATCH_BYTES = (4 << 20, 32 << 20)
 _TURNS = 8
 # What is read into scratch should still be in the CPU's cache when it is copied out.
 _SCRATCH_BYTES = 4 << 20
-# A cached read is bound by memory bandwidth, and a cold one wants several requests in flight.
-_THREADS = max(4, min(16, os.cpu_count() or 1))
+# A cached read keeps a core busy, and threads beyond the cores only queue for the GIL. A read from
+# disk wants several requests in flight, however few the cores.
+_CACHED_THREADS = min(16, os.cpu_count() or 1)
+_THREADS = max(8, _CACHED_THREADS)
 
 
 class Transfer:
@@ -79,8 +81,11 @@ class Transfer:
         # The workers' streams do not wait for the zero fills, nor for the making of stand-ins.
         pinned = _wait_for_devices(block.tensor for block in ordered)
         needed = sum(block.size for block in ordered)
+        threads = max(1, min(self._threads, needed >> 20))
+        if threads > _CACHED_THREADS and _cached(ordered):
+            threads = _CACHED_THREADS
         least, most = _BATCH_BYTES
-        limit = min(most, max(least, needed // (_TURNS * self._threads)))
+        limit = min(most, max(least, needed // (_TURNS * threads)))
         batches, stop = self._batches(ordered, limit), threading.Event()
 
         def take() -> list[Block] | None:
@@ -94,9 +99,8 @@ class Transfer:
                 stop.set()
                 raise
 
-        helpers = min(self._threads - 1, needed >> 20)
-        with ThreadPoolExecutor(self._threads, "dcp-hf") as pool:
-            running = [pool.submit(work) for _ in range(helpers)]
+        with ThreadPoolExecutor(threads, "dcp-hf") as pool:
+            running = [pool.submit(work) for _ in range(threads - 1)]
             work()
             for helper in running:
                 helper.result()
@@ -162,6 +166,13 @@ def check_allocated(fills: Iterable[Fill]) -> None:
             "to_empty(device=...) first; bring an offloaded one back:"
         )
         raise Error(listing(heading, unallocated))
+
+
+def _cached(blocks: Sequence[Block]) -> bool:
+    """A guess, from the middle of the largest block in each half of the load."""
+    halves = (blocks[: len(blocks) // 2], blocks[len(blocks) // 2 :])
+    largest = (max(half, key=lambda block: block.size) for half in halves if half)
+    return all(in_page_cache(b.chunk.file, b.position + b.size // 2) for b in largest)
 
 
 def _wait_for_devices(tensors: Iterable[torch.Tensor]) -> bool:
