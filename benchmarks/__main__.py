@@ -3,6 +3,7 @@
 import argparse
 import os
 import tempfile
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -11,6 +12,7 @@ from benchmarks import cases, checkpoints
 from harness import worlds
 
 LAYERS = 5
+run = partial(worlds.run, seconds=None)
 # Label: the number of shards, whether all are cut by rows, and whether the cache is cold.
 ONE_RANK = {
     "warm, TP=1": (1, False, False),
@@ -48,16 +50,14 @@ def main():
         folder = checkpoints.write(Path(scratch, "model"), LAYERS)
         for label, case in ONE_RANK.items():
             if options.only in label:
-                show(
-                    label, *worlds.run(1, cases.one_rank, folder, LAYERS, *case, options.rounds)[0]
-                )
+                show(label, *run(1, cases.one_rank, folder, LAYERS, *case, options.rounds)[0])
         if options.only in (label := "warm, Megatron TP=2, two ranks"):
-            show(label, *worlds.run(2, cases.megatron, folder, LAYERS, options.rounds)[0])
+            show(label, *run(2, cases.megatron, folder, LAYERS, options.rounds)[0])
         if options.only in (label := 'memory beyond the parameters, memory_budget="32MiB"'):
             print(f"\n{label}")
             for layers in (1, 10):
                 folder = checkpoints.write(Path(scratch, f"{layers} layers"), layers)
-                ((growth, held),) = worlds.run(1, cases.memory, folder, layers)
+                ((growth, held),) = run(1, cases.memory, folder, layers)
                 print(f"  {held / 1e6:6,.0f} MB of parameters: {growth / 1e6:.0f} MB")
 
 

@@ -114,9 +114,11 @@ def megatron(folder, layers, rounds):
 def memory(folder, layers):
     """How far a process's first load lifts its peak resident set, and the parameters' bytes.
 
-    The rank is one of TP=2 in fp32, so that every byte passes through the scratch buffers.
+    The rank is one of TP=2 in fp32, so that every byte passes through the scratch buffers. The
+    cache is cold, which is when a load uses the most threads, each with its buffer.
     """
     state, shards = _play_rank(layers, 2, dtype=torch.float32)
+    checkpoints.evict(folder)
     Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
     before = counter("status", "VmRSS")
     reader = dcp_hf.HFReader(folder, memory_budget="32MiB", progress=False)

@@ -24,7 +24,7 @@ def preload(modules):
     _context.set_forkserver_preload([__name__, *modules])
 
 
-def run(world, function, *arguments):
+def run(world, function, *arguments, seconds=180):
     """Each rank's result of `function(*arguments)`. Raises with the traceback of any that fails."""
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
@@ -36,7 +36,7 @@ def run(world, function, *arguments):
             for process in ranks:
                 process.start()
             for process in ranks:
-                process.join(_TIMEOUT.total_seconds())
+                process.join(seconds)
         finally:
             for process in ranks:
                 if process.is_alive():
