@@ -139,7 +139,7 @@ class Detector:
         """Whether a tensor called `name` is sure to be the stored tensor of that name."""
         if name not in self.catalog.names:
             return False
-        twin = self._classes.converts and self._classes.twin_for([])
+        twin = self._classes.converts and self._classes.likeliest
         return not twin or twin.keeps(name)
 
     def _rename(self, name: str) -> str:

@@ -35,8 +35,10 @@ class Classes:
         keys = (*self._kinds, *(cls.__name__ for cls in self._candidates))
         return any(map(get_checkpoint_conversion_mapping, keys))
 
-    def twin_for(self, names: Sequence[Sequence[str]]) -> Twin | None:
-        return next(iter(self.twins_for(names)), None)
+    @cached_property
+    def likeliest(self) -> Twin | None:
+        """The class to assume while no name is known: the first candidate that can be built."""
+        return next(iter(self.twins_for([])), None)
 
     def twins_for(self, names: Sequence[Sequence[str]]) -> list[Twin]:
         """The classes that have the most of `names`, each given in all its spellings."""
