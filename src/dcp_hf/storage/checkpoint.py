@@ -63,6 +63,10 @@ class Checkpoint(Catalog):
             raise Error(listing(heading, repeated))
         return holders
 
+    def locate(self, name: object, named_by: Path) -> Path:
+        """The file that one of the checkpoint's own files calls `name`."""
+        return folder.inside(self.folder, name, named_by)
+
     def info(self, name: str) -> TensorInfo:
         return self._tensor(name)[0]
 
