@@ -2,32 +2,66 @@
 
 import argparse
 import json
+import os
 import sys
 from collections.abc import Sequence
 from dataclasses import asdict
 from importlib.metadata import version
+from typing import Any
 
-from dcp_hf.cli.inspection import inspect, render
+from dcp_hf.cli import comparison, inspection, verification
 from dcp_hf.errors import Error
+from dcp_hf.storage.checkpoint import Checkpoint
+
+_PATH = "a folder, a .safetensors file or a Hub id"
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(
-        prog="dcp-hf", description="Tools for Hugging Face safetensors checkpoints."
-    )
-    parser.add_argument("--version", action="version", version=version("dcp-hf"))
-    commands = parser.add_subparsers(dest="command", required=True)
-    summary = "show a checkpoint's family, dtypes, sizes, files and problems, from its headers"
-    command = commands.add_parser("inspect", help=summary, description=summary)
-    command.add_argument("path", help="a folder, a .safetensors file or a Hub id")
-    command.add_argument("--revision", help="a branch, tag or commit, for a Hub id")
-    command.add_argument("--json", action="store_true", help="print JSON")
-    options = parser.parse_args(arguments)
-
+    options = _parser().parse_args(arguments)
     try:
-        inspection = inspect(options.path, options.revision)
+        found, text, fine = _run(options)
     except Error as error:
         print(f"dcp-hf: {error}", file=sys.stderr)
         return 2
-    print(json.dumps(asdict(inspection), indent=2) if options.json else render(inspection))
-    return 1 if inspection.problems else 0
+    try:
+        print(json.dumps(asdict(found), indent=2) if options.json else text, flush=True)
+    except BrokenPipeError:
+        # `head` has seen enough. Python flushes once more at exit, which must not fail too.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    return 0 if fine else 1
+
+
+def _run(options: argparse.Namespace) -> tuple[Any, str, bool]:
+    """The result as a dataclass and as text, and whether all is fine."""
+    if options.command == "inspect":
+        inspected = inspection.inspect(Checkpoint(options.path, options.revision))
+        return inspected, inspection.render(inspected), not inspected.problems
+    if options.command == "verify":
+        verified = verification.verify(Checkpoint(options.path))
+        return verified, verification.render(verified), not verified.problems
+    compared = comparison.compare(Checkpoint(options.a), Checkpoint(options.b))
+    return compared, comparison.render(compared), compared.identical
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="dcp-hf",
+        description="Tools for Hugging Face safetensors checkpoints.",
+        epilog="The exit status is 0 if all is fine, 1 on a finding and 2 on misuse.",
+    )
+    parser.add_argument("--version", action="version", version=version("dcp-hf"))
+    commands = parser.add_subparsers(dest="command", required=True)
+
+    def command(name: str, summary: str, *paths: str) -> argparse.ArgumentParser:
+        added = commands.add_parser(name, help=summary, description=summary)
+        for path in paths:
+            added.add_argument(path, metavar=path.upper(), help=_PATH)
+        added.add_argument("--json", action="store_true", help="print JSON")
+        return added
+
+    summary = "show a checkpoint's family, dtypes, sizes, files and problems, from its headers"
+    inspect = command("inspect", summary, "path")
+    inspect.add_argument("--revision", help="a branch, tag or commit, for a Hub id")
+    command("verify", "check a checkpoint's structure, and every byte if it has checksums", "path")
+    command("diff", "compare two checkpoints tensor by tensor", "a", "b")
+    return parser

@@ -1,12 +1,11 @@
 """`dcp-hf inspect`: what a checkpoint holds, and what would stop a load. Reads headers only."""
 
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import islice
 
 from dcp_hf.catalog import dtype_name
+from dcp_hf.cli.findings import facts, noting, section
 from dcp_hf.errors import Error, human_size, listing, printable
 from dcp_hf.families import Architecture, architecture_of
 from dcp_hf.storage.checkpoint import Checkpoint
@@ -42,20 +41,11 @@ class Inspection:
     problems: list[str] = field(default_factory=list)
 
 
-def inspect(path: str, revision: str | None = None) -> Inspection:
-    """Raises only if there is nothing at `path`. Damage goes into `problems`."""
-    checkpoint = Checkpoint(path, revision)
+def inspect(checkpoint: Checkpoint) -> Inspection:
+    """Raises only if there is nothing at the checkpoint's path. Damage goes into `problems`."""
     found = Inspection(str(checkpoint.source.path))
     problems: dict[str, None] = {}
-
-    @contextmanager
-    def noting() -> Iterator[None]:
-        try:
-            yield
-        except Error as error:
-            problems[str(error)] = None
-
-    with noting():
+    with noting(problems):
         config = checkpoint.config
         found.model_type = str(config["model_type"]) if "model_type" in config else None
         if isinstance(scheme := config.get("quantization_config"), dict):
@@ -67,7 +57,7 @@ def inspect(path: str, revision: str | None = None) -> Inspection:
         # A quantised format has names and shapes of its own, and one file may be a single shard.
         judged = None if found.quantization else architecture
         for name in checkpoint.names:
-            with noting():
+            with noting(problems):
                 _count(found, checkpoint, name)
                 if judged:
                     _check_shape(judged, name, checkpoint.info(name).shape)
@@ -84,11 +74,11 @@ def inspect(path: str, revision: str | None = None) -> Inspection:
 
 def render(found: Inspection) -> str:
     family = found.family or "none declared (loads into plain tensors and DTensors, not Megatron)"
-    facts = [("Path", found.path), ("Model type", found.model_type or "not given")]
-    facts += [("Family", family), ("Total", _tally(found.total))]
+    known = [("Path", found.path), ("Model type", found.model_type or "not given")]
+    known += [("Family", family), ("Total", _tally(found.total))]
     if found.quantization:
-        facts.append(("Quantised", f"{found.quantization} (stored values are not decoded)"))
-    lines = [f"{label:<12}{printable(value)}" for label, value in facts]
+        known.append(("Quantised", f"{found.quantization} (stored values are not decoded)"))
+    lines = facts(known)
     for heading, tallies in (("Dtypes", found.dtypes), ("Files", found.files)):
         names = list(map(printable, tallies))
         width = max(map(len, names), default=0)
@@ -96,10 +86,7 @@ def render(found: Inspection) -> str:
         lines += ["", heading, *(f"  {n:<{width}}  {_tally(t)}" for n, t in rows)] if names else []
     if found.ignored:
         lines += ["", listing("Ignored, since another file or the index decides", found.ignored)]
-    lines += ["", f"Problems ({len(found.problems)})" if found.problems else "No problems found."]
-    lines += (f"  {line}" for problem in found.problems[:50] for line in problem.split("\n"))
-    if len(found.problems) > 50:
-        lines.append("  ... --json lists the rest")
+    lines += section("Problems", found.problems) or ["", "No problems found."]
     return "\n".join(lines)
 
 
