@@ -2,14 +2,17 @@
 
     dcp.load(model.state_dict(), storage_reader=HFReader(path))
     dcp.load(dcp_hf.megatron.state_dict(model), storage_reader=HFReader(path))
+    dcp.save(dcp_hf.megatron.state_dict(model), storage_writer=HFWriter(out, source=path))
 
-Each rank works out its own shards from metadata and reads only those bytes.
+Each rank works out its own shards from metadata and moves only those bytes.
 """
 
 from dcp_hf import megatron
 from dcp_hf.errors import Error
 from dcp_hf.planners.load import HFLoadPlanner
+from dcp_hf.planners.save import HFSavePlanner
 from dcp_hf.storage.reader import HFReader
 from dcp_hf.storage.report import Report
+from dcp_hf.storage.writer import HFWriter
 
-__all__ = ["Error", "HFLoadPlanner", "HFReader", "Report", "megatron"]
+__all__ = ["Error", "HFLoadPlanner", "HFReader", "HFSavePlanner", "HFWriter", "Report", "megatron"]

@@ -68,34 +68,40 @@ class Architecture:
                 return shape[:1] if match.groupdict().get("param") == "bias" else shape
         return None
 
-    def absent(self) -> Iterator[str]:
-        """The checkpoint's gaps: what `config.json` implies and it lacks, biases apart."""
-        roles = self.family.roles
-
-        def lacking(role: str, place: Place) -> list[str]:
-            return [s.name for s in self.tensor(role, place).sources() if s.name not in self._names]
-
-        headed = "ForCausalLM" in str(self.sizes.config.get("architectures"))
+    def implied(self) -> Iterator[Stored]:
+        """The tensors that `config.json` implies. A stack comes once for each of its parts."""
+        family, sizes = self.family, self.sizes
+        headed = "ForCausalLM" in str(sizes.config.get("architectures"))
         for role in ("embedding", "final_norm", *(["head"] if headed else [])):
-            yield from lacking(role, Place())
-        for layer in range(self.sizes.layers):
-            place = Place(layer=layer)
-            routed = "router" in roles and not lacking("router", place)
-            needed = ("attention_norm", "mlp_norm", *self.family.attention(self.sizes))
-            for role in (*needed, *(self.family.beside_experts(self.sizes) if routed else _MLP)):
-                yield from lacking(role, place)
-            for expert in range(self.sizes.experts if routed else 0):
+            yield from self.tensor(role, Place()).sources()
+        biased = family.biased(sizes)
+        for layer in range(sizes.layers):
+            routed = family.routed(sizes, layer)
+            mlp = ("router", *family.beside_experts(sizes)) if routed else _MLP
+            for role in ("attention_norm", "mlp_norm", *family.attention(sizes), *mlp):
+                for param in ("weight", "bias") if role in biased else ("weight",):
+                    yield from self.tensor(role, Place(param, layer)).sources()
+            for expert in range(sizes.experts if routed else 0):
                 for role in _MLP:
-                    yield from lacking(f"expert_{role}", place._replace(expert=expert))
+                    place = Place(layer=layer, expert=expert)
+                    yield from self.tensor(f"expert_{role}", place).sources()
+
+    def absent(self) -> Iterator[str]:
+        """The checkpoint's gaps: what `config.json` implies and it lacks."""
+        return (stored.name for stored in self.implied() if stored.name not in self._names)
 
     def optional(self, name: str) -> bool:
         """Whether a complete model may leave this tensor unread."""
+        return self.optional_part(name) is not None
+
+    def optional_part(self, name: str) -> str | None:
+        """For an optional tensor, what it is part of. A model has all of a part, or none."""
         if any(fnmatchcase(name, glob) for glob in self.family.optional):
-            return True
+            return name
         layer = self.layer_of(name)
         if layer is None:
-            return self.tied and name == self.name("head", Place())
-        return 0 <= layer - self.sizes.layers < self.sizes.mtp_layers
+            return name if self.tied and name == self.name("head", Place()) else None
+        return "MTP" if 0 <= layer - self.sizes.layers < self.sizes.mtp_layers else None
 
     @cached_property
     def _patterns(self) -> list[tuple[Weight, Stack | None, re.Pattern[str]]]:

@@ -1,13 +1,16 @@
 """DeepSeek-V3: latent attention, shared experts, an expert bias, and trailing MTP layers."""
 
-from dcp_hf.families.family import LAYER, Weight, setting
+from dcp_hf.families import mtp
+from dcp_hf.families.family import LAYER, Weight, setting, switched
 from dcp_hf.families.llama import ATTENTION, LLAMA, gated_mlp
 from dcp_hf.families.moe import ROUTED_EXPERTS
 
 DEEPSEEK_V3 = LLAMA.derive(
     "deepseek_v3",
+    "DeepseekV3",
     sizes={
-        "mtp_layers": setting("num_nextn_predict_layers", "num_mtp_layers", default=0, least=0),
+        "mtp_layers": setting(*mtp.COUNTS, default=0, least=0),
+        "dense_layers": setting("first_k_dense_replace", default=3, least=0),
         "q_rank": setting("q_lora_rank", default=0),
         "kv_rank": setting("kv_lora_rank"),
         "nope_dim": setting("qk_nope_head_dim"),
@@ -45,4 +48,7 @@ DEEPSEEK_V3 = LLAMA.derive(
         "router_bias",
         *(("shared_gate", "shared_up", "shared_down") if s.shared_experts else ()),
     ),
+    routed=lambda s, layer: layer >= s.dense_layers,
+    biased=switched(attention_bias=("q_down", "kv_down", "o")),
+    fp32=("*.e_score_correction_bias",),
 )

@@ -52,6 +52,11 @@ def setting(*keys: str, default: Size | int | None = None, least: int = 1) -> Si
     return read
 
 
+def switched(**roles: tuple[str, ...]) -> Callable[[Sizes], tuple[str, ...]]:
+    """The roles of each keyword that `config.json` sets to true."""
+    return lambda s: tuple(role for key in roles if s.config.get(key) for role in roles[key])
+
+
 @dataclass(frozen=True)
 class Stack:
     """All of a layer's experts in one tensor: the role is `part` of `parts` equal row ranges."""
@@ -76,21 +81,29 @@ class Weight:
 
 @dataclass(frozen=True)
 class Family:
-    """`name` is the `model_type` of `config.json`."""
+    """`name` is the `model_type` of `config.json`, and `stem` starts its transformers classes."""
 
     name: str
+    stem: str
     sizes: Mapping[str, Size] = field(default_factory=dict)
     roles: Mapping[str, Weight] = field(default_factory=dict)
     # The roles that a layer's attention has, of those declared.
     attention: Callable[[Sizes], tuple[str, ...]] = lambda sizes: ("q", "k", "v", "o")
     # Those that an MoE layer has besides its router and routed experts.
     beside_experts: Callable[[Sizes], tuple[str, ...]] = lambda sizes: ()
+    # Whether a layer is an MoE layer.
+    routed: Callable[[Sizes, int], bool] = lambda sizes, layer: False
+    # The roles that have a bias.
+    biased: Callable[[Sizes], tuple[str, ...]] = lambda sizes: ()
     # Globs over tensors that a model need not load.
     optional: tuple[str, ...] = ()
+    # Globs over tensors that a cast of the model leaves as they are.
+    fp32: tuple[str, ...] = ()
 
     def derive(
         self,
         name: str,
+        stem: str,
         *,
         sizes: Mapping[str, Size] | None = None,
         roles: Mapping[str, Weight] | None = None,
@@ -100,6 +113,7 @@ class Family:
         return replace(
             self,
             name=name,
+            stem=stem,
             sizes={**self.sizes, **(sizes or {})},
             roles={**self.roles, **(roles or {})},
             **replaced,

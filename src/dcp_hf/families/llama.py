@@ -1,6 +1,6 @@
 """Llama, the parent of every other family, and Mistral, which is stored the same way."""
 
-from dcp_hf.families.family import LAYER, Family, Size, Weight, setting
+from dcp_hf.families.family import LAYER, Family, Size, Weight, setting, switched
 
 ATTENTION = LAYER + "self_attn."
 
@@ -15,6 +15,7 @@ def gated_mlp(role: str, module: str, width: Size) -> dict[str, Weight]:
 
 LLAMA = Family(
     "llama",
+    "Llama",
     sizes={
         "vocab": setting("vocab_size"),
         "hidden": setting("hidden_size"),
@@ -38,7 +39,8 @@ LLAMA = Family(
         "o": Weight(ATTENTION + "o_proj.{param}", lambda s: (s.hidden, s.heads * s.v_dim)),
         **gated_mlp("", LAYER + "mlp.", lambda s: s.ffn),
     },
+    biased=switched(attention_bias=("q", "k", "v", "o"), mlp_bias=("gate", "up", "down")),
     optional=("*.rotary_emb.inv_freq",),
 )
 
-MISTRAL = LLAMA.derive("mistral")
+MISTRAL = LLAMA.derive("mistral", "Mistral", biased=lambda s: ())

@@ -13,11 +13,11 @@ from dcp_hf.errors import Error, listing
 from dcp_hf.layouts.dtensor import torch_targets
 from dcp_hf.layouts.layout import Layout, PlainLayout
 from dcp_hf.layouts.megatron.layout import MegatronLayout
-from dcp_hf.layouts.megatron.leaves import Holding, MegatronWeight
 from dcp_hf.layouts.megatron.owners import Owners
 from dcp_hf.layouts.megatron.rules import rule_for
-from dcp_hf.layouts.megatron.shards import is_bookkeeping, is_sharded, megatron_target
+from dcp_hf.layouts.megatron.shards import is_bookkeeping
 from dcp_hf.layouts.megatron.traits import Traits, chunks_of
+from dcp_hf.layouts.resolved import Resolved, Resolver, is_megatron
 from dcp_hf.layouts.targets import Target
 from dcp_hf.layouts.transformers.classes import Classes
 from dcp_hf.layouts.transformers.layout import TransformersLayout
@@ -30,9 +30,9 @@ Path = tuple[str, ...]
 _Model = tuple[Path, Traits | None]
 
 MEGATRON_REMEDY = (
-    "These values do not say how they are sharded. For a megatron-core model, load "
-    "dcp_hf.megatron.state_dict(model), or load model.sharded_state_dict() with "
-    "planner=HFLoadPlanner(model=model):"
+    "These values do not say how they are sharded. For a megatron-core model, pass "
+    "dcp_hf.megatron.state_dict(model), or model.sharded_state_dict() with "
+    "planner=HFLoadPlanner(model=model) to load and HFSavePlanner(model=model) to save:"
 )
 
 
@@ -64,7 +64,7 @@ def suffixes(name: str) -> list[str]:
 
 
 class Detector:
-    """Serves one load, and keeps what is costly to work out twice."""
+    """Serves one load or save, and keeps what is costly to work out twice."""
 
     def __init__(
         self,
@@ -80,28 +80,33 @@ class Detector:
         self._classes = Classes(catalog)
 
     def groups(self, items: Iterable[tuple[Path, object]]) -> list[Group]:
-        megatron: defaultdict[_Model, list[Target]] = defaultdict(list)
-        held: dict[tuple[int, Path], tuple[Holding, _Model, dict[str, str]]] = {}
+        # Each Megatron target, with its model and the new names of the shards that are wanted.
+        held: dict[tuple[int, Path], tuple[Target, _Model, dict[str, str]]] = {}
         plain: defaultdict[Path, dict[str, object]] = defaultdict(dict)
+        resolver = Resolver()
         for path, value in items:
             # Megatron's own keys have dots. Below one there may be a factory's list of parts.
             key, outer = path[-1], tuple(takewhile(lambda each: "." not in each, path[:-1]))
-            if isinstance(value, MegatronWeight):
-                # The dict's key decides, so that a caller can move a weight to another name.
-                name = value.global_name if key.endswith("." + value.global_name) else key
-                for holding in value.holdings:
-                    model: _Model = (outer, value.traits)
-                    names = held.setdefault((id(holding), outer), (holding, model, {}))[2]
-                    names[value.global_name] = self._rename(name)
-            elif is_bookkeeping(key, value) and not self._stores_tensor(path, value):
+            if is_bookkeeping(key, value) and not self._stores_tensor(path, value):
                 continue
-            elif is_sharded(value):
-                megatron[outer, self._traits].append(self._raw_target(key, value))
-            else:
+            if not is_megatron(value):
                 plain[path[:-1]][key] = value
-        for holding, model, names in held.values():
-            megatron[model].append(_renamed(holding.target(), names.get))
+                continue
+            resolved = resolver.resolve(key, value)
+            for target in resolved.targets:
+                model: _Model = (outer, resolved.traits or self._traits)
+                names = held.setdefault((id(target), outer), (target, model, {}))[2]
+                if name := resolved.global_name:
+                    # The dict's key decides, so that a caller can move a weight to another name.
+                    names[name] = self.rename(name if key.endswith("." + name) else key)
+                else:
+                    names |= {s.name: self.rename(s.name) for s in target.shards if s.name}
+                    if self._owners and resolved is not value:
+                        self._owners.find(key, target.tensor)
 
+        megatron: defaultdict[_Model, list[Target]] = defaultdict(list)
+        for target, model, names in held.values():
+            megatron[model].append(_renamed(target, names.get))
         groups = [
             Group(self._megatron_layout(traits), found) for (_, traits), found in megatron.items()
         ]
@@ -142,7 +147,7 @@ class Detector:
         twin = self._classes.converts and self._classes.likeliest
         return not twin or twin.keeps(name)
 
-    def _rename(self, name: str) -> str:
+    def rename(self, name: str) -> str:
         renamed = self._renamer(name) if self._renamer else name
         if not isinstance(renamed, str) or not renamed:
             raise Error(
@@ -153,7 +158,9 @@ class Detector:
 
     def _stores_tensor(self, path: Path, value: object) -> bool:
         names = suffixes(".".join(path))
-        return isinstance(value, torch.Tensor) and any(n in self.catalog.names for n in names)
+        return isinstance(value, torch.Tensor | Resolved) and any(
+            n in self.catalog.names for n in names
+        )
 
     @cached_property
     def _traits(self) -> Traits | None:
@@ -174,12 +181,6 @@ class Detector:
             return []
         return [source.name for source in binding.expr.sources()] if binding else []
 
-    def _raw_target(self, key: str, entry: object) -> Target:
-        target = megatron_target(entry, getattr(entry, "data", None))
-        if self._owners:
-            self._owners.find(key, target.tensor)
-        return _renamed(target, self._rename)
-
     def _megatron_layout(self, traits: Traits | None) -> Layout:
         if self._layout not in (None, "megatron"):
             raise Error(f"The state dict is a Megatron model's: leave out layout={self._layout!r}.")
@@ -188,9 +189,11 @@ class Detector:
     def _plain_group(self, outer: Path, values: dict[str, object]) -> Group:
         stored = self.catalog.names
         prefix = self._stored_prefix(outer, values)
-        named = [(self._rename(prefix + key), value) for key, value in values.items()]
-        tensors = [(name, value) for name, value in named if isinstance(value, torch.Tensor)]
-        others = [name for name, value in named if not isinstance(value, torch.Tensor)]
+        named = [(self.rename(prefix + key), value) for key, value in values.items()]
+        tensors = [
+            (name, value) for name, value in named if isinstance(value, torch.Tensor | Resolved)
+        ]
+        others = [name for name, value in named if not isinstance(value, torch.Tensor | Resolved)]
 
         # DCP's default planner has replaced Megatron's descriptions with None.
         erased = [n for n, v in named if v is None and (rule_for(n) or n.endswith(".weight"))]
@@ -207,7 +210,7 @@ class Detector:
             if local:
                 raise Error(listing(MEGATRON_REMEDY, local))
             layout = TransformersLayout(self.catalog, self._classes, [[n] for n, _ in tensors])
-        targets = [target for name, value in tensors for target in torch_targets(name, value)]
+        targets = [target for name, value in tensors for target in _targets(name, value)]
         return Group(layout, targets, others)
 
     def _stored_prefix(self, outer: Path, keys: Iterable[str]) -> str:
@@ -220,6 +223,12 @@ class Detector:
 
 def _is_megatron_linear(name: str) -> bool:
     return ".linear_" in name and any(map(rule_for, suffixes(name)))
+
+
+def _targets(name: str, value: torch.Tensor | Resolved) -> list[Target]:
+    if isinstance(value, Resolved):
+        return [_renamed(target, lambda _: name) for target in value.targets]
+    return torch_targets(name, value)
 
 
 def _renamed(target: Target, rename: Callable[[str], str | None]) -> Target:

@@ -67,7 +67,7 @@ def _windows(name: str, value: DTensor, strides: Sequence[int]) -> tuple[Window,
         elif not placement.is_replicate():
             raise Error(
                 f"{name} has the placement {placement}, so no rank holds its values: "
-                "redistribute it to Shard or Replicate before loading."
+                "redistribute it to Shard or Replicate first."
             )
 
     readings = [

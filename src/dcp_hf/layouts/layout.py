@@ -26,6 +26,10 @@ class Layout(ABC):
     def bind(self, name: str) -> Binding | None:
         """None if no rule covers the name. The binding may mention tensors that are absent."""
 
+    def own_name(self, name: str) -> str | None:
+        """What a save calls a tensor that has no binding; None if that could mislead."""
+        return name
+
     def optional(self, name: str) -> bool:
         """Whether this checkpoint tensor may go unused without remark."""
         return False

@@ -1,6 +1,6 @@
 """A rank's local tensors, described as shards of named whole tensors."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -81,7 +81,7 @@ def memory_of(label: str, tensor: torch.Tensor) -> tuple[Shape, Staging | None]:
     quantised = any(base.__name__ == "QuantizedTensor" for base in type(tensor).__mro__)
     if quantised or tensor.is_quantized or tensor.layout != torch.strided or tensor.is_nested:
         raise Error(
-            f"{label} is a quantised, sparse or nested tensor, which cannot be loaded: build the "
+            f"{label} is a quantised, sparse or nested tensor, which is not supported: build the "
             "model with ordinary parameters (in megatron-core, fp8_param=False)."
         )
     if addressable(tensor):
@@ -94,8 +94,22 @@ def memory_of(label: str, tensor: torch.Tensor) -> tuple[Shape, Staging | None]:
     return contiguous_strides(shape), Staging([shape], split, lambda slots: tensor.copy_(slots[0]))
 
 
+def local_view(tensor: torch.Tensor, window: Window) -> torch.Tensor:
+    """The elements of `tensor` under a window, with one dimension for each of its axes."""
+    shape, strides = [a.size for a in window.axes], [a.stride for a in window.axes]
+    return tensor.detach().as_strided(shape, strides, tensor.storage_offset() + window.offset)
+
+
 def box_target(name: str, tensor: torch.Tensor, shape: Shape, start: Shape) -> Target:
     """`tensor` as the box at `start` of a whole tensor of `shape`."""
     strides, staging = memory_of(name, tensor)
     shard = Shard(name, shape, Window.box(start, tensor.shape, strides))
     return Target(name, tensor, [shard], staging)
+
+
+def wait_for_devices(tensors: Iterable[torch.Tensor]) -> bool:
+    """Returns whether any of the tensors is on a CUDA device."""
+    devices = {tensor.device for tensor in tensors if tensor.is_cuda}
+    for device in devices:
+        torch.cuda.synchronize(device)
+    return bool(devices)

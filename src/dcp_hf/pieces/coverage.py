@@ -8,6 +8,7 @@ Views tile a whole exactly when their polynomials add up to its polynomial. Mult
 the denominators leaves a few terms per view, which either cancel or do not.
 """
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -32,6 +33,14 @@ class View(NamedTuple):
             elif count != 1:
                 axes.append((count, stride))
         return View(self.offset, tuple(axes))
+
+    @property
+    def numel(self) -> int:
+        return math.prod(count for count, _ in self.axes)
+
+    @property
+    def last(self) -> int:
+        return self.offset + sum((count - 1) * stride for count, stride in self.axes)
 
     @property
     def empty(self) -> bool:

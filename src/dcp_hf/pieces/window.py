@@ -63,6 +63,35 @@ class Window(NamedTuple):
         start = (*self.start[:dim], self.start[dim] + by, *self.start[dim + 1 :])
         return Window(start, self.axes, self.offset)
 
+    def flat(self, shape: Sequence[int]) -> "Window":
+        """As a window onto the flattened tensor, over the fewest axes, outermost first."""
+        steps = contiguous_strides(shape)
+        axes: list[Axis] = []
+        for size, dim, step, stride in sorted(self.axes, key=lambda a: -a.step * steps[a.dim]):
+            step *= steps[dim]
+            if axes and (axes[-1].step, axes[-1].stride) == (size * step, size * stride):
+                size *= axes.pop().size
+            axes.append(Axis(size, 0, step, stride))
+        first = sum(index * step for index, step in zip(self.start, steps, strict=True))
+        return Window((first,), tuple(axes), self.offset)
+
+    def packed(self, offset: int = 0) -> "Window":
+        """The same elements in a buffer that holds them without gaps, in the order of the axes."""
+        strides = contiguous_strides([axis.size for axis in self.axes])
+        axes = (a._replace(stride=s) for a, s in zip(self.axes, strides, strict=True))
+        return Window(self.start, tuple(axes), offset)
+
+    def split(self, limit: int) -> "Iterator[Window]":
+        """Parts of a flat window, in order, that each reach over at most `limit` elements."""
+        reach = self.last(0) - self.start[0] + 1
+        if reach <= limit:
+            yield self
+            return
+        outer = self.axes[0]
+        taken = max(1, (limit - reach) // outer.step + outer.size)
+        for first in range(0, outer.size, taken):
+            yield from self._take(outer, first, min(taken, outer.size - first)).split(limit)
+
     def clip(self, dim: int, low: int, high: int) -> "Iterator[Window]":
         """The parts whose index along `dim` is in `[low, high)`."""
         first, last = self.start[dim], self.last(dim)

@@ -1,10 +1,15 @@
-"""Which casts a load performs."""
+"""Which casts a load or a save performs."""
 
+import math
+from collections import Counter
+from collections.abc import Iterable
 from enum import Enum, auto
 
 import torch
 
-_FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+from dcp_hf.catalog import TensorInfo
+
+FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
 class Cast(Enum):
@@ -20,8 +25,17 @@ class Cast(Enum):
 def cast_between(stored: torch.dtype, local: torch.dtype) -> Cast:
     if stored == local:
         return Cast.EXACT
-    if stored in _FLOATS and local in _FLOATS:
+    if stored in FLOATS and local in FLOATS:
         return Cast.EXACT if local.itemsize > stored.itemsize else Cast.ROUNDED
     if any(dtype.is_floating_point or dtype.is_complex for dtype in (stored, local)):
         return Cast.REFUSED
     return Cast.CHECKED
+
+
+def commonest_float(tensors: Iterable[TensorInfo]) -> torch.dtype | None:
+    """The dtype of a model, as `config.json` states it."""
+    elements: Counter[torch.dtype] = Counter()
+    for shape, dtype in tensors:
+        if dtype in FLOATS:
+            elements[dtype] += math.prod(shape)
+    return max(elements, key=elements.__getitem__, default=None)

@@ -10,8 +10,8 @@ from torch.distributed.checkpoint.planner import LoadPlan, LoadPlanner, ReadItem
 
 from dcp_hf.catalog import Catalog
 from dcp_hf.errors import Error
-from dcp_hf.layouts.detect import LAYOUTS, Detector, flatten
-from dcp_hf.layouts.megatron.traits import Traits
+from dcp_hf.layouts.detect import Detector, flatten
+from dcp_hf.planners.options import check_options, globs
 from dcp_hf.planners.plan import plan_load
 
 
@@ -47,12 +47,9 @@ class HFLoadPlanner(LoadPlanner):
         rename: Callable[[str], str] | None = None,
         layout: str | None = None,
     ) -> None:
-        if layout is not None and layout not in LAYOUTS:
-            raise Error(f"layout must be one of {', '.join(LAYOUTS)}, not {layout!r}.")
-        if model is not None:
-            Traits.of(model)
+        check_options(model, layout)
         self.model, self.rename, self.layout = model, rename, layout
-        self.allow_missing, self.allow_unused = _globs(allow_missing), _globs(allow_unused)
+        self.allow_missing, self.allow_unused = globs(allow_missing), globs(allow_unused)
 
     def set_up_planner(
         self,
@@ -89,8 +86,3 @@ class HFLoadPlanner(LoadPlanner):
 
 
 _NO_ITEMS = "HFLoadPlanner plans pieces, not read items: subclass DefaultLoadPlanner for those."
-
-
-def _globs(globs: Iterable[str]) -> tuple[str, ...]:
-    # Taken letter by letter, "head.*" would hold the glob "*".
-    return (globs,) if isinstance(globs, str) else tuple(globs)

@@ -105,10 +105,10 @@ def blocks_of(
             parts = [
                 part.moved(dim, -low) for whole in parts for part in whole.clip(dim, low, high)
             ]
-        steps, itemsize = contiguous_strides(chunk.shape), chunk.dtype.itemsize
+        itemsize = chunk.dtype.itemsize
         for part in parts:
-            first = sum(index * step for index, step in zip(part.start, steps, strict=True))
-            dims = _merged([Dim(a.size, a.step * steps[a.dim], a.stride) for a in part.axes])
+            (first,), axes, _ = part.flat(chunk.shape)
+            dims = tuple(Dim(axis.size, axis.step, axis.stride) for axis in axes)
             direct = (
                 chunk.dtype == tensor.dtype
                 and tensor.is_cpu
@@ -118,16 +118,6 @@ def blocks_of(
             )
             position = chunk.position + first * itemsize
             yield Block(position, chunk, dims, tensor, part.offset, direct, name, shift)
-
-
-def _merged(dims: list[Dim]) -> tuple[Dim, ...]:
-    """In file order, with neighbours joined where they are contiguous on both sides."""
-    merged: list[Dim] = []
-    for size, step, stride in sorted(dims, key=lambda dim: -dim.step):
-        if merged and merged[-1][1:] == (size * step, size * stride):
-            size *= merged.pop().size
-        merged.append(Dim(size, step, stride))
-    return tuple(merged)
 
 
 def _rows(

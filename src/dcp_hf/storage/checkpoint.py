@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,7 @@ from dcp_hf.errors import Error, listing
 from dcp_hf.pieces import View, contiguous_strides, tiles
 from dcp_hf.storage import folder
 from dcp_hf.storage.header import Chunk, check_count, read_header
+from dcp_hf.storage.record import pending_files
 from dcp_hf.storage.source import Source, locate
 
 
@@ -31,19 +33,29 @@ class Checkpoint(Catalog):
 
     @cached_property
     def config(self) -> Mapping[str, Any]:
-        return folder.read_config(self.folder)
+        return folder.read_config(self._pending or self.folder)
+
+    @cached_property
+    def _pending(self) -> Path | None:
+        """Where the rest of the files are, if a save died as it replaced the checkpoint."""
+        with suppress(Error):
+            if folder.read_config(self.folder) or not self.source.path.is_dir():
+                return None
+        return pending_files(self.folder)
 
     @cached_property
     def roots(self) -> list[Path]:
         """The index, or else the safetensors files, from which the names come."""
         path = self.source.path
+        if self._pending:
+            return [self.locate(folder.INDEX, path)]
         return folder.choose_files(path, self.config) if path.is_dir() else [path]
 
     @cached_property
     def names(self) -> Mapping[str, Sequence[Path]]:
         """The files that hold each tensor: one, unless DCP wrote a file per rank."""
         if self.roots[0].name.endswith(".index.json"):
-            index = folder.read_index(self.roots[0])
+            index = folder.read_index(self.roots[0], self.locate)
             files = {file: (file,) for file in set(index.values())}
             folder.check_present(self.roots[0], set(files))
             return {name: files[file] for name, file in index.items()}
@@ -65,7 +77,10 @@ class Checkpoint(Catalog):
 
     def locate(self, name: object, named_by: Path) -> Path:
         """The file that one of the checkpoint's own files calls `name`."""
-        return folder.inside(self.folder, name, named_by)
+        if self._pending and (waiting := folder.inside(self._pending, name, named_by)).exists():
+            return waiting
+        # An index that config.json names may lie in a subfolder, beside its shards.
+        return folder.inside(self.folder if self._pending else named_by.parent, name, named_by)
 
     def info(self, name: str) -> TensorInfo:
         return self._tensor(name)[0]

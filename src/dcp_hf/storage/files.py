@@ -72,14 +72,18 @@ def refuse_lfs_pointer(path: Path, start: bytes) -> None:
         raise Error(f"{path} is a Git LFS pointer, not the file itself: run `git lfs pull`.")
 
 
-def read_json(path: Path, limit: int) -> dict[str, Any]:
+def read_bytes(path: Path, limit: int) -> bytes:
     with opened(path) as (descriptor, file):
         if file.size > limit:
             raise Error(
                 f"{path} is {human_size(file.size)}, over the limit of {human_size(limit)}: "
                 "check that it is the right file."
             )
-        text = os.pread(descriptor, file.size, 0)
+        return os.pread(descriptor, file.size, 0)
+
+
+def read_json(path: Path, limit: int) -> dict[str, Any]:
+    text = read_bytes(path, limit)
     refuse_lfs_pointer(path, text)
     return parse_object(text, str(path))
 

@@ -1,8 +1,9 @@
 """Decides which files of a folder are the checkpoint, as transformers does."""
 
+import json
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import Any
 
@@ -13,6 +14,10 @@ from dcp_hf.storage.header import check_count
 CONFIG = "config.json"
 SINGLE = "model.safetensors"
 INDEX = "model.safetensors.index.json"
+# What the name of a save's hidden folder starts with.
+WORKSPACE = ".dcp-hf-"
+# The weight map of a folder in which a first save is under way. The file is never made.
+UNFINISHED = {"save-not-finished": "save-not-finished.safetensors"}
 
 MAX_CONFIG_BYTES = 20_000_000
 # An index of 300,000 tensors takes about 30 MB.
@@ -20,6 +25,14 @@ MAX_INDEX_BYTES = 200_000_000
 
 _PICKLES = (".bin", ".pt", ".pth", ".ckpt")
 _NUMBERED = re.compile(r"(?!shard-)(.*-)([0-9]{5})(-of-([0-9]{5})\.safetensors)")
+
+
+class NoWeights(Error):
+    """The folder has no safetensors weights, and may still have a config and a tokenizer."""
+
+
+def encode_json(content: Mapping[str, Any]) -> bytes:
+    return (json.dumps(content, indent=2) + "\n").encode()
 
 
 def read_config(folder: Path) -> dict[str, Any]:
@@ -49,26 +62,34 @@ def choose_files(folder: Path, config: Mapping[str, Any]) -> list[Path]:
         _check_series(files)
         return files
     if pickles := [path.name for path in present if path.suffix in _PICKLES]:
-        raise Error(
+        raise NoWeights(
             f"{folder} has only pickled weights ({pickles[0]}), which are never opened because "
             "they can run code. If you trust them, convert them once: "
             "AutoModelForCausalLM.from_pretrained(folder).save_pretrained(new_folder)."
         )
-    raise Error(f"{folder} holds no .safetensors file: check the path.")
+    raise NoWeights(f"{folder} holds no .safetensors file: check the path.")
 
 
-def read_index(path: Path) -> dict[str, Path]:
-    """Each tensor's file."""
+def read_index(path: Path, locate: Callable[[str, Path], Path] | None = None) -> dict[str, Path]:
+    """Each tensor's file, which lies beside the index unless `locate` finds it elsewhere."""
     weight_map = read_json(path, MAX_INDEX_BYTES).get("weight_map")
+    if weight_map == UNFINISHED:
+        raise Error(
+            f"{path.parent} holds no checkpoint yet: a save is under way there, or died before it "
+            "finished. Wait for it, or use an earlier checkpoint."
+        )
     if not isinstance(weight_map, dict) or not all(type(f) is str for f in weight_map.values()):
         raise Error(f"{path} has no weight_map from tensor names to file names: fetch it again.")
     check_count(len(weight_map), path)
-    files = {name: inside(path.parent, name, path) for name in set(weight_map.values())}
+    files = {
+        name: locate(name, path) if locate else inside(path.parent, name, path)
+        for name in set(weight_map.values())
+    }
     return {tensor: files[name] for tensor, name in weight_map.items()}
 
 
 def check_present(index: Path, files: set[Path]) -> None:
-    if absent := sorted(str(file.relative_to(index.parent)) for file in files if not _exists(file)):
+    if absent := sorted(os.path.relpath(file, index.parent) for file in files if not _exists(file)):
         raise Error(listing(f"{index} names files that are not there. Fetch them:", absent))
 
 
@@ -86,6 +107,13 @@ def inside(folder: Path, name: object, named_by: Path) -> Path:
             "do not trust this checkpoint."
         )
     return folder / name
+
+
+def names_inside(names: object, named_by: Path) -> list[str]:
+    """A list of files, as a save's own records hold them."""
+    if not isinstance(names, list):
+        raise Error(f"{named_by} is damaged: remove its folder.")
+    return [inside(Path(), name, named_by).as_posix() for name in names]
 
 
 def _check_series(files: list[Path]) -> None:

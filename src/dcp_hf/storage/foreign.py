@@ -33,7 +33,7 @@ def serve(
         if item.lengths.numel():
             target = box_target(name, tensor, catalog.info(name).shape, tuple(item.storage_offsets))
             plan = plan_load(catalog, [Group(PlainLayout(catalog), [target])])
-            check_allocated(plan.fills)
+            check_allocated([target])
             transfer.fill(plan.fills)
             served.inexact |= plan.inexact
         planner.commit_tensor(item, tensor)

@@ -1,13 +1,16 @@
-"""Parses and checks a safetensors header: 8 bytes of length, then JSON, then the tensors' bytes."""
+"""A safetensors header: 8 bytes of length, then JSON, then the tensors' bytes."""
 
+import json
 import math
 import os
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 
-from dcp_hf.errors import Error, human_size
+from dcp_hf.catalog import TensorInfo, dtype_name
+from dcp_hf.errors import Error, Problems, human_size
 from dcp_hf.pieces import Shape
 from dcp_hf.storage.files import File, opened, parse_object, refuse_lfs_pointer
 
@@ -42,6 +45,7 @@ DTYPES = {
     "F8_E5M2FNUZ": torch.float8_e5m2fnuz,
     "F8_E8M0": torch.float8_e8m0fnu,
 }
+_CODES = {dtype: code for code, dtype in DTYPES.items()}
 
 
 class Chunk(NamedTuple):
@@ -87,7 +91,49 @@ def read_header(path: Path) -> dict[str, Chunk]:
     return chunks
 
 
-def check_count(tensors: int, path: Path) -> None:
+def check_storable(tensors: Mapping[str, TensorInfo]) -> None:
+    problems = Problems()
+    for name, (shape, dtype) in tensors.items():
+        if dtype not in _CODES:
+            problems.add(
+                "safetensors has no such dtype. Cast these:", f"{name} ({dtype_name(dtype)})"
+            )
+        if len(shape) > MAX_DIMS:
+            problems.add(f"These have more than {MAX_DIMS} dimensions. Reshape them:", name)
+        if name == _METADATA or not name.isprintable():
+            problems.add("safetensors cannot hold these names. Choose others:", name)
+    problems.raise_any()
+    check_count(len(tensors), "The state dict")
+
+
+def encode_header(tensors: Mapping[str, TensorInfo]) -> bytes:
+    """For these tensors in this order, with its length before it and its padding after."""
+    entries: dict[str, object] = {_METADATA: {"format": "pt"}}
+    end = 0
+    for name, (shape, dtype) in tensors.items():
+        begin, end = end, end + math.prod(shape) * dtype.itemsize
+        entries[name] = {"dtype": _CODES[dtype], "shape": shape, "data_offsets": (begin, end)}
+    text = json.dumps(entries, separators=(",", ":")).encode()
+    text += b" " * (-(8 + len(text)) % _alignment(end))
+    return len(text).to_bytes(8, "little") + text
+
+
+def header_bound(name: str, shape: Shape) -> int:
+    """The most that a tensor adds to a header."""
+    return len(json.dumps(name)) + len(str(shape)) + 80
+
+
+def padded_size(entries: int, data: int) -> int:
+    """The most that a file takes, given its entries' bounds and its tensors' bytes."""
+    return 40 + entries + _alignment(data) + data
+
+
+def _alignment(data: int) -> int:
+    """Tensors start on a page, so that most end on one, unless that would bloat the file."""
+    return 4096 if data >= 1 << 20 else 8
+
+
+def check_count(tensors: int, path: Path | str) -> None:
     if tensors > MAX_TENSORS:
         raise Error(
             f"{path} lists {tensors:,} tensors, over the limit of {MAX_TENSORS:,}: "

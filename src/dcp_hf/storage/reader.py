@@ -1,21 +1,15 @@
 """`HFReader`: DCP's storage interface over a Hugging Face checkpoint."""
 
 import os
-import re
-import sys
 import time
 import warnings
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
-import torch.distributed as dist
 from torch.distributed.checkpoint.metadata import Metadata
 from torch.distributed.checkpoint.planner import LoadPlan, LoadPlanner
 from torch.distributed.checkpoint.storage import StorageReader
 from torch.futures import Future
-from tqdm import tqdm
 
 from dcp_hf.errors import Error, listing
 from dcp_hf.layouts.detect import Detector
@@ -23,12 +17,10 @@ from dcp_hf.planners.plan import RankPlan, plan_load
 from dcp_hf.planners.usage import Usage, judge_unused
 from dcp_hf.storage import foreign, handshake
 from dcp_hf.storage.checkpoint import Checkpoint
+from dcp_hf.storage.options import parse_budget, progress_bar, world_size
 from dcp_hf.storage.report import Report
 from dcp_hf.storage.ties import check_ties
 from dcp_hf.storage.transfer import Transfer, check_allocated
-
-_SIZE = re.compile(r"\s*([0-9]+(?:\.[0-9]+)?)\s*(?:([KMGT])(I?))?B?\s*")
-_MIN_BUDGET = 1024
 
 
 class HFReader(StorageReader):
@@ -59,7 +51,7 @@ class HFReader(StorageReader):
         progress: bool | None = None,
     ) -> None:
         self.path, self.revision, self.progress = path, revision, progress
-        self.memory_budget = _parse_budget(memory_budget)
+        self.memory_budget = parse_budget(memory_budget)
         self.report: Report | None = None
 
     def __getstate__(self) -> dict[str, Any]:
@@ -102,7 +94,7 @@ class HFReader(StorageReader):
 
     def prepare_global_plan(self, plans: list[LoadPlan]) -> list[LoadPlan]:
         usage = Usage.union([plan.storage_data for plan in plans])
-        everyone = not _distributed() or len(plans) == dist.get_world_size()
+        everyone = len(plans) == world_size()
         return [replace(plan, storage_data=usage if everyone else None) for plan in plans]
 
     def read_data(self, plan: LoadPlan, planner: LoadPlanner) -> Future[None]:
@@ -117,7 +109,7 @@ class HFReader(StorageReader):
             done = plan_load(checkpoint, detector.groups(items), ["*"] if partial else [])
             self._check(done)
         if done is None:
-            with self._progress(()):
+            with progress_bar(self.progress, "Loading", ()) as transfer.advance:
                 done = foreign.serve(checkpoint, transfer, plan.items, planner)
             # What another planner does with its items, on other ranks, is not known.
             unused = None
@@ -139,7 +131,7 @@ class HFReader(StorageReader):
         return future
 
     def _check(self, plan: RankPlan) -> None:
-        check_allocated(plan.fills)
+        check_allocated(fill.target for fill in plan.fills)
         comparing = Transfer(self._checkpoint, self.memory_budget // 2)
         check_ties(self._checkpoint, comparing, plan.ties, self.memory_budget)
         self._transfer.bytes_moved += comparing.bytes_moved
@@ -158,31 +150,5 @@ class HFReader(StorageReader):
             for (source, window), _, _ in fill.moves
             if source
         )
-        with self._progress(sizes):
+        with progress_bar(self.progress, "Loading", sizes) as self._transfer.advance:
             self._transfer.fill(plan.fills)
-
-    @contextmanager
-    def _progress(self, sizes: Iterable[int]) -> Iterator[None]:
-        shown = sys.stderr.isatty() if self.progress is None else self.progress
-        if not shown or (_distributed() and dist.get_rank() != 0):
-            yield
-            return
-        with tqdm(desc="Loading", total=sum(sizes), unit="B", unit_scale=True) as bar:
-            self._transfer.advance = bar.update
-            yield
-
-
-def _distributed() -> bool:
-    return dist.is_available() and dist.is_initialized()
-
-
-def _parse_budget(budget: int | str) -> int:
-    size = 0
-    if match := _SIZE.fullmatch(str(budget).upper()):
-        power = " KMGT".index(match[2] or " ")
-        size = int(float(match[1]) * (1024 if match[3] else 1000) ** power)
-    if size < _MIN_BUDGET:
-        raise Error(
-            f'memory_budget must be a size of at least 1KiB, such as "256MiB", not {budget!r}.'
-        )
-    return size

@@ -6,10 +6,8 @@ from contextlib import contextmanager
 
 import torch
 
-from dcp_hf.catalog import dtype_name
-from dcp_hf.errors import Error
-from dcp_hf.planners.dtypes import Cast, cast_between
 from dcp_hf.storage.blocks import Block
+from dcp_hf.storage.casts import convert
 
 # Every block starts at a multiple of this, so that it can be viewed in any dtype.
 ALIGNMENT = 16
@@ -45,7 +43,8 @@ class Scratch:
                 # The stored bytes cross the bus in one piece; the device reorders and casts them.
                 mirror = self._mirrors[tensor.device][:size]
                 packed = mirror.copy_(packed, non_blocking=tensor.is_cuda)
-            _convert(block, packed.view(dtype).as_strided(shape, strides), local)
+            stored = packed.view(dtype).as_strided(shape, strides)
+            convert(block.name, stored, local, block.shift, "give the model's tensor a wider dtype")
 
     @contextmanager
     def _stream(self, device: torch.device) -> Iterator[None]:
@@ -59,26 +58,3 @@ class Scratch:
                 yield
             finally:
                 self._streams[device].synchronize()
-
-
-def _convert(block: Block, stored: torch.Tensor, local: torch.Tensor) -> None:
-    cast = cast_between(stored.dtype, local.dtype)
-    if block.shift:
-        stored = stored.to(torch.promote_types(stored.dtype, torch.float32)) + block.shift
-    local.copy_(stored)
-    if cast is Cast.ROUNDED:
-        # Two numbers vouch for the usual block; only one with an infinity or a NaN is searched.
-        if all(math.isfinite(extreme) for extreme in torch.aminmax(local)):
-            return
-        lost = stored.isfinite() & ~local.isfinite()
-    elif cast is Cast.CHECKED:
-        # Converting back shows a wrap-around; the signs show a change of signedness.
-        lost = (local.to(stored.dtype) != stored) | ((local.double() < 0) != (stored.double() < 0))
-    else:
-        return
-    if lost.any():
-        value = stored.reshape(-1)[int(lost.reshape(-1).byte().argmax())].item()
-        raise Error(
-            f"{block.name} holds {value}, which {dtype_name(local.dtype)} cannot represent: give "
-            f"the model's tensor a wider dtype, such as {dtype_name(block.chunk.dtype)}."
-        )

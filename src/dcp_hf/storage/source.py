@@ -4,12 +4,12 @@ import glob
 import os
 import re
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from dcp_hf.errors import Error
 from dcp_hf.storage import folder
 
-_URL = re.compile(r"([A-Za-z][A-Za-z0-9+.-]*)://")
+URL = re.compile(r"([A-Za-z][A-Za-z0-9+.:-]*)://")
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 
 
@@ -17,11 +17,12 @@ class Source(NamedTuple):
     path: Path
     # The commit that a Hub id resolved to.
     revision: str = ""
+    repo: str = ""
 
 
 def locate(path: str | os.PathLike[str], revision: str | None = None) -> Source:
     text = os.fspath(path)
-    if url := _URL.match(text):
+    if url := URL.match(text):
         # The rest of a URL may hold credentials.
         raise Error(
             f"{url[1]}:// URLs are not supported: give a local or mounted folder, or a Hub id."
@@ -39,12 +40,12 @@ def locate(path: str | os.PathLike[str], revision: str | None = None) -> Source:
             f"{text!r} does not exist, though the folder {local.parts[0]!r} does: check the path. "
             'If a Hub id is meant, say so with revision="main".'
         )
-    snapshot = _download(text, revision)
-    return Source(snapshot, snapshot.name)
+    snapshot = _download_weights(text, revision)
+    return Source(snapshot, snapshot.name, text)
 
 
-def _download(repo: str, revision: str | None) -> Path:
-    """Fetches the config and the weights that transformers would choose into the Hub cache."""
+def download(repo: str, revision: str | None, **patterns: Any) -> Path:
+    """Fetches files into the Hub cache, and gives their folder there."""
     try:
         from huggingface_hub import snapshot_download
     except ImportError:
@@ -52,16 +53,21 @@ def _download(repo: str, revision: str | None) -> Path:
             f"{repo} is not a local path. To read it from the Hub, install huggingface_hub "
             "(the extra `hub` of dcp-hf)."
         ) from None
+    try:
+        return Path(snapshot_download(repo, revision=revision, **patterns))
+    # The client's failures (HTTP, transport, cache, validation) have no common base.
+    except Exception as cause:
+        raise Error(
+            f"{repo} is not a local path, and the Hub did not supply it ({cause}). Check the "
+            "name, the revision and `hf auth login`."
+        ) from None
+
+
+def _download_weights(repo: str, revision: str | None) -> Path:
+    """The config, and the weights that transformers would choose."""
 
     def fetch(revision: str | None, patterns: list[str]) -> Path:
-        try:
-            return Path(snapshot_download(repo, revision=revision, allow_patterns=patterns))
-        # The client's failures (HTTP, transport, cache, validation) have no common base.
-        except Exception as cause:
-            raise Error(
-                f"{repo} is not a local path, and the Hub did not supply it ({cause}). Check the "
-                "name, the revision and `hf auth login`."
-            ) from None
+        return download(repo, revision, allow_patterns=patterns)
 
     snapshot = fetch(revision, [folder.CONFIG, folder.SINGLE, folder.INDEX])
     if (snapshot / folder.SINGLE).exists():

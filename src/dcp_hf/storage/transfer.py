@@ -8,18 +8,20 @@ so that at most one tensor's stand-ins exist at a time.
 import os
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from functools import partial
 
 import torch
 
 from dcp_hf.errors import Error, listing
+from dcp_hf.layouts.targets import Target, local_view, wait_for_devices
 from dcp_hf.planners.plan import Fill, Move
 from dcp_hf.storage.blocks import Block, blocks_of
 from dcp_hf.storage.checkpoint import Checkpoint
 from dcp_hf.storage.files import in_page_cache, reopened
 from dcp_hf.storage.scatter import Rows, Scatter
 from dcp_hf.storage.scratch import ALIGNMENT, Scratch
+from dcp_hf.storage.threads import share_out
 
 # Each batch costs a handover of the GIL, so fewer are better, as long as every thread gets enough
 # turns for them all to finish together.
@@ -49,7 +51,7 @@ class Transfer:
     @torch.no_grad()
     def fill(self, fills: Sequence[Fill]) -> None:
         # Kernels that initialise the tensors may still be queued, on any stream.
-        _wait_for_devices(target.tensor for target, _ in fills)
+        wait_for_devices(target.tensor for target, _ in fills)
         direct = [fill for fill in fills if fill.target.staging is None]
         self._run(b for target, moves in direct for b in self._blocks(moves, [target.tensor]))
         torch.autograd.graph.increment_version([target.tensor for target, _ in direct])
@@ -68,10 +70,8 @@ class Transfer:
         for (source, window), slot, shift in moves:
             tensor = slots[slot]
             if source is None:
-                shape, strides = [a.size for a in window.axes], [a.stride for a in window.axes]
                 with torch.inference_mode():
-                    offset = tensor.storage_offset() + window.offset
-                    tensor.detach().as_strided(shape, strides, offset).zero_()
+                    local_view(tensor, window).zero_()
             else:
                 chunks = self._checkpoint.chunks(source.name)
                 yield from blocks_of(source.name, chunks, window, tensor, shift)
@@ -79,31 +79,14 @@ class Transfer:
     def _run(self, blocks: Iterable[Block]) -> None:
         ordered = sorted(blocks, key=lambda block: (str(block.chunk.file.path), block.position))
         # The workers' streams do not wait for the zero fills, nor for the making of stand-ins.
-        pinned = _wait_for_devices(block.tensor for block in ordered)
+        pinned = wait_for_devices(block.tensor for block in ordered)
         needed = sum(block.size for block in ordered)
         threads = max(1, min(self._threads, needed >> 20))
         if threads > _CACHED_THREADS and _cached(ordered):
             threads = _CACHED_THREADS
         least, most = _BATCH_BYTES
         limit = min(most, max(least, needed // (_TURNS * threads)))
-        batches, stop = self._batches(ordered, limit), threading.Event()
-
-        def take() -> list[Block] | None:
-            with self._lock:
-                return None if stop.is_set() else next(batches, None)
-
-        def work() -> None:
-            try:
-                self._work(iter(take, None), pinned=pinned)
-            except BaseException:
-                stop.set()
-                raise
-
-        with ThreadPoolExecutor(threads, "dcp-hf") as pool:
-            running = [pool.submit(work) for _ in range(threads - 1)]
-            work()
-            for helper in running:
-                helper.result()
+        share_out(self._batches(ordered, limit), partial(self._work, pinned=pinned), threads)
 
     def _batches(self, blocks: Iterable[Block], limit: int) -> Iterator[list[Block]]:
         """Neighbouring blocks of one file, as many as one turn and one scratch buffer hold."""
@@ -159,10 +142,10 @@ class Transfer:
             self.requests += scatter.requests
 
 
-def check_allocated(fills: Iterable[Fill]) -> None:
-    if unallocated := [target.label for target, _ in fills if target.unallocated]:
+def check_allocated(targets: Iterable[Target]) -> None:
+    if unallocated := [target.label for target in targets if target.unallocated]:
         heading = (
-            "These tensors have no memory to load into. For a model on the meta device, call "
+            "These tensors have no memory. For a model on the meta device, call "
             "to_empty(device=...) first; bring an offloaded one back:"
         )
         raise Error(listing(heading, unallocated))
@@ -173,14 +156,6 @@ def _cached(blocks: Sequence[Block]) -> bool:
     halves = (blocks[: len(blocks) // 2], blocks[len(blocks) // 2 :])
     largest = (max(half, key=lambda block: block.size) for half in halves if half)
     return all(in_page_cache(b.chunk.file, b.position + b.size // 2) for b in largest)
-
-
-def _wait_for_devices(tensors: Iterable[torch.Tensor]) -> bool:
-    """Returns whether any of the tensors is on a CUDA device."""
-    devices = {tensor.device for tensor in tensors if tensor.is_cuda}
-    for device in devices:
-        torch.cuda.synchronize(device)
-    return bool(devices)
 
 
 def _aligned(size: int) -> int:

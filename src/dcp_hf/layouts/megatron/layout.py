@@ -13,6 +13,7 @@ from dcp_hf.pieces import Expr
 _EMBEDDING = "embedding.word_embeddings.weight"
 _FINAL_NORM = "decoder.final_layernorm.weight"
 _HEAD = "output_layer.weight"
+_GPT_MODULES = ("embedding.", "decoder.", "mtp.", "output_layer.")
 
 
 class MegatronLayout(PlainLayout):
@@ -29,11 +30,11 @@ class MegatronLayout(PlainLayout):
         if architecture is None:
             found = catalog.config.get("model_type")
             raise Error(
-                f"config.json gives the model_type {found!r}, but Megatron models load only from "
-                f"{', '.join(FAMILIES)}."
+                f"config.json gives the model_type {found!r}, but Megatron models are mapped "
+                f"only for {', '.join(FAMILIES)}."
                 if found
                 else "A Megatron model needs the checkpoint's config.json, with its model_type and "
-                "head counts: put it beside the weights."
+                "head counts: put it beside the weights, or give HFWriter a source or a config."
             )
         self._architecture, self._traits = architecture, traits
         contradictions = [
@@ -70,6 +71,9 @@ class MegatronLayout(PlainLayout):
         centred = self._traits and self._traits.zero_centred_norms
         shift = -1.0 if centred and rule.norm and place.param == "weight" else 0.0
         return Binding(expr, shift, rule.padded)
+
+    def own_name(self, name: str) -> str | None:
+        return None if name.startswith(_GPT_MODULES) else name
 
     def optional(self, name: str) -> bool:
         return self._architecture.optional(name)

@@ -8,8 +8,10 @@ from dataclasses import replace
 from typing import Any, NamedTuple, NoReturn
 
 import torch
+from torch.distributed.checkpoint.planner import WriteItem
 
 from dcp_hf.errors import Error
+from dcp_hf.layouts.envelope import Envelope
 from dcp_hf.layouts.megatron.owners import Owner, Owners
 from dcp_hf.layouts.megatron.shards import is_bookkeeping, is_sharded, megatron_target
 from dcp_hf.layouts.megatron.traits import Traits, chunks_of
@@ -33,6 +35,8 @@ class MegatronWeight(torch.Tensor):
     traits: Traits
     # More than one where both ends of a pipeline, each with its copy of a tie, share a rank.
     holdings: list[Holding]
+    # As the caller gave it, wrappers included.
+    model: object
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
@@ -41,8 +45,12 @@ class MegatronWeight(torch.Tensor):
         raise Error(
             f"The values of dcp_hf.megatron.state_dict() stand for shards and hold no data, so "
             f"{func} cannot run on them. Pass the dict to dcp.load with an HFReader, which fills "
-            "the model in place; no load_state_dict is needed."
+            "the model in place with no load_state_dict, or to dcp.save or dcp.async_save with an "
+            "HFWriter and no async_stager."
         )
+
+    def __create_write_items__(self, name: str, value: object) -> list[WriteItem]:
+        return [Envelope.of(name, self)]
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"MegatronWeight({self.global_name!r}, shape={tuple(self.shape)}, {self.dtype})"
@@ -73,6 +81,7 @@ def leaves_of(model: object) -> dict[str, torch.Tensor]:
                         MegatronWeight, shape, dtype=target.tensor.dtype, device=torch.device("cpu")
                     )
                     leaf.global_name, leaf.traits, leaf.holdings = name, traits, []
+                    leaf.model = model
                 leaves[name].holdings.append(holding)
     return dict(leaves)
 

@@ -54,8 +54,8 @@ class Owners:
                     return Owner(owner.module, owner.attribute, view)
         raise Error(
             f"{key} in sharded_state_dict() is not the memory of a parameter or buffer of the "
-            "model, so what is loaded into it would be lost. Load before wrapping the model in "
-            "FSDP, and have custom modules hand out their parameters, not copies."
+            "model, so what is loaded into it would be lost, and what is saved from it stale. Make "
+            "the dict anew, do without FSDP, and have custom modules hand out their parameters."
         )
 
 

@@ -83,7 +83,7 @@ def megatron_target(entry: Any, tensor: object) -> Target:
 def _shards(part: Any, strides: Sequence[int], offset: int, slot: int) -> Iterator[Shard]:
     """One shard for each layer and expert that a `ShardedTensor` spans."""
     if getattr(part, "flattened_range", None) is not None:
-        raise Error(f"{part.key} is flattened optimizer state: load the model's weights only.")
+        raise Error(f"{part.key} is flattened optimizer state: pass the model's weights only.")
     key: str = part.key
     sizes = (1,) * part.prepend_axis_num + tuple(part.local_shape)
     strides = (0,) * part.prepend_axis_num + tuple(strides)

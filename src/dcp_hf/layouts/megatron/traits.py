@@ -29,10 +29,14 @@ class Traits:
     zero_centred_norms: bool
     # (TransformerConfig's field, the family's size, the model's value)
     sizes: tuple[tuple[str, str, int], ...]
+    # Whether the head is the embedding. A `TransformerConfig` does not say.
+    tied: bool | None
 
     @classmethod
     def of(cls, model: object) -> "Traits":
         """From a model, its chunks, or its `TransformerConfig`."""
+        if isinstance(model, Traits):
+            return model
         config: Any = model
         if chunks := chunks_of(model):
             config = getattr(chunks[0], "config", None)
@@ -45,7 +49,7 @@ class Traits:
         if refused := [field for field in _REFUSED if getattr(config, field, None)]:
             raise Error(
                 f"The model sets {' and '.join(refused)}, which arranges weights in a way that "
-                "cannot be loaded: build it without."
+                "cannot be mapped: build it without."
             )
         fields: Mapping[str, str] = _ALWAYS | (
             _LATENT if config.multi_latent_attention else _GROUPED_QUERY
@@ -58,15 +62,20 @@ class Traits:
                 for field, size in fields.items()
                 if (value := getattr(config, field, None))
             ),
+            getattr(chunks[0], "share_embeddings_and_output_weights", None) if chunks else None,
         )
 
 
 def chunks_of(model: object) -> list[Any]:
     """The virtual-pipeline chunks, without wrappers such as DDP and `Float16Module`."""
-    chunks = []
-    for chunk in model if isinstance(model, Sequence | torch.nn.ModuleList) else [model]:
-        while isinstance(inner := getattr(chunk, "module", None), torch.nn.Module):
-            chunk = inner
-        if isinstance(chunk, torch.nn.Module):
-            chunks.append(chunk)
-    return chunks
+    return [nest[-1] for nest in nests_of(model) if isinstance(nest[-1], torch.nn.Module)]
+
+
+def nests_of(model: object) -> list[list[Any]]:
+    """For each chunk, its wrappers from the outside in, and then the chunk."""
+    chunks = model if isinstance(model, Sequence | torch.nn.ModuleList) else [model]
+    nests = [[chunk] for chunk in chunks]
+    for nest in nests:
+        while isinstance(inner := getattr(nest[-1], "module", None), torch.nn.Module):
+            nest.append(inner)
+    return nests

@@ -40,11 +40,15 @@ class Classes:
         """The class to assume while no name is known: the first candidate that can be built."""
         return next(iter(self.twins_for([])), None)
 
+    def twins(self) -> Iterator[Twin]:
+        """Every candidate that can be built, the likeliest first."""
+        return filter(None, map(self._twin, self._candidates))
+
     def twins_for(self, names: Sequence[Sequence[str]]) -> list[Twin]:
         """The classes that have the most of `names`, each given in all its spellings."""
         best: list[Twin] = []
         most = (0, False)
-        for twin in filter(None, map(self._twin, self._candidates)):
+        for twin in self.twins():
             held = [own for each in names if (own := next(filter(twin.has, each), None))]
             if len(held) < most[0]:
                 continue

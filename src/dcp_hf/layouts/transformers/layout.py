@@ -20,12 +20,16 @@ _BASE_PREFIXES = ("model.", "transformer.")
 _VOCABULARY = re.compile(
     r"(?:^|\.)(?:embed_tokens|word_embeddings|wte|embed_in|embed_out|shared|lm_head)\.(?:weight|bias)$"
 )
-_STALE_BUFFERS = ("rotary_emb.inv_freq", ".position_ids")
+STALE_BUFFERS = ("rotary_emb.inv_freq", ".position_ids")
 _UNBUILT = (
     "No transformers model can be built from config.json ({}), so tensors are matched by name "
     "alone, without the conversions that from_pretrained would apply. Repair config.json, or if "
     'the stored tensors are wanted as they are, pass HFLoadPlanner(layout="plain").'
 )
+
+
+def unwrapped(name: str) -> str:
+    return _WRAPPERS.sub("", name).removeprefix(_DDP)
 
 
 class TransformersLayout(Layout):
@@ -66,9 +70,12 @@ class TransformersLayout(Layout):
             expr = Stored(stored, self._catalog.info(stored).shape)
         return Binding(expr, padded=self._is_vocabulary(name, expr)) if expr else None
 
+    def own_name(self, name: str) -> str:
+        return unwrapped(name) if self._catalog.names else name
+
     def optional(self, name: str) -> bool:
         return (
-            name.endswith(_STALE_BUFFERS)
+            name.endswith(STALE_BUFFERS)
             or bool(self._architecture and self._architecture.optional(name))
             or bool(self._twin and self._twin.ignores(name))
         )
@@ -86,7 +93,7 @@ class TransformersLayout(Layout):
                 )
 
     def _unwrapped(self, name: str) -> str:
-        return name if name in self._catalog.names else _WRAPPERS.sub("", name).removeprefix(_DDP)
+        return name if name in self._catalog.names else unwrapped(name)
 
     def _stored(self, name: str) -> str | None:
         """The name itself, or the embedding's for a head that is tied to it."""

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from dcp_hf.catalog import Catalog
+from dcp_hf.catalog import Catalog, TensorInfo
 from dcp_hf.errors import Error
 from dcp_hf.layouts.transformers.tracing import Traced
 from dcp_hf.pieces import Expr, Stored
@@ -48,8 +48,34 @@ class Twin:
     @cached_property
     def renamed(self) -> set[str]:
         """The stored names that the model loads, but does not have."""
-        loaded = {stored for group in self._groups.values() for stored, _ in group}
-        return loaded - self.tensors.keys()
+        return self.loaded - self.tensors.keys()
+
+    @cached_property
+    def loaded(self) -> set[str]:
+        """The stored names that the model loads."""
+        return {stored for group in self._groups.values() for stored, _ in group}
+
+    @property
+    def model_type(self) -> str:
+        return str(self._model.config.model_type)
+
+    def saved(self) -> dict[str, TensorInfo]:
+        """What `save_pretrained` would store."""
+        from transformers.core_model_loading import revert_weight_conversion
+
+        omitted = {*self._tied_to, *(self._model._keys_to_ignore_on_save or ())}
+        kept = {name: tensor for name, tensor in self.tensors.items() if name not in omitted}
+        stored = revert_weight_conversion(self._model, kept)
+        return {name: TensorInfo(tuple(each.shape), each.dtype) for name, each in stored.items()}
+
+    def keeps_in_fp32(self, name: str, dtype: torch.dtype) -> bool:
+        """Whether `from_pretrained(dtype=dtype)` leaves the model's tensor in fp32."""
+        always, in_half = (
+            self._model._keep_in_fp32_modules_strict,
+            self._model._keep_in_fp32_modules,
+        )
+        modules = [*always, *(in_half if dtype == torch.float16 else ())]
+        return _searches((module.replace("*", ".*") for module in modules), name)
 
     def has(self, name: str) -> bool:
         return name in self.tensors
@@ -73,7 +99,12 @@ class Twin:
         return stored not in self._leaders or self._groups.get(stored) == [(stored, None)]
 
     def ignores(self, stored: str) -> bool:
-        return _searches(self._model._keys_to_ignore_on_load_unexpected, stored)
+        return self.ignored_by(stored) is not None
+
+    def ignored_by(self, stored: str) -> str | None:
+        """The pattern by which the class expects to leave a stored tensor unread."""
+        patterns = sorted(self._model._keys_to_ignore_on_load_unexpected or ())
+        return next((pattern for pattern in patterns if re.search(pattern, stored)), None)
 
     def rebuilds(self, name: str) -> bool:
         return _searches(self._model._keys_to_ignore_on_load_missing, name)

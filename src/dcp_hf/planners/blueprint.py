@@ -1,0 +1,137 @@
+"""The checkpoint that a save is to produce, as a catalog: the rules that load then also save."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import torch
+
+from dcp_hf.catalog import Catalog, TensorInfo
+from dcp_hf.families import Architecture, Place, architecture_of, mtp
+from dcp_hf.layouts.transformers.classes import Classes
+from dcp_hf.layouts.transformers.twin import Twin
+from dcp_hf.planners.dtypes import commonest_float
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """What the caller asks of a save, through the writer and the planner."""
+
+    # The source's tensors. None if there is no source, or if it has no safetensors weights.
+    source: Catalog | None
+    source_config: Mapping[str, Any]
+    config: Mapping[str, Any]
+    dtype: torch.dtype | None = None
+    model: object = None
+    carry: Sequence[str] = ()
+    drop: Sequence[str] = ()
+    rename: Callable[[str], str] | None = None
+    layout: str | None = None
+    # Whether any model's vocabulary may be padded, and not only Megatron's.
+    trim: bool = False
+
+
+class Survey(NamedTuple):
+    """What a state dict shows before any of its names is mapped."""
+
+    megatron: bool
+    # Whether the Megatron model ties its head; None where that cannot be seen.
+    tied: bool | None
+    # The names of the other tensors.
+    keys: list[str]
+
+    @classmethod
+    def union(cls, surveys: "Sequence[Survey]") -> "Survey":
+        return cls(
+            any(survey.megatron for survey in surveys),
+            next((survey.tied for survey in surveys if survey.tied is not None), None),
+            list(dict.fromkeys(key for survey in surveys for key in survey.keys)),
+        )
+
+
+class Listed(Catalog):
+    def __init__(self, tensors: Mapping[str, TensorInfo], config: Mapping[str, Any]) -> None:
+        self._tensors, self._config = tensors, config
+
+    @property
+    def names(self) -> Mapping[str, object]:
+        return self._tensors
+
+    @property
+    def config(self) -> Mapping[str, Any]:
+        return self._config
+
+    def info(self, name: str) -> TensorInfo:
+        return self._tensors[name]
+
+    def shape_is_recorded(self, name: str) -> bool:
+        return True
+
+
+class Blueprint(Catalog):
+    """Has the source's names; without a source, those that `save_pretrained` would use."""
+
+    def __init__(self, recipe: Recipe, survey: Survey) -> None:
+        self.recipe, self.survey = recipe, survey
+        self._config = dict(recipe.config)
+        if survey.tied is not None and survey.tied != bool(self._config.get("tie_word_embeddings")):
+            self._config["tie_word_embeddings"] = survey.tied
+        # Whether the source no longer vouches for the shapes.
+        self.amended = recipe.source is not None and self._config != recipe.source_config
+        self.classes = Classes(self)
+
+    @property
+    def names(self) -> Mapping[str, object]:
+        return self._basis.names
+
+    @property
+    def config(self) -> Mapping[str, Any]:
+        return self._config
+
+    def info(self, name: str) -> TensorInfo:
+        shape, dtype = self._basis.info(name)
+        implied = self.architecture.shape_of(name) if self.amended and self.architecture else None
+        return TensorInfo(implied or shape, dtype)
+
+    def shape_is_recorded(self, name: str) -> bool:
+        return True
+
+    @cached_property
+    def architecture(self) -> Architecture | None:
+        return architecture_of(self)
+
+    @cached_property
+    def source_dtype(self) -> torch.dtype | None:
+        """By its tensors, since many a config.json states another."""
+        source = self.recipe.source
+        return commonest_float(map(source.info, source.names)) if source else None
+
+    @cached_property
+    def twin(self) -> Twin | None:
+        """The transformers class that the state dict is of, if it is of any."""
+        return self._twin_among(self.classes)
+
+    @cached_property
+    def copies(self) -> dict[str, list[tuple[str, bool]]]:
+        """The tensors that repeat each tensor, and whether they must: a tied head must."""
+        found: dict[str, list[tuple[str, bool]]] = {}
+        for name, original in mtp.copies(self.names, self.config):
+            found.setdefault(original, []).append((name, False))
+        if self.architecture and self.architecture.tied:
+            embedding, head = (self.architecture.name(r, Place()) for r in ("embedding", "head"))
+            if embedding in self.names and head in self.names:
+                found.setdefault(embedding, []).append((head, True))
+        return found
+
+    @cached_property
+    def _basis(self) -> Catalog:
+        if self.recipe.source:
+            return self.recipe.source
+        twin = self._twin_among(Classes(Listed({}, self.config)))
+        return Listed(twin.saved() if twin else {}, self.config)
+
+    def _twin_among(self, classes: Classes) -> Twin | None:
+        if self.survey.megatron or self.recipe.layout == "plain":
+            return None
+        return next(iter(classes.twins_for([[key] for key in self.survey.keys])), None)

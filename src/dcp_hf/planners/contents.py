@@ -1,0 +1,137 @@
+"""The coordinator's side of a save: every stored tensor, who writes it, and `config.json`."""
+
+from collections.abc import Mapping, Sequence, Set
+from typing import Any, NamedTuple
+
+import torch
+
+from dcp_hf.catalog import TensorInfo, dtype_name
+from dcp_hf.errors import Error, Problems, listing
+from dcp_hf.families import architecture_of, mtp
+from dcp_hf.layouts.transformers.layout import STALE_BUFFERS, unwrapped
+from dcp_hf.planners.blueprint import Blueprint, Listed, Recipe, Survey
+from dcp_hf.planners.dtypes import FLOATS, commonest_float
+from dcp_hf.planners.offers import Inventory
+from dcp_hf.planners.plan import matches
+from dcp_hf.planners.review import review
+from dcp_hf.planners.sharing import Shares, Stock
+
+_DTYPE_KEYS = ("dtype", "torch_dtype")
+_ABSENT = (
+    "No rank holds these tensors of the checkpoint. Pass every rank's whole state dict, with all "
+    "virtual-pipeline chunks and without no_dist=True; or name them in HFSavePlanner(carry=[...]) "
+    "to copy them from the source, or in drop=[...] to leave them out:"
+)
+_QUANTISED = (
+    "config.json describes a quantised checkpoint, which is saved only as it is stored, and these "
+    "tensors would have another dtype. For an unquantised model, pass HFWriter(config="
+    '{"quantization_config": None}) and drop the scales:'
+)
+
+
+class Contents(NamedTuple):
+    # In their stored dtypes.
+    tensors: dict[str, TensorInfo]
+    shares: dict[str, Shares]
+    # Empty if there is to be no config.json.
+    config: dict[str, Any]
+    carried: list[str]
+    dropped: list[str]
+
+
+def plan_contents(
+    recipe: Recipe, inventories: Sequence[tuple[Inventory, Sequence[int]]], hosts: Sequence[str]
+) -> Contents:
+    """Proves that each stored element is written exactly once, or raises with every offender."""
+    blueprint = Blueprint(recipe, Survey.union([each.survey for each, _ in inventories]))
+    stock = Stock(inventories)
+    if not stock.tensors:
+        raise Error("The state dict has no tensor to save: pass model.state_dict().")
+    dropped = {name for each, _ in inventories for name in each.dropped}
+    dropped.update(name for name in blueprint.names if matches(name, recipe.drop))
+    main = recipe.dtype or commonest_float(stock.tensors.values())
+
+    carried = _carried(blueprint, stock, dropped)
+    for name, info in carried.items():
+        stock.add_carried(name, info, len(hosts))
+    tensors = _stored(blueprint, stock, main, carried.keys())
+    shares = stock.share_out({name: info.dtype.itemsize for name, info in tensors.items()}, hosts)
+
+    config = dict(blueprint.config)
+    if config:
+        config = _with_dtype(config, main) if main else config
+        had_mtp = not recipe.source or any(mtp.is_mtp(name, config) for name in dropped)
+        if had_mtp and not any(mtp.is_mtp(name, config) for name in tensors):
+            config |= {key: 0 for key in mtp.COUNTS if key in config}
+        config = review(blueprint, Listed(tensors, config), dropped)
+    return Contents(tensors, shares, config, sorted(carried), sorted(dropped))
+
+
+def _carried(blueprint: Blueprint, stock: Stock, dropped: Set[str]) -> dict[str, TensorInfo]:
+    """Only whole optional parts are carried unasked: a forgotten chunk must not go unnoticed."""
+    source, asked = blueprint.recipe.source, blueprint.recipe.carry
+    absent = [name for name in blueprint.names if name not in stock.tensors and name not in dropped]
+    refused = [name for name in absent if not (source and matches(name, asked))]
+    if refused and source:
+        begun = {_optional_part(blueprint, name) for name in stock.live} | {None}
+        refused = [name for name in refused if _optional_part(blueprint, name) in begun]
+    if refused:
+        raise Error(listing(_ABSENT, refused))
+    return {name: source.info(name) for name in absent if source}
+
+
+def _optional_part(blueprint: Blueprint, name: str) -> str | None:
+    if name.endswith(STALE_BUFFERS):
+        return name
+    if architecture := blueprint.architecture:
+        # With fewer layers than the source, the next one would pass for MTP.
+        source = blueprint.recipe.source if blueprint.amended else None
+        before = architecture_of(source) if source else architecture
+        return architecture.optional_part(name) if before and before.optional(name) else None
+    twin = blueprint.twin
+    return twin.ignored_by(name) if twin and name not in twin.loaded else None
+
+
+def _stored(
+    blueprint: Blueprint, stock: Stock, main: torch.dtype | None, carried: Set[str]
+) -> dict[str, TensorInfo]:
+    """The model's dtypes unless the caller names one. Carried tensors follow the model's."""
+    recipe, stored, problems = blueprint.recipe, {}, Problems()
+    source = recipe.source
+    quantised = blueprint.config.get("quantization_config")
+    for name, (shape, dtype) in stock.tensors.items():
+        wanted = recipe.dtype or (main if name in carried and not quantised else None)
+        if wanted and dtype in FLOATS and not _stays(blueprint, stock, name, wanted):
+            dtype = wanted
+        stored[name] = TensorInfo(shape, dtype)
+        # Only the source tells scales from weights, and codes from values.
+        before = source.info(name).dtype if quantised and source and name in source.names else None
+        if quantised and dtype != (before or stock.tensors[name].dtype):
+            problems.add(_QUANTISED, name)
+    problems.raise_any()
+    return stored
+
+
+def _stays(blueprint: Blueprint, stock: Stock, name: str, wanted: torch.dtype) -> bool:
+    """Whether the tensor is one that is kept in fp32 beside narrower weights."""
+    if stock.tensors[name].dtype != torch.float32 or wanted.itemsize >= 4:
+        return False
+    source, architecture = blueprint.recipe.source, blueprint.architecture
+    in_source = source and name in source.names and source.info(name).dtype == torch.float32
+    if in_source and blueprint.source_dtype != torch.float32:
+        return True
+    if architecture:
+        return matches(name, architecture.family.fp32)
+    twin = blueprint.twin
+    return bool(twin and twin.keeps_in_fp32(unwrapped(stock.origin(name)), wanted))
+
+
+def _with_dtype(config: Mapping[str, Any], dtype: torch.dtype, *, top: bool = True) -> Any:
+    """Under whichever spelling the config uses, in its parts' configs too."""
+    keys = [key for key in _DTYPE_KEYS if key in config] or (["dtype"] if top else [])
+    parts = {
+        key: _with_dtype(part, dtype, top=False)
+        for key, part in config.items()
+        if key.endswith("_config") and key != "quantization_config" and isinstance(part, dict)
+    }
+    return {**config, **parts, **dict.fromkeys(keys, dtype_name(dtype))}

@@ -1,0 +1,119 @@
+"""Checks that the `config.json` of a save describes its tensors, as a loader would read the two."""
+
+import re
+from collections.abc import Iterator, Set
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from dcp_hf.catalog import Catalog
+from dcp_hf.errors import Error, Problems
+from dcp_hf.families import Architecture, Place, architecture_of
+from dcp_hf.layouts.transformers.classes import Classes
+from dcp_hf.layouts.transformers.twin import Twin
+from dcp_hf.planners.blueprint import Blueprint, Listed
+
+# What stands before a layer's number, or else a tensor's module.
+_PLACE = re.compile(r"(.*?\.)[0-9]+\.|(.*\.)")
+_LACKING = (
+    "config.json describes tensors that would not be saved. Pass every rank's whole state dict, "
+    "with all virtual-pipeline chunks, or give HFWriter(config=...) the model as it now is:"
+)
+_UNREAD = (
+    "config.json does not describe these tensors, so loaders would pass over them. Give "
+    "HFWriter(config=...) the model as it now is, name them in HFSavePlanner(drop=[...]), or "
+    'save unchecked with layout="plain":'
+)
+
+
+class _Fit(NamedTuple):
+    """How one model class would load the tensors."""
+
+    label: str | None
+    lacking: list[str]
+    read: Set[str]
+
+
+def review(blueprint: Blueprint, saved: Catalog, dropped: Set[str]) -> dict[str, Any]:
+    """The config, naming another class if need be. Raises if it cannot be made to agree."""
+    source = blueprint.recipe.source
+    new = [name for name in saved.names if not source or name not in source.names]
+    vouched = source and not (blueprint.amended or new or dropped)
+    if vouched or blueprint.recipe.layout == "plain":
+        return dict(saved.config)
+    fits = [] if blueprint.survey.megatron else list(_twin_fits(blueprint, saved, bool(dropped)))
+    if not fits and (architecture := architecture_of(saved)):
+        fits = [_family_fit(architecture, saved, dropped)]
+    if not fits:
+        return dict(saved.config)
+
+    fit, problems = min(fits, key=lambda fit: (len(fit.lacking), -len(fit.read))), Problems()
+    text = saved.config.get("text_config")
+    if fit.lacking and dropped and isinstance(text, dict) and "model_type" in text:
+        # Without its towers, a multimodal model is its text model.
+        shed = Listed({name: saved.info(name) for name in saved.names}, text)
+        with suppress(Error):
+            if "architectures" in (config := review(blueprint, shed, dropped)):
+                return config
+    for name in fit.lacking:
+        problems.add(_LACKING, name)
+    # A head of the caller's own may lie beside the model, but nothing may hide inside it.
+    places = set(map(_place, fit.read))
+    for name in new:
+        if name not in fit.read and _place(name) in places:
+            problems.add(_UNREAD, name)
+    problems.raise_any()
+    renamed = fit.label not in (None, *_named(saved))
+    return {**saved.config, **({"architectures": [fit.label]} if renamed else {})}
+
+
+def _twin_fits(blueprint: Blueprint, saved: Catalog, dropped: bool) -> Iterator[_Fit]:
+    """Of the class that the config names and the model's own; after a drop, of any class."""
+    classes, named = Classes(saved), _named(saved)
+    likely = next(classes.twins(), None)
+    # A class that transformers lacks is the checkpoint's own, and what it reads cannot be told.
+    if likely is None or (named and likely.label not in named):
+        return
+    own = classes.twins_for([[key] for key in blueprint.survey.keys])
+    twins = [*([likely] if named else ()), *own, *(classes.twins() if dropped else ())]
+    for twin in dict.fromkeys(twins):
+        if twin.model_type == likely.model_type:
+            yield _Fit(twin.label, list(_lacking(twin)), twin.loaded)
+
+
+def _lacking(twin: Twin) -> Iterator[str]:
+    for name, tensor in twin.tensors.items():
+        expr = twin.expr(name)
+        if expr is None and not twin.rebuilds(name):
+            yield name
+        elif expr and expr.shape != tensor.shape:
+            yield f"{name} of shape {tuple(tensor.shape)} (it is {expr.shape})"
+
+
+def _family_fit(architecture: Architecture, saved: Catalog, dropped: Set[str]) -> _Fit:
+    stem, named, head = architecture.family.stem, _named(saved), architecture.name("head", Place())
+    label = None
+    if head in dropped and not architecture.tied and f"{stem}ForCausalLM" in named:
+        label = f"{stem}Model"
+    elif not named or (head in saved.names and named == [f"{stem}Model"]):
+        label = (
+            f"{stem}Model" if head in dropped and not architecture.tied else f"{stem}ForCausalLM"
+        )
+    config = {**saved.config, "architectures": [label] if label else named}
+    described = Architecture(architecture.family, config, saved.names)
+    implied = {stored.name: stored.shape for stored in described.implied()}
+    lacking = [
+        name if name not in saved.names else f"{name} of shape {shape}"
+        for name, shape in implied.items()
+        if name not in saved.names or saved.info(name).shape != shape
+    ]
+    return _Fit(label, lacking, implied.keys() | filter(described.optional, saved.names))
+
+
+def _named(saved: Catalog) -> list[str]:
+    named = saved.config.get("architectures")
+    return list(map(str, named)) if isinstance(named, list) else []
+
+
+def _place(name: str) -> str:
+    match = _PLACE.match(name)
+    return (match[1] or match[2]) if match else name

@@ -1,0 +1,94 @@
+"""`HFSavePlanner`: hands `HFWriter` the state dict as it is, with the options for mapping it."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+from torch.distributed.checkpoint.metadata import Metadata, StorageMeta
+from torch.distributed.checkpoint.planner import SavePlan, SavePlanner, WriteItem
+
+from dcp_hf.errors import Error
+from dcp_hf.layouts.detect import Path, flatten
+from dcp_hf.layouts.megatron.traits import Traits
+from dcp_hf.planners.options import check_options, globs
+
+
+@dataclass
+class HFStorageMeta(StorageMeta):
+    """How `HFWriter` makes itself known to a planner."""
+
+
+@dataclass(frozen=True)
+class Request:
+    """Holds this rank's tensors. `HFWriter` takes it out before DCP gathers the plans."""
+
+    items: list[tuple[Path, object]]
+    options: dict[str, Any]
+
+
+class HFSavePlanner(SavePlanner):
+    """Maps a state dict onto the folder of an `HFWriter`, with options.
+
+    It is needed for megatron-core's own `sharded_state_dict()`, for DTensor shards that are not
+    one box, and for any of the arguments.
+
+        dcp.save(
+            model.sharded_state_dict(),
+            storage_writer=HFWriter(out, source=base),
+            planner=HFSavePlanner(model=model, drop=["value_head.*"]),
+        )
+
+    Args:
+        model: The Megatron model, its chunks or its `TransformerConfig`, for what a raw dict cannot
+            tell: head counts, ties and zero-centred norms. Without it, `config.json` is believed.
+        carry: Case-sensitive globs over HF names. A matching tensor that no rank holds is copied
+            from the source.
+        drop: Likewise, for tensors of the model or of the source that are not to be saved.
+        rename: From a state-dict name (for Megatron, a global name) to the one the layout expects,
+            as for `HFLoadPlanner`. It must be picklable for a save in another process.
+        layout: "megatron", "transformers" or "plain" (names and shapes as in the state dict). By
+            default it is detected.
+    """
+
+    def __init__(
+        self,
+        *,
+        model: object = None,
+        carry: Iterable[str] = (),
+        drop: Iterable[str] = (),
+        rename: Callable[[str], str] | None = None,
+        layout: str | None = None,
+    ) -> None:
+        check_options(model, layout)
+        self.model, self.rename, self.layout = model, rename, layout
+        self.carry, self.drop = globs(carry), globs(drop)
+        self._items: list[tuple[Path, object]] = []
+
+    def __getstate__(self) -> dict[str, Any]:
+        """For a save in another process, which needs only the model's traits."""
+        model = None if self.model is None else Traits.of(self.model)
+        return vars(self) | {"model": model, "_items": []}
+
+    def set_up_planner(
+        self,
+        state_dict: dict[str, Any],
+        storage_meta: StorageMeta | None = None,
+        is_coordinator: bool = False,
+    ) -> None:
+        if not isinstance(storage_meta, HFStorageMeta):
+            raise Error("HFSavePlanner works only with storage_writer=HFWriter(path).")
+        self._items = list(flatten(state_dict))
+
+    def create_local_plan(self) -> SavePlan:
+        items, self._items = self._items, []
+        options = {n: getattr(self, n) for n in ("model", "carry", "drop", "rename", "layout")}
+        return SavePlan([], planner_data=Request(items, options | {"trim": True}))
+
+    def create_global_plan(self, all_plans: list[SavePlan]) -> tuple[list[SavePlan], Metadata]:
+        return all_plans, Metadata({})
+
+    def finish_plan(self, new_plan: SavePlan) -> SavePlan:
+        return new_plan
+
+    def resolve_data(self, write_item: WriteItem) -> NoReturn:
+        raise Error("HFSavePlanner plans pieces, not write items: subclass DefaultSavePlanner.")

@@ -1,0 +1,124 @@
+"""Proves that the ranks' offers make up each tensor exactly once, and shares out the writing."""
+
+import math
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from dcp_hf.catalog import TensorInfo
+from dcp_hf.errors import Problems
+from dcp_hf.pieces import View, tiles
+from dcp_hf.planners.offers import INCONSISTENT, Inventory
+
+_UNCOVERED = (
+    "The ranks' shards do not make up these tensors exactly once. Every rank must call the save, "
+    "with all its virtual-pipeline chunks and without no_dist=True. For strided DTensor shards, "
+    "pass planner=HFSavePlanner():"
+)
+
+
+class Share(NamedTuple):
+    """`rank` writes `view` of a tensor from its offer of that number, or else from the source."""
+
+    rank: int
+    offer: int | None
+    view: View
+
+
+class Shares(NamedTuple):
+    written: list[Share]
+    # Where the model has several tensors for one stored tensor, as with a tied head, the others
+    # are only summed, and their sums must equal the written one's.
+    witnesses: dict[str, list[Share]]
+    origin: str = ""
+
+
+# The ranks that make one offer, in groups that know it by the same number.
+_Holders = list[tuple[Sequence[int], int | None]]
+# By origin, then by view.
+_Offered = dict[str, dict[View, _Holders]]
+
+
+class Stock:
+    """All ranks' inventories. Ranks that are replicas of one another share an entry."""
+
+    def __init__(self, inventories: Sequence[tuple[Inventory, Sequence[int]]]) -> None:
+        self.tensors: dict[str, TensorInfo] = {}
+        self._offered: defaultdict[str, _Offered] = defaultdict(dict)
+        spares: defaultdict[str, _Offered] = defaultdict(dict)
+        problems = Problems()
+        for inventory, ranks in inventories:
+            for name, info in inventory.tensors.items():
+                if self.tensors.setdefault(name, info) != info:
+                    problems.add(INCONSISTENT, name)
+            for number, (name, origin, view, spare) in enumerate(inventory.offers):
+                views = (spares if spare else self._offered)[name].setdefault(origin, {})
+                views.setdefault(view, []).append((ranks, number))
+        problems.raise_any()
+        # What the model has itself, and not as a duplicate of something else.
+        self.live = self.tensors.keys() - (spares.keys() - self._offered.keys())
+        self._offered = defaultdict(dict, spares | self._offered)
+
+    def origin(self, name: str) -> str:
+        return next(iter(self._offered[name]), name)
+
+    def share_out(self, sizes: Mapping[str, int], hosts: Sequence[str]) -> dict[str, Shares]:
+        """`sizes` has each stored tensor's bytes per element."""
+        problems, load = Problems(), [0] * len(hosts)
+        versions = {name: self._versions(name, problems) for name in self.tensors}
+        problems.raise_any()
+
+        def urgency(name: str) -> tuple[int, int]:
+            """Tensors with the fewest replicas go first, and the small ones then level the load."""
+            holders = next((each for _, parts in versions[name] for _, each in parts), [])
+            return sum(len(ranks) for ranks, _ in holders), -math.prod(self.tensors[name].shape)
+
+        shares = {}
+        for name in sorted(self.tensors, key=urgency):
+            (origin, parts), *others = versions[name]
+            shares[name] = Shares(
+                _choose(parts, load, hosts, sizes[name]),
+                {other: _choose(each, load, hosts, 0) for other, each in others},
+                origin,
+            )
+        return shares
+
+    def add_carried(self, name: str, info: TensorInfo, world: int) -> None:
+        """Any rank can read it from the source."""
+        self.tensors[name] = info
+        if numel := math.prod(info.shape):
+            self._offered[name] = {name: {_whole(numel): [(range(world), None)]}}
+
+    def _versions(
+        self, name: str, problems: Problems
+    ) -> list[tuple[str, list[tuple[View, _Holders]]]]:
+        """The sets of parts that each make up the tensor: usually one."""
+        offered, whole = self._offered[name], _whole(math.prod(self.tensors[name].shape))
+        together = [part for views in offered.values() for part in views.items()]
+        if tiles((view for view, _ in together), whole):
+            return [(self.origin(name), together)]
+        if not offered or not all(tiles(views, whole) for views in offered.values()):
+            problems.add(_UNCOVERED, name)
+        return [(origin, list(views.items())) for origin, views in offered.items()]
+
+
+def _choose(
+    parts: list[tuple[View, _Holders]], load: list[int], hosts: Sequence[str], itemsize: int
+) -> list[Share]:
+    """The least busy replica of each part, keeping the tensor on one rank or host if possible."""
+    shares: list[Share] = []
+    ranks_used, hosts_used = set[int](), set[str]()
+    for view, holders in parts:
+        rank, number = min(
+            ((rank, number) for ranks, number in holders for rank in ranks),
+            key=lambda h: (h[0] not in ranks_used, hosts[h[0]] not in hosts_used, load[h[0]]),
+        )
+        ranks_used.add(rank)
+        hosts_used.add(hosts[rank])
+        load[rank] += view.numel * itemsize
+        shares.append(Share(rank, number, view))
+    return shares
+
+
+def _whole(numel: int) -> View:
+    return View(0, ((numel, 1),)).merged()

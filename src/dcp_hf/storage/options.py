@@ -1,0 +1,46 @@
+"""The arguments that the reader and the writer share."""
+
+import re
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+
+import torch.distributed as dist
+from tqdm import tqdm
+
+from dcp_hf.errors import Error
+
+_SIZE = re.compile(r"\s*([0-9]+(?:\.[0-9]+)?)\s*(?:([KMGT])(I?))?B?\s*")
+
+
+def parse_budget(budget: int | str) -> int:
+    if (size := parse_size(budget)) < 1024:
+        raise Error(
+            f'memory_budget must be a size of at least 1KiB, such as "256MiB", not {budget!r}.'
+        )
+    return size
+
+
+def parse_size(size: int | str) -> int:
+    """0 for what is not a size."""
+    match = _SIZE.fullmatch(str(size).upper())
+    if not match:
+        return 0
+    return int(float(match[1]) * (1024 if match[3] else 1000) ** " KMGT".index(match[2] or " "))
+
+
+def world_size() -> int:
+    return dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
+
+
+@contextmanager
+def progress_bar(
+    wanted: bool | None, label: str, sizes: Iterable[int]
+) -> Iterator[Callable[[int], object]]:
+    """Gives the function that advances it. Only rank 0 draws one."""
+    shown = sys.stderr.isatty() if wanted is None else wanted
+    if not shown or (world_size() > 1 and dist.get_rank() != 0):
+        yield lambda size: None
+        return
+    with tqdm(desc=label, total=sum(sizes), unit="B", unit_scale=True) as bar:
+        yield bar.update

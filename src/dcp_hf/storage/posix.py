@@ -1,0 +1,151 @@
+"""A local or mounted folder as a store, with positioned writes where the mount allows them."""
+
+import ctypes
+import errno
+import os
+import shutil
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import IO
+
+from dcp_hf.storage.store import Abilities, Store
+
+_LINUX = sys.platform == "linux"
+_libc = ctypes.CDLL(None, use_errno=True)
+_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+
+# Numbers from statfs(2). ext4, XFS and tmpfs overwrite reserved blocks in place, so a write through
+# a mapping cannot run out of space, which would kill the process.
+_OVERWRITING = (0xEF53, 0x58465342, 0x01021994)
+# What two hosts write into one file through a FUSE mount of an object store is not merged.
+_FUSE = 0x65735546
+
+
+class PosixStore(Store):
+    def __init__(self, root: Path) -> None:
+        self.root, self.label = root, str(root)
+
+    def list(self, folder: str = "") -> dict[str, int | None]:
+        found: dict[str, int | None] = {}
+        with suppress(FileNotFoundError), os.scandir(self.root / folder) as entries:
+            for entry in entries:
+                with suppress(FileNotFoundError):
+                    is_folder = entry.is_dir(follow_symlinks=False)
+                    found[entry.name] = (
+                        None if is_folder else entry.stat(follow_symlinks=False).st_size
+                    )
+        return found
+
+    def read(self, name: str, start: int = 0, end: int | None = None) -> bytes:
+        with open(self.root / name, "rb", opener=_without_waiting) as file:
+            size = os.fstat(file.fileno()).st_size if end is None else end
+            return os.pread(file.fileno(), max(0, size - start), start)
+
+    @contextmanager
+    def create(self, name: str) -> Iterator[IO[bytes]]:
+        self.make_folder((self.root / name).parent)
+        # Never through a link, which may lead into the Hub cache; and some mounts cannot truncate.
+        self.remove(name)
+        with (self.root / name).open("xb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+
+    def remove(self, name: str) -> None:
+        (self.root / name).unlink(missing_ok=True)
+
+    def remove_folder(self, name: str) -> None:
+        with suppress(FileNotFoundError):
+            shutil.rmtree(self.root / name)
+
+    def probe(self, folder: str, *, several_hosts: bool) -> Abilities:
+        first, second, seeks, renames = f"{folder}/probe", f"{folder}/probed", False, False
+        self.make_folder(self.root / folder)
+        for name in (first, second):
+            (self.root / name).touch()
+        with _trying(), self.opened(first) as descriptor:
+            os.ftruncate(descriptor, 2)
+            os.pwrite(descriptor, b"b", 1)
+            os.pwrite(descriptor, b"a", 0)
+            seeks = not (several_hosts and self._kind() == _FUSE)
+        with _trying():
+            self.rename(first, second)
+            renames = True
+        return Abilities(seeks, renames)
+
+    def rename(self, name: str, new: str) -> None:
+        self.make_folder((self.root / new).parent)
+        (self.root / name).replace(self.root / new)
+
+    def sync(self, folder: str = "") -> None:
+        _sync_folder(self.root / folder)
+
+    def make_folder(self, path: Path) -> None:
+        if not path.is_dir():
+            self.make_folder(path.parent)
+            path.mkdir(exist_ok=True)
+            _sync_folder(path.parent)
+
+    def reserve(self, name: str, header: bytes, size: int) -> bool:
+        """Makes a file of `size` that starts with `header`. Returns whether it may be mapped."""
+        with self.create(name) as file:
+            # posix_fallocate would write the whole file where the call is not supported.
+            allocated = _LINUX and _call("fallocate64", file.fileno(), 0, *_range(0, size))
+            if not allocated:
+                if _LINUX and (code := ctypes.get_errno()) in _FULL:
+                    raise OSError(code, os.strerror(code), str(self.root))
+                os.ftruncate(file.fileno(), size)
+            file.write(header)
+        return allocated and self._kind() in _OVERWRITING
+
+    @contextmanager
+    def opened(self, name: str, flags: int = 0) -> Iterator[int]:
+        descriptor = os.open(self.root / name, os.O_RDWR | flags)
+        try:
+            yield descriptor
+        finally:
+            os.close(descriptor)
+
+    def _kind(self) -> int | None:
+        status = (ctypes.c_ulong * 32)()
+        return status[0] if _LINUX and _call("statfs", os.fsencode(self.root), status) else None
+
+
+def start_writeback(descriptor: int, position: int = 0, length: int = 0) -> None:
+    """Sets the disk to work at once, and not only at the `fsync`. A length of 0 means: the rest."""
+    if _LINUX:
+        _call("sync_file_range", descriptor, *_range(position, length), 2)
+
+
+def _call(function: str, *arguments: object) -> bool:
+    return bool(getattr(_libc, function)(*arguments) == 0)
+
+
+def _range(position: int, length: int) -> tuple[ctypes.c_int64, ctypes.c_int64]:
+    return ctypes.c_int64(position), ctypes.c_int64(length)
+
+
+def _without_waiting(path: str, flags: int) -> int:
+    """Opening a named pipe would wait for ever."""
+    return os.open(path, flags | os.O_NONBLOCK)
+
+
+def _sync_folder(path: Path) -> None:
+    with _trying():
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+@contextmanager
+def _trying() -> Iterator[None]:
+    """For what a mount may not support, which each says with an error number of its choice."""
+    try:
+        yield
+    except OSError as cause:
+        if cause.errno in (*_FULL, errno.EIO):
+            raise

@@ -1,0 +1,174 @@
+"""The coordinator's two turns in a save: it lays out the files, and later commits them."""
+
+import math
+import pickle
+import time
+import zlib
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
+
+from dcp_hf.errors import Error, listing
+from dcp_hf.planners.blueprint import Recipe
+from dcp_hf.planners.contents import plan_contents
+from dcp_hf.planners.offers import Inventory
+from dcp_hf.storage import checksums
+from dcp_hf.storage.header import check_storable
+from dcp_hf.storage.posix import PosixStore
+from dcp_hf.storage.report import Report
+from dcp_hf.storage.saving import sums
+from dcp_hf.storage.saving.commit import Commit
+from dcp_hf.storage.saving.placement import Duty, duties, place
+from dcp_hf.storage.saving.workspace import Stopped, Workspace
+from dcp_hf.storage.store import Store
+
+
+class Bid(NamedTuple):
+    """From a rank to the coordinator."""
+
+    host: str
+    page: int
+    # Of the options that all ranks must share.
+    digest: bytes
+    # Compressed, since the coordinator receives one from every rank. Replicas' are equal.
+    inventory: bytes
+
+    @staticmethod
+    def pack(inventory: Inventory) -> bytes:
+        return zlib.compress(pickle.dumps(inventory), 1)
+
+
+class Orders(NamedTuple):
+    """From the coordinator to a rank."""
+
+    workspace: Workspace
+    duty: Duty
+    page: int
+    mappable: bool
+    carried: list[str]
+    dropped: list[str]
+
+
+class Outcome(NamedTuple):
+    """From a rank back to the coordinator: its report and its terms of the sums, or its failure."""
+
+    result: Report | Exception
+    terms: dict[tuple[str, str], int]
+
+
+class Coordinator:
+    def __init__(self, store: Store, recipe: Recipe, bids: Sequence[Bid]) -> None:
+        if odd := [f"rank {rank}" for rank, bid in enumerate(bids) if bid.digest != bids[0].digest]:
+            heading = "These ranks have another source, config, dtype or drop than rank 0. Agree:"
+            raise Error(listing(heading, odd))
+        replicas: defaultdict[bytes, list[int]] = defaultdict(list)
+        for rank, bid in enumerate(bids):
+            replicas[bid.inventory].append(rank)
+        # Made by `Bid.pack` on a rank of this job, like the plan around it. Never a file's.
+        inventories = [(pickle.loads(zlib.decompress(b)), ranks) for b, ranks in replicas.items()]
+        self._store, self._hosts = store, [bid.host for bid in bids]
+        self._page = max(bid.page for bid in bids)
+        self._contents = plan_contents(recipe, inventories, self._hosts)
+        check_storable(self._contents.tensors)
+
+    def begin(
+        self, side_files: Callable[[], Iterable[tuple[str, bytes]]], limit: int, *, overwrite: bool
+    ) -> list[Orders]:
+        store, contents, hosts = self._store, self._contents, self._hosts
+        several_hosts = len(set(hosts)) > 1
+        commit = self._commit = Commit(store, overwrite=overwrite, several_hosts=several_hosts)
+        workspace, mappable = commit.workspace, not several_hosts
+        try:
+            seeks = workspace.abilities.seeks
+            self._files = place(contents, hosts, commit.names, limit=limit, seeks=seeks)
+            commit.begin(contents.config, side_files())
+            for file in self._files:
+                if file.assembler is None:
+                    assert isinstance(store, PosixStore)
+                    mappable &= store.reserve(workspace.shard(file.name), file.header, file.size)
+        except BaseException:
+            commit.abort()
+            raise
+        return [
+            Orders(workspace, duty, self._page, mappable, contents.carried, contents.dropped)
+            for duty in duties(contents, self._files, hosts, self._page)
+        ]
+
+    def finish(self, outcomes: Sequence[Outcome], started: float) -> Report:
+        """The report of the whole save."""
+        try:
+            reports = _reports(outcomes)
+            self._commit.finish(
+                self._index(), self._checksums(outcomes), [file.size for file in self._files]
+            )
+        except BaseException:
+            self._commit.abort()
+            raise
+        return Report(
+            bytes_needed=sum(report.bytes_needed for report in reports),
+            bytes_moved=sum(report.bytes_moved for report in reports),
+            bytes_staged=sum(report.bytes_staged for report in reports),
+            requests=sum(report.requests for report in reports),
+            seconds=time.perf_counter() - started,
+            missing=[],
+            unused=self._contents.dropped,
+            inexact=sorted({name for report in reports for name in report.inexact}),
+            carried=self._contents.carried,
+        )
+
+    def _index(self) -> dict[str, dict[str, object]]:
+        tensors = self._contents.tensors.values()
+        files = {name: file.name for file in self._files for name in file.tensors}
+        return {
+            "metadata": {
+                "total_parameters": sum(math.prod(shape) for shape, _ in tensors),
+                "total_size": sum(math.prod(shape) * dtype.itemsize for shape, dtype in tensors),
+            },
+            "weight_map": dict(sorted(files.items())),
+        }
+
+    def _checksums(self, outcomes: Sequence[Outcome]) -> bytes:
+        terms: defaultdict[tuple[str, str], int] = defaultdict(int)
+        for outcome in outcomes:
+            for key, term in outcome.terms.items():
+                terms[key] ^= term
+        unequal = [
+            f"{name} is both {shares.origin} and {witness}"
+            for name, shares in self._contents.shares.items()
+            for witness in shares.witnesses
+            if terms[name, witness] != terms[name, ""]
+        ]
+        if unequal:
+            heading = (
+                "Tensors that are to be stored as one differ, so one would be lost. Save one model "
+                'at a time, and for an untied head pass HFWriter(config={"tie_word_embeddings": '
+                "False}):"
+            )
+            raise Error(listing(heading, unequal))
+
+        def total(name: str) -> int:
+            shape, dtype = self._contents.tensors[name]
+            return sums.total(terms[name, ""], math.prod(shape) * dtype.itemsize)
+
+        return checksums.encode(
+            {
+                file.name: checksums.FileSums(
+                    zlib.crc32(file.header), {name: total(name) for name in file.tensors}
+                )
+                for file in self._files
+            }
+        )
+
+
+def _reports(outcomes: Sequence[Outcome]) -> list[Report]:
+    """Raises the first failure that is a rank's own, and not the echo of another's."""
+    results = [outcome.result for outcome in outcomes]
+    if failures := [
+        (r, result) for r, result in enumerate(results) if isinstance(result, Exception)
+    ]:
+        rank, failure = min(failures, key=lambda each: isinstance(each[1], Stopped))
+        failure.add_note(
+            f"On rank {rank}. Nothing was saved, and no earlier checkpoint was touched."
+        )
+        raise failure
+    return [result for result in results if isinstance(result, Report)]

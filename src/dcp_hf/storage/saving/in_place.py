@@ -1,0 +1,104 @@
+"""Writes a rank's strips straight to their places in files that other ranks write too."""
+
+import mmap
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, suppress
+
+from dcp_hf.pieces import Window
+from dcp_hf.storage.posix import PosixStore, start_writeback
+from dcp_hf.storage.saving.outflow import Outflow
+from dcp_hf.storage.saving.placement import Patch, Strip
+from dcp_hf.storage.saving.tiles import Bytes, Tile
+from dcp_hf.storage.saving.workspace import Workspace
+from dcp_hf.storage.threads import share_out
+
+# For shorter runs, a call each costs more than mapping the file does.
+_MAPPED_RUN = 64 << 10
+
+
+def write_in_place(
+    store: PosixStore,
+    workspace: Workspace,
+    patches: Sequence[Patch],
+    outflow: Outflow,
+    *,
+    page: int,
+    mappable: bool,
+) -> None:
+    for patch in patches:
+        workspace.check(store)
+        with ExitStack() as stack:
+            path = workspace.shard(patch.file)
+            descriptor = synchronous = stack.enter_context(store.opened(path))
+            if patch.contested:
+                synchronous = stack.enter_context(store.opened(path, os.O_DSYNC))
+            file = _File(outflow, descriptor, synchronous, patch.contested, page, mappable)
+            # Strided strips share their pages with other ranks. They go first, so that those have
+            # written their part before any rank has the pages flushed, and no page goes out twice.
+            strips = sorted(patch.strips, key=lambda strip: not strip.strided)
+            tiles = ((strip, window) for strip in strips for window in outflow.windows(strip))
+            share_out(tiles, file.write, outflow.threads)
+            start_writeback(descriptor)
+    for patch in patches:
+        with store.opened(workspace.shard(patch.file)) as descriptor:
+            os.fsync(descriptor)
+
+
+class _File:
+    def __init__(
+        self,
+        outflow: Outflow,
+        descriptor: int,
+        synchronous: int,
+        contested: frozenset[int],
+        page: int,
+        mappable: bool,
+    ) -> None:
+        self._outflow, self._descriptor, self._synchronous = outflow, descriptor, synchronous
+        self._contested, self._page = contested, page
+        self._mappable = mappable and not contested
+
+    def write(self, tiles: Iterator[tuple[Strip, Window]]) -> None:
+        for strip, window in tiles:
+            tile = self._outflow.take(strip, window)
+            if self._mappable and tile.run < min(len(tile.data), _MAPPED_RUN):
+                self._through_mapping(strip.position, tile)
+                requests = 1
+            else:
+                starts, rows = tile.runs()
+                places = (starts + strip.position).tolist()
+                requests = sum(map(self._write_run, places, rows))
+            if not strip.strided and len(tile.data) >= 1 << 20:
+                start_writeback(self._descriptor, strip.position + tile.first, len(tile.data))
+            self._outflow.count(len(tile.data), requests)
+
+    def _through_mapping(self, position: int, tile: Tile) -> None:
+        """A mapping for each tile, since mapped pages count towards the process's memory."""
+        first = position + tile.first
+        start = first - first % mmap.ALLOCATIONGRANULARITY
+        with mmap.mmap(self._descriptor, position + tile.end - start, offset=start) as mapping:
+            with suppress(OSError):
+                mapping.madvise(mmap.MADV_HUGEPAGE)
+            tile.spread(mapping, first - start)
+
+    def _write_run(self, position: int, data: Bytes) -> int:
+        """NFS widens a write to whole pages, unless it is synchronous. Returns the calls made."""
+        head, tail, page = 0, len(data), self._page
+        if position // page in self._contested:
+            head = min(tail, page - position % page)
+        if (last := (position + len(data) - 1) // page) in self._contested:
+            tail = max(head, last * page - position)
+        return (
+            _write(self._synchronous, position, data[:head])
+            + _write(self._descriptor, position + head, data[head:tail])
+            + _write(self._synchronous, position + tail, data[tail:])
+        )
+
+
+def _write(descriptor: int, position: int, data: Bytes) -> int:
+    calls = done = 0
+    while done < len(data):
+        done += os.pwrite(descriptor, data[done:].data, position + done)
+        calls += 1
+    return calls

@@ -1,0 +1,130 @@
+"""One rank's part in a save: what it offers, and then what it writes."""
+
+import hashlib
+import json
+import mmap
+import socket
+import traceback
+from contextlib import suppress
+from pathlib import Path
+
+from torch.distributed.checkpoint.planner import SavePlan, SavePlanner
+
+from dcp_hf.errors import Error
+from dcp_hf.layouts.megatron.gathers import check_gathered
+from dcp_hf.planners.offers import Stocktaker
+from dcp_hf.planners.save import Request
+from dcp_hf.storage.options import progress_bar
+from dcp_hf.storage.posix import PosixStore
+from dcp_hf.storage.report import Report
+from dcp_hf.storage.saving import assembly
+from dcp_hf.storage.saving.coordinator import Bid, Orders, Outcome
+from dcp_hf.storage.saving.in_place import write_in_place
+from dcp_hf.storage.saving.outflow import Outflow
+from dcp_hf.storage.saving.snapshots import Copied, Refused
+from dcp_hf.storage.saving.template import Template
+from dcp_hf.storage.saving.write_items import WriteItems
+from dcp_hf.storage.store import Store
+from dcp_hf.storage.transfer import check_allocated
+
+
+class RankSave:
+    def __init__(self, store: Store, template: Template, plan: SavePlan, rank: int) -> None:
+        self._store, self._template, self._rank = store, template, rank
+        # Set while the values are still to be had from the planner.
+        self._unresolved: WriteItems | None = None
+        if isinstance(request := plan.planner_data, Request):
+            items, options = request.items, request.options
+        else:
+            described = WriteItems(plan)
+            items, options = described.stand_ins(), {}
+            self._unresolved = None if described.complete else described
+        values = [value for _, value in items]
+        if refusal := next((value for value in values if isinstance(value, Refused)), None):
+            raise refusal.error
+        self._leases = {value.lease for value in values if isinstance(value, Copied)}
+        # By the time that a copy is saved, training has moved on.
+        if not self._leases:
+            check_gathered(values, options.get("model"))
+
+        self.recipe = recipe = template.recipe(options)
+        self._stocktaker = Stocktaker(recipe, items)
+        inventory, self._draws = self._stocktaker.take(items)
+        if not self._unresolved:
+            check_allocated(draw.target for draw in self._draws)
+        self._offers = inventory.offers
+        shared = [
+            recipe.config,
+            str(recipe.dtype),
+            recipe.drop,
+            len(recipe.source.names) if recipe.source else 0,
+        ]
+        digest = hashlib.sha256(json.dumps(shared, sort_keys=True).encode()).digest()
+        self.bid = Bid(_host(), mmap.PAGESIZE, digest, Bid.pack(inventory))
+
+    def run(
+        self, orders: Orders, planner: SavePlanner, budget: int, progress: bool | None
+    ) -> Outcome:
+        try:
+            with self._store.explained():
+                outflow = self._write(orders, planner, budget, progress)
+            for lease in filter(None, self._leases):
+                lease.end()
+        except Exception as failure:
+            with suppress(OSError):
+                orders.workspace.stop(self._store)
+            return Outcome(_portable(failure), {})
+        report = Report(
+            bytes_needed=outflow.bytes_needed,
+            bytes_moved=outflow.bytes_moved,
+            bytes_staged=outflow.bytes_staged,
+            requests=outflow.requests,
+            seconds=0.0,
+            missing=[],
+            unused=orders.dropped,
+            inexact=sorted(outflow.inexact),
+            carried=orders.carried,
+        )
+        return Outcome(report, outflow.terms)
+
+    def _write(
+        self, orders: Orders, planner: SavePlanner, budget: int, progress: bool | None
+    ) -> Outflow:
+        store, rank, (workspace, duty, page, mappable, _, _) = self._store, self._rank, orders
+        if self._unresolved:
+            inventory, self._draws = self._stocktaker.take(self._unresolved.values(planner))
+            assert inventory.offers == self._offers
+            check_allocated(draw.target for draw in self._draws)
+        outflow = Outflow(self._draws, self._template.reopened(), budget)
+        strips = [
+            *(strip for patch in duty.patches for strip in patch.strips),
+            *(strip for parcel in duty.parcels.values() for strip in parcel),
+            *(strip for file in duty.assemblies for strip in file.strips if strip.rank == rank),
+        ]
+        with progress_bar(progress, "Saving", (strip.size for strip in strips)) as outflow.advance:
+            for strip in duty.witnessed:
+                for window in outflow.windows(strip):
+                    outflow.take(strip, window)
+            assembly.stage(store, workspace, duty.parcels, outflow, rank)
+            if duty.patches:
+                assert isinstance(store, PosixStore)
+                write_in_place(
+                    store, workspace, duty.patches, outflow, page=page, mappable=mappable
+                )
+            assembly.assemble(store, workspace, duty.assemblies, outflow, rank)
+        return outflow
+
+
+def _host() -> str:
+    """Containers on different machines may have one name, but not one kernel."""
+    boot = Path("/proc/sys/kernel/random/boot_id")
+    return socket.gethostname() + (boot.read_text() if boot.exists() else "")
+
+
+def _portable(failure: Exception) -> Error:
+    """Other libraries' exceptions may not survive pickling, and none keeps its traceback."""
+    if isinstance(failure, Error):
+        return failure
+    error = Error(f"{type(failure).__name__}: {failure}")
+    error.add_note("".join(traceback.format_tb(failure.__traceback__)))
+    return error

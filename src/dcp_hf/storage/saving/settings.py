@@ -1,0 +1,54 @@
+"""`HFWriter`'s `config` and `dtype` arguments, and how they apply to a source's `config.json`."""
+
+import json
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import torch
+
+from dcp_hf.catalog import dtype_name
+from dcp_hf.errors import Error
+from dcp_hf.planners.dtypes import FLOATS
+
+
+class Overrides(NamedTuple):
+    fields: dict[str, Any]
+    # A transformers config has every field, and perhaps under a newer name than the source's.
+    whole: bool
+
+    @classmethod
+    def of(cls, config: Any) -> "Overrides":
+        if hasattr(config, "to_json_string"):
+            return cls(json.loads(config.to_json_string()), whole=True)
+        if config is not None and not isinstance(config, Mapping):
+            raise Error(f"config must be a dict or a transformers config, not {config!r}.")
+        return cls(json.loads(json.dumps(dict(config or {}), default=_as_json)), whole=False)
+
+    def apply(self, source: Mapping[str, Any]) -> dict[str, Any]:
+        kept = {k: v for k, v in source.items() if k == "architectures" or not self.whole}
+        config = _merged(kept, self.fields)
+        if config.get("quantization_config") is None:
+            config.pop("quantization_config", None)
+        return config
+
+
+def parse_dtype(dtype: torch.dtype | str | None) -> torch.dtype | None:
+    names = {dtype_name(each): each for each in FLOATS}
+    if dtype is not None and dtype not in FLOATS and dtype not in names:
+        raise Error(f"dtype must be one of {', '.join(names)}, not {dtype!r}.")
+    return names[dtype] if isinstance(dtype, str) else dtype
+
+
+def _merged(old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, Any]:
+    """The configs of a model's parts are merged in turn. Any other field is replaced."""
+    merged = {**old, **new}
+    for key in old.keys() & new.keys():
+        if key.endswith("_config") and isinstance(old[key], dict) and isinstance(new[key], dict):
+            merged[key] = _merged(old[key], new[key])
+    return merged
+
+
+def _as_json(value: object) -> str:
+    if not isinstance(value, torch.dtype):
+        raise Error(f"config holds {value!r}, which config.json cannot: give plain JSON values.")
+    return dtype_name(value)

@@ -1,0 +1,163 @@
+"""Copies a state dict for an async save, into one host buffer that the next save uses again."""
+
+import threading
+import weakref
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+import torch
+
+from dcp_hf.errors import Error
+from dcp_hf.layouts.detect import flatten
+from dcp_hf.layouts.megatron.gathers import check_gathered
+from dcp_hf.layouts.megatron.shards import is_bookkeeping
+from dcp_hf.layouts.resolved import Resolved, Resolver, is_megatron
+from dcp_hf.layouts.targets import Target, local_view, wait_for_devices
+from dcp_hf.storage.transfer import check_allocated
+
+_ALIGNMENT = 64
+
+
+class Lease:
+    """One save's hold on a buffer.
+
+    The buffer starts with the number of its latest lease and of the latest that has ended. They are
+    kept there because a save in another process shares that memory with this one, and nothing else.
+    """
+
+    def __init__(self, buffer: torch.Tensor) -> None:
+        self._counts = buffer[:16].view(torch.int64)
+        self._counts[0] += 1
+        self._number = int(self._counts[0])
+
+    @property
+    def ended(self) -> bool:
+        return int(self._counts[1]) >= self._number
+
+    def end(self) -> None:
+        if int(self._counts[0]) != self._number:
+            raise Error("A staged state dict was saved after its memory was reused: stage it anew.")
+        self._counts[1] = self._number
+
+
+@dataclass(frozen=True, eq=False)
+class Copied(Resolved):
+    lease: Lease | None = None
+
+
+@dataclass(frozen=True)
+class Refused:
+    """Stands in for a state dict. Raised at once, the error would leave other ranks waiting."""
+
+    error: Exception
+
+    def __create_write_items__(self, name: str, value: object) -> NoReturn:
+        raise self.error
+
+
+_lock = threading.Lock()
+# A lease that nothing refers to belongs to a save that failed before it could end it.
+_buffers: list[tuple[torch.Tensor, weakref.ref[Lease]]] = []
+
+
+@torch.inference_mode(False)
+@torch.no_grad()
+def snapshot(state_dict: Mapping[str, Any]) -> dict[str, Any]:
+    """The same nesting, with values that can be pickled and that training does not touch."""
+    try:
+        return _snapshot(state_dict)
+    except Exception as error:
+        return {"refused": Refused(error)}
+
+
+def release_buffers() -> None:
+    with _lock:
+        _buffers[:] = [(buffer, lease) for buffer, lease in _buffers if _in_use(lease)]
+
+
+def _snapshot(state_dict: Mapping[str, Any]) -> dict[str, Any]:
+    items, resolver = list(flatten(state_dict)), Resolver()
+    check_gathered(value for _, value in items)
+    resolved = {
+        path: resolver.resolve(path[-1], value)
+        for path, value in items
+        if isinstance(value, torch.Tensor) or is_megatron(value)
+    }
+    targets = {id(target): target for each in resolved.values() for target in each.targets}
+    check_allocated(targets.values())
+    distinct = {_content(target): target for target in targets.values()}
+    pinned = wait_for_devices(target.tensor for target in distinct.values())
+    buffer, lease = _lease(_ALIGNMENT + sum(map(_space, distinct.values())), pinned=pinned)
+
+    copies, at = {}, _ALIGNMENT
+    for content, target in distinct.items():
+        copies[content] = buffer[at : (at := at + _space(target))].view(target.tensor.dtype)
+        _copy(target, copies[content])
+    wait_for_devices(target.tensor for target in distinct.values())
+    copied = {key: _packed(target, copies[_content(target)]) for key, target in targets.items()}
+
+    staged: dict[str, Any] = {}
+    for path, value in items:
+        if (each := resolved.get(path)) or not is_bookkeeping(path[-1], value):
+            inner = staged
+            for key in path[:-1]:
+                inner = inner.setdefault(key, {})
+            # A value that is not a tensor is refused later, by its name alone.
+            inner[path[-1]] = each and Copied(
+                [copied[id(target)] for target in each.targets],
+                each.megatron,
+                each.traits,
+                each.global_name,
+                lease,
+            )
+    return staged
+
+
+def _content(target: Target) -> Hashable:
+    """Equal for tied weights, which are copied once."""
+    return target.identity, target.tensor.dtype, *((s.slot, s.windows) for s in target.shards)
+
+
+def _space(target: Target) -> int:
+    numel = sum(window.numel for shard in target.shards for window in shard.windows)
+    return -(-numel * target.tensor.element_size() // _ALIGNMENT) * _ALIGNMENT
+
+
+def _packed(target: Target, memory: torch.Tensor) -> Target:
+    """The target with its windows one after another in `memory`."""
+    shards, offset = [], 0
+    for shard in target.shards:
+        windows = []
+        for window in shard.windows:
+            windows.append(window.packed(offset))
+            offset += window.numel
+        shards.append(shard._replace(windows=tuple(windows), slot=0))
+    return Target(target.label, memory, shards)
+
+
+def _copy(target: Target, memory: torch.Tensor) -> None:
+    slots = target.staging.split() if target.staging else [target.tensor]
+    for shard, packed in zip(target.shards, _packed(target, memory).shards, strict=True):
+        for window, place in zip(shard.windows, packed.windows, strict=True):
+            values = local_view(slots[shard.slot], window)
+            local_view(memory, place).copy_(values, non_blocking=values.is_cuda)
+
+
+def _lease(size: int, *, pinned: bool) -> tuple[torch.Tensor, Lease]:
+    """Keeps no idle buffer beside the one that it hands out."""
+    with _lock:
+        idle = [buffer for buffer, lease in _buffers if not _in_use(lease) and len(buffer) >= size]
+        _buffers[:] = [(buffer, lease) for buffer, lease in _buffers if _in_use(lease)]
+        if idle:
+            buffer = idle[0]
+        else:
+            buffer = torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=pinned)
+            buffer[:_ALIGNMENT] = 0
+        lease = Lease(buffer)
+        _buffers.append((buffer, weakref.ref(lease)))
+        return buffer, lease
+
+
+def _in_use(reference: weakref.ref[Lease]) -> bool:
+    return (lease := reference()) is not None and not lease.ended

@@ -1,0 +1,47 @@
+"""What a save takes from its source: the config, the tensors' names, and the side files."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+
+from dcp_hf.planners.blueprint import Recipe
+from dcp_hf.storage.checkpoint import Checkpoint
+from dcp_hf.storage.folder import NoWeights
+from dcp_hf.storage.reader import HFReader
+from dcp_hf.storage.saving.settings import Overrides
+from dcp_hf.storage.saving.side_files import NOT_COPIED, TEMPLATES, side_files
+from dcp_hf.storage.source import download
+
+
+class Template:
+    def __init__(
+        self, source: HFReader | None, overrides: Overrides, dtype: torch.dtype | None
+    ) -> None:
+        self._overrides, self._dtype = overrides, dtype
+        self._checkpoint = Checkpoint(source.path, source.revision) if source else None
+
+    def recipe(self, options: Mapping[str, Any]) -> Recipe:
+        """`options` are the planner's."""
+        weights, config = self._checkpoint, self._checkpoint.config if self._checkpoint else {}
+        try:
+            _ = weights and weights.names
+        except NoWeights:
+            # Without a config either, it is not the folder that the caller meant.
+            if not config:
+                raise
+            weights = None
+        return Recipe(weights, config, self._overrides.apply(config), self._dtype, **options)
+
+    def reopened(self) -> Checkpoint | None:
+        """Anew, since a save to the source's own folder first finishes one that died there."""
+        return self._checkpoint and Checkpoint(self._checkpoint.source.path)
+
+    def side_files(self) -> Iterator[tuple[str, bytes]]:
+        # A lone file's neighbours have to do with it only if a config.json says so.
+        if self._checkpoint and (self._checkpoint.config or self._checkpoint.source.path.is_dir()):
+            source = self._checkpoint.source
+            if source.repo:
+                download(source.repo, source.revision, ignore_patterns=[*NOT_COPIED, "*/*"])
+                download(source.repo, source.revision, allow_patterns=[f"{TEMPLATES}/*"])
+            yield from side_files(self._checkpoint.folder)

@@ -1,0 +1,81 @@
+"""The hidden folder in which a save gathers what is not yet part of the checkpoint.
+
+.dcp-hf-<id>/
+  running         while the save may go on. A rank that fails removes it, which works on a
+                  full disk too, and so does a later save that clears this one away.
+  created.json    what the save puts outside this folder, so that it can be taken back
+  record.json     what is left to do, once the old checkpoint cannot be kept
+  staged/         pieces on their way to another rank, and a marker for each rank that is done
+  files/          the new checkpoint's files. Shards, only where they can be renamed later.
+"""
+
+import time
+from collections.abc import Iterable
+from dataclasses import dataclass
+from uuid import uuid4
+
+from dcp_hf.errors import Error
+from dcp_hf.storage.folder import WORKSPACE
+from dcp_hf.storage.store import Abilities, Store
+
+# How long a rank waits with no sign of life from the others: torch's own limit for gloo.
+PATIENCE_SECONDS = 30 * 60
+_POLL_SECONDS = (0.002, 1.0)
+
+
+class Stopped(Error):
+    """Not this rank's own failure."""
+
+
+@dataclass(frozen=True)
+class Workspace:
+    name: str
+    abilities: Abilities
+
+    @staticmethod
+    def new_name() -> str:
+        return WORKSPACE + uuid4().hex[:16]
+
+    def file(self, name: str) -> str:
+        return f"{self.name}/files/{name}"
+
+    def shard(self, name: str) -> str:
+        """Where a shard is written. Under its final name, the index keeps loaders away from it."""
+        return self.file(name) if self.abilities.renames else name
+
+    def parcel(self, rank: int, file: str) -> str:
+        return f"{self.name}/staged/{rank}-{file}.part"
+
+    def start(self, store: Store) -> None:
+        store.put(f"{self.name}/running", b"")
+
+    def stop(self, store: Store) -> None:
+        store.remove(f"{self.name}/running")
+
+    def check(self, store: Store) -> None:
+        if "running" not in store.list(self.name):
+            raise Stopped(
+                f"The save under way in {store.label} is no longer to be seen. Give all ranks one "
+                "path, on storage that they share, and run one save at a time there."
+            )
+
+    def announce(self, store: Store, rank: int) -> None:
+        store.put(f"{self.name}/staged/{rank}.done", b"")
+
+    def wait_for(self, store: Store, ranks: Iterable[int]) -> None:
+        """Lists the folder, since NFS remembers for a while that a name was not there."""
+        pending, (pause, longest), heard = set(ranks), _POLL_SECONDS, time.monotonic()
+        seen = 0
+        while pending:
+            self.check(store)
+            staged = store.list(f"{self.name}/staged")
+            pending = {rank for rank in pending if f"{rank}.done" not in staged}
+            if (progress := len(staged) + sum(filter(None, staged.values()))) != seen:
+                seen, heard = progress, time.monotonic()
+            if pending and time.monotonic() - heard > PATIENCE_SECONDS:
+                raise Error(
+                    f"Rank {min(pending)} has not staged its pieces in {store.label}, and nothing "
+                    f"has moved for {PATIENCE_SECONDS} seconds: see whether it is still running."
+                )
+            time.sleep(pause if pending else 0)
+            pause = min(longest, 1.3 * pause)
