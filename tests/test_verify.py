@@ -2,17 +2,20 @@
 
 import json
 import random
+import re
 import shutil
 import zlib
 
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 from safetensors.torch import save_file
 
+from dcp_hf import HFWriter
 from dcp_hf.cli import crc
 from dcp_hf.cli.verification import verify
 from dcp_hf.storage.checkpoint import Checkpoint
-from tests.loading import rewrite
+from tests.loading import rewrite, stored
 from tests.test_cli import as_json, run
 
 INDEX, SUMS = "model.safetensors.index.json", "sums.json"
@@ -182,3 +185,31 @@ def test_diff_sees_a_flip_though_the_recorded_sums_are_equal(folder, tmp_path_fa
     flip(copy / "s0.safetensors", spans(copy / "s0.safetensors")[1]["w1"][0])
     status, found = as_json("diff", folder, copy)
     assert (status, list(found["different"])) == (1, ["w1"])
+
+
+@pytest.mark.parametrize(("family", "shard_size"), [("llama", "5GB"), ("qwen3_moe", 40_000)])
+def test_a_saved_folder_is_sound_until_one_byte_is_flipped(saved, tmp_path, family, shard_size):
+    rng, base = random.Random(family), saved(family).path
+    state = stored(base)
+    dcp.save(state, storage_writer=HFWriter(tmp_path, source=base, max_shard_size=shard_size))
+    status, found = as_json("verify", tmp_path)
+    assert (status, found["intact"]) == (0, len(state))
+    assert as_json("diff", base, tmp_path)[0] == 0
+
+    index = tmp_path / INDEX
+    sums = tmp_path / json.loads(index.read_text())["metadata"]["dcp_hf_checksums"]
+    weight_map = re.search(rb'"weight_map":\s*{[^}]*}', index.read_bytes()).span()
+    places = [(index, range(*weight_map), None), (sums, range(sums.stat().st_size), None)] * 15
+    shards = sorted(tmp_path.glob("*.safetensors"))
+    for file in rng.choices(shards, k=15):
+        start, tensors = spans(file)
+        name = rng.choice(sorted(tensors))
+        places += [(file, range(start), None), (file, tensors[name], name)]
+    for file, span, owner in places:
+        position, mask = rng.choice(span), 1 << rng.randrange(8)
+        flip(file, position, mask)
+        status, found = as_json("verify", tmp_path)
+        flip(file, position, mask)
+
+        assert status == 1, (file.name, position, mask)
+        assert owner is None or found["damaged"] == [owner]
