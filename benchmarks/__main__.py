@@ -1,14 +1,14 @@
-"""Times loads of Llama-8B-shaped layers against bare reads and torch's reader. Needs Linux."""
+"""Times loads and saves of Llama-8B-shaped layers against bare I/O and torch. Needs Linux."""
 
 import argparse
 import os
 import tempfile
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
 import torch
 
-from benchmarks import cases, checkpoints
+from benchmarks import cases, checkpoints, saves
 from harness import worlds
 
 LAYERS = 5
@@ -34,6 +34,23 @@ def show(label, results, needed):
         )
 
 
+def loads(options, scratch):
+    model = cache(lambda: checkpoints.write(Path(scratch, "model"), LAYERS))
+    for label, case in ONE_RANK.items():
+        if options.only in f"load, {label}":
+            show(
+                f"load, {label}", *run(1, cases.one_rank, model(), LAYERS, *case, options.rounds)[0]
+            )
+    if options.only in (label := "load, warm, Megatron TP=2, two ranks"):
+        show(label, *run(2, cases.megatron, model(), LAYERS, options.rounds)[0])
+    if options.only in (label := 'load, memory beyond the parameters, memory_budget="32MiB"'):
+        print(f"\n{label}")
+        for layers in (1, 10):
+            folder = checkpoints.write(Path(scratch, f"{layers} layers"), layers)
+            ((growth, held),) = run(1, cases.memory, folder, layers)
+            print(f"  {held / 1e6:6,.0f} MB of parameters: {growth / 1e6:.0f} MB")
+
+
 def main():
     parser = argparse.ArgumentParser(prog="scripts/bench", description=__doc__)
     parser.add_argument(
@@ -43,22 +60,12 @@ def main():
     parser.add_argument("--only", default="", help="run the cases whose label contains this")
     options = parser.parse_args()
     options.folder.mkdir(exist_ok=True)
-    worlds.preload(["benchmarks.cases"])
+    worlds.preload(["benchmarks.cases", "benchmarks.saves"])
     print(f"torch {torch.__version__}, {len(os.sched_getaffinity(0))} cores; medians")
 
     with tempfile.TemporaryDirectory(dir=options.folder) as scratch:
-        folder = checkpoints.write(Path(scratch, "model"), LAYERS)
-        for label, case in ONE_RANK.items():
-            if options.only in label:
-                show(label, *run(1, cases.one_rank, folder, LAYERS, *case, options.rounds)[0])
-        if options.only in (label := "warm, Megatron TP=2, two ranks"):
-            show(label, *run(2, cases.megatron, folder, LAYERS, options.rounds)[0])
-        if options.only in (label := 'memory beyond the parameters, memory_budget="32MiB"'):
-            print(f"\n{label}")
-            for layers in (1, 10):
-                folder = checkpoints.write(Path(scratch, f"{layers} layers"), layers)
-                ((growth, held),) = run(1, cases.memory, folder, layers)
-                print(f"  {held / 1e6:6,.0f} MB of parameters: {growth / 1e6:.0f} MB")
+        loads(options, scratch)
+        saves.report(options, Path(scratch))
 
 
 if __name__ == "__main__":

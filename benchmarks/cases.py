@@ -1,9 +1,8 @@
-"""What is measured. Each function runs in a process of its own."""
+"""The loads that are measured. Each function runs in a process of its own."""
 
 import os
 import warnings
 from functools import partial
-from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -16,7 +15,7 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 import dcp_hf
 from benchmarks import checkpoints
 from benchmarks.floor import floors
-from benchmarks.race import counter, race
+from benchmarks.race import peak_growth, race
 
 warnings.filterwarnings("ignore", "torch.distributed is disabled|Apex is not installed")
 
@@ -119,10 +118,7 @@ def memory(folder, layers):
     """
     state, shards = _play_rank(layers, 2, dtype=torch.float32)
     checkpoints.evict(folder)
-    Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
-    before = counter("status", "VmRSS")
     reader = dcp_hf.HFReader(folder, memory_budget="32MiB", progress=False)
-    dcp.load(state, storage_reader=reader, no_dist=True)
-    growth = 1024 * (counter("status", "VmHWM") - before)
+    growth = peak_growth(partial(dcp.load, state, storage_reader=reader, no_dist=True))
     _verify(folder, shards)
     return growth, sum(local.nbytes for local, _, _ in shards.values())

@@ -22,7 +22,15 @@ def counter(file, field):
     return next(int(line.split()[1]) for line in lines if line.startswith(f"{field}:"))
 
 
-def race(contenders, rounds, before=lambda: None, after=lambda: None):
+def peak_growth(call):
+    """How far the call lifts this process's resident set, at its highest."""
+    Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
+    before = counter("status", "VmRSS")
+    call()
+    return 1024 * (counter("status", "VmHWM") - before)
+
+
+def race(contenders, rounds, before=lambda: None, after=lambda: None, traffic="read_bytes"):
     """The fastest variant of each contender, whose name is what stands before a bracket.
 
     `before` is not timed and `after` is. One round comes first that does not count.
@@ -32,10 +40,10 @@ def race(contenders, rounds, before=lambda: None, after=lambda: None):
     for _ in range(1 + rounds):
         for name in shuffler.sample(list(contenders), len(contenders)):
             before()
-            disk, start = counter("io", "read_bytes"), time.perf_counter()
+            disk, start = counter("io", traffic), time.perf_counter()
             contenders[name]()
             after()
-            samples[name].append((time.perf_counter() - start, counter("io", "read_bytes") - disk))
+            samples[name].append((time.perf_counter() - start, counter("io", traffic) - disk))
     results = [
         Result(name, *map(statistics.median, zip(*taken[1:], strict=True)))
         for name, taken in samples.items()

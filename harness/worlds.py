@@ -55,6 +55,9 @@ def _main(folder, rank, world, function, arguments):
         dist.init_process_group("gloo", store=store, rank=rank, world_size=world, timeout=_TIMEOUT)
         (folder / f"{rank}.result").write_bytes(pickle.dumps(function(*arguments)))
         dist.barrier()
+        # The process of an async save would otherwise outlive its rank.
+        for child in multiprocessing.active_children():
+            child.terminate()
     except BaseException:
         (folder / f"{rank}.error").write_text(f"rank {rank}: {traceback.format_exc()}")
         os._exit(1)

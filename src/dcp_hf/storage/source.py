@@ -74,7 +74,8 @@ def _download_weights(repo: str, revision: str | None) -> Path:
         return snapshot
     if (snapshot / folder.INDEX).exists():
         files = set(folder.read_index(snapshot / folder.INDEX).values())
-        return fetch(snapshot.name, [glob.escape(str(f.relative_to(snapshot))) for f in files])
+        shards = [glob.escape(str(file.relative_to(snapshot))) for file in files]
+        return fetch(snapshot.name, [*shards, "model*.checksums.json"])
     snapshot = fetch(snapshot.name, ["*.safetensors", "*.safetensors.index.json"])
     if not any(snapshot.glob("*.safetensors")):
         raise Error(

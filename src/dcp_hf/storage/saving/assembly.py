@@ -35,7 +35,7 @@ def stage(
                     parcel.write(data.data)
                     outflow.count(len(data), staged=True)
     if parcels:
-        workspace.announce(store, rank)
+        workspace.announce(store, rank, "done")
 
 
 def assemble(

@@ -91,6 +91,9 @@ class RankSave:
         self, orders: Orders, planner: SavePlanner, budget: int, progress: bool | None
     ) -> Outflow:
         store, rank, (workspace, duty, page, mappable, _, _) = self._store, self._rank, orders
+        if duty.parcels:
+            workspace.check(store)
+            workspace.announce(store, rank, "begun")
         if self._unresolved:
             inventory, self._draws = self._stocktaker.take(self._unresolved.values(planner))
             assert inventory.offers == self._offers

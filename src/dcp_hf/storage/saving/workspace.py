@@ -5,13 +5,14 @@
                   full disk too, and so does a later save that clears this one away.
   created.json    what the save puts outside this folder, so that it can be taken back
   record.json     what is left to do, once the old checkpoint cannot be kept
-  staged/         pieces on their way to another rank, and a marker for each rank that is done
+  staged/         pieces on their way to another rank, and markers of who has begun or is done
   files/          the new checkpoint's files. Shards, only where they can be renamed later.
 """
 
 import time
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Literal
 from uuid import uuid4
 
 from dcp_hf.errors import Error
@@ -20,6 +21,8 @@ from dcp_hf.storage.store import Abilities, Store
 
 # How long a rank waits with no sign of life from the others: torch's own limit for gloo.
 PATIENCE_SECONDS = 30 * 60
+# The same, for a rank that has not begun. One that cannot reach the folder cannot say so there.
+ARRIVAL_SECONDS = 90
 _POLL_SECONDS = (0.002, 1.0)
 
 
@@ -59,23 +62,26 @@ class Workspace:
                 "path, on storage that they share, and run one save at a time there."
             )
 
-    def announce(self, store: Store, rank: int) -> None:
-        store.put(f"{self.name}/staged/{rank}.done", b"")
+    def announce(self, store: Store, rank: int, state: Literal["begun", "done"]) -> None:
+        store.put(f"{self.name}/staged/{rank}.{state}", b"")
 
     def wait_for(self, store: Store, ranks: Iterable[int]) -> None:
         """Lists the folder, since NFS remembers for a while that a name was not there."""
-        pending, (pause, longest), heard = set(ranks), _POLL_SECONDS, time.monotonic()
-        seen = 0
+        pending, (pause, longest) = set(ranks), _POLL_SECONDS
+        seen, heard = 0, time.monotonic()
         while pending:
             self.check(store)
             staged = store.list(f"{self.name}/staged")
             pending = {rank for rank in pending if f"{rank}.done" not in staged}
+            unseen = {rank for rank in pending if f"{rank}.begun" not in staged}
             if (progress := len(staged) + sum(filter(None, staged.values()))) != seen:
                 seen, heard = progress, time.monotonic()
-            if pending and time.monotonic() - heard > PATIENCE_SECONDS:
+            patience = ARRIVAL_SECONDS if unseen else PATIENCE_SECONDS
+            if pending and time.monotonic() - heard > patience:
                 raise Error(
-                    f"Rank {min(pending)} has not staged its pieces in {store.label}, and nothing "
-                    f"has moved for {PATIENCE_SECONDS} seconds: see whether it is still running."
+                    f"Rank {min(unseen or pending)} has not staged its pieces in {store.label}, "
+                    f"and nothing has moved for {patience} seconds. See whether it is still "
+                    "running, and give all ranks one path, on storage that they share."
                 )
             time.sleep(pause if pending else 0)
             pause = min(longest, 1.3 * pause)
