@@ -1,4 +1,4 @@
-"""Loads a published checkpoint into a tensor-parallel megatron-core model. Run by scripts/demo."""
+"""Loads a checkpoint into tensor-parallel megatron-core, and saves it. See scripts/demo."""
 
 import argparse
 
@@ -17,6 +17,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--prompt", default="In one sentence, why is the sky blue?")
+    parser.add_argument("--out", default=".demo", help="the folder to save to, or to overwrite")
     options = parser.parse_args()
     transformers.logging.disable_progress_bar()
     dist.init_process_group("gloo")
@@ -50,6 +51,10 @@ def main():
         tokens = torch.cat([tokens, chosen], 1)
         if chosen == tokenizer.eos_token_id or tokenizer.decode(chosen[0]).endswith("."):
             break
+
+    # The model computes in fp32, which holds the published dtype exactly.
+    writer = dcp_hf.HFWriter(options.out, source=reader, dtype=config.dtype, overwrite=True)
+    saved = dcp.save(dcp_hf.megatron.state_dict(model), storage_writer=writer).storage_data
     dist.destroy_process_group()
 
     if first:
@@ -65,6 +70,17 @@ def main():
             f"(logits reach {expected.abs().max():.0f})"
         )
         print(f"Prompt: {options.prompt}\nAnswer: {answer}")
+
+        reopened = transformers.AutoModelForCausalLM.from_pretrained(options.out).state_dict()
+        transformers.AutoTokenizer.from_pretrained(options.out)
+        original = reference.state_dict()
+        same = sum(torch.equal(reopened[name].float(), original[name]) for name in original)
+        print(
+            f"\nSaved {saved.bytes_moved / 1e6:.1f} MB to {options.out} in {saved.seconds:.1f} s. "
+            f"from_pretrained finds {same} of {len(original)} tensors equal to the original's."
+        )
+        if same < len(original):
+            raise SystemExit("The saved folder differs from the original.")
         if not difference < TOLERANCE:
             raise SystemExit(f"The logits differ by more than {TOLERANCE}.")
 

@@ -11,7 +11,7 @@ from dcp_hf.storage.folder import CONFIG
 
 # Several times the largest tokenizer.
 MAX_BYTES = 200_000_000
-TEMPLATES = "additional_chat_templates"
+_TEMPLATES = "additional_chat_templates"
 # Weights in any format, what describes them, and what a trainer leaves beside them.
 NOT_COPIED = (
     *(
@@ -30,7 +30,7 @@ NOT_COPIED = (
 def side_files(folder: Path) -> Iterator[tuple[str, bytes]]:
     """Each one's name and content. Links are followed, as the Hub cache needs."""
     large = []
-    for path in sorted([*folder.iterdir(), *(folder / TEMPLATES).glob("*.jinja")]):
+    for path in sorted([*folder.iterdir(), *(folder / _TEMPLATES).glob("*.jinja")]):
         if path.name == CONFIG or matches(path.name, NOT_COPIED):
             continue
         # A broken link is reported, since a tokenizer would otherwise go missing unnoticed.

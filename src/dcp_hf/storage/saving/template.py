@@ -1,16 +1,18 @@
 """What a save takes from its source: the config, the tensors' names, and the side files."""
 
+import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
 
+from dcp_hf.errors import Error
 from dcp_hf.planners.blueprint import Recipe
 from dcp_hf.storage.checkpoint import Checkpoint
 from dcp_hf.storage.folder import NoWeights
 from dcp_hf.storage.reader import HFReader
 from dcp_hf.storage.saving.settings import Overrides
-from dcp_hf.storage.saving.side_files import NOT_COPIED, TEMPLATES, side_files
+from dcp_hf.storage.saving.side_files import NOT_COPIED, side_files
 from dcp_hf.storage.source import download
 
 
@@ -42,6 +44,11 @@ class Template:
         if self._checkpoint and (self._checkpoint.config or self._checkpoint.source.path.is_dir()):
             source = self._checkpoint.source
             if source.repo:
-                download(source.repo, source.revision, ignore_patterns=[*NOT_COPIED, "*/*"])
-                download(source.repo, source.revision, allow_patterns=[f"{TEMPLATES}/*"])
+                try:
+                    download(
+                        source.repo, source.revision, ignore_patterns=[*NOT_COPIED, "original/*"]
+                    )
+                except Error as error:
+                    # On a cluster that is cut off from the Hub, this must not cost the weights.
+                    warnings.warn(f"Only cached side files are saved: {error}", stacklevel=1)
             yield from side_files(self._checkpoint.folder)
