@@ -1,0 +1,157 @@
+"""Connects to the file system behind a URL, for reading and writing alike."""
+
+import base64
+import os
+import re
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
+from urllib.parse import unquote
+
+from fsspec.core import url_to_fs
+from tenacity import Retrying, retry_if_exception, stop_after_attempt, wait_random_exponential
+
+from dcp_hf.errors import Error
+from dcp_hf.storage import credentials, faults
+
+_Result = TypeVar("_Result")
+
+URL = re.compile(r"([A-Za-z][A-Za-z0-9+.:-]*)://")
+CONNECTIONS = 64
+# How long a connection may stay silent. A whole request has no limit, since links may be slow.
+STALL_SECONDS = 20
+# With the waits below, an outage of some ten seconds is ridden out.
+ATTEMPTS = 8
+_WAIT = wait_random_exponential(multiplier=0.2, max=10)
+
+_ALIASES = {"s3a": "s3", "gcs": "gs", "local": "file"}
+_EXTRAS = {"s3": ("s3fs", "s3"), "gs": ("gcsfs", "gcs"), "hf": ("huggingface_hub", "hub")}
+_RETRY_BY_THEMSELVES = ("s3", "gs", "az", "abfs", "abfss", "hf")
+_WEB = ("http", "https")
+
+# Collected in a forked child, a client would close connections that its parent still uses.
+_KEPT: set[Any] = set()
+
+
+def is_url(path: str | os.PathLike[str]) -> bool:
+    return URL.match(os.fspath(path)) is not None
+
+
+def connect(url: str, storage_options: Mapping[str, Any] | None = None) -> "Remote":
+    """Raises `Error` if the protocol is unknown, its package absent or an option refused."""
+    return Remote(url, storage_options or {})
+
+
+class Remote:
+    """A URL's file system. It may be pickled, and used after a fork.
+
+    Attributes:
+        root: The URL's path, as the file system takes it.
+        protocol: Such as "s3" or "gs", whichever alias the URL has.
+        label: The URL without credentials, for messages.
+        query: The URL's query string, which may be a signature.
+    """
+
+    def __init__(self, url: str, options: Mapping[str, Any]) -> None:
+        scheme = url.partition("://")[0].lower()
+        self.protocol = _ALIASES.get(scheme, scheme)
+        bare, user, self.query = credentials.split(url)
+        self.label = bare if bare.endswith("://") else bare.rstrip("/")
+        self._secrets = credentials.secrets_of(url, options)
+        # These clients log their paths, so their credentials travel as options.
+        self._url = bare if self.protocol in _WEB or (self.protocol == "s3" and user) else url
+        self._user, self._options = user, dict(options)
+        self._opened: dict[int, Any] = {}
+        self.root = self._open()
+
+    def __repr__(self) -> str:
+        return f"Remote({self.label!r})"
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_opened": {}}
+
+    @property
+    def filesystem(self) -> Any:
+        if os.getpid() not in self._opened:
+            self._open()
+        return self._opened[os.getpid()]
+
+    def scrub(self, text: str) -> str:
+        return credentials.scrub(text, self._secrets)
+
+    def retrying(self, call: Callable[[], _Result]) -> _Result:
+        """Retries what is transient, unless the client has. `faults.Interrupted` always is.
+
+        Any final failure but an `Error` becomes an `OSError` whose `strerror` has no credentials:
+        `FileNotFoundError` for 404, `PermissionError` for 401, 403 or no credentials, and
+        `FileExistsError` for a failed precondition.
+        """
+        attempts = Retrying(
+            stop=stop_after_attempt(ATTEMPTS),
+            wait=_WAIT,
+            retry=retry_if_exception(self._deserves_retry),
+            reraise=True,
+        )
+        try:
+            return attempts(call)
+        except Error:
+            raise
+        except Exception as cause:
+            failure = OSError(faults.error_number(cause), self.scrub(faults.describe(cause)))
+        # Raised out here, it has no `__context__` either.
+        raise failure
+
+    def _deserves_retry(self, error: BaseException) -> bool:
+        return isinstance(error, faults.Interrupted) or (
+            self.protocol not in _RETRY_BY_THEMSELVES and faults.is_transient(error)
+        )
+
+    def _open(self) -> str:
+        try:
+            options = _with_defaults(self.protocol, self._user, self._options)
+            filesystem, root = url_to_fs(self._url, **options)
+        except ImportError as cause:
+            problem = _how_to_install(self.protocol) or self.scrub(str(cause))
+        # A client may look for credentials, or connect, as it is made.
+        except Exception as cause:
+            problem = f"{self.scrub(faults.describe(cause))}. Check the URL and storage_options."
+        else:
+            self._opened[os.getpid()] = filesystem
+            _KEPT.add(filesystem)
+            return str(root).rstrip("/")
+        raise Error(f"{self.label} cannot be opened: {problem}")
+
+
+def _how_to_install(protocol: str) -> str | None:
+    if protocol in _WEB:
+        return "it needs aiohttp. Run `pip install aiohttp`."
+    if protocol in _EXTRAS:
+        return "it needs {}. Run `pip install 'dcp-hf[{}]'`.".format(*_EXTRAS[protocol])
+    return None
+
+
+def _with_defaults(protocol: str, user: str, given: Mapping[str, Any]) -> dict[str, Any]:
+    """What the caller gave always wins."""
+    options = dict(given)
+    name, _, password = map(unquote, user.partition(":"))
+    if protocol in ("s3", "gs", "az", "abfs", "abfss"):
+        options.setdefault("use_listings_cache", False)
+    if protocol == "s3":
+        limits = {"max_pool_connections": CONNECTIONS, "read_timeout": STALL_SECONDS}
+        options["config_kwargs"] = limits | (options.get("config_kwargs") or {})
+        if user:
+            options = {"key": name, "secret": password} | options
+    elif protocol == "gs" and "timeout" not in (options.get("session_kwargs") or {}):
+        options.setdefault("requests_timeout", _stall_timeout())
+    elif protocol in _WEB:
+        client = options.get("client_kwargs") or {}
+        options["client_kwargs"] = {"timeout": _stall_timeout(), "trust_env": True} | client
+        if user:
+            basic = base64.b64encode(f"{name}:{password}".encode()).decode()
+            options["headers"] = {"Authorization": f"Basic {basic}"} | options.get("headers", {})
+    return options
+
+
+def _stall_timeout() -> object:
+    from aiohttp import ClientTimeout
+
+    return ClientTimeout(total=None, sock_connect=STALL_SECONDS, sock_read=STALL_SECONDS)
