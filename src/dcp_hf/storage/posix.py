@@ -5,7 +5,7 @@ import errno
 import os
 import shutil
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO
@@ -82,6 +82,12 @@ class PosixStore(Store):
     def sync(self, folder: str = "") -> None:
         _sync_folder(self.root / folder)
 
+    def sync_files(self, names: Iterable[str]) -> None:
+        """Makes durable what any process of this host has written to them."""
+        for name in names:
+            with self.opened(name) as descriptor:
+                os.fsync(descriptor)
+
     def make_folder(self, path: Path) -> None:
         if not path.is_dir():
             self.make_folder(path.parent)
@@ -113,8 +119,8 @@ class PosixStore(Store):
         return status[0] if _LINUX and _call("statfs", os.fsencode(self.root), status) else None
 
 
-def start_writeback(descriptor: int, position: int = 0, length: int = 0) -> None:
-    """Sets the disk to work at once, and not only at the `fsync`. A length of 0 means: the rest."""
+def start_writeback(descriptor: int, position: int, length: int) -> None:
+    """Sets the disk to work at once, and not only at the `fsync`."""
     if _LINUX:
         _call("sync_file_range", descriptor, *_range(position, length), 2)
 

@@ -45,6 +45,8 @@ class Orders(NamedTuple):
     duty: Duty
     page: int
     mappable: bool
+    # On one host the coordinator syncs the files, once no rank is writing to their pages.
+    several_hosts: bool
     carried: list[str]
     dropped: list[str]
 
@@ -90,7 +92,15 @@ class Coordinator:
             commit.abort()
             raise
         return [
-            Orders(workspace, duty, self._page, mappable, contents.carried, contents.dropped)
+            Orders(
+                workspace,
+                duty,
+                self._page,
+                mappable,
+                several_hosts,
+                contents.carried,
+                contents.dropped,
+            )
             for duty in duties(contents, self._files, hosts, self._page)
         ]
 
@@ -98,6 +108,9 @@ class Coordinator:
         """The report of the whole save."""
         try:
             reports = _reports(outcomes)
+            if isinstance(self._store, PosixStore) and len(set(self._hosts)) == 1:
+                in_place = (file.name for file in self._files if file.assembler is None)
+                self._store.sync_files(map(self._commit.workspace.shard, in_place))
             self._commit.finish(
                 self._index(), self._checksums(outcomes), [file.size for file in self._files]
             )

@@ -26,6 +26,7 @@ def write_in_place(
     page: int,
     mappable: bool,
 ) -> None:
+    """Leaves the files to be synced."""
     for patch in patches:
         workspace.check(store)
         with ExitStack() as stack:
@@ -34,15 +35,11 @@ def write_in_place(
             if patch.contested:
                 synchronous = stack.enter_context(store.opened(path, os.O_DSYNC))
             file = _File(outflow, descriptor, synchronous, patch.contested, page, mappable)
-            # Strided strips share their pages with other ranks. They go first, so that those have
-            # written their part before any rank has the pages flushed, and no page goes out twice.
-            strips = sorted(patch.strips, key=lambda strip: not strip.strided)
+            # Strided strips share their pages with other ranks, and flushing those early would
+            # send them out twice. They go last, while the disk is busy with the others.
+            strips = sorted(patch.strips, key=lambda strip: strip.strided)
             tiles = ((strip, window) for strip in strips for window in outflow.windows(strip))
             share_out(tiles, file.write, outflow.threads)
-            start_writeback(descriptor)
-    for patch in patches:
-        with store.opened(workspace.shard(patch.file)) as descriptor:
-            os.fsync(descriptor)
 
 
 class _File:

@@ -90,7 +90,7 @@ class RankSave:
     def _write(
         self, orders: Orders, planner: SavePlanner, budget: int, progress: bool | None
     ) -> Outflow:
-        store, rank, (workspace, duty, page, mappable, _, _) = self._store, self._rank, orders
+        store, rank, (workspace, duty, page, mappable, *_) = self._store, self._rank, orders
         if duty.parcels:
             workspace.check(store)
             workspace.announce(store, rank, "begun")
@@ -114,6 +114,8 @@ class RankSave:
                 write_in_place(
                     store, workspace, duty.patches, outflow, page=page, mappable=mappable
                 )
+                if orders.several_hosts:
+                    store.sync_files(workspace.shard(patch.file) for patch in duty.patches)
             assembly.assemble(store, workspace, duty.assemblies, outflow, rank)
         return outflow
 
