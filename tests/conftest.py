@@ -1,5 +1,6 @@
 import functools
 import os
+import shutil
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 
@@ -9,7 +10,7 @@ from huggingface_hub import snapshot_download
 from huggingface_hub.errors import HfHubHTTPError, LocalEntryNotFoundError
 from hypothesis import settings
 
-from harness import worlds
+from harness import stores, worlds
 from tests import models
 
 settings.register_profile(
@@ -51,3 +52,33 @@ def published():
             pytest.skip(f"{repo} cannot be downloaded: {cause}")
 
     return download
+
+
+@pytest.fixture(scope="session")
+def moto():
+    with stores.moto() as root:
+        yield root
+
+
+@pytest.fixture(scope="session")
+def minio():
+    if not shutil.which("minio"):
+        if os.environ.get("DCP_HF_REQUIRE_MINIO"):
+            pytest.fail("minio is not on PATH, and DCP_HF_REQUIRE_MINIO is set")
+        pytest.skip("minio is not on PATH; .ci/run installs it")
+    with stores.minio() as root:
+        yield root
+
+
+@pytest.fixture(scope="session")
+def gcs():
+    with stores.gcs() as root:
+        yield root
+
+
+@pytest.fixture(params=["moto", "minio", "gcs"])
+def place(request):
+    """An empty prefix in each store. To choose among them, parametrise it with `indirect`."""
+    fresh = request.getfixturevalue(request.param).fresh()
+    yield fresh
+    fresh.clear()

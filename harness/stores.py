@@ -1,0 +1,273 @@
+"""Object stores on loopback, and places in them that tests fill and inspect without dcp_hf.
+
+Import this before any storage client, and before the first world: ranks get their environment
+from the process that forks them, which keeps the one it started with.
+"""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+import uuid
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, replace
+from http.client import HTTPConnection
+from pathlib import Path
+from urllib.parse import quote
+
+BUCKET, KEY, SECRET = "checkpoints", "dummy-key", "dummy-secret-of-the-tests"
+
+# Bound but never listening, so a client that was given no endpoint is refused on this machine.
+_nowhere = socket.socket()
+_nowhere.bind(("127.0.0.1", 0))
+os.environ.update(
+    AWS_CONFIG_FILE=os.devnull,
+    AWS_EC2_METADATA_DISABLED="true",
+    AWS_ENDPOINT_URL=f"http://127.0.0.1:{_nowhere.getsockname()[1]}",
+    AWS_SHARED_CREDENTIALS_FILE=os.devnull,
+    GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT="false",
+    GCSFS_NO_TELEMETRY="1",
+    NO_GCE_CHECK="true",
+    STORAGE_EMULATOR_HOST=f"http://127.0.0.1:{_nowhere.getsockname()[1]}",
+)
+for _name in ("AWS_PROFILE", "AWS_SESSION_TOKEN", "AWS_ENDPOINT_URL_S3"):
+    os.environ.pop(_name, None)
+
+
+@dataclass(frozen=True)
+class Place:
+    """A prefix in a bucket. Names are relative to it.
+
+    Clients are sent to `port`, which may be a proxy's. The methods here go straight to
+    `server_port`, so they meet no fault and appear in no log.
+    """
+
+    server: str
+    port: int
+    server_port: int
+    prefix: str = ""
+
+    def __truediv__(self, name):
+        return replace(self, prefix=self.key(name))
+
+    def fresh(self):
+        return self / uuid.uuid4().hex[:12]
+
+    def key(self, name):
+        return f"{self.prefix}/{name}" if self.prefix else name
+
+    @property
+    def scheme(self):
+        return "gs" if self.server == "gcs" else "s3"
+
+    @property
+    def url(self):
+        return f"{self.scheme}://{BUCKET}/{self.prefix}"
+
+    @property
+    def endpoint(self):
+        return f"http://127.0.0.1:{self.port}"
+
+    @property
+    def options(self):
+        """The `storage_options` that lead here."""
+        if self.server == "gcs":
+            return {"endpoint_url": self.endpoint, "token": "anon"}
+        return {"endpoint_url": self.endpoint, "key": KEY, "secret": SECRET}
+
+    @property
+    def environment(self):
+        """The variables that lead a new process here without `storage_options`."""
+        if self.server == "gcs":
+            return {"STORAGE_EMULATOR_HOST": self.endpoint, "FSSPEC_GS": json.dumps(self.options)}
+        return {
+            "AWS_ENDPOINT_URL": self.endpoint,
+            "AWS_ACCESS_KEY_ID": KEY,
+            "AWS_SECRET_ACCESS_KEY": SECRET,
+            "AWS_DEFAULT_REGION": "us-east-1",
+        }
+
+    @property
+    def _store(self):
+        return (_GCS if self.server == "gcs" else _S3)(self.server_port)
+
+    def put(self, name, data):
+        self._store.put(self.key(name), data)
+
+    def get(self, name):
+        return self._store.get(self.key(name))
+
+    def delete(self, name):
+        self._store.delete(self.key(name))
+
+    def objects(self):
+        """The size of each object, by name."""
+        start = self.key("")
+        return {key[len(start) :]: size for key, size in sorted(self._store.sizes(start))}
+
+    def unfinished(self):
+        """The name of each multipart upload that is neither completed nor aborted."""
+        start = self.key("")
+        return sorted(key[len(start) :] for key, _ in self._store.uploads(start))
+
+    def upload(self, folder):
+        for file in Path(folder).rglob("*"):
+            if file.is_file():
+                self.put(file.relative_to(folder).as_posix(), file.read_bytes())
+        return self
+
+    def download(self, folder):
+        for name in self.objects():
+            file = Path(folder, name)
+            file.parent.mkdir(parents=True, exist_ok=True)
+            file.write_bytes(self.get(name))
+        return Path(folder)
+
+    def clear(self):
+        for name in self.objects():
+            self.delete(name)
+        for key, upload in self._store.uploads(self.key("")):
+            self._store.client.abort_multipart_upload(Bucket=BUCKET, Key=key, UploadId=upload)
+
+
+class _S3:
+    _clients = {}  # noqa: RUF012  (by process too, since connections do not survive a fork)
+
+    def __init__(self, port):
+        import boto3
+
+        if (os.getpid(), port) not in self._clients:
+            session = boto3.Session(KEY, SECRET, region_name="us-east-1")
+            client = session.client("s3", endpoint_url=f"http://127.0.0.1:{port}")
+            self._clients[os.getpid(), port] = client
+        self.client = self._clients[os.getpid(), port]
+
+    def put(self, key, data):
+        self.client.put_object(Bucket=BUCKET, Key=key, Body=data)
+
+    def get(self, key):
+        return self.client.get_object(Bucket=BUCKET, Key=key)["Body"].read()
+
+    def delete(self, key):
+        self.client.delete_object(Bucket=BUCKET, Key=key)
+
+    def sizes(self, start):
+        pages = self.client.get_paginator("list_objects_v2").paginate(Bucket=BUCKET, Prefix=start)
+        return [(each["Key"], each["Size"]) for page in pages for each in page.get("Contents", ())]
+
+    def uploads(self, start):
+        # MinIO takes `Prefix` for a whole key, so the filter is applied here.
+        pages = self.client.get_paginator("list_multipart_uploads").paginate(Bucket=BUCKET)
+        found = [each for page in pages for each in page.get("Uploads", ())]
+        return [(each["Key"], each["UploadId"]) for each in found if each["Key"].startswith(start)]
+
+
+class _GCS:
+    _OBJECTS = f"/storage/v1/b/{BUCKET}/o"
+
+    def __init__(self, port):
+        self.port = port
+
+    def put(self, key, data):
+        # Of the emulator's kinds of upload, one loses a trailing CR and one refuses no bytes.
+        start = f"/upload{self._OBJECTS}?uploadType=resumable&name={quote(key, safe='')}"
+        headers, _ = call(self.port, "POST", start)
+        call(self.port, "PUT", headers["Location"].split(f":{self.port}", 1)[1], data)
+
+    def get(self, key):
+        return call(self.port, "GET", f"{self._OBJECTS}/{quote(key, safe='')}?alt=media")[1]
+
+    def delete(self, key):
+        call(self.port, "DELETE", f"{self._OBJECTS}/{quote(key, safe='')}")
+
+    def sizes(self, start):
+        _, body = call(self.port, "GET", f"{self._OBJECTS}?prefix={quote(start, safe='')}")
+        return [(each["name"], int(each["size"])) for each in json.loads(body)["items"]]
+
+    def uploads(self, start):
+        return []
+
+
+def call(port, method, path, body=None):
+    """The headers and body of a loopback server's answer, which must be a success."""
+    with closing(HTTPConnection("127.0.0.1", port, timeout=120)) as connection:
+        connection.request(method, path, body)
+        response = connection.getresponse()
+        if response.status >= 300:
+            raise OSError(f"{method} {path}: {response.status} {response.reason}")
+        return response.headers, response.read()
+
+
+@contextmanager
+def _serve(server, command, health, parent=None, **environment):
+    """Runs `command` in a folder of its own, with a free port in place of {port}."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    with tempfile.TemporaryDirectory(dir=parent) as folder, Path(folder, "log").open("wb") as log:
+        process = subprocess.Popen(
+            [word.replace("{port}", str(port)) for word in command],
+            cwd=folder,
+            env=os.environ | environment,
+            stdin=subprocess.DEVNULL,
+            stdout=log,
+            stderr=log,
+        )
+        try:
+            deadline = time.monotonic() + 120
+            while not _answers(port, health):
+                if process.poll() is not None or time.monotonic() > deadline:
+                    raise RuntimeError(f"{server} did not start:\n{Path(log.name).read_text()}")
+                time.sleep(0.05)
+            yield Place(server, port, port)
+        finally:
+            process.kill()
+            process.wait()
+
+
+def _answers(port, path):
+    try:
+        call(port, "GET", path)
+    except OSError:
+        return False
+    return True
+
+
+@contextmanager
+def moto():
+    """The root of an empty bucket in moto, which checks no signature."""
+    command = [sys.executable, "-m", "moto.server", "--host", "127.0.0.1", "--port", "{port}"]
+    with _serve("moto", command, "/moto-api/") as root:
+        root._store.client.create_bucket(Bucket=BUCKET)
+        yield root
+
+
+@contextmanager
+def minio(folder=None):
+    """The root of an empty bucket in MinIO, which keeps its data under `folder` if one is given."""
+    with _serve(
+        "minio",
+        ["minio", "server", "--certs-dir", "certs", "--address", "127.0.0.1:{port}", "data"],
+        "/minio/health/cluster",
+        folder,
+        MINIO_BROWSER="off",
+        MINIO_CALLHOME_ENABLE="off",
+        MINIO_ROOT_PASSWORD=SECRET,
+        MINIO_ROOT_USER=KEY,
+        MINIO_UPDATE="off",
+    ) as root:
+        root._store.client.create_bucket(Bucket=BUCKET)
+        yield root
+
+
+@contextmanager
+def gcs():
+    """The root of an empty bucket in the GCS emulator, behind the proxy that adds GCS's rules."""
+    from harness.proxy import proxied
+
+    command = [sys.executable, "-m", "gcp_storage_emulator", "start", "--in-memory", "--quiet"]
+    command += ["--host", "127.0.0.1", "--port", "{port}", "--default-bucket", BUCKET]
+    with _serve("gcs", command, "/") as bare, proxied(bare) as root:
+        yield root
