@@ -275,9 +275,13 @@ def test_paths_that_hold_no_checkpoint_are_explained(tmp_path, monkeypatch):
         assert "does not exist" in fails(absent)
     assert 'revision="main"' in fails("runs/step-100")
     assert "revision is for Hub ids" in fails(tmp_path, revision="main")
-    message = fails("s3://key:secret@bucket/model")
-    assert "s3:// URLs are not supported" in message
-    assert "secret" not in message
+    unknown = "nosuch://key:secret@bucket/model"
+    for url, cause in ((unknown, "Protocol not known"), (Path(unknown), "give it as a string")):
+        assert cause in fails(url)
+        assert "secret" not in fails(url)
+    assert "memory://gone does not exist" in fails("memory://gone")
+    assert "revision is for Hub ids" in fails("memory://gone", revision="main")
+    assert "storage_options is for URLs" in fails(tmp_path, storage_options={"anon": True})
     assert os.listdir(tmp_path) == ["runs"]  # noqa: PTH208
 
 

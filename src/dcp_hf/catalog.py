@@ -1,7 +1,7 @@
 """A checkpoint as planning sees it: names, shapes, dtypes and `config.json`. No bytes."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -28,6 +28,9 @@ class Catalog(ABC):
     @abstractmethod
     def info(self, name: str) -> TensorInfo:
         """May read the header of the tensor's file, so ask only about tensors that are needed."""
+
+    def expect(self, names: Iterable[str]) -> None:  # noqa: B027  (Only remote headers are slow.)
+        """Says that `info` is about to be asked for these, so that it can fetch them together."""
 
     @abstractmethod
     def shape_is_recorded(self, name: str) -> bool:

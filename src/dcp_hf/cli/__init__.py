@@ -7,13 +7,14 @@ import sys
 from collections.abc import Sequence
 from dataclasses import asdict
 from importlib.metadata import version
-from typing import Any
+from typing import Any, NoReturn
 
 from dcp_hf.cli import comparison, inspection, verification
 from dcp_hf.errors import Error
 from dcp_hf.storage.checkpoint import Checkpoint
+from dcp_hf.storage.credentials import scrub
 
-_PATH = "a folder, a .safetensors file or a Hub id"
+_PATH = "a folder, a .safetensors file, a URL of either, or a Hub id"
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -43,8 +44,14 @@ def _run(options: argparse.Namespace) -> tuple[Any, str, bool]:
     return compared, comparison.render(compared), compared.identical
 
 
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        """The message repeats the arguments, and a URL among them may hold credentials."""
+        super().error(scrub(message))
+
+
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
+    parser = _Parser(
         prog="dcp-hf",
         description="Tools for Hugging Face safetensors checkpoints.",
         epilog="The exit status is 0 if all is fine, 1 on a finding and 2 on misuse.",

@@ -51,6 +51,8 @@ def compare(a: Checkpoint, b: Checkpoint) -> Comparison:
     if not problems:
         in_a, in_b = names
         found.only_in_a, found.only_in_b = sorted(in_a - in_b), sorted(in_b - in_a)
+        for checkpoint in (a, b):
+            checkpoint.expect(in_a & in_b)
         for name in sorted(in_a & in_b):
             with noting(problems):
                 if difference := _difference(a, b, name):

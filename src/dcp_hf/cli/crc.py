@@ -9,6 +9,7 @@ from typing import NamedTuple
 from zlib_ng import zlib_ng
 
 from dcp_hf.storage.files import File, reopened
+from dcp_hf.storage.remote.path import RemotePath
 
 # A disk wants several requests in flight, however few the cores.
 _THREADS = 8
@@ -52,6 +53,8 @@ def _turns(sizes: Sequence[int]) -> Iterator[list[_Part]]:
 
 
 def _sum(file: File, turn: list[_Part]) -> list[tuple[_Part, int]]:
+    if isinstance(file.path, RemotePath):
+        return _sum_remote(file.path, turn)
     buffer, summed = memoryview(bytearray(_BUFFER_BYTES)), []
     with reopened(file) as descriptor:
         stream = BufferedReader(FileIO(descriptor, closefd=False), _LEAST_REQUEST)
@@ -65,3 +68,20 @@ def _sum(file: File, turn: list[_Part]) -> list[tuple[_Part, int]]:
                 crc = zlib_ng.crc32(view, crc)
             summed.append((part, crc))
     return summed
+
+
+def _sum_remote(path: RemotePath, turn: list[_Part]) -> list[tuple[_Part, int]]:
+    """One request, summed as it arrives."""
+    sums, current = [0] * len(turn), 0
+
+    def add(position: int, piece: memoryview) -> None:
+        nonlocal current
+        while piece:
+            left = turn[current].position + turn[current].size - position
+            taken, piece = piece[:left], piece[left:]
+            sums[current] = zlib_ng.crc32(taken, sums[current])
+            position += len(taken)
+            current += len(taken) == left
+
+    path.origin.fetch(path.key, turn[0].position, turn[-1].position + turn[-1].size, add)
+    return list(zip(turn, sums, strict=True))

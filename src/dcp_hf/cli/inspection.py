@@ -9,6 +9,7 @@ from dcp_hf.cli.findings import facts, noting, section
 from dcp_hf.errors import Error, human_size, listing, printable
 from dcp_hf.families import Architecture, architecture_of
 from dcp_hf.storage.checkpoint import Checkpoint
+from dcp_hf.storage.files import children
 
 # Bounds the search for absent tensors by a config.json that claims a billion layers.
 _MAX_ABSENT = 1000
@@ -52,6 +53,7 @@ def inspect(checkpoint: Checkpoint) -> Inspection:
             found.quantization = str(scheme.get("quant_method", "unknown"))
         if not checkpoint.names:
             raise Error(f"{checkpoint.roots[0]} lists no tensors: fetch it again.")
+        checkpoint.expect(checkpoint.names)
         architecture = architecture_of(checkpoint)
         found.family = architecture.family.name if architecture else None
         # A quantised format has names and shapes of its own, and one file may be a single shard.
@@ -63,8 +65,8 @@ def inspect(checkpoint: Checkpoint) -> Inspection:
                     _check_shape(judged, name, checkpoint.info(name).shape)
         if checkpoint.source.path.is_dir():
             listed = {file for files in checkpoint.names.values() for file in files}
-            stale = set(checkpoint.folder.glob("*.safetensors")) - listed
-            found.ignored = sorted(file.name for file in stale)
+            stale = set(children(checkpoint.folder)) - listed
+            found.ignored = sorted(f.name for f in stale if f.name.endswith(".safetensors"))
             if judged and (absent := list(islice(judged.absent(), _MAX_ABSENT))):
                 raise Error(listing("config.json implies tensors that are not there:", absent))
     found.files = dict(sorted(found.files.items()))

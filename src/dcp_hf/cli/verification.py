@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from pathlib import Path
 
 from dcp_hf.cli.crc import crc32_of_spans
 from dcp_hf.cli.findings import facts, noting, section
@@ -10,7 +9,8 @@ from dcp_hf.cli.inspection import inspect
 from dcp_hf.errors import Error
 from dcp_hf.storage.checkpoint import Checkpoint
 from dcp_hf.storage.checksums import FileSums, recorded
-from dcp_hf.storage.files import File, opened
+from dcp_hf.storage.files import File, front_of
+from dcp_hf.storage.remote.path import AnyPath
 
 _MIXED = "one of the two is damaged or from another save; fetch both again."
 _RESTORE = "Restore the file from another copy; if that does not help, the checksum file too."
@@ -59,7 +59,7 @@ def _check_bytes(
     found: Verification,
     problems: dict[str, None],
     checkpoint: Checkpoint,
-    file: Path,
+    file: AnyPath,
     sums: FileSums,
 ) -> None:
     # Reading the header proves that the tensors follow it, and one another, to the file's end.
@@ -85,12 +85,12 @@ def _check_bytes(
     problems |= dict.fromkeys(str(Error(f"{file}: {cause}")) for cause in causes)
 
 
-def _version(file: Path) -> File:
-    with opened(file) as (_, version):
+def _version(file: AnyPath) -> File:
+    with front_of(file, 1) as (_, version):
         return version
 
 
-def _against_index(checkpoint: Checkpoint, sums: Mapping[Path, FileSums]) -> Iterator[Error]:
+def _against_index(checkpoint: Checkpoint, sums: Mapping[AnyPath, FileSums]) -> Iterator[Error]:
     """The files are compared with the checksums, so this settles the index against both."""
     index = checkpoint.roots[0]
     listed = {(file, name) for name, files in checkpoint.names.items() for file in files}

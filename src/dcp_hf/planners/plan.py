@@ -1,7 +1,8 @@
 """One rank's load: which pieces of which stored tensors fill which local memory."""
 
+import re
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from typing import NamedTuple
@@ -11,6 +12,7 @@ from dcp_hf.errors import Error, Problems
 from dcp_hf.layouts.detect import Group
 from dcp_hf.layouts.layout import Binding, Layout
 from dcp_hf.layouts.targets import Shard, Target
+from dcp_hf.layouts.transformers.layout import TransformersLayout
 from dcp_hf.pieces import Expr, Piece, Stored, View, tiles
 from dcp_hf.planners.dtypes import Cast, cast_between
 
@@ -91,8 +93,11 @@ def plan_load(
     Megatron pads vocabularies by design. `pad` lets any other model have extra rows too.
     """
     planning = _Planning(catalog, allow_missing, pad)
+    groups = list(groups)
+    catalog.expect(name for group in groups for name in _bound_by_shape(group))
     for group in groups:
         planning.add(group)
+    planning.check_sources()
     planning.problems.raise_any()
     return planning.plan
 
@@ -101,10 +106,19 @@ def matches(name: str, globs: Iterable[str]) -> bool:
     return any(fnmatchcase(name, glob) for glob in globs)
 
 
+def _bound_by_shape(group: Group) -> Iterator[str]:
+    """The stored tensors whose shapes binding will ask for. Of a run of experts, the first's."""
+    layout = group.layout
+    for name in {shard.name for t in group.targets for shard in t.shards if shard.name}:
+        sources = layout.sources(name) if isinstance(layout, TransformersLayout) else [name]
+        yield from {re.sub("[0-9]+", "", each): each for each in reversed(sources)}.values()
+
+
 class _Planning:
     def __init__(self, catalog: Catalog, allow_missing: Sequence[str], pad: bool) -> None:
         self.plan, self.problems = RankPlan(), Problems()
         self._catalog, self._allow_missing, self._pad = catalog, allow_missing, pad
+        self._unchecked: list[tuple[Stored, Target, float]] = []
 
     def add(self, group: Group) -> None:
         layout = group.layout
@@ -123,6 +137,15 @@ class _Planning:
         for name, first, second in layout.ties(names):
             holder = next(t for t in group.targets if any(s.name == name for s in t.shards))
             self._tie(first, second, holder)
+
+    def check_sources(self) -> None:
+        """Last, when it is known which headers this rank needs."""
+        self._catalog.expect(source.name for source, _, _ in self._unchecked)
+        for source, target, shift in self._unchecked:
+            try:
+                self._check(source, target, shift)
+            except Error as error:
+                self.problems.add(_UNREADABLE, str(error))
 
     def _choose(self, layout: Layout, tied: list[Target]) -> Target:
         """Of several names for one memory, the first that the checkpoint has."""
@@ -165,7 +188,7 @@ class _Planning:
                     if piece.source is None:
                         moves.append(Move(piece, shard.slot))
                     elif piece.source.name in self._catalog.names:
-                        self._check(piece.source, target, binding.shift)
+                        self._unchecked.append((piece.source, target, binding.shift))
                         moves.append(Move(piece, shard.slot, binding.shift))
         if not all(map(tiles, covered, target.slots)):
             self.problems.add(_UNCOVERED, target.label)

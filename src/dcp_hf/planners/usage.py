@@ -19,9 +19,9 @@ class Usage(NamedTuple):
     bits: bytes
 
     @classmethod
-    def of(cls, names: Iterable[str], used: Set[str], revision: str) -> "Usage":
+    def of(cls, names: Iterable[str], used: Set[str], version: str) -> "Usage":
         ordered = list(names)
-        text = "\0".join([revision, *ordered]).encode(errors="surrogatepass")
+        text = "\0".join([version, *ordered]).encode(errors="surrogatepass")
         flags = np.fromiter(map(used.__contains__, ordered), bool, len(ordered))
         return cls(hashlib.sha256(text).digest(), zlib.compress(np.packbits(flags).tobytes(), 1))
 
@@ -29,8 +29,9 @@ class Usage(NamedTuple):
     def union(cls, usages: "Sequence[Usage]") -> "Usage":
         if odd := [f"rank {rank}" for rank, u in enumerate(usages) if u.digest != usages[0].digest]:
             heading = (
-                "These ranks see a different checkpoint from rank 0's. Give all ranks the same "
-                "path and revision, or load separately with no_dist=True:"
+                "These ranks see a different checkpoint from rank 0's. If it changed as they "
+                "opened it, load again. Otherwise give all ranks the same path and revision, or "
+                "load separately with no_dist=True:"
             )
             raise Error(listing(heading, odd))
         distinct = [np.frombuffer(zlib.decompress(b), np.uint8) for b in {u.bits for u in usages}]

@@ -57,15 +57,19 @@ class Block(NamedTuple):
         if work <= limit or not self.dims:
             yield self
             return
+        for part in self.parts(max(1, self.dims[0].size * limit // work)):
+            yield from part.split(limit)
+
+    def parts(self, taken: int) -> "Iterator[Block]":
+        """Blocks that each have `taken` of the outermost dimension."""
         (size, step, stride), *inner = self.dims
-        taken = max(1, size * limit // work)
         for first in range(0, size, taken):
             rest = min(taken, size - first)
-            yield from self._replace(
+            yield self._replace(
                 position=self.position + first * step * self.chunk.dtype.itemsize,
                 dims=(Dim(rest, step, stride), *inner) if rest > 1 else tuple(inner),
                 offset=self.offset + first * stride,
-            ).split(limit)
+            )
 
     def in_place(self) -> Iterator[Rows]:
         """The reads that fill the tensor, for a direct block."""

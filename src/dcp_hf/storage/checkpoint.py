@@ -1,33 +1,55 @@
-"""A checkpoint on disk. Files are opened only when something in them is asked for."""
+"""A checkpoint, on disk or remote. Files are opened only when something in them is asked for."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
-from functools import cached_property
-from pathlib import Path
+from functools import cached_property, partial
 from typing import Any
 
 from dcp_hf.catalog import Catalog, TensorInfo
 from dcp_hf.errors import Error, listing
 from dcp_hf.pieces import View, contiguous_strides, tiles
 from dcp_hf.storage import folder
-from dcp_hf.storage.header import Chunk, check_count, read_header
+from dcp_hf.storage.header import Chunk, check_count, expected_header, read_header
 from dcp_hf.storage.record import pending_files
+from dcp_hf.storage.remote.origin import REQUESTS, concurrently
+from dcp_hf.storage.remote.path import AnyPath, RemotePath
 from dcp_hf.storage.source import Source, locate
 
 
 class Checkpoint(Catalog):
-    def __init__(self, path: str | os.PathLike[str], revision: str | None = None) -> None:
-        self._path, self._revision = path, revision
-        self._headers: dict[Path, dict[str, Chunk] | Error] = {}
+    def __init__(
+        self,
+        path: str | os.PathLike[str],
+        revision: str | None = None,
+        storage_options: Mapping[str, Any] | None = None,
+    ) -> None:
+        self._path, self._revision, self._options = path, revision, storage_options
+        self._missed = False
+        self._headers: dict[AnyPath, dict[str, Chunk] | Error] = {}
         self._tensors: dict[str, tuple[TensorInfo, list[Chunk]]] = {}
 
     @cached_property
     def source(self) -> Source:
-        return locate(self._path, self._revision)
+        return locate(self._path, self._revision, self._options)
+
+    @property
+    def version(self) -> str:
+        """Differs between ranks that see different files, as far as that can be told."""
+        if self.source.revision or not isinstance(self.folder, RemotePath):
+            return self.source.revision
+        config = (self._pending or self.folder) / folder.CONFIG
+        files = {*self.roots, *self._contents, *([config] if self.config else [])}
+        return self.folder.origin.fingerprint(f.key for f in files if isinstance(f, RemotePath))
+
+    def reopened(self) -> "Checkpoint":
+        """The same place as it is now, but a Hub id at the same commit."""
+        if isinstance(self.source.path, RemotePath):
+            return self if self.source.repo else Checkpoint(self._path, None, self._options)
+        return Checkpoint(self.source.path)
 
     @cached_property
-    def folder(self) -> Path:
+    def folder(self) -> AnyPath:
         path = self.source.path
         return path if path.is_dir() else path.parent
 
@@ -36,7 +58,7 @@ class Checkpoint(Catalog):
         return folder.read_config(self._pending or self.folder)
 
     @cached_property
-    def _pending(self) -> Path | None:
+    def _pending(self) -> AnyPath | None:
         """Where the rest of the files are, if a save died as it replaced the checkpoint."""
         with suppress(Error):
             if folder.read_config(self.folder) or not self.source.path.is_dir():
@@ -44,7 +66,7 @@ class Checkpoint(Catalog):
         return pending_files(self.folder)
 
     @cached_property
-    def roots(self) -> list[Path]:
+    def roots(self) -> list[AnyPath]:
         """The index, or else the safetensors files, from which the names come."""
         path = self.source.path
         if self._pending:
@@ -52,7 +74,7 @@ class Checkpoint(Catalog):
         return folder.choose_files(path, self.config) if path.is_dir() else [path]
 
     @cached_property
-    def names(self) -> Mapping[str, Sequence[Path]]:
+    def names(self) -> Mapping[str, Sequence[AnyPath]]:
         """The files that hold each tensor: one, unless DCP wrote a file per rank."""
         if self.roots[0].name.endswith(".index.json"):
             index = folder.read_index(self.roots[0], self.locate)
@@ -60,7 +82,8 @@ class Checkpoint(Catalog):
             folder.check_present(self.roots[0], set(files))
             return {name: files[file] for name, file in index.items()}
 
-        holders: dict[str, list[Path]] = {}
+        self._fetch_headers(self.roots)
+        holders: dict[str, list[AnyPath]] = {}
         for file in self.roots:
             for name in self.header(file):
                 holders.setdefault(name, []).append(file)
@@ -75,7 +98,7 @@ class Checkpoint(Catalog):
             raise Error(listing(heading, repeated))
         return holders
 
-    def locate(self, name: object, named_by: Path) -> Path:
+    def locate(self, name: object, named_by: AnyPath) -> AnyPath:
         """The file that one of the checkpoint's own files calls `name`."""
         if self._pending and (waiting := folder.inside(self._pending, name, named_by)).exists():
             return waiting
@@ -85,23 +108,52 @@ class Checkpoint(Catalog):
     def info(self, name: str) -> TensorInfo:
         return self._tensor(name)[0]
 
+    def expect(self, names: Iterable[str]) -> None:
+        if isinstance(self.folder, RemotePath):
+            self._fetch_headers({file for name in names for file in self.names.get(name, ())})
+
     def shape_is_recorded(self, name: str) -> bool:
         return all(chunk.start is None for chunk in self.chunks(name))
 
     def chunks(self, name: str) -> list[Chunk]:
         return self._tensor(name)[1]
 
-    def header(self, file: Path) -> dict[str, Chunk]:
-        header = self._headers.get(file)
-        if header is None:
-            try:
-                header = read_header(file)
-            except Error as error:
-                header = error
-            self._headers[file] = header
-        if isinstance(header, Error):
+    def header(self, file: AnyPath) -> dict[str, Chunk]:
+        if file not in self._headers:
+            if not isinstance(file, RemotePath):
+                self._read_header(file)
+            elif self._missed:
+                # DCP's default planner names one tensor at a time, and each round trip would wait
+                # for the last. Whoever comes unannounced to a second file probably wants more.
+                unread = sorted(self._contents.keys() - self._headers.keys() | {file})
+                at = unread.index(file)
+                self._fetch_headers([*unread[at:], *unread[:at]][:REQUESTS])
+            else:
+                self._missed = True
+                self._fetch_headers([file])
+        if isinstance(header := self._headers[file], Error):
             raise Error(str(header))
         return header
+
+    @cached_property
+    def _contents(self) -> Mapping[AnyPath, list[str]]:
+        """The names that the index puts in each file; empty if there is no index."""
+        contents: dict[AnyPath, list[str]] = {}
+        if self.roots[0].name.endswith(".index.json"):
+            for name, (file,) in self.names.items():
+                contents.setdefault(file, []).append(name)
+        return contents
+
+    def _fetch_headers(self, files: Iterable[AnyPath]) -> None:
+        unread = (f for f in files if isinstance(f, RemotePath) and f not in self._headers)
+        concurrently(partial(self._read_header, f, self._contents.get(f)) for f in unread)
+
+    def _read_header(self, file: AnyPath, names: list[str] | None = None) -> None:
+        try:
+            header = read_header(file, expected_header(names)) if names else read_header(file)
+            self._headers[file] = header
+        except Error as error:
+            self._headers[file] = error
 
     def _tensor(self, name: str) -> tuple[TensorInfo, list[Chunk]]:
         if name not in self._tensors:

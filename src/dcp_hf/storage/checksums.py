@@ -8,13 +8,13 @@ so sums never outlive the weights that they describe: another tool's index does 
 
 import json
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from dcp_hf.errors import Error
 from dcp_hf.storage import folder
 from dcp_hf.storage.checkpoint import Checkpoint
 from dcp_hf.storage.files import read_json
+from dcp_hf.storage.remote.path import AnyPath
 
 VERSION = 1
 # The key in the index's metadata.
@@ -26,12 +26,12 @@ class FileSums(NamedTuple):
     tensors: dict[str, int]
 
 
-def encode(files: Mapping[str, FileSums]) -> bytes:
+def encode(files: Mapping[str, FileSums], notes: Mapping[str, object]) -> bytes:
     sums = {file: each._asdict() for file, each in files.items()}
-    return json.dumps({"version": VERSION, "crc32": sums}, separators=(",", ":")).encode()
+    return json.dumps({"version": VERSION, "crc32": sums, **notes}, separators=(",", ":")).encode()
 
 
-def recorded(checkpoint: Checkpoint) -> dict[Path, FileSums] | None:
+def recorded(checkpoint: Checkpoint) -> dict[AnyPath, FileSums] | None:
     """The sums of each file; None for a checkpoint that was saved without any."""
     index = checkpoint.roots[0]
     if not index.name.endswith(".index.json"):

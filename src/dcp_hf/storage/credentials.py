@@ -7,7 +7,7 @@ from typing import NamedTuple
 from urllib.parse import unquote
 
 # Secret keys hold slashes, which people forget to escape. A port tells a host from a user.
-_PASSWORD = r"[^/?#\s:]*:(?:[^/?#\s]*|(?![0-9]*/)[^@\s]*)"
+_PASSWORD = r"[^/?#\s:]*:(?!:|//)(?:[^/?#\s]*|(?![0-9]*/)[^@:\s]*)"
 # Elsewhere a lone name before `@` is a container or a repository, and `?` may be part of a name.
 _USER = re.compile(rf"(?i)(?:(?<=://){_PASSWORD}|(?:(?<=http://)|(?<=https://))[^/?#\s]*)@")
 _QUERY = re.compile(r"\?[\w.%-]+=[^\s'\"]*")

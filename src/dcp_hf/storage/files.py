@@ -3,12 +3,13 @@
 import json
 import os
 import stat
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from dcp_hf.errors import Error, human_size
+from dcp_hf.storage.remote.path import AnyPath, RemotePath
 
 _LFS_POINTER = b"version https://git-lfs"
 
@@ -16,9 +17,10 @@ _LFS_POINTER = b"version https://git-lfs"
 class File(NamedTuple):
     """One version of a file. Inode numbers are left out: FUSE mounts do not keep them."""
 
-    path: Path
+    path: AnyPath
     size: int
-    modified: int
+    # A remote file's origin keeps track of its version.
+    modified: int = 0
 
 
 @contextmanager
@@ -44,6 +46,7 @@ def opened(path: Path) -> Iterator[tuple[int, File]]:
 @contextmanager
 def reopened(file: File) -> Iterator[int]:
     """A descriptor on the version whose header was read. Fails if it changes, before or during."""
+    assert isinstance(file.path, Path)
     with opened(file.path) as (descriptor, found):
         if found == file:
             with suppress(EOFError):
@@ -56,8 +59,33 @@ def reopened(file: File) -> Iterator[int]:
     )
 
 
+@contextmanager
+def front_of(path: AnyPath, expected: int) -> Iterator[tuple[Callable[[int, int], bytes], File]]:
+    """Gives `read(start, end)`. The first `expected` bytes of a remote file take one request."""
+    if isinstance(path, Path):
+        with opened(path) as (descriptor, file):
+            yield lambda start, end: os.pread(descriptor, end - start, start), file
+        return
+    origin, key = path.origin, path.key
+    front = origin.read(key, 0, expected)
+
+    def read(start: int, end: int) -> bytes:
+        return front[start:end] + origin.read(key, max(start, len(front)), end)
+
+    yield read, File(path, path.size)
+
+
+def children(folder: AnyPath) -> list[AnyPath]:
+    """In order. Nothing where the folder cannot be listed."""
+    try:
+        return sorted(folder.iterdir())
+    except OSError:
+        return []
+
+
 def in_page_cache(file: File, position: int) -> bool:
     """False also where the system cannot tell."""
+    assert isinstance(file.path, Path)
     with opened(file.path) as (descriptor, _), suppress(OSError, AttributeError):
         return os.preadv(descriptor, [bytearray(1)], position, os.RWF_NOWAIT) == 1
     return False
@@ -67,12 +95,14 @@ def _version(path: Path, status: os.stat_result) -> File:
     return File(path, status.st_size, status.st_mtime_ns)
 
 
-def refuse_lfs_pointer(path: Path, start: bytes) -> None:
+def refuse_lfs_pointer(path: AnyPath, start: bytes) -> None:
     if start.startswith(_LFS_POINTER):
         raise Error(f"{path} is a Git LFS pointer, not the file itself: run `git lfs pull`.")
 
 
-def read_bytes(path: Path, limit: int) -> bytes:
+def read_bytes(path: AnyPath, limit: int) -> bytes:
+    if isinstance(path, RemotePath):
+        return path.origin.content(path.key, limit)
     with opened(path) as (descriptor, file):
         if file.size > limit:
             raise Error(
@@ -82,7 +112,7 @@ def read_bytes(path: Path, limit: int) -> bytes:
         return os.pread(descriptor, file.size, 0)
 
 
-def read_json(path: Path, limit: int) -> dict[str, Any]:
+def read_json(path: AnyPath, limit: int) -> dict[str, Any]:
     text = read_bytes(path, limit)
     refuse_lfs_pointer(path, text)
     return parse_object(text, str(path))

@@ -10,6 +10,7 @@ from typing import Any
 from dcp_hf.errors import Error, listing
 from dcp_hf.storage.files import read_json
 from dcp_hf.storage.header import check_count
+from dcp_hf.storage.remote.path import AnyPath, RemotePath
 
 CONFIG = "config.json"
 SINGLE = "model.safetensors"
@@ -35,12 +36,16 @@ def encode_json(content: Mapping[str, Any]) -> bytes:
     return (json.dumps(content, indent=2) + "\n").encode()
 
 
-def read_config(folder: Path) -> dict[str, Any]:
+def limit_of(name: str) -> int:
+    return MAX_CONFIG_BYTES if name == CONFIG else MAX_INDEX_BYTES
+
+
+def read_config(folder: AnyPath) -> dict[str, Any]:
     path = folder / CONFIG
     return read_json(path, MAX_CONFIG_BYTES) if _listed(path) else {}
 
 
-def choose_files(folder: Path, config: Mapping[str, Any]) -> list[Path]:
+def choose_files(folder: AnyPath, config: Mapping[str, Any]) -> list[AnyPath]:
     """One index, or the safetensors files whose headers together list the tensors."""
     if (named := config.get("transformers_weights")) is not None:
         return [inside(folder, named, folder / CONFIG)]
@@ -49,7 +54,7 @@ def choose_files(folder: Path, config: Mapping[str, Any]) -> list[Path]:
             return [folder / name]
 
     try:
-        present = sorted(path for path in folder.iterdir() if not path.name.startswith("."))
+        present: list[AnyPath] = sorted(p for p in folder.iterdir() if not p.name.startswith("."))
     except OSError as cause:
         raise Error(f"{folder} cannot be listed ({cause.strerror}): check the folder.") from None
     indexes = [path for path in present if path.name.endswith(".safetensors.index.json")]
@@ -70,7 +75,9 @@ def choose_files(folder: Path, config: Mapping[str, Any]) -> list[Path]:
     raise NoWeights(f"{folder} holds no .safetensors file: check the path.")
 
 
-def read_index(path: Path, locate: Callable[[str, Path], Path] | None = None) -> dict[str, Path]:
+def read_index(
+    path: AnyPath, locate: Callable[[str, AnyPath], AnyPath] | None = None
+) -> dict[str, AnyPath]:
     """Each tensor's file, which lies beside the index unless `locate` finds it elsewhere."""
     weight_map = read_json(path, MAX_INDEX_BYTES).get("weight_map")
     if weight_map == UNFINISHED:
@@ -88,12 +95,18 @@ def read_index(path: Path, locate: Callable[[str, Path], Path] | None = None) ->
     return {tensor: files[name] for tensor, name in weight_map.items()}
 
 
-def check_present(index: Path, files: set[Path]) -> None:
-    if absent := sorted(os.path.relpath(file, index.parent) for file in files if not _exists(file)):
+def check_present(index: AnyPath, files: set[AnyPath]) -> None:
+    if isinstance(index, RemotePath):
+        index.origin.survey(file.key for file in files if isinstance(file, RemotePath))
+    if absent := sorted(relative(file, index.parent) for file in files if not _exists(file)):
         raise Error(listing(f"{index} names files that are not there. Fetch them:", absent))
 
 
-def inside(folder: Path, name: object, named_by: Path) -> Path:
+def relative(file: AnyPath, folder: AnyPath) -> str:
+    return os.path.relpath(str(file), str(folder))
+
+
+def inside(folder: AnyPath, name: object, named_by: AnyPath) -> AnyPath:
     """Judged on the text alone, because a Hub cache is made of symlinks that lead out of it."""
     if (
         not isinstance(name, str)
@@ -109,14 +122,14 @@ def inside(folder: Path, name: object, named_by: Path) -> Path:
     return folder / name
 
 
-def names_inside(names: object, named_by: Path) -> list[str]:
+def names_inside(names: object, named_by: AnyPath) -> list[str]:
     """A list of files, as a save's own records hold them."""
     if not isinstance(names, list):
         raise Error(f"{named_by} is damaged: remove its folder.")
-    return [inside(Path(), name, named_by).as_posix() for name in names]
+    return [str(inside(Path(), name, named_by)) for name in names]
 
 
-def _check_series(files: list[Path]) -> None:
+def _check_series(files: list[AnyPath]) -> None:
     """With no index, only the names `-00001-of-00004` tell that a shard is gone."""
     names = {file.name for file in files}
     series = {(m[1], m[3], int(m[4])) for name in names if (m := _NUMBERED.fullmatch(name))}
@@ -129,10 +142,12 @@ def _check_series(files: list[Path]) -> None:
             raise Error(listing(heading, absent))
 
 
-def _listed(path: Path) -> bool:
+def _listed(path: AnyPath) -> bool:
     """True also for a broken symlink, which should be reported and not passed over."""
-    return os.path.lexists(path)
+    return os.path.lexists(path) if isinstance(path, Path) else path.exists()
 
 
-def _exists(path: Path) -> bool:
+def _exists(path: AnyPath) -> bool:
+    if isinstance(path, RemotePath):
+        return path.exists()
     return os.path.exists(path)  # noqa: PTH110  (Path.exists raises on a name that is too long)

@@ -2,9 +2,7 @@
 
 import json
 import math
-import os
-from collections.abc import Mapping
-from pathlib import Path
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -12,11 +10,14 @@ import torch
 from dcp_hf.catalog import TensorInfo, dtype_name
 from dcp_hf.errors import Error, Problems, human_size
 from dcp_hf.pieces import Shape
-from dcp_hf.storage.files import File, opened, parse_object, refuse_lfs_pointer
+from dcp_hf.storage.files import File, front_of, parse_object, refuse_lfs_pointer
+from dcp_hf.storage.remote.path import AnyPath
 
 # safetensors' own limit. 300,000 tensors in one file take about 40 MB.
 MAX_HEADER_BYTES = 100_000_000
 MAX_TENSORS = 1_000_000
+# Enough for some 500 tensors.
+_USUAL_HEADER_BYTES = 64 << 10
 # Bounds the work of proving coverage, which doubles with each dimension.
 MAX_DIMS = 8
 
@@ -62,9 +63,10 @@ class Chunk(NamedTuple):
         return math.prod(self.shape) * self.dtype.itemsize
 
 
-def read_header(path: Path) -> dict[str, Chunk]:
-    with opened(path) as (descriptor, file):
-        start = os.pread(descriptor, 32, 0)
+def read_header(path: AnyPath, expected: int = _USUAL_HEADER_BYTES) -> dict[str, Chunk]:
+    """A remote header that is no longer than `expected` takes one request, and any other two."""
+    with front_of(path, expected) as (read, file):
+        start = read(0, 32)
         refuse_lfs_pointer(path, start)
         length = int.from_bytes(start[:8], "little")
         if len(start) > 8 and start[8:].lstrip()[:1] not in (b"{", b""):
@@ -78,7 +80,7 @@ def read_header(path: Path) -> dict[str, Chunk]:
                 f"{human_size(MAX_HEADER_BYTES)}: it is damaged; fetch it again."
             )
         _require(file, 8 + length)
-        text = os.pread(descriptor, length, 8)
+        text = read(8, 8 + length)
 
     entries = parse_object(text, f"The header of {path}")
     metadata = entries.pop(_METADATA, None)
@@ -123,6 +125,11 @@ def header_bound(name: str, shape: Shape) -> int:
     return len(json.dumps(name)) + len(str(shape)) + 80
 
 
+def expected_header(names: Iterable[str]) -> int:
+    """A little more than a header of these tensors usually takes, with padding to a page."""
+    return 4096 + sum(len(name) + 90 for name in names)
+
+
 def padded_size(entries: int, data: int) -> int:
     """The most that a file takes, given its entries' bounds and its tensors' bytes."""
     return 40 + entries + _alignment(data) + data
@@ -133,7 +140,7 @@ def _alignment(data: int) -> int:
     return 4096 if data >= 1 << 20 else 8
 
 
-def check_count(tensors: int, path: Path | str) -> None:
+def check_count(tensors: int, path: AnyPath | str) -> None:
     if tensors > MAX_TENSORS:
         raise Error(
             f"{path} lists {tensors:,} tensors, over the limit of {MAX_TENSORS:,}: "

@@ -3,6 +3,7 @@
 import os
 import time
 import warnings
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -33,7 +34,8 @@ class HFReader(StorageReader):
     Nothing is opened until the load, so that a failure on one rank reaches them all.
 
     Args:
-        path: A folder, a `.safetensors` file or a Hub id.
+        path: A folder, a `.safetensors` file, an fsspec URL of either, or a Hub id.
+        storage_options: For the fsspec file system of a URL, such as credentials and an endpoint.
         revision: A branch, tag or commit, for a Hub id.
         memory_budget: The most host memory that buffers may take, in bytes or as in "64MiB".
         progress: Whether rank 0 shows a progress bar. None means: on a terminal.
@@ -46,11 +48,13 @@ class HFReader(StorageReader):
         self,
         path: str | os.PathLike[str],
         *,
+        storage_options: Mapping[str, Any] | None = None,
         revision: str | None = None,
         memory_budget: int | str = "256MiB",
         progress: bool | None = None,
     ) -> None:
         self.path, self.revision, self.progress = path, revision, progress
+        self.storage_options = storage_options
         self.memory_budget = parse_budget(memory_budget)
         self.report: Report | None = None
 
@@ -63,11 +67,11 @@ class HFReader(StorageReader):
 
     @classmethod
     def validate_checkpoint_id(cls, checkpoint_id: str | os.PathLike[str]) -> bool:
-        return "://" not in os.fspath(checkpoint_id)
+        return True
 
     def read_metadata(self) -> Metadata:
         """Lazy, because DCP replaces an error raised here with one that names no cause."""
-        return handshake.honest_metadata(Checkpoint(self.path, self.revision))
+        return handshake.honest_metadata(Checkpoint(self.path, self.revision, self.storage_options))
 
     def set_up_storage_reader(
         self, metadata: Metadata, is_coordinator: bool, *args: Any, **kwargs: Any
@@ -89,7 +93,7 @@ class HFReader(StorageReader):
         else:
             names = dict.fromkeys(item.storage_index.fqn for item in plan.items)
             used = self._detector.guess_used([*names, *self._empty])
-        usage = Usage.of(self._checkpoint.names, used, self._checkpoint.source.revision)
+        usage = Usage.of(self._checkpoint.names, used, self._checkpoint.version)
         return replace(plan, items=handshake.packed(plan.items), storage_data=usage)
 
     def prepare_global_plan(self, plans: list[LoadPlan]) -> list[LoadPlan]:

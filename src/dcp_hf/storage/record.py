@@ -7,12 +7,12 @@ whole; after it the new one is, or somebody else has saved there since.
 """
 
 import json
-from pathlib import Path
 from typing import NamedTuple
 
 from dcp_hf.errors import Error
 from dcp_hf.storage import folder
-from dcp_hf.storage.files import read_bytes
+from dcp_hf.storage.files import children, read_bytes
+from dcp_hf.storage.remote.path import AnyPath
 
 RECORD = "record.json"
 VERSION = 1
@@ -28,7 +28,7 @@ class Record(NamedTuple):
         return json.dumps({"version": VERSION, **self._asdict()}).encode()
 
     @classmethod
-    def parse(cls, content: bytes, path: Path) -> "Record | None":
+    def parse(cls, content: bytes, path: AnyPath) -> "Record | None":
         """None if the save died as it wrote the record."""
         try:
             fields = json.loads(content)
@@ -39,9 +39,14 @@ class Record(NamedTuple):
         return cls(*(folder.names_inside(fields.get(key), path) for key in cls._fields))
 
 
-def pending_files(root: Path) -> Path | None:
+def pending_files(root: AnyPath) -> AnyPath | None:
     """Where the files are that an interrupted save has yet to move into `root`."""
-    for path in sorted(root.glob(f"{folder.WORKSPACE}*/{RECORD}")):
-        if Record.parse(read_bytes(path, folder.MAX_INDEX_BYTES), path):
-            return path.parent / "files"
+    for workspace in children(root):
+        path = workspace / RECORD
+        if (
+            workspace.name.startswith(folder.WORKSPACE)
+            and path in children(workspace)
+            and Record.parse(read_bytes(path, folder.MAX_INDEX_BYTES), path)
+        ):
+            return workspace / "files"
     return None

@@ -10,7 +10,11 @@ from dcp_hf.storage.blocks import Block
 from dcp_hf.storage.casts import convert
 
 # Every block starts at a multiple of this, so that it can be viewed in any dtype.
-ALIGNMENT = 16
+_ALIGNMENT = 16
+
+
+def aligned(size: int) -> int:
+    return -(-size // _ALIGNMENT) * _ALIGNMENT
 
 
 class Scratch:

@@ -2,7 +2,7 @@
 
 Blocks that can go straight into a tensor do. The others pass through one buffer per thread, and
 those buffers together stay within the memory budget. A target with staging is read on its own,
-so that at most one tensor's stand-ins exist at a time.
+so that at most one tensor's stand-ins exist at a time. From a remote store, a batch is one request.
 """
 
 import os
@@ -19,8 +19,12 @@ from dcp_hf.planners.plan import Fill, Move
 from dcp_hf.storage.blocks import Block, blocks_of
 from dcp_hf.storage.checkpoint import Checkpoint
 from dcp_hf.storage.files import in_page_cache, reopened
+from dcp_hf.storage.remote.inflow import Inflow
+from dcp_hf.storage.remote.origin import REQUESTS, Origin
+from dcp_hf.storage.remote.path import RemotePath
+from dcp_hf.storage.remote.ranges import requests_for
 from dcp_hf.storage.scatter import Rows, Scatter
-from dcp_hf.storage.scratch import ALIGNMENT, Scratch
+from dcp_hf.storage.scratch import Scratch, aligned
 from dcp_hf.storage.threads import share_out
 
 # Each batch costs a handover of the GIL, so fewer are better, as long as every thread gets enough
@@ -33,6 +37,8 @@ _SCRATCH_BYTES = 4 << 20
 # disk wants several requests in flight, however few the cores.
 _CACHED_THREADS = min(16, os.cpu_count() or 1)
 _THREADS = max(8, _CACHED_THREADS)
+# The least that a request in flight takes: the client's buffers, a piece of the body, and scratch.
+_REQUEST_SHARE = 4 << 20
 
 
 class Transfer:
@@ -41,7 +47,7 @@ class Transfer:
     def __init__(self, checkpoint: Checkpoint, budget: int) -> None:
         self.bytes_needed = self.bytes_moved = self.bytes_staged = self.requests = 0
         self.advance: Callable[[int], object] = lambda size: None
-        self._checkpoint = checkpoint
+        self._checkpoint, self._budget = checkpoint, budget
         self._threads = max(1, min(_THREADS, budget >> 20))
         # The other half is for what a cast or a check allocates.
         self._scratch_bytes = min(_SCRATCH_BYTES, budget // (2 * self._threads))
@@ -80,13 +86,28 @@ class Transfer:
         ordered = sorted(blocks, key=lambda block: (str(block.chunk.file.path), block.position))
         # The workers' streams do not wait for the zero fills, nor for the making of stand-ins.
         pinned = wait_for_devices(block.tensor for block in ordered)
+        if ordered and isinstance(path := ordered[0].chunk.file.path, RemotePath):
+            self._run_remote(path.origin, ordered, pinned=pinned)
+            return
         needed = sum(block.size for block in ordered)
         threads = max(1, min(self._threads, needed >> 20))
         if threads > _CACHED_THREADS and _cached(ordered):
             threads = _CACHED_THREADS
         least, most = _BATCH_BYTES
         limit = min(most, max(least, needed // (_TURNS * threads)))
-        share_out(self._batches(ordered, limit), partial(self._work, pinned=pinned), threads)
+        work = partial(self._work, scratch_bytes=self._scratch_bytes, pinned=pinned)
+        share_out(self._batches(ordered, limit), work, threads)
+
+    def _run_remote(self, origin: Origin, blocks: Sequence[Block], *, pinned: bool) -> None:
+        # A client that holds whole bodies needs twice the room for requests of a useful length.
+        least = _REQUEST_SHARE if origin.streams else 2 * _REQUEST_SHARE
+        threads = max(1, min(REQUESTS, self._budget // least))
+        share = self._budget // threads
+        scratch_bytes = min(_SCRATCH_BYTES, share // (2 if origin.streams else 4))
+        most = 4 * share if origin.streams else (share - scratch_bytes) // 2
+        batches = requests_for(blocks, threads, most, scratch_bytes)
+        work = partial(self._work, scratch_bytes=scratch_bytes, pinned=pinned)
+        share_out(batches, work, min(threads, len(batches)))
 
     def _batches(self, blocks: Iterable[Block], limit: int) -> Iterator[list[Block]]:
         """Neighbouring blocks of one file, as many as one turn and one scratch buffer hold."""
@@ -95,7 +116,7 @@ class Transfer:
         for whole in blocks:
             for block in whole.split(limit if whole.direct else self._scratch_bytes):
                 work = block.work
-                space = 0 if block.direct else _aligned(work)
+                space = 0 if block.direct else aligned(work)
                 if batch and (
                     total + work > limit
                     or scratch + space > self._scratch_bytes
@@ -109,11 +130,12 @@ class Transfer:
             yield batch
 
     @torch.inference_mode()
-    def _work(self, batches: Iterable[list[Block]], *, pinned: bool) -> None:
-        scatter, scratch, file, descriptor = Scatter(), None, None, -1
+    def _work(self, batches: Iterable[list[Block]], *, scratch_bytes: int, pinned: bool) -> None:
+        scatter, inflow, scratch, file, descriptor = Scatter(), Inflow(), None, None, -1
         with ExitStack() as open_file:
             for batch in batches:
-                if batch[0].chunk.file is not file:
+                path = batch[0].chunk.file.path
+                if batch[0].chunk.file is not file and not isinstance(path, RemotePath):
                     open_file.close()
                     file = batch[0].chunk.file
                     descriptor = open_file.enter_context(reopened(file))
@@ -124,11 +146,14 @@ class Transfer:
                     if block.direct:
                         reads += block.in_place()
                     else:
-                        scratch = scratch or Scratch(_aligned(self._scratch_bytes), pinned=pinned)
+                        scratch = scratch or Scratch(aligned(scratch_bytes), pinned=pinned)
                         reads += block.in_scratch(scratch.buffer.data_ptr() + at)
                         staged.append((scratch, block, at))
-                        at += _aligned(block.work)
-                scatter.read(descriptor, reads)
+                        at += aligned(block.work)
+                if isinstance(path, RemotePath):
+                    inflow.read(path, reads)
+                else:
+                    scatter.read(descriptor, reads)
                 for buffer, block, at in staged:
                     buffer.deliver(block, at)
 
@@ -138,8 +163,8 @@ class Transfer:
                     self.bytes_staged += sum(block.size for _, block, _ in staged)
                     self.advance(needed)
         with self._lock:
-            self.bytes_moved += scatter.bytes_moved
-            self.requests += scatter.requests
+            self.bytes_moved += scatter.bytes_moved + inflow.bytes_moved
+            self.requests += scatter.requests + inflow.requests
 
 
 def check_allocated(targets: Iterable[Target]) -> None:
@@ -156,7 +181,3 @@ def _cached(blocks: Sequence[Block]) -> bool:
     halves = (blocks[: len(blocks) // 2], blocks[len(blocks) // 2 :])
     largest = (max(half, key=lambda block: block.size) for half in halves if half)
     return all(in_page_cache(b.chunk.file, b.position + b.size // 2) for b in largest)
-
-
-def _aligned(size: int) -> int:
-    return -(-size // ALIGNMENT) * ALIGNMENT

@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 from urllib.parse import unquote
 
+from fsspec.config import conf
 from fsspec.core import url_to_fs
 from tenacity import Retrying, retry_if_exception, stop_after_attempt, wait_random_exponential
 
@@ -56,6 +57,9 @@ class Remote:
         self.protocol = _ALIASES.get(scheme, scheme)
         bare, user, self.query = credentials.split(url)
         self.label = bare if bare.endswith("://") else bare.rstrip("/")
+        # fsspec's own configuration is merged here, or the defaults below would hide it.
+        for alias in (self.protocol, *(a for a, full in _ALIASES.items() if full == self.protocol)):
+            options = {**conf.get(alias, {}), **options}
         self._secrets = credentials.secrets_of(url, options)
         # These clients log their paths, so their credentials travel as options.
         self._url = bare if self.protocol in _WEB or (self.protocol == "s3" and user) else url
@@ -85,25 +89,7 @@ class Remote:
         `FileNotFoundError` for 404, `PermissionError` for 401, 403 or no credentials, and
         `FileExistsError` for a failed precondition.
         """
-        attempts = Retrying(
-            stop=stop_after_attempt(ATTEMPTS),
-            wait=_WAIT,
-            retry=retry_if_exception(self._deserves_retry),
-            reraise=True,
-        )
-        try:
-            return attempts(call)
-        except Error:
-            raise
-        except Exception as cause:
-            failure = OSError(faults.error_number(cause), self.scrub(faults.describe(cause)))
-        # Raised out here, it has no `__context__` either.
-        raise failure
-
-    def _deserves_retry(self, error: BaseException) -> bool:
-        return isinstance(error, faults.Interrupted) or (
-            self.protocol not in _RETRY_BY_THEMSELVES and faults.is_transient(error)
-        )
+        return retrying(call, self._secrets, retried=self.protocol in _RETRY_BY_THEMSELVES)
 
     def _open(self) -> str:
         try:
@@ -119,6 +105,29 @@ class Remote:
             _KEPT.add(filesystem)
             return str(root).rstrip("/")
         raise Error(f"{self.label} cannot be opened: {problem}")
+
+
+def retrying(call: Callable[[], _Result], secrets: list[str], *, retried: bool = False) -> _Result:
+    """`Remote.retrying` for any client. `retried` says whether it retries by itself."""
+
+    def deserves_retry(error: BaseException) -> bool:
+        return isinstance(error, faults.Interrupted) or (not retried and faults.is_transient(error))
+
+    attempts = Retrying(
+        stop=stop_after_attempt(ATTEMPTS),
+        wait=_WAIT,
+        retry=retry_if_exception(deserves_retry),
+        reraise=True,
+    )
+    try:
+        return attempts(call)
+    except Error:
+        raise
+    except Exception as cause:
+        text = credentials.scrub(faults.describe(cause), secrets)
+        failure = OSError(faults.error_number(cause), text)
+    # Raised out here, it has no `__context__` either.
+    raise failure
 
 
 def _how_to_install(protocol: str) -> str | None:

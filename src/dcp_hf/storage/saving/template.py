@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -10,10 +11,10 @@ from dcp_hf.errors import Error
 from dcp_hf.planners.blueprint import Recipe
 from dcp_hf.storage.checkpoint import Checkpoint
 from dcp_hf.storage.folder import NoWeights
+from dcp_hf.storage.hub_ids import download
 from dcp_hf.storage.reader import HFReader
 from dcp_hf.storage.saving.settings import Overrides
 from dcp_hf.storage.saving.side_files import NOT_COPIED, side_files
-from dcp_hf.storage.source import download
 
 
 class Template:
@@ -21,7 +22,9 @@ class Template:
         self, source: HFReader | None, overrides: Overrides, dtype: torch.dtype | None
     ) -> None:
         self._overrides, self._dtype = overrides, dtype
-        self._checkpoint = Checkpoint(source.path, source.revision) if source else None
+        self._checkpoint = (
+            Checkpoint(source.path, source.revision, source.storage_options) if source else None
+        )
 
     def recipe(self, options: Mapping[str, Any]) -> Recipe:
         """`options` are the planner's."""
@@ -37,13 +40,13 @@ class Template:
 
     def reopened(self) -> Checkpoint | None:
         """Anew, since a save to the source's own folder first finishes one that died there."""
-        return self._checkpoint and Checkpoint(self._checkpoint.source.path)
+        return self._checkpoint and self._checkpoint.reopened()
 
     def side_files(self) -> Iterator[tuple[str, bytes]]:
         # A lone file's neighbours have to do with it only if a config.json says so.
         if self._checkpoint and (self._checkpoint.config or self._checkpoint.source.path.is_dir()):
             source = self._checkpoint.source
-            if source.repo:
+            if source.repo and isinstance(source.path, Path):
                 try:
                     download(
                         source.repo, source.revision, ignore_patterns=[*NOT_COPIED, "original/*"]
@@ -51,4 +54,4 @@ class Template:
                 except Error as error:
                     # On a cluster that is cut off from the Hub, this must not cost the weights.
                     warnings.warn(f"Only cached side files are saved: {error}", stacklevel=1)
-            yield from side_files(self._checkpoint.folder)
+            yield from side_files(self._checkpoint.reopened().folder)

@@ -1,0 +1,113 @@
+"""Opens a Hub id: in the cache if its weights are there, else by range, else by download."""
+
+import glob
+import re
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from dcp_hf.errors import Error
+from dcp_hf.storage import folder
+from dcp_hf.storage.credentials import scrub, secrets_of
+from dcp_hf.storage.remote.answers import NoRanges
+from dcp_hf.storage.remote.hub import HubOrigin
+from dcp_hf.storage.remote.origin import concurrently
+from dcp_hf.storage.remote.path import AnyPath, RemotePath
+from dcp_hf.storage.urls import STALL_SECONDS, retrying
+
+_COMMIT = re.compile("[0-9a-f]{40}")
+
+
+def open_repo(repo: str, revision: str | None) -> tuple[AnyPath, str]:
+    """The folder, and the commit that every file of it comes from."""
+    if resolved := _resolve(repo, revision):
+        revision, files = resolved
+        if not _is_cached(repo, revision) and (root := _streamed(repo, revision, files)):
+            return root, revision
+    snapshot = _download_weights(repo, revision)
+    return snapshot, snapshot.name
+
+
+def _resolve(repo: str, revision: str | None) -> tuple[str, list[str]] | None:
+    """The commit and its files. On None, `download` either uses the cache or says what is wrong."""
+    try:
+        from huggingface_hub import constants, model_info
+
+        cached = _is_cached(repo, revision)
+        if constants.HF_HUB_OFFLINE or (cached and _COMMIT.fullmatch(revision or "")):
+            return None
+        # With the weights at hand, a cluster that is cut off from the Hub should not wait for it.
+        ask = partial(model_info, repo, revision=revision, timeout=STALL_SECONDS)
+        info = retrying(ask, [], retried=cached)
+    except (ImportError, OSError, ValueError):
+        return None
+    return (info.sha, [file.rfilename for file in info.siblings or ()]) if info.sha else None
+
+
+def _is_cached(repo: str, revision: str | None) -> bool:
+    from huggingface_hub import try_to_load_from_cache
+
+    if isinstance(try_to_load_from_cache(repo, folder.SINGLE, revision=revision), str):
+        return True
+    index = try_to_load_from_cache(repo, folder.INDEX, revision=revision)
+    return isinstance(index, str) and all(
+        file.exists() for file in set(folder.read_index(Path(index)).values())
+    )
+
+
+def _streamed(repo: str, commit: str, files: list[str]) -> RemotePath | None:
+    """None if there are no weights, or the server does not send ranges of them."""
+    weights = sorted(file for file in files if file.endswith(".safetensors"))
+    if not weights:
+        return None
+    origin = HubOrigin(repo, commit, files)
+    wanted = [name for name in (folder.CONFIG, folder.INDEX) if name in files]
+    calls = [partial(origin.content, name, folder.limit_of(name), keep=True) for name in wanted]
+    try:
+        # From the second byte, so that the whole file cannot pass for the range.
+        concurrently([*calls, partial(origin.read, weights[0], 1, 2)])
+    except NoRanges:
+        return None
+    return RemotePath(origin)
+
+
+def download(repo: str, revision: str | None, **patterns: Any) -> Path:
+    """Fetches files into the Hub cache, and gives their folder there."""
+    try:
+        from huggingface_hub import snapshot_download
+    except ImportError:
+        raise Error(
+            f"{repo} is not a local path. To read it from the Hub, install huggingface_hub "
+            "(the extra `hub` of dcp-hf)."
+        ) from None
+    try:
+        return Path(snapshot_download(repo, revision=revision, **patterns))
+    # The client's failures (HTTP, transport, cache, validation) have no common base.
+    except Exception as cause:
+        said = scrub(str(cause), secrets_of("", {}))
+        raise Error(
+            f"{repo} is not a local path, and the Hub did not supply it ({said}). Check the "
+            "name, the revision and `hf auth login`."
+        ) from None
+
+
+def _download_weights(repo: str, revision: str | None) -> Path:
+    """The config, and the weights that transformers would choose."""
+
+    def fetch(revision: str | None, patterns: list[str]) -> Path:
+        return download(repo, revision, allow_patterns=patterns)
+
+    snapshot = fetch(revision, [folder.CONFIG, folder.SINGLE, folder.INDEX])
+    if (snapshot / folder.SINGLE).exists():
+        return snapshot
+    if (snapshot / folder.INDEX).exists():
+        files = set(folder.read_index(snapshot / folder.INDEX).values())
+        shards = [glob.escape(folder.relative(file, snapshot)) for file in files]
+        return fetch(snapshot.name, [*shards, "model*.checksums.json"])
+    snapshot = fetch(snapshot.name, ["*.safetensors", "*.safetensors.index.json"])
+    if not any(snapshot.glob("*.safetensors")):
+        raise Error(
+            f"{repo} has no safetensors weights, and pickled ones (.bin) are never opened. If you "
+            "trust them, convert them once: from_pretrained(name).save_pretrained(folder)."
+        )
+    return snapshot

@@ -1,0 +1,1 @@
+"""Reads checkpoints from object stores, web servers and the Hub, by range."""

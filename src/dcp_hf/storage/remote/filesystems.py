@@ -1,0 +1,89 @@
+"""Origins over fsspec: any file system, and GCS, which names each answer's generation."""
+
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any, TypeVar
+
+from dcp_hf.storage.remote.answers import answer_of, range_headers
+from dcp_hf.storage.remote.origin import Answer, Entry, Origin, Version
+from dcp_hf.storage.urls import Remote
+
+_Result = TypeVar("_Result")
+
+# What file systems call a file's version, the most telling first.
+_TAGS = ("generation", "ETag", "etag", "blob_id", "mtime", "last_modified", "modify", "created")
+
+
+class FsspecOrigin(Origin):
+    """Uses only calls that take a path literally: fsspec's others expand `[`, `*` and `?`."""
+
+    streams = False
+
+    def __init__(self, remote: Remote, root: str, label: str) -> None:
+        super().__init__(label)
+        self._remote, self._root = remote, root
+        # A synchronous file system may have a single connection, as FTP's has.
+        self._turn: AbstractContextManager[object] = (
+            nullcontext() if remote.filesystem.async_impl else threading.Lock()
+        )
+
+    def _retrying(self, call: Callable[[], _Result]) -> _Result:
+        return self._remote.retrying(call)
+
+    def _path(self, name: str) -> str:
+        return "/".join(filter(None, (self._root, name)))
+
+    def _list(self, folder: str) -> Mapping[str, Entry] | None:
+        filesystem, path = self._remote.filesystem, self._path(folder)
+        with self._turn:
+            filesystem.invalidate_cache(path)
+            found = filesystem.ls(path, detail=True)
+        return {
+            info["name"].rstrip("/").rpartition("/")[2]: (
+                Entry(True) if info["type"] == "directory" else Entry(False, self._listed(info))
+            )
+            for info in found
+            # Consoles make an empty object to stand for a folder.
+            if info["name"].strip("/") != path.strip("/")
+        }
+
+    def _listed(self, info: Mapping[str, Any]) -> Version | None:
+        """None, since `ls` and `info` need not give a version in the same form."""
+        return None
+
+    @contextmanager
+    def _get(self, name: str, start: int, end: int) -> Iterator[Answer]:
+        """The version is asked for after the bytes, and before them too unless it is pinned."""
+        filesystem, path = self._remote.filesystem, self._path(name)
+        with self._turn:
+            if name not in self._pins:
+                self._pin(name, self._current(path))
+            end = min(end, self._pins[name].size)
+            body = filesystem.cat_file(path, start=start, end=end) if start < end else b""
+            version = self._current(path)
+        yield Answer(version, iter([body]))
+
+    def _current(self, path: str) -> Version:
+        self._remote.filesystem.invalidate_cache(path)
+        info = self._remote.filesystem.info(path)
+        return Version(info["size"], next((str(info[key]) for key in _TAGS if key in info), ""))
+
+    def _comparable(self, version: Version | None) -> object:
+        # Each process has a memory file system of its own, filled at its own time.
+        return version.size if version and self._remote.protocol == "memory" else version
+
+
+class GcsOrigin(FsspecOrigin):
+    def _listed(self, info: Mapping[str, Any]) -> Version:
+        return Version(info["size"], str(info["generation"]))
+
+    @contextmanager
+    def _get(self, name: str, start: int, end: int) -> Iterator[Answer]:
+        filesystem = self._remote.filesystem
+        url = filesystem.url(self._path(name))
+        # Unlike `cat_file`, this gives the answer's headers.
+        headers, body = filesystem.call("GET", url, headers=range_headers(start, end))
+        # Emulators leave the header out.
+        tag = headers.get("x-goog-generation") or self._current(self._path(name)).tag
+        yield answer_of(self.url(name), range(start, end), headers, tag, iter([body]))

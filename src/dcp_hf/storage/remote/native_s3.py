@@ -1,0 +1,103 @@
+"""Sets obstore up with the endpoint and the credentials that s3fs has found.
+
+obstore takes a fifth of s3fs's CPU time for a request, and works outside the GIL. It is used only
+if it is installed, and if s3fs has been told nothing that obstore would not be.
+"""
+
+import os
+import re
+import sys
+import threading
+from datetime import timedelta
+from functools import lru_cache
+from typing import Any
+
+from fsspec.asyn import sync
+
+_OPTIONS = {"anon", "endpoint_url", "key", "secret", "token", "profile", "use_listings_cache"}
+_CLIENT_OPTIONS = {"endpoint_url", "region_name"}
+_CONFIG_OPTIONS = {"max_pool_connections", "connect_timeout", "read_timeout", "s3"}
+# Variables that only one of the two clients reads, or that obstore prefers to its arguments.
+_VARIABLES = ("AWS_CA_BUNDLE", "AWS_ENDPOINT_URL_S3", "AWS_PROXY_URL", "AWS_TOKEN")
+# Not an access point, nor a directory bucket, which are signed for in other ways.
+_PLAIN_BUCKET = re.compile(r"[\w.-]+(?<!--x-s3)")
+
+_forked = False
+_making = threading.Lock()
+
+
+def _note_fork() -> None:
+    """obstore's threads do not survive a fork, and a request would wait for them for ever."""
+    global _forked
+    _forked = "obstore" in sys.modules
+
+
+os.register_at_fork(after_in_child=_note_fork)
+
+
+def native_store(filesystem: Any, bucket: str) -> Any:
+    """An `obstore.store.S3Store` that acts as the `S3FileSystem` does, or None."""
+    if _forked or not _PLAIN_BUCKET.fullmatch(bucket) or not _is_plain(filesystem):
+        return None
+    credentials = _credentials(filesystem)
+    if credentials is None or (os.getenv("AWS_SESSION_TOKEN") and "token" not in credentials):
+        return None
+    meta = filesystem.s3.meta
+    region = "us-east-1" if meta.region_name in (None, "aws-global") else meta.region_name
+    timeouts = meta.config.connect_timeout, meta.config.read_timeout
+    with _making:
+        return _store(bucket, meta.endpoint_url, region, *timeouts, **credentials)
+
+
+def _is_plain(filesystem: Any) -> bool:
+    addressing = filesystem.s3.meta.config.s3 or {}
+    return (
+        filesystem.storage_options.keys() <= {*_OPTIONS, "client_kwargs", "config_kwargs"}
+        and filesystem.client_kwargs.keys() <= _CLIENT_OPTIONS
+        and filesystem.config_kwargs.keys() <= _CONFIG_OPTIONS
+        and addressing.keys() <= {"addressing_style", "us_east_1_regional_endpoint"}
+        and addressing.get("addressing_style") != "virtual"
+        and not filesystem.session.get_config_variable("ca_bundle")
+        and not any(map(os.getenv, _VARIABLES))
+    )
+
+
+def _credentials(filesystem: Any) -> dict[str, Any] | None:
+    """Always explicit, so that obstore never goes looking for others."""
+    if filesystem.anon:
+        return {"skip_signature": True}
+    key, secret, token = filesystem.key, filesystem.secret, filesystem.token
+    if not key:
+        if not (found := sync(filesystem.loop, filesystem.session.get_credentials)):
+            return None
+        key, secret, token, *_ = sync(filesystem.loop, found.get_frozen_credentials)
+    return {"access_key_id": key, "secret_access_key": secret} | ({"token": token} if token else {})
+
+
+# A store holds its open connections, which the next load can use.
+@lru_cache(maxsize=8)
+def _store(
+    bucket: str, endpoint: str, region: str, connect: float, stall: float, **credentials: Any
+) -> Any:
+    try:
+        from obstore.store import S3Store
+
+        return S3Store(
+            bucket,
+            endpoint=endpoint,
+            region=region,
+            virtual_hosted_style_request=False,
+            client_options={
+                "allow_http": endpoint.startswith("http://"),
+                "connect_timeout": timedelta(seconds=connect),
+                "read_timeout": timedelta(seconds=stall),
+                # A slow link is no fault.
+                "timeout": timedelta(days=1),
+            },
+            # Few, since s3fs then tries too.
+            retry_config={"max_retries": 3},
+            **credentials,
+        )
+    # It is not installed, or too old for these options.
+    except Exception:
+        return None

@@ -1,0 +1,64 @@
+"""S3 as an origin. s3fs lists it, finds the credentials and has the last word on any failure."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from functools import cached_property
+from typing import Any
+
+from dcp_hf.storage.remote.answers import answer_of, pieces_of, range_headers
+from dcp_hf.storage.remote.filesystems import FsspecOrigin
+from dcp_hf.storage.remote.native_s3 import native_store
+from dcp_hf.storage.remote.origin import PIECE_BYTES, Answer, Version
+
+# After this many failures in a row, obstore is taken to lack something that s3fs has, such as the
+# bucket's region or renewed credentials.
+_PATIENCE = 4
+
+
+class S3Origin(FsspecOrigin):
+    streams = True
+    _native_failures = 0
+
+    def _listed(self, info: Mapping[str, Any]) -> Version:
+        return _version(info["size"], info.get("ETag"))
+
+    @contextmanager
+    def _get(self, name: str, start: int, end: int) -> Iterator[Answer]:
+        filesystem = self._remote.filesystem
+        bucket, key, _ = filesystem.split_path(self._path(name))
+        # An unpinned file may well be absent, which would then take two requests to find out.
+        if name in self._pins and (answer := self._get_natively(key, start, end)):
+            yield answer
+            return
+        # Unlike `cat_file`, this gives the ETag, and the body as it arrives.
+        asked = range_headers(start, end)["Range"]
+        response = filesystem.call_s3("get_object", Bucket=bucket, Key=key, Range=asked)
+        body, headers = response["Body"], response["ResponseMetadata"]["HTTPHeaders"]
+        try:
+            tag, pieces = (
+                _version(0, response.get("ETag")).tag,
+                pieces_of(filesystem.loop, body.read),
+            )
+            yield answer_of(self.url(name), range(start, end), headers, tag, pieces)
+        finally:
+            filesystem.loop.call_soon_threadsafe(body.close)
+
+    def _get_natively(self, key: str, start: int, end: int) -> Answer | None:
+        if self._native_failures < _PATIENCE and self._native is not None:
+            with suppress(Exception):
+                result = self._native.get(key, options={"range": (start, end)})
+                version = _version(result.meta["size"], result.meta["e_tag"])
+                self._native_failures = 0
+                return Answer(version, iter(result.stream(PIECE_BYTES)))
+            self._native_failures += 1
+        return None
+
+    @cached_property
+    def _native(self) -> Any:
+        filesystem = self._remote.filesystem
+        return native_store(filesystem, filesystem.split_path(self._root)[0])
+
+
+def _version(size: int, etag: str | None) -> Version:
+    # Some stores quote it in one kind of answer and not in another.
+    return Version(size, (etag or "").strip('"'))
