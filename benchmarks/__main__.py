@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import cases, checkpoints, saves
+from benchmarks import cases, checkpoints, remote, saves
 from harness import worlds
 
 LAYERS = 5
@@ -60,12 +60,13 @@ def main():
     parser.add_argument("--only", default="", help="run the cases whose label contains this")
     options = parser.parse_args()
     options.folder.mkdir(exist_ok=True)
-    worlds.preload(["benchmarks.cases", "benchmarks.saves"])
+    worlds.preload(["benchmarks.cases", "benchmarks.remote", "benchmarks.saves"])
     print(f"torch {torch.__version__}, {len(os.sched_getaffinity(0))} cores; medians")
 
     with tempfile.TemporaryDirectory(dir=options.folder) as scratch:
         loads(options, scratch)
         saves.report(options, Path(scratch))
+        remote.report(options, Path(scratch))
 
 
 if __name__ == "__main__":
