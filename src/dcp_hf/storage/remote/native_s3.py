@@ -17,8 +17,8 @@ from fsspec.asyn import sync
 _OPTIONS = {"anon", "endpoint_url", "key", "secret", "token", "profile", "use_listings_cache"}
 _CLIENT_OPTIONS = {"endpoint_url", "region_name"}
 _CONFIG_OPTIONS = {"max_pool_connections", "connect_timeout", "read_timeout", "s3"}
-# Variables that only one of the two clients reads, or that obstore prefers to its arguments.
-_VARIABLES = ("AWS_CA_BUNDLE", "AWS_ENDPOINT_URL_S3", "AWS_PROXY_URL", "AWS_TOKEN")
+# Variables that obstore would act on, whatever its arguments say.
+_VARIABLES = ("AWS_ENDPOINT_URL_S3", "AWS_PROXY_URL", "AWS_TOKEN")
 # Not an access point, nor a directory bucket, which are signed for in other ways.
 _PLAIN_BUCKET = re.compile(r"[\w.-]+(?<!--x-s3)")
 
@@ -50,14 +50,18 @@ def native_store(filesystem: Any, bucket: str) -> Any:
 
 
 def _is_plain(filesystem: Any) -> bool:
-    addressing = filesystem.s3.meta.config.s3 or {}
+    meta = filesystem.s3.meta
+    addressing = meta.config.s3 or {}
     return (
         filesystem.storage_options.keys() <= {*_OPTIONS, "client_kwargs", "config_kwargs"}
         and filesystem.client_kwargs.keys() <= _CLIENT_OPTIONS
         and filesystem.config_kwargs.keys() <= _CONFIG_OPTIONS
         and addressing.keys() <= {"addressing_style", "us_east_1_regional_endpoint"}
         and addressing.get("addressing_style") != "virtual"
-        and not filesystem.session.get_config_variable("ca_bundle")
+        and not (
+            meta.endpoint_url.startswith("https")
+            and filesystem.session.get_config_variable("ca_bundle")
+        )
         and not any(map(os.getenv, _VARIABLES))
     )
 
