@@ -22,7 +22,9 @@ def open_repo(repo: str, revision: str | None) -> tuple[AnyPath, str]:
     """The folder, and the commit that every file of it comes from."""
     if resolved := _resolve(repo, revision):
         revision, files = resolved
-        if not _is_cached(repo, revision) and (root := _streamed(repo, revision, files)):
+        weights = sorted(file for file in files if file.endswith(".safetensors"))
+        cached = _is_cached(repo, revision) or all(_in_cache(repo, revision, f) for f in weights)
+        if not cached and (root := _streamed(repo, revision, files, weights[0])):
             return root, revision
     snapshot = _download_weights(repo, revision)
     return snapshot, snapshot.name
@@ -44,28 +46,29 @@ def _resolve(repo: str, revision: str | None) -> tuple[str, list[str]] | None:
     return (info.sha, [file.rfilename for file in info.siblings or ()]) if info.sha else None
 
 
-def _is_cached(repo: str, revision: str | None) -> bool:
+def _in_cache(repo: str, revision: str | None, name: str) -> Path | None:
     from huggingface_hub import try_to_load_from_cache
 
-    if isinstance(try_to_load_from_cache(repo, folder.SINGLE, revision=revision), str):
+    found = try_to_load_from_cache(repo, name, revision=revision)
+    return Path(found) if isinstance(found, str) else None
+
+
+def _is_cached(repo: str, revision: str | None) -> bool:
+    """Whether the weights that transformers would choose are."""
+    if _in_cache(repo, revision, folder.SINGLE):
         return True
-    index = try_to_load_from_cache(repo, folder.INDEX, revision=revision)
-    return isinstance(index, str) and all(
-        file.exists() for file in set(folder.read_index(Path(index)).values())
-    )
+    index = _in_cache(repo, revision, folder.INDEX)
+    return index is not None and all(f.exists() for f in set(folder.read_index(index).values()))
 
 
-def _streamed(repo: str, commit: str, files: list[str]) -> RemotePath | None:
-    """None if there are no weights, or the server does not send ranges of them."""
-    weights = sorted(file for file in files if file.endswith(".safetensors"))
-    if not weights:
-        return None
+def _streamed(repo: str, commit: str, files: list[str], sample: str) -> RemotePath | None:
+    """None if the server does not send ranges of `sample`, one of the weight files."""
     origin = HubOrigin(repo, commit, files)
     wanted = [name for name in (folder.CONFIG, folder.INDEX) if name in files]
     calls = [partial(origin.content, name, folder.limit_of(name), keep=True) for name in wanted]
     try:
         # From the second byte, so that the whole file cannot pass for the range.
-        concurrently([*calls, partial(origin.read, weights[0], 1, 2)])
+        concurrently([*calls, partial(origin.read, sample, 1, 2)])
     except NoRanges:
         return None
     return RemotePath(origin)

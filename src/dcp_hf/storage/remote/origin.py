@@ -161,6 +161,9 @@ class Origin(ABC):
 
         def attempt() -> None:
             nonlocal at
+            # A connection may also break after its last byte.
+            if name in self._pins and at >= min(end, self._pins[name].size):
+                return
             try:
                 with self._get(name, at, end) as (version, pieces):
                     self._pin(name, version)
