@@ -16,7 +16,7 @@ from torch.distributed.tensor import DTensor, Replicate, Shard
 import dcp_hf
 from benchmarks import checkpoints
 from benchmarks.race import peak_growth, race
-from dcp_hf.storage.posix import start_writeback
+from dcp_hf.storage.stores.posix import start_writeback
 from harness import worlds
 
 LAYERS = 2

@@ -197,6 +197,7 @@ def test_a_checkpoint_is_replaced_only_on_request(tmp_path, source):
     assert files_of(folder) == before
 
     (folder / "pytorch_model.bin").touch()
+    (folder / "consolidated_optimizer.pt").touch()
     save_file({"weight": torch.ones(1)}, folder / "value_head.safetensors")
     # The folder is its own source, and supplies what is carried.
     trained, planner = newer(source.state), dcp_hf.HFSavePlanner(carry="lm_head.*")
@@ -206,11 +207,19 @@ def test_a_checkpoint_is_replaced_only_on_request(tmp_path, source):
     (folder / "value_head.safetensors").unlink()
     assert_stores(folder, source.state | trained)
     assert not (folder / "pytorch_model.bin").exists()
+    assert (folder / "consolidated_optimizer.pt").exists()
+
+
+def test_weights_under_another_name_are_a_checkpoint_too(tmp_path, source):
+    folder = prepare(tmp_path / "out", "single", source)
+    (folder / "model.safetensors").rename(folder / "weights.safetensors")
+    assert "weights.safetensors" in refused(source.state, folder, source=source.path)
 
 
 def test_a_save_without_a_config_keeps_the_folders(tmp_path, source):
     folder = prepare(tmp_path / "out", "single", source)
-    save(newer(source.state), folder, overwrite=True)
+    with pytest.warns(UserWarning, match="is not checked against the weights"):
+        save(newer(source.state), folder, overwrite=True)
     assert views(folder, source, {}) == ("new",) * 3
 
 
@@ -260,7 +269,7 @@ def test_what_another_tool_has_saved_since_is_no_leftover(tmp_path, source, star
     assert views(dead, source, {}) == ("old",) * 3
     assert "overwrite=True" in refused(source.state, dead)
     assert "cannot represent" in refused(
-        {"a": torch.tensor(1e9)}, dead, dtype="float16", overwrite=True
+        {"a": torch.tensor(1e9)}, dead, dtype="float16", config={"a": 1}, overwrite=True
     )
     assert views(dead, source, {}) == ("old",) * 3
 
@@ -289,6 +298,38 @@ def test_of_two_saves_under_way_in_one_folder_only_the_later_commits(tmp_path, s
 
     assert "one save at a time" in refused(source.state, tmp_path, Overtaken(), source=source.path)
     assert_stores(tmp_path, newer(source.state))
+
+
+@pytest.mark.parametrize("mount", MOUNTS)
+@pytest.mark.parametrize("config", [{}, OTHER_CONFIG], ids=["same", "config"])
+def test_a_save_that_starts_and_fails_during_anothers_commit_costs_nothing(
+    tmp_path, source, config, mount
+):
+    sync, outcomes = os.fsync, set()
+    for point in itertools.count():
+        folder, calls = prepare(tmp_path / str(point), "sharded", source), itertools.count()
+        options = {"source": source.path, "overwrite": True}
+
+        def intrude(descriptor, calls=calls, point=point, folder=folder, options=options):
+            if next(calls) == point:
+                with mock.patch("os.fsync", sync):
+                    refused(
+                        {n: 1e9 * t for n, t in source.state.items()},
+                        folder,
+                        dtype="float16",
+                        **options,
+                    )
+            sync(descriptor)
+
+        try:
+            with MOUNTS[mount](), mock.patch("os.fsync", intrude):
+                save(newer(source.state), folder, config=config, **options)
+            assert views(folder, source, config) == ("new",) * 3
+        except dcp.CheckpointException:
+            outcomes.add(views(folder, source, config))
+        if next(calls) <= point:
+            break
+    assert ("old",) * 3 in outcomes <= {("old",) * 3, ("new",) * 3}
 
 
 def test_everything_is_on_disk_before_the_index_names_it(tmp_path, source):

@@ -3,6 +3,7 @@
 import gc
 import os
 import threading
+from unittest import mock
 
 import pytest
 import torch
@@ -77,6 +78,36 @@ def test_a_buffer_is_used_again_but_never_while_its_save_is_under_way(tmp_path):
         )
     dcp_hf.HFWriter("unused").close()
     assert buffers() == []
+
+
+def test_one_writer_serves_saves_that_overlap(tmp_path):
+    meeting = threading.Barrier(2)
+
+    class InStep(dcp.DefaultSavePlanner):
+        def create_local_plan(self):
+            meeting.wait(60)
+            return super().create_local_plan()
+
+        def finish_plan(self, plan):
+            meeting.wait(60)
+            return super().finish_plan(plan)
+
+    writer, states = dcp_hf.HFWriter("unused"), {n: {"a": torch.rand(9)} for n in "xy"}
+    futures = [
+        dcp.async_save(state, storage_writer=writer, checkpoint_id=tmp_path / n, planner=InStep())
+        for n, state in states.items()
+    ]
+    for future, (name, state) in zip(futures, states.items(), strict=True):
+        future.result()
+        assert_stores(tmp_path / name, state)
+
+
+def test_a_save_in_a_thread_leaves_the_generator_and_the_default_dtype_alone(saved, tmp_path):
+    source = saved("qwen3_moe")
+    with mock.patch("torch.set_rng_state") as rewind, mock.patch("torch.set_default_dtype") as cast:
+        start(source.state, tmp_path, source=source.path, config={"dtype": "bfloat16"}).result()
+    assert not rewind.called and not cast.called
+    assert_stores(tmp_path, stored(source.path))
 
 
 def test_a_failed_save_raises_from_its_future_and_gives_its_buffer_back(tmp_path):

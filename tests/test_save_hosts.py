@@ -30,27 +30,29 @@ PAGE = 256
 
 
 def save_as(states, hosts, path, around=lambda rank, write: write(), **options):
-    """Makes DCP's calls for all ranks, each of which writes in a thread of its own."""
-    writers, planners, plans = [], [], []
-    for rank, state in enumerate(states):
-        writer, planner = dcp_hf.HFWriter(path, **options), dcp_hf.HFSavePlanner()
-        planner.set_up_planner(state, writer.storage_meta())
-        writer.set_up_storage_writer(rank == 0, rank=rank)
+    """Makes DCP's calls for all ranks, each in a thread of its own. Only the writing overlaps."""
+    writers = [dcp_hf.HFWriter(path, **options) for _ in states]
+    planners = [dcp_hf.HFSavePlanner() for _ in states]
+
+    def plan(rank):
+        planners[rank].set_up_planner(states[rank], writers[rank].storage_meta())
+        writers[rank].set_up_storage_writer(rank == 0, rank=rank)
         with (
             mock.patch("socket.gethostname", return_value=hosts[rank]),
             mock.patch("mmap.PAGESIZE", PAGE),
         ):
-            plans.append(writer.prepare_local_plan(planner.create_local_plan()))
-        writers.append(writer)
-        planners.append(planner)
-    plans, metadata = planners[0].create_global_plan(plans)
-    plans = writers[0].prepare_global_plan(plans)
+            return writers[rank].prepare_local_plan(planners[rank].create_local_plan())
 
     def write(rank):
         return around(rank, lambda: writers[rank].write_data(plans[rank], planners[rank]).value())
 
-    with ThreadPoolExecutor(len(states)) as pool:
-        writers[0].finish(metadata, list(pool.map(write, range(len(states)))))
+    with ExitStack() as stack:
+        ranks = [stack.enter_context(ThreadPoolExecutor(1)) for _ in states]
+        plans = [thread.submit(plan, rank).result() for rank, thread in enumerate(ranks)]
+        plans, metadata = planners[0].create_global_plan(plans)
+        plans = ranks[0].submit(writers[0].prepare_global_plan, plans).result()
+        writing = [thread.submit(write, rank) for rank, thread in enumerate(ranks)]
+        ranks[0].submit(writers[0].finish, metadata, [each.result() for each in writing]).result()
     return [writer.report for writer in writers]
 
 
@@ -196,7 +198,7 @@ def test_only_what_must_be_is_staged_and_all_ranks_assemble(
 
 def test_columns_are_written_row_by_row_where_a_mapping_could_run_out_of_space(tmp_path):
     tensors, states = cut(1, 2)
-    with mock.patch("dcp_hf.storage.posix._OVERWRITING", ()), mock.patch("mmap.mmap", None):
+    with mock.patch("dcp_hf.storage.stores.posix._OVERWRITING", ()), mock.patch("mmap.mmap", None):
         reports = save_as(states, "aa", tmp_path)
     assert_stores(tmp_path, tensors)
     assert [report.requests for report in reports] == [8 * 64] * 2
@@ -215,7 +217,7 @@ def test_a_rank_that_stalls_is_named_after_a_while(tmp_path, limit, state):
     announce = workspace.Workspace.announce
 
     def stalling(self, store, rank, reached):
-        while (rank, reached) == (3, state) and list(tmp_path.glob(".*/running")):
+        while (rank, reached) == (3, state) and list(tmp_path.glob(".*/marks/running")):
             time.sleep(0.01)
         announce(self, store, rank, reached)
 

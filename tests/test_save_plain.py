@@ -11,6 +11,7 @@ from safetensors import safe_open
 
 import dcp_hf
 from dcp_hf import HFSavePlanner
+from tests import test_transformers
 from tests.loading import assert_same, blanks, load, rewrite, stored
 from tests.models import SETTINGS, TOKENS, VOCAB, blank, randomize
 from tests.saving import INDEX, assert_stores, files_of, pretrained, read_json, refused, save
@@ -82,6 +83,29 @@ def test_with_only_a_config_the_names_are_those_of_save_pretrained(saved, tmp_pa
     assert_stores(tmp_path, stored(source.path))
     assert read_json(tmp_path / "config.json")["architectures"] == source.config.architectures
     assert torch.equal(pretrained(tmp_path)(TOKENS).logits, source.logits)
+
+
+@pytest.mark.parametrize(
+    "kind",
+    [
+        "BertForTokenClassification",
+        "BartForCausalLM",
+        "T5ForConditionalGeneration",
+        "MixtralForCausalLM",
+        "Gemma3ForConditionalGeneration",
+        "Qwen3VLMoeForConditionalGeneration",
+    ],
+)
+def test_other_architectures_are_stored_as_save_pretrained_stores_them(tmp_path, kind):
+    model = test_transformers.save(tmp_path / "theirs", kind)
+    model.config.architectures = None
+    for way, options in {
+        "a": {"source": tmp_path / "theirs"},
+        "b": {"config": model.config},
+    }.items():
+        save(model.state_dict(), tmp_path / way, **options)
+        assert_stores(tmp_path / way, stored(tmp_path / "theirs"))
+        assert read_json(tmp_path / way / "config.json")["architectures"] == [kind]
 
 
 def test_stacked_experts_are_stored_as_the_source_stacks_them(saved, tmp_path):
@@ -291,6 +315,21 @@ class TestConfigAgrees:
         assert named == ["LlamaForSequenceClassification"]
         assert_same(pretrained(tmp_path, type(model)).state_dict(), state)
 
+    def test_a_reward_head_over_a_tied_source_is_not_taken_for_an_extra(self, saved, tmp_path):
+        source, kind = (
+            saved("llama", tie_word_embeddings=True),
+            transformers.LlamaForSequenceClassification,
+        )
+        model = randomize(kind.from_pretrained(source.path, num_labels=1))
+        assert "score.weight" in refused(model.state_dict(), tmp_path, source=source.path)
+        save(model.state_dict(), tmp_path, source=source.path, config=model.config)
+        assert_same(pretrained(tmp_path, kind).state_dict(), model.state_dict())
+
+    def test_a_config_that_transformers_rejects_is_not_saved(self, saved, tmp_path):
+        source, planner = saved("qwen3"), HFSavePlanner(drop="model.layers.3.*")
+        options = {"source": source.path, "config": {"num_hidden_layers": 3}}
+        assert "layer_types" in refused(source.state, tmp_path, planner, **options)
+
     def test_a_head_of_the_callers_own_is_stored_beside_the_model(self, saved, tmp_path):
         source, extra = saved("llama"), {"value_head.weight": torch.randn(1, 32)}
         save(source.state | extra, tmp_path, source=source.path)
@@ -422,8 +461,25 @@ class TestSideFiles:
         (source / "tokenizer.json").write_text("the source's")
         (tmp_path / "out").mkdir()
         (tmp_path / "out" / "tokenizer.json").write_text("with added tokens")
-        save(saved("llama").state, tmp_path / "out", source=source)
-        assert (tmp_path / "out" / "tokenizer.json").read_text() == "with added tokens"
+        for _ in range(2):
+            save(saved("llama").state, tmp_path / "out", source=source, overwrite=True)
+            assert (tmp_path / "out" / "tokenizer.json").read_text() == "with added tokens"
+
+    @pytest.mark.parametrize("ours", [True, False])
+    def test_those_of_a_replaced_model_go_with_it(self, saved, tmp_path, ours):
+        model, out = saved("llama"), tmp_path / "out"
+        old, new = (shutil.copytree(model.path, tmp_path / name) for name in ("old", "new"))
+        for name in ("tokenizer.json", "special_tokens_map.json", "README.md"):
+            (old / name).write_text("old")
+        for name in ("tokenizer.json", "README.md"):
+            (new / name).write_text("new")
+        save(model.state, out, source=old) if ours else shutil.copytree(old, out)
+        (out / "README.md").write_text("edited")
+        save(model.state, out, source=new, overwrite=True)
+
+        assert (out / "tokenizer.json").read_text() == "new"
+        assert not (out / "special_tokens_map.json").exists()
+        assert (out / "README.md").read_text() == ("edited" if ours else "new")
 
     def test_a_source_may_be_a_config_and_a_tokenizer_alone(self, saved, tmp_path):
         model = saved("qwen3_moe")

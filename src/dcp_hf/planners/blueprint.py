@@ -134,4 +134,4 @@ class Blueprint(Catalog):
     def _twin_among(self, classes: Classes) -> Twin | None:
         if self.survey.megatron or self.recipe.layout == "plain":
             return None
-        return next(iter(classes.twins_for([[key] for key in self.survey.keys])), None)
+        return classes.closest(self.survey.keys)

@@ -40,7 +40,7 @@ def review(blueprint: Blueprint, saved: Catalog, dropped: Set[str]) -> dict[str,
     vouched = source and not (blueprint.amended or new or dropped)
     if vouched or blueprint.recipe.layout == "plain":
         return dict(saved.config)
-    fits = [] if blueprint.survey.megatron else list(_twin_fits(blueprint, saved, bool(dropped)))
+    fits = [] if blueprint.survey.megatron else _twin_fits(blueprint, saved, new, bool(dropped))
     if not fits and (architecture := architecture_of(saved)):
         fits = [_family_fit(architecture, saved, dropped)]
     if not fits:
@@ -66,18 +66,29 @@ def review(blueprint: Blueprint, saved: Catalog, dropped: Set[str]) -> dict[str,
     return {**saved.config, **({"architectures": [fit.label]} if renamed else {})}
 
 
-def _twin_fits(blueprint: Blueprint, saved: Catalog, dropped: bool) -> Iterator[_Fit]:
+def _twin_fits(blueprint: Blueprint, saved: Catalog, new: list[str], dropped: bool) -> list[_Fit]:
     """Of the class that the config names and the model's own; after a drop, of any class."""
-    classes, named = Classes(saved), _named(saved)
-    likely = next(classes.twins(), None)
+    classes, named, keys = Classes(saved), _named(saved), blueprint.survey.keys
+    first, source = next(classes.twins(), None), blueprint.recipe.source
+    if first is None and classes.failure and source and Classes(source).likeliest:
+        raise Error(
+            f"transformers can build no model from the config as it would be saved "
+            f"({classes.failure}): correct HFWriter(config=...)."
+        )
     # A class that transformers lacks is the checkpoint's own, and what it reads cannot be told.
-    if likely is None or (named and likely.label not in named):
-        return
-    own = classes.twins_for([[key] for key in blueprint.survey.keys])
-    twins = [*([likely] if named else ()), *own, *(classes.twins() if dropped else ())]
-    for twin in dict.fromkeys(twins):
-        if twin.model_type == likely.model_type:
-            yield _Fit(twin.label, list(_lacking(twin)), twin.loaded)
+    if first is None or (named and first.label not in named):
+        return []
+    own = classes.closest(keys)
+    twins = [
+        *([first] if named else ()),
+        *filter(None, [own]),
+        *(classes.twins() if dropped else ()),
+    ]
+    # A head that only the model's own class reads must not pass for an extra of the named one.
+    if own and all(map(own.has, keys)) and own.loaded.intersection(new) - first.loaded:
+        twins = [own]
+    whole = filter(classes.is_whole, dict.fromkeys(twins))
+    return [_Fit(twin.label, list(_lacking(twin)), twin.loaded) for twin in whole]
 
 
 def _lacking(twin: Twin) -> Iterator[str]:

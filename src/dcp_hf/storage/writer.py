@@ -1,6 +1,7 @@
 """`HFWriter`: DCP's storage interface for saving a Hugging Face folder."""
 
 import os
+import threading
 import time
 from collections.abc import Mapping
 from dataclasses import replace
@@ -20,10 +21,10 @@ from dcp_hf.storage.reader import HFReader
 from dcp_hf.storage.report import Report
 from dcp_hf.storage.saving import snapshots
 from dcp_hf.storage.saving.coordinator import Coordinator
-from dcp_hf.storage.saving.destination import open_store
 from dcp_hf.storage.saving.rank import RankSave
 from dcp_hf.storage.saving.settings import Overrides, parse_dtype
 from dcp_hf.storage.saving.template import Template
+from dcp_hf.storage.stores.destination import open_store
 
 
 class HFWriter(StorageWriter, AsyncStager):
@@ -77,13 +78,18 @@ class HFWriter(StorageWriter, AsyncStager):
             raise Error(f'max_shard_size must be a size, such as "5GB", not {max_shard_size!r}.')
         self.memory_budget, self.progress = parse_budget(memory_budget), progress
         self.report: Report | None = None
+        # DCP makes all of a save's calls in one thread, and async saves may overlap.
+        self._call = threading.local()
 
     def __getstate__(self) -> dict[str, Any]:
         """Without what belongs to one save."""
         return {name: value for name, value in vars(self).items() if not name.startswith("_")}
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _call=threading.local())
+
     def reset(self, checkpoint_id: str | os.PathLike[str] | None = None) -> None:
-        self.path = checkpoint_id or self.path
+        self.path = self._call.path = checkpoint_id or self.path
 
     @classmethod
     def validate_checkpoint_id(cls, checkpoint_id: str | os.PathLike[str]) -> bool:
@@ -101,7 +107,8 @@ class HFWriter(StorageWriter, AsyncStager):
         return HFStorageMeta()
 
     def set_up_storage_writer(self, is_coordinator: bool, *args: Any, **kwargs: Any) -> None:
-        self.report, self._started, self._rank = None, time.perf_counter(), kwargs.get("rank", 0)
+        call, self.report = self._call, None
+        call.started, call.rank = time.perf_counter(), kwargs.get("rank", 0)
         if not kwargs.get("use_collectives", True) and world_size() > 1:
             raise Error(
                 "The ranks must agree on the files' layout, with or without HFSavePlanner: leave "
@@ -109,39 +116,40 @@ class HFWriter(StorageWriter, AsyncStager):
             )
 
     def prepare_local_plan(self, plan: SavePlan) -> SavePlan:
-        self._store = open_store(self.path, self.storage_options)
-        self._template = Template(self.source, self.overrides, self.dtype)
-        self._save = RankSave(self._store, self._template, plan, self._rank)
+        call = self._call
+        path = vars(call).pop("path", self.path)
+        call.store = open_store(path, self.storage_options, self.memory_budget)
+        call.template = Template(self.source, self.overrides, self.dtype)
+        call.save = RankSave(call.store, call.template, plan, call.rank)
         # The default planner merges the `planner_data` of all plans, as dicts.
-        return SavePlan([], storage_data=self._save.bid, planner_data={})
+        return SavePlan([], storage_data=call.save.bid, planner_data={})
 
     def prepare_global_plan(self, plans: list[SavePlan]) -> list[SavePlan]:
-        bids = [plan.storage_data for plan in plans]
-        self._coordinator = Coordinator(self._store, self._save.recipe, bids)
-        with self._store.explained():
-            orders = self._coordinator.begin(
-                self._template.side_files, self.max_shard_size, overwrite=self.overwrite
+        call, bids = self._call, [plan.storage_data for plan in plans]
+        call.coordinator = Coordinator(call.store, call.save.recipe, bids)
+        with call.store.explained():
+            orders = call.coordinator.begin(
+                call.template.side_files, self.max_shard_size, overwrite=self.overwrite
             )
         return [SavePlan([], storage_data=each) for each in orders]
 
     def write_data(self, plan: SavePlan, planner: SavePlanner) -> Future[list[WriteResult]]:
         """A failure travels as a result, because DCP would not call `finish` to clear up."""
         # The writer may outlive the model, and must not keep its tensors alive.
-        save = self._save
-        del self._save
+        save: RankSave = vars(self._call).pop("save")
         outcome = save.run(plan.storage_data, planner, self.memory_budget, self.progress)
         size = 0
-        if isinstance(outcome.result, Report):
-            self.report = replace(outcome.result, seconds=time.perf_counter() - self._started)
-            size = self.report.bytes_moved
+        if isinstance(report := outcome.result, Report):
+            self.report = replace(report, seconds=time.perf_counter() - self._call.started)
+            size = report.bytes_moved
         future: Future[list[WriteResult]] = Future()
         future.set_result([WriteResult(MetadataIndex(""), size, outcome)])
         return future
 
     def finish(self, metadata: Metadata, results: list[list[WriteResult]]) -> None:
-        coordinator, report, self.report = self._coordinator, self.report, None
-        del self._coordinator
-        with self._store.explained():
+        call, report, self.report = self._call, self.report, None
+        coordinator: Coordinator = vars(call).pop("coordinator")
+        with call.store.explained():
             outcomes = [result.storage_data for (result,) in results]
-            metadata.storage_data = coordinator.finish(outcomes, self._started)
+            metadata.storage_data = coordinator.finish(outcomes, call.started)
         self.report = report

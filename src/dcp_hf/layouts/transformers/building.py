@@ -24,6 +24,8 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 _ACTIVE_KEY = re.compile(
     "attn_implementation|experts_implementation|auto_map|attribute_map|quantization_config"
     "|use_pretrained_backbone|use_kernels|checkpoint_path|^pretrained|^__"
+    # transformers would make it the whole process's default while it builds.
+    "|^(?:torch_)?dtype$"
 )
 _TIMM_SOURCE = re.compile(r"(?:hf.hub|local.dir):", re.IGNORECASE)
 # What makes a modeling file download a kernel as it is imported, or as its model is built.
@@ -74,7 +76,10 @@ def configs_of(model_type: str, settings: Mapping[str, Any]) -> list[Any]:
 
 def build(cls: Any, config: Any, stored_tensors: int) -> Any:
     budget = _SPARE_PARAMETERS + _PARAMETERS_PER_TENSOR * stored_tensors
-    with _quiet(), _at_most(budget), torch.random.fork_rng(devices=[]), torch.device("meta"):
+    # In an async save's thread, putting the generator back would rewind it under the training loop.
+    alone = threading.current_thread() is threading.main_thread()
+    unmoved = torch.random.fork_rng(devices=[], enabled=alone)
+    with _quiet(), _at_most(budget), unmoved, torch.device("meta"):
         # Some classes edit the config that they are given.
         return cls._from_config(copy.deepcopy(config), attn_implementation="eager")
 

@@ -44,6 +44,18 @@ class Classes:
         """Every candidate that can be built, the likeliest first."""
         return filter(None, map(self._twin, self._candidates))
 
+    def is_whole(self, twin: Twin) -> bool:
+        """Whether the class is built from the config itself, and not from one of its parts."""
+        return twin.config_class is type(self._configs[0])
+
+    def closest(self, names: Sequence[str]) -> Twin | None:
+        """The class with just these tensors; else the one the config names, or the smallest."""
+        return min(
+            self.twins_for([[name] for name in names]),
+            key=lambda t: (t.beyond(names) > 0, t.label not in self._saved_by, t.beyond(names)),
+            default=None,
+        )
+
     def twins_for(self, names: Sequence[Sequence[str]]) -> list[Twin]:
         """The classes that have the most of `names`, each given in all its spellings."""
         best: list[Twin] = []

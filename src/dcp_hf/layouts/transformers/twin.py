@@ -56,8 +56,12 @@ class Twin:
         return {stored for group in self._groups.values() for stored, _ in group}
 
     @property
-    def model_type(self) -> str:
-        return str(self._model.config.model_type)
+    def config_class(self) -> type:
+        return type(self._model.config)
+
+    def beyond(self, names: Iterable[str]) -> int:
+        """How many tensors the model has besides these and their ties."""
+        return len(self.tensors.keys() - self._tied_to.keys() - set(names))
 
     def saved(self) -> dict[str, TensorInfo]:
         """What `save_pretrained` would store."""

@@ -1,116 +1,129 @@
-"""Writes files from start to end, for which the other ranks stage their strips in the store.
+"""Stages a rank's parcels, and assembles its parts from its own strips and others' parcels.
 
-A rank stages one *parcel* for each file that it does not assemble: its strips one after another,
-each without its gaps. It stages all of them before it waits for anybody.
+A rank stages everything before it waits for anybody.
 """
 
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import groupby
+from functools import partial
 
 import numpy as np
 
 from dcp_hf.errors import Error
-from dcp_hf.pieces import Axis, Window
+from dcp_hf.pieces import Window
+from dcp_hf.storage.saving.duties import Parcel, Part
 from dcp_hf.storage.saving.outflow import Outflow
-from dcp_hf.storage.saving.placement import ShardFile, Strip
-from dcp_hf.storage.saving.tiles import Bytes, Tile
+from dcp_hf.storage.saving.strips import Strip, sweep
+from dcp_hf.storage.saving.tiles import Tile
 from dcp_hf.storage.saving.workspace import Workspace
-from dcp_hf.storage.store import Store
+from dcp_hf.storage.stores.objects import ObjectStore
+from dcp_hf.storage.stores.store import Store
+from dcp_hf.storage.threads import share_out
 
 
-def stage(
-    store: Store,
-    workspace: Workspace,
-    parcels: Mapping[str, Sequence[Strip]],
-    outflow: Outflow,
-    rank: int,
-) -> None:
-    for file, strips in parcels.items():
-        workspace.check(store)
-        with store.create(workspace.parcel(rank, file)) as parcel:
-            for strip in strips:
-                for window in outflow.windows(strip):
-                    data = outflow.take(strip, window).data
-                    parcel.write(data.data)
-                    outflow.count(len(data), staged=True)
-    if parcels:
-        workspace.announce(store, rank, "done")
+class Assembly:
+    def __init__(self, store: Store, workspace: Workspace, outflow: Outflow, rank: int) -> None:
+        self._store, self._workspace, self._outflow, self._rank = store, workspace, outflow, rank
+        # By file and number, for the parts of uploads.
+        self.receipts: dict[tuple[str, int], str] = {}
 
+    def stage(self, parcels: Mapping[str, Parcel]) -> None:
+        store, workspace = self._store, self._workspace
+        for file, parcel in parcels.items():
+            store.stream(
+                workspace.parcel(self._rank, file), parcel.size, partial(self._staged, parcel)
+            )
+            self._outflow.count(parcel.size, staged=True)
+        if parcels:
+            workspace.announce(store, self._rank, "done")
 
-def assemble(
-    store: Store, workspace: Workspace, files: Sequence[ShardFile], outflow: Outflow, rank: int
-) -> None:
-    others = {file.name: {strip.rank for strip in file.strips} - {rank} for file in files}
-    for file in sorted(files, key=lambda file: len(others[file.name])):
-        workspace.check(store)
-        workspace.wait_for(store, others[file.name])
-        with store.create(workspace.shard(file.name)) as output:
-            output.write(file.header)
-            for data in _Assembly(store, workspace, file, outflow, rank).blocks():
-                output.write(data.data)
-                outflow.count(len(data))
-        for other in others[file.name]:
-            store.remove(workspace.parcel(other, file.name))
+    def assemble(self, parts: Sequence[Part], uploads: Mapping[str, str]) -> None:
+        """`uploads` has the upload of each file that has several parts."""
+        store, workspace = self._store, self._workspace
+        for waiting in (False, True):
+            batch = [part for part in parts if bool(part.suppliers) == waiting]
+            workspace.wait_for(store, {rank for part in batch for rank in part.suppliers})
+            if isinstance(store, ObjectStore):
+                share_out(batch, partial(self._upload, store, uploads), store.in_flight)
+                continue
+            for part in batch:
+                workspace.check(store)
+                store.stream(
+                    workspace.shard(part.file), len(part.span), partial(self._blocks, part)
+                )
+                self._outflow.count(len(part.span) - len(part.header))
+                for supplier in part.suppliers:
+                    store.remove(workspace.parcel(supplier, part.file))
 
-
-class _Assembly:
-    def __init__(
-        self, store: Store, workspace: Workspace, file: ShardFile, outflow: Outflow, rank: int
+    def _upload(
+        self, store: ObjectStore, uploads: Mapping[str, str], parts: Iterator[Part]
     ) -> None:
-        self._store, self._workspace, self._file = store, workspace, file
-        self._outflow, self._rank = outflow, rank
-        self._buffer = np.empty(outflow.tile_bytes, np.uint8)
-        self._parcel_at: dict[Strip, int] = {}
-        ends: Counter[int] = Counter()
-        for strip in file.strips:
-            self._parcel_at[strip] = ends[strip.rank]
-            ends[strip.rank] += strip.size
+        for part in parts:
+            self._workspace.check_now_and_then(store)
+            data, name = bytearray(len(part.span)), self._workspace.shard(part.file)
+            data[: len(part.header)] = part.header
+            self._fill(data, part, part.span, list(part.strips))
+            if part.number:
+                receipt = store.put_part(name, uploads[part.file], part.number, data)
+                self.receipts[part.file, part.number] = receipt
+            else:
+                store.stream(name, len(data), partial(iter, [memoryview(data)]))
+            self._outflow.count(len(data) - len(part.header))
 
-    def blocks(self) -> Iterator[Bytes]:
-        """The file's tensors. Each block lasts until the next is asked for."""
-        for _, group in groupby(self._file.strips, lambda strip: strip.name):
-            waiting = list(group)[::-1]
-            numel, itemsize = waiting[0].numel, waiting[0].dtype.itemsize
-            begun: list[Strip] = []
-            for low in range(0, numel, length := len(self._buffer) // itemsize):
-                high = min(numel, low + length)
-                while waiting and waiting[-1].view.offset < high:
-                    begun.append(waiting.pop())
-                begun = [strip for strip in begun if strip.view.last >= low]
-                yield self._block(begun, low, high, itemsize)
+    def _staged(self, parcel: Parcel) -> Iterator[memoryview]:
+        for strip, span in parcel.strips:
+            self._workspace.check_now_and_then(self._store)
+            for window in self._outflow.windows(strip, span):
+                yield self._outflow.take(strip, window).data.data
 
-    def _block(self, strips: list[Strip], low: int, high: int, itemsize: int) -> Bytes:
+    def _blocks(self, part: Part) -> Iterator[bytes | memoryview]:
+        yield part.header
+        buffer, rest = bytearray(self._outflow.tile_bytes), part.span[len(part.header) :]
+        spans = (rest[at : at + len(buffer)] for at in range(0, len(rest), len(buffer)))
+        for span, strips in sweep(list(part.strips), spans):
+            self._fill(buffer, part, span, strips)
+            yield memoryview(buffer)[: len(span)]
+
+    def _fill(self, buffer: bytearray, part: Part, span: range, strips: list[Strip]) -> None:
+        """With those bytes of the file's tensors."""
+        # By rank: each window with its first byte in the parcel.
+        staged: defaultdict[int, list[tuple[Strip, Window, int]]] = defaultdict(list)
         for strip in strips:
-            for tile in self._tiles(strip, low, high):
-                if tile.run == (high - low) * itemsize:
-                    return tile.data
-                tile.spread(self._buffer, tile.first - low * itemsize)
-        return self._buffer[: (high - low) * itemsize]
+            if (origin := part.strips[strip]) is None:
+                for window in self._outflow.windows(strip, span):
+                    tile = self._outflow.take(strip, window)
+                    tile.spread(buffer, strip.position + tile.first - span.start)
+            else:
+                for window in strip.packed(span):
+                    at = origin + window.offset * strip.dtype.itemsize
+                    staged[strip.rank].append((strip, window, at))
 
-    def _tiles(self, strip: Strip, low: int, high: int) -> Iterator[Tile]:
-        if strip.rank == self._rank:
-            for window in self._outflow.window(strip).clip(0, low, high):
-                yield self._outflow.take(strip, window)
-            return
-        axes = tuple(Axis(size, 0, step, 0) for size, step in reversed(strip.view.axes))
-        windows = list(Window((strip.view.offset,), axes, 0).packed().clip(0, low, high))
-        if not windows:
-            return
-        itemsize, first = strip.dtype.itemsize, min(window.offset for window in windows)
-        size = (max(window.local.last for window in windows) + 1 - first) * itemsize
-        parcel = self._workspace.parcel(strip.rank, self._file.name)
-        start = self._parcel_at[strip] + first * itemsize
-        staged = self._store.read(parcel, start, start + size)
-        if len(staged) != size:
-            raise Error(
-                f"{self._store.label}/{parcel} was cut short: check the store, and save again."
-            )
-        for window in windows:
-            shape, strides = (
-                [a.size for a in window.axes],
-                [a.stride * itemsize for a in window.axes],
-            )
-            at = (window.offset - first) * itemsize
-            values = np.ndarray(shape, f"u{itemsize}", staged, at, strides).ravel()
-            yield Tile(window, itemsize, values.view(np.uint8))
+        def fetch(rank: int) -> None:
+            for strip, tile in self._unpack(self._workspace.parcel(rank, part.file), staged[rank]):
+                tile.spread(buffer, strip.position + tile.first - span.start)
+
+        self._store.each(fetch, staged)
+
+    def _unpack(
+        self, parcel: str, wanted: list[tuple[Strip, Window, int]]
+    ) -> Iterator[tuple[Strip, Tile]]:
+        """Windows that are neighbours in a file are neighbours in a parcel, and share a request."""
+        sizes = [window.numel * strip.dtype.itemsize for strip, window, _ in wanted]
+        for run in _runs(
+            [range(at, at + size) for (*_, at), size in zip(wanted, sizes, strict=True)]
+        ):
+            content = np.frombuffer(self._store.read(parcel, run.start, run.stop), np.uint8)
+            if len(content) != len(run):
+                raise Error(f"{self._store.label}/{parcel} was cut short: save again.")
+            for (strip, window, at), size in zip(wanted, sizes, strict=True):
+                if at in run:
+                    data = content[at - run.start :][:size]
+                    yield strip, Tile(window, strip.dtype.itemsize, data)
+
+
+def _runs(spans: list[range]) -> list[range]:
+    runs: list[range] = []
+    for span in sorted(spans, key=lambda each: each.start):
+        joined = runs and runs[-1].stop == span.start
+        runs.append(range(runs.pop().start, span.stop) if joined else span)
+    return runs

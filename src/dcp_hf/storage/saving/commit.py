@@ -4,11 +4,16 @@ The index is the commit record. Until the new one is in place, the old one names
 fresh folder gets an index that names an absent file, because without any, vLLM loads whatever
 shards it finds. New shards never take an old one's name, and old weights are removed last.
 
-Where one rename cannot do it (the config changes too, there is no rename, or the old weights have
-no index to replace), a recovery record is written and `config.json` is removed first and written
-last. In between, other loaders fail, and ours follows the record.
+Where one step cannot do it (the config changes too, a file cannot be replaced atomically, or the
+old weights have no index to replace), a recovery record is written and `config.json` is removed
+first and written last. In between, other loaders fail, and ours follows the record.
+
+In an object store the index is replaced only if it is still the version that the save last saw. So
+of two saves at most one commits, and a save shuts out all others by rewriting the index as it is.
 """
 
+import secrets
+import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from itertools import count
@@ -19,9 +24,10 @@ from dcp_hf.storage import checksums
 from dcp_hf.storage.folder import CONFIG, INDEX, SINGLE, UNFINISHED, encode_json
 from dcp_hf.storage.header import MAX_HEADER_BYTES
 from dcp_hf.storage.record import RECORD, Record
-from dcp_hf.storage.saving.leftovers import PROVISIONAL, Leftovers, read_object, weights_in
+from dcp_hf.storage.saving.leftovers import PROVISIONAL, Holdings, Leftovers, read_object
+from dcp_hf.storage.saving.side_changes import COPIED, side_changes
 from dcp_hf.storage.saving.workspace import Workspace
-from dcp_hf.storage.store import Store
+from dcp_hf.storage.stores.store import Store
 
 
 class Commit:
@@ -29,20 +35,23 @@ class Commit:
 
     def __init__(self, store: Store, *, overwrite: bool, several_hosts: bool) -> None:
         self._store = store
-        dead = Leftovers.all_in(store)
-        spoken_for = {name for each in dead for name in each.uncommitted()}
-        held = [name for name in weights_in(store).shards if name not in spoken_for]
-        if not overwrite and (held or any(each.record() for each in dead)):
-            heading = (
-                f"{store.label} holds a checkpoint. Name a new folder, or pass overwrite=True:"
-            )
-            raise Error(listing(heading, held or [INDEX]))
-        for each in dead:
-            each.clear()
+        self._look()
+        if dead := Leftovers.all_in(store, self._old):
+            spoken_for = {name for each in dead for name in each.uncommitted(self._old)}
+            held = [name for name in self._old.shards if name not in spoken_for]
+            self._refuse(held or [RECORD for each in dead if each.record()], overwrite=overwrite)
+            self._shut_out_others()
+            for each in dead:
+                each.clear()
+            self._look()
+        # Weights under other names are not ours to remove, but their config would be replaced.
+        others = [n for n in self._old.entries if n.endswith(".safetensors") and self._old.config]
+        self._refuse(self._old.shards or others, overwrite=overwrite)
 
-        self._present, self._old = store.list(), weights_in(store)
         name = Workspace.new_name()
-        self._leftovers = Leftovers(store, name)
+        self._leftovers, self._taken_over = Leftovers(store, name), False
+        # The small files of the new checkpoint. Where they can be renamed, they wait on disk.
+        self._waiting: dict[str, bytes] = {}
         try:
             self.workspace = Workspace(name, store.probe(name, several_hosts=several_hosts))
         except OSError:
@@ -50,9 +59,13 @@ class Commit:
             raise
 
     def names(self, shards: int) -> list[str]:
-        """For the shards. The usual ones, unless the folder has one of them already."""
-        taken = {*self._present, *self._old.indexed}
-        for stem in (f"model-{n}" if n > 1 else "model" for n in count(1)):
+        """For the shards. The usual ones, if they are free and only a rename will give them."""
+        taken = {*self._old.entries, *self._old.indexed}
+        stems: Iterable[str] = (f"model-{n}" if n > 1 else "model" for n in count(1))
+        if not self.workspace.abilities.renames:
+            # Written under their final names, they must not be those of a save that is not dead.
+            stems = (f"model-{secrets.token_hex(4)}" for _ in count())
+        for stem in stems:
             self._shards = [f"{stem}-{n + 1:05}-of-{shards:05}.safetensors" for n in range(shards)]
             self._checksums = f"{stem}.checksums.json"
             if taken.isdisjoint([*self._shards, self._checksums]):
@@ -61,7 +74,7 @@ class Commit:
 
     def begin(self, config: Mapping[str, Any], side_files: Iterable[tuple[str, bytes]]) -> None:
         """Everything that can be refused or fail early does so here, before any tensor moves."""
-        store, workspace, present = self._store, self.workspace, self._present
+        store, workspace, present = self._store, self.workspace, self._old.entries
         fresh, standard = not self._old.shards, SINGLE in present or INDEX in present
         if not (fresh or standard or workspace.abilities.renames):
             raise Error(
@@ -70,86 +83,148 @@ class Commit:
             )
         indexing = fresh or SINGLE in present
         created = [*self._shards, self._checksums, *([INDEX] * (indexing and INDEX not in present))]
-        workspace.start(store)
         self._leftovers.declare(created)
+        workspace.start(store)
         if indexing:
-            index = {"metadata": {PROVISIONAL: True}, "weight_map": self._provisional_map()}
-            store.put(workspace.file(INDEX), encode_json(index))
-            self._leftovers.publish(INDEX, renames=workspace.abilities.renames)
-            store.sync()
+            index = {"metadata": {PROVISIONAL: workspace.name}, "weight_map": self._old_map()}
+            self._hold(INDEX, encode_json(index))
+            self._publish([INDEX])
 
-        # With no config of its own, a save goes with the one that is there.
-        old_config = read_object(store, CONFIG)
+        if self._old.config and not config:
+            warnings.warn(
+                f"The config.json in {store.label} is kept, and is not checked against the "
+                "weights. Give HFWriter a source or a config.",
+                stacklevel=1,
+            )
         config = {
-            k: v for k, v in (config or old_config or {}).items() if k != "transformers_weights"
+            k: v for k, v in (config or self._old.config).items() if k != "transformers_weights"
         }
-        self._has_config = bool(config)
-        self._one_step = fresh or (
-            standard and workspace.abilities.renames and config == (old_config or {})
-        )
-        if config:
-            store.put(workspace.file(CONFIG), encode_json(config))
-        self._side_files = []
-        for name, content in side_files:
-            # In a folder without weights, a tokenizer is one that the caller has just put there.
-            if not (fresh and name.partition("/")[0] in present):
-                store.put(workspace.file(name), content)
-                self._side_files.append(name)
+        same = config == self._old.config
+        self._one_step = fresh or (standard and workspace.abilities.replaces and same)
+        written, self._stale, self._copied = side_changes(store, self._old, side_files)
+        self._side_files = [self._hold(name, content) for name, content in written.items()]
+        self._config = [self._hold(CONFIG, encode_json(config))] if config else []
 
-    def finish(self, index: dict[str, Any], sums: bytes, sizes: Sequence[int]) -> None:
+    def finish(
+        self, index: dict[str, Any], sums: Mapping[str, checksums.FileSums], sizes: Sequence[int]
+    ) -> None:
         """The shards are durable, and have `sizes`."""
-        store, workspace, leftovers = self._store, self.workspace, self._leftovers
-        renames = workspace.abilities.renames
-        found = store.list(workspace.shard("").rstrip("/"))
+        store, workspace = self._store, self.workspace
+        found = {n: entry.size for n, entry in store.list(workspace.shard("").rstrip("/")).items()}
+        workspace.check(store)
         if wrong := [
             n for n, size in zip(self._shards, sizes, strict=True) if found.get(n) != size
         ]:
-            heading = (
-                f"These files did not arrive whole in {store.label}. Check it, and save again:"
-            )
+            heading = f"These files did not arrive whole in {store.label}. Save again:"
             raise Error(listing(heading, wrong))
-        index["metadata"][checksums.KEY] = self._checksums
-        store.put(workspace.file(self._checksums), sums)
-        store.put(workspace.file(INDEX), encode_json(index))
+        index["metadata"][checksums.KEY] = self._hold(
+            self._checksums, checksums.encode(sums, {COPIED: self._copied})
+        )
+        self._hold(INDEX, encode_json(index))
         store.sync(workspace.file(""))
-        workspace.check(store)
 
-        weights = [*(self._shards if renames else ()), self._checksums]
-        beside = [*self._side_files, *[CONFIG] * self._has_config]
-        obsolete = [name for name in self._old.files if name != INDEX]
+        weights = [*(self._shards if workspace.abilities.renames else ()), self._checksums]
+        beside = [*self._side_files, *self._config]
+        obsolete = [name for name in [*self._old.files, *self._stale] if name != INDEX]
         if not self._one_step:
-            record = Record([*weights, INDEX, *self._side_files], obsolete)
-            store.put(f"{workspace.name}/{RECORD}", record.encode())
-            store.sync(workspace.name)
-            store.remove(CONFIG)
-            store.sync()
-            leftovers.carry_out(record, renames=renames)
+            self._swap(Record([*weights, INDEX, *self._side_files], obsolete), weights)
         elif self._old.shards:
             self._publish(weights, [INDEX])
-            for name in obsolete:
-                store.remove(name)
+            self._remove(obsolete)
             self._publish(beside)
         else:
-            leftovers.declare_beside([name for name in beside if name not in self._present])
+            self._leftovers.declare_beside(
+                [name for name in beside if name not in self._old.entries]
+            )
             self._publish([*weights, *beside], [INDEX])
-            for name in obsolete:
-                store.remove(name)
-        leftovers.discard()
+            self._remove(obsolete)
+        self._leftovers.discard(self._shards)
 
     def abort(self) -> None:
         """Takes back what can be taken back. What cannot is left to the next save."""
         with suppress(OSError, Error):
-            self._leftovers.clear()
+            if not self._taken_over:
+                self._leftovers.clear()
+
+    def _look(self) -> None:
+        self._old = Holdings.of(self._store)
+        self._versions = {name: entry.version for name, entry in self._old.entries.items()}
+
+    def _refuse(self, held: list[str], *, overwrite: bool) -> None:
+        if held and not overwrite:
+            remedy = "Name a new folder, or pass overwrite=True"
+            raise Error(listing(f"{self._store.label} holds a checkpoint. {remedy}:", held))
+
+    def _swap(self, record: Record, weights: list[str]) -> None:
+        store, workspace = self._store, self.workspace
+        store.each(lambda n: store.put(workspace.file(n), self._waiting[n]), self._waiting)
+        self._shut_out_others()
+        store.put(f"{workspace.name}/{RECORD}", record.encode())
+        store.sync(workspace.name)
+        workspace.check(store)
+        store.remove(CONFIG)
+        store.sync()
+        self._versions.pop(CONFIG, None)
+        try:
+            workspace.check(store)
+            self._publish(weights, [INDEX])
+        except Error:
+            # A save that began just now is finishing this one, or has thrown its record away.
+            self._taken_over = True
+            if self._old.config and RECORD not in store.list(workspace.name):
+                with suppress(FileExistsError):
+                    if CONFIG not in store.list():
+                        store.swap(CONFIG, encode_json(self._old.config), None)
+            raise
+        self._publish(self._side_files)
+        self._remove(record.remove)
+        self._publish(self._config)
+
+    def _hold(self, name: str, content: bytes) -> str:
+        if self.workspace.abilities.renames:
+            self._store.put(self.workspace.file(name), content)
+        else:
+            self._waiting[name] = content
+        return name
 
     def _publish(self, *stages: Iterable[str]) -> None:
+        def publish(name: str) -> None:
+            if self.workspace.abilities.renames:
+                self._store.rename(self.workspace.file(name), name)
+            elif name in (INDEX, CONFIG):
+                self._replace(name, self._waiting[name])
+            else:
+                self._store.put(name, self._waiting[name])
+
         for names in stages:
-            for name in names:
-                self._leftovers.publish(name, renames=self.workspace.abilities.renames)
+            self._store.each(publish, names)
             self._store.sync()
 
-    def _provisional_map(self) -> dict[str, str]:
+    def _remove(self, names: Sequence[str]) -> None:
+        # The first may be one that loaders prefer to the index.
+        for stage in (names[:1], names[1:]):
+            self._store.each(self._store.remove, stage)
+        self._store.sync()
+
+    def _replace(self, name: str, content: bytes) -> None:
+        try:
+            self._versions[name] = self._store.swap(name, content, self._versions.get(name))
+        except FileExistsError:
+            raise Error(
+                f"Another save has got ahead of this one in {self._store.label}: run one save at a "
+                "time there."
+            ) from None
+
+    def _shut_out_others(self) -> None:
+        """S3 derives a version from the content, which therefore gets new trailing blanks."""
+        if self._versions.get(INDEX):
+            blanks = bytes(secrets.choice(b" \t") for _ in range(64))
+            self._replace(INDEX, self._store.read(INDEX).rstrip() + blanks)
+
+    def _old_map(self) -> dict[str, str]:
         """Names the old weights, or else a file that is not there."""
-        if SINGLE not in self._present:
+        size = self._old.entries[SINGLE].size if SINGLE in self._old.entries else None
+        if not size or size <= 8:
             return UNFINISHED
         length = int.from_bytes(self._store.read(SINGLE, 0, 8), "little")
         header = read_object(self._store, SINGLE, 8, 8 + min(length, MAX_HEADER_BYTES)) or {}

@@ -6,21 +6,24 @@ import time
 import zlib
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from typing import NamedTuple
 
 from dcp_hf.errors import Error, listing
 from dcp_hf.planners.blueprint import Recipe
 from dcp_hf.planners.contents import plan_contents
 from dcp_hf.planners.offers import Inventory
-from dcp_hf.storage import checksums
+from dcp_hf.storage.checksums import FileSums
 from dcp_hf.storage.header import check_storable
-from dcp_hf.storage.posix import PosixStore
 from dcp_hf.storage.report import Report
 from dcp_hf.storage.saving import sums
 from dcp_hf.storage.saving.commit import Commit
-from dcp_hf.storage.saving.placement import Duty, duties, place
+from dcp_hf.storage.saving.duties import Duty, assign
+from dcp_hf.storage.saving.placement import place
 from dcp_hf.storage.saving.workspace import Stopped, Workspace
-from dcp_hf.storage.store import Store
+from dcp_hf.storage.stores.objects import ObjectStore
+from dcp_hf.storage.stores.posix import PosixStore
+from dcp_hf.storage.stores.store import Store
 
 
 class Bid(NamedTuple):
@@ -43,6 +46,8 @@ class Orders(NamedTuple):
 
     workspace: Workspace
     duty: Duty
+    # By file, for those that it has a part of.
+    uploads: dict[str, str]
     page: int
     mappable: bool
     # On one host the coordinator syncs the files, once no rank is writing to their pages.
@@ -56,6 +61,8 @@ class Outcome(NamedTuple):
 
     result: Report | Exception
     terms: dict[tuple[str, str], int]
+    # By file and part.
+    receipts: dict[tuple[str, int], str]
 
 
 class Coordinator:
@@ -69,6 +76,7 @@ class Coordinator:
         # Made by `Bid.pack` on a rank of this job, like the plan around it. Never a file's.
         inventories = [(pickle.loads(zlib.decompress(b)), ranks) for b, ranks in replicas.items()]
         self._store, self._hosts = store, [bid.host for bid in bids]
+        self._uploads: dict[str, str] = {}
         self._page = max(bid.page for bid in bids)
         self._contents = plan_contents(recipe, inventories, self._hosts)
         check_storable(self._contents.tensors)
@@ -80,42 +88,49 @@ class Coordinator:
         several_hosts = len(set(hosts)) > 1
         commit = self._commit = Commit(store, overwrite=overwrite, several_hosts=several_hosts)
         workspace, mappable = commit.workspace, not several_hosts
+        sizes = store.part_sizes if isinstance(store, ObjectStore) else None
         try:
-            seeks = workspace.abilities.seeks
-            self._files = place(contents, hosts, commit.names, limit=limit, seeks=seeks)
+            seeks, parts = workspace.abilities.seeks, bool(sizes)
+            files = place(contents, hosts, commit.names, limit=limit, seeks=seeks, parts=parts)
+            self._files, duties = files, assign(contents, files, hosts, self._page, sizes)
             commit.begin(contents.config, side_files())
-            for file in self._files:
-                if file.assembler is None:
-                    assert isinstance(store, PosixStore)
+            if isinstance(store, PosixStore):
+                for file in (file for file in files if file.in_place):
                     mappable &= store.reserve(workspace.shard(file.name), file.header, file.size)
+            elif isinstance(store, ObjectStore):
+
+                def begin_upload(name: str) -> None:
+                    self._uploads[name] = store.begin_upload(name, workspace.parts)
+
+                store.each(
+                    begin_upload, {p.file for duty in duties for p in duty.parts if p.number}
+                )
         except BaseException:
-            commit.abort()
+            self._abort()
             raise
         return [
             Orders(
                 workspace,
                 duty,
+                {part.file: self._uploads[part.file] for part in duty.parts if part.number},
                 self._page,
                 mappable,
                 several_hosts,
                 contents.carried,
                 contents.dropped,
             )
-            for duty in duties(contents, self._files, hosts, self._page)
+            for duty in duties
         ]
 
     def finish(self, outcomes: Sequence[Outcome], started: float) -> Report:
         """The report of the whole save."""
         try:
             reports = _reports(outcomes)
-            if isinstance(self._store, PosixStore) and len(set(self._hosts)) == 1:
-                in_place = (file.name for file in self._files if file.assembler is None)
-                self._store.sync_files(map(self._commit.workspace.shard, in_place))
-            self._commit.finish(
-                self._index(), self._checksums(outcomes), [file.size for file in self._files]
-            )
+            recorded = self._checksums(outcomes)
+            self._close_files(outcomes)
+            self._commit.finish(self._index(), recorded, [file.size for file in self._files])
         except BaseException:
-            self._commit.abort()
+            self._abort()
             raise
         return Report(
             bytes_needed=sum(report.bytes_needed for report in reports),
@@ -129,6 +144,23 @@ class Coordinator:
             carried=self._contents.carried,
         )
 
+    def _close_files(self, outcomes: Sequence[Outcome]) -> None:
+        store = self._store
+        if isinstance(store, PosixStore) and len(set(self._hosts)) == 1:
+            in_place = (file.name for file in self._files if file.in_place)
+            store.sync_files(map(self._commit.workspace.shard, in_place))
+        elif isinstance(store, ObjectStore):
+            receipts: defaultdict[str, list[str]] = defaultdict(list)
+            for (name, _), receipt in sorted(r for each in outcomes for r in each.receipts.items()):
+                receipts[name].append(receipt)
+            store.each(lambda n: store.complete(n, self._uploads[n], receipts[n]), self._uploads)
+
+    def _abort(self) -> None:
+        if isinstance(store := self._store, ObjectStore):
+            with suppress(OSError):
+                store.each(lambda each: store.abort(*each), self._uploads.items())
+        self._commit.abort()
+
     def _index(self) -> dict[str, dict[str, object]]:
         tensors = self._contents.tensors.values()
         files = {name: file.name for file in self._files for name in file.tensors}
@@ -140,7 +172,7 @@ class Coordinator:
             "weight_map": dict(sorted(files.items())),
         }
 
-    def _checksums(self, outcomes: Sequence[Outcome]) -> bytes:
+    def _checksums(self, outcomes: Sequence[Outcome]) -> dict[str, FileSums]:
         terms: defaultdict[tuple[str, str], int] = defaultdict(int)
         for outcome in outcomes:
             for key, term in outcome.terms.items():
@@ -163,14 +195,12 @@ class Coordinator:
             shape, dtype = self._contents.tensors[name]
             return sums.total(terms[name, ""], math.prod(shape) * dtype.itemsize)
 
-        return checksums.encode(
-            {
-                file.name: checksums.FileSums(
-                    zlib.crc32(file.header), {name: total(name) for name in file.tensors}
-                )
-                for file in self._files
-            }
-        )
+        return {
+            file.name: FileSums(
+                zlib.crc32(file.header), {name: total(name) for name in file.tensors}
+            )
+            for file in self._files
+        }
 
 
 def _reports(outcomes: Sequence[Outcome]) -> list[Report]:

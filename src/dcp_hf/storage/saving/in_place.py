@@ -6,15 +6,18 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, suppress
 
 from dcp_hf.pieces import Window
-from dcp_hf.storage.posix import PosixStore, start_writeback
+from dcp_hf.storage.saving.duties import Patch
 from dcp_hf.storage.saving.outflow import Outflow
-from dcp_hf.storage.saving.placement import Patch, Strip
+from dcp_hf.storage.saving.strips import Strip
 from dcp_hf.storage.saving.tiles import Bytes, Tile
 from dcp_hf.storage.saving.workspace import Workspace
+from dcp_hf.storage.stores.posix import PosixStore, start_writeback
 from dcp_hf.storage.threads import share_out
 
 # For shorter runs, a call each costs more than mapping the file does.
 _MAPPED_RUN = 64 << 10
+# A huge page that a mapping covers only in part takes a fault for each of its small ones.
+_HUGE_PAGE = 2 << 20
 
 
 def write_in_place(
@@ -55,6 +58,7 @@ class _File:
         self._outflow, self._descriptor, self._synchronous = outflow, descriptor, synchronous
         self._contested, self._page = contested, page
         self._mappable = mappable and not contested
+        self._size = os.fstat(descriptor).st_size
 
     def write(self, tiles: Iterator[tuple[Strip, Window]]) -> None:
         for strip, window in tiles:
@@ -73,8 +77,11 @@ class _File:
     def _through_mapping(self, position: int, tile: Tile) -> None:
         """A mapping for each tile, since mapped pages count towards the process's memory."""
         first = position + tile.first
-        start = first - first % mmap.ALLOCATIONGRANULARITY
-        with mmap.mmap(self._descriptor, position + tile.end - start, offset=start) as mapping:
+        start, stop = (
+            first - first % _HUGE_PAGE,
+            -(-(position + tile.end) // _HUGE_PAGE) * _HUGE_PAGE,
+        )
+        with mmap.mmap(self._descriptor, min(stop, self._size) - start, offset=start) as mapping:
             with suppress(OSError):
                 mapping.madvise(mmap.MADV_HUGEPAGE)
             tile.spread(mapping, first - start)

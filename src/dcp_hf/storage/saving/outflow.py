@@ -15,7 +15,7 @@ from dcp_hf.planners.offers import Draw
 from dcp_hf.storage.casts import convert
 from dcp_hf.storage.checkpoint import Checkpoint
 from dcp_hf.storage.saving import sums
-from dcp_hf.storage.saving.placement import Strip
+from dcp_hf.storage.saving.strips import Strip
 from dcp_hf.storage.saving.tiles import Tile
 from dcp_hf.storage.tiling import read_tiles
 from dcp_hf.storage.transfer import Transfer
@@ -36,8 +36,8 @@ class Outflow:
         self.tile_bytes = min(_TILE_BYTES, budget // (_BUFFERS * self.threads)) // 8 * 8
         self.bytes_needed = self.bytes_moved = self.bytes_staged = self.requests = 0
         self.inexact: set[str] = set()
-        # By tensor and witness.
-        self.terms: defaultdict[tuple[str, str], int] = defaultdict(int)
+        # By tile, so that one which is taken again for another try counts once.
+        self._terms: dict[tuple[str, str, int], int] = {}
         self.advance: Callable[[int], object] = lambda size: None
         self._draws, self._source, self._budget = draws, source, budget // (2 * self.threads)
         self._lock, self._thread = threading.Lock(), threading.local()
@@ -46,18 +46,26 @@ class Outflow:
         # The optimizer's kernels may still be queued, on any stream.
         self._pinned = wait_for_devices(draw.target.tensor for draw in draws)
 
-    def window(self, strip: Strip) -> Window:
-        if strip.offer is None:
-            return Window.box([0], [strip.numel], [1])[0]
-        return self._draws[strip.offer].window
+    @property
+    def terms(self) -> dict[tuple[str, str], int]:
+        """Of the sums, by tensor and witness."""
+        terms: defaultdict[tuple[str, str], int] = defaultdict(int)
+        for (name, witness, _), term in self._terms.items():
+            terms[name, witness] ^= term
+        return terms
 
-    def windows(self, strip: Strip) -> Iterator[Window]:
-        """One for each of the strip's tiles."""
-        return self.window(strip).split(self.tile_bytes // strip.dtype.itemsize)
+    def windows(self, strip: Strip, span: range | None = None) -> Iterator[Window]:
+        """One for each of the strip's tiles, or of those in `span` of its file."""
+        if strip.offer is None:
+            (whole,) = Window.box([0], [strip.numel], [1])
+        else:
+            whole = self._draws[strip.offer].window
+        for window in strip.clip(whole, span) if span else [whole]:
+            yield from window.split(self.tile_bytes // strip.dtype.itemsize)
 
     @torch.inference_mode()
     def take(self, strip: Strip, window: Window) -> Tile:
-        """Once for each element. The tile lasts until this thread takes the next."""
+        """The tile lasts until this thread takes the next."""
         values, shift = self._values(strip, window)
         rounded = bool(shift) or cast_between(values.dtype, strip.dtype) is Cast.ROUNDED
         if not (values.is_cpu and values.is_contiguous()) or values.dtype != strip.dtype or shift:
@@ -66,11 +74,12 @@ class Outflow:
         tile = Tile(window, strip.dtype.itemsize, data)
         term = sums.term(tile, strip.numel * tile.itemsize)
         with self._lock:
-            self.terms[strip.name, strip.witness] ^= term
-            if not strip.witness:
+            key = (strip.name, strip.witness, window.start[0])
+            if not strip.witness and key not in self._terms:
                 self.inexact.update([strip.name] * rounded)
                 self.bytes_needed += len(data)
                 self.advance(len(data))
+            self._terms[key] = term
         return tile
 
     def count(self, size: int, requests: int = 1, *, staged: bool = False) -> None:

@@ -15,16 +15,16 @@ from dcp_hf.layouts.megatron.gathers import check_gathered
 from dcp_hf.planners.offers import Stocktaker
 from dcp_hf.planners.save import Request
 from dcp_hf.storage.options import progress_bar
-from dcp_hf.storage.posix import PosixStore
 from dcp_hf.storage.report import Report
-from dcp_hf.storage.saving import assembly
+from dcp_hf.storage.saving.assembly import Assembly
 from dcp_hf.storage.saving.coordinator import Bid, Orders, Outcome
 from dcp_hf.storage.saving.in_place import write_in_place
 from dcp_hf.storage.saving.outflow import Outflow
 from dcp_hf.storage.saving.snapshots import Copied, Refused
 from dcp_hf.storage.saving.template import Template
 from dcp_hf.storage.saving.write_items import WriteItems
-from dcp_hf.storage.store import Store
+from dcp_hf.storage.stores.posix import PosixStore
+from dcp_hf.storage.stores.store import Store
 from dcp_hf.storage.transfer import check_allocated
 
 
@@ -67,13 +67,13 @@ class RankSave:
     ) -> Outcome:
         try:
             with self._store.explained():
-                outflow = self._write(orders, planner, budget, progress)
+                outflow, receipts = self._write(orders, planner, budget, progress)
             for lease in filter(None, self._leases):
                 lease.end()
         except Exception as failure:
             with suppress(OSError):
                 orders.workspace.stop(self._store)
-            return Outcome(_portable(failure), {})
+            return Outcome(_portable(failure), {}, {})
         report = Report(
             bytes_needed=outflow.bytes_needed,
             bytes_moved=outflow.bytes_moved,
@@ -85,12 +85,16 @@ class RankSave:
             inexact=sorted(outflow.inexact),
             carried=orders.carried,
         )
-        return Outcome(report, outflow.terms)
+        return Outcome(report, outflow.terms, receipts)
 
     def _write(
         self, orders: Orders, planner: SavePlanner, budget: int, progress: bool | None
-    ) -> Outflow:
-        store, rank, (workspace, duty, page, mappable, *_) = self._store, self._rank, orders
+    ) -> tuple[Outflow, dict[tuple[str, int], str]]:
+        store, rank, (workspace, duty, uploads, page, mappable, *_) = (
+            self._store,
+            self._rank,
+            orders,
+        )
         if duty.parcels:
             workspace.check(store)
             workspace.announce(store, rank, "begun")
@@ -99,16 +103,12 @@ class RankSave:
             assert inventory.offers == self._offers
             check_allocated(draw.target for draw in self._draws)
         outflow = Outflow(self._draws, self._template.reopened(), budget)
-        strips = [
-            *(strip for patch in duty.patches for strip in patch.strips),
-            *(strip for parcel in duty.parcels.values() for strip in parcel),
-            *(strip for file in duty.assemblies for strip in file.strips if strip.rank == rank),
-        ]
-        with progress_bar(progress, "Saving", (strip.size for strip in strips)) as outflow.advance:
+        assembly = Assembly(store, workspace, outflow, rank)
+        with progress_bar(progress, "Saving", [duty.size]) as outflow.advance:
             for strip in duty.witnessed:
                 for window in outflow.windows(strip):
                     outflow.take(strip, window)
-            assembly.stage(store, workspace, duty.parcels, outflow, rank)
+            assembly.stage(duty.parcels)
             if duty.patches:
                 assert isinstance(store, PosixStore)
                 write_in_place(
@@ -116,8 +116,8 @@ class RankSave:
                 )
                 if orders.several_hosts:
                     store.sync_files(workspace.shard(patch.file) for patch in duty.patches)
-            assembly.assemble(store, workspace, duty.assemblies, outflow, rank)
-        return outflow
+            assembly.assemble(duty.parts, uploads)
+        return outflow, assembly.receipts
 
 
 def _host() -> str:

@@ -1,39 +1,44 @@
 """The hidden folder in which a save gathers what is not yet part of the checkpoint.
 
 .dcp-hf-<id>/
-  running         while the save may go on. A rank that fails removes it, which works on a
-                  full disk too, and so does a later save that clears this one away.
+  marks/running   while the save may go on. A rank that fails removes it, which works on a full
+                  disk too, and so does a later save that clears this one away.
+  marks/          also who has begun to stage, and who is done
   created.json    what the save puts outside this folder, so that it can be taken back
   record.json     what is left to do, once the old checkpoint cannot be kept
-  staged/         pieces on their way to another rank, and markers of who has begun or is done
+  staged/         pieces on their way to another rank
+  parts/          parts that a store has yet to join
   files/          the new checkpoint's files. Shards, only where they can be renamed later.
 """
 
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Set
 from dataclasses import dataclass
 from typing import Literal
 from uuid import uuid4
 
 from dcp_hf.errors import Error
 from dcp_hf.storage.folder import WORKSPACE
-from dcp_hf.storage.store import Abilities, Store
+from dcp_hf.storage.stores.store import Abilities, Store
 
 # How long a rank waits with no sign of life from the others: torch's own limit for gloo.
 PATIENCE_SECONDS = 30 * 60
 # The same, for a rank that has not begun. One that cannot reach the folder cannot say so there.
 ARRIVAL_SECONDS = 90
-_POLL_SECONDS = (0.002, 1.0)
+_POLL_SECONDS = (0.002, 0.5)
+_CHECK_SECONDS = 5
+RUNNING = "marks/running"
 
 
 class Stopped(Error):
     """Not this rank's own failure."""
 
 
-@dataclass(frozen=True)
+@dataclass
 class Workspace:
     name: str
     abilities: Abilities
+    _checked: float | None = None
 
     @staticmethod
     def new_name() -> str:
@@ -49,38 +54,51 @@ class Workspace:
     def parcel(self, rank: int, file: str) -> str:
         return f"{self.name}/staged/{rank}-{file}.part"
 
+    @property
+    def parts(self) -> str:
+        return f"{self.name}/parts"
+
     def start(self, store: Store) -> None:
-        store.put(f"{self.name}/running", b"")
+        store.put(f"{self.name}/{RUNNING}", b"")
 
     def stop(self, store: Store) -> None:
-        store.remove(f"{self.name}/running")
+        store.remove(f"{self.name}/{RUNNING}")
 
-    def check(self, store: Store) -> None:
-        if "running" not in store.list(self.name):
+    def check(self, store: Store) -> Set[str]:
+        """Raises if the save has been stopped. Returns the marks."""
+        marks = store.list(f"{self.name}/marks").keys()
+        if "running" not in marks:
             raise Stopped(
                 f"The save under way in {store.label} is no longer to be seen. Give all ranks one "
                 "path, on storage that they share, and run one save at a time there."
             )
+        return marks
+
+    def check_now_and_then(self, store: Store) -> None:
+        now = time.monotonic()
+        self._checked = self._checked or now
+        if now - self._checked > _CHECK_SECONDS:
+            self._checked = now
+            self.check(store)
 
     def announce(self, store: Store, rank: int, state: Literal["begun", "done"]) -> None:
-        store.put(f"{self.name}/staged/{rank}.{state}", b"")
+        store.put(f"{self.name}/marks/{rank}.{state}", b"")
 
     def wait_for(self, store: Store, ranks: Iterable[int]) -> None:
         """Lists the folder, since NFS remembers for a while that a name was not there."""
         pending, (pause, longest) = set(ranks), _POLL_SECONDS
         seen, heard = 0, time.monotonic()
         while pending:
-            self.check(store)
-            staged = store.list(f"{self.name}/staged")
-            pending = {rank for rank in pending if f"{rank}.done" not in staged}
-            unseen = {rank for rank in pending if f"{rank}.begun" not in staged}
-            if (progress := len(staged) + sum(filter(None, staged.values()))) != seen:
-                seen, heard = progress, time.monotonic()
+            marks = self.check(store)
+            pending = {rank for rank in pending if f"{rank}.done" not in marks}
+            unseen = {rank for rank in pending if f"{rank}.begun" not in marks}
+            if len(marks) != seen:
+                seen, heard = len(marks), time.monotonic()
             patience = ARRIVAL_SECONDS if unseen else PATIENCE_SECONDS
             if pending and time.monotonic() - heard > patience:
                 raise Error(
                     f"Rank {min(unseen or pending)} has not staged its pieces in {store.label}, "
-                    f"and nothing has moved for {patience} seconds. See whether it is still "
+                    f"and no rank has got further for {patience} seconds. See whether it is still "
                     "running, and give all ranks one path, on storage that they share."
                 )
             time.sleep(pause if pending else 0)

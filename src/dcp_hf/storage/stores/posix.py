@@ -10,7 +10,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO
 
-from dcp_hf.storage.store import Abilities, Store
+from dcp_hf.storage.stores.store import Abilities, Blocks, Entry, Store
 
 _LINUX = sys.platform == "linux"
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -27,13 +27,13 @@ class PosixStore(Store):
     def __init__(self, root: Path) -> None:
         self.root, self.label = root, str(root)
 
-    def list(self, folder: str = "") -> dict[str, int | None]:
-        found: dict[str, int | None] = {}
+    def list(self, folder: str = "") -> dict[str, Entry]:
+        found: dict[str, Entry] = {}
         with suppress(FileNotFoundError), os.scandir(self.root / folder) as entries:
             for entry in entries:
                 with suppress(FileNotFoundError):
                     is_folder = entry.is_dir(follow_symlinks=False)
-                    found[entry.name] = (
+                    found[entry.name] = Entry(
                         None if is_folder else entry.stat(follow_symlinks=False).st_size
                     )
         return found
@@ -43,8 +43,12 @@ class PosixStore(Store):
             size = os.fstat(file.fileno()).st_size if end is None else end
             return os.pread(file.fileno(), max(0, size - start), start)
 
+    def stream(self, name: str, size: int, blocks: Blocks) -> None:
+        with self._create(name) as file:
+            file.writelines(blocks())
+
     @contextmanager
-    def create(self, name: str) -> Iterator[IO[bytes]]:
+    def _create(self, name: str) -> Iterator[IO[bytes]]:
         self.make_folder((self.root / name).parent)
         # Never through a link, which may lead into the Hub cache; and some mounts cannot truncate.
         self.remove(name)
@@ -73,7 +77,7 @@ class PosixStore(Store):
         with _trying():
             self.rename(first, second)
             renames = True
-        return Abilities(seeks, renames)
+        return Abilities(seeks, renames, replaces=renames)
 
     def rename(self, name: str, new: str) -> None:
         self.make_folder((self.root / new).parent)
@@ -96,7 +100,7 @@ class PosixStore(Store):
 
     def reserve(self, name: str, header: bytes, size: int) -> bool:
         """Makes a file of `size` that starts with `header`. Returns whether it may be mapped."""
-        with self.create(name) as file:
+        with self._create(name) as file:
             # posix_fallocate would write the whole file where the call is not supported.
             allocated = _LINUX and _call("fallocate64", file.fileno(), 0, *_range(0, size))
             if not allocated:

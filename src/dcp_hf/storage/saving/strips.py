@@ -1,0 +1,69 @@
+"""A strip: what one rank has of one stored tensor, placed in a file."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+
+from dcp_hf.pieces import Axis, View, Window
+
+
+class Strip(NamedTuple):
+    """`view` of the tensor `name`, which has `numel` elements and starts at byte `position`."""
+
+    name: str
+    dtype: torch.dtype
+    numel: int
+    position: int
+    rank: int
+    # The number of the rank's offer; None for a tensor that is carried over from the source.
+    offer: int | None
+    view: View
+    # Set if the strip is only summed: the model's tensor that it comes from.
+    witness: str = ""
+
+    @property
+    def size(self) -> int:
+        return self.view.numel * self.dtype.itemsize
+
+    @property
+    def reach(self) -> range:
+        """From its first byte in the file to its last."""
+        start, itemsize = self.position, self.dtype.itemsize
+        return range(start + self.view.offset * itemsize, start + (self.view.last + 1) * itemsize)
+
+    @property
+    def strided(self) -> bool:
+        return len(self.reach) != self.size
+
+    def clip(self, window: Window, span: range) -> Iterator[Window]:
+        """The parts of a window of this strip that lie in those bytes of the file."""
+        low, high = ((at - self.position) // self.dtype.itemsize for at in (span.start, span.stop))
+        return window.clip(0, low, high)
+
+    def packed(self, span: range) -> list[Window]:
+        """Its parts in those bytes, placed as they lie when the strip is staged without gaps."""
+        axes = tuple(Axis(size, 0, step, 0) for size, step in reversed(self.view.axes))
+        return list(self.clip(Window((self.view.offset,), axes, 0).packed(), span))
+
+
+@dataclass
+class ShardFile:
+    name: str
+    header: bytes
+    size: int
+    tensors: list[str]
+    # In the order of their first bytes.
+    strips: list[Strip]
+    in_place: bool
+
+
+def sweep(strips: Sequence[Strip], spans: Iterable[range]) -> Iterator[tuple[range, list[Strip]]]:
+    """Each span of a file, with the strips that reach into it. Both come in the file's order."""
+    waiting, begun = list(reversed(strips)), list[Strip]()
+    for span in spans:
+        while waiting and waiting[-1].reach.start < span.stop:
+            begun.append(waiting.pop())
+        begun = [strip for strip in begun if strip.reach.stop > span.start]
+        yield span, begun

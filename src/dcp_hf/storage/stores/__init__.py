@@ -1,0 +1,1 @@
+"""Where a save writes: a POSIX folder, S3, GCS, or any other fsspec file system."""

@@ -1,0 +1,42 @@
+"""Turns the path or URL that a caller gives `HFWriter` into a store."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from dcp_hf.errors import Error
+from dcp_hf.storage.stores.gcs import GCSStore
+from dcp_hf.storage.stores.generic import FsspecStore
+from dcp_hf.storage.stores.posix import PosixStore
+from dcp_hf.storage.stores.s3 import S3Store
+from dcp_hf.storage.stores.store import Store
+from dcp_hf.storage.urls import connect, is_url
+
+
+def open_store(
+    path: str | os.PathLike[str], options: Mapping[str, Any] | None, budget: int
+) -> Store:
+    store = _remote(os.fspath(path), options, budget) if is_url(path) else _local(path, options)
+    if store.label.endswith(".safetensors") or not os.fspath(path):
+        raise Error(f"HFWriter saves a folder, with an index: name one, not {store.label}.")
+    return store
+
+
+def _local(path: str | os.PathLike[str], options: Mapping[str, Any] | None) -> Store:
+    # pathlib keeps one of a URL's two slashes.
+    if (first := Path(path).parts[:1]) and first[0].endswith(":"):
+        raise Error(f"The path starts as a {first[0]}// URL does: pass a URL as a str, not a Path.")
+    if options:
+        raise Error(f"storage_options is for URLs, but {path} is a local path: leave it out.")
+    local = Path(os.path.expanduser(path))  # noqa: PTH111  (Path's raises on an unknown user)
+    return PosixStore(local.absolute())
+
+
+def _remote(url: str, options: Mapping[str, Any] | None, budget: int) -> Store:
+    if url.lower().startswith(("s3://", "s3a://")):
+        return S3Store(url, options or {}, budget)
+    remote = connect(url, options)
+    if remote.protocol == "file":
+        return PosixStore(Path(remote.root))
+    return GCSStore(remote, budget) if remote.protocol == "gs" else FsspecStore(remote)

@@ -1,0 +1,90 @@
+"""Google Cloud Storage, where a part is an object, and a file is composed of its parts."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from dcp_hf.storage import faults
+from dcp_hf.storage.stores.objects import ObjectStore, regrouped
+from dcp_hf.storage.stores.store import Blocks, Entry
+
+# The most objects that one compose request joins.
+MAX_SOURCES = 32
+
+
+class GCSStore(ObjectStore):
+    def put(self, name: str, content: bytes) -> None:
+        if content:
+            self._upload(name, content)
+        else:
+            self._remote.retrying(lambda: self._filesystem.pipe_file(self._path(name), b""))
+
+    def stream(self, name: str, size: int, blocks: Blocks) -> None:
+        if size <= self.part_sizes.best:
+            self._upload(name, next(regrouped(blocks(), size)))
+            return
+
+        def write() -> None:
+            # Not after `makedirs`, which would create a mistyped bucket.
+            file = self._filesystem.open(self._path(name), "wb", block_size=self.part_sizes.best)
+            try:
+                with file:
+                    for block in blocks():
+                        file.write(block)
+            except Exception as cause:
+                # The session has expired, or has lost step with the client.
+                if isinstance(cause, FileNotFoundError) or faults.http_status(cause) == 400:
+                    raise faults.Interrupted(faults.describe(cause)) from None
+                raise
+
+        self._remote.retrying(write)
+
+    def remove_folder(self, name: str) -> None:
+        found = self._remote.retrying(lambda: self._filesystem.find(self._path(name)))
+        self.each(self.remove, (path.removeprefix(f"{self._remote.root}/") for path in found))
+
+    def begin_upload(self, name: str, scratch: str) -> str:
+        return f"{scratch}/{name}"
+
+    def put_part(self, name: str, upload: str, number: int, data: bytearray) -> str:
+        self._upload(part := f"{upload}.{number}", data)
+        return part
+
+    def complete(self, name: str, upload: str, receipts: Sequence[str]) -> None:
+        level = 0
+        while len(receipts) > MAX_SOURCES:
+            level += 1
+            groups = {
+                f"{upload}.{level}.{at}": receipts[at : at + MAX_SOURCES]
+                for at in range(0, len(receipts), MAX_SOURCES)
+            }
+            self.each(lambda group: self._compose(*group), groups.items())
+            receipts = [*groups]
+        self._compose(name, receipts)
+
+    def _compose(self, name: str, sources: Sequence[str]) -> None:
+        paths = [self._path(source) for source in sources]
+        self._remote.retrying(lambda: self._filesystem.merge(self._path(name), paths))
+
+    def _swap(self, name: str, content: bytes, version: str | None) -> str:
+        return str(self._upload(name, content, ifGenerationMatch=version or "0")["generation"])
+
+    def _upload(self, name: str, data: bytes | bytearray, **query: str) -> Any:
+        """One request, which can be repeated. gcsfs's `pipe_file` copies the data, or takes two."""
+        bucket, key, _ = self._filesystem.split_path(self._path(name))
+        root = self._filesystem.base.replace("/storage/v1/", "/upload/storage/v1/")
+        return self._remote.retrying(
+            lambda: self._filesystem.call(
+                "POST",
+                root + "b/{}/o",
+                bucket,
+                data=data,
+                headers={"Content-Type": "application/octet-stream"},
+                json_out=True,
+                uploadType="media",
+                name=key,
+                **query,
+            )
+        )
+
+    def _entry(self, details: dict[str, Any]) -> Entry:
+        return super()._entry(details)._replace(version=details.get("generation"))

@@ -1,0 +1,90 @@
+"""What S3 and GCS have in common: atomic, conditional writes, and files made of parts."""
+
+from abc import abstractmethod
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+from dcp_hf.storage.stores.generic import FsspecStore
+from dcp_hf.storage.stores.store import Abilities
+from dcp_hf.storage.urls import Remote
+
+# S3's limits. GCS has none, but a smaller part would cost it more in requests than it saves.
+MIN_PART = 5 << 20
+MAX_PARTS = 10_000
+# Larger parts upload no faster, and a connection carries about 85 MB/s.
+_BEST_PART = 16 << 20
+_MAX_IN_FLIGHT = 16
+
+
+class PartSizes(NamedTuple):
+    least: int
+    best: int
+    # Whether all parts but the last must have one size, as on R2.
+    uniform: bool = False
+
+    def for_file(self, size: int) -> "PartSizes":
+        """In multiples of 8, so that a part can end between any two elements."""
+        least = -(-max(self.least, size // (MAX_PARTS - 1) + 1) // 8) * 8
+        return self._replace(least=least, best=max(least, self.best) // 8 * 8)
+
+
+class ObjectStore(FsspecStore):
+    """Any rank may send a part of an upload that another has begun."""
+
+    concurrency = 32
+
+    def __init__(self, remote: Remote, budget: int) -> None:
+        super().__init__(remote)
+        best = max(MIN_PART, min(_BEST_PART, budget // 16))
+        uniform = bool(getattr(self._filesystem, "fixed_upload_size", False))
+        self.part_sizes = PartSizes(MIN_PART, best, uniform)
+        # A part takes its size again, as what was staged for it or in the client's buffers.
+        self.in_flight = max(1, min(_MAX_IN_FLIGHT, budget // (2 * best)))
+
+    @abstractmethod
+    def begin_upload(self, name: str, scratch: str) -> str:
+        """What identifies the upload. The store may keep its parts in the folder `scratch`."""
+
+    @abstractmethod
+    def put_part(self, name: str, upload: str, number: int, data: bytearray) -> str:
+        """Numbers start at 1. Returns the part's receipt."""
+
+    @abstractmethod
+    def complete(self, name: str, upload: str, receipts: Sequence[str]) -> None: ...
+
+    def abort(self, name: str, upload: str) -> None:
+        """Parts that are kept in `scratch` go with that folder."""
+
+    @abstractmethod
+    def _swap(self, name: str, content: bytes, version: str | None) -> str: ...
+
+    def probe(self, folder: str, *, several_hosts: bool) -> Abilities:
+        return Abilities(replaces=True)
+
+    def swap(self, name: str, content: bytes, version: str | None) -> str | None:
+        try:
+            return self._swap(name, content, version)
+        except (FileExistsError, FileNotFoundError):
+            # If only the answer was lost, the retry has failed against the first try's write.
+            folder, _, base = name.rpartition("/")
+            entry = self.list(folder).get(base)
+            if entry and self.read(name) == content:
+                return entry.version
+            if entry or version:
+                raise FileExistsError(name) from None
+            raise
+
+
+def regrouped(blocks: Iterable[bytes | memoryview], size: int) -> Iterator[bytearray]:
+    """The same bytes in pieces of `size`, and then the rest."""
+    piece = bytearray()
+    for block in blocks:
+        rest = memoryview(block)
+        while len(piece) + len(rest) >= size:
+            taken = size - len(piece)
+            piece += rest[:taken]
+            yield piece
+            piece, rest = bytearray(), rest[taken:]
+        piece += rest
+    if piece:
+        yield piece
