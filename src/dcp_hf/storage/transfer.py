@@ -37,8 +37,8 @@ _SCRATCH_BYTES = 4 << 20
 # disk wants several requests in flight, however few the cores.
 _CACHED_THREADS = min(16, os.cpu_count() or 1)
 _THREADS = max(8, _CACHED_THREADS)
-# The least that a request in flight takes: the client's buffers, a piece of the body, and scratch.
-_REQUEST_SHARE = 4 << 20
+# What a request in flight may take: half is scratch, and obstore's buffers come close to the rest.
+_REQUEST_SHARE = 8 << 20
 
 
 class Transfer:
