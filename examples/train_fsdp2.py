@@ -1,0 +1,92 @@
+"""Trains a Hugging Face model under FSDP2, and resumes on any number of ranks.
+
+torchrun --nproc-per-node 2 examples/train_fsdp2.py HuggingFaceTB/SmolLM2-135M-Instruct run
+"""
+
+import os
+
+import runs
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.state_dict import (
+    get_optimizer_state_dict,
+    set_optimizer_state_dict,
+)
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from transformers import AutoConfig, AutoModelForCausalLM
+
+import dcp_hf
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+
+
+def build(options):
+    config = AutoConfig.from_pretrained(options.model)
+    # The sharded parameters are the fp32 master weights. FSDP2 gathers bf16 copies to compute with.
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+    policy = MixedPrecisionPolicy(param_dtype=torch.bfloat16, reduce_dtype=torch.float32)
+    for module in [*model.model.layers, model]:
+        fully_shard(module, mp_policy=policy)
+    model.to_empty(device=DEVICE)
+    # No checkpoint holds the RoPE table, and to_empty has left it as garbage.
+    model.model.rotary_emb = type(model.model.rotary_emb)(config).to(DEVICE)
+    return model, torch.optim.AdamW(model.parameters(), lr=options.lr)
+
+
+def save(model, optimizer, folder, source):
+    # No dtype=: this folder is the only copy of the master weights. A killed run may have left one.
+    writer = dcp_hf.HFWriter(folder / "hf", source=source, overwrite=True)
+    dcp.save(model.state_dict(), storage_writer=writer)
+    dcp.save(get_optimizer_state_dict(model, optimizer), checkpoint_id=folder / "optimizer")
+
+
+def resume(model, optimizer, folder):
+    dcp.load(model.state_dict(), storage_reader=dcp_hf.HFReader(folder / "hf"))
+    state = get_optimizer_state_dict(model, optimizer)
+    dcp.load(state, checkpoint_id=folder / "optimizer")
+    set_optimizer_state_dict(model, optimizer, state)
+
+
+def train_step(model, optimizer, step):
+    batches = runs.microbatches(step, dist.get_rank(), dist.get_world_size())
+    total = torch.zeros((), device=DEVICE)
+    for tokens in batches:
+        tokens = tokens.to(DEVICE)
+        loss = model(tokens, labels=tokens, use_cache=False).loss
+        # A sum, not a mean: dividing by a count that depends on the layout would round differently.
+        loss.backward()
+        total += loss.detach()
+    for parameter in model.parameters():
+        parameter.grad /= len(batches)
+    torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+    optimizer.step()
+    optimizer.zero_grad()
+    dist.all_reduce(total)
+    return total.item() / runs.BATCH
+
+
+def train(arguments=None):
+    options = runs.parser(__doc__).parse_args(arguments)
+    model, optimizer = build(options)
+    done = runs.latest_step(options.run, ".metadata")
+    if done:
+        resume(model, optimizer, runs.folder(options.run, done))
+    else:
+        dcp.load(model.state_dict(), storage_reader=dcp_hf.HFReader(options.model))
+
+    for step in range(done + 1, options.steps + 1):
+        loss = train_step(model, optimizer, step)
+        if dist.get_rank() == 0:
+            print(f"step {step} loss {loss:.6f}", flush=True)
+        if step % options.save_every == 0 or step == options.steps:
+            save(model, optimizer, runs.folder(options.run, step), options.model)
+
+
+if __name__ == "__main__":
+    if DEVICE == "cuda":
+        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+    dist.init_process_group()
+    train()
+    dist.destroy_process_group()
