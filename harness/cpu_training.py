@@ -6,6 +6,7 @@ was written for GPUs:
     torchrun ... -m harness.cpu_training examples/train_megatron.py MODEL RUN
 """
 
+import contextlib
 import functools
 import queue
 import runpy
@@ -21,6 +22,7 @@ from harness import cpu_megatron  # noqa: F401
 # isort: split
 from megatron.core import optimizer, tensor_parallel
 from megatron.core.dist_checkpointing.strategies import filesystem_async
+from megatron.core.distributed import param_and_grad_buffer
 from megatron.core.optimizer import distrib_optimizer
 
 
@@ -77,6 +79,19 @@ def _cuda_type(tensor, *arguments, **options):
     return result.replace("torch.", "torch.cuda.") if isinstance(result, str) else result
 
 
+@contextlib.contextmanager
+def _finished_at_once(*arguments, **options):
+    """Ranks have on rare occasions crashed while asynchronous gloo collectives were in flight.
+
+    Megatron still holds a handle until it waits, so its own state is that of an overlapped run.
+    """
+    with torch.distributed._coalescing_manager(*arguments, **options) as handle:
+        yield handle
+    handle.wait()
+    handle.works.clear()
+
+
+param_and_grad_buffer._coalescing_manager = _finished_at_once
 warnings.filterwarnings("ignore", "Please use DTensor instead")
 torch.zeros, torch.ones, torch.tensor = map(_on_cpu, (torch.zeros, torch.ones, torch.tensor))
 torch.Tensor.type = _cuda_type

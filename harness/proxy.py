@@ -86,7 +86,7 @@ def proxied(place, **settings):
         )
     with process:
         try:
-            through = Proxied(place.server, port, place.server_port, place.prefix)
+            through = Proxied(**asdict(place) | {"port": port})
             through.configure(**settings)
             yield through
         finally:

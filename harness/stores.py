@@ -6,6 +6,7 @@ from the process that forks them, which keeps the one it started with.
 
 import json
 import os
+import shutil
 import socket
 import subprocess
 import sys
@@ -49,6 +50,8 @@ class Place:
     port: int
     server_port: int
     prefix: str = ""
+    # The server's own.
+    folder: str = ""
 
     def __truediv__(self, name):
         return replace(self, prefix=self.key(name))
@@ -131,6 +134,9 @@ class Place:
             self.delete(name)
         for key, upload in self._store.uploads(self.key("")):
             self._store.client.abort_multipart_upload(Bucket=BUCKET, Key=key, UploadId=upload)
+        # MinIO keeps what is deleted for five minutes, in which a benchmark fills the memory.
+        for deleted in Path(self.folder).glob("data/.minio.sys/tmp/.trash/*"):
+            shutil.rmtree(deleted, ignore_errors=True)
 
 
 class _S3:
@@ -221,7 +227,7 @@ def _serve(server, command, health, parent=None, **environment):
                 if process.poll() is not None or time.monotonic() > deadline:
                     raise RuntimeError(f"{server} did not start:\n{Path(log.name).read_text()}")
                 time.sleep(0.05)
-            yield Place(server, port, port)
+            yield Place(server, port, port, folder=folder)
         finally:
             process.kill()
             process.wait()

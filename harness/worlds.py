@@ -5,6 +5,7 @@ in a fraction of a second and no state passes from one to the next.
 """
 
 import datetime
+import faulthandler
 import multiprocessing
 import os
 import pickle
@@ -49,6 +50,7 @@ def run(world, function, *arguments, seconds=180):
 
 def _main(folder, rank, world, function, arguments):
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+    faulthandler.enable()
     torch.set_num_threads(1)
     try:
         store = dist.FileStore(str(folder / "store"), world)

@@ -58,16 +58,19 @@ class Assembly:
     def _upload(
         self, store: ObjectStore, uploads: Mapping[str, str], parts: Iterator[Part]
     ) -> None:
+        buffer = bytearray()
         for part in parts:
             self._workspace.check_now_and_then(store)
-            data, name = bytearray(len(part.span)), self._workspace.shard(part.file)
+            if len(buffer) < len(part.span):
+                buffer = bytearray(max(len(part.span), store.part_sizes.best))
+            data, name = memoryview(buffer)[: len(part.span)], self._workspace.shard(part.file)
             data[: len(part.header)] = part.header
             self._fill(data, part, part.span, list(part.strips))
             if part.number:
                 receipt = store.put_part(name, uploads[part.file], part.number, data)
                 self.receipts[part.file, part.number] = receipt
             else:
-                store.stream(name, len(data), partial(iter, [memoryview(data)]))
+                store.stream(name, len(data), partial(iter, [data]))
             self._outflow.count(len(data) - len(part.header))
 
     def _staged(self, parcel: Parcel) -> Iterator[memoryview]:
@@ -84,7 +87,9 @@ class Assembly:
             self._fill(buffer, part, span, strips)
             yield memoryview(buffer)[: len(span)]
 
-    def _fill(self, buffer: bytearray, part: Part, span: range, strips: list[Strip]) -> None:
+    def _fill(
+        self, buffer: bytearray | memoryview, part: Part, span: range, strips: list[Strip]
+    ) -> None:
         """With those bytes of the file's tensors."""
         # By rank: each window with its first byte in the parcel.
         staged: defaultdict[int, list[tuple[Strip, Window, int]]] = defaultdict(list)

@@ -45,7 +45,7 @@ class GCSStore(ObjectStore):
     def begin_upload(self, name: str, scratch: str) -> str:
         return f"{scratch}/{name}"
 
-    def put_part(self, name: str, upload: str, number: int, data: bytearray) -> str:
+    def put_part(self, name: str, upload: str, number: int, data: bytearray | memoryview) -> str:
         self._upload(part := f"{upload}.{number}", data)
         return part
 
@@ -68,7 +68,7 @@ class GCSStore(ObjectStore):
     def _swap(self, name: str, content: bytes, version: str | None) -> str:
         return str(self._upload(name, content, ifGenerationMatch=version or "0")["generation"])
 
-    def _upload(self, name: str, data: bytes | bytearray, **query: str) -> Any:
+    def _upload(self, name: str, data: bytes | bytearray | memoryview, **query: str) -> Any:
         """One request, which can be repeated. gcsfs's `pipe_file` copies the data, or takes two."""
         bucket, key, _ = self._filesystem.split_path(self._path(name))
         root = self._filesystem.base.replace("/storage/v1/", "/upload/storage/v1/")

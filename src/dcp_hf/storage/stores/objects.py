@@ -35,18 +35,18 @@ class ObjectStore(FsspecStore):
 
     def __init__(self, remote: Remote, budget: int) -> None:
         super().__init__(remote)
-        best = max(MIN_PART, min(_BEST_PART, budget // 16))
+        best = max(MIN_PART, min(_BEST_PART, budget // 32))
         uniform = bool(getattr(self._filesystem, "fixed_upload_size", False))
         self.part_sizes = PartSizes(MIN_PART, best, uniform)
-        # A part takes its size again, as what was staged for it or in the client's buffers.
-        self.in_flight = max(1, min(_MAX_IN_FLIGHT, budget // (2 * best)))
+        # A part is held again as what was staged for it, and twice by the client.
+        self.in_flight = max(1, min(_MAX_IN_FLIGHT, budget // (4 * best)))
 
     @abstractmethod
     def begin_upload(self, name: str, scratch: str) -> str:
         """What identifies the upload. The store may keep its parts in the folder `scratch`."""
 
     @abstractmethod
-    def put_part(self, name: str, upload: str, number: int, data: bytearray) -> str:
+    def put_part(self, name: str, upload: str, number: int, data: bytearray | memoryview) -> str:
         """Numbers start at 1. Returns the part's receipt."""
 
     @abstractmethod

@@ -79,8 +79,10 @@ class S3Store(ObjectStore):
     def begin_upload(self, name: str, scratch: str) -> str:
         return str(self._call("create_multipart_upload", name)["UploadId"])
 
-    def put_part(self, name: str, upload: str, number: int, data: bytearray) -> str:
-        answer = self._call("upload_part", name, UploadId=upload, PartNumber=number, Body=data)
+    def put_part(self, name: str, upload: str, number: int, data: bytearray | memoryview) -> str:
+        # botocore sends bytes in small pieces. Anything else passes whole through asyncio's buffer.
+        body = bytes(data)
+        answer = self._call("upload_part", name, UploadId=upload, PartNumber=number, Body=body)
         return str(answer["ETag"])
 
     def complete(self, name: str, upload: str, receipts: Sequence[str]) -> None:
