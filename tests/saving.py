@@ -57,7 +57,7 @@ def raw(tensor):
 
 
 def assert_stores(folder, expected):
-    """By safetensors and zlib: the folder is these tensors bit for bit, with their index and sums."""
+    """By safetensors and zlib: the folder is these tensors bit for bit, with index and sums."""
     found = stored(folder)
     assert found.keys() == expected.keys()
     for name, tensor in expected.items():

@@ -21,7 +21,7 @@ from harness.proxy import proxied
 from tests import models
 from tests.loading import load, stored
 from tests.models import TOKENS
-from tests.saving import INDEX, assert_stores, pretrained, refused, save
+from tests.saving import INDEX, assert_stores, pretrained, read_json, refused, save
 from tests.test_commit import OTHER_CONFIG, newer, views
 from tests.test_dtensor import shard_model
 from tests.test_save_hosts import cut, jobs, save_as
@@ -231,7 +231,7 @@ def test_of_two_racing_saves_at_most_one_commits(place, tmp_path, source, start)
     """The second runs whole between any two requests of the first, up to its commit."""
     config, outcomes = OTHER_CONFIG if start == "config" else {}, Counter()
     options = {"source": source.path, "overwrite": start != "fresh", "memory_budget": "1MiB"}
-    for point in range(1, 100, 2):
+    for point in range(1, 100):
         here, calls, won = place / str(point), [], []
         if start != "fresh":
             here.upload(source.path)
@@ -242,7 +242,7 @@ def test_of_two_racing_saves_at_most_one_commits(place, tmp_path, source, start)
                 committed = b"checksums" in (here.get(INDEX) if INDEX in here.objects() else b"")
                 won.append("late" if committed else None)
                 with suppress(dcp.CheckpointException):
-                    save(source.state, **to(here, **options))
+                    save(source.state, **to(here, config={"rival": 1}, **options))
                     won.append("old")
 
         with before_each_request(intrude), mock.patch.object(objects.ObjectStore, "concurrency", 1):
@@ -258,6 +258,9 @@ def test_of_two_racing_saves_at_most_one_commits(place, tmp_path, source, start)
             break
         (winner,) = filter(None, won)
         assert views(here.download(tmp_path / str(point)), source, config) == (winner,) * 3
+        folder = tmp_path / str(point)
+        assert ("rival" in read_json(folder / "config.json")) == (winner == "old")
+        assert len(list(folder.glob("*.safetensors"))) == 1
         outcomes[winner] += 1
     assert outcomes["old"] > 3
 
@@ -297,3 +300,52 @@ def test_a_url_that_has_become_a_path_is_not_taken_for_a_local_folder(
     monkeypatch.chdir(tmp_path)
     assert "as a str" in refused(source.state, Path("s3://bucket/run"))
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("secret", ["/abcdEFGHsecret", "7/abcdEFGHsecret", "abcd/EFGH+secret"])
+def test_a_secret_with_slashes_is_kept_out_of_errors(minio, source, secret):
+    url = minio.fresh().url.replace("://", f"://{stores.KEY}:{secret}@")
+    message = refused(source.state, url, storage_options={"endpoint_url": minio.endpoint})
+    assert f"s3://{stores.BUCKET}/" in message and "EFGH" not in message
+
+
+def test_any_prefix_that_can_be_read_back_is_taken_and_no_other(place, source, tmp_path):
+    odd = place / "run [1] é#2"
+    save(source.state, **to(odd))
+    assert_holds(odd, tmp_path, source.state)
+    for ending, named in [("?X-Amz-Signature=abcdef123", "query string"), ("//a", "two slashes")]:
+        message = refused(source.state, place.url + ending, storage_options=place.options)
+        assert named in message and "abcdef123" not in message
+
+
+@real_stores
+def test_an_upload_that_stalls_is_given_up_and_sent_again(place, tmp_path):
+    tensors, states = cut(0, 2, 1, (3000, 1024))
+    only = r"partNumber|name=.*/parts/"
+    with (
+        proxied(place, fraction=1, faults=("stall",), stall=600, only=only, limit=1) as slow,
+        # Before the client's own limit, which applies only once the body is sent.
+        mock.patch.multiple(objects, GRACE_SECONDS=3, _SLOWEST_BYTES_PER_SECOND=1e9),
+        mock.patch("dcp_hf.storage.urls.STALL_SECONDS", 600),
+    ):
+        save_as(states, "ab", **to(slow))
+        assert "stall" in [request.fault for request in slow.log()]
+    assert_holds(place, tmp_path, tensors)
+
+
+def test_a_failure_to_tidy_up_does_not_fail_a_committed_save(minio, source, tmp_path):
+    with (
+        proxied(minio.fresh(), forbid=r"POST.*\?delete") as place,
+        pytest.warns(UserWarning, match="The save is whole"),
+    ):
+        save(source.state, **to(place))
+    assert stored(place.download(tmp_path)).keys() == source.state.keys()
+
+
+def test_a_source_that_is_replaced_during_a_save_is_not_carried_from(minio, source, tmp_path):
+    place, planner = minio.fresh().upload(source.path), dcp_hf.HFSavePlanner(carry="lm_head.*")
+    file = read_json(source.path / INDEX)["weight_map"]["lm_head.weight"]
+    planner.finish_plan = lambda plan: place.put(file, place.get(file)[:-1] + b"?") or plan
+    state = {name: tensor for name, tensor in source.state.items() if name != "lm_head.weight"}
+    reader = dcp_hf.HFReader(place.url, storage_options=place.options)
+    assert "changed while" in refused(state, tmp_path, planner, source=reader)

@@ -42,6 +42,11 @@ class Checkpoint(Catalog):
         files = {*self.roots, *self._contents, *([config] if self.config else [])}
         return self.folder.origin.fingerprint(f.key for f in files if isinstance(f, RemotePath))
 
+    @property
+    def interrupted(self) -> bool:
+        """Whether it is read through the recovery record of a save."""
+        return self._pending is not None
+
     def reopened(self) -> "Checkpoint":
         """The same place as it is now, but a Hub id at the same commit."""
         if isinstance(self.source.path, RemotePath):

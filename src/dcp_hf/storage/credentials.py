@@ -9,7 +9,11 @@ from urllib.parse import unquote
 # Secret keys hold slashes, which people forget to escape. A port tells a host from a user.
 _PASSWORD = r"[^/?#\s:]*:(?!:|//)(?:[^/?#\s]*|(?![0-9]*/)[^@:\s]*)"
 # Elsewhere a lone name before `@` is a container or a repository, and `?` may be part of a name.
-_USER = re.compile(rf"(?i)(?:(?<=://){_PASSWORD}|(?:(?<=http://)|(?<=https://))[^/?#\s]*)@")
+_USER = re.compile(
+    rf"(?i)(?:(?<=://){_PASSWORD}|(?:(?<=http://)|(?<=https://))[^/?#\s]*"
+    # A bucket has no port.
+    r"|(?:(?<=s3://)|(?<=s3a://)|(?<=gs://)|(?<=gcs://))[^/?#\s:]*:(?!:)[^@:\s]*)@"
+)
 _QUERY = re.compile(r"\?[\w.%-]+=[^\s'\"]*")
 _WEB_QUERY = re.compile(r"(?i)(https?://[^\s?'\"]*)\?[^\s'\"]*")
 

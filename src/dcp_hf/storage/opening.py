@@ -26,11 +26,6 @@ def open_url(url: str, storage_options: Mapping[str, Any] | None) -> AnyPath:
     if type(remote.filesystem) is LocalFileSystem:
         return Path(remote.root or "/")
     kind = _ORIGINS.get(remote.protocol, FsspecOrigin)
-    if remote.query and kind in (S3Origin, GcsOrigin):
-        raise Error(
-            f"{remote.label} is given with a query string, which cannot apply to all of a "
-            "checkpoint's files: leave it out, and give credentials in storage_options."
-        )
     if not remote.root.endswith((".safetensors", ".index.json")):
         return _folder(kind(remote, remote.root, remote.label))
     root, _, name = remote.root.rpartition("/")

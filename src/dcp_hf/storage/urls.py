@@ -60,6 +60,8 @@ class Remote:
         # fsspec's own configuration is merged here, or the defaults below would hide it.
         for alias in (self.protocol, *(a for a, full in _ALIASES.items() if full == self.protocol)):
             options = {**conf.get(alias, {}), **options}
+        if self.protocol in ("s3", "gs"):
+            _check_bucket_url(self.label, self.query)
         self._secrets = credentials.secrets_of(url, options)
         # These clients log their paths, so their credentials travel as options.
         self._url = bare if self.protocol in _WEB or (self.protocol == "s3" and user) else url
@@ -94,7 +96,11 @@ class Remote:
     def _open(self) -> str:
         try:
             options = _with_defaults(self.protocol, self._user, self._options)
-            filesystem, root = url_to_fs(self._url, **options)
+            if self.protocol == "gs":
+                # Shown the path, gcsfs would take the end of "run#1" for a generation.
+                filesystem, root = url_to_fs("gs://", **options)[0], self.label.partition("://")[2]
+            else:
+                filesystem, root = url_to_fs(self._url, **options)
         except ImportError as cause:
             problem = _how_to_install(self.protocol) or self.scrub(str(cause))
         # A client may look for credentials, or connect, as it is made.
@@ -128,6 +134,16 @@ def retrying(call: Callable[[], _Result], secrets: list[str], *, retried: bool =
         failure = OSError(faults.error_number(cause), text)
     # Raised out here, it has no `__context__` either.
     raise failure
+
+
+def _check_bucket_url(label: str, query: str) -> None:
+    if query:
+        raise Error(
+            f"{label} is given with a query string, which cannot apply to all of a checkpoint's "
+            "files: leave it out, and give credentials in storage_options."
+        )
+    if "//" in label.partition("://")[2]:
+        raise Error(f"{label} has an empty name between two slashes: remove one.")
 
 
 def _how_to_install(protocol: str) -> str | None:

@@ -5,7 +5,7 @@ fresh folder gets an index that names an absent file, because without any, vLLM 
 shards it finds. New shards never take an old one's name, and old weights are removed last.
 
 Where one step cannot do it (the config changes too, a file cannot be replaced atomically, or the
-old weights have no index to replace), a recovery record is written and `config.json` is removed
+old weights have no index to replace), a recovery record is written and `config.json` is voided
 first and written last. In between, other loaders fail, and ours follows the record.
 
 In an object store the index is replaced only if it is still the version that the save last saw. So
@@ -52,6 +52,7 @@ class Commit:
         self._leftovers, self._taken_over = Leftovers(store, name), False
         # The small files of the new checkpoint. Where they can be renamed, they wait on disk.
         self._waiting: dict[str, bytes] = {}
+        self._shards: list[str] = []
         try:
             self.workspace = Workspace(name, store.probe(name, several_hosts=several_hosts))
         except OSError:
@@ -83,8 +84,7 @@ class Commit:
             )
         indexing = fresh or SINGLE in present
         created = [*self._shards, self._checksums, *([INDEX] * (indexing and INDEX not in present))]
-        self._leftovers.declare(created)
-        workspace.start(store)
+        store.together(lambda: self._leftovers.declare(created), lambda: workspace.start(store))
         if indexing:
             index = {"metadata": {PROVISIONAL: workspace.name}, "weight_map": self._old_map()}
             self._hold(INDEX, encode_json(index))
@@ -110,13 +110,13 @@ class Commit:
     ) -> None:
         """The shards are durable, and have `sizes`."""
         store, workspace = self._store, self.workspace
-        found = {n: entry.size for n, entry in store.list(workspace.shard("").rstrip("/")).items()}
-        workspace.check(store)
-        if wrong := [
-            n for n, size in zip(self._shards, sizes, strict=True) if found.get(n) != size
-        ]:
-            heading = f"These files did not arrive whole in {store.label}. Save again:"
-            raise Error(listing(heading, wrong))
+        beside = [*self._side_files, *self._config]
+        added = [name for name in beside if name not in self._old.entries]
+        store.together(
+            lambda: workspace.check(store),
+            lambda: self._check_sizes(sizes),
+            *([] if self._old.shards else [lambda: self._leftovers.declare_beside(added)]),
+        )
         index["metadata"][checksums.KEY] = self._hold(
             self._checksums, checksums.encode(sums, {COPIED: self._copied})
         )
@@ -124,7 +124,6 @@ class Commit:
         store.sync(workspace.file(""))
 
         weights = [*(self._shards if workspace.abilities.renames else ()), self._checksums]
-        beside = [*self._side_files, *self._config]
         obsolete = [name for name in [*self._old.files, *self._stale] if name != INDEX]
         if not self._one_step:
             self._swap(Record([*weights, INDEX, *self._side_files], obsolete), weights)
@@ -133,18 +132,30 @@ class Commit:
             self._remove(obsolete)
             self._publish(beside)
         else:
-            self._leftovers.declare_beside(
-                [name for name in beside if name not in self._old.entries]
-            )
             self._publish([*weights, *beside], [INDEX])
             self._remove(obsolete)
-        self._leftovers.discard(self._shards)
+        try:
+            self._leftovers.discard(self._shards)
+        except OSError as cause:
+            left = f"{store.label}/{workspace.name}"
+            warnings.warn(f"The save is whole, but has left {left} behind ({cause}).", stacklevel=1)
 
     def abort(self) -> None:
         """Takes back what can be taken back. What cannot is left to the next save."""
         with suppress(OSError, Error):
             if not self._taken_over:
-                self._leftovers.clear()
+                # Names with a random part are this save's alone.
+                alone = not self.workspace.abilities.renames and self._shards
+                self._leftovers.clear([*self._shards, self._checksums] if alone else ())
+
+    def _check_sizes(self, sizes: Sequence[int]) -> None:
+        found = self._store.list(self.workspace.shard("").rstrip("/"))
+        expected = zip(self._shards, sizes, strict=True)
+        if wrong := [
+            name for name, size in expected if name not in found or found[name].size != size
+        ]:
+            heading = f"These files did not arrive whole in {self._store.label}. Save again:"
+            raise Error(listing(heading, wrong))
 
     def _look(self) -> None:
         self._old = Holdings.of(self._store)
@@ -162,23 +173,29 @@ class Commit:
         store.put(f"{workspace.name}/{RECORD}", record.encode())
         store.sync(workspace.name)
         workspace.check(store)
-        store.remove(CONFIG)
+        if self._versions.get(CONFIG):
+            # Unlike a removal, this can be made conditional in every object store.
+            self._replace(
+                CONFIG, f"The save in {workspace.name} is replacing this file.\n".encode()
+            )
+        else:
+            store.remove(CONFIG)
         store.sync()
-        self._versions.pop(CONFIG, None)
         try:
             workspace.check(store)
             self._publish(weights, [INDEX])
         except Error:
             # A save that began just now is finishing this one, or has thrown its record away.
             self._taken_over = True
-            if self._old.config and RECORD not in store.list(workspace.name):
-                with suppress(FileExistsError):
-                    if CONFIG not in store.list():
-                        store.swap(CONFIG, encode_json(self._old.config), None)
+            now = Holdings.of(store)
+            unchanged = now.indexed >= self._old.indexed and not now.config
+            if self._old.config and unchanged and RECORD not in store.list(workspace.name):
+                self._replace(CONFIG, encode_json(self._old.config))
             raise
         self._publish(self._side_files)
         self._remove(record.remove)
         self._publish(self._config)
+        store.remove(f"{workspace.name}/{RECORD}")
 
     def _hold(self, name: str, content: bytes) -> str:
         if self.workspace.abilities.renames:
@@ -193,8 +210,12 @@ class Commit:
                 self._store.rename(self.workspace.file(name), name)
             elif name in (INDEX, CONFIG):
                 self._replace(name, self._waiting[name])
-            else:
+            elif "/" in name:
                 self._store.put(name, self._waiting[name])
+            else:
+                # One that has appeared or changed since the save began is somebody else's.
+                with suppress(FileExistsError):
+                    self._store.swap(name, self._waiting[name], self._versions.get(name))
 
         for names in stages:
             self._store.each(publish, names)

@@ -100,18 +100,22 @@ class Leftovers:
         """The save's shards and checksums, unless the index has come to name them."""
         return [n for n in self._declared("created.json") if n not in {INDEX, *holdings.indexed}]
 
-    def clear(self) -> None:
-        """Finishes the save if it must be finished, and else takes it back."""
-        store, created = self._store, self._declared("created.json")
+    def clear(self, known: Iterable[str] = ()) -> None:
+        """Finishes the save if it must be finished, and else takes it back.
+
+        `known` are files of the save's, should another have removed its list of them.
+        """
+        store, created = self._store, [*self._declared("created.json"), *known]
         # Should the save be alive after all, it sees this before it relies on its record.
         store.remove(f"{self._name}/{RUNNING}")
         if record := self.record():
             self._carry_out(record)
+            store.remove(f"{self._name}/{RECORD}")
             self.discard(created)
             return
         for name in (RECORD, f"files/{INDEX}"):
             store.remove(f"{self._name}/{name}")
-        store.each(store.remove, self.uncommitted(Holdings.of(store)))
+        store.each(store.remove, set(created) - {INDEX} - Holdings.of(store).indexed)
         if not Holdings.of(store).shards:
             store.each(store.remove, self._declared("beside.json"))
         index = read_object(store, INDEX)
@@ -123,10 +127,11 @@ class Leftovers:
 
     def discard(self, shards: Iterable[str]) -> None:
         """A lost answer leaves an upload behind even in a save that succeeds."""
-        names = set(shards)
-        self._store.abort_uploads(lambda name: name in names or name.startswith(f"{self._name}/"))
-        self._store.remove(f"{self._name}/{RECORD}")
-        self._store.remove_folder(self._name)
+        names, store = set(shards), self._store
+        store.together(
+            lambda: store.abort_uploads(lambda n: n in names or n.startswith(f"{self._name}/")),
+            lambda: store.remove_folder(self._name),
+        )
 
     def _carry_out(self, record: Record) -> None:
         store = self._store

@@ -57,7 +57,7 @@ class RankSave:
             recipe.config,
             str(recipe.dtype),
             recipe.drop,
-            len(recipe.source.names) if recipe.source else 0,
+            template.version(recipe),
         ]
         digest = hashlib.sha256(json.dumps(shared, sort_keys=True).encode()).digest()
         self.bid = Bid(_host(), mmap.PAGESIZE, digest, Bid.pack(inventory))
@@ -102,7 +102,7 @@ class RankSave:
             inventory, self._draws = self._stocktaker.take(self._unresolved.values(planner))
             assert inventory.offers == self._offers
             check_allocated(draw.target for draw in self._draws)
-        outflow = Outflow(self._draws, self._template.reopened(), budget)
+        outflow = Outflow(self._draws, self._template.weights(), budget)
         assembly = Assembly(store, workspace, outflow, rank)
         with progress_bar(progress, "Saving", [duty.size]) as outflow.advance:
             for strip in duty.witnessed:

@@ -38,9 +38,18 @@ class Template:
             weights = None
         return Recipe(weights, config, self._overrides.apply(config), self._dtype, **options)
 
-    def reopened(self) -> Checkpoint | None:
-        """Anew, since a save to the source's own folder first finishes one that died there."""
-        return self._checkpoint and self._checkpoint.reopened()
+    def weights(self) -> Checkpoint | None:
+        """A save to the source's own folder first finishes one that died there, and moves files."""
+        moved = self._checkpoint and self._checkpoint.interrupted
+        return self._checkpoint.reopened() if self._checkpoint and moved else self._checkpoint
+
+    def version(self, recipe: Recipe) -> object:
+        """Differs between ranks that see different sources, as far as that can be told."""
+        return (
+            self._checkpoint
+            and recipe.source
+            and (self._checkpoint.version, len(recipe.source.names))
+        )
 
     def side_files(self) -> Iterator[tuple[str, bytes]]:
         # A lone file's neighbours have to do with it only if a config.json says so.

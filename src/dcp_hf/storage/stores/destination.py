@@ -13,6 +13,13 @@ from dcp_hf.storage.stores.s3 import S3Store
 from dcp_hf.storage.stores.store import Store
 from dcp_hf.storage.urls import connect, is_url
 
+_OBJECT_STORES: dict[str, type[S3Store | GCSStore]] = {
+    "s3": S3Store,
+    "s3a": S3Store,
+    "gs": GCSStore,
+    "gcs": GCSStore,
+}
+
 
 def open_store(
     path: str | os.PathLike[str], options: Mapping[str, Any] | None, budget: int
@@ -34,9 +41,7 @@ def _local(path: str | os.PathLike[str], options: Mapping[str, Any] | None) -> S
 
 
 def _remote(url: str, options: Mapping[str, Any] | None, budget: int) -> Store:
-    if url.lower().startswith(("s3://", "s3a://")):
-        return S3Store(url, options or {}, budget)
+    if kind := _OBJECT_STORES.get(url.partition(":")[0].lower()):
+        return kind(url, options or {}, budget)
     remote = connect(url, options)
-    if remote.protocol == "file":
-        return PosixStore(Path(remote.root))
-    return GCSStore(remote, budget) if remote.protocol == "gs" else FsspecStore(remote)
+    return PosixStore(Path(remote.root)) if remote.protocol == "file" else FsspecStore(remote)

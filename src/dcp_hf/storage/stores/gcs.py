@@ -1,22 +1,33 @@
 """Google Cloud Storage, where a part is an object, and a file is composed of its parts."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from dcp_hf.storage import faults
-from dcp_hf.storage.stores.objects import ObjectStore, regrouped
+from dcp_hf.storage.stores.objects import ObjectStore, deadline, regrouped
 from dcp_hf.storage.stores.store import Blocks, Entry
+from dcp_hf.storage.urls import connect
 
 # The most objects that one compose request joins.
 MAX_SOURCES = 32
 
 
 class GCSStore(ObjectStore):
+    def __init__(self, url: str, options: Mapping[str, Any], budget: int) -> None:
+        remote = connect(url, options)
+        # gcsfs takes a deadline only for all requests, and only in a type of its own client's.
+        limits = remote.filesystem.requests_timeout
+        if getattr(limits, "total", limits) is None and limits is not None:
+            limits = type(limits)(
+                deadline(), sock_read=limits.sock_read, sock_connect=limits.sock_connect
+            )
+            remote = connect(url, {**options, "requests_timeout": limits})
+        super().__init__(remote, budget)
+
     def put(self, name: str, content: bytes) -> None:
-        if content:
-            self._upload(name, content)
-        else:
-            self._remote.retrying(lambda: self._filesystem.pipe_file(self._path(name), b""))
+        self._upload(name, content)
 
     def stream(self, name: str, size: int, blocks: Blocks) -> None:
         if size <= self.part_sizes.best:
@@ -36,11 +47,18 @@ class GCSStore(ObjectStore):
                     raise faults.Interrupted(faults.describe(cause)) from None
                 raise
 
-        self._remote.retrying(write)
+        self._sending(write)
 
     def remove_folder(self, name: str) -> None:
-        found = self._remote.retrying(lambda: self._filesystem.find(self._path(name)))
-        self.each(self.remove, (path.removeprefix(f"{self._remote.root}/") for path in found))
+        find = partial(self._filesystem.find, self._path(name), withdirs=True, detail=True)
+        found = self._remote.retrying(find)
+        folders = {path for path, details in found.items() if details["type"] == "directory"}
+        root = f"{self._remote.root}/"
+        self.each(self.remove, (path.removeprefix(root) for path in found.keys() - folders))
+        # Only a bucket with a hierarchical namespace has folders that outlast their objects.
+        for folder in sorted((path for path in folders if path.startswith(root)), reverse=True):
+            with suppress(OSError):
+                self._remote.retrying(partial(self._filesystem.rmdir, folder))
 
     def begin_upload(self, name: str, scratch: str) -> str:
         return f"{scratch}/{name}"
@@ -63,16 +81,19 @@ class GCSStore(ObjectStore):
 
     def _compose(self, name: str, sources: Sequence[str]) -> None:
         paths = [self._path(source) for source in sources]
-        self._remote.retrying(lambda: self._filesystem.merge(self._path(name), paths))
+        self._sending(lambda: self._filesystem.merge(self._path(name), paths))
 
     def _swap(self, name: str, content: bytes, version: str | None) -> str:
         return str(self._upload(name, content, ifGenerationMatch=version or "0")["generation"])
 
     def _upload(self, name: str, data: bytes | bytearray | memoryview, **query: str) -> Any:
         """One request, which can be repeated. gcsfs's `pipe_file` copies the data, or takes two."""
+        if not data:
+            empty = partial(self._filesystem.pipe_file, self._path(name), b"")
+            return self._sending(partial(empty, if_generation_match=query.get("ifGenerationMatch")))
         bucket, key, _ = self._filesystem.split_path(self._path(name))
         root = self._filesystem.base.replace("/storage/v1/", "/upload/storage/v1/")
-        return self._remote.retrying(
+        return self._sending(
             lambda: self._filesystem.call(
                 "POST",
                 root + "b/{}/o",

@@ -1,12 +1,15 @@
 """What S3 and GCS have in common: atomic, conditional writes, and files made of parts."""
 
 from abc import abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import NamedTuple, TypeVar
 
+from dcp_hf.storage.faults import Interrupted
 from dcp_hf.storage.stores.generic import FsspecStore
 from dcp_hf.storage.stores.store import Abilities
 from dcp_hf.storage.urls import Remote
+
+_Result = TypeVar("_Result")
 
 # S3's limits. GCS has none, but a smaller part would cost it more in requests than it saves.
 MIN_PART = 5 << 20
@@ -14,6 +17,10 @@ MAX_PARTS = 10_000
 # Larger parts upload no faster, and a connection carries about 85 MB/s.
 _BEST_PART = 16 << 20
 _MAX_IN_FLIGHT = 16
+# Clients notice silence only once a body is sent, so an upload also has a deadline. It allows for
+# the client's own retries, and for a link as slow as this.
+GRACE_SECONDS = 90
+_SLOWEST_BYTES_PER_SECOND = 100_000
 
 
 class PartSizes(NamedTuple):
@@ -58,6 +65,17 @@ class ObjectStore(FsspecStore):
     @abstractmethod
     def _swap(self, name: str, content: bytes, version: str | None) -> str: ...
 
+    def _sending(self, call: Callable[[], _Result]) -> _Result:
+        """As `retrying`, and starts over if the call has run past its deadline."""
+
+        def attempt() -> _Result:
+            try:
+                return call()
+            except TimeoutError:
+                raise Interrupted("the request has stalled") from None
+
+        return self._remote.retrying(attempt)
+
     def probe(self, folder: str, *, several_hosts: bool) -> Abilities:
         return Abilities(replaces=True)
 
@@ -73,6 +91,10 @@ class ObjectStore(FsspecStore):
             if entry or version:
                 raise FileExistsError(name) from None
             raise
+
+
+def deadline(size: int = _BEST_PART) -> float:
+    return GRACE_SECONDS + size / _SLOWEST_BYTES_PER_SECOND
 
 
 def regrouped(blocks: Iterable[bytes | memoryview], size: int) -> Iterator[bytearray]:

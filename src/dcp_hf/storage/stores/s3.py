@@ -2,15 +2,16 @@
 
 import base64
 import errno
-import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from functools import cached_property
 from itertools import islice
 from typing import Any
 
+from fsspec.config import conf
 from zlib_ng.zlib_ng import crc32
 
-from dcp_hf.storage.stores.objects import ObjectStore, regrouped
+from dcp_hf.storage.stores.objects import ObjectStore, deadline, regrouped
 from dcp_hf.storage.stores.store import Blocks, Entry
 from dcp_hf.storage.threads import share_out
 from dcp_hf.storage.urls import connect
@@ -23,13 +24,9 @@ class S3Store(ObjectStore):
     """botocore would hash every body twice, all in one thread. A CRC-32 of ours does instead."""
 
     def __init__(self, url: str, options: Mapping[str, Any], budget: int) -> None:
-        config = dict(options.get("config_kwargs") or {})
+        config = dict(options.get("config_kwargs") or conf.get("s3", {}).get("config_kwargs") or {})
         config["s3"] = {"payload_signing_enabled": False} | (config.get("s3") or {})
         super().__init__(remote := connect(url, {**options, "config_kwargs": config}), budget)
-        # How botocore is told that a store takes no checksums.
-        setting = "request_checksum_calculation"
-        given = config.get(setting) or os.environ.get(f"AWS_{setting.upper()}", "")
-        self._summed = given.lower() != "when_required"
         self._bucket, prefix, _ = self._filesystem.split_path(remote.root)
         self._prefix = f"{prefix}/" if prefix else ""
 
@@ -122,13 +119,21 @@ class S3Store(ObjectStore):
                 raise
         return str(self._call("put_object", name, Body=content)["ETag"])
 
+    @cached_property
+    def _summed(self) -> bool:
+        """Unless botocore has been told that the store takes no checksums."""
+        client = self._remote.retrying(lambda: self._filesystem.s3)
+        return bool(client.meta.config.request_checksum_calculation != "when_required")
+
     def _call(self, method: str, name: str | None = None, **arguments: Any) -> Any:
         arguments |= {"Bucket": self._bucket} | ({"Key": self._prefix + name} if name else {})
-        if self._summed and "Body" in arguments:
+        if "Body" in arguments and self._summed:
             arguments["ChecksumCRC32"] = base64.b64encode(
                 crc32(arguments["Body"]).to_bytes(4)
             ).decode()
-        return self._remote.retrying(lambda: self._filesystem.call_s3(method, **arguments))
+        if "Body" in arguments:
+            arguments["timeout"] = deadline(len(arguments["Body"]))
+        return self._sending(lambda: self._filesystem.call_s3(method, **arguments))
 
     def _pages(self, prefix: str, **arguments: Any) -> Iterator[Any]:
         while True:

@@ -87,6 +87,10 @@ class Store(ABC):
         with ThreadPoolExecutor(self.concurrency, "dcp-hf") as pool:
             return tuple(pool.map(call, items))
 
+    def together(self, *calls: Callable[[], object]) -> None:
+        """In this order, unless requests can overlap."""
+        self.each(lambda call: call(), calls)
+
     @contextmanager
     def explained(self) -> Iterator[None]:
         """Turns the store's failures into errors that name it."""
