@@ -290,6 +290,15 @@ def test_a_downloaded_workspace_cannot_reach_outside_its_folder(tmp_path, file, 
     assert (tmp_path / "victim").exists()
 
 
+def test_a_downloaded_workspace_cannot_reach_outside_through_a_link(tmp_path):
+    (tmp_path / "out" / ".dcp-hf-0").mkdir(parents=True)
+    (tmp_path / "out" / ".dcp-hf-0" / "created.json").write_text('{"files": ["link/victim"]}')
+    (tmp_path / "out" / "link").symlink_to(tmp_path)
+    (tmp_path / "victim").touch()
+    assert "a link leads out" in refused({"a": torch.ones(1)}, tmp_path / "out")
+    assert (tmp_path / "victim").exists()
+
+
 def test_of_two_saves_under_way_in_one_folder_only_the_later_commits(tmp_path, source):
     class Overtaken(dcp.DefaultSavePlanner):
         def finish_plan(self, plan):

@@ -49,7 +49,7 @@ class PosixStore(Store):
 
     @contextmanager
     def _create(self, name: str) -> Iterator[IO[bytes]]:
-        self.make_folder((self.root / name).parent)
+        self.make_folder(self._inside(name).parent)
         # Never through a link, which may lead into the Hub cache; and some mounts cannot truncate.
         self.remove(name)
         with (self.root / name).open("xb") as file:
@@ -58,7 +58,7 @@ class PosixStore(Store):
             os.fsync(file.fileno())
 
     def remove(self, name: str) -> None:
-        (self.root / name).unlink(missing_ok=True)
+        self._inside(name).unlink(missing_ok=True)
 
     def remove_folder(self, name: str) -> None:
         with suppress(FileNotFoundError):
@@ -80,8 +80,8 @@ class PosixStore(Store):
         return Abilities(seeks, renames, replaces=renames)
 
     def rename(self, name: str, new: str) -> None:
-        self.make_folder((self.root / new).parent)
-        (self.root / name).replace(self.root / new)
+        self.make_folder(self._inside(new).parent)
+        self._inside(name).replace(self.root / new)
 
     def sync(self, folder: str = "") -> None:
         _sync_folder(self.root / folder)
@@ -117,6 +117,13 @@ class PosixStore(Store):
             yield descriptor
         finally:
             os.close(descriptor)
+
+    def _inside(self, name: str) -> Path:
+        """Names may come from records in the folder, and must not lead out of it through a link."""
+        path = self.root / name
+        if "/" in name and not path.parent.resolve().is_relative_to(self.root.resolve()):
+            raise OSError(errno.EXDEV, "a link leads out of the folder", str(path))
+        return path
 
     def _kind(self) -> int | None:
         status = (ctypes.c_ulong * 32)()
