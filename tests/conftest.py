@@ -9,8 +9,9 @@ import transformers
 from huggingface_hub import snapshot_download
 from huggingface_hub.errors import HfHubHTTPError, LocalEntryNotFoundError
 from hypothesis import settings
+from safetensors.torch import load_file
 
-from harness import stores, worlds
+from harness import references, stores, worlds
 from tests import models
 
 settings.register_profile(
@@ -21,6 +22,7 @@ transformers.logging.disable_progress_bar()
 worlds.preload(
     [
         "harness.cpu_megatron",
+        "harness.cpu_engine",
         "tests.loading",
         "tests.models",
         "torch.distributed.fsdp",
@@ -52,6 +54,18 @@ def published():
             pytest.skip(f"{repo} cannot be downloaded: {cause}")
 
     return download
+
+
+@pytest.fixture(scope="session")
+def reference(tmp_path_factory):
+    """`reference(case)`: a checkpoint that its format's library wrote, and what it decodes to."""
+    root = references.generate(tmp_path_factory.mktemp("references"))
+
+    @functools.cache
+    def case(name):
+        return root / name / "checkpoint", load_file(root / name / "expected.safetensors")
+
+    return case
 
 
 @pytest.fixture(scope="session")

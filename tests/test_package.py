@@ -16,7 +16,10 @@ from packaging.requirements import Requirement
 ROOT = Path(__file__).parent.parent
 SOURCE = ROOT / "src" / "dcp_hf"
 # Each may import only those before it. The first imports nothing of ours.
-LAYERS = ["pieces", "errors", "catalog", "families", "layouts", "planners", "storage", "cli"]
+LAYERS = [
+    *("pieces", "errors", "catalog", "quant", "families"),
+    *("layouts", "planners", "storage", "cli"),
+]
 
 USE = """
 import importlib.util, sys, torch, torch.distributed.checkpoint as dcp, dcp_hf

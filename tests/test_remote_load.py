@@ -27,7 +27,7 @@ from safetensors.torch import save, save_file
 import dcp_hf
 from dcp_hf import HFLoadPlanner, HFReader, HFWriter
 from dcp_hf.layouts.targets import Target
-from dcp_hf.planners.plan import Fill, Move
+from dcp_hf.planners.moves import Fill, Move
 from dcp_hf.storage import urls
 from dcp_hf.storage.checkpoint import Checkpoint
 from dcp_hf.storage.remote import filesystems, inflow, native_s3, ranges

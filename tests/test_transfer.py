@@ -16,7 +16,7 @@ from safetensors.torch import save_file
 from dcp_hf import Error, HFLoadPlanner, HFReader
 from dcp_hf.layouts.targets import Target
 from dcp_hf.pieces import Stored, Window
-from dcp_hf.planners.plan import Fill, Move
+from dcp_hf.planners.moves import Fill, Move
 from dcp_hf.storage import blocks, scatter
 from dcp_hf.storage.checkpoint import Checkpoint
 from dcp_hf.storage.transfer import Transfer

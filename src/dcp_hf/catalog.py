@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+
 
 class TensorInfo(NamedTuple):
     shape: tuple[int, ...]
@@ -35,6 +37,33 @@ class Catalog(ABC):
     @abstractmethod
     def shape_is_recorded(self, name: str) -> bool:
         """False for per-rank files, where a tensor seems smaller if the last rank's is gone."""
+
+    def side_config(self, file: str) -> Mapping[str, Any]:
+        """Another JSON file beside `config.json`; empty if there is none."""
+        return {}
+
+    def integers(self, name: str) -> tuple[int, ...]:
+        """The values of a tensor of a few integers, in which a format records a shape."""
+        raise KeyError(name)
+
+
+class Listed(Catalog):
+    def __init__(self, tensors: Mapping[str, TensorInfo], config: Mapping[str, Any]) -> None:
+        self._tensors, self._config = tensors, config
+
+    @property
+    def names(self) -> Mapping[str, object]:
+        return self._tensors
+
+    @property
+    def config(self) -> Mapping[str, Any]:
+        return self._config
+
+    def info(self, name: str) -> TensorInfo:
+        return self._tensors[name]
+
+    def shape_is_recorded(self, name: str) -> bool:
+        return True
 
 
 def dtype_name(dtype: torch.dtype) -> str:

@@ -9,8 +9,9 @@ from dataclasses import asdict
 from importlib.metadata import version
 from typing import Any, NoReturn
 
-from dcp_hf.cli import comparison, inspection, verification
+from dcp_hf.cli import comparison, conversion, inspection, verification
 from dcp_hf.errors import Error
+from dcp_hf.quant.formats import FORMS
 from dcp_hf.storage.checkpoint import Checkpoint
 from dcp_hf.storage.credentials import scrub
 
@@ -24,6 +25,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except Error as error:
         print(f"dcp-hf: {error}", file=sys.stderr)
         return 2
+    if found is None:
+        return 0
     try:
         print(json.dumps(asdict(found), indent=2) if options.json else text, flush=True)
     except BrokenPipeError:
@@ -33,13 +36,16 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _run(options: argparse.Namespace) -> tuple[Any, str, bool]:
-    """The result as a dataclass and as text, and whether all is fine."""
+    """The result as a dataclass and as text, and whether all is fine. None prints nothing."""
     if options.command == "inspect":
         inspected = inspection.inspect(Checkpoint(options.path, options.revision))
         return inspected, inspection.render(inspected), not inspected.problems
     if options.command == "verify":
         verified = verification.verify(Checkpoint(options.path))
         return verified, verification.render(verified), not verified.problems
+    if options.command == "convert":
+        report = conversion.convert(options)
+        return report, conversion.render(report) if report else "", True
     compared = comparison.compare(Checkpoint(options.a), Checkpoint(options.b))
     return compared, comparison.render(compared), compared.identical
 
@@ -68,7 +74,23 @@ def _parser() -> argparse.ArgumentParser:
 
     summary = "show a checkpoint's family, dtypes, sizes, files and problems, from its headers"
     inspect = command("inspect", summary, "path")
-    inspect.add_argument("--revision", help="a branch, tag or commit, for a Hub id")
+    summary = "write a checkpoint in another dtype, quantisation or shard size; torchrun spreads it"
+    convert = command("convert", summary, "src")
+    convert.add_argument("dst", metavar="DST", help="a folder, or a URL of one")
+    change = convert.add_mutually_exclusive_group()
+    dtypes = [*conversion.DTYPES, *conversion.DTYPES.values()]
+    change.add_argument("--dtype", choices=dtypes, help="dequantise, and cast to this dtype")
+    change.add_argument("--quantize", choices=FORMS, help="quantise the linear layers")
+    for flag, default, what in (
+        ("max-shard-size", "5GB", "file"),
+        ("memory-budget", "256MiB", "rank's buffers"),
+    ):
+        convert.add_argument(
+            f"--{flag}", default=default, metavar="SIZE", help=f"of each {what} ({default})"
+        )
+    convert.add_argument("--overwrite", action="store_true", help="replace a checkpoint in DST")
+    for each in (inspect, convert):
+        each.add_argument("--revision", help="a branch, tag or commit, for a Hub id")
     command("verify", "check a checkpoint's structure, and every byte if it has checksums", "path")
     command("diff", "compare two checkpoints tensor by tensor", "a", "b")
     return parser

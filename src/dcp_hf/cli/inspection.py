@@ -8,6 +8,8 @@ from dcp_hf.catalog import dtype_name
 from dcp_hf.cli.findings import facts, noting, section
 from dcp_hf.errors import Error, human_size, listing, printable
 from dcp_hf.families import Architecture, architecture_of
+from dcp_hf.quant.decoded import Decoded
+from dcp_hf.quant.weights import FP8
 from dcp_hf.storage.checkpoint import Checkpoint
 from dcp_hf.storage.files import children
 
@@ -49,20 +51,26 @@ def inspect(checkpoint: Checkpoint) -> Inspection:
     with noting(problems):
         config = checkpoint.config
         found.model_type = str(config["model_type"]) if "model_type" in config else None
-        if isinstance(scheme := config.get("quantization_config"), dict):
-            found.quantization = str(scheme.get("quant_method", "unknown"))
         if not checkpoint.names:
             raise Error(f"{checkpoint.roots[0]} lists no tensors: fetch it again.")
         checkpoint.expect(checkpoint.names)
-        architecture = architecture_of(checkpoint)
+        decoded = Decoded(checkpoint)
+        found.quantization = decoded.scheme.method or ("fp8" if decoded.encoded else None)
+        with noting(problems):
+            decoded.check_decodable("Its tensors can be loaded only as they are stored.")
+        architecture = architecture_of(decoded)
         found.family = architecture.family.name if architecture else None
-        # A quantised format has names and shapes of its own, and one file may be a single shard.
-        judged = None if found.quantization else architecture
+        judged = None if decoded.refusal else architecture
         for name in checkpoint.names:
             with noting(problems):
                 _count(found, checkpoint, name)
+        for name in decoded.names:
+            with noting(problems):
+                shape, dtype = decoded.info(name)
                 if judged:
-                    _check_shape(judged, name, checkpoint.info(name).shape)
+                    _check_shape(judged, name, shape)
+                if (judged or found.quantization) and dtype in FP8 and not decoded.refusal:
+                    raise Error(f"{name!r} is {dtype_name(dtype)}, and has no scale.")
         if checkpoint.source.path.is_dir():
             listed = {file for files in checkpoint.names.values() for file in files}
             stale = set(children(checkpoint.folder)) - listed
@@ -79,7 +87,7 @@ def render(found: Inspection) -> str:
     known = [("Path", found.path), ("Model type", found.model_type or "not given")]
     known += [("Family", family), ("Total", _tally(found.total))]
     if found.quantization:
-        known.append(("Quantised", f"{found.quantization} (stored values are not decoded)"))
+        known.append(("Quantised", found.quantization))
     lines = facts(known)
     for heading, tallies in (("Dtypes", found.dtypes), ("Files", found.files)):
         names = list(map(printable, tallies))

@@ -21,6 +21,7 @@ from dcp_hf.layouts.resolved import Resolved, Resolver, is_megatron
 from dcp_hf.layouts.targets import Target
 from dcp_hf.layouts.transformers.classes import Classes
 from dcp_hf.layouts.transformers.layout import TransformersLayout
+from dcp_hf.quant.schemes import weight_of
 
 LAYOUTS = ("megatron", "transformers", "plain")
 
@@ -119,6 +120,8 @@ class Detector:
         unexplained = []
         for name in flattened:
             spellings = suffixes(name)
+            if name != weight_of(name) and stored.keys().isdisjoint(spellings):
+                spellings = suffixes(weight_of(name))
             known = None if name in stored else next(filter(rule_for, spellings), None)
             if known and (sources := self._megatron_sources(known)):
                 megatron[known] = sources
@@ -132,7 +135,7 @@ class Detector:
             return used.union(*unexplained) & stored.keys()
         weights = [
             spellings
-            for spellings in unexplained
+            for spellings in {each[0]: each for each in unexplained}.values()
             if not is_bookkeeping(spellings[0], None) or not stored.keys().isdisjoint(spellings)
         ]
         layout = TransformersLayout(self.catalog, self._classes, weights)
@@ -209,14 +212,17 @@ class Detector:
             local = [n for n, _ in tensors if _is_megatron_linear(n) and n not in stored]
             if local:
                 raise Error(listing(MEGATRON_REMEDY, local))
-            layout = TransformersLayout(self.catalog, self._classes, [[n] for n, _ in tensors])
+            # Codes and scales stand for their weight, which is what a model class knows.
+            weights = dict.fromkeys(n if n in stored else weight_of(n) for n, _ in tensors)
+            layout = TransformersLayout(self.catalog, self._classes, [[n] for n in weights])
         targets = [target for name, value in tensors for target in _targets(name, value)]
         return Group(layout, targets, others)
 
     def _stored_prefix(self, outer: Path, keys: Iterable[str]) -> str:
         """Outer keys are not part of a name, unless the checkpoint was saved with them."""
         prefixes = ["".join(f"{key}." for key in outer[at:]) for at in range(len(outer), -1, -1)]
-        found = [[p + key in self.catalog.names for key in keys] for p in prefixes]
+        stored = self.catalog.names
+        found = [[p + k in stored or weight_of(p + k) in stored for k in keys] for p in prefixes]
         best = max(range(len(prefixes)), key=lambda at: (sum(found[at]), at))
         return prefixes[best] if 2 * sum(found[best]) > len(found[best]) else ""
 

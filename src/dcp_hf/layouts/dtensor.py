@@ -17,6 +17,7 @@ from torch.distributed.tensor import Shard as ShardPlacement
 from torch.distributed.tensor.placement_types import _StridedShard
 
 from dcp_hf.errors import Error
+from dcp_hf.layouts.engine import has_one_scale
 from dcp_hf.layouts.targets import Shard, Target, box_target, memory_of
 from dcp_hf.pieces import Window
 
@@ -49,6 +50,11 @@ def torch_targets(name: str, value: torch.Tensor) -> list[Target]:
             for index, chunk in enumerate(local.__create_chunk_list__())
         ]
     if isinstance(value, DTensor):
+        if has_one_scale(local) and local.shape != value.shape:
+            raise Error(
+                f"{name} is sharded and has one FP8 scale, on which its ranks would have to agree. "
+                "Use Transformer Engine's blockwise or MXFP8 recipe, or ordinary parameters."
+            )
         strides, staging = memory_of(name, local)
         return [Target(name, local, [Shard(name, shape, _windows(name, value, strides))], staging)]
     return [box_target(name, value, shape, (0,) * len(shape))]

@@ -2,11 +2,13 @@
 
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import torch
 
 from dcp_hf.errors import Error
+from dcp_hf.layouts import engine
 from dcp_hf.pieces import Shape, View, Window, contiguous_strides
 
 
@@ -28,6 +30,9 @@ class Staging(NamedTuple):
     shapes: list[Shape]
     split: Callable[[], list[torch.Tensor]]
     merge: Callable[[list[torch.Tensor]], object]
+    # Whether the tensor holds its values quantised, and its codes if they can be had.
+    lossy: bool = False
+    scaled: engine.Scaled | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -77,16 +82,18 @@ def addressable(tensor: torch.Tensor) -> bool:
 
 def memory_of(label: str, tensor: torch.Tensor) -> tuple[Shape, Staging | None]:
     """The strides that windows onto `tensor` use, and its staging if it needs any."""
-    # Transformer Engine's quantised parameters keep more state than `copy_` updates.
-    quantised = any(base.__name__ == "QuantizedTensor" for base in type(tensor).__mro__)
-    if quantised or tensor.is_quantized or tensor.layout != torch.strided or tensor.is_nested:
+    if tensor.is_quantized or tensor.layout != torch.strided or tensor.is_nested:
         raise Error(
-            f"{label} is a quantised, sparse or nested tensor, which is not supported: build the "
-            "model with ordinary parameters (in megatron-core, fp8_param=False)."
+            f"{label} is a sparse, nested or torch-quantised tensor, which is not supported: build "
+            "the model with ordinary parameters."
         )
     if addressable(tensor):
         return tensor.stride(), None
     shape = tuple(tensor.shape)
+    if engine.is_engine(tensor):
+        engine.check_supported(label, tensor)
+        both = partial(engine.dequantised, tensor), partial(engine.requantise, tensor)
+        return contiguous_strides(shape), Staging([shape], *both, True, engine.scaled_of(tensor))
 
     def split() -> list[torch.Tensor]:
         return [torch.empty(shape, dtype=tensor.dtype, device=tensor.device).copy_(tensor)]

@@ -7,11 +7,12 @@ The work grows with the number of pieces, never with the number of elements.
 """
 
 from dcp_hf.pieces.coverage import View, tiles
-from dcp_hf.pieces.expr import Expr, Piece, Stored, Zeros, concat, stack
-from dcp_hf.pieces.window import Axis, Shape, Window, contiguous_strides
+from dcp_hf.pieces.expr import Expr, Piece, Stored, Zeros, concat, stack, unflattened
+from dcp_hf.pieces.window import Axis, Box, Shape, Window, contiguous_strides
 
 __all__ = [
     "Axis",
+    "Box",
     "Expr",
     "Piece",
     "Shape",
@@ -23,4 +24,5 @@ __all__ = [
     "contiguous_strides",
     "stack",
     "tiles",
+    "unflattened",
 ]

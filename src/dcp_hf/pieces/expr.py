@@ -209,3 +209,8 @@ def stack(parts: Sequence[Expr], dim: int) -> Expr:
     shape = shapes.pop()
     stacked = (*shape[:dim], len(parts), *shape[dim:])
     return _Joined(stacked, tuple(parts), dim, range(len(parts) + 1), stacked=True)
+
+
+def unflattened(window: Window, shape: Shape) -> list[Window]:
+    """A flat window, as windows onto a tensor of `shape`."""
+    return [part for _, part in Zeros(shape).reshape([math.prod(shape)]).pieces(window)]

@@ -7,6 +7,8 @@ from typing import NamedTuple
 from dcp_hf.pieces.coverage import View
 
 Shape = tuple[int, ...]
+# The indices along each dimension.
+Box = tuple[range, ...]
 
 
 def contiguous_strides(shape: Sequence[int]) -> Shape:
@@ -46,6 +48,12 @@ class Window(NamedTuple):
         axes = (Axis(size, dim, 1, strides[dim]) for dim, size in enumerate(shape) if size > 1)
         return (cls(tuple(start), tuple(axes), offset),)
 
+    @classmethod
+    def of(cls, view: View) -> "Window":
+        """The flat window onto a merged view's elements, in a buffer that has just those."""
+        axes = tuple(Axis(size, 0, step, 0) for size, step in reversed(view.axes))
+        return cls((view.offset,), axes, 0).packed()
+
     @property
     def numel(self) -> int:
         return math.prod(axis.size for axis in self.axes)
@@ -54,6 +62,11 @@ class Window(NamedTuple):
     def local(self) -> View:
         """The buffer's side."""
         return View(self.offset, tuple((axis.size, axis.stride) for axis in self.axes))
+
+    @property
+    def bounds(self) -> Box:
+        """The smallest box around its elements."""
+        return tuple(range(first, self.last(dim) + 1) for dim, first in enumerate(self.start))
 
     def last(self, dim: int) -> int:
         """The highest index reached along `dim`."""
@@ -90,7 +103,7 @@ class Window(NamedTuple):
         outer = self.axes[0]
         taken = max(1, (limit - reach) // outer.step + outer.size)
         for first in range(0, outer.size, taken):
-            yield from self._take(outer, first, min(taken, outer.size - first)).split(limit)
+            yield from self.take(outer, first, min(taken, outer.size - first)).split(limit)
 
     def clip(self, dim: int, low: int, high: int) -> "Iterator[Window]":
         """The parts whose index along `dim` is in `[low, high)`."""
@@ -110,11 +123,17 @@ class Window(NamedTuple):
         touching = range(before(low - inner), before(high))
         inside = range(before(low), before(high - inner)) or range(touching.stop, touching.stop)
         for position in range(touching.start, inside.start):
-            yield from self._take(outer, position, 1).clip(dim, low, high)
+            yield from self.take(outer, position, 1).clip(dim, low, high)
         if inside:
-            yield self._take(outer, inside.start, len(inside))
+            yield self.take(outer, inside.start, len(inside))
         for position in range(inside.stop, touching.stop):
-            yield from self._take(outer, position, 1).clip(dim, low, high)
+            yield from self.take(outer, position, 1).clip(dim, low, high)
+
+    def within(self, box: Box) -> "list[Window]":
+        parts = [self]
+        for dim, span in enumerate(box):
+            parts = [part for whole in parts for part in whole.clip(dim, span.start, span.stop)]
+        return parts
 
     def unflatten(self, dim: int, width: int) -> "Iterator[Window]":
         """The same elements, once `dim` is seen as two dimensions, the second of size `width`."""
@@ -145,14 +164,15 @@ class Window(NamedTuple):
         if column < axis.step and rows > 1:
             taken = rows * period
             across = Axis(rows, axis.dim, axis.step * period, axis.stride * period)
-            row = self._take(axis, 0, period)
+            row = self.take(axis, 0, period)
             head = Window(row.start, (across, *row.axes), row.offset)
         else:
             taken = min(axis.size - 1, -((column - width) // axis.step))
-            head = self._take(axis, 0, taken)
-        return [head, self._take(axis, taken, axis.size - taken)] if taken < axis.size else [head]
+            head = self.take(axis, 0, taken)
+        return [head, self.take(axis, taken, axis.size - taken)] if taken < axis.size else [head]
 
-    def _take(self, axis: Axis, first: int, size: int) -> "Window":
+    def take(self, axis: Axis, first: int, size: int) -> "Window":
+        """`size` positions of one of the axes, from `first`."""
         at = self.axes.index(axis)
         kept = (Axis(size, axis.dim, axis.step, axis.stride),) if size > 1 else ()
         return Window(

@@ -7,11 +7,13 @@ from typing import Any, NamedTuple
 
 import torch
 
-from dcp_hf.catalog import Catalog, TensorInfo
+from dcp_hf.catalog import Catalog, Listed, TensorInfo
 from dcp_hf.families import Architecture, Place, architecture_of, mtp
 from dcp_hf.layouts.transformers.classes import Classes
 from dcp_hf.layouts.transformers.twin import Twin
 from dcp_hf.planners.dtypes import commonest_float
+from dcp_hf.quant.decoded import Decoded
+from dcp_hf.quant.schemes import unquantised
 
 
 @dataclass(frozen=True)
@@ -19,10 +21,11 @@ class Recipe:
     """What the caller asks of a save, through the writer and the planner."""
 
     # The source's tensors. None if there is no source, or if it has no safetensors weights.
-    source: Catalog | None
+    source: Decoded | None
     source_config: Mapping[str, Any]
     config: Mapping[str, Any]
     dtype: torch.dtype | None = None
+    quantize: str | None = None
     model: object = None
     carry: Sequence[str] = ()
     drop: Sequence[str] = ()
@@ -50,35 +53,20 @@ class Survey(NamedTuple):
         )
 
 
-class Listed(Catalog):
-    def __init__(self, tensors: Mapping[str, TensorInfo], config: Mapping[str, Any]) -> None:
-        self._tensors, self._config = tensors, config
-
-    @property
-    def names(self) -> Mapping[str, object]:
-        return self._tensors
-
-    @property
-    def config(self) -> Mapping[str, Any]:
-        return self._config
-
-    def info(self, name: str) -> TensorInfo:
-        return self._tensors[name]
-
-    def shape_is_recorded(self, name: str) -> bool:
-        return True
-
-
 class Blueprint(Catalog):
-    """Has the source's names; without a source, those that `save_pretrained` would use."""
+    """Has the source's names; without a source, those that `save_pretrained` would use.
+
+    It is never quantised: that is decided last, by the coordinator.
+    """
 
     def __init__(self, recipe: Recipe, survey: Survey) -> None:
         self.recipe, self.survey = recipe, survey
-        self._config = dict(recipe.config)
+        self._config = unquantised(recipe.config)
         if survey.tied is not None and survey.tied != bool(self._config.get("tie_word_embeddings")):
             self._config["tie_word_embeddings"] = survey.tied
         # Whether the source no longer vouches for the shapes.
-        self.amended = recipe.source is not None and self._config != recipe.source_config
+        stated = unquantised(recipe.source_config)
+        self.amended = recipe.source is not None and self._config != stated
         self.classes = Classes(self)
 
     @property

@@ -5,16 +5,19 @@ from typing import Any, NamedTuple
 
 import torch
 
-from dcp_hf.catalog import TensorInfo, dtype_name
-from dcp_hf.errors import Error, Problems, listing
+from dcp_hf.catalog import FLOATS, Listed, TensorInfo, dtype_name
+from dcp_hf.errors import Error, listing
 from dcp_hf.families import architecture_of, mtp
 from dcp_hf.layouts.transformers.layout import STALE_BUFFERS, unwrapped
-from dcp_hf.planners.blueprint import Blueprint, Listed, Recipe, Survey
-from dcp_hf.planners.dtypes import FLOATS, commonest_float
-from dcp_hf.planners.offers import Inventory
+from dcp_hf.planners.blueprint import Blueprint, Recipe, Survey
+from dcp_hf.planners.dtypes import commonest_float
+from dcp_hf.planners.encodings import Encoding, Encodings
+from dcp_hf.planners.offers import Inventory, Part
 from dcp_hf.planners.plan import matches
+from dcp_hf.planners.quantising import Output, plan_output
 from dcp_hf.planners.review import review
 from dcp_hf.planners.sharing import Shares, Stock
+from dcp_hf.quant.weights import Operand, Quantised
 
 _DTYPE_KEYS = ("dtype", "torch_dtype")
 _ABSENT = (
@@ -22,10 +25,13 @@ _ABSENT = (
     "virtual-pipeline chunks and without no_dist=True; or name them in HFSavePlanner(carry=[...]) "
     "to copy them from the source, or in drop=[...] to leave them out:"
 )
-_QUANTISED = (
-    "config.json describes a quantised checkpoint, which is saved only as it is stored, and these "
-    "tensors would have another dtype. For an unquantised model, pass HFWriter(config="
-    '{"quantization_config": None}) and drop the scales:'
+_STRANDED = (
+    "These FP8 weights have to be dequantised to be saved as asked, but a rank lacks the scales of "
+    "its codes. Shard the two alike, on the edges of blocks, or save them as they are:"
+)
+_TWICE = (
+    "The model has several tensors for each of these weights, which cannot be compared as they are "
+    "quantised. Pass one of each, or leave out quantize:"
 )
 
 
@@ -37,6 +43,10 @@ class Contents(NamedTuple):
     config: dict[str, Any]
     carried: list[str]
     dropped: list[str]
+    # By rank, the weights that it quantises.
+    encodings: Mapping[int, list[Encoding]]
+    # Whether it is quantised as the source is.
+    follows: bool
 
 
 def plan_contents(
@@ -45,17 +55,17 @@ def plan_contents(
     """Proves that each stored element is written exactly once, or raises with every offender."""
     blueprint = Blueprint(recipe, Survey.union([each.survey for each, _ in inventories]))
     stock = Stock(inventories)
-    if not stock.tensors:
+    if not stock.tensors and not (recipe.source and recipe.carry):
         raise Error("The state dict has no tensor to save: pass model.state_dict().")
     dropped = {name for each, _ in inventories for name in each.dropped}
     dropped.update(name for name in blueprint.names if matches(name, recipe.drop))
-    main = recipe.dtype or commonest_float(stock.tensors.values())
+    plain = (info for name, info in stock.tensors.items() if name not in stock.paired)
+    main = recipe.dtype or commonest_float(plain)
 
     carried = _carried(blueprint, stock, dropped)
     for name, info in carried.items():
         stock.add_carried(name, info, len(hosts))
     tensors = _stored(blueprint, stock, main, carried.keys())
-    shares = stock.share_out({name: info.dtype.itemsize for name, info in tensors.items()}, hosts)
 
     config = dict(blueprint.config)
     if config:
@@ -64,7 +74,71 @@ def plan_contents(
         if had_mtp and not any(mtp.is_mtp(name, config) for name in tensors):
             config |= {key: 0 for key in mtp.COUNTS if key in config}
         config = review(blueprint, Listed(tensors, config), dropped)
-    return Contents(tensors, shares, config, sorted(carried), sorted(dropped))
+    output = plan_output(blueprint, tensors, config, stock.coded, carried.keys())
+    encoded, extras = _take_codes(blueprint, stock, output, carried.keys(), dropped, len(hosts))
+    tensors = {n: i if n in output.weights else tensors.get(n, i) for n, i in stock.tensors.items()}
+    sizes = {name: 1 if name in encoded else info.dtype.itemsize for name, info in tensors.items()}
+    shares, encodings = stock.share_out(sizes, hosts), Encodings()
+    if twice := [name for name in encoded if shares[name].witnesses]:
+        raise Error(listing(_TWICE, twice))
+    for name, weight in encoded.items():
+        del tensors[name]
+        shares |= encodings.add(weight, shares.pop(name))
+        tensors |= {operand.name: operand.info for operand in weight.operands.values()}
+    copied = sorted([*carried, *extras])
+    return Contents(
+        tensors, shares, output.config, copied, sorted(dropped), encodings.by_rank, output.follows
+    )
+
+
+def _take_codes(
+    blueprint: Blueprint,
+    stock: Stock,
+    output: Output,
+    carried: Set[str],
+    dropped: Set[str],
+    world: int,
+) -> tuple[dict[str, Quantised], list[str]]:
+    """Puts codes and scales in the place of a weight's values, where they can be had as they are.
+
+    Returns the weights that are left to encode, and the activation scales that are carried.
+    """
+    source, encoded = blueprint.recipe.source, {}
+
+    def copy(name: str) -> None:
+        assert source is not None
+        if name in stock.stored:
+            stock.add_part(name, "stored", name, stock.stored[name])
+        else:
+            stock.add_carried(name, source.stored.info(name), world)
+
+    for name, weight in output.weights.items():
+        parts: dict[Part, Operand] = {"codes": weight.codes, "scale": weight.scale}
+        theirs = source.quantised(name) if source and name in carried else None
+        if stock.coded.get(name, True) is None or (theirs and theirs.same_as(weight)):
+            stock.remove(name)
+            for each in weight.stored:
+                copy(each)
+        elif all(stock.has(name, part, operand.info) for part, operand in parts.items()):
+            stock.remove(name)
+            for part, operand in parts.items():
+                stock.add_part(name, part, operand.name, operand.info)
+        else:
+            encoded[name] = weight
+    valued = (name for name in stock.paired if name in encoded or name not in output.weights)
+    if stranded := [name for name in valued if not stock.has(name, "", stock.tensors[name])]:
+        raise Error(listing(_STRANDED, stranded))
+
+    gone = {name.rpartition(".")[0] for name in dropped}
+    gone |= {name.rpartition(".")[0] for name in gone if name.endswith(".k_proj")}
+    extras = [
+        name
+        for name in sorted(source.extras if source and output.follows else ())
+        if name.rpartition(".")[0] not in gone and not matches(name, blueprint.recipe.drop)
+    ]
+    for name in extras:
+        copy(name)
+    return encoded, [name for name in extras if name not in stock.stored]
 
 
 def _carried(blueprint: Blueprint, stock: Stock, dropped: Set[str]) -> dict[str, TensorInfo]:
@@ -77,6 +151,8 @@ def _carried(blueprint: Blueprint, stock: Stock, dropped: Set[str]) -> dict[str,
         refused = [name for name in refused if _optional_part(blueprint, name) in begun]
     if refused:
         raise Error(listing(_ABSENT, refused))
+    if source:
+        source.expect(absent)
     return {name: source.info(name) for name in absent if source}
 
 
@@ -96,19 +172,14 @@ def _stored(
     blueprint: Blueprint, stock: Stock, main: torch.dtype | None, carried: Set[str]
 ) -> dict[str, TensorInfo]:
     """The model's dtypes unless the caller names one. Carried tensors follow the model's."""
-    recipe, stored, problems = blueprint.recipe, {}, Problems()
-    source = recipe.source
-    quantised = blueprint.config.get("quantization_config")
+    recipe, stored = blueprint.recipe, {}
+    # In a format that is not decoded, a float may be a scale.
+    following = set[str]() if recipe.source and recipe.source.refusal else carried | stock.paired
     for name, (shape, dtype) in stock.tensors.items():
-        wanted = recipe.dtype or (main if name in carried and not quantised else None)
+        wanted = recipe.dtype or (main if name in following else None)
         if wanted and dtype in FLOATS and not _stays(blueprint, stock, name, wanted):
             dtype = wanted
         stored[name] = TensorInfo(shape, dtype)
-        # Only the source tells scales from weights, and codes from values.
-        before = source.info(name).dtype if quantised and source and name in source.names else None
-        if quantised and dtype != (before or stock.tensors[name].dtype):
-            problems.add(_QUANTISED, name)
-    problems.raise_any()
     return stored
 
 
@@ -132,6 +203,6 @@ def _with_dtype(config: Mapping[str, Any], dtype: torch.dtype, *, top: bool = Tr
     parts = {
         key: _with_dtype(part, dtype, top=False)
         for key, part in config.items()
-        if key.endswith("_config") and key != "quantization_config" and isinstance(part, dict)
+        if key.endswith("_config") and isinstance(part, dict)
     }
     return {**config, **parts, **dict.fromkeys(keys, dtype_name(dtype))}

@@ -7,9 +7,7 @@ from enum import Enum, auto
 
 import torch
 
-from dcp_hf.catalog import TensorInfo
-
-FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+from dcp_hf.catalog import FLOATS, TensorInfo
 
 
 class Cast(Enum):

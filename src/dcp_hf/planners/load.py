@@ -8,11 +8,11 @@ import torch
 from torch.distributed.checkpoint.metadata import Metadata
 from torch.distributed.checkpoint.planner import LoadPlan, LoadPlanner, ReadItem
 
-from dcp_hf.catalog import Catalog
 from dcp_hf.errors import Error
 from dcp_hf.layouts.detect import Detector, flatten
 from dcp_hf.planners.options import check_options, globs
 from dcp_hf.planners.plan import plan_load
+from dcp_hf.quant.decoded import Decoded
 
 
 class HFLoadPlanner(LoadPlanner):
@@ -58,7 +58,7 @@ class HFLoadPlanner(LoadPlanner):
         is_coordinator: bool = False,
     ) -> None:
         catalog = metadata and metadata.storage_data
-        if not isinstance(catalog, Catalog):
+        if not isinstance(catalog, Decoded):
             raise Error("HFLoadPlanner works only with storage_reader=HFReader(path).")
         self._state_dict, self._catalog = state_dict, catalog
 

@@ -7,14 +7,22 @@ from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from typing import NamedTuple
 
-from dcp_hf.catalog import Catalog, dtype_name
+import torch
+
+from dcp_hf.catalog import FLOATS, Catalog, dtype_name
 from dcp_hf.errors import Error, Problems
 from dcp_hf.layouts.detect import Group
-from dcp_hf.layouts.layout import Binding, Layout
+from dcp_hf.layouts.layout import Binding, Layout, PlainLayout
+from dcp_hf.layouts.pairs import Pair, pairs_in
 from dcp_hf.layouts.targets import Shard, Target
 from dcp_hf.layouts.transformers.layout import TransformersLayout
-from dcp_hf.pieces import Expr, Piece, Stored, View, tiles
+from dcp_hf.pieces import Expr, Stored, View, Window, tiles
+from dcp_hf.planners.as_stored import as_stored
 from dcp_hf.planners.dtypes import Cast, cast_between
+from dcp_hf.planners.fp8_fills import engine_fills, likeliest_cells, pair_fills
+from dcp_hf.planners.moves import Fill, Move
+from dcp_hf.quant.decoded import Decoded
+from dcp_hf.quant.schemes import weight_of
 
 _UNREADABLE = "The checkpoint cannot be read:"
 _MISSING = (
@@ -27,26 +35,22 @@ _CONTRADICTED = (
     "the checkpoint's own config.json, or fetch it again:"
 )
 _UNCASTABLE = (
-    "These dtypes cannot be converted by a cast. Quantised checkpoints are not decoded: load an "
-    "unquantised one, or give the model's tensors the stored dtype:"
+    "A cast would misread these. FP8 or integer codes are decoded only with their scales, and "
+    "these have none: fetch the checkpoint again, or give the model's tensors the stored dtype:"
+)
+_UNSCALED = (
+    "These weights are quantised, and the model's tensors can hold neither their values nor all "
+    "their scales. Give them a floating-point dtype of 16 bits or more, or put the scales beside "
+    'them; for the bare codes, pass HFLoadPlanner(layout="plain"):'
+)
+_UNEVEN = (
+    "These FP8 weights and their scales cannot be filled together. The scales must be a grid of "
+    "blocks over the weight, and the checkpoint must have all of the weight or none:"
 )
 _UNCOVERED = (
     "The shards of these tensors do not fill each element exactly once. Give each its own memory "
     "(not an expanded view), and check its module's sharded_state_dict:"
 )
-
-
-class Move(NamedTuple):
-    """A piece, the slot of its target that it fills, and what is added to its values."""
-
-    piece: Piece
-    slot: int = 0
-    shift: float = 0.0
-
-
-class Fill(NamedTuple):
-    target: Target
-    moves: list[Move]
 
 
 class Tie(NamedTuple):
@@ -82,7 +86,7 @@ class RankPlan:
 
 
 def plan_load(
-    catalog: Catalog,
+    catalog: Decoded,
     groups: Iterable[Group],
     allow_missing: Sequence[str] = (),
     *,
@@ -109,26 +113,44 @@ def matches(name: str, globs: Iterable[str]) -> bool:
 def _bound_by_shape(group: Group) -> Iterator[str]:
     """The stored tensors whose shapes binding will ask for. Of a run of experts, the first's."""
     layout = group.layout
-    for name in {shard.name for t in group.targets for shard in t.shards if shard.name}:
+    names = {shard.name for t in group.targets for shard in t.shards if shard.name}
+    for name in names | set(map(weight_of, names)):
         sources = layout.sources(name) if isinstance(layout, TransformersLayout) else [name]
         yield from {re.sub("[0-9]+", "", each): each for each in reversed(sources)}.values()
 
 
 class _Planning:
-    def __init__(self, catalog: Catalog, allow_missing: Sequence[str], pad: bool) -> None:
+    def __init__(self, catalog: Decoded, allow_missing: Sequence[str], pad: bool) -> None:
         self.plan, self.problems = RankPlan(), Problems()
         self._catalog, self._allow_missing, self._pad = catalog, allow_missing, pad
-        self._unchecked: list[tuple[Stored, Target, float]] = []
+        # What has yet to be checked against the headers.
+        self._fills: list[tuple[Fill, list[Binding | None]]] = []
+        self._verbatim: list[Fill] = []
+        self._pairs: list[tuple[Pair, Expr, list[Stored]]] = []
 
     def add(self, group: Group) -> None:
-        layout = group.layout
+        layout, catalog = group.layout, self._catalog
+        if type(layout) is not PlainLayout:
+            catalog.check_decodable(
+                'For its tensors as they are stored, pass HFLoadPlanner(layout="plain").'
+            )
         names = {shard.name for t in group.targets for shard in t.shards if shard.name}
         self.plan.parts.append(Part(layout, names, set()))
         for name in group.others:
             self._lacks(name, "not a tensor")
+        pairs = {pair.name: pair for pair in pairs_in(group.targets, catalog.names)}
+        stored = as_stored(catalog, layout, group.targets, pairs, self.problems)
+        paired = set[Target]()
+        for pair in pairs.values():
+            if pair.name not in stored:
+                paired.update(pair.codes, pair.scales)
+                self._add_pair(layout, pair)
         aliases: defaultdict[Hashable, list[Target]] = defaultdict(list)
         for target in group.targets:
-            aliases[target.identity].append(target)
+            if stored and target.shards[0].name in stored:
+                self._add_verbatim(target, *stored[str(target.shards[0].name)])
+            elif target not in paired:
+                aliases[target.identity].append(target)
         for tied in aliases.values():
             try:
                 self._fill(layout, self._choose(layout, tied))
@@ -140,12 +162,68 @@ class _Planning:
 
     def check_sources(self) -> None:
         """Last, when it is known which headers this rank needs."""
-        self._catalog.expect(source.name for source, _, _ in self._unchecked)
-        for source, target, shift in self._unchecked:
-            try:
-                self._check(source, target, shift)
-            except Error as error:
-                self.problems.add(_UNREADABLE, str(error))
+        catalog, plan = self._catalog, self.plan
+        sources = [source for fill, _ in self._fills for source in _sources(fill)]
+        sources += (source for *_, each in self._pairs for source in each)
+        catalog.expect(source.name for source in sources)
+        for fill in self._verbatim:
+            if self._check(catalog.stored, _sources(fill), fill.target.tensor.dtype):
+                plan.fills.append(fill)
+        for fill, bindings in self._fills:
+            target, sources = fill.target, _sources(fill)
+            lossy = bool(target.staging and target.staging.lossy)
+            if not self._check(catalog, sources, torch.float32 if lossy else target.tensor.dtype):
+                continue
+            if catalog.encoded:
+                fill = fill._replace(moves=[move.decoding(catalog) for move in fill.moves])
+            if lossy and self._whole(bindings) and (exact := engine_fills(catalog, fill, bindings)):
+                plan.fills += exact
+                continue
+            plan.fills.append(fill)
+            rounded = (m.piece.source for m in fill.moves if lossy or m.weight or m.shift)
+            plan.inexact.update(source.name for source in rounded if source)
+        for pair, expr, sources in self._pairs:
+            if self._check(catalog, sources, torch.float32):
+                self._fill_pair(pair, expr, sources)
+
+    def _add_verbatim(self, target: Target, name: str, weight: str | None) -> None:
+        stored, shard = Stored(name, self._catalog.stored.info(name).shape), target.shards[0]
+        self.plan.parts[-1].used.update(filter(None, [weight]))
+        if stored.shape != shard.shape:
+            self._misshapen(shard, stored.shape, name)
+            return
+        moves = [Move(piece) for window in shard.windows for piece in stored.pieces(window)]
+        if not tiles((window.local for window in shard.windows), target.slots[0]):
+            self.problems.add(_UNCOVERED, target.label)
+        self._verbatim.append(Fill(target, moves))
+
+    def _add_pair(self, layout: Layout, pair: Pair) -> None:
+        if (binding := self._bind(layout, pair.codes[0].shards[0])) is None:
+            return
+        if binding.shift or not self._whole([binding]):
+            self.problems.add(_UNEVEN, pair.name)
+            return
+        ones = (1,) * len(pair.shape)
+        boxes = (([s.start for s in box], list(map(len, box))) for box in pair.matrices())
+        pieces = (
+            p for box in boxes for w in Window.box(*box, ones) for p in binding.expr.pieces(w)
+        )
+        if sources := list(dict.fromkeys(source for source, _ in pieces if source)):
+            self._pairs.append((pair, binding.expr, sources))
+
+    def _fill_pair(self, pair: Pair, expr: Expr, sources: list[Stored]) -> None:
+        if (cell := pair.cell(likeliest_cells(self._catalog, sources[0]))) is None:
+            self.problems.add(_UNEVEN, f"{pair.name} of {pair.shape}, with {pair.grid} scales")
+            return
+        for fill in pair_fills(self._catalog, pair, expr, cell):
+            self.plan.fills.append(fill)
+            if fill.target.staging:
+                self.plan.inexact.update(source.name for source in _sources(fill))
+
+    def _whole(self, bindings: list[Binding | None]) -> bool:
+        """Whether the checkpoint has every tensor that they mention."""
+        names = self._catalog.names
+        return all(b and all(s.name in names for s in b.expr.sources()) for b in bindings)
 
     def _choose(self, layout: Layout, tied: list[Target]) -> Target:
         """Of several names for one memory, the first that the checkpoint has."""
@@ -177,8 +255,8 @@ class _Planning:
     def _fill(self, layout: Layout, target: Target) -> None:
         moves: list[Move] = []
         covered: list[list[View]] = [[] for _ in target.slots]
-        for shard in target.shards:
-            binding = self._bind(layout, shard)
+        bindings = [self._bind(layout, shard) for shard in target.shards]
+        for shard, binding in zip(target.shards, bindings, strict=True):
             if binding is None:
                 covered[shard.slot] += (window.local for window in shard.windows)
                 continue
@@ -188,12 +266,11 @@ class _Planning:
                     if piece.source is None:
                         moves.append(Move(piece, shard.slot))
                     elif piece.source.name in self._catalog.names:
-                        self._unchecked.append((piece.source, target, binding.shift))
                         moves.append(Move(piece, shard.slot, binding.shift))
         if not all(map(tiles, covered, target.slots)):
             self.problems.add(_UNCOVERED, target.label)
         if moves:
-            self.plan.fills.append(Fill(target, moves))
+            self._fills.append((Fill(target, moves), bindings))
 
     def _bind(self, layout: Layout, shard: Shard) -> Binding | None:
         """The shard's whole tensor, padded to its shape; None if nothing is to be loaded."""
@@ -227,32 +304,47 @@ class _Planning:
             and self._counted(present[0])
         ):
             return binding._replace(expr=binding.expr.padded(shard.shape[0]))
+        self._misshapen(shard, shape, present[0])
+        return None
+
+    def _misshapen(self, shard: Shard, shape: tuple[int, ...], source: str) -> None:
         self.problems.add(
             _MISSHAPEN,
             f"{shard.name} is {shard.shape} in the model but {shape} in the checkpoint"
-            + ("" if present == [shard.name] else f" (from {present[0]})"),
+            + ("" if source == shard.name else f" (from {source})"),
         )
-        return None
 
     def _counted(self, name: str) -> bool:
         """Padding must not stand in for lost rows, so a header or the config has to count them."""
         return "vocab_size" in self._catalog.config or self._catalog.shape_is_recorded(name)
 
-    def _check(self, source: Stored, target: Target, shift: float) -> None:
-        shape, dtype = self._catalog.info(source.name)
-        if shape != source.shape:
-            self.problems.add(_CONTRADICTED, f"{source.name} is {shape}, not {source.shape}")
-        cast = cast_between(dtype, target.tensor.dtype)
-        if cast is Cast.REFUSED:
-            self.problems.add(
-                _UNCASTABLE,
-                f"{source.name} is {dtype_name(dtype)}, and the model's tensor is "
-                f"{dtype_name(target.tensor.dtype)}",
-            )
-        elif cast is Cast.ROUNDED or shift:
-            self.plan.inexact.add(source.name)
+    def _check(self, catalog: Catalog, sources: list[Stored], local: torch.dtype) -> bool:
+        """Whether they are as expected, and can go into that dtype."""
+        found = []
+        for source in sources:
+            try:
+                shape, dtype = catalog.info(source.name)
+            except Error as error:
+                found.append((_UNREADABLE, str(error)))
+                continue
+            if shape != source.shape:
+                found.append((_CONTRADICTED, f"{source.name} is {shape}, not {source.shape}"))
+            cast, wanted = cast_between(dtype, local), f"the model's tensor is {dtype_name(local)}"
+            if catalog is self._catalog and source.name in self._catalog.encoded:
+                found += [] if local in FLOATS else [(_UNSCALED, f"{source.name} ({wanted})")]
+            elif cast is Cast.REFUSED:
+                found.append((_UNCASTABLE, f"{source.name} is {dtype_name(dtype)}, and {wanted}"))
+            elif cast is Cast.ROUNDED:
+                self.plan.inexact.add(source.name)
+        for problem in found:
+            self.problems.add(*problem)
+        return not found
 
     def _lacks(self, name: str, note: str = "") -> None:
         self.plan.missing.add(name)
         if not matches(name, self._allow_missing):
             self.problems.add(_MISSING, f"{name} ({note})" if note else name)
+
+
+def _sources(fill: Fill) -> list[Stored]:
+    return [move.piece.source for move in fill.moves if move.piece.source]

@@ -5,12 +5,12 @@ from collections.abc import Iterator, Set
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from dcp_hf.catalog import Catalog
+from dcp_hf.catalog import Catalog, Listed
 from dcp_hf.errors import Error, Problems
 from dcp_hf.families import Architecture, Place, architecture_of
 from dcp_hf.layouts.transformers.classes import Classes
 from dcp_hf.layouts.transformers.twin import Twin
-from dcp_hf.planners.blueprint import Blueprint, Listed
+from dcp_hf.planners.blueprint import Blueprint
 
 # What stands before a layer's number, or else a tensor's module.
 _PLACE = re.compile(r"(.*?\.)[0-9]+\.|(.*\.)")

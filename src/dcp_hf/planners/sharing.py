@@ -6,9 +6,10 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from dcp_hf.catalog import TensorInfo
-from dcp_hf.errors import Problems
+from dcp_hf.errors import Error, Problems, listing
 from dcp_hf.pieces import View, tiles
-from dcp_hf.planners.offers import INCONSISTENT, Inventory
+from dcp_hf.planners.offers import INCONSISTENT, Inventory, Part
+from dcp_hf.quant.encoding import Form
 
 _UNCOVERED = (
     "The ranks' shards do not make up these tensors exactly once. Every rank must call the save, "
@@ -44,6 +45,10 @@ class Stock:
 
     def __init__(self, inventories: Sequence[tuple[Inventory, Sequence[int]]]) -> None:
         self.tensors: dict[str, TensorInfo] = {}
+        self.coded: dict[str, Form | None] = {}
+        self.stored: dict[str, TensorInfo] = {}
+        self.paired = {name for inventory, _ in inventories for name in inventory.paired}
+        self._parts: defaultdict[tuple[str, Part], _Offered] = defaultdict(dict)
         self._offered: defaultdict[str, _Offered] = defaultdict(dict)
         spares: defaultdict[str, _Offered] = defaultdict(dict)
         problems = Problems()
@@ -51,9 +56,16 @@ class Stock:
             for name, info in inventory.tensors.items():
                 if self.tensors.setdefault(name, info) != info:
                     problems.add(INCONSISTENT, name)
-            for number, (name, origin, view, spare) in enumerate(inventory.offers):
-                views = (spares if spare else self._offered)[name].setdefault(origin, {})
-                views.setdefault(view, []).append((ranks, number))
+            for name, form in inventory.coded.items():
+                if self.coded.setdefault(name, form) != form:
+                    problems.add(INCONSISTENT, name)
+            for name, info in inventory.stored.items():
+                if self.stored.setdefault(name, info) != info:
+                    problems.add(INCONSISTENT, name)
+            for number, (name, origin, view, spare, part) in enumerate(inventory.offers):
+                values = spares if spare else self._offered
+                offered = self._parts[name, part] if part else values[name]
+                offered.setdefault(origin, {}).setdefault(view, []).append((ranks, number))
         problems.raise_any()
         # What the model has itself, and not as a duplicate of something else.
         self.live = self.tensors.keys() - (spares.keys() - self._offered.keys())
@@ -64,9 +76,10 @@ class Stock:
 
     def share_out(self, sizes: Mapping[str, int], hosts: Sequence[str]) -> dict[str, Shares]:
         """`sizes` has each stored tensor's bytes per element."""
-        problems, load = Problems(), [0] * len(hosts)
-        versions = {name: self._versions(name, problems) for name in self.tensors}
-        problems.raise_any()
+        load = [0] * len(hosts)
+        versions = {n: _versions(self._offered[n], info) for n, info in self.tensors.items()}
+        if uncovered := [name for name, found in versions.items() if not found]:
+            raise Error(listing(_UNCOVERED, uncovered))
 
         def urgency(name: str) -> tuple[int, int]:
             """Tensors with the fewest replicas go first, and the small ones then level the load."""
@@ -89,17 +102,27 @@ class Stock:
         if numel := math.prod(info.shape):
             self._offered[name] = {name: {_whole(numel): [(range(world), None)]}}
 
-    def _versions(
-        self, name: str, problems: Problems
-    ) -> list[tuple[str, list[tuple[View, _Holders]]]]:
-        """The sets of parts that each make up the tensor: usually one."""
-        offered, whole = self._offered[name], _whole(math.prod(self.tensors[name].shape))
-        together = [part for views in offered.values() for part in views.items()]
-        if tiles((view for view, _ in together), whole):
-            return [(self.origin(name), together)]
-        if not offered or not all(tiles(views, whole) for views in offered.values()):
-            problems.add(_UNCOVERED, name)
-        return [(origin, list(views.items())) for origin, views in offered.items()]
+    def has(self, name: str, part: Part, info: TensorInfo) -> bool:
+        """Whether the ranks' offers of that part of a weight make up a tensor of that shape."""
+        return bool(_versions(self._parts[name, part] if part else self._offered[name], info))
+
+    def add_part(self, name: str, part: Part, stored: str, info: TensorInfo) -> None:
+        self.tensors[stored], self._offered[stored] = info, self._parts[name, part]
+
+    def remove(self, name: str) -> None:
+        del self.tensors[name]
+        self._offered.pop(name, None)
+
+
+def _versions(offered: _Offered, info: TensorInfo) -> list[tuple[str, list[tuple[View, _Holders]]]]:
+    """The sets of parts that each make up the tensor: usually one, and none if any falls short."""
+    whole = _whole(math.prod(info.shape))
+    together = [part for views in offered.values() for part in views.items()]
+    if tiles((view for view, _ in together), whole):
+        return [(next(iter(offered), ""), together)]
+    if not all(tiles(views, whole) for views in offered.values()):
+        return []
+    return [(origin, list(views.items())) for origin, views in offered.items()]
 
 
 def _choose(

@@ -6,10 +6,13 @@ from contextlib import suppress
 from functools import cached_property, partial
 from typing import Any
 
+import torch
+
 from dcp_hf.catalog import Catalog, TensorInfo
 from dcp_hf.errors import Error, listing
 from dcp_hf.pieces import View, contiguous_strides, tiles
 from dcp_hf.storage import folder
+from dcp_hf.storage.files import front_of
 from dcp_hf.storage.header import Chunk, check_count, expected_header, read_header
 from dcp_hf.storage.record import pending_files
 from dcp_hf.storage.remote.origin import REQUESTS, concurrently
@@ -119,6 +122,17 @@ class Checkpoint(Catalog):
 
     def shape_is_recorded(self, name: str) -> bool:
         return all(chunk.start is None for chunk in self.chunks(name))
+
+    def side_config(self, file: str) -> Mapping[str, Any]:
+        if isinstance(self.folder, RemotePath):
+            self.folder.origin.optional.add(file)
+        return folder.read_config(self.folder, file)
+
+    def integers(self, name: str) -> tuple[int, ...]:
+        chunk = self.chunks(name)[0]
+        with front_of(chunk.file.path, 0) as (read, _):
+            content = bytearray(read(chunk.position, chunk.position + chunk.size))
+        return tuple(torch.frombuffer(content, dtype=chunk.dtype).tolist())
 
     def chunks(self, name: str) -> list[Chunk]:
         return self._tensor(name)[1]

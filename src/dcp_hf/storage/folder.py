@@ -40,8 +40,8 @@ def limit_of(name: str) -> int:
     return MAX_CONFIG_BYTES if name == CONFIG else MAX_INDEX_BYTES
 
 
-def read_config(folder: AnyPath) -> dict[str, Any]:
-    path = folder / CONFIG
+def read_config(folder: AnyPath, name: str = CONFIG) -> dict[str, Any]:
+    path = folder / name
     return read_json(path, MAX_CONFIG_BYTES) if _listed(path) else {}
 
 

@@ -5,22 +5,25 @@ from collections.abc import Iterable
 from torch.distributed.checkpoint.planner import LoadItemType, LoadPlanner, ReadItem
 from torch.distributed.tensor import DTensor
 
-from dcp_hf.catalog import Catalog
-from dcp_hf.errors import Error, Problems
+from dcp_hf.catalog import FLOATS
+from dcp_hf.errors import Error, Problems, listing
 from dcp_hf.layouts.detect import Group
 from dcp_hf.layouts.dtensor import torch_targets
 from dcp_hf.layouts.layout import PlainLayout
 from dcp_hf.layouts.megatron.leaves import MegatronWeight
 from dcp_hf.layouts.targets import box_target
+from dcp_hf.planners.as_stored import SCALED_TWICE
 from dcp_hf.planners.plan import RankPlan, plan_load
+from dcp_hf.quant.decoded import Decoded
 from dcp_hf.storage.transfer import Transfer, check_allocated
 
 
 def serve(
-    catalog: Catalog, transfer: Transfer, items: Iterable[ReadItem], planner: LoadPlanner
+    catalog: Decoded, transfer: Transfer, items: Iterable[ReadItem], planner: LoadPlanner
 ) -> RankPlan:
     """One item at a time, since a planner may hand out temporaries. Returns what to report."""
     served = RankPlan(missing=_check(catalog, items, planner))
+    asked = {item.storage_index.fqn for item in items}
     for item in items:
         if item.type is LoadItemType.BYTE_IO:
             continue
@@ -31,7 +34,11 @@ def serve(
                 f"it to a tensor of shape {tuple(tensor.shape)}: correct the planner."
             )
         if item.lengths.numel():
-            target = box_target(name, tensor, catalog.info(name).shape, tuple(item.storage_offsets))
+            scales = set(catalog.encoded.get(name, {}).values()) - {name}
+            if tensor.dtype in FLOATS and scales & asked:
+                raise Error(listing(SCALED_TWICE, [name]))
+            shape = _shape(catalog, name) or ()
+            target = box_target(name, tensor, shape, tuple(item.storage_offsets))
             plan = plan_load(catalog, [Group(PlainLayout(catalog), [target])])
             check_allocated([target])
             transfer.fill(plan.fills)
@@ -40,7 +47,12 @@ def serve(
     return served
 
 
-def _check(catalog: Catalog, items: Iterable[ReadItem], planner: LoadPlanner) -> set[str]:
+def _shape(catalog: Decoded, name: str) -> tuple[int, ...] | None:
+    holders = (each for each in (catalog, catalog.stored) if name in each.names)
+    return next((holder.info(name).shape for holder in holders), None)
+
+
+def _check(catalog: Decoded, items: Iterable[ReadItem], planner: LoadPlanner) -> set[str]:
     """Raises before anything is read. Returns the names that a partial load passes over."""
     problems, missing = Problems(), set()
     who = type(planner).__name__
@@ -48,7 +60,7 @@ def _check(catalog: Catalog, items: Iterable[ReadItem], planner: LoadPlanner) ->
     values = values if isinstance(values, dict) else {}
     for item in items:
         name, value = item.storage_index.fqn, values.get(item.dest_index.fqn, item)
-        shape = catalog.info(name).shape if name in catalog.names else None
+        shape = _shape(catalog, name)
         if item.type is LoadItemType.BYTE_IO or shape is None:
             mappable = shape is not None or value is None or isinstance(value, MegatronWeight)
             if mappable or not getattr(planner, "allow_partial_load", False):

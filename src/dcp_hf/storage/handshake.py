@@ -31,9 +31,10 @@ from torch.distributed.checkpoint.metadata import (
 )
 from torch.distributed.checkpoint.planner import LoadPlanner, ReadItem
 
-from dcp_hf.catalog import Catalog
+from dcp_hf.catalog import Catalog, TensorInfo
 from dcp_hf.errors import Error
 from dcp_hf.layouts.detect import Path
+from dcp_hf.quant.decoded import Decoded
 
 # A planner that overrides none of these has said all it has to say once it is set up.
 _PLANNING = (
@@ -52,9 +53,7 @@ class _Honest(Mapping[str, STORAGE_TYPES]):
         self._catalog = catalog
 
     def __getitem__(self, name: str) -> STORAGE_TYPES:
-        shape, dtype = self._catalog.info(name)
-        whole = ChunkStorageMetadata(torch.Size([0] * len(shape)), torch.Size(shape))
-        return TensorStorageMetadata(TensorProperties(dtype), torch.Size(shape), [whole])
+        return _described(self._catalog.info(name))
 
     def __contains__(self, name: object) -> bool:
         return name in self._catalog.names
@@ -69,28 +68,45 @@ class _Honest(Mapping[str, STORAGE_TYPES]):
 class Obliging(_Honest):
     """Answers with a placeholder, which has no shape to check, unless a name is served verbatim."""
 
-    def __init__(self, catalog: Catalog, verbatim: Callable[[str], bool]) -> None:
-        super().__init__(catalog)
-        self._verbatim = verbatim
+    def __init__(self, catalog: Decoded, verbatim: Callable[[str], bool]) -> None:
+        super().__init__(catalog.stored)
+        self._decoded, self._verbatim = catalog, verbatim
         # Asked for, but with no elements, so that no read item will name them.
         self.empty: list[str] = []
 
     def __getitem__(self, name: str) -> STORAGE_TYPES:
         try:
-            if not self._verbatim(name):
-                return BytesStorageMetadata()
-            if 0 in self._catalog.info(name).shape:
-                self.empty.append(name)
+            info = self._info(name)
         except Error:  # A damaged file is reported later, together with all the others.
-            return BytesStorageMetadata()
-        return super().__getitem__(name)
+            info = None
+        if info and 0 in info.shape:
+            self.empty.append(name)
+        return _described(info) if info else BytesStorageMetadata()
+
+    def _info(self, name: str) -> TensorInfo | None:
+        stored, decoded = self._catalog, self._decoded
+        if name not in decoded.names:
+            return stored.info(name) if name in stored.names else None
+        if not self._verbatim(name):
+            return None
+        info = stored.info(name) if name in stored.names else decoded.info(name)
+        # Packed codes may have their weight's name, and a model may hold either.
+        unknown = decoded.refusal and not info.dtype.is_floating_point
+        return None if unknown or info.shape != decoded.info(name).shape else info
 
     def __contains__(self, name: object) -> bool:
         return True
 
 
-def honest_metadata(catalog: Catalog) -> Metadata:
-    return Metadata(cast("dict[str, STORAGE_TYPES]", _Honest(catalog)), storage_data=catalog)
+def _described(info: TensorInfo) -> TensorStorageMetadata:
+    whole = ChunkStorageMetadata(torch.Size([0] * len(info.shape)), torch.Size(info.shape))
+    return TensorStorageMetadata(TensorProperties(info.dtype), torch.Size(info.shape), [whole])
+
+
+def honest_metadata(catalog: Decoded) -> Metadata:
+    """Of the tensors as they are stored."""
+    tensors = cast("dict[str, STORAGE_TYPES]", _Honest(catalog.stored))
+    return Metadata(tensors, storage_data=catalog)
 
 
 def oblige(metadata: Metadata, verbatim: Callable[[str], bool]) -> Obliging:

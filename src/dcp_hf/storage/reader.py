@@ -16,6 +16,7 @@ from dcp_hf.errors import Error, listing
 from dcp_hf.layouts.detect import Detector
 from dcp_hf.planners.plan import RankPlan, plan_load
 from dcp_hf.planners.usage import Usage, judge_unused
+from dcp_hf.quant.decoded import Decoded
 from dcp_hf.storage import foreign, handshake
 from dcp_hf.storage.checkpoint import Checkpoint
 from dcp_hf.storage.options import parse_budget, progress_bar, world_size
@@ -71,15 +72,17 @@ class HFReader(StorageReader):
 
     def read_metadata(self) -> Metadata:
         """Lazy, because DCP replaces an error raised here with one that names no cause."""
-        return handshake.honest_metadata(Checkpoint(self.path, self.revision, self.storage_options))
+        checkpoint = Checkpoint(self.path, self.revision, self.storage_options)
+        return handshake.honest_metadata(Decoded(checkpoint))
 
     def set_up_storage_reader(
         self, metadata: Metadata, is_coordinator: bool, *args: Any, **kwargs: Any
     ) -> None:
         self.report, self._started, self._is_coordinator = None, time.perf_counter(), is_coordinator
-        self._checkpoint: Checkpoint = metadata.storage_data
+        self._catalog: Decoded = metadata.storage_data
+        self._checkpoint: Checkpoint = metadata.storage_data.stored
         self._transfer = Transfer(self._checkpoint, self.memory_budget)
-        self._detector = Detector(self._checkpoint)
+        self._detector = Detector(self._catalog)
         self._planned: RankPlan | None = None
         if not self._checkpoint.names:
             raise Error(f"{self._checkpoint.roots[0]} lists no tensors: fetch it again.")
@@ -93,7 +96,7 @@ class HFReader(StorageReader):
         else:
             names = dict.fromkeys(item.storage_index.fqn for item in plan.items)
             used = self._detector.guess_used([*names, *self._empty])
-        usage = Usage.of(self._checkpoint.names, used, self._checkpoint.version)
+        usage = Usage.of(self._catalog.names, used, self._checkpoint.version)
         return replace(plan, items=handshake.packed(plan.items), storage_data=usage)
 
     def prepare_global_plan(self, plans: list[LoadPlan]) -> list[LoadPlan]:
@@ -102,19 +105,19 @@ class HFReader(StorageReader):
         return [replace(plan, storage_data=usage if everyone else None) for plan in plans]
 
     def read_data(self, plan: LoadPlan, planner: LoadPlanner) -> Future[None]:
-        checkpoint, transfer, done = self._checkpoint, self._transfer, self._planned
-        unused = plan.storage_data and plan.storage_data.unused(checkpoint.names)
+        catalog, transfer, done = self._catalog, self._transfer, self._planned
+        unused = plan.storage_data and plan.storage_data.unused(catalog.names)
         # The reader may outlive the model, and must not keep its tensors or a twin of it alive.
         detector, self._planned = self._detector, None
         del self._detector
 
         if done is None and (items := handshake.default_items(planner)) is not None:
             partial = getattr(planner, "allow_partial_load", False)
-            done = plan_load(checkpoint, detector.groups(items), ["*"] if partial else [])
+            done = plan_load(catalog, detector.groups(items), ["*"] if partial else [])
             self._check(done)
         if done is None:
             with progress_bar(self.progress, "Loading", ()) as transfer.advance:
-                done = foreign.serve(checkpoint, transfer, plan.items, planner)
+                done = foreign.serve(catalog, transfer, plan.items, planner)
             # What another planner does with its items, on other ranks, is not known.
             unused = None
         else:
@@ -137,7 +140,7 @@ class HFReader(StorageReader):
     def _check(self, plan: RankPlan) -> None:
         check_allocated(fill.target for fill in plan.fills)
         comparing = Transfer(self._checkpoint, self.memory_budget // 2)
-        check_ties(self._checkpoint, comparing, plan.ties, self.memory_budget)
+        check_ties(self._catalog, comparing, plan.ties, self.memory_budget)
         self._transfer.bytes_moved += comparing.bytes_moved
         self._transfer.requests += comparing.requests
 
@@ -149,9 +152,11 @@ class HFReader(StorageReader):
             )
             warnings.warn(listing(heading, sorted(plan.rebuilt)), stacklevel=1)
         sizes = (
-            window.numel * self._checkpoint.info(source.name).dtype.itemsize
+            weight.stored_size(window.bounds)
+            if weight
+            else window.numel * self._checkpoint.info(source.name).dtype.itemsize
             for fill in plan.fills
-            for (source, window), _, _ in fill.moves
+            for (source, window), _, _, weight in fill.moves
             if source
         )
         with progress_bar(self.progress, "Loading", sizes) as self._transfer.advance:

@@ -5,14 +5,14 @@ from collections.abc import Iterable
 
 import torch
 
-from dcp_hf.catalog import Catalog
 from dcp_hf.errors import Error, listing
 from dcp_hf.planners.plan import Tie
+from dcp_hf.quant.decoded import Decoded
 from dcp_hf.storage.tiling import TILE_BYTES, read_tiles
 from dcp_hf.storage.transfer import Transfer
 
 
-def check_ties(catalog: Catalog, transfer: Transfer, ties: Iterable[Tie], budget: int) -> None:
+def check_ties(catalog: Decoded, transfer: Transfer, ties: Iterable[Tie], budget: int) -> None:
     """Each rank compares the rows that it holds, a tile at a time."""
     unequal = []
     for first, second, rows in ties:
@@ -21,7 +21,7 @@ def check_ties(catalog: Catalog, transfer: Transfer, ties: Iterable[Tie], budget
         dtype = min((catalog.info(name).dtype for name in names), key=lambda each: each.itemsize)
         width, tile = math.prod(first.shape[1:]), min(TILE_BYTES, budget // 4) // dtype.itemsize
         held = range(rows.start * width, min(rows.stop * width, math.prod(first.shape)))
-        tiles = (read_tiles(transfer, expr, dtype, held, tile) for expr in (first, second))
+        tiles = (read_tiles(transfer, expr, dtype, held, tile, catalog) for expr in (first, second))
         # As bytes, so that a NaN equals itself.
         if first.shape != second.shape or not all(
             torch.equal(one.view(torch.uint8), other.view(torch.uint8))

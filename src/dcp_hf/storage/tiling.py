@@ -7,7 +7,8 @@ import torch
 
 from dcp_hf.layouts.targets import Target
 from dcp_hf.pieces import Expr, Window
-from dcp_hf.planners.plan import Fill, Move
+from dcp_hf.planners.moves import Fill, Move
+from dcp_hf.quant.decoded import Decoded
 from dcp_hf.storage.transfer import Transfer
 
 # Large enough to keep several reads in flight, small enough to go unnoticed beside a model.
@@ -15,13 +16,22 @@ TILE_BYTES = 16 << 20
 
 
 def read_tiles(
-    transfer: Transfer, expr: Expr, dtype: torch.dtype, elements: range, length: int
+    transfer: Transfer,
+    expr: Expr,
+    dtype: torch.dtype,
+    elements: range,
+    length: int,
+    decoded: Decoded | None = None,
 ) -> Iterator[torch.Tensor]:
-    """`elements` of the flattened tensor, `length` at a time. Each tile overwrites the last."""
+    """`elements` of the flattened tensor, `length` at a time. Each tile overwrites the last.
+
+    `expr` is in the stored names, or else in those of `decoded`.
+    """
     buffer = torch.empty(min(length, len(elements)), dtype=dtype, device="cpu")
     for start in elements[::length]:
         tile = buffer[: elements.stop - start]
         (window,) = Window.box([start], tile.shape, [1])
-        pieces = expr.reshape([math.prod(expr.shape)]).pieces(window)
-        transfer.fill([Fill(Target("tile", tile, []), list(map(Move, pieces)))])
+        moves = map(Move, expr.reshape([math.prod(expr.shape)]).pieces(window))
+        moved = [move.decoding(decoded) if decoded else move for move in moves]
+        transfer.fill([Fill(Target("tile", tile, []), moved)])
         yield tile

@@ -3,6 +3,7 @@
 Blocks that can go straight into a tensor do. The others pass through one buffer per thread, and
 those buffers together stay within the memory budget. A target with staging is read on its own,
 so that at most one tensor's stand-ins exist at a time. From a remote store, a batch is one request.
+Quantised weights come after the others, and have three quarters of the budget for their decoding.
 """
 
 import os
@@ -15,9 +16,10 @@ import torch
 
 from dcp_hf.errors import Error, listing
 from dcp_hf.layouts.targets import Target, local_view, wait_for_devices
-from dcp_hf.planners.plan import Fill, Move
+from dcp_hf.planners.moves import Fill, Move
 from dcp_hf.storage.blocks import Block, blocks_of
 from dcp_hf.storage.checkpoint import Checkpoint
+from dcp_hf.storage.dequantising import dequantise
 from dcp_hf.storage.files import in_page_cache, reopened
 from dcp_hf.storage.remote.inflow import Inflow
 from dcp_hf.storage.remote.origin import REQUESTS, Origin
@@ -39,6 +41,8 @@ _CACHED_THREADS = min(16, os.cpu_count() or 1)
 _THREADS = max(8, _CACHED_THREADS)
 # What a request in flight may take: half is scratch, and obstore's buffers come close to the rest.
 _REQUEST_SHARE = 8 << 20
+# Nothing is decoded while the first wave is read, but each must keep several reads in flight.
+_WAVE_BYTES = 16 << 20
 
 
 class Transfer:
@@ -57,24 +61,48 @@ class Transfer:
     @torch.no_grad()
     def fill(self, fills: Sequence[Fill]) -> None:
         # Kernels that initialise the tensors may still be queued, on any stream.
-        wait_for_devices(target.tensor for target, _ in fills)
+        wait_for_devices(fill.target.tensor for fill in fills)
         direct = [fill for fill in fills if fill.target.staging is None]
-        self._run(b for target, moves in direct for b in self._blocks(moves, [target.tensor]))
-        torch.autograd.graph.increment_version([target.tensor for target, _ in direct])
-        for target, moves in fills:
-            if target.staging:
-                staged = self.bytes_staged - self.bytes_needed
-                with torch.inference_mode(target.tensor.is_inference()), torch.no_grad():
+        self._move([(move, target.tensor) for target, moves, _ in direct for move in moves])
+        torch.autograd.graph.increment_version([fill.target.tensor for fill in direct])
+        for target, moves, finish in fills:
+            if not (finish or target.staging):
+                continue
+            with torch.inference_mode(target.tensor.is_inference()), torch.no_grad():
+                if target.staging:
+                    staged = self.bytes_staged - self.bytes_needed
                     slots = target.staging.split()
-                    self._run(self._blocks(moves, slots))
+                    self._move([(move, slots[move.slot]) for move in moves])
                     target.staging.merge(slots)
-                del slots
-                self.bytes_staged = staged + self.bytes_needed
+                    del slots
+                    self.bytes_staged = staged + self.bytes_needed
+                elif finish:
+                    finish()
 
-    def _blocks(self, moves: Iterable[Move], slots: Sequence[torch.Tensor]) -> Iterator[Block]:
+    def _move(self, moves: list[tuple[Move, torch.Tensor]]) -> None:
+        self._run(self._blocks(each for each in moves if not each[0].weight))
+        encoded = sorted((each for each in moves if each[0].weight), key=self._place)
+        if not encoded:
+            return
+        quarter = self._budget // 4
+        remote = isinstance(self._checkpoint.folder, RemotePath)
+        reading = Transfer(self._checkpoint, quarter)
+        reading.advance = self.advance
+        wave = quarter if remote else min(quarter, _WAVE_BYTES)
+        dequantise(encoded, reading._move, wave=wave, temporaries=quarter)
+        self.bytes_needed += reading.bytes_needed
+        self.bytes_staged += reading.bytes_needed
+        self.bytes_moved += reading.bytes_moved
+        self.requests += reading.requests
+
+    def _place(self, each: tuple[Move, torch.Tensor]) -> list[tuple[str, int]]:
+        weight = each[0].weight
+        chunks = self._checkpoint.chunks(weight.codes.name) if weight else []
+        return [(str(chunk.file.path), chunk.position) for chunk in chunks]
+
+    def _blocks(self, moves: Iterable[tuple[Move, torch.Tensor]]) -> Iterator[Block]:
         """Zero fills are done on the way."""
-        for (source, window), slot, shift in moves:
-            tensor = slots[slot]
+        for ((source, window), _, shift, _), tensor in moves:
             if source is None:
                 with torch.inference_mode():
                     local_view(tensor, window).zero_()

@@ -22,7 +22,7 @@ from dcp_hf.storage.report import Report
 from dcp_hf.storage.saving import snapshots
 from dcp_hf.storage.saving.coordinator import Coordinator
 from dcp_hf.storage.saving.rank import RankSave
-from dcp_hf.storage.saving.settings import Overrides, parse_dtype
+from dcp_hf.storage.saving.settings import Overrides, check_quantize, parse_dtype
 from dcp_hf.storage.saving.template import Template
 from dcp_hf.storage.stores.destination import open_store
 
@@ -43,7 +43,10 @@ class HFWriter(StorageWriter, AsyncStager):
             them. With neither a source nor a config, tensors keep their own names.
         max_shard_size: The most that a file may take, unless a single tensor is larger.
         dtype: The dtype for floating-point weights, apart from those that the model's family keeps
-            in fp32. By default, each keeps the model's.
+            in fp32. By default, each keeps the model's, and FP8 parameters keep their codes and
+            scales. With a dtype and no `quantize`, they are dequantised.
+        quantize: How to quantise the linear layers: "fp8" (blocks of 128 x 128), "fp8-channel",
+            "mxfp4", or "source" for the source's scheme and exclusions.
         overwrite: Whether to replace a checkpoint that the folder holds.
         storage_options: For the fsspec file system of a URL.
         memory_budget: The most host memory that buffers may take, in bytes or as in "64MiB". The
@@ -65,6 +68,7 @@ class HFWriter(StorageWriter, AsyncStager):
         config: Mapping[str, Any] | object = None,
         max_shard_size: int | str = "5GB",
         dtype: torch.dtype | str | None = None,
+        quantize: str | None = None,
         overwrite: bool = False,
         storage_options: Mapping[str, Any] | None = None,
         memory_budget: int | str = "256MiB",
@@ -73,6 +77,8 @@ class HFWriter(StorageWriter, AsyncStager):
         self.path, self.storage_options, self.overwrite = path, storage_options, overwrite
         self.source = source if source is None or isinstance(source, HFReader) else HFReader(source)
         self.overrides, self.dtype = Overrides.of(config), parse_dtype(dtype)
+        check_quantize(quantize, source)
+        self.quantize = quantize
         self.max_shard_size = parse_size(max_shard_size)
         if not self.max_shard_size:
             raise Error(f'max_shard_size must be a size, such as "5GB", not {max_shard_size!r}.')
@@ -99,6 +105,10 @@ class HFWriter(StorageWriter, AsyncStager):
         """Called by `dcp.async_save`. Once it returns, training may change the weights."""
         return snapshots.snapshot(state_dict)
 
+    def synchronize_staging(self) -> None:
+        """`stage` has already waited for its copies."""
+        return
+
     def close(self) -> None:
         """Frees the copy that async saves keep for the next one, unless one is still under way."""
         snapshots.release_buffers()
@@ -119,7 +129,7 @@ class HFWriter(StorageWriter, AsyncStager):
         call = self._call
         path = vars(call).pop("path", self.path)
         call.store = open_store(path, self.storage_options, self.memory_budget)
-        call.template = Template(self.source, self.overrides, self.dtype)
+        call.template = Template(self.source, self.overrides, self.dtype, self.quantize)
         call.save = RankSave(call.store, call.template, plan, call.rank)
         # The default planner merges the `planner_data` of all plans, as dicts.
         return SavePlan([], storage_data=call.save.bid, planner_data={})

@@ -75,9 +75,14 @@ def megatron_target(entry: Any, tensor: object) -> Target:
     def merge(slots: list[torch.Tensor]) -> None:
         filled = iter(slots)
         nested = _map(replace(entry, data=probe).build(), lambda _: next(filled))
-        tensor.copy_(entry.merge_fn(nested))
+        merged = entry.merge_fn(nested)
+        if staging:
+            staging.merge([merged.contiguous()])
+        else:
+            tensor.copy_(merged)
 
-    return Target(entry.key, tensor, shards, Staging(shapes, split, merge))
+    lossy = bool(staging and staging.lossy)
+    return Target(entry.key, tensor, shards, Staging(shapes, split, merge, lossy))
 
 
 def _shards(part: Any, strides: Sequence[int], offset: int, slot: int) -> Iterator[Shard]:

@@ -55,6 +55,15 @@ class Twin:
         """The stored names that the model loads."""
         return {stored for group in self._groups.values() for stored, _ in group}
 
+    @cached_property
+    def multiplied(self) -> set[str]:
+        """The stored names behind its linear layers that are tied to nothing, and its experts."""
+        tied = {*self._tied_to, *self._tied_to.values()}
+        linear = (n for n, m in self._model.named_modules() if isinstance(m, torch.nn.Linear))
+        stacks = (name for name, tensor in self.tensors.items() if tensor.dim() == 3)
+        names = {*(f"{name}.weight" for name in linear), *stacks} - tied
+        return {stored for name in names for stored in self.sources(name)}
+
     @property
     def config_class(self) -> type:
         return type(self._model.config)

@@ -20,6 +20,7 @@ from dcp_hf.storage.saving import sums
 from dcp_hf.storage.saving.commit import Commit
 from dcp_hf.storage.saving.duties import Duty, assign
 from dcp_hf.storage.saving.placement import place
+from dcp_hf.storage.saving.side_files import DESCRIBING
 from dcp_hf.storage.saving.workspace import Stopped, Workspace
 from dcp_hf.storage.stores.objects import ObjectStore
 from dcp_hf.storage.stores.posix import PosixStore
@@ -68,7 +69,10 @@ class Outcome(NamedTuple):
 class Coordinator:
     def __init__(self, store: Store, recipe: Recipe, bids: Sequence[Bid]) -> None:
         if odd := [f"rank {rank}" for rank, bid in enumerate(bids) if bid.digest != bids[0].digest]:
-            heading = "These ranks have another source, config, dtype or drop than rank 0. Agree:"
+            heading = (
+                "These ranks have another source, config, dtype, quantize or drop than rank 0. "
+                "Agree:"
+            )
             raise Error(listing(heading, odd))
         replicas: defaultdict[bytes, list[int]] = defaultdict(list)
         for rank, bid in enumerate(bids):
@@ -93,7 +97,8 @@ class Coordinator:
             seeks, parts = workspace.abilities.seeks, bool(sizes)
             files = place(contents, hosts, commit.names, limit=limit, seeks=seeks, parts=parts)
             self._files, duties = files, assign(contents, files, hosts, self._page, sizes)
-            commit.begin(contents.config, side_files())
+            kept = (f for f in side_files() if contents.follows or f[0] not in DESCRIBING)
+            commit.begin(contents.config, kept)
             if isinstance(store, PosixStore):
                 for file in (file for file in files if file.in_place):
                     mappable &= store.reserve(workspace.shard(file.name), file.header, file.size)

@@ -13,6 +13,7 @@ from itertools import groupby, pairwise
 from typing import NamedTuple
 
 from dcp_hf.planners.contents import Contents
+from dcp_hf.planners.encodings import Encoding
 from dcp_hf.storage.saving.strips import ShardFile, Strip, sweep
 from dcp_hf.storage.stores.objects import PartSizes
 
@@ -55,6 +56,7 @@ class Duty:
     parcels: dict[str, Parcel] = field(default_factory=dict)
     parts: list[Part] = field(default_factory=list)
     witnessed: list[Strip] = field(default_factory=list)
+    encodings: list[Encoding] = field(default_factory=list)
     # The bytes that it supplies.
     size: int = 0
 
@@ -67,7 +69,7 @@ def assign(
     sizes: PartSizes | None,
 ) -> list[Duty]:
     """`sizes` is set for a store in which files have parts."""
-    duties = [Duty() for _ in hosts]
+    duties = [Duty(encodings=contents.encodings.get(rank, [])) for rank in range(len(hosts))]
     load = [0] * len(hosts)
     # What a rank holds whole it must write anyway. The other files then level the load.
     for file in sorted(files, key=lambda f: (len({s.rank for s in f.strips}) > 1, -f.size)):

@@ -4,21 +4,21 @@ import os
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from functools import lru_cache
 
 import torch
 
-from dcp_hf.layouts.targets import Target, local_view, wait_for_devices
-from dcp_hf.pieces import Stored, Window
+from dcp_hf.layouts.targets import wait_for_devices
+from dcp_hf.pieces import Window
 from dcp_hf.planners.dtypes import Cast, cast_between
+from dcp_hf.planners.encodings import Encoding
 from dcp_hf.planners.offers import Draw
 from dcp_hf.storage.casts import convert
 from dcp_hf.storage.checkpoint import Checkpoint
 from dcp_hf.storage.saving import sums
+from dcp_hf.storage.saving.encoder import Encoder
 from dcp_hf.storage.saving.strips import Strip
 from dcp_hf.storage.saving.tiles import Tile
-from dcp_hf.storage.tiling import read_tiles
-from dcp_hf.storage.transfer import Transfer
+from dcp_hf.storage.saving.values import Values
 
 # Small enough to be in the CPU's cache still when it is written, after it has been summed.
 _TILE_BYTES = 4 << 20
@@ -31,18 +31,24 @@ _BUFFERS = 8
 class Outflow:
     """`advance` is told, under a lock, of the size of each tile that is taken for writing."""
 
-    def __init__(self, draws: Sequence[Draw], source: Checkpoint | None, budget: int) -> None:
+    def __init__(
+        self,
+        draws: Sequence[Draw],
+        encodings: Sequence[Encoding],
+        source: Checkpoint | None,
+        budget: int,
+    ) -> None:
         self.threads = max(1, min(_THREADS, budget // (_BUFFERS << 20)))
         self.tile_bytes = min(_TILE_BYTES, budget // (_BUFFERS * self.threads)) // 8 * 8
         self.bytes_needed = self.bytes_moved = self.bytes_staged = self.requests = 0
-        self.inexact: set[str] = set()
+        self.inexact = {encoding.weight.name for encoding in encodings}
         # By tile, so that one which is taken again for another try counts once.
         self._terms: dict[tuple[str, str, int], int] = {}
         self.advance: Callable[[int], object] = lambda size: None
-        self._draws, self._source, self._budget = draws, source, budget // (2 * self.threads)
+        self._values = Values(draws, source, budget // (2 * self.threads))
+        # Encoding allocates some 16 bytes an element, and a scale that is kept takes 4.
+        self.encoder = Encoder(encodings, self._values, self.tile_bytes // 4, budget // 32)
         self._lock, self._thread = threading.Lock(), threading.local()
-        # An expert's tensors are neighbours in a file, and come from two parameters.
-        self._copies = lru_cache(maxsize=2)(_split)
         # The optimizer's kernels may still be queued, on any stream.
         self._pinned = wait_for_devices(draw.target.tensor for draw in draws)
 
@@ -56,18 +62,27 @@ class Outflow:
 
     def windows(self, strip: Strip, span: range | None = None) -> Iterator[Window]:
         """One for each of the strip's tiles, or of those in `span` of its file."""
-        if strip.offer is None:
-            (whole,) = Window.box([0], [strip.numel], [1])
-        else:
-            whole = self._draws[strip.offer].window
+        drawn = strip.offer is not None and self._values.draws[strip.offer]
+        whole = drawn.window if drawn else Window.of(strip.view)
+        limit = self.tile_bytes // strip.dtype.itemsize
+        band = self.encoder.band(strip.name) if strip.name in self.encoder.stored else None
         for window in strip.clip(whole, span) if span else [whole]:
-            yield from window.split(self.tile_bytes // strip.dtype.itemsize)
+            if band is None or band > limit:
+                yield from window.split(limit)
+                continue
+            # A tile that ended within a row of cells would have the next one read it again.
+            step = limit // band * band
+            for start in range(window.start[0] // step * step, window.last(0) + 1, step):
+                yield from window.clip(0, start, start + step)
 
     @torch.inference_mode()
     def take(self, strip: Strip, window: Window) -> Tile:
         """The tile lasts until this thread takes the next."""
-        values, shift = self._values(strip, window)
-        rounded = bool(shift) or cast_between(values.dtype, strip.dtype) is Cast.ROUNDED
+        if strip.name in self.encoder.stored:
+            values, shift, rounded = self.encoder.take(strip.name, window), 0.0, False
+        else:
+            values, shift, rounded = self._values.of(strip, window)
+        rounded |= bool(shift) or cast_between(values.dtype, strip.dtype) is Cast.ROUNDED
         if not (values.is_cpu and values.is_contiguous()) or values.dtype != strip.dtype or shift:
             values = self._packed(strip, values, shift)
         data = values.as_strided([values.numel()], [1]).view(torch.uint8).numpy()
@@ -88,19 +103,6 @@ class Outflow:
             self.bytes_staged += size * staged
             self.requests += requests
 
-    def _values(self, strip: Strip, window: Window) -> tuple[torch.Tensor, float]:
-        if strip.offer is None:
-            assert self._source is not None
-            shape, dtype = self._source.info(strip.name)
-            elements = range(window.start[0], window.last(0) + 1)
-            transfer, stored = Transfer(self._source, self._budget), Stored(strip.name, shape)
-            return next(read_tiles(transfer, stored, dtype, elements, len(elements))), 0.0
-        target, slot, _, shift = self._draws[strip.offer]
-        if target.staging is None:
-            return local_view(target.tensor, window), shift
-        with self._lock:
-            return local_view(self._copies(target)[slot], window), shift
-
     def _packed(self, strip: Strip, values: torch.Tensor, shift: float) -> torch.Tensor:
         if not hasattr(self._thread, "buffer"):
             self._thread.buffer = torch.empty(
@@ -116,8 +118,3 @@ class Outflow:
         near = torch.empty(values.shape, dtype=strip.dtype, device=values.device)
         convert(strip.name, values, near, shift, remedy)
         return packed.copy_(near)
-
-
-def _split(target: Target) -> list[torch.Tensor]:
-    assert target.staging is not None
-    return target.staging.split()

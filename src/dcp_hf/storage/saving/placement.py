@@ -61,8 +61,9 @@ def place(
         share = sum(sizes[name] for name in members) // min(len(hosts), _ASSEMBLERS)
         enough = share if assembled and owner < 0 and not parts else limit
         packed += ((each, assembled) for each in _pack(contents, members, sizes, limit, enough))
+    codes = {each.weight.codes.name for of_rank in contents.encodings.values() for each in of_rank}
     return [
-        _lay_out(contents, name, members, sizes, in_place=not assembled)
+        _lay_out(contents, name, members, sizes, codes, in_place=not assembled)
         for name, (members, assembled) in zip(names(len(packed)), packed, strict=True)
     ]
 
@@ -89,10 +90,18 @@ def _pack(
 
 
 def _lay_out(
-    contents: Contents, file: str, names: list[str], sizes: dict[str, int], *, in_place: bool
+    contents: Contents,
+    file: str,
+    names: list[str],
+    sizes: dict[str, int],
+    codes: set[str],
+    *,
+    in_place: bool,
 ) -> ShardFile:
-    # The widest first, so that every tensor is aligned to its element.
-    names = sorted(names, key=lambda name: -contents.tensors[name].dtype.itemsize)
+    # The widest first, so that every tensor is aligned to its element. Codes that keep any
+    # alignment go before those, since the scales are found as the codes are made.
+    early = {name for name in names if name in codes and sizes[name] % 8 == 0}
+    names = sorted(names, key=lambda n: (n not in early, -contents.tensors[n].dtype.itemsize))
     header = encode_header({name: contents.tensors[name] for name in names})
     position, strips = len(header), list[Strip]()
     for name in names:

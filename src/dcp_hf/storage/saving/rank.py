@@ -52,10 +52,11 @@ class RankSave:
         inventory, self._draws = self._stocktaker.take(items)
         if not self._unresolved:
             check_allocated(draw.target for draw in self._draws)
-        self._offers = inventory.offers
+        self._inventory = inventory
         shared = [
             recipe.config,
             str(recipe.dtype),
+            recipe.quantize,
             recipe.drop,
             template.version(recipe),
         ]
@@ -95,14 +96,20 @@ class RankSave:
             self._rank,
             orders,
         )
-        if duty.parcels:
+        if duty.parcels or any(encoding.own for encoding in duty.encodings):
             workspace.check(store)
             workspace.announce(store, rank, "begun")
         if self._unresolved:
             inventory, self._draws = self._stocktaker.take(self._unresolved.values(planner))
-            assert inventory.offers == self._offers
+            if inventory != self._inventory:
+                raise Error(
+                    "The planner describes Transformer Engine's FP8 tensors as ordinary ones, so "
+                    "their codes cannot be saved. Pass planner=HFSavePlanner()."
+                )
             check_allocated(draw.target for draw in self._draws)
-        outflow = Outflow(self._draws, self._template.weights(), budget)
+        outflow = Outflow(self._draws, duty.encodings, self._template.weights(), budget)
+        if noted := outflow.encoder.exchange(store, workspace, rank):
+            outflow.count(noted, staged=True)
         assembly = Assembly(store, workspace, outflow, rank)
         with progress_bar(progress, "Saving", [duty.size]) as outflow.advance:
             for strip in duty.witnessed:

@@ -1,4 +1,4 @@
-"""`HFWriter`'s `config` and `dtype` arguments, and how they apply to a source's `config.json`."""
+"""`HFWriter`'s `config`, `dtype` and `quantize` arguments, and how they apply to `config.json`."""
 
 import json
 from collections.abc import Mapping
@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from dcp_hf.catalog import dtype_name
+from dcp_hf.catalog import FLOATS, dtype_name
 from dcp_hf.errors import Error
-from dcp_hf.planners.dtypes import FLOATS
+from dcp_hf.quant.formats import FORMS
 
 
 class Overrides(NamedTuple):
@@ -37,6 +37,13 @@ def parse_dtype(dtype: torch.dtype | str | None) -> torch.dtype | None:
     if dtype is not None and dtype not in FLOATS and dtype not in names:
         raise Error(f"dtype must be one of {', '.join(names)}, not {dtype!r}.")
     return names[dtype] if isinstance(dtype, str) else dtype
+
+
+def check_quantize(quantize: str | None, source: object) -> None:
+    if quantize not in (None, *FORMS, "source"):
+        raise Error(f"quantize must be one of {', '.join(FORMS)} or source, not {quantize!r}.")
+    if quantize == "source" and source is None:
+        raise Error('quantize="source" reproduces the scheme of a source: give one.')
 
 
 def _merged(old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, Any]:

@@ -9,6 +9,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from typing import NamedTuple
 
+from dcp_hf.quant.schemes import SIDE_FILES
 from dcp_hf.storage.saving.leftovers import Holdings, read_object
 from dcp_hf.storage.stores.store import Store
 
@@ -35,7 +36,9 @@ def side_changes(store: Store, old: Holdings, offered: Iterable[tuple[str, bytes
     # Weights that another tool saved bring their side files, and those go with them.
     foreign = bool(old.shards) and noted is None
     stale = set(noted or ()) | (_TOKENIZER if foreign and _TOKENIZER & new.keys() else set())
-    names = [name for name in {*new, *stale} if name.partition("/")[0] in old.entries]
+    # Loaders would take the new weights to be quantised as the old ones were.
+    settings = set(SIDE_FILES if old.shards else ())
+    names = [name for name in {*new, *stale, *settings} if name.partition("/")[0] in old.entries]
 
     def checksum(name: str) -> int | None:
         with suppress(FileNotFoundError, IsADirectoryError):
@@ -46,10 +49,11 @@ def side_changes(store: Store, old: Holdings, offered: Iterable[tuple[str, bytes
         n: c for n, c in zip(names, store.each(checksum, names), strict=True) if c is not None
     }
     ours = {n for n, crc in present.items() if foreign or crc in _sums((noted or {}).get(n))}
+    ours |= settings & present.keys()
     sums = {n: zlib.crc32(content) for n, content in new.items() if n in ours or n not in present}
     return SideChanges(
         {name: new[name] for name, crc in sums.items() if present.get(name) != crc},
-        sorted(ours - new.keys()) if new else [],
+        sorted((ours if new else ours & settings) - new.keys()),
         {n: sorted({s[n] for s in (sums, present) if n in s}) for n in sorted({*sums, *ours})},
     )
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from dcp_hf.errors import human_size, listing
 from dcp_hf.planners.plan import matches
+from dcp_hf.quant.schemes import SIDE_FILES
 from dcp_hf.storage.files import children, read_bytes
 from dcp_hf.storage.folder import CONFIG, relative
 from dcp_hf.storage.remote.path import AnyPath, RemotePath
@@ -18,6 +19,8 @@ _USUAL = (
     *("added_tokens.json", "vocab.json", "vocab.txt", "merges.txt", "chat_template.jinja"),
     *("generation_config.json", "preprocessor_config.json", "processor_config.json", "LICENSE"),
 )
+# What describes a checkpoint's quantisation, and is wrong beside any other weights.
+DESCRIBING = {*SIDE_FILES, "recipe.yaml", "quant_log.csv"}
 # Weights in any format, what describes them, and what a trainer leaves beside them.
 NOT_COPIED = (
     *(

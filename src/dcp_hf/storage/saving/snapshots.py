@@ -10,10 +10,11 @@ import torch
 
 from dcp_hf.errors import Error
 from dcp_hf.layouts.detect import flatten
+from dcp_hf.layouts.engine import Scaled
 from dcp_hf.layouts.megatron.gathers import check_gathered
 from dcp_hf.layouts.megatron.shards import is_bookkeeping
 from dcp_hf.layouts.resolved import Resolved, Resolver, is_megatron
-from dcp_hf.layouts.targets import Target, local_view, wait_for_devices
+from dcp_hf.layouts.targets import Staging, Target, local_view, wait_for_devices
 from dcp_hf.storage.transfer import check_allocated
 
 _ALIGNMENT = 64
@@ -92,7 +93,7 @@ def _snapshot(state_dict: Mapping[str, Any]) -> dict[str, Any]:
 
     copies, at = {}, _ALIGNMENT
     for content, target in distinct.items():
-        copies[content] = buffer[at : (at := at + _space(target))].view(target.tensor.dtype)
+        copies[content] = buffer[at : (at := at + _space(target))]
         _copy(target, copies[content])
     wait_for_devices(target.tensor for target in distinct.values())
     copied = {key: _packed(target, copies[_content(target)]) for key, target in targets.items()}
@@ -120,12 +121,23 @@ def _content(target: Target) -> Hashable:
 
 
 def _space(target: Target) -> int:
+    if scaled := _scaled(target):
+        return _aligned(scaled.codes.numel()) + _aligned(4 * scaled.scales.numel())
     numel = sum(window.numel for shard in target.shards for window in shard.windows)
-    return -(-numel * target.tensor.element_size() // _ALIGNMENT) * _ALIGNMENT
+    return _aligned(numel * target.tensor.element_size())
 
 
 def _packed(target: Target, memory: torch.Tensor) -> Target:
-    """The target with its windows one after another in `memory`."""
+    """The target with its windows one after another in `memory`, or with its codes there."""
+    if scaled := _scaled(target):
+        codes, scales = memory.tensor_split([_aligned(scaled.codes.numel())])
+        copy = Scaled(
+            codes[: scaled.codes.numel()].view(scaled.codes.dtype).view(scaled.codes.shape),
+            scales.view(torch.float32)[: scaled.scales.numel()].view(scaled.scales.shape),
+            scaled.makes_exponents,
+        )
+        staging = Staging([tuple(copy.codes.shape)], copy.values, list, True, copy)
+        return Target(target.label, memory[:0].view(target.tensor.dtype), target.shards, staging)
     shards, offset = [], 0
     for shard in target.shards:
         windows = []
@@ -133,15 +145,28 @@ def _packed(target: Target, memory: torch.Tensor) -> Target:
             windows.append(window.packed(offset))
             offset += window.numel
         shards.append(shard._replace(windows=tuple(windows), slot=0))
-    return Target(target.label, memory, shards)
+    return Target(target.label, memory.view(target.tensor.dtype), shards)
 
 
 def _copy(target: Target, memory: torch.Tensor) -> None:
+    packed = _packed(target, memory)
+    if (scaled := _scaled(target)) and (copy := _scaled(packed)):
+        copy.codes.copy_(scaled.codes, non_blocking=scaled.codes.is_cuda)
+        copy.scales.copy_(scaled.scales, non_blocking=scaled.scales.is_cuda)
+        return
     slots = target.staging.split() if target.staging else [target.tensor]
-    for shard, packed in zip(target.shards, _packed(target, memory).shards, strict=True):
-        for window, place in zip(shard.windows, packed.windows, strict=True):
+    for shard, placed in zip(target.shards, packed.shards, strict=True):
+        for window, place in zip(shard.windows, placed.windows, strict=True):
             values = local_view(slots[shard.slot], window)
-            local_view(memory, place).copy_(values, non_blocking=values.is_cuda)
+            local_view(packed.tensor, place).copy_(values, non_blocking=values.is_cuda)
+
+
+def _scaled(target: Target) -> Scaled | None:
+    return target.staging.scaled if target.staging else None
+
+
+def _aligned(size: int) -> int:
+    return -(-size // _ALIGNMENT) * _ALIGNMENT
 
 
 def _lease(size: int, *, pinned: bool) -> tuple[torch.Tensor, Lease]:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 
-from dcp_hf.pieces import Axis, View, Window
+from dcp_hf.pieces import View, Window
 
 
 class Strip(NamedTuple):
@@ -17,7 +17,7 @@ class Strip(NamedTuple):
     numel: int
     position: int
     rank: int
-    # The number of the rank's offer; None for a tensor that is carried over from the source.
+    # The number of the rank's offer; None for what is encoded, or carried over from the source.
     offer: int | None
     view: View
     # Set if the strip is only summed: the model's tensor that it comes from.
@@ -44,8 +44,7 @@ class Strip(NamedTuple):
 
     def packed(self, span: range) -> list[Window]:
         """Its parts in those bytes, placed as they lie when the strip is staged without gaps."""
-        axes = tuple(Axis(size, 0, step, 0) for size, step in reversed(self.view.axes))
-        return list(self.clip(Window((self.view.offset,), axes, 0).packed(), span))
+        return list(self.clip(Window.of(self.view), span))
 
 
 @dataclass

@@ -9,6 +9,7 @@ import torch
 
 from dcp_hf.errors import Error
 from dcp_hf.planners.blueprint import Recipe
+from dcp_hf.quant.decoded import Decoded
 from dcp_hf.storage.checkpoint import Checkpoint
 from dcp_hf.storage.folder import NoWeights
 from dcp_hf.storage.hub_ids import download
@@ -19,9 +20,13 @@ from dcp_hf.storage.saving.side_files import NOT_COPIED, side_files
 
 class Template:
     def __init__(
-        self, source: HFReader | None, overrides: Overrides, dtype: torch.dtype | None
+        self,
+        source: HFReader | None,
+        overrides: Overrides,
+        dtype: torch.dtype | None,
+        quantize: str | None,
     ) -> None:
-        self._overrides, self._dtype = overrides, dtype
+        self._overrides, self._dtype, self._quantize = overrides, dtype, quantize
         self._checkpoint = (
             Checkpoint(source.path, source.revision, source.storage_options) if source else None
         )
@@ -36,7 +41,8 @@ class Template:
             if not config:
                 raise
             weights = None
-        return Recipe(weights, config, self._overrides.apply(config), self._dtype, **options)
+        source, saved = Decoded(weights) if weights else None, self._overrides.apply(config)
+        return Recipe(source, config, saved, self._dtype, self._quantize, **options)
 
     def weights(self) -> Checkpoint | None:
         """A save to the source's own folder first finishes one that died there, and moves files."""

@@ -3,10 +3,10 @@
 .dcp-hf-<id>/
   marks/running   while the save may go on. A rank that fails removes it, which works on a full
                   disk too, and so does a later save that clears this one away.
-  marks/          also who has begun to stage, and who is done
+  marks/          also who has begun to stage, who has staged its notes, and who is done
   created.json    what the save puts outside this folder, so that it can be taken back
   record.json     what is left to do, once the old checkpoint cannot be kept
-  staged/         pieces on their way to another rank
+  staged/         pieces on their way to another rank, and notes on cells that span ranks
   parts/          parts that a store has yet to join
   files/          the new checkpoint's files. Shards, only where they can be renamed later.
 """
@@ -28,6 +28,7 @@ ARRIVAL_SECONDS = 90
 _POLL_SECONDS = (0.002, 0.5)
 _CHECK_SECONDS = 5
 RUNNING = "marks/running"
+State = Literal["begun", "noted", "done"]
 
 
 class Stopped(Error):
@@ -53,6 +54,9 @@ class Workspace:
 
     def parcel(self, rank: int, file: str) -> str:
         return f"{self.name}/staged/{rank}-{file}.part"
+
+    def notes(self, rank: int) -> str:
+        return f"{self.name}/staged/{rank}.notes"
 
     @property
     def parts(self) -> str:
@@ -81,16 +85,16 @@ class Workspace:
             self._checked = now
             self.check(store)
 
-    def announce(self, store: Store, rank: int, state: Literal["begun", "done"]) -> None:
+    def announce(self, store: Store, rank: int, state: State) -> None:
         store.put(f"{self.name}/marks/{rank}.{state}", b"")
 
-    def wait_for(self, store: Store, ranks: Iterable[int]) -> None:
+    def wait_for(self, store: Store, ranks: Iterable[int], state: State = "done") -> None:
         """Lists the folder, since NFS remembers for a while that a name was not there."""
         pending, (pause, longest) = set(ranks), _POLL_SECONDS
         seen, heard = 0, time.monotonic()
         while pending:
             marks = self.check(store)
-            pending = {rank for rank in pending if f"{rank}.done" not in marks}
+            pending = {rank for rank in pending if f"{rank}.{state}" not in marks}
             unseen = {rank for rank in pending if f"{rank}.begun" not in marks}
             if len(marks) != seen:
                 seen, heard = len(marks), time.monotonic()

@@ -1,0 +1,151 @@
+"""A model's FP8 tensors and their scales: as two values, or in Transformer Engine's one."""
+
+import math
+from collections import defaultdict
+from collections.abc import Container, Iterable, Iterator
+from itertools import product
+from typing import NamedTuple
+
+import torch
+
+from dcp_hf.catalog import FLOATS
+from dcp_hf.layouts.targets import Shard, Target
+from dcp_hf.pieces import Box, Shape, Window
+from dcp_hf.quant.alignment import cell_windows
+from dcp_hf.quant.weights import (
+    BLOCK,
+    CHANNEL,
+    EXPONENTS,
+    FP8,
+    TENSOR,
+    WHOLE,
+    Cell,
+    covered_by,
+    grid_of,
+    overlap,
+    part_of,
+)
+
+_SCALE_SUFFIXES = ("_scale_inv", "_scale")
+
+
+class Holding(NamedTuple):
+    """A box of a whole tensor, and this rank's memory for it."""
+
+    tensor: torch.Tensor
+    box: Box
+
+    def within(self, box: Box) -> "list[Holding]":
+        part = overlap(self.box, box)
+        return [Holding(part_of(self.tensor, self.box, part), part)] if part else []
+
+    @property
+    def window(self) -> Window:
+        starts = [span.start for span in self.box]
+        return Window.box(starts, self.tensor.shape, self.tensor.stride())[0]
+
+    def cell_windows(self, cell: Cell, shape: Shape) -> Iterator[Window]:
+        """For a box of the scales of a weight of `shape`."""
+        return cell_windows(covered_by(self.box, cell, shape), cell, self.tensor.stride(), 0)
+
+
+class Pair(NamedTuple):
+    """The scales are a grid over the whole weight, and each of the two is sharded on its own."""
+
+    name: str
+    shape: Shape
+    grid: Shape
+    codes: list[Target]
+    scales: list[Target]
+
+    @property
+    def scale_name(self) -> str:
+        return str(self.scales[0].shards[0].name)
+
+    @property
+    def held_codes(self) -> list[Holding]:
+        return [each for target in self.codes for each in _holdings(target, len(self.shape))]
+
+    @property
+    def held_scales(self) -> list[Holding]:
+        return [each for target in self.scales for each in _holdings(target, len(self.shape))]
+
+    def matrices(self) -> list[Box]:
+        """The whole of each matrix of which this rank holds a code or a scale."""
+        held = (each.box[:-2] for each in (*self.held_codes, *self.held_scales))
+        indices = dict.fromkeys(index for box in held for index in product(*box))
+        whole = tuple(map(range, self.shape[-2:]))
+        return [(*(range(at, at + 1) for at in index), *whole) for index in indices]
+
+    def cell(self, likeliest: Iterable[Cell]) -> Cell | None:
+        """Several cells may give one grid, so the checkpoint's go first, then the usual ones."""
+        rows, columns = (
+            WHOLE if cells == 1 else size // max(1, cells)
+            for size, cells in zip(self.shape[-2:], self.grid[-2:], strict=True)
+        )
+        squares = ((1 << power, 1 << power) for power in range(2, 11))
+        even = [(rows, columns)] if rows and columns and self._divides() else []
+        cells = (*likeliest, BLOCK, CHANNEL, TENSOR, *squares, *even)
+        return next((cell for cell in cells if grid_of(self.shape, cell) == self.grid), None)
+
+    def _divides(self) -> bool:
+        return all(size % max(1, n) == 0 for size, n in zip(self.shape, self.grid, strict=True))
+
+
+def pairs_in(targets: Iterable[Target], ordinary: Container[str]) -> list[Pair]:
+    """`ordinary` has the names that are tensors in their own right."""
+    named: defaultdict[str, list[Target]] = defaultdict(list)
+    for target in targets:
+        if len(target.shards) == 1 and not target.staging and target.shards[0].name:
+            named[target.shards[0].name].append(target)
+    pairs = []
+    for name, codes in named.items():
+        shape = codes[0].shards[0].shape
+        if codes[0].tensor.dtype not in FP8 or len(shape) < 2:
+            continue
+        for scale in (name + suffix for suffix in _SCALE_SUFFIXES):
+            scales = [] if scale in ordinary else named.get(scale, [])
+            usable = scales and scales[0].tensor.dtype in (*FLOATS, *EXPONENTS)
+            if usable and (grid := _as_grid(scales[0].shards[0].shape, shape)):
+                pairs.append(Pair(name, shape, grid, codes, scales))
+                break
+    return pairs
+
+
+def engine_cells(target: Target, shard: Shard) -> list[Window] | None:
+    """The `cell_windows` of a shard of a Transformer Engine matrix; None if it cuts a block."""
+    assert target.staging and target.staging.scaled
+    codes, scales = target.staging.scaled[:2]
+    windows: list[Window] = []
+    for window in shard.windows:
+        corner, box = divmod(window.offset, codes.shape[1]), window.bounds
+        if len(box) != 2 or any(a.stride != codes.stride(a.dim) for a in window.axes):
+            return None
+        for at, span, block, size in zip(corner, box, BLOCK, codes.shape, strict=True):
+            if at % block or (len(span) % block and at + len(span) != size):
+                return None
+        offset = sum(at // n * s for at, n, s in zip(corner, BLOCK, scales.stride(), strict=True))
+        windows += cell_windows(box, BLOCK, scales.stride(), offset)
+    return windows
+
+
+def _as_grid(scale: Shape, weight: Shape) -> Shape | None:
+    if len(scale) == len(weight):
+        return scale if scale[:-2] == weight[:-2] else None
+    vector = len(weight) == 2 and len(scale) < 2 and math.prod(scale) in (1, weight[0])
+    return (math.prod(scale), 1) if vector else None
+
+
+def _holdings(target: Target, dims: int) -> Iterator[Holding]:
+    """A scalar or a vector of scales gains dimensions at its end."""
+    for window in target.shards[0].windows:
+        box = (*window.bounds, *(range(1),) * (dims - len(window.start)))
+        strides = {axis.dim: axis.stride for axis in window.axes}
+        shape, tensor = list(map(len, box)), target.tensor.detach()
+        if target.unallocated:
+            yield Holding(torch.empty(shape, dtype=tensor.dtype, device="meta"), box)
+            continue
+        offset = tensor.storage_offset() + window.offset
+        yield Holding(
+            tensor.as_strided(shape, [strides.get(d, 1) for d in range(dims)], offset), box
+        )

@@ -1,0 +1,157 @@
+"""Shares out the codes and scales of a weight that is quantised as it is saved.
+
+Each rank encodes its own elements. A scale, or a byte of two codes, is written by the rank that has
+its first element. Where cells span ranks, in the *rims* of their boxes, each rank *notes* its peaks
+in storage and reads the others'. If its box starts in the middle of a byte, it also notes the
+values there. No other values pass between ranks.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from dcp_hf.pieces import Box, Shape, View, Window, contiguous_strides, unflattened
+from dcp_hf.planners.sharing import Share, Shares
+from dcp_hf.quant.weights import Cell, Operand, Quantised, cells_under, extended, overlap
+
+# Each rim with its rank, and the numbers of the rims of other ranks that share a cell with it.
+_Rims = list[tuple[int, Box, list[int]]]
+
+
+class Note(NamedTuple):
+    """Where in a rank's notes the fp32 numbers for one of its rims start."""
+
+    rank: int
+    position: int
+    box: Box
+
+
+class Encoding(NamedTuple):
+    """One rank's part in one weight."""
+
+    weight: Quantised
+    # The numbers of the offers that have its values; None if they come from the source.
+    offers: list[int] | None
+    own: list[Note]
+    others: list[Note]
+
+
+def noted(weight: Quantised, rim: Box) -> tuple[Box, Box | None]:
+    """The cells whose peaks are noted for a rim, and the elements whose values follow them."""
+    cells, packing = cells_under(rim, weight.scale.cell), weight.codes.packing
+    dim = packing.dim + len(rim) - 2 if packing else None
+    if dim is None or rim[dim].start % 2 == 0:
+        return cells, None
+    return cells, (*rim[:dim], rim[dim][:1], *rim[dim + 1 :])
+
+
+def note_size(weight: Quantised, rim: Box) -> int:
+    return 4 * sum(math.prod(map(len, box)) for box in noted(weight, rim) if box)
+
+
+class Encodings:
+    def __init__(self) -> None:
+        self.by_rank: defaultdict[int, list[Encoding]] = defaultdict(list)
+        self._noted: defaultdict[int, int] = defaultdict(int)
+        # Layers and experts are cut alike.
+        self._rims: dict[tuple[object, ...], _Rims] = {}
+
+    def add(self, weight: Quantised, values: Shares) -> dict[str, Shares]:
+        """The shares of the stored tensors, given those of the weight's values."""
+        shares: defaultdict[int, list[Share]] = defaultdict(list)
+        for share in values.written:
+            shares[share.rank].append(share)
+        boxes = [(r, box) for r, each in shares.items() for box in _boxes(each, weight.shape)]
+        key = (weight.shape, weight.scale.cell, *boxes)
+        if key not in self._rims:
+            self._rims[key] = _shared_rims(boxes, weight.shape, weight.scale.cell)
+
+        notes: dict[int, Note] = {}
+        own, others = defaultdict[int, list[int]](list), defaultdict[int, set[int]](set)
+        for number, (rank, rim, sharers) in enumerate(self._rims[key]):
+            if sharers:
+                notes[number] = Note(rank, self._noted[rank], rim)
+                self._noted[rank] += note_size(weight, rim)
+                own[rank].append(number)
+                others[rank].update(sharers)
+        for rank, each in shares.items():
+            offers = [share.offer for share in each if share.offer is not None] or None
+            mine, theirs = ([notes[n] for n in sorted(found[rank])] for found in (own, others))
+            self.by_rank[rank].append(Encoding(weight, offers, mine, theirs))
+        return {
+            operand.name: Shares(
+                [
+                    Share(r, None, view)
+                    for r, box in boxes
+                    if not (view := _owned(operand, box)).empty
+                ],
+                {},
+            )
+            for operand in weight.operands.values()
+        }
+
+
+def _boxes(shares: list[Share], shape: Shape) -> list[Box]:
+    """One rank's elements: usually they make up a single box."""
+    windows = [part for share in shares for part in unflattened(Window.of(share.view), shape)]
+    spans = zip(*(window.bounds for window in windows), strict=True)
+    around = tuple(range(min(s.start for s in each), max(s.stop for s in each)) for each in spans)
+    if math.prod(map(len, around)) == sum(window.numel for window in windows):
+        return [around]
+    return [box for window in windows for box in _solid(window)]
+
+
+def _solid(window: Window) -> Iterator[Box]:
+    bounds = window.bounds
+    for dim, span in enumerate(bounds):
+        axes = [axis for axis in window.axes if axis.dim == dim]
+        if math.prod(axis.size for axis in axes) < len(span):
+            outer = max(axes, key=lambda axis: axis.step)
+            for position in range(outer.size):
+                yield from _solid(window.take(outer, position, 1))
+            return
+    yield bounds
+
+
+def _owned(operand: Operand, box: Box) -> View:
+    """The stored elements whose first element of the weight is in the box."""
+    sizes = zip(box, extended(operand.span, len(box)), strict=True)
+    spans = [range(-(-span.start // size), -(-span.stop // size)) for span, size in sizes]
+    spans[-2:] = spans[-2:][::-1] if operand.transposed else spans[-2:]
+    strides = contiguous_strides(operand.shape)
+    first = sum(span.start * stride for span, stride in zip(spans, strides, strict=True))
+    view = View.of(map(len, spans), strides, first)
+    return view if view.empty else view.merged()
+
+
+def _shared_rims(boxes: list[tuple[int, Box]], shape: Shape, cell: Cell) -> _Rims:
+    rims: _Rims = [(rank, rim, []) for rank, box in boxes for rim in _rims(box, shape, cell)]
+    cells = [cells_under(rim, cell) for _, rim, _ in rims]
+    # A sweep along the dimension that tells most rims apart.
+    dim = max(range(len(shape)), key=lambda d: len({each[d].start for each in cells}))
+    begun: list[int] = []
+    for number in sorted(range(len(rims)), key=lambda n: cells[n][dim].start):
+        begun = [other for other in begun if cells[other][dim].stop > cells[number][dim].start]
+        for other in begun:
+            if rims[other][0] != rims[number][0] and overlap(cells[other], cells[number]):
+                rims[other][2].append(number)
+                rims[number][2].append(other)
+        begun.append(number)
+    return rims
+
+
+def _rims(box: Box, shape: Shape, cell: Cell) -> Iterator[Box]:
+    """The parts of a box that lie in cells of which it does not have all."""
+    *stack, rows, columns = box
+    whole_rows, cut_rows = _split(rows, shape[-2], cell[0])
+    yield from ((*stack, span, columns) for span in cut_rows)
+    if whole_rows:
+        yield from ((*stack, whole_rows, span) for span in _split(columns, shape[-1], cell[1])[1])
+
+
+def _split(span: range, size: int, cell: int) -> tuple[range, list[range]]:
+    start = min(span.stop, -(-span.start // cell) * cell)
+    stop = span.stop if span.stop == size else max(start, span.stop // cell * cell)
+    ends = (range(span.start, start), range(stop, span.stop))
+    return range(start, stop), [end for end in ends if end]

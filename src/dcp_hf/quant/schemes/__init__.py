@@ -1,0 +1,90 @@
+"""The formats, and where a checkpoint says which one it has."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from dcp_hf.catalog import Catalog
+from dcp_hf.quant.schemes.compressed import CompressedTensors
+from dcp_hf.quant.schemes.fp8 import Fp8, Undeclared
+from dcp_hf.quant.schemes.gptq import Awq, Gptq
+from dcp_hf.quant.schemes.modelopt import ModelOpt
+from dcp_hf.quant.schemes.mxfp4 import Mxfp4
+from dcp_hf.quant.schemes.scheme import Refused, Scheme, Unsupported
+
+SCHEMES: dict[str, type[Scheme]] = {
+    "fp8": Fp8,
+    "fbgemm_fp8": Fp8,
+    "compressed-tensors": CompressedTensors,
+    "modelopt": ModelOpt,
+    "mxfp4": Mxfp4,
+    "gptq": Gptq,
+    "awq": Awq,
+}
+KEY = "quantization_config"
+_KEYS = (KEY, "compression_config")
+# Older exports have their settings in a file of their own: its method, and a name that shows it.
+SIDE_FILES = {
+    "hf_quant_config.json": ("modelopt", ".weight_scale"),
+    "quantize_config.json": ("gptq", ".qweight"),
+    "quant_config.json": ("awq", ".qweight"),
+}
+
+
+def scheme_of(catalog: Catalog) -> Scheme:
+    settings = settings_in(catalog.config) or _side_settings(catalog)
+    if not settings:
+        blocks = (n for n in catalog.names if n.endswith("_proj_blocks"))
+        return Mxfp4({"quant_method": "mxfp4"}) if any(blocks) else Undeclared({})
+    settings = settings if isinstance(settings, dict) else {"quant_method": settings}
+    modelopt = "quant_algo" in settings or "quantization" in settings
+    method = settings.get("quant_method", "modelopt" if modelopt else None)
+    try:
+        if (scheme := SCHEMES.get(str(method).lower())) is None:
+            raise Refused(f"the method {method!r}")
+        if name := next((name for name in catalog.names if name.endswith(scheme.refused)), None):
+            raise Refused(f"{method} and the tensor {name}")
+        return scheme({**settings, "quant_method": method})
+    except Refused as cause:
+        return Unsupported(settings, f"config.json describes a checkpoint quantised with {cause}")
+
+
+def settings_in(config: Mapping[str, Any]) -> object:
+    """A multimodal model may have them in its text model's config."""
+    text = config.get("text_config")
+    places = [config, *([text] if isinstance(text, dict) else [])]
+    return next((place[key] for place in places for key in _KEYS if place.get(key)), None)
+
+
+def unquantised(config: Mapping[str, Any]) -> dict[str, Any]:
+    return {
+        key: unquantised(value) if key == "text_config" and isinstance(value, dict) else value
+        for key, value in config.items()
+        if key not in _KEYS
+    }
+
+
+def with_settings_of(config: Mapping[str, Any], other: Mapping[str, Any]) -> dict[str, Any]:
+    """`config` with the settings of `other`, each where `other` has it if that place is left."""
+    merged = {**config, **{key: other[key] for key in _KEYS if other.get(key)}}
+    if isinstance(theirs := other.get("text_config"), dict):
+        if not isinstance(text := config.get("text_config"), dict):
+            return with_settings_of(merged, theirs)
+        merged["text_config"] = with_settings_of(text, theirs)
+    return merged
+
+
+def weight_of(name: str) -> str:
+    """The weight that a tensor of this name would be part of, in any format; else the name."""
+    splits = (scheme.split(name) for scheme in SCHEMES.values())
+    return next(filter(None, splits), (name,))[0] if name.endswith(_SUFFIXES) else name
+
+
+def _side_settings(catalog: Catalog) -> dict[str, Any] | None:
+    for file, (method, suffix) in SIDE_FILES.items():
+        shown = any(name.endswith(suffix) for name in catalog.names)
+        if shown and (settings := catalog.side_config(file)):
+            return {"quant_method": method, **settings}
+    return None
+
+
+_SUFFIXES = tuple(suffix for scheme in SCHEMES.values() for suffix in scheme.suffixes)

@@ -1,0 +1,73 @@
+"""`modelopt`: FP8, INT8, NVFP4, MXFP4 and INT4. The dtypes of a weight and its scale tell which."""
+
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+import torch
+
+from dcp_hf.catalog import FLOATS
+from dcp_hf.quant.schemes.scheme import SCALES, Members, Refused, Scheme, count, of_weight
+from dcp_hf.quant.weights import (
+    CHANNEL,
+    E4M3,
+    ELEMENT,
+    EXPONENTS,
+    TENSOR,
+    WHOLE,
+    Operand,
+    Packing,
+    Quantised,
+    Role,
+)
+
+_SCALE, _GLOBAL, _COLUMNS = ".weight_scale", ".weight_scale_2", ".pre_quant_scale"
+_ALGORITHMS = {
+    *("NONE", "MIXED_PRECISION", "FP8", "FP8_PER_CHANNEL_PER_TOKEN", "FP8_PB_WO", "MXFP8"),
+    *("W8A16", "W8A8_SQ_PER_CHANNEL", "W4A16_AWQ", "MXFP4", "W4A16_MXFP4", "W4A8_MXFP4_FP8"),
+    *("NVFP4", "NVFP4_AWQ", "W4A16_NVFP4", "W4A8_NVFP4_FP8"),
+}
+
+
+class ModelOpt(Scheme):
+    suffixes: ClassVar = of_weight(*(suffix[1:] for suffix in (_SCALE, _GLOBAL, _COLUMNS)))
+    exclusions = ("ignore", "exclude_modules")
+
+    def __init__(self, settings: Mapping[str, Any]) -> None:
+        super().__init__(settings)
+        nested, layers = settings.get("quantization"), settings.get("quantized_layers")
+        if isinstance(nested, dict):
+            settings, layers = nested, nested.get("quantized_layers")
+        entries = [settings, *(layers.values() if isinstance(layers, dict) else ())]
+        self._sizes: set[int] = set()
+        for entry in entries:
+            algorithm = entry.get("quant_algo") if isinstance(entry, dict) else entry
+            if str(algorithm).upper() not in _ALGORITHMS:
+                raise Refused(f"ModelOpt's {algorithm!r}")
+            if isinstance(entry, dict) and (size := entry.get("group_size")):
+                self._sizes.add(count(size, "group_size"))
+
+    def weight(self, members: Members) -> Quantised:
+        (*stack, rows, columns), dtype = members.info("", [E4M3, torch.int8, torch.uint8], 2)
+        scales = members.info(_SCALE, [*SCALES, E4M3]).dtype
+        groups = [(1, size) for size in sorted({16, 32, 64, 128} | self._sizes)]
+        packing, cells = None, groups
+        if dtype != torch.uint8 and scales not in EXPONENTS:
+            cells = [TENSOR, CHANNEL, *((size, size) for size in sorted(self._sizes or {128}))]
+        elif dtype == torch.uint8 and scales in FLOATS:
+            packing, rows = Packing(0, 4, "signed"), 2 * rows
+        elif dtype == torch.uint8:
+            packing, columns = Packing(1, 4, "fp4"), 2 * columns
+        shape = (*stack, rows, columns)
+        if cells is groups:
+            cells = [cell for cell in groups if columns % cell[1] == 0]
+        operands: dict[Role, Operand] = {
+            "codes": members.grid("", shape, [ELEMENT], [dtype], packing=packing),
+            "scale": members.grid(_SCALE, shape, cells, [scales]),
+        }
+        if scales == E4M3:
+            operands["factor"] = members.grid(_GLOBAL, shape, [TENSOR], FLOATS)
+        else:
+            members.refuse_others("", _SCALE, _COLUMNS)
+        if _COLUMNS in members:
+            operands["column_factor"] = members.grid(_COLUMNS, shape, [(WHOLE, 1)], FLOATS)
+        return Quantised(members.name, shape, operands, exponents=scales in EXPONENTS)

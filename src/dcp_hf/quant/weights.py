@@ -1,0 +1,166 @@
+"""A quantised weight as geometry: its stored tensors, and what part of it each element concerns.
+
+A weight is a matrix, or a stack of them. Every format that is read is an instance of
+
+    (codes - zero) * (scale * factor / divisor) * column_factor
+
+in which all but the first and the scale may be absent.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Literal, NamedTuple
+
+import torch
+
+from dcp_hf.catalog import TensorInfo
+from dcp_hf.pieces import Box, Shape
+
+# The rows and columns of a weight that share one number.
+Cell = tuple[int, int]
+# A cell's extent along a dimension that it spans, however long.
+WHOLE = 1 << 62
+ELEMENT, CHANNEL, TENSOR, BLOCK = (1, 1), (1, WHOLE), (WHOLE, WHOLE), (128, 128)
+
+E4M3 = torch.float8_e4m3fn
+FP8 = (E4M3, torch.float8_e5m2, torch.float8_e4m3fnuz, torch.float8_e5m2fnuz)
+# Scales of these dtypes are powers of two: the byte b stands for 2^(b - 127).
+EXPONENTS = (torch.float8_e8m0fnu, torch.uint8)
+
+Role = Literal["codes", "scale", "zero", "factor", "divisor", "column_factor", "groups"]
+
+
+class Packing(NamedTuple):
+    """Several numbers to an element: neighbours along the weight's `dim`, from the low bits up."""
+
+    dim: int
+    bits: int
+    kind: Literal["unsigned", "signed", "fp4"] = "unsigned"
+    # Where in the element each neighbour is, if they are not in order.
+    slots: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True)
+class Operand:
+    """The stored tensor `name`, which is a grid over the weight once it is reshaped to `shape`.
+
+    `shape` is in the file's order, so its last two dimensions are swapped if `transposed`.
+    """
+
+    name: str
+    info: TensorInfo
+    shape: Shape
+    cell: Cell
+    transposed: bool = False
+    packing: Packing | None = None
+
+    @cached_property
+    def span(self) -> Cell:
+        """The rows and columns of the weight under one stored element."""
+        return span_of(self.cell, self.packing, self.info.dtype)
+
+    def flipped(self) -> "Operand":
+        packing = self.packing and self.packing._replace(dim=1 - self.packing.dim)
+        return replace(self, cell=self.cell[::-1], transposed=not self.transposed, packing=packing)
+
+
+@dataclass(frozen=True, eq=False)
+class Quantised:
+    name: str
+    shape: Shape
+    operands: dict[Role, Operand]
+    # The zero point where none is stored. Otherwise it is added to the stored ones, which wrap.
+    zero: int = 0
+    # Whether every scale is a power of two.
+    exponents: bool = False
+    # Whether `groups`, which names each column's column of scales, may name any of them.
+    shuffled: bool = False
+    # Stored tensors that belong to the weight, and play no part in its values.
+    others: tuple[str, ...] = ()
+
+    @property
+    def codes(self) -> Operand:
+        return self.operands["codes"]
+
+    @property
+    def scale(self) -> Operand:
+        return self.operands["scale"]
+
+    @property
+    def is_fp8_pair(self) -> bool:
+        return self.codes.info.dtype in FP8 and len(self.operands) == 2
+
+    @property
+    def stored(self) -> list[str]:
+        return [*(operand.name for operand in self.operands.values()), *self.others]
+
+    def same_as(self, other: "Quantised") -> bool:
+        """Whether the stored tensors of one can stand for the other's."""
+        return self.operands == other.operands and (self.exponents or not other.exponents)
+
+    def needs(self, box: Box) -> Iterator[tuple[Role, Operand, Box]]:
+        """The stored elements behind a box of one matrix, in the weight's orientation."""
+        for role, operand in self.operands.items():
+            wanted = box
+            if self.shuffled and role in ("scale", "zero"):
+                wanted = (box[0], range(self.shape[-1]))
+            yield role, operand, cells_under(wanted, operand.span)
+
+    def stored_size(self, box: Box) -> int:
+        """The bytes behind a box."""
+        return math.prod(map(len, box[:-2])) * sum(
+            len(rows) * len(columns) * operand.info.dtype.itemsize
+            for _, operand, (rows, columns) in self.needs(box[-2:])
+        )
+
+    def scales_alone(self) -> "Quantised":
+        """The grid of scales, as a weight whose codes they are."""
+        scale = self.scale
+        return Quantised(scale.name, scale.shape, {"codes": replace(scale, cell=ELEMENT)})
+
+
+def span_of(cell: Cell, packing: Packing | None, dtype: torch.dtype) -> Cell:
+    if packing is None:
+        return cell
+    count = 8 * dtype.itemsize // packing.bits
+    return (cell[0] * count, cell[1]) if packing.dim == 0 else (cell[0], cell[1] * count)
+
+
+def extended(cell: Sequence[int], dims: int) -> Shape:
+    """For a stack, whose matrices share no cell."""
+    return (*(1,) * (dims - len(cell)), *cell)
+
+
+def grid_of(shape: Shape, cell: Cell) -> Shape:
+    return tuple(-(-size // n) for size, n in zip(shape, extended(cell, len(shape)), strict=True))
+
+
+def clamped(cell: Cell, shape: Shape) -> Cell:
+    """Equal for cells that cut a weight of this shape alike."""
+    return min(cell[0], max(1, shape[-2])), min(cell[1], max(1, shape[-1]))
+
+
+def cells_under(box: Box, cell: Cell) -> Box:
+    """The cells that a box of the weight touches."""
+    sizes = zip(box, extended(cell, len(box)), strict=True)
+    return tuple(range(span.start // n, -(-span.stop // n)) for span, n in sizes)
+
+
+def covered_by(cells: Box, cell: Cell, shape: Shape) -> Box:
+    """The box of the weight that these cells make up."""
+    sizes = zip(cells, extended(cell, len(cells)), shape[-len(cells) :], strict=True)
+    return tuple(range(span.start * n, min(span.stop * n, size)) for span, n, size in sizes)
+
+
+def overlap(first: Box, second: Box) -> Box | None:
+    spans = zip(first, second, strict=True)
+    box = tuple(range(max(a.start, b.start), min(a.stop, b.stop)) for a, b in spans)
+    return box if all(box) else None
+
+
+def part_of(tensor: torch.Tensor, whole: Box, box: Box) -> torch.Tensor:
+    """`box`, of a tensor that holds the box `whole`."""
+    spans = zip(box, whole, strict=True)
+    return tensor[tuple(slice(a.start - b.start, a.stop - b.start) for a, b in spans)]

@@ -1,0 +1,98 @@
+"""Where a rank's values come from as they are saved: the model's memory, or the source."""
+
+import threading
+from collections.abc import Sequence
+from functools import lru_cache
+
+import torch
+
+from dcp_hf.catalog import FLOATS
+from dcp_hf.layouts.targets import Target, local_view
+from dcp_hf.pieces import Box, Stored, Window, unflattened
+from dcp_hf.planners.encodings import Encoding
+from dcp_hf.planners.moves import Fill, Move
+from dcp_hf.planners.offers import Draw
+from dcp_hf.quant.decoded import Decoded
+from dcp_hf.quant.decoding import scale_values
+from dcp_hf.quant.encoding import check_exponents, stored_scales
+from dcp_hf.quant.tiles import under
+from dcp_hf.storage.checkpoint import Checkpoint
+from dcp_hf.storage.saving.strips import Strip
+from dcp_hf.storage.tiling import read_tiles
+from dcp_hf.storage.transfer import Transfer
+
+
+class Values:
+    """`budget` is for each thread's reads of the source."""
+
+    def __init__(self, draws: Sequence[Draw], source: Checkpoint | None, budget: int) -> None:
+        self.draws, self._budget = draws, budget
+        self._source = (source, Decoded(source)) if source else None
+        self._lock = threading.Lock()
+        # An expert's tensors are neighbours in a file, and come from two parameters.
+        self._copies = lru_cache(maxsize=2)(_split)
+
+    def of(self, strip: Strip, window: Window) -> tuple[torch.Tensor, float, bool]:
+        """The values, what is to be added to them, and whether they have been dequantised."""
+        if strip.offer is None:
+            assert self._source is not None
+            source, decoded = self._source
+            decodes = strip.dtype in FLOATS and strip.name in decoded.encoded
+            shape, dtype = (decoded if decodes else source).info(strip.name)
+            elements = range(window.start[0], window.last(0) + 1)
+            tiles = read_tiles(
+                Transfer(source, self._budget),
+                Stored(strip.name, shape),
+                strip.dtype if decodes else dtype,
+                elements,
+                len(elements),
+                decoded if decodes else None,
+            )
+            return next(tiles), 0.0, decodes
+        draw = self.draws[strip.offer]
+        values = local_view(self._memory(draw), window)
+        if draw.scales:
+            scales = scale_values(values)
+            if draw.scales.exponents:
+                check_exponents(strip.name, scales)
+            values = stored_scales(strip.name, scales, strip.dtype)
+        return values, draw.shift, bool(draw.target.staging and draw.target.staging.lossy)
+
+    def within(self, encoding: Encoding, box: Box) -> torch.Tensor:
+        """A box of one of a weight's matrices, in new fp32 memory. Zero where others have it."""
+        weight, shape = encoding.weight, tuple(map(len, box))
+        if encoding.offers is None:
+            assert self._source is not None
+            source, decoded = self._source
+            values = torch.empty(shape, dtype=torch.float32, device="cpu")
+            (window,) = Window.box([span.start for span in box], shape, values.stride())
+            (piece,) = Stored(weight.name, weight.shape).pieces(window)
+            fill = Fill(Target(weight.name, values, []), [Move(piece).decoding(decoded)])
+            Transfer(source, self._budget).fill([fill])
+            return values.view(shape[-2:])
+        draws = [self.draws[offer] for offer in encoding.offers]
+        parts = [
+            (draw, part)
+            for draw in draws
+            for window in unflattened(draw.window, weight.shape)
+            for part in window.within(box)
+        ]
+        values = torch.empty(shape[-2:], dtype=torch.float32, device=draws[0].target.tensor.device)
+        if sum(part.numel for _, part in parts) < values.numel():
+            values.zero_()
+        for draw, part in parts:
+            out = under(values, box[-2:], part).copy_(local_view(self._memory(draw), part))
+            if draw.shift:
+                out.add_(draw.shift)
+        return values
+
+    def _memory(self, draw: Draw) -> torch.Tensor:
+        if draw.target.staging is None:
+            return draw.target.tensor
+        with self._lock:
+            return self._copies(draw.target)[draw.slot]
+
+
+def _split(target: Target) -> list[torch.Tensor]:
+    assert target.staging is not None
+    return target.staging.split()

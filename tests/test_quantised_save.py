@@ -1,0 +1,326 @@
+"""Quantising as a save writes. The output is read by transformers and compressed-tensors."""
+
+import math
+import tempfile
+from contextlib import nullcontext
+from itertools import pairwise, product
+from pathlib import Path
+
+import fsspec
+import pytest
+import torch
+import transformers
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+import dcp_hf
+from harness import worlds
+from tests import fp8, models
+from tests.loading import blanks, load, rewrite, stored
+from tests.mounts import sequential_only
+from tests.saving import assert_stores, files_of, pretrained, read_json, refused, save
+from tests.test_quantised_load import DEVICES
+from tests.test_save_hosts import save_as, states_of
+
+FP4 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6], dtype=torch.float64)
+STACK = "mlp.experts.down_proj"
+
+
+def mxfp4(values):
+    """Along the last dimension, by search: the least exponent that fits, and the nearest code."""
+    groups = values.double().unflatten(-1, (-1, 32))
+    peaks = groups.abs().amax(-1, keepdim=True)
+    exponents = torch.where(peaks > 0, (peaks / 6).log2().ceil(), 0)
+    distances = ((groups / 2**exponents).abs()[..., None] - FP4).abs()
+    # A tie goes to the even code.
+    codes = (distances + 1e-12 * (torch.arange(8) % 2)).argmin(-1) + 8 * groups.signbit()
+    blocks = codes[..., 0::2] + 16 * codes[..., 1::2]
+    return blocks.to(torch.uint8), (exponents[..., 0] + 127).to(torch.uint8)
+
+
+def encoded(name, values, quantize):
+    if values.dim() == 3 and quantize == "mxfp4":
+        return dict(zip((f"{name}_blocks", f"{name}_scales"), mxfp4(values.mT), strict=True))
+    if values.dim() == 3:
+        parts = zip(*map(fp8.quantise, values), strict=True)
+        return dict(zip((name, f"{name}_scale_inv"), map(torch.stack, parts), strict=True))
+    if quantize == "mxfp4":
+        blocks, scales = mxfp4(values)
+        return {f"{name}_packed": blocks.flatten(1), f"{name}_scale": scales}
+    if quantize == "fp8-channel":
+        return dict(zip((name, f"{name}_scale"), fp8.quantise(values, (1, 10**9)), strict=True))
+    return dict(zip((name, f"{name}_scale_inv"), fp8.quantise(values), strict=True))
+
+
+@st.composite
+def jobs(draw):
+    random = draw(st.randoms(use_true_random=True))
+    quantize, stack = random.choice(
+        [("fp8", 0), ("fp8", 1), ("fp8-channel", 0), ("mxfp4", 0), ("mxfp4", 1)]
+    )
+    if quantize == "mxfp4":
+        shape = [2, 96, random.randint(1, 9)] if stack else [random.randint(1, 9), 96]
+    else:
+        shape = [*[2] * stack, random.randint(1, 300), random.randint(1, 300)]
+    values = fp8.uneven(*shape, seed=random.randrange(99)).bfloat16()
+    values[..., : random.choice([0, 0, 130]), :] = 0
+    name, world = STACK if stack else "a.weight", random.randint(2, 5)
+    edges = [
+        sorted({0, size, *random.choices(range(size), k=random.randint(0, 3))}) for size in shape
+    ]
+    boxes = [
+        (
+            name,
+            tuple(slice(*span) for span in box),
+            set(random.choices(range(world), k=random.randint(1, 2))),
+        )
+        for box in product(*map(pairwise, edges))
+    ]
+    tensors = {name: values, **({f"{STACK}_bias": torch.ones(2, 3)} if stack else {})}
+    boxes += [(f"{STACK}_bias", (slice(0, 2), slice(0, 3)), {0})] * stack
+    hosts = random.choices("ab", k=world)
+    return quantize, tensors, boxes, hosts, random.choice(["disk", "sequential", "memory"])
+
+
+@settings(max_examples=80)
+@given(jobs(), st.sampled_from(["64KiB", "256MiB"]))
+def test_the_bytes_do_not_depend_on_how_the_weight_is_cut(job, budget):
+    quantize, tensors, boxes, hosts, kind = job
+    name, values = next(iter(tensors.items()))
+    states = states_of(tensors, boxes, len(hosts))
+
+    with tempfile.TemporaryDirectory() as temporary:
+        folder = Path(temporary, "out")
+        path = f"memory://{folder}" if kind == "memory" else folder
+        with sequential_only(folder) if kind == "sequential" else nullcontext():
+            save_as(states, hosts, path, quantize=quantize, memory_budget=budget)
+        if kind == "memory":
+            fsspec.filesystem("memory").get(path, str(folder), recursive=True)
+            fsspec.filesystem("memory").rm(path, recursive=True)
+
+        others = {each: tensor for each, tensor in tensors.items() if each != name}
+        assert_stores(folder, encoded(name, values, quantize) | others)
+
+
+def test_ranks_that_share_cells_stage_only_their_peaks(tmp_path):
+    tensors = {"a.weight": fp8.uneven(64, 4096).bfloat16()}
+    boxes = [("a.weight", (slice(0, 64), slice(r * 2048, (r + 1) * 2048)), {r}) for r in (0, 1)]
+
+    reports = save_as(states_of(tensors, boxes, 2), "aa", tmp_path, quantize="fp8-channel")
+
+    assert [report.bytes_staged for report in reports] == [64 * 4] * 2
+    assert [report.inexact for report in reports] == [["a.weight"]] * 2
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("quantize", ["fp8", "fp8-channel", "mxfp4"])
+def test_ties_zeros_and_extremes(quantize, device, tmp_path):
+    values = torch.zeros(4, 32)
+    values[0, :16] = torch.tensor([6, 0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5]).repeat(2)
+    values[0, 8:16] *= -1
+    values[1], values[2, 0] = 3e38 * torch.linspace(-1, 1, 32), -0.0
+    values[3, :2] = torch.tensor([1e-30, 6.0001e-30])
+
+    save({"a.weight": values.to(device)}, tmp_path, quantize=quantize)
+
+    assert_stores(tmp_path, encoded("a.weight", values, quantize))
+
+
+@pytest.mark.parametrize("value", [math.nan, math.inf])
+def test_a_value_that_is_not_finite_is_refused_on_every_rank(tmp_path, value):
+    tensors = {"a.weight": torch.ones(4, 4)}
+    tensors["a.weight"][3, 3] = value
+    boxes = [("a.weight", (slice(2 * r, 2 * r + 2), slice(0, 4)), {r}) for r in (0, 1)]
+
+    with pytest.raises(dcp_hf.Error, match=r"a\.weight holds a NaN or an infinity"):
+        save_as(states_of(tensors, boxes, 2), "aa", tmp_path, quantize="fp8")
+
+    assert files_of(tmp_path) == {}
+
+
+SIZES = {"hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 2, "head_dim": 64}
+MOE = SIZES | {"moe_intermediate_size": 128}
+
+
+def quantised(tensors, quantize):
+    parts = (
+        encoded(n, t, quantize) if n.endswith(fp8.LINEAR) else {n: t} for n, t in tensors.items()
+    )
+    return {name: tensor for part in parts for name, tensor in part.items()}
+
+
+@pytest.mark.parametrize(
+    ("family", "sizes", "quantize"),
+    [
+        ("qwen3", SIZES | {"tie_word_embeddings": True}, "fp8"),
+        ("qwen3_moe", MOE, "fp8"),
+        ("qwen3", SIZES | {"tie_word_embeddings": True}, "fp8-channel"),
+        ("qwen3", SIZES, "mxfp4"),
+    ],
+)
+def test_the_output_opens_in_transformers(saved, tmp_path, family, sizes, quantize):
+    checkpoint = saved(family, **sizes)
+
+    save(checkpoint.state, tmp_path, source=checkpoint.path, quantize=quantize)
+
+    assert_stores(tmp_path, quantised(stored(checkpoint.path), quantize))
+    options = {"quantization_config": transformers.CompressedTensorsConfig(run_compressed=False)}
+    theirs = pretrained(tmp_path, dtype=torch.float32, **({} if quantize == "fp8" else options))
+    ours = blanks(checkpoint.state)
+    load(ours, tmp_path)
+    for name, tensor in ours.items():
+        assert torch.equal(theirs.state_dict()[name].float(), tensor), name
+        assert (tensor - checkpoint.state[name]).norm() <= 0.15 * tensor.norm()
+
+
+def test_gpt_oss_gets_its_own_format(reference, tmp_path):
+    source, values = reference("mxfp4")
+    plain = rewrite(
+        source, tmp_path / "in", lambda t: (t.clear(), t.update(values)), quantization_config=None
+    )
+
+    save(values, tmp_path / "out", source=plain, quantize="mxfp4")
+
+    found, name = stored(tmp_path / "out"), f"model.layers.0.{STACK}"
+    assert found.keys() == stored(source).keys()
+    unpacked = convert_moe_packed_tensors(found[f"{name}_blocks"], found[f"{name}_scales"])
+    assert torch.equal(unpacked.float(), values[name])
+    dequantising = transformers.Mxfp4Config(dequantize=True)
+    model = pretrained(tmp_path / "out", quantization_config=dequantising, dtype=torch.float32)
+    assert torch.equal(model.state_dict()[name].float(), values[name])
+
+
+def test_only_what_transformers_holds_as_a_linear_layer_is_quantised(tmp_path):
+    config = transformers.GPT2Config(n_layer=1, n_embd=32, n_head=2, vocab_size=50)
+    state = transformers.GPT2LMHeadModel(config).state_dict()
+    assert "finds no weight" in refused(state, tmp_path, config=config, quantize="fp8")
+
+
+def from_megatron(config, source, out, options):
+    from harness import cpu_megatron
+
+    chunks = cpu_megatron.build(config, cpu_megatron.Parallel(tp=2, dp=2, ep=2, etp=2), vocab=128)
+    load(state := dcp_hf.megatron.state_dict(chunks), source)
+    for quantize in ("fp8", "fp8-channel", "mxfp4"):
+        save(state, f"{out}/{quantize}", source=source, quantize=quantize, **options)
+
+
+def from_fsdp(config, source, out, options):
+    model = fully_shard(models.blank(config), mesh=init_device_mesh("cpu", (4,)))
+    load(model.state_dict(), source)
+    for quantize in ("fp8", "fp8-channel", "mxfp4"):
+        save(model.state_dict(), f"{out}/{quantize}", source=source, quantize=quantize, **options)
+
+
+@pytest.mark.parametrize(
+    ("run", "place"), [(from_megatron, "minio"), (from_fsdp, "gcs")], indirect=["place"]
+)
+def test_real_ranks_write_the_same_bytes_to_a_disk_and_a_bucket(saved, tmp_path, run, place):
+    sizes = {"hidden_size": 160, "moe_intermediate_size": 96, "intermediate_size": 160}
+    sizes |= {"q_lora_rank": 32, "kv_lora_rank": 32, "num_hidden_layers": 2, "n_routed_experts": 4}
+    checkpoint = saved("deepseek_v3", rope_interleave=False, **sizes)
+
+    worlds.run(4, run, checkpoint.config, checkpoint.path, tmp_path, {})
+    options = {"storage_options": place.options}
+    worlds.run(4, run, checkpoint.config, checkpoint.path, place.url, options)
+
+    for quantize in ("fp8", "fp8-channel", "mxfp4"):
+        assert_stores(tmp_path / quantize, expected := quantised(stored(checkpoint.path), quantize))
+        found = {name: torch.zeros_like(tensor) for name, tensor in expected.items()}
+        load(found, f"{place.url}/{quantize}", dcp_hf.HFLoadPlanner(layout="plain"), **options)
+        assert all(fp8.same_bits(found[name], tensor) for name, tensor in expected.items())
+
+
+@pytest.mark.parametrize("case", ["fp8-block", "modelopt-fp8", "gptq-desc-act", "ct-nvfp4"])
+def test_saved_in_bf16_no_trace_of_the_quantisation_is_left(case, reference, tmp_path):
+    source, values = reference(case)
+    state = {name: tensor.bfloat16() for name, tensor in values.items()}
+    save(stored(source), tmp_path, source=source)
+
+    save(state, tmp_path, source=source, overwrite=True)
+
+    assert_stores(tmp_path, state)
+    assert "quant" not in (tmp_path / "config.json").read_text() + " ".join(files_of(tmp_path))
+    pretrained(tmp_path)
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        "fp8-ue8m0",
+        "fp8-ue8m0-float32",
+        "ct-fp8-block-64",
+        "ct-mxfp4",
+        "mxfp4",
+        "modelopt-fp8-block",
+    ],
+)
+def test_the_sources_scheme_is_reproduced(case, reference, tmp_path):
+    source, values = reference(case)
+
+    save(values, tmp_path, source=source, quantize="source", dtype="bfloat16")
+
+    kinds = [{n: (t.dtype, t.shape) for n, t in stored(f).items()} for f in (tmp_path, source)]
+    assert kinds[0] == kinds[1]
+    schemes = [read_json(f / "config.json")["quantization_config"] for f in (tmp_path, source)]
+    assert schemes[0] == schemes[1]
+    load(found := blanks(values), tmp_path)
+    exact = "ue8m0" in case or "mxfp4" in case
+    torch.testing.assert_close(found, values, rtol=0 if exact else 2**-4, atol=0 if exact else 1e-5)
+
+
+def test_the_sources_exclusions_hold_and_new_layers_join_them(saved, tmp_path):
+    checkpoint, kept = saved("llama"), "model.layers.1.mlp.up_proj.weight"
+    whole, _ = fp8.twins(checkpoint.path, tmp_path, (16, 16))
+    static = {"model.layers.0.mlp.up_proj.input_scale": torch.tensor(0.5)}
+
+    def exclude(tensors):
+        del tensors[f"{kept}_scale_inv"]
+        tensors.update({kept: checkpoint.state[kept], **static})
+
+    scheme = fp8.settings((16, 16), ignored_layers=["lm_head", kept.removesuffix(".weight")])
+    source = rewrite(whole, tmp_path / "in", exclude, quantization_config=scheme)
+    head = {"value.weight": torch.ones(1, 32)}
+
+    report = save(checkpoint.state | head, tmp_path / "out", source=source, quantize="source")
+
+    assert_stores(tmp_path / "out", stored(source) | head)
+    assert report.carried == list(static)
+    scheme["ignored_layers"].append("value")
+    assert read_json(tmp_path / "out" / "config.json")["quantization_config"] == scheme
+
+
+@pytest.mark.parametrize("quantize", [None, "source", "fp8-channel"])
+def test_a_carried_layer_is_encoded_as_the_output_is(saved, tmp_path, quantize):
+    checkpoint, block = saved("deepseek_v3"), (16, 16)
+    source, plain = fp8.twins(
+        checkpoint.path, tmp_path, block, num_hidden_layers=3, num_nextn_predict_layers=1
+    )
+    state = {n: t.bfloat16() for n, t in checkpoint.state.items() if ".layers.3." not in n}
+    name = "model.layers.3.self_attn.o_proj.weight"
+
+    report = save(state, tmp_path / "out", source=source, quantize=quantize)
+
+    expected = {
+        None: {name: stored(plain)[name].bfloat16()},
+        "source": {each: t for each, t in stored(source).items() if each.startswith(name)},
+        "fp8-channel": encoded(name, stored(plain)[name], "fp8-channel"),
+    }[quantize]
+    found = {each: t for each, t in stored(tmp_path / "out").items() if each.startswith(name)}
+    assert found.keys() == expected.keys()
+    assert all(fp8.same_bits(found[each], tensor) for each, tensor in expected.items())
+    assert (name in report.carried, name in report.inexact) == (True, quantize != "source")
+
+
+def test_what_cannot_be_written_is_refused(reference, tmp_path):
+    source, values = reference("awq")
+    assert "in another form" in refused(values, tmp_path, source=source, quantize="source")
+    assert "multiples of 32" in refused({"a.weight": torch.ones(2, 33)}, tmp_path, quantize="mxfp4")
+    taken = {"a.weight": torch.ones(2, 2), "a.weight_scale_inv": torch.ones(1, 1)}
+    assert "needs these names" in refused(taken, tmp_path, quantize="fp8")
+    for options in ({"quantize": "int4"}, {"quantize": "source"}):
+        with pytest.raises(dcp_hf.Error, match="quantize"):
+            dcp_hf.HFWriter(tmp_path, **options)
