@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import cases, checkpoints, remote, saves
+from benchmarks import cases, checkpoints, quantised, remote, saves
 from harness import worlds
 
 LAYERS = 5
@@ -66,6 +66,7 @@ def main():
     with tempfile.TemporaryDirectory(dir=options.folder) as scratch:
         loads(options, scratch)
         saves.report(options, Path(scratch))
+        quantised.report(options, Path(scratch))
         remote.report(options, Path(scratch))
 
 

@@ -38,11 +38,11 @@ def test_with_no_option_only_the_files_change(reference, tmp_path, method):
     if method:
         source = rewrite(source, tmp_path / "in", quantization_config={"quant_method": method})
 
-    assert convert(source, out, "--max-shard-size", "200kB") == 0
+    assert convert(source, out, "--max-shard-size", "300kB") == 0
 
     assert_stores(out, stored(source))
     assert read_json(out / "config.json") == read_json(source / "config.json")
-    assert max(file.stat().st_size for file in out.glob("*.safetensors")) <= 200_000
+    assert max(file.stat().st_size for file in out.glob("*.safetensors")) <= 300_000
     assert convert(source, tmp_path / "cast", "--dtype", "bf16") == (2 if method else 0)
 
 

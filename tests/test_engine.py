@@ -147,9 +147,14 @@ def through_megatron(config, source, out, parallel, recipe, grouped):
 BLOCKS = {"hidden_size": 256, "num_hidden_layers": 2, "moe_intermediate_size": 256}
 QWEN = BLOCKS | {"head_dim": 128, "num_attention_heads": 4}
 DEEPSEEK = BLOCKS | {
-    "intermediate_size": 256, "n_routed_experts": 4, "n_shared_experts": 1,
-    "q_lora_rank": 256, "kv_lora_rank": 192, "qk_rope_head_dim": 64,
-    "qk_nope_head_dim": 128, "v_head_dim": 128,
+    "intermediate_size": 256,
+    "n_routed_experts": 4,
+    "n_shared_experts": 1,
+    "q_lora_rank": 256,
+    "kv_lora_rank": 192,
+    "qk_rope_head_dim": 64,
+    "qk_nope_head_dim": 128,
+    "v_head_dim": 128,
 }
 SPLIT = {"tp": 2, "dp": 2, "ep": 2, "etp": 2}
 

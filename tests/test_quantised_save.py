@@ -95,7 +95,7 @@ def test_the_bytes_do_not_depend_on_how_the_weight_is_cut(job, budget):
     with tempfile.TemporaryDirectory() as temporary:
         folder = Path(temporary, "out")
         path = f"memory://{folder}" if kind == "memory" else folder
-        with sequential_only(folder) if kind == "sequential" else nullcontext():
+        with sequential_only() if kind == "sequential" else nullcontext():
             save_as(states, hosts, path, quantize=quantize, memory_budget=budget)
         if kind == "memory":
             fsspec.filesystem("memory").get(path, str(folder), recursive=True)
@@ -161,6 +161,7 @@ def quantised(tensors, quantize):
         ("qwen3", SIZES, "mxfp4"),
     ],
 )
+@pytest.mark.filterwarnings("ignore:You passed `quantization_config`")
 def test_the_output_opens_in_transformers(saved, tmp_path, family, sizes, quantize):
     checkpoint = saved(family, **sizes)
 

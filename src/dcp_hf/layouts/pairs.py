@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch
 
 from dcp_hf.catalog import FLOATS
+from dcp_hf.layouts.engine import Scaled
 from dcp_hf.layouts.targets import Shard, Target
 from dcp_hf.pieces import Box, Shape, Window
 from dcp_hf.quant.alignment import cell_windows
@@ -112,11 +113,9 @@ def pairs_in(targets: Iterable[Target], ordinary: Container[str]) -> list[Pair]:
     return pairs
 
 
-def engine_cells(target: Target, shard: Shard) -> list[Window] | None:
+def engine_cells(scaled: Scaled, shard: Shard, strides: Shape) -> list[Window] | None:
     """The `cell_windows` of a shard of a Transformer Engine matrix; None if it cuts a block."""
-    assert target.staging and target.staging.scaled
-    codes, scales = target.staging.scaled[:2]
-    windows: list[Window] = []
+    codes, windows = scaled.codes, list[Window]()
     for window in shard.windows:
         corner, box = divmod(window.offset, codes.shape[1]), window.bounds
         if len(box) != 2 or any(a.stride != codes.stride(a.dim) for a in window.axes):
@@ -124,8 +123,8 @@ def engine_cells(target: Target, shard: Shard) -> list[Window] | None:
         for at, span, block, size in zip(corner, box, BLOCK, codes.shape, strict=True):
             if at % block or (len(span) % block and at + len(span) != size):
                 return None
-        offset = sum(at // n * s for at, n, s in zip(corner, BLOCK, scales.stride(), strict=True))
-        windows += cell_windows(box, BLOCK, scales.stride(), offset)
+        offset = sum(at // n * s for at, n, s in zip(corner, BLOCK, strides, strict=True))
+        windows += cell_windows(box, BLOCK, strides, offset)
     return windows
 
 

@@ -10,24 +10,20 @@ from dcp_hf.errors import Error, listing
 from dcp_hf.families import architecture_of, mtp
 from dcp_hf.layouts.transformers.layout import STALE_BUFFERS, unwrapped
 from dcp_hf.planners.blueprint import Blueprint, Recipe, Survey
+from dcp_hf.planners.codes import take_codes
 from dcp_hf.planners.dtypes import commonest_float
 from dcp_hf.planners.encodings import Encoding, Encodings
-from dcp_hf.planners.offers import Inventory, Part
+from dcp_hf.planners.offers import Inventory
 from dcp_hf.planners.plan import matches
-from dcp_hf.planners.quantising import Output, plan_output
+from dcp_hf.planners.quantising import plan_output
 from dcp_hf.planners.review import review
 from dcp_hf.planners.sharing import Shares, Stock
-from dcp_hf.quant.weights import Operand, Quantised
 
 _DTYPE_KEYS = ("dtype", "torch_dtype")
 _ABSENT = (
     "No rank holds these tensors of the checkpoint. Pass every rank's whole state dict, with all "
     "virtual-pipeline chunks and without no_dist=True; or name them in HFSavePlanner(carry=[...]) "
     "to copy them from the source, or in drop=[...] to leave them out:"
-)
-_STRANDED = (
-    "These FP8 weights have to be dequantised to be saved as asked, but a rank lacks the scales of "
-    "its codes. Shard the two alike, on the edges of blocks, or save them as they are:"
 )
 _TWICE = (
     "The model has several tensors for each of these weights, which cannot be compared as they are "
@@ -75,7 +71,7 @@ def plan_contents(
             config |= {key: 0 for key in mtp.COUNTS if key in config}
         config = review(blueprint, Listed(tensors, config), dropped)
     output = plan_output(blueprint, tensors, config, stock.coded, carried.keys())
-    encoded, extras = _take_codes(blueprint, stock, output, carried.keys(), dropped, len(hosts))
+    encoded, extras = take_codes(blueprint, stock, output, carried.keys(), dropped, len(hosts))
     tensors = {n: i if n in output.weights else tensors.get(n, i) for n, i in stock.tensors.items()}
     sizes = {name: 1 if name in encoded else info.dtype.itemsize for name, info in tensors.items()}
     shares, encodings = stock.share_out(sizes, hosts), Encodings()
@@ -89,56 +85,6 @@ def plan_contents(
     return Contents(
         tensors, shares, output.config, copied, sorted(dropped), encodings.by_rank, output.follows
     )
-
-
-def _take_codes(
-    blueprint: Blueprint,
-    stock: Stock,
-    output: Output,
-    carried: Set[str],
-    dropped: Set[str],
-    world: int,
-) -> tuple[dict[str, Quantised], list[str]]:
-    """Puts codes and scales in the place of a weight's values, where they can be had as they are.
-
-    Returns the weights that are left to encode, and the activation scales that are carried.
-    """
-    source, encoded = blueprint.recipe.source, {}
-
-    def copy(name: str) -> None:
-        assert source is not None
-        if name in stock.stored:
-            stock.add_part(name, "stored", name, stock.stored[name])
-        else:
-            stock.add_carried(name, source.stored.info(name), world)
-
-    for name, weight in output.weights.items():
-        parts: dict[Part, Operand] = {"codes": weight.codes, "scale": weight.scale}
-        theirs = source.quantised(name) if source and name in carried else None
-        if stock.coded.get(name, True) is None or (theirs and theirs.same_as(weight)):
-            stock.remove(name)
-            for each in weight.stored:
-                copy(each)
-        elif all(stock.has(name, part, operand.info) for part, operand in parts.items()):
-            stock.remove(name)
-            for part, operand in parts.items():
-                stock.add_part(name, part, operand.name, operand.info)
-        else:
-            encoded[name] = weight
-    valued = (name for name in stock.paired if name in encoded or name not in output.weights)
-    if stranded := [name for name in valued if not stock.has(name, "", stock.tensors[name])]:
-        raise Error(listing(_STRANDED, stranded))
-
-    gone = {name.rpartition(".")[0] for name in dropped}
-    gone |= {name.rpartition(".")[0] for name in gone if name.endswith(".k_proj")}
-    extras = [
-        name
-        for name in sorted(source.extras if source and output.follows else ())
-        if name.rpartition(".")[0] not in gone and not matches(name, blueprint.recipe.drop)
-    ]
-    for name in extras:
-        copy(name)
-    return encoded, [name for name in extras if name not in stock.stored]
 
 
 def _carried(blueprint: Blueprint, stock: Stock, dropped: Set[str]) -> dict[str, TensorInfo]:

@@ -45,7 +45,7 @@ def engine_fills(catalog: Decoded, fill: Fill, bindings: list[Binding | None]) -
     cell_of = partial(_cell_of, catalog, *dtypes, scaled.needs_exponents)
     scales: list[Move] = []
     for shard, binding in zip(target.shards, bindings, strict=True):
-        windows = engine_cells(target, shard)
+        windows = engine_cells(scaled, shard, scaled.scales.stride())
         if not binding or binding.shift or windows is None:
             return None
         if (moves := _scale_moves(catalog, binding.expr, windows, cell_of, dtypes[1])) is None:

@@ -193,9 +193,13 @@ class _Planning:
             self._misshapen(shard, stored.shape, name)
             return
         moves = [Move(piece) for window in shard.windows for piece in stored.pieces(window)]
-        if not tiles((window.local for window in shard.windows), target.slots[0]):
-            self.problems.add(_UNCOVERED, target.label)
+        self._cover(target)
         self._verbatim.append(Fill(target, moves))
+
+    def _cover(self, target: Target) -> None:
+        """For a target of one shard."""
+        if not tiles((window.local for window in target.shards[0].windows), target.slots[0]):
+            self.problems.add(_UNCOVERED, target.label)
 
     def _add_pair(self, layout: Layout, pair: Pair) -> None:
         if (binding := self._bind(layout, pair.codes[0].shards[0])) is None:
@@ -203,6 +207,8 @@ class _Planning:
         if binding.shift or not self._whole([binding]):
             self.problems.add(_UNEVEN, pair.name)
             return
+        for target in (*pair.codes, *pair.scales):
+            self._cover(target)
         ones = (1,) * len(pair.shape)
         boxes = (([s.start for s in box], list(map(len, box))) for box in pair.matrices())
         pieces = (

@@ -12,8 +12,8 @@ from torch.distributed.checkpoint.planner import SavePlan, SavePlanner
 
 from dcp_hf.errors import Error
 from dcp_hf.layouts.megatron.gathers import check_gathered
-from dcp_hf.planners.offers import Stocktaker
 from dcp_hf.planners.save import Request
+from dcp_hf.planners.stocktaking import Stocktaker
 from dcp_hf.storage.options import progress_bar
 from dcp_hf.storage.report import Report
 from dcp_hf.storage.saving.assembly import Assembly

@@ -1,0 +1,177 @@
+"""What a rank can offer of the weights that it holds quantised: their codes, and their values."""
+
+from collections.abc import Iterable, Sequence
+from functools import partial
+from itertools import product
+
+import torch
+
+from dcp_hf.catalog import FLOATS, TensorInfo, dtype_name
+from dcp_hf.layouts.layout import Binding, Layout
+from dcp_hf.layouts.pairs import Holding, Pair, engine_cells
+from dcp_hf.layouts.targets import Shard, Staging, Target
+from dcp_hf.pieces import Expr, Stored, Window, contiguous_strides
+from dcp_hf.planners.blueprint import Recipe
+from dcp_hf.planners.dtypes import Cast, cast_between
+from dcp_hf.planners.fp8_fills import likeliest_cells
+from dcp_hf.planners.offers import Draw, Ledger
+from dcp_hf.quant.alignment import scale_pieces
+from dcp_hf.quant.decoding import by_cell, scale_values
+from dcp_hf.quant.encoding import Form
+from dcp_hf.quant.formats import FORMS
+from dcp_hf.quant.weights import BLOCK, EXPONENTS, Cell, cells_under, clamped, grid_of
+
+_UNLIKE = (
+    "These have the names of the source's codes and scales, but not their shapes or dtypes. Give "
+    "HFWriter the source that they came from:"
+)
+# What the coordinator replaces, if it dequantises a weight that the model has in no other dtype.
+_NOMINAL = torch.bfloat16
+
+
+def offer_pair(ledger: Ledger, layout: Layout, pair: Pair) -> bool:
+    """False if the scales are no grid over the weight."""
+    source = ledger.recipe.source
+    if (binding := ledger.bind(layout, pair.name, pair.codes[0].shards[0])) is None:
+        return True
+    first = next(binding.expr.sources())
+    if (cell := pair.cell(likeliest_cells(source, first) if source else ())) is None:
+        return False
+    ledger.inventory.paired.extend(
+        s.name for s in binding.expr.sources() if ledger.declare(s, _NOMINAL)
+    )
+    for target in _dequantising(pair, cell):
+        ledger.offer(target, target.shards[0], binding, _NOMINAL)
+    held = Form(cell, pair.codes[0].tensor.dtype, pair.scales[0].tensor.dtype, exponents=True)
+    codes = [(target, target.shards[0]) for target in pair.codes]
+    scales = [
+        (Target(pair.scale_name, each.tensor, []), each.cell_windows(cell, pair.shape))
+        for each in pair.held_scales
+    ]
+    _offer_codes(ledger, pair.name, binding, held, codes, scales)
+    return True
+
+
+def offer_engine(ledger: Ledger, target: Target, shard: Shard, binding: Binding) -> None:
+    """Nothing, unless the target is Transformer Engine's and has codes to offer."""
+    if not (scaled := target.staging and target.staging.scaled):
+        return
+    grid, staging = scaled.scales, None
+    if 0 in (strides := grid.stride()):
+        # A tensor's one scale stands for each block's.
+        staging = Staging([tuple(grid.shape)], lambda: [grid.contiguous()], list)
+        strides = contiguous_strides(grid.shape)
+    held = Form(BLOCK, scaled.codes.dtype, grid.dtype, scaled.makes_exponents)
+    codes = [(Target(target.label, scaled.codes, []), shard)]
+    scales = [(Target(target.label, grid, [], staging), engine_cells(scaled, shard, strides) or [])]
+    _offer_codes(ledger, str(shard.name), binding, held, codes, scales)
+
+
+def offer_stored(
+    ledger: Ledger, target: Target, shard: Shard, name: str, weight: str | None
+) -> None:
+    """One of the source's own tensors, which is part of `weight` unless it is an extra."""
+    source, inventory = ledger.recipe.source, ledger.inventory
+    assert source is not None
+    if weight:
+        if not ledger.declare(Stored(weight, source.info(weight).shape), _NOMINAL):
+            return
+        inventory.paired.append(weight)
+        inventory.coded[weight] = None
+    (shape, dtype), held = source.stored.info(name), target.tensor.dtype
+    if shard.shape != shape or (held != dtype and not {held, dtype} <= set(FLOATS)):
+        found = f"{dtype_name(held)} of {shard.shape}, not {dtype_name(dtype)} of {shape}"
+        ledger.problems.add(_UNLIKE, f"{shard.name} is {found}")
+        return
+    inventory.stored[name] = TensorInfo(shape, held)
+    for window in shard.windows:
+        draw = Draw(target, shard.slot, window.flat(shape), 0.0)
+        ledger.post(name, str(shard.name), draw, part="stored")
+
+
+def _offer_codes(
+    ledger: Ledger,
+    origin: str,
+    binding: Binding,
+    held: Form,
+    codes: list[tuple[Target, Shard]],
+    scales: Sequence[tuple[Target, Iterable[Window]]],
+) -> None:
+    """The coordinator takes these offers if all ranks' together make up both tensors."""
+    expr, forms = binding.expr, {}
+    for stored in expr.sources():
+        declared = stored.name in ledger.inventory.tensors
+        if declared and (form := _outgoing(ledger.recipe, stored, held)):
+            forms[stored.name] = ledger.inventory.coded[stored.name] = form
+    if binding.shift:
+        return
+    for target, shard in codes:
+        for source, window in (piece for each in shard.windows for piece in expr.pieces(each)):
+            if source and source.name in forms:
+                draw = Draw(target, 0, window.flat(source.shape), 0.0)
+                ledger.post(source.name, origin, draw, part="codes")
+    for target, windows in scales:
+        for source, flat in _scale_windows(expr, windows, forms):
+            draw = Draw(target, 0, flat, 0.0, forms[source.name])
+            ledger.post(source.name, origin, draw, part="scale")
+
+
+def _outgoing(recipe: Recipe, stored: Stored, held: Form) -> Form | None:
+    """The form in which codes of the form `held` would be saved; None if they are not kept.
+
+    `held.exponents` says that the scales may be powers of two, which is checked on the way out.
+    """
+    if recipe.quantize is None and recipe.dtype:
+        return None
+    wanted = FORMS.get(recipe.quantize or "")
+    weight = None if wanted or not recipe.source else recipe.source.quantised(stored.name)
+    wanted = Form.of(weight) if weight else wanted
+    if (
+        not wanted
+        or wanted.codes != held.codes
+        or clamped(wanted.cell, stored.shape) != clamped(held.cell, stored.shape)
+        or (wanted.exponents and not held.exponents)
+    ):
+        return None if recipe.quantize else held._replace(exponents=held.scale in EXPONENTS)
+    widened = held.scale in EXPONENTS or cast_between(held.scale, wanted.scale) is Cast.EXACT
+    keeps = wanted.exponents or (widened and (recipe.quantize or held.scale in EXPONENTS))
+    return wanted if keeps else wanted._replace(scale=held.scale)
+
+
+def _scale_windows(
+    expr: Expr, windows: Iterable[Window], forms: dict[str, Form]
+) -> list[tuple[Stored, Window]]:
+    """Flat windows onto each stored weight's scales; none unless every cell lines up."""
+    found: list[tuple[Stored, Window]] = []
+    for window in windows:
+        pieces = scale_pieces(
+            expr, window, lambda s: (f := forms.get(s.name)) and f.cell, alike=True
+        )
+        if pieces is None:
+            return []
+        found += ((s, part.flat(grid_of(s.shape, forms[s.name].cell))) for s, part in pieces)
+    return found
+
+
+def _dequantising(pair: Pair, cell: Cell) -> list[Target]:
+    """The pair's values, as far as this rank has both the codes and their scales."""
+    targets, held = [], pair.held_scales
+    for codes in pair.held_codes:
+        cells = cells_under(codes.box, cell)
+        parts = (part for scales in held for part in scales.within(cells))
+        if scales := next((part for part in parts if part.box == cells), None):
+            shape = tuple(codes.tensor.shape)
+            windows = Window.box(codes.window.start, shape, contiguous_strides(shape))
+            staging = Staging([shape], partial(_values, codes, scales, cell), lambda _: None, True)
+            targets.append(
+                Target(pair.name, codes.tensor, [Shard(pair.name, pair.shape, windows)], staging)
+            )
+    return targets
+
+
+def _values(codes: Holding, scales: Holding, cell: Cell) -> list[torch.Tensor]:
+    values = codes.tensor.to(torch.float32, memory_format=torch.contiguous_format)
+    for index in product(*map(range, values.shape[:-2])):
+        grid = scale_values(scales.tensor[index])
+        by_cell(torch.Tensor.mul_, values[index], codes.box[-2:], grid, cell)
+    return [values]

@@ -1,0 +1,81 @@
+"""Puts codes and scales in the place of a weight's values, where a save has them ready."""
+
+from collections.abc import Iterator, Set
+
+from dcp_hf.catalog import FLOATS
+from dcp_hf.errors import Error, listing
+from dcp_hf.planners.blueprint import Blueprint
+from dcp_hf.planners.offers import Part
+from dcp_hf.planners.plan import matches
+from dcp_hf.planners.quantising import Output
+from dcp_hf.planners.sharing import Stock
+from dcp_hf.quant.decoded import Decoded
+from dcp_hf.quant.weights import Operand, Quantised
+
+_INCOMPLETE = (
+    "The state dict has only some of the codes and scales of these quantised weights. Pass all of "
+    "each one's tensors, or its values in a floating-point dtype:"
+)
+_STRANDED = (
+    "These FP8 weights have to be dequantised to be saved as asked, but a rank lacks the scales of "
+    "its codes. Shard the two alike, on the edges of blocks, or save them as they are:"
+)
+
+
+def take_codes(
+    blueprint: Blueprint,
+    stock: Stock,
+    output: Output,
+    carried: Set[str],
+    dropped: Set[str],
+    world: int,
+) -> tuple[dict[str, Quantised], list[str]]:
+    """Returns the weights that are left to encode, and the activation scales that are carried."""
+    source, encoded = blueprint.recipe.source, {}
+    if source and (incomplete := list(_incomplete(source, stock))):
+        raise Error(listing(_INCOMPLETE, incomplete))
+
+    def copy(name: str) -> None:
+        assert source is not None
+        if name in stock.stored:
+            stock.add_part(name, "stored", name, stock.stored[name])
+        else:
+            stock.add_carried(name, source.stored.info(name), world)
+
+    for name, weight in output.weights.items():
+        parts: dict[Part, Operand] = {"codes": weight.codes, "scale": weight.scale}
+        theirs = source.quantised(name) if source and name in carried else None
+        if stock.coded.get(name, True) is None or (theirs and theirs.same_as(weight)):
+            stock.remove(name)
+            for each in weight.stored:
+                copy(each)
+        elif all(stock.has(name, part, operand.info) for part, operand in parts.items()):
+            stock.remove(name)
+            for part, operand in parts.items():
+                stock.add_part(name, part, operand.name, operand.info)
+        else:
+            encoded[name] = weight
+    valued = (name for name in stock.paired if name in encoded or name not in output.weights)
+    if stranded := [name for name in valued if not stock.has(name, "", stock.tensors[name])]:
+        raise Error(listing(_STRANDED, stranded))
+
+    gone = {name.rpartition(".")[0] for name in dropped}
+    gone |= {name.rpartition(".")[0] for name in gone if name.endswith(".k_proj")}
+    extras = [
+        name
+        for name in sorted(source.extras if source and output.follows else ())
+        if name.rpartition(".")[0] not in gone and not matches(name, blueprint.recipe.drop)
+    ]
+    for name in extras:
+        copy(name)
+    return encoded, [name for name in extras if name not in stock.stored]
+
+
+def _incomplete(source: Decoded, stock: Stock) -> Iterator[str]:
+    for name, (_, dtype) in stock.tensors.items():
+        weight = source.quantised(name)
+        if weight and stock.coded.get(name, True) is None:
+            if any(operand.name not in stock.stored for operand in weight.operands.values()):
+                yield name
+        elif weight and dtype not in FLOATS:
+            yield name

@@ -1,0 +1,81 @@
+"""Goes through a rank's state dict for a save."""
+
+from collections.abc import Sequence
+
+from dcp_hf.layouts.detect import Detector, Group, Path
+from dcp_hf.layouts.megatron.leaves import MegatronWeight
+from dcp_hf.layouts.megatron.traits import Traits
+from dcp_hf.layouts.pairs import pairs_in
+from dcp_hf.layouts.resolved import Resolved, is_megatron
+from dcp_hf.layouts.targets import Target
+from dcp_hf.layouts.transformers.layout import unwrapped
+from dcp_hf.planners.as_stored import as_stored
+from dcp_hf.planners.blueprint import Blueprint, Recipe, Survey
+from dcp_hf.planners.coded_offers import offer_engine, offer_pair, offer_stored
+from dcp_hf.planners.offers import Draw, Inventory, Ledger
+from dcp_hf.quant.schemes import weight_of
+
+# What torch's and Megatron's optimizers call their state.
+_OPTIMIZER = {"exp_avg", "exp_avg_sq", "momentum_buffer", "fp32_param", "param_groups"}
+_NOT_WEIGHTS = (
+    "A Hugging Face folder holds a model's weights and nothing else. Optimizer state, schedulers "
+    "and counters belong in an ordinary DCP checkpoint beside it, as in dcp.save(training_state, "
+    "checkpoint_id=other_folder). Leave these out:"
+)
+
+
+class Stocktaker:
+    """Serves one save on one rank."""
+
+    def __init__(self, recipe: Recipe, items: Sequence[tuple[Path, object]]) -> None:
+        self._blueprint = Blueprint(recipe, _survey(recipe, items))
+        self._detector = Detector(
+            self._blueprint, model=recipe.model, rename=recipe.rename, layout=recipe.layout
+        )
+
+    def take(self, items: Sequence[tuple[Path, object]]) -> tuple[Inventory, list[Draw]]:
+        """This rank's offers, and a draw for each. Raises with every offender."""
+        ledger = Ledger(self._blueprint)
+        for path, _ in items:
+            if not _OPTIMIZER.isdisjoint(".".join(path).split(".")):
+                ledger.problems.add(_NOT_WEIGHTS, ".".join(path))
+        ledger.problems.raise_any()
+        for group in self._detector.groups(items):
+            _add(ledger, group)
+        ledger.problems.raise_any()
+        return ledger.inventory, ledger.draws
+
+
+def _add(ledger: Ledger, group: Group) -> None:
+    for name in group.others:
+        ledger.problems.add(_NOT_WEIGHTS, f"{name} (not a tensor)")
+    recipe, layout, taken = ledger.recipe, group.layout, set[Target]()
+    # With nothing to say what they should become, codes and scales are tensors like any other.
+    asked = recipe.source or recipe.dtype or recipe.quantize
+    if asked or (recipe.config and recipe.layout != "plain"):
+        for pair in pairs_in(group.targets, ledger.blueprint.names):
+            if offer_pair(ledger, layout, pair):
+                taken.update(pair.codes, pair.scales)
+    targets = [target for target in group.targets if target not in taken]
+    stored = as_stored(recipe.source, layout, targets, (), ledger.problems) if recipe.source else {}
+    for target in targets:
+        for shard in target.shards:
+            if shard.name in stored:
+                offer_stored(ledger, target, shard, *stored[shard.name])
+            elif shard.name and (binding := ledger.bind(layout, shard.name, shard)):
+                ledger.offer(target, shard, binding, target.tensor.dtype)
+                offer_engine(ledger, target, shard, binding)
+
+
+def _survey(recipe: Recipe, items: Sequence[tuple[Path, object]]) -> Survey:
+    traits = [v.traits for _, v in items if isinstance(v, MegatronWeight | Resolved) and v.traits]
+    traits += [] if recipe.model is None else [Traits.of(recipe.model)]
+    tied = traits[0].tied if traits else None
+    if recipe.layout == "megatron" or any(is_megatron(value) for _, value in items):
+        return Survey(True, tied, [])
+    rename = recipe.rename or str
+    keys = [unwrapped(str(rename(path[-1]))) for path, _ in items]
+    # Codes and scales stand for their weight. In any other dict, such a name is a tensor's own.
+    known, coded = set(keys), recipe.source and recipe.source.encoded
+    weights = (weight_of(key) if coded or weight_of(key) in known else key for key in keys)
+    return Survey(False, None, list(dict.fromkeys(weights)))
