@@ -43,7 +43,7 @@ def test_with_no_option_only_the_files_change(reference, tmp_path, method):
     assert_stores(out, stored(source))
     assert read_json(out / "config.json") == read_json(source / "config.json")
     assert max(file.stat().st_size for file in out.glob("*.safetensors")) <= 300_000
-    assert convert(source, tmp_path / "cast", "--dtype", "bf16") == (2 if method else 0)
+    assert convert(source, tmp_path / "cast", "--dtype", "fp16") == (2 if method else 0)
 
 
 def test_from_one_quantised_format_to_another(reference, tmp_path):

@@ -66,7 +66,10 @@ class Window(NamedTuple):
     @property
     def bounds(self) -> Box:
         """The smallest box around its elements."""
-        return tuple(range(first, self.last(dim) + 1) for dim, first in enumerate(self.start))
+        ends = [first + 1 for first in self.start]
+        for size, dim, step, _ in self.axes:
+            ends[dim] += (size - 1) * step
+        return tuple(map(range, self.start, ends))
 
     def last(self, dim: int) -> int:
         """The highest index reached along `dim`."""

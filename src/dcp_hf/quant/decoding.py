@@ -1,5 +1,6 @@
 """From stored elements to values, for a box of one matrix. In fp32, on the operands' device."""
 
+import math
 from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
@@ -10,6 +11,7 @@ from dcp_hf.pieces import Box
 from dcp_hf.quant.weights import (
     E4M3,
     EXPONENTS,
+    TENSOR,
     Cell,
     Operand,
     Packing,
@@ -21,6 +23,8 @@ from dcp_hf.quant.weights import (
 
 # A scale up to here can take a unit's place in its exponent, and cannot overflow bf16 or fp32.
 _TAME = 2.0**100
+
+Update = Callable[[torch.Tensor, torch.Tensor], object]
 
 
 class Fetched(NamedTuple):
@@ -34,47 +38,99 @@ class Fetched(NamedTuple):
         return Fetched(self.operand.flipped(), self.tensor.T, self.box[::-1])
 
 
+class Bench:
+    """Memory for one tile at a time. The allocator's would be cold, or not yet mapped."""
+
+    def __init__(self, elements: int, device: torch.device) -> None:
+        self._bits = torch.empty(elements, dtype=torch.int16, device=device)
+        self._values = torch.empty(elements, dtype=torch.float32, device=device)
+        self._views: tuple[torch.Tensor, ...] = ()
+
+    def views(self, like: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        """16 bits for each of its elements, the same as fp16, and an fp32 value for each."""
+        if not self._views or self._views[0].shape != like.shape:
+            bits, values = (t[: like.numel()].view(like.shape) for t in (self._bits, self._values))
+            self._views = bits, bits.view(torch.float16), values
+        return self._views
+
+
+# From codes to their values, in some unit, on a bench.
+_Convert = Callable[[torch.Tensor, Bench], torch.Tensor]
+
+
+class _Grid(NamedTuple):
+    """The numbers of `cells`. If there are `groups`, they name each column's column of them."""
+
+    numbers: torch.Tensor
+    cells: Box
+    cell: Cell
+    groups: torch.Tensor | None = None
+
+
 class Decoder:
-    """If `flipped`, it computes the transpose: packed codes are cheaper to turn than values."""
+    """For a box whose operands have been fetched. What does not depend on the tile is done first.
 
-    def __init__(self, weight: Quantised, fetched: Mapping[Role, Fetched], flipped: bool) -> None:
-        self._weight, self._flipped = weight, flipped
-        self._fetched = {role: f.flipped() if flipped else f for role, f in fetched.items()}
+    If `flipped`, it computes the transpose, since packed codes are cheaper to turn than values.
+    `bound` is at least any value's magnitude, and may be infinite or NaN.
+    """
 
-    def values(self, box: Box) -> tuple[torch.Tensor, float]:
-        """Those of the box, and a bound on their magnitude that may be infinite or NaN."""
-        values, bound = self._values(box[::-1] if self._flipped else box)
-        return values.T if self._flipped else values, bound
-
-    def _values(self, box: Box) -> tuple[torch.Tensor, float]:
-        fetched, codes = self._fetched, self._numbers("codes", box)
+    def __init__(
+        self, weight: Quantised, box: Box, fetched: Mapping[Role, Fetched], *, flipped: bool
+    ) -> None:
+        self._weight, self._flipped, self.bound = weight, flipped, math.inf
+        self._box = box = box[::-1] if flipped else box
+        self._fetched = fetched = {r: f.flipped() if flipped else f for r, f in fetched.items()}
+        self._steps: list[tuple[Update, _Grid]] = []
         if "scale" not in fetched:
-            return scale_values(codes), float("inf")
-        values, unit, most = _code_values(codes, fetched["codes"].operand.packing)
+            self._convert: _Convert = lambda stored, _: scale_values(stored)
+            return
+        self._convert, unit, most = _conversion(fetched["codes"])
         if "zero" in fetched:
-            zero, cell = self._grid("zero", box)
+            zero = self._grid("zero")
             if packing := fetched["zero"].operand.packing:
-                zero = (zero.int() + self._weight.zero) % (1 << packing.bits)
-            by_cell(torch.Tensor.sub_, values, box, zero.float() / unit, cell)
-        elif self._weight.zero:
-            values.sub_(self._weight.zero)
+                zero = zero._replace(numbers=(zero.numbers.int() + weight.zero) % 2**packing.bits)
+            self._add(torch.Tensor.sub_, zero, zero.numbers.float() / unit)
+        elif weight.zero:
+            self._add_constant(torch.Tensor.sub_, weight.zero)
 
-        stored, cell = self._grid("scale", box)
-        scale = scale_values(stored)
+        grid = self._grid("scale")
+        scale = scale_values(grid.numbers)
         # The two scales of NVFP4 are combined first, as its libraries do.
         if "factor" in fetched:
             scale = scale * self._numbers("factor", box).float()
         if "divisor" in fetched:
             scale = scale / self._numbers("divisor", box).float()
-        largest = float(scale.abs().max())
-        if largest < _TAME:
-            scale = scale * unit
-        else:
-            values.mul_(unit)
-        by_cell(torch.Tensor.mul_, values, box, scale, cell)
+        largest = float(torch.linalg.vector_norm(scale, math.inf))
+        if not (tame := largest < _TAME):
+            self._add_constant(torch.Tensor.mul_, unit)
+        self._add(torch.Tensor.mul_, grid, scale * unit if tame else scale)
         if "column_factor" in fetched:
-            return values.mul_(self._numbers("column_factor", box).float()), float("inf")
-        return values, 2 * most * largest
+            columns = self._grid("column_factor")
+            self._add(torch.Tensor.mul_, columns, columns.numbers.float())
+        else:
+            self.bound = 2 * most * largest
+
+    def values(self, box: Box, bench: Bench) -> torch.Tensor:
+        """They last until the bench is used again."""
+        box = box[::-1] if self._flipped else box
+        values = self._convert(self._numbers("codes", box), bench)
+        for update, (numbers, cells, cell, index) in self._steps:
+            wanted = cells_under(box, cell)
+            if index is None:
+                by_cell(update, values, box, part_of(numbers, cells, wanted), cell)
+                continue
+            dim = int(not self._flipped)
+            rows = part_of(numbers, cells, (wanted[0], cells[1]) if dim else (cells[0], wanted[1]))
+            chosen = rows.index_select(dim, part_of(index, (self._box[dim],), (box[dim],)))
+            by_cell(update, values, box, chosen, (cell[0], 1) if dim else (1, cell[1]))
+        return values.T if self._flipped else values
+
+    def _add(self, update: Update, grid: _Grid, numbers: torch.Tensor) -> None:
+        self._steps.append((update, grid._replace(numbers=numbers.contiguous())))
+
+    def _add_constant(self, update: Update, number: float) -> None:
+        numbers = self._fetched["codes"].tensor.new_full((1, 1), number, dtype=torch.float32)
+        self._steps.append((update, _Grid(numbers, (range(1), range(1)), TENSOR)))
 
     def _numbers(self, role: Role, box: Box) -> torch.Tensor:
         """One for each of the operand's cells under the box."""
@@ -88,21 +144,19 @@ class Decoder:
         first = wanted.start - stored[dim].start * count
         return _unpacked(numbers.contiguous(), packing).narrow(dim, first, len(wanted))
 
-    def _grid(self, role: Role, box: Box) -> tuple[torch.Tensor, Cell]:
-        """Scales or zero points, and their cell."""
+    def _grid(self, role: Role) -> _Grid:
         operand, _, held = self._fetched[role]
-        if "groups" not in self._fetched:
-            return self._numbers(role, box).contiguous(), operand.cell
-        dim, cell, wide = int(not self._flipped), list(operand.cell), list(box)
-        wide[dim] = range(held[dim].start * cell[dim], held[dim].stop * cell[dim])
-        index = self._numbers("groups", box).flatten().long() - held[dim].start
-        if not 0 <= int(index.min()) <= int(index.max()) < len(held[dim]):
-            raise Error(
-                f"{self._fetched['groups'].operand.name} names groups that its scales, or the "
-                "quantization_config of config.json, do not allow: fetch the checkpoint again."
-            )
-        cell[dim] = 1
-        return self._numbers(role, tuple(wide)).index_select(dim, index), (cell[0], cell[1])
+        box, cell, index = list(self._box), operand.cell, None
+        if "groups" in self._fetched:
+            dim = int(not self._flipped)
+            box[dim] = range(held[dim].start * cell[dim], held[dim].stop * cell[dim])
+            index = self._numbers("groups", self._box).flatten().long() - held[dim].start
+            if not 0 <= int(index.min()) <= int(index.max()) < len(held[dim]):
+                raise Error(
+                    f"{self._fetched['groups'].operand.name} names groups that its scales, or the "
+                    "quantization_config of config.json, do not allow: fetch the checkpoint again."
+                )
+        return _Grid(self._numbers(role, tuple(box)), cells_under(tuple(box), cell), cell, index)
 
 
 def scale_values(stored: torch.Tensor) -> torch.Tensor:
@@ -110,51 +164,73 @@ def scale_values(stored: torch.Tensor) -> torch.Tensor:
 
 
 def by_cell(
-    update: Callable[[torch.Tensor, torch.Tensor], object],
+    update: Update,
     values: torch.Tensor,
     box: Box,
     grid: torch.Tensor,
     cell: Cell,
 ) -> None:
     """Updates the values of a box in place, each with the number of its cell in `grid`."""
-    for rows, grid_rows, height in _runs(box[0], cell[0]):
-        for columns, grid_columns, width in _runs(box[1], cell[1]):
-            part = values[rows, columns].unflatten(1, (-1, width)).unflatten(0, (-1, height))
-            update(part, grid[grid_rows, None, grid_columns, None])
+    (down, across), (below, beside) = values.stride(), grid.stride()
+    for row, first_row, rows, height in _runs(box[0], cell[0]):
+        for column, first_column, columns, width in _runs(box[1], cell[1]):
+            part = values.as_strided(
+                (rows, height, columns, width),
+                (height * down, down, width * across, across),
+                values.storage_offset() + row * down + column * across,
+            )
+            at = grid.storage_offset() + first_row * below + first_column * beside
+            update(part, grid.as_strided((rows, 1, columns, 1), (below, 0, beside, 0), at))
 
 
-def _runs(span: range, size: int) -> Iterator[tuple[slice, slice, int]]:
-    """A cut first cell, the whole ones, and a cut last one: their elements, cells and length."""
+def _runs(span: range, size: int) -> Iterator[tuple[int, int, int, int]]:
+    """A cut first cell, the whole ones, and a cut last one: where in the box and in its cells each
+    run starts, its number of cells, and their length.
+    """
     head = min(len(span), -span.start % size)
     whole, tail = divmod(len(span) - head, size)
     at = cell = 0
     for count, length in ((1, head), (whole, size), (1, tail)):
         if count and length:
-            yield slice(at, at + count * length), slice(cell, cell + count), length
+            yield at, cell, count, length
             at, cell = at + count * length, cell + count
 
 
-def _code_values(codes: torch.Tensor, packing: Packing | None) -> tuple[torch.Tensor, float, float]:
-    """New memory with the codes' values in some unit, that unit, and the largest possible value.
+def _conversion(codes: Fetched) -> tuple[_Convert, float, float]:
+    """What gives the codes' values in some unit, that unit, and the largest possible value.
 
     A CPU converts from fp16 many times faster than from FP8. Moved to fp16's sign, and to the end
     of its exponent and the start of its mantissa, a code's bits give its value over a power of two.
     """
+    tensor, packing = codes.tensor, codes.operand.packing
     if packing and packing.kind == "fp4":
-        bits = codes.to(torch.int16, memory_format=torch.contiguous_format)
-        bits.mul_(1 << 12).bitwise_right_shift_(3).bitwise_and_(0x8E00 - 0x10000)
-        return bits.view(torch.float16).float(), 2.0**14, 6.0
-    if codes.dtype == E4M3 and codes.is_cpu:
-        signed = codes.view(torch.int8).contiguous()
+        return _from_fp4, 2.0**14, 6.0
+    if tensor.dtype == E4M3 and tensor.is_cpu:
+        octets = tensor.view(torch.uint8).numpy()
         # The two NaNs would come out as numbers.
-        if signed.max() < 0x7F and signed.view(torch.uint8).max() < 0xFF:
-            bits = signed.to(torch.int16).mul_(1 << 7).bitwise_and_(0xBFFF - 0x10000)
-            return bits.view(torch.float16).float(), 2.0**8, 448.0
+        if octets.max() < 0xFF and octets.view("i1").max() < 0x7F:
+            return _from_e4m3, 2.0**8, 448.0
     if packing and packing.kind == "signed":
         half = 1 << (packing.bits - 1)
-        return (codes ^ half).float().sub_(half), 1.0, 256.0
-    most = torch.finfo(codes.dtype).max if codes.is_floating_point() else 256.0
-    return codes.to(torch.float32, memory_format=torch.contiguous_format), 1.0, most
+        return lambda numbers, bench: _from_any(numbers ^ half, bench).sub_(half), 1.0, 256.0
+    most = torch.finfo(tensor.dtype).max if tensor.is_floating_point() else 256.0
+    return _from_any, 1.0, most
+
+
+def _from_any(codes: torch.Tensor, bench: Bench) -> torch.Tensor:
+    return bench.views(codes)[2].copy_(codes)
+
+
+def _from_fp4(codes: torch.Tensor, bench: Bench) -> torch.Tensor:
+    bits, halves, values = bench.views(codes)
+    bits.copy_(codes).mul_(1 << 12).bitwise_right_shift_(3).bitwise_and_(0x8E00 - 0x10000)
+    return values.copy_(halves)
+
+
+def _from_e4m3(codes: torch.Tensor, bench: Bench) -> torch.Tensor:
+    bits, halves, values = bench.views(codes)
+    bits.copy_(codes.view(torch.int8)).mul_(1 << 7).bitwise_and_(0xBFFF - 0x10000)
+    return values.copy_(halves)
 
 
 def _unpacked(words: torch.Tensor, packing: Packing) -> torch.Tensor:

@@ -21,8 +21,8 @@ def cut(window: Window, limit: int, major: int, cell: Cell) -> Iterator[Window]:
         yield window
         return
     outer = max(window.axes, key=lambda a: (a.dim < matrix, a.dim == matrix + major, a.step))
-    rows, columns = window.bounds[-2:]
-    area, along = len(rows) * len(columns), len(window.bounds[outer.dim])
+    bounds = window.bounds
+    area, along = len(bounds[-2]) * len(bounds[-1]), len(bounds[outer.dim])
     inner = along - (outer.size - 1) * outer.step
     across = area // along
     skips = (outer.step - inner) * across >= _WORTH_SKIPPING
@@ -33,7 +33,8 @@ def cut(window: Window, limit: int, major: int, cell: Cell) -> Iterator[Window]:
     if outer.dim >= matrix and not skips and outer.step:
         taken = max(1, (limit // across - inner) // outer.step + 1)
     for size in _sizes(window, outer, taken, cell[outer.dim - matrix] if taken > 1 else 1):
-        yield from cut(window.take(outer, first, size), limit, major, cell)
+        part = window.take(outer, first, size)
+        yield from [part] if taken > 1 else cut(part, limit, major, cell)
         first += size
 
 

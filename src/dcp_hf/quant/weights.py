@@ -144,8 +144,12 @@ def clamped(cell: Cell, shape: Shape) -> Cell:
 
 def cells_under(box: Box, cell: Cell) -> Box:
     """The cells that a box of the weight touches."""
-    sizes = zip(box, extended(cell, len(box)), strict=True)
-    return tuple(range(span.start // n, -(-span.stop // n)) for span, n in sizes)
+    (rows, columns), (height, width) = box[-2:], cell
+    return (
+        *box[:-2],
+        range(rows.start // height, -(-rows.stop // height)),
+        range(columns.start // width, -(-columns.stop // width)),
+    )
 
 
 def covered_by(cells: Box, cell: Cell, shape: Shape) -> Box:
@@ -162,5 +166,6 @@ def overlap(first: Box, second: Box) -> Box | None:
 
 def part_of(tensor: torch.Tensor, whole: Box, box: Box) -> torch.Tensor:
     """`box`, of a tensor that holds the box `whole`."""
-    spans = zip(box, whole, strict=True)
-    return tensor[tuple(slice(a.start - b.start, a.stop - b.start) for a, b in spans)]
+    spans = zip(box, whole, tensor.stride(), strict=True)
+    at = tensor.storage_offset() + sum((a.start - b.start) * stride for a, b, stride in spans)
+    return tensor.as_strided(list(map(len, box)), tensor.stride(), at)

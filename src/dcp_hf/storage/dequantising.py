@@ -1,15 +1,15 @@
-"""Fills tensors from quantised weights, in waves: one is decoded while the next is being read.
+"""Fills tensors from quantised weights. Each thread reads a few megabytes, and decodes them.
 
-A wave is a buffer of stored bytes on the device of the tensors that it feeds, so only packed bytes
-cross the bus. It holds *jobs*: boxes of one matrix, each with the scales under it. A job is decoded
-in tiles.
+A *job* is a box of one matrix, with the scales under it. A *lot* of jobs is read into a buffer on
+the device of the tensors that they feed, so only packed bytes cross the bus, and is then decoded in
+tiles. A thread needs a bench for that, and there are only as many benches as can be kept busy.
 """
 
 import os
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from itertools import cycle
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from queue import LifoQueue
 from typing import NamedTuple
 
 import torch
@@ -17,23 +17,23 @@ import torch
 from dcp_hf.layouts.targets import local_view, wait_for_devices
 from dcp_hf.pieces import Box, Stored, Window, contiguous_strides
 from dcp_hf.planners.moves import Move
-from dcp_hf.quant.decoding import Decoder, Fetched
+from dcp_hf.quant.decoding import Bench, Decoder, Fetched
 from dcp_hf.quant.encoding import stored_scales
 from dcp_hf.quant.tiles import cut, under
 from dcp_hf.quant.weights import BLOCK, EXPONENTS, Operand, Quantised, Role
 from dcp_hf.storage.casts import convert
 from dcp_hf.storage.scratch import aligned
-from dcp_hf.storage.threads import share_out
+from dcp_hf.storage.threads import one_core, share_out
 
 # On a CPU, large enough to repay a dozen calls of torch and small enough to stay in the cache.
-_TILE_ELEMENTS = 1 << 19
-# The most that decoding allocates for an element.
-_TILE_BYTES = 16
-# More would only queue for the GIL.
-_THREADS = min(8, os.cpu_count() or 1)
+_TILE_ELEMENTS = 1 << 20
+# The most that an element takes as it is decoded: on the bench, and to unpack and check it.
+_ELEMENT_BYTES = 14
+# More would only queue for the GIL, or for the device.
+_CPU_BENCHES, _DEVICE_BENCHES = min(8, os.cpu_count() or 1), 2
 
-# Reads the stored pieces into their tensors.
-Read = Callable[[list[tuple[Move, torch.Tensor]]], object]
+# Each move with the tensor that it fills.
+Moves = list[tuple[Move, torch.Tensor]]
 
 
 class _Job(NamedTuple):
@@ -42,28 +42,27 @@ class _Job(NamedTuple):
     tensor: torch.Tensor
     shift: float
     needs: list[tuple[Role, Operand, Box]]
-
-    @property
-    def size(self) -> int:
-        return sum(aligned(_size(operand, box)) for _, operand, box in self.needs)
+    # In a lot's buffer.
+    size: int
 
 
 def dequantise(
-    moves: Iterable[tuple[Move, torch.Tensor]], read: Read, *, wave: int, temporaries: int
+    moves: Moves, read: Callable[[Moves], object], *, threads: int, lot: int, benches: int
 ) -> None:
-    """Takes two waves of `wave` bytes, and `temporaries` bytes besides. Moves are in file order."""
+    """A lot takes about `lot` bytes, and all benches `benches`. Moves are in file order."""
     by_device: defaultdict[torch.device, list[_Job]] = defaultdict(list)
     for move, tensor in moves:
-        by_device[tensor.device] += _jobs(move, tensor, wave // 2)
+        by_device[tensor.device] += _jobs(move, tensor, lot)
     for device, jobs in by_device.items():
-        # torch has threads of its own, unless a launcher has told it otherwise.
-        threads = max(1, _THREADS // torch.get_num_threads()) if device.type == "cpu" else 1
-        limit = max(1, temporaries // (_TILE_BYTES * threads))
-        limit = min(limit, _TILE_ELEMENTS) if device.type == "cpu" else limit
-        for fetched in _fetched(list(_waves(jobs, wave)), device, read):
-            share_out(_tiles(fetched, limit), _decode, threads)
-            # The wave's buffer is about to be filled again, on other streams.
-            wait_for_devices(job.tensor for job, _ in fetched)
+        lots, on_cpu = list(_lots(jobs, lot)), device.type == "cpu"
+        count = min(threads, len(lots), _CPU_BENCHES if on_cpu else _DEVICE_BENCHES)
+        limit = max(1, benches // (_ELEMENT_BYTES * count))
+        limit = min(limit, _TILE_ELEMENTS if on_cpu else limit, max(map(_area, jobs)))
+        free: LifoQueue[Bench] = LifoQueue()
+        for _ in range(count):
+            free.put(Bench(limit, device))
+        size = max(sum(job.size for job in each) for each in lots)
+        share_out(lots, partial(_work, read, free, size, limit), min(threads, len(lots)))
 
 
 def _jobs(move: Move, tensor: torch.Tensor, size: int) -> Iterator[_Job]:
@@ -72,7 +71,9 @@ def _jobs(move: Move, tensor: torch.Tensor, size: int) -> Iterator[_Job]:
     rows, columns = box = whole.bounds[-2:]
     limit = max(1, size * len(rows) * len(columns) // weight.stored_size(box))
     for window in _cut(weight, whole, limit):
-        yield _Job(weight, window, tensor, move.shift, list(weight.needs(window.bounds[-2:])))
+        needs = list(weight.needs(window.bounds[-2:]))
+        stored = sum(aligned(_size(operand, each)) for _, operand, each in needs)
+        yield _Job(weight, window, tensor, move.shift, needs, stored)
 
 
 def _cut(weight: Quantised, window: Window, limit: int) -> Iterator[Window]:
@@ -80,87 +81,92 @@ def _cut(weight: Quantised, window: Window, limit: int) -> Iterator[Window]:
     return cut(window, limit, int(weight.codes.transposed), BLOCK)
 
 
-def _waves(jobs: list[_Job], size: int) -> Iterator[list[_Job]]:
-    wave: list[_Job] = []
+def _lots(jobs: list[_Job], size: int) -> Iterator[list[_Job]]:
+    lot: list[_Job] = []
     total = 0
     for job in jobs:
-        if wave and total + job.size > size:
-            yield wave
-            wave, total = [], 0
-        wave.append(job)
+        if lot and total + job.size > size:
+            yield lot
+            lot, total = [], 0
+        lot.append(job)
         total += job.size
-    yield wave
+    yield lot
 
 
-def _fetched(
-    waves: Sequence[list[_Job]], device: torch.device, read: Read
-) -> Iterator[list[tuple[_Job, Decoder]]]:
-    """Each lasts until the next is asked for."""
-    size = max(sum(job.size for job in wave) for wave in waves)
-    buffers = cycle([torch.empty(size, dtype=torch.uint8, device=device) for _ in waves[:2]])
+@torch.inference_mode()
+@one_core()
+def _work(
+    read: Callable[[Moves], object],
+    free: LifoQueue[Bench],
+    size: int,
+    limit: int,
+    lots: Iterable[list[_Job]],
+) -> None:
+    buffer = None
+    for lot in lots:
+        if buffer is None:
+            buffer = torch.empty(size, dtype=torch.uint8, device=lot[0].tensor.device)
+        operands = _fetch(lot, buffer, read)
+        bench = free.get()
+        try:
+            for job, fetched in zip(lot, operands, strict=True):
+                _decode(job, fetched, bench, limit)
+            # The buffer is about to be filled again, on another stream.
+            wait_for_devices([buffer])
+        finally:
+            free.put(bench)
 
-    def fetch(wave: list[_Job]) -> list[tuple[_Job, Decoder]]:
-        buffer, at, decoders = next(buffers), 0, []
-        moves: list[tuple[Move, torch.Tensor]] = []
-        for job in wave:
-            fetched = {}
-            for role, operand, box in job.needs:
-                memory = buffer[at : at + _size(operand, box)].view(operand.info.dtype)
-                at += aligned(memory.nbytes)
-                moves += ((move, memory) for move in _reads(job, operand, box))
-                rows, columns = map(len, box)
-                grid = memory.view(columns, rows).T if operand.transposed else memory.view(rows, -1)
-                fetched[role] = Fetched(operand, grid, box)
-            decoders.append((job, Decoder(job.weight, fetched, _runs_down(job.window))))
-        read(moves)
-        return decoders
 
-    ready = fetch(waves[0])
-    with ThreadPoolExecutor(1, "dcp-hf") as reader:
-        for wave in waves[1:]:
-            coming = reader.submit(fetch, wave)
-            yield ready
-            ready = coming.result()
-    yield ready
+def _fetch(
+    lot: list[_Job], buffer: torch.Tensor, read: Callable[[Moves], object]
+) -> list[dict[Role, Fetched]]:
+    at, operands = 0, []
+    moves: Moves = []
+    for job in lot:
+        operands.append(fetched := dict[Role, Fetched]())
+        for role, operand, box in job.needs:
+            memory = buffer[at : at + _size(operand, box)].view(operand.info.dtype)
+            at += aligned(_size(operand, box))
+            moves += ((move, memory) for move in _reads(job, operand, box))
+            rows, columns = map(len, box)
+            strides = (1, rows) if operand.transposed else (columns, 1)
+            fetched[role] = Fetched(operand, memory.as_strided((rows, columns), strides), box)
+    read(moves)
+    return operands
 
 
 def _reads(job: _Job, operand: Operand, box: Box) -> Iterator[Move]:
     # A single scale may serve a whole stack.
-    index = [
-        min(at, size - 1) for at, size in zip(job.window.start[:-2], operand.shape, strict=False)
-    ]
-    spans = box[::-1] if operand.transposed else box
+    stack = zip(job.window.start[:-2], operand.shape, strict=False)
+    index, spans = (
+        [min(at, size - 1) for at, size in stack],
+        box[:: -1 if operand.transposed else 1],
+    )
     shape = (*(1 for _ in index), *map(len, spans))
     (window,) = Window.box((*index, *(s.start for s in spans)), shape, contiguous_strides(shape))
     return map(Move, Stored(operand.name, operand.info.shape).reshape(operand.shape).pieces(window))
 
 
-def _runs_down(window: Window) -> bool:
-    """Whether neighbours in the destination's memory are in one column of the weight."""
-    fastest = min(window.axes, key=lambda axis: axis.stride, default=None)
-    return fastest is not None and fastest.dim == len(window.start) - 2
-
-
-def _tiles(
-    fetched: list[tuple[_Job, Decoder]], limit: int
-) -> Iterator[tuple[_Job, Decoder, Window]]:
-    for job, decoder in fetched:
-        for window in _cut(job.weight, job.window, limit):
-            yield job, decoder, window
-
-
-@torch.inference_mode()
-def _decode(tiles: Iterator[tuple[_Job, Decoder, Window]]) -> None:
-    for job, decoder, window in tiles:
-        box, name = window.bounds[-2:], job.weight.name
-        values, bound = decoder.values(box)
-        values, out = under(values, box, window), local_view(job.tensor, window)
+def _decode(job: _Job, fetched: dict[Role, Fetched], bench: Bench, limit: int) -> None:
+    weight, whole = job.weight, job.window
+    # Whether neighbours in the destination's memory are in one column of the weight.
+    fastest = min(whole.axes, key=lambda axis: axis.stride, default=None)
+    flipped = fastest is not None and fastest.dim == len(whole.start) - 2
+    decoder = Decoder(weight, whole.bounds[-2:], fetched, flipped=flipped)
+    for window in _cut(weight, whole, limit):
+        box = window.bounds[-2:]
+        values, out = under(decoder.values(box, bench), box, window), local_view(job.tensor, window)
         if out.dtype in EXPONENTS:
-            out.copy_(stored_scales(name, values, out.dtype))
-        elif bound < torch.finfo(out.dtype).max and not job.shift:
+            out.copy_(stored_scales(weight.name, values, out.dtype))
+        elif decoder.bound < torch.finfo(out.dtype).max and not job.shift:
             out.copy_(values)
         else:
-            convert(name, values, out, job.shift, "give the model's tensor a wider dtype")
+            convert(weight.name, values, out, job.shift, "give the model's tensor a wider dtype")
+
+
+def _area(job: _Job) -> int:
+    rows, columns = job.window.bounds[-2:]
+    return len(rows) * len(columns)
 
 
 def _size(operand: Operand, box: Box) -> int:

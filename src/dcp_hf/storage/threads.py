@@ -1,11 +1,18 @@
 """Shares work out among threads."""
 
+import ctypes
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from typing import TypeVar
 
+import torch
+
 _Job = TypeVar("_Job")
+# Unlike torch.set_num_threads, it concerns only the thread that calls it. torch has loaded OpenMP
+# into the process, if it uses it.
+_set_openmp_threads = getattr(ctypes.CDLL(None), "omp_set_num_threads", int)
 
 
 def share_out(jobs: Iterable[_Job], work: Callable[[Iterator[_Job]], object], threads: int) -> None:
@@ -28,3 +35,14 @@ def share_out(jobs: Iterable[_Job], work: Callable[[Iterator[_Job]], object], th
         run()
         for helper in running:
             helper.result()
+
+
+@contextmanager
+def one_core() -> Iterator[None]:
+    """Keeps this thread's torch operations from taking the cores of the threads beside it."""
+    threads = torch.get_num_threads()
+    _set_openmp_threads(1)
+    try:
+        yield
+    finally:
+        _set_openmp_threads(threads)

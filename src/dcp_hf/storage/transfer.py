@@ -3,7 +3,7 @@
 Blocks that can go straight into a tensor do. The others pass through one buffer per thread, and
 those buffers together stay within the memory budget. A target with staging is read on its own,
 so that at most one tensor's stand-ins exist at a time. From a remote store, a batch is one request.
-Quantised weights come after the others, and have three quarters of the budget for their decoding.
+Quantised weights come after the others, and have the budget to themselves.
 """
 
 import os
@@ -19,7 +19,7 @@ from dcp_hf.layouts.targets import Target, local_view, wait_for_devices
 from dcp_hf.planners.moves import Fill, Move
 from dcp_hf.storage.blocks import Block, blocks_of
 from dcp_hf.storage.checkpoint import Checkpoint
-from dcp_hf.storage.dequantising import dequantise
+from dcp_hf.storage.dequantising import Moves, dequantise
 from dcp_hf.storage.files import in_page_cache, reopened
 from dcp_hf.storage.remote.inflow import Inflow
 from dcp_hf.storage.remote.origin import REQUESTS, Origin
@@ -32,7 +32,7 @@ from dcp_hf.storage.threads import share_out
 # Each batch costs a handover of the GIL, so fewer are better, as long as every thread gets enough
 # turns for them all to finish together.
 _BATCH_BYTES = (4 << 20, 32 << 20)
-_TURNS = 8
+_TURNS, _REMOTE_TURNS = 8, 2
 # What is read into scratch should still be in the CPU's cache when it is copied out.
 _SCRATCH_BYTES = 4 << 20
 # A cached read keeps a core busy, and threads beyond the cores only queue for the GIL. A read from
@@ -41,8 +41,8 @@ _CACHED_THREADS = min(16, os.cpu_count() or 1)
 _THREADS = max(8, _CACHED_THREADS)
 # What a request in flight may take: half is scratch, and obstore's buffers come close to the rest.
 _REQUEST_SHARE = 8 << 20
-# Nothing is decoded while the first wave is read, but each must keep several reads in flight.
-_WAVE_BYTES = 16 << 20
+# The codes that a thread reads at a time should still be in the cache when they are decoded.
+_LOT_BYTES = 9 << 20
 
 
 class Transfer:
@@ -79,21 +79,34 @@ class Transfer:
                 elif finish:
                     finish()
 
-    def _move(self, moves: list[tuple[Move, torch.Tensor]]) -> None:
+    def _move(self, moves: Moves) -> None:
         self._run(self._blocks(each for each in moves if not each[0].weight))
-        encoded = sorted((each for each in moves if each[0].weight), key=self._place)
-        if not encoded:
+        if not (encoded := sorted((each for each in moves if each[0].weight), key=self._place)):
             return
-        quarter = self._budget // 4
-        remote = isinstance(self._checkpoint.folder, RemotePath)
-        reading = Transfer(self._checkpoint, quarter)
-        reading.advance = self.advance
-        wave = quarter if remote else min(quarter, _WAVE_BYTES)
-        dequantise(encoded, reading._move, wave=wave, temporaries=quarter)
-        self.bytes_needed += reading.bytes_needed
-        self.bytes_staged += reading.bytes_needed
-        self.bytes_moved += reading.bytes_moved
-        self.requests += reading.requests
+        (middle, _), staged = encoded[len(encoded) // 2], self.bytes_staged - self.bytes_needed
+        assert middle.weight is not None
+        file, position, *_ = chunk = self._checkpoint.chunks(middle.weight.codes.name)[0]
+        if isinstance(file.path, RemotePath):
+            threads = REQUESTS
+        else:
+            threads = (
+                _CACHED_THREADS if in_page_cache(file, position + chunk.size // 2) else _THREADS
+            )
+        # Half of the budget is for the lots, and a quarter each to read and to decode them.
+        threads = max(1, min(threads, self._budget // _REQUEST_SHARE))
+        lot = min(_LOT_BYTES, self._budget // (2 * threads))
+        read = partial(self._read_alone, lot=lot)
+        dequantise(encoded, read, threads=threads, lot=lot, benches=self._budget // 4)
+        self.bytes_staged = staged + self.bytes_needed
+
+    def _read_alone(self, moves: Moves, *, lot: int) -> None:
+        blocks, scratch_bytes = _in_file_order(self._blocks(moves)), min(_SCRATCH_BYTES, lot // 2)
+        if isinstance(path := blocks[0].chunk.file.path, RemotePath):
+            most = 4 * lot if path.origin.streams else lot
+            batches: Iterable[list[Block]] = requests_for(blocks, 1, most, scratch_bytes)
+        else:
+            batches = _batches(blocks, _BATCH_BYTES[1], scratch_bytes)
+        self._work(batches, scratch_bytes=scratch_bytes, pinned=blocks[0].tensor.is_cuda)
 
     def _place(self, each: tuple[Move, torch.Tensor]) -> list[tuple[str, int]]:
         weight = each[0].weight
@@ -111,7 +124,7 @@ class Transfer:
                 yield from blocks_of(source.name, chunks, window, tensor, shift)
 
     def _run(self, blocks: Iterable[Block]) -> None:
-        ordered = sorted(blocks, key=lambda block: (str(block.chunk.file.path), block.position))
+        ordered = _in_file_order(blocks)
         # The workers' streams do not wait for the zero fills, nor for the making of stand-ins.
         pinned = wait_for_devices(block.tensor for block in ordered)
         if ordered and isinstance(path := ordered[0].chunk.file.path, RemotePath):
@@ -124,7 +137,7 @@ class Transfer:
         least, most = _BATCH_BYTES
         limit = min(most, max(least, needed // (_TURNS * threads)))
         work = partial(self._work, scratch_bytes=self._scratch_bytes, pinned=pinned)
-        share_out(self._batches(ordered, limit), work, threads)
+        share_out(_batches(ordered, limit, self._scratch_bytes), work, threads)
 
     def _run_remote(self, origin: Origin, blocks: Sequence[Block], *, pinned: bool) -> None:
         # A client that holds whole bodies needs twice the room for requests of a useful length.
@@ -133,29 +146,9 @@ class Transfer:
         share = self._budget // threads
         scratch_bytes = min(_SCRATCH_BYTES, share // (2 if origin.streams else 4))
         most = 4 * share if origin.streams else (share - scratch_bytes) // 2
-        batches = requests_for(blocks, threads, most, scratch_bytes)
+        batches = requests_for(blocks, _REMOTE_TURNS * threads, most, scratch_bytes)
         work = partial(self._work, scratch_bytes=scratch_bytes, pinned=pinned)
         share_out(batches, work, min(threads, len(batches)))
-
-    def _batches(self, blocks: Iterable[Block], limit: int) -> Iterator[list[Block]]:
-        """Neighbouring blocks of one file, as many as one turn and one scratch buffer hold."""
-        batch: list[Block] = []
-        total = scratch = 0
-        for whole in blocks:
-            for block in whole.split(limit if whole.direct else self._scratch_bytes):
-                work = block.work
-                space = 0 if block.direct else aligned(work)
-                if batch and (
-                    total + work > limit
-                    or scratch + space > self._scratch_bytes
-                    or block.chunk.file is not batch[0].chunk.file
-                ):
-                    yield batch
-                    batch, total, scratch = [], 0, 0
-                batch.append(block)
-                total, scratch = total + work, scratch + space
-        if batch:
-            yield batch
 
     @torch.inference_mode()
     def _work(self, batches: Iterable[list[Block]], *, scratch_bytes: int, pinned: bool) -> None:
@@ -202,6 +195,31 @@ def check_allocated(targets: Iterable[Target]) -> None:
             "to_empty(device=...) first; bring an offloaded one back:"
         )
         raise Error(listing(heading, unallocated))
+
+
+def _in_file_order(blocks: Iterable[Block]) -> list[Block]:
+    return sorted(blocks, key=lambda block: (str(block.chunk.file.path), block.position))
+
+
+def _batches(blocks: Iterable[Block], limit: int, scratch_bytes: int) -> Iterator[list[Block]]:
+    """Neighbouring blocks of one file, as many as one turn and one scratch buffer hold."""
+    batch: list[Block] = []
+    total = scratch = 0
+    for whole in blocks:
+        for block in whole.split(limit if whole.direct else scratch_bytes):
+            work = block.work
+            space = 0 if block.direct else aligned(work)
+            if batch and (
+                total + work > limit
+                or scratch + space > scratch_bytes
+                or block.chunk.file is not batch[0].chunk.file
+            ):
+                yield batch
+                batch, total, scratch = [], 0, 0
+            batch.append(block)
+            total, scratch = total + work, scratch + space
+    if batch:
+        yield batch
 
 
 def _cached(blocks: Sequence[Block]) -> bool:

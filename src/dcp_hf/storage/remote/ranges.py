@@ -18,17 +18,19 @@ _LONG_RUN = 256 << 10
 _ALLOWANCE = 0.03
 # Requests are made short enough to keep every thread busy, within these bounds.
 _REQUEST_BYTES = (1 << 20, 16 << 20)
-_TURNS = 2
 # This many staged blocks can interleave in the file and still share a request.
 _INTERLEAVED = 4
 
 
 def requests_for(
-    blocks: Sequence[Block], threads: int, most: int, scratch: int
+    blocks: Sequence[Block], wanted: int, most: int, scratch: int
 ) -> list[list[Block]]:
-    """No request is longer than `most`, and none stages more than `scratch`."""
+    """No request is longer than `most`, and none stages more than `scratch`.
+
+    Within the usual bounds on their length, there are at least `wanted`.
+    """
     shortest, longest = _REQUEST_BYTES
-    even = sum(map(_span, blocks)) // (_TURNS * threads)
+    even = sum(map(_span, blocks)) // wanted
     # Half, so that blocks which interleave can share a request that is a little longer.
     limit = min(most // 2, longest, max(shortest, even))
     staged_limit = min(limit, scratch // _INTERLEAVED)
