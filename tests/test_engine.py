@@ -125,6 +125,16 @@ def test_an_async_save_copies_the_codes_and_the_scales(device, folder, tmp_path)
     assert_stores(tmp_path / "out", PAIR)
 
 
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_detached_tensor_is_filled_with_a_warning_about_the_initial_value(device, folder):
+    weight = parameter("blockwise-fp32", device, init_val=True)
+
+    with pytest.warns(UserWarning, match="keep_vars=True"):
+        load({"a.weight": weight.detach()}, folder)
+
+    torch.testing.assert_close(columnwise(weight).cpu(), VALUES, rtol=0, atol=0)
+
+
 def through_megatron(config, source, out, parallel, recipe, grouped):
     from harness import cpu_megatron
 

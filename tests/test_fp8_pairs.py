@@ -76,21 +76,21 @@ def test_one_scale_for_a_tensor_is_every_blocks_scale(tmp_path):
     tensors = {"a.weight": CODES, "a.weight_scale_inv": torch.tensor(0.25)}
     state = junk(PAIR)
 
-    report = load(state, write(tmp_path, tensors), dcp_hf.HFLoadPlanner())
+    report = load(state, write(tmp_path, tensors))
 
     assert report.inexact == []
     assert same_bits(state["a.weight"], CODES)
     assert torch.equal(state["a.weight_scale_inv"], torch.full((3, 2), 0.25))
 
 
-@pytest.mark.parametrize("block", [(64, 64), (1, 200), (300, 200), (256, 256)])
+@pytest.mark.parametrize("block", [(16, 16), (1, 200), (300, 200), (1, 128)])
 @pytest.mark.parametrize("quantised", [True, False])
 def test_other_blocks_are_quantised_anew_and_reported(tmp_path, block, quantised):
     source = write(tmp_path, PAIR if quantised else {"a.weight": VALUES})
     codes, scales = fp8.quantise(VALUES, block)
     state = junk({"a.weight": codes, "a.weight_scale_inv": scales})
 
-    report = load(state, source, dcp_hf.HFLoadPlanner())
+    report = load(state, source)
 
     assert report.inexact == ["a.weight"]
     assert same_bits(state["a.weight"], codes)
@@ -98,8 +98,11 @@ def test_other_blocks_are_quantised_anew_and_reported(tmp_path, block, quantised
 
 
 def test_scales_that_are_no_grid_over_the_weight_are_refused(folder):
-    state = junk(PAIR | {"a.weight_scale_inv": torch.ones(7, 3)})
-    assert "must be a grid" in refusal(state, folder, dcp_hf.HFLoadPlanner())
+    # 200 columns in 4 blocks could be of 50 or of 64.
+    for grid in ((7, 3), (300, 4)):
+        assert "must be a grid" in refusal(
+            junk(PAIR | {"a.weight_scale_inv": torch.ones(grid)}), folder
+        )
 
 
 def sharded(source, plain, out):
@@ -207,9 +210,47 @@ def test_packed_codes_are_saved_only_as_they_are(reference, tmp_path):
 
 def test_codes_are_not_saved_without_their_scales(folder, tmp_path):
     assert "only some of the codes" in refused({"a.weight": CODES}, tmp_path / "out", source=folder)
+    for options in (
+        {"source": write(tmp_path / "bf16", {"a.weight": VALUES})},
+        {"dtype": "float32"},
+    ):
+        assert "only some of the codes" in refused({"a.weight": CODES}, tmp_path / "out", **options)
     assert "scaled twice" in refused(PAIR | {"a.weight": VALUES}, tmp_path / "out", source=folder)
 
 
 def test_scales_that_contradict_the_sources_ue8m0_are_refused(tmp_path):
     source = write(tmp_path / "in", PAIR, fp8.settings(scale_fmt="ue8m0"))
     assert "powers of two" in refused(PAIR, tmp_path / "out", source=source)
+    assert "powers of two" in refusal(
+        junk(PAIR | {"a.weight_scale_inv": SCALES.bfloat16()}), source
+    )
+
+
+@pytest.mark.parametrize("block", [(1, 128), (100, 100), (96, 50)])
+def test_the_block_size_that_the_config_states_is_believed(tmp_path, block):
+    codes, scales = fp8.quantise(VALUES, block)
+    config = {"quantization_config": fp8.settings(block)}
+
+    save(
+        {"a.weight": codes, "a.weight_scale_inv": scales}, tmp_path, config=config, dtype="float32"
+    )
+
+    assert_stores(tmp_path, {"a.weight": fp8.dequantise(codes, scales, block)})
+
+
+def test_tied_pairs_must_be_equal_in_the_checkpoint(tmp_path):
+    other = {"b.weight": CODES.clone(), "b.weight_scale_inv": 2 * SCALES}
+    state = junk(PAIR)
+    state |= {"b" + name[1:]: tensor for name, tensor in state.items()}
+    assert "ties weights that differ" in refusal(state, write(tmp_path, PAIR | other))
+
+
+def test_scales_of_activations_are_renamed_with_their_weights(reference):
+    source, _ = reference("fp8-tensor-static")
+    expected = {n.removeprefix("model."): t for n, t in stored(source).items() if "model." in n}
+    state = junk(expected)
+
+    load(state, source, dcp_hf.HFLoadPlanner(allow_unused="lm_head.*"))
+
+    assert "layers.0.mlp.up_proj.activation_scale" in state
+    assert all(same_bits(state[name], tensor) for name, tensor in expected.items())

@@ -204,6 +204,54 @@ def test_formats_that_no_library_here_writes_are_read_as_their_relatives(referen
     assert_same(*check("ct-int4-group", shuffled))
 
 
+@pytest.mark.parametrize("bits", [4, 8])
+def test_packed_codes_with_one_zero_point_that_is_not_packed(tmp_path, bits):
+    from compressed_tensors.compressors import PackedQuantizationCompressor as Compressor
+    from compressed_tensors.quantization import QuantizationScheme
+
+    weights = {"num_bits": bits, "type": "int", "strategy": "tensor", "symmetric": False}
+    group = {"targets": ["Linear"], "weights": weights}
+    given = {"weight": fp8.uneven(9, 16), "weight_scale": torch.tensor([0.7])}
+    given["weight_zero_point"] = torch.tensor([-3], dtype=torch.int8)
+    packed = Compressor.compress(given, QuantizationScheme(**group))
+    scheme = {"quant_method": "compressed-tensors", "config_groups": {"0": group}}
+    state = {"a.weight": torch.empty(9, 16)}
+
+    load(state, write(tmp_path, {f"a.{name}": t for name, t in packed.items()}, scheme))
+
+    expected = Compressor.decompress(packed, QuantizationScheme(**group))["weight"]
+    assert torch.equal(state["a.weight"], expected)
+
+
+def test_fp4_experts_of_the_fp8_method(tmp_path):
+    from transformers.integrations.finegrained_fp8 import Fp8Dequantize
+
+    generator = torch.Generator().manual_seed(0)
+    codes = torch.randint(-128, 128, (5, 48), dtype=torch.int8, generator=generator)
+    scales = torch.randint(120, 130, (5, 3), dtype=torch.uint8, generator=generator)
+    tensors, state = {"a.weight": codes, "a.scale": scales}, {"a.weight": torch.empty(96, 5).T}
+
+    load(state, write(tmp_path, tensors, fp8.settings(expert_dtype="fp4")))
+
+    expected = Fp8Dequantize(None)._dequantize_one(codes, scales, torch.float32)
+    assert torch.equal(state["a.weight"], expected)
+    unexplained, copy = write(tmp_path, tensors, fp8.settings()), blanks(tensors)
+    assert "cannot be int8" in refusal(state, unexplained)
+    load(copy, unexplained, dcp_hf.HFLoadPlanner(layout="plain"))
+    assert_same(copy, tensors)
+
+
+def test_names_like_those_of_scales_mean_nothing_in_an_unquantised_checkpoint(tmp_path):
+    names = ["a.weight", "a.scale", "a.weight_scale", "a.k_scale", "b.up_proj_blocks", "c.scales"]
+    tensors = {name: fp8.uneven(2, 2, seed=seed) for seed, name in enumerate(names)}
+    state = {f"_orig_mod.{name}": tensor for name, tensor in blanks(tensors).items()}
+
+    report = load(state, write(tmp_path, tensors))
+
+    assert (report.unused, report.inexact) == ([], [])
+    assert_same(dict(zip(names, state.values(), strict=True)), tensors)
+
+
 def test_settings_are_found_in_a_text_config_or_a_file_of_their_own(reference, tmp_path):
     folder, expected = reference("gptq-desc-act")
     scheme = json.loads((folder / "config.json").read_text())["quantization_config"]
@@ -228,7 +276,13 @@ def changed(suffix, change):
     return lambda tensors: tensors.update({DOWN + suffix: change(tensors[DOWN + suffix]).clone()})
 
 
+def beside(suffix):
+    return lambda tensors: tensors.update({DOWN + suffix: torch.ones(384)})
+
+
 FAULTS = {
+    "another format's factor": ("fp8-block", beside(".pre_quant_scale"), {}, "has no place"),
+    "a scaled activation": ("awq", beside(".gelu.scales"), {}, "a scaled activation"),
     "no scale": ("fp8-block", without(".weight_scale_inv"), {}, "decoded only with their scales"),
     "a scale of the wrong shape": (
         "fp8-block",

@@ -5,6 +5,7 @@ import tempfile
 from contextlib import nullcontext
 from itertools import pairwise, product
 from pathlib import Path
+from unittest import mock
 
 import fsspec
 import pytest
@@ -15,6 +16,7 @@ from hypothesis import strategies as st
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+from transformers.quantizers.quantizer_finegrained_fp8 import FineGrainedFP8HfQuantizer
 
 import dcp_hf
 from harness import worlds
@@ -79,17 +81,21 @@ def jobs(draw):
         )
         for box in product(*map(pairwise, edges))
     ]
-    tensors = {name: values, **({f"{STACK}_bias": torch.ones(2, 3)} if stack else {})}
-    boxes += [(f"{STACK}_bias", (slice(0, 2), slice(0, 3)), {0})] * stack
+    # Two weights that are cut alike share a table of notes.
+    tensors = {name: values, f"b.{name}": -values.flip(-1)}
+    boxes += [(f"b.{name}", *rest) for _, *rest in boxes]
+    for bias in [f"{each}_bias" for each in tensors if stack and quantize == "mxfp4"]:
+        tensors[bias] = torch.ones(2, 3)
+        boxes.append((bias, (slice(0, 2), slice(0, 3)), {0}))
     hosts = random.choices("ab", k=world)
     return quantize, tensors, boxes, hosts, random.choice(["disk", "sequential", "memory"])
 
 
+@pytest.mark.filterwarnings("ignore:Where it has to dequantise")
 @settings(max_examples=80)
 @given(jobs(), st.sampled_from(["64KiB", "256MiB"]))
 def test_the_bytes_do_not_depend_on_how_the_weight_is_cut(job, budget):
     quantize, tensors, boxes, hosts, kind = job
-    name, values = next(iter(tensors.items()))
     states = states_of(tensors, boxes, len(hosts))
 
     with tempfile.TemporaryDirectory() as temporary:
@@ -101,8 +107,8 @@ def test_the_bytes_do_not_depend_on_how_the_weight_is_cut(job, budget):
             fsspec.filesystem("memory").get(path, str(folder), recursive=True)
             fsspec.filesystem("memory").rm(path, recursive=True)
 
-        others = {each: tensor for each, tensor in tensors.items() if each != name}
-        assert_stores(folder, encoded(name, values, quantize) | others)
+        parts = [{n: t} if "bias" in n else encoded(n, t, quantize) for n, t in tensors.items()]
+        assert_stores(folder, {name: tensor for part in parts for name, tensor in part.items()})
 
 
 def test_ranks_that_share_cells_stage_only_their_peaks(tmp_path):
@@ -194,10 +200,78 @@ def test_gpt_oss_gets_its_own_format(reference, tmp_path):
     assert torch.equal(model.state_dict()[name].float(), values[name])
 
 
-def test_only_what_transformers_holds_as_a_linear_layer_is_quantised(tmp_path):
-    config = transformers.GPT2Config(n_layer=1, n_embd=32, n_head=2, vocab_size=50)
-    state = transformers.GPT2LMHeadModel(config).state_dict()
-    assert "finds no weight" in refused(state, tmp_path, config=config, quantize="fp8")
+TEXT = {"num_hidden_layers": 1, "num_attention_heads": 2, "vocab_size": 64}
+TEXT |= {"hidden_size": 128, "intermediate_size": 128}
+OTHERS = {
+    "a tied head of another name": ("BertForMaskedLM", TEXT),
+    "a layer that stays in fp32": (
+        "T5ForConditionalGeneration",
+        {"d_model": 128, "d_ff": 128, "num_heads": 2, "num_layers": 1, "vocab_size": 64},
+    ),
+    "a tower that is renamed": (
+        "LlavaForConditionalGeneration",
+        {
+            "text_config": TEXT | {"model_type": "llama"},
+            "vision_config": TEXT | {"model_type": "clip_vision_model", "image_size": 32},
+        },
+    ),
+    "experts under other names": ("GraniteMoeForCausalLM", TEXT | {"num_local_experts": 2}),
+}
+
+
+@pytest.mark.parametrize("quantize", ["fp8", "fp8-channel"])
+@pytest.mark.parametrize(("name", "sizes"), OTHERS.values(), ids=OTHERS)
+def test_transformers_expects_codes_just_where_there_are_some(tmp_path, name, sizes, quantize):
+    """As on a GPU, where it keeps the codes, and reports a scale that it lacks or does not want."""
+    cls = getattr(transformers, name)
+    model = models.randomize(cls(cls.config_class(**sizes)))
+    model.save_pretrained(tmp_path / "in")
+
+    save(model.state_dict(), tmp_path / "out", source=tmp_path / "in", quantize=quantize)
+
+    with mock.patch.object(FineGrainedFP8HfQuantizer, "validate_environment"):
+        state = pretrained(tmp_path / "out", cls).state_dict()
+    scaled = {name.partition("_scale")[0] for name in state if ".weight_scale" in name}
+    assert scaled == {name for name, tensor in state.items() if tensor.dtype == fp8.E4M3} != set()
+
+
+@pytest.mark.parametrize(
+    ("name", "sizes", "cause"),
+    [
+        ("GPT2LMHeadModel", {"n_layer": 1, "n_embd": 32, "n_head": 2}, "finds no weight"),
+        ("FalconForCausalLM", TEXT, "finds no weight"),
+        ("GptOssForCausalLM", TEXT | {"num_local_experts": 4, "num_key_value_heads": 2}, "stacks"),
+        ("Llama4ForCausalLM", TEXT | {"num_local_experts": 2, "num_key_value_heads": 2}, "stacks"),
+    ],
+)
+def test_layers_that_transformers_would_not_decode_are_not_quantised(tmp_path, name, sizes, cause):
+    cls = getattr(transformers, name)
+    config = cls.config_class(**sizes)
+    assert cause in refused(cls(config).state_dict(), tmp_path, config=config, quantize="fp8")
+
+
+def test_a_layers_experts_are_quantised_together_or_not_at_all(saved, tmp_path):
+    checkpoint = saved("qwen3_moe")
+    save(checkpoint.state, tmp_path, source=checkpoint.path, quantize="mxfp4")
+    assert {name.split(".")[3] for name in stored(tmp_path) if "packed" in name} == {"self_attn"}
+
+
+def test_a_config_that_is_kept_in_the_folder_follows_the_weights(saved, tmp_path):
+    checkpoint, config = saved("llama"), tmp_path / "config.json"
+    save(checkpoint.state, tmp_path, source=checkpoint.path)
+    plain = read_json(config)
+    (tmp_path / "quant_config.json").write_text("the caller's own")
+
+    with pytest.warns(UserWarning, match="is kept"):
+        save(checkpoint.state, tmp_path, quantize="fp8", overwrite=True)
+        scheme = read_json(config)
+        save(stored(tmp_path), tmp_path, overwrite=True)
+        assert read_json(config) == scheme
+        save(checkpoint.state, tmp_path, overwrite=True)
+
+    assert scheme.pop("quantization_config")["quant_method"] == "fp8"
+    assert scheme == read_json(config) == plain
+    assert (tmp_path / "quant_config.json").exists()
 
 
 def from_megatron(config, source, out, options):
@@ -320,8 +394,9 @@ def test_what_cannot_be_written_is_refused(reference, tmp_path):
     source, values = reference("awq")
     assert "in another form" in refused(values, tmp_path, source=source, quantize="source")
     assert "multiples of 32" in refused({"a.weight": torch.ones(2, 33)}, tmp_path, quantize="mxfp4")
-    taken = {"a.weight": torch.ones(2, 2), "a.weight_scale_inv": torch.ones(1, 1)}
-    assert "needs these names" in refused(taken, tmp_path, quantize="fp8")
+    for name in ("a.weight_scale_inv", "a.scale"):
+        taken = {"a.weight": torch.ones(2, 2), name: torch.ones(1)}
+        assert "needs these names" in refused(taken, tmp_path, quantize="fp8")
     for options in ({"quantize": "int4"}, {"quantize": "source"}):
         with pytest.raises(dcp_hf.Error, match="quantize"):
             dcp_hf.HFWriter(tmp_path, **options)

@@ -13,6 +13,7 @@ from torch.distributed.checkpoint.state_dict_saver import save
 from dcp_hf.cli.findings import facts
 from dcp_hf.errors import Error, human_size
 from dcp_hf.planners.save import HFSavePlanner
+from dcp_hf.storage.checkpoint import Checkpoint
 from dcp_hf.storage.reader import HFReader
 from dcp_hf.storage.report import Report
 from dcp_hf.storage.writer import HFWriter
@@ -24,9 +25,12 @@ _TIMEOUT = timedelta(days=1)
 
 def convert(options: argparse.Namespace) -> Report | None:
     """The report of all ranks, on the first. Under torchrun, they share the tensors out."""
+    source = HFReader(options.src, revision=options.revision)
+    # A save would take a folder with only a config for a source, and find nothing to carry.
+    _ = Checkpoint(options.src, options.revision).names
     writer = HFWriter(
         options.dst,
-        source=HFReader(options.src, revision=options.revision),
+        source=source,
         dtype=DTYPES.get(options.dtype, options.dtype),
         quantize=options.quantize,
         max_shard_size=options.max_shard_size,
@@ -43,7 +47,9 @@ def convert(options: argparse.Namespace) -> Report | None:
             saved = save({}, storage_writer=writer, planner=HFSavePlanner(carry=["*"]))
         except CheckpointException as failure:
             error, _ = next(iter(failure.failures.values()))
-            raise (error if isinstance(error, Error) else failure) from None
+            if not isinstance(error, Error):
+                raise
+            raise Error(str(error).replace("overwrite=True", "--overwrite")) from None
         report: Report = saved.storage_data
         return None if dist.is_initialized() and dist.get_rank() else report
 

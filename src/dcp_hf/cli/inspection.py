@@ -36,6 +36,7 @@ class Inspection:
     # Set if the checkpoint loads into megatron-core.
     family: str | None = None
     quantization: str | None = None
+    decodable: bool | None = None
     total: Tally = field(default_factory=Tally)
     dtypes: dict[str, Tally] = field(default_factory=dict)
     files: dict[str, Tally] = field(default_factory=dict)
@@ -56,8 +57,7 @@ def inspect(checkpoint: Checkpoint) -> Inspection:
         checkpoint.expect(checkpoint.names)
         decoded = Decoded(checkpoint)
         found.quantization = decoded.scheme.method or ("fp8" if decoded.encoded else None)
-        with noting(problems):
-            decoded.check_decodable("Its tensors can be loaded only as they are stored.")
+        found.decodable = not decoded.refusal if found.quantization else None
         architecture = architecture_of(decoded)
         found.family = architecture.family.name if architecture else None
         judged = None if decoded.refusal else architecture
@@ -87,7 +87,8 @@ def render(found: Inspection) -> str:
     known = [("Path", found.path), ("Model type", found.model_type or "not given")]
     known += [("Family", family), ("Total", _tally(found.total))]
     if found.quantization:
-        known.append(("Quantised", found.quantization))
+        limit = "" if found.decodable else " (loads only as it is stored)"
+        known.append(("Quantised", found.quantization + limit))
     lines = facts(known)
     for heading, tallies in (("Dtypes", found.dtypes), ("Files", found.files)):
         names = list(map(printable, tallies))

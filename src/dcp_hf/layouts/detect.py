@@ -21,7 +21,7 @@ from dcp_hf.layouts.resolved import Resolved, Resolver, is_megatron
 from dcp_hf.layouts.targets import Target
 from dcp_hf.layouts.transformers.classes import Classes
 from dcp_hf.layouts.transformers.layout import TransformersLayout
-from dcp_hf.quant.schemes import weight_of
+from dcp_hf.quant.schemes import weight_of, weights_among
 
 LAYOUTS = ("megatron", "transformers", "plain")
 
@@ -120,8 +120,6 @@ class Detector:
         unexplained = []
         for name in flattened:
             spellings = suffixes(name)
-            if name != weight_of(name) and stored.keys().isdisjoint(spellings):
-                spellings = suffixes(weight_of(name))
             known = None if name in stored else next(filter(rule_for, spellings), None)
             if known and (sources := self._megatron_sources(known)):
                 megatron[known] = sources
@@ -135,11 +133,13 @@ class Detector:
             return used.union(*unexplained) & stored.keys()
         weights = [
             spellings
-            for spellings in {each[0]: each for each in unexplained}.values()
+            for spellings in unexplained
             if not is_bookkeeping(spellings[0], None) or not stored.keys().isdisjoint(spellings)
         ]
-        layout = TransformersLayout(self.catalog, self._classes, weights)
+        whole = weights_among([spellings[0] for spellings in weights])
+        layout = TransformersLayout(self.catalog, self._classes, list(map(suffixes, whole)))
         for spellings in weights:
+            spellings += suffixes(weight_of(spellings[0]))
             used.update(next(filter(None, map(layout.sources, spellings)), ()))
         return used
 
@@ -212,8 +212,7 @@ class Detector:
             local = [n for n, _ in tensors if _is_megatron_linear(n) and n not in stored]
             if local:
                 raise Error(listing(MEGATRON_REMEDY, local))
-            # Codes and scales stand for their weight, which is what a model class knows.
-            weights = dict.fromkeys(n if n in stored else weight_of(n) for n, _ in tensors)
+            weights = weights_among([name for name, _ in tensors])
             layout = TransformersLayout(self.catalog, self._classes, [[n] for n in weights])
         targets = [target for name, value in tensors for target in _targets(name, value)]
         return Group(layout, targets, others)

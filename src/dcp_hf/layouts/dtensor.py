@@ -55,7 +55,7 @@ def torch_targets(name: str, value: torch.Tensor) -> list[Target]:
                 f"{name} is sharded and has one FP8 scale, on which its ranks would have to agree. "
                 "Use Transformer Engine's blockwise or MXFP8 recipe, or ordinary parameters."
             )
-        strides, staging = memory_of(name, local)
+        strides, staging = memory_of(name, local, value)
         return [Target(name, local, [Shard(name, shape, _windows(name, value, strides))], staging)]
     return [box_target(name, value, shape, (0,) * len(shape))]
 

@@ -1,9 +1,10 @@
 """The adapter for Transformer Engine's quantised tensors, which are known by their attributes.
 
 Every buffer is written in place: Megatron's DDP owns the memory, and a state dict's tensor may be
-only an alias of the parameter.
+only an alias of the parameter. The `owner` is the state dict's value: the tensor, or its DTensor.
 """
 
+import warnings
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
@@ -53,7 +54,7 @@ def check_supported(label: str, tensor: torch.Tensor) -> None:
         )
 
 
-def scaled_of(tensor: Any) -> Scaled | None:
+def scaled_of(tensor: Any, owner: object) -> Scaled | None:
     """None for a recipe whose scales do not cover whole blocks, or for codes that are not e4m3."""
     single = has_one_scale(tensor)
     codes = tensor._data if single else tensor._rowwise_data
@@ -70,7 +71,7 @@ def scaled_of(tensor: Any) -> Scaled | None:
         tensor._rowwise_scale_inv[:rows, :columns],
         bool(getattr(tensor._quantizer, "force_pow_2_scales", False)),
         codes.is_cuda and torch.cuda.get_device_capability(codes.device) >= _EXPONENTS_ONLY,
-        partial(_refresh, tensor),
+        partial(_refresh, tensor, owner),
     )
 
 
@@ -79,7 +80,7 @@ def dequantised(tensor: Any) -> list[torch.Tensor]:
         return [tensor.dequantize(dtype=torch.float32).contiguous()]
 
 
-def requantise(tensor: Any, slots: list[torch.Tensor]) -> None:
+def requantise(tensor: Any, owner: object, slots: list[torch.Tensor]) -> None:
     """By the tensor's own recipe, into just the buffers that it has, and with no collective."""
     (values,), single = slots, has_one_scale(tensor)
     buffers = ("_data", "_transpose") if single else ("_rowwise_data", "_columnwise_data")
@@ -94,18 +95,25 @@ def requantise(tensor: Any, slots: list[torch.Tensor]) -> None:
         most = 448.0 if "E4M3" in tensor._fp8_dtype.name else 57344.0
         scale.copy_(torch.where(peak > 0, most / peak, 1.0).clamp(max=2.0**126))
     quantizer.update_quantized(values, tensor)
-    _seed_optimizer(tensor, lambda: values)
+    _seed_optimizer(owner, lambda: values)
 
 
-def _refresh(tensor: Any) -> None:
+def _refresh(tensor: Any, owner: object) -> None:
     if tensor._columnwise_data is not None:
         rows, columns = grid_of(tensor._rowwise_data.shape, BLOCK)
         tensor._columnwise_data.copy_(tensor._rowwise_data.T)
         tensor._columnwise_scale_inv[:columns, :rows] = tensor._rowwise_scale_inv[:rows, :columns].T
-    _seed_optimizer(tensor, lambda: dequantised(tensor)[0])
+    _seed_optimizer(owner, lambda: dequantised(tensor)[0])
 
 
-def _seed_optimizer(tensor: Any, values: Callable[[], torch.Tensor]) -> None:
+def _seed_optimizer(owner: object, values: Callable[[], torch.Tensor]) -> None:
     """The master weights start from this value. Megatron fails on one that has been cleared."""
-    if (initial := getattr(tensor, "_high_precision_init_val", None)) is not None:
+    if (initial := getattr(owner, "_high_precision_init_val", None)) is not None:
         initial.copy_(values())
+    elif not isinstance(owner, torch.nn.Parameter):
+        warnings.warn(
+            "The state dict has detached Transformer Engine tensors. If their parameters keep a "
+            "high-precision initial value, it is out of reach, and an optimizer would start from "
+            "the old one. Pass model.state_dict(keep_vars=True).",
+            stacklevel=1,
+        )

@@ -78,19 +78,15 @@ class Pair(NamedTuple):
         whole = tuple(map(range, self.shape[-2:]))
         return [(*(range(at, at + 1) for at in index), *whole) for index in indices]
 
-    def cell(self, likeliest: Iterable[Cell]) -> Cell | None:
-        """Several cells may give one grid, so the checkpoint's go first, then the usual ones."""
-        rows, columns = (
-            WHOLE if cells == 1 else size // max(1, cells)
-            for size, cells in zip(self.shape[-2:], self.grid[-2:], strict=True)
-        )
-        squares = ((1 << power, 1 << power) for power in range(2, 11))
-        even = [(rows, columns)] if rows and columns and self._divides() else []
-        cells = (*likeliest, BLOCK, CHANNEL, TENSOR, *squares, *even)
-        return next((cell for cell in cells if grid_of(self.shape, cell) == self.grid), None)
+    def cell(self, stated: Iterable[Cell]) -> Cell | None:
+        """The first that gives the grid: of those stated, else of the usual ones.
 
-    def _divides(self) -> bool:
-        return all(size % max(1, n) == 0 for size, n in zip(self.shape, self.grid, strict=True))
+        Failing that, each side is a power of two or divides the weight, unless it could be either.
+        """
+        sides = [_side(size, n) for size, n in zip(self.shape[-2:], self.grid[-2:], strict=True)]
+        inferred = [(sides[0], sides[1])] if all(sides) else []
+        cells = (*stated, BLOCK, CHANNEL, TENSOR, *inferred)
+        return next((cell for cell in cells if grid_of(self.shape, cell) == self.grid), None)
 
 
 def pairs_in(targets: Iterable[Target], ordinary: Container[str]) -> list[Pair]:
@@ -126,6 +122,15 @@ def engine_cells(scaled: Scaled, shard: Shard, strides: Shape) -> list[Window] |
         offset = sum(at // n * s for at, n, s in zip(corner, BLOCK, strides, strict=True))
         windows += cell_windows(box, BLOCK, strides, offset)
     return windows
+
+
+def _side(size: int, cells: int) -> int:
+    """0 if it cannot be told."""
+    if cells <= 1 or not size:
+        return WHOLE
+    sides = (1 << (-(-size // cells) - 1).bit_length(), size // cells if size % cells == 0 else 0)
+    fitting = {side for side in sides if side and -(-size // side) == cells}
+    return BLOCK[0] if BLOCK[0] in fitting else fitting.pop() if len(fitting) == 1 else 0
 
 
 def _as_grid(scale: Shape, weight: Shape) -> Shape | None:

@@ -80,8 +80,13 @@ def addressable(tensor: torch.Tensor) -> bool:
     )
 
 
-def memory_of(label: str, tensor: torch.Tensor) -> tuple[Shape, Staging | None]:
-    """The strides that windows onto `tensor` use, and its staging if it needs any."""
+def memory_of(
+    label: str, tensor: torch.Tensor, owner: object = None
+) -> tuple[Shape, Staging | None]:
+    """The strides that windows onto `tensor` use, and its staging if it needs any.
+
+    `owner` is the DTensor that it is the local part of, if any.
+    """
     if tensor.is_quantized or tensor.layout != torch.strided or tensor.is_nested:
         raise Error(
             f"{label} is a sparse, nested or torch-quantised tensor, which is not supported: build "
@@ -92,8 +97,10 @@ def memory_of(label: str, tensor: torch.Tensor) -> tuple[Shape, Staging | None]:
     shape = tuple(tensor.shape)
     if engine.is_engine(tensor):
         engine.check_supported(label, tensor)
-        both = partial(engine.dequantised, tensor), partial(engine.requantise, tensor)
-        return contiguous_strides(shape), Staging([shape], *both, True, engine.scaled_of(tensor))
+        owner = tensor if owner is None else owner
+        both = partial(engine.dequantised, tensor), partial(engine.requantise, tensor, owner)
+        scaled = engine.scaled_of(tensor, owner)
+        return contiguous_strides(shape), Staging([shape], *both, lossy=True, scaled=scaled)
 
     def split() -> list[torch.Tensor]:
         return [torch.empty(shape, dtype=tensor.dtype, device=tensor.device).copy_(tensor)]

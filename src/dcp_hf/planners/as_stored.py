@@ -11,6 +11,7 @@ from dcp_hf.layouts.transformers.layout import unwrapped
 from dcp_hf.pieces import Stored
 from dcp_hf.planners.dtypes import Cast, cast_between
 from dcp_hf.quant.decoded import Decoded
+from dcp_hf.quant.schemes.scheme import ACTIVATIONS
 
 SCALED_TWICE = (
     "These weights are not of a quantised dtype, and have scales beside them, so they would be "
@@ -38,32 +39,51 @@ def as_stored(
         for shard in target.shards
         if shard.name and len(target.shards) == 1
     }
+    plain = type(layout) is PlainLayout
     found: dict[str, tuple[str, str | None]] = {}
     wanted: defaultdict[str, dict[str, str]] = defaultdict(dict)
     for name, info in held.items():
-        if (own := unwrapped(name)) in catalog.extras:
-            found[name] = own, None
+        if name.endswith(ACTIVATIONS) and (extra := _extra(catalog, layout, name)):
+            found[name] = extra, None
         elif name not in catalog.names and (split := catalog.scheme.split(name)):
             wanted[split[0]][split[1]] = name
         elif info.dtype not in FLOATS:
             wanted[name][""] = name
     for name, parts in wanted.items():
-        binding = layout.bind(name)
-        if not (binding and isinstance(binding.expr, Stored)):
-            continue
-        weight = catalog.quantised(binding.expr.name)
-        if weight is None or not parts.keys() <= (stored := catalog.encoded[weight.name]).keys():
+        # Under the plain layout no header is consulted, so that codes of any kind can be copied.
+        weight = name if plain else _stored_name(layout, name)
+        if not weight or not parts.keys() <= (stored := catalog.encoded.get(weight, {})).keys():
             continue
         if name in held and "" not in parts:
             problems.add(SCALED_TWICE, name)
         names = {own: stored[suffix] for suffix, own in parts.items()}
-        whole = {operand.name for operand in weight.operands.values()} <= set(names.values())
         if name in pairs:
-            taken = whole and all(_fits(catalog.stored.info(b), held[a]) for a, b in names.items())
+            fit = all(_fits(catalog.stored.info(b), held[a]) for a, b in names.items())
+            taken = fit and _decode(catalog, weight, names.values())
         else:
-            taken = whole or "" not in parts or type(layout) is PlainLayout
-        found |= {own: (each, weight.name) for own, each in names.items() if taken}
+            taken = plain or "" not in parts or _decode(catalog, weight, names.values())
+        found |= {own: (each, weight) for own, each in names.items() if taken}
     return found
+
+
+def _stored_name(layout: Layout, name: str) -> str | None:
+    binding = layout.bind(name)
+    return binding.expr.name if binding and isinstance(binding.expr, Stored) else None
+
+
+def _extra(catalog: Decoded, layout: Layout, name: str) -> str | None:
+    """A module's scale of activations is renamed as its weight is."""
+    if unwrapped(name) in catalog.extras:
+        return unwrapped(name)
+    module, _, own = name.rpartition(".")
+    weight = _stored_name(layout, f"{module}.weight") or ""
+    return extra if (extra := f"{weight.rpartition('.')[0]}.{own}") in catalog.extras else None
+
+
+def _decode(catalog: Decoded, name: str, stored: Iterable[str]) -> bool:
+    """Whether those tensors are all that it takes to decode the weight."""
+    weight = catalog.quantised(name)
+    return bool(weight and {operand.name for operand in weight.operands.values()} <= set(stored))
 
 
 def _fits(stored: TensorInfo, held: TensorInfo) -> bool:

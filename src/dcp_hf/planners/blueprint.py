@@ -13,7 +13,8 @@ from dcp_hf.layouts.transformers.classes import Classes
 from dcp_hf.layouts.transformers.twin import Twin
 from dcp_hf.planners.dtypes import commonest_float
 from dcp_hf.quant.decoded import Decoded
-from dcp_hf.quant.schemes import unquantised
+from dcp_hf.quant.schemes import scheme_of, unquantised
+from dcp_hf.quant.weights import Cell
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,12 @@ class Recipe:
     layout: str | None = None
     # Whether any model's vocabulary may be padded, and not only Megatron's.
     trim: bool = False
+
+    @property
+    def verbatim(self) -> bool:
+        """Whether nothing says what codes and scales mean, so that they are ordinary tensors."""
+        asked = self.source or self.dtype or self.quantize
+        return not (asked or (self.config and self.layout != "plain"))
 
 
 class Survey(NamedTuple):
@@ -88,6 +95,11 @@ class Blueprint(Catalog):
     @cached_property
     def architecture(self) -> Architecture | None:
         return architecture_of(self)
+
+    @cached_property
+    def cells(self) -> list[Cell]:
+        """Those that the caller's `quantization_config` states."""
+        return scheme_of(Listed({}, self.recipe.config)).cells
 
     @cached_property
     def source_dtype(self) -> torch.dtype | None:

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Sequence
 from functools import partial
-from itertools import product
 
 import torch
 
@@ -35,7 +34,8 @@ def offer_pair(ledger: Ledger, layout: Layout, pair: Pair) -> bool:
     if (binding := ledger.bind(layout, pair.name, pair.codes[0].shards[0])) is None:
         return True
     first = next(binding.expr.sources())
-    if (cell := pair.cell(likeliest_cells(source, first) if source else ())) is None:
+    stated = [*(likeliest_cells(source, first) if source else ()), *ledger.blueprint.cells]
+    if (cell := pair.cell(stated)) is None:
         return False
     ledger.inventory.paired.extend(
         s.name for s in binding.expr.sources() if ledger.declare(s, _NOMINAL)
@@ -154,24 +154,24 @@ def _scale_windows(
 
 
 def _dequantising(pair: Pair, cell: Cell) -> list[Target]:
-    """The pair's values, as far as this rank has both the codes and their scales."""
-    targets, held = [], pair.held_scales
-    for codes in pair.held_codes:
+    """The pair's values, matrix by matrix, where this rank has both the codes and their scales."""
+    targets, held_codes, held_scales = [], pair.held_codes, pair.held_scales
+    for codes in (
+        c for matrix in pair.matrices() for each in held_codes for c in each.within(matrix)
+    ):
         cells = cells_under(codes.box, cell)
-        parts = (part for scales in held for part in scales.within(cells))
+        parts = (part for scales in held_scales for part in scales.within(cells))
         if scales := next((part for part in parts if part.box == cells), None):
             shape = tuple(codes.tensor.shape)
             windows = Window.box(codes.window.start, shape, contiguous_strides(shape))
-            staging = Staging([shape], partial(_values, codes, scales, cell), lambda _: None, True)
-            targets.append(
-                Target(pair.name, codes.tensor, [Shard(pair.name, pair.shape, windows)], staging)
-            )
+            staging = Staging([shape], partial(_values, codes, scales, cell), list, lossy=True)
+            shard = Shard(pair.name, pair.shape, windows)
+            targets.append(Target(pair.name, codes.tensor, [shard], staging))
     return targets
 
 
 def _values(codes: Holding, scales: Holding, cell: Cell) -> list[torch.Tensor]:
     values = codes.tensor.to(torch.float32, memory_format=torch.contiguous_format)
-    for index in product(*map(range, values.shape[:-2])):
-        grid = scale_values(scales.tensor[index])
-        by_cell(torch.Tensor.mul_, values[index], codes.box[-2:], grid, cell)
+    grid = scale_values(scales.tensor.flatten(0, -2))
+    by_cell(torch.Tensor.mul_, values.flatten(0, -2), codes.box[-2:], grid, cell)
     return [values]

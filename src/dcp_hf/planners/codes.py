@@ -10,11 +10,12 @@ from dcp_hf.planners.plan import matches
 from dcp_hf.planners.quantising import Output
 from dcp_hf.planners.sharing import Stock
 from dcp_hf.quant.decoded import Decoded
-from dcp_hf.quant.weights import Operand, Quantised
+from dcp_hf.quant.weights import FP8, Operand, Quantised
 
 _INCOMPLETE = (
-    "The state dict has only some of the codes and scales of these quantised weights. Pass all of "
-    "each one's tensors, or its values in a floating-point dtype:"
+    "The state dict has only some of the codes and scales of these quantised weights, or scales "
+    "whose blocks cannot be told. Pass all of each one's tensors, with the source or config that "
+    "describes them, or its values in a floating-point dtype:"
 )
 _STRANDED = (
     "These FP8 weights have to be dequantised to be saved as asked, but a rank lacks the scales of "
@@ -32,7 +33,7 @@ def take_codes(
 ) -> tuple[dict[str, Quantised], list[str]]:
     """Returns the weights that are left to encode, and the activation scales that are carried."""
     source, encoded = blueprint.recipe.source, {}
-    if source and (incomplete := list(_incomplete(source, stock))):
+    if not blueprint.recipe.verbatim and (incomplete := list(_incomplete(source, stock))):
         raise Error(listing(_INCOMPLETE, incomplete))
 
     def copy(name: str) -> None:
@@ -71,11 +72,14 @@ def take_codes(
     return encoded, [name for name in extras if name not in stock.stored]
 
 
-def _incomplete(source: Decoded, stock: Stock) -> Iterator[str]:
-    for name, (_, dtype) in stock.tensors.items():
-        weight = source.quantised(name)
+def _incomplete(source: Decoded | None, stock: Stock) -> Iterator[str]:
+    for name, (shape, dtype) in stock.tensors.items():
+        weight = source.quantised(name) if source else None
         if weight and stock.coded.get(name, True) is None:
             if any(operand.name not in stock.stored for operand in weight.operands.values()):
                 yield name
         elif weight and dtype not in FLOATS:
             yield name
+        elif dtype in FP8 and len(shape) > 1:
+            before = source.info(name).dtype if source and name in source.names else None
+            yield from [name] if before != dtype else []

@@ -12,7 +12,7 @@ from dcp_hf.layouts.transformers.layout import STALE_BUFFERS, unwrapped
 from dcp_hf.planners.blueprint import Blueprint, Recipe, Survey
 from dcp_hf.planners.codes import take_codes
 from dcp_hf.planners.dtypes import commonest_float
-from dcp_hf.planners.encodings import Encoding, Encodings
+from dcp_hf.planners.encodings import Encoding, plan_encodings
 from dcp_hf.planners.offers import Inventory
 from dcp_hf.planners.plan import matches
 from dcp_hf.planners.quantising import plan_output
@@ -74,16 +74,17 @@ def plan_contents(
     encoded, extras = take_codes(blueprint, stock, output, carried.keys(), dropped, len(hosts))
     tensors = {n: i if n in output.weights else tensors.get(n, i) for n, i in stock.tensors.items()}
     sizes = {name: 1 if name in encoded else info.dtype.itemsize for name, info in tensors.items()}
-    shares, encodings = stock.share_out(sizes, hosts), Encodings()
+    shares = stock.share_out(sizes, hosts)
     if twice := [name for name in encoded if shares[name].witnesses]:
         raise Error(listing(_TWICE, twice))
+    coded, encodings = plan_encodings((each, shares.pop(name)) for name, each in encoded.items())
+    shares |= coded
     for name, weight in encoded.items():
         del tensors[name]
-        shares |= encodings.add(weight, shares.pop(name))
         tensors |= {operand.name: operand.info for operand in weight.operands.values()}
     copied = sorted([*carried, *extras])
     return Contents(
-        tensors, shares, output.config, copied, sorted(dropped), encodings.by_rank, output.follows
+        tensors, shares, output.config, copied, sorted(dropped), encodings, output.follows
     )
 
 

@@ -7,8 +7,8 @@ values there. No other values pass between ranks.
 """
 
 import math
-from collections import defaultdict
-from collections.abc import Iterator
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from dcp_hf.pieces import Box, Shape, View, Window, contiguous_strides, unflattened
@@ -20,11 +20,17 @@ _Rims = list[tuple[int, Box, list[int]]]
 
 
 class Note(NamedTuple):
-    """Where in a rank's notes the fp32 numbers for one of its rims start."""
+    """Where in a rank's notes the fp32 numbers for a rim start, for each weight of one cut."""
 
     rank: int
-    position: int
+    first: int
+    step: int
     box: Box
+
+
+class Notes(NamedTuple):
+    own: list[Note]
+    others: list[Note]
 
 
 class Encoding(NamedTuple):
@@ -33,8 +39,13 @@ class Encoding(NamedTuple):
     weight: Quantised
     # The numbers of the offers that have its values; None if they come from the source.
     offers: list[int] | None
-    own: list[Note]
-    others: list[Note]
+    # One object for all weights that are cut alike, which so crosses the wire once.
+    notes: Notes
+    # Which of those weights it is.
+    number: int
+
+    def position(self, note: Note) -> int:
+        return note.first + self.number * note.step
 
 
 def noted(weight: Quantised, rim: Box) -> tuple[Box, Box | None]:
@@ -50,46 +61,62 @@ def note_size(weight: Quantised, rim: Box) -> int:
     return 4 * sum(math.prod(map(len, box)) for box in noted(weight, rim) if box)
 
 
-class Encodings:
-    def __init__(self) -> None:
-        self.by_rank: defaultdict[int, list[Encoding]] = defaultdict(list)
-        self._noted: defaultdict[int, int] = defaultdict(int)
-        # Layers and experts are cut alike.
-        self._rims: dict[tuple[object, ...], _Rims] = {}
+def plan_encodings(
+    weights: Iterable[tuple[Quantised, Shares]],
+) -> tuple[dict[str, Shares], dict[int, list[Encoding]]]:
+    """From the shares of the weights' values: those of their tensors, and each rank's part."""
+    cuts: defaultdict[object, list[tuple[Quantised, Shares]]] = defaultdict(list)
+    for weight, values in weights:
+        grids = [(each.shape, each.span, each.transposed) for each in weight.operands.values()]
+        views = [(share.rank, share.view) for share in values.written]
+        cuts[weight.shape, *grids, *views].append((weight, values))
 
-    def add(self, weight: Quantised, values: Shares) -> dict[str, Shares]:
-        """The shares of the stored tensors, given those of the weight's values."""
-        shares: defaultdict[int, list[Share]] = defaultdict(list)
-        for share in values.written:
-            shares[share.rank].append(share)
-        boxes = [(r, box) for r, each in shares.items() for box in _boxes(each, weight.shape)]
-        key = (weight.shape, weight.scale.cell, *boxes)
-        if key not in self._rims:
-            self._rims[key] = _shared_rims(boxes, weight.shape, weight.scale.cell)
-
-        notes: dict[int, Note] = {}
-        own, others = defaultdict[int, list[int]](list), defaultdict[int, set[int]](set)
-        for number, (rank, rim, sharers) in enumerate(self._rims[key]):
-            if sharers:
-                notes[number] = Note(rank, self._noted[rank], rim)
-                self._noted[rank] += note_size(weight, rim)
-                own[rank].append(number)
-                others[rank].update(sharers)
-        for rank, each in shares.items():
-            offers = [share.offer for share in each if share.offer is not None] or None
-            mine, theirs = ([notes[n] for n in sorted(found[rank])] for found in (own, others))
-            self.by_rank[rank].append(Encoding(weight, offers, mine, theirs))
-        return {
-            operand.name: Shares(
-                [
-                    Share(r, None, view)
-                    for r, box in boxes
-                    if not (view := _owned(operand, box)).empty
-                ],
-                {},
-            )
-            for operand in weight.operands.values()
+    shares: dict[str, Shares] = {}
+    encodings, noted_so_far = defaultdict[int, list[Encoding]](list), Counter[int]()
+    for alike in cuts.values():
+        first, values = alike[0]
+        boxes = [
+            (r, box) for r, each in _by_rank(values).items() for box in _boxes(each, first.shape)
+        ]
+        notes = _notes(first, boxes, len(alike), noted_so_far)
+        owned = {
+            role: [
+                Share(r, None, view) for r, box in boxes if not (view := _owned(each, box)).empty
+            ]
+            for role, each in first.operands.items()
         }
+        for number, (weight, values) in enumerate(alike):
+            shares |= {each.name: Shares(owned[role], {}) for role, each in weight.operands.items()}
+            for rank, written in _by_rank(values).items():
+                offers = [share.offer for share in written if share.offer is not None]
+                encodings[rank].append(Encoding(weight, offers or None, notes[rank], number))
+    return shares, encodings
+
+
+def _by_rank(values: Shares) -> dict[int, list[Share]]:
+    shares: defaultdict[int, list[Share]] = defaultdict(list)
+    for share in values.written:
+        shares[share.rank].append(share)
+    return shares
+
+
+def _notes(
+    weight: Quantised, boxes: list[tuple[int, Box]], count: int, so_far: Counter[int]
+) -> dict[int, Notes]:
+    """For `count` weights of one cut, after the bytes that each rank has noted so far."""
+    rims = _shared_rims(boxes, weight.shape, weight.scale.cell)
+    placed: dict[int, Note] = {}
+    for number, (rank, rim, sharers) in enumerate(rims):
+        if sharers:
+            placed[number] = Note(rank, so_far[rank], note_size(weight, rim), rim)
+            so_far[rank] += count * placed[number].step
+    notes, wanted = {rank: Notes([], []) for rank, _ in boxes}, defaultdict[int, set[int]](set)
+    for number, note in placed.items():
+        notes[note.rank].own.append(note)
+        wanted[note.rank].update(rims[number][2])
+    for rank, numbers in wanted.items():
+        notes[rank].others.extend(placed[number] for number in sorted(numbers))
+    return notes
 
 
 def _boxes(shares: list[Share], shape: Shape) -> list[Box]:

@@ -29,7 +29,7 @@ from dcp_hf.quant.weights import (
 )
 
 # The values that are held at a time to quantise them anew, unless one row of cells has more.
-_TILE_ELEMENTS = 1 << 21
+_TILE_ELEMENTS = 1 << 20
 
 # The cell of a stored weight; None if its codes and scales cannot be copied.
 _CellOf = Callable[[Stored], Shape | None]
@@ -43,12 +43,12 @@ def engine_fills(catalog: Decoded, fill: Fill, bindings: list[Binding | None]) -
         return None
     dtypes = scaled.codes.dtype, scaled.scales.dtype
     cell_of = partial(_cell_of, catalog, *dtypes, scaled.needs_exponents)
-    scales: list[Move] = []
+    unchecked, scales = None if scaled.needs_exponents else dtypes[1], list[Move]()
     for shard, binding in zip(target.shards, bindings, strict=True):
         windows = engine_cells(scaled, shard, scaled.scales.stride())
         if not binding or binding.shift or windows is None:
             return None
-        if (moves := _scale_moves(catalog, binding.expr, windows, cell_of, dtypes[1])) is None:
+        if (moves := _scale_moves(catalog, binding.expr, windows, cell_of, unchecked)) is None:
             return None
         scales += moves
     return [
@@ -101,8 +101,13 @@ def _cell_of(
 
 
 def _scale_moves(
-    catalog: Decoded, expr: Expr, windows: Iterable[Window], cell_of: _CellOf, dtype: torch.dtype
+    catalog: Decoded,
+    expr: Expr,
+    windows: Iterable[Window],
+    cell_of: _CellOf,
+    dtype: torch.dtype | None,
 ) -> list[Move] | None:
+    """Scales that are stored in `dtype` are copied unseen. Others are converted and checked."""
     moves = []
     for window in windows:
         if (pieces := scale_pieces(expr, window, cell_of, alike=False)) is None:

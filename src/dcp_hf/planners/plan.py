@@ -36,7 +36,8 @@ _CONTRADICTED = (
 )
 _UNCASTABLE = (
     "A cast would misread these. FP8 or integer codes are decoded only with their scales, and "
-    "these have none: fetch the checkpoint again, or give the model's tensors the stored dtype:"
+    "these have none in a known format: fetch the checkpoint again, or give the model's tensors "
+    "the stored dtype:"
 )
 _UNSCALED = (
     "These weights are quantised, and the model's tensors can hold neither their values nor all "
@@ -138,19 +139,9 @@ class _Planning:
         self.plan.parts.append(Part(layout, names, set()))
         for name in group.others:
             self._lacks(name, "not a tensor")
-        pairs = {pair.name: pair for pair in pairs_in(group.targets, catalog.names)}
-        stored = as_stored(catalog, layout, group.targets, pairs, self.problems)
-        paired = set[Target]()
-        for pair in pairs.values():
-            if pair.name not in stored:
-                paired.update(pair.codes, pair.scales)
-                self._add_pair(layout, pair)
         aliases: defaultdict[Hashable, list[Target]] = defaultdict(list)
-        for target in group.targets:
-            if stored and target.shards[0].name in stored:
-                self._add_verbatim(target, *stored[str(target.shards[0].name)])
-            elif target not in paired:
-                aliases[target.identity].append(target)
+        for target in self._add_coded(layout, group.targets):
+            aliases[target.identity].append(target)
         for tied in aliases.values():
             try:
                 self._fill(layout, self._choose(layout, tied))
@@ -185,6 +176,27 @@ class _Planning:
         for pair, expr, sources in self._pairs:
             if self._check(catalog, sources, torch.float32):
                 self._fill_pair(pair, expr, sources)
+
+    def _add_coded(self, layout: Layout, targets: list[Target]) -> list[Target]:
+        """Deals with those that are codes or scales, and returns the others."""
+        tied: defaultdict[Hashable, dict[Target, Pair]] = defaultdict(dict)
+        for pair in pairs_in(targets, self._catalog.names):
+            tied[pair.codes[0].identity][pair.codes[0]] = pair
+        pairs = [pair for each in tied.values() for pair in each.values()]
+        stored = as_stored(self._catalog, layout, targets, {p.name for p in pairs}, self.problems)
+        taken = set[Target]()
+        for each in tied.values():
+            if len(each) > 1 or next(iter(each.values())).name not in stored:
+                taken.update(t for pair in each.values() for t in (*pair.codes, *pair.scales))
+                self._add_pair(layout, each[self._choose(layout, list(each))])
+        filled: dict[Hashable, str] = {}
+        for target in targets if stored else ():
+            if target not in taken and (found := stored.get(str(target.shards[0].name))):
+                taken.add(target)
+                self._add_verbatim(target, *found)
+                if filled.setdefault(target.identity, found[0]) != found[0]:
+                    self.problems.add(_UNCOVERED, target.label)
+        return [target for target in targets if target not in taken]
 
     def _add_verbatim(self, target: Target, name: str, weight: str | None) -> None:
         stored, shard = Stored(name, self._catalog.stored.info(name).shape), target.shards[0]
@@ -335,9 +347,9 @@ class _Planning:
                 continue
             if shape != source.shape:
                 found.append((_CONTRADICTED, f"{source.name} is {shape}, not {source.shape}"))
-            cast, wanted = cast_between(dtype, local), f"the model's tensor is {dtype_name(local)}"
+            cast, wanted = cast_between(dtype, local), f"is to fill {dtype_name(local)}"
             if catalog is self._catalog and source.name in self._catalog.encoded:
-                found += [] if local in FLOATS else [(_UNSCALED, f"{source.name} ({wanted})")]
+                found += [] if local in FLOATS else [(_UNSCALED, f"{source.name} {wanted}")]
             elif cast is Cast.REFUSED:
                 found.append((_UNCASTABLE, f"{source.name} is {dtype_name(dtype)}, and {wanted}"))
             elif cast is Cast.ROUNDED:

@@ -9,10 +9,11 @@ import torch
 from dcp_hf.catalog import FLOATS, Listed, TensorInfo
 from dcp_hf.errors import Error, listing
 from dcp_hf.planners.blueprint import Blueprint
+from dcp_hf.planners.selection import Selection, modules_of
 from dcp_hf.quant import formats
 from dcp_hf.quant.decoded import Decoded
 from dcp_hf.quant.encoding import Form
-from dcp_hf.quant.schemes import KEY, with_settings_of
+from dcp_hf.quant.schemes import KEY, settings_in, unquantised, with_settings_of
 from dcp_hf.quant.weights import TENSOR, Quantised, clamped
 
 _PACKED = (
@@ -42,7 +43,7 @@ Held = Mapping[str, Form | None]
 class Output(NamedTuple):
     weights: dict[str, Quantised]
     config: dict[str, Any]
-    # Whether the scheme is the source's, so that its activation scales and side files go along.
+    # Whether it is quantised as the source is, so that activation scales and side files go along.
     follows: bool = False
 
 
@@ -69,27 +70,26 @@ def plan_output(
 
     if quantize and quantize != "source":
         form = formats.form_for(quantize, tensors)
-        chosen = [
-            name for name in tensors if name in held or _suits(blueprint, name, tensors, form)
-        ]
-        chosen = [name for name in chosen if formats.can_hold(name, tensors[name].shape, form)]
-        if not chosen:
-            raise Error(
-                f"quantize={quantize!r} finds no weight of a linear layer that its format can hold "
-                "(MXFP4 needs inputs in multiples of 32): leave it out."
-            )
+        selection = Selection(blueprint, tensors, form)
+        chosen = selection.asked(held.keys())
     elif held:
-        form = _common_form(tensors, held)
-        quantised = source and source.encoded
-        chosen = [*held] + [
-            name
-            for name in sorted(carried)
-            if (name in quantised if quantised else _suits(blueprint, name, tensors, form))
-            and formats.can_hold(name, tensors[name].shape, form)
-        ]
+        form, theirs = _common_form(tensors, held), source and source.encoded
+        selection = Selection(blueprint, tensors, form)
+        like = (n for n in sorted(carried) if (n in theirs if theirs else selection.suits(n)))
+        chosen = [*held, *selection.holdable(like)]
     else:
         return _unquantised(blueprint, tensors, config)
-    return _own(tensors, config, chosen, form)
+    settings = {KEY: formats.settings_for(form, selection.excluded(set(chosen)))}
+    return Output(_described(tensors, chosen, form, settings), {**config, **settings})
+
+
+def beside(
+    old: Mapping[str, Any], new: Mapping[str, Any], tensors: Mapping[str, TensorInfo]
+) -> Mapping[str, Any]:
+    """A folder's own config, for a save that has at most its `quantization_config` to give."""
+    if new or not _has_codes(tensors, old):
+        return {**unquantised(old), **new}
+    return old
 
 
 def _keeps_source(
@@ -138,43 +138,33 @@ def _following(
     if unwritable:
         raise Error(listing(_UNWRITABLE, unwritable))
     config = with_settings_of(config, blueprint.recipe.source_config)
-    added = formats.modules_of(each for each in tensors.items() if each[0] not in source.names)
-    if added and isinstance(settings := config.get(KEY), dict):
+    text = config.get("text_config")
+    holder = config if KEY in config or not isinstance(text, dict) else text
+    added = modules_of(tensors, tensors.keys() - source.names.keys())
+    if added and isinstance(settings := holder.get(KEY), dict):
         keys = source.scheme.exclusions
         key = next((key for key in keys if isinstance(settings.get(key), list)), keys[0])
-        config[KEY] = settings | {key: [*(settings.get(key) or ["lm_head"]), *added]}
+        holder[KEY] = settings | {key: [*(settings.get(key) or ["lm_head"]), *added]}
     return Output(weights, config, follows=True)
 
 
-def _own(
-    tensors: Mapping[str, TensorInfo], config: Mapping[str, Any], chosen: list[str], form: Form
-) -> Output:
-    """The weights are described by reading the config that is written, so the two must agree."""
-    stored = {
-        n: info
-        for name in chosen
-        for n, info in formats.stored_as(name, tensors[name].shape, form).items()
-    }
-    if taken := sorted(stored.keys() & tensors.keys() - set(chosen)):
+def _described(
+    tensors: Mapping[str, TensorInfo], chosen: list[str], form: Form, config: Mapping[str, Any]
+) -> dict[str, Quantised]:
+    """By reading the config that is to be written, so that the two cannot disagree."""
+    left = {name: tensors[name] for name in tensors.keys() - set(chosen)}
+    stored: dict[str, TensorInfo] = {}
+    for name in chosen:
+        stored |= formats.stored_as(name, tensors[name].shape, form)
+    written = Decoded(Listed(left | stored, config))
+    if taken := sorted(
+        n for n in left if n in stored or (n not in written.names and n not in written.extras)
+    ):
         heading = "The format needs these names for its scales. Rename or drop the tensors:"
         raise Error(listing(heading, taken))
-    left = tensors.keys() - set(chosen)
-    excluded = {*formats.modules_of((name, tensors[name]) for name in left)}
-    # A tied head is not stored, and is a linear layer all the same.
-    excluded |= set() if "lm_head.weight" in chosen else {"lm_head"}
-    settings = {KEY: formats.settings_for(form, sorted(excluded))}
-    written = Decoded(Listed(stored, settings))
     weights = {name: weight for name in chosen if (weight := written.quantised(name))}
     assert len(weights) == len(chosen)
-    return Output(weights, {**config, **settings})
-
-
-def _suits(blueprint: Blueprint, name: str, tensors: Mapping[str, TensorInfo], form: Form) -> bool:
-    """Where transformers knows the model, it has the last word on what is a linear layer."""
-    if not formats.suits(name, tensors[name], form):
-        return False
-    twin = None if blueprint.architecture else blueprint.twin
-    return not twin or name not in twin.loaded or name in twin.multiplied
+    return weights
 
 
 def _common_form(tensors: Mapping[str, TensorInfo], held: Held) -> Form:
@@ -213,8 +203,14 @@ def _unquantised(
     blueprint: Blueprint, tensors: Mapping[str, TensorInfo], config: Mapping[str, Any]
 ) -> Output:
     """Unless codes are saved under their own names, with the caller's settings to describe them."""
-    given = Decoded(Listed(tensors, blueprint.recipe.config))
-    coded = given.refusal and any(dtype not in FLOATS for _, dtype in tensors.values())
-    if blueprint.recipe.source or not (coded or given.encoded):
-        return Output({}, dict(config))
-    return Output({}, with_settings_of(config, blueprint.recipe.config))
+    recipe = blueprint.recipe
+    if recipe.source:
+        return Output({}, dict(config), follows=not (recipe.source.encoded or recipe.source.extras))
+    kept = recipe.config if _has_codes(tensors, recipe.config) else {}
+    return Output({}, with_settings_of(config, kept), follows=not settings_in(recipe.source_config))
+
+
+def _has_codes(tensors: Mapping[str, TensorInfo], config: Mapping[str, Any]) -> bool:
+    given = Decoded(Listed(tensors, config))
+    unknown = given.refusal and any(dtype not in FLOATS for _, dtype in tensors.values())
+    return bool(unknown or given.encoded)

@@ -13,7 +13,7 @@ from dcp_hf.planners.as_stored import as_stored
 from dcp_hf.planners.blueprint import Blueprint, Recipe, Survey
 from dcp_hf.planners.coded_offers import offer_engine, offer_pair, offer_stored
 from dcp_hf.planners.offers import Draw, Inventory, Ledger
-from dcp_hf.quant.schemes import weight_of
+from dcp_hf.quant.schemes import weights_among
 
 # What torch's and Megatron's optimizers call their state.
 _OPTIMIZER = {"exp_avg", "exp_avg_sq", "momentum_buffer", "fp32_param", "param_groups"}
@@ -50,9 +50,7 @@ def _add(ledger: Ledger, group: Group) -> None:
     for name in group.others:
         ledger.problems.add(_NOT_WEIGHTS, f"{name} (not a tensor)")
     recipe, layout, taken = ledger.recipe, group.layout, set[Target]()
-    # With nothing to say what they should become, codes and scales are tensors like any other.
-    asked = recipe.source or recipe.dtype or recipe.quantize
-    if asked or (recipe.config and recipe.layout != "plain"):
+    if not recipe.verbatim:
         for pair in pairs_in(group.targets, ledger.blueprint.names):
             if offer_pair(ledger, layout, pair):
                 taken.update(pair.codes, pair.scales)
@@ -75,7 +73,4 @@ def _survey(recipe: Recipe, items: Sequence[tuple[Path, object]]) -> Survey:
         return Survey(True, tied, [])
     rename = recipe.rename or str
     keys = [unwrapped(str(rename(path[-1]))) for path, _ in items]
-    # Codes and scales stand for their weight. In any other dict, such a name is a tensor's own.
-    known, coded = set(keys), recipe.source and recipe.source.encoded
-    weights = (weight_of(key) if coded or weight_of(key) in known else key for key in keys)
-    return Survey(False, None, list(dict.fromkeys(weights)))
+    return Survey(False, None, weights_among(keys))

@@ -87,9 +87,10 @@ class Decoder:
         self._convert, unit, most = _conversion(fetched["codes"])
         if "zero" in fetched:
             zero = self._grid("zero")
+            points = zero.numbers.float() + weight.zero
             if packing := fetched["zero"].operand.packing:
-                zero = zero._replace(numbers=(zero.numbers.int() + weight.zero) % 2**packing.bits)
-            self._add(torch.Tensor.sub_, zero, zero.numbers.float() / unit)
+                points %= 2**packing.bits
+            self._add(torch.Tensor.sub_, zero, points / unit)
         elif weight.zero:
             self._add_constant(torch.Tensor.sub_, weight.zero)
 

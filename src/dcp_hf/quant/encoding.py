@@ -32,7 +32,12 @@ class Form(NamedTuple):
         codes, scale = weight.codes, weight.scale
         fp4 = codes.packing and codes.packing.kind == "fp4" and weight.exponents
         if weight.is_fp8_pair or (fp4 and len(weight.operands) == 2):
-            return cls(scale.cell, codes.info.dtype, scale.info.dtype, weight.exponents)
+            return cls(
+                scale.cell,
+                torch.uint8 if fp4 else codes.info.dtype,
+                scale.info.dtype,
+                weight.exponents,
+            )
         return None
 
     @property

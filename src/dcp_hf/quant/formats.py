@@ -1,12 +1,12 @@
 """The formats that a save writes: for a form, the stored tensors and the `quantization_config`."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 
-from dcp_hf.catalog import FLOATS, TensorInfo
+from dcp_hf.catalog import TensorInfo
 from dcp_hf.pieces import Shape
 from dcp_hf.quant.encoding import Form
 from dcp_hf.quant.schemes.mxfp4 import GROUP
@@ -14,14 +14,9 @@ from dcp_hf.quant.weights import BLOCK, CHANNEL, TENSOR, grid_of
 
 _MXFP4 = Form((1, GROUP), torch.uint8, torch.uint8, exponents=True)
 # gpt-oss holds its experts with the inputs first.
-_MXFP4_STACKS = _MXFP4._replace(cell=(GROUP, 1))
+MXFP4_STACKS = _MXFP4._replace(cell=(GROUP, 1))
 FORMS = {"fp8": Form(BLOCK), "fp8-channel": Form(CHANNEL), "mxfp4": _MXFP4}
 
-# What published checkpoints leave as it is: embeddings, heads, routers, adapters and towers.
-_KEPT = re.compile(
-    r"embed|norm|conv|lora|router|head\.weight|vision|visual|audio|projector|merger|_gate\.weight"
-    r"|(?:^|\.)(?:gate|wte|wpe|shared|score|classifier|output|eh_proj|weights_proj)\.weight"
-)
 _STACK = re.compile(r"(?:^|\.)experts\.(?:gate_up|gate|up|down)_proj$")
 
 
@@ -29,20 +24,17 @@ def form_for(quantize: str, tensors: Mapping[str, TensorInfo]) -> Form:
     """Only gpt-oss has stacks of experts with biases, and the `mxfp4` format is made for it."""
     stacks = (name for name in tensors if _STACK.search(name))
     biased = any(f"{name}_bias" in tensors for name in stacks)
-    return _MXFP4_STACKS if quantize == "mxfp4" and biased else FORMS[quantize]
+    return MXFP4_STACKS if quantize == "mxfp4" and biased else FORMS[quantize]
 
 
-def suits(name: str, info: TensorInfo, form: Form) -> bool:
-    """Whether it is, by its name, the weight of a linear layer that the format can hold."""
-    if info.dtype not in FLOATS or 0 in info.shape or _KEPT.search(name):
-        return False
-    return can_hold(name, info.shape, form)
+def is_stack(name: str, shape: Shape) -> bool:
+    return len(shape) == 3 and bool(_STACK.search(name))
 
 
 def can_hold(name: str, shape: Shape, form: Form) -> bool:
-    stack = len(shape) == 3 and bool(_STACK.search(name))
+    stack = is_stack(name, shape)
     matrix = len(shape) == 2 and f".{name}".endswith(".weight")
-    if form == _MXFP4_STACKS:
+    if form == MXFP4_STACKS:
         return stack and shape[1] % GROUP == 0
     if _is_compressed(form):
         return matrix and name != "weight" and (form != _MXFP4 or shape[1] % GROUP == 0)
@@ -51,7 +43,7 @@ def can_hold(name: str, shape: Shape, form: Form) -> bool:
 
 def stored_as(name: str, shape: Shape, form: Form) -> dict[str, TensorInfo]:
     grid = grid_of(shape, form.cell)
-    if form == _MXFP4_STACKS:
+    if form == MXFP4_STACKS:
         grid = (*grid[:-2], grid[-1], grid[-2])
         codes, scale = {f"{name}_blocks": (*grid, GROUP // 2)}, f"{name}_scales"
     elif form == _MXFP4:
@@ -64,7 +56,7 @@ def stored_as(name: str, shape: Shape, form: Form) -> dict[str, TensorInfo]:
 
 def settings_for(form: Form, excluded: list[str]) -> dict[str, Any]:
     """Activations are quantised as the model runs, so nothing has to be calibrated."""
-    if form == _MXFP4_STACKS:
+    if form == MXFP4_STACKS:
         return {"quant_method": "mxfp4", "modules_to_not_convert": excluded}
     if not _is_compressed(form):
         return {
@@ -90,17 +82,6 @@ def settings_for(form: Form, excluded: list[str]) -> dict[str, Any]:
         "config_groups": {"group_0": group | {"input_activations": next(iter(inputs), None)}},
         "ignore": excluded,
     }
-
-
-def modules_of(tensors: Iterable[tuple[str, TensorInfo]]) -> list[str]:
-    """Those of the tensors' modules that a loader might expect to be quantised."""
-    modules = set()
-    for name, (shape, _) in tensors:
-        if (len(shape) == 2 and name.endswith(".weight")) or _STACK.search(name):
-            modules.add(name.rpartition(".")[0])
-            # transformers holds a layer's experts as one module.
-            modules.update(re.findall(r"^(.*\.experts)\.[0-9]+\.", name))
-    return sorted(modules)
 
 
 def _is_compressed(form: Form) -> bool:

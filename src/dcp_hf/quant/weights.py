@@ -71,7 +71,7 @@ class Quantised:
     name: str
     shape: Shape
     operands: dict[Role, Operand]
-    # The zero point where none is stored. Otherwise it is added to the stored ones, which wrap.
+    # The zero point where none is stored. Otherwise it is added to those, and packed ones wrap.
     zero: int = 0
     # Whether every scale is a power of two.
     exponents: bool = False
@@ -118,7 +118,8 @@ class Quantised:
     def scales_alone(self) -> "Quantised":
         """The grid of scales, as a weight whose codes they are."""
         scale = self.scale
-        return Quantised(scale.name, scale.shape, {"codes": replace(scale, cell=ELEMENT)})
+        codes = replace(scale, cell=ELEMENT)
+        return Quantised(scale.name, scale.shape, {"codes": codes}, exponents=self.exponents)
 
 
 def span_of(cell: Cell, packing: Packing | None, dtype: torch.dtype) -> Cell:

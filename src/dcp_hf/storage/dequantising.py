@@ -18,7 +18,7 @@ from dcp_hf.layouts.targets import local_view, wait_for_devices
 from dcp_hf.pieces import Box, Stored, Window, contiguous_strides
 from dcp_hf.planners.moves import Move
 from dcp_hf.quant.decoding import Bench, Decoder, Fetched
-from dcp_hf.quant.encoding import stored_scales
+from dcp_hf.quant.encoding import check_exponents, stored_scales
 from dcp_hf.quant.tiles import cut, under
 from dcp_hf.quant.weights import BLOCK, EXPONENTS, Operand, Quantised, Role
 from dcp_hf.storage.casts import convert
@@ -156,6 +156,8 @@ def _decode(job: _Job, fetched: dict[Role, Fetched], bench: Bench, limit: int) -
     for window in _cut(weight, whole, limit):
         box = window.bounds[-2:]
         values, out = under(decoder.values(box, bench), box, window), local_view(job.tensor, window)
+        if weight.exponents and "scale" not in weight.operands:
+            check_exponents(weight.name, values)
         if out.dtype in EXPONENTS:
             out.copy_(stored_scales(weight.name, values, out.dtype))
         elif decoder.bound < torch.finfo(out.dtype).max and not job.shift:

@@ -2,10 +2,13 @@
 
 from collections.abc import Iterable
 
+import torch
+from torch.distributed.checkpoint.default_planner import create_default_local_load_plan
+from torch.distributed.checkpoint.metadata import Metadata
 from torch.distributed.checkpoint.planner import LoadItemType, LoadPlanner, ReadItem
 from torch.distributed.tensor import DTensor
 
-from dcp_hf.catalog import FLOATS
+from dcp_hf.catalog import FLOATS, Catalog
 from dcp_hf.errors import Error, Problems, listing
 from dcp_hf.layouts.detect import Group
 from dcp_hf.layouts.dtensor import torch_targets
@@ -15,6 +18,7 @@ from dcp_hf.layouts.targets import box_target
 from dcp_hf.planners.as_stored import SCALED_TWICE
 from dcp_hf.planners.plan import RankPlan, plan_load
 from dcp_hf.quant.decoded import Decoded
+from dcp_hf.storage.handshake import described
 from dcp_hf.storage.transfer import Transfer, check_allocated
 
 
@@ -22,6 +26,7 @@ def serve(
     catalog: Decoded, transfer: Transfer, items: Iterable[ReadItem], planner: LoadPlanner
 ) -> RankPlan:
     """One item at a time, since a planner may hand out temporaries. Returns what to report."""
+    items = [each for item in items for each in _itemised(catalog, item, planner)]
     served = RankPlan(missing=_check(catalog, items, planner))
     asked = {item.storage_index.fqn for item in items}
     for item in items:
@@ -37,7 +42,7 @@ def serve(
             scales = set(catalog.encoded.get(name, {}).values()) - {name}
             if tensor.dtype in FLOATS and scales & asked:
                 raise Error(listing(SCALED_TWICE, [name]))
-            shape = _shape(catalog, name) or ()
+            shape = _holder(catalog, name, tensor).info(name).shape
             target = box_target(name, tensor, shape, tuple(item.storage_offsets))
             plan = plan_load(catalog, [Group(PlainLayout(catalog), [target])])
             check_allocated([target])
@@ -47,20 +52,38 @@ def serve(
     return served
 
 
-def _shape(catalog: Decoded, name: str) -> tuple[int, ...] | None:
-    holders = (each for each in (catalog, catalog.stored) if name in each.names)
-    return next((holder.info(name).shape for holder in holders), None)
+def _itemised(catalog: Decoded, item: ReadItem, planner: LoadPlanner) -> list[ReadItem]:
+    """The planner was shown no shape for what is quantised, since that depends on its tensor."""
+    name, value = item.storage_index.fqn, _values(planner).get(item.dest_index.fqn)
+    if item.type is not LoadItemType.BYTE_IO or not isinstance(value, torch.Tensor):
+        return [item]
+    holder = _holder(catalog, name, value)
+    quantised = catalog.refusal or name in catalog.encoded or name not in catalog.names
+    if not quantised or name not in holder.names or name != item.dest_index.fqn:
+        return [item]
+    metadata = Metadata({name: described(holder.info(name))})
+    return create_default_local_load_plan({name: value}, metadata).items
+
+
+def _holder(catalog: Decoded, name: str, value: object) -> Catalog:
+    """Codes may have their weight's name. They are meant if the tensor can hold nothing else."""
+    codes = isinstance(value, torch.Tensor) and value.dtype not in FLOATS
+    return catalog.stored if codes or name not in catalog.names else catalog
+
+
+def _values(planner: LoadPlanner) -> dict[str, object]:
+    values = getattr(planner, "state_dict", None)
+    return values if isinstance(values, dict) else {}
 
 
 def _check(catalog: Decoded, items: Iterable[ReadItem], planner: LoadPlanner) -> set[str]:
     """Raises before anything is read. Returns the names that a partial load passes over."""
     problems, missing = Problems(), set()
     who = type(planner).__name__
-    values = getattr(planner, "state_dict", None)
-    values = values if isinstance(values, dict) else {}
     for item in items:
-        name, value = item.storage_index.fqn, values.get(item.dest_index.fqn, item)
-        shape = _shape(catalog, name)
+        name, value = item.storage_index.fqn, _values(planner).get(item.dest_index.fqn, item)
+        holder = _holder(catalog, name, value)
+        shape = holder.info(name).shape if name in holder.names else None
         if item.type is LoadItemType.BYTE_IO or shape is None:
             mappable = shape is not None or value is None or isinstance(value, MegatronWeight)
             if mappable or not getattr(planner, "allow_partial_load", False):

@@ -53,7 +53,7 @@ class _Honest(Mapping[str, STORAGE_TYPES]):
         self._catalog = catalog
 
     def __getitem__(self, name: str) -> STORAGE_TYPES:
-        return _described(self._catalog.info(name))
+        return described(self._catalog.info(name))
 
     def __contains__(self, name: object) -> bool:
         return name in self._catalog.names
@@ -81,24 +81,21 @@ class Obliging(_Honest):
             info = None
         if info and 0 in info.shape:
             self.empty.append(name)
-        return _described(info) if info else BytesStorageMetadata()
+        return described(info) if info else BytesStorageMetadata()
 
     def _info(self, name: str) -> TensorInfo | None:
-        stored, decoded = self._catalog, self._decoded
-        if name not in decoded.names:
-            return stored.info(name) if name in stored.names else None
-        if not self._verbatim(name):
+        decoded = self._decoded
+        # A model may hold a quantised weight's values or its codes, and scales of another shape.
+        if name in decoded.encoded or not self._verbatim(name):
             return None
-        info = stored.info(name) if name in stored.names else decoded.info(name)
-        # Packed codes may have their weight's name, and a model may hold either.
-        unknown = decoded.refusal and not info.dtype.is_floating_point
-        return None if unknown or info.shape != decoded.info(name).shape else info
+        info = decoded.info(name)
+        return None if decoded.refusal and not info.dtype.is_floating_point else info
 
     def __contains__(self, name: object) -> bool:
         return True
 
 
-def _described(info: TensorInfo) -> TensorStorageMetadata:
+def described(info: TensorInfo) -> TensorStorageMetadata:
     whole = ChunkStorageMetadata(torch.Size([0] * len(info.shape)), torch.Size(info.shape))
     return TensorStorageMetadata(TensorProperties(info.dtype), torch.Size(info.shape), [whole])
 

@@ -57,6 +57,8 @@ class Scratch:
             return
         if device not in self._streams:
             self._streams[device] = torch.cuda.Stream(device)
+        # The allocator may have handed out memory that queued kernels still use.
+        self._streams[device].wait_stream(torch.cuda.current_stream(device))
         with torch.cuda.device(device), torch.cuda.stream(self._streams[device]):
             try:
                 yield

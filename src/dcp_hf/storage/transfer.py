@@ -95,6 +95,7 @@ class Transfer:
         # Half of the budget is for the lots, and a quarter each to read and to decode them.
         threads = max(1, min(threads, self._budget // _REQUEST_SHARE))
         lot = min(_LOT_BYTES, self._budget // (2 * threads))
+        wait_for_devices(tensor for _, tensor in encoded)
         read = partial(self._read_alone, lot=lot)
         dequantise(encoded, read, threads=threads, lot=lot, benches=self._budget // 4)
         self.bytes_staged = staged + self.bytes_needed

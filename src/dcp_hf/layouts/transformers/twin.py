@@ -56,13 +56,28 @@ class Twin:
         return {stored for group in self._groups.values() for stored, _ in group}
 
     @cached_property
-    def multiplied(self) -> set[str]:
-        """The stored names behind its linear layers that are tied to nothing, and its experts."""
-        tied = {*self._tied_to, *self._tied_to.values()}
-        linear = (n for n, m in self._model.named_modules() if isinstance(m, torch.nn.Linear))
-        stacks = (name for name, tensor in self.tensors.items() if tensor.dim() == 3)
-        names = {*(f"{name}.weight" for name in linear), *stacks} - tied
-        return {stored for name in names for stored in self.sources(name)}
+    def multipliers(self) -> dict[str, tuple[list[str], bool]]:
+        """The modules that a quantiser of transformers' might replace.
+
+        Each comes with its stored weights, and with whether every such quantiser would.
+        """
+        tied, found = {*self._tied_to, *self._tied_to.values()}, {}
+        for name, module in self._model.named_modules():
+            if isinstance(module, torch.nn.Linear):
+                weights, usual = [f"{name}.weight"], type(module) is torch.nn.Linear
+            elif name.endswith(".experts"):
+                stacks = module.named_parameters(name, recurse=False)
+                weights = [each for each, tensor in stacks if tensor.dim() == 3]
+                odd = getattr(module, "is_transposed", True) or getattr(module, "has_bias", True)
+                usual = not odd
+            else:
+                continue
+            kept = any(w in tied or self.keeps_in_fp32(w, torch.float16) for w in weights)
+            found[name] = (
+                [s for weight in weights for s in self.sources(weight)],
+                usual and not kept,
+            )
+        return found
 
     @property
     def config_class(self) -> type:

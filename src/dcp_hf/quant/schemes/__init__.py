@@ -1,6 +1,6 @@
 """The formats, and where a checkpoint says which one it has."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from dcp_hf.catalog import Catalog
@@ -33,17 +33,18 @@ SIDE_FILES = {
 def scheme_of(catalog: Catalog) -> Scheme:
     settings = settings_in(catalog.config) or _side_settings(catalog)
     if not settings:
-        blocks = (n for n in catalog.names if n.endswith("_proj_blocks"))
-        return Mxfp4({"quant_method": "mxfp4"}) if any(blocks) else Undeclared({})
+        stacks = (n.removesuffix("_blocks") for n in catalog.names if n.endswith("_proj_blocks"))
+        mxfp4 = any(f"{stack}_scales" in catalog.names for stack in stacks)
+        return Mxfp4({"quant_method": "mxfp4"}) if mxfp4 else Undeclared({})
     settings = settings if isinstance(settings, dict) else {"quant_method": settings}
     modelopt = "quant_algo" in settings or "quantization" in settings
     method = settings.get("quant_method", "modelopt" if modelopt else None)
     try:
         if (scheme := SCHEMES.get(str(method).lower())) is None:
             raise Refused(f"the method {method!r}")
-        if name := next((name for name in catalog.names if name.endswith(scheme.refused)), None):
-            raise Refused(f"{method} and the tensor {name}")
-        return scheme({**settings, "quant_method": method})
+        found = scheme({**settings, "quant_method": method})
+        found.check(catalog.names)
+        return found
     except Refused as cause:
         return Unsupported(settings, f"config.json describes a checkpoint quantised with {cause}")
 
@@ -79,6 +80,12 @@ def weight_of(name: str) -> str:
     return next(filter(None, splits), (name,))[0] if name.endswith(_SUFFIXES) else name
 
 
+def weights_among(names: Collection[str]) -> list[str]:
+    """A model's names as they would be if it were not quantised, which is what its class knows."""
+    known = {*names, *(weight_of(name) for name in names if name.endswith(_PACKED))}
+    return list(dict.fromkeys(w if (w := weight_of(name)) in known else name for name in names))
+
+
 def _side_settings(catalog: Catalog) -> dict[str, Any] | None:
     for file, (method, suffix) in SIDE_FILES.items():
         shown = any(name.endswith(suffix) for name in catalog.names)
@@ -88,3 +95,4 @@ def _side_settings(catalog: Catalog) -> dict[str, Any] | None:
 
 
 _SUFFIXES = tuple(suffix for scheme in SCHEMES.values() for suffix in scheme.suffixes)
+_PACKED = tuple(suffix for scheme in SCHEMES.values() for suffix in scheme.packed)

@@ -69,6 +69,7 @@ class CompressedTensors(Scheme):
         self.has_codes = stated[0] not in ("dense", "fakequant")
         weights = (_table(group, "weights") for group in groups)
         self._groups = list(dict.fromkeys(map(_group, filter(None, weights))))
+        self.cells = [group.cell for group in self._groups]
         self._widths: dict[tuple[str, Shape], int] = {}
 
     def weight(self, members: Members) -> Quantised:
@@ -124,8 +125,9 @@ class CompressedTensors(Scheme):
     def _codes(self, group: _Group, members: Members) -> tuple[Operand, Shape] | None:
         """With the weight's shape. None if the codes are not of the group's kind."""
         if _PACKED not in members:
-            codes = members.codes([*FP8, torch.int8])
-            return (codes, codes.shape) if (codes.info.dtype in FP8) == group.floats else None
+            shape, dtype = members.info("", [*FP8, torch.int8], 2)
+            codes = members.grid("", shape, [ELEMENT], [dtype])
+            return (codes, shape) if (dtype in FP8) == group.floats else None
         (*rows, words), dtype = members.info(_PACKED, [torch.uint8, torch.int32], 2)
         if (dtype == torch.uint8) != group.floats or (group.floats and group.bits != 4):
             return None
@@ -139,11 +141,8 @@ class CompressedTensors(Scheme):
         return members.grid(_PACKED, shape, [ELEMENT], [dtype], packing=packing), shape
 
     def _width(self, members: Members, packed: Shape) -> int:
-        """A last word may not be full. With one group, one layer's record speaks for the others."""
-        key = (
-            re.sub("[0-9]+", "", members.name) if len(self._groups) == 1 else members.name,
-            packed,
-        )
+        """A last word may not be full. One layer's record speaks for its like: each is a read."""
+        key = re.sub("[0-9]+", "", members.name), packed
         if key not in self._widths:
             if members.info(_SHAPE, [torch.int32, torch.int64]).shape != (len(packed),):
                 raise members.misfit(f"{members.names[_SHAPE]} is not a shape")

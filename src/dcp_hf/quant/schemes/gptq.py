@@ -3,7 +3,7 @@
 Both store every tensor transposed. GPTQ packs its codes along the inputs, AWQ along the outputs.
 """
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, ClassVar
 
 import torch
@@ -56,8 +56,6 @@ class Gptq(Scheme):
 class Awq(Scheme):
     suffixes: ClassVar = of_weight("qweight", "qzeros", "scales")
     packed = (_CODES,)
-    # A scale on an activation's output, which the next weight has been multiplied by.
-    refused = (".act.scales",)
 
     def __init__(self, settings: Mapping[str, Any]) -> None:
         super().__init__(settings)
@@ -67,6 +65,13 @@ class Awq(Scheme):
         if (bits := settings.get("bits", settings.get("w_bit", 4))) != 4:
             raise Refused(f"AWQ of {bits!r} bits")
         self._cell = _cell(settings.get("group_size", settings.get("q_group_size", 128)))
+
+    def check(self, names: Collection[str]) -> None:
+        # A scale on an activation's output, which the next weight has been multiplied by.
+        for name in names:
+            stem = name.removesuffix(_SCALES)
+            if stem != name and not any(stem + each in names for each in (_CODES, _ZEROS)):
+                raise Refused(f"AWQ and a scaled activation ({name})")
 
     def weight(self, members: Members) -> Quantised:
         members.refuse_others(*self.suffixes)

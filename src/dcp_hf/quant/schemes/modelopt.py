@@ -52,7 +52,7 @@ class ModelOpt(Scheme):
         groups = [(1, size) for size in sorted({16, 32, 64, 128} | self._sizes)]
         packing, cells = None, groups
         if dtype != torch.uint8 and scales not in EXPONENTS:
-            cells = [TENSOR, CHANNEL, *((size, size) for size in sorted(self._sizes or {128}))]
+            cells = [TENSOR, CHANNEL, *((size, size) for size in sorted(self._sizes | {128}))]
         elif dtype == torch.uint8 and scales in FLOATS:
             packing, rows = Packing(0, 4, "signed"), 2 * rows
         elif dtype == torch.uint8:

@@ -1,7 +1,7 @@
 """What a quantised format has to say, and the checks of shapes and dtypes that all share."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, ClassVar
 
 import torch
@@ -10,7 +10,6 @@ from dcp_hf.catalog import FLOATS, Catalog, TensorInfo, dtype_name
 from dcp_hf.errors import Error
 from dcp_hf.pieces import Shape
 from dcp_hf.quant.weights import (
-    ELEMENT,
     EXPONENTS,
     Cell,
     Operand,
@@ -54,10 +53,6 @@ class Members:
             found = f"{dtype_name(info.dtype)} of shape {info.shape}"
             raise self.misfit(f"{self.names[suffix]} cannot be {found}")
         return info
-
-    def codes(self, dtypes: Sequence[torch.dtype]) -> Operand:
-        """Codes that have the weight's own name and shape."""
-        return self.grid("", self.info("", dtypes, 2).shape, [ELEMENT], dtypes)
 
     def grid(
         self,
@@ -109,8 +104,6 @@ class Scheme:
     suffixes: ClassVar[Mapping[str, str]] = {}
     # The suffixes of codes that do not have the weight's own name.
     packed: ClassVar[tuple[str, ...]] = ()
-    # The suffixes of tensors without which the weights would be wrong, and that are not applied.
-    refused: ClassVar[tuple[str, ...]] = ()
     # Where the settings list the modules that are not quantised: the first that they have.
     exclusions: ClassVar[tuple[str, ...]] = ("modules_to_not_convert",)
     # False where the weights are stored as they were, with scales for a later quantisation.
@@ -118,6 +111,8 @@ class Scheme:
 
     def __init__(self, settings: Mapping[str, Any]) -> None:
         self.settings = settings
+        # The cells that the settings state for FP8 scales.
+        self.cells: list[Cell] = []
         # None if the checkpoint does not state one.
         self.method = str(settings.get("quant_method", "unknown")) if settings else None
 
@@ -128,6 +123,9 @@ class Scheme:
             if name.endswith(suffix):
                 return name.removesuffix(suffix) + replacement, suffix
         return None
+
+    def check(self, names: Collection[str]) -> None:
+        """Raises `Refused` for a tensor without which the weights would be wrong."""
 
     def recognises(self, members: Members) -> bool:
         """A scale without codes is an ordinary tensor."""

@@ -59,6 +59,10 @@ class Commit:
             store.remove_folder(name)
             raise
 
+    @property
+    def old_config(self) -> Mapping[str, Any]:
+        return self._old.config
+
     def names(self, shards: int) -> list[str]:
         """For the shards. The usual ones, if they are free and only a rename will give them."""
         taken = {*self._old.entries, *self._old.indexed}
@@ -90,15 +94,7 @@ class Commit:
             self._hold(INDEX, encode_json(index))
             self._publish([INDEX])
 
-        if self._old.config and not config:
-            warnings.warn(
-                f"The config.json in {store.label} is kept, and is not checked against the "
-                "weights. Give HFWriter a source or a config.",
-                stacklevel=1,
-            )
-        config = {
-            k: v for k, v in (config or self._old.config).items() if k != "transformers_weights"
-        }
+        config = {k: v for k, v in config.items() if k != "transformers_weights"}
         same = config == self._old.config
         self._one_step = fresh or (standard and workspace.abilities.replaces and same)
         written, self._stale, self._copied = side_changes(store, self._old, side_files)

@@ -3,16 +3,19 @@
 import math
 import pickle
 import time
+import warnings
 import zlib
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from dcp_hf.errors import Error, listing
 from dcp_hf.planners.blueprint import Recipe
 from dcp_hf.planners.contents import plan_contents
 from dcp_hf.planners.offers import Inventory
+from dcp_hf.planners.quantising import beside
+from dcp_hf.quant.schemes import unquantised
 from dcp_hf.storage.checksums import FileSums
 from dcp_hf.storage.header import check_storable
 from dcp_hf.storage.report import Report
@@ -98,7 +101,7 @@ class Coordinator:
             files = place(contents, hosts, commit.names, limit=limit, seeks=seeks, parts=parts)
             self._files, duties = files, assign(contents, files, hosts, self._page, sizes)
             kept = (f for f in side_files() if contents.follows or f[0] not in DESCRIBING)
-            commit.begin(contents.config, kept)
+            commit.begin(self._config(commit.old_config), kept)
             if isinstance(store, PosixStore):
                 for file in (file for file in files if file.in_place):
                     mappable &= store.reserve(workspace.shard(file.name), file.header, file.size)
@@ -148,6 +151,17 @@ class Coordinator:
             inexact=sorted({name for report in reports for name in report.inexact}),
             carried=self._contents.carried,
         )
+
+    def _config(self, old: Mapping[str, Any]) -> Mapping[str, Any]:
+        contents = self._contents
+        if unquantised(contents.config) or not old:
+            return contents.config
+        warnings.warn(
+            f"The config.json in {self._store.label} is kept, and is not checked against the "
+            "weights. Give HFWriter a source or a config.",
+            stacklevel=1,
+        )
+        return beside(old, contents.config, contents.tensors)
 
     def _close_files(self, outcomes: Sequence[Outcome]) -> None:
         store = self._store

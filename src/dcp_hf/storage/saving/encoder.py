@@ -11,7 +11,7 @@ import torch
 from dcp_hf.errors import Error
 from dcp_hf.layouts.targets import local_view
 from dcp_hf.pieces import Box, Window, unflattened
-from dcp_hf.planners.encodings import Encoding, Note, note_size, noted
+from dcp_hf.planners.encodings import Encoding, Note, noted
 from dcp_hf.quant.encoding import Form, codes_for, packed, peaks_of, scales_for, stored_scales
 from dcp_hf.quant.tiles import cut, under
 from dcp_hf.quant.weights import (
@@ -49,18 +49,19 @@ class Encoder:
 
     def exchange(self, store: Store, workspace: Workspace, rank: int) -> int:
         """Stages this rank's notes before it waits for the others'. Returns their size."""
-        own = [(each, note) for each in self._encodings for note in each.own]
-        size = sum(note_size(each.weight, note.box) for each, note in own)
+        own = [(each, note) for each in self._encodings for note in each.notes.own]
+        own.sort(key=lambda pair: pair[0].position(pair[1]))
+        size = sum(note.step for _, note in own)
         if not own:
             return 0
         store.stream(
             workspace.notes(rank), size, lambda: (b for each in own for b in self._note(*each))
         )
         workspace.announce(store, rank, "noted")
-        wanted: defaultdict[int, list[tuple[Quantised, Note]]] = defaultdict(list)
+        wanted: defaultdict[int, list[tuple[Encoding, Note]]] = defaultdict(list)
         for each in self._encodings:
-            for note in each.others:
-                wanted[note.rank].append((each.weight, note))
+            for note in each.notes.others:
+                wanted[note.rank].append((each, note))
         workspace.wait_for(store, wanted, "noted")
         store.each(lambda peer: self._read(store, workspace.notes(peer), wanted[peer]), wanted)
         return size
@@ -100,7 +101,7 @@ class Encoder:
             values = self._gathered(encoding, box) if values is None else values
             made = codes_for(values, box[-2:], scales.to(values.device), form)
             made = packed(made, operand.packing.dim) if operand.packing else made
-        made = made.cpu()
+        made = made.cpu().view(operand.info.dtype)
         return made.T if operand.transposed else made
 
     def _scaled(self, encoding: Encoding, box: Box) -> tuple[torch.Tensor, torch.Tensor | None]:
@@ -153,17 +154,15 @@ class Encoder:
             yield self._values.within(encoding, tile).cpu().numpy().data.cast("B")
 
     @torch.inference_mode()
-    def _read(self, store: Store, file: str, notes: list[tuple[Quantised, Note]]) -> None:
-        start, end = (
-            notes[0][1].position,
-            notes[-1][1].position + note_size(notes[-1][0], notes[-1][1].box),
-        )
+    def _read(self, store: Store, file: str, notes: list[tuple[Encoding, Note]]) -> None:
+        start = min(each.position(note) for each, note in notes)
+        end = max(each.position(note) + note.step for each, note in notes)
         content = bytearray(store.read(file, start, end))
         if len(content) != end - start:
             raise Error(f"{store.label}/{file} was cut short: save again.")
         numbers = torch.frombuffer(content, dtype=torch.float32)
-        for weight, note in notes:
-            at = (note.position - start) // 4
+        for each, note in notes:
+            weight, at = each.weight, (each.position(note) - start) // 4
             for found, box in zip(
                 (self._peaks, self._halves), noted(weight, note.box), strict=True
             ):

@@ -96,7 +96,7 @@ class RankSave:
             self._rank,
             orders,
         )
-        if duty.parcels or any(encoding.own for encoding in duty.encodings):
+        if duty.parcels or any(encoding.notes.own for encoding in duty.encodings):
             workspace.check(store)
             workspace.announce(store, rank, "begun")
         if self._unresolved:

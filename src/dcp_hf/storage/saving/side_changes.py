@@ -37,7 +37,7 @@ def side_changes(store: Store, old: Holdings, offered: Iterable[tuple[str, bytes
     foreign = bool(old.shards) and noted is None
     stale = set(noted or ()) | (_TOKENIZER if foreign and _TOKENIZER & new.keys() else set())
     # Loaders would take the new weights to be quantised as the old ones were.
-    settings = set(SIDE_FILES if old.shards else ())
+    settings = set(SIDE_FILES)
     names = [name for name in {*new, *stale, *settings} if name.partition("/")[0] in old.entries]
 
     def checksum(name: str) -> int | None:
@@ -49,7 +49,6 @@ def side_changes(store: Store, old: Holdings, offered: Iterable[tuple[str, bytes
         n: c for n, c in zip(names, store.each(checksum, names), strict=True) if c is not None
     }
     ours = {n for n, crc in present.items() if foreign or crc in _sums((noted or {}).get(n))}
-    ours |= settings & present.keys()
     sums = {n: zlib.crc32(content) for n, content in new.items() if n in ours or n not in present}
     return SideChanges(
         {name: new[name] for name, crc in sums.items() if present.get(name) != crc},

@@ -1,0 +1,92 @@
+"""Which weights `quantize=` quantises, and which modules the config must then list as left."""
+
+import re
+import warnings
+from collections.abc import Iterable, Mapping, Set
+from functools import cached_property
+
+from dcp_hf.catalog import FLOATS, TensorInfo
+from dcp_hf.errors import Error, listing
+from dcp_hf.planners.blueprint import Blueprint
+from dcp_hf.quant import formats
+from dcp_hf.quant.encoding import Form
+
+# What published checkpoints leave as it is: embeddings, heads, routers, adapters and towers.
+_KEPT = re.compile(
+    r"embed|norm|conv|lora|router|head\.weight|vision|visual|audio|projector|merger|_gate\.weight"
+    r"|(?:^|\.)(?:gate|wte|wpe|shared|score|classifier|output|eh_proj|weights_proj|in_proj_b?a?)"
+    r"\.weight"
+)
+_EXPERT = re.compile(r"(.*\.experts)\.[0-9]+\.")
+_STACKED = (
+    "The format has no place for these stacks of experts, which are most of the model. Stacks take "
+    '"fp8", or "mxfp4" if they are gpt-oss\'s, and Llama 4\'s take neither:'
+)
+_MISREAD = (
+    "Where it has to dequantise, as on a CPU, transformers 5.27 ignores the scales of stacked "
+    "experts. It reads them on a GPU, and so does HFReader:"
+)
+
+
+class Selection:
+    """For a family that is not declared, transformers says what is a linear layer, if it can."""
+
+    def __init__(self, blueprint: Blueprint, tensors: Mapping[str, TensorInfo], form: Form) -> None:
+        self._blueprint, self._tensors, self._form = blueprint, tensors, form
+
+    def asked(self, held: Set[str]) -> list[str]:
+        """`held` are quantised in the model already."""
+        chosen = self.holdable(n for n in self._tensors if n in held or self.suits(n))
+        stacks = {
+            name for name, info in self._tensors.items() if formats.is_stack(name, info.shape)
+        }
+        if left := sorted(stacks.difference(chosen)):
+            raise Error(listing(_STACKED, left))
+        if not chosen:
+            needs = " with inputs in multiples of 32" * self._form.exponents
+            raise Error(f"quantize finds no weight of a linear layer{needs}: leave it out.")
+        if not self._form.exponents and (misread := sorted(stacks - held)):
+            warnings.warn(listing(_MISREAD, misread), stacklevel=1)
+        return chosen
+
+    def suits(self, name: str) -> bool:
+        shape, dtype = self._tensors[name]
+        if dtype not in FLOATS or 0 in shape or _KEPT.search(name):
+            return False
+        if f"{name}_bias" in self._tensors:
+            return self._form == formats.MXFP4_STACKS
+        return name not in self._vetoed
+
+    def holdable(self, names: Iterable[str]) -> list[str]:
+        """A layer's experts are one module to a loader, and so go together or not at all."""
+        fit = [n for n in names if formats.can_hold(n, self._tensors[n].shape, self._form)]
+        split = set(modules_of(self._tensors, self._tensors.keys() - set(fit)))
+        return [name for name in fit if not (m := _EXPERT.match(name)) or m[1] not in split]
+
+    def excluded(self, chosen: Set[str]) -> list[str]:
+        """In the stored spelling and in transformers'. A tied head is one, though not stored."""
+        modules = {*modules_of(self._tensors, self._tensors.keys() - chosen)}
+        modules |= set() if "lm_head.weight" in chosen else {"lm_head"}
+        modules |= {n for n, (stored, _) in self._multipliers.items() if chosen.isdisjoint(stored)}
+        return sorted(modules)
+
+    @cached_property
+    def _multipliers(self) -> Mapping[str, tuple[list[str], bool]]:
+        twin = None if self._blueprint.architecture else self._blueprint.twin
+        return twin.multipliers if twin else {}
+
+    @cached_property
+    def _vetoed(self) -> Set[str]:
+        twin = None if self._blueprint.architecture else self._blueprint.twin
+        usual = (name for stored, usual in self._multipliers.values() if usual for name in stored)
+        return twin.loaded.difference(usual) if twin else set()
+
+
+def modules_of(tensors: Mapping[str, TensorInfo], names: Iterable[str]) -> list[str]:
+    """Those of these tensors' modules that a loader might expect to be quantised."""
+    modules = set()
+    for name in names:
+        shape = tensors[name].shape
+        if (len(shape) == 2 and name.endswith(".weight")) or formats.is_stack(name, shape):
+            modules.update([name.rpartition(".")[0], *_EXPERT.findall(name)])
+    return sorted(modules)
