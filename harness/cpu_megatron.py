@@ -5,6 +5,7 @@ process, which is why it is no part of the library. A model on GPUs needs none o
 """
 
 import contextlib
+import copy
 import os
 import types
 import warnings
@@ -16,17 +17,24 @@ os.environ.setdefault("TORCH_COMPILE_DISABLE", "1")
 import torch
 import torch.distributed as dist
 
+import dcp_hf
+
 with warnings.catch_warnings():
     warnings.simplefilter("ignore")  # One for each GPU library that is absent.
     from megatron.core import parallel_state
     from megatron.core.models.common.embeddings import rotary_pos_embedding
     from megatron.core.models.gpt import GPTModel
-    from megatron.core.models.gpt.gpt_layer_specs import get_gpt_decoder_block_spec
+    from megatron.core.models.gpt.gpt_layer_specs import (
+        get_gpt_decoder_block_spec,
+        get_gpt_mtp_block_spec,
+    )
     from megatron.core.tensor_parallel.random import CudaRNGStatesTracker
     from megatron.core.transformer import multi_latent_attention
     from megatron.core.transformer.dot_product_attention import DotProductAttention
     from megatron.core.transformer.moe import grouped_gemm_util, moe_utils
-    from megatron.core.transformer.transformer_config import MLATransformerConfig, TransformerConfig
+    from megatron.core.transformer.transformer_layer import get_transformer_layer_offset
+
+    from harness import layers
 
 
 def _grouped_matmul(rows, weights, counts, trans_b):
@@ -95,76 +103,34 @@ class _Attention(DotProductAttention):
 
     def forward(self, query, key, value, _mask, **kwargs):
         query, key, value = map(_gather_context, (query, key, value))
-        future = torch.ones(len(query), len(query), dtype=torch.bool).triu(1)
-        return _own_context(super().forward(query, key, value, future[None, None], **kwargs))
+        every = torch.ones(len(query), len(query), dtype=torch.bool)
+        behind, _ = self.scale_mask_softmax.window_size or (len(query), 0)
+        hidden = every.triu(1) | every.tril(-behind - 1)
+        return _own_context(super().forward(query, key, value, hidden[None, None], **kwargs))
 
 
-def _config(hf, parallel):
-    settings = {
-        "num_layers": hf.num_hidden_layers,
-        "hidden_size": hf.hidden_size,
-        "ffn_hidden_size": hf.intermediate_size,
-        "num_attention_heads": hf.num_attention_heads,
-        "num_query_groups": hf.num_key_value_heads,
-        "kv_channels": getattr(hf, "head_dim", None),
-        "layernorm_epsilon": hf.rms_norm_eps,
-        "add_bias_linear": getattr(hf, "mlp_bias", False),
-        "add_qkv_bias": hf.model_type == "qwen2",
-        "qk_layernorm": hf.model_type.startswith(("qwen3", "deepseek")),
-        "normalization": "RMSNorm",
-        "activation_func": torch.nn.functional.silu,
-        "gated_linear_unit": True,
-        "attention_dropout": 0.0,
-        "hidden_dropout": 0.0,
+def _settings(hf, parallel):
+    on_cpu = {
         "transformer_impl": "local",
         "use_cpu_initialization": True,
         "perform_initialization": False,
-        "pipeline_dtype": torch.float32,
-        "tensor_model_parallel_size": parallel.tp,
-        "pipeline_model_parallel_size": parallel.pp,
-        "virtual_pipeline_model_parallel_size": parallel.vpp,
-        "expert_model_parallel_size": parallel.ep,
-        "expert_tensor_parallel_size": parallel.etp,
-        "context_parallel_size": parallel.cp,
+        "params_dtype": torch.float32,
+        "moe_router_load_balancing_type": "none",
+        # Gated DeltaNet then runs without its Triton kernels.
+        "deterministic_mode": True,
     }
-    if hasattr(hf, "moe_intermediate_size"):
-        settings |= {
-            "num_moe_experts": hf.num_local_experts,
-            "moe_ffn_hidden_size": hf.moe_intermediate_size,
-            "moe_router_topk": hf.num_experts_per_tok,
-            "moe_router_pre_softmax": not hf.norm_topk_prob,
-            "moe_router_load_balancing_type": "none",
-            "moe_token_dispatcher_type": "allgather",
-        }
-    if hf.model_type != "deepseek_v3":
-        return TransformerConfig(**settings | parallel.config)
-    layers = range(hf.num_hidden_layers)
-    settings |= {
-        "moe_layer_freq": [int(layer >= hf.first_k_dense_replace) for layer in layers],
-        "moe_shared_expert_intermediate_size": hf.n_shared_experts * hf.moe_intermediate_size,
-        "moe_router_enable_expert_bias": True,
-        "moe_router_score_function": "sigmoid",
-        "moe_router_num_groups": hf.n_group,
-        "moe_router_group_topk": hf.topk_group,
-        "moe_router_topk_scaling_factor": hf.routed_scaling_factor,
-        "q_lora_rank": hf.q_lora_rank,
-        "kv_lora_rank": hf.kv_lora_rank,
-        "qk_head_dim": hf.qk_nope_head_dim,
-        "qk_pos_emb_head_dim": hf.qk_rope_head_dim,
-        "v_head_dim": hf.v_head_dim,
-        "kv_channels": hf.v_head_dim,
-        "rope_type": "rope",
-        "rotary_base": hf.rope_parameters["rope_theta"],
-        "rotary_scaling_factor": 1.0,
-    }
-    return MLATransformerConfig(**settings | parallel.config)
+    sizes = {kind: getattr(parallel, kind) for kind in ("tp", "pp", "vpp", "ep", "etp", "cp")}
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # About what `layers` supplies.
+        return dcp_hf.megatron.config(hf, strict=False, **on_cpu | sizes | parallel.config)
 
 
-def build(hf, parallel, *, vocab=None, tied=None, key_map=None, device="cpu"):
-    """This rank's chunks of the model that the transformers config `hf` describes.
+def build(hf, parallel, *, vocab=None, tied=None, key_map=None, device="cpu", edit=None):
+    """This rank's chunks of the model that `hf`, a checkpoint or its config, describes.
 
-    The process group must be up. `key_map` replaces the spec's own renaming of sharded keys. Every
-    weight starts as NaN, so that one which a load misses cannot go unnoticed.
+    The process group must be up. `key_map` replaces the spec's own renaming of sharded keys, and
+    `edit` may change each layer's submodules. Every weight starts as NaN, so that one which a load
+    misses cannot go unnoticed.
     """
     parallel_state.destroy_model_parallel()
     parallel_state.initialize_model_parallel(
@@ -176,36 +142,59 @@ def build(hf, parallel, *, vocab=None, tied=None, key_map=None, device="cpu"):
         expert_tensor_parallel_size=parallel.etp,
         create_gloo_process_groups=False,
     )
-    config, chunks = _config(hf, parallel), []
+    (config, arguments), chunks = _settings(hf, parallel), []
+    arguments |= {"vocab_size": vocab} if vocab else {}
+    arguments |= {} if tied is None else {"share_embeddings_and_output_weights": tied}
+    additions = layers.Additions(hf)
     for stage in range(parallel.vpp) if parallel.vpp else [None]:
-        spec = get_gpt_decoder_block_spec(config, False, normalization="RMSNorm", vp_stage=stage)
+        spec = _block_spec(config, stage, additions)
         for layer in spec.layer_specs:
-            layer.submodules.self_attention.submodules.core_attention = _Attention
             if key_map is not None:
                 layer.submodules.sharded_state_dict_keys_map = key_map
+            if edit:
+                edit(layer.submodules)
         position = {"ignore_virtual": False, "vp_stage": stage}
+        last = parallel_state.is_pipeline_last_stage(**position)
+        predicts = config.mtp_num_layers and last
         with torch.device(device):
             chunk = GPTModel(
                 config,
                 spec,
-                vocab or hf.vocab_size,
-                hf.max_position_embeddings,
                 pre_process=parallel_state.is_pipeline_first_stage(**position),
-                post_process=parallel_state.is_pipeline_last_stage(**position),
-                share_embeddings_and_output_weights=hf.tie_word_embeddings
-                if tied is None
-                else tied,
-                position_embedding_type="rope",
-                rotary_base=hf.rope_parameters["rope_theta"],
+                post_process=last,
+                mtp_block_spec=get_gpt_mtp_block_spec(config, spec, False, stage)
+                if predicts
+                else None,
                 parallel_output=False,
                 vp_stage=stage,
+                **arguments,
             )
-        for tensor in weights([chunk]).values():
-            tensor.fill_(torch.nan)
-        chunks.append(chunk.eval())
+            additions.to_model(chunk)
+        chunks.append(blanked(chunk))
     # GroupedMLP asserts this for its CUDA kernel's sake. Nothing that is already built reads it.
     config.bf16 |= config.moe_grouped_gemm
     return chunks
+
+
+def _block_spec(config, stage, additions):
+    # The stock builder has these two variants only with Transformer Engine.
+    plain = copy.copy(config)
+    plain.experimental_attention_variant = None
+    spec = get_gpt_decoder_block_spec(
+        plain, False, normalization="RMSNorm", qk_l2_norm=config.qk_l2_norm, vp_stage=stage
+    )
+    spec.layer_specs = [copy.deepcopy(layer) for layer in spec.layer_specs]
+    for number, layer in enumerate(spec.layer_specs, get_transformer_layer_offset(config, stage)):
+        layer.submodules.self_attention.submodules.core_attention = _Attention
+        layers.add_variant(layer.submodules, config, number)
+        additions.to_spec(layer.submodules)
+    return spec
+
+
+def blanked(module):
+    for tensor in weights([module]).values():
+        tensor.fill_(torch.nan)
+    return module.eval()
 
 
 def weights(chunks):
@@ -219,16 +208,19 @@ def weights(chunks):
 
 
 @torch.no_grad()
-def logits(chunks, tokens):
+def logits(chunks, tokens, positions=None, **options):
     """Runs the pipeline stage by stage. Only the last stage gets [batch, sequence, vocabulary]."""
     tokens = _own_context(tokens.T).T
-    positions = torch.arange(tokens.shape[1]).expand_as(tokens)
+    if positions is None:
+        positions = torch.arange(tokens.shape[1]).expand_as(tokens)
+        if chunks[0].position_embedding_type == "mrope":
+            positions = positions.expand(3, -1, -1)
     for chunk in chunks:
         if not chunk.pre_process:
             hidden = torch.empty(*tokens.T.shape, chunk.config.hidden_size)
             dist.recv(hidden, parallel_state.get_pipeline_model_parallel_prev_rank())
             chunk.set_input_tensor(hidden)
-        output = chunk(tokens, positions, None)
+        output = chunk(tokens, positions, None, **options)
         if chunk.post_process:
             return _gather_context(output.transpose(0, 1)).transpose(0, 1)
         dist.send(output.contiguous(), parallel_state.get_pipeline_model_parallel_next_rank())

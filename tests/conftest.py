@@ -12,7 +12,7 @@ from hypothesis import settings
 from safetensors.torch import load_file
 
 from harness import references, stores, worlds
-from tests import models
+from tests import models, zoo
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=200
@@ -24,10 +24,12 @@ worlds.preload(
         "harness.cpu_megatron",
         "harness.cpu_engine",
         "tests.loading",
-        "tests.models",
+        "harness.towers",
+        "tests.zoo",
         "torch.distributed.fsdp",
         "torch.distributed.tensor.parallel",
         *(f"transformers.models.{family}.modeling_{family}" for family in models.SETTINGS),
+        *(zoo.model_class(family).__module__ for family, each in zoo.ZOO.items() if not each.like),
     ]
 )
 
@@ -39,6 +41,17 @@ def saved(tmp_path_factory):
     @functools.cache
     def checkpoint(family, **settings):
         return models.save(tmp_path_factory.mktemp(family), family, **settings)
+
+    return checkpoint
+
+
+@pytest.fixture(scope="session")
+def specimen(tmp_path_factory):
+    """`specimen(family, **settings)`: as `saved`, for the families of `zoo`."""
+
+    @functools.cache
+    def checkpoint(family, **settings):
+        return zoo.save(tmp_path_factory.mktemp(family), family, **settings)
 
     return checkpoint
 

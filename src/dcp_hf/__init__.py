@@ -7,7 +7,7 @@
 Each rank works out its own shards from metadata and moves only those bytes.
 """
 
-from dcp_hf import megatron
+from dcp_hf import extend, megatron
 from dcp_hf.errors import Error
 from dcp_hf.planners.load import HFLoadPlanner
 from dcp_hf.planners.save import HFSavePlanner
@@ -15,4 +15,13 @@ from dcp_hf.storage.reader import HFReader
 from dcp_hf.storage.report import Report
 from dcp_hf.storage.writer import HFWriter
 
-__all__ = ["Error", "HFLoadPlanner", "HFReader", "HFSavePlanner", "HFWriter", "Report", "megatron"]
+__all__ = [
+    "Error",
+    "HFLoadPlanner",
+    "HFReader",
+    "HFSavePlanner",
+    "HFWriter",
+    "Report",
+    "extend",
+    "megatron",
+]

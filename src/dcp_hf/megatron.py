@@ -1,12 +1,45 @@
-"""megatron-core models as DCP state dicts."""
+"""megatron-core models: their settings from a checkpoint, and their weights as a state dict."""
 
-from collections.abc import Sequence
+import json
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
 
+from dcp_hf.errors import Error
 from dcp_hf.layouts.megatron import leaves
+from dcp_hf.layouts.megatron.settings import settings_of
+from dcp_hf.storage.checkpoint import Checkpoint
+from dcp_hf.storage.reader import HFReader
 
-__all__ = ["state_dict"]
+__all__ = ["config", "state_dict"]
+
+
+def config(
+    path: object, *, strict: bool = True, **parallel_sizes: Any
+) -> tuple[Any, dict[str, Any]]:
+    """The `TransformerConfig` and the `GPTModel` arguments for a checkpoint.
+
+        config, arguments = dcp_hf.megatron.config("Qwen/Qwen3-30B-A3B", tp=2, ep=8)
+        model = GPTModel(config, get_gpt_decoder_block_spec(config, True), **arguments)
+
+    Args:
+        path: As for `HFReader`; or an `HFReader`, or the config as a dict or as transformers'.
+        strict: Whether it is an error, and not a warning, that stock megatron-core would compute
+            something else than the checkpoint's model does.
+        parallel_sizes: `tp`, `pp`, `vpp`, `ep`, `etp` and `cp`, and any field of
+            `TransformerConfig`, which then replaces what the checkpoint gives.
+    """
+    if isinstance(path, str | os.PathLike):
+        path = HFReader(path)
+    if isinstance(path, HFReader):
+        path = Checkpoint(path.path, path.revision, path.storage_options).config
+    elif hasattr(path, "to_json_string"):
+        path = json.loads(path.to_json_string(use_diff=False))
+    if not isinstance(path, Mapping) or "model_type" not in path:
+        raise Error("Expected a checkpoint whose config.json has a model_type, or such a config.")
+    return settings_of(path, parallel_sizes, strict=strict)
 
 
 def state_dict(model: torch.nn.Module | Sequence[torch.nn.Module]) -> dict[str, torch.Tensor]:

@@ -1,94 +1,114 @@
 """A family applied to one checkpoint: its roles as named, shaped tensors."""
 
 import re
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Iterator
 from fnmatch import fnmatchcase
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Literal, NamedTuple
 
-from dcp_hf.families.family import LAYER, Family, Sizes, Stack, Weight
+from dcp_hf.catalog import Catalog
+from dcp_hf.families import mtp, nesting
+from dcp_hf.families.family import Family, Prefixes, Weight
+from dcp_hf.families.sizes import Sizes
 from dcp_hf.pieces import Expr, Shape, Stored
 
-_BASE_PREFIX = "model."
 _MLP = ("gate", "up", "down")
+_BLOCK = "{base}layers.{layer}."
+_NUMBER = "[0-9]{1,9}"
 
 
 class Place(NamedTuple):
-    """Which instance of a role is meant."""
+    """Which instance of a role is meant. `layer` counts from 0 within its `stack`."""
 
     param: str = "weight"
     layer: int | None = None
     expert: int | None = None
+    stack: Literal["decoder", "mtp", "tower"] = "decoder"
+
+
+# The weight of a role that lies in no layer.
+_OUTSIDE = Place()
 
 
 class Architecture:
-    """`names` are the checkpoint's. They choose between spellings; shapes come from `config`."""
+    """The names in `catalog` choose between spellings. Shapes come from `config`."""
 
-    def __init__(self, family: Family, config: Mapping[str, Any], names: Container[str]) -> None:
-        self.family = family
-        self.sizes = Sizes(family.sizes, config)
-        self.tied = bool(config.get("tie_word_embeddings"))
-        self._names = names
-        # A base model (one without a head) is saved without the prefix.
-        embedding = family.roles["embedding"].name.format(param="weight")
-        self._bare = embedding not in names and embedding.removeprefix(_BASE_PREFIX) in names
-        self._layer = re.compile(_pattern(self._spelled(LAYER)))
+    def __init__(self, family: Family, config: nesting.Config, catalog: Catalog) -> None:
+        self.family, self._catalog, self._names = family, catalog, catalog.names
+        settings = {**family.defaults, **nesting.text_of(config), **family.constants}
+        self.sizes = Sizes(family.sizes, settings, config)
+        self._prefixes = self._choose_prefixes()._asdict()
+        stated = nesting.ties(config) or [bool(settings.get("tie_word_embeddings"))]
+        # Where levels disagree so do loaders, and the absence of a head settles it.
+        self.tied = stated[0] or (any(stated) and self.name("head") not in self._names)
+        self._layer = re.compile(self._pattern(_BLOCK))
+        self._mtp_apart = "{beyond}" not in family.mtp_block
 
-    def name(self, role: str, place: Place) -> str:
-        return self._format(self.family.roles[role].name, place)
+    def name(self, role: str, place: Place = _OUTSIDE) -> str:
+        return self._way(role, place)[1]
 
-    def tensor(self, role: str, place: Place) -> Expr:
-        """The role's tensor, wherever this checkpoint keeps it."""
-        weight = self.family.roles[role]
-        name, shape = self.name(role, place), weight.shape(self.sizes)
-        if place.param == "bias":
-            return Stored(name, shape[:1])
-        if name not in self._names:
-            if role == "head" and self.tied:
-                return self.tensor("embedding", place)
-            if role == "embedding" and self.tied and self.name("head", place) in self._names:
-                return self.tensor("head", place)
-            stack = weight.stack
-            if stack and (stacked := self._format(stack.name, place)) in self._names:
-                expert = Stored(stacked, self._stacked(shape, stack)).select(0, place.expert or 0)
-                return expert.narrow(0, stack.part * shape[0], shape[0])
-        return Stored(name, shape)
+    def tensor(self, role: str, place: Place = _OUTSIDE) -> Expr:
+        """The role's tensor as [out, in], wherever and however this checkpoint keeps it."""
+        weight, name = self._way(role, place)
+        if self.tied and name not in self._names and place.param == "weight":
+            if role == "head":
+                return self.tensor("embedding")
+            if role == "embedding" and self.name("head") in self._names:
+                return self.tensor("head")
+        tensor: Expr = Stored(name, self._shape(weight, place))
+        if weight.stacked:
+            tensor = tensor.select(0, place.expert or 0)
+        if place.param == "weight" and self._transposed(weight, place):
+            tensor = tensor.transpose(0, 1)
+        return weight.take(self.sizes, tensor) if weight.take else tensor
 
-    def layer_of(self, name: str) -> int | None:
-        match = self._layer.match(name)
-        return int(match["layer"]) if match else None
+    def place_of(self, name: str) -> Place | None:
+        """The layer that a stored tensor lies in, if in any."""
+        if match := self._layer.match(name):
+            layer, beyond = int(match["layer"]), int(match["layer"]) - self.sizes.layers
+            if not self._mtp_apart and 0 <= beyond < self.sizes.mtp_layers:
+                return Place(layer=beyond, stack="mtp")
+            return Place(layer=layer)
+        if self._mtp_apart and (match := self._mtp_layer.match(name)):
+            return Place(layer=int(match["layer"]), stack="mtp")
+        return None
 
     def shape_of(self, name: str) -> Shape | None:
         """The shape that `config.json` implies for a stored tensor; None if it plays no role."""
-        for weight, stack, pattern in self._patterns:
-            if match := pattern.fullmatch(name):
-                shape = weight.shape(self.sizes)
-                if stack:
-                    return self._stacked(shape, stack)
-                return shape[:1] if match.groupdict().get("param") == "bias" else shape
+        for role, weight, pattern in self._patterns:
+            if (match := pattern.fullmatch(name)) and (role != "score" or self._classifies):
+                param = "bias" if "bias" in (match.groupdict().get("param") or "") else "weight"
+                return self._shape(weight, (self.place_of(name) or Place())._replace(param=param))
         return None
 
     def implied(self) -> Iterator[Stored]:
-        """The tensors that `config.json` implies. A stack comes once for each of its parts."""
+        """The language model's tensors that `config.json` implies. Fused ones come repeatedly."""
         family, sizes = self.family, self.sizes
-        headed = "ForCausalLM" in str(sizes.config.get("architectures"))
-        for role in ("embedding", "final_norm", *(["head"] if headed else [])):
-            yield from self.tensor(role, Place()).sources()
+        generates = re.search("ForCausalLM|ForConditionalGeneration", self._classes)
+        heads = ["head"] if generates else ["score"] if self._classifies else []
+        for role in ("embedding", "final_norm", *heads):
+            yield from self.tensor(role).sources()
         biased = family.biased(sizes)
         for layer in range(sizes.layers):
-            routed = family.routed(sizes, layer)
-            mlp = ("router", *family.beside_experts(sizes)) if routed else _MLP
-            for role in ("attention_norm", "mlp_norm", *family.attention(sizes), *mlp):
+            for role, expert in self._roles_in(layer):
                 for param in ("weight", "bias") if role in biased else ("weight",):
-                    yield from self.tensor(role, Place(param, layer)).sources()
-            for expert in range(sizes.experts if routed else 0):
-                for role in _MLP:
-                    place = Place(layer=layer, expert=expert)
-                    yield from self.tensor(f"expert_{role}", place).sources()
+                    yield from self.tensor(role, Place(param, layer, expert)).sources()
 
     def absent(self) -> Iterator[str]:
         """The checkpoint's gaps: what `config.json` implies and it lacks."""
-        return (stored.name for stored in self.implied() if stored.name not in self._names)
+        yield from (stored.name for stored in self.implied() if stored.name not in self._names)
+        yield from self.absent_towers()
+
+    def absent_towers(self) -> Iterator[str]:
+        """As globs."""
+        for module, tower in self.family.towers.items():
+            spellings = self.tower_prefixes(module)
+            wanted = not tower.switch or self.sizes.whole.get(tower.switch, True)
+            if wanted and not any(name.startswith(spellings) for name in self._names):
+                yield spellings[-1] + "*"
+
+    def tower_prefixes(self, module: str) -> tuple[str, ...]:
+        return tuple(each.format(**self._prefixes) for each in self.family.towers[module].spellings)
 
     def optional(self, name: str) -> bool:
         """Whether a complete model may leave this tensor unread."""
@@ -98,33 +118,105 @@ class Architecture:
         """For an optional tensor, what it is part of. A model has all of a part, or none."""
         if any(fnmatchcase(name, glob) for glob in self.family.optional):
             return name
-        layer = self.layer_of(name)
-        if layer is None:
-            return name if self.tied and name == self.name("head", Place()) else None
-        return "MTP" if 0 <= layer - self.sizes.layers < self.sizes.mtp_layers else None
+        if (place := self.place_of(name)) and place.stack == "mtp":
+            return name if self.mtp.original(name) else "MTP"
+        if self._mtp_apart and name.startswith(mtp.APART):
+            return "MTP"
+        if self.tied and name == self.name("head"):
+            return name
+        towers = self.family.towers
+        return next((each for each in towers if name.startswith(self.tower_prefixes(each))), None)
 
     @cached_property
-    def _patterns(self) -> list[tuple[Weight, Stack | None, re.Pattern[str]]]:
+    def mtp(self) -> mtp.Naming:
+        head = self.name("embedding" if self.tied else "head")
+        return mtp.Naming(self.sizes.layers, self._prefixes["base"], head, not self._mtp_apart)
+
+    @cached_property
+    def _classes(self) -> str:
+        return str(self.sizes.whole.get("architectures"))
+
+    @cached_property
+    def _classifies(self) -> bool:
+        return bool(re.search("For(?:Sequence|Token)Classification", self._classes))
+
+    @cached_property
+    def _mtp_layer(self) -> re.Pattern[str]:
+        return re.compile(self._pattern(self.family.mtp_block))
+
+    @cached_property
+    def _patterns(self) -> list[tuple[str, Weight, re.Pattern[str]]]:
+        blocks = [_BLOCK, *([self.family.mtp_block] if self._mtp_apart else ())]
         return [
-            (weight, stack, re.compile(_pattern(self._spelled((stack or weight).name))))
-            for weight in self.family.roles.values()
-            for stack in {None, weight.stack}
+            (role, weight, re.compile(self._pattern(template)))
+            for role, declared in self.family.roles.items()
+            for weight in declared.ways()
+            for template in {weight.name.replace("{block}", block) for block in blocks}
         ]
 
-    def _stacked(self, shape: Shape, stack: Stack) -> Shape:
-        return (self.sizes.experts, stack.parts * shape[0], *shape[1:])
+    def _choose_prefixes(self) -> Prefixes:
+        candidates = self.family.prefixes
+        for role in ("embedding", "final_norm"):
+            template = self.family.roles[role].name
+            for each in candidates:
+                if template.format(**each._asdict(), param="weight") in self._names:
+                    return each
+        return candidates[0]
 
-    def _spelled(self, template: str) -> str:
-        return template.removeprefix(_BASE_PREFIX) if self._bare else template
+    def _roles_in(self, layer: int) -> Iterator[tuple[str, int | None]]:
+        family, sizes = self.family, self.sizes
+        routed = family.routed(sizes, layer)
+        mlp = ("router", *family.beside_experts(sizes)) if routed else _MLP
+        yield from ((role, None) for role in (*family.norms, *family.attention(sizes, layer), *mlp))
+        for expert in range(sizes.experts if routed else 0):
+            yield from ((f"expert_{role}", expert) for role in _MLP)
+
+    def _way(self, role: str, place: Place) -> tuple[Weight, str]:
+        declared = self.family.roles[role]
+        name = self._format(declared.name, place)
+        if declared.otherwise and name not in self._names:
+            for weight in declared.otherwise.ways():
+                if (other := self._format(weight.name, place)) in self._names:
+                    return weight, other
+        return declared, name
+
+    def _shape(self, weight: Weight, place: Place) -> Shape:
+        shape = weight.shape(self.sizes)
+        if place.param == "bias":
+            shape = shape[:1]
+        elif self._transposed(weight, place):
+            shape = shape[::-1]
+        return (self.sizes.experts, *shape) if weight.stacked else shape
+
+    def _transposed(self, weight: Weight, place: Place) -> bool:
+        """A square tensor cannot tell. Those of a layer lie alike, and not all can be square."""
+        for witness in self._turnable if weight.either else ():
+            name, (rows, columns) = self._format(witness.name, place), witness.shape(self.sizes)
+            if rows != columns and name in self._names:
+                return self._catalog.info(name).shape[-2:] != (rows, columns)
+        return weight.transposed
+
+    @cached_property
+    def _turnable(self) -> list[Weight]:
+        return [way for each in self.family.roles.values() for way in each.ways() if way.either]
 
     def _format(self, template: str, place: Place) -> str:
-        param, layer, expert = place
-        return self._spelled(template).format(param=param, layer=layer, expert=expert)
+        param, layer, expert, stack = place
+        fields = {**self._prefixes, "layer": layer}
+        if stack == "mtp":
+            block = self.family.mtp_block.format(**fields, beyond=self.sizes.layers + (layer or 0))
+        else:
+            block = f"{self._prefixes['base']}layers.{layer}."
+        suffix = "_bias" if param == "bias" else ""
+        name = template.format(**fields, block=block, expert=expert, param=param, _bias=suffix)
+        # A role that has no spelling for a bias must not answer with its weight.
+        return name if "bias" in name or not suffix else f"{name}.bias"
 
-
-def _pattern(template: str) -> str:
-    return template.replace(".", r"\.").format(
-        layer=r"(?P<layer>[0-9]{1,9})",
-        expert=r"(?P<expert>[0-9]{1,9})",
-        param="(?P<param>weight|bias)",
-    )
+    def _pattern(self, template: str) -> str:
+        return template.replace(".", r"\.").format(
+            **{key: re.escape(prefix) for key, prefix in self._prefixes.items()},
+            layer=f"(?P<layer>{_NUMBER})",
+            expert=_NUMBER,
+            param="(?P<param>weight|bias)",
+            _bias="(?P<param>_bias)?",
+        )

@@ -1,54 +1,118 @@
-"""DeepSeek-V3: latent attention, shared experts, an expert bias, and trailing MTP layers."""
+"""DeepSeek's latent attention, experts and indexer, and the families that took them over whole."""
 
-from dcp_hf.families import mtp
-from dcp_hf.families.family import LAYER, Weight, setting, switched
-from dcp_hf.families.llama import ATTENTION, LLAMA, gated_mlp
-from dcp_hf.families.moe import ROUTED_EXPERTS
+from collections.abc import Callable
+from typing import Any
 
-DEEPSEEK_V3 = LLAMA.derive(
+from dcp_hf.families import moe
+from dcp_hf.families.family import Weight
+from dcp_hf.families.llama import ATTENTION, LLAMA, norm
+from dcp_hf.families.multimodal import SIDE_BY_SIDE, seeing
+from dcp_hf.families.sizes import LayerTest, Sizes, always, by_layer, setting, switched
+
+_INDEXER = ATTENTION + "indexer."
+_shared_experts = setting("n_shared_experts", default=0, least=0)
+
+
+def experts(dense_layers: int) -> dict[str, Any]:
+    """`derive`'s arguments for DeepSeek-V3's MoE layers, which follow a few dense ones."""
+    return {
+        "sizes": {
+            "dense_layers": setting("first_k_dense_replace", default=dense_layers, least=0),
+            "experts": setting("n_routed_experts", "num_local_experts", "num_experts"),
+            "expert_ffn": moe.EXPERT_SIZES["expert_ffn"],
+            "shared_ffn": lambda s: _shared_experts(s) * s.expert_ffn,
+        },
+        "roles": moe.ROUTED_EXPERTS | moe.router_bias() | moe.shared("{block}mlp.shared_experts"),
+        "defaults": {"norm_topk_prob": True, "n_shared_experts": 1},
+        # A group of experts counts for the sum of its best `group_scores`.
+        "constants": {"scoring_func": "sigmoid", "group_scores": 2},
+        "beside_experts": moe.bias_and_shared,
+        "routed": by_layer("mlp_layer_types", "sparse", lambda s, layer: layer >= s.dense_layers),
+    }
+
+
+def latent(indexed: LayerTest | None = None) -> Callable[[Sizes, int], tuple[str, ...]]:
+    indexer = ("index_q", "index_k", "index_norm", "index_weights")
+    return lambda s, layer: (
+        *(("q_down", "q_norm", "q_up") if s.q_rank else ("q",)),
+        *("kv_down", "kv_norm", "kv_up", "o"),
+        *(indexer if indexed and indexed(s, layer) else ()),
+    )
+
+
+_biased = switched(attention_bias=("q_down", "kv_down", "o"))
+
+DEEPSEEK_V3 = LLAMA.derive("deepseek_v3", "DeepseekV3", **experts(dense_layers=3)).derive(
     "deepseek_v3",
     "DeepseekV3",
     sizes={
-        "mtp_layers": setting(*mtp.COUNTS, default=0, least=0),
-        "dense_layers": setting("first_k_dense_replace", default=3, least=0),
         "q_rank": setting("q_lora_rank", default=0),
         "kv_rank": setting("kv_lora_rank"),
         "nope_dim": setting("qk_nope_head_dim"),
         "rope_dim": setting("qk_rope_head_dim"),
         "head_dim": lambda s: s.nope_dim + s.rope_dim,
         "v_dim": setting("v_head_dim"),
-        # 1 where the two members of each rotary pair are neighbouring rows.
         "rope_interleaved": lambda s: int(bool(s.config.get("rope_interleave", True))),
-        "experts": setting("n_routed_experts", "num_local_experts"),
-        "shared_experts": setting("n_shared_experts", least=0),
-        "expert_ffn": setting("moe_intermediate_size"),
     },
     roles={
         "q_down": Weight(ATTENTION + "q_a_proj.{param}", lambda s: (s.q_rank, s.hidden)),
-        "q_norm": Weight(ATTENTION + "q_a_layernorm.{param}", lambda s: (s.q_rank,)),
+        "q_norm": norm(ATTENTION + "q_a_layernorm", lambda s: s.q_rank),
         "q_up": Weight(ATTENTION + "q_b_proj.{param}", lambda s: (s.heads * s.head_dim, s.q_rank)),
         "kv_down": Weight(
             ATTENTION + "kv_a_proj_with_mqa.{param}", lambda s: (s.kv_rank + s.rope_dim, s.hidden)
         ),
-        "kv_norm": Weight(ATTENTION + "kv_a_layernorm.{param}", lambda s: (s.kv_rank,)),
+        "kv_norm": norm(ATTENTION + "kv_a_layernorm", lambda s: s.kv_rank),
         "kv_up": Weight(
             ATTENTION + "kv_b_proj.{param}", lambda s: (s.heads * (s.nope_dim + s.v_dim), s.kv_rank)
         ),
-        **ROUTED_EXPERTS,
-        "router_bias": Weight(LAYER + "mlp.gate.e_score_correction_bias", lambda s: (s.experts,)),
-        **gated_mlp(
-            "shared_", LAYER + "mlp.shared_experts.", lambda s: s.shared_experts * s.expert_ffn
+    },
+    defaults={"routed_scaling_factor": 2.5, "n_group": 8, "topk_group": 4},
+    attention=latent(),
+    biased=_biased,
+)
+
+DEEPSEEK_V2 = DEEPSEEK_V3.derive(
+    "deepseek_v2",
+    "DeepseekV2",
+    sizes={"dense_layers": setting("first_k_dense_replace", default=0, least=0)},
+    defaults={"routed_scaling_factor": 1.0, "n_shared_experts": 2, "topk_method": "greedy"},
+    constants={
+        "scoring_func": "softmax",
+        "norm_topk_prob": False,
+        "group_scores": 1,
+        "rope_interleave": True,
+    },
+    beside_experts=lambda s: moe.SHARED if s.shared_ffn else (),
+    biased=switched(attention_bias=("q_down", "kv_down", "o"), mlp_bias=("gate", "up", "down")),
+)
+
+DEEPSEEK_V32 = DEEPSEEK_V3.derive(
+    "deepseek_v32",
+    "DeepseekV32",
+    sizes={
+        "index_heads": setting("index_n_heads"),
+        "index_dim": setting("index_head_dim"),
+        # As `rope_interleaved`, for the rotary rows with which each of the indexer's heads starts.
+        "index_interleaved": lambda s: 0,
+    },
+    roles={
+        "index_q": Weight(
+            _INDEXER + "wq_b.{param}", lambda s: (s.index_heads * s.index_dim, s.q_rank)
+        ),
+        "index_k": Weight(_INDEXER + "wk.{param}", lambda s: (s.index_dim, s.hidden)),
+        "index_norm": norm(_INDEXER + "k_norm", lambda s: s.index_dim),
+        "index_weights": Weight(
+            _INDEXER + "weights_proj.{param}", lambda s: (s.index_heads, s.hidden)
         ),
     },
-    attention=lambda s: (
-        *(("q_down", "q_norm", "q_up") if s.q_rank else ("q",)),
-        *("kv_down", "kv_norm", "kv_up", "o"),
-    ),
-    beside_experts=lambda s: (
-        "router_bias",
-        *(("shared_gate", "shared_up", "shared_down") if s.shared_experts else ()),
-    ),
-    routed=lambda s, layer: layer >= s.dense_layers,
-    biased=switched(attention_bias=("q_down", "kv_down", "o")),
-    fp32=("*.e_score_correction_bias",),
+    defaults={"index_topk": 2048},
+    constants={"rope_interleave": True},
+    attention=latent(always),
+    biased=lambda s: (*_biased(s), "index_norm"),
+)
+
+KIMI_K2 = DEEPSEEK_V3.derive("kimi_k2", "DeepseekV3")
+
+KIMI_VL = seeing(
+    DEEPSEEK_V3, "kimi_vl", "KimiVL", "vision_tower", "multi_modal_projector", prefixes=SIDE_BY_SIDE
 )

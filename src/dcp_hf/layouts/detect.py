@@ -10,6 +10,7 @@ import torch
 
 from dcp_hf.catalog import Catalog
 from dcp_hf.errors import Error, listing
+from dcp_hf.layouts import custom
 from dcp_hf.layouts.dtensor import torch_targets
 from dcp_hf.layouts.layout import Layout, PlainLayout
 from dcp_hf.layouts.megatron.layout import MegatronLayout
@@ -21,9 +22,8 @@ from dcp_hf.layouts.resolved import Resolved, Resolver, is_megatron
 from dcp_hf.layouts.targets import Target
 from dcp_hf.layouts.transformers.classes import Classes
 from dcp_hf.layouts.transformers.layout import TransformersLayout
+from dcp_hf.pieces import Shape
 from dcp_hf.quant.schemes import weight_of, weights_among
-
-LAYOUTS = ("megatron", "transformers", "plain")
 
 # The keys that lead to a value in a nested state dict.
 Path = tuple[str, ...]
@@ -73,10 +73,12 @@ class Detector:
         *,
         model: object = None,
         rename: Callable[[str], str] | None = None,
-        layout: str | None = None,
+        layout: str | custom.Rules | None = None,
     ) -> None:
         self.catalog = catalog
-        self._model, self._layout = model, layout
+        self._model, layout = model, custom.resolve(layout)
+        self._layout = layout if isinstance(layout, str) else None
+        self._rules = layout if callable(layout) else None
         self._renamer = rename
         self._classes = Classes(catalog)
 
@@ -108,10 +110,14 @@ class Detector:
         megatron: defaultdict[_Model, list[Target]] = defaultdict(list)
         for target, model, names in held.values():
             megatron[model].append(_renamed(target, names.get))
-        groups = [
-            Group(self._megatron_layout(traits), found) for (_, traits), found in megatron.items()
-        ]
-        return groups + [self._plain_group(outer, values) for outer, values in plain.items()]
+        groups = [self._megatron_group(traits, found) for (_, traits), found in megatron.items()]
+        groups += (self._plain_group(outer, values) for outer, values in plain.items())
+        if rules := self._rules:
+            return [
+                replace(g, layout=custom.CustomLayout(rules, self.catalog, g.layout))
+                for g in groups
+            ]
+        return groups
 
     def guess_used(self, flattened: Sequence[str]) -> set[str]:
         """The stored tensors that DCP's flattened names stand for, before their values are seen."""
@@ -130,7 +136,8 @@ class Detector:
             ties = self._megatron_by_config.ties(megatron.keys())
             used |= {source.name for _, *pair in ties for expr in pair for source in expr.sources()}
             # The rest is Megatron's too, and is looked up as it is.
-            return used.union(*unexplained) & stored.keys()
+            rest = [name for spellings in unexplained for name in spellings]
+            return used.union(rest, *map(self._megatron_sources, rest)) & stored.keys()
         weights = [
             spellings
             for spellings in unexplained
@@ -179,15 +186,14 @@ class Detector:
 
     def _megatron_sources(self, name: str) -> list[str]:
         try:
-            binding = self._megatron_by_config.bind(name)
+            return self._megatron_by_config.sources(name)
         except Error:  # Raised again once the values are seen, if they are Megatron's.
             return []
-        return [source.name for source in binding.expr.sources()] if binding else []
 
-    def _megatron_layout(self, traits: Traits | None) -> Layout:
+    def _megatron_group(self, traits: Traits | None, targets: list[Target]) -> Group:
         if self._layout not in (None, "megatron"):
             raise Error(f"The state dict is a Megatron model's: leave out layout={self._layout!r}.")
-        return MegatronLayout(self.catalog, traits)
+        return Group(MegatronLayout(self.catalog, traits, _shapes(targets)), targets)
 
     def _plain_group(self, outer: Path, values: dict[str, object]) -> Group:
         stored = self.catalog.names
@@ -202,9 +208,10 @@ class Detector:
         erased = [n for n, v in named if v is None and (rule_for(n) or n.endswith(".weight"))]
         if erased:
             raise Error(listing(MEGATRON_REMEDY, erased))
+        targets = [target for name, value in tensors for target in _targets(name, value)]
         layout: Layout
         if self._layout == "megatron":
-            layout = MegatronLayout(self.catalog, self._traits)
+            layout = MegatronLayout(self.catalog, self._traits, _shapes(targets))
         elif self._layout == "plain":
             layout = PlainLayout(self.catalog)
         else:
@@ -214,7 +221,6 @@ class Detector:
                 raise Error(listing(MEGATRON_REMEDY, local))
             weights = weights_among([name for name, _ in tensors])
             layout = TransformersLayout(self.catalog, self._classes, [[n] for n in weights])
-        targets = [target for name, value in tensors for target in _targets(name, value)]
         return Group(layout, targets, others)
 
     def _stored_prefix(self, outer: Path, keys: Iterable[str]) -> str:
@@ -228,6 +234,10 @@ class Detector:
 
 def _is_megatron_linear(name: str) -> bool:
     return ".linear_" in name and any(map(rule_for, suffixes(name)))
+
+
+def _shapes(targets: list[Target]) -> dict[str, Shape]:
+    return {shard.name: shard.shape for t in targets for shard in t.shards if shard.name}
 
 
 def _targets(name: str, value: torch.Tensor | Resolved) -> list[Target]:

@@ -1,7 +1,7 @@
 """What a layout is, and the plainest one."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Set
+from collections.abc import Iterable, Sequence, Set
 from typing import NamedTuple
 
 from dcp_hf.catalog import Catalog
@@ -33,6 +33,10 @@ class Layout(ABC):
     def optional(self, name: str) -> bool:
         """Whether this checkpoint tensor may go unused without remark."""
         return False
+
+    def unfinished(self, unused: Sequence[str]) -> list[str]:
+        """Those of `unused` that are optional as part of a whole, of which the rest is used."""
+        return []
 
     def rebuilt(self, name: str) -> bool:
         """Whether the model makes this tensor itself, so that checkpoints omit it."""

@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 import torch
 
 from dcp_hf.catalog import Catalog, Listed, TensorInfo
-from dcp_hf.families import Architecture, Place, architecture_of, mtp
+from dcp_hf.families import Architecture, Place, mtp, nesting, registry
+from dcp_hf.layouts.custom import Rules
 from dcp_hf.layouts.transformers.classes import Classes
 from dcp_hf.layouts.transformers.twin import Twin
 from dcp_hf.planners.dtypes import commonest_float
@@ -31,7 +32,7 @@ class Recipe:
     carry: Sequence[str] = ()
     drop: Sequence[str] = ()
     rename: Callable[[str], str] | None = None
-    layout: str | None = None
+    layout: str | Rules | None = None
     # Whether any model's vocabulary may be padded, and not only Megatron's.
     trim: bool = False
 
@@ -50,6 +51,8 @@ class Survey(NamedTuple):
     tied: bool | None
     # The names of the other tensors.
     keys: list[str]
+    # How many the Megatron model has.
+    mtp_layers: int = 0
 
     @classmethod
     def union(cls, surveys: "Sequence[Survey]") -> "Survey":
@@ -57,6 +60,7 @@ class Survey(NamedTuple):
             any(survey.megatron for survey in surveys),
             next((survey.tied for survey in surveys if survey.tied is not None), None),
             list(dict.fromkeys(key for survey in surveys for key in survey.keys)),
+            max((survey.mtp_layers for survey in surveys), default=0),
         )
 
 
@@ -68,9 +72,7 @@ class Blueprint(Catalog):
 
     def __init__(self, recipe: Recipe, survey: Survey) -> None:
         self.recipe, self.survey = recipe, survey
-        self._config = unquantised(recipe.config)
-        if survey.tied is not None and survey.tied != bool(self._config.get("tie_word_embeddings")):
-            self._config["tie_word_embeddings"] = survey.tied
+        self._config = _as_surveyed(unquantised(recipe.config), recipe, survey)
         # Whether the source no longer vouches for the shapes.
         stated = unquantised(recipe.source_config)
         self.amended = recipe.source is not None and self._config != stated
@@ -94,7 +96,25 @@ class Blueprint(Catalog):
 
     @cached_property
     def architecture(self) -> Architecture | None:
-        return architecture_of(self)
+        family = registry.find(self.config.get("model_type"))
+        return Architecture(family, self.config, self._basis) if family else None
+
+    @cached_property
+    def mtp(self) -> mtp.Naming:
+        return self.architecture.mtp if self.architecture else mtp.Naming.guessed(self.config)
+
+    @cached_property
+    def new_copies(self) -> list[str]:
+        """Of the embedding and head, for those of the model's MTP layers that the source lacks."""
+        if (architecture := self.architecture) is None:
+            return []
+        return [
+            name
+            for layer in range(self.survey.mtp_layers)
+            if architecture.name("mtp_projection", Place(layer=layer, stack="mtp"))
+            not in self.names
+            for name in self.mtp.copies_in(layer)
+        ]
 
     @cached_property
     def cells(self) -> list[Cell]:
@@ -116,10 +136,11 @@ class Blueprint(Catalog):
     def copies(self) -> dict[str, list[tuple[str, bool]]]:
         """The tensors that repeat each tensor, and whether they must: a tied head must."""
         found: dict[str, list[tuple[str, bool]]] = {}
-        for name, original in mtp.copies(self.names, self.config):
-            found.setdefault(original, []).append((name, False))
+        for name in dict.fromkeys((*self.names, *self.new_copies)):
+            if original := self.mtp.original(name):
+                found.setdefault(original, []).append((name, False))
         if self.architecture and self.architecture.tied:
-            embedding, head = (self.architecture.name(r, Place()) for r in ("embedding", "head"))
+            embedding, head = (self.architecture.name(r) for r in ("embedding", "head"))
             if embedding in self.names and head in self.names:
                 found.setdefault(embedding, []).append((head, True))
         return found
@@ -135,3 +156,19 @@ class Blueprint(Catalog):
         if self.survey.megatron or self.recipe.layout == "plain":
             return None
         return classes.closest(self.survey.keys)
+
+
+def _as_surveyed(config: dict[str, Any], recipe: Recipe, survey: Survey) -> dict[str, Any]:
+    """With the tie and the MTP layers that a Megatron model has."""
+    family = registry.find(config.get("model_type")) if survey.megatron else None
+    if family is None:
+        return config
+    described = Architecture(family, config, recipe.source or Listed({}, config))
+    if survey.tied is not None and survey.tied != described.tied:
+        config = nesting.with_tie(config, survey.tied)
+    first = described.name("mtp_projection", Place(layer=0, stack="mtp"))
+    # Where they lie apart, the published configs do not always count them.
+    uncounted = not described.mtp.trailing and recipe.source and first in recipe.source.names
+    if survey.mtp_layers > max(described.sizes.mtp_layers, bool(uncounted)):
+        config = mtp.with_count(config, survey.mtp_layers, trailing=described.mtp.trailing)
+    return config

@@ -5,10 +5,11 @@ from typing import Any, NamedTuple
 
 import torch
 
-from dcp_hf.catalog import FLOATS, Listed, TensorInfo, dtype_name
+from dcp_hf.catalog import FLOATS, Listed, TensorInfo
 from dcp_hf.errors import Error, listing
-from dcp_hf.families import architecture_of, mtp
+from dcp_hf.families import architecture_of
 from dcp_hf.layouts.transformers.layout import STALE_BUFFERS, unwrapped
+from dcp_hf.planners.amendments import amended
 from dcp_hf.planners.blueprint import Blueprint, Recipe, Survey
 from dcp_hf.planners.codes import take_codes
 from dcp_hf.planners.dtypes import commonest_float
@@ -19,7 +20,6 @@ from dcp_hf.planners.quantising import plan_output
 from dcp_hf.planners.review import review
 from dcp_hf.planners.sharing import Shares, Stock
 
-_DTYPE_KEYS = ("dtype", "torch_dtype")
 _ABSENT = (
     "No rank holds these tensors of the checkpoint. Pass every rank's whole state dict, with all "
     "virtual-pipeline chunks and without no_dist=True; or name them in HFSavePlanner(carry=[...]) "
@@ -65,10 +65,7 @@ def plan_contents(
 
     config = dict(blueprint.config)
     if config:
-        config = _with_dtype(config, main) if main else config
-        had_mtp = not recipe.source or any(mtp.is_mtp(name, config) for name in dropped)
-        if had_mtp and not any(mtp.is_mtp(name, config) for name in tensors):
-            config |= {key: 0 for key in mtp.COUNTS if key in config}
+        config = amended(blueprint, stock, tensors, dropped, main)
         config = review(blueprint, Listed(tensors, config), dropped)
     output = plan_output(blueprint, tensors, config, stock.coded, carried.keys())
     encoded, extras = take_codes(blueprint, stock, output, carried.keys(), dropped, len(hosts))
@@ -142,14 +139,3 @@ def _stays(blueprint: Blueprint, stock: Stock, name: str, wanted: torch.dtype) -
         return matches(name, architecture.family.fp32)
     twin = blueprint.twin
     return bool(twin and twin.keeps_in_fp32(unwrapped(stock.origin(name)), wanted))
-
-
-def _with_dtype(config: Mapping[str, Any], dtype: torch.dtype, *, top: bool = True) -> Any:
-    """Under whichever spelling the config uses, in its parts' configs too."""
-    keys = [key for key in _DTYPE_KEYS if key in config] or (["dtype"] if top else [])
-    parts = {
-        key: _with_dtype(part, dtype, top=False)
-        for key, part in config.items()
-        if key.endswith("_config") and isinstance(part, dict)
-    }
-    return {**config, **parts, **dict.fromkeys(keys, dtype_name(dtype))}

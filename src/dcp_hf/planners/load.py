@@ -9,6 +9,7 @@ from torch.distributed.checkpoint.metadata import Metadata
 from torch.distributed.checkpoint.planner import LoadPlan, LoadPlanner, ReadItem
 
 from dcp_hf.errors import Error
+from dcp_hf.layouts.custom import Rules
 from dcp_hf.layouts.detect import Detector, flatten
 from dcp_hf.planners.options import check_options, globs
 from dcp_hf.planners.plan import plan_load
@@ -34,8 +35,8 @@ class HFLoadPlanner(LoadPlanner):
             lacks keeps its present values.
         allow_unused: Likewise, for checkpoint tensors that no rank loads.
         rename: From a state-dict name (for Megatron, a global name) to the one the layout expects.
-        layout: "megatron", "transformers" or "plain" (names and shapes as on disk). By default it
-            is detected.
+        layout: "megatron", "transformers", "plain" (names and shapes as on disk), or one of your
+            own (see `dcp_hf.extend`). By default it is detected.
     """
 
     def __init__(
@@ -45,7 +46,7 @@ class HFLoadPlanner(LoadPlanner):
         allow_missing: Iterable[str] = (),
         allow_unused: Iterable[str] = (),
         rename: Callable[[str], str] | None = None,
-        layout: str | None = None,
+        layout: str | Rules | None = None,
     ) -> None:
         check_options(model, layout)
         self.model, self.rename, self.layout = model, rename, layout

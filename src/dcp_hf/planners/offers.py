@@ -101,8 +101,10 @@ class Ledger:
                 warnings.warn(listing(_TRIMMED, [name]), stacklevel=1)
             return binding._replace(expr=expr.padded(shard.shape[0]))
         # No family says what the new config implies. The coordinator's review has the last word.
-        if isinstance(expr, Stored) and self.blueprint.amended and not self.blueprint.architecture:
-            return Binding(Stored(expr.name, shard.shape))
+        architecture = self.blueprint.architecture
+        resized = expr.name if isinstance(expr, Stored) and self.blueprint.amended else None
+        if resized and not (architecture and architecture.shape_of(resized)):
+            return Binding(Stored(resized, shard.shape))
         if not all(self._drops(source.name) for source in expr.sources()):
             self.problems.add(_MISSHAPEN, f"{name} is {shard.shape}, not {expr.shape}")
         return None

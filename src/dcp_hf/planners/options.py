@@ -2,14 +2,12 @@
 
 from collections.abc import Iterable
 
-from dcp_hf.errors import Error
-from dcp_hf.layouts.detect import LAYOUTS
+from dcp_hf.layouts import custom
 from dcp_hf.layouts.megatron.traits import Traits
 
 
-def check_options(model: object, layout: str | None) -> None:
-    if layout is not None and layout not in LAYOUTS:
-        raise Error(f"layout must be one of {', '.join(LAYOUTS)}, not {layout!r}.")
+def check_options(model: object, layout: str | custom.Rules | None) -> None:
+    custom.resolve(layout)
     if model is not None:
         Traits.of(model)
 

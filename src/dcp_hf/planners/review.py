@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from dcp_hf.catalog import Catalog, Listed
 from dcp_hf.errors import Error, Problems
-from dcp_hf.families import Architecture, Place, architecture_of
+from dcp_hf.families import Architecture, architecture_of
 from dcp_hf.layouts.transformers.classes import Classes
 from dcp_hf.layouts.transformers.twin import Twin
 from dcp_hf.planners.blueprint import Blueprint
@@ -101,23 +101,27 @@ def _lacking(twin: Twin) -> Iterator[str]:
 
 
 def _family_fit(architecture: Architecture, saved: Catalog, dropped: Set[str]) -> _Fit:
-    stem, named, head = architecture.family.stem, _named(saved), architecture.name("head", Place())
+    family, named, head = architecture.family, _named(saved), architecture.name("head")
+    base, generator = f"{family.stem}Model", family.generator or f"{family.stem}ForCausalLM"
     label = None
-    if head in dropped and not architecture.tied and f"{stem}ForCausalLM" in named:
-        label = f"{stem}Model"
-    elif not named or (head in saved.names and named == [f"{stem}Model"]):
-        label = (
-            f"{stem}Model" if head in dropped and not architecture.tied else f"{stem}ForCausalLM"
-        )
+    if head in dropped and not architecture.tied and (not named or generator in named):
+        label = base
+    elif not named or (head in saved.names and generator not in named and _headless(named, base)):
+        label = generator
     config = {**saved.config, "architectures": [label] if label else named}
-    described = Architecture(architecture.family, config, saved.names)
+    described = Architecture(family, config, saved)
     implied = {stored.name: stored.shape for stored in described.implied()}
     lacking = [
         name if name not in saved.names else f"{name} of shape {shape}"
         for name, shape in implied.items()
         if name not in saved.names or saved.info(name).shape != shape
     ]
+    lacking += described.absent_towers()
     return _Fit(label, lacking, implied.keys() | filter(described.optional, saved.names))
+
+
+def _headless(named: list[str], base: str) -> bool:
+    return named == [base] or all("Classification" in name for name in named)
 
 
 def _named(saved: Catalog) -> list[str]:

@@ -8,6 +8,7 @@ from torch.distributed.checkpoint.metadata import Metadata, StorageMeta
 from torch.distributed.checkpoint.planner import SavePlan, SavePlanner, WriteItem
 
 from dcp_hf.errors import Error
+from dcp_hf.layouts.custom import Rules, resolve
 from dcp_hf.layouts.detect import Path, flatten
 from dcp_hf.layouts.megatron.traits import Traits
 from dcp_hf.planners.options import check_options, globs
@@ -46,8 +47,8 @@ class HFSavePlanner(SavePlanner):
         drop: Likewise, for tensors of the model or of the source that are not to be saved.
         rename: From a state-dict name (for Megatron, a global name) to the one the layout expects,
             as for `HFLoadPlanner`. It must be picklable for a save in another process.
-        layout: "megatron", "transformers" or "plain" (names and shapes as in the state dict). By
-            default it is detected.
+        layout: "megatron", "transformers", "plain" (names and shapes as in the state dict), or
+            one of your own (see `dcp_hf.extend`). By default it is detected.
     """
 
     def __init__(
@@ -57,7 +58,7 @@ class HFSavePlanner(SavePlanner):
         carry: Iterable[str] = (),
         drop: Iterable[str] = (),
         rename: Callable[[str], str] | None = None,
-        layout: str | None = None,
+        layout: str | Rules | None = None,
     ) -> None:
         check_options(model, layout)
         self.model, self.rename, self.layout = model, rename, layout
@@ -67,7 +68,7 @@ class HFSavePlanner(SavePlanner):
     def __getstate__(self) -> dict[str, Any]:
         """For a save in another process, which needs only the model's traits."""
         model = None if self.model is None else Traits.of(self.model)
-        return vars(self) | {"model": model, "_items": []}
+        return vars(self) | {"model": model, "layout": resolve(self.layout), "_items": []}
 
     def set_up_planner(
         self,

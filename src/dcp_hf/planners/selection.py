@@ -7,6 +7,7 @@ from functools import cached_property
 
 from dcp_hf.catalog import FLOATS, TensorInfo
 from dcp_hf.errors import Error, listing
+from dcp_hf.layouts.transformers.twin import Twin
 from dcp_hf.planners.blueprint import Blueprint
 from dcp_hf.quant import formats
 from dcp_hf.quant.encoding import Form
@@ -29,7 +30,7 @@ _MISREAD = (
 
 
 class Selection:
-    """For a family that is not declared, transformers says what is a linear layer, if it can."""
+    """Where no family describes the whole model, transformers says what is a linear layer."""
 
     def __init__(self, blueprint: Blueprint, tensors: Mapping[str, TensorInfo], form: Form) -> None:
         self._blueprint, self._tensors, self._form = blueprint, tensors, form
@@ -72,14 +73,20 @@ class Selection:
 
     @cached_property
     def _multipliers(self) -> Mapping[str, tuple[list[str], bool]]:
-        twin = None if self._blueprint.architecture else self._blueprint.twin
-        return twin.multipliers if twin else {}
+        return self._twin.multipliers if self._twin else {}
 
     @cached_property
     def _vetoed(self) -> Set[str]:
-        twin = None if self._blueprint.architecture else self._blueprint.twin
         usual = (name for stored, usual in self._multipliers.values() if usual for name in stored)
-        return twin.loaded.difference(usual) if twin else set()
+        return self._twin.loaded.difference(usual) if self._twin else set()
+
+    @cached_property
+    def _twin(self) -> Twin | None:
+        blueprint = self._blueprint
+        if blueprint.architecture is None:
+            return blueprint.twin
+        renamed = blueprint.architecture.family.renamed
+        return (blueprint.twin or blueprint.classes.likeliest) if renamed else None
 
 
 def modules_of(tensors: Mapping[str, TensorInfo], names: Iterable[str]) -> list[str]:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from dcp_hf.layouts.detect import Detector, Group, Path
 from dcp_hf.layouts.megatron.leaves import MegatronWeight
+from dcp_hf.layouts.megatron.rules import rule_for
 from dcp_hf.layouts.megatron.traits import Traits
 from dcp_hf.layouts.pairs import pairs_in
 from dcp_hf.layouts.resolved import Resolved, is_megatron
@@ -70,7 +71,9 @@ def _survey(recipe: Recipe, items: Sequence[tuple[Path, object]]) -> Survey:
     traits += [] if recipe.model is None else [Traits.of(recipe.model)]
     tied = traits[0].tied if traits else None
     if recipe.layout == "megatron" or any(is_megatron(value) for _, value in items):
-        return Survey(True, tied, [])
+        places = (found[1] for path, _ in items if (found := rule_for(path[-1])))
+        held = max((1 + (p.layer or 0) for p in places if p.stack == "mtp"), default=0)
+        return Survey(True, tied, [], traits[0].mtp_layers if traits else held)
     rename = recipe.rename or str
     keys = [unwrapped(str(rename(path[-1]))) for path, _ in items]
     return Survey(False, None, weights_among(keys))

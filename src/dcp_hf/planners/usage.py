@@ -57,10 +57,12 @@ def judge_unused(
     complete = any(layout.complete for layout in layouts)
     if not (complete or warn):
         return
+    unfinished = {name for layout in layouts for name in layout.unfinished(unused)}
     offenders = [
         name
         for name in unused
-        if not matches(name, allowed) and not any(layout.optional(name) for layout in layouts)
+        if not matches(name, allowed)
+        and (name in unfinished or not any(layout.optional(name) for layout in layouts))
     ]
     if offenders and complete:
         heading = (

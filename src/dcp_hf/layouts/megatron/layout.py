@@ -1,107 +1,158 @@
 """Megatron's rules, applied to one checkpoint."""
 
-from collections.abc import Iterator, Set
+from collections.abc import Iterator, Mapping, Sequence, Set
 
 from dcp_hf.catalog import Catalog
 from dcp_hf.errors import Error, listing
-from dcp_hf.families import FAMILIES, Place, architecture_of
+from dcp_hf.families import Architecture, Place, registry
 from dcp_hf.layouts.layout import Binding, PlainLayout
-from dcp_hf.layouts.megatron.rules import rule_for
+from dcp_hf.layouts.megatron.arrangements import Habits, Parts
+from dcp_hf.layouts.megatron.rules import EMBEDDING, FINAL_NORM, HEAD, Rule, rule_for, within_model
+from dcp_hf.layouts.megatron.towers import Towers
 from dcp_hf.layouts.megatron.traits import Traits
-from dcp_hf.pieces import Expr
+from dcp_hf.pieces import Expr, Shape, Stored
 
-_EMBEDDING = "embedding.word_embeddings.weight"
-_FINAL_NORM = "decoder.final_layernorm.weight"
-_HEAD = "output_layer.weight"
-_GPT_MODULES = ("embedding.", "decoder.", "mtp.", "output_layer.")
+_OWN_MODULES = ("embedding.", "decoder.", "mtp.", "output_layer.", "vision_model.decoder.")
+# Habits change the order of a tensor's rows, and never where they come from.
+_ANY_HABITS = Habits(False, False, (True, True))
 
 
 class MegatronLayout(PlainLayout):
     """Without `traits`, the model is taken to follow `config.json`.
 
-    A name that no rule covers, such as an added head's, is looked up as it is.
+    A name that no rule covers, such as an added head's, is looked up as it is. `shapes` are those
+    of the model's whole tensors, by which a classifier is told from a language-model head.
     """
 
     complete = True
 
-    def __init__(self, catalog: Catalog, traits: Traits | None) -> None:
+    def __init__(
+        self, catalog: Catalog, traits: Traits | None, shapes: Mapping[str, Shape] | None = None
+    ) -> None:
         super().__init__(catalog)
-        architecture = architecture_of(catalog)
-        if architecture is None:
-            found = catalog.config.get("model_type")
+        if not catalog.config.get("model_type"):
             raise Error(
-                f"config.json gives the model_type {found!r}, but Megatron models are mapped "
-                f"only for {', '.join(FAMILIES)}."
-                if found
-                else "A Megatron model needs the checkpoint's config.json, with its model_type and "
+                "A Megatron model needs the checkpoint's config.json, with its model_type and "
                 "head counts: put it beside the weights, or give HFWriter a source or a config."
             )
-        self._architecture, self._traits = architecture, traits
-        contradictions = [
-            f"{field} is {value}, but config.json gives {expected}"
-            for field, size, value in (traits.sizes if traits else ())
-            if (expected := getattr(architecture.sizes, size, "none")) != value
-        ]
-        if contradictions:
+        family = registry.family(catalog.config["model_type"])
+        self._architecture = Architecture(family, catalog.config, catalog)
+        self._traits, self._shapes = traits, shapes or {}
+        self._towers = Towers(self._architecture, catalog.names)
+        if traits and (contradictions := list(self._contradictions(traits))):
             heading = "The model contradicts the checkpoint. Build it with the checkpoint's sizes:"
             raise Error(listing(heading, contradictions))
 
     def bind(self, name: str) -> Binding | None:
-        architecture, found = self._architecture, rule_for(name)
+        found = rule_for(name)
         if found is None:
-            return super().bind(name)
+            stored = self._towers.stored_name(name)
+            if stored and stored not in self.catalog.names and name in self._shapes:
+                return Binding(Stored(stored, self._shapes[name]))
+            return super().bind(stored or name)
         rule, place = found
-        if not all(role in architecture.family.roles for role in rule.roles):
+        if self._classifies(name):
+            return Binding(self._score(name, place))
+        expr = self._arranged(name, rule, place, self._traits.habits if self._traits else Habits())
+        if expr is None:
             return None
-        try:
-            parts = [architecture.tensor(role, place) for role in rule.roles]
-            expr = rule.arrange(architecture.sizes, *parts)
-        except (ValueError, AttributeError) as misfit:
-            raise Error(
-                f"{name} does not fit the {architecture.family.name} model that config.json "
-                f"describes ({misfit}): build the model with the checkpoint's sizes."
-            ) from None
         # What follows the last layer (MTP) has a layer's names, but is not one.
-        beyond = place.layer is not None and place.layer >= architecture.sizes.layers
+        layers = self._architecture.sizes.layers
+        beyond = place.stack == "decoder" and place.layer is not None and place.layer >= layers
         if beyond and any(source.name in self.catalog.names for source in expr.sources()):
             raise Error(
-                f"The model has a layer {place.layer}, but config.json gives "
-                f"{architecture.sizes.layers} layers: build it with the checkpoint's sizes."
+                f"The model has a layer {place.layer}, but config.json gives {layers} layers: "
+                "build it with the checkpoint's sizes."
             )
-        centred = self._traits and self._traits.zero_centred_norms
-        shift = -1.0 if centred and rule.norm and place.param == "weight" else 0.0
+        shift = self._shift(rule.norm) if rule.norm and place.param == "weight" else 0.0
         return Binding(expr, shift, rule.padded)
 
+    def sources(self, name: str) -> list[str]:
+        """The stored tensors that a name may stand for, whatever the model's traits and shapes."""
+        if (found := rule_for(name)) is None:
+            return list(filter(None, [self._towers.stored_name(name)]))
+        expr = self._arranged(name, *found, _ANY_HABITS)
+        names = [source.name for source in expr.sources()] if expr else []
+        is_head = within_model(name).startswith("output_layer.")
+        return names + [self._architecture.name("score", found[1])] * is_head
+
     def own_name(self, name: str) -> str | None:
-        return None if name.startswith(_GPT_MODULES) else name
+        unmapped = within_model(name).startswith(_OWN_MODULES) or rule_for(name)
+        return None if unmapped else self._towers.stored_name(name) or name
 
     def optional(self, name: str) -> bool:
         return self._architecture.optional(name)
 
+    def unfinished(self, unused: Sequence[str]) -> list[str]:
+        part_of, left = self._architecture.optional_part, set(unused)
+        parts = {name: part for name in unused if (part := part_of(name)) not in (None, name)}
+        begun = {part_of(name) for name in self.catalog.names if name not in left} if parts else ()
+        return [name for name, part in parts.items() if part in begun]
+
     def ties(self, names: Set[str]) -> Iterator[tuple[str, Expr, Expr]]:
         # A last stage with no head of its own computes logits with the embedding.
-        architecture = self._architecture
-        if architecture.tied and {_EMBEDDING, _FINAL_NORM} <= names and _HEAD not in names:
-            embedding, head = (architecture.tensor(role, Place()) for role in ("embedding", "head"))
-            yield _EMBEDDING, embedding, head
+        architecture, own = self._architecture, {within_model(name): name for name in names}
+        if architecture.tied and {EMBEDDING, FINAL_NORM} <= own.keys() and HEAD not in own:
+            yield own[EMBEDDING], architecture.tensor("embedding"), architecture.tensor("head")
 
     def abandoned(self, names: Set[str], used: Set[str]) -> Iterator[str]:
         # Every rank of a stage holds a share of all its layers' tensors, experts apart.
         architecture = self._architecture
         places = [found[1] for name in names if (found := rule_for(name))]
-        held = {place.layer for place in places if place.layer is not None}
-        last_stage = _FINAL_NORM in names
+        held = {(place.stack, place.layer) for place in places}
+        last_stage = FINAL_NORM in map(within_model, names)
         layers = self._traits.layers if self._traits else None
-        if layers is None and last_stage and held:
-            layers = max(held) + 1
+        numbers = [layer for stack, layer in held if stack == "decoder" and layer is not None]
+        if layers is None and last_stage and numbers:
+            layers = max(numbers) + 1
+        heads = (architecture.name("head"), architecture.name("score")) if last_stage else ()
         for name in self.catalog.names:
             if name in used:
                 continue
-            layer = architecture.layer_of(name)
-            if layer is None:
-                if last_stage and name == architecture.name("head", Place()):
+            place = architecture.place_of(name)
+            if place is None or place.layer is None:
+                if name in heads:
                     yield name
-            elif (layers is not None and layer >= layers) or (
-                layer in held and ".experts." not in name
+            elif (place.stack == "decoder" and layers is not None and place.layer >= layers) or (
+                (place.stack, place.layer) in held and ".experts." not in name
             ):
                 yield name
+
+    def _contradictions(self, traits: Traits) -> Iterator[str]:
+        sizes = self._architecture.sizes
+        for field, size, value in traits.sizes:
+            if (expected := getattr(sizes, size, "none")) != value:
+                yield f"{field} is {value}, but config.json gives {expected}"
+        if traits.rotary_interleaved not in (None, wanted := bool(sizes.rope_interleaved)):
+            yield f"rotary_interleaved is {not wanted}, but this family's weights need {wanted}"
+
+    def _arranged(self, name: str, rule: Rule, place: Place, habits: Habits) -> Expr | None:
+        """None if the family lacks one of the rule's roles."""
+        try:
+            return rule.arrange(Parts(self._architecture, place, habits))
+        except KeyError:
+            return None
+        except (ValueError, AttributeError) as misfit:
+            raise Error(
+                f"{name} does not fit the {self._architecture.family.name} model that config.json "
+                f"describes ({misfit}): build the model with the checkpoint's sizes."
+            ) from None
+
+    def _shift(self, role: str) -> float:
+        stored = self._architecture.family.centred(role)
+        if stored and self._traits is None:
+            raise Error(
+                "This family's norms are zero-centred, and a raw state dict does not show whether "
+                "the model's are. Pass HFLoadPlanner(model=model) or HFSavePlanner(model=model)."
+            )
+        return float(stored - bool(self._traits and self._traits.centres(role)))
+
+    def _classifies(self, name: str) -> bool:
+        """A language-model head has a row for each token at least."""
+        is_head = within_model(name).startswith("output_layer.") and self._shapes.get(name)
+        return bool(is_head and is_head[0] < self._architecture.sizes.vocab)
+
+    def _score(self, name: str, place: Place) -> Expr:
+        stored = self._architecture.name("score", place)
+        known = stored in self.catalog.names
+        return Stored(stored, self.catalog.info(stored).shape if known else self._shapes[name])

@@ -1,100 +1,202 @@
 """Each `GPTModel` module in terms of a family's roles. A rule has no direction."""
 
 import re
-from collections.abc import Callable
 from typing import NamedTuple
 
-from dcp_hf.families import Place, Sizes
-from dcp_hf.pieces import Expr, concat
+from dcp_hf.families import Place
+from dcp_hf.layouts.megatron import arrangements
+from dcp_hf.layouts.megatron.arrangements import Arrangement, grouped, indexer, joined, latent
+
+EMBEDDING = "embedding.word_embeddings.weight"
+FINAL_NORM = "decoder.final_layernorm.weight"
+HEAD = "output_layer.weight"
 
 
 class Rule(NamedTuple):
-    """`arrange` takes the sizes and one tensor per role. Without it, they are joined by rows."""
-
-    roles: tuple[str, ...]
-    arrange: Callable[..., Expr] = lambda sizes, *parts: (
-        concat(parts, 0) if len(parts) > 1 else parts[0]
-    )
-    norm: bool = False
+    arrange: Arrangement
+    # The role, for a norm's tensors: its weight may be zero-centred on either side.
+    norm: str | None = None
     padded: bool = False
 
 
-def _by_query_group(sizes: Sizes, *parts: Expr) -> Expr:
-    """Each KV head's queries, key and value together."""
-    return concat([part.unflatten(0, (sizes.kv_heads, -1)) for part in parts], 1).flatten(0, 1)
+# A key is the end of a global name, with `{}` for "weight" or "bias".
+Rules = dict[str, Rule]
 
 
-def _rotary_pairs(sizes: Sizes, part: Expr, heads: int) -> Expr:
-    """Latent attention wants the members of a rotary pair adjacent, in each head's last rows."""
-    if sizes.rope_interleaved:
-        return part
-    by_head = part.unflatten(0, (heads, -1))
-    plain = by_head.shape[1] - sizes.rope_dim
-    halves = by_head.narrow(1, plain, sizes.rope_dim).unflatten(1, (2, -1))
-    pairs = halves.transpose(1, 2).flatten(1, 2)
-    return concat([by_head.narrow(1, 0, plain), pairs], 1).flatten(0, 1)
-
-
-def _latent_query(sizes: Sizes, part: Expr) -> Expr:
-    return _rotary_pairs(sizes, part, sizes.heads)
-
-
-def _latent_key(sizes: Sizes, part: Expr) -> Expr:
-    return _rotary_pairs(sizes, part, 1)
-
-
-def _norm(role: str, *spellings: str) -> dict[str, Rule]:
+def _norm(role: str, *spellings: str) -> Rules:
     """Transformer Engine folds a norm into the next linear layer, as `layer_norm_weight`."""
-    return dict.fromkeys(spellings, Rule((role,), norm=True))
+    return {each + "{}": Rule(joined(role), norm=role) for each in spellings}
 
 
-def _mlp(role: str, module: str) -> dict[str, Rule]:
+def _plain(prefix: str, roles: dict[str, str]) -> Rules:
+    return {prefix + name: Rule(joined(role)) for name, role in roles.items()}
+
+
+def _mlp(role: str, module: str) -> Rules:
     return {
-        module + "linear_fc1.": Rule((role + "gate", role + "up")),
-        module + "linear_fc2.": Rule((role + "down",)),
+        module + "linear_fc1.{}": Rule(joined(role + "gate", role + "up")),
+        module + "linear_fc2.{}": Rule(joined(role + "down")),
     }
 
 
-# Keyed by what stands before "weight" or "bias".
+_ATTENTION = "self_attention."
+_INDEXER = _ATTENTION + "core_attention.indexer."
+# What megatron-core calls the parts into which it splits Gated DeltaNet's input projection.
+_DELTA = {
+    "query": "delta_q",
+    "key": "delta_k",
+    "value": "delta_v",
+    "z": "delta_z",
+    "beta": "delta_beta",
+    "alpha": "delta_alpha",
+}
+
+
+def _delta_projection(module: str, *parts: str) -> Rules:
+    """In its parts; or whole, and then with each key head's rows together so that TP can cut it."""
+    name = f"{_ATTENTION}{module}.{{}}"
+    whole = Rule(grouped("key_heads", *(_DELTA[part] for part in parts)))
+    return {name: whole} | _plain(name + ".", {part: _DELTA[part] for part in parts})
+
+
 _MODEL = {
-    "embedding.word_embeddings.": Rule(("embedding",), padded=True),
-    "output_layer.": Rule(("head",), padded=True),
+    "embedding.word_embeddings.{}": Rule(joined("embedding"), padded=True),
+    "output_layer.{}": Rule(joined("head"), padded=True),
     **_norm("final_norm", "decoder.final_layernorm."),
 }
-_LAYER = {
-    **_norm("attention_norm", "input_layernorm.", "self_attention.linear_qkv.layer_norm_"),
-    **_norm("mlp_norm", "pre_mlp_layernorm.", "mlp.linear_fc1.layer_norm_"),
-    **_norm("q_norm", "self_attention.q_layernorm.", "self_attention.linear_q_up_proj.layer_norm_"),
-    **_norm("k_norm", "self_attention.k_layernorm."),
+_NORMS = {
     **_norm(
-        "kv_norm", "self_attention.kv_layernorm.", "self_attention.linear_kv_up_proj.layer_norm_"
+        "attention_norm",
+        "input_layernorm.",
+        *(f"{_ATTENTION}{each}.layer_norm_" for each in ("linear_qkv", "in_proj", "in_proj_qkvz")),
     ),
-    "self_attention.linear_qkv.": Rule(("q", "k", "v"), _by_query_group),
-    "self_attention.linear_proj.": Rule(("o",)),
-    "self_attention.linear_q_proj.": Rule(("q",), _latent_query),
-    "self_attention.linear_q_down_proj.": Rule(("q_down",)),
-    "self_attention.linear_q_up_proj.": Rule(("q_up",), _latent_query),
-    "self_attention.linear_kv_down_proj.": Rule(("kv_down",), _latent_key),
-    "self_attention.linear_kv_up_proj.": Rule(("kv_up",)),
-    "mlp.router.": Rule(("router",)),
-    "mlp.router.expert_": Rule(("router_bias",)),
+    **_norm("mlp_norm", "pre_mlp_layernorm.", "mlp.linear_fc1.layer_norm_"),
+    **_norm(
+        "post_attention_norm",
+        _ATTENTION + "linear_proj.post_layernorm.",
+        "post_self_attn_layernorm.",
+    ),
+    **_norm("post_mlp_norm", "mlp.linear_fc2.post_layernorm.", "post_mlp_layernorm."),
+    **_norm(
+        "q_norm",
+        *(
+            _ATTENTION + each
+            for each in ("q_layernorm.", "q_norm.", "linear_q_up_proj.layer_norm_")
+        ),
+    ),
+    **_norm("k_norm", _ATTENTION + "k_layernorm.", _ATTENTION + "k_norm."),
+    **_norm("kv_norm", _ATTENTION + "kv_layernorm.", _ATTENTION + "linear_kv_up_proj.layer_norm_"),
+}
+_SOFTMAX_ATTENTION = {
+    _ATTENTION + "linear_qkv.{}": Rule(arrangements.attention),
+    _ATTENTION + "linear_proj.{}": Rule(joined("o")),
+    _ATTENTION + "core_attention.softmax_offset": Rule(joined("sinks")),
+    _ATTENTION + "linear_q_proj.{}": Rule(latent("q", by_head=True)),
+    _ATTENTION + "linear_q_down_proj.{}": Rule(joined("q_down")),
+    _ATTENTION + "linear_q_up_proj.{}": Rule(latent("q_up", by_head=True)),
+    _ATTENTION + "linear_kv_down_proj.{}": Rule(latent("kv_down", by_head=False)),
+    _ATTENTION + "linear_kv_up_proj.{}": Rule(joined("kv_up")),
+    _INDEXER + "linear_wq_b.{}": Rule(indexer("index_q")),
+    _INDEXER + "linear_wk.{}": Rule(indexer("index_k")),
+    _INDEXER + "k_norm.{}": Rule(indexer("index_norm"), norm="index_norm"),
+    _INDEXER + "linear_weights_proj.{}": Rule(joined("index_weights")),
+}
+_DELTA_NET = {
+    **_delta_projection("in_proj", *_DELTA),
+    **_delta_projection("in_proj_qkvz", "query", "key", "value", "z"),
+    **_delta_projection("in_proj_ba", "beta", "alpha"),
+    _ATTENTION + "in_proj_qkv.{}": Rule(joined("delta_q", "delta_k", "delta_v")),
+    _ATTENTION + "conv1d.{}": Rule(arrangements.convolution),
+    **_norm("delta_norm", _ATTENTION + "out_norm.", _ATTENTION + "norm."),
+    **_plain(
+        _ATTENTION,
+        {
+            "in_proj_z.{}": "delta_z",
+            "in_proj_b.{}": "delta_beta",
+            "in_proj_a.{}": "delta_alpha",
+            "conv1d.{}.query": "conv_q",
+            "conv1d.{}.key": "conv_k",
+            "conv1d.{}.value": "conv_v",
+            "A_log": "delta_decay",
+            "dt_bias": "delta_step",
+            "out_proj.{}": "delta_out",
+        },
+    ),
+}
+_MLPS = {
     **_mlp("", "mlp."),
     **_mlp("shared_", "mlp.shared_experts."),
+    **_mlp("expert_", "mlp.experts.experts."),
+    "mlp.shared_experts.gate_weight": Rule(joined("shared_router")),
+    "mlp.router.{}": Rule(joined("router")),
+    "mlp.router.expert_bias": Rule(joined("router_bias")),
 }
-_EXPERT = _mlp("expert_", "")
+_LAYER = _NORMS | _SOFTMAX_ATTENTION | _DELTA_NET | _MLPS
+_MTP = {
+    **_norm("mtp_embedding_norm", "enorm."),
+    **_norm("mtp_hidden_norm", "hnorm."),
+    **_norm("mtp_final_norm", "final_layernorm."),
+    "eh_proj.{}": Rule(joined("mtp_projection")),
+    **{
+        f"{inner}.{name}": rule
+        for inner in ("transformer_layer", "mtp_model_layer")
+        for name, rule in _LAYER.items()
+    },
+}
+_TOWER = {
+    "patch_embed.proj.{}": Rule(joined("tower_patches")),
+    **_norm("tower_final_norm", "decoder.final_layernorm."),
+    "projection.encoder.linear_fc1.{}": Rule(joined("merger_in")),
+    "projection.encoder.linear_fc2.{}": Rule(joined("merger_out")),
+}
+_TOWER_LAYER = {
+    **_norm("tower_attention_norm", "input_layernorm.", _ATTENTION + "linear_qkv.layer_norm_"),
+    **_norm("tower_mlp_norm", "pre_mlp_layernorm.", "mlp.linear_fc1.layer_norm_"),
+    _ATTENTION + "linear_qkv.{}": Rule(grouped("tower_heads", "tower_q", "tower_k", "tower_v")),
+    _ATTENTION + "linear_proj.{}": Rule(joined("tower_o")),
+    **_mlp("tower_", "mlp."),
+}
 
+
+def _spelled_out(rules: Rules) -> dict[str, tuple[Rule, str]]:
+    """With the parameter that each name means. A name without `{}` is its role's weight."""
+    return {
+        name.format(param): (rule, param)
+        for name, rule in rules.items()
+        for param in (("weight", "bias") if "{}" in name else ("weight",))
+    }
+
+
+# By what precedes the rules' names, without the layer's number.
+_TABLES = {
+    "": (Place(), _spelled_out(_MODEL)),
+    "decoder.layers.": (Place(), _spelled_out(_LAYER)),
+    "mtp.layers.": (Place(stack="mtp"), _spelled_out(_MTP)),
+    "vision_model.": (Place(stack="tower"), _spelled_out(_TOWER)),
+    "vision_model.decoder.layers.": (Place(stack="tower"), _spelled_out(_TOWER_LAYER)),
+}
+_OUTER = re.compile(r"(?:thinker\.)?(?:language_model\.)?")
 _GLOBAL_NAME = re.compile(
-    r"(?:decoder\.layers\.(?P<layer>[0-9]+)\.(?:mlp\.experts\.experts\.(?P<expert>[0-9]+)\.)?)?"
-    r"(?P<module>.*)(?P<param>weight|bias)"
+    r"(?P<tower>vision_model\.)?(?:(?P<stack>(?:decoder|mtp)\.layers\.)(?P<layer>[0-9]{1,9})\.)?"
+    r"(?:(?P<experts>.*\.experts\.experts\.)(?P<expert>[0-9]{1,9})\.)?(?P<rest>.*)",
+    re.DOTALL,
 )
+
+
+def within_model(name: str) -> str:
+    """Without what a multimodal model puts before the names of its `GPTModel`."""
+    return _OUTER.sub("", name, count=1)
 
 
 def rule_for(name: str) -> tuple[Rule, Place] | None:
     """The rule for a global name, and the instance of it that the name means."""
-    match = _GLOBAL_NAME.fullmatch(name)
-    if not match:
+    match = _GLOBAL_NAME.fullmatch(within_model(name))
+    parts = match.groupdict("") if match else {}
+    place, rules = _TABLES.get(parts["tower"] + parts["stack"], (Place(), {}))
+    if (found := rules.get(parts["experts"] + parts["rest"])) is None:
         return None
-    layer, expert = (int(n) if n else None for n in match.group("layer", "expert"))
-    rules = _MODEL if layer is None else _LAYER if expert is None else _EXPERT
-    rule = rules.get(match["module"])
-    return (rule, Place(match["param"], layer, expert)) if rule else None
+    layer, expert = (int(parts[key]) if parts[key] else None for key in ("layer", "expert"))
+    # Without its number, an expert's name would pass for the first expert's.
+    if expert is None and ".experts.experts." in name:
+        return None
+    return found[0], Place(found[1], layer, expert, place.stack)

@@ -1,16 +1,17 @@
 """What a Megatron model's configuration says that its sharded state dict does not."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from dcp_hf.errors import Error
+from dcp_hf.layouts.megatron.arrangements import Habits
+from dcp_hf.layouts.megatron.modules import centred_norms, habits_of
 
 # Settings that arrange weights in ways that no rule describes.
 _REFUSED = (
-    "rotary_interleaved",
     "moe_mlp_glu_interleave_size",
     "moe_shared_expert_glu_interleave_size",
     "moe_single_grouped_weight",
@@ -21,12 +22,27 @@ _REFUSED = (
 _ALWAYS = {"num_attention_heads": "heads", "num_moe_experts": "experts"}
 _GROUPED_QUERY = {"num_query_groups": "kv_heads", "kv_channels": "head_dim"}
 _LATENT = {"qk_head_dim": "nope_dim", "qk_pos_emb_head_dim": "rope_dim", "v_head_dim": "v_dim"}
+_VARIANTS = {
+    "gated_delta_net": {
+        "linear_num_key_heads": "key_heads",
+        "linear_num_value_heads": "value_heads",
+        "linear_key_head_dim": "key_dim",
+        "linear_value_head_dim": "value_dim",
+    },
+    "dsa": {"dsa_indexer_n_heads": "index_heads", "dsa_indexer_head_dim": "index_dim"},
+}
 
 
 @dataclass(frozen=True)
 class Traits:
     layers: int
+    mtp_layers: int
+    # By the config; and by role, where the live modules say.
     zero_centred_norms: bool
+    centred_roles: tuple[tuple[str, bool], ...]
+    habits: Habits
+    # None with latent attention, which has one order of its own.
+    rotary_interleaved: bool | None
     # (TransformerConfig's field, the family's size, the model's value)
     sizes: tuple[tuple[str, str, int], ...]
     # Whether the head is the embedding. A `TransformerConfig` does not say.
@@ -39,31 +55,50 @@ class Traits:
             return model
         config: Any = model
         if chunks := chunks_of(model):
-            config = getattr(chunks[0], "config", None)
+            config = getattr(language := _language_model(chunks[0]), "config", None)
         if not hasattr(config, "layernorm_zero_centered_gamma"):
             raise Error(
                 "Expected a megatron-core model, a list of its virtual-pipeline chunks or its "
                 f"TransformerConfig, but got {type(model).__name__}. Other models need only "
                 "dcp.load(model.state_dict(), storage_reader=HFReader(path))."
             )
-        if refused := [field for field in _REFUSED if getattr(config, field, None)]:
+        latent = config.multi_latent_attention
+        refusable = (*_REFUSED, *(["rotary_interleaved"] if latent else ()))
+        if refused := [field for field in refusable if getattr(config, field, None)]:
             raise Error(
                 f"The model sets {' and '.join(refused)}, which arranges weights in a way that "
                 "cannot be mapped: build it without."
             )
-        fields: Mapping[str, str] = _ALWAYS | (
-            _LATENT if config.multi_latent_attention else _GROUPED_QUERY
+        variant = _VARIANTS.get(str(getattr(config, "experimental_attention_variant", None)), {})
+        fields = _ALWAYS | (_LATENT if latent else _GROUPED_QUERY) | variant
+        sizes = [(field, size, getattr(config, field, None)) for field, size in fields.items()]
+        sizes += (
+            ("the tower's num_attention_heads", "tower_heads", n) for n in _tower_heads(chunks)
         )
         return cls(
             config.num_layers,
+            getattr(config, "mtp_num_layers", None) or 0,
             config.layernorm_zero_centered_gamma,
-            tuple(
-                (field, size, value)
-                for field, size in fields.items()
-                if (value := getattr(config, field, None))
-            ),
-            getattr(chunks[0], "share_embeddings_and_output_weights", None) if chunks else None,
+            tuple(sorted(centred_norms(chunks).items())),
+            habits_of(config, chunks),
+            None if latent else bool(config.rotary_interleaved),
+            tuple((field, size, value) for field, size, value in sizes if value),
+            getattr(language, "share_embeddings_and_output_weights", None) if chunks else None,
         )
+
+    def centres(self, role: str) -> bool:
+        return dict(self.centred_roles).get(role, self.zero_centred_norms)
+
+
+def _language_model(chunk: Any) -> Any:
+    inner = getattr(chunk, "thinker", chunk)
+    return getattr(inner, "language_model", None) or chunk
+
+
+def _tower_heads(chunks: Sequence[Any]) -> set[int]:
+    """Of a tower that is built from Megatron's layers."""
+    blocks = (getattr(getattr(chunk, "vision_model", None), "decoder", None) for chunk in chunks)
+    return {block.config.num_attention_heads for block in blocks if block is not None}
 
 
 def chunks_of(model: object) -> list[Any]:

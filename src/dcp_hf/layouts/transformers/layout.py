@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from dcp_hf.catalog import Catalog
 from dcp_hf.errors import Error, printable
-from dcp_hf.families import Place, architecture_of
+from dcp_hf.families import architecture_of, nesting
 from dcp_hf.layouts.layout import Binding, Layout
 from dcp_hf.layouts.transformers.classes import Classes
 from dcp_hf.layouts.transformers.twin import Twin
@@ -100,8 +100,8 @@ class TransformersLayout(Layout):
         if name in self._catalog.names:
             return name
         architecture = self._architecture
-        if architecture and architecture.tied and name == architecture.name("head", Place()):
-            embedding = architecture.name("embedding", Place())
+        if architecture and architecture.tied and name == architecture.name("head"):
+            embedding = architecture.name("embedding")
             return embedding if embedding in self._catalog.names else None
         return None
 
@@ -122,7 +122,5 @@ class TransformersLayout(Layout):
         if not expr.shape or not _VOCABULARY.search(name):
             return False
         # Fewer rows than config.json states is damage, which padding must not hide.
-        config = self._catalog.config
-        text = config.get("text_config")
-        stated = (text if isinstance(text, dict) else config).get("vocab_size")
+        stated = nesting.text_of(self._catalog.config).get("vocab_size")
         return stated in (None, expr.shape[0])

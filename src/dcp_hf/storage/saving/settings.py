@@ -8,6 +8,7 @@ import torch
 
 from dcp_hf.catalog import FLOATS, dtype_name
 from dcp_hf.errors import Error
+from dcp_hf.families import nesting
 from dcp_hf.quant.formats import FORMS
 
 
@@ -26,7 +27,13 @@ class Overrides(NamedTuple):
 
     def apply(self, source: Mapping[str, Any]) -> dict[str, Any]:
         kept = {k: v for k, v in source.items() if k == "architectures" or not self.whole}
-        config = _merged(kept, self.fields)
+        # A multimodal source keeps settings such as vocab_size one level down, where loaders look.
+        text = nesting.text_of(kept)
+        inner = {k: v for k, v in self.fields.items() if text is not kept and _is_text(k, text)}
+        outer = {key: value for key, value in self.fields.items() if key not in inner}
+        config = _merged(nesting.with_text(kept, inner), outer)
+        if text is not kept and (tied := self.fields.get("tie_word_embeddings")) is not None:
+            config = nesting.with_tie(config, tied)
         if config.get("quantization_config") is None:
             config.pop("quantization_config", None)
         return config
@@ -44,6 +51,10 @@ def check_quantize(quantize: str | None, source: object) -> None:
         raise Error(f"quantize must be one of {', '.join(FORMS)} or source, not {quantize!r}.")
     if quantize == "source" and source is None:
         raise Error('quantize="source" reproduces the scheme of a source: give one.')
+
+
+def _is_text(key: str, text: Mapping[str, Any]) -> bool:
+    return key == "vocab_size" or (key in text and key not in ("model_type", "architectures"))
 
 
 def _merged(old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,0 +1,76 @@
+"""GLM-4, its MoE successors, and GLM-4.5V."""
+
+from dcp_hf.families.deepseek import DEEPSEEK_V3, DEEPSEEK_V32, experts, latent
+from dcp_hf.families.llama import (
+    FOUR_NORMS,
+    FUSED_GATE_UP,
+    HEAD_NORMS,
+    LLAMA,
+    NORMED_QKVO,
+    QKV,
+    QKVO,
+    norm,
+)
+from dcp_hf.families.multimodal import seeing
+from dcp_hf.families.sizes import Sizes, by_layer, setting, switched
+
+_MOE = {"rms_norm_eps": 1e-5, "n_group": 1, "topk_group": 1}
+
+GLM4 = LLAMA.derive(
+    "glm4",
+    "Glm4",
+    sizes={"head_dim": setting("head_dim", default=128), "rope_interleaved": lambda s: 1},
+    roles={
+        **FUSED_GATE_UP,
+        "post_attention_norm": norm("{block}post_self_attn_layernorm"),
+        "post_mlp_norm": norm("{block}post_mlp_layernorm"),
+    },
+    defaults={"rms_norm_eps": 1.5625e-7, "partial_rotary_factor": 0.5, "attention_bias": True},
+    norms=FOUR_NORMS,
+    biased=switched(attention_bias=QKV),
+)
+
+GLM4_MOE = LLAMA.derive("glm4_moe", "Glm4Moe", **experts(dense_layers=1)).derive(
+    "glm4_moe",
+    "Glm4Moe",
+    roles=HEAD_NORMS,
+    defaults=_MOE | {"partial_rotary_factor": 0.5},
+    attention=lambda s, layer: NORMED_QKVO if s.config.get("use_qk_norm") else QKVO,
+    biased=switched(attention_bias=QKV),
+)
+
+GLM4V_MOE = seeing(
+    GLM4_MOE,
+    "glm4v_moe",
+    "Glm4vMoe",
+    "visual",
+    defaults={"attention_bias": True, "mrope_section": [8, 12, 12]},
+)
+
+GLM4_MOE_LITE = DEEPSEEK_V3.derive(
+    "glm4_moe_lite",
+    "Glm4MoeLite",
+    sizes={"dense_layers": GLM4_MOE.sizes["dense_layers"]},
+    defaults=_MOE | {"routed_scaling_factor": 1.8},
+)
+
+
+def _by_pattern(sizes: Sizes, layer: int) -> bool:
+    """A layer without an indexer reuses the choice of the last one that has one."""
+    pattern = sizes.config.get("index_topk_pattern")
+    if isinstance(pattern, str | list) and layer < len(pattern):
+        return pattern[layer] in ("F", "full")
+    return max(layer - sizes.index_offset + 1, 0) % max(sizes.index_step, 1) == 0
+
+
+GLM_MOE_DSA = DEEPSEEK_V32.derive(
+    "glm_moe_dsa",
+    "GlmMoeDsa",
+    sizes={
+        "index_interleaved": lambda s: 1,
+        "index_step": setting("index_topk_freq", default=1, least=0),
+        "index_offset": setting("index_skip_topk_offset", default=2, least=0),
+    },
+    defaults=_MOE,
+    attention=latent(by_layer("indexer_types", "full", _by_pattern)),
+)

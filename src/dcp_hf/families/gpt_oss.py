@@ -1,0 +1,39 @@
+"""gpt-oss: attention sinks, biases throughout, and experts whose gate and up rows alternate."""
+
+from dcp_hf.families import moe
+from dcp_hf.families.family import Weight
+from dcp_hf.families.llama import ATTENTION, LLAMA, QKVO
+from dcp_hf.families.sizes import always, sliding, switched
+
+_attention_biases = switched(attention_bias=QKVO)
+
+GPT_OSS = LLAMA.derive(
+    "gpt_oss",
+    "GptOss",
+    sizes=moe.PLAIN_EXPERT_SIZES,
+    roles={
+        "sinks": Weight(ATTENTION + "sinks", lambda s: (s.heads,)),
+        **moe.router("{block}mlp.router"),
+        **moe.stacks(gate_up_groups=lambda s: s.expert_ffn, transposed=True),
+    },
+    defaults={
+        "head_dim": 64,
+        "rms_norm_eps": 1e-5,
+        "rope_theta": 1.5e5,
+        "rope_parameters": {
+            "rope_type": "yarn",
+            "factor": 32.0,
+            "truncate": False,
+            "original_max_position_embeddings": 4096,
+        },
+        "sliding_window": 128,
+        "attention_bias": True,
+        "swiglu_limit": 7.0,
+    },
+    # Its config.json says "silu". The activation is `x * sigmoid(1.702 * x) * (up + 1)`.
+    constants={"hidden_act": "quick_gelu", "glu_offset": 1.0, "norm_topk_prob": True},
+    attention=lambda s, layer: (*QKVO, "sinks"),
+    routed=always,
+    windowed=sliding(lambda s, layer: layer % 2 == 0),
+    biased=lambda s: (*_attention_biases(s), "router", "expert_gate", "expert_up", "expert_down"),
+)

@@ -1,0 +1,55 @@
+"""Llama 4: transposed stacks of experts, of which each token takes one, and layers without RoPE."""
+
+from dcp_hf.families import moe
+from dcp_hf.families.llama import LLAMA, QKVO, gated_mlp
+from dcp_hf.families.multimodal import SIDE_BY_SIDE, seeing
+from dcp_hf.families.sizes import Sizes, by_layer, setting, switched
+
+_MLP = "{block}feed_forward."
+
+
+def _routed(sizes: Sizes, layer: int) -> bool:
+    listed = sizes.listed("moe_layers")
+    return (layer + 1) % sizes.sparse_step == 0 if listed is None else layer in listed
+
+
+LLAMA4_TEXT = LLAMA.derive(
+    "llama4_text",
+    "Llama4Text",
+    generator="Llama4ForCausalLM",
+    sizes={
+        **moe.PLAIN_EXPERT_SIZES,
+        "ffn": setting("intermediate_size_mlp"),
+        "shared_ffn": lambda s: s.expert_ffn,
+        "sparse_step": setting("interleave_moe_layer_step", default=1),
+        "full_step": setting("no_rope_layer_interval", default=4),
+        "rope_interleaved": lambda s: 1,
+    },
+    roles={
+        **gated_mlp("", _MLP, lambda s: s.ffn),
+        **moe.router(_MLP + "router"),
+        # Its FP8 releases have a tensor per expert.
+        **moe.one_of(moe.stacks(_MLP, transposed=True), moe.singles(_MLP)),
+        **moe.shared(_MLP + "shared_expert"),
+    },
+    defaults={
+        "head_dim": 128,
+        "rms_norm_eps": 1e-5,
+        "rope_theta": 5e5,
+        "num_experts_per_tok": 1,
+        "use_qk_norm": True,
+        "attention_chunk_size": 8192,
+        "attn_temperature_tuning": True,
+        "floor_scale": 8192,
+    },
+    constants={"scoring_func": "sigmoid", "norm_topk_prob": False, "weigh_expert_inputs": True},
+    beside_experts=lambda s: moe.SHARED,
+    routed=_routed,
+    # Despite its name, the list has 1 for a layer with RoPE.
+    rotated=by_layer("no_rope_layers", 1, lambda s, layer: (layer + 1) % s.full_step > 0),
+    biased=switched(attention_bias=QKVO),
+)
+
+LLAMA4 = seeing(
+    LLAMA4_TEXT, "llama4", "Llama4", "vision_model", "multi_modal_projector", prefixes=SIDE_BY_SIDE
+)

@@ -1,0 +1,42 @@
+"""Where `config.json` keeps the language model's settings: at the top, or further down."""
+
+from collections.abc import Mapping
+from typing import Any
+
+Config = Mapping[str, Any]
+
+_INNER = ("thinker_config", "text_config")
+_TIED = "tie_word_embeddings"
+
+
+def levels(config: Config) -> list[Config]:
+    """From the whole model's settings down to the language model's."""
+    key = _inner(config)
+    return [config, *(levels(config[key]) if key else ())]
+
+
+def text_of(config: Config) -> Config:
+    return levels(config)[-1]
+
+
+def with_text(config: Config, fields: Config) -> dict[str, Any]:
+    """Sets the language model's `fields`, and any copy of them that an outer level keeps."""
+    if (key := _inner(config)) is None:
+        return {**config, **fields}
+    repeated = {name: value for name, value in fields.items() if name in config}
+    return {**config, **repeated, key: with_text(config[key], fields)}
+
+
+def ties(config: Config) -> list[bool]:
+    """What each level says of the head's tie, outermost first."""
+    return [bool(level[_TIED]) for level in levels(config) if _TIED in level]
+
+
+def with_tie(config: Config, tied: bool) -> dict[str, Any]:
+    """At every level, since loaders differ in which they read."""
+    key = _inner(config)
+    return {**config, _TIED: tied, **({key: with_tie(config[key], tied)} if key else {})}
+
+
+def _inner(config: Config) -> str | None:
+    return next((key for key in _INNER if isinstance(config.get(key), dict)), None)

@@ -1,0 +1,93 @@
+"""Qwen's models that see and hear."""
+
+from dcp_hf.families import moe
+from dcp_hf.families.family import Prefixes, Tower, Weight, fused
+from dcp_hf.families.llama import gated_mlp, norm
+from dcp_hf.families.multimodal import NESTED, seeing, towers
+from dcp_hf.families.qwen import QWEN2, QWEN3, QWEN3_MOE
+from dcp_hf.families.sizes import Size, never, setting
+
+_VISUAL = "{towers}visual."
+_BLOCK = _VISUAL + "blocks.{layer}."
+
+
+def _vision(*keys: str, default: int) -> Size:
+    return setting(*keys, default=default, within="vision_config")
+
+
+def _linear(module: str, rows: Size, columns: Size) -> Weight:
+    return Weight(module + ".{param}", lambda s: (rows(s), columns(s)))
+
+
+_width = _vision("hidden_size", default=3584)
+
+# Its tower has roles, so that a layout can shard it.
+QWEN2_5_VL = seeing(
+    QWEN2,
+    "qwen2_5_vl",
+    "Qwen2_5_VL",
+    "visual",
+    sizes={
+        "window_edge": setting("max_window_layers", default=80, least=0),
+        "tower_hidden": _width,
+        "tower_heads": _vision("num_heads", default=16),
+        "tower_ffn": _vision("intermediate_size", default=3420),
+        "tower_out": _vision("out_hidden_size", default=3584),
+        "channels": _vision("in_channels", "in_chans", default=3),
+        "frames": _vision("temporal_patch_size", default=2),
+        "patch": _vision("patch_size", default=14),
+        "merge": _vision("spatial_merge_size", default=2),
+        "merged": lambda s: s.tower_hidden * s.merge**2,
+    },
+    roles={
+        "tower_patches": Weight(
+            _VISUAL + "patch_embed.proj.{param}",
+            lambda s: (s.tower_hidden, s.channels, s.frames, s.patch, s.patch),
+        ),
+        "tower_attention_norm": norm(_BLOCK + "norm1", _width),
+        "tower_mlp_norm": norm(_BLOCK + "norm2", _width),
+        **fused(
+            _BLOCK + "attn.qkv.{param}",
+            ("tower_q", "tower_k", "tower_v"),
+            lambda s: (s.tower_hidden,) * 3,
+            columns=lambda s: (s.tower_hidden,),
+        ),
+        "tower_o": _linear(_BLOCK + "attn.proj", _width, _width),
+        **gated_mlp("tower_", _BLOCK + "mlp.", lambda s: s.tower_ffn, hidden=_width),
+        "tower_final_norm": norm(_VISUAL + "merger.ln_q", _width),
+        "merger_in": _linear(_VISUAL + "merger.mlp.0", lambda s: s.merged, lambda s: s.merged),
+        "merger_out": _linear(_VISUAL + "merger.mlp.2", lambda s: s.tower_out, lambda s: s.merged),
+    },
+    defaults={"rms_norm_eps": 1e-5, "rope_theta": 1e6, "mrope_section": [16, 24, 24]},
+    prefixes=(Prefixes("model."), *NESTED),
+)
+
+_QWEN3_VL = {"rope_theta": 5e5, "mrope_section": [24, 20, 20], "mrope_interleaved": True}
+
+QWEN3_VL = seeing(QWEN3, "qwen3_vl", "Qwen3VL", "visual", defaults=_QWEN3_VL, windowed=never)
+
+QWEN3_VL_MOE = seeing(
+    QWEN3_MOE,
+    "qwen3_vl_moe",
+    "Qwen3VLMoe",
+    "visual",
+    # Published files have [in, out]; transformers 5 can also save [out, in].
+    roles=moe.one_of(moe.stacks(transposed=True, either=True), moe.singles()),
+    defaults=_QWEN3_VL,
+    constants={"norm_topk_prob": True},
+    windowed=never,
+)
+
+QWEN3_OMNI_MOE = seeing(
+    QWEN3_MOE,
+    "qwen3_omni_moe",
+    "Qwen3OmniMoe",
+    defaults=_QWEN3_VL | {"rope_theta": 1e6, "norm_topk_prob": True},
+    prefixes=(Prefixes("thinker.model.", top="thinker.", towers="thinker."),),
+    towers={
+        **towers("visual", "audio_tower"),
+        "talker": Tower(("talker.",), switch="enable_audio_output"),
+        "code2wav": Tower(("code2wav.",), switch="enable_audio_output"),
+    },
+    windowed=never,
+)

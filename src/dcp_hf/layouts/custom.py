@@ -1,0 +1,123 @@
+"""Layouts from the caller's own code."""
+
+from collections.abc import Callable, Iterable, KeysView, Mapping, Sequence, Set
+from functools import cache, cached_property
+from importlib.metadata import entry_points
+from typing import Any
+
+from dcp_hf.catalog import Catalog
+from dcp_hf.errors import Error
+from dcp_hf.families import Architecture, Place, Sizes, registry
+from dcp_hf.layouts.layout import Binding, Layout
+from dcp_hf.pieces import Expr, Stored
+
+BUILT_IN = ("megatron", "transformers", "plain")
+
+
+class Checkpoint:
+    """What a layout sees of the checkpoint that is loaded, or that a save is to produce."""
+
+    def __init__(self, catalog: Catalog) -> None:
+        self._catalog = catalog
+
+    @property
+    def config(self) -> Mapping[str, Any]:
+        return self._catalog.config
+
+    @property
+    def names(self) -> KeysView[str]:
+        return self._catalog.names.keys()
+
+    @property
+    def sizes(self) -> Sizes:
+        """The family's sizes, such as `heads`, `kv_heads`, `head_dim` and `experts`."""
+        return self._architecture.sizes
+
+    def stored(self, name: str) -> Expr:
+        """A tensor by its name on disk."""
+        if name not in self._catalog.names:
+            raise Error(f"The layout asks for {name}, which the checkpoint or source lacks.")
+        return Stored(name, self._catalog.info(name).shape)
+
+    def tensor(
+        self, role: str, layer: int | None = None, expert: int | None = None, *, bias: bool = False
+    ) -> Expr:
+        """A tensor by its role, as [out, in], however the family stores it."""
+        roles = self._architecture.family.roles
+        if role not in roles:
+            raise Error(f"The layout asks for the role {role!r}. There are: {', '.join(roles)}.")
+        template = roles[role].name
+        if ("{block}" in template and layer is None) or ("expert_" in role) != (expert is not None):
+            raise Error(f"The layout asks for {role!r} without its layer or expert: give them.")
+        return self._architecture.tensor(role, Place("bias" if bias else "weight", layer, expert))
+
+    @cached_property
+    def _architecture(self) -> Architecture:
+        return Architecture(
+            registry.family(self.config.get("model_type")), self.config, self._catalog
+        )
+
+
+# From a tensor's name in the model to the tensor, spelled in stored ones. None: as usual.
+Rules = Callable[[str, Checkpoint], Expr | None]
+
+_REGISTERED: dict[str, Rules] = {}
+
+
+def register(name: str, layout: Rules) -> None:
+    """Lets the planners' `layout` argument be `name`, in this process."""
+    if name in BUILT_IN or not callable(layout):
+        raise Error(f"A layout is a function, under a name other than {', '.join(BUILT_IN)}.")
+    _REGISTERED[name] = layout
+
+
+def resolve(layout: str | Rules | None) -> str | Rules | None:
+    """The function for any name that is not built in."""
+    if layout is None or callable(layout) or layout in BUILT_IN:
+        return layout
+    if found := isinstance(layout, str) and (_REGISTERED.get(layout) or _installed(layout)):
+        return found
+    raise Error(
+        f"layout must be one of {', '.join([*BUILT_IN, *_REGISTERED])} or a function, not "
+        f"{layout!r}. For one of your own, see docs/extending.md."
+    )
+
+
+@cache
+def _installed(name: str) -> Rules | None:
+    return next((entry.load() for entry in entry_points(group="dcp_hf.layouts", name=name)), None)
+
+
+class CustomLayout(Layout):
+    """The caller's rules, before those of the layout that was detected."""
+
+    def __init__(self, rules: Rules, catalog: Catalog, usual: Layout) -> None:
+        self._rules, self._checkpoint, self._usual = rules, Checkpoint(catalog), usual
+        self.complete = usual.complete
+
+    def bind(self, name: str) -> Binding | None:
+        try:
+            expr = self._rules(name, self._checkpoint)
+        except ValueError as misfit:
+            raise Error(f"The layout's rule for {name} does not fit: {misfit}.") from misfit
+        if expr is not None and not isinstance(expr, Expr):
+            raise Error(f"The layout gave a {type(expr).__name__} for {name}, not an Expr or None.")
+        return self._usual.bind(name) if expr is None else Binding(expr)
+
+    def own_name(self, name: str) -> str | None:
+        return self._usual.own_name(name)
+
+    def optional(self, name: str) -> bool:
+        return self._usual.optional(name)
+
+    def unfinished(self, unused: Sequence[str]) -> list[str]:
+        return self._usual.unfinished(unused)
+
+    def rebuilt(self, name: str) -> bool:
+        return self._usual.rebuilt(name)
+
+    def ties(self, names: Set[str]) -> Iterable[tuple[str, Expr, Expr]]:
+        return self._usual.ties(names)
+
+    def abandoned(self, names: Set[str], used: Set[str]) -> Iterable[str]:
+        return self._usual.abandoned(names, used)

@@ -1,0 +1,21 @@
+"""Towers that a Megatron model keeps as transformers' own modules, whole on each rank."""
+
+import re
+from collections.abc import Container
+
+from dcp_hf.families import Architecture
+
+
+class Towers:
+    def __init__(self, architecture: Architecture, names: Container[str]) -> None:
+        self._architecture, self._names = architecture, names
+        modules = "|".join(map(re.escape, architecture.family.towers)) or "(?!)"
+        # mcore-bridge gathers them all under `visual`.
+        self._pattern = re.compile(rf"(?:thinker\.)?(?:visual\.)?({modules})\.(.+)")
+
+    def stored_name(self, name: str) -> str | None:
+        """What the checkpoint calls a tower's tensor, or would. None if it is no tower's."""
+        if not (match := self._pattern.fullmatch(name)):
+            return None
+        spellings = [each + match[2] for each in self._architecture.tower_prefixes(match[1])]
+        return next((each for each in spellings if each in self._names), spellings[-1])

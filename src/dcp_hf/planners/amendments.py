@@ -1,0 +1,74 @@
+"""What a save changes in `config.json` so that it describes the tensors: dtype, MTP and head."""
+
+from collections.abc import Mapping, Set
+from typing import Any
+
+import torch
+
+from dcp_hf.catalog import TensorInfo, dtype_name
+from dcp_hf.errors import Error, listing
+from dcp_hf.families import Place, mtp
+from dcp_hf.layouts.megatron.rules import HEAD
+from dcp_hf.planners.blueprint import Blueprint
+from dcp_hf.planners.sharing import Stock
+
+_DTYPE_KEYS = ("dtype", "torch_dtype")
+_NO_MTP = (
+    "The model's config has MTP layers, but no rank holds these tensors of them. Pass every rank's "
+    "whole state dict, and for a raw dict HFSavePlanner(model=model):"
+)
+
+
+def amended(
+    blueprint: Blueprint,
+    stock: Stock,
+    tensors: Mapping[str, TensorInfo],
+    dropped: Set[str],
+    dtype: torch.dtype | None,
+) -> dict[str, Any]:
+    config = _with_dtype(blueprint.config, dtype) if dtype else dict(blueprint.config)
+    _check_mtp(blueprint, tensors.keys() | dropped)
+    had_mtp = not blueprint.recipe.source or any(map(blueprint.mtp.holds, dropped))
+    if had_mtp and not any(map(blueprint.mtp.holds, tensors)):
+        config = mtp.with_count(config, 0)
+    return config | _as_classifier(blueprint, stock, tensors)
+
+
+def _with_dtype(config: Mapping[str, Any], dtype: torch.dtype, *, top: bool = True) -> Any:
+    """Under whichever spelling the config uses, in its parts' configs too."""
+    keys = [key for key in _DTYPE_KEYS if key in config] or (["dtype"] if top else [])
+    parts = {
+        key: _with_dtype(part, dtype, top=False)
+        for key, part in config.items()
+        if key.endswith("_config") and isinstance(part, dict)
+    }
+    return {**config, **parts, **dict.fromkeys(keys, dtype_name(dtype))}
+
+
+def _check_mtp(blueprint: Blueprint, accounted: Set[str]) -> None:
+    if architecture := blueprint.architecture:
+        layers = (Place(layer=layer, stack="mtp") for layer in range(blueprint.survey.mtp_layers))
+        needed = [architecture.name("mtp_projection", place) for place in layers]
+        if lacking := [name for name in (*needed, *blueprint.new_copies) if name not in accounted]:
+            raise Error(listing(_NO_MTP, lacking))
+
+
+def _as_classifier(
+    blueprint: Blueprint, stock: Stock, tensors: Mapping[str, TensorInfo]
+) -> dict[str, Any]:
+    """For a Megatron model whose output layer is one. transformers' says so by its class."""
+    architecture = blueprint.architecture
+    if not architecture or (score := architecture.name("score")) not in stock.live:
+        return {}
+    if not stock.origin(score).endswith(HEAD):
+        return {}
+    fields: dict[str, Any] = {}
+    if "Classification" not in str(blueprint.config.get("architectures")):
+        # Of transformers' two, only the one that labels each token has a bias.
+        kind = "Token" if architecture.name("score", Place("bias")) in tensors else "Sequence"
+        fields["architectures"] = [f"{architecture.family.stem}For{kind}Classification"]
+    if (count := tensors[score].shape[0]) != architecture.sizes.labels:
+        labels = {f"LABEL_{index}": index for index in range(count)}
+        fields |= {"label2id": labels, "id2label": {str(i): name for name, i in labels.items()}}
+        fields |= {"num_labels": count} if "num_labels" in blueprint.config else {}
+    return fields
