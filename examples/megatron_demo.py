@@ -26,6 +26,7 @@ def main():
     config = transformers.AutoConfig.from_pretrained(options.model)
     multiple = 128 * ranks
     padded = -(-config.vocab_size // multiple) * multiple
+    # It takes its settings from dcp_hf.megatron.config.
     model = cpu_megatron.build(config, cpu_megatron.Parallel(tp=ranks), vocab=padded)
 
     reader = dcp_hf.HFReader(options.model)

@@ -20,62 +20,37 @@ from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
 from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 from megatron.core.pipeline_parallel import get_forward_backward_func
 from megatron.core.tensor_parallel import model_parallel_cuda_manual_seed
-from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.module import Float16Module
-from transformers import AutoConfig
 
 import dcp_hf
 
 
-def gpt(hf, tp, pp):
-    if hf.model_type not in ("llama", "mistral", "qwen2", "qwen3"):
-        raise SystemExit(f"This example builds dense Llama-like models, not {hf.model_type}.")
-    if hf.rope_parameters["rope_type"] != "default":
-        raise SystemExit("This example does not set up RoPE scaling.")
-    config = TransformerConfig(
-        num_layers=hf.num_hidden_layers,
-        hidden_size=hf.hidden_size,
-        ffn_hidden_size=hf.intermediate_size,
-        num_attention_heads=hf.num_attention_heads,
-        num_query_groups=hf.num_key_value_heads,
-        kv_channels=getattr(hf, "head_dim", None),
-        normalization="RMSNorm",
-        layernorm_epsilon=hf.rms_norm_eps,
-        qk_layernorm=hf.model_type == "qwen3",
-        add_qkv_bias=hf.model_type == "qwen2",
-        add_bias_linear=False,
-        gated_linear_unit=True,
-        activation_func=torch.nn.functional.silu,
-        attention_dropout=0.0,
-        hidden_dropout=0.0,
+def gpt(path, tp, pp):
+    config, arguments = dcp_hf.megatron.config(
+        path,
+        tp=tp,
+        pp=pp,
+        bf16=True,
         transformer_impl="local",
         perform_initialization=False,
-        bf16=True,
-        params_dtype=torch.bfloat16,
-        pipeline_dtype=torch.bfloat16,
-        tensor_model_parallel_size=tp,
-        pipeline_model_parallel_size=pp,
         calculate_per_token_loss=True,
         finalize_model_grads_func=finalize_model_grads,
     )
+    if config.num_moe_experts or config.experimental_attention_variant:
+        raise SystemExit("This example builds dense models with plain attention.")
     return GPTModel(
         config,
         get_gpt_layer_local_spec(normalization="RMSNorm", qk_layernorm=config.qk_layernorm),
-        # Not padded: padding rows would be trained, and a Hugging Face folder does not keep them.
-        vocab_size=hf.vocab_size,
-        max_sequence_length=runs.LENGTH,
         pre_process=parallel_state.is_pipeline_first_stage(),
         post_process=parallel_state.is_pipeline_last_stage(),
-        share_embeddings_and_output_weights=hf.tie_word_embeddings,
-        position_embedding_type="rope",
-        rotary_base=hf.rope_parameters["rope_theta"],
+        **arguments,
     ).cuda()
 
 
 def build(options):
     parallel_state.initialize_model_parallel(options.tp, options.pp)
     model_parallel_cuda_manual_seed(0)
-    module = gpt(AutoConfig.from_pretrained(options.model), options.tp, options.pp)
+    module = gpt(options.model, options.tp, options.pp)
     config = module.config
     sharding = {"use_distributed_optimizer": True, "overlap_param_gather": True}
     buckets = DistributedDataParallelConfig(

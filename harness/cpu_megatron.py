@@ -100,11 +100,13 @@ class _Attention(DotProductAttention):
         ranks, config.context_parallel_size = config.context_parallel_size, 1
         super().__init__(config, *args, **kwargs)
         config.context_parallel_size = ranks
+        # It would make the window's mask on a GPU.
+        self.window, self.scale_mask_softmax.window_size = self.scale_mask_softmax.window_size, None
 
     def forward(self, query, key, value, _mask, **kwargs):
         query, key, value = map(_gather_context, (query, key, value))
         every = torch.ones(len(query), len(query), dtype=torch.bool)
-        behind, _ = self.scale_mask_softmax.window_size or (len(query), 0)
+        behind, _ = self.window or (len(query), 0)
         hidden = every.triu(1) | every.tril(-behind - 1)
         return _own_context(super().forward(query, key, value, hidden[None, None], **kwargs))
 

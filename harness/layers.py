@@ -139,7 +139,7 @@ class Additions:
                 softmax.register_forward_pre_hook(
                     lambda _, x, cap=cap: (_capped(x[0], cap), *x[1:])
                 )
-            if local and softmax.window_size:
+            if local and layer.self_attention.core_attention.window:
                 _use_rope(layer.self_attention, local["rope_theta"])
 
 

@@ -39,8 +39,8 @@ class Architecture:
         self.sizes = Sizes(family.sizes, settings, config)
         self._prefixes = self._choose_prefixes()._asdict()
         stated = nesting.ties(config) or [bool(settings.get("tie_word_embeddings"))]
-        # Where levels disagree so do loaders, and the absence of a head settles it.
-        self.tied = stated[0] or (any(stated) and self.name("head") not in self._names)
+        headless = bool(self._names) and self.name("head") not in self._names
+        self.tied = any(stated) if family.tied_by_text or headless else stated[0]
         self._layer = re.compile(self._pattern(_BLOCK))
         self._mtp_apart = "{beyond}" not in family.mtp_block
 
@@ -88,6 +88,8 @@ class Architecture:
         heads = ["head"] if generates else ["score"] if self._classifies else []
         for role in ("embedding", "final_norm", *heads):
             yield from self.tensor(role).sources()
+        if "ForTokenClassification" in self._classes:
+            yield from self.tensor("score", Place("bias")).sources()
         biased = family.biased(sizes)
         for layer in range(sizes.layers):
             for role, expert in self._roles_in(layer):

@@ -23,7 +23,12 @@ def experts(dense_layers: int) -> dict[str, Any]:
             "shared_ffn": lambda s: _shared_experts(s) * s.expert_ffn,
         },
         "roles": moe.ROUTED_EXPERTS | moe.router_bias() | moe.shared("{block}mlp.shared_experts"),
-        "defaults": {"norm_topk_prob": True, "n_shared_experts": 1},
+        "defaults": {
+            "norm_topk_prob": True,
+            "n_shared_experts": 1,
+            "routed_scaling_factor": 1.0,
+            "topk_group": 1,
+        },
         # A group of experts counts for the sum of its best `group_scores`.
         "constants": {"scoring_func": "sigmoid", "group_scores": 2},
         "beside_experts": moe.bias_and_shared,
@@ -75,7 +80,13 @@ DEEPSEEK_V2 = DEEPSEEK_V3.derive(
     "deepseek_v2",
     "DeepseekV2",
     sizes={"dense_layers": setting("first_k_dense_replace", default=0, least=0)},
-    defaults={"routed_scaling_factor": 1.0, "n_shared_experts": 2, "topk_method": "greedy"},
+    defaults={
+        "routed_scaling_factor": 1.0,
+        "n_shared_experts": 2,
+        "topk_method": "greedy",
+        "n_group": None,
+        "topk_group": None,
+    },
     constants={
         "scoring_func": "softmax",
         "norm_topk_prob": False,

@@ -76,6 +76,8 @@ class Family:
     prefixes: tuple[Prefixes, ...] = (Prefixes("model."), Prefixes(""))
     # By the name of their module in transformers.
     towers: Mapping[str, Tower] = field(default_factory=dict)
+    # Whether the text config can tie the head against the outer one's word.
+    tied_by_text: bool = False
     # Whether transformers gives modules other names in memory than they have on disk.
     renamed: bool = False
     # `{block}` for MTP layer `{layer}`, which is layer `{beyond}` if counted on from the others.

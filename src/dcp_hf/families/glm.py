@@ -45,6 +45,7 @@ GLM4V_MOE = seeing(
     "Glm4vMoe",
     "visual",
     defaults={"attention_bias": True, "mrope_section": [8, 12, 12]},
+    tied_by_text=True,
 )
 
 GLM4_MOE_LITE = DEEPSEEK_V3.derive(

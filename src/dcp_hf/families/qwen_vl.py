@@ -60,6 +60,7 @@ QWEN2_5_VL = seeing(
     },
     defaults={"rms_norm_eps": 1e-5, "rope_theta": 1e6, "mrope_section": [16, 24, 24]},
     prefixes=(Prefixes("model."), *NESTED),
+    tied_by_text=True,
 )
 
 _QWEN3_VL = {"rope_theta": 5e5, "mrope_section": [24, 20, 20], "mrope_interleaved": True}
@@ -83,7 +84,10 @@ QWEN3_OMNI_MOE = seeing(
     "qwen3_omni_moe",
     "Qwen3OmniMoe",
     defaults=_QWEN3_VL | {"rope_theta": 1e6, "norm_topk_prob": True},
-    prefixes=(Prefixes("thinker.model.", top="thinker.", towers="thinker."),),
+    prefixes=(
+        Prefixes("thinker.model.", top="thinker.", towers="thinker."),
+        Prefixes("thinker.model.language_model.", top="thinker.", towers="thinker.model."),
+    ),
     towers={
         **towers("visual", "audio_tower"),
         "talker": Tower(("talker.",), switch="enable_audio_output"),

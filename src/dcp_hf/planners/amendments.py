@@ -36,7 +36,7 @@ def amended(
 
 def _with_dtype(config: Mapping[str, Any], dtype: torch.dtype, *, top: bool = True) -> Any:
     """Under whichever spelling the config uses, in its parts' configs too."""
-    keys = [key for key in _DTYPE_KEYS if key in config] or (["dtype"] if top else [])
+    keys = [key for key in _DTYPE_KEYS if config.get(key)] or (["dtype"] if top else [])
     parts = {
         key: _with_dtype(part, dtype, top=False)
         for key, part in config.items()

@@ -1,0 +1,214 @@
+"""Weights that files, or Megatron's implementations, arrange in more than one way."""
+
+from functools import partial
+
+import pytest
+import torch
+import transformers
+
+import dcp_hf
+from dcp_hf import HFLoadPlanner, HFSavePlanner
+from harness import worlds
+from tests import fp8, zoo
+from tests.loading import load, refusal, rewrite, stored
+from tests.models import TOKENS, VOCAB
+from tests.saving import assert_stores, pretrained, refused, save
+
+
+def build(path, edit=None, fields=None, **parallel):
+    from harness import cpu_megatron
+
+    parallel = cpu_megatron.Parallel(**parallel, config=fields or {})
+    return cpu_megatron.build(path, parallel, vocab=128, edit=edit)[0]
+
+
+def run(model):
+    from harness import cpu_megatron
+
+    return cpu_megatron.logits([model], TOKENS)[..., :VOCAB]
+
+
+def round_trip(path, folder, options, attributes=None, source=None):
+    model = build(path, **options)
+    vars(model.config).update(attributes or {})
+    report = load(dcp_hf.megatron.state_dict(model), path)
+    save(dcp_hf.megatron.state_dict(model), folder, source=path, **source or {})
+    return run(model), report.inexact
+
+
+def as_bridge(delta_net, hf, layer):
+    from harness import hybrids
+
+    spec = layer.self_attention
+    if spec.module.__name__ != "GatedDeltaNet":
+        spec.module = hybrids.GatedSelfAttention
+    elif isinstance(delta_net, str):
+        spec.module = getattr(hybrids, delta_net)
+    else:
+        layer.self_attention = hybrids.transformers_delta_net(delta_net, hf)
+
+
+@pytest.mark.parametrize("family", ["qwen3_next", "qwen3_5_text"])
+@pytest.mark.parametrize("delta_net", ["ByKeyHead", "SplitByKeyHead", "transformers"])
+def test_delta_net_fused_or_split_and_gates_by_head(specimen, tmp_path, family, delta_net):
+    checkpoint = specimen(family)
+    if delta_net == "transformers":
+        model = pretrained(checkpoint.path)
+        delta_net = type(model.model.layers[0].linear_attn)
+    options = {"tp": 2, "edit": partial(as_bridge, delta_net, checkpoint.config)}
+    for logits, inexact in worlds.run(2, round_trip, checkpoint.path, tmp_path, options):
+        assert (logits - checkpoint.logits).abs().max() < 1e-4
+        assert len(inexact) == (2 if isinstance(delta_net, str) else 0)
+    original = stored(checkpoint.path)
+    assert_stores(tmp_path, original | {name: original[name] - 1 + 1 for name in inexact})
+
+
+def with_leading_indexer(layer):
+    from harness import hybrids
+
+    layer.self_attention.submodules.core_attention.submodules.indexer.module = (
+        hybrids.LeadingIndexer
+    )
+
+
+@pytest.mark.parametrize("family", ["deepseek_v32", "glm_moe_dsa"])
+@pytest.mark.parametrize("adjacent", [False, True])
+def test_an_indexer_whose_rotary_rows_lead(specimen, tmp_path, family, adjacent):
+    checkpoint, attributes = specimen(family), {"dsa_indexer_rope_interleaved": adjacent}
+    options = {"edit": with_leading_indexer}
+    ((logits, _),) = worlds.run(1, round_trip, checkpoint.path, tmp_path, options, attributes)
+    assert (logits - checkpoint.logits).abs().max() < 1e-4
+    assert_stores(tmp_path, stored(checkpoint.path))
+
+
+def misled(path):
+    model = build(path)
+    model.config.dsa_indexer_rope_interleaved = False
+    load(dcp_hf.megatron.state_dict(model), path)
+    return run(model)
+
+
+def test_a_plain_copy_of_the_indexer_would_show_in_the_logits(specimen):
+    checkpoint = specimen("deepseek_v32")
+    assert (worlds.run(1, misled, checkpoint.path)[0] - checkpoint.logits).abs().max() > 0.1
+
+
+def test_centred_files_fill_plain_norms_and_say_so(specimen, tmp_path):
+    checkpoint = specimen("gemma3_text")
+    options = {"tp": 2, "fields": {"layernorm_zero_centered_gamma": False}}
+    for logits, inexact in worlds.run(2, round_trip, checkpoint.path, tmp_path, options):
+        assert (logits - checkpoint.logits).abs().max() < 1e-4
+        assert inexact == sorted(name for name in stored(checkpoint.path) if "norm" in name)
+
+
+def without_the_model(path, folder):
+    model = build(path)
+    load(model.sharded_state_dict(), path, HFLoadPlanner(model=model.config))
+    state = model.sharded_state_dict()
+    messages = (
+        refusal(state, path, HFLoadPlanner()),
+        refused(state, folder, HFSavePlanner(), source=path),
+    )
+    return run(model), messages
+
+
+@pytest.mark.parametrize("family", ["gemma2", "qwen3_next", "deepseek_v32"])
+def test_what_a_raw_dict_cannot_tell_is_never_guessed(specimen, tmp_path, family):
+    checkpoint = specimen(family)
+    ((logits, messages),) = worlds.run(1, without_the_model, checkpoint.path, tmp_path)
+    assert (logits - checkpoint.logits).abs().max() < 1e-4
+    assert all("model=model" in message for message in messages)
+
+
+def refusal_of(path, fields):
+    return refusal(dcp_hf.megatron.state_dict(build(path, fields=fields)), path)
+
+
+@pytest.mark.parametrize(
+    ("family", "fields", "named"),
+    [
+        ("glm4", {"rotary_interleaved": False}, "rotary_interleaved is False"),
+        ("phi3", {"rotary_interleaved": True}, "rotary_interleaved is True"),
+        (
+            "qwen3_next",
+            {"linear_num_key_heads": 4, "linear_key_head_dim": 3},
+            "linear_num_key_heads",
+        ),
+        ("qwen3_next", {"attention_output_gate": False}, "linear_qkv"),
+        ("gpt_oss", {"softmax_type": "vanilla"}, "sinks"),
+        ("qwen2_moe", {"moe_shared_expert_gate": False}, "shared_expert_gate"),
+    ],
+)
+def test_a_model_that_would_compute_otherwise_is_refused(specimen, family, fields, named):
+    assert named in worlds.run(1, refusal_of, specimen(family).path, fields)[0]
+
+
+def each_expert(tensors):
+    for name in [name for name in tensors if name.endswith(".gate_up_proj")]:
+        module, stack = name.removesuffix("gate_up_proj"), tensors.pop(name)
+        turn = (lambda t: t.mT) if "feed_forward" in name else (lambda t: t)
+        for index, down in enumerate(turn(tensors.pop(module + "down_proj"))):
+            parts = zip(("gate", "up", "down"), (*turn(stack)[index].chunk(2), down), strict=True)
+            tensors |= {
+                f"{module}{index}.{n}_proj.weight": t.contiguous().clone() for n, t in parts
+            }
+
+
+def turned(tensors):
+    tensors |= {name: t.mT.contiguous() for name, t in tensors.items() if ".experts." in name}
+
+
+def square(size):
+    return {
+        "text_config": zoo.ZOO["qwen3_vl_moe"].settings["text_config"]
+        | {"moe_intermediate_size": size}
+    }
+
+
+@pytest.mark.parametrize(
+    ("family", "settings", "edit"),
+    [
+        ("llama4_text", {}, each_expert),
+        ("qwen3_5_moe", {}, each_expert),
+        ("qwen3_vl_moe", {}, turned),
+        *(("qwen3_vl_moe", square(size), edit) for size in (16, 32) for edit in (None, turned)),
+    ],
+)
+def test_experts_however_the_file_keeps_them(tmp_path, family, settings, edit):
+    checkpoint = zoo.save(tmp_path / "saved", family, **settings)
+
+    def as_published(tensors):
+        # transformers leaves a square stack as it is in memory; the published files have [in, out].
+        for name in tensors if settings else ():
+            if ".experts." in name:
+                tensors[name] = checkpoint.state[name].mT.contiguous()
+        edit and edit(tensors)
+
+    path = rewrite(checkpoint.path, tmp_path / "in", as_published)
+    for logits, _ in worlds.run(2, round_trip, path, tmp_path / "out", {"tp": 2}):
+        assert (logits - checkpoint.logits).abs().max() < 1e-4
+    original = stored(path)
+    lossy = {n: t - 1 + 1 for n, t in original.items() if n.endswith("linear_attn.norm.weight")}
+    assert_stores(tmp_path / "out", original | lossy)
+
+
+def test_gpt_oss_in_mxfp4(reference, tmp_path):
+    folder, _ = reference("mxfp4")
+    dequantising = {
+        "quantization_config": transformers.Mxfp4Config(dequantize=True),
+        "dtype": torch.float32,
+    }
+    expected = zoo.logits_of(pretrained(folder, **dequantising))
+    again = {"quantize": "source"}
+
+    for logits, _ in worlds.run(2, round_trip, folder, tmp_path, {"dp": 2, "ep": 2}, None, again):
+        assert (logits - expected[..., :VOCAB]).abs().max() < 1e-4
+    assert torch.equal(zoo.logits_of(pretrained(tmp_path, **dequantising)), expected)
+
+
+@pytest.mark.parametrize("family", ["qwen3_next", "phi3", "deepseek_v32"])
+def test_fp8_blocks_under_fused_and_permuted_rows(specimen, tmp_path, family):
+    quantised, plain = fp8.twins(specimen(family).path, tmp_path, (8, 8))
+    expected = zoo.logits_of(pretrained(plain))
+    for logits, _ in worlds.run(2, round_trip, quantised, tmp_path / "out", {"tp": 2}):
+        assert (logits - expected).abs().max() < 1e-4
