@@ -38,6 +38,8 @@ def gpt(path, tp, pp):
     )
     if config.num_moe_experts or config.experimental_attention_variant:
         raise SystemExit("This example builds dense models with plain attention.")
+    # As for one rank, without padding: its rows would be trained, and a save does not keep them.
+    arguments["vocab_size"] = dcp_hf.megatron.config(path)[1]["vocab_size"]
     return GPTModel(
         config,
         get_gpt_layer_local_spec(normalization="RMSNorm", qk_layernorm=config.qk_layernorm),

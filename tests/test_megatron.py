@@ -230,8 +230,8 @@ def misuse(checkpoint):
     assert untouched(chunks)
     with pytest.raises(dcp_hf.Error, match="hold no data"):
         next(iter(dcp_hf.megatron.state_dict(chunks).values())).clone()
-    chunks[0].config.rotary_interleaved = True
-    with pytest.raises(dcp_hf.Error, match="rotary_interleaved"):
+    chunks[0].config.moe_single_grouped_weight = True
+    with pytest.raises(dcp_hf.Error, match="moe_single_grouped_weight"):
         dcp_hf.megatron.state_dict(chunks)
     return messages, forgotten
 
@@ -326,13 +326,8 @@ def test_wrapped_bf16_models_load_and_the_expert_bias_stays_fp32(saved):
 
 
 def load_zero_centred(checkpoint):
-    (model,) = build(checkpoint)
-    # Only Transformer Engine's norms can be built so. They compute with `1 + weight`.
-    model.config.layernorm_zero_centered_gamma = True
+    (model,) = build(checkpoint, {"config": {"layernorm_zero_centered_gamma": True}})
     report = load(model.sharded_state_dict(), checkpoint.path, HFLoadPlanner(model=model.config))
-    for module in model.modules():
-        if isinstance(module, torch.nn.RMSNorm):
-            module.weight.data += 1
     return error_from_logits([model], checkpoint), report.inexact
 
 

@@ -181,8 +181,9 @@ def save_with_options(checkpoint, source, folder):
     model.embedding.word_embeddings.weight.data[VOCAB - 64 :] += dist.get_rank()
     model.value_head, model.decoder.gate = torch.nn.Linear(32, 1), torch.nn.Linear(1, 1)
     model.value_head.weight.data.fill_(3)
-    # Only Transformer Engine's norms can be built so. They compute with `1 + weight`.
-    model.config.layernorm_zero_centered_gamma = True
+    # As Transformer Engine's norms say that they compute with `1 + weight`.
+    for module in model.modules():
+        module.zero_centered_gamma = True
     state = dcp_hf.megatron.state_dict(model)
     state["decoder.gate.weight"] = state["value_head.bias"]
     del state["value_head.bias"]

@@ -60,10 +60,9 @@ def _norms(chunks: Sequence[torch.nn.Module]) -> Iterator[tuple[str, torch.nn.Mo
 
 
 def _is_centred(module: torch.nn.Module) -> bool | None:
-    if type(module) in (torch.nn.RMSNorm, torch.nn.LayerNorm):
-        return False
-    # The only norm inside transformers' own Gated DeltaNet.
-    if type(module).__name__.endswith("RMSNormGated"):
-        return False
-    centred = getattr(module, "zero_centered_gamma", None)
-    return None if centred is None else bool(centred)
+    if (centred := getattr(module, "zero_centered_gamma", None)) is not None:
+        return bool(centred)
+    kind = type(module)
+    # The last is the norm inside transformers' own Gated DeltaNet.
+    plain = kind in (torch.nn.RMSNorm, torch.nn.LayerNorm) or kind.__name__.endswith("RMSNormGated")
+    return False if plain else None
