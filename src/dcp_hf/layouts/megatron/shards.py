@@ -92,7 +92,8 @@ def _shards(part: Any, strides: Sequence[int], offset: int, slot: int) -> Iterat
     key: str = part.key
     sizes = (1,) * part.prepend_axis_num + tuple(part.local_shape)
     strides = (0,) * part.prepend_axis_num + tuple(strides)
-    segments = _UNNUMBERED.split(key)
+    # Megatron-Bridge's one adapter for a rank's grouped experts has their key, but not their axis.
+    segments = _UNNUMBERED.split(key, part.prepend_axis_num or -1 if ".adapter." in key else 0)
     numbered = len(segments) - 1
     if len(sizes) <= numbered or numbered < part.prepend_axis_num:
         segments, numbered = [key], 0
