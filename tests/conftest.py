@@ -23,6 +23,7 @@ worlds.preload(
     [
         "harness.cpu_megatron",
         "harness.cpu_engine",
+        "harness.cpu_lora",
         "tests.loading",
         "tests.models",
         "torch.distributed.fsdp",

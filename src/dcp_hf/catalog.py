@@ -46,6 +46,10 @@ class Catalog(ABC):
         """The values of a tensor of a few integers, in which a format records a shape."""
         raise KeyError(name)
 
+    def adapted(self) -> "Catalog":
+        """For a LoRA adapter, the checkpoint of its base model."""
+        raise NotImplementedError
+
 
 class Listed(Catalog):
     def __init__(self, tensors: Mapping[str, TensorInfo], config: Mapping[str, Any]) -> None:

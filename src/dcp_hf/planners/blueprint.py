@@ -1,7 +1,7 @@
 """The checkpoint that a save is to produce, as a catalog: the rules that load then also save."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -12,6 +12,7 @@ from dcp_hf.families import Architecture, Place, architecture_of, mtp
 from dcp_hf.layouts.transformers.classes import Classes
 from dcp_hf.layouts.transformers.twin import Twin
 from dcp_hf.planners.dtypes import commonest_float
+from dcp_hf.planners.lora.summary import LoraOptions
 from dcp_hf.quant.decoded import Decoded
 from dcp_hf.quant.schemes import scheme_of, unquantised
 from dcp_hf.quant.weights import Cell
@@ -34,6 +35,7 @@ class Recipe:
     layout: str | None = None
     # Whether any model's vocabulary may be padded, and not only Megatron's.
     trim: bool = False
+    lora: LoraOptions = field(default_factory=LoraOptions)
 
     @property
     def verbatim(self) -> bool:

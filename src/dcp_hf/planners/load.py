@@ -9,8 +9,11 @@ from torch.distributed.checkpoint.metadata import Metadata
 from torch.distributed.checkpoint.planner import LoadPlan, LoadPlanner, ReadItem
 
 from dcp_hf.errors import Error
-from dcp_hf.layouts.detect import Detector, flatten
-from dcp_hf.planners.options import check_options, globs
+from dcp_hf.layouts.detect import flatten
+from dcp_hf.layouts.lora.live import Live
+from dcp_hf.layouts.lora.unwrapping import UnwrappingDetector
+from dcp_hf.planners.lora.load import plan_adapter_load
+from dcp_hf.planners.options import check_alone, check_options, globs, megatron_model
 from dcp_hf.planners.plan import plan_load
 from dcp_hf.quant.decoded import Decoded
 
@@ -29,13 +32,16 @@ class HFLoadPlanner(LoadPlanner):
 
     Args:
         model: The Megatron model, its chunks or its `TransformerConfig`, for what a raw dict cannot
-            tell: head counts and zero-centred norms. Without it, `config.json` is believed.
+            tell: head counts and zero-centred norms. Without it, `config.json` is believed. Or a
+            model that PEFT has wrapped, for its adapter's scaling.
         allow_missing: Case-sensitive globs over HF names. A matching tensor that the checkpoint
             lacks keeps its present values.
         allow_unused: Likewise, for checkpoint tensors that no rank loads.
         rename: From a state-dict name (for Megatron, a global name) to the one the layout expects.
         layout: "megatron", "transformers" or "plain" (names and shapes as on disk). By default it
             is detected.
+        adapter: The name of the model's LoRA adapter to fill from a folder in PEFT's format.
+            Without it, a model that has adapters gets its base weights, and keeps its factors.
     """
 
     def __init__(
@@ -46,8 +52,12 @@ class HFLoadPlanner(LoadPlanner):
         allow_unused: Iterable[str] = (),
         rename: Callable[[str], str] | None = None,
         layout: str | None = None,
+        adapter: str | None = None,
     ) -> None:
-        check_options(model, layout)
+        check_options(model, layout, adapter)
+        if adapter:
+            check_alone(layout=layout)
+        self.adapter = adapter
         self.model, self.rename, self.layout = model, rename, layout
         self.allow_missing, self.allow_unused = globs(allow_missing), globs(allow_unused)
 
@@ -64,9 +74,22 @@ class HFLoadPlanner(LoadPlanner):
 
     def create_local_plan(self) -> LoadPlan:
         """The plan holds this rank's tensors. `HFReader` takes it out before DCP gathers plans."""
-        detector = Detector(self._catalog, model=self.model, rename=self.rename, layout=self.layout)
-        groups = detector.groups(flatten(self._state_dict))
-        plan = plan_load(self._catalog, groups, self.allow_missing, pad=True)
+        catalog, items = self._catalog, list(flatten(self._state_dict))
+        model, rename, allowed = megatron_model(self.model), self.rename, self.allow_missing
+        if self.adapter:
+            live = Live.of(self.model) | Live.among(value for _, value in items)
+            plan = plan_adapter_load(
+                catalog,
+                items,
+                self.adapter,
+                live,
+                model=model,
+                rename=rename,
+                allow_missing=allowed,
+            )
+        else:
+            detector = UnwrappingDetector(catalog, model=model, rename=rename, layout=self.layout)
+            plan = plan_load(catalog, detector.groups(items), allowed, pad=True)
         return LoadPlan([], planner_data=plan)
 
     def create_global_plan(self, global_plan: list[LoadPlan]) -> list[LoadPlan]:

@@ -12,6 +12,7 @@ from dcp_hf.layouts.layout import Binding, Layout
 from dcp_hf.layouts.targets import Shard, Target
 from dcp_hf.pieces import Stored, View, Window
 from dcp_hf.planners.blueprint import Blueprint, Survey
+from dcp_hf.planners.lora.summary import Summary
 from dcp_hf.planners.plan import matches
 from dcp_hf.quant.encoding import Form
 
@@ -73,6 +74,7 @@ class Inventory(NamedTuple):
     stored: dict[str, TensorInfo]
     # The weights that it holds as codes and scales of any kind, and that so have no dtype.
     paired: list[str]
+    lora: Summary | None = None
 
 
 class Ledger:

@@ -60,6 +60,8 @@ class Tie(NamedTuple):
     first: Expr
     second: Expr
     rows: range
+    # What to say if they differ, unless they are tied weights.
+    cause: str = ""
 
 
 class Part(NamedTuple):

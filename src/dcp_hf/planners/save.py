@@ -9,8 +9,10 @@ from torch.distributed.checkpoint.planner import SavePlan, SavePlanner, WriteIte
 
 from dcp_hf.errors import Error
 from dcp_hf.layouts.detect import Path, flatten
+from dcp_hf.layouts.lora.live import Live
 from dcp_hf.layouts.megatron.traits import Traits
-from dcp_hf.planners.options import check_options, globs
+from dcp_hf.planners.lora.summary import LoraOptions
+from dcp_hf.planners.options import check_alone, check_options, globs, megatron_model
 
 
 @dataclass
@@ -41,6 +43,7 @@ class HFSavePlanner(SavePlanner):
     Args:
         model: The Megatron model, its chunks or its `TransformerConfig`, for what a raw dict cannot
             tell: head counts, ties and zero-centred norms. Without it, `config.json` is believed.
+            Or a model that PEFT has wrapped, for its adapter's scaling and config.
         carry: Case-sensitive globs over HF names. A matching tensor that no rank holds is copied
             from the source.
         drop: Likewise, for tensors of the model or of the source that are not to be saved.
@@ -48,6 +51,9 @@ class HFSavePlanner(SavePlanner):
             as for `HFLoadPlanner`. It must be picklable for a save in another process.
         layout: "megatron", "transformers" or "plain" (names and shapes as in the state dict). By
             default it is detected.
+        adapter: The name of a LoRA adapter, which is then saved by itself, in PEFT's format.
+        merge_adapter: Whether to save the whole model instead, with that adapter, or its only one,
+            added to its weights. The model is not changed.
     """
 
     def __init__(
@@ -58,16 +64,21 @@ class HFSavePlanner(SavePlanner):
         drop: Iterable[str] = (),
         rename: Callable[[str], str] | None = None,
         layout: str | None = None,
+        adapter: str | None = None,
+        merge_adapter: bool = False,
     ) -> None:
-        check_options(model, layout)
+        check_options(model, layout, adapter)
+        if adapter and not merge_adapter:
+            check_alone(layout=layout, carry=carry)
+        self.adapter, self.merge_adapter, self._live = adapter, merge_adapter, Live()
         self.model, self.rename, self.layout = model, rename, layout
         self.carry, self.drop = globs(carry), globs(drop)
         self._items: list[tuple[Path, object]] = []
 
     def __getstate__(self) -> dict[str, Any]:
-        """For a save in another process, which needs only the model's traits."""
-        model = None if self.model is None else Traits.of(self.model)
-        return vars(self) | {"model": model, "_items": []}
+        """For a save in another process, which needs only the model's traits and settings."""
+        model = None if megatron_model(self.model) is None else Traits.of(self.model)
+        return vars(self) | {"model": model, "_items": [], "_live": self._lora(()).live}
 
     def set_up_planner(
         self,
@@ -81,7 +92,8 @@ class HFSavePlanner(SavePlanner):
 
     def create_local_plan(self) -> SavePlan:
         items, self._items = self._items, []
-        options = {n: getattr(self, n) for n in ("model", "carry", "drop", "rename", "layout")}
+        options = {n: getattr(self, n) for n in ("carry", "drop", "rename", "layout")}
+        options |= {"model": megatron_model(self.model), "lora": self._lora(v for _, v in items)}
         return SavePlan([], planner_data=Request(items, options | {"trim": True}))
 
     def create_global_plan(self, all_plans: list[SavePlan]) -> tuple[list[SavePlan], Metadata]:
@@ -92,3 +104,9 @@ class HFSavePlanner(SavePlanner):
 
     def resolve_data(self, write_item: WriteItem) -> NoReturn:
         raise Error("HFSavePlanner plans pieces, not write items: subclass DefaultSavePlanner.")
+
+    def _lora(self, values: Iterable[object]) -> LoraOptions:
+        if not (self.adapter or self.merge_adapter):
+            return LoraOptions()
+        live = self._live | Live.of(self.model) | Live.among(values)
+        return LoraOptions(self.adapter, self.merge_adapter, live)

@@ -80,6 +80,9 @@ class Decoded(Catalog):
     def shape_is_recorded(self, name: str) -> bool:
         return all(map(self.stored.shape_is_recorded, self._stored(name)))
 
+    def side_config(self, file: str) -> Mapping[str, Any]:
+        return self.stored.side_config(file)
+
     def _stored(self, name: str) -> Iterable[str]:
         return self.encoded[name].values() if name in self.encoded else [name]
 

@@ -12,6 +12,7 @@ from dcp_hf.catalog import Catalog, TensorInfo
 from dcp_hf.errors import Error, listing
 from dcp_hf.pieces import View, contiguous_strides, tiles
 from dcp_hf.storage import folder
+from dcp_hf.storage.adapted import base_of
 from dcp_hf.storage.files import front_of
 from dcp_hf.storage.header import Chunk, check_count, expected_header, read_header
 from dcp_hf.storage.record import pending_files
@@ -26,8 +27,10 @@ class Checkpoint(Catalog):
         path: str | os.PathLike[str],
         revision: str | None = None,
         storage_options: Mapping[str, Any] | None = None,
+        base: "Checkpoint | None" = None,
     ) -> None:
         self._path, self._revision, self._options = path, revision, storage_options
+        self._base = base
         self._missed = False
         self._headers: dict[AnyPath, dict[str, Chunk] | Error] = {}
         self._tensors: dict[str, tuple[TensorInfo, list[Chunk]]] = {}
@@ -133,6 +136,9 @@ class Checkpoint(Catalog):
         with front_of(chunk.file.path, 0) as (read, _):
             content = bytearray(read(chunk.position, chunk.position + chunk.size))
         return tuple(torch.frombuffer(content, dtype=chunk.dtype).tolist())
+
+    def adapted(self) -> Catalog:
+        return base_of(self, self._base, Checkpoint)
 
     def chunks(self, name: str) -> list[Chunk]:
         return self._tensor(name)[1]

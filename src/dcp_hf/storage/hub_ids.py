@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from dcp_hf.errors import Error
+from dcp_hf.layouts.lora.config import ADAPTER_CONFIG
 from dcp_hf.quant.schemes import SIDE_FILES
 from dcp_hf.storage import folder
 from dcp_hf.storage.credentials import scrub, secrets_of
@@ -101,7 +102,8 @@ def _download_weights(repo: str, revision: str | None) -> Path:
     def fetch(revision: str | None, patterns: list[str]) -> Path:
         return download(repo, revision, allow_patterns=patterns)
 
-    snapshot = fetch(revision, [folder.CONFIG, folder.SINGLE, folder.INDEX, *SIDE_FILES])
+    configs = [folder.CONFIG, ADAPTER_CONFIG, *SIDE_FILES]
+    snapshot = fetch(revision, [*configs, folder.SINGLE, folder.INDEX])
     if (snapshot / folder.SINGLE).exists():
         return snapshot
     if (snapshot / folder.INDEX).exists():

@@ -13,7 +13,7 @@ from torch.distributed.checkpoint.storage import StorageReader
 from torch.futures import Future
 
 from dcp_hf.errors import Error, listing
-from dcp_hf.layouts.detect import Detector
+from dcp_hf.layouts.lora.unwrapping import UnwrappingDetector
 from dcp_hf.planners.plan import RankPlan, plan_load
 from dcp_hf.planners.usage import Usage, judge_unused
 from dcp_hf.quant.decoded import Decoded
@@ -36,6 +36,8 @@ class HFReader(StorageReader):
 
     Args:
         path: A folder, a `.safetensors` file, an fsspec URL of either, or a Hub id.
+        source: For a LoRA adapter that is to fill a Megatron model, its base checkpoint, as a path,
+            a Hub id or an `HFReader`. By default, the one that `adapter_config.json` names.
         storage_options: For the fsspec file system of a URL, such as credentials and an endpoint.
         revision: A branch, tag or commit, for a Hub id.
         memory_budget: The most host memory that buffers may take, in bytes or as in "64MiB".
@@ -49,6 +51,7 @@ class HFReader(StorageReader):
         self,
         path: str | os.PathLike[str],
         *,
+        source: "str | os.PathLike[str] | HFReader | None" = None,
         storage_options: Mapping[str, Any] | None = None,
         revision: str | None = None,
         memory_budget: int | str = "256MiB",
@@ -56,6 +59,7 @@ class HFReader(StorageReader):
     ) -> None:
         self.path, self.revision, self.progress = path, revision, progress
         self.storage_options = storage_options
+        self.source = source if source is None or isinstance(source, HFReader) else HFReader(source)
         self.memory_budget = parse_budget(memory_budget)
         self.report: Report | None = None
 
@@ -72,7 +76,9 @@ class HFReader(StorageReader):
 
     def read_metadata(self) -> Metadata:
         """Lazy, because DCP replaces an error raised here with one that names no cause."""
-        checkpoint = Checkpoint(self.path, self.revision, self.storage_options)
+        of = self.source
+        base = Checkpoint(of.path, of.revision, of.storage_options) if of else None
+        checkpoint = Checkpoint(self.path, self.revision, self.storage_options, base)
         return handshake.honest_metadata(Decoded(checkpoint))
 
     def set_up_storage_reader(
@@ -82,7 +88,7 @@ class HFReader(StorageReader):
         self._catalog: Decoded = metadata.storage_data
         self._checkpoint: Checkpoint = metadata.storage_data.stored
         self._transfer = Transfer(self._checkpoint, self.memory_budget)
-        self._detector = Detector(self._catalog)
+        self._detector = UnwrappingDetector(self._catalog)
         self._planned: RankPlan | None = None
         if not self._checkpoint.names:
             raise Error(f"{self._checkpoint.roots[0]} lists no tensors: fetch it again.")

@@ -5,17 +5,21 @@ from collections.abc import Iterable
 
 import torch
 
-from dcp_hf.errors import Error, listing
+from dcp_hf.errors import Problems
 from dcp_hf.planners.plan import Tie
 from dcp_hf.quant.decoded import Decoded
 from dcp_hf.storage.tiling import TILE_BYTES, read_tiles
 from dcp_hf.storage.transfer import Transfer
 
+_TIED = (
+    "The model ties weights that differ in the checkpoint, so one would be lost. Build it untied:"
+)
+
 
 def check_ties(catalog: Decoded, transfer: Transfer, ties: Iterable[Tie], budget: int) -> None:
     """Each rank compares the rows that it holds, a tile at a time."""
-    unequal = []
-    for first, second, rows in ties:
+    problems = Problems()
+    for first, second, rows, cause in ties:
         names = [next(expr.sources()).name for expr in (first, second)]
         # One copy may have been rounded, so both are read in the narrower dtype.
         dtype = min((catalog.info(name).dtype for name in names), key=lambda each: each.itemsize)
@@ -27,10 +31,5 @@ def check_ties(catalog: Decoded, transfer: Transfer, ties: Iterable[Tie], budget
             torch.equal(one.view(torch.uint8), other.view(torch.uint8))
             for one, other in zip(*tiles, strict=True)
         ):
-            unequal.append(" and ".join(names))
-    if unequal:
-        heading = (
-            "The model ties weights that differ in the checkpoint, so one would be lost. Build it "
-            "untied:"
-        )
-        raise Error(listing(heading, unequal))
+            problems.add(cause or _TIED, " and ".join(dict.fromkeys(names)))
+    problems.raise_any()

@@ -13,6 +13,8 @@ from typing import Any, NamedTuple
 from dcp_hf.errors import Error, listing
 from dcp_hf.planners.blueprint import Recipe
 from dcp_hf.planners.contents import plan_contents
+from dcp_hf.planners.lora.contents import plan_adapter_contents
+from dcp_hf.planners.lora.loans import Loans, plan_loans
 from dcp_hf.planners.offers import Inventory
 from dcp_hf.planners.quantising import beside
 from dcp_hf.quant.schemes import unquantised
@@ -20,9 +22,10 @@ from dcp_hf.storage.checksums import FileSums
 from dcp_hf.storage.header import check_storable
 from dcp_hf.storage.report import Report
 from dcp_hf.storage.saving import sums
+from dcp_hf.storage.saving.adapter_commit import AdapterCommit, check_no_adapter
 from dcp_hf.storage.saving.commit import Commit
 from dcp_hf.storage.saving.duties import Duty, assign
-from dcp_hf.storage.saving.placement import place
+from dcp_hf.storage.saving.placement import place, place_in_one
 from dcp_hf.storage.saving.side_files import DESCRIBING
 from dcp_hf.storage.saving.workspace import Stopped, Workspace
 from dcp_hf.storage.stores.objects import ObjectStore
@@ -58,6 +61,7 @@ class Orders(NamedTuple):
     several_hosts: bool
     carried: list[str]
     dropped: list[str]
+    loans: Loans
 
 
 class Outcome(NamedTuple):
@@ -73,8 +77,8 @@ class Coordinator:
     def __init__(self, store: Store, recipe: Recipe, bids: Sequence[Bid]) -> None:
         if odd := [f"rank {rank}" for rank, bid in enumerate(bids) if bid.digest != bids[0].digest]:
             heading = (
-                "These ranks have another source, config, dtype, quantize or drop than rank 0. "
-                "Agree:"
+                "These ranks have another source, config, dtype, quantize or drop than rank 0, or "
+                "another adapter. Agree:"
             )
             raise Error(listing(heading, odd))
         replicas: defaultdict[bytes, list[int]] = defaultdict(list)
@@ -85,7 +89,9 @@ class Coordinator:
         self._store, self._hosts = store, [bid.host for bid in bids]
         self._uploads: dict[str, str] = {}
         self._page = max(bid.page for bid in bids)
-        self._contents = plan_contents(recipe, inventories, self._hosts)
+        self._lora, self._loans = recipe.lora, plan_loans(recipe, inventories, len(bids))
+        plan = plan_adapter_contents if recipe.lora.alone else plan_contents
+        self._contents = plan(recipe, inventories, self._hosts)
         check_storable(self._contents.tensors)
 
     def begin(
@@ -93,12 +99,18 @@ class Coordinator:
     ) -> list[Orders]:
         store, contents, hosts = self._store, self._contents, self._hosts
         several_hosts = len(set(hosts)) > 1
-        commit = self._commit = Commit(store, overwrite=overwrite, several_hosts=several_hosts)
+        if self._lora.merge:
+            check_no_adapter(store)
+        kind = AdapterCommit if self._lora.alone else Commit
+        commit = self._commit = kind(store, overwrite=overwrite, several_hosts=several_hosts)
         workspace, mappable = commit.workspace, not several_hosts
         sizes = store.part_sizes if isinstance(store, ObjectStore) else None
         try:
             seeks, parts = workspace.abilities.seeks, bool(sizes)
-            files = place(contents, hosts, commit.names, limit=limit, seeks=seeks, parts=parts)
+            if self._lora.alone:
+                files = [place_in_one(contents, hosts, *commit.names(1), seeks=seeks)]
+            else:
+                files = place(contents, hosts, commit.names, limit=limit, seeks=seeks, parts=parts)
             self._files, duties = files, assign(contents, files, hosts, self._page, sizes)
             kept = (f for f in side_files() if contents.follows or f[0] not in DESCRIBING)
             commit.begin(self._config(commit.old_config), kept)
@@ -126,8 +138,9 @@ class Coordinator:
                 several_hosts,
                 contents.carried,
                 contents.dropped,
+                loans,
             )
-            for duty in duties
+            for duty, loans in zip(duties, self._loans, strict=True)
         ]
 
     def finish(self, outcomes: Sequence[Outcome], started: float) -> Report:

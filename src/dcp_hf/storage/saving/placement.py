@@ -50,11 +50,7 @@ def place(
         # An empty tensor has no writer, and should not take a file to itself.
         ranks = writers[name] or {max(own, key=own.__getitem__, default=0)}
         owner = min(ranks) if len(ranks) == 1 and own[min(ranks)] >= enough else -1
-        interleaved = len({hosts[rank] for rank in ranks}) > 1 and any(
-            share.view.last - share.view.offset >= share.view.numel
-            for share in contents.shares[name].written
-        )
-        groups[owner, interleaved or not seeks].append(name)
+        groups[owner, _interleaved(contents, hosts, name) or not seeks].append(name)
 
     packed: list[tuple[list[str], bool]] = []
     for (owner, assembled), members in sorted(groups.items()):
@@ -66,6 +62,20 @@ def place(
         _lay_out(contents, name, members, sizes, codes, in_place=not assembled)
         for name, (members, assembled) in zip(names(len(packed)), packed, strict=True)
     ]
+
+
+def place_in_one(contents: Contents, hosts: Sequence[str], file: str, *, seeks: bool) -> ShardFile:
+    """For a format that has no shards."""
+    sizes = {n: math.prod(shape) * dtype.itemsize for n, (shape, dtype) in contents.tensors.items()}
+    in_place = seeks and not any(_interleaved(contents, hosts, name) for name in sizes)
+    return _lay_out(contents, file, sorted(sizes, key=_natural), sizes, set(), in_place=in_place)
+
+
+def _interleaved(contents: Contents, hosts: Sequence[str], name: str) -> bool:
+    shares = contents.shares[name].written
+    return len({hosts[share.rank] for share in shares}) > 1 and any(
+        share.view.last - share.view.offset >= share.view.numel for share in shares
+    )
 
 
 def _pack(

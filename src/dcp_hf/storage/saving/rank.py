@@ -12,10 +12,11 @@ from torch.distributed.checkpoint.planner import SavePlan, SavePlanner
 
 from dcp_hf.errors import Error
 from dcp_hf.layouts.megatron.gathers import check_gathered
+from dcp_hf.planners.lora.stock import MergedStock, stocktaker_for
 from dcp_hf.planners.save import Request
-from dcp_hf.planners.stocktaking import Stocktaker
 from dcp_hf.storage.options import progress_bar
 from dcp_hf.storage.report import Report
+from dcp_hf.storage.saving import lending
 from dcp_hf.storage.saving.assembly import Assembly
 from dcp_hf.storage.saving.coordinator import Bid, Orders, Outcome
 from dcp_hf.storage.saving.in_place import write_in_place
@@ -48,7 +49,7 @@ class RankSave:
             check_gathered(values, options.get("model"))
 
         self.recipe = recipe = template.recipe(options)
-        self._stocktaker = Stocktaker(recipe, items)
+        self._stocktaker = stocktaker_for(recipe, items)
         inventory, self._draws = self._stocktaker.take(items)
         if not self._unresolved:
             check_allocated(draw.target for draw in self._draws)
@@ -58,6 +59,7 @@ class RankSave:
             str(recipe.dtype),
             recipe.quantize,
             recipe.drop,
+            [recipe.lora.adapter, recipe.lora.merge, recipe.lora.given],
             template.version(recipe),
         ]
         digest = hashlib.sha256(json.dumps(shared, sort_keys=True).encode()).digest()
@@ -96,7 +98,8 @@ class RankSave:
             self._rank,
             orders,
         )
-        if duty.parcels or any(encoding.notes.own for encoding in duty.encodings):
+        loans = orders.loans
+        if duty.parcels or loans.lent or any(encoding.notes.own for encoding in duty.encodings):
             workspace.check(store)
             workspace.announce(store, rank, "begun")
         if self._unresolved:
@@ -108,6 +111,10 @@ class RankSave:
                 )
             check_allocated(draw.target for draw in self._draws)
         outflow = Outflow(self._draws, duty.encodings, self._template.weights(), budget)
+        if isinstance(stock := self._stocktaker, MergedStock) and (
+            lent := lending.exchange(store, workspace, rank, stock.merging, loans)
+        ):
+            outflow.count(lent, staged=True)
         if noted := outflow.encoder.exchange(store, workspace, rank):
             outflow.count(noted, staged=True)
         assembly = Assembly(store, workspace, outflow, rank)

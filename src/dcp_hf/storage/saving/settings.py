@@ -8,6 +8,7 @@ import torch
 
 from dcp_hf.catalog import FLOATS, dtype_name
 from dcp_hf.errors import Error
+from dcp_hf.layouts.lora.live import config_fields
 from dcp_hf.quant.formats import FORMS
 
 
@@ -20,9 +21,16 @@ class Overrides(NamedTuple):
     def of(cls, config: Any) -> "Overrides":
         if hasattr(config, "to_json_string"):
             return cls(json.loads(config.to_json_string()), whole=True)
+        if hasattr(config, "peft_type"):
+            return cls(config_fields(config), whole=False)
         if config is not None and not isinstance(config, Mapping):
             raise Error(f"config must be a dict or a transformers config, not {config!r}.")
         return cls(json.loads(json.dumps(dict(config or {}), default=_as_json)), whole=False)
+
+    @property
+    def of_adapter(self) -> bool:
+        """Whether the fields are those of `adapter_config.json`."""
+        return not {"peft_type", "lora_alpha"}.isdisjoint(self.fields)
 
     def apply(self, source: Mapping[str, Any]) -> dict[str, Any]:
         kept = {k: v for k, v in source.items() if k == "architectures" or not self.whole}

@@ -11,9 +11,10 @@ import torch
 from dcp_hf.errors import Error
 from dcp_hf.layouts.detect import flatten
 from dcp_hf.layouts.engine import Scaled
+from dcp_hf.layouts.lora.live import Live, Noted
 from dcp_hf.layouts.megatron.gathers import check_gathered
 from dcp_hf.layouts.megatron.shards import is_bookkeeping
-from dcp_hf.layouts.resolved import Resolved, Resolver, is_megatron
+from dcp_hf.layouts.resolved import Resolver, is_megatron
 from dcp_hf.layouts.targets import Staging, Target, local_view, wait_for_devices
 from dcp_hf.storage.transfer import check_allocated
 
@@ -43,7 +44,7 @@ class Lease:
 
 
 @dataclass(frozen=True, eq=False)
-class Copied(Resolved):
+class Copied(Noted):
     lease: Lease | None = None
 
 
@@ -99,6 +100,7 @@ def _snapshot(state_dict: Mapping[str, Any]) -> dict[str, Any]:
     copied = {key: _packed(target, copies[_content(target)]) for key, target in targets.items()}
 
     staged: dict[str, Any] = {}
+    live = Live.among(value for _, value in items)
     for path, value in items:
         if (each := resolved.get(path)) or not is_bookkeeping(path[-1], value):
             inner = staged
@@ -111,6 +113,7 @@ def _snapshot(state_dict: Mapping[str, Any]) -> dict[str, Any]:
                 each.traits,
                 each.global_name,
                 lease,
+                live=live,
             )
     return staged
 

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,7 @@ import torch
 
 from dcp_hf.errors import Error
 from dcp_hf.planners.blueprint import Recipe
+from dcp_hf.planners.options import check_alone
 from dcp_hf.quant.decoded import Decoded
 from dcp_hf.storage.checkpoint import Checkpoint
 from dcp_hf.storage.folder import NoWeights
@@ -42,7 +44,20 @@ class Template:
                 raise
             weights = None
         source, saved = Decoded(weights) if weights else None, self._overrides.apply(config)
-        return Recipe(source, config, saved, self._dtype, self._quantize, **options)
+        recipe = Recipe(source, config, saved, self._dtype, self._quantize, **options)
+        if recipe.lora.alone:
+            check_alone(quantize=self._quantize)
+            recipe = replace(recipe, lora=recipe.lora._replace(base=self._base_name()))
+        if not self._overrides.of_adapter:
+            return recipe
+        if not recipe.lora.alone:
+            raise Error(
+                "config is a LoRA adapter's, but a model is being saved: leave it out, or pass "
+                "HFSavePlanner(adapter=NAME) without merge_adapter."
+            )
+        return replace(
+            recipe, config=config, lora=recipe.lora._replace(given=self._overrides.fields)
+        )
 
     def weights(self) -> Checkpoint | None:
         """A save to the source's own folder first finishes one that died there, and moves files."""
@@ -70,3 +85,10 @@ class Template:
                     # On a cluster that is cut off from the Hub, this must not cost the weights.
                     warnings.warn(f"Only cached side files are saved: {error}", stacklevel=1)
             yield from side_files(self._checkpoint.reopened().folder)
+
+    def _base_name(self) -> str | None:
+        """As `from_pretrained` takes it, which a URL is not."""
+        if self._checkpoint is None:
+            return None
+        folder, repo = self._checkpoint.folder, self._checkpoint.source.repo
+        return repo or (str(folder.absolute()) if isinstance(folder, Path) else None)

@@ -3,10 +3,10 @@
 .dcp-hf-<id>/
   marks/running   while the save may go on. A rank that fails removes it, which works on a full
                   disk too, and so does a later save that clears this one away.
-  marks/          also who has begun to stage, who has staged its notes, and who is done
+  marks/          also who has begun to stage, who has staged its factors or notes, and who is done
   created.json    what the save puts outside this folder, so that it can be taken back
   record.json     what is left to do, once the old checkpoint cannot be kept
-  staged/         pieces on their way to another rank, and notes on cells that span ranks
+  staged/         pieces and LoRA factors for other ranks, and notes on cells that span ranks
   parts/          parts that a store has yet to join
   files/          the new checkpoint's files. Shards, only where they can be renamed later.
 """
@@ -28,7 +28,7 @@ ARRIVAL_SECONDS = 90
 _POLL_SECONDS = (0.002, 0.5)
 _CHECK_SECONDS = 5
 RUNNING = "marks/running"
-State = Literal["begun", "noted", "done"]
+State = Literal["begun", "lent", "noted", "done"]
 
 
 class Stopped(Error):
@@ -57,6 +57,9 @@ class Workspace:
 
     def notes(self, rank: int) -> str:
         return f"{self.name}/staged/{rank}.notes"
+
+    def factors(self, rank: int) -> str:
+        return f"{self.name}/staged/{rank}.factors"
 
     @property
     def parts(self) -> str:

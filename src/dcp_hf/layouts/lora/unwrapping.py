@@ -1,0 +1,71 @@
+"""Loads base weights into a model that has adapters: its names are read as before it had them."""
+
+import re
+from collections.abc import Iterable, Sequence
+from functools import cached_property
+
+from dcp_hf.errors import Error, listing
+from dcp_hf.layouts.detect import Detector, Group, Path
+from dcp_hf.layouts.lora.config import ADAPTER_CONFIG
+from dcp_hf.layouts.lora.names import PREFIX, marked
+from dcp_hf.layouts.resolved import is_megatron
+from dcp_hf.layouts.targets import Target
+
+_COPIED_GLU = re.compile(
+    r"linear_fc1\.(?:original_module|modules_to_save\.[^.]+)\.(?:weight|bias)$"
+)
+_UNSPLIT = (
+    "Wrapped as modules_to_save, these layers no longer say that each rank has a part of gate and "
+    "a part of up. Name the whole mlp in modules_to_save instead:"
+)
+
+
+class UnwrappingDetector(Detector):
+    """Leaves LoRA factors as they are. A copy in `modules_to_save` gets its original's values."""
+
+    def groups(self, items: Iterable[tuple[Path, object]]) -> list[Group]:
+        kept = [(path, value) for path, value in items if self._base(".".join(path))]
+        groups = super().groups(kept)
+        if any(is_megatron(value) for _, value in kept):
+            check_described(target for group in groups for target in group.targets)
+        return groups
+
+    def guess_used(self, flattened: Sequence[str]) -> set[str]:
+        return super().guess_used([base for name in flattened if (base := self._base(name))])
+
+    def rename(self, name: str) -> str:
+        renamed = super().rename(name)
+        return self._base(renamed) or renamed
+
+    def _base(self, name: str) -> str | None:
+        if (found := marked(name)) is None:
+            return name
+        if found.added and self._is_adapter and found.stored != name[-len(found.stored) :]:
+            raise Error(
+                f"The checkpoint is a LoRA adapter, and the model has {name}: pass "
+                f"planner=HFLoadPlanner(model=model, adapter={found.adapter or 'default'!r})."
+            )
+        if self._wrapped:
+            return name
+        return None if found.added else found.base
+
+    @cached_property
+    def _wrapped(self) -> bool:
+        """Whether the checkpoint itself has the wrappers' names, which then mean themselves."""
+        return any(map(marked, self.catalog.names))
+
+    @cached_property
+    def _is_adapter(self) -> bool:
+        prefixed = all(name.startswith(PREFIX) for name in self.catalog.names)
+        return prefixed and bool(self.catalog.side_config(ADAPTER_CONFIG))
+
+
+def check_described(targets: Iterable[Target]) -> None:
+    """Megatron's MLP finds the weight that it splits by its key, which a wrapper changes."""
+    unsplit = [
+        target.label
+        for target in targets
+        if _COPIED_GLU.search(target.label) and target.shards[0].shape[0] != len(target.tensor)
+    ]
+    if unsplit:
+        raise Error(listing(_UNSPLIT, unsplit))

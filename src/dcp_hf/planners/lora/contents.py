@@ -1,0 +1,57 @@
+"""The coordinator's side of saving an adapter: its tensors, who writes them, and its config."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+from dcp_hf.catalog import FLOATS, Catalog
+from dcp_hf.errors import Error, listing
+from dcp_hf.families import architecture_of
+from dcp_hf.layouts.lora.for_megatron import expert_count
+from dcp_hf.layouts.lora.peft_file import Part
+from dcp_hf.planners.blueprint import Blueprint, Recipe
+from dcp_hf.planners.contents import Contents
+from dcp_hf.planners.lora.describing import describe
+from dcp_hf.planners.lora.summary import Summary, check_found
+from dcp_hf.planners.offers import Inventory
+from dcp_hf.planners.sharing import Stock
+
+_PARTIAL = (
+    "The ranks have only part of the model, so the adapter would lack the rest. Pass every rank's "
+    "whole state dict, with all virtual-pipeline chunks and without no_dist=True. No rank has:"
+)
+
+
+def plan_adapter_contents(
+    recipe: Recipe, inventories: Sequence[tuple[Inventory, Sequence[int]]], hosts: Sequence[str]
+) -> Contents:
+    summaries = [each.lora for each, _ in inventories if each.lora]
+    check_found(recipe.lora.adapter, summaries)
+    base, stock = Blueprint(recipe, inventories[0][0].survey), Stock(inventories)
+    if any(each.megatron for each in summaries) and (absent := list(_absent(base, summaries))):
+        raise Error(listing(_PARTIAL, absent))
+    tensors = {
+        name: info._replace(dtype=recipe.dtype) if recipe.dtype and info.dtype in FLOATS else info
+        for name, info in stock.tensors.items()
+    }
+    return Contents(
+        tensors=tensors,
+        shares=stock.share_out({n: info.dtype.itemsize for n, info in tensors.items()}, hosts),
+        config=describe(recipe.lora, summaries, base),
+        carried=[],
+        dropped=sorted({name for each, _ in inventories for name in each.dropped}),
+        encodings={},
+        follows=False,
+    )
+
+
+def _absent(base: Catalog, summaries: Sequence[Summary]) -> Iterator[str]:
+    """An adapter may leave out any layer, so coverage cannot show that a rank is missing."""
+    architecture, experts = architecture_of(base), defaultdict[str, set[int]](set)
+    held = {layer for each in summaries for layer in each.layers}
+    layers = range(architecture.sizes.layers if architecture else 0)
+    yield from (f"layer {layer}" for layer in layers if layer not in held)
+    for entry in (entry for each in summaries for entry in each.entries):
+        if part := Part.of(entry.target):
+            experts[f"{part.experts}.{{}}.{entry.target.rpartition('.')[2]}"].add(part.number)
+    for name, numbers in experts.items():
+        yield from (name.format(n) for n in range(expert_count(base)) if n not in numbers)

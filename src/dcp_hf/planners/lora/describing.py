@@ -1,0 +1,159 @@
+"""Writes the `adapter_config.json` with which PEFT adapts the same layers, at the same scales."""
+
+import re
+from collections import Counter
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import Any
+
+from dcp_hf.catalog import Catalog
+from dcp_hf.errors import Error, listing
+from dcp_hf.layouts.detect import suffixes
+from dcp_hf.layouts.lora.config import AdapterConfig, Scaling
+from dcp_hf.layouts.lora.layout import Entry
+from dcp_hf.layouts.lora.peft_file import Part, bare, in_memory
+from dcp_hf.planners.lora.summary import LoraOptions, Summary
+
+_UNSCALED = (
+    "Nothing tells these layers' scaling, which is never guessed. Pass HFSavePlanner(model=model, "
+    "...), or give HFWriter(config=...) the adapter's LoraConfig:"
+)
+_CONTRADICTED = (
+    "The config given to HFWriter is not the model's adapter's. Correct it, or leave it out:"
+)
+_UNEVEN = (
+    "PEFT holds a layer's experts as stacks, each with one rank and scaling, and these have "
+    "several. Adapt the experts alike, or save with merge_adapter=True:"
+)
+_INSIDE = (
+    "PEFT puts no factors on a layer that is in modules_to_save. Leave these out of one of the "
+    "two, or save with merge_adapter=True:"
+)
+_BLOCK = re.compile(r"\bmlp(?=\\\.)")
+
+
+def describe(options: LoraOptions, summaries: Sequence[Summary], base: Catalog) -> dict[str, Any]:
+    entries = list(dict.fromkeys(entry for each in summaries for entry in each.entries))
+    copies = {module for each in summaries for module in each.copies}
+    megatron = any(each.megatron for each in summaries)
+    scalings = _scalings(entries, options.given)
+    fields = {} if megatron else dict(options.live.configs.get(options.adapter or "", {}))
+    fields |= {} if megatron else options.given
+    if not (fields.get("target_modules") or fields.get("target_parameters")):
+        if megatron:
+            scalings |= _stacks(scalings)
+        fields = _targets(entries, copies, base) | _defaults(entries, scalings, base) | fields
+    if options.base or "base_model_name_or_path" not in fields:
+        fields["base_model_name_or_path"] = options.base
+    fields |= {"peft_type": "LORA", "inference_mode": True}
+    return dict(sorted(_with_patterns(fields, scalings).items()))
+
+
+def _scalings(entries: Iterable[Entry], given: Mapping[str, Any]) -> dict[str, Scaling]:
+    """By target. A stack of unknown rank is left to the given config, which must then be whole."""
+    config = AdapterConfig(given, "The config given to HFWriter")
+    found, unscaled, contradicted = {}, [], []
+    for target, _, rank, settings in entries:
+        if rank is None:
+            unscaled += [] if given.get("target_parameters") and "lora_alpha" in given else [target]
+            continue
+        stated = config.scaling(target, rank)
+        if (scaling := settings.scaling if settings else stated) is None:
+            unscaled.append(target)
+        elif config.rank(target) not in (None, rank) or not (stated or scaling).agrees_with(
+            scaling
+        ):
+            contradicted.append(f"{target} has rank {rank} and the scaling {scaling}")
+        else:
+            found[target] = scaling
+    if unscaled or contradicted:
+        raise Error(listing(*(_UNSCALED, unscaled) if unscaled else (_CONTRADICTED, contradicted)))
+    return found
+
+
+def _stacks(scalings: Mapping[str, Scaling]) -> dict[str, Scaling]:
+    """PEFT loads separate experts into stacks, in which gate's and up's ranks are added."""
+    stacks, uneven = dict[str, Scaling](), []
+    for target, scaling in scalings.items():
+        if part := Part.of(target):
+            joined = scaling.restated(part.parts * scaling.rank, rslora=scaling.rslora)
+            if stacks.setdefault(f"{part.experts}.{part.stack}", joined) != joined:
+                uneven.append(part.experts)
+    if uneven:
+        raise Error(listing(_UNEVEN, uneven))
+    return stacks
+
+
+def _targets(entries: Sequence[Entry], copies: Collection[str], base: Catalog) -> dict[str, Any]:
+    """Separate experts are named both ways: as modules, and as the stacks of transformers 5."""
+    modules = {entry.target for entry in entries if not entry.parameter}
+    parameters = {entry.target for entry in entries if entry.parameter}
+    parameters |= {f"{part.experts}.{part.stack}" for m in modules if (part := Part.of(m))}
+    if inside := [t for t in modules | parameters if any(t.startswith(f"{c}.") for c in copies)]:
+        raise Error(listing(_INSIDE, sorted(inside)))
+    known = {name.rpartition(".")[0] for name in base.names}
+    stacks = {f"{part.experts}.{part.stack}" for m in known if (part := Part.of(m))}
+    # PEFT takes a module's name for that of any stack or router that ends the same.
+    others = {name.removesuffix(".weight") for name in {*base.names, *stacks} - parameters}
+    return {
+        "target_modules": _shortened(modules, known | others),
+        "target_parameters": _shortened(parameters, {*base.names, *stacks}, 3) or None,
+        "modules_to_save": _shortened(copies, known) or None,
+    }
+
+
+def _shortened(chosen: Collection[str], known: Collection[str], least: int = 1) -> list[str]:
+    """The shortest endings, of `least` parts or more, that no other known name has.
+
+    They hold whatever prefix transformers gives the names in memory.
+    """
+    taken = {ending for name in known if name not in chosen for ending in suffixes(name)}
+    found = set()
+    for name in chosen:
+        endings = suffixes(name)[::-1][least - 1 :] if known else []
+        ending = next((each for each in endings if each not in taken), name)
+        found.update([ending, in_memory(ending)])
+    return sorted(found)
+
+
+def _defaults(
+    entries: Sequence[Entry], scalings: Mapping[str, Scaling], base: Catalog
+) -> dict[str, Any]:
+    counts = Counter(scalings[entry.target] for entry in entries if entry.target in scalings)
+    if not counts:
+        raise Error("The adapter has no LoRA factors, and PEFT needs some: save it merged.")
+    ((usual, _),) = counts.most_common(1)
+    dropouts = {entry.settings.dropout for entry in entries if entry.settings}
+    # PEFT refuses dropout on a parameter.
+    plain = not any(entry.parameter or Part.of(entry.target) for entry in entries)
+    causal = "ForCausalLM" in str(base.config.get("architectures"))
+    return {
+        "r": usual.rank,
+        "lora_alpha": usual.alpha,
+        "use_rslora": usual.rslora,
+        "lora_dropout": dropouts.pop() if plain and len(dropouts) == 1 else 0.0,
+        "bias": "none",
+        "task_type": "CAUSAL_LM" if causal else None,
+    }
+
+
+def _with_patterns(fields: dict[str, Any], scalings: Mapping[str, Scaling]) -> dict[str, Any]:
+    """Adds a pattern for each layer that the config gets wrong. The first that matches counts."""
+    fields = {"rank_pattern": {}, "alpha_pattern": {}} | fields
+    config = AdapterConfig(fields)
+    # A pattern also matches every longer name that ends so, and those then get their own.
+    for target in sorted(scalings, key=lambda each: len(bare(each))):
+        scaling = scalings[target].restated(scalings[target].rank, rslora=config.rslora)
+        stated = config.scaling(target, scaling.rank)
+        if config.rank(target) == scaling.rank and stated and stated.agrees_with(scaling):
+            continue
+        pattern = _pattern(target)
+        for key, value in (("rank_pattern", scaling.rank), ("alpha_pattern", scaling.alpha)):
+            fields[key] = {pattern: value} | {p: v for p, v in fields[key].items() if p != pattern}
+        config = AdapterConfig(fields)
+    return fields
+
+
+def _pattern(target: str) -> str:
+    pattern = re.escape(bare(target))
+    pattern = re.sub(r"(?<=experts\\\.)[0-9]+", r"\\d+", pattern)
+    return pattern if in_memory(target) == target else _BLOCK.sub("(mlp|block_sparse_moe)", pattern)

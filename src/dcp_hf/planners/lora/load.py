@@ -1,0 +1,109 @@
+"""One rank's load of an adapter in PEFT's format."""
+
+import warnings
+from collections.abc import Callable, Sequence
+
+from dcp_hf.catalog import Catalog
+from dcp_hf.errors import Error, Problems, listing
+from dcp_hf.layouts.detect import Group, Path
+from dcp_hf.layouts.lora.config import ADAPTER_CONFIG, AdapterConfig
+from dcp_hf.layouts.lora.factors import has_megatron, select
+from dcp_hf.layouts.lora.for_megatron import bind_megatron
+from dcp_hf.layouts.lora.for_peft import bind_peft
+from dcp_hf.layouts.lora.layout import AdapterLayout
+from dcp_hf.layouts.lora.live import Live
+from dcp_hf.layouts.lora.peft_file import OldFile
+from dcp_hf.planners.plan import RankPlan, Tie, plan_load
+from dcp_hf.quant.decoded import Decoded
+
+_RANK = (
+    "The model's LoRA rank is not the adapter's. Wrap the model with the r and rank_pattern of "
+    f"{ADAPTER_CONFIG}:"
+)
+_SCALING = (
+    "The model would scale these layers' factors otherwise than the adapter was trained to. Wrap "
+    f"it with the lora_alpha, alpha_pattern and use_rslora of {ADAPTER_CONFIG}:"
+)
+_UNSTATED = f"{ADAPTER_CONFIG} has no lora_alpha for these layers. Restore the adapter's own:"
+_UNCHECKED = (
+    f"These layers' scaling cannot be checked against {ADAPTER_CONFIG}. To have it checked, pass "
+    "HFLoadPlanner(model=model, ...):"
+)
+_UNEQUAL = (
+    "The model holds these factors as one, since a fused layer has a single A (and Megatron-Bridge "
+    "a single adapter for a rank's grouped experts), but in the adapter they differ. Merge the "
+    "adapter into its base and load that, or use a model with separate layers:"
+)
+
+
+def plan_adapter_load(
+    catalog: Decoded,
+    items: Sequence[tuple[Path, object]],
+    adapter: str,
+    live: Live,
+    *,
+    model: object,
+    rename: Callable[[str], str] | None,
+    allow_missing: Sequence[str],
+) -> RankPlan:
+    """`model` is set only for Megatron."""
+    config = _config(catalog.stored, adapter, live)
+    base = Decoded(catalog.stored.adapted()) if has_megatron(items) else catalog
+    selection = select(base, items, adapter, live, model=model, rename=rename)
+    if selection.others and not (selection.layers or selection.copies or adapter in live.configs):
+        raise Error(
+            f"The model has no adapter {adapter!r}: name one of {sorted(selection.others)}."
+        )
+    if selection.megatron:
+        layout = bind_megatron(selection, base, config.saves, catalog)
+    else:
+        layout = bind_peft(selection, lambda n: n.stored in catalog.names, OldFile(catalog))
+    _check_scaling(catalog, config, layout)
+
+    plan = plan_load(catalog, [Group(layout, layout.targets)], allow_missing)
+    for name, (first, *others) in layout.bindings.items():
+        for other in others:
+            names = {source.name for each in (first, other) for source in each.expr.sources()}
+            if absent := sorted(names - catalog.names.keys()):
+                if absent == sorted(names):
+                    continue
+                raise Error(
+                    listing(_UNEQUAL, (f"{each} is absent (for {name})" for each in absent))
+                )
+            plan.parts[-1].used.update(names)
+            plan.ties.append(Tie(first.expr, other.expr, range(first.expr.shape[0]), _UNEQUAL))
+    return plan
+
+
+def _config(catalog: Catalog, adapter: str, live: Live) -> AdapterConfig:
+    if not (fields := catalog.side_config(ADAPTER_CONFIG)):
+        raise Error(
+            f"The checkpoint has no {ADAPTER_CONFIG}, so it is not an adapter, or its save did not "
+            "finish. Give HFReader an adapter's folder; for base weights, leave out adapter=."
+        )
+    config, own = AdapterConfig(fields), live.configs.get(adapter, {})
+    if config.rebasing and config.rebasing != str(own.get("init_lora_weights")).lower():
+        raise Error(
+            f"{ADAPTER_CONFIG} sets init_lora_weights to {config.rebasing!r}, which changes the "
+            "base weights. Pass a model= that PEFT has initialised likewise, or convert the "
+            "adapter with PEFT's path_initial_model_for_weight_conversion."
+        )
+    return config
+
+
+def _check_scaling(catalog: Catalog, config: AdapterConfig, layout: AdapterLayout) -> None:
+    problems, unchecked = Problems(), []
+    for (target, _, rank, settings), (a, rows) in layout.entries.items():
+        if a not in catalog.names:
+            continue
+        if (found := catalog.info(a).shape[:1]) != (rows,):
+            problems.add(_RANK, f"{a} has {found[0] if found else 0} rows, not {rows}")
+        elif settings is None or rank is None:
+            unchecked.append(target)
+        elif (stated := config.scaling(target, rank)) is None:
+            problems.add(_UNSTATED, target)
+        elif not stated.agrees_with(own := settings.scaling):
+            problems.add(_SCALING, f"{target}: {own} in the model, {stated} in the adapter")
+    problems.raise_any()
+    if unchecked:
+        warnings.warn(listing(_UNCHECKED, unchecked), stacklevel=1)

@@ -1,0 +1,172 @@
+"""Goes through a rank's state dict for a save, if the model has adapters."""
+
+import re
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from dcp_hf.errors import Error, listing
+from dcp_hf.layouts.detect import Path
+from dcp_hf.layouts.lora.config import AdapterConfig
+from dcp_hf.layouts.lora.factors import Selection, has_megatron, select
+from dcp_hf.layouts.lora.for_megatron import TIED, bind_megatron, is_tied
+from dcp_hf.layouts.lora.for_peft import bind_peft
+from dcp_hf.layouts.lora.layout import AdapterLayout
+from dcp_hf.layouts.lora.merging import Merging
+from dcp_hf.layouts.lora.names import Name, marked
+from dcp_hf.layouts.megatron.traits import Traits
+from dcp_hf.layouts.resolved import Resolved
+from dcp_hf.layouts.targets import Target
+from dcp_hf.planners.blueprint import Blueprint, Recipe, Survey
+from dcp_hf.planners.lora.summary import Summary
+from dcp_hf.planners.offers import Draw, Inventory, Ledger
+from dcp_hf.planners.stocktaking import Stocktaker
+
+_Items = Sequence[tuple[Path, object]]
+
+_VOCABULARY = ("embed_tokens", "lm_head")
+_LAYER = re.compile(r"\bdecoder\.layers\.([0-9]+)\.")
+_UNASKED = (
+    "The model has a LoRA adapter, which a model's folder cannot hold. Pass HFSavePlanner(model="
+    "model, adapter=NAME) to save it alone, or merge_adapter=True to add it to the weights; for "
+    "the base weights alone, leave these out:"
+)
+
+
+def stocktaker_for(recipe: Recipe, items: _Items) -> "Stocktaker | AdapterStock | MergedStock":
+    if recipe.lora.alone:
+        return AdapterStock(recipe, items)
+    if not recipe.lora.merge:
+        wrapped = {key: name for path, _ in items if (name := marked(key := ".".join(path)))}
+        # Where nothing says what the model is called, or its own names are such, they are kept.
+        theirs = wrapped and recipe.source and any(map(marked, recipe.source.names))
+        if (
+            not wrapped
+            or theirs
+            or recipe.layout == "plain"
+            or not (recipe.source or recipe.config)
+        ):
+            return Stocktaker(recipe, items)
+        if added := [key for key, name in wrapped.items() if name.kind != "base"]:
+            raise Error(listing(_UNASKED, added))
+    return MergedStock(recipe, items)
+
+
+class _Stock:
+    def __init__(self, recipe: Recipe, items: _Items) -> None:
+        self._recipe = recipe
+        known = (getattr(value, "traits", None) for _, value in items)
+        self._traits: Traits | None = next(filter(None, known), None)
+        if self._traits is None and recipe.model is not None:
+            self._traits = Traits.of(recipe.model)
+        tied = self._traits.tied if self._traits else None
+        self._blueprint = Blueprint(recipe, Survey(True, tied, []))
+
+    def _select(self, items: _Items) -> Selection:
+        recipe, lora = self._recipe, self._recipe.lora
+        if not has_megatron(items):
+            recipe = replace(recipe, model=None)
+        return select(
+            self._blueprint,
+            items,
+            lora.adapter,
+            lora.live,
+            model=recipe.model,
+            rename=recipe.rename,
+        )
+
+
+class AdapterStock(_Stock):
+    """Offers the tensors of PEFT's file."""
+
+    def take(self, items: _Items) -> tuple[Inventory, list[Draw]]:
+        selection, lora, ledger = self._select(items), self._recipe.lora, Ledger(self._blueprint)
+        own = lora.live.configs.get(lora.adapter or "", {})
+        config = AdapterConfig(lora.given or own, "The adapter's config")
+        if selection.megatron:
+            if config.fields.get("bias", "none") != "none":
+                raise Error(
+                    "The adapter trains biases, which are not exported from Megatron: save with "
+                    "merge_adapter=True, or name their layers in modules_to_save."
+                )
+            layout = bind_megatron(selection, self._blueprint, _saves(lora.given))
+        else:
+            layout = self._bind_peft(selection, config)
+        for target in layout.targets:
+            for shard in target.shards:
+                for binding in layout.bindings[str(shard.name)]:
+                    ledger.offer(target, shard, binding, target.tensor.dtype)
+        ledger.problems.raise_any()
+        layers = {int(m[1]) for each in selection.base if (m := _LAYER.search(each.name.base))}
+        summary = Summary(
+            selection.megatron,
+            [entry for entry, (a, _) in layout.entries.items() if a in ledger.inventory.tensors],
+            sorted(layout.copies),
+            sorted(selection.others),
+            sorted(layers),
+        )
+        return ledger.inventory._replace(lora=summary), ledger.draws
+
+    def _bind_peft(self, selection: Selection, config: AdapterConfig) -> AdapterLayout:
+        adapted, copied = (
+            {x.module for x in selection.layers},
+            {c.name.base for c in selection.copies},
+        )
+        bias, source = config.fields.get("bias"), self._recipe.source
+        resized = {
+            name.base
+            for _, shard, name in selection.base
+            if source and name.base in source.names and _is_vocabulary(name.base)
+            if source.info(name.base).shape != shard.shape
+        }
+
+        def included(name: Name) -> bool:
+            """What PEFT itself saves beside the factors."""
+            module, _, own = name.base.rpartition(".")
+            if name.base in copied:
+                return False
+            if own == "bias" and (bias == "all" or (bias == "lora_only" and module in adapted)):
+                return True
+            grown = _is_vocabulary(name.base) and (module in adapted or bool(resized))
+            return grown or config.saves(name.base)
+
+        return bind_peft(selection, included)
+
+
+class MergedStock(_Stock):
+    """Offers the model's own tensors, with the adapter added to them if there is one."""
+
+    merging: Merging
+
+    def take(self, items: _Items) -> tuple[Inventory, list[Draw]]:
+        selection = self._select(items)
+        if selection.megatron and is_tied(self._blueprint):
+            bound = ((c, selection.groups[0].layout.bind(c.name.base)) for c in selection.copies)
+            if tied := [copy.name.base for copy, binding in bound if binding and binding.padded]:
+                raise Error(listing(TIED, tied))
+        if (fields := self._recipe.lora.live.configs.get(selection.adapter or "")) is not None:
+            AdapterConfig(fields, "The adapter's config")
+        self.merging = Merging(selection)
+        by_name: defaultdict[str, list[Target]] = defaultdict(list)
+        for target in self.merging.targets:
+            by_name[str(target.shards[0].name)].append(target)
+        bare: list[tuple[Path, object]] = [
+            ((name,), Resolved(targets, selection.megatron, self._traits))
+            for name, targets in by_name.items()
+        ]
+        bare += (((name,), object()) for group in selection.groups for name in group.others)
+        inventory, draws = Stocktaker(replace(self._recipe, rename=None), bare).take(bare)
+        copies = sorted({each.name.owner for each in selection.copies})
+        others, needs = sorted(selection.others), self.merging.needs
+        summary = Summary(selection.megatron, [], copies, others, [], needs)
+        return inventory._replace(lora=summary), draws
+
+
+def _saves(given: Mapping[str, Any]) -> Callable[[str], bool]:
+    """A Megatron model's own config names Megatron's modules, which have their copies."""
+    return AdapterConfig(given, "The adapter's config").saves
+
+
+def _is_vocabulary(tensor: str) -> bool:
+    return tensor.rpartition(".")[0].rpartition(".")[2] in _VOCABULARY

@@ -1,0 +1,38 @@
+"""Finds the checkpoint that an adapter was trained on, whose config tells how layers are fused."""
+
+from collections.abc import Callable
+
+from dcp_hf.catalog import Catalog, Listed
+from dcp_hf.errors import Error
+from dcp_hf.layouts.lora.config import ADAPTER_CONFIG
+from dcp_hf.storage.folder import NoWeights
+from dcp_hf.storage.urls import is_url
+
+_REMEDY = "Name its checkpoint, as in HFReader(adapter_folder, source=base)."
+
+
+def base_of(adapter: Catalog, given: Catalog | None, open_: Callable[[str], Catalog]) -> Catalog:
+    """A URL in a file is never followed, since it would be sent the caller's credentials."""
+    if given:
+        return _opened(given)
+    named = adapter.side_config(ADAPTER_CONFIG).get("base_model_name_or_path")
+    if not isinstance(named, str) or not named or is_url(named):
+        raise Error(
+            f"A Megatron model needs the config of the adapter's base model, and {ADAPTER_CONFIG} "
+            f"names no folder or Hub id for it. {_REMEDY}"
+        )
+    try:
+        return _opened(open_(named))
+    except Error as cause:
+        raise Error(
+            f"A Megatron model needs the config of the adapter's base model, and the one that "
+            f"{ADAPTER_CONFIG} names cannot be opened ({cause}) {_REMEDY}"
+        ) from None
+
+
+def _opened(base: Catalog) -> Catalog:
+    try:
+        _ = base.names
+    except NoWeights:
+        return Listed({}, base.config)
+    return base
