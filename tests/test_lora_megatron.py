@@ -1,5 +1,6 @@
 """Adapters on real megatron-core models in real gloo worlds must give PEFT's logits."""
 
+import pickle
 from dataclasses import dataclass, field
 
 import pytest
@@ -14,7 +15,7 @@ from tests import adapters
 from tests.adapters import ATTENTION, CONFIG, MLP, STACKS, WEIGHTS, assert_close, assert_far
 from tests.loading import load, refusal
 from tests.models import TOKENS, VOCAB
-from tests.saving import pretrained, read_json, refused, save
+from tests.saving import message_of, pretrained, refused, save
 
 LINEAR = ["linear_qkv", "linear_proj", "linear_fc1", "linear_fc2"]
 LATENT = ["linear_q_down_proj", "linear_q_up_proj", "linear_kv_down_proj", "linear_kv_up_proj"]
@@ -174,3 +175,122 @@ def test_pefts_own_adapter_gives_its_logits_in_megatron(case, settings, saved, t
     checkpoint = case.checkpoint(saved)
     expected = adapters.trained(checkpoint, tmp_path, fusable=True, r=4, lora_alpha=6, **settings)
     assert_close(worlds.run(case.world, import_adapter, case, checkpoint, tmp_path)[-1], expected)
+
+
+def export_separate_experts(case, checkpoint, stacked, folder):
+    """Also reads that file into a model whose base checkpoint has its experts stacked."""
+    chunks = tuned(case, checkpoint)
+    save(dcp_hf.megatron.state_dict(chunks), folder, planner(), config=checkpoint.config)
+    other = wrapped(case, stacked)
+    state = dcp_hf.megatron.state_dict(other)
+    assert "source=base" in refusal(state, folder, HFLoadPlanner(adapter="tuned"))
+    load(state, folder, HFLoadPlanner(adapter="tuned"), source=stacked.path)
+    return logits_of(chunks), logits_of(other)
+
+
+def test_a_file_of_separate_experts_fills_stacks(saved, tmp_path):
+    case = Case("qwen3_moe", "peft")
+    checkpoint, stacked = case.checkpoint(saved), saved("qwen3_moe", stacked=True, **TWO)
+    ((logits, other),) = worlds.run(1, export_separate_experts, case, checkpoint, stacked, tmp_path)
+    assert torch.equal(other, logits)
+    assert "base_model.model.model.layers.1.mlp.experts.3.up_proj.lora_B.weight" in load_file(
+        tmp_path / WEIGHTS
+    )
+    assert_close(adapters.peft_logits(checkpoint, tmp_path), logits)
+
+    # Gate and up as PEFT converts them, with the ranks added; and with their one A.
+    for doubled in ({"gate_up_proj": 8}, {}):
+        settings = {"r": 4, "lora_alpha": 6, "rank_pattern": doubled}
+        settings |= {"alpha_pattern": dict.fromkeys(doubled, 12), "target_parameters": STACKS}
+        model = adapters.wrap(
+            pretrained(checkpoint.path), x=settings | {"target_modules": ATTENTION}
+        )
+        load(model.state_dict(), tmp_path, HFLoadPlanner(model=model, adapter="x"))
+        assert_close(adapters.logits_of(model), logits)
+
+
+def refusals(checkpoint, tied, folder):
+    from harness import cpu_lora
+
+    said, source = {}, {"source": checkpoint.path}
+    chunks = wrapped(Case("llama", "peft", {"tp": 2}), checkpoint)
+    state, loading = dcp_hf.megatron.state_dict(chunks), HFLoadPlanner(adapter="tuned")
+    said["unequal"] = refusal(state, folder / "unequal", loading)
+    said["scaled"] = refusal(state, folder / "scaled", loading)
+    assert all(weight.isnan().all() for weight in cpu_lora.adapter_weights(chunks).values())
+    said["no option"] = refused(state, folder / "out", **source)
+    said["raw"] = refused(raw(chunks), folder / "out", planner(), **source)
+    said["local"] = refused(chunks[0].state_dict(), folder / "out", planner(), **source)
+    first = {name: value for name, value in state.items() if ".layers.1." not in name}
+    said["stage"] = refused(first, folder / "out", planner(), **source)
+
+    chunks = wrapped(Case("llama", "bridge", {"tp": 2}), checkpoint)
+    state, merging = dcp_hf.megatron.state_dict(chunks), HFSavePlanner(merge_adapter=True)
+    said["alone"] = refused(state, folder / "out", merging, no_dist=True, **source)
+    chunks[0].decoder.layers[0].mlp.linear_fc2.adapter.activation = torch.nn.SiLU()
+    said["activation"] = refused(state, folder / "out", merging, **source)
+
+    case = Case("llama", "peft", {"tp": 2}, {"modules_to_save": ["word_embeddings"]})
+    state = dcp_hf.megatron.state_dict(wrapped(case, tied))
+    said["tied"] = refused(state, folder / "out", planner(), source=tied.path)
+    said["tied merge"] = refused(state, folder / "out", merging, source=tied.path)
+
+    case.lora = {"target_modules": ["linear_proj"], "modules_to_save": ["linear_fc1"]}
+    with pytest.raises(dcp.CheckpointException) as caught:
+        wrapped(case, checkpoint)
+    return said | {"unsplit": message_of(caught.value)}
+
+
+def test_what_cannot_be_right_is_refused_on_every_rank(saved, tmp_path):
+    checkpoint, tied = saved("llama", **TWO), saved("llama", tie_word_embeddings=True, **TWO)
+    settings = {"target_modules": ATTENTION + MLP, "r": 4}
+    adapters.trained(checkpoint, tmp_path / "unequal", lora_alpha=6, **settings)
+    adapters.trained(checkpoint, tmp_path / "scaled", fusable=True, lora_alpha=4, **settings)
+    attention = "base_model.model.model.layers.0.self_attn"
+    expected = {
+        "unequal": f"{attention}.q_proj.lora_A.weight and {attention}.k_proj.lora_A.weight",
+        "scaled": "1.5 (alpha 6, rank 4) in the model, 1 (alpha 4, rank 4) in the adapter",
+        "no option": "merge_adapter=True",
+        "raw": "never guessed",
+        "local": "dcp_hf.megatron.state_dict",
+        "stage": "No rank has:\n  layer 1",
+        "alone": "do not make up these factors",
+        "activation": "SiLU between the factors",
+        "tied": "embedding.word_embeddings.weight",
+        "tied merge": "one tensor as embedding and head",
+        "unsplit": "Name the whole mlp",
+    }
+    for said in worlds.run(2, refusals, checkpoint, tied, tmp_path):
+        assert {key: said[key] for key, part in expected.items() if part not in said[key]} == {}
+        assert "a fused layer has a single A" in said["unequal"]
+    assert not (tmp_path / "out").exists()
+
+
+def save_async(case, checkpoint, folder):
+    from harness import cpu_lora
+
+    chunks = tuned(case, checkpoint)
+    state, logits = dcp_hf.megatron.state_dict(chunks), logits_of(chunks)
+    ways = {
+        "adapter": (state, planner()),
+        "merged": (
+            raw(chunks),
+            pickle.loads(pickle.dumps(planner(model=chunks, merge_adapter=True))),
+        ),
+    }
+    for way, (each, chosen) in ways.items():
+        writer = dcp_hf.HFWriter(folder / way, source=checkpoint.path)
+        future = dcp.async_save(each, storage_writer=writer, planner=chosen)
+        for weight in cpu_lora.adapter_weights(chunks).values():
+            weight.detach().zero_()
+        future.result()
+        cpu_lora.randomize(chunks)
+    return logits
+
+
+def test_an_async_save_takes_the_scaling_along(saved, tmp_path):
+    case = Case("llama", "bridge", {"tp": 2})
+    checkpoint = case.checkpoint(saved)
+    logits, _ = worlds.run(2, save_async, case, checkpoint, tmp_path)
+    assert_close(adapters.peft_logits(checkpoint, tmp_path / "adapter"), logits)
+    assert_close(adapters.logits_of(pretrained(tmp_path / "merged")), logits)

@@ -15,7 +15,7 @@ from dcp_hf.planners.lora.summary import LoraOptions, Summary
 
 _UNSCALED = (
     "Nothing tells these layers' scaling, which is never guessed. Pass HFSavePlanner(model=model, "
-    "...), or give HFWriter(config=...) the adapter's LoraConfig:"
+    "...); unless they are PEFT's stacks of experts, HFWriter(config=lora_config) does too:"
 )
 _CONTRADICTED = (
     "The config given to HFWriter is not the model's adapter's. Correct it, or leave it out:"
@@ -28,6 +28,8 @@ _INSIDE = (
     "PEFT puts no factors on a layer that is in modules_to_save. Leave these out of one of the "
     "two, or save with merge_adapter=True:"
 )
+# What a given config says that the tensors cannot.
+_PASSED_ON = ("task_type", "bias", "init_lora_weights", "base_model_name_or_path", "revision")
 _BLOCK = re.compile(r"\bmlp(?=\\\.)")
 
 
@@ -36,12 +38,12 @@ def describe(options: LoraOptions, summaries: Sequence[Summary], base: Catalog) 
     copies = {module for each in summaries for module in each.copies}
     megatron = any(each.megatron for each in summaries)
     scalings = _scalings(entries, options.given)
+    # A Megatron model's own config names Megatron's modules.
     fields = {} if megatron else dict(options.live.configs.get(options.adapter or "", {}))
-    fields |= {} if megatron else options.given
-    if not (fields.get("target_modules") or fields.get("target_parameters")):
-        if megatron:
-            scalings |= _stacks(scalings)
-        fields = _targets(entries, copies, base) | _defaults(entries, scalings, base) | fields
+    if not fields:
+        scalings |= _stacks(scalings)
+        fields = _targets(entries, copies, base) | _defaults(entries, scalings, base)
+    fields |= {key: options.given[key] for key in _PASSED_ON if options.given.get(key)}
     if options.base or "base_model_name_or_path" not in fields:
         fields["base_model_name_or_path"] = options.base
     fields |= {"peft_type": "LORA", "inference_mode": True}
@@ -49,14 +51,11 @@ def describe(options: LoraOptions, summaries: Sequence[Summary], base: Catalog) 
 
 
 def _scalings(entries: Iterable[Entry], given: Mapping[str, Any]) -> dict[str, Scaling]:
-    """By target. A stack of unknown rank is left to the given config, which must then be whole."""
+    """By target."""
     config = AdapterConfig(given, "The config given to HFWriter")
     found, unscaled, contradicted = {}, [], []
     for target, _, rank, settings in entries:
-        if rank is None:
-            unscaled += [] if given.get("target_parameters") and "lora_alpha" in given else [target]
-            continue
-        stated = config.scaling(target, rank)
+        stated = config.scaling(target, rank) if rank else None
         if (scaling := settings.scaling if settings else stated) is None:
             unscaled.append(target)
         elif config.rank(target) not in (None, rank) or not (stated or scaling).agrees_with(

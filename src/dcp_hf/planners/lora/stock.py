@@ -83,7 +83,7 @@ class AdapterStock(_Stock):
     def take(self, items: _Items) -> tuple[Inventory, list[Draw]]:
         selection, lora, ledger = self._select(items), self._recipe.lora, Ledger(self._blueprint)
         own = lora.live.configs.get(lora.adapter or "", {})
-        config = AdapterConfig(lora.given or own, "The adapter's config")
+        config = AdapterConfig({**own, **lora.given}, "The adapter's config")
         if selection.megatron:
             if config.fields.get("bias", "none") != "none":
                 raise Error(
@@ -131,7 +131,11 @@ class AdapterStock(_Stock):
             grown = _is_vocabulary(name.base) and (module in adapted or bool(resized))
             return grown or config.saves(name.base)
 
-        return bind_peft(selection, included)
+        layout = bind_peft(selection, included)
+        # PEFT's own get_peft_model_state_dict has taken the wrappers off their names.
+        saved = (name.base for _, _, name in selection.base if config.saves(name.base))
+        layout.copies.update(name.rpartition(".")[0] for name in saved if name not in copied)
+        return layout
 
 
 class MergedStock(_Stock):

@@ -33,14 +33,12 @@ class AdapterCommit:
                 "beside it. Give the adapter a folder of its own:"
             )
             raise Error(listing(heading, model))
-        dead = Leftovers.all_in(store, old)
         held = [name for name in (ADAPTER_CONFIG, WEIGHTS, _PICKLED) if name in old.entries]
-        # Weights without a config may be all that a save which died has left.
-        if held and not overwrite and not (dead and held == [WEIGHTS]):
+        if held and not overwrite:
             remedy = "Name a new folder, or pass overwrite=True"
             raise Error(listing(f"{store.label} holds an adapter. {remedy}:", held))
-        for each in dead:
-            each.clear()
+        for dead in Leftovers.all_in(store, old):
+            dead.clear([] if held else [WEIGHTS])
         self._fresh, name = not held, Workspace.new_name()
         self._leftovers = Leftovers(store, name)
         try:
@@ -67,6 +65,7 @@ class AdapterCommit:
         folder, _, name = (written := workspace.shard(self._file)).rpartition("/")
         if not (entry := store.list(folder).get(name)) or entry.size != size:
             raise Error(f"{WEIGHTS} did not arrive whole in {store.label}: save again.")
+        store.put(waiting := workspace.file(ADAPTER_CONFIG), self._config)
         self._committing = True
         same = ADAPTER_CONFIG in store.list() and store.read(ADAPTER_CONFIG) == self._config
         if not (one_step := same and workspace.abilities.replaces):
@@ -78,8 +77,11 @@ class AdapterCommit:
             store.stream(WEIGHTS, size, lambda: self._blocks(written, size))
         store.remove(_PICKLED)
         store.sync()
-        if not one_step:
-            self._publish_config()
+        if not one_step and workspace.abilities.renames:
+            store.rename(waiting, ADAPTER_CONFIG)
+        elif not one_step:
+            store.put(ADAPTER_CONFIG, self._config)
+        store.sync()
         try:
             self._leftovers.clear()
         except OSError as cause:
@@ -87,21 +89,12 @@ class AdapterCommit:
             warnings.warn(f"The save is whole, but has left {left} behind ({cause}).", stacklevel=1)
 
     def abort(self) -> None:
-        """Once the old adapter may be gone, the new weights are kept, wherever they are."""
+        """Once the old adapter may be gone, the new one's files are kept, wherever they are."""
         with suppress(OSError, Error):
-            if self._fresh and not self._committing:
-                self._leftovers.clear([WEIGHTS])
-            elif not self._committing:
-                self._leftovers.clear()
-
-    def _publish_config(self) -> None:
-        store, waiting = self._store, self.workspace.file(ADAPTER_CONFIG)
-        if self.workspace.abilities.renames:
-            store.put(waiting, self._config)
-            store.rename(waiting, ADAPTER_CONFIG)
-        else:
-            store.put(ADAPTER_CONFIG, self._config)
-        store.sync()
+            if not self._committing:
+                # Weights that have a config by now are another save's.
+                ours = self._fresh and ADAPTER_CONFIG not in self._store.list()
+                self._leftovers.clear([WEIGHTS] if ours else [])
 
     def _blocks(self, name: str, size: int) -> Iterator[bytes]:
         for start in range(0, size, _BLOCK_BYTES):
