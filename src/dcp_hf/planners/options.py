@@ -3,16 +3,15 @@
 from collections.abc import Iterable
 
 from dcp_hf.errors import Error
-from dcp_hf.layouts.detect import LAYOUTS
+from dcp_hf.layouts import custom
 from dcp_hf.layouts.lora.live import is_peft
 from dcp_hf.layouts.megatron.traits import Traits
 
 
-def check_options(model: object, layout: str | None, adapter: str | None) -> None:
+def check_options(model: object, layout: str | custom.Rules | None, adapter: str | None) -> None:
     if adapter is not None and not (isinstance(adapter, str) and adapter):
         raise Error(f'adapter must be an adapter\'s name, such as "default", not {adapter!r}.')
-    if layout is not None and layout not in LAYOUTS:
-        raise Error(f"layout must be one of {', '.join(LAYOUTS)}, not {layout!r}.")
+    custom.resolve(layout)
     if megatron_model(model) is not None:
         Traits.of(model)
 

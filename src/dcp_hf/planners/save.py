@@ -8,6 +8,7 @@ from torch.distributed.checkpoint.metadata import Metadata, StorageMeta
 from torch.distributed.checkpoint.planner import SavePlan, SavePlanner, WriteItem
 
 from dcp_hf.errors import Error
+from dcp_hf.layouts.custom import Rules, resolve
 from dcp_hf.layouts.detect import Path, flatten
 from dcp_hf.layouts.lora.live import Live
 from dcp_hf.layouts.megatron.traits import Traits
@@ -49,8 +50,8 @@ class HFSavePlanner(SavePlanner):
         drop: Likewise, for tensors of the model or of the source that are not to be saved.
         rename: From a state-dict name (for Megatron, a global name) to the one the layout expects,
             as for `HFLoadPlanner`. It must be picklable for a save in another process.
-        layout: "megatron", "transformers" or "plain" (names and shapes as in the state dict). By
-            default it is detected.
+        layout: "megatron", "transformers", "plain" (names and shapes as in the state dict), or
+            one of your own (see `dcp_hf.extend`). By default it is detected.
         adapter: The name of a LoRA adapter, which is then saved by itself, in PEFT's format.
         merge_adapter: Whether to save the whole model instead, with that adapter, or its only one,
             added to its weights. The model is not changed.
@@ -63,7 +64,7 @@ class HFSavePlanner(SavePlanner):
         carry: Iterable[str] = (),
         drop: Iterable[str] = (),
         rename: Callable[[str], str] | None = None,
-        layout: str | None = None,
+        layout: str | Rules | None = None,
         adapter: str | None = None,
         merge_adapter: bool = False,
     ) -> None:
@@ -78,7 +79,8 @@ class HFSavePlanner(SavePlanner):
     def __getstate__(self) -> dict[str, Any]:
         """For a save in another process, which needs only the model's traits and settings."""
         model = None if megatron_model(self.model) is None else Traits.of(self.model)
-        return vars(self) | {"model": model, "_items": [], "_live": self._lora(()).live}
+        settled = {"model": model, "layout": resolve(self.layout), "_live": self._lora(()).live}
+        return vars(self) | settled | {"_items": []}
 
     def set_up_planner(
         self,
