@@ -66,16 +66,19 @@ def trained(checkpoint, folder, *, fusable=False, **settings):
     return logits
 
 
-def peft_logits(checkpoint, folder):
+def opened(model, folder):
     """The config must make PEFT adapt exactly the layers that the file has."""
     with warnings.catch_warnings():
         warnings.filterwarnings("error", "Found missing adapter keys")
-        model = peft.PeftModel.from_pretrained(pretrained(checkpoint.path), folder)
-    return logits_of(model)
+        return peft.PeftModel.from_pretrained(model, folder)
+
+
+def peft_logits(checkpoint, folder):
+    return logits_of(opened(pretrained(checkpoint.path), folder))
 
 
 def assert_close(actual, expected):
-    assert (actual - expected).abs().max() < 2e-4
+    torch.testing.assert_close(actual, expected, rtol=0, atol=2e-4)
 
 
 def assert_far(actual, expected):

@@ -15,11 +15,15 @@ from typing import NamedTuple
 from dcp_hf.catalog import Catalog
 from dcp_hf.errors import Error, Problems, listing
 from dcp_hf.layouts.detect import MEGATRON_REMEDY, Detector, Group, Path
+from dcp_hf.layouts.layout import Layout
 from dcp_hf.layouts.lora.live import Live, Settings
 from dcp_hf.layouts.lora.names import Name, parse
 from dcp_hf.layouts.lora.unwrapping import check_described
+from dcp_hf.layouts.megatron.layout import MegatronLayout
+from dcp_hf.layouts.megatron.leaves import MegatronWeight
 from dcp_hf.layouts.megatron.rules import rule_for
-from dcp_hf.layouts.resolved import is_megatron
+from dcp_hf.layouts.megatron.traits import Traits
+from dcp_hf.layouts.resolved import Resolved, is_megatron
 from dcp_hf.layouts.targets import Shard, Target
 from dcp_hf.pieces import Shape, Window
 
@@ -34,6 +38,10 @@ _HALF = "These layers have one LoRA factor without the other. Pass the whole sta
 _BASELESS = (
     "How a Megatron adapter is sharded is told by its layer's own weight, which these lack. Pass "
     "the whole state dict, and put no adapter on a head that is tied to the embedding:"
+)
+_AFTER_NORM = (
+    "These layers end in a norm, so their adapter's output is added after it, where no Hugging Face "
+    "weight or factor could add it. Leave them out of the adapter's targets:"
 )
 _MISALIGNED = (
     "The rows of these factors are neither their base weight's nor a share of them. Check the "
@@ -66,13 +74,23 @@ class Selection:
     """`groups` are the whole state dict's, under the wrappers' names."""
 
     groups: list[Group]
-    megatron: bool
+    # For a Megatron model, what binds its base weights.
+    rules: Layout | None
     adapter: str | None
     layers: list[Adapted] = field(default_factory=list)
     copies: list[Held] = field(default_factory=list)
     base: list[Held] = field(default_factory=list)
     # The names of the adapters that were passed over.
     others: set[str] = field(default_factory=set)
+
+    @property
+    def megatron(self) -> bool:
+        return self.rules is not None
+
+
+def traits_in(items: Iterable[tuple[Path, object]], model: object) -> Traits | None:
+    known = (v.traits for _, v in items if isinstance(v, MegatronWeight | Resolved) and v.traits)
+    return next(known, None if model is None else Traits.of(model))
 
 
 def has_megatron(items: Iterable[tuple[Path, object]]) -> bool:
@@ -96,12 +114,15 @@ def select(
     # mcore-bridge lists a head's copy twice.
     distinct = {(t.identity, shard): t for t in targets for shard in t.shards}
     held = [Held(t, shard, parse(shard.name)) for (_, shard), t in distinct.items() if shard.name]
+    rules = None
     if megatron:
         check_described(targets)
+        shapes = {each.name.base: each.shard.shape for each in held if not each.name.added}
+        rules = MegatronLayout(base, traits_in(items, model), shapes)
     elif local := [str(h.shard.name) for h in held if ".linear_" in h.name.base and _ruled(h)]:
         raise Error(listing(MEGATRON_REMEDY, local))
 
-    found, problems = Selection(groups, megatron, adapter or _only_adapter(held)), Problems()
+    found, problems = Selection(groups, rules, adapter or _only_adapter(held)), Problems()
     pairs: defaultdict[str, dict[str, list[Held]]] = defaultdict(lambda: {"A": [], "B": []})
     for each in held:
         if each.name.kind == "base":
@@ -156,6 +177,8 @@ def _pair_up(
             found.layers.append(Adapted(module, settings, a, {weight: b}, known))
         elif module not in layers:
             problems.add(_BASELESS, owner)
+        elif f"{module}.post_layernorm.weight" in shapes:
+            problems.add(_AFTER_NORM, owner)
         else:
             for name, base in layers[module].items():
                 if rows := _aligned(b, base):

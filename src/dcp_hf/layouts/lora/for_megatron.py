@@ -1,9 +1,10 @@
 """Binds a Megatron model's adapter, through the bindings of its base weights."""
 
 from collections.abc import Callable
+from contextlib import suppress
 
 from dcp_hf.catalog import Catalog
-from dcp_hf.errors import Problems
+from dcp_hf.errors import Error, Problems
 from dcp_hf.families import architecture_of
 from dcp_hf.layouts.layout import Binding
 from dcp_hf.layouts.lora.factors import Adapted, Held, Selection
@@ -44,7 +45,7 @@ def bind_megatron(
     if file:
         spelling = OldFile(file, expert_count(base))
     else:
-        spelling = NewFile(m for each in weights for _, found in each.values() for m in found)
+        spelling = NewFile(base, (m for w in weights for _, found in w.values() for m in found))
     copied = {each.name.base for each in selection.copies}
     for each in selection.copies:
         binder.add_copy(each, spelling)
@@ -58,8 +59,11 @@ def bind_megatron(
 
 
 def expert_count(base: Catalog) -> int:
+    """0 for a dense model."""
     architecture = architecture_of(base)
-    return getattr(architecture.sizes, "experts", 0) if architecture else 0
+    with suppress(Error):
+        return getattr(architecture.sizes, "experts", 0) if architecture else 0
+    return 0
 
 
 def is_tied(base: Catalog) -> bool:
@@ -101,7 +105,8 @@ def _stored(pair: Pair, file: Catalog) -> bool:
 class _Binder:
     def __init__(self, selection: Selection, base: Catalog) -> None:
         self.layout, self.problems = AdapterLayout(), Problems()
-        self._rules, self._tied = selection.groups[0].layout, is_tied(base)
+        assert selection.rules is not None
+        self._rules, self._tied = selection.rules, is_tied(base)
 
     def sources(self, name: str) -> list[str]:
         binding = self._rules.bind(name)

@@ -13,6 +13,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from dcp_hf.catalog import Catalog
+from dcp_hf.layouts.lora.in_memory import InMemory, bare
 from dcp_hf.layouts.lora.names import PREFIX
 from dcp_hf.layouts.lora.rows import Matrix
 from dcp_hf.pieces import Expr, Shape, Stored, concat
@@ -24,7 +25,8 @@ STACKS = {
 }
 _EXPERT = re.compile(r"(?P<experts>.*\.experts)\.(?P<number>[0-9]+)\.(?P<part>\w+)")
 _NESTED = ".base_layer"
-_OUTER = re.compile(r"^(?:base_model\.|model\.|language_model\.)*")
+# Llama 4's stacks are [in, out] and do not tell PEFT so, which then has A and B change places.
+_TURNED = ".feed_forward.experts"
 _OWN = re.compile(r"\.(?:lora_[AB]\.weight|\w+)$")
 
 
@@ -81,9 +83,9 @@ class Spelling(ABC):
     @abstractmethod
     def pair(self, matrix: Matrix, rank: int) -> Pair: ...
 
+    @abstractmethod
     def tensor(self, name: str) -> str:
-        module, _, own = name.rpartition(".")
-        return f"{self.module(module)}.{own}"
+        """The file's name for a copy of a tensor of the base checkpoint."""
 
     def _linear(self, name: str, shape: Shape, rank: int) -> Pair:
         module = self.module(name)
@@ -94,18 +96,22 @@ class Spelling(ABC):
 class NewFile(Spelling):
     """Follows the base checkpoint. `adapted` has both stacks of a module, if both are."""
 
-    def __init__(self, adapted: Iterable[Matrix]) -> None:
+    def __init__(self, base: Catalog, adapted: Iterable[Matrix]) -> None:
+        self._in_memory = InMemory(base)
         self._stacks = {matrix.stored.name for matrix in adapted if matrix.expert is not None}
 
     def module(self, name: str) -> str:
-        return PREFIX + name
+        return PREFIX + self._in_memory.moved(name)
+
+    def tensor(self, name: str) -> str:
+        return PREFIX + self._in_memory(name)
 
     def pair(self, matrix: Matrix, rank: int) -> Pair:
         module, _, own = matrix.stored.name.rpartition(".")
         if matrix.expert is None:
             return self._linear(module, matrix.shape, rank)
         inner = own != "down_proj" and f"{module}.down_proj" in self._stacks
-        source = Source(PREFIX + module + _NESTED * inner, own, matrix.stored.shape[0])
+        source = Source(self.module(module) + _NESTED * inner, own, matrix.stored.shape[0])
         return _stacked(source, matrix.expert, matrix.shape, rank)
 
 
@@ -121,6 +127,10 @@ class OldFile(Spelling):
 
     def module(self, name: str) -> str:
         return self._modules.get(bare(name), PREFIX + name)
+
+    def tensor(self, name: str) -> str:
+        module, _, own = name.rpartition(".")
+        return f"{self.module(module)}.{own}"
 
     def pair(self, matrix: Matrix, rank: int) -> Pair:
         (module, _, own), (height, width) = matrix.stored.name.rpartition("."), matrix.shape
@@ -153,7 +163,8 @@ class OldFile(Spelling):
     def _stack(self, experts: str, shape: Shape) -> str | None:
         """By its shape, since gate and up together never have that of down."""
         for each in (self.module(experts), self.module(experts + _NESTED)):
-            if (found := self.shape(each)) and (found[0], found[2]) == shape:
+            sides = shape[::-1] if _TURNED in experts else shape
+            if (found := self.shape(each)) and (found[0], found[2]) == sides:
                 return each
         return None
 
@@ -170,20 +181,11 @@ def factors(module: str, shape: Shape, rank: int) -> tuple[Stored, Stored]:
     )
 
 
-def in_memory(name: str) -> str:
-    """transformers renames the MoE block of Mixtral and its like as it loads."""
-    return name.replace("block_sparse_moe.", "mlp.")
-
-
-def bare(name: str) -> str:
-    """Without anything that transformers changes as it loads, which outer prefixes are too."""
-    return _OUTER.sub("", in_memory(name))
-
-
 def _stacked(source: Source, expert: int, shape: Shape, rank: int) -> Pair:
-    a, b = factors(source.module, shape, source.experts * rank)
-    return Pair(
-        [a.unflatten(0, (source.experts, rank)).select(0, expert)],
-        b.unflatten(1, (rank, source.experts)).select(2, expert),
-        [source],
-    )
+    turned = _TURNED in source.module
+    all_a, all_b = factors(source.module, shape[::-1] if turned else shape, source.experts * rank)
+    a = all_a.unflatten(0, (source.experts, rank)).select(0, expert)
+    b = all_b.unflatten(1, (rank, source.experts)).select(2, expert)
+    if turned:
+        a, b = b.transpose(0, 1), a.transpose(0, 1)
+    return Pair([a], b, [source])

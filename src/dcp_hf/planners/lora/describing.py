@@ -3,14 +3,17 @@
 import re
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from dcp_hf.catalog import Catalog
 from dcp_hf.errors import Error, listing
+from dcp_hf.families import architecture_of
 from dcp_hf.layouts.detect import suffixes
 from dcp_hf.layouts.lora.config import AdapterConfig, Scaling
+from dcp_hf.layouts.lora.in_memory import InMemory, bare, moe_renamed
 from dcp_hf.layouts.lora.layout import Entry
-from dcp_hf.layouts.lora.peft_file import Part, bare, in_memory
+from dcp_hf.layouts.lora.peft_file import Part
 from dcp_hf.planners.lora.summary import LoraOptions, Summary
 
 _UNSCALED = (
@@ -87,30 +90,47 @@ def _targets(entries: Sequence[Entry], copies: Collection[str], base: Catalog) -
     modules = {entry.target for entry in entries if not entry.parameter}
     parameters = {entry.target for entry in entries if entry.parameter}
     parameters |= {f"{part.experts}.{part.stack}" for m in modules if (part := Part.of(m))}
-    if inside := [t for t in modules | parameters if any(t.startswith(f"{c}.") for c in copies)]:
+    in_memory = InMemory(base)
+    within = tuple(f"{in_memory(module)}." for module in copies)
+    if inside := [t for t in modules | parameters if f"{in_memory(t)}.".startswith(within)]:
         raise Error(listing(_INSIDE, sorted(inside)))
-    known = {name.rpartition(".")[0] for name in base.names}
-    stacks = {f"{part.experts}.{part.stack}" for m in known if (part := Part.of(m))}
+    names = _loaded(base)
+    known = {name.rpartition(".")[0] for name in names}
+    tensors = {*names, *(f"{p.experts}.{p.stack}" for m in known if (p := Part.of(m)))}
     # PEFT takes a module's name for that of any stack or router that ends the same.
-    others = {name.removesuffix(".weight") for name in {*base.names, *stacks} - parameters}
+    held = set(map(in_memory, parameters))
+    others = {name.removesuffix(".weight") for name in tensors if in_memory(name) not in held}
+    shortened = partial(_shortened, in_memory)
     return {
-        "target_modules": _shortened(modules, known | others),
-        "target_parameters": _shortened(parameters, {*base.names, *stacks}, 3) or None,
-        "modules_to_save": _shortened(copies, known) or None,
+        "target_modules": shortened(modules, known | others),
+        "target_parameters": shortened(parameters, tensors, 3) or None,
+        "modules_to_save": shortened(copies, known) or None,
     }
 
 
-def _shortened(chosen: Collection[str], known: Collection[str], least: int = 1) -> list[str]:
+def _loaded(base: Catalog) -> Collection[str]:
+    """The base checkpoint's tensors that PEFT will see; none if they cannot all be told."""
+    if (architecture := architecture_of(base)) is None:
+        return base.names
+    if not (base.names or architecture.family.towers):
+        return {stored.name for stored in architecture.implied()}
+    return [name for name in base.names if architecture.optional_part(name) != "MTP"]
+
+
+def _shortened(
+    in_memory: InMemory, chosen: Collection[str], known: Collection[str], least: int = 1
+) -> list[str]:
     """The shortest endings, of `least` parts or more, that no other known name has.
 
-    They hold whatever prefix transformers gives the names in memory.
+    Each name is given as on disk and as in memory, which often end the same.
     """
-    taken = {ending for name in known if name not in chosen for ending in suffixes(name)}
-    found = set()
-    for name in chosen:
+    ours = {*chosen, *map(in_memory, chosen)}
+    spellings = (each for n in known if in_memory(n) not in ours for each in (n, in_memory(n)))
+    taken, found = {ending for each in spellings for ending in suffixes(each)}, set()
+    for name in ours:
         endings = suffixes(name)[::-1][least - 1 :] if known else []
-        ending = next((each for each in endings if each not in taken), name)
-        found.update([ending, in_memory(ending)])
+        free = (each for each in endings if each not in taken and not each[0].isdigit())
+        found.add(next(free, name))
     return sorted(found)
 
 
@@ -155,4 +175,4 @@ def _with_patterns(fields: dict[str, Any], scalings: Mapping[str, Scaling]) -> d
 def _pattern(target: str) -> str:
     pattern = re.escape(bare(target))
     pattern = re.sub(r"(?<=experts\\\.)[0-9]+", r"\\d+", pattern)
-    return pattern if in_memory(target) == target else _BLOCK.sub("(mlp|block_sparse_moe)", pattern)
+    return pattern if moe_renamed(target) == target else _BLOCK.sub("(mlp|block_sparse_moe)", pattern)

@@ -9,13 +9,12 @@ from typing import Any
 from dcp_hf.errors import Error, listing
 from dcp_hf.layouts.detect import Path
 from dcp_hf.layouts.lora.config import AdapterConfig
-from dcp_hf.layouts.lora.factors import Selection, has_megatron, select
+from dcp_hf.layouts.lora.factors import Selection, has_megatron, select, traits_in
 from dcp_hf.layouts.lora.for_megatron import TIED, bind_megatron, is_tied
 from dcp_hf.layouts.lora.for_peft import bind_peft
 from dcp_hf.layouts.lora.layout import AdapterLayout
 from dcp_hf.layouts.lora.merging import Merging
 from dcp_hf.layouts.lora.names import Name, marked
-from dcp_hf.layouts.megatron.traits import Traits
 from dcp_hf.layouts.resolved import Resolved
 from dcp_hf.layouts.targets import Target
 from dcp_hf.planners.blueprint import Blueprint, Recipe, Survey
@@ -56,10 +55,7 @@ def stocktaker_for(recipe: Recipe, items: _Items) -> "Stocktaker | AdapterStock 
 class _Stock:
     def __init__(self, recipe: Recipe, items: _Items) -> None:
         self._recipe = recipe
-        known = (getattr(value, "traits", None) for _, value in items)
-        self._traits: Traits | None = next(filter(None, known), None)
-        if self._traits is None and recipe.model is not None:
-            self._traits = Traits.of(recipe.model)
+        self._traits = traits_in(items, recipe.model)
         tied = self._traits.tied if self._traits else None
         self._blueprint = Blueprint(recipe, Survey(True, tied, []))
 
@@ -145,8 +141,8 @@ class MergedStock(_Stock):
 
     def take(self, items: _Items) -> tuple[Inventory, list[Draw]]:
         selection = self._select(items)
-        if selection.megatron and is_tied(self._blueprint):
-            bound = ((c, selection.groups[0].layout.bind(c.name.base)) for c in selection.copies)
+        if selection.rules and is_tied(self._blueprint):
+            bound = ((c, selection.rules.bind(c.name.base)) for c in selection.copies)
             if tied := [copy.name.base for copy, binding in bound if binding and binding.padded]:
                 raise Error(listing(TIED, tied))
         if (fields := self._recipe.lora.live.configs.get(selection.adapter or "")) is not None:

@@ -1,0 +1,56 @@
+"""What transformers calls a checkpoint's modules once it has loaded them, as PEFT then does too."""
+
+import re
+from functools import cached_property
+from importlib.util import find_spec
+
+from dcp_hf.catalog import Catalog
+from dcp_hf.errors import Error
+from dcp_hf.families import architecture_of
+from dcp_hf.layouts.transformers.classes import Classes
+
+_OUTER = re.compile(r"^(?:base_model\.|thinker\.|model\.|language_model\.)*")
+
+
+class InMemory:
+    """Asks transformers, for a multimodal family that it renames."""
+
+    def __init__(self, base: Catalog) -> None:
+        self._base = base
+
+    def __call__(self, name: str) -> str:
+        """For a module or a tensor."""
+        return moe_renamed(self.moved(name))
+
+    def moved(self, name: str) -> str:
+        """With the outer prefixes changed, and no more."""
+        return self._names.get(bare(name), name)
+
+    @cached_property
+    def _names(self) -> dict[str, str]:
+        architecture = architecture_of(self._base)
+        if not (architecture and architecture.family.renamed and architecture.family.towers):
+            return {}
+        if not find_spec("transformers"):
+            raise Error(
+                f"PEFT names a {architecture.family.name} model's layers as transformers does in "
+                "memory, not as the files do. Install transformers, or save with merge_adapter=True."
+            )
+        classes = Classes(self._base)
+        if not ((twin := classes.likeliest) and classes.is_whole(twin)):
+            return {}
+        # A tied head has the embedding's source, which the embedding's own name then takes back.
+        names = {s[0]: name for name in twin.tensors if len(s := twin.sources(name)) == 1}
+        found = {bare(stored): name for stored, name in names.items()}
+        found |= {bare(name): name for name in twin.tensors}
+        return {key.rpartition(".")[0]: name.rpartition(".")[0] for key, name in found.items()} | found
+
+
+def moe_renamed(name: str) -> str:
+    """For Mixtral and its like. PEFT knows of this one, and other loaders want the files' name."""
+    return name.replace("block_sparse_moe.", "mlp.")
+
+
+def bare(name: str) -> str:
+    """Without anything that transformers changes as it loads."""
+    return _OUTER.sub("", moe_renamed(name))
