@@ -1,7 +1,5 @@
 """Adapters of the families whose layers Megatron, the files and transformers arrange apart."""
 
-import os
-
 import pytest
 import torch
 
@@ -42,7 +40,11 @@ def export_and_import(family, checkpoint, folder):
     save(state, folder / "merged", HFSavePlanner(merge_adapter=True), **source)
     for weight in cpu_lora.adapter_weights(chunks).values():
         weight.detach().fill_(torch.nan)
-    load(state, folder / "peft" if (folder / "peft").exists() else folder / "adapter", HFLoadPlanner(adapter="tuned"))
+    load(
+        state,
+        folder / "peft" if (folder / "peft").exists() else folder / "adapter",
+        HFLoadPlanner(adapter="tuned"),
+    )
     return logits, logits_of(chunks)
 
 

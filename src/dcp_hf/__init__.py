@@ -8,6 +8,7 @@ Each rank works out its own shards from metadata and moves only those bytes.
 """
 
 from dcp_hf import extend, megatron
+from dcp_hf.conversion.api import convert
 from dcp_hf.errors import Error
 from dcp_hf.planners.load import HFLoadPlanner
 from dcp_hf.planners.save import HFSavePlanner
@@ -22,6 +23,7 @@ __all__ = [
     "HFSavePlanner",
     "HFWriter",
     "Report",
+    "convert",
     "extend",
     "megatron",
 ]

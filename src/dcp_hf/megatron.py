@@ -10,7 +10,6 @@ import torch
 from dcp_hf.errors import Error
 from dcp_hf.layouts.megatron import leaves
 from dcp_hf.layouts.megatron.settings import settings_of
-from dcp_hf.storage.checkpoint import Checkpoint
 from dcp_hf.storage.reader import HFReader
 
 __all__ = ["config", "state_dict"]
@@ -34,7 +33,7 @@ def config(
     if isinstance(path, str | os.PathLike):
         path = HFReader(path)
     if isinstance(path, HFReader):
-        path = Checkpoint(path.path, path.revision, path.storage_options).config
+        path = path._open().config
     elif hasattr(path, "to_json_string"):
         path = json.loads(path.to_json_string(use_diff=False))
     if not isinstance(path, Mapping) or "model_type" not in path:

@@ -11,7 +11,6 @@ from typing import Any, NoReturn
 
 from dcp_hf.cli import comparison, conversion, inspection, verification
 from dcp_hf.errors import Error
-from dcp_hf.quant.formats import FORMS
 from dcp_hf.storage.checkpoint import Checkpoint
 from dcp_hf.storage.credentials import scrub
 
@@ -74,21 +73,9 @@ def _parser() -> argparse.ArgumentParser:
 
     summary = "show a checkpoint's family, dtypes, sizes, files and problems, from its headers"
     inspect = command("inspect", summary, "path")
-    summary = "write a checkpoint in another dtype, quantisation or shard size; torchrun spreads it"
+    summary = "write a checkpoint in another layout, dtype or quantisation; torchrun spreads it"
     convert = command("convert", summary, "src")
-    convert.add_argument("dst", metavar="DST", help="a folder, or a URL of one")
-    change = convert.add_mutually_exclusive_group()
-    dtypes = [*conversion.DTYPES, *conversion.DTYPES.values()]
-    change.add_argument("--dtype", choices=dtypes, help="dequantise, and cast to this dtype")
-    change.add_argument("--quantize", choices=FORMS, help="quantise the linear layers")
-    for flag, default, what in (
-        ("max-shard-size", "5GB", "file"),
-        ("memory-budget", "256MiB", "rank's buffers"),
-    ):
-        convert.add_argument(
-            f"--{flag}", default=default, metavar="SIZE", help=f"of each {what} ({default})"
-        )
-    convert.add_argument("--overwrite", action="store_true", help="replace a checkpoint in DST")
+    conversion.add_arguments(convert)
     for each in (inspect, convert):
         each.add_argument("--revision", help="a branch, tag or commit, for a Hub id")
     command("verify", "check a checkpoint's structure, and every byte if it has checksums", "path")

@@ -3,9 +3,14 @@
 from collections.abc import Mapping
 from typing import Any
 
+import torch
+
+from dcp_hf.catalog import dtype_name
+
 Config = Mapping[str, Any]
 
 _INNER = ("thinker_config", "text_config")
+_DTYPE_KEYS = ("dtype", "torch_dtype")
 _TIED = "tie_word_embeddings"
 
 
@@ -36,6 +41,17 @@ def with_tie(config: Config, tied: bool) -> dict[str, Any]:
     """At every level, since loaders differ in which they read."""
     key = _inner(config)
     return {**config, _TIED: tied, **({key: with_tie(config[key], tied)} if key else {})}
+
+
+def with_dtype(config: Config, dtype: torch.dtype, *, top: bool = True) -> dict[str, Any]:
+    """Under whichever spelling the config uses, in its parts' configs too."""
+    keys = [key for key in _DTYPE_KEYS if config.get(key)] or (["dtype"] if top else [])
+    parts = {
+        key: with_dtype(part, dtype, top=False)
+        for key, part in config.items()
+        if key.endswith("_config") and isinstance(part, dict)
+    }
+    return {**config, **parts, **dict.fromkeys(keys, dtype_name(dtype))}
 
 
 def _inner(config: Config) -> str | None:

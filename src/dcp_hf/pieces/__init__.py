@@ -8,6 +8,7 @@ The work grows with the number of pieces, never with the number of elements.
 
 from dcp_hf.pieces.coverage import View, tiles
 from dcp_hf.pieces.expr import Expr, Piece, Stored, Zeros, concat, stack, unflattened
+from dcp_hf.pieces.meeting import meet
 from dcp_hf.pieces.window import Axis, Box, Shape, Window, contiguous_strides
 
 __all__ = [
@@ -22,6 +23,7 @@ __all__ = [
     "Zeros",
     "concat",
     "contiguous_strides",
+    "meet",
     "stack",
     "tiles",
     "unflattened",

@@ -5,14 +5,13 @@ from typing import Any
 
 import torch
 
-from dcp_hf.catalog import TensorInfo, dtype_name
+from dcp_hf.catalog import TensorInfo
 from dcp_hf.errors import Error, listing
-from dcp_hf.families import Place, mtp
+from dcp_hf.families import Place, mtp, nesting
 from dcp_hf.layouts.megatron.rules import HEAD
 from dcp_hf.planners.blueprint import Blueprint
 from dcp_hf.planners.sharing import Stock
 
-_DTYPE_KEYS = ("dtype", "torch_dtype")
 _NO_MTP = (
     "The model's config has MTP layers, but no rank holds these tensors of them. Pass every rank's "
     "whole state dict, and for a raw dict HFSavePlanner(model=model):"
@@ -26,23 +25,12 @@ def amended(
     dropped: Set[str],
     dtype: torch.dtype | None,
 ) -> dict[str, Any]:
-    config = _with_dtype(blueprint.config, dtype) if dtype else dict(blueprint.config)
+    config = nesting.with_dtype(blueprint.config, dtype) if dtype else dict(blueprint.config)
     _check_mtp(blueprint, tensors.keys() | dropped)
     had_mtp = not blueprint.recipe.source or any(map(blueprint.mtp.holds, dropped))
     if had_mtp and not any(map(blueprint.mtp.holds, tensors)):
         config = mtp.with_count(config, 0)
     return config | _as_classifier(blueprint, stock, tensors)
-
-
-def _with_dtype(config: Mapping[str, Any], dtype: torch.dtype, *, top: bool = True) -> Any:
-    """Under whichever spelling the config uses, in its parts' configs too."""
-    keys = [key for key in _DTYPE_KEYS if config.get(key)] or (["dtype"] if top else [])
-    parts = {
-        key: _with_dtype(part, dtype, top=False)
-        for key, part in config.items()
-        if key.endswith("_config") and isinstance(part, dict)
-    }
-    return {**config, **parts, **dict.fromkeys(keys, dtype_name(dtype))}
 
 
 def _check_mtp(blueprint: Blueprint, accounted: Set[str]) -> None:

@@ -1,23 +1,28 @@
 """A checkpoint, on disk or remote. Files are opened only when something in them is asked for."""
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
+import warnings
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property, partial
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from dcp_hf.catalog import Catalog, TensorInfo
 from dcp_hf.errors import Error, listing
-from dcp_hf.pieces import View, contiguous_strides, tiles
+from dcp_hf.pieces import View, Window, contiguous_strides, tiles
 from dcp_hf.storage import folder
 from dcp_hf.storage.adapted import base_of
+from dcp_hf.storage.blocks import Block, blocks_of
 from dcp_hf.storage.files import front_of
 from dcp_hf.storage.header import Chunk, check_count, expected_header, read_header
+from dcp_hf.storage.hub_ids import download
 from dcp_hf.storage.record import pending_files
 from dcp_hf.storage.remote.origin import REQUESTS, concurrently
 from dcp_hf.storage.remote.path import AnyPath, RemotePath
+from dcp_hf.storage.saving.side_files import NOT_COPIED
 from dcp_hf.storage.source import Source, locate
 
 
@@ -142,6 +147,23 @@ class Checkpoint(Catalog):
 
     def chunks(self, name: str) -> list[Chunk]:
         return self._tensor(name)[1]
+
+    def blocks(
+        self, name: str, window: Window, tensor: torch.Tensor, shift: float
+    ) -> Iterator[Block]:
+        """The reads that bring a window of a stored tensor into `tensor`."""
+        return blocks_of(name, self.chunks(name), window, tensor, shift)
+
+    def side_folder(self) -> AnyPath:
+        """Where the tokenizer and the other side files are. From the Hub, it may fetch them."""
+        source = self.source
+        if source.repo and isinstance(source.path, Path):
+            try:
+                download(source.repo, source.revision, ignore_patterns=[*NOT_COPIED, "original/*"])
+            except Error as error:
+                # On a cluster that is cut off from the Hub, this must not cost the weights.
+                warnings.warn(f"Only cached side files are saved: {error}", stacklevel=1)
+        return self.reopened().folder
 
     def header(self, file: AnyPath) -> dict[str, Chunk]:
         if file not in self._headers:

@@ -42,7 +42,7 @@ def limit_of(name: str) -> int:
 
 def read_config(folder: AnyPath, name: str = CONFIG) -> dict[str, Any]:
     path = folder / name
-    return read_json(path, MAX_CONFIG_BYTES) if _listed(path) else {}
+    return read_json(path, MAX_CONFIG_BYTES) if listed(path) else {}
 
 
 def choose_files(folder: AnyPath, config: Mapping[str, Any]) -> list[AnyPath]:
@@ -50,7 +50,7 @@ def choose_files(folder: AnyPath, config: Mapping[str, Any]) -> list[AnyPath]:
     if (named := config.get("transformers_weights")) is not None:
         return [inside(folder, named, folder / CONFIG)]
     for name in (SINGLE, INDEX):
-        if _listed(folder / name):
+        if listed(folder / name):
             return [folder / name]
 
     try:
@@ -142,7 +142,7 @@ def _check_series(files: list[AnyPath]) -> None:
             raise Error(listing(heading, absent))
 
 
-def _listed(path: AnyPath) -> bool:
+def listed(path: AnyPath) -> bool:
     """True also for a broken symlink, which should be reported and not passed over."""
     return os.path.lexists(path) if isinstance(path, Path) else path.exists()
 

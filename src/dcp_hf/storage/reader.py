@@ -76,10 +76,7 @@ class HFReader(StorageReader):
 
     def read_metadata(self) -> Metadata:
         """Lazy, because DCP replaces an error raised here with one that names no cause."""
-        of = self.source
-        base = Checkpoint(of.path, of.revision, of.storage_options) if of else None
-        checkpoint = Checkpoint(self.path, self.revision, self.storage_options, base)
-        return handshake.honest_metadata(Decoded(checkpoint))
+        return handshake.honest_metadata(Decoded(self._open()))
 
     def set_up_storage_reader(
         self, metadata: Metadata, is_coordinator: bool, *args: Any, **kwargs: Any
@@ -142,6 +139,11 @@ class HFReader(StorageReader):
         future: Future[None] = Future()
         future.set_result(None)
         return future
+
+    def _open(self) -> Checkpoint:
+        """Nothing is read yet."""
+        base = self.source._open() if self.source else None
+        return Checkpoint(self.path, self.revision, self.storage_options, base)
 
     def _check(self, plan: RankPlan) -> None:
         check_allocated(fill.target for fill in plan.fills)

@@ -17,7 +17,7 @@ import torch
 from dcp_hf.errors import Error, listing
 from dcp_hf.layouts.targets import Target, local_view, wait_for_devices
 from dcp_hf.planners.moves import Fill, Move
-from dcp_hf.storage.blocks import Block, blocks_of
+from dcp_hf.storage.blocks import Block
 from dcp_hf.storage.checkpoint import Checkpoint
 from dcp_hf.storage.dequantising import Moves, dequantise
 from dcp_hf.storage.files import in_page_cache, reopened
@@ -121,8 +121,7 @@ class Transfer:
                 with torch.inference_mode():
                     local_view(tensor, window).zero_()
             else:
-                chunks = self._checkpoint.chunks(source.name)
-                yield from blocks_of(source.name, chunks, window, tensor, shift)
+                yield from self._checkpoint.blocks(source.name, window, tensor, shift)
 
     def _run(self, blocks: Iterable[Block]) -> None:
         ordered = _in_file_order(blocks)

@@ -43,7 +43,9 @@ class InMemory:
         names = {s[0]: name for name in twin.tensors if len(s := twin.sources(name)) == 1}
         found = {bare(stored): name for stored, name in names.items()}
         found |= {bare(name): name for name in twin.tensors}
-        return {key.rpartition(".")[0]: name.rpartition(".")[0] for key, name in found.items()} | found
+        return {
+            key.rpartition(".")[0]: name.rpartition(".")[0] for key, name in found.items()
+        } | found
 
 
 def moe_renamed(name: str) -> str:

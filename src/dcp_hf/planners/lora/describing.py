@@ -175,4 +175,6 @@ def _with_patterns(fields: dict[str, Any], scalings: Mapping[str, Scaling]) -> d
 def _pattern(target: str) -> str:
     pattern = re.escape(bare(target))
     pattern = re.sub(r"(?<=experts\\\.)[0-9]+", r"\\d+", pattern)
-    return pattern if moe_renamed(target) == target else _BLOCK.sub("(mlp|block_sparse_moe)", pattern)
+    return (
+        pattern if moe_renamed(target) == target else _BLOCK.sub("(mlp|block_sparse_moe)", pattern)
+    )

@@ -33,6 +33,14 @@ NOT_COPIED = (
     ),
     *("SHA256SUMS*", "MD5SUMS*", "md5sum*", "sha256sum*", "checksums*", ".*"),
     *("adapter_config.json", "params.json", "trainer_state.json", "events.out.tfevents.*"),
+    # What describes the files of another layout.
+    *(
+        "dcp_hf_layout.json",
+        "param_name_map.json",
+        "quant_cfg.json",
+        "metadata.json",
+        "latest_*.txt",
+    ),
 )
 
 

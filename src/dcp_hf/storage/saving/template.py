@@ -1,6 +1,5 @@
 """What a save takes from its source: the config, the tensors' names, and the side files."""
 
-import warnings
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -14,10 +13,9 @@ from dcp_hf.planners.options import check_alone
 from dcp_hf.quant.decoded import Decoded
 from dcp_hf.storage.checkpoint import Checkpoint
 from dcp_hf.storage.folder import NoWeights
-from dcp_hf.storage.hub_ids import download
 from dcp_hf.storage.reader import HFReader
 from dcp_hf.storage.saving.settings import Overrides
-from dcp_hf.storage.saving.side_files import NOT_COPIED, side_files
+from dcp_hf.storage.saving.side_files import side_files
 
 
 class Template:
@@ -29,9 +27,7 @@ class Template:
         quantize: str | None,
     ) -> None:
         self._overrides, self._dtype, self._quantize = overrides, dtype, quantize
-        self._checkpoint = (
-            Checkpoint(source.path, source.revision, source.storage_options) if source else None
-        )
+        self._checkpoint = source._open() if source else None
 
     def recipe(self, options: Mapping[str, Any]) -> Recipe:
         """`options` are the planner's."""
@@ -75,16 +71,7 @@ class Template:
     def side_files(self) -> Iterator[tuple[str, bytes]]:
         # A lone file's neighbours have to do with it only if a config.json says so.
         if self._checkpoint and (self._checkpoint.config or self._checkpoint.source.path.is_dir()):
-            source = self._checkpoint.source
-            if source.repo and isinstance(source.path, Path):
-                try:
-                    download(
-                        source.repo, source.revision, ignore_patterns=[*NOT_COPIED, "original/*"]
-                    )
-                except Error as error:
-                    # On a cluster that is cut off from the Hub, this must not cost the weights.
-                    warnings.warn(f"Only cached side files are saved: {error}", stacklevel=1)
-            yield from side_files(self._checkpoint.reopened().folder)
+            yield from side_files(self._checkpoint.side_folder())
 
     def _base_name(self) -> str | None:
         """As `from_pretrained` takes it, which a URL is not."""

@@ -1,0 +1,137 @@
+"""`dcp_hf.convert`."""
+
+import os
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch.distributed.checkpoint.api import CheckpointException
+from torch.distributed.checkpoint.state_dict_saver import save
+
+from dcp_hf.conversion import ranks
+from dcp_hf.conversion.inward import regather
+from dcp_hf.conversion.outward import Outward
+from dcp_hf.errors import Error
+from dcp_hf.layouts.stack import Source
+from dcp_hf.layouts.stacks import options_of, stack_named
+from dcp_hf.planners.save import HFSavePlanner
+from dcp_hf.quant.decoded import Decoded
+from dcp_hf.storage.checkpoint import Checkpoint
+from dcp_hf.storage.reader import HFReader
+from dcp_hf.storage.report import Report
+from dcp_hf.storage.stores.destination import open_store
+from dcp_hf.storage.writer import HFWriter
+
+_Path = str | os.PathLike[str]
+
+
+def convert(
+    src: _Path | HFReader,
+    dst: _Path,
+    *,
+    to: str = "hf",
+    layout: str | None = None,
+    source: _Path | HFReader | None = None,
+    dtype: torch.dtype | str | None = None,
+    quantize: str | None = None,
+    max_shard_size: int | str = "5GB",
+    overwrite: bool = False,
+    storage_options: Mapping[str, Any] | None = None,
+    memory_budget: int | str = "256MiB",
+    progress: bool | None = None,
+    **options: Any,
+) -> Report:
+    """Writes a checkpoint in another layout, dtype or quantisation, with no model built.
+
+        dcp_hf.convert("Qwen/Qwen3-30B-A3B", "out", to="vllm", tp=4)
+
+    If a process group is up, all ranks must call it, and they share the work.
+
+    Args:
+        src: As for `HFReader`, or an `HFReader`; or the folder of an earlier conversion.
+        dst: A folder, or an fsspec URL, to which `storage_options` apply.
+        to: "hf", "megatron", "vllm", "mindspeed", "trtllm" or "mindformers".
+        layout: That of `src`, if another program wrote it. It then needs a `source`.
+        source: The Hugging Face checkpoint that such files came from. It supplies the config, the
+            side files, and the optional parts that the files lack.
+        options: The parallel sizes (`tp`, `pp`, `ep`, ...) and other options of `to`; or, when
+            converting to "hf", of `layout`.
+
+    The other arguments are as for `HFWriter`.
+    """
+    reader = _Regathering(src, layout, options if to == "hf" else {}, source)
+    settings = HFWriter(
+        dst,
+        source=reader,
+        dtype=dtype,
+        quantize=quantize,
+        max_shard_size=max_shard_size,
+        overwrite=overwrite,
+        storage_options=storage_options,
+        memory_budget=memory_budget,
+        progress=progress,
+    )
+    # A save would take a folder with only a config for a source, and find nothing to carry.
+    ranks.on_each(lambda: len(reader._open().names))
+    if to == "hf":
+        return _save(settings)
+    kind = stack_named(to)
+    if quantize:
+        raise Error(f"quantize is for Hugging Face's layout: quantise first, then convert to {to}.")
+    made: list[Outward] = []
+
+    def prepare() -> None:
+        catalog = Decoded(checkpoint := reader._open())
+        catalog.check_decodable("Convert a checkpoint in another format.")
+        checkpoint.expect(checkpoint.names)
+        stack = kind(
+            Source(catalog, settings.dtype, settings.max_shard_size), options_of(kind, options)
+        )
+        store = open_store(dst, storage_options, settings.memory_budget // 2)
+        made.append(Outward(checkpoint, stack, store, settings.memory_budget))
+
+    ranks.on_each(prepare)
+    return made[0].run(overwrite=overwrite, progress=progress)
+
+
+class _Regathering(HFReader):
+    """Opens a checkpoint in any layout, once."""
+
+    def __init__(
+        self,
+        src: _Path | HFReader,
+        layout: str | None,
+        options: Mapping[str, Any],
+        original: _Path | HFReader | None,
+    ) -> None:
+        given = _reader(src)
+        super().__init__(given.path, revision=given.revision, storage_options=given.storage_options)
+        self._layout, self._options = layout, options
+        self._original = None if original is None else _reader(original)
+        self._opened: Checkpoint | None = None
+
+    def _open(self) -> Checkpoint:
+        if self._opened is None:
+            original = self._original._open() if self._original else None
+            self._opened = regather(super()._open(), self._layout, self._options, original)
+        return self._opened
+
+
+def _reader(path: _Path | HFReader) -> HFReader:
+    return path if isinstance(path, HFReader) else HFReader(path)
+
+
+def _save(writer: HFWriter) -> Report:
+    """A save that has no model, and carries every tensor over from its source."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "torch.distributed is (disabled|unavailable)")
+        try:
+            saved = save({}, storage_writer=writer, planner=HFSavePlanner(carry=["*"]))
+        except CheckpointException as failure:
+            error, _ = next(iter(failure.failures.values()))
+            if not isinstance(error, Error):
+                raise
+            raise error from None
+    report: Report = ranks.on_first(lambda: saved.storage_data)
+    return report

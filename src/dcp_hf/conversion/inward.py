@@ -1,0 +1,96 @@
+"""Opens another stack's files by running its declaration backwards."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from dcp_hf.catalog import Catalog, Listed
+from dcp_hf.conversion import manifest
+from dcp_hf.conversion.commit import WORKSPACE
+from dcp_hf.conversion.manifest import Manifest
+from dcp_hf.conversion.regathered import Patchwork, Regathered
+from dcp_hf.errors import Error, Problems
+from dcp_hf.layouts.stack import Entry, Source, Stack
+from dcp_hf.layouts.stacks import options_of, stack_named
+from dcp_hf.pieces import Window, contiguous_strides
+from dcp_hf.quant.decoded import Decoded
+from dcp_hf.storage import folder
+from dcp_hf.storage.checkpoint import Checkpoint
+from dcp_hf.storage.files import read_bytes
+
+# For the stacks whose files are not safetensors, or do not follow from their options. Each gets
+# the files and the Hugging Face checkpoint that they stand for.
+_READERS: dict[str, Callable[[Checkpoint, Catalog], Patchwork]] = {}
+
+_UNLIKE = (
+    "The files do not have these tensors as the layout would. Give the sizes and options that they "
+    "were written with:"
+)
+_UNREAD = "The files have tensors that the layout does not know, which would be lost:"
+
+
+def manifest_of(files: Checkpoint) -> Manifest | None:
+    """A save in Hugging Face's layout may have replaced a conversion, and left its manifest."""
+    path = files.folder / manifest.NAME
+    if files.source.repo or not files.source.path.is_dir() or not folder.listed(path):
+        return None
+    if folder.listed(files.folder / folder.INDEX):
+        return None
+    return Manifest.decode(read_bytes(path, folder.MAX_INDEX_BYTES), str(path))
+
+
+def regather(
+    files: Checkpoint, layout: str | None, given: Mapping[str, Any], original: Checkpoint | None
+) -> Checkpoint:
+    """`files` itself if it is in Hugging Face's layout. A `layout` overrules its manifest."""
+    record = None if layout else manifest_of(files)
+    if record:
+        layout, given = record.layout, record.options
+        catalog: Catalog = Listed(record.tensors, record.config)
+    elif layout is None or layout == "hf":
+        if original or given:
+            named = " and ".join(given) or "source"
+            raise Error(f"{named} is for other layouts, but {files.folder} is in Hugging Face's.")
+        return files
+    elif original is None:
+        raise Error(
+            f"Files in the {layout} layout do not say what model they hold: give as source the "
+            "Hugging Face checkpoint that they came from."
+        )
+    else:
+        catalog = original
+    kind = stack_named(layout)
+    options = options_of(kind, given)
+    if record and not folder.listed(files.folder / record.files[-1]):
+        raise Error(
+            f"{files.folder} lacks {record.files[-1]}: a conversion to it did not finish. Run that "
+            f"again; it completes what it finds in a {WORKSPACE}* folder."
+        )
+    if reader := _READERS.get(kind.name):
+        patchwork = reader(files, catalog)
+    else:
+        source = Source(Decoded(catalog), None, record.shard_size if record else 1 << 62)
+        patchwork = _undo(kind(source, options), files)
+    dtypes = {name: info.dtype for name, info in record.tensors.items()} if record else None
+    return Regathered(files, catalog.config, patchwork, original, dtypes)
+
+
+def _undo(stack: Stack, files: Checkpoint) -> Patchwork:
+    patchwork, problems = Patchwork(), Problems()
+    for file in stack.files():
+        if file.frame:
+            raise Error(f"{file.name} is no safetensors file, and cannot be converted back.")
+        header, tensors = files.header(files.folder / file.name), file.tensors()
+        for name in header.keys() - tensors.keys():
+            problems.add(_UNREAD, f"{name} in {file.name}")
+        for name, entry in tensors.items():
+            if not isinstance(entry, Entry):
+                continue
+            if name not in header or header[name].shape != entry.shape:
+                problems.add(_UNLIKE, f"{name} of shape {entry.shape} in {file.name}")
+                continue
+            for window in Window.box(
+                [0] * len(entry.shape), entry.shape, contiguous_strides(entry.shape)
+            ):
+                patchwork.add(header[name], entry.expr.pieces(window), entry.shift)
+    problems.raise_any()
+    return patchwork

@@ -1,0 +1,125 @@
+"""A file's bytes from start to end, read from the source one *lot* ahead of the writing."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
+import torch
+
+from dcp_hf.catalog import TensorInfo
+from dcp_hf.layouts.stack import Computed, Entry, File, Step, size_of
+from dcp_hf.layouts.targets import Target
+from dcp_hf.pieces import Window, contiguous_strides
+from dcp_hf.planners.moves import Fill, Move
+from dcp_hf.quant.decoded import Decoded
+from dcp_hf.storage.checkpoint import Checkpoint
+from dcp_hf.storage.header import check_storable, encode_header
+from dcp_hf.storage.remote.path import RemotePath
+from dcp_hf.storage.transfer import Transfer
+
+# Small enough to be in the CPU's cache still when it is written. A remote source needs more, to
+# have many requests in flight.
+_LOCAL_LOT, _REMOTE_LOT = 8 << 20, 256 << 20
+_ALIGNMENT = 64
+
+Segment = bytes | Entry | Computed
+Blocks = list[bytes | memoryview]
+# Given a buffer to use, it gives the next blocks of the file.
+_Lot = Callable[[torch.Tensor], Blocks]
+
+
+def segments_of(file: File) -> list[Segment]:
+    tensors = file.tensors()
+    infos = {name: TensorInfo(tensor.shape, tensor.dtype) for name, tensor in tensors.items()}
+    if file.frame:
+        return [part if isinstance(part, bytes) else tensors[part] for part in file.frame(infos)]
+    check_storable(infos)
+    # The widest first, so that every tensor is aligned to its element.
+    names = sorted(infos, key=lambda name: -infos[name].dtype.itemsize)
+    return [encode_header({name: infos[name] for name in names}), *map(tensors.__getitem__, names)]
+
+
+def length_of(segments: Iterable[Segment]) -> int:
+    return sum(len(each) if isinstance(each, bytes) else size_of(each) for each in segments)
+
+
+class Streamer:
+    """Half of `budget` is for two lots, and half for reading them."""
+
+    def __init__(self, checkpoint: Checkpoint, catalog: Decoded, budget: int) -> None:
+        remote = isinstance(checkpoint.folder, RemotePath)
+        self._lot = (
+            min(_REMOTE_LOT if remote else _LOCAL_LOT, budget // 4) // _ALIGNMENT * _ALIGNMENT
+        )
+        self._catalog, self.transfer = catalog, Transfer(checkpoint, budget // 2)
+
+    def blocks(self, segments: list[Segment]) -> Iterator[bytes | memoryview]:
+        """Each block lasts until the next is asked for."""
+        buffers = torch.empty((2, self._lot), dtype=torch.uint8, device="cpu")
+        with ThreadPoolExecutor(1, "dcp-hf") as pool:
+            ready: Blocks = []
+            for turn, lot in enumerate(self._lots(segments)):
+                coming = pool.submit(lot, buffers[turn % 2])
+                yield from ready
+                ready = coming.result()
+            yield from ready
+
+    def _lots(self, segments: list[Segment]) -> Iterator[_Lot]:
+        tiles: list[bytes | tuple[Entry, range]] = []
+        used = 0
+        for segment in segments:
+            if isinstance(segment, bytes):
+                tiles.append(segment)
+                continue
+            if isinstance(segment, Computed):
+                yield partial(self._read, tiles)
+                yield from (partial(self._compute, step, segment.dtype) for step in segment.steps)
+                tiles, used = [], 0
+                continue
+            for elements in self._tiles(segment):
+                size = -(-len(elements) * segment.dtype.itemsize // _ALIGNMENT) * _ALIGNMENT
+                if used + size > self._lot:
+                    yield partial(self._read, tiles)
+                    tiles, used = [], 0
+                tiles.append((segment, elements))
+                used += size
+        yield partial(self._read, tiles)
+
+    def _tiles(self, entry: Entry) -> Iterator[range]:
+        """Of whole matrices or else whole rows, where they fit, which takes the fewest reads."""
+        most, count = self._lot // entry.dtype.itemsize, math.prod(entry.shape)
+        unit = next((each for each in contiguous_strides(entry.shape) if 0 < each <= most), 1)
+        length = most // unit * unit
+        return (range(start, min(count, start + length)) for start in range(0, count, length))
+
+    def _read(self, tiles: list[bytes | tuple[Entry, range]], buffer: torch.Tensor) -> Blocks:
+        blocks: Blocks = []
+        fills, at = [], 0
+        for tile in tiles:
+            if isinstance(tile, bytes):
+                blocks.append(tile)
+                continue
+            entry, elements = tile
+            raw = buffer[at : at + len(elements) * entry.dtype.itemsize]
+            fills.append(self._fill(entry, elements, raw.view(entry.dtype)))
+            blocks.append(raw.numpy().data)
+            at += -(-len(raw) // _ALIGNMENT) * _ALIGNMENT
+        self.transfer.fill(fills)
+        return blocks
+
+    def _compute(self, step: Step, dtype: torch.dtype, _: torch.Tensor) -> Blocks:
+        inputs = [torch.empty(each.shape, dtype=each.dtype, device="cpu") for each in step.inputs]
+        pairs = zip(step.inputs, inputs, strict=True)
+        self.transfer.fill([self._fill(e, range(t.numel()), t.view(-1)) for e, t in pairs])
+        result = step.compute(*inputs)
+        assert result.dtype == dtype
+        return [result.contiguous().view(-1).view(torch.uint8).numpy().data]
+
+    def _fill(self, entry: Entry, elements: range, out: torch.Tensor) -> Fill:
+        flat = entry.expr.reshape([math.prod(entry.shape)])
+        windows = Window.box([elements.start], [len(elements)], [1])
+        moves = [Move(piece, 0, entry.shift) for each in windows for piece in flat.pieces(each)]
+        if not entry.coded:
+            moves = [move.decoding(self._catalog) for move in moves]
+        return Fill(Target("tile", out, []), moves)

@@ -1,0 +1,86 @@
+"""Checks a stack's files against the source before anything is written."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+
+from dcp_hf.catalog import FLOATS, TensorInfo, dtype_name
+from dcp_hf.errors import Error, Problems, listing
+from dcp_hf.layouts.stack import Computed, Entry, File, Source, Stack, entries_of, size_of
+from dcp_hf.planners.dtypes import Cast, cast_between
+
+_MISSING = "config.json implies tensors that the checkpoint lacks. Fetch it again:"
+_CONTRADICTED = (
+    "Stored tensors do not have the shapes that config.json implies. Restore the checkpoint's own "
+    "config.json, or fetch it again:"
+)
+_UNCASTABLE = "These hold codes that have no scales in a known format. Fetch them again:"
+
+
+@dataclass
+class Survey:
+    """What some of the files take from the source."""
+
+    # The tensors as a conversion back would restore them: codes and scales, or else weights.
+    kept: dict[str, TensorInfo] = field(default_factory=dict)
+    inexact: set[str] = field(default_factory=set)
+    quantised: bool = False
+
+    @classmethod
+    def of(cls, source: Source, files: Iterable[File]) -> "Survey":
+        survey, problems = cls(), Problems()
+        for file in files:
+            for tensor in file.tensors().values():
+                for entry in entries_of(tensor):
+                    survey._add(source, entry, problems, computed=isinstance(tensor, Computed))
+        problems.raise_any()
+        return survey
+
+    @classmethod
+    def union(cls, surveys: "Sequence[Survey]") -> "Survey":
+        return cls(
+            {name: info for survey in surveys for name, info in survey.kept.items()},
+            {name for survey in surveys for name in survey.inexact},
+            any(survey.quantised for survey in surveys),
+        )
+
+    def unused(self, stack: Stack) -> list[str]:
+        """The weights that are left out. Raises unless the stack may leave out every one."""
+        catalog = stack.source.catalog
+        unused = [
+            name
+            for name in catalog.names
+            if name not in self.kept
+            and self.kept.keys().isdisjoint(catalog.encoded.get(name, {}).values())
+        ]
+        if lost := [name for name in unused if not stack.omits(name)]:
+            heading = (
+                f"The {stack.name} layout has no place for these tensors, which would be lost:"
+            )
+            raise Error(listing(heading, lost))
+        return sorted(unused)
+
+    def _add(self, source: Source, entry: Entry, problems: Problems, *, computed: bool) -> None:
+        catalog = source.catalog.stored if entry.coded else source.catalog
+        self.quantised |= entry.coded and bool(source.catalog.encoded)
+        for stored in entry.expr.sources():
+            if (name := stored.name) not in catalog.names:
+                problems.add(_MISSING, name)
+                continue
+            shape, dtype = catalog.info(name)
+            cast = cast_between(dtype, entry.dtype)
+            if shape != stored.shape:
+                problems.add(_CONTRADICTED, f"{name} is {shape}, not {stored.shape}")
+            decoded = not entry.coded and name in source.catalog.encoded
+            if cast is Cast.REFUSED or not (
+                entry.coded or dtype in FLOATS or not dtype.is_floating_point
+            ):
+                problems.add(_UNCASTABLE, f"{name} is {dtype_name(dtype)}")
+            if computed or decoded or entry.shift or cast is Cast.ROUNDED:
+                self.inexact.add(name)
+            # A layout that merely widens a tensor gives it back as it was.
+            widened = cast is Cast.EXACT and not decoded and source.dtype is None
+            self.kept[name] = TensorInfo(shape, dtype if widened else entry.dtype)
+
+
+def total_size(files: Iterable[File]) -> int:
+    return sum(size_of(tensor) for file in files for tensor in file.tensors().values())

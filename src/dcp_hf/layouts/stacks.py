@@ -1,0 +1,26 @@
+"""The stacks that a checkpoint can be converted to, by name."""
+
+from collections.abc import Mapping
+from dataclasses import fields
+from typing import Any
+
+from dcp_hf.errors import Error
+from dcp_hf.layouts.stack import Options, Stack
+
+_ALL: tuple[type[Stack], ...] = ()
+STACKS = {stack.name: stack for stack in _ALL}
+
+
+def stack_named(name: object) -> type[Stack]:
+    if not isinstance(name, str) or name not in STACKS:
+        raise Error(f"The layout must be one of {', '.join(['hf', *STACKS])}, not {name!r}.")
+    return STACKS[name]
+
+
+def options_of(stack: type[Stack], given: Mapping[str, Any]) -> Options:
+    known = [each.name for each in fields(stack.options_class)]
+    if unknown := sorted(given.keys() - set(known)):
+        raise Error(
+            f"The {stack.name} layout has no {' or '.join(unknown)}. It takes {', '.join(known)}."
+        )
+    return stack.options_class(**given)

@@ -1,0 +1,260 @@
+"""What conversions to and from every other stack share: streaming, ranks, URLs and the commit."""
+
+import itertools
+import os
+import random
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+import dcp_hf
+from dcp_hf.cli import main
+from dcp_hf.layouts import stacks
+from dcp_hf.pieces import Stored, Window, contiguous_strides, meet
+from dcp_hf.storage.stores.posix import PosixStore
+from harness import worlds
+from tests import fp8, toy_stack
+from tests.loading import assert_same, rewrite, stored
+from tests.saving import assert_stores, files_of, read_json
+
+
+@pytest.fixture(autouse=True)
+def toy(monkeypatch):
+    monkeypatch.setitem(stacks.STACKS, "toy", toy_stack.Toy)
+
+
+def expected_of(weights, tp, rank):
+    def cut(tensor, dim):
+        return tensor.chunk(tp, dim)[rank]
+
+    embedding = torch.nn.functional.pad(weights["model.embed_tokens.weight"], (0, 0, 0, 27))
+    tensors = {
+        "version": torch.tensor(3, dtype=torch.int8),
+        "embedding": cut(embedding, 0),
+        "head": cut(weights["lm_head.weight"], 1),
+        "norm": weights["model.norm.weight"].float(),
+    }
+    for layer in range(4):
+        own = {n.split(".")[-2]: t for n, t in weights.items() if f"layers.{layer}." in n}
+        alternating = torch.stack([own["gate_proj"], own["up_proj"]], 1).flatten(0, 1)
+        tensors |= {
+            f"{layer}.qkv": torch.cat([cut(own["q_proj"], 0), own["k_proj"], own["v_proj"]]),
+            f"{layer}.o": cut(own["o_proj"], 1).T,
+            f"{layer}.gate_up": cut(alternating, 0),
+            f"{layer}.down": cut(own["down_proj"], 1),
+            f"{layer}.norms": torch.cat([own["input_layernorm"], own["post_attention_layernorm"]]),
+        }
+    return tensors
+
+
+def assert_holds(folder, weights, tp):
+    assert len(list(folder.glob("ranks/*"))) == read_json(folder / "toy.json")["tp"] == tp
+    for rank in range(tp):
+        assert_same(load_file(folder / f"ranks/{rank}.safetensors"), expected_of(weights, tp, rank))
+
+
+def in_bf16(tensors):
+    tensors.update({name: tensor.bfloat16() for name, tensor in tensors.items()})
+
+
+@pytest.mark.parametrize("budget", ["1KiB", "256MiB"])
+def test_there_and_back_with_side_files_and_the_first_dtypes(saved, tmp_path, budget):
+    source = rewrite(saved("llama").path, tmp_path / "in [1]", in_bf16, dtype="bfloat16")
+    (source / "tokenizer.json").write_text("{}")
+    report = dcp_hf.convert(source, tmp_path / "toy", to="toy", tp=2, memory_budget=budget)
+    assert_holds(tmp_path / "toy", stored(source), 2)
+    assert (report.unused, report.inexact) == ([], [])
+
+    dcp_hf.convert(tmp_path / "toy", tmp_path / "back", memory_budget="16KiB")
+    assert_stores(tmp_path / "back", stored(source))
+    assert read_json(tmp_path / "back" / "config.json") == read_json(source / "config.json")
+    assert {f.name for f in (tmp_path / "back").glob("*o[ky]*")} == {"tokenizer.json"}
+
+
+def test_one_stack_becomes_another_split_with_no_step_between(saved, tmp_path):
+    source = saved("llama").path
+    assert main(["convert", str(source), str(tmp_path / "4"), "--to", "toy", "--tp", "4"]) == 0
+    dcp_hf.convert(tmp_path / "4", tmp_path / "2", to="toy", tp=2)
+    assert_holds(tmp_path / "2", stored(source), 2)
+
+
+def test_a_quantised_source_is_decoded_and_the_way_back_can_quantise(saved, tmp_path):
+    quantised, plain = fp8.twins(saved("llama").path, tmp_path, (8, 8))
+    report = dcp_hf.convert(quantised, tmp_path / "toy", to="toy", tp=2, dtype="float32")
+    assert_holds(tmp_path / "toy", stored(plain), 2)
+    assert "model.layers.0.mlp.up_proj.weight" in report.inexact
+    for origin, name in ((tmp_path / "toy", "back"), (plain, "direct")):
+        dcp_hf.convert(origin, tmp_path / name, quantize="fp8")
+    assert_stores(tmp_path / "back", stored(tmp_path / "direct"))
+
+
+def test_another_programs_files_need_their_layout_and_a_source(saved, tmp_path):
+    mtp = {"model.layers.4.eh_proj.weight": torch.randn(32, 64)}
+    source = rewrite(
+        saved("llama").path, tmp_path / "in", lambda t: t.update(mtp), num_mtp_layers=1
+    )
+    trained = {name: 2 * tensor for name, tensor in stored(saved("llama").path).items()}
+    (tmp_path / "toy" / "ranks").mkdir(parents=True)
+    for rank in range(2):
+        tensors = {n: t.contiguous() for n, t in expected_of(trained, 2, rank).items()}
+        save_file(tensors, tmp_path / "toy" / "ranks" / f"{rank}.safetensors")
+
+    with pytest.raises(dcp_hf.Error, match="give as source"):
+        dcp_hf.convert(tmp_path / "toy", tmp_path / "out", layout="toy", tp=2)
+    with pytest.raises(dcp_hf.Error, match="sizes and options"):
+        dcp_hf.convert(tmp_path / "toy", tmp_path / "out", layout="toy", source=source)
+    dcp_hf.convert(tmp_path / "toy", tmp_path / "out", layout="toy", source=source, tp=2)
+    assert_stores(tmp_path / "out", trained | mtp)
+
+    assert dcp_hf.convert(source, tmp_path / "ours", to="toy").unused == list(mtp)
+    dcp_hf.convert(tmp_path / "ours", tmp_path / "bare")
+    assert read_json(tmp_path / "bare" / "config.json")["num_mtp_layers"] == 0
+
+
+def test_what_cannot_be_right_is_refused_before_anything_is_written(saved, tmp_path):
+    llama, out = saved("llama").path, tmp_path / "out"
+    lacking = rewrite(llama, tmp_path / "lacking", lambda t: t.pop("model.norm.weight"))
+    wider = rewrite(llama, tmp_path / "wider", intermediate_size=64)
+    dcp_hf.convert(llama, tmp_path / "computed", to="toy", doubled=True)
+    for named, source, options in (
+        ("choose another tp", llama, {"tp": 3}),
+        ("at least 1", llama, {"tp": 0}),
+        ("has no pp", llama, {"pp": 2}),
+        ("quantise first", llama, {"quantize": "fp8"}),
+        ("q_norm.weight", saved("qwen3").path, {}),
+        ("model.norm.weight", lacking, {}),
+        ("config.json implies", wider, {}),
+        ("must be one of", llama, {"to": "other"}),
+        ("tp is for other layouts", llama, {"to": "hf", "tp": 2}),
+        ("do not keep these weights", tmp_path / "computed", {"to": "hf"}),
+    ):
+        with pytest.raises(dcp_hf.Error, match=named):
+            dcp_hf.convert(source, out, **{"to": "toy"} | options)
+        assert not out.exists()
+
+
+def test_only_an_earlier_conversion_is_replaced_and_only_when_asked(saved, tmp_path):
+    source = rewrite(saved("llama").path, tmp_path / "in")
+    dcp_hf.convert(source, tmp_path / "toy", to="toy", tp=4)
+    before = files_of(tmp_path)
+    with pytest.raises(dcp_hf.Error, match="overwrite=True"):
+        dcp_hf.convert(source, tmp_path / "toy", to="toy")
+    with pytest.raises(dcp_hf.Error, match="no conversion wrote"):
+        dcp_hf.convert(source, source, to="toy", overwrite=True)
+    assert files_of(tmp_path) == before
+
+    dcp_hf.convert(tmp_path / "toy", tmp_path / "toy", to="toy", tp=2, overwrite=True)
+    assert_holds(tmp_path / "toy", stored(source), 2)
+
+
+def dies_at(step, source, folder, renames):
+    """Whether a conversion in a child process ended there, as by a kill."""
+    if child := os.fork():
+        return os.waitpid(child, 0)[1] != 0
+    steps = itertools.count()
+    for name in ("stream", "rename", "remove", "remove_folder"):
+
+        def mortal(*arguments, real=getattr(PosixStore, name)):  # noqa: B008
+            return os._exit(1) if next(steps) == step else real(*arguments)
+
+        setattr(PosixStore, name, mortal)
+    if not renames:
+        PosixStore.probe = lambda *_, **__: dcp_hf.storage.stores.store.Abilities()
+    dcp_hf.convert(source, folder, to="toy", tp=2, overwrite=True)
+    return os._exit(0)
+
+
+def die_everywhere(old, new, root, renames):
+    toy_stack.register()
+    seen = set()
+    for step in itertools.count():
+        folder = root / str(step)
+        if old:
+            shutil.copytree(root / "old", folder)
+        died = dies_at(step, new, folder, renames)
+        if gated := (folder / "toy.json").exists():
+            tp = read_json(folder / "toy.json")["tp"]
+            assert_holds(folder, stored(new if tp == 2 else old), tp)
+        seen.add(gated and tp)
+        if old or gated:
+            # The next conversion finishes the last if need be, and so finds a whole checkpoint.
+            with pytest.raises(dcp_hf.Error, match="holds a checkpoint"):
+                dcp_hf.convert(new, folder, to="toy")
+            tp = read_json(folder / "toy.json")["tp"]
+            assert_holds(folder, stored(new if tp == 2 else old), tp)
+        else:
+            dcp_hf.convert(new, folder, to="toy", overwrite=True)
+            assert_holds(folder, stored(new), 1)
+        assert not list(folder.glob(".*"))
+        if not died:
+            return seen
+
+
+@pytest.mark.parametrize(("replaces", "renames"), [(True, True), (False, True), (False, False)])
+def test_killed_at_any_step_it_leaves_old_new_or_no_gate(saved, tmp_path, replaces, renames):
+    old = saved("llama").path
+    new = rewrite(old, tmp_path / "new", in_bf16)
+    dcp_hf.convert(old, tmp_path / "old", to="toy", tp=4)
+    (seen,) = worlds.run(1, die_everywhere, replaces and old, new, tmp_path, renames)
+    assert seen == {False, 2} | ({4} if replaces else set())
+
+
+def spread(source, url, options, back):
+    toy_stack.register()
+    report = dcp_hf.convert(source, url, to="toy", tp=4, storage_options=options)
+    messages = []
+    for tp in (3, 4):
+        with pytest.raises(dcp_hf.Error) as refused:
+            dcp_hf.convert(source, url, to="toy", tp=tp, storage_options=options, overwrite=True)
+        messages.append(str(refused.value))
+    dcp_hf.convert(dcp_hf.HFReader(url, storage_options=options), back)
+    return report, messages
+
+
+@pytest.mark.parametrize("place", ["minio", "gcs"], indirect=True)
+def test_ranks_share_a_conversion_to_a_bucket_and_back(saved, tmp_path, place):
+    source = saved("llama").path
+    for report, (split, replaced) in worlds.run(
+        3, spread, source, place.url, place.options, tmp_path
+    ):
+        assert report.carried == sorted(stored(source))
+        assert "choose another tp" in split
+        assert "cannot be replaced safely" in replaced
+    assert_stores(tmp_path, stored(source))
+
+
+def random_share(rng, whole):
+    """A buffer of some of a tensor's elements, and the windows that say which."""
+    expr, values = Stored("t", tuple(whole.shape)), whole
+    for _ in range(rng.randrange(4)):
+        dim, choice = rng.randrange(values.ndim), rng.random()
+        size = values.shape[dim]
+        if choice < 0.4:
+            start = rng.randrange(size)
+            length = rng.randint(1, size - start)
+            expr, values = expr.narrow(dim, start, length), values.narrow(dim, start, length)
+        elif choice < 0.8:
+            sizes = (rng.choice([n for n in (1, 2, 3, 4) if size % n == 0]), -1)
+            expr, values = expr.unflatten(dim, sizes), values.unflatten(dim, sizes)
+        else:
+            expr, values = expr.transpose(0, dim), values.transpose(0, dim)
+    (window,) = Window.box([0] * values.ndim, values.shape, contiguous_strides(values.shape))
+    return values.contiguous().view(-1), [piece.window for piece in expr.pieces(window)]
+
+
+def test_windows_meet_in_just_the_elements_that_both_have():
+    rng, whole, met = random.Random(0), torch.arange(12 * 8).view(12, 8), 0
+    for _ in range(1500):
+        (held, firsts), (wanted, seconds) = random_share(rng, whole), random_share(rng, whole)
+        filled = torch.zeros_like(wanted)
+        for first, second in itertools.product(firsts, seconds):
+            for (start,), axes, offset in meet(first, second):
+                sizes, steps, strides = ([axis[at] for axis in axes] for at in (0, 2, 3))
+                filled.as_strided(sizes, strides, offset).add_(
+                    1 + held.as_strided(sizes, steps, held.storage_offset() + start)
+                )
+        assert torch.equal(filled, (1 + wanted) * torch.isin(wanted, held))
+        met += bool(filled.any())
+    assert met > 1000

@@ -1,0 +1,58 @@
+"""A small stack with one of each kind of tensor, for the tests of conversion itself."""
+
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+
+from dcp_hf.families import Place
+from dcp_hf.layouts import stacks
+from dcp_hf.layouts.stack import Computed, File, Options, Stack, Step, document, option, shard, size
+from dcp_hf.pieces import concat
+
+
+@dataclass(frozen=True)
+class ToyOptions(Options):
+    tp: int = size("tp")
+    doubled: bool = option(False, "store the final norm twice as large")
+
+
+class Toy(Stack):
+    name, options_class, gate = "toy", ToyOptions, "toy.json"
+
+    def files(self):
+        ranks = range(self.options.tp)
+        return [File(f"ranks/{rank}.safetensors", partial(self._tensors, rank)) for rank in ranks]
+
+    def documents(self):
+        return {self.gate: document({"tp": self.options.tp})}
+
+    def _tensors(self, rank):
+        source, role = self.source, self.source.architecture.tensor
+        cut = partial(shard, count=self.options.tp, index=rank)
+        norm = source.entry(role("final_norm"), torch.float32)
+        doubled = Computed(norm.shape, norm.dtype, [Step([norm], lambda values: 2 * values)])
+        tensors = {
+            "version": Computed.constant(torch.tensor(3, dtype=torch.int8)),
+            "embedding": source.entry(cut(role("embedding").padded(128), 0)),
+            "head": source.entry(cut(role("head"), 1)),
+            "norm": doubled if self.options.doubled else norm,
+        }
+        for layer in range(source.sizes.layers):
+            q, k, v, o, gate, up, down, first, second = (
+                role(each, Place(layer=layer))
+                for each in (*"qkvo", "gate", "up", "down", "attention_norm", "mlp_norm")
+            )
+            alternating = concat([gate.unsqueeze(1), up.unsqueeze(1)], 1).flatten(0, 1)
+            tensors |= {
+                f"{layer}.qkv": source.entry(concat([cut(q, 0), k, v], 0)),
+                f"{layer}.o": source.entry(cut(o, 1).transpose(0, 1)),
+                f"{layer}.gate_up": source.entry(cut(alternating, 0)),
+                f"{layer}.down": source.entry(cut(down, 1)),
+                f"{layer}.norms": source.entry(concat([first, second], 0)),
+            }
+        return tensors
+
+
+def register():
+    stacks.STACKS[Toy.name] = Toy
