@@ -70,7 +70,8 @@ def test_there_and_back_with_side_files_and_the_first_dtypes(saved, tmp_path, bu
     dcp_hf.convert(tmp_path / "toy", tmp_path / "back", memory_budget="16KiB")
     assert_stores(tmp_path / "back", stored(source))
     assert read_json(tmp_path / "back" / "config.json") == read_json(source / "config.json")
-    assert {f.name for f in (tmp_path / "back").glob("*o[ky]*")} == {"tokenizer.json"}
+    assert (tmp_path / "back" / "tokenizer.json").exists()
+    assert not (tmp_path / "back" / "dcp_hf_layout.json").exists()
 
 
 def test_one_stack_becomes_another_split_with_no_step_between(saved, tmp_path):
@@ -189,7 +190,8 @@ def die_everywhere(old, new, root, renames):
             assert_holds(folder, stored(new), 1)
         assert not list(folder.glob(".*"))
         if not died:
-            return seen
+            break
+    return seen
 
 
 @pytest.mark.parametrize(("replaces", "renames"), [(True, True), (False, True), (False, False)])

@@ -16,6 +16,7 @@ from dcp_hf.quant.decoded import Decoded
 from dcp_hf.storage import folder
 from dcp_hf.storage.checkpoint import Checkpoint
 from dcp_hf.storage.files import read_bytes
+from dcp_hf.storage.header import read_header
 
 # For the stacks whose files are not safetensors, or do not follow from their options. Each gets
 # the files and the Hugging Face checkpoint that they stand for.
@@ -79,7 +80,7 @@ def _undo(stack: Stack, files: Checkpoint) -> Patchwork:
     for file in stack.files():
         if file.frame:
             raise Error(f"{file.name} is no safetensors file, and cannot be converted back.")
-        header, tensors = files.header(files.folder / file.name), file.tensors()
+        header, tensors = read_header(files.folder / file.name), file.tensors()
         for name in header.keys() - tensors.keys():
             problems.add(_UNREAD, f"{name} in {file.name}")
         for name, entry in tensors.items():
