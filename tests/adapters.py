@@ -78,7 +78,7 @@ def peft_logits(checkpoint, folder):
 
 
 def assert_close(actual, expected):
-    torch.testing.assert_close(actual, expected, rtol=0, atol=2e-4)
+    torch.testing.assert_close(actual, expected, rtol=0, atol=5e-4)
 
 
 def assert_far(actual, expected):

@@ -111,13 +111,19 @@ EXPORTS = {
     "grouped experts, rsLoRA": Case(
         "qwen3_moe", "peft", EP, ROUTED | {"use_rslora": True}, grouped=True
     ),
-    "stacked experts": Case("qwen3_moe", "peft", EP, settings={"stacked": True}),
+    "stacked experts": Case("deepseek_v3", "peft", EP, settings={"stacked": True}),
+    "experts of half the rank": Case(
+        "qwen3_moe", "peft", lora={"rank_pattern": {r"0\.mlp.*_fc2": 1, "linear_fc1": 2}}
+    ),
     "Megatron-Bridge, a shared adapter": Case("qwen3_moe", "bridge", EP, ROUTED, grouped=True),
     "latent attention, shared experts": Case(
         "deepseek_v3", "bridge", EP, {"target_modules": LINEAR + LATENT}, {"rope_interleave": False}
     ),
-    "shared experts alone": Case(
-        "deepseek_v3", "peft", {}, {"target_modules": ["shared_experts.linear_fc1", "linear_proj"]}
+    "all but the routed experts": Case(
+        "deepseek_v3",
+        "peft",
+        lora={"target_modules": ["mlp.linear_fc1", "shared_experts.linear_fc1", "linear_proj"]},
+        settings={"stacked": True},
     ),
 }
 

@@ -40,8 +40,8 @@ _BASELESS = (
     "the whole state dict, and put no adapter on a head that is tied to the embedding:"
 )
 _AFTER_NORM = (
-    "These layers end in a norm, so their adapter's output is added after it, where no Hugging Face "
-    "weight or factor could add it. Leave them out of the adapter's targets:"
+    "These layers end in a norm, so their adapter's output is added after it, where no Hugging "
+    "Face weight or factor could add it. Leave them out of the adapter's targets:"
 )
 _MISALIGNED = (
     "The rows of these factors are neither their base weight's nor a share of them. Check the "

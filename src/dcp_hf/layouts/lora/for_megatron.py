@@ -43,7 +43,7 @@ def bind_megatron(
     weights = [binder.weights(layer) for layer in selection.layers]
     spelling: Spelling
     if file:
-        spelling = OldFile(file, expert_count(base))
+        spelling = OldFile(file, base.names, expert_count(base))
     else:
         spelling = NewFile(base, (m for w in weights for _, found in w.values() for m in found))
     copied = {each.name.base for each in selection.copies}

@@ -6,7 +6,7 @@ from dcp_hf.layouts.layout import Binding
 from dcp_hf.layouts.lora.factors import Adapted, Selection
 from dcp_hf.layouts.lora.layout import AdapterLayout, Entry
 from dcp_hf.layouts.lora.names import PREFIX, Name
-from dcp_hf.layouts.lora.peft_file import STACKS, OldFile, factors
+from dcp_hf.layouts.lora.peft_file import STACKS, TURNED, OldFile, factors
 from dcp_hf.pieces import Expr, Stored, Zeros, concat, stack
 
 
@@ -52,6 +52,8 @@ def _bind_experts(layout: AdapterLayout, layer: Adapted, file: OldFile) -> bool:
     PEFT doubles the rank for gate and up, and makes B block-diagonal. With the file's own rank,
     they have to share their A.
     """
+    if TURNED in layer.module or not file.in_halves(layer.module):
+        return False
     (b,), (ranks, width) = layer.b.values(), layer.a[0].shard.shape[:2]
     for parts in (parts for spellings in STACKS.values() for parts in spellings):
         first = file.shape(file.module(f"{layer.module}.0.{parts[0]}"))

@@ -34,16 +34,18 @@ class InMemory:
         if not find_spec("transformers"):
             raise Error(
                 f"PEFT names a {architecture.family.name} model's layers as transformers does in "
-                "memory, not as the files do. Install transformers, or save with merge_adapter=True."
+                "memory, and not as on disk. Install transformers, or save with merge_adapter=True."
             )
         classes = Classes(self._base)
         if not ((twin := classes.likeliest) and classes.is_whole(twin)):
             return {}
-        # A tied head has the embedding's source, which the embedding's own name then takes back.
         names = {s[0]: name for name in twin.tensors if len(s := twin.sources(name)) == 1}
         found = {bare(stored): name for stored, name in names.items()}
+        # A tied head has the embedding's source, which the embedding's own name takes back.
         found |= {bare(name): name for name in twin.tensors}
-        return {key.rpartition(".")[0]: name.rpartition(".")[0] for key, name in found.items()} | found
+        return {
+            key.rpartition(".")[0]: name.rpartition(".")[0] for key, name in found.items()
+        } | found
 
 
 def moe_renamed(name: str) -> str:

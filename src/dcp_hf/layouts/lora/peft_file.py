@@ -8,7 +8,7 @@ that under one more `.base_layer`.
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from functools import cached_property
 from typing import NamedTuple
 
@@ -26,7 +26,7 @@ STACKS = {
 _EXPERT = re.compile(r"(?P<experts>.*\.experts)\.(?P<number>[0-9]+)\.(?P<part>\w+)")
 _NESTED = ".base_layer"
 # Llama 4's stacks are [in, out] and do not tell PEFT so, which then has A and B change places.
-_TURNED = ".feed_forward.experts"
+TURNED = ".feed_forward.experts"
 _OWN = re.compile(r"\.(?:lora_[AB]\.weight|\w+)$")
 
 
@@ -119,11 +119,15 @@ class OldFile(Spelling):
     """PEFT names modules as transformers holds them in memory, which is not always as on disk.
 
     So its experts may be stacked where the base checkpoint's are apart, and the other way round.
-    `experts` is their number in a layer.
+    `base` has the names of the base model's tensors, and `experts` is their number in a layer.
     """
 
-    def __init__(self, catalog: Catalog, experts: int = 0) -> None:
-        self.catalog, self._experts = catalog, experts
+    def __init__(self, catalog: Catalog, base: Container[str], experts: int = 0) -> None:
+        self.catalog, self._base, self._experts = catalog, base, experts
+
+    def in_halves(self, experts: str) -> bool:
+        """Whether each expert's gate comes before its up. In gpt-oss's stack they alternate."""
+        return f"{experts}.gate_up_proj_bias" not in self._base
 
     def module(self, name: str) -> str:
         return self._modules.get(bare(name), PREFIX + name)
@@ -140,7 +144,7 @@ class OldFile(Spelling):
                 return _stacked(source, matrix.expert, matrix.shape, rank)
             spellings = [[f"{module}.{matrix.expert}.{p}" for p in s] for s in STACKS.get(own, ())]
             names = next((s for s in spellings if self.shape(self.module(s[0]))), None)
-            if names is None:
+            if names is None or not self.in_halves(module):
                 source = Source(f"{self.module(module)}.{own}", own, matrix.stored.shape[0])
                 return _stacked(source, matrix.expert, matrix.shape, rank)
             parts = [self._linear(name, (height // len(names), width), rank) for name in names]
@@ -163,7 +167,7 @@ class OldFile(Spelling):
     def _stack(self, experts: str, shape: Shape) -> str | None:
         """By its shape, since gate and up together never have that of down."""
         for each in (self.module(experts), self.module(experts + _NESTED)):
-            sides = shape[::-1] if _TURNED in experts else shape
+            sides = shape[::-1] if TURNED in experts else shape
             if (found := self.shape(each)) and (found[0], found[2]) == sides:
                 return each
         return None
@@ -182,7 +186,7 @@ def factors(module: str, shape: Shape, rank: int) -> tuple[Stored, Stored]:
 
 
 def _stacked(source: Source, expert: int, shape: Shape, rank: int) -> Pair:
-    turned = _TURNED in source.module
+    turned = TURNED in source.module
     all_a, all_b = factors(source.module, shape[::-1] if turned else shape, source.experts * rank)
     a = all_a.unflatten(0, (source.experts, rank)).select(0, expert)
     b = all_b.unflatten(1, (rank, source.experts)).select(2, expert)

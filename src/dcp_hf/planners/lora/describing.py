@@ -33,6 +33,7 @@ _INSIDE = (
 )
 # What a given config says that the tensors cannot.
 _PASSED_ON = ("task_type", "bias", "init_lora_weights", "base_model_name_or_path", "revision")
+_FUSED = "experts.gate_up_proj"
 _BLOCK = re.compile(r"\bmlp(?=\\\.)")
 
 
@@ -46,6 +47,11 @@ def describe(options: LoraOptions, summaries: Sequence[Summary], base: Catalog) 
     if not fields:
         scalings |= _stacks(scalings)
         fields = _targets(entries, copies, base) | _defaults(entries, scalings, base)
+        # PEFT may add a pattern of its own for this stack, which must not be the first to match.
+        if stack := next((each for name, each in scalings.items() if name.endswith(_FUSED)), None):
+            rank, alpha, _ = stack.restated(stack.rank, rslora=fields["use_rslora"])
+            fields["rank_pattern"] = {re.escape(_FUSED): rank}
+            fields["alpha_pattern"] = {re.escape(_FUSED): alpha}
     fields |= {key: options.given[key] for key in _PASSED_ON if options.given.get(key)}
     if options.base or "base_model_name_or_path" not in fields:
         fields["base_model_name_or_path"] = options.base
@@ -97,9 +103,15 @@ def _targets(entries: Sequence[Entry], copies: Collection[str], base: Catalog) -
     names = _loaded(base)
     known = {name.rpartition(".")[0] for name in names}
     tensors = {*names, *(f"{p.experts}.{p.stack}" for m in known if (p := Part.of(m)))}
-    # PEFT takes a module's name for that of any stack or router that ends the same.
     held = set(map(in_memory, parameters))
+    # PEFT takes a module's name for that of any router, stack or part of one that ends the same.
     others = {name.removesuffix(".weight") for name in tensors if in_memory(name) not in held}
+    others |= {
+        f"{name.removesuffix('gate_up_proj')}{part}"
+        for name in others
+        if name.endswith(_FUSED)
+        for part in ("gate_proj", "up_proj")
+    }
     shortened = partial(_shortened, in_memory)
     return {
         "target_modules": shortened(modules, known | others),
@@ -160,12 +172,12 @@ def _with_patterns(fields: dict[str, Any], scalings: Mapping[str, Scaling]) -> d
     fields = {"rank_pattern": {}, "alpha_pattern": {}} | fields
     config = AdapterConfig(fields)
     # A pattern also matches every longer name that ends so, and those then get their own.
-    for target in sorted(scalings, key=lambda each: len(bare(each))):
+    alike = {_pattern(target): target for target in scalings}
+    for pattern, target in sorted(alike.items(), key=lambda each: len(each[0])):
         scaling = scalings[target].restated(scalings[target].rank, rslora=config.rslora)
         stated = config.scaling(target, scaling.rank)
         if config.rank(target) == scaling.rank and stated and stated.agrees_with(scaling):
             continue
-        pattern = _pattern(target)
         for key, value in (("rank_pattern", scaling.rank), ("alpha_pattern", scaling.alpha)):
             fields[key] = {pattern: value} | {p: v for p, v in fields[key].items() if p != pattern}
         config = AdapterConfig(fields)
@@ -175,4 +187,6 @@ def _with_patterns(fields: dict[str, Any], scalings: Mapping[str, Scaling]) -> d
 def _pattern(target: str) -> str:
     pattern = re.escape(bare(target))
     pattern = re.sub(r"(?<=experts\\\.)[0-9]+", r"\\d+", pattern)
-    return pattern if moe_renamed(target) == target else _BLOCK.sub("(mlp|block_sparse_moe)", pattern)
+    return (
+        pattern if moe_renamed(target) == target else _BLOCK.sub("(mlp|block_sparse_moe)", pattern)
+    )

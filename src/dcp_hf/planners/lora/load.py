@@ -57,7 +57,8 @@ def plan_adapter_load(
     if selection.megatron:
         layout = bind_megatron(selection, base, config.saves, catalog)
     else:
-        layout = bind_peft(selection, lambda n: n.stored in catalog.names, OldFile(catalog))
+        file = OldFile(catalog, {each.name.base for each in selection.base})
+        layout = bind_peft(selection, lambda name: name.stored in catalog.names, file)
     _check_scaling(catalog, config, layout)
 
     plan = plan_load(catalog, [Group(layout, layout.targets)], allow_missing)
