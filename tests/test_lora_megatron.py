@@ -59,7 +59,7 @@ def wrapped(case, checkpoint, **others):
     report = load(dcp_hf.megatron.state_dict(chunks), checkpoint.path)
     assert report.missing == []
     for (_, name), weight in cpu_lora.adapter_weights(chunks).items():
-        assert weight.isnan().all() != (".modules_to_save." in name), name
+        assert weight.isnan().all() != (".modules_to_save." in name and ".lora_" not in name), name
     return chunks
 
 
@@ -104,7 +104,9 @@ PATTERNS = {"rank_pattern": {"linear_fc1": 2}, "alpha_pattern": {r"1\.self_atten
 ROUTED = {"target_modules": [*LINEAR, "router"]}
 EXPORTS = {
     "TP above the KV heads, with copies": Case("qwen2", "peft", {"tp": 4}, SAVED),
-    "patterns": Case("llama", "peft", {"tp": 2}, PATTERNS),
+    "patterns, and a whole MLP's copy": Case(
+        "llama", "peft", {"tp": 2}, PATTERNS | {"modules_to_save": ["0.mlp"]}
+    ),
     "Megatron-Bridge, TP, PP and the head": Case(
         "qwen3", "bridge", {"tp": 2, "pp": 2}, {"target_modules": [*LINEAR, "output_layer"]}
     ),

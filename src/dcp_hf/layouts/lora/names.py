@@ -15,7 +15,8 @@ from dcp_hf.layouts.transformers.layout import unwrapped
 
 PREFIX = "base_model.model."
 
-Kind = Literal["base", "copy", "A", "B", "variant"]
+# "idle" is for one adapter's factor inside another's copy, which is no part of either.
+Kind = Literal["base", "copy", "A", "B", "variant", "idle"]
 
 # Most names have none of these, and need no closer look.
 _MARKED = re.compile(
@@ -66,13 +67,17 @@ class Name(NamedTuple):
         return self.kind not in ("base", "copy")
 
     def belongs_to(self, adapter: str | None) -> bool:
-        return self.kind != "base" and self.adapter in (None, adapter)
+        return self.kind not in ("base", "idle") and self.adapter in (None, adapter)
 
 
 def parse(name: str) -> Name:
     name = _PREFIX.sub("", unwrapped(name), count=1)
     if copy := _COPY.fullmatch(name):
         base = _WRAPPER.sub("", copy["module"] + copy["rest"])
+        if (inner := parse(base)).added:
+            idle = inner.adapter != copy["adapter"]
+            label = "a factor inside modules_to_save"
+            return Name("idle" if idle else "variant", base, PREFIX + base, inner.adapter, label)
         return Name("copy", base, PREFIX + base, copy["adapter"], copy["module"][:-1])
     for pattern in _FACTORS:
         if match := pattern.fullmatch(name):

@@ -65,7 +65,9 @@ def check_described(targets: Iterable[Target]) -> None:
     unsplit = [
         target.label
         for target in targets
-        if _COPIED_GLU.search(target.label) and target.shards[0].shape[0] != len(target.tensor)
+        if _COPIED_GLU.search(target.label)
+        for shard in target.shards
+        if sum(len(window.bounds[0]) for window in shard.windows) != shard.shape[0]
     ]
     if unsplit:
         raise Error(listing(_UNSPLIT, unsplit))
