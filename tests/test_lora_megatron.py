@@ -59,7 +59,7 @@ def wrapped(case, checkpoint, **others):
     report = load(dcp_hf.megatron.state_dict(chunks), checkpoint.path)
     assert report.missing == []
     for (_, name), weight in cpu_lora.adapter_weights(chunks).items():
-        assert weight.isnan().all() != (".modules_to_save." in name), name
+        assert weight.isnan().all() != (".modules_to_save." in name and ".lora_" not in name), name
     return chunks
 
 
@@ -104,20 +104,28 @@ PATTERNS = {"rank_pattern": {"linear_fc1": 2}, "alpha_pattern": {r"1\.self_atten
 ROUTED = {"target_modules": [*LINEAR, "router"]}
 EXPORTS = {
     "TP above the KV heads, with copies": Case("qwen2", "peft", {"tp": 4}, SAVED),
-    "patterns": Case("llama", "peft", {"tp": 2}, PATTERNS),
+    "patterns, and a whole MLP's copy": Case(
+        "llama", "peft", {"tp": 2}, PATTERNS | {"modules_to_save": ["0.mlp"]}
+    ),
     "Megatron-Bridge, TP, PP and the head": Case(
         "qwen3", "bridge", {"tp": 2, "pp": 2}, {"target_modules": [*LINEAR, "output_layer"]}
     ),
     "grouped experts, rsLoRA": Case(
         "qwen3_moe", "peft", EP, ROUTED | {"use_rslora": True}, grouped=True
     ),
-    "stacked experts": Case("qwen3_moe", "peft", EP, settings={"stacked": True}),
+    "stacked experts": Case("deepseek_v3", "peft", EP, settings={"stacked": True}),
+    "experts of half the rank": Case(
+        "qwen3_moe", "peft", lora={"rank_pattern": {r"0\.mlp.*_fc2": 1, "linear_fc1": 2}}
+    ),
     "Megatron-Bridge, a shared adapter": Case("qwen3_moe", "bridge", EP, ROUTED, grouped=True),
     "latent attention, shared experts": Case(
         "deepseek_v3", "bridge", EP, {"target_modules": LINEAR + LATENT}, {"rope_interleave": False}
     ),
-    "shared experts alone": Case(
-        "deepseek_v3", "peft", {}, {"target_modules": ["shared_experts.linear_fc1", "linear_proj"]}
+    "all but the routed experts": Case(
+        "deepseek_v3",
+        "peft",
+        lora={"target_modules": ["mlp.linear_fc1", "shared_experts.linear_fc1", "linear_proj"]},
+        settings={"stacked": True},
     ),
 }
 
