@@ -212,7 +212,7 @@ def weights(chunks):
 @torch.no_grad()
 def logits(chunks, tokens, positions=None, **options):
     """Runs the pipeline stage by stage. Only the last stage gets [batch, sequence, vocabulary]."""
-    tokens = _own_context(tokens.T).T
+    tokens = _own_context(tokens.T).T.contiguous()
     if positions is None:
         positions = torch.arange(tokens.shape[1]).expand_as(tokens)
         if chunks[0].position_embedding_type == "mrope":

@@ -120,8 +120,33 @@ def test_what_a_raw_dict_cannot_tell_is_never_guessed(specimen, tmp_path, family
     assert all("model=model" in message for message in messages)
 
 
+class OwnNorm(torch.nn.RMSNorm):
+    pass
+
+
+def with_own_norm_and_rule(path):
+    model = build(path, fields={"layernorm_zero_centered_gamma": False})
+    norm = model.decoder.final_layernorm = OwnNorm(32, 1e-6)
+    message = refusal(dcp_hf.megatron.state_dict(model), path)
+    norm.zero_centered_gamma = False
+    roles = {"decoder.final_layernorm.weight": "final_norm", "output_layer.weight": "head"}
+    planner = HFLoadPlanner(layout=lambda name, c: c.tensor(roles[name]) if name in roles else None)
+    load(dcp_hf.megatron.state_dict(model), path, planner)
+    return message, run(model)
+
+
+def test_a_norm_of_the_callers_own_must_say_how_it_computes(specimen):
+    checkpoint = specimen("gemma3_text")
+    ((message, logits),) = worlds.run(1, with_own_norm_and_rule, checkpoint.path)
+    assert "zero_centered_gamma" in message
+    assert (logits - checkpoint.logits).abs().max() < 1e-4
+
+
 def refusal_of(path, fields):
-    return refusal(dcp_hf.megatron.state_dict(build(path, fields=fields)), path)
+    model = build(path, fields=fields)
+    if "linear_num_key_heads" in fields:
+        model.config.experimental_attention_variant = "gdn"  # As from megatron-core 0.21.
+    return refusal(dcp_hf.megatron.state_dict(model), path)
 
 
 @pytest.mark.parametrize(
@@ -135,6 +160,7 @@ def refusal_of(path, fields):
             "linear_num_key_heads",
         ),
         ("qwen3_next", {"attention_output_gate": False}, "linear_qkv"),
+        ("qwen3_next", {"mtp_num_layers": 2}, "one MTP projection"),
         ("gpt_oss", {"softmax_type": "vanilla"}, "sinks"),
         ("qwen2_moe", {"moe_shared_expert_gate": False}, "shared_expert_gate"),
     ],

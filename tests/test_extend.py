@@ -1,6 +1,7 @@
 """A family and a layout from a user's own code: those of docs/extending.md."""
 
 import json
+import pickle
 import re
 import subprocess
 import sys
@@ -9,6 +10,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Shard, distribute_tensor
 
@@ -17,7 +19,7 @@ from dcp_hf import HFLoadPlanner, HFSavePlanner, extend
 from harness import worlds
 from tests.loading import load, refusal, rewrite, stored
 from tests.models import TOKENS, VOCAB
-from tests.saving import assert_stores, save
+from tests.saving import assert_stores, message_of, save
 
 PAGE = (Path(__file__).parent.parent / "docs" / "extending.md").read_text()
 CODE, ENTRY_POINTS = re.findall(r"```(?:python|toml)\n(.*?)```", PAGE, re.S)
@@ -111,6 +113,19 @@ def test_a_mistake_in_a_layout_is_named(saved, layout, named):
     assert named in refusal(
         {"w": torch.zeros(3)}, saved("qwen3").path, HFLoadPlanner(layout=layout)
     )
+
+
+def pickled_writer(path, folder):
+    extend.register_family(extend.family("qwen3").derive("qwen3", "Qwen3"))
+    return pickle.dumps(dcp_hf.HFWriter(folder, source=path))
+
+
+def test_another_process_never_saves_with_the_family_that_was_replaced(saved, tmp_path):
+    checkpoint = saved("qwen3")
+    (writer,) = worlds.run(1, pickled_writer, checkpoint.path, tmp_path)
+    with pytest.raises(dcp.CheckpointException) as caught:
+        dcp.save(checkpoint.state, storage_writer=pickle.loads(writer))
+    assert "'qwen3' is not registered" in message_of(caught.value)
 
 
 def test_a_mistake_in_registering_is_named():

@@ -128,10 +128,13 @@ def test_settings_that_megatron_has_no_field_for_or_that_are_damaged_are_named(s
         "1 to 10,000 layers": llama | {"num_hidden_layers": 10**12},
         "docs/extending.md": llama | {"model_type": "novel"},
         "has a model_type": {},
+        "more heads": llama | {"hidden_size": 4, "head_dim": None},
+        "partial_rotary_factor": llama | {"partial_rotary_factor": 10**400},
         "norm_topk_prob=False": latent | {"norm_topk_prob": False},
         "would by its best 3": latent | {"num_experts_per_tok": 3},
     }
     misuse = {"tensor_parallel": (llama, {"tensor_parallel": 2}), "refuses": (llama, {"tp": 3})}
+    misuse["tp must be"] = (llama, {"tp": 0})
     cases = {named: (config, {}) for named, config in cases.items()} | misuse
     for named, (message, _) in zip(cases, configured(*cases.values()), strict=True):
         assert named in message
@@ -162,6 +165,14 @@ def test_sizes_precision_and_overrides(saved, tmp_path):
     assert (full["params_dtype"], full["hidden_dropout"]) == (torch.float32, 0.25)
     assert (half["fp16"], half["bf16"]) == (True, False)
     assert (own["num_moe_experts"], own["vocab_size"]) == (4, 101)
+
+
+def test_windows_follow_layer_types_and_none_replaces_them(saved):
+    kinds = ["full_attention", *["sliding_attention"] * 3]
+    config = read_json(saved("mistral").path / "config.json") | {"layer_types": kinds}
+    (mixed, _), (without, _) = configured((config, {}), (config, {"window_size": None}))
+    assert (mixed["window_size"], mixed["window_attn_skip_freq"]) == ((4095, 0), [0, 1, 1, 1])
+    assert without["window_size"] is None
 
 
 SIZES = (

@@ -211,3 +211,19 @@ def test_mtp_is_loaded_and_saved_whole_or_not_at_all(specimen, tmp_path):
     assert "model.layers.4.eh_proj.weight" in bare
     assert_stores(tmp_path / "out", stored(checkpoint.path))
     assert read_json(tmp_path / "out" / "config.json")["num_nextn_predict_layers"] == 0
+
+
+def test_the_count_follows_a_drop_and_what_transformers_ignores_is_carried(specimen, tmp_path):
+    checkpoint = specimen("glm4_moe")
+    extra = {f"model.layers.{n}.eh_proj.weight": torch.randn(32, 64) for n in (4, 5, 46)}
+    path = rewrite(
+        checkpoint.path,
+        tmp_path / "in",
+        lambda t: t.update(extra),
+        num_mtp_layers=2,
+        num_nextn_predict_layers=2,
+    )
+    planner = HFSavePlanner(drop="model.layers.5.*")
+    report = save(checkpoint.state, tmp_path / "out", planner, source=path)
+    assert report.carried == ["model.layers.4.eh_proj.weight", "model.layers.46.eh_proj.weight"]
+    assert read_json(tmp_path / "out" / "config.json")["num_nextn_predict_layers"] == 1

@@ -195,7 +195,7 @@ class TestDtype:
         report = save(source.state, tmp_path, source=source.path, dtype="bfloat16")
 
         before = stored(source.path)
-        kept = {name for name in before if name.endswith("e_score_correction_bias")}
+        kept = {name for name in before if ".mlp.gate." in name}
         assert kept
         assert_stores(tmp_path, {n: t if n in kept else t.bfloat16() for n, t in before.items()})
         assert report.inexact == sorted(before.keys() - kept)
@@ -215,7 +215,7 @@ class TestDtype:
         config = read_json(tmp_path / "wide" / "config.json")
         assert config["dtype"] == config["torch_dtype"] == "float32"
 
-    def test_transformers_says_what_stays_in_fp32_for_other_families(self, tmp_path):
+    def test_transformers_says_what_else_stays_in_fp32(self, tmp_path):
         settings = SETTINGS["deepseek_v3"] | {"head_dim": 8, "pad_token_id": 0}
         model = randomize(transformers.Glm4MoeForCausalLM(transformers.Glm4MoeConfig(**settings)))
         save(model.state_dict(), tmp_path, config=model.config, dtype=torch.bfloat16)

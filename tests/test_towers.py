@@ -82,6 +82,27 @@ def test_half_a_tower_or_one_with_other_heads_is_refused(specimen, tmp_path):
     assert "num_attention_heads is 4, but config.json gives 2" in heads
 
 
+def with_tower_as(attribute, checkpoint, folder):
+    from harness import towers
+
+    visual = zoo.model_class(checkpoint.config)._from_config(checkpoint.config).model.visual
+    model = towers.Multimodal(language_model(checkpoint.path), {attribute: visual})
+    state = dcp_hf.megatron.state_dict(model)
+    if attribute != "vision_model":
+        return refused(state, folder, source=checkpoint.path)
+    load(state, checkpoint.path)
+    return save(state, folder, source=checkpoint.path).carried
+
+
+def test_a_tower_under_another_name_is_never_exported_as_the_sources(specimen, tmp_path):
+    checkpoint = specimen("qwen3_vl")
+    (message,) = worlds.run(1, with_tower_as, "eyes", checkpoint, tmp_path)
+    assert "eyes.blocks.0" in message
+    assert "Call the module visual" in message
+    assert worlds.run(1, with_tower_as, "vision_model", checkpoint, tmp_path) == [[]]
+    assert_stores(tmp_path, stored(checkpoint.path))
+
+
 def text_only(path, folder, drop, options):
     state = dcp_hf.megatron.state_dict(language_model(path))
     load(state, path)

@@ -55,6 +55,7 @@ ERNIE4_5_MOE = ERNIE4_5.derive(
         (layer + 1) % s.sparse_step == 0
         and s.first_sparse <= layer <= (s.layers if s.last_sparse == -1 else s.last_sparse)
     ),
+    fp32=(*LLAMA.fp32, "*.mlp.gate.weight"),
     # Its MTP layers follow neither convention, and are only carried over.
     optional=(*LLAMA.optional, "model.mtp_*"),
 )

@@ -78,8 +78,8 @@ class Family:
     towers: Mapping[str, Tower] = field(default_factory=dict)
     # Whether the text config can tie the head against the outer one's word.
     tied_by_text: bool = False
-    # Whether transformers gives modules other names in memory than they have on disk.
-    renamed: bool = False
+    # Whether only transformers can say which modules it would load quantised, and by what names.
+    irregular: bool = False
     # `{block}` for MTP layer `{layer}`, which is layer `{beyond}` if counted on from the others.
     mtp_block: str = "{base}layers.{beyond}."
     # The roles that a layer has, of those declared: its norms, its attention's, and in an MoE layer

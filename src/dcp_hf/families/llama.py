@@ -2,7 +2,7 @@
 
 from dcp_hf.families import mtp
 from dcp_hf.families.family import Family, Weight, fused
-from dcp_hf.families.sizes import Size, Sizes, always, setting, switched
+from dcp_hf.families.sizes import Size, Sizes, always, setting, sliding, switched
 
 ATTENTION = "{block}self_attn."
 QKV = ("q", "k", "v")
@@ -81,7 +81,11 @@ LLAMA = Family(
 )
 
 MISTRAL = LLAMA.derive(
-    "mistral", "Mistral", defaults={"sliding_window": 4096}, windowed=always, biased=lambda s: ()
+    "mistral",
+    "Mistral",
+    defaults={"sliding_window": 4096},
+    windowed=sliding(always),
+    biased=lambda s: (),
 )
 
 PHI3 = LLAMA.derive(

@@ -44,6 +44,7 @@ LLAMA4_TEXT = LLAMA.derive(
     },
     constants={"scoring_func": "sigmoid", "norm_topk_prob": False, "weigh_expert_inputs": True},
     beside_experts=lambda s: moe.SHARED,
+    irregular=True,
     routed=_routed,
     # Despite its name, the list has 1 for a layer with RoPE.
     rotated=by_layer("no_rope_layers", 1, lambda s, layer: (layer + 1) % s.full_step > 0),

@@ -21,7 +21,7 @@ MIXTRAL = LLAMA.derive(
     ),
     defaults={"rms_norm_eps": 1e-5, "rope_theta": 1e6},
     constants={"norm_topk_prob": True},
-    renamed=True,
+    irregular=True,
     routed=always,
     windowed=always,
     biased=lambda s: (),

@@ -19,6 +19,6 @@ def seeing(text: Family, name: str, stem: str, *modules: str, **changes: Any) ->
         "generator": stem + "ForConditionalGeneration",
         "prefixes": NESTED,
         "towers": towers(*modules),
-        "renamed": True,
+        "irregular": True,
     }
     return text.derive(name, stem, **usual | changes)

@@ -1,5 +1,6 @@
 """The families that are known: ours, those registered by a call, and those of entry points."""
 
+from collections.abc import Iterable
 from functools import cache
 from importlib.metadata import entry_points
 
@@ -41,6 +42,8 @@ FAMILIES = {
     for family in vars(module).values()
     if isinstance(family, Family)
 }
+# The names of those that a call has registered.
+CALLED: set[str] = set()
 
 
 def register(family: Family) -> None:
@@ -48,6 +51,16 @@ def register(family: Family) -> None:
     if not isinstance(family, Family):
         raise Error(f"Expected a Family, as derive() gives, but got {type(family).__name__}.")
     FAMILIES[family.name] = family
+    CALLED.add(family.name)
+
+
+def check_called(names: Iterable[str]) -> None:
+    """In the process of an async save, where a built-in family must not stand in for another."""
+    if lacking := sorted(set(names) - CALLED):
+        raise Error(
+            f"The family {lacking[0]!r} is not registered in the process that saves: call "
+            "register_family at the top level of the main module, or save in a thread."
+        )
 
 
 def find(model_type: object) -> Family | None:

@@ -102,7 +102,11 @@ class CustomLayout(Layout):
             raise Error(f"The layout's rule for {name} does not fit: {misfit}.") from misfit
         if expr is not None and not isinstance(expr, Expr):
             raise Error(f"The layout gave a {type(expr).__name__} for {name}, not an Expr or None.")
-        return self._usual.bind(name) if expr is None else Binding(expr)
+        if expr is None:
+            return self._usual.bind(name)
+        # A Megatron model's norm is still zero-centred or not, and its vocabulary still padded.
+        usual = self._usual.bind(name) if self.complete else None
+        return usual._replace(expr=expr) if usual else Binding(expr)
 
     def own_name(self, name: str) -> str | None:
         return self._usual.own_name(name)

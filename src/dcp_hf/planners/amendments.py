@@ -31,6 +31,10 @@ def amended(
     had_mtp = not blueprint.recipe.source or any(map(blueprint.mtp.holds, dropped))
     if had_mtp and not any(map(blueprint.mtp.holds, tensors)):
         config = mtp.with_count(config, 0)
+    elif had_mtp and (architecture := blueprint.architecture) and architecture.mtp.trailing:
+        places = filter(None, map(architecture.place_of, tensors))
+        if layers := [place.layer or 0 for place in places if place.stack == "mtp"]:
+            config = mtp.with_count(config, max(layers) + 1)
     return config | _as_classifier(blueprint, stock, tensors)
 
 

@@ -1,5 +1,6 @@
 """The coordinator's side of a save: every stored tensor, who writes it, and `config.json`."""
 
+import math
 from collections.abc import Mapping, Sequence, Set
 from typing import Any, NamedTuple
 
@@ -9,6 +10,7 @@ from dcp_hf.catalog import FLOATS, Listed, TensorInfo
 from dcp_hf.errors import Error, listing
 from dcp_hf.families import architecture_of
 from dcp_hf.layouts.transformers.layout import STALE_BUFFERS, unwrapped
+from dcp_hf.layouts.transformers.twin import Twin
 from dcp_hf.planners.amendments import amended
 from dcp_hf.planners.blueprint import Blueprint, Recipe, Survey
 from dcp_hf.planners.codes import take_codes
@@ -24,6 +26,11 @@ _ABSENT = (
     "No rank holds these tensors of the checkpoint. Pass every rank's whole state dict, with all "
     "virtual-pipeline chunks and without no_dist=True; or name them in HFSavePlanner(carry=[...]) "
     "to copy them from the source, or in drop=[...] to leave them out:"
+)
+_MISNAMED = (
+    "No rank holds the source's {0}, but the model has these tensors, which may be that under "
+    "another name. Call the module {0}, or pass HFSavePlanner(rename=...); to copy the source's "
+    "all the same, name it in carry=[...]:"
 )
 _TWICE = (
     "The model has several tensors for each of these weights, which cannot be compared as they are "
@@ -90,6 +97,7 @@ def _carried(blueprint: Blueprint, stock: Stock, dropped: Set[str]) -> dict[str,
     source, asked = blueprint.recipe.source, blueprint.recipe.carry
     absent = [name for name in blueprint.names if name not in stock.tensors and name not in dropped]
     refused = [name for name in absent if not (source and matches(name, asked))]
+    _check_towers(blueprint, stock, refused)
     if refused and source:
         begun = {_optional_part(blueprint, name) for name in stock.live} | {None}
         refused = [name for name in refused if _optional_part(blueprint, name) in begun]
@@ -107,9 +115,28 @@ def _optional_part(blueprint: Blueprint, name: str) -> str | None:
         # With fewer layers than the source, the next one would pass for MTP.
         source = blueprint.recipe.source if blueprint.amended else None
         before = architecture_of(source) if source else architecture
-        return architecture.optional_part(name) if before and before.optional(name) else None
-    twin = blueprint.twin
+        if before and before.optional(name):
+            return architecture.optional_part(name)
+    twin = _twin(blueprint)
     return twin.ignored_by(name) if twin and name not in twin.loaded else None
+
+
+def _twin(blueprint: Blueprint) -> Twin | None:
+    """A conversion of a declared family has no model, and is spared the import of transformers."""
+    return blueprint.twin if blueprint.survey.keys or not blueprint.architecture else None
+
+
+def _check_towers(blueprint: Blueprint, stock: Stock, unasked: list[str]) -> None:
+    """A trained tower under a name that no rule knows must not be exported as the source's."""
+    architecture, source = blueprint.architecture, blueprint.recipe.source
+    if not (architecture and source and architecture.family.towers):
+        return
+    new = [n for n in stock.live if n not in source.names and not architecture.optional(n)]
+    unknown = sum(math.prod(stock.tensors[name].shape) for name in new)
+    for tower in architecture.family.towers if unknown else ():
+        own = [name for name in unasked if architecture.optional_part(name) == tower]
+        if own and 2 * unknown >= sum(math.prod(source.info(name).shape) for name in own):
+            raise Error(listing(_MISNAMED.format(tower), sorted(new)))
 
 
 def _stored(
@@ -135,7 +162,7 @@ def _stays(blueprint: Blueprint, stock: Stock, name: str, wanted: torch.dtype) -
     in_source = source and name in source.names and source.info(name).dtype == torch.float32
     if in_source and blueprint.source_dtype != torch.float32:
         return True
-    if architecture:
-        return matches(name, architecture.family.fp32)
-    twin = blueprint.twin
+    if architecture and matches(name, architecture.family.fp32):
+        return True
+    twin = _twin(blueprint)
     return bool(twin and twin.keeps_in_fp32(unwrapped(stock.origin(name)), wanted))

@@ -85,8 +85,8 @@ class Selection:
         blueprint = self._blueprint
         if blueprint.architecture is None:
             return blueprint.twin
-        renamed = blueprint.architecture.family.renamed
-        return (blueprint.twin or blueprint.classes.likeliest) if renamed else None
+        irregular = blueprint.architecture.family.irregular
+        return (blueprint.twin or blueprint.classes.likeliest) if irregular else None
 
 
 def modules_of(tensors: Mapping[str, TensorInfo], names: Iterable[str]) -> list[str]:

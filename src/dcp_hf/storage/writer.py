@@ -15,6 +15,7 @@ from torch.distributed.checkpoint.storage import StorageWriter, WriteResult
 from torch.futures import Future
 
 from dcp_hf.errors import Error
+from dcp_hf.families import registry
 from dcp_hf.planners.save import HFStorageMeta
 from dcp_hf.storage.options import parse_budget, parse_size, world_size
 from dcp_hf.storage.reader import HFReader
@@ -89,7 +90,8 @@ class HFWriter(StorageWriter, AsyncStager):
 
     def __getstate__(self) -> dict[str, Any]:
         """Without what belongs to one save."""
-        return {name: value for name, value in vars(self).items() if not name.startswith("_")}
+        public = {name: value for name, value in vars(self).items() if not name.startswith("_")}
+        return public | {"_families": sorted(registry.CALLED)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _call=threading.local())
@@ -127,6 +129,7 @@ class HFWriter(StorageWriter, AsyncStager):
 
     def prepare_local_plan(self, plan: SavePlan) -> SavePlan:
         call = self._call
+        registry.check_called(vars(self).get("_families", ()))
         path = vars(call).pop("path", self.path)
         call.store = open_store(path, self.storage_options, self.memory_budget)
         call.template = Template(self.source, self.overrides, self.dtype, self.quantize)

@@ -44,9 +44,11 @@ class MegatronLayout(PlainLayout):
             raise Error(listing(heading, contradictions))
 
     def bind(self, name: str) -> Binding | None:
-        found = rule_for(name)
+        found = self._rule_for(name)
         if found is None:
             stored = self._towers.stored_name(name)
+            if within_model(name).startswith(_OWN_MODULES):
+                stored = None
             if stored and stored not in self.catalog.names and name in self._shapes:
                 return Binding(Stored(stored, self._shapes[name]))
             return super().bind(stored or name)
@@ -69,7 +71,7 @@ class MegatronLayout(PlainLayout):
 
     def sources(self, name: str) -> list[str]:
         """The stored tensors that a name may stand for, whatever the model's traits and shapes."""
-        if (found := rule_for(name)) is None:
+        if (found := self._rule_for(name)) is None:
             return list(filter(None, [self._towers.stored_name(name)]))
         expr = self._arranged(name, *found, _ANY_HABITS)
         names = [source.name for source in expr.sources()] if expr else []
@@ -77,7 +79,7 @@ class MegatronLayout(PlainLayout):
         return names + [self._architecture.name("score", found[1])] * is_head
 
     def own_name(self, name: str) -> str | None:
-        unmapped = within_model(name).startswith(_OWN_MODULES) or rule_for(name)
+        unmapped = within_model(name).startswith(_OWN_MODULES) or self._rule_for(name)
         return None if unmapped else self._towers.stored_name(name) or name
 
     def optional(self, name: str) -> bool:
@@ -118,6 +120,12 @@ class MegatronLayout(PlainLayout):
             ):
                 yield name
 
+    def _rule_for(self, name: str) -> tuple[Rule, Place] | None:
+        """Where a tower has no roles, it can only be transformers' own."""
+        found = rule_for(name)
+        built = "tower_patches" in self._architecture.family.roles
+        return None if found and found[1].stack == "tower" and not built else found
+
     def _contradictions(self, traits: Traits) -> Iterator[str]:
         sizes = self._architecture.sizes
         for field, size, value in traits.sizes:
@@ -125,6 +133,8 @@ class MegatronLayout(PlainLayout):
                 yield f"{field} is {value}, but config.json gives {expected}"
         if traits.rotary_interleaved not in (None, wanted := bool(sizes.rope_interleaved)):
             yield f"rotary_interleaved is {not wanted}, but this family's weights need {wanted}"
+        if traits.mtp_layers > 1 and not self._architecture.mtp.trailing:
+            yield f"mtp_num_layers is {traits.mtp_layers}, but the files have one MTP projection"
 
     def _arranged(self, name: str, rule: Rule, place: Place, habits: Habits) -> Expr | None:
         """None if the family lacks one of the rule's roles."""
@@ -145,7 +155,13 @@ class MegatronLayout(PlainLayout):
                 "This family's norms are zero-centred, and a raw state dict does not show whether "
                 "the model's are. Pass HFLoadPlanner(model=model) or HFSavePlanner(model=model)."
             )
-        return float(stored - bool(self._traits and self._traits.centres(role)))
+        live = self._traits.centres(role) if self._traits else False
+        if stored and live is None:
+            raise Error(
+                "This family's norms are zero-centred, and the model's are of a class that does "
+                "not say whether it computes with 1 + weight: give it a zero_centered_gamma."
+            )
+        return float(stored - bool(live))
 
     def _classifies(self, name: str) -> bool:
         """A language-model head has a row for each token at least."""

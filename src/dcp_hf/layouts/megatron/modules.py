@@ -13,6 +13,7 @@ from dcp_hf.layouts.megatron.rules import rule_for
 _GATED_BY_HEAD = {"GatedSelfAttention", "Qwen3NextSelfAttention"}
 # megatron-core from 0.19, and mcore-bridge: an indexer's heads start with their rotary rows.
 _INDEXER_PAIRS = ("dsa_indexer_rotary_interleaved", "dsa_indexer_rope_interleaved")
+_FOLLOW_CONFIG = ("megatron.core.", "transformer_engine.")
 
 
 def habits_of(config: Any, chunks: Sequence[torch.nn.Module]) -> Habits:
@@ -36,18 +37,21 @@ def habits_of(config: Any, chunks: Sequence[torch.nn.Module]) -> Habits:
     )
 
 
-def centred_norms(chunks: Sequence[torch.nn.Module]) -> dict[str, bool]:
-    """By role, whether the norms compute with `1 + weight`, for those whose modules say."""
-    found: dict[str, bool] = {}
+def centred_norms(chunks: Sequence[torch.nn.Module]) -> dict[str, bool | None]:
+    """By role, whether the norms compute with `1 + weight`. None for a class that does not say."""
+    found: dict[str, bool | None] = {}
     for name, module in _norms(chunks):
-        rule = rule_for(name)
-        centred = _is_centred(module)
+        rule, centred = rule_for(name), _is_centred(module)
         role = rule[0].norm if rule else None
-        if role and centred is not None and found.setdefault(role, centred) != centred:
+        if not role or (centred is None and type(module).__module__.startswith(_FOLLOW_CONFIG)):
+            continue
+        known = {found.get(role), centred} - {None}
+        if len(known) > 1:
             raise Error(
                 f"{name} is zero-centred in some of the model's layers and not in others, which "
                 "cannot be mapped: build them alike."
             )
+        found[role] = next(iter(known), None)
     return found
 
 

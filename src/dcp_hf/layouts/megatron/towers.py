@@ -9,7 +9,10 @@ from dcp_hf.families import Architecture
 class Towers:
     def __init__(self, architecture: Architecture, names: Container[str]) -> None:
         self._architecture, self._names = architecture, names
-        modules = "|".join(map(re.escape, architecture.family.towers)) or "(?!)"
+        self._modules = {module: module for module in architecture.family.towers}
+        if "visual" in self._modules:
+            self._modules["vision_model"] = "visual"  # As Megatron-Bridge calls Qwen3-VL's.
+        modules = "|".join(map(re.escape, self._modules)) or "(?!)"
         # mcore-bridge gathers them all under `visual`.
         self._pattern = re.compile(rf"(?:thinker\.)?(?:visual\.)?({modules})\.(.+)")
 
@@ -17,5 +20,6 @@ class Towers:
         """What the checkpoint calls a tower's tensor, or would. None if it is no tower's."""
         if not (match := self._pattern.fullmatch(name)):
             return None
-        spellings = [each + match[2] for each in self._architecture.tower_prefixes(match[1])]
+        prefixes = self._architecture.tower_prefixes(self._modules[match[1]])
+        spellings = [prefix + match[2] for prefix in prefixes]
         return next((each for each in spellings if each in self._names), spellings[-1])

@@ -22,13 +22,14 @@ _REFUSED = (
 _ALWAYS = {"num_attention_heads": "heads", "num_moe_experts": "experts"}
 _GROUPED_QUERY = {"num_query_groups": "kv_heads", "kv_channels": "head_dim"}
 _LATENT = {"qk_head_dim": "nope_dim", "qk_pos_emb_head_dim": "rope_dim", "v_head_dim": "v_dim"}
+_DELTA_NET = {
+    "linear_num_key_heads": "key_heads",
+    "linear_num_value_heads": "value_heads",
+    "linear_key_head_dim": "key_dim",
+    "linear_value_head_dim": "value_dim",
+}
 _VARIANTS = {
-    "gated_delta_net": {
-        "linear_num_key_heads": "key_heads",
-        "linear_num_value_heads": "value_heads",
-        "linear_key_head_dim": "key_dim",
-        "linear_value_head_dim": "value_dim",
-    },
+    **dict.fromkeys(("gated_delta_net", "gdn"), _DELTA_NET),
     "dsa": {"dsa_indexer_n_heads": "index_heads", "dsa_indexer_head_dim": "index_dim"},
 }
 
@@ -39,7 +40,7 @@ class Traits:
     mtp_layers: int
     # By the config; and by role, where the live modules say.
     zero_centred_norms: bool
-    centred_roles: tuple[tuple[str, bool], ...]
+    centred_roles: tuple[tuple[str, bool | None], ...]
     habits: Habits
     # None with latent attention, which has one order of its own.
     rotary_interleaved: bool | None
@@ -75,9 +76,10 @@ class Traits:
         sizes += (
             ("the tower's num_attention_heads", "tower_heads", n) for n in _tower_heads(chunks)
         )
+        predictions = getattr(config, "mtp_num_layers", None) or 0
         return cls(
             config.num_layers,
-            getattr(config, "mtp_num_layers", None) or 0,
+            min(predictions, 1) if getattr(config, "mtp_use_repeated_layer", None) else predictions,
             config.layernorm_zero_centered_gamma,
             tuple(sorted(centred_norms(chunks).items())),
             habits_of(config, chunks),
@@ -86,8 +88,10 @@ class Traits:
             getattr(language, "share_embeddings_and_output_weights", None) if chunks else None,
         )
 
-    def centres(self, role: str) -> bool:
-        return dict(self.centred_roles).get(role, self.zero_centred_norms)
+    def centres(self, role: str) -> bool | None:
+        """None for a norm of the caller's own class, unless the config says that all do."""
+        own = dict(self.centred_roles).get(role, self.zero_centred_norms)
+        return (self.zero_centred_norms or None) if own is None else own
 
 
 def _language_model(chunk: Any) -> Any:

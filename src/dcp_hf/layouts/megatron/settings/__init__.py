@@ -41,7 +41,10 @@ def settings_of(
 ) -> tuple[Any, dict[str, Any]]:
     family = registry.family(config.get("model_type"))
     architecture = Architecture(family, config, Listed({}, config))
-    given = {_SHORT.get(key, key): value for key, value in given.items() if value is not None}
+    given = {_SHORT.get(k, k): v for k, v in given.items() if v is not None or k not in _SHORT}
+    for short, field in _SHORT.items():
+        if (size := given.get(field)) is not None and (type(size) is not int or size < 1):
+            raise Error(f"{short} must be a whole number of at least 1, not {size!r}.")
     draft, sizes = Draft(architecture), architecture.sizes
     ranks = given.get("tensor_model_parallel_size", 1)
     draft.fields |= {"num_layers": sizes.layers, "hidden_size": sizes.hidden}

@@ -1,6 +1,5 @@
 """The settings while they are collected."""
 
-import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -18,6 +17,8 @@ class Draft:
         self.config = architecture.sizes.config
         if not 0 < self.sizes.layers <= _MAX_LAYERS:
             raise Error(f"config.json must give 1 to {_MAX_LAYERS:,} layers: correct the file.")
+        if not self.sizes.head_dim:
+            raise Error("config.json gives more heads than its hidden_size: correct the file.")
         layers = range(self.sizes.layers)
         self.attention = [self.family.attention(self.sizes, layer) for layer in layers]
         self.roles = {role for roles in self.attention for role in roles}
@@ -39,10 +40,10 @@ class Draft:
         for settings in (*within, self.config):
             if (value := settings.get(key)) is None:
                 continue
-            if type(value) not in (int, float) or not 0 <= value < math.inf:
+            if type(value) not in (int, float) or not 0 <= value < 2**63:
                 raise Error(
-                    f"config.json sets {key} to {value!r}, but it must be a number that is not "
-                    "negative: correct the file."
+                    f"config.json sets {key} to {value!r}, but it must be a number from 0 to "
+                    "2**63: correct the file."
                 )
             return value
         return None

@@ -49,8 +49,9 @@ def _parameters(draft: Draft) -> Rope:
     rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
     by_kind = isinstance(rope, dict) and "full_attention" in rope
     full, local = (rope["full_attention"], rope.get("sliding_attention")) if by_kind else (rope, {})
-    if not isinstance(full, dict):
-        raise Error(f"config.json's RoPE settings are {full!r}, not an object: correct the file.")
+    for each in (full, local or {}):
+        if not isinstance(each, dict):
+            raise Error(f"config.json's RoPE settings are {each!r}, no object: correct the file.")
     if (base := config.get("rope_local_base_freq")) or by_kind:
         local = {"rope_type": "default", "rope_theta": base} | (local or {})
         usual = {"rope_type": "default", "rope_theta": config["rope_theta"]} | full
@@ -106,6 +107,8 @@ def _add_axes(draft: Draft, rope: Rope, *, scaled: bool) -> None:
     sections = rope.get("mrope_section") or draft.config.get("mrope_section")
     if not sections or not draft.family.towers:
         return
+    if not isinstance(sections, list):
+        raise Error(f"config.json's mrope_section is {sections!r}, not a list: correct the file.")
     if scaled or draft.config.get("mrope_interleaved"):
         how = "is scaled" if scaled else "interleaves its axes"
         draft.limits.append(f"its multimodal RoPE {how}; the plain RoPE given here suits text only")
