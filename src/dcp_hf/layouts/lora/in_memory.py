@@ -29,7 +29,7 @@ class InMemory:
     @cached_property
     def _names(self) -> dict[str, str]:
         architecture = architecture_of(self._base)
-        if not (architecture and architecture.family.renamed and architecture.family.towers):
+        if not (architecture and architecture.family.irregular and architecture.family.towers):
             return {}
         if not find_spec("transformers"):
             raise Error(
