@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import cases, checkpoints, quantised, remote, saves
+from benchmarks import cases, checkpoints, conversions, quantised, remote, saves
 from harness import worlds
 
 LAYERS = 5
@@ -67,6 +67,7 @@ def main():
         loads(options, scratch)
         saves.report(options, Path(scratch))
         quantised.report(options, Path(scratch))
+        conversions.report(options, Path(scratch))
         remote.report(options, Path(scratch))
 
 

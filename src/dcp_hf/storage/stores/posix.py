@@ -21,6 +21,7 @@ _FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _OVERWRITING = (0xEF53, 0x58465342, 0x01021994)
 # What two hosts write into one file through a FUSE mount of an object store is not merged.
 _FUSE = 0x65735546
+_WRITEBACK_BYTES = 8 << 20
 
 
 class PosixStore(Store):
@@ -45,7 +46,12 @@ class PosixStore(Store):
 
     def stream(self, name: str, size: int, blocks: Blocks) -> None:
         with self._create(name) as file:
-            file.writelines(blocks())
+            started = 0
+            for block in blocks():
+                file.write(block)
+                if (written := file.tell()) - started >= _WRITEBACK_BYTES:
+                    start_writeback(file.fileno(), started, written - started)
+                    started = written
 
     @contextmanager
     def _create(self, name: str) -> Iterator[IO[bytes]]:
