@@ -114,6 +114,21 @@ def test_another_programs_files_need_their_layout_and_a_source(saved, tmp_path):
     assert read_json(tmp_path / "bare" / "config.json")["num_mtp_layers"] == 0
 
 
+def test_trained_files_of_a_quantised_source_give_a_plain_checkpoint(saved, tmp_path):
+    mtp = {"model.layers.4.mlp.up_proj.weight": torch.randn(48, 32)}
+    source = rewrite(
+        saved("llama").path, tmp_path / "in", lambda t: t.update(mtp), num_mtp_layers=1
+    )
+    quantised, plain = fp8.twins(source, tmp_path, (8, 8))
+    dcp_hf.convert(saved("llama").path, tmp_path / "toy", to="toy", tp=2)
+
+    dcp_hf.convert(tmp_path / "toy", tmp_path / "out", source=quantised)
+
+    carried = {name: stored(plain)[name] for name in mtp}
+    assert_stores(tmp_path / "out", stored(source) | carried)
+    assert "quantization_config" not in read_json(tmp_path / "out" / "config.json")
+
+
 def test_what_cannot_be_right_is_refused_before_anything_is_written(saved, tmp_path):
     llama, out = saved("llama").path, tmp_path / "out"
     lacking = rewrite(llama, tmp_path / "lacking", lambda t: t.pop("model.norm.weight"))

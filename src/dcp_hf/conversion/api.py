@@ -12,6 +12,7 @@ from torch.distributed.checkpoint.state_dict_saver import save
 from dcp_hf.conversion import ranks
 from dcp_hf.conversion.inward import regather
 from dcp_hf.conversion.outward import Outward
+from dcp_hf.conversion.regathered import Regathered
 from dcp_hf.errors import Error
 from dcp_hf.layouts.stack import Source
 from dcp_hf.layouts.stacks import options_of, stack_named
@@ -74,6 +75,8 @@ def convert(
     )
     # A save would take a folder with only a config for a source, and find nothing to carry.
     ranks.on_each(lambda: len(reader._open().names))
+    if isinstance(opened := reader._open(), Regathered) and not quantize:
+        settings.dtype = settings.dtype or opened.dequantised
     if to == "hf":
         return _save(settings)
     kind = stack_named(to)

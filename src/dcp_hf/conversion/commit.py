@@ -120,7 +120,7 @@ def _swap(store: Store, workspace: Workspace, publish: list[str], remove: list[s
     """Each list ends with its gate. It can be run again after a crash at any point."""
     if not publish or not _exists(store, workspace.file(publish[-1])):
         return
-    for gate in remove[-1:]:
+    for gate in {*remove[-1:], publish[-1]}:
         store.remove(gate)
     store.sync()
     for name in publish[:-1]:

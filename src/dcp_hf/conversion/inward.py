@@ -13,6 +13,7 @@ from dcp_hf.layouts.stack import Entry, Source, Stack
 from dcp_hf.layouts.stacks import options_of, stack_named
 from dcp_hf.pieces import Window, contiguous_strides
 from dcp_hf.quant.decoded import Decoded
+from dcp_hf.quant.schemes import unquantised, with_settings_of
 from dcp_hf.storage import folder
 from dcp_hf.storage.checkpoint import Checkpoint
 from dcp_hf.storage.files import read_bytes
@@ -72,7 +73,11 @@ def regather(
         source = Source(Decoded(catalog), None, record.shard_size if record else 1 << 62)
         patchwork = _undo(kind(source, options), files)
     dtypes = {name: info.dtype for name, info in record.tensors.items()} if record else None
-    return Regathered(files, catalog.config, patchwork, original, dtypes)
+    config = catalog.config
+    if original and unquantised(config) == config:
+        # By which the parts that it supplies are decoded.
+        config = with_settings_of(config, original.config)
+    return Regathered(files, config, patchwork, original, dtypes)
 
 
 def _undo(stack: Stack, files: Checkpoint) -> Patchwork:

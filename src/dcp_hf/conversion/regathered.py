@@ -8,10 +8,11 @@ from typing import Any, NamedTuple
 
 import torch
 
-from dcp_hf.catalog import TensorInfo
+from dcp_hf.catalog import FLOATS, TensorInfo
 from dcp_hf.errors import Error, listing
 from dcp_hf.families import architecture_of, mtp
 from dcp_hf.pieces import Piece, Shape, View, Window, meet, tiles
+from dcp_hf.planners.dtypes import commonest_float
 from dcp_hf.quant.decoded import Decoded
 from dcp_hf.storage.blocks import Block, blocks_of
 from dcp_hf.storage.checkpoint import Checkpoint
@@ -73,6 +74,8 @@ class Regathered(Checkpoint):
         self._shapes = dict(patchwork.shapes)
         self._patches = {name: list(each.values()) for name, each in patchwork.patches.items()}
         self.names = dict.fromkeys(self._patches, ())
+        # Set if the original is quantised and the files are not: what they hold, and all else then.
+        self.dequantised: torch.dtype | None = None
         self._complete()
 
     @property
@@ -114,6 +117,18 @@ class Regathered(Checkpoint):
                 flat = chunk._replace(shape=(math.prod(chunk.shape),))
                 yield from blocks_of(name, [flat], part, tensor, shift - own)
 
+    def _offered(self) -> Iterable[str]:
+        """The original's tensors, without the codes and scales of weights that the files hold."""
+        if self._original is None:
+            return ()
+        decoded = Decoded(self._original)
+        held = {name: self.info(name) for name in decoded.encoded if name in self._patches}
+        plain = {name: info for name, info in held.items() if info.dtype in FLOATS}
+        self.dequantised = commonest_float(plain.values())
+        replaced = {each for name in plain for each in decoded.encoded[name].values()}
+        replaced |= decoded.extras if plain else set()
+        return [name for name in self._original.names if name not in replaced]
+
     def _complete(self) -> None:
         """Adds what repeats the embedding and head, and whole optional parts. Nothing may lack."""
         architecture, names = architecture_of(Decoded(self)), dict(self.names)
@@ -124,7 +139,7 @@ class Regathered(Checkpoint):
         layers = range(architecture.sizes.mtp_layers if predicts and not self._original else 0)
         wanted = [name for layer in layers for name in naming.copies_in(layer)]
         lacking = []
-        for name in (*wanted, *(self._original.names if self._original else ())):
+        for name in (*wanted, *self._offered()):
             if name in names:
                 continue
             tied = architecture.tied and name == architecture.name("head")
