@@ -120,7 +120,7 @@ def test_trained_files_of_a_quantised_source_give_a_plain_checkpoint(saved, tmp_
         saved("llama").path, tmp_path / "in", lambda t: t.update(mtp), num_mtp_layers=1
     )
     quantised, plain = fp8.twins(source, tmp_path, (8, 8))
-    dcp_hf.convert(saved("llama").path, tmp_path / "toy", to="toy", tp=2)
+    dcp_hf.convert(source, tmp_path / "toy", to="toy", tp=2)
 
     dcp_hf.convert(tmp_path / "toy", tmp_path / "out", source=quantised)
 
