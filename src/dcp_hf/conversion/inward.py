@@ -6,10 +6,11 @@ from typing import Any
 from dcp_hf.catalog import Catalog, Listed
 from dcp_hf.conversion import manifest
 from dcp_hf.conversion.commit import WORKSPACE
+from dcp_hf.conversion.framed import read_framed
 from dcp_hf.conversion.manifest import Manifest
 from dcp_hf.conversion.regathered import Patchwork, Regathered
 from dcp_hf.errors import Error, Problems
-from dcp_hf.layouts.stack import Entry, Source, Stack
+from dcp_hf.layouts.stack import Entry, Source, Stack, entries_of
 from dcp_hf.layouts.stacks import options_of, stack_named
 from dcp_hf.pieces import Window, contiguous_strides
 from dcp_hf.quant.decoded import Decoded
@@ -28,6 +29,7 @@ _UNLIKE = (
     "were written with:"
 )
 _UNREAD = "The files have tensors that the layout does not know, which would be lost:"
+_COMPUTED = "The files do not keep these weights or scales as they were. Convert their source:"
 
 
 def manifest_of(files: Checkpoint) -> Manifest | None:
@@ -82,14 +84,15 @@ def regather(
 
 def _undo(stack: Stack, files: Checkpoint) -> Patchwork:
     patchwork, problems = Patchwork(), Problems()
+    computed: set[str] = set()
     for file in stack.files():
-        if file.frame:
-            raise Error(f"{file.name} is no safetensors file, and cannot be converted back.")
-        header, tensors = read_header(files.folder / file.name), file.tensors()
+        path, tensors = files.folder / file.name, file.tensors()
+        header = read_framed(path, file.frame, tensors) if file.frame else read_header(path)
         for name in header.keys() - tensors.keys():
             problems.add(_UNREAD, f"{name} in {file.name}")
         for name, entry in tensors.items():
             if not isinstance(entry, Entry):
+                computed.update(s.name for each in entries_of(entry) for s in each.expr.sources())
                 continue
             if name not in header or header[name].shape != entry.shape:
                 problems.add(_UNLIKE, f"{name} of shape {entry.shape} in {file.name}")
@@ -98,5 +101,7 @@ def _undo(stack: Stack, files: Checkpoint) -> Patchwork:
                 [0] * len(entry.shape), entry.shape, contiguous_strides(entry.shape)
             ):
                 patchwork.add(header[name], entry.expr.pieces(window), entry.shift)
+    for name in sorted(computed - patchwork.shapes.keys()):
+        problems.add(_COMPUTED, name)
     problems.raise_any()
     return patchwork

@@ -5,9 +5,11 @@ from dataclasses import fields
 from typing import Any
 
 from dcp_hf.errors import Error
+from dcp_hf.layouts.mindformers.layout import MindFormers
 from dcp_hf.layouts.stack import Options, Stack
+from dcp_hf.layouts.trtllm.layout import Trtllm
 
-_ALL: tuple[type[Stack], ...] = ()
+_ALL: tuple[type[Stack], ...] = (Trtllm, MindFormers)
 STACKS = {stack.name: stack for stack in _ALL}
 
 

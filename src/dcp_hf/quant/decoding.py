@@ -143,7 +143,7 @@ class Decoder:
         dim, count = packing.dim, 8 * tensor.element_size() // packing.bits
         wanted = cells_under(box, operand.cell)[dim]
         first = wanted.start - stored[dim].start * count
-        return _unpacked(numbers.contiguous(), packing).narrow(dim, first, len(wanted))
+        return unpacked(numbers.contiguous(), packing).narrow(dim, first, len(wanted))
 
     def _grid(self, role: Role) -> _Grid:
         operand, _, held = self._fetched[role]
@@ -234,7 +234,7 @@ def _from_e4m3(codes: torch.Tensor, bench: Bench) -> torch.Tensor:
     return values.copy_(halves)
 
 
-def _unpacked(words: torch.Tensor, packing: Packing) -> torch.Tensor:
+def unpacked(words: torch.Tensor, packing: Packing) -> torch.Tensor:
     dim, bits, _, slots = packing
     if dim == 1 and not slots and bits >= 4:
         # Bytes lie in the order of their numbers, and so do the halves of a 16-bit word.

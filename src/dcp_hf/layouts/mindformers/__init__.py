@@ -1,0 +1,1 @@
+"""MindFormers' DeepSeek-V3 checkpoints, for training and for inference."""

@@ -1,0 +1,62 @@
+"""MindSpore's `.ckpt`: protobuf records end to end, each of which ends in a tensor's bytes.
+
+A tensor that is too large for a record takes several in a row, all with its name and whole shape.
+"""
+
+import math
+from collections.abc import Callable, Iterator, Mapping
+
+import torch
+
+from dcp_hf.catalog import TensorInfo, dtype_name
+from dcp_hf.errors import Error
+from dcp_hf.layouts.stack import Entry, File, size_of
+
+# MindSpore's own limit. A protobuf field must be under 2 GiB.
+RECORD_BYTES = 512 << 20
+_TYPES = {
+    torch.float16: b"Float16",
+    torch.bfloat16: b"BFloat16",
+    torch.float32: b"Float32",
+    torch.float64: b"Float64",
+}
+# Between a tensor's name and the first row of one of its records.
+_AT = " from row "
+
+
+def ckpt_file(name: str, whole: Callable[[], Mapping[str, Entry]]) -> File:
+    """Its tensors are the records."""
+    return File(name, lambda: dict(_records(whole())), _frame)
+
+
+def _records(tensors: Mapping[str, Entry]) -> Iterator[tuple[str, Entry]]:
+    for name, entry in tensors.items():
+        if entry.dtype not in _TYPES:
+            raise Error(f"{name} would be {dtype_name(entry.dtype)}: convert with a dtype.")
+        rows = entry.shape[0]
+        step = max(1, RECORD_BYTES * rows // size_of(entry))
+        for first in range(0, rows, step):
+            band = entry.expr.narrow(0, first, min(step, rows - first))
+            yield f"{name}{_AT}{first}", entry._replace(expr=band)
+
+
+def _frame(records: Mapping[str, TensorInfo]) -> Iterator[bytes | str]:
+    rows: dict[str, int] = {}
+    for record, (shape, _) in records.items():
+        name = record.partition(_AT)[0]
+        rows[name] = rows.get(name, 0) + shape[0]
+    for record, (shape, dtype) in records.items():
+        name, size = record.partition(_AT)[0], math.prod(shape) * dtype.itemsize
+        dims = b"".join(b"\x08" + _varint(each) for each in (rows[name], *shape[1:]))
+        tensor = dims + _field(2, _TYPES[dtype]) + _field(3, b"", size)
+        yield _field(1, _field(1, name.encode()) + _field(2, tensor, size), size)
+        yield record
+
+
+def _field(number: int, start: bytes, following: int = 0) -> bytes:
+    """The beginning of a length-delimited field, which has `following` more bytes."""
+    return bytes([number << 3 | 2]) + _varint(len(start) + following) + start
+
+
+def _varint(value: int) -> bytes:
+    return bytes([value]) if value < 128 else bytes([value & 127 | 128]) + _varint(value >> 7)

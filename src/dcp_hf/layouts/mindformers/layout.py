@@ -1,0 +1,82 @@
+"""Which of MindFormers' files holds which tensor."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+from dcp_hf.errors import Error
+from dcp_hf.layouts.mindformers.ckpt import ckpt_file
+from dcp_hf.layouts.mindformers.rules import EXPERTS, GROUPED, INFERENCE, VARIANTS, Rules
+from dcp_hf.layouts.stack import Entry, File, Options, Source, Stack, document, option
+
+_FAMILIES = ("deepseek_v3", "kimi_k2")
+_CKPT = "checkpoints.ckpt"
+
+_Contents = Callable[[], dict[str, Entry]]
+
+
+@dataclass(frozen=True)
+class MindFormersOptions(Options):
+    variant: str = option(GROUPED, "grouped (the default) or ungrouped training, or inference")
+    ckpt: bool = option(False, f"write one {_CKPT} in place of safetensors")
+
+
+class MindFormers(Stack):
+    """No `config.json` is written: with one, transformers would take the files for its own."""
+
+    name, options_class, gate = "mindformers", MindFormersOptions, "param_name_map.json"
+    options: MindFormersOptions
+
+    def __init__(self, source: Source, options: MindFormersOptions) -> None:
+        super().__init__(source, options)
+        if options.variant not in VARIANTS:
+            raise Error(f"variant must be one of {', '.join(VARIANTS)}, not {options.variant!r}.")
+        if source.family.name not in _FAMILIES:
+            raise Error(
+                f"The mindformers layout is for {' and '.join(_FAMILIES)}, but this model is "
+                f"{source.family.name}: choose another layout."
+            )
+        if not source.sizes.layers:
+            raise Error("config.json gives no layers: restore the model's own config.json.")
+        self._rules = Rules(source, options.variant)
+
+    def files(self) -> Sequence[File]:
+        if self.options.ckpt:
+            return [ckpt_file(_CKPT, self._everything)]
+        return [File(name, contents) for name, contents in self._contents()]
+
+    def documents(self) -> dict[str, bytes]:
+        files = [(_CKPT, self._everything)] if self.options.ckpt else self._contents()
+        return {self.gate: document({name: file for file, held in files for name in held()})}
+
+    def omits(self, name: str) -> bool:
+        return self.source.architecture.optional_part(name) == name
+
+    def _contents(self) -> Iterator[tuple[str, _Contents]]:
+        rules = self._rules
+        if self.options.variant != INFERENCE:
+            for layer in range(rules.layers):
+                name = f"ms-model-{layer + 1:05d}-of-{rules.layers:05d}.safetensors"
+                yield name, partial(self._with_ends, layer)
+            return
+        yield "model.safetensors", lambda: rules.before() | rules.after()
+        for layer in range(rules.layers):
+            yield f"model_layer_{layer}.safetensors", partial(self._beside_experts, layer)
+            for stack in ("w1", "w2", "w3") if rules.routed(layer) else ():
+                name = f"model_layer_{layer}_routed_experts_{stack}.safetensors"
+                yield name, partial(self._experts, layer, stack)
+
+    def _with_ends(self, layer: int) -> dict[str, Entry]:
+        rules = self._rules
+        tensors = (rules.before() if layer == 0 else {}) | rules.layer(layer)
+        return tensors | (rules.after() if layer == rules.layers - 1 else {})
+
+    def _everything(self) -> dict[str, Entry]:
+        layers = map(self._with_ends, range(self._rules.layers))
+        return {name: entry for layer in layers for name, entry in layer.items()}
+
+    def _beside_experts(self, layer: int) -> dict[str, Entry]:
+        return {n: entry for n, entry in self._rules.layer(layer).items() if EXPERTS not in n}
+
+    def _experts(self, layer: int, stack: str) -> dict[str, Entry]:
+        return {n: entry for n, entry in self._rules.layer(layer).items() if EXPERTS + stack in n}

@@ -1,0 +1,115 @@
+"""The model's part of `config.json`, and the refusal of models that it cannot describe."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from dcp_hf.errors import Error, listing
+from dcp_hf.layouts.stack import Source
+from dcp_hf.layouts.trtllm.modules import experts_of
+
+_LLAMAS = ("llama", "mistral", "mixtral")
+_QWENS = ("qwen2", "qwen2_moe", "qwen3", "qwen3_moe")
+_ROPES = ("default", "linear", "dynamic", "llama3")
+
+
+def check_model(source: Source) -> None:
+    family, sizes, config = source.family, source.sizes, source.sizes.config
+    if family.name not in (*_LLAMAS, *_QWENS):
+        raise Error(
+            f"The trtllm layout is for {', '.join((*_LLAMAS, *_QWENS))}, but this model is "
+            f"{family.name}: give TensorRT-LLM the Hugging Face checkpoint itself."
+        )
+    # A count of layers that the tensors cannot bear out must not be walked through.
+    if not 0 < sizes.layers <= len(source.catalog.names):
+        raise Error(
+            f"config.json gives {sizes.layers} layers: restore the model's own config.json."
+        )
+    layers, rope = range(sizes.layers), _rope(config)
+    windowed = config.get("sliding_window") and any(family.windowed(sizes, n) for n in layers)
+    gaps = {
+        "some of its layers have experts, and some have none": (
+            len({family.routed(sizes, layer) for layer in layers}) > 1
+        ),
+        "it has a sliding_window, which TensorRT-LLM is told only as it runs": (
+            windowed and _number("sliding_window", config) < _positions(config)
+        ),
+        f"its RoPE scaling is {_kind(rope)}": _kind(rope) not in _ROPES,
+        "its RoPE is partial": {**config, **rope}.get("partial_rotary_factor") not in (None, 1),
+        f"its activation is {config['hidden_act']}": config["hidden_act"] != "silu",
+        "its attention output has a bias": family.name in _QWENS and "o" in family.biased(sizes),
+    }
+    if found := [gap for gap, holds in gaps.items() if holds]:
+        heading = (
+            "An engine built from this format would not compute this model. Give TensorRT-LLM the "
+            "Hugging Face checkpoint itself, since:"
+        )
+        raise Error(listing(heading, found))
+
+
+def model_config(source: Source, widths: Mapping[str, int]) -> dict[str, Any]:
+    """`widths` are those of `Cuts`."""
+    family, sizes, config = source.family, source.sizes, source.sizes.config
+    rope, biased, experts = _rope(config), family.biased(sizes), len(experts_of(source))
+    scaling = {key: value for key, value in rope.items() if key != "rope_theta"}
+    described = {
+        "architecture": f"{family.stem}ForCausalLM",
+        "logits_dtype": "float32",
+        "vocab_size": sizes.vocab,
+        "hidden_size": sizes.hidden,
+        "intermediate_size": widths["expert_" if experts else ""],
+        "num_hidden_layers": sizes.layers,
+        "num_attention_heads": sizes.heads,
+        "num_key_value_heads": sizes.kv_heads,
+        "head_size": sizes.head_dim,
+        "hidden_act": "swiglu" if experts else "silu",
+        "norm_epsilon": _number("rms_norm_eps", config),
+        "max_position_embeddings": _positions(config),
+        "position_embedding_type": "rope_gpt_neox",
+        "rotary_base": _number("rope_theta", {**config, **rope}),
+        "rotary_scaling": None if _kind(rope) == "default" else scaling | {"type": _kind(rope)},
+        "attn_bias": "q" in biased,
+        "mlp_bias": "up" in biased,
+        "tie_word_embeddings": source.architecture.tied,
+        "moe": {
+            "num_experts": experts,
+            "top_k": sizes.chosen if experts else 0,
+            "normalization_mode": int(bool(config.get("norm_topk_prob"))),
+        },
+    }
+    if family.name not in _QWENS:
+        return described
+    return described | {
+        "qwen_type": family.name,
+        "seq_length": _positions(config),
+        "use_logn_attn": False,
+        "moe_intermediate_size": widths.get("expert_", 0),
+        "moe_shared_expert_intermediate_size": widths.get("shared_", 0),
+    }
+
+
+def _rope(config: Mapping[str, Any]) -> Mapping[str, Any]:
+    rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
+    if not isinstance(rope, dict):
+        raise Error(f"config.json's RoPE settings are {rope!r}, not an object: correct the file.")
+    if any(isinstance(each, dict) for each in rope.values()):
+        return {"rope_type": "set for each kind of layer"}
+    return rope
+
+
+def _kind(rope: Mapping[str, Any]) -> object:
+    return rope.get("rope_type") or rope.get("type") or "default"
+
+
+def _positions(config: Mapping[str, Any]) -> float:
+    return _number("max_position_embeddings", config)
+
+
+def _number(key: str, settings: Mapping[str, Any]) -> float:
+    value = settings.get(key)
+    if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < math.inf:
+        raise Error(
+            f"config.json sets {key} to {value!r}, but it must be a positive number: correct the "
+            "file."
+        )
+    return value

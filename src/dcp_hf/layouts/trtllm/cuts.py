@@ -1,0 +1,122 @@
+"""The box of each weight that a tensor-parallel rank holds."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from dcp_hf.errors import Error
+from dcp_hf.families import Place
+from dcp_hf.layouts.stack import Source
+from dcp_hf.layouts.trtllm.modules import Module, experts_of, shares
+from dcp_hf.layouts.trtllm.options import TrtllmOptions
+from dcp_hf.pieces import Expr, Zeros, concat
+
+# Bounds the memory of a step that computes codes.
+BAND_ELEMENTS = 1 << 22
+# A multiple of the rows that any format packs into one element.
+_BAND_ROWS = 8
+
+
+class Part(NamedTuple):
+    """A box of a role's weight. It may reach beyond the weight, where there are zeros."""
+
+    role: str
+    place: Place
+    rows: range
+    columns: range
+
+    def bands(self) -> "Iterator[Part]":
+        step = max(1, BAND_ELEMENTS // len(self.columns) // _BAND_ROWS) * _BAND_ROWS
+        for first in range(0, len(self.rows), step):
+            yield self._replace(rows=self.rows[first : first + step])
+
+
+class Linear(NamedTuple):
+    """A rank's share of a module: the parts of its matrix, or of each of its experts'."""
+
+    module: Module
+    layer: int
+    matrices: list[list[Part]]
+
+    @property
+    def parts(self) -> list[Part]:
+        return [part for matrix in self.matrices for part in matrix]
+
+    @property
+    def stack(self) -> tuple[int, ...]:
+        """The dimensions before those of a matrix."""
+        return (len(self.matrices),) if self.module.routed else ()
+
+    @property
+    def rows(self) -> int:
+        return sum(len(part.rows) for part in self.matrices[0])
+
+    @property
+    def columns(self) -> int:
+        return len(self.matrices[0][0].columns)
+
+
+class Cuts:
+    """Integer kernels need each rank's sizes in `multiple`s, to which the MLPs are padded."""
+
+    def __init__(self, source: Source, options: TrtllmOptions, multiple: int) -> None:
+        self._source, self._options, self._multiple = source, options, multiple
+        sizes, tp, experts = source.sizes, options.tp, len(experts_of(source))
+        if sizes.heads % (tp * options.cp) or (sizes.kv_heads % tp and tp % sizes.kv_heads):
+            raise Error(
+                f"{sizes.heads} heads and {sizes.kv_heads} KV heads cannot be spread evenly at "
+                f"tp={tp} and cp={options.cp}: choose other sizes."
+            )
+        if options.moe_ep > 1 and (not experts or experts % options.moe_ep):
+            raise Error(
+                f"{experts} experts cannot be spread over {options.moe_ep} ranks: choose another "
+                "ep."
+            )
+        # By what the names of their roles start with.
+        self.widths = {"": sizes.ffn} if not experts else {"expert_": sizes.expert_ffn}
+        self.widths |= {"shared_": sizes.shared_ffn} if shares(source) else {}
+        for kind, width in self.widths.items():
+            count, by = (options.moe_tp, "etp") if kind == "expert_" else (tp, "tp")
+            if multiple == 1 and width % count:
+                raise Error(
+                    f"An MLP of width {width} cannot be cut into {count} equal parts: choose "
+                    f"another {by}."
+                )
+            self.widths[kind] = rounded_up(width, count * multiple)
+
+    def linear(self, module: Module, layer: int, rank: int) -> Linear:
+        ep = self._options.moe_ep
+        local = len(experts_of(self._source)) // ep
+        places = module.places(layer, range(rank % ep * local, (rank % ep + 1) * local))
+        boxes = [(role, *self._box(role, module.dim, rank)) for role in module.roles]
+        matrices = [
+            [Part(role, at, rows, columns) for role, rows, columns in boxes] for at in places
+        ]
+        return Linear(module, layer, matrices)
+
+    def _box(self, role: str, dim: int, rank: int) -> tuple[range, range]:
+        sizes, count = self._source.sizes, self._options.tp
+        if role in ("q", "o"):
+            width = sizes.heads * sizes.head_dim
+        elif role in ("k", "v"):
+            width, copies = sizes.kv_heads * sizes.head_dim, max(1, count // sizes.kv_heads)
+            count, rank = count // copies, rank // copies
+        else:
+            width = self.widths[role[: role.find("_") + 1]]
+        if role.startswith("expert_"):
+            count, rank = self._options.moe_tp, rank // self._options.moe_ep
+        cut, whole = range(rank * width // count, (rank + 1) * width // count), range(sizes.hidden)
+        return (whole, cut) if dim else (cut, whole)
+
+
+def boxed(expr: Expr, box: Sequence[range]) -> Expr:
+    """Zeros lie beyond the tensor's end."""
+    for dim, span in enumerate(box):
+        if (beyond := span.stop - expr.shape[dim]) > 0:
+            expr = concat([expr, Zeros((*expr.shape[:dim], beyond, *expr.shape[dim + 1 :]))], dim)
+        if len(span) < expr.shape[dim]:
+            expr = expr.narrow(dim, span.start, len(span))
+    return expr
+
+
+def rounded_up(size: int, multiple: int) -> int:
+    return -(-size // multiple) * multiple

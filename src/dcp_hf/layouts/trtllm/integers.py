@@ -1,0 +1,97 @@
+"""INT4 in groups, which TensorRT-LLM computes as `(code * scale + zero) * prequant`.
+
+Its codes are signed, and two neighbouring rows share a byte.
+"""
+
+from functools import partial
+
+import torch
+
+from dcp_hf.errors import Error
+from dcp_hf.layouts.stack import Computed, Entry, Source, Step, Tensors
+from dcp_hf.layouts.trtllm import codes
+from dcp_hf.layouts.trtllm.cuts import Linear, Part
+from dcp_hf.layouts.trtllm.recipe import Recipe
+from dcp_hf.quant.decoding import unpacked
+from dcp_hf.quant.weights import Packing, Quantised
+
+# What turns an unsigned code into a signed one.
+_MIDDLE = 8
+
+
+def awq(source: Source, linear: Linear, recipe: Recipe, dtype: torch.dtype) -> Tensors:
+    stack, rows, columns = linear.stack, linear.rows, linear.columns
+    steps = []
+    for part in linear.parts:
+        repack = partial(_repacked, codes.weight_of(source, part.role, part.place).codes.packing)
+        steps += [Step([codes.grid(source, band, "codes")], repack) for band in part.bands()]
+    scales = codes.copied(source, linear, "scale", torch.float32)
+    tensors: dict[str, Entry | Computed] = {
+        "weight": Computed((*stack, rows // 2, columns), torch.int8, steps),
+        "weights_scaling_factor": scales,
+    }
+    if recipe.zeros:
+        # The loader transposes and casts the scales, and leaves these as they are.
+        steps = [_zeros(source, matrix, dtype) for matrix in linear.matrices]
+        tensors["zero"] = Computed((*stack, scales.shape[-1], rows), dtype, steps)
+    if recipe.smoothed:
+        shape = (*stack, columns)
+        tensors["prequant_scaling_factor"] = Computed(
+            shape, dtype, [_input_factors(source, linear, dtype)]
+        )
+    return tensors
+
+
+def _repacked(packing: Packing | None, words: torch.Tensor) -> torch.Tensor:
+    assert packing is not None
+    if packing == Packing(0, 4, "signed"):
+        return words.view(torch.int8)
+    signed = unpacked(words, packing).to(torch.uint8) ^ _MIDDLE
+    return (signed[0::2] | signed[1::2] << 4).view(torch.int8)
+
+
+def _zeros(source: Source, parts: list[Part], dtype: torch.dtype) -> Step:
+    weights = [codes.weight_of(source, part.role, part.place) for part in parts]
+    inputs = [codes.grid(source, part, "scale", torch.float32) for part in parts]
+    for part, weight in zip(parts, weights, strict=True):
+        inputs += [codes.grid(source, part, "zero")] if "zero" in weight.operands else []
+
+    def compute(*stored: torch.Tensor) -> torch.Tensor:
+        points = iter(stored[len(parts) :])
+        offsets = [
+            scales * (_MIDDLE - _points(weight, next(points)) if "zero" in weight.operands else 0)
+            for weight, scales in zip(weights, stored, strict=False)
+        ]
+        return torch.cat(offsets).T.to(dtype)
+
+    return Step(inputs, compute)
+
+
+def _points(weight: Quantised, stored: torch.Tensor) -> torch.Tensor:
+    """The unsigned codes that stand for zero."""
+    if packing := weight.operands["zero"].packing:
+        return (unpacked(stored, packing).float() + weight.zero) % (1 << packing.bits)
+    return stored.float() + weight.zero
+
+
+def _input_factors(source: Source, linear: Linear, dtype: torch.dtype) -> Step:
+    """All of a module's parts and experts get one input, which can be scaled only once."""
+    weights = [codes.weight_of(source, part.role, part.place) for part in linear.parts]
+    inputs = [
+        codes.grid(source, part, "column_factor", dtype)
+        for part, weight in zip(linear.parts, weights, strict=True)
+        if "column_factor" in weight.operands
+    ]
+
+    def compute(*stored: torch.Tensor) -> torch.Tensor:
+        ones = torch.ones((1, linear.columns), dtype=dtype, device="cpu")
+        first, *others = *stored, *([ones] if len(stored) < len(weights) else [])
+        if not all(torch.equal(first, other) for other in others):
+            raise Error(
+                f"{weights[0].name} and the weights that it is fused with differ in their "
+                "pre_quant_scale, and rounding them again would cost accuracy: export the model "
+                f"with ModelOpt's export_hf_checkpoint, or exclude {linear.module.name}."
+            )
+        return first.repeat(len(linear.matrices), 1)
+
+    return Step(inputs, compute)

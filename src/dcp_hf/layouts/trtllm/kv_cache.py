@@ -1,0 +1,67 @@
+"""The KV cache's type, and each layer's one scale for both keys and values."""
+
+import math
+
+import torch
+
+from dcp_hf.errors import Error
+from dcp_hf.families import Place
+from dcp_hf.layouts.stack import Computed, Entry, Source, Step
+
+_TYPES = {("float", 8): "FP8", ("int", 8): "INT8"}
+
+
+class KvCache:
+    """`wanted` overrules the source. A dtype, which dequantises, leaves the cache in float too."""
+
+    def __init__(self, source: Source, wanted: str | None) -> None:
+        self._source, stated = source, self._stated(source)
+        if stated is None and any(map(self._stored, range(source.sizes.layers))):
+            stated = "FP8"
+        self.algorithm = "FP8" if wanted == "fp8" else None if wanted or source.dtype else stated
+        if self.algorithm not in (None, *_TYPES.values()):
+            raise Error(
+                f"The checkpoint's KV cache is {stated}, for which this format has no scales: set "
+                "kv_cache to fp8 or float."
+            )
+        # Scales that were found for another type would be wrong.
+        self._calibrated = self.algorithm == stated
+
+    def scale(self, layer: int) -> Computed:
+        names = self._stored(layer) if self._calibrated else []
+        if not names and self.algorithm != "FP8":
+            raise Error(
+                f"Layer {layer} lacks the scales that an {self.algorithm} KV cache needs: set "
+                "kv_cache to fp8 or float."
+            )
+        stored = [self._source.coded(name).expr for name in names]
+        inputs = [Entry(e.reshape([math.prod(e.shape)]), torch.float32, coded=True) for e in stored]
+        return Computed((1,), torch.float32, [Step(inputs, _largest)])
+
+    def _stored(self, layer: int) -> list[str]:
+        """Libraries put them on the projections, on the attention, or on its kernel."""
+        names = []
+        for role in ("k", "v"):
+            module = self._source.architecture.name(role, Place(layer=layer)).rpartition(".")[0]
+            attention = module.rpartition(".")[0]
+            names += [f"{each}.{role}_scale" for each in (module, attention, f"{attention}.attn")]
+            names += [f"{module}.output_scale", *([f"{attention}.kv_scale"] if role == "k" else [])]
+        return [name for name in names if name in self._source.catalog.extras]
+
+    @staticmethod
+    def _stated(source: Source) -> str | None:
+        settings = source.catalog.scheme.settings
+        nested = settings.get("quantization")
+        settings = nested if isinstance(nested, dict) else settings
+        scheme = settings.get("kv_cache_scheme") or settings.get("kv_cache_quant_algo")
+        if not isinstance(scheme, dict):
+            return str(scheme).upper() if scheme else None
+        kind, bits = str(scheme.get("type", "int")), scheme.get("num_bits", 8)
+        if not scheme.get("symmetric", True):
+            return f"asymmetric {kind}{bits}"
+        return _TYPES.get((kind, bits), f"{kind}{bits}") if type(bits) is int else kind
+
+
+def _largest(*scales: torch.Tensor) -> torch.Tensor:
+    """FP8 covers the usual range of keys and values with no scale at all."""
+    return torch.cat(scales).max() if scales else torch.ones(1, dtype=torch.float32, device="cpu")
