@@ -29,6 +29,7 @@ QWEN2_5_VL = seeing(
     "visual",
     sizes={
         "window_edge": setting("max_window_layers", default=80, least=0),
+        "tower_layers": _vision("depth", default=32),
         "tower_hidden": _width,
         "tower_heads": _vision("num_heads", default=16),
         "tower_ffn": _vision("intermediate_size", default=3420),
