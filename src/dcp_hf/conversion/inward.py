@@ -77,10 +77,14 @@ def regather(
 
 def _undo(stack: Stack, files: Checkpoint) -> Patchwork:
     patchwork, problems = Patchwork(), Problems()
-    for file in stack.files():
+    declared = {file.name: file for file in stack.files()}
+    for file in declared.values():
         if file.frame:
             raise Error(f"{file.name} is no safetensors file, and cannot be converted back.")
         header, tensors = read_header(files.folder / file.name), file.tensors()
+        sequel = stack.sequel(file.name)
+        while sequel and sequel not in declared and folder.listed(files.folder / sequel):
+            header, sequel = {**header, **read_header(files.folder / sequel)}, stack.sequel(sequel)
         for name in header.keys() - tensors.keys():
             problems.add(_UNREAD, f"{name} in {file.name}")
         for name, entry in tensors.items():

@@ -165,6 +165,10 @@ class Stack(ABC):
         """Whether a weight may be left out. Any other that no file uses is an error."""
         return self.source.architecture.optional(name)
 
+    def sequel(self, file: str) -> str | None:
+        """The file in which the stack's own writer would go on, had it split this one."""
+        return None
+
 
 def shard(expr: Expr, dim: int, count: int, index: int, *, by: str = "tp") -> Expr:
     """One of `count` equal parts. `by` is the option that asks for them."""
