@@ -10,6 +10,7 @@ Each rank works out its own shards from metadata and moves only those bytes.
 from dcp_hf import extend, megatron
 from dcp_hf.conversion.api import convert
 from dcp_hf.errors import Error
+from dcp_hf.layouts.live import rank_layout
 from dcp_hf.planners.load import HFLoadPlanner
 from dcp_hf.planners.save import HFSavePlanner
 from dcp_hf.storage.reader import HFReader
@@ -26,4 +27,5 @@ __all__ = [
     "convert",
     "extend",
     "megatron",
+    "rank_layout",
 ]

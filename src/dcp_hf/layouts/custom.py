@@ -9,9 +9,10 @@ from dcp_hf.catalog import Catalog
 from dcp_hf.errors import Error
 from dcp_hf.families import Architecture, Place, Sizes, registry
 from dcp_hf.layouts.layout import Binding, Layout
+from dcp_hf.layouts.live import RankLayout, in_vllm_worker
 from dcp_hf.pieces import Expr, Stored
 
-BUILT_IN = ("megatron", "transformers", "plain")
+BUILT_IN = ("megatron", "transformers", "plain", "vllm")
 
 
 class Checkpoint:
@@ -61,6 +62,9 @@ class Checkpoint:
 # From a tensor's name in the model to the tensor, spelled in stored ones. None: as usual.
 Rules = Callable[[str, Checkpoint], Expr | None]
 
+# What a caller may give as `layout`.
+Choice = str | Rules | RankLayout | None
+
 _REGISTERED: dict[str, Rules] = {}
 
 
@@ -71,15 +75,18 @@ def register(name: str, layout: Rules) -> None:
     _REGISTERED[name] = layout
 
 
-def resolve(layout: str | Rules | None) -> str | Rules | None:
-    """The function for any name that is not built in."""
-    if layout is None or callable(layout) or layout in BUILT_IN:
+def resolve(layout: Choice) -> Choice:
+    """The function for any name that is not built in, and this worker's rank for "vllm"."""
+    if layout == "vllm":
+        return in_vllm_worker()
+    if layout is None or callable(layout) or isinstance(layout, RankLayout) or layout in BUILT_IN:
         return layout
     if found := isinstance(layout, str) and (_REGISTERED.get(layout) or _installed(layout)):
         return found
     raise Error(
         f"layout must be one of {', '.join([*BUILT_IN, *_REGISTERED])} or a function, not "
-        f"{layout!r}. For one of your own, see docs/extending.md."
+        f"{layout!r}. For one of your own, see docs/extending.md; for a rank of another stack, "
+        "dcp_hf.rank_layout."
     )
 
 

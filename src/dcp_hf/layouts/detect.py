@@ -13,6 +13,7 @@ from dcp_hf.errors import Error, listing
 from dcp_hf.layouts import custom
 from dcp_hf.layouts.dtensor import torch_targets
 from dcp_hf.layouts.layout import Layout, PlainLayout
+from dcp_hf.layouts.live import RankLayout
 from dcp_hf.layouts.megatron.layout import MegatronLayout
 from dcp_hf.layouts.megatron.owners import Owners
 from dcp_hf.layouts.megatron.rules import rule_for
@@ -73,16 +74,19 @@ class Detector:
         *,
         model: object = None,
         rename: Callable[[str], str] | None = None,
-        layout: str | custom.Rules | None = None,
+        layout: custom.Choice = None,
     ) -> None:
         self.catalog = catalog
         self._model, layout = model, custom.resolve(layout)
         self._layout = layout if isinstance(layout, str) else None
         self._rules = layout if callable(layout) else None
+        self._rank = layout if isinstance(layout, RankLayout) else None
         self._renamer = rename
         self._classes = Classes(catalog)
 
     def groups(self, items: Iterable[tuple[Path, object]]) -> list[Group]:
+        if self._rank:
+            return self._rank_groups(self._rank, items)
         # Each Megatron target, with its model and the new names of the shards that are wanted.
         held: dict[tuple[int, Path], tuple[Target, _Model, dict[str, str]]] = {}
         plain: defaultdict[Path, dict[str, object]] = defaultdict(dict)
@@ -194,6 +198,19 @@ class Detector:
         if self._layout not in (None, "megatron"):
             raise Error(f"The state dict is a Megatron model's: leave out layout={self._layout!r}.")
         return Group(MegatronLayout(self.catalog, traits, _shapes(targets)), targets)
+
+    def _rank_groups(self, rank: RankLayout, items: Iterable[tuple[Path, object]]) -> list[Group]:
+        models: defaultdict[Path, tuple[list[Target], list[str]]] = defaultdict(lambda: ([], []))
+        for path, value in items:
+            if is_megatron(value):
+                raise Error(f"{path[-1]} says how it is sharded: leave out the rank's layout.")
+            if found := rank.name_of(path[:-1], self.rename(path[-1])):
+                (targets, others), name = models[found[0]], found[1]
+                if isinstance(value, torch.Tensor | Resolved):
+                    targets += (replace(each, label=name) for each in _targets(name, value))
+                else:
+                    others.append(name)
+        return [Group(*rank.applied(self.catalog, held), rest) for held, rest in models.values()]
 
     def _plain_group(self, outer: Path, values: dict[str, object]) -> Group:
         stored = self.catalog.names

@@ -6,8 +6,9 @@ from typing import Any
 
 from dcp_hf.errors import Error
 from dcp_hf.layouts.stack import Options, Stack
+from dcp_hf.layouts.vllm.files import Vllm
 
-_ALL: tuple[type[Stack], ...] = ()
+_ALL: tuple[type[Stack], ...] = (Vllm,)
 STACKS = {stack.name: stack for stack in _ALL}
 
 

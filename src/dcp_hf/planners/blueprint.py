@@ -9,7 +9,8 @@ import torch
 
 from dcp_hf.catalog import Catalog, Listed, TensorInfo
 from dcp_hf.families import Architecture, Place, mtp, nesting, registry
-from dcp_hf.layouts.custom import Rules
+from dcp_hf.layouts.custom import Choice
+from dcp_hf.layouts.live import RankLayout
 from dcp_hf.layouts.transformers.classes import Classes
 from dcp_hf.layouts.transformers.twin import Twin
 from dcp_hf.planners.dtypes import commonest_float
@@ -33,7 +34,7 @@ class Recipe:
     carry: Sequence[str] = ()
     drop: Sequence[str] = ()
     rename: Callable[[str], str] | None = None
-    layout: str | Rules | None = None
+    layout: Choice = None
     # Whether any model's vocabulary may be padded, and not only Megatron's.
     trim: bool = False
     lora: LoraOptions = field(default_factory=LoraOptions)
@@ -155,7 +156,8 @@ class Blueprint(Catalog):
         return Listed(twin.saved() if twin else {}, self.config)
 
     def _twin_among(self, classes: Classes) -> Twin | None:
-        if self.survey.megatron or self.recipe.layout == "plain":
+        layout = self.recipe.layout
+        if self.survey.megatron or layout == "plain" or isinstance(layout, RankLayout):
             return None
         return classes.closest(self.survey.keys)
 

@@ -9,7 +9,7 @@ from torch.distributed.checkpoint.metadata import Metadata
 from torch.distributed.checkpoint.planner import LoadPlan, LoadPlanner, ReadItem
 
 from dcp_hf.errors import Error
-from dcp_hf.layouts.custom import Rules
+from dcp_hf.layouts.custom import Choice
 from dcp_hf.layouts.detect import flatten
 from dcp_hf.layouts.lora.live import Live
 from dcp_hf.layouts.lora.unwrapping import UnwrappingDetector
@@ -39,8 +39,9 @@ class HFLoadPlanner(LoadPlanner):
             lacks keeps its present values.
         allow_unused: Likewise, for checkpoint tensors that no rank loads.
         rename: From a state-dict name (for Megatron, a global name) to the one the layout expects.
-        layout: "megatron", "transformers", "plain" (names and shapes as on disk), or one of your
-            own (see `dcp_hf.extend`). By default it is detected.
+        layout: "megatron", "transformers", "plain" (names and shapes as on disk), "vllm" (in
+            one of its workers), a `dcp_hf.rank_layout`, or one of your own (see `dcp_hf.extend`).
+            By default it is detected.
         adapter: The name of the model's LoRA adapter to fill from a folder in PEFT's format.
             Without it, a model that has adapters gets its base weights, and keeps its factors.
     """
@@ -52,7 +53,7 @@ class HFLoadPlanner(LoadPlanner):
         allow_missing: Iterable[str] = (),
         allow_unused: Iterable[str] = (),
         rename: Callable[[str], str] | None = None,
-        layout: str | Rules | None = None,
+        layout: Choice = None,
         adapter: str | None = None,
     ) -> None:
         check_options(model, layout, adapter)

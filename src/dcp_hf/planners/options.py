@@ -8,7 +8,7 @@ from dcp_hf.layouts.lora.live import is_peft
 from dcp_hf.layouts.megatron.traits import Traits
 
 
-def check_options(model: object, layout: str | custom.Rules | None, adapter: str | None) -> None:
+def check_options(model: object, layout: custom.Choice, adapter: str | None) -> None:
     if adapter is not None and not (isinstance(adapter, str) and adapter):
         raise Error(f'adapter must be an adapter\'s name, such as "default", not {adapter!r}.')
     custom.resolve(layout)

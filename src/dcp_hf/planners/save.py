@@ -8,7 +8,7 @@ from torch.distributed.checkpoint.metadata import Metadata, StorageMeta
 from torch.distributed.checkpoint.planner import SavePlan, SavePlanner, WriteItem
 
 from dcp_hf.errors import Error
-from dcp_hf.layouts.custom import Rules, resolve
+from dcp_hf.layouts.custom import Choice, resolve
 from dcp_hf.layouts.detect import Path, flatten
 from dcp_hf.layouts.lora.live import Live
 from dcp_hf.layouts.megatron.traits import Traits
@@ -50,8 +50,9 @@ class HFSavePlanner(SavePlanner):
         drop: Likewise, for tensors of the model or of the source that are not to be saved.
         rename: From a state-dict name (for Megatron, a global name) to the one the layout expects,
             as for `HFLoadPlanner`. It must be picklable for a save in another process.
-        layout: "megatron", "transformers", "plain" (names and shapes as in the state dict), or
-            one of your own (see `dcp_hf.extend`). By default it is detected.
+        layout: "megatron", "transformers", "plain" (names and shapes as in the state dict), "vllm"
+            (in one of its workers), a `dcp_hf.rank_layout`, or one of your own (see
+            `dcp_hf.extend`). By default it is detected.
         adapter: The name of a LoRA adapter, which is then saved by itself, in PEFT's format.
         merge_adapter: Whether to save the whole model instead, with that adapter, or its only one,
             added to its weights. The model is not changed.
@@ -64,7 +65,7 @@ class HFSavePlanner(SavePlanner):
         carry: Iterable[str] = (),
         drop: Iterable[str] = (),
         rename: Callable[[str], str] | None = None,
-        layout: str | Rules | None = None,
+        layout: Choice = None,
         adapter: str | None = None,
         merge_adapter: bool = False,
     ) -> None:
@@ -94,7 +95,8 @@ class HFSavePlanner(SavePlanner):
 
     def create_local_plan(self) -> SavePlan:
         items, self._items = self._items, []
-        options = {n: getattr(self, n) for n in ("carry", "drop", "rename", "layout")}
+        options = {n: getattr(self, n) for n in ("carry", "drop", "rename")}
+        options["layout"] = resolve(self.layout)
         options |= {"model": megatron_model(self.model), "lora": self._lora(v for _, v in items)}
         return SavePlan([], planner_data=Request(items, options | {"trim": True}))
 

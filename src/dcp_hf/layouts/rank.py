@@ -1,0 +1,104 @@
+"""One rank of another stack: its tensors, as files keep them and as a live model holds them."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from itertools import accumulate
+from typing import Any, ClassVar, NamedTuple
+
+from dcp_hf.catalog import Catalog
+from dcp_hf.errors import Error
+from dcp_hf.families import Architecture
+from dcp_hf.layouts.stack import Options
+from dcp_hf.layouts.targets import Target
+from dcp_hf.pieces import Expr, Shape
+
+_TOWER_BIASED = (
+    *(f"tower_{role}" for role in ("q", "k", "v", "o", "gate", "up", "down")),
+    *("merger_in", "merger_out"),
+)
+
+
+class Position(NamedTuple):
+    tp_rank: int = 0
+    pp_rank: int = 0
+    ep_rank: int = 0
+    dp_rank: int = 0
+
+
+class Rank(ABC):
+    """Making one, or its tensors, raises `Error` for an impossible model or split.
+
+    `held` has the shapes of a live model's tensors, by their names in `tensors`.
+    """
+
+    name: ClassVar[str]
+    options_class: ClassVar[type[Options]]
+    # The fields of `Position` that it has a use for.
+    axes: ClassVar[tuple[str, ...]]
+
+    def __init__(
+        self,
+        architecture: Architecture,
+        options: Any,
+        position: Position,
+        held: Mapping[str, Shape] | None = None,
+    ) -> None:
+        self.architecture, self.sizes = architecture, architecture.sizes
+        self.options, self.position, self.held = options, position, held or {}
+
+    @cached_property
+    def tensors(self) -> dict[str, Expr]:
+        try:
+            return self._declare()
+        except ValueError as misfit:
+            raise Error(
+                f"The sizes in config.json do not fit each other ({misfit}): correct the file."
+            ) from None
+
+    @abstractmethod
+    def _declare(self) -> dict[str, Expr]: ...
+
+    @staticmethod
+    def spelled(key: str) -> str | None:
+        """The name in `tensors` for a model's key. None for state that is no weight."""
+        return key
+
+    @staticmethod
+    def chunk(options: Any, outer: tuple[str, ...]) -> tuple[tuple[str, ...], str]:
+        """From the keys above a dict: those that tell its model, and what precedes its names."""
+        return outer, ""
+
+    def regrouped(
+        self, targets: list[Target], catalog: Catalog
+    ) -> tuple[list[Target], dict[str, Expr]]:
+        """The targets as the planners can take them, and expressions for any new names."""
+        return targets, {}
+
+    def params(self, role: str) -> tuple[str, ...]:
+        biased = role in _TOWER_BIASED or role in self.architecture.family.biased(self.sizes)
+        return ("weight", "bias") if biased else ("weight",)
+
+
+def check_family(name: str, architecture: Architecture, families: Sequence[str]) -> None:
+    if architecture.family.name not in families:
+        raise Error(
+            f"The {name} layout is for {', '.join(families)}, and the checkpoint is of "
+            f"{architecture.family.name}: keep it in Hugging Face's layout."
+        )
+
+
+def check_heads(count: int, tp: int, what: str = "attention heads") -> None:
+    if count % tp:
+        raise Error(f"{count} {what} cannot be shared among {tp} ranks: choose another tp.")
+
+
+def stages(counts: Sequence[int], pp: int, layers: int, option: str) -> list[range]:
+    """Each stage's layers, from how many it has."""
+    whole = all(type(count) is int and count >= 0 for count in counts)
+    if not whole or len(counts) != pp or sum(counts) != layers:
+        raise Error(
+            f"{option} is {list(counts)}, but must give each of {pp} stages its number of layers, "
+            f"{layers} in all."
+        )
+    return [range(end - n, end) for n, end in zip(counts, accumulate(counts), strict=True)]

@@ -1,0 +1,1 @@
+"""vLLM: each rank's fused tensors, as `load_weights` leaves them."""

@@ -1,0 +1,123 @@
+"""The files of vLLM's `sharded_state` load format."""
+
+import re
+from collections.abc import Iterator, Sequence
+from functools import cached_property, lru_cache, partial
+from itertools import product
+
+import torch
+
+from dcp_hf.errors import Error, listing
+from dcp_hf.layouts.rank import Position
+from dcp_hf.layouts.stack import Computed, Entry, File, Source, Stack, Tensors, document, size_of
+from dcp_hf.layouts.vllm.matrices import cache_scale
+from dcp_hf.layouts.vllm.scales import DEQUANTISE, Fp8
+from dcp_hf.layouts.vllm.tensors import VllmOptions, VllmRank
+
+# Of a tensor's names in the model, vLLM's files have the first in the alphabet.
+_FIRST_NAMES = {
+    r"\.mlp\.gate\.": ".mlp.experts.gate.",
+    r"\.mlp\.shared_experts\.": ".mlp.experts._shared_experts._layer.",
+}
+_FIRST_LATENT_NAMES = {r"\.self_attn\.(?=o_proj|q_)": ".self_attn.mla_attn."}
+_CACHED = ("q", "k", "v", "prob")
+# vLLM does not read it. It has the scales that only the way back needs.
+_SPARE_FILE = "dcp_hf_input_scales.safetensors"
+_SPARE = re.compile(r"\.experts\.[0-9]+\.up_proj\.input_scale$")
+
+
+class Vllm(Stack):
+    name, options_class = "vllm", VllmOptions
+    options: VllmOptions
+
+    def __init__(self, source: Source, options: VllmOptions) -> None:
+        super().__init__(source, options)
+        self._fp8 = Fp8(source) if source.quantised else None
+        self._latent = "kv_up" in source.family.roles
+        self._parts = lru_cache(maxsize=1)(self._split)
+
+    def files(self) -> Sequence[File]:
+        files = []
+        for stage, rank in product(range(self.options.pp), range(self.options.tp)):
+            stem = f"model-pp-{stage}-tp-{rank}" if self.options.pp > 1 else f"model-rank-{rank}"
+            position = Position(rank, stage)
+            for part in range(len(self._parts(position))):
+                tensors = partial(self._part, position, part)
+                files.append(File(f"{stem}-part-{part}.safetensors", tensors))
+        if spare := self._spare():
+            files.append(File(_SPARE_FILE, lambda: {n: self.source.coded(n) for n in spare}))
+        return files
+
+    def documents(self) -> dict[str, bytes]:
+        return {self.gate: document(self.source.config(quantised=self.source.quantised))}
+
+    def sequel(self, file: str) -> str | None:
+        found = re.fullmatch(r"(.*-part-)([0-9]+)(\.safetensors)", file)
+        return f"{found[1]}{int(found[2]) + 1}{found[3]}" if found else None
+
+    def _part(self, position: Position, part: int) -> Tensors:
+        return self._parts(position)[part]
+
+    def _split(self, position: Position) -> list[Tensors]:
+        parts: list[dict[str, Entry | Computed]] = [{}]
+        used = 0
+        for name, tensor in self._tensors(
+            VllmRank(self.source.architecture, self.options, position)
+        ):
+            if parts[-1] and used + size_of(tensor) > self.source.shard_size:
+                parts.append({})
+                used = 0
+            for pattern, first in (
+                _FIRST_NAMES | (_FIRST_LATENT_NAMES if self._latent else {})
+            ).items():
+                name = re.sub(pattern, first, name)
+            parts[-1][name] = tensor
+            used += size_of(tensor)
+        return list(parts)
+
+    def _tensors(self, rank: VllmRank) -> Iterator[tuple[str, Entry | Computed]]:
+        source, tensors = self.source, dict(rank.tensors)
+        embedding, head = f"{rank.top}model.embed_tokens.weight", f"{rank.top}lm_head.weight"
+        if source.architecture.tied and head in tensors:
+            if self._latent:
+                raise Error("config.json ties the head, which vLLM's DeepSeek cannot: untie it.")
+            tensors[head] = tensors.pop(embedding)
+        for name, expr in tensors.items():
+            if self._fp8 and any(each.name in source.catalog.encoded for each in expr.sources()):
+                if name in (embedding, head) or (self._latent and ".mlp.gate." in name):
+                    raise Error(f"vLLM does not take {name} in FP8. {DEQUANTISE}")
+                yield from self._fp8.tensors(name, expr)
+            else:
+                yield name, source.entry(expr, torch.float32 if "e_score" in name else None)
+        for layer in rank.layers:
+            module = "mla_attn.mla_attn" if self._latent else "attn"
+            for name, tensor in self._cache_scales(layer):
+                yield f"{rank.top}model.layers.{layer}.self_attn.{module}.{name}", tensor
+
+    def _cache_scales(self, layer: int) -> Iterator[tuple[str, Entry | Computed]]:
+        """vLLM's state has them, in use or not. -1 says that the checkpoint gives none."""
+        source = self.source
+        for kind in _CACHED:
+            yield f"_{kind}_scale", Computed.constant(torch.ones((), dtype=torch.float32))
+            if self._fp8 and not self._latent:
+                if stored := cache_scale(source.architecture, layer, kind, source.catalog.extras):
+                    scale = self._fp8.vector([stored])
+                    yield f"{kind}_scale", scale._replace(expr=scale.expr.select(0, 0))
+                else:
+                    yield f"{kind}_scale", Computed.constant(torch.tensor(-1.0, dtype=self._dtype))
+
+    @cached_property
+    def _dtype(self) -> torch.dtype:
+        return self.source.entry(self.source.architecture.tensor("embedding")).dtype
+
+    def _spare(self) -> list[str]:
+        """Raises for any other scale of activations that the files would lose."""
+        if not self._fp8:
+            return []
+        architecture, extras = self.source.architecture, self.source.catalog.extras
+        layers = range(0 if self._latent else architecture.sizes.layers)
+        placed = {cache_scale(architecture, n, kind, extras) for n in layers for kind in _CACHED}
+        wanted = sorted(name for name in extras - placed if not architecture.optional(name))
+        if lost := [n for n in wanted if not (self._fp8.static and n.endswith(".input_scale"))]:
+            raise Error(listing(f"vLLM's files have no place for these. {DEQUANTISE}", lost))
+        return list(filter(_SPARE.search, wanted))

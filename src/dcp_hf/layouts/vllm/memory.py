@@ -1,0 +1,153 @@
+"""A live vLLM model: its aliases and buffers, its per-tensor FP8, and where its rank is."""
+
+import re
+import sys
+from dataclasses import dataclass
+from typing import Any
+
+from dcp_hf.catalog import Catalog
+from dcp_hf.errors import Error
+from dcp_hf.layouts.stack import size
+from dcp_hf.layouts.targets import Target, box_target
+from dcp_hf.layouts.transformers.layout import unwrapped
+from dcp_hf.layouts.vllm.matrices import cache_scale, input_scales, matrices_of
+from dcp_hf.layouts.vllm.tensors import EXPERTS, VllmOptions, VllmRank
+from dcp_hf.pieces import Expr
+from dcp_hf.quant.decoded import Decoded
+from dcp_hf.quant.weights import FP8
+
+# vLLM's wrappers hold modules that the layer also holds itself. Releases differ in which.
+_ALIASES = [
+    (re.compile(pattern), name)
+    for pattern, name in (
+        (r"\.base_layer\.", "."),
+        (r"\.self_attn\.(?:mla_attn\.)+", ".self_attn."),
+        (r"\.mlp\.experts\.(?:runner\.)?_?shared_experts\.(?:_layer\.)?", ".mlp.shared_experts."),
+        (r"\.mlp\.experts\.(?:runner\.)?_?gate\.", ".mlp.gate."),
+        (r"\.mlp\.experts\.(?:\w+\.)?(?=e_score_correction_bias$)", ".mlp.gate."),
+        (r"\.mlp\.experts\.(?=w(?:13|2)_\w+$)", f".{EXPERTS}"),
+    )
+]
+_BUFFER = re.compile(r"\.(?:_(?:q|k|v|prob)_scale|cos_sin_cache|inv_freq|_?expert_ma(?:p|sk))$")
+_CACHE_SCALE = re.compile(r"\.layers\.([0-9]{1,9})\.self_attn\.(?:attn\.)?(q|k|v|prob)_scale$")
+
+
+@dataclass(frozen=True)
+class LiveVllmOptions(VllmOptions):
+    dp: int = size("dp")
+
+    @property
+    def replicas(self) -> int:
+        return self.dp
+
+
+class LiveVllmRank(VllmRank):
+    options_class, axes = LiveVllmOptions, ("tp_rank", "pp_rank", "dp_rank")
+
+    @staticmethod
+    def spelled(key: str) -> str | None:
+        key = unwrapped(key)
+        for pattern, name in _ALIASES:
+            key = pattern.sub(name, key)
+        return None if _BUFFER.search(key) else key
+
+    def regrouped(
+        self, targets: list[Target], catalog: Catalog
+    ) -> tuple[list[Target], dict[str, Expr]]:
+        """Each matrix with a scale of its own becomes a target, as does each such scale.
+
+        A save takes no scales of activations from the model: they are the source's.
+        """
+        named, kept, parts = {target.label: target for target in targets}, [], dict[str, Expr]()
+        loaded = catalog if isinstance(catalog, Decoded) else None
+        taken = set[str]()
+        for name, weight in self.tensors.items():
+            if name not in named or named[name].tensor.dtype not in FP8:
+                continue
+            scale, inputs = name + "_scale", name.removesuffix("weight") + "input_scale"
+            _check_unprocessed(named[name], named.get(scale), weight)
+            if scale in named:
+                taken.update((name, scale, inputs))
+                kept += _matrices(named[name], named[scale], weight, parts)
+                if loaded and inputs in named:
+                    stored = input_scales(name, matrices_of(weight))
+                    kept += _activations(named[inputs], stored, loaded)
+        for target in targets:
+            if not (cached := _CACHE_SCALE.search(target.label)):
+                kept += [] if target.label in taken else [target]
+            elif loaded and (
+                found := cache_scale(self.architecture, int(cached[1]), cached[2], loaded.extras)
+            ):
+                kept += _activations(target, [found], loaded)
+        return kept, parts
+
+
+def current_rank() -> dict[str, Any]:
+    """The arguments of `rank_layout` for the vLLM worker that this process is."""
+    state, configs = (
+        sys.modules.get(f"vllm.{m}") for m in ("distributed.parallel_state", "config")
+    )
+    config = configs.get_current_vllm_config_or_none() if state and configs else None
+    if not (state and config and state.model_parallel_is_initialized()):
+        raise Error(
+            'layout="vllm" is for a vLLM worker, within vllm.config.set_current_vllm_config('
+            'vllm_config). Elsewhere, name the rank: dcp_hf.rank_layout("vllm", tp=..., ...).'
+        )
+    parallel = config.parallel_config
+    spread = parallel.enable_expert_parallel
+    for setting, asked in (
+        ("enable_eplb", parallel.enable_eplb),
+        ("expert_placement_strategy", spread and parallel.expert_placement_strategy != "linear"),
+        ("prefill_context_parallel_size", parallel.prefill_context_parallel_size > 1),
+    ):
+        if asked:
+            raise Error(
+                f"With {setting}, vLLM places experts in a way that this layout does not follow: "
+                "leave it out, or give the model's load_weights whole tensors."
+            )
+    found: dict[str, Any] = {}
+    for axis in ("tp", "pp", "dp"):
+        group = getattr(state, f"get_{axis}_group")()
+        found |= {axis: group.world_size, f"{axis}_rank": group.rank_in_group}
+    counts = sys.modules["vllm.envs"].VLLM_PP_LAYER_PARTITION if found["pp"] > 1 else None
+    towers = config.model_config and config.model_config.multimodal_config
+    return found | {
+        "ep": found["tp"] * found["dp"] if spread else 1,
+        "stage_layers": tuple(map(int, counts.split(","))) if counts else (),
+        "whole_tower": bool(towers and towers.mm_encoder_tp_mode == "data"),
+    }
+
+
+def _check_unprocessed(codes: Target, scale: Target | None, weight: Expr) -> None:
+    """A square weight's shape does not show that it has been transposed."""
+    if codes.tensor.stride(-1) != 1 or (
+        scale and (scale.tensor.numel() != len(matrices_of(weight)) or scale.tensor.dim() == 0)
+    ):
+        raise Error(
+            f"{codes.label} is not FP8 as vLLM's load_weights leaves it, by block or with a scale "
+            "for each fused part. Use the model before process_weights_after_loading."
+        )
+
+
+def _matrices(codes: Target, scale: Target, weight: Expr, parts: dict[str, Expr]) -> list[Target]:
+    """As boxes of whole matrices, so that the ranks which share one agree on its scale."""
+    targets, rows = [], codes.tensor.detach().view(-1, weight.shape[-1])
+    scales = scale.tensor.detach().view(-1, 1, 1)
+    for at, matrix in enumerate(matrices_of(weight)):
+        name = f"{codes.label}[{at}].weight"
+        whole = parts[name] = matrix.within(matrix.source)
+        held = rows.narrow(0, matrix.offset // rows.shape[1], len(matrix.rows))
+        targets.append(box_target(name, held, whole.shape, (matrix.rows[0], matrix.columns[0])))
+        targets.append(box_target(name + "_scale", scales[at], (1, 1), (0, 0)))
+    return targets
+
+
+def _activations(target: Target, stored: list[str], catalog: Decoded) -> list[Target]:
+    """Each element under its stored name. One that the checkpoint lacks is then reported."""
+    if target.tensor.numel() != len(stored):
+        return [target]
+    targets = []
+    for element, name in zip(target.tensor.detach().view(-1), stored, strict=True):
+        dims = len(catalog.stored.info(name).shape) if name in catalog.extras else 0
+        targets.append(box_target(name, element.view((1,) * dims), (1,) * dims, (0,) * dims))
+    return targets

@@ -1,0 +1,108 @@
+"""FP8 weights in vLLM's files: the stored codes and scales, cut and fused but never recomputed."""
+
+from collections.abc import Iterator, Sequence
+
+import torch
+
+from dcp_hf.catalog import FLOATS
+from dcp_hf.errors import Error
+from dcp_hf.layouts.stack import Entry, Source
+from dcp_hf.layouts.vllm.matrices import Matrix, input_scales, matrices_of
+from dcp_hf.pieces import Expr, Stored, concat
+from dcp_hf.quant.weights import E4M3, Operand, grid_of
+
+DEQUANTISE = 'Give a dtype, such as "bfloat16", to dequantise the weights.'
+
+
+class Fp8:
+    """For a source whose weights stay quantised."""
+
+    def __init__(self, source: Source) -> None:
+        self._source, self._catalog, scheme = source, source.catalog, source.catalog.scheme
+        if scheme.method != "fp8":
+            raise Error(
+                "The vllm layout keeps weights quantised only if config.json gives the method "
+                f"'fp8', not {scheme.method!r}. {DEQUANTISE}"
+            )
+        self._block = scheme.cells[0] if scheme.cells else None
+        self.static = scheme.settings.get("activation_scheme") == "static"
+
+    def tensors(self, name: str, weight: Expr) -> Iterator[tuple[str, Entry]]:
+        """The codes, and their module's scales."""
+        matrices = matrices_of(weight)
+        scales = [self._scale(name, matrix) for matrix in matrices]
+        experts = weight.shape[:-2]
+        yield name, Entry(weight, E4M3, coded=True)
+        if self._block:
+            pairs = zip(matrices, scales, strict=True)
+            grid = concat([self._blocks(matrix, scale, weight) for matrix, scale in pairs], 0)
+            grid = grid.unflatten(0, (*experts, -1))
+            yield name + "_scale_inv", self._entry(grid, scales[0].name)
+        else:
+            shape = (*experts, -1) if experts and len(matrices) > experts[0] else (-1,)
+            numbers = concat(
+                [self._number(*pair) for pair in zip(matrices, scales, strict=True)], 0
+            )
+            yield name + "_scale", self._entry(numbers.unflatten(0, shape), scales[0].name)
+        if self.static:
+            yield (
+                name.removesuffix("weight") + "input_scale",
+                self.vector(input_scales(name, matrices)),
+            )
+
+    def vector(self, names: Sequence[str]) -> Entry:
+        """Of stored tensors that have one number each."""
+        for name in names:
+            if name not in self._catalog.extras or self._source.coded(name).shape not in ((), (1,)):
+                raise Error(f"The checkpoint must have one number as {name}. {DEQUANTISE}")
+        parts = [self._source.coded(name).expr.reshape([1]) for name in names]
+        return self._entry(concat(parts, 0), names[0])
+
+    def _entry(self, scales: Expr, first: str) -> Entry:
+        dtype = self._catalog.stored.info(first).dtype
+        if dtype not in (*FLOATS[:3], torch.float8_e8m0fnu):
+            raise Error(f"vLLM cannot take the scales {first} as {dtype}. {DEQUANTISE}")
+        return Entry(scales, torch.float32 if dtype in FLOATS else dtype, coded=True)
+
+    def _scale(self, name: str, matrix: Matrix) -> Operand:
+        weight = self._catalog.quantised(matrix.source.name)
+        if not (weight and weight.is_fp8_pair and weight.codes.info.dtype == E4M3):
+            raise Error(
+                f"vLLM needs all of {name} in E4M3, and {matrix.source.name} is not. {DEQUANTISE}"
+            )
+        if not self._block and grid_of(weight.shape, weight.scale.cell)[-2:] != (1, 1):
+            raise Error(
+                f"{weight.name} has several scales, but config.json gives no weight_block_size. "
+                + DEQUANTISE
+            )
+        return weight.scale
+
+    def _blocks(self, matrix: Matrix, scale: Operand, weight: Expr) -> Expr:
+        """Only the last rows of a fused matrix, and whole columns, may end in part of a block."""
+        assert self._block is not None
+        grid = matrix.within(Stored(scale.name, scale.info.shape).reshape(scale.shape))
+        first_row = matrix.offset // weight.shape[-1] % weight.shape[-2]
+        sides = zip(
+            (matrix.rows, matrix.columns), self._block, matrix.source.shape[-2:], strict=True
+        )
+        for dim, (span, side, length) in enumerate(sides):
+            shifted = dim == 0 and first_row % side
+            if shifted or span.start % side or (span.stop % side and span.stop != length):
+                raise Error(
+                    f"A rank's part of {matrix.source.name} would cut its FP8 blocks of "
+                    f"{self._block}, as it is {len(matrix.rows)} by {len(matrix.columns)}. Choose "
+                    f"a smaller tp, or for experts an ep. Or: {DEQUANTISE}"
+                )
+            grid = grid.narrow(dim, span.start // side, -(-len(span) // side))
+        return grid
+
+    @staticmethod
+    def _number(matrix: Matrix, scale: Operand) -> Expr:
+        numbers = (
+            Stored(scale.name, scale.info.shape)
+            .reshape(scale.shape)
+            .flatten(0, len(scale.shape) - 1)
+        )
+        return numbers.narrow(
+            0, matrix.index[0] if matrix.index and numbers.shape != (1,) else 0, 1
+        )
