@@ -84,10 +84,13 @@ def regather(
 
 def _undo(stack: Stack, files: Checkpoint) -> Patchwork:
     patchwork, problems = Patchwork(), Problems()
-    computed: set[str] = set()
-    for file in stack.files():
+    declared, computed = {file.name: file for file in stack.files()}, set[str]()
+    for file in declared.values():
         path, tensors = files.folder / file.name, file.tensors()
         header = read_framed(path, file.frame, tensors) if file.frame else read_header(path)
+        sequel = stack.sequel(file.name)
+        while sequel and sequel not in declared and folder.listed(files.folder / sequel):
+            header, sequel = {**header, **read_header(files.folder / sequel)}, stack.sequel(sequel)
         for name in header.keys() - tensors.keys():
             problems.add(_UNREAD, f"{name} in {file.name}")
         for name, entry in tensors.items():

@@ -8,8 +8,9 @@ from dcp_hf.errors import Error
 from dcp_hf.layouts.mindformers.layout import MindFormers
 from dcp_hf.layouts.stack import Options, Stack
 from dcp_hf.layouts.trtllm.layout import Trtllm
+from dcp_hf.layouts.vllm.files import Vllm
 
-_ALL: tuple[type[Stack], ...] = (Trtllm, MindFormers)
+_ALL: tuple[type[Stack], ...] = (Vllm, Trtllm, MindFormers)
 STACKS = {stack.name: stack for stack in _ALL}
 
 
