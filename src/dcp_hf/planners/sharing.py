@@ -74,6 +74,10 @@ class Stock:
     def origin(self, name: str) -> str:
         return next(iter(self._offered[name]), name)
 
+    def versions(self, name: str) -> list[tuple[str, list[tuple[View, _Holders]]]]:
+        """By origin, each set of parts that makes up the tensor, with all that hold each part."""
+        return _versions(self._offered[name], self.tensors[name])
+
     def share_out(self, sizes: Mapping[str, int], hosts: Sequence[str]) -> dict[str, Shares]:
         """`sizes` has each stored tensor's bytes per element."""
         load = [0] * len(hosts)
