@@ -1,0 +1,151 @@
+"""The process group of a sync: steps that fail on all ranks or on none, and messages of bytes."""
+
+import pickle
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from dcp_hf.errors import Error
+
+_Result = TypeVar("_Result")
+
+
+class Message(NamedTuple):
+    """Both ends list the messages between them in the same order."""
+
+    sender: int
+    # None for every rank.
+    receiver: int | None
+    data: torch.Tensor
+
+
+class Ranks:
+    """Ranks are numbered within the group. Without `torch.distributed` there is one."""
+
+    def __init__(self, group: "dist.ProcessGroup | None") -> None:
+        self._group, started = group, dist.is_available() and dist.is_initialized()
+        self.own = dist.get_rank(group) if started else 0
+        self.count = dist.get_world_size(group) if started else 1
+        if self.own < 0:
+            raise Error("This rank is not in the group: make the call only on the ranks that are.")
+        # Where the backend takes its messages from.
+        self.device = _device_of(group) if self.count > 1 else torch.device("cpu")
+        self._failure: Exception | None = None
+
+    @contextmanager
+    def deferring(self) -> Iterator[None]:
+        """Keeps a failure for `agree`, so that this rank still sends what others wait for."""
+        try:
+            yield
+        except Exception as failure:
+            self._failure = self._failure or failure
+
+    def agree(self) -> None:
+        """Raises on every rank if one has kept a failure."""
+        failure, self._failure = self._failure, None
+        if not self.total([failure is not None])[0]:
+            return
+        causes: list[Any] = [None] * self.count
+        if self.count > 1:
+            dist.all_gather_object(causes, failure and _cause(failure), self._group)
+        try:
+            if failure:
+                raise failure
+        finally:
+            # A cycle through the traceback would keep the caller's tensors alive.
+            del failure
+        raise Error(next(f"On rank {rank}: {each}" for rank, each in enumerate(causes) if each))
+
+    def together(self, step: Callable[[], _Result]) -> _Result:
+        """This rank's result, once the step has succeeded on all."""
+        with self.deferring():
+            result = step()
+        self.agree()
+        return result
+
+    def total(self, numbers: Sequence[int]) -> list[int]:
+        if self.count == 1:
+            return list(numbers)
+        summed = torch.tensor(numbers, dtype=torch.int64, device=self.device)
+        dist.all_reduce(summed, group=self._group)
+        return summed.tolist()
+
+    def first(self, candidate: bool) -> int | None:
+        """The lowest rank that is one."""
+        flags = self.total([candidate and rank == self.own for rank in range(self.count)])
+        return flags.index(1) if any(flags) else None
+
+    def gather(self, leader: int, value: object) -> list[Any]:
+        """Every rank's value, on the leader. Equal values are one object."""
+        if self.count == 1:
+            return [value]
+        packed: list[Any] = [None] * self.count if self.own == leader else []
+        dist.gather_object(_packed(value), packed or None, group=self._group, group_dst=leader)
+        distinct = {each: _unpacked(each) for each in set(packed)}
+        return [distinct[each] for each in packed]
+
+    def decide(
+        self, leader: int, bid: object, plan: Callable[[list[Any]], Sequence[_Result]]
+    ) -> _Result:
+        """The leader turns every rank's bid into a result for each."""
+        bids = self.gather(leader, bid)
+        if self.count == 1:
+            return plan(bids)[0]
+
+        def lead() -> list[bytes]:
+            results = plan(bids)
+            distinct = {key: _packed(each) for key, each in {id(r): r for r in results}.items()}
+            return [distinct[id(each)] for each in results]
+
+        packed = self.together(lambda: lead() if bids else None)
+        own: list[Any] = [None]
+        dist.scatter_object_list(own, packed, group=self._group, group_src=leader)
+        result: _Result = _unpacked(own[0])
+        return result
+
+    @contextmanager
+    def passing(self, messages: Iterable[Message]) -> Iterator[None]:
+        """The messages travel during the block, and have arrived after it.
+
+        NCCL orders them with the current stream, so their memory may be used again straight away.
+        """
+        group, pending, paired = self._group, list[Any](), []
+        for sender, receiver, data in messages:
+            if receiver is None:
+                pending.append(dist.broadcast(data, group=group, group_src=sender, async_op=True))
+            elif sender == self.own:
+                paired.append(dist.P2POp(dist.isend, data, group=group, group_peer=receiver))
+            else:
+                paired.append(dist.P2POp(dist.irecv, data, group=group, group_peer=sender))
+        pending += dist.batch_isend_irecv(paired) if paired else []
+        yield
+        for work in pending:
+            work.wait()
+
+
+def _device_of(group: "dist.ProcessGroup | None") -> torch.device:
+    """gloo sends only from the host. NCCL and its like send only from the current device."""
+    for entry in dist.get_backend_config(group).split(","):
+        kind, _, backend = entry.partition(":")
+        if kind != "cpu" and backend not in ("gloo", "mpi"):
+            module = torch.get_device_module(kind)
+            if module.is_available():
+                return torch.device(kind, module.current_device())
+    return torch.device("cpu")
+
+
+def _cause(failure: Exception) -> str:
+    return str(failure) if isinstance(failure, Error) else f"{type(failure).__name__}: {failure}"
+
+
+def _packed(value: object) -> bytes:
+    return zlib.compress(pickle.dumps(value), 1)
+
+
+def _unpacked(packed: bytes) -> Any:
+    """Made by `_packed` on a rank of this job, as in torch's own object collectives."""
+    return pickle.loads(zlib.decompress(packed))

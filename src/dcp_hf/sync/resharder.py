@@ -1,0 +1,171 @@
+"""`Resharder`: from a trainer's shards to an engine's, point to point."""
+
+import os
+import time
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+
+from dcp_hf.catalog import Listed
+from dcp_hf.errors import Error
+from dcp_hf.planners.blueprint import Blueprint
+from dcp_hf.planners.load import HFLoadPlanner
+from dcp_hf.planners.save import HFSavePlanner
+from dcp_hf.storage.options import parse_budget
+from dcp_hf.storage.reader import HFReader
+from dcp_hf.storage.report import Report
+from dcp_hf.sync import lending
+from dcp_hf.sync.ranks import Message, Ranks
+from dcp_hf.sync.receiving import Adapter, Demand, Dock, Receiver
+from dcp_hf.sync.rounds import Courier, Round
+from dcp_hf.sync.routes import Parcel, plan_routes
+from dcp_hf.sync.sending import Sender, Shelf, host
+from dcp_hf.sync.supply import Supply
+from dcp_hf.sync.whereabouts import CHANGED, State, as_dict
+from dcp_hf.sync.witnesses import Witnesses
+
+
+class _Orders(NamedTuple):
+    """From the leader to a rank."""
+
+    rounds: list[list[Parcel]]
+    errands: list[lending.Errand]
+    witnesses: Witnesses
+    unused: list[str]
+    # Of what it receives, the tensors that the sender computes or shifts.
+    inexact: set[str]
+
+
+class Resharder:
+    """Plans once how one model's shards fill another's, and then sends each rank its own bytes.
+
+        resharder = dcp_hf.Resharder(send=trainer_state, receive=engine_state, source=base)
+        for step in steps:
+            ...
+            resharder.sync(send=trainer_state, receive=engine_state)
+
+    Every rank of the group makes it and calls `sync`, with the sides that it has: either, both or
+    neither. Planning reads no tensor's data, and none is kept. An error is raised on every rank.
+
+    Args:
+        send: This rank's state dict of the trained model: whatever a save takes.
+        receive: This rank's state dict of the model to fill in place: whatever a load takes.
+        source: As for `HFWriter`, on the sending ranks. Only its config and headers are read.
+        config: As for `HFWriter`, on the sending ranks.
+        save_planner: The options for `send`.
+        load_planner: The options for `receive`.
+        group: The process group that has both sides. By default, the whole world.
+        memory_budget: The most that a rank's buffers may take. The smallest of any rank's counts.
+    """
+
+    def __init__(
+        self,
+        *,
+        send: State | None = None,
+        receive: State | None = None,
+        source: str | os.PathLike[str] | HFReader | None = None,
+        config: Mapping[str, Any] | object = None,
+        save_planner: HFSavePlanner | None = None,
+        load_planner: HFLoadPlanner | None = None,
+        group: "dist.ProcessGroup | None" = None,
+        memory_budget: int | str = "256MiB",
+    ) -> None:
+        ranks = self._ranks = Ranks(group)
+        sender, receiver, supply = None, None, None
+        with ranks.deferring():
+            self._budget, wanted = parse_budget(memory_budget), as_dict(receive)
+            if state := as_dict(send):
+                sender = Sender(save_planner, source, config)
+                sender.plan(state)
+        ranks.agree()
+        leader, first_receiver = ranks.first(bool(sender)), ranks.first(bool(wanted))
+        if leader is None or first_receiver is None:
+            raise Error("Some rank of the group must pass send=, and some rank receive=.")
+
+        def describe(bids: list[Any]) -> list[Listed]:
+            nonlocal supply
+            assert sender is not None
+            supply = Supply(sender.recipe, bids, hosts)
+            return [_catalog(sender, supply)] * len(bids)
+
+        def route(bids: list[Any]) -> list[_Orders]:
+            assert supply is not None
+            return _orders(supply, [demand for demand, _ in bids], min(n for _, n in bids))
+
+        hosts = ranks.gather(leader, host())
+        catalog = ranks.decide(leader, sender and sender.bid, describe)
+        receiver = ranks.together(
+            lambda: Receiver(wanted, load_planner, catalog) if wanted else None
+        )
+        orders = ranks.decide(leader, (receiver and receiver.demand, self._budget), route)
+        warn = ranks.own == first_receiver
+        ranks.together(lambda: receiver and receiver.judge(orders.unused, warn=warn))
+        self._sender, self._receiver, self._orders = sender, receiver, orders
+        self._rounds = list(map(Round, orders.rounds))
+        self._buffer: torch.Tensor | None = None
+
+    def sync(self, *, send: State | None = None, receive: State | None = None) -> Report:
+        """Fills `receive` with the present values of `send`, and tells what this rank received.
+
+        The dicts must be laid out as those that were planned for, but may have other memory.
+        """
+        ranks, orders, started = self._ranks, self._orders, time.perf_counter()
+        shelf, dock, loans, buffer = ranks.together(lambda: self._prepare(send, receive))
+        with ranks.passing(loans):
+            pass
+        orders.witnesses.check(ranks, shelf, self._budget)
+        courier = Courier(ranks, shelf, dock, buffer)
+        courier.run(self._rounds)
+        ranks.agree()
+        plan = self._receiver.plan if self._receiver else None
+        return Report(
+            bytes_needed=self._receiver.bytes_needed if self._receiver else 0,
+            bytes_moved=courier.bytes_moved,
+            bytes_staged=courier.bytes_staged,
+            requests=courier.requests,
+            seconds=time.perf_counter() - started,
+            missing=sorted(plan.missing) if plan else [],
+            unused=list(orders.unused),
+            inexact=sorted(plan.inexact | orders.inexact) if plan else [],
+        )
+
+    def _prepare(
+        self, send: State | None, receive: State | None
+    ) -> tuple[Shelf | None, Dock | None, list[Message], torch.Tensor]:
+        given, wanted, device = as_dict(send), as_dict(receive), self._ranks.device
+        if (bool(given), bool(wanted)) != (bool(self._sender), bool(self._receiver)):
+            raise Error(CHANGED.format("This rank's send= or receive="))
+        shelf = self._sender.shelf(given) if self._sender else None
+        dock = self._receiver.dock(wanted) if self._receiver else None
+        loans = lending.prepare(self._ranks, shelf.merging if shelf else None, self._orders.errands)
+        if (buffer := self._buffer) is None:
+            size = max((each.size for each in self._rounds), default=0)
+            buffer = torch.empty(size, dtype=torch.uint8, device=device)
+            # New host memory has to be faulted in. A device's is scarce, and torch caches it.
+            self._buffer = buffer if buffer.is_cpu else None
+        return shelf, dock, loans, buffer
+
+
+def _catalog(sender: Sender, supply: Supply) -> Listed:
+    """The checkpoint that a save would give, for the receivers to plan their loads from."""
+    if not sender.recipe.lora.alone:
+        return Listed(supply.tensors, supply.config)
+    base = Blueprint(sender.recipe, sender.bid.inventory.survey)
+    if sender.recipe.source:
+        sender.recipe.source.expect(base.names)
+    tensors = {name: base.info(name) for name in base.names}
+    return Adapter(supply.tensors, supply.config, Listed(tensors, base.config))
+
+
+def _orders(supply: Supply, demands: Sequence[Demand | None], budget: int) -> list[_Orders]:
+    unused = sorted(supply.tensors.keys() - {n for each in demands if each for n in each.used})
+    orders = []
+    for rank, rounds in enumerate(plan_routes(supply, demands, budget)):
+        received = (parcel for each in rounds for parcel in each if parcel.receiver == rank)
+        inexact = {p.name for p in received if p.shift or p.name in supply.computed}
+        orders.append(
+            _Orders(rounds, supply.errands[rank], supply.witnesses[rank], unused, inexact)
+        )
+    return orders

@@ -1,0 +1,149 @@
+"""The leader's plan for a `Resharder`: which bytes go from which rank to which, in which round.
+
+Both ends of a parcel have it in the same round, and each rank takes its rounds in order. So the
+earliest unfinished round can always finish, on any backend, and no barrier is needed.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from functools import cache
+from typing import NamedTuple
+
+import torch
+
+from dcp_hf.errors import Error, listing
+from dcp_hf.pieces import Axis, Shape, Stored, Window, meet, tiles, unflattened
+from dcp_hf.planners.moves import Move
+from dcp_hf.sync.receiving import Demand, Want
+from dcp_hf.sync.supply import Supply
+
+# Of each parcel in a buffer, so that it can be viewed in any dtype.
+ALIGNMENT = 16
+
+_TIED = (
+    "The receiver holds each of these pairs as one tensor, and the sender does not, so one would "
+    "be lost. Tie both sides alike:"
+)
+
+
+class Parcel(NamedTuple):
+    """Part of the HF tensor `name`. It travels in `dtype`, with `shift` already added.
+
+    `taken` and `placed` have axes of the same sizes. Their buffers are the two sides' slots.
+    """
+
+    name: str
+    sender: int
+    source: tuple[int, int]
+    taken: Window
+    receiver: int
+    target: tuple[int, int]
+    placed: Window
+    dtype: torch.dtype
+    shift: float
+
+    @property
+    def size(self) -> int:
+        return self.taken.numel * self.dtype.itemsize
+
+
+def aligned(size: int) -> int:
+    return -(-size // ALIGNMENT) * ALIGNMENT
+
+
+def plan_routes(
+    supply: Supply, demands: Sequence[Demand | None], budget: int
+) -> list[list[list[Parcel]]]:
+    """By rank and round. Half of the budget is for a round, and half for what casts allocate."""
+    _check_ties(supply, demands)
+    rounds: list[defaultdict[int, list[Parcel]]] = [defaultdict(list) for _ in demands]
+    load: Counter[tuple[int, int]] = Counter()
+    # The round that each pair of ranks has reached, and each receiver with its stand-ins.
+    reached, staging = Counter[tuple[int, int]](), Counter[int]()
+    for parcel, staged in _Router(supply, budget // 8).parcels(demands):
+        pair, size = (parcel.sender, parcel.receiver), aligned(parcel.size)
+        number = max(reached[pair], staging[parcel.receiver] if staged else 0)
+        while any(load[rank, number] + size > budget // 2 for rank in pair):
+            number += 1
+        reached[pair] = number
+        if staged:
+            staging[parcel.receiver] = number
+        for rank in set(pair):
+            load[rank, number] += size
+            rounds[rank][number].append(parcel)
+    return [[own[number] for number in sorted(own)] for own in rounds]
+
+
+class _Router:
+    """`limit` is for the bytes of one parcel."""
+
+    def __init__(self, supply: Supply, limit: int) -> None:
+        self._supply, self._limit = supply, limit
+        # Layers are cut alike, so few of these are distinct.
+        self._overlaps, self._cut, self._tiles = cache(_overlaps), cache(_cut), cache(tiles)
+
+    def parcels(self, demands: Sequence[Demand | None]) -> Iterator[tuple[Parcel, bool]]:
+        """In the order of the tensors, except that those for one set of stand-ins stay together."""
+        order = {name: number for number, name in enumerate(self._supply.tensors)}
+        queue = []
+        for rank, demand in enumerate(demands):
+            for target, want in enumerate(demand.wants if demand else ()):
+                moves = [(order[m.piece.source.name], m) for m in want.moves if m.piece.source]
+                first = min((at for at, _ in moves), default=0)
+                queue += [(first if want.staged else at, rank, target, want, m) for at, m in moves]
+        for _, rank, target, want, move in sorted(queue, key=lambda each: each[:3]):
+            yield from ((parcel, want.staged) for parcel in self._fill(rank, target, want, move))
+
+    def _fill(self, rank: int, target: int, want: Want, move: Move) -> list[Parcel]:
+        (stored, wanted), supply = move.piece, self._supply
+        assert stored is not None
+        name, (shape, given), parcels = stored.name, supply.tensors[stored.name], []
+        for part in supply.parts[name]:
+            if not (found := self._overlaps(shape, next(iter(part.values())).window, wanted)):
+                continue
+            sender = supply.choose(part, rank, given.itemsize * sum(each.numel for each in found))
+            held = part[sender]
+            # Two zero-centred sides cancel, and nothing is rounded.
+            shift = held.shift + move.shift
+            dtype = given if given.itemsize < want.dtype.itemsize and not shift else want.dtype
+            source, into = (held.target, held.slot), (target, move.slot)
+            parcels += [
+                Parcel(name, sender, source, taken, rank, into, placed, dtype, shift)
+                for overlap in self._overlaps(shape, held.window, wanted)
+                for taken, placed in self._cut(overlap, self._limit // dtype.itemsize)
+            ]
+        if not self._tiles(tuple(parcel.placed.local for parcel in parcels), wanted.local):
+            raise Error(
+                f"The senders' shards of {name} do not fill rank {rank}'s exactly once: check the "
+                "two sides' layouts."
+            )
+        return parcels
+
+
+def _overlaps(shape: Shape, held: Window, wanted: Window) -> list[Window]:
+    """For a flat `held`. As `meet` gives them, over the fewest axes in the sender's order."""
+    found = (each for box in unflattened(held, shape) for each in meet(box, wanted))
+    return [each.flat((1,)) for each in found]
+
+
+def _cut(overlap: Window, limit: int) -> list[tuple[Window, Window]]:
+    """Into parts of at most `limit` elements, each as a window onto either side's buffer."""
+    if overlap.numel <= limit:
+        axes = tuple(Axis(size, 0, stride, step) for size, _, step, stride in overlap.axes)
+        return [(Window((overlap.offset,), axes, overlap.start[0]), overlap)]
+    outer = overlap.axes[0]
+    step = max(1, limit // (overlap.numel // outer.size))
+    parts = (
+        overlap.take(outer, at, min(step, outer.size - at)) for at in range(0, outer.size, step)
+    )
+    return [each for part in parts for each in _cut(part, limit)]
+
+
+def _check_ties(supply: Supply, demands: Sequence[Demand | None]) -> None:
+    untied = [
+        " and ".join(next(expr.sources()).name for expr in (a, b))
+        for a, b in dict.fromkeys(tie for demand in demands if demand for tie in demand.ties)
+        if not (isinstance(a, Stored) and isinstance(b, Stored) and supply.same(a.name, b.name))
+    ]
+    if untied:
+        raise Error(listing(_TIED, untied))

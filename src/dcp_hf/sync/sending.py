@@ -1,0 +1,172 @@
+"""One rank's sending side: what it could supply, as a save would offer it, and the values."""
+
+import hashlib
+import json
+import socket
+from collections import defaultdict
+from collections.abc import Hashable
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import torch
+
+from dcp_hf.errors import Error, listing
+from dcp_hf.layouts.lora.merging import Merging
+from dcp_hf.layouts.megatron.gathers import check_gathered
+from dcp_hf.layouts.targets import Target, local_view, wait_for_devices
+from dcp_hf.pieces import Window
+from dcp_hf.planners.blueprint import Recipe
+from dcp_hf.planners.lora.stock import MergedStock, stocktaker_for
+from dcp_hf.planners.offers import Draw, Inventory, Offer
+from dcp_hf.planners.save import HFSavePlanner, HFStorageMeta
+from dcp_hf.storage.reader import HFReader
+from dcp_hf.storage.saving.settings import Overrides, check_quantize, parse_dtype
+from dcp_hf.storage.saving.template import Template
+from dcp_hf.storage.transfer import check_allocated
+from dcp_hf.sync.whereabouts import CHANGED, Items, State, Whereabouts, items_of
+
+_PACKED = (
+    "The state dict holds these weights as the source's packed codes, which are not sent. Load the "
+    "model in a floating-point dtype, or name them in HFSavePlanner(drop=[...]):"
+)
+
+
+class Held(NamedTuple):
+    """A `Draw` without its tensor: `target` is a number."""
+
+    target: int
+    slot: int
+    window: Window
+    shift: float
+
+
+class Bid(NamedTuple):
+    """From a sending rank to the leader. Replicas' are equal."""
+
+    # Of the options that all senders must share.
+    digest: bytes
+    inventory: Inventory
+    # For each of its offers.
+    held: list[Held]
+    # The tensors that it dequantises, or merges an adapter into.
+    computed: list[str]
+
+
+class Shelf:
+    """The sending side's memory, for one step."""
+
+    def __init__(self, targets: list[Target], merging: Merging | None) -> None:
+        check_allocated(targets)
+        # The optimizer's kernels may still be queued, on any stream.
+        wait_for_devices(target.tensor for target in targets)
+        self.targets, self.merging = targets, merging
+        # An expert's tensors are neighbours in the order of names, and come from two parameters.
+        self._copies = lru_cache(maxsize=2)(_split)
+
+    def view(self, target: int, slot: int, window: Window) -> torch.Tensor:
+        """The buffer's side of the window."""
+        held = self.targets[target]
+        return local_view(self._copies(held)[slot] if held.staging else held.tensor, window)
+
+
+class Sender:
+    """Keeps no tensor."""
+
+    def __init__(
+        self,
+        planner: HFSavePlanner | None,
+        source: Any,
+        config: object,
+        dtype: torch.dtype | str | None = None,
+        quantize: str | None = None,
+    ) -> None:
+        if not isinstance(planner, HFSavePlanner | None):
+            raise Error(f"The sending side takes an HFSavePlanner, not a {type(planner).__name__}.")
+        if planner and planner.carry:
+            raise Error(
+                "carry copies from the source's files, and a sync sends only what the model holds. "
+                "Name those tensors in drop instead."
+            )
+        check_quantize(quantize, source)
+        reader = source if source is None or isinstance(source, HFReader) else HFReader(source)
+        self._template = Template(reader, Overrides.of(config), parse_dtype(dtype), quantize)
+        self._planner = planner
+        self.recipe: Recipe
+        self.bid: Bid
+        self._whereabouts: Whereabouts
+
+    def plan(self, state: State) -> None:
+        """Needs no tensor's data."""
+        self.recipe, self.bid, targets, _ = self._take(state)
+        self._whereabouts = Whereabouts(items_of(state), targets)
+
+    def shelf(self, state: State) -> Shelf:
+        items, merging = items_of(state), None
+        check_gathered((value for _, value in items), self.recipe.model)
+        if self.recipe.lora.adapter or (targets := self._whereabouts.find(items)) is None:
+            # An adapter's scaling is not in the state dict, and may have changed too.
+            _, bid, targets, merging = self._take(state)
+            if bid != self.bid:
+                raise Error(CHANGED.format("The sending state dict"))
+        return Shelf(targets, merging)
+
+    def once(self, state: State) -> Shelf:
+        """`plan` and `shelf` in one pass, for a single step."""
+        self.recipe, self.bid, targets, merging = self._take(state)
+        check_gathered((value for _, value in items_of(state)), self.recipe.model)
+        return Shelf(targets, merging)
+
+    def _take(self, state: State) -> tuple[Recipe, Bid, list[Target], Merging | None]:
+        items, options = self._request(state)
+        recipe = self._template.recipe(options)
+        stocktaker = stocktaker_for(recipe, items)
+        inventory, draws = stocktaker.take(items)
+        if packed := [name for name, form in inventory.coded.items() if form is None]:
+            raise Error(listing(_PACKED, packed))
+        kept = _values_once(inventory.offers, draws)
+        numbers: dict[Target, int] = {}
+        held = [
+            Held(numbers.setdefault(d.target, len(numbers)), d.slot, d.window, d.shift)
+            for _, d in kept
+        ]
+        shared = [
+            *(recipe.config, str(recipe.dtype), recipe.quantize, recipe.drop),
+            *(recipe.lora.adapter, recipe.lora.merge, recipe.lora.given),
+            self._template.version(recipe),
+        ]
+        digest = hashlib.sha256(json.dumps(shared, sort_keys=True).encode()).digest()
+        computed = {offer.name for offer, d in kept if d.target.staging and d.target.staging.lossy}
+        inventory = inventory._replace(offers=[offer for offer, _ in kept], coded={}, stored={})
+        bid = Bid(digest, inventory, held, sorted(computed))
+        merging = stocktaker.merging if isinstance(stocktaker, MergedStock) else None
+        return recipe, bid, list(numbers), merging
+
+    def _request(self, state: State) -> tuple[Items, dict[str, Any]]:
+        if self._planner is None:
+            return items_of(state), {}
+        self._planner.set_up_planner(dict(state), HFStorageMeta())
+        request = self._planner.create_local_plan().planner_data
+        return request.items, request.options
+
+
+def host() -> str:
+    """Only a preference among replicas rests on it."""
+    return socket.gethostname()
+
+
+def _values_once(offers: list[Offer], draws: list[Draw]) -> list[tuple[Offer, Draw]]:
+    """Without FP8 codes and scales, and without the second name of tied memory."""
+    seen: defaultdict[Hashable, set[str]] = defaultdict(set)
+    kept = []
+    for offer, draw in zip(offers, draws, strict=True):
+        tensor = draw.target if draw.target.staging else draw.target.identity
+        names = seen[tensor, draw.slot, draw.window, draw.shift, offer.spare]
+        if not offer.part and offer.name not in names:
+            names.add(offer.name)
+            kept.append((offer, draw))
+    return kept
+
+
+def _split(target: Target) -> list[torch.Tensor]:
+    assert target.staging is not None
+    return target.staging.split()

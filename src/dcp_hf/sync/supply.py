@@ -1,0 +1,127 @@
+"""The leader's view of all senders: the HF tensors that they make up, and who has which part."""
+
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+
+from dcp_hf.catalog import TensorInfo
+from dcp_hf.errors import Error, listing
+from dcp_hf.planners.blueprint import Recipe
+from dcp_hf.planners.contents import Contents, plan_contents
+from dcp_hf.planners.lora.contents import plan_adapter_contents
+from dcp_hf.planners.offers import Inventory
+from dcp_hf.planners.sharing import Stock
+from dcp_hf.sync import lending
+from dcp_hf.sync.sending import Bid, Held
+from dcp_hf.sync.witnesses import Term, Witnesses
+
+# One part of a tensor: the ranks that have it, and where.
+Replicas = dict[int, Held]
+
+_DISAGREEING = (
+    "These ranks send with another source, config, dtype, quantize, drop or adapter than the first "
+    "sending rank. Give all the same:"
+)
+
+
+class Supply:
+    """Proves, as a save does, that the parts make up each tensor exactly once."""
+
+    def __init__(self, recipe: Recipe, bids: Sequence[Bid | None], hosts: Sequence[str]) -> None:
+        self._bids = {rank: bid for rank, bid in enumerate(bids) if bid}
+        digest = next(iter(self._bids.values())).digest
+        if odd := [f"rank {rank}" for rank, bid in self._bids.items() if bid.digest != digest]:
+            raise Error(listing(_DISAGREEING, odd))
+        alike: defaultdict[int, list[int]] = defaultdict(list)
+        for rank, bid in self._bids.items():
+            alike[id(bid)].append(rank)
+        inventories = [(self._bids[ranks[0]].inventory, ranks) for ranks in alike.values()]
+        self._distinct = [self._bids[ranks[0]] for ranks in alike.values()]
+        self._hosts, self._load = hosts, [0] * len(hosts)
+
+        self.errands = lending.errands(recipe, inventories, len(hosts))
+        contents, stock = _contents(recipe, inventories, hosts), Stock(inventories)
+        self.config = contents.config
+        # Those that the recipe asks to have quantised.
+        self.weights = {e.weight.name: e.weight for es in contents.encodings.values() for e in es}
+        # Tensors whose values are computed on the way out, and so have more bits than their dtype.
+        self.computed = {name for bid in self._distinct for name in bid.computed}
+        # As values, layer by layer.
+        self.tensors: dict[str, TensorInfo] = {}
+        for name in sorted(stock.tensors, key=_naturally):
+            info = stock.tensors[name]
+            if name not in self.weights:
+                info = contents.tensors[name]
+            elif name in self.computed:
+                info = info._replace(dtype=torch.promote_types(info.dtype, torch.float32))
+            self.tensors[name] = info
+
+        self.parts: dict[str, list[Replicas]] = {}
+        self.witnesses = [Witnesses([], []) for _ in hosts]
+        for name in self.tensors:
+            first, *others = (
+                [
+                    {
+                        r: self._bids[r].held[n]
+                        for ranks, n in holders
+                        if n is not None
+                        for r in ranks
+                    }
+                    for _, holders in parts
+                ]
+                for _, parts in stock.versions(name)
+            )
+            self.parts[name] = first
+            for other in others:
+                self._witness(name, first, other)
+
+    def choose(self, part: Replicas, receiver: int | None, size: int) -> int:
+        """The receiver itself; else the least busy replica, on the receiver's host if any is."""
+        if receiver is not None and receiver in part:
+            return receiver
+        hosts, load = self._hosts, self._load
+        near = None if receiver is None else hosts[receiver]
+        sender = min(part, key=lambda rank: (hosts[rank] != near, load[rank]))
+        load[sender] += size
+        return sender
+
+    def same(self, first: str, second: str) -> bool:
+        """Whether every rank draws the two tensors from the same memory."""
+
+        def drawn(bid: Bid, name: str) -> list[Held]:
+            pairs = zip(bid.inventory.offers, bid.held, strict=True)
+            return [held for offer, held in pairs if offer.name == name]
+
+        return all(drawn(bid, first) == drawn(bid, second) for bid in self._distinct)
+
+    def _witness(self, name: str, sent: list[Replicas], other: list[Replicas]) -> None:
+        number = len(self.witnesses[0].names)
+        for each in self.witnesses:
+            each.names.append(name)
+        for sign, parts in ((1, sent), (-1, other)):
+            for rank, held in (next(iter(part.items())) for part in parts):
+                self.witnesses[rank].terms.append(Term(number, sign, held))
+
+
+def _contents(
+    recipe: Recipe, inventories: Sequence[tuple[Inventory, Sequence[int]]], hosts: Sequence[str]
+) -> Contents:
+    """Those of a save, which makes all the checks."""
+    if recipe.lora.alone:
+        return plan_adapter_contents(recipe, inventories, hosts)
+    names = recipe.source.names if recipe.source else {}
+    if recipe.source:
+        # What is not sent stays as the receiver has it, so the config still describes it.
+        recipe = replace(recipe, carry=recipe.drop, drop=())
+    valued = [
+        (each._replace(dropped=[n for n in each.dropped if n not in names]), ranks)
+        for each, ranks in inventories
+    ]
+    return plan_contents(recipe, valued, hosts)
+
+
+def _naturally(name: str) -> list[tuple[str, int]]:
+    return [(text, int(digits or -1)) for text, digits in re.findall(r"([^0-9]*)([0-9]*)", name)]
