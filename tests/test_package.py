@@ -18,7 +18,7 @@ SOURCE = ROOT / "src" / "dcp_hf"
 # Each may import only those before it. The first imports nothing of ours.
 LAYERS = [
     *("pieces", "errors", "catalog", "quant", "families"),
-    *("layouts", "planners", "storage", "conversion", "cli"),
+    *("layouts", "planners", "storage", "sync", "conversion", "cli"),
 ]
 
 USE = """

@@ -15,6 +15,8 @@ from dcp_hf.planners.save import HFSavePlanner
 from dcp_hf.storage.reader import HFReader
 from dcp_hf.storage.report import Report
 from dcp_hf.storage.writer import HFWriter
+from dcp_hf.sync.export import export_weights
+from dcp_hf.sync.resharder import Resharder
 
 __all__ = [
     "Error",
@@ -23,7 +25,9 @@ __all__ = [
     "HFSavePlanner",
     "HFWriter",
     "Report",
+    "Resharder",
     "convert",
+    "export_weights",
     "extend",
     "megatron",
 ]
