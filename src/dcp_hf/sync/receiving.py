@@ -3,7 +3,6 @@
 import copy
 import warnings
 from collections.abc import Callable, Mapping
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -111,7 +110,7 @@ class Dock:
 
 
 class Receiver:
-    """Keeps no tensor, and needs no tensor's data to be made."""
+    """Needs no tensor's data to be made."""
 
     def __init__(self, state: State, planner: HFLoadPlanner | None, catalog: Catalog) -> None:
         if not isinstance(planner, HFLoadPlanner | None):
@@ -123,7 +122,8 @@ class Receiver:
             raise Error(listing(_ENCODED, coded))
         if plan.rebuilt:
             warnings.warn(listing(_REBUILT, sorted(plan.rebuilt)), stacklevel=1)
-        self.demand, self.plan = _demand(plan), replace(plan, fills=[])
+        self.demand, self.missing, self.inexact = _demand(plan), plan.missing, plan.inexact
+        self._unjudged = plan
         self.bytes_needed = sum(
             move.piece.window.numel * target.tensor.element_size()
             for target, moves, _ in plan.fills
@@ -133,8 +133,9 @@ class Receiver:
         self._whereabouts = Whereabouts(items_of(state), [fill.target for fill in plan.fills])
 
     def judge(self, unused: list[str], *, warn: bool) -> None:
-        allowed = self._planner.allow_unused if self._planner else ()
-        judge_unused(self.plan, unused, allowed, warn=warn)
+        """Once, after which it lets go of the plan and so of the tensors."""
+        plan, self._unjudged = self._unjudged, RankPlan()
+        judge_unused(plan, unused, self._planner.allow_unused if self._planner else (), warn=warn)
 
     def dock(self, state: State) -> Dock:
         if (targets := self._whereabouts.find(items_of(state))) is not None:

@@ -119,16 +119,16 @@ class Resharder:
         courier = Courier(ranks, shelf, dock, buffer)
         courier.run(self._rounds)
         ranks.agree()
-        plan = self._receiver.plan if self._receiver else None
+        receiver = self._receiver
         return Report(
-            bytes_needed=self._receiver.bytes_needed if self._receiver else 0,
+            bytes_needed=receiver.bytes_needed if receiver else 0,
             bytes_moved=courier.bytes_moved,
             bytes_staged=courier.bytes_staged,
             requests=courier.requests,
             seconds=time.perf_counter() - started,
-            missing=sorted(plan.missing) if plan else [],
+            missing=sorted(receiver.missing) if receiver else [],
             unused=list(orders.unused),
-            inexact=sorted(plan.inexact | orders.inexact) if plan else [],
+            inexact=sorted(receiver.inexact | orders.inexact) if receiver else [],
         )
 
     def _prepare(
@@ -160,6 +160,8 @@ def _catalog(sender: Sender, supply: Supply) -> Listed:
 
 
 def _orders(supply: Supply, demands: Sequence[Demand | None], budget: int) -> list[_Orders]:
+    for tie in dict.fromkeys(tie for each in demands if each for tie in each.ties):
+        supply.compare(*tie)
     unused = sorted(supply.tensors.keys() - {n for each in demands if each for n in each.used})
     orders = []
     for rank, rounds in enumerate(plan_routes(supply, demands, budget)):

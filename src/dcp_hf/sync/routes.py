@@ -11,19 +11,15 @@ from typing import NamedTuple
 
 import torch
 
-from dcp_hf.errors import Error, listing
-from dcp_hf.pieces import Axis, Shape, Stored, Window, meet, tiles, unflattened
+from dcp_hf.errors import Error
+from dcp_hf.pieces import Window, tiles
 from dcp_hf.planners.moves import Move
+from dcp_hf.sync.overlaps import cut, overlaps
 from dcp_hf.sync.receiving import Demand, Want
 from dcp_hf.sync.supply import Supply
 
 # Of each parcel in a buffer, so that it can be viewed in any dtype.
 ALIGNMENT = 16
-
-_TIED = (
-    "The receiver holds each of these pairs as one tensor, and the sender does not, so one would "
-    "be lost. Tie both sides alike:"
-)
 
 
 class Parcel(NamedTuple):
@@ -55,7 +51,6 @@ def plan_routes(
     supply: Supply, demands: Sequence[Demand | None], budget: int
 ) -> list[list[list[Parcel]]]:
     """By rank and round. Half of the budget is for a round, and half for what casts allocate."""
-    _check_ties(supply, demands)
     rounds: list[defaultdict[int, list[Parcel]]] = [defaultdict(list) for _ in demands]
     load: Counter[tuple[int, int]] = Counter()
     # The round that each pair of ranks has reached, and each receiver with its stand-ins.
@@ -80,7 +75,7 @@ class _Router:
     def __init__(self, supply: Supply, limit: int) -> None:
         self._supply, self._limit = supply, limit
         # Layers are cut alike, so few of these are distinct.
-        self._overlaps, self._cut, self._tiles = cache(_overlaps), cache(_cut), cache(tiles)
+        self._overlaps, self._cut, self._tiles = cache(overlaps), cache(cut), cache(tiles)
 
     def parcels(self, demands: Sequence[Demand | None]) -> Iterator[tuple[Parcel, bool]]:
         """In the order of the tensors, except that those for one set of stand-ins stay together."""
@@ -118,32 +113,3 @@ class _Router:
                 "two sides' layouts."
             )
         return parcels
-
-
-def _overlaps(shape: Shape, held: Window, wanted: Window) -> list[Window]:
-    """For a flat `held`. As `meet` gives them, over the fewest axes in the sender's order."""
-    found = (each for box in unflattened(held, shape) for each in meet(box, wanted))
-    return [each.flat((1,)) for each in found]
-
-
-def _cut(overlap: Window, limit: int) -> list[tuple[Window, Window]]:
-    """Into parts of at most `limit` elements, each as a window onto either side's buffer."""
-    if overlap.numel <= limit:
-        axes = tuple(Axis(size, 0, stride, step) for size, _, step, stride in overlap.axes)
-        return [(Window((overlap.offset,), axes, overlap.start[0]), overlap)]
-    outer = overlap.axes[0]
-    step = max(1, limit // (overlap.numel // outer.size))
-    parts = (
-        overlap.take(outer, at, min(step, outer.size - at)) for at in range(0, outer.size, step)
-    )
-    return [each for part in parts for each in _cut(part, limit)]
-
-
-def _check_ties(supply: Supply, demands: Sequence[Demand | None]) -> None:
-    untied = [
-        " and ".join(next(expr.sources()).name for expr in (a, b))
-        for a, b in dict.fromkeys(tie for demand in demands if demand for tie in demand.ties)
-        if not (isinstance(a, Stored) and isinstance(b, Stored) and supply.same(a.name, b.name))
-    ]
-    if untied:
-        raise Error(listing(_TIED, untied))

@@ -124,11 +124,9 @@ class Sender:
         if packed := [name for name, form in inventory.coded.items() if form is None]:
             raise Error(listing(_PACKED, packed))
         kept = _values_once(inventory.offers, draws)
-        numbers: dict[Target, int] = {}
-        held = [
-            Held(numbers.setdefault(d.target, len(numbers)), d.slot, d.window, d.shift)
-            for _, d in kept
-        ]
+        targets = {_memory(draw.target): draw.target for _, draw in kept}
+        numbers = {memory: number for number, memory in enumerate(targets)}
+        held = [Held(numbers[_memory(d.target)], d.slot, d.window, d.shift) for _, d in kept]
         shared = [
             *(recipe.config, str(recipe.dtype), recipe.quantize, recipe.drop),
             *(recipe.lora.adapter, recipe.lora.merge, recipe.lora.given),
@@ -139,7 +137,10 @@ class Sender:
         inventory = inventory._replace(offers=[offer for offer, _ in kept], coded={}, stored={})
         bid = Bid(digest, inventory, held, sorted(computed))
         merging = stocktaker.merging if isinstance(stocktaker, MergedStock) else None
-        return recipe, bid, list(numbers), merging
+        if merging:
+            # They refer back to it, and the cycle would pin the model's memory until a collection.
+            merging.targets = []
+        return recipe, bid, list(targets.values()), merging
 
     def _request(self, state: State) -> tuple[Items, dict[str, Any]]:
         if self._planner is None:
@@ -159,12 +160,15 @@ def _values_once(offers: list[Offer], draws: list[Draw]) -> list[tuple[Offer, Dr
     seen: defaultdict[Hashable, set[str]] = defaultdict(set)
     kept = []
     for offer, draw in zip(offers, draws, strict=True):
-        tensor = draw.target if draw.target.staging else draw.target.identity
-        names = seen[tensor, draw.slot, draw.window, draw.shift, offer.spare]
+        names = seen[_memory(draw.target), draw.slot, draw.window, draw.shift, offer.spare]
         if not offer.part and offer.name not in names:
             names.add(offer.name)
             kept.append((offer, draw))
     return kept
+
+
+def _memory(target: Target) -> Hashable:
+    return target if target.staging else (target.identity, target.tensor.dtype)
 
 
 def _split(target: Target) -> list[torch.Tensor]:

@@ -9,14 +9,16 @@ import torch
 
 from dcp_hf.catalog import TensorInfo
 from dcp_hf.errors import Error, listing
+from dcp_hf.pieces import Expr, Window, contiguous_strides
 from dcp_hf.planners.blueprint import Recipe
 from dcp_hf.planners.contents import Contents, plan_contents
 from dcp_hf.planners.lora.contents import plan_adapter_contents
 from dcp_hf.planners.offers import Inventory
 from dcp_hf.planners.sharing import Stock
 from dcp_hf.sync import lending
+from dcp_hf.sync.overlaps import overlaps, reversed_window
 from dcp_hf.sync.sending import Bid, Held
-from dcp_hf.sync.witnesses import Term, Witnesses
+from dcp_hf.sync.witnesses import TIED, UNEQUAL, Term, Witnesses
 
 # One part of a tensor: the ranks that have it, and where.
 Replicas = dict[int, Held]
@@ -39,7 +41,6 @@ class Supply:
         for rank, bid in self._bids.items():
             alike[id(bid)].append(rank)
         inventories = [(self._bids[ranks[0]].inventory, ranks) for ranks in alike.values()]
-        self._distinct = [self._bids[ranks[0]] for ranks in alike.values()]
         self._hosts, self._load = hosts, [0] * len(hosts)
 
         self.errands = lending.errands(recipe, inventories, len(hosts))
@@ -48,7 +49,7 @@ class Supply:
         # Those that the recipe asks to have quantised.
         self.weights = {e.weight.name: e.weight for es in contents.encodings.values() for e in es}
         # Tensors whose values are computed on the way out, and so have more bits than their dtype.
-        self.computed = {name for bid in self._distinct for name in bid.computed}
+        self.computed = {name for ranks in alike.values() for name in self._bids[ranks[0]].computed}
         # As values, layer by layer.
         self.tensors: dict[str, TensorInfo] = {}
         for name in sorted(stock.tensors, key=_naturally):
@@ -76,7 +77,7 @@ class Supply:
             )
             self.parts[name] = first
             for other in others:
-                self._witness(name, first, other)
+                self._witness(UNEQUAL, name, _any_replicas(first), _any_replicas(other))
 
     def choose(self, part: Replicas, receiver: int | None, size: int) -> int:
         """The receiver itself; else the least busy replica, on the receiver's host if any is."""
@@ -88,22 +89,37 @@ class Supply:
         load[sender] += size
         return sender
 
-    def same(self, first: str, second: str) -> bool:
-        """Whether every rank draws the two tensors from the same memory."""
+    def compare(self, first: Expr, second: Expr) -> None:
+        """Has each step check two tensors that a receiver holds as one."""
+        names = " and ".join(next(expr.sources()).name for expr in (first, second))
+        self._witness(TIED, names, *map(self._spelled, (first, second)))
 
-        def drawn(bid: Bid, name: str) -> list[Held]:
-            pairs = zip(bid.inventory.offers, bid.held, strict=True)
-            return [held for offer, held in pairs if offer.name == name]
+    def _spelled(self, expr: Expr) -> list[tuple[int, Held]]:
+        """The parts, with windows onto the flattened expression."""
+        whole = Window.box([0] * len(expr.shape), expr.shape, contiguous_strides(expr.shape))
+        return [
+            (rank, held._replace(window=reversed_window(overlap).flat((1,))))
+            for stored, wanted in (piece for window in whole for piece in expr.pieces(window))
+            if stored
+            for rank, held in _any_replicas(self.parts[stored.name])
+            for overlap in overlaps(stored.shape, held.window, wanted)
+        ]
 
-        return all(drawn(bid, first) == drawn(bid, second) for bid in self._distinct)
-
-    def _witness(self, name: str, sent: list[Replicas], other: list[Replicas]) -> None:
-        number = len(self.witnesses[0].names)
+    def _witness(
+        self, cause: str, label: str, first: list[tuple[int, Held]], second: list[tuple[int, Held]]
+    ) -> None:
+        if set(first) == set(second):
+            return
+        number = len(self.witnesses[0].comparisons)
         for each in self.witnesses:
-            each.names.append(name)
-        for sign, parts in ((1, sent), (-1, other)):
-            for rank, held in (next(iter(part.items())) for part in parts):
+            each.comparisons.append((cause, label))
+        for sign, parts in ((1, first), (-1, second)):
+            for rank, held in parts:
                 self.witnesses[rank].terms.append(Term(number, sign, held))
+
+
+def _any_replicas(parts: list[Replicas]) -> list[tuple[int, Held]]:
+    return [next(iter(part.items())) for part in parts]
 
 
 def _contents(

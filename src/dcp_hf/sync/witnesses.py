@@ -1,18 +1,22 @@
-"""Checks that a model's several tensors for one HF tensor, such as a tied head, are equal.
+"""Checks that two tensors of which only one is sent, such as a tied head's, are equal.
 
-Only one of them is sent. Each is summed where it lies, with a weight for each position, so that the
-sum does not depend on how it is sharded.
+Each is summed where it lies, with a weight for each position, so that the sum does not depend on
+how it is sharded. Only the sums travel.
 """
 
 from typing import NamedTuple
 
 import torch
 
-from dcp_hf.errors import Error, listing
+from dcp_hf.errors import Problems
 from dcp_hf.sync.ranks import Ranks
 from dcp_hf.sync.sending import Held, Shelf
 
-_UNEQUAL = (
+TIED = (
+    "The receiver holds each of these pairs as one tensor, and the sender's differ, so one would "
+    "be lost. Tie both sides alike, or for the factors of a fused layer, merge the adapter:"
+)
+UNEQUAL = (
     "The model has several tensors for each of these, and they differ. Tie them in the model, or "
     'untie them with config={"tie_word_embeddings": False}:'
 )
@@ -33,23 +37,26 @@ class Term(NamedTuple):
 
 
 class Witnesses(NamedTuple):
-    """Every comparison's tensor, and this rank's terms."""
+    """For every comparison, what to say and of whom if it fails; and this rank's terms."""
 
-    names: list[str]
+    comparisons: list[tuple[str, str]]
     terms: list[Term]
 
     def check(self, ranks: Ranks, shelf: Shelf | None, budget: int) -> None:
-        if not self.names:
+        if not self.comparisons:
             return
-        sums = [0] * len(self.names)
+        sums = [0] * len(self.comparisons)
         with ranks.deferring():
             for number, sign, held in self.terms:
                 assert shelf is not None
                 sums[number] += sign * _sum(shelf, held, max(1, budget // _BYTES))
         ranks.agree()
         totals = ranks.total([each % _MODULUS for each in sums])
-        if unequal := [n for n, total in zip(self.names, totals, strict=True) if total % _MODULUS]:
-            raise Error(listing(_UNEQUAL, unequal))
+        problems = Problems()
+        for comparison, total in zip(self.comparisons, totals, strict=True):
+            if total % _MODULUS:
+                problems.add(*comparison)
+        problems.raise_any()
 
 
 def _sum(shelf: Shelf, held: Held, limit: int) -> int:
