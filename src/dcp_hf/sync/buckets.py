@@ -3,7 +3,6 @@
 import math
 from collections import Counter
 from collections.abc import Iterator
-from itertools import product
 from typing import NamedTuple
 
 import torch
@@ -111,14 +110,15 @@ def _quantised(values: torch.Tensor, weight: Quantised) -> list[tuple[str, torch
     codes, grids = torch.empty_like(values, dtype=form.codes), []
     *stack, height, width = weight.shape
     step = form.cell[0] * max(1, _TILE_ELEMENTS // (form.cell[0] * width))
-    for *matrix, first in product(*map(range, stack), range(0, height, step)):
-        rows = range(first, min(height, first + step))
-        tile = values[(*matrix, slice(rows.start, rows.stop))].to(torch.float32, copy=True)
-        scales = scales_for(weight.name, peaks_of(tile, form.cell), form)
-        grids.append(stored_scales(weight.name, scales, form.scale))
-        codes[(*matrix, slice(rows.start, rows.stop))] = codes_for(
-            tile, (rows, range(width)), scales, form
-        )
+    for matrix, out in zip(
+        *(each.view(-1, height, width) for each in (values, codes)), strict=True
+    ):
+        for first in range(0, height, step):
+            tile = matrix[first : first + step].to(torch.float32, copy=True)
+            scales = scales_for(weight.name, peaks_of(tile, form.cell), form)
+            grids.append(stored_scales(weight.name, scales, form.scale))
+            box = range(first, first + len(tile)), range(width)
+            out[first : first + step] = codes_for(tile, box, scales, form)
     grid = torch.cat(grids).unflatten(0, (*stack, -1))
     return [
         (each.name, (made.mT if each.transposed else made).contiguous().view(each.info.shape))

@@ -100,8 +100,10 @@ class Resharder:
             lambda: Receiver(wanted, load_planner, catalog) if wanted else None
         )
         orders = ranks.decide(leader, (receiver and receiver.demand, self._budget), route)
-        warn = ranks.own == first_receiver
-        ranks.together(lambda: receiver and receiver.judge(orders.unused, warn=warn))
+        if receiver:
+            with ranks.deferring():
+                receiver.judge(orders.unused, warn=ranks.own == first_receiver)
+        ranks.agree()
         self._sender, self._receiver, self._orders = sender, receiver, orders
         self._rounds = list(map(Round, orders.rounds))
         self._buffer: torch.Tensor | None = None
