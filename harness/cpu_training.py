@@ -95,7 +95,8 @@ param_and_grad_buffer._coalescing_manager = _finished_at_once
 warnings.filterwarnings("ignore", "Please use DTensor instead")
 torch.zeros, torch.ones, torch.tensor = map(_on_cpu, (torch.zeros, torch.ones, torch.tensor))
 torch.Tensor.type = _cuda_type
-torch.cuda.set_device = torch.cuda.synchronize = lambda *_: None
+# Two functions, since torch.compile has a rule for each.
+torch.cuda.set_device, torch.cuda.synchronize = (lambda *_: None), (lambda *_: None)
 tensor_parallel.model_parallel_cuda_manual_seed = torch.manual_seed
 optimizer.Adam = distrib_optimizer.Adam = _FusedAdam
 optimizer.USING_PYTORCH_OPTIMIZER = False

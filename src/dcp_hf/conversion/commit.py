@@ -25,7 +25,16 @@ from dcp_hf.storage.stores.store import Store
 
 WORKSPACE = ".converting-"
 _PLANNED, _RECORD = "planned.json", "record.json"
-_WEIGHTS = ("*.safetensors", "*.index.json", "*.distcp", "*.ckpt", "*.bin", "*.pt", "iter_*")
+_WEIGHTS = (
+    "*.safetensors",
+    "*.index.json",
+    "*.distcp",
+    "*.ckpt",
+    "*.bin",
+    "*.pt",
+    "iter_*",
+    "release",
+)
 
 
 class Workspace(NamedTuple):

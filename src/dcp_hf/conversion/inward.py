@@ -8,6 +8,7 @@ from dcp_hf.conversion import manifest
 from dcp_hf.conversion.commit import WORKSPACE
 from dcp_hf.conversion.manifest import Manifest
 from dcp_hf.conversion.regathered import Patchwork, Regathered
+from dcp_hf.conversion.torch_dist import read_torch_dist
 from dcp_hf.errors import Error, Problems
 from dcp_hf.layouts.stack import Entry, Source, Stack
 from dcp_hf.layouts.stacks import options_of, stack_named
@@ -19,8 +20,8 @@ from dcp_hf.storage.files import read_bytes
 from dcp_hf.storage.header import read_header
 
 # For the stacks whose files are not safetensors, or do not follow from their options. Each gets
-# the files and the Hugging Face checkpoint that they stand for.
-_READERS: dict[str, Callable[[Checkpoint, Catalog], Patchwork]] = {}
+# the files, the Hugging Face checkpoint that they stand for, and the options.
+_READERS: dict[str, Callable[[Checkpoint, Catalog, Any], Patchwork]] = {"megatron": read_torch_dist}
 
 _UNLIKE = (
     "The files do not have these tensors as the layout would. Give the sizes and options that they "
@@ -67,7 +68,7 @@ def regather(
             f"again; it completes what it finds in a {WORKSPACE}* folder."
         )
     if reader := _READERS.get(kind.name):
-        patchwork = reader(files, catalog)
+        patchwork = reader(files, catalog, options)
     else:
         source = Source(Decoded(catalog), None, record.shard_size if record else 1 << 62)
         patchwork = _undo(kind(source, options), files)

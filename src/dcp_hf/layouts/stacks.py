@@ -5,9 +5,10 @@ from dataclasses import fields
 from typing import Any
 
 from dcp_hf.errors import Error
+from dcp_hf.layouts.megatron.torch_dist.stack import TorchDist
 from dcp_hf.layouts.stack import Options, Stack
 
-_ALL: tuple[type[Stack], ...] = ()
+_ALL: tuple[type[Stack], ...] = (TorchDist,)
 STACKS = {stack.name: stack for stack in _ALL}
 
 

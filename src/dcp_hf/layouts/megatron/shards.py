@@ -13,13 +13,14 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from itertools import product
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 
 from dcp_hf.errors import Error
 from dcp_hf.layouts.targets import Shard, Staging, Target, memory_of
-from dcp_hf.pieces import Window, contiguous_strides
+from dcp_hf.pieces import Shape, Window, contiguous_strides
 
 _UNNUMBERED = re.compile(r"(?:(?<=\blayers\.)|(?<=\bexperts\.experts\.))(?![0-9]+\.)")
 _GLU_HALF = re.compile(r"(.*\.linear_fc1\.(?:weight|bias))_([wv])")
@@ -83,6 +84,16 @@ def megatron_target(entry: Any, tensor: object) -> Target:
 
     lossy = bool(staging and staging.lossy)
     return Target(entry.key, tensor, shards, Staging(shapes, split, merge, lossy))
+
+
+def stored_shards(
+    key: str, whole: Shape, start: Shape, shape: Shape, strides: Shape, offset: int
+) -> Iterator[Shard]:
+    """For a chunk of Megatron's own checkpoint, which has the leading axes in its shape."""
+    part = SimpleNamespace(
+        key=key, prepend_axis_num=0, global_shape=whole, global_offset=start, local_shape=shape
+    )
+    return _shards(part, strides, offset, 0)
 
 
 def _shards(part: Any, strides: Sequence[int], offset: int, slot: int) -> Iterator[Shard]:

@@ -1,0 +1,93 @@
+"""What a Megatron checkpoint records of the model that saved it, which its keys do not show."""
+
+import warnings
+from dataclasses import replace
+from types import SimpleNamespace
+from typing import Any
+
+from dcp_hf.errors import Error
+from dcp_hf.families import Family
+from dcp_hf.layouts.megatron.torch_dist.options import (
+    CENTRED,
+    INDEXER_ORDERS,
+    PLAIN,
+    RECORD,
+    DistOptions,
+    stock_habits,
+)
+from dcp_hf.layouts.megatron.traits import Traits
+from dcp_hf.storage.distcp import metadata
+from dcp_hf.storage.distcp.archives import read_object
+from dcp_hf.storage.distcp.metadata import Stretch
+from dcp_hf.storage.distcp.pickles import Record, Refused
+
+_NAMES = {
+    *("argparse.Namespace", "types.SimpleNamespace", "signal.Signals", "_io.BytesIO"),
+    *("_codecs.encode", "collections.defaultdict", "collections.deque"),
+    *(
+        f"{module}.{name}"
+        for module in ("builtins", "__builtin__")
+        for name in ("set", "frozenset", "list", "dict", "int", "long", "bytes", "bytearray")
+    ),
+}
+# Their enums and configs change with each release. Like all names, these are only ever text.
+_PACKAGES = ("megatron.", "torch.", "numpy.")
+_CENTRING = ("layernorm_zero_centered_gamma", "apply_layernorm_1p")
+_PAIRING = ("dsa_indexer_rope_interleaved", "dsa_indexer_rotary_interleaved")
+
+
+def traits_of(
+    common: Stretch | None, family: Family, options: DistOptions, where: object
+) -> Traits:
+    state = _common_state(common, options) if common else {}
+    arguments, own = _scalars(state.get("args")), _scalars(state.get(RECORD))
+    if centring := [arguments[name] for name in _CENTRING if name in arguments]:
+        own["norms"] = CENTRED if any(centring) else PLAIN
+    if pairing := [arguments[name] for name in _PAIRING if name in arguments]:
+        orders = (name for name, order in INDEXER_ORDERS.items() if order == (True, any(pairing)))
+        own["indexer_rope"] = next(orders) if "index_q" in family.roles else None
+    for name in ("norms", "indexer_rope"):
+        given, recorded = getattr(options, name), own.get(name)
+        if given and recorded and given != recorded:
+            raise Error(f"{name} is {given!r}, but {where} records {recorded!r}: leave it out.")
+        options = replace(options, **{name: given or recorded})
+    if options.norms is None:
+        raise Error(
+            f"{where} does not record whether its norms are zero-centred. Give norms: {CENTRED!r} "
+            f"if the model set layernorm_zero_centered_gamma, and otherwise {PLAIN!r}."
+        )
+
+    # Megatron-LM has a default for the groups, which counts only with this switch.
+    if arguments.get("group_query_attention") is False:
+        arguments["num_query_groups"] = arguments.get("num_attention_heads")
+    unsaid = {"num_layers": 0, "multi_latent_attention": False, "rotary_interleaved": False}
+    config = SimpleNamespace(**unsaid | arguments | {_CENTRING[0]: options.norms == CENTRED})
+    traits = replace(Traits.of(config), habits=stock_habits(family, options.indexer_rope))
+    return traits if "rotary_interleaved" in arguments else replace(traits, rotary_interleaved=None)
+
+
+def _common_state(stretch: Stretch, options: DistOptions) -> dict[Any, Any]:
+    try:
+        state = read_object(stretch, _is_expected)
+    except Refused as refusal:
+        if options.norms is None:
+            raise Error(f"{refusal} To do without its arguments, give norms.") from None
+        warnings.warn(f"{refusal} Its arguments are passed over.", stacklevel=1)
+        return {}
+    # As an object among the tensors, it is in a list of one.
+    state = state[0] if type(state) is list and state else state
+    state = state.items if type(state) is Record else state
+    return state if type(state) is dict else {}
+
+
+def _is_expected(name: str) -> bool:
+    return name in _NAMES or name.startswith(_PACKAGES) or metadata.is_expected(name)
+
+
+def _scalars(holder: Any) -> dict[str, Any]:
+    fields = holder.state if type(holder) is Record else holder
+    return {
+        name: value
+        for name, value in (fields.items() if type(fields) is dict else ())
+        if type(name) is str and type(value) in (bool, int, str)
+    }

@@ -1,0 +1,151 @@
+"""Opens Megatron's `torch_dist` checkpoint, whatever sizes and layer spec it was saved with."""
+
+import math
+import re
+from collections import Counter
+from collections.abc import Iterator, Mapping
+
+from dcp_hf.catalog import Catalog
+from dcp_hf.conversion.megatron_arguments import traits_of
+from dcp_hf.conversion.regathered import Patchwork
+from dcp_hf.errors import Error, Problems
+from dcp_hf.families import Architecture, registry
+from dcp_hf.layouts.layout import Binding
+from dcp_hf.layouts.megatron.torch_dist.options import DistOptions
+from dcp_hf.layouts.megatron.torch_dist.stack import BACKENDS, COMMON, RELEASE, TRACKER
+from dcp_hf.layouts.megatron.layout import MegatronLayout
+from dcp_hf.layouts.megatron.rules import HEAD, within_model
+from dcp_hf.layouts.megatron.shards import stored_shards
+from dcp_hf.layouts.targets import Shard
+from dcp_hf.pieces import Shape
+from dcp_hf.quant.decoded import Decoded
+from dcp_hf.storage import folder
+from dcp_hf.storage.checkpoint import Checkpoint
+from dcp_hf.storage.distcp import metadata
+from dcp_hf.storage.distcp.archives import Located, locate
+from dcp_hf.storage.distcp.metadata import Box, Stretch
+from dcp_hf.storage.files import front_of, read_bytes, read_json
+from dcp_hf.storage.header import check_count
+from dcp_hf.storage.remote.path import AnyPath
+
+_NOT_WEIGHTS = re.compile(
+    r"(?:chained_[0-9]+\.)*(?:optimizer|opt_param_scheduler|rng_state|rerun_state_machine)\b"
+    r"|.*_extra_state$"
+)
+_WRAPPERS = re.compile(r"(?:(?:model[0-9]*|module)\.)*")
+# Where newer releases keep what older ones have in common.pt.
+_COMMON_STATE = "common_state/shard_0_1"
+
+_UNKNOWN = "No rule places these tensors, which would be lost:"
+_ABSENT = "The source has no place for these tensors. Give the checkpoint that the model follows:"
+_UNLIKE = "These do not have the shapes that config.json implies. Give the model's own source:"
+_TIED = "config.json ties the head to the embedding. Give a source that does not, for:"
+_TWICE = "Several of the checkpoint's tensors stand for each of these. Save one model, once:"
+
+
+def read_torch_dist(files: Checkpoint, catalog: Catalog, options: DistOptions) -> Patchwork:
+    place = _iteration(files.folder)
+    if Decoded(catalog).encoded:
+        raise Error(
+            "The source is quantised, and a Megatron checkpoint is not. Give as source the result "
+            "of converting it with a dtype."
+        )
+    family = registry.family(catalog.config.get("model_type"))
+    boxes, objects = metadata.read_metadata(
+        place, lambda key: not _NOT_WEIGHTS.match(key), _COMMON_STATE.__eq__
+    )
+    if not boxes:
+        raise Error(f"{place} holds no weights of a model: check the path.")
+    traits = traits_of(_common(place) or objects.get(_COMMON_STATE), family, options, place)
+    # Only megatron-core's own Gated DeltaNet splits its projection, and so tells whose layers ran.
+    if "q_gate" in family.roles and not any(".in_proj.weight.query" in box.key for box in boxes):
+        raise Error(
+            f"{place} is not from megatron-core's own attention layers, and does not show how "
+            "they order their rows. Load it into its model, and save that with HFWriter."
+        )
+
+    located = list(zip(boxes, locate(boxes), strict=True))
+    shapes: dict[str, Shape] = {}
+    for count, shard in enumerate(shard for each in located for shard in _shards(*each)):
+        check_count(count, place)
+        if shapes.setdefault(str(shard.name), shard.shape) != shard.shape:
+            raise Error(f"{place} gives {shard.name} two shapes: save one model, once.")
+    try:
+        layout = MegatronLayout(catalog, traits, shapes)
+    except Error as error:
+        raise Error(f"The arguments in {place} do not fit the source. {error}") from None
+    bindings = _bindings(layout, Architecture(family, catalog.config, catalog), shapes)
+
+    patchwork, filled, problems = Patchwork(), Counter[str](), Problems()
+    for box, where in located:
+        for shard in _shards(box, where):
+            expr, shift, _ = bindings[str(shard.name)]
+            pieces = [piece for window in shard.windows for piece in expr.pieces(window)]
+            patchwork.add(where.storage, pieces, shift)
+            for source, window in pieces:
+                filled[source.name if source else ""] += window.numel
+    # A patchwork would take the second for a replica.
+    for name, shape in patchwork.shapes.items():
+        if filled[name] > math.prod(shape):
+            problems.add(_TWICE, name)
+    problems.raise_any()
+    return patchwork
+
+
+def _iteration(root: AnyPath) -> AnyPath:
+    """The folder itself, or the one in it that the tracker names."""
+    place = root
+    if not folder.listed(root / metadata.NAME) and folder.listed(root / TRACKER):
+        latest = read_bytes(root / TRACKER, 100).decode(errors="replace").strip()
+        if not re.fullmatch(f"{RELEASE}|[0-9]+", latest):
+            raise Error(f"{root / TRACKER} names no iteration: give the iteration's own folder.")
+        place = root / (RELEASE if latest == RELEASE else f"iter_{int(latest):07}")
+    if not folder.listed(place / BACKENDS):
+        raise Error(
+            f"{place} has no {BACKENDS}, so it is no finished torch_dist checkpoint. Give an "
+            f"iter_* folder, or the one with {TRACKER}. Checkpoints with mp_rank_* are not read."
+        )
+    backends = read_json(place / BACKENDS, folder.MAX_CONFIG_BYTES)
+    kind, version = backends.get("sharded_backend"), backends.get("sharded_backend_version", 1)
+    if (kind, version) != ("torch_dist", 1):
+        raise Error(
+            f"{place} is in the format {kind!r}, version {version!r}: save it as torch_dist."
+        )
+    return place
+
+
+def _common(place: AnyPath) -> Stretch | None:
+    if not folder.listed(place / COMMON):
+        return None
+    with front_of(place / COMMON, 0) as (_, file):
+        return Stretch(file, 0, file.size)
+
+
+def _shards(box: Box, where: Located) -> Iterator[Shard]:
+    key = _WRAPPERS.sub("", box.key, count=1)
+    return stored_shards(key, box.whole, box.start, box.shape, where.strides, where.offset)
+
+
+def _bindings(
+    layout: MegatronLayout, architecture: Architecture, shapes: Mapping[str, Shape]
+) -> dict[str, Binding]:
+    """Each has exactly its tensor's shape."""
+    bindings, problems = {}, Problems()
+    for name, shape in shapes.items():
+        if (binding := layout.bind(name)) is None:
+            problems.add(_UNKNOWN, name)
+            continue
+        expr = binding.expr
+        if binding.padded and shape[:1] > expr.shape[:1]:
+            expr = expr.padded(shape[0])
+        if absent := [
+            each.name for each in expr.sources() if each.name not in layout.catalog.names
+        ]:
+            problems.add(_ABSENT, f"{name} ({absent[0]})")
+        elif expr.shape != shape:
+            problems.add(_UNLIKE, f"{name} is {shape}, not {expr.shape}")
+        elif architecture.tied and binding.padded and within_model(name) == HEAD:
+            problems.add(_TIED, name)
+        bindings[name] = binding._replace(expr=expr)
+    problems.raise_any()
+    return bindings

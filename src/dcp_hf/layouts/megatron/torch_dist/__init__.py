@@ -1,0 +1,1 @@
+"""Megatron's own `torch_dist` checkpoint: its options, its keys and its files."""

@@ -1,0 +1,52 @@
+"""What a `torch_dist` checkpoint depends on. The parallel sizes are no part of it."""
+
+from dataclasses import dataclass
+
+from dcp_hf.errors import Error
+from dcp_hf.families import Family
+from dcp_hf.layouts.megatron.arrangements import Habits
+from dcp_hf.layouts.stack import Options, option
+
+ENGINE = "transformer_engine"
+PLAIN, CENTRED = "plain", "zero-centred"
+# As `Habits.indexer_rope`.
+INDEXER_ORDERS = {"last": (False, True), "first": (True, False), "first-interleaved": (True, True)}
+# The key of the common state under which a conversion records `norms` and `indexer_rope`.
+RECORD = "dcp_hf"
+
+
+@dataclass(frozen=True)
+class DistOptions(Options):
+    transformer_impl: str = option(ENGINE, f"the layer spec that will load it: {ENGINE} or local")
+    non_homogeneous_layers: bool = option(
+        False, "put each layer's number in its keys, even if all layers are alike"
+    )
+    norms: str | None = option(None, f"how the Megatron model holds them: {PLAIN} or {CENTRED}")
+    indexer_rope: str | None = option(
+        None, f"where its indexer has the rotary rows: {', '.join(INDEXER_ORDERS)}"
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        allowed: dict[str, tuple[object, ...]] = {
+            "transformer_impl": (ENGINE, "local"),
+            "non_homogeneous_layers": (False, True),
+            "norms": (PLAIN, CENTRED, None),
+            "indexer_rope": (*INDEXER_ORDERS, None),
+        }
+        for name, choices in allowed.items():
+            if (value := getattr(self, name)) not in choices:
+                named = " or ".join(repr(each) for each in choices if each is not None)
+                raise Error(f"{name} must be {named}, not {value!r}.")
+
+
+def stock_habits(family: Family, indexer_rope: str | None) -> Habits:
+    if "index_q" in family.roles and indexer_rope is None:
+        raise Error(
+            "Releases of megatron-core order an indexer's rows differently. Give indexer_rope: "
+            "'last' up to 0.18; after that 'first', or 'first-interleaved' if the model sets "
+            "dsa_indexer_rope_interleaved."
+        )
+    if "index_q" not in family.roles and indexer_rope is not None:
+        raise Error(f"A {family.name} model has no indexer: leave indexer_rope out.")
+    return Habits(False, False, INDEXER_ORDERS.get(indexer_rope or ""))

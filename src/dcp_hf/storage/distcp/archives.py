@@ -1,0 +1,193 @@
+"""Finds a tensor's bytes, or an object's pickle, in the zip archive that `torch.save` wrote."""
+
+import io
+import math
+import struct
+import zipfile
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any, NamedTuple
+
+import torch
+
+from dcp_hf.errors import Error
+from dcp_hf.layouts.megatron.torch_dist.archives import STORAGES
+from dcp_hf.pieces import Shape, contiguous_strides
+from dcp_hf.storage.distcp.metadata import Box, Stretch, counts
+from dcp_hf.storage.distcp.pickles import MALFORMED, damaged, unpickled
+from dcp_hf.storage.files import front_of
+from dcp_hf.storage.header import Chunk
+from dcp_hf.storage.remote.origin import REQUESTS
+from dcp_hf.storage.remote.path import RemotePath
+from dcp_hf.storage.threads import share_out
+
+# All but a tensor's bytes lie within this much of either end of its archive.
+_END_BYTES = 2048
+# Of an archive's directory, and of its pickle. Megatron's arguments take some 50 kB.
+_MAX_READ = 64 << 20
+_REBUILD = "torch._utils._rebuild_tensor_v2"
+_DTYPES = {f"torch.{name}": dtype for dtype, name in STORAGES.items()}
+_UNREADABLE = (*MALFORMED, zipfile.BadZipFile, struct.error, NotImplementedError)
+
+
+class Located(NamedTuple):
+    """A box's elements lie at `strides` from the element `offset` of `storage`."""
+
+    storage: Chunk
+    strides: Shape
+    offset: int
+
+
+class _Inside(NamedTuple):
+    """`front` is the archive up to the tensor's storage, which has `count` elements."""
+
+    front: bytes
+    dtype: torch.dtype
+    count: int
+    strides: Shape
+    offset: int
+
+
+def locate(boxes: Sequence[Box]) -> list[Located]:
+    """From a store, one archive of each kind is read, and the others are taken to be like it.
+
+    They are not if the tensor is a view, whose place in its storage differs from chunk to chunk.
+    """
+    kinds: defaultdict[object, list[int]] = defaultdict(list)
+    for number, box in enumerate(boxes):
+        kinds[box.kind].append(number)
+    found: dict[int, _Inside] = {}
+
+    def work(taken: Iterator[list[int]]) -> None:
+        for first, *others in taken:
+            model = found[first] = _inside(boxes[first])
+            shape = boxes[first].shape
+            plain = (model.count, model.strides) == (math.prod(shape), contiguous_strides(shape))
+            for number in others:
+                box = boxes[number]
+                alike = (remote and plain) or _starts_with(box.stretch, model.front)
+                found[number] = model if alike else _inside(box)
+
+    remote = any(isinstance(box.stretch.file.path, RemotePath) for box in boxes)
+    share_out(kinds.values(), work, max(1, min(REQUESTS if remote else 4, len(kinds))))
+    located = []
+    for number, (*_, (file, position, _)) in enumerate(boxes):
+        front, dtype, count, strides, offset = found[number]
+        located.append(
+            Located(Chunk(file, position + len(front), (count,), dtype), strides, offset)
+        )
+    return located
+
+
+def read_object(stretch: Stretch, allowed: Callable[[str], bool]) -> Any:
+    with _archive(stretch, "the common state") as archive:
+        return unpickled(archive.content("data.pkl"), allowed, stretch.file.path)
+
+
+def _starts_with(stretch: Stretch, front: bytes) -> bool:
+    with front_of(stretch.file.path, 0) as (read, _):
+        return read(stretch.position, stretch.position + len(front)) == front
+
+
+def _inside(box: Box) -> _Inside:
+    path = box.stretch.file.path
+    with _archive(box.stretch, box.key) as archive:
+        tensor = unpickled(archive.content("data.pkl"), _describes_tensors, path)
+        if tensor.name != _REBUILD or tensor.arguments[0].arguments[1].text not in _DTYPES:
+            raise Error(f"{box.key} in {path} is no plain float tensor: save it unquantised.")
+        storage, offset, shape, strides, *_ = tensor.arguments
+        _, kind, record, _, count = storage.arguments
+        (offset, count), shape, strides = counts((offset, count)), counts(shape), counts(strides)
+        start, size = archive.span("data/" + record)
+        # torch gives any stride to an axis of one element.
+        plain = zip(shape, strides, contiguous_strides(shape), strict=True)
+        strides = tuple(stride if length > 1 else usual for length, stride, usual in plain)
+        if (
+            shape != box.shape
+            or size != count * _DTYPES[kind.text].itemsize
+            or offset + _reach(shape, strides) > count
+            or ("byteorder" in archive.records and archive.content("byteorder") != b"little")
+        ):
+            raise ValueError("not this chunk")
+        return _Inside(archive.view.part(0, start), _DTYPES[kind.text], count, strides, offset)
+
+
+def _describes_tensors(name: str) -> bool:
+    module, _, last = name.rpartition(".")
+    return name == "collections.OrderedDict" or (
+        module in ("torch", "torch._utils", "torch.storage")
+        and (last.startswith(("_rebuild_", "float8_")) or last.endswith("Storage"))
+    )
+
+
+def _reach(shape: Shape, strides: Shape) -> int:
+    """From a view's first element to its last. No element may be under it twice."""
+    reach = 1
+    for stride, length in sorted(zip(strides, shape, strict=True)):
+        if length > 1 and stride < reach:
+            raise ValueError("overlapping")
+        reach += (length - 1) * stride
+    return reach
+
+
+class _View(io.RawIOBase):
+    """A stretch as a file, whose two ends are read once."""
+
+    def __init__(self, read: Callable[[int, int], bytes], stretch: Stretch) -> None:
+        _, position, self.length = stretch
+        self._read = lambda start, end: read(position + start, position + end)
+        self._at, tail = 0, max(0, self.length - _END_BYTES)
+        self._ends = {
+            start: self._read(start, min(self.length, start + _END_BYTES)) for start in {0, tail}
+        }
+
+    def part(self, start: int, end: int) -> bytes:
+        if not 0 <= start <= end <= min(self.length, start + _MAX_READ):
+            raise ValueError("outside the archive")
+        for first, held in self._ends.items():
+            if first <= start and end <= first + len(held):
+                return held[start - first : end - first]
+        return self._read(start, end)
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self._at = offset + (0, self._at, self.length)[whence]
+        return self._at
+
+    def read(self, size: int | None = -1) -> bytes:
+        start = self._at
+        self._at = self.length if size is None or size < 0 else min(self.length, start + size)
+        return self.part(start, self._at)
+
+
+class _Archive:
+    def __init__(self, view: _View, directory: zipfile.ZipFile) -> None:
+        self.view = view
+        self.records = {each.filename.partition("/")[2]: each for each in directory.infolist()}
+
+    def span(self, name: str) -> tuple[int, int]:
+        """Where a record's bytes start, and their number."""
+        record = self.records[name]
+        at, size = record.header_offset, record.file_size
+        mark, *lengths = struct.unpack("<4s22x2H", self.view.part(at, at + 30))
+        start = at + 30 + sum(lengths)
+        stored = record.compress_type == zipfile.ZIP_STORED
+        if mark != b"PK\3\4" or not stored or start + size > self.view.length:
+            raise ValueError("not a plain record")
+        return start, size
+
+    def content(self, name: str) -> bytes:
+        start, size = self.span(name)
+        return self.view.part(start, start + size)
+
+
+@contextmanager
+def _archive(stretch: Stretch, holding: str) -> Iterator[_Archive]:
+    with ExitStack() as stack:
+        read, _ = stack.enter_context(front_of(stretch.file.path, 0))
+        try:
+            view = _View(read, stretch)
+            yield _Archive(view, stack.enter_context(zipfile.ZipFile(view)))
+        except _UNREADABLE:
+            cause = f"the bytes from {stretch.position:,} do not hold {holding}"
+            raise damaged(stretch.file.path, cause) from None

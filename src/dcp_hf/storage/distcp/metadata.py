@@ -1,0 +1,184 @@
+"""DCP's `.metadata`: each tensor's chunks, and the stretch of a file that holds each."""
+
+import re
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from dcp_hf.errors import Error
+from dcp_hf.pieces import Shape
+from dcp_hf.storage import folder
+from dcp_hf.storage.distcp.pickles import MALFORMED, Record, damaged, unpickled
+from dcp_hf.storage.files import File, opened, read_bytes, refuse_lfs_pointer
+from dcp_hf.storage.header import DTYPES, MAX_DIMS, check_count
+from dcp_hf.storage.remote.path import AnyPath, RemotePath
+
+NAME = ".metadata"
+# A million chunks, with the plans that Megatron keeps beside them, take about 500 MB.
+MAX_BYTES = 1_000_000_000
+
+_DCP = "torch.distributed.checkpoint."
+_NAMES = {
+    *(
+        f"{_DCP}metadata.{name}"
+        for name in (
+            *("Metadata", "MetadataIndex", "StorageMeta", "TensorProperties"),
+            *("TensorStorageMetadata", "ChunkStorageMetadata", "BytesStorageMetadata"),
+            "_MEM_FORMAT_ENCODING",
+        )
+    ),
+    *(f"{_DCP}filesystem.{name}" for name in ("_StorageInfo", "_StoragePrefix")),
+    *(
+        f"{_DCP}planner.{name}"
+        for name in (
+            *("SavePlan", "WriteItem", "WriteItemType", "TensorWriteData", "BytesIOWriteData"),
+        )
+    ),
+    *(
+        f"torch.distributed._shard.sharded_tensor.metadata.{name}"
+        for name in ("TensorProperties", "MEM_FORMAT_ENCODING")
+    ),
+    *(
+        f"megatron.core.dist_checkpointing.strategies.torch.{name}"
+        for name in ("MCoreMetadata", "MCoreSavePlan")
+    ),
+    *(
+        f"{module}.{name}"
+        for module in ("pathlib", "pathlib._local")
+        for name in ("PosixPath", "PurePosixPath")
+    ),
+    *("torch.Size", "torch.serialization._get_layout", "collections.OrderedDict"),
+    *("numpy.dtype", "numpy.core.multiarray.scalar", "numpy._core.multiarray.scalar"),
+    "multistorageclient.pathlib.MultiStoragePath",
+    *map(str, DTYPES.values()),
+}
+_MAX_KEY = 1000
+_NUMBER = re.compile(r"[0-9]+")
+
+
+class Stretch(NamedTuple):
+    """What `torch.save` wrote for one chunk or object."""
+
+    file: File
+    position: int
+    length: int
+
+
+class Box(NamedTuple):
+    """A chunk: the part `shape` from `start` of the tensor `key`, which has the shape `whole`."""
+
+    key: str
+    whole: Shape
+    start: Shape
+    shape: Shape
+    stretch: Stretch
+
+    @property
+    def kind(self) -> object:
+        """Equal for the chunks of all layers, experts and ranks that one module saves alike."""
+        return _NUMBER.sub("", self.key), self.shape, self.stretch.length
+
+
+class Metadata(NamedTuple):
+    boxes: list[Box]
+    objects: dict[str, Stretch]
+
+
+def is_expected(name: str) -> bool:
+    return name in _NAMES
+
+
+def read_metadata(
+    place: AnyPath, tensors: Callable[[str], bool], objects: Callable[[str], bool]
+) -> Metadata:
+    """Only the chosen tensors and objects. Files that hold none of them need not be there."""
+    path = place / NAME
+    content = read_bytes(path, MAX_BYTES)
+    refuse_lfs_pointer(path, content)
+    parsed = unpickled(content, is_expected, path)
+    try:
+        described = _items(parsed.state["state_dict_metadata"])
+        stretches = _Stretches(path, _items(parsed.state["storage_data"]))
+        found = Metadata([], {})
+        for key, entry in described.items():
+            if _key(key) and entry.name.endswith("BytesStorageMetadata"):
+                if objects(key):
+                    found.objects[key] = stretches.of(key, ())
+            elif tensors(key):
+                check_count(len(found.boxes) + len(entry.state["chunks"]), path)
+                whole = _size(entry.state["size"])
+                for chunk in entry.state["chunks"]:
+                    start, shape = _size(chunk.state["offsets"]), _size(chunk.state["sizes"])
+                    if any(a + b > c for a, b, c in zip(start, shape, whole, strict=True)):
+                        raise damaged(path, f"a chunk of {key} lies outside it")
+                    if 0 not in shape:
+                        found.boxes.append(Box(key, whole, start, shape, stretches.of(key, start)))
+    except MALFORMED:
+        raise damaged(path, "it does not describe a checkpoint") from None
+    return found
+
+
+class _Stretches:
+    def __init__(self, path: AnyPath, places: dict[Any, Any]) -> None:
+        self._path = path
+        self._places: dict[tuple[str, Shape], dict[str, Any]] = {}
+        self._ends: dict[str, int] = {}
+        self._files: dict[str, File] = {}
+        for index, info in places.items():
+            start, state = index.state.get("offset"), info.state
+            self._places[_key(index.state["fqn"]), () if start is None else _size(start)] = state
+            name, end = _key(state["relative_path"]), sum(counts(_span(state)))
+            self._ends[name] = max(end, self._ends.get(name, 0))
+        for name in self._ends:
+            folder.inside(path.parent, name, path)
+
+    def of(self, key: str, start: Shape) -> Stretch:
+        state = self._places[key, start]
+        if state.get("transform_descriptors"):
+            raise Error(f"{self._path} says that {key} is compressed or encrypted: save it plain.")
+        if (name := state["relative_path"]) not in self._files:
+            self._files[name] = self._file(self._path.parent / name, self._ends[name])
+        return Stretch(self._files[name], *_span(state))
+
+    def _file(self, path: AnyPath, size: int) -> File:
+        if not folder.listed(path):
+            raise Error(f"{self._path} names {path}, which is not there: fetch it.")
+        if isinstance(path, RemotePath):
+            file = File(path, path.size)
+        else:
+            with opened(path) as (_, file):
+                pass
+        if file.size != size:
+            cause = "it was cut short" if file.size < size else "the two are from different saves"
+            raise Error(
+                f"{path} has {file.size:,} bytes, but {NAME} gives it {size:,}: {cause}. "
+                "Fetch it again."
+            )
+        return file
+
+
+def counts(values: Any) -> Shape:
+    """Raises `ValueError` unless they are a few whole numbers that can be sizes."""
+    if type(values) not in (tuple, list) or len(values) > MAX_DIMS:
+        raise ValueError("not a shape")
+    if not all(type(each) is int and 0 <= each < 1 << 62 for each in values):
+        raise ValueError("not a shape")
+    return tuple(values)
+
+
+def _span(state: dict[str, Any]) -> tuple[int, int]:
+    return state["offset"], state["length"]
+
+
+def _size(value: Any) -> Shape:
+    return counts(value.arguments[0] if type(value) is Record else value)
+
+
+def _key(value: Any) -> str:
+    if type(value) is not str or not 0 < len(value) <= _MAX_KEY:
+        raise ValueError("not a name")
+    return value
+
+
+def _items(value: Any) -> dict[Any, Any]:
+    items: dict[Any, Any] = value.items or {} if type(value) is Record else value
+    return items
