@@ -6,6 +6,7 @@ process, which is why it is no part of the library. A model on GPUs needs none o
 
 import contextlib
 import copy
+import functools
 import os
 import types
 import warnings
@@ -42,6 +43,12 @@ def _grouped_matmul(rows, weights, counts, trans_b):
     return torch.cat([part @ (weight.T if trans_b else weight) for part, weight in parts])
 
 
+@functools.cache
+def _group(ranks):
+    """Each gloo group keeps its threads, and every model would make some twenty more."""
+    return dist.new_group(list(ranks))
+
+
 warnings.filterwarnings("ignore", module=r"megatron\.")
 warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated")
 torch.cuda.current_device = lambda: str(torch.get_default_device())
@@ -49,6 +56,7 @@ torch.Tensor.cuda = lambda tensor, *_, **__: tensor
 CudaRNGStatesTracker.fork = lambda *_, **__: contextlib.nullcontext()
 rotary_pos_embedding.get_pos_emb_on_this_cp_rank = lambda table, *_: _own_context(table)
 multi_latent_attention.HAVE_TE = False
+parallel_state.create_group = lambda ranks, **_: _group(tuple(ranks))
 moe_utils.te_general_gemm = None
 grouped_gemm_util.assert_grouped_gemm_is_available = lambda: None
 grouped_gemm_util.ops = types.SimpleNamespace(gmm=_grouped_matmul)

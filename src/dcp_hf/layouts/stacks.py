@@ -5,12 +5,13 @@ from dataclasses import fields
 from typing import Any
 
 from dcp_hf.errors import Error
+from dcp_hf.layouts.megatron.torch_dist.stack import TorchDist
 from dcp_hf.layouts.mindformers.layout import MindFormers
 from dcp_hf.layouts.stack import Options, Stack
 from dcp_hf.layouts.trtllm.layout import Trtllm
 from dcp_hf.layouts.vllm.files import Vllm
 
-_ALL: tuple[type[Stack], ...] = (Vllm, Trtllm, MindFormers)
+_ALL: tuple[type[Stack], ...] = (TorchDist, Vllm, Trtllm, MindFormers)
 STACKS = {stack.name: stack for stack in _ALL}
 
 
