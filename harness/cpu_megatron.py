@@ -11,6 +11,7 @@ import os
 import types
 import warnings
 from dataclasses import dataclass, field
+from unittest import mock
 
 # Megatron wraps its small kernels in torch.compile, which would build C++ in every process.
 os.environ.setdefault("TORCH_COMPILE_DISABLE", "1")
@@ -56,7 +57,6 @@ torch.Tensor.cuda = lambda tensor, *_, **__: tensor
 CudaRNGStatesTracker.fork = lambda *_, **__: contextlib.nullcontext()
 rotary_pos_embedding.get_pos_emb_on_this_cp_rank = lambda table, *_: _own_context(table)
 multi_latent_attention.HAVE_TE = False
-parallel_state.create_group = lambda ranks, **_: _group(tuple(ranks))
 moe_utils.te_general_gemm = None
 grouped_gemm_util.assert_grouped_gemm_is_available = lambda: None
 grouped_gemm_util.ops = types.SimpleNamespace(gmm=_grouped_matmul)
@@ -143,15 +143,16 @@ def build(hf, parallel, *, vocab=None, tied=None, key_map=None, device="cpu", ed
     misses cannot go unnoticed.
     """
     parallel_state.destroy_model_parallel()
-    parallel_state.initialize_model_parallel(
-        parallel.tp,
-        parallel.pp,
-        parallel.vpp,
-        context_parallel_size=parallel.cp,
-        expert_model_parallel_size=parallel.ep,
-        expert_tensor_parallel_size=parallel.etp,
-        create_gloo_process_groups=False,
-    )
+    with mock.patch.object(parallel_state, "create_group", lambda ranks, **_: _group(tuple(ranks))):
+        parallel_state.initialize_model_parallel(
+            parallel.tp,
+            parallel.pp,
+            parallel.vpp,
+            context_parallel_size=parallel.cp,
+            expert_model_parallel_size=parallel.ep,
+            expert_tensor_parallel_size=parallel.etp,
+            create_gloo_process_groups=False,
+        )
     (config, arguments), chunks = _settings(hf, parallel), []
     arguments |= {"vocab_size": vocab} if vocab else {}
     arguments |= {} if tied is None else {"share_embeddings_and_output_weights": tied}
