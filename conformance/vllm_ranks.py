@@ -53,8 +53,9 @@ import dcp_hf
 # No kernel is run, so none has to suit this processor. None of these touches a weight.
 type(current_platform).check_and_update_config = classmethod(lambda cls, config: None)
 type(current_platform).get_device_communicator_cls = classmethod(
-    lambda cls: "vllm.distributed.device_communicators.base_device_communicator."
-    "DeviceCommunicatorBase"
+    lambda cls: (
+        "vllm.distributed.device_communicators.base_device_communicator.DeviceCommunicatorBase"
+    )
 )
 fp8.init_fp8_linear_kernel = fp8.expose_input_quant_key = MagicMock()
 fp8.select_fp8_moe_backend = lambda **_: (MagicMock(), MagicMock())
@@ -62,16 +63,16 @@ registry._run_in_subprocess = lambda function: function()
 
 WORLD = 4
 DENSE = {
-    **{"vocab_size": 101, "hidden_size": 256, "intermediate_size": 512, "num_hidden_layers": 3},
-    **{"num_attention_heads": 4, "num_key_value_heads": 2, "tie_word_embeddings": False},
-    **{"max_position_embeddings": 64, "bos_token_id": 1, "eos_token_id": 2},
+    "vocab_size": 101, "hidden_size": 256, "intermediate_size": 512, "num_hidden_layers": 3,
+    "num_attention_heads": 4, "num_key_value_heads": 2, "tie_word_embeddings": False,
+    "max_position_embeddings": 64, "bos_token_id": 1, "eos_token_id": 2,
 }
 EXPERTS = DENSE | {"moe_intermediate_size": 256, "num_experts_per_tok": 2}
 MOE = EXPERTS | {"num_experts": 6, "head_dim": 128}
 LATENT = EXPERTS | {
-    **{"num_key_value_heads": 4, "q_lora_rank": 128, "kv_lora_rank": 128, "v_head_dim": 128},
-    **{"qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "n_routed_experts": 4, "n_group": 2},
-    **{"n_shared_experts": 1, "topk_group": 1, "first_k_dense_replace": 1},
+    "num_key_value_heads": 4, "q_lora_rank": 128, "kv_lora_rank": 128, "v_head_dim": 128,
+    "qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "n_routed_experts": 4, "n_group": 2,
+    "n_shared_experts": 1, "topk_group": 1, "first_k_dense_replace": 1,
 }
 V3 = LATENT | {"topk_method": "noaux_tc"}
 TIED = DENSE | {"tie_word_embeddings": True}

@@ -95,9 +95,8 @@ def _options() -> dict[str, tuple[Field[Any], list[str]]]:
 
 
 def _parsing(field: Field[Any]) -> dict[str, Any]:
-    if field.type is bool:
+    if "bool" in (kind := str(field.type)):
         return {"action": argparse.BooleanOptionalAction}
-    kind = str(field.type)
     each = int if "int" in kind else str
     return {
         "type": each,

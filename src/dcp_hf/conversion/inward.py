@@ -8,6 +8,7 @@ from dcp_hf.conversion import manifest
 from dcp_hf.conversion.commit import WORKSPACE
 from dcp_hf.conversion.framed import read_framed
 from dcp_hf.conversion.manifest import Manifest
+from dcp_hf.conversion.mindspeed import read_mindspeed
 from dcp_hf.conversion.regathered import Patchwork, Regathered
 from dcp_hf.conversion.torch_dist import read_torch_dist
 from dcp_hf.errors import Error, Problems
@@ -23,7 +24,10 @@ from dcp_hf.storage.header import read_header
 
 # For the stacks whose files are not safetensors, or do not follow from their options. Each gets
 # the files, the Hugging Face checkpoint that they stand for, and the options.
-_READERS: dict[str, Callable[[Checkpoint, Catalog, Any], Patchwork]] = {"megatron": read_torch_dist}
+_READERS: dict[str, Callable[[Checkpoint, Catalog, Any], Patchwork]] = {
+    "megatron": read_torch_dist,
+    "mindspeed": read_mindspeed,
+}
 
 _UNLIKE = (
     "The files do not have these tensors as the layout would. Give the sizes and options that they "

@@ -11,11 +11,11 @@ from dcp_hf.conversion.regathered import Patchwork
 from dcp_hf.errors import Error, Problems
 from dcp_hf.families import Architecture, registry
 from dcp_hf.layouts.layout import Binding
-from dcp_hf.layouts.megatron.torch_dist.options import DistOptions
-from dcp_hf.layouts.megatron.torch_dist.stack import BACKENDS, COMMON, RELEASE, TRACKER
 from dcp_hf.layouts.megatron.layout import MegatronLayout
 from dcp_hf.layouts.megatron.rules import HEAD, within_model
 from dcp_hf.layouts.megatron.shards import stored_shards
+from dcp_hf.layouts.megatron.torch_dist.options import DistOptions
+from dcp_hf.layouts.megatron.torch_dist.stack import BACKENDS, COMMON, RELEASE, TRACKER
 from dcp_hf.layouts.targets import Shard
 from dcp_hf.pieces import Shape
 from dcp_hf.quant.decoded import Decoded
@@ -45,11 +45,7 @@ _TWICE = "Several of the checkpoint's tensors stand for each of these. Save one 
 
 def read_torch_dist(files: Checkpoint, catalog: Catalog, options: DistOptions) -> Patchwork:
     place = _iteration(files.folder)
-    if Decoded(catalog).encoded:
-        raise Error(
-            "The source is quantised, and a Megatron checkpoint is not. Give as source the result "
-            "of converting it with a dtype."
-        )
+    check_plain(catalog)
     family = registry.family(catalog.config.get("model_type"))
     boxes, objects = metadata.read_metadata(
         place, lambda key: not _NOT_WEIGHTS.match(key), _COMMON_STATE.__eq__
@@ -92,18 +88,31 @@ def read_torch_dist(files: Checkpoint, catalog: Catalog, options: DistOptions) -
     return patchwork
 
 
-def _iteration(root: AnyPath) -> AnyPath:
+def check_plain(catalog: Catalog) -> None:
+    if Decoded(catalog).encoded:
+        raise Error(
+            "The source is quantised, and a Megatron checkpoint is not. Give as source the result "
+            "of converting it with a dtype."
+        )
+
+
+def latest_iteration(root: AnyPath) -> AnyPath:
     """The folder itself, or the one in it that the tracker names."""
-    place = root
-    if not folder.listed(root / metadata.NAME) and folder.listed(root / TRACKER):
-        latest = read_bytes(root / TRACKER, 100).decode(errors="replace").strip()
-        if not re.fullmatch(f"{RELEASE}|[0-9]+", latest):
-            raise Error(f"{root / TRACKER} names no iteration: give the iteration's own folder.")
-        place = root / (RELEASE if latest == RELEASE else f"iter_{int(latest):07}")
+    if folder.listed(root / metadata.NAME) or not folder.listed(root / TRACKER):
+        return root
+    latest = read_bytes(root / TRACKER, 100).decode("utf-8-sig", errors="replace").strip()
+    if not re.fullmatch(f"{RELEASE}|[0-9]+", latest):
+        raise Error(f"{root / TRACKER} names no iteration: give the iteration's own folder.")
+    return root / (RELEASE if latest == RELEASE else f"iter_{int(latest):07}")
+
+
+def _iteration(root: AnyPath) -> AnyPath:
+    place = latest_iteration(root)
     if not folder.listed(place / BACKENDS):
         raise Error(
             f"{place} has no {BACKENDS}, so it is no finished torch_dist checkpoint. Give an "
-            f"iter_* folder, or the one with {TRACKER}. Checkpoints with mp_rank_* are not read."
+            f"iter_* folder, or the one with {TRACKER}. Of checkpoints with mp_rank_*, only "
+            "MindSpeed's are read."
         )
     backends = read_json(place / BACKENDS, folder.MAX_CONFIG_BYTES)
     kind, version = backends.get("sharded_backend"), backends.get("sharded_backend_version", 1)

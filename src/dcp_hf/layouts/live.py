@@ -10,13 +10,14 @@ from dcp_hf.catalog import Catalog
 from dcp_hf.errors import Error, listing
 from dcp_hf.families import Architecture, registry
 from dcp_hf.layouts.layout import Binding, Layout
+from dcp_hf.layouts.mindspeed.tensors import MindSpeedRank
 from dcp_hf.layouts.rank import Position, Rank
 from dcp_hf.layouts.stack import Options
 from dcp_hf.layouts.targets import Target
 from dcp_hf.layouts.vllm.memory import LiveVllmRank, current_rank
 from dcp_hf.pieces import Expr, Shape
 
-_RANKS: dict[str, type[Rank]] = {kind.name: kind for kind in (LiveVllmRank,)}
+_RANKS: dict[str, type[Rank]] = {kind.name: kind for kind in (LiveVllmRank, MindSpeedRank)}
 
 
 @dataclass(frozen=True)

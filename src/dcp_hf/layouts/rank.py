@@ -1,22 +1,24 @@
 """One rank of another stack: its tensors, as files keep them and as a live model holds them."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from itertools import accumulate
 from typing import Any, ClassVar, NamedTuple
 
 from dcp_hf.catalog import Catalog
 from dcp_hf.errors import Error
-from dcp_hf.families import Architecture
-from dcp_hf.layouts.stack import Options
+from dcp_hf.families import Architecture, Place
+from dcp_hf.layouts.stack import Options, shard
 from dcp_hf.layouts.targets import Target
-from dcp_hf.pieces import Expr, Shape
+from dcp_hf.pieces import Expr, Shape, concat
 
 _TOWER_BIASED = (
     *(f"tower_{role}" for role in ("q", "k", "v", "o", "gate", "up", "down")),
     *("merger_in", "merger_out"),
 )
+
+Named = Iterator[tuple[str, Expr]]
 
 
 class Position(NamedTuple):
@@ -78,6 +80,21 @@ class Rank(ABC):
     def params(self, role: str) -> tuple[str, ...]:
         biased = role in _TOWER_BIASED or role in self.architecture.family.biased(self.sizes)
         return ("weight", "bias") if biased else ("weight",)
+
+    def _module(self, module: str, place: Place, dim: int | None, *roles: str) -> Named:
+        """The roles, each cut along `dim` and then joined. A bias is cut as the rows are."""
+        for param in self.params(roles[0]):
+            parts = [self.architecture.tensor(role, place._replace(param=param)) for role in roles]
+            if dim is not None and dim < len(parts[0].shape):
+                parts = [self._cut(p, dim, role) for p, role in zip(parts, roles, strict=True)]
+            yield f"{module}.{param}", concat(parts, 0) if parts[1:] else parts[0]
+
+    def _cut(self, whole: Expr, dim: int, role: str = "") -> Expr:
+        return shard(whole, dim, self.options.tp, self.position.tp_rank)
+
+
+def prefixed(prefix: str, tensors: Iterable[tuple[str, Expr]]) -> Named:
+    return ((prefix + name, expr) for name, expr in tensors)
 
 
 def check_family(name: str, architecture: Architecture, families: Sequence[str]) -> None:

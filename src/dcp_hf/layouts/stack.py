@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from fnmatch import fnmatchcase
 from functools import cached_property
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, get_args, get_origin
 
 import torch
 
@@ -86,10 +86,20 @@ class Options:
             value = getattr(self, each.name)
             if isinstance(value, list):
                 object.__setattr__(self, each.name, tuple(value))
-            if each.name in SIZES and value is not None and (type(value) is not int or value < 1):
-                raise Error(f"{each.name} must be a whole number of at least 1, not {value!r}.")
+            if not _fits(getattr(self, each.name), each.type):
+                kind = getattr(each.type, "__name__", "") if type(each.type) is type else each.type
+                raise Error(f"{each.name} must be of the type {kind}, not {value!r}.")
+            if each.name in SIZES and value is not None and not 1 <= value <= MAX_SIZE:
+                raise Error(f"{each.name} must be from 1 to {MAX_SIZE:,}, not {value!r}.")
 
 
+def _fits(value: object, kind: Any) -> bool:
+    if get_origin(kind) is tuple:
+        return type(value) is tuple and all(type(each) is get_args(kind)[0] for each in value)
+    return type(value) in (get_args(kind) or [kind])
+
+
+MAX_SIZE = 65_536
 SIZES = {
     "tp": "tensor-parallel size",
     "pp": "pipeline-parallel size",

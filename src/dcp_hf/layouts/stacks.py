@@ -7,11 +7,12 @@ from typing import Any
 from dcp_hf.errors import Error
 from dcp_hf.layouts.megatron.torch_dist.stack import TorchDist
 from dcp_hf.layouts.mindformers.layout import MindFormers
+from dcp_hf.layouts.mindspeed.files import MindSpeed
 from dcp_hf.layouts.stack import Options, Stack
 from dcp_hf.layouts.trtllm.layout import Trtllm
 from dcp_hf.layouts.vllm.files import Vllm
 
-_ALL: tuple[type[Stack], ...] = (TorchDist, Vllm, Trtllm, MindFormers)
+_ALL: tuple[type[Stack], ...] = (TorchDist, Vllm, MindSpeed, Trtllm, MindFormers)
 STACKS = {stack.name: stack for stack in _ALL}
 
 

@@ -10,6 +10,7 @@ from torch.distributed.checkpoint.planner import SavePlan, SavePlanner, WriteIte
 from dcp_hf.errors import Error
 from dcp_hf.layouts.custom import Choice, resolve
 from dcp_hf.layouts.detect import Path, flatten
+from dcp_hf.layouts.live import RankLayout
 from dcp_hf.layouts.lora.live import Live
 from dcp_hf.layouts.megatron.traits import Traits
 from dcp_hf.planners.lora.summary import LoraOptions
@@ -72,6 +73,11 @@ class HFSavePlanner(SavePlanner):
         check_options(model, layout, adapter)
         if adapter and not merge_adapter:
             check_alone(layout=layout, carry=carry)
+        if merge_adapter and isinstance(resolve(layout), RankLayout):
+            raise Error(
+                "Plain tensors do not say how an adapter's factors are sharded: merge them with "
+                "the model's own library, and leave merge_adapter out."
+            )
         self.adapter, self.merge_adapter, self._live = adapter, merge_adapter, Live()
         self.model, self.rename, self.layout = model, rename, layout
         self.carry, self.drop = globs(carry), globs(drop)

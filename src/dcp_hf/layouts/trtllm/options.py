@@ -24,11 +24,9 @@ class TrtllmOptions(Options):
     exclude: tuple[str, ...] = option((), "globs over the modules that are not to be quantised")
 
     def __post_init__(self) -> None:
-        super().__post_init__()
         if isinstance(self.exclude, str):
             object.__setattr__(self, "exclude", (self.exclude,))
-        if not isinstance(self.exclude, tuple) or not all(type(g) is str for g in self.exclude):
-            raise Error(f"exclude must be a list of globs, not {self.exclude!r}.")
+        super().__post_init__()
         for name, choices in (
             ("split_embedding", tuple(EMBEDDING_DIMS)),
             ("weight_only", tuple(WEIGHT_ONLY)),
@@ -36,8 +34,6 @@ class TrtllmOptions(Options):
         ):
             if (value := getattr(self, name)) not in (None, *choices):
                 raise Error(f"{name} must be {' or '.join(choices)}, not {value!r}.")
-        if None in (self.tp, self.pp, self.cp):
-            raise Error("tp, pp and cp must be whole numbers of at least 1.")
         if self.moe_ep * self.moe_tp != self.tp:
             raise Error(
                 f"TensorRT-LLM spreads experts over the tensor-parallel ranks, so ep * etp must "

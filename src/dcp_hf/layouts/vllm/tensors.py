@@ -1,12 +1,11 @@
 """A vLLM rank's parameters, in terms of a family's roles."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
 from dcp_hf.errors import Error
 from dcp_hf.families import Place
-from dcp_hf.layouts.rank import Rank, check_family, check_heads, stages
+from dcp_hf.layouts.rank import Named, Rank, check_family, check_heads, stages
 from dcp_hf.layouts.stack import Options, option, shard, size
 from dcp_hf.pieces import Expr, concat, stack
 
@@ -42,8 +41,6 @@ _LATENT: _Modules = (
 _TOWER_QKV = ("tower_q", "tower_k", "tower_v")
 _VOCABULARY_MULTIPLE = 64
 EXPERTS = "mlp.experts.routed_experts."
-
-Named = Iterator[tuple[str, Expr]]
 
 
 @dataclass(frozen=True)
@@ -193,14 +190,6 @@ class VllmRank(Rank):
         column, row = (None, None) if whole else (0, 1)
         yield from self._module(f"{module}.gate_up_proj", place, column, kind + "gate", kind + "up")
         yield from self._module(f"{module}.down_proj", place, row, kind + "down")
-
-    def _module(self, module: str, place: Place, dim: int | None, *roles: str) -> Named:
-        """The roles, each cut along `dim` and then joined. A bias is cut as the rows are."""
-        for param in self.params(roles[0]):
-            parts = [self.architecture.tensor(role, place._replace(param=param)) for role in roles]
-            if dim is not None and dim < len(parts[0].shape):
-                parts = [self._cut(p, dim, role) for p, role in zip(parts, roles, strict=True)]
-            yield f"{module}.{param}", concat(parts, 0) if parts[1:] else parts[0]
 
     def _cut(self, whole: Expr, dim: int, role: str = "") -> Expr:
         """With more ranks than KV heads, neighbours share one."""

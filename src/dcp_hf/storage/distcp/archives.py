@@ -1,7 +1,8 @@
-"""Finds a tensor's bytes, or an object's pickle, in the zip archive that `torch.save` wrote."""
+"""Finds tensors' bytes, or an object's pickle, in the zip archive that `torch.save` wrote."""
 
 import io
 import math
+import re
 import struct
 import zipfile
 from collections import defaultdict
@@ -9,44 +10,41 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
-import torch
-
 from dcp_hf.errors import Error
-from dcp_hf.layouts.megatron.torch_dist.archives import STORAGES
+from dcp_hf.layouts.archives import STORAGES
 from dcp_hf.pieces import Shape, contiguous_strides
-from dcp_hf.storage.distcp.metadata import Box, Stretch, counts
-from dcp_hf.storage.distcp.pickles import MALFORMED, damaged, unpickled
-from dcp_hf.storage.files import front_of
-from dcp_hf.storage.header import Chunk
+from dcp_hf.storage.distcp.metadata import Box, Stretch, counts, items_of
+from dcp_hf.storage.distcp.pickles import MALFORMED, Record, damaged, unpickled
+from dcp_hf.storage.files import File, front_of
+from dcp_hf.storage.header import Chunk, check_count
 from dcp_hf.storage.remote.origin import REQUESTS
-from dcp_hf.storage.remote.path import RemotePath
+from dcp_hf.storage.remote.path import AnyPath, RemotePath
 from dcp_hf.storage.threads import share_out
 
 # All but a tensor's bytes lie within this much of either end of its archive.
 _END_BYTES = 2048
 # Of an archive's directory, and of its pickle. Megatron's arguments take some 50 kB.
 _MAX_READ = 64 << 20
-_REBUILD = "torch._utils._rebuild_tensor_v2"
+_REBUILD, _PARAMETER = "torch._utils._rebuild_tensor_v2", "torch._utils._rebuild_parameter"
 _DTYPES = {f"torch.{name}": dtype for dtype, name in STORAGES.items()}
+_MODEL = re.compile(r"model[0-9]*")
 _UNREADABLE = (*MALFORMED, zipfile.BadZipFile, struct.error, NotImplementedError)
 
 
 class Located(NamedTuple):
-    """A box's elements lie at `strides` from the element `offset` of `storage`."""
+    """A tensor's elements lie at `strides` from the element `offset` of `storage`."""
 
     storage: Chunk
+    shape: Shape
     strides: Shape
     offset: int
 
 
 class _Inside(NamedTuple):
-    """`front` is the archive up to the tensor's storage, which has `count` elements."""
+    """`front` is the archive up to the tensor's storage."""
 
     front: bytes
-    dtype: torch.dtype
-    count: int
-    strides: Shape
-    offset: int
+    tensor: Located
 
 
 def locate(boxes: Sequence[Box]) -> list[Located]:
@@ -63,7 +61,8 @@ def locate(boxes: Sequence[Box]) -> list[Located]:
         for first, *others in taken:
             model = found[first] = _inside(boxes[first])
             shape = boxes[first].shape
-            plain = (model.count, model.strides) == (math.prod(shape), contiguous_strides(shape))
+            whole = model.tensor.storage.shape == (math.prod(shape),)
+            plain = whole and model.tensor.strides == contiguous_strides(shape)
             for number in others:
                 box = boxes[number]
                 alike = (remote and plain) or _starts_with(box.stretch, model.front)
@@ -73,11 +72,28 @@ def locate(boxes: Sequence[Box]) -> list[Located]:
     share_out(kinds.values(), work, max(1, min(REQUESTS if remote else 4, len(kinds))))
     located = []
     for number, (*_, (file, position, _)) in enumerate(boxes):
-        front, dtype, count, strides, offset = found[number]
-        located.append(
-            Located(Chunk(file, position + len(front), (count,), dtype), strides, offset)
-        )
+        front, tensor = found[number]
+        storage = Chunk(file, position + len(front), tensor.storage.shape, tensor.storage.dtype)
+        located.append(tensor._replace(storage=storage))
     return located
+
+
+def locate_models(
+    path: AnyPath, name_of: Callable[[str], str | None]
+) -> dict[tuple[str, str], Located]:
+    """In a file that holds a rank's whole state: by each model's key, and each entry's new name."""
+    with front_of(path, 1) as (_, file):
+        stretch, found = Stretch(file, 0, file.size), {}
+    with _archive(stretch, "a model's state dict") as archive:
+        # The arguments and the optimizer may name anything. No name is ever looked up.
+        state = unpickled(archive.content("data.pkl"), lambda _: True, path)
+        for model, entries in items_of(state).items():
+            chosen = type(model) is str and _MODEL.fullmatch(model)
+            for key, tensor in items_of(entries).items() if chosen else ():
+                if tensor is not None and (name := name_of(key)):
+                    check_count(len(found), path)
+                    found[model, name] = _located(archive, tensor, key, file)
+    return found
 
 
 def read_object(stretch: Stretch, allowed: Callable[[str], bool]) -> Any:
@@ -91,26 +107,39 @@ def _starts_with(stretch: Stretch, front: bytes) -> bool:
 
 
 def _inside(box: Box) -> _Inside:
-    path = box.stretch.file.path
+    file = box.stretch.file
     with _archive(box.stretch, box.key) as archive:
-        tensor = unpickled(archive.content("data.pkl"), _describes_tensors, path)
-        if tensor.name != _REBUILD or tensor.arguments[0].arguments[1].text not in _DTYPES:
-            raise Error(f"{box.key} in {path} is no plain float tensor: save it unquantised.")
-        storage, offset, shape, strides, *_ = tensor.arguments
-        _, kind, record, _, count = storage.arguments
-        (offset, count), shape, strides = counts((offset, count)), counts(shape), counts(strides)
-        start, size = archive.span("data/" + record)
-        # torch gives any stride to an axis of one element.
-        plain = zip(shape, strides, contiguous_strides(shape), strict=True)
-        strides = tuple(stride if length > 1 else usual for length, stride, usual in plain)
-        if (
-            shape != box.shape
-            or size != count * _DTYPES[kind.text].itemsize
-            or offset + _reach(shape, strides) > count
-            or ("byteorder" in archive.records and archive.content("byteorder") != b"little")
-        ):
+        pickled = unpickled(archive.content("data.pkl"), _describes_tensors, file.path)
+        tensor = _located(archive, pickled, box.key, file)
+        if tensor.shape != box.shape:
             raise ValueError("not this chunk")
-        return _Inside(archive.view.part(0, start), _DTYPES[kind.text], count, strides, offset)
+        return _Inside(archive.view.part(0, tensor.storage.position), tensor)
+
+
+def _located(archive: "_Archive", tensor: Any, key: str, file: File) -> Located:
+    """Its position counts from the start of the archive."""
+    if type(tensor) is Record and tensor.name == _PARAMETER:
+        tensor = tensor.arguments[0]
+    if (
+        type(tensor) is not Record
+        or tensor.name != _REBUILD
+        or tensor.arguments[0].arguments[1].text not in _DTYPES
+    ):
+        raise Error(f"{key} in {file.path} is no plain float tensor: save it unquantised.")
+    storage, offset, shape, strides, *_ = tensor.arguments
+    _, kind, record, _, count = storage.arguments
+    (offset, count), shape, strides = counts((offset, count)), counts(shape), counts(strides)
+    (start, size), dtype = archive.span("data/" + record), _DTYPES[kind.text]
+    # torch gives any stride to an axis of one element.
+    plain = zip(shape, strides, contiguous_strides(shape), strict=True)
+    strides = tuple(stride if length > 1 else usual for length, stride, usual in plain)
+    if (
+        size != count * dtype.itemsize
+        or offset + _reach(shape, strides) > count
+        or ("byteorder" in archive.records and archive.content("byteorder") != b"little")
+    ):
+        raise ValueError("not this tensor")
+    return Located(Chunk(file, start, (count,), dtype), shape, strides, offset)
 
 
 def _describes_tensors(name: str) -> bool:

@@ -96,8 +96,8 @@ def read_metadata(
     refuse_lfs_pointer(path, content)
     parsed = unpickled(content, is_expected, path)
     try:
-        described = _items(parsed.state["state_dict_metadata"])
-        stretches = _Stretches(path, _items(parsed.state["storage_data"]))
+        described = items_of(parsed.state["state_dict_metadata"])
+        stretches = _Stretches(path, items_of(parsed.state["storage_data"]))
         found = Metadata([], {})
         for key, entry in described.items():
             if _key(key) and entry.name.endswith("BytesStorageMetadata"):
@@ -179,6 +179,6 @@ def _key(value: Any) -> str:
     return value
 
 
-def _items(value: Any) -> dict[Any, Any]:
+def items_of(value: Any) -> dict[Any, Any]:
     items: dict[Any, Any] = value.items or {} if type(value) is Record else value
     return items

@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 from dcp_hf.errors import Error, listing
 from dcp_hf.families import Architecture, Place
-from dcp_hf.layouts.megatron.torch_dist.options import ENGINE, DistOptions
 from dcp_hf.layouts.megatron.rules import EMBEDDING, FINAL_NORM, HEAD
 from dcp_hf.layouts.megatron.settings.draft import Draft
 from dcp_hf.layouts.megatron.settings.layers import add_biases
+from dcp_hf.layouts.megatron.torch_dist.options import ENGINE, DistOptions
 from dcp_hf.pieces import Shape
 
 _STATE = "_extra_state"
@@ -47,7 +47,9 @@ _NORMS = {
 }
 _OTHERS = {
     "sinks": [_ATTENTION + "core_attention.softmax_offset"],
-    "delta_q": [_ATTENTION + f"in_proj.{end}" for end in (_STATE, *map("weight.{}".format, _DELTA_PARTS))],
+    "delta_q": [
+        _ATTENTION + f"in_proj.{end}" for end in (_STATE, *map("weight.{}".format, _DELTA_PARTS))
+    ],
     "conv_q": [f"{_ATTENTION}conv1d.weight.{part}" for part in _DELTA_PARTS[:3]],
     "delta_decay": [_ATTENTION + "A_log"],
     "delta_step": [_ATTENTION + "dt_bias"],

@@ -30,7 +30,6 @@ class DistOptions(Options):
         super().__post_init__()
         allowed: dict[str, tuple[object, ...]] = {
             "transformer_impl": (ENGINE, "local"),
-            "non_homogeneous_layers": (False, True),
             "norms": (PLAIN, CENTRED, None),
             "indexer_rope": (*INDEXER_ORDERS, None),
         }

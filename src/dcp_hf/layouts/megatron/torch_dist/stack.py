@@ -7,7 +7,7 @@ chunk of its own, and a large one is several. It also pads the vocabulary by its
 import math
 import pickle
 from collections.abc import Iterator, Mapping, Sequence
-from functools import cached_property, partial
+from functools import cached_property, lru_cache, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -16,10 +16,16 @@ from torch.distributed.checkpoint.filesystem import _StorageInfo
 
 from dcp_hf.catalog import TensorInfo, dtype_name
 from dcp_hf.errors import Error
-from dcp_hf.layouts.megatron.torch_dist.archives import STORAGES, Wrapping, archive_of, wrapping_of
-from dcp_hf.layouts.megatron.torch_dist.keys import Key, Keys, mtp_layers_in
-from dcp_hf.layouts.megatron.torch_dist.options import CENTRED, PLAIN, RECORD, DistOptions, stock_habits
+from dcp_hf.layouts.archives import STORAGES, Absent, archive_of, frame_of
 from dcp_hf.layouts.megatron.layout import MegatronLayout
+from dcp_hf.layouts.megatron.torch_dist.keys import Key, Keys, mtp_layers_in
+from dcp_hf.layouts.megatron.torch_dist.options import (
+    CENTRED,
+    PLAIN,
+    RECORD,
+    DistOptions,
+    stock_habits,
+)
 from dcp_hf.layouts.megatron.traits import Traits
 from dcp_hf.layouts.stack import Entry, File, Source, Stack, Tensors, document
 from dcp_hf.pieces import Shape
@@ -29,7 +35,7 @@ COMMON, BACKENDS = "common.pt", "metadata.json"
 # What a loading rank holds at a time, and the most that it reads in vain at each end of its rows.
 _CHUNK_BYTES = 32 << 20
 # Below 2.0, Megatron-LM would reorder the rows of `linear_qkv` after loading them.
-_CHECKPOINT_VERSION = 3.0
+STATE = {"checkpoint_version": 3.0, "iteration": 0}
 # The extra state of a module that has none. The first file starts with it, and all share it.
 _NO_STATE = archive_of([None])
 
@@ -52,8 +58,8 @@ class _Chunk(NamedTuple):
         return (*(1 for _ in self.key.axes), self.rows, *self.whole[1:])
 
     @property
-    def wrapping(self) -> Wrapping:
-        return wrapping_of(self.shape, self.dtype)
+    def wrapping(self) -> tuple[bytes, bytes]:
+        return _wrapping(TensorInfo(self.shape, self.dtype))
 
     @property
     def length(self) -> int:
@@ -91,8 +97,7 @@ class TorchDist(Stack):
 
     def documents(self) -> dict[str, bytes]:
         common = {
-            "checkpoint_version": _CHECKPOINT_VERSION,
-            "iteration": 0,
+            **STATE,
             # Megatron-LM hands this to `sharded_state_dict`.
             "content_metadata": {
                 "non_homogeneous_layers": self._keys.numbered,
@@ -165,7 +170,9 @@ class TorchDist(Stack):
         tensors = {}
         for chunk in chunks:
             expr, _, shift, _ = self._entry(chunk.key.name)
-            tensors[chunk.label] = Entry(expr.narrow(0, chunk.first, chunk.rows), chunk.dtype, shift)
+            tensors[chunk.label] = Entry(
+                expr.narrow(0, chunk.first, chunk.rows), chunk.dtype, shift
+            )
         return tensors
 
     def _metadata(self) -> dcp.Metadata:
@@ -173,7 +180,9 @@ class TorchDist(Stack):
         places = {}
         for key in (key for key in self._keys if key.is_object):
             described[key.unique] = dcp.BytesStorageMetadata()
-            places[dcp.MetadataIndex(key.unique)] = _StorageInfo(self._files[0][0], 0, len(_NO_STATE))
+            places[dcp.MetadataIndex(key.unique)] = _StorageInfo(
+                self._files[0][0], 0, len(_NO_STATE)
+            )
         for file, lead, chunks in self._files:
             position = len(lead)
             for chunk in chunks:
@@ -195,4 +204,12 @@ def _frame(
 ) -> Iterator[bytes | str]:
     yield lead
     for chunk in chunks:
-        yield from (chunk.wrapping.head, chunk.label, chunk.wrapping.tail)
+        head, tail = chunk.wrapping
+        yield from (head, chunk.label, tail)
+
+
+@lru_cache(maxsize=1024)
+def _wrapping(info: TensorInfo) -> tuple[bytes, bytes]:
+    """What goes before and after the bytes of a tensor that is saved by itself."""
+    *head, tail = (part for part in frame_of(Absent("", info)) if isinstance(part, bytes))
+    return b"".join(head), tail

@@ -1,0 +1,1 @@
+"""MindSpeed: Megatron for Ascend, whose ranks hold plain tensors under names of their own."""

@@ -1,0 +1,56 @@
+"""The checkpoint that MindSpeed's `--load` reads: what `torch.save` makes of each rank's dict."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
+from itertools import product
+from typing import Any
+
+from dcp_hf.catalog import TensorInfo
+from dcp_hf.layouts.archives import Absent, frame_of
+from dcp_hf.layouts.megatron.torch_dist.stack import RELEASE, STATE, TRACKER
+from dcp_hf.layouts.mindspeed.options import MindSpeedOptions
+from dcp_hf.layouts.mindspeed.tensors import MindSpeedRank
+from dcp_hf.layouts.rank import Position
+from dcp_hf.layouts.stack import File, Stack, Tensors
+
+
+class MindSpeed(Stack):
+    name, options_class, gate = "mindspeed", MindSpeedOptions, TRACKER
+    options: MindSpeedOptions
+
+    def files(self) -> Sequence[File]:
+        return [
+            File(f"{RELEASE}/{name}", partial(self._tensors, position), self._frame)
+            for name, position in rank_files(self.options)
+        ]
+
+    def documents(self) -> dict[str, bytes]:
+        return {TRACKER: RELEASE.encode()}
+
+    def omits(self, name: str) -> bool:
+        part = self.source.architecture.optional_part(name)
+        return part == name or (part == "MTP" and not self.options.mtp)
+
+    def _tensors(self, position: Position) -> Tensors:
+        rank = MindSpeedRank(self.source.architecture, self.options, position)
+        return {name: self.source.entry(expr) for name, expr in rank.tensors.items()}
+
+    def _frame(self, tensors: Mapping[str, TensorInfo]) -> Iterator[bytes | str]:
+        vpp = self.options.vpp
+        state: dict[str, Any] = defaultdict(dict)
+        for label, info in tensors.items():
+            chunk, _, name = label.partition(".") if vpp > 1 else ("model", "", label)
+            state[chunk][name] = Absent(label, info)
+        chunks = [f"model{n}" for n in range(vpp)] if vpp > 1 else ["model"]
+        return frame_of(STATE | {chunk: state[chunk] for chunk in chunks})
+
+
+def rank_files(options: MindSpeedOptions) -> Iterator[tuple[str, Position]]:
+    """Within an iteration's folder."""
+    for position in map(
+        Position._make, product(*map(range, (options.tp, options.pp, options.ep, 1)))
+    ):
+        stage = f"_{position.pp_rank:03}" * (options.pp > 1)
+        experts = f"_{position.ep_rank:03}" * (options.ep > 1)
+        yield f"mp_rank_{position.tp_rank:02}{stage}{experts}/model_optim_rng.pt", position

@@ -1,0 +1,60 @@
+"""What a MindSpeed model was built with, and which layers that gives each of its chunks."""
+
+from bisect import bisect_left
+from dataclasses import dataclass
+
+from dcp_hf.errors import Error
+from dcp_hf.layouts.rank import stages
+from dcp_hf.layouts.stack import Options, option, size
+
+
+@dataclass(frozen=True)
+class MindSpeedOptions(Options):
+    tp: int = size("tp")
+    pp: int = size("pp")
+    vpp: int = size("vpp")
+    ep: int = size("ep")
+    stage_layers: tuple[int, ...] = option((), "the number of layers on each pipeline stage")
+    tower_layers: tuple[int, ...] = option((), "the number of vision layers on each stage")
+    noop_layers: tuple[int, ...] = option((), "the slots, among all layers', that have no weights")
+    dualpipe: bool = option(False, "place two virtual stages as the DualPipeV schedule does")
+    moe_tp_extend_ep: bool | None = option(None, "spread whole experts over the TP ranks too")
+    moe_grouped_gemm: bool = option(False, "join a rank's experts in weight1 and weight2")
+    mla_mm_split: bool = option(False, "split latent attention's up-projections in two")
+    mtp: bool = option(False, "keep the MTP layers")
+    padded_vocab: int | None = option(None, "the embedding's rows, on all TP ranks together")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.vpp > 1 and (self.pp == 1 or self.stage_layers or self.tower_layers):
+            raise Error("vpp needs a pp over 1, and goes with no stage_layers or tower_layers.")
+        if self.dualpipe and self.vpp != 2:
+            raise Error("DualPipeV has two virtual stages on each rank: give vpp=2.")
+
+    def block(self, stage: int, chunk: int) -> int:
+        """Where in the model a rank's chunk comes."""
+        return 2 * self.pp - 1 - stage if self.dualpipe and chunk else chunk * self.pp + stage
+
+    def blocks(self, layers: int) -> list[dict[int, int]]:
+        """Each one's layers, by their local numbers. Those skip the no-op slots."""
+        slots, count = layers + len(self.noop_layers), self.pp * self.vpp
+        empty = sorted(set(self.noop_layers).intersection(range(slots)))
+        if len(empty) != len(self.noop_layers):
+            raise Error(
+                f"noop_layers must be distinct slots from 0 to {slots - 1}, since they count "
+                f"besides the model's {layers} layers, not {list(self.noop_layers)}."
+            )
+        if slots % count and not self.stage_layers:
+            raise Error(
+                f"{slots} layers do not fill {count} stages evenly: give noop_layers or "
+                "stage_layers, or choose another pp."
+            )
+        counts = self.stage_layers or [slots // count] * count
+        return [
+            {
+                at: slot - bisect_left(empty, slot)
+                for at, slot in enumerate(span)
+                if slot not in empty
+            }
+            for span in stages(counts, count, slots, "stage_layers")
+        ]
