@@ -372,7 +372,8 @@ class TestCarrying:
         source, state, _ = with_mtp
 
         def narrowed(tensors):
-            return {n: t if "e_score" in n else t.bfloat16() for n, t in tensors.items()}
+            """transformers keeps this family's router in fp32."""
+            return {n: t if ".mlp.gate." in n else t.bfloat16() for n, t in tensors.items()}
 
         save(narrowed(state), tmp_path / "out", source=source)
         assert_stores(tmp_path / "out", narrowed(stored(source)))
