@@ -63,16 +63,31 @@ registry._run_in_subprocess = lambda function: function()
 
 WORLD = 4
 DENSE = {
-    "vocab_size": 101, "hidden_size": 256, "intermediate_size": 512, "num_hidden_layers": 3,
-    "num_attention_heads": 4, "num_key_value_heads": 2, "tie_word_embeddings": False,
-    "max_position_embeddings": 64, "bos_token_id": 1, "eos_token_id": 2,
+    "vocab_size": 101,
+    "hidden_size": 256,
+    "intermediate_size": 512,
+    "num_hidden_layers": 3,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "tie_word_embeddings": False,
+    "max_position_embeddings": 64,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
 }
 EXPERTS = DENSE | {"moe_intermediate_size": 256, "num_experts_per_tok": 2}
 MOE = EXPERTS | {"num_experts": 6, "head_dim": 128}
 LATENT = EXPERTS | {
-    "num_key_value_heads": 4, "q_lora_rank": 128, "kv_lora_rank": 128, "v_head_dim": 128,
-    "qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "n_routed_experts": 4, "n_group": 2,
-    "n_shared_experts": 1, "topk_group": 1, "first_k_dense_replace": 1,
+    "num_key_value_heads": 4,
+    "q_lora_rank": 128,
+    "kv_lora_rank": 128,
+    "v_head_dim": 128,
+    "qk_nope_head_dim": 128,
+    "qk_rope_head_dim": 64,
+    "n_routed_experts": 4,
+    "n_group": 2,
+    "n_shared_experts": 1,
+    "topk_group": 1,
+    "first_k_dense_replace": 1,
 }
 V3 = LATENT | {"topk_method": "noaux_tc"}
 TIED = DENSE | {"tie_word_embeddings": True}

@@ -6,6 +6,7 @@ os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 
 import pytest
 import transformers
+from filelock import FileLock
 from huggingface_hub import snapshot_download
 from huggingface_hub.errors import HfHubHTTPError, LocalEntryNotFoundError
 from hypothesis import settings
@@ -73,7 +74,12 @@ def published():
 @pytest.fixture(scope="session")
 def reference(tmp_path_factory):
     """`reference(case)`: a checkpoint that its format's library wrote, and what it decodes to."""
-    root = references.generate(tmp_path_factory.mktemp("references"))
+    base = tmp_path_factory.getbasetemp()
+    # pytest-xdist's workers share the folder above their own, and the first to come fills it.
+    root = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "references"
+    with FileLock(root.with_suffix(".lock")):
+        if not root.exists():
+            references.generate(tmp_path_factory.mktemp("generated")).rename(root)
 
     @functools.cache
     def case(name):

@@ -136,7 +136,7 @@ def test_what_cannot_be_right_is_refused_before_anything_is_written(saved, tmp_p
     dcp_hf.convert(llama, tmp_path / "computed", to="toy", doubled=True)
     for named, source, options in (
         ("choose another tp", llama, {"tp": 3}),
-        ("at least 1", llama, {"tp": 0}),
+        ("from 1 to 65,536", llama, {"tp": 0}),
         ("has no pp", llama, {"pp": 2}),
         ("quantise first", llama, {"quantize": "fp8"}),
         ("q_norm.weight", saved("qwen3").path, {}),

@@ -353,7 +353,9 @@ def test_a_model_unlike_its_options_is_refused(deepseek, tmp_path):
 
     assert "decoder.layers.0.input_layernorm" in error(noop_layers=[0])
     assert "model.layers.2." in error(stage_layers=[3, 0])
-    assert "linear_proj.weight is (40, 32), not (40, 16)" in error(noop_layers=[3], tp=2, tp_rank=0, **SPLIT)
+    assert "linear_proj.weight is (40, 32), not (40, 16)" in error(
+        noop_layers=[3], tp=2, tp_rank=0, **SPLIT
+    )
     assert "each chunk its own dict" in error(noop_layers=[3], vpp=2)
 
     flags = ["--to", "mindspeed", "--tp", "2", "--no-moe-tp-extend-ep"]
@@ -363,6 +365,25 @@ def test_a_model_unlike_its_options_is_refused(deepseek, tmp_path):
             dcp_hf.convert(
                 tmp_path / "two", tmp_path / "out", layout="mindspeed", source=source, **sizes
             )
+
+
+@pytest.mark.parametrize(
+    "recorded",
+    [
+        {"moe_tp_extend_ep": True},
+        {"num_attention_heads": 4},
+        {"untie_embeddings_and_output_weights": True},
+    ],
+)
+def test_arguments_that_shapes_do_not_show_are_checked(saved, tmp_path, recorded):
+    source, sizes = saved("qwen3_moe", tie_word_embeddings=True).path, {"tp": 2} | SPLIT | GEMM
+    dcp_hf.convert(source, tmp_path / "run", to="mindspeed", **sizes)
+    file = tmp_path / "run" / "release" / file_of(sizes, 1)
+    torch.save(torch.load(file) | {"args": argparse.Namespace(**recorded)}, file)
+    with pytest.raises(dcp_hf.Error, match=f"was saved with {next(iter(recorded))}"):
+        dcp_hf.convert(
+            tmp_path / "run", tmp_path / "out", layout="mindspeed", source=source, **sizes
+        )
 
 
 @pytest.mark.parametrize(
@@ -406,4 +427,4 @@ def test_a_rank_file_may_be_over_4_gib(tmp_path):
     loaded = torch.load(tmp_path / "rank.pt", mmap=True, weights_only=True)["model"]
     assert loaded["large"].shape == large.shape and torch.equal(loaded["after"], after)
     assert zipfile.ZipFile(tmp_path / "rank.pt").getinfo("archive/data/0").file_size == 5 << 30
-    assert locate_models(tmp_path / "rank.pt", str)["model", "after"].storage.position > 5 << 30
+    assert locate_models(tmp_path / "rank.pt", str)[0]["model", "after"].storage.position > 5 << 30

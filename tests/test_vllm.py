@@ -336,7 +336,7 @@ def test_a_model_unlike_its_layout_is_refused_untouched(saved, tmp_path):
         ({"tp": 2, "tp_rank": 2}, "from 0 to 1"),
         ({"dp": 2}, "dp_rank must be"),
         ({"ep_rank": 0}, "has no ep_rank"),
-        ({"tp": 0}, "at least 1"),
+        ({"tp": 0}, "from 1 to 65,536"),
     ],
 )
 def test_a_rank_that_cannot_be_is_refused(arguments, message):

@@ -108,7 +108,7 @@ def _undo(stack: Stack, files: Checkpoint) -> Patchwork:
             for window in Window.box(
                 [0] * len(entry.shape), entry.shape, contiguous_strides(entry.shape)
             ):
-                patchwork.add(header[name], entry.expr.pieces(window), entry.shift)
+                patchwork.add(header[name], entry.expr.pieces(window), entry.shift, name)
     for name in sorted(computed - patchwork.shapes.keys()):
         problems.add(_COMPUTED, name)
     problems.raise_any()

@@ -40,7 +40,7 @@ def traits_of(
     common: Stretch | None, family: Family, options: DistOptions, where: object
 ) -> Traits:
     state = _common_state(common, options) if common else {}
-    arguments, own = _scalars(state.get("args")), _scalars(state.get(RECORD))
+    arguments, own = scalars(state.get("args")), scalars(state.get(RECORD))
     if centring := [arguments[name] for name in _CENTRING if name in arguments]:
         own["norms"] = CENTRED if any(centring) else PLAIN
     if pairing := [arguments[name] for name in _PAIRING if name in arguments]:
@@ -50,7 +50,8 @@ def traits_of(
         given, recorded = getattr(options, name), own.get(name)
         if given and recorded and given != recorded:
             raise Error(f"{name} is {given!r}, but {where} records {recorded!r}: leave it out.")
-        options = replace(options, **{name: given or recorded})
+        own[name] = given or recorded
+    options = replace(options, norms=own["norms"], indexer_rope=own["indexer_rope"])
     if options.norms is None:
         raise Error(
             f"{where} does not record whether its norms are zero-centred. Give norms: {CENTRED!r} "
@@ -84,7 +85,7 @@ def _is_expected(name: str) -> bool:
     return name in _NAMES or name.startswith(_PACKAGES) or metadata.is_expected(name)
 
 
-def _scalars(holder: Any) -> dict[str, Any]:
+def scalars(holder: Any) -> dict[str, Any]:
     fields = holder.state if type(holder) is Record else holder
     return {
         name: value

@@ -1,6 +1,10 @@
 """Opens a checkpoint of MindSpeed's, whose names show how its model was built."""
 
+from collections.abc import Mapping
+from functools import partial
+
 from dcp_hf.catalog import Catalog
+from dcp_hf.conversion.megatron_arguments import scalars
 from dcp_hf.conversion.regathered import Patchwork
 from dcp_hf.conversion.torch_dist import check_plain, latest_iteration
 from dcp_hf.errors import Error, Problems
@@ -29,11 +33,11 @@ def read_mindspeed(files: Checkpoint, catalog: Catalog, options: MindSpeedOption
     for file, position in rank_files(options):
         if not folder.listed(place / file):
             raise Error(f"{place} has no {file}. {_SIZES}.")
-        held = {
-            MindSpeedRank.chunk(options, (model,))[1] + name: found
-            for (model, name), found in locate_models(place / file, MindSpeedRank.spelled).items()
-        }
-        shapes = {name: found.shape for name, found in held.items()}
+        found, arguments = locate_models(place / file, MindSpeedRank.spelled)
+        _check_arguments(scalars(arguments), architecture, options, place / file)
+        chunk = partial(MindSpeedRank.chunk, options)
+        held = {chunk((model,))[1] + name: each for (model, name), each in found.items()}
+        shapes = {name: each.shape for name, each in held.items()}
         tensors = MindSpeedRank(architecture, options, position, shapes).tensors
         for name, (storage, shape, strides, offset) in held.items():
             if (expr := tensors.get(name)) is None:
@@ -45,3 +49,23 @@ def read_mindspeed(files: Checkpoint, catalog: Catalog, options: MindSpeedOption
                     patchwork.add(storage, expr.pieces(window))
     problems.raise_any()
     return patchwork
+
+
+def _check_arguments(
+    recorded: Mapping[str, object],
+    architecture: Architecture,
+    options: MindSpeedOptions,
+    where: object,
+) -> None:
+    """Those that change what a tensor holds, and not its shape."""
+    expected: dict[str, object] = {"num_attention_heads": architecture.sizes.heads}
+    if architecture.tied:
+        expected["untie_embeddings_and_output_weights"] = False
+    if options.tp > 1 and options.moe_tp_extend_ep is not None:
+        expected["moe_tp_extend_ep"] = options.moe_tp_extend_ep
+    for name, value in expected.items():
+        if recorded.get(name, value) != value:
+            raise Error(
+                f"{where} was saved with {name}={recorded[name]!r}, but the options and the "
+                f"source's config.json mean {value!r}. {_SIZES}, and the model's own source."
+            )

@@ -25,7 +25,9 @@ class Patch(NamedTuple):
 
     chunk: Chunk
     window: Window
-    shift: float = 0.0
+    shift: float
+    # What the stack calls the tensor that holds it.
+    holder: str
 
 
 class Patchwork:
@@ -35,22 +37,32 @@ class Patchwork:
         self.shapes: dict[str, Shape] = {}
         self.patches: defaultdict[str, dict[View, Patch]] = defaultdict(dict)
 
-    def add(self, chunk: Chunk, pieces: Iterable[Piece], shift: float = 0.0) -> None:
+    def add(
+        self, chunk: Chunk, pieces: Iterable[Piece], shift: float = 0.0, holder: str = ""
+    ) -> None:
         """The pieces' buffer is the chunk's elements."""
         for source, window in pieces:
             if source:
                 self.shapes[source.name] = source.shape
                 (first,), axes, _ = window.flat(source.shape)
                 view = View(first, tuple((axis.size, axis.step) for axis in axes)).merged()
-                self.patches[source.name].setdefault(view, Patch(chunk, window, shift))
+                self.patches[source.name].setdefault(view, Patch(chunk, window, shift, holder))
 
     def check(self, where: object) -> None:
-        if partial := [
-            name
-            for name, shape in self.shapes.items()
-            if not tiles(self.patches[name], View(0, ((math.prod(shape), 1),)))
-        ]:
+        if partial := [name for name in self.shapes if not self._settle(name)]:
             raise Error(listing(f"The files in {where} do not add up to these tensors:", partial))
+
+    def _settle(self, name: str) -> bool:
+        """A tied head may be cut otherwise than the embedding. Either is then the whole."""
+        patches, whole = self.patches[name], View(0, ((math.prod(self.shapes[name]), 1),))
+        if tiles(patches, whole):
+            return True
+        for holder in dict.fromkeys(patch.holder for patch in patches.values() if patch.holder):
+            own = {view: patch for view, patch in patches.items() if patch.holder == holder}
+            if tiles(own, whole):
+                self.patches[name] = own
+                return True
+        return False
 
 
 class Regathered(Checkpoint):
@@ -112,7 +124,7 @@ class Regathered(Checkpoint):
     ) -> Iterator[Block]:
         if name not in self._patches and self._original:
             yield from self._original.blocks(name, window, tensor, shift)
-        for chunk, held, own in self._patches.get(name, ()):
+        for chunk, held, own, _ in self._patches.get(name, ()):
             for part in meet(held, window):
                 flat = chunk._replace(shape=(math.prod(chunk.shape),))
                 yield from blocks_of(name, [flat], part, tensor, shift - own)

@@ -12,14 +12,14 @@ class Matrix(NamedTuple):
 
     source: Stored
     # Which of the source's matrices, if it is a stack.
-    index: tuple[int, ...]
+    within_stack: tuple[int, ...]
     rows: range
     columns: range
     offset: int
 
     def within(self, tensor: Expr) -> Expr:
         """The one of a stack's matrices that this is."""
-        return tensor.select(0, self.index[0]) if self.index else tensor
+        return tensor.select(0, self.within_stack[0]) if self.within_stack else tensor
 
     def beside(self, suffix: str) -> str:
         """The name of another tensor of its module."""

@@ -104,5 +104,5 @@ class Fp8:
             .flatten(0, len(scale.shape) - 1)
         )
         return numbers.narrow(
-            0, matrix.index[0] if matrix.index and numbers.shape != (1,) else 0, 1
+            0, matrix.within_stack[0] if matrix.within_stack and numbers.shape != (1,) else 0, 1
         )

@@ -80,20 +80,20 @@ def locate(boxes: Sequence[Box]) -> list[Located]:
 
 def locate_models(
     path: AnyPath, name_of: Callable[[str], str | None]
-) -> dict[tuple[str, str], Located]:
-    """In a file that holds a rank's whole state: by each model's key, and each entry's new name."""
+) -> tuple[dict[tuple[str, str], Located], object]:
+    """In a rank's whole state: the tensors by model and new name, and the job's arguments."""
     with front_of(path, 1) as (_, file):
-        stretch, found = Stretch(file, 0, file.size), {}
+        stretch, found = Stretch(file, 0, file.size), dict[tuple[str, str], Located]()
     with _archive(stretch, "a model's state dict") as archive:
         # The arguments and the optimizer may name anything. No name is ever looked up.
-        state = unpickled(archive.content("data.pkl"), lambda _: True, path)
-        for model, entries in items_of(state).items():
+        state = items_of(unpickled(archive.content("data.pkl"), lambda _: True, path))
+        for model, entries in state.items():
             chosen = type(model) is str and _MODEL.fullmatch(model)
             for key, tensor in items_of(entries).items() if chosen else ():
                 if tensor is not None and (name := name_of(key)):
                     check_count(len(found), path)
                     found[model, name] = _located(archive, tensor, key, file)
-    return found
+    return found, state.get("args")
 
 
 def read_object(stretch: Stretch, allowed: Callable[[str], bool]) -> Any:
@@ -164,8 +164,7 @@ class _View(io.RawIOBase):
     """A stretch as a file, whose two ends are read once."""
 
     def __init__(self, read: Callable[[int, int], bytes], stretch: Stretch) -> None:
-        _, position, self.length = stretch
-        self._read = lambda start, end: read(position + start, position + end)
+        self._source, self._position, self.length = read, stretch.position, stretch.length
         self._at, tail = 0, max(0, self.length - _END_BYTES)
         self._ends = {
             start: self._read(start, min(self.length, start + _END_BYTES)) for start in {0, tail}
@@ -178,6 +177,9 @@ class _View(io.RawIOBase):
             if first <= start and end <= first + len(held):
                 return held[start - first : end - first]
         return self._read(start, end)
+
+    def _read(self, start: int, end: int) -> bytes:
+        return self._source(self._position + start, self._position + end)
 
     def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
         self._at = offset + (0, self._at, self.length)[whence]

@@ -134,7 +134,8 @@ class _Machine:
     def _set(self, pairs: list[Any]) -> None:
         target = self._stack[-1]
         if type(target) is Record:
-            target.items = target = target.items or {}
+            target.items = target.items or {}
+            target = target.items
         if type(target) is not dict:
             raise TypeError(type(target))
         for key, value in zip(pairs[::2], pairs[1::2], strict=True):

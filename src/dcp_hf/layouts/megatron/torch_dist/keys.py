@@ -59,11 +59,11 @@ _OTHERS = {
 
 
 class Key(NamedTuple):
-    """The tensor with the global name `name` lies at `index` along the leading axes of `key`."""
+    """The tensor with the global name `name` lies at `start` along the leading axes of `key`."""
 
     key: str
     name: str
-    index: Shape = ()
+    start: Shape = ()
     axes: Shape = ()
 
     @property
@@ -74,7 +74,7 @@ class Key(NamedTuple):
     @property
     def unique(self) -> str:
         """What an object is stored under."""
-        index, axes = (".".join(map(str, each)) for each in (self.index, self.axes))
+        index, axes = (".".join(map(str, each)) for each in (self.start, self.axes))
         return f"{self.key}/shard_{index or 0}_{axes or 1}"
 
 
@@ -126,12 +126,12 @@ class Keys:
             if name.startswith(_EXPERTS):
                 of_experts.append(name)
             else:
-                yield Key(block.key + name, block.name + name, block.index, block.axes)
+                yield Key(block.key + name, block.name + name, block.start, block.axes)
         count = self._draft.sizes.experts if of_experts else 0
         for expert in range(count):
             for name in of_experts:
                 own = block.name + name.replace(_EXPERTS, f"{_EXPERTS}{expert}.")
-                yield Key(block.key + name, own, (*block.index, expert), (*block.axes, count))
+                yield Key(block.key + name, own, (*block.start, expert), (*block.axes, count))
 
     def _names(self, layer: int) -> Iterator[str]:
         draft, routed = self._draft, self._routed[layer]

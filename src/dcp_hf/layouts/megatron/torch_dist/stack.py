@@ -178,11 +178,9 @@ class TorchDist(Stack):
     def _metadata(self) -> dcp.Metadata:
         described: dict[str, Any] = {}
         places = {}
-        for key in (key for key in self._keys if key.is_object):
-            described[key.unique] = dcp.BytesStorageMetadata()
-            places[dcp.MetadataIndex(key.unique)] = _StorageInfo(
-                self._files[0][0], 0, len(_NO_STATE)
-            )
+        for unique in (key.unique for key in self._keys if key.is_object):
+            described[unique] = dcp.BytesStorageMetadata()
+            places[dcp.MetadataIndex(unique)] = _StorageInfo(self._files[0][0], 0, len(_NO_STATE))
         for file, lead, chunks in self._files:
             position = len(lead)
             for chunk in chunks:
