@@ -1,28 +1,39 @@
 """Writes a checkpoint as another stack's files. The ranks, if several, take them in turn."""
 
+import os
+import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import asdict
 from functools import partial
+from pathlib import Path
 
 from dcp_hf.conversion import manifest, ranks
 from dcp_hf.conversion.commit import Commit, Workspace
 from dcp_hf.conversion.manifest import Manifest
 from dcp_hf.conversion.streaming import Segment, Streamer, length_of, segments_of
 from dcp_hf.conversion.survey import Survey, total_size
-from dcp_hf.layouts.stack import Stack
+from dcp_hf.layouts.stack import File, Stack
 from dcp_hf.storage.checkpoint import Checkpoint
 from dcp_hf.storage.options import progress_bar, world_size
 from dcp_hf.storage.report import Report
 from dcp_hf.storage.saving.side_files import DESCRIBING, side_files
+from dcp_hf.storage.stores.posix import PosixStore
 from dcp_hf.storage.stores.store import Store
+from dcp_hf.storage.threads import share_out
+from dcp_hf.storage.transfer import Transfer
+
+# On a disk, several files are written at a time: the kernel takes one write to each, and TP ranks'
+# files then find the rows that they share in the page cache. A store has its own threads.
+_FILES = min(8, os.cpu_count() or 1)
+_FILE_SHARE = 16 << 20
 
 
 class Outward:
     def __init__(self, checkpoint: Checkpoint, stack: Stack, store: Store, budget: int) -> None:
         self._checkpoint, self._stack, self._store = checkpoint, stack, store
         # A store may hold as much again, for the parts that it has in flight.
-        self._streamer = Streamer(checkpoint, stack.source.catalog, budget // 2)
+        self._budget = budget // 2
         self._files = stack.files()
         self._own = self._files[ranks.own_rank() :: world_size()]
         self._commit: Commit | None = None
@@ -70,22 +81,32 @@ class Outward:
         self, workspace: Workspace, progress: bool | None
     ) -> tuple[dict[str, int], int, int]:
         """The files' sizes, and the bytes and requests that reading them took."""
-        sizes = {}
+        sizes, transfers, lock = {}, list[Transfer](), threading.Lock()
+        local = isinstance(self._store, PosixStore) and isinstance(self._checkpoint.folder, Path)
+        threads = max(1, min(_FILES if local else 1, len(self._own), self._budget // _FILE_SHARE))
+
+        def blocks(streamer: Streamer, segments: list[Segment]) -> Iterator[bytes | memoryview]:
+            for block in streamer.blocks(segments):
+                yield block
+                with lock:
+                    advance(0 if isinstance(block, bytes) else len(block))
+
+        def work(files: Iterator[File]) -> None:
+            catalog = self._stack.source.catalog
+            streamer = Streamer(self._checkpoint, catalog, self._budget // threads)
+            transfers.append(streamer.transfer)
+            for file in files:
+                with lock:
+                    segments = segments_of(file)
+                size = sizes[file.name] = length_of(segments)
+                path = workspace.file(file.name)
+                self._store.stream(path, size, partial(blocks, streamer, segments))
+
         expected = (total_size([file]) for file in self._own)
         with progress_bar(progress, "Converting", expected) as advance, self._store.explained():
-            for file in self._own:
-                segments = segments_of(file)
-                size = sizes[file.name] = length_of(segments)
-                blocks = partial(self._blocks, segments, advance)
-                self._store.stream(workspace.file(file.name), size, blocks)
-        return sizes, self._streamer.transfer.bytes_moved, self._streamer.transfer.requests
-
-    def _blocks(
-        self, segments: list[Segment], advance: Callable[[int], object]
-    ) -> Iterator[bytes | memoryview]:
-        for block in self._streamer.blocks(segments):
-            yield block
-            advance(0 if isinstance(block, bytes) else len(block))
+            share_out(self._own, work, threads)
+        moved = sum(each.bytes_moved for each in transfers)
+        return sizes, moved, sum(each.requests for each in transfers)
 
     def _finish(self, sizes: dict[str, int]) -> None:
         assert self._commit is not None

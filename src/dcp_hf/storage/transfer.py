@@ -131,10 +131,11 @@ class Transfer:
             self._run_remote(path.origin, ordered, pinned=pinned)
             return
         needed = sum(block.size for block in ordered)
-        threads = max(1, min(self._threads, needed >> 20))
-        if threads > _CACHED_THREADS and _cached(ordered):
+        (least, most), threads = _BATCH_BYTES, max(1, min(self._threads, needed >> 20))
+        if needed <= least and sum(block.work for block in ordered) <= least:
+            threads = 1
+        elif threads > _CACHED_THREADS and _cached(ordered):
             threads = _CACHED_THREADS
-        least, most = _BATCH_BYTES
         limit = min(most, max(least, needed // (_TURNS * threads)))
         work = partial(self._work, scratch_bytes=self._scratch_bytes, pinned=pinned)
         share_out(_batches(ordered, limit, self._scratch_bytes), work, threads)

@@ -21,7 +21,9 @@ _FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _OVERWRITING = (0xEF53, 0x58465342, 0x01021994)
 # What two hosts write into one file through a FUSE mount of an object store is not merged.
 _FUSE = 0x65735546
-_WRITEBACK_BYTES = 8 << 20
+_WRITEBACK_BYTES = 4 << 20
+# FALLOC_FL_KEEP_SIZE: a file that is cut short must still look it.
+_KEEP_SIZE = 1
 
 
 class PosixStore(Store):
@@ -47,9 +49,12 @@ class PosixStore(Store):
     def stream(self, name: str, size: int, blocks: Blocks) -> None:
         with self._create(name) as file:
             started = 0
+            if size > _WRITEBACK_BYTES:
+                self._allocate(file, size, _KEEP_SIZE)
             for block in blocks():
                 file.write(block)
-                if (written := file.tell()) - started >= _WRITEBACK_BYTES:
+                # A page that is still being filled would go to the disk twice.
+                if (written := file.tell() // _WRITEBACK_BYTES * _WRITEBACK_BYTES) > started:
                     start_writeback(file.fileno(), started, written - started)
                     started = written
 
@@ -107,14 +112,17 @@ class PosixStore(Store):
     def reserve(self, name: str, header: bytes, size: int) -> bool:
         """Makes a file of `size` that starts with `header`. Returns whether it may be mapped."""
         with self._create(name) as file:
-            # posix_fallocate would write the whole file where the call is not supported.
-            allocated = _LINUX and _call("fallocate64", file.fileno(), 0, *_range(0, size))
-            if not allocated:
-                if _LINUX and (code := ctypes.get_errno()) in _FULL:
-                    raise OSError(code, os.strerror(code), str(self.root))
+            if not (allocated := self._allocate(file, size)):
                 os.ftruncate(file.fileno(), size)
             file.write(header)
         return allocated and self._kind() in _OVERWRITING
+
+    def _allocate(self, file: IO[bytes], size: int, mode: int = 0) -> bool:
+        """posix_fallocate would write the whole file where the call is not supported."""
+        allocated = _LINUX and _call("fallocate64", file.fileno(), mode, *_range(0, size))
+        if _LINUX and not allocated and (code := ctypes.get_errno()) in _FULL:
+            raise OSError(code, os.strerror(code), str(self.root))
+        return allocated
 
     @contextmanager
     def opened(self, name: str, flags: int = 0) -> Iterator[int]:
