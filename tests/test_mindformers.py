@@ -167,3 +167,20 @@ def test_what_would_lose_or_misplace_a_weight_is_refused(saved, tmp_path):
     with pytest.raises(dcp_hf.Error, match="this model is llama"):
         convert(saved("llama").path, out)
     assert not out.exists()
+
+
+def test_transposed_experts_come_back_through_buffers_of_any_size(tmp_path, monkeypatch):
+    """Rows of 1,024 bytes are transposed in bands."""
+    monkeypatch.setattr("tests.mindformers.HIDDEN", 512)
+    monkeypatch.setattr("tests.mindformers.WIDTH", 264)
+    hf = weights(layers=3)
+    sizes = {"hidden_size": 512, "moe_intermediate_size": 264, "num_nextn_predict_layers": 0}
+    source = write(tmp_path / "in", hf, **sizes)
+    gates = [hf[f"model.layers.2.mlp.experts.{n}.gate_proj.weight"].T for n in range(4)]
+    for budget in ("200KB", "256MiB"):
+        out, back = tmp_path / budget, tmp_path / f"back {budget}"
+        dcp_hf.convert(source, out, to="mindformers", memory_budget=budget)
+        first = stored(out)["model.layers.2.feed_forward.routed_experts.ffn.w1"]
+        assert torch.equal(first[..., :264], torch.stack(gates))
+        dcp_hf.convert(out, back, memory_budget=budget)
+        assert_stores(back, hf)

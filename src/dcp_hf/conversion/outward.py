@@ -26,14 +26,14 @@ from dcp_hf.storage.transfer import Transfer
 # On a disk, several files are written at a time: the kernel takes one write to each, and TP ranks'
 # files then find the rows that they share in the page cache. A store has its own threads.
 _FILES = min(8, os.cpu_count() or 1)
-_FILE_SHARE = 16 << 20
+_FILE_SHARE = 32 << 20
 
 
 class Outward:
     def __init__(self, checkpoint: Checkpoint, stack: Stack, store: Store, budget: int) -> None:
         self._checkpoint, self._stack, self._store = checkpoint, stack, store
         # A store may hold as much again, for the parts that it has in flight.
-        self._budget = budget // 2
+        self._budget = budget if isinstance(store, PosixStore) else budget // 2
         self._files = stack.files()
         self._own = self._files[ranks.own_rank() :: world_size()]
         self._commit: Commit | None = None

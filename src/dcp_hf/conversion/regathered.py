@@ -119,6 +119,11 @@ class Regathered(Checkpoint):
             return self._original.chunks(name)
         return [patch.chunk for patch in self._patches[name]]
 
+    def transposed(self, name: str) -> bool:
+        last = len(self._shapes.get(name, ())) - 1
+        axes = (axis for patch in self._patches.get(name, ())[:1] for axis in patch.window.axes)
+        return any(axis.stride == 1 and axis.dim < last for axis in axes)
+
     def blocks(
         self, name: str, window: Window, tensor: torch.Tensor, shift: float
     ) -> Iterator[Block]:

@@ -19,8 +19,8 @@ from dcp_hf.storage.remote.path import RemotePath
 from dcp_hf.storage.transfer import Transfer
 
 # Small enough to be in the CPU's cache still when it is written. A remote source needs more, to
-# have many requests in flight.
-_LOCAL_LOT, _REMOTE_LOT = 8 << 20, 256 << 20
+# have many requests in flight; and so does a transposed matrix, which each of its lots reads anew.
+_SMALL_LOT, _LARGE_LOT = 8 << 20, 256 << 20
 _ALIGNMENT = 64
 
 Segment = bytes | Entry | Computed
@@ -45,18 +45,18 @@ def length_of(segments: Iterable[Segment]) -> int:
 
 
 class Streamer:
-    """Half of `budget` is for two lots, and half for reading them."""
+    """`budget` is for two lots, and for reading them: which takes half if it is from a store."""
 
     def __init__(self, checkpoint: Checkpoint, catalog: Decoded, budget: int) -> None:
         remote = isinstance(checkpoint.folder, RemotePath)
-        self._lot = (
-            min(_REMOTE_LOT if remote else _LOCAL_LOT, budget // 4) // _ALIGNMENT * _ALIGNMENT
-        )
-        self._catalog, self.transfer = catalog, Transfer(checkpoint, budget // 2)
+        reading = budget // (2 if remote else 8)
+        self._most = min(_LARGE_LOT, (budget - reading) // 2) // _ALIGNMENT * _ALIGNMENT
+        self._lot = self._most if remote else min(_SMALL_LOT, self._most)
+        self._catalog, self.transfer = catalog, Transfer(checkpoint, reading)
 
     def blocks(self, segments: list[Segment]) -> Iterator[bytes | memoryview]:
         """Each block lasts until the next is asked for."""
-        buffers = torch.empty((2, self._lot), dtype=torch.uint8, device="cpu")
+        buffers = torch.empty((2, self._most), dtype=torch.uint8, device="cpu")
         with ThreadPoolExecutor(1, "dcp-hf") as pool:
             ready: Blocks = []
             for turn, lot in enumerate(self._lots(segments)):
@@ -77,21 +77,15 @@ class Streamer:
                 yield from (partial(self._compute, step, segment.dtype) for step in segment.steps)
                 tiles, used = [], 0
                 continue
-            for elements in self._tiles(segment):
+            lot = self._most if _transposes(segment) else self._lot
+            for elements in _tiles(segment, lot):
                 size = -(-len(elements) * segment.dtype.itemsize // _ALIGNMENT) * _ALIGNMENT
-                if used + size > self._lot:
+                if used + size > lot:
                     yield partial(self._read, tiles)
                     tiles, used = [], 0
                 tiles.append((segment, elements))
                 used += size
         yield partial(self._read, tiles)
-
-    def _tiles(self, entry: Entry) -> Iterator[range]:
-        """Of whole matrices or else whole rows, where they fit, which takes the fewest reads."""
-        most, count = self._lot // entry.dtype.itemsize, math.prod(entry.shape)
-        unit = next((each for each in contiguous_strides(entry.shape) if 0 < each <= most), 1)
-        length = most // unit * unit
-        return (range(start, min(count, start + length)) for start in range(0, count, length))
 
     def _read(self, tiles: list[bytes | tuple[Entry, range]], buffer: torch.Tensor) -> Blocks:
         blocks: Blocks = []
@@ -123,3 +117,20 @@ class Streamer:
         if not entry.coded:
             moves = [move.decoding(self._catalog) for move in moves]
         return Fill(Target("tile", out, []), moves)
+
+
+def _tiles(entry: Entry, lot: int) -> Iterator[range]:
+    """Of whole matrices or else whole rows, where they fit, which takes the fewest reads."""
+    most, count = lot // entry.dtype.itemsize, math.prod(entry.shape)
+    unit = next((each for each in contiguous_strides(entry.shape) if 0 < each <= most), 1)
+    length = most // unit * unit
+    return (range(start, min(count, start + length)) for start in range(0, count, length))
+
+
+def _transposes(entry: Entry) -> bool:
+    """Whether its first two elements lie in different rows of the source."""
+    if size_of(entry) <= _SMALL_LOT:
+        return False
+    (pair,) = Window.box([0], [2], [1])
+    source, window = next(entry.expr.reshape([math.prod(entry.shape)]).pieces(pair))
+    return bool(source and any(axis.dim < len(source.shape) - 1 for axis in window.axes))

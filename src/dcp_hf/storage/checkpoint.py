@@ -148,6 +148,10 @@ class Checkpoint(Catalog):
     def chunks(self, name: str) -> list[Chunk]:
         return self._tensor(name)[1]
 
+    def transposed(self, name: str) -> bool:
+        """Whether the files have its rows as columns, so that any few cost as much as all."""
+        return False
+
     def blocks(
         self, name: str, window: Window, tensor: torch.Tensor, shift: float
     ) -> Iterator[Block]:

@@ -31,6 +31,8 @@ class Values:
         self._lock = threading.Lock()
         # An expert's tensors are neighbours in a file, and come from two parameters.
         self._copies = lru_cache(maxsize=2)(_split)
+        # The last elements that were read of a tensor that the source has transposed.
+        self._band = "", range(0), torch.empty(0, device="cpu")
 
     def of(self, strip: Strip, window: Window) -> tuple[torch.Tensor, float, bool]:
         """The values, what is to be added to them, and whether they have been dequantised."""
@@ -38,17 +40,18 @@ class Values:
             assert self._source is not None
             source, decoded = self._source
             decodes = strip.dtype in FLOATS and strip.name in decoded.encoded
-            shape, dtype = (decoded if decodes else source).info(strip.name)
-            elements = range(window.start[0], window.last(0) + 1)
-            tiles = read_tiles(
-                Transfer(source, self._budget),
-                Stored(strip.name, shape),
-                strip.dtype if decodes else dtype,
-                elements,
-                len(elements),
-                decoded if decodes else None,
-            )
-            return next(tiles), 0.0, decodes
+            dtype = strip.dtype if decodes else source.info(strip.name).dtype
+            start, stop = window.start[0], window.last(0) + 1
+            if not source.transposed(strip.name):
+                return self._read(strip.name, dtype, range(start, stop), decodes), 0.0, decodes
+            with self._lock:
+                name, held, values = self._band
+                if name != strip.name or start not in held or stop > held.stop:
+                    most = max(stop, start + self._budget // (2 * dtype.itemsize))
+                    held = range(start, min(most, strip.numel))
+                    values = self._read(strip.name, dtype, held, decodes)
+                    self._band = strip.name, held, values
+            return values[start - held.start : stop - held.start], 0.0, decodes
         draw = self.draws[strip.offer]
         values = local_view(self._memory(draw), window)
         if draw.scales:
@@ -85,6 +88,13 @@ class Values:
             if draw.shift:
                 out.add_(draw.shift)
         return values
+
+    def _read(self, name: str, dtype: torch.dtype, elements: range, decodes: bool) -> torch.Tensor:
+        assert self._source is not None
+        source, decoded = self._source
+        stored = Stored(name, (decoded if decodes else source).info(name).shape)
+        transfer, through = Transfer(source, self._budget), decoded if decodes else None
+        return next(read_tiles(transfer, stored, dtype, elements, len(elements), through))
 
     def _memory(self, draw: Draw) -> torch.Tensor:
         if draw.target.staging is None:
