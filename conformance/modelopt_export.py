@@ -6,6 +6,9 @@ checkpoint, which dcp-hf converts. The two sets of rank files must hold the same
 ModelOpt's two exports start from float weights, and differ in when they give fused weights one
 scale. So that is done beforehand, except in the "fp8-apart" cases. There dcp-hf has to round the
 codes a second time, and each may be the neighbour of ModelOpt's.
+
+Under AWQ only the Hugging Face export has an expert's w1 and w3 share their groups' scales. The two
+are then compared by value, and may differ by half a step of each.
 """
 
 import copy
@@ -153,6 +156,14 @@ def neighbours(first, second):
     return first.dtype == torch.float8_e4m3fn and steps.max() <= 1
 
 
+def int4_values(tensors, name):
+    """Even rows are in the low halves of the bytes. Each value comes with its step."""
+    packed, scales = tensors.pop(name), tensors.pop(name + "s_scaling_factor")
+    codes = torch.stack([packed << 4 >> 4, packed >> 4], -2).flatten(-3, -2)
+    steps = scales.repeat_interleave(codes.shape[-1] // scales.shape[-1], -1)
+    return codes * steps, steps
+
+
 def raw(tensor):
     return tensor.reshape(-1).view(torch.uint8)
 
@@ -167,6 +178,11 @@ def compare(ours, theirs, *, exact):
         found, expected = load_file(ours / file), load_file(theirs / file)
         expected = {name: each for name, each in expected.items() if not name.endswith(REDUNDANT)}
         fold(expected)
+        for name in [n for n, t in found.items() if n.endswith("fc.weight") and t.dim() == 3]:
+            if found[name].dtype == torch.int8:
+                (first, step), (second, other) = (int4_values(e, name) for e in (found, expected))
+                if ((first - second).abs() > 0.51 * (step + other)).any():
+                    yield f"{file}: the values of {name} differ by more than their rounding"
         yield from (f"{file}: only ours has {name}" for name in found.keys() - expected.keys())
         yield from (f"{file}: ours lacks {name}" for name in expected.keys() - found.keys())
         for name in sorted(found.keys() & expected.keys()):
