@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import cases, checkpoints, conversions, quantised, remote, saves, sync
+from benchmarks import cases, checkpoints, conversions, quantised, remote, saves, scale, sync
 from harness import worlds
 
 LAYERS = 5
@@ -60,7 +60,15 @@ def main():
     parser.add_argument("--only", default="", help="run the cases whose label contains this")
     options = parser.parse_args()
     options.folder.mkdir(exist_ok=True)
-    worlds.preload(["benchmarks.cases", "benchmarks.remote", "benchmarks.saves", "benchmarks.sync"])
+    worlds.preload(
+        [
+            "benchmarks.cases",
+            "benchmarks.remote",
+            "benchmarks.saves",
+            "benchmarks.scale",
+            "benchmarks.sync",
+        ]
+    )
     print(f"torch {torch.__version__}, {len(os.sched_getaffinity(0))} cores; medians")
 
     with tempfile.TemporaryDirectory(dir=options.folder) as scratch:
@@ -69,6 +77,7 @@ def main():
         quantised.report(options, Path(scratch))
         conversions.report(options, Path(scratch))
         sync.report(options)
+        scale.report(options, Path(scratch))
         remote.report(options, Path(scratch))
 
 

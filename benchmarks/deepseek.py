@@ -110,18 +110,21 @@ def tensors(config):
 def write(folder, config, files, *, sparse):
     """`files` of about equal size. Sparse ones have their headers and nothing else."""
     listed = [(*each, math.prod(each[2]) * _SIZES[each[1]]) for each in tensors(config)]
-    total, done, headers, weight_map = sum(size for *_, size in listed), 0, {}, {}
+    total, done, files_of, weight_map = sum(size for *_, size in listed), 0, {}, {}
     for name, dtype, shape, size in listed:
         weight_map[name] = file = f"model-{done * files // total + 1:05}-of-{files:06}.safetensors"
-        header, ends = headers.setdefault(file, ({"__metadata__": {"format": "pt"}}, [0]))
-        ends.append(ends[-1] + size)
-        header[name] = {"dtype": dtype, "shape": shape, "data_offsets": ends[-2:]}
+        files_of.setdefault(file, []).append((name, dtype, shape, size))
         done += size
     folder.mkdir(parents=True)
     noise = (
         torch.randn(1 << 22, generator=torch.manual_seed(0)).bfloat16().view(torch.uint8).numpy()
     )
-    for file, (header, ends) in headers.items():
+    for file, held in files_of.items():
+        header, ends = {"__metadata__": {"format": "pt"}}, [0]
+        # In safetensors' order, which parts scales from their codes.
+        for name, dtype, shape, size in sorted(held, key=lambda each: (-_SIZES[each[1]], each[0])):
+            ends.append(ends[-1] + size)
+            header[name] = {"dtype": dtype, "shape": shape, "data_offsets": ends[-2:]}
         text = json.dumps(header, separators=(",", ":")).encode()
         text += b" " * (-len(text) % 8)
         with (folder / file).open("wb") as out:

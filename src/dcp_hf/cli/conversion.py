@@ -10,6 +10,7 @@ from typing import Any
 import torch.distributed as dist
 
 from dcp_hf.cli.findings import facts
+from dcp_hf.cli.flags import flag_for
 from dcp_hf.conversion import api
 from dcp_hf.errors import Error, human_size, listing
 from dcp_hf.layouts.stacks import STACKS
@@ -45,10 +46,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         )
     parser.add_argument("--overwrite", action="store_true", help="replace a checkpoint in DST")
     group = parser.add_argument_group("options of the layouts in brackets")
-    for name, (field, stacks) in _options().items():
-        about = f"{field.metadata['help']} [{', '.join(stacks)}]"
-        flag = "--" + name.replace("_", "-")
-        group.add_argument(flag, default=argparse.SUPPRESS, help=about, **_parsing(field))
+    for field, stacks in _options().values():
+        flag_for(group, field, f"{field.metadata['help']} [{', '.join(stacks)}]")
 
 
 def convert(options: argparse.Namespace) -> Report | None:
@@ -92,14 +91,3 @@ def _options() -> dict[str, tuple[Field[Any], list[str]]]:
         for field in fields(stack.options_class):
             found.setdefault(field.name, (field, []))[1].append(name)
     return found
-
-
-def _parsing(field: Field[Any]) -> dict[str, Any]:
-    if "bool" in (kind := str(field.type)):
-        return {"action": argparse.BooleanOptionalAction}
-    each = int if "int" in kind else str
-    return {
-        "type": each,
-        "metavar": "N" if each is int else "NAME",
-        "nargs": "+" if "tuple" in kind else None,
-    }

@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
+from functools import cached_property
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -93,6 +94,10 @@ class Regathered(Checkpoint):
     @property
     def version(self) -> str:
         return ""
+
+    @cached_property
+    def stamp(self) -> object:
+        return None
 
     @property
     def interrupted(self) -> bool:

@@ -78,7 +78,7 @@ def plan_contents(
     encoded, extras = take_codes(blueprint, stock, output, carried.keys(), dropped, len(hosts))
     tensors = {n: i if n in output.weights else tensors.get(n, i) for n, i in stock.tensors.items()}
     sizes = {name: 1 if name in encoded else info.dtype.itemsize for name, info in tensors.items()}
-    shares = stock.share_out(sizes, hosts)
+    shares = stock.share_out(sizes, hosts, uncut=encoded)
     if twice := [name for name in encoded if shares[name].witnesses]:
         raise Error(listing(_TWICE, twice))
     coded, encodings = plan_encodings((each, shares.pop(name)) for name, each in encoded.items())

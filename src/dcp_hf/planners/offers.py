@@ -2,6 +2,7 @@
 
 import warnings
 from collections import Counter
+from itertools import islice
 from typing import Literal, NamedTuple
 
 import torch
@@ -85,6 +86,9 @@ class Ledger:
         self.inventory = Inventory(blueprint.survey, {}, [], [], {}, {}, [])
         self.draws: list[Draw] = []
         self._seen = Counter[Offer]()
+        # Layers are cut alike. As one object, what they share reaches the coordinator once.
+        self._views: dict[View, View] = {}
+        self._infos: dict[TensorInfo, TensorInfo] = {}
 
     def bind(self, layout: Layout, name: str, shard: Shard) -> Binding | None:
         binding = layout.bind(name)
@@ -114,8 +118,9 @@ class Ledger:
     def offer(self, target: Target, shard: Shard, binding: Binding, dtype: torch.dtype) -> None:
         expr = binding.expr
         if not shard.windows:
-            # An empty tensor has no pieces, and must be stored all the same.
-            for stored in expr.sources():
+            # An empty tensor has no pieces, and must be stored all the same. Of one that other
+            # ranks hold, a single part is enough to show it if they do not.
+            for stored in islice(expr.sources(), None if 0 in shard.shape else 1):
                 self.declare(stored, dtype)
         for source, window in (piece for each in shard.windows for piece in expr.pieces(each)):
             if source is None:
@@ -133,7 +138,7 @@ class Ledger:
     ) -> None:
         flat = draw.window
         view = View(flat.start[0], tuple((axis.size, axis.step) for axis in flat.axes)).merged()
-        offer = Offer(name, origin, view, spare, part)
+        offer = Offer(name, origin, self._views.setdefault(view, view), spare, part)
         self._seen[offer] += 1
         # Two values under one name are not known to be equal, as replicas are.
         if (count := self._seen[offer]) > 1:
@@ -145,6 +150,7 @@ class Ledger:
         if self._drops(stored.name):
             return False
         info = TensorInfo(stored.shape, dtype)
+        info = self._infos.setdefault(info, info)
         if self.inventory.tensors.setdefault(stored.name, info) != info:
             self.problems.add(INCONSISTENT, stored.name)
         return True

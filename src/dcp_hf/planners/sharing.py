@@ -2,7 +2,8 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
+from itertools import pairwise
 from typing import NamedTuple
 
 from dcp_hf.catalog import TensorInfo
@@ -16,10 +17,13 @@ _UNCOVERED = (
     "with all its virtual-pipeline chunks and without no_dist=True. For strided DTensor shards, "
     "pass planner=HFSavePlanner():"
 )
+# A part that several ranks have is cut up among them if it is over this fraction of an even share,
+# as an embedding is in a large job. It keeps to stretches that an object store takes as parts.
+_CUTS, _LEAST_CUT = 8, 64 << 20
 
 
 class Share(NamedTuple):
-    """`rank` writes `view` of a tensor from its offer of that number, or else from the source."""
+    """`rank` writes `view` of a tensor from within its offer of that number, or from the source."""
 
     rank: int
     offer: int | None
@@ -78,9 +82,13 @@ class Stock:
         """By origin, each set of parts that makes up the tensor, with all that hold each part."""
         return _versions(self._offered[name], self.tensors[name])
 
-    def share_out(self, sizes: Mapping[str, int], hosts: Sequence[str]) -> dict[str, Shares]:
-        """`sizes` has each stored tensor's bytes per element."""
+    def share_out(
+        self, sizes: Mapping[str, int], hosts: Sequence[str], uncut: Container[str] = ()
+    ) -> dict[str, Shares]:
+        """`sizes` has each stored tensor's bytes per element. Replicas cut no part of `uncut`."""
         load = [0] * len(hosts)
+        total = sum(math.prod(shape) * sizes[name] for name, (shape, _) in self.tensors.items())
+        most = max(_LEAST_CUT, total // (_CUTS * len(hosts)))
         versions = {n: _versions(self._offered[n], info) for n, info in self.tensors.items()}
         if uncovered := [name for name, found in versions.items() if not found]:
             raise Error(listing(_UNCOVERED, uncovered))
@@ -94,8 +102,10 @@ class Stock:
         for name in sorted(self.tensors, key=urgency):
             (origin, parts), *others = versions[name]
             shares[name] = Shares(
-                _choose(parts, load, hosts, sizes[name]),
-                {other: _choose(each, load, hosts, 0) for other, each in others},
+                _choose(
+                    parts, load, hosts, sizes[name], 0 if name in uncut else most // sizes[name]
+                ),
+                {other: _choose(each, load, hosts, 0, 0) for other, each in others},
                 origin,
             )
         return shares
@@ -130,21 +140,42 @@ def _versions(offered: _Offered, info: TensorInfo) -> list[tuple[str, list[tuple
 
 
 def _choose(
-    parts: list[tuple[View, _Holders]], load: list[int], hosts: Sequence[str], itemsize: int
+    parts: list[tuple[View, _Holders]],
+    load: list[int],
+    hosts: Sequence[str],
+    itemsize: int,
+    most: int,
 ) -> list[Share]:
-    """The least busy replica of each part, keeping the tensor on one rank or host if possible."""
+    """The least busy replica of each part, keeping the tensor on one rank or host if possible.
+
+    Unless `most` is 0, replicas share a contiguous part that has more elements than that.
+    """
     shares: list[Share] = []
     ranks_used, hosts_used = set[int](), set[str]()
     for view, holders in parts:
-        rank, number = min(
-            ((rank, number) for ranks, number in holders for rank in ranks),
-            key=lambda h: (h[0] not in ranks_used, hosts[h[0]] not in hosts_used, load[h[0]]),
-        )
+        numel, (ranks, number) = view.numel, holders[0]
+        rank = ranks[0]
+        if len(holders) > 1 or len(ranks) > 1:
+            numbers = {rank: number for ranks, number in reversed(holders) for rank in ranks}
+            if 0 < most < numel and view.axes == ((numel, 1),) and len(numbers) > 1:
+                for stretch in _stretches(view, -(-numel // most)):
+                    rank = min(numbers, key=load.__getitem__)
+                    load[rank] += stretch.numel * itemsize
+                    shares.append(Share(rank, numbers[rank], stretch))
+                continue
+            near = [r for r in numbers if hosts[r] in hosts_used] if hosts_used else ()
+            rank = min(sorted(ranks_used & numbers.keys() or near or numbers), key=load.__getitem__)
+            number = numbers[rank]
         ranks_used.add(rank)
         hosts_used.add(hosts[rank])
-        load[rank] += view.numel * itemsize
+        load[rank] += numel * itemsize
         shares.append(Share(rank, number, view))
     return shares
+
+
+def _stretches(view: View, count: int) -> list[View]:
+    edges = [view.offset + at * view.numel // count for at in range(count + 1)]
+    return [View(start, ((stop - start, 1),)).merged() for start, stop in pairwise(edges)]
 
 
 def _whole(numel: int) -> View:

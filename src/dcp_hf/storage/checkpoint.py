@@ -25,6 +25,8 @@ from dcp_hf.storage.remote.path import AnyPath, RemotePath
 from dcp_hf.storage.saving.side_files import NOT_COPIED
 from dcp_hf.storage.source import Source, locate
 
+_PLANNED_FROM = (".safetensors", ".json")
+
 
 class Checkpoint(Catalog):
     def __init__(
@@ -52,6 +54,31 @@ class Checkpoint(Catalog):
         config = (self._pending or self.folder) / folder.CONFIG
         files = {*self.roots, *self._contents, *([config] if self.config else [])}
         return self.folder.origin.fingerprint(f.key for f in files if isinstance(f, RemotePath))
+
+    @cached_property
+    def stamp(self) -> object:
+        """Changes whenever a file does that lies in the folder itself. None if nothing would."""
+        if isinstance(self.folder, RemotePath):
+            if self.source.revision:
+                return self.source.repo, self.source.revision
+            entries = sorted((self.folder.origin.listing(self.folder.key) or {}).items())
+            versions = [(name, e.version) for name, e in entries if name.endswith(_PLANNED_FROM)]
+            tagged = versions and all(version and version.tag for _, version in versions)
+            return (str(self.source.path), versions) if tagged else None
+        try:
+            found = {
+                f.name: f.stat() for f in self.folder.iterdir() if f.name.endswith(_PLANNED_FROM)
+            }
+        except OSError:
+            return None
+        files = sorted((n, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for n, s in found.items())
+        return str(self.folder.absolute() / self.source.path.name), files
+
+    @property
+    def flat(self) -> bool:
+        """Whether `stamp` covers all the weights' files."""
+        files = (*self.roots, *self._contents)
+        return all(f.parent == self.folder and f.name.endswith(_PLANNED_FROM) for f in files)
 
     @property
     def interrupted(self) -> bool:

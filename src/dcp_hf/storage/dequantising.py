@@ -65,6 +65,14 @@ def dequantise(
         share_out(lots, partial(_work, read, free, size, limit), min(threads, len(lots)))
 
 
+def rehearse(moves: Moves, read: Callable[[Moves], object], lot: int) -> None:
+    """Asks `read` for what `dequantise` would, with buffers on the meta device."""
+    jobs = [job for move, tensor in moves for job in _jobs(move, tensor, lot)]
+    buffer = torch.empty(sum(job.size for job in jobs), dtype=torch.uint8, device="meta")
+    for each in _lots(jobs, lot):
+        _fetch(each, buffer, read)
+
+
 def _jobs(move: Move, tensor: torch.Tensor, size: int) -> Iterator[_Job]:
     weight, whole = move.weight, move.piece.window
     assert weight is not None

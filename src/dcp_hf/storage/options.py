@@ -35,12 +35,12 @@ def world_size() -> int:
 
 @contextmanager
 def progress_bar(
-    wanted: bool | None, label: str, sizes: Iterable[int]
+    wanted: bool | None, label: str, sizes: Iterable[int], unit: str = "B"
 ) -> Iterator[Callable[[int], object]]:
     """Gives the function that advances it. Only rank 0 draws one."""
     shown = sys.stderr.isatty() if wanted is None else wanted
     if not shown or (world_size() > 1 and dist.get_rank() != 0):
         yield lambda size: None
         return
-    with tqdm(desc=label, total=sum(sizes), unit="B", unit_scale=True) as bar:
+    with tqdm(desc=label, total=sum(sizes), unit=unit, unit_scale=unit == "B") as bar:
         yield bar.update

@@ -84,7 +84,7 @@ class HFReader(StorageReader):
         self.report, self._started, self._is_coordinator = None, time.perf_counter(), is_coordinator
         self._catalog: Decoded = metadata.storage_data
         self._checkpoint: Checkpoint = metadata.storage_data.stored
-        self._transfer = Transfer(self._checkpoint, self.memory_budget)
+        self._transfer = Transfer(self._checkpoint, self.memory_budget, world_size())
         self._detector = UnwrappingDetector(self._catalog)
         self._planned: RankPlan | None = None
         if not self._checkpoint.names:

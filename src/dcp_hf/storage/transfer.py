@@ -11,6 +11,7 @@ import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from functools import partial
+from itertools import starmap
 
 import torch
 
@@ -20,9 +21,9 @@ from dcp_hf.planners.moves import Fill, Move
 from dcp_hf.storage.blocks import Block
 from dcp_hf.storage.checkpoint import Checkpoint
 from dcp_hf.storage.dequantising import Moves, dequantise
-from dcp_hf.storage.files import in_page_cache, reopened
+from dcp_hf.storage.files import File, in_page_cache, reopened
 from dcp_hf.storage.remote.inflow import Inflow
-from dcp_hf.storage.remote.origin import REQUESTS, Origin
+from dcp_hf.storage.remote.origin import REQUESTS
 from dcp_hf.storage.remote.path import RemotePath
 from dcp_hf.storage.remote.ranges import requests_for
 from dcp_hf.storage.scatter import Rows, Scatter
@@ -43,12 +44,19 @@ _THREADS = max(8, _CACHED_THREADS)
 _REQUEST_SHARE = 8 << 20
 # The codes that a thread reads at a time should still be in the cache when they are decoded.
 _LOT_BYTES = 9 << 20
+# S3 serves some 5,500 requests a second under a prefix, which this many in flight already exceed.
+# The ranks of a large job therefore each keep fewer, and make them longer.
+_JOB_REQUESTS, _FEWEST_REQUESTS, _LONGEST_REQUEST = 2048, 8, 16 << 20
 
 
 class Transfer:
-    """`advance` is told, under a lock, of each batch of needed bytes as it arrives."""
+    """`advance` is told, under a lock, of each batch of needed bytes as it arrives.
 
-    def __init__(self, checkpoint: Checkpoint, budget: int) -> None:
+    `ranks` is how many are reading at the same time.
+    """
+
+    def __init__(self, checkpoint: Checkpoint, budget: int, ranks: int = 1) -> None:
+        self._in_flight = max(_FEWEST_REQUESTS, min(REQUESTS, _JOB_REQUESTS // ranks))
         self.bytes_needed = self.bytes_moved = self.bytes_staged = self.requests = 0
         self.advance: Callable[[int], object] = lambda size: None
         self._checkpoint, self._budget = checkpoint, budget
@@ -86,24 +94,35 @@ class Transfer:
         (middle, _), staged = encoded[len(encoded) // 2], self.bytes_staged - self.bytes_needed
         assert middle.weight is not None
         file, position, *_ = chunk = self._checkpoint.chunks(middle.weight.codes.name)[0]
-        if isinstance(file.path, RemotePath):
-            threads = REQUESTS
+        if remote := self._streaming(file) is not None:
+            threads = self._in_flight
         else:
             threads = (
-                _CACHED_THREADS if in_page_cache(file, position + chunk.size // 2) else _THREADS
+                _CACHED_THREADS if self._cached(file, position + chunk.size // 2) else _THREADS
             )
         # Half of the budget is for the lots, and a quarter each to read and to decode them.
         threads = max(1, min(threads, self._budget // _REQUEST_SHARE))
-        lot = min(_LOT_BYTES, self._budget // (2 * threads))
+        lot = min(_LONGEST_REQUEST if remote else _LOT_BYTES, self._budget // (2 * threads))
         wait_for_devices(tensor for _, tensor in encoded)
-        read = partial(self._read_alone, lot=lot)
-        dequantise(encoded, read, threads=threads, lot=lot, benches=self._budget // 4)
+        self._decode(encoded, partial(self._read_alone, lot=lot), threads, lot)
         self.bytes_staged = staged + self.bytes_needed
+
+    def _decode(self, moves: Moves, read: Callable[[Moves], None], threads: int, lot: int) -> None:
+        dequantise(moves, read, threads=threads, lot=lot, benches=self._budget // 4)
+
+    def _streaming(self, file: File) -> bool | None:
+        """Whether the bodies of requests arrive piece by piece. None for a file on a disk."""
+        return file.path.origin.streams if isinstance(file.path, RemotePath) else None
+
+    def _cached(self, file: File, position: int) -> bool:
+        return in_page_cache(file, position)
 
     def _read_alone(self, moves: Moves, *, lot: int) -> None:
         blocks, scratch_bytes = _in_file_order(self._blocks(moves)), min(_SCRATCH_BYTES, lot // 2)
-        if isinstance(path := blocks[0].chunk.file.path, RemotePath):
-            most = 4 * lot if path.origin.streams else lot
+        if (streams := self._streaming(blocks[0].chunk.file)) is not None:
+            most = 4 * lot if streams else lot
+            # A lot for a device lies there, and leaves its share of the host's memory.
+            scratch_bytes = scratch_bytes if blocks[0].tensor.is_cpu else lot
             batches: Iterable[list[Block]] = requests_for(blocks, 1, most, scratch_bytes)
         else:
             batches = _batches(blocks, _BATCH_BYTES[1], scratch_bytes)
@@ -127,26 +146,26 @@ class Transfer:
         ordered = _in_file_order(blocks)
         # The workers' streams do not wait for the zero fills, nor for the making of stand-ins.
         pinned = wait_for_devices(block.tensor for block in ordered)
-        if ordered and isinstance(path := ordered[0].chunk.file.path, RemotePath):
-            self._run_remote(path.origin, ordered, pinned=pinned)
+        if ordered and (streams := self._streaming(ordered[0].chunk.file)) is not None:
+            self._run_remote(ordered, streams=streams, pinned=pinned)
             return
         needed = sum(block.size for block in ordered)
         (least, most), threads = _BATCH_BYTES, max(1, min(self._threads, needed >> 20))
         if needed <= least and sum(block.work for block in ordered) <= least:
             threads = 1
-        elif threads > _CACHED_THREADS and _cached(ordered):
+        elif threads > _CACHED_THREADS and all(starmap(self._cached, _samples(ordered))):
             threads = _CACHED_THREADS
         limit = min(most, max(least, needed // (_TURNS * threads)))
         work = partial(self._work, scratch_bytes=self._scratch_bytes, pinned=pinned)
         share_out(_batches(ordered, limit, self._scratch_bytes), work, threads)
 
-    def _run_remote(self, origin: Origin, blocks: Sequence[Block], *, pinned: bool) -> None:
+    def _run_remote(self, blocks: Sequence[Block], *, streams: bool, pinned: bool) -> None:
         # A client that holds whole bodies needs twice the room for requests of a useful length.
-        least = _REQUEST_SHARE if origin.streams else 2 * _REQUEST_SHARE
-        threads = max(1, min(REQUESTS, self._budget // least))
+        least = _REQUEST_SHARE if streams else 2 * _REQUEST_SHARE
+        threads = max(1, min(self._in_flight, self._budget // least))
         share = self._budget // threads
-        scratch_bytes = min(_SCRATCH_BYTES, share // (2 if origin.streams else 4))
-        most = 4 * share if origin.streams else (share - scratch_bytes) // 2
+        scratch_bytes = min(_LONGEST_REQUEST, share // (2 if streams else 4))
+        most = 4 * share if streams else (share - scratch_bytes) // 2
         batches = requests_for(blocks, _REMOTE_TURNS * threads, most, scratch_bytes)
         work = partial(self._work, scratch_bytes=scratch_bytes, pinned=pinned)
         share_out(batches, work, min(threads, len(batches)))
@@ -223,8 +242,8 @@ def _batches(blocks: Iterable[Block], limit: int, scratch_bytes: int) -> Iterato
         yield batch
 
 
-def _cached(blocks: Sequence[Block]) -> bool:
-    """A guess, from the middle of the largest block in each half of the load."""
+def _samples(blocks: Sequence[Block]) -> Iterator[tuple[File, int]]:
+    """The middle of the largest block in each half of the load."""
     halves = (blocks[: len(blocks) // 2], blocks[len(blocks) // 2 :])
     largest = (max(half, key=lambda block: block.size) for half in halves if half)
-    return all(in_page_cache(b.chunk.file, b.position + b.size // 2) for b in largest)
+    return ((block.chunk.file, block.position + block.size // 2) for block in largest)

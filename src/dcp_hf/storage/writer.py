@@ -5,6 +5,7 @@ import threading
 import time
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -21,8 +22,10 @@ from dcp_hf.storage.options import parse_budget, parse_size, world_size
 from dcp_hf.storage.reader import HFReader
 from dcp_hf.storage.report import Report
 from dcp_hf.storage.saving import snapshots
+from dcp_hf.storage.saving.bids import TAKEN
 from dcp_hf.storage.saving.coordinator import Coordinator
 from dcp_hf.storage.saving.rank import RankSave
+from dcp_hf.storage.saving.schedule import SCHEDULES
 from dcp_hf.storage.saving.settings import Overrides, check_quantize, parse_dtype
 from dcp_hf.storage.saving.template import Template
 from dcp_hf.storage.stores.destination import open_store
@@ -112,7 +115,9 @@ class HFWriter(StorageWriter, AsyncStager):
         return
 
     def close(self) -> None:
-        """Frees the copy that async saves keep for the next one, unless one is still under way."""
+        """Frees the plans, and the async saves' copy, that are kept for the next save."""
+        TAKEN.clear()
+        SCHEDULES.clear()
         snapshots.release_buffers()
 
     def storage_meta(self) -> HFStorageMeta:
@@ -132,18 +137,16 @@ class HFWriter(StorageWriter, AsyncStager):
         registry.check_called(vars(self).get("_families", ()))
         path = vars(call).pop("path", self.path)
         call.store = open_store(path, self.storage_options, self.memory_budget)
-        call.template = Template(self.source, self.overrides, self.dtype, self.quantize)
-        call.save = RankSave(call.store, call.template, plan, call.rank)
+        template = partial(Template, self.source, self.overrides, self.dtype, self.quantize)
+        call.save = RankSave(call.store, template, plan, call.rank)
         # The default planner merges the `planner_data` of all plans, as dicts.
         return SavePlan([], storage_data=call.save.bid, planner_data={})
 
     def prepare_global_plan(self, plans: list[SavePlan]) -> list[SavePlan]:
         call, bids = self._call, [plan.storage_data for plan in plans]
-        call.coordinator = Coordinator(call.store, call.save.recipe, bids)
+        call.coordinator = Coordinator(call.store, call.save.template, bids)
         with call.store.explained():
-            orders = call.coordinator.begin(
-                call.template.side_files, self.max_shard_size, overwrite=self.overwrite
-            )
+            orders = call.coordinator.begin(self.max_shard_size, overwrite=self.overwrite)
         return [SavePlan([], storage_data=each) for each in orders]
 
     def write_data(self, plan: SavePlan, planner: SavePlanner) -> Future[list[WriteResult]]:

@@ -5,7 +5,7 @@ import json
 import socket
 from collections import defaultdict
 from collections.abc import Hashable
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -13,6 +13,7 @@ import torch
 from dcp_hf.errors import Error, listing
 from dcp_hf.layouts.lora.merging import Merging
 from dcp_hf.layouts.megatron.gathers import check_gathered
+from dcp_hf.layouts.outline import Items
 from dcp_hf.layouts.targets import Target, local_view, wait_for_devices
 from dcp_hf.pieces import Window
 from dcp_hf.planners.blueprint import Recipe
@@ -23,7 +24,7 @@ from dcp_hf.storage.reader import HFReader
 from dcp_hf.storage.saving.settings import Overrides, check_quantize, parse_dtype
 from dcp_hf.storage.saving.template import Template
 from dcp_hf.storage.transfer import check_allocated
-from dcp_hf.sync.whereabouts import CHANGED, Items, State, Whereabouts, items_of
+from dcp_hf.sync.whereabouts import CHANGED, State, Whereabouts, items_of
 
 _PACKED = (
     "The state dict holds these weights as the source's packed codes, which are not sent. Load the "
@@ -89,7 +90,9 @@ class Sender:
             )
         check_quantize(quantize, source)
         reader = source if source is None or isinstance(source, HFReader) else HFReader(source)
-        self._template = Template(reader, Overrides.of(config), parse_dtype(dtype), quantize)
+        self._template = partial(
+            Template, reader, Overrides.of(config), parse_dtype(dtype), quantize
+        )
         self._planner = planner
         self.recipe: Recipe
         self.bid: Bid
@@ -103,7 +106,10 @@ class Sender:
     def shelf(self, state: State) -> Shelf:
         items, merging = items_of(state), None
         check_gathered((value for _, value in items), self.recipe.model)
-        if self.recipe.lora.adapter or (targets := self._whereabouts.find(items)) is None:
+        if (
+            self.recipe.lora.adapter
+            or (targets := self._whereabouts.find(items, self.recipe.model)) is None
+        ):
             # An adapter's scaling is not in the state dict, and may have changed too.
             _, bid, targets, merging = self._take(state)
             if bid != self.bid:
@@ -118,7 +124,8 @@ class Sender:
 
     def _take(self, state: State) -> tuple[Recipe, Bid, list[Target], Merging | None]:
         items, options = self._request(state)
-        recipe = self._template.recipe(options)
+        template = self._template(options)
+        recipe = template.recipe
         stocktaker = stocktaker_for(recipe, items)
         inventory, draws = stocktaker.take(items)
         if packed := [name for name, form in inventory.coded.items() if form is None]:
@@ -130,7 +137,7 @@ class Sender:
         shared = [
             *(recipe.config, str(recipe.dtype), recipe.quantize, recipe.drop),
             *(recipe.lora.adapter, recipe.lora.merge, recipe.lora.given),
-            self._template.version(recipe),
+            template.version(),
         ]
         digest = hashlib.sha256(json.dumps(shared, sort_keys=True).encode()).digest()
         computed = {offer.name for offer, d in kept if d.target.staging and d.target.staging.lossy}

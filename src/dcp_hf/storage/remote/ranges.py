@@ -58,6 +58,11 @@ def requests_for(
     return batches
 
 
+def extent_of(batch: Sequence[Block]) -> int:
+    """The bytes that its request fetches."""
+    return max(b.position + _span(b) for b in batch) - min(block.position for block in batch)
+
+
 def _span(block: Block) -> int:
     """From its first byte in the file to its last."""
     return (1 + sum((size - 1) * step for size, step, _ in block.dims)) * block.chunk.dtype.itemsize

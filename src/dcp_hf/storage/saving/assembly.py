@@ -22,12 +22,20 @@ from dcp_hf.storage.threads import share_out
 
 
 class Assembly:
-    def __init__(self, store: Store, workspace: Workspace, outflow: Outflow, rank: int) -> None:
+    def __init__(
+        self,
+        store: Store,
+        workspace: Workspace,
+        outflow: Outflow,
+        rank: int,
+        names: Mapping[int, str],
+    ) -> None:
+        self._names = names
         self._store, self._workspace, self._outflow, self._rank = store, workspace, outflow, rank
         # By file and number, for the parts of uploads.
-        self.receipts: dict[tuple[str, int], str] = {}
+        self.receipts: dict[tuple[int, int], str] = {}
 
-    def stage(self, parcels: Mapping[str, Parcel]) -> None:
+    def stage(self, parcels: Mapping[int, Parcel]) -> None:
         store, workspace = self._store, self._workspace
         for file, parcel in parcels.items():
             store.stream(
@@ -37,7 +45,7 @@ class Assembly:
         if parcels:
             workspace.announce(store, self._rank, "done")
 
-    def assemble(self, parts: Sequence[Part], uploads: Mapping[str, str]) -> None:
+    def assemble(self, parts: Sequence[Part], uploads: Mapping[int, str]) -> None:
         """`uploads` has the upload of each file that has several parts."""
         store, workspace = self._store, self._workspace
         for waiting in (False, True):
@@ -49,21 +57,26 @@ class Assembly:
             for part in batch:
                 workspace.check(store)
                 store.stream(
-                    workspace.shard(part.file), len(part.span), partial(self._blocks, part)
+                    workspace.shard(self._names[part.file]),
+                    len(part.span),
+                    partial(self._blocks, part),
                 )
                 self._outflow.count(len(part.span) - len(part.header))
                 for supplier in part.suppliers:
                     store.remove(workspace.parcel(supplier, part.file))
 
     def _upload(
-        self, store: ObjectStore, uploads: Mapping[str, str], parts: Iterator[Part]
+        self, store: ObjectStore, uploads: Mapping[int, str], parts: Iterator[Part]
     ) -> None:
         buffer = bytearray()
         for part in parts:
             self._workspace.check_now_and_then(store)
             if len(buffer) < len(part.span):
                 buffer = bytearray(max(len(part.span), store.part_sizes.best))
-            data, name = memoryview(buffer)[: len(part.span)], self._workspace.shard(part.file)
+            data, name = (
+                memoryview(buffer)[: len(part.span)],
+                self._workspace.shard(self._names[part.file]),
+            )
             data[: len(part.header)] = part.header
             self._fill(data, part, part.span, list(part.strips))
             if part.number:

@@ -19,14 +19,14 @@ from dcp_hf.storage.stores.objects import PartSizes
 
 
 class Patch(NamedTuple):
-    file: str
+    file: int
     strips: list[Strip]
     # The numbers of the pages that another host writes too.
     contested: frozenset[int]
 
 
 class Part(NamedTuple):
-    file: str
+    file: int
     # From 1; or 0 for a file that has no other part.
     number: int
     span: range
@@ -53,12 +53,16 @@ class Duty:
 
     patches: list[Patch] = field(default_factory=list)
     # By file.
-    parcels: dict[str, Parcel] = field(default_factory=dict)
+    parcels: dict[int, Parcel] = field(default_factory=dict)
     parts: list[Part] = field(default_factory=list)
     witnessed: list[Strip] = field(default_factory=list)
     encodings: list[Encoding] = field(default_factory=list)
     # The bytes that it supplies.
     size: int = 0
+
+    @property
+    def files(self) -> set[int]:
+        return {*self.parcels, *(each.file for each in self.patches), *(p.file for p in self.parts)}
 
 
 def assign(
@@ -72,14 +76,15 @@ def assign(
     duties = [Duty(encodings=contents.encodings.get(rank, [])) for rank in range(len(hosts))]
     load = [0] * len(hosts)
     # What a rank holds whole it must write anyway. The other files then level the load.
-    for file in sorted(files, key=lambda f: (len({s.rank for s in f.strips}) > 1, -f.size)):
+    shared = [len({strip.rank for strip in file.strips}) > 1 for file in files]
+    for index, file in sorted(enumerate(files), key=lambda each: (shared[each[0]], -each[1].size)):
         for strip in file.strips:
             duties[strip.rank].size += strip.size
         if file.in_place:
-            _patch(duties, file, hosts, page)
+            _patch(duties, index, file, hosts, page)
         else:
             spans = list(_cut(file, sizes.for_file(file.size))) if sizes else [range(file.size)]
-            _deal(duties, load, file, spans)
+            _deal(duties, load, index, file, spans)
     for name, shares in contents.shares.items():
         shape, dtype = contents.tensors[name]
         for origin, witnesses in shares.witnesses.items():
@@ -89,7 +94,9 @@ def assign(
     return duties
 
 
-def _patch(duties: list[Duty], file: ShardFile, hosts: Sequence[str], page: int) -> None:
+def _patch(
+    duties: list[Duty], index: int, file: ShardFile, hosts: Sequence[str], page: int
+) -> None:
     """Strips of different hosts do not interleave, so hosts meet only at the ends of strips."""
     by_rank: defaultdict[int, list[Strip]] = defaultdict(list)
     writers: defaultdict[int, set[str]] = defaultdict(set)
@@ -100,14 +107,16 @@ def _patch(duties: list[Duty], file: ShardFile, hosts: Sequence[str], page: int)
     for rank, strips in by_rank.items():
         ends = (number for strip in strips for number in _end_pages(strip, page))
         contested = frozenset(number for number in ends if len(writers[number]) > 1)
-        duties[rank].patches.append(Patch(file.name, strips, contested))
+        duties[rank].patches.append(Patch(index, strips, contested))
 
 
 def _end_pages(strip: Strip, page: int) -> tuple[int, int]:
     return strip.reach[0] // page, strip.reach[-1] // page
 
 
-def _deal(duties: list[Duty], load: list[int], file: ShardFile, spans: list[range]) -> None:
+def _deal(
+    duties: list[Duty], load: list[int], index: int, file: ShardFile, spans: list[range]
+) -> None:
     for number, (span, strips) in enumerate(sweep(file.strips, spans), len(spans) > 1):
         windows = {strip: each for strip in strips if (each := strip.packed(span))}
         shares = {s: s.dtype.itemsize * sum(w.numel for w in each) for s, each in windows.items()}
@@ -122,7 +131,7 @@ def _deal(duties: list[Duty], load: list[int], file: ShardFile, spans: list[rang
 
         origins: dict[Strip, int | None] = dict.fromkeys(windows)
         for strip in (strip for strip in windows if strip.rank != rank):
-            parcel = duties[strip.rank].parcels.setdefault(file.name, Parcel())
+            parcel = duties[strip.rank].parcels.setdefault(index, Parcel())
             first, last = windows[strip][0].offset, windows[strip][-1].local.last
             # Reshapes and permutations nest their axes, so a span is one range of what is staged.
             assert (last + 1 - first) * strip.dtype.itemsize == shares[strip]
@@ -130,7 +139,7 @@ def _deal(duties: list[Duty], load: list[int], file: ShardFile, spans: list[rang
             parcel.strips.append((strip, span))
             parcel.size += shares[strip]
         header = file.header[span.start : span.stop]
-        duties[rank].parts.append(Part(file.name, int(number), span, header, origins))
+        duties[rank].parts.append(Part(index, int(number), span, header, origins))
 
 
 def _cut(file: ShardFile, sizes: PartSizes) -> Iterator[range]:

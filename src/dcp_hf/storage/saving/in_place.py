@@ -2,7 +2,7 @@
 
 import mmap
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, suppress
 
 from dcp_hf.pieces import Window
@@ -24,6 +24,7 @@ def write_in_place(
     store: PosixStore,
     workspace: Workspace,
     patches: Sequence[Patch],
+    names: Mapping[int, str],
     outflow: Outflow,
     *,
     page: int,
@@ -33,7 +34,7 @@ def write_in_place(
     for patch in patches:
         workspace.check(store)
         with ExitStack() as stack:
-            path = workspace.shard(patch.file)
+            path = workspace.shard(names[patch.file])
             descriptor = synchronous = stack.enter_context(store.opened(path))
             if patch.contested:
                 synchronous = stack.enter_context(store.opened(path, os.O_DSYNC))

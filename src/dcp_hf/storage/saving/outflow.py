@@ -66,7 +66,10 @@ class Outflow:
         whole = drawn.window if drawn else Window.of(strip.view)
         limit = self.tile_bytes // strip.dtype.itemsize
         band = self.encoder.band(strip.name) if strip.name in self.encoder.stored else None
-        for window in strip.clip(whole, span) if span else [whole]:
+        # Replicas may each have a stretch of the draw to write.
+        reach = strip.reach
+        span = range(max(span.start, reach.start), min(span.stop, reach.stop)) if span else reach
+        for window in strip.clip(whole, span):
             if band is None or band > limit:
                 yield from window.split(limit)
                 continue

@@ -8,7 +8,7 @@ NFS two hosts must not write one page unsynchronised.
 import math
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from dcp_hf.planners.contents import Contents
 from dcp_hf.storage.header import MAX_HEADER_BYTES, encode_header, header_bound, padded_size
@@ -24,13 +24,12 @@ _NUMBER = re.compile(r"([0-9]{1,18})")
 def place(
     contents: Contents,
     hosts: Sequence[str],
-    names: Callable[[int], list[str]],
     *,
     limit: int,
     seeks: bool,
     parts: bool,
 ) -> list[ShardFile]:
-    """`names` gives the names of so many files. `limit` counts the header too.
+    """`limit` counts the header too.
 
     `parts` says whether several ranks can each assemble a part of one file.
     """
@@ -59,16 +58,16 @@ def place(
         packed += ((each, assembled) for each in _pack(contents, members, sizes, limit, enough))
     codes = {each.weight.codes.name for of_rank in contents.encodings.values() for each in of_rank}
     return [
-        _lay_out(contents, name, members, sizes, codes, in_place=not assembled)
-        for name, (members, assembled) in zip(names(len(packed)), packed, strict=True)
+        _lay_out(contents, members, sizes, codes, in_place=not assembled)
+        for members, assembled in packed
     ]
 
 
-def place_in_one(contents: Contents, hosts: Sequence[str], file: str, *, seeks: bool) -> ShardFile:
+def place_in_one(contents: Contents, hosts: Sequence[str], *, seeks: bool) -> ShardFile:
     """For a format that has no shards."""
     sizes = {n: math.prod(shape) * dtype.itemsize for n, (shape, dtype) in contents.tensors.items()}
     in_place = seeks and not any(_interleaved(contents, hosts, name) for name in sizes)
-    return _lay_out(contents, file, sorted(sizes, key=_natural), sizes, set(), in_place=in_place)
+    return _lay_out(contents, sorted(sizes, key=_natural), sizes, set(), in_place=in_place)
 
 
 def _interleaved(contents: Contents, hosts: Sequence[str], name: str) -> bool:
@@ -101,7 +100,6 @@ def _pack(
 
 def _lay_out(
     contents: Contents,
-    file: str,
     names: list[str],
     sizes: dict[str, int],
     codes: set[str],
@@ -119,7 +117,7 @@ def _lay_out(
         shares = sorted(contents.shares[name].written, key=lambda share: share.view.offset)
         strips += (Strip(name, dtype, math.prod(shape), position, *share) for share in shares)
         position += sizes[name]
-    return ShardFile(file, header, position, names, strips, in_place)
+    return ShardFile(header, position, names, strips, in_place)
 
 
 def _natural(name: str) -> list[str | int]:

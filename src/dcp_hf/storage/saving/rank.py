@@ -1,24 +1,24 @@
 """One rank's part in a save: what it offers, and then what it writes."""
 
-import hashlib
-import json
 import mmap
 import socket
 import traceback
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from torch.distributed.checkpoint.planner import SavePlan, SavePlanner
 
 from dcp_hf.errors import Error
 from dcp_hf.layouts.megatron.gathers import check_gathered
-from dcp_hf.planners.lora.stock import MergedStock, stocktaker_for
 from dcp_hf.planners.save import Request
 from dcp_hf.storage.options import progress_bar
 from dcp_hf.storage.report import Report
 from dcp_hf.storage.saving import lending
 from dcp_hf.storage.saving.assembly import Assembly
-from dcp_hf.storage.saving.coordinator import Bid, Orders, Outcome
+from dcp_hf.storage.saving.bids import Bid, Bidder, unpacked
+from dcp_hf.storage.saving.coordinator import Orders, Outcome
 from dcp_hf.storage.saving.in_place import write_in_place
 from dcp_hf.storage.saving.outflow import Outflow
 from dcp_hf.storage.saving.snapshots import Copied, Refused
@@ -30,8 +30,15 @@ from dcp_hf.storage.transfer import check_allocated
 
 
 class RankSave:
-    def __init__(self, store: Store, template: Template, plan: SavePlan, rank: int) -> None:
-        self._store, self._template, self._rank = store, template, rank
+    def __init__(
+        self,
+        store: Store,
+        template: Callable[[Mapping[str, Any]], Template],
+        plan: SavePlan,
+        rank: int,
+    ) -> None:
+        """`template` is given the planner's options."""
+        self._store, self._rank = store, rank
         # Set while the values are still to be had from the planner.
         self._unresolved: WriteItems | None = None
         if isinstance(request := plan.planner_data, Request):
@@ -48,22 +55,12 @@ class RankSave:
         if not self._leases:
             check_gathered(values, options.get("model"))
 
-        self.recipe = recipe = template.recipe(options)
-        self._stocktaker = stocktaker_for(recipe, items)
-        inventory, self._draws = self._stocktaker.take(items)
+        self.template = template(options)
+        self._bidder = Bidder(self.template)
+        digest, self._inventory, packed, self._draws = self._bidder.take(items)
         if not self._unresolved:
             check_allocated(draw.target for draw in self._draws)
-        self._inventory = inventory
-        shared = [
-            recipe.config,
-            str(recipe.dtype),
-            recipe.quantize,
-            recipe.drop,
-            [recipe.lora.adapter, recipe.lora.merge, recipe.lora.given],
-            template.version(recipe),
-        ]
-        digest = hashlib.sha256(json.dumps(shared, sort_keys=True).encode()).digest()
-        self.bid = Bid(_host(), mmap.PAGESIZE, digest, Bid.pack(inventory))
+        self.bid = Bid(_host(), mmap.PAGESIZE, digest, packed)
 
     def run(
         self, orders: Orders, planner: SavePlanner, budget: int, progress: bool | None
@@ -77,6 +74,7 @@ class RankSave:
             with suppress(OSError):
                 orders.workspace.stop(self._store)
             return Outcome(_portable(failure), {}, {})
+        carried, dropped = unpacked(orders.omitted)
         report = Report(
             bytes_needed=outflow.bytes_needed,
             bytes_moved=outflow.bytes_moved,
@@ -84,40 +82,36 @@ class RankSave:
             requests=outflow.requests,
             seconds=0.0,
             missing=[],
-            unused=orders.dropped,
+            unused=dropped,
             inexact=sorted(outflow.inexact),
-            carried=orders.carried,
+            carried=carried,
         )
         return Outcome(report, outflow.terms, receipts)
 
     def _write(
         self, orders: Orders, planner: SavePlanner, budget: int, progress: bool | None
-    ) -> tuple[Outflow, dict[tuple[str, int], str]]:
-        store, rank, (workspace, duty, uploads, page, mappable, *_) = (
-            self._store,
-            self._rank,
-            orders,
-        )
-        loans = orders.loans
+    ) -> tuple[Outflow, dict[tuple[int, int], str]]:
+        store, rank, (duty, loans) = self._store, self._rank, unpacked(orders.duty)
+        workspace, _, names, uploads, page, mappable, *_ = orders
         if duty.parcels or loans.lent or any(encoding.notes.own for encoding in duty.encodings):
             workspace.check(store)
             workspace.announce(store, rank, "begun")
         if self._unresolved:
-            inventory, self._draws = self._stocktaker.take(self._unresolved.values(planner))
+            _, inventory, _, self._draws = self._bidder.take(self._unresolved.values(planner))
             if inventory != self._inventory:
                 raise Error(
                     "The planner describes Transformer Engine's FP8 tensors as ordinary ones, so "
                     "their codes cannot be saved. Pass planner=HFSavePlanner()."
                 )
             check_allocated(draw.target for draw in self._draws)
-        outflow = Outflow(self._draws, duty.encodings, self._template.weights(), budget)
-        if isinstance(stock := self._stocktaker, MergedStock) and (
-            lent := lending.exchange(store, workspace, rank, stock.merging, loans)
+        outflow = Outflow(self._draws, duty.encodings, self.template.weights(), budget)
+        if (merging := self._bidder.merging) and (
+            lent := lending.exchange(store, workspace, rank, merging, loans)
         ):
             outflow.count(lent, staged=True)
         if noted := outflow.encoder.exchange(store, workspace, rank):
             outflow.count(noted, staged=True)
-        assembly = Assembly(store, workspace, outflow, rank)
+        assembly = Assembly(store, workspace, outflow, rank, names)
         with progress_bar(progress, "Saving", [duty.size]) as outflow.advance:
             for strip in duty.witnessed:
                 for window in outflow.windows(strip):
@@ -126,10 +120,10 @@ class RankSave:
             if duty.patches:
                 assert isinstance(store, PosixStore)
                 write_in_place(
-                    store, workspace, duty.patches, outflow, page=page, mappable=mappable
+                    store, workspace, duty.patches, names, outflow, page=page, mappable=mappable
                 )
                 if orders.several_hosts:
-                    store.sync_files(workspace.shard(patch.file) for patch in duty.patches)
+                    store.sync_files(workspace.shard(names[patch.file]) for patch in duty.patches)
             assembly.assemble(duty.parts, uploads)
         return outflow, assembly.receipts
 

@@ -49,7 +49,6 @@ class Strip(NamedTuple):
 
 @dataclass
 class ShardFile:
-    name: str
     header: bytes
     size: int
     tensors: list[str]

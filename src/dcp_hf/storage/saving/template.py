@@ -1,14 +1,19 @@
 """What a save takes from its source: the config, the tensors' names, and the side files."""
 
+import hashlib
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from dcp_hf.errors import Error
+from dcp_hf.families import registry
+from dcp_hf.layouts.megatron.traits import Traits
 from dcp_hf.planners.blueprint import Recipe
+from dcp_hf.planners.lora.summary import LoraOptions
 from dcp_hf.planners.options import check_alone
 from dcp_hf.quant.decoded import Decoded
 from dcp_hf.storage.checkpoint import Checkpoint
@@ -25,12 +30,37 @@ class Template:
         overrides: Overrides,
         dtype: torch.dtype | None,
         quantize: str | None,
+        options: Mapping[str, Any],
     ) -> None:
+        """`options` are the planner's."""
+        self.options = options
+        self.lora: LoraOptions = options.get("lora", LoraOptions())
         self._overrides, self._dtype, self._quantize = overrides, dtype, quantize
         self._checkpoint = source._open() if source else None
 
-    def recipe(self, options: Mapping[str, Any]) -> Recipe:
-        """`options` are the planner's."""
+    @cached_property
+    def fingerprint(self) -> bytes | None:
+        """Of all that the recipe depends on, without opening the source. None if it cannot be."""
+        source, options = self._checkpoint, dict(self.options)
+        if self.lora.adapter or self.lora.merge or (source and source.stamp is None):
+            return None
+        options["model"] = None if options.get("model") is None else Traits.of(options["model"])
+        settings = {
+            name: callable(each) or each for name, each in options.items() if name != "lora"
+        }
+        own = (self._overrides, self._dtype, self._quantize, sorted(registry.CALLED))
+        return hashlib.sha256(
+            ascii((source and (source.stamp, source.config), own, settings)).encode()
+        ).digest()
+
+    @property
+    def fully_stamped(self) -> bool:
+        """Whether any change to what the recipe has read would change the fingerprint."""
+        source = self.recipe.source and self._checkpoint
+        return bool(self.fingerprint) and (not source or source.flat)
+
+    @cached_property
+    def recipe(self) -> Recipe:
         weights, config = self._checkpoint, self._checkpoint.config if self._checkpoint else {}
         try:
             _ = weights and weights.names
@@ -40,7 +70,7 @@ class Template:
                 raise
             weights = None
         source, saved = Decoded(weights) if weights else None, self._overrides.apply(config)
-        recipe = Recipe(source, config, saved, self._dtype, self._quantize, **options)
+        recipe = Recipe(source, config, saved, self._dtype, self._quantize, **self.options)
         if recipe.lora.alone:
             check_alone(quantize=self._quantize)
             recipe = replace(recipe, lora=recipe.lora._replace(base=self._base_name()))
@@ -60,13 +90,10 @@ class Template:
         moved = self._checkpoint and self._checkpoint.interrupted
         return self._checkpoint.reopened() if self._checkpoint and moved else self._checkpoint
 
-    def version(self, recipe: Recipe) -> object:
+    def version(self) -> object:
         """Differs between ranks that see different sources, as far as that can be told."""
-        return (
-            self._checkpoint
-            and recipe.source
-            and (self._checkpoint.version, len(recipe.source.names))
-        )
+        source = self.recipe.source
+        return self._checkpoint and source and (self._checkpoint.version, len(source.names))
 
     def side_files(self) -> Iterator[tuple[str, bytes]]:
         # A lone file's neighbours have to do with it only if a config.json says so.

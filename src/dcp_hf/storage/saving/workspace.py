@@ -52,7 +52,7 @@ class Workspace:
         """Where a shard is written. Under its final name, the index keeps loaders away from it."""
         return self.file(name) if self.abilities.renames else name
 
-    def parcel(self, rank: int, file: str) -> str:
+    def parcel(self, rank: int, file: int) -> str:
         return f"{self.name}/staged/{rank}-{file}.part"
 
     def notes(self, rank: int) -> str:

@@ -35,6 +35,10 @@ class PartSizes(NamedTuple):
         return self._replace(least=least, best=max(least, self.best) // 8 * 8)
 
 
+def part_sizes(budget: int) -> PartSizes:
+    return PartSizes(MIN_PART, max(MIN_PART, min(_BEST_PART, budget // 32)))
+
+
 class ObjectStore(FsspecStore):
     """Any rank may send a part of an upload that another has begun."""
 
@@ -42,11 +46,10 @@ class ObjectStore(FsspecStore):
 
     def __init__(self, remote: Remote, budget: int) -> None:
         super().__init__(remote)
-        best = max(MIN_PART, min(_BEST_PART, budget // 32))
         uniform = bool(getattr(self._filesystem, "fixed_upload_size", False))
-        self.part_sizes = PartSizes(MIN_PART, best, uniform)
+        self.part_sizes = part_sizes(budget)._replace(uniform=uniform)
         # A part is held again as what was staged for it, and twice by the client.
-        self.in_flight = max(1, min(_MAX_IN_FLIGHT, budget // (4 * best)))
+        self.in_flight = max(1, min(_MAX_IN_FLIGHT, budget // (4 * self.part_sizes.best)))
 
     @abstractmethod
     def begin_upload(self, name: str, scratch: str) -> str:

@@ -39,6 +39,8 @@ _LINEAR = {
 _NORMS = {
     "attention_norm": "input_layernorm.",
     "mlp_norm": "pre_mlp_layernorm.",
+    "post_attention_norm": "post_self_attn_layernorm.",
+    "post_mlp_norm": "post_mlp_layernorm.",
     "q_norm": _ATTENTION + "q_layernorm.",
     "k_norm": _ATTENTION + "k_layernorm.",
     "kv_norm": _ATTENTION + "kv_layernorm.",
@@ -90,6 +92,10 @@ class Keys:
         self.numbered = (
             options.non_homogeneous_layers or len(set(self._routed)) > 1 or "delta_q" in draft.roles
         )
+
+    def check_stock(self) -> None:
+        """Otherwise the keys are only what a layer spec might call the tensors."""
+        draft = self._draft
         if gaps := list(self._gaps()):
             heading = (
                 f"Stock megatron-core has no modules for this {draft.family.name} model, so its "
@@ -168,7 +174,7 @@ class Keys:
 
     def _gaps(self) -> Iterator[str]:
         draft, family, sizes = self._draft, self._draft.family, self._draft.sizes
-        if set(family.norms) - _NORMS.keys():
+        if len(family.norms) > 2:
             yield "it has more than two norms in a layer"
         if "k_norm" in draft.roles and family.roles["q_norm"].shape(sizes) != (sizes.head_dim,):
             yield "its query and key norms span all heads"

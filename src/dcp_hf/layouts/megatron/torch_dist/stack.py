@@ -75,6 +75,7 @@ class TorchDist(Stack):
         super().__init__(source, options)
         self._mtp_layers = mtp_layers_in(source.architecture, source.catalog.names)
         self._keys = Keys(source.architecture, options, self._mtp_layers)
+        self._keys.check_stock()
         as_stored = CENTRED if source.family.centred("attention_norm") else PLAIN
         self._norms = options.norms or as_stored
         traits = Traits(

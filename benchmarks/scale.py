@@ -1,0 +1,229 @@
+"""Planning for 1,024 ranks, with meta tensors, sparse files and the fake process group.
+
+One rank's figures are from real models: megatron-core's, and transformers' as FSDP2 cuts it. The
+coordinator's need every rank's shards. Megatron's are those of `dcp-hf plan`, which a test compares
+with the real ones, and FSDP2's are cut here.
+"""
+
+import mmap
+import pickle
+import statistics
+import time
+from dataclasses import replace
+from functools import cache, partial
+
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+import transformers
+from torch.distributed.checkpoint import metadata, planner
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import Shard, distribute_tensor
+from torch.testing._internal.distributed.fake_pg import FakeStore
+
+import dcp_hf
+from benchmarks import deepseek
+from benchmarks.race import peak_growth
+from dcp_hf.cli.planning import DryRun
+from dcp_hf.layouts.megatron.splits import Split
+from dcp_hf.layouts.resolved import Resolved
+from dcp_hf.layouts.targets import box_target
+from dcp_hf.planners.stocktaking import Stocktaker
+from dcp_hf.storage.saving.bids import Bid, packed, unpacked
+from dcp_hf.storage.saving.schedule import Destination, Scheduler
+from dcp_hf.storage.saving.settings import Overrides
+from dcp_hf.storage.saving.template import Template
+from dcp_hf.storage.stores.objects import part_sizes
+from harness import worlds
+
+WORLD, RANK, PER_HOST = 1024, 200, 8
+MODELS = {"DeepSeek-V3": (deepseek.V3, 163), "1T": (deepseek.TRILLION, 61)}
+DISK, S3 = Destination(5 * 10**9, True, None), Destination(5 * 10**9, False, part_sizes(256 << 20))
+
+
+def timed(call):
+    started = time.perf_counter()
+    return call(), time.perf_counter() - started
+
+
+def _split(world):
+    return Split(tp=2, pp=8, ep=min(64, world // 8), etp=1, dp=world // 16)
+
+
+def _whole_model(folder):
+    config = transformers.AutoConfig.from_pretrained(folder)
+    del config.quantization_config
+    with torch.device("meta"):
+        return transformers.AutoModelForCausalLM.from_config(config).state_dict()
+
+
+def _live_state(folder, kind):
+    dist.destroy_process_group()
+    dist.init_process_group("fake", store=FakeStore(), rank=RANK, world_size=WORLD)
+    if kind == "FSDP2":
+        mesh = DeviceMesh("cpu", range(WORLD))
+        cut = partial(
+            distribute_tensor, device_mesh=mesh, placements=[Shard(0)], src_data_rank=None
+        )
+        return {name: cut(tensor) for name, tensor in _whole_model(folder).items()}
+    from harness import cpu_megatron
+
+    ends = {"num_layers_in_first_pipeline_stage": 7, "num_layers_in_last_pipeline_stage": 6}
+    sizes = cpu_megatron.Parallel(tp=2, pp=8, ep=64, etp=1, dp=64, config=ends)
+    return dcp_hf.megatron.state_dict(cpu_megatron.build(folder, sizes, device="meta"))
+
+
+def _unallocated():
+    """Planning is all that is timed, and needs no memory."""
+    from dcp_hf.storage import reader
+    from dcp_hf.storage.saving import rank
+
+    reader.check_allocated = rank.check_allocated = lambda targets: None
+
+
+def _load_plan(state, folder, chosen):
+    """The calls of `dcp.load` up to the gather. The plan's size on the wire."""
+    reader = dcp_hf.HFReader(folder)
+    found = reader.read_metadata()
+    chosen.set_up_planner(dict(state), found, False)
+    reader.set_up_storage_reader(found, False)
+    return len(pickle.dumps(reader.prepare_local_plan(chosen.create_local_plan())))
+
+
+def _save_plan(state, folder):
+    writer, chosen = dcp_hf.HFWriter(folder.with_name("out"), source=folder), dcp_hf.HFSavePlanner()
+    chosen.set_up_planner(state, writer.storage_meta())
+    writer.set_up_storage_writer(False, rank=RANK)
+    return writer.prepare_local_plan(chosen.create_local_plan())
+
+
+def one_rank(folder, kind, rounds):
+    state = _live_state(folder, kind)
+    _unallocated()
+    turns = [
+        (
+            timed(dcp.HuggingFaceStorageReader(str(folder)).read_metadata)[1],
+            *timed(partial(_load_plan, state, folder, dcp_hf.HFLoadPlanner())),
+        )
+        for _ in range(rounds)
+    ]
+    theirs, sent, ours = map(statistics.median, zip(*turns, strict=True))
+    unasked = dcp.DefaultLoadPlanner()
+    # It would give meta tensors memory.
+    torch.distributed.checkpoint.default_planner._init_state_dict = lambda state: None
+    saves = [timed(partial(_save_plan, state, folder))[1] for _ in range(2)]
+    return theirs, ours, sent, _load_plan(state, folder, unasked), *saves
+
+
+def _fsdp_items(whole, world, rank):
+    items = []
+    for name, tensor in whole.items():
+        rows = -(-len(tensor) // world)
+        start = min(len(tensor), rank * rows)
+        offsets = (start, *[0] * (tensor.dim() - 1))
+        target = box_target(name, tensor[start : start + rows], tuple(tensor.shape), offsets)
+        items.append(((name,), Resolved([target])))
+    return items
+
+
+def _write_items(items):
+    """The same shards as DCP's default planner takes them: a write item for each box."""
+    for _, value in items:
+        for target in value.targets:
+            (name, shape, windows, _), dtype = target.shards[0], target.tensor.dtype
+            for box in (window.bounds for window in windows):
+                start, sizes = torch.Size(s.start for s in box), torch.Size(map(len, box))
+                chunk = metadata.ChunkStorageMetadata(start, sizes)
+                data = planner.TensorWriteData(chunk, _properties(dtype), torch.Size(shape))
+                index = metadata.MetadataIndex(name, start)
+                yield planner.WriteItem(index, planner.WriteItemType.SHARD, tensor_data=data)
+
+
+_properties = cache(metadata.TensorProperties)
+
+
+def _template(folder):
+    return Template(dcp_hf.HFReader(folder), Overrides.of(None), None, None, {})
+
+
+def _shards(folder, kind, world):
+    """Gives a rank's state dict."""
+    if kind == "FSDP2":
+        return partial(_fsdp_items, _whole_model(folder), world)
+    model = DryRun(dcp_hf.HFReader(folder), _split(world), "disk").model
+    items = cache(model.items)
+    return lambda rank: items(model.seat(rank))
+
+
+def bids_of(folder, kind, world):
+    items = _shards(folder, kind, world)
+    stocktaker = Stocktaker(_template(folder).recipe, items(0))
+    inventories = (packed(stocktaker.take(items(rank))[0]) for rank in range(world))
+    return [
+        Bid(f"host {r // PER_HOST}", mmap.PAGESIZE, b"", each) for r, each in enumerate(inventories)
+    ]
+
+
+def ours(folder, bids, destination):
+    """The coordinator has made its own bid, and so has opened the source."""
+    template, found = _template(folder), {}
+    _ = template.recipe.source.names, template.fingerprint
+
+    def plan(template):
+        return Scheduler(template, bids).schedule(destination)
+
+    growth = peak_growth(lambda: found.update(first=timed(partial(plan, template))))
+    (schedule, first), (_, second) = found["first"], timed(partial(plan, _template(folder)))
+    duties = [unpacked(each.duty)[0] for each in schedule.assignments]
+    written = [
+        sum(parcel.size for parcel in duty.parcels.values())
+        + sum(strip.size for patch in duty.patches for strip in patch.strips)
+        + sum(len(part.span) for part in duty.parts)
+        for duty in duties
+    ]
+    return first, second, growth, max(written) / statistics.fmean(written)
+
+
+def torchs(folder, kind, world):
+    items, default = _shards(folder, kind, world), dcp.DefaultSavePlanner()
+    empty = planner.SavePlan([], planner_data={})
+    plans = [replace(empty, items=list(_write_items(items(rank)))) for rank in range(world)]
+    default.set_up_planner({})
+    return sum(len(plan.items) for plan in plans), timed(
+        partial(default.create_global_plan, plans)
+    )[1]
+
+
+def report(options, scratch):
+    def run(function, *arguments):
+        return worlds.run(1, function, *arguments, seconds=None)[0]
+
+    @cache
+    def checkpoint(model):
+        config, files = MODELS[model]
+        return deepseek.write(scratch / model, config | deepseek.FP8, files, sparse=True)
+
+    for model, kind in ((model, kind) for model in MODELS for kind in ("Megatron", "FSDP2")):
+        if options.only in (label := f"scale, one rank, {model}, {kind}"):
+            theirs, seconds, sent, unasked, first, second = run(
+                one_rank, checkpoint(model), kind, 3
+            )
+            print(
+                f"\n{label}\n  headers and load plan {seconds:.2f} s, {seconds / theirs:.2f} x "
+                f"torch's metadata ({theirs:.2f} s)\n  plan sent {sent / 1e3:.1f} kB, and with no "
+                f"planner {unasked / 1e3:.1f} kB\n  save plan {first:.2f} s, then {second:.3f} s",
+                flush=True,
+            )
+        for world in (128, WORLD) if model != "1T" else (WORLD,):
+            if options.only not in (label := f"scale, coordinator, {model}, {kind}, {world} ranks"):
+                continue
+            bids = run(bids_of, checkpoint(model), kind, world)
+            count, theirs = run(torchs, checkpoint(model), kind, world)
+            print(f"\n{label}\n  torch's default planner {theirs:.1f} s, for {count:,} shards")
+            for name, destination in (("a file system", DISK), ("S3", S3)):
+                first, second, growth, busiest = run(ours, checkpoint(model), bids, destination)
+                print(
+                    f"  to {name}: {first:.1f} s, {first / theirs:.2f} x torch's, {growth / 1e6:,.0f} MB; "
+                    f"then {second:.3f} s; the busiest writes {busiest:.2f} x the mean",
+                    flush=True,
+                )

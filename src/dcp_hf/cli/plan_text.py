@@ -1,0 +1,136 @@
+"""`dcp-hf plan`: its arguments, and its result with a bar for each rank."""
+
+import argparse
+from collections.abc import Callable, Sequence
+from dataclasses import fields
+from statistics import fmean
+
+from dcp_hf.cli.findings import facts, section
+from dcp_hf.cli.flags import flag_for
+from dcp_hf.cli.planning import DryRun, Plan, Rank, Save
+from dcp_hf.errors import Error, human_size, printable
+from dcp_hf.layouts.megatron.splits import Split
+from dcp_hf.storage.options import parse_size
+from dcp_hf.storage.reader import HFReader
+
+_WIDTH, _ROWS = 30, 32
+# What S3 serves in a second under one prefix, until it has split that.
+_READS, _WRITES = 5500, 3500
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    for field in fields(Split):
+        flag_for(parser, field, field.metadata["help"])
+    parser.add_argument("--save", action="store_true", help="plan a save too")
+    parser.add_argument("--store", choices=("disk", "s3"), help="what the job will use (as PATH)")
+    for flag, default, kind, what in (
+        ("ranks-per-host", 8, int, "for a save"),
+        ("max-shard-size", "5GB", str, "of each saved file"),
+        ("memory-budget", "256MiB", str, "of each rank's buffers"),
+    ):
+        metavar = "N" if kind is int else "SIZE"
+        about = f"{what} ({default})"
+        parser.add_argument(f"--{flag}", default=default, type=kind, metavar=metavar, help=about)
+
+
+def plan(options: argparse.Namespace) -> Plan:
+    split = Split(**{f.name: getattr(options, f.name) for f in fields(Split) if f.name in options})
+    if not (limit := parse_size(options.max_shard_size)) or options.ranks_per_host < 1:
+        raise Error("--max-shard-size must be a size, such as 5GB, and --ranks-per-host over 0.")
+    reader = HFReader(options.path, revision=options.revision, memory_budget=options.memory_budget)
+    run = DryRun(reader, split, options.store)
+    found = run.load()
+    if options.save and not (found.missing or found.unused):
+        found.save = run.save(limit, options.ranks_per_host)
+    return found
+
+
+def render(found: Plan) -> str:
+    ranks, remote = found.ranks, found.store != "disk"
+    sizes = ", ".join(f"{name.upper()}={size}" for name, size in found.sizes.items())
+    needed, moved = (
+        sum(getattr(r, name) for r in ranks) for name in ("bytes_needed", "bytes_moved")
+    )
+    # Each rank also fetches the config and the index.
+    requests = sum(rank.requests + (rank.files + 2) * remote for rank in ranks)
+    lines = facts(
+        [
+            ("Path", found.path),
+            ("Model", f"{found.family}, with {found.stage_layers} layers on its stages"),
+            ("Ranks", f"{len(ranks):,}: {sizes}"),
+            (
+                "Load",
+                f"{human_size(needed)} needed, {human_size(moved)} fetched from {found.store}",
+            ),
+            ("Requests", _rate(requests, _READS) if remote else f"{requests:,} reads"),
+            ("Imbalance", _imbalance([rank.bytes_moved for rank in ranks], "fetches")),
+            ("Memory", f"the parameters below, and {human_size(found.memory_budget)} for buffers"),
+        ]
+    )
+
+    def figures(at: int) -> list[str]:
+        rank: Rank = ranks[at]
+        return [
+            *map(human_size, (rank.bytes_needed, rank.bytes_moved, rank.memory)),
+            f"{rank.requests:,}",
+        ]
+
+    pairs = [(rank.bytes_needed, rank.bytes_moved) for rank in ranks]
+    lines += _bars(pairs, ["Needed #", "Fetched +", "Memory", "Requests"], figures)
+    lines += _save(found.save) if found.save else []
+    if found.optional:
+        lines += ["", f"{len(found.optional):,} optional tensors, such as MTP's, are not loaded."]
+    for heading, names in (
+        ("FP8 blocks are cut, so FP8 parameters would be quantised anew", found.cut_blocks),
+        ("Missing", found.missing),
+        ("Unused", found.unused),
+    ):
+        lines += section(heading, list(map(printable, names)))
+    return "\n".join(lines + ([] if found.missing or found.unused else ["", "No problems found."]))
+
+
+def _save(save: Save) -> list[str]:
+    total, largest = sum(save.files), human_size(max(save.files))
+    rows = [
+        (
+            "Save",
+            f"{human_size(total)} in {len(save.files):,} files of up to {largest}",
+        ),
+        ("Staged", f"{human_size(save.staged)}, {save.staged / total:.1%} of that"),
+        ("Imbalance", _imbalance(save.written, "writes")),
+    ]
+    if save.uploads is not None:
+        rows.append(
+            ("Requests", f"{_rate(save.uploads, _WRITES)}; {save.downloads:,} of staged bytes")
+        )
+    pairs = [(written, written) for written in save.written]
+    bars = _bars(
+        pairs,
+        ["Written #", "Its own"],
+        lambda at: [human_size(save.written[at]), human_size(save.supplied[at])],
+    )
+    return ["", *facts(rows), *bars]
+
+
+def _bars(
+    pairs: Sequence[tuple[int, int]], headings: list[str], figures: Callable[[int], list[str]]
+) -> list[str]:
+    """Each pair is a part and the whole. Of many ranks, a row shows the busiest of a run."""
+    step, most = -(-len(pairs) // _ROWS), max(whole for _, whole in pairs) or 1
+    rows = [("Rank" if step == 1 else "Busiest of", "", headings)]
+    for first in range(0, len(pairs), step):
+        run = range(first, min(len(pairs), first + step))
+        busiest = max(run, key=lambda at: pairs[at][1])
+        part, whole = (round(_WIDTH * each / most) for each in pairs[busiest])
+        label = f"{first}-{run[-1]}" if len(run) > 1 else str(first)
+        rows.append((label, ("#" * part).ljust(whole, "+"), figures(busiest)))
+    cells = ((label, bar, "".join(f"{each:>11}" for each in row)) for label, bar, row in rows)
+    return ["", *(f"{label:<12}{bar:<{_WIDTH}}{rest}" for label, bar, rest in cells)]
+
+
+def _imbalance(sizes: list[int], verb: str) -> str:
+    return f"the busiest rank {verb} {max(sizes) / (fmean(sizes) or 1):.2f} times the mean"
+
+
+def _rate(requests: int, limit: int) -> str:
+    return f"{requests:,}, which take {requests / limit:,.0f} s at {limit:,} a second"

@@ -1,0 +1,55 @@
+"""Finds a plan's tensors again in a later state dict, so that a plan can be kept without them.
+
+Trainers and engines offload, reallocate and replace their parameters. A tensor that a plan kept
+would pin the old memory, and be stale.
+"""
+
+from collections.abc import Hashable, Iterable, Sequence
+
+import torch
+
+from dcp_hf.layouts.detect import Path
+from dcp_hf.layouts.megatron.owners import Owners
+from dcp_hf.layouts.megatron.shards import is_bookkeeping, is_sharded
+from dcp_hf.layouts.megatron.traits import chunks_of
+from dcp_hf.layouts.resolved import Resolved, Resolver, is_megatron
+from dcp_hf.layouts.targets import Target
+
+Items = Sequence[tuple[Path, object]]
+
+
+class Outline:
+    """`form` is all of the state dict that a plan depends on, and holds no tensor.
+
+    A raw Megatron dict is checked to be the memory of `model`, as planning would check it.
+    """
+
+    def __init__(self, items: Items, model: object = None) -> None:
+        self.form: list[object] = []
+        self.leaves: list[Target] = []
+        self._places: dict[Hashable, int] = {}
+        resolver, owners = Resolver(), Owners(chunks) if (chunks := chunks_of(model)) else None
+        for path, value in items:
+            self.form.append(path)
+            described = isinstance(value, torch.Tensor | Resolved) or is_megatron(value)
+            if not described or is_bookkeeping(path[-1], value):
+                continue
+            resolved = resolver.resolve(path[-1], value)
+            self.form.append((resolved.megatron, resolved.traits, resolved.global_name))
+            for leaf in resolved.targets:
+                if owners and is_sharded(value):
+                    owners.find(path[-1], leaf.tensor)
+                tie = self._places.setdefault(_memory(leaf), len(self.leaves))
+                self.form.append(
+                    (leaf.shards, leaf.slots, leaf.tensor.dtype, bool(leaf.staging), tie)
+                )
+                self.leaves.append(leaf)
+
+    def places(self, targets: Iterable[Target]) -> list[int] | None:
+        """Among `leaves`. None unless each target is simply one of the dict's tensors."""
+        places = [-1 if t.staging else self._places.get(_memory(t), -1) for t in targets]
+        return None if -1 in places else places
+
+
+def _memory(target: Target) -> Hashable:
+    return target.identity, target.tensor.dtype

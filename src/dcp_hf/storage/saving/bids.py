@@ -1,0 +1,84 @@
+"""What a rank tells the coordinator of a save, worked out anew only if something has changed."""
+
+import hashlib
+import json
+import pickle
+import zlib
+from typing import Any, NamedTuple
+
+from dcp_hf.layouts.lora.merging import Merging
+from dcp_hf.layouts.outline import Items, Outline
+from dcp_hf.planners.lora.stock import AdapterStock, MergedStock, stocktaker_for
+from dcp_hf.planners.offers import Draw, Inventory
+from dcp_hf.planners.stocktaking import Stocktaker
+from dcp_hf.storage.saving.recent import Recent
+from dcp_hf.storage.saving.template import Template
+
+
+class Bid(NamedTuple):
+    host: str
+    page: int
+    # Of the options that all ranks must share.
+    digest: bytes
+    # Compressed, since the coordinator receives one from every rank. Replicas' are equal.
+    inventory: bytes
+
+
+class Taken(NamedTuple):
+    digest: bytes
+    inventory: Inventory
+    packed: bytes
+    draws: list[Draw]
+
+
+# With each draw as its target's place in the outline, and its other fields.
+TAKEN = Recent[tuple[Taken, list[tuple[int, Any]]]]()
+
+
+class Bidder:
+    """Serves one save on one rank."""
+
+    def __init__(self, template: Template) -> None:
+        self._template = template
+        self._stocktaker: Stocktaker | AdapterStock | MergedStock | None = None
+
+    @property
+    def merging(self) -> Merging | None:
+        return self._stocktaker.merging if isinstance(self._stocktaker, MergedStock) else None
+
+    def take(self, items: Items) -> Taken:
+        template, options = self._template, self._template.options
+        # Nothing shows whether a function still gives the same answers.
+        settled = template.fingerprint and not any(
+            map(callable, map(options.get, ("rename", "layout")))
+        )
+        outline = Outline(items, options.get("model")) if settled else None
+        if outline and (kept := TAKEN.find((template.fingerprint, outline.form))):
+            taken, draws = kept
+            return taken._replace(draws=[Draw(outline.leaves[at], *rest) for at, rest in draws])
+
+        self._stocktaker = self._stocktaker or stocktaker_for(template.recipe, items)
+        inventory, found = self._stocktaker.take(items)
+        taken = Taken(_digest(template), inventory, packed(inventory), found)
+        if outline and template.fully_stamped and isinstance(self._stocktaker, Stocktaker):
+            places = outline.places(draw.target for draw in found)
+            if places is not None:
+                draws = [(at, draw[1:]) for at, draw in zip(places, found, strict=True)]
+                TAKEN.keep((template.fingerprint, outline.form), (taken._replace(draws=[]), draws))
+        return taken
+
+
+def packed(value: object) -> bytes:
+    return zlib.compress(pickle.dumps(value), 1)
+
+
+def unpacked(content: bytes) -> Any:
+    """Made by `packed` on a rank of this job, like the plan around it. Never a file's."""
+    return pickle.loads(zlib.decompress(content))
+
+
+def _digest(template: Template) -> bytes:
+    recipe = template.recipe
+    shared = [recipe.config, str(recipe.dtype), recipe.quantize, recipe.drop, template.version()]
+    shared += [recipe.lora.adapter, recipe.lora.merge, recipe.lora.given]
+    return hashlib.sha256(json.dumps(shared, sort_keys=True).encode()).digest()

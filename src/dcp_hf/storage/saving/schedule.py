@@ -1,0 +1,145 @@
+"""From all ranks' bids to the files and each rank's duty. No I/O and no process group.
+
+Files go by their numbers, so that a schedule serves the next save too, whatever they are called.
+"""
+
+import gc
+import hashlib
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from dcp_hf.catalog import TensorInfo
+from dcp_hf.errors import Error, listing
+from dcp_hf.planners.contents import Contents, plan_contents
+from dcp_hf.planners.lora.contents import plan_adapter_contents
+from dcp_hf.planners.lora.loans import Loans, plan_loans
+from dcp_hf.storage.header import check_storable
+from dcp_hf.storage.saving.bids import Bid, packed, unpacked
+from dcp_hf.storage.saving.duties import assign
+from dcp_hf.storage.saving.placement import place, place_in_one
+from dcp_hf.storage.saving.recent import Recent
+from dcp_hf.storage.saving.strips import ShardFile
+from dcp_hf.storage.saving.template import Template
+from dcp_hf.storage.stores.objects import PartSizes
+
+_DISAGREEING = (
+    "These ranks have another source, config, dtype, quantize or drop than rank 0, or another "
+    "adapter. Agree:"
+)
+
+
+class Destination(NamedTuple):
+    # The most that a file may take.
+    limit: int
+    # Whether ranks can write into a file in place.
+    seeks: bool
+    # Set for a store in which files have parts.
+    sizes: PartSizes | None
+
+
+class Assignment(NamedTuple):
+    """One rank's."""
+
+    # Its `Duty` and its `Loans`, packed.
+    duty: bytes
+    # The files that it has to do with, and those of which it uploads one of several parts.
+    files: set[int]
+    uploads: set[int]
+
+
+class Schedule(NamedTuple):
+    tensors: dict[str, TensorInfo]
+    config: dict[str, Any]
+    follows: bool
+    carried: list[str]
+    dropped: list[str]
+    # Each tensor that the model has twice, with the two names that it has there.
+    witnessed: list[tuple[str, str, str]]
+    # Without their strips.
+    files: list[ShardFile]
+    assignments: list[Assignment]
+
+
+SCHEDULES = Recent[dict[Destination, Schedule]]()
+
+
+class Scheduler:
+    """Making one raises whatever is wrong with the bids, before any store is touched."""
+
+    def __init__(self, template: Template, bids: Sequence[Bid]) -> None:
+        if odd := [f"rank {rank}" for rank, bid in enumerate(bids) if bid.digest != bids[0].digest]:
+            raise Error(listing(_DISAGREEING, odd))
+        self._template, self._bids = template, bids
+        self.hosts, self.page = [bid.host for bid in bids], max(bid.page for bid in bids)
+        digests = [hashlib.sha256(bid.inventory).digest() for bid in bids]
+        self._key = template.fingerprint, self.hosts, self.page, digests
+        self._kept = SCHEDULES.find(self._key) or {}
+        if not self._kept:
+            check_storable(self._contents[0].tensors)
+
+    def schedule(self, destination: Destination) -> Schedule:
+        if (found := self._kept.get(destination)) is None:
+            found = self._lay_out(destination)
+            if self._template.fully_stamped:
+                SCHEDULES.keep(self._key, {destination: found})
+        return found
+
+    @cached_property
+    def _contents(self) -> tuple[Contents, list[Loans]]:
+        recipe, replicas = self._template.recipe, defaultdict[bytes, list[int]](list)
+        for rank, bid in enumerate(self._bids):
+            replicas[bid.inventory].append(rank)
+        with _uncollected():
+            inventories = [(unpacked(each), ranks) for each, ranks in replicas.items()]
+            loans = plan_loans(recipe, inventories, len(self.hosts))
+            plan = plan_adapter_contents if recipe.lora.alone else plan_contents
+            return plan(recipe, inventories, self.hosts), loans
+
+    def _lay_out(self, destination: Destination) -> Schedule:
+        with _uncollected():
+            schedule = _schedule(*self._contents, self, destination, self._template.lora.alone)
+            del self._contents
+        return schedule
+
+
+def _schedule(
+    contents: Contents, loans: list[Loans], ranks: Scheduler, destination: Destination, alone: bool
+) -> Schedule:
+    limit, seeks, sizes = destination
+    if alone:
+        files = [place_in_one(contents, ranks.hosts, seeks=seeks)]
+    else:
+        files = place(contents, ranks.hosts, limit=limit, seeks=seeks, parts=bool(sizes))
+    assignments = [
+        Assignment(packed((duty, own)), duty.files, {p.file for p in duty.parts if p.number})
+        for duty, own in zip(
+            assign(contents, files, ranks.hosts, ranks.page, sizes), loans, strict=True
+        )
+    ]
+    witnessed = [(n, s.origin, other) for n, s in contents.shares.items() for other in s.witnesses]
+    return Schedule(
+        contents.tensors,
+        contents.config,
+        contents.follows,
+        contents.carried,
+        contents.dropped,
+        witnessed,
+        [replace(file, strips=[]) for file in files],
+        assignments,
+    )
+
+
+@contextmanager
+def _uncollected() -> Iterator[None]:
+    """Millions of tuples are made, in no cycle. Searching them for one would double the time."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
