@@ -178,7 +178,7 @@ def config_for(folder, sizes):
         pipeline_parallel_size=sizes.get("pp", 1),
         data_parallel_size=sizes.get("dp", 1),
         enable_expert_parallel="ep" in sizes,
-        distributed_executor_backend="external_launcher",
+        distributed_executor_backend="mp" if "pp" in sizes else "external_launcher",
     )
     device = settings.DeviceConfig("cpu")
     return settings.VllmConfig(model_config=model, parallel_config=parallel, device_config=device)
@@ -218,7 +218,10 @@ def check(root, config, sizes, static):
     (root / "theirs").mkdir(exist_ok=True)
     loader.save_model(reference, str(root / "theirs"), max_size=700_000)
     own = loader._render_default_pattern(part="*").removesuffix(".safetensors")
-    assert_same("vLLM's files", stored(root / "ours", own), stored(root / "theirs", own))
+    # vLLM rounds the KV cache's scales to the model's dtype as it loads them. Our files do not.
+    ours = stored(root / "ours", own)
+    ours |= {n: t.bfloat16() for n, t in ours.items() if n.endswith((".k_scale", ".v_scale"))}
+    assert_same("vLLM's files", ours, stored(root / "theirs", own))
     dist.barrier()
     # With static scales, vLLM's files lack those of the experts' up projections.
     if static:
