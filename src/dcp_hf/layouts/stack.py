@@ -10,7 +10,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from fnmatch import fnmatchcase
-from functools import cached_property
+from functools import cached_property, reduce
 from typing import Any, ClassVar, NamedTuple, get_args, get_origin
 
 import torch
@@ -131,12 +131,18 @@ class Source:
 
     def entry(self, expr: Expr, dtype: torch.dtype | None = None, shift: float = 0.0) -> Entry:
         """In `dtype`; else in the caller's, unless the family keeps it in fp32; else as stored."""
-        name = next((source.name for source in expr.sources()), "")
-        if dtype is None and name in self.catalog.names:
-            dtype = self.catalog.info(name).dtype
-            kept = dtype == torch.float32 and any(fnmatchcase(name, g) for g in self.family.fp32)
-            dtype = self.dtype if self.dtype and dtype in FLOATS and not kept else dtype
+        if dtype is None:
+            names = (each.name for each in expr.sources() if each.name in self.catalog.names)
+            own = list(dict.fromkeys(map(self._dtype_of, names)))
+            # Parts that are stored in different dtypes are joined in one that holds them all.
+            floats = [each for each in own if each in FLOATS]
+            dtype = reduce(torch.promote_types, floats) if floats else next(iter(own), None)
         return Entry(expr, dtype or self.dtype or torch.float32, shift)
+
+    def _dtype_of(self, name: str) -> torch.dtype:
+        dtype = self.catalog.info(name).dtype
+        kept = dtype == torch.float32 and any(fnmatchcase(name, g) for g in self.family.fp32)
+        return self.dtype if self.dtype and dtype in FLOATS and not kept else dtype
 
     def weight(self, name: str) -> Expr:
         """A weight that has no role, such as a tower's."""
