@@ -3,6 +3,7 @@
 import os
 import threading
 import time
+import warnings
 from collections.abc import Iterator
 from dataclasses import asdict
 from functools import partial
@@ -13,7 +14,9 @@ from dcp_hf.conversion.commit import Commit, Workspace
 from dcp_hf.conversion.manifest import Manifest
 from dcp_hf.conversion.streaming import Segment, Streamer, length_of, segments_of
 from dcp_hf.conversion.survey import Survey, total_size
+from dcp_hf.errors import Error
 from dcp_hf.layouts.stack import File, Stack
+from dcp_hf.planners.plan import Tie
 from dcp_hf.storage.checkpoint import Checkpoint
 from dcp_hf.storage.options import progress_bar, world_size
 from dcp_hf.storage.report import Report
@@ -21,12 +24,22 @@ from dcp_hf.storage.saving.side_files import DESCRIBING, side_files
 from dcp_hf.storage.stores.posix import PosixStore
 from dcp_hf.storage.stores.store import Store
 from dcp_hf.storage.threads import share_out
+from dcp_hf.storage.ties import check_ties
 from dcp_hf.storage.transfer import Transfer
 
 # On a disk, several files are written at a time: the kernel takes one write to each, and TP ranks'
 # files then find the rows that they share in the page cache. A store has its own threads.
 _FILES = min(8, os.cpu_count() or 1)
 _FILE_SHARE = 32 << 20
+
+_TIED = (
+    "config.json ties these, but they differ, and the head would be lost. Set tie_word_embeddings "
+    "to false there:"
+)
+_SHARED = (
+    "In this layout MTP uses the model's embedding and head. Its own differ from those, and are "
+    "left out:"
+)
 
 
 class Outward:
@@ -42,6 +55,7 @@ class Outward:
         started, stack = time.perf_counter(), self._stack
         survey = Survey.union(ranks.on_each(lambda: Survey.of(stack.source, self._own)))
         unused = survey.unused(stack)
+        ranks.on_first(lambda: self._compare_copies(survey, unused))
         try:
             workspace = ranks.on_first(lambda: self._begin(survey, overwrite=overwrite))
             results = ranks.on_each(lambda: self._write(workspace, progress))
@@ -62,6 +76,29 @@ class Outward:
             inexact=sorted(survey.inexact),
             carried=sorted(survey.kept),
         )
+
+    def _compare_copies(self, survey: Survey, unused: list[str]) -> None:
+        """Those that are left out because the stack uses the embedding or the head for them."""
+        source, transfer = self._stack.source, Transfer(self._checkpoint, self._budget // 2)
+        architecture, copies = source.architecture, list[Tie]()
+        embedding, head = map(architecture.name, ("embedding", "head"))
+
+        def tie(name: str, original: str, cause: str) -> Tie:
+            first, second = map(source.weight, (original, name))
+            return Tie(first, second, range(first.shape[0]), cause)
+
+        if head in unused and embedding in source.catalog.names:
+            check_ties(source.catalog, transfer, [tie(head, embedding, _TIED)], self._budget)
+        for name in unused if any(map(architecture.mtp.holds, survey.kept)) else ():
+            if (original := architecture.mtp.original(name)) and original in source.catalog.names:
+                copies.append(tie(name, original, _SHARED))
+        try:
+            check_ties(source.catalog, transfer, copies, self._budget)
+        except Error as error:
+            if not str(error).startswith(_SHARED):
+                raise
+            # No option could keep them, and the model's own predictions do not depend on them.
+            warnings.warn(str(error), stacklevel=1)
 
     def _begin(self, survey: Survey, *, overwrite: bool) -> Workspace:
         stack, beside = self._stack, side_files(self._checkpoint.side_folder())
