@@ -8,7 +8,7 @@ from typing import Any
 
 from dcp_hf.catalog import Catalog
 from dcp_hf.errors import Error, listing
-from dcp_hf.families import Architecture, registry
+from dcp_hf.families import Architecture, Place, registry
 from dcp_hf.layouts.layout import Binding, Layout
 from dcp_hf.layouts.mindspeed.tensors import MindSpeedRank
 from dcp_hf.layouts.rank import Position, Rank
@@ -167,7 +167,10 @@ class LiveLayout(Layout):
 
     @cached_property
     def _of_any_rank(self) -> set[str]:
-        return {stored.name for stored in self._architecture.implied()}
+        """No rank has a classification head."""
+        architecture = self._architecture
+        scores = {architecture.name("score", Place(param)) for param in ("weight", "bias")}
+        return {stored.name for stored in architecture.implied()} - scores
 
 
 def _distinct(targets: list[Target]) -> list[Target]:
