@@ -198,7 +198,7 @@ def test_what_tensorrt_llm_could_not_load_or_would_compute_wrongly_is_refused(
         ("is yarn", edited(llama, rope_parameters={"rope_type": "yarn", "factor": 2.0}), {}),
         ("is partial", edited(llama, partial_rotary_factor=0.5), {}),
         ("is gelu", edited(llama, hidden_act="gelu"), {}),
-        ("output has a bias", edited(checkpoint("qwen3"), attention_bias=True), {}),
+        ("output has a bias", checkpoint("qwen3", attention_bias=True), {}),
         ("rms_norm_eps", edited(llama, rms_norm_eps="small"), {}),
         ("config.json implies", edited(llama, intermediate_size=24), {}),
     ):

@@ -9,19 +9,22 @@ import torch
 from torch.distributed.checkpoint.api import CheckpointException
 from torch.distributed.checkpoint.state_dict_saver import save
 
-from dcp_hf.conversion import ranks
+from dcp_hf.conversion import manifest, ranks
 from dcp_hf.conversion.inward import regather
 from dcp_hf.conversion.outward import Outward
 from dcp_hf.conversion.regathered import Regathered
+from dcp_hf.conversion.survey import check_config
 from dcp_hf.errors import Error
 from dcp_hf.layouts.stack import Source
 from dcp_hf.layouts.stacks import options_of, stack_named
 from dcp_hf.planners.save import HFSavePlanner
 from dcp_hf.quant.decoded import Decoded
+from dcp_hf.storage import folder
 from dcp_hf.storage.checkpoint import Checkpoint
 from dcp_hf.storage.reader import HFReader
 from dcp_hf.storage.report import Report
 from dcp_hf.storage.stores.destination import open_store
+from dcp_hf.storage.stores.store import Store
 from dcp_hf.storage.writer import HFWriter
 
 _Path = str | os.PathLike[str]
@@ -78,6 +81,8 @@ def convert(
     if isinstance(opened := reader._open(), Regathered) and not quantize:
         settings.dtype = settings.dtype or opened.dequantised
     if to == "hf":
+        budget = settings.memory_budget
+        ranks.on_first(lambda: _check_no_stack(open_store(dst, storage_options, budget)))
         return _save(settings)
     kind = stack_named(to)
     if quantize:
@@ -88,9 +93,9 @@ def convert(
         catalog = Decoded(checkpoint := reader._open())
         catalog.check_decodable("Convert a checkpoint in another format.")
         checkpoint.expect(checkpoint.names)
-        stack = kind(
-            Source(catalog, settings.dtype, settings.max_shard_size), options_of(kind, options)
-        )
+        chosen = options_of(kind, options)
+        check_config(catalog)
+        stack = kind(Source(catalog, settings.dtype, settings.max_shard_size), chosen)
         store = open_store(dst, storage_options, settings.memory_budget // 2)
         made.append(Outward(checkpoint, stack, store, settings.memory_budget))
 
@@ -123,6 +128,17 @@ class _Regathering(HFReader):
 
 def _reader(path: _Path | HFReader) -> HFReader:
     return path if isinstance(path, HFReader) else HFReader(path)
+
+
+def _check_no_stack(store: Store) -> None:
+    """A save would leave its files, which their loader would take for the new weights."""
+    with store.explained():
+        present = store.list()
+    if manifest.NAME in present and folder.INDEX not in present:
+        raise Error(
+            f"{store.label} holds a checkpoint in another stack's layout, which one in Hugging "
+            "Face's cannot replace: name a new folder."
+        )
 
 
 def _save(writer: HFWriter) -> Report:

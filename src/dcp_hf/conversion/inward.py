@@ -1,17 +1,20 @@
 """Opens another stack's files by running its declaration backwards."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
 from typing import Any
 
-from dcp_hf.catalog import Catalog, Listed
+from dcp_hf.catalog import FLOATS, Catalog, Listed
 from dcp_hf.conversion import manifest
 from dcp_hf.conversion.commit import WORKSPACE
 from dcp_hf.conversion.framed import read_framed
 from dcp_hf.conversion.manifest import Manifest
 from dcp_hf.conversion.mindspeed import read_mindspeed
 from dcp_hf.conversion.regathered import Patchwork, Regathered
-from dcp_hf.conversion.torch_dist import read_torch_dist
+from dcp_hf.conversion.survey import check_config
+from dcp_hf.conversion.torch_dist import latest_iteration, read_torch_dist
 from dcp_hf.errors import Error, Problems
+from dcp_hf.layouts.megatron.torch_dist.stack import RELEASE, TRACKER
 from dcp_hf.layouts.stack import Entry, Source, Stack, entries_of
 from dcp_hf.layouts.stacks import options_of, stack_named
 from dcp_hf.pieces import Window, contiguous_strides
@@ -29,6 +32,16 @@ _READERS: dict[str, Callable[[Checkpoint, Catalog, Any], Patchwork]] = {
     "mindspeed": read_mindspeed,
 }
 
+# Files by which a folder without a manifest shows that it is another stack's.
+_LANDMARKS = {
+    "model-rank-0-part-0.safetensors": "vllm",
+    "model-pp-0-tp-0-part-0.safetensors": "vllm",
+    "rank0.safetensors": "trtllm",
+    "param_name_map.json": "mindformers",
+    TRACKER: "megatron or mindspeed",
+    "common.pt": "megatron",
+}
+
 _UNLIKE = (
     "The files do not have these tensors as the layout would. Give the sizes and options that they "
     "were written with:"
@@ -39,12 +52,19 @@ _COMPUTED = "The files do not keep these weights or scales as they were. Convert
 
 def manifest_of(files: Checkpoint) -> Manifest | None:
     """A save in Hugging Face's layout may have replaced a conversion, and left its manifest."""
+    if not _shown(files, [manifest.NAME]):
+        return None
     path = files.folder / manifest.NAME
-    if files.source.repo or not files.source.path.is_dir() or not folder.listed(path):
+    return Manifest.decode(read_bytes(path, folder.MAX_INDEX_BYTES), str(path))
+
+
+def _shown(files: Checkpoint, names: Iterable[str]) -> str | None:
+    """The first that the folder has, unless an index says that it is in Hugging Face's layout."""
+    if files.source.repo or not files.source.path.is_dir():
         return None
     if folder.listed(files.folder / folder.INDEX):
         return None
-    return Manifest.decode(read_bytes(path, folder.MAX_INDEX_BYTES), str(path))
+    return next((name for name in names if folder.listed(files.folder / name)), None)
 
 
 def regather(
@@ -53,9 +73,15 @@ def regather(
     """`files` itself if it is in Hugging Face's layout. A `layout` overrules its manifest."""
     record = None if layout else manifest_of(files)
     if record:
-        layout, given = record.layout, record.options
+        layout, given = record.layout, _options(record, given)
         catalog: Catalog = Listed(record.tensors, record.config)
     elif layout is None or layout == "hf":
+        if layout is None and (name := _shown(files, _LANDMARKS)):
+            raise Error(
+                f"{files.folder} has {name}, as in the {_LANDMARKS[name]} layout, and no "
+                f"{manifest.NAME}. Name its layout (--from), which may be hf, and for any other "
+                "the Hugging Face checkpoint that it came from (--source)."
+            )
         if original or given:
             named = " and ".join(given) or "source"
             raise Error(f"{named} is for other layouts, but {files.folder} is in Hugging Face's.")
@@ -69,22 +95,41 @@ def regather(
         catalog = original
     kind = stack_named(layout)
     options = options_of(kind, given)
-    if record and not folder.listed(files.folder / record.files[-1]):
+    begun = record or (isinstance(files.folder, Path) and any(files.folder.glob(WORKSPACE + "*")))
+    if begun and not folder.listed(files.folder / kind.gate):
         raise Error(
-            f"{files.folder} lacks {record.files[-1]}: a conversion to it did not finish. Run that "
+            f"{files.folder} lacks {kind.gate}: a conversion to it did not finish. Run that "
             f"again; it completes what it finds in a {WORKSPACE}* folder."
         )
+    check_config(Decoded(catalog), shapes=record is not None)
     if reader := _READERS.get(kind.name):
         patchwork = reader(files, catalog, options)
     else:
         source = Source(Decoded(catalog), None, record.shard_size if record else 1 << 62)
         patchwork = _undo(kind(source, options), files)
-    dtypes = {name: info.dtype for name, info in record.tensors.items()} if record else None
+    dtypes = None
+    # A job may have saved its own iterations beside the conversion that it started from.
+    if record and latest_iteration(files.folder) in (files.folder, files.folder / RELEASE):
+        dtypes = {name: info.dtype for name, info in record.tensors.items() if info.dtype in FLOATS}
     config = catalog.config
     if original and unquantised(config) == config:
         # By which the parts that it supplies are decoded.
         config = with_settings_of(config, original.config)
     return Regathered(files, config, patchwork, original, dtypes)
+
+
+def _options(record: Manifest, given: Mapping[str, Any]) -> dict[str, Any]:
+    """The caller may add to the recorded ones. One that differs was meant for something else."""
+    kind = stack_named(record.layout)
+    recorded, options = options_of(kind, record.options), {**record.options, **given}
+    wanted = options_of(kind, options)
+    for name in given:
+        if (own := getattr(recorded, name)) not in (None, getattr(wanted, name)):
+            raise Error(
+                f"{manifest.NAME} records {name}={own!r}, not {given[name]!r}: leave it out. To "
+                "make another split, name the layout to convert to."
+            )
+    return options
 
 
 def _undo(stack: Stack, files: Checkpoint) -> Patchwork:

@@ -39,6 +39,8 @@ class Manifest(NamedTuple):
             raise Error(f"{where} is damaged, or from a newer dcp-hf: upgrade, or convert again.")
         try:
             tensors = {name: _info(*text.split()) for name, text in found["tensors"].items()}
+            if not found["files"]:
+                raise ValueError
             return cls(
                 str(found["layout"]),
                 dict(found["options"]),

@@ -2,9 +2,11 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from itertools import islice
 
-from dcp_hf.catalog import FLOATS, TensorInfo, dtype_name
+from dcp_hf.catalog import FLOATS, Catalog, TensorInfo, dtype_name
 from dcp_hf.errors import Error, Problems, listing
+from dcp_hf.families import Architecture, registry
 from dcp_hf.layouts.stack import Computed, Entry, File, Source, Stack, entries_of, size_of
 from dcp_hf.planners.dtypes import Cast, cast_between
 
@@ -14,6 +16,39 @@ _CONTRADICTED = (
     "config.json, or fetch it again:"
 )
 _UNCASTABLE = "These hold codes that have no scales in a known format. Fetch them again:"
+_HEADLESS = (
+    "The layout needs a language model's head, which a classifier or a bare decoder does not have. "
+    "Convert the model that generates, or fetch it again if it should have this:"
+)
+_ENOUGH_FAULTS = 100
+
+
+def check_config(catalog: Catalog, *, shapes: bool = True) -> None:
+    """Before a stack counts through layers, experts or rows that the tensors do not bear out.
+
+    Without `shapes`, the names alone are judged, which takes no header.
+    """
+    if not (kind := catalog.config.get("model_type")):
+        raise Error(
+            "Another stack's layout needs a whole model, whose config.json has its model_type. "
+            "Give a Hugging Face checkpoint, with any adapter merged into it."
+        )
+    family = registry.family(kind)
+    architecture, problems = Architecture(family, catalog.config, catalog), Problems()
+    if (count := architecture.sizes.mtp_layers) > len(catalog.names):
+        raise Error(f"config.json gives {count} MTP layers: restore the model's own config.json.")
+    faulty = (
+        stored
+        for stored in architecture.implied()
+        if stored.name not in catalog.names
+        or (shapes and catalog.info(stored.name).shape != stored.shape)
+    )
+    for stored in islice(faulty, _ENOUGH_FAULTS):
+        if (name := stored.name) not in catalog.names:
+            problems.add(_MISSING, name)
+        else:
+            problems.add(_CONTRADICTED, f"{name} is {catalog.info(name).shape}, not {stored.shape}")
+    problems.raise_any()
 
 
 @dataclass
@@ -64,7 +99,8 @@ class Survey:
         self.quantised |= entry.coded and bool(source.catalog.encoded)
         for stored in entry.expr.sources():
             if (name := stored.name) not in catalog.names:
-                problems.add(_MISSING, name)
+                head = name == source.architecture.name("head")
+                problems.add(_HEADLESS if head else _MISSING, name)
                 continue
             shape, dtype = catalog.info(name)
             cast = cast_between(dtype, entry.dtype)

@@ -5,7 +5,10 @@ from dataclasses import dataclass
 
 from dcp_hf.errors import Error
 from dcp_hf.layouts.rank import stages
-from dcp_hf.layouts.stack import Options, option, size
+from dcp_hf.layouts.stack import MAX_SIZE, Options, option, size
+
+# Many times the largest vocabulary.
+_MAX_ROWS = 1 << 24
 
 
 @dataclass(frozen=True)
@@ -26,6 +29,10 @@ class MindSpeedOptions(Options):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.tp * self.pp * self.ep > MAX_SIZE:
+            raise Error(f"tp * pp * ep must be at most {MAX_SIZE:,}: choose smaller sizes.")
+        if self.padded_vocab is not None and not 1 <= self.padded_vocab <= _MAX_ROWS:
+            raise Error(f"padded_vocab must be from 1 to {_MAX_ROWS:,}, not {self.padded_vocab}.")
         if self.vpp > 1 and (self.pp == 1 or self.stage_layers or self.tower_layers):
             raise Error("vpp needs a pp over 1, and goes with no stage_layers or tower_layers.")
         if self.dualpipe and self.vpp != 2:
