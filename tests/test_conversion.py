@@ -1,6 +1,7 @@
 """What conversions to and from every other stack share: streaming, ranks, URLs and the commit."""
 
 import itertools
+import json
 import os
 import random
 import shutil
@@ -15,8 +16,8 @@ from dcp_hf.layouts import stacks
 from dcp_hf.pieces import Stored, Window, contiguous_strides, meet
 from dcp_hf.storage.stores.posix import PosixStore
 from harness import worlds
-from tests import fp8, toy_stack
-from tests.loading import assert_same, rewrite, stored
+from tests import fp8, mindformers, toy_stack
+from tests.loading import assert_same, refusal, rewrite, stored
 from tests.saving import assert_stores, files_of, read_json
 
 
@@ -163,6 +164,115 @@ def test_only_an_earlier_conversion_is_replaced_and_only_when_asked(saved, tmp_p
 
     dcp_hf.convert(tmp_path / "toy", tmp_path / "toy", to="toy", tp=2, overwrite=True)
     assert_holds(tmp_path / "toy", stored(source), 2)
+
+
+@pytest.mark.parametrize("layout", ["megatron", "vllm", "mindspeed"])
+def test_a_tied_head_is_left_out_only_if_it_equals_the_embedding(saved, tmp_path, layout):
+    def tie(tensors):
+        tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"].clone()
+
+    llama, out = saved("llama").path, tmp_path / "out"
+    with pytest.raises(dcp_hf.Error, match="the head would be lost"):
+        dcp_hf.convert(rewrite(llama, tmp_path / "a", tie_word_embeddings=True), out, to=layout)
+    assert not out.exists()
+    equal = rewrite(llama, tmp_path / "b", tie, tie_word_embeddings=True)
+    assert dcp_hf.convert(equal, out, to=layout).unused == ["lm_head.weight"]
+
+
+def test_an_mtp_embedding_of_its_own_is_not_left_out_in_silence(tmp_path):
+    weights = mindformers.weights()
+    weights["model.layers.4.embed_tokens.weight"] *= 2
+    source = mindformers.write(tmp_path / "in", weights)
+    with pytest.warns(UserWarning, match=r"layers\.4\.embed_tokens") as caught:
+        dcp_hf.convert(source, tmp_path / "out", to="mindspeed", mtp=True)
+    assert "layers.3" not in str(caught[0].message)
+
+
+@pytest.mark.parametrize("layout", ["vllm", "mindspeed"])
+def test_fused_parts_of_several_dtypes_are_not_rounded_to_the_first(saved, tmp_path, layout):
+    def narrow(tensors):
+        tensors.update({n: t.bfloat16() for n, t in tensors.items() if "q_proj" in n})
+
+    source = rewrite(saved("llama").path, tmp_path / "in", narrow)
+    assert dcp_hf.convert(source, tmp_path / "out", to=layout).inexact == []
+    dcp_hf.convert(tmp_path / "out", tmp_path / "back")
+    assert_same(stored(tmp_path / "back"), stored(source))
+
+
+def test_absurd_sizes_are_refused_without_counting_through_them(saved, tmp_path):
+    v3, out = saved("deepseek_v3").path, tmp_path / "out"
+    for key in ("num_hidden_layers", "n_routed_experts", "vocab_size", "num_nextn_predict_layers"):
+        source = rewrite(v3, tmp_path / key, **{key: 10**12})
+        for layout in ("megatron", "vllm", "mindspeed", "mindformers"):
+            with pytest.raises(dcp_hf.Error, match=r"config\.json"):
+                dcp_hf.convert(source, out, to=layout)
+    for options in (dict.fromkeys(("tp", "pp", "ep"), 65536), {"padded_vocab": 10**19}):
+        with pytest.raises(dcp_hf.Error, match="must be"):
+            dcp_hf.convert(v3, out, to="mindspeed", **options)
+
+
+def test_a_folder_is_not_taken_for_what_it_is_not(saved, tmp_path):
+    source, ranks, out = saved("llama").path, tmp_path / "ranks", tmp_path / "out"
+    dcp_hf.convert(source, ranks, to="vllm")
+
+    def refused(named, src=ranks, dst=out, **options):
+        before = files_of(tmp_path)
+        with pytest.raises(dcp_hf.Error, match=named):
+            dcp_hf.convert(src, dst, **options)
+        assert files_of(tmp_path) == before
+
+    refused("records tp=1", tp=2)
+    refused("has no dtyp", dtyp="float16")
+    refused("name a new folder", source, ranks, overwrite=True)
+    record = read_json(path := ranks / "dcp_hf_layout.json")
+    path.write_text(json.dumps(record | {"files": []}))
+    refused("is damaged")
+    path.write_text(json.dumps(record | {"config": record["config"] | {"vocab_size": 100}}))
+    refused("config.json implies")
+    path.unlink()
+    refused("as in the vllm layout")
+    # As a conversion leaves it that dies among its renames.
+    (ranks / "config.json").unlink()
+    (ranks / ".converting-0").mkdir()
+    refused("did not finish", layout="vllm", source=source)
+
+
+def test_what_a_job_saved_beside_its_start_keeps_its_own_dtype(saved, tmp_path):
+    trained, run = saved("llama").path, tmp_path / "run"
+    dcp_hf.convert(trained, run, to="mindspeed", dtype="float16")
+    dcp_hf.convert(trained, tmp_path / "later", to="mindspeed")
+    (tmp_path / "later" / "release").rename(run / "iter_0000007")
+    (run / "latest_checkpointed_iteration.txt").write_text("7")
+    dcp_hf.convert(run, tmp_path / "back")
+    assert_same(stored(tmp_path / "back"), stored(trained))
+
+
+def test_added_tokens_come_back_with_a_source_whose_config_counts_them(saved, tmp_path):
+    llama = saved("llama").path
+
+    def grow(tensors):
+        for name in ("model.embed_tokens.weight", "lm_head.weight"):
+            tensors[name] = torch.cat([tensors[name], torch.ones(9, 32)])
+
+    grown = rewrite(llama, tmp_path / "grown", grow, vocab_size=110)
+    source = rewrite(llama, tmp_path / "source", vocab_size=110)
+    dcp_hf.convert(grown, tmp_path / "run", to="megatron")
+    dcp_hf.convert(tmp_path / "run", tmp_path / "back", layout="megatron", source=source)
+    assert_same(stored(tmp_path / "back"), stored(grown))
+
+
+def test_a_classification_head_is_not_passed_over(saved, tmp_path):
+    def classify(tensors):
+        tensors["score.weight"] = tensors.pop("lm_head.weight")[:2].clone()
+
+    llama, classes = saved("llama").path, {"architectures": ["LlamaForSequenceClassification"]}
+    untied = rewrite(llama, tmp_path / "untied", classify, **classes)
+    with pytest.raises(dcp_hf.Error, match="a classifier"):
+        dcp_hf.convert(untied, tmp_path / "out", to="vllm")
+    dcp_hf.convert(llama, tmp_path / "out", to="vllm")
+    tied = rewrite(llama, tmp_path / "tied", classify, tie_word_embeddings=True, **classes)
+    planner = dcp_hf.HFLoadPlanner(layout=dcp_hf.rank_layout("vllm"))
+    assert "score.weight" in refusal(stored(tmp_path / "out"), tied, planner)
 
 
 def dies_at(step, source, folder, renames):
