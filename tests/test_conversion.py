@@ -179,6 +179,31 @@ def test_a_tied_head_is_left_out_only_if_it_equals_the_embedding(saved, tmp_path
     assert dcp_hf.convert(equal, out, to=layout).unused == ["lm_head.weight"]
 
 
+@pytest.mark.parametrize("layout", ["mindspeed", "trtllm"])
+def test_a_head_in_the_files_is_not_taken_for_the_embedding(saved, tmp_path, layout):
+    llama, back, options = saved("llama").path, tmp_path / "back", {"tp": 2, "pp": 2}
+    tied = saved("llama", tie_word_embeddings=True).path
+    for name, source in {"untied": llama, "tied": tied}.items():
+        dcp_hf.convert(source, tmp_path / name, to=layout, **options)
+    with pytest.raises(dcp_hf.Error, match="one of their own"):
+        dcp_hf.convert(tmp_path / "untied", back, layout=layout, source=tied, **options)
+    dcp_hf.convert(tmp_path / "tied", back, layout=layout, source=tied, **options)
+    assert_same(stored(back), stored(tied))
+
+    edited, back = rewrite(tied, tmp_path / "edited", tie_word_embeddings=False), tmp_path / "own"
+    dcp_hf.convert(tmp_path / "untied", back, layout=layout, source=edited, **options)
+    assert_same(stored(back), stored(llama))
+
+
+def test_a_manifest_tells_how_grouped_experts_were_spread(saved, tmp_path):
+    source, run = saved("qwen3_moe").path, tmp_path / "run"
+    dcp_hf.convert(source, run, to="mindspeed", tp=2, moe_tp_extend_ep=True, moe_grouped_gemm=True)
+    with pytest.raises(dcp_hf.Error, match="moe_tp_extend_ep=True"):
+        dcp_hf.convert(
+            run, tmp_path / "back", layout="mindspeed", source=source, tp=2, moe_tp_extend_ep=False
+        )
+
+
 def test_an_mtp_embedding_of_its_own_is_not_left_out_in_silence(tmp_path):
     weights = mindformers.weights()
     weights["model.layers.4.embed_tokens.weight"] *= 2

@@ -64,7 +64,7 @@ def convert(
 
     The other arguments are as for `HFWriter`.
     """
-    reader = _Regathering(src, layout, options if to == "hf" else {}, source)
+    reader = _Regathering(src, layout, options if to == "hf" else {}, source, memory_budget)
     settings = HFWriter(
         dst,
         source=reader,
@@ -112,9 +112,15 @@ class _Regathering(HFReader):
         layout: str | None,
         options: Mapping[str, Any],
         original: _Path | HFReader | None,
+        budget: int | str,
     ) -> None:
         given = _reader(src)
-        super().__init__(given.path, revision=given.revision, storage_options=given.storage_options)
+        super().__init__(
+            given.path,
+            revision=given.revision,
+            storage_options=given.storage_options,
+            memory_budget=budget,
+        )
         self._layout, self._options = layout, options
         self._original = None if original is None else _reader(original)
         self._opened: Checkpoint | None = None
@@ -122,7 +128,9 @@ class _Regathering(HFReader):
     def _open(self) -> Checkpoint:
         if self._opened is None:
             original = self._original._open() if self._original else None
-            self._opened = regather(super()._open(), self._layout, self._options, original)
+            self._opened = regather(
+                super()._open(), self._layout, self._options, original, self.memory_budget
+            )
         return self._opened
 
 

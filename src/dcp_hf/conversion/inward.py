@@ -68,7 +68,11 @@ def _shown(files: Checkpoint, names: Iterable[str]) -> str | None:
 
 
 def regather(
-    files: Checkpoint, layout: str | None, given: Mapping[str, Any], original: Checkpoint | None
+    files: Checkpoint,
+    layout: str | None,
+    given: Mapping[str, Any],
+    original: Checkpoint | None,
+    budget: int,
 ) -> Checkpoint:
     """`files` itself if it is in Hugging Face's layout. A `layout` overrules its manifest."""
     record = None if layout else manifest_of(files)
@@ -101,7 +105,7 @@ def regather(
             f"{files.folder} lacks {kind.gate}: a conversion to it did not finish. Run that "
             f"again; it completes what it finds in a {WORKSPACE}* folder."
         )
-    check_config(Decoded(catalog), shapes=record is not None)
+    check_config(Decoded(catalog), tensors=record is not None)
     if reader := _READERS.get(kind.name):
         patchwork = reader(files, catalog, options)
     else:
@@ -115,7 +119,10 @@ def regather(
     if original and unquantised(config) == config:
         # By which the parts that it supplies are decoded.
         config = with_settings_of(config, original.config)
-    return Regathered(files, config, patchwork, original, dtypes)
+    regathered = Regathered(files, config, patchwork, original, dtypes)
+    if not record:
+        regathered.compare_heads(patchwork, budget)
+    return regathered
 
 
 def _options(record: Manifest, given: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,14 +1,17 @@
 """Opens a checkpoint of MindSpeed's, whose names show how its model was built."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from functools import partial
 
 from dcp_hf.catalog import Catalog
+from dcp_hf.conversion import manifest
 from dcp_hf.conversion.megatron_arguments import scalars
 from dcp_hf.conversion.regathered import Patchwork
 from dcp_hf.conversion.torch_dist import check_plain, latest_iteration
 from dcp_hf.errors import Error, Problems
 from dcp_hf.families import Architecture, registry
+from dcp_hf.layouts.megatron.torch_dist.stack import RELEASE
 from dcp_hf.layouts.mindspeed.files import rank_files
 from dcp_hf.layouts.mindspeed.options import MindSpeedOptions
 from dcp_hf.layouts.mindspeed.tensors import MindSpeedRank
@@ -16,7 +19,10 @@ from dcp_hf.pieces import Window
 from dcp_hf.storage import folder
 from dcp_hf.storage.checkpoint import Checkpoint
 from dcp_hf.storage.distcp.archives import locate_models
+from dcp_hf.storage.files import read_bytes
+from dcp_hf.storage.remote.path import AnyPath
 
+_UNTIE = "untie_embeddings_and_output_weights"
 _SIZES = "Give the sizes and options that it was saved with"
 _UNKNOWN = f"The layout has no place for these tensors, which would be lost. {_SIZES}:"
 _UNLIKE = f"These do not have the layout's shapes. {_SIZES}, and the model's own source:"
@@ -30,11 +36,13 @@ def read_mindspeed(files: Checkpoint, catalog: Catalog, options: MindSpeedOption
         latest_iteration(files.folder),
     )
     patchwork, problems = Patchwork(), Problems()
+    converted = _converted_with(files.folder) if place == files.folder / RELEASE else {}
     for file, position in rank_files(options):
         if not folder.listed(place / file):
             raise Error(f"{place} has no {file}. {_SIZES}.")
         found, arguments = locate_models(place / file, MindSpeedRank.spelled)
-        _check_arguments(scalars(arguments), architecture, options, place / file)
+        recorded = scalars(arguments) or converted
+        _check_arguments(recorded, architecture, options, place / file)
         chunk = partial(MindSpeedRank.chunk, options)
         held = {chunk((model,))[1] + name: each for (model, name), each in found.items()}
         shapes = {name: each.shape for name, each in held.items()}
@@ -46,9 +54,20 @@ def read_mindspeed(files: Checkpoint, catalog: Catalog, options: MindSpeedOption
                 problems.add(_UNLIKE, f"{name} is {shape} in {file}, not {expr.shape}")
             else:
                 for window in Window.box([0] * len(shape), shape, strides, offset):
-                    patchwork.add(storage, expr.pieces(window))
+                    # A head that is known to be tied is a replica like any other.
+                    holder = "" if _UNTIE in recorded else name
+                    patchwork.add(storage, expr.pieces(window), holder=holder)
     problems.raise_any()
     return patchwork
+
+
+def _converted_with(root: AnyPath) -> dict[str, object]:
+    """A conversion's files record no arguments, but its manifest does, unless it is damaged."""
+    if folder.listed(path := root / manifest.NAME):
+        with suppress(Error):
+            record = manifest.Manifest.decode(read_bytes(path, folder.MAX_INDEX_BYTES), str(path))
+            return scalars(record.options)
+    return {}
 
 
 def _check_arguments(
@@ -60,7 +79,7 @@ def _check_arguments(
     """Those that change what a tensor holds, and not its shape."""
     expected: dict[str, object] = {"num_attention_heads": architecture.sizes.heads}
     if architecture.tied:
-        expected["untie_embeddings_and_output_weights"] = False
+        expected[_UNTIE] = False
     if options.tp > 1 and options.moe_tp_extend_ep is not None:
         expected["moe_tp_extend_ep"] = options.moe_tp_extend_ep
     for name, value in expected.items():

@@ -11,13 +11,22 @@ import torch
 from dcp_hf.catalog import FLOATS, TensorInfo
 from dcp_hf.errors import Error, listing
 from dcp_hf.families import architecture_of, mtp
-from dcp_hf.pieces import Piece, Shape, View, Window, meet, tiles
+from dcp_hf.pieces import Piece, Shape, Stored, View, Window, meet, tiles
 from dcp_hf.planners.dtypes import commonest_float
+from dcp_hf.planners.plan import Tie
 from dcp_hf.quant.decoded import Decoded
 from dcp_hf.storage.blocks import Block, blocks_of
 from dcp_hf.storage.checkpoint import Checkpoint
 from dcp_hf.storage.header import Chunk
 from dcp_hf.storage.remote.path import AnyPath
+from dcp_hf.storage.ties import check_ties
+from dcp_hf.storage.transfer import Transfer
+
+_HEADS = ("lm_head.weight", "output_layer.weight")
+_UNTIED = (
+    "The source's config.json ties the head, but the files have one of their own, which would be "
+    "lost. Set tie_word_embeddings to false there:"
+)
 
 
 class Patch(NamedTuple):
@@ -36,6 +45,8 @@ class Patchwork:
     def __init__(self) -> None:
         self.shapes: dict[str, Shape] = {}
         self.patches: defaultdict[str, dict[View, Patch]] = defaultdict(dict)
+        # Those that the stack's head holds, even if they pass for replicas of the embedding's.
+        self.heads: defaultdict[str, dict[View, Patch]] = defaultdict(dict)
 
     def add(
         self, chunk: Chunk, pieces: Iterable[Piece], shift: float = 0.0, holder: str = ""
@@ -46,7 +57,10 @@ class Patchwork:
                 self.shapes[source.name] = source.shape
                 (first,), axes, _ = window.flat(source.shape)
                 view = View(first, tuple((axis.size, axis.step) for axis in axes)).merged()
-                self.patches[source.name].setdefault(view, Patch(chunk, window, shift, holder))
+                patch = Patch(chunk, window, shift, holder)
+                self.patches[source.name].setdefault(view, patch)
+                if holder.endswith(_HEADS):
+                    self.heads[source.name].setdefault(view, patch)
 
     def check(self, where: object) -> None:
         if partial := [name for name in self.shapes if not self._settle(name)]:
@@ -133,6 +147,18 @@ class Regathered(Checkpoint):
             for part in meet(held, window):
                 flat = chunk._replace(shape=(math.prod(chunk.shape),))
                 yield from blocks_of(name, [flat], part, tensor, shift - own)
+
+    def compare_heads(self, patchwork: Patchwork, budget: int) -> None:
+        """Files that keep a tied head beside the embedding do not say that their model tied it."""
+        for name, held in patchwork.heads.items():
+            patches, shape = list(held.values()), self._shapes[name]
+            if patches == self._patches[name] or not tiles(held, View(0, ((math.prod(shape), 1),))):
+                continue
+            label = f"the files' {patches[0].holder}"
+            self._patches[label], self._shapes[label] = patches, shape
+            tie = Tie(Stored(name, shape), Stored(label, shape), range(shape[0]), _UNTIED)
+            check_ties(Decoded(self), Transfer(self, budget // 2), [tie], budget)
+            del self._patches[label], self._shapes[label]
 
     def _offered(self) -> Iterable[str]:
         """The original's tensors, without the codes and scales of weights that the files hold."""

@@ -21,12 +21,14 @@ _HEADLESS = (
     "Convert the model that generates, or fetch it again if it should have this:"
 )
 _ENOUGH_FAULTS = 100
+# Many times what the largest models have.
+_MAX_LAYERS, _MAX_EXPERTS = 2_000, 500_000
 
 
-def check_config(catalog: Catalog, *, shapes: bool = True) -> None:
+def check_config(catalog: Catalog, *, tensors: bool = True) -> None:
     """Before a stack counts through layers, experts or rows that the tensors do not bear out.
 
-    Without `shapes`, the names alone are judged, which takes no header.
+    The source of a conversion back gives no `tensors`, so its config may have outgrown them.
     """
     if not (kind := catalog.config.get("model_type")):
         raise Error(
@@ -35,13 +37,20 @@ def check_config(catalog: Catalog, *, shapes: bool = True) -> None:
         )
     family = registry.family(kind)
     architecture, problems = Architecture(family, catalog.config, catalog), Problems()
-    if (count := architecture.sizes.mtp_layers) > len(catalog.names):
-        raise Error(f"config.json gives {count} MTP layers: restore the model's own config.json.")
+    sizes = architecture.sizes
+    layers = sizes.layers + sizes.mtp_layers
+    routed = layers <= _MAX_LAYERS and any(family.routed(sizes, n) for n in range(sizes.layers))
+    if layers > _MAX_LAYERS or (routed and layers * sizes.experts > _MAX_EXPERTS):
+        raise Error(
+            f"config.json gives over {_MAX_LAYERS:,} layers, or {_MAX_EXPERTS:,} experts in all: "
+            "restore the model's own config.json."
+        )
+    if not tensors:
+        return
     faulty = (
         stored
         for stored in architecture.implied()
-        if stored.name not in catalog.names
-        or (shapes and catalog.info(stored.name).shape != stored.shape)
+        if stored.name not in catalog.names or catalog.info(stored.name).shape != stored.shape
     )
     for stored in islice(faulty, _ENOUGH_FAULTS):
         if (name := stored.name) not in catalog.names:
