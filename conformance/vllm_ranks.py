@@ -129,7 +129,7 @@ def write_checkpoint(folder, family, sizes, scheme):
     auto.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
     tensors, plain = {}, ["lm_head"]
     for name, tensor in stored(folder).items():
-        dtype = torch.float32 if "e_score" in name else tensor.dtype
+        dtype = torch.float32 if "e_score" in name else torch.bfloat16
         tensors[name], module = torch.randn(tensor.shape).to(dtype), name.removesuffix(".weight")
         if module.endswith("mlp.gate"):
             plain.append(module)

@@ -54,6 +54,7 @@ def expected(folder, layers=None, *, tp=1, tp_rank=0, experts=None, first=True, 
             (layer and int(layer[1]) not in (layers or range(config["num_hidden_layers"])))
             or (expert and experts and int(expert[1]) not in experts)
             or (name in ("lm_head.weight", "model.norm.weight") and not last)
+            or (name.startswith("visual.") and not first)
             or ("embed_tokens" in name and not (first or (last and config["tie_word_embeddings"])))
         ):
             continue

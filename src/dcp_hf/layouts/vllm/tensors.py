@@ -91,7 +91,9 @@ class VllmRank(Rank):
         for layer in self.layers:
             block, place = f"{self.top}model.layers.{layer}.", Place(layer=layer)
             tensors |= {block + name: expr for name, expr in self._layer(place)}
-        if self.top:
+        # Older releases have the tower on every stage.
+        held = any(name.startswith("visual.") for name in self.held)
+        if self.top and (self.position.pp_rank == 0 or held):
             tensors |= {f"visual.{name}": expr for name, expr in self._tower()}
         return tensors
 
@@ -170,7 +172,6 @@ class VllmRank(Rank):
         yield EXPERTS + "w2_weight", stack([part("down", 1, each) for each in own], 0)
 
     def _tower(self) -> Named:
-        """Every stage has it."""
         whole, outside = self.options.whole_tower, Place(stack="tower")
         column, row = (None, None) if whole else (0, 1)
         check_heads(self.sizes.tower_heads, 1 if whole else self.options.tp, "vision heads")
