@@ -29,7 +29,7 @@ from dcp_hf.layouts.megatron.splits import Split
 from dcp_hf.layouts.resolved import Resolved
 from dcp_hf.layouts.targets import box_target
 from dcp_hf.planners.stocktaking import Stocktaker
-from dcp_hf.storage.saving.bids import Bid, packed, unpacked
+from dcp_hf.storage.saving.bids import Bid, Bidder, packed, unpacked
 from dcp_hf.storage.saving.schedule import Destination, Scheduler
 from dcp_hf.storage.saving.settings import Overrides
 from dcp_hf.storage.saving.template import Template
@@ -164,10 +164,10 @@ def bids_of(folder, kind, world):
     ]
 
 
-def ours(folder, bids, destination):
-    """The coordinator has made its own bid, and so has opened the source."""
+def ours(folder, kind, bids, destination):
+    """The coordinator has made its own bid, as every rank has."""
     template, found = _template(folder), {}
-    _ = template.recipe.source.names, template.fingerprint
+    Bidder(template).take(_shards(folder, kind, len(bids))(0))
 
     def plan(template):
         return Scheduler(template, bids).schedule(destination)
@@ -178,7 +178,7 @@ def ours(folder, bids, destination):
     written = [
         sum(parcel.size for parcel in duty.parcels.values())
         + sum(strip.size for patch in duty.patches for strip in patch.strips)
-        + sum(len(part.span) for part in duty.parts)
+        + sum(len(part.span) for part in duty.all_parts())
         for duty in duties
     ]
     return first, second, growth, max(written) / statistics.fmean(written)
@@ -221,9 +221,12 @@ def report(options, scratch):
             count, theirs = run(torchs, checkpoint(model), kind, world)
             print(f"\n{label}\n  torch's default planner {theirs:.1f} s, for {count:,} shards")
             for name, destination in (("a file system", DISK), ("S3", S3)):
-                first, second, growth, busiest = run(ours, checkpoint(model), bids, destination)
+                first, second, growth, busiest = run(
+                    ours, checkpoint(model), kind, bids, destination
+                )
                 print(
-                    f"  to {name}: {first:.1f} s, {first / theirs:.2f} x torch's, {growth / 1e6:,.0f} MB; "
-                    f"then {second:.3f} s; the busiest writes {busiest:.2f} x the mean",
+                    f"  to {name}: {first:.1f} s, {first / theirs:.2f} x torch's, "
+                    f"{growth / 1e6:,.0f} MB; then {second:.3f} s; "
+                    f"the busiest writes {busiest:.2f} x the mean",
                     flush=True,
                 )

@@ -91,6 +91,8 @@ def test_megatron_gives_transformers_logits_and_saves_what_it_loaded(family, spe
     carried = sorted(name for name in extra if name not in towers)
     assert results[0][0].unused == results[0][1].carried == carried
 
+    assert main(["plan", str(checkpoint.path), "--tp", "2", "--pp", "2", "--save"]) == 0
+
     fresh = stored(tmp_path / "fresh")
     assert fresh.keys() == original.keys() - set(carried) or family == "gemma3"
     if not ZOO[family].like:

@@ -68,7 +68,8 @@ def test_a_sharded_model_opens_in_transformers_bit_for_bit(saved, place, tmp_pat
     assert size > 30 * MIB and size <= sent < 2.1 * size
     assert sum(report.bytes_moved for report in reports) == pytest.approx(sent, rel=0.01)
     parcels = {m for r in log for m in re.findall(r"staged/([0-9]+)-(.*?)\.part", r.path)}
-    assert parcels and {file for _, file in parcels} <= place.objects().keys()
+    shards = [name for name in place.objects() if name.endswith(".safetensors")]
+    assert parcels and {int(file) for _, file in parcels} <= set(range(len(shards)))
 
 
 @real_stores

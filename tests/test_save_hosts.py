@@ -21,6 +21,7 @@ from hypothesis import strategies as st
 import dcp_hf
 from dcp_hf.layouts.resolved import Resolved
 from dcp_hf.layouts.targets import box_target
+from dcp_hf.planners import sharing
 from dcp_hf.storage.saving import workspace
 from tests.loading import stored
 from tests.mounts import sequential_only
@@ -29,7 +30,7 @@ from tests.saving import assert_stores, files_of, refused, save
 PAGE = 256
 
 
-def save_as(states, hosts, path, around=lambda rank, write: write(), **options):
+def save_as(states, hosts, path, around=lambda rank, write: write(), least_cut=64 << 20, **options):
     """Makes DCP's calls for all ranks, each in a thread of its own. Only the writing overlaps."""
     writers = [dcp_hf.HFWriter(path, **options) for _ in states]
     planners = [dcp_hf.HFSavePlanner() for _ in states]
@@ -47,6 +48,9 @@ def save_as(states, hosts, path, around=lambda rank, write: write(), **options):
         return around(rank, lambda: writers[rank].write_data(plans[rank], planners[rank]).value())
 
     with ExitStack() as stack:
+        stack.enter_context(mock.patch.object(sharing, "_LEAST_CUT", least_cut))
+        # A kept plan would not follow that.
+        stack.callback(writers[0].close)
         ranks = [stack.enter_context(ThreadPoolExecutor(1)) for _ in states]
         plans = [thread.submit(plan, rank).result() for rank, thread in enumerate(ranks)]
         plans, metadata = planners[0].create_global_plan(plans)
@@ -85,6 +89,8 @@ def jobs(draw):
         "max_shard_size": draw(st.sampled_from([2000, "1GB"])),
         "memory_budget": draw(st.sampled_from(["4KiB", "32MiB"])),
     }
+    # Beyond this, replicas cut a part up among them.
+    options["least_cut"] = draw(st.sampled_from([16, 64 << 20]))
     return tensors, states_of(tensors, boxes, len(hosts)), hosts, options
 
 
@@ -120,6 +126,13 @@ def test_no_two_hosts_write_one_page_unsynchronised(job):
     for writes in pages.values():
         shared = len({host for host, _ in writes}) > 1
         assert {synchronous for _, synchronous in writes} == {shared}
+
+
+def test_replicas_share_a_tensor_that_is_larger_than_an_even_share(tmp_path):
+    tensors = {"large": torch.randn(1001, 8), "small": torch.randn(8)}
+    reports = save_as([tensors] * 4, "aabb", tmp_path, least_cut=256)
+    assert_stores(tmp_path, tensors)
+    assert max(report.bytes_moved for report in reports) < 1.1 * 1002 * 32 / 4
 
 
 def download(url, folder):

@@ -7,6 +7,7 @@ from functools import cache
 
 from dcp_hf.layouts.detect import Detector
 from dcp_hf.layouts.megatron.splits import ImaginedModel, Seat, Split
+from dcp_hf.planners.collector import uncollected
 from dcp_hf.planners.plan import RankPlan, plan_load
 from dcp_hf.planners.stocktaking import Stocktaker
 from dcp_hf.quant.decoded import Decoded
@@ -90,6 +91,7 @@ class DryRun:
             "dp": model.dp,
         }
 
+    @uncollected()
     def load(self) -> Plan:
         catalog, reader, model = self._catalog, self._reader, self.model
         path, family = str(self._checkpoint.source.path), str(catalog.config["model_type"])
@@ -125,6 +127,7 @@ class DryRun:
             for rank, seat in enumerate(self._seats)
         ]
 
+    @uncollected()
     def save(self, limit: int, ranks_per_host: int) -> Save:
         """Back into the checkpoint's own names, dequantised."""
         remote = self._store != "disk"
@@ -138,12 +141,13 @@ class DryRun:
             duty: Duty = unpacked(assignment.duty)[0]
             staged = sum(parcel.size for parcel in duty.parcels.values())
             patched = sum(strip.size for patch in duty.patches for strip in patch.strips)
-            assembled = sum(len(part.span) - len(part.header) for part in duty.parts)
+            parts = duty.all_parts()
+            assembled = sum(len(part.span) - len(part.header) for part in parts)
             found.supplied.append(duty.size)
             found.written.append(staged + patched + assembled)
             found.staged += staged
             parcels = (-(-each.size // sizes.best) for each in duty.parcels.values() if sizes)
-            requests.update(uploads=len(duty.parts) + sum(parcels))
+            requests.update(uploads=len(parts) + sum(parcels))
             requests.update(downloads=sum(len(part.suppliers) for part in duty.parts))
         if remote:
             found.uploads, found.downloads = requests["uploads"], requests["downloads"]

@@ -36,11 +36,15 @@ class View(NamedTuple):
 
     @property
     def numel(self) -> int:
-        return math.prod(count for count, _ in self.axes)
+        axes = self.axes
+        return axes[0][0] if len(axes) == 1 else math.prod(count for count, _ in axes)
 
     @property
     def last(self) -> int:
-        return self.offset + sum((count - 1) * stride for count, stride in self.axes)
+        last = self.offset
+        for count, stride in self.axes:
+            last += (count - 1) * stride
+        return last
 
     @property
     def empty(self) -> bool:

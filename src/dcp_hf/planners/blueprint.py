@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import chain, islice
 from typing import Any, NamedTuple
 
 import torch
@@ -39,6 +40,16 @@ class Recipe:
     trim: bool = False
     lora: LoraOptions = field(default_factory=LoraOptions)
 
+    # The coordinator's is often the one that it made as a rank, with a model class found.
+    _blueprints: "list[Blueprint]" = field(
+        default_factory=list, init=False, compare=False, repr=False
+    )
+
+    def blueprint(self, survey: "Survey") -> "Blueprint":
+        if not self._blueprints or self._blueprints[0].survey != survey:
+            self._blueprints[:] = [Blueprint(self, survey)]
+        return self._blueprints[0]
+
     @property
     def verbatim(self) -> bool:
         """Whether nothing says what codes and scales mean, so that they are ordinary tensors."""
@@ -62,7 +73,7 @@ class Survey(NamedTuple):
         return cls(
             any(survey.megatron for survey in surveys),
             next((survey.tied for survey in surveys if survey.tied is not None), None),
-            list(dict.fromkeys(key for survey in surveys for key in survey.keys)),
+            list(dict.fromkeys(chain.from_iterable(survey.keys for survey in surveys))),
             max((survey.mtp_layers for survey in surveys), default=0),
         )
 
@@ -127,8 +138,12 @@ class Blueprint(Catalog):
     @cached_property
     def source_dtype(self) -> torch.dtype | None:
         """By its tensors, since many a config.json states another."""
-        source = self.recipe.source
-        return commonest_float(map(source.info, source.names)) if source else None
+        if (source := self.recipe.source) is None:
+            return None
+        # Quantised weights are most of a model, and are all shown in one dtype.
+        return commonest_float(
+            map(source.info, islice(source.encoded, 1) if source.encoded else source.names)
+        )
 
     @cached_property
     def twin(self) -> Twin | None:

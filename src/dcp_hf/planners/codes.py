@@ -74,11 +74,12 @@ def take_codes(
 
 def _incomplete(source: Decoded | None, stock: Stock) -> Iterator[str]:
     for name, (shape, dtype) in stock.tensors.items():
-        weight = source.quantised(name) if source else None
-        if weight and stock.coded.get(name, True) is None:
-            if any(operand.name not in stock.stored for operand in weight.operands.values()):
+        encoded = source and name in source.encoded
+        if source and encoded and stock.coded.get(name, True) is None:
+            weight = source.quantised(name)
+            if weight and any(each.name not in stock.stored for each in weight.operands.values()):
                 yield name
-        elif weight and dtype not in FLOATS:
+        elif encoded and dtype not in FLOATS:
             yield name
         elif dtype in FP8 and len(shape) > 1:
             before = source.info(name).dtype if source and name in source.names else None

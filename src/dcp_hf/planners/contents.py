@@ -1,6 +1,7 @@
 """The coordinator's side of a save: every stored tensor, who writes it, and `config.json`."""
 
 import math
+import re
 from collections.abc import Mapping, Sequence, Set
 from typing import Any, NamedTuple
 
@@ -22,6 +23,7 @@ from dcp_hf.planners.quantising import plan_output
 from dcp_hf.planners.review import review
 from dcp_hf.planners.sharing import Shares, Stock
 
+_EXPERT = re.compile(r"(?<=\.experts\.)[0-9]+")
 _ABSENT = (
     "No rank holds these tensors of the checkpoint. Pass every rank's whole state dict, with all "
     "virtual-pipeline chunks and without no_dist=True; or name them in HFSavePlanner(carry=[...]) "
@@ -56,12 +58,12 @@ def plan_contents(
     recipe: Recipe, inventories: Sequence[tuple[Inventory, Sequence[int]]], hosts: Sequence[str]
 ) -> Contents:
     """Proves that each stored element is written exactly once, or raises with every offender."""
-    blueprint = Blueprint(recipe, Survey.union([each.survey for each, _ in inventories]))
+    blueprint = recipe.blueprint(Survey.union([each.survey for each, _ in inventories]))
     stock = Stock(inventories)
     if not stock.tensors and not (recipe.source and recipe.carry):
         raise Error("The state dict has no tensor to save: pass model.state_dict().")
     dropped = {name for each, _ in inventories for name in each.dropped}
-    dropped.update(name for name in blueprint.names if matches(name, recipe.drop))
+    dropped.update(name for name in blueprint.names if recipe.drop and matches(name, recipe.drop))
     plain = (info for name, info in stock.tensors.items() if name not in stock.paired)
     main = recipe.dtype or commonest_float(plain)
 
@@ -99,7 +101,9 @@ def _carried(blueprint: Blueprint, stock: Stock, dropped: Set[str]) -> dict[str,
     refused = [name for name in absent if not (source and matches(name, asked))]
     _check_towers(blueprint, stock, refused)
     if refused and source:
-        begun = {_optional_part(blueprint, name) for name in stock.live} | {None}
+        # A layer's experts are all of one part.
+        live = {_EXPERT.sub("", name): name for name in stock.live}.values()
+        begun = {_optional_part(blueprint, name) for name in live} | {None}
         refused = [name for name in refused if _optional_part(blueprint, name) in begun]
     if refused:
         raise Error(listing(_ABSENT, refused))
@@ -146,11 +150,11 @@ def _stored(
     recipe, stored = blueprint.recipe, {}
     # In a format that is not decoded, a float may be a scale.
     following = set[str]() if recipe.source and recipe.source.refusal else carried | stock.paired
-    for name, (shape, dtype) in stock.tensors.items():
+    for name, info in stock.tensors.items():
         wanted = recipe.dtype or (main if name in following else None)
-        if wanted and dtype in FLOATS and not _stays(blueprint, stock, name, wanted):
-            dtype = wanted
-        stored[name] = TensorInfo(shape, dtype)
+        if wanted and info.dtype in FLOATS and not _stays(blueprint, stock, name, wanted):
+            info = TensorInfo(info.shape, wanted)
+        stored[name] = info
     return stored
 
 
@@ -159,10 +163,10 @@ def _stays(blueprint: Blueprint, stock: Stock, name: str, wanted: torch.dtype) -
     if stock.tensors[name].dtype != torch.float32 or wanted.itemsize >= 4:
         return False
     source, architecture = blueprint.recipe.source, blueprint.architecture
+    if architecture and matches(name, architecture.family.fp32):
+        return True
     in_source = source and name in source.names and source.info(name).dtype == torch.float32
     if in_source and blueprint.source_dtype != torch.float32:
-        return True
-    if architecture and matches(name, architecture.family.fp32):
         return True
     twin = _twin(blueprint)
     return bool(twin and twin.keeps_in_fp32(unwrapped(stock.origin(name)), wanted))

@@ -33,7 +33,7 @@ def cast_between(stored: torch.dtype, local: torch.dtype) -> Cast:
 def commonest_float(tensors: Iterable[TensorInfo]) -> torch.dtype | None:
     """The dtype of a model, as `config.json` states it."""
     elements: Counter[torch.dtype] = Counter()
-    for shape, dtype in tensors:
+    for (shape, dtype), count in Counter(tensors).items():
         if dtype in FLOATS:
-            elements[dtype] += math.prod(shape)
+            elements[dtype] += count * math.prod(shape)
     return max(elements, key=elements.__getitem__, default=None)

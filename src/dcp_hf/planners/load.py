@@ -13,6 +13,7 @@ from dcp_hf.layouts.custom import Choice
 from dcp_hf.layouts.detect import flatten
 from dcp_hf.layouts.lora.live import Live
 from dcp_hf.layouts.lora.unwrapping import UnwrappingDetector
+from dcp_hf.planners.collector import uncollected
 from dcp_hf.planners.lora.load import plan_adapter_load
 from dcp_hf.planners.options import check_alone, check_options, globs, megatron_model
 from dcp_hf.planners.plan import plan_load
@@ -74,6 +75,7 @@ class HFLoadPlanner(LoadPlanner):
             raise Error("HFLoadPlanner works only with storage_reader=HFReader(path).")
         self._state_dict, self._catalog = state_dict, catalog
 
+    @uncollected()
     def create_local_plan(self) -> LoadPlan:
         """The plan holds this rank's tensors. `HFReader` takes it out before DCP gathers plans."""
         catalog, items = self._catalog, list(flatten(self._state_dict))

@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Container, Mapping, Sequence
+from functools import lru_cache
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -132,7 +133,7 @@ def _versions(offered: _Offered, info: TensorInfo) -> list[tuple[str, list[tuple
     """The sets of parts that each make up the tensor: usually one, and none if any falls short."""
     whole = _whole(math.prod(info.shape))
     together = [part for views in offered.values() for part in views.items()]
-    if tiles((view for view, _ in together), whole):
+    if _tiles(tuple(view for view, _ in together), whole):
         return [(next(iter(offered), ""), together)]
     if not all(tiles(views, whole) for views in offered.values()):
         return []
@@ -178,5 +179,10 @@ def _stretches(view: View, count: int) -> list[View]:
     return [View(start, ((stop - start, 1),)).merged() for start, stop in pairwise(edges)]
 
 
+# Layers are cut alike.
+_tiles = lru_cache(maxsize=64)(tiles)
+
+
+@lru_cache(maxsize=1024)
 def _whole(numel: int) -> View:
     return View(0, ((numel, 1),)).merged()

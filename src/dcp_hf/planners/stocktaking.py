@@ -11,7 +11,7 @@ from dcp_hf.layouts.resolved import Resolved, is_megatron
 from dcp_hf.layouts.targets import Target
 from dcp_hf.layouts.transformers.layout import unwrapped
 from dcp_hf.planners.as_stored import as_stored
-from dcp_hf.planners.blueprint import Blueprint, Recipe, Survey
+from dcp_hf.planners.blueprint import Recipe, Survey
 from dcp_hf.planners.coded_offers import offer_engine, offer_pair, offer_stored
 from dcp_hf.planners.offers import Draw, Inventory, Ledger
 from dcp_hf.quant.schemes import weights_among
@@ -29,7 +29,7 @@ class Stocktaker:
     """Serves one save on one rank."""
 
     def __init__(self, recipe: Recipe, items: Sequence[tuple[Path, object]]) -> None:
-        self._blueprint = Blueprint(recipe, _survey(recipe, items))
+        self._blueprint = recipe.blueprint(_survey(recipe, items))
         self._detector = Detector(
             self._blueprint, model=recipe.model, rename=recipe.rename, layout=recipe.layout
         )

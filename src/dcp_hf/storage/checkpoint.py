@@ -77,7 +77,7 @@ class Checkpoint(Catalog):
     @property
     def flat(self) -> bool:
         """Whether `stamp` covers all the weights' files."""
-        files = (*self.roots, *self._contents)
+        files = (*self.roots, *{id(each): each[0] for each in self.names.values()}.values())
         return all(f.parent == self.folder and f.name.endswith(_PLANNED_FROM) for f in files)
 
     @property
@@ -121,9 +121,10 @@ class Checkpoint(Catalog):
         """The files that hold each tensor: one, unless DCP wrote a file per rank."""
         if self.roots[0].name.endswith(".index.json"):
             index = folder.read_index(self.roots[0], self.locate)
-            files = {file: (file,) for file in set(index.values())}
-            folder.check_present(self.roots[0], set(files))
-            return {name: files[file] for name, file in index.items()}
+            # By identity, since a path is slow to hash.
+            files = {id(file): (file,) for file in index.values()}
+            folder.check_present(self.roots[0], {file for (file,) in files.values()})
+            return {name: files[id(file)] for name, file in index.items()}
 
         self._fetch_headers(self.roots)
         holders: dict[str, list[AnyPath]] = {}

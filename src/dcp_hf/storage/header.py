@@ -3,6 +3,8 @@
 import json
 import math
 from collections.abc import Iterable, Mapping
+from functools import lru_cache
+from json.encoder import encode_basestring_ascii
 from typing import Any, NamedTuple
 
 import torch
@@ -122,7 +124,12 @@ def encode_header(tensors: Mapping[str, TensorInfo]) -> bytes:
 
 def header_bound(name: str, shape: Shape) -> int:
     """The most that a tensor adds to a header."""
-    return len(json.dumps(name)) + len(str(shape)) + 80
+    return len(encode_basestring_ascii(name)) + _digits(shape) + 80
+
+
+@lru_cache(maxsize=1024)
+def _digits(shape: Shape) -> int:
+    return len(str(shape))
 
 
 def expected_header(names: Iterable[str]) -> int:
@@ -151,7 +158,7 @@ def check_count(tensors: int, path: AnyPath | str) -> None:
 def _chunk(file: File, data: int, name: str, entry: Any) -> Chunk:
     try:
         code, shape, (begin, end) = entry["dtype"], entry["shape"], entry["data_offsets"]
-        valid = type(code) is str and _counts(shape) and _counts([begin, end])
+        valid = type(code) is str and type(shape) is list and _counts([*shape, begin, end])
     except (TypeError, KeyError, ValueError):
         valid = False
     if not valid:
@@ -161,8 +168,8 @@ def _chunk(file: File, data: int, name: str, entry: Any) -> Chunk:
     if len(shape) > MAX_DIMS:
         raise Error(f"{file.path}: {name!r} has more than the limit of {MAX_DIMS} dimensions.")
     chunk = Chunk(file, data + begin, tuple(shape), DTYPES[code])
-    if chunk.size != end - begin:
-        raise _damaged(file, f"{name!r} takes {chunk.size} bytes but is given {end - begin}")
+    if (size := chunk.size) != end - begin:
+        raise _damaged(file, f"{name!r} takes {size} bytes but is given {end - begin}")
     return chunk
 
 
@@ -187,8 +194,10 @@ def _placed(name: str, chunk: Chunk, record: Any) -> Chunk:
     return chunk._replace(start=tuple(start))
 
 
-def _counts(values: object) -> bool:
-    return type(values) is list and all(type(n) is int and 0 <= n < 2**62 for n in values)
+def _counts(values: list[Any]) -> bool:
+    return not values or (
+        {*map(type, values)} == {int} and min(values) >= 0 and max(values) < 2**62
+    )
 
 
 def _require(file: File, size: int) -> None:

@@ -14,6 +14,7 @@ from torch.futures import Future
 
 from dcp_hf.errors import Error, listing
 from dcp_hf.layouts.lora.unwrapping import UnwrappingDetector
+from dcp_hf.planners.collector import uncollected
 from dcp_hf.planners.plan import RankPlan, plan_load
 from dcp_hf.planners.usage import Usage, judge_unused
 from dcp_hf.quant.decoded import Decoded
@@ -78,6 +79,7 @@ class HFReader(StorageReader):
         """Lazy, because DCP replaces an error raised here with one that names no cause."""
         return handshake.honest_metadata(Decoded(self._open()))
 
+    @uncollected()
     def set_up_storage_reader(
         self, metadata: Metadata, is_coordinator: bool, *args: Any, **kwargs: Any
     ) -> None:
@@ -91,6 +93,7 @@ class HFReader(StorageReader):
             raise Error(f"{self._checkpoint.roots[0]} lists no tensors: fetch it again.")
         self._empty = handshake.oblige(metadata, self._detector.verbatim).empty
 
+    @uncollected()
     def prepare_local_plan(self, plan: LoadPlan) -> LoadPlan:
         if isinstance(plan.planner_data, RankPlan):
             self._planned, plan = plan.planner_data, replace(plan, planner_data=None)
@@ -116,7 +119,8 @@ class HFReader(StorageReader):
 
         if done is None and (items := handshake.default_items(planner)) is not None:
             partial = getattr(planner, "allow_partial_load", False)
-            done = plan_load(catalog, detector.groups(items), ["*"] if partial else [])
+            with uncollected():
+                done = plan_load(catalog, detector.groups(items), ["*"] if partial else [])
             self._check(done)
         if done is None:
             with progress_bar(self.progress, "Loading", ()) as transfer.advance:

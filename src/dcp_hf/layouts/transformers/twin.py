@@ -4,7 +4,7 @@ import copy
 import re
 from collections import defaultdict
 from collections.abc import Iterable
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from typing import Any
 
 import torch
@@ -145,9 +145,8 @@ class Twin:
         rules = (self._renamings, self._converters, self._model.base_model_prefix, self.tensors)
         groups: dict[str, _Group] = {}
         # Experts are stacked in this order, and some renamings depend on the names before.
-        for stored in sorted(
-            filter(_PLAUSIBLE.fullmatch, self._catalog.names), key=dot_natural_key
-        ):
+        names, of_part = filter(_PLAUSIBLE.fullmatch, self._catalog.names), cache(dot_natural_key)
+        for stored in sorted(names, key=lambda name: [*map(of_part, name.split("."))]):
             name, pattern = rename_source_key(stored, *rules)
             if name not in self.tensors and stored in self.tensors:
                 name, pattern = stored, None

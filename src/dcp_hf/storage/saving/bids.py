@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from dcp_hf.layouts.lora.merging import Merging
 from dcp_hf.layouts.outline import Items, Outline
+from dcp_hf.planners.collector import uncollected
 from dcp_hf.planners.lora.stock import AdapterStock, MergedStock, stocktaker_for
 from dcp_hf.planners.offers import Draw, Inventory
 from dcp_hf.planners.stocktaking import Stocktaker
@@ -46,6 +47,7 @@ class Bidder:
     def merging(self) -> Merging | None:
         return self._stocktaker.merging if isinstance(self._stocktaker, MergedStock) else None
 
+    @uncollected()
     def take(self, items: Items) -> Taken:
         template, options = self._template, self._template.options
         # Nothing shows whether a function still gives the same answers.

@@ -7,9 +7,9 @@ parts of an upload. What other ranks have of a part, they stage in their *parcel
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import groupby, pairwise
+from itertools import chain, groupby, pairwise
 from typing import NamedTuple
 
 from dcp_hf.planners.contents import Contents
@@ -60,9 +60,33 @@ class Duty:
     # The bytes that it supplies.
     size: int = 0
 
+    # The files to assemble of which it has everything. Cutting those up is left to the rank.
+    whole: dict[int, ShardFile] = field(default_factory=dict)
+    sizes: PartSizes | None = None
+
     @property
     def files(self) -> set[int]:
-        return {*self.parcels, *(each.file for each in self.patches), *(p.file for p in self.parts)}
+        return {
+            *self.parcels,
+            *self.whole,
+            *(p.file for p in self.patches),
+            *(p.file for p in self.parts),
+        }
+
+    @property
+    def uploads(self) -> set[int]:
+        """The files of which it sends one of several parts."""
+        own = (n for n, file in self.whole.items() if next(_cut(file, self.sizes)).stop < file.size)
+        return {*own, *(part.file for part in self.parts if part.number)}
+
+    def all_parts(self) -> list[Part]:
+        parts = list(self.parts)
+        for index, file in self.whole.items():
+            spans = list(_cut(file, self.sizes))
+            for number, (span, strips) in enumerate(sweep(file.strips, spans), len(spans) > 1):
+                header = file.header[span.start : span.stop]
+                parts.append(Part(index, int(number), span, header, dict.fromkeys(strips)))
+        return parts
 
 
 def assign(
@@ -73,7 +97,9 @@ def assign(
     sizes: PartSizes | None,
 ) -> list[Duty]:
     """`sizes` is set for a store in which files have parts."""
-    duties = [Duty(encodings=contents.encodings.get(rank, [])) for rank in range(len(hosts))]
+    duties = [
+        Duty(encodings=contents.encodings.get(rank, []), sizes=sizes) for rank in range(len(hosts))
+    ]
     load = [0] * len(hosts)
     # What a rank holds whole it must write anyway. The other files then level the load.
     shared = [len({strip.rank for strip in file.strips}) > 1 for file in files]
@@ -82,9 +108,11 @@ def assign(
             duties[strip.rank].size += strip.size
         if file.in_place:
             _patch(duties, index, file, hosts, page)
+        elif file.strips and not shared[index]:
+            duties[file.strips[0].rank].whole[index] = file
+            load[file.strips[0].rank] += file.size
         else:
-            spans = list(_cut(file, sizes.for_file(file.size))) if sizes else [range(file.size)]
-            _deal(duties, load, index, file, spans)
+            _deal(duties, load, index, file, list(_cut(file, sizes, turns=True)))
     for name, shares in contents.shares.items():
         shape, dtype = contents.tensors[name]
         for origin, witnesses in shares.witnesses.items():
@@ -99,65 +127,67 @@ def _patch(
 ) -> None:
     """Strips of different hosts do not interleave, so hosts meet only at the ends of strips."""
     by_rank: defaultdict[int, list[Strip]] = defaultdict(list)
-    writers: defaultdict[int, set[str]] = defaultdict(set)
     for strip in file.strips:
         by_rank[strip.rank].append(strip)
-        for number in _end_pages(strip, page):
-            writers[number].add(hosts[strip.rank])
+    ends, writers, contested = defaultdict[int, set[int]](set), dict[int, str](), set[int]()
+    for strip in file.strips if len({hosts[rank] for rank in by_rank}) > 1 else ():
+        reach, host = strip.reach, hosts[strip.rank]
+        for number in (reach.start // page, (reach.stop - 1) // page):
+            ends[strip.rank].add(number)
+            if writers.setdefault(number, host) != host:
+                contested.add(number)
     for rank, strips in by_rank.items():
-        ends = (number for strip in strips for number in _end_pages(strip, page))
-        contested = frozenset(number for number in ends if len(writers[number]) > 1)
-        duties[rank].patches.append(Patch(index, strips, contested))
-
-
-def _end_pages(strip: Strip, page: int) -> tuple[int, int]:
-    return strip.reach[0] // page, strip.reach[-1] // page
+        duties[rank].patches.append(Patch(index, strips, frozenset(ends[rank] & contested)))
 
 
 def _deal(
     duties: list[Duty], load: list[int], index: int, file: ShardFile, spans: list[range]
 ) -> None:
     for number, (span, strips) in enumerate(sweep(file.strips, spans), len(spans) > 1):
-        windows = {strip: each for strip in strips if (each := strip.packed(span))}
-        shares = {s: s.dtype.itemsize * sum(w.numel for w in each) for s, each in windows.items()}
+        shares = [(strip, staged) for strip in strips if (staged := strip.staged(span))]
         held: Counter[int] = Counter()
-        for strip, size in shares.items():
-            held[strip.rank] += size
+        for strip, staged in shares:
+            held[strip.rank] += len(staged)
         # A rank that holds most of it saves the most staging. Otherwise the least busy will do.
-        most = [rank for rank, size in held.items() if size > 0.6 * held.total()]
+        most = [rank for rank, size in held.most_common(1) if size > 0.6 * held.total()]
         others = held if len(spans) > 1 and held else range(len(duties))
         rank = min(most or others, key=lambda each: (load[each], -held[each]))
         load[rank] += len(span)
 
-        origins: dict[Strip, int | None] = dict.fromkeys(windows)
-        for strip in (strip for strip in windows if strip.rank != rank):
-            parcel = duties[strip.rank].parcels.setdefault(index, Parcel())
-            first, last = windows[strip][0].offset, windows[strip][-1].local.last
-            # Reshapes and permutations nest their axes, so a span is one range of what is staged.
-            assert (last + 1 - first) * strip.dtype.itemsize == shares[strip]
-            origins[strip] = parcel.size - first * strip.dtype.itemsize
+        origins: dict[Strip, int | None] = {}
+        for strip, staged in shares:
+            if strip.rank == rank:
+                origins[strip] = None
+                continue
+            if (parcel := duties[strip.rank].parcels.get(index)) is None:
+                parcel = duties[strip.rank].parcels[index] = Parcel()
+            origins[strip] = parcel.size - staged.start
             parcel.strips.append((strip, span))
-            parcel.size += shares[strip]
+            parcel.size += len(staged)
         header = file.header[span.start : span.stop]
         duties[rank].parts.append(Part(index, int(number), span, header, origins))
 
 
-def _cut(file: ShardFile, sizes: PartSizes) -> Iterator[range]:
-    """Parts end where one rank's bytes do, so that only fragments too small for one are staged."""
-    edges = [0]
-    if not sizes.uniform:
+def _cut(file: ShardFile, sizes: PartSizes | None, *, turns: bool = False) -> Iterator[range]:
+    """With `turns`, parts end where a rank's bytes do, so that only fragments are staged."""
+    if sizes is None:
+        yield range(file.size)
+        return
+    edges, sizes = [0], sizes.for_file(file.size)
+    if turns and not sizes.uniform:
         for edge in _turns(file, sizes.least):
             if min(edge - edges[-1], file.size - edge) >= sizes.least:
                 edges.append(edge)
     for start, stop in pairwise([*edges, file.size]):
         if sizes.uniform:
-            cuts = list(range(start, stop, sizes.best))
+            cuts: Iterable[int] = range(start, stop, sizes.best)
         else:
             # Rounding a cut takes up to 7 bytes from a part.
             size = stop - start
             count = max(1, min(-(-size // sizes.best), size // (sizes.least + 8)))
-            cuts = [start, *((start + at * size // count) // 8 * 8 for at in range(1, count))]
-        yield from (range(*pair) for pair in pairwise([*cuts, stop]))
+            later = range(start * count + size, stop * count, size)
+            cuts = chain([start], (at // count // 8 * 8 for at in later))
+        yield from (range(*pair) for pair in pairwise(chain(cuts, [stop])))
 
 
 def _turns(file: ShardFile, least: int) -> Iterator[int]:

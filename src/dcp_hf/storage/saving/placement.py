@@ -9,6 +9,8 @@ import math
 import re
 from collections import Counter, defaultdict
 from collections.abc import Sequence
+from operator import attrgetter
+from typing import Any
 
 from dcp_hf.planners.contents import Contents
 from dcp_hf.storage.header import MAX_HEADER_BYTES, encode_header, header_bound, padded_size
@@ -18,6 +20,7 @@ from dcp_hf.storage.saving.strips import ShardFile, Strip
 _OWN_BYTES = 64 << 20
 # Files to assemble are made small enough to keep this many ranks busy.
 _ASSEMBLERS = 64
+_first = attrgetter("view.offset")
 _NUMBER = re.compile(r"([0-9]{1,18})")
 
 
@@ -72,8 +75,10 @@ def place_in_one(contents: Contents, hosts: Sequence[str], *, seeks: bool) -> Sh
 
 def _interleaved(contents: Contents, hosts: Sequence[str], name: str) -> bool:
     shares = contents.shares[name].written
-    return len({hosts[share.rank] for share in shares}) > 1 and any(
-        share.view.last - share.view.offset >= share.view.numel for share in shares
+    return (
+        len(shares) > 1
+        and len({hosts[share.rank] for share in shares}) > 1
+        and any(share.view.last - share.view.offset >= share.view.numel for share in shares)
     )
 
 
@@ -114,11 +119,13 @@ def _lay_out(
     position, strips = len(header), list[Strip]()
     for name in names:
         shape, dtype = contents.tensors[name]
-        shares = sorted(contents.shares[name].written, key=lambda share: share.view.offset)
-        strips += (Strip(name, dtype, math.prod(shape), position, *share) for share in shares)
+        numel, shares = math.prod(shape), sorted(contents.shares[name].written, key=_first)
+        strips += [Strip(name, dtype, numel, position, *share) for share in shares]
         position += sizes[name]
     return ShardFile(header, position, names, strips, in_place)
 
 
 def _natural(name: str) -> list[str | int]:
-    return [int(part) if at % 2 else part for at, part in enumerate(_NUMBER.split(name))]
+    parts: list[Any] = _NUMBER.split(name)
+    parts[1::2] = map(int, parts[1::2])
+    return parts

@@ -124,7 +124,7 @@ class RankSave:
                 )
                 if orders.several_hosts:
                     store.sync_files(workspace.shard(names[patch.file]) for patch in duty.patches)
-            assembly.assemble(duty.parts, uploads)
+            assembly.assemble(duty.all_parts(), uploads)
         return outflow, assembly.receipts
 
 

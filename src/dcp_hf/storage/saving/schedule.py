@@ -3,17 +3,16 @@
 Files go by their numbers, so that a schedule serves the next save too, whatever they are called.
 """
 
-import gc
 import hashlib
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
 from dcp_hf.catalog import TensorInfo
 from dcp_hf.errors import Error, listing
+from dcp_hf.planners.collector import uncollected
 from dcp_hf.planners.contents import Contents, plan_contents
 from dcp_hf.planners.lora.contents import plan_adapter_contents
 from dcp_hf.planners.lora.loans import Loans, plan_loans
@@ -93,14 +92,14 @@ class Scheduler:
         recipe, replicas = self._template.recipe, defaultdict[bytes, list[int]](list)
         for rank, bid in enumerate(self._bids):
             replicas[bid.inventory].append(rank)
-        with _uncollected():
+        with uncollected():
             inventories = [(unpacked(each), ranks) for each, ranks in replicas.items()]
             loans = plan_loans(recipe, inventories, len(self.hosts))
             plan = plan_adapter_contents if recipe.lora.alone else plan_contents
             return plan(recipe, inventories, self.hosts), loans
 
     def _lay_out(self, destination: Destination) -> Schedule:
-        with _uncollected():
+        with uncollected():
             schedule = _schedule(*self._contents, self, destination, self._template.lora.alone)
             del self._contents
         return schedule
@@ -115,7 +114,7 @@ def _schedule(
     else:
         files = place(contents, ranks.hosts, limit=limit, seeks=seeks, parts=bool(sizes))
     assignments = [
-        Assignment(packed((duty, own)), duty.files, {p.file for p in duty.parts if p.number})
+        Assignment(packed((duty, own)), duty.files, duty.uploads)
         for duty, own in zip(
             assign(contents, files, ranks.hosts, ranks.page, sizes), loans, strict=True
         )
@@ -131,15 +130,3 @@ def _schedule(
         [replace(file, strips=[]) for file in files],
         assignments,
     )
-
-
-@contextmanager
-def _uncollected() -> Iterator[None]:
-    """Millions of tuples are made, in no cycle. Searching them for one would double the time."""
-    enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if enabled:
-            gc.enable()

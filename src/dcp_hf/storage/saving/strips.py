@@ -35,7 +35,7 @@ class Strip(NamedTuple):
 
     @property
     def strided(self) -> bool:
-        return len(self.reach) != self.size
+        return self.view.last - self.view.offset >= self.view.numel
 
     def clip(self, window: Window, span: range) -> Iterator[Window]:
         """The parts of a window of this strip that lie in those bytes of the file."""
@@ -45,6 +45,19 @@ class Strip(NamedTuple):
     def packed(self, span: range) -> list[Window]:
         """Its parts in those bytes, placed as they lie when the strip is staged without gaps."""
         return list(self.clip(Window.of(self.view), span))
+
+    def staged(self, span: range) -> range:
+        """Which of its bytes, counted without gaps, lie in those of the file."""
+        if not self.strided:
+            start, stop = (reach := self.reach).start, reach.stop
+            return range(max(start, span.start) - start, min(stop, span.stop) - start)
+        windows, itemsize = self.packed(span), self.dtype.itemsize
+        if not windows:
+            return range(0)
+        first, stop = windows[0].offset, windows[-1].local.last + 1
+        # Reshapes and permutations nest their axes, so a span is one range of what is staged.
+        assert stop - first == sum(window.numel for window in windows)
+        return range(first * itemsize, stop * itemsize)
 
 
 @dataclass
@@ -59,9 +72,9 @@ class ShardFile:
 
 def sweep(strips: Sequence[Strip], spans: Iterable[range]) -> Iterator[tuple[range, list[Strip]]]:
     """Each span of a file, with the strips that reach into it. Both come in the file's order."""
-    waiting, begun = list(reversed(strips)), list[Strip]()
+    waiting, begun = [(strip.reach, strip) for strip in reversed(strips)], []
     for span in spans:
-        while waiting and waiting[-1].reach.start < span.stop:
+        while waiting and waiting[-1][0].start < span.stop:
             begun.append(waiting.pop())
-        begun = [strip for strip in begun if strip.reach.stop > span.start]
-        yield span, begun
+        begun = [each for each in begun if each[0].stop > span.start]
+        yield span, [strip for _, strip in begun]
