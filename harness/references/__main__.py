@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 
-from harness.references import CASES, LIBRARIES, ROOT
+from harness.references import CASES, LIBRARIES
 
 parser = argparse.ArgumentParser(description="Writes the reference quantised checkpoints.")
 parser.add_argument("out", type=Path)
@@ -16,7 +16,7 @@ if unknown := set(arguments.cases) - set(CASES):
     parser.error(f"no such cases: {sorted(unknown)}; choose among {', '.join(CASES)}")
 
 # Last on the path, since these wheels also install top-level packages such as `tests`.
-sys.path.append(str(ROOT / ".venv" / "references"))
+sys.path.append(str(Path(sys.prefix) / "references"))
 # ModelOpt spends seconds importing Megatron if it can.
 sys.modules["megatron"] = None
 torch.set_num_threads(1)
