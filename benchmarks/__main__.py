@@ -8,7 +8,8 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import cases, checkpoints, conversions, quantised, remote, saves, scale, sync
+from benchmarks import cases, checkpoints, conversions, cuda, quantised, remote, saves, scale, sync
+from benchmarks.race import show
 from harness import worlds
 
 LAYERS = 5
@@ -20,18 +21,6 @@ ONE_RANK = {
     "cold, 16-way rows": (16, True, True),
     "cold, one rank of TP=8": (8, False, True),
 }
-
-
-def show(label, results, needed):
-    floor = results["floor"].seconds
-    print(f"\n{label}: {needed / 1e6:,.0f} MB needed")
-    for result in sorted(results.values(), key=lambda result: result.seconds):
-        disk = result.disk_bytes / needed
-        print(
-            f"  {result.variant:<36}{1e3 * result.seconds:7.1f} ms  {result.seconds / floor:5.2f} x"
-            + (f" floor   disk {disk:.2f} x needed" if disk > 0.01 else " floor"),
-            flush=True,
-        )
 
 
 def loads(options, scratch):
@@ -58,6 +47,7 @@ def main():
     )
     parser.add_argument("--rounds", type=int, default=15, help="turns of each contender")
     parser.add_argument("--only", default="", help="run the cases whose label contains this")
+    parser.add_argument("--device", help="such as cuda: time that device's loads and saves instead")
     options = parser.parse_args()
     options.folder.mkdir(exist_ok=True)
     worlds.preload(
@@ -72,6 +62,9 @@ def main():
     print(f"torch {torch.__version__}, {len(os.sched_getaffinity(0))} cores; medians")
 
     with tempfile.TemporaryDirectory(dir=options.folder) as scratch:
+        if options.device:
+            cuda.report(options, Path(scratch))
+            return
         loads(options, scratch)
         saves.report(options, Path(scratch))
         quantised.report(options, Path(scratch))

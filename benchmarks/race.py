@@ -50,3 +50,15 @@ def race(contenders, rounds, before=lambda: None, after=lambda: None, traffic="r
     ]
     slowest_first = sorted(results, key=lambda result: -result.seconds)
     return {result.variant.split(" (")[0]: result for result in slowest_first}
+
+
+def show(label, results, needed):
+    floor = results["floor"].seconds
+    print(f"\n{label}: {needed / 1e6:,.0f} MB needed")
+    for result in sorted(results.values(), key=lambda result: result.seconds):
+        disk = result.disk_bytes / needed
+        print(
+            f"  {result.variant:<36}{1e3 * result.seconds:7.1f} ms  {result.seconds / floor:5.2f} x"
+            + (f" floor   disk {disk:.2f} x needed" if disk > 0.01 else " floor"),
+            flush=True,
+        )
