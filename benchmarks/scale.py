@@ -24,16 +24,17 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 import dcp_hf
 from benchmarks import deepseek
 from benchmarks.race import peak_growth
-from dcp_hf.cli.planning import DryRun
+from dcp_hf.cli.dry_run import DryRun
 from dcp_hf.layouts.megatron.splits import Split
 from dcp_hf.layouts.resolved import Resolved
 from dcp_hf.layouts.targets import box_target
 from dcp_hf.planners.stocktaking import Stocktaker
-from dcp_hf.storage.saving.bids import Bid, Bidder, packed, unpacked
+from dcp_hf.storage.saving.bids import Bid, Bidder
 from dcp_hf.storage.saving.schedule import Destination, Scheduler
 from dcp_hf.storage.saving.settings import Overrides
 from dcp_hf.storage.saving.template import Template
 from dcp_hf.storage.stores.objects import part_sizes
+from dcp_hf.storage.wire import packed, unpacked
 from harness import worlds
 
 WORLD, RANK, PER_HOST = 1024, 200, 8

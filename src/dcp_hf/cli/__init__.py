@@ -9,7 +9,7 @@ from dataclasses import asdict
 from importlib.metadata import version
 from typing import Any, NoReturn
 
-from dcp_hf.cli import comparison, conversion, inspection, plan_text, verification
+from dcp_hf.cli import comparison, conversion, inspection, planning, verification
 from dcp_hf.errors import Error
 from dcp_hf.storage.checkpoint import Checkpoint
 from dcp_hf.storage.credentials import scrub
@@ -40,8 +40,8 @@ def _run(options: argparse.Namespace) -> tuple[Any, str, bool]:
         inspected = inspection.inspect(Checkpoint(options.path, options.revision))
         return inspected, inspection.render(inspected), not inspected.problems
     if options.command == "plan":
-        plan = plan_text.plan(options)
-        return plan, plan_text.render(plan), not (plan.missing or plan.unused)
+        plan = planning.plan(options)
+        return plan, planning.render(plan), not (plan.missing or plan.unused)
     if options.command == "verify":
         verified = verification.verify(Checkpoint(options.path))
         return verified, verification.render(verified), not verified.problems
@@ -78,7 +78,7 @@ def _parser() -> argparse.ArgumentParser:
     inspect = command("inspect", summary, "path")
     summary = "show what each rank of a Megatron job would read and write, from the headers"
     plan = command("plan", summary, "path")
-    plan_text.add_arguments(plan)
+    planning.add_arguments(plan)
     summary = "write a checkpoint in another layout, dtype or quantisation; torchrun spreads it"
     convert = command("convert", summary, "src")
     conversion.add_arguments(convert)

@@ -1,183 +1,136 @@
-"""`dcp-hf plan`: what each rank of a Megatron job would read and write, from headers alone."""
+"""`dcp-hf plan`: its arguments, and its result with a bar for each rank."""
 
-import mmap
-from collections import Counter, defaultdict
-from dataclasses import dataclass, field
-from functools import cache
+import argparse
+from collections.abc import Callable, Sequence
+from dataclasses import fields
+from statistics import fmean
 
-from dcp_hf.layouts.detect import Detector
-from dcp_hf.layouts.megatron.splits import ImaginedModel, Seat, Split
-from dcp_hf.planners.collector import uncollected
-from dcp_hf.planners.plan import RankPlan, plan_load
-from dcp_hf.planners.stocktaking import Stocktaker
-from dcp_hf.quant.decoded import Decoded
-from dcp_hf.quant.weights import FP8, WHOLE
-from dcp_hf.storage.forecast import Forecast
-from dcp_hf.storage.options import progress_bar
+from dcp_hf.cli.dry_run import DryRun, Plan, Rank, Save
+from dcp_hf.cli.findings import facts, section
+from dcp_hf.cli.flags import flag_for
+from dcp_hf.errors import Error, human_size, printable
+from dcp_hf.layouts.megatron.splits import Split
+from dcp_hf.storage.options import parse_size
 from dcp_hf.storage.reader import HFReader
-from dcp_hf.storage.remote.path import RemotePath
-from dcp_hf.storage.saving.bids import Bid, packed, unpacked
-from dcp_hf.storage.saving.duties import Duty
-from dcp_hf.storage.saving.schedule import Destination, Scheduler
-from dcp_hf.storage.saving.settings import Overrides
-from dcp_hf.storage.saving.template import Template
-from dcp_hf.storage.stores.objects import part_sizes
+
+_WIDTH, _ROWS = 30, 32
+# What S3 serves in a second under one prefix, until it has split that.
+_READS, _WRITES = 5500, 3500
 
 
-@dataclass
-class Rank:
-    rank: int
-    pp_rank: int
-    tp_rank: int
-    ep_rank: int
-    etp_rank: int
-    # What its parameters take.
-    memory: int
-    bytes_needed: int
-    bytes_moved: int
-    # For tensors' bytes. A load from a store makes one more for each file that it opens.
-    requests: int
-    files: int
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    for field in fields(Split):
+        flag_for(parser, field, field.metadata["help"])
+    parser.add_argument("--save", action="store_true", help="plan a save too")
+    parser.add_argument("--store", choices=("disk", "s3"), help="what the job will use (as PATH)")
+    for flag, default, kind, what in (
+        ("ranks-per-host", 8, int, "for a save"),
+        ("max-shard-size", "5GB", str, "of each saved file"),
+        ("memory-budget", "256MiB", str, "of each rank's buffers"),
+    ):
+        metavar = "N" if kind is int else "SIZE"
+        about = f"{what} ({default})"
+        parser.add_argument(f"--{flag}", default=default, type=kind, metavar=metavar, help=about)
 
 
-@dataclass
-class Save:
-    # Each one's size.
-    files: list[int]
-    # By rank: the bytes that it supplies, and those that it writes, staged ones included.
-    supplied: list[int]
-    written: list[int]
-    staged: int
-    # Of tensors' bytes in a store. None on a disk.
-    uploads: int | None
-    downloads: int | None
-    carried: list[str]
+def plan(options: argparse.Namespace) -> Plan:
+    split = Split(**{f.name: getattr(options, f.name) for f in fields(Split) if f.name in options})
+    if not (limit := parse_size(options.max_shard_size)) or options.ranks_per_host < 1:
+        raise Error("--max-shard-size must be a size, such as 5GB, and --ranks-per-host over 0.")
+    reader = HFReader(options.path, revision=options.revision, memory_budget=options.memory_budget)
+    run = DryRun(reader, split, options.store)
+    found = run.load()
+    if options.save and not (found.missing or found.unused):
+        found.save = run.save(limit, options.ranks_per_host)
+    return found
 
 
-@dataclass
-class Plan:
-    path: str
-    family: str
-    sizes: dict[str, int]
-    stage_layers: list[int]
-    store: str
-    memory_budget: int
-    ranks: list[Rank] = field(default_factory=list)
-    missing: list[str] = field(default_factory=list)
-    unused: list[str] = field(default_factory=list)
-    # Unused, as a model without MTP layers and towers may leave them.
-    optional: list[str] = field(default_factory=list)
-    # The weights of which some rank has only part of an FP8 block.
-    cut_blocks: list[str] = field(default_factory=list)
-    save: Save | None = None
+def render(found: Plan) -> str:
+    ranks, remote = found.ranks, found.store != "disk"
+    sizes = ", ".join(f"{name.upper()}={size}" for name, size in found.sizes.items())
+    needed, moved = (
+        sum(getattr(r, name) for r in ranks) for name in ("bytes_needed", "bytes_moved")
+    )
+    # Each rank also fetches the config and the index.
+    requests = sum(rank.requests + (rank.files + 2) * remote for rank in ranks)
+    lines = facts(
+        [
+            ("Path", found.path),
+            ("Model", f"{found.family}, with {found.stage_layers} layers on its stages"),
+            ("Ranks", f"{len(ranks):,}: {sizes}"),
+            (
+                "Load",
+                f"{human_size(needed)} needed, {human_size(moved)} fetched from {found.store}",
+            ),
+            ("Requests", _rate(requests, _READS) if remote else f"{requests:,} reads"),
+            ("Imbalance", _imbalance([rank.bytes_moved for rank in ranks], "fetches")),
+            ("Memory", f"the parameters below, and {human_size(found.memory_budget)} for buffers"),
+        ]
+    )
 
-
-class DryRun:
-    """Replicas are planned once."""
-
-    def __init__(self, reader: HFReader, split: Split, store: str | None) -> None:
-        self._reader, self._checkpoint = reader, reader._open()
-        self._catalog = catalog = Decoded(self._checkpoint)
-        catalog.check_decodable("Plan with a checkpoint in another format.")
-        self._checkpoint.expect(self._checkpoint.names)
-        self.model = model = ImaginedModel(catalog, split)
-        self._seats = [model.seat(rank) for rank in range(model.world)]
-        self._store = store or ("s3" if isinstance(self._checkpoint.folder, RemotePath) else "disk")
-        self._sizes = {
-            "tp": split.tp,
-            "pp": split.pp,
-            "ep": split.ep,
-            "etp": model.etp,
-            "dp": model.dp,
-        }
-
-    @uncollected()
-    def load(self) -> Plan:
-        catalog, reader, model = self._catalog, self._reader, self.model
-        path, family = str(self._checkpoint.source.path), str(catalog.config["model_type"])
-        layers = list(map(len, model.stages))
-        found = Plan(path, family, self._sizes, layers, self._store, reader.memory_budget)
-        used, missing, cut, figures = set[str](), set[str](), set[str](), {}
-        detector, seats = Detector(catalog), dict.fromkeys(self._seats)
-        with progress_bar(None, "Planning", [len(seats)], unit="rank") as advance:
-            for seat in seats:
-                groups = detector.groups(model.items(seat))
-                plan = plan_load(catalog, groups, ["*"])
-                used |= plan.used
-                missing |= plan.missing
-                cut |= _cut_blocks(plan)
-                memory = sum(t.tensor.nbytes for group in groups for t in group.targets)
-                figures[seat] = memory, *self._reads(plan)
-                advance(1)
-        found.ranks = [Rank(rank, *seat, *figures[seat]) for rank, seat in enumerate(self._seats)]
-        found.missing, found.cut_blocks = sorted(missing), sorted(cut)
-        for name in sorted(catalog.names.keys() - used):
-            (found.optional if model.layout.optional(name) else found.unused).append(name)
-        return found
-
-    def bids(self, template: Template, ranks_per_host: int) -> list[Bid]:
-        stocktaker = Stocktaker(template.recipe, self.model.items(self._seats[0]))
-
-        @cache
-        def inventory(seat: Seat) -> bytes:
-            return packed(stocktaker.take(self.model.items(seat))[0])
-
+    def figures(at: int) -> list[str]:
+        rank: Rank = ranks[at]
         return [
-            Bid(f"host {rank // ranks_per_host}", mmap.PAGESIZE, b"", inventory(seat))
-            for rank, seat in enumerate(self._seats)
+            *map(human_size, (rank.bytes_needed, rank.bytes_moved, rank.memory)),
+            f"{rank.requests:,}",
         ]
 
-    @uncollected()
-    def save(self, limit: int, ranks_per_host: int) -> Save:
-        """Back into the checkpoint's own names, dequantised."""
-        remote = self._store != "disk"
-        template = Template(self._reader, Overrides.of(None), None, None, {})
-        sizes = part_sizes(self._reader.memory_budget) if remote else None
-        scheduler = Scheduler(template, self.bids(template, ranks_per_host))
-        schedule = scheduler.schedule(Destination(limit, not remote, sizes))
-        found = Save([f.size for f in schedule.files], [], [], 0, None, None, schedule.carried)
-        requests = Counter[str]()
-        for assignment in schedule.assignments:
-            duty: Duty = unpacked(assignment.duty)[0]
-            staged = sum(parcel.size for parcel in duty.parcels.values())
-            patched = sum(strip.size for patch in duty.patches for strip in patch.strips)
-            parts = duty.all_parts()
-            assembled = sum(len(part.span) - len(part.header) for part in parts)
-            found.supplied.append(duty.size)
-            found.written.append(staged + patched + assembled)
-            found.staged += staged
-            parcels = (-(-each.size // sizes.best) for each in duty.parcels.values() if sizes)
-            requests.update(uploads=len(parts) + sum(parcels))
-            requests.update(downloads=sum(len(part.suppliers) for part in duty.parts))
-        if remote:
-            found.uploads, found.downloads = requests["uploads"], requests["downloads"]
-        return found
-
-    def _reads(self, plan: RankPlan) -> tuple[int, int, int, int]:
-        checkpoint, budget = self._checkpoint, self._reader.memory_budget
-        forecast = Forecast(checkpoint, budget, self.model.world, remote=self._store != "disk")
-        forecast.fill(plan.fills)
-        stored = (each for n in plan.used for each in self._catalog.encoded.get(n, {n: n}).values())
-        files = {file for name in stored for file in checkpoint.names[name]}
-        return forecast.bytes_needed, forecast.bytes_moved, forecast.requests, len(files)
+    pairs = [(rank.bytes_needed, rank.bytes_moved) for rank in ranks]
+    lines += _bars(pairs, ["Needed #", "Fetched +", "Memory", "Requests"], figures)
+    lines += _save(found.save) if found.save else []
+    if found.optional:
+        lines += ["", f"{len(found.optional):,} optional tensors, such as MTP's, are not loaded."]
+    for heading, names in (
+        ("FP8 blocks are cut, so FP8 parameters would be quantised anew", found.cut_blocks),
+        ("Missing", found.missing),
+        ("Unused", found.unused),
+    ):
+        lines += section(heading, list(map(printable, names)))
+    return "\n".join(lines + ([] if found.missing or found.unused else ["", "No problems found."]))
 
 
-def _cut_blocks(plan: RankPlan) -> set[str]:
-    """A rank's pieces of one weight may lie on both sides of an edge, so their bounds count."""
-    cut = set()
-    for fill in plan.fills:
-        spans: defaultdict[tuple[str, int, int, int], list[range]] = defaultdict(list)
-        for (_, window), _, _, weight in fill.moves:
-            if (
-                weight
-                and weight.codes.info.dtype in FP8
-                and 1 < min(weight.scale.cell) <= max(weight.scale.cell) < WHOLE
-            ):
-                for dim in (-2, -1):
-                    key = weight.name, dim, weight.scale.cell[dim], weight.shape[dim]
-                    spans[key].append(window.bounds[dim])
-        for (name, _, cell, length), each in spans.items():
-            start, stop = min(span.start for span in each), max(span.stop for span in each)
-            if start % cell or (stop % cell and stop != length):
-                cut.add(name)
-    return cut
+def _save(save: Save) -> list[str]:
+    total, largest = sum(save.files), human_size(max(save.files))
+    rows = [
+        (
+            "Save",
+            f"{human_size(total)} in {len(save.files):,} files of up to {largest}",
+        ),
+        ("Staged", f"{human_size(save.staged)}, {save.staged / total:.1%} of that"),
+        ("Imbalance", _imbalance(save.written, "writes")),
+    ]
+    if save.uploads is not None:
+        rows.append(
+            ("Requests", f"{_rate(save.uploads, _WRITES)}; {save.downloads:,} of staged bytes")
+        )
+    pairs = [(written, written) for written in save.written]
+    bars = _bars(
+        pairs,
+        ["Written #", "Its own"],
+        lambda at: [human_size(save.written[at]), human_size(save.supplied[at])],
+    )
+    return ["", *facts(rows), *bars]
+
+
+def _bars(
+    pairs: Sequence[tuple[int, int]], headings: list[str], figures: Callable[[int], list[str]]
+) -> list[str]:
+    """Each pair is a part and the whole. Of many ranks, a row shows the busiest of a run."""
+    step, most = -(-len(pairs) // _ROWS), max(whole for _, whole in pairs) or 1
+    rows = [("Rank" if step == 1 else "Busiest of", "", headings)]
+    for first in range(0, len(pairs), step):
+        run = range(first, min(len(pairs), first + step))
+        busiest = max(run, key=lambda at: pairs[at][1])
+        part, whole = (round(_WIDTH * each / most) for each in pairs[busiest])
+        label = f"{first}-{run[-1]}" if len(run) > 1 else str(first)
+        rows.append((label, ("#" * part).ljust(whole, "+"), figures(busiest)))
+    cells = ((label, bar, "".join(f"{each:>11}" for each in row)) for label, bar, row in rows)
+    return ["", *(f"{label:<12}{bar:<{_WIDTH}}{rest}" for label, bar, rest in cells)]
+
+
+def _imbalance(sizes: list[int], verb: str) -> str:
+    return f"the busiest rank {verb} {max(sizes) / (fmean(sizes) or 1):.2f} times the mean"
+
+
+def _rate(requests: int, limit: int) -> str:
+    return f"{requests:,}, which take {requests / limit:,.0f} s at {limit:,} a second"

@@ -18,7 +18,7 @@ from uuid import uuid4
 from dcp_hf.conversion import manifest
 from dcp_hf.conversion.manifest import Manifest
 from dcp_hf.errors import Error, listing
-from dcp_hf.planners.plan import matches
+from dcp_hf.planners.globs import matches
 from dcp_hf.storage.folder import encode_json, names_inside
 from dcp_hf.storage.saving.leftovers import read_object
 from dcp_hf.storage.stores.store import Store

@@ -16,7 +16,7 @@ from dcp_hf.conversion.streaming import Segment, Streamer, length_of, segments_o
 from dcp_hf.conversion.survey import Survey, total_size
 from dcp_hf.errors import Error
 from dcp_hf.layouts.stack import File, Stack
-from dcp_hf.planners.plan import Tie
+from dcp_hf.planners.rank_plan import Tie
 from dcp_hf.storage.checkpoint import Checkpoint
 from dcp_hf.storage.options import progress_bar, world_size
 from dcp_hf.storage.report import Report

@@ -14,7 +14,7 @@ from dcp_hf.errors import Error, listing
 from dcp_hf.families import architecture_of, mtp
 from dcp_hf.pieces import Piece, Shape, Stored, View, Window, meet, tiles
 from dcp_hf.planners.dtypes import commonest_float
-from dcp_hf.planners.plan import Tie
+from dcp_hf.planners.rank_plan import Tie
 from dcp_hf.quant.decoded import Decoded
 from dcp_hf.storage.blocks import Block, blocks_of
 from dcp_hf.storage.checkpoint import Checkpoint

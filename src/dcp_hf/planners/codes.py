@@ -5,8 +5,8 @@ from collections.abc import Iterator, Set
 from dcp_hf.catalog import FLOATS
 from dcp_hf.errors import Error, listing
 from dcp_hf.planners.blueprint import Blueprint
+from dcp_hf.planners.globs import matches
 from dcp_hf.planners.offers import Part
-from dcp_hf.planners.plan import matches
 from dcp_hf.planners.quantising import Output
 from dcp_hf.planners.sharing import Stock
 from dcp_hf.quant.decoded import Decoded

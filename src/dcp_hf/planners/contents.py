@@ -17,8 +17,8 @@ from dcp_hf.planners.blueprint import Blueprint, Recipe, Survey
 from dcp_hf.planners.codes import take_codes
 from dcp_hf.planners.dtypes import commonest_float
 from dcp_hf.planners.encodings import Encoding, plan_encodings
+from dcp_hf.planners.globs import matches
 from dcp_hf.planners.offers import Inventory
-from dcp_hf.planners.plan import matches
 from dcp_hf.planners.quantising import plan_output
 from dcp_hf.planners.review import review
 from dcp_hf.planners.sharing import Shares, Stock

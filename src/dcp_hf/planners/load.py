@@ -14,8 +14,9 @@ from dcp_hf.layouts.detect import flatten
 from dcp_hf.layouts.lora.live import Live
 from dcp_hf.layouts.lora.unwrapping import UnwrappingDetector
 from dcp_hf.planners.collector import uncollected
+from dcp_hf.planners.globs import globs
 from dcp_hf.planners.lora.load import plan_adapter_load
-from dcp_hf.planners.options import check_alone, check_options, globs, megatron_model
+from dcp_hf.planners.options import check_alone, check_options, megatron_model
 from dcp_hf.planners.plan import plan_load
 from dcp_hf.quant.decoded import Decoded
 

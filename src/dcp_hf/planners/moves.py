@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from dcp_hf.layouts.targets import Target
-from dcp_hf.pieces import Piece
+from dcp_hf.pieces import Piece, Stored
 from dcp_hf.quant.decoded import Decoded
 from dcp_hf.quant.weights import Quantised
 
@@ -31,3 +31,7 @@ class Fill(NamedTuple):
     moves: list[Move]
     # Called once every fill that has no staging is done.
     finish: Callable[[], None] | None = None
+
+    @property
+    def sources(self) -> list[Stored]:
+        return [move.piece.source for move in self.moves if move.piece.source]

@@ -13,8 +13,8 @@ from dcp_hf.layouts.layout import Binding, Layout
 from dcp_hf.layouts.targets import Shard, Target
 from dcp_hf.pieces import Stored, View, Window
 from dcp_hf.planners.blueprint import Blueprint, Survey
+from dcp_hf.planners.globs import matches
 from dcp_hf.planners.lora.summary import Summary
-from dcp_hf.planners.plan import matches
 from dcp_hf.quant.encoding import Form
 
 _UNMAPPED = (

@@ -1,7 +1,5 @@
 """The arguments that both planners take."""
 
-from collections.abc import Iterable
-
 from dcp_hf.errors import Error
 from dcp_hf.layouts import custom
 from dcp_hf.layouts.lora.live import is_peft
@@ -25,8 +23,3 @@ def check_alone(**options: object) -> None:
     """For a load or save of an adapter by itself, where these options have no meaning."""
     if given := [name for name, value in options.items() if value]:
         raise Error(f"An adapter by itself is in PEFT's format: leave out {' and '.join(given)}.")
-
-
-def globs(given: Iterable[str]) -> tuple[str, ...]:
-    # Taken letter by letter, "head.*" would hold the glob "*".
-    return (given,) if isinstance(given, str) else tuple(given)

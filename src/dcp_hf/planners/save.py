@@ -13,8 +13,9 @@ from dcp_hf.layouts.detect import Path, flatten
 from dcp_hf.layouts.live import RankLayout
 from dcp_hf.layouts.lora.live import Live
 from dcp_hf.layouts.megatron.traits import Traits
+from dcp_hf.planners.globs import globs
 from dcp_hf.planners.lora.summary import LoraOptions
-from dcp_hf.planners.options import check_alone, check_options, globs, megatron_model
+from dcp_hf.planners.options import check_alone, check_options, megatron_model
 
 
 @dataclass

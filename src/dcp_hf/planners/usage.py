@@ -9,7 +9,8 @@ from typing import NamedTuple
 import numpy as np
 
 from dcp_hf.errors import Error, listing
-from dcp_hf.planners.plan import RankPlan, matches
+from dcp_hf.planners.globs import matches
+from dcp_hf.planners.rank_plan import RankPlan
 
 
 class Usage(NamedTuple):

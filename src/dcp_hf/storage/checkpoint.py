@@ -12,13 +12,14 @@ import torch
 
 from dcp_hf.catalog import Catalog, TensorInfo
 from dcp_hf.errors import Error, listing
-from dcp_hf.pieces import View, Window, contiguous_strides, tiles
+from dcp_hf.pieces import Window
 from dcp_hf.storage import folder
 from dcp_hf.storage.adapted import base_of
 from dcp_hf.storage.blocks import Block, blocks_of
 from dcp_hf.storage.files import front_of
 from dcp_hf.storage.header import Chunk, check_count, expected_header, read_header
 from dcp_hf.storage.hub_ids import download
+from dcp_hf.storage.per_rank import assemble
 from dcp_hf.storage.record import pending_files
 from dcp_hf.storage.remote.origin import REQUESTS, concurrently
 from dcp_hf.storage.remote.path import AnyPath, RemotePath
@@ -247,25 +248,5 @@ class Checkpoint(Catalog):
             if chunks[0].start is None:
                 self._tensors[name] = TensorInfo(chunks[0].shape, chunks[0].dtype), chunks
             else:
-                self._tensors[name] = self._assemble(name, chunks)
+                self._tensors[name] = assemble(self.folder, name, chunks)
         return self._tensors[name]
-
-    def _assemble(self, name: str, chunks: list[Chunk]) -> tuple[TensorInfo, list[Chunk]]:
-        """The files do not record the whole shape: it is as far as the boxes reach."""
-        boxes = {(chunk.start or (), chunk.shape): chunk for chunk in chunks if chunk.size}
-        if not boxes:
-            return TensorInfo(chunks[0].shape, chunks[0].dtype), []
-        if len({(len(chunk.shape), chunk.dtype) for chunk in chunks}) == 1:
-            ends = (map(sum, zip(*box, strict=True)) for box in boxes)
-            shape = tuple(map(max, zip(*ends, strict=True)))
-            strides = contiguous_strides(shape)
-            views = (
-                View.of(sizes, strides, sum(a * b for a, b in zip(start, strides, strict=True)))
-                for start, sizes in boxes
-            )
-            if tiles(views, View.of(shape, strides)):
-                return TensorInfo(shape, chunks[0].dtype), list(boxes.values())
-        raise Error(
-            f"The per-rank files in {self.folder} do not add up to {name!r}: one rank's file is "
-            "gone, or they are from different saves. Restore them all."
-        )

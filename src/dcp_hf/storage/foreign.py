@@ -16,7 +16,8 @@ from dcp_hf.layouts.layout import PlainLayout
 from dcp_hf.layouts.megatron.leaves import MegatronWeight
 from dcp_hf.layouts.targets import box_target
 from dcp_hf.planners.as_stored import SCALED_TWICE
-from dcp_hf.planners.plan import RankPlan, plan_load
+from dcp_hf.planners.plan import plan_load
+from dcp_hf.planners.rank_plan import RankPlan
 from dcp_hf.quant.decoded import Decoded
 from dcp_hf.storage.handshake import described
 from dcp_hf.storage.transfer import Transfer, check_allocated

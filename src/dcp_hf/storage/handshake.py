@@ -12,8 +12,6 @@ DCP calls, in this order (`tests/test_handshake.py` fails if that changes):
     reader.read_data              sees the planner, and through it the values: plans and reads
 """
 
-import pickle
-import zlib
 from collections import UserList
 from collections.abc import Callable, Iterator, Mapping
 from functools import cached_property
@@ -35,6 +33,7 @@ from dcp_hf.catalog import Catalog, TensorInfo
 from dcp_hf.errors import Error
 from dcp_hf.layouts.detect import Path
 from dcp_hf.quant.decoded import Decoded
+from dcp_hf.storage import wire
 
 # A planner that overrides none of these has said all it has to say once it is set up.
 _PLANNING = (
@@ -137,15 +136,10 @@ class _Packed(UserList[ReadItem]):
 
     @cached_property
     def data(self) -> list[ReadItem]:  # type: ignore[override]
-        # Made by `__reduce__` on a rank of this job, like the plan around it. Never a file's.
-        return cast("list[ReadItem]", pickle.loads(zlib.decompress(self._packed)))
+        return cast("list[ReadItem]", wire.unpacked(self._packed))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        unpacked = "data" in vars(self)
-        return _Packed, (
-            None,
-            zlib.compress(pickle.dumps(self.data), 1) if unpacked else self._packed,
-        )
+        return _Packed, (None, wire.packed(self.data) if "data" in vars(self) else self._packed)
 
 
 def packed(items: list[ReadItem]) -> list[ReadItem]:

@@ -15,7 +15,8 @@ from torch.futures import Future
 from dcp_hf.errors import Error, listing
 from dcp_hf.layouts.lora.unwrapping import UnwrappingDetector
 from dcp_hf.planners.collector import uncollected
-from dcp_hf.planners.plan import RankPlan, plan_load
+from dcp_hf.planners.plan import plan_load
+from dcp_hf.planners.rank_plan import RankPlan
 from dcp_hf.planners.usage import Usage, judge_unused
 from dcp_hf.quant.decoded import Decoded
 from dcp_hf.storage import foreign, handshake

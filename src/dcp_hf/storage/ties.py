@@ -6,7 +6,7 @@ from collections.abc import Iterable
 import torch
 
 from dcp_hf.errors import Problems
-from dcp_hf.planners.plan import Tie
+from dcp_hf.planners.rank_plan import Tie
 from dcp_hf.quant.decoded import Decoded
 from dcp_hf.storage.tiling import TILE_BYTES, read_tiles
 from dcp_hf.storage.transfer import Transfer

@@ -1,7 +1,5 @@
 """The process group of a sync: steps that fail on all ranks or on none, and messages of bytes."""
 
-import pickle
-import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple, TypeVar
@@ -10,6 +8,7 @@ import torch
 import torch.distributed as dist
 
 from dcp_hf.errors import Error
+from dcp_hf.storage import wire
 
 _Result = TypeVar("_Result")
 
@@ -84,8 +83,8 @@ class Ranks:
         if self.count == 1:
             return [value]
         packed: list[Any] = [None] * self.count if self.own == leader else []
-        dist.gather_object(_packed(value), packed or None, group=self._group, group_dst=leader)
-        distinct = {each: _unpacked(each) for each in set(packed)}
+        dist.gather_object(wire.packed(value), packed or None, group=self._group, group_dst=leader)
+        distinct = {each: wire.unpacked(each) for each in set(packed)}
         return [distinct[each] for each in packed]
 
     def decide(
@@ -98,13 +97,13 @@ class Ranks:
 
         def lead() -> list[bytes]:
             results = plan(bids)
-            distinct = {key: _packed(each) for key, each in {id(r): r for r in results}.items()}
+            distinct = {key: wire.packed(each) for key, each in {id(r): r for r in results}.items()}
             return [distinct[id(each)] for each in results]
 
         packed = self.together(lambda: lead() if bids else None)
         own: list[Any] = [None]
         dist.scatter_object_list(own, packed, group=self._group, group_src=leader)
-        result: _Result = _unpacked(own[0])
+        result: _Result = wire.unpacked(own[0])
         return result
 
     @contextmanager
@@ -140,12 +139,3 @@ def _device_of(group: "dist.ProcessGroup | None") -> torch.device:
 
 def _cause(failure: Exception) -> str:
     return str(failure) if isinstance(failure, Error) else f"{type(failure).__name__}: {failure}"
-
-
-def _packed(value: object) -> bytes:
-    return zlib.compress(pickle.dumps(value), 1)
-
-
-def _unpacked(packed: bytes) -> Any:
-    """Made by `_packed` on a rank of this job, as in torch's own object collectives."""
-    return pickle.loads(zlib.decompress(packed))

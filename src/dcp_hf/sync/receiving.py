@@ -16,7 +16,8 @@ from dcp_hf.layouts.targets import Target, local_view, wait_for_devices
 from dcp_hf.pieces import Expr, Window
 from dcp_hf.planners.load import HFLoadPlanner
 from dcp_hf.planners.moves import Move
-from dcp_hf.planners.plan import RankPlan, plan_load
+from dcp_hf.planners.plan import plan_load
+from dcp_hf.planners.rank_plan import RankPlan
 from dcp_hf.planners.usage import judge_unused
 from dcp_hf.quant.decoded import Decoded
 from dcp_hf.storage.transfer import check_allocated

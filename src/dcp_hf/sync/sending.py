@@ -1,7 +1,5 @@
 """One rank's sending side: what it could supply, as a save would offer it, and the values."""
 
-import hashlib
-import json
 import socket
 from collections import defaultdict
 from collections.abc import Hashable
@@ -134,15 +132,9 @@ class Sender:
         targets = {_memory(draw.target): draw.target for _, draw in kept}
         numbers = {memory: number for number, memory in enumerate(targets)}
         held = [Held(numbers[_memory(d.target)], d.slot, d.window, d.shift) for _, d in kept]
-        shared = [
-            *(recipe.config, str(recipe.dtype), recipe.quantize, recipe.drop),
-            *(recipe.lora.adapter, recipe.lora.merge, recipe.lora.given),
-            template.version(),
-        ]
-        digest = hashlib.sha256(json.dumps(shared, sort_keys=True).encode()).digest()
         computed = {offer.name for offer, d in kept if d.target.staging and d.target.staging.lossy}
         inventory = inventory._replace(offers=[offer for offer, _ in kept], coded={}, stored={})
-        bid = Bid(digest, inventory, held, sorted(computed))
+        bid = Bid(template.digest, inventory, held, sorted(computed))
         merging = stocktaker.merging if isinstance(stocktaker, MergedStock) else None
         if merging:
             # They refer back to it, and the cycle would pin the model's memory until a collection.

@@ -59,7 +59,7 @@ class Cuts:
     """Integer kernels need each rank's sizes in `multiple`s, to which the MLPs are padded."""
 
     def __init__(self, source: Source, options: TrtllmOptions, multiple: int) -> None:
-        self._source, self._options, self._multiple = source, options, multiple
+        self._source, self._options = source, options
         sizes, tp, experts = source.sizes, options.tp, len(experts_of(source))
         if sizes.heads % (tp * options.cp) or (sizes.kv_heads % tp and tp % sizes.kv_heads):
             raise Error(

@@ -13,7 +13,8 @@ from dcp_hf.layouts.lora.for_peft import bind_peft
 from dcp_hf.layouts.lora.layout import AdapterLayout
 from dcp_hf.layouts.lora.live import Live
 from dcp_hf.layouts.lora.peft_file import OldFile
-from dcp_hf.planners.plan import RankPlan, Tie, plan_load
+from dcp_hf.planners.plan import plan_load
+from dcp_hf.planners.rank_plan import RankPlan, Tie
 from dcp_hf.quant.decoded import Decoded
 
 _RANK = (

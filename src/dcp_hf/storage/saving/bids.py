@@ -1,9 +1,5 @@
 """What a rank tells the coordinator of a save, worked out anew only if something has changed."""
 
-import hashlib
-import json
-import pickle
-import zlib
 from typing import Any, NamedTuple
 
 from dcp_hf.layouts.lora.merging import Merging
@@ -14,6 +10,7 @@ from dcp_hf.planners.offers import Draw, Inventory
 from dcp_hf.planners.stocktaking import Stocktaker
 from dcp_hf.storage.saving.recent import Recent
 from dcp_hf.storage.saving.template import Template
+from dcp_hf.storage.wire import packed
 
 
 class Bid(NamedTuple):
@@ -61,26 +58,10 @@ class Bidder:
 
         self._stocktaker = self._stocktaker or stocktaker_for(template.recipe, items)
         inventory, found = self._stocktaker.take(items)
-        taken = Taken(_digest(template), inventory, packed(inventory), found)
+        taken = Taken(template.digest, inventory, packed(inventory), found)
         if outline and template.fully_stamped and isinstance(self._stocktaker, Stocktaker):
             places = outline.places(draw.target for draw in found)
             if places is not None:
                 draws = [(at, draw[1:]) for at, draw in zip(places, found, strict=True)]
                 TAKEN.keep((template.fingerprint, outline.form), (taken._replace(draws=[]), draws))
         return taken
-
-
-def packed(value: object) -> bytes:
-    return zlib.compress(pickle.dumps(value), 1)
-
-
-def unpacked(content: bytes) -> Any:
-    """Made by `packed` on a rank of this job, like the plan around it. Never a file's."""
-    return pickle.loads(zlib.decompress(content))
-
-
-def _digest(template: Template) -> bytes:
-    recipe = template.recipe
-    shared = [recipe.config, str(recipe.dtype), recipe.quantize, recipe.drop, template.version()]
-    shared += [recipe.lora.adapter, recipe.lora.merge, recipe.lora.given]
-    return hashlib.sha256(json.dumps(shared, sort_keys=True).encode()).digest()

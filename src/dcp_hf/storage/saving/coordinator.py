@@ -16,7 +16,7 @@ from dcp_hf.storage.checksums import FileSums
 from dcp_hf.storage.report import Report
 from dcp_hf.storage.saving import sums
 from dcp_hf.storage.saving.adapter_commit import AdapterCommit, check_no_adapter
-from dcp_hf.storage.saving.bids import Bid, packed
+from dcp_hf.storage.saving.bids import Bid
 from dcp_hf.storage.saving.commit import Commit
 from dcp_hf.storage.saving.schedule import Destination, Scheduler
 from dcp_hf.storage.saving.side_files import DESCRIBING
@@ -26,6 +26,7 @@ from dcp_hf.storage.saving.workspace import Stopped, Workspace
 from dcp_hf.storage.stores.objects import ObjectStore
 from dcp_hf.storage.stores.posix import PosixStore
 from dcp_hf.storage.stores.store import Store
+from dcp_hf.storage.wire import packed
 
 
 class Orders(NamedTuple):

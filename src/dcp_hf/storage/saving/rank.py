@@ -17,7 +17,7 @@ from dcp_hf.storage.options import progress_bar
 from dcp_hf.storage.report import Report
 from dcp_hf.storage.saving import lending
 from dcp_hf.storage.saving.assembly import Assembly
-from dcp_hf.storage.saving.bids import Bid, Bidder, unpacked
+from dcp_hf.storage.saving.bids import Bid, Bidder
 from dcp_hf.storage.saving.coordinator import Orders, Outcome
 from dcp_hf.storage.saving.in_place import write_in_place
 from dcp_hf.storage.saving.outflow import Outflow
@@ -27,6 +27,7 @@ from dcp_hf.storage.saving.write_items import WriteItems
 from dcp_hf.storage.stores.posix import PosixStore
 from dcp_hf.storage.stores.store import Store
 from dcp_hf.storage.transfer import check_allocated
+from dcp_hf.storage.wire import unpacked
 
 
 class RankSave:

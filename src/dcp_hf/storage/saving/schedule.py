@@ -17,13 +17,14 @@ from dcp_hf.planners.contents import Contents, plan_contents
 from dcp_hf.planners.lora.contents import plan_adapter_contents
 from dcp_hf.planners.lora.loans import Loans, plan_loans
 from dcp_hf.storage.header import check_storable
-from dcp_hf.storage.saving.bids import Bid, packed, unpacked
+from dcp_hf.storage.saving.bids import Bid
 from dcp_hf.storage.saving.duties import assign
 from dcp_hf.storage.saving.placement import place, place_in_one
 from dcp_hf.storage.saving.recent import Recent
 from dcp_hf.storage.saving.strips import ShardFile
 from dcp_hf.storage.saving.template import Template
 from dcp_hf.storage.stores.objects import PartSizes
+from dcp_hf.storage.wire import packed, unpacked
 
 _DISAGREEING = (
     "These ranks have another source, config, dtype, quantize or drop than rank 0, or another "

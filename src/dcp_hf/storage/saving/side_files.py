@@ -4,7 +4,7 @@ import warnings
 from collections.abc import Iterator
 
 from dcp_hf.errors import human_size, listing
-from dcp_hf.planners.plan import matches
+from dcp_hf.planners.globs import matches
 from dcp_hf.quant.schemes import SIDE_FILES
 from dcp_hf.storage.files import children, read_bytes
 from dcp_hf.storage.folder import CONFIG, relative

@@ -1,6 +1,7 @@
 """What a save takes from its source: the config, the tensors' names, and the side files."""
 
 import hashlib
+import json
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import cached_property
@@ -90,10 +91,14 @@ class Template:
         moved = self._checkpoint and self._checkpoint.interrupted
         return self._checkpoint.reopened() if self._checkpoint and moved else self._checkpoint
 
-    def version(self) -> object:
-        """Differs between ranks that see different sources, as far as that can be told."""
-        source = self.recipe.source
-        return self._checkpoint and source and (self._checkpoint.version, len(source.names))
+    @property
+    def digest(self) -> bytes:
+        """Of what all ranks must share: the options, and the source as far as that can be told."""
+        recipe, lora, source = self.recipe, self.recipe.lora, self._checkpoint
+        version = source and recipe.source and (source.version, len(recipe.source.names))
+        shared = [recipe.config, str(recipe.dtype), recipe.quantize, recipe.drop, version]
+        text = json.dumps([*shared, lora.adapter, lora.merge, lora.given], sort_keys=True)
+        return hashlib.sha256(text.encode()).digest()
 
     def side_files(self) -> Iterator[tuple[str, bytes]]:
         # A lone file's neighbours have to do with it only if a config.json says so.

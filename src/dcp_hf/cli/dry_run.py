@@ -1,0 +1,185 @@
+"""What each rank of a Megatron job would read and write, from headers alone."""
+
+import mmap
+from collections import Counter, defaultdict
+from dataclasses import dataclass, field
+from functools import cache
+
+from dcp_hf.layouts.detect import Detector
+from dcp_hf.layouts.megatron.splits import ImaginedModel, Seat, Split
+from dcp_hf.planners.collector import uncollected
+from dcp_hf.planners.plan import plan_load
+from dcp_hf.planners.rank_plan import RankPlan
+from dcp_hf.planners.stocktaking import Stocktaker
+from dcp_hf.quant.decoded import Decoded
+from dcp_hf.quant.weights import FP8, WHOLE
+from dcp_hf.storage.forecast import Forecast
+from dcp_hf.storage.options import progress_bar
+from dcp_hf.storage.reader import HFReader
+from dcp_hf.storage.remote.path import RemotePath
+from dcp_hf.storage.saving.bids import Bid
+from dcp_hf.storage.saving.duties import Duty
+from dcp_hf.storage.saving.schedule import Destination, Scheduler
+from dcp_hf.storage.saving.settings import Overrides
+from dcp_hf.storage.saving.template import Template
+from dcp_hf.storage.stores.objects import part_sizes
+from dcp_hf.storage.wire import packed, unpacked
+
+
+@dataclass
+class Rank:
+    rank: int
+    pp_rank: int
+    tp_rank: int
+    ep_rank: int
+    etp_rank: int
+    # What its parameters take.
+    memory: int
+    bytes_needed: int
+    bytes_moved: int
+    # For tensors' bytes. A load from a store makes one more for each file that it opens.
+    requests: int
+    files: int
+
+
+@dataclass
+class Save:
+    # Each one's size.
+    files: list[int]
+    # By rank: the bytes that it supplies, and those that it writes, staged ones included.
+    supplied: list[int]
+    written: list[int]
+    staged: int
+    # Of tensors' bytes in a store. None on a disk.
+    uploads: int | None
+    downloads: int | None
+    carried: list[str]
+
+
+@dataclass
+class Plan:
+    path: str
+    family: str
+    sizes: dict[str, int]
+    stage_layers: list[int]
+    store: str
+    memory_budget: int
+    ranks: list[Rank] = field(default_factory=list)
+    missing: list[str] = field(default_factory=list)
+    unused: list[str] = field(default_factory=list)
+    # Unused, as a model without MTP layers and towers may leave them.
+    optional: list[str] = field(default_factory=list)
+    # The weights of which some rank has only part of an FP8 block.
+    cut_blocks: list[str] = field(default_factory=list)
+    save: Save | None = None
+
+
+class DryRun:
+    """Replicas are planned once."""
+
+    def __init__(self, reader: HFReader, split: Split, store: str | None) -> None:
+        self._reader, self._checkpoint = reader, reader._open()
+        self._catalog = catalog = Decoded(self._checkpoint)
+        catalog.check_decodable("Plan with a checkpoint in another format.")
+        self._checkpoint.expect(self._checkpoint.names)
+        self.model = model = ImaginedModel(catalog, split)
+        self._seats = [model.seat(rank) for rank in range(model.world)]
+        self._store = store or ("s3" if isinstance(self._checkpoint.folder, RemotePath) else "disk")
+        self._sizes = {
+            "tp": split.tp,
+            "pp": split.pp,
+            "ep": split.ep,
+            "etp": model.etp,
+            "dp": model.dp,
+        }
+
+    @uncollected()
+    def load(self) -> Plan:
+        catalog, reader, model = self._catalog, self._reader, self.model
+        path, family = str(self._checkpoint.source.path), str(catalog.config["model_type"])
+        layers = list(map(len, model.stages))
+        found = Plan(path, family, self._sizes, layers, self._store, reader.memory_budget)
+        used, missing, cut, figures = set[str](), set[str](), set[str](), {}
+        detector, seats = Detector(catalog), dict.fromkeys(self._seats)
+        with progress_bar(None, "Planning", [len(seats)], unit="rank") as advance:
+            for seat in seats:
+                groups = detector.groups(model.items(seat))
+                plan = plan_load(catalog, groups, ["*"])
+                used |= plan.used
+                missing |= plan.missing
+                cut |= _cut_blocks(plan)
+                memory = sum(t.tensor.nbytes for group in groups for t in group.targets)
+                figures[seat] = memory, *self._reads(plan)
+                advance(1)
+        found.ranks = [Rank(rank, *seat, *figures[seat]) for rank, seat in enumerate(self._seats)]
+        found.missing, found.cut_blocks = sorted(missing), sorted(cut)
+        for name in sorted(catalog.names.keys() - used):
+            (found.optional if model.layout.optional(name) else found.unused).append(name)
+        return found
+
+    def bids(self, template: Template, ranks_per_host: int) -> list[Bid]:
+        stocktaker = Stocktaker(template.recipe, self.model.items(self._seats[0]))
+
+        @cache
+        def inventory(seat: Seat) -> bytes:
+            return packed(stocktaker.take(self.model.items(seat))[0])
+
+        return [
+            Bid(f"host {rank // ranks_per_host}", mmap.PAGESIZE, b"", inventory(seat))
+            for rank, seat in enumerate(self._seats)
+        ]
+
+    @uncollected()
+    def save(self, limit: int, ranks_per_host: int) -> Save:
+        """Back into the checkpoint's own names, dequantised."""
+        remote = self._store != "disk"
+        template = Template(self._reader, Overrides.of(None), None, None, {})
+        sizes = part_sizes(self._reader.memory_budget) if remote else None
+        scheduler = Scheduler(template, self.bids(template, ranks_per_host))
+        schedule = scheduler.schedule(Destination(limit, not remote, sizes))
+        found = Save([f.size for f in schedule.files], [], [], 0, None, None, schedule.carried)
+        requests = Counter[str]()
+        for assignment in schedule.assignments:
+            duty: Duty = unpacked(assignment.duty)[0]
+            staged = sum(parcel.size for parcel in duty.parcels.values())
+            patched = sum(strip.size for patch in duty.patches for strip in patch.strips)
+            parts = duty.all_parts()
+            assembled = sum(len(part.span) - len(part.header) for part in parts)
+            found.supplied.append(duty.size)
+            found.written.append(staged + patched + assembled)
+            found.staged += staged
+            parcels = (-(-each.size // sizes.best) for each in duty.parcels.values() if sizes)
+            requests.update(uploads=len(parts) + sum(parcels))
+            requests.update(downloads=sum(len(part.suppliers) for part in duty.parts))
+        if remote:
+            found.uploads, found.downloads = requests["uploads"], requests["downloads"]
+        return found
+
+    def _reads(self, plan: RankPlan) -> tuple[int, int, int, int]:
+        checkpoint, budget = self._checkpoint, self._reader.memory_budget
+        forecast = Forecast(checkpoint, budget, self.model.world, remote=self._store != "disk")
+        forecast.fill(plan.fills)
+        stored = (each for n in plan.used for each in self._catalog.encoded.get(n, {n: n}).values())
+        files = {file for name in stored for file in checkpoint.names[name]}
+        return forecast.bytes_needed, forecast.bytes_moved, forecast.requests, len(files)
+
+
+def _cut_blocks(plan: RankPlan) -> set[str]:
+    """A rank's pieces of one weight may lie on both sides of an edge, so their bounds count."""
+    cut = set()
+    for fill in plan.fills:
+        spans: defaultdict[tuple[str, int, int, int], list[range]] = defaultdict(list)
+        for (_, window), _, _, weight in fill.moves:
+            if (
+                weight
+                and weight.codes.info.dtype in FP8
+                and 1 < min(weight.scale.cell) <= max(weight.scale.cell) < WHOLE
+            ):
+                for dim in (-2, -1):
+                    key = weight.name, dim, weight.scale.cell[dim], weight.shape[dim]
+                    spans[key].append(window.bounds[dim])
+        for (name, _, cell, length), each in spans.items():
+            start, stop = min(span.start for span in each), max(span.stop for span in each)
+            if start % cell or (stop % cell and stop != length):
+                cut.add(name)
+    return cut

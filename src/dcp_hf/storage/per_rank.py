@@ -1,0 +1,28 @@
+"""A tensor that torch's `HuggingFaceStorageWriter` has spread over a file for each rank."""
+
+from dcp_hf.catalog import TensorInfo
+from dcp_hf.errors import Error
+from dcp_hf.pieces import View, contiguous_strides, tiles
+from dcp_hf.storage.header import Chunk
+from dcp_hf.storage.remote.path import AnyPath
+
+
+def assemble(folder: AnyPath, name: str, chunks: list[Chunk]) -> tuple[TensorInfo, list[Chunk]]:
+    """The files do not record the whole shape: it is as far as the boxes reach."""
+    boxes = {(chunk.start or (), chunk.shape): chunk for chunk in chunks if chunk.size}
+    if not boxes:
+        return TensorInfo(chunks[0].shape, chunks[0].dtype), []
+    if len({(len(chunk.shape), chunk.dtype) for chunk in chunks}) == 1:
+        ends = (map(sum, zip(*box, strict=True)) for box in boxes)
+        shape = tuple(map(max, zip(*ends, strict=True)))
+        strides = contiguous_strides(shape)
+        views = (
+            View.of(sizes, strides, sum(a * b for a, b in zip(start, strides, strict=True)))
+            for start, sizes in boxes
+        )
+        if tiles(views, View.of(shape, strides)):
+            return TensorInfo(shape, chunks[0].dtype), list(boxes.values())
+    raise Error(
+        f"The per-rank files in {folder} do not add up to {name!r}: one rank's file is "
+        "gone, or they are from different saves. Restore them all."
+    )
