@@ -31,9 +31,14 @@ with warnings.catch_warnings():
         get_gpt_mtp_block_spec,
     )
     from megatron.core.tensor_parallel.random import CudaRNGStatesTracker
-    from megatron.core.transformer import multi_latent_attention
+    from megatron.core.transformer import (
+        TransformerConfig,
+        multi_latent_attention,
+        multi_token_prediction,
+    )
     from megatron.core.transformer.dot_product_attention import DotProductAttention
-    from megatron.core.transformer.moe import grouped_gemm_util, moe_utils
+    from megatron.core.transformer.identity_op import IdentityOp
+    from megatron.core.transformer.moe import experts, moe_utils
     from megatron.core.transformer.transformer_layer import get_transformer_layer_offset
 
     from harness import layers
@@ -42,6 +47,11 @@ with warnings.catch_warnings():
 def _grouped_matmul(rows, weights, counts, trans_b):
     parts = zip(rows.split(counts.tolist()), weights, strict=True)
     return torch.cat([part @ (weight.T if trans_b else weight) for part, weight in parts])
+
+
+def _uncached_angles(rope, length, offset, *_):
+    table, scale = rope._get_emb_and_scale(length, offset)
+    return _own_context(table), scale
 
 
 @functools.cache
@@ -56,10 +66,20 @@ torch.cuda.current_device = lambda: str(torch.get_default_device())
 torch.Tensor.cuda = lambda tensor, *_, **__: tensor
 CudaRNGStatesTracker.fork = lambda *_, **__: contextlib.nullcontext()
 rotary_pos_embedding.get_pos_emb_on_this_cp_rank = lambda table, *_: _own_context(table)
+torch.cuda.is_current_stream_capturing = lambda: False
+# Where it has a cache, that names a GPU.
+rotary_pos_embedding.RotaryEmbedding._get_cached_emb = _uncached_angles
 multi_latent_attention.HAVE_TE = False
+multi_latent_attention.QuantizedTensor = ()
+if resolver := getattr(multi_latent_attention, "QKNormConfigResolver", None):
+    # It would fold a norm into a query projection that has none.
+    resolver._mla_fused_linear_or_default = lambda _, linear, __: linear
+multi_token_prediction.is_inference_column_parallel_linear = lambda _: False
 moe_utils.te_general_gemm = None
-grouped_gemm_util.assert_grouped_gemm_is_available = lambda: None
-grouped_gemm_util.ops = types.SimpleNamespace(gmm=_grouped_matmul)
+# Later releases have grouped experts only with Transformer Engine.
+if HAS_GROUPED := hasattr(experts, "GroupedMLP"):
+    experts.gg.assert_grouped_gemm_is_available = lambda: None
+    experts.gg.ops = types.SimpleNamespace(gmm=_grouped_matmul)
 
 
 @dataclass(frozen=True)
@@ -119,29 +139,26 @@ class _Attention(DotProductAttention):
         return _own_context(super().forward(query, key, value, hidden[None, None], **kwargs))
 
 
-def _settings(hf, parallel):
+def settings(hf, parallel):
     on_cpu = {
         "transformer_impl": "local",
         "use_cpu_initialization": True,
         "perform_initialization": False,
         "params_dtype": torch.float32,
+        "moe_token_dispatcher_type": "allgather",
         "moe_router_load_balancing_type": "none",
         # Gated DeltaNet then runs without its Triton kernels.
         "deterministic_mode": True,
     }
+    if hasattr(TransformerConfig, "gdn_kernel_backend"):
+        on_cpu["gdn_kernel_backend"] = "torch"
     sizes = {kind: getattr(parallel, kind) for kind in ("tp", "pp", "vpp", "ep", "etp", "cp")}
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # About what `layers` supplies.
         return dcp_hf.megatron.config(hf, strict=False, **on_cpu | sizes | parallel.config)
 
 
-def build(hf, parallel, *, vocab=None, tied=None, key_map=None, device="cpu", edit=None):
-    """This rank's chunks of the model that `hf`, a checkpoint or its config, describes.
-
-    The process group must be up. `key_map` replaces the spec's own renaming of sharded keys, and
-    `edit` may change each layer's submodules. Every weight starts as NaN, so that one which a load
-    misses cannot go unnoticed.
-    """
+def start(parallel):
     parallel_state.destroy_model_parallel()
     with mock.patch.object(parallel_state, "create_group", lambda ranks, **_: _group(tuple(ranks))):
         parallel_state.initialize_model_parallel(
@@ -153,12 +170,22 @@ def build(hf, parallel, *, vocab=None, tied=None, key_map=None, device="cpu", ed
             expert_tensor_parallel_size=parallel.etp,
             create_gloo_process_groups=False,
         )
-    (config, arguments), chunks = _settings(hf, parallel), []
+
+
+def build(hf, parallel, *, vocab=None, tied=None, key_map=None, device="cpu", edit=None):
+    """This rank's chunks of the model that `hf`, a checkpoint or its config, describes.
+
+    The process group must be up. `key_map` replaces the spec's own renaming of sharded keys, and
+    `edit` may change each layer's submodules. Every weight starts as NaN, so that one which a load
+    misses cannot go unnoticed.
+    """
+    start(parallel)
+    (config, arguments), chunks = settings(hf, parallel), []
     arguments |= {"vocab_size": vocab} if vocab else {}
     arguments |= {} if tied is None else {"share_embeddings_and_output_weights": tied}
     additions = layers.Additions(hf)
     for stage in range(parallel.vpp) if parallel.vpp else [None]:
-        spec = _block_spec(config, stage, additions)
+        spec = block_spec(config, stage, additions)
         for layer in spec.layer_specs:
             if key_map is not None:
                 layer.submodules.sharded_state_dict_keys_map = key_map
@@ -187,16 +214,25 @@ def build(hf, parallel, *, vocab=None, tied=None, key_map=None, device="cpu", ed
     return chunks
 
 
-def _block_spec(config, stage, additions):
+def block_spec(config, stage, additions, **position):
     # The stock builder has these two variants only with Transformer Engine.
     plain = copy.copy(config)
     plain.experimental_attention_variant = None
     spec = get_gpt_decoder_block_spec(
-        plain, False, normalization="RMSNorm", qk_l2_norm=config.qk_l2_norm, vp_stage=stage
+        plain,
+        False,
+        normalization="RMSNorm",
+        qk_l2_norm=config.qk_l2_norm,
+        vp_stage=stage,
+        **position,
     )
     spec.layer_specs = [copy.deepcopy(layer) for layer in spec.layer_specs]
-    for number, layer in enumerate(spec.layer_specs, get_transformer_layer_offset(config, stage)):
+    for number, layer in enumerate(
+        spec.layer_specs, get_transformer_layer_offset(config, stage, **position)
+    ):
         layer.submodules.self_attention.submodules.core_attention = _Attention
+        if config.multi_latent_attention and not config.q_lora_rank:
+            layer.submodules.self_attention.submodules.q_layernorm = IdentityOp
         layers.add_variant(layer.submodules, config, number)
         additions.to_spec(layer.submodules)
     return spec

@@ -21,7 +21,8 @@ from harness import cpu_megatron  # noqa: F401
 
 # isort: split
 from megatron.core import optimizer, tensor_parallel
-from megatron.core.dist_checkpointing.strategies import filesystem_async
+from megatron.core.dist_checkpointing import strategies
+from megatron.core.dist_checkpointing.strategies import torch as _  # noqa: F401
 from megatron.core.distributed import param_and_grad_buffer
 from megatron.core.optimizer import distrib_optimizer
 
@@ -103,9 +104,10 @@ optimizer.USING_PYTORCH_OPTIMIZER = False
 distrib_optimizer.HAVE_APEX_OR_TE = distrib_optimizer.USING_APEX_OPTIMIZER = True
 # Megatron's queue is served by a new process, which imports everything again and outlives a killed
 # rank. A synchronous save fills and empties it in the rank itself.
-filesystem_async._results_queue = queue.Queue()
-# Needs psutil, for a debug message.
-filesystem_async._process_memory = lambda: 0
+if filesystem_async := getattr(strategies, "filesystem_async", None):
+    filesystem_async._results_queue = queue.Queue()
+    # Needs psutil, for a debug message.
+    filesystem_async._process_memory = lambda: 0
 
 if __name__ == "__main__":
     del sys.argv[0]

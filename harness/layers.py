@@ -44,7 +44,7 @@ def _norm(kind, config, hidden_size, eps=1e-5, **options):
 
 
 _torch_norm, WrappedTorchNorm.__new__ = WrappedTorchNorm.__new__, _norm
-gated_delta_net.HAVE_FLA = True
+getattr(gated_delta_net, "common", gated_delta_net).HAVE_FLA = True
 gated_delta_net.l2norm = lambda x: x * (x.square().sum(-1, keepdim=True) + 1e-6).rsqrt()
 # An orthogonal transform of queries and keys alike, which leaves their products as they are.
 dsa.rotate_activation = lambda x: x
@@ -95,6 +95,11 @@ class _WideNorm(torch.nn.Module):
         return make_sharded_tensors_for_checkpoint(state, prefix, {"weight": 0}, sharded_offsets)
 
 
+def parts_of(spec):
+    """Of a `ModuleSpec`, or of the partial that later releases have for an MLP."""
+    return spec.submodules if isinstance(spec, ModuleSpec) else spec.keywords["submodules"]
+
+
 def _capped(values, cap):
     return cap * torch.tanh(values / cap)
 
@@ -111,7 +116,7 @@ class Additions:
     def to_spec(self, layer):
         attention = layer.self_attention.submodules
         if self.kind.startswith("gemma") or self.kind == "glm4":
-            attention.linear_proj = layer.mlp.submodules.linear_fc2 = _Normed
+            attention.linear_proj = parts_of(layer.mlp).linear_fc2 = _Normed
         if self.kind in ("olmoe", "minimax_m2"):
             attention.q_layernorm = ModuleSpec(_WideNorm, {"heads": "num_attention_heads"})
             attention.k_layernorm = ModuleSpec(_WideNorm, {"heads": "num_query_groups"})

@@ -8,7 +8,6 @@ import datetime
 import faulthandler
 import multiprocessing
 import os
-import pickle
 import tempfile
 import traceback
 from pathlib import Path
@@ -45,7 +44,7 @@ def run(world, function, *arguments, seconds=180):
         if any(process.exitcode != 0 for process in ranks):
             errors = [path.read_text() for path in sorted(folder.glob("*.error"))]
             raise RuntimeError(f"exit codes {[p.exitcode for p in ranks]}\n" + "\n".join(errors))
-        return [pickle.loads((folder / f"{rank}.result").read_bytes()) for rank in range(world)]
+        return [torch.load(folder / f"{rank}.result", weights_only=False) for rank in range(world)]
 
 
 def _main(folder, rank, world, function, arguments):
@@ -55,7 +54,8 @@ def _main(folder, rank, world, function, arguments):
     try:
         store = dist.FileStore(str(folder / "store"), world)
         dist.init_process_group("gloo", store=store, rank=rank, world_size=world, timeout=_TIMEOUT)
-        (folder / f"{rank}.result").write_bytes(pickle.dumps(function(*arguments)))
+        # Not pickle: megatron-core hooks the unpickling of tensors, in a way that newer torch refuses.
+        torch.save(function(*arguments), folder / f"{rank}.result")
         dist.barrier()
         # The process of an async save would otherwise outlive its rank.
         for child in multiprocessing.active_children():

@@ -1,8 +1,10 @@
 """Tiny checkpoints written by transformers, with every weight random, and their logits."""
 
 from dataclasses import dataclass
+from importlib.util import find_spec
 from pathlib import Path
 
+import pytest
 import torch
 import transformers
 
@@ -78,3 +80,13 @@ def blank(config):
     for tensor in model.state_dict().values():
         tensor.fill_(torch.nan)
     return model
+
+
+def has_grouped():
+    """Later releases of megatron-core have grouped experts only with Transformer Engine."""
+    return bool(find_spec("megatron.core.transformer.moe.grouped_gemm_util"))
+
+
+def skip_without_grouped(parallel):
+    if parallel.get("config", {}).get("moe_use_legacy_grouped_gemm") and not has_grouped():
+        pytest.skip("this megatron-core has no GroupedMLP")

@@ -8,7 +8,7 @@ import torch
 import dcp_hf
 from harness import worlds
 from tests.loading import load
-from tests.models import TOKENS, VOCAB
+from tests.models import TOKENS, VOCAB, skip_without_grouped
 
 LOCAL_KEYS = {}
 ENGINE_KEYS = {
@@ -105,6 +105,7 @@ def load_and_run(case, checkpoint):
 
 @pytest.mark.parametrize("case", CASES.values(), ids=CASES)
 def test_logits_equal_transformers(case, saved, record_property):
+    skip_without_grouped(case.parallel)
     checkpoint = saved(case.family, **case.settings)
     sizes = {kind: case.parallel.get(kind, 1) for kind in ("tp", "pp", "cp", "dp")}
     world = sizes["tp"] * sizes["pp"] * sizes["cp"] * sizes["dp"]

@@ -22,7 +22,7 @@ from dcp_hf.storage.distcp.archives import locate_models
 from harness import worlds
 from tests import mindformers
 from tests.loading import assert_same, load, refusal, stored
-from tests.models import TOKENS, VOCAB
+from tests.models import TOKENS, VOCAB, has_grouped
 from tests.ranks import config_of, filled, save_together
 from tests.saving import assert_stores, refused, save
 from tests.syncing import nans, vllm_tensors
@@ -45,6 +45,7 @@ REAL = [
         {"tp": 2, "ep": 2} | EXTENDED | GEMM,
     ),
 ]
+REAL = [case for case in REAL if has_grouped() or "config" not in case[2]]
 
 
 def file_of(sizes, tp_rank=0, pp_rank=0, ep_rank=0):

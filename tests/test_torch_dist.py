@@ -18,7 +18,7 @@ from dcp_hf.storage.distcp import pickles
 from harness import proxy, worlds
 from tests import fp8, test_mtp, zoo
 from tests.loading import load, rewrite, stored
-from tests.models import SETTINGS, TOKENS, VOCAB
+from tests.models import SETTINGS, TOKENS, VOCAB, has_grouped
 from tests.saving import assert_stores, files_of, read_json
 
 REFUSED = {
@@ -57,6 +57,8 @@ def made(saved, specimen, tmp_path_factory):
 
 def engine_keys(layer):
     """Gives a local layer the keys that it has in megatron-core's specs for Transformer Engine."""
+    from harness.layers import parts_of
+
     attention = layer.self_attention.module.__name__
     layer.sharded_state_dict_keys_map = keys = {}
     if attention == "MLASelfAttention":
@@ -66,7 +68,7 @@ def engine_keys(layer):
     else:
         first = "in_proj" if attention == "GatedDeltaNet" else "linear_qkv"
         keys["input_layernorm."] = f"self_attention.{first}.layer_norm_"
-    if layer.mlp.module.__name__ == "MLP":
+    if hasattr(parts_of(layer.mlp), "linear_fc1"):
         keys["pre_mlp_layernorm."] = "mlp.linear_fc1.layer_norm_"
 
 
@@ -205,7 +207,8 @@ def megatron_saves(jobs):
         (folder / TRACKER).write_text("12\n")
 
 
-GROUPED = {"config": {"moe_grouped_gemm": True, "moe_use_legacy_grouped_gemm": True}}
+LEGACY = {"moe_grouped_gemm": True, "moe_use_legacy_grouped_gemm": True}
+GROUPED = {"config": LEGACY} if has_grouped() else {}
 THEIRS = {
     "dense": Case("llama", {"tp": 4}, LOCAL),
     "tied": Case("qwen3", {"tp": 2, "pp": 2, "vpp": 2}, {}, {"tie_word_embeddings": True}),

@@ -37,7 +37,7 @@ _PAIRING = ("dsa_indexer_rope_interleaved", "dsa_indexer_rotary_interleaved")
 
 
 def traits_of(
-    common: Stretch | None, family: Family, options: DistOptions, where: object
+    common: Stretch | None, family: Family, options: DistOptions, where: object, *, halved: bool
 ) -> Traits:
     state = _common_state(common, options) if common else {}
     arguments, own = scalars(state.get("args")), scalars(state.get(RECORD))
@@ -58,6 +58,13 @@ def traits_of(
             f"if the model set layernorm_zero_centered_gamma, and otherwise {PLAIN!r}."
         )
 
+    if _is_padded_by_slice(arguments):
+        raise Error(
+            f"{where} has weights sharded beyond tensor parallelism, which may pad each slice and "
+            "does not record it. Load it into its model, and save that with HFWriter."
+        )
+
+    arguments["is_hybrid_model"] = halved
     # Megatron-LM has a default for the groups, which counts only with this switch.
     if arguments.get("group_query_attention") is False:
         arguments["num_query_groups"] = arguments.get("num_attention_heads")
@@ -65,6 +72,16 @@ def traits_of(
     config = SimpleNamespace(**unsaid | arguments | {_CENTRING[0]: options.norms == CENTRED})
     traits = replace(Traits.of(config), habits=stock_habits(family, options.indexer_rope))
     return traits if "rotary_interleaved" in arguments else replace(traits, rotary_interleaved=None)
+
+
+def _is_padded_by_slice(arguments: dict[str, Any]) -> bool:
+    names = (
+        "tensor_model_parallel_size",
+        "gtp_weight_remat_size",
+        "tensor_parallel_num_weight_shards",
+    )
+    tp, further, shards = (n if type(n := arguments.get(name)) is int else 1 for name in names)
+    return tp > 1 and (further > 1 or shards > tp)
 
 
 def _common_state(stretch: Stretch, options: DistOptions) -> dict[Any, Any]:

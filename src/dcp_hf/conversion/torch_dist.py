@@ -11,11 +11,13 @@ from dcp_hf.conversion.regathered import Patchwork
 from dcp_hf.errors import Error, Problems
 from dcp_hf.families import Architecture, registry
 from dcp_hf.layouts.layout import Binding
+from dcp_hf.layouts.megatron import halves
 from dcp_hf.layouts.megatron.layout import MegatronLayout
 from dcp_hf.layouts.megatron.rules import HEAD, within_model
 from dcp_hf.layouts.megatron.shards import stored_shards
 from dcp_hf.layouts.megatron.torch_dist.options import DistOptions
 from dcp_hf.layouts.megatron.torch_dist.stack import BACKENDS, COMMON, RELEASE, TRACKER
+from dcp_hf.layouts.megatron.traits import Traits
 from dcp_hf.layouts.targets import Shard
 from dcp_hf.pieces import Shape
 from dcp_hf.quant.decoded import Decoded
@@ -52,7 +54,9 @@ def read_torch_dist(files: Checkpoint, catalog: Catalog, options: DistOptions) -
     )
     if not boxes:
         raise Error(f"{place} holds no weights of a model: check the path.")
-    traits = traits_of(_common(place) or objects.get(_COMMON_STATE), family, options, place)
+    common = _common(place) or objects.get(_COMMON_STATE)
+    halved = any(halves.FINAL_NORM in box.key for box in boxes)
+    traits = traits_of(common, family, options, place, halved=halved)
     # Only megatron-core's own Gated DeltaNet splits its projection, and so tells whose layers ran.
     if "q_gate" in family.roles and not any(".in_proj.weight.query" in box.key for box in boxes):
         raise Error(
@@ -62,7 +66,7 @@ def read_torch_dist(files: Checkpoint, catalog: Catalog, options: DistOptions) -
 
     located = list(zip(boxes, locate(boxes), strict=True))
     shapes: dict[str, Shape] = {}
-    for count, shard in enumerate(shard for each in located for shard in _shards(*each)):
+    for count, shard in enumerate(shard for each in located for shard in _shards(*each, traits)):
         check_count(count, place)
         if shapes.setdefault(str(shard.name), shard.shape) != shard.shape:
             raise Error(f"{place} gives {shard.name} two shapes: save one model, once.")
@@ -74,7 +78,7 @@ def read_torch_dist(files: Checkpoint, catalog: Catalog, options: DistOptions) -
 
     patchwork, filled, problems = Patchwork(), Counter[str](), Problems()
     for box, where in located:
-        for shard in _shards(box, where):
+        for shard in _shards(box, where, traits):
             expr, shift, _ = bindings[str(shard.name)]
             pieces = [piece for window in shard.windows for piece in expr.pieces(window)]
             patchwork.add(where.storage, pieces, shift)
@@ -130,8 +134,8 @@ def _common(place: AnyPath) -> Stretch | None:
         return Stretch(file, 0, file.size)
 
 
-def _shards(box: Box, where: Located) -> Iterator[Shard]:
-    key = _WRAPPERS.sub("", box.key, count=1)
+def _shards(box: Box, where: Located, traits: Traits) -> Iterator[Shard]:
+    key = traits.spelt(_WRAPPERS.sub("", box.key, count=1))
     return stored_shards(key, box.whole, box.start, box.shape, where.strides, where.offset)
 
 

@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import Literal, NamedTuple
 
 from dcp_hf.catalog import Catalog
+from dcp_hf.errors import Error
 from dcp_hf.families import mtp, nesting
 from dcp_hf.families.family import Family, Prefixes, Weight
 from dcp_hf.families.sizes import Sizes
@@ -60,7 +61,13 @@ class Architecture:
             tensor = tensor.select(0, place.expert or 0)
         if place.param == "weight" and self._transposed(weight, place):
             tensor = tensor.transpose(0, 1)
-        return weight.take(self.sizes, tensor) if weight.take else tensor
+        try:
+            return weight.take(self.sizes, tensor) if weight.take else tensor
+        except ValueError as misfit:
+            raise Error(
+                f"The sizes in config.json do not divide {name} into its parts ({misfit}): "
+                "restore the model's own config.json."
+            ) from None
 
     def place_of(self, name: str) -> Place | None:
         """The layer that a stored tensor lies in, if in any."""

@@ -18,7 +18,7 @@ from dcp_hf.layouts.megatron.layout import MegatronLayout
 from dcp_hf.layouts.megatron.owners import Owners
 from dcp_hf.layouts.megatron.rules import rule_for
 from dcp_hf.layouts.megatron.shards import is_bookkeeping
-from dcp_hf.layouts.megatron.traits import Traits, chunks_of
+from dcp_hf.layouts.megatron.traits import Traits, chunks_of, warn_of_unseen
 from dcp_hf.layouts.resolved import Resolved, Resolver, is_megatron
 from dcp_hf.layouts.targets import Target
 from dcp_hf.layouts.transformers.classes import Classes
@@ -107,7 +107,8 @@ class Detector:
                     # The dict's key decides, so that a caller can move a weight to another name.
                     names[name] = self.rename(name if key.endswith("." + name) else key)
                 else:
-                    names |= {s.name: self.rename(s.name) for s in target.shards if s.name}
+                    spelt = model[1].spelt if model[1] else str
+                    names |= {s.name: self.rename(spelt(s.name)) for s in target.shards if s.name}
                     if self._owners and resolved is not value:
                         self._owners.find(key, target.tensor)
 
@@ -197,6 +198,8 @@ class Detector:
     def _megatron_group(self, traits: Traits | None, targets: list[Target]) -> Group:
         if self._layout not in (None, "megatron"):
             raise Error(f"The state dict is a Megatron model's: leave out layout={self._layout!r}.")
+        if traits is None:
+            warn_of_unseen()
         return Group(MegatronLayout(self.catalog, traits, _shapes(targets)), targets)
 
     def _rank_groups(self, rank: RankLayout, items: Iterable[tuple[Path, object]]) -> list[Group]:

@@ -5,9 +5,11 @@ for a `_StridedShard` that no later `Shard` undoes.
 """
 
 import math
+import operator
 from collections.abc import Sequence
 from functools import lru_cache
 from itertools import accumulate, product
+from typing import Any
 
 import torch
 from torch.distributed._shard.sharded_tensor.api import ShardedTensor
@@ -34,6 +36,8 @@ def torch_targets(name: str, value: torch.Tensor) -> list[Target]:
             box_target(name, shard.tensor, shape, tuple(shard.metadata.shard_offsets))
             for shard in value.local_shards()
         ]
+    if hasattr(value, "global_offsets"):
+        return _boxes_within(name, value)
     local = value
     if isinstance(value, DTensor):
         if value.device_mesh.get_coordinate() is None:
@@ -60,8 +64,26 @@ def torch_targets(name: str, value: torch.Tensor) -> list[Target]:
     return [box_target(name, value, shape, (0,) * len(shape))]
 
 
+def _boxes_within(name: str, value: Any) -> list[Target]:
+    """For DCP's `CheckpointableTensor`: a plain tensor, whose attributes say what it holds."""
+    strides, staging = memory_of(name, value)
+    boxes = zip(value.global_offsets, value.local_offsets, value.local_sizes, strict=True)
+    windows = tuple(
+        window
+        for start, at, sizes in boxes
+        for window in Window.box(start, sizes, strides, sum(map(operator.mul, at, strides)))
+    )
+    return [Target(name, value, [Shard(name, tuple(value.global_shape), windows)], staging)]
+
+
 def _windows(name: str, value: DTensor, strides: Sequence[int]) -> tuple[Window, ...]:
     mesh, local = value.device_mesh, value._local_tensor
+    orders = getattr(value._spec, "shard_order", None) or ()
+    if any(sorted(order.mesh_dims) != list(order.mesh_dims) for order in orders):
+        raise Error(
+            f"{name} is cut in another order than that of its mesh's dimensions: redistribute it "
+            "to its placements first."
+        )
     cuts: list[list[Cut]] = [[] for _ in value.shape]
     for size, at, placement in zip(
         mesh.shape, mesh.get_coordinate() or (), value.placements, strict=True

@@ -9,6 +9,7 @@ _BY_STATUS = {
     404: errno.ENOENT,
     410: errno.ENOENT,
     412: errno.EEXIST,
+    501: errno.ENOSYS,
 }
 # Matched by name, so that no library is imported for the sake of its exceptions.
 _BY_TYPE = {

@@ -102,6 +102,11 @@ class MegatronLayout(PlainLayout):
         architecture = self._architecture
         places = [found[1] for name in names if (found := rule_for(name))]
         held = {(place.stack, place.layer) for place in places}
+        if self._traits and self._traits.halved:
+            # Its stages may part between a layer's attention and its MLP.
+            mlps = (found[1] for n in names if ".mlp." in n and (found := rule_for(n)))
+            mixers = (found[1] for n in names if "self_attention." in n and (found := rule_for(n)))
+            held = {(p.stack, p.layer) for p in mlps} & {(p.stack, p.layer) for p in mixers}
         last_stage = FINAL_NORM in map(within_model, names)
         layers = self._traits.layers if self._traits else None
         numbers = [layer for stack, layer in held if stack == "decoder" and layer is not None]

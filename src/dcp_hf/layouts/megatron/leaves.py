@@ -13,7 +13,12 @@ from torch.distributed.checkpoint.planner import WriteItem
 from dcp_hf.errors import Error
 from dcp_hf.layouts.envelope import Envelope
 from dcp_hf.layouts.megatron.owners import Owner, Owners
-from dcp_hf.layouts.megatron.shards import is_bookkeeping, is_sharded, megatron_target
+from dcp_hf.layouts.megatron.shards import (
+    check_unpadded,
+    is_bookkeeping,
+    is_sharded,
+    megatron_target,
+)
 from dcp_hf.layouts.megatron.traits import Traits, chunks_of
 from dcp_hf.layouts.targets import Target
 
@@ -72,7 +77,9 @@ def leaves_of(model: object) -> dict[str, torch.Tensor]:
                     f"{key} in sharded_state_dict() is a {type(entry).__name__}, which does not "
                     "say how it is sharded: have its module return a ShardedTensor."
                 )
-            holding = Holding(replace(entry, data=None), owners.find(key, entry.data))
+            check_unpadded(entry)
+            described = replace(entry, key=traits.spelt(entry.key), data=None)
+            holding = Holding(described, owners.find(key, entry.data))
             target = holding.target()
             for name, shape in {str(s.name): s.shape for s in target.shards}.items():
                 if name not in leaves:

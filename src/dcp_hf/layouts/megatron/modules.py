@@ -7,6 +7,7 @@ import torch
 
 from dcp_hf.errors import Error
 from dcp_hf.layouts.megatron.arrangements import Habits
+from dcp_hf.layouts.megatron.halves import paired
 from dcp_hf.layouts.megatron.rules import rule_for
 
 # mcore-bridge's attention layers, which keep `q_proj`'s order of queries and gates.
@@ -37,11 +38,11 @@ def habits_of(config: Any, chunks: Sequence[torch.nn.Module]) -> Habits:
     )
 
 
-def centred_norms(chunks: Sequence[torch.nn.Module]) -> dict[str, bool | None]:
+def centred_norms(chunks: Sequence[torch.nn.Module], *, halved: bool) -> dict[str, bool | None]:
     """By role, whether the norms compute with `1 + weight`. None for a class that does not say."""
     found: dict[str, bool | None] = {}
     for name, module in _norms(chunks):
-        rule, centred = rule_for(name), _is_centred(module)
+        rule, centred = rule_for(paired(name, local=True) if halved else name), _is_centred(module)
         role = rule[0].norm if rule else None
         if not role or (centred is None and type(module).__module__.startswith(_FOLLOW_CONFIG)):
             continue

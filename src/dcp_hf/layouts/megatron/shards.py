@@ -40,6 +40,15 @@ def is_bookkeeping(key: str, value: object) -> bool:
     )
 
 
+def check_unpadded(part: Any) -> None:
+    """The attribute is no field of the dataclass, and so is lost on a copy."""
+    if getattr(part, "gtp_pad_length", 0):
+        raise Error(
+            f"{part.key} is padded within each tensor-parallel slice, which cannot be mapped: "
+            "choose a gtp_weight_remat_size that needs no padding."
+        )
+
+
 def megatron_target(entry: Any, tensor: object) -> Target:
     """The shards that `entry` describes, as held in `tensor`."""
     if not isinstance(tensor, torch.Tensor):
@@ -100,6 +109,7 @@ def _shards(part: Any, strides: Sequence[int], offset: int, slot: int) -> Iterat
     """One shard for each layer and expert that a `ShardedTensor` spans."""
     if getattr(part, "flattened_range", None) is not None:
         raise Error(f"{part.key} is flattened optimizer state: pass the model's weights only.")
+    check_unpadded(part)
     key: str = part.key
     sizes = (1,) * part.prepend_axis_num + tuple(part.local_shape)
     strides = (0,) * part.prepend_axis_num + tuple(strides)

@@ -113,7 +113,8 @@ class ImaginedModel:
 
     def _check(self, catalog: Catalog) -> None:
         family, sizes, split = self._architecture.family, self._architecture.sizes, self._split
-        experts = sizes.experts if "router" in family.roles else 1
+        routed = any(family.routed(sizes, layer) for layer in range(sizes.layers))
+        experts = sizes.experts if routed else 1
         # Counts that the tensors cannot bear out must not be walked through.
         if sizes.layers > len(catalog.names) or sizes.layers * experts > _MAX_EXPERTS:
             raise Error("config.json gives more layers or experts than can be: restore the file.")

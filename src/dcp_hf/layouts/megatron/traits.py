@@ -1,6 +1,8 @@
 """What a Megatron model's configuration says that its sharded state dict does not."""
 
-from collections.abc import Sequence
+import sys
+import warnings
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,6 +10,7 @@ import torch
 
 from dcp_hf.errors import Error
 from dcp_hf.layouts.megatron.arrangements import Habits
+from dcp_hf.layouts.megatron.halves import is_halved, paired
 from dcp_hf.layouts.megatron.modules import centred_norms, habits_of
 
 # Settings that arrange weights in ways that no rule describes.
@@ -15,7 +18,10 @@ _REFUSED = (
     "moe_mlp_glu_interleave_size",
     "moe_shared_expert_glu_interleave_size",
     "moe_single_grouped_weight",
+    "use_grouped_gemm_for_dense_mlp",
 )
+# What the last of those builds, as can an argument of the layer spec.
+_INTERLEAVED_MLP = "TEFusedMLPWithGroupedLinear"
 
 # TransformerConfig's fields, and the family's sizes that they must equal. Shapes alone cannot tell
 # 8 heads of 64 from 4 of 128.
@@ -32,6 +38,15 @@ _VARIANTS = {
     **dict.fromkeys(("gated_delta_net", "gdn"), _DELTA_NET),
     "dsa": {"dsa_indexer_n_heads": "index_heads", "dsa_indexer_head_dim": "index_dim"},
 }
+# A `HybridModel` gives each layer a config of its own, whose class tells the kind of layer.
+_KINDS = {
+    "AttentionLayerConfig": {"num_attention_heads": "heads", **_GROUPED_QUERY},
+    "MLALayerConfig": {"num_attention_heads": "heads", **_LATENT},
+    "DSALayerConfig": {"num_attention_heads": "heads", **_LATENT, **_VARIANTS["dsa"]},
+    "GDNLayerConfig": _DELTA_NET,
+    "MoELayerConfig": {"num_moe_experts": "experts"},
+}
+_SHARED = ("layernorm_zero_centered_gamma", "rotary_interleaved")
 
 
 @dataclass(frozen=True)
@@ -48,6 +63,8 @@ class Traits:
     sizes: tuple[tuple[str, str, int], ...]
     # Whether the head is the embedding. A `TransformerConfig` does not say.
     tied: bool | None
+    # Whether its keys count a layer's attention and its MLP as a layer each.
+    halved: bool = False
 
     @classmethod
     def of(cls, model: object) -> "Traits":
@@ -63,9 +80,10 @@ class Traits:
                 f"TransformerConfig, but got {type(model).__name__}. Other models need only "
                 "dcp.load(model.state_dict(), storage_reader=HFReader(path))."
             )
+        halved = is_halved(language) if chunks else bool(getattr(config, "is_hybrid_model", None))
+        layers = [each for chunk in chunks for each in _layer_configs(_language_model(chunk))]
         latent = config.multi_latent_attention
-        refusable = (*_REFUSED, *(["rotary_interleaved"] if latent else ()))
-        if refused := [field for field in refusable if getattr(config, field, None)]:
+        if refused := sorted(set(_refused(config, layers, chunks))):
             raise Error(
                 f"The model sets {' and '.join(refused)}, which arranges weights in a way that "
                 "cannot be mapped: build it without."
@@ -73,25 +91,65 @@ class Traits:
         variant = _VARIANTS.get(str(getattr(config, "experimental_attention_variant", None)), {})
         fields = _ALWAYS | (_LATENT if latent else _GROUPED_QUERY) | variant
         sizes = [(field, size, getattr(config, field, None)) for field, size in fields.items()]
+        sizes += sorted(
+            {
+                (field, size, getattr(layer, field, None) or 0)
+                for layer in layers
+                for field, size in _KINDS.get(type(layer).__name__, {}).items()
+            }.difference(sizes)
+        )
         sizes += (
             ("the tower's num_attention_heads", "tower_heads", n) for n in _tower_heads(chunks)
         )
         predictions = getattr(config, "mtp_num_layers", None) or 0
         return cls(
-            config.num_layers,
+            -(-config.num_layers // 2) if halved else config.num_layers,
             min(predictions, 1) if getattr(config, "mtp_use_repeated_layer", None) else predictions,
             config.layernorm_zero_centered_gamma,
-            tuple(sorted(centred_norms(chunks).items())),
+            tuple(sorted(centred_norms(chunks, halved=halved).items())),
             habits_of(config, chunks),
             None if latent else bool(config.rotary_interleaved),
             tuple((field, size, value) for field, size, value in sizes if value),
             getattr(language, "share_embeddings_and_output_weights", None) if chunks else None,
+            halved,
         )
+
+    def spelt(self, name: str) -> str:
+        """One of the model's keys, as `GPTModel` has it."""
+        return paired(name) if self.halved else name
 
     def centres(self, role: str) -> bool | None:
         """None for a norm of the caller's own class, unless the config says that all do."""
         own = dict(self.centred_roles).get(role, self.zero_centred_norms)
         return (self.zero_centred_norms or None) if own is None else own
+
+
+def warn_of_unseen() -> None:
+    """For a raw state dict without its model, where megatron-core has a setting to refuse."""
+    kind = getattr(sys.modules.get("megatron.core.transformer"), "TransformerConfig", None)
+    if any(hasattr(kind, field) for field in _REFUSED):
+        warnings.warn(
+            "This megatron-core can interleave an MLP's gate and up rows, which a raw state dict "
+            "does not show. To have it checked, pass HFLoadPlanner(model=model) or "
+            "HFSavePlanner(model=model).",
+            stacklevel=1,
+        )
+
+
+def _refused(config: Any, layers: Sequence[Any], chunks: Sequence[Any]) -> Iterator[str]:
+    for each in (config, *layers):
+        fields = (*_REFUSED, *["rotary_interleaved"] * bool(each.multi_latent_attention))
+        yield from (field for field in fields if getattr(each, field, None))
+        differing = (f for f in _SHARED if getattr(each, f) != getattr(config, f))
+        yield from (f"{field} by layer" for field in differing)
+    kinds = {type(module) for chunk in chunks for module in chunk.modules()}
+    if any(base.__name__ == _INTERLEAVED_MLP for kind in kinds for base in kind.__mro__):
+        yield _REFUSED[-1]
+
+
+def _layer_configs(model: Any) -> list[Any]:
+    own = getattr(getattr(model, "decoder", None), "layer_config_list", None)
+    return [*(own or ()), *(getattr(model, "mtp_layer_config_list", None) or ())]
 
 
 def _language_model(chunk: Any) -> Any:

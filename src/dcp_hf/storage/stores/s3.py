@@ -115,7 +115,7 @@ class S3Store(ObjectStore):
         try:
             return str(self._call("put_object", name, Body=content, **condition)["ETag"])
         except OSError as cause:
-            if "NotImplemented" not in str(cause):
+            if cause.errno != errno.ENOSYS:
                 raise
         return str(self._call("put_object", name, Body=content)["ETag"])
 

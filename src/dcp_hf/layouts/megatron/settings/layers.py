@@ -1,5 +1,7 @@
 """The settings of attention, norms and the MLP."""
 
+from importlib.util import find_spec
+
 import torch
 
 from dcp_hf.errors import Error
@@ -52,6 +54,8 @@ def _add_latent(draft: Draft) -> None:
         "v_head_dim": sizes.v_dim,
         "kv_channels": sizes.v_dim,
     }
+    if not sizes.q_rank and find_spec("megatron.core.transformer.mla_qk_norm_config"):
+        draft.gaps.append("it has no norm before its query projection, where this release puts one")
     if "index_q" not in draft.roles:
         return
     draft.fields |= {

@@ -4,6 +4,7 @@ The loader reads a chunk whole to take any part of it, so each layer's and exper
 chunk of its own, and a large one is several. It also pads the vocabulary by itself.
 """
 
+import io
 import math
 import pickle
 from collections.abc import Iterator, Mapping, Sequence
@@ -114,7 +115,7 @@ class TorchDist(Stack):
         }
         return {
             TRACKER: RELEASE.encode(),
-            f"{RELEASE}/.metadata": pickle.dumps(self._metadata(), 4),
+            f"{RELEASE}/.metadata": _pickled(self._metadata()),
             f"{RELEASE}/{COMMON}": archive_of(common),
             self.gate: document(backends),
         }
@@ -196,6 +197,21 @@ class TorchDist(Stack):
                 boxes.append(dcp.ChunkStorageMetadata(start, torch.Size(chunk.shape)))
                 position += chunk.length
         return dcp.Metadata(described, {}, places)
+
+
+class _ForAnyRelease(pickle.Pickler):
+    """torch 2.16 adds a sixth item to a tensor's properties, and earlier ones cannot read that."""
+
+    def reducer_override(self, value: Any) -> Any:
+        if type(value) is not dcp.TensorProperties:
+            return NotImplemented
+        reduced: Any = value.__reduce_ex__(4)
+        return *reduced[:2], reduced[2][:5]
+
+
+def _pickled(metadata: dcp.Metadata) -> bytes:
+    _ForAnyRelease(file := io.BytesIO(), 4).dump(metadata)
+    return file.getvalue()
 
 
 def _frame(
