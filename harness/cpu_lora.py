@@ -199,6 +199,10 @@ class BridgeLayer(torch.nn.Module):
     def sequence_parallel(self):
         return self.to_wrap.sequence_parallel
 
+    @property
+    def gather_output(self):
+        return self.to_wrap.gather_output
+
     def sharded_state_dict(self, prefix="", sharded_offsets=(), metadata=None):
         own = _described_children(self.adapter, f"{prefix}adapter.", sharded_offsets, metadata)
         if prefix.endswith("linear_fc1."):

@@ -210,7 +210,7 @@ def build(hf, parallel, *, vocab=None, tied=None, key_map=None, device="cpu", ed
             additions.to_model(chunk)
         chunks.append(blanked(chunk))
     # GroupedMLP asserts this for its CUDA kernel's sake. Nothing that is already built reads it.
-    config.bf16 |= config.moe_grouped_gemm
+    config.bf16 |= bool(config.moe_grouped_gemm and HAS_GROUPED)
     return chunks
 
 

@@ -22,7 +22,6 @@ from harness import cpu_megatron  # noqa: F401
 # isort: split
 from megatron.core import optimizer, tensor_parallel
 from megatron.core.dist_checkpointing import strategies
-from megatron.core.dist_checkpointing.strategies import torch as _  # noqa: F401
 from megatron.core.distributed import param_and_grad_buffer
 from megatron.core.optimizer import distrib_optimizer
 

@@ -12,9 +12,12 @@ from harness import cpu_megatron  # noqa: F401  (First, for its patches.)
 from megatron.core.models.common.embeddings.rope_utils import _apply_rotary_pos_emb_bshd
 from megatron.core.ssm.gated_delta_net import GatedDeltaNet
 from megatron.core.tensor_parallel import ColumnParallelLinear
+from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.attention import SelfAttention
 from megatron.core.transformer.experimental_attention_variant.dsa import DSAIndexer
 from megatron.core.transformer.utils import make_sharded_tensors_for_checkpoint
+
+STOCK_LEADS = hasattr(TransformerConfig, "dsa_indexer_rope_interleaved")
 
 
 def _apart(values, groups, widths):

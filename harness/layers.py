@@ -30,6 +30,8 @@ class CentredNorm(torch.nn.RMSNorm):
 class Duplicated(torch.nn.Linear):
     """Whole on each rank, as Transformer Engine's linear layer can be."""
 
+    gather_output = True
+
     def __init__(self, inputs, outputs, *, bias=False, **_):
         super().__init__(inputs, outputs, bias)
 
@@ -44,8 +46,10 @@ def _norm(kind, config, hidden_size, eps=1e-5, **options):
 
 
 _torch_norm, WrappedTorchNorm.__new__ = WrappedTorchNorm.__new__, _norm
-getattr(gated_delta_net, "common", gated_delta_net).HAVE_FLA = True
-gated_delta_net.l2norm = lambda x: x * (x.square().sum(-1, keepdim=True) + 1e-6).rsqrt()
+_delta = getattr(gated_delta_net, "common", gated_delta_net)
+_delta.HAVE_FLA = True
+# Rounded as transformers' is: the tiny models turn a last bit here into 2e-4 in the logits.
+_delta.l2norm = _delta.torch_l2norm = lambda x: x * (x.square().sum(-1, True) + 1e-6).rsqrt()
 # An orthogonal transform of queries and keys alike, which leaves their products as they are.
 dsa.rotate_activation = lambda x: x
 

@@ -222,7 +222,7 @@ class _Proxy:
         if request.fault == "reset":
             client.reset_on_close()
             return False
-        if request.fault in ("403", "503"):
+        if request.fault in ("403", "501", "503"):
             await _join(counted())
             return await self.reply(client, request, *self.error(int(request.fault)))
         if self.emulating:
@@ -257,7 +257,7 @@ class _Proxy:
         if self.gcs:
             body = json.dumps({"error": {"code": status, "message": message}})
             return _answer(status, body.encode())
-        code = {403: "AccessDenied", 503: "SlowDown"}[status]
+        code = {403: "AccessDenied", 501: "NotImplemented", 503: "SlowDown"}[status]
         body = f"<Error><Code>{code}</Code><Message>{message}</Message></Error>"
         return _answer(status, body.encode(), "application/xml")
 

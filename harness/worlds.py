@@ -54,7 +54,7 @@ def _main(folder, rank, world, function, arguments):
     try:
         store = dist.FileStore(str(folder / "store"), world)
         dist.init_process_group("gloo", store=store, rank=rank, world_size=world, timeout=_TIMEOUT)
-        # Not pickle: megatron-core hooks the unpickling of tensors, in a way that newer torch refuses.
+        # Not pickle: megatron-core hooks the unpickling of tensors, and newer torch refuses that.
         torch.save(function(*arguments), folder / f"{rank}.result")
         dist.barrier()
         # The process of an async save would otherwise outlive its rank.

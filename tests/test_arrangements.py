@@ -1,6 +1,7 @@
 """Weights that files, or Megatron's implementations, arrange in more than one way."""
 
 from functools import partial
+from unittest import mock
 
 import pytest
 import torch
@@ -13,6 +14,8 @@ from tests import fp8, zoo
 from tests.loading import load, refusal, rewrite, stored
 from tests.models import TOKENS, VOCAB
 from tests.saving import assert_stores, pretrained, refused, save
+
+FIELD = "dsa_indexer_rope_interleaved"
 
 
 def build(path, edit=None, fields=None, **parallel):
@@ -66,15 +69,15 @@ def test_delta_net_fused_or_split_and_gates_by_head(specimen, tmp_path, family, 
 def with_leading_indexer(layer):
     from harness import hybrids
 
-    layer.self_attention.submodules.core_attention.submodules.indexer.module = (
-        hybrids.LeadingIndexer
-    )
+    if not hybrids.STOCK_LEADS:
+        indexer = layer.self_attention.submodules.core_attention.submodules.indexer
+        indexer.module = hybrids.LeadingIndexer
 
 
 @pytest.mark.parametrize("family", ["deepseek_v32", "glm_moe_dsa"])
 @pytest.mark.parametrize("adjacent", [False, True])
 def test_an_indexer_whose_rotary_rows_lead(specimen, tmp_path, family, adjacent):
-    checkpoint, attributes = specimen(family), {"dsa_indexer_rope_interleaved": adjacent}
+    checkpoint, attributes = specimen(family), {FIELD: adjacent}
     options = {"edit": with_leading_indexer}
     ((logits, _),) = worlds.run(1, round_trip, checkpoint.path, tmp_path, options, attributes)
     assert (logits - checkpoint.logits).abs().max() < 1e-4
@@ -83,12 +86,13 @@ def test_an_indexer_whose_rotary_rows_lead(specimen, tmp_path, family, adjacent)
 
 def misled(path):
     model = build(path)
-    model.config.dsa_indexer_rope_interleaved = False
-    load(dcp_hf.megatron.state_dict(model), path)
+    settings = vars(model.config)
+    with mock.patch.dict(settings, {FIELD: not settings.get(FIELD, True)}):
+        load(dcp_hf.megatron.state_dict(model), path)
     return run(model)
 
 
-def test_a_plain_copy_of_the_indexer_would_show_in_the_logits(specimen):
+def test_another_order_of_the_indexers_rows_would_show_in_the_logits(specimen):
     checkpoint = specimen("deepseek_v32")
     assert (worlds.run(1, misled, checkpoint.path)[0] - checkpoint.logits).abs().max() > 0.1
 
@@ -238,3 +242,32 @@ def test_fp8_blocks_under_fused_and_permuted_rows(specimen, tmp_path, family):
     expected = zoo.logits_of(pretrained(plain))
     for logits, _ in worlds.run(2, round_trip, quantised, tmp_path / "out", {"tp": 2}):
         assert (logits - expected).abs().max() < 1e-4
+
+
+def rejection(model):
+    with pytest.raises(dcp_hf.Error) as caught:
+        dcp_hf.megatron.state_dict(model)
+    return str(caught.value)
+
+
+def arranged_unseen(path):
+    model, messages = build(path), []
+    state = model.sharded_state_dict()
+    state["embedding.word_embeddings.weight"].gtp_pad_length = 8
+    messages.append(refusal(state, path, HFLoadPlanner(model=model)))
+    with mock.patch.object(type(model.config), "moe_mlp_glu_interleave_size", 32, create=True):
+        with pytest.warns(UserWarning, match="can interleave an MLP's gate and up rows"):
+            load(model.sharded_state_dict(), path, HFLoadPlanner())
+        model.config.moe_mlp_glu_interleave_size = 32
+        messages.append(rejection(model))
+    model.config.moe_mlp_glu_interleave_size = None
+    mlp = model.decoder.layers[1].mlp
+    mlp.__class__ = type("TEFusedMLPWithGroupedLinear", (type(mlp),), {})
+    return [*messages, rejection(model)]
+
+
+def test_arrangements_that_keep_names_and_shapes_are_refused(saved):
+    ((padded, experts, dense),) = worlds.run(1, arranged_unseen, saved("llama").path)
+    assert "gtp_weight_remat_size" in padded
+    assert "moe_mlp_glu_interleave_size" in experts
+    assert "use_grouped_gemm_for_dense_mlp" in dense

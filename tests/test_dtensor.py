@@ -21,10 +21,11 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 from torch.distributed.tensor.placement_types import _StridedShard
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
-from dcp_hf import HFLoadPlanner
+from dcp_hf import HFLoadPlanner, HFSavePlanner
 from harness import worlds
 from tests import models
 from tests.loading import load, refusal
+from tests.saving import refused
 
 TP_PLAN = {
     **{f"self_attn.{name}_proj": ColwiseParallel for name in "qkv"},
@@ -224,3 +225,19 @@ def test_other_sharded_values_load_or_are_refused(tmp_path):
     for partial, misshapen in worlds.run(2, load_unusual_values, tmp_path, weight):
         assert "no rank holds its values" in partial
         assert "do not tell which part" in misshapen
+
+
+def test_a_plain_tensor_whose_attributes_say_which_boxes_it_holds(tmp_path):
+    """DCP's `CheckpointableTensor`. The buffer's middle row belongs to no box."""
+    whole = torch.randn(6, 4)
+    save_file({"w": whole}, tmp_path / "model.safetensors")
+    held = torch.zeros(4, 4)
+    held.global_shape, held.global_offsets = (6, 4), ((4, 0), (1, 1))
+    held.local_offsets, held.local_sizes = ((0, 0), (3, 0)), ((2, 4), (1, 3))
+
+    load({"w": held}, tmp_path, HFLoadPlanner())
+
+    expected = torch.cat([whole[4:], torch.zeros(2, 4)])
+    expected[3, :3] = whole[1, 1:]
+    assert torch.equal(held, expected)
+    assert "no rank" in refused({"w": held}, tmp_path / "out", HFSavePlanner()).lower()

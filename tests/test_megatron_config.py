@@ -1,6 +1,7 @@
 """`dcp_hf.megatron.config`. Every other test of Megatron's logits builds its model with it too."""
 
 import json
+from importlib.util import find_spec
 
 import pytest
 import torch
@@ -89,6 +90,8 @@ GAPS = {
     "ernie4_5_moe": "bias to softmax",
     "llama4_text": "only in the layers with RoPE",
 }
+if find_spec("megatron.core.transformer.mla_qk_norm_config"):
+    GAPS["kimi_vl"] = "no norm before its query"
 LIMITS = {
     "llama4": "chunks of 8192",
     "deepseek_v32": "q_layernorm",

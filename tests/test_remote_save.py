@@ -350,3 +350,11 @@ def test_a_source_that_is_replaced_during_a_save_is_not_carried_from(minio, sour
     state = {name: tensor for name, tensor in source.state.items() if name != "lm_head.weight"}
     reader = dcp_hf.HFReader(place.url, storage_options=place.options)
     assert "changed while" in refused(state, tmp_path, planner, source=reader)
+
+
+def test_a_store_without_conditional_writes_gets_plain_ones(moto, tmp_path):
+    (tensors, states), place = cut(1, 2, 2, (30, 16)), moto.fresh()
+    with proxied(place, fraction=1, faults=("501",), only=r"PUT.*index\.json", limit=1) as old:
+        save_as(states, "ab", **to(old, max_shard_size="2KB"))
+        assert [request.status for request in old.log() if request.fault] == [501]
+    assert_holds(place, tmp_path, tensors)

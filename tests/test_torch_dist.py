@@ -293,6 +293,11 @@ def test_whether_norms_are_centred_is_recorded_or_given_and_never_guessed(
     torch.save({}, run / "common.pt")
     assert "does not record whether its norms are zero-centred" in refusal()
 
+    padded = argparse.Namespace(tensor_model_parallel_size=4, gtp_weight_remat_size=2)
+    torch.save({"args": padded}, run / "common.pt")
+    assert "may pad each slice" in refusal(norms="plain")
+
+    torch.save({}, run / "common.pt")
     flags = ["--from", "megatron", "--source", str(source), "--norms", "zero-centred"]
     assert main(["convert", str(run), str(tmp_path / "given"), *flags]) == 0
     expected = {k: v + 1 if "norm" in k else v for k, v in stored(source).items()}

@@ -19,6 +19,8 @@ if unknown := set(arguments.cases) - set(CASES):
 sys.path.append(str(Path(sys.prefix) / "references"))
 # ModelOpt spends seconds importing Megatron if it can.
 sys.modules["megatron"] = None
+# ModelOpt decorates with it, and torch 2.16 has removed it.
+vars(torch.jit).setdefault("script", lambda function: function)
 torch.set_num_threads(1)
 torch.set_grad_enabled(False)
 

@@ -5,7 +5,6 @@ for a `_StridedShard` that no later `Shard` undoes.
 """
 
 import math
-import operator
 from collections.abc import Sequence
 from functools import lru_cache
 from itertools import accumulate, product
@@ -66,14 +65,16 @@ def torch_targets(name: str, value: torch.Tensor) -> list[Target]:
 
 def _boxes_within(name: str, value: Any) -> list[Target]:
     """For DCP's `CheckpointableTensor`: a plain tensor, whose attributes say what it holds."""
-    strides, staging = memory_of(name, value)
     boxes = zip(value.global_offsets, value.local_offsets, value.local_sizes, strict=True)
-    windows = tuple(
-        window
+    return [
+        box_target(
+            name,
+            value.detach()[tuple(slice(a, a + n) for a, n in zip(at, sizes, strict=True))],
+            tuple(value.global_shape),
+            tuple(start),
+        )
         for start, at, sizes in boxes
-        for window in Window.box(start, sizes, strides, sum(map(operator.mul, at, strides)))
-    )
-    return [Target(name, value, [Shard(name, tuple(value.global_shape), windows)], staging)]
+    ]
 
 
 def _windows(name: str, value: DTensor, strides: Sequence[int]) -> tuple[Window, ...]:
