@@ -240,4 +240,4 @@ def test_a_plain_tensor_whose_attributes_say_which_boxes_it_holds(tmp_path):
     expected = torch.cat([whole[4:], torch.zeros(2, 4)])
     expected[3, :3] = whole[1, 1:]
     assert torch.equal(held, expected)
-    assert "no rank" in refused({"w": held}, tmp_path / "out", HFSavePlanner()).lower()
+    assert "do not make up" in refused({"w": held}, tmp_path / "out", HFSavePlanner())

@@ -95,14 +95,19 @@ def misbuilt(path):
     (swapped,) = halved.build(path, cpu_megatron.Parallel(), "*-*--**-")
     (model,) = halved.build(path, cpu_megatron.Parallel(), "*-*-*-*-")
     before = refusal(swapped.sharded_state_dict(), path, HFLoadPlanner(model=swapped))
-    unseen = refusal(model.sharded_state_dict(), path, HFLoadPlanner(allow_missing="*"))
+    lenient = {"allow_missing": "*", "allow_unused": "*"}
+    first_stage = {k: v for k, v in model.sharded_state_dict().items() if "final_norm" not in k}
+    unseen = [
+        refusal(model.sharded_state_dict(), path, HFLoadPlanner(**lenient)),
+        refusal(first_stage, path, HFLoadPlanner(model=model.config, **lenient)),
+    ]
     return before, unseen, all(t.isnan().all() for t in cpu_megatron.weights([model]).values())
 
 
 def test_halves_are_never_taken_for_layers(saved):
     ((swapped, unseen, untouched),) = worlds.run(1, misbuilt, saved("llama").path)
     assert "decoder.layers.4.mlp.linear_fc1.weight is out of place" in swapped
-    assert "model.layers.0.mlp.gate_proj.weight" in unseen
+    assert all("a HybridModel's keys" in message for message in unseen)
     assert untouched
 
 

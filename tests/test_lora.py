@@ -241,6 +241,10 @@ def test_a_model_that_is_wrapped_otherwise_is_refused_untouched(llama, tmp_path,
         ({"init_lora_weights": "pissa"}, "changes the base weights"),
         ({"lora_alpha": "6"}, "must be a number"),
         ({"rank_pattern": {"(": 2}}, "not a regular expression"),
+        ({"rank_pattern": {"a{99999999999}": 2}}, "not a regular expression"),
+        ({"rank_pattern": {"(.*)*!": 2}}, "too long to match"),
+        ({"alpha_pattern": {"(.|.)" * 40 + "!": 2}}, "too long to match"),
+        ({"alpha_pattern": {".*" * 20 + "!": 2}}, "too long to match"),
     ],
 )
 def test_an_adapter_config_that_cannot_be_honoured_is_refused(llama, tmp_path, fields, said):

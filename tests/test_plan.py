@@ -59,7 +59,7 @@ def test_it_tells_what_each_rank_then_does(saved, specimen, place, tmp_path, mon
         status, found, text = run(
             "plan", source, *flags(sizes), "--save", "--max-shard-size", "40KB"
         )
-        assert status == 0 and "No problems found." in text
+        assert status == 0 and "No tensor is missing or unused." in text
         assert found["store"] == ("s3" if options else "disk")
         for planned, (loaded, memory, _) in zip(found["ranks"], results, strict=True):
             assert planned["bytes_needed"] == loaded.bytes_needed, source
@@ -123,6 +123,9 @@ def test_many_ranks_share_the_rows_of_the_chart(saved):
         ("llama", {"intermediate_size": 40}, "", "config.json"),
         ("llama", {"model_type": "unheard"}, "", "unheard"),
         ("qwen3_moe", {}, "--ep 4 --dp 2", "multiple of etp * ep"),
+        ("llama", {"model_type": None}, "", "needs a whole model"),
+        ("llama", {}, "--pp 100", "cannot fill 100 stages"),
+        ("qwen3_moe", {}, "--ep 65536 --etp 65536", "choose another ep"),
         ("qwen3_moe", {}, "--etp 8", "choose another etp"),
     ],
 )

@@ -11,7 +11,9 @@ from safetensors.torch import save_file
 from torch.multiprocessing.reductions import StorageWeakRef
 
 import dcp_hf
-from dcp_hf import HFSavePlanner
+from dcp_hf import HFSavePlanner, extend
+from dcp_hf.families import registry
+from dcp_hf.layouts import custom
 from dcp_hf.planners.stocktaking import Stocktaker
 from dcp_hf.storage.saving import schedule
 from harness import worlds
@@ -113,6 +115,26 @@ def test_a_function_is_asked_again(tmp_path):
         names["a"] = name
         save(state, tmp_path / name, planner)
         assert_stores(tmp_path / name, {name: state["a"]})
+
+
+def test_a_family_or_layout_that_is_registered_anew_is_followed(tmp_path, monkeypatch):
+    for name in ("FAMILIES", "CALLED"):
+        monkeypatch.setattr(registry, name, getattr(registry, name).copy())
+    monkeypatch.setattr(custom, "_REGISTERED", {})
+    (tmp_path / "in").mkdir()
+    both = {"a": torch.zeros(2), "b": torch.zeros(2)}
+    save_file(both, tmp_path / "in" / "model.safetensors")
+    for name in both:
+        extend.register_layout("own", lambda _, checkpoint, name=name: checkpoint.stored(name))
+        planner = HFSavePlanner(layout="own", carry="*")
+        save({"w": torch.ones(2)}, tmp_path / name, planner, source=tmp_path / "in")
+        assert_stores(tmp_path / name, both | {name: torch.ones(2)})
+
+    with mock.patch.object(Stocktaker, "take", autospec=True, side_effect=Stocktaker.take) as take:
+        for turn in range(2):
+            extend.register_family(extend.family("llama").derive("own", "Own"))
+            save(both, tmp_path / str(turn), HFSavePlanner())
+    assert take.call_count == 2
 
 
 def test_kept_plans_hold_no_tensor_and_close_frees_them(tmp_path):

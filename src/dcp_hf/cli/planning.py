@@ -62,7 +62,7 @@ def render(found: Plan) -> str:
                 "Load",
                 f"{human_size(needed)} needed, {human_size(moved)} fetched from {found.store}",
             ),
-            ("Requests", _rate(requests, _READS) if remote else f"{requests:,} reads"),
+            ("Requests", _rate(requests, _READS) if remote else f"{requests:,}"),
             ("Imbalance", _imbalance([rank.bytes_moved for rank in ranks], "fetches")),
             ("Memory", f"the parameters below, and {human_size(found.memory_budget)} for buffers"),
         ]
@@ -78,30 +78,30 @@ def render(found: Plan) -> str:
     pairs = [(rank.bytes_needed, rank.bytes_moved) for rank in ranks]
     lines += _bars(pairs, ["Needed #", "Fetched +", "Memory", "Requests"], figures)
     lines += _save(found.save) if found.save else []
-    if found.optional:
-        lines += ["", f"{len(found.optional):,} optional tensors, such as MTP's, are not loaded."]
+    if left := len(found.optional):
+        lines += ["", f"Not loaded, as MTP layers and towers need not be: {left:,} tensors."]
     for heading, names in (
         ("FP8 blocks are cut, so FP8 parameters would be quantised anew", found.cut_blocks),
         ("Missing", found.missing),
         ("Unused", found.unused),
     ):
         lines += section(heading, list(map(printable, names)))
-    return "\n".join(lines + ([] if found.missing or found.unused else ["", "No problems found."]))
+    if found.missing or found.unused:
+        return "\n".join([*lines, "", "The load would fail, and so no save is planned."])
+    return "\n".join([*lines, "", "No tensor is missing or unused."])
 
 
 def _save(save: Save) -> list[str]:
     total, largest = sum(save.files), human_size(max(save.files))
     rows = [
-        (
-            "Save",
-            f"{human_size(total)} in {len(save.files):,} files of up to {largest}",
-        ),
+        ("Save", f"{human_size(total)}; tensors carried from the source: {len(save.carried):,}"),
+        ("Files", f"{len(save.files):,}, of up to {largest}"),
         ("Staged", f"{human_size(save.staged)}, {save.staged / total:.1%} of that"),
         ("Imbalance", _imbalance(save.written, "writes")),
     ]
     if save.uploads is not None:
         rows.append(
-            ("Requests", f"{_rate(save.uploads, _WRITES)}; {save.downloads:,} of staged bytes")
+            ("Requests", f"{_rate(save.uploads, _WRITES)}; {save.downloads:,} for staged bytes")
         )
     pairs = [(written, written) for written in save.written]
     bars = _bars(
@@ -133,4 +133,4 @@ def _imbalance(sizes: list[int], verb: str) -> str:
 
 
 def _rate(requests: int, limit: int) -> str:
-    return f"{requests:,}, which take {requests / limit:,.0f} s at {limit:,} a second"
+    return f"{requests:,}, which take {requests / limit:,.1f} s at {limit:,} a second"

@@ -1,5 +1,6 @@
 """The families that are known: ours, those registered by a call, and those of entry points."""
 
+from collections import Counter
 from collections.abc import Iterable
 from functools import cache
 from importlib.metadata import entry_points
@@ -42,8 +43,8 @@ FAMILIES = {
     for family in vars(module).values()
     if isinstance(family, Family)
 }
-# The names of those that a call has registered.
-CALLED: set[str] = set()
+# The names of those that a call has registered, each with the number of such calls.
+CALLED: Counter[str] = Counter()
 
 
 def register(family: Family) -> None:
@@ -51,12 +52,12 @@ def register(family: Family) -> None:
     if not isinstance(family, Family):
         raise Error(f"Expected a Family, as derive() gives, but got {type(family).__name__}.")
     FAMILIES[family.name] = family
-    CALLED.add(family.name)
+    CALLED[family.name] += 1
 
 
 def check_called(names: Iterable[str]) -> None:
     """In the process of an async save, where a built-in family must not stand in for another."""
-    if lacking := sorted(set(names) - CALLED):
+    if lacking := sorted(set(names) - CALLED.keys()):
         raise Error(
             f"The family {lacking[0]!r} is not registered in the process that saves: call "
             "register_family at the top level of the main module, or save in a thread."

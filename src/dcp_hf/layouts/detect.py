@@ -14,6 +14,7 @@ from dcp_hf.layouts import custom
 from dcp_hf.layouts.dtensor import torch_targets
 from dcp_hf.layouts.layout import Layout, PlainLayout
 from dcp_hf.layouts.live import RankLayout
+from dcp_hf.layouts.megatron.halves import look_halved
 from dcp_hf.layouts.megatron.layout import MegatronLayout
 from dcp_hf.layouts.megatron.owners import Owners
 from dcp_hf.layouts.megatron.rules import rule_for
@@ -198,9 +199,16 @@ class Detector:
     def _megatron_group(self, traits: Traits | None, targets: list[Target]) -> Group:
         if self._layout not in (None, "megatron"):
             raise Error(f"The state dict is a Megatron model's: leave out layout={self._layout!r}.")
+        shapes = _shapes(targets)
+        # Only a live model tells whether it is tied.
+        if (traits is None or (traits.tied is None and not traits.halved)) and look_halved(shapes):
+            raise Error(
+                "These are a HybridModel's keys, which count each layer twice. Pass the model "
+                "itself, as in HFLoadPlanner(model=model) and HFSavePlanner(model=model)."
+            )
         if traits is None:
             warn_of_unseen()
-        return Group(MegatronLayout(self.catalog, traits, _shapes(targets)), targets)
+        return Group(MegatronLayout(self.catalog, traits, shapes), targets)
 
     def _rank_groups(self, rank: RankLayout, items: Iterable[tuple[Path, object]]) -> list[Group]:
         models: defaultdict[Path, tuple[list[Target], list[str]]] = defaultdict(lambda: ([], []))

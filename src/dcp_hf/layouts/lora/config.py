@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from dcp_hf.errors import Error
 
 ADAPTER_CONFIG = "adapter_config.json"
+_CHOICES = 6
 
 # With any of these set, the adapter is not `scale * B @ A` on the layers that its tensors name.
 _VARIANTS = {
@@ -117,9 +118,14 @@ class AdapterConfig:
                 raise self._invalid(where, value, "a whole number above 0")
             if type(value) not in (int, float) or not abs(value) < 1e30:
                 raise self._invalid(where, value, "a number")
+            if _backtracks(pattern):
+                raise Error(
+                    f"{self._label} has {where}, which may take too long to match. Simplify it: "
+                    f"no repeated group, and at most {_CHOICES} repeats and {_CHOICES} choices."
+                )
             try:
                 found.append((re.compile(rf"(.*\.)?({pattern})$"), value))
-            except re.error as cause:
+            except (re.error, OverflowError, RecursionError) as cause:
                 raise Error(
                     f"{self._label} has {where}, which is not a regular expression ({cause}): "
                     "correct it."
@@ -130,6 +136,13 @@ class AdapterConfig:
         return Error(
             f"{self._label} sets {key} to {value!r}, but it must be {expected}: correct it."
         )
+
+
+def _backtracks(pattern: str) -> bool:
+    """Whether it has one of the forms for which `re` needs exponential time."""
+    bare = re.sub(r"\\.|\(\?", "_", pattern)
+    counts = (len(re.findall(form, bare)) for form in (r"[*+?{]", r"\|[^|)]*\)"))
+    return max(counts) > _CHOICES or bool(re.search(r"\)[*+{]", bare))
 
 
 def _first(numbers: list[tuple[re.Pattern[str], float]], module: str) -> float | None:

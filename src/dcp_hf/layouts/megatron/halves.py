@@ -7,6 +7,7 @@ decoder.final_norm.weight                               decoder.final_layernorm.
 """
 
 import re
+from collections.abc import Collection
 
 from dcp_hf.errors import Error
 
@@ -33,6 +34,13 @@ def paired(name: str, *, local: bool = False) -> str:
         return f"{match['decoder']}{layer}." if match["decoder"] else ""
 
     return _HALF.sub(whole, name, count=1).replace(FINAL_NORM, "decoder.final_layernorm.")
+
+
+def look_halved(names: Collection[str]) -> bool:
+    """For keys that come without their model: no `GPTModel` has these."""
+    matches = (match for name in names if (match := _HALF.search(name)))
+    found = {(_FIRST_OR_SECOND.get(m["module"]), int(m["number"]) % 2) for m in matches}
+    return found == {(0, 0), (1, 1)} or any(FINAL_NORM in name for name in names)
 
 
 def is_halved(model: object) -> bool:

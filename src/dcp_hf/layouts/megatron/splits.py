@@ -3,6 +3,7 @@
 They are those of megatron-core's layer specs for Transformer Engine, in its default order of ranks.
 """
 
+import math
 import re
 from collections import defaultdict
 from dataclasses import dataclass
@@ -59,12 +60,17 @@ class ImaginedModel:
     """Without MTP layers and towers. Its dtypes are the checkpoint's, dequantised."""
 
     def __init__(self, catalog: Catalog, split: Split) -> None:
-        family = registry.family(catalog.config.get("model_type"))
+        if not catalog.config.get("model_type"):
+            raise Error(
+                "A plan needs a whole model, whose config.json has its model_type. For an adapter, "
+                "give its base."
+            )
+        family = registry.family(catalog.config["model_type"])
         self._architecture = architecture = Architecture(family, catalog.config, catalog)
         sizes, self._split = architecture.sizes, split
         self.etp = split.etp or (split.tp if "router" in family.roles else 1)
         group = self.etp * split.ep
-        self.dp = split.dp or next(n for n in range(1, group + 1) if n * split.tp % group == 0)
+        self.dp = split.dp or group // math.gcd(group, split.tp)
         self.world = split.tp * split.pp * self.dp
         self._check(catalog)
         self._traits = Traits(
@@ -121,8 +127,10 @@ class ImaginedModel:
         check_heads(sizes.heads, split.tp)
         if "kv_up" not in family.roles and split.tp % sizes.kv_heads:
             check_heads(sizes.kv_heads, split.tp, "KV heads")
+        if "delta_q" in family.roles:
+            check_heads(sizes.key_heads, split.tp, "linear-attention key heads")
         if experts % split.ep:
-            has = experts if "router" in family.roles else "no"
+            has = experts if routed else "no"
             raise Error(f"The model has {has} experts, for {split.ep} ranks: choose another ep.")
         if split.tp * self.dp % (self.etp * split.ep):
             raise Error(
@@ -131,6 +139,8 @@ class ImaginedModel:
             )
         if self.world > MAX_SIZE:
             raise Error(f"{self.world:,} ranks are over the limit of {MAX_SIZE:,}: choose fewer.")
+        if split.pp > sizes.layers and not split.stage_layers:
+            raise Error(f"{sizes.layers} layers cannot fill {split.pp} stages: choose another pp.")
 
     def _even(self) -> list[int]:
         """Layers that are left over go to the middle, since the ends have the vocabulary."""

@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+from dcp_hf.layouts import custom
 from dcp_hf.layouts.lora.merging import Merging
 from dcp_hf.layouts.outline import Items, Outline
 from dcp_hf.planners.collector import uncollected
@@ -48,9 +49,8 @@ class Bidder:
     def take(self, items: Items) -> Taken:
         template, options = self._template, self._template.options
         # Nothing shows whether a function still gives the same answers.
-        settled = template.fingerprint and not any(
-            map(callable, map(options.get, ("rename", "layout")))
-        )
+        functions = options.get("rename"), custom.resolve(options.get("layout"))
+        settled = template.fingerprint and not any(map(callable, functions))
         outline = Outline(items, options.get("model")) if settled else None
         if outline and (kept := TAKEN.find((template.fingerprint, outline.form))):
             taken, draws = kept

@@ -49,7 +49,7 @@ class Template:
         settings = {
             name: callable(each) or each for name, each in options.items() if name != "lora"
         }
-        own = (self._overrides, self._dtype, self._quantize, sorted(registry.CALLED))
+        own = (self._overrides, self._dtype, self._quantize, sorted(registry.CALLED.items()))
         return hashlib.sha256(
             ascii((source and (source.stamp, source.config), own, settings)).encode()
         ).digest()
