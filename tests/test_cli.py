@@ -85,8 +85,10 @@ def test_every_damaged_file_is_a_finding_and_a_stale_one_is_only_noted(saved, tm
         ("model.layers.2.mlp.experts.3.up_proj.weight", {}, "experts.3.up_proj.weight"),
         ("model.layers.1.self_attn.k_proj.weight", {}, "layers.1.self_attn.k_proj.weight"),
         (None, {"num_key_value_heads": 4}, "is (16, 32), but config.json implies (32, 32)"),
-        (None, {"num_hidden_layers": 10**9}, "model.layers.4.input_layernorm.weight"),
-        (None, {"num_local_experts": 10**12}, "model.layers.0.mlp.experts.4.gate_proj.weight"),
+        (None, {"num_hidden_layers": 10**9}, "limit of 2,000"),
+        (None, {"num_local_experts": 10**12}, "limit of 100,000"),
+        (None, {"num_hidden_layers": 2000}, "model.layers.4.input_layernorm.weight"),
+        (None, {"num_local_experts": 10**5}, "model.layers.0.mlp.experts.4.gate_proj.weight"),
     ],
 )
 def test_files_that_disagree_with_the_config_are_a_finding(saved, tmp_path, lost, config, named):

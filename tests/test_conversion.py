@@ -231,6 +231,9 @@ def test_absurd_sizes_are_refused_without_counting_through_them(saved, tmp_path)
         for layout in ("megatron", "vllm", "mindspeed", "mindformers"):
             with pytest.raises(dcp_hf.Error, match=r"config\.json"):
                 dcp_hf.convert(source, out, to=layout)
+    many = rewrite(v3, tmp_path / "many", num_hidden_layers=2000, n_routed_experts=10**5)
+    with pytest.raises(dcp_hf.Error, match="500,000 experts in all"):
+        dcp_hf.convert(many, out, to="vllm")
     for options in (dict.fromkeys(("tp", "pp", "ep"), 65536), {"padded_vocab": 10**19}):
         with pytest.raises(dcp_hf.Error, match="must be"):
             dcp_hf.convert(v3, out, to="mindspeed", **options)

@@ -128,7 +128,7 @@ def test_settings_that_megatron_has_no_field_for_or_that_are_damaged_are_named(s
         "rms_norm_eps to '1e-6'": llama | {"rms_norm_eps": "1e-6"},
         "RoPE settings are 'yarn'": llama | {"rope_scaling": "yarn"},
         "'relu2'": llama | {"hidden_act": "relu2"},
-        "1 to 10,000 layers": llama | {"num_hidden_layers": 10**12},
+        "limit of 2,000": llama | {"num_hidden_layers": 10**12},
         "docs/extending.md": llama | {"model_type": "novel"},
         "has a model_type": {},
         "more heads": llama | {"hidden_size": 4, "head_dim": None},

@@ -119,7 +119,7 @@ def test_many_ranks_share_the_rows_of_the_chart(saved):
         ("llama", {}, "--pp 2 --stage-layers 1 1", "4 in all"),
         ("llama", {}, "--pp 60000 --dp 60000", "over the limit"),
         ("llama", {}, "--max-shard-size big", "must be a size"),
-        ("llama", {"num_hidden_layers": 10**9}, "", "restore"),
+        ("llama", {"num_hidden_layers": 10**15}, "", "limit of 2,000"),
         ("llama", {"intermediate_size": 40}, "", "config.json"),
         ("llama", {"model_type": "unheard"}, "", "unheard"),
         ("qwen3_moe", {}, "--ep 4 --dp 2", "multiple of etp * ep"),

@@ -21,8 +21,6 @@ _HEADLESS = (
     "Convert the model that generates, or fetch it again if it should have this:"
 )
 _ENOUGH_FAULTS = 100
-# Many times what the largest models have.
-_MAX_LAYERS, _MAX_EXPERTS = 2_000, 500_000
 
 
 def check_config(catalog: Catalog, *, tensors: bool = True) -> None:
@@ -37,14 +35,7 @@ def check_config(catalog: Catalog, *, tensors: bool = True) -> None:
         )
     family = registry.family(kind)
     architecture, problems = Architecture(family, catalog.config, catalog), Problems()
-    sizes = architecture.sizes
-    layers = sizes.layers + sizes.mtp_layers
-    routed = layers <= _MAX_LAYERS and any(family.routed(sizes, n) for n in range(sizes.layers))
-    if layers > _MAX_LAYERS or (routed and layers * sizes.experts > _MAX_EXPERTS):
-        raise Error(
-            f"config.json gives over {_MAX_LAYERS:,} layers, or {_MAX_EXPERTS:,} experts in all: "
-            "restore the model's own config.json."
-        )
+    architecture.count_experts()
     if not tensors:
         return
     faulty = (

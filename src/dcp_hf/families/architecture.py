@@ -29,6 +29,7 @@ class Place(NamedTuple):
 
 # The weight of a role that lies in no layer.
 _OUTSIDE = Place()
+_MAX_EXPERTS = 500_000
 
 
 class Architecture:
@@ -87,6 +88,18 @@ class Architecture:
                 param = "bias" if "bias" in (match.groupdict().get("param") or "") else "weight"
                 return self._shape(weight, (self.place_of(name) or Place())._replace(param=param))
         return None
+
+    def count_experts(self) -> int:
+        """In a layer that has any. More in all layers than can be walked through are refused."""
+        sizes = self.sizes
+        routed = any(self.family.routed(sizes, layer) for layer in range(sizes.layers))
+        experts = sizes.experts if routed else 0
+        if (sizes.layers + sizes.mtp_layers) * experts > _MAX_EXPERTS:
+            raise Error(
+                f"config.json gives over {_MAX_EXPERTS:,} experts in all: restore the model's own "
+                "config.json."
+            )
+        return experts
 
     def implied(self) -> Iterator[Stored]:
         """The language model's tensors that `config.json` implies. Fused ones come repeatedly."""

@@ -5,6 +5,9 @@ from typing import Any
 
 from dcp_hf.errors import Error
 
+# The counts that get walked through, at many times what the largest models have.
+_LIMITS = {"layers": 2_000, "mtp_layers": 2_000, "tower_layers": 2_000, "experts": 100_000}
+
 
 class Sizes:
     """A family's sizes as attributes, each read when first used.
@@ -22,6 +25,11 @@ class Sizes:
         if name not in self._fields:
             raise AttributeError(name)
         value = self._fields[name](self)
+        if value > _LIMITS.get(name, value):
+            raise Error(
+                f"config.json gives {value:,} {name}, over the limit of {_LIMITS[name]:,}: "
+                "restore the model's own config.json."
+            )
         setattr(self, name, value)
         return value
 

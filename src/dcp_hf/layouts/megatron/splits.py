@@ -34,7 +34,6 @@ _ROWS = re.compile(
 )
 _COLUMNS = re.compile(r"\.(?:linear_proj|linear_fc2|out_proj)\.weight$")
 _GLU = re.compile(r"\.linear_fc1\.(?:weight|bias)$")
-_MAX_EXPERTS = 1_000_000
 
 
 @dataclass(frozen=True)
@@ -72,7 +71,7 @@ class ImaginedModel:
         group = self.etp * split.ep
         self.dp = split.dp or group // math.gcd(group, split.tp)
         self.world = split.tp * split.pp * self.dp
-        self._check(catalog)
+        self._check()
         self._traits = Traits(
             layers=sizes.layers,
             mtp_layers=0,
@@ -117,20 +116,16 @@ class ImaginedModel:
         experts = self._names[seat.pp_rank, seat.ep_rank]
         return items + [((n,), self._value(n, self.etp, seat.etp_rank, "etp")) for n in experts]
 
-    def _check(self, catalog: Catalog) -> None:
+    def _check(self) -> None:
         family, sizes, split = self._architecture.family, self._architecture.sizes, self._split
-        routed = any(family.routed(sizes, layer) for layer in range(sizes.layers))
-        experts = sizes.experts if routed else 1
-        # Counts that the tensors cannot bear out must not be walked through.
-        if sizes.layers > len(catalog.names) or sizes.layers * experts > _MAX_EXPERTS:
-            raise Error("config.json gives more layers or experts than can be: restore the file.")
+        experts = self._architecture.count_experts()
         check_heads(sizes.heads, split.tp)
         if "kv_up" not in family.roles and split.tp % sizes.kv_heads:
             check_heads(sizes.kv_heads, split.tp, "KV heads")
         if "delta_q" in family.roles:
             check_heads(sizes.key_heads, split.tp, "linear-attention key heads")
-        if experts % split.ep:
-            has = experts if routed else "no"
+        if (experts or 1) % split.ep:
+            has = experts or "no"
             raise Error(f"The model has {has} experts, for {split.ep} ranks: choose another ep.")
         if split.tp * self.dp % (self.etp * split.ep):
             raise Error(

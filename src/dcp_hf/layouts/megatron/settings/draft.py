@@ -7,16 +7,13 @@ from dcp_hf.errors import Error
 from dcp_hf.families import Architecture
 from dcp_hf.families.sizes import LayerTest
 
-# Megatron takes lists with an entry for each layer.
-_MAX_LAYERS = 10_000
-
 
 class Draft:
     def __init__(self, architecture: Architecture) -> None:
         self.family, self.sizes = architecture.family, architecture.sizes
         self.config = architecture.sizes.config
-        if not 0 < self.sizes.layers <= _MAX_LAYERS:
-            raise Error(f"config.json must give 1 to {_MAX_LAYERS:,} layers: correct the file.")
+        if not self.sizes.layers:
+            raise Error("config.json gives no layers: correct the file.")
         if not self.sizes.head_dim:
             raise Error("config.json gives more heads than its hidden_size: correct the file.")
         layers = range(self.sizes.layers)
