@@ -97,6 +97,7 @@ torch.zeros, torch.ones, torch.tensor = map(_on_cpu, (torch.zeros, torch.ones, t
 torch.Tensor.type = _cuda_type
 # Two functions, since torch.compile has a rule for each.
 torch.cuda.set_device, torch.cuda.synchronize = (lambda *_: None), (lambda *_: None)
+torch.cuda.current_stream = lambda *_: None
 tensor_parallel.model_parallel_cuda_manual_seed = torch.manual_seed
 optimizer.Adam = distrib_optimizer.Adam = _FusedAdam
 optimizer.USING_PYTORCH_OPTIMIZER = False

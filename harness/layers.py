@@ -48,7 +48,6 @@ def _norm(kind, config, hidden_size, eps=1e-5, **options):
 _torch_norm, WrappedTorchNorm.__new__ = WrappedTorchNorm.__new__, _norm
 _delta = getattr(gated_delta_net, "common", gated_delta_net)
 _delta.HAVE_FLA = True
-# Rounded as transformers' is: the tiny models turn a last bit here into 2e-4 in the logits.
 _delta.l2norm = _delta.torch_l2norm = lambda x: x * (x.square().sum(-1, True) + 1e-6).rsqrt()
 # An orthogonal transform of queries and keys alike, which leaves their products as they are.
 dsa.rotate_activation = lambda x: x

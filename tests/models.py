@@ -1,6 +1,7 @@
 """Tiny checkpoints written by transformers, with every weight random, and their logits."""
 
 from dataclasses import dataclass
+from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -80,6 +81,11 @@ def blank(config):
     for tensor in model.state_dict().values():
         tensor.fill_(torch.nan)
     return model
+
+
+def pinned_megatron():
+    """Or else one of the later releases that `scripts/newest` installs."""
+    return version("megatron-core").startswith("0.16.")
 
 
 def has_grouped():

@@ -21,6 +21,7 @@ import dcp_hf
 from examples import runs
 from harness import worlds
 from tests.loading import assert_same, stored
+from tests.models import pinned_megatron
 
 # Where only the order of fp32 sums changes.
 TOLERANCE = 1e-4
@@ -228,12 +229,12 @@ def leave_bucket_padding_uncounted(example):
     example.count_bucket_padding = lambda _: None
 
 
-def test_megatron_still_needs_its_bucket_padding_counted(base, unbroken, tmp_path):
-    """When this fails, megatron-core has been fixed and the example's workaround can go."""
+def test_only_the_pinned_megatron_needs_its_bucket_padding_counted(base, unbroken, tmp_path):
     train(MEGATRON, base, tmp_path, leave_bucket_padding_uncounted)
     masters = optimizer_tensors(tmp_path / "step-8", tmp_path / "whole.pt")
     embedding = masters["optimizer.state.param.embedding.word_embeddings.weight"].bfloat16()
-    assert not torch.equal(embedding, stored(tmp_path / "step-8/hf")["model.embed_tokens.weight"])
+    sound = torch.equal(embedding, stored(tmp_path / "step-8/hf")["model.embed_tokens.weight"])
+    assert sound != pinned_megatron()
 
 
 @pytest.mark.parametrize("layout", [FSDP2, MEGATRON], ids=str)

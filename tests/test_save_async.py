@@ -144,7 +144,7 @@ def without_prefix(name):
 
 def save_while_training(checkpoint, folder, kind):
     os.environ["MASTER_ADDR"] = "127.0.0.1"
-    chunks = loaded(checkpoint, {"tp": 2, "config": GROUPED})
+    chunks = loaded(checkpoint, {"tp": 2, "config": GROUPED if models.has_grouped() else {}})
     fsdp = shard_model(models.blank(checkpoint.config), {"fsdp": 2})
     load(fsdp.state_dict(), checkpoint.path)
     planner = dcp_hf.HFSavePlanner(model=chunks, rename=without_prefix)

@@ -12,7 +12,7 @@ import dcp_hf
 from dcp_hf import HFLoadPlanner, HFSavePlanner
 from harness import worlds
 from tests.loading import load, rewrite, stored
-from tests.models import SETTINGS, TOKENS, VOCAB
+from tests.models import SETTINGS, TOKENS, VOCAB, skip_without_grouped
 from tests.mounts import sequential_only
 from tests.saving import assert_stores, files_of, pretrained, read_json, refused, save
 from tests.test_megatron import build, weights
@@ -53,6 +53,7 @@ def save_in_every_way(case, checkpoint, folder):
 
 @pytest.mark.parametrize("case", CASES.values(), ids=CASES)
 def test_load_then_save_gives_the_source_back(case, saved, tmp_path):
+    skip_without_grouped(case.parallel)
     checkpoint = saved(case.family, **case.settings)
     reports = worlds.run(world_of(case.parallel), save_in_every_way, case, checkpoint, tmp_path)
 

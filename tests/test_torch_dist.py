@@ -18,7 +18,7 @@ from dcp_hf.storage.distcp import pickles
 from harness import proxy, worlds
 from tests import fp8, test_mtp, zoo
 from tests.loading import load, rewrite, stored
-from tests.models import SETTINGS, TOKENS, VOCAB, has_grouped
+from tests.models import SETTINGS, TOKENS, VOCAB, has_grouped, pinned_megatron
 from tests.saving import assert_stores, files_of, read_json
 
 REFUSED = {
@@ -29,6 +29,7 @@ REFUSED = {
 LOCAL = {"transformer_impl": "local"}
 EXPERTS = {"ep": 2, "etp": 1}
 LAST_NORM = "decoder.final_layernorm._extra_state"
+INDEXER = {"indexer_rope": "last" if pinned_megatron() else "first"}
 TRACKER = "latest_checkpointed_iteration.txt"
 
 
@@ -57,12 +58,13 @@ def made(saved, specimen, tmp_path_factory):
 
 def engine_keys(layer):
     """Gives a local layer the keys that it has in megatron-core's specs for Transformer Engine."""
-    from harness.layers import parts_of
+    from harness.layers import ModuleSpec, parts_of
 
     attention = layer.self_attention.module.__name__
     layer.sharded_state_dict_keys_map = keys = {}
     if attention == "MLASelfAttention":
-        for low in ("q", "kv"):
+        indexed = isinstance(layer.self_attention.submodules.core_attention, ModuleSpec)
+        for low in ("q", "kv") if pinned_megatron() or not indexed else ():
             up = f"self_attention.linear_{low}_up_proj.layer_norm_"
             keys[f"self_attention.{low}_layernorm."] = up
     else:
@@ -120,7 +122,7 @@ def megatron_loads(jobs):
 
 
 def of_family(family):
-    options = {"indexer_rope": "last"} if family in ("deepseek_v32", "glm_moe_dsa") else {}
+    options = INDEXER if family in ("deepseek_v32", "glm_moe_dsa") else {}
     return Case(family, {"tp": 2, **(EXPERTS if family == "gpt_oss" else {})}, options)
 
 
@@ -136,6 +138,12 @@ TWO_RANKS = {
     "trailing MTP": Case("glm4_moe", {"tp": 2, **EXPERTS}, LOCAL, mtp=True),
     "MTP apart": Case("qwen3_next", mtp=True),
 }
+if not pinned_megatron():
+    TWO_RANKS["interleaved indexer"] = Case(
+        "glm_moe_dsa",
+        {"tp": 2, "config": {"dsa_indexer_rope_interleaved": True}},
+        {"indexer_rope": "first-interleaved"},
+    )
 FOUR_RANKS = {
     "TP above the KV heads": Case("qwen2", {"tp": 4}, LOCAL),
     "TP, VPP and EP": Case("qwen3_moe", {"tp": 2, "pp": 2, "vpp": 2, **EXPERTS}, LOCAL),
@@ -219,7 +227,7 @@ THEIRS = {
         metadata={"singleton_local_shards": True, "prefix": "model."},
     ),
     "latent": Case("deepseek_v3", {"pp": 2, "dp": 2, "ep": 2}, LOCAL, {"rope_interleave": False}),
-    "indexer": Case("deepseek_v32", {"tp": 2, "pp": 2}, {"indexer_rope": "last"}, mtp=True),
+    "indexer": Case("deepseek_v32", {"tp": 2, "pp": 2}, INDEXER, mtp=True),
     "hybrid": Case("qwen3_next", {"tp": 2, "pp": 2}, {"norms": "plain"}),
     "centred": Case("gemma3", {"tp": 2, "pp": 2}, LOCAL, metadata={"prefix": "language_model."}),
     "transposed": Case("gpt_oss", {"tp": 2, "pp": 2, **EXPERTS}),
@@ -248,7 +256,7 @@ def blanked(source, folder):
 @pytest.mark.parametrize("name", THEIRS)
 def test_what_megatron_saves_is_the_original_bit_for_bit(name, theirs, tmp_path):
     source, folder = theirs[name]
-    options = {"indexer_rope": "last"} if name == "indexer" else {}
+    options = INDEXER if name == "indexer" else {}
     original, expected = blanked(source, tmp_path / "blank"), stored(source)
     dcp_hf.convert(folder, tmp_path / "hf", layout="megatron", source=original, **options)
     if name == "hybrid":
@@ -407,6 +415,7 @@ def test_files_outside_the_folder_are_refused(relative, run, refusal):
 
 
 def test_damage_is_named(run, refusal):
+    torch.save({"args": argparse.Namespace(apply_layernorm_1p=False)}, run / "common.pt")
     place = place_of(run, "decoder.layers.mlp.linear_fc2.weight")
     data, start = place.relative_path, place.offset
     for name, change, cause in [

@@ -38,6 +38,8 @@ _HYBRID = _HEADS | {
     "linear_num_value_heads": 4,
     "linear_key_head_dim": 6,
     "linear_value_head_dim": 10,
+    # Narrow heads give near-zero outputs, whose norm with 1e-6 makes a last bit 4e-4 in a logit.
+    "rms_norm_eps": 0.01,
 }
 _SHARED = _MOE | {"shared_expert_intermediate_size": 24}
 _LLAMA4 = _HEADS | {
