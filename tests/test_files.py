@@ -15,6 +15,7 @@ from safetensors.torch import load_file, save, save_file
 
 from dcp_hf import Error, HFLoadPlanner, HFReader
 from dcp_hf.storage import checkpoint, header
+from dcp_hf.storage.record import Record
 from tests.loading import assert_same, blanks, load, refusal
 
 TENSORS = {name: torch.arange(12.0).view(3, 4) + 20 * i for i, name in enumerate("abcd")}
@@ -129,8 +130,21 @@ def test_a_git_lfs_pointer_says_how_to_get_the_file(folder, file):
 def test_an_index_that_names_an_absent_file_or_tensor_is_an_error(folder):
     write_index(folder, c=FIRST)
     assert f"{FIRST} does not hold 'c'" in fails(folder)
-    write_index(folder, c="gone.safetensors", d="x" * 5000)
+    write_index(folder, c="gone.safetensors", d="x" * 255)
     assert "names files that are not there. Fetch them:\n  gone.safetensors" in fails(folder)
+
+
+@pytest.mark.parametrize("name", ["x" * 256, "\xe9" * 128, "x/" * 5000])
+@pytest.mark.parametrize("interrupted", [False, True])
+def test_a_name_too_long_for_a_file_is_refused(folder, name, interrupted):
+    waiting = folder / ".dcp-hf-0" / "files" if interrupted else folder
+    if interrupted:
+        waiting.mkdir(parents=True)
+        (folder / "config.json").unlink(missing_ok=True)
+        (waiting.parent / "record.json").write_bytes(Record([INDEX], []).encode())
+        (waiting / "config.json").write_text("{}")
+    write_index(waiting, d=name)
+    assert f"{INDEX} has a file name of over 255 bytes" in fails(folder)
 
 
 @pytest.mark.parametrize(

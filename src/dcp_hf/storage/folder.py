@@ -23,6 +23,8 @@ UNFINISHED = {"save-not-finished": "save-not-finished.safetensors"}
 MAX_CONFIG_BYTES = 20_000_000
 # An index of 300,000 tensors takes about 30 MB.
 MAX_INDEX_BYTES = 200_000_000
+# Linux's limit. Past it, even asking whether a file exists raises.
+_MAX_NAME_BYTES = 255
 
 _PICKLES = (".bin", ".pt", ".pth", ".ckpt")
 _NUMBERED = re.compile(r"(?!shard-)(.*-)([0-9]{5})(-of-([0-9]{5})\.safetensors)")
@@ -119,6 +121,11 @@ def inside(folder: AnyPath, name: object, named_by: AnyPath) -> AnyPath:
             f"{named_by} names the file {name!r}, which is not inside its folder: "
             "do not trust this checkpoint."
         )
+    if len(name.encode()) > _MAX_NAME_BYTES:
+        raise Error(
+            f"{named_by} has a file name of over {_MAX_NAME_BYTES} bytes, {name[:40]}...: "
+            "it is damaged; fetch it again."
+        )
     return folder / name
 
 
@@ -150,4 +157,4 @@ def listed(path: AnyPath) -> bool:
 def _exists(path: AnyPath) -> bool:
     if isinstance(path, RemotePath):
         return path.exists()
-    return os.path.exists(path)  # noqa: PTH110  (Path.exists raises on a name that is too long)
+    return os.path.exists(path)  # noqa: PTH110  (Path.exists raises if access is denied)
