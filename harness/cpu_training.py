@@ -8,6 +8,7 @@ was written for GPUs:
 
 import contextlib
 import functools
+import importlib.util
 import queue
 import runpy
 import sys
@@ -21,7 +22,6 @@ from harness import cpu_megatron  # noqa: F401
 
 # isort: split
 from megatron.core import optimizer, tensor_parallel
-from megatron.core.dist_checkpointing import strategies
 from megatron.core.distributed import param_and_grad_buffer
 from megatron.core.optimizer import distrib_optimizer
 
@@ -104,7 +104,9 @@ optimizer.USING_PYTORCH_OPTIMIZER = False
 distrib_optimizer.HAVE_APEX_OR_TE = distrib_optimizer.USING_APEX_OPTIMIZER = True
 # Megatron's queue is served by a new process, which imports everything again and outlives a killed
 # rank. A synchronous save fills and empties it in the rank itself.
-if filesystem_async := getattr(strategies, "filesystem_async", None):
+_writer = "megatron.core.dist_checkpointing.strategies.filesystem_async"
+if importlib.util.find_spec(_writer):
+    filesystem_async = importlib.import_module(_writer)
     filesystem_async._results_queue = queue.Queue()
     # Needs psutil, for a debug message.
     filesystem_async._process_memory = lambda: 0

@@ -273,7 +273,8 @@ def gcs():
     """The root of an empty bucket in the GCS emulator, behind the proxy that adds GCS's rules."""
     from harness.proxy import proxied
 
-    command = [sys.executable, "-m", "gcp_storage_emulator", "start", "--in-memory", "--quiet"]
+    command = [sys.executable, "-m", "harness.emulator", "start", "--in-memory", "--quiet"]
     command += ["--host", "127.0.0.1", "--port", "{port}", "--default-bucket", BUCKET]
-    with _serve("gcs", command, "/") as bare, proxied(bare) as root:
+    project = str(Path(__file__).parents[1])
+    with _serve("gcs", command, "/", PYTHONPATH=project) as bare, proxied(bare) as root:
         yield root

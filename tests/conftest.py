@@ -1,4 +1,5 @@
 import functools
+import gc
 import os
 import shutil
 
@@ -32,8 +33,13 @@ worlds.preload(
         "torch.distributed.tensor.parallel",
         *(f"transformers.models.{family}.modeling_{family}" for family in models.SETTINGS),
         *(zoo.model_class(family).__module__ for family, each in zoo.ZOO.items() if not each.like),
+        "tests.settled",
     ]
 )
+
+
+def pytest_collection_finish():
+    gc.freeze()  # A full collection takes about a second with these libraries imported.
 
 
 @pytest.fixture(scope="session")

@@ -1,0 +1,8 @@
+"""The last import of the process that ranks are forked from.
+
+A rank's collector would otherwise walk all that was imported, and so copy each of its pages.
+"""
+
+import gc
+
+gc.freeze()
