@@ -1,5 +1,6 @@
 """One rank's load: which pieces of which stored tensors fill which local memory."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -35,6 +36,8 @@ class RankPlan:
     inexact: set[str] = field(default_factory=set)
     ties: list[Tie] = field(default_factory=list)
     parts: list[Part] = field(default_factory=list)
+    # Called once the fills are done, to update whatever the model derives from its weights.
+    after: list[Callable[[], None]] = field(default_factory=list)
 
     @property
     def used(self) -> set[str]:

@@ -174,3 +174,5 @@ class HFReader(StorageReader):
         )
         with progress_bar(self.progress, "Loading", sizes) as self._transfer.advance:
             self._transfer.fill(plan.fills)
+        for update in plan.after:
+            update()
