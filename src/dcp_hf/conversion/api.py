@@ -121,6 +121,7 @@ class _Regathering(HFReader):
             storage_options=given.storage_options,
             memory_budget=budget,
         )
+        self.overrides = given.overrides
         self._layout, self._options = layout, options
         self._original = None if original is None else _reader(original)
         self._opened: Checkpoint | None = None

@@ -12,6 +12,7 @@ import torch
 
 from dcp_hf.catalog import Catalog, TensorInfo
 from dcp_hf.errors import Error, listing
+from dcp_hf.layouts.lora.config import ADAPTER_CONFIG
 from dcp_hf.pieces import Window
 from dcp_hf.storage import folder
 from dcp_hf.storage.adapted import base_of
@@ -23,6 +24,7 @@ from dcp_hf.storage.per_rank import assemble
 from dcp_hf.storage.record import pending_files
 from dcp_hf.storage.remote.origin import REQUESTS, concurrently
 from dcp_hf.storage.remote.path import AnyPath, RemotePath
+from dcp_hf.storage.saving.settings import Overrides
 from dcp_hf.storage.saving.side_files import NOT_COPIED
 from dcp_hf.storage.source import Source, locate
 
@@ -36,9 +38,11 @@ class Checkpoint(Catalog):
         revision: str | None = None,
         storage_options: Mapping[str, Any] | None = None,
         base: "Checkpoint | None" = None,
+        *,
+        overrides: Sequence[Overrides] = (),
     ) -> None:
         self._path, self._revision, self._options = path, revision, storage_options
-        self._base = base
+        self._base, self.overrides = base, tuple(overrides)
         self._missed = False
         self._headers: dict[AnyPath, dict[str, Chunk] | Error] = {}
         self._tensors: dict[str, tuple[TensorInfo, list[Chunk]]] = {}
@@ -53,7 +57,7 @@ class Checkpoint(Catalog):
         if self.source.revision or not isinstance(self.folder, RemotePath):
             return self.source.revision
         config = (self._pending or self.folder) / folder.CONFIG
-        files = {*self.roots, *self._contents, *([config] if self.config else [])}
+        files = {*self.roots, *self._contents, *([config] if self.stored_config else [])}
         return self.folder.origin.fingerprint(f.key for f in files if isinstance(f, RemotePath))
 
     @cached_property
@@ -88,9 +92,11 @@ class Checkpoint(Catalog):
 
     def reopened(self) -> "Checkpoint":
         """The same place as it is now, but a Hub id at the same commit."""
-        if isinstance(self.source.path, RemotePath):
-            return self if self.source.repo else Checkpoint(self._path, None, self._options)
-        return Checkpoint(self.source.path)
+        if not isinstance(self.source.path, RemotePath):
+            return Checkpoint(self.source.path, overrides=self.overrides)
+        if self.source.repo:
+            return self
+        return Checkpoint(self._path, None, self._options, overrides=self.overrides)
 
     @cached_property
     def folder(self) -> AnyPath:
@@ -98,8 +104,22 @@ class Checkpoint(Catalog):
         return path if path.is_dir() else path.parent
 
     @cached_property
-    def config(self) -> Mapping[str, Any]:
+    def stored_config(self) -> Mapping[str, Any]:
+        """The checkpoint's own `config.json`, whatever the caller overrides."""
         return folder.read_config(self._pending or self.folder)
+
+    @cached_property
+    def config(self) -> Mapping[str, Any]:
+        """The config with the caller's overrides. An adapter passes those on to its base model."""
+        if self.overrides and not self.stored_config and self.side_config(ADAPTER_CONFIG):
+            return self.stored_config
+        return self.overridden(self.stored_config)
+
+    def overridden(self, config: Mapping[str, Any]) -> Mapping[str, Any]:
+        """The result of applying the caller's overrides to `config`."""
+        for overrides in self.overrides:
+            config = overrides.apply(config)
+        return config
 
     @cached_property
     def _pending(self) -> AnyPath | None:
@@ -115,7 +135,7 @@ class Checkpoint(Catalog):
         path = self.source.path
         if self._pending:
             return [self.locate(folder.INDEX, path)]
-        return folder.choose_files(path, self.config) if path.is_dir() else [path]
+        return folder.choose_files(path, self.stored_config) if path.is_dir() else [path]
 
     @cached_property
     def names(self) -> Mapping[str, Sequence[AnyPath]]:
@@ -172,7 +192,11 @@ class Checkpoint(Catalog):
         return tuple(torch.frombuffer(content, dtype=chunk.dtype).tolist())
 
     def adapted(self) -> Catalog:
-        return base_of(self, self._base, Checkpoint)
+        base = self._base
+        if base and self.overrides:
+            overrides = (*base.overrides, *self.overrides)
+            base = Checkpoint(base._path, base._revision, base._options, overrides=overrides)
+        return base_of(self, base, partial(Checkpoint, overrides=self.overrides))
 
     def chunks(self, name: str) -> list[Chunk]:
         return self._tensor(name)[1]

@@ -23,6 +23,7 @@ from dcp_hf.storage import foreign, handshake
 from dcp_hf.storage.checkpoint import Checkpoint
 from dcp_hf.storage.options import parse_budget, progress_bar, world_size
 from dcp_hf.storage.report import Report
+from dcp_hf.storage.saving.settings import Overrides
 from dcp_hf.storage.ties import check_ties
 from dcp_hf.storage.transfer import Transfer, check_allocated
 
@@ -40,6 +41,9 @@ class HFReader(StorageReader):
         path: A folder, a `.safetensors` file, an fsspec URL of either, or a Hub id.
         source: For a LoRA adapter that is to fill a Megatron model, its base checkpoint, as a path,
             a Hub id or an `HFReader`. By default, the one that `adapter_config.json` names.
+        config: A dict of fields that override those of `config.json`, or a transformers config to
+            replace them. The model is checked against the result, and `megatron.config` and a save
+            with this reader as its source follow it.
         storage_options: For the fsspec file system of a URL, such as credentials and an endpoint.
         revision: A branch, tag or commit, for a Hub id.
         memory_budget: The most host memory that buffers may take, in bytes or as in "64MiB".
@@ -54,6 +58,7 @@ class HFReader(StorageReader):
         path: str | os.PathLike[str],
         *,
         source: "str | os.PathLike[str] | HFReader | None" = None,
+        config: Mapping[str, Any] | object = None,
         storage_options: Mapping[str, Any] | None = None,
         revision: str | None = None,
         memory_budget: int | str = "256MiB",
@@ -61,6 +66,7 @@ class HFReader(StorageReader):
     ) -> None:
         self.path, self.revision, self.progress = path, revision, progress
         self.storage_options = storage_options
+        self.overrides = () if config is None else (Overrides.of(config),)
         self.source = source if source is None or isinstance(source, HFReader) else HFReader(source)
         self.memory_budget = parse_budget(memory_budget)
         self.report: Report | None = None
@@ -148,7 +154,9 @@ class HFReader(StorageReader):
     def _open(self) -> Checkpoint:
         """Nothing is read yet."""
         base = self.source._open() if self.source else None
-        return Checkpoint(self.path, self.revision, self.storage_options, base)
+        return Checkpoint(
+            self.path, self.revision, self.storage_options, base, overrides=self.overrides
+        )
 
     def _check(self, plan: RankPlan) -> None:
         check_allocated(fill.target for fill in plan.fills)

@@ -102,8 +102,9 @@ class Template:
 
     def side_files(self) -> Iterator[tuple[str, bytes]]:
         # A lone file's neighbours have to do with it only if a config.json says so.
-        if self._checkpoint and (self._checkpoint.config or self._checkpoint.source.path.is_dir()):
-            yield from side_files(self._checkpoint.side_folder())
+        source = self._checkpoint
+        if source and (source.stored_config or source.source.path.is_dir()):
+            yield from side_files(source.side_folder())
 
     def _base_name(self) -> str | None:
         """As `from_pretrained` takes it, which a URL is not."""
