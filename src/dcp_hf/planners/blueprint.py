@@ -12,6 +12,7 @@ from dcp_hf.catalog import Catalog, Listed, TensorInfo
 from dcp_hf.families import Architecture, Place, mtp, nesting, registry
 from dcp_hf.layouts.custom import Choice
 from dcp_hf.layouts.live import RankLayout
+from dcp_hf.layouts.megatron.traits import Traits
 from dcp_hf.layouts.transformers.classes import Classes
 from dcp_hf.layouts.transformers.twin import Twin
 from dcp_hf.planners.dtypes import commonest_float
@@ -67,6 +68,8 @@ class Survey(NamedTuple):
     keys: list[str]
     # How many the Megatron model has.
     mtp_layers: int = 0
+    # The Megatron model's settings. Pipeline stages may each have their own.
+    traits: tuple[Traits, ...] = ()
 
     @classmethod
     def union(cls, surveys: "Sequence[Survey]") -> "Survey":
@@ -75,6 +78,7 @@ class Survey(NamedTuple):
             next((survey.tied for survey in surveys if survey.tied is not None), None),
             list(dict.fromkeys(chain.from_iterable(survey.keys for survey in surveys))),
             max((survey.mtp_layers for survey in surveys), default=0),
+            tuple(dict.fromkeys(chain.from_iterable(survey.traits for survey in surveys))),
         )
 
 

@@ -73,7 +73,9 @@ def _survey(recipe: Recipe, items: Sequence[tuple[Path, object]]) -> Survey:
     if recipe.layout == "megatron" or any(is_megatron(value) for _, value in items):
         places = (found[1] for path, _ in items if (found := rule_for(path[-1])))
         held = max((1 + (p.layer or 0) for p in places if p.stack == "mtp"), default=0)
-        return Survey(True, tied, [], traits[0].mtp_layers if traits else held)
+        # By identity first, since every value of one model has the same object.
+        distinct = tuple(dict.fromkeys({id(each): each for each in traits}.values()))
+        return Survey(True, tied, [], traits[0].mtp_layers if traits else held, distinct)
     rename = recipe.rename or str
     keys = [unwrapped(str(rename(path[-1]))) for path, _ in items]
     return Survey(False, None, weights_among(keys))
