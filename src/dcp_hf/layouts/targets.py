@@ -43,6 +43,10 @@ class Target:
     tensor: torch.Tensor
     shards: list[Shard]
     staging: Staging | None = None
+    # For a Megatron model: its own parameter or buffer, of which `tensor` may be only a view, and
+    # how many rows a load has filled if that is the embedding or the head.
+    parameter: torch.Tensor | None = None
+    loaded_rows: int = 0
 
     @property
     def slots(self) -> list[View]:

@@ -30,7 +30,8 @@ class Holding(NamedTuple):
     owner: Owner
 
     def target(self) -> Target:
-        return megatron_target(self.entry, self.owner.tensor())
+        owner = self.owner
+        return megatron_target(self.entry, owner.tensor(), getattr(owner.module, owner.attribute))
 
 
 class MegatronWeight(torch.Tensor):

@@ -19,6 +19,7 @@ from typing import Any
 import torch
 
 from dcp_hf.errors import Error
+from dcp_hf.layouts.megatron.loaded_rows import loaded_rows
 from dcp_hf.layouts.targets import Shard, Staging, Target, memory_of
 from dcp_hf.pieces import Shape, Window, contiguous_strides
 
@@ -49,15 +50,22 @@ def check_unpadded(part: Any) -> None:
         )
 
 
-def megatron_target(entry: Any, tensor: object) -> Target:
-    """The shards that `entry` describes, as held in `tensor`."""
+def megatron_target(entry: Any, tensor: object, parameter: torch.Tensor | None = None) -> Target:
+    """Returns the shards that `entry` describes, as held in `tensor`, a view of `parameter`."""
     if not isinstance(tensor, torch.Tensor):
         raise Error(f"{entry.key} has no data: pass the dict as sharded_state_dict() returns it.")
+    if parameter is None:
+        parameter = tensor if tensor._base is None else tensor._base
+    shards, staging = _described(entry, tensor)
+    return Target(entry.key, tensor, shards, staging, parameter, loaded_rows(parameter))
+
+
+def _described(entry: Any, tensor: torch.Tensor) -> tuple[list[Shard], Staging | None]:
     strides, staging = memory_of(entry.key, tensor)
     if _is_tensor(entry):
         if tuple(entry.local_shape) != tensor.shape:
             raise Error(f"{entry.key} has changed shape since its state dict was made: make anew.")
-        return Target(entry.key, tensor, list(_shards(entry, strides, 0, 0)), staging)
+        return list(_shards(entry, strides, 0, 0)), staging
 
     # Splitting a meta tensor shows the geometry, and whether the parts are views, at no cost.
     probe = torch.empty_strided(tensor.shape, strides, dtype=tensor.dtype, device="meta")
@@ -68,7 +76,7 @@ def megatron_target(entry: Any, tensor: object) -> Target:
             for part in parts
             for shard in _shards(part, part.data.stride(), part.data.storage_offset(), 0)
         ]
-        return Target(entry.key, tensor, shards, staging)
+        return shards, staging
 
     shards = [
         shard
@@ -92,7 +100,7 @@ def megatron_target(entry: Any, tensor: object) -> Target:
             tensor.copy_(merged)
 
     lossy = bool(staging and staging.lossy)
-    return Target(entry.key, tensor, shards, Staging(shapes, split, merge, lossy))
+    return shards, Staging(shapes, split, merge, lossy)
 
 
 def stored_shards(
