@@ -37,8 +37,10 @@ class Recipe:
     drop: Sequence[str] = ()
     rename: Callable[[str], str] | None = None
     layout: Choice = None
-    # Whether any model's vocabulary may be padded, and not only Megatron's.
+    # Whether `states_vocabulary` counts for any model, and not only for those that pad by design.
     trim: bool = False
+    # Whether the caller has set vocab_size, so that any rows beyond it are padding.
+    states_vocabulary: bool = False
     lora: LoraOptions = field(default_factory=LoraOptions)
 
     # The coordinator's is often the one that it made as a rank, with a model class found.
