@@ -72,6 +72,8 @@ class Survey(NamedTuple):
     mtp_layers: int = 0
     # The Megatron model's settings. Pipeline stages may each have their own.
     traits: tuple[Traits, ...] = ()
+    # Set by the coordinator if tokens use more rows than the config counts.
+    vocab_size: int = 0
 
     @classmethod
     def union(cls, surveys: "Sequence[Survey]") -> "Survey":
@@ -81,6 +83,7 @@ class Survey(NamedTuple):
             list(dict.fromkeys(chain.from_iterable(survey.keys for survey in surveys))),
             max((survey.mtp_layers for survey in surveys), default=0),
             tuple(dict.fromkeys(chain.from_iterable(survey.traits for survey in surveys))),
+            max((survey.vocab_size for survey in surveys), default=0),
         )
 
 
@@ -184,7 +187,9 @@ class Blueprint(Catalog):
 
 
 def _as_surveyed(config: dict[str, Any], recipe: Recipe, survey: Survey) -> dict[str, Any]:
-    """With the tie and the MTP layers that a Megatron model has."""
+    """Returns the config with the added tokens, and the tie and MTP layers of a Megatron model."""
+    if config and survey.vocab_size:
+        config = nesting.with_text(config, {"vocab_size": survey.vocab_size})
     family = registry.find(config.get("model_type")) if survey.megatron else None
     if family is None:
         return config

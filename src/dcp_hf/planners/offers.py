@@ -1,6 +1,5 @@
 """One rank's side of a save: which parts of which stored tensors its memory can supply."""
 
-import warnings
 from collections import Counter
 from itertools import islice
 from typing import Literal, NamedTuple
@@ -8,8 +7,9 @@ from typing import Literal, NamedTuple
 import torch
 
 from dcp_hf.catalog import TensorInfo
-from dcp_hf.errors import Problems, listing
+from dcp_hf.errors import Problems
 from dcp_hf.layouts.layout import Binding, Layout
+from dcp_hf.layouts.live import RankLayout
 from dcp_hf.layouts.targets import Shard, Target
 from dcp_hf.pieces import Stored, View, Window
 from dcp_hf.planners.blueprint import Blueprint, Survey
@@ -23,19 +23,16 @@ _UNMAPPED = (
 )
 _MISSHAPEN = (
     "Sizes differ from those that the source and config.json give. If the model was resized, say "
-    'so, as in HFWriter(config={"vocab_size": ...}); rows that are only padding are trimmed by '
-    "planner=HFSavePlanner():"
-)
-_TRIMMED = (
-    "Rows beyond vocab_size are taken for padding, and not saved. If they are added tokens, pass "
-    'HFWriter(config={"vocab_size": ...}):'
+    'so, as in HFWriter(config={"vocab_size": ...}):'
 )
 INCONSISTENT = (
     "These tensors are held in more than one shape or dtype. Give every rank the same model, and "
     "pass sharded weights as DTensors or through dcp_hf.megatron.state_dict:"
 )
 
-Part = Literal["", "codes", "scale", "stored"]
+Part = Literal["", "codes", "scale", "stored", "padding", "added", "omitted"]
+# The parts that are rows beyond vocab_size.
+EXTRA = ("padding", "added")
 
 
 class Offer(NamedTuple):
@@ -47,7 +44,8 @@ class Offer(NamedTuple):
     # A duplicate, for use only if no rank holds the tensor itself.
     spare: bool = False
     # Set if `view` is not of the values: it is of their FP8 codes or scales, or else of one of the
-    # source's own codes and scales, which `name` then is.
+    # source's own codes and scales, which `name` then is. Rows beyond the tensor's last are "added"
+    # tokens', or "padding" if the layout pads; the coordinator decides which of them to keep.
     part: Part = ""
 
 
@@ -75,6 +73,8 @@ class Inventory(NamedTuple):
     stored: dict[str, TensorInfo]
     # The weights that it holds as codes and scales of any kind, and that so have no dtype.
     paired: list[str]
+    # The numbers of the offers that are of rows beyond vocab_size.
+    extra: list[int]
     lora: Summary | None = None
 
 
@@ -83,8 +83,11 @@ class Ledger:
 
     def __init__(self, blueprint: Blueprint) -> None:
         self.blueprint, self.recipe, self.problems = blueprint, blueprint.recipe, Problems()
-        self.inventory = Inventory(blueprint.survey, {}, [], [], {}, {}, [])
+        self.inventory = Inventory(blueprint.survey, {}, [], [], {}, {}, [], [])
         self.draws: list[Draw] = []
+        # transformers never pads a vocabulary.
+        pads = blueprint.survey.megatron or isinstance(self.recipe.layout, RankLayout)
+        self._extra: Part = "padding" if pads else "added"
         self._seen = Counter[Offer]()
         # Layers are cut alike. As one object, what they share reaches the coordinator once.
         self._views: dict[View, View] = {}
@@ -102,9 +105,7 @@ class Ledger:
         if expr.shape == shard.shape:
             return binding
         grown = expr.shape[1:] == shard.shape[1:] and expr.shape[:1] < shard.shape[:1]
-        if grown and binding.padded and (self.recipe.trim or layout.complete):
-            if not layout.complete:
-                warnings.warn(listing(_TRIMMED, [name]), stacklevel=1)
+        if grown and binding.padded:
             return binding._replace(expr=expr.padded(shard.shape[0]))
         # No family says what the new config implies. The coordinator's review has the last word.
         architecture = self.blueprint.architecture
@@ -123,15 +124,18 @@ class Ledger:
             for stored in islice(expr.sources(), None if 0 in shard.shape else 1):
                 self.declare(stored, dtype)
         for source, window in (piece for each in shard.windows for piece in expr.pieces(each)):
+            part: Part = ""
             if source is None:
-                continue
+                if (source := self._vocabulary(binding)) is None:
+                    continue
+                window, part = window.moved(0, source.shape[0]), self._extra
             draw = Draw(target, shard.slot, window.flat(source.shape), -binding.shift)
             for name, required in (
                 (source.name, True),
                 *self.blueprint.copies.get(source.name, ()),
             ):
                 if self.declare(Stored(name, source.shape), dtype):
-                    self.post(name, str(shard.name), draw, spare=not required)
+                    self.post(name, str(shard.name), draw, spare=not required, part=part)
 
     def post(
         self, name: str, origin: str, draw: Draw, *, spare: bool = False, part: Part = ""
@@ -143,6 +147,8 @@ class Ledger:
         # Two values under one name are not known to be equal, as replicas are.
         if (count := self._seen[offer]) > 1:
             offer = offer._replace(origin=f"{origin} (value {count})")
+        if part in EXTRA:
+            self.inventory.extra.append(len(self.draws))
         self.inventory.offers.append(offer)
         self.draws.append(draw)
 
@@ -154,6 +160,14 @@ class Ledger:
         if self.inventory.tensors.setdefault(stored.name, info) != info:
             self.problems.add(INCONSISTENT, stored.name)
         return True
+
+    def _vocabulary(self, binding: Binding) -> Stored | None:
+        """Returns the stored embedding or head, if the binding is that with rows appended."""
+        sources, architecture = set(binding.expr.sources()), self.blueprint.architecture
+        known = [architecture.name(role) for role in ("embedding", "head")] if architecture else []
+        if len(sources) != 1 or (source := sources.pop()).shape[1:] != binding.expr.shape[1:]:
+            return None
+        return source if binding.padded or source.name in known else None
 
     def _drops(self, name: str) -> bool:
         if dropped := matches(name, self.recipe.drop):

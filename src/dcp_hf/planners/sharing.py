@@ -21,6 +21,9 @@ _UNCOVERED = (
 # A part that several ranks have is cut up among them if it is over this fraction of an even share,
 # as an embedding is in a large job. It keeps to stretches that an object store takes as parts.
 _CUTS, _LEAST_CUT = 8, 64 << 20
+# How the names of buffers end that each replica updates from its own batches. Their replicas are
+# not compared, and the lowest rank's are saved.
+STATISTICS = ("running_mean", "running_var", "num_batches_tracked", "tokens_per_expert")
 
 
 class Share(NamedTuple):
@@ -75,6 +78,9 @@ class Stock:
         # What the model has itself, and not as a duplicate of something else.
         self.live = self.tensors.keys() - (spares.keys() - self._offered.keys())
         self._offered = defaultdict(dict, spares | self._offered)
+        for name in (name for name in self._offered if name.endswith(STATISTICS)):
+            for holders in (h for views in self._offered[name].values() for h in views.values()):
+                holders[:] = [min(([min(ranks)], number) for ranks, number in holders)]
 
     def origin(self, name: str) -> str:
         return next(iter(self._offered[name]), name)

@@ -13,16 +13,10 @@ from dcp_hf.layouts.transformers.layout import unwrapped
 from dcp_hf.planners.as_stored import as_stored
 from dcp_hf.planners.blueprint import Recipe, Survey
 from dcp_hf.planners.coded_offers import offer_engine, offer_pair, offer_stored
+from dcp_hf.planners.globs import matches
+from dcp_hf.planners.non_weights import NOT_WEIGHTS, optimizer_state, training_state
 from dcp_hf.planners.offers import Draw, Inventory, Ledger
 from dcp_hf.quant.schemes import weights_among
-
-# What torch's and Megatron's optimizers call their state.
-_OPTIMIZER = {"exp_avg", "exp_avg_sq", "momentum_buffer", "fp32_param", "param_groups"}
-_NOT_WEIGHTS = (
-    "A Hugging Face folder holds a model's weights and nothing else. Optimizer state, schedulers "
-    "and counters belong in an ordinary DCP checkpoint beside it, as in dcp.save(training_state, "
-    "checkpoint_id=other_folder). Leave these out:"
-)
 
 
 class Stocktaker:
@@ -37,9 +31,13 @@ class Stocktaker:
     def take(self, items: Sequence[tuple[Path, object]]) -> tuple[Inventory, list[Draw]]:
         """This rank's offers, and a draw for each. Raises with every offender."""
         ledger = Ledger(self._blueprint)
-        for path, _ in items:
-            if not _OPTIMIZER.isdisjoint(".".join(path).split(".")):
-                ledger.problems.add(_NOT_WEIGHTS, ".".join(path))
+        recipe, stored = self._blueprint.recipe, self._blueprint.names
+        plain = [(path, value) for path, value in items if not is_megatron(value)]
+        named = [((*path[:-1], self._detector.rename(path[-1])), value) for path, value in plain]
+        state = () if recipe.layout == "plain" else training_state(named, items, stored)
+        for name in (*optimizer_state(items), *state):
+            if not any(matches(each, recipe.drop) for each in (name, name.rpartition(".")[2])):
+                ledger.problems.add(NOT_WEIGHTS, name)
         ledger.problems.raise_any()
         for group in self._detector.groups(items):
             _add(ledger, group)
@@ -49,7 +47,7 @@ class Stocktaker:
 
 def _add(ledger: Ledger, group: Group) -> None:
     for name in group.others:
-        ledger.problems.add(_NOT_WEIGHTS, f"{name} (not a tensor)")
+        ledger.problems.add(NOT_WEIGHTS, f"{name} (not a tensor)")
     recipe, layout, taken = ledger.recipe, group.layout, set[Target]()
     if not recipe.verbatim:
         for pair in pairs_in(group.targets, ledger.blueprint.names):

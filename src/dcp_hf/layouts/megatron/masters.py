@@ -52,12 +52,13 @@ def _update_shard(optimizer: Any, parameter: torch.Tensor, shard: torch.Tensor) 
     _update(getattr(parameter, "main_param", None), parameter, elements)
     if (offloaded := getattr(inner, "param_to_inner_param", None)) is not None:
         _update(offloaded[shard], parameter, elements)
-    elif (master := inner.state.get(shard, {}).get("master_param")) is not None:
-        # A precision-aware Adam may keep only the bits that bf16 lacks, which cannot undo a load.
-        if master.is_floating_point():
-            master = inner.get_unscaled_state(shard, "master_param")
-            _update(master, parameter, elements)
-            inner.set_scaled_state(shard, "master_param", master)
+        return
+    # A precision-aware Adam may keep only the bits that bf16 lacks, which cannot undo a load.
+    master = inner.state.get(shard, {}).get("master_param")
+    if master is not None and master.is_floating_point():
+        master = inner.get_unscaled_state(shard, "master_param")
+        _update(master, parameter, elements)
+        inner.set_scaled_state(shard, "master_param", master)
 
 
 def _update(master: torch.Tensor | None, parameter: torch.Tensor, elements: slice) -> None:

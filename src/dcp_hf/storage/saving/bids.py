@@ -9,7 +9,9 @@ from dcp_hf.planners.collector import uncollected
 from dcp_hf.planners.lora.stock import AdapterStock, MergedStock, stocktaker_for
 from dcp_hf.planners.offers import Draw, Inventory
 from dcp_hf.planners.stocktaking import Stocktaker
+from dcp_hf.storage.options import world_size
 from dcp_hf.storage.saving.recent import Recent
+from dcp_hf.storage.saving.samples import Samples, keys_of, take_samples
 from dcp_hf.storage.saving.template import Template
 from dcp_hf.storage.wire import packed
 
@@ -21,6 +23,7 @@ class Bid(NamedTuple):
     digest: bytes
     # Compressed, since the coordinator receives one from every rank. Replicas' are equal.
     inventory: bytes
+    samples: Samples = Samples()
 
 
 class Taken(NamedTuple):
@@ -30,8 +33,8 @@ class Taken(NamedTuple):
     draws: list[Draw]
 
 
-# With each draw as its target's place in the outline, and its other fields.
-TAKEN = Recent[tuple[Taken, list[tuple[int, Any]]]]()
+# With each draw as its target's place in the outline and its other fields, and its replicas' key.
+TAKEN = Recent[tuple[Taken, list[tuple[int, Any]], list[int]]]()
 
 
 class Bidder:
@@ -40,6 +43,8 @@ class Bidder:
     def __init__(self, template: Template) -> None:
         self._template = template
         self._stocktaker: Stocktaker | AdapterStock | MergedStock | None = None
+        # Empty if this is the only rank, and so has no replicas.
+        self._keys: list[int] = []
 
     @property
     def merging(self) -> Merging | None:
@@ -52,16 +57,22 @@ class Bidder:
         functions = options.get("rename"), custom.resolve(options.get("layout"))
         settled = template.fingerprint and not any(map(callable, functions))
         outline = Outline(items, options.get("model")) if settled else None
-        if outline and (kept := TAKEN.find((template.fingerprint, outline.form))):
-            taken, draws = kept
+        key = outline and (template.fingerprint, world_size(), outline.form)
+        if outline and (kept := TAKEN.find(key)):
+            taken, draws, self._keys = kept
             return taken._replace(draws=[Draw(outline.leaves[at], *rest) for at, rest in draws])
 
         self._stocktaker = self._stocktaker or stocktaker_for(template.recipe, items)
         inventory, found = self._stocktaker.take(items)
+        self._keys = keys_of(inventory) if world_size() > 1 else []
         taken = Taken(template.digest, inventory, packed(inventory), found)
         if outline and template.fully_stamped and isinstance(self._stocktaker, Stocktaker):
             places = outline.places(draw.target for draw in found)
             if places is not None:
                 draws = [(at, draw[1:]) for at, draw in zip(places, found, strict=True)]
-                TAKEN.keep((template.fingerprint, outline.form), (taken._replace(draws=[]), draws))
+                TAKEN.keep(key, (taken._replace(draws=[]), draws, self._keys))
         return taken
+
+    def samples(self, inventory: Inventory, draws: list[Draw]) -> Samples:
+        """Samples the values of what `take` last gave. Unlike a plan, samples are never kept."""
+        return take_samples(inventory, self._keys, draws, self.merging)

@@ -1,4 +1,4 @@
-"""From all ranks' bids to the files and each rank's duty. No I/O and no process group.
+"""From all ranks' bids to the files and each rank's duty. Nothing is written, and no rank waits.
 
 Files go by their numbers, so that a schedule serves the next save too, whatever they are called.
 """
@@ -16,14 +16,18 @@ from dcp_hf.planners.collector import uncollected
 from dcp_hf.planners.contents import Contents, plan_contents
 from dcp_hf.planners.lora.contents import plan_adapter_contents
 from dcp_hf.planners.lora.loans import Loans, plan_loans
+from dcp_hf.planners.vocabulary import Inventories, rows_in_use, with_added_tokens
 from dcp_hf.storage.header import check_storable
 from dcp_hf.storage.saving.bids import Bid
 from dcp_hf.storage.saving.duties import assign
+from dcp_hf.storage.saving.extras import tokenizer_sizes, without_own_copies
 from dcp_hf.storage.saving.placement import place, place_in_one
 from dcp_hf.storage.saving.recent import Recent
+from dcp_hf.storage.saving.samples import check_replicas
 from dcp_hf.storage.saving.strips import ShardFile
 from dcp_hf.storage.saving.template import Template
 from dcp_hf.storage.stores.objects import PartSizes
+from dcp_hf.storage.stores.store import Store
 from dcp_hf.storage.wire import packed, unpacked
 
 _DISAGREEING = (
@@ -68,18 +72,35 @@ SCHEDULES = Recent[dict[Destination, Schedule]]()
 
 
 class Scheduler:
-    """Making one raises whatever is wrong with the bids, before any store is touched."""
+    """Making one raises whatever is wrong with the bids, before anything is written.
 
-    def __init__(self, template: Template, bids: Sequence[Bid]) -> None:
+    Without the destination's `store` it is a dry run, which reads no tokenizer and no tensor.
+    """
+
+    def __init__(self, template: Template, bids: Sequence[Bid], store: Store | None = None) -> None:
         if odd := [f"rank {rank}" for rank, bid in enumerate(bids) if bid.digest != bids[0].digest]:
             raise Error(listing(_DISAGREEING, odd))
-        self._template, self._bids = template, bids
+        self._template, self._bids, self._dry = template, bids, store is None
+        extra = [rows for bid in bids for rows in bid.samples.extra_rows]
+        self._in_use = rows_in_use(extra)
+        self._tokenizers = tokenizer_sizes(template, store) if extra and store else []
         self.hosts, self.page = [bid.host for bid in bids], max(bid.page for bid in bids)
         digests = [hashlib.sha256(bid.inventory).digest() for bid in bids]
-        self._key = template.fingerprint, self.hosts, self.page, digests
+        key = template.fingerprint, self.hosts, self.page, digests, self._dry
+        self._key = key, self._in_use, self._tokenizers
         self._kept = SCHEDULES.find(self._key) or {}
         if not self._kept:
             check_storable(self._contents[0].tensors)
+        self._check_replicas([bid.samples.fingerprints for bid in bids])
+
+    def check_late_replicas(self, late: Sequence[bytes]) -> None:
+        """Compares the fingerprints of ranks whose planner showed no values before the gather."""
+        if any(late):
+            early = (bid.samples.fingerprints for bid in self._bids)
+            self._check_replicas([own or first for own, first in zip(late, early, strict=True)])
+
+    def _check_replicas(self, fingerprints: Sequence[bytes]) -> None:
+        check_replicas(fingerprints, lambda rank: unpacked(self._bids[rank].inventory))
 
     def schedule(self, destination: Destination) -> Schedule:
         if (found := self._kept.get(destination)) is None:
@@ -94,7 +115,10 @@ class Scheduler:
         for rank, bid in enumerate(self._bids):
             replicas[bid.inventory].append(rank)
         with uncollected():
-            inventories = [(unpacked(each), ranks) for each, ranks in replicas.items()]
+            inventories: Inventories = [(unpacked(each), ranks) for each, ranks in replicas.items()]
+            if not self._dry:
+                inventories = without_own_copies(self._template, inventories)
+            inventories = with_added_tokens(recipe, inventories, self._in_use, self._tokenizers)
             loans = plan_loans(recipe, inventories, len(self.hosts))
             plan = plan_adapter_contents if recipe.lora.alone else plan_contents
             return plan(recipe, inventories, self.hosts), loans

@@ -148,7 +148,8 @@ def _packed(target: Target, memory: torch.Tensor) -> Target:
             windows.append(window.packed(offset))
             offset += window.numel
         shards.append(shard._replace(windows=tuple(windows), slot=0))
-    return Target(target.label, memory.view(target.tensor.dtype), shards)
+    tensor = memory.view(target.tensor.dtype)
+    return Target(target.label, tensor, shards, loaded_rows=target.loaded_rows)
 
 
 def _copy(target: Target, memory: torch.Tensor) -> None:

@@ -1,0 +1,131 @@
+"""Decides how many rows of the embedding and the head a save keeps.
+
+A model may have more rows than `vocab_size`: padding, added tokens, or added tokens and then
+padding. Each rank offers such *extra rows* apart from the rest, and they are left out unless the
+coordinator finds that tokens use them. `vocab_size` then grows to match.
+
+Training shows which rows are in use. Padding rows that start equal get equal gradients, and so stay
+equal, while the row of a token that occurs in the data moves away from them.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from dcp_hf.errors import Error
+from dcp_hf.pieces import View, Window
+from dcp_hf.planners.blueprint import Recipe
+from dcp_hf.planners.offers import Inventory, Offer
+
+# Rows count as equal within this relative distance. It allows for a flip of bf16's last bit in
+# every element, since kernels need not sum each row's gradient in the same order.
+ROW_TOLERANCE = 2.0**-7
+
+Inventories = Sequence[tuple[Inventory, Sequence[int]]]
+
+
+class ExtraRows(NamedTuple):
+    """A summary of the values in one rank's extra rows of the stored tensor `name`."""
+
+    name: str
+    rows: range
+    # The first of the rows at the end that all equal the last one.
+    equal_from: int
+    # A sample of the last row's values, or none if the row is zero.
+    last: tuple[float, ...]
+    # Whether any row is zero or repeats its neighbour exactly, which random rows never do.
+    repeats: bool
+    # How many rows of the tensor this process loaded from a checkpoint; 0 if it loaded none.
+    loaded: int
+    # Whether padding rows get gradients. Those of an embedding that is not also the head do not.
+    trained: bool
+
+
+def rows_in_use(summaries: Iterable[ExtraRows]) -> int:
+    """Returns how many rows the values show to be tokens'; 0 if they show none beyond the usual."""
+    tensors = defaultdict[str, dict[int, ExtraRows]](dict)
+    for summary in summaries:
+        tensors[summary.name].setdefault(summary.rows.start, summary)
+    by_tensor = ([parts[start] for start in sorted(parts)] for parts in tensors.values())
+    return max(map(_rows_in_use, by_tensor), default=0)
+
+
+def _rows_in_use(parts: Sequence[ExtraRows]) -> int:
+    final, loaded = parts[-1], max(part.loaded for part in parts)
+    if not (loaded or any(part.repeats for part in parts)):
+        return 0
+    first, equal_from, total = parts[0].rows.start, final.rows.stop, final.rows.stop
+    for part in reversed(parts):
+        if part.rows.stop == equal_from and _alike(part.last, final.last):
+            equal_from = part.equal_from
+    # A row that has moved is padding only if gradients reach it, and others have moved with it.
+    alone = first < equal_from == total - 1
+    used = total if final.last and (alone or (loaded and not final.trained)) else equal_from
+    return max(used, loaded) if max(used, loaded) > first else 0
+
+
+def _alike(one: Sequence[float], other: Sequence[float]) -> bool:
+    return len(one) == len(other) and math.dist(one, other) <= ROW_TOLERANCE * math.hypot(*other)
+
+
+def rows_to_keep(rows: int, in_use: int, tokenizers: Iterable[int]) -> int:
+    """Returns how many of a padded model's `rows` the evidence shows to be tokens'."""
+    # A tokenizer with more tokens than the model has rows is another model's.
+    return max([min(in_use, rows), *(size for size in tokenizers if size <= rows)])
+
+
+def with_added_tokens(
+    recipe: Recipe, inventories: Inventories, in_use: int, tokenizers: Iterable[int]
+) -> Inventories:
+    """Returns the inventories with the extra rows that tokens use as part of their tensors.
+
+    `in_use` is the most rows that anything else shows to be tokens', such as `rows_in_use`.
+    `tokenizers` has the size of each tokenizer that goes with the model.
+    """
+    stated, held, unpadded = 0, dict[str, int](), False
+    for inventory, _ in inventories:
+        for number in inventory.extra:
+            offer = inventory.offers[number]
+            rows, *others = inventory.tensors[offer.name].shape
+            reached = offer.view.last // math.prod(others) + 1
+            stated, held[offer.name] = rows, max(held.get(offer.name, 0), reached)
+            unpadded |= offer.part == "added"
+    if not held:
+        return inventories
+    most = min(held.values())
+    if recipe.states_vocabulary:
+        if unpadded and not recipe.trim:
+            raise Error(
+                f"config sets vocab_size to {stated}, but the model has {max(held.values())} rows: "
+                "leave vocab_size out of config, or if the rest are only padding, have them "
+                "trimmed by planner=HFSavePlanner()."
+            )
+        if (tokens := rows_to_keep(most, 0, tokenizers)) > stated:
+            raise Error(
+                f"config sets vocab_size to {stated}, but the tokenizer has {tokens} tokens, "
+                "whose rows would be lost: leave vocab_size out of config."
+            )
+        return inventories
+    kept = max(held.values()) if unpadded else rows_to_keep(most, in_use, tokenizers)
+    if kept <= stated:
+        return inventories
+    return [(_grown(inventory, held.keys(), kept), ranks) for inventory, ranks in inventories]
+
+
+def _grown(inventory: Inventory, names: Iterable[str], rows: int) -> Inventory:
+    tensors, offers = dict(inventory.tensors), list(inventory.offers)
+    for name in tensors.keys() & names:
+        tensors[name] = tensors[name]._replace(shape=(rows, *tensors[name].shape[1:]))
+    for number in inventory.extra:
+        offers[number] = _kept(offers[number], math.prod(tensors[offers[number].name].shape))
+    survey = inventory.survey._replace(vocab_size=rows)
+    return inventory._replace(survey=survey, tensors=tensors, offers=offers)
+
+
+def _kept(offer: Offer, numel: int) -> Offer:
+    """Returns an ordinary offer for those of its rows that lie in a tensor of `numel` elements."""
+    for (first,), axes, _ in Window.of(offer.view).clip(0, 0, numel):
+        view = View(first, tuple((axis.size, axis.step) for axis in axes)).merged()
+        return offer._replace(view=view, part="")
+    return offer
