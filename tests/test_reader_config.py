@@ -8,7 +8,7 @@ from tests.saving import pretrained, save
 
 
 def test_a_save_follows_the_config_of_its_source_reader(saved, tmp_path):
-    source = saved("llama")
+    source = saved("llama").path
     for length in (64, 128):
         reader = dcp_hf.HFReader(source, config={"max_position_embeddings": length})
         save(stored(source), tmp_path / str(length), source=pickle.loads(pickle.dumps(reader)))
@@ -16,5 +16,5 @@ def test_a_save_follows_the_config_of_its_source_reader(saved, tmp_path):
 
 
 def test_a_conversion_follows_the_config_of_its_reader(saved, tmp_path):
-    dcp_hf.convert(dcp_hf.HFReader(saved("llama"), config={"rms_norm_eps": 0.25}), tmp_path)
+    dcp_hf.convert(dcp_hf.HFReader(saved("llama").path, config={"rms_norm_eps": 0.25}), tmp_path)
     assert pretrained(tmp_path).config.rms_norm_eps == 0.25

@@ -1,7 +1,7 @@
 """A checkpoint as planning sees it: names, shapes, dtypes and `config.json`. No bytes."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -45,6 +45,10 @@ class Catalog(ABC):
     def integers(self, name: str) -> tuple[int, ...]:
         """The values of a tensor of a few integers, in which a format records a shape."""
         raise KeyError(name)
+
+    def all_zero(self, names: Sequence[str]) -> set[str]:
+        """Returns those of these small tensors that are known to hold nothing but zeros."""
+        return set()
 
     def adapted(self) -> "Catalog":
         """For a LoRA adapter, the checkpoint of its base model."""

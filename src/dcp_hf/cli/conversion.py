@@ -19,6 +19,8 @@ from dcp_hf.storage.reader import HFReader
 from dcp_hf.storage.report import Report
 
 _DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
+# Remedies in errors name Python's arguments.
+_FLAGS = {"overwrite=True": "--overwrite", "HFReader(path, verify=False)": "--no-verify"}
 # A rank that is done waits for the slowest, which may have a terabyte to go.
 _TIMEOUT = timedelta(days=1)
 
@@ -45,6 +47,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
             f"--{flag}", default=default, metavar="SIZE", help=f"of each {what} ({default})"
         )
     parser.add_argument("--overwrite", action="store_true", help="replace a checkpoint in DST")
+    parser.add_argument(
+        "--no-verify", dest="verify", action="store_false", help="ignore the source's checksums"
+    )
     group = parser.add_argument_group("options of the layouts in brackets")
     for field, stacks in _options().values():
         flag_for(group, field, f"{field.metadata['help']} [{', '.join(stacks)}]")
@@ -58,11 +63,11 @@ def convert(options: argparse.Namespace) -> Report | None:
             stack.callback(dist.destroy_process_group)
         try:
             report = api.convert(
-                HFReader(options.src, revision=options.revision),
+                HFReader(options.src, revision=options.revision, verify=options.verify),
                 options.dst,
                 to=options.to,
                 layout=options.layout,
-                source=options.source,
+                source=options.source and HFReader(options.source, verify=options.verify),
                 dtype=_DTYPES.get(options.dtype, options.dtype),
                 quantize=options.quantize,
                 max_shard_size=options.max_shard_size,
@@ -71,7 +76,10 @@ def convert(options: argparse.Namespace) -> Report | None:
                 **{name: value for name, value in vars(options).items() if name in _options()},
             )
         except Error as error:
-            raise Error(str(error).replace("overwrite=True", "--overwrite")) from None
+            message = str(error)
+            for argument, flag in _FLAGS.items():
+                message = message.replace(argument, flag)
+            raise Error(message) from None
         return None if dist.is_initialized() and dist.get_rank() else report
 
 

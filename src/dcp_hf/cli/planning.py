@@ -37,7 +37,9 @@ def plan(options: argparse.Namespace) -> Plan:
     split = Split(**{f.name: getattr(options, f.name) for f in fields(Split) if f.name in options})
     if not (limit := parse_size(options.max_shard_size)) or options.ranks_per_host < 1:
         raise Error("--max-shard-size must be a size, such as 5GB, and --ranks-per-host over 0.")
-    reader = HFReader(options.path, revision=options.revision, memory_budget=options.memory_budget)
+    reader = HFReader(
+        options.path, revision=options.revision, memory_budget=options.memory_budget, verify=False
+    )
     run = DryRun(reader, split, options.store)
     found = run.load()
     if options.save and not (found.missing or found.unused):

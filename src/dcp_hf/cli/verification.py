@@ -7,8 +7,9 @@ from dcp_hf.cli.crc import crc32_of_spans
 from dcp_hf.cli.findings import facts, noting, section
 from dcp_hf.cli.inspection import inspect
 from dcp_hf.errors import Error
+from dcp_hf.storage import checksums
 from dcp_hf.storage.checkpoint import Checkpoint
-from dcp_hf.storage.checksums import FileSums, recorded
+from dcp_hf.storage.checksums import FileSums
 from dcp_hf.storage.files import File, front_of
 from dcp_hf.storage.remote.path import AnyPath
 
@@ -32,7 +33,8 @@ def verify(checkpoint: Checkpoint) -> Verification:
     inspection = inspect(checkpoint)
     found, problems = Verification(inspection.path), dict.fromkeys(inspection.problems)
     with noting(problems):
-        sums = recorded(checkpoint)
+        path = checkpoint.checksum_file
+        sums = checksums.read(path, checkpoint.locate) if path else None
         found.checksums = sums is not None
         if sums is not None:
             for file, each in sums.items():

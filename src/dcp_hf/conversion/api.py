@@ -21,10 +21,12 @@ from dcp_hf.planners.save import HFSavePlanner
 from dcp_hf.quant.decoded import Decoded
 from dcp_hf.storage import folder
 from dcp_hf.storage.checkpoint import Checkpoint
+from dcp_hf.storage.options import world_size
 from dcp_hf.storage.reader import HFReader
 from dcp_hf.storage.report import Report
 from dcp_hf.storage.stores.destination import open_store
 from dcp_hf.storage.stores.store import Store
+from dcp_hf.storage.versions import Version, check_same_version
 from dcp_hf.storage.writer import HFWriter
 
 _Path = str | os.PathLike[str]
@@ -78,7 +80,11 @@ def convert(
     )
     # A save would take a folder with only a config for a source, and find nothing to carry.
     ranks.on_each(lambda: len(reader._open().names))
-    if isinstance(opened := reader._open(), Regathered) and not quantize:
+    opened = reader._open()
+    if world_size() > 1:
+        versions = ranks.on_each(lambda: Version.sampled(opened))
+        check_same_version(versions[0], dict(enumerate(versions)))
+    if isinstance(opened, Regathered) and not quantize:
         settings.dtype = settings.dtype or opened.dequantised
     if to == "hf":
         budget = settings.memory_budget
@@ -117,6 +123,7 @@ class _Regathering(HFReader):
         given = _reader(src)
         super().__init__(
             given.path,
+            verify=given.verify,
             revision=given.revision,
             storage_options=given.storage_options,
             memory_budget=budget,

@@ -17,6 +17,7 @@ from dcp_hf.storage.checkpoint import Checkpoint
 from dcp_hf.storage.header import check_storable, encode_header
 from dcp_hf.storage.remote.path import RemotePath
 from dcp_hf.storage.transfer import Transfer
+from dcp_hf.storage.verifying import Verifier
 
 # Small enough to be in the CPU's cache still when it is written. A remote source needs more, to
 # have many requests in flight; and so does a transposed matrix, which each of its lots reads anew.
@@ -47,12 +48,18 @@ def length_of(segments: Iterable[Segment]) -> int:
 class Streamer:
     """`budget` is for two lots, and for reading them: which takes half if it is from a store."""
 
-    def __init__(self, checkpoint: Checkpoint, catalog: Decoded, budget: int) -> None:
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        catalog: Decoded,
+        budget: int,
+        verifier: Verifier | None = None,
+    ) -> None:
         remote = isinstance(checkpoint.folder, RemotePath)
         reading = budget // (2 if remote else 8)
         self._most = min(_LARGE_LOT, (budget - reading) // 2) // _ALIGNMENT * _ALIGNMENT
         self._lot = self._most if remote else min(_SMALL_LOT, self._most)
-        self._catalog, self.transfer = catalog, Transfer(checkpoint, reading)
+        self._catalog, self.transfer = catalog, Transfer(checkpoint, reading, verifier=verifier)
 
     def blocks(self, segments: list[Segment]) -> Iterator[bytes | memoryview]:
         """Each block lasts until the next is asked for."""

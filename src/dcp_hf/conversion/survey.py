@@ -87,7 +87,9 @@ class Survey:
             if name not in self.kept
             and self.kept.keys().isdisjoint(catalog.encoded.get(name, {}).values())
         ]
-        if lost := [name for name in unused if not stack.omits(name)]:
+        lost = [name for name in unused if not stack.omits(name)]
+        idle = catalog.zero_biases(lost)
+        if lost := [name for name in lost if name not in idle]:
             heading = (
                 f"The {stack.name} layout has no place for these tensors, which would be lost:"
             )

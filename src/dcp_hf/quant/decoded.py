@@ -58,6 +58,16 @@ class Decoded(Catalog):
     def config(self) -> Mapping[str, Any]:
         return self.stored.config
 
+    def zero_biases(self, names: Iterable[str]) -> set[str]:
+        """Returns those of these tensors that are all-zero biases of quantised weights.
+
+        GPTQ exporters give every linear layer one, so a model without biases may leave them out.
+        """
+        if not self.encoded:
+            return set()
+        biases = (name for name in names if name.endswith(".bias") and name in self.names)
+        return self.stored.all_zero([n for n in biases if f"{n[:-4]}weight" in self.encoded])
+
     def check_decodable(self, remedy: str) -> None:
         if self.refusal:
             raise Error(f"{self.refusal}, which cannot be decoded. {remedy}")

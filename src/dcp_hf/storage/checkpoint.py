@@ -1,10 +1,13 @@
 """A checkpoint, on disk or remote. Files are opened only when something in them is asked for."""
 
+import glob
+import hashlib
 import os
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property, partial
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -14,10 +17,20 @@ from dcp_hf.catalog import Catalog, TensorInfo
 from dcp_hf.errors import Error, listing
 from dcp_hf.layouts.lora.config import ADAPTER_CONFIG
 from dcp_hf.pieces import Window
-from dcp_hf.storage import folder
+from dcp_hf.storage import checksums, folder
 from dcp_hf.storage.adapted import base_of
 from dcp_hf.storage.blocks import Block, blocks_of
-from dcp_hf.storage.files import front_of
+from dcp_hf.storage.credentials import scrub
+from dcp_hf.storage.files import (
+    File,
+    changed,
+    current_version,
+    front_of,
+    is_lfs_pointer,
+    parse_object,
+    read_bytes,
+)
+from dcp_hf.storage.folder import NoWeights
 from dcp_hf.storage.header import Chunk, check_count, expected_header, read_header
 from dcp_hf.storage.hub_ids import download
 from dcp_hf.storage.per_rank import assemble
@@ -27,8 +40,11 @@ from dcp_hf.storage.remote.path import AnyPath, RemotePath
 from dcp_hf.storage.saving.settings import Overrides
 from dcp_hf.storage.saving.side_files import NOT_COPIED
 from dcp_hf.storage.source import Source, locate
+from dcp_hf.storage.urls import is_url
 
 _PLANNED_FROM = (".safetensors", ".json")
+# Several times the largest tokenizer.
+_MAX_SIDE_BYTES = 200_000_000
 
 
 class Checkpoint(Catalog):
@@ -40,10 +56,14 @@ class Checkpoint(Catalog):
         base: "Checkpoint | None" = None,
         *,
         overrides: Sequence[Overrides] = (),
+        verify: bool = False,
     ) -> None:
         self._path, self._revision, self._options = path, revision, storage_options
         self._base, self.overrides = base, tuple(overrides)
-        self._missed = False
+        self._verify, self._missed = verify, False
+        # The weight files as they were when the names were read. No other version is opened.
+        self._pinned: dict[AnyPath, File] | None = None
+        self._crcs: dict[AnyPath, Mapping[str, int]] = {}
         self._headers: dict[AnyPath, dict[str, Chunk] | Error] = {}
         self._tensors: dict[str, tuple[TensorInfo, list[Chunk]]] = {}
 
@@ -59,6 +79,46 @@ class Checkpoint(Catalog):
         config = (self._pending or self.folder) / folder.CONFIG
         files = {*self.roots, *self._contents, *([config] if self.stored_config else [])}
         return self.folder.origin.fingerprint(f.key for f in files if isinstance(f, RemotePath))
+
+    @property
+    def given_path(self) -> str:
+        """The path before any link is followed, or a URL without its credentials."""
+        text = os.fspath(self._path) or str(self.source.path)
+        if is_url(text):
+            return scrub(text)
+        return str(Path(os.path.expanduser(text)).absolute())  # noqa: PTH111  (as in `locate`)
+
+    @cached_property
+    def weight_files(self) -> Sequence[File]:
+        """The files that hold the tensors. Remote ones may be given without their sizes."""
+        names = self.names
+        if self._pinned is not None:
+            return list(self._pinned.values())
+        return list({id(c.file): c.file for name in names for c in self.chunks(name)}.values())
+
+    @cached_property
+    def signature(self) -> bytes:
+        """A digest of where the weight files are, and of their sizes and times, or their tags."""
+        described = self.source.revision or sorted(
+            (str(path.absolute()), f"{size} {modified}")
+            if isinstance(path, Path)
+            else (path.key, path.origin.fingerprint([path.key]))
+            for path, size, modified in self.weight_files
+        )
+        return hashlib.sha256(ascii(described).encode()).digest()[:16]
+
+    def replaced(self) -> bool:
+        """Tells whether a local path has come to name other files than those that were opened."""
+        if self.source.repo or not isinstance(self.source.path, Path):
+            return False
+        try:
+            # As a Path, a name that is gone is not taken for a Hub id.
+            given = self._path if is_url(os.fspath(self._path)) else Path(self.given_path)
+            moved = str(locate(given).path) != str(self.source.path.absolute())
+        except Error:
+            return True
+        local = ((f.path, f) for f in self.weight_files if isinstance(f.path, Path))
+        return moved or any(current_version(path) != file for path, file in local)
 
     @cached_property
     def stamp(self) -> object:
@@ -90,13 +150,23 @@ class Checkpoint(Catalog):
         """Whether it is read through the recovery record of a save."""
         return self._pending is not None
 
+    @property
+    def pretrained_name(self) -> str | None:
+        """The name by which `from_pretrained` would find the checkpoint. A URL has none."""
+        local = str(self.folder.absolute()) if isinstance(self.folder, Path) else None
+        return self.source.repo or local
+
+    def carrier(self, names: Sequence[str] = ()) -> "Checkpoint":
+        """Returns the checkpoint to copy tensors from. Raises if it no longer has `names`."""
+        # A save to the source's own folder first finishes one that died there, and moves files.
+        return self.reopened() if self.interrupted else self
+
     def reopened(self) -> "Checkpoint":
         """The same place as it is now, but a Hub id at the same commit."""
-        if not isinstance(self.source.path, RemotePath):
-            return Checkpoint(self.source.path, overrides=self.overrides)
-        if self.source.repo:
-            return self
-        return Checkpoint(self._path, None, self._options, overrides=self.overrides)
+        alike = partial(Checkpoint, overrides=self.overrides, verify=self._verify)
+        if isinstance(self.source.path, RemotePath):
+            return self if self.source.repo else alike(self._path, None, self._options)
+        return alike(self.source.path)
 
     @cached_property
     def folder(self) -> AnyPath:
@@ -144,9 +214,10 @@ class Checkpoint(Catalog):
             index = folder.read_index(self.roots[0], self.locate)
             # By identity, since a path is slow to hash.
             files = {id(file): (file,) for file in index.values()}
-            folder.check_present(self.roots[0], {file for (file,) in files.values()})
+            self._pin({file for (file,) in files.values()})
             return {name: files[id(file)] for name, file in index.items()}
 
+        self._pin(set(self.roots))
         self._fetch_headers(self.roots)
         holders: dict[str, list[AnyPath]] = {}
         for file in self.roots:
@@ -162,6 +233,29 @@ class Checkpoint(Catalog):
             heading = f"{self.folder} has no index to choose between files. Remove the stale ones:"
             raise Error(listing(heading, repeated))
         return holders
+
+    def _pin(self, paths: set[AnyPath]) -> None:
+        """Notes the version of each weight file. Raises `NoWeights` if none has been fetched."""
+        root, indexed = self.roots[0], self.roots[0].name.endswith(".index.json")
+        found = {
+            p: current_version(p) if isinstance(p, Path) else File(p, 0) for p in sorted(paths)
+        }
+        if indexed and (isinstance(root, RemotePath) or not all(found.values())):
+            try:
+                folder.check_present(root, paths)
+            except Error as absent:
+                # Trainers keep such folders, with an index, for the config and the tokenizer.
+                none = not self._pending and not any(map(folder.listed, paths))
+                raise (NoWeights(str(absent)) if none else absent) from None
+        self._pinned = {path: file for path, file in found.items() if file}
+        if found and all(file and is_lfs_pointer(file) for file in found.values()):
+            raise NoWeights(
+                f"{min(paths)} is a Git LFS pointer, not the file itself: run `git lfs pull`."
+            )
+        # The config may have been read before the weights were replaced.
+        local = isinstance(self.folder, Path) and not self._pending
+        if local and self.stored_config != folder.read_config(self.folder):
+            raise changed(self.folder / folder.CONFIG)
 
     def locate(self, name: object, named_by: AnyPath) -> AnyPath:
         """The file that one of the checkpoint's own files calls `name`."""
@@ -185,11 +279,29 @@ class Checkpoint(Catalog):
             self.folder.origin.optional.add(file)
         return folder.read_config(self.folder, file)
 
+    def side_bytes(self, file: str) -> bytes | None:
+        """Reads one side file at the top of the folder. Returns None if there is no such file."""
+        path, source = self.folder / file, self.source
+        if isinstance(path, RemotePath):
+            path.origin.optional.add(path.key)
+        elif source.repo and not path.exists():
+            with suppress(Error):
+                download(source.repo, source.revision, allow_patterns=[glob.escape(file)])
+        return read_bytes(path, _MAX_SIDE_BYTES) if path.exists() else None
+
     def integers(self, name: str) -> tuple[int, ...]:
-        chunk = self.chunks(name)[0]
-        with front_of(chunk.file.path, 0) as (read, _):
-            content = bytearray(read(chunk.position, chunk.position + chunk.size))
-        return tuple(torch.frombuffer(content, dtype=chunk.dtype).tolist())
+        return tuple(_values(self.chunks(name)[0]).tolist())
+
+    def all_zero(self, names: Sequence[str]) -> set[str]:
+        zero = set[str]()
+
+        def check(name: str) -> None:
+            if not any(_values(chunk).bool().any() for chunk in self.chunks(name) if chunk.size):
+                zero.add(name)
+
+        self.expect(names)
+        concurrently(partial(check, name) for name in names)
+        return zero
 
     def adapted(self) -> Catalog:
         base = self._base
@@ -209,7 +321,45 @@ class Checkpoint(Catalog):
         self, name: str, window: Window, tensor: torch.Tensor, shift: float
     ) -> Iterator[Block]:
         """The reads that bring a window of a stored tensor into `tensor`."""
-        return blocks_of(name, self.chunks(name), window, tensor, shift)
+        chunks = self.chunks(name)
+        if self.sums:
+            chunks = [c._replace(crc32=self._crcs_in(c.file.path).get(name)) for c in chunks]
+        return blocks_of(name, chunks, window, tensor, shift)
+
+    @cached_property
+    def checksum_file(self) -> AnyPath | None:
+        """The file of checksums that the index names, which may not have been copied along."""
+        index = self.roots[0]
+        if not index.name.endswith(".index.json"):
+            return None
+        text = read_bytes(index, folder.MAX_INDEX_BYTES)
+        # Most indexes name none, and need not be parsed again.
+        if checksums.KEY.encode() not in text:
+            return None
+        metadata = parse_object(text, str(index)).get("metadata")
+        if not isinstance(metadata, dict) or checksums.KEY not in metadata:
+            return None
+        return self.locate(metadata[checksums.KEY], index)
+
+    @cached_property
+    def sums(self) -> Mapping[AnyPath, checksums.FileSums]:
+        """The checksums that reads are verified against, by file. There may be none."""
+        try:
+            path = self.checksum_file if self._verify else None
+            if isinstance(path, RemotePath):
+                path.origin.optional.add(path.key)
+            return checksums.read(path, self.locate) if path and path.exists() else {}
+        except Error as cause:
+            raise Error(
+                f"{cause}\nTo do without checksums, use HFReader(path, verify=False)."
+            ) from None
+
+    def _crcs_in(self, file: AnyPath) -> Mapping[str, int]:
+        if (crcs := self._crcs.get(file)) is None:
+            if recorded := self.sums.get(file):
+                checksums.check_header(file, self.header(file), recorded)
+            crcs = self._crcs[file] = recorded.tensors if recorded else {}
+        return crcs
 
     def side_folder(self) -> AnyPath:
         """Where the tokenizer and the other side files are. From the Hub, it may fetch them."""
@@ -255,6 +405,9 @@ class Checkpoint(Catalog):
     def _read_header(self, file: AnyPath, names: list[str] | None = None) -> None:
         try:
             header = read_header(file, expected_header(names)) if names else read_header(file)
+            pinned = (self._pinned or {}).get(file) if isinstance(file, Path) else None
+            if pinned and any(chunk.file != pinned for chunk in islice(header.values(), 1)):
+                raise changed(file)
             self._headers[file] = header
         except Error as error:
             self._headers[file] = error
@@ -274,3 +427,12 @@ class Checkpoint(Catalog):
             else:
                 self._tensors[name] = assemble(self.folder, name, chunks)
         return self._tensors[name]
+
+
+def _values(chunk: Chunk) -> torch.Tensor:
+    """Reads a small tensor whole, flattened."""
+    with front_of(chunk.file.path, 0) as (read, file):
+        if file != chunk.file:
+            raise changed(file.path)
+        content = bytearray(read(chunk.position, chunk.position + chunk.size))
+    return torch.frombuffer(content, dtype=chunk.dtype)

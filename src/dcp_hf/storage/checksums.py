@@ -7,18 +7,24 @@ so sums never outlive the weights that they describe: another tool's index does 
 """
 
 import json
-from collections.abc import Mapping
+import zlib
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
+from dcp_hf.catalog import TensorInfo
 from dcp_hf.errors import Error
 from dcp_hf.storage import folder
-from dcp_hf.storage.checkpoint import Checkpoint
-from dcp_hf.storage.files import read_json
+from dcp_hf.storage.files import front_of, read_json
+from dcp_hf.storage.header import Chunk, encode_header
 from dcp_hf.storage.remote.path import AnyPath
 
 VERSION = 1
 # The key in the index's metadata.
 KEY = "dcp_hf_checksums"
+REMEDY = (
+    "If the checkpoint is damaged, restore it from another copy. If it was edited on purpose, "
+    "delete its model*.checksums.json, or read it with HFReader(path, verify=False)."
+)
 
 
 class FileSums(NamedTuple):
@@ -31,15 +37,8 @@ def encode(files: Mapping[str, FileSums], notes: Mapping[str, object]) -> bytes:
     return json.dumps({"version": VERSION, "crc32": sums, **notes}, separators=(",", ":")).encode()
 
 
-def recorded(checkpoint: Checkpoint) -> dict[AnyPath, FileSums] | None:
-    """The sums of each file; None for a checkpoint that was saved without any."""
-    index = checkpoint.roots[0]
-    if not index.name.endswith(".index.json"):
-        return None
-    metadata = read_json(index, folder.MAX_INDEX_BYTES).get("metadata")
-    if not isinstance(metadata, dict) or KEY not in metadata:
-        return None
-    path = checkpoint.locate(metadata[KEY], index)
+def read(path: AnyPath, locate: Callable[[str, AnyPath], AnyPath]) -> dict[AnyPath, FileSums]:
+    """Reads the sums of each weight file, which `locate` finds by its name."""
     content = read_json(path, folder.MAX_INDEX_BYTES)
     if content.get("version") != VERSION:
         raise Error(
@@ -50,14 +49,35 @@ def recorded(checkpoint: Checkpoint) -> dict[AnyPath, FileSums] | None:
     if not isinstance(files, dict) or not all(map(_well_formed, files.values())):
         raise Error(f"{path} is damaged: fetch it again.")
     return {
-        checkpoint.locate(file, path): FileSums(each["header"], each["tensors"])
+        locate(file, path): FileSums(each["header"], each["tensors"])
         for file, each in files.items()
     }
+
+
+def check_header(file: AnyPath, header: Mapping[str, Chunk], sums: FileSums) -> None:
+    """Raises if a tensor's dtype or shape has changed, which the sum of its bytes does not show.
+
+    The header is encoded anew, as a save would, so that a file passes if another tool has merely
+    written it again. One that has gained or lost tensors is left to the sums of those that remain.
+    """
+    if header.keys() != sums.tensors.keys() or not header:
+        return
+    tensors = {name: TensorInfo(header[name].shape, header[name].dtype) for name in sums.tensors}
+    if zlib.crc32(encode_header(tensors)) == sums.header:
+        return
+    # Whatever has rewritten the checksum file may have put its keys in another order.
+    length = min(chunk.position for chunk in header.values())
+    with front_of(file, length) as (read_range, _):
+        if zlib.crc32(read_range(0, length)) != sums.header:
+            raise Error(
+                f"{file}: the dtypes and shapes in the header do not match the checksum that was "
+                f"saved with it.\n{REMEDY}"
+            )
 
 
 def _well_formed(entry: Any) -> bool:
     return (
         isinstance(entry, dict)
         and isinstance(tensors := entry.get("tensors"), dict)
-        and all(type(value) is int for value in (entry.get("header"), *tensors.values()))
+        and {*map(type, tensors.values()), type(entry.get("header"))} == {int}
     )

@@ -12,6 +12,7 @@ from dcp_hf.errors import Error, human_size
 from dcp_hf.storage.remote.path import AnyPath, RemotePath
 
 _LFS_POINTER = b"version https://git-lfs"
+_LFS_POINTER_BYTES = 1024
 
 
 class File(NamedTuple):
@@ -53,10 +54,28 @@ def reopened(file: File) -> Iterator[int]:
                 yield descriptor
                 if _version(file.path, os.fstat(descriptor)) == file:
                     return
-    raise Error(
-        f"{file.path} changed while it was being loaded: wait for whatever writes it to finish, "
+    raise changed(file.path)
+
+
+def changed(path: AnyPath) -> Error:
+    return Error(
+        f"{path} changed while it was being loaded: wait for whatever writes it to finish, "
         "and load again."
     )
+
+
+def current_version(path: Path) -> File | None:
+    """Returns the version of a file that is there now, or None if there is none."""
+    try:
+        return _version(path, path.stat())
+    except OSError:
+        return None
+
+
+def is_lfs_pointer(file: File) -> bool:
+    if not isinstance(file.path, Path) or file.size >= _LFS_POINTER_BYTES:
+        return False
+    return read_bytes(file.path, _LFS_POINTER_BYTES).startswith(_LFS_POINTER)
 
 
 @contextmanager

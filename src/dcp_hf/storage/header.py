@@ -59,6 +59,8 @@ class Chunk(NamedTuple):
     shape: Shape
     dtype: torch.dtype
     start: Shape | None = None
+    # Set when the bytes are about to be read, if they have a checksum that is to be verified.
+    crc32: int | None = None
 
     @property
     def size(self) -> int:
@@ -67,6 +69,11 @@ class Chunk(NamedTuple):
 
 def read_header(path: AnyPath, expected: int = _USUAL_HEADER_BYTES) -> dict[str, Chunk]:
     """A remote header that is no longer than `expected` takes one request, and any other two."""
+    return parse_header(*read_header_text(path, expected))
+
+
+def read_header_text(path: AnyPath, expected: int = _USUAL_HEADER_BYTES) -> tuple[File, bytes]:
+    """Returns the version of the file, and the JSON of its header."""
     with front_of(path, expected) as (read, file):
         start = read(0, 32)
         refuse_lfs_pointer(path, start)
@@ -82,8 +89,11 @@ def read_header(path: AnyPath, expected: int = _USUAL_HEADER_BYTES) -> dict[str,
                 f"{human_size(MAX_HEADER_BYTES)}: it is damaged; fetch it again."
             )
         _require(file, 8 + length)
-        text = read(8, 8 + length)
+        return file, read(8, 8 + length)
 
+
+def parse_header(file: File, text: bytes) -> dict[str, Chunk]:
+    path, length = file.path, len(text)
     entries = parse_object(text, f"The header of {path}")
     metadata = entries.pop(_METADATA, None)
     check_count(len(entries), path)

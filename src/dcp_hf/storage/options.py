@@ -33,6 +33,10 @@ def world_size() -> int:
     return dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
 
 
+def own_rank() -> int:
+    return dist.get_rank() if world_size() > 1 else 0
+
+
 @contextmanager
 def progress_bar(
     wanted: bool | None, label: str, sizes: Iterable[int], unit: str = "B"

@@ -21,11 +21,14 @@ from dcp_hf.planners.usage import Usage, judge_unused
 from dcp_hf.quant.decoded import Decoded
 from dcp_hf.storage import foreign, handshake
 from dcp_hf.storage.checkpoint import Checkpoint
-from dcp_hf.storage.options import parse_budget, progress_bar, world_size
+from dcp_hf.storage.options import own_rank, parse_budget, progress_bar, world_size
 from dcp_hf.storage.report import Report
 from dcp_hf.storage.saving.settings import Overrides
 from dcp_hf.storage.ties import check_ties
+from dcp_hf.storage.tiling import verify_whole
 from dcp_hf.storage.transfer import Transfer, check_allocated
+from dcp_hf.storage.verifying import Verifier, sharded_in
+from dcp_hf.storage.versions import Version, check_same_version
 
 
 class HFReader(StorageReader):
@@ -44,6 +47,9 @@ class HFReader(StorageReader):
         config: A dict of fields that override those of `config.json`, or a transformers config to
             replace them. The model is checked against the result, and `megatron.config` and a save
             with this reader as its source follow it.
+        verify: Whether to check what is read against the checksums of a folder that has them. A
+            load checks the tensors that a rank reads whole, and a conversion or a save checks all
+            that it reads.
         storage_options: For the fsspec file system of a URL, such as credentials and an endpoint.
         revision: A branch, tag or commit, for a Hub id.
         memory_budget: The most host memory that buffers may take, in bytes or as in "64MiB".
@@ -59,13 +65,14 @@ class HFReader(StorageReader):
         *,
         source: "str | os.PathLike[str] | HFReader | None" = None,
         config: Mapping[str, Any] | object = None,
+        verify: bool = True,
         storage_options: Mapping[str, Any] | None = None,
         revision: str | None = None,
         memory_budget: int | str = "256MiB",
         progress: bool | None = None,
     ) -> None:
         self.path, self.revision, self.progress = path, revision, progress
-        self.storage_options = storage_options
+        self.storage_options, self.verify = storage_options, verify
         self.overrides = () if config is None else (Overrides.of(config),)
         self.source = source if source is None or isinstance(source, HFReader) else HFReader(source)
         self.memory_budget = parse_budget(memory_budget)
@@ -93,7 +100,10 @@ class HFReader(StorageReader):
         self.report, self._started, self._is_coordinator = None, time.perf_counter(), is_coordinator
         self._catalog: Decoded = metadata.storage_data
         self._checkpoint: Checkpoint = metadata.storage_data.stored
-        self._transfer = Transfer(self._checkpoint, self.memory_budget, world_size())
+        self._verifier = Verifier()
+        self._transfer = Transfer(
+            self._checkpoint, self.memory_budget, world_size(), self._verifier
+        )
         self._detector = UnwrappingDetector(self._catalog)
         self._planned: RankPlan | None = None
         if not self._checkpoint.names:
@@ -110,19 +120,28 @@ class HFReader(StorageReader):
             names = dict.fromkeys(item.storage_index.fqn for item in plan.items)
             used = self._detector.guess_used([*names, *self._empty])
         usage = Usage.of(self._catalog.names, used, self._checkpoint.version)
-        return replace(plan, items=handshake.packed(plan.items), storage_data=usage)
+        storage_data = usage, Version.of(self._checkpoint)
+        return replace(plan, items=handshake.packed(plan.items), storage_data=storage_data)
 
     def prepare_global_plan(self, plans: list[LoadPlan]) -> list[LoadPlan]:
-        usage = Usage.union([plan.storage_data for plan in plans])
+        usages, versions = zip(*(plan.storage_data for plan in plans), strict=True)
+        usage, own = Usage.union(usages), Version.of(self._checkpoint)
+        if any(version.signature != own.signature for version in versions):
+            own = Version.sampled(self._checkpoint)
+            check_same_version(own, dict(enumerate(versions)))
         everyone = len(plans) == world_size()
-        return [replace(plan, storage_data=usage if everyone else None) for plan in plans]
+        storage_data = self._with_zero_biases(usage) if everyone else None, own
+        return [replace(plan, storage_data=storage_data) for plan in plans]
 
     def read_data(self, plan: LoadPlan, planner: LoadPlanner) -> Future[None]:
         catalog, transfer, done = self._catalog, self._transfer, self._planned
-        unused = plan.storage_data and plan.storage_data.unused(catalog.names)
+        usage, agreed = plan.storage_data
+        unused = usage and usage.unused(catalog.names)
         # The reader may outlive the model, and must not keep its tensors or a twin of it alive.
         detector, self._planned = self._detector, None
         del self._detector
+        if agreed.signature != self._checkpoint.signature:
+            check_same_version(agreed, {own_rank(): Version.sampled(self._checkpoint)})
 
         if done is None and (items := handshake.default_items(planner)) is not None:
             partial = getattr(planner, "allow_partial_load", False)
@@ -132,6 +151,7 @@ class HFReader(StorageReader):
         if done is None:
             with progress_bar(self.progress, "Loading", ()) as transfer.advance:
                 done = foreign.serve(catalog, transfer, plan.items, planner)
+            self._finish_verifying()
             # What another planner does with its items, on other ranks, is not known.
             unused = None
         else:
@@ -155,17 +175,40 @@ class HFReader(StorageReader):
         """Nothing is read yet."""
         base = self.source._open() if self.source else None
         return Checkpoint(
-            self.path, self.revision, self.storage_options, base, overrides=self.overrides
+            self.path,
+            self.revision,
+            self.storage_options,
+            base,
+            overrides=self.overrides,
+            verify=self.verify,
         )
 
     def _check(self, plan: RankPlan) -> None:
         check_allocated(fill.target for fill in plan.fills)
+        if self._checkpoint.sums:
+            self._verifier.sharded = sharded_in(plan.fills)
         comparing = Transfer(self._checkpoint, self.memory_budget // 2)
         check_ties(self._catalog, comparing, plan.ties, self.memory_budget)
         self._transfer.bytes_moved += comparing.bytes_moved
         self._transfer.requests += comparing.requests
 
+    def _with_zero_biases(self, usage: Usage) -> Usage:
+        """Counts as used the all-zero biases of quantised weights that some rank uses."""
+        catalog = self._catalog
+        unused = set(usage.unused(catalog.names) if catalog.encoded else ())
+        beside_used = (n for n in unused if f"{n.removesuffix('bias')}weight" not in unused)
+        if not (zero := catalog.zero_biases(beside_used)):
+            return usage
+        return Usage.union([usage, Usage.of(catalog.names, zero, self._checkpoint.version)])
+
+    def _finish_verifying(self) -> None:
+        verify_whole(self._checkpoint, self._verifier.overlapping(), self.memory_budget)
+
     def _load(self, plan: RankPlan, unused: list[str] | None, allowed: tuple[str, ...]) -> None:
+        if self._catalog.encoded and (unused is None or len(plan.parts) > 1):
+            # This rank then also judges by itself what its models leave unused.
+            biases = {f"{name.removesuffix('weight')}bias" for name in plan.used} - plan.used
+            allowed = (*allowed, *self._catalog.zero_biases(biases))
         judge_unused(plan, unused, allowed, warn=self._is_coordinator)
         if plan.rebuilt:
             heading = (
@@ -182,5 +225,6 @@ class HFReader(StorageReader):
         )
         with progress_bar(self.progress, "Loading", sizes) as self._transfer.advance:
             self._transfer.fill(plan.fills)
+        self._finish_verifying()
         for update in plan.after:
             update()

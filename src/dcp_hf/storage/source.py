@@ -44,7 +44,7 @@ def locate(
     if text and os.path.lexists(local):
         if revision is not None:
             raise Error(f"revision is for Hub ids, but {text} is a local path: leave it out.")
-        return Source(local)
+        return Source(_past_links(local))
     if not isinstance(path, str) or not _HUB_ID.fullmatch(text) or local.suffix == ".safetensors":
         raise Error(f"{text!r} does not exist: give a folder, a .safetensors file or a Hub id.")
     # A name under a folder that exists is probably a mistyped path, and is not sent to the Hub.
@@ -54,3 +54,16 @@ def locate(
             'If a Hub id is meant, say so with revision="main".'
         )
     return Source(*open_repo(text, revision), text)
+
+
+def _past_links(path: Path) -> Path:
+    """Follows links to the folder once, so that one such as `latest` may move during a load.
+
+    A link to a file is not followed, because in the Hub cache its target has no neighbours.
+    """
+    is_folder = os.path.isdir(path)  # noqa: PTH112  (Path's raises if access is denied)
+    folder = path if is_folder else path.parent
+    real = Path(os.path.realpath(folder))
+    if real == folder.absolute():
+        return path
+    return real if is_folder else real / path.name

@@ -1,15 +1,18 @@
 """Reads a tensor of any size through one small buffer, however it is spread over files."""
 
 import math
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Iterable, Iterator
 
 import torch
 
 from dcp_hf.layouts.targets import Target
-from dcp_hf.pieces import Expr, Window
+from dcp_hf.pieces import Expr, Stored, Window
 from dcp_hf.planners.moves import Fill, Move
 from dcp_hf.quant.decoded import Decoded
+from dcp_hf.storage.checkpoint import Checkpoint
 from dcp_hf.storage.transfer import Transfer
+from dcp_hf.storage.verifying import PartialSums, Verifier, combine
 
 # Large enough to keep several reads in flight, small enough to go unnoticed beside a model.
 TILE_BYTES = 16 << 20
@@ -35,3 +38,17 @@ def read_tiles(
         moved = [move.decoding(decoded) if decoded else move for move in moves]
         transfer.fill([Fill(Target("tile", tile, []), moved)])
         yield tile
+
+
+def finish_verifying(checkpoint: Checkpoint, ranks: Iterable[PartialSums], budget: int) -> None:
+    """Verifies every tensor that the ranks have read any of, and have not verified themselves."""
+    verify_whole(checkpoint, combine(ranks), budget)
+
+
+def verify_whole(checkpoint: Checkpoint, names: Iterable[str], budget: int) -> None:
+    """Reads tensors only to verify them, because earlier reads overlapped or left gaps."""
+    transfer = Transfer(checkpoint, budget // 2, verifier=Verifier())
+    for name in names:
+        shape, dtype = checkpoint.info(name)
+        length = min(TILE_BYTES, budget // 2) // dtype.itemsize
+        deque(read_tiles(transfer, Stored(name, shape), dtype, range(math.prod(shape)), length), 0)

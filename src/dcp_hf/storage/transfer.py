@@ -29,6 +29,7 @@ from dcp_hf.storage.remote.ranges import requests_for
 from dcp_hf.storage.scatter import Rows, Scatter
 from dcp_hf.storage.scratch import Scratch, aligned
 from dcp_hf.storage.threads import share_out
+from dcp_hf.storage.verifying import Verifier
 
 # Each batch costs a handover of the GIL, so fewer are better, as long as every thread gets enough
 # turns for them all to finish together.
@@ -36,6 +37,8 @@ _BATCH_BYTES = (4 << 20, 32 << 20)
 _TURNS, _REMOTE_TURNS = 8, 2
 # What is read into scratch should still be in the CPU's cache when it is copied out.
 _SCRATCH_BYTES = 4 << 20
+# So should what is read to be summed, wherever it goes.
+_SUMMED_BYTES = 4 << 20
 # A cached read keeps a core busy, and threads beyond the cores only queue for the GIL. A read from
 # disk wants several requests in flight, however few the cores.
 _CACHED_THREADS = min(16, os.cpu_count() or 1)
@@ -52,10 +55,14 @@ _JOB_REQUESTS, _FEWEST_REQUESTS, _LONGEST_REQUEST = 2048, 8, 16 << 20
 class Transfer:
     """`advance` is told, under a lock, of each batch of needed bytes as it arrives.
 
-    `ranks` is how many are reading at the same time.
+    `ranks` is how many are reading at the same time. A `verifier` is shown whatever is read of
+    tensors that have checksums, and may serve several transfers.
     """
 
-    def __init__(self, checkpoint: Checkpoint, budget: int, ranks: int = 1) -> None:
+    def __init__(
+        self, checkpoint: Checkpoint, budget: int, ranks: int = 1, verifier: Verifier | None = None
+    ) -> None:
+        self._verifier = verifier
         self._in_flight = max(_FEWEST_REQUESTS, min(REQUESTS, _JOB_REQUESTS // ranks))
         self.bytes_needed = self.bytes_moved = self.bytes_staged = self.requests = 0
         self.advance: Callable[[int], object] = lambda size: None
@@ -156,8 +163,13 @@ class Transfer:
         elif threads > _CACHED_THREADS and all(starmap(self._cached, _samples(ordered))):
             threads = _CACHED_THREADS
         limit = min(most, max(least, needed // (_TURNS * threads)))
+        if any(map(self._verifies, ordered)):
+            limit = _SUMMED_BYTES
         work = partial(self._work, scratch_bytes=self._scratch_bytes, pinned=pinned)
         share_out(_batches(ordered, limit, self._scratch_bytes), work, threads)
+
+    def _verifies(self, block: Block) -> bool:
+        return self._verifier is not None and self._verifier.wants(block)
 
     def _run_remote(self, blocks: Sequence[Block], *, streams: bool, pinned: bool) -> None:
         # A client that holds whole bodies needs twice the room for requests of a useful length.
@@ -182,8 +194,9 @@ class Transfer:
                     descriptor = open_file.enter_context(reopened(file))
 
                 reads: list[Rows] = []
-                staged, at = [], 0
+                staged, summed, at = [], [], 0
                 for block in batch:
+                    first = len(reads)
                     if block.direct:
                         reads += block.in_place()
                     else:
@@ -191,10 +204,14 @@ class Transfer:
                         reads += block.in_scratch(scratch.buffer.data_ptr() + at)
                         staged.append((scratch, block, at))
                         at += aligned(block.work)
+                    if self._verifies(block):
+                        summed.append((block, reads[first:]))
                 if isinstance(path, RemotePath):
                     inflow.read(path, reads)
                 else:
                     scatter.read(descriptor, reads)
+                if self._verifier:
+                    self._verifier.add(summed)
                 for buffer, block, at in staged:
                     buffer.deliver(block, at)
 

@@ -10,7 +10,7 @@ from dcp_hf.storage.remote.path import RemotePath
 from dcp_hf.storage.scatter import Rows
 
 # One type for any length, since ctypes makes a class for each.
-_Memory = ctypes.c_char * (1 << 46)
+Memory = ctypes.c_char * (1 << 46)
 
 
 class Inflow:
@@ -46,7 +46,7 @@ def _copy(data: NDArray[np.uint8], offset: int, rows: Rows) -> None:
         inner = range(max(0, first), min(number, last + 1))
     if inner:
         shape = (len(inner), length)
-        memory = _Memory.from_address(address + inner.start * stride)
+        memory = Memory.from_address(address + inner.start * stride)
         stored = np.ndarray(shape, np.uint8, data, offset + inner.start * step, (step, 1))
         np.ndarray(shape, np.uint8, memoryview(memory), 0, (stride, 1))[:] = stored
         edges = [*range(touched.start, inner.start), *range(inner.stop, touched.stop)]

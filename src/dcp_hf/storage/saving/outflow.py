@@ -18,7 +18,7 @@ from dcp_hf.storage.saving import sums
 from dcp_hf.storage.saving.encoder import Encoder
 from dcp_hf.storage.saving.strips import Strip
 from dcp_hf.storage.saving.tiles import Tile
-from dcp_hf.storage.saving.values import Values
+from dcp_hf.storage.saving.values import SourceReads, Values
 
 # Small enough to be in the CPU's cache still when it is written, after it has been summed.
 _TILE_BYTES = 4 << 20
@@ -59,6 +59,10 @@ class Outflow:
         for (name, witness, _), term in self._terms.items():
             terms[name, witness] ^= term
         return terms
+
+    def source_reads(self) -> SourceReads | None:
+        """Describes what this rank has read from the source, if anything."""
+        return self._values.source_reads()
 
     def windows(self, strip: Strip, span: range | None = None) -> Iterator[Window]:
         """One for each of the strip's tiles, or of those in `span` of its file."""

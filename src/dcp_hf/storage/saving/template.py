@@ -2,10 +2,9 @@
 
 import hashlib
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -22,6 +21,9 @@ from dcp_hf.storage.folder import NoWeights
 from dcp_hf.storage.reader import HFReader
 from dcp_hf.storage.saving.settings import Overrides
 from dcp_hf.storage.saving.side_files import side_files
+from dcp_hf.storage.saving.values import SourceReads
+from dcp_hf.storage.tiling import TILE_BYTES, finish_verifying
+from dcp_hf.storage.versions import Version, check_same_version
 
 
 class Template:
@@ -74,7 +76,8 @@ class Template:
         recipe = Recipe(source, config, saved, self._dtype, self._quantize, **self.options)
         if recipe.lora.alone:
             check_alone(quantize=self._quantize)
-            recipe = replace(recipe, lora=recipe.lora._replace(base=self._base_name()))
+            base = self._checkpoint.pretrained_name if self._checkpoint else None
+            recipe = replace(recipe, lora=recipe.lora._replace(base=base))
         if not self._overrides.of_adapter:
             return recipe
         if not recipe.lora.alone:
@@ -87,9 +90,23 @@ class Template:
         )
 
     def weights(self) -> Checkpoint | None:
-        """A save to the source's own folder first finishes one that died there, and moves files."""
-        moved = self._checkpoint and self._checkpoint.interrupted
-        return self._checkpoint.reopened() if self._checkpoint and moved else self._checkpoint
+        """Returns the checkpoint that carried tensors are read from."""
+        return self._checkpoint and self._checkpoint.carrier()
+
+    def check_carried(self, names: Sequence[str]) -> None:
+        """Raises if these tensors can no longer be copied from the source."""
+        if self._checkpoint and names:
+            self._checkpoint.carrier(names)
+
+    def check_reads(self, reads: Sequence[SourceReads | None]) -> None:
+        """Raises unless the ranks have all read one version of the source, and that undamaged."""
+        ranks = {rank: each for rank, each in enumerate(reads) if each}
+        if not ranks or (source := self.weights()) is None:
+            return
+        if len(reads) > 1:
+            versions = {rank: each.version for rank, each in ranks.items()}
+            check_same_version(Version.sampled(source), versions)
+        finish_verifying(source, (each.sums for each in ranks.values()), TILE_BYTES)
 
     @property
     def digest(self) -> bytes:
@@ -100,15 +117,12 @@ class Template:
         text = json.dumps([*shared, lora.adapter, lora.merge, lora.given], sort_keys=True)
         return hashlib.sha256(text.encode()).digest()
 
+    def side_bytes(self, name: str) -> bytes | None:
+        """Reads one of the source's side files. Returns None if it has no such file."""
+        return self._checkpoint.side_bytes(name) if self._checkpoint else None
+
     def side_files(self) -> Iterator[tuple[str, bytes]]:
         # A lone file's neighbours have to do with it only if a config.json says so.
         source = self._checkpoint
         if source and (source.stored_config or source.source.path.is_dir()):
             yield from side_files(source.side_folder())
-
-    def _base_name(self) -> str | None:
-        """As `from_pretrained` takes it, which a URL is not."""
-        if self._checkpoint is None:
-            return None
-        folder, repo = self._checkpoint.folder, self._checkpoint.source.repo
-        return repo or (str(folder.absolute()) if isinstance(folder, Path) else None)

@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Sequence
 from functools import lru_cache
+from typing import NamedTuple
 
 import torch
 
@@ -17,9 +18,19 @@ from dcp_hf.quant.decoding import scale_values
 from dcp_hf.quant.encoding import check_exponents, stored_scales
 from dcp_hf.quant.tiles import under
 from dcp_hf.storage.checkpoint import Checkpoint
+from dcp_hf.storage.options import world_size
 from dcp_hf.storage.saving.strips import Strip
 from dcp_hf.storage.tiling import read_tiles
 from dcp_hf.storage.transfer import Transfer
+from dcp_hf.storage.verifying import PartialSums, Verifier
+from dcp_hf.storage.versions import Version
+
+
+class SourceReads(NamedTuple):
+    """What a rank that has read tensors from the source tells the coordinator about them."""
+
+    version: Version
+    sums: PartialSums
 
 
 class Values:
@@ -28,7 +39,7 @@ class Values:
     def __init__(self, draws: Sequence[Draw], source: Checkpoint | None, budget: int) -> None:
         self.draws, self._budget = draws, budget
         self._source = (source, Decoded(source)) if source else None
-        self._lock = threading.Lock()
+        self._lock, self._verifier, self._has_read = threading.Lock(), Verifier(), False
         # An expert's tensors are neighbours in a file, and come from two parameters.
         self._copies = lru_cache(maxsize=2)(_split)
         # The last elements that were read of a tensor that the source has transposed.
@@ -71,7 +82,7 @@ class Values:
             (window,) = Window.box([span.start for span in box], shape, values.stride())
             (piece,) = Stored(weight.name, weight.shape).pieces(window)
             fill = Fill(Target(weight.name, values, []), [Move(piece).decoding(decoded)])
-            Transfer(source, self._budget).fill([fill])
+            self._transfer(source).fill([fill])
             return values.view(shape[-2:])
         draws = [self.draws[offer] for offer in encoding.offers]
         parts = [
@@ -89,11 +100,22 @@ class Values:
                 out.add_(draw.shift)
         return values
 
+    def source_reads(self) -> SourceReads | None:
+        """Describes the reads of the source so far. Returns None if there have been none."""
+        if not (self._source and self._has_read):
+            return None
+        describe = Version.sampled if world_size() > 1 else Version.of
+        return SourceReads(describe(self._source[0]), self._verifier.unfinished())
+
+    def _transfer(self, source: Checkpoint) -> Transfer:
+        self._has_read = True
+        return Transfer(source, self._budget, verifier=self._verifier)
+
     def _read(self, name: str, dtype: torch.dtype, elements: range, decodes: bool) -> torch.Tensor:
         assert self._source is not None
         source, decoded = self._source
         stored = Stored(name, (decoded if decodes else source).info(name).shape)
-        transfer, through = Transfer(source, self._budget), decoded if decodes else None
+        transfer, through = self._transfer(source), decoded if decodes else None
         return next(read_tiles(transfer, stored, dtype, elements, len(elements), through))
 
     def _memory(self, draw: Draw) -> torch.Tensor:

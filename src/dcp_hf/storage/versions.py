@@ -1,0 +1,109 @@
+"""Checks that all ranks have opened the same version of a checkpoint's weights.
+
+Ranks that share a file system see the same paths, sizes and modification times, which settles it.
+Where those differ, each host may simply have a copy of its own. The ranks then compare a sample of
+the bytes, and each makes sure that its path has not come to name other files since it opened it.
+"""
+
+import hashlib
+import os
+import socket
+from collections.abc import Mapping
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+from typing import NamedTuple
+
+from zlib_ng.zlib_ng import crc32
+
+from dcp_hf.errors import Error, listing
+from dcp_hf.storage.checkpoint import Checkpoint
+from dcp_hf.storage.files import read_bytes, reopened
+from dcp_hf.storage.folder import MAX_INDEX_BYTES
+
+# Two steps of a run differ nearly everywhere, so a few small reads tell them apart.
+_SAMPLES, _SAMPLE_BYTES = 32, 256
+
+_DIFFERENT = (
+    "These ranks see other weights than the rest. If a link moved or the files were replaced as "
+    "the ranks opened them, try again. Otherwise give all ranks the same path and revision:"
+)
+
+
+class Version(NamedTuple):
+    """What one rank has opened. The fields after the first two are set only by `sampled`."""
+
+    # Equal on ranks that were given the same path in the same file system.
+    place: bytes
+    signature: bytes
+    sample: bytes | None = None
+    # The CRC-32 of the checksum file, which covers every byte.
+    sums: int | None = None
+    replaced: bool = False
+
+    @classmethod
+    def of(cls, checkpoint: Checkpoint) -> "Version":
+        """Describes the checkpoint without reading any of its weights."""
+        place = ascii((_file_system(), checkpoint.given_path)).encode()
+        return cls(hashlib.sha256(place).digest()[:8], checkpoint.signature)
+
+    @classmethod
+    def sampled(cls, checkpoint: Checkpoint) -> "Version":
+        """Describes the checkpoint fully. Call it once all ranks have opened theirs."""
+        if checkpoint.replaced():
+            return cls.of(checkpoint)._replace(replaced=True)
+        return cls.of(checkpoint)._replace(sample=_sample(checkpoint), sums=_sums(checkpoint))
+
+    def contradicts(self, other: "Version") -> bool:
+        """Tells whether the two are known to be different versions."""
+        if self.signature == other.signature:
+            return False
+        pairs = ((self.sample, other.sample), (self.sums, other.sums))
+        unequal = any(None not in pair and pair[0] != pair[1] for pair in pairs)
+        return unequal or self.place == other.place or self.replaced or other.replaced
+
+
+def check_same_version(first: Version, versions: Mapping[int, Version]) -> None:
+    """Raises if a rank's version contradicts the coordinator's, or another's on its own host."""
+    by_place = {each.place: each for each in reversed([first, *versions.values()])}
+    if odd := [
+        f"rank {number}"
+        for number, each in versions.items()
+        if each.contradicts(first) or each.contradicts(by_place[each.place])
+    ]:
+        raise Error(listing(_DIFFERENT, odd))
+
+
+def _sample(checkpoint: Checkpoint) -> bytes:
+    """Hashes bytes from evenly spaced places of the local files. Remote ones have their tags."""
+    files = sorted(checkpoint.weight_files, key=lambda file: (file.path.name, file.size))
+    local = [file for file in files if isinstance(file.path, Path)]
+    if checkpoint.source.revision or not local:
+        return checkpoint.signature
+    digest = hashlib.sha256()
+    step = max(_SAMPLE_BYTES, sum(file.size for file in local) // _SAMPLES)
+    position = step // 2
+    for file in local:
+        if positions := range(position, file.size, step):
+            with reopened(file) as descriptor:
+                for at in positions:
+                    digest.update(os.pread(descriptor, _SAMPLE_BYTES, at))
+        position += len(positions) * step - file.size
+    return digest.digest()
+
+
+def _sums(checkpoint: Checkpoint) -> int | None:
+    with suppress(Error):
+        if isinstance(path := checkpoint.checksum_file, Path):
+            return int(crc32(read_bytes(path, MAX_INDEX_BYTES)))
+    return None
+
+
+@cache
+def _file_system() -> list[str]:
+    """Names this process's view of paths. Containers may share a host name, but not mounts."""
+    names = [socket.gethostname()]
+    with suppress(OSError):
+        names.append(Path("/proc/sys/kernel/random/boot_id").read_text())
+        names.append(str(Path("/proc/self/ns/mnt").readlink()))
+    return names
