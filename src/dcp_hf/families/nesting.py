@@ -16,7 +16,7 @@ _TIED = "tie_word_embeddings"
 
 def levels(config: Config) -> list[Config]:
     """From the whole model's settings down to the language model's."""
-    key = _inner(config)
+    key = inner_key(config)
     return [config, *(levels(config[key]) if key else ())]
 
 
@@ -26,7 +26,7 @@ def text_of(config: Config) -> Config:
 
 def with_text(config: Config, fields: Config) -> dict[str, Any]:
     """Sets the language model's `fields`, and any copy of them that an outer level keeps."""
-    if (key := _inner(config)) is None:
+    if (key := inner_key(config)) is None:
         return {**config, **fields}
     repeated = {name: value for name, value in fields.items() if name in config}
     return {**config, **repeated, key: with_text(config[key], fields)}
@@ -39,7 +39,7 @@ def ties(config: Config) -> list[bool]:
 
 def with_tie(config: Config, tied: bool) -> dict[str, Any]:
     """At every level, since loaders differ in which they read."""
-    key = _inner(config)
+    key = inner_key(config)
     return {**config, _TIED: tied, **({key: with_tie(config[key], tied)} if key else {})}
 
 
@@ -54,5 +54,6 @@ def with_dtype(config: Config, dtype: torch.dtype, *, top: bool = True) -> dict[
     return {**config, **parts, **dict.fromkeys(keys, dtype_name(dtype))}
 
 
-def _inner(config: Config) -> str | None:
+def inner_key(config: Config) -> str | None:
+    """The key of the next level down, if the language model's settings are not at this one."""
     return next((key for key in _INNER if isinstance(config.get(key), dict)), None)

@@ -9,6 +9,8 @@ import torch
 from dcp_hf.catalog import FLOATS, dtype_name
 from dcp_hf.errors import Error
 from dcp_hf.families import nesting
+from dcp_hf.families.overriding import overridden
+from dcp_hf.families.rope_spellings import check_one_base
 from dcp_hf.layouts.lora.live import config_fields
 from dcp_hf.quant.formats import FORMS
 
@@ -33,15 +35,20 @@ class Overrides(NamedTuple):
         """Whether the fields are those of `adapter_config.json`."""
         return not {"peft_type", "lora_alpha"}.isdisjoint(self.fields)
 
+    def states(self, field: str) -> bool:
+        """Whether the caller named the field, and did not just pass a model's whole config."""
+        chosen = not self.whole and "model_type" not in self.fields
+        return chosen and any(field in level for level in nesting.levels(self.fields))
+
     def apply(self, source: Mapping[str, Any]) -> dict[str, Any]:
-        kept = {k: v for k, v in source.items() if k == "architectures" or not self.whole}
-        # A multimodal source keeps settings such as vocab_size one level down, where loaders look.
-        text = nesting.text_of(kept)
-        inner = {k: v for k, v in self.fields.items() if text is not kept and _is_text(k, text)}
-        outer = {key: value for key, value in self.fields.items() if key not in inner}
-        config = _merged(nesting.with_text(kept, inner), outer)
-        if text is not kept and (tied := self.fields.get("tie_word_embeddings")) is not None:
-            config = nesting.with_tie(config, tied)
+        """Returns `source` with the fields in force, as transformers will read the result."""
+        if self.whole:
+            check_one_base(nesting.text_of(self.fields))
+            config = {k: v for k, v in source.items() if k == "architectures"} | self.fields
+        elif self.fields and not self.of_adapter:
+            config = overridden(source, self.fields)
+        else:
+            config = {**source, **self.fields}
         if config.get("quantization_config") is None:
             config.pop("quantization_config", None)
         return config
@@ -59,19 +66,6 @@ def check_quantize(quantize: str | None, source: object) -> None:
         raise Error(f"quantize must be one of {', '.join(FORMS)} or source, not {quantize!r}.")
     if quantize == "source" and source is None:
         raise Error('quantize="source" reproduces the scheme of a source: give one.')
-
-
-def _is_text(key: str, text: Mapping[str, Any]) -> bool:
-    return key == "vocab_size" or (key in text and key not in ("model_type", "architectures"))
-
-
-def _merged(old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, Any]:
-    """The configs of a model's parts are merged in turn. Any other field is replaced."""
-    merged = {**old, **new}
-    for key in old.keys() & new.keys():
-        if key.endswith("_config") and isinstance(old[key], dict) and isinstance(new[key], dict):
-            merged[key] = _merged(old[key], new[key])
-    return merged
 
 
 def _as_json(value: object) -> str:

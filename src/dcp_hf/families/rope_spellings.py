@@ -1,0 +1,134 @@
+"""Sets RoPE's settings in a config, whichever way the config and the caller spell them.
+
+transformers 4 wrote `rope_theta`, `partial_rotary_factor` and `rope_scaling` side by side.
+transformers 5 writes one `rope_parameters` object, or one for each kind of layer. It reads both
+spellings, but not as equals: `rope_scaling` hides `rope_parameters`, and a value inside either
+hides the same value beside it. So a new value has to replace every copy of the old one.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+from dcp_hf.errors import Error
+
+_NEW, _OLD, _LOCAL = "rope_parameters", "rope_scaling", "rope_local_base_freq"
+_FULL, _SLIDING = "full_attention", "sliding_attention"
+_BESIDE = ("rope_theta", "partial_rotary_factor")
+# A change of scaling leaves these as they are, unless it names them.
+_KEPT = (*_BESIDE, "mrope_section", "mrope_interleaved")
+_ORIGINAL = "original_max_position_embeddings"
+KEYS = (_NEW, _OLD, _LOCAL, *_BESIDE)
+
+
+def with_rope(
+    config: Mapping[str, Any], fields: Mapping[str, Any], *, has_local_base: bool
+) -> dict[str, Any]:
+    """Returns `config` with the RoPE settings among `fields`, in the spelling that it has.
+
+    `has_local_base` says that `rope_theta` is not meant for the family's sliding-window layers.
+    """
+    result, given = dict(config), _given(fields)
+    key = _NEW if config.get(_NEW) and not config.get(_OLD) else _OLD
+    if not {_OLD, "rope_theta"} & config.keys() and _NEW in fields:
+        key = _NEW
+    held = config.get(key) if isinstance(config.get(key), dict) else None
+    beside = {name: fields[name] for name in _BESIDE if name in fields}
+
+    if _by_kind(held or {}) or _by_kind(given or {}):
+        kinds = _kinds(held or {}, given, beside, has_local_base=has_local_base)
+        if _LOCAL in fields:
+            kinds[_SLIDING] = {**(kinds.get(_SLIDING) or {}), "rope_theta": fields[_LOCAL]}
+        result.pop(_OLD, None)
+        result[_NEW], rope = kinds, kinds.get(_FULL) or {}
+    else:
+        rope = _replaced(held or {}, given, beside)
+        stated = {**beside, **{name: rope[name] for name in _BESIDE if name in (given or {})}}
+        if key == _OLD:
+            # Code that is written for the old spelling looks for these beside the object.
+            result |= stated
+            rope = {k: v for k, v in rope.items() if k not in _BESIDE or k in (held or {})}
+            result |= {_LOCAL: fields[_LOCAL]} if _LOCAL in fields else {}
+            if given is not None and isinstance(config.get(_NEW), dict):
+                result.pop(_NEW)
+        if key == _NEW or held or given is not None:
+            is_plain = rope.keys() <= {"rope_type", "type"} and _type(rope) in (None, "default")
+            result[key] = None if key == _OLD and is_plain else rope
+    # Copies beside the object are hidden by it, but must not mislead another reader.
+    copies = (*_BESIDE, *[_ORIGINAL] * (_ORIGINAL in (given or {}) and _ORIGINAL not in fields))
+    result |= {name: rope[name] for name in copies if name in rope and name in config}
+    return result | ({_LOCAL: fields[_LOCAL]} if _LOCAL in fields and _LOCAL in config else {})
+
+
+def check_one_base(config: Mapping[str, Any]) -> None:
+    """For a whole config, in which transformers would pass over a `rope_theta` that is hidden."""
+    rope = config.get(_OLD) or config.get(_NEW)
+    if isinstance(rope, dict) and config.get("rope_theta") is not None:
+        _given({_NEW: rope, "rope_theta": config["rope_theta"]})
+
+
+def _given(fields: Mapping[str, Any]) -> dict[str, Any] | None:
+    """The object that the caller gives under either name. It is empty for "no scaling"."""
+    objects = [fields[key] for key in (_OLD, _NEW) if key in fields]
+    if odd := [each for each in objects if not isinstance(each, dict | None)]:
+        raise Error(f"config gives {odd[0]!r} as RoPE's settings: give a dict, or None.")
+    if not objects:
+        return None
+    given: dict[str, Any] = {}
+    for each in filter(None, objects):
+        stated = {**given, **{name: fields[name] for name in _BESIDE if name in fields}}
+        if twice := [name for name in each if stated.get(name, each[name]) != each[name]]:
+            raise Error(
+                f"config gives two values for {twice[0]}, and transformers would read only the "
+                f"one in {_NEW} or {_OLD}: set that one, and leave the other out."
+            )
+        given |= each
+    return given
+
+
+def _replaced(
+    held: Mapping[str, Any], given: Mapping[str, Any] | None, beside: Mapping[str, Any]
+) -> dict[str, Any]:
+    # A scaling's parameters without a type, such as a new factor, amend the present scaling.
+    if given is None or (_type(given) is None and given.keys() - set(_KEPT)):
+        if given and _type(held) in (None, "default"):
+            raise Error(
+                f"config gives RoPE {', '.join(sorted(given.keys() - set(_KEPT)))} but no kind of "
+                'scaling, so transformers would apply none: add a "rope_type", such as "yarn".'
+            )
+        return {**held, **(given or {}), **beside}
+    kind = _type(given) or "default"
+    # A model's own code may know the type only by its older name.
+    names = {"rope_type": kind, **({"type": kind} if "type" in held else {})}
+    return {**{name: held[name] for name in _KEPT if name in held}, **given, **names, **beside}
+
+
+def _kinds(
+    held: Mapping[str, Any],
+    given: Mapping[str, Any] | None,
+    beside: Mapping[str, Any],
+    *,
+    has_local_base: bool,
+) -> dict[str, Any]:
+    """The objects by kind of layer. Settings that name no kind are those of full attention."""
+    kinds = dict(held) if _by_kind(held) else {_FULL: held}
+    shared = {
+        name: value
+        for name, value in beside.items()
+        if not has_local_base
+        and all((each or {}).get(name) == kinds.get(_FULL, {}).get(name) for each in kinds.values())
+    }
+    named = dict(given) if given and _by_kind(given) else {_FULL: given}
+    for kind in dict.fromkeys((*kinds, *named)):
+        if kinds.get(kind) is not None or named.get(kind) is not None:
+            own = beside if kind == _FULL else shared
+            kinds[kind] = _replaced(kinds.get(kind) or {}, named.get(kind), own)
+    return kinds
+
+
+def _by_kind(rope: Mapping[str, Any]) -> bool:
+    values = list(rope.values())
+    return any(values) and all(isinstance(each, dict | None) for each in values)
+
+
+def _type(rope: Mapping[str, Any]) -> Any:
+    return rope.get("rope_type") or rope.get("type")
