@@ -124,6 +124,9 @@ def _own_context(whole):
 class _Attention(DotProductAttention):
     """Megatron's, with two things that only Transformer Engine's has: MLA's sizes, and CP."""
 
+    # It follows the config as the class that it stands in for does, so its settings are checked.
+    __module__ = "megatron.core.extensions.transformer_engine"
+
     def __init__(self, config, *args, k_channels=None, v_channels=None, **kwargs):
         ranks, config.context_parallel_size = config.context_parallel_size, 1
         super().__init__(config, *args, **kwargs)

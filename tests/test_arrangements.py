@@ -107,7 +107,7 @@ def test_centred_files_fill_plain_norms_and_say_so(specimen, tmp_path):
 
 def without_the_model(path, folder):
     model = build(path)
-    load(model.sharded_state_dict(), path, HFLoadPlanner(model=model.config))
+    load(model.sharded_state_dict(), path, HFLoadPlanner(model=model))
     state = model.sharded_state_dict()
     messages = (
         refusal(state, path, HFLoadPlanner()),
@@ -256,8 +256,7 @@ def arranged_unseen(path):
     state["embedding.word_embeddings.weight"].gtp_pad_length = 8
     messages.append(refusal(state, path, HFLoadPlanner(model=model)))
     with mock.patch.object(type(model.config), "moe_mlp_glu_interleave_size", 32, create=True):
-        with pytest.warns(UserWarning, match="can interleave an MLP's gate and up rows"):
-            load(model.sharded_state_dict(), path, HFLoadPlanner())
+        assert "model=model" in refusal(model.sharded_state_dict(), path, HFLoadPlanner())
         model.config.moe_mlp_glu_interleave_size = 32
         messages.append(rejection(model))
     model.config.moe_mlp_glu_interleave_size = None

@@ -327,7 +327,7 @@ def test_wrapped_bf16_models_load_and_the_expert_bias_stays_fp32(saved):
 
 def load_zero_centred(checkpoint):
     (model,) = build(checkpoint, {"config": {"layernorm_zero_centered_gamma": True}})
-    report = load(model.sharded_state_dict(), checkpoint.path, HFLoadPlanner(model=model.config))
+    report = load(model.sharded_state_dict(), checkpoint.path, HFLoadPlanner(model=model))
     return error_from_logits([model], checkpoint), report.inexact
 
 

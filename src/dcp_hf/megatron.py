@@ -3,13 +3,16 @@
 import json
 import os
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import torch
 
+from dcp_hf.catalog import Listed
 from dcp_hf.errors import Error
 from dcp_hf.layouts.megatron import leaves
 from dcp_hf.layouts.megatron.settings import settings_of
+from dcp_hf.storage.folder import NoWeights
 from dcp_hf.storage.reader import HFReader
 
 __all__ = ["config", "state_dict"]
@@ -24,21 +27,29 @@ def config(
         model = GPTModel(config, get_gpt_decoder_block_spec(config, True), **arguments)
 
     Args:
-        path: As for `HFReader`; or an `HFReader`, or the config as a dict or as transformers'.
+        path: As for `HFReader`; or an `HFReader`, whose `config` is followed; or the config as a
+            dict or as transformers'.
         strict: Whether it is an error, and not a warning, that stock megatron-core would compute
-            something else than the checkpoint's model does.
+            something else than the checkpoint's model does. Where that happens only in long
+            sequences, `max_sequence_length` is cut to the longest that is computed alike.
         parallel_sizes: `tp`, `pp`, `vpp`, `ep`, `etp` and `cp`, and any field of
             `TransformerConfig`, which then replaces what the checkpoint gives.
     """
     if isinstance(path, str | os.PathLike):
         path = HFReader(path)
+    checkpoint = None
     if isinstance(path, HFReader):
-        path = path._open().config
+        checkpoint = path._open()
+        path = checkpoint.config
     elif hasattr(path, "to_json_string"):
         path = json.loads(path.to_json_string(use_diff=False))
     if not isinstance(path, Mapping) or "model_type" not in path:
         raise Error("Expected a checkpoint whose config.json has a model_type, or such a config.")
-    return settings_of(path, parallel_sizes, strict=strict)
+    if checkpoint:
+        # A folder may hold a config alone, to train from scratch.
+        with suppress(NoWeights):
+            return settings_of(checkpoint, parallel_sizes, strict=strict)
+    return settings_of(Listed({}, path), parallel_sizes, strict=strict)
 
 
 def state_dict(model: torch.nn.Module | Sequence[torch.nn.Module]) -> dict[str, torch.Tensor]:

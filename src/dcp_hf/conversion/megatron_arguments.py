@@ -5,6 +5,7 @@ from dataclasses import replace
 from types import SimpleNamespace
 from typing import Any
 
+from dcp_hf.conversion.recorded_settings import megatron_settings
 from dcp_hf.errors import Error
 from dcp_hf.families import Family
 from dcp_hf.layouts.megatron.torch_dist.options import (
@@ -47,10 +48,10 @@ def traits_of(
         orders = (name for name, order in INDEXER_ORDERS.items() if order == (True, any(pairing)))
         own["indexer_rope"] = next(orders) if "index_q" in family.roles else None
     for name in ("norms", "indexer_rope"):
-        given, recorded = getattr(options, name), own.get(name)
-        if given and recorded and given != recorded:
-            raise Error(f"{name} is {given!r}, but {where} records {recorded!r}: leave it out.")
-        own[name] = given or recorded
+        given, found = getattr(options, name), own.get(name)
+        if given and found and given != found:
+            raise Error(f"{name} is {given!r}, but {where} records {found!r}: leave it out.")
+        own[name] = given or found
     options = replace(options, norms=own["norms"], indexer_rope=own["indexer_rope"])
     if options.norms is None:
         raise Error(
@@ -70,7 +71,11 @@ def traits_of(
         arguments["num_query_groups"] = arguments.get("num_attention_heads")
     unsaid = {"num_layers": 0, "multi_latent_attention": False, "rotary_interleaved": False}
     config = SimpleNamespace(**unsaid | arguments | {_CENTRING[0]: options.norms == CENTRED})
-    traits = replace(Traits.of(config), habits=stock_habits(family, options.indexer_rope))
+    traits = replace(
+        Traits.of(config),
+        habits=stock_habits(family, options.indexer_rope),
+        settings=megatron_settings(recorded(state.get("args")), halved=halved),
+    )
     return traits if "rotary_interleaved" in arguments else replace(traits, rotary_interleaved=None)
 
 
@@ -102,10 +107,12 @@ def _is_expected(name: str) -> bool:
     return name in _NAMES or name.startswith(_PACKAGES) or metadata.is_expected(name)
 
 
-def scalars(holder: Any) -> dict[str, Any]:
+def recorded(holder: Any) -> dict[str, Any]:
+    """The fields of a pickled namespace or dict, as they were parsed."""
     fields = holder.state if type(holder) is Record else holder
-    return {
-        name: value
-        for name, value in (fields.items() if type(fields) is dict else ())
-        if type(name) is str and type(value) in (bool, int, str)
-    }
+    items = fields.items() if type(fields) is dict else ()
+    return {name: value for name, value in items if type(name) is str}
+
+
+def scalars(holder: Any) -> dict[str, Any]:
+    return {name: v for name, v in recorded(holder).items() if type(v) in (bool, int, str)}

@@ -6,7 +6,8 @@ from functools import partial
 
 from dcp_hf.catalog import Catalog
 from dcp_hf.conversion import manifest
-from dcp_hf.conversion.megatron_arguments import scalars
+from dcp_hf.conversion.megatron_arguments import recorded, scalars
+from dcp_hf.conversion.recorded_settings import mindspeed_settings, recorded_config
 from dcp_hf.conversion.regathered import Patchwork
 from dcp_hf.conversion.torch_dist import check_plain, latest_iteration
 from dcp_hf.errors import Error, Problems
@@ -37,12 +38,14 @@ def read_mindspeed(files: Checkpoint, catalog: Catalog, options: MindSpeedOption
     )
     patchwork, problems = Patchwork(), Problems()
     converted = _converted_with(files.folder) if place == files.folder / RELEASE else {}
+    settings = None
     for file, position in rank_files(options):
         if not folder.listed(place / file):
             raise Error(f"{place} has no {file}. {_SIZES}.")
         found, arguments = locate_models(place / file, MindSpeedRank.spelled)
-        recorded = scalars(arguments) or converted
-        _check_arguments(recorded, architecture, options, place / file)
+        settings = settings or mindspeed_settings(recorded(arguments))
+        stated = scalars(arguments) or converted
+        _check_arguments(stated, architecture, options, place / file)
         chunk = partial(MindSpeedRank.chunk, options)
         held = {chunk((model,))[1] + name: each for (model, name), each in found.items()}
         shapes = {name: each.shape for name, each in held.items()}
@@ -55,9 +58,11 @@ def read_mindspeed(files: Checkpoint, catalog: Catalog, options: MindSpeedOption
             else:
                 for window in Window.box([0] * len(shape), shape, strides, offset):
                     # A head that is known to be tied is a replica like any other.
-                    holder = "" if _UNTIE in recorded else name
+                    holder = "" if _UNTIE in stated else name
                     patchwork.add(storage, expr.pieces(window), holder=holder)
     problems.raise_any()
+    if settings:
+        patchwork.config = recorded_config(catalog.config, settings, place)
     return patchwork
 
 
@@ -71,7 +76,7 @@ def _converted_with(root: AnyPath) -> dict[str, object]:
 
 
 def _check_arguments(
-    recorded: Mapping[str, object],
+    stated: Mapping[str, object],
     architecture: Architecture,
     options: MindSpeedOptions,
     where: object,
@@ -83,8 +88,8 @@ def _check_arguments(
     if options.tp > 1 and options.moe_tp_extend_ep is not None:
         expected["moe_tp_extend_ep"] = options.moe_tp_extend_ep
     for name, value in expected.items():
-        if recorded.get(name, value) != value:
+        if stated.get(name, value) != value:
             raise Error(
-                f"{where} was saved with {name}={recorded[name]!r}, but the options and the "
+                f"{where} was saved with {name}={stated[name]!r}, but the options and the "
                 f"source's config.json mean {value!r}. {_SIZES}, and the model's own source."
             )

@@ -4,9 +4,11 @@ import math
 import re
 from collections import Counter
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 
 from dcp_hf.catalog import Catalog
 from dcp_hf.conversion.megatron_arguments import traits_of
+from dcp_hf.conversion.recorded_settings import recorded_config
 from dcp_hf.conversion.regathered import Patchwork
 from dcp_hf.errors import Error, Problems
 from dcp_hf.families import Architecture, registry
@@ -71,7 +73,7 @@ def read_torch_dist(files: Checkpoint, catalog: Catalog, options: DistOptions) -
         if shapes.setdefault(str(shard.name), shard.shape) != shard.shape:
             raise Error(f"{place} gives {shard.name} two shapes: save one model, once.")
     try:
-        layout = MegatronLayout(catalog, traits, shapes)
+        layout = MegatronLayout(catalog, replace(traits, settings=None), shapes)
     except Error as error:
         raise Error(f"The arguments in {place} do not fit the source. {error}") from None
     bindings = _bindings(layout, Architecture(family, catalog.config, catalog), shapes)
@@ -89,6 +91,8 @@ def read_torch_dist(files: Checkpoint, catalog: Catalog, options: DistOptions) -
         if filled[name] > math.prod(shape):
             problems.add(_TWICE, name)
     problems.raise_any()
+    if traits.settings:
+        patchwork.config = recorded_config(catalog.config, traits.settings, place)
     return patchwork
 
 

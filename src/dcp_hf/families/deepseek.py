@@ -27,6 +27,7 @@ def experts(dense_layers: int) -> dict[str, Any]:
             "norm_topk_prob": True,
             "n_shared_experts": 1,
             "routed_scaling_factor": 1.0,
+            "n_group": 1,
             "topk_group": 1,
         },
         # A group of experts counts for the sum of its best `group_scores`.

@@ -29,6 +29,7 @@ GPT_OSS = LLAMA.derive(
         "sliding_window": 128,
         "attention_bias": True,
         "swiglu_limit": 7.0,
+        "swiglu_alpha": 1.702,
     },
     # Its config.json says "silu". The activation is `x * sigmoid(1.702 * x) * (up + 1)`.
     constants={"hidden_act": "quick_gelu", "glu_offset": 1.0, "norm_topk_prob": True},

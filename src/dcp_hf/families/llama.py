@@ -99,7 +99,9 @@ PHI3 = LLAMA.derive(
         ),
         **FUSED_GATE_UP,
     },
-    defaults={"rms_norm_eps": 1e-5},
+    defaults={"rms_norm_eps": 1e-5, "partial_rotary_factor": 1.0},
+    # transformers takes any scaling of this family's RoPE for longrope, or refuses it.
+    constants={"longrope_only": True},
     windowed=always,
     biased=lambda s: (),
 )

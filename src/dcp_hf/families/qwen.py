@@ -3,7 +3,7 @@
 from dcp_hf.families import moe
 from dcp_hf.families.family import Weight
 from dcp_hf.families.llama import HEAD_NORMS, LLAMA, NORMED_QKVO, QKV, QKVO
-from dcp_hf.families.sizes import LayerTest, Sizes, always, setting, sliding, switched
+from dcp_hf.families.sizes import LayerTest, Sizes, setting, sliding, switched
 
 
 def _if_asked(otherwise: LayerTest) -> LayerTest:
@@ -28,7 +28,7 @@ QWEN2 = LLAMA.derive(
     "qwen2",
     "Qwen2",
     sizes={"window_edge": setting("max_window_layers", default=28, least=0)},
-    defaults={"sliding_window": 4096},
+    defaults={"sliding_window": 4096, "use_sliding_window": False},
     windowed=_if_asked(lambda s, layer: layer >= s.window_edge),
     biased=lambda s: QKV,
 )
@@ -38,7 +38,7 @@ QWEN2_MOE = QWEN2.derive(
     "Qwen2Moe",
     sizes=GATED_SHARED_SIZES,
     roles=moe.ROUTED_EXPERTS | GATED_SHARED_ROLES,
-    defaults={"qkv_bias": True},
+    defaults={"qkv_bias": True, "norm_topk_prob": False},
     beside_experts=lambda s: GATED_SHARED,
     routed=sparse,
     windowed=_if_asked(lambda s, layer: layer % 2 == 0 and layer < s.window_edge),
@@ -59,6 +59,8 @@ QWEN3_MOE = QWEN3.derive(
     "Qwen3Moe",
     sizes={"head_dim": LLAMA.sizes["head_dim"], **SPARSE_SIZES},
     roles=moe.ROUTED_EXPERTS,
+    defaults={"norm_topk_prob": False},
     routed=sparse,
-    windowed=_if_asked(always),
+    # Its class does not read `layer_types`.
+    windowed=lambda s, layer: bool(s.config.get("use_sliding_window")),
 )

@@ -43,6 +43,7 @@ FAMILIES = {
     for family in vars(module).values()
     if isinstance(family, Family)
 }
+_BUILT_IN = dict(FAMILIES)
 # The names of those that a call has registered, each with the number of such calls.
 CALLED: Counter[str] = Counter()
 
@@ -53,6 +54,11 @@ def register(family: Family) -> None:
         raise Error(f"Expected a Family, as derive() gives, but got {type(family).__name__}.")
     FAMILIES[family.name] = family
     CALLED[family.name] += 1
+
+
+def is_built_in(family: Family) -> bool:
+    """A built-in family's `defaults` name every optional setting that its classes read."""
+    return _BUILT_IN.get(family.name) is family
 
 
 def check_called(names: Iterable[str]) -> None:

@@ -1,13 +1,15 @@
 """Megatron's rules, applied to one checkpoint."""
 
 from collections.abc import Iterator, Mapping, Sequence, Set
+from typing import Any
 
-from dcp_hf.catalog import Catalog
+from dcp_hf.catalog import Catalog, Listed
 from dcp_hf.errors import Error, listing
-from dcp_hf.families import Architecture, Place, registry
+from dcp_hf.families import Architecture, Place, architecture_of, registry
 from dcp_hf.layouts.layout import Binding, PlainLayout
 from dcp_hf.layouts.megatron.arrangements import Habits, Parts
 from dcp_hf.layouts.megatron.rules import EMBEDDING, FINAL_NORM, HEAD, Rule, rule_for, within_model
+from dcp_hf.layouts.megatron.settings import comparison
 from dcp_hf.layouts.megatron.towers import Towers
 from dcp_hf.layouts.megatron.traits import Traits
 from dcp_hf.pieces import Expr, Shape, Stored
@@ -39,9 +41,11 @@ class MegatronLayout(PlainLayout):
         self._architecture = Architecture(family, catalog.config, catalog)
         self._traits, self._shapes = traits, shapes or {}
         self._towers = Towers(self._architecture, catalog.names)
-        if traits and (contradictions := list(self._contradictions(traits))):
+        if traits and (contradictions := list(_contradictions(self._architecture, traits))):
             heading = "The model contradicts the checkpoint. Build it with the checkpoint's sizes:"
             raise Error(listing(heading, contradictions))
+        if traits and traits.settings:
+            comparison.check(catalog.config, traits.settings)
 
     def bind(self, name: str) -> Binding | None:
         found = self._rule_for(name)
@@ -131,16 +135,6 @@ class MegatronLayout(PlainLayout):
         built = "tower_patches" in self._architecture.family.roles
         return None if found and found[1].stack == "tower" and not built else found
 
-    def _contradictions(self, traits: Traits) -> Iterator[str]:
-        sizes = self._architecture.sizes
-        for field, size, value in traits.sizes:
-            if (expected := getattr(sizes, size, "none")) != value:
-                yield f"{field} is {value}, but config.json gives {expected}"
-        if traits.rotary_interleaved not in (None, wanted := bool(sizes.rope_interleaved)):
-            yield f"rotary_interleaved is {not wanted}, but this family's weights need {wanted}"
-        if traits.mtp_layers > 1 and not self._architecture.mtp.trailing:
-            yield f"mtp_num_layers is {traits.mtp_layers}, but the files have one MTP projection"
-
     def _arranged(self, name: str, rule: Rule, place: Place, habits: Habits) -> Expr | None:
         """None if the family lacks one of the rule's roles."""
         try:
@@ -177,3 +171,29 @@ class MegatronLayout(PlainLayout):
         stored = self._architecture.name("score", place)
         known = stored in self.catalog.names
         return Stored(stored, self.catalog.info(stored).shape if known else self._shapes[name])
+
+
+def as_computed(
+    config: Mapping[str, Any], models: Sequence[Traits], stated: Mapping[str, Any]
+) -> dict[str, Any]:
+    """Returns the config with the settings that the model's stages compute with.
+
+    Raises if config.json cannot express them, or if the caller's `stated` fields contradict them.
+    """
+    architecture = architecture_of(Listed({}, config))
+    # Other sizes mean another model, which `MegatronLayout` reports in better words.
+    if architecture is None or any(any(_contradictions(architecture, each)) for each in models):
+        return dict(config)
+    settings = dict.fromkeys(each.settings for each in models if each.settings)
+    return comparison.describing(config, list(settings), stated)
+
+
+def _contradictions(architecture: Architecture, traits: Traits) -> Iterator[str]:
+    sizes = architecture.sizes
+    for field, size, value in traits.sizes:
+        if (expected := getattr(sizes, size, "none")) != value:
+            yield f"{field} is {value}, but config.json gives {expected}"
+    if traits.rotary_interleaved not in (None, wanted := bool(sizes.rope_interleaved)):
+        yield f"rotary_interleaved is {not wanted}, but this family's weights need {wanted}"
+    if traits.mtp_layers > 1 and not architecture.mtp.trailing:
+        yield f"mtp_num_layers is {traits.mtp_layers}, but the files have one MTP projection"

@@ -1,9 +1,7 @@
 """What a Megatron model's configuration says that its sharded state dict does not."""
 
-import sys
-import warnings
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -12,6 +10,7 @@ from dcp_hf.errors import Error
 from dcp_hf.layouts.megatron.arrangements import Habits
 from dcp_hf.layouts.megatron.halves import is_halved, paired
 from dcp_hf.layouts.megatron.modules import centred_norms, habits_of
+from dcp_hf.layouts.megatron.settings.live import Settings, settings_in
 
 # Settings that arrange weights in ways that no rule describes.
 _REFUSED = (
@@ -65,6 +64,10 @@ class Traits:
     tied: bool | None
     # Whether its keys count a layer's attention and its MLP as a layer each.
     halved: bool = False
+    # What changes its logits and shapes no weight. None if there is nothing to compare.
+    settings: Settings | None = None
+    # Whether all this was read from a `TransformerConfig`, without the model.
+    config_only: bool = False
 
     @classmethod
     def of(cls, model: object) -> "Traits":
@@ -112,7 +115,15 @@ class Traits:
             tuple((field, size, value) for field, size, value in sizes if value),
             getattr(language, "share_embeddings_and_output_weights", None) if chunks else None,
             halved,
+            settings_in(config, list(map(_language_model, chunks)), halved=halved),
+            not chunks,
         )
+
+    def refreshed(self, model: object) -> "Traits":
+        """Returns these with the settings that `model` has now, which a run may have changed."""
+        languages = list(map(_language_model, chunks_of(model)))
+        settings = settings_in(languages[0].config, languages, halved=self.halved)
+        return self if settings == self.settings else replace(self, settings=settings)
 
     def spelt(self, name: str) -> str:
         """One of the model's keys, as `GPTModel` has it."""
@@ -124,16 +135,20 @@ class Traits:
         return (self.zero_centred_norms or None) if own is None else own
 
 
-def warn_of_unseen() -> None:
-    """For a raw state dict without its model, where megatron-core has a setting to refuse."""
-    kind = getattr(sys.modules.get("megatron.core.transformer"), "TransformerConfig", None)
-    if any(hasattr(kind, field) for field in _REFUSED):
-        warnings.warn(
-            "This megatron-core can interleave an MLP's gate and up rows, which a raw state dict "
-            "does not show. To have it checked, pass HFLoadPlanner(model=model) or "
-            "HFSavePlanner(model=model).",
-            stacklevel=1,
+def check_seen(traits: Traits | None) -> None:
+    """Refuses a raw state dict that comes without its model, and so cannot be checked."""
+    if traits is None or traits.config_only:
+        lacking = "the model's TransformerConfig does not show its RoPE or its buffers"
+        raise Error(
+            "A raw Megatron state dict cannot be checked against config.json: "
+            f"{lacking if traits else 'it does not show the heads or the settings of its model'}. "
+            "Pass the model itself, as in HFLoadPlanner(model=model) and "
+            "HFSavePlanner(model=model), or use dcp_hf.megatron.state_dict(model)."
         )
+
+
+def warn_of_unseen() -> None:
+    check_seen(None)
 
 
 def _refused(config: Any, layers: Sequence[Any], chunks: Sequence[Any]) -> Iterator[str]:

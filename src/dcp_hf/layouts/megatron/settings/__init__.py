@@ -1,23 +1,29 @@
 """A checkpoint's `config.json` as megatron-core's `TransformerConfig` and `GPTModel` arguments.
 
 Everything follows from the family's roles and settings. Nothing here asks for a model type.
+
+`table.py` translates a config into megatron-core's settings. This module builds a model's config
+from them. `live.py` reads the same settings from a model, and `comparison.py` holds them against
+the table, or finds the fields that make a config describe the model.
 """
 
 import dataclasses
+import math
 import warnings
 from collections.abc import Mapping
+from importlib.util import find_spec
 from typing import Any
 
 import torch
 
-from dcp_hf.catalog import Listed
+from dcp_hf.catalog import FLOATS, Catalog
 from dcp_hf.errors import Error, listing
-from dcp_hf.families import Architecture, nesting, registry
-from dcp_hf.layouts.megatron.settings import layers
-from dcp_hf.layouts.megatron.settings.draft import Draft
-from dcp_hf.layouts.megatron.settings.positions import add_positions
-from dcp_hf.layouts.megatron.settings.routing import add_routing
+from dcp_hf.families import architecture_of, nesting
+from dcp_hf.layouts.megatron.settings import activations
+from dcp_hf.layouts.megatron.settings.draft import Draft, Gap
+from dcp_hf.layouts.megatron.settings.table import drafted
 
+_QUERY_NORM = "megatron.core.transformer.mla_qk_norm_config"
 _SHORT = {
     "tp": "tensor_model_parallel_size",
     "pp": "pipeline_model_parallel_size",
@@ -37,45 +43,57 @@ _LIMITS = "Stock megatron-core differs from this {} model for some inputs or lay
 
 
 def settings_of(
-    config: Mapping[str, Any], given: Mapping[str, Any], *, strict: bool
+    catalog: Catalog, given: Mapping[str, Any], *, strict: bool
 ) -> tuple[Any, dict[str, Any]]:
-    family = registry.family(config.get("model_type"))
-    architecture = Architecture(family, config, Listed({}, config))
     given = {_SHORT.get(k, k): v for k, v in given.items() if v is not None or k not in _SHORT}
     for short, field in _SHORT.items():
         if (size := given.get(field)) is not None and (type(size) is not int or size < 1):
             raise Error(f"{short} must be a whole number of at least 1, not {size!r}.")
-    draft, sizes = Draft(architecture), architecture.sizes
+    draft = drafted(catalog.config)
     ranks = given.get("tensor_model_parallel_size", 1)
-    draft.fields |= {"num_layers": sizes.layers, "hidden_size": sizes.hidden}
-    draft.fields |= _precision(config, given)
-    draft.arguments |= {
-        "vocab_size": -(-sizes.vocab // ranks) * ranks,
-        "max_sequence_length": draft.number("max_position_embeddings") or 2048,
-        "share_embeddings_and_output_weights": architecture.tied,
-    }
-    for add in (layers.add_attention, layers.add_norms, layers.add_mlp, layers.add_biases):
-        add(draft)
-    add_routing(draft)
-    add_positions(draft)
+    draft.fields |= _precision(catalog, given)
+    draft.fields["activation_func"] = activations.function_named(draft.fields["activation_func"])
+    draft.arguments["vocab_size"] = -(-draft.sizes.vocab // ranks) * ranks
+    if draft.latent and not draft.sizes.q_rank and find_spec(_QUERY_NORM):
+        text = "it has no norm before its query projection, where this release puts one"
+        draft.gaps.append(Gap(text))
 
-    if draft.gaps and strict:
-        raise Error(listing(_GAPS.format(family.name), draft.gaps) + _REMEDY)
-    for heading, notes in ((_GAPS, draft.gaps), (_LIMITS, draft.limits)):
+    name, heading = draft.family.name, _LIMITS
+    if strict:
+        draft.gaps += (limit for limit in draft.limits if limit.length == 0)
+        if draft.gaps:
+            raise Error(listing(_GAPS.format(name), (gap.text for gap in draft.gaps)) + _REMEDY)
+        exact = min((limit.length for limit in draft.limits if limit.length), default=math.inf)
+        if exact < draft.arguments["max_sequence_length"]:
+            draft.arguments["max_sequence_length"] = exact
+            heading = f"max_sequence_length is cut to {exact}. {heading}"
+    for template, notes in ((_GAPS, draft.gaps), (heading, draft.limits)):
         if notes:
-            warnings.warn(listing(heading.format(family.name), notes), stacklevel=3)
+            warnings.warn(listing(template.format(name), (n.text for n in notes)), stacklevel=3)
     return _build(draft, given), draft.arguments
 
 
-def _precision(config: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
+def _stored_dtype(catalog: Catalog) -> torch.dtype:
+    """The config's. If it names none, the embedding's: one header is enough to tell that."""
+    levels = nesting.levels(catalog.config)
+    stated = (level.get(key) for level in levels for key in ("dtype", "torch_dtype"))
+    if name := next((each for each in stated if each not in (None, "", "auto")), None):
+        return _STORED.get(str(name).removeprefix("torch."), torch.float32)
+    architecture = architecture_of(catalog) if catalog.names else None
+    names = map(architecture.name, ("embedding", "head", "final_norm")) if architecture else ()
+    dtypes = (catalog.info(name).dtype for name in names if name in catalog.names)
+    dtype = next((each for each in dtypes if each in FLOATS), torch.float32)
+    return dtype if dtype in _STORED.values() else torch.float32
+
+
+def _precision(catalog: Catalog, given: Mapping[str, Any]) -> dict[str, Any]:
     """The checkpoint's, unless the caller gives any of the fields that say it."""
-    stated = (
-        level.get(key) for level in nesting.levels(config) for key in ("dtype", "torch_dtype")
-    )
-    dtype = _STORED.get(str(next(filter(None, stated), None)), torch.float32)
-    if given.keys() & _FLAGS:
+    if "params_dtype" in given:
+        dtype = given["params_dtype"]
+    elif given.keys() & _FLAGS:
         dtype = next((each for flag, each in _FLAGS.items() if given.get(flag)), torch.float32)
-    dtype = given.get("params_dtype", dtype)
+    else:
+        dtype = _stored_dtype(catalog)
     flags = {flag: dtype == each for flag, each in _FLAGS.items()}
     return {"params_dtype": dtype, "pipeline_dtype": dtype, **flags}
 

@@ -1,13 +1,11 @@
 """The settings of attention, norms and the MLP."""
 
-from importlib.util import find_spec
-
-import torch
-
-from dcp_hf.errors import Error
-from dcp_hf.layouts.megatron.settings.draft import Draft
+from dcp_hf.layouts.megatron.settings.draft import Draft, Gap
 
 _QKV, _MLP = {"q", "k", "v"}, {"gate", "up", "down"}
+# transformers gives the norms inside latent attention an epsilon of 1e-6, and megatron-core gives
+# them that of the other norms. Published models go up to this, where the two hardly differ.
+LATENT_EPSILON = 1e-5
 
 
 def add_attention(draft: Draft) -> None:
@@ -20,7 +18,7 @@ def add_attention(draft: Draft) -> None:
     else:
         fields |= {"num_query_groups": sizes.kv_heads, "kv_channels": sizes.head_dim}
         if "q_norm" in roles and draft.family.roles["q_norm"].shape(sizes) != (sizes.head_dim,):
-            draft.gaps.append("its query and key norms span all heads")
+            draft.gaps.append(Gap("its query and key norms span all heads"))
     if "q_gate" in roles:
         fields["attention_output_gate"] = True
     if "sinks" in roles:
@@ -54,8 +52,6 @@ def _add_latent(draft: Draft) -> None:
         "v_head_dim": sizes.v_dim,
         "kv_channels": sizes.v_dim,
     }
-    if not sizes.q_rank and find_spec("megatron.core.transformer.mla_qk_norm_config"):
-        draft.gaps.append("it has no norm before its query projection, where this release puts one")
     if "index_q" not in draft.roles:
         return
     draft.fields |= {
@@ -66,29 +62,36 @@ def _add_latent(draft: Draft) -> None:
         "dsa_indexer_loss_coeff": 0.0,
     }
     if not all("index_q" in roles for roles in draft.attention):
-        draft.gaps.append("some of its layers reuse another layer's indexer")
+        draft.gaps.append(Gap("some of its layers reuse another layer's indexer"))
     draft.limits.append(
-        "its indexer takes the normalised query, so the layer spec needs a q_layernorm of its own; "
-        "megatron-core 0.16's folds that norm into linear_q_up_proj"
+        Gap(
+            "its indexer takes the normalised query, so the layer spec needs a q_layernorm of its "
+            "own; megatron-core 0.16's folds that norm into linear_q_up_proj"
+        )
     )
 
 
 def _add_attention_gaps(draft: Draft) -> None:
     config = draft.config
     if config.get("use_bidirectional_attention"):
-        draft.gaps.append("its attention is bidirectional")
+        draft.gaps.append(Gap("its attention is bidirectional"))
+    draft.implied["attn_logit_softcapping"] = draft.number("attn_logit_softcapping") or None
     for key in ("attn_logit_softcapping", "final_logit_softcapping", "clip_qkv"):
         if draft.number(key):
-            draft.gaps.append(f"it sets {key}")
+            draft.gaps.append(Gap(f"it sets {key}"))
     # Llama 4's norm has no weight, and applies where RoPE does.
     if config.get("use_qk_norm") and "q_norm" not in draft.roles:
         draft.fields["qk_l2_norm"] = True
         if not all(draft.by_layer(draft.family.rotated)):
-            draft.gaps.append("it normalises queries and keys only in the layers with RoPE")
-    if chunk := draft.number("attention_chunk_size"):
-        draft.limits.append(f"its attention keeps within chunks of {chunk} tokens")
-    if config.get("attn_temperature_tuning"):
-        draft.limits.append(f"it scales queries from position {draft.number('floor_scale')} on")
+            draft.gaps.append(Gap("it normalises queries and keys only in the layers with RoPE"))
+    kinds = draft.sizes.listed("layer_types") or ["chunked_attention"]
+    if (chunk := draft.number("attention_chunk_size")) and "chunked_attention" in kinds:
+        text = f"its attention keeps within chunks of {chunk} tokens"
+        draft.limits.append(Gap(text, "window", int(chunk)))
+    if config.get("attn_temperature_tuning") and not all(draft.by_layer(draft.family.rotated)):
+        first = draft.number("floor_scale") or 1
+        text = f"it scales queries from position {first} on"
+        draft.limits.append(Gap(text, "window", int(first) - 1))
 
 
 def add_norms(draft: Draft) -> None:
@@ -97,35 +100,29 @@ def add_norms(draft: Draft) -> None:
         "layernorm_epsilon": draft.number("rms_norm_eps"),
         "layernorm_zero_centered_gamma": draft.family.centred("attention_norm"),
     }
+    if draft.latent and (draft.fields["layernorm_epsilon"] or 0) > LATENT_EPSILON:
+        draft.gaps.append(Gap("its latent norms have an epsilon of 1e-6, and not rms_norm_eps"))
     if "post_attention_norm" in draft.family.norms:
-        draft.gaps.append("a norm follows its attention, and another its MLP")
+        draft.gaps.append(Gap("a norm follows its attention, and another its MLP"))
     if draft.config.get("scale_embedding"):
-        draft.gaps.append("it multiplies embeddings by the square root of hidden_size")
+        draft.gaps.append(Gap("it multiplies embeddings by the square root of hidden_size"))
 
 
 def add_mlp(draft: Draft) -> None:
-    from megatron.core.activations import fast_gelu
-    from megatron.core.fusions.fused_bias_geglu import quick_gelu
-
-    activations = {
-        **dict.fromkeys(("silu", "swish"), torch.nn.functional.silu),
-        **dict.fromkeys(("gelu_pytorch_tanh", "gelu_new"), fast_gelu),
-        "gelu": torch.nn.functional.gelu,
-        "quick_gelu": quick_gelu,
-    }
+    """The activation is given by its name in transformers."""
     name = str(draft.config.get("hidden_activation") or draft.config["hidden_act"])
-    if name not in activations:
-        raise Error(f"config.json's activation {name!r} is none of {', '.join(activations)}.")
     dense = not all(draft.by_layer(draft.family.routed))
     draft.fields |= {
         "ffn_hidden_size": draft.sizes.ffn if dense else draft.sizes.expert_ffn,
         "gated_linear_unit": True,
-        "activation_func": activations[name],
+        "activation_func": name,
         "hidden_dropout": 0.0,
     }
     if offset := draft.number("glu_offset"):
         limit = draft.number("swiglu_limit")
         draft.fields |= {"glu_linear_offset": offset, "activation_func_clamp_value": limit}
+    if draft.number("swiglu_alpha") not in (None, 1.702):
+        draft.gaps.append(Gap("its swiglu_alpha is not 1.702", "mlp"))
 
 
 def add_biases(draft: Draft) -> None:
@@ -141,6 +138,6 @@ def add_biases(draft: Draft) -> None:
     biased = linear.intersection(family.biased(draft.sizes))
     draft.fields |= {"add_bias_linear": biased == linear, "add_qkv_bias": biased >= _QKV}
     if biased not in (set(), _QKV, linear):
-        draft.gaps.append(f"it has biases on these layers alone: {', '.join(sorted(biased))}")
+        draft.gaps.append(Gap(f"it has biases on these layers alone: {', '.join(sorted(biased))}"))
     if biased == linear and any(routed):
         draft.fields["expert_tensor_parallel_size"] = 1

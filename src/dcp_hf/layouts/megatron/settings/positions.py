@@ -5,12 +5,12 @@ from collections.abc import Mapping
 from typing import Any
 
 from dcp_hf.errors import Error
-from dcp_hf.layouts.megatron.settings.draft import Draft
+from dcp_hf.layouts.megatron.settings.draft import Draft, Gap
 
 Rope = Mapping[str, Any]
 
 # Megatron's version of Llama 3's scaling has these built in.
-_LLAMA3 = {"low_freq_factor": 1, "high_freq_factor": 4, "original_max_position_embeddings": 8192}
+LLAMA3 = {"low_freq_factor": 1, "high_freq_factor": 4, "original_max_position_embeddings": 8192}
 
 
 def add_positions(draft: Draft) -> None:
@@ -27,19 +27,25 @@ def add_positions(draft: Draft) -> None:
         draft.fields["no_rope_freq"] = [1 - each for each in rotated]
 
     # Phi-3's files once called longrope "yarn".
-    if kind == "yarn" and "long_factor" not in rope:
+    if "long_factor" in rope or (draft.config.get("longrope_only") and kind != "default"):
+        draft.gaps.append(Gap("its RoPE scaling is longrope", "rope"))
+    elif kind == "yarn":
         _add_yarn(draft, rope)
     elif kind == "dynamic":
-        draft.limits.append("its RoPE is rescaled beyond max_position_embeddings")
+        text = "its RoPE is rescaled beyond max_position_embeddings"
+        draft.limits.append(Gap(text, "rope", draft.arguments["max_sequence_length"]))
     elif kind == "linear" and not draft.latent:
         draft.arguments["seq_len_interpolation_factor"] = _needed(draft, "factor", rope)
     elif kind == "llama3" and not draft.latent:
         factor = _needed(draft, "factor", rope)
         draft.arguments |= {"rope_scaling": True, "rope_scaling_factor": factor}
-        if odd := [key for key, usual in _LLAMA3.items() if draft.number(key, rope) != usual]:
-            draft.gaps.append(f"its RoPE scaling has another {' and '.join(odd)} than Llama 3's")
+        draft.implied |= {key: draft.number(key, rope) or usual for key, usual in LLAMA3.items()}
+        if odd := [key for key, usual in LLAMA3.items() if draft.number(key, rope) != usual]:
+            draft.gaps.append(
+                Gap(f"its RoPE scaling has another {' and '.join(odd)} than Llama 3's")
+            )
     elif kind not in ("default", "mrope"):
-        draft.gaps.append(f"its RoPE scaling is {'longrope' if 'long_factor' in rope else kind}")
+        draft.gaps.append(Gap(f"its RoPE scaling is {kind}", "rope"))
     _add_axes(draft, rope, scaled=kind in ("yarn", "llama3"))
 
 
@@ -56,13 +62,16 @@ def _parameters(draft: Draft) -> Rope:
         local = {"rope_type": "default", "rope_theta": base} | (local or {})
         usual = {"rope_type": "default", "rope_theta": config["rope_theta"]} | full
         if local != usual and any(draft.by_layer(draft.family.windowed)):
-            draft.gaps.append("its sliding-window layers have a RoPE of their own")
+            draft.gaps.append(Gap("its sliding-window layers have a RoPE of their own"))
     return full
 
 
 def _share(draft: Draft, rope: Rope) -> float:
+    share = draft.number("partial_rotary_factor", rope, draft.sizes.config)
+    if "partial_rotary_factor" in draft.ignored:
+        return 1.0
     rotated = draft.number("rotary_dim") or draft.sizes.head_dim
-    return float(draft.number("partial_rotary_factor", rope) or rotated / draft.sizes.head_dim)
+    return float(share or rotated / draft.sizes.head_dim)
 
 
 def _needed(draft: Draft, key: str, rope: Rope) -> Any:
@@ -73,7 +82,8 @@ def _needed(draft: Draft, key: str, rope: Rope) -> Any:
 
 def _add_yarn(draft: Draft, rope: Rope) -> None:
     longest = draft.arguments["max_sequence_length"]
-    original = draft.number("original_max_position_embeddings", rope) or longest
+    # For this one setting, transformers prefers the value beside RoPE's object.
+    original = draft.number("original_max_position_embeddings", draft.config, rope) or longest
     factor = draft.number("factor", rope) or longest / original
     mscale, all_dims = draft.number("mscale", rope), draft.number("mscale_all_dim", rope) or 0.0
     stated = draft.number("attention_factor", rope)
@@ -93,13 +103,13 @@ def _add_yarn(draft: Draft, rope: Rope) -> None:
     if draft.latent:
         draft.fields |= {"rope_type": "yarn", **fields}
         if not truncated:
-            draft.gaps.append("its YaRN does not truncate, in latent attention")
+            draft.gaps.append(Gap("its YaRN does not truncate, in latent attention", "rope"))
         return
     fields["correction_range_round_to_int"] = truncated
     draft.attributes |= {f"yarn_{key}": value for key, value in fields.items()}
     draft.arguments["position_embedding_type"] = "yarn"
     if draft.fields["rotary_interleaved"] or draft.arguments["rotary_percent"] != 1:
-        draft.gaps.append("it has YaRN on a partial or interleaved RoPE")
+        draft.gaps.append(Gap("it has YaRN on a partial or interleaved RoPE", "rope"))
 
 
 def _add_axes(draft: Draft, rope: Rope, *, scaled: bool) -> None:
@@ -111,7 +121,9 @@ def _add_axes(draft: Draft, rope: Rope, *, scaled: bool) -> None:
         raise Error(f"config.json's mrope_section is {sections!r}, not a list: correct the file.")
     if scaled or draft.config.get("mrope_interleaved"):
         how = "is scaled" if scaled else "interleaves its axes"
-        draft.limits.append(f"its multimodal RoPE {how}; the plain RoPE given here suits text only")
+        draft.limits.append(
+            Gap(f"its multimodal RoPE {how}; the plain RoPE given here suits text only")
+        )
     else:
         draft.fields["mrope_section"] = list(sections)
         draft.arguments["position_embedding_type"] = "mrope"

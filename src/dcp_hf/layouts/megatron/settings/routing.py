@@ -1,6 +1,6 @@
 """The settings of MoE layers."""
 
-from dcp_hf.layouts.megatron.settings.draft import Draft
+from dcp_hf.layouts.megatron.settings.draft import Draft, Gap
 
 
 def add_routing(draft: Draft) -> None:
@@ -29,16 +29,19 @@ def add_routing(draft: Draft) -> None:
         # The bias moves in steps that bf16 scores would not show.
         draft.fields["moe_router_dtype"] = "fp32"
         if not sigmoid:
-            draft.gaps.append("its router adds a bias to softmax scores")
+            draft.gaps.append(Gap("its router adds a bias to softmax scores"))
     # Megatron divides sigmoid scores by their sum just if there are several.
     if sigmoid and normalised != (sizes.chosen > 1):
-        draft.gaps.append(f"its sigmoid router has norm_topk_prob={normalised}")
+        draft.gaps.append(Gap(f"its sigmoid router has norm_topk_prob={normalised}", "router"))
 
     groups, kept = draft.number("n_group"), draft.number("topk_group")
     if groups and kept and kept < groups and config.get("topk_method") != "greedy":
         draft.fields |= {"moe_router_num_groups": groups, "moe_router_group_topk": kept}
         if (summed := draft.number("group_scores")) != sizes.chosen // kept:
             draft.gaps.append(
-                f"it ranks a group of experts by its best {summed}, and Megatron would by its best "
-                f"{sizes.chosen // kept}"
+                Gap(
+                    f"it ranks a group of experts by its best {summed}, and Megatron would by its "
+                    f"best {sizes.chosen // kept}",
+                    "router",
+                )
             )

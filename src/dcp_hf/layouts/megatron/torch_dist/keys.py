@@ -184,7 +184,7 @@ class Keys:
         if steered and draft.config.get("scoring_func") != "sigmoid":
             yield "its router adds a bias to softmax scores"
         add_biases(draft)
-        yield from draft.gaps
+        yield from (gap.text for gap in draft.gaps)
 
 
 def mtp_layers_in(architecture: Architecture, names: Container[str]) -> int:

@@ -1,0 +1,118 @@
+"""The settings of a Megatron model, from the command-line arguments that its checkpoint records.
+
+An argument that is not recorded says nothing, and the source's `config.json` then stands.
+"""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from dcp_hf.errors import Error
+from dcp_hf.layouts.megatron.settings import comparison
+from dcp_hf.layouts.megatron.settings.live import FIELDS, Settings
+from dcp_hf.layouts.megatron.settings.positions import LLAMA3
+
+Arguments = Mapping[str, Any]
+
+_ACTIVATIONS = {"swiglu": "silu", "quick_geglu": "quick_gelu", "squared_relu": "relu2"}
+# By their names as arguments. These are never None in a run that used them.
+_RENAMED = {
+    "norm_epsilon": "layernorm_epsilon",
+    "rotary_base": "rotary_base",
+    "rotary_percent": "rotary_percent",
+    "moe_router_topk": "moe_router_topk",
+}
+_YARN = ("rotary_scaling_factor", "mscale", "mscale_all_dim")
+_YARN_DEFAULTS = {
+    "yarn_original_max_position_embeddings": 4096,
+    "yarn_beta_fast": 32.0,
+    "yarn_beta_slow": 1.0,
+    "yarn_correction_range_round_to_int": True,
+}
+
+
+def megatron_settings(arguments: Arguments, *, halved: bool) -> Settings:
+    """From Megatron-LM's arguments, most of which are named as `TransformerConfig`'s fields."""
+    names = [name for part in FIELDS.values() for name in part if name != "activation_func"]
+    values = _shared(arguments) | _picked(arguments, *names, "qk_l2_norm", "mrope_section")
+    kind = arguments.get("position_embedding_type")
+    kind = "rope" if arguments.get("use_rotary_position_embeddings") else kind
+    if arguments.get("multi_latent_attention"):
+        values.pop("softmax_scale", None)
+        values |= _picked(arguments, *_YARN, "beta_fast", "beta_slow")
+        values |= _picked(arguments, "original_max_position_embeddings")
+        values |= (
+            {"rope_type": arguments["rope_type"] or "yarn"} if "rope_type" in arguments else {}
+        )
+    elif kind == "yarn":
+        values |= {f"yarn_{name}": value for name, value in _picked(arguments, *_YARN).items()}
+        for name, value in _picked(arguments, *_YARN_DEFAULTS).items():
+            values[name] = _YARN_DEFAULTS[name] if value is None else value
+        values["position_embedding_type"] = kind
+    elif kind:
+        values |= {"position_embedding_type": kind, "yarn_rotary_scaling_factor": None}
+    if "use_rope_scaling" in arguments:
+        values |= {"rope_scaling": arguments["use_rope_scaling"], **LLAMA3}
+        values |= _picked(arguments, "rope_scaling_factor")
+    if "rotary_seq_len_interpolation_factor" in arguments:
+        values["seq_len_interpolation_factor"] = arguments["rotary_seq_len_interpolation_factor"]
+    # Only a run that names no layer spec of its own is known to have had megatron-core's modules.
+    stock = arguments.get("spec", True) in (None, ["local"])
+    return Settings.of(values, ("rope", "router", "window", "mlp") * stock, halved=halved)
+
+
+def mindspeed_settings(arguments: Arguments) -> Settings:
+    """MindSpeed has routing and window arguments of its own, whose meaning varies by release."""
+    values = _shared(arguments)
+    if arguments.get("partial_rotary_factor"):
+        values["rotary_percent"] = arguments["partial_rotary_factor"]
+    if factor := arguments.get("moe_router_topk_scaling_factor"):
+        values["moe_router_topk_scaling_factor"] = factor
+    kind = arguments.get("rope_scaling_type", "unrecorded")
+    if kind == "llama3":
+        values |= {"rope_scaling": True, **_picked(arguments, "rope_scaling_factor", *LLAMA3)}
+    elif kind == "yarn":
+        latent = arguments.get("multi_latent_attention") or arguments.get(
+            "multi_head_latent_attention"
+        )
+        prefix = "" if latent else "yarn_"
+        values["rope_type" if latent else "position_embedding_type"] = "yarn"
+        for name in ("factor", "original_max_position_embeddings", "beta_fast", "beta_slow"):
+            if value := arguments.get(f"rope_scaling_{name}"):
+                values[prefix + ("rotary_scaling_factor" if name == "factor" else name)] = value
+    elif kind is None and not arguments.get("use_rope_scaling"):
+        values |= {"rope_scaling": False, "position_embedding_type": "rope", "rope_type": "rope"}
+        values |= {"yarn_rotary_scaling_factor": None, "rotary_scaling_factor": None}
+    return Settings.of(values)
+
+
+def recorded_config(config: Mapping[str, Any], settings: Settings, where: object) -> dict[str, Any]:
+    """Returns the source's config with the recorded settings. Raises if it cannot say them."""
+    if not settings.values:
+        return dict(config)
+    numbers = (n for _, v in settings.values for n in (v if isinstance(v, tuple) else (v,)))
+    try:
+        if not all(math.isfinite(n) for n in numbers if isinstance(n, float)):
+            raise ValueError("a number is not finite")
+        return comparison.describing(config, [settings], {})
+    except Error as error:
+        raise Error(f"The arguments in {where} do not fit the source. {error}") from None
+    except (ArithmeticError, LookupError, TypeError, ValueError, AttributeError) as cause:
+        raise Error(
+            f"The arguments in {where} are not such as Megatron records ({cause}). Load the "
+            "checkpoint into its model, and save that with HFWriter."
+        ) from None
+
+
+def _shared(arguments: Arguments) -> dict[str, Any]:
+    values = {new: arguments[old] for old, new in _RENAMED.items() if arguments.get(old)}
+    for flag, name in _ACTIVATIONS.items():
+        values |= {"activation_func": name} if arguments.get(flag) else {}
+    lengths = [arguments.get(name) for name in ("max_position_embeddings", "seq_length")]
+    if longest := max((each for each in lengths if type(each) is int), default=0):
+        values["max_sequence_length"] = longest
+    return values
+
+
+def _picked(arguments: Arguments, *names: str) -> dict[str, Any]:
+    return {name: arguments[name] for name in names if name in arguments}

@@ -1,0 +1,281 @@
+"""Reads from a Megatron model the settings that change its logits and shape no weight.
+
+A setting is read only where megatron-core's own code applies it. What a module of the caller's
+computes cannot be known, so its settings are left out, and are not compared.
+"""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from dcp_hf.layouts.megatron.settings import activations, rope
+from dcp_hf.layouts.megatron.settings.positions import LLAMA3
+
+_STOCK = ("megatron.core.", "transformer_engine.")
+# For each part of a model, the fields of `TransformerConfig` that decide what it computes.
+FIELDS = {
+    "norm": ("layernorm_epsilon",),
+    "mlp": (
+        *("activation_func", "glu_linear_offset", "activation_func_clamp_value"),
+        *("activation_func_tanh_clamp_scale", "bias_activation_fusion"),
+    ),
+    "router": (
+        *("moe_router_topk", "moe_router_score_function", "moe_router_pre_softmax"),
+        *("moe_router_topk_scaling_factor", "moe_router_num_groups", "moe_router_group_topk"),
+        *("moe_apply_probs_on_input", "moe_router_load_balancing_type", "moe_shortcut_connection"),
+    ),
+    "window": ("window_size", "window_attn_skip_freq"),
+    "softmax": ("softmax_scale", "softmax_type", "attn_logit_softcapping", "dsa_indexer_topk"),
+    "rotated": ("no_rope_freq",),
+    "scales": ("use_mup", "mup_embedding_mult", "mup_output_mult"),
+}
+_YARN = ("original_max_position_embeddings", "beta_fast", "beta_slow")
+_ROPE_METHODS = ("forward", "get_emb", "get_freqs_non_repeated")
+
+
+@dataclass(frozen=True)
+class Settings:
+    """What is known of how a model computes. A setting that is left out follows config.json."""
+
+    # By megatron-core's names.
+    values: tuple[tuple[str, Any], ...]
+    # The parts that run megatron-core's code alone, and so lack whatever that cannot express.
+    stock: tuple[str, ...] = ()
+    # The parts of which this pipeline stage has no module. Another stage may have its own kind.
+    absent: tuple[str, ...] = ()
+
+    @classmethod
+    def of(
+        cls,
+        values: Mapping[str, Any],
+        stock: Iterable[str] = (),
+        absent: Iterable[str] = (),
+        *,
+        halved: bool = False,
+    ) -> "Settings":
+        """Keeps the values that are plain data, in a form that can be hashed and pickled."""
+        flat = {k: tuple(v) if isinstance(v, list | tuple) else v for k, v in values.items()}
+        if halved and flat:
+            # These count the layers as a `HybridModel` does.
+            flat["halved"] = tuple(name for name in ("window_size", "no_rope_freq") if name in flat)
+        plain = sorted((name, value) for name, value in flat.items() if _is_plain(value))
+        return cls(tuple(plain), tuple(sorted(stock)), tuple(sorted(absent)))
+
+
+def settings_in(config: Any, models: Sequence[Any], *, halved: bool) -> Settings:
+    """`models` are the chunks of the language model. Without any, the config is believed."""
+    reading = _Reading(config)
+    if models:
+        reading.read(models)
+    else:
+        for part in FIELDS:
+            reading.take(part)
+    if callable(function := reading.values.pop("activation_func", None)):
+        name = activations.name_of(function)
+        reading.values |= {"activation_func": name} if name else {}
+    return Settings.of(reading.values, reading.stock, reading.absent, halved=halved)
+
+
+class _Reading:
+    def __init__(self, config: Any) -> None:
+        self.config = config
+        self.values: dict[str, Any] = {}
+        self.stock: set[str] = set()
+        self.absent: set[str] = set()
+
+    def take(self, part: str) -> None:
+        names = FIELDS.get(part, ())
+        self.values |= {n: getattr(self.config, n) for n in names if hasattr(self.config, n)}
+
+    def read(self, models: Sequence[Any]) -> None:
+        decoders = _children(models, "decoder")
+        layers = [layer for each in _children(decoders, "layers") for layer in each]
+        mixers, mlps = _children(layers, "self_attention"), _children(layers, "mlp")
+        attentions = [each for each in mixers if _children([each], "core_attention")]
+        if type(length := getattr(models[0], "max_sequence_length", None)) is int:
+            self.values["max_sequence_length"] = length
+        self.take("scales")
+        self._read_norms(
+            *_children(decoders, "final_layernorm", "final_norm"),
+            *_children(layers, "input_layernorm", "pre_mlp_layernorm"),
+            *_children(attentions, "linear_qkv"),
+            *_children(mlps, "linear_fc1"),
+        )
+        dense = _children(mlps, "experts") + [m for m in mlps if _children([m], "linear_fc1")]
+        self._found("mlp", dense, "forward")
+        moes = [each for each in mlps if _runs_stock(each, "forward")]
+        methods = ("forward", "routing", "gating")
+        if routers := self._found("router", _children(moes, "router"), *methods):
+            self.values["moe_router_topk"] = routers[0].topk
+            self.values["moe_router_score_function"] = routers[0].score_function
+        if running := self._found("rotated", attentions, "forward"):
+            self._read_l2_norms(running)
+        self._read_attention(attentions)
+        self._read_rope(models[0], attentions, [*models, *decoders, *layers, *attentions])
+
+    def _found(self, part: str, modules: Sequence[Any], *methods: str) -> list[Any]:
+        """Takes a part's fields, unless all its modules are the caller's. Returns the others."""
+        running = [each for each in modules if _runs_stock(each, *methods)]
+        if running or not modules:
+            self.take(part)
+        if not modules:
+            self.absent.add(part)
+        if len(running) == len(modules) and not any(map(_is_hooked, modules)):
+            self.stock.add(part)
+        return running
+
+    def _read_norms(self, *modules: Any) -> None:
+        epsilons = {eps for each in modules if type(eps := vars(each).get("eps")) is float}
+        if epsilons:
+            self.values["layernorm_epsilon"] = _single(sorted(epsilons))
+
+    def _read_l2_norms(self, attentions: Sequence[Any]) -> None:
+        """The layer spec decides whether there are any, whatever the config says."""
+        skipped, seen = getattr(self.config, "no_rope_freq", None) or (), set()
+        for attention in attentions:
+            norms = _children([attention], "q_layernorm")
+            if _is_hooked(attention) or not all(_runs_stock(n, "forward") for n in norms):
+                return
+            normed = any(type(norm).__name__ == "L2Norm" for norm in norms)
+            if not any(skipped[attention.layer_number - 1 : attention.layer_number]):
+                seen.add(normed)
+            elif normed:
+                self.values["qk_l2_norm without RoPE"] = True
+        if seen:
+            self.values["qk_l2_norm"] = _single(sorted(seen))
+
+    def _read_attention(self, attentions: Sequence[Any]) -> None:
+        every = _children(attentions, "core_attention")
+        cores = [each for each in every if _derives_from_stock(each)]
+        if every and not cores:
+            return
+        self.take("window")
+        self.take("softmax")
+        if not every:
+            self.absent |= {"window", "softmax"}
+        elif scales := {_softmax_scale(each) for each in cores} - {None}:
+            self.values["softmax_scale"] = _single(sorted(filter(None, scales)))
+        elif self.config.multi_latent_attention:
+            self.values["softmax_scale"] = getattr(attentions[0], "softmax_scale", None)
+
+        # Attention that gives each layer a config of its own has chosen the windows itself.
+        configs = [getattr(each, "config", self.config) for each in cores]
+        own = any(getattr(each, "window_size", None) != self.config.window_size for each in configs)
+        if all(_runs_stock(each, "forward") and not _is_hooked(each) for each in every):
+            self.stock.add("window")
+        else:
+            # The caller's code may supply what the config leaves unset.
+            own |= not self.config.window_size
+            if self.config.softmax_scale is None:
+                self.values.pop("softmax_scale", None)
+        for name in FIELDS["window"] if own else ():
+            self.values.pop(name, None)
+            self.stock.discard("window")
+
+    def _read_rope(self, model: Any, attentions: Sequence[Any], callers: Sequence[Any]) -> None:
+        config, latent = self.config, bool(self.config.multi_latent_attention)
+        modules = _children(attentions if latent else [model], "rotary_pos_emb")
+        if not attentions:
+            self.absent.add("rope")
+        untouched = all(
+            _runs_stock(each, "forward", "_preprocess") and not _is_hooked(each) for each in callers
+        )
+        if not modules:
+            if untouched and not latent and hasattr(model, "position_embedding_type"):
+                self.values["position_embedding_type"] = model.position_embedding_type
+                self.stock.add("rope")
+            return
+        module = modules[0]
+        if not _runs_stock(module, *_ROPE_METHODS) or _is_hooked(module):
+            return
+        prefix, kind = ("", "rope_type") if latent else ("yarn_", "position_embedding_type")
+        head = config.qk_pos_emb_head_dim if latent else config.kv_channels
+        if hasattr(module, "inv_freq_extra"):
+            self.values |= {prefix + name: getattr(module, name) for name in _YARN}
+            self.values |= {
+                kind: "yarn",
+                "rotary_base": module.rotary_base,
+                "rotary_dim": 2 * len(module.inv_freq_extra),
+                f"{prefix}rotary_scaling_factor": module.scaling_factor,
+                f"{prefix}correction_range_round_to_int": module.correction_range_round_to_int,
+            }
+        elif self._read_table(module, config if latent else model, head):
+            self.values[kind] = "rope"
+            factor = getattr(config, f"{prefix}rotary_scaling_factor", None)
+            self.values[f"{prefix}rotary_scaling_factor"] = factor
+        else:
+            # Whoever replaced the table may also supply YaRN's factor on queries and keys.
+            self.values |= {kind: "rope"} if "inv_freq" in self.values else {}
+            return
+        for name in ("mscale", "mscale_all_dim"):
+            self.values[prefix + name] = getattr(module if latent else config, prefix + name, None)
+        if getattr(model, "position_embedding_type", None) == "mrope":
+            self.values["mrope_section"] = getattr(model, "mrope_section", None)
+        methods = (getattr(module, name) for name in _ROPE_METHODS if hasattr(module, name))
+        if untouched and all(_is_from(method, _STOCK) for method in methods):
+            self.stock.add("rope")
+
+    def _read_table(self, module: Any, holder: Any, head: int) -> bool:
+        """Returns whether the module's frequencies are such as megatron-core makes."""
+        table, base = getattr(module, "inv_freq", None), getattr(holder, "rotary_base", None)
+        width = int(head * min(getattr(holder, "rotary_percent", 1.0), 1.0))
+        stretch = getattr(module, "seq_len_interpolation_factor", None) or 1
+        if not isinstance(table, torch.Tensor) or table.ndim != 1:
+            return False
+        if table.is_meta or table.element_size() < 4:
+            self.values |= {"rotary_base": base, "rotary_dim": width} if base else {}
+            return False
+        found = rope.arguments_of(frequencies := table.tolist(), base, width)
+        self.values["seq_len_interpolation_factor"] = stretch * (
+            found.pop("stretch") if found else 1
+        )
+        self.values |= found | LLAMA3 if found else {"inv_freq": frequencies}
+        return found is not None
+
+
+def _softmax_scale(core: Any) -> float | None:
+    """With `apply_query_key_layer_scaling`, the softmax undoes a division by the layer's number."""
+    scale = getattr(core, "softmax_scale", None)
+    undone = getattr(getattr(core, "scale_mask_softmax", None), "scale", None) or 1
+    return float(f"{scale * undone:.12g}") if isinstance(scale, float) else None
+
+
+def _children(modules: Iterable[Any], *names: str) -> list[Any]:
+    found = (each._modules.get(name) for each in modules for name in names)
+    return [each for each in found if each is not None]
+
+
+def _single(values: Sequence[Any]) -> Any:
+    """The value that all layers have, or else all their values, which no config can match."""
+    return values[0] if len(values) == 1 else tuple(values)
+
+
+def _runs_stock(module: Any, *methods: str) -> bool:
+    """Whether neither a subclass nor the instance replaces any of these methods."""
+    for name in methods:
+        owner = next((kind for kind in type(module).__mro__ if name in vars(kind)), None)
+        if name in vars(module) or not (owner is None or _is_from(owner, _STOCK)):
+            return False
+    return True
+
+
+def _derives_from_stock(module: Any) -> bool:
+    kinds = type(module).__mro__
+    return any(_is_from(kind, _STOCK) and "forward" in vars(kind) for kind in kinds)
+
+
+def _is_hooked(module: Any) -> bool:
+    """Megatron's DDP and torch's FSDP put hooks on every module, which change no result."""
+    hooks = (*module._forward_hooks.values(), *module._forward_pre_hooks.values())
+    return not all(_is_from(hook, ("megatron.", "torch.")) for hook in hooks)
+
+
+def _is_from(code: Any, packages: tuple[str, ...]) -> bool:
+    return str(getattr(code, "__module__", "")).startswith(packages)
+
+
+def _is_plain(value: object) -> bool:
+    items = value if isinstance(value, tuple) else (value,)
+    return all(each is None or type(each) in (bool, int, float, str) for each in items)
