@@ -348,7 +348,10 @@ def load_with_options(checkpoint):
     initial = model.value_head.weight.detach().clone()
     state = model.sharded_state_dict(prefix="language_model.")
     planner = HFLoadPlanner(
-        rename=without_tower, allow_missing=["value_head.*"], allow_unused=["model.layers.[23].*"]
+        model=model,
+        rename=without_tower,
+        allow_missing=["value_head.*"],
+        allow_unused=["model.layers.[23].*"],
     )
     report = load(state, checkpoint.path, planner)
     assert torch.equal(model.value_head.weight, initial)
