@@ -195,8 +195,8 @@ def test_a_wrapped_model_is_not_saved_as_its_base_unasked(llama, tmp_path):
     save(base, tmp_path / "base", source=llama.path)
     assert_same(stored(tmp_path / "base"), llama.state)
 
-    # With no source, names are kept as for any dict.
-    save(state, tmp_path / "as it is")
+    assert 'layout="plain"' in refused(state, tmp_path / "as it is")
+    save(state, tmp_path / "as it is", HFSavePlanner(layout="plain"))
     load(blank := blanks(state), tmp_path / "as it is")
     assert_same(blank, state)
 
@@ -260,8 +260,10 @@ def test_a_load_that_mixes_up_adapter_and_base_says_what_to_pass(llama, tmp_path
     assert "adapter='tuned'" in refusal(state, tmp_path)
     assert "leave out adapter=" in refusal(state, llama.path, loading(model))
     assert "['tuned']" in refusal(state, tmp_path, HFLoadPlanner(model=model, adapter="default"))
-    with pytest.warns(UserWarning, match="scaling cannot be checked"):
-        load(state, tmp_path, HFLoadPlanner(adapter="tuned"))
+    assert "model=model" in refusal(state, tmp_path, HFLoadPlanner(adapter="tuned"))
+    own = peft.get_peft_model_state_dict(model, adapter_name="tuned")
+    assert "adapter='tuned'" in refusal(own, tmp_path, HFLoadPlanner(model=model))
+    load(state, tmp_path, loading(model))
     assert torch.equal(logits_of(model), expected)
 
 

@@ -5,6 +5,8 @@ from functools import cache, cached_property
 from importlib.metadata import entry_points
 from typing import Any
 
+import torch
+
 from dcp_hf.catalog import Catalog
 from dcp_hf.errors import Error
 from dcp_hf.families import Architecture, Place, Sizes, registry
@@ -124,8 +126,11 @@ class CustomLayout(Layout):
     def unfinished(self, unused: Sequence[str]) -> list[str]:
         return self._usual.unfinished(unused)
 
-    def rebuilt(self, name: str) -> bool:
+    def rebuilt(self, name: str) -> torch.Tensor | None:
         return self._usual.rebuilt(name)
+
+    def left_out(self, unused: Sequence[str], *, whole_layers: bool) -> list[str]:
+        return self._usual.left_out(unused, whole_layers=whole_layers)
 
     def ties(self, names: Set[str]) -> Iterable[tuple[str, Expr, Expr]]:
         return self._usual.ties(names)

@@ -4,6 +4,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence, Set
 from typing import NamedTuple
 
+import torch
+
 from dcp_hf.catalog import Catalog
 from dcp_hf.pieces import Expr, Stored
 
@@ -38,9 +40,20 @@ class Layout(ABC):
         """Those of `unused` that are optional as part of a whole, of which the rest is used."""
         return []
 
-    def rebuilt(self, name: str) -> bool:
-        """Whether the model makes this tensor itself, so that checkpoints omit it."""
-        return False
+    def rebuilt(self, name: str) -> torch.Tensor | None:
+        """Gives the value of a tensor that checkpoints omit because the model makes it itself."""
+        return None
+
+    def left_out(self, unused: Sequence[str], *, whole_layers: bool) -> list[str]:
+        """Lists those of `unused` without which a whole model is wrong, if it is not `complete`.
+
+        `whole_layers` says that the state dict is known to have all of each layer that it has.
+        """
+        return []
+
+    def outer_prefix(self, missing: Sequence[str]) -> str | None:
+        """Gives a prefix without which the checkpoint would have most of these names."""
+        return None
 
     def ties(self, names: Set[str]) -> Iterable[tuple[str, Expr, Expr]]:
         """Each of `names` that stands for two stored tensors, with the two."""

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 
 from dcp_hf.catalog import FLOATS, Catalog, dtype_name
-from dcp_hf.errors import Error, Problems
+from dcp_hf.errors import Error, Problems, listing
 from dcp_hf.layouts.layout import Binding, Layout
 from dcp_hf.layouts.targets import Shard, Target
 from dcp_hf.pieces import Expr, Stored
@@ -16,8 +16,13 @@ from dcp_hf.quant.decoded import Decoded
 
 UNREADABLE = "The checkpoint cannot be read:"
 _MISSING = (
-    "The model needs tensors that the checkpoint lacks. Check that the two belong together, or "
-    "keep their initial values with HFLoadPlanner(allow_missing=[...]):"
+    "The model needs tensors that the checkpoint lacks. Check that the two belong together. Map "
+    "other names with HFLoadPlanner(rename=...), or for new tensors keep their initial values "
+    "with HFLoadPlanner(allow_missing=[...]):"
+)
+_PREFIXED = (
+    "The checkpoint has these tensors without the prefix {0!r}. Pass the inner model's state dict, "
+    "or HFLoadPlanner(rename=lambda name: name.replace({0!r}, '', 1)):"
 )
 _MISSHAPEN = "Sizes differ. Build the model with the checkpoint's sizes:"
 _CONTRADICTED = (
@@ -44,8 +49,12 @@ class Binder:
     """What it finds goes to the last of the plan's parts."""
 
     def __init__(self, catalog: Decoded, allow_missing: Sequence[str], pad: bool) -> None:
-        self.plan, self.problems = RankPlan(), Problems()
+        self.plan, self.problems = RankPlan(stored=catalog.names), Problems()
         self._catalog, self._allow_missing, self._pad = catalog, allow_missing, pad
+        # The values of the tensors that the model makes itself.
+        self.rebuilt: dict[str, torch.Tensor] = {}
+        # The present part's names that nothing explains.
+        self._unbound: list[str] = []
 
     def bind(self, layout: Layout, shard: Shard) -> Binding | None:
         """The shard's whole tensor, padded to its shape; None if nothing is to be loaded."""
@@ -53,10 +62,13 @@ class Binder:
             return None
         binding = layout.bind(shard.name)
         if binding is None:
-            if layout.rebuilt(shard.name):
+            allowed = matches(shard.name, self._allow_missing)
+            value = None if allowed else layout.rebuilt(shard.name)
+            if value is not None and value.shape == shard.shape:
                 self.plan.missing.add(shard.name)
-                self.plan.rebuilt.add(shard.name)
+                self.rebuilt[shard.name] = value
             else:
+                self._unbound.append(shard.name)
                 self.lacks(shard.name)
             return None
         names = [source.name for source in binding.expr.sources()]
@@ -81,6 +93,15 @@ class Binder:
             return binding._replace(expr=binding.expr.padded(shard.shape[0]))
         self.misshapen(shard, shape, present[0])
         return None
+
+    def check_prefix(self, layout: Layout) -> None:
+        """Raises if a wrapper's prefix is why names are missing, or why nothing would be loaded."""
+        unbound, self._unbound = self._unbound, []
+        # A blanket allowance may have been given without a look at the names.
+        if "*" not in self._allow_missing or any(part.used for part in self.plan.parts):
+            unbound = [name for name in unbound if not matches(name, self._allow_missing)]
+        if unbound and (prefix := layout.outer_prefix(unbound)):
+            raise Error(listing(_PREFIXED.format(prefix), unbound))
 
     def choose(self, layout: Layout, tied: list[Target]) -> Target:
         """Of several names for one memory, the first that the checkpoint has."""

@@ -14,6 +14,7 @@ from dcp_hf.layouts.detect import flatten
 from dcp_hf.layouts.lora.live import Live
 from dcp_hf.layouts.lora.unwrapping import UnwrappingDetector
 from dcp_hf.planners.collector import uncollected
+from dcp_hf.planners.completion import completions_for
 from dcp_hf.planners.globs import globs
 from dcp_hf.planners.lora.load import plan_adapter_load
 from dcp_hf.planners.options import check_alone, check_options, megatron_model
@@ -24,8 +25,9 @@ from dcp_hf.quant.decoded import Decoded
 class HFLoadPlanner(LoadPlanner):
     """Maps a state dict onto the checkpoint of an `HFReader`, with options.
 
-    It is needed for megatron-core's own `sharded_state_dict()`, and for any of the arguments. If
-    planning fails on one rank, no rank has touched a tensor.
+    It is needed for megatron-core's own `sharded_state_dict()`, for a transformers model that was
+    built on the meta device, and for any of the arguments. If planning fails on one rank, no rank
+    has touched a tensor.
 
         dcp.load(
             model.sharded_state_dict(),
@@ -34,11 +36,13 @@ class HFLoadPlanner(LoadPlanner):
         )
 
     Args:
-        model: The Megatron model, its chunks or its `TransformerConfig`, for what a raw dict cannot
-            tell: head counts and zero-centred norms. Without it, `config.json` is believed. Or a
-            model that PEFT has wrapped, for its adapter's scaling.
+        model: The model, for what its state dict cannot tell. A transformers model may be sharded,
+            compiled, wrapped by PEFT or a list of pipeline stages. Its config is checked against
+            the checkpoint's, and it gets what `from_pretrained` sets besides the stored weights:
+            RoPE tables and other buffers, omitted tensors and ties. For Megatron, pass the model,
+            its chunks or its `TransformerConfig`.
         allow_missing: Case-sensitive globs over HF names. A matching tensor that the checkpoint
-            lacks keeps its present values.
+            lacks keeps its present values, or is initialised if `model` has never set it.
         allow_unused: Likewise, for checkpoint tensors that no rank loads.
         rename: From a state-dict name (for Megatron, a global name) to the one the layout expects.
         layout: "megatron", "transformers", "plain" (names and shapes as on disk), "vllm" (in
@@ -81,9 +85,10 @@ class HFLoadPlanner(LoadPlanner):
         """The plan holds this rank's tensors. `HFReader` takes it out before DCP gathers plans."""
         catalog, items = self._catalog, list(flatten(self._state_dict))
         model, rename, allowed = megatron_model(self.model), self.rename, self.allow_missing
+        live = Live.of(self.model)
         if self.adapter:
-            live = Live.of(self.model) | Live.among(value for _, value in items)
-            plan = plan_adapter_load(
+            live |= Live.among(value for _, value in items)
+            plan, group = plan_adapter_load(
                 catalog,
                 items,
                 self.adapter,
@@ -92,9 +97,20 @@ class HFLoadPlanner(LoadPlanner):
                 rename=rename,
                 allow_missing=allowed,
             )
-        else:
-            detector = UnwrappingDetector(catalog, model=model, rename=rename, layout=self.layout)
-            plan = plan_load(catalog, detector.groups(items), allowed, pad=True)
+            for completion in completions_for(self.model, [group]):
+                completion.record(plan)
+            return LoadPlan([], planner_data=plan)
+
+        detector = UnwrappingDetector(catalog, model=model, rename=rename, layout=self.layout)
+        groups = detector.groups(items, live)
+        completions = completions_for(self.model, groups)
+        for completion in completions:
+            completion.check_config(catalog)
+            completion.tie()
+        plan = plan_load(catalog, groups, allowed, pad=True)
+        for completion in completions:
+            completion.finish(plan, allowed)
+        plan.whole_layers = bool(completions) and all(each.whole for each in completions)
         return LoadPlan([], planner_data=plan)
 
     def create_global_plan(self, global_plan: list[LoadPlan]) -> list[LoadPlan]:

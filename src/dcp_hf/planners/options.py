@@ -4,19 +4,31 @@ from dcp_hf.errors import Error
 from dcp_hf.layouts import custom
 from dcp_hf.layouts.lora.live import is_peft
 from dcp_hf.layouts.megatron.traits import Traits
+from dcp_hf.layouts.transformers.live import is_megatron_model, modules_in, transformers_models
 
 
 def check_options(model: object, layout: custom.Choice, adapter: str | None) -> None:
     if adapter is not None and not (isinstance(adapter, str) and adapter):
         raise Error(f'adapter must be an adapter\'s name, such as "default", not {adapter!r}.')
     custom.resolve(layout)
-    if megatron_model(model) is not None:
-        Traits.of(model)
+    if megatron_model(model) is None:
+        return
+    modules = modules_in(model)
+    if (
+        modules
+        and not is_megatron_model(modules)
+        and not any(hasattr(m, "config") for m in modules)
+    ):
+        raise Error(
+            f"model must be or hold a transformers, PEFT or megatron-core model, and a "
+            f"{type(model).__name__} does not. Leave out model=: its state dict is enough."
+        )
+    Traits.of(model)
 
 
 def megatron_model(model: object) -> object:
-    """None for a model of PEFT's, which tells only of its adapters."""
-    return None if is_peft(model) else model
+    """Gives None for a model of transformers' or PEFT's, which has no Megatron settings."""
+    return None if transformers_models(model) or is_peft(model) else model
 
 
 def check_alone(**options: object) -> None:

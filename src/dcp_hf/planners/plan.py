@@ -3,13 +3,17 @@
 import re
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Sequence
+from functools import partial
 
 import torch
 
 from dcp_hf.errors import Error
 from dcp_hf.layouts.detect import Group
 from dcp_hf.layouts.layout import Binding, Layout, PlainLayout
+from dcp_hf.layouts.megatron.loaded_rows import record_loaded_rows
+from dcp_hf.layouts.megatron.masters import update_masters
 from dcp_hf.layouts.targets import Target
+from dcp_hf.layouts.transformers.initial import assign
 from dcp_hf.layouts.transformers.layout import TransformersLayout
 from dcp_hf.pieces import View, tiles
 from dcp_hf.planners.binder import UNCOVERED, UNREADABLE, Binder
@@ -40,6 +44,8 @@ def plan_load(
         planning.add(group)
     planning.check_sources()
     binder.problems.raise_any()
+    targets = [target for group in groups for target in group.targets]
+    binder.plan.after.append(partial(update_masters, targets))
     return binder.plan
 
 
@@ -76,6 +82,7 @@ class _Planning:
                 self._fill(layout, self._binder.choose(layout, tied))
             except Error as error:
                 self._binder.problems.add(UNREADABLE, str(error))
+        self._binder.check_prefix(layout)
         for name, first, second in layout.ties(names):
             holder = next(t for t in group.targets if any(s.name == name for s in t.shards))
             self._binder.tie(first, second, holder)
@@ -115,6 +122,9 @@ class _Planning:
             if binding is None:
                 covered[shard.slot] += (window.local for window in shard.windows)
                 continue
+            if binding.padded and target.parameter is not None:
+                rows = next(binding.expr.sources()).shape[0]
+                self._binder.plan.after.append(partial(record_loaded_rows, target.parameter, rows))
             for window in shard.windows:
                 for piece in binding.expr.pieces(window):
                     covered[shard.slot].append(piece.window.local)
@@ -124,5 +134,8 @@ class _Planning:
                         moves.append(Move(piece, shard.slot, binding.shift))
         if not all(map(tiles, covered, target.slots)):
             self._binder.problems.add(UNCOVERED, target.label)
+        value = self._binder.rebuilt.get(str(target.shards[0].name)) if target.shards else None
+        if value is not None and not target.unallocated:
+            self._binder.plan.after.append(partial(assign, target, value))
         if moves:
             self._fills.append((Fill(target, moves), bindings))

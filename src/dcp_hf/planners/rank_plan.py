@@ -1,6 +1,6 @@
 """One rank's load: which pieces of which stored tensors fill which local memory."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -36,8 +36,12 @@ class RankPlan:
     inexact: set[str] = field(default_factory=set)
     ties: list[Tie] = field(default_factory=list)
     parts: list[Part] = field(default_factory=list)
+    # The names of all of the checkpoint's tensors.
+    stored: Collection[str] = ()
     # Called once the fills are done, to update whatever the model derives from its weights.
     after: list[Callable[[], None]] = field(default_factory=list)
+    # Whether the state dict is known to have all that the model has of each of its layers.
+    whole_layers: bool = False
 
     @property
     def used(self) -> set[str]:

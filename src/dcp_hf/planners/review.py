@@ -1,7 +1,7 @@
 """Checks that the `config.json` of a save describes its tensors, as a loader would read the two."""
 
 import re
-from collections.abc import Iterator, Set
+from collections.abc import Iterator, Mapping, Set
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -35,7 +35,16 @@ class _Fit(NamedTuple):
 
 def review(blueprint: Blueprint, saved: Catalog, dropped: Set[str]) -> dict[str, Any]:
     """The config, naming another class if need be. Raises if it cannot be made to agree."""
-    source = blueprint.recipe.source
+    source, stated = blueprint.recipe.source, blueprint.recipe.source_config
+    _check_untied(stated, saved.config)
+    # The source's class is not that of a config of another type, such as its text model's.
+    inherited = _named(saved) and saved.config["architectures"] == stated.get("architectures")
+    if inherited and saved.config.get("model_type") != stated.get("model_type"):
+        unnamed = {key: value for key, value in saved.config.items() if key != "architectures"}
+        with suppress(Error):
+            tensors = Listed({name: saved.info(name) for name in saved.names}, unnamed)
+            if "architectures" in (config := review(blueprint, tensors, dropped)):
+                return config
     new = [name for name in saved.names if not source or name not in source.names]
     vouched = source and not (blueprint.amended or new or dropped)
     if vouched or blueprint.recipe.layout == "plain":
@@ -64,6 +73,17 @@ def review(blueprint: Blueprint, saved: Catalog, dropped: Set[str]) -> dict[str,
     problems.raise_any()
     renamed = fit.label not in (None, *_named(saved))
     return {**saved.config, **({"architectures": [fit.label]} if renamed else {})}
+
+
+def _check_untied(source: Mapping[str, Any], saved: Mapping[str, Any]) -> None:
+    """T5 also stops scaling the decoder's output if its head is untied, unless told otherwise."""
+    tie, scale = "tie_word_embeddings", "scale_decoder_outputs"
+    untied = saved.get(tie) is False and source and source.get(tie) is not False
+    if untied and saved.get("model_type") == "t5" and scale not in saved:
+        raise Error(
+            f"For T5, {tie}=False also switches off {scale}, which the source has on. Say which "
+            f'the model does: HFWriter(config={{"{tie}": False, "{scale}": model.config.{scale}}}).'
+        )
 
 
 def _twin_fits(blueprint: Blueprint, saved: Catalog, new: list[str], dropped: bool) -> list[_Fit]:

@@ -11,8 +11,11 @@ from dcp_hf.errors import Error
 from dcp_hf.layouts.custom import Choice, resolve
 from dcp_hf.layouts.detect import Path, flatten
 from dcp_hf.layouts.live import RankLayout
-from dcp_hf.layouts.lora.live import Live
+from dcp_hf.layouts.lora.bases import check_base_save
+from dcp_hf.layouts.lora.live import Live, is_peft
 from dcp_hf.layouts.megatron.traits import Traits
+from dcp_hf.layouts.transformers.live import transformers_models
+from dcp_hf.layouts.transformers.settings import ModelConfig
 from dcp_hf.planners.globs import globs
 from dcp_hf.planners.lora.summary import LoraOptions
 from dcp_hf.planners.options import check_alone, check_options, megatron_model
@@ -46,7 +49,8 @@ class HFSavePlanner(SavePlanner):
     Args:
         model: The Megatron model, its chunks or its `TransformerConfig`, for what a raw dict cannot
             tell: head counts, ties and zero-centred norms. Without it, `config.json` is believed.
-            Or a model that PEFT has wrapped, for its adapter's scaling and config.
+            Or a transformers model, as for `HFLoadPlanner`, so that `config.json` gets its
+            settings; if PEFT has wrapped it, also for its adapter's scaling and config.
         carry: Case-sensitive globs over HF names. A matching tensor that no rank holds is copied
             from the source.
         drop: Likewise, for tensors of the model or of the source that are not to be saved.
@@ -83,12 +87,14 @@ class HFSavePlanner(SavePlanner):
         self.model, self.rename, self.layout = model, rename, layout
         self.carry, self.drop = globs(carry), globs(drop)
         self._items: list[tuple[Path, object]] = []
+        self._config: ModelConfig | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         """For a save in another process, which needs only the model's traits and settings."""
         model = None if megatron_model(self.model) is None else Traits.of(self.model)
-        settled = {"model": model, "layout": resolve(self.layout), "_live": self._lora(()).live}
-        return vars(self) | settled | {"_items": []}
+        live = Live.of(self.model) if is_peft(self.model) else self._lora(()).live
+        settled = {"model": model, "layout": resolve(self.layout), "_live": self._live | live}
+        return vars(self) | settled | {"_items": [], "_config": self._model_config()}
 
     def set_up_planner(
         self,
@@ -105,6 +111,10 @@ class HFSavePlanner(SavePlanner):
         options = {n: getattr(self, n) for n in ("carry", "drop", "rename")}
         options["layout"] = resolve(self.layout)
         options |= {"model": megatron_model(self.model), "lora": self._lora(v for _, v in items)}
+        if not (self.adapter or self.merge_adapter):
+            live = Live.of(self.model) if is_peft(self.model) else self._live
+            if live.configs:
+                check_base_save(live, items)
         return SavePlan([], planner_data=Request(items, options | {"trim": True}))
 
     def create_global_plan(self, all_plans: list[SavePlan]) -> tuple[list[SavePlan], Metadata]:
@@ -115,6 +125,17 @@ class HFSavePlanner(SavePlanner):
 
     def resolve_data(self, write_item: WriteItem) -> NoReturn:
         raise Error("HFSavePlanner plans pieces, not write items: subclass DefaultSavePlanner.")
+
+    def _model_config(self) -> ModelConfig | None:
+        """Gives the config of the transformers model, if that is the model to be saved."""
+        if (self.adapter and not self.merge_adapter) or self.layout == "plain":
+            return None
+        configs = [ModelConfig.of(model.config) for model in transformers_models(self.model)]
+        if any(
+            config.full.get("model_type") != configs[0].full.get("model_type") for config in configs
+        ):
+            raise Error("model holds several transformers models: pass the one that is saved.")
+        return configs[0] if configs else self._config
 
     def _lora(self, values: Iterable[object]) -> LoraOptions:
         if not (self.adapter or self.merge_adapter):

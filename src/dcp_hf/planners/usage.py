@@ -3,7 +3,7 @@
 import hashlib
 import warnings
 import zlib
-from collections.abc import Iterable, Sequence, Set
+from collections.abc import Iterable, Iterator, Sequence, Set
 from typing import NamedTuple
 
 import numpy as np
@@ -46,11 +46,18 @@ class Usage(NamedTuple):
 def judge_unused(
     plan: RankPlan, unused: Sequence[str] | None, allowed: Sequence[str], *, warn: bool
 ) -> None:
-    """An error for a whole model, a warning for a plain dict, of which any subset may be loaded.
+    """Raises for a whole model, and warns for a part of one, which may be any subset.
 
     `unused` is None where not every rank took part, which leaves what one rank can tell by itself.
     """
     layouts = [part.layout for part in plan.parts]
+    if lost := [name for name in _left_out(plan, unused) if not matches(name, allowed)]:
+        heading = (
+            "The checkpoint has tensors of the model's layers that no rank uses, so the model "
+            "would compute something else. Build it with the checkpoint's class and config; or if "
+            "that is meant, name them in HFLoadPlanner(allow_unused=[...]):"
+        )
+        raise Error(listing(heading, lost))
     # With several models in one dict, one's use of a tensor must not excuse another.
     if unused is None or len(layouts) > 1:
         abandoned = (n for layout, held, used in plan.parts for n in layout.abandoned(held, used))
@@ -78,3 +85,14 @@ def judge_unused(
             "HFLoadPlanner(allow_unused=[...]):"
         )
         warnings.warn(listing(heading, offenders), stacklevel=1)
+
+
+def _left_out(plan: RankPlan, unused: Sequence[str] | None) -> Iterator[str]:
+    """Judges all ranks' tensors together where they are known, and else each model by itself."""
+    for layout, _, used in (part for part in plan.parts if not part.layout.complete):
+        if unused is not None:
+            rest = [name for name in unused if name not in used]
+            yield from layout.left_out(rest, whole_layers=plan.whole_layers)
+        if unused is None or len(plan.parts) > 1:
+            rest = [name for name in plan.stored if name not in used]
+            yield from layout.left_out(rest, whole_layers=plan.whole_layers and unused is None)

@@ -25,6 +25,8 @@ _VARIANTS = {
 }
 # PEFT changes the base weights whenever it makes or loads an adapter with such an initialisation.
 _REBASING = ("pissa", "corda", "astra", "olora", "loftq", "lora_ga")
+# These use a randomised SVD, and so give other base weights each time.
+_RANDOMISED = ("pissa_niter", "lora_ga")
 
 
 class Scaling(NamedTuple):
@@ -85,8 +87,7 @@ class AdapterConfig:
     @property
     def rebasing(self) -> str | None:
         """The initialisation, if the adapter goes with other base weights than the stored ones."""
-        method = str(self.fields.get("init_lora_weights")).lower()
-        return method if method.startswith(_REBASING) else None
+        return rebasing_of(self.fields)
 
     @property
     def rslora(self) -> bool:
@@ -136,6 +137,16 @@ class AdapterConfig:
         return Error(
             f"{self._label} sets {key} to {value!r}, but it must be {expected}: correct it."
         )
+
+
+def rebasing_of(fields: Mapping[str, Any]) -> str | None:
+    """Gives an adapter's initialisation, if that changes the base weights."""
+    method = str(fields.get("init_lora_weights")).lower()
+    return method if method.startswith(_REBASING) else None
+
+
+def is_repeatable(method: str) -> bool:
+    return not method.startswith(_RANDOMISED)
 
 
 def _backtracks(pattern: str) -> bool:

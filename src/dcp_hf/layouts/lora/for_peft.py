@@ -11,19 +11,25 @@ from dcp_hf.pieces import Expr, Stored, Zeros, concat, stack
 
 
 def bind_peft(
-    selection: Selection, included: Callable[[Name], bool], file: OldFile | None = None
+    selection: Selection,
+    included: Callable[[Name], bool],
+    file: OldFile | None = None,
+    is_copy: Callable[[str], bool] = lambda name: False,
 ) -> AdapterLayout:
-    """`included` picks the base weights that go with the adapter. `file` is set for a load."""
+    """`included` picks the base weights that go with the adapter.
+
+    A load gives `file`, and `is_copy` for the tensors that the file has as `modules_to_save`.
+    """
     layout = AdapterLayout()
     for layer in selection.layers:
         if not (file and _bind_experts(layout, layer, file)):
             _bind_layer(layout, layer, file)
-    # Filling one name of a tied pair would change the other, which the adapter leaves alone.
+    # A copy was trained apart from the weight that its original is tied to, and must not change it.
     left = {each.target.identity for each in selection.base if not included(each.name)}
     beside = [
         each
         for each in selection.base
-        if included(each.name) and not (file and each.target.identity in left)
+        if included(each.name) and not (is_copy(each.name.base) and each.target.identity in left)
     ]
     for each in (*beside, *selection.copies):
         name = file.tensor(each.name.stored.removeprefix(PREFIX)) if file else each.name.stored

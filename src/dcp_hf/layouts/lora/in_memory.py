@@ -8,6 +8,7 @@ from dcp_hf.catalog import Catalog
 from dcp_hf.errors import Error
 from dcp_hf.families import architecture_of
 from dcp_hf.layouts.transformers.classes import Classes
+from dcp_hf.layouts.transformers.experts import moe_renamed
 
 _OUTER = re.compile(r"^(?:base_model\.|thinker\.|model\.|language_model\.)*")
 
@@ -46,11 +47,6 @@ class InMemory:
         return {
             key.rpartition(".")[0]: name.rpartition(".")[0] for key, name in found.items()
         } | found
-
-
-def moe_renamed(name: str) -> str:
-    """For Mixtral and its like. PEFT knows of this one, and other loaders want the files' name."""
-    return name.replace("block_sparse_moe.", "mlp.")
 
 
 def bare(name: str) -> str:

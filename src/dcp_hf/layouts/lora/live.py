@@ -12,6 +12,7 @@ from dcp_hf.layouts.lora.names import Name, marked, parse
 from dcp_hf.layouts.megatron.leaves import MegatronWeight, leaves_of
 from dcp_hf.layouts.megatron.traits import chunks_of
 from dcp_hf.layouts.resolved import Resolved
+from dcp_hf.layouts.transformers.live import is_megatron_model, modules_in, stages_of
 
 
 class Settings(NamedTuple):
@@ -40,14 +41,16 @@ class Live(NamedTuple):
     @classmethod
     def of(cls, model: object) -> "Live":
         """From a planner's `model`, which may be None or a config."""
-        if not (chunks := chunks_of(model)):
-            return cls()
         if not is_peft(model):
+            if not (chunks := chunks_of(model)):
+                return cls()
             adapted = any(any(_adapters(module)) for c in chunks for module in c.modules())
             return cls.among(leaves_of(model).values()) if adapted else cls()
+        chunks = chunks_of(stages_of(model))
         settings = {
             f"{path}.{factor}": each
-            for path, module in chunks[0].named_modules(remove_duplicate=False)
+            for chunk in chunks
+            for path, module in chunk.named_modules(remove_duplicate=False)
             for factor, _, each in _adapters(module)
         }
         return cls(settings, _configs(chunks))
@@ -93,10 +96,10 @@ class Noted(Resolved):
 
 def is_peft(model: object) -> bool:
     """Whether it is a model with PEFT's layers, other than Megatron's."""
-    modules = list(model.modules()) if isinstance(model, torch.nn.Module) else []
-    return any(map(_is_peft_layer, modules)) and not any(
-        hasattr(type(module), "sharded_state_dict") for module in modules
-    )
+    modules = modules_in(model)
+    # A pipeline stage may have none of the adapted layers.
+    wrapped = any(_is_peft_layer(each) or "peft_config" in vars(each) for each in modules)
+    return wrapped and not is_megatron_model(modules)
 
 
 def config_fields(config: Any) -> dict[str, Any]:

@@ -6,7 +6,9 @@ from functools import cached_property
 
 from dcp_hf.errors import Error, listing
 from dcp_hf.layouts.detect import Detector, Group, Path
+from dcp_hf.layouts.lora.bases import check_base_load, check_factors
 from dcp_hf.layouts.lora.config import ADAPTER_CONFIG
+from dcp_hf.layouts.lora.live import Live
 from dcp_hf.layouts.lora.names import PREFIX, marked
 from dcp_hf.layouts.resolved import is_megatron
 from dcp_hf.layouts.targets import Target
@@ -23,8 +25,19 @@ _UNSPLIT = (
 class UnwrappingDetector(Detector):
     """Leaves LoRA factors as they are. A copy in `modules_to_save` gets its original's values."""
 
-    def groups(self, items: Iterable[tuple[Path, object]]) -> list[Group]:
+    def groups(self, items: Iterable[tuple[Path, object]], live: Live | None = None) -> list[Group]:
+        """`live` describes the adapters of the planner's `model`, if it has been given one."""
+        items = list(items)
         kept = [(path, value) for path, value in items if self._base(".".join(path))]
+        if live and live.settings and self._is_adapter:
+            raise Error(
+                "The checkpoint is a LoRA adapter: pass HFLoadPlanner(model=model, adapter="
+                f"{next(iter(live.configs), 'default')!r})."
+            )
+        if (len(kept) < len(items) or (live and live.settings)) and not self._wrapped:
+            live = (live or Live()) | Live.among(value for _, value in items)
+            check_base_load(live, kept)
+            check_factors(items, has_model=bool(live.settings))
         groups = super().groups(kept)
         if any(is_megatron(value) for _, value in kept):
             check_described(target for group in groups for target in group.targets)

@@ -58,6 +58,20 @@ def classes_of(model_type: str) -> list[type]:
     ]
 
 
+def borrowed_by(model_type: str) -> list[type]:
+    """Lists the classes of other types that transformers' auto classes build for this one."""
+    from transformers.models.auto import modeling_auto
+
+    borrowed: dict[type, None] = {}
+    for key, names in vars(modeling_auto).items():
+        if not (key.startswith("MODEL_") and key.endswith("_NAMES") and model_type in names):
+            continue
+        for lender in (kind for kind, name in names.items() if name == names[model_type]):
+            if any(cls.__name__ == names[lender] for cls in classes_of(lender)):
+                borrowed |= dict.fromkeys(classes_of(lender))
+    return list(borrowed)
+
+
 def configs_of(model_type: str, settings: Mapping[str, Any]) -> list[Any]:
     """transformers' config, then those nested in it."""
     from transformers import CONFIG_MAPPING

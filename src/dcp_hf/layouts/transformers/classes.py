@@ -12,7 +12,7 @@ from functools import cached_property
 from typing import Any
 
 from dcp_hf.catalog import Catalog
-from dcp_hf.layouts.transformers.building import build, classes_of, configs_of
+from dcp_hf.layouts.transformers.building import borrowed_by, build, classes_of, configs_of
 from dcp_hf.layouts.transformers.twin import Twin
 
 logger = logging.getLogger(__name__)
@@ -39,6 +39,15 @@ class Classes:
     def likeliest(self) -> Twin | None:
         """The class to assume while no name is known: the first candidate that can be built."""
         return next(iter(self.twins_for([])), None)
+
+    @cached_property
+    def config(self) -> Any:
+        """The config as transformers reads it, or None if it cannot."""
+        try:
+            return self._configs[0] if self._kinds else None
+        except Exception:
+            logger.debug("transformers cannot read config.json", exc_info=True)
+            return None
 
     def twins(self) -> Iterator[Twin]:
         """Every candidate that can be built, the likeliest first."""
@@ -101,8 +110,15 @@ class Classes:
     @cached_property
     def _candidates(self) -> list[type]:
         """The class that saved the checkpoint, then the rest of its kind, then its parts' kinds."""
-        classes = dict.fromkeys(cls for kind in self._kinds for cls in classes_of(kind))
+        own = (cls for kind in self._kinds for cls in classes_of(kind))
+        classes = dict.fromkeys((*self._borrowed, *own))
         return sorted(classes, key=lambda cls: cls.__name__ not in self._saved_by)
+
+    @cached_property
+    def _borrowed(self) -> list[type]:
+        """The classes that serve a type which has none of its own, as Llama's serve EXAONE."""
+        root = self._kinds[:1]
+        return borrowed_by(root[0]) if root and not classes_of(root[0]) else []
 
     @cached_property
     def _configs(self) -> list[Any]:
@@ -113,6 +129,8 @@ class Classes:
             self._twins[cls] = None
             try:
                 config = next((c for c in self._configs if type(c) is cls.config_class), None)
+                if config is None and cls in self._borrowed:
+                    config = self._configs[0]
                 if config is not None:
                     model = build(cls, config, len(self._catalog.names))
                     self._twins[cls] = Twin(self._catalog, model)

@@ -2,25 +2,34 @@
 
 import re
 import warnings
+from collections import Counter
 from collections.abc import Sequence
+
+import torch
 
 from dcp_hf.catalog import Catalog
 from dcp_hf.errors import Error, printable
-from dcp_hf.families import architecture_of, nesting
+from dcp_hf.families import architecture_of, mtp, nesting
 from dcp_hf.layouts.layout import Binding, Layout
 from dcp_hf.layouts.transformers.classes import Classes
+from dcp_hf.layouts.transformers.experts import moe_renamed, stack_of, unstacked
 from dcp_hf.layouts.transformers.twin import Twin
+from dcp_hf.layouts.transformers.unused import left_out
 from dcp_hf.pieces import Expr, Stored
 
-# What torch.compile and activation checkpointing add to a name.
-_WRAPPERS = re.compile(r"(?<![^.])(?:_orig_mod|_checkpoint_wrapped_module)\.")
-_DDP = "module."
+# What torch.compile, activation checkpointing and FSDP1 add to a name.
+_WRAPPERS = re.compile(r"(?<![^.])(?:_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.")
+_DDP = re.compile(r"^(?:module\.)+")
 # Where there is no twin to ask: what a model with a head puts before its base model's names.
 _BASE_PREFIXES = ("model.", "transformer.")
-_VOCABULARY = re.compile(
+VOCABULARY = re.compile(
     r"(?:^|\.)(?:embed_tokens|word_embeddings|wte|embed_in|embed_out|shared|lm_head)\.(?:weight|bias)$"
 )
 STALE_BUFFERS = ("rotary_emb.inv_freq", ".position_ids")
+# Old releases of transformers stored these masks and tables, which every model now computes.
+_COMPUTED = re.compile(r"\.(?:(?:attn|attention)\.(?:masked_)?bias|causal_mask|inv_freq)$")
+# Wrappers seldom nest deeper, and each depth that is tried costs a search for the class.
+_MOST_WRAPPERS = 3
 _UNBUILT = (
     "No transformers model can be built from config.json ({}), so tensors are matched by name "
     "alone, without the conversions that from_pretrained would apply. Repair config.json, or if "
@@ -29,7 +38,7 @@ _UNBUILT = (
 
 
 def unwrapped(name: str) -> str:
-    return _WRAPPERS.sub("", name).removeprefix(_DDP)
+    return _DDP.sub("", _WRAPPERS.sub("", name))
 
 
 class TransformersLayout(Layout):
@@ -39,12 +48,17 @@ class TransformersLayout(Layout):
     """
 
     def __init__(self, catalog: Catalog, classes: Classes, names: Sequence[Sequence[str]]) -> None:
-        self._catalog = catalog
+        self._catalog, self._classes = catalog, classes
         self._architecture = architecture_of(catalog)
         self._twin: Twin | None = None
         self._rivals: list[Twin] = []
+        # Only a prefix of every name is sure to be DDP's, and not a submodule called `module`.
+        self._in_ddp = all(_DDP.match(_WRAPPERS.sub("", spellings[0])) for spellings in names)
         names = [[self._unwrapped(name) for name in spellings] for spellings in names]
-        on_disk = all(any(map(self._stored, spellings)) for spellings in names)
+        on_disk = all(
+            any(self._stored(name) or stack_of(name, catalog) for name in spellings)
+            for spellings in names
+        )
         if classes.converts or not on_disk:
             twins = classes.twins_for(names)
             # A name that transformers would have replaced shows that the dict is not its own.
@@ -59,7 +73,7 @@ class TransformersLayout(Layout):
         name = self._unwrapped(name)
         if self._twin and (sources := self._twin.sources(name)):
             return sources
-        stored = self._fallback(name)
+        stored = self._fallback(name) or stack_of(name, self._catalog)
         return [stored] if stored else []
 
     def bind(self, name: str) -> Binding | None:
@@ -68,10 +82,12 @@ class TransformersLayout(Layout):
         expr = self._twin.expr(name) if self._twin else None
         if expr is None and (stored := self._fallback(name)):
             expr = Stored(stored, self._catalog.info(stored).shape)
+        if expr is None:
+            expr = unstacked(name, self._catalog, self._architecture, self._classes)
         return Binding(expr, padded=self._is_vocabulary(name, expr)) if expr else None
 
     def own_name(self, name: str) -> str:
-        return unwrapped(name) if self._catalog.names else name
+        return unwrapped(name) if self._catalog.names or self._in_ddp else _WRAPPERS.sub("", name)
 
     def optional(self, name: str) -> bool:
         return (
@@ -80,8 +96,39 @@ class TransformersLayout(Layout):
             or bool(self._twin and self._twin.ignores(name))
         )
 
-    def rebuilt(self, name: str) -> bool:
-        return bool(self._twin and self._twin.rebuilds(self._unwrapped(name)))
+    def rebuilt(self, name: str) -> torch.Tensor | None:
+        return self._twin.rebuilt(self._unwrapped(name)) if self._twin else None
+
+    def left_out(self, unused: Sequence[str], *, whole_layers: bool) -> list[str]:
+        stored, excused = self._catalog.names, set(filter(self._is_spare, unused))
+        if len(excused) == len(unused):
+            return []
+        needed = [name for name in stored if name not in excused]
+        found = list(left_out(needed, set(needed).difference(unused), whole_layers=whole_layers))
+        # The class is built only now, since most loads need none.
+        twin = self._twin or (self._classes.likeliest if found else None)
+        return [name for name in found if not (twin and twin.ignores(name))]
+
+    def outer_prefix(self, missing: Sequence[str]) -> str | None:
+        names, found = [self._unwrapped(name) for name in missing], {}
+        for depth in range(1, _MOST_WRAPPERS + 1):
+            prefixes = Counter(".".join(name.split(".")[:depth]) + "." for name in names)
+            ((prefix, _),) = prefixes.most_common(1)
+            inner = [name.removeprefix(prefix) for name in names if name.startswith(prefix)]
+            layout = TransformersLayout(self._catalog, self._classes, [[name] for name in inner])
+            found[prefix] = sum(bool(layout.sources(name)) for name in inner)
+            if found[prefix] == len(names):
+                break
+        best = max(found, key=found.__getitem__)
+        return best if 2 * found[best] > len(names) else None
+
+    def _is_spare(self, name: str) -> bool:
+        """Tells whether a whole model may leave the stored tensor unused."""
+        if self.optional(name) or _COMPUTED.search(name):
+            return True
+        text = nesting.text_of(self._catalog.config)
+        undeclared = self._architecture is None and any(map(text.get, mtp.COUNTS))
+        return undeclared and mtp.Naming.guessed(text).holds(name)
 
     def _check_rivals(self, name: str) -> None:
         ours = self._twin.sources(name) if self._twin and self._rivals else []
@@ -93,12 +140,18 @@ class TransformersLayout(Layout):
                 )
 
     def _unwrapped(self, name: str) -> str:
-        return name if name in self._catalog.names else unwrapped(name)
+        if name in self._catalog.names:
+            return name
+        inner = _WRAPPERS.sub("", name)
+        return inner if inner in self._catalog.names else _DDP.sub("", inner)
 
     def _stored(self, name: str) -> str | None:
         """The name itself, or the embedding's for a head that is tied to it."""
         if name in self._catalog.names:
             return name
+        # A file with stacked experts has their router under its name in memory too.
+        if (renamed := moe_renamed(name)) in self._catalog.names:
+            return renamed
         architecture = self._architecture
         if architecture and architecture.tied and name == architecture.name("head"):
             embedding = architecture.name("embedding")
@@ -119,7 +172,7 @@ class TransformersLayout(Layout):
         return next((guess for guess in guesses if guess in self._catalog.names), None)
 
     def _is_vocabulary(self, name: str, expr: Expr) -> bool:
-        if not expr.shape or not _VOCABULARY.search(name):
+        if not expr.shape or not VOCABULARY.search(name):
             return False
         # Fewer rows than config.json states is damage, which padding must not hide.
         stated = nesting.text_of(self._catalog.config).get("vocab_size")

@@ -11,6 +11,7 @@ import torch
 
 from dcp_hf.catalog import Catalog, TensorInfo
 from dcp_hf.errors import Error
+from dcp_hf.layouts.transformers.initial import Attribute, initial_values
 from dcp_hf.layouts.transformers.tracing import Traced
 from dcp_hf.pieces import Expr, Stored
 
@@ -38,6 +39,11 @@ class Twin:
 
         self._ties: defaultdict[str, list[str]] = defaultdict(list)
         self._tied_to: dict[str, str] = model.get_expanded_tied_weights_keys(all_submodels=True)
+        # T5 ties its head whatever config.json says, and unties it for a file that has another.
+        if self._tied_to and catalog.config.get("tie_word_embeddings") is False:
+            forced = model.config.model_type == catalog.config.get("model_type")
+            if forced and getattr(model.config, "tie_word_embeddings", False):
+                self._tied_to.pop("lm_head.weight", None)
         for name, root in self._tied_to.items():
             self._ties[root].append(name)
 
@@ -136,6 +142,22 @@ class Twin:
 
     def rebuilds(self, name: str) -> bool:
         return _searches(self._model._keys_to_ignore_on_load_missing, name)
+
+    def rebuilt(self, name: str) -> torch.Tensor | None:
+        """Gives what `from_pretrained` sets a tensor to, if the class expects files to omit it."""
+        if not (self.has(name) and self.rebuilds(name)):
+            return None
+        module, _, own = self._tied_to.get(name, name).rpartition(".")
+        attribute = Attribute(self._model.get_submodule(module), own)
+        return initial_values(self._model, [attribute]).get(attribute)
+
+    def stacks_plainly(self, stored: str) -> bool:
+        """Tells whether a stored stack of experts is [expert, out, in], with gate before up."""
+        if not (self.has(stored) and self.keeps(stored)):
+            return False
+        module = self._model.get_submodule(stored.rpartition(".")[0])
+        halves = getattr(module, "is_concatenated", False)
+        return bool(halves) and not getattr(module, "is_transposed", True)
 
     @cached_property
     def _groups(self) -> dict[str, _Group]:

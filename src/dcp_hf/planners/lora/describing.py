@@ -11,9 +11,10 @@ from dcp_hf.errors import Error, listing
 from dcp_hf.families import architecture_of
 from dcp_hf.layouts.detect import suffixes
 from dcp_hf.layouts.lora.config import AdapterConfig, Scaling
-from dcp_hf.layouts.lora.in_memory import InMemory, bare, moe_renamed
+from dcp_hf.layouts.lora.in_memory import InMemory, bare
 from dcp_hf.layouts.lora.layout import Entry
 from dcp_hf.layouts.lora.peft_file import Part
+from dcp_hf.layouts.transformers.experts import moe_renamed
 from dcp_hf.planners.lora.summary import LoraOptions, Summary
 
 _UNSCALED = (

@@ -1,11 +1,11 @@
 """One rank's load of an adapter in PEFT's format."""
 
-import warnings
 from collections.abc import Callable, Sequence
 
 from dcp_hf.catalog import Catalog
 from dcp_hf.errors import Error, Problems, listing
 from dcp_hf.layouts.detect import Group, Path
+from dcp_hf.layouts.lora.bases import check_adapter_load
 from dcp_hf.layouts.lora.config import ADAPTER_CONFIG, AdapterConfig
 from dcp_hf.layouts.lora.factors import has_megatron, select
 from dcp_hf.layouts.lora.for_megatron import bind_megatron
@@ -27,8 +27,8 @@ _SCALING = (
 )
 _UNSTATED = f"{ADAPTER_CONFIG} has no lora_alpha for these layers. Restore the adapter's own:"
 _UNCHECKED = (
-    f"These layers' scaling cannot be checked against {ADAPTER_CONFIG}. To have it checked, pass "
-    "HFLoadPlanner(model=model, ...):"
+    f"A state dict does not hold lora_alpha, so these layers' scaling cannot be checked against "
+    f"{ADAPTER_CONFIG}. Pass HFLoadPlanner(model=model, ...), with the model that has them:"
 )
 _UNEQUAL = (
     "The model holds these factors as one, since a fused layer has a single A (and Megatron-Bridge "
@@ -46,23 +46,25 @@ def plan_adapter_load(
     model: object,
     rename: Callable[[str], str] | None,
     allow_missing: Sequence[str],
-) -> RankPlan:
-    """`model` is set only for Megatron."""
-    config = _config(catalog.stored, adapter, live)
+) -> tuple[RankPlan, Group]:
+    """Gives the plan, and the tensors that it fills. `model` is set only for Megatron."""
+    config = _config(catalog.stored)
     base = Decoded(catalog.stored.adapted()) if has_megatron(items) else catalog
     selection = select(base, items, adapter, live, model=model, rename=rename)
     if selection.others and not (selection.layers or selection.copies or adapter in live.configs):
         raise Error(
             f"The model has no adapter {adapter!r}: name one of {sorted(selection.others)}."
         )
+    check_adapter_load(live, adapter, config.rebasing)
     if selection.megatron:
         layout = bind_megatron(selection, base, config.saves, catalog)
     else:
         file = OldFile(catalog, {each.name.base for each in selection.base})
-        layout = bind_peft(selection, lambda name: name.stored in catalog.names, file)
+        layout = bind_peft(selection, lambda name: name.stored in catalog.names, file, config.saves)
     _check_scaling(catalog, config, layout)
 
-    plan = plan_load(catalog, [Group(layout, layout.targets)], allow_missing)
+    group = Group(layout, layout.targets)
+    plan = plan_load(catalog, [group], allow_missing)
     for name, (first, *others) in layout.bindings.items():
         for other in others:
             names = {source.name for each in (first, other) for source in each.expr.sources()}
@@ -74,38 +76,29 @@ def plan_adapter_load(
                 )
             plan.parts[-1].used.update(names)
             plan.ties.append(Tie(first.expr, other.expr, range(first.expr.shape[0]), _UNEQUAL))
-    return plan
+    return plan, group
 
 
-def _config(catalog: Catalog, adapter: str, live: Live) -> AdapterConfig:
+def _config(catalog: Catalog) -> AdapterConfig:
     if not (fields := catalog.side_config(ADAPTER_CONFIG)):
         raise Error(
             f"The checkpoint has no {ADAPTER_CONFIG}, so it is not an adapter, or its save did not "
             "finish. Give HFReader an adapter's folder; for base weights, leave out adapter=."
         )
-    config, own = AdapterConfig(fields), live.configs.get(adapter, {})
-    if config.rebasing and config.rebasing != str(own.get("init_lora_weights")).lower():
-        raise Error(
-            f"{ADAPTER_CONFIG} sets init_lora_weights to {config.rebasing!r}, which changes the "
-            "base weights. Pass a model= that PEFT has initialised likewise, or convert the "
-            "adapter with PEFT's path_initial_model_for_weight_conversion."
-        )
-    return config
+    return AdapterConfig(fields)
 
 
 def _check_scaling(catalog: Catalog, config: AdapterConfig, layout: AdapterLayout) -> None:
-    problems, unchecked = Problems(), []
+    problems = Problems()
     for (target, _, rank, settings), (a, rows) in layout.entries.items():
         if a not in catalog.names:
             continue
         if (found := catalog.info(a).shape[:1]) != (rows,):
             problems.add(_RANK, f"{a} has {found[0] if found else 0} rows, not {rows}")
         elif settings is None or rank is None:
-            unchecked.append(target)
+            problems.add(_UNCHECKED, target)
         elif (stated := config.scaling(target, rank)) is None:
             problems.add(_UNSTATED, target)
         elif not stated.agrees_with(own := settings.scaling):
             problems.add(_SCALING, f"{target}: {own} in the model, {stated} in the adapter")
     problems.raise_any()
-    if unchecked:
-        warnings.warn(listing(_UNCHECKED, unchecked), stacklevel=1)

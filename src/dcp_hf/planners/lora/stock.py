@@ -8,6 +8,7 @@ from typing import Any
 
 from dcp_hf.errors import Error, listing
 from dcp_hf.layouts.detect import Path
+from dcp_hf.layouts.lora.bases import check_adapter_save
 from dcp_hf.layouts.lora.config import AdapterConfig
 from dcp_hf.layouts.lora.factors import Selection, has_megatron, select, traits_in
 from dcp_hf.layouts.lora.for_megatron import TIED, bind_megatron, is_tied
@@ -29,7 +30,7 @@ _LAYER = re.compile(r"\bdecoder\.layers\.([0-9]+)\.")
 _UNASKED = (
     "The model has a LoRA adapter, which a model's folder cannot hold. Pass HFSavePlanner(model="
     "model, adapter=NAME) to save it alone, or merge_adapter=True to add it to the weights; for "
-    "the base weights alone, leave these out:"
+    'the state dict as it is, layout="plain"; for the base weights alone, leave these out:'
 )
 
 
@@ -38,14 +39,9 @@ def stocktaker_for(recipe: Recipe, items: _Items) -> "Stocktaker | AdapterStock 
         return AdapterStock(recipe, items)
     if not recipe.lora.merge:
         wrapped = {key: name for path, _ in items if (name := marked(key := ".".join(path)))}
-        # Where nothing says what the model is called, or its own names are such, they are kept.
+        # Where the source's own names are such, or the caller asks for it, they are kept.
         theirs = wrapped and recipe.source and any(map(marked, recipe.source.names))
-        if (
-            not wrapped
-            or theirs
-            or recipe.layout == "plain"
-            or not (recipe.source or recipe.config)
-        ):
+        if not wrapped or theirs or recipe.layout == "plain":
             return Stocktaker(recipe, items)
         if added := [key for key, name in wrapped.items() if name.kind != "base"]:
             raise Error(listing(_UNASKED, added))
@@ -80,6 +76,8 @@ class AdapterStock(_Stock):
         selection, lora, ledger = self._select(items), self._recipe.lora, Ledger(self._blueprint)
         own = lora.live.configs.get(lora.adapter or "", {})
         config = AdapterConfig({**own, **lora.given}, "The adapter's config")
+        given = lora.given.get("init_lora_weights")
+        check_adapter_save(lora.live, lora.adapter or "", given, megatron=selection.megatron)
         if selection.megatron:
             if config.fields.get("bias", "none") != "none":
                 raise Error(

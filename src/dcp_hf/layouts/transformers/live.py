@@ -1,0 +1,75 @@
+"""The transformers model that a planner is given as `model`, inside whatever wraps it."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from dcp_hf.layouts.transformers.initial import Attribute, is_pretrained
+
+_MANAGERS = ("FSDPModule", "FullyShardedDataParallel", "DistributedDataParallel")
+
+
+class Member(NamedTuple):
+    """One of a model's parameters or buffers."""
+
+    # Its name within the transformers model, with what wrappers have added to it.
+    name: str
+    attribute: Attribute
+    # Whether it is in the state dict.
+    persistent: bool
+    # Whether transformers has initialised its module, which it does not on the meta device.
+    initialised: bool
+
+
+def stages_of(model: object) -> list[torch.nn.Module]:
+    """Lists the root modules of a module, a `PipelineStage` or a list of either."""
+    stages = model if isinstance(model, Sequence) else [model]
+    roots = (s if isinstance(s, torch.nn.Module) else getattr(s, "submod", None) for s in stages)
+    return [root for root in roots if isinstance(root, torch.nn.Module)]
+
+
+def modules_in(model: object) -> list[torch.nn.Module]:
+    return [module for stage in stages_of(model) for module in stage.modules()]
+
+
+def manages_parameters(model: object) -> bool:
+    """Tells whether DDP or FSDP has taken hold of the parameters, so that none can be replaced."""
+    kinds = {base.__name__ for kind in set(map(type, modules_in(model))) for base in kind.__mro__}
+    return not kinds.isdisjoint(_MANAGERS)
+
+
+def is_megatron_model(modules: Sequence[torch.nn.Module]) -> bool:
+    return any(hasattr(kind, "sharded_state_dict") for kind in set(map(type, modules)))
+
+
+def transformers_models(model: object) -> list[Any]:
+    """Lists the outermost transformers models in `model`. A Megatron model's towers are not."""
+    modules = modules_in(model)
+    found, inner = [], set[torch.nn.Module]()
+    for module in () if is_megatron_model(modules) else modules:
+        if module not in inner and is_pretrained(module):
+            found.append(module)
+            inner.update(module.modules())
+    return found
+
+
+def members_of(model: torch.nn.Module, prefix: str = "", owner: bool = False) -> Iterator[Member]:
+    """Yields every parameter and buffer. `owner` is whether the enclosing model is initialised."""
+    flagged = bool(vars(model).get("_is_hf_initialized"))
+    owner = owner or (flagged and is_pretrained(model))
+    for name, tensor in (*model._parameters.items(), *model._buffers.items()):
+        if tensor is not None:
+            persistent = name not in model._non_persistent_buffers_set
+            yield Member(prefix + name, Attribute(model, name), persistent, owner or flagged)
+    for name, child in model._modules.items():
+        if child is not None:
+            yield from members_of(child, f"{prefix}{name}.", owner)
+
+
+def declared_ties(model: Any) -> dict[str, str]:
+    """Maps each tensor that the model's config ties to the one that it is tied to."""
+    try:
+        return dict(model.get_expanded_tied_weights_keys(all_submodels=True))
+    except ValueError:  # A pipeline stage or a wrapper has taken one of the names away.
+        return dict(model.all_tied_weights_keys)

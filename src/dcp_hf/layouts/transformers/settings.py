@@ -1,0 +1,135 @@
+"""Compares the config of a transformers model with `config.json`, in what changes its logits."""
+
+import json
+import math
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+from dcp_hf.catalog import Listed
+from dcp_hf.families import nesting
+from dcp_hf.layouts.transformers.classes import Classes
+
+Config = Mapping[str, Any]
+
+# Sizes that show in a tensor's shape are checked there.
+_COMPUTING = re.compile(
+    "rope|rotary|alibi|position_embedding_type|relative_attention_max_distance"
+    "|eps$|epsilon|_act$|^act_fn|activation|swiglu|feed_forward_proj"
+    "|window|layer_types|chunk_size$|softcap|clip_qkv|scale|scaling|scalar|multiplier"
+    "|top_?k|experts_per_tok|n_group$|scoring_func|parallel_residual|norm_before|bidirectional"
+    "|heads?$|head_dim$"
+)
+# These serve only training or generation, or are restated in `layer_types`.
+_OTHER = re.compile(
+    "dropout|init|loss|jitter|checkpoint|^top_k$|^chunk_size|^max_window_layers$"
+    "|^use_sliding_window$|sliding_window_pattern|mamba_chunk_size|use_head$"
+)
+_LENGTH = "max_position_embeddings"
+# What a load may change on purpose, and a save must still record.
+_RECORDED = ("vocab_size", "tie_word_embeddings", "id2label", "label2id", _LENGTH)
+_ROPE_DEFAULTS = {"partial_rotary_factor": 1.0}
+# Given the same tensors and settings, these types compute the same.
+_LLAMAS = {"llama", "mistral", "ministral", "qwen2", "qwen3", "exaone", "internlm3", "iquestcoder"}
+
+
+class Difference(NamedTuple):
+    """A field of `config.json`, given by the keys that lead to it, and its two values."""
+
+    path: tuple[str, ...]
+    model: Any
+    stored: Any
+
+    def __str__(self) -> str:
+        field = ".".join(self.path)
+        return f"{field} is {self.model!r} in the model but {self.stored!r} in config.json"
+
+
+class ModelConfig(NamedTuple):
+    """A copy of a model's config, which can go with a save to another process."""
+
+    # As `save_pretrained` would write it.
+    written: dict[str, Any]
+    # With every default filled in.
+    full: dict[str, Any]
+
+    @classmethod
+    def of(cls, config: Any) -> "ModelConfig":
+        return cls(json.loads(config.to_json_string()), _full(config))
+
+    def differences(self, stored: Config, *, saving: bool = False) -> list[Difference]:
+        """Lists where `stored`, read as transformers reads it, describes another model."""
+        if not stored:
+            return []
+        config = Classes(Listed({}, stored)).config
+        theirs = stored if config is None else _full(config)
+        # Either may be a part of the other, as a text model is of a multimodal one.
+        for _, ours in _parts(self.full):
+            for path, part in _parts(theirs):
+                if ours.get("model_type") == part.get("model_type"):
+                    return list(_compare(ours, part, path, saving))
+        text = nesting.text_of(theirs)
+        path = next(path for path, part in _parts(theirs) if part is text)
+        return list(_compare(nesting.text_of(self.full), text, path, saving))
+
+
+def _full(config: Any) -> dict[str, Any]:
+    return dict(json.loads(config.to_json_string(use_diff=False)))
+
+
+def _is_part(key: str, value: object) -> bool:
+    named = isinstance(value, dict) and (key.endswith("_config") or "model_type" in value)
+    return named and key != "quantization_config"
+
+
+def _parts(config: Config, path: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], Config]]:
+    yield path, config
+    for key, value in config.items():
+        if _is_part(key, value):
+            yield from _parts(value, (*path, key))
+
+
+def _compare(
+    ours: Config, theirs: Config, path: tuple[str, ...], saving: bool
+) -> Iterator[Difference]:
+    from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES
+
+    kinds = [str(config.get("model_type")) for config in (ours, theirs)]
+    if kinds[0] != kinds[1]:
+        if _LLAMAS.issuperset(kinds):
+            ours, theirs = ({"sliding_window": None, **config} for config in (ours, theirs))
+        # What a class of the caller's own computes cannot be told from its name.
+        elif all(kind in CONFIG_MAPPING_NAMES for kind in kinds):
+            yield Difference((*path, "model_type"), *kinds)
+            return
+    for key, value in ours.items():
+        if key not in theirs:
+            continue
+        if _is_part(key, value) and isinstance(theirs[key], dict):
+            yield from _compare(value, theirs[key], (*path, key), saving)
+        elif (_matters(key, ours) or (saving and key in _RECORDED)) and not _same(
+            value, theirs[key], by_layer=not saving and key.endswith(("types", "layers"))
+        ):
+            yield Difference((*path, key), value, theirs[key])
+
+
+def _matters(key: str, config: Config) -> bool:
+    if key == _LENGTH:
+        # Only these kinds of RoPE work out their frequencies from the length.
+        return bool(re.search("dynamic|longrope", str(config.get("rope_parameters"))))
+    if key == "sliding_window" and config.get("layer_types"):
+        return set(map(str, config["layer_types"])) != {"full_attention"}
+    return bool(_COMPUTING.search(key)) and not _OTHER.search(key)
+
+
+def _same(ours: Any, theirs: Any, *, by_layer: bool = False) -> bool:
+    if isinstance(ours, dict) and isinstance(theirs, dict):
+        ours, theirs = _ROPE_DEFAULTS | ours, _ROPE_DEFAULTS | theirs
+        # "type" is the old spelling of "rope_type", beside which transformers keeps it.
+        return all(_same(ours.get(key), theirs.get(key)) for key in {*ours, *theirs} - {"type"})
+    if isinstance(ours, list) and isinstance(theirs, list):
+        # Layers that only one of the two has are reported as missing or unused tensors.
+        return (by_layer or len(ours) == len(theirs)) and all(map(_same, ours, theirs))
+    if isinstance(ours, float) and isinstance(theirs, float):
+        return math.isclose(ours, theirs, rel_tol=1e-7)
+    return bool(ours == theirs)

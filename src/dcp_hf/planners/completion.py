@@ -1,0 +1,291 @@
+"""Completes the load of a transformers model with what `from_pretrained` does after reading.
+
+`to_empty` leaves every tensor as garbage and unties weights, and a checkpoint holds only some of
+those tensors. The values of the others are worked out here, so that a refusal comes before anything
+is touched, and are written by `RankPlan.after`.
+"""
+
+import math
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+from torch.distributed.tensor import DTensor
+
+from dcp_hf.catalog import Catalog
+from dcp_hf.errors import Problems
+from dcp_hf.layouts.detect import Group
+from dcp_hf.layouts.dtensor import torch_targets
+from dcp_hf.layouts.lora.names import parse
+from dcp_hf.layouts.targets import Target
+from dcp_hf.layouts.transformers.initial import Attribute, assign, initial_values, seeded
+from dcp_hf.layouts.transformers.live import (
+    Member,
+    declared_ties,
+    manages_parameters,
+    members_of,
+    transformers_models,
+)
+from dcp_hf.layouts.transformers.settings import ModelConfig
+from dcp_hf.planners.globs import matches
+from dcp_hf.planners.rank_plan import RankPlan
+
+_DIFFERENT = (
+    "The model's config differs from the checkpoint's, so it would compute other logits. Build it "
+    "from the checkpoint's config; or if that is meant, give the model's values to "
+    "HFReader(path, config={...}), or in a sync to Resharder(config={...}):"
+)
+_UNSET = (
+    "The model was never initialised, and neither the checkpoint nor its class's _init_weights "
+    "sets these. Pass the whole state dict; or set them yourself, and name them in "
+    "HFLoadPlanner(allow_missing=[...]):"
+)
+_UNINITIALISED = (
+    "The checkpoint lacks these tensors, which hold garbage, and the model's _init_weights does "
+    "not set them. Initialise them before the load, with torch.nn.init:"
+)
+_UNTIED = (
+    "The model's config ties these, but they are sharded or wrapped apart, and training would part "
+    "them. Call model.tie_weights() before wrapping it, or set model.config.tie_word_embeddings "
+    "to False:"
+)
+# No weight is this large, but memory that held something else often reads so.
+_LARGEST = 1e4
+
+# The names of each module's tensors that a load has set. torch cannot swap a tensor that has a weak
+# reference, so the modules are the keys.
+_SET = WeakKeyDictionary[torch.nn.Module, set[str]]()
+
+_Held = tuple[Group, Target]
+
+
+def completions_for(model: object, groups: Sequence[Group]) -> "list[Completion]":
+    """Gives one for each transformers model in a planner's `model`, such as each stage."""
+    if not (models := [(each, list(members_of(each))) for each in transformers_models(model)]):
+        return []
+    targets = [(group, target) for group in groups for target in group.targets if target.shards]
+    own = {_memory(member) for _, members in models for member in members}
+    held: dict[Hashable, _Held] = {}
+    for group, target in targets:
+        # The dict may have copies, which the caller will pass to `load_state_dict`.
+        key = target.identity if target.identity in own else target.shards[0].name
+        held.setdefault(key, (group, target))
+    wrapped = manages_parameters(model)
+    return [Completion(each, members, held, wrapped=wrapped) for each, members in models]
+
+
+class Completion:
+    """Serves one model in one load.
+
+    `held` has the state dict's tensors, by their memory or else their name. `wrapped` says that DDP
+    or FSDP has taken hold of the parameters, so that none can be replaced.
+    """
+
+    def __init__(
+        self, model: Any, members: list[Member], held: Mapping[Hashable, _Held], *, wrapped: bool
+    ) -> None:
+        self._model, self._members, self._wrapped = model, members, wrapped
+        self._names = {member.name: parse(member.name) for member in members}
+        self._weights = [m for m in members if m.persistent and not self._names[m.name].added]
+        self._problems, self._ties = Problems(), list[Callable[[], None]]()
+        self._held: dict[Member, _Held] = {}
+        for member in members:
+            name = self._names[member.name]
+            keys = (_memory(member), member.name, *([] if name.added else [name.base]))
+            if found := next(filter(None, map(held.get, keys)), None):
+                self._held[member] = found
+
+    @property
+    def whole(self) -> bool:
+        """Whether the state dict has all of the model's weights."""
+        return all(member in self._held for member in self._weights)
+
+    def check_config(self, catalog: Catalog) -> None:
+        """A few tensors may come from any checkpoint, so only most of a model is compared."""
+        if 2 * sum(member in self._held for member in self._weights) > len(self._weights):
+            for difference in ModelConfig.of(self._model.config).differences(catalog.config):
+                self._problems.add(_DIFFERENT, str(difference))
+
+    def tie(self) -> None:
+        """Plans to tie what `to_empty` has untied, and changes the groups to read each tie once."""
+        names = self._names
+        base = {names[m.name].base: m for m in self._weights if names[m.name].kind == "base"}
+        for pair in declared_ties(self._model).items():
+            if not all(name in base for name in pair):
+                continue
+            tied, root = sorted((base[name] for name in pair), key=self._held.__contains__)
+            if root not in self._held or _memory(tied) == _memory(root) or _local(root).is_meta:
+                continue
+            (group, target), (_, source) = self._held.get(tied, self._held[root]), self._held[root]
+            bindings = [group.layout.bind(str(each.shards[0].name)) for each in (target, source)]
+            free = not self._wrapped and _arrangement(tied) == _arrangement(root)
+            if tied not in self._held:
+                if free and not _is_set(tied):
+                    self._held[tied] = self._held[root]
+                    self._ties.append(partial(_tie, tied.attribute, root.attribute))
+            elif bindings[0] != bindings[1]:
+                # `from_pretrained` ties two stored tensors only if they prove equal.
+                if free and not isinstance(root.attribute.tensor, DTensor):
+                    self._ties.append(partial(_tie_if_equal, tied.attribute, root.attribute))
+            elif not free:
+                self._problems.add(_UNTIED, " and ".join(pair))
+            elif target in group.targets:
+                shards = [each._replace(name=target.shards[0].name) for each in source.shards]
+                shared = replace(source, label=target.label, shards=shards)
+                group.targets[group.targets.index(target)] = shared
+                self._ties.append(partial(_tie, tied.attribute, root.attribute, target, source))
+
+    def finish(self, plan: RankPlan, allow_missing: Sequence[str]) -> None:
+        """Adds the updates to the plan of the base weights, or raises with every offender."""
+        absent = [
+            member
+            for member, (_, target) in self._held.items()
+            if target.shards[0].name in plan.missing
+            and matches(str(target.shards[0].name), allow_missing)
+            and _holds_garbage(member)
+        ]
+        buffers = [m for m in self._members if not m.persistent and m.attribute.tensor.numel()]
+        values = initial_values(self._model, {member.attribute for member in (*absent, *buffers)})
+        for member in absent:
+            if member.attribute in values:
+                plan.after.append(partial(assign, self._held[member][1], values[member.attribute]))
+            elif _looks_unset(member) or not _was_written(member):
+                self._problems.add(_UNINITIALISED, member.name)
+        device = next((_local(m).device for m in self._held if not _local(m).is_meta), None)
+        for member in buffers:
+            if member.attribute in values:
+                value = values[member.attribute]
+                plan.after.append(partial(_set_buffer, member.attribute, value, device))
+        unset = [member for member in buffers if member.attribute not in values]
+        for member in (*unset, *(m for m in self._weights if m not in self._held)):
+            name = self._names[member.name].base
+            if not (_is_set(member) or _local(member).is_meta or matches(name, allow_missing)):
+                self._problems.add(_UNSET, name)
+        self._reset_factors(plan)
+        self._problems.raise_any()
+        plan.after += self._ties
+        self.record(plan)
+
+    def record(self, plan: RankPlan) -> None:
+        """Has the plan note which tensors it sets, so that a later load leaves them alone."""
+        plan.after.append(partial(_record, [member.attribute for member in self._held]))
+
+    def _reset_factors(self, plan: RankPlan) -> None:
+        """Initialises LoRA factors as PEFT does by default, if `to_empty` has left them as garbage.
+
+        Garbage may look like trained values in one tensor, so all are judged together.
+        """
+        kinds = {m: self._names[m.name].kind for m in self._members if not _was_loaded(m)}
+        factors = [m for m, kind in kinds.items() if kind in ("A", "B") and _has_values(m)]
+        # The other factor of each pair starts at zero.
+        random = {m for m in factors if (kinds[m] == "A") != ("lora_embedding" in m.name)}
+        if not any(
+            not _is_finite(m)
+            or (not m.initialised and (_looks_unset(m) or (m in random and not _local(m).any())))
+            for m in factors
+        ):
+            return
+        for member in factors:
+            tensor = member.attribute.tensor
+            value = torch.zeros(tensor.shape, device="cpu")
+            with seeded(member.name):
+                if member in random and kinds[member] == "A":
+                    torch.nn.init.kaiming_uniform_(value, a=math.sqrt(5))
+                elif member in random:
+                    value.normal_()
+            plan.after += (partial(assign, t, value) for t in torch_targets(member.name, tensor))
+        plan.after.append(partial(_record, [member.attribute for member in factors]))
+
+
+def _local(member: Member) -> torch.Tensor:
+    tensor = member.attribute.tensor
+    return tensor._local_tensor if isinstance(tensor, DTensor) else tensor
+
+
+def _memory(member: Member) -> Hashable:
+    return Target(member.name, _local(member), []).identity
+
+
+def _arrangement(member: Member) -> tuple[object, ...]:
+    tensor = member.attribute.tensor
+    sharding = (tensor.device_mesh, tensor.placements) if isinstance(tensor, DTensor) else ()
+    return tensor.shape, tensor.dtype, tensor.device, *sharding
+
+
+def _has_values(member: Member) -> bool:
+    return _local(member).numel() > 0 and not Target("", _local(member), []).unallocated
+
+
+def _was_loaded(member: Member) -> bool:
+    return member.attribute.name in _SET.get(member.attribute.module, ())
+
+
+def _is_set(member: Member) -> bool:
+    return member.initialised or _was_loaded(member)
+
+
+def _was_written(member: Member) -> bool:
+    """Tells whether anything has written into the tensor since it was allocated."""
+    tensor = member.attribute.tensor
+    return tensor.is_inference() or tensor._version > 0
+
+
+def _is_finite(member: Member) -> bool:
+    return bool(_local(member).detach().float().isfinite().all())
+
+
+def _looks_unset(member: Member) -> bool:
+    """Tells whether the values include any that neither initialisation nor training gives."""
+    sizes = _local(member).detach().float().abs()
+    plausible = (sizes == 0) | ((sizes >= torch.finfo(sizes.dtype).tiny) & (sizes < _LARGEST))
+    return not plausible.all()
+
+
+def _holds_garbage(member: Member) -> bool:
+    if not _has_values(member):
+        return False
+    if _is_set(member):
+        return not _is_finite(member)
+    return not _was_written(member) or _looks_unset(member)
+
+
+def _record(attributes: Sequence[Attribute]) -> None:
+    for module, name in attributes:
+        _SET.setdefault(module, set()).add(name)
+
+
+def _set_buffer(attribute: Attribute, value: torch.Tensor, device: torch.device | None) -> None:
+    module, tensor = attribute.module, attribute.tensor
+    if tensor.is_meta:
+        setattr(module, attribute.name, value.to(device, copy=True))
+    elif tensor.dtype == value.dtype:
+        for target in torch_targets(attribute.name, tensor):
+            assign(target, value)
+    # A table that the caller has only cast is left as it is.
+    elif not torch.equal(tensor.cpu(), value.to(tensor.dtype)):
+        setattr(module, attribute.name, value.to(tensor.device, copy=True))
+    # Dynamic RoPE notes the length that its table is for.
+    length = attribute.name.removesuffix("inv_freq") + "max_seq_len_cached"
+    if {length, "original_max_seq_len"} <= vars(module).keys():
+        setattr(module, length, module.original_max_seq_len)
+
+
+def _tie(
+    tied: Attribute, root: Attribute, stale: Target | None = None, filled: Target | None = None
+) -> None:
+    """Ties two tensors. The state dict's `stale` one was not read into, and follows `filled`."""
+    if stale and filled:
+        with torch.inference_mode(stale.tensor.is_inference()), torch.no_grad():
+            if isinstance(root.tensor, DTensor):
+                stale.tensor.copy_(filled.tensor)
+            else:
+                stale.tensor.set_(filled.tensor)  # type: ignore[call-overload]
+    setattr(tied.module, tied.name, root.tensor)
+
+
+def _tie_if_equal(tied: Attribute, root: Attribute) -> None:
+    if torch.equal(tied.tensor, root.tensor):
+        _tie(tied, root)

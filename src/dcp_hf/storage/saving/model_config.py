@@ -1,0 +1,36 @@
+"""Makes the `config.json` of a save say what a transformers model computes."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from dcp_hf.errors import Error, listing
+from dcp_hf.layouts.transformers.settings import ModelConfig
+from dcp_hf.storage.saving.settings import Overrides
+
+_UNSAID = (
+    "The source's config.json cannot be amended to describe the model. Pass "
+    "HFWriter(config=model.config) to replace it:"
+)
+
+
+def following(
+    model: ModelConfig | None, source: Mapping[str, Any], overrides: Overrides
+) -> Mapping[str, Any]:
+    """Gives the source's config with the model's settings, for `overrides` to be applied to."""
+    if model is None or overrides.whole:
+        return source
+    if not source:
+        return model.written
+    differences = model.differences(source, saving=True)
+    if differences and all(each.path[-1] != "model_type" for each in differences):
+        fields: dict[str, Any] = {}
+        for (*parts, key), value, _ in differences:
+            level = fields
+            for part in parts:
+                level = level.setdefault(part, {})
+            level[key] = value
+        source = Overrides.of(fields).apply(source)
+        differences = model.differences(source)
+    if differences:
+        raise Error(listing(_UNSAID, map(str, differences)))
+    return source
