@@ -19,7 +19,7 @@ from dcp_hf.layouts.megatron.layout import MegatronLayout
 from dcp_hf.layouts.megatron.owners import Owners
 from dcp_hf.layouts.megatron.rules import rule_for
 from dcp_hf.layouts.megatron.shards import is_bookkeeping
-from dcp_hf.layouts.megatron.traits import Traits, chunks_of, warn_of_unseen
+from dcp_hf.layouts.megatron.traits import Traits, check_seen, chunks_of
 from dcp_hf.layouts.resolved import Resolved, Resolver, is_megatron
 from dcp_hf.layouts.targets import Target
 from dcp_hf.layouts.transformers.classes import Classes
@@ -206,8 +206,7 @@ class Detector:
                 "These are a HybridModel's keys, which count each layer twice. Pass the model "
                 "itself, as in HFLoadPlanner(model=model) and HFSavePlanner(model=model)."
             )
-        if traits is None:
-            warn_of_unseen()
+        check_seen(traits)
         return Group(MegatronLayout(self.catalog, traits, shapes), targets)
 
     def _rank_groups(self, rank: RankLayout, items: Iterable[tuple[Path, object]]) -> list[Group]:

@@ -89,7 +89,11 @@ class Selection:
 
 
 def traits_in(items: Iterable[tuple[Path, object]], model: object) -> Traits | None:
-    known = (v.traits for _, v in items if isinstance(v, MegatronWeight | Resolved) and v.traits)
+    known = (
+        v.traits.refreshed(v.model) if isinstance(v, MegatronWeight) else v.traits
+        for _, v in items
+        if isinstance(v, MegatronWeight | Resolved) and v.traits
+    )
     return next(known, None if model is None else Traits.of(model))
 
 

@@ -53,7 +53,8 @@ class _Stock:
         self._recipe = recipe
         self._traits = traits_in(items, recipe.model)
         tied = self._traits.tied if self._traits else None
-        self._blueprint = Blueprint(recipe, Survey(True, tied, []))
+        known = (self._traits,) if self._traits else ()
+        self._blueprint = Blueprint(recipe, Survey(True, tied, [], traits=known))
 
     def _select(self, items: _Items) -> Selection:
         recipe, lora = self._recipe, self._recipe.lora
