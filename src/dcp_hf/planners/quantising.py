@@ -9,7 +9,7 @@ import torch
 from dcp_hf.catalog import FLOATS, Listed, TensorInfo
 from dcp_hf.errors import Error, listing
 from dcp_hf.planners.blueprint import Blueprint
-from dcp_hf.planners.selection import Selection, modules_of
+from dcp_hf.planners.selection import Selection, is_never_scaled, modules_of
 from dcp_hf.quant import formats
 from dcp_hf.quant.decoded import Decoded
 from dcp_hf.quant.encoding import Form
@@ -61,6 +61,12 @@ def plan_output(
         source.check_decodable("Leave out quantize.")
     if source and source.refusal:
         return _opaque(blueprint, source, tensors, config)
+    # Transformer Engine keeps every linear layer in FP8, also those that no loader would scale.
+    held = {
+        name: form
+        for name, form in held.items()
+        if not (form and is_never_scaled(name)) or (source and name in source.encoded)
+    }
     if source and (
         quantize == "source" or _keeps_source(blueprint, source, tensors, held, carried)
     ):

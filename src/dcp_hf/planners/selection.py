@@ -12,11 +12,28 @@ from dcp_hf.planners.blueprint import Blueprint
 from dcp_hf.quant import formats
 from dcp_hf.quant.encoding import Form
 
-# What published checkpoints leave as it is: embeddings, heads, routers, adapters and towers.
+# Linear layers that models' own FP8 releases leave as they are. Inference engines build most of
+# them without a scale, so their codes would be taken for values.
+_NEVER_SCALED = "|".join(
+    [
+        # Routers, and the gates of shared experts.
+        r"(?:\w+_)?router(?:\.\w+)?|gate(?:\.wg)?|shared_expert_gate",
+        # The projection at the start of a multi-token prediction layer.
+        r"eh_proj|mtp\.fc\w*|mtp_linear_proj\.[0-9]+|mtp_layers\.[0-9]+\.input_proj",
+        # The decay, step and gates of linear attention, which have a few outputs or a low rank.
+        r"in_proj_(?:a|b|ba)|(?:[fg]_)?[ab]_proj|self_attn\.g_proj",
+        # What weighs an indexer's heads, compresses keys, or mixes residual streams.
+        r"weights_proj|compressor\.\w+|\w*hyper_connection\w*\.\w+|\w+_res_proj",
+    ]
+)
+# The rest of what releases leave: embeddings, heads, adapters, and towers with their projectors.
+_KEPT_ANYWHERE = r"embed|norm|conv|lora|router|vision|visual|audio|projector|merger|resampler"
+_KEPT_MODULES = r"\w*head|\w+_gate|wte|wpe|shared|score|classifier|output|output_layer|qa_outputs"
+_KEPT_PARTS = r"(?:lm|v|value)_head|vit|vit_\w+|vpm|apm|mlp1|aligner|connector|image_\w+|altup"
+
+_UNSCALED = re.compile(rf"(?:^|\.)(?:{_NEVER_SCALED})\.weight$")
 _KEPT = re.compile(
-    r"embed|norm|conv|lora|router|head\.weight|vision|visual|audio|projector|merger|_gate\.weight"
-    r"|(?:^|\.)(?:gate|wte|wpe|shared|score|classifier|output|eh_proj|weights_proj|in_proj_b?a?)"
-    r"\.weight"
+    rf"{_KEPT_ANYWHERE}|(?:^|\.)(?:(?:{_NEVER_SCALED}|{_KEPT_MODULES})\.weight$|(?:{_KEPT_PARTS})\.)"
 )
 _EXPERT = re.compile(r"(.*\.experts)\.[0-9]+\.")
 _STACKED = (
@@ -56,7 +73,7 @@ class Selection:
             return False
         if f"{name}_bias" in self._tensors:
             return self._form == formats.MXFP4_STACKS
-        return name not in self._vetoed
+        return name not in self._vetoed and not self._left_by_source(name)
 
     def holdable(self, names: Iterable[str]) -> list[str]:
         """A layer's experts are one module to a loader, and so go together or not at all."""
@@ -70,6 +87,19 @@ class Selection:
         modules |= set() if "lm_head.weight" in chosen else {"lm_head"}
         modules |= {n for n, (stored, _) in self._multipliers.items() if chosen.isdisjoint(stored)}
         return sorted(modules)
+
+    def _left_by_source(self, name: str) -> bool:
+        """Tells whether the source is a release with the same kind of codes, and leaves this."""
+        source = self._blueprint.recipe.source
+        if not (source and self._source_has_these_codes):
+            return False
+        return name in source.names and name not in source.encoded
+
+    @cached_property
+    def _source_has_these_codes(self) -> bool:
+        source = self._blueprint.recipe.source
+        first = source.quantised(next(iter(source.encoded), "")) if source else None
+        return first is not None and first.codes.info.dtype == self._form.codes
 
     @cached_property
     def _multipliers(self) -> Mapping[str, tuple[list[str], bool]]:
@@ -87,6 +117,11 @@ class Selection:
             return blueprint.twin
         irregular = blueprint.architecture.family.irregular
         return (blueprint.twin or blueprint.classes.likeliest) if irregular else None
+
+
+def is_never_scaled(name: str) -> bool:
+    """Tells whether a weight is saved as values even if the model trains it in FP8."""
+    return bool(_UNSCALED.search(name))
 
 
 def modules_of(tensors: Mapping[str, TensorInfo], names: Iterable[str]) -> list[str]:
