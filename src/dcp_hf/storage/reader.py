@@ -2,7 +2,6 @@
 
 import os
 import time
-import warnings
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -12,7 +11,7 @@ from torch.distributed.checkpoint.planner import LoadPlan, LoadPlanner
 from torch.distributed.checkpoint.storage import StorageReader
 from torch.futures import Future
 
-from dcp_hf.errors import Error, listing
+from dcp_hf.errors import Error
 from dcp_hf.layouts.lora.unwrapping import UnwrappingDetector
 from dcp_hf.planners.collector import uncollected
 from dcp_hf.planners.plan import plan_load
@@ -210,11 +209,6 @@ class HFReader(StorageReader):
             biases = {f"{name.removesuffix('weight')}bias" for name in plan.used} - plan.used
             allowed = (*allowed, *self._catalog.zero_biases(biases))
         judge_unused(plan, unused, allowed, warn=self._is_coordinator)
-        if plan.rebuilt:
-            heading = (
-                "transformers does not store these tensors, so they keep their present values:"
-            )
-            warnings.warn(listing(heading, sorted(plan.rebuilt)), stacklevel=1)
         sizes = (
             weight.stored_size(window.bounds)
             if weight

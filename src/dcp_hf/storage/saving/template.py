@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from dcp_hf.errors import Error
-from dcp_hf.families import registry
+from dcp_hf.families import generation, registry
 from dcp_hf.layouts.megatron.traits import Traits
 from dcp_hf.planners.blueprint import Recipe
 from dcp_hf.planners.lora.summary import LoraOptions
@@ -19,6 +19,7 @@ from dcp_hf.quant.decoded import Decoded
 from dcp_hf.storage.checkpoint import Checkpoint
 from dcp_hf.storage.folder import NoWeights
 from dcp_hf.storage.reader import HFReader
+from dcp_hf.storage.saving.model_config import following
 from dcp_hf.storage.saving.settings import Overrides
 from dcp_hf.storage.saving.side_files import side_files
 from dcp_hf.storage.saving.values import SourceReads
@@ -72,8 +73,11 @@ class Template:
             if not config:
                 raise
             weights = None
-        source, saved = Decoded(weights) if weights else None, self._overrides.apply(config)
-        recipe = Recipe(source, config, saved, self._dtype, self._quantize, **self.options)
+        source, options = Decoded(weights) if weights else None, dict(self.options)
+        described = following(options.pop("model_config", None), config, self._overrides)
+        saved = self._overrides.apply(described)
+        recipe = Recipe(source, config, saved, self._dtype, self._quantize, **options)
+        recipe = replace(recipe, states_vocabulary=self._overrides.states("vocab_size"))
         if recipe.lora.alone:
             check_alone(quantize=self._quantize)
             base = self._checkpoint.pretrained_name if self._checkpoint else None
@@ -120,6 +124,12 @@ class Template:
     def side_bytes(self, name: str) -> bytes | None:
         """Reads one of the source's side files. Returns None if it has no such file."""
         return self._checkpoint.side_bytes(name) if self._checkpoint else None
+
+    def generation_config(self, content: bytes) -> bytes:
+        """Returns a generation_config.json with what `config=` changes, such as the end token."""
+        stored = self._checkpoint.stored_config if self._checkpoint else {}
+        stated = {} if self._overrides.whole else self._overrides.fields
+        return generation.amended(content, stored, self.recipe.config, stated)
 
     def side_files(self) -> Iterator[tuple[str, bytes]]:
         # A lone file's neighbours have to do with it only if a config.json says so.
