@@ -126,12 +126,12 @@ def test_an_async_save_copies_the_codes_and_the_scales(device, folder, tmp_path)
 
 
 @pytest.mark.parametrize("device", DEVICES)
-def test_a_detached_tensor_is_filled_with_a_warning_about_the_initial_value(device, folder):
+def test_a_detached_tensor_is_filled_and_so_is_its_parameters_initial_value(device, folder):
     weight = parameter("blockwise-fp32", device, init_val=True)
 
-    with pytest.warns(UserWarning, match="keep_vars=True"):
-        load({"a.weight": weight.detach()}, folder)
+    load({"a.weight": weight.detach()}, folder)
 
+    assert torch.equal(weight.get_high_precision_init_val(), VALUES.bfloat16())
     torch.testing.assert_close(columnwise(weight).cpu(), VALUES, rtol=0, atol=0)
 
 

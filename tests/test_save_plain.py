@@ -226,7 +226,7 @@ class TestDtype:
         assert (theirs[name].dtype, theirs[HEAD].dtype) == (torch.float32, torch.bfloat16)
 
     def test_integers_are_left_alone_and_an_overflow_is_refused(self, tmp_path):
-        state = {"steps": torch.tensor([70_001]), "weight": torch.tensor([1.0, 1e5])}
+        state = {"counts": torch.tensor([70_001]), "weight": torch.tensor([1.0, 1e5])}
         message = refused(state, tmp_path, dtype=torch.float16)
         assert "weight holds 100000.0" in message and files_of(tmp_path) == {}
         save(state, tmp_path, dtype=torch.bfloat16)
@@ -253,13 +253,17 @@ class TestConfigAgrees:
         extra = torch.randn(rows, 32, generator=torch.Generator().manual_seed(1))
         return state | {name: torch.cat([state[name], extra]) for name in (EMBEDDING, HEAD)}
 
-    def test_extra_vocabulary_rows_are_an_error_padding_or_new_tokens(self, saved, tmp_path):
+    def test_extra_vocabulary_rows_are_new_tokens_unless_the_caller_trims_them(
+        self, saved, tmp_path
+    ):
         source = saved("llama")
         state = self.grown(source.state)
-        assert "vocab_size" in refused(state, tmp_path / "a", source=source.path)
+        save(state, tmp_path / "a", source=source.path)
+        assert_same(pretrained(tmp_path / "a").state_dict(), state)
 
-        with pytest.warns(UserWarning, match="taken for padding"):
-            save(state, tmp_path / "b", HFSavePlanner(), source=source.path)
+        stated = {"source": source.path, "config": {"vocab_size": VOCAB}}
+        assert "planner=HFSavePlanner()" in refused(state, tmp_path / "b", **stated)
+        save(state, tmp_path / "b", HFSavePlanner(), **stated)
         assert_stores(tmp_path / "b", stored(source.path))
 
         save(state, tmp_path / "c", source=source.path, config={"vocab_size": VOCAB + 27})

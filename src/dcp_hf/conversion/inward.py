@@ -115,13 +115,14 @@ def regather(
     # A job may have saved its own iterations beside the conversion that it started from.
     if record and latest_iteration(files.folder) in (files.folder, files.folder / RELEASE):
         dtypes = {name: info.dtype for name, info in record.tensors.items() if info.dtype in FLOATS}
-    config = catalog.config
+    config = files.overridden(patchwork.config or catalog.config)
     if original and unquantised(config) == config:
         # By which the parts that it supplies are decoded.
         config = with_settings_of(config, original.config)
     regathered = Regathered(files, config, patchwork, original, dtypes)
     if not record:
         regathered.compare_heads(patchwork, budget)
+    regathered.keep_added_tokens(patchwork, budget)
     return regathered
 
 

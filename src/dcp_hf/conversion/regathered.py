@@ -11,16 +11,21 @@ import torch
 
 from dcp_hf.catalog import FLOATS, TensorInfo
 from dcp_hf.errors import Error, listing
-from dcp_hf.families import architecture_of, mtp
-from dcp_hf.pieces import Piece, Shape, Stored, View, Window, meet, tiles
+from dcp_hf.families import architecture_of, mtp, nesting
+from dcp_hf.pieces import Expr, Piece, Shape, Stored, View, Window, meet, tiles
 from dcp_hf.planners.dtypes import commonest_float
 from dcp_hf.planners.rank_plan import Tie
+from dcp_hf.planners.vocabulary import rows_in_use, rows_to_keep
 from dcp_hf.quant.decoded import Decoded
 from dcp_hf.storage.blocks import Block, blocks_of
 from dcp_hf.storage.checkpoint import Checkpoint
 from dcp_hf.storage.header import Chunk
+from dcp_hf.storage.mtp_copies import own_copies
 from dcp_hf.storage.remote.path import AnyPath
+from dcp_hf.storage.saving.samples import summarize_rows
 from dcp_hf.storage.ties import check_ties
+from dcp_hf.storage.tiling import read_tiles
+from dcp_hf.storage.tokenizer import tokenizer_size
 from dcp_hf.storage.transfer import Transfer
 
 _HEADS = ("lm_head.weight", "output_layer.weight")
@@ -44,17 +49,32 @@ class Patchwork:
     """Collects the patches of each tensor. Of replicas, the first is kept."""
 
     def __init__(self) -> None:
+        # The source's config with the settings that the files record, if they record any.
+        self.config: Mapping[str, Any] | None = None
         self.shapes: dict[str, Shape] = {}
         self.patches: defaultdict[str, dict[View, Patch]] = defaultdict(dict)
         # Those that the stack's head holds, even if they pass for replicas of the embedding's.
         self.heads: defaultdict[str, dict[View, Patch]] = defaultdict(dict)
+        # The rows beyond vocab_size of the embedding and head, by where each patch starts in them.
+        self.extra: defaultdict[str, dict[Shape, Patch]] = defaultdict(dict)
 
     def add(
-        self, chunk: Chunk, pieces: Iterable[Piece], shift: float = 0.0, holder: str = ""
+        self,
+        chunk: Chunk,
+        pieces: Iterable[Piece],
+        shift: float = 0.0,
+        holder: str = "",
+        expr: Expr | None = None,
     ) -> None:
-        """The pieces' buffer is the chunk's elements."""
+        """Adds pieces whose buffer is the chunk's elements.
+
+        If `expr` is what they are pieces of, its padding is kept too, since tokens may use it.
+        """
         for source, window in pieces:
-            if source:
+            if source is None and expr:
+                patch = Patch(chunk, window, shift, holder)
+                self.extra[next(expr.sources()).name].setdefault(window.start, patch)
+            elif source:
                 self.shapes[source.name] = source.shape
                 (first,), axes, _ = window.flat(source.shape)
                 view = View(first, tuple((axis.size, axis.step) for axis in axes)).merged()
@@ -123,6 +143,9 @@ class Regathered(Checkpoint):
     def side_config(self, file: str) -> Mapping[str, Any]:
         return (self._original or self._files).side_config(file)
 
+    def side_bytes(self, file: str) -> bytes | None:
+        return (self._original or self._files).side_bytes(file)
+
     def expect(self, names: Iterable[str]) -> None:
         if self._original:
             self._original.expect(name for name in names if name not in self._patches)
@@ -165,6 +188,32 @@ class Regathered(Checkpoint):
             check_ties(Decoded(self), Transfer(self, budget // 2), [tie], budget)
             del self._patches[label], self._shapes[label]
 
+    def keep_added_tokens(self, patchwork: Patchwork, budget: int) -> None:
+        """Grows the vocabulary by the rows beyond `vocab_size` that tokens use, as a save does."""
+        summaries, rows = [], {}
+        for name, held in patchwork.extra.items():
+            first, *row = self._shapes[name]
+            count = 1 + max(patch.window.last(0) for patch in held.values())
+            rows[name], label = range(first, first + count), f"the padding of {name}"
+            if row:
+                self._patches[label], self._shapes[label] = list(held.values()), (count, *row)
+                padding, numel = Stored(label, (count, *row)), count * math.prod(row)
+                transfer = Transfer(self, budget // 2)
+                (values,) = read_tiles(transfer, padding, torch.float32, range(numel), numel)
+                summaries.append(summarize_rows(name, rows[name], values.view(count, -1)))
+                del self._patches[label], self._shapes[label]
+        if not rows:
+            return
+        most = min(each.stop for each in rows.values())
+        kept = rows_to_keep(most, rows_in_use(summaries), [tokenizer_size(self.side_bytes)])
+        for name in (name for name in rows if kept > rows[name].start):
+            patches, extra = self._patches[name], patchwork.extra[name].values()
+            patches += (p._replace(window=p.window.moved(0, rows[name].start)) for p in extra)
+            # A tied head and MTP's copies share the list.
+            for each in (each for each, own in self._patches.items() if own is patches):
+                self._shapes[each] = (kept, *self._shapes[each][1:])
+            self.config = nesting.with_text(self.config, {"vocab_size": kept})
+
     def _offered(self) -> Iterable[str]:
         """The original's tensors, without the codes and scales of weights that the files hold."""
         if self._original is None:
@@ -175,6 +224,8 @@ class Regathered(Checkpoint):
         self.dequantised = commonest_float(plain.values())
         replaced = {each for name in plain for each in decoded.encoded[name].values()}
         replaced |= decoded.extras if plain else set()
+        biases = (f"{name.removesuffix('weight')}bias" for name in held)
+        replaced |= decoded.zero_biases(name for name in biases if name not in self._patches)
         return [name for name in self._original.names if name not in replaced]
 
     def _complete(self) -> None:
@@ -186,13 +237,16 @@ class Regathered(Checkpoint):
         predicts = any(map(naming.holds, names))
         layers = range(architecture.sizes.mtp_layers if predicts and not self._original else 0)
         wanted = [name for layer in layers for name in naming.copies_in(layer)]
-        lacking = []
-        for name in (*wanted, *self._offered()):
+        lacking, offered, own = [], self._offered(), set[str]()
+        if self._original:
+            carried = (n for n in offered if naming.original(n) and part_of(n) not in begun)
+            own = own_copies(self._original, naming, carried)
+        for name in (*wanted, *offered):
             if name in names:
                 continue
             tied = architecture.tied and name == architecture.name("head")
             first = architecture.name("embedding") if tied else naming.original(name)
-            if first in self._patches:
+            if first in self._patches and name not in own:
                 self._patches[name], self._shapes[name] = self._patches[first], self._shapes[first]
             elif part_of(name) in begun:
                 lacking.append(name)

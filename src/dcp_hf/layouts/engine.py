@@ -4,7 +4,6 @@ Every buffer is written in place: Megatron's DDP owns the memory, and a state di
 only an alias of the parameter. The `owner` is the state dict's value: the tensor, or its DTensor.
 """
 
-import warnings
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
@@ -110,10 +109,3 @@ def _seed_optimizer(owner: object, values: Callable[[], torch.Tensor]) -> None:
     """The master weights start from this value. Megatron fails on one that has been cleared."""
     if (initial := getattr(owner, "_high_precision_init_val", None)) is not None:
         initial.copy_(values())
-    elif not isinstance(owner, torch.nn.Parameter):
-        warnings.warn(
-            "The state dict has detached Transformer Engine tensors. If their parameters keep a "
-            "high-precision initial value, it is out of reach, and an optimizer would start from "
-            "the old one. Pass model.state_dict(keep_vars=True).",
-            stacklevel=1,
-        )

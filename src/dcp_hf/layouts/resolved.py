@@ -38,6 +38,7 @@ class Resolver:
 
     def __init__(self) -> None:
         self._targets: dict[int, Target] = {}
+        self._traits: dict[int, Traits] = {}
 
     def resolve(self, key: str, value: object) -> Resolved:
         if isinstance(value, Resolved):
@@ -47,7 +48,9 @@ class Resolver:
                 if id(holding) not in self._targets:
                     self._targets[id(holding)] = holding.target()
             targets = [self._targets[id(holding)] for holding in value.holdings]
-            return Resolved(targets, True, value.traits, value.global_name)
+            if id(value.traits) not in self._traits:
+                self._traits[id(value.traits)] = value.traits.refreshed(value.model)
+            return Resolved(targets, True, self._traits[id(value.traits)], value.global_name)
         if isinstance(value, torch.Tensor):
             return Resolved(torch_targets(key, value))
         return Resolved([megatron_target(value, getattr(value, "data", None))], megatron=True)

@@ -12,6 +12,7 @@ from dcp_hf.catalog import Catalog, Listed, TensorInfo
 from dcp_hf.families import Architecture, Place, mtp, nesting, registry
 from dcp_hf.layouts.custom import Choice
 from dcp_hf.layouts.live import RankLayout
+from dcp_hf.layouts.megatron.layout import as_computed
 from dcp_hf.layouts.megatron.traits import Traits
 from dcp_hf.layouts.transformers.classes import Classes
 from dcp_hf.layouts.transformers.twin import Twin
@@ -42,6 +43,10 @@ class Recipe:
     # Whether the caller has set vocab_size, so that any rows beyond it are padding.
     states_vocabulary: bool = False
     lora: LoraOptions = field(default_factory=LoraOptions)
+    # The fields that the caller gave as `config`, which a live model must not contradict.
+    stated: Mapping[str, Any] = field(default_factory=dict)
+    # False in a sync, whose receiver was built from the source's config and gets no new one.
+    writes_config: bool = True
 
     # The coordinator's is often the one that it made as a rank, with a model class found.
     _blueprints: "list[Blueprint]" = field(
@@ -193,6 +198,8 @@ def _as_surveyed(config: dict[str, Any], recipe: Recipe, survey: Survey) -> dict
     family = registry.find(config.get("model_type")) if survey.megatron else None
     if family is None:
         return config
+    if recipe.writes_config and not recipe.lora.alone:
+        config = as_computed(config, survey.traits, recipe.stated)
     described = Architecture(family, config, recipe.source or Listed({}, config))
     if survey.tied is not None and survey.tied != described.tied:
         config = nesting.with_tie(config, survey.tied)

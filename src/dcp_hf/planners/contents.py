@@ -64,6 +64,10 @@ def plan_contents(
         raise Error("The state dict has no tensor to save: pass model.state_dict().")
     dropped = {name for each, _ in inventories for name in each.dropped}
     dropped.update(name for name in blueprint.names if recipe.drop and matches(name, recipe.drop))
+    if recipe.source and recipe.source.encoded:
+        # A model without biases leaves out the all-zero ones that GPTQ exporters store.
+        biases = (f"{name.removesuffix('weight')}bias" for name in stock.tensors)
+        dropped |= recipe.source.zero_biases(name for name in biases if name not in stock.tensors)
     plain = (info for name, info in stock.tensors.items() if name not in stock.paired)
     main = recipe.dtype or commonest_float(plain)
 

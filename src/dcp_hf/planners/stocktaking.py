@@ -65,7 +65,9 @@ def _add(ledger: Ledger, group: Group) -> None:
 
 
 def _survey(recipe: Recipe, items: Sequence[tuple[Path, object]]) -> Survey:
-    traits = [v.traits for _, v in items if isinstance(v, MegatronWeight | Resolved) and v.traits]
+    weights = {id(v.traits): v for _, v in items if isinstance(v, MegatronWeight)}
+    traits = [each.traits.refreshed(each.model) for each in weights.values()]
+    traits += [v.traits for _, v in items if isinstance(v, Resolved) and v.traits]
     traits += [] if recipe.model is None else [Traits.of(recipe.model)]
     tied = traits[0].tied if traits else None
     if recipe.layout == "megatron" or any(is_megatron(value) for _, value in items):

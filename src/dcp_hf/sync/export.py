@@ -11,8 +11,10 @@ import torch.distributed as dist
 
 from dcp_hf.errors import Error
 from dcp_hf.planners.save import HFSavePlanner
+from dcp_hf.planners.vocabulary import rows_in_use
 from dcp_hf.storage.options import parse_size
 from dcp_hf.storage.reader import HFReader
+from dcp_hf.storage.saving.samples import Samples, check_replicas
 from dcp_hf.sync import lending
 from dcp_hf.sync.buckets import Gathering, Whole, plan_buckets
 from dcp_hf.sync.ranks import Ranks
@@ -78,7 +80,7 @@ def export_weights(
 
     Args:
         state: This rank's state dict: whatever a save takes. None on a rank that only receives.
-        source: As for `HFWriter`. Only its config and headers are read.
+        source: As for `HFWriter`. Its weights are not sent.
         config: As for `HFWriter`.
         planner: The options of a save, such as `HFSavePlanner(adapter="default")`.
         dtype: As for `HFWriter`. By default each tensor keeps the model's.
@@ -90,7 +92,7 @@ def export_weights(
         group: The process group. By default, the whole world.
     """
     ranks, limit = Ranks(group), parse_size(bucket_size)
-    sender, shelf = None, None
+    sender, shelf, samples = None, None, Samples()
     with ranks.deferring():
         if not limit:
             raise Error(f'bucket_size must be a size, such as "256MiB", not {bucket_size!r}.')
@@ -98,17 +100,20 @@ def export_weights(
             raise Error(f"rank must be None or one of the group's {ranks.count}, not {rank!r}.")
         if given := as_dict(state):
             sender = Sender(planner, source, config, dtype, quantize)
-            shelf = sender.once(given)
+            samples = sender.samples(shelf := sender.once(given))
     ranks.agree()
     if (leader := ranks.first(bool(sender))) is None:
         raise Error("No rank's state dict has a tensor to export: pass model.state_dict().")
-    calls = ranks.gather(leader, (host(), (rank, limit)))
+    calls = ranks.gather(leader, (host(), (rank, limit), samples))
 
     def plan(bids: list[Any]) -> list[_Orders]:
         assert sender is not None
-        if len({options for _, options in calls}) > 1:
+        if len({options for _, options, _ in calls}) > 1:
             raise Error("The ranks differ in rank= or bucket_size=: give all the same.")
-        supply = Supply(sender.recipe, bids, [name for name, _ in calls])
+        hosts, _, sampled = zip(*calls, strict=True)
+        in_use = rows_in_use(rows for each in sampled for rows in each.extra_rows)
+        supply = Supply(sender.template, bids, hosts, in_use)
+        check_replicas([each.fingerprints for each in sampled], lambda rank: bids[rank].inventory)
         buckets, own = plan_buckets(supply, rank, limit), (supply.errands, supply.witnesses)
         return [_Orders(buckets, supply.config, *each) for each in zip(*own, strict=True)]
 

@@ -1,8 +1,8 @@
 """One rank's receiving side: what it wants, as a load would read it, and where that goes."""
 
 import copy
-import warnings
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -12,10 +12,14 @@ from dcp_hf.catalog import Catalog, Listed, TensorInfo
 from dcp_hf.errors import Error, listing
 from dcp_hf.layouts.lora.config import ADAPTER_CONFIG
 from dcp_hf.layouts.lora.unwrapping import UnwrappingDetector
+from dcp_hf.layouts.megatron.masters import update_masters
+from dcp_hf.layouts.resolved import is_megatron
 from dcp_hf.layouts.targets import Target, local_view, wait_for_devices
+from dcp_hf.layouts.transformers.layout import VOCABULARY
 from dcp_hf.pieces import Expr, Window
 from dcp_hf.planners.load import HFLoadPlanner
 from dcp_hf.planners.moves import Move
+from dcp_hf.planners.options import megatron_model
 from dcp_hf.planners.plan import plan_load
 from dcp_hf.planners.rank_plan import RankPlan
 from dcp_hf.planners.usage import judge_unused
@@ -27,7 +31,6 @@ _ENCODED = (
     "These would arrive as codes and have to be decoded, which a sync does not do. Give the "
     "sending side its source, so that it sends values, or hold them here as the sender does:"
 )
-_REBUILT = "transformers does not store these tensors, so they keep their present values:"
 
 
 class Want(NamedTuple):
@@ -121,8 +124,6 @@ class Receiver:
         plan = self._plan(state)
         if coded := [m.weight.name for fill in plan.fills for m in fill.moves if m.weight]:
             raise Error(listing(_ENCODED, coded))
-        if plan.rebuilt:
-            warnings.warn(listing(_REBUILT, sorted(plan.rebuilt)), stacklevel=1)
         self.demand, self.missing, self.inexact = _demand(plan), plan.missing, plan.inexact
         self._unjudged = plan
         self.bytes_needed = sum(
@@ -139,13 +140,16 @@ class Receiver:
         judge_unused(plan, unused, self._planner.allow_unused if self._planner else (), warn=warn)
 
     def dock(self, state: State) -> Dock:
-        if (targets := self._whereabouts.find(items_of(state))) is not None:
-            return Dock(targets, self.demand.wants, [])
+        # Only a plan knows what a transformers model derives from its weights and its config.
+        model = self._planner and self._planner.model
+        derives = self.missing or (model is not None and megatron_model(model) is None)
+        if not derives and (targets := self._whereabouts.find(items_of(state))) is not None:
+            return Dock(targets, self.demand.wants, [partial(update_masters, targets)])
         plan = self._plan(state)
         if _demand(plan) != self.demand:
             raise Error(CHANGED.format("The receiving state dict"))
         finishes = [fill.finish for fill in plan.fills if fill.finish]
-        return Dock([fill.target for fill in plan.fills], self.demand.wants, finishes)
+        return Dock([fill.target for fill in plan.fills], self.demand.wants, finishes + plan.after)
 
     def _plan(self, state: State) -> RankPlan:
         catalog = self._catalog
@@ -156,6 +160,18 @@ class Receiver:
         planner.set_up_planner(dict(state), Metadata({}, storage_data=catalog))
         plan: RankPlan = planner.create_local_plan().planner_data
         return plan
+
+
+def token_counts(state: State, planner: HFLoadPlanner | None) -> set[int]:
+    """Returns the rows of the embeddings and heads of a transformers model, which never pads."""
+    if getattr(planner, "layout", None) not in (None, "transformers"):
+        return set()
+    return {
+        value.shape[0]
+        for path, value in items_of(state)
+        if isinstance(value, torch.Tensor) and not is_megatron(value) and value.dim() == 2
+        if VOCABULARY.search(path[-1])
+    }
 
 
 def _demand(plan: RankPlan) -> Demand:

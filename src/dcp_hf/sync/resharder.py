@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -10,15 +10,18 @@ import torch.distributed as dist
 
 from dcp_hf.catalog import Listed
 from dcp_hf.errors import Error
+from dcp_hf.families import nesting
 from dcp_hf.planners.blueprint import Blueprint
 from dcp_hf.planners.load import HFLoadPlanner
 from dcp_hf.planners.save import HFSavePlanner
+from dcp_hf.planners.vocabulary import rows_in_use
 from dcp_hf.storage.options import parse_budget
 from dcp_hf.storage.reader import HFReader
 from dcp_hf.storage.report import Report
+from dcp_hf.storage.saving.samples import Samples, check_replicas
 from dcp_hf.sync import lending
 from dcp_hf.sync.ranks import Message, Ranks
-from dcp_hf.sync.receiving import Adapter, Demand, Dock, Receiver
+from dcp_hf.sync.receiving import Adapter, Demand, Dock, Receiver, token_counts
 from dcp_hf.sync.rounds import Courier, Round
 from dcp_hf.sync.routes import Parcel, plan_routes
 from dcp_hf.sync.sending import Sender, Shelf, host
@@ -52,7 +55,7 @@ class Resharder:
     Args:
         send: This rank's state dict of the trained model: whatever a save takes.
         receive: This rank's state dict of the model to fill in place: whatever a load takes.
-        source: As for `HFWriter`, on the sending ranks. Only its config and headers are read.
+        source: As for `HFWriter`, on the sending ranks. Its weights are not sent.
         config: As for `HFWriter`, on the sending ranks.
         save_planner: The options for `send`.
         load_planner: The options for `receive`.
@@ -76,6 +79,7 @@ class Resharder:
         sender, receiver, supply = None, None, None
         with ranks.deferring():
             self._budget, wanted = parse_budget(memory_budget), as_dict(receive)
+            tokens = token_counts(wanted, load_planner)
             if state := as_dict(send):
                 sender = Sender(save_planner, source, config)
                 sender.plan(state)
@@ -87,14 +91,19 @@ class Resharder:
         def describe(bids: list[Any]) -> list[Listed]:
             nonlocal supply
             assert sender is not None
-            supply = Supply(sender.recipe, bids, hosts)
+            hosts, loaded, counts = zip(*seen, strict=True)
+            in_use = max(*loaded, _receivers_tokens(sender, set().union(*counts)))
+            supply = Supply(sender.template, bids, hosts, in_use)
+            self._inventories = [bid and bid.inventory for bid in bids]
+            self._vocab_size = supply.vocab_size
             return [_catalog(sender, supply)] * len(bids)
 
         def route(bids: list[Any]) -> list[_Orders]:
             assert supply is not None
             return _orders(supply, [demand for demand, _ in bids], min(n for _, n in bids))
 
-        hosts = ranks.gather(leader, host())
+        self._leader = leader
+        seen = ranks.gather(leader, (host(), sender.loaded_rows if sender else 0, tokens))
         catalog = ranks.decide(leader, sender and sender.bid, describe)
         receiver = ranks.together(
             lambda: Receiver(wanted, load_planner, catalog) if wanted else None
@@ -114,7 +123,9 @@ class Resharder:
         The dicts must be laid out as those that were planned for, but may have other memory.
         """
         ranks, orders, started = self._ranks, self._orders, time.perf_counter()
-        shelf, dock, loans, buffer = ranks.together(lambda: self._prepare(send, receive))
+        shelf, dock, loans, buffer, samples = ranks.together(lambda: self._prepare(send, receive))
+        gathered = ranks.gather(self._leader, samples)
+        ranks.together(lambda: self._check(gathered) if gathered else None)
         with ranks.passing(loans):
             pass
         orders.witnesses.check(ranks, shelf, self._budget)
@@ -133,9 +144,21 @@ class Resharder:
             inexact=sorted(receiver.inexact | orders.inexact) if receiver else [],
         )
 
+    def _check(self, samples: Sequence[Samples]) -> None:
+        """Checks on the leader what a save checks in the senders' values."""
+        assert self._sender is not None
+        check_replicas([each.fingerprints for each in samples], self._inventories.__getitem__)
+        in_use = rows_in_use(rows for each in samples for rows in each.extra_rows)
+        if in_use > self._vocab_size and not self._sender.recipe.states_vocabulary:
+            raise Error(
+                f"The trainer uses {in_use} rows of its embedding or head, and those of its added "
+                "tokens would not be sent. Give the receiving model as many, and make the "
+                f'Resharder with config={{"vocab_size": {in_use}}}.'
+            )
+
     def _prepare(
         self, send: State | None, receive: State | None
-    ) -> tuple[Shelf | None, Dock | None, list[Message], torch.Tensor]:
+    ) -> tuple[Shelf | None, Dock | None, list[Message], torch.Tensor, Samples]:
         given, wanted, device = as_dict(send), as_dict(receive), self._ranks.device
         if (bool(given), bool(wanted)) != (bool(self._sender), bool(self._receiver)):
             raise Error(CHANGED.format("This rank's send= or receive="))
@@ -147,7 +170,14 @@ class Resharder:
             buffer = torch.empty(size, dtype=torch.uint8, device=device)
             # New host memory has to be faulted in. A device's is scarce, and torch caches it.
             self._buffer = buffer if buffer.is_cpu else None
-        return shelf, dock, loans, buffer
+        samples = self._sender.samples(shelf) if self._sender and shelf else Samples()
+        return shelf, dock, loans, buffer, samples
+
+
+def _receivers_tokens(sender: Sender, counts: Iterable[int]) -> int:
+    """Returns the size of the receivers' text vocabulary. A smaller one is another part's."""
+    stated = nesting.text_of(sender.recipe.config).get("vocab_size")
+    return min((n for n in counts if type(stated) is not int or n >= stated), default=0)
 
 
 def _catalog(sender: Sender, supply: Supply) -> Listed:

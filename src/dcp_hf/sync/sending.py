@@ -16,9 +16,11 @@ from dcp_hf.layouts.targets import Target, local_view, wait_for_devices
 from dcp_hf.pieces import Window
 from dcp_hf.planners.blueprint import Recipe
 from dcp_hf.planners.lora.stock import MergedStock, stocktaker_for
-from dcp_hf.planners.offers import Draw, Inventory, Offer
+from dcp_hf.planners.offers import EXTRA, Draw, Inventory, Offer
 from dcp_hf.planners.save import HFSavePlanner, HFStorageMeta
+from dcp_hf.storage.options import world_size
 from dcp_hf.storage.reader import HFReader
+from dcp_hf.storage.saving.samples import Samples, keys_of, take_samples
 from dcp_hf.storage.saving.settings import Overrides, check_quantize, parse_dtype
 from dcp_hf.storage.saving.template import Template
 from dcp_hf.storage.transfer import check_allocated
@@ -94,11 +96,16 @@ class Sender:
         self._planner = planner
         self.recipe: Recipe
         self.bid: Bid
+        self.template: Template
+        # How many rows of the embedding or head this rank has loaded from a checkpoint.
+        self.loaded_rows = 0
+        self._keys: list[int]
         self._whereabouts: Whereabouts
 
     def plan(self, state: State) -> None:
         """Needs no tensor's data."""
-        self.recipe, self.bid, targets, _ = self._take(state)
+        targets, _ = self._adopt(state)
+        self.loaded_rows = max((target.loaded_rows for target in targets), default=0)
         self._whereabouts = Whereabouts(items_of(state), targets)
 
     def shelf(self, state: State) -> Shelf:
@@ -116,13 +123,24 @@ class Sender:
 
     def once(self, state: State) -> Shelf:
         """`plan` and `shelf` in one pass, for a single step."""
-        self.recipe, self.bid, targets, merging = self._take(state)
+        targets, merging = self._adopt(state)
         check_gathered((value for _, value in items_of(state)), self.recipe.model)
         return Shelf(targets, merging)
 
-    def _take(self, state: State) -> tuple[Recipe, Bid, list[Target], Merging | None]:
+    def samples(self, shelf: Shelf) -> Samples:
+        """Returns the samples by which the leader compares replicas and finds added tokens."""
+        draws = [Draw(shelf.targets[h.target], h.slot, h.window, h.shift) for h in self.bid.held]
+        return take_samples(self.bid.inventory, self._keys, draws, shelf.merging)
+
+    def _adopt(self, state: State) -> tuple[list[Target], Merging | None]:
+        self.template, self.bid, targets, merging = self._take(state)
+        self.recipe = self.template.recipe
+        self._keys = keys_of(self.bid.inventory) if world_size() > 1 else []
+        return targets, merging
+
+    def _take(self, state: State) -> tuple[Template, Bid, list[Target], Merging | None]:
         items, options = self._request(state)
-        template = self._template(options)
+        template = self._template({**options, "writes_config": False})
         recipe = template.recipe
         stocktaker = stocktaker_for(recipe, items)
         inventory, draws = stocktaker.take(items)
@@ -133,13 +151,15 @@ class Sender:
         numbers = {memory: number for number, memory in enumerate(targets)}
         held = [Held(numbers[_memory(d.target)], d.slot, d.window, d.shift) for _, d in kept]
         computed = {offer.name for offer, d in kept if d.target.staging and d.target.staging.lossy}
-        inventory = inventory._replace(offers=[offer for offer, _ in kept], coded={}, stored={})
+        offers = [offer for offer, _ in kept]
+        extra = [number for number, offer in enumerate(offers) if offer.part]
+        inventory = inventory._replace(offers=offers, coded={}, stored={}, extra=extra)
         bid = Bid(template.digest, inventory, held, sorted(computed))
         merging = stocktaker.merging if isinstance(stocktaker, MergedStock) else None
         if merging:
             # They refer back to it, and the cycle would pin the model's memory until a collection.
             merging.targets = []
-        return recipe, bid, list(targets.values()), merging
+        return template, bid, list(targets.values()), merging
 
     def _request(self, state: State) -> tuple[Items, dict[str, Any]]:
         if self._planner is None:
@@ -160,7 +180,7 @@ def _values_once(offers: list[Offer], draws: list[Draw]) -> list[tuple[Offer, Dr
     kept = []
     for offer, draw in zip(offers, draws, strict=True):
         names = seen[_memory(draw.target), draw.slot, draw.window, draw.shift, offer.spare]
-        if not offer.part and offer.name not in names:
+        if offer.part in ("", *EXTRA) and offer.name not in names:
             names.add(offer.name)
             kept.append((offer, draw))
     return kept

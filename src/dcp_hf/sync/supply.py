@@ -15,6 +15,9 @@ from dcp_hf.planners.contents import Contents, plan_contents
 from dcp_hf.planners.lora.contents import plan_adapter_contents
 from dcp_hf.planners.offers import Inventory
 from dcp_hf.planners.sharing import Stock
+from dcp_hf.planners.vocabulary import Inventories, with_added_tokens
+from dcp_hf.storage.saving.extras import tokenizer_sizes, without_own_copies
+from dcp_hf.storage.saving.template import Template
 from dcp_hf.sync import lending
 from dcp_hf.sync.overlaps import overlaps, reversed_window
 from dcp_hf.sync.sending import Bid, Held
@@ -30,17 +33,30 @@ _DISAGREEING = (
 
 
 class Supply:
-    """Proves, as a save does, that the parts make up each tensor exactly once."""
+    """Proves, as a save does, that the parts make up each tensor exactly once.
 
-    def __init__(self, recipe: Recipe, bids: Sequence[Bid | None], hosts: Sequence[str]) -> None:
-        self._bids = {rank: bid for rank, bid in enumerate(bids) if bid}
+    `in_use` is how many rows of the embedding and head are known to be tokens'.
+    """
+
+    def __init__(
+        self, template: Template, bids: Sequence[Bid | None], hosts: Sequence[str], in_use: int
+    ) -> None:
+        recipe, self._bids = template.recipe, {rank: bid for rank, bid in enumerate(bids) if bid}
         digest = next(iter(self._bids.values())).digest
         if odd := [f"rank {rank}" for rank, bid in self._bids.items() if bid.digest != digest]:
             raise Error(listing(_DISAGREEING, odd))
         alike: defaultdict[int, list[int]] = defaultdict(list)
         for rank, bid in self._bids.items():
             alike[id(bid)].append(rank)
-        inventories = [(self._bids[ranks[0]].inventory, ranks) for ranks in alike.values()]
+        inventories: Inventories = [(self._bids[r[0]].inventory, r) for r in alike.values()]
+        padded = any(inventory.extra for inventory, _ in inventories)
+        tokens = tokenizer_sizes(template) if padded else []
+        inventories = without_own_copies(template, inventories)
+        inventories = with_added_tokens(recipe, inventories, in_use, tokens)
+        for inventory, ranks in inventories:
+            self._bids |= dict.fromkeys(ranks, _settled(self._bids[ranks[0]], inventory))
+        # How many rows are sent, if that is more than the config counts.
+        self.vocab_size = inventories[0][0].survey.vocab_size
         self._hosts, self._load = hosts, [0] * len(hosts)
 
         self.errands = lending.errands(recipe, inventories, len(hosts))
@@ -116,6 +132,15 @@ class Supply:
         for sign, parts in ((1, first), (-1, second)):
             for rank, held in parts:
                 self.witnesses[rank].terms.append(Term(number, sign, held))
+
+
+def _settled(bid: Bid, inventory: Inventory) -> Bid:
+    """Returns the bid with its windows onto extra rows cut to those that `inventory` keeps."""
+    held = list(bid.held)
+    for number in inventory.extra:
+        (window,) = held[number].window.clip(0, 0, inventory.offers[number].view.last + 1)
+        held[number] = held[number]._replace(window=window)
+    return bid._replace(inventory=inventory, held=held)
 
 
 def _any_replicas(parts: list[Replicas]) -> list[tuple[int, Held]]:

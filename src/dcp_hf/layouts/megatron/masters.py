@@ -1,73 +1,119 @@
-"""Brings the master weights of Megatron's optimizers in line with parameters that were loaded.
+"""Brings an optimizer's master weights in line with parameters that were loaded.
 
 A mixed-precision optimizer copies the parameters when it is built, and each step writes its copies
 back over them. Without this update, the first step after a load would undo the load.
+
+A state dict does not lead to everything that is needed. Only Megatron's distributed optimizer knows
+which range of a parameter its master stands for, and a detached tensor does not refer to its
+parameter. Those are found among the objects that the garbage collector lists.
 """
 
 import gc
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence, Set
 from itertools import chain
 from typing import Any
 
 import torch
+from torch.distributed.tensor import DTensor
 
 from dcp_hf.layouts import engine
-from dcp_hf.layouts.targets import Target
+from dcp_hf.layouts.targets import Target, addressable
 
 # Half of the gap between neighbouring FP8 (e4m3) values, and the least one, relative to the peak.
 _FP8_RELATIVE, _FP8_LEAST = 2.0**-4, 2.0**-17
+_WHOLE = slice(None)
 
 
-def update_masters(targets: Iterable[Target]) -> None:
-    """Updates the masters of the targets' parameters, if a Megatron optimizer keeps any."""
-    parameters = {
-        id(each): each for t in targets for each in (t.tensor, t.parameter) if each is not None
-    }
-    mastered: list[Any] = [each for each in parameters.values() if hasattr(each, "main_param")]
-    sharded = any(getattr(each, "main_param_sharded", False) for each in mastered)
+def update_masters(targets: Sequence[Target]) -> None:
+    """Updates whatever an optimizer would set the targets' parameters from."""
+    search, quantized = False, []
     with torch.inference_mode(False), torch.no_grad():
-        for parameter in mastered:
-            if not getattr(parameter, "main_param_sharded", False):
-                _update(parameter.main_param, parameter, slice(None))
-        for optimizer in _distributed_optimizers() if sharded else ():
-            for parameter, shard in _shards(optimizer):
-                if id(parameter) in parameters:
-                    _update_shard(optimizer, parameter, shard)
+        for target in targets:
+            parameter = target.tensor if target.parameter is None else target.parameter
+            if getattr(parameter, "main_param_sharded", False):
+                search = True
+            elif (master := getattr(parameter, "main_param", None)) is not None:
+                _update(master, parameter)
+            elif not isinstance(parameter, torch.nn.Parameter) and target.parameter is None:
+                # These are a Megatron model's tensors, but as its state_dict() detaches them.
+                search |= "self_attention.linear_" in target.label
+                if target.staging and engine.is_engine(parameter):
+                    quantized.append(parameter)
+        if search:
+            _update_optimizers({_memory(target.tensor) for target in targets})
+        if quantized:
+            _update_initial_values(quantized)
 
 
-def _shards(optimizer: Any) -> Iterator[tuple[Any, torch.Tensor]]:
-    """Yields each parameter that this rank has a range of, and what the inner optimizer steps."""
-    parameters = (*optimizer.model_float16_groups, *optimizer.model_fp32_groups)
-    shards = (*optimizer.shard_float16_groups, *optimizer.shard_fp32_groups)
-    for parameter, shard in zip(chain(*parameters), chain(*shards), strict=True):
-        master = getattr(parameter, "main_param", None)
-        yield parameter, shard if master is None else master
+def _update_optimizers(loaded: Set[int]) -> None:
+    """Updates the masters that Megatron's optimizers keep of the parameters in `loaded` memory."""
+    if (module := sys.modules.get("megatron.core.optimizer.optimizer")) is None:
+        return
+    kinds = [module.MixedPrecisionOptimizer]
+    for kind in kinds:
+        kinds += kind.__subclasses__()
+    if not (optimizers := _instances(set(kinds))) and gc.get_freeze_count():
+        # The collector lists frozen objects only once they are unfrozen.
+        gc.unfreeze()
+        optimizers = _instances(set(kinds))
+        gc.freeze()
+    for optimizer in optimizers:
+        held = vars(optimizer)
+        for parameter, master in _paired(held, "float16_groups", "fp32_from_float16_groups"):
+            if _memory(parameter) in loaded:
+                _update(master, parameter)
+        masters = dict(_paired(held, "model_float16_groups", "shard_fp32_from_float16_groups"))
+        for parameter, shard in chain(
+            _paired(held, "model_float16_groups", "shard_float16_groups"),
+            _paired(held, "model_fp32_groups", "shard_fp32_groups"),
+        ):
+            if _memory(parameter) in loaded:
+                _update_shard(optimizer, parameter, shard, masters.get(parameter))
 
 
-def _update_shard(optimizer: Any, parameter: torch.Tensor, shard: torch.Tensor) -> None:
-    """Updates the masters for the range of the flattened parameter that this rank owns."""
+def _paired(held: dict[str, Any], *names: str) -> Iterator[tuple[Any, ...]]:
+    """Yields the matching entries of two of an optimizer's lists of groups, if it has them."""
+    return zip(*(chain(*held.get(name, ())) for name in names), strict=False)
+
+
+def _update_shard(
+    optimizer: Any, parameter: torch.Tensor, shard: torch.Tensor, master: torch.Tensor | None
+) -> None:
+    """Updates a distributed optimizer's masters for `shard`, this rank's range of `parameter`."""
     owned = optimizer._get_model_param_range_map(parameter)["param"]
     elements, inner = slice(owned.start, owned.end), optimizer.optimizer
-    _update(getattr(parameter, "main_param", None), parameter, elements)
+    if master is not None:
+        _update(master, parameter, elements)
+        shard = master
     if (offloaded := getattr(inner, "param_to_inner_param", None)) is not None:
         _update(offloaded[shard], parameter, elements)
         return
     # A precision-aware Adam may keep only the bits that bf16 lacks, which cannot undo a load.
-    master = inner.state.get(shard, {}).get("master_param")
-    if master is not None and master.is_floating_point():
-        master = inner.get_unscaled_state(shard, "master_param")
-        _update(master, parameter, elements)
-        inner.set_scaled_state(shard, "master_param", master)
+    state = inner.state.get(shard, {}).get("master_param")
+    if state is not None and state.is_floating_point():
+        state = inner.get_unscaled_state(shard, "master_param")
+        _update(state, parameter, elements)
+        inner.set_scaled_state(shard, "master_param", state)
 
 
-def _update(master: torch.Tensor | None, parameter: torch.Tensor, elements: slice) -> None:
+def _update_initial_values(tensors: Sequence[torch.Tensor]) -> None:
+    """Updates the values that Transformer Engine keeps for an optimizer that is yet to be built."""
+    loaded = {_memory(tensor) for tensor in tensors}
+    for parameter in _instances({DTensor, *map(type, tensors)}):
+        if (initial := getattr(parameter, "_high_precision_init_val", None)) is not None:
+            local = getattr(parameter, "_local_tensor", parameter)
+            if _memory(local) in loaded:
+                _update(initial, local)
+
+
+def _update(master: torch.Tensor, parameter: torch.Tensor, elements: slice = _WHOLE) -> None:
     """Sets the master to the parameter's `elements`, unless it already rounds to them.
 
     Such a master is left alone because it may have just come from the optimizer's own checkpoint,
     with more bits than the parameter has.
     """
-    if master is None or not master.untyped_storage().nbytes():
+    if not master.untyped_storage().nbytes():
         return
     quantized = engine.is_engine(parameter)
     values = engine.dequantised(parameter)[0] if quantized else parameter.detach()
@@ -80,27 +126,14 @@ def _update(master: torch.Tensor | None, parameter: torch.Tensor, elements: slic
         master.copy_(values)
 
 
-def _distributed_optimizers() -> list[Any]:
-    """Finds this process's distributed optimizers.
-
-    Only an optimizer knows which range of a parameter its master stands for, and neither the
-    parameter nor the model refers to it. The garbage collector lists every object that is alive.
-    """
-    found = list(_alive())
-    if not found and gc.get_freeze_count():
-        gc.unfreeze()
-        found = list(_alive())
-        gc.freeze()
-    return found
+def _memory(tensor: Any) -> int:
+    """Returns an address that a parameter shares with its detached aliases and its views."""
+    if engine.is_engine(tensor):
+        buffers = (getattr(tensor, name, None) for name in ("_data", "_rowwise_data"))
+        return next((each.data_ptr() for each in buffers if each is not None), id(tensor))
+    return tensor.untyped_storage().data_ptr() if addressable(tensor) else id(tensor)
 
 
-def _alive() -> Iterator[Any]:
-    kinds = [sys.modules["megatron.core.optimizer.distrib_optimizer"].DistributedOptimizer]
-    for kind in kinds:
-        kinds += kind.__subclasses__()
-    # An instance refers to its class. One for frozen parameters alone has no ranges.
-    return (
-        each
-        for each in gc.get_referrers(*kinds)
-        if type(each) in kinds and hasattr(each, "shard_fp32_groups")
-    )
+def _instances(kinds: Set[type]) -> list[Any]:
+    """Returns the live objects of exactly those types."""
+    return [each for each in gc.get_objects() if type(each) in kinds]
