@@ -7,24 +7,36 @@ without which its loader fails. The gate goes first and comes last.
   files/        the new files, where they can be renamed later. Elsewhere they are written in place.
   planned.json  the names of those that are written in place, so that they can be taken back
   record.json   once all are whole: what is left to do. The next conversion finishes it.
+  marks/, removed/  as in the workspace of a save
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
-from typing import NamedTuple
-from uuid import uuid4
 
 from dcp_hf.conversion import manifest
 from dcp_hf.conversion.manifest import Manifest
 from dcp_hf.errors import Error, listing
+from dcp_hf.layouts.megatron.torch_dist.stack import TRACKER
 from dcp_hf.planners.globs import matches
-from dcp_hf.storage.folder import encode_json, names_inside
+from dcp_hf.storage import folder
+from dcp_hf.storage.folder import CONFIG, encode_json, names_inside
+from dcp_hf.storage.record import RECORD
+from dcp_hf.storage.saving import file_kinds
 from dcp_hf.storage.saving.leftovers import read_object
-from dcp_hf.storage.stores.store import Store
+from dcp_hf.storage.saving.side_changes import COPIED, Amend, Replaced, SidePlanner, checksum
+from dcp_hf.storage.saving.side_files import SideFile
+from dcp_hf.storage.saving.takeover import overtaken, take_over, workspaces_in
+from dcp_hf.storage.saving.workspace import Workspace
+from dcp_hf.storage.stores.objects import ObjectStore
+from dcp_hf.storage.stores.store import Blocks, Entry, Store
 
-WORKSPACE = ".converting-"
-_PLANNED, _RECORD = "planned.json", "record.json"
+WORKSPACE = folder.CONVERSION_WORKSPACE
+_PLANNED = "planned.json"
+# The key in the manifest's notes for the CRC-32 of config.json as it was written.
+_CONFIG_SUM = "config_crc32"
+# Without a tracker, Megatron would start from random weights. On this one it fails.
+_VOID, _VOID_TRACKER = ".tracker", b"A conversion is replacing this checkpoint.\n"
 _WEIGHTS = (
     "*.safetensors",
     "*.index.json",
@@ -37,110 +49,239 @@ _WEIGHTS = (
 )
 
 
-class Workspace(NamedTuple):
-    name: str
-    renames: bool
-
-    def file(self, name: str) -> str:
-        return f"{self.name}/files/{name}" if self.renames else name
-
-
 class Commit:
-    """For the first rank. `names` are those of all the new files, the gate last."""
+    """For the first rank.
 
-    def __init__(self, store: Store, names: Sequence[str], *, overwrite: bool) -> None:
-        self._store, self._names = store, list(names)
-        for dead in (name for name in store.list() if name.startswith(WORKSPACE)):
-            _clear(store, dead)
-        present = store.list()
-        self._old = self._converted() if manifest.NAME in present else []
-        # A tokenizer or a licence that is there already may be replaced. Weights may not.
-        ours, gate = {PurePosixPath(name).parts[0] for name in self._old}, names[-1]
-        if others := [n for n in present.keys() - ours if n == gate or matches(n, _WEIGHTS)]:
-            heading = f"{store.label} holds files that no conversion wrote. Name a new folder:"
-            raise Error(listing(heading, sorted(others)))
-        if self._old and not overwrite:
-            remedy = "Name a new folder, or pass overwrite=True"
-            raise Error(listing(f"{store.label} holds a checkpoint. {remedy}:", self._old))
+    Args:
+        record: Its `files` are the layout's own, with the gate last.
+        documents: The content of those among them that hold no tensors.
+    """
 
-        name = WORKSPACE + uuid4().hex[:16]
-        self.workspace = Workspace(name, store.probe(name, several_hosts=False).renames)
-        if not self.workspace.renames:
-            if self._old:
-                store.remove_folder(name)
+    def __init__(
+        self,
+        store: Store,
+        record: Manifest,
+        documents: Mapping[str, bytes],
+        side_files: Iterable[SideFile],
+        amend: Amend,
+        *,
+        overwrite: bool,
+    ) -> None:
+        self._store, self._record, self._documents = store, record, documents
+        side_files = [file for file in side_files if file.name not in record.files]
+        self._offered, self._overwrite = {file.name for file in side_files}, overwrite
+        if not workspaces_in(before := store.list(), WORKSPACE):
+            self._check_replaceable(before)
+
+        name = Workspace.new_name(WORKSPACE)
+        try:
+            self.workspace = Workspace(name, store.probe(name, several_hosts=False))
+            for other in take_over(store, self.workspace, WORKSPACE, before):
+                _clear(store, other, self.workspace)
+            self._before = store.list()
+            self._old = old = self._check_replaceable(self._before)
+            if old and not self.workspace.abilities.renames:
                 raise Error(
                     f"{store.label} holds a checkpoint, and cannot rename files, so it cannot be "
                     "replaced safely: name a new folder."
                 )
-            new = [name for name in names if name not in present]
-            store.put(f"{name}/{_PLANNED}", encode_json({"files": new}))
+            replaced = Replaced(old.config, old.notes) if old else None
+            self._sides = SidePlanner(store, side_files, replaced, amend)
+            self._plan(self._sides.survey(self._before))
+            self._declare([])
+        except BaseException:
+            with suppress(OSError):
+                store.remove_folder(name)
+            raise
 
-    def finish(self, sizes: Mapping[str, int], documents: Mapping[str, bytes]) -> None:
-        """The tensors' files are durable, and have `sizes`. `documents` are the others."""
-        store, workspace, gate = self._store, self.workspace, self._names[-1]
-        store.each(lambda n: store.put(workspace.file(n), documents[n]), documents.keys() - {gate})
-        self._check(sizes)
-        store.put(workspace.file(gate), documents[gate])
-        if workspace.renames:
+    def finish(self, sizes: Mapping[str, int]) -> None:
+        """The tensors' files are durable, and have `sizes`."""
+        store, workspace, (*layout, gate) = self._store, self.workspace, self._record.files
+        self._check_sizes(sizes)
+        # The caller may have put files there meanwhile.
+        if (present := self._sides.survey(store.list())) != self._present:
+            self._plan(present)
+        write, stale, notes = self._changes
+        self._declare(added := [file.name for file in write if file.name not in present])
+        if CONFIG in self._documents:
+            notes[_CONFIG_SUM] = checksum([self._documents[CONFIG]])
+        copies = [name for name in notes[COPIED] if name not in stale]
+        record = self._record._replace(files=[*layout, *copies, manifest.NAME, gate], notes=notes)
+        documents = {**self._documents, manifest.NAME: record.encode()}
+        small = [SideFile.of(name, text) for name, text in documents.items() if name != gate]
+
+        def put(file: SideFile) -> None:
+            # A layout's small files, such as Megatron's tracker, replace any that are there.
+            fresh = file.name in (*added, manifest.NAME, gate)
+            write_file(store, workspace, file.name, file.size, file.blocks, fresh=fresh)
+
+        store.each(put, [*small, *write])
+        self._check_alone()
+        put(SideFile.of(gate, documents[gate]))
+        if workspace.abilities.renames:
             store.sync(workspace.file(""))
-            record = {"publish": self._names, "remove": self._old}
-            store.put(f"{workspace.name}/{_RECORD}", encode_json(record))
+            publish = [*layout, *(file.name for file in write), manifest.NAME, gate]
+            remove = [*stale, *_layout_files(self._old)]
+            store.put(
+                f"{workspace.name}/{RECORD}", encode_json({"publish": publish, "remove": remove})
+            )
             store.sync(workspace.name)
-        _clear(store, workspace.name)
+            try:
+                _swap(store, workspace.name, workspace, publish, remove)
+            finally:
+                workspace.check(store)
+        store.remove_folder(workspace.name)
 
     def abort(self) -> None:
         """What cannot be taken back now is left to the next conversion."""
-        with suppress(OSError, Error):
-            _clear(self._store, self.workspace.name)
-
-    def _converted(self) -> list[str]:
-        where = f"{self._store.label}/{manifest.NAME}"
-        return Manifest.decode(self._store.read(manifest.NAME), where).files
-
-    def _check(self, sizes: Mapping[str, int]) -> None:
         store, workspace = self._store, self.workspace
-        paths = {name: workspace.file(name).rpartition("/") for name in sizes}
-        listed = {folder: store.list(folder) for folder in {path[0] for path in paths.values()}}
-        found = {name: listed[folder].get(base) for name, (folder, _, base) in paths.items()}
-        wrong = [name for name, entry in found.items() if not entry or entry.size != sizes[name]]
-        if wrong or not store.list(workspace.name):
+        with suppress(OSError, Error):
+            if not workspace.revoked(store):
+                _clear(store, workspace.name, workspace)
+            elif RECORD not in store.list(workspace.name):
+                # With a record, the conversion that has taken over may be finishing this one.
+                store.remove_folder(workspace.name)
+            if not workspace.abilities.renames and manifest.NAME in store.list():
+                # What this one has written since another took over does not belong with that.
+                theirs = {*self._manifest().files, *self._before}
+                store.each(store.remove, set(self._record.files) - theirs)
+
+    def _check_replaceable(self, present: Mapping[str, Entry]) -> Manifest | None:
+        """Returns the manifest of the conversion that the folder holds."""
+        store, gate = self._store, self._record.files[-1]
+        old = self._manifest() if manifest.NAME in present else None
+        ours = {PurePosixPath(name).parts[0] for name in (old.files if old else ())}
+        unknown = present.keys() - ours - self._offered
+        if others := [n for n in unknown if n == gate or matches(n, _WEIGHTS)]:
+            heading = f"{store.label} holds files that no conversion wrote. Name a new folder:"
+            raise Error(listing(heading, sorted(others)))
+        if old and not self._overwrite:
+            remedy = "Name a new folder, or pass overwrite=True"
+            raise Error(listing(f"{store.label} holds a checkpoint. {remedy}:", old.files))
+        if old and CONFIG in present and _CONFIG_SUM in old.notes:
+            content = store.read(CONFIG)
+            if checksum([content]) != old.notes[_CONFIG_SUM] and content != self._documents.get(
+                CONFIG
+            ):
+                raise Error(
+                    f"{store.label}/{CONFIG} has been edited since it was converted, and the edit "
+                    "would be lost: move the file away, or name a new folder."
+                )
+        return old
+
+    def _check_alone(self) -> None:
+        """A save in Hugging Face's layout makes the same check for conversions."""
+        entries = self._store.list()
+        saves = {*workspaces_in(entries, folder.WORKSPACE), *(entries.keys() & {folder.INDEX})}
+        if saves - self._before.keys():
+            raise overtaken(self._store)
+
+    def _plan(self, present: dict[str, Entry]) -> None:
+        self._present, self._changes = present, self._sides.plan(present, self._record.config)
+
+    def _declare(self, side_files: Sequence[str]) -> None:
+        store, workspace = self._store, self.workspace
+        if not workspace.abilities.renames:
+            names = [*side_files, manifest.NAME, *self._record.files]
+            new = [name for name in names if name not in self._before]
+            workspace.check(store)
+            store.put(f"{workspace.name}/{_PLANNED}", encode_json({"files": new}))
+
+    def _manifest(self) -> Manifest:
+        where = f"{self._store.label}/{manifest.NAME}"
+        return Manifest.decode(self._store.read(manifest.NAME), where)
+
+    def _check_sizes(self, sizes: Mapping[str, int]) -> None:
+        store, workspace = self._store, self.workspace
+        workspace.check(store)
+        paths = {name: workspace.shard(name).rpartition("/") for name in sizes}
+        listed = {parent: store.list(parent) for parent in {path[0] for path in paths.values()}}
+        found = {name: listed[parent].get(base) for name, (parent, _, base) in paths.items()}
+        if wrong := [
+            name for name, entry in found.items() if not entry or entry.size != sizes[name]
+        ]:
             heading = (
                 f"These files did not arrive whole in {store.label}. Give all ranks one path, on "
                 "storage that they share, and run one conversion at a time there:"
             )
-            raise Error(listing(heading, wrong or sizes))
+            raise Error(listing(heading, wrong))
 
 
-def _clear(store: Store, workspace: str) -> None:
+def write_file(
+    store: Store, workspace: Workspace, name: str, size: int, blocks: Blocks, *, fresh: bool = True
+) -> None:
+    """Writes one of a conversion's files, unless the conversion has been stopped.
+
+    Under its final name, the file must not replace that of a later conversion to the folder. So the
+    write is conditional if it can be, and otherwise its last block waits for one more check.
+    """
+
+    def checked() -> Iterator[bytes | memoryview]:
+        left = size
+        for block in blocks():
+            if (left := left - len(block)) <= 0:
+                workspace.check(store)
+            workspace.check_now_and_then(store)
+            yield block
+
+    if not isinstance(store, ObjectStore):
+        # Here an old file is gone as soon as the new one is opened.
+        workspace.check(store)
+    try:
+        (store.create if fresh else store.stream)(workspace.shard(name), size, checked)
+    except FileExistsError:
+        raise overtaken(store) from None
+
+
+def _layout_files(old: Manifest | None) -> list[str]:
+    """The files of a conversion other than its side files, with the gate last."""
+    if old is None:
+        return []
+    if isinstance(copies := old.notes.get(COPIED), dict):
+        return [name for name in old.files if name not in copies]
+    # Without notes, nothing shows whether a side file has been edited, so they all stay.
+    patterns = (*file_kinds.TENSOR_FILES, *file_kinds.BOOKKEEPING, *file_kinds.TOP_BOOKKEEPING)
+    own = [name for name in old.files[:-1] if matches(name, (*patterns, "release/*"))]
+    return [*own, old.files[-1]]
+
+
+def _is_open(store: Store, gate: str) -> bool:
+    return bool(store.entry(gate)) and (gate != TRACKER or store.read(gate) != _VOID_TRACKER)
+
+
+def _clear(store: Store, name: str, actor: Workspace) -> None:
     """Finishes a conversion whose files are all whole, and takes back any other."""
-    where, held = Path(workspace), store.list(workspace)
-    if record := _RECORD in held and read_object(store, f"{workspace}/{_RECORD}"):
+    where, held = Path(name), store.list(name)
+    if record := RECORD in held and read_object(store, f"{name}/{RECORD}"):
         publish, remove = (names_inside(record.get(key), where) for key in ("publish", "remove"))
-        _swap(store, Workspace(workspace, True), publish, remove)
-    elif planned := _PLANNED in held and read_object(store, f"{workspace}/{_PLANNED}"):
+        _swap(store, name, actor, publish, remove)
+    elif planned := _PLANNED in held and read_object(store, f"{name}/{_PLANNED}"):
         names = names_inside(planned.get("files"), where)
-        if names and not _exists(store, names[-1]):
+        if names and not store.entry(names[-1]):
             store.abort_uploads(set(names).__contains__)
-            store.each(store.remove, names)
-    store.remove_folder(workspace)
+            actor.remove(store, names)
+    store.remove_folder(name)
 
 
-def _swap(store: Store, workspace: Workspace, publish: list[str], remove: list[str]) -> None:
+def _swap(store: Store, name: str, actor: Workspace, publish: list[str], remove: list[str]) -> None:
     """Each list ends with its gate. It can be run again after a crash at any point."""
-    if not publish or not _exists(store, workspace.file(publish[-1])):
+    files = f"{name}/files"
+    if not publish or not store.entry(f"{files}/{publish[-1]}"):
         return
-    for gate in {*remove[-1:], publish[-1]}:
-        store.remove(gate)
+    # A conversion that was stopped may have written its record after its files were removed.
+    if _is_open(store, publish[-1]) and not all(store.entry(f"{files}/{f}") for f in publish):
+        return
+    gates = {*remove[-1:], publish[-1]}
+    if TRACKER in gates and store.entry(TRACKER):
+        store.put(actor.file(_VOID), _VOID_TRACKER)
+        actor.check(store)
+        store.rename(actor.file(_VOID), TRACKER)
+    actor.remove(store, gates - {TRACKER})
     store.sync()
-    for name in publish[:-1]:
+    for file in publish[:-1]:
         with suppress(FileNotFoundError):
-            store.rename(workspace.file(name), name)
-    store.each(store.remove, set(remove).difference(publish))
-    store.each(store.sync, {name.rpartition("/")[0] for name in publish})
-    store.rename(workspace.file(publish[-1]), publish[-1])
+            store.rename(f"{files}/{file}", file)
+    actor.remove(store, set(remove).difference(publish))
+    store.each(store.sync, {file.rpartition("/")[0] for file in publish})
+    store.rename(f"{files}/{publish[-1]}", publish[-1])
     store.sync()
-
-
-def _exists(store: Store, name: str) -> bool:
-    folder, _, base = name.rpartition("/")
-    return base in store.list(folder)

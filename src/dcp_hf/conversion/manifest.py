@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 from dcp_hf.catalog import TensorInfo, dtype_name
@@ -10,7 +11,7 @@ from dcp_hf.storage import folder
 from dcp_hf.storage.files import parse_object
 from dcp_hf.storage.header import DTYPES
 
-NAME = "dcp_hf_layout.json"
+NAME = folder.LAYOUT_MANIFEST
 _VERSION = 1
 _DTYPES = {dtype_name(dtype): dtype for dtype in DTYPES.values()}
 
@@ -24,13 +25,16 @@ class Manifest(NamedTuple):
     # The Hugging Face checkpoint that they stand for.
     config: Mapping[str, Any]
     tensors: Mapping[str, TensorInfo]
+    # Which side files are copies, as a save notes it. Early manifests lack it.
+    notes: Mapping[str, Any] = MappingProxyType({})
 
     def encode(self) -> bytes:
         tensors = {
             n: f"{dtype_name(dtype)} {' '.join(map(str, shape))}"
             for n, (shape, dtype) in self.tensors.items()
         }
-        return folder.encode_json({"version": _VERSION, **self._asdict(), "tensors": tensors})
+        fields = {**self._asdict(), "tensors": tensors, "notes": dict(self.notes)}
+        return folder.encode_json({"version": _VERSION, **fields})
 
     @classmethod
     def decode(cls, content: bytes, where: str) -> "Manifest":
@@ -48,6 +52,7 @@ class Manifest(NamedTuple):
                 folder.names_inside(found["files"], Path(where)),
                 dict(found["config"]),
                 tensors,
+                dict(found.get("notes", {})),
             )
         except (KeyError, TypeError, ValueError, AttributeError, OverflowError):
             raise Error(

@@ -5,27 +5,34 @@ import threading
 import time
 import warnings
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 
-from dcp_hf.conversion import manifest, ranks
-from dcp_hf.conversion.commit import Commit, Workspace
+from dcp_hf.conversion import ranks
+from dcp_hf.conversion.commit import Commit, write_file
 from dcp_hf.conversion.manifest import Manifest
 from dcp_hf.conversion.streaming import Segment, Streamer, length_of, segments_of
 from dcp_hf.conversion.survey import Survey, total_size
 from dcp_hf.errors import Error
+from dcp_hf.families import generation
 from dcp_hf.layouts.stack import File, Stack
 from dcp_hf.planners.rank_plan import Tie
 from dcp_hf.storage.checkpoint import Checkpoint
-from dcp_hf.storage.options import progress_bar, world_size
+from dcp_hf.storage.options import own_rank, progress_bar, world_size
 from dcp_hf.storage.report import Report
-from dcp_hf.storage.saving.side_files import DESCRIBING, side_files
+from dcp_hf.storage.saving import interrupts
+from dcp_hf.storage.saving.file_kinds import DESCRIBING
+from dcp_hf.storage.saving.side_files import side_files
+from dcp_hf.storage.saving.workspace import Workspace
 from dcp_hf.storage.stores.posix import PosixStore
 from dcp_hf.storage.stores.store import Store
 from dcp_hf.storage.threads import share_out
 from dcp_hf.storage.ties import check_ties
+from dcp_hf.storage.tiling import finish_verifying
 from dcp_hf.storage.transfer import Transfer
+from dcp_hf.storage.verifying import Verifier
 
 # On a disk, several files are written at a time: the kernel takes one write to each, and TP ranks'
 # files then find the rows that they share in the page cache. A store has its own threads.
@@ -48,8 +55,9 @@ class Outward:
         # A store may hold as much again, for the parts that it has in flight.
         self._budget = budget if isinstance(store, PosixStore) else budget // 2
         self._files = stack.files()
-        self._own = self._files[ranks.own_rank() :: world_size()]
+        self._own = self._files[own_rank() :: world_size()]
         self._commit: Commit | None = None
+        self._verifier = Verifier()
 
     def run(self, *, overwrite: bool, progress: bool | None) -> Report:
         started, stack = time.perf_counter(), self._stack
@@ -60,10 +68,13 @@ class Outward:
             workspace = ranks.on_first(lambda: self._begin(survey, overwrite=overwrite))
             results = ranks.on_each(lambda: self._write(workspace, progress))
             sizes = {name: size for written, _, _ in results for name, size in written.items()}
+            sums = ranks.on_each(self._verifier.unfinished)
+            ranks.on_first(lambda: finish_verifying(self._checkpoint, sums, self._budget))
             ranks.on_first(lambda: self._finish(sizes))
         except BaseException:
             if self._commit:
                 self._commit.abort()
+                interrupts.deliver()
             raise
         return Report(
             bytes_needed=sum(sizes.values()),
@@ -101,17 +112,21 @@ class Outward:
             warnings.warn(str(error), stacklevel=1)
 
     def _begin(self, survey: Survey, *, overwrite: bool) -> Workspace:
-        stack, beside = self._stack, side_files(self._checkpoint.side_folder())
-        self._documents = {n: text for n, text in beside if survey.quantised or n not in DESCRIBING}
-        self._documents |= stack.documents()
-        small = [name for name in self._documents if name != stack.gate]
-        names = [*(file.name for file in self._files), *small, manifest.NAME, stack.gate]
+        stack, offered = self._stack, side_files(self._checkpoint.side_folder())
+        beside = [file for file in offered if survey.quantised or file.name not in DESCRIBING]
+        documents = stack.documents()
+        small = [name for name in documents if name != stack.gate]
+        names = [*(file.name for file in self._files), *small, stack.gate]
         source, options = stack.source, asdict(stack.options)
         config = source.config(quantised=survey.quantised)
         record = Manifest(stack.name, options, source.shard_size, names, config, survey.kept)
-        self._documents[manifest.NAME] = record.encode()
+        stored, stated = self._checkpoint.stored_config, self._checkpoint.config
+        amend = partial(generation.amended, stored=stored, saved=stated, stated={})
         with self._store.explained():
-            self._commit = Commit(self._store, names, overwrite=overwrite)
+            self._commit = Commit(
+                self._store, record, documents, beside, amend, overwrite=overwrite
+            )
+        interrupts.defer(self.run.__name__)
         return self._commit.workspace
 
     def _write(
@@ -130,22 +145,31 @@ class Outward:
 
         def work(files: Iterator[File]) -> None:
             catalog = self._stack.source.catalog
-            streamer = Streamer(self._checkpoint, catalog, self._budget // threads)
+            streamer = Streamer(self._checkpoint, catalog, self._budget // threads, self._verifier)
             transfers.append(streamer.transfer)
             for file in files:
                 with lock:
                     segments = segments_of(file)
                 size = sizes[file.name] = length_of(segments)
-                path = workspace.file(file.name)
-                self._store.stream(path, size, partial(blocks, streamer, segments))
+                content = partial(blocks, streamer, segments)
+                write_file(self._store, workspace, file.name, size, content)
 
         expected = (total_size([file]) for file in self._own)
-        with progress_bar(progress, "Converting", expected) as advance, self._store.explained():
-            share_out(self._own, work, threads)
+        try:
+            interrupts.deliver()
+            with progress_bar(progress, "Converting", expected) as advance, self._store.explained():
+                share_out(self._own, work, threads)
+        except BaseException:
+            with suppress(OSError):
+                workspace.stop(self._store)
+            raise
+        if self._commit:
+            interrupts.defer(self.run.__name__)
         moved = sum(each.bytes_moved for each in transfers)
         return sizes, moved, sum(each.requests for each in transfers)
 
     def _finish(self, sizes: dict[str, int]) -> None:
         assert self._commit is not None
+        interrupts.deliver()
         with self._store.explained():
-            self._commit.finish(sizes, self._documents)
+            self._commit.finish(sizes)

@@ -6,13 +6,10 @@ from typing import Any, TypeVar
 import torch.distributed as dist
 
 from dcp_hf.errors import Error
-from dcp_hf.storage.options import world_size
+from dcp_hf.storage.options import own_rank, world_size
+from dcp_hf.storage.saving.workspace import Stopped
 
 _Result = TypeVar("_Result")
-
-
-def own_rank() -> int:
-    return dist.get_rank() if world_size() > 1 else 0
 
 
 def on_each(step: Callable[[], _Result]) -> list[_Result]:
@@ -22,15 +19,17 @@ def on_each(step: Callable[[], _Result]) -> list[_Result]:
     results: list[Any] = [None] * world_size()
     try:
         result = step()
-    except Exception as failure:
+    except BaseException as failure:
         cause = (
             str(failure) if isinstance(failure, Error) else f"{type(failure).__name__}: {failure}"
         )
-        dist.all_gather_object(results, Error(cause))
+        kind = Stopped if isinstance(failure, Stopped) else Error
+        dist.all_gather_object(results, kind(cause.removesuffix(": ")))
+        if kind is Stopped:
+            _raise_first(results)
         raise
     dist.all_gather_object(results, result)
-    if others := [each for each in results if isinstance(each, Error)]:
-        raise others[0]
+    _raise_first(results)
     return results
 
 
@@ -38,3 +37,9 @@ def on_first(step: Callable[[], _Result]) -> _Result:
     results: list[Any] = on_each(lambda: None if own_rank() else step())
     first: _Result = results[0]
     return first
+
+
+def _raise_first(results: list[Any]) -> None:
+    """Prefers a rank's own failure to the echo of another's."""
+    if failures := [each for each in results if isinstance(each, Error)]:
+        raise min(failures, key=lambda each: isinstance(each, Stopped))

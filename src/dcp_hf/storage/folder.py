@@ -17,6 +17,9 @@ SINGLE = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 # What the name of a save's hidden folder starts with.
 WORKSPACE = ".dcp-hf-"
+# The same for a conversion to another layout, and the file in which it describes its output.
+CONVERSION_WORKSPACE = ".converting-"
+LAYOUT_MANIFEST = "dcp_hf_layout.json"
 # The weight map of a folder in which a first save is under way. The file is never made.
 UNFINISHED = {"save-not-finished": "save-not-finished.safetensors"}
 
@@ -133,7 +136,23 @@ def names_inside(names: object, named_by: AnyPath) -> list[str]:
     """A list of files, as a save's own records hold them."""
     if not isinstance(names, list):
         raise Error(f"{named_by} is damaged: remove its folder.")
-    return [str(inside(Path(), name, named_by)) for name in names]
+    if outside := [name for name in names if not is_relative_name(name)]:
+        raise Error(
+            f"{named_by} names the file {outside[0]!r}, which is not inside its folder: "
+            "do not trust this checkpoint."
+        )
+    return [PurePosixPath(name).as_posix() for name in names]
+
+
+def is_relative_name(name: object) -> bool:
+    """Whether a file in a folder can have this name. A side file's may hold any character."""
+    if not isinstance(name, str) or name.startswith("/") or "\0" in name:
+        return False
+    try:
+        parts = [os.fsencode(part) for part in PurePosixPath(name).parts]
+    except UnicodeEncodeError:
+        return False
+    return bool(parts) and all(part != b".." and len(part) <= _MAX_NAME_BYTES for part in parts)
 
 
 def _check_series(files: list[AnyPath]) -> None:

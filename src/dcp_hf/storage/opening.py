@@ -16,12 +16,14 @@ from dcp_hf.storage.remote.origin import Origin, concurrently
 from dcp_hf.storage.remote.path import AnyPath, RemotePath
 from dcp_hf.storage.remote.s3 import S3Origin
 from dcp_hf.storage.remote.web import WebOrigin
-from dcp_hf.storage.urls import connect
+from dcp_hf.storage.urls import connect, local_path
 
 _ORIGINS = {"s3": S3Origin, "gs": GcsOrigin, "http": WebOrigin, "https": WebOrigin}
 
 
 def open_url(url: str, storage_options: Mapping[str, Any] | None) -> AnyPath:
+    if local := local_path(url):
+        return local
     remote = connect(url, storage_options)
     if type(remote.filesystem) is LocalFileSystem:
         return Path(remote.root or "/")

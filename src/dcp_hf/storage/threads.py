@@ -31,10 +31,14 @@ def share_out(jobs: Iterable[_Job], work: Callable[[Iterator[_Job]], object], th
             raise
 
     with ThreadPoolExecutor(threads, "dcp-hf") as pool:
-        running = [pool.submit(run) for _ in range(threads - 1)]
-        run()
-        for helper in running:
-            helper.result()
+        try:
+            running = [pool.submit(run) for _ in range(threads - 1)]
+            run()
+            for helper in running:
+                helper.result()
+        finally:
+            # Ctrl-C may also come while the threads are being started.
+            stop.set()
 
 
 @contextmanager

@@ -4,8 +4,9 @@ import base64
 import os
 import re
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any, TypeVar
-from urllib.parse import unquote
+from urllib.parse import unquote, unquote_to_bytes
 
 from fsspec.config import conf
 from fsspec.core import url_to_fs
@@ -35,6 +36,17 @@ _KEPT: set[Any] = set()
 
 def is_url(path: str | os.PathLike[str]) -> bool:
     return URL.match(os.fspath(path)) is not None
+
+
+def local_path(url: str) -> Path | None:
+    """The path that a `file://` URL names, with its percent escapes decoded. None for others."""
+    scheme, _, rest = url.partition("://")
+    if scheme.lower() != "file":
+        return None
+    text = os.fsdecode(unquote_to_bytes(os.fsencode(re.sub("(?i)^localhost(?=/)", "", rest))))
+    if not text or "\0" in text:
+        raise Error(f"{url} names no file: give one such as file:///data/model.")
+    return Path(os.path.expanduser(text)).absolute()  # noqa: PTH111  (Path's raises on an unknown user)
 
 
 def connect(url: str, storage_options: Mapping[str, Any] | None = None) -> "Remote":

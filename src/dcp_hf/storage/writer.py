@@ -21,7 +21,7 @@ from dcp_hf.planners.save import HFStorageMeta
 from dcp_hf.storage.options import parse_budget, parse_size, world_size
 from dcp_hf.storage.reader import HFReader
 from dcp_hf.storage.report import Report
-from dcp_hf.storage.saving import snapshots
+from dcp_hf.storage.saving import interrupts, snapshots
 from dcp_hf.storage.saving.bids import TAKEN
 from dcp_hf.storage.saving.coordinator import Coordinator
 from dcp_hf.storage.saving.rank import RankSave
@@ -144,9 +144,11 @@ class HFWriter(StorageWriter, AsyncStager):
 
     def prepare_global_plan(self, plans: list[SavePlan]) -> list[SavePlan]:
         call, bids = self._call, [plan.storage_data for plan in plans]
-        call.coordinator = Coordinator(call.store, call.save.template, bids)
+        coordinator = Coordinator(call.store, call.save.template, bids)
         with call.store.explained():
-            orders = call.coordinator.begin(self.max_shard_size, overwrite=self.overwrite)
+            orders = coordinator.begin(self.max_shard_size, overwrite=self.overwrite)
+        call.coordinator = coordinator
+        interrupts.defer(interrupts.DCP_SAVE)
         return [SavePlan([], storage_data=each) for each in orders]
 
     def write_data(self, plan: SavePlan, planner: SavePlanner) -> Future[list[WriteResult]]:
@@ -154,6 +156,8 @@ class HFWriter(StorageWriter, AsyncStager):
         # The writer may outlive the model, and must not keep its tensors alive.
         save: RankSave = vars(self._call).pop("save")
         outcome = save.run(plan.storage_data, planner, self.memory_budget, self.progress)
+        if "coordinator" in vars(self._call):
+            interrupts.defer(interrupts.DCP_SAVE)
         size = 0
         if isinstance(report := outcome.result, Report):
             self.report = replace(report, seconds=time.perf_counter() - self._call.started)

@@ -1,110 +1,144 @@
 """Makes a save the folder's adapter, so that wherever it dies no loader finds a mix.
 
-PEFT's format has two files of fixed names, and no loader takes the weights without the config. So
-the config is written last, and one that is to change is removed before the weights are replaced.
+PEFT's format has two files of fixed names, and no loader takes the weights without the config. Both
+gather in the workspace. Where replacing the weights in one step cannot do it, a recovery record is
+written, and the config is voided first and written last. In between, PEFT fails, and `HFReader`
+follows the record.
 """
 
 import warnings
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
 from dcp_hf.errors import Error, listing
 from dcp_hf.layouts.lora.config import ADAPTER_CONFIG
-from dcp_hf.storage.folder import encode_json
+from dcp_hf.storage.folder import CONFIG, WORKSPACE, encode_json
+from dcp_hf.storage.record import ADAPTER_RECORD, ADAPTER_WEIGHTS, RECORD, Record
 from dcp_hf.storage.saving.leftovers import Holdings, Leftovers
+from dcp_hf.storage.saving.other_checkpoints import check_no_other_layout
+from dcp_hf.storage.saving.takeover import overtaken, take_over
 from dcp_hf.storage.saving.workspace import Workspace
 from dcp_hf.storage.stores.store import Store
 
-WEIGHTS = "adapter_model.safetensors"
 _PICKLED = "adapter_model.bin"
-_BLOCK_BYTES = 16 << 20
 
 
 class AdapterCommit:
     """For the coordinator, in the place of a `Commit`."""
 
     def __init__(self, store: Store, *, overwrite: bool, several_hosts: bool) -> None:
-        self._store, old = store, Holdings.of(store)
-        self.old_config: Mapping[str, Any] = {}
-        if model := old.shards or ["config.json"] * bool(old.config):
-            heading = (
-                f"{store.label} holds a model, to which transformers would apply any adapter "
-                "beside it. Give the adapter a folder of its own:"
-            )
-            raise Error(listing(heading, model))
-        held = [name for name in (ADAPTER_CONFIG, WEIGHTS, _PICKLED) if name in old.entries]
-        if held and not overwrite:
-            remedy = "Name a new folder, or pass overwrite=True"
-            raise Error(listing(f"{store.label} holds an adapter. {remedy}:", held))
-        for dead in Leftovers.all_in(store, old):
-            dead.clear([] if held else [WEIGHTS])
-        self._fresh, name = not held, Workspace.new_name()
+        self._store, self._overwrite = store, overwrite
+        old = Holdings.of(store)
+        self._check_replaceable(old, Leftovers.all_in(store, old.entries))
+        name = Workspace.new_name()
         self._leftovers = Leftovers(store, name)
         try:
             self.workspace = Workspace(name, store.probe(name, several_hosts=several_hosts))
-        except OSError:
-            store.remove_folder(name)
+            others = [
+                Leftovers(store, n)
+                for n in take_over(store, self.workspace, WORKSPACE, old.entries)
+            ]
+            self._check_replaceable(Holdings.of(store), others)
+            for each in others:
+                each.clear(self.workspace)
+        except BaseException:
+            with suppress(OSError):
+                store.remove_folder(name)
             raise
-        # Where it cannot be renamed, the file is written at once under the name that it is given.
-        aside = not (self._fresh or self.workspace.abilities.renames)
-        self._file = f"adapter{name}.part" if aside else WEIGHTS
-        self._committing = False
 
     def names(self, shards: int) -> list[str]:
-        return [self._file]
+        """Where nothing can be renamed, a shard is written to the very path that is given here."""
+        renames = self.workspace.abilities.renames
+        return [ADAPTER_WEIGHTS if renames else self.workspace.file(ADAPTER_WEIGHTS)]
 
-    def begin(self, config: Mapping[str, Any], side_files: Iterable[tuple[str, bytes]]) -> None:
+    def begin(self, config: Mapping[str, Any]) -> None:
         self._config = encode_json(config)
-        self._leftovers.declare({self._file} - {WEIGHTS})
-        self.workspace.start(self._store)
+        self._leftovers.declare([])
 
     def finish(self, index: object, sums: object, sizes: Sequence[int]) -> None:
         store, workspace, (size,) = self._store, self.workspace, sizes
-        workspace.check(store)
-        folder, _, name = (written := workspace.shard(self._file)).rpartition("/")
-        if not (entry := store.list(folder).get(name)) or entry.size != size:
-            raise Error(f"{WEIGHTS} did not arrive whole in {store.label}: save again.")
-        store.put(waiting := workspace.file(ADAPTER_CONFIG), self._config)
-        self._committing = True
-        same = ADAPTER_CONFIG in store.list() and store.read(ADAPTER_CONFIG) == self._config
-        if not (one_step := same and workspace.abilities.replaces):
-            store.remove(ADAPTER_CONFIG)
-            store.sync()
-        if workspace.abilities.renames:
-            store.rename(written, WEIGHTS)
-        elif written != WEIGHTS:
-            store.stream(WEIGHTS, size, lambda: self._blocks(written, size))
-        store.remove(_PICKLED)
-        store.sync()
-        if not one_step and workspace.abilities.renames:
-            store.rename(waiting, ADAPTER_CONFIG)
-        elif not one_step:
-            store.put(ADAPTER_CONFIG, self._config)
-        store.sync()
         try:
-            self._leftovers.clear()
+            self._commit(size)
+        except FileNotFoundError:
+            # A later save has removed the workspace.
+            workspace.check(store)
+            raise
+        try:
+            self._leftovers.discard()
         except OSError as cause:
             left = f"{store.label}/{workspace.name}"
             warnings.warn(f"The save is whole, but has left {left} behind ({cause}).", stacklevel=1)
 
     def abort(self) -> None:
-        """Once the old adapter may be gone, the new one's files are kept, wherever they are."""
+        """Once the old adapter is gone, this puts the new one in place if it can."""
         with suppress(OSError, Error):
-            if not self._committing:
-                # Weights that have a config by now are another save's.
-                ours = self._fresh and ADAPTER_CONFIG not in self._store.list()
-                self._leftovers.clear([WEIGHTS] if ours else [])
+            self._leftovers.clear(self.workspace)
 
-    def _blocks(self, name: str, size: int) -> Iterator[bytes]:
-        for start in range(0, size, _BLOCK_BYTES):
-            yield self._store.read(name, start, min(size, start + _BLOCK_BYTES))
+    def _check_replaceable(self, old: Holdings, others: Sequence[Leftovers]) -> None:
+        label = self._store.label
+        model = old.shards or [CONFIG] * bool(old.config)
+        if model := model or [RECORD for each in others if each.record()]:
+            heading = (
+                f"{label} holds a model, to which transformers would apply any adapter "
+                "beside it. Give the adapter a folder of its own:"
+            )
+            raise Error(listing(heading, model))
+        check_no_other_layout(self._store, old.entries)
+        held = [name for name in (ADAPTER_CONFIG, ADAPTER_WEIGHTS, _PICKLED) if name in old.entries]
+        held = held or [ADAPTER_RECORD for each in others if each.record(ADAPTER_RECORD)]
+        if held and not self._overwrite:
+            remedy = "Name a new folder, or pass overwrite=True"
+            raise Error(listing(f"{label} holds an adapter. {remedy}:", held))
 
+    def _commit(self, size: int) -> None:
+        store, workspace = self._store, self.workspace
+        workspace.check(store)
+        if not (entry := store.entry(workspace.file(ADAPTER_WEIGHTS))) or entry.size != size:
+            raise Error(f"{ADAPTER_WEIGHTS} did not arrive whole in {store.label}: save again.")
+        old = store.entry(ADAPTER_CONFIG)
+        previous = store.read(ADAPTER_CONFIG) if old else None
+        if previous == self._config and workspace.abilities.replaces:
+            self._publish(ADAPTER_WEIGHTS, size)
+            workspace.remove(store, [_PICKLED])
+            return
 
-def check_no_adapter(store: Store) -> None:
-    """For a merged model, to which transformers would apply the adapter a second time."""
-    if ADAPTER_CONFIG in store.list():
-        raise Error(
-            f"{store.label} holds {ADAPTER_CONFIG}, so loaders would add that adapter to the "
-            "merged weights: name another folder."
-        )
+        store.put(workspace.file(ADAPTER_CONFIG), self._config)
+        store.sync(workspace.file(""))
+        record = f"{workspace.name}/{ADAPTER_RECORD}"
+        store.put(record, Record([ADAPTER_WEIGHTS], [_PICKLED]).encode())
+        store.sync(workspace.name)
+        workspace.check(store)
+        voided = self._void(old.version) if old else None
+        try:
+            self._publish(ADAPTER_WEIGHTS, size)
+        except FileNotFoundError:
+            # The config was that of a later save, which S3 cannot tell from an equal one.
+            if voided and previous is not None:
+                with suppress(FileExistsError):
+                    store.swap(ADAPTER_CONFIG, previous, voided)
+            raise
+        workspace.remove(store, [_PICKLED])
+        self._publish(ADAPTER_CONFIG, len(self._config))
+        store.remove(record)
+
+    def _void(self, version: str | None) -> str | None:
+        """Makes the old config unreadable. Returns its new version, where there are versions."""
+        store, workspace = self._store, self.workspace
+        if not version:
+            workspace.remove(store, [ADAPTER_CONFIG])
+            store.sync()
+            return None
+        try:
+            note = f"The save in {workspace.name} is replacing this file.\n"
+            return store.swap(ADAPTER_CONFIG, note.encode(), version)
+        except FileExistsError:
+            raise overtaken(store) from None
+
+    def _publish(self, name: str, size: int) -> None:
+        store, waiting = self._store, self.workspace.file(name)
+        if self.workspace.abilities.renames:
+            store.rename(waiting, name)
+        else:
+            store.copy(waiting, name, size)
+        store.sync()

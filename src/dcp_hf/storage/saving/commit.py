@@ -4,9 +4,13 @@ The index is the commit record. Until the new one is in place, the old one names
 fresh folder gets an index that names an absent file, because without any, vLLM loads whatever
 shards it finds. New shards never take an old one's name, and old weights are removed last.
 
-Where one step cannot do it (the config changes too, a file cannot be replaced atomically, or the
-old weights have no index to replace), a recovery record is written and `config.json` is voided
-first and written last. In between, other loaders fail, and ours follows the record.
+Where one step cannot do it (the config or the tokenizer changes too, a file cannot be replaced
+atomically, or the old weights have no index to replace), a recovery record is written and
+`config.json` is voided first and written last. In between, other loaders fail, and ours follows
+the record.
+
+Where files can be renamed, every change to the folder is a rename out of the workspace or into it.
+A later save empties that workspace first, so one that it has stopped can change nothing more.
 
 In an object store the index is replaced only if it is still the version that the save last saw. So
 of two saves at most one commits, and a save shuts out all others by rewriting the index as it is.
@@ -20,48 +24,57 @@ from itertools import count
 from typing import Any
 
 from dcp_hf.errors import Error, listing
+from dcp_hf.layouts.lora.config import ADAPTER_CONFIG
 from dcp_hf.storage import checksums
-from dcp_hf.storage.folder import CONFIG, INDEX, SINGLE, UNFINISHED, encode_json
+from dcp_hf.storage.folder import (
+    CONFIG,
+    CONVERSION_WORKSPACE,
+    INDEX,
+    SINGLE,
+    UNFINISHED,
+    WORKSPACE,
+    encode_json,
+)
 from dcp_hf.storage.header import MAX_HEADER_BYTES
-from dcp_hf.storage.record import RECORD, Record
+from dcp_hf.storage.record import ADAPTER_RECORD, RECORD, Record
+from dcp_hf.storage.saving import folder_config
+from dcp_hf.storage.saving.file_kinds import is_read_by_loaders, is_tokenizer
+from dcp_hf.storage.saving.folder_config import FolderConfig
 from dcp_hf.storage.saving.leftovers import PROVISIONAL, Holdings, Leftovers, read_object
-from dcp_hf.storage.saving.side_changes import COPIED, side_changes
+from dcp_hf.storage.saving.other_checkpoints import check_no_adapter, check_no_other_layout
+from dcp_hf.storage.saving.side_changes import COPIED, Amend, Replaced, SidePlanner
+from dcp_hf.storage.saving.side_files import SideFile
+from dcp_hf.storage.saving.takeover import overtaken, take_over, workspaces_in
 from dcp_hf.storage.saving.workspace import Workspace
-from dcp_hf.storage.stores.store import Store
+from dcp_hf.storage.stores.objects import ObjectStore
+from dcp_hf.storage.stores.store import Entry, Store
 
 
 class Commit:
     """For the coordinator. Making one clears away dead saves, and leaves the checkpoint alone."""
 
     def __init__(self, store: Store, *, overwrite: bool, several_hosts: bool) -> None:
-        self._store = store
+        self._store, self._overwrite = store, overwrite
         self._look()
-        if dead := Leftovers.all_in(store, self._old):
-            spoken_for = {name for each in dead for name in each.uncommitted(self._old)}
-            held = [name for name in self._old.shards if name not in spoken_for]
-            self._refuse(held or [RECORD for each in dead if each.record()], overwrite=overwrite)
-            self._shut_out_others()
-            for each in dead:
-                each.clear()
-            self._look()
-        # Weights under other names are not ours to remove, but their config would be replaced.
-        others = [n for n in self._old.entries if n.endswith(".safetensors") and self._old.config]
-        self._refuse(self._old.shards or others, overwrite=overwrite)
+        others = Leftovers.all_in(store, self._old.entries)
+        self._check_replaceable(others)
 
         name = Workspace.new_name()
         self._leftovers, self._taken_over = Leftovers(store, name), False
         # The small files of the new checkpoint. Where they can be renamed, they wait on disk.
         self._waiting: dict[str, bytes] = {}
+        # The sizes of the files that wait in the workspace.
+        self._streamed: dict[str, int] = {}
+        # Side files that this save has written straight to their places, where none was before.
+        self._added: list[str] = []
         self._shards: list[str] = []
         try:
             self.workspace = Workspace(name, store.probe(name, several_hosts=several_hosts))
-        except OSError:
-            store.remove_folder(name)
+            self._clear_away(others)
+        except BaseException:
+            with suppress(OSError):
+                store.remove_folder(name)
             raise
-
-    @property
-    def old_config(self) -> Mapping[str, Any]:
-        return self._old.config
 
     def names(self, shards: int) -> list[str]:
         """For the shards. The usual ones, if they are free and only a rename will give them."""
@@ -77,49 +90,151 @@ class Commit:
                 break
         return self._shards
 
-    def begin(self, config: Mapping[str, Any], side_files: Iterable[tuple[str, bytes]]) -> None:
+    def begin(self, config: FolderConfig, side_files: Iterable[SideFile], amend: Amend) -> None:
         """Everything that can be refused or fail early does so here, before any tensor moves."""
-        store, workspace, present = self._store, self.workspace, self._old.entries
-        fresh, standard = not self._old.shards, SINGLE in present or INDEX in present
-        if not (fresh or standard or workspace.abilities.renames):
+        store, workspace, old = self._store, self.workspace, self._old
+        fresh, self._standard = not old.shards, SINGLE in old.entries or INDEX in old.entries
+        if not (fresh or self._standard or workspace.abilities.renames):
             raise Error(
                 f"{store.label} holds weights without an index, and cannot rename files, so they "
                 "cannot be replaced safely: save to a new folder."
             )
-        indexing = fresh or SINGLE in present
-        created = [*self._shards, self._checksums, *([INDEX] * (indexing and INDEX not in present))]
-        store.together(lambda: self._leftovers.declare(created), lambda: workspace.start(store))
+        notes = (old.checksums and read_object(store, old.checksums)) or {}
+        noted = notes.get(folder_config.NOTE)
+        self._unedited = None if fresh else noted if isinstance(noted, dict) else old.config
+        self._folder_config = config
+        replaced = None if fresh else Replaced(old.config, notes)
+        self._sides = SidePlanner(store, side_files, replaced, amend)
+        files = self._plan(self._sides.survey(old.entries), old.config)
+
+        indexing = fresh or SINGLE in old.entries
+        created = [*self._shards, self._checksums]
+        created += [INDEX] * (indexing and INDEX not in old.entries)
+        store.together(
+            lambda: self._leftovers.declare(created),
+            *([lambda: workspace.start(store)] if isinstance(store, ObjectStore) else []),
+        )
         if indexing:
             index = {"metadata": {PROVISIONAL: workspace.name}, "weight_map": self._old_map()}
-            self._hold(INDEX, encode_json(index))
+            self._hold(SideFile.of(INDEX, encode_json(index)))
+            self._check_running()
             self._publish([INDEX])
-
-        config = {k: v for k, v in config.items() if k != "transformers_weights"}
-        same = config == self._old.config
-        self._one_step = fresh or (standard and workspace.abilities.replaces and same)
-        written, self._stale, self._copied = side_changes(store, self._old, side_files)
-        self._side_files = [self._hold(name, content) for name, content in written.items()]
-        self._config = [self._hold(CONFIG, encode_json(config))] if config else []
+        store.each(self._hold, files)
 
     def finish(
         self, index: dict[str, Any], sums: Mapping[str, checksums.FileSums], sizes: Sequence[int]
     ) -> None:
         """The shards are durable, and have `sizes`."""
         store, workspace = self._store, self.workspace
-        beside = [*self._side_files, *self._config]
-        added = [name for name in beside if name not in self._old.entries]
-        store.together(
-            lambda: workspace.check(store),
-            lambda: self._check_sizes(sizes),
-            *([] if self._old.shards else [lambda: self._leftovers.declare_beside(added)]),
-        )
-        index["metadata"][checksums.KEY] = self._hold(
-            self._checksums, checksums.encode(sums, {COPIED: self._copied})
-        )
-        self._hold(INDEX, encode_json(index))
-        store.sync(workspace.file(""))
+        try:
+            store.together(
+                lambda: workspace.check(store), lambda: self._check_sizes(sizes), self._look_again
+            )
+            index["metadata"][checksums.KEY] = self._checksums
+            self._hold(SideFile.of(self._checksums, checksums.encode(sums, self._notes)))
+            self._hold(SideFile.of(INDEX, encode_json(index)))
+            store.sync(workspace.file(""))
+            self._check_running()
+            self._commit()
+        except FileNotFoundError:
+            # A later save has removed the workspace.
+            workspace.check(store)
+            raise
+        try:
+            self._leftovers.discard(self._shards)
+        except OSError as cause:
+            left = f"{store.label}/{workspace.name}"
+            warnings.warn(f"The save is whole, but has left {left} behind ({cause}).", stacklevel=1)
 
-        weights = [*(self._shards if workspace.abilities.renames else ()), self._checksums]
+    def abort(self) -> None:
+        """Takes back what can be taken back. What cannot is left to the next save."""
+        store = self._store
+        with suppress(OSError, Error):
+            if self._taken_over:
+                return
+            # Names with a random part are this save's alone.
+            alone = not self.workspace.abilities.renames and self._shards
+            self._leftovers.clear(self.workspace, [*self._shards, self._checksums] if alone else ())
+            # They must not stay beside the weights of a save that has got ahead of this one.
+            if self._added and (sums := Holdings.of(store).checksums) not in (
+                None,
+                self._checksums,
+            ):
+                theirs = (read_object(store, str(sums)) or {}).get(COPIED, ())
+                store.each(store.remove, (name for name in self._added if name not in theirs))
+
+    def _check_replaceable(self, others: Sequence[Leftovers]) -> None:
+        """Judges the folder as it will be once the other saves have been cleared away."""
+        store, old = self._store, self._old
+        swapping = any(each.record(ADAPTER_RECORD) for each in others)
+        check_no_adapter(store, {ADAPTER_CONFIG: Entry(0)} if swapping else old.entries)
+        check_no_other_layout(store, old.entries)
+        spoken_for = {name for each in others for name in each.uncommitted(old)}
+        held = [name for name in old.shards if name not in spoken_for]
+        if others:
+            self._refuse(held or [RECORD for each in others if each.record()])
+        else:
+            # Weights under other names are not ours to remove, but their config would be replaced.
+            self._refuse(
+                held or [n for n in old.entries if n.endswith(".safetensors") and old.config]
+            )
+
+    def _clear_away(self, others: list[Leftovers]) -> None:
+        store, workspace = self._store, self.workspace
+        if not isinstance(store, ObjectStore):
+            # Here no write is conditional, and another save may have begun, or ended, just now.
+            names = take_over(store, workspace, WORKSPACE, self._old.entries)
+            self._look()
+            self._check_replaceable(others := [Leftovers(store, name) for name in names])
+        if others:
+            self._shut_out_others()
+            for each in others:
+                each.clear(workspace)
+            self._look()
+            self._check_replaceable([])
+
+    def _plan(self, present: dict[str, Entry], old_config: Mapping[str, Any]) -> list[SideFile]:
+        """Decides on the config and the side files, and returns those that are to be written."""
+        config, note = self._folder_config.resolve(
+            old_config, self._unedited, overwrite=self._overwrite
+        )
+        write, self._stale, notes = self._sides.plan(present, config)
+        self._present, self._old_config = present, old_config
+        self._versions |= {name: None for name in self._versions if name != INDEX}
+        self._versions |= {name: entry.version for name, entry in present.items()}
+        self._notes = {**notes, folder_config.NOTE: note}
+        self._side_files, self._config = [file.name for file in write], [CONFIG] * bool(config)
+        # The new weights must never be found with the old tokenizer, or with half of the new one.
+        replaced = [name for name in self._side_files if name in present or is_tokenizer(name)]
+        same = config == old_config and not any(map(is_read_by_loaders, (*replaced, *self._stale)))
+        in_one_step = self._standard and self.workspace.abilities.replaces and same
+        self._one_step = not self._old.shards or in_one_step
+        return [*write, *(SideFile.of(name, encode_json(config)) for name in self._config)]
+
+    def _look_again(self) -> None:
+        """Takes in what has been put in the folder meanwhile, as happens during an async save."""
+        store = self._store
+        entries = store.list()
+        converting = set(workspaces_in(entries, CONVERSION_WORKSPACE)) - self._old.entries.keys()
+        if converting or entries.get(INDEX, Entry(None)).version != self._versions.get(INDEX):
+            raise overtaken(store)
+        check_no_adapter(store, entries)
+        check_no_other_layout(store, entries)
+        if (present := self._sides.survey(entries)) != self._present:
+            self.workspace.check(store)
+            store.each(self._hold, self._plan(present, read_object(store, CONFIG) or {}))
+        if not self._old.shards:
+            beside = (*self._side_files, *self._config)
+            self._leftovers.declare_beside(name for name in beside if name not in present)
+
+    def _check_running(self) -> None:
+        """Comes between staging an index and publishing it, unless the write is conditional."""
+        if not isinstance(self._store, ObjectStore):
+            self.workspace.check(self._store)
+
+    def _commit(self) -> None:
+        weights = [*(self._shards if self.workspace.abilities.renames else ()), self._checksums]
+        beside = [*self._side_files, *self._config]
         obsolete = [name for name in [*self._old.files, *self._stale] if name != INDEX]
         if not self._one_step:
             self._swap(Record([*weights, INDEX, *self._side_files], obsolete), weights)
@@ -130,19 +245,6 @@ class Commit:
         else:
             self._publish([*weights, *beside], [INDEX])
             self._remove(obsolete)
-        try:
-            self._leftovers.discard(self._shards)
-        except OSError as cause:
-            left = f"{store.label}/{workspace.name}"
-            warnings.warn(f"The save is whole, but has left {left} behind ({cause}).", stacklevel=1)
-
-    def abort(self) -> None:
-        """Takes back what can be taken back. What cannot is left to the next save."""
-        with suppress(OSError, Error):
-            if not self._taken_over:
-                # Names with a random part are this save's alone.
-                alone = not self.workspace.abilities.renames and self._shards
-                self._leftovers.clear([*self._shards, self._checksums] if alone else ())
 
     def _check_sizes(self, sizes: Sequence[int]) -> None:
         found = self._store.list(self.workspace.shard("").rstrip("/"))
@@ -157,8 +259,8 @@ class Commit:
         self._old = Holdings.of(self._store)
         self._versions = {name: entry.version for name, entry in self._old.entries.items()}
 
-    def _refuse(self, held: list[str], *, overwrite: bool) -> None:
-        if held and not overwrite:
+    def _refuse(self, held: list[str]) -> None:
+        if held and not self._overwrite:
             remedy = "Name a new folder, or pass overwrite=True"
             raise Error(listing(f"{self._store.label} holds a checkpoint. {remedy}:", held))
 
@@ -175,62 +277,66 @@ class Commit:
                 CONFIG, f"The save in {workspace.name} is replacing this file.\n".encode()
             )
         else:
-            store.remove(CONFIG)
+            workspace.remove(store, [CONFIG])
         store.sync()
         try:
             workspace.check(store)
             self._publish(weights, [INDEX])
         except Error:
             # A save that began just now is finishing this one, or has thrown its record away.
+            if workspace.abilities.renames:
+                raise
             self._taken_over = True
             now = Holdings.of(store)
             unchanged = now.indexed >= self._old.indexed and not now.config
-            if self._old.config and unchanged and RECORD not in store.list(workspace.name):
-                self._replace(CONFIG, encode_json(self._old.config))
+            if self._old_config and unchanged and RECORD not in store.list(workspace.name):
+                self._replace(CONFIG, encode_json(self._old_config))
             raise
         self._publish(self._side_files)
+        if self._stale:
+            workspace.check(store)
         self._remove(record.remove)
         self._publish(self._config)
         store.remove(f"{workspace.name}/{RECORD}")
 
-    def _hold(self, name: str, content: bytes) -> str:
-        if self.workspace.abilities.renames:
-            self._store.put(self.workspace.file(name), content)
+    def _hold(self, file: SideFile) -> None:
+        """Keeps a file until it is published, by when its source may be gone."""
+        if isinstance(file.content, bytes) and not self.workspace.abilities.renames:
+            self._waiting[file.name] = file.content
         else:
-            self._waiting[name] = content
-        return name
+            self._store.stream(self.workspace.file(file.name), file.size, file.blocks)
+            self._streamed[file.name] = file.size
 
-    def _publish(self, *stages: Iterable[str]) -> None:
+    def _publish(self, *stages: Sequence[str]) -> None:
         def publish(name: str) -> None:
             if self.workspace.abilities.renames:
                 self._store.rename(self.workspace.file(name), name)
             elif name in (INDEX, CONFIG):
                 self._replace(name, self._waiting[name])
-            elif "/" in name:
-                self._store.put(name, self._waiting[name])
+            elif name in self._streamed:
+                self._store.copy(self.workspace.file(name), name, self._streamed[name])
             else:
                 # One that has appeared or changed since the save began is somebody else's.
                 with suppress(FileExistsError):
                     self._store.swap(name, self._waiting[name], self._versions.get(name))
+                    self._added += [name] * (name not in self._present)
 
         for names in stages:
             self._store.each(publish, names)
-            self._store.sync()
+            for folder in sorted({"", *(name.rpartition("/")[0] for name in names)}, reverse=True):
+                self._store.sync(folder)
 
     def _remove(self, names: Sequence[str]) -> None:
         # The first may be one that loaders prefer to the index.
         for stage in (names[:1], names[1:]):
-            self._store.each(self._store.remove, stage)
+            self.workspace.remove(self._store, stage)
         self._store.sync()
 
     def _replace(self, name: str, content: bytes) -> None:
         try:
             self._versions[name] = self._store.swap(name, content, self._versions.get(name))
         except FileExistsError:
-            raise Error(
-                f"Another save has got ahead of this one in {self._store.label}: run one save at a "
-                "time there."
-            ) from None
+            raise overtaken(self._store) from None
 
     def _shut_out_others(self) -> None:
         """S3 derives a version from the content, which therefore gets new trailing blanks."""

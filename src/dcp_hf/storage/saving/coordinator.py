@@ -1,32 +1,34 @@
 """The coordinator's two turns in a save: it sets up the files, and later commits them."""
 
+import atexit
 import math
+import os
 import time
-import warnings
 import zlib
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from dcp_hf.errors import Error, listing
-from dcp_hf.planners.quantising import beside
-from dcp_hf.quant.schemes import unquantised
 from dcp_hf.storage.checksums import FileSums
 from dcp_hf.storage.report import Report
-from dcp_hf.storage.saving import sums
-from dcp_hf.storage.saving.adapter_commit import AdapterCommit, check_no_adapter
+from dcp_hf.storage.saving import interrupts, sums
+from dcp_hf.storage.saving.adapter_commit import AdapterCommit
 from dcp_hf.storage.saving.bids import Bid
 from dcp_hf.storage.saving.commit import Commit
+from dcp_hf.storage.saving.file_kinds import DESCRIBING
+from dcp_hf.storage.saving.folder_config import FolderConfig
 from dcp_hf.storage.saving.schedule import Destination, Scheduler
-from dcp_hf.storage.saving.side_files import DESCRIBING
+from dcp_hf.storage.saving.side_files import SideFile
 from dcp_hf.storage.saving.strips import ShardFile
 from dcp_hf.storage.saving.template import Template
+from dcp_hf.storage.saving.values import SourceReads
 from dcp_hf.storage.saving.workspace import Stopped, Workspace
 from dcp_hf.storage.stores.objects import ObjectStore
 from dcp_hf.storage.stores.posix import PosixStore
 from dcp_hf.storage.stores.store import Store
-from dcp_hf.storage.wire import packed
+from dcp_hf.storage.wire import packed, unpacked
 
 
 class Orders(NamedTuple):
@@ -49,33 +51,49 @@ class Orders(NamedTuple):
 class Outcome(NamedTuple):
     """From a rank back to the coordinator: its report and its terms of the sums, or its failure."""
 
-    result: Report | Exception
+    result: Report | BaseException
     terms: dict[tuple[str, str], int]
     # By file and part.
     receipts: dict[tuple[int, int], str]
+    source_reads: SourceReads | None = None
+    # Of its shards, if they could not be sampled for its bid.
+    fingerprints: bytes = b""
 
 
 class Coordinator:
     def __init__(self, store: Store, template: Template, bids: Sequence[Bid]) -> None:
-        self._store, self._template, self._scheduler = store, template, Scheduler(template, bids)
+        self._store, self._template = store, template
+        self._scheduler = Scheduler(template, bids, store)
         self._several_hosts = len(set(self._scheduler.hosts)) > 1
         self._uploads: dict[int, str] = {}
+        self._bids, self._process = bids, os.getpid()
 
     def begin(self, limit: int, *, overwrite: bool) -> list[Orders]:
         store, lora, several_hosts = self._store, self._template.lora, self._several_hosts
-        if lora.merge:
-            check_no_adapter(store)
         kind = AdapterCommit if lora.alone else Commit
         commit = self._commit = kind(store, overwrite=overwrite, several_hosts=several_hosts)
+        if isinstance(store, PosixStore):
+            # If DCP never calls `finish`, as when another rank dies, nothing else clears up. A
+            # remote store needs new threads, which Python refuses by then.
+            atexit.register(self._abort_at_exit)
         workspace, mappable = commit.workspace, not several_hosts
         sizes = store.part_sizes if isinstance(store, ObjectStore) else None
         try:
             destination = Destination(limit, workspace.abilities.seeks, sizes)
             schedule = self._schedule = self._scheduler.schedule(destination)
+            self._template.check_carried(schedule.carried)
             names = self._names = commit.names(len(schedule.files))
-            side_files = self._template.side_files()
-            kept = (f for f in side_files if schedule.follows or f[0] not in DESCRIBING)
-            commit.begin(self._config(commit.old_config), kept)
+            self._config = FolderConfig(
+                store.label,
+                schedule.config,
+                schedule.tensors,
+                lambda: self._template.recipe,
+                self._has_megatron_model,
+            )
+            if isinstance(commit, AdapterCommit):
+                commit.begin(schedule.config)
+            else:
+                commit.begin(self._config, self._side_files(), bytes)
             if isinstance(store, PosixStore):
                 for name, file in zip(names, schedule.files, strict=True):
                     if file.in_place:
@@ -107,7 +125,10 @@ class Coordinator:
     def finish(self, outcomes: Sequence[Outcome], started: float) -> Report:
         """The report of the whole save."""
         try:
+            interrupts.deliver()
             reports = _reports(outcomes)
+            self._scheduler.check_late_replicas([outcome.fingerprints for outcome in outcomes])
+            self._template.check_reads([outcome.source_reads for outcome in outcomes])
             recorded = self._checksums(outcomes)
             self._close_files(outcomes)
             self._commit.finish(
@@ -116,6 +137,7 @@ class Coordinator:
         except BaseException:
             self._abort()
             raise
+        atexit.unregister(self._abort_at_exit)
         return Report(
             bytes_needed=sum(report.bytes_needed for report in reports),
             bytes_moved=sum(report.bytes_moved for report in reports),
@@ -132,16 +154,13 @@ class Coordinator:
     def _files(self) -> dict[str, ShardFile]:
         return dict(zip(self._names, self._schedule.files, strict=True))
 
-    def _config(self, old: Mapping[str, Any]) -> Mapping[str, Any]:
-        schedule = self._schedule
-        if unquantised(schedule.config) or not old:
-            return schedule.config
-        warnings.warn(
-            f"The config.json in {self._store.label} is kept, and is not checked against the "
-            "weights. Give HFWriter a source or a config.",
-            stacklevel=1,
-        )
-        return beside(old, schedule.config, schedule.tensors)
+    def _side_files(self) -> list[SideFile]:
+        follows = self._schedule.follows
+        return [f for f in self._template.side_files() if follows or f.name not in DESCRIBING]
+
+    def _has_megatron_model(self) -> bool:
+        inventories = {bid.inventory for bid in self._bids}
+        return any(unpacked(each).survey.megatron for each in inventories)
 
     def _close_files(self, outcomes: Sequence[Outcome]) -> None:
         store = self._store
@@ -157,7 +176,13 @@ class Coordinator:
                 self._uploads,
             )
 
+    def _abort_at_exit(self) -> None:
+        # A forked child inherits the handler.
+        if os.getpid() == self._process:
+            self._abort()
+
     def _abort(self) -> None:
+        atexit.unregister(self._abort_at_exit)
         if isinstance(store := self._store, ObjectStore):
             with suppress(OSError):
                 store.each(lambda n: store.abort(self._names[n], self._uploads[n]), self._uploads)
@@ -196,6 +221,11 @@ class Coordinator:
             shape, dtype = self._schedule.tensors[name]
             return sums.total(terms[name, ""], math.prod(shape) * dtype.itemsize)
 
+        if (tied := self._config.tied) and total(tied[0]) != total(tied[1]):
+            raise Error(
+                f"The config.json in {self._store.label} ties {tied[1]} to {tied[0]}, but they "
+                "differ: set its tie_word_embeddings to false."
+            )
         return {
             file: FileSums(zlib.crc32(held.header), {name: total(name) for name in held.tensors})
             for file, held in self._files.items()
@@ -206,7 +236,7 @@ def _reports(outcomes: Sequence[Outcome]) -> list[Report]:
     """Raises the first failure that is a rank's own, and not the echo of another's."""
     results = [outcome.result for outcome in outcomes]
     if failures := [
-        (r, result) for r, result in enumerate(results) if isinstance(result, Exception)
+        (r, result) for r, result in enumerate(results) if isinstance(result, BaseException)
     ]:
         rank, failure = min(failures, key=lambda each: isinstance(each[1], Stopped))
         failure.add_note(

@@ -43,7 +43,15 @@ def write_in_place(
             # send them out twice. They go last, while the disk is busy with the others.
             strips = sorted(patch.strips, key=lambda strip: strip.strided)
             tiles = ((strip, window) for strip in strips for window in outflow.windows(strip))
-            share_out(tiles, file.write, outflow.threads)
+            share_out(_while_running(tiles, store, workspace), file.write, outflow.threads)
+
+
+def _while_running(
+    tiles: Iterator[tuple[Strip, Window]], store: PosixStore, workspace: Workspace
+) -> Iterator[tuple[Strip, Window]]:
+    for tile in tiles:
+        workspace.check_now_and_then(store)
+        yield tile
 
 
 class _File:

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -10,12 +10,14 @@ from typing import Any, NamedTuple
 from dcp_hf.errors import Error
 from dcp_hf.storage import checksums
 from dcp_hf.storage.folder import CONFIG, INDEX, SINGLE, WORKSPACE, names_inside
-from dcp_hf.storage.record import RECORD, Record
-from dcp_hf.storage.saving.workspace import RUNNING
+from dcp_hf.storage.record import ADAPTER_WEIGHTS, CONFIGS, RECORD, Record
+from dcp_hf.storage.saving.takeover import workspaces_in
+from dcp_hf.storage.saving.workspace import RUNNING, Workspace
 from dcp_hf.storage.stores.store import Entry, Store
 
 # In the metadata of an index that stands in while a save is under way, with its workspace.
 PROVISIONAL = "dcp_hf_provisional"
+_CREATED, _BESIDE = "created.json", "beside.json"
 
 # Whatever some loader would take for the model. An adapter or a head of the caller's is not that.
 _SHARD = re.compile(
@@ -74,96 +76,106 @@ class Leftovers:
     """Of the save whose workspace is `name`. Every step can be repeated, from any process."""
 
     def __init__(self, store: Store, name: str) -> None:
-        self._store, self._name = store, name
+        self._store, self.name = store, name
 
     @classmethod
-    def all_in(cls, store: Store, holdings: Holdings) -> "list[Leftovers]":
-        folders = sorted(name for name, entry in holdings.entries.items() if entry.size is None)
-        return [cls(store, name) for name in folders if name.startswith(WORKSPACE)]
+    def all_in(cls, store: Store, entries: Mapping[str, Entry]) -> "list[Leftovers]":
+        return [cls(store, name) for name in workspaces_in(entries, WORKSPACE)]
 
     def declare(self, weights: Iterable[str]) -> None:
         """Before any of them exists."""
-        self._declare("created.json", weights)
+        self._declare(_CREATED, weights)
 
     def declare_beside(self, side_files: Iterable[str]) -> None:
         """At the last moment, since until then a file of such a name would be somebody else's."""
-        self._declare("beside.json", side_files)
+        self._declare(_BESIDE, side_files)
 
-    def record(self) -> Record | None:
+    def record(self, kind: str = RECORD) -> Record | None:
         """Set if the save has gone too far to be taken back, and has not finished."""
-        store, path = self._store, f"{self._name}/{RECORD}"
-        if RECORD not in store.list(self._name) or read_object(store, CONFIG) is not None:
+        store, path = self._store, f"{self.name}/{kind}"
+        if kind not in store.list(self.name) or read_object(store, CONFIGS[kind]) is not None:
             return None
         return Record.parse(store.read(path), Path(store.label, path))
 
     def uncommitted(self, holdings: Holdings) -> list[str]:
         """The save's shards and checksums, unless the index has come to name them."""
-        return [n for n in self._declared("created.json") if n not in {INDEX, *holdings.indexed}]
+        return [n for n in self._declared(_CREATED) if n not in {INDEX, *holdings.indexed}]
 
-    def clear(self, known: Iterable[str] = ()) -> None:
+    def clear(self, actor: Workspace, known: Iterable[str] = ()) -> None:
         """Finishes the save if it must be finished, and else takes it back.
 
-        `known` are files of the save's, should another have removed its list of them.
+        Args:
+            actor: The workspace of the save that does so, which may be this one.
+            known: Files of the save's, should another have removed its list of them.
         """
-        store, created = self._store, [*self._declared("created.json"), *known]
+        store, held = self._store, self._store.list(self.name)
         # Should the save be alive after all, it sees this before it relies on its record.
-        store.remove(f"{self._name}/{RUNNING}")
-        if record := self.record():
-            self._carry_out(record)
-            store.remove(f"{self._name}/{RECORD}")
-            self.discard(created)
+        store.remove(f"{self.name}/{RUNNING}")
+        created = [*self._declared(_CREATED), *known]
+        if actor.name == self.name and (_CREATED not in held or actor.revoked(store)):
+            # It never began, or a later save has taken over, which may be finishing its record.
+            if _CREATED in held and not CONFIGS.keys().isdisjoint(held):
+                return
+            store.each(store.remove, set(known) - Holdings.of(store).indexed if known else ())
+            self.discard(known)
             return
-        for name in (RECORD, f"files/{INDEX}"):
-            store.remove(f"{self._name}/{name}")
-        store.each(store.remove, set(created) - {INDEX} - Holdings.of(store).indexed)
+        for kind in CONFIGS:
+            if record := self.record(kind):
+                self._carry_out(actor, record, kind)
+                store.remove(f"{self.name}/{kind}")
+                self.discard(created)
+                return
+        for name in (*CONFIGS, f"files/{INDEX}", f"files/{ADAPTER_WEIGHTS}"):
+            store.remove(f"{self.name}/{name}")
+        actor.remove(store, set(created) - {INDEX} - Holdings.of(store).indexed)
         if not Holdings.of(store).shards:
-            store.each(store.remove, self._declared("beside.json"))
+            actor.remove(store, self._declared(_BESIDE))
         index = read_object(store, INDEX)
         if INDEX in created and (
-            index is None or index.get("metadata") == {PROVISIONAL: self._name}
+            index is None or index.get("metadata") == {PROVISIONAL: self.name}
         ):
-            store.remove(INDEX)
+            actor.remove(store, [INDEX])
         self.discard(created)
 
-    def discard(self, shards: Iterable[str]) -> None:
+    def discard(self, shards: Iterable[str] = ()) -> None:
         """A lost answer leaves an upload behind even in a save that succeeds."""
         names, store = set(shards), self._store
         store.together(
-            lambda: store.abort_uploads(lambda n: n in names or n.startswith(f"{self._name}/")),
-            lambda: store.remove_folder(self._name),
+            lambda: store.abort_uploads(lambda n: n in names or n.startswith(f"{self.name}/")),
+            lambda: store.remove_folder(self.name),
         )
 
-    def _carry_out(self, record: Record) -> None:
+    def _carry_out(self, actor: Workspace, record: Record, kind: str) -> None:
         store = self._store
-        renames = store.probe(self._name, several_hosts=False).renames
 
         def publish(name: str) -> None:
-            folder, _, base = (waiting := f"{self._name}/files/{name}").rpartition("/")
-            if base not in store.list(folder):
+            if not (entry := store.entry(waiting := f"{self.name}/files/{name}")):
                 return
-            if renames:
-                store.rename(waiting, name)
-            else:
-                store.put(name, store.read(waiting))
+            # A save that is alive after all may get there first.
+            with suppress(FileNotFoundError):
+                if actor.abilities.renames:
+                    store.rename(waiting, name)
+                else:
+                    store.copy(waiting, name, entry.size or 0)
 
         for name in record.publish:
             publish(name)
-        if not Holdings.of(store).indexed.intersection(record.publish):
+        now = Holdings.of(store)
+        if not (now.indexed if kind == RECORD else now.entries.keys()) & set(record.publish):
             raise Error(
-                f"{store.label}/{self._name} is from a save that died, and lacks some files. "
-                "Check the weights beside it, restore config.json, and save again."
+                f"{store.label}/{self.name} is from a save that died, and lacks some files. "
+                f"Check the weights beside it, restore {CONFIGS[kind]}, and save again."
             )
-        for name in record.remove:
-            store.remove(name)
-        store.sync()
-        publish(CONFIG)
+        actor.remove(store, record.remove)
+        store.each(store.sync, {"", *(name.rpartition("/")[0] for name in record.publish)})
+        publish(CONFIGS[kind])
         store.sync()
 
     def _declare(self, manifest: str, names: Iterable[str]) -> None:
-        self._store.put(f"{self._name}/{manifest}", json.dumps({"files": list(names)}).encode())
-        self._store.sync(self._name)
+        self._store.put(f"{self.name}/{manifest}", json.dumps({"files": list(names)}).encode())
+        self._store.sync(self.name)
 
     def _declared(self, manifest: str) -> list[str]:
-        path = f"{self._name}/{manifest}"
+        path = f"{self.name}/{manifest}"
         names = (read_object(self._store, path) or {}).get("files", [])
         return names_inside(names, Path(self._store.label, path))

@@ -15,7 +15,7 @@ from dcp_hf.layouts.megatron.gathers import check_gathered
 from dcp_hf.planners.save import Request
 from dcp_hf.storage.options import progress_bar
 from dcp_hf.storage.report import Report
-from dcp_hf.storage.saving import lending
+from dcp_hf.storage.saving import interrupts, lending
 from dcp_hf.storage.saving.assembly import Assembly
 from dcp_hf.storage.saving.bids import Bid, Bidder
 from dcp_hf.storage.saving.coordinator import Orders, Outcome
@@ -61,17 +61,22 @@ class RankSave:
         digest, self._inventory, packed, self._draws = self._bidder.take(items)
         if not self._unresolved:
             check_allocated(draw.target for draw in self._draws)
-        self.bid = Bid(_host(), mmap.PAGESIZE, digest, packed)
+        samples = self._bidder.samples(self._inventory, self._draws)
+        self.bid = Bid(_host(), mmap.PAGESIZE, digest, packed, samples)
+        # Taken once the planner has handed out the values, if its plan did not show them.
+        self._fingerprints = b""
 
     def run(
         self, orders: Orders, planner: SavePlanner, budget: int, progress: bool | None
     ) -> Outcome:
         try:
+            interrupts.deliver()
             with self._store.explained():
                 outflow, receipts = self._write(orders, planner, budget, progress)
+            source_reads = outflow.source_reads()
             for lease in filter(None, self._leases):
                 lease.end()
-        except Exception as failure:
+        except BaseException as failure:
             with suppress(OSError):
                 orders.workspace.stop(self._store)
             return Outcome(_portable(failure), {}, {})
@@ -87,7 +92,7 @@ class RankSave:
             inexact=sorted(outflow.inexact),
             carried=carried,
         )
-        return Outcome(report, outflow.terms, receipts)
+        return Outcome(report, outflow.terms, receipts, source_reads, self._fingerprints)
 
     def _write(
         self, orders: Orders, planner: SavePlanner, budget: int, progress: bool | None
@@ -105,6 +110,7 @@ class RankSave:
                     "their codes cannot be saved. Pass planner=HFSavePlanner()."
                 )
             check_allocated(draw.target for draw in self._draws)
+            self._fingerprints = self._bidder.samples(inventory, self._draws).fingerprints
         outflow = Outflow(self._draws, duty.encodings, self.template.weights(), budget)
         if (merging := self._bidder.merging) and (
             lent := lending.exchange(store, workspace, rank, merging, loans)
@@ -135,9 +141,9 @@ def _host() -> str:
     return socket.gethostname() + (boot.read_text() if boot.exists() else "")
 
 
-def _portable(failure: Exception) -> Error:
+def _portable(failure: BaseException) -> BaseException:
     """Other libraries' exceptions may not survive pickling, and none keeps its traceback."""
-    if isinstance(failure, Error):
+    if isinstance(failure, Error | KeyboardInterrupt | SystemExit):
         return failure
     error = Error(f"{type(failure).__name__}: {failure}")
     error.add_note("".join(traceback.format_tb(failure.__traceback__)))

@@ -1,82 +1,186 @@
-"""The files of a source that go with any weights: the tokenizer, the licence, custom code."""
+"""The files of a source that go with any weights: the tokenizer, custom code, the model's parts."""
 
 import warnings
+from collections import defaultdict
 from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
 
-from dcp_hf.errors import human_size, listing
+from dcp_hf.errors import Error, listing
 from dcp_hf.planners.globs import matches
-from dcp_hf.quant.schemes import SIDE_FILES
-from dcp_hf.storage.files import children, read_bytes
-from dcp_hf.storage.folder import CONFIG, relative
+from dcp_hf.storage.files import children, front_of, refuse_lfs_pointer
+from dcp_hf.storage.folder import read_config
+from dcp_hf.storage.record import pending_changes
 from dcp_hf.storage.remote.path import AnyPath, RemotePath
+from dcp_hf.storage.saving import file_kinds as kinds
+from dcp_hf.storage.saving.links import stays_inside
+from dcp_hf.storage.saving.subfolders import Subfolders
+from dcp_hf.storage.saving.weight_copies import Weights, size_of
 
-# Several times the largest tokenizer.
-MAX_BYTES = 200_000_000
-_TEMPLATES = "additional_chat_templates"
+_BLOCK_BYTES = 8 << 20
+# Git LFS specifies that a pointer is smaller than this.
+_POINTER_BYTES = 1024
+# Links between subfolders may form a loop.
+_MAX_DEPTH = 8
+# Files that need not be opened to see that they hold no weights.
+_TEXT = ("*.json", "*.txt", "*.md", "*.py", "*.jinja", "*.yaml", "*.model", "*.png", "*.jpg")
 # What is asked for by name where a folder cannot be listed.
 _USUAL = (
     *("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "special_tokens_map.json"),
     *("added_tokens.json", "vocab.json", "vocab.txt", "merges.txt", "chat_template.jinja"),
     *("generation_config.json", "preprocessor_config.json", "processor_config.json", "LICENSE"),
+    *("chat_template.json", "video_preprocessor_config.json", "spiece.model", "tekken.json"),
+    "sentencepiece.bpe.model",
 )
-# What describes a checkpoint's quantisation, and is wrong beside any other weights.
-DESCRIBING = {*SIDE_FILES, "recipe.yaml", "quant_log.csv"}
-# Weights in any format, what describes them, and what a trainer leaves beside them.
+# What is not worth fetching from the Hub before it is known to be a side file.
 NOT_COPIED = (
-    *(
-        f"*.{suffix}"
-        for suffix in (
-            *("safetensors", "bin", "pt", "pth", "ckpt", "distcp", "gguf", "h5", "msgpack", "ot"),
-            *("onnx", "onnx_data", "tflite", "mlmodel", "npz", "nemo", "engine"),
-            *("index.json", "checksums.json", "chk", "md5", "sha256", "sha256sum", "sig"),
-        )
-    ),
-    *("SHA256SUMS*", "MD5SUMS*", "md5sum*", "sha256sum*", "checksums*", ".*"),
-    *("adapter_config.json", "params.json", "trainer_state.json", "events.out.tfevents.*"),
-    # What describes the files of another layout.
-    *(
-        "dcp_hf_layout.json",
-        "param_name_map.json",
-        "quant_cfg.json",
-        "metadata.json",
-        "latest_*.txt",
-    ),
+    *(*kinds.TENSOR_FILES, *kinds.EXPORTS, *kinds.BOOKKEEPING),
+    *(f"{name}/*" for name in kinds.OTHER_FOLDERS),
 )
 
-
-def side_files(folder: AnyPath) -> Iterator[tuple[str, bytes]]:
-    """Each one's name and content. Links are followed, as the Hub cache needs."""
-    large = []
-    for path in _candidates(folder):
-        if path.name == CONFIG or matches(path.name, NOT_COPIED) or (size := _size(path)) is None:
-            continue
-        if size > MAX_BYTES:
-            large.append(path.name)
-        else:
-            yield relative(path, folder), read_bytes(path, MAX_BYTES)
-    if large:
-        heading = f"These files of {folder} are over {human_size(MAX_BYTES)}, and are not copied:"
-        warnings.warn(listing(heading, large), stacklevel=1)
+_COPY = "hold weights of this model"
+_POINTER = "are Git LFS pointers"
+_LINK = "are links that lead out of it"
+_UNRELATED = "are folders that neither its configs nor its code name"
 
 
-def _candidates(folder: AnyPath) -> list[AnyPath]:
-    if isinstance(folder, RemotePath) and folder.origin.listing(folder.key) is None:
-        warnings.warn(
-            f"{folder} cannot be listed, so only side files with the usual names are copied.",
-            stacklevel=1,
-        )
-        folder.origin.optional.update(_USUAL)
-        folder.origin.survey(_USUAL)
-        return [folder / name for name in _USUAL]
-    templates = children(folder / _TEMPLATES) if (folder / _TEMPLATES).is_dir() else []
-    return sorted([*folder.iterdir(), *(path for path in templates if path.suffix == ".jinja")])
+class SideFile(NamedTuple):
+    """A file to put beside the weights."""
+
+    # Relative to the folder, with `/` between its parts.
+    name: str
+    size: int
+    content: bytes | AnyPath
+
+    @classmethod
+    def of(cls, name: str, content: bytes) -> "SideFile":
+        return cls(name, len(content), content)
+
+    def blocks(self) -> Iterator[bytes]:
+        """Reads the content a block at a time."""
+        if isinstance(self.content, bytes):
+            yield self.content
+            return
+        with front_of(self.content, 0) as (read, file):
+            for start in range(0, self.size, _BLOCK_BYTES):
+                block = read(start, end := min(self.size, start + _BLOCK_BYTES))
+                if file.size != self.size or len(block) != end - start:
+                    raise Error(f"{self.content} changed while it was being copied: save again.")
+                yield block
+
+    def read(self) -> bytes:
+        return b"".join(self.blocks())
 
 
-def _size(path: AnyPath) -> int | None:
-    """None for what is not a file."""
-    if isinstance(path, RemotePath):
-        return path.size if path.exists() else None
-    # A broken link is reported when it is read, or a tokenizer could go missing unnoticed.
-    if not path.exists():
-        return 0
-    return path.stat().st_size if path.is_file() else None
+def side_files(folder: AnyPath) -> list[SideFile]:
+    """Lists the side files of a source, and warns of those that are left out unexpectedly.
+
+    Raises:
+        Error: If a file that loaders need is a Git LFS pointer, or a link that leaves the folder.
+    """
+    search = _Search(folder)
+    found = list(search.top())
+    for cause, names in search.left_out.items():
+        heading = f"These files of {folder} {cause}, and are not copied:"
+        warnings.warn(listing(heading, names), stacklevel=1)
+    return found
+
+
+class _Search:
+    def __init__(self, root: AnyPath) -> None:
+        self._root, config = root, {}
+        with suppress(Error):
+            config = read_config(root)
+        # If a save died there as it swapped the files, they count as it would have left them.
+        self._pending = {} if config else pending_changes(root)
+        self._weights = Weights(root, config)
+        self._subfolders = Subfolders(root, config, self._weights)
+        self.left_out: defaultdict[str, list[str]] = defaultdict(list)
+
+    def top(self) -> Iterator[SideFile]:
+        for path in self._entries():
+            if not path.is_dir():
+                yield from self._file(path.name, path)
+            elif self._subfolders.is_checkpoint(path):
+                continue
+            elif wanted := self._subfolders.wanted(path):
+                yield from self._folder(path.name, path, wanted)
+            elif children(path):
+                self.left_out[_UNRELATED].append(path.name)
+        for name, waiting in self._pending.items():
+            if waiting and not kinds.is_never_copied(name):
+                yield SideFile(name, size_of(waiting), waiting)
+
+    def _entries(self) -> list[AnyPath]:
+        root = self._root
+        if isinstance(root, RemotePath) and root.origin.listing(root.key) is None:
+            root.origin.optional.update((*_USUAL, kinds.MODULES))
+            root.origin.survey((*_USUAL, kinds.MODULES))
+            if (root / kinds.MODULES).exists():
+                raise Error(
+                    f"{root} cannot be listed, so the subfolders that its {kinds.MODULES} names "
+                    "cannot be copied: download it, and give that folder as the source."
+                )
+            warnings.warn(
+                f"{root} cannot be listed, so only side files with the usual names are copied.",
+                stacklevel=1,
+            )
+            return [path for name in _USUAL if (path := root / name).exists()]
+        return sorted(root.iterdir())
+
+    def _folder(self, name: str, path: AnyPath, wanted: tuple[str, ...]) -> Iterator[SideFile]:
+        if self._leaves(name, path, needed=wanted == ("*",)) or name.count("/") > _MAX_DEPTH:
+            return
+        for child in children(path):
+            inner = f"{name}/{child.name}"
+            if not child.is_dir():
+                if matches(child.name, wanted):
+                    yield from self._file(inner, child)
+            elif not self._subfolders.is_checkpoint(child):
+                yield from self._folder(inner, child, wanted)
+
+    def _file(self, name: str, path: AnyPath) -> Iterator[SideFile]:
+        if kinds.is_never_copied(name) or name in self._pending:
+            return
+        needed = kinds.is_read_by_loaders(name)
+        # A tensor file at the top may be a copy of the weights that was never fetched.
+        needed &= "/" in name or not matches(name, kinds.TENSOR_FILES)
+        if self._leaves(name, path, needed=needed):
+            return
+        if isinstance(path, Path) and not path.is_file():
+            if not path.exists():
+                raise Error(f"{path} is a broken link: restore its target, or remove it.")
+            return
+        file = SideFile(name, size_of(path), path)
+        # Only a clone has pointers, and a request for each small file would slow a remote source.
+        if file.size < _POINTER_BYTES and (needed or isinstance(path, Path)):
+            file = SideFile.of(name, content := file.read())
+            try:
+                refuse_lfs_pointer(path, content)
+            except Error:
+                if needed:
+                    raise
+                self.left_out[_POINTER].append(name)
+                return
+        # A subfolder has been judged as a whole.
+        doubtful = file.size and "/" not in name and not matches(name, _TEXT)
+        if not (doubtful and self._weights.repeated_in(path, file.size)):
+            yield file
+        elif path not in self._weights.files:
+            self.left_out[_COPY].append(name)
+
+    def _leaves(self, name: str, path: AnyPath, *, needed: bool) -> bool:
+        """Whether the path is a link that must not be followed."""
+        root = self._root
+        if not (isinstance(path, Path) and isinstance(root, Path) and path.is_symlink()):
+            return False
+        if stays_inside(path, root):
+            return False
+        if needed:
+            raise Error(
+                f"{path} is a link that leads out of {root}, so it is not copied, and the saved "
+                "model needs it: replace the link with a copy of its target."
+            )
+        self.left_out[_LINK].append(name)
+        return True

@@ -5,6 +5,8 @@
                   disk too, and so does a later save that clears this one away.
   marks/          also who has begun to stage, who has staged its factors or notes, and who is done
   created.json    what the save puts outside this folder, so that it can be taken back
+  removed/        old files, where they can be renamed. A later save removes this folder first, so
+                  a save that it has stopped cannot remove the files of that later one.
   record.json     what is left to do, once the old checkpoint cannot be kept
   staged/         pieces and LoRA factors for other ranks, and notes on cells that span ranks
   parts/          parts that a store has yet to join
@@ -19,6 +21,7 @@ from uuid import uuid4
 
 from dcp_hf.errors import Error
 from dcp_hf.storage.folder import WORKSPACE
+from dcp_hf.storage.stores.posix import PosixStore
 from dcp_hf.storage.stores.store import Abilities, Store
 
 # How long a rank waits with no sign of life from the others: torch's own limit for gloo.
@@ -28,6 +31,7 @@ ARRIVAL_SECONDS = 90
 _POLL_SECONDS = (0.002, 0.5)
 _CHECK_SECONDS = 5
 RUNNING = "marks/running"
+_REMOVED = "removed"
 State = Literal["begun", "lent", "noted", "done"]
 
 
@@ -42,8 +46,8 @@ class Workspace:
     _checked: float | None = None
 
     @staticmethod
-    def new_name() -> str:
-        return WORKSPACE + uuid4().hex[:16]
+    def new_name(prefix: str = WORKSPACE) -> str:
+        return prefix + uuid4().hex[:16]
 
     def file(self, name: str) -> str:
         return f"{self.name}/files/{name}"
@@ -66,10 +70,31 @@ class Workspace:
         return f"{self.name}/parts"
 
     def start(self, store: Store) -> None:
+        if isinstance(store, PosixStore) and self.abilities.renames:
+            store.make_folder(store.root / self.name / _REMOVED)
         store.put(f"{self.name}/{RUNNING}", b"")
 
     def stop(self, store: Store) -> None:
         store.remove(f"{self.name}/{RUNNING}")
+
+    def revoke(self, store: Store) -> None:
+        """Stops another save, should it be alive, from changing the folder any further."""
+        self.stop(store)
+        if isinstance(store, PosixStore):
+            store.remove_folder(f"{self.name}/{_REMOVED}")
+
+    def revoked(self, store: Store) -> bool:
+        """Whether a later save has taken the folder over. Known only where files can be renamed."""
+        return self.abilities.renames and _REMOVED not in store.list(self.name)
+
+    def remove(self, store: Store, names: Iterable[str]) -> None:
+        """Removes files of the folder. Where they can be renamed, it fails once `revoked`."""
+        if isinstance(store, PosixStore) and self.abilities.renames:
+            for name in (names := list(names)):
+                store.move_into(name, f"{self.name}/{_REMOVED}")
+        else:
+            store.each(store.remove, names := list(names))
+        store.prune(names)
 
     def check(self, store: Store) -> Set[str]:
         """Raises if the save has been stopped. Returns the marks."""

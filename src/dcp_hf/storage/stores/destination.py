@@ -11,7 +11,7 @@ from dcp_hf.storage.stores.generic import FsspecStore
 from dcp_hf.storage.stores.posix import PosixStore
 from dcp_hf.storage.stores.s3 import S3Store
 from dcp_hf.storage.stores.store import Store
-from dcp_hf.storage.urls import connect, is_url
+from dcp_hf.storage.urls import connect, is_url, local_path
 
 _OBJECT_STORES: dict[str, type[S3Store | GCSStore]] = {
     "s3": S3Store,
@@ -24,6 +24,8 @@ _OBJECT_STORES: dict[str, type[S3Store | GCSStore]] = {
 def open_store(
     path: str | os.PathLike[str], options: Mapping[str, Any] | None, budget: int
 ) -> Store:
+    if is_url(path) and (local := local_path(os.fspath(path))):
+        path, options = local, None
     store = _remote(os.fspath(path), options, budget) if is_url(path) else _local(path, options)
     if store.label.endswith(".safetensors") or not os.fspath(path):
         raise Error(f"HFWriter saves a folder, with an index: name one, not {store.label}.")

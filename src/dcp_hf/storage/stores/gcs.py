@@ -49,6 +49,13 @@ class GCSStore(ObjectStore):
 
         self._sending(write)
 
+    def copy(self, name: str, new: str, size: int) -> None:
+        self._compose(new, [name])
+
+    def accepts(self, name: str) -> bool:
+        """gcsfs takes what follows `#` or `?` for a generation."""
+        return super().accepts(name) and not {"#", "?"}.intersection(name)
+
     def remove_folder(self, name: str) -> None:
         find = partial(self._filesystem.find, self._path(name), withdirs=True, detail=True)
         found = self._remote.retrying(find)

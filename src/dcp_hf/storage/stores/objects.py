@@ -6,7 +6,7 @@ from typing import NamedTuple, TypeVar
 
 from dcp_hf.storage.faults import Interrupted
 from dcp_hf.storage.stores.generic import FsspecStore
-from dcp_hf.storage.stores.store import Abilities
+from dcp_hf.storage.stores.store import Abilities, Blocks
 from dcp_hf.storage.urls import Remote
 
 _Result = TypeVar("_Result")
@@ -82,13 +82,18 @@ class ObjectStore(FsspecStore):
     def probe(self, folder: str, *, several_hosts: bool) -> Abilities:
         return Abilities(replaces=True)
 
+    def create(self, name: str, size: int, blocks: Blocks) -> None:
+        if size > self.part_sizes.best:
+            self.stream(name, size, blocks)
+        else:
+            self.swap(name, b"".join(regrouped(blocks(), self.part_sizes.best)), None)
+
     def swap(self, name: str, content: bytes, version: str | None) -> str | None:
         try:
             return self._swap(name, content, version)
         except (FileExistsError, FileNotFoundError):
             # If only the answer was lost, the retry has failed against the first try's write.
-            folder, _, base = name.rpartition("/")
-            entry = self.list(folder).get(base)
+            entry = self.entry(name)
             if entry and self.read(name) == content:
                 return entry.version
             if entry or version:

@@ -9,8 +9,9 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO
+from uuid import uuid4
 
-from dcp_hf.storage.stores.store import Abilities, Blocks, Entry, Store
+from dcp_hf.storage.stores.store import BLOCK_BYTES, Abilities, Blocks, Entry, Store
 
 _LINUX = sys.platform == "linux"
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -24,6 +25,7 @@ _FUSE = 0x65735546
 _WRITEBACK_BYTES = 4 << 20
 # FALLOC_FL_KEEP_SIZE: a file that is cut short must still look it.
 _KEEP_SIZE = 1
+_PASSES = 3
 
 
 class PosixStore(Store):
@@ -36,8 +38,9 @@ class PosixStore(Store):
             for entry in entries:
                 with suppress(FileNotFoundError):
                     is_folder = entry.is_dir(follow_symlinks=False)
-                    found[entry.name] = Entry(
-                        None if is_folder else entry.stat(follow_symlinks=False).st_size
+                    status = None if is_folder else entry.stat(follow_symlinks=False)
+                    found[entry.name] = (
+                        Entry(status.st_size, None, status.st_mtime_ns) if status else Entry(None)
                     )
         return found
 
@@ -45,6 +48,15 @@ class PosixStore(Store):
         with open(self.root / name, "rb", opener=_without_waiting) as file:
             size = os.fstat(file.fileno()).st_size if end is None else end
             return os.pread(file.fileno(), max(0, size - start), start)
+
+    def blocks(self, name: str, size: int) -> Iterator[bytes]:
+        """Reads to the file's end, since a link is listed with a size of its own."""
+        with open(self.root / name, "rb", opener=_without_waiting) as file:
+            for start in range(0, os.fstat(file.fileno()).st_size, BLOCK_BYTES):
+                yield os.pread(file.fileno(), BLOCK_BYTES, start)
+
+    def accepts(self, name: str) -> bool:
+        return True
 
     def stream(self, name: str, size: int, blocks: Blocks) -> None:
         with self._create(name) as file:
@@ -72,8 +84,30 @@ class PosixStore(Store):
         self._inside(name).unlink(missing_ok=True)
 
     def remove_folder(self, name: str) -> None:
-        with suppress(FileNotFoundError):
-            shutil.rmtree(self.root / name)
+        # Another save may be emptying it too, which ends a pass early.
+        for _ in range(_PASSES):
+            try:
+                shutil.rmtree(self.root / name)
+            except OSError as cause:
+                # NFS keeps a removed file under a hidden name for as long as it is open.
+                if cause.errno not in (errno.ENOENT, errno.ENOTEMPTY, errno.EBUSY):
+                    raise
+            if not os.path.lexists(self.root / name):
+                return
+        shutil.rmtree(self.root / name, ignore_errors=True)
+
+    def move_into(self, name: str, folder: str) -> None:
+        """Moves a file, if it is there, to some name in `folder`, which must exist already."""
+        try:
+            self._inside(name).rename(self.root / folder / uuid4().hex)
+        except (FileNotFoundError, NotADirectoryError):
+            (self.root / folder).stat()
+
+    def prune(self, names: Iterable[str]) -> None:
+        parents = {parent for name in names for parent in Path(name).parents[:-1]}
+        for parent in sorted(parents, reverse=True):
+            with suppress(OSError):
+                self._inside(str(parent)).rmdir()
 
     def probe(self, folder: str, *, several_hosts: bool) -> Abilities:
         first, second, seeks, renames = f"{folder}/probe", f"{folder}/probed", False, False

@@ -18,6 +18,8 @@ from dcp_hf.storage.urls import connect
 
 # The most keys that one request deletes or lists.
 _PAGE = 1000
+# The largest object that one request copies.
+_MAX_COPY = 5 << 30
 
 
 class S3Store(ObjectStore):
@@ -65,6 +67,14 @@ class S3Store(ObjectStore):
             with suppress(OSError):
                 self.abort(name, upload)
             raise
+
+    def copy(self, name: str, new: str, size: int) -> None:
+        if size > _MAX_COPY:
+            super().copy(name, new, size)
+            return
+        self._call(
+            "copy_object", new, CopySource={"Bucket": self._bucket, "Key": self._prefix + name}
+        )
 
     def remove_folder(self, name: str) -> None:
         for page in self._pages(f"{self._prefix}{name}/"):

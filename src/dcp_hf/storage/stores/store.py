@@ -1,5 +1,6 @@
 """The folder that a save writes to, seen through the few operations that every store has."""
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -11,8 +12,12 @@ from dcp_hf.errors import Error
 _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
 
+# Control characters, which XML cannot hold, and bytes that are not UTF-8.
+_UNSENDABLE = re.compile("[\x00-\x1f\ud800-\udfff]")
+
 # Gives a file's content from its start. Each block lasts until the next is asked for.
 Blocks = Callable[[], Iterable[bytes | memoryview]]
+BLOCK_BYTES = 8 << 20
 
 
 class Abilities(NamedTuple):
@@ -29,6 +34,8 @@ class Entry(NamedTuple):
     size: int | None
     # Set where the store can make a write conditional on it.
     version: str | None = None
+    # On a file system, when it was last written, in nanoseconds.
+    modified: int = 0
 
 
 class Store(ABC):
@@ -72,6 +79,31 @@ class Store(ABC):
 
     def put(self, name: str, content: bytes) -> None:
         self.stream(name, len(content), lambda: [content])
+
+    def blocks(self, name: str, size: int) -> Iterator[bytes]:
+        """Reads a file that was listed with `size`, a block at a time."""
+        for start in range(0, size, BLOCK_BYTES):
+            yield self.read(name, start, min(size, start + BLOCK_BYTES))
+
+    def copy(self, name: str, new: str, size: int) -> None:
+        """Stands in for a rename. If the file is absent, it fails before `new` is touched."""
+        self.read(name, 0, min(size, 1))
+        self.stream(new, size, lambda: self.blocks(name, size))
+
+    def create(self, name: str, size: int, blocks: Blocks) -> None:
+        """As `stream`, but may raise `FileExistsError` rather than replace a file."""
+        self.stream(name, size, blocks)
+
+    def entry(self, name: str) -> Entry | None:
+        folder, _, last = name.rpartition("/")
+        return self.list(folder).get(last)
+
+    def accepts(self, name: str) -> bool:
+        """Whether a file of this name can be written, listed and removed."""
+        return not _UNSENDABLE.search(name)
+
+    def prune(self, names: Iterable[str]) -> None:  # noqa: B027  (Most stores have no folders.)
+        """Removes the subfolders that are empty now that these files are gone."""
 
     def swap(self, name: str, content: bytes, version: str | None) -> str | None:
         """Replaces that version of a file, or none, and gives the new one.

@@ -1,0 +1,38 @@
+"""Decides which symbolic links of a source are followed.
+
+A saved folder is made to be published, and a cloned source may link to any file of the machine.
+"""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+from dcp_hf.storage.folder import CONFIG
+
+# The kernel's own limit.
+_MAX_HOPS = 40
+_ANNEX = (".git", "annex", "objects")
+
+
+def stays_inside(path: Path, root: Path) -> bool:
+    """Whether `path` leads to a visible file of `root`, or to its blob in the Hub cache."""
+    root, target = Path(os.path.realpath(root)), Path(os.path.realpath(path))
+    if target.is_relative_to(root):
+        parts = target.relative_to(root).parts
+        # .git/config and .env may hold credentials.
+        return parts[:3] == _ANNEX or not any(part.startswith(".") for part in parts)
+    repositories = {parent.parent for parent in root.parents if parent.name == "snapshots"}
+    # A folder of links into the cache has the repository that its config.json comes from.
+    repositories.update(r for r in _blob_owners(root / CONFIG) if r.name.startswith("models--"))
+    return not repositories.isdisjoint(_blob_owners(path))
+
+
+def _blob_owners(path: Path) -> Iterator[Path]:
+    """The folders above each `blobs` that a link passes. A blob may link to a shared store."""
+    for _ in range(_MAX_HOPS):
+        if not path.is_symlink():
+            return
+        target = path.parent / path.readlink()
+        path = Path(os.path.realpath(target.parent), target.name)
+        if path.parent.name == "blobs":
+            yield path.parent.parent
