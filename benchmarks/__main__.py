@@ -21,6 +21,13 @@ ONE_RANK = {
     "cold, 16-way rows": (16, True, True),
     "cold, one rank of TP=8": (8, False, True),
 }
+# Label: the number of shards, the model's dtype, and whether the cache is cold.
+VERIFIED = {
+    "warm, TP=1": (1, torch.bfloat16, False),
+    "warm, TP=1, into fp32": (1, torch.float32, False),
+    "warm, TP=2": (2, torch.bfloat16, False),
+    "cold, TP=1": (1, torch.bfloat16, True),
+}
 
 
 def loads(options, scratch):
@@ -30,6 +37,12 @@ def loads(options, scratch):
             show(
                 f"load, {label}", *run(1, cases.one_rank, model(), LAYERS, *case, options.rounds)[0]
             )
+    summed = cache(lambda: checkpoints.with_checksums(model(), Path(scratch, "summed")))
+    for name, case in VERIFIED.items():
+        if options.only in (label := f"checksums, {name}"):
+            (results,) = run(1, cases.verified, summed(), LAYERS, *case, options.rounds)
+            on, off = (1e3 * results[each].seconds for each in ("verified", "not"))
+            print(f"\n{label}\n  {on:.1f} ms, {on / off:.2f} x the {off:.1f} ms of verify=False")
     if options.only in (label := "load, warm, Megatron TP=2, two ranks"):
         show(label, *run(2, cases.megatron, model(), LAYERS, options.rounds)[0])
     if options.only in (label := 'load, memory beyond the parameters, memory_budget="32MiB"'):

@@ -71,6 +71,20 @@ def one_rank(folder, layers, ways, rows_only, cold, rounds):
     return results, sum(local.nbytes for local, _, _ in shards.values())
 
 
+def verified(folder, layers, ways, dtype, cold, rounds):
+    """One rank's load of a folder that has checksums, with and without verifying them."""
+    state, shards = _play_rank(layers, ways, dtype=dtype)
+
+    def load(verify):
+        reader = dcp_hf.HFReader(folder, verify=verify, progress=False)
+        dcp.load(state, storage_reader=reader, no_dist=True)
+
+    load(verify=True)
+    _verify(folder, shards)
+    contenders = {"verified": partial(load, verify=True), "not": partial(load, verify=False)}
+    return race(contenders, rounds, partial(checkpoints.evict, folder) if cold else lambda: None)
+
+
 def megatron(folder, layers, rounds):
     """Two real ranks load at once. A turn, with `state_dict` in it, ends when both are done."""
     from harness import cpu_megatron  # isort: skip  (its patches must come first)

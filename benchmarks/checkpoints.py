@@ -7,6 +7,8 @@ import torch
 import transformers
 from safetensors.torch import save_file
 
+import dcp_hf
+
 HIDDEN, FFN, HEADS, KV_HEADS, VOCAB = 4096, 14336, 32, 8, 1024
 KV = KV_HEADS * HIDDEN // HEADS
 
@@ -61,6 +63,12 @@ def write(folder, layers):
         save_file(values, folder / file, {"format": "pt"})
     (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": weight_map}))
     os.sync()
+    return folder
+
+
+def with_checksums(source, folder):
+    """The same weights as dcp-hf saves them. `write` records no checksums, so none is verified."""
+    dcp_hf.convert(source, folder, progress=False)
     return folder
 
 

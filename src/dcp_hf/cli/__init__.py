@@ -13,8 +13,15 @@ from dcp_hf.cli import comparison, conversion, inspection, planning, verificatio
 from dcp_hf.errors import Error
 from dcp_hf.storage.checkpoint import Checkpoint
 from dcp_hf.storage.credentials import scrub
+from dcp_hf.storage.urls import is_url
 
 _PATH = "a folder, a .safetensors file, a URL of either, or a Hub id"
+# The remedies in errors name Python's arguments.
+_FLAGS = {
+    "overwrite=True": "--overwrite",
+    "HFReader(path, verify=False)": "--no-verify",
+    'HFReader(path, revision="main")': "--revision main",
+}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -22,7 +29,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         found, text, fine = _run(options)
     except Error as error:
-        print(f"dcp-hf: {error}", file=sys.stderr)
+        message = str(error)
+        for argument, flag in _FLAGS.items():
+            message = message.replace(argument, flag)
+        print(f"dcp-hf: {message}", file=sys.stderr)
         return 2
     if found is None:
         return 0
@@ -43,12 +53,16 @@ def _run(options: argparse.Namespace) -> tuple[Any, str, bool]:
         plan = planning.plan(options)
         return plan, planning.render(plan), not (plan.missing or plan.unused)
     if options.command == "verify":
-        verified = verification.verify(Checkpoint(options.path))
+        verified = verification.verify(Checkpoint(options.path, options.revision))
         return verified, verification.render(verified), not verified.problems
     if options.command == "convert":
         report = conversion.convert(options)
         return report, conversion.render(report) if report else "", True
-    compared = comparison.compare(Checkpoint(options.a), Checkpoint(options.b))
+    sides = [
+        Checkpoint(path, None if is_url(path) or os.path.lexists(path) else options.revision)
+        for path in (options.a, options.b)
+    ]
+    compared = comparison.compare(*sides)
     return compared, comparison.render(compared), compared.identical
 
 
@@ -72,18 +86,17 @@ def _parser() -> argparse.ArgumentParser:
         for path in paths:
             added.add_argument(path, metavar=path.upper(), help=_PATH)
         added.add_argument("--json", action="store_true", help="print JSON")
+        added.add_argument("--revision", help="a branch, tag or commit, for a Hub id")
         return added
 
     summary = "show a checkpoint's family, dtypes, sizes, files and problems, from its headers"
-    inspect = command("inspect", summary, "path")
+    command("inspect", summary, "path")
     summary = "show what each rank of a Megatron job would read and write, from the headers"
     plan = command("plan", summary, "path")
     planning.add_arguments(plan)
     summary = "write a checkpoint in another layout, dtype or quantisation; torchrun spreads it"
     convert = command("convert", summary, "src")
     conversion.add_arguments(convert)
-    for each in (inspect, plan, convert):
-        each.add_argument("--revision", help="a branch, tag or commit, for a Hub id")
     command("verify", "check a checkpoint's structure, and every byte if it has checksums", "path")
     command("diff", "compare two checkpoints tensor by tensor", "a", "b")
     return parser

@@ -12,15 +12,13 @@ import torch.distributed as dist
 from dcp_hf.cli.findings import facts
 from dcp_hf.cli.flags import flag_for
 from dcp_hf.conversion import api
-from dcp_hf.errors import Error, human_size, listing
+from dcp_hf.errors import human_size, listing
 from dcp_hf.layouts.stacks import STACKS
 from dcp_hf.quant.formats import FORMS
 from dcp_hf.storage.reader import HFReader
 from dcp_hf.storage.report import Report
 
 _DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
-# Remedies in errors name Python's arguments.
-_FLAGS = {"overwrite=True": "--overwrite", "HFReader(path, verify=False)": "--no-verify"}
 # A rank that is done waits for the slowest, which may have a terabyte to go.
 _TIMEOUT = timedelta(days=1)
 
@@ -61,25 +59,19 @@ def convert(options: argparse.Namespace) -> Report | None:
         if "TORCHELASTIC_RUN_ID" in os.environ and not dist.is_initialized():
             dist.init_process_group("gloo", timeout=_TIMEOUT)
             stack.callback(dist.destroy_process_group)
-        try:
-            report = api.convert(
-                HFReader(options.src, revision=options.revision, verify=options.verify),
-                options.dst,
-                to=options.to,
-                layout=options.layout,
-                source=options.source and HFReader(options.source, verify=options.verify),
-                dtype=_DTYPES.get(options.dtype, options.dtype),
-                quantize=options.quantize,
-                max_shard_size=options.max_shard_size,
-                overwrite=options.overwrite,
-                memory_budget=options.memory_budget,
-                **{name: value for name, value in vars(options).items() if name in _options()},
-            )
-        except Error as error:
-            message = str(error)
-            for argument, flag in _FLAGS.items():
-                message = message.replace(argument, flag)
-            raise Error(message) from None
+        report = api.convert(
+            HFReader(options.src, revision=options.revision, verify=options.verify),
+            options.dst,
+            to=options.to,
+            layout=options.layout,
+            source=options.source and HFReader(options.source, verify=options.verify),
+            dtype=_DTYPES.get(options.dtype, options.dtype),
+            quantize=options.quantize,
+            max_shard_size=options.max_shard_size,
+            overwrite=options.overwrite,
+            memory_budget=options.memory_budget,
+            **{name: value for name, value in vars(options).items() if name in _options()},
+        )
         return None if dist.is_initialized() and dist.get_rank() else report
 
 

@@ -20,6 +20,10 @@ _HEADLESS = (
     "The layout needs a language model's head, which a classifier or a bare decoder does not have. "
     "Convert the model that generates, or fetch it again if it should have this:"
 )
+_WITHOUT = (
+    "To do without them, first make a copy: dcp.save({}, storage_writer=HFWriter(copy, "
+    'source=src), planner=HFSavePlanner(carry=["*"], drop=[...])).'
+)
 _ENOUGH_FAULTS = 100
 
 
@@ -93,7 +97,7 @@ class Survey:
             heading = (
                 f"The {stack.name} layout has no place for these tensors, which would be lost:"
             )
-            raise Error(listing(heading, lost))
+            raise Error(f"{listing(heading, lost)}\n{_WITHOUT}")
         return sorted(unused)
 
     def _add(self, source: Source, entry: Entry, problems: Problems, *, computed: bool) -> None:

@@ -205,7 +205,16 @@ class Checkpoint(Catalog):
         path = self.source.path
         if self._pending:
             return [self.locate(folder.INDEX, path)]
-        return folder.choose_files(path, self.stored_config) if path.is_dir() else [path]
+        try:
+            return folder.choose_files(path, self.stored_config) if path.is_dir() else [path]
+        except NoWeights:
+            if not self.source.repo:
+                raise
+        raise NoWeights(
+            f"{self.source.repo} has no safetensors weights, or none in the cache if the Hub is "
+            "out of reach. Pickled ones (.bin) are never opened. If you trust them, convert them "
+            "once: from_pretrained(name).save_pretrained(folder)."
+        )
 
     @cached_property
     def names(self) -> Mapping[str, Sequence[AnyPath]]:

@@ -110,10 +110,4 @@ def _download_weights(repo: str, revision: str | None) -> Path:
         files = set(folder.read_index(snapshot / folder.INDEX).values())
         shards = [glob.escape(folder.relative(file, snapshot)) for file in files]
         return fetch(snapshot.name, [*shards, "model*.checksums.json"])
-    snapshot = fetch(snapshot.name, ["*.safetensors", "*.safetensors.index.json"])
-    if not any(snapshot.glob("*.safetensors")):
-        raise Error(
-            f"{repo} has no safetensors weights, and pickled ones (.bin) are never opened. If you "
-            "trust them, convert them once: from_pretrained(name).save_pretrained(folder)."
-        )
-    return snapshot
+    return fetch(snapshot.name, ["*.safetensors", "*.safetensors.index.json"])

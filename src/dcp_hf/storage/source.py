@@ -51,7 +51,7 @@ def locate(
     if revision is None and Path(local.parts[0]).is_dir():
         raise Error(
             f"{text!r} does not exist, though the folder {local.parts[0]!r} does: check the path. "
-            'If a Hub id is meant, say so with revision="main".'
+            'If a Hub id is meant, say so with HFReader(path, revision="main").'
         )
     return Source(*open_repo(text, revision), text)
 
