@@ -59,7 +59,7 @@ def read_mindspeed(files: Checkpoint, catalog: Catalog, options: MindSpeedOption
                 for window in Window.box([0] * len(shape), shape, strides, offset):
                     # A head that is known to be tied is a replica like any other.
                     holder = "" if _UNTIE in stated else name
-                    patchwork.add(storage, expr.pieces(window), holder=holder)
+                    patchwork.add(storage, expr.pieces(window), holder=holder, expr=expr)
     problems.raise_any()
     if settings:
         patchwork.config = recorded_config(catalog.config, settings, place)

@@ -83,7 +83,7 @@ def read_torch_dist(files: Checkpoint, catalog: Catalog, options: DistOptions) -
         for shard in _shards(box, where, traits):
             expr, shift, _ = bindings[str(shard.name)]
             pieces = [piece for window in shard.windows for piece in expr.pieces(window)]
-            patchwork.add(where.storage, pieces, shift)
+            patchwork.add(where.storage, pieces, shift, expr=expr)
             for source, window in pieces:
                 filled[source.name if source else ""] += window.numel
     # A patchwork would take the second for a replica.
