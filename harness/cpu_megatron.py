@@ -93,6 +93,9 @@ class Parallel:
     dp: int = 1
     # Further TransformerConfig fields.
     config: dict = field(default_factory=dict)
+    # Arguments of GPTModel, and attributes of its config, in place of the checkpoint's.
+    arguments: dict = field(default_factory=dict)
+    attributes: dict = field(default_factory=dict)
 
     @property
     def world(self):
@@ -158,7 +161,10 @@ def settings(hf, parallel):
     sizes = {kind: getattr(parallel, kind) for kind in ("tp", "pp", "vpp", "ep", "etp", "cp")}
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # About what `layers` supplies.
-        return dcp_hf.megatron.config(hf, strict=False, **on_cpu | sizes | parallel.config)
+        fields = on_cpu | sizes | parallel.config
+        config, arguments = dcp_hf.megatron.config(hf, strict=False, **fields)
+    vars(config).update(parallel.attributes)
+    return config, arguments | parallel.arguments
 
 
 def start(parallel):

@@ -1,6 +1,5 @@
 """What a Megatron checkpoint records of the model that saved it, which its keys do not show."""
 
-import warnings
 from dataclasses import replace
 from types import SimpleNamespace
 from typing import Any
@@ -94,9 +93,9 @@ def _common_state(stretch: Stretch, options: DistOptions) -> dict[Any, Any]:
         state = read_object(stretch, _is_expected)
     except Refused as refusal:
         if options.norms is None:
-            raise Error(f"{refusal} To do without its arguments, give norms.") from None
-        warnings.warn(f"{refusal} Its arguments are passed over.", stacklevel=1)
-        return {}
+            raise Error(f"{refusal} To read it as data all the same, give norms.") from None
+        # The model's settings are needed, and a name in a pickle is only ever text here.
+        state = read_object(stretch, lambda name: True)
     # As an object among the tensors, it is in a list of one.
     state = state[0] if type(state) is list and state else state
     state = state.items if type(state) is Record else state

@@ -58,6 +58,11 @@ def megatron_settings(arguments: Arguments, *, halved: bool) -> Settings:
         values["seq_len_interpolation_factor"] = arguments["rotary_seq_len_interpolation_factor"]
     # Only a run that names no layer spec of its own is known to have had megatron-core's modules.
     stock = arguments.get("spec", True) in (None, ["local"])
+    if "spec" in arguments and not stock:
+        # Its own layers may have supplied what the arguments leave unset.
+        values = {
+            name: value for name, value in values.items() if value not in (None, False, "none")
+        }
     return Settings.of(values, ("rope", "router", "window", "mlp") * stock, halved=halved)
 
 
@@ -80,7 +85,14 @@ def mindspeed_settings(arguments: Arguments) -> Settings:
         for name in ("factor", "original_max_position_embeddings", "beta_fast", "beta_slow"):
             if value := arguments.get(f"rope_scaling_{name}"):
                 values[prefix + ("rotary_scaling_factor" if name == "factor" else name)] = value
-    elif kind is None and not arguments.get("use_rope_scaling"):
+    elif kind not in (None, "unrecorded") or arguments.get("dynamic_factor") not in (None, 0, 1):
+        # Frequencies that are not known match only a source whose own are beyond the table too.
+        values |= {"inv_freq": (), "position_embedding_type": "rope", "rope_type": "rope"}
+    elif (
+        kind is None
+        and not arguments.get("use_rope_scaling")
+        and arguments.get("rope_type") != "yarn"
+    ):
         values |= {"rope_scaling": False, "position_embedding_type": "rope", "rope_type": "rope"}
         values |= {"yarn_rotary_scaling_factor": None, "rotary_scaling_factor": None}
     return Settings.of(values)

@@ -5,11 +5,11 @@ from typing import Any
 
 import torch
 
-from dcp_hf.catalog import TensorInfo
+from dcp_hf.catalog import FLOATS, TensorInfo, dtype_name
 from dcp_hf.errors import Error, listing
 from dcp_hf.families import Place, mtp, nesting
 from dcp_hf.layouts.megatron.rules import HEAD
-from dcp_hf.planners.blueprint import Blueprint
+from dcp_hf.planners.blueprint import Blueprint, Recipe
 from dcp_hf.planners.sharing import Stock
 
 _NO_MTP = (
@@ -25,6 +25,7 @@ def amended(
     dropped: Set[str],
     dtype: torch.dtype | None,
 ) -> dict[str, Any]:
+    dtype = _stated_dtype(blueprint.recipe) or dtype
     config = nesting.with_dtype(blueprint.config, dtype) if dtype else dict(blueprint.config)
     _check_mtp(blueprint, tensors.keys() | dropped)
     had_mtp = not blueprint.recipe.source or any(map(blueprint.mtp.holds, dropped))
@@ -35,6 +36,17 @@ def amended(
         if layers := [place.layer or 0 for place in places if place.stack == "mtp"]:
             config = mtp.with_count(config, max(layers) + 1)
     return config | _as_classifier(blueprint, stock, tensors)
+
+
+def _stated_dtype(recipe: Recipe) -> torch.dtype | None:
+    """The dtype that the caller wants loaders to use. A whole config only repeats the source's."""
+    names = [recipe.stated.get(key) for key in ("dtype", "torch_dtype")]
+    stated = next((each for each in FLOATS if dtype_name(each) in names), None)
+    if stated is None or "model_type" in recipe.stated:
+        return None
+    if recipe.dtype not in (None, stated):
+        raise Error(f"config gives the dtype {stated}, but dtype={recipe.dtype}: leave one out.")
+    return stated
 
 
 def _check_mtp(blueprint: Blueprint, accounted: Set[str]) -> None:

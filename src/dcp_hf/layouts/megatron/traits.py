@@ -147,10 +147,6 @@ def check_seen(traits: Traits | None) -> None:
         )
 
 
-def warn_of_unseen() -> None:
-    check_seen(None)
-
-
 def _refused(config: Any, layers: Sequence[Any], chunks: Sequence[Any]) -> Iterator[str]:
     for each in (config, *layers):
         fields = (*_REFUSED, *["rotary_interleaved"] * bool(each.multi_latent_attention))

@@ -63,12 +63,11 @@ def _add_latent(draft: Draft) -> None:
     }
     if not all("index_q" in roles for roles in draft.attention):
         draft.gaps.append(Gap("some of its layers reuse another layer's indexer"))
-    draft.limits.append(
-        Gap(
-            "its indexer takes the normalised query, so the layer spec needs a q_layernorm of its "
-            "own; megatron-core 0.16's folds that norm into linear_q_up_proj"
-        )
+    text = (
+        "its indexer takes the normalised query, so the layer spec needs a q_layernorm of its own; "
+        "megatron-core 0.16's folds that norm into linear_q_up_proj"
     )
+    draft.limits.append(Gap(text, "indexer"))
 
 
 def _add_attention_gaps(draft: Draft) -> None:

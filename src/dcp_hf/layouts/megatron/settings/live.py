@@ -112,6 +112,10 @@ class _Reading:
             self.values["moe_router_score_function"] = routers[0].score_function
         if running := self._found("rotated", attentions, "forward"):
             self._read_l2_norms(running)
+            # Only an indexer needs the normalized query outside of `linear_q_up_proj`.
+            projections = _children(running, "linear_q_up_proj")
+            if any(hasattr(each, "layer_norm_weight") for each in projections):
+                self.stock.add("indexer")
         self._read_attention(attentions)
         self._read_rope(models[0], attentions, [*models, *decoders, *layers, *attentions])
 
@@ -243,8 +247,9 @@ def _softmax_scale(core: Any) -> float | None:
 
 
 def _children(modules: Iterable[Any], *names: str) -> list[Any]:
-    found = (each._modules.get(name) for each in modules for name in names)
-    return [each for each in found if each is not None]
+    """By attribute, since wrappers such as PEFT's pass those on to the module that they wrap."""
+    found = (getattr(each, name, None) for each in modules for name in names)
+    return [each for each in found if isinstance(each, torch.nn.Module)]
 
 
 def _single(values: Sequence[Any]) -> Any:
@@ -269,7 +274,7 @@ def _derives_from_stock(module: Any) -> bool:
 def _is_hooked(module: Any) -> bool:
     """Megatron's DDP and torch's FSDP put hooks on every module, which change no result."""
     hooks = (*module._forward_hooks.values(), *module._forward_pre_hooks.values())
-    return not all(_is_from(hook, ("megatron.", "torch.")) for hook in hooks)
+    return not all(_is_from(hook, ("megatron.", "torch.", "dcp_hf.", *_STOCK)) for hook in hooks)
 
 
 def _is_from(code: Any, packages: tuple[str, ...]) -> bool:

@@ -222,4 +222,6 @@ PARTS = {
     "window": Part(_window, _window_fields),
     "softmax": Part(_softmax, _softmax_fields),
     "scales": Part(_scales),
+    # It has no settings, only a stock layer spec that is wrong for it.
+    "indexer": Part(lambda values: {}),
 }
