@@ -93,7 +93,7 @@ class Coordinator:
             if isinstance(commit, AdapterCommit):
                 commit.begin(schedule.config)
             else:
-                commit.begin(self._config, self._side_files(), bytes)
+                commit.begin(self._config, self._side_files(), self._template.generation_config)
             if isinstance(store, PosixStore):
                 for name, file in zip(names, schedule.files, strict=True):
                     if file.in_place:
