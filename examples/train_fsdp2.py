@@ -30,20 +30,24 @@ def build(options):
     for module in [*model.model.layers, model]:
         fully_shard(module, mp_policy=policy)
     model.to_empty(device=DEVICE)
-    # No checkpoint holds the RoPE table, and to_empty has left it as garbage.
-    model.model.rotary_emb = type(model.model.rotary_emb)(config).to(DEVICE)
     return model, torch.optim.AdamW(model.parameters(), lr=options.lr)
+
+
+def load(model, path):
+    # With the model, the load also sets the RoPE table, which no checkpoint holds.
+    planner = dcp_hf.HFLoadPlanner(model=model)
+    dcp.load(model.state_dict(), storage_reader=dcp_hf.HFReader(path), planner=planner)
 
 
 def save(model, optimizer, folder, source):
     # No dtype=: this folder is the only copy of the master weights. A killed run may have left one.
     writer = dcp_hf.HFWriter(folder / "hf", source=source, overwrite=True)
-    dcp.save(model.state_dict(), storage_writer=writer)
+    dcp.save(model.state_dict(), storage_writer=writer, planner=dcp_hf.HFSavePlanner(model=model))
     dcp.save(get_optimizer_state_dict(model, optimizer), checkpoint_id=folder / "optimizer")
 
 
 def resume(model, optimizer, folder):
-    dcp.load(model.state_dict(), storage_reader=dcp_hf.HFReader(folder / "hf"))
+    load(model, folder / "hf")
     state = get_optimizer_state_dict(model, optimizer)
     dcp.load(state, checkpoint_id=folder / "optimizer")
     set_optimizer_state_dict(model, optimizer, state)
@@ -74,7 +78,7 @@ def train(arguments=None):
     if done:
         resume(model, optimizer, runs.folder(options.run, done))
     else:
-        dcp.load(model.state_dict(), storage_reader=dcp_hf.HFReader(options.model))
+        load(model, options.model)
 
     for step in range(done + 1, options.steps + 1):
         loss = train_step(model, optimizer, step)

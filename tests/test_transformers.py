@@ -264,6 +264,11 @@ def test_a_part_that_either_tower_could_own_is_refused(tmp_path):
     message = refusal({"encoder.layers.0.mlp.fc1.bias": torch.zeros(48)}, tmp_path)
     assert "text_model.encoder" in message
     assert "vision_model.encoder" in message
+    planner = HFLoadPlanner(rename="text_model.{}".format, allow_unused="*")
+    load(state := {"encoder.layers.0.mlp.fc1.bias": torch.zeros(48)}, tmp_path, planner)
+    assert torch.equal(
+        *state.values(), stored(tmp_path)["text_model.encoder.layers.0.mlp.fc1.bias"]
+    )
 
 
 def test_a_conversion_that_computes_is_refused(tmp_path):

@@ -47,6 +47,8 @@ class Group:
     targets: list[Target]
     # The names of values that are not tensors, and so cannot be in the checkpoint.
     others: list[str] = field(default_factory=list)
+    # Those of `targets` that a load is to account for, but not to fill.
+    kept: set[Target] = field(default_factory=set)
 
 
 def flatten(value: object, path: Path = ()) -> Iterator[tuple[Path, object]]:

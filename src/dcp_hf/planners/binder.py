@@ -94,6 +94,12 @@ class Binder:
         self.misshapen(shard, shape, present[0])
         return None
 
+    def pass_over(self, layout: Layout, target: Target) -> None:
+        """Counts the stored tensors behind a target as used, although it keeps its values."""
+        for binding in (layout.bind(shard.name) for shard in target.shards if shard.name):
+            names = {source.name for source in binding.expr.sources()} if binding else set()
+            self.plan.parts[-1].used.update(names & self._catalog.names.keys())
+
     def check_prefix(self, layout: Layout) -> None:
         """Raises if a wrapper's prefix is why names are missing, or why nothing would be loaded."""
         unbound, self._unbound = self._unbound, []

@@ -6,6 +6,7 @@ is touched, and are written by `RankPlan.after`.
 """
 
 import math
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -174,30 +175,43 @@ class Completion:
         plan.after.append(partial(_record, [member.attribute for member in self._held]))
 
     def _reset_factors(self, plan: RankPlan) -> None:
-        """Initialises LoRA factors as PEFT does by default, if `to_empty` has left them as garbage.
-
-        Garbage may look like trained values in one tensor, so all are judged together.
-        """
-        kinds = {m: self._names[m.name].kind for m in self._members if not _was_loaded(m)}
-        factors = [m for m, kind in kinds.items() if kind in ("A", "B") and _has_values(m)]
-        # The other factor of each pair starts at zero.
-        random = {m for m in factors if (kinds[m] == "A") != ("lora_embedding" in m.name)}
-        if not any(
-            not _is_finite(m)
-            or (not m.initialised and (_looks_unset(m) or (m in random and not _local(m).any())))
-            for m in factors
-        ):
-            return
-        for member in factors:
+        """Initialises LoRA factors as PEFT does by default, where they hold garbage."""
+        adapters = defaultdict[str | None, list[Member]](list)
+        for member in self._members:
+            name = self._names[member.name]
+            if name.kind in ("A", "B") and _has_values(member) and not _was_loaded(member):
+                adapters[name.adapter].append(member)
+        emptied = [member for factors in adapters.values() for member in _emptied(factors)]
+        for member in emptied:
             tensor = member.attribute.tensor
             value = torch.zeros(tensor.shape, device="cpu")
             with seeded(member.name):
-                if member in random and kinds[member] == "A":
+                if ".lora_A." in member.name:
                     torch.nn.init.kaiming_uniform_(value, a=math.sqrt(5))
-                elif member in random:
+                elif _starts_random(member):
                     value.normal_()
             plan.after += (partial(assign, t, value) for t in torch_targets(member.name, tensor))
-        plan.after.append(partial(_record, [member.attribute for member in factors]))
+        plan.after.append(partial(_record, [member.attribute for member in emptied]))
+
+
+def _emptied(factors: list[Member]) -> list[Member]:
+    """Lists those of one adapter's factors that `to_empty` has left as garbage.
+
+    Garbage may look like trained values in one tensor, so all are judged together.
+    """
+    if any(not _is_finite(m) if m.initialised else _looks_unset(m) for m in factors):
+        return factors
+    random = [member for member in factors if _starts_random(member)]
+    zeros = [member for member in random if not (member.initialised or _local(member).any())]
+    if 2 * len(zeros) > len(random):
+        return factors
+    # Such a layer adds nothing, before and after.
+    layers = {parse(member.name).owner for member in zeros}
+    return [member for member in factors if parse(member.name).owner in layers]
+
+
+def _starts_random(factor: Member) -> bool:
+    return ".lora_A." in factor.name or ".lora_embedding_B." in factor.name
 
 
 def _local(member: Member) -> torch.Tensor:

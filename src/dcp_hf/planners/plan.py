@@ -79,7 +79,11 @@ class _Planning:
             aliases[target.identity].append(target)
         for tied in aliases.values():
             try:
-                self._fill(layout, self._binder.choose(layout, tied))
+                target = self._binder.choose(layout, tied)
+                if group.kept.isdisjoint(tied):
+                    self._fill(layout, target)
+                else:
+                    self._binder.pass_over(layout, target)
             except Error as error:
                 self._binder.problems.add(UNREADABLE, str(error))
         self._binder.check_prefix(layout)

@@ -31,8 +31,6 @@ class Part(NamedTuple):
 class RankPlan:
     fills: list[Fill] = field(default_factory=list)
     missing: set[str] = field(default_factory=set)
-    # The missing tensors that nobody allowed, but that the model's library expects to be absent.
-    rebuilt: set[str] = field(default_factory=set)
     inexact: set[str] = field(default_factory=set)
     ties: list[Tie] = field(default_factory=list)
     parts: list[Part] = field(default_factory=list)

@@ -111,6 +111,8 @@ class HFSavePlanner(SavePlanner):
         options = {n: getattr(self, n) for n in ("carry", "drop", "rename")}
         options["layout"] = resolve(self.layout)
         options |= {"model": megatron_model(self.model), "lora": self._lora(v for _, v in items)}
+        if config := self._model_config():
+            options["model_config"] = config
         if not (self.adapter or self.merge_adapter):
             live = Live.of(self.model) if is_peft(self.model) else self._live
             if live.configs:

@@ -155,7 +155,7 @@ def _only_adapter(held: Iterable[Held]) -> str | None:
     if len(names) > 1:
         raise Error(
             f"The model has the adapters {', '.join(names)}: say which to merge, as in "
-            f"HFSavePlanner(adapter={names[0]!r}, merge_adapter=True)."
+            f"HFSavePlanner(model=model, adapter={names[0]!r}, merge_adapter=True)."
         )
     return names[0] if names else None
 

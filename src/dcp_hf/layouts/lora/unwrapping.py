@@ -9,6 +9,7 @@ from dcp_hf.layouts.detect import Detector, Group, Path
 from dcp_hf.layouts.lora.bases import check_base_load, check_factors
 from dcp_hf.layouts.lora.config import ADAPTER_CONFIG
 from dcp_hf.layouts.lora.live import Live
+from dcp_hf.layouts.lora.loaded import was_filled
 from dcp_hf.layouts.lora.names import PREFIX, marked
 from dcp_hf.layouts.resolved import is_megatron
 from dcp_hf.layouts.targets import Target
@@ -23,7 +24,10 @@ _UNSPLIT = (
 
 
 class UnwrappingDetector(Detector):
-    """Leaves LoRA factors as they are. A copy in `modules_to_save` gets its original's values."""
+    """Leaves LoRA factors as they are, and whatever else a load of the adapter has filled.
+
+    Until then, a copy in `modules_to_save` gets its original's values.
+    """
 
     def groups(self, items: Iterable[tuple[Path, object]], live: Live | None = None) -> list[Group]:
         """`live` describes the adapters of the planner's `model`, if it has been given one."""
@@ -39,6 +43,8 @@ class UnwrappingDetector(Detector):
             check_base_load(live, kept)
             check_factors(items, has_model=bool(live.settings))
         groups = super().groups(kept)
+        for group in groups if len(kept) < len(items) else ():
+            group.kept.update(filter(was_filled, group.targets))
         if any(is_megatron(value) for _, value in kept):
             check_described(target for group in groups for target in group.targets)
         return groups

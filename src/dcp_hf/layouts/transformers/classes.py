@@ -7,7 +7,7 @@ with transformers are considered: a checkpoint's own code is never imported.
 import importlib.util
 import logging
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -30,10 +30,23 @@ class Classes:
         """Whether a transformers model in this process may read a stored name as something else."""
         if "transformers.modeling_utils" not in sys.modules or not self._candidates:
             return False
+        return bool(self._transforms)
+
+    def changes_in_place(self, name: str, others: Container[str]) -> bool:
+        """Tells whether transformers changes a stored tensor and calls it `name` or another's."""
+        for transform in self._transforms:
+            renamed, pattern = transform.rename_source_key(name)
+            converted = hasattr(transform, "operations")
+            if pattern and renamed in others and (converted or renamed != name):
+                return True
+        return False
+
+    @cached_property
+    def _transforms(self) -> list[Any]:
         from transformers.conversion_mapping import get_checkpoint_conversion_mapping
 
         keys = (*self._kinds, *(cls.__name__ for cls in self._candidates))
-        return any(map(get_checkpoint_conversion_mapping, keys))
+        return [each for key in keys for each in get_checkpoint_conversion_mapping(key) or ()]
 
     @cached_property
     def likeliest(self) -> Twin | None:

@@ -4,6 +4,7 @@ import re
 import warnings
 from collections import Counter
 from collections.abc import Sequence
+from functools import cached_property
 
 import torch
 
@@ -52,9 +53,12 @@ class TransformersLayout(Layout):
         self._architecture = architecture_of(catalog)
         self._twin: Twin | None = None
         self._rivals: list[Twin] = []
+        # Why transformers' conversions cannot be followed, if it has any.
+        self._unbuilt: str | None = None
         # Only a prefix of every name is sure to be DDP's, and not a submodule called `module`.
         self._in_ddp = all(_DDP.match(_WRAPPERS.sub("", spellings[0])) for spellings in names)
         names = [[self._unwrapped(name) for name in spellings] for spellings in names]
+        self._names = dict.fromkeys(spellings[0] for spellings in names)
         on_disk = all(
             any(self._stored(name) or stack_of(name, catalog) for name in spellings)
             for spellings in names
@@ -65,7 +69,8 @@ class TransformersLayout(Layout):
             if twins and (not on_disk or all(map(twins[0].renamed.isdisjoint, names))):
                 self._twin, *self._rivals = twins
             elif not twins and classes.converts and classes.failure:
-                warnings.warn(_UNBUILT.format(printable(classes.failure)), stacklevel=1)
+                self._unbuilt = _UNBUILT.format(printable(classes.failure))
+                warnings.warn(self._unbuilt, stacklevel=1)
         self._guess_prefix = self._twin is None and not on_disk
 
     def sources(self, name: str) -> list[str]:
@@ -79,6 +84,8 @@ class TransformersLayout(Layout):
     def bind(self, name: str) -> Binding | None:
         name = self._unwrapped(name)
         self._check_rivals(name)
+        if self._unbuilt and self._classes.changes_in_place(name, self._names):
+            raise Error(f"{name} is not in memory what it is on disk. {self._unbuilt}")
         expr = self._twin.expr(name) if self._twin else None
         if expr is None and (stored := self._fallback(name)):
             expr = Stored(stored, self._catalog.info(stored).shape)
@@ -87,6 +94,12 @@ class TransformersLayout(Layout):
         return Binding(expr, padded=self._is_vocabulary(name, expr)) if expr else None
 
     def own_name(self, name: str) -> str:
+        if prefix := self._holder:
+            raise Error(
+                f"The source or config has the model's tensors without the prefix {prefix!r}. Pass "
+                "the inner model's state dict, or HFSavePlanner(rename=lambda name: "
+                f"name.replace({prefix!r}, '', 1))."
+            )
         return unwrapped(name) if self._catalog.names or self._in_ddp else _WRAPPERS.sub("", name)
 
     def optional(self, name: str) -> bool:
@@ -121,6 +134,13 @@ class TransformersLayout(Layout):
                 break
         best = max(found, key=found.__getitem__)
         return best if 2 * found[best] > len(names) else None
+
+    @cached_property
+    def _holder(self) -> str | None:
+        """The prefix of a module that holds the model, if that hides all of its names."""
+        if not (self._catalog.names and self._names) or any(map(self.sources, self._names)):
+            return None
+        return self.outer_prefix(list(self._names))
 
     def _is_spare(self, name: str) -> bool:
         """Tells whether a whole model may leave the stored tensor unused."""

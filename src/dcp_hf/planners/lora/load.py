@@ -1,6 +1,7 @@
 """One rank's load of an adapter in PEFT's format."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 
 from dcp_hf.catalog import Catalog
 from dcp_hf.errors import Error, Problems, listing
@@ -12,6 +13,8 @@ from dcp_hf.layouts.lora.for_megatron import bind_megatron
 from dcp_hf.layouts.lora.for_peft import bind_peft
 from dcp_hf.layouts.lora.layout import AdapterLayout
 from dcp_hf.layouts.lora.live import Live
+from dcp_hf.layouts.lora.loaded import record_filled
+from dcp_hf.layouts.lora.names import parse
 from dcp_hf.layouts.lora.peft_file import OldFile
 from dcp_hf.planners.plan import plan_load
 from dcp_hf.planners.rank_plan import RankPlan, Tie
@@ -65,6 +68,9 @@ def plan_adapter_load(
 
     group = Group(layout, layout.targets)
     plan = plan_load(catalog, [group], allow_missing)
+    filled = (fill.target for fill in plan.fills)
+    weights = [t for t in filled if not any(parse(str(shard.name)).added for shard in t.shards)]
+    plan.after.append(partial(record_filled, weights))
     for name, (first, *others) in layout.bindings.items():
         for other in others:
             names = {source.name for each in (first, other) for source in each.expr.sources()}
