@@ -29,6 +29,7 @@ from dcp_hf.layouts.megatron.splits import Split
 from dcp_hf.layouts.resolved import Resolved
 from dcp_hf.layouts.targets import box_target
 from dcp_hf.planners.stocktaking import Stocktaker
+from dcp_hf.storage.reader import source_reader
 from dcp_hf.storage.saving.bids import Bid, Bidder
 from dcp_hf.storage.saving.schedule import Destination, Scheduler
 from dcp_hf.storage.saving.settings import Overrides
@@ -144,7 +145,7 @@ _properties = cache(metadata.TensorProperties)
 
 
 def _template(folder):
-    return Template(dcp_hf.HFReader(folder), Overrides.of(None), None, None, {})
+    return Template(source_reader(folder), Overrides.of(None), None, None, {})
 
 
 def _shards(folder, kind, world):

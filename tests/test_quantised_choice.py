@@ -1,4 +1,4 @@
-"""`quantize=` leaves what models' own releases leave, and lists it. The names are published ones."""
+"""`quantize=` leaves what models' own releases leave, and lists it."""
 
 import pytest
 import torch

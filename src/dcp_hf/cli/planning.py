@@ -40,6 +40,8 @@ def plan(options: argparse.Namespace) -> Plan:
     reader = HFReader(
         options.path, revision=options.revision, memory_budget=options.memory_budget, verify=False
     )
+    # A dry run has no later save for which to keep the source's side files.
+    reader._history = None
     run = DryRun(reader, split, options.store)
     found = run.load()
     if options.save and not (found.missing or found.unused):

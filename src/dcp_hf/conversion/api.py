@@ -9,7 +9,7 @@ import torch
 from torch.distributed.checkpoint.api import CheckpointException
 from torch.distributed.checkpoint.state_dict_saver import save
 
-from dcp_hf.conversion import manifest, ranks
+from dcp_hf.conversion import ranks
 from dcp_hf.conversion.inward import regather
 from dcp_hf.conversion.outward import Outward
 from dcp_hf.conversion.regathered import Regathered
@@ -19,13 +19,11 @@ from dcp_hf.layouts.stack import Source
 from dcp_hf.layouts.stacks import options_of, stack_named
 from dcp_hf.planners.save import HFSavePlanner
 from dcp_hf.quant.decoded import Decoded
-from dcp_hf.storage import folder
 from dcp_hf.storage.checkpoint import Checkpoint
 from dcp_hf.storage.options import world_size
 from dcp_hf.storage.reader import HFReader
 from dcp_hf.storage.report import Report
 from dcp_hf.storage.stores.destination import open_store
-from dcp_hf.storage.stores.store import Store
 from dcp_hf.storage.versions import Version, check_same_version
 from dcp_hf.storage.writer import HFWriter
 
@@ -87,8 +85,6 @@ def convert(
     if isinstance(opened, Regathered) and not quantize:
         settings.dtype = settings.dtype or opened.dequantised
     if to == "hf":
-        budget = settings.memory_budget
-        ranks.on_first(lambda: _check_no_stack(open_store(dst, storage_options, budget)))
         return _save(settings)
     kind = stack_named(to)
     if quantize:
@@ -128,7 +124,7 @@ class _Regathering(HFReader):
             storage_options=given.storage_options,
             memory_budget=budget,
         )
-        self.overrides = given.overrides
+        self.overrides, self._history = given.overrides, None
         self._layout, self._options = layout, options
         self._original = None if original is None else _reader(original)
         self._opened: Checkpoint | None = None
@@ -146,17 +142,6 @@ def _reader(path: _Path | HFReader) -> HFReader:
     return path if isinstance(path, HFReader) else HFReader(path)
 
 
-def _check_no_stack(store: Store) -> None:
-    """A save would leave its files, which their loader would take for the new weights."""
-    with store.explained():
-        present = store.list()
-    if manifest.NAME in present and folder.INDEX not in present:
-        raise Error(
-            f"{store.label} holds a checkpoint in another stack's layout, which one in Hugging "
-            "Face's cannot replace: name a new folder."
-        )
-
-
 def _save(writer: HFWriter) -> Report:
     """A save that has no model, and carries every tensor over from its source."""
     with warnings.catch_warnings():
@@ -165,7 +150,7 @@ def _save(writer: HFWriter) -> Report:
             saved = save({}, storage_writer=writer, planner=HFSavePlanner(carry=["*"]))
         except CheckpointException as failure:
             error, _ = next(iter(failure.failures.values()))
-            if not isinstance(error, Error):
+            if not isinstance(error, Error | KeyboardInterrupt):
                 raise
             raise error from None
     report: Report = ranks.on_first(lambda: saved.storage_data)

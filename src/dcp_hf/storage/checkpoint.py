@@ -3,7 +3,6 @@
 import glob
 import hashlib
 import os
-import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property, partial
@@ -34,11 +33,12 @@ from dcp_hf.storage.folder import NoWeights
 from dcp_hf.storage.header import Chunk, check_count, expected_header, read_header
 from dcp_hf.storage.hub_ids import download
 from dcp_hf.storage.per_rank import assemble
-from dcp_hf.storage.record import pending_files
+from dcp_hf.storage.record import pending_files, pending_root
 from dcp_hf.storage.remote.origin import REQUESTS, concurrently
 from dcp_hf.storage.remote.path import AnyPath, RemotePath
+from dcp_hf.storage.saving.hub_side_files import fetch_side_files
 from dcp_hf.storage.saving.settings import Overrides
-from dcp_hf.storage.saving.side_files import NOT_COPIED
+from dcp_hf.storage.saving.side_files import SideFile, side_files
 from dcp_hf.storage.source import Source, locate
 from dcp_hf.storage.urls import is_url
 
@@ -204,7 +204,7 @@ class Checkpoint(Catalog):
         """The index, or else the safetensors files, from which the names come."""
         path = self.source.path
         if self._pending:
-            return [self.locate(folder.INDEX, path)]
+            return [self.locate(pending_root(self._pending), path)]
         try:
             return folder.choose_files(path, self.stored_config) if path.is_dir() else [path]
         except NoWeights:
@@ -286,11 +286,13 @@ class Checkpoint(Catalog):
     def side_config(self, file: str) -> Mapping[str, Any]:
         if isinstance(self.folder, RemotePath):
             self.folder.origin.optional.add(file)
-        return folder.read_config(self.folder, file)
+        waiting = self._pending and folder.read_config(self._pending, file)
+        return waiting or folder.read_config(self.folder, file)
 
     def side_bytes(self, file: str) -> bytes | None:
         """Reads one side file at the top of the folder. Returns None if there is no such file."""
-        path, source = self.folder / file, self.source
+        waiting = self._pending and folder.listed(self._pending / file) and self._pending
+        path, source = (waiting or self.folder) / file, self.source
         if isinstance(path, RemotePath):
             path.origin.optional.add(path.key)
         elif source.repo and not path.exists():
@@ -370,15 +372,17 @@ class Checkpoint(Catalog):
             crcs = self._crcs[file] = recorded.tensors if recorded else {}
         return crcs
 
+    def side_files(self) -> list[SideFile]:
+        """Lists the files that a save copies."""
+        # A lone file's neighbours have to do with it only if a config.json says so.
+        related = self.stored_config or self.source.path.is_dir()
+        return side_files(self.side_folder()) if related else []
+
     def side_folder(self) -> AnyPath:
         """Where the tokenizer and the other side files are. From the Hub, it may fetch them."""
         source = self.source
         if source.repo and isinstance(source.path, Path):
-            try:
-                download(source.repo, source.revision, ignore_patterns=[*NOT_COPIED, "original/*"])
-            except Error as error:
-                # On a cluster that is cut off from the Hub, this must not cost the weights.
-                warnings.warn(f"Only cached side files are saved: {error}", stacklevel=1)
+            fetch_side_files(source.repo, source.revision)
         return self.reopened().folder
 
     def header(self, file: AnyPath) -> dict[str, Chunk]:

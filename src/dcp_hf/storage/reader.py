@@ -3,6 +3,7 @@
 import os
 import time
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -20,6 +21,7 @@ from dcp_hf.planners.usage import Usage, judge_unused
 from dcp_hf.quant.decoded import Decoded
 from dcp_hf.storage import foreign, handshake
 from dcp_hf.storage.checkpoint import Checkpoint
+from dcp_hf.storage.kept_source import KeptSource, SourceHistory
 from dcp_hf.storage.options import own_rank, parse_budget, progress_bar, world_size
 from dcp_hf.storage.report import Report
 from dcp_hf.storage.saving.settings import Overrides
@@ -38,6 +40,9 @@ class HFReader(StorageReader):
         print(reader.report.bytes_moved)
 
     Nothing is opened until the load, so that a failure on one rank reaches them all.
+
+    As the `source` of a save, a reader stands for the version that it last loaded, even if a link
+    or a Hub branch has moved since. After its first save it needs the files only to carry tensors.
 
     Args:
         path: A folder, a `.safetensors` file, an fsspec URL of either, or a Hub id.
@@ -76,10 +81,17 @@ class HFReader(StorageReader):
         self.source = source if source is None or isinstance(source, HFReader) else HFReader(source)
         self.memory_budget = parse_budget(memory_budget)
         self.report: Report | None = None
+        # None for a reader that the caller does not hold, and so cannot use again.
+        self._history: SourceHistory | None = SourceHistory()
 
     def __getstate__(self) -> dict[str, Any]:
-        """Without what belongs to one load."""
-        return {name: value for name, value in vars(self).items() if not name.startswith("_")}
+        """Leaves out what belongs to one load."""
+        if self._history and self._history.destinations:
+            # An async save in another process cannot hand back what it has kept of the source.
+            with suppress(Error):
+                self._open_as_source()
+        public = {name: value for name, value in vars(self).items() if not name.startswith("_")}
+        return public | {"_history": self._history}
 
     def reset(self, checkpoint_id: str | os.PathLike[str] | None = None) -> None:
         self.path = checkpoint_id or self.path
@@ -156,6 +168,8 @@ class HFReader(StorageReader):
         else:
             self._load(done, unused, getattr(planner, "allow_unused", ()))
 
+        if self._history:
+            self._history.note_load(self._checkpoint, self.path, self.revision)
         self.report = Report(
             bytes_needed=transfer.bytes_needed,
             bytes_moved=transfer.bytes_moved,
@@ -171,11 +185,24 @@ class HFReader(StorageReader):
         return future
 
     def _open(self) -> Checkpoint:
-        """Nothing is read yet."""
+        """Returns what the path names now. Nothing is read yet."""
+        return self._open_at(self.path, self.revision)
+
+    def _open_as_source(self) -> Checkpoint:
+        """Returns the version that this reader has loaded, even if the path has moved on."""
+        if self._history is None:
+            return self._open()
+        source = self._history.open(self._open_at, self.path, self.revision)
+        # Only a save's coordinator copies side files, and that is rank 0 in all but a subgroup.
+        if isinstance(source, KeptSource) and own_rank() == 0:
+            source.keep_side_files()
+        return source
+
+    def _open_at(self, path: str | os.PathLike[str], revision: str | None) -> Checkpoint:
         base = self.source._open() if self.source else None
         return Checkpoint(
-            self.path,
-            self.revision,
+            path,
+            revision,
             self.storage_options,
             base,
             overrides=self.overrides,
@@ -222,3 +249,18 @@ class HFReader(StorageReader):
         self._finish_verifying()
         for update in plan.after:
             update()
+
+
+def source_reader(
+    source: str | os.PathLike[str] | HFReader | None,
+    destination: str | os.PathLike[str] | None = None,
+) -> HFReader | None:
+    """Returns the reader for the `source` argument of a sync, or of a save to `destination`."""
+    if source is None:
+        return None
+    if not isinstance(source, HFReader):
+        source = HFReader(source)
+        source._history = None
+    if source._history and destination:
+        source._history.note_destination(destination)
+    return source

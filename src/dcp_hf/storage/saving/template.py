@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -19,9 +19,10 @@ from dcp_hf.quant.decoded import Decoded
 from dcp_hf.storage.checkpoint import Checkpoint
 from dcp_hf.storage.folder import NoWeights
 from dcp_hf.storage.reader import HFReader
+from dcp_hf.storage.saving.folder_config import without_derived
 from dcp_hf.storage.saving.model_config import following
 from dcp_hf.storage.saving.settings import Overrides
-from dcp_hf.storage.saving.side_files import side_files
+from dcp_hf.storage.saving.side_files import SideFile
 from dcp_hf.storage.saving.values import SourceReads
 from dcp_hf.storage.tiling import TILE_BYTES, finish_verifying
 from dcp_hf.storage.versions import Version, check_same_version
@@ -40,7 +41,7 @@ class Template:
         self.options = options
         self.lora: LoraOptions = options.get("lora", LoraOptions())
         self._overrides, self._dtype, self._quantize = overrides, dtype, quantize
-        self._checkpoint = source._open() if source else None
+        self._checkpoint = source._open_as_source() if source else None
 
     @cached_property
     def fingerprint(self) -> bytes | None:
@@ -117,7 +118,8 @@ class Template:
         """Of what all ranks must share: the options, and the source as far as that can be told."""
         recipe, lora, source = self.recipe, self.recipe.lora, self._checkpoint
         version = source and recipe.source and (source.version, len(recipe.source.names))
-        shared = [recipe.config, str(recipe.dtype), recipe.quantize, recipe.drop, version]
+        config = without_derived(recipe.config)
+        shared = [config, str(recipe.dtype), recipe.quantize, recipe.drop, version]
         text = json.dumps([*shared, lora.adapter, lora.merge, lora.given], sort_keys=True)
         return hashlib.sha256(text.encode()).digest()
 
@@ -131,8 +133,5 @@ class Template:
         stated = {} if self._overrides.whole else self._overrides.fields
         return generation.amended(content, stored, self.recipe.config, stated)
 
-    def side_files(self) -> Iterator[tuple[str, bytes]]:
-        # A lone file's neighbours have to do with it only if a config.json says so.
-        source = self._checkpoint
-        if source and (source.stored_config or source.source.path.is_dir()):
-            yield from side_files(source.side_folder())
+    def side_files(self) -> list[SideFile]:
+        return self._checkpoint.side_files() if self._checkpoint else []

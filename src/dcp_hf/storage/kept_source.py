@@ -1,0 +1,361 @@
+"""What a reader remembers of its checkpoint, so that it is the same source for every save of a run.
+
+A run loads a checkpoint and names that reader as the source of its saves. Hours later a link or a
+Hub branch has moved on, or the folder has been pruned. So a load notes which version it read, and
+the first save keeps the config, the names, the headers and the side files in memory. Only tensors
+that are carried still need the files.
+"""
+
+import os
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+from dcp_hf.errors import Error, listing
+from dcp_hf.pieces import Window
+from dcp_hf.quant.schemes import SIDE_FILES
+from dcp_hf.storage.blocks import Block
+from dcp_hf.storage.checkpoint import Checkpoint
+from dcp_hf.storage.files import File, parse_object
+from dcp_hf.storage.folder import NoWeights
+from dcp_hf.storage.header import parse_header, read_header_text
+from dcp_hf.storage.remote.origin import concurrently
+from dcp_hf.storage.remote.path import AnyPath
+from dcp_hf.storage.saving.settings import Overrides
+from dcp_hf.storage.saving.side_files import SideFile
+from dcp_hf.storage.source import Source, locate
+from dcp_hf.storage.urls import is_url
+
+# The most memory that side files take. It is several times the largest tokenizer.
+MAX_SIDE_BYTES = 128 << 20
+# A path can only come back to a folder that a recent save has written.
+_DESTINATIONS = 64
+
+_Path = str | os.PathLike[str]
+# Opens a path at a revision, with the reader's other arguments.
+_Opener = Callable[[_Path, str | None], Checkpoint]
+
+
+class _Loaded(NamedTuple):
+    """The version that a load read."""
+
+    # The folder after any links, the URL or the Hub id; and for the last, the commit.
+    path: _Path
+    commit: str | None
+    signature: bytes
+    config: Mapping[str, Any]
+
+    @classmethod
+    def of(cls, checkpoint: Checkpoint, given: _Path) -> "_Loaded":
+        found, commit, repo = checkpoint.source
+        path = found.absolute() if isinstance(found, Path) and not repo else given
+        return cls(path, commit or None, _signature(checkpoint), checkpoint.stored_config)
+
+
+@dataclass
+class _Kept:
+    """All that a save reads of its source, but the tensors. Remote files go by their labels."""
+
+    source: Source
+    folder: Path
+    remote: bool
+    stamp: object
+    flat: bool
+    version: str
+    signature: bytes
+    config: Mapping[str, Any]
+    # None for a source that has no weights.
+    names: Mapping[str, Sequence[Path]] | None
+    # Each file's size and the text of its header, which is parsed only if it is asked for.
+    headers: dict[Path, tuple[int, bytes]]
+    # The side files that planning has read on this rank.
+    texts: dict[str, bytes | None]
+    # Whether tensors may be carried from these files: not if they only resemble the loaded ones.
+    carries: bool = True
+    side_files: dict[str, SideFile] | None = None
+    # What planning has learnt from the values of small tensors.
+    integers: dict[str, tuple[int, ...]] = field(default_factory=dict)
+    zeros: dict[str, bool] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, checkpoint: Checkpoint) -> "_Kept":
+        names, version, flat = None, "", True
+        try:
+            # By identity, since a path is slow to hash and most tensors share a tuple of files.
+            distinct = {id(files): files for files in checkpoint.names.values()}
+            labels = {key: tuple(map(_label, files)) for key, files in distinct.items()}
+            names = {name: labels[id(files)] for name, files in checkpoint.names.items()}
+            version, flat = checkpoint.version, checkpoint.flat
+        except NoWeights:
+            if not checkpoint.stored_config:
+                raise
+        headers: dict[Path, tuple[int, bytes]] = {}
+
+        def keep_header(path: AnyPath) -> None:
+            # A damaged file is reported if a save needs it.
+            with suppress(Error):
+                file, text = read_header_text(path)
+                headers[_label(path)] = file.size, text
+
+        if names:
+            concurrently(partial(keep_header, file.path) for file in checkpoint.weight_files)
+        texts = {}
+        for name in SIDE_FILES if names and _may_be_quantised(names) else ():
+            with suppress(Error):
+                texts[name] = checkpoint.side_bytes(name)
+        return cls(
+            Source(_label(checkpoint.source.path)),
+            _label(checkpoint.folder),
+            not isinstance(checkpoint.folder, Path),
+            checkpoint.stamp,
+            flat,
+            version,
+            _signature(checkpoint),
+            checkpoint.stored_config,
+            names,
+            headers,
+            texts,
+        )
+
+
+class KeptSource(Checkpoint):
+    """A source that is served from memory. `live` has its files, if they are still there."""
+
+    def __init__(
+        self, kept: _Kept, live: Checkpoint | None, overrides: Sequence[Overrides]
+    ) -> None:
+        super().__init__(kept.source.path, overrides=overrides)
+        self._kept, self._live, self._listed = kept, live, False
+        self.source, self.folder, self.stamp = kept.source, kept.folder, kept.stamp
+        self.stored_config, self._pending = kept.config, None
+        if live:
+            live.stored_config = kept.config
+
+    @property
+    def version(self) -> str:
+        return self._kept.version
+
+    @property
+    def flat(self) -> bool:
+        return self._kept.flat
+
+    @property
+    def pretrained_name(self) -> str | None:
+        return None if self._kept.remote else super().pretrained_name
+
+    @property
+    def names(self) -> Mapping[str, Sequence[AnyPath]]:
+        if self._kept.names is None:
+            raise NoWeights(f"{self.folder} holds no .safetensors file: check the path.")
+        return self._kept.names
+
+    def carrier(self, names: Sequence[str] = ()) -> Checkpoint:
+        if self._live and self._kept.carries:
+            return self._live
+        if names:
+            heading = (
+                f"{self.folder} has been removed or replaced since this reader opened it, and the "
+                "save has to copy these tensors from it. Give as the source a checkpoint that "
+                "still has them, or leave them out with HFSavePlanner(drop=[...]):"
+            )
+            raise Error(listing(heading, names))
+        return self
+
+    def blocks(
+        self, name: str, window: Window, tensor: torch.Tensor, shift: float
+    ) -> Iterator[Block]:
+        return self.carrier([name]).blocks(name, window, tensor, shift)
+
+    def integers(self, name: str) -> tuple[int, ...]:
+        if name not in self._kept.integers:
+            self._kept.integers[name] = self._files().integers(name)
+        return self._kept.integers[name]
+
+    def all_zero(self, names: Sequence[str]) -> set[str]:
+        known = self._kept.zeros
+        if unknown := [name for name in names if name not in known]:
+            zero = self._files().all_zero(unknown)
+            known.update({name: name in zero for name in unknown})
+        return {name for name in names if known[name]}
+
+    def side_config(self, file: str) -> Mapping[str, Any]:
+        text = self.side_bytes(file)
+        return {} if text is None else parse_object(text, str(self.folder / file))
+
+    def side_bytes(self, file: str) -> bytes | None:
+        kept, text = self._kept, None
+        if self._live:
+            text = self._live.side_bytes(file)
+        if copied := (kept.side_files or {}).get(file):
+            return text or copied.read()
+        if text:
+            kept.texts[file] = text
+        return kept.texts.get(file)
+
+    def side_files(self) -> list[SideFile]:
+        """Lists them as they are now, with any that pruning has already taken."""
+        kept = self._kept
+        if kept.side_files is None:
+            kept.side_files = _in_memory(self._files().side_files(), {})
+        elif self._live and not self._listed:
+            with suppress(Error, OSError):
+                kept.side_files = _in_memory(self._live.side_files(), kept.side_files)
+        self._listed = True
+        return list(kept.side_files.values())
+
+    def keep_side_files(self) -> None:
+        """Reads them if they have not been yet. A save reports whatever is wrong with them."""
+        if self._kept.side_files is None:
+            with suppress(Error, OSError):
+                self.side_files()
+
+    def _files(self) -> Checkpoint:
+        if self._live is None:
+            raise Error(
+                f"{self.folder} has been removed or replaced, and this reader has not kept all "
+                "that the save needs of it: give as the source a checkpoint that still exists."
+            )
+        return self._live
+
+    def _read_header(self, file: AnyPath, names: list[str] | None = None) -> None:
+        assert isinstance(file, Path)
+        try:
+            if file in self._kept.headers:
+                size, text = self._kept.headers[file]
+                self._headers[file] = parse_header(File(file, size), text)
+            else:
+                live = self._files()
+                path = next(f.path for f in live.weight_files if _label(f.path) == file)
+                self._headers[file] = live.header(path)
+        except Error as error:
+            self._headers[file] = error
+
+
+class SourceHistory:
+    """Belongs to one reader, and is pickled with it."""
+
+    def __init__(self) -> None:
+        # Where the saves go that have the reader as their source.
+        self.destinations: deque[str] = deque(maxlen=_DESTINATIONS)
+        self._given: tuple[_Path, str | None] | None = None
+        # The given path if it is local, in a form that is not taken for a Hub id once it is gone.
+        self._local: Path | None = None
+        self._loaded: _Loaded | None = None
+        self._kept: _Kept | None = None
+
+    def note_destination(self, path: _Path) -> None:
+        text = os.fspath(path)
+        text = text.rstrip("/") if is_url(text) else str(Path(os.path.expanduser(text)).absolute())  # noqa: PTH111
+        if text not in self.destinations:
+            self.destinations.append(text)
+
+    def note_load(self, checkpoint: Checkpoint, path: _Path, revision: str | None) -> None:
+        self._given, self._kept = (path, revision), None
+        self._loaded = _Loaded.of(checkpoint, path)
+        self._note_place(checkpoint, path)
+
+    def open(self, opener: _Opener, path: _Path, revision: str | None) -> Checkpoint:
+        """Returns the version that was loaded. Without a load, it is what the path now names."""
+        if self._given != (path, revision):
+            self._given, self._loaded, self._kept, self._local = (path, revision), None, None, None
+        loaded, kept = self._loaded, self._kept
+        if loaded and loaded.commit:
+            return opener(path, loaded.commit)
+        current = opener(self._local or path, revision)
+        if not (loaded or kept):
+            return self._take_up(current, path)
+        with suppress(Error):
+            if unchanged := self._unchanged(opener(loaded.path, None) if loaded else current):
+                return unchanged
+        with suppress(Error):
+            if not loaded or self._has_saved_to(current, path):
+                return self._take_up(current, path)
+            if not kept and current.stored_config == loaded.config:
+                return self._serve(replace(_Kept.of(current), carries=False), current)
+        if kept:
+            return KeptSource(kept, None, current.overrides)
+        raise Error(
+            f"{current.given_path} has been removed or replaced since this reader loaded it: give "
+            "as the source the path of a checkpoint with the same config and tokenizer."
+        )
+
+    def _unchanged(self, live: Checkpoint) -> Checkpoint | None:
+        """Serves from `live` if it still has the weight files that were kept or loaded."""
+        loaded, kept = self._loaded, self._kept
+        if kept and kept.stamp is not None and live.stamp == kept.stamp:
+            return self._serve(kept, live)
+        if kept and _signature(live) == kept.signature:
+            config = kept.config if loaded else live.stored_config or kept.config
+            return self._serve(replace(kept, stamp=live.stamp, config=config), live)
+        if not loaded or _signature(live) != loaded.signature:
+            return None
+        if live.interrupted:
+            return live
+        return self._serve(replace(_Kept.of(live), config=loaded.config), live)
+
+    def _take_up(self, current: Checkpoint, path: _Path) -> Checkpoint:
+        """Makes what the path names now the source from here on."""
+        self._note_place(current, path)
+        # A commit does not change, and the files of an interrupted save are about to move.
+        if current.source.repo:
+            self._loaded = _Loaded.of(current, path)
+        if current.source.repo or current.interrupted:
+            return current
+        old, new = self._kept, _Kept.of(current)
+        if old and ((old.names and not new.names) or (old.config and not new.config)):
+            # The folder is being pruned.
+            return KeptSource(old, None, current.overrides)
+        self._loaded = self._loaded and _Loaded.of(current, path)
+        return self._serve(new, current)
+
+    def _serve(self, kept: _Kept, live: Checkpoint) -> Checkpoint:
+        self._kept = kept
+        return KeptSource(kept, live, live.overrides)
+
+    def _note_place(self, checkpoint: Checkpoint, path: _Path) -> None:
+        local = not (is_url(os.fspath(path)) or checkpoint.source.repo)
+        self._local = Path(checkpoint.given_path) if local else None
+
+    def _has_saved_to(self, checkpoint: Checkpoint, path: _Path) -> bool:
+        """Tells whether one of the run's own saves has taken the place of what was loaded."""
+        if not isinstance(checkpoint.folder, Path):
+            return os.fspath(path).rstrip("/") in self.destinations
+        for each in self.destinations:
+            with suppress(Error, OSError):
+                found = locate(each).path if each.startswith("file:") else Path(each)
+                if isinstance(found, Path) and checkpoint.folder.samefile(found):
+                    return True
+        return False
+
+
+def _signature(checkpoint: Checkpoint) -> bytes:
+    """A source without weights has an empty one."""
+    try:
+        return checkpoint.signature
+    except NoWeights:
+        return b""
+
+
+def _label(path: AnyPath) -> Path:
+    return path.absolute() if isinstance(path, Path) else Path(str(path))
+
+
+def _may_be_quantised(names: Mapping[str, object]) -> bool:
+    suffixes = tuple(suffix for _, suffix in SIDE_FILES.values())
+    return any(name.endswith(suffixes) for name in names)
+
+
+def _in_memory(files: Sequence[SideFile], earlier: Mapping[str, SideFile]) -> dict[str, SideFile]:
+    """Reads the smallest files up to the limit. Larger ones are still copied from the folder."""
+    held = {name: each for name, each in earlier.items() if isinstance(each.content, bytes)}
+    found, room = held | {each.name: each for each in files}, MAX_SIDE_BYTES
+    for each in sorted(found.values(), key=lambda each: each.size):
+        if (room := room - each.size) >= 0:
+            found[each.name] = each._replace(content=each.read())
+    return found
