@@ -1,5 +1,6 @@
 """All ranks read one version of a checkpoint, or none returns."""
 
+import os
 import shutil
 from unittest import mock
 
@@ -28,6 +29,8 @@ def weights(step, *, alike=False):
 def write(folder, step, **options):
     folder.mkdir(parents=True, exist_ok=True)
     save_file(weights(step, **options), folder / "w.safetensors")
+    # Files that are written in quick succession may otherwise get the same time.
+    os.utime(folder / "w.safetensors", (step, step))
     return folder
 
 

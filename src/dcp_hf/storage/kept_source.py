@@ -130,7 +130,7 @@ class KeptSource(Checkpoint):
     def __init__(
         self, kept: _Kept, live: Checkpoint | None, overrides: Sequence[Overrides]
     ) -> None:
-        super().__init__(kept.source.path, overrides=overrides)
+        super().__init__(kept.folder, overrides=overrides)
         self._kept, self._live, self._listed = kept, live, False
         self.source, self.folder, self.stamp = kept.source, kept.folder, kept.stamp
         self.stored_config, self._pending = kept.config, None

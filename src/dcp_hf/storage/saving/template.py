@@ -78,7 +78,8 @@ class Template:
         described = following(options.pop("model_config", None), config, self._overrides)
         saved = self._overrides.apply(described)
         recipe = Recipe(source, config, saved, self._dtype, self._quantize, **options)
-        recipe = replace(recipe, states_vocabulary=self._overrides.states("vocab_size"))
+        stated, states_vocabulary = self._overrides.fields, self._overrides.states("vocab_size")
+        recipe = replace(recipe, stated=stated, states_vocabulary=states_vocabulary)
         if recipe.lora.alone:
             check_alone(quantize=self._quantize)
             base = self._checkpoint.pretrained_name if self._checkpoint else None
