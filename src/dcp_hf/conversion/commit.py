@@ -26,7 +26,7 @@ from dcp_hf.storage.saving import file_kinds
 from dcp_hf.storage.saving.leftovers import read_object
 from dcp_hf.storage.saving.side_changes import COPIED, Amend, Replaced, SidePlanner, checksum
 from dcp_hf.storage.saving.side_files import SideFile
-from dcp_hf.storage.saving.takeover import overtaken, take_over, workspaces_in
+from dcp_hf.storage.saving.takeover import new_workspace, overtaken, take_over, workspaces_in
 from dcp_hf.storage.saving.workspace import Workspace
 from dcp_hf.storage.stores.objects import ObjectStore
 from dcp_hf.storage.stores.store import Blocks, Entry, Store
@@ -73,9 +73,7 @@ class Commit:
         if not workspaces_in(before := store.list(), WORKSPACE):
             self._check_replaceable(before)
 
-        name = Workspace.new_name(WORKSPACE)
-        try:
-            self.workspace = Workspace(name, store.probe(name, several_hosts=False))
+        with new_workspace(store, WORKSPACE, several_hosts=False) as self.workspace:
             for other in take_over(store, self.workspace, WORKSPACE, before):
                 _clear(store, other, self.workspace)
             self._before = store.list()
@@ -89,10 +87,6 @@ class Commit:
             self._sides = SidePlanner(store, side_files, replaced, amend)
             self._plan(self._sides.survey(self._before))
             self._declare([])
-        except BaseException:
-            with suppress(OSError):
-                store.remove_folder(name)
-            raise
 
     def finish(self, sizes: Mapping[str, int]) -> None:
         """The tensors' files are durable, and have `sizes`."""

@@ -17,7 +17,7 @@ from dcp_hf.storage.folder import CONFIG, WORKSPACE, encode_json
 from dcp_hf.storage.record import ADAPTER_RECORD, ADAPTER_WEIGHTS, RECORD, Record
 from dcp_hf.storage.saving.leftovers import Holdings, Leftovers
 from dcp_hf.storage.saving.other_checkpoints import check_no_other_layout
-from dcp_hf.storage.saving.takeover import overtaken, take_over
+from dcp_hf.storage.saving.takeover import new_workspace, overtaken, take_over
 from dcp_hf.storage.saving.workspace import Workspace
 from dcp_hf.storage.stores.store import Store
 
@@ -31,21 +31,13 @@ class AdapterCommit:
         self._store, self._overwrite = store, overwrite
         old = Holdings.of(store)
         self._check_replaceable(old, Leftovers.all_in(store, old.entries))
-        name = Workspace.new_name()
-        self._leftovers = Leftovers(store, name)
-        try:
-            self.workspace = Workspace(name, store.probe(name, several_hosts=several_hosts))
-            others = [
-                Leftovers(store, n)
-                for n in take_over(store, self.workspace, WORKSPACE, old.entries)
-            ]
+        with new_workspace(store, WORKSPACE, several_hosts=several_hosts) as self.workspace:
+            self._leftovers = Leftovers(store, self.workspace.name)
+            names = take_over(store, self.workspace, WORKSPACE, old.entries)
+            others = [Leftovers(store, name) for name in names]
             self._check_replaceable(Holdings.of(store), others)
             for each in others:
                 each.clear(self.workspace)
-        except BaseException:
-            with suppress(OSError):
-                store.remove_folder(name)
-            raise
 
     def names(self, shards: int) -> list[str]:
         """Where nothing can be renamed, a shard is written to the very path that is given here."""

@@ -44,7 +44,7 @@ from dcp_hf.storage.saving.leftovers import PROVISIONAL, Holdings, Leftovers, re
 from dcp_hf.storage.saving.other_checkpoints import check_no_adapter, check_no_other_layout
 from dcp_hf.storage.saving.side_changes import COPIED, Amend, Replaced, SidePlanner
 from dcp_hf.storage.saving.side_files import SideFile
-from dcp_hf.storage.saving.takeover import overtaken, take_over, workspaces_in
+from dcp_hf.storage.saving.takeover import new_workspace, overtaken, take_over, workspaces_in
 from dcp_hf.storage.saving.workspace import Workspace
 from dcp_hf.storage.stores.objects import ObjectStore
 from dcp_hf.storage.stores.store import Entry, Store
@@ -59,8 +59,7 @@ class Commit:
         others = Leftovers.all_in(store, self._old.entries)
         self._check_replaceable(others)
 
-        name = Workspace.new_name()
-        self._leftovers, self._taken_over = Leftovers(store, name), False
+        self._taken_over = False
         # The small files of the new checkpoint. Where they can be renamed, they wait on disk.
         self._waiting: dict[str, bytes] = {}
         # The sizes of the files that wait in the workspace.
@@ -68,13 +67,9 @@ class Commit:
         # Side files that this save has written straight to their places, where none was before.
         self._added: list[str] = []
         self._shards: list[str] = []
-        try:
-            self.workspace = Workspace(name, store.probe(name, several_hosts=several_hosts))
+        with new_workspace(store, WORKSPACE, several_hosts=several_hosts) as self.workspace:
+            self._leftovers = Leftovers(store, self.workspace.name)
             self._clear_away(others)
-        except BaseException:
-            with suppress(OSError):
-                store.remove_folder(name)
-            raise
 
     def names(self, shards: int) -> list[str]:
         """For the shards. The usual ones, if they are free and only a rename will give them."""

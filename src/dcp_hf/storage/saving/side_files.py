@@ -24,7 +24,10 @@ _POINTER_BYTES = 1024
 # Links between subfolders may form a loop.
 _MAX_DEPTH = 8
 # Files that need not be opened to see that they hold no weights.
-_TEXT = ("*.json", "*.txt", "*.md", "*.py", "*.jinja", "*.yaml", "*.model", "*.png", "*.jpg")
+_TEXT = (
+    *("*.json", "*.txt", "*.md", "*.py", "*.jinja", "*.yaml", "*.model", "*.png", "*.jpg"),
+    *("LICENSE*", "NOTICE*"),
+)
 # What is asked for by name where a folder cannot be listed.
 _USUAL = (
     *("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "special_tokens_map.json"),

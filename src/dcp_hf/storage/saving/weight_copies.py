@@ -15,6 +15,7 @@ from dcp_hf.storage import folder
 from dcp_hf.storage.files import front_of
 from dcp_hf.storage.header import read_header
 from dcp_hf.storage.remote.path import AnyPath
+from dcp_hf.storage.saving.file_kinds import is_never_copied
 
 _FRONT_BYTES = 256 << 10
 # zip, which `torch.save` writes, a bare pickle, GGUF, gzip and zstd.
@@ -60,6 +61,9 @@ class Weights:
             files = folder.choose_files(self._root, self._config)
             if files[0].name.endswith(".index.json"):
                 return folder.read_index(files[0])
+            if folder.listed(self._root / folder.LAYOUT_MANIFEST):
+                # A conversion has no index to tell its own files from side files.
+                files = [file for file in files if is_never_copied(file.name)]
             return {name: file for file in files for name in read_header(file)}
         return {}
 

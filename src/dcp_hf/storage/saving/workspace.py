@@ -20,7 +20,6 @@ from typing import Literal
 from uuid import uuid4
 
 from dcp_hf.errors import Error
-from dcp_hf.storage.folder import WORKSPACE
 from dcp_hf.storage.stores.posix import PosixStore
 from dcp_hf.storage.stores.store import Abilities, Store
 
@@ -46,7 +45,7 @@ class Workspace:
     _checked: float | None = None
 
     @staticmethod
-    def new_name(prefix: str = WORKSPACE) -> str:
+    def new_name(prefix: str) -> str:
         return prefix + uuid4().hex[:16]
 
     def file(self, name: str) -> str:

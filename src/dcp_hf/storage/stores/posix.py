@@ -122,6 +122,8 @@ class PosixStore(Store):
         with _trying():
             self.rename(first, second)
             renames = True
+        # If another save has removed the files meanwhile, the failures say nothing of the mount.
+        (self.root / second).stat()
         return Abilities(seeks, renames, replaces=renames)
 
     def rename(self, name: str, new: str) -> None:
