@@ -19,7 +19,7 @@ from dcp_hf.planners.lora.stock import MergedStock, stocktaker_for
 from dcp_hf.planners.offers import EXTRA, Draw, Inventory, Offer
 from dcp_hf.planners.save import HFSavePlanner, HFStorageMeta
 from dcp_hf.storage.options import world_size
-from dcp_hf.storage.reader import HFReader
+from dcp_hf.storage.reader import source_reader
 from dcp_hf.storage.saving.samples import Samples, keys_of, take_samples
 from dcp_hf.storage.saving.settings import Overrides, check_quantize, parse_dtype
 from dcp_hf.storage.saving.template import Template
@@ -89,7 +89,7 @@ class Sender:
                 "Name those tensors in drop instead."
             )
         check_quantize(quantize, source)
-        reader = source if source is None or isinstance(source, HFReader) else HFReader(source)
+        reader = source_reader(source)
         self._template = partial(
             Template, reader, Overrides.of(config), parse_dtype(dtype), quantize
         )
