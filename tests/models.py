@@ -61,7 +61,7 @@ def randomize(model, seed=0):
     """Norms start at one and biases at zero, where a swap of two of them would not show."""
     generator = torch.Generator().manual_seed(seed)
     for name, tensor in model.state_dict().items():
-        if tensor.is_floating_point():
+        if tensor is not None and tensor.is_floating_point():
             noise = torch.randn(tensor.shape, generator=generator)
             tensor.copy_(1 + 0.3 * noise if "norm" in name else 0.2 * noise)
     return model.eval()

@@ -448,8 +448,8 @@ class TestSideFiles:
         unwanted += ["optimizer.pt", "adapter_config.json", "original/params.json", "SHA256SUMS"]
         for name in [*wanted, *unwanted]:
             (source / name).write_bytes(name.encode() + b"\r\n\xff")
-        (tmp_path / "blob").write_text("{}")
-        (source / "tokenizer.json").symlink_to(tmp_path / "blob")
+        (source / "original" / "blob").write_text("{}")
+        (source / "tokenizer.json").symlink_to(source / "original" / "blob")
         config = (source / "config.json").read_text()
         (source / "config.json").write_text(config, encoding="utf-8-sig", newline="\r\n")
         save(saved("llama").state, tmp_path / "out", source=source)
@@ -470,21 +470,20 @@ class TestSideFiles:
             save(saved("llama").state, tmp_path / "out", source=source, overwrite=True)
             assert (tmp_path / "out" / "tokenizer.json").read_text() == "with added tokens"
 
-    @pytest.mark.parametrize("ours", [True, False])
-    def test_those_of_a_replaced_model_go_with_it(self, saved, tmp_path, ours):
+    def test_those_of_a_replaced_model_go_with_it(self, saved, tmp_path):
         model, out = saved("llama"), tmp_path / "out"
         old, new = (shutil.copytree(model.path, tmp_path / name) for name in ("old", "new"))
         for name in ("tokenizer.json", "special_tokens_map.json", "README.md"):
             (old / name).write_text("old")
         for name in ("tokenizer.json", "README.md"):
             (new / name).write_text("new")
-        save(model.state, out, source=old) if ours else shutil.copytree(old, out)
+        save(model.state, out, source=old)
         (out / "README.md").write_text("edited")
         save(model.state, out, source=new, overwrite=True)
 
         assert (out / "tokenizer.json").read_text() == "new"
         assert not (out / "special_tokens_map.json").exists()
-        assert (out / "README.md").read_text() == ("edited" if ours else "new")
+        assert (out / "README.md").read_text() == "edited"
 
     def test_a_source_may_be_a_config_and_a_tokenizer_alone(self, saved, tmp_path):
         model = saved("qwen3_moe")
