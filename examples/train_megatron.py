@@ -96,14 +96,13 @@ def save(model, optimizer, folder, source):
     dist_checkpointing.save(optimizer_state(model, optimizer), folder / "optimizer")
 
 
-def start(model, optimizer, source):
-    dcp.load(dcp_hf.megatron.state_dict(model), storage_reader=dcp_hf.HFReader(source))
-    # The optimizer copied its master weights from the model before the load.
-    optimizer.reload_model_params()
+def load(model, path):
+    """The optimizer's master weights follow."""
+    dcp.load(dcp_hf.megatron.state_dict(model), storage_reader=dcp_hf.HFReader(path))
 
 
 def resume(model, optimizer, folder):
-    dcp.load(dcp_hf.megatron.state_dict(model), storage_reader=dcp_hf.HFReader(folder / "hf"))
+    load(model, folder / "hf")
     # No reload_model_params() after this: it would round the master weights to bf16.
     wanted = optimizer_state(model, optimizer, is_loading=True)
     optimizer.load_state_dict(dist_checkpointing.load(wanted, folder / "optimizer"))
@@ -152,7 +151,7 @@ def train(arguments=None):
     if done:
         resume(model, optimizer, runs.folder(options.run, done))
     else:
-        start(model, optimizer, options.model)
+        load(model, options.model)
 
     for step in range(done + 1, options.steps + 1):
         loss = train_step(model, optimizer, step)
