@@ -19,7 +19,7 @@ from dcp_hf.errors import Error
 from dcp_hf.families import registry
 from dcp_hf.planners.save import HFStorageMeta
 from dcp_hf.storage.options import parse_budget, parse_size, world_size
-from dcp_hf.storage.reader import HFReader
+from dcp_hf.storage.reader import HFReader, source_reader
 from dcp_hf.storage.report import Report
 from dcp_hf.storage.saving import interrupts, snapshots
 from dcp_hf.storage.saving.bids import TAKEN
@@ -79,7 +79,7 @@ class HFWriter(StorageWriter, AsyncStager):
         progress: bool | None = None,
     ) -> None:
         self.path, self.storage_options, self.overwrite = path, storage_options, overwrite
-        self.source = source if source is None or isinstance(source, HFReader) else HFReader(source)
+        self.source = source_reader(source, path)
         self.overrides, self.dtype = Overrides.of(config), parse_dtype(dtype)
         check_quantize(quantize, source)
         self.quantize = quantize
@@ -101,6 +101,7 @@ class HFWriter(StorageWriter, AsyncStager):
 
     def reset(self, checkpoint_id: str | os.PathLike[str] | None = None) -> None:
         self.path = self._call.path = checkpoint_id or self.path
+        self.source = source_reader(self.source, self.path)
 
     @classmethod
     def validate_checkpoint_id(cls, checkpoint_id: str | os.PathLike[str]) -> bool:
