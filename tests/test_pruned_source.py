@@ -121,6 +121,12 @@ def test_only_so_much_of_the_side_files_is_kept(step, tmp_path, monkeypatch):
     save(state, tmp_path / "step-2", source=reader)
     assert (tmp_path / "step-2" / "notes.txt").stat().st_size == 1_000_000
     assert len(pickle.dumps(reader)) < 100_000
+    shutil.rmtree(step)
+    save(state, tmp_path / "step-3", source=reader)
+    assert files_of(tmp_path / "step-3") == files_of(tmp_path / "step-2")
+    for number in (2, 3):
+        shutil.rmtree(tmp_path / f"step-{number}")
+    assert "too large to keep" in refused(state, tmp_path / "step-4", source=reader)
 
 
 def test_a_save_has_the_version_that_was_loaded_though_a_link_has_moved(step, tmp_path):

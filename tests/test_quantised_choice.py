@@ -1,5 +1,7 @@
 """`quantize=` leaves what models' own releases leave, and lists it."""
 
+import json
+
 import pytest
 import torch
 
@@ -67,3 +69,14 @@ def test_what_an_fp8_source_leaves_is_left_in_another_fp8_scheme(saved, tmp_path
     dcp_hf.convert(release, tmp_path / "out", quantize="fp8-channel")
     assert codes_in(tmp_path / "out") == codes_in(release)
     assert f"{LAYER}self_attn.q_proj" in listed_in(tmp_path / "out")
+
+
+def test_a_new_layer_joins_the_exclusions_of_modelopt_s_own_file(tmp_path):
+    codes, scale = fp8.quantise(fp8.uneven(8, 32))
+    state = {"up.weight": codes, "up.weight_scale": scale.reshape(())}
+    source = fp8.write(tmp_path / "in", state)
+    settings = {"quantization": {"quant_algo": "FP8", "exclude_modules": ["lm_head"]}}
+    (source / "hf_quant_config.json").write_text(json.dumps(settings))
+    save(state | {"new.weight": torch.ones(2, 32)}, tmp_path / "out", source=source)
+    written = read_json(tmp_path / "out" / "hf_quant_config.json")["quantization"]
+    assert written == {"quant_algo": "FP8", "exclude_modules": ["lm_head", "new"]}

@@ -22,7 +22,7 @@ from dcp_hf.pieces import Window
 from dcp_hf.quant.schemes import SIDE_FILES
 from dcp_hf.storage.blocks import Block
 from dcp_hf.storage.checkpoint import Checkpoint
-from dcp_hf.storage.files import File, parse_object
+from dcp_hf.storage.files import File, current_version, parse_object
 from dcp_hf.storage.folder import NoWeights
 from dcp_hf.storage.header import parse_header, read_header_text
 from dcp_hf.storage.remote.origin import concurrently
@@ -79,6 +79,8 @@ class _Kept:
     # Whether tensors may be carried from these files: not if they only resemble the loaded ones.
     carries: bool = True
     side_files: dict[str, SideFile] | None = None
+    # The folders of the saves that have copied the side files.
+    saves: Sequence[str] = ()
     # What planning has learnt from the values of small tensors.
     integers: dict[str, tuple[int, ...]] = field(default_factory=dict)
     zeros: dict[str, bool] = field(default_factory=dict)
@@ -131,7 +133,8 @@ class KeptSource(Checkpoint):
         self, kept: _Kept, live: Checkpoint | None, overrides: Sequence[Overrides]
     ) -> None:
         super().__init__(kept.folder, overrides=overrides)
-        self._kept, self._live, self._listed = kept, live, False
+        self._kept, self._live = kept, live
+        self._listed: dict[str, SideFile] | None = None
         self.source, self.folder, self.stamp = kept.source, kept.folder, kept.stamp
         self.stored_config, self._pending = kept.config, None
         if live:
@@ -199,21 +202,42 @@ class KeptSource(Checkpoint):
         return kept.texts.get(file)
 
     def side_files(self) -> list[SideFile]:
-        """Lists them as they are now, with any that pruning has already taken."""
+        """Lists the side files as they are now, with any that pruning has already taken."""
         kept = self._kept
-        if kept.side_files is None:
-            kept.side_files = _in_memory(self._files().side_files(), {})
-        elif self._live and not self._listed:
+        if self._listed is None and kept.side_files is None:
+            self._listed = _in_memory(self._files().side_files(), {})
+        elif self._listed is None and self._live:
             with suppress(Error, OSError):
-                kept.side_files = _in_memory(self._live.side_files(), kept.side_files)
-        self._listed = True
-        return list(kept.side_files.values())
+                self._listed = _in_memory(self._live.side_files(), kept.side_files or {})
+        if self._listed is None:
+            return list(map(self._recovered, (kept.side_files or {}).values()))
+        kept.side_files = {
+            name: each
+            if isinstance(each.content, bytes)
+            else each._replace(content=_label(each.content))
+            for name, each in self._listed.items()
+        }
+        return list(self._listed.values())
 
     def keep_side_files(self) -> None:
         """Reads them if they have not been yet. A save reports whatever is wrong with them."""
         if self._kept.side_files is None:
             with suppress(Error, OSError):
                 self.side_files()
+
+    def _recovered(self, file: SideFile) -> SideFile:
+        """Finds a file that was too large to keep, in the source or in an earlier save."""
+        if isinstance(file.content, bytes):
+            return file
+        copies = (Path(folder, file.name) for folder in reversed(self._kept.saves))
+        for path in (file.content, *copies):
+            found = current_version(path) if isinstance(path, Path) else None
+            if found and found.size == file.size:
+                return file._replace(content=path)
+        raise Error(
+            f"{file.content} has been removed, and was too large to keep in memory: give as the "
+            "source a checkpoint that still has it."
+        )
 
     def _files(self) -> Checkpoint:
         if self._live is None:
@@ -315,7 +339,7 @@ class SourceHistory:
         return self._serve(new, current)
 
     def _serve(self, kept: _Kept, live: Checkpoint) -> Checkpoint:
-        self._kept = kept
+        self._kept, kept.saves = kept, self.destinations
         return KeptSource(kept, live, live.overrides)
 
     def _note_place(self, checkpoint: Checkpoint, path: _Path) -> None:

@@ -26,6 +26,7 @@ _ALGORITHMS = {
     *("W8A16", "W8A8_SQ_PER_CHANNEL", "W4A16_AWQ", "MXFP4", "W4A16_MXFP4", "W4A8_MXFP4_FP8"),
     *("NVFP4", "NVFP4_AWQ", "W4A16_NVFP4", "W4A8_NVFP4_FP8"),
 }
+SIDE_FILE = "hf_quant_config.json"
 
 
 class ModelOpt(Scheme):
@@ -71,3 +72,12 @@ class ModelOpt(Scheme):
         if _COLUMNS in members:
             operands["column_factor"] = members.grid(_COLUMNS, shape, [(WHOLE, 1)], FLOATS)
         return Quantised(members.name, shape, operands, exponents=scales in EXPONENTS)
+
+
+def excluding(settings: Mapping[str, Any], modules: list[str]) -> dict[str, Any]:
+    """Returns the content of `SIDE_FILE` with more modules listed as not quantised."""
+    if isinstance(inner := settings.get("quantization"), dict):
+        return {**settings, "quantization": excluding(inner, modules)}
+    key = "ignore" if "ignore" in settings else "exclude_modules"
+    listed = settings.get(key)
+    return {**settings, key: [*(listed if isinstance(listed, list) else ["lm_head"]), *modules]}

@@ -9,15 +9,19 @@ from typing import Any
 
 import torch
 
+from dcp_hf.catalog import TensorInfo
 from dcp_hf.errors import Error
 from dcp_hf.families import generation, registry
 from dcp_hf.layouts.megatron.traits import Traits
 from dcp_hf.planners.blueprint import Recipe
 from dcp_hf.planners.lora.summary import LoraOptions
 from dcp_hf.planners.options import check_alone
+from dcp_hf.planners.selection import modules_of
 from dcp_hf.quant.decoded import Decoded
+from dcp_hf.quant.schemes import modelopt
 from dcp_hf.storage.checkpoint import Checkpoint
-from dcp_hf.storage.folder import NoWeights
+from dcp_hf.storage.files import parse_object
+from dcp_hf.storage.folder import NoWeights, encode_json
 from dcp_hf.storage.reader import HFReader
 from dcp_hf.storage.saving.folder_config import without_derived
 from dcp_hf.storage.saving.model_config import following
@@ -134,5 +138,16 @@ class Template:
         stated = {} if self._overrides.whole else self._overrides.fields
         return generation.amended(content, stored, self.recipe.config, stated)
 
-    def side_files(self) -> list[SideFile]:
-        return self._checkpoint.side_files() if self._checkpoint else []
+    def side_files(self, saved: Mapping[str, TensorInfo] | None = None) -> list[SideFile]:
+        """Lists the files to put beside the tensors in `saved`."""
+        files = self._checkpoint.side_files() if self._checkpoint else []
+        return [self._excluding_new_layers(file, saved or {}) for file in files]
+
+    def _excluding_new_layers(self, file: SideFile, saved: Mapping[str, TensorInfo]) -> SideFile:
+        """Lists added layers in ModelOpt's file, or engines would take them for quantised."""
+        if file.name != modelopt.SIDE_FILE or (source := self.recipe.source) is None:
+            return file
+        if not (added := modules_of(saved, saved.keys() - source.names.keys())):
+            return file
+        settings = modelopt.excluding(parse_object(file.read(), file.name), added)
+        return SideFile.of(file.name, encode_json(settings))
