@@ -120,8 +120,10 @@ class Outward:
         source, options = stack.source, asdict(stack.options)
         config = source.config(quantised=survey.quantised)
         record = Manifest(stack.name, options, source.shard_size, names, config, survey.kept)
-        stored, stated = self._checkpoint.stored_config, self._checkpoint.config
-        amend = partial(generation.amended, stored=stored, saved=stated, stated={})
+        stored, saved = self._checkpoint.stored_config, self._checkpoint.config
+        given = (each.fields for each in self._checkpoint.overrides if not each.whole)
+        stated = {name: value for fields in given for name, value in fields.items()}
+        amend = partial(generation.amended, stored=stored, saved=saved, stated=stated)
         with self._store.explained():
             self._commit = Commit(
                 self._store, record, documents, beside, amend, overwrite=overwrite

@@ -18,7 +18,6 @@ from dcp_hf.storage.record import ADAPTER_RECORD, ADAPTER_WEIGHTS, RECORD, Recor
 from dcp_hf.storage.saving.leftovers import Holdings, Leftovers
 from dcp_hf.storage.saving.other_checkpoints import check_no_other_layout
 from dcp_hf.storage.saving.takeover import new_workspace, overtaken, take_over
-from dcp_hf.storage.saving.workspace import Workspace
 from dcp_hf.storage.stores.store import Store
 
 _PICKLED = "adapter_model.bin"

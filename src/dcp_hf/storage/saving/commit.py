@@ -45,7 +45,6 @@ from dcp_hf.storage.saving.other_checkpoints import check_no_adapter, check_no_o
 from dcp_hf.storage.saving.side_changes import COPIED, Amend, Replaced, SidePlanner
 from dcp_hf.storage.saving.side_files import SideFile
 from dcp_hf.storage.saving.takeover import new_workspace, overtaken, take_over, workspaces_in
-from dcp_hf.storage.saving.workspace import Workspace
 from dcp_hf.storage.stores.objects import ObjectStore
 from dcp_hf.storage.stores.store import Entry, Store
 

@@ -156,7 +156,11 @@ class Coordinator:
 
     def _side_files(self) -> list[SideFile]:
         follows = self._schedule.follows
-        return [f for f in self._template.side_files() if follows or f.name not in DESCRIBING]
+        return [
+            f
+            for f in self._template.side_files(self._schedule.tensors)
+            if follows or f.name not in DESCRIBING
+        ]
 
     def _has_megatron_model(self) -> bool:
         inventories = {bid.inventory for bid in self._bids}

@@ -10,15 +10,18 @@ from dcp_hf.storage.hub_ids import download
 from dcp_hf.storage.remote.hub import HubOrigin
 from dcp_hf.storage.remote.path import RemotePath
 from dcp_hf.storage.saving import file_kinds as kinds
-from dcp_hf.storage.saving.side_files import NOT_COPIED, side_files
+from dcp_hf.storage.saving.side_files import side_files
 from dcp_hf.storage.urls import STALL_SECONDS, retrying
+
+# What is not fetched before it is known to be a side file.
+_NOT_AT_ONCE = ("*/*", *kinds.TENSOR_FILES, *kinds.EXPORTS, *kinds.BOOKKEEPING)
 
 
 def fetch_side_files(repo: str, commit: str) -> None:
     """Downloads what a save copies, and no copy of the weights."""
     try:
-        download(repo, commit, ignore_patterns=list(NOT_COPIED))
-        if names := _with_tensors(repo, commit):
+        download(repo, commit, ignore_patterns=list(_NOT_AT_ONCE))
+        if names := _others(repo, commit):
             download(repo, commit, allow_patterns=list(map(glob.escape, names)))
     except (Error, OSError) as error:
         # On a cluster that is cut off from the Hub, this must not cost the weights.
@@ -26,8 +29,8 @@ def fetch_side_files(repo: str, commit: str) -> None:
 
 
 @cache
-def _with_tensors(repo: str, commit: str) -> list[str]:
-    """The side files that only their first bytes tell from a copy of the weights."""
+def _others(repo: str, commit: str) -> list[str]:
+    """Lists the side files that their names alone do not tell from a copy of the weights."""
     from huggingface_hub import constants, model_info
 
     if constants.HF_HUB_OFFLINE:
@@ -36,11 +39,6 @@ def _with_tensors(repo: str, commit: str) -> list[str]:
         lambda: model_info(repo, revision=commit, timeout=STALL_SECONDS), [], retried=True
     )
     files = [file.rfilename for file in info.siblings or ()]
-    skipped = [f"{name}/*" for name in kinds.OTHER_FOLDERS]
-    doubtful = {
-        name
-        for name in files
-        if matches(name, NOT_COPIED) and not (kinds.is_never_copied(name) or matches(name, skipped))
-    }
+    doubtful = {n for n in files if matches(n, _NOT_AT_ONCE) and not kinds.is_never_copied(n)}
     remote = RemotePath(HubOrigin(repo, commit, files))
     return [file.name for file in side_files(remote) if file.name in doubtful] if doubtful else []

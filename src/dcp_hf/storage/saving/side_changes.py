@@ -180,6 +180,11 @@ class SidePlanner:
         earlier = self._tokenizers or () if held & kept or not offered else ()
         tokenizers = list(dict.fromkeys([*earlier, digest]))
         self._check_rows(own, config)
+        if described := sorted(own & SIDE_FILES.keys() & self._offered.keys()):
+            raise Error(
+                f"{self._store.label}/{described[0]} does not describe how the new weights are "
+                "quantized, and dcp-hf did not copy it there: remove it, or name a new folder."
+            )
         used = sorted(filter(kinds.is_read_by_loaders, own - SIDE_FILES.keys()))
         if not (self._replaced and used):
             return tokenizers

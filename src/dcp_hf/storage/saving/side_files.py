@@ -36,11 +36,6 @@ _USUAL = (
     *("chat_template.json", "video_preprocessor_config.json", "spiece.model", "tekken.json"),
     "sentencepiece.bpe.model",
 )
-# What is not worth fetching from the Hub before it is known to be a side file.
-NOT_COPIED = (
-    *(*kinds.TENSOR_FILES, *kinds.EXPORTS, *kinds.BOOKKEEPING),
-    *(f"{name}/*" for name in kinds.OTHER_FOLDERS),
-)
 
 _COPY = "hold weights of this model"
 _POINTER = "are Git LFS pointers"

@@ -123,7 +123,7 @@ class PosixStore(Store):
             self.rename(first, second)
             renames = True
         # If another save has removed the files meanwhile, the failures say nothing of the mount.
-        (self.root / second).stat()
+        (self.root / (second if renames else first)).stat()
         return Abilities(seeks, renames, replaces=renames)
 
     def rename(self, name: str, new: str) -> None:
