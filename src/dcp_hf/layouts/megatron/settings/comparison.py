@@ -70,9 +70,9 @@ class _Model:
         if not known.get("attn_logit_softcapping"):
             # Only later releases have the field, so a model that caps may do it in its own code.
             known.pop("attn_logit_softcapping", None)
-        if not (known.get("mrope_section") and "mrope_section" in expected):
-            # For text, multimodal RoPE is plain RoPE.
-            known.pop("mrope_section", None)
+        # For text, multimodal RoPE is plain RoPE, so sections count only where both have them.
+        sections = known.get("mrope_section") if "mrope_section" in expected else None
+        known["mrope_section"] = sections
         names = known.get("activation_func"), activations.usual_name(expected["activation_func"])
         if known.get("bias_activation_fusion") and names == ("gelu", activations.TANH_GELU):
             # Megatron's fused GELU is the tanh approximation.
@@ -117,6 +117,8 @@ class _Model:
         for field, value in self._forms[name].items():
             if isinstance(value, Rope):
                 yield from _in_rope(value, expected[field], draft)
+            elif field == "mrope_section" and not (value and expected[field]):
+                continue
             elif not _same(value, expected[field]):
                 shown = (_shown(field, each) for each in (value, expected[field]))
                 yield "{} is {}, but config.json gives {}".format(field, *shown)

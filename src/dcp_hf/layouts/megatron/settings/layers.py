@@ -120,6 +120,8 @@ def add_mlp(draft: Draft) -> None:
     if offset := draft.number("glu_offset"):
         limit = draft.number("swiglu_limit")
         draft.fields |= {"glu_linear_offset": offset, "activation_func_clamp_value": limit}
+    if "delta_q" in draft.roles and name not in ("silu", "swish"):
+        draft.gaps.append(Gap("its Gated DeltaNet gates by SiLU, and not by hidden_act", "mlp"))
     if draft.number("swiglu_alpha") not in (None, 1.702):
         draft.gaps.append(Gap("its swiglu_alpha is not 1.702", "mlp"))
 

@@ -108,8 +108,10 @@ class _Reading:
         moes = [each for each in mlps if _runs_stock(each, "forward")]
         methods = ("forward", "routing", "gating")
         if routers := self._found("router", _children(moes, "router"), *methods):
-            self.values["moe_router_topk"] = routers[0].topk
             self.values["moe_router_score_function"] = routers[0].score_function
+        # A subclass that chooses experts in its own way still chooses this many.
+        for router in list(filter(_derives_from_stock, _children(moes, "router")))[:1]:
+            self.values |= {"moe_router_topk": router.topk} if hasattr(router, "topk") else {}
         if running := self._found("rotated", attentions, "forward"):
             self._read_l2_norms(running)
             # Only an indexer needs the normalized query outside of `linear_q_up_proj`.

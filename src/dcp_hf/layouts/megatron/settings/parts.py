@@ -114,8 +114,11 @@ def _rope_fields(form: Values, draft: Draft) -> Iterator[Fields]:
         fields["partial_rotary_factor"] = rope.width / draft.sizes.head_dim
     yield fields
     sections = list(form["mrope_section"] or ())
-    axes = {"mrope_section": sections} if sections != list(held["mrope_section"] or ()) else {}
+    axes = {"mrope_section": sections} if sections not in ([], held["mrope_section"]) else {}
     scaling = {"rope_type": "default", **rope.scaling, **axes}
+    if scaling["rope_type"] == "yarn" and not (draft.latent or draft.config.get("head_dim")):
+        # transformers' YaRN fails where a class leaves this None, as Mixtral's does.
+        fields = fields | {"head_dim": draft.sizes.head_dim}
     yield fields | {"rope_scaling": scaling if rope.scaling or axes else None}
 
 

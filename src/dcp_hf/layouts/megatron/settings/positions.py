@@ -105,6 +105,8 @@ def _add_yarn(draft: Draft, rope: Rope) -> None:
         if not truncated:
             draft.gaps.append(Gap("its YaRN does not truncate, in latent attention", "rope"))
         return
+    if draft.config.get("rope_local_base_freq") and any(draft.by_layer(draft.family.windowed)):
+        draft.gaps.append(Gap("its YaRN spares the sliding-window layers", "rope"))
     fields["correction_range_round_to_int"] = truncated
     draft.attributes |= {f"yarn_{key}": value for key, value in fields.items()}
     draft.arguments["position_embedding_type"] = "yarn"
