@@ -111,6 +111,8 @@ def _rope_fields(form: Values, draft: Draft) -> Iterator[Fields]:
     if rope.base != held["rope"].base:
         fields["rope_theta"] = float(rope.base)
     if rope.width != held["rope"].width:
+        if held["mrope_section"] and form["mrope_section"] in (None, tuple(held["mrope_section"])):
+            return  # The sections must add up to the rotated dimensions.
         fields["partial_rotary_factor"] = rope.width / draft.sizes.head_dim
     yield fields
     sections = list(form["mrope_section"] or ())
