@@ -23,14 +23,13 @@ FIELDS = (
 def _changes(
     stored: Mapping[str, Any], saved: Mapping[str, Any], stated: Mapping[str, Any]
 ) -> dict[str, Any]:
-    """A transformers config also holds its class's defaults, which change nothing."""
+    """A whole config has its class's default for a token that the source's file leaves out."""
+    changed = {name for name in FIELDS if _value(stored, name) != _value(saved, name)}
     return {
         name: _value(saved, name)
         for name in FIELDS
         if _has(stated, name)
-        or (
-            _has(stored, name) and _has(saved, name) and _value(stored, name) != _value(saved, name)
-        )
+        or (name in changed and _has(saved, name) and (_has(stored, name) or name not in _TOKENS))
     }
 
 
