@@ -1,6 +1,8 @@
 """Loads a checkpoint into tensor-parallel megatron-core, and saves it. See scripts/demo."""
 
 import argparse
+import math
+import os
 
 import torch
 import torch.distributed as dist
@@ -8,9 +10,45 @@ import torch.distributed.checkpoint as dcp
 import transformers
 
 import dcp_hf
-from harness import cpu_megatron
 
 TOLERANCE = 1e-3
+
+
+def on_cpu(config, tp, vocab):
+    # Importing it patches megatron-core to run without CUDA.
+    from harness import cpu_megatron
+
+    sizes = cpu_megatron.Parallel(tp=tp, dp=dist.get_world_size() // tp)
+    # It takes its settings from dcp_hf.megatron.config.
+    (model,) = cpu_megatron.build(config, sizes, vocab=vocab)
+    return model
+
+
+def on_cuda(config, tp, vocab):
+    from megatron.core import parallel_state, tensor_parallel
+    from megatron.core.models.gpt import GPTModel
+    from megatron.core.models.gpt.gpt_layer_specs import get_gpt_decoder_block_spec
+
+    parallel_state.initialize_model_parallel(tp)
+    tensor_parallel.model_parallel_cuda_manual_seed(0)
+    settings, arguments = dcp_hf.megatron.config(
+        config,
+        tp=tp,
+        params_dtype=torch.float32,
+        bf16=False,
+        transformer_impl="local",
+        perform_initialization=False,
+    )
+    spec = get_gpt_decoder_block_spec(settings, False, normalization="RMSNorm")
+    model = GPTModel(settings, spec, parallel_output=False, **arguments | {"vocab_size": vocab})
+    return model.cuda().eval()
+
+
+@torch.no_grad()
+def logits_of(model, tokens):
+    device = next(model.parameters()).device
+    positions = torch.arange(tokens.shape[1], device=device).expand_as(tokens)
+    return model(tokens.to(device), positions, None).cpu()
 
 
 def main():
@@ -18,16 +56,19 @@ def main():
     parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--prompt", default="In one sentence, why is the sky blue?")
     parser.add_argument("--out", default=".demo", help="the folder to save to, or to overwrite")
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     options = parser.parse_args()
     transformers.logging.disable_progress_bar()
-    dist.init_process_group("gloo")
+    if cuda := options.device == "cuda":
+        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+    dist.init_process_group(None if cuda else "gloo")
     ranks, first = dist.get_world_size(), dist.get_rank() == 0
 
     config = transformers.AutoConfig.from_pretrained(options.model)
-    multiple = 128 * ranks
-    padded = -(-config.vocab_size // multiple) * multiple
-    # It takes its settings from dcp_hf.megatron.config.
-    model = cpu_megatron.build(config, cpu_megatron.Parallel(tp=ranks), vocab=padded)
+    # The ranks that the heads cannot be split among are data-parallel replicas.
+    tp = math.gcd(ranks, config.num_key_value_heads)
+    padded = math.ceil(config.vocab_size / (128 * tp)) * 128 * tp
+    model = (on_cuda if cuda else on_cpu)(config, tp, padded)
 
     reader = dcp_hf.HFReader(options.model)
     dcp.load(dcp_hf.megatron.state_dict(model), storage_reader=reader)
@@ -35,7 +76,7 @@ def main():
     reports = [None] * ranks
     dist.all_gather_object(reports, reader.report)
     if first:
-        print(f"\n{options.model} in megatron-core, TP={ranks}")
+        print(f"\n{options.model} in megatron-core, TP={tp}, DP={ranks // tp}, {options.device}")
         for rank, report in enumerate(reports):
             print(
                 f"  rank {rank}: read {report.bytes_moved / 1e6:.1f} MB for shards of "
@@ -47,7 +88,7 @@ def main():
     tokens = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")
     tokens = prompt = tokens["input_ids"]
     for _ in range(48):
-        logits = cpu_megatron.logits(model, tokens)[..., : config.vocab_size]
+        logits = logits_of(model, tokens)[..., : config.vocab_size]
         chosen = logits[:, -1:].argmax(-1)
         tokens = torch.cat([tokens, chosen], 1)
         if chosen == tokenizer.eos_token_id or tokenizer.decode(chosen[0]).endswith("."):

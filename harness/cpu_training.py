@@ -93,6 +93,8 @@ def _finished_at_once(*arguments, **options):
 
 param_and_grad_buffer._coalescing_manager = _finished_at_once
 warnings.filterwarnings("ignore", "Please use DTensor instead")
+# `with torch.device(...)` caches the factories that it redirects, and must see the real ones.
+importlib.import_module("torch.utils._device")._device_constructors()
 torch.zeros, torch.ones, torch.tensor = map(_on_cpu, (torch.zeros, torch.ones, torch.tensor))
 torch.Tensor.type = _cuda_type
 # Two functions, since torch.compile has a rule for each.
