@@ -145,6 +145,14 @@ def test_codes_and_scales_are_verified_as_they_are_decoded(saved, tmp_path, name
         dcp_hf.convert(fp8, tmp_path / "out", dtype="bfloat16")
 
 
+def test_a_shape_that_planning_reads_is_verified(tmp_path):
+    save({"a.weight_shape": torch.tensor([8, 30])}, tmp_path)
+    assert Checkpoint(tmp_path, verify=True).integers("a.weight_shape") == (8, 30)
+    damage(tmp_path, "a.weight_shape", 8)
+    with pytest.raises(dcp_hf.Error, match="does not match"):
+        Checkpoint(tmp_path, verify=True).integers("a.weight_shape")
+
+
 def test_another_planner_s_items_are_verified(folder):
     class Own(dcp.DefaultLoadPlanner):
         def commit_tensor(self, item, tensor):

@@ -3,6 +3,7 @@
 import glob
 import hashlib
 import os
+import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property, partial
@@ -301,18 +302,29 @@ class Checkpoint(Catalog):
         return read_bytes(path, _MAX_SIDE_BYTES) if path.exists() else None
 
     def integers(self, name: str) -> tuple[int, ...]:
-        return tuple(_values(self.chunks(name)[0]).tolist())
+        return tuple(self._values(name, self.chunks(name)[0]).tolist())
 
     def all_zero(self, names: Sequence[str]) -> set[str]:
         zero = set[str]()
 
         def check(name: str) -> None:
-            if not any(_values(chunk).bool().any() for chunk in self.chunks(name) if chunk.size):
+            parts = (self._values(name, chunk) for chunk in self.chunks(name) if chunk.size)
+            if not any(part.bool().any() for part in parts):
                 zero.add(name)
 
         self.expect(names)
         concurrently(partial(check, name) for name in names)
         return zero
+
+    def _values(self, name: str, chunk: Chunk) -> torch.Tensor:
+        """Reads a small tensor whole, flattened."""
+        with front_of(chunk.file.path, 0) as (read, file):
+            if file != chunk.file:
+                raise changed(file.path)
+            content = bytearray(read(chunk.position, chunk.position + chunk.size))
+        if self._crcs_in(file.path).get(name) not in (None, zlib.crc32(content)):
+            raise checksums.damaged(file.path, name)
+        return torch.frombuffer(content, dtype=chunk.dtype)
 
     def adapted(self) -> Catalog:
         base = self._base
@@ -440,12 +452,3 @@ class Checkpoint(Catalog):
             else:
                 self._tensors[name] = assemble(self.folder, name, chunks)
         return self._tensors[name]
-
-
-def _values(chunk: Chunk) -> torch.Tensor:
-    """Reads a small tensor whole, flattened."""
-    with front_of(chunk.file.path, 0) as (read, file):
-        if file != chunk.file:
-            raise changed(file.path)
-        content = bytearray(read(chunk.position, chunk.position + chunk.size))
-    return torch.frombuffer(content, dtype=chunk.dtype)

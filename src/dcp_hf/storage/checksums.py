@@ -21,7 +21,7 @@ from dcp_hf.storage.remote.path import AnyPath
 VERSION = 1
 # The key in the index's metadata.
 KEY = "dcp_hf_checksums"
-REMEDY = (
+_REMEDY = (
     "If the checkpoint is damaged, restore it from another copy. If it was edited on purpose, "
     "delete its model*.checksums.json, or read it with HFReader(path, verify=False)."
 )
@@ -71,8 +71,12 @@ def check_header(file: AnyPath, header: Mapping[str, Chunk], sums: FileSums) -> 
         if zlib.crc32(read_range(0, length)) != sums.header:
             raise Error(
                 f"{file}: the dtypes and shapes in the header do not match the checksum that was "
-                f"saved with it.\n{REMEDY}"
+                f"saved with it.\n{_REMEDY}"
             )
+
+
+def damaged(file: object, name: str) -> Error:
+    return Error(f"{file}: {name!r} does not match the checksum that was saved with it.\n{_REMEDY}")
 
 
 def _well_formed(entry: Any) -> bool:

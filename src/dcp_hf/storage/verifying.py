@@ -16,11 +16,10 @@ from operator import xor
 import numpy as np
 from zlib_ng.zlib_ng import crc32
 
-from dcp_hf.errors import Error
 from dcp_hf.pieces import View, Window, tiles
 from dcp_hf.planners.moves import Fill
 from dcp_hf.storage.blocks import Block
-from dcp_hf.storage.checksums import REMEDY
+from dcp_hf.storage.checksums import damaged
 from dcp_hf.storage.remote.inflow import Memory
 from dcp_hf.storage.saving import sums
 from dcp_hf.storage.saving.tiles import Bytes, Tile
@@ -46,7 +45,7 @@ class PartialSum:
         if not tiles(self.terms, View(0, ((self.size, 1),))):
             return False
         if sums.total(reduce(xor, self.terms.values()), self.size) != self.expected:
-            raise _damaged(self.file, name)
+            raise damaged(self.file, name)
         return True
 
 
@@ -79,7 +78,7 @@ class Verifier:
         assert chunk.crc32 is not None
         if reads[0].length == size:
             if crc32(_memory(reads[0])[0]) != chunk.crc32:
-                raise _damaged(chunk.file.path, name)
+                raise damaged(chunk.file.path, name)
             return
         with self._lock:
             if name in self._verified:
@@ -180,7 +179,3 @@ def _memory(rows: Rows) -> Bytes:
     buffer = memoryview(Memory.from_address(rows.address))
     strides = (rows.stride if rows.number > 1 else rows.length, 1)
     return np.ndarray((rows.number, rows.length), np.uint8, buffer, 0, strides)
-
-
-def _damaged(file: object, name: str) -> Error:
-    return Error(f"{file}: {name!r} does not match the checksum that was saved with it.\n{REMEDY}")

@@ -135,7 +135,8 @@ class Template:
     def generation_config(self, content: bytes) -> bytes:
         """Returns a generation_config.json with what `config=` changes, such as the end token."""
         stored = self._checkpoint.stored_config if self._checkpoint else {}
-        stated = {} if self._overrides.whole else self._overrides.fields
+        given = (*(self._checkpoint.overrides if self._checkpoint else ()), self._overrides)
+        stated = {k: v for each in given if not each.whole for k, v in each.fields.items()}
         return generation.amended(content, stored, self.recipe.config, stated)
 
     def side_files(self, saved: Mapping[str, TensorInfo] | None = None) -> list[SideFile]:
