@@ -241,4 +241,7 @@ def randomize(chunks):
             place.append(parallel_state.get_tensor_model_parallel_rank())
         generator = torch.Generator().manual_seed(zlib.crc32(repr(place).encode()))
         noise = 0.1 * torch.randn(parameter.shape, generator=generator)
+        if ".modules_to_save." in name and parameter.dim() == 2:
+            # Training does not part the rows of vocabulary padding, which a load leaves as zeros.
+            noise *= parameter.any(1, keepdim=True)
         parameter.copy_(parameter + noise if ".modules_to_save." in name else noise)

@@ -217,6 +217,33 @@ def test_a_file_of_separate_experts_fills_stacks(saved, tmp_path):
         assert_close(adapters.logits_of(model), logits)
 
 
+def with_added_tokens(checkpoint, folder):
+    from harness import cpu_megatron
+
+    case = Case("llama", "bridge", lora={"target_modules": ["output_layer"]})
+    config = {"peft_type": "LORA", "modules_to_save": ["embed_tokens"]}
+    chunks = tuned(case, checkpoint)
+    chunks[0].embedding.word_embeddings.weight.data[VOCAB : VOCAB + 2].normal_()
+    state = dcp_hf.megatron.state_dict(chunks)
+    said = refused(state, folder, planner(), source=checkpoint.path, config=config)
+    assert f'HFReader(base, config={{"vocab_size": {VOCAB + 2}}})' in said
+    resized = dcp_hf.HFReader(checkpoint.path, config={"vocab_size": VOCAB + 2})
+    save(state, folder, planner(), source=resized, config=config)
+    fresh = wrapped(case, checkpoint)
+    load(dcp_hf.megatron.state_dict(fresh), folder, HFLoadPlanner(adapter="tuned"))
+    return [cpu_megatron.logits(each, TOKENS + 2)[..., : VOCAB + 2] for each in (chunks, fresh)]
+
+
+def test_an_adapter_with_added_tokens_is_saved_and_loaded_whole(saved, tmp_path):
+    checkpoint = saved("llama", **TWO)
+    ((logits, reloaded),) = worlds.run(1, with_added_tokens, checkpoint, tmp_path)
+    assert torch.equal(reloaded, logits)
+    base = pretrained(checkpoint.path)
+    base.resize_token_embeddings(VOCAB + 2)
+    base.lm_head.weight.data[VOCAB:] = 0
+    assert_close(adapters.opened(base, tmp_path)(TOKENS + 2).logits, logits)
+
+
 def refusals(checkpoint, tied, folder):
     from harness import cpu_lora
 
@@ -259,7 +286,7 @@ def test_what_cannot_be_right_is_refused_on_every_rank(saved, tmp_path):
         "unequal": f"{attention}.q_proj.lora_A.weight and {attention}.k_proj.lora_A.weight",
         "scaled": "1.5 (alpha 6, rank 4) in the model, 1 (alpha 4, rank 4) in the adapter",
         "no option": "merge_adapter=True",
-        "raw": "never guessed",
+        "raw": "HFSavePlanner(model=model)",
         "local": "dcp_hf.megatron.state_dict",
         "stage": "No rank has:\n  layer 1",
         "alone": "do not make up these factors",

@@ -257,6 +257,8 @@ def test_a_config_that_changes_logits_is_refused_on_load_and_followed_on_save(
     load(state, checkpoint.path, planner, config=fields)
     adapters.assert_far(logits_of(model), checkpoint.logits)
 
+    stale = refused(state, tmp_path / "a", HFSavePlanner(model=model), config=checkpoint.config)
+    assert next(iter(fields)) in stale
     save(state, tmp_path / "a", HFSavePlanner(model=model), source=checkpoint.path)
     save(state, tmp_path / "b", pickle.loads(pickle.dumps(HFSavePlanner(model=model))))
     for folder in "ab":

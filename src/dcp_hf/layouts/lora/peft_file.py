@@ -27,6 +27,8 @@ _EXPERT = re.compile(r"(?P<experts>.*\.experts)\.(?P<number>[0-9]+)\.(?P<part>\w
 _NESTED = ".base_layer"
 # Llama 4's stacks are [in, out] and do not tell PEFT so, which then has A and B change places.
 TURNED = ".feed_forward.experts"
+# The tensors that have a row for each token.
+BY_TOKEN = re.compile(r"\.(?:embed_tokens|lm_head|lm_head\.lora_B)\.weight$")
 _OWN = re.compile(r"\.(?:lora_[AB]\.weight|\w+)$")
 
 

@@ -7,7 +7,7 @@ from dcp_hf.catalog import FLOATS, Catalog
 from dcp_hf.errors import Error, listing
 from dcp_hf.families import architecture_of
 from dcp_hf.layouts.lora.for_megatron import expert_count
-from dcp_hf.layouts.lora.peft_file import Part
+from dcp_hf.layouts.lora.peft_file import BY_TOKEN, Part
 from dcp_hf.planners.blueprint import Blueprint, Recipe
 from dcp_hf.planners.contents import Contents
 from dcp_hf.planners.lora.describing import describe
@@ -19,6 +19,10 @@ _PARTIAL = (
     "The ranks have only part of the model, so the adapter would lack the rest. Pass every rank's "
     "whole state dict, with all virtual-pipeline chunks and without no_dist=True. No rank has:"
 )
+_SHORT = (
+    "The model has added tokens, whose rows of these factors would be lost. Pass "
+    'HFWriter(source=HFReader(base, config={{"vocab_size": {}}})):'
+)
 
 
 def plan_adapter_contents(
@@ -29,6 +33,10 @@ def plan_adapter_contents(
     base, stock = Blueprint(recipe, inventories[0][0].survey), Stock(inventories)
     if any(each.megatron for each in summaries) and (absent := list(_absent(base, summaries))):
         raise Error(listing(_PARTIAL, absent))
+    rows = max(each.survey.vocab_size for each, _ in inventories)
+    by_token = (name for name in stock.tensors if BY_TOKEN.search(name))
+    if short := [name for name in by_token if stock.tensors[name].shape[0] < rows]:
+        raise Error(listing(_SHORT.format(rows), short))
     tensors = {
         name: info._replace(dtype=recipe.dtype) if recipe.dtype and info.dtype in FLOATS else info
         for name, info in stock.tensors.items()

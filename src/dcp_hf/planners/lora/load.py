@@ -1,10 +1,12 @@
 """One rank's load of an adapter in PEFT's format."""
 
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property, partial
+from typing import Any
 
 from dcp_hf.catalog import Catalog
 from dcp_hf.errors import Error, Problems, listing
+from dcp_hf.families import nesting
 from dcp_hf.layouts.detect import Group, Path
 from dcp_hf.layouts.lora.bases import check_adapter_load
 from dcp_hf.layouts.lora.config import ADAPTER_CONFIG, AdapterConfig
@@ -15,7 +17,7 @@ from dcp_hf.layouts.lora.layout import AdapterLayout
 from dcp_hf.layouts.lora.live import Live
 from dcp_hf.layouts.lora.loaded import record_filled
 from dcp_hf.layouts.lora.names import parse
-from dcp_hf.layouts.lora.peft_file import OldFile
+from dcp_hf.layouts.lora.peft_file import BY_TOKEN, OldFile
 from dcp_hf.planners.plan import plan_load
 from dcp_hf.planners.rank_plan import RankPlan, Tie
 from dcp_hf.quant.decoded import Decoded
@@ -40,6 +42,22 @@ _UNEQUAL = (
 )
 
 
+class _ResizedBase(Decoded):
+    """An adapter's base checkpoint, with the vocabulary that the adapter has rows for."""
+
+    def __init__(self, adapter: Catalog) -> None:
+        super().__init__(adapter.adapted())
+        shapes = (adapter.info(name).shape for name in adapter.names if BY_TOKEN.search(name))
+        self._rows = max((shape[0] for shape in shapes if shape), default=0)
+
+    @cached_property
+    def config(self) -> Mapping[str, Any]:
+        config = self.stored.config
+        stated = nesting.text_of(config).get("vocab_size")
+        grown = isinstance(stated, int) and stated < self._rows
+        return nesting.with_text(config, {"vocab_size": self._rows}) if grown else config
+
+
 def plan_adapter_load(
     catalog: Decoded,
     items: Sequence[tuple[Path, object]],
@@ -52,7 +70,7 @@ def plan_adapter_load(
 ) -> tuple[RankPlan, Group]:
     """Gives the plan, and the tensors that it fills. `model` is set only for Megatron."""
     config = _config(catalog.stored)
-    base = Decoded(catalog.stored.adapted()) if has_megatron(items) else catalog
+    base = _ResizedBase(catalog.stored) if has_megatron(items) else catalog
     selection = select(base, items, adapter, live, model=model, rename=rename)
     if selection.others and not (selection.layers or selection.copies or adapter in live.configs):
         raise Error(

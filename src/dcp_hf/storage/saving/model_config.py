@@ -11,14 +11,25 @@ _UNSAID = (
     "The source's config.json cannot be amended to describe the model. Pass "
     "HFWriter(config=model.config) to replace it:"
 )
+_CONTRADICTED = (
+    "HFWriter(config=...) does not describe what the model computes. Correct it; or to save other "
+    "settings on purpose, leave model= out of HFSavePlanner:"
+)
 
 
 def following(
     model: ModelConfig | None, source: Mapping[str, Any], overrides: Overrides
 ) -> Mapping[str, Any]:
     """Gives the source's config with the model's settings, for `overrides` to be applied to."""
-    if model is None or overrides.whole:
+    if model is None:
         return source
+    described = source if overrides.whole else _amended(source, model)
+    if overrides.fields and (differences := model.differences(overrides.apply(described))):
+        raise Error(listing(_CONTRADICTED, map(str, differences)))
+    return described
+
+
+def _amended(source: Mapping[str, Any], model: ModelConfig) -> Mapping[str, Any]:
     if not source:
         return model.written
     differences = model.differences(source, saving=True)
