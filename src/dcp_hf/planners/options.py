@@ -13,12 +13,8 @@ def check_options(model: object, layout: custom.Choice, adapter: str | None) -> 
     custom.resolve(layout)
     if megatron_model(model) is None:
         return
-    modules = modules_in(model)
-    if (
-        modules
-        and not is_megatron_model(modules)
-        and not any(hasattr(m, "config") for m in modules)
-    ):
+    modules = [] if is_megatron_model(model) else modules_in(model)
+    if modules and not any(hasattr(module, "config") for module in modules):
         raise Error(
             f"model must be or hold a transformers, PEFT or megatron-core model, and a "
             f"{type(model).__name__} does not. Leave out model=: its state dict is enough."

@@ -109,8 +109,12 @@ def select(
     *,
     model: object,
     rename: Callable[[str], str] | None,
+    rank_layout: bool = False,
 ) -> Selection:
-    """Without a name, takes the only adapter. Only a Megatron model's names need `base`."""
+    """Without a name, takes the only adapter. Only a Megatron model's names need `base`.
+
+    `rank_layout` says that the caller's layout tells how plain tensors are sharded.
+    """
     megatron = has_megatron(items)
     detector = Detector(base, model=model, rename=rename, layout=None if megatron else "plain")
     groups = detector.groups(items)
@@ -123,7 +127,9 @@ def select(
         check_described(targets)
         shapes = {each.name.base: each.shard.shape for each in held if not each.name.added}
         rules = MegatronLayout(base, traits_in(items, model), shapes)
-    elif local := [str(h.shard.name) for h in held if ".linear_" in h.name.base and _ruled(h)]:
+    elif not rank_layout and (
+        local := [str(h.shard.name) for h in held if ".linear_" in h.name.base and _ruled(h)]
+    ):
         raise Error(listing(MEGATRON_REMEDY, local))
 
     found, problems = Selection(groups, rules, adapter or _only_adapter(held)), Problems()

@@ -96,10 +96,9 @@ class Noted(Resolved):
 
 def is_peft(model: object) -> bool:
     """Whether it is a model with PEFT's layers, other than Megatron's."""
-    modules = modules_in(model)
+    modules = [] if is_megatron_model(model) else modules_in(model)
     # A pipeline stage may have none of the adapted layers.
-    wrapped = any(_is_peft_layer(each) or "peft_config" in vars(each) for each in modules)
-    return wrapped and not is_megatron_model(modules)
+    return any(_is_peft_layer(each) or "peft_config" in vars(each) for each in modules)
 
 
 def config_fields(config: Any) -> dict[str, Any]:

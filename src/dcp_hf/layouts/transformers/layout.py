@@ -113,11 +113,12 @@ class TransformersLayout(Layout):
         return self._twin.rebuilt(self._unwrapped(name)) if self._twin else None
 
     def left_out(self, unused: Sequence[str], *, whole_layers: bool) -> list[str]:
-        stored, excused = self._catalog.names, set(filter(self._is_spare, unused))
-        if len(excused) == len(unused):
+        if all(map(self._is_spare, unused)):
             return []
-        needed = [name for name in stored if name not in excused]
-        found = list(left_out(needed, set(needed).difference(unused), whole_layers=whole_layers))
+        stored = self._catalog.names
+        used = stored.keys() - unused
+        needed = (name for name in stored if name in used or not self._is_spare(name))
+        found = list(left_out(needed, used, whole_layers=whole_layers))
         # The class is built only now, since most loads need none.
         twin = self._twin or (self._classes.likeliest if found else None)
         return [name for name in found if not (twin and twin.ignores(name))]

@@ -39,15 +39,15 @@ def manages_parameters(model: object) -> bool:
     return not kinds.isdisjoint(_MANAGERS)
 
 
-def is_megatron_model(modules: Sequence[torch.nn.Module]) -> bool:
-    return any(hasattr(kind, "sharded_state_dict") for kind in set(map(type, modules)))
+def is_megatron_model(model: object) -> bool:
+    modules = (module for stage in stages_of(model) for module in stage.modules())
+    return any(hasattr(type(module), "sharded_state_dict") for module in modules)
 
 
 def transformers_models(model: object) -> list[Any]:
     """Lists the outermost transformers models in `model`. A Megatron model's towers are not."""
-    modules = modules_in(model)
     found, inner = [], set[torch.nn.Module]()
-    for module in () if is_megatron_model(modules) else modules:
+    for module in () if is_megatron_model(model) else modules_in(model):
         if module not in inner and is_pretrained(module):
             found.append(module)
             inner.update(module.modules())

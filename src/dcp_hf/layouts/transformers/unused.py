@@ -7,7 +7,7 @@ else than the checkpoint does.
 
 import re
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Set
+from collections.abc import Iterable, Iterator, Set
 
 # A stack is a list of layers, such as `model.layers`.
 _IN_LAYER = re.compile(r"(?P<stack>.*?)\.(?P<layer>[0-9]{1,9})\.(?P<rest>.*)")
@@ -20,7 +20,7 @@ _HEAD = re.compile(
 _LEAST_SHARE = 2 / 3
 
 
-def left_out(stored: Collection[str], used: Set[str], *, whole_layers: bool) -> Iterator[str]:
+def left_out(stored: Iterable[str], used: Set[str], *, whole_layers: bool) -> Iterator[str]:
     """Yields the tensors of `stored` that belong to the model which uses `used`, and are unused.
 
     `whole_layers` says that the model is known to have no more of a layer than it uses.

@@ -8,6 +8,7 @@ from typing import Any
 
 from dcp_hf.errors import Error, listing
 from dcp_hf.layouts.detect import Path
+from dcp_hf.layouts.live import RankLayout
 from dcp_hf.layouts.lora.bases import check_adapter_save
 from dcp_hf.layouts.lora.config import AdapterConfig
 from dcp_hf.layouts.lora.factors import Selection, has_megatron, select, traits_in
@@ -67,6 +68,7 @@ class _Stock:
             lora.live,
             model=recipe.model,
             rename=recipe.rename,
+            rank_layout=isinstance(recipe.layout, RankLayout),
         )
 
 
