@@ -73,6 +73,7 @@ def train_and_save(checkpoint, folder):
         ("scratch", OLD, 256, True),
         ("added", ADDED, 256, False),
         ("unpadded", ADDED, 104, False),
+        ("one more", ADDED.clamp(max=VOCAB), 102, False),
     ):
         model = trained_on(tokens, checkpoint, 2, vocab, scratch=scratch)
         state, logits[name] = dcp_hf.megatron.state_dict(model), cpu_megatron_logits(model, tokens)
@@ -83,6 +84,8 @@ def train_and_save(checkpoint, folder):
         exported = {name: tensor for bucket in export for name, tensor in bucket}
         torch.testing.assert_close(exported, stored(folder / name), rtol=0, atol=0)
     save(state, folder / "stated", source=checkpoint.path, config={"vocab_size": VOCAB})
+    tied = {"tie_word_embeddings": not checkpoint.config.tie_word_embeddings}
+    assert "leave it out" in refused(state, folder / "tie", source=checkpoint.path, config=tied)
     return {name: each.detach() for name, each in logits.items()}
 
 
@@ -95,6 +98,8 @@ def test_trained_rows_are_saved_and_padding_is_not(settings, saved, tmp_path):
             found = pretrained(folder)(OLD if rows == VOCAB else ADDED).logits
             torch.testing.assert_close(found, logits[name][..., :rows], atol=1e-4, rtol=0)
     assert rows_of(tmp_path / "stated") == VOCAB
+    # A single row of a tied embedding moves whether or not it is padding.
+    assert rows_of(tmp_path / "one more") == (VOCAB if settings is TIED else VOCAB + 1)
 
 
 def save_beside_tokenizers(checkpoint, folder):

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from dcp_hf.catalog import Catalog, Listed, TensorInfo
+from dcp_hf.errors import Error
 from dcp_hf.families import Architecture, Place, mtp, nesting, registry
 from dcp_hf.layouts.custom import Choice
 from dcp_hf.layouts.live import RankLayout
@@ -202,6 +203,11 @@ def _as_surveyed(config: dict[str, Any], recipe: Recipe, survey: Survey) -> dict
         config = as_computed(config, survey.traits, recipe.stated)
     described = Architecture(family, config, recipe.source or Listed({}, config))
     if survey.tied is not None and survey.tied != described.tied:
+        if "tie_word_embeddings" in recipe.stated and "model_type" not in recipe.stated:
+            raise Error(
+                f"config sets tie_word_embeddings to {described.tied}, but the model has "
+                f"share_embeddings_and_output_weights={survey.tied}: leave it out of config."
+            )
         config = nesting.with_tie(config, survey.tied)
     first = described.name("mtp_projection", Place(layer=0, stack="mtp"))
     # Where they lie apart, the published configs do not always count them.

@@ -59,9 +59,9 @@ def _rows_in_use(parts: Sequence[ExtraRows]) -> int:
     for part in reversed(parts):
         if part.rows.stop == equal_from and _alike(part.last, final.last):
             equal_from = part.equal_from
-    # A row that has moved is padding only if gradients reach it, and others have moved with it.
-    alone = first < equal_from == total - 1
-    used = total if final.last and (alone or (loaded and not final.trained)) else equal_from
+    # A last row that has moved alone is a token's, unless it is the only one and gets gradients.
+    alone = equal_from == total - 1 and (first < equal_from or (loaded and not final.trained))
+    used = total if final.last and alone else equal_from
     return max(used, loaded) if max(used, loaded) > first else 0
 
 

@@ -5,16 +5,17 @@ added tokens from padding, which a model that was trained from scratch starts at
 """
 
 import torch
-from torch.utils.weak import WeakIdKeyDictionary
 
-_ROWS = WeakIdKeyDictionary()
+# Kept on the parameter, as Megatron keeps its own facts. A weak reference to the parameter would
+# make `torch.utils.swap_tensors` refuse it.
+_ATTRIBUTE = "_dcp_hf_loaded_rows"
 
 
 def record_loaded_rows(parameter: torch.Tensor, rows: int) -> None:
-    _ROWS[parameter] = rows
+    setattr(parameter, _ATTRIBUTE, rows)
 
 
 def loaded_rows(parameter: torch.Tensor) -> int:
     """Returns 0 for a parameter that this process has not loaded."""
-    rows: int = _ROWS.get(parameter, 0)
+    rows: int = getattr(parameter, _ATTRIBUTE, 0)
     return rows
