@@ -167,7 +167,8 @@ class TestConfig:
         save(llama.state, out, **options)
         self.edit(out, max_position_embeddings=4096)
         for dtype in ("float32", "bfloat16"):
-            save(llama.state, out, dtype=dtype, **options)
+            with pytest.warns(UserWarning, match="max_position_embeddings is 4096"):
+                save(llama.state, out, dtype=dtype, **options)
             config = read_json(out / "config.json")
             assert (config["max_position_embeddings"], config["dtype"]) == (4096, dtype)
         self.edit(out, num_hidden_layers=2)

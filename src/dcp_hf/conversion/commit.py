@@ -124,6 +124,9 @@ class Commit:
                 _swap(store, workspace.name, workspace, publish, remove)
             finally:
                 workspace.check(store)
+        elif store.read(manifest.NAME) != documents[manifest.NAME]:
+            # A later conversion has written an equal gate, so the conditional write went through.
+            raise overtaken(store)
         store.remove_folder(workspace.name)
 
     def abort(self) -> None:

@@ -94,7 +94,8 @@ class Commit:
                 "cannot be replaced safely: save to a new folder."
             )
         notes = (old.checksums and read_object(store, old.checksums)) or {}
-        noted = notes.get(folder_config.NOTE)
+        # Another tool's model.safetensors may lie beside the index of an earlier save.
+        noted = None if SINGLE in old.entries else notes.get(folder_config.NOTE)
         self._unedited = None if fresh else noted if isinstance(noted, dict) else old.config
         self._folder_config = config
         replaced = None if fresh else Replaced(old.config, notes)
@@ -150,11 +151,9 @@ class Commit:
             alone = not self.workspace.abilities.renames and self._shards
             self._leftovers.clear(self.workspace, [*self._shards, self._checksums] if alone else ())
             # They must not stay beside the weights of a save that has got ahead of this one.
-            if self._added and (sums := Holdings.of(store).checksums) not in (
-                None,
-                self._checksums,
-            ):
-                theirs = (read_object(store, str(sums)) or {}).get(COPIED, ())
+            sums = Holdings.of(store).checksums if self._added else None
+            if sums and sums != self._checksums:
+                theirs = (read_object(store, sums) or {}).get(COPIED, ())
                 store.each(store.remove, (name for name in self._added if name not in theirs))
 
     def _check_replaceable(self, others: Sequence[Leftovers]) -> None:
@@ -203,6 +202,9 @@ class Commit:
         same = config == old_config and not any(map(is_read_by_loaders, (*replaced, *self._stale)))
         in_one_step = self._standard and self.workspace.abilities.replaces and same
         self._one_step = not self._old.shards or in_one_step
+        if not self._one_step:
+            # The recovery record sees to their removal.
+            self._notes[COPIED] = {n: s for n, s in notes[COPIED].items() if n not in self._stale}
         return [*write, *(SideFile.of(name, encode_json(config)) for name in self._config)]
 
     def _look_again(self) -> None:

@@ -39,8 +39,9 @@ EXPORTS = tuple(
 )
 # The names that tools give to tensor files with a model's weights or a trainer's state.
 WEIGHT_STEMS = (
-    *("model.*", "model-*", "model_layer_*", "*_model.*", "*_model-*", "consolidated*", "shard-*"),
-    *("*-of-[0-9]*", "rank[0-9]*", "mp_rank_*", "dcp_hf_*", "weights.*", "checkpoint*", "ckpt*"),
+    *("model.*", "model-*", "model_layer_*", "ms-model*", "consolidated*", "shard-*"),
+    *("*pytorch_model*", "adapter_model*", "openvino_model*", "ggml-*"),
+    *("rank[0-9]*", "mp_rank_*", "dcp_hf_*", "weights.*", "checkpoint*", "ckpt*"),
     *("last.*", "latest.*", "best*", "final.*", "epoch*", "step*"),
 )
 TRAINER_STEMS = (

@@ -115,12 +115,12 @@ class FolderConfig:
         added = {field for field in edits if _get(before, field) is _get(ours, field) is _ABSENT}
         settings = sorted(field for field in edits - added if not _is_harmless(field))
         changed = [field for field in _differing(before, ours) if not _is_harmless(field)]
+        lines = [f"{'.'.join(f)} is {_show(theirs, f)}, not {_show(ours, f)}" for f in settings]
         if settings and (not unedited or changed or self._settings_known()):
             heading = (
                 f"{self._path} was not written by dcp-hf, or has been edited, and disagrees with "
                 "the model being saved. To keep its values, pass them as config=; else remove it:"
             )
-            lines = (f"{'.'.join(f)} is {_show(theirs, f)}, not {_show(ours, f)}" for f in settings)
             raise Error(listing(heading, lines))
 
         if settings:
@@ -135,6 +135,11 @@ class FolderConfig:
                 config = _with(config, field, _get(present, field))
         if settings or added:
             self._check_fit(config, "undo the edit, or remove the file")
+        if settings:
+            heading = (
+                f"{self._path} has been edited, and keeps these settings. Remove it to undo that:"
+            )
+            warnings.warn(listing(heading, lines), stacklevel=1)
         return config
 
     def _check_fit(self, config: Config, remedy: str) -> None:

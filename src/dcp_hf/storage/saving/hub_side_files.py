@@ -19,9 +19,11 @@ _NOT_AT_ONCE = ("*/*", *kinds.TENSOR_FILES, *kinds.EXPORTS, *kinds.BOOKKEEPING)
 
 def fetch_side_files(repo: str, commit: str) -> None:
     """Downloads what a save copies, and no copy of the weights."""
+    from huggingface_hub import constants
+
     try:
         download(repo, commit, ignore_patterns=list(_NOT_AT_ONCE))
-        if names := _others(repo, commit):
+        if not constants.HF_HUB_OFFLINE and (names := _others(repo, commit)):
             download(repo, commit, allow_patterns=list(map(glob.escape, names)))
     except (Error, OSError) as error:
         # On a cluster that is cut off from the Hub, this must not cost the weights.
@@ -31,10 +33,8 @@ def fetch_side_files(repo: str, commit: str) -> None:
 @cache
 def _others(repo: str, commit: str) -> list[str]:
     """Lists the side files that their names alone do not tell from a copy of the weights."""
-    from huggingface_hub import constants, model_info
+    from huggingface_hub import model_info
 
-    if constants.HF_HUB_OFFLINE:
-        return []
     info = retrying(
         lambda: model_info(repo, revision=commit, timeout=STALL_SECONDS), [], retried=True
     )

@@ -177,8 +177,8 @@ class SidePlanner:
         """Refuses files that are for other weights. Returns the note `TOKENIZERS`."""
         offered, held = _vocabulary(self._offered), _vocabulary(found)
         digest = crc32(ascii([(name, self._sums[name]) for name in sorted(offered)]).encode())
-        earlier = self._tokenizers or () if held & kept or not offered else ()
-        tokenizers = list(dict.fromkeys([*earlier, digest]))
+        stays = held & kept or not offered
+        tokenizers = list(dict.fromkeys([*(self._tokenizers or ()), digest])) if stays else [digest]
         self._check_rows(own, config)
         if described := sorted(own & SIDE_FILES.keys() & self._offered.keys()):
             raise Error(

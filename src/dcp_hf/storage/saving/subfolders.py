@@ -21,7 +21,7 @@ from dcp_hf.storage.saving.weight_copies import Weights, size_of
 _OF_A_CHECKPOINT = (
     *("trainer_state.json", "optimizer*.pt", "optimizer*.bin", "training_args.bin", ".metadata"),
     *("*.distcp", "*.gguf", "mp_rank_*", "latest_*.txt", "dcp_hf_layout.json", "consolidated*"),
-    *("model*.checksums.json", f"{folder.WORKSPACE}*", *kinds.RANK_FILES),
+    *(f"{folder.WORKSPACE}*", *kinds.RANK_FILES),
 )
 _OF_A_PART = ("*config.json", "__init__.py")
 _MEDIA = ("*.png", "*.jpg", "*.jpeg", "*.gif", "*.svg", "*.webp", "*.pdf", "*.mp4", "*.wav")

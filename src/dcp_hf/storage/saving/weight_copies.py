@@ -41,11 +41,13 @@ class Weights:
 
     def repeated_in(self, path: AnyPath, size: int) -> bool:
         """Whether the file holds these weights, an earlier state of them, or their optimizer."""
+        if path.suffix == ".safetensors" and path in self.files:
+            return True
         with front_of(path, _FRONT_BYTES) as (read, _):
             front = read(0, _FRONT_BYTES)
         if not (front.startswith(_MAGIC) or front[8:10] == b'{"' or front[257:262] == b"ustar"):
             return False
-        if path in self.files or b"exp_avg_sq" in front:
+        if b"exp_avg_sq" in front:
             return True
         names = {name.decode() for name in _NAME.findall(front)}
         keys = set(map(_without_prefix, names))

@@ -69,12 +69,13 @@ class S3Store(ObjectStore):
             raise
 
     def copy(self, name: str, new: str, size: int) -> None:
-        if size > _MAX_COPY:
-            super().copy(name, new, size)
-            return
-        self._call(
-            "copy_object", new, CopySource={"Bucket": self._bucket, "Key": self._prefix + name}
-        )
+        # A store may refuse to copy, as it does with a customer's own encryption key.
+        with suppress(OSError):
+            if size <= _MAX_COPY:
+                source = {"Bucket": self._bucket, "Key": self._prefix + name}
+                self._call("copy_object", new, CopySource=source)
+                return
+        super().copy(name, new, size)
 
     def remove_folder(self, name: str) -> None:
         for page in self._pages(f"{self._prefix}{name}/"):
