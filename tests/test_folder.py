@@ -174,6 +174,12 @@ class TestConfig:
         self.edit(out, num_hidden_layers=2)
         assert "does not fit" in refused(llama.state, out, **options)
 
+    def test_an_edit_that_a_megatron_model_contradicts_is_refused(self, llama, out):
+        save(llama.state, out, source=llama.path)
+        self.edit(out, rms_norm_eps=0.5)
+        (message,) = worlds.run(1, refused_for_megatron, llama, out)
+        assert "rms_norm_eps is 0.5" in message
+
     @pytest.mark.parametrize(
         ("fields", "named"),
         [
@@ -208,6 +214,14 @@ class TestConfig:
     def test_save_pretrained_on_one_rank_does_not_part_the_ranks(self, llama, out):
         worlds.run(2, save_after_rank_0, llama, out)
         torch.testing.assert_close(pretrained(out)(TOKENS).logits, llama.logits)
+
+
+def refused_for_megatron(llama, out):
+    from harness import cpu_megatron
+
+    state = dcp_hf.megatron.state_dict(cpu_megatron.build(llama.config, cpu_megatron.Parallel()))
+    load(state, llama.path)
+    return refused(state, out, source=llama.path, overwrite=True)
 
 
 def save_after_rank_0(llama, out):
