@@ -39,8 +39,8 @@ class HFLoadPlanner(LoadPlanner):
         model: The model, for what its state dict cannot tell. A transformers model may be sharded,
             compiled, wrapped by PEFT or a list of pipeline stages. Its config is checked against
             the checkpoint's, and it gets what `from_pretrained` sets besides the stored weights:
-            RoPE tables and other buffers, omitted tensors and ties. For Megatron, pass the model,
-            its chunks or its `TransformerConfig`.
+            RoPE tables and other buffers, omitted tensors and ties. For Megatron's own dict, pass
+            the model or its chunks, whose settings are checked too.
         allow_missing: Case-sensitive globs over HF names. A matching tensor that the checkpoint
             lacks keeps its present values, or is initialised if `model` has never set it.
         allow_unused: Likewise, for checkpoint tensors that no rank loads.

@@ -47,10 +47,9 @@ class HFSavePlanner(SavePlanner):
         )
 
     Args:
-        model: The Megatron model, its chunks or its `TransformerConfig`, for what a raw dict cannot
-            tell: head counts, ties and zero-centred norms. Without it, `config.json` is believed.
-            Or a transformers model, as for `HFLoadPlanner`, so that `config.json` gets its
-            settings; if PEFT has wrapped it, also for its adapter's scaling and config.
+        model: The model, as for `HFLoadPlanner`, so that `config.json` gets its settings.
+            Megatron's own dict needs it. If PEFT has wrapped the model, it also gives its adapter's
+            scaling and config.
         carry: Case-sensitive globs over HF names. A matching tensor that no rank holds is copied
             from the source.
         drop: Likewise, for tensors of the model or of the source that are not to be saved.
