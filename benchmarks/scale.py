@@ -9,6 +9,7 @@ import mmap
 import pickle
 import statistics
 import time
+from array import array
 from dataclasses import replace
 from functools import cache, partial
 
@@ -31,6 +32,7 @@ from dcp_hf.layouts.targets import box_target
 from dcp_hf.planners.stocktaking import Stocktaker
 from dcp_hf.storage.reader import source_reader
 from dcp_hf.storage.saving.bids import Bid, Bidder
+from dcp_hf.storage.saving.samples import Samples, keys_of
 from dcp_hf.storage.saving.schedule import Destination, Scheduler
 from dcp_hf.storage.saving.settings import Overrides
 from dcp_hf.storage.saving.template import Template
@@ -160,10 +162,14 @@ def _shards(folder, kind, world):
 def bids_of(folder, kind, world):
     items = _shards(folder, kind, world)
     stocktaker = Stocktaker(_template(folder).recipe, items(0))
-    inventories = (packed(stocktaker.take(items(rank))[0]) for rank in range(world))
-    return [
-        Bid(f"host {r // PER_HOST}", mmap.PAGESIZE, b"", each) for r, each in enumerate(inventories)
-    ]
+    return [_bid(rank, stocktaker.take(items(rank))[0]) for rank in range(world)]
+
+
+def _bid(rank, inventory):
+    """Meta tensors have no values to sample, so each shard's key stands in for its checksum."""
+    pairs = array("q", (each for key in keys_of(inventory) if key for each in (key, key)))
+    host = f"host {rank // PER_HOST}"
+    return Bid(host, mmap.PAGESIZE, b"", packed(inventory), Samples(pairs.tobytes()))
 
 
 def ours(folder, kind, bids, destination):
