@@ -7,26 +7,27 @@ is touched, and are written by `RankPlan.after`.
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import islice
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import torch
 from torch.distributed.tensor import DTensor
 
-from dcp_hf.catalog import Catalog
+from dcp_hf.catalog import FLOATS, Catalog
 from dcp_hf.errors import Problems
 from dcp_hf.layouts.detect import Group
 from dcp_hf.layouts.dtensor import torch_targets
 from dcp_hf.layouts.lora.names import parse
-from dcp_hf.layouts.targets import Target
+from dcp_hf.layouts.targets import Target, addressable
 from dcp_hf.layouts.transformers.initial import Attribute, assign, initial_values, seeded
 from dcp_hf.layouts.transformers.live import (
     Member,
     declared_ties,
     manages_parameters,
+    members_beside,
     members_of,
     transformers_models,
 )
@@ -48,6 +49,11 @@ _UNINITIALISED = (
     "The checkpoint lacks these tensors, which hold garbage, and the model's _init_weights does "
     "not set them. Initialise them before the load, with torch.nn.init:"
 )
+_UNCERTAIN = (
+    "The checkpoint lacks these sharded tensors, and it cannot be told whether they hold garbage. "
+    "Initialise them before the load, with torch.nn.init; or if their values are meant, leave them "
+    "out of the state dict:"
+)
 _UNTIED = (
     "The model's config ties these, but they are sharded or wrapped apart, and training would part "
     "them. Call model.tie_weights() before wrapping it, or set model.config.tie_word_embeddings "
@@ -56,39 +62,76 @@ _UNTIED = (
 # No weight is this large, but memory that held something else often reads so.
 _LARGEST = 1e4
 
-# The names of each module's tensors that a load has set. torch cannot swap a tensor that has a weak
-# reference, so the modules are the keys.
-_SET = WeakKeyDictionary[torch.nn.Module, set[str]]()
+# How many weight matrices, and how many values of each, show whether a model has been emptied.
+_SAMPLED_MATRICES, _SAMPLED_VALUES = 7, 1024
+# A module's attribute that names those of its tensors which a load has set. A copy keeps it too.
+_SET = "_dcp_hf_loaded"
 
 _Held = tuple[Group, Target]
 
 
 def completions_for(model: object, groups: Sequence[Group]) -> "list[Completion]":
     """Gives one for each transformers model in a planner's `model`, such as each stage."""
-    if not (models := [(each, list(members_of(each))) for each in transformers_models(model)]):
+    if not (models := [(each, _current_members(each)) for each in transformers_models(model)]):
         return []
     targets = [(group, target) for group in groups for target in group.targets if target.shards]
+    beside = list(members_beside(model))
     own = {_memory(member) for _, members in models for member in members}
+    own.update(map(_memory, beside))
     held: dict[Hashable, _Held] = {}
     for group, target in targets:
         # The dict may have copies, which the caller will pass to `load_state_dict`.
         key = target.identity if target.identity in own else target.shards[0].name
         held.setdefault(key, (group, target))
     wrapped = manages_parameters(model)
-    return [Completion(each, members, held, wrapped=wrapped) for each, members in models]
+    outer = {m: held[_memory(m)][1] for m in beside if _memory(m) in held}
+    return [Completion(each, members, held, outer, wrapped=wrapped) for each, members in models]
+
+
+def _current_members(model: torch.nn.Module) -> list[Member]:
+    """Lists the model's tensors, without the marks of being set that `to_empty` has outdated.
+
+    transformers marks modules as initialised under accelerate's `init_empty_weights` too.
+    """
+    members = list(members_of(model))
+    if _are_wiped(filter(_was_loaded, members)):
+        for module in model.modules():
+            vars(module).pop(_SET, None)
+    if _are_wiped(member for member in members if member.initialised):
+        # `init_empty_weights` leaves buffers their values, and not every caller then wipes them.
+        kept = {m for m in members if not (m.persistent or _shows_garbage(m))}
+        return [m if m in kept else m._replace(initialised=False) for m in members]
+    return members
+
+
+def _are_wiped(members: Iterable[Member]) -> bool:
+    """Tells whether most of a sample of the base weights hold what no weight matrix does."""
+    matrices = (m for m in members if m.persistent and _local(m).dim() == 2 and _has_values(m))
+    plain = (m for m in matrices if _local(m).dtype in FLOATS and addressable(_local(m)))
+    sample = list(islice((m for m in plain if not parse(m.name).added), _SAMPLED_MATRICES))
+    # The last row is used, since an embedding's first is often that of its padding token.
+    rows = [_local(m).detach()[-1, :_SAMPLED_VALUES] for m in sample if not _was_written(m)]
+    return 2 * sum(_is_constant(row) or _is_implausible(row) for row in rows) > len(sample)
 
 
 class Completion:
     """Serves one model in one load.
 
-    `held` has the state dict's tensors, by their memory or else their name. `wrapped` says that DDP
-    or FSDP has taken hold of the parameters, so that none can be replaced.
+    `held` has the state dict's tensors, by their memory or else their name. `outer` has those of
+    a module around the model. `wrapped` says that DDP or FSDP has taken hold of the parameters, so
+    that none can be replaced.
     """
 
     def __init__(
-        self, model: Any, members: list[Member], held: Mapping[Hashable, _Held], *, wrapped: bool
+        self,
+        model: Any,
+        members: list[Member],
+        held: Mapping[Hashable, _Held],
+        outer: Mapping[Member, Target],
+        *,
+        wrapped: bool,
     ) -> None:
-        self._model, self._members, self._wrapped = model, members, wrapped
+        self._model, self._members, self._outer, self._wrapped = model, members, outer, wrapped
         self._names = {member.name: parse(member.name) for member in members}
         self._weights = [m for m in members if m.persistent and not self._names[m.name].added]
         self._problems, self._ties = Problems(), list[Callable[[], None]]()
@@ -107,7 +150,8 @@ class Completion:
     def check_config(self, catalog: Catalog) -> None:
         """A few tensors may come from any checkpoint, so only most of a model is compared."""
         if 2 * sum(member in self._held for member in self._weights) > len(self._weights):
-            for difference in ModelConfig.of(self._model.config).differences(catalog.config):
+            config = ModelConfig.to_compare(self._model.config)
+            for difference in config.differences(catalog.config):
                 self._problems.add(_DIFFERENT, str(difference))
 
     def tie(self) -> None:
@@ -118,6 +162,8 @@ class Completion:
             if not all(name in base for name in pair):
                 continue
             tied, root = sorted((base[name] for name in pair), key=self._held.__contains__)
+            if root in self._held and (tied not in self._held or _memory(tied) == _memory(root)):
+                _list_both(*self._held[root], pair)
             if root not in self._held or _memory(tied) == _memory(root) or _local(root).is_meta:
                 continue
             (group, target), (_, source) = self._held.get(tied, self._held[root]), self._held[root]
@@ -151,9 +197,15 @@ class Completion:
         buffers = [m for m in self._members if not m.persistent and m.attribute.tensor.numel()]
         values = initial_values(self._model, {member.attribute for member in (*absent, *buffers)})
         for member in absent:
-            if member.attribute in values:
+            # Neither sharding nor a load by DCP leaves a trace of the writes to a DTensor.
+            if isinstance(member.attribute.tensor, DTensor) and not _shows_garbage(member):
+                self._problems.add(_UNCERTAIN, member.name)
+            elif member.attribute in values:
                 plan.after.append(partial(assign, self._held[member][1], values[member.attribute]))
             elif _looks_unset(member) or not _was_written(member):
+                self._problems.add(_UNINITIALISED, member.name)
+        for member, target in () if all(map(_is_set, self._weights)) else self._outer.items():
+            if target.shards[0].name in plan.missing and _shows_garbage(member):
                 self._problems.add(_UNINITIALISED, member.name)
         device = next((_local(m).device for m in self._held if not _local(m).is_meta), None)
         for member in buffers:
@@ -194,6 +246,15 @@ class Completion:
         plan.after.append(partial(_record, [member.attribute for member in emptied]))
 
 
+def _list_both(group: Group, target: Target, pair: tuple[str, str]) -> None:
+    """Adds the name of a tied pair that the dict lacks, so that two stored tensors are compared."""
+    names = {shard.name for each in group.targets for shard in each.shards}
+    for own, other in (pair, pair[::-1]):
+        if target.shards[0].name == own and other not in names and group.layout.bind(other):
+            shards = [shard._replace(name=other) for shard in target.shards]
+            group.targets.append(replace(target, label=other, shards=shards))
+
+
 def _emptied(factors: list[Member]) -> list[Member]:
     """Lists those of one adapter's factors that `to_empty` has left as garbage.
 
@@ -202,11 +263,10 @@ def _emptied(factors: list[Member]) -> list[Member]:
     if any(not _is_finite(m) if m.initialised else _looks_unset(m) for m in factors):
         return factors
     random = [member for member in factors if _starts_random(member)]
-    zeros = [member for member in random if not (member.initialised or _local(member).any())]
-    if 2 * len(zeros) > len(random):
+    constant = [m for m in random if not m.initialised and _is_constant(_local(m))]
+    if 2 * len(constant) > len(random):
         return factors
-    # Such a layer adds nothing, before and after.
-    layers = {parse(member.name).owner for member in zeros}
+    layers = {parse(member.name).owner for member in constant}
     return [member for member in factors if parse(member.name).owner in layers]
 
 
@@ -234,7 +294,7 @@ def _has_values(member: Member) -> bool:
 
 
 def _was_loaded(member: Member) -> bool:
-    return member.attribute.name in _SET.get(member.attribute.module, ())
+    return member.attribute.name in vars(member.attribute.module).get(_SET, ())
 
 
 def _is_set(member: Member) -> bool:
@@ -252,8 +312,24 @@ def _is_finite(member: Member) -> bool:
 
 
 def _looks_unset(member: Member) -> bool:
+    return _is_implausible(_local(member))
+
+
+def _shows_garbage(member: Member) -> bool:
+    """Tells whether the values alone show that a tensor has not been set."""
+    if not _has_values(member):
+        return False
+    return _looks_unset(member) or (not _was_written(member) and _is_constant(_local(member)))
+
+
+def _is_constant(values: torch.Tensor) -> bool:
+    flat = values.detach().flatten()
+    return bool((flat == (flat[0] if len(flat) > 1 else 0)).all())
+
+
+def _is_implausible(values: torch.Tensor) -> bool:
     """Tells whether the values include any that neither initialisation nor training gives."""
-    sizes = _local(member).detach().float().abs()
+    sizes = values.detach().float().abs()
     plausible = (sizes == 0) | ((sizes >= torch.finfo(sizes.dtype).tiny) & (sizes < _LARGEST))
     return not plausible.all()
 
@@ -268,7 +344,7 @@ def _holds_garbage(member: Member) -> bool:
 
 def _record(attributes: Sequence[Attribute]) -> None:
     for module, name in attributes:
-        _SET.setdefault(module, set()).add(name)
+        vars(module).setdefault(_SET, set()).add(name)
 
 
 def _set_buffer(attribute: Attribute, value: torch.Tensor, device: torch.device | None) -> None:

@@ -67,6 +67,13 @@ def members_of(model: torch.nn.Module, prefix: str = "", owner: bool = False) ->
             yield from members_of(child, f"{prefix}{name}.", owner)
 
 
+def members_beside(model: object) -> Iterator[Member]:
+    """Yields the tensors that lie in no transformers model, such as a wrapper's value head."""
+    inner = {module for each in transformers_models(model) for module in each.modules()}
+    for stage in (stage for stage in stages_of(model) if stage not in inner):
+        yield from (each for each in members_of(stage) if each.attribute.module not in inner)
+
+
 def declared_ties(model: Any) -> dict[str, str]:
     """Maps each tensor that the model's config ties to the one that it is tied to."""
     try:

@@ -18,16 +18,21 @@ _COMPUTING = re.compile(
     "|eps$|epsilon|_act$|^act_fn|activation|swiglu|feed_forward_proj"
     "|window|layer_types|chunk_size$|softcap|clip_qkv|scale|scaling|scalar|multiplier"
     "|top_?k|experts_per_tok|n_group$|scoring_func|parallel_residual|norm_before|bidirectional"
-    "|heads?$|head_dim$"
+    "|heads?$|head_dim$|^is_causal$|^is_decoder$|^moe_k$|^moe_norm_min$|^use_qk_norm$|^mup_"
+    "|post_layernorm$|(?:alpha|beta)_factor$|_cycles$|^hc_(?:magnitude|sinkhorn)|^ngpt_alpha"
+    "|^vision_feature_|visual_indexes$|^fullatt_block_indexes$|^num_kv_shared_layers$"
+    "|neg_eigval$"
 )
 # These serve only training or generation, or are restated in `layer_types`.
 _OTHER = re.compile(
-    "dropout|init|loss|jitter|checkpoint|^top_k$|^chunk_size|^max_window_layers$"
+    "dropout|(?<!ngpt_alpha_)init|loss|jitter|checkpoint|^top_k$|^chunk_size|^max_window_layers$"
     "|^use_sliding_window$|sliding_window_pattern|mamba_chunk_size|use_head$"
 )
 _LENGTH = "max_position_embeddings"
 # What a load may change on purpose, and a save must still record.
 _RECORDED = ("vocab_size", "tie_word_embeddings", "id2label", "label2id", _LENGTH)
+# A save records these if the model sets them. A classifier pools the last token before the padding.
+_RECORDED_IF_SET = ("pad_token_id", "problem_type")
 _ROPE_DEFAULTS = {"partial_rotary_factor": 1.0}
 # Given the same tensors and settings, these types compute the same.
 _LLAMAS = {"llama", "mistral", "ministral", "qwen2", "qwen3", "exaone", "internlm3", "iquestcoder"}
@@ -57,6 +62,11 @@ class ModelConfig(NamedTuple):
     def of(cls, config: Any) -> "ModelConfig":
         return cls(json.loads(config.to_json_string()), _full(config))
 
+    @classmethod
+    def to_compare(cls, config: Any) -> "ModelConfig":
+        """Serves a load, for which the config may hold values that JSON cannot."""
+        return cls({}, _full(config))
+
     def differences(self, stored: Config, *, saving: bool = False) -> list[Difference]:
         """Lists where `stored`, read as transformers reads it, describes another model."""
         if not stored:
@@ -74,7 +84,8 @@ class ModelConfig(NamedTuple):
 
 
 def _full(config: Any) -> dict[str, Any]:
-    return dict(json.loads(config.to_json_string(use_diff=False)))
+    fields = config._encode_special_floats(config.to_dict())
+    return dict(json.loads(json.dumps(fields, default=repr)))
 
 
 def _is_part(key: str, value: object) -> bool:
@@ -102,12 +113,16 @@ def _compare(
         elif all(kind in CONFIG_MAPPING_NAMES for kind in kinds):
             yield Difference((*path, "model_type"), *kinds)
             return
+    if "is_causal" in ours.keys() ^ theirs.keys():
+        ours, theirs = ({"is_causal": True, **config} for config in (ours, theirs))
     for key, value in ours.items():
-        if key not in theirs:
+        # The classes for one half of an encoder-decoder model set `is_decoder` themselves.
+        if key not in theirs or (key == "is_decoder" and theirs.get("is_encoder_decoder")):
             continue
+        recorded = key in _RECORDED or (key in _RECORDED_IF_SET and value is not None)
         if _is_part(key, value) and isinstance(theirs[key], dict):
             yield from _compare(value, theirs[key], (*path, key), saving)
-        elif (_matters(key, ours) or (saving and key in _RECORDED)) and not _same(
+        elif (_matters(key, ours) or (saving and recorded)) and not _same(
             value, theirs[key], by_layer=not saving and key.endswith(("types", "layers"))
         ):
             yield Difference((*path, key), value, theirs[key])
@@ -117,6 +132,9 @@ def _matters(key: str, config: Config) -> bool:
     if key == _LENGTH:
         # Only these kinds of RoPE work out their frequencies from the length.
         return bool(re.search("dynamic|longrope", str(config.get("rope_parameters"))))
+    if key == "router_jitter_noise":
+        # Phi-MoE's router uses it as a threshold, also outside training.
+        return config.get("model_type") == "phimoe"
     if key == "sliding_window" and config.get("layer_types"):
         return set(map(str, config["layer_types"])) != {"full_attention"}
     return bool(_COMPUTING.search(key)) and not _OTHER.search(key)

@@ -50,9 +50,14 @@ def left_out(stored: Iterable[str], used: Set[str], *, whole_layers: bool) -> It
             and _share(own, used) > _LEAST_SHARE
         )
         if whole:
-            own = [*ends, *(name for names in layers.values() for name in names)]
+            biases = (name for name in outside if _lacks_bias(name, used))
+            own = [*ends, *biases, *(name for names in layers.values() for name in names)]
         if whole or whole_layers:
             yield from (name for name in own if _EXPERT.sub("", name) not in begun)
+
+
+def _lacks_bias(name: str, used: Set[str]) -> bool:
+    return name.endswith(".bias") and f"{_module(name)}.weight" in used
 
 
 def _ends(stack: str, outside: list[str]) -> list[str]:
