@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from dcp_hf.errors import Error, listing
+from dcp_hf.families import nesting
 from dcp_hf.layouts.detect import Path
 from dcp_hf.layouts.live import RankLayout
 from dcp_hf.layouts.lora.bases import check_adapter_save
@@ -19,6 +20,7 @@ from dcp_hf.layouts.lora.merging import Merging
 from dcp_hf.layouts.lora.names import Name, marked
 from dcp_hf.layouts.resolved import Resolved
 from dcp_hf.layouts.targets import Target
+from dcp_hf.layouts.transformers.layout import VOCABULARY
 from dcp_hf.planners.blueprint import Blueprint, Recipe, Survey
 from dcp_hf.planners.lora.summary import Summary
 from dcp_hf.planners.offers import Draw, Inventory, Ledger
@@ -28,6 +30,7 @@ _Items = Sequence[tuple[Path, object]]
 
 _VOCABULARY = ("embed_tokens", "lm_head")
 _LAYER = re.compile(r"\bdecoder\.layers\.([0-9]+)\.")
+_NUMBERED = re.compile(r"\.[0-9]+\.")
 _UNASKED = (
     "The model has a LoRA adapter, which a model's folder cannot hold. Pass HFSavePlanner(model="
     "model, adapter=NAME) to save it alone, or merge_adapter=True to add it to the weights; for "
@@ -110,13 +113,7 @@ class AdapterStock(_Stock):
             {x.module for x in selection.layers},
             {c.name.base for c in selection.copies},
         )
-        bias, source = config.fields.get("bias"), self._recipe.source
-        resized = {
-            name.base
-            for _, shard, name in selection.base
-            if source and name.base in source.names and _is_vocabulary(name.base)
-            if source.info(name.base).shape != shard.shape
-        }
+        bias, resized = config.fields.get("bias"), self._resized(selection)
 
         def included(name: Name) -> bool:
             """What PEFT itself saves beside the factors."""
@@ -125,7 +122,7 @@ class AdapterStock(_Stock):
                 return False
             if own == "bias" and (bias == "all" or (bias == "lora_only" and module in adapted)):
                 return True
-            grown = _is_vocabulary(name.base) and (module in adapted or bool(resized))
+            grown = name.base in resized or (_is_vocabulary(name.base) and module in adapted)
             return grown or config.saves(name.base)
 
         layout = bind_peft(selection, included)
@@ -133,6 +130,18 @@ class AdapterStock(_Stock):
         saved = (name.base for _, _, name in selection.base if config.saves(name.base))
         layout.copies.update(name.rpartition(".")[0] for name in saved if name not in copied)
         return layout
+
+    def _resized(self, selection: Selection) -> set[str]:
+        """Names the tensors with a row for each token, if the base checkpoint has other rows."""
+        recipe, source = self._recipe, self._recipe.source
+        stored = filter(VOCABULARY.search, source.names) if source else ()
+        known = {source.info(name).shape[:1] for name in stored} if source else set()
+        stated = nesting.text_of(recipe.source_config).get("vocab_size") or recipe.lora.base_rows
+        if not known and isinstance(stated, int):
+            known = {(stated,)}
+        rows = {name.base: shard.shape[:1] for _, shard, name in selection.base}
+        new = {size for name, size in rows.items() if known and VOCABULARY.search(name)} - known
+        return {name for name, size in rows.items() if size in new and not _NUMBERED.search(name)}
 
 
 class MergedStock(_Stock):

@@ -17,6 +17,8 @@ class LoraOptions(NamedTuple):
     given: Mapping[str, Any] = {}
     # What the adapter's config is to call its base checkpoint.
     base: str | None = None
+    # That checkpoint's vocab_size, if it is known although the save has no source.
+    base_rows: int | None = None
 
     @property
     def alone(self) -> bool:

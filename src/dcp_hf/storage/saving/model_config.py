@@ -15,6 +15,16 @@ _CONTRADICTED = (
     "HFWriter(config=...) does not describe what the model computes. Correct it; or to save other "
     "settings on purpose, leave model= out of HFSavePlanner:"
 )
+_UNSENT = (
+    "The model's config differs from the source's, by which the engine computes, and a sync sends "
+    "no new one. Build the engine with the model's values, and state them in config={...}:"
+)
+
+
+def check_sync(model: ModelConfig | None, source: Mapping[str, Any], overrides: Overrides) -> None:
+    """Refuses to send weights to an engine that would compute other logits with them."""
+    if model and source and (differences := model.differences(overrides.apply(source))):
+        raise Error(listing(_UNSENT, map(str, differences)))
 
 
 def following(
