@@ -129,6 +129,17 @@ def test_a_field_that_would_have_no_effect_is_refused(family, fields, named):
         read(stored_config(family), fields)
 
 
+@pytest.mark.parametrize("family", ["resnet", "gemma3n", "idefics3", "altclip", "blip"])
+def test_a_whole_config_as_a_dict_is_taken_as_it_is(family):
+    config = transformers.AutoConfig.for_model(family)
+    whole = json.loads(config.to_json_string())
+    for source in ({}, whole):
+        written = Overrides.of(whole).apply(source)
+        assert type(config).from_dict(written).to_json_string() == config.to_json_string()
+    own = {"model_type": "not_installed", "hidden_sizes": [4, 8]}
+    assert Overrides.of(own).apply({}) == own
+
+
 def test_a_base_that_a_whole_config_would_hide_is_refused(saved, tmp_path):
     checkpoint = saved("llama")
     config = transformers.AutoConfig.from_pretrained(checkpoint.path)

@@ -6,7 +6,8 @@ from typing import Any
 def names(model_type: object) -> set[str]:
     """The fields that the class and those of its parts declare, and their other names."""
     return {
-        name
+        # A class keeps the value of a property under its name with an underscore.
+        name.lstrip("_")
         for kind in _classes(model_type)
         for name in (*getattr(kind, "__dataclass_fields__", ()), *kind.attribute_map)
     }

@@ -50,7 +50,7 @@ def overridden(config: Config, fields: Config) -> dict[str, Any]:
     """Returns `config` with `fields` set. Raises for a field that could not take effect."""
     family = registry.find(fields.get("model_type", config.get("model_type")))
     if not config:
-        check_spelling(fields, (), family, fields.get("model_type") if family else None)
+        check_spelling(fields, (), family, fields.get("model_type"))
         rope_spellings.check_one_base(nesting.text_of(fields))
         return dict(fields)
     present = {name for level in nesting.levels(config) for name in level}
@@ -74,6 +74,9 @@ def _with_fields(config: Config, fields: Config, family: Family | None) -> dict[
         return _at_level(config, fields, family)
 
     own = {*text, *_TEXT, *(family.defaults if family else ())}.difference(_OUTER)
+    if isinstance(given := fields.get(key), dict):
+        # Where both levels are given, as in a whole config, the outer one keeps its own fields.
+        own -= given.keys() | {name for name in config if config[name] == fields.get(name)}
     inner = {name: fields.pop(name) for name in list(fields) if name in own}
     if isinstance(fields.get(key), dict):
         nested, below = fields.pop(key), nesting.levels(config[key])

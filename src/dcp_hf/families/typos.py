@@ -42,7 +42,10 @@ def check_spelling(
     if unknown := [name for name in fields if name not in real]:
         # transformers is slow to import, and is asked only where its answer can matter.
         if family is None or any(_resembled(name, real - fields.keys()) for name in unknown):
-            real |= class_fields.names(model_type)
+            declared = class_fields.names(model_type)
+            # A whole config of a class that is not installed is the only record of its fields.
+            is_foreign = "model_type" in fields and not (family or declared)
+            real |= set(fields) if is_foreign else declared
         _check(fields, real)
     for key in ("rope_parameters", "rope_scaling"):
         _check_rope(fields.get(key))
@@ -57,7 +60,9 @@ def _check_rope(rope: object) -> None:
 
 def _check(fields: Mapping[str, Any], real: set[str]) -> None:
     for name in fields:
-        if name not in real and (meant := _resembled(name, real - fields.keys())):
+        if name in real or name.startswith("_"):
+            continue
+        if meant := _resembled(name, real - fields.keys()):
             raise Error(
                 f"config has the field {name!r}, which transformers would not read. Write "
                 f"{meant!r}, or give a field of your own a name that is less like it."
