@@ -51,6 +51,13 @@ SAYABLE = [
     Change("llama", "scaling", arguments={"seq_len_interpolation_factor": 3.0}),
     Change("qwen3", "llama3", arguments={"rope_scaling": True, "rotary_base": 1e5}),
     Change("qwen3", "yarn", arguments={"position_embedding_type": "yarn"}, attributes=YARN),
+    # Megatron-Bridge's default for the rounding is None.
+    Change(
+        "qwen3",
+        "truncate",
+        arguments={"position_embedding_type": "yarn"},
+        attributes=YARN | {"yarn_beta_slow": 0.05, "yarn_correction_range_round_to_int": None},
+    ),
     Change("llama", "layernorm_epsilon", {"layernorm_epsilon": 0.01}),
     Change("llama", "activation_func", {"activation_func": functional.relu}),
     Change(
@@ -251,6 +258,20 @@ def test_the_stages_of_a_pipeline_give_one_remedy_and_one_config(saved, tmp_path
     assert "ranks have different settings" in unlike
 
 
+def with_an_empty_stage(path, out):
+    fields = {"layernorm_epsilon": 0.01, "account_for_embedding_in_pipeline_split": True}
+    state = dcp_hf.megatron.state_dict(chunks := build(path, pp=2, config=fields))
+    load(state, path, config=remedy_in(refusal(state, path)))
+    save(state, out, source=path)
+    return len(chunks[0].decoder.layers)
+
+
+def test_a_stage_that_holds_only_the_embedding_agrees_with_the_others(saved, tmp_path):
+    path = saved("llama", num_hidden_layers=1).path
+    assert worlds.run(2, with_an_empty_stage, path, tmp_path) == [0, 1]
+    assert transformers.AutoConfig.from_pretrained(tmp_path).rms_norm_eps == 0.01
+
+
 def extend_the_context(path, out):
     from harness import cpu_megatron
 
@@ -362,6 +383,7 @@ def test_strict_settings_offer_just_the_length_that_is_computed_alike(specimen, 
     assert gaps[:length].max() < 2e-4 < gaps[length]
     assert "max_sequence_length is 32" in longer
     assert "longrope" in lacking
+    assert "strict=False) and a module of your own for its rope" in lacking
 
 
 def fold_the_query_norm(path):
@@ -455,6 +477,8 @@ def test_a_conversion_writes_the_recorded_settings_or_is_refused(saved, tmp_path
     assert convert("plain", save=tmp_path, norm_epsilon=0.5)["rms_norm_eps"] == 0.5
     convert(**RECORDED)
     assert gap(worlds.run(1, as_recorded, source)[0], out) < 2e-4
+    with pytest.raises(dcp_hf.Error, match=r"rotary_percent is 0\.5"):
+        convert(partial_rotary_factor=0.5)
     for name, value in {"rotary_percent": 0.5, "moe_router_score_function": "sigmoid"}.items():
         with pytest.raises(dcp_hf.Error, match=f"cannot describe(.|\n)*{name} is {value}"):
             convert(**{name: value})
@@ -465,6 +489,23 @@ def test_a_conversion_writes_the_recorded_settings_or_is_refused(saved, tmp_path
     ):
         with pytest.raises(dcp_hf.Error, match="The arguments in"):
             convert(**damage)
+
+
+@pytest.mark.parametrize(
+    ("family", "own"),
+    [("qwen3", {}), ("deepseek_v3", {"multi_latent_attention": True, "rope_type": None})],
+)
+def test_a_conversion_follows_the_scaling_that_ms_swift_records(family, own, saved, tmp_path):
+    source, job, out = saved(family).path, tmp_path / "job", tmp_path / "out"
+    dcp_hf.convert(source, job, to="megatron")
+    (job / "dcp_hf_layout.json").unlink()
+    scaling = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 8}
+    usual = {name: value for name, value in USUAL.items() if not name.startswith("moe_")}
+    arguments = argparse.Namespace(**usual, **own, rope_scaling=scaling)
+    torch.save({"args": arguments}, job / "release" / "common.pt")
+    dcp_hf.convert(job, out, layout="megatron", source=source)
+    rope = transformers.AutoConfig.from_pretrained(out).rope_parameters
+    assert rope == scaling | {"rope_theta": 10000}
 
 
 def test_a_conversion_from_mindspeed_writes_the_recorded_rope(saved, tmp_path):

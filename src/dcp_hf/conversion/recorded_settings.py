@@ -3,11 +3,13 @@
 An argument that is not recorded says nothing, and the source's `config.json` then stands.
 """
 
+import json
 import math
 from collections.abc import Mapping
 from typing import Any
 
 from dcp_hf.errors import Error
+from dcp_hf.families.overriding import overridden
 from dcp_hf.layouts.megatron.settings import comparison
 from dcp_hf.layouts.megatron.settings.live import FIELDS, Settings
 from dcp_hf.layouts.megatron.settings.positions import LLAMA3
@@ -20,8 +22,13 @@ _RENAMED = {
     "norm_epsilon": "layernorm_epsilon",
     "rotary_base": "rotary_base",
     "rotary_percent": "rotary_percent",
+    # MindSpeed and ms-swift have this one too, and prefer it.
+    "partial_rotary_factor": "rotary_percent",
     "moe_router_topk": "moe_router_topk",
 }
+# Among the settings, the JSON text of a RoPE scaling that is recorded in transformers' spelling.
+_HF_SCALING = "rope_scaling in config.json"
+_LOAD = "Load the checkpoint into its model, and save that with HFWriter."
 _YARN = ("rotary_scaling_factor", "mscale", "mscale_all_dim")
 _YARN_DEFAULTS = {
     "yarn_original_max_position_embeddings": 4096,
@@ -35,10 +42,30 @@ def megatron_settings(arguments: Arguments, *, halved: bool) -> Settings:
     """From Megatron-LM's arguments, most of which are named as `TransformerConfig`'s fields."""
     names = [name for part in FIELDS.values() for name in part if name != "activation_func"]
     values = _shared(arguments) | _picked(arguments, *names, "qk_l2_norm", "mrope_section")
+    if arguments.get("multi_latent_attention"):
+        values.pop("softmax_scale", None)
+    if type(scaling := arguments.get("rope_scaling")) is dict and scaling:
+        # ms-swift takes the scaling as transformers spells it, and then ignores Megatron's own.
+        values[_HF_SCALING] = _as_json(scaling)
+    else:
+        values |= _positions(arguments)
+    # Only a run that names no layer spec of its own is known to have had megatron-core's modules.
+    stock = arguments.get("spec", True) in (None, ["local"])
+    if "spec" in arguments and not stock:
+        # Its own layers may have supplied what the arguments leave unset.
+        values = {
+            name: value for name, value in values.items() if value not in (None, False, "none")
+        }
+    parts = ["router", "window", "mlp"] + ["rope"] * (_HF_SCALING not in values)
+    return Settings.of(values, parts * stock, halved=halved)
+
+
+def _positions(arguments: Arguments) -> dict[str, Any]:
+    """Returns the kind of position embedding and its scaling, from Megatron-LM's own arguments."""
+    values: dict[str, Any] = {}
     kind = arguments.get("position_embedding_type")
     kind = "rope" if arguments.get("use_rotary_position_embeddings") else kind
     if arguments.get("multi_latent_attention"):
-        values.pop("softmax_scale", None)
         values |= _picked(arguments, *_YARN, "beta_fast", "beta_slow")
         values |= _picked(arguments, "original_max_position_embeddings")
         values |= (
@@ -56,21 +83,12 @@ def megatron_settings(arguments: Arguments, *, halved: bool) -> Settings:
         values |= _picked(arguments, "rope_scaling_factor")
     if "rotary_seq_len_interpolation_factor" in arguments:
         values["seq_len_interpolation_factor"] = arguments["rotary_seq_len_interpolation_factor"]
-    # Only a run that names no layer spec of its own is known to have had megatron-core's modules.
-    stock = arguments.get("spec", True) in (None, ["local"])
-    if "spec" in arguments and not stock:
-        # Its own layers may have supplied what the arguments leave unset.
-        values = {
-            name: value for name, value in values.items() if value not in (None, False, "none")
-        }
-    return Settings.of(values, ("rope", "router", "window", "mlp") * stock, halved=halved)
+    return values
 
 
 def mindspeed_settings(arguments: Arguments) -> Settings:
     """MindSpeed has routing and window arguments of its own, whose meaning varies by release."""
     values = _shared(arguments)
-    if arguments.get("partial_rotary_factor"):
-        values["rotary_percent"] = arguments["partial_rotary_factor"]
     if factor := arguments.get("moe_router_topk_scaling_factor"):
         values["moe_router_topk_scaling_factor"] = factor
     kind = arguments.get("rope_scaling_type", "unrecorded")
@@ -106,13 +124,14 @@ def recorded_config(config: Mapping[str, Any], settings: Settings, where: object
     try:
         if not all(math.isfinite(n) for n in numbers if isinstance(n, float)):
             raise ValueError("a number is not finite")
+        if scaling := dict(settings.values).get(_HF_SCALING):
+            config = overridden(config, {"rope_scaling": json.loads(scaling)})
         return comparison.describing(config, [settings], {})
     except Error as error:
         raise Error(f"The arguments in {where} do not fit the source. {error}") from None
     except (ArithmeticError, LookupError, TypeError, ValueError, AttributeError) as cause:
         raise Error(
-            f"The arguments in {where} are not such as Megatron records ({cause}). Load the "
-            "checkpoint into its model, and save that with HFWriter."
+            f"The arguments in {where} are not such as Megatron records ({cause}). {_LOAD}"
         ) from None
 
 
@@ -124,6 +143,13 @@ def _shared(arguments: Arguments) -> dict[str, Any]:
     if longest := max((each for each in lengths if type(each) is int), default=0):
         values["max_sequence_length"] = longest
     return values
+
+
+def _as_json(scaling: dict[Any, Any]) -> str:
+    try:
+        return json.dumps(scaling, allow_nan=False)
+    except (TypeError, ValueError, RecursionError):
+        raise Error(f"The checkpoint's recorded rope_scaling is not plain data. {_LOAD}") from None
 
 
 def _picked(arguments: Arguments, *names: str) -> dict[str, Any]:

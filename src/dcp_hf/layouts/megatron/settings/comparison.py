@@ -18,6 +18,10 @@ Config = Mapping[str, Any]
 
 _DIFFERS = "The Megatron model would not compute what config.json describes:"
 _REBUILD = "Build it with the settings that dcp_hf.megatron.config(path) gives"
+_SUPPLY = (
+    "No setting of megatron-core's computes that. Build the model with "
+    "dcp_hf.megatron.config(path, strict=False) and a module of your own for its {}"
+)
 _UNSAYABLE = "The config.json of a {} model cannot describe what the Megatron model computes:"
 _CONTRADICTED = "config= contradicts what the Megatron model computes:"
 
@@ -28,10 +32,10 @@ def check(config: Config, settings: Settings) -> None:
     if not (differences := model.differences(model.draft)):
         return
     fields, _, left = model.described(config, guess_absent=True)
-    remedy = f"{_REBUILD}. This family's config.json cannot describe the model as it is."
+    remedy = f"{model.remedy}. This family's config.json cannot describe the model as it is."
     if not left:
         remedy = (
-            f"{_REBUILD}. If the model is meant to differ, say so with HFReader(path, "
+            f"{model.remedy}. If the model is meant to differ, say so with HFReader(path, "
             f"config={fields!r}), as the reader of a load or the source of a sync."
         )
     raise Error(f"{listing(_DIFFERS, differences)}\n{remedy}")
@@ -45,7 +49,7 @@ def describing(config: Config, stages: Sequence[Settings], stated: Config) -> di
         if left:
             heading = _UNSAYABLE.format(model.draft.family.name)
             raise Error(
-                f"{listing(heading, left)}\n{_REBUILD}, or save with Megatron's own format."
+                f"{listing(heading, left)}\n{model.remedy}, or save with Megatron's own format."
             )
     if result == config:
         return result
@@ -84,6 +88,13 @@ class _Model:
         # Code of the caller's may supply what the table cannot express.
         supplied = {gap.part for gap in self.draft.gaps} - set(settings.stock)
         self._parts = [name for name in PARTS if name not in supplied]
+
+    @property
+    def remedy(self) -> str:
+        """Says how to build a model that computes what the first config describes."""
+        lacking = {g.part for g in (*self.draft.gaps, *self.draft.limits) if g.length is None}
+        parts = [name for name in self._settings.stock if name in lacking]
+        return _SUPPLY.format(" and ".join(parts)) if parts else _REBUILD
 
     def differences(self, draft: Draft) -> list[str]:
         held = (name for name in self._parts if name not in self._settings.absent)

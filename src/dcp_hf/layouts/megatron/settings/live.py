@@ -136,6 +136,8 @@ class _Reading:
         epsilons = {eps for each in modules if type(eps := vars(each).get("eps")) is float}
         if epsilons:
             self.values["layernorm_epsilon"] = _single(sorted(epsilons))
+        elif not modules:
+            self._found("norm", modules)
 
     def _read_l2_norms(self, attentions: Sequence[Any]) -> None:
         """The layer spec decides whether there are any, whatever the config says."""
@@ -200,12 +202,13 @@ class _Reading:
         head = config.qk_pos_emb_head_dim if latent else config.kv_channels
         if hasattr(module, "inv_freq_extra"):
             self.values |= {prefix + name: getattr(module, name) for name in _YARN}
+            rounds = bool(module.correction_range_round_to_int)
             self.values |= {
                 kind: "yarn",
                 "rotary_base": module.rotary_base,
                 "rotary_dim": 2 * len(module.inv_freq_extra),
                 f"{prefix}rotary_scaling_factor": module.scaling_factor,
-                f"{prefix}correction_range_round_to_int": module.correction_range_round_to_int,
+                f"{prefix}correction_range_round_to_int": rounds,
             }
         elif self._read_table(module, config if latent else model, head):
             self.values[kind] = "rope"
