@@ -110,7 +110,10 @@ STATE = {
     "rng_states": {"cpu": torch.get_rng_state()},
     "lr_scheduler": {"last_lr": torch.rand(2)},
     "scaler.scale": torch.ones(1),
+    "optimizer.master.0.weight": torch.ones(2),
     "tokens_seen": torch.tensor(9),
+    "trainer.global_step": torch.tensor(5),
+    "sampler.rng_state": torch.get_rng_state(),
 }
 
 
@@ -119,8 +122,9 @@ STATE = {
 def test_training_state_is_not_saved_as_a_weight(name, nested, saved, tmp_path):
     checkpoint = saved("llama", **TWO)
     state = ({"model": checkpoint.state} if nested else checkpoint.state) | {name: STATE[name]}
-    sources = [checkpoint.path] + [None] * (nested or name != "tokens_seen")
-    for source in sources:
+    # Without a source, nothing shows that these are not buffers of the model.
+    unclear = name.startswith(("trainer.", "sampler.")) or (name == "tokens_seen" and not nested)
+    for source in [checkpoint.path] + [None] * (not unclear):
         message = refused(state, tmp_path / "out", source=source)
         assert "weights and nothing else" in message
         assert f"\n  {name}" in message
@@ -130,6 +134,7 @@ def test_training_state_is_not_saved_as_a_weight(name, nested, saved, tmp_path):
 def test_added_parameters_are_weights_and_so_is_whatever_a_plain_layout_holds(saved, tmp_path):
     checkpoint = saved("llama", **TWO)
     added = {"logit_scale": torch.rand(()), "step_embedding.weight": torch.rand(2, 2)}
+    added |= {name: torch.rand(2) for name in ("seed_proj.weight", "loss.bias", "quantizer.step")}
     save(checkpoint.state | added, tmp_path / "added", source=checkpoint.path)
     assert_stores(tmp_path / "added", checkpoint.state | added)
     save({"step": STATE["step"]}, tmp_path / "plain", HFSavePlanner(layout="plain"))

@@ -37,20 +37,21 @@ def training_state(plain: Items, items: Items, stored: Container[str]) -> Iterat
     and scalars without such a path are no weights if they lie outside the model's own dict.
     """
     models = {path[:-1] for path, _ in items if "." in path[-1]}
-    words = {word.partition(".")[0] for path, _ in plain for word in path}
-    suspects = set(filter(_TRAINING.fullmatch, words))
     for path, value in plain:
         *outer, key = path
-        if "." in key and not suspects:
-            continue
-        name, described = ".".join(path), _described(value)
-        if described is None or key in stored or name in stored:
+        name = ".".join(path)
+        # A module may have any name, but an optimizer names its state after the weights.
+        is_weight = key.endswith((".weight", ".bias")) and "optim" not in name
+        if is_weight or key in stored or name in stored or not (described := _described(value)):
             continue
         dtype, dimensions = described
         apart = "." not in key and bool(models) and path[:-1] not in models
         beside = "." not in key and path[:-1] in models and bool(stored)
+        # Within a module, such a name may be a parameter's, as a quantizer's learned step is.
+        top, *inner = key.split(".")
+        words = [*outer, top, *(inner if stored and not dtype.is_floating_point else ())]
         if (
-            not suspects.isdisjoint((*outer, key.partition(".")[0]))
+            any(map(_TRAINING.fullmatch, words))
             or (apart and not dimensions)
             or ((apart or beside) and not dtype.is_floating_point)
         ):
