@@ -108,6 +108,7 @@ def save_beside_tokenizers(checkpoint, folder):
     for source in ("added", "placeholder", "foreign"):
         save(state, folder / f"from {source}", source=folder / source)
     save(state, folder / "own", source=checkpoint.path)
+    save(state, folder / "unchanged", source=folder / "added", config={"vocab_size": VOCAB})
     stated = {"source": folder / "added", "config": {"vocab_size": 102}}
     return refused(state, folder / "stated", **stated), model.output_layer.weight.detach()
 
@@ -127,6 +128,7 @@ def test_a_tokenizer_shows_added_tokens_whose_rows_do_not(saved, tmp_path):
     assert len(transformers.AutoTokenizer.from_pretrained(placeholder)) == VOCAB + 1
     rows = {"from added": 104, "from placeholder": VOCAB, "from foreign": VOCAB, "own": 102}
     assert {name: rows_of(tmp_path / name) for name in rows} == rows
+    assert rows_of(tmp_path / "unchanged") == VOCAB
     assert torch.equal(stored(tmp_path / "from added")[HEAD], head[:104])
     assert "vocab_size to 102, but the tokenizer has 104" in message
 

@@ -27,7 +27,8 @@ _PREFIXED = (
 _MISSHAPEN = "Sizes differ. Build the model with the checkpoint's sizes:"
 _CONTRADICTED = (
     "Stored tensors do not have the shapes that config.json and their neighbours imply. Restore "
-    "the checkpoint's own config.json, or fetch it again:"
+    "the checkpoint's own config.json, or fetch it again. If HFReader(config=...) gives a size, "
+    "such as vocab_size, leave that out for a load:"
 )
 _UNCASTABLE = (
     "A cast would misread these. FP8 or integer codes are decoded only with their scales, and "

@@ -14,6 +14,7 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from dcp_hf.errors import Error
+from dcp_hf.families import nesting
 from dcp_hf.pieces import View, Window
 from dcp_hf.planners.blueprint import Recipe
 from dcp_hf.planners.offers import Inventory, Offer
@@ -101,7 +102,10 @@ def with_added_tokens(
                 "leave vocab_size out of config, or if the rest are only padding, have them "
                 "trimmed by planner=HFSavePlanner()."
             )
-        if (tokens := rows_to_keep(most, 0, tokenizers)) > stated:
+        # Some published tokenizers have a token, such as for padding, that has never had a row.
+        original = nesting.text_of(recipe.source_config).get("vocab_size")
+        as_published = stated == original and in_use <= stated
+        if not as_published and (tokens := rows_to_keep(most, 0, tokenizers)) > stated:
             raise Error(
                 f"config sets vocab_size to {stated}, but the tokenizer has {tokens} tokens, "
                 "whose rows would be lost: leave vocab_size out of config."
