@@ -331,7 +331,8 @@ class TestConfigAgrees:
 
     def test_a_config_that_transformers_rejects_is_not_saved(self, saved, tmp_path):
         source, planner = saved("qwen3"), HFSavePlanner(drop="model.layers.3.*")
-        options = {"source": source.path, "config": {"num_hidden_layers": 3}}
+        fields = {"num_hidden_layers": 3, "layer_types": ["full_attention"] * 4}
+        options = {"source": source.path, "config": fields}
         assert "layer_types" in refused(source.state, tmp_path, planner, **options)
 
     def test_a_head_of_the_callers_own_is_stored_beside_the_model(self, saved, tmp_path):
