@@ -66,6 +66,8 @@ def furnish(source, llama):
             "my_lora/adapter_config.json": "{}",
             "original/params.json": "{}",
             "data/train.jsonl": "{}",
+            "corpus/mail.txt": "private",
+            "eval/run_config.json": "{}",
             "assets/dump.csv": "1",
             "codec/checkpoint-3/config.json": "{}",
             "codec/.secret": "1",
@@ -85,6 +87,8 @@ def furnish(source, llama):
         {
             "README.md": "![loss](assets/loss.png)",
             "assets/loss.png": "plot",
+            "train_config.json": '{"dataset": "data/train.jsonl"}',
+            "train.py": 'open("corpus/mail.txt")',
             "modules.json": json.dumps([{"path": path} for path in ("", "1_Pooling", "2_Dense")]),
             "1_Pooling/config.json": "{}",
             "2_Dense/config.json": "{}",
@@ -168,7 +172,11 @@ def test_the_hub_caches_links_are_followed(llama, source, cache, tmp_path):  # n
     blob = (snapshot / "tokenizer.json").resolve()
     blob.symlink_to(blob.rename(tmp_path / "shared"))
     (tmp_path / "alias").symlink_to(snapshot)
-    for number, path in enumerate(("org/tiny", snapshot, tmp_path / "alias")):
+    # Links to all files but the config, which is there to be edited.
+    put(links := tmp_path / "links", {"config.json": (source / "config.json").read_text()})
+    for file in {*snapshot.iterdir()} - {snapshot / "config.json"}:
+        (links / file.name).symlink_to(file)
+    for number, path in enumerate(("org/tiny", snapshot, tmp_path / "alias", links)):
         save(llama.state, tmp_path / str(number), source=path)
         assert beside(tmp_path / str(number)) == {"tokenizer.json": b"{}"}
 

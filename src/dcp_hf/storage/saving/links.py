@@ -22,9 +22,14 @@ def stays_inside(path: Path, root: Path) -> bool:
         # .git/config and .env may hold credentials.
         return parts[:3] == _ANNEX or not any(part.startswith(".") for part in parts)
     repositories = {parent.parent for parent in root.parents if parent.name == "snapshots"}
-    # A folder of links into the cache has the repository that its config.json comes from.
-    repositories.update(r for r in _blob_owners(root / CONFIG) if r.name.startswith("models--"))
-    return not repositories.isdisjoint(_blob_owners(path))
+    owners = set(_blob_owners(path))
+    # A folder of links into the cache has the repository that its config or weights come from.
+    linked = (
+        r for file in (root / CONFIG, *root.glob("*.safetensors")) for r in _blob_owners(file)
+    )
+    return bool(owners & repositories) or any(
+        each in owners and each.name.startswith("models--") for each in linked
+    )
 
 
 def _blob_owners(path: Path) -> Iterator[Path]:

@@ -23,7 +23,11 @@ _OF_A_CHECKPOINT = (
     *("*.distcp", "*.gguf", "mp_rank_*", "latest_*.txt", "dcp_hf_layout.json", "consolidated*"),
     *(f"{folder.WORKSPACE}*", *kinds.RANK_FILES),
 )
-_OF_A_PART = ("*config.json", "__init__.py")
+# What loaders read. A run's own `train_config.json` or `train.py` may name its data, which must not
+# be published with the model.
+_CONFIGS = (folder.CONFIG, kinds.TOKENIZER_CONFIG, "*processor_config.json")
+_CODE = ("modeling*.py", "configuration*.py", "*processing*.py", "tokenization*.py")
+_OF_A_PART = (*_CONFIGS, "__init__.py")
 _MEDIA = ("*.png", "*.jpg", "*.jpeg", "*.gif", "*.svg", "*.webp", "*.pdf", "*.mp4", "*.wav")
 
 
@@ -88,16 +92,16 @@ class Subfolders:
 
     @cached_property
     def _configs(self) -> str:
-        return self._text("*config.json")
+        return self._text(*_CONFIGS)
 
     @cached_property
     def _code(self) -> str:
-        return self._text("*.py")
+        return self._text("*.py") if '"auto_map"' in self._configs else self._text(*_CODE)
 
-    def _text(self, glob: str) -> str:
+    def _text(self, *globs: str) -> str:
         texts = []
         for file in children(self._root):
-            if matches(file.name, [glob]):
+            if matches(file.name, globs):
                 with suppress(Error):
                     texts.append(read_bytes(file, folder.MAX_CONFIG_BYTES).decode(errors="replace"))
         return "\n".join(texts)
