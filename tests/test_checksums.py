@@ -191,6 +191,14 @@ def test_a_conversion_gives_damage_no_new_home(folder, tmp_path, options):
     assert not [path for path in (tmp_path / "out").rglob("*") if path.is_file()]
 
 
+def test_a_shard_that_is_read_by_itself_is_verified(folder, tmp_path):
+    shard = folder / json.loads((folder / INDEX).read_text())["weight_map"][DOWN]
+    load(state := blanks(load_file(shard)), shard)
+    assert_same(state, load_file(shard))
+    damage(folder, DOWN)
+    assert f"{DOWN!r} does not match" in refusal(state, shard)
+
+
 def test_only_carried_tensors_of_a_source_matter(folder, tmp_path):
     state = {name: tensor.clone() for name, tensor in stored(folder).items()}
     damage(folder, DOWN)

@@ -175,6 +175,17 @@ def test_a_run_may_carry_from_its_own_saves(step, tmp_path):
     assert (latest / "tokenizer.json").read_bytes() == TOKENIZER
 
 
+def test_tensors_are_still_carried_once_the_sources_config_is_edited(step, tmp_path):
+    reader, state = loaded(step, step)
+    edited = read_json(step / "config.json") | {"rms_norm_eps": 0.5}
+    (step / "config.json").write_text(json.dumps(edited))
+    rest, planner = without_norm(state)
+    for name in "ab":
+        save(rest, tmp_path / name, planner, source=reader)
+        assert_same(stored(tmp_path / name), state)
+        assert read_json(tmp_path / name / "config.json")["rms_norm_eps"] == 1e-6
+
+
 def test_a_reader_that_has_loaded_nothing_follows_an_edit_of_its_folder(step, tmp_path):
     reader, state = dcp_hf.HFReader(step), stored(step)
     save(state, tmp_path / "a", source=reader)

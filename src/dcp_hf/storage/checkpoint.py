@@ -61,7 +61,7 @@ class Checkpoint(Catalog):
     ) -> None:
         self._path, self._revision, self._options = path, revision, storage_options
         self._base, self.overrides = base, tuple(overrides)
-        self._verify, self._missed = verify, False
+        self._verify, self._missed, self._adopted = verify, False, False
         # The weight files as they were when the names were read. No other version is opened.
         self._pinned: dict[AnyPath, File] | None = None
         self._crcs: dict[AnyPath, Mapping[str, int]] = {}
@@ -179,6 +179,10 @@ class Checkpoint(Catalog):
         """The checkpoint's own `config.json`, whatever the caller overrides."""
         return folder.read_config(self._pending or self.folder)
 
+    def adopt_config(self, config: Mapping[str, Any]) -> None:
+        """Takes the config that these weights had when they were loaded, whatever is there now."""
+        self.stored_config, self._adopted = config, True
+
     @cached_property
     def config(self) -> Mapping[str, Any]:
         """The config with the caller's overrides. An adapter passes those on to its base model."""
@@ -263,7 +267,7 @@ class Checkpoint(Catalog):
                 f"{min(paths)} is a Git LFS pointer, not the file itself: run `git lfs pull`."
             )
         # The config may have been read before the weights were replaced.
-        local = isinstance(self.folder, Path) and not self._pending
+        local = isinstance(self.folder, Path) and not (self._pending or self._adopted)
         if local and self.stored_config != folder.read_config(self.folder):
             raise changed(self.folder / folder.CONFIG)
 
@@ -352,7 +356,9 @@ class Checkpoint(Catalog):
     @cached_property
     def checksum_file(self) -> AnyPath | None:
         """The file of checksums that the index names, which may not have been copied along."""
-        index = self.roots[0]
+        return self._checksum_file_of(self.roots[0])
+
+    def _checksum_file_of(self, index: AnyPath) -> AnyPath | None:
         if not index.name.endswith(".index.json"):
             return None
         text = read_bytes(index, folder.MAX_INDEX_BYTES)
@@ -369,6 +375,11 @@ class Checkpoint(Catalog):
         """The checksums that reads are verified against, by file. There may be none."""
         try:
             path = self.checksum_file if self._verify else None
+            # One shard that is read by itself is still covered by its folder's checksums.
+            given = self.source.path
+            alone = self._verify and isinstance(given, Path) and given.suffix == ".safetensors"
+            if alone and (index := self.folder / folder.INDEX).exists():
+                path = self._checksum_file_of(index)
             if isinstance(path, RemotePath):
                 path.origin.optional.add(path.key)
             return checksums.read(path, self.locate) if path and path.exists() else {}

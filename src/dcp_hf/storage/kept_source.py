@@ -138,7 +138,7 @@ class KeptSource(Checkpoint):
         self.source, self.folder, self.stamp = kept.source, kept.folder, kept.stamp
         self.stored_config, self._pending = kept.config, None
         if live:
-            live.stored_config = kept.config
+            live.adopt_config(kept.config)
 
     @property
     def version(self) -> str:
