@@ -89,6 +89,41 @@ class TestTokenizer:
         assert len(transformers.AutoTokenizer.from_pretrained(out)) == VOCAB
         assert not (out / "special_tokens_map.json").exists()
 
+    def test_one_that_is_saved_afterwards_keeps_its_end_token(self, llama, source, out):
+        """The source's is laid out as transformers 4 wrote it."""
+        settings = read_json(source / "tokenizer_config.json")
+        settings |= {"eos_token": "w2", "added_tokens_decoder": {}}
+        put(source, {"special_tokens_map.json": '{"eos_token": "w2"}'})
+        put(source, {"tokenizer_config.json": json.dumps(settings)})
+        save(llama.state, out, source=source)
+        own = transformers.AutoTokenizer.from_pretrained(out)
+        assert own.eos_token == "w2"
+        own.eos_token = "w7"
+        own.save_pretrained(out)
+        assert transformers.AutoTokenizer.from_pretrained(out).eos_token == "w7"
+
+        # The file is copied where loaders read it, and by any conversion.
+        dcp_hf.convert(source, out / "converted")
+        assert beside(out / "converted") == beside(source)
+        tokenizer().save_pretrained(source)
+        save(llama.state, out / "more", source=source)
+        assert transformers.AutoTokenizer.from_pretrained(out / "more").eos_token == "w2"
+
+    @pytest.mark.parametrize("with_config", [False, True])
+    def test_a_new_models_is_not_mixed_with_old_copies(
+        self, llama, saved, source, out, with_config
+    ):
+        save(llama.state, out, source=source)
+        other = saved("qwen3")
+        tokenizer("x").save_pretrained(second := shutil.copytree(other.path, out.parent / "second"))
+        (own := tokenizer("x")).pad_token = "x1"
+        own.save_pretrained(out)
+        if with_config:
+            other.config.save_pretrained(out)
+        save(other.state, out, source=second, overwrite=True)
+        assert beside(out).keys() == {"tokenizer.json", "tokenizer_config.json"}
+        assert transformers.AutoTokenizer.from_pretrained(out).pad_token == "x1"
+
     def test_a_chat_template_alone_is_for_the_sources(self, llama, source, out):
         put(out, {"chat_template.jinja": "own"})
         save(llama.state, out, source=source)
@@ -173,6 +208,35 @@ class TestConfig:
             assert (config["max_position_embeddings"], config["dtype"]) == (4096, dtype)
         self.edit(out, num_hidden_layers=2)
         assert "does not fit" in refused(llama.state, out, **options)
+
+    def test_an_edit_outlasts_a_save_over_the_source_that_was_loaded(self, llama, source):
+        dcp.load(blanks(llama.state), storage_reader=(reader := dcp_hf.HFReader(source)))
+        self.edit(source, rms_norm_eps=0.5)
+        with pytest.warns(UserWarning, match="rms_norm_eps is 0.5"):
+            save(llama.state, source, source=reader, overwrite=True)
+        assert pretrained(source).config.rms_norm_eps == 0.5
+
+    def test_a_source_whose_config_is_already_resized_can_be_saved_over(self, llama, source):
+        model = pretrained(source)
+        model.resize_token_embeddings(VOCAB + 1, mean_resizing=False)
+        model.config.save_pretrained(source)
+        options = {"source": source, "overwrite": True}
+        assert "vocab_size" in refused(model.state_dict(), source, **options)
+        save(model.state_dict(), source, config={"vocab_size": VOCAB + 1}, **options)
+        torch.testing.assert_close(pretrained(source)(TOKENS).logits, model(TOKENS).logits)
+
+    @pytest.mark.filterwarnings("error:.*differ from the source's")
+    def test_a_save_over_the_source_amends_its_generation_config_quietly(self, llama, source):
+        put(source, {"generation_config.json": '{"eos_token_id": 2, "top_k": 3}'})
+        save(llama.state, source, source=source, config={"eos_token_id": 7}, overwrite=True)
+        assert read_json(source / "generation_config.json") == {"eos_token_id": 7, "top_k": 3}
+
+    def test_a_mistyped_edit_is_not_lost(self, llama, out):
+        save(llama.state, out, source=llama.path)
+        put(out, {"config.json": '{"rms_norm_eps": 0.5,}'})
+        before = files_of(out)
+        assert "not valid JSON" in refused(llama.state, out, source=llama.path, overwrite=True)
+        assert files_of(out) == before
 
     def test_an_edit_that_a_megatron_model_contradicts_is_refused(self, llama, out):
         save(llama.state, out, source=llama.path)

@@ -104,7 +104,8 @@ class Blueprint(Catalog):
         self._config = _as_surveyed(unquantised(recipe.config), recipe, survey)
         # Whether the source no longer vouches for the shapes.
         stated = unquantised(recipe.source_config)
-        self.amended = recipe.source is not None and self._config != stated
+        changed = self._config != stated or recipe.states_vocabulary
+        self.amended = recipe.source is not None and changed
         self.classes = Classes(self)
 
     @property

@@ -84,8 +84,18 @@ class Commit:
                 break
         return self._shards
 
-    def begin(self, config: FolderConfig, side_files: Iterable[SideFile], amend: Amend) -> None:
-        """Everything that can be refused or fail early does so here, before any tensor moves."""
+    def begin(
+        self,
+        config: FolderConfig,
+        side_files: Iterable[SideFile],
+        amend: Amend,
+        loaded: Mapping[str, Any] | None,
+    ) -> None:
+        """Everything that can be refused or fail early does so here, before any tensor moves.
+
+        Args:
+            loaded: In a save over its own source, the folder's config as the source has it.
+        """
         store, workspace, old = self._store, self.workspace, self._old
         fresh, self._standard = not old.shards, SINGLE in old.entries or INDEX in old.entries
         if not (fresh or self._standard or workspace.abilities.renames):
@@ -93,10 +103,13 @@ class Commit:
                 f"{store.label} holds weights without an index, and cannot rename files, so they "
                 "cannot be replaced safely: save to a new folder."
             )
+        if CONFIG in old.entries and not old.config:
+            self._refuse_mistyped_config()
         notes = (old.checksums and read_object(store, old.checksums)) or {}
         # Another tool's model.safetensors may lie beside the index of an earlier save.
         noted = None if SINGLE in old.entries else notes.get(folder_config.NOTE)
-        self._unedited = None if fresh else noted if isinstance(noted, dict) else old.config
+        unedited = noted if isinstance(noted, dict) else loaded or old.config
+        self._unedited = None if fresh else unedited
         self._folder_config = config
         replaced = None if fresh else Replaced(old.config, notes)
         self._sides = SidePlanner(store, side_files, replaced, amend)
@@ -171,6 +184,13 @@ class Commit:
             self._refuse(
                 held or [n for n in old.entries if n.endswith(".safetensors") and old.config]
             )
+
+    def _refuse_mistyped_config(self) -> None:
+        """Keeps a hand edit from being lost. A config that was voided or cut short is replaced."""
+        store = self._store
+        with suppress(FileNotFoundError):
+            if store.read(CONFIG).rstrip().endswith(b"}") and read_object(store, CONFIG) is None:
+                raise Error(f"{store.label}/{CONFIG} is not valid JSON: correct it, or remove it.")
 
     def _clear_away(self, others: list[Leftovers]) -> None:
         store, workspace = self._store, self.workspace

@@ -20,7 +20,7 @@ from dcp_hf.storage.saving.commit import Commit
 from dcp_hf.storage.saving.file_kinds import DESCRIBING
 from dcp_hf.storage.saving.folder_config import FolderConfig
 from dcp_hf.storage.saving.schedule import Destination, Scheduler
-from dcp_hf.storage.saving.side_files import SideFile
+from dcp_hf.storage.saving.side_files import SideFile, without_repeated_special_tokens
 from dcp_hf.storage.saving.strips import ShardFile
 from dcp_hf.storage.saving.template import Template
 from dcp_hf.storage.saving.values import SourceReads
@@ -93,7 +93,9 @@ class Coordinator:
             if isinstance(commit, AdapterCommit):
                 commit.begin(schedule.config)
             else:
-                commit.begin(self._config, self._side_files(), self._template.generation_config)
+                amend = self._template.generation_config
+                loaded = self._template.config_read_from(store.label)
+                commit.begin(self._config, self._side_files(), amend, loaded)
             if isinstance(store, PosixStore):
                 for name, file in zip(names, schedule.files, strict=True):
                     if file.in_place:
@@ -155,12 +157,12 @@ class Coordinator:
         return dict(zip(self._names, self._schedule.files, strict=True))
 
     def _side_files(self) -> list[SideFile]:
-        follows = self._schedule.follows
-        return [
-            f
-            for f in self._template.side_files(self._schedule.tensors)
-            if follows or f.name not in DESCRIBING
-        ]
+        schedule = self._schedule
+        files = self._template.side_files(schedule.tensors)
+        # A conversion carries every tensor, and is not followed by a trainer's own tokenizer.
+        if len(schedule.carried) < len(schedule.tensors):
+            files = without_repeated_special_tokens(files)
+        return [file for file in files if schedule.follows or file.name not in DESCRIBING]
 
     def _has_megatron_model(self) -> bool:
         inventories = {bid.inventory for bid in self._bids}

@@ -5,6 +5,7 @@ from dcp_hf.quant.schemes import SIDE_FILES
 
 GENERATION_CONFIG = "generation_config.json"
 TOKENIZER_CONFIG = "tokenizer_config.json"
+SPECIAL_TOKENS = "special_tokens_map.json"
 MODULES = "modules.json"
 TEMPLATE_FOLDER = "additional_chat_templates"
 
@@ -15,7 +16,7 @@ VOCABULARY = (
     *("*.tiktoken", "tiktoken.model", "spiece.model", "sentencepiece*.model", "spm*.model"),
     "*.spm",
 )
-TOKENIZER_SETTINGS = (TOKENIZER_CONFIG, "special_tokens_map.json", "added_tokens.json")
+TOKENIZER_SETTINGS = (TOKENIZER_CONFIG, SPECIAL_TOKENS, "added_tokens.json")
 TEMPLATES = ("chat_template.*", f"{TEMPLATE_FOLDER}/*")
 # Other files at the top of a folder that change what the loaded model computes.
 _READ_BY_LOADERS = (MODULES, "*config*.json", "*.py")

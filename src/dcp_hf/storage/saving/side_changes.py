@@ -19,6 +19,7 @@ from dcp_hf.quant.schemes import SIDE_FILES
 from dcp_hf.storage.folder import CONFIG, is_relative_name
 from dcp_hf.storage.saving import file_kinds as kinds
 from dcp_hf.storage.saving import tokenizer_fit
+from dcp_hf.storage.saving.folder_config import NOTE
 from dcp_hf.storage.saving.leftovers import read_object
 from dcp_hf.storage.saving.side_files import SideFile
 from dcp_hf.storage.stores.store import Entry, Store
@@ -68,8 +69,10 @@ class SidePlanner:
         seen = notes.get(TOKENIZERS)
         self._tokenizers = seen if isinstance(seen, list) else None
         self._offered = {file.name: file for file in _storable(store, offered)}
+        self._unamended: dict[str, int] = {}
         if file := self._offered.get(kinds.GENERATION_CONFIG):
-            self._offered[file.name] = SideFile.of(file.name, amend(file.read()))
+            self._unamended[file.name] = checksum([content := file.read()])
+            self._offered[file.name] = SideFile.of(file.name, amend(content))
         self._sums = {name: checksum(file.blocks()) for name, file in self._offered.items()}
 
     def survey(self, entries: Mapping[str, Entry]) -> dict[str, Entry]:
@@ -97,7 +100,13 @@ class SidePlanner:
         wanted = {name: crc for name, crc in self._sums.items() if name not in kept}
         write = [name for name, crc in wanted.items() if found.get(name) != crc]
         stale = copies - self._offered.keys() - kept
-        other_model = _is_another_model(self._replaced, config)
+        old, notes = self._replaced or Replaced({}, {})
+        other_model = _is_another_model(old, config)
+        # The caller may have saved the new model's config and tokenizer over the old one's.
+        own_tokenizer = found.keys() - copies >= {"tokenizer.json", kinds.TOKENIZER_CONFIG}
+        if own_tokenizer and (other_model or _is_another_model(notes.get(NOTE), config)):
+            copied_tokenizer = filter(kinds.is_tokenizer, copies)
+            stale |= {name for name in copied_tokenizer if found[name] != self._sums.get(name)}
         if not self._offered and not other_model:
             # Without a source, the tokenizer that is there stays. Quantization settings would make
             # loaders misread the new weights.
@@ -207,7 +216,8 @@ class SidePlanner:
                 "new folder:"
             )
             raise Error(listing(heading, wrong))
-        if self._foreign and (differing := [name for name in used if name in self._offered]):
+        differing = [n for n in used if n in self._offered and found[n] != self._unamended.get(n)]
+        if self._foreign and differing:
             heading = (
                 f"These files in {self._store.label} differ from the source's, and are kept. To "
                 "have the source's, remove them and save again:"
@@ -273,8 +283,9 @@ def _vocab_size(config: Mapping[str, Any]) -> object:
     return nesting.text_of(config).get("vocab_size")
 
 
-def _is_another_model(replaced: Replaced | None, config: Mapping[str, Any]) -> bool:
-    old, new = nesting.text_of(replaced.config if replaced else {}), nesting.text_of(config)
+def _is_another_model(before: object, config: Mapping[str, Any]) -> bool:
+    old = nesting.text_of(before if isinstance(before, Mapping) else {})
+    new = nesting.text_of(config)
     return any(k in old and k in new and old[k] != new[k] for k in ("model_type", "hidden_size"))
 
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from dcp_hf.errors import Error, listing
 from dcp_hf.planners.globs import matches
-from dcp_hf.storage.files import children, front_of, refuse_lfs_pointer
+from dcp_hf.storage.files import children, front_of, parse_object, refuse_lfs_pointer
 from dcp_hf.storage.folder import read_config
 from dcp_hf.storage.record import pending_changes
 from dcp_hf.storage.remote.path import AnyPath, RemotePath
@@ -83,6 +83,21 @@ def side_files(folder: AnyPath) -> list[SideFile]:
         heading = f"These files of {folder} {cause}, and are not copied:"
         warnings.warn(listing(heading, names), stacklevel=1)
     return found
+
+
+def without_repeated_special_tokens(files: list[SideFile]) -> list[SideFile]:
+    """Leaves out a `special_tokens_map.json` that loaders ignore beside the source's settings.
+
+    `tokenizer.save_pretrained` in transformers 5 neither writes nor removes that file, and writes
+    settings beside which it is read. A copy would thus undo a new end or padding token.
+    """
+    named = {file.name: file for file in files}
+    with suppress(KeyError, Error):
+        pair = named[kinds.SPECIAL_TOKENS], named[kinds.TOKENIZER_CONFIG]
+        tokens, settings = (parse_object(file.read(), file.name) for file in pair)
+        if settings.keys() >= {"added_tokens_decoder", *tokens}:
+            return [file for file in files if file.name != kinds.SPECIAL_TOKENS]
+    return files
 
 
 class _Search:

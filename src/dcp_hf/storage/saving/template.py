@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -127,6 +128,12 @@ class Template:
         shared = [config, str(recipe.dtype), recipe.quantize, recipe.drop, version]
         text = json.dumps([*shared, lora.adapter, lora.merge, lora.given], sort_keys=True)
         return hashlib.sha256(text.encode()).digest()
+
+    def config_read_from(self, label: str) -> Mapping[str, Any] | None:
+        """Returns the source's stored config if `label` names the source's own folder."""
+        source = self._checkpoint
+        same = source and os.path.realpath(str(source.folder)) == os.path.realpath(label)
+        return source.stored_config if source and same else None
 
     def side_bytes(self, name: str) -> bytes | None:
         """Reads one of the source's side files. Returns None if it has no such file."""
