@@ -24,8 +24,9 @@ from dcp_hf.storage.checkpoint import Checkpoint
 from dcp_hf.storage.files import parse_object
 from dcp_hf.storage.folder import NoWeights, encode_json
 from dcp_hf.storage.reader import HFReader
+from dcp_hf.storage.saving.adapter_base import base_vocab_size
 from dcp_hf.storage.saving.folder_config import without_derived
-from dcp_hf.storage.saving.model_config import following
+from dcp_hf.storage.saving.model_config import check_sync, following
 from dcp_hf.storage.saving.settings import Overrides
 from dcp_hf.storage.saving.side_files import SideFile
 from dcp_hf.storage.saving.values import SourceReads
@@ -80,7 +81,10 @@ class Template:
                 raise
             weights = None
         source, options = Decoded(weights) if weights else None, dict(self.options)
-        described = following(options.pop("model_config", None), config, self._overrides)
+        model = options.pop("model_config", None)
+        if not options.get("writes_config", True):
+            check_sync(model, config, self._overrides)
+        described = following(model, config, self._overrides)
         saved = self._overrides.apply(described)
         recipe = Recipe(source, config, saved, self._dtype, self._quantize, **options)
         stated, states_vocabulary = self._overrides.fields, self._overrides.states("vocab_size")
@@ -88,7 +92,8 @@ class Template:
         if recipe.lora.alone:
             check_alone(quantize=self._quantize)
             base = self._checkpoint.pretrained_name if self._checkpoint else None
-            recipe = replace(recipe, lora=recipe.lora._replace(base=base))
+            rows = None if self._checkpoint else base_vocab_size(recipe.lora, stated)
+            recipe = replace(recipe, lora=recipe.lora._replace(base=base, base_rows=rows))
         if not self._overrides.of_adapter:
             return recipe
         if not recipe.lora.alone:
