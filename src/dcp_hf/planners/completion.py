@@ -147,9 +147,13 @@ class Completion:
         """Whether the state dict has all of the model's weights."""
         return all(member in self._held for member in self._weights)
 
-    def check_config(self, catalog: Catalog) -> None:
+    @property
+    def _mostly_held(self) -> bool:
         """A few tensors may come from any checkpoint, so only most of a model is compared."""
-        if 2 * sum(member in self._held for member in self._weights) > len(self._weights):
+        return 2 * sum(member in self._held for member in self._weights) > len(self._weights)
+
+    def check_config(self, catalog: Catalog) -> None:
+        if self._mostly_held:
             config = ModelConfig.to_compare(self._model.config)
             for difference in config.differences(catalog.config):
                 self._problems.add(_DIFFERENT, str(difference))
@@ -162,7 +166,8 @@ class Completion:
             if not all(name in base for name in pair):
                 continue
             tied, root = sorted((base[name] for name in pair), key=self._held.__contains__)
-            if root in self._held and (tied not in self._held or _memory(tied) == _memory(root)):
+            as_one = tied not in self._held or _memory(tied) == _memory(root)
+            if as_one and root in self._held and self._mostly_held:
                 _list_both(*self._held[root], pair)
             if root not in self._held or _memory(tied) == _memory(root) or _local(root).is_meta:
                 continue
