@@ -1,5 +1,6 @@
 """An adapter is only ever put together with the base weights that it goes with."""
 
+import accelerate
 import peft
 import pytest
 import torch
@@ -11,6 +12,7 @@ from tests.adapters import assert_close, logits_of
 from tests.loading import assert_same, load, refusal, stored
 from tests.saving import pretrained, refused, save
 from tests.test_dtensor import shard_model
+from tests.test_transformers import save as save_class
 from tests.test_whole_models import TIED, emptied, fill, on_meta
 
 LORA = {"target_modules": ["q_proj", "v_proj"], "r": 4, "lora_alpha": 6}
@@ -176,6 +178,33 @@ def test_emptied_factors_start_as_pefts_do_unless_they_were_loaded(llama, tmp_pa
         assert_close(new, llama.logits)
         assert 0.05 < a.std() < 0.15
         assert_close(resumed, expected)
+
+
+@pytest.mark.parametrize("garbage", [0.0, 0.5, 1e30])
+def test_factors_are_set_after_init_empty_weights_too(llama, garbage):
+    with accelerate.init_empty_weights():
+        model = adapters.wrap(models.blank(llama.config), default=LORA)
+    fill(emptied(model, garbage), llama.path)
+    assert_close(logits_of(model), llama.logits)
+    assert all(p.std() > 0.05 for name, p in model.named_parameters() if "lora_A" in name)
+
+
+@pytest.mark.parametrize("with_source", [False, True])
+@pytest.mark.parametrize(
+    ("class_name", "target"),
+    [("GPTNeoXForCausalLM", "dense"), ("LlavaForConditionalGeneration", "q_proj")],
+)
+def test_an_adapter_takes_a_resized_vocabulary_along(tmp_path, class_name, target, with_source):
+    base, options = tmp_path / "base", {"source": tmp_path / "base"} if with_source else {}
+    cls = type(save_class(base, class_name))
+    same, model, fresh = (cls.from_pretrained(base) for _ in range(3))
+    for each in (model, fresh):
+        each.resize_token_embeddings(models.VOCAB + 3, mean_resizing=False)
+    for name, each in (("same", same), ("resized", model)):
+        trained = adapters.randomize(adapters.wrap(each, default={"target_modules": [target]}))
+        save(trained.state_dict(), tmp_path / name, alone(trained), **options)
+    assert all("lora_" in name for name in stored(tmp_path / "same"))
+    assert torch.equal(logits_of(adapters.opened(fresh, tmp_path / "resized")), logits_of(trained))
 
 
 def test_factors_that_peft_has_loaded_into_an_emptied_model_are_kept(llama, tmp_path):

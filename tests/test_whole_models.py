@@ -4,6 +4,7 @@ import copy
 import json
 import pickle
 
+import accelerate
 import pytest
 import torch
 import torch.distributed as dist
@@ -11,7 +12,7 @@ import transformers
 from torch.distributed.checkpoint import DefaultLoadPlanner
 from torch.distributed.fsdp import fully_shard
 
-from dcp_hf import Error, HFLoadPlanner, HFSavePlanner, Resharder
+from dcp_hf import Error, HFLoadPlanner, HFSavePlanner, Resharder, export_weights
 from harness import worlds
 from tests import adapters, models
 from tests.adapters import logits_of
@@ -190,6 +191,14 @@ def load_sharded(checkpoint, sizes):
     said = refusal(apart.state_dict(), checkpoint.path, HFLoadPlanner(model=apart))
     apart.config.tie_word_embeddings = False
     fill(apart, checkpoint.path)
+    resumed = emptied(fully_shard(on_meta(checkpoint.config, cls)))
+    resumed.score.weight._local_tensor.data.normal_()
+    planner = HFLoadPlanner(model=resumed, allow_missing="score.*")
+    state = resumed.state_dict()
+    assert "leave them out" in refusal(state, checkpoint.path, planner)
+    head = state.pop("score.weight").full_tensor()
+    load(state, checkpoint.path, planner)
+    assert torch.equal(resumed.score.weight.full_tensor(), head)
     return logits_of(model), logits_of(apart), tied, classifier.score.weight.full_tensor(), said
 
 
@@ -213,10 +222,48 @@ def test_a_new_head_that_has_been_set_keeps_its_values(saved):
     torch.nn.init.zeros_(by_hand.score.weight)
     fill(trained, checkpoint.path, allow_missing="score.*")
     trained.score.weight.data += 1
-    for model in (cls.from_config(checkpoint.config), by_hand, trained):
+    for model in (cls.from_config(checkpoint.config), by_hand, copy.deepcopy(trained), trained):
         before = model.score.weight.clone()
         fill(model, checkpoint.path, allow_missing="score.*")
         assert torch.equal(model.score.weight, before)
+
+
+@pytest.mark.parametrize("garbage", [0.0, 0.5, 1e30])
+def test_a_new_head_is_set_after_init_empty_weights_and_after_a_second_to_empty(saved, garbage):
+    checkpoint = saved("llama")
+    with accelerate.init_empty_weights():
+        model = transformers.AutoModelForSequenceClassification.from_config(checkpoint.config)
+    for _ in range(2):
+        fill(emptied(model.to("meta"), garbage), checkpoint.path, allow_missing="score.*")
+        assert 0.01 < model.score.weight.std() < 0.03
+
+
+def test_an_unset_head_beside_the_model_is_refused(saved):
+    checkpoint = saved("llama")
+    body = on_meta(checkpoint.config, transformers.AutoModel)
+    head = torch.nn.Linear(4, 1, bias=False, device="meta")
+    critic = emptied(torch.nn.ModuleDict({"model": body, "value": head}), 0)
+    planner = HFLoadPlanner(model=critic, allow_missing="value.*")
+    assert "value.weight" in refusal(critic.state_dict(), checkpoint.path, planner)
+    torch.nn.init.zeros_(critic.value.weight)
+    load(critic.state_dict(), checkpoint.path, planner)
+    assert torch.equal(body.norm.weight, checkpoint.state["model.norm.weight"])
+
+
+def test_a_stored_head_or_its_bias_is_not_passed_over(saved, tmp_path):
+    untied, bias = saved("llama"), {"lm_head.bias": torch.ones(models.VOCAB)}
+    path = rewrite(untied.path, tmp_path, lambda tensors: tensors.update(bias))
+    assert "lm_head.bias" in refusal(blanks(untied.state), path)
+
+    tied = saved("llama", **TIED)
+    for model in (models.blank(tied.config), emptied(on_meta(tied.config))):
+        state = {n: p for n, p in model.named_parameters() if n != "lm_head.weight"}
+        assert "lm_head.weight" in refusal(state, untied.path, HFLoadPlanner(model=model))
+        load(state, tied.path, HFLoadPlanner(model=model))
+        assert torch.equal(logits_of(model), tied.logits)
+        embedding = {name: state[name] for name in state if "embed_tokens" in name}
+        load(embedding, untied.path, HFLoadPlanner(model=model))
+        assert torch.equal(model.lm_head.weight, untied.state["model.embed_tokens.weight"])
 
 
 def test_garbage_that_nothing_would_set_is_refused_untouched(saved):
@@ -289,6 +336,47 @@ def test_a_class_that_computes_otherwise_with_the_same_tensors_is_refused(saved,
     save(*arguments, source=checkpoint.path, config=model.config)
     assert read_json(tmp_path / "config.json")["architectures"] == ["GemmaForCausalLM"]
     assert torch.equal(logits_of(pretrained(tmp_path)), logits_of(model))
+
+
+def test_a_classifier_is_saved_with_the_padding_token_that_it_pools_by(saved, tmp_path):
+    path, cls = saved("llama").path, transformers.AutoModelForSequenceClassification
+    model = cls.from_pretrained(path, num_labels=1)
+    model.config.pad_token_id = int(TOKENS[0, -1])
+    save(model.state_dict(), tmp_path, HFSavePlanner(model=model, drop="lm_head.*"), source=path)
+    assert torch.equal(logits_of(pretrained(tmp_path, cls)), logits_of(model))
+
+
+@pytest.mark.parametrize(
+    ("class_name", "fields"),
+    [("BertLMHeadModel", {"is_decoder": True}), ("LlamaForCausalLM", {"is_causal": False})],
+)
+def test_attention_in_other_directions_is_a_difference(tmp_path, class_name, fields):
+    base, cls = tmp_path / "base", getattr(transformers, class_name)
+    stored_as = save_class(base, class_name)
+    model = cls(changed(stored_as.config, **fields)).eval()
+    state, planner = model.state_dict(), HFLoadPlanner(model=model)
+    assert next(iter(fields)) in refusal(state, base, planner)
+    load(state, base, planner, config=fields)
+    assert not torch.equal(logits_of(model), logits_of(stored_as))
+    save(state, tmp_path / "out", HFSavePlanner(model=model), source=base)
+    assert torch.equal(logits_of(pretrained(tmp_path / "out", cls)), logits_of(model))
+
+
+def test_a_config_may_hold_what_json_cannot(saved):
+    model = models.blank(copy.deepcopy(saved("llama").config))
+    model.config.mesh = object()
+    fill(model, saved("llama").path)
+    assert torch.equal(logits_of(model), saved("llama").logits)
+
+
+def test_a_model_is_not_exported_to_an_engine_with_other_settings(saved):
+    checkpoint = saved("llama")
+    model = pretrained(checkpoint.path, rms_norm_eps=0.1)
+    options = {"source": checkpoint.path, "planner": HFSavePlanner(model=model)}
+    with pytest.raises(Error, match="rms_norm_eps"):
+        list(export_weights(model.state_dict(), **options))
+    buckets = export_weights(model.state_dict(), config={"rms_norm_eps": 0.1}, **options)
+    assert_same((pair for bucket in buckets for pair in bucket), checkpoint.state)
 
 
 def test_added_tokens_are_saved_with_the_model_alone(saved, tmp_path):
