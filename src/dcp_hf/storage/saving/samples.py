@@ -7,7 +7,6 @@ have rows beyond `vocab_size` also send a summary of those (see `planners/vocabu
 
 import hashlib
 import math
-import zlib
 from array import array
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -15,6 +14,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 import torch
+from zlib_ng.zlib_ng import crc32
 
 from dcp_hf.errors import Error, listing
 from dcp_hf.layouts.lora.merging import Merging
@@ -141,7 +141,7 @@ def _fingerprints(shards: Iterable[tuple[int, torch.Tensor, Window]]) -> bytes:
     def flush(batch: dict[int, torch.Tensor]) -> None:
         start, joined = 0, torch.cat(list(batch.values())).cpu().numpy().data
         for key, sample in batch.items():
-            pairs.extend((key, zlib.crc32(joined[start : (start := start + sample.shape[0])])))
+            pairs.extend((key, crc32(joined[start : (start := start + sample.shape[0])])))
         batch.clear()
 
     for key, tensor, window in shards:
