@@ -199,7 +199,9 @@ def test_a_saved_folder_is_sound_until_one_byte_is_flipped(saved, tmp_path, fami
     index = tmp_path / INDEX
     sums = tmp_path / json.loads(index.read_text())["metadata"]["dcp_hf_checksums"]
     weight_map = re.search(rb'"weight_map":\s*{[^}]*}', index.read_bytes()).span()
-    places = [(index, range(*weight_map), None), (sums, range(sums.stat().st_size), None)] * 15
+    # The notes on the side files and the config follow the sums, and are not covered by them.
+    recorded = range(sums.read_bytes().index(b',"copied"'))
+    places = [(index, range(*weight_map), None), (sums, recorded, None)] * 15
     shards = sorted(tmp_path.glob("*.safetensors"))
     for file in rng.choices(shards, k=15):
         start, tensors = spans(file)
