@@ -167,7 +167,7 @@ def test_a_run_killed_while_saving_weights_resumes(base, unbroken, tmp_path, lay
 def lose_the_optimizer(example):
     def resume(model, optimizer, folder):
         if example.__name__ == "train_megatron":
-            example.start(model, optimizer, folder / "hf")
+            example.load(model, folder / "hf")
         else:
             dcp.load(model.state_dict(), storage_reader=dcp_hf.HFReader(folder / "hf"))
 
@@ -254,7 +254,7 @@ def test_transformers_gets_the_next_loss_from_the_saved_weights(base, tmp_path, 
 
 def _save_around_a_gather(base, folder):
     example, model, optimizer = _megatron(base, MEGATRON.flags)
-    example.start(model, optimizer, base)
+    example.load(model, base)
     state, refusals = dcp_hf.megatron.state_dict(model), {}
 
     def save(name):
@@ -283,7 +283,7 @@ def _save_without_overlap(base, folder):
         config = getattr(example, name)
         setattr(example, name, lambda c=config, **k: c(**k | {"overlap_param_gather": False}))
     _, model, optimizer = _megatron(base, MEGATRON.flags)
-    example.start(model, optimizer, base)
+    example.load(model, base)
     for step in (1, 2):
         example.train_step(model, optimizer, step)
         writer = dcp_hf.HFWriter(folder / str(step), source=base)
