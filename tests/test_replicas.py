@@ -73,6 +73,23 @@ def test_copies_on_ranks_with_other_shards_are_compared(parallel, module, name, 
     assert not (tmp_path / "out").exists()
 
 
+@pytest.mark.parametrize("key", ["final_layernorm.weight", "linear_proj.weight"])
+def test_a_conversion_compares_the_replicas_in_a_trainers_files(key, saved, tmp_path):
+    source, run = saved("qwen3_moe", **TWO, hidden_size=96).path, tmp_path / "run"
+    dcp_hf.convert(source, run, to="mindspeed", ep=2)
+    (run / "dcp_hf_layout.json").unlink()
+    options = {"layout": "mindspeed", "source": source, "ep": 2}
+    dcp_hf.convert(run, tmp_path / "equal", **options)
+    assert_stores(tmp_path / "equal", stored(source))
+
+    state = torch.load(file := max(run.glob("release/*/*.pt")))
+    next(each for name, each in state["model"].items() if name.endswith(key)).view(-1)[-1] += 1
+    torch.save(state, file)
+    message = error_of(dcp_hf.convert, run, tmp_path / "unequal", **options)
+    assert "different values" in message and message.endswith(file.parent.name)
+    assert not (tmp_path / "unequal").exists()
+
+
 def save_large_replicas(folder):
     """Rank 1 has the same values in another memory order, and then a last row of its own."""
     weight = torch.randn(700, 300, generator=torch.Generator().manual_seed(0))

@@ -10,7 +10,8 @@ from dcp_hf.conversion.commit import WORKSPACE
 from dcp_hf.conversion.framed import read_framed
 from dcp_hf.conversion.manifest import Manifest
 from dcp_hf.conversion.mindspeed import read_mindspeed
-from dcp_hf.conversion.regathered import Patchwork, Regathered
+from dcp_hf.conversion.patchwork import Patchwork
+from dcp_hf.conversion.regathered import Regathered
 from dcp_hf.conversion.survey import check_config
 from dcp_hf.conversion.torch_dist import latest_iteration, read_torch_dist
 from dcp_hf.errors import Error, Problems
@@ -122,6 +123,9 @@ def regather(
     regathered = Regathered(files, config, patchwork, original, dtypes)
     if not record:
         regathered.compare_heads(patchwork, budget)
+    # Only a training job's replicas can have drifted apart.
+    if reader and dtypes is None:
+        regathered.compare_replicas(patchwork, budget)
     regathered.keep_added_tokens(patchwork, budget)
     return regathered
 

@@ -1,19 +1,21 @@
 """Another stack's files, seen as the Hugging Face checkpoint that they stand for."""
 
 import math
-from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property
-from itertools import islice
-from typing import Any, NamedTuple
+from itertools import islice, product
+from typing import Any
 
 import torch
 
 from dcp_hf.catalog import FLOATS, TensorInfo
+from dcp_hf.conversion.patchwork import Patchwork
 from dcp_hf.errors import Error, listing
 from dcp_hf.families import architecture_of, mtp, nesting
-from dcp_hf.pieces import Expr, Piece, Shape, Stored, View, Window, meet, tiles
+from dcp_hf.layouts.targets import Target
+from dcp_hf.pieces import Piece, Stored, View, Window, meet, tiles
 from dcp_hf.planners.dtypes import commonest_float
+from dcp_hf.planners.moves import Fill, Move
 from dcp_hf.planners.rank_plan import Tie
 from dcp_hf.planners.vocabulary import rows_in_use, rows_to_keep
 from dcp_hf.quant.decoded import Decoded
@@ -28,76 +30,16 @@ from dcp_hf.storage.tiling import read_tiles
 from dcp_hf.storage.tokenizer import tokenizer_size
 from dcp_hf.storage.transfer import Transfer
 
-_HEADS = ("lm_head.weight", "output_layer.weight")
 _UNTIED = (
     "The source's config.json ties the head, but the files have one of their own, which would be "
     "lost. Set tie_word_embeddings to false there:"
 )
-
-
-class Patch(NamedTuple):
-    """Part of a Hugging Face tensor. The window's buffer, `chunk`, has it plus `shift`."""
-
-    chunk: Chunk
-    window: Window
-    shift: float
-    # What the stack calls the tensor that holds it.
-    holder: str
-
-
-class Patchwork:
-    """Collects the patches of each tensor. Of replicas, the first is kept."""
-
-    def __init__(self) -> None:
-        # The source's config with the settings that the files record, if they record any.
-        self.config: Mapping[str, Any] | None = None
-        self.shapes: dict[str, Shape] = {}
-        self.patches: defaultdict[str, dict[View, Patch]] = defaultdict(dict)
-        # Those that the stack's head holds, even if they pass for replicas of the embedding's.
-        self.heads: defaultdict[str, dict[View, Patch]] = defaultdict(dict)
-        # The rows beyond vocab_size of the embedding and head, by where each patch starts in them.
-        self.extra: defaultdict[str, dict[Shape, Patch]] = defaultdict(dict)
-
-    def add(
-        self,
-        chunk: Chunk,
-        pieces: Iterable[Piece],
-        shift: float = 0.0,
-        holder: str = "",
-        expr: Expr | None = None,
-    ) -> None:
-        """Adds pieces whose buffer is the chunk's elements.
-
-        If `expr` is what they are pieces of, its padding is kept too, since tokens may use it.
-        """
-        for source, window in pieces:
-            if source is None and expr:
-                patch = Patch(chunk, window, shift, holder)
-                self.extra[next(expr.sources()).name].setdefault(window.start, patch)
-            elif source:
-                self.shapes[source.name] = source.shape
-                (first,), axes, _ = window.flat(source.shape)
-                view = View(first, tuple((axis.size, axis.step) for axis in axes)).merged()
-                patch = Patch(chunk, window, shift, holder)
-                self.patches[source.name].setdefault(view, patch)
-                if holder.endswith(_HEADS):
-                    self.heads[source.name].setdefault(view, patch)
-
-    def check(self, where: object) -> None:
-        if partial := [name for name in self.shapes if not self._settle(name)]:
-            raise Error(listing(f"The files in {where} do not add up to these tensors:", partial))
-
-    def _settle(self, name: str) -> bool:
-        """A tied head may be cut otherwise than the embedding. Either is then the whole."""
-        patches, whole = self.patches[name], View(0, ((math.prod(self.shapes[name]), 1),))
-        if tiles(patches, whole):
-            return True
-        for holder in dict.fromkeys(patch.holder for patch in patches.values() if patch.holder):
-            own = {view: patch for view, patch in patches.items() if patch.holder == holder}
-            if tiles(own, whole):
-                self.patches[name] = own
-                return True
-        return False
+_DIFFERENT = (
+    "Ranks saved different values for the same part of these tensors, so the result would be a mix "
+    "of their models. Convert another iteration, or copy the right values into both files:"
+)
+# Replicas are compared in this many elements at each end, and this many at a time.
+_SAMPLE, _BATCH = 2048, 256
 
 
 class Regathered(Checkpoint):
@@ -188,6 +130,28 @@ class Regathered(Checkpoint):
             check_ties(Decoded(self), Transfer(self, budget // 2), [tie], budget)
             del self._patches[label], self._shapes[label]
 
+    def compare_replicas(self, patchwork: Patchwork, budget: int) -> None:
+        """Raises if the files of two ranks differ at either end of a part that both hold."""
+        replicas, transfer, differing = patchwork.replicas, Transfer(self, budget // 2), []
+        for batch in (replicas[at : at + _BATCH] for at in range(0, len(replicas), _BATCH)):
+            fills: list[Fill] = []
+            for name, kept, other in batch:
+                for window, patch in product(_ends(kept.window), (kept, other)):
+                    sample = Stored(label := f"sample {len(fills)}", self._shapes[name])
+                    self._patches[label], self._shapes[label] = [patch], sample.shape
+                    values = torch.empty(window.numel, dtype=kept.chunk.dtype, device="cpu")
+                    fills.append(Fill(Target(label, values, []), [Move(Piece(sample, window))]))
+            transfer.fill(fills)
+            for fill in fills:
+                del self._patches[fill.target.label], self._shapes[fill.target.label]
+            samples = (fill.target.tensor.view(torch.uint8) for fill in fills)
+            for name, kept, other in (replica for replica in batch for _ in range(2)):
+                if not torch.equal(next(samples), next(samples)):
+                    files = (each.chunk.file.path.parent.name for each in (kept, other))
+                    differing.append(f"{name} in {' and '.join(files)}")
+        if differing:
+            raise Error(listing(_DIFFERENT, differing))
+
     def keep_added_tokens(self, patchwork: Patchwork, budget: int) -> None:
         """Grows the vocabulary by the rows beyond `vocab_size` that tokens use, as a save does."""
         summaries, rows = [], {}
@@ -262,3 +226,13 @@ class Regathered(Checkpoint):
                 "from a source; anything else cannot be converted back:"
             )
             raise Error(listing(heading, lacking))
+
+
+def _ends(window: Window) -> tuple[Window, Window]:
+    """Returns windows onto the first and the last elements, each over a buffer of its own."""
+    first, last, room = window, window, _SAMPLE
+    for axis in sorted(window.axes, key=lambda axis: axis.stride):
+        size = min(axis.size, room)
+        first, last = first.take(axis, 0, size), last.take(axis, axis.size - size, size)
+        room //= size
+    return first.packed(), last.packed()

@@ -8,8 +8,8 @@ from dataclasses import replace
 
 from dcp_hf.catalog import Catalog
 from dcp_hf.conversion.megatron_arguments import traits_of
+from dcp_hf.conversion.patchwork import Patchwork
 from dcp_hf.conversion.recorded_settings import recorded_config
-from dcp_hf.conversion.regathered import Patchwork
 from dcp_hf.errors import Error, Problems
 from dcp_hf.families import Architecture, registry
 from dcp_hf.layouts.layout import Binding
