@@ -94,13 +94,16 @@ class Sender:
             Template, reader, Overrides.of(config), parse_dtype(dtype), quantize
         )
         self._planner = planner
-        self.recipe: Recipe
         self.bid: Bid
         self.template: Template
         # How many rows of the embedding or head this rank has loaded from a checkpoint.
         self.loaded_rows = 0
         self._keys: list[int]
         self._whereabouts: Whereabouts
+
+    @property
+    def recipe(self) -> Recipe:
+        return self.template.recipe
 
     def plan(self, state: State) -> None:
         """Needs no tensor's data."""
@@ -134,7 +137,6 @@ class Sender:
 
     def _adopt(self, state: State) -> tuple[list[Target], Merging | None]:
         self.template, self.bid, targets, merging = self._take(state)
-        self.recipe = self.template.recipe
         self._keys = keys_of(self.bid.inventory) if world_size() > 1 else []
         return targets, merging
 
