@@ -63,6 +63,11 @@ class Place:
         return f"{self.prefix}/{name}" if self.prefix else name
 
     @property
+    def service(self):
+        """The module of `harness.services` that describes this kind of store."""
+        return "gcs" if self.server == "gcs" else "s3"
+
+    @property
     def scheme(self):
         return "gs" if self.server == "gcs" else "s3"
 

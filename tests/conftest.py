@@ -100,12 +100,16 @@ def moto():
         yield root
 
 
+def require(program):
+    if not shutil.which(program):
+        if os.environ.get("DCP_HF_REQUIRE_SERVERS"):
+            pytest.fail(f"{program} is not on PATH, and DCP_HF_REQUIRE_SERVERS is set")
+        pytest.skip(f"{program} is not on PATH; .ci/run installs it")
+
+
 @pytest.fixture(scope="session")
 def minio():
-    if not shutil.which("minio"):
-        if os.environ.get("DCP_HF_REQUIRE_MINIO"):
-            pytest.fail("minio is not on PATH, and DCP_HF_REQUIRE_MINIO is set")
-        pytest.skip("minio is not on PATH; .ci/run installs it")
+    require("minio")
     with stores.minio() as root:
         yield root
 
