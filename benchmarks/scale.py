@@ -26,7 +26,7 @@ import dcp_hf
 from benchmarks import deepseek
 from benchmarks.race import peak_growth
 from dcp_hf.cli.dry_run import DryRun
-from dcp_hf.layouts.megatron.splits import Split
+from dcp_hf.layouts.megatron.options import Split
 from dcp_hf.layouts.resolved import Resolved
 from dcp_hf.layouts.targets import box_target
 from dcp_hf.planners.stocktaking import Stocktaker

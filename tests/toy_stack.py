@@ -7,7 +7,8 @@ import torch
 
 from dcp_hf.families import Place
 from dcp_hf.layouts import stacks
-from dcp_hf.layouts.stack import Computed, File, Options, Stack, Step, document, option, shard, size
+from dcp_hf.layouts.options import Options, option, size
+from dcp_hf.layouts.stack import Computed, File, Stack, Step, document, shard
 from dcp_hf.pieces import concat
 
 

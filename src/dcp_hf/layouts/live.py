@@ -11,8 +11,8 @@ from dcp_hf.errors import Error, listing
 from dcp_hf.families import Architecture, Place, registry
 from dcp_hf.layouts.layout import Binding, Layout
 from dcp_hf.layouts.mindspeed.tensors import MindSpeedRank
+from dcp_hf.layouts.options import Options
 from dcp_hf.layouts.rank import Position, Rank
-from dcp_hf.layouts.stack import Options
 from dcp_hf.layouts.targets import Target
 from dcp_hf.layouts.vllm.memory import LiveVllmRank, current_rank
 from dcp_hf.pieces import Expr, Shape

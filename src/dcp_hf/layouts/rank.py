@@ -3,13 +3,13 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
-from itertools import accumulate
 from typing import Any, ClassVar, NamedTuple
 
 from dcp_hf.catalog import Catalog
 from dcp_hf.errors import Error
 from dcp_hf.families import Architecture, Place
-from dcp_hf.layouts.stack import Options, shard
+from dcp_hf.layouts.options import Options
+from dcp_hf.layouts.stack import shard
 from dcp_hf.layouts.targets import Target
 from dcp_hf.pieces import Expr, Shape, concat
 
@@ -108,14 +108,3 @@ def check_family(name: str, architecture: Architecture, families: Sequence[str])
 def check_heads(count: int, tp: int, what: str = "attention heads") -> None:
     if count % tp:
         raise Error(f"{count} {what} cannot be shared among {tp} ranks: choose another tp.")
-
-
-def stages(counts: Sequence[int], pp: int, layers: int, option: str) -> list[range]:
-    """Each stage's layers, from how many it has."""
-    whole = all(type(count) is int and count >= 0 for count in counts)
-    if not whole or len(counts) != pp or sum(counts) != layers:
-        raise Error(
-            f"{option} is {list(counts)}, but must give each of {pp} stages its number of layers, "
-            f"{layers} in all."
-        )
-    return [range(end - n, end) for n, end in zip(counts, accumulate(counts), strict=True)]

@@ -8,16 +8,17 @@ import json
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, fields
 from fnmatch import fnmatchcase
 from functools import cached_property, reduce
-from typing import Any, ClassVar, NamedTuple, get_args, get_origin
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 
 from dcp_hf.catalog import FLOATS, TensorInfo
 from dcp_hf.errors import Error
 from dcp_hf.families import Architecture, nesting, registry
+from dcp_hf.layouts.options import Options as Options
+from dcp_hf.layouts.options import option as option
 from dcp_hf.pieces import Expr, Shape, Stored
 from dcp_hf.quant.decoded import Decoded
 from dcp_hf.quant.schemes import unquantised
@@ -70,49 +71,6 @@ class File(NamedTuple):
     tensors: Callable[[], Tensors]
     # None for safetensors.
     frame: Frame | None = None
-
-
-def option(default: Any, about: str) -> Any:
-    """A field of a stack's `Options`: a bool, an int, a str or a tuple of either of the last."""
-    return field(default=default, metadata={"help": about})
-
-
-@dataclass(frozen=True)
-class Options:
-    """Each field is a keyword of `dcp_hf.convert` and a flag of `dcp-hf convert`."""
-
-    def __post_init__(self) -> None:
-        for each in fields(self):
-            value = getattr(self, each.name)
-            if isinstance(value, list):
-                object.__setattr__(self, each.name, tuple(value))
-            if not _fits(getattr(self, each.name), each.type):
-                kind = getattr(each.type, "__name__", "") if type(each.type) is type else each.type
-                raise Error(f"{each.name} must be of the type {kind}, not {value!r}.")
-            if each.name in SIZES and value is not None and not 1 <= value <= MAX_SIZE:
-                raise Error(f"{each.name} must be from 1 to {MAX_SIZE:,}, not {value!r}.")
-
-
-def _fits(value: object, kind: Any) -> bool:
-    if get_origin(kind) is tuple:
-        return type(value) is tuple and all(type(each) is get_args(kind)[0] for each in value)
-    return type(value) in (get_args(kind) or [kind])
-
-
-MAX_SIZE = 65_536
-SIZES = {
-    "tp": "tensor-parallel size",
-    "pp": "pipeline-parallel size",
-    "vpp": "virtual stages on each pipeline rank",
-    "ep": "expert-parallel size",
-    "etp": "tensor-parallel size within an expert",
-    "cp": "context-parallel size",
-    "dp": "data-parallel size",
-}
-
-
-def size(name: str, default: int | None = 1) -> Any:
-    return option(default, SIZES[name])
 
 
 class Source:

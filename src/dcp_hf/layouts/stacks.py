@@ -8,7 +8,8 @@ from dcp_hf.errors import Error
 from dcp_hf.layouts.megatron.torch_dist.stack import TorchDist
 from dcp_hf.layouts.mindformers.layout import MindFormers
 from dcp_hf.layouts.mindspeed.files import MindSpeed
-from dcp_hf.layouts.stack import Options, Stack
+from dcp_hf.layouts.options import Options
+from dcp_hf.layouts.stack import Stack
 from dcp_hf.layouts.trtllm.layout import Trtllm
 from dcp_hf.layouts.vllm.files import Vllm
 

@@ -6,7 +6,6 @@ They are those of megatron-core's layer specs for Transformer Engine, in its def
 import math
 import re
 from collections import defaultdict
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
@@ -16,14 +15,15 @@ from dcp_hf.errors import Error
 from dcp_hf.families import Architecture, registry
 from dcp_hf.layouts.megatron.arrangements import Habits
 from dcp_hf.layouts.megatron.layout import MegatronLayout
+from dcp_hf.layouts.megatron.options import Split as Split
 from dcp_hf.layouts.megatron.rules import EMBEDDING, rule_for
 from dcp_hf.layouts.megatron.torch_dist.keys import Keys
 from dcp_hf.layouts.megatron.torch_dist.options import DistOptions
 from dcp_hf.layouts.megatron.traits import Traits
+from dcp_hf.layouts.options import MAX_SIZE, stages
 from dcp_hf.layouts.outline import Items
-from dcp_hf.layouts.rank import check_heads, stages
+from dcp_hf.layouts.rank import check_heads
 from dcp_hf.layouts.resolved import Resolved
-from dcp_hf.layouts.stack import MAX_SIZE, Options, option, size
 from dcp_hf.layouts.targets import Shard, Target
 from dcp_hf.pieces import Window
 
@@ -34,16 +34,6 @@ _ROWS = re.compile(
 )
 _COLUMNS = re.compile(r"\.(?:linear_proj|linear_fc2|out_proj)\.weight$")
 _GLU = re.compile(r"\.linear_fc1\.(?:weight|bias)$")
-
-
-@dataclass(frozen=True)
-class Split(Options):
-    tp: int = size("tp")
-    pp: int = size("pp")
-    ep: int = size("ep")
-    etp: int | None = option(None, "tensor-parallel size within an expert (tp)")
-    dp: int | None = option(None, "data-parallel size, with any context parallelism (the least)")
-    stage_layers: tuple[int, ...] = option((), "the number of layers on each pipeline stage")
 
 
 class Seat(NamedTuple):

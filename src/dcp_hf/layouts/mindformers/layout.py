@@ -1,24 +1,17 @@
 """Which of MindFormers' files holds which tensor."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 from functools import partial
 
 from dcp_hf.errors import Error
 from dcp_hf.layouts.mindformers.ckpt import ckpt_file
-from dcp_hf.layouts.mindformers.rules import EXPERTS, GROUPED, INFERENCE, VARIANTS, Rules
-from dcp_hf.layouts.stack import Entry, File, Options, Source, Stack, document, option
+from dcp_hf.layouts.mindformers.options import CKPT, INFERENCE, VARIANTS, MindFormersOptions
+from dcp_hf.layouts.mindformers.rules import EXPERTS, Rules
+from dcp_hf.layouts.stack import Entry, File, Source, Stack, document
 
 _FAMILIES = ("deepseek_v3", "kimi_k2")
-_CKPT = "checkpoints.ckpt"
 
 _Contents = Callable[[], dict[str, Entry]]
-
-
-@dataclass(frozen=True)
-class MindFormersOptions(Options):
-    variant: str = option(GROUPED, "grouped (the default) or ungrouped training, or inference")
-    ckpt: bool = option(False, f"write one {_CKPT} in place of safetensors")
 
 
 class MindFormers(Stack):
@@ -42,11 +35,11 @@ class MindFormers(Stack):
 
     def files(self) -> Sequence[File]:
         if self.options.ckpt:
-            return [ckpt_file(_CKPT, self._everything)]
+            return [ckpt_file(CKPT, self._everything)]
         return [File(name, contents) for name, contents in self._contents()]
 
     def documents(self) -> dict[str, bytes]:
-        files = [(_CKPT, self._everything)] if self.options.ckpt else self._contents()
+        files = [(CKPT, self._everything)] if self.options.ckpt else self._contents()
         return {self.gate: document({name: file for file, held in files for name in held()})}
 
     def omits(self, name: str) -> bool:

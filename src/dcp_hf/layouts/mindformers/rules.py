@@ -8,10 +8,10 @@ import torch
 
 from dcp_hf.errors import Error
 from dcp_hf.families import Place
+from dcp_hf.layouts.mindformers.options import GROUPED, INFERENCE, UNGROUPED
 from dcp_hf.layouts.stack import Entry, Source
 from dcp_hf.pieces import Expr, concat, stack
 
-GROUPED, UNGROUPED, INFERENCE = VARIANTS = ("grouped", "ungrouped", "inference")
 EXPERTS = "feed_forward.routed_experts.ffn."
 
 _MLP = {"w1": "gate", "w2": "down", "w3": "up"}

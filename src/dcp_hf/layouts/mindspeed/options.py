@@ -4,8 +4,7 @@ from bisect import bisect_left
 from dataclasses import dataclass
 
 from dcp_hf.errors import Error
-from dcp_hf.layouts.rank import stages
-from dcp_hf.layouts.stack import MAX_SIZE, Options, option, size
+from dcp_hf.layouts.options import MAX_SIZE, Options, option, size, stages
 
 # Many times the largest vocabulary.
 _MAX_ROWS = 1 << 24

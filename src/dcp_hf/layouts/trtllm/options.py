@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from dcp_hf.errors import Error
-from dcp_hf.layouts.stack import Options, option, size
+from dcp_hf.layouts.options import Options, option, size
 
 WEIGHT_ONLY = {"int8": "W8A16", "int4": "W4A16"}
 # The dimension along which each way cuts the embedding.

@@ -11,8 +11,9 @@ from dcp_hf.errors import Error, listing
 from dcp_hf.layouts.rank import Position
 from dcp_hf.layouts.stack import Computed, Entry, File, Source, Stack, Tensors, document, size_of
 from dcp_hf.layouts.vllm.matrices import cache_scale
+from dcp_hf.layouts.vllm.options import VllmOptions
 from dcp_hf.layouts.vllm.scales import DEQUANTISE, Fp8
-from dcp_hf.layouts.vllm.tensors import VllmOptions, VllmRank
+from dcp_hf.layouts.vllm.tensors import VllmRank
 
 # Of a tensor's names in the model, vLLM's files have the first in the alphabet.
 _FIRST_NAMES = {

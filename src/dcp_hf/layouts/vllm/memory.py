@@ -7,11 +7,12 @@ from typing import Any
 
 from dcp_hf.catalog import Catalog
 from dcp_hf.errors import Error
-from dcp_hf.layouts.stack import size
+from dcp_hf.layouts.options import size
 from dcp_hf.layouts.targets import Target, box_target
 from dcp_hf.layouts.transformers.layout import unwrapped
 from dcp_hf.layouts.vllm.matrices import cache_scale, input_scales, matrices_of
-from dcp_hf.layouts.vllm.tensors import EXPERTS, VllmOptions, VllmRank
+from dcp_hf.layouts.vllm.options import VllmOptions
+from dcp_hf.layouts.vllm.tensors import EXPERTS, VllmRank
 from dcp_hf.pieces import Expr
 from dcp_hf.quant.decoded import Decoded
 from dcp_hf.quant.weights import FP8

@@ -1,12 +1,13 @@
 """A vLLM rank's parameters, in terms of a family's roles."""
 
-from dataclasses import dataclass
 from functools import cached_property
 
 from dcp_hf.errors import Error
 from dcp_hf.families import Place
-from dcp_hf.layouts.rank import Named, Rank, check_family, check_heads, stages
-from dcp_hf.layouts.stack import Options, option, shard, size
+from dcp_hf.layouts.options import stages
+from dcp_hf.layouts.rank import Named, Rank, check_family, check_heads
+from dcp_hf.layouts.stack import shard
+from dcp_hf.layouts.vllm.options import VllmOptions
 from dcp_hf.pieces import Expr, concat, stack
 
 _QKV = ("q", "k", "v")
@@ -41,28 +42,6 @@ _LATENT: _Modules = (
 _TOWER_QKV = ("tower_q", "tower_k", "tower_v")
 _VOCABULARY_MULTIPLE = 64
 EXPERTS = "mlp.experts.routed_experts."
-
-
-@dataclass(frozen=True)
-class VllmOptions(Options):
-    tp: int = size("tp")
-    pp: int = size("pp")
-    ep: int = size("ep")
-    stage_layers: tuple[int, ...] = option((), "the number of layers on each pipeline stage")
-    whole_tower: bool = option(False, "give each rank the whole vision tower")
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if self.ep not in (1, ranks := self.tp * self.replicas):
-            raise Error(
-                f"vLLM spreads whole experts over all ranks of a stage or over none, so ep must be "
-                f"{ranks} or 1, not {self.ep}."
-            )
-
-    @property
-    def replicas(self) -> int:
-        """The data-parallel size. vLLM's files do not tell such ranks apart."""
-        return 1
 
 
 class VllmRank(Rank):

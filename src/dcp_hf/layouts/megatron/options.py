@@ -1,0 +1,15 @@
+"""The parallel sizes of a Megatron job that `dcp-hf plan` models."""
+
+from dataclasses import dataclass
+
+from dcp_hf.layouts.options import Options, option, size
+
+
+@dataclass(frozen=True)
+class Split(Options):
+    tp: int = size("tp")
+    pp: int = size("pp")
+    ep: int = size("ep")
+    etp: int | None = option(None, "tensor-parallel size within an expert (tp)")
+    dp: int | None = option(None, "data-parallel size, with any context parallelism (the least)")
+    stage_layers: tuple[int, ...] = option((), "the number of layers on each pipeline stage")

@@ -1,0 +1,14 @@
+"""The options of MindFormers' layout."""
+
+from dataclasses import dataclass
+
+from dcp_hf.layouts.options import Options, option
+
+GROUPED, UNGROUPED, INFERENCE = VARIANTS = ("grouped", "ungrouped", "inference")
+CKPT = "checkpoints.ckpt"
+
+
+@dataclass(frozen=True)
+class MindFormersOptions(Options):
+    variant: str = option(GROUPED, "grouped (the default) or ungrouped training, or inference")
+    ckpt: bool = option(False, f"write one {CKPT} in place of safetensors")
