@@ -8,6 +8,7 @@ import json
 import re
 from dataclasses import dataclass, field
 
+import pytest
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
@@ -254,6 +255,9 @@ ZOO = {
         },
     ),
 }
+# The families that the installed transformers is too old to build. A test that names one skips.
+TOO_NEW = {f for f, each in ZOO.items() if (each.like or f) not in transformers.CONFIG_MAPPING}
+ZOO = {family: each for family, each in ZOO.items() if family not in TOO_NEW}
 
 
 def model_class(kind):
@@ -269,6 +273,8 @@ def logits_of(model, **inputs):
 
 
 def save(path, family, **changes):
+    if family in TOO_NEW:
+        pytest.skip(f"transformers {transformers.__version__} has no {family}")
     specimen = ZOO[family]
     settings = json.loads(json.dumps(specimen.settings | changes))
     config = transformers.AutoConfig.for_model(specimen.like or family, **settings)
