@@ -7,13 +7,13 @@ from typing import Any
 from dcp_hf.conversion.recorded_settings import megatron_settings
 from dcp_hf.errors import Error
 from dcp_hf.families import Family
+from dcp_hf.layouts.megatron.torch_dist.keys import stock_habits
 from dcp_hf.layouts.megatron.torch_dist.options import (
     CENTRED,
     INDEXER_ORDERS,
     PLAIN,
     RECORD,
     DistOptions,
-    stock_habits,
 )
 from dcp_hf.layouts.megatron.traits import Traits
 from dcp_hf.storage.distcp import metadata

@@ -4,11 +4,12 @@ from collections.abc import Container, Iterator
 from typing import NamedTuple
 
 from dcp_hf.errors import Error, listing
-from dcp_hf.families import Architecture, Place
+from dcp_hf.families import Architecture, Family, Place
+from dcp_hf.layouts.megatron.arrangements import Habits
 from dcp_hf.layouts.megatron.rules import EMBEDDING, FINAL_NORM, HEAD
 from dcp_hf.layouts.megatron.settings.draft import Draft
 from dcp_hf.layouts.megatron.settings.layers import add_biases
-from dcp_hf.layouts.megatron.torch_dist.options import ENGINE, DistOptions
+from dcp_hf.layouts.megatron.torch_dist.options import ENGINE, INDEXER_ORDERS, DistOptions
 from dcp_hf.pieces import Shape
 
 _STATE = "_extra_state"
@@ -196,3 +197,15 @@ def mtp_layers_in(architecture: Architecture, names: Container[str]) -> int:
         if name not in names or not place or place.stack != "mtp":
             return count
         count += 1
+
+
+def stock_habits(family: Family, indexer_rope: str | None) -> Habits:
+    if "index_q" in family.roles and indexer_rope is None:
+        raise Error(
+            "Releases of megatron-core order an indexer's rows differently. Give indexer_rope: "
+            "'last' up to 0.18; after that 'first', or 'first-interleaved' if the model sets "
+            "dsa_indexer_rope_interleaved."
+        )
+    if "index_q" not in family.roles and indexer_rope is not None:
+        raise Error(f"A {family.name} model has no indexer: leave indexer_rope out.")
+    return Habits(False, False, INDEXER_ORDERS.get(indexer_rope or ""))

@@ -3,9 +3,7 @@
 from dataclasses import dataclass
 
 from dcp_hf.errors import Error
-from dcp_hf.families import Family
-from dcp_hf.layouts.megatron.arrangements import Habits
-from dcp_hf.layouts.stack import Options, option
+from dcp_hf.layouts.options import Options, option
 
 ENGINE = "transformer_engine"
 PLAIN, CENTRED = "plain", "zero-centred"
@@ -37,15 +35,3 @@ class DistOptions(Options):
             if (value := getattr(self, name)) not in choices:
                 named = " or ".join(repr(each) for each in choices if each is not None)
                 raise Error(f"{name} must be {named}, not {value!r}.")
-
-
-def stock_habits(family: Family, indexer_rope: str | None) -> Habits:
-    if "index_q" in family.roles and indexer_rope is None:
-        raise Error(
-            "Releases of megatron-core order an indexer's rows differently. Give indexer_rope: "
-            "'last' up to 0.18; after that 'first', or 'first-interleaved' if the model sets "
-            "dsa_indexer_rope_interleaved."
-        )
-    if "index_q" not in family.roles and indexer_rope is not None:
-        raise Error(f"A {family.name} model has no indexer: leave indexer_rope out.")
-    return Habits(False, False, INDEXER_ORDERS.get(indexer_rope or ""))

@@ -19,13 +19,12 @@ from dcp_hf.catalog import TensorInfo, dtype_name
 from dcp_hf.errors import Error
 from dcp_hf.layouts.archives import STORAGES, Absent, archive_of, frame_of
 from dcp_hf.layouts.megatron.layout import MegatronLayout
-from dcp_hf.layouts.megatron.torch_dist.keys import Key, Keys, mtp_layers_in
+from dcp_hf.layouts.megatron.torch_dist.keys import Key, Keys, mtp_layers_in, stock_habits
 from dcp_hf.layouts.megatron.torch_dist.options import (
     CENTRED,
     PLAIN,
     RECORD,
     DistOptions,
-    stock_habits,
 )
 from dcp_hf.layouts.megatron.traits import Traits
 from dcp_hf.layouts.stack import Entry, File, Source, Stack, Tensors, document
