@@ -17,7 +17,7 @@ ROOT = Path(__file__).parent.parent
 SOURCE = ROOT / "src" / "dcp_hf"
 # Each may import only those before it. The first imports nothing of ours.
 LAYERS = [
-    *("pieces", "errors", "catalog", "quant", "families"),
+    *("pieces", "errors", "requirements", "catalog", "quant", "families"),
     *("layouts", "planners", "storage", "sync", "conversion", "cli"),
 ]
 
