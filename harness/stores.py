@@ -8,14 +8,15 @@ import json
 import os
 import shutil
 import socket
+import ssl
 import subprocess
 import sys
 import tempfile
 import time
 import uuid
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, replace
-from http.client import HTTPConnection
+from http.client import HTTPConnection, HTTPSConnection
 from pathlib import Path
 from urllib.parse import quote
 
@@ -52,6 +53,8 @@ class Place:
     prefix: str = ""
     # The server's own.
     folder: str = ""
+    # The path of the certificate of a server that takes only TLS, which the proxy does not speak.
+    certificate: str = ""
 
     def __truediv__(self, name):
         return replace(self, prefix=self.key(name))
@@ -77,14 +80,15 @@ class Place:
 
     @property
     def endpoint(self):
-        return f"http://127.0.0.1:{self.port}"
+        return f"{'https' if self.certificate else 'http'}://127.0.0.1:{self.port}"
 
     @property
     def options(self):
         """The `storage_options` that lead here."""
         if self.server == "gcs":
             return {"endpoint_url": self.endpoint, "token": "anon"}
-        return {"endpoint_url": self.endpoint, "key": KEY, "secret": SECRET}
+        trust = {"client_kwargs": {"verify": self.certificate}} if self.certificate else {}
+        return {"endpoint_url": self.endpoint, "key": KEY, "secret": SECRET, **trust}
 
     @property
     def environment(self):
@@ -100,7 +104,9 @@ class Place:
 
     @property
     def _store(self):
-        return (_GCS if self.server == "gcs" else _S3)(self.server_port)
+        if self.server == "gcs":
+            return _GCS(self.server_port)
+        return _S3(self.server_port, self.certificate)
 
     def put(self, name, data):
         self._store.put(self.key(name), data)
@@ -147,12 +153,13 @@ class Place:
 class _S3:
     _clients = {}  # noqa: RUF012  (by process too, since connections do not survive a fork)
 
-    def __init__(self, port):
+    def __init__(self, port, certificate):
         import boto3
 
         if (os.getpid(), port) not in self._clients:
             session = boto3.Session(KEY, SECRET, region_name="us-east-1")
-            client = session.client("s3", endpoint_url=f"http://127.0.0.1:{port}")
+            endpoint = f"{'https' if certificate else 'http'}://127.0.0.1:{port}"
+            client = session.client("s3", endpoint_url=endpoint, verify=certificate or None)
             self._clients[os.getpid(), port] = client
         self.client = self._clients[os.getpid(), port]
 
@@ -202,9 +209,14 @@ class _GCS:
         return []
 
 
-def call(port, method, path, body=None):
+def call(port, method, path, body=None, certificate=""):
     """The headers and body of a loopback server's answer, which must be a success."""
-    with closing(HTTPConnection("127.0.0.1", port, timeout=120)) as connection:
+    if certificate:
+        trusting = ssl.create_default_context(cafile=certificate)
+        connection = HTTPSConnection("127.0.0.1", port, timeout=120, context=trusting)
+    else:
+        connection = HTTPConnection("127.0.0.1", port, timeout=120)
+    with closing(connection):
         connection.request(method, path, body)
         response = connection.getresponse()
         if response.status >= 300:
@@ -212,11 +224,16 @@ def call(port, method, path, body=None):
         return response.headers, response.read()
 
 
+def _free_ports(count):
+    with ExitStack() as held:
+        probes = [held.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
+        return [probe.getsockname()[1] for probe in probes]
+
+
 @contextmanager
-def _serve(server, command, health, parent=None, **environment):
-    """Runs `command` in a folder of its own, with a free port in place of {port}."""
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+def _serve(server, command, health, parent=None, *, port=None, certificate="", **environment):
+    """Runs `command` in a folder of its own, with `port` or a free one in place of {port}."""
+    port = port or _free_ports(1)[0]
     with tempfile.TemporaryDirectory(dir=parent) as folder, Path(folder, "log").open("wb") as log:
         process = subprocess.Popen(
             [word.replace("{port}", str(port)) for word in command],
@@ -228,19 +245,19 @@ def _serve(server, command, health, parent=None, **environment):
         )
         try:
             deadline = time.monotonic() + 120
-            while not _answers(port, health):
+            while not _answers(port, health, certificate):
                 if process.poll() is not None or time.monotonic() > deadline:
                     raise RuntimeError(f"{server} did not start:\n{Path(log.name).read_text()}")
                 time.sleep(0.05)
-            yield Place(server, port, port, folder=folder)
+            yield Place(server, port, port, folder=folder, certificate=certificate)
         finally:
             process.kill()
             process.wait()
 
 
-def _answers(port, path):
+def _answers(port, path, certificate):
     try:
-        call(port, "GET", path)
+        call(port, "GET", path, certificate=certificate)
     except OSError:
         return False
     return True
@@ -256,13 +273,18 @@ def moto():
 
 
 @contextmanager
-def minio(folder=None):
-    """The root of an empty bucket in MinIO, which keeps its data under `folder` if one is given."""
+def minio(folder=None, certificates=None):
+    """The root of an empty bucket in MinIO, which keeps its data under `folder` if one is given.
+
+    Given an empty folder for `certificates`, it takes only TLS, as SSE-C requires.
+    """
+    command = ["minio", "server", "--certs-dir", str(certificates or "certs")]
     with _serve(
         "minio",
-        ["minio", "server", "--certs-dir", "certs", "--address", "127.0.0.1:{port}", "data"],
+        [*command, "--address", "127.0.0.1:{port}", "data"],
         "/minio/health/cluster",
         folder,
+        certificate=_certify(Path(certificates)) if certificates else "",
         MINIO_BROWSER="off",
         MINIO_CALLHOME_ENABLE="off",
         MINIO_ROOT_PASSWORD=SECRET,
@@ -270,6 +292,50 @@ def minio(folder=None):
         MINIO_UPDATE="off",
     ) as root:
         root._store.client.create_bucket(Bucket=BUCKET)
+        yield root
+
+
+def _certify(folder):
+    """Makes a self-signed certificate for loopback under MinIO's names, and returns its path."""
+    command = ["openssl", "req", "-x509", "-nodes", "-days", "1", "-subj", "/CN=127.0.0.1"]
+    command += ["-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:prime256v1"]
+    command += ["-addext", "subjectAltName=IP:127.0.0.1"]
+    # obstore does not accept an authority's own certificate from a server.
+    command += ["-addext", "basicConstraints=critical,CA:FALSE"]
+    command += ["-keyout", "private.key", "-out", "public.crt"]
+    subprocess.run(command, cwd=folder, check=True, capture_output=True)
+    return str(folder / "public.crt")
+
+
+@contextmanager
+def seaweed():
+    """The root of an empty bucket in SeaweedFS, whose four servers run in one process."""
+    names = [f"{n}.port{of}" for n in ("s3", "master", "volume", "filer") for of in ("", ".grpc")]
+    ports = dict(zip(names, _free_ports(len(names)), strict=True))
+    options = ports | {
+        "dir": ".",
+        "ip": "127.0.0.1",
+        "ip.bind": "127.0.0.1",
+        "filer.localSocket": "filer.sock",
+        "master.peers": "none",
+        "master.telemetry": "false",
+        "master.volumeSizeLimitMB": 1024,
+        "s3.localSocket": "s3.sock",
+        "s3.port.iceberg": 0,
+        "volume.max": 64,
+    }
+    with _serve(
+        "seaweed",
+        ["weed", "server", "-s3", *(f"-{name}={value}" for name, value in options.items())],
+        "/healthz",
+        port=ports["s3.port"],
+        AWS_ACCESS_KEY_ID=KEY,
+        AWS_SECRET_ACCESS_KEY=SECRET,
+    ) as root:
+        root._store.client.create_bucket(Bucket=BUCKET)
+        # The first write waits for the volume server to join, and to make the bucket's volumes.
+        root.put("first", b"write")
+        root.delete("first")
         yield root
 
 

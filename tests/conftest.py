@@ -115,6 +115,13 @@ def minio():
 
 
 @pytest.fixture(scope="session")
+def seaweed():
+    require("weed")
+    with stores.seaweed() as root:
+        yield root
+
+
+@pytest.fixture(scope="session")
 def gcs():
     with stores.gcs() as root:
         yield root
