@@ -14,9 +14,11 @@ from typing import Any
 
 from fsspec.asyn import sync
 
+from dcp_hf.requirements import check_version
+
 _OPTIONS = {"anon", "endpoint_url", "key", "secret", "token", "profile", "use_listings_cache"}
 _CLIENT_OPTIONS = {"endpoint_url", "region_name"}
-_CONFIG_OPTIONS = {"max_pool_connections", "connect_timeout", "read_timeout", "s3"}
+_CONFIG_OPTIONS = {"max_pool_connections", "connect_timeout", "read_timeout", "retries", "s3"}
 # Variables that obstore would act on, whatever its arguments say.
 _VARIABLES = ("AWS_ENDPOINT_URL_S3", "AWS_PROXY_URL", "AWS_TOKEN")
 # Not an access point, nor a directory bucket, which are signed for in other ways.
@@ -45,6 +47,7 @@ def native_store(filesystem: Any, bucket: str) -> Any:
     meta = filesystem.s3.meta
     region = "us-east-1" if meta.region_name in (None, "aws-global") else meta.region_name
     timeouts = meta.config.connect_timeout, meta.config.read_timeout
+    check_version("obstore", "Or uninstall it, to read through s3fs alone.")
     with _making:
         return _store(bucket, meta.endpoint_url, region, *timeouts, **credentials)
 
@@ -98,10 +101,10 @@ def _store(
                 # A slow link is no fault.
                 "timeout": timedelta(days=1),
             },
-            # Few, since s3fs then tries too.
-            retry_config={"max_retries": 3},
+            # s3fs tries next, and `outages` repeats the request.
+            retry_config={"max_retries": 0},
             **credentials,
         )
-    # It is not installed, or too old for these options.
+    # It is not installed, or refuses these options.
     except Exception:
         return None

@@ -27,12 +27,15 @@ class S3Origin(FsspecOrigin):
         filesystem = self._remote.filesystem
         bucket, key, _ = filesystem.split_path(self._path(name))
         # An unpinned file may well be absent, which would then take two requests to find out.
-        if name in self._pins and (answer := self._get_natively(key, start, end)):
+        native = name in self._pins and self._native_failures < _PATIENCE and self._native
+        if native and (answer := self._get_natively(key, start, end)):
             yield answer
             return
         # Unlike `cat_file`, this gives the ETag, and the body as it arrives.
         asked = range_headers(start, end)["Range"]
         response = filesystem.call_s3("get_object", Bucket=bucket, Key=key, Range=asked)
+        # A failure that both clients meet, as in an outage, says nothing about obstore.
+        self._native_failures += bool(native)
         body, headers = response["Body"], response["ResponseMetadata"]["HTTPHeaders"]
         try:
             tag, pieces = (
@@ -44,13 +47,11 @@ class S3Origin(FsspecOrigin):
             filesystem.loop.call_soon_threadsafe(body.close)
 
     def _get_natively(self, key: str, start: int, end: int) -> Answer | None:
-        if self._native_failures < _PATIENCE and self._native is not None:
-            with suppress(Exception):
-                result = self._native.get(key, options={"range": (start, end)})
-                version = _version(result.meta["size"], result.meta["e_tag"])
-                self._native_failures = 0
-                return Answer(version, iter(result.stream(PIECE_BYTES)))
-            self._native_failures += 1
+        with suppress(Exception):
+            result = self._native.get(key, options={"range": (start, end)})
+            version = _version(result.meta["size"], result.meta["e_tag"])
+            self._native_failures = 0
+            return Answer(version, iter(result.stream(PIECE_BYTES)))
         return None
 
     @cached_property
