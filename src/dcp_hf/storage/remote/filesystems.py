@@ -1,10 +1,12 @@
-"""Origins over fsspec: any file system, and GCS, which names each answer's generation."""
+"""Origins over fsspec: any file system, and GCS and Azure, whose answers name their version."""
 
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, TypeVar
 
+from dcp_hf.errors import Error
+from dcp_hf.storage.azure_blobs import Container, ContainerNotFound
 from dcp_hf.storage.remote.answers import answer_of, range_headers
 from dcp_hf.storage.remote.origin import Answer, Entry, Origin, Version
 from dcp_hf.storage.urls import Remote
@@ -87,3 +89,33 @@ class GcsOrigin(FsspecOrigin):
         # Emulators leave the header out.
         tag = headers.get("x-goog-generation") or self._current(self._path(name)).tag
         yield answer_of(self.url(name), range(start, end), headers, tag, iter([body]))
+
+
+class AzureOrigin(FsspecOrigin):
+    def _list(self, folder: str) -> Mapping[str, Entry]:
+        with self._container() as container:
+            found = container.list(folder)
+        return {
+            name: Entry(False, Version(*blob)) if blob else Entry(True)
+            for name, blob in found.items()
+        }
+
+    @contextmanager
+    def _get(self, name: str, start: int, end: int) -> Iterator[Answer]:
+        try:
+            with self._container() as container:
+                blob, body = container.read(name, start, end)
+        except FileExistsError:
+            # The SDK splits a long range, and asks for the rest of the version that it began with.
+            raise self._changed(name, "changed") from None
+        yield Answer(Version(*blob), iter([body]))
+
+    @contextmanager
+    def _container(self) -> Iterator[Container]:
+        try:
+            yield Container(self._remote, self._root)
+        except ContainerNotFound as cause:
+            raise Error(
+                f"{self.label} does not exist ({self._remote.scrub(str(cause.strerror))}): check "
+                "the container's name, and the account."
+            ) from None

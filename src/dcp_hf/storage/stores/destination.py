@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from dcp_hf.errors import Error
+from dcp_hf.storage.stores.azure import AzureStore
 from dcp_hf.storage.stores.gcs import GCSStore
 from dcp_hf.storage.stores.generic import FsspecStore
 from dcp_hf.storage.stores.posix import PosixStore
@@ -13,11 +14,14 @@ from dcp_hf.storage.stores.s3 import S3Store
 from dcp_hf.storage.stores.store import Store
 from dcp_hf.storage.urls import connect, is_url, local_path
 
-_OBJECT_STORES: dict[str, type[S3Store | GCSStore]] = {
+_OBJECT_STORES: dict[str, type[S3Store | GCSStore | AzureStore]] = {
     "s3": S3Store,
     "s3a": S3Store,
     "gs": GCSStore,
     "gcs": GCSStore,
+    "az": AzureStore,
+    "abfs": AzureStore,
+    "abfss": AzureStore,
 }
 
 

@@ -1,0 +1,159 @@
+"""Azure Blob Storage, where ranks stage the blocks of one blob, and one request commits them."""
+
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from functools import partial
+from typing import Any
+from uuid import uuid4
+
+from dcp_hf.errors import Error
+from dcp_hf.storage.azure_blobs import Container, if_version
+from dcp_hf.storage.stores.objects import ObjectStore, deadline, regrouped
+from dcp_hf.storage.stores.store import Blocks, Entry
+from dcp_hf.storage.threads import share_out
+from dcp_hf.storage.urls import connect
+
+# Azure turns a backslash into a slash, drops a dot that ends a name, and refuses C1 controls.
+_ALTERED = re.compile(r"[\\\x7f-\x9f]|\.(?:/|$)")
+
+
+class AzureStore(ObjectStore):
+    """A store in which uncommitted blocks belong to a blob's name, and not to an upload.
+
+    They go when that name is written or deleted, so removing a dead save's files also removes its
+    blocks. Each upload has block ids of its own, so no blob is made of the blocks of two writers.
+    """
+
+    def __init__(self, url: str, options: Mapping[str, Any], budget: int) -> None:
+        super().__init__(remote := connect(url, options), budget)
+        if _ALTERED.search(remote.root):
+            raise Error(
+                f"{self.label} has a name that ends in a dot or holds a control character, which "
+                "Azure does not keep: name another folder."
+            )
+        self._container = Container(remote, remote.root)
+
+    def list(self, folder: str = "") -> dict[str, Entry]:
+        found = self._remote.retrying(partial(self._container.list, folder))
+        return {name: Entry(*blob) if blob else Entry(None) for name, blob in found.items()}
+
+    def read(self, name: str, start: int = 0, end: int | None = None) -> bytes:
+        return self._remote.retrying(partial(self._container.read, name, start, end))[1]
+
+    def stream(self, name: str, size: int, blocks: Blocks) -> None:
+        self._write(name, size, blocks, {})
+
+    def create(self, name: str, size: int, blocks: Blocks) -> None:
+        if size > self.part_sizes.best:
+            self._write(name, size, blocks, if_version(None))
+        else:
+            super().create(name, size, blocks)
+
+    def copy(self, name: str, new: str, size: int) -> None:
+        """Copies through this process, since Azure's own copy voids `new` while it is pending.
+
+        A later save may remove the source and write `new` meanwhile. The write is conditional so
+        that it cannot undo that, and the next attempt then finds the source gone.
+        """
+
+        def content() -> Iterable[bytes]:
+            return self.blocks(name, size) if size else [self.read(name)]
+
+        while True:
+            version = self._remote.retrying(partial(self._container.etag, new))
+            try:
+                return self._write(new, size, content, if_version(version))
+            except FileExistsError:
+                if self._remote.retrying(partial(self._container.etag, new)) == version:
+                    raise
+
+    def accepts(self, name: str) -> bool:
+        return super().accepts(name) and not _ALTERED.search(name)
+
+    def remove(self, name: str) -> None:
+        with suppress(FileNotFoundError):
+            self._remote.retrying(partial(self._container.delete, name))
+
+    def remove_folder(self, name: str) -> None:
+        found = self._remote.retrying(partial(self._container.find, name))
+        self.each(self.remove, (path for path, directory in found.items() if not directory))
+        self._remove_directories(path for path, directory in found.items() if directory)
+
+    def prune(self, names: Iterable[str]) -> None:
+        parents = {name[: slash.start()] for name in names for slash in re.finditer("/", name)}
+        for top in (parent for parent in parents if "/" not in parent):
+            found = self._remote.retrying(partial(self._container.find, top))
+            files = [path for path, directory in found.items() if not directory]
+            self._remove_directories(
+                parent
+                for parent in parents
+                if found.get(parent) and not any(file.startswith(f"{parent}/") for file in files)
+            )
+
+    def begin_upload(self, name: str, scratch: str) -> str:
+        return uuid4().hex
+
+    def put_part(self, name: str, upload: str, number: int, data: bytearray | memoryview) -> str:
+        # The ids of a blob's blocks must all have one length.
+        block = f"{upload}{number:05}"
+        self._sending(partial(self._container.stage, name, block, bytes(data), deadline(len(data))))
+        return block
+
+    def complete(self, name: str, upload: str, receipts: Sequence[str]) -> None:
+        self._commit(name, receipts, {})
+
+    def abort(self, name: str, upload: str) -> None:
+        """Deletes the blob only if it consists of nothing but this upload's uncommitted blocks."""
+        container = self._container
+
+        def attempt() -> None:
+            staged = container.blocks(name, committed=False)
+            ours = staged and all(block.startswith(upload) for block in staged)
+            if ours and container.etag(name) is None:
+                container.delete(name)
+
+        with suppress(FileNotFoundError):
+            self._remote.retrying(attempt)
+
+    def _swap(self, name: str, content: bytes, version: str | None) -> str:
+        return self._put(name, content, if_version(version))
+
+    def _put(self, name: str, content: bytes, condition: Mapping[str, Any]) -> str:
+        put = partial(self._container.put, name, content, deadline(len(content)), **condition)
+        return self._sending(put)
+
+    def _write(self, name: str, size: int, blocks: Blocks, condition: Mapping[str, Any]) -> None:
+        part = self.part_sizes.for_file(size).best
+        if size <= part:
+            self._put(name, b"".join(regrouped(blocks(), part)), condition)
+            return
+        upload, receipts = self.begin_upload(name, ""), {}
+
+        def send(parts: Iterator[tuple[int, bytearray]]) -> None:
+            for number, data in parts:
+                receipts[number] = self.put_part(name, upload, number, data)
+
+        try:
+            share_out(enumerate(regrouped(blocks(), part), 1), send, self.in_flight)
+            self._commit(name, [receipts[number] for number in sorted(receipts)], condition)
+        except BaseException:
+            with suppress(OSError):
+                self.abort(name, upload)
+            raise
+
+    def _commit(self, name: str, blocks: Sequence[str], condition: Mapping[str, Any]) -> None:
+        """Without a condition, a commit can be repeated: its blocks are then the blob's own."""
+        try:
+            self._sending(partial(self._container.commit, name, blocks, **condition))
+        except FileExistsError:
+            # If only the answer was lost, the retry has failed against the first try's commit.
+            committed = partial(self._container.blocks, name, committed=True)
+            if [*self._remote.retrying(committed)] != [*blocks]:
+                raise
+
+    def _remove_directories(self, names: Iterable[str]) -> None:
+        """Removes the innermost first. Azure refuses one that has been written to meanwhile."""
+        for name in sorted(names, reverse=True):
+            with suppress(OSError):
+                self.remove(name)
