@@ -160,6 +160,8 @@ class Outward:
         try:
             interrupts.deliver()
             with progress_bar(progress, "Converting", expected) as advance, self._store.explained():
+                if self._own:
+                    workspace.join(self._store)
                 share_out(self._own, work, threads)
         except BaseException:
             with suppress(OSError):

@@ -131,5 +131,5 @@ class AdapterCommit:
         if self.workspace.abilities.renames:
             store.rename(waiting, name)
         else:
-            store.copy(waiting, name, size)
+            store.move(waiting, name, size)
         store.sync()

@@ -9,7 +9,6 @@ from functools import partial
 
 import numpy as np
 
-from dcp_hf.errors import Error
 from dcp_hf.pieces import Window
 from dcp_hf.storage.saving.duties import Parcel, Part
 from dcp_hf.storage.saving.outflow import Outflow
@@ -130,9 +129,8 @@ class Assembly:
         for run in _runs(
             [range(at, at + size) for (*_, at), size in zip(wanted, sizes, strict=True)]
         ):
-            content = np.frombuffer(self._store.read(parcel, run.start, run.stop), np.uint8)
-            if len(content) != len(run):
-                raise Error(f"{self._store.label}/{parcel} was cut short: save again.")
+            fetched = self._workspace.fetch(self._store, parcel, run.start, run.stop)
+            content = np.frombuffer(fetched, np.uint8)
             for (strip, window, at), size in zip(wanted, sizes, strict=True):
                 if at in run:
                     data = content[at - run.start :][:size]

@@ -330,7 +330,7 @@ class Commit:
             elif name in (INDEX, CONFIG):
                 self._replace(name, self._waiting[name])
             elif name in self._streamed:
-                self._store.copy(self.workspace.file(name), name, self._streamed[name])
+                self._store.move(self.workspace.file(name), name, self._streamed[name])
             else:
                 # One that has appeared or changed since the save began is somebody else's.
                 with suppress(FileExistsError):

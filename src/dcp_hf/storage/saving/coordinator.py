@@ -81,6 +81,7 @@ class Coordinator:
         try:
             destination = Destination(limit, workspace.abilities.seeks, sizes)
             schedule = self._schedule = self._scheduler.schedule(destination)
+            workspace.roster = schedule.roster
             self._template.check_carried(schedule.carried)
             names = self._names = commit.names(len(schedule.files))
             self._config = FolderConfig(

@@ -8,7 +8,6 @@ from itertools import product
 
 import torch
 
-from dcp_hf.errors import Error
 from dcp_hf.layouts.targets import local_view
 from dcp_hf.pieces import Box, Window, unflattened
 from dcp_hf.planners.encodings import Encoding, Note, noted
@@ -63,7 +62,7 @@ class Encoder:
             for note in each.notes.others:
                 wanted[note.rank].append((each, note))
         workspace.wait_for(store, wanted, "noted")
-        store.each(lambda peer: self._read(store, workspace.notes(peer), wanted[peer]), wanted)
+        store.each(lambda peer: self._read(store, workspace, peer, wanted[peer]), wanted)
         return size
 
     def band(self, name: str) -> int:
@@ -154,12 +153,12 @@ class Encoder:
             yield self._values.within(encoding, tile).cpu().numpy().data.cast("B")
 
     @torch.inference_mode()
-    def _read(self, store: Store, file: str, notes: list[tuple[Encoding, Note]]) -> None:
+    def _read(
+        self, store: Store, workspace: Workspace, peer: int, notes: list[tuple[Encoding, Note]]
+    ) -> None:
         start = min(each.position(note) for each, note in notes)
         end = max(each.position(note) + note.step for each, note in notes)
-        content = bytearray(store.read(file, start, end))
-        if len(content) != end - start:
-            raise Error(f"{store.label}/{file} was cut short: save again.")
+        content = bytearray(workspace.fetch(store, workspace.notes(peer), start, end))
         numbers = torch.frombuffer(content, dtype=torch.float32)
         for each, note in notes:
             weight, at = each.weight, (each.position(note) - start) // 4

@@ -5,7 +5,6 @@ from functools import partial
 
 import torch
 
-from dcp_hf.errors import Error
 from dcp_hf.layouts.lora.merging import Key, Merging
 from dcp_hf.pieces import Box
 from dcp_hf.planners.lora.loans import Loan, Loans
@@ -23,9 +22,7 @@ def exchange(store: Store, workspace: Workspace, rank: int, merging: Merging, lo
 
     def read(loan: Loan) -> tuple[Box, torch.Tensor]:
         file = workspace.factors(loan.rank)
-        content = bytearray(store.read(file, loan.start, loan.stop))
-        if len(content) != loan.stop - loan.start:
-            raise Error(f"{store.label}/{file} was cut short: save again.")
+        content = bytearray(workspace.fetch(store, file, loan.start, loan.stop))
         return loan.box, torch.frombuffer(content, dtype=torch.float32).view(*map(len, loan.box))
 
     def borrow(key: Key) -> tuple[tuple[Box, torch.Tensor], ...]:

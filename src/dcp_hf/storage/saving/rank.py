@@ -99,7 +99,10 @@ class RankSave:
     ) -> tuple[Outflow, dict[tuple[int, int], str]]:
         store, rank, (duty, loans) = self._store, self._rank, unpacked(orders.duty)
         workspace, _, names, uploads, page, mappable, *_ = orders
-        if duty.parcels or loans.lent or any(encoding.notes.own for encoding in duty.encodings):
+        begins = workspace.roster.expects(rank, "begun")
+        if begins or duty.files or loans.borrowed:
+            workspace.join(store)
+        if begins:
             workspace.check(store)
             workspace.announce(store, rank, "begun")
         if self._unresolved:

@@ -19,8 +19,9 @@ from dcp_hf.planners.lora.loans import Loans, plan_loans
 from dcp_hf.planners.vocabulary import Inventories, rows_in_use, with_added_tokens
 from dcp_hf.storage.header import check_storable
 from dcp_hf.storage.saving.bids import Bid
-from dcp_hf.storage.saving.duties import assign
+from dcp_hf.storage.saving.duties import Duty, assign
 from dcp_hf.storage.saving.extras import tokenizer_sizes, without_own_copies
+from dcp_hf.storage.saving.marks import Roster, bits_of
 from dcp_hf.storage.saving.placement import place, place_in_one
 from dcp_hf.storage.saving.recent import Recent
 from dcp_hf.storage.saving.samples import check_replicas
@@ -66,6 +67,9 @@ class Schedule(NamedTuple):
     # Without their strips.
     files: list[ShardFile]
     assignments: list[Assignment]
+    roster: Roster
+    # The size of all ranks' parcels.
+    staged: int
 
 
 SCHEDULES = Recent[dict[Destination, Schedule]]()
@@ -138,11 +142,10 @@ def _schedule(
         files = [place_in_one(contents, ranks.hosts, seeks=seeks)]
     else:
         files = place(contents, ranks.hosts, limit=limit, seeks=seeks, parts=bool(sizes))
+    duties = assign(contents, files, ranks.hosts, ranks.page, sizes)
     assignments = [
         Assignment(packed((duty, own)), duty.files, duty.uploads)
-        for duty, own in zip(
-            assign(contents, files, ranks.hosts, ranks.page, sizes), loans, strict=True
-        )
+        for duty, own in zip(duties, loans, strict=True)
     ]
     witnessed = [(n, s.origin, other) for n, s in contents.shares.items() for other in s.witnesses]
     return Schedule(
@@ -154,4 +157,14 @@ def _schedule(
         witnessed,
         [replace(file, strips=[]) for file in files],
         assignments,
+        _roster(duties, loans),
+        sum(parcel.size for duty in duties for parcel in duty.parcels.values()),
     )
+
+
+def _roster(duties: Sequence[Duty], loans: Sequence[Loans]) -> Roster:
+    lent = bits_of(rank for rank, own in enumerate(loans) if own.lent)
+    noted = bits_of(r for r, duty in enumerate(duties) if any(e.notes.own for e in duty.encodings))
+    done = bits_of(rank for rank, duty in enumerate(duties) if duty.parcels)
+    begun = lent | noted | done
+    return Roster(len(duties), {"begun": begun, "lent": lent, "noted": noted, "done": done})

@@ -3,7 +3,7 @@
 .dcp-hf-<id>/
   marks/running   while the save may go on. A rank that fails removes it, which works on a full
                   disk too, and so does a later save that clears this one away.
-  marks/          also who has begun to stage, who has staged its factors or notes, and who is done
+  marks/          also how far each rank that stages has got; see marks.py
   created.json    what the save puts outside this folder, so that it can be taken back
   removed/        old files, where they can be renamed. A later save removes this folder first, so
                   a save that it has stopped cannot remove the files of that later one.
@@ -15,11 +15,12 @@
 
 import time
 from collections.abc import Iterable, Set
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, field
 from uuid import uuid4
 
 from dcp_hf.errors import Error
+from dcp_hf.storage.saving import marks
+from dcp_hf.storage.saving.marks import Roster, State
 from dcp_hf.storage.stores.posix import PosixStore
 from dcp_hf.storage.stores.store import Abilities, Store
 
@@ -27,11 +28,13 @@ from dcp_hf.storage.stores.store import Abilities, Store
 PATIENCE_SECONDS = 30 * 60
 # The same, for a rank that has not begun. One that cannot reach the folder cannot say so there.
 ARRIVAL_SECONDS = 90
-_POLL_SECONDS = (0.002, 0.5)
+# How long a rank may itself be waiting for a store that is down.
+OUTAGE_SECONDS = 180
+# A poll that takes longer has met an outage.
+_ANSWER_SECONDS = 2
 _CHECK_SECONDS = 5
 RUNNING = "marks/running"
 _REMOVED = "removed"
-State = Literal["begun", "lent", "noted", "done"]
 
 
 class Stopped(Error):
@@ -42,6 +45,7 @@ class Stopped(Error):
 class Workspace:
     name: str
     abilities: Abilities
+    roster: Roster = field(default_factory=Roster)
     _checked: float | None = None
 
     @staticmethod
@@ -96,14 +100,14 @@ class Workspace:
         store.prune(names)
 
     def check(self, store: Store) -> Set[str]:
-        """Raises if the save has been stopped. Returns the marks."""
-        marks = store.list(f"{self.name}/marks").keys()
-        if "running" not in marks:
+        """Raises if the save has been stopped. Returns the names at the top of `marks`."""
+        names = store.names(self._marks)
+        if "running" not in names:
             raise Stopped(
                 f"The save under way in {store.label} is no longer to be seen. Give all ranks one "
                 "path, on storage that they share, and run one save at a time there."
             )
-        return marks
+        return names
 
     def check_now_and_then(self, store: Store) -> None:
         now = time.monotonic()
@@ -112,25 +116,54 @@ class Workspace:
             self._checked = now
             self.check(store)
 
+    def join(self, store: Store) -> None:
+        """Lets a rank's host catch up, should it have cached the save's folder as absent."""
+        store.wait_until_visible(self.name)
+
     def announce(self, store: Store, rank: int, state: State) -> None:
-        store.put(f"{self.name}/marks/{rank}.{state}", b"")
+        marks.announce(store, self._marks, self.roster, rank, state)
 
     def wait_for(self, store: Store, ranks: Iterable[int], state: State = "done") -> None:
-        """Lists the folder, since NFS remembers for a while that a name was not there."""
-        pending, (pause, longest) = set(ranks), _POLL_SECONDS
-        seen, heard = 0, time.monotonic()
-        while pending:
-            marks = self.check(store)
-            pending = {rank for rank in pending if f"{rank}.{state}" not in marks}
-            unseen = {rank for rank in pending if f"{rank}.begun" not in marks}
-            if len(marks) != seen:
-                seen, heard = len(marks), time.monotonic()
-            patience = ARRIVAL_SECONDS if unseen else PATIENCE_SECONDS
-            if pending and time.monotonic() - heard > patience:
+        """Returns once these ranks have announced `state`. Raises if the save is stopped."""
+        watch, pauses = (
+            marks.Watch(store, self._marks, self.roster, ranks, state),
+            self.roster.pauses(),
+        )
+        # A rank whose own link to a bucket is down keeps trying for longer than a mount's would.
+        arrival = ARRIVAL_SECONDS + (0 if isinstance(store, PosixStore) else OUTAGE_SECONDS)
+        waited, checked = 0.0, time.monotonic()
+        while watch.pending:
+            started, progress = time.monotonic(), watch.progress
+            if thorough := started - checked > _CHECK_SECONDS:
+                checked = started
+            top = self.check(store) if thorough or watch.at_top else None
+            late = watch.poll(top, thorough=thorough)
+            # While the store does not answer this rank, the others cannot be expected to get on.
+            waited += min(time.monotonic() - started, _ANSWER_SECONDS)
+            if watch.progress != progress:
+                waited = 0.0
+            if late and waited > (patience := PATIENCE_SECONDS if late[1] else arrival):
                 raise Error(
-                    f"Rank {min(unseen or pending)} has not staged its pieces in {store.label}, "
-                    f"and no rank has got further for {patience} seconds. See whether it is still "
-                    "running, and give all ranks one path, on storage that they share."
+                    f"Rank {late[0]} has not staged its pieces in {store.label}, and has got no "
+                    f"further for {patience} seconds. See whether it is still running, and give "
+                    "all ranks one path, on storage that they share."
                 )
-            time.sleep(pause if pending else 0)
-            pause = min(longest, 1.3 * pause)
+            if watch.pending:
+                time.sleep(pause := next(pauses))
+                waited += pause
+
+    def fetch(self, store: Store, name: str, start: int, end: int) -> bytes:
+        """Reads a range of a file that another rank has staged and announced."""
+        try:
+            content = store.read(name, start, end)
+        except FileNotFoundError:
+            self.check(store)
+            store.wait_until_visible(name)
+            content = store.read(name, start, end)
+        if len(content) != end - start:
+            raise Error(f"{store.label}/{name} was cut short: save again.")
+        return content
+
+    @property
+    def _marks(self) -> str:
+        return f"{self.name}/marks"

@@ -5,12 +5,13 @@ import errno
 import os
 import shutil
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Set
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO
 from uuid import uuid4
 
+from dcp_hf.storage import mounts
 from dcp_hf.storage.stores.store import BLOCK_BYTES, Abilities, Blocks, Entry, Store
 
 _LINUX = sys.platform == "linux"
@@ -34,15 +35,25 @@ class PosixStore(Store):
 
     def list(self, folder: str = "") -> dict[str, Entry]:
         found: dict[str, Entry] = {}
-        with suppress(FileNotFoundError), os.scandir(self.root / folder) as entries:
+        if not folder and not self.root.exists():
+            mounts.wait_until_visible(self.root)
+        with _unless_gone(), os.scandir(self.root / folder) as entries:
             for entry in entries:
-                with suppress(FileNotFoundError):
+                with _unless_gone():
                     is_folder = entry.is_dir(follow_symlinks=False)
                     status = None if is_folder else entry.stat(follow_symlinks=False)
                     found[entry.name] = (
                         Entry(status.st_size, None, status.st_mtime_ns) if status else Entry(None)
                     )
         return found
+
+    def names(self, folder: str) -> Set[str]:
+        with _unless_gone():
+            return set(os.listdir(self.root / folder))  # noqa: PTH208  (only names are wanted)
+        return set()
+
+    def wait_until_visible(self, name: str) -> None:
+        mounts.wait_until_visible(self.root / name, expected=True)
 
     def read(self, name: str, start: int = 0, end: int | None = None) -> bytes:
         with open(self.root / name, "rb", opener=_without_waiting) as file:
@@ -70,15 +81,27 @@ class PosixStore(Store):
                     start_writeback(file.fileno(), started, written - started)
                     started = written
 
+    def add(self, name: str, content: bytes) -> None:
+        with self._open_new(name) as file:
+            file.write(content)
+
     @contextmanager
     def _create(self, name: str) -> Iterator[IO[bytes]]:
-        self.make_folder(self._inside(name).parent)
         # Never through a link, which may lead into the Hub cache; and some mounts cannot truncate.
         self.remove(name)
-        with (self.root / name).open("xb") as file:
+        with self._open_new(name) as file:
             yield file
             file.flush()
             os.fsync(file.fileno())
+
+    def _open_new(self, name: str) -> IO[bytes]:
+        path = self._inside(name)
+        # In a mounted bucket a folder goes with its last file, which another rank may be removing.
+        for _ in range(_PASSES):
+            with suppress(FileNotFoundError):
+                self.make_folder(path.parent)
+                return path.open("xb")
+        return path.open("xb")
 
     def remove(self, name: str) -> None:
         self._inside(name).unlink(missing_ok=True)
@@ -142,7 +165,12 @@ class PosixStore(Store):
     def make_folder(self, path: Path) -> None:
         if not path.is_dir():
             self.make_folder(path.parent)
-            path.mkdir(exist_ok=True)
+            try:
+                path.mkdir()
+            except FileExistsError:
+                # Another host has made it, and this one may still have it cached as absent.
+                if not (mounts.wait_until_visible(path) and path.is_dir()):
+                    raise
             _sync_folder(path.parent)
 
     def reserve(self, name: str, header: bytes, size: int) -> bool:
@@ -206,6 +234,16 @@ def _sync_folder(path: Path) -> None:
             os.fsync(descriptor)
         finally:
             os.close(descriptor)
+
+
+@contextmanager
+def _unless_gone() -> Iterator[None]:
+    """Passes over what has been removed. NFS reports a removal by another host as stale."""
+    try:
+        yield
+    except OSError as cause:
+        if cause.errno not in (errno.ENOENT, errno.ESTALE):
+            raise
 
 
 @contextmanager

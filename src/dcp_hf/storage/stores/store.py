@@ -2,7 +2,7 @@
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Set
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import NamedTuple, TypeVar
@@ -77,6 +77,17 @@ class Store(ABC):
     def abort_uploads(self, ours: Callable[[str], bool]) -> None:  # noqa: B027
         """Discards what has been sent of those files, which no listing of the folder shows."""
 
+    def names(self, folder: str) -> Set[str]:
+        """Lists a folder's names alone, which spares a file system a call for each file."""
+        return self.list(folder).keys()
+
+    def wait_until_visible(self, name: str) -> None:  # noqa: B027  (Only mounts cache lookups.)
+        """Waits until this host stops taking for absent a file that another host has made."""
+
+    def add(self, name: str, content: bytes) -> None:
+        """Writes a small file. Raises `FileExistsError` if the store can tell that it is there."""
+        self.swap(name, content, None)
+
     def put(self, name: str, content: bytes) -> None:
         self.stream(name, len(content), lambda: [content])
 
@@ -89,6 +100,10 @@ class Store(ABC):
         """Stands in for a rename. If the file is absent, it fails before `new` is touched."""
         self.read(name, 0, min(size, 1))
         self.stream(new, size, lambda: self.blocks(name, size))
+
+    def move(self, name: str, new: str, size: int) -> None:
+        """Copies a file that its own save no longer needs, so the store may remove it as well."""
+        self.copy(name, new, size)
 
     def create(self, name: str, size: int, blocks: Blocks) -> None:
         """As `stream`, but may raise `FileExistsError` rather than replace a file."""
