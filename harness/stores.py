@@ -17,6 +17,7 @@ import uuid
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, replace
 from http.client import HTTPConnection, HTTPSConnection
+from importlib import import_module
 from pathlib import Path
 from urllib.parse import quote
 
@@ -37,6 +38,13 @@ os.environ.update(
 )
 for _name in ("AWS_PROFILE", "AWS_SESSION_TOKEN", "AWS_ENDPOINT_URL_S3"):
     os.environ.pop(_name, None)
+for _name in [name for name in os.environ if name.startswith("AZURE_")]:
+    del os.environ[_name]
+# adlfs prefers this to any account's name, so it looks for neither a host nor default credentials.
+os.environ["AZURE_STORAGE_CONNECTION_STRING"] = (
+    f"BlobEndpoint=http://127.0.0.1:{_nowhere.getsockname()[1]}/nowhere;"
+    "SharedAccessSignature=sig=none"
+)
 
 
 @dataclass(frozen=True)
@@ -68,11 +76,11 @@ class Place:
     @property
     def service(self):
         """The module of `harness.services` that describes this kind of store."""
-        return "gcs" if self.server == "gcs" else "s3"
+        return self.server if self.server in ("gcs", "azure") else "s3"
 
     @property
     def scheme(self):
-        return "gs" if self.server == "gcs" else "s3"
+        return {"gcs": "gs", "azure": "az"}.get(self.server, "s3")
 
     @property
     def url(self):
@@ -87,6 +95,8 @@ class Place:
         """The `storage_options` that lead here."""
         if self.server == "gcs":
             return {"endpoint_url": self.endpoint, "token": "anon"}
+        if self.server == "azure":
+            return {"connection_string": _azurite().connection_string(self.port)}
         trust = {"client_kwargs": {"verify": self.certificate}} if self.certificate else {}
         return {"endpoint_url": self.endpoint, "key": KEY, "secret": SECRET, **trust}
 
@@ -95,6 +105,8 @@ class Place:
         """The variables that lead a new process here without `storage_options`."""
         if self.server == "gcs":
             return {"STORAGE_EMULATOR_HOST": self.endpoint, "FSSPEC_GS": json.dumps(self.options)}
+        if self.server == "azure":
+            return {"AZURE_STORAGE_CONNECTION_STRING": self.options["connection_string"]}
         return {
             "AWS_ENDPOINT_URL": self.endpoint,
             "AWS_ACCESS_KEY_ID": KEY,
@@ -106,6 +118,8 @@ class Place:
     def _store(self):
         if self.server == "gcs":
             return _GCS(self.server_port)
+        if self.server == "azure":
+            return _azurite().Client(self.server_port)
         return _S3(self.server_port, self.certificate)
 
     def put(self, name, data):
@@ -144,7 +158,7 @@ class Place:
         for name in self.objects():
             self.delete(name)
         for key, upload in self._store.uploads(self.key("")):
-            self._store.client.abort_multipart_upload(Bucket=BUCKET, Key=key, UploadId=upload)
+            self._store.abort(key, upload)
         # MinIO keeps what is deleted for five minutes, in which a benchmark fills the memory.
         for deleted in Path(self.folder).glob("data/.minio.sys/tmp/.trash/*"):
             shutil.rmtree(deleted, ignore_errors=True)
@@ -182,6 +196,9 @@ class _S3:
         found = [each for page in pages for each in page.get("Uploads", ())]
         return [(each["Key"], each["UploadId"]) for each in found if each["Key"].startswith(start)]
 
+    def abort(self, key, upload):
+        self.client.abort_multipart_upload(Bucket=BUCKET, Key=key, UploadId=upload)
+
 
 class _GCS:
     _OBJECTS = f"/storage/v1/b/{BUCKET}/o"
@@ -207,6 +224,11 @@ class _GCS:
 
     def uploads(self, start):
         return []
+
+
+def _azurite():
+    """Imported late, since that module needs this one."""
+    return import_module("harness.azurite")
 
 
 def call(port, method, path, body=None, certificate=""):

@@ -13,7 +13,7 @@ from huggingface_hub.errors import HfHubHTTPError, LocalEntryNotFoundError
 from hypothesis import settings
 from safetensors.torch import load_file
 
-from harness import references, stores, worlds
+from harness import azurite, references, stores, worlds
 from tests import models, zoo
 
 settings.register_profile(
@@ -124,6 +124,13 @@ def seaweed():
 @pytest.fixture(scope="session")
 def gcs():
     with stores.gcs() as root:
+        yield root
+
+
+@pytest.fixture(scope="session")
+def azure():
+    require("azurite-blob")
+    with azurite.serve() as root:
         yield root
 
 
