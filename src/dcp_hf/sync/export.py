@@ -99,7 +99,7 @@ def export_weights(
         if rank is not None and not (type(rank) is int and 0 <= rank < ranks.count):
             raise Error(f"rank must be None or one of the group's {ranks.count}, not {rank!r}.")
         if given := as_dict(state):
-            sender = Sender(planner, source, config, dtype, quantize)
+            sender = Sender(planner, source, config, ranks.count, dtype, quantize)
             samples = sender.samples(shelf := sender.once(given))
     ranks.agree()
     if (leader := ranks.first(bool(sender))) is None:
@@ -162,7 +162,7 @@ def _gathered(
 
 def _stop(ranks: Ranks) -> None:
     """Meets the others at the start of their next bucket, or as they stop too."""
-    if ranks.count > 1 and dist.is_initialized() and not sys.is_finalizing():
+    if not sys.is_finalizing() and ranks.connected:
         with ranks.deferring():
             raise Error(_STOPPED)
         with suppress(Error):

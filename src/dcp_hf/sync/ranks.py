@@ -9,6 +9,7 @@ import torch.distributed as dist
 
 from dcp_hf.errors import Error
 from dcp_hf.storage import wire
+from dcp_hf.sync import groups
 
 _Result = TypeVar("_Result")
 
@@ -23,17 +24,20 @@ class Message(NamedTuple):
 
 
 class Ranks:
-    """Ranks are numbered within the group. Without `torch.distributed` there is one."""
+    """The ranks of a sync, numbered within its group. Without `torch.distributed` there is one."""
 
     def __init__(self, group: "dist.ProcessGroup | None") -> None:
-        self._group, started = group, dist.is_available() and dist.is_initialized()
-        self.own = dist.get_rank(group) if started else 0
-        self.count = dist.get_world_size(group) if started else 1
-        if self.own < 0:
-            raise Error("This rank is not in the group: make the call only on the ranks that are.")
+        self._group, resolved = group, groups.resolve(group)
+        # `dist.get_rank(group)` looks up the rank in this job, which is wrong if the group has two.
+        self.own, self.count = (resolved.rank(), resolved.size()) if resolved else (0, 1)
         # Where the backend takes its messages from.
-        self.device = _device_of(group) if self.count > 1 else torch.device("cpu")
+        self.device = groups.message_device(resolved)
         self._failure: Exception | None = None
+
+    @property
+    def connected(self) -> bool:
+        """Whether there are other ranks, and the group has not been destroyed."""
+        return self.count > 1 and groups.is_registered(self._group)
 
     @contextmanager
     def deferring(self) -> Iterator[None]:
@@ -124,17 +128,6 @@ class Ranks:
         yield
         for work in pending:
             work.wait()
-
-
-def _device_of(group: "dist.ProcessGroup | None") -> torch.device:
-    """gloo sends only from the host. NCCL and its like send only from the current device."""
-    for entry in dist.get_backend_config(group).split(","):
-        kind, _, backend = entry.partition(":")
-        if kind != "cpu" and backend not in ("gloo", "mpi"):
-            module = torch.get_device_module(kind)
-            if module.is_available():
-                return torch.device(kind, module.current_device())
-    return torch.device("cpu")
 
 
 def _cause(failure: Exception) -> str:

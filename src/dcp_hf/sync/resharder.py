@@ -81,7 +81,7 @@ class Resharder:
             self._budget, wanted = parse_budget(memory_budget), as_dict(receive)
             tokens = token_counts(wanted, load_planner)
             if state := as_dict(send):
-                sender = Sender(save_planner, source, config)
+                sender = Sender(save_planner, source, config, ranks.count)
                 sender.plan(state)
         ranks.agree()
         leader, first_receiver = ranks.first(bool(sender)), ranks.first(bool(wanted))

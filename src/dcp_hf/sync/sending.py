@@ -18,7 +18,6 @@ from dcp_hf.planners.blueprint import Recipe
 from dcp_hf.planners.lora.stock import MergedStock, stocktaker_for
 from dcp_hf.planners.offers import EXTRA, Draw, Inventory, Offer
 from dcp_hf.planners.save import HFSavePlanner, HFStorageMeta
-from dcp_hf.storage.options import world_size
 from dcp_hf.storage.reader import source_reader
 from dcp_hf.storage.saving.samples import Samples, keys_of, take_samples
 from dcp_hf.storage.saving.settings import Overrides, check_quantize, parse_dtype
@@ -78,6 +77,7 @@ class Sender:
         planner: HFSavePlanner | None,
         source: Any,
         config: object,
+        group_size: int,
         dtype: torch.dtype | str | None = None,
         quantize: str | None = None,
     ) -> None:
@@ -93,7 +93,7 @@ class Sender:
         self._template = partial(
             Template, reader, Overrides.of(config), parse_dtype(dtype), quantize
         )
-        self._planner = planner
+        self._planner, self._group_size = planner, group_size
         self.bid: Bid
         self.template: Template
         # How many rows of the embedding or head this rank has loaded from a checkpoint.
@@ -137,7 +137,7 @@ class Sender:
 
     def _adopt(self, state: State) -> tuple[list[Target], Merging | None]:
         self.template, self.bid, targets, merging = self._take(state)
-        self._keys = keys_of(self.bid.inventory) if world_size() > 1 else []
+        self._keys = keys_of(self.bid.inventory) if self._group_size > 1 else []
         return targets, merging
 
     def _take(self, state: State) -> tuple[Template, Bid, list[Target], Merging | None]:
