@@ -61,7 +61,7 @@ def main():
     transformers.logging.disable_progress_bar()
     if cuda := options.device == "cuda":
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
-    dist.init_process_group(None if cuda else "gloo")
+    dist.init_process_group("cpu:gloo,cuda:nccl" if cuda else "gloo")
     ranks, first = dist.get_world_size(), dist.get_rank() == 0
 
     config = transformers.AutoConfig.from_pretrained(options.model)

@@ -1,4 +1,4 @@
-"""What the training examples share: options, data, and the folder of a run.
+"""What the training examples share: options, the process group, data, and the folder of a run.
 
 RUN/step-20/hf          a standard Hugging Face folder, saved first
 RUN/step-20/optimizer   a DCP checkpoint, saved second, whose last file completes the step
@@ -8,6 +8,7 @@ import argparse
 from pathlib import Path
 
 import torch
+import torch.distributed as dist
 
 BATCH, LENGTH = 6, 16
 
@@ -20,6 +21,11 @@ def parser(description):
     options.add_argument("--save-every", type=int, default=4)
     options.add_argument("--lr", type=float, default=1e-5)
     return options
+
+
+def start_process_group():
+    # By default a GPU job gets NCCL alone, and `dcp.async_save` needs a CPU backend beside it.
+    dist.init_process_group("cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo")
 
 
 def folder(run, step):

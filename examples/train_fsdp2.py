@@ -91,6 +91,6 @@ def train(arguments=None):
 if __name__ == "__main__":
     if DEVICE == "cuda":
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
-    dist.init_process_group()
+    runs.start_process_group()
     train()
     dist.destroy_process_group()

@@ -163,6 +163,6 @@ def train(arguments=None):
 
 if __name__ == "__main__":
     torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
-    dist.init_process_group()
+    runs.start_process_group()
     train()
     dist.destroy_process_group()
