@@ -21,7 +21,7 @@ from dcp_hf.planners.save import HFSavePlanner
 from dcp_hf.quant.decoded import Decoded
 from dcp_hf.storage.checkpoint import Checkpoint
 from dcp_hf.storage.options import world_size
-from dcp_hf.storage.reader import HFReader
+from dcp_hf.storage.reader import HFReader, as_reader
 from dcp_hf.storage.report import Report
 from dcp_hf.storage.stores.destination import open_store
 from dcp_hf.storage.versions import Version, check_same_version
@@ -116,7 +116,7 @@ class _Regathering(HFReader):
         original: _Path | HFReader | None,
         budget: int | str,
     ) -> None:
-        given = _reader(src)
+        given = as_reader(src, "src")
         super().__init__(
             given.path,
             verify=given.verify,
@@ -126,7 +126,7 @@ class _Regathering(HFReader):
         )
         self.overrides, self._history = given.overrides, None
         self._layout, self._options = layout, options
-        self._original = None if original is None else _reader(original)
+        self._original = None if original is None else as_reader(original)
         self._opened: Checkpoint | None = None
 
     def _open(self) -> Checkpoint:
@@ -136,10 +136,6 @@ class _Regathering(HFReader):
                 super()._open(), self._layout, self._options, original, self.memory_budget
             )
         return self._opened
-
-
-def _reader(path: _Path | HFReader) -> HFReader:
-    return path if isinstance(path, HFReader) else HFReader(path)
 
 
 def _save(writer: HFWriter) -> Report:

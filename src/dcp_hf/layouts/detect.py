@@ -20,6 +20,7 @@ from dcp_hf.layouts.megatron.owners import Owners
 from dcp_hf.layouts.megatron.rules import rule_for
 from dcp_hf.layouts.megatron.shards import is_bookkeeping
 from dcp_hf.layouts.megatron.traits import Traits, check_seen, chunks_of
+from dcp_hf.layouts.renaming import renamed
 from dcp_hf.layouts.resolved import Resolved, Resolver, is_megatron
 from dcp_hf.layouts.targets import Target
 from dcp_hf.layouts.transformers.classes import Classes
@@ -166,13 +167,7 @@ class Detector:
         return not twin or twin.keeps(name)
 
     def rename(self, name: str) -> str:
-        renamed = self._renamer(name) if self._renamer else name
-        if not isinstance(renamed, str) or not renamed:
-            raise Error(
-                f"rename gave {renamed!r} for {name}, but must give a name. Return the name "
-                "unchanged to keep it; to skip a tensor, leave it out of the state dict."
-            )
-        return renamed
+        return renamed(self._renamer, name)
 
     def _stores_tensor(self, path: Path, value: object) -> bool:
         names = suffixes(".".join(path))

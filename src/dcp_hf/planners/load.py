@@ -62,7 +62,7 @@ class HFLoadPlanner(LoadPlanner):
         layout: Choice = None,
         adapter: str | None = None,
     ) -> None:
-        check_options(model, layout, adapter)
+        check_options(model, rename, layout, adapter)
         if adapter:
             check_alone(layout=layout)
         self.adapter = adapter

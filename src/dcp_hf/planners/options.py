@@ -4,10 +4,14 @@ from dcp_hf.errors import Error
 from dcp_hf.layouts import custom
 from dcp_hf.layouts.lora.live import is_peft
 from dcp_hf.layouts.megatron.traits import Traits
+from dcp_hf.layouts.renaming import check_rename
 from dcp_hf.layouts.transformers.live import is_megatron_model, modules_in, transformers_models
 
 
-def check_options(model: object, layout: custom.Choice, adapter: str | None) -> None:
+def check_options(
+    model: object, rename: object, layout: custom.Choice, adapter: str | None
+) -> None:
+    check_rename(rename)
     if adapter is not None and not (isinstance(adapter, str) and adapter):
         raise Error(f'adapter must be an adapter\'s name, such as "default", not {adapter!r}.')
     custom.resolve(layout)

@@ -1,7 +1,9 @@
 """`HFSavePlanner`: hands `HFWriter` the state dict as it is, with the options for mapping it."""
 
+import pickle
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from multiprocessing.reduction import ForkingPickler
 from typing import Any, NoReturn
 
 from torch.distributed.checkpoint.metadata import Metadata, StorageMeta
@@ -74,7 +76,7 @@ class HFSavePlanner(SavePlanner):
         adapter: str | None = None,
         merge_adapter: bool = False,
     ) -> None:
-        check_options(model, layout, adapter)
+        check_options(model, rename, layout, adapter)
         if adapter and not merge_adapter:
             check_alone(layout=layout, carry=carry)
         if merge_adapter and isinstance(resolve(layout), RankLayout):
@@ -143,3 +145,22 @@ class HFSavePlanner(SavePlanner):
             return LoraOptions()
         live = self._live | Live.of(self.model) | Live.among(values)
         return LoraOptions(self.adapter, self.merge_adapter, live)
+
+
+def _reduce_for_process(planner: HFSavePlanner) -> Any:
+    """Pickles a planner for an async save's process, and names a function that cannot go there.
+
+    `__getstate__` cannot check this, since `deepcopy` and cloudpickle use it too and take lambdas.
+    """
+    for name in ("rename", "layout"):
+        try:
+            pickle.dumps(getattr(planner, name))
+        except (pickle.PicklingError, AttributeError, TypeError) as cause:
+            raise Error(
+                f"{name} cannot be sent to the process that saves ({cause}): define it with def at "
+                "the top level of a module, or save in a thread."
+            ) from None
+    return planner.__reduce_ex__(pickle.DEFAULT_PROTOCOL)
+
+
+ForkingPickler.register(HFSavePlanner, _reduce_for_process)

@@ -7,6 +7,7 @@ from dcp_hf.layouts.megatron.leaves import MegatronWeight
 from dcp_hf.layouts.megatron.rules import rule_for
 from dcp_hf.layouts.megatron.traits import Traits
 from dcp_hf.layouts.pairs import pairs_in
+from dcp_hf.layouts.renaming import renamed
 from dcp_hf.layouts.resolved import Resolved, is_megatron
 from dcp_hf.layouts.targets import Target
 from dcp_hf.layouts.transformers.layout import unwrapped
@@ -76,6 +77,5 @@ def _survey(recipe: Recipe, items: Sequence[tuple[Path, object]]) -> Survey:
         # By identity first, since every value of one model has the same object.
         distinct = tuple(dict.fromkeys({id(each): each for each in traits}.values()))
         return Survey(True, tied, [], traits[0].mtp_layers if traits else held, distinct)
-    rename = recipe.rename or str
-    keys = [unwrapped(str(rename(path[-1]))) for path, _ in items]
+    keys = [unwrapped(renamed(recipe.rename, path[-1])) for path, _ in items]
     return Survey(False, None, weights_among(keys))

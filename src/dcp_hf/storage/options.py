@@ -1,8 +1,9 @@
 """The arguments that the reader and the writer share."""
 
+import os
 import re
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 
 import torch.distributed as dist
@@ -11,6 +12,15 @@ from tqdm import tqdm
 from dcp_hf.errors import Error
 
 _SIZE = re.compile(r"\s*([0-9]+(?:\.[0-9]+)?)\s*(?:([KMGT])(I?))?B?\s*")
+
+
+def check_path(argument: str, value: object, expected: str) -> None:
+    """Raises unless the value is a path or a string. It does not look at any storage."""
+    if isinstance(value, str | os.PathLike) and isinstance(os.fspath(value), str):
+        return
+    is_config = isinstance(value, Mapping) or hasattr(value, "to_json_string")
+    remedy = "Pass a config as config=." if is_config else "Name the checkpoint's folder."
+    raise Error(f"{argument} must be {expected}, not a {type(value).__name__}. {remedy}")
 
 
 def parse_budget(budget: int | str) -> int:

@@ -22,7 +22,7 @@ from dcp_hf.quant.decoded import Decoded
 from dcp_hf.storage import foreign, handshake
 from dcp_hf.storage.checkpoint import Checkpoint
 from dcp_hf.storage.kept_source import KeptSource, SourceHistory
-from dcp_hf.storage.options import own_rank, parse_budget, progress_bar, world_size
+from dcp_hf.storage.options import check_path, own_rank, parse_budget, progress_bar, world_size
 from dcp_hf.storage.report import Report
 from dcp_hf.storage.saving.settings import Overrides
 from dcp_hf.storage.ties import check_ties
@@ -75,10 +75,11 @@ class HFReader(StorageReader):
         memory_budget: int | str = "256MiB",
         progress: bool | None = None,
     ) -> None:
+        check_path("HFReader's path", path, "a path, a URL or a Hub id")
         self.path, self.revision, self.progress = path, revision, progress
         self.storage_options, self.verify = storage_options, verify
         self.overrides = () if config is None else (Overrides.of(config),)
-        self.source = source if source is None or isinstance(source, HFReader) else HFReader(source)
+        self.source = None if source is None else as_reader(source)
         self.memory_budget = parse_budget(memory_budget)
         self.report: Report | None = None
         # None for a reader that the caller does not hold, and so cannot use again.
@@ -251,6 +252,16 @@ class HFReader(StorageReader):
             update()
 
 
+def as_reader(given: str | os.PathLike[str] | HFReader, argument: str = "source") -> HFReader:
+    """Returns the reader for an argument that takes either a reader or its path."""
+    if isinstance(given, HFReader):
+        return given
+    check_path(argument, given, "a path, a URL, a Hub id or an HFReader")
+    if not os.fspath(given):
+        raise Error(f"{argument} is empty: name a checkpoint.")
+    return HFReader(given)
+
+
 def source_reader(
     source: str | os.PathLike[str] | HFReader | None,
     destination: str | os.PathLike[str] | None = None,
@@ -259,7 +270,7 @@ def source_reader(
     if source is None:
         return None
     if not isinstance(source, HFReader):
-        source = HFReader(source)
+        source = as_reader(source)
         source._history = None
     if source._history and destination:
         source._history.note_destination(destination)

@@ -18,7 +18,7 @@ from torch.futures import Future
 from dcp_hf.errors import Error
 from dcp_hf.families import registry
 from dcp_hf.planners.save import HFStorageMeta
-from dcp_hf.storage.options import parse_budget, parse_size, world_size
+from dcp_hf.storage.options import check_path, parse_budget, parse_size, world_size
 from dcp_hf.storage.reader import HFReader, source_reader
 from dcp_hf.storage.report import Report
 from dcp_hf.storage.saving import interrupts, snapshots
@@ -78,6 +78,7 @@ class HFWriter(StorageWriter, AsyncStager):
         memory_budget: int | str = "256MiB",
         progress: bool | None = None,
     ) -> None:
+        check_path("HFWriter's path", path, "a path or a URL")
         self.path, self.storage_options, self.overwrite = path, storage_options, overwrite
         self.source = source_reader(source, path)
         self.overrides, self.dtype = Overrides.of(config), parse_dtype(dtype)
