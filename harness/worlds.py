@@ -21,7 +21,7 @@ _context = multiprocessing.get_context("forkserver")
 
 def preload(modules):
     """Must come before the first `run`."""
-    _context.set_forkserver_preload([__name__, *modules])
+    _context.set_forkserver_preload([__name__, "dcp_hf._api", *modules])
 
 
 def run(world, function, *arguments, seconds=180):

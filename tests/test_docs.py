@@ -98,7 +98,7 @@ def test_every_command_has_flags_that_exist():
     commands = re.findall(r"(?:^dcp-hf|-m dcp_hf) (.*)", text, re.MULTILINE)
     assert len(commands) > 10
     for command in commands:
-        cli._parser().parse_args(shlex.split(command, comments=True))
+        cli.arguments.parser().parse_args(shlex.split(command, comments=True))
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

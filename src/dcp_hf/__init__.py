@@ -7,18 +7,12 @@
 Each rank works out its own shards from metadata and moves only those bytes.
 """
 
-from dcp_hf import extend, megatron
-from dcp_hf.conversion.api import convert
-from dcp_hf.errors import Error
-from dcp_hf.layouts.live import rank_layout
-from dcp_hf.planners.load import HFLoadPlanner
-from dcp_hf.planners.save import HFSavePlanner
-from dcp_hf.storage.reader import HFReader
-from dcp_hf.storage.report import Report
-from dcp_hf.storage.writer import HFWriter
-from dcp_hf.sync.export import export_weights
-from dcp_hf.sync.resharder import Resharder
+from importlib import import_module
+from typing import TYPE_CHECKING
 
+from dcp_hf.requirements import check_version
+
+__version__ = "0.1.0"
 __all__ = [
     "Error",
     "HFLoadPlanner",
@@ -33,3 +27,32 @@ __all__ = [
     "megatron",
     "rank_layout",
 ]
+
+# The imports wait until a name is used, so that `dcp-hf --help` does not wait seconds for torch.
+if TYPE_CHECKING:
+    from dcp_hf._api import (
+        Error,
+        HFLoadPlanner,
+        HFReader,
+        HFSavePlanner,
+        HFWriter,
+        Report,
+        Resharder,
+        convert,
+        export_weights,
+        extend,
+        megatron,
+        rank_layout,
+    )
+else:
+
+    def __getattr__(name: str) -> object:
+        if name not in __all__:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        check_version("torch")
+        api = import_module("dcp_hf._api")
+        globals().update({each: getattr(api, each) for each in __all__})
+        return globals()[name]
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})

@@ -1,102 +1,63 @@
 """The `dcp-hf` command. It exits with 0 if all is fine, 1 on a finding and 2 on misuse."""
 
-import argparse
 import json
 import os
 import sys
+import warnings
 from collections.abc import Sequence
 from dataclasses import asdict
-from importlib.metadata import version
-from typing import Any, NoReturn
 
-from dcp_hf.cli import comparison, conversion, inspection, planning, verification
-from dcp_hf.errors import Error
-from dcp_hf.storage.checkpoint import Checkpoint
-from dcp_hf.storage.credentials import scrub
-from dcp_hf.storage.urls import is_url
+from dcp_hf.cli.arguments import UsageError, parser
+from dcp_hf.cli.messages import with_flags
+from dcp_hf.errors import Error, printable
+from dcp_hf.requirements import check_version
 
-_PATH = "a folder, a .safetensors file, a URL of either, or a Hub id"
-# The remedies in errors name Python's arguments.
-_FLAGS = {
-    "overwrite=True": "--overwrite",
-    "HFReader(path, verify=False)": "--no-verify",
-    'HFReader(path, revision="main")': "--revision main",
-}
+_PATHS = ("path", "src", "dst", "source", "a", "b")
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    options = _parser().parse_args(arguments)
+    arguments = sys.argv[1:] if arguments is None else arguments
     try:
-        found, text, fine = _run(options)
+        options = parser().parse_args(arguments)
+    except UsageError as error:
+        print(error.usage, end="", file=sys.stderr)
+        # argparse takes any prefix of a flag for the flag.
+        as_json = any(len(each) > 2 and "--json".startswith(each) for each in arguments)
+        raise SystemExit(_refuse(printable(str(error)), as_json=as_json)) from None
+
+    def worded(message: object) -> str:
+        paths = (vars(options).get(name) or "" for name in _PATHS)
+        return with_flags(str(message), options.parser.flags, paths)
+
+    formatter = warnings.formatwarning
+    warnings.formatwarning = lambda message, *_, **__: f"dcp-hf: warning: {worded(message)}\n"
+    try:
+        check_version("torch")
+        # This is the first import of torch.
+        from dcp_hf.cli.commands import run
+
+        found, text, fine = run(options)
     except Error as error:
-        message = str(error)
-        for argument, flag in _FLAGS.items():
-            message = message.replace(argument, flag)
-        print(f"dcp-hf: {message}", file=sys.stderr)
-        return 2
-    if found is None:
-        return 0
-    try:
-        print(json.dumps(asdict(found), indent=2) if options.json else text, flush=True)
-    except BrokenPipeError:
-        # `head` has seen enough. Python flushes once more at exit, which must not fail too.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return _refuse(worded(error), as_json=options.json)
+    finally:
+        warnings.formatwarning = formatter
+    if found is not None:
+        _print(json.dumps(asdict(found), indent=2) if options.json else text)
     return 0 if fine else 1
 
 
-def _run(options: argparse.Namespace) -> tuple[Any, str, bool]:
-    """The result as a dataclass and as text, and whether all is fine. None prints nothing."""
-    if options.command == "inspect":
-        inspected = inspection.inspect(Checkpoint(options.path, options.revision))
-        return inspected, inspection.render(inspected), not inspected.problems
-    if options.command == "plan":
-        plan = planning.plan(options)
-        return plan, planning.render(plan), not (plan.missing or plan.unused)
-    if options.command == "verify":
-        verified = verification.verify(Checkpoint(options.path, options.revision))
-        return verified, verification.render(verified), not verified.problems
-    if options.command == "convert":
-        report = conversion.convert(options)
-        return report, conversion.render(report) if report else "", True
-    sides = [
-        Checkpoint(path, None if is_url(path) or os.path.lexists(path) else options.revision)
-        for path in (options.a, options.b)
-    ]
-    compared = comparison.compare(*sides)
-    return compared, comparison.render(compared), compared.identical
+def _refuse(message: str, *, as_json: bool) -> int:
+    """Reports misuse, and returns the exit status."""
+    print(f"dcp-hf: {message}", file=sys.stderr)
+    # The ranks of torchrun share one standard output, which is to hold one JSON document.
+    if as_json and ("TORCHELASTIC_RUN_ID" not in os.environ or os.environ.get("RANK") == "0"):
+        _print(json.dumps({"error": message}, indent=2))
+    return 2
 
 
-class _Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        """The message repeats the arguments, and a URL among them may hold credentials."""
-        super().error(scrub(message))
-
-
-def _parser() -> argparse.ArgumentParser:
-    parser = _Parser(
-        prog="dcp-hf",
-        description="Tools for Hugging Face safetensors checkpoints.",
-        epilog="The exit status is 0 if all is fine, 1 on a finding and 2 on misuse.",
-    )
-    parser.add_argument("--version", action="version", version=version("dcp-hf"))
-    commands = parser.add_subparsers(dest="command", required=True)
-
-    def command(name: str, summary: str, *paths: str) -> argparse.ArgumentParser:
-        added = commands.add_parser(name, help=summary, description=summary)
-        for path in paths:
-            added.add_argument(path, metavar=path.upper(), help=_PATH)
-        added.add_argument("--json", action="store_true", help="print JSON")
-        added.add_argument("--revision", help="a branch, tag or commit, for a Hub id")
-        return added
-
-    summary = "show a checkpoint's family, dtypes, sizes, files and problems, from its headers"
-    command("inspect", summary, "path")
-    summary = "show what each rank of a Megatron job would read and write, from the headers"
-    plan = command("plan", summary, "path")
-    planning.add_arguments(plan)
-    summary = "write a checkpoint in another layout, dtype or quantisation; torchrun spreads it"
-    convert = command("convert", summary, "src")
-    conversion.add_arguments(convert)
-    command("verify", "check a checkpoint's structure, and every byte if it has checksums", "path")
-    command("diff", "compare two checkpoints tensor by tensor", "a", "b")
-    return parser
+def _print(text: str) -> None:
+    try:
+        print(text, flush=True)
+    except BrokenPipeError:
+        # `head` has seen enough. Python flushes once more at exit, which must not fail too.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
