@@ -19,6 +19,7 @@ from dcp_hf.requirements import check_version
 _OPTIONS = {"anon", "endpoint_url", "key", "secret", "token", "profile", "use_listings_cache"}
 _CLIENT_OPTIONS = {"endpoint_url", "region_name"}
 _CONFIG_OPTIONS = {"max_pool_connections", "connect_timeout", "read_timeout", "retries", "s3"}
+_CONFIG_OPTIONS |= {"request_checksum_calculation", "response_checksum_validation"}
 # Variables that obstore would act on, whatever its arguments say.
 _VARIABLES = ("AWS_ENDPOINT_URL_S3", "AWS_PROXY_URL", "AWS_TOKEN")
 # Not an access point, nor a directory bucket, which are signed for in other ways.
