@@ -13,7 +13,8 @@ import atheris
 import torch
 
 with atheris.instrument_imports(include=["dcp_hf"]):
-    import dcp_hf.cli
+    import dcp_hf._api
+    import dcp_hf.cli.commands
 
 from fuzz import targets
 

@@ -144,7 +144,7 @@ def test_a_pipe_that_closes_early_changes_nothing(tmp_path):
 
 MEASURED = """
 import contextlib, io, re, sys
-from dcp_hf.cli import main
+from dcp_hf.cli import commands, main
 
 def peak():
     return int(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1]) << 10

@@ -11,6 +11,7 @@ import pytest
 
 import dcp_hf
 from dcp_hf.cli import arguments, main
+from dcp_hf.cli.messages import with_flags
 from dcp_hf.layouts.stacks import STACKS
 from dcp_hf.quant.formats import FORMS
 
@@ -91,6 +92,7 @@ def refusal(capsys, *words):
         ("convert SRC SRC", "pass --overwrite"),
         ("convert SRC DST --max-shard-size big", "--max-shard-size must be a size"),
         ("convert SRC DST --source SRC", "--source is for other layouts"),
+        ("convert SRC DST --from vllm --source SRC --revision main", "--revision is for Hub ids"),
         ("convert SRC DST --tp 2", "--tp"),
         ("convert SRC DST --from vllm", "give as --source"),
         ("convert SRC DST --to vllm --quantize fp8", "--quantize is for"),
@@ -115,3 +117,18 @@ def test_misuse_gives_json_and_names_flags(saved, tmp_path, capsys, command, exp
 def test_a_path_that_looks_like_an_argument_is_shown_as_it_is(saved, tmp_path, capsys):
     folder = shutil.copytree(saved("llama").path, tmp_path / "run tp=2 memory_budget ep")
     assert f"{folder} " in refusal(capsys, "convert", folder, folder)
+
+
+@pytest.mark.parametrize(
+    ("message", "expected"),
+    [
+        ("Or use HFReader(path, verify=False).", "Or use --no-verify."),
+        ('Say so with HFReader(path, revision="main").', "Say so with --revision main."),
+        ("Copy it: dcp.save({}, storage_writer=HFWriter(copy, source=src)).", None),
+        ("These differ:\n  tp=2 in memory_budget", None),
+        ("The source has layers.0.ep and a/tp, in the vllm layout.", None),
+    ],
+)
+def test_only_arguments_that_have_flags_are_rewritten(message, expected):
+    flags = arguments.parser().parse_args(["convert", "a", "b"]).parser.flags
+    assert with_flags(message, flags, []) == (expected or message)

@@ -4,6 +4,7 @@ import argparse
 import os
 from contextlib import ExitStack
 from datetime import timedelta
+from functools import partial
 
 import torch.distributed as dist
 
@@ -13,6 +14,7 @@ from dcp_hf.conversion import api
 from dcp_hf.errors import human_size, listing
 from dcp_hf.storage.reader import HFReader
 from dcp_hf.storage.report import Report
+from dcp_hf.storage.urls import is_url
 
 # A rank that is done waits for the slowest, which may have a terabyte to go.
 _TIMEOUT = timedelta(days=1)
@@ -24,9 +26,9 @@ def convert(options: argparse.Namespace) -> Report | None:
         if "TORCHELASTIC_RUN_ID" in os.environ and not dist.is_initialized():
             dist.init_process_group("gloo", timeout=_TIMEOUT)
             stack.callback(dist.destroy_process_group)
-        source = None if options.source is None else HFReader(options.source, verify=options.verify)
+        src, source = _readers(options)
         report = api.convert(
-            HFReader(options.src, revision=options.revision, verify=options.verify),
+            src,
             options.dst,
             to=options.to,
             layout=options.layout,
@@ -39,6 +41,16 @@ def convert(options: argparse.Namespace) -> Report | None:
             **{name: value for name, value in vars(options).items() if name in layout_options()},
         )
         return None if dist.is_initialized() and dist.get_rank() else report
+
+
+def _readers(options: argparse.Namespace) -> tuple[HFReader, HFReader | None]:
+    """Returns the readers of SRC and `--source`. `--revision` is for the first that is a Hub id."""
+    reader = partial(HFReader, verify=options.verify)
+    if options.source is None:
+        return reader(options.src, revision=options.revision), None
+    if is_url(options.src) or os.path.lexists(options.src):
+        return reader(options.src), reader(options.source, revision=options.revision)
+    return reader(options.src, revision=options.revision), reader(options.source)
 
 
 def render(report: Report) -> str:

@@ -19,6 +19,7 @@ _AMONG_OPTIONS = re.compile(r" layout has no (?:\w+ or )*$|\. It takes (?:\w+, )
 
 _VALUE = r"""=("[^"]*"|'[^']*'|[\w.-]*\w)"""
 _READER_CALL = re.compile(rf"HFReader\(path, ((\w+){_VALUE})\)")
+_PYTHON_CALL = r"\b(?:HF\w+|dcp\.\w+)\(.*\)"
 # A name that is not part of a path, a key, a flag or another call, and any value given to it.
 _NAME = re.compile(rf"(?<![\w/.(\"'-])([a-z_]+)(?:{_VALUE}|(?![\w/=(\"'-]|\.\w))")
 
@@ -30,7 +31,8 @@ def with_flags(message: str, flags: Mapping[str, str], paths: Iterable[str]) -> 
     A remedy for which the command has no flag stays in Python.
     """
     literal = sorted({re.escape(path) for path in paths if path}, key=len, reverse=True)
-    kept = "|".join([r"^  .*", *(rf"(?<!\w){each}(?!\w)" for each in literal)])
+    message = _READER_CALL.sub(lambda call: call[1] if call[2] in flags else call[0], message)
+    kept = "|".join([r"^  .*", _PYTHON_CALL, *(rf"(?<!\w){each}(?!\w)" for each in literal)])
     parts = re.split(f"({kept})", message, flags=re.MULTILINE)
     parts[::2] = (_rewritten(part, flags) for part in parts[::2])
     return "".join(parts)
@@ -57,5 +59,4 @@ def _rewritten(text: str, flags: Mapping[str, str]) -> str:
 
     for phrase, replacement in _PHRASES.items():
         text = text.replace(phrase, replacement)
-    text = _READER_CALL.sub(lambda call: call[1] if call[2] in flags else call[0], text)
     return _NAME.sub(flag, text)

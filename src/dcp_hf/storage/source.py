@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from dcp_hf.errors import Error
+from dcp_hf.storage import mounts
 from dcp_hf.storage.hub_ids import open_repo
 from dcp_hf.storage.opening import open_url
 from dcp_hf.storage.remote.path import AnyPath
@@ -41,6 +42,7 @@ def locate(
     if storage_options:
         raise Error(f"storage_options is for URLs, but {text} is not one: leave it out.")
     local = Path(os.path.expanduser(text))  # noqa: PTH111  (Path's raises on an unknown user)
+    mounts.revalidate(local)
     if text and os.path.lexists(local):
         if revision is not None:
             raise Error(f"revision is for Hub ids, but {text} is a local path: leave it out.")
