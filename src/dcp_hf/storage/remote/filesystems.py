@@ -6,7 +6,9 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, TypeVar
 
 from dcp_hf.errors import Error
+from dcp_hf.storage import faults
 from dcp_hf.storage.azure_blobs import Container, ContainerNotFound
+from dcp_hf.storage.gcs_objects import Bucket, is_zonal_refusal
 from dcp_hf.storage.remote.answers import answer_of, range_headers
 from dcp_hf.storage.remote.origin import Answer, Entry, Origin, Version
 from dcp_hf.storage.urls import Remote
@@ -77,18 +79,51 @@ class FsspecOrigin(Origin):
 
 
 class GcsOrigin(FsspecOrigin):
-    def _listed(self, info: Mapping[str, Any]) -> Version:
-        return Version(info["size"], str(info["generation"]))
+    """Reads through the JSON API, or through gcsfs's gRPC client if a zonal bucket refuses that."""
+
+    _zonal = False
+
+    def _list(self, folder: str) -> Mapping[str, Entry]:
+        return {
+            name: Entry(False, Version(each.size, each.generation)) if each else Entry(True)
+            for name, each in Bucket(self._remote, self._root).list(folder).items()
+        }
 
     @contextmanager
     def _get(self, name: str, start: int, end: int) -> Iterator[Answer]:
-        filesystem = self._remote.filesystem
+        if not self._zonal and (answer := self._download(name, start, end)):
+            yield answer
+            return
+        try:
+            with super()._get(name, start, end) as answer:
+                pass
+        except Exception as cause:
+            if faults.http_status(cause) != 400 and not is_zonal_refusal(cause):
+                raise
+            raise Error(
+                f"{self.url(name)} is in a zonal (Rapid) bucket, which gcsfs reads only over gRPC "
+                f"({self._remote.scrub(faults.describe(cause))}): set "
+                "GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT=true and allow storage.objects.list, or copy "
+                "the folder to a regional bucket."
+            ) from None
+        yield answer
+
+    def _download(self, name: str, start: int, end: int) -> Answer | None:
+        """Returns None if the bucket has turned out to be zonal, and has refused."""
+        filesystem, bucket = self._remote.filesystem, Bucket(self._remote, self._root)
         url = filesystem.url(self._path(name))
-        # Unlike `cat_file`, this gives the answer's headers.
-        headers, body = filesystem.call("GET", url, headers=range_headers(start, end))
+        try:
+            # Unlike `cat_file`, this gives the answer's headers.
+            headers, body = filesystem.call("GET", url, headers=range_headers(start, end))
+        except Exception as cause:
+            refused = faults.http_status(cause) == 400
+            if not is_zonal_refusal(cause) and not (refused and bucket.is_rapid(name)):
+                raise
+            self._zonal = True
+            return None
         # Emulators leave the header out.
-        tag = headers.get("x-goog-generation") or self._current(self._path(name)).tag
-        yield answer_of(self.url(name), range(start, end), headers, tag, iter([body]))
+        tag = headers.get("x-goog-generation") or bucket.describe(name)["generation"]
+        return answer_of(self.url(name), range(start, end), headers, tag, iter([body]))
 
 
 class AzureOrigin(FsspecOrigin):

@@ -1,20 +1,46 @@
-"""Google Cloud Storage, where a part is an object, and a file is composed of its parts."""
+"""Google Cloud Storage, where a part is an object, and a file is composed of its parts.
 
-from collections.abc import Mapping, Sequence
+A deleted object can still be billed: under soft delete, which buckets have by default, under Object
+Versioning, and for the minimum duration of a cold storage class. None of these applies to a source
+that a compose deletes, so parts are deleted that way. They have the bucket's default class, because
+the composed file inherits theirs. Staged pieces are never composed, so they are given the Standard
+class, which has no minimum duration, and are deleted by generation, which leaves no old version.
+"""
+
+import re
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
+from uuid import uuid4
 
+from dcp_hf.errors import Error
 from dcp_hf.storage import faults
+from dcp_hf.storage.folder import WORKSPACE
+from dcp_hf.storage.gcs_objects import RAPID, Bucket, is_zonal_refusal
 from dcp_hf.storage.stores.objects import ObjectStore, deadline, regrouped
 from dcp_hf.storage.stores.store import Blocks, Entry
 from dcp_hf.storage.urls import connect
 
+_Result = TypeVar("_Result")
+
 # The most objects that one compose request joins.
 MAX_SOURCES = 32
+# Every request of a resumable upload but the last carries a multiple of this many bytes.
+_CHUNK_UNIT = 256 << 10
+# How often a resumable upload is begun before it is given up.
+_SESSIONS = 8
+_COLD_CLASSES = ("NEARLINE", "COLDLINE", "ARCHIVE")
+_STAGED = re.compile(f"{re.escape(WORKSPACE)}[^/]*/staged/")
+
+
+class _SessionLost(Error):
+    """A resumable upload has expired, or has lost step with the client."""
 
 
 class GCSStore(ObjectStore):
+    """Needs no right to read the bucket's metadata: what matters shows in the first write."""
+
     def __init__(self, url: str, options: Mapping[str, Any], budget: int) -> None:
         remote = connect(url, options)
         # gcsfs takes a deadline only for all requests, and only in a type of its own client's.
@@ -25,94 +51,152 @@ class GCSStore(ObjectStore):
             )
             remote = connect(url, {**options, "requests_timeout": limits})
         super().__init__(remote, budget)
+        self._bucket = Bucket(remote, remote.root)
+        # Whether the bucket's default class is a cold one. It is assumed until a write has shown.
+        self._cold = True
 
-    def put(self, name: str, content: bytes) -> None:
-        self._upload(name, content)
+    def list(self, folder: str = "") -> dict[str, Entry]:
+        found = self._remote.retrying(partial(self._bucket.list, folder))
+        return {n: Entry(o.size, o.generation) if o else Entry(None) for n, o in found.items()}
+
+    def read(self, name: str, start: int = 0, end: int | None = None) -> bytes:
+        read = partial(self._bucket.read, name, start, end)
+        return self._remote.retrying(partial(self._unless_zonal, read))
 
     def stream(self, name: str, size: int, blocks: Blocks) -> None:
-        if size <= self.part_sizes.best:
-            self._upload(name, next(regrouped(blocks(), size)))
+        metadata = {"storageClass": "STANDARD"} if self._cold and _STAGED.match(name) else {}
+        if size <= self.part_sizes.best and not (size and metadata):
+            self._upload(name, next(regrouped(blocks(), self.part_sizes.best), b""))
             return
-
-        def write() -> None:
-            # Not after `makedirs`, which would create a mistyped bucket.
-            file = self._filesystem.open(self._path(name), "wb", block_size=self.part_sizes.best)
-            try:
-                with file:
-                    for block in blocks():
-                        file.write(block)
-            except Exception as cause:
-                # The session has expired, or has lost step with the client.
-                if isinstance(cause, FileNotFoundError) or faults.http_status(cause) == 400:
-                    raise faults.Interrupted(faults.describe(cause)) from None
-                raise
-
-        self._sending(write)
+        for _ in range(_SESSIONS - 1):
+            with suppress(_SessionLost):
+                self._upload_resumably(name, size, blocks, metadata)
+                return
+        self._upload_resumably(name, size, blocks, metadata)
 
     def copy(self, name: str, new: str, size: int) -> None:
-        self._compose(new, [name])
+        self._compose(new, [name], consume=False)
+
+    def move(self, name: str, new: str, size: int) -> None:
+        self._compose(new, [name], consume=True)
 
     def accepts(self, name: str) -> bool:
         """gcsfs takes what follows `#` or `?` for a generation."""
         return super().accepts(name) and not {"#", "?"}.intersection(name)
 
+    def remove(self, name: str) -> None:
+        self._delete(name, None)
+
     def remove_folder(self, name: str) -> None:
-        find = partial(self._filesystem.find, self._path(name), withdirs=True, detail=True)
-        found = self._remote.retrying(find)
-        folders = {path for path, details in found.items() if details["type"] == "directory"}
-        root = f"{self._remote.root}/"
-        self.each(self.remove, (path.removeprefix(root) for path in found.keys() - folders))
+        """Deletes every generation of the objects in a workspace, and then its folders."""
+        search = partial(self._bucket.search, f"{name}/", versions="true")
+        objects, _ = self._remote.retrying(search)
+        self.each(lambda each: self._delete(each.name, each.generation), objects)
         # Only a bucket with a hierarchical namespace has folders that outlast their objects.
-        for folder in sorted((path for path in folders if path.startswith(root)), reverse=True):
-            with suppress(OSError):
-                self._remote.retrying(partial(self._filesystem.rmdir, folder))
+        with suppress(OSError):
+            if f"{name}/" in self._folders(name):
+                self._remove_empty_folder(f"{name}/")
 
     def begin_upload(self, name: str, scratch: str) -> str:
         return f"{scratch}/{name}"
 
     def put_part(self, name: str, upload: str, number: int, data: bytearray | memoryview) -> str:
-        self._upload(part := f"{upload}.{number}", data)
-        return part
+        # If only the answer was lost, a retry must not replace the part: the first would be billed.
+        with suppress(FileExistsError):
+            self._upload(f"{upload}.{number}", data, ifGenerationMatch="0")
+        return f"{upload}.{number}"
 
     def complete(self, name: str, upload: str, receipts: Sequence[str]) -> None:
-        level = 0
+        compose, level = partial(self._compose, consume=True, ifGenerationMatch="0"), 0
         while len(receipts) > MAX_SOURCES:
             level += 1
             groups = {
                 f"{upload}.{level}.{at}": receipts[at : at + MAX_SOURCES]
                 for at in range(0, len(receipts), MAX_SOURCES)
             }
-            self.each(lambda group: self._compose(*group), groups.items())
+            self.each(lambda group: compose(*group), groups.items())
             receipts = [*groups]
-        self._compose(name, receipts)
+        compose(name, receipts)
 
-    def _compose(self, name: str, sources: Sequence[str]) -> None:
-        paths = [self._path(source) for source in sources]
-        self._sending(lambda: self._filesystem.merge(self._path(name), paths))
+    def _compose(self, name: str, sources: Sequence[str], *, consume: bool, **query: str) -> None:
+        mark = uuid4().hex
+        try:
+            self._sending(
+                lambda: self._bucket.compose(name, (*sources,), consume=consume, mark=mark, **query)
+            )
+        except (FileNotFoundError, FileExistsError):
+            # If only the answer was lost, the first try has consumed the sources.
+            if self._remote.retrying(partial(self._bucket.mark, name)) != mark:
+                raise
 
     def _swap(self, name: str, content: bytes, version: str | None) -> str:
         return str(self._upload(name, content, ifGenerationMatch=version or "0")["generation"])
 
     def _upload(self, name: str, data: bytes | bytearray | memoryview, **query: str) -> Any:
-        """One request, which can be repeated. gcsfs's `pipe_file` copies the data, or takes two."""
-        if not data:
-            empty = partial(self._filesystem.pipe_file, self._path(name), b"")
-            return self._sending(partial(empty, if_generation_match=query.get("ifGenerationMatch")))
-        bucket, key, _ = self._filesystem.split_path(self._path(name))
-        root = self._filesystem.base.replace("/storage/v1/", "/upload/storage/v1/")
-        return self._sending(
-            lambda: self._filesystem.call(
-                "POST",
-                root + "b/{}/o",
-                bucket,
-                data=data,
-                headers={"Content-Type": "application/octet-stream"},
-                json_out=True,
-                uploadType="media",
-                name=key,
-                **query,
+        """Writes an object in one request. A save's first write is one of these, and is small."""
+        put = partial(self._bucket.put, name, data, **query)
+        written = self._sending(partial(self._unless_zonal, put))
+        if written.get("storageClass") == RAPID:
+            raise self._zonal(f"its objects have the storage class {RAPID}")
+        if written.get("retentionExpirationTime") or written.get("eventBasedHold"):
+            raise Error(
+                f"{self.label} is in a bucket with a retention policy or a default hold, so a save "
+                "could neither replace its provisional files nor delete its parts: save to another "
+                "bucket, and copy the folder."
             )
-        )
+        self._cold = written.get("storageClass") in _COLD_CLASSES
+        return written
 
-    def _entry(self, details: dict[str, Any]) -> Entry:
-        return super()._entry(details)._replace(version=details.get("generation"))
+    def _upload_resumably(
+        self, name: str, size: int, blocks: Blocks, metadata: Mapping[str, str]
+    ) -> None:
+        session, kept = self._sending(partial(self._bucket.open_session, name, metadata)), 0
+
+        def send(chunk: memoryview, start: int) -> None:
+            nonlocal kept
+            try:
+                kept = self._bucket.send(session, chunk[kept - start :], kept, size)
+            except Exception as cause:
+                gone = isinstance(cause, FileNotFoundError | ValueError)
+                if not gone and faults.http_status(cause) not in (400, 410):
+                    raise
+                raise self._session_lost(name, faults.describe(cause)) from None
+            if kept < start:
+                raise self._session_lost(name, "the upload has lost bytes that were sent")
+            if kept < start + len(chunk):
+                raise faults.Interrupted("only a part of the request was kept")
+
+        unit = max(_CHUNK_UNIT, self.part_sizes.best // _CHUNK_UNIT * _CHUNK_UNIT)
+        for number, chunk in enumerate(regrouped(blocks(), unit)):
+            self._sending(partial(send, memoryview(chunk), number * unit))
+
+    def _delete(self, name: str, generation: str | None) -> None:
+        with suppress(FileNotFoundError):
+            self._remote.retrying(partial(self._bucket.delete, name, generation))
+
+    def _folders(self, start: str) -> Sequence[str]:
+        query = {"delimiter": "/", "includeFoldersAsPrefixes": "true"}
+        return self._remote.retrying(partial(self._bucket.search, start, **query))[1]
+
+    def _remove_empty_folder(self, folder: str) -> None:
+        self.each(self._remove_empty_folder, self._folders(folder))
+        with suppress(FileNotFoundError):
+            self._remote.retrying(partial(self._bucket.delete_folder, folder))
+
+    def _session_lost(self, name: str, answer: str) -> Error:
+        answer = self._remote.scrub(answer)
+        return _SessionLost(f"{self.label}/{name} cannot be written ({answer}): save again.")
+
+    def _unless_zonal(self, request: Callable[[], _Result]) -> _Result:
+        try:
+            return request()
+        except Exception as cause:
+            if not is_zonal_refusal(cause):
+                raise
+            raise self._zonal(faults.describe(cause)) from None
+
+    def _zonal(self, answer: str) -> Error:
+        return Error(
+            f"{self.label} is in a zonal (Rapid) bucket, which cannot join the parts of a file "
+            f"({self._remote.scrub(answer)}): save to a regional bucket."
+        )
