@@ -1,8 +1,5 @@
-"""What a save leaves GCS to bill, and the kinds of bucket, as `harness.services.gcs` models them."""
+"""What a save leaves GCS to bill, and the kinds of bucket that the harness models."""
 
-import os
-import subprocess
-import sys
 from unittest import mock
 
 import pytest
@@ -14,7 +11,7 @@ from dcp_hf.storage.stores import objects
 from dcp_hf.storage.stores.destination import open_store
 from harness.services.gcs import bill, bucket
 from tests.loading import assert_same, blanks, load, refusal
-from tests.saving import refused, save
+from tests.saving import refused
 from tests.test_remote_save import assert_holds, to
 from tests.test_rival_saves import adapters, save_adapter, which_adapter  # noqa: F401
 from tests.test_save_hosts import cut, save_as
