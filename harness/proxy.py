@@ -27,6 +27,8 @@ from harness.wire import Wire, joined, pieces_of, response
 # "reset" comes before the server sees the request, and the last three after it has acted on it.
 # "short" and "stall" stop halfway through the body, or send nothing if the answer has none.
 FAULTS = ("503", "reset", "lost", "short", "stall")
+# In an outage connections are refused, or every request is reset, gets 503, or gets no answer.
+OUTAGES = ("refused", "reset", "503", "silence")
 _CONTROL = "/_proxy/"  # No bucket's name starts with an underscore.
 _BUFFER = 1 << 20
 
@@ -40,6 +42,10 @@ class Settings:
     faults: tuple = FAULTS
     only: str = ""
     limit: int | None = None  # No request fails after this many have.
+    skip: int = 0  # This many of the requests that match `only` pass before any can fail.
+    # One of OUTAGES and its seconds. It begins once a request has met its fault, and cuts all
+    # connections. While they are refused, so are `log`, `reset` and `configure`.
+    outage: tuple | None = None
     seed: int = 0
     stall: float = 2.0  # Seconds of silence before the connection is reset.
     forbid: str | None = None  # Requests that match get 403.
@@ -95,19 +101,61 @@ def proxied(place, **settings):
 
 
 class _Proxy:
-    def __init__(self, port, service, nearest):
-        self.port, self.log = port, []
+    def __init__(self, listener, port, service, nearest):
+        self.listener, self.port, self.log = listener, port, []
+        self.connections, self.outage = set(), None
         self.service = import_module(f"harness.services.{service}").Service(nearest)
         self.configure(Settings())
 
     def configure(self, settings):
         self.settings, self.random, self.failed = settings, random.Random(settings.seed), 0
+        self.skipped = 0
+        self.end_outage()
 
-    async def serve(self, sock):
+    def listen(self):
+        def accept():
+            with suppress(BlockingIOError):
+                task = asyncio.create_task(self.serve(Wire(self.listener.accept()[0])))
+                self.connections.add(task)
+                task.add_done_callback(self.connections.discard)
+
+        self.listener.setblocking(False)
+        self.listener.listen(1024)
+        asyncio.get_running_loop().add_reader(self.listener, accept)
+
+    def begin_outage(self, kind, seconds):
+        loop = asyncio.get_running_loop()
+        self.outage, self.over = kind, asyncio.Event()
+        self.timer = loop.call_later(seconds, self.end_outage)
+        for task in self.connections - {asyncio.current_task()}:
+            task.cancel()
+        if kind == "refused":
+            # A socket that is bound but not listening keeps the port.
+            address = self.listener.getsockname()
+            loop.remove_reader(self.listener)
+            self.listener.close()
+            self.listener = socket.socket()
+            self.listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            self.listener.bind(address)
+
+    def end_outage(self):
+        if self.outage == "refused":
+            self.listen()
+        if self.outage:
+            self.outage = None
+            self.timer.cancel()
+            self.over.set()
+
+    async def serve(self, client):
         buffer = memoryview(bytearray(_BUFFER))
-        with closing(Wire(sock)) as client, suppress(ConnectionError):
-            while await self.exchange(client, buffer):
-                pass
+        with closing(client), suppress(ConnectionError):
+            try:
+                while await self.exchange(client, buffer):
+                    pass
+            except asyncio.CancelledError:
+                if self.outage == "silence":
+                    await self.over.wait()
+                client.reset_on_close()
 
     async def exchange(self, client, buffer):
         """Handles one request, and says whether the connection may carry another."""
@@ -120,14 +168,27 @@ class _Proxy:
         if target.startswith(_CONTROL):
             answer = self.control(target.removeprefix(_CONTROL), await joined(body))
             return await self.reply(client, request, *answer)
+        self.log.append(request)
+        if self.outage:
+            request.fault = "503" if self.outage == "503" else "reset"
+            if self.outage == "silence":
+                await self.over.wait()
+            return await self.answer(client, request, head, body, buffer)
+        request.fault = self.draw(f"{method} {request.path}")
+        goes_on = await self.answer(client, request, head, body, buffer)
+        if request.fault and settings.outage and not self.outage:
+            self.begin_outage(*settings.outage)
+            return False
+        return goes_on
+
+    async def answer(self, client, request, head, body, buffer):
+        settings = self.settings
 
         async def counted():
             async for piece in body:
                 request.up += len(piece)
                 yield piece
 
-        self.log.append(request)
-        request.fault = self.draw(f"{method} {request.path}")
         await asyncio.sleep(settings.latency)
         if request.fault == "reset":
             client.reset_on_close()
@@ -158,7 +219,8 @@ class _Proxy:
             return "403"
         if self.failed == settings.limit or not re.search(settings.only, line):
             return None
-        if self.random.random() >= settings.fraction:
+        self.skipped += 1
+        if self.skipped <= settings.skip or self.random.random() >= settings.fraction:
             return None
         self.failed += 1
         return self.random.choice(settings.faults)
@@ -199,18 +261,10 @@ class _Proxy:
 
 
 async def _main(descriptor, port, service, nearest):
-    loop, tasks = asyncio.get_running_loop(), set()
-    proxy, listener = (
-        _Proxy(int(port), service, nearest == "1"),
-        socket.socket(fileno=int(descriptor)),
-    )
-    listener.setblocking(False)
+    _Proxy(socket.socket(fileno=int(descriptor)), int(port), service, nearest == "1").listen()
     # The pipe closes when the parent ends, however it does.
-    loop.add_reader(sys.stdin, sys.exit)
-    while True:
-        sock, _ = await loop.sock_accept(listener)
-        tasks.add(task := loop.create_task(proxy.serve(sock)))
-        task.add_done_callback(tasks.discard)
+    asyncio.get_running_loop().add_reader(sys.stdin, sys.exit)
+    await asyncio.Event().wait()
 
 
 if __name__ == "__main__":
