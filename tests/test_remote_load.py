@@ -28,7 +28,7 @@ import dcp_hf
 from dcp_hf import HFLoadPlanner, HFReader, HFWriter
 from dcp_hf.layouts.targets import Target
 from dcp_hf.planners.moves import Fill, Move
-from dcp_hf.storage import urls
+from dcp_hf.storage import outages
 from dcp_hf.storage.checkpoint import Checkpoint
 from dcp_hf.storage.remote import filesystems, inflow, native_s3, ranges
 from dcp_hf.storage.transfer import Transfer
@@ -61,7 +61,8 @@ def s3_client(request, monkeypatch):
 
 @pytest.fixture(autouse=True)
 def brief_waits(monkeypatch):
-    monkeypatch.setattr(urls, "_WAIT", lambda _: 0.01)
+    monkeypatch.setattr(outages, "PAUSE_SECONDS", (0.01, 0.01))
+    monkeypatch.setattr(outages, "_endpoints", {})
 
 
 def noise(*shape, seed=0):
@@ -315,7 +316,7 @@ def test_a_stalled_body_is_given_up_and_resumed(place, s3_client):
     assert torch.equal(local, weight)
 
 
-def test_a_web_server_is_retried_until_it_is_clear_that_it_will_not_answer(saved):
+def test_a_web_server_is_retried_until_it_is_clear_that_it_will_not_answer(saved, monkeypatch):
     checkpoint, rng = saved("llama"), random.Random(0)
     state = models.blank(checkpoint.config).state_dict()
     with served(checkpoint.path) as web:
@@ -323,6 +324,7 @@ def test_a_web_server_is_retried_until_it_is_clear_that_it_will_not_answer(saved
         load(state, web.url)
         assert_same(state, checkpoint.state)
         web.fault = lambda _: 503
+        monkeypatch.setattr(outages, "PATIENCE_SECONDS", 0.1)
         assert f"{web.url}/config.json cannot be read (503" in refusal(state, web.url)
 
 
@@ -441,7 +443,9 @@ def test_s3_credentials_are_used_but_never_shown(place, caplog):
         assert KEY not in said
 
 
-def test_web_credentials_are_sent_but_never_shown(tmp_path, caplog, capsys):
+def test_web_credentials_are_sent_but_never_shown(tmp_path, caplog, capsys, monkeypatch):
+    monkeypatch.setattr(outages, "PATIENCE_SECONDS", 0.1)
+    monkeypatch.setattr(outages, "NOTICE_SECONDS", (0, 0))
     save_file({"w": noise(8)}, tmp_path / SINGLE)
     password, signature = "pass" + "-phrase", "Signature=a%2Fb%3D" + "hush"
     with served(tmp_path) as web:

@@ -71,8 +71,11 @@ class _Handler(BaseHTTPRequestHandler):
 
 
 @contextmanager
-def served(folder):
+def served(folder, tls=None):
     with Server(folder) as server:
+        if tls:
+            server.socket = tls.wrap_socket(server.socket, server_side=True)
+            server.url = server.url.replace("http", "https")
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         try:
             yield server

@@ -1,7 +1,6 @@
 """The CRC-32 of consecutive spans of a file, from several threads with one small buffer each."""
 
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from io import BufferedReader, FileIO
 from typing import NamedTuple
@@ -10,6 +9,7 @@ from zlib_ng import zlib_ng
 
 from dcp_hf.storage.files import File, reopened
 from dcp_hf.storage.remote.path import RemotePath
+from dcp_hf.storage.threads import thread_pool
 
 # A disk wants several requests in flight, however few the cores.
 _THREADS = 8
@@ -30,7 +30,7 @@ class _Part(NamedTuple):
 def crc32_of_spans(file: File, sizes: Sequence[int]) -> list[int]:
     """The spans follow one another from the file's first byte."""
     sums = [0] * len(sizes)
-    with ThreadPoolExecutor(_THREADS, "dcp-hf") as pool:
+    with thread_pool(_THREADS) as pool:
         for summed in pool.map(partial(_sum, file), _turns(sizes)):
             for part, crc in summed:
                 sums[part.span] = zlib_ng.crc32_combine(sums[part.span], crc, part.size)

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import torch
@@ -16,6 +15,7 @@ from dcp_hf.quant.decoded import Decoded
 from dcp_hf.storage.checkpoint import Checkpoint
 from dcp_hf.storage.header import check_storable, encode_header
 from dcp_hf.storage.remote.path import RemotePath
+from dcp_hf.storage.threads import thread_pool
 from dcp_hf.storage.transfer import Transfer
 from dcp_hf.storage.verifying import Verifier
 
@@ -64,7 +64,7 @@ class Streamer:
     def blocks(self, segments: list[Segment]) -> Iterator[bytes | memoryview]:
         """Each block lasts until the next is asked for."""
         buffers = torch.empty((2, self._most), dtype=torch.uint8, device="cpu")
-        with ThreadPoolExecutor(1, "dcp-hf") as pool:
+        with thread_pool(1) as pool:
             ready: Blocks = []
             for turn, lot in enumerate(self._lots(segments)):
                 coming = pool.submit(lot, buffers[turn % 2])

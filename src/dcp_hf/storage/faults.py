@@ -1,7 +1,13 @@
 """Tells what a storage client's exception means. Every library has types of its own."""
 
 import errno
-from collections.abc import Iterator
+import re
+import socket
+import ssl
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from email.utils import parsedate_to_datetime
 
 _BY_STATUS = {
     401: errno.EACCES,
@@ -33,18 +39,52 @@ _BROKEN_CONNECTION = {
     "ClientConnectionError",
     "ClientPayloadError",
     "HTTPClientError",
+    "HttpProcessingError",
     "IncompleteRead",
     "IncompleteReadError",
+    "ResponseParserError",
+    "ServiceRequestError",
+    "ServiceResponseError",
     "TransportError",
+    "gaierror",
 }
-_BUSY = {408, 429, 500, 502, 503, 504}
+_NO_ROUTE = {errno.ENETDOWN, errno.ENETUNREACH, errno.EHOSTDOWN, errno.EHOSTUNREACH}
+# Clients report these as broken connections too, but they are mistakes in the request.
+_MALFORMED = {"InvalidURL", "LocalProtocolError", "UnsupportedProtocol", "ValueError"}
+# 501, 505, 507 and 511 say that a store lacks a feature, room or a login.
+_BUSY = {408, 429, *range(500, 600)} - {501, 505, 507, 511}
+# S3 sends these codes with a status of 400 or 409.
+_BUSY_CODES = {
+    "ConditionalRequestConflict",
+    "OperationAborted",
+    "RequestThrottled",
+    "RequestTimeout",
+    "SlowDown",
+    "Throttling",
+    "ThrottlingException",
+}
+# A body may have been damaged on its way, or the store may never take such a checksum.
+_DAMAGED_CODES = {"BadDigest", "IncompleteBody", "XAmzContentSHA256Mismatch"}
 
 
 class Interrupted(ConnectionError):
     """A transient failure that no client has seen, such as a short body. Always retried."""
 
 
+class Unavailable(OSError):
+    """A transient failure that has lasted for longer than a request is repeated."""
+
+    def __init__(self, answer: str) -> None:
+        super().__init__(errno.EIO, answer)
+
+    def __reduce__(self) -> tuple[type, tuple[object]]:
+        return type(self), (self.strerror,)
+
+
 def http_status(error: BaseException) -> int | None:
+    # aiohttp gives the code 400 to an answer that it cannot parse, such as one that broke off.
+    if any("HttpProcessingError" in _type_names(each) for each in _chain(error)):
+        return None
     for each in _chain(error):
         response = getattr(each, "response", None)
         if isinstance(response, dict):
@@ -59,9 +99,49 @@ def http_status(error: BaseException) -> int | None:
 
 
 def is_transient(error: BaseException) -> bool:
+    """Tells whether the same request may succeed later. An untrusted certificate will not."""
+    if isinstance(error, Interrupted) or is_doubtful(error):
+        return True
     if status := http_status(error):
-        return status in _BUSY
-    return not _BROKEN_CONNECTION.isdisjoint(_type_names(error))
+        return status in _BUSY or not _BUSY_CODES.isdisjoint(_s3_codes(error))
+    if error_number(error) != errno.EIO or any(map(_is_mistake, _chain(error))):
+        return False
+    return any(
+        not _BROKEN_CONNECTION.isdisjoint(_type_names(each))
+        or (isinstance(each, OSError) and each.errno in _NO_ROUTE)
+        for each in _chain(error)
+    )
+
+
+def is_doubtful(error: BaseException) -> bool:
+    """Tells whether a failure is one that passes at once or never."""
+    # GCS answers so to a token that expired on its way, and to a wrong one.
+    expired = http_status(error) == 401 and "Invalid Credentials" in str(error)
+    return expired or not _DAMAGED_CODES.isdisjoint(_s3_codes(error))
+
+
+def is_unknown_host(error: BaseException) -> bool:
+    """Tells whether a name server has said that there is no such host, as for a mistyped one."""
+    return any(
+        isinstance(each, socket.gaierror) and each.errno != socket.EAI_AGAIN
+        for each in _chain(error)
+    )
+
+
+def retry_after(error: BaseException) -> float | None:
+    """Returns the seconds that the answer's `Retry-After` or `RateLimit` header asks for."""
+    headers, waits = _headers(error), []
+    after = headers.get("retry-after", "").strip()
+    if re.fullmatch(r"[0-9]{1,9}(\.[0-9]+)?", after):
+        waits.append(float(after))
+    with suppress(ValueError, OverflowError):
+        waits.append(parsedate_to_datetime(after).timestamp() - time.time())
+    # As in `"api";r=0;t=55`: no request remains, and the window ends in 55 seconds.
+    for policy in headers.get("ratelimit", "").split(","):
+        fields = dict(re.findall(r";\s*([rt])\s*=\s*([0-9]{1,9})", policy))
+        if fields.get("r") == "0" and "t" in fields:
+            waits.append(float(fields["t"]))
+    return max(0.0, *waits) if waits else None
 
 
 def error_number(error: BaseException) -> int:
@@ -73,14 +153,52 @@ def error_number(error: BaseException) -> int:
 def describe(error: BaseException) -> str:
     """One line, which may hold credentials."""
     text = " ".join(str(getattr(error, "strerror", None) or error).split()) or type(error).__name__
+    # botocore says only that it could not connect, and not why.
+    reason = str(getattr(_chain(error)[-1], "strerror", None) or "")
+    if reason not in text:
+        text = f"{text} ({reason})"
     status = http_status(error)
     return f"HTTP {status}: {text}" if status and str(status) not in text else text
 
 
-def _chain(error: BaseException | None) -> Iterator[BaseException]:
-    while error is not None:
-        yield error
-        error = error.__cause__
+def _is_mistake(error: BaseException) -> bool:
+    # The other TLS failures are connections that broke. This one is https to a plain HTTP port.
+    if isinstance(error, ssl.SSLError) and re.search("WRONG_VERSION|RECORD_LAYER", str(error)):
+        return True
+    # `ssl.SSLCertVerificationError` is a `ValueError`.
+    return not _MALFORMED.isdisjoint(_type_names(error))
+
+
+def _s3_codes(error: BaseException) -> list[str]:
+    responses = (getattr(each, "response", None) for each in _chain(error))
+    return [each.get("Error", {}).get("Code") for each in responses if isinstance(each, dict)]
+
+
+def _headers(error: BaseException) -> dict[str, str]:
+    for each in _chain(error):
+        response = getattr(each, "response", None)
+        if isinstance(response, dict):
+            found = response.get("ResponseMetadata", {}).get("HTTPHeaders")
+        else:
+            found = getattr(response, "headers", None) or getattr(each, "headers", None)
+        if isinstance(found, Mapping):
+            return {str(name).lower(): str(value) for name, value in found.items()}
+    return {}
+
+
+def _chain(error: BaseException) -> list[BaseException]:
+    """Lists the error and those that it wraps. `__context__` may be an unrelated one."""
+    found = [error]
+    for each in found:
+        found += (inner for inner in _wrapped(each) if not any(inner is old for old in found))
+    return found
+
+
+def _wrapped(error: BaseException) -> Iterator[BaseException]:
+    # botocore keeps it in `kwargs`, Azure in `inner_exception`, and aiohttp and httpx in `args`.
+    kept = getattr(error, "kwargs", None)
+    inner = kept.get("error") if isinstance(kept, dict) else getattr(error, "inner_exception", None)
+    return (e for e in (error.__cause__, inner, *error.args) if isinstance(e, BaseException))
 
 
 def _type_names(error: BaseException) -> list[str]:

@@ -9,19 +9,21 @@ from typing import Any
 from dcp_hf.errors import Error
 from dcp_hf.layouts.lora.config import ADAPTER_CONFIG
 from dcp_hf.quant.schemes import SIDE_FILES
-from dcp_hf.storage import folder
+from dcp_hf.requirements import check_version
+from dcp_hf.storage import folder, outages
 from dcp_hf.storage.credentials import scrub, secrets_of
 from dcp_hf.storage.remote.answers import NoRanges
 from dcp_hf.storage.remote.hub import HubOrigin
 from dcp_hf.storage.remote.origin import concurrently
 from dcp_hf.storage.remote.path import AnyPath, RemotePath
-from dcp_hf.storage.urls import STALL_SECONDS, retrying
+from dcp_hf.storage.urls import STALL_SECONDS
 
 _COMMIT = re.compile("[0-9a-f]{40}")
 
 
 def open_repo(repo: str, revision: str | None) -> tuple[AnyPath, str]:
     """The folder, and the commit that every file of it comes from."""
+    check_version("huggingface_hub")
     if resolved := _resolve(repo, revision):
         revision, files = resolved
         weights = sorted(file for file in files if file.endswith(".safetensors"))
@@ -42,7 +44,7 @@ def _resolve(repo: str, revision: str | None) -> tuple[str, list[str]] | None:
             return None
         # With the weights at hand, a cluster that is cut off from the Hub should not wait for it.
         ask = partial(model_info, repo, revision=revision, timeout=STALL_SECONDS)
-        info = retrying(ask, [], retried=cached)
+        info = outages.endpoint("The Hub").retrying(ask, brief=cached)
     except (ImportError, OSError, ValueError):
         return None
     return (info.sha, [file.rfilename for file in info.siblings or ()]) if info.sha else None

@@ -11,14 +11,20 @@ from fsspec.implementations.local import LocalFileSystem
 
 from dcp_hf.errors import Error
 from dcp_hf.storage.folder import CONFIG, INDEX, SINGLE, limit_of
-from dcp_hf.storage.remote.filesystems import FsspecOrigin, GcsOrigin
+from dcp_hf.storage.remote.filesystems import AzureOrigin, FsspecOrigin, GcsOrigin
 from dcp_hf.storage.remote.origin import Origin, concurrently
 from dcp_hf.storage.remote.path import AnyPath, RemotePath
 from dcp_hf.storage.remote.s3 import S3Origin
 from dcp_hf.storage.remote.web import WebOrigin
 from dcp_hf.storage.urls import connect, local_path
 
-_ORIGINS = {"s3": S3Origin, "gs": GcsOrigin, "http": WebOrigin, "https": WebOrigin}
+_ORIGINS = {
+    "s3": S3Origin,
+    "gs": GcsOrigin,
+    "az": AzureOrigin,
+    "http": WebOrigin,
+    "https": WebOrigin,
+}
 
 
 def open_url(url: str, storage_options: Mapping[str, Any] | None) -> AnyPath:

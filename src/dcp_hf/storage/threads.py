@@ -9,10 +9,23 @@ from typing import TypeVar
 
 import torch
 
+from dcp_hf.storage import outages
+
 _Job = TypeVar("_Job")
 # Unlike torch.set_num_threads, it concerns only the thread that calls it. torch has loaded OpenMP
 # into the process, if it uses it.
 _set_openmp_threads = getattr(ctypes.CDLL(None), "omp_set_num_threads", int)
+
+
+@contextmanager
+def thread_pool(threads: int) -> Iterator[ThreadPoolExecutor]:
+    """Gives a pool that is joined on exit. After Ctrl-C, its threads do not wait out an outage."""
+    with ThreadPoolExecutor(threads, "dcp-hf") as pool:
+        try:
+            yield pool
+        except KeyboardInterrupt:
+            outages.stop_waiting()
+            raise
 
 
 def share_out(jobs: Iterable[_Job], work: Callable[[Iterator[_Job]], object], threads: int) -> None:
@@ -30,7 +43,7 @@ def share_out(jobs: Iterable[_Job], work: Callable[[Iterator[_Job]], object], th
             stop.set()
             raise
 
-    with ThreadPoolExecutor(threads, "dcp-hf") as pool:
+    with thread_pool(threads) as pool:
         try:
             running = [pool.submit(run) for _ in range(threads - 1)]
             run()

@@ -4,16 +4,18 @@ import base64
 import os
 import re
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from pathlib import Path
+from types import MethodType
 from typing import Any, TypeVar
 from urllib.parse import unquote, unquote_to_bytes
 
 from fsspec.config import conf
 from fsspec.core import url_to_fs
-from tenacity import Retrying, retry_if_exception, stop_after_attempt, wait_random_exponential
 
 from dcp_hf.errors import Error
-from dcp_hf.storage import credentials, faults
+from dcp_hf.requirements import check_version
+from dcp_hf.storage import azure_urls, credentials, faults, outages
 
 _Result = TypeVar("_Result")
 
@@ -21,13 +23,16 @@ URL = re.compile(r"([A-Za-z][A-Za-z0-9+.:-]*)://")
 CONNECTIONS = 64
 # How long a connection may stay silent. A whole request has no limit, since links may be slow.
 STALL_SECONDS = 20
-# With the waits below, an outage of some ten seconds is ridden out.
-ATTEMPTS = 8
-_WAIT = wait_random_exponential(multiplier=0.2, max=10)
 
-_ALIASES = {"s3a": "s3", "gcs": "gs", "local": "file"}
-_EXTRAS = {"s3": ("s3fs", "s3"), "gs": ("gcsfs", "gcs"), "hf": ("huggingface_hub", "hub")}
-_RETRY_BY_THEMSELVES = ("s3", "gs", "az", "abfs", "abfss", "hf")
+_ALIASES = {"s3a": "s3", "gcs": "gs", "abfs": "az", "abfss": "az", "local": "file"}
+_EXTRAS = {
+    "s3": ("s3fs", "s3"),
+    "gs": ("gcsfs", "gcs"),
+    "hf": ("huggingface_hub", "hub"),
+    "az": ("adlfs", "azure"),
+}
+# The options that say which server has a bucket.
+_ADDRESSES = ("endpoint_url", "client_kwargs", "account_name", "account_host", "connection_string")
 _WEB = ("http", "https")
 
 # Collected in a forked child, a client would close connections that its parent still uses.
@@ -78,6 +83,8 @@ class Remote:
         # These clients log their paths, so their credentials travel as options.
         self._url = bare if self.protocol in _WEB or (self.protocol == "s3" and user) else url
         self._user, self._options = user, dict(options)
+        server = "/".join(self.label.split("/")[:3])
+        self._endpoint = server, repr([options.get(name) for name in _ADDRESSES])
         self._opened: dict[int, Any] = {}
         self.root = self._open()
 
@@ -97,20 +104,21 @@ class Remote:
         return credentials.scrub(text, self._secrets)
 
     def retrying(self, call: Callable[[], _Result]) -> _Result:
-        """Retries what is transient, unless the client has. `faults.Interrupted` always is.
-
-        Any final failure but an `Error` becomes an `OSError` whose `strerror` has no credentials:
-        `FileNotFoundError` for 404, `PermissionError` for 401, 403 or no credentials, and
-        `FileExistsError` for a failed precondition.
-        """
-        return retrying(call, self._secrets, retried=self.protocol in _RETRY_BY_THEMSELVES)
+        """Calls `call`, and waits out an outage, as `outages.Endpoint.retrying` describes."""
+        return outages.endpoint(*self._endpoint).retrying(call, self._secrets)
 
     def _open(self) -> str:
+        for module in (*_EXTRAS.get(self.protocol, ())[:1], "fsspec"):
+            check_version(module)
         try:
             options = _with_defaults(self.protocol, self._user, self._options)
             if self.protocol == "gs":
                 # Shown the path, gcsfs would take the end of "run#1" for a generation.
                 filesystem, root = url_to_fs("gs://", **options)[0], self.label.partition("://")[2]
+            elif self.protocol == "az":
+                filesystem, root = azure_urls.open_filesystem(
+                    self.label, self._user, self.query, options
+                )
             else:
                 filesystem, root = url_to_fs(self._url, **options)
         except ImportError as cause:
@@ -119,33 +127,23 @@ class Remote:
         except Exception as cause:
             problem = f"{self.scrub(faults.describe(cause))}. Check the URL and storage_options."
         else:
+            _turn_off_retries(self.protocol, filesystem)
             self._opened[os.getpid()] = filesystem
             _KEPT.add(filesystem)
             return str(root).rstrip("/")
         raise Error(f"{self.label} cannot be opened: {problem}")
 
 
-def retrying(call: Callable[[], _Result], secrets: list[str], *, retried: bool = False) -> _Result:
-    """`Remote.retrying` for any client. `retried` says whether it retries by itself."""
+def _turn_off_retries(protocol: str, filesystem: Any) -> None:
+    """Leaves retries to `outages`. A client's own last for minutes, in silence and past Ctrl-C.
 
-    def deserves_retry(error: BaseException) -> bool:
-        return isinstance(error, faults.Interrupted) or (not retried and faults.is_transient(error))
-
-    attempts = Retrying(
-        stop=stop_after_attempt(ATTEMPTS),
-        wait=_WAIT,
-        retry=retry_if_exception(deserves_retry),
-        reraise=True,
-    )
-    try:
-        return attempts(call)
-    except Error:
-        raise
-    except Exception as cause:
-        text = credentials.scrub(faults.describe(cause), secrets)
-        failure = OSError(faults.error_number(cause), text)
-    # Raised out here, it has no `__context__` either.
-    raise failure
+    gcsfs has no option for this. If its internals change, it retries as well.
+    """
+    with suppress(AttributeError):
+        if protocol == "s3":
+            filesystem.retries = 1
+        elif protocol == "gs":
+            filesystem._request = MethodType(type(filesystem)._request.__wrapped__, filesystem)
 
 
 def _check_bucket_url(label: str, query: str) -> None:
@@ -170,10 +168,17 @@ def _with_defaults(protocol: str, user: str, given: Mapping[str, Any]) -> dict[s
     """What the caller gave always wins."""
     options = dict(given)
     name, _, password = map(unquote, user.partition(":"))
-    if protocol in ("s3", "gs", "az", "abfs", "abfss"):
+    if protocol in ("s3", "gs", "az"):
         options.setdefault("use_listings_cache", False)
     if protocol == "s3":
-        limits = {"max_pool_connections": CONNECTIONS, "read_timeout": STALL_SECONDS}
+        limits = {
+            "max_pool_connections": CONNECTIONS,
+            "connect_timeout": STALL_SECONDS,
+            "read_timeout": STALL_SECONDS,
+            # botocore would ask for checksums with every GET, which some stores refuse.
+            "response_checksum_validation": "when_required",
+            "retries": {"total_max_attempts": 1},
+        }
         options["config_kwargs"] = limits | (options.get("config_kwargs") or {})
         if user:
             options = {"key": name, "secret": password} | options

@@ -4,10 +4,10 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import TypeVar
 
-from dcp_hf.storage import faults
+from dcp_hf.storage import faults, outages
 from dcp_hf.storage.remote.answers import answer_of, range_headers
 from dcp_hf.storage.remote.origin import PIECE_BYTES, Answer, Entry, Origin
-from dcp_hf.storage.urls import STALL_SECONDS, retrying
+from dcp_hf.storage.urls import STALL_SECONDS
 
 _Result = TypeVar("_Result")
 
@@ -26,7 +26,8 @@ class HubOrigin(Origin):
         """The commit vouches for every version."""
 
     def _retrying(self, call: Callable[[], _Result]) -> _Result:
-        return retrying(call, self._headers.get("authorization", "").split()[1:])
+        token = self._headers.get("authorization", "").split()[1:]
+        return outages.endpoint("The Hub").retrying(call, token)
 
     def _list(self, folder: str) -> Mapping[str, Entry]:
         prefix = f"{folder}/" if folder else ""

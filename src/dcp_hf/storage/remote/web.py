@@ -15,7 +15,7 @@ from dcp_hf.storage.remote.origin import Answer
 class WebOrigin(FsspecOrigin):
     streams = True
 
-    def _list(self, folder: str) -> None:
+    def listing(self, folder: str) -> None:
         return None
 
     @contextmanager

@@ -6,12 +6,13 @@ from functools import cache
 
 from dcp_hf.errors import Error
 from dcp_hf.planners.globs import matches
+from dcp_hf.storage import outages
 from dcp_hf.storage.hub_ids import download
 from dcp_hf.storage.remote.hub import HubOrigin
 from dcp_hf.storage.remote.path import RemotePath
 from dcp_hf.storage.saving import file_kinds as kinds
 from dcp_hf.storage.saving.side_files import side_files
-from dcp_hf.storage.urls import STALL_SECONDS, retrying
+from dcp_hf.storage.urls import STALL_SECONDS
 
 # What is not fetched before it is known to be a side file.
 _NOT_AT_ONCE = ("*/*", *kinds.TENSOR_FILES, *kinds.EXPORTS, *kinds.BOOKKEEPING)
@@ -35,8 +36,8 @@ def _others(repo: str, commit: str) -> list[str]:
     """Lists the side files that their names alone do not tell from a copy of the weights."""
     from huggingface_hub import model_info
 
-    info = retrying(
-        lambda: model_info(repo, revision=commit, timeout=STALL_SECONDS), [], retried=True
+    info = outages.endpoint("The Hub").retrying(
+        lambda: model_info(repo, revision=commit, timeout=STALL_SECONDS), brief=True
     )
     files = [file.rfilename for file in info.siblings or ()]
     doubtful = {n for n in files if matches(n, _NOT_AT_ONCE) and not kinds.is_never_copied(n)}

@@ -1,0 +1,208 @@
+"""The retry policy for all remote stores: a request is repeated until an outage is too long.
+
+All requests of a process to one bucket or host share an `Endpoint`. It logs that they are waiting,
+once for all of them. When one request gives up, the endpoint counts as down and the others stop
+waiting too, so that queued requests and clean-up calls do not each wait for a further period.
+"""
+
+import logging
+import os
+import random
+import threading
+import time
+from collections.abc import Callable, Iterable
+from typing import TypeVar
+
+from dcp_hf.errors import Error, printable
+from dcp_hf.storage import credentials, faults
+
+_Result = TypeVar("_Result")
+
+logger = logging.getLogger(__name__)
+
+# How long a request is repeated: an outage of two minutes, and time for the store to recover.
+PATIENCE_SECONDS = 180.0
+# How long a rate limit is waited for: two of the Hub's windows of five minutes.
+RATE_LIMIT_SECONDS = 630.0
+# For failures that are more often a mistake than an outage, such as an unknown host name.
+BRIEF_SECONDS = 2.0
+# An outage can delay a request by about this much. Ranks that wait for each other allow for it.
+LONGEST_SECONDS = 300
+# The first and the longest pause between two attempts.
+PAUSE_SECONDS = (0.1, 5.0)
+# Waiting is logged once it has lasted for the first of these, and then at intervals of the second.
+NOTICE_SECONDS = (2.0, 30.0)
+# An endpoint stays down until it answers, or until no request to it has failed for this long.
+DOWN_SECONDS = 60.0
+
+_endpoints: dict[str, "Endpoint"] = {}
+# Guards the endpoints' state, and wakes the requests that are pausing.
+_changed = threading.Condition()
+
+
+class Endpoint:
+    """What this process knows of one bucket or host. Any thread may use it."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self._has_answered = False
+        self._down_until = self._skip_until = 0.0
+        self._logged_at: float | None = None
+        self._interrupts = 0
+
+    def retrying(
+        self, call: Callable[[], _Result], secrets: Iterable[str] = (), *, brief: bool = False
+    ) -> _Result:
+        """Calls `call` until it succeeds, fails for good, or has failed for too long.
+
+        `call` must be safe to repeat even if an attempt that failed has taken effect. With `brief`
+        it is repeated only for a moment, for a caller that can do without the answer.
+
+        Any final failure but an `Error` becomes an `OSError` whose `strerror` has no `secrets`:
+        `FileNotFoundError` for 404, `PermissionError` for 401, 403 or no credentials,
+        `FileExistsError` for a failed precondition, and `faults.Unavailable` for an outage.
+        """
+        if time.monotonic() < self._skip_until:
+            raise faults.Unavailable(f"{self.name} is still not answering")
+        attempts = _Attempts(self._interrupts)
+        try:
+            while True:
+                started = time.monotonic()
+                try:
+                    result = call()
+                except Error:
+                    raise
+                except Exception as cause:
+                    answer = credentials.scrub(faults.describe(cause), secrets)
+                    failure = self._pause(attempts, cause, answer, started, brief=brief)
+                else:
+                    self._note_answer(attempts)
+                    return result
+                # Raised out here, it has no `__context__` that could show credentials.
+                if failure:
+                    raise failure
+        except KeyboardInterrupt:
+            stop_waiting()
+            raise
+
+    def _pause(
+        self, attempts: "_Attempts", cause: Exception, answer: str, started: float, *, brief: bool
+    ) -> OSError | None:
+        """Waits until the next attempt is due. Returns what to raise if there is to be none."""
+        if not faults.is_transient(cause):
+            if faults.http_status(cause) or isinstance(cause, FileNotFoundError):
+                self._note_answer(attempts)
+            return OSError(faults.error_number(cause), answer)
+        mistyped = not self._has_answered and faults.is_unknown_host(cause)
+        brief = brief or mistyped or faults.is_doubtful(cause)
+        took = time.monotonic() - started
+        pause = attempts.next_pause(cause, took, brief=brief)
+        with _changed:
+            if pause is not None and not self._must_stop(attempts):
+                if not brief:
+                    self._log_waiting(attempts, cause, answer, pause)
+                if not _changed.wait_for(lambda: self._must_stop(attempts), pause):
+                    return None
+            if not brief:
+                now = time.monotonic()
+                self._down_until = now + DOWN_SECONDS
+                # A silent store takes a whole timeout to fail each request, so few are sent.
+                if took > BRIEF_SECONDS:
+                    self._skip_until = now + min(took, DOWN_SECONDS / 3)
+                _changed.notify_all()
+        if faults.http_status(cause) == 401:
+            return OSError(faults.error_number(cause), answer)
+        tried = f"; still so after {attempts.seconds:.0f} s" if attempts.seconds >= 1 else ""
+        return faults.Unavailable(answer + tried)
+
+    def _must_stop(self, attempts: "_Attempts") -> bool:
+        return attempts.interrupts != self._interrupts or time.monotonic() < self._down_until
+
+    def _log_waiting(
+        self, attempts: "_Attempts", cause: Exception, answer: str, pause: float
+    ) -> None:
+        now, (delay, interval) = time.monotonic(), NOTICE_SECONDS
+        if attempts.seconds + pause < delay:
+            return
+        attempts.was_logged = True
+        if self._logged_at is not None and now - self._logged_at < interval:
+            return
+        self._logged_at = now
+        if faults.http_status(cause) == 429:
+            state, advice = "limits the rate of requests", f"Waiting {pause:.0f} s to try again."
+        else:
+            left = max(pause, PATIENCE_SECONDS - attempts.waited)
+            state, advice = "is not answering", f"Waiting for it for up to {left:.0f} s more."
+            if not self._has_answered:
+                advice += " It has not answered this process yet: is the address right?"
+        logger.warning("dcp-hf: %s %s (%s). %s", self.name, state, printable(answer), advice)
+
+    def _note_answer(self, attempts: "_Attempts") -> None:
+        self._has_answered, self._down_until, self._skip_until = True, 0.0, 0.0
+        if attempts.was_logged:
+            with _changed:
+                if self._logged_at is not None:
+                    self._logged_at = None
+                    seconds = attempts.seconds
+                    logger.warning("dcp-hf: %s answers again, after %.0f s.", self.name, seconds)
+
+
+class _Attempts:
+    """The failures of one request so far."""
+
+    def __init__(self, interrupts: int) -> None:
+        self.interrupts, self.was_logged = interrupts, False
+        # The seconds that count towards `PATIENCE_SECONDS`, and towards `RATE_LIMIT_SECONDS`.
+        self.waited = self.throttled = 0.0
+        self._count, self._began = 0, time.monotonic()
+
+    @property
+    def seconds(self) -> float:
+        return time.monotonic() - self._began
+
+    def next_pause(self, cause: Exception, took: float, *, brief: bool) -> float | None:
+        """Counts a failed attempt. Returns the pause before the next, or None to give up."""
+        first, longest = PAUSE_SECONDS
+        pause = random.uniform(0.5, 1) * min(longest, first * 2 ** min(self._count, 16))
+        self._count += 1
+        told = faults.retry_after(cause) or 0.0
+        if brief:
+            return pause + told if self.seconds + pause + told < BRIEF_SECONDS else None
+        if faults.http_status(cause) == 429:
+            # A store that names no time is asked less and less often.
+            pause += told or min(self.throttled / 4, 6 * longest)
+            self.throttled += pause + took
+            return pause if self.throttled <= RATE_LIMIT_SECONDS else None
+        # What counts is when the attempt began, since a silent one may outlast the outage.
+        if self.waited >= PATIENCE_SECONDS:
+            return None
+        pause += min(told, PATIENCE_SECONDS - self.waited)
+        # A long attempt was probably moving data for most of its time.
+        self.waited += pause + (min(took, PATIENCE_SECONDS / 4) if self._count > 1 else 0)
+        return pause
+
+
+def endpoint(name: str, address: str = "") -> Endpoint:
+    """Returns the endpoint that messages call `name`. `address` tells stores of one name apart."""
+    return _endpoints.setdefault(f"{name} {address}", Endpoint(name))
+
+
+def stop_waiting() -> None:
+    """Ends the waits of all threads after Ctrl-C, which only the main thread receives.
+
+    The clean-up calls that follow get one attempt each, until a store answers.
+    """
+    with _changed:
+        for each in list(_endpoints.values()):
+            each._interrupts += 1
+            each._down_until = time.monotonic() + DOWN_SECONDS
+        _changed.notify_all()
+
+
+def _renew_lock() -> None:
+    """A forked child would wait for ever for a lock that one of its parent's threads held."""
+    global _changed
+    _changed = threading.Condition()
+
+
+os.register_at_fork(after_in_child=_renew_lock)
