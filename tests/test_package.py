@@ -50,7 +50,8 @@ def test_each_folder_imports_only_from_those_above_it():
 
 
 def test_importing_the_package_imports_no_extra():
-    loaded = run(sys.executable, "-c", "import sys, dcp_hf; print(*sys.modules)").split()
+    code = "import sys, dcp_hf; dcp_hf.HFReader; print(*sys.modules)"
+    loaded = run(sys.executable, "-c", code).split()
     assert "dcp_hf.megatron" in loaded
     assert not {"transformers", "megatron", "huggingface_hub"} & set(loaded)
 
