@@ -129,6 +129,17 @@ class Architecture:
             if wanted and not any(name.startswith(spellings) for name in self._names):
                 yield spellings[-1] + "*"
 
+    def nested(self, name: str) -> str:
+        """Spells a stored name of a multimodal model with the prefixes that it has in memory."""
+        family, base = self.family, self._prefixes["base"]
+        nested = (each for each in family.prefixes if each.base.endswith("model.language_model."))
+        if not family.towers or (prefixes := next(nested, None)) is None:
+            return name
+        for module, tower in family.towers.items():
+            if stored := next(filter(name.startswith, self.tower_prefixes(module)), None):
+                return tower.spellings[-1].format(**prefixes._asdict()) + name[len(stored) :]
+        return prefixes.base + name[len(base) :] if name.startswith(base) else name
+
     def tower_prefixes(self, module: str) -> tuple[str, ...]:
         return tuple(each.format(**self._prefixes) for each in self.family.towers[module].spellings)
 

@@ -36,6 +36,8 @@ _KEPT = re.compile(
     rf"{_KEPT_ANYWHERE}|(?:^|\.)(?:(?:{_NEVER_SCALED}|{_KEPT_MODULES})\.weight$|(?:{_KEPT_PARTS})\.)"
 )
 _EXPERT = re.compile(r"(.*\.experts)\.[0-9]+\.")
+# transformers holds Llama 4's stacks transposed, and its FP8 layers cannot take them so.
+_LLAMA4_STACK = re.compile(r"\.feed_forward\.experts\.(?:gate_up|down)_proj$")
 _STACKED = (
     "The format has no place for these stacks of experts, which are most of the model. Stacks take "
     '"fp8", or "mxfp4" if they are gpt-oss\'s, and Llama 4\'s take neither:'
@@ -69,7 +71,7 @@ class Selection:
 
     def suits(self, name: str) -> bool:
         shape, dtype = self._tensors[name]
-        if dtype not in FLOATS or 0 in shape or _KEPT.search(name):
+        if dtype not in FLOATS or 0 in shape or _KEPT.search(name) or _LLAMA4_STACK.search(name):
             return False
         if f"{name}_bias" in self._tensors:
             return self._form == formats.MXFP4_STACKS
@@ -86,6 +88,8 @@ class Selection:
         modules = {*modules_of(self._tensors, self._tensors.keys() - chosen)}
         modules |= set() if "lm_head.weight" in chosen else {"lm_head"}
         modules |= {n for n, (stored, _) in self._multipliers.items() if chosen.isdisjoint(stored)}
+        if self._twin is None and (architecture := self._blueprint.architecture):
+            modules |= set(map(architecture.nested, modules))
         return sorted(modules)
 
     def _left_by_source(self, name: str) -> bool:
