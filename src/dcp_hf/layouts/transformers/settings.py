@@ -60,19 +60,20 @@ class ModelConfig(NamedTuple):
 
     @classmethod
     def of(cls, config: Any) -> "ModelConfig":
-        return cls(json.loads(config.to_json_string()), _full(config))
+        written = json.loads(config.to_json_string())
+        return cls(_with_rotary_share(written, 1.0), _with_rotary_share(_full(config), 1.0))
 
     @classmethod
     def to_compare(cls, config: Any) -> "ModelConfig":
         """Serves a load, for which the config may hold values that JSON cannot."""
-        return cls({}, _full(config))
+        return cls({}, _with_rotary_share(_full(config), 1.0))
 
     def differences(self, stored: Config, *, saving: bool = False) -> list[Difference]:
         """Lists where `stored`, read as transformers reads it, describes another model."""
         if not stored:
             return []
         config = Classes(Listed({}, stored)).config
-        theirs = stored if config is None else _full(config)
+        theirs = stored if config is None else _with_rotary_share(_full(config))
         # Either may be a part of the other, as a text model is of a multimodal one.
         for _, ours in _parts(self.full):
             for path, part in _parts(theirs):
@@ -86,6 +87,21 @@ class ModelConfig(NamedTuple):
 def _full(config: Any) -> dict[str, Any]:
     fields = config._encode_special_floats(config.to_dict())
     return dict(json.loads(json.dumps(fields, default=repr)))
+
+
+def _with_rotary_share(config: dict[str, Any], share: float | None = None) -> dict[str, Any]:
+    """States MiniMax-M2's `partial_rotary_factor`, where transformers has not worked it out.
+
+    Its published configs give only `rotary_dim`. transformers 5.9 ignores that and rotates the
+    whole head, so that a model's own `share` is 1.0 and is not the one that the file means.
+    """
+    rope, width = config.get("rope_parameters"), config.get("rotary_dim")
+    if config.get("model_type") != "minimax_m2" or not isinstance(rope, dict):
+        return config
+    if not isinstance(width, int) or not config.get("head_dim"):
+        return config
+    stated = {"partial_rotary_factor": share or width / config["head_dim"]}
+    return config | {"rope_parameters": stated | rope}
 
 
 def _is_part(key: str, value: object) -> bool:
