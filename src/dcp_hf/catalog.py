@@ -6,6 +6,11 @@ from typing import Any, NamedTuple
 
 import torch
 
+from dcp_hf.requirements import check_version
+
+# `import dcp_hf.megatron` passes by the check in `dcp_hf`, and this is the first module it needs.
+check_version("torch")
+
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 

@@ -37,6 +37,20 @@ def check_version(module: str, alternative: str = "") -> None:
 
 
 @cache
+def unusable(module: str) -> str | None:
+    """Gives the problem and its remedy if `module` is absent, broken or below its floor."""
+    try:
+        importlib.import_module(module)
+    # A package that does not fit those beside it may raise anything as it is imported.
+    except Exception as cause:
+        return (
+            f"{module} cannot be imported ({type(cause).__name__}: {cause}). Run "
+            f"`pip install '{_package(module)}>={FLOORS[module]}'`."
+        )
+    return too_old(module)
+
+
+@cache
 def too_old(module: str) -> str | None:
     """Gives the problem and its remedy if `module` can be imported and is below its floor."""
     if (floor := FLOORS.get(module)) is None:
@@ -49,11 +63,15 @@ def too_old(module: str) -> str | None:
     # A build from a clone without tags calls itself "0+unknown", and may be of any age.
     if not any(found) or found >= _release(floor):
         return None
-    package = module.replace(".", "-")
+    package = _package(module)
     return (
         f"{package} {version} is installed, but dcp-hf needs {floor} or later. Run "
         f"`pip install '{package}>={floor}'`."
     )
+
+
+def _package(module: str) -> str:
+    return module.replace(".", "-")
 
 
 def _release(version: str) -> tuple[int, ...]:

@@ -29,6 +29,7 @@ def _classes(model_type: object) -> list[Any]:
         from transformers import CONFIG_MAPPING
 
         kind = CONFIG_MAPPING[model_type]
-    except (ImportError, KeyError):
+    # transformers may be absent or broken, or may not know the type.
+    except Exception:
         return []
     return [kind, *(part for part in kind.sub_configs.values() if hasattr(part, "attribute_map"))]

@@ -126,6 +126,10 @@ class Detector:
                 replace(g, layout=custom.CustomLayout(rules, self.catalog, g.layout))
                 for g in groups
             ]
+        # What lies beside a Megatron model is no transformers model, whatever has been imported.
+        for group in () if megatron else groups:
+            if group.targets and isinstance(group.layout, TransformersLayout):
+                group.layout.check_version()
         return groups
 
     def guess_used(self, flattened: Sequence[str]) -> set[str]:

@@ -8,6 +8,7 @@ from dcp_hf.catalog import FLOATS, Catalog, dtype_name
 from dcp_hf.errors import Error, Problems, listing
 from dcp_hf.layouts.layout import Binding, Layout
 from dcp_hf.layouts.targets import Shard, Target
+from dcp_hf.layouts.transformers.layout import TransformersLayout
 from dcp_hf.pieces import Expr, Stored
 from dcp_hf.planners.dtypes import Cast, cast_between
 from dcp_hf.planners.globs import matches
@@ -20,6 +21,7 @@ _MISSING = (
     "other names with HFLoadPlanner(rename=...), or for new tensors keep their initial values "
     "with HFLoadPlanner(allow_missing=[...]):"
 )
+_UNAIDED = "If these are the names of a transformers model, only transformers can explain them:"
 _PREFIXED = (
     "The checkpoint has these tensors without the prefix {0!r}. Pass the inner model's state dict, "
     "or HFLoadPlanner(rename=lambda name: name.replace({0!r}, '', 1)):"
@@ -104,6 +106,10 @@ class Binder:
     def check_prefix(self, layout: Layout) -> None:
         """Raises if a wrapper's prefix is why names are missing, or why nothing would be loaded."""
         unbound, self._unbound = self._unbound, []
+        if any(not matches(name, self._allow_missing) for name in unbound) and (
+            problem := isinstance(layout, TransformersLayout) and layout.unaided()
+        ):
+            self.problems.add(_UNAIDED, problem)
         # A blanket allowance may have been given without a look at the names.
         if "*" not in self._allow_missing or any(part.used for part in self.plan.parts):
             unbound = [name for name in unbound if not matches(name, self._allow_missing)]

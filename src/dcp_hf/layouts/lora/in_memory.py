@@ -2,13 +2,13 @@
 
 import re
 from functools import cached_property
-from importlib.util import find_spec
 
 from dcp_hf.catalog import Catalog
 from dcp_hf.errors import Error
 from dcp_hf.families import architecture_of
 from dcp_hf.layouts.transformers.classes import Classes
 from dcp_hf.layouts.transformers.experts import moe_renamed
+from dcp_hf.requirements import unusable
 
 _OUTER = re.compile(r"^(?:base_model\.|thinker\.|model\.|language_model\.)*")
 
@@ -32,10 +32,10 @@ class InMemory:
         architecture = architecture_of(self._base)
         if not (architecture and architecture.family.irregular and architecture.family.towers):
             return {}
-        if not find_spec("transformers"):
+        if problem := unusable("transformers"):
             raise Error(
                 f"PEFT names a {architecture.family.name} model's layers as transformers does in "
-                "memory, and not as on disk. Install transformers, or save with merge_adapter=True."
+                f"memory, and not as on disk. {problem} Or save with merge_adapter=True."
             )
         classes = Classes(self._base)
         if not ((twin := classes.likeliest) and classes.is_whole(twin)):

@@ -22,6 +22,7 @@ from dcp_hf.errors import Error
 from dcp_hf.layouts.megatron.loaded_rows import loaded_rows
 from dcp_hf.layouts.targets import Shard, Staging, Target, memory_of
 from dcp_hf.pieces import Shape, Window, contiguous_strides
+from dcp_hf.requirements import check_version
 
 _UNNUMBERED = re.compile(r"(?:(?<=\blayers\.)|(?<=\bexperts\.experts\.))(?![0-9]+\.)")
 _GLU_HALF = re.compile(r"(.*\.linear_fc1\.(?:weight|bias))_([wv])")
@@ -52,6 +53,7 @@ def check_unpadded(part: Any) -> None:
 
 def megatron_target(entry: Any, tensor: object, parameter: torch.Tensor | None = None) -> Target:
     """Returns the shards that `entry` describes, as held in `tensor`, a view of `parameter`."""
+    check_version("megatron.core")
     if not isinstance(tensor, torch.Tensor):
         raise Error(f"{entry.key} has no data: pass the dict as sharded_state_dict() returns it.")
     if parameter is None:

@@ -11,6 +11,7 @@ from dcp_hf.layouts.megatron.arrangements import Habits
 from dcp_hf.layouts.megatron.halves import is_halved, paired
 from dcp_hf.layouts.megatron.modules import centred_norms, habits_of
 from dcp_hf.layouts.megatron.settings.live import Settings, settings_in
+from dcp_hf.requirements import check_version
 
 # Settings that arrange weights in ways that no rule describes.
 _REFUSED = (
@@ -83,6 +84,8 @@ class Traits:
                 f"TransformerConfig, but got {type(model).__name__}. Other models need only "
                 "dcp.load(model.state_dict(), storage_reader=HFReader(path))."
             )
+        if chunks:
+            check_version("megatron.core")
         halved = is_halved(language) if chunks else bool(getattr(config, "is_hybrid_model", None))
         layers = [each for chunk in chunks for each in _layer_configs(_language_model(chunk))]
         latent = config.multi_latent_attention

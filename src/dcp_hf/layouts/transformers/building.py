@@ -41,12 +41,13 @@ _PARAMETERS_PER_TENSOR = 4
 
 
 def classes_of(model_type: str) -> list[type]:
-    from transformers import CONFIG_MAPPING, PreTrainedModel
-
     try:
+        from transformers import CONFIG_MAPPING, PreTrainedModel
+
         name = _modeling_module(CONFIG_MAPPING[model_type])
         members = {} if _would_fetch(name) else vars(importlib.import_module(name))
-    except (KeyError, ImportError):
+    # The type may be unknown, or its module may need a package that is absent or broken.
+    except Exception:
         return []
     return [
         cls
@@ -56,6 +57,14 @@ def classes_of(model_type: str) -> list[type]:
         and cls.__module__ == name
         and "PreTrained" not in cls.__name__
     ]
+
+
+def is_imported(model_type: str) -> bool:
+    """Tells whether this process has imported the model classes of the type."""
+    from transformers import CONFIG_MAPPING
+
+    known = model_type in CONFIG_MAPPING
+    return known and _modeling_module(CONFIG_MAPPING[model_type]) in sys.modules
 
 
 def borrowed_by(model_type: str) -> list[type]:

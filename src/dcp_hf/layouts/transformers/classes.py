@@ -1,10 +1,10 @@
 """Works out which transformers class a state dict came from, given only its names.
 
 Candidates are built on the meta device from the checkpoint's `config.json`. Only classes that ship
-with transformers are considered: a checkpoint's own code is never imported.
+with transformers are considered: a checkpoint's own code is never imported. A transformers that is
+broken or too old offers no candidates, just as one that is absent.
 """
 
-import importlib.util
 import logging
 import sys
 from collections.abc import Container, Iterator, Mapping, Sequence
@@ -12,10 +12,19 @@ from functools import cached_property
 from typing import Any
 
 from dcp_hf.catalog import Catalog
-from dcp_hf.layouts.transformers.building import borrowed_by, build, classes_of, configs_of
+from dcp_hf.layouts.transformers.building import (
+    borrowed_by,
+    build,
+    classes_of,
+    configs_of,
+    is_imported,
+)
 from dcp_hf.layouts.transformers.twin import Twin
+from dcp_hf.requirements import check_version, too_old, unusable
 
 logger = logging.getLogger(__name__)
+
+_WITHOUT = 'Or, for tensors that are just as they are stored, give the planner layout="plain".'
 
 
 class Classes:
@@ -31,6 +40,23 @@ class Classes:
         if "transformers.modeling_utils" not in sys.modules or not self._candidates:
             return False
         return bool(self._transforms)
+
+    def check_version(self, *, named_as_stored: bool) -> None:
+        """Refuses tensors that may be a model's of a transformers too old to be followed.
+
+        Such a model cannot exist unless its class has been imported. It needs no following if its
+        names are the stored ones and transformers converts nothing.
+        """
+        if "transformers.modeling_utils" not in sys.modules or not too_old("transformers"):
+            return
+        if not any(map(is_imported, self._installed_kinds)):
+            return
+        # Before 5.0 there is no such module, and a load changed no tensor.
+        mapping = sys.modules.get("transformers.conversion_mapping")
+        if not named_as_stored or (
+            mapping and any(map(mapping.get_checkpoint_conversion_mapping, self._installed_kinds))
+        ):
+            check_version("transformers", _WITHOUT)
 
     def changes_in_place(self, name: str, others: Container[str]) -> bool:
         """Tells whether transformers changes a stored tensor and calls it `name` or another's."""
@@ -105,13 +131,22 @@ class Classes:
     @cached_property
     def _kinds(self) -> list[str]:
         """The checkpoint's model type, then its parts'. Empty if transformers cannot help."""
-        config = self._catalog.config
-        if "model_type" not in config or not all(
-            map(importlib.util.find_spec, ("transformers", "transformers.conversion_mapping"))
-        ):
+        if "model_type" not in self._catalog.config or unusable("transformers"):
             return []
-        from transformers import CONFIG_MAPPING
-        from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+        return self._installed_kinds
+
+    @cached_property
+    def _installed_kinds(self) -> list[str]:
+        """`_kinds`, whatever the version of transformers."""
+        if "model_type" not in (config := self._catalog.config):
+            return []
+        try:
+            from transformers import CONFIG_MAPPING
+            from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+        # transformers imports its parts lazily, so a broken installation may show only here.
+        except Exception:
+            logger.debug("transformers' auto classes cannot be imported", exc_info=True)
+            return []
 
         root, *parts = _model_types(config)
         if root not in CONFIG_MAPPING:

@@ -17,6 +17,7 @@ from dcp_hf.layouts.transformers.experts import moe_renamed, stack_of, unstacked
 from dcp_hf.layouts.transformers.twin import Twin
 from dcp_hf.layouts.transformers.unused import left_out
 from dcp_hf.pieces import Expr, Stored
+from dcp_hf.requirements import unusable
 
 # What torch.compile, activation checkpointing and FSDP1 add to a name.
 _WRAPPERS = re.compile(r"(?<![^.])(?:_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.")
@@ -71,7 +72,16 @@ class TransformersLayout(Layout):
             elif not twins and classes.converts and classes.failure:
                 self._unbuilt = _UNBUILT.format(printable(classes.failure))
                 warnings.warn(self._unbuilt, stacklevel=1)
+        self._on_disk = on_disk
         self._guess_prefix = self._twin is None and not on_disk
+
+    def check_version(self) -> None:
+        """Raises if the names need transformers to explain them, and it is too old for that."""
+        self._classes.check_version(named_as_stored=self._on_disk)
+
+    def unaided(self) -> str | None:
+        """Gives the reason, if transformers could not be asked about the checkpoint's type."""
+        return unusable("transformers") if "model_type" in self._catalog.config else None
 
     def sources(self, name: str) -> list[str]:
         """The stored tensors that `bind` would mention. Reads no header."""

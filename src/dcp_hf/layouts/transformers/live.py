@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 
 from dcp_hf.layouts.transformers.initial import Attribute, is_pretrained
+from dcp_hf.requirements import check_version
 
 _MANAGERS = ("FSDPModule", "FullyShardedDataParallel", "DistributedDataParallel")
 
@@ -49,6 +50,7 @@ def transformers_models(model: object) -> list[Any]:
     found, inner = [], set[torch.nn.Module]()
     for module in () if is_megatron_model(model) else modules_in(model):
         if module not in inner and is_pretrained(module):
+            check_version("transformers")
             found.append(module)
             inner.update(module.modules())
     return found

@@ -22,6 +22,7 @@ from dcp_hf.families import architecture_of, nesting
 from dcp_hf.layouts.megatron.settings import activations
 from dcp_hf.layouts.megatron.settings.draft import Draft, Gap
 from dcp_hf.layouts.megatron.settings.table import drafted
+from dcp_hf.requirements import check_version
 
 _QUERY_NORM = "megatron.core.transformer.mla_qk_norm_config"
 _SHORT = {
@@ -45,6 +46,7 @@ _LIMITS = "Stock megatron-core differs from this {} model for some inputs or lay
 def settings_of(
     catalog: Catalog, given: Mapping[str, Any], *, strict: bool
 ) -> tuple[Any, dict[str, Any]]:
+    check_version("megatron.core")
     given = {_SHORT.get(k, k): v for k, v in given.items() if v is not None or k not in _SHORT}
     for short, field in _SHORT.items():
         if (size := given.get(field)) is not None and (type(size) is not int or size < 1):
