@@ -24,7 +24,7 @@ WITHIN_TRANSFORMERS = [family for family, specimen in ZOO.items() if not specime
 
 def test_every_family_has_a_specimen():
     # The text model alone differs from qwen3_5_moe only in its prefix.
-    assert registry.FAMILIES.keys() - {"qwen3_5_moe_text"} == ZOO.keys() | SETTINGS.keys()
+    assert registry.FAMILIES.keys() - {"qwen3_5_moe_text"} == {*ZOO, *zoo.TOO_NEW, *SETTINGS}
 
 
 def towers_of(family, checkpoint):
@@ -37,7 +37,8 @@ def towers_of(family, checkpoint):
         return towers
     model = zoo.model_class(checkpoint.config)._from_config(checkpoint.config)
     holder = getattr(model, "thinker", model)
-    holder = getattr(holder, "model", holder)
+    if not hasattr(holder, ZOO[family].towers[0]):
+        holder = holder.model
     return {name: getattr(holder, name) for name in ZOO[family].towers}
 
 

@@ -191,7 +191,10 @@ def follow_the_remedies(jobs):
 
 
 def test_a_load_that_differs_is_refused_and_a_save_says_what_the_model_computes(path_of, tmp_path):
-    jobs = [(path_of(each.family), each, tmp_path / str(n)) for n, each in enumerate(SAYABLE)]
+    # A transformers without the field clamps at 7, and so cannot judge another limit.
+    clamps = "swiglu_limit" in transformers.GptOssConfig.__dataclass_fields__
+    changes = [each for each in SAYABLE if clamps or each.named != "clamp_value"]
+    jobs = [(path_of(each.family), each, tmp_path / str(n)) for n, each in enumerate(changes)]
     (results,) = worlds.run(1, follow_the_remedies, jobs)
     for (path, change, out), (message, logits) in zip(jobs, results, strict=True):
         assert change.named in message.partition("Build it")[0], change

@@ -233,7 +233,8 @@ def test_fp4_experts_of_the_fp8_method(tmp_path):
 
     load(state, write(tmp_path, tensors, fp8.settings(expert_dtype="fp4")))
 
-    expected = Fp8Dequantize(None)._dequantize_one(codes, scales, torch.float32)
+    # Older releases take only scales that are floats already.
+    expected = Fp8Dequantize(None)._dequantize_one(codes, scales.view(torch.float8_e8m0fnu).float())
     assert torch.equal(state["a.weight"], expected)
     unexplained, copy = write(tmp_path, tensors, fp8.settings()), blanks(tensors)
     assert "cannot be int8" in refusal(state, unexplained)

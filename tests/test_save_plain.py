@@ -1,6 +1,7 @@
 """Saves from one process: names, dtypes, files, the config, and what is carried or dropped."""
 
 import pickle
+import re
 import shutil
 
 import pytest
@@ -153,6 +154,12 @@ def test_no_file_exceeds_max_shard_size_unless_one_tensor_does(saved, tmp_path, 
     assert_stores(tmp_path, stored(source.path))
 
 
+def routes_in_fp32(name):
+    """Whether transformers keeps this tensor of DeepSeek-V3 in fp32, which varies by release."""
+    kept = transformers.DeepseekV3ForCausalLM._keep_in_fp32_modules_strict
+    return any(name.endswith(f".{each}") for each in kept)
+
+
 class TestTies:
     def test_a_tie_is_stored_once(self, saved, tmp_path):
         source = saved("llama", tie_word_embeddings=True)
@@ -195,7 +202,7 @@ class TestDtype:
         report = save(source.state, tmp_path, source=source.path, dtype="bfloat16")
 
         before = stored(source.path)
-        kept = {name for name in before if ".mlp.gate." in name}
+        kept = set(filter(routes_in_fp32, before))
         assert kept
         assert_stores(tmp_path, {n: t if n in kept else t.bfloat16() for n, t in before.items()})
         assert report.inexact == sorted(before.keys() - kept)
@@ -333,7 +340,7 @@ class TestConfigAgrees:
         source, planner = saved("qwen3"), HFSavePlanner(drop="model.layers.3.*")
         fields = {"num_hidden_layers": 3, "layer_types": ["full_attention"] * 4}
         options = {"source": source.path, "config": fields}
-        assert "layer_types" in refused(source.state, tmp_path, planner, **options)
+        assert re.search("layer.types", refused(source.state, tmp_path, planner, **options))
 
     def test_a_head_of_the_callers_own_is_stored_beside_the_model(self, saved, tmp_path):
         source, extra = saved("llama"), {"value_head.weight": torch.randn(1, 32)}
@@ -377,8 +384,7 @@ class TestCarrying:
         source, state, _ = with_mtp
 
         def narrowed(tensors):
-            """transformers keeps this family's router in fp32."""
-            return {n: t if ".mlp.gate." in n else t.bfloat16() for n, t in tensors.items()}
+            return {n: t if routes_in_fp32(n) else t.bfloat16() for n, t in tensors.items()}
 
         save(narrowed(state), tmp_path / "out", source=source)
         assert_stores(tmp_path / "out", narrowed(stored(source)))

@@ -4,6 +4,8 @@ import logging
 import random
 import sys
 import warnings
+from importlib.util import find_spec
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -11,6 +13,7 @@ import torch
 import transformers
 from safetensors.torch import load_file
 from torch.distributed.checkpoint import DefaultLoadPlanner
+from transformers import backbone_utils
 
 from dcp_hf import HFLoadPlanner
 from tests import models
@@ -51,7 +54,8 @@ def tiny_settings(config):
 
 def save(path, class_name, **overrides):
     """Saves a tiny model of that class with every weight random, and returns it."""
-    cls = getattr(transformers, class_name)
+    if (cls := getattr(transformers, class_name, None)) is None:
+        pytest.skip(f"transformers {transformers.__version__} has no {class_name}")
     settings = tiny_settings(cls.config_class())
     for key, value in overrides.items():
         settings[key] = settings.get(key, {}) | value if isinstance(value, dict) else value
@@ -157,7 +161,9 @@ ARCHITECTURES = {
     "experts-under-one-name": ("GraniteMoeForCausalLM", {}),
     "infinity-in-config": (
         "NemotronHForCausalLM",
-        {"mamba_num_heads": 8, "mamba_head_dim": 8, "moe_shared_expert_intermediate_size": 8},
+        {"mamba_num_heads": 8, "mamba_head_dim": 8, "moe_shared_expert_intermediate_size": 8}
+        # Older releases would download the kernels as they build the model.
+        | {"use_mamba_kernels": False},
     ),
     "renamed-head": ("GPTNeoXForCausalLM", {}),
     "many-ties": ("BartForConditionalGeneration", {}),
@@ -325,11 +331,14 @@ def test_a_load_leaves_no_trace_of_the_classes_it_tried(tmp_path):
 def fetches():
     """Stands in for every way in which building a model could fetch or run something."""
     fetch = mock.Mock(side_effect=OSError)
+    asks_the_hub = "hf_api" if hasattr(backbone_utils, "hf_api") else "repo_exists"
     with (
-        mock.patch("transformers.backbone_utils.hf_api", fetch),
+        mock.patch.object(backbone_utils, asks_the_hub, fetch),
         mock.patch("transformers.integrations.hub_kernels.get_kernel", fetch),
         mock.patch(
-            "transformers.utils.import_utils.is_flash_attn_kernel_fallback_available", fetch
+            "transformers.utils.import_utils.is_flash_attn_kernel_fallback_available",
+            fetch,
+            create=True,  # Older releases lack it.
         ),
         mock.patch("transformers.models.auto.auto_factory.resolve_trust_remote_code", fetch),
     ):
@@ -366,6 +375,8 @@ def test_a_config_cannot_import_a_model_that_downloads_its_kernel(
 ):
     module = f"transformers.models.{kind}.modeling_{kind}"
     monkeypatch.delitem(sys.modules, module, raising=False)
+    if "kernel" not in Path(find_spec(module).origin).read_text():
+        pytest.skip(f"{kind} has no kernel in transformers {transformers.__version__}")
     config = {"model_type": kind}
     config = {"model_type": "llava", "text_config": config} if nested else config
     with warnings.catch_warnings(action="ignore"):

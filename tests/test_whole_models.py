@@ -418,6 +418,8 @@ def test_a_module_of_no_known_library_is_no_model():
 
 @pytest.mark.parametrize("kind", ["exaone", "internlm3"])
 def test_a_type_that_borrows_its_classes_loads_and_saves(tmp_path, kind):
+    if kind not in transformers.CONFIG_MAPPING:
+        pytest.skip(f"transformers {transformers.__version__} has no {kind}")
     config = transformers.AutoConfig.for_model(kind, **models.SETTINGS["llama"])
     reference = models.randomize(transformers.AutoModelForCausalLM.from_config(config))
     reference.save_pretrained(tmp_path / "base")

@@ -12,6 +12,8 @@ import pytest
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
+from transformers.models.deepseek_v2 import modeling_deepseek_v2
+from transformers.models.glm_moe_dsa import modeling_glm_moe_dsa
 
 from tests.models import SETTINGS, TOKENS, Saved, randomize
 
@@ -141,7 +143,10 @@ ZOO = {
         (_L + "self_attn.k_norm.weight", _L + "mlp.experts.7.down_proj.weight"),
     ),
     "minimax_m2": Specimen(
-        _HEADS | _CHOSEN | {"num_local_experts": 4, "rotary_dim": 4},
+        _HEADS
+        | _CHOSEN
+        | {"num_local_experts": 4, "rotary_dim": 4}
+        | {"rope_parameters": {"rope_type": "default", "partial_rotary_factor": 0.5}},
         (_L + "block_sparse_moe.e_score_correction_bias", _L + "block_sparse_moe.gate.weight"),
     ),
     "llama4_text": Specimen(_LLAMA4, (_L + "feed_forward.experts.gate_up_proj",)),
@@ -257,7 +262,12 @@ ZOO = {
 }
 # The families that the installed transformers is too old to build. A test that names one skips.
 TOO_NEW = {f for f, each in ZOO.items() if (each.like or f) not in transformers.CONFIG_MAPPING}
+# Without this function, transformers pairs GLM-5's rotated channels otherwise than its makers do.
+if not hasattr(modeling_glm_moe_dsa, "apply_rotary_pos_emb_interleave"):
+    TOO_NEW.add("glm_moe_dsa")
 ZOO = {family: each for family, each in ZOO.items() if family not in TOO_NEW}
+# transformers 5.9 reads this attribute for routing by groups, and forgets to set it.
+modeling_deepseek_v2.DeepseekV2Moe.num_experts = _LATENT["n_routed_experts"]
 
 
 def model_class(kind):
@@ -274,7 +284,7 @@ def logits_of(model, **inputs):
 
 def save(path, family, **changes):
     if family in TOO_NEW:
-        pytest.skip(f"transformers {transformers.__version__} has no {family}")
+        pytest.skip(f"transformers {transformers.__version__} cannot compute {family}")
     specimen = ZOO[family]
     settings = json.loads(json.dumps(specimen.settings | changes))
     config = transformers.AutoConfig.for_model(specimen.like or family, **settings)

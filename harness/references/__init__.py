@@ -9,8 +9,10 @@ Every decoder runs in float32, on the stored tensors. The exception is `modelopt
 ModelOpt cannot unpack: its values are those that ModelOpt simulates, right to a relative 1e-6.
 
 The libraries run in a process of their own, because they patch torch and transformers.
+`DCP_HF_REFERENCE_PYTHON` names its interpreter, if this one's packages are too old for them.
 """
 
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -76,7 +78,8 @@ CASES = tuple(case for cases in LIBRARIES.values() for case in cases)
 def generate(out):
     """Writes every case under `out`, and returns that folder."""
     out = Path(out).resolve()
-    command = [sys.executable, "-m", __name__, out]
+    python = os.environ.get("DCP_HF_REFERENCE_PYTHON", sys.executable)
+    command = [python, "-m", __name__, out]
     run = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=600)
     if run.returncode:
         raise RuntimeError(f"the reference checkpoints could not be written:\n{run.stderr}")
