@@ -30,6 +30,8 @@ MAX_INDEX_BYTES = 200_000_000
 _MAX_NAME_BYTES = 255
 
 _PICKLES = (".bin", ".pt", ".pth", ".ckpt")
+# A shard that was written under its final name, in a store without renames.
+_RANDOMLY_NAMED = re.compile(r"model-[0-9a-f]{8}-[0-9]+-of-[0-9]+\.safetensors")
 _NUMBERED = re.compile(r"(?!shard-)(.*-)([0-9]{5})(-of-([0-9]{5})\.safetensors)")
 
 
@@ -59,9 +61,10 @@ def choose_files(folder: AnyPath, config: Mapping[str, Any]) -> list[AnyPath]:
             return [folder / name]
 
     try:
-        present: list[AnyPath] = sorted(p for p in folder.iterdir() if not p.name.startswith("."))
+        everything: list[AnyPath] = sorted(folder.iterdir())
     except OSError as cause:
         raise Error(f"{folder} cannot be listed ({cause.strerror}): check the folder.") from None
+    present = [path for path in everything if not path.name.startswith(".")]
     indexes = [path for path in present if path.name.endswith(".safetensors.index.json")]
     if len(indexes) == 1:
         return indexes
@@ -69,6 +72,8 @@ def choose_files(folder: AnyPath, config: Mapping[str, Any]) -> list[AnyPath]:
     # Mistral's own format and a PEFT adapter may lie beside the model's shards.
     files = [f for f in files if not f.name.startswith(("consolidated", "adapter_"))] or files
     if files:
+        if _is_uncommitted(files, {path.name for path in everything}):
+            raise _unfinished(folder)
         _check_series(files)
         return files
     if pickles := [path.name for path in present if path.suffix in _PICKLES]:
@@ -86,10 +91,7 @@ def read_index(
     """Each tensor's file, which lies beside the index unless `locate` finds it elsewhere."""
     weight_map = read_json(path, MAX_INDEX_BYTES).get("weight_map")
     if weight_map == UNFINISHED:
-        raise Error(
-            f"{path.parent} holds no checkpoint yet: a save is under way there, or died before it "
-            "finished. Wait for it, or use an earlier checkpoint."
-        )
+        raise _unfinished(path.parent)
     if not isinstance(weight_map, dict) or not all(type(f) is str for f in weight_map.values()):
         raise Error(f"{path} has no weight_map from tensor names to file names: fetch it again.")
     check_count(len(weight_map), path)
@@ -153,6 +155,22 @@ def is_relative_name(name: object) -> bool:
     except UnicodeEncodeError:
         return False
     return bool(parts) and all(part != b".." and len(part) <= _MAX_NAME_BYTES for part in parts)
+
+
+def _is_uncommitted(files: list[AnyPath], names: set[str]) -> bool:
+    """Tells whether weights without an index are a save's that has put them in place early."""
+    if not any(name.startswith(WORKSPACE) for name in names):
+        return False
+    if [file.name for file in files] == ["adapter_model.safetensors"]:
+        return "adapter_config.json" not in names
+    return all(_RANDOMLY_NAMED.fullmatch(file.name) for file in files)
+
+
+def _unfinished(folder: AnyPath) -> Error:
+    return Error(
+        f"{folder} holds no checkpoint yet: a save is under way there, or died before it "
+        "finished. Wait for it, or use an earlier checkpoint."
+    )
 
 
 def _check_series(files: list[AnyPath]) -> None:

@@ -36,6 +36,13 @@ def mount_type(path: Path) -> str:
     return found
 
 
+def view() -> tuple[str, ...]:
+    """Returns a value that is equal for the processes of one host that share user and mounts."""
+    with suppress(OSError):
+        return str(Path("/proc/self/ns/mnt").readlink()), str(os.getuid())
+    return ()
+
+
 def wait_until_visible(path: Path, *, expected: bool = False) -> bool:
     """Tells whether `path` exists, whatever this host has cached about it and its parents.
 

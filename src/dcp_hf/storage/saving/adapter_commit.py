@@ -4,9 +4,10 @@ PEFT's format has two files of fixed names, and no loader takes the weights with
 gather in the workspace. Where replacing the weights in one step cannot do it, a recovery record is
 written, and the config is voided first and written last. In between, PEFT fails, and `HFReader`
 follows the record.
+
+On a mount without renames, a first adapter is written straight to its place, with the config last.
 """
 
-import warnings
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
@@ -18,9 +19,12 @@ from dcp_hf.storage.record import ADAPTER_RECORD, ADAPTER_WEIGHTS, RECORD, Recor
 from dcp_hf.storage.saving.leftovers import Holdings, Leftovers
 from dcp_hf.storage.saving.other_checkpoints import check_no_other_layout
 from dcp_hf.storage.saving.takeover import new_workspace, overtaken, take_over
+from dcp_hf.storage.saving.write_once import check_nothing_to_remove, tidy_up
+from dcp_hf.storage.stores.posix import PosixStore
 from dcp_hf.storage.stores.store import Store
 
 _PICKLED = "adapter_model.bin"
+_FILES = (ADAPTER_CONFIG, ADAPTER_WEIGHTS, _PICKLED)
 
 
 class AdapterCommit:
@@ -32,20 +36,27 @@ class AdapterCommit:
         self._check_replaceable(old, Leftovers.all_in(store, old.entries))
         with new_workspace(store, WORKSPACE, several_hosts=several_hosts) as self.workspace:
             self._leftovers = Leftovers(store, self.workspace.name)
+            check_nothing_to_remove(store, self.workspace, old.entries.keys() & _FILES)
             names = take_over(store, self.workspace, WORKSPACE, old.entries)
             others = [Leftovers(store, name) for name in names]
             self._check_replaceable(Holdings.of(store), others)
             for each in others:
                 each.clear(self.workspace)
+            self._direct = False
+            if isinstance(store, PosixStore) and not self.workspace.abilities.renames:
+                self._direct = not (held := store.list().keys() & _FILES)
+                check_nothing_to_remove(store, self.workspace, held)
 
     def names(self, shards: int) -> list[str]:
         """Where nothing can be renamed, a shard is written to the very path that is given here."""
-        renames = self.workspace.abilities.renames
-        return [ADAPTER_WEIGHTS if renames else self.workspace.file(ADAPTER_WEIGHTS)]
+        final = self.workspace.abilities.renames or self._direct
+        return [ADAPTER_WEIGHTS if final else self.workspace.file(ADAPTER_WEIGHTS)]
 
     def begin(self, config: Mapping[str, Any]) -> None:
         self._config = encode_json(config)
         self._leftovers.declare([])
+        if self._direct:
+            self._leftovers.declare_adapter()
 
     def finish(self, index: object, sums: object, sizes: Sequence[int]) -> None:
         store, workspace, (size,) = self._store, self.workspace, sizes
@@ -55,11 +66,7 @@ class AdapterCommit:
             # A later save has removed the workspace.
             workspace.check(store)
             raise
-        try:
-            self._leftovers.discard()
-        except OSError as cause:
-            left = f"{store.label}/{workspace.name}"
-            warnings.warn(f"The save is whole, but has left {left} behind ({cause}).", stacklevel=1)
+        tidy_up(store, workspace, self._leftovers.discard)
 
     def abort(self) -> None:
         """Once the old adapter is gone, this puts the new one in place if it can."""
@@ -76,7 +83,9 @@ class AdapterCommit:
             )
             raise Error(listing(heading, model))
         check_no_other_layout(self._store, old.entries)
-        held = [name for name in (ADAPTER_CONFIG, ADAPTER_WEIGHTS, _PICKLED) if name in old.entries]
+        held = [name for name in _FILES if name in old.entries]
+        spoken_for = {name for each in others if held for name in each.uncommitted_adapter()}
+        held = [name for name in held if name not in spoken_for]
         held = held or [ADAPTER_RECORD for each in others if each.record(ADAPTER_RECORD)]
         if held and not self._overwrite:
             remedy = "Name a new folder, or pass overwrite=True"
@@ -85,13 +94,22 @@ class AdapterCommit:
     def _commit(self, size: int) -> None:
         store, workspace = self._store, self.workspace
         workspace.check(store)
-        if not (entry := store.entry(workspace.file(ADAPTER_WEIGHTS))) or entry.size != size:
+        weights = ADAPTER_WEIGHTS if self._direct else workspace.file(ADAPTER_WEIGHTS)
+        if not (entry := store.entry(weights)) or entry.size != size:
             raise Error(f"{ADAPTER_WEIGHTS} did not arrive whole in {store.label}: save again.")
-        old = store.entry(ADAPTER_CONFIG)
+        if self._direct:
+            store.sync()
+            workspace.check(store)
+            store.put(ADAPTER_CONFIG, self._config)
+            store.sync()
+            return
+
+        entries = store.list()
+        old, pickled = entries.get(ADAPTER_CONFIG), [_PICKLED] * (_PICKLED in entries)
         previous = store.read(ADAPTER_CONFIG) if old else None
         if previous == self._config and workspace.abilities.replaces:
             self._publish(ADAPTER_WEIGHTS, size)
-            workspace.remove(store, [_PICKLED])
+            workspace.remove(store, pickled)
             return
 
         store.put(workspace.file(ADAPTER_CONFIG), self._config)
@@ -109,9 +127,11 @@ class AdapterCommit:
                 with suppress(FileExistsError):
                     store.swap(ADAPTER_CONFIG, previous, voided)
             raise
-        workspace.remove(store, [_PICKLED])
+        workspace.remove(store, pickled)
         self._publish(ADAPTER_CONFIG, len(self._config))
-        store.remove(record)
+        # With the config in place it no longer counts, and some roles may not delete.
+        with suppress(PermissionError):
+            store.remove(record)
 
     def _void(self, version: str | None) -> str | None:
         """Makes the old config unreadable. Returns its new version, where there are versions."""

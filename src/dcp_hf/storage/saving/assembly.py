@@ -37,9 +37,8 @@ class Assembly:
     def stage(self, parcels: Mapping[int, Parcel]) -> None:
         store, workspace = self._store, self._workspace
         for file, parcel in parcels.items():
-            store.stream(
-                workspace.parcel(self._rank, file), parcel.size, partial(self._staged, parcel)
-            )
+            name = workspace.parcel(self._rank, file)
+            workspace.put_staged(store, name, parcel.size, partial(self._staged, parcel))
             self._outflow.count(parcel.size, staged=True)
         if parcels:
             workspace.announce(store, self._rank, "done")
@@ -62,7 +61,7 @@ class Assembly:
                 )
                 self._outflow.count(len(part.span) - len(part.header))
                 for supplier in part.suppliers:
-                    store.remove(workspace.parcel(supplier, part.file))
+                    workspace.drop_staged(store, workspace.parcel(supplier, part.file))
 
     def _upload(
         self, store: ObjectStore, uploads: Mapping[int, str], parts: Iterator[Part]

@@ -24,6 +24,8 @@ class Bid(NamedTuple):
     # Compressed, since the coordinator receives one from every rank. Replicas' are equal.
     inventory: bytes
     samples: Samples = Samples()
+    # Equal for ranks that see the same local folders, which containers on one host need not.
+    view: tuple[str, ...] = ()
 
 
 class Taken(NamedTuple):

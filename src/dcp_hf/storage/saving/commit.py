@@ -12,12 +12,14 @@ the record.
 Where files can be renamed, every change to the folder is a rename out of the workspace or into it.
 A later save empties that workspace first, so one that it has stopped can change nothing more.
 
+On a mount that removes nothing, only a fresh folder can be saved to. No index can stand in there.
+The absence of `config.json` keeps other loaders away, and the workspace's presence keeps ours.
+
 In an object store the index is replaced only if it is still the version that the save last saw. So
 of two saves at most one commits, and a save shuts out all others by rewriting the index as it is.
 """
 
 import secrets
-import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from itertools import count
@@ -45,7 +47,9 @@ from dcp_hf.storage.saving.other_checkpoints import check_no_adapter, check_no_o
 from dcp_hf.storage.saving.side_changes import COPIED, Amend, Replaced, SidePlanner
 from dcp_hf.storage.saving.side_files import SideFile
 from dcp_hf.storage.saving.takeover import new_workspace, overtaken, take_over, workspaces_in
+from dcp_hf.storage.saving.write_once import check_nothing_to_remove, tidy_up
 from dcp_hf.storage.stores.objects import ObjectStore
+from dcp_hf.storage.stores.posix import PosixStore
 from dcp_hf.storage.stores.store import Entry, Store
 
 
@@ -63,12 +67,17 @@ class Commit:
         self._waiting: dict[str, bytes] = {}
         # The sizes of the files that wait in the workspace.
         self._streamed: dict[str, int] = {}
+        # Files that go from their source to their place, since a copy could not be removed.
+        self._unread: dict[str, SideFile] = {}
         # Side files that this save has written straight to their places, where none was before.
         self._added: list[str] = []
         self._shards: list[str] = []
         with new_workspace(store, WORKSPACE, several_hosts=several_hosts) as self.workspace:
             self._leftovers = Leftovers(store, self.workspace.name)
+            self._check_fresh()
             self._clear_away(others)
+            if self._old.shards and self._old.entries.keys().isdisjoint((SINGLE, INDEX)):
+                self.workspace.use_renames(store)
 
     def names(self, shards: int) -> list[str]:
         """For the shards. The usual ones, if they are free and only a rename will give them."""
@@ -115,7 +124,7 @@ class Commit:
         self._sides = SidePlanner(store, side_files, replaced, amend)
         files = self._plan(self._sides.survey(old.entries), old.config)
 
-        indexing = fresh or SINGLE in old.entries
+        indexing = (fresh or SINGLE in old.entries) and workspace.abilities.deletes
         created = [*self._shards, self._checksums]
         created += [INDEX] * (indexing and INDEX not in old.entries)
         store.together(
@@ -135,9 +144,7 @@ class Commit:
         """The shards are durable, and have `sizes`."""
         store, workspace = self._store, self.workspace
         try:
-            store.together(
-                lambda: workspace.check(store), lambda: self._check_sizes(sizes), self._look_again
-            )
+            store.together(lambda: workspace.check(store), lambda: self._look_again(sizes))
             index["metadata"][checksums.KEY] = self._checksums
             self._hold(SideFile.of(self._checksums, checksums.encode(sums, self._notes)))
             self._hold(SideFile.of(INDEX, encode_json(index)))
@@ -148,11 +155,7 @@ class Commit:
             # A later save has removed the workspace.
             workspace.check(store)
             raise
-        try:
-            self._leftovers.discard(self._shards)
-        except OSError as cause:
-            left = f"{store.label}/{workspace.name}"
-            warnings.warn(f"The save is whole, but has left {left} behind ({cause}).", stacklevel=1)
+        tidy_up(store, workspace, lambda: self._leftovers.discard(self._shards))
 
     def abort(self) -> None:
         """Takes back what can be taken back. What cannot is left to the next save."""
@@ -185,6 +188,11 @@ class Commit:
                 held or [n for n in old.entries if n.endswith(".safetensors") and old.config]
             )
 
+    def _check_fresh(self) -> None:
+        """Refuses weights or a config on a mount that could not remove them."""
+        present = [*self._old.files, *self._old.entries.keys() & {CONFIG}]
+        check_nothing_to_remove(self._store, self.workspace, present)
+
     def _refuse_mistyped_config(self) -> None:
         """Keeps a hand edit from being lost. A config that was voided or cut short is replaced."""
         store = self._store
@@ -199,6 +207,7 @@ class Commit:
             names = take_over(store, workspace, WORKSPACE, self._old.entries)
             self._look()
             self._check_replaceable(others := [Leftovers(store, name) for name in names])
+            self._check_fresh()
         if others:
             self._shut_out_others()
             for each in others:
@@ -216,7 +225,12 @@ class Commit:
         self._versions |= {name: None for name in self._versions if name != INDEX}
         self._versions |= {name: entry.version for name, entry in present.items()}
         self._notes = {**notes, folder_config.NOTE: note}
-        self._side_files, self._config = [file.name for file in write], [CONFIG] * bool(config)
+        # Where it could not be replaced, an equal config that has appeared meanwhile will do.
+        there = config == old_config and not self.workspace.abilities.deletes
+        self._side_files = [file.name for file in write]
+        self._config = [CONFIG] * bool(config and not there)
+        changed = present.keys() & {*self._side_files, *self._stale, *self._config}
+        check_nothing_to_remove(self._store, self.workspace, changed)
         # The new weights must never be found with the old tokenizer, or with half of the new one.
         replaced = [name for name in self._side_files if name in present or is_tokenizer(name)]
         same = config == old_config and not any(map(is_read_by_loaders, (*replaced, *self._stale)))
@@ -227,10 +241,11 @@ class Commit:
             self._notes[COPIED] = {n: s for n, s in notes[COPIED].items() if n not in self._stale}
         return [*write, *(SideFile.of(name, encode_json(config)) for name in self._config)]
 
-    def _look_again(self) -> None:
-        """Takes in what has been put in the folder meanwhile, as happens during an async save."""
-        store = self._store
+    def _look_again(self, sizes: Sequence[int]) -> None:
+        """Checks the shards, and takes in what else has arrived, as happens in an async save."""
+        store, shards = self._store, self.workspace.shard("").rstrip("/")
         entries = store.list()
+        self._check_sizes(store.list(shards) if shards else entries, sizes)
         converting = set(workspaces_in(entries, CONVERSION_WORKSPACE)) - self._old.entries.keys()
         if converting or entries.get(INDEX, Entry(None)).version != self._versions.get(INDEX):
             raise overtaken(store)
@@ -262,8 +277,7 @@ class Commit:
             self._publish([*weights, *beside], [INDEX])
             self._remove(obsolete)
 
-    def _check_sizes(self, sizes: Sequence[int]) -> None:
-        found = self._store.list(self.workspace.shard("").rstrip("/"))
+    def _check_sizes(self, found: Mapping[str, Entry], sizes: Sequence[int]) -> None:
         expected = zip(self._shards, sizes, strict=True)
         if wrong := [
             name for name, size in expected if name not in found or found[name].size != size
@@ -319,6 +333,8 @@ class Commit:
         """Keeps a file until it is published, by when its source may be gone."""
         if isinstance(file.content, bytes) and not self.workspace.abilities.renames:
             self._waiting[file.name] = file.content
+        elif not self.workspace.abilities.deletes:
+            self._unread[file.name] = file
         else:
             self._store.stream(self.workspace.file(file.name), file.size, file.blocks)
             self._streamed[file.name] = file.size
@@ -329,6 +345,8 @@ class Commit:
                 self._store.rename(self.workspace.file(name), name)
             elif name in (INDEX, CONFIG):
                 self._replace(name, self._waiting[name])
+            elif file := self._unread.get(name):
+                self._store.stream(name, file.size, file.blocks)
             elif name in self._streamed:
                 self._store.move(self.workspace.file(name), name, self._streamed[name])
             else:
@@ -349,6 +367,11 @@ class Commit:
         self._store.sync()
 
     def _replace(self, name: str, content: bytes) -> None:
+        if isinstance(self._store, PosixStore) and self.workspace.abilities.replaces:
+            # A mounted bucket replaces a file in one step only by a rename.
+            self._store.put(waiting := f"{self.workspace.name}/{name}", content)
+            self._store.rename(waiting, name)
+            return
         try:
             self._versions[name] = self._store.swap(name, content, self._versions.get(name))
         except FileExistsError:

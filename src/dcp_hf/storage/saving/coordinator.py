@@ -82,6 +82,8 @@ class Coordinator:
             destination = Destination(limit, workspace.abilities.seeks, sizes)
             schedule = self._schedule = self._scheduler.schedule(destination)
             workspace.roster = schedule.roster
+            if self._can_stage_locally(workspace) and any(schedule.roster.bits.values()):
+                workspace.stage_locally(schedule.staged)
             self._template.check_carried(schedule.carried)
             names = self._names = commit.names(len(schedule.files))
             self._config = FolderConfig(
@@ -134,6 +136,7 @@ class Coordinator:
             self._template.check_reads([outcome.source_reads for outcome in outcomes])
             recorded = self._checksums(outcomes)
             self._close_files(outcomes)
+            self._remove_local()
             self._commit.finish(
                 self._index(), recorded, [file.size for file in self._schedule.files]
             )
@@ -156,6 +159,15 @@ class Coordinator:
     @property
     def _files(self) -> dict[str, ShardFile]:
         return dict(zip(self._names, self._schedule.files, strict=True))
+
+    def _can_stage_locally(self, workspace: Workspace) -> bool:
+        """Tells whether the folder is on a mount without seeks, and all ranks share local disks."""
+        mount = isinstance(self._store, PosixStore) and not workspace.abilities.seeks
+        return mount and not self._several_hosts and len({bid.view for bid in self._bids}) == 1
+
+    def _remove_local(self) -> None:
+        if (workspace := self._commit.workspace).local:
+            workspace.remove_local()
 
     def _side_files(self) -> list[SideFile]:
         schedule = self._schedule
@@ -193,6 +205,7 @@ class Coordinator:
         if isinstance(store := self._store, ObjectStore):
             with suppress(OSError):
                 store.each(lambda n: store.abort(self._names[n], self._uploads[n]), self._uploads)
+        self._remove_local()
         self._commit.abort()
 
     def _index(self) -> dict[str, dict[str, object]]:

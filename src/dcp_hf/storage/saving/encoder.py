@@ -53,8 +53,11 @@ class Encoder:
         size = sum(note.step for _, note in own)
         if not own:
             return 0
-        store.stream(
-            workspace.notes(rank), size, lambda: (b for each in own for b in self._note(*each))
+        workspace.put_staged(
+            store,
+            workspace.notes(rank),
+            size,
+            lambda: (b for each in own for b in self._note(*each)),
         )
         workspace.announce(store, rank, "noted")
         wanted: defaultdict[int, list[tuple[Encoding, Note]]] = defaultdict(list)

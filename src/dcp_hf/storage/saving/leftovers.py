@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from dcp_hf.errors import Error
+from dcp_hf.layouts.lora.config import ADAPTER_CONFIG
 from dcp_hf.storage import checksums
 from dcp_hf.storage.folder import CONFIG, INDEX, SINGLE, WORKSPACE, names_inside
 from dcp_hf.storage.record import ADAPTER_WEIGHTS, CONFIGS, RECORD, Record
@@ -17,7 +18,7 @@ from dcp_hf.storage.stores.store import Entry, Store
 
 # In the metadata of an index that stands in while a save is under way, with its workspace.
 PROVISIONAL = "dcp_hf_provisional"
-_CREATED, _BESIDE = "created.json", "beside.json"
+_CREATED, _BESIDE, _ADAPTER = "created.json", "beside.json", "adapter-created.json"
 
 # Whatever some loader would take for the model. An adapter or a head of the caller's is not that.
 _SHARD = re.compile(
@@ -90,6 +91,16 @@ class Leftovers:
         """At the last moment, since until then a file of such a name would be somebody else's."""
         self._declare(_BESIDE, side_files)
 
+    def declare_adapter(self) -> None:
+        """Notes that an adapter's files are to be written under their final names."""
+        self._declare(_ADAPTER, [ADAPTER_WEIGHTS, ADAPTER_CONFIG])
+
+    def uncommitted_adapter(self) -> list[str]:
+        """Returns such files of the save's, unless the adapter has got its config."""
+        store = self._store
+        unfinished = _ADAPTER in store.names(self.name) and not read_object(store, ADAPTER_CONFIG)
+        return self._declared(_ADAPTER) if unfinished else []
+
     def record(self, kind: str = RECORD) -> Record | None:
         """Set if the save has gone too far to be taken back, and has not finished."""
         store, path = self._store, f"{self.name}/{kind}"
@@ -108,6 +119,9 @@ class Leftovers:
             actor: The workspace of the save that does so, which may be this one.
             known: Files of the save's, should another have removed its list of them.
         """
+        if not actor.abilities.deletes:
+            Workspace(self.name, actor.abilities).stop(self._store)
+            return
         store, held = self._store, self._store.list(self.name)
         # Should the save be alive after all, it sees this before it relies on its record.
         store.remove(f"{self.name}/{RUNNING}")
@@ -128,6 +142,8 @@ class Leftovers:
         for name in (*CONFIGS, f"files/{INDEX}", f"files/{ADAPTER_WEIGHTS}"):
             store.remove(f"{self.name}/{name}")
         actor.remove(store, set(created) - {INDEX} - Holdings.of(store).indexed)
+        if _ADAPTER in held:
+            actor.remove(store, self.uncommitted_adapter())
         if not Holdings.of(store).shards:
             actor.remove(store, self._declared(_BESIDE))
         index = read_object(store, INDEX)

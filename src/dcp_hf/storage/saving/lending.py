@@ -16,7 +16,7 @@ def exchange(store: Store, workspace: Workspace, rank: int, merging: Merging, lo
     """Stages what this rank lends, and gives its size. What it borrows is read layer by layer."""
     size = loans.lent[-1][1].stop if loans.lent else 0
     if size:
-        store.stream(workspace.factors(rank), size, partial(_lent, merging, loans))
+        workspace.put_staged(store, workspace.factors(rank), size, partial(_lent, merging, loans))
         workspace.announce(store, rank, "lent")
     workspace.wait_for(store, {x.rank for each in loans.borrowed.values() for x in each}, "lent")
 

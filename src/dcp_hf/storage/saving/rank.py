@@ -13,6 +13,7 @@ from torch.distributed.checkpoint.planner import SavePlan, SavePlanner
 from dcp_hf.errors import Error
 from dcp_hf.layouts.megatron.gathers import check_gathered
 from dcp_hf.planners.save import Request
+from dcp_hf.storage import mounts
 from dcp_hf.storage.options import progress_bar
 from dcp_hf.storage.report import Report
 from dcp_hf.storage.saving import interrupts, lending
@@ -62,7 +63,7 @@ class RankSave:
         if not self._unresolved:
             check_allocated(draw.target for draw in self._draws)
         samples = self._bidder.samples(self._inventory, self._draws)
-        self.bid = Bid(_host(), mmap.PAGESIZE, digest, packed, samples)
+        self.bid = Bid(_host(), mmap.PAGESIZE, digest, packed, samples, mounts.view())
         # Taken once the planner has handed out the values, if its plan did not show them.
         self._fingerprints = b""
 

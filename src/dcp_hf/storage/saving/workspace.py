@@ -3,6 +3,7 @@
 .dcp-hf-<id>/
   marks/running   while the save may go on. A rank that fails removes it, which works on a full
                   disk too, and so does a later save that clears this one away.
+  marks/stopped   in place of that removal, on a mount that removes nothing
   marks/          also how far each rank that stages has got; see marks.py
   created.json    what the save puts outside this folder, so that it can be taken back
   removed/        old files, where they can be renamed. A later save removes this folder first, so
@@ -11,18 +12,25 @@
   staged/         pieces and LoRA factors for other ranks, and notes on cells that span ranks
   parts/          parts that a store has yet to join
   files/          the new checkpoint's files. Shards, only where they can be renamed later.
+
+If ranks cannot write into one file, and all run on one machine, `staged/` is in that machine's
+temporary folder instead. Through a mounted bucket, its bytes would go up and come down again.
 """
 
+import shutil
+import tempfile
 import time
 from collections.abc import Iterable, Set
+from contextlib import suppress
 from dataclasses import dataclass, field
+from pathlib import Path
 from uuid import uuid4
 
 from dcp_hf.errors import Error
 from dcp_hf.storage.saving import marks
 from dcp_hf.storage.saving.marks import Roster, State
 from dcp_hf.storage.stores.posix import PosixStore
-from dcp_hf.storage.stores.store import Abilities, Store
+from dcp_hf.storage.stores.store import Abilities, Blocks, Store
 
 # How long a rank waits with no sign of life from the others: torch's own limit for gloo.
 PATIENCE_SECONDS = 30 * 60
@@ -46,6 +54,8 @@ class Workspace:
     name: str
     abilities: Abilities
     roster: Roster = field(default_factory=Roster)
+    # The folder of this machine's own that holds `staged/`, if there is one.
+    local: Path | None = None
     _checked: float | None = None
 
     @staticmethod
@@ -78,13 +88,54 @@ class Workspace:
         store.put(f"{self.name}/{RUNNING}", b"")
 
     def stop(self, store: Store) -> None:
-        store.remove(f"{self.name}/{RUNNING}")
+        if self.abilities.deletes:
+            store.remove(f"{self.name}/{RUNNING}")
+        else:
+            with suppress(FileExistsError):
+                store.add(f"{self._marks}/stopped", b"1")
+
+    def stage_locally(self, size: int) -> None:
+        """Moves `staged/` to the temporary folder, if `size` is under half of its free space."""
+        with suppress(OSError):
+            if 2 * size < shutil.disk_usage((local := self._local_folder()).parent).free:
+                local.mkdir(mode=0o700)
+                self.local = local
+
+    def remove_local(self) -> None:
+        """Removes what the save has staged on this machine, even if the save is a dead one."""
+        with suppress(OSError):
+            shutil.rmtree(self.local or self._local_folder())
+
+    def put_staged(self, store: Store, name: str, size: int, blocks: Blocks) -> None:
+        """Writes a file that other ranks will `fetch`."""
+        with (staging := self._staging(store)).explained():
+            staging.stream(name, size, blocks)
+
+    def drop_staged(self, store: Store, name: str) -> None:
+        """Frees the space of a staged file that no rank needs any more."""
+        if self.local or self.abilities.deletes:
+            self._staging(store).remove(name)
+        elif isinstance(store, PosixStore):
+            store.empty(name)
+
+    def use_renames(self, store: Store) -> bool:
+        """Turns to a mounted bucket's renames, for a save that nothing else would make safe.
+
+        Returns whether the save now has renames.
+        """
+        if isinstance(store, PosixStore) and self.abilities.replaces and not self.abilities.renames:
+            self.abilities = self.abilities._replace(renames=True)
+            store.make_folder(store.root / self.name / _REMOVED)
+        return self.abilities.renames
 
     def revoke(self, store: Store) -> None:
         """Stops another save, should it be alive, from changing the folder any further."""
         self.stop(store)
         if isinstance(store, PosixStore):
-            store.remove_folder(f"{self.name}/{_REMOVED}")
+            if self.abilities.deletes:
+                store.remove_folder(f"{self.name}/{_REMOVED}")
+            if not self.abilities.seeks:
+                self.remove_local()
 
     def revoked(self, store: Store) -> bool:
         """Whether a later save has taken the folder over. Known only where files can be renamed."""
@@ -102,7 +153,7 @@ class Workspace:
     def check(self, store: Store) -> Set[str]:
         """Raises if the save has been stopped. Returns the names at the top of `marks`."""
         names = store.names(self._marks)
-        if "running" not in names:
+        if "running" not in names or "stopped" in names:
             raise Stopped(
                 f"The save under way in {store.label} is no longer to be seen. Give all ranks one "
                 "path, on storage that they share, and run one save at a time there."
@@ -154,15 +205,24 @@ class Workspace:
 
     def fetch(self, store: Store, name: str, start: int, end: int) -> bytes:
         """Reads a range of a file that another rank has staged and announced."""
+        staging = self._staging(store)
         try:
-            content = store.read(name, start, end)
+            content = staging.read(name, start, end)
         except FileNotFoundError:
             self.check(store)
-            store.wait_until_visible(name)
-            content = store.read(name, start, end)
+            staging.wait_until_visible(name)
+            content = staging.read(name, start, end)
         if len(content) != end - start:
-            raise Error(f"{store.label}/{name} was cut short: save again.")
+            raise Error(f"{self.local or store.label}/{name} was cut short: save again.")
         return content
+
+    def _staging(self, store: Store) -> Store:
+        if self.local is None:
+            return store
+        return PosixStore(self.local, f"{self.local}, where the save to {store.label} stages,")
+
+    def _local_folder(self) -> Path:
+        return Path(tempfile.gettempdir(), f"dcp-hf-staged{self.name}")
 
     @property
     def _marks(self) -> str:

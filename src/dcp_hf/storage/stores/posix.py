@@ -17,6 +17,7 @@ from dcp_hf.storage.stores.store import BLOCK_BYTES, Abilities, Blocks, Entry, S
 _LINUX = sys.platform == "linux"
 _libc = ctypes.CDLL(None, use_errno=True)
 _FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_UNSUPPORTED = (errno.EPERM, errno.EACCES, errno.ENOSYS, errno.EOPNOTSUPP)
 
 # Numbers from statfs(2). ext4, XFS and tmpfs overwrite reserved blocks in place, so a write through
 # a mapping cannot run out of space, which would kill the process.
@@ -30,8 +31,8 @@ _PASSES = 3
 
 
 class PosixStore(Store):
-    def __init__(self, root: Path) -> None:
-        self.root, self.label = root, str(root)
+    def __init__(self, root: Path, label: str = "") -> None:
+        self.root, self.label = root, label or str(root)
 
     def list(self, folder: str = "") -> dict[str, Entry]:
         found: dict[str, Entry] = {}
@@ -107,17 +108,19 @@ class PosixStore(Store):
         self._inside(name).unlink(missing_ok=True)
 
     def remove_folder(self, name: str) -> None:
-        # Another save may be emptying it too, which ends a pass early.
+        def failed(call: object, path: str, failure: tuple[object, BaseException, object]) -> None:
+            # Another save may be emptying it too. NFS keeps a removed file under a hidden name for
+            # as long as it is open. mountpoint-s3 refuses to remove a folder that has held a file,
+            # and drops it by itself once it is empty.
+            code = getattr(failure[1], "errno", None)
+            passing = (errno.ENOENT, errno.ESTALE, errno.ENOTEMPTY, errno.EBUSY)
+            if code not in passing and (call, code) != (os.rmdir, errno.EPERM):
+                raise failure[1]
+
         for _ in range(_PASSES):
-            try:
-                shutil.rmtree(self.root / name)
-            except OSError as cause:
-                # NFS keeps a removed file under a hidden name for as long as it is open.
-                if cause.errno not in (errno.ENOENT, errno.ENOTEMPTY, errno.EBUSY):
-                    raise
+            shutil.rmtree(self.root / name, onerror=failed)
             if not os.path.lexists(self.root / name):
                 return
-        shutil.rmtree(self.root / name, ignore_errors=True)
 
     def move_into(self, name: str, folder: str) -> None:
         """Moves a file, if it is there, to some name in `folder`, which must exist already."""
@@ -134,20 +137,54 @@ class PosixStore(Store):
 
     def probe(self, folder: str, *, several_hosts: bool) -> Abilities:
         first, second, seeks, renames = f"{folder}/probe", f"{folder}/probed", False, False
-        self.make_folder(self.root / folder)
+        # mountpoint-s3 uploads an empty file only some time after it is closed, and refuses to
+        # remove it until then.
+        self.add(first, b"0")
+        try:
+            self.remove(first)
+        except OSError as cause:
+            if cause.errno not in _UNSUPPORTED:
+                raise
+            return Abilities(deletes=False)
         for name in (first, second):
-            (self.root / name).touch()
-        with _trying(), self.opened(first) as descriptor:
-            os.ftruncate(descriptor, 2)
-            os.pwrite(descriptor, b"b", 1)
-            os.pwrite(descriptor, b"a", 0)
-            seeks = not (several_hosts and self._kind() == _FUSE)
+            self.add(name, b"0")
+        fuse = self._kind() == _FUSE
+        if not (bucket := fuse and self._is_bucket(first)):
+            with _trying(), self.opened(first) as descriptor:
+                os.ftruncate(descriptor, 2)
+                os.pwrite(descriptor, b"b", 1)
+                os.pwrite(descriptor, b"a", 0)
+                seeks = not (several_hosts and fuse)
         with _trying():
             self.rename(first, second)
             renames = True
         # If another save has removed the files meanwhile, the failures say nothing of the mount.
         (self.root / (second if renames else first)).stat()
-        return Abilities(seeks, renames, replaces=renames)
+        # A bucket's rename may be a copy within the bucket, which is too much for a shard.
+        return Abilities(seeks, renames and not bucket, replaces=renames)
+
+    def _is_bucket(self, name: str) -> bool:
+        """Tells whether a FUSE mount is of an object store, given a file on it.
+
+        Such a mount may accept a write at any position, and upload the whole object again for it.
+        Under Kubernetes its type is just "fuse", but unlike a file system it has no hard links.
+        """
+        if mounts.mount_type(self.root) != "fuse.gcsfuse":
+            with _trying():
+                os.link(self.root / name, self.root / f"{name}-link")
+                return False
+        return True
+
+    def move(self, name: str, new: str, size: int) -> None:
+        with _trying():
+            self.rename(name, new)
+            return
+        self.copy(name, new, size)
+
+    def empty(self, name: str) -> None:
+        """Frees the space of a file that cannot be removed, if the mount lets it be overwritten."""
+        with suppress(OSError):
+            os.close(os.open(self._inside(name), os.O_WRONLY | os.O_TRUNC | os.O_NOFOLLOW))
 
     def rename(self, name: str, new: str) -> None:
         self.make_folder(self._inside(new).parent)

@@ -27,6 +27,8 @@ class Abilities(NamedTuple):
     renames: bool = False
     # Whether a file can be replaced in one step, by a rename or otherwise.
     replaces: bool = False
+    # False for a mount on which a file, once written, can be neither removed nor replaced.
+    deletes: bool = True
 
 
 class Entry(NamedTuple):
