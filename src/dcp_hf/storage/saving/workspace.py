@@ -27,6 +27,7 @@ from pathlib import Path
 from uuid import uuid4
 
 from dcp_hf.errors import Error
+from dcp_hf.storage import outages
 from dcp_hf.storage.saving import marks
 from dcp_hf.storage.saving.marks import Roster, State
 from dcp_hf.storage.stores.posix import PosixStore
@@ -36,8 +37,6 @@ from dcp_hf.storage.stores.store import Abilities, Blocks, Store
 PATIENCE_SECONDS = 30 * 60
 # The same, for a rank that has not begun. One that cannot reach the folder cannot say so there.
 ARRIVAL_SECONDS = 90
-# How long a rank may itself be waiting for a store that is down.
-OUTAGE_SECONDS = 180
 # A poll that takes longer has met an outage.
 _ANSWER_SECONDS = 2
 _CHECK_SECONDS = 5
@@ -180,8 +179,10 @@ class Workspace:
             marks.Watch(store, self._marks, self.roster, ranks, state),
             self.roster.pauses(),
         )
-        # A rank whose own link to a bucket is down keeps trying for longer than a mount's would.
-        arrival = ARRIVAL_SECONDS + (0 if isinstance(store, PosixStore) else OUTAGE_SECONDS)
+        # A rank that is cut off from a remote store keeps trying, and cannot say so there.
+        arrival = ARRIVAL_SECONDS + (
+            0 if isinstance(store, PosixStore) else outages.LONGEST_SECONDS
+        )
         waited, checked = 0.0, time.monotonic()
         while watch.pending:
             started, progress = time.monotonic(), watch.progress

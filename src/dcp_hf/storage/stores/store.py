@@ -3,11 +3,11 @@
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Set
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import NamedTuple, TypeVar
 
 from dcp_hf.errors import Error
+from dcp_hf.storage.threads import thread_pool
 
 _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
@@ -133,7 +133,7 @@ class Store(ABC):
     def each(self, call: Callable[[_Item], _Result], items: Iterable[_Item]) -> tuple[_Result, ...]:
         if self.concurrency == 1:
             return tuple(map(call, items))
-        with ThreadPoolExecutor(self.concurrency, "dcp-hf") as pool:
+        with thread_pool(self.concurrency) as pool:
             return tuple(pool.map(call, items))
 
     def together(self, *calls: Callable[[], object]) -> None:
