@@ -1,7 +1,8 @@
 """Makes a conversion the folder's content, so that wherever it dies no loader finds a mix.
 
 Other stacks fix their files' names and have no index. What each has is a *gate*: a small file
-without which its loader fails. The gate goes first and comes last.
+without which its loader fails. The gate goes first and comes last. The `megatron` layout has a
+second one for ms-swift, which reads the same tensors through another folder.
 
 .converting-<id>/
   files/        the new files, where they can be renamed later. Elsewhere they are written in place.
@@ -17,7 +18,7 @@ from pathlib import Path, PurePosixPath
 from dcp_hf.conversion import manifest
 from dcp_hf.conversion.manifest import Manifest
 from dcp_hf.errors import Error, listing
-from dcp_hf.layouts.megatron.torch_dist.stack import TRACKER
+from dcp_hf.layouts.megatron.torch_dist.stack import SWIFT_GATE, TRACKER
 from dcp_hf.planners.globs import matches
 from dcp_hf.storage import folder
 from dcp_hf.storage.folder import CONFIG, encode_json, names_inside
@@ -149,7 +150,8 @@ class Commit:
         old = self._manifest() if manifest.NAME in present else None
         ours = {PurePosixPath(name).parts[0] for name in (old.files if old else ())}
         unknown = present.keys() - ours - self._offered
-        if others := [n for n in unknown if n == gate or matches(n, _WEIGHTS)]:
+        subfolders = {name.partition("/")[0] for name in self._record.files if "/" in name}
+        if others := [n for n in unknown if n in (gate, *subfolders) or matches(n, _WEIGHTS)]:
             heading = f"{store.label} holds files that no conversion wrote. Name a new folder:"
             raise Error(listing(heading, sorted(others)))
         if old and not self._overwrite:
@@ -269,16 +271,23 @@ def _swap(store: Store, name: str, actor: Workspace, publish: list[str], remove:
     if _is_open(store, publish[-1]) and not all(store.entry(f"{files}/{f}") for f in publish):
         return
     gates = {*remove[-1:], publish[-1]}
+    second_gate = SWIFT_GATE in publish and store.entry(f"{files}/{SWIFT_GATE}")
+    # If it is to be published and no longer staged, the one in place is already the new one.
+    if second_gate or (SWIFT_GATE in remove and SWIFT_GATE not in publish):
+        gates.add(SWIFT_GATE)
     if TRACKER in gates and store.entry(TRACKER):
         store.put(actor.file(_VOID), _VOID_TRACKER)
         actor.check(store)
         store.rename(actor.file(_VOID), TRACKER)
     actor.remove(store, gates - {TRACKER})
     store.sync()
-    for file in publish[:-1]:
+    for file in (file for file in publish[:-1] if file != SWIFT_GATE):
         with suppress(FileNotFoundError):
             store.rename(f"{files}/{file}", file)
     actor.remove(store, set(remove).difference(publish))
     store.each(store.sync, {file.rpartition("/")[0] for file in publish})
+    if second_gate:
+        store.rename(f"{files}/{SWIFT_GATE}", SWIFT_GATE)
+        store.sync(SWIFT_GATE.rpartition("/")[0])
     store.rename(f"{files}/{publish[-1]}", publish[-1])
     store.sync()

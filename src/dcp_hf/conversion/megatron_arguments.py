@@ -4,7 +4,8 @@ from dataclasses import replace
 from types import SimpleNamespace
 from typing import Any
 
-from dcp_hf.conversion.recorded_settings import megatron_settings
+from dcp_hf.conversion.recorded_settings import as_arguments, megatron_settings, yarn_arguments
+from dcp_hf.conversion.run_config import recorded_model
 from dcp_hf.errors import Error
 from dcp_hf.families import Family
 from dcp_hf.layouts.megatron.torch_dist.keys import stock_habits
@@ -20,6 +21,7 @@ from dcp_hf.storage.distcp import metadata
 from dcp_hf.storage.distcp.archives import read_object
 from dcp_hf.storage.distcp.metadata import Stretch
 from dcp_hf.storage.distcp.pickles import Record, Refused
+from dcp_hf.storage.remote.path import AnyPath
 
 _NAMES = {
     *("argparse.Namespace", "types.SimpleNamespace", "signal.Signals", "_io.BytesIO"),
@@ -34,13 +36,16 @@ _NAMES = {
 _PACKAGES = ("megatron.", "torch.", "numpy.")
 _CENTRING = ("layernorm_zero_centered_gamma", "apply_layernorm_1p")
 _PAIRING = ("dsa_indexer_rope_interleaved", "dsa_indexer_rotary_interleaved")
+# Megatron-Bridge interleaves these rows only in memory, and saves them in the usual order.
+_IN_MEMORY = ("moe_mlp_glu_interleave_size", "moe_shared_expert_glu_interleave_size")
 
 
 def traits_of(
-    common: Stretch | None, family: Family, options: DistOptions, where: object, *, halved: bool
+    common: Stretch | None, family: Family, options: DistOptions, where: AnyPath, *, halved: bool
 ) -> Traits:
     state = _common_state(common, options) if common else {}
-    arguments, own = scalars(state.get("args")), scalars(state.get(RECORD))
+    of_run = _arguments(recorded(state.get("args")), recorded_model(where), family)
+    arguments, own = scalars(of_run), scalars(state.get(RECORD))
     if centring := [arguments[name] for name in _CENTRING if name in arguments]:
         own["norms"] = CENTRED if any(centring) else PLAIN
     if pairing := [arguments[name] for name in _PAIRING if name in arguments]:
@@ -73,9 +78,25 @@ def traits_of(
     traits = replace(
         Traits.of(config),
         habits=stock_habits(family, options.indexer_rope),
-        settings=megatron_settings(recorded(state.get("args")), halved=halved),
+        settings=megatron_settings(of_run, halved=halved),
     )
     return traits if "rotary_interleaved" in arguments else replace(traits, rotary_interleaved=None)
+
+
+def _arguments(given: dict[str, Any], model: dict[str, Any], family: Family) -> dict[str, Any]:
+    """Returns the run's settings, from its recorded `args` and its `run_config.yaml`'s model."""
+    if model:
+        # Where there are both, the model was built from the config.
+        arguments = yarn_arguments(given) | as_arguments(model)
+        arguments["use_grouped_gemm_for_dense_mlp"] = any(
+            model.get(name) for name in ("use_grouped_gemm_for_dense_mlp", "dense_grouped_gemm")
+        )
+        return {name: v for name, v in arguments.items() if given or name not in _IN_MEMORY}
+    if "mcore_model" not in given:
+        return given
+    # ms-swift builds the model from config.json, and records only what its user changed.
+    usual = {} if family.centred("attention_norm") else {_CENTRING[0]: False}
+    return usual | given | as_arguments(recorded(given.get("megatron_extra_kwargs")))
 
 
 def _is_padded_by_slice(arguments: dict[str, Any]) -> bool:

@@ -1,4 +1,4 @@
-"""The settings of a Megatron model, from the command-line arguments that its checkpoint records.
+"""The settings of a Megatron model, from the arguments or the config that its checkpoint records.
 
 An argument that is not recorded says nothing, and the source's `config.json` then stands.
 """
@@ -11,6 +11,7 @@ from typing import Any
 from dcp_hf.errors import Error
 from dcp_hf.families.overriding import overridden
 from dcp_hf.layouts.megatron.settings import comparison
+from dcp_hf.layouts.megatron.settings.activations import TANH_GELU
 from dcp_hf.layouts.megatron.settings.live import FIELDS, Settings
 from dcp_hf.layouts.megatron.settings.positions import LLAMA3
 
@@ -37,11 +38,63 @@ _YARN_DEFAULTS = {
     "yarn_correction_range_round_to_int": True,
 }
 
+# The functions that a recorded config may name as its activation, by the last part of their path.
+_FUNCTIONS = {
+    **{name: name for name in ("silu", "gelu", "quick_gelu", "relu", "mish", "sigmoid", "tanh")},
+    **dict.fromkeys(("fast_gelu", "openai_gelu"), TANH_GELU),
+    "erf_gelu": "gelu",
+    "squared_relu": "relu2",
+}
+# The model classes and layer specs that build megatron-core's own modules and no others.
+_STOCK_MODELS = (
+    *("GPTModelProvider", "MLAModelProvider"),
+    *("GPTModelConfig", "BridgeGPTModelConfig", "BridgeGPTMLAModelConfig"),
+)
+_STOCK_SPECS = (
+    *("default_layer_spec", "transformer_engine_layer_spec", "local_layer_spec"),
+    *("get_gpt_decoder_block_spec", "get_deepseek_decoder_block_spec"),
+)
+
+
+def as_arguments(fields: Arguments) -> dict[str, Any]:
+    """Returns the fields of a model's config, spelled as Megatron-LM's arguments."""
+    arguments = dict(fields)
+    names = {"seq_len_interpolation_factor": "rotary_seq_len_interpolation_factor"}
+    if type(fields.get("rope_scaling")) is bool:
+        names["rope_scaling"] = "use_rope_scaling"
+    if not fields.get("multi_latent_attention"):
+        names |= {f"yarn_{name}": name for name in _YARN}
+        arguments = {name: value for name, value in arguments.items() if name not in _YARN}
+    arguments |= {new: arguments[old] for old, new in names.items() if old in arguments}
+    if "activation_func" in fields:
+        arguments["activation_func"] = _FUNCTIONS.get(_stock_name(fields["activation_func"]))
+    if "_target_" in fields:
+        spec = fields.get("transformer_layer_spec")
+        stock = _stock_name(fields) in _STOCK_MODELS and (
+            spec is None or _stock_name(spec) in _STOCK_SPECS
+        )
+        arguments["spec"] = None if stock else "its own"
+    return arguments
+
+
+def yarn_arguments(arguments: Arguments) -> dict[str, Any]:
+    """Returns the arguments for YaRN, which Megatron-LM leaves out of its `run_config.yaml`."""
+    return _picked(arguments, *_YARN, *_YARN_DEFAULTS)
+
+
+def _stock_name(recorded: Any) -> str:
+    """Returns the name of a recorded class or function, if it is Megatron's or torch's."""
+    target = recorded.get("_target_") if type(recorded) is dict else None
+    known = type(target) is str and target.startswith(("megatron.", "torch."))
+    return str(target).rpartition(".")[2] if known else ""
+
 
 def megatron_settings(arguments: Arguments, *, halved: bool) -> Settings:
     """From Megatron-LM's arguments, most of which are named as `TransformerConfig`'s fields."""
     names = [name for part in FIELDS.values() for name in part if name != "activation_func"]
     values = _shared(arguments) | _picked(arguments, *names, "qk_l2_norm", "mrope_section")
+    if (activation := arguments.get("activation_func")) in list(_FUNCTIONS.values()):
+        values["activation_func"] = activation
     if arguments.get("multi_latent_attention"):
         values.pop("softmax_scale", None)
     if type(scaling := arguments.get("rope_scaling")) is dict and scaling:
@@ -78,6 +131,8 @@ def _positions(arguments: Arguments) -> dict[str, Any]:
         values["position_embedding_type"] = kind
     elif kind:
         values |= {"position_embedding_type": kind, "yarn_rotary_scaling_factor": None}
+        # If a config still has these, Megatron applies YaRN's factor to any RoPE.
+        values |= _picked(arguments, *(f"yarn_{name}" for name in _YARN))
     if "use_rope_scaling" in arguments:
         values |= {"rope_scaling": arguments["use_rope_scaling"], **LLAMA3}
         values |= _picked(arguments, "rope_scaling_factor")

@@ -2,8 +2,14 @@
 
 The loader reads a chunk whole to take any part of it, so each layer's and expert's tensor is a
 chunk of its own, and a large one is several. It also pads the vocabulary by itself.
+
+Megatron-LM and Megatron-Bridge start from a `release`, for which they load no optimizer. ms-swift
+takes only a numbered iteration, and requires recorded `args`. Megatron-LM would compare those with
+flags that a conversion cannot know, such as the tokenizer's. So ms-swift gets a subfolder with a
+tracker and an iteration of its own, whose `.metadata` points to the tensors in `release`.
 """
 
+import argparse
 import io
 import math
 import pickle
@@ -31,7 +37,18 @@ from dcp_hf.layouts.stack import Entry, File, Source, Stack, Tensors, document
 from dcp_hf.pieces import Shape
 
 TRACKER, RELEASE = "latest_checkpointed_iteration.txt", "release"
-COMMON, BACKENDS = "common.pt", "metadata.json"
+COMMON, BACKENDS, RUN_CONFIG = "common.pt", "metadata.json", "run_config.yaml"
+SWIFT = "ms-swift"
+_SWIFT_ITERATION = f"{SWIFT}/iter_0000000"
+# ms-swift fails without this file, as the other trainers do without the one in `release`.
+SWIFT_GATE = f"{_SWIFT_ITERATION}/{BACKENDS}"
+# The trainers read these sizes only to decide on optimizer and random state, and there is none.
+_SAVED_SIZES = {"tensor_model_parallel_size": 1, "pipeline_model_parallel_size": 1}
+# Megatron-Bridge requires this much. It describes no model, so no trainer can build one from it.
+_RUN_CONFIG = {
+    "model": _SAVED_SIZES,
+    "checkpoint": {"save_optim": False, "save_rng": False, "fully_parallel_save": False},
+}
 # What a loading rank holds at a time, and the most that it reads in vain at each end of its rows.
 _CHUNK_BYTES = 32 << 20
 # Below 2.0, Megatron-LM would reorder the rows of `linear_qkv` after loading them.
@@ -112,10 +129,17 @@ class TorchDist(Stack):
             "common_backend": "torch",
             "common_backend_version": 1,
         }
+        arguments = argparse.Namespace(**_SAVED_SIZES, no_save_optim=True, no_save_rng=True)
         return {
             TRACKER: RELEASE.encode(),
             f"{RELEASE}/.metadata": _pickled(self._metadata()),
             f"{RELEASE}/{COMMON}": archive_of(common),
+            # JSON is also YAML.
+            f"{RELEASE}/{RUN_CONFIG}": document(_RUN_CONFIG),
+            f"{SWIFT}/{TRACKER}": b"0",
+            f"{_SWIFT_ITERATION}/.metadata": _pickled(self._metadata(f"../../{RELEASE}/")),
+            f"{_SWIFT_ITERATION}/{COMMON}": archive_of(common | {"args": arguments}),
+            SWIFT_GATE: document(backends),
             self.gate: document(backends),
         }
 
@@ -176,13 +200,15 @@ class TorchDist(Stack):
             )
         return tensors
 
-    def _metadata(self) -> dcp.Metadata:
+    def _metadata(self, prefix: str = "") -> dcp.Metadata:
+        """Returns DCP's metadata for a folder from which `prefix` leads to the tensors' files."""
         described: dict[str, Any] = {}
         places = {}
+        files = [(prefix + name, lead, chunks) for name, lead, chunks in self._files]
         for unique in (key.unique for key in self._keys if key.is_object):
             described[unique] = dcp.BytesStorageMetadata()
-            places[dcp.MetadataIndex(unique)] = _StorageInfo(self._files[0][0], 0, len(_NO_STATE))
-        for file, lead, chunks in self._files:
+            places[dcp.MetadataIndex(unique)] = _StorageInfo(files[0][0], 0, len(_NO_STATE))
+        for file, lead, chunks in files:
             position = len(lead)
             for chunk in chunks:
                 key, _, index, axes = chunk.key

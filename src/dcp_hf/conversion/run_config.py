@@ -1,0 +1,79 @@
+"""Reads the model's description from `run_config.yaml`.
+
+Megatron-Bridge records a run in that file, and so does Megatron-LM from 0.21. It is parsed as
+plain data: a `_target_`, which those programs would import and call, stays a string here.
+"""
+
+from typing import Any
+
+from dcp_hf.errors import Error
+from dcp_hf.layouts.megatron.torch_dist.stack import RUN_CONFIG
+from dcp_hf.storage import folder
+from dcp_hf.storage.files import read_bytes, refuse_lfs_pointer
+from dcp_hf.storage.remote.path import AnyPath
+
+# A file has some 40 kB, and 100 bytes more for each file of the run's data blend.
+MAX_BYTES = 8_000_000
+# With its aliases expanded. A model has about 2,000.
+MAX_VALUES = 100_000
+# YAML's base-60 numbers take quadratic time to read.
+_MAX_DIGITS = 100
+_REMEDY = "Fetch it again, or move it away and give norms."
+
+
+def recorded_model(place: AnyPath) -> dict[str, Any]:
+    """Returns the fields of the language model in an iteration's folder, as one flat mapping.
+
+    The result is empty if there is no such file, or if it describes no model.
+    """
+    path = place / RUN_CONFIG
+    if not folder.listed(path):
+        return {}
+    content = read_bytes(path, MAX_BYTES)
+    refuse_lfs_pointer(path, content)
+    model = _model_section(content, path)
+    if type(inner := model.get("transformer")) is dict:
+        # A builder's config nests the TransformerConfig. The outer class decides what is built.
+        model |= {name: value for name, value in inner.items() if name != "_target_"}
+    if "num_layers" not in model:
+        return {}
+    return {name: value for name, value in model.items() if type(name) is str}
+
+
+def _model_section(content: bytes, path: AnyPath) -> dict[Any, Any]:
+    """Builds only the `model` section, so that tags in the run's other settings do not matter."""
+    import yaml  # type: ignore[import-untyped,unused-ignore]
+
+    try:
+        # The C loader would crash the process on deep nesting.
+        root = yaml.compose(content, yaml.SafeLoader)
+        pairs = root.value if isinstance(root, yaml.MappingNode) else ()
+        node = {key.value: value for key, value in pairs if key.id == "scalar"}.get("model")
+        if not isinstance(node, yaml.MappingNode):
+            raise ValueError("it has no model section")
+        _check_size(node)
+        return dict(yaml.SafeLoader("").construct_document(node))
+    except yaml.MarkedYAMLError as error:
+        line = f" in line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        cause = f"{error.problem}{line}"
+    except RecursionError:
+        cause = "it is nested too deeply"
+    # PyYAML lets the last three through for a value that does not fit its explicit tag.
+    except (yaml.YAMLError, ValueError, LookupError, AttributeError, TypeError) as error:
+        cause = str(error).partition("\n")[0]
+    raise Error(f"{path} cannot be read as a run's settings: {cause[:200]}. {_REMEDY}")
+
+
+def _check_size(node: Any) -> None:
+    """Raises `ValueError` if aliases make the section too large, as a cycle among them does."""
+    waiting, count = [node], 1
+    while waiting:
+        node = waiting.pop()
+        if node.id == "scalar":
+            if node.tag.endswith((":int", ":float")) and len(node.value) > _MAX_DIGITS:
+                raise ValueError(f"a number has more than {_MAX_DIGITS} digits")
+            continue
+        held = node.value if node.id == "sequence" else [n for pair in node.value for n in pair]
+        waiting += held
+        if (count := count + len(held)) > MAX_VALUES:
+            raise ValueError(f"its model section has more than {MAX_VALUES:,} values")
