@@ -29,6 +29,7 @@ from dcp_hf.storage.saving.side_changes import COPIED, Amend, Replaced, SidePlan
 from dcp_hf.storage.saving.side_files import SideFile
 from dcp_hf.storage.saving.takeover import new_workspace, overtaken, take_over, workspaces_in
 from dcp_hf.storage.saving.workspace import Workspace
+from dcp_hf.storage.saving.write_once import check_nothing_to_remove, tidy_up
 from dcp_hf.storage.stores.objects import ObjectStore
 from dcp_hf.storage.stores.store import Blocks, Entry, Store
 
@@ -75,11 +76,14 @@ class Commit:
             self._check_replaceable(before)
 
         with new_workspace(store, WORKSPACE, several_hosts=False) as self.workspace:
-            for other in take_over(store, self.workspace, WORKSPACE, before):
+            tops = {name.partition("/")[0] for name in (*record.files, manifest.NAME)}
+            check_nothing_to_remove(store, self.workspace, tops & before.keys())
+            others = take_over(store, self.workspace, WORKSPACE, before)
+            for other in others if self.workspace.abilities.deletes else ():
                 _clear(store, other, self.workspace)
             self._before = store.list()
             self._old = old = self._check_replaceable(self._before)
-            if old and not self.workspace.abilities.renames:
+            if old and not self.workspace.use_renames(store):
                 raise Error(
                     f"{store.label} holds a checkpoint, and cannot rename files, so it cannot be "
                     "replaced safely: name a new folder."
@@ -87,7 +91,8 @@ class Commit:
             replaced = Replaced(old.config, old.notes) if old else None
             self._sides = SidePlanner(store, side_files, replaced, amend)
             self._plan(self._sides.survey(self._before))
-            self._declare([])
+            # Where nothing can be replaced, the list is written only once.
+            self._declare([] if self.workspace.abilities.deletes else sorted(self._offered))
 
     def finish(self, sizes: Mapping[str, int]) -> None:
         """The tensors' files are durable, and have `sizes`."""
@@ -97,7 +102,9 @@ class Commit:
         if (present := self._sides.survey(store.list())) != self._present:
             self._plan(present)
         write, stale, notes = self._changes
-        self._declare(added := [file.name for file in write if file.name not in present])
+        added = [file.name for file in write if file.name not in present]
+        if workspace.abilities.deletes:
+            self._declare(added)
         if CONFIG in self._documents:
             notes[_CONFIG_SUM] = checksum([self._documents[CONFIG]])
         copies = [name for name in notes[COPIED] if name not in stale]
@@ -128,7 +135,7 @@ class Commit:
         elif store.read(manifest.NAME) != documents[manifest.NAME]:
             # A later conversion has written an equal gate, so the conditional write went through.
             raise overtaken(store)
-        store.remove_folder(workspace.name)
+        tidy_up(store, workspace, lambda: store.remove_folder(workspace.name))
 
     def abort(self) -> None:
         """What cannot be taken back now is left to the next conversion."""
@@ -177,6 +184,8 @@ class Commit:
 
     def _plan(self, present: dict[str, Entry]) -> None:
         self._present, self._changes = present, self._sides.plan(present, self._record.config)
+        written = {file.name for file in self._changes[0]}
+        check_nothing_to_remove(self._store, self.workspace, written & present.keys())
 
     def _declare(self, side_files: Sequence[str]) -> None:
         store, workspace = self._store, self.workspace
