@@ -7,6 +7,7 @@ import torch
 from safetensors.torch import save as serialize
 
 import dcp_hf
+from dcp_hf.storage import urls
 from dcp_hf.storage.stores import objects
 from dcp_hf.storage.stores.destination import open_store
 from harness.services.gcs import bill, bucket
@@ -123,15 +124,7 @@ def test_a_zonal_bucket_is_read_in_whichever_way_it_allows(place):
         assert "zonal (Rapid) bucket" in message and "only support gRPC" in message
 
         # Stands in for gcsfs's gRPC client, for which there is no server here.
-        with mock.patch.object(
-            type(dcp_hf.storage.urls.connect(kind.url, kind.options).filesystem),
-            "_cat_file",
-            lambda _, path, start, end: resolved(content[start:end]),
-        ):
-            options = kind.options | {"skip_instance_cache": True}
-            load(state := blanks(tensors), kind.url, storage_options=options)
+        client = urls.connect(kind.url, kind.options).filesystem
+        with mock.patch.object(client, "cat_file", lambda _, start, end: content[start:end]):
+            load(state := blanks(tensors), kind.url, storage_options=kind.options)
         assert_same(state, tensors)
-
-
-async def resolved(value):
-    return value
