@@ -4,10 +4,12 @@ import contextlib
 import io
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
 import zlib
+from pathlib import Path
 
 import pytest
 import torch
@@ -180,3 +182,11 @@ def test_memory_does_not_grow_with_the_size_of_a_tensor(tmp_path):
 
     assert (verified, compared) == (0, 1)
     assert growth < 100e6
+
+
+def test_a_conversion_to_megatron_names_the_folder_that_each_trainer_takes(saved, tmp_path):
+    status, text = printed("convert", saved("llama").path, tmp_path / "start", "--to", "megatron")
+    folders = re.findall(r"(?:--load |checkpoint=|--mcore_model )([^,\n]+)", text)
+    trackers = [Path(each, "latest_checkpointed_iteration.txt").read_text() for each in folders]
+    assert status == 0
+    assert trackers[:2] == ["release", "release"] and trackers[2].isdigit()

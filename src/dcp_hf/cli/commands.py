@@ -22,7 +22,7 @@ def run(options: argparse.Namespace) -> tuple[Any, str, bool]:
         return verified, verification.render(verified), not verified.problems
     if options.command == "convert":
         report = conversion.convert(options)
-        return report, conversion.render(report) if report else "", True
+        return report, conversion.render(report, options) if report else "", True
     sides = [
         Checkpoint(path, None if is_url(path) or os.path.lexists(path) else options.revision)
         for path in (options.a, options.b)

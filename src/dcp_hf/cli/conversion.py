@@ -11,7 +11,9 @@ import torch.distributed as dist
 from dcp_hf.cli.arguments import DTYPES, layout_options
 from dcp_hf.cli.findings import facts
 from dcp_hf.conversion import api
-from dcp_hf.errors import human_size, listing
+from dcp_hf.errors import human_size, listing, printable
+from dcp_hf.layouts.megatron.torch_dist.stack import SWIFT
+from dcp_hf.storage.credentials import scrub
 from dcp_hf.storage.reader import HFReader
 from dcp_hf.storage.report import Report
 from dcp_hf.storage.urls import is_url
@@ -53,10 +55,22 @@ def _readers(options: argparse.Namespace) -> tuple[HFReader, HFReader | None]:
     return reader(options.src, revision=options.revision), reader(options.source)
 
 
-def render(report: Report) -> str:
+def render(report: Report, options: argparse.Namespace) -> str:
     changed = f"{len(report.inexact):,} of them quantised, dequantised or rounded"
     written = f"{human_size(report.bytes_needed)} in {report.seconds:.1f} s"
     lines = facts([("Tensors", f"{len(report.carried):,}, {changed}"), ("Written", written)])
+    if options.to == "megatron":
+        lines += ["", *_megatron_usage(scrub(options.dst).rstrip("/"))]
     if report.unused:
         lines += ["", listing("Left out, since the layout has no use for them", report.unused)]
     return "\n".join(lines)
+
+
+def _megatron_usage(folder: str) -> list[str]:
+    """Says how each trainer starts from the folder, since ms-swift takes another path."""
+    lines = (
+        f"Megatron-LM       --load {folder}, or --pretrained-checkpoint {folder}",
+        f"Megatron-Bridge   checkpoint.pretrained_checkpoint={folder}",
+        f"ms-swift          --mcore_model {folder}/{SWIFT}, with the original as --model",
+    )
+    return list(map(printable, lines))

@@ -17,8 +17,7 @@ import torch
 from dcp_hf.catalog import FLOATS, TensorInfo
 from dcp_hf.errors import Error
 from dcp_hf.families import Architecture, nesting, registry
-from dcp_hf.layouts.options import Options as Options
-from dcp_hf.layouts.options import option as option
+from dcp_hf.layouts.options import Options
 from dcp_hf.pieces import Expr, Shape, Stored
 from dcp_hf.quant.decoded import Decoded
 from dcp_hf.quant.schemes import unquantised
