@@ -354,11 +354,18 @@ def seaweed():
         AWS_ACCESS_KEY_ID=KEY,
         AWS_SECRET_ACCESS_KEY=SECRET,
     ) as root:
-        root._store.client.create_bucket(Bucket=BUCKET)
-        # The first write waits for the volume server to join, and to make the bucket's volumes.
-        root.put("first", b"write")
-        root.delete("first")
-        yield root
+        try:
+            root._store.client.create_bucket(Bucket=BUCKET)
+            # Once it has made a volume, SeaweedFS 4.18 holds writes back until it is 15 s old.
+            for _ in range(2):
+                root.put("first", b"write")
+            root.delete("first")
+            yield root
+        finally:
+            # It names these by its ports, and takes no other folder for them.
+            for port in ports.values():
+                for left in Path("/tmp").glob(f"seaweedfs-*-grpc-{port}.sock"):
+                    left.unlink()
 
 
 @contextmanager
