@@ -153,7 +153,7 @@ def test_a_lost_answer_to_any_write_is_neither_a_failure_nor_litter(place, tmp_p
     # The requests that cannot simply be made twice.
     for only in (
         r"PUT.*index\.json|POST.*ifGenerationMatch",
-        r"POST.*(\?uploads|upload_id)",
+        r"POST.*\?uploads|upload_id",
         r"POST.*(uploadId|compose)",
     ):
         with proxied(place, fraction=1, faults=("lost",), only=only, limit=1) as flaky:
@@ -274,12 +274,9 @@ def test_refusals_come_at_once_and_name_the_url_but_no_secret(place, source, cap
 
     with proxied(place, forbid="^(PUT|POST)") as closed:
         message = refused(source.state, **to(closed))
-        assert (
-            Counter((r.method, r.path) for r in closed.log() if r.status == 403).most_common(1)[0][
-                1
-            ]
-            == 1
-        )
+        denied = Counter((r.method, r.path) for r in closed.log() if r.status == 403)
+        # No request is repeated. The test of a store's conditions sends two together.
+        assert all(count <= 1 + ("preflight" in path) for (_, path), count in denied.items())
     assert place.url in message and re.search("403|Forbidden", message)
     assert stores.SECRET not in message + caplog.text
     assert place.objects() == {}
@@ -336,7 +333,7 @@ def test_an_upload_that_stalls_is_given_up_and_sent_again(place, tmp_path):
 
 def test_a_failure_to_tidy_up_does_not_fail_a_committed_save(minio, source, tmp_path):
     with (
-        proxied(minio.fresh(), forbid=r"POST.*\?delete") as place,
+        proxied(minio.fresh(), forbid=r"^DELETE|\?delete") as place,
         pytest.warns(UserWarning, match="The save is whole"),
     ):
         save(source.state, **to(place))
@@ -350,11 +347,3 @@ def test_a_source_that_is_replaced_during_a_save_is_not_carried_from(minio, sour
     state = {name: tensor for name, tensor in source.state.items() if name != "lm_head.weight"}
     reader = dcp_hf.HFReader(place.url, storage_options=place.options)
     assert "changed while" in refused(state, tmp_path, planner, source=reader)
-
-
-def test_a_store_without_conditional_writes_gets_plain_ones(moto, tmp_path):
-    (tensors, states), place = cut(1, 2, 2, (30, 16)), moto.fresh()
-    with proxied(place, fraction=1, faults=("501",), only=r"PUT.*index\.json", limit=1) as old:
-        save_as(states, "ab", **to(old, max_shard_size="2KB"))
-        assert [request.status for request in old.log() if request.fault] == [501]
-    assert_holds(place, tmp_path, tensors)

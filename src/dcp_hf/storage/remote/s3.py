@@ -8,7 +8,8 @@ from typing import Any
 from dcp_hf.storage.remote.answers import answer_of, pieces_of, range_headers
 from dcp_hf.storage.remote.filesystems import FsspecOrigin
 from dcp_hf.storage.remote.native_s3 import native_store
-from dcp_hf.storage.remote.origin import PIECE_BYTES, Answer, Version
+from dcp_hf.storage.remote.origin import PIECE_BYTES, Answer, Entry, Version
+from dcp_hf.storage.s3_bucket import Bucket, bare_etag
 
 # After this many failures in a row, obstore is taken to lack something that s3fs has, such as the
 # bucket's region or renewed credentials.
@@ -19,13 +20,15 @@ class S3Origin(FsspecOrigin):
     streams = True
     _native_failures = 0
 
-    def _listed(self, info: Mapping[str, Any]) -> Version:
-        return _version(info["size"], info.get("ETag"))
+    def _list(self, folder: str) -> Mapping[str, Entry]:
+        return {
+            name: Entry(True) if size is None else Entry(False, Version(size, etag))
+            for name, (size, etag) in self._bucket.entries(folder, self._bucket.send).items()
+        }
 
     @contextmanager
     def _get(self, name: str, start: int, end: int) -> Iterator[Answer]:
-        filesystem = self._remote.filesystem
-        bucket, key, _ = filesystem.split_path(self._path(name))
+        loop, key = self._remote.filesystem.loop, self._bucket.prefix + name
         # An unpinned file may well be absent, which would then take two requests to find out.
         native = name in self._pins and self._native_failures < _PATIENCE and self._native
         if native and (answer := self._get_natively(key, start, end)):
@@ -33,33 +36,28 @@ class S3Origin(FsspecOrigin):
             return
         # Unlike `cat_file`, this gives the ETag, and the body as it arrives.
         asked = range_headers(start, end)["Range"]
-        response = filesystem.call_s3("get_object", Bucket=bucket, Key=key, Range=asked)
+        response = self._bucket.send("get_object", name, Range=asked)
         # A failure that both clients meet, as in an outage, says nothing about obstore.
         self._native_failures += bool(native)
         body, headers = response["Body"], response["ResponseMetadata"]["HTTPHeaders"]
         try:
-            tag, pieces = (
-                _version(0, response.get("ETag")).tag,
-                pieces_of(filesystem.loop, body.read),
-            )
+            tag, pieces = bare_etag(response.get("ETag")), pieces_of(loop, body.read)
             yield answer_of(self.url(name), range(start, end), headers, tag, pieces)
         finally:
-            filesystem.loop.call_soon_threadsafe(body.close)
+            loop.call_soon_threadsafe(body.close)
 
     def _get_natively(self, key: str, start: int, end: int) -> Answer | None:
         with suppress(Exception):
             result = self._native.get(key, options={"range": (start, end)})
-            version = _version(result.meta["size"], result.meta["e_tag"])
+            version = Version(result.meta["size"], bare_etag(result.meta["e_tag"]))
             self._native_failures = 0
             return Answer(version, iter(result.stream(PIECE_BYTES)))
         return None
 
     @cached_property
+    def _bucket(self) -> Bucket:
+        return Bucket(self._remote, self._root)
+
+    @cached_property
     def _native(self) -> Any:
-        filesystem = self._remote.filesystem
-        return native_store(filesystem, filesystem.split_path(self._root)[0])
-
-
-def _version(size: int, etag: str | None) -> Version:
-    # Some stores quote it in one kind of answer and not in another.
-    return Version(size, (etag or "").strip('"'))
+        return native_store(self._remote.filesystem, self._bucket.name)

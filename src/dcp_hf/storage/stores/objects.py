@@ -1,12 +1,13 @@
-"""What S3 and GCS have in common: atomic, conditional writes, and files made of parts."""
+"""What object stores have in common: atomic, conditional writes, and files made of parts."""
 
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import NamedTuple, TypeVar
 
 from dcp_hf.storage.faults import Interrupted
 from dcp_hf.storage.stores.generic import FsspecStore
-from dcp_hf.storage.stores.store import Abilities, Blocks
+from dcp_hf.storage.stores.store import Abilities, Blocks, Store
 from dcp_hf.storage.urls import Remote
 
 _Result = TypeVar("_Result")
@@ -33,6 +34,14 @@ class PartSizes(NamedTuple):
         """In multiples of 8, so that a part can end between any two elements."""
         least = -(-max(self.least, size // (MAX_PARTS - 1) + 1) // 8) * 8
         return self._replace(least=least, best=max(least, self.best) // 8 * 8)
+
+
+class Needs(NamedTuple):
+    """What a save will ask of the store after its first weights have been uploaded."""
+
+    reads: bool = False
+    removes: bool = False
+    multipart: bool = False
 
 
 def part_sizes(budget: int) -> PartSizes:
@@ -64,6 +73,13 @@ class ObjectStore(FsspecStore):
 
     def abort(self, name: str, upload: str) -> None:
         """Parts that are kept in `scratch` go with that folder."""
+
+    def preflight(self, scratch: str, needs: Needs) -> AbstractContextManager[None]:
+        """Tests the store in the folder `scratch` while the block runs, so that it costs no time.
+
+        The block's end raises `Error` if the store or the credentials cannot meet the needs.
+        """
+        return nullcontext()
 
     @abstractmethod
     def _swap(self, name: str, content: bytes, version: str | None) -> str: ...
@@ -99,6 +115,11 @@ class ObjectStore(FsspecStore):
             if entry or version:
                 raise FileExistsError(name) from None
             raise
+
+
+def preflight(store: Store, scratch: str, needs: Needs) -> AbstractContextManager[None]:
+    """Is `ObjectStore.preflight` for any store. A file system has been tested by its `probe`."""
+    return store.preflight(scratch, needs) if isinstance(store, ObjectStore) else nullcontext()
 
 
 def deadline(size: int = _BEST_PART) -> float:

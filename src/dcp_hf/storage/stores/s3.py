@@ -1,17 +1,32 @@
-"""S3 and its likes, through s3fs's `call_s3`, which applies the caller's `s3_additional_kwargs`."""
+"""S3 and the stores that imitate it, each of which departs from it in ways of its own.
+
+No option says which store it is. A request is first sent as Amazon S3 takes it, and if the store
+refuses that, in another form, which `s3_traits` then keeps for the process.
+"""
 
 import base64
+import builtins
 import errno
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import suppress
-from functools import cached_property
+import hashlib
+import json
+import secrets
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from functools import cached_property, partial
 from itertools import islice
 from typing import Any
 
+from fsspec.asyn import sync
 from fsspec.config import conf
 from zlib_ng.zlib_ng import crc32
 
-from dcp_hf.storage.stores.objects import ObjectStore, deadline, regrouped
+from dcp_hf.errors import Error
+from dcp_hf.storage import faults
+from dcp_hf.storage.s3_bucket import Bucket, S3Error, bare_etag
+from dcp_hf.storage.stores.objects import Needs, ObjectStore, deadline, regrouped
+from dcp_hf.storage.stores.s3_conditions import condition_for, put_if, try_condition
+from dcp_hf.storage.stores.s3_preflight import Preflight
+from dcp_hf.storage.stores.s3_traits import Condition, Support, traits_of
 from dcp_hf.storage.stores.store import Blocks, Entry
 from dcp_hf.storage.threads import share_out
 from dcp_hf.storage.urls import connect
@@ -20,39 +35,57 @@ from dcp_hf.storage.urls import connect
 _PAGE = 1000
 # The largest object that one request copies.
 _MAX_COPY = 5 << 30
+# How often an upload is completed while the store's 200 holds neither a result nor an error.
+_COMPLETIONS = 3
+# The key in an object's metadata that tells which upload made it.
+_UPLOAD_MARK = "dcphfupload"
+_CHECKSUM_SETTING = "request_checksum_calculation"
 
 
 class S3Store(ObjectStore):
-    """botocore would hash every body twice, all in one thread. A CRC-32 of ours does instead."""
+    """botocore would hash every body twice, all in one thread. A checksum of ours does instead."""
 
     def __init__(self, url: str, options: Mapping[str, Any], budget: int) -> None:
         config = dict(options.get("config_kwargs") or conf.get("s3", {}).get("config_kwargs") or {})
+        self._checksum_setting = config.get(_CHECKSUM_SETTING)
+        config[_CHECKSUM_SETTING] = "when_required"
         config["s3"] = {"payload_signing_enabled": False} | (config.get("s3") or {})
         super().__init__(remote := connect(url, {**options, "config_kwargs": config}), budget)
-        self._bucket, prefix, _ = self._filesystem.split_path(remote.root)
-        self._prefix = f"{prefix}/" if prefix else ""
+        self._bucket = Bucket(remote, remote.root)
+        self._traits = traits_of(self._bucket)
+        self._additional: Mapping[str, Any] = self._filesystem.s3_additional_kwargs
+        # The mark of each upload that this process has begun.
+        self._marks: dict[str, str] = {}
+        self._preflight: Preflight | None = None
 
     def list(self, folder: str = "") -> dict[str, Entry]:
-        """s3fs's `ls` lists the parent too when a folder is empty, and hides an absent bucket."""
-        start, found = self._prefix + (f"{folder}/" if folder else ""), {}
-        for page in self._pages(start, Delimiter="/"):
-            for each in page.get("CommonPrefixes", ()):
-                found[each["Prefix"][len(start) : -1]] = Entry(None)
-            for each in page.get("Contents", ()):
-                found[each["Key"][len(start) :]] = Entry(each["Size"], each["ETag"])
-        found.pop("", None)
-        return found
+        found = self._bucket.entries(folder, self._call)
+        # A save lists its folder before it cuts any file into parts.
+        if "fixed_upload_size" not in self._filesystem.storage_options:
+            self.part_sizes = self.part_sizes._replace(uniform=not self._traits.takes_unequal_parts)
+        return {name: Entry(size, etag or None) for name, (size, etag) in found.items()}
 
     def read(self, name: str, start: int = 0, end: int | None = None) -> bytes:
-        """With any other concurrency, s3fs asks for the size first."""
-        span = {"start": start, "end": end} if start or end else {"max_concurrency": 1}
-        path = self._path(name)
-        return bytes(self._remote.retrying(lambda: self._filesystem.cat_file(path, **span)))
+        # Without a range, an empty object can be read too.
+        span = {"Range": f"bytes={start}-{end - 1 if end else ''}"} if start or end else {}
+
+        def attempt() -> bytes:
+            body, loop = self._send("get_object", name, **span)["Body"], self._filesystem.loop
+            try:
+                return bytes(sync(loop, body.read))
+            except Exception as cause:
+                raise faults.Interrupted(faults.describe(cause)) from None
+            finally:
+                loop.call_soon_threadsafe(body.close)
+
+        content = self._sending(attempt)
+        self._traits.has_read = True
+        return content
 
     def stream(self, name: str, size: int, blocks: Blocks) -> None:
         part = self.part_sizes.for_file(size).best
         if size <= part:
-            self._call("put_object", name, Body=next(regrouped(blocks(), part), b""))
+            self._sending(partial(self._put, next(regrouped(blocks(), part), b""), name))
             return
         upload, receipts = self.begin_upload(name, ""), {}
 
@@ -69,96 +102,215 @@ class S3Store(ObjectStore):
             raise
 
     def copy(self, name: str, new: str, size: int) -> None:
-        # A store may refuse to copy, as it does with a customer's own encryption key.
+        """If the store does not confirm a copy, the object is read and written instead."""
+        source = {"Bucket": self._bucket.name, "Key": self._bucket.prefix + name}
+        # A customer's encryption key is needed twice: for the source and for the copy.
+        key = {f"CopySource{k}": v for k, v in self._additional.items() if "SSECustomer" in k}
         with suppress(OSError):
             if size <= _MAX_COPY:
-                source = {"Bucket": self._bucket, "Key": self._prefix + name}
-                self._call("copy_object", new, CopySource=source)
-                return
+                answer = self._call("copy_object", new, CopySource=source, **key)
+                if "ETag" in answer.get("CopyObjectResult", ()):
+                    return
         super().copy(name, new, size)
 
+    def remove(self, name: str) -> None:
+        with suppress(FileNotFoundError):
+            self._call("delete_object", name)
+
     def remove_folder(self, name: str) -> None:
-        for page in self._pages(f"{self._prefix}{name}/"):
-            if keys := [{"Key": each["Key"]} for each in page.get("Contents", ())]:
-                answer = self._call("delete_objects", Delete={"Objects": keys, "Quiet": True})
-                for refusal in answer.get("Errors", ()):
-                    raise OSError(errno.EIO, self._remote.scrub(str(refusal.get("Message"))))
+        for page in self._bucket.pages(name, self._call):
+            if keys := [each["Key"] for each in page.get("Contents", ())]:
+                self._remove_keys(keys)
+        self._remove_empty_folders(name)
+
+    def prune(self, names: Iterable[str]) -> None:
+        self.each(self._remove_empty_folders, {n.partition("/")[0] for n in names if "/" in n})
 
     def begin_upload(self, name: str, scratch: str) -> str:
-        return str(self._call("create_multipart_upload", name)["UploadId"])
+        mark = secrets.token_hex(8)
+        metadata = {**self._additional.get("Metadata", {}), _UPLOAD_MARK: mark}
+
+        def attempt() -> str:
+            try:
+                answer = self._send("create_multipart_upload", name, Metadata=metadata)
+            except S3Error as error:
+                if error.status not in (405, 501) and error.code != "NotImplemented":
+                    raise
+                raise Error(
+                    f"{self.label} takes no multipart uploads ({self._remote.scrub(str(error))}), "
+                    "which large files need: save to a local folder, and copy that to the store."
+                ) from None
+            return _field(answer, "UploadId")
+
+        self._marks[upload := self._sending(attempt)] = mark
+        return upload
 
     def put_part(self, name: str, upload: str, number: int, data: bytearray | memoryview) -> str:
+        """The receipt is what the request that completes the upload says of the part, in JSON."""
         # botocore sends bytes in small pieces. Anything else passes whole through asyncio's buffer.
         body = bytes(data)
-        answer = self._call("upload_part", name, UploadId=upload, PartNumber=number, Body=body)
-        return str(answer["ETag"])
+
+        def attempt() -> str:
+            answer = self._send_body("upload_part", name, body, UploadId=upload, PartNumber=number)
+            receipt = {"ETag": _field(answer, "ETag")}
+            if (field := f"Checksum{self._additional.get('ChecksumAlgorithm')}") in answer:
+                receipt[field] = answer[field]
+            return json.dumps(receipt)
+
+        return self._sending(attempt)
 
     def complete(self, name: str, upload: str, receipts: Sequence[str]) -> None:
-        parts = [{"PartNumber": at, "ETag": tag} for at, tag in enumerate(receipts, 1)]
-        try:
-            self._call(
-                "complete_multipart_upload", name, UploadId=upload, MultipartUpload={"Parts": parts}
-            )
-        except FileNotFoundError:
-            # If only the answer was lost, the upload is gone because the object is there. No other
-            # save has its name.
-            self._call("head_object", name)
+        """S3 sends its 200 before it joins the parts, so only the body tells that it has."""
+        parts = [{"PartNumber": at, **json.loads(each)} for at, each in enumerate(receipts, 1)]
+        request = {"UploadId": upload, "MultipartUpload": {"Parts": parts}}
+        for _ in range(_COMPLETIONS):
+            try:
+                if "ETag" in self._call("complete_multipart_upload", name, **request):
+                    return
+            except FileNotFoundError:
+                # If only the answer was lost, the upload is gone because it is the object now.
+                if self._is_made_by(name, upload):
+                    return
+                raise
+            except OSError as cause:
+                if "same length" not in str(cause):
+                    raise
+                raise Error(
+                    f"{self.label} takes only parts of one size ({cause.strerror}): add "
+                    '"fixed_upload_size": True to storage_options, and save again.'
+                ) from None
+            if self._is_made_by(name, upload):
+                return
+        raise OSError(errno.EIO, f"HTTP 200 with no result, and the parts of {name} are not joined")
 
     def abort(self, name: str, upload: str) -> None:
         with suppress(FileNotFoundError):
             self._call("abort_multipart_upload", name, UploadId=upload)
 
     def abort_uploads(self, ours: Callable[[str], bool]) -> None:
-        # MinIO takes a prefix for a whole key, so the start of the bucket's list is searched too.
-        listings = (self._uploads(self._prefix), islice(self._uploads(""), _PAGE))
-        # The right to list uploads is one that many roles lack.
+        prefix, maker = self._bucket.prefix, self._traits.maker
+        listings: builtins.list[Iterable[tuple[str, str]]] = []
+        if maker != "minio" or not prefix:
+            listings.append(self._uploads(prefix))
+        # MinIO takes a prefix for a whole key, so the start of the bucket's list is searched.
+        if maker in ("minio", "unknown") and prefix:
+            listings.append(islice(self._uploads(""), _PAGE))
+        found = {
+            (key.removeprefix(prefix), upload)
+            for listing in self.each(tuple, listings)
+            for key, upload in listing
+            if key.startswith(prefix)
+        }
         with suppress(PermissionError):
-            found = {
-                (key.removeprefix(self._prefix), upload)
-                for listing in self.each(tuple, listings)
-                for key, upload in listing
-                if key.startswith(self._prefix)
-            }
             self.each(lambda each: self.abort(*each), (each for each in found if ours(each[0])))
 
+    @contextmanager
+    def preflight(self, scratch: str, needs: Needs) -> Iterator[None]:
+        self._preflight = Preflight(self, self._traits, self._try_condition, scratch)
+        with self._preflight.running(needs):
+            yield
+
+    def _try_condition(self, name: str, condition: Condition) -> Support:
+        put = partial(self._put, b"")
+        return self._sending(lambda: try_condition(self._traits, put, name, condition))
+
     def _swap(self, name: str, content: bytes, version: str | None) -> str:
-        condition = {"IfMatch": version} if version else {"IfNoneMatch": "*"}
-        try:
-            return str(self._call("put_object", name, Body=content, **condition)["ETag"])
-        except OSError as cause:
-            if cause.errno != errno.ENOSYS:
-                raise
-        return str(self._call("put_object", name, Body=content)["ETag"])
+        if self._preflight:
+            self._preflight.wait_for(condition_for(version))
+        put = partial(self._put, content)
+        return self._sending(lambda: put_if(self._bucket, self._traits, put, name, version))
+
+    def _put(self, body: bytes | bytearray, name: str, **condition: str) -> str:
+        """Makes one attempt to write an object, and returns its version."""
+        return bare_etag(_field(self._send_body("put_object", name, body, **condition), "ETag"))
+
+    def _send_body(self, method: str, name: str, body: bytes | bytearray, **arguments: Any) -> Any:
+        """Sends a body with its CRC-32, or with its MD5 to a store that refuses that header."""
+        send = partial(self._send, method, name, Body=body, timeout=deadline(len(body)))
+        if not self._adds_checksums:
+            return send(**arguments)
+        damaged = False
+        if self._traits.takes_crc32:
+            try:
+                return send(ChecksumCRC32=_base64(crc32(body).to_bytes(4)), **arguments)
+            except S3Error as error:
+                # Stores word this refusal in many ways, so only another request can tell.
+                if not error.is_refusal:
+                    raise
+                damaged = error.code == "XAmzContentChecksumMismatch"
+        digest = hashlib.md5(body, usedforsecurity=False).digest()
+        answer = send(ContentMD5=_base64(digest), **arguments)
+        self._traits.takes_crc32 = damaged
+        return answer
 
     @cached_property
-    def _summed(self) -> bool:
-        """Unless botocore has been told that the store takes no checksums."""
-        client = self._remote.retrying(lambda: self._filesystem.s3)
-        return bool(client.meta.config.request_checksum_calculation != "when_required")
+    def _adds_checksums(self) -> bool:
+        """False if the caller has told botocore to send no checksums, or which one to send."""
+        session = self._filesystem.s3 and self._filesystem.session
+        setting = self._checksum_setting or session.get_config_variable(_CHECKSUM_SETTING)
+        return setting != "when_required" and "ChecksumAlgorithm" not in self._additional
+
+    def _is_made_by(self, name: str, upload: str) -> bool:
+        """Tells whether the object is that upload's. An older one may have the same name."""
+        try:
+            metadata = self._call("head_object", name).get("Metadata", {})
+        except FileNotFoundError:
+            return False
+        marks = {key.lower(): value for key, value in metadata.items()}
+        return bool(marks.get(_UPLOAD_MARK) == self._marks[upload])
+
+    def _remove_keys(self, keys: Sequence[str]) -> None:
+        """Removes one by one what the store does not remove in a single request.
+
+        Some stores lack DeleteObjects, or want an MD5 with it, which botocore no longer sends.
+        """
+        objects = [{"Key": key} for key in keys]
+        try:
+            answer = self._call("delete_objects", Delete={"Objects": objects, "Quiet": True})
+            left = [each["Key"] for each in answer.get("Errors", ())]
+        except OSError:
+            left = [*keys]
+        self.each(self.remove, (key.removeprefix(self._bucket.prefix) for key in left))
+
+    def _remove_empty_folders(self, folder: str) -> None:
+        """SeaweedFS lists a folder for minutes after its last object. It keeps one that has any."""
+        if self._traits.maker == "seaweedfs":
+            inner = [
+                f"{folder}/{n}" for n, entry in self.list(folder).items() if entry.size is None
+            ]
+            self.each(self._remove_empty_folders, inner)
+            self.remove(f"{folder}/")
+
+    def _send(self, method: str, name: str | None = None, **arguments: Any) -> Any:
+        answer = self._bucket.send(method, name, **arguments)
+        if method == "list_objects_v2":
+            self._traits.note_headers(answer["ResponseMetadata"]["HTTPHeaders"])
+        return answer
 
     def _call(self, method: str, name: str | None = None, **arguments: Any) -> Any:
-        arguments |= {"Bucket": self._bucket} | ({"Key": self._prefix + name} if name else {})
-        if "Body" in arguments and self._summed:
-            arguments["ChecksumCRC32"] = base64.b64encode(
-                crc32(arguments["Body"]).to_bytes(4)
-            ).decode()
-        if "Body" in arguments:
-            arguments["timeout"] = deadline(len(arguments["Body"]))
-        return self._sending(lambda: self._filesystem.call_s3(method, **arguments))
-
-    def _pages(self, prefix: str, **arguments: Any) -> Iterator[Any]:
-        while True:
-            page = self._call("list_objects_v2", Prefix=prefix, **arguments)
-            yield page
-            if not page.get("IsTruncated"):
-                return
-            arguments["ContinuationToken"] = page["NextContinuationToken"]
+        return self._sending(lambda: self._send(method, name, **arguments))
 
     def _uploads(self, prefix: str) -> Iterator[tuple[str, str]]:
         after: dict[str, Any] = {}
         while True:
-            page = self._call("list_multipart_uploads", Prefix=prefix, **after)
+            try:
+                page = self._call("list_multipart_uploads", Prefix=prefix, **after)
+            except faults.Unavailable:
+                raise
+            except OSError:
+                # Many roles may not list uploads, and some stores cannot.
+                return
             yield from ((each["Key"], each["UploadId"]) for each in page.get("Uploads", ()))
             if not page.get("IsTruncated"):
                 return
             after = {key: page.get(f"Next{key}", "") for key in ("KeyMarker", "UploadIdMarker")}
+
+
+def _field(answer: Mapping[str, Any], name: str) -> str:
+    if not answer.get(name):
+        raise faults.Interrupted(f"HTTP 200 with no {name}")
+    return str(answer[name])
+
+
+def _base64(digest: bytes) -> str:
+    return base64.b64encode(digest).decode()

@@ -1,0 +1,100 @@
+"""Writes an S3 object only if it is still the version that was seen, as surely as the store allows.
+
+Amazon S3 decides this atomically, from `If-Match` or `If-None-Match`. Other stores want the ETag
+without quotes, refuse one header or both, or ignore them. Where a condition is not known to be
+enforced, the object's version is compared just before the write. Only what another save writes
+between those two requests can then be missed.
+
+Each function here is one attempt, which the caller repeats whole. So a write that has waited out an
+outage is compared again.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from dcp_hf.storage.s3_bucket import Bucket, S3Error, bare_etag
+from dcp_hf.storage.stores.s3_traits import Condition, Support, Traits
+
+# Sends botocore's `put_object` for a name, with further arguments, and returns the new ETag.
+Put = Callable[..., str]
+
+# An ETag of the usual form that no object has.
+_WRONG_ETAG = "0" * 32
+# S3 answers 404 to `If-Match` for an absent object.
+_FAILED = (404, 412)
+
+
+def condition_for(version: str | None) -> Condition:
+    return "IfMatch" if version else "IfNoneMatch"
+
+
+def put_if(bucket: Bucket, traits: Traits, put: Put, name: str, version: str | None) -> str:
+    """Replaces that version of an object, or none. Raises `FileExistsError` if it has another."""
+    condition = condition_for(version)
+    support = traits.conditions.get(condition)
+    if support != "enforced":
+        _compare(bucket, name, version)
+    if support == "refused":
+        return put(name)
+    refused = True
+    # A condition may have failed because of another save's file that is gone again.
+    for _ in range(2):
+        for quoted in (traits.quotes_etags, not traits.quotes_etags)[: 2 if version else 1]:
+            try:
+                etag = put(name, **_argument(version, quoted=quoted))
+            except S3Error as error:
+                if error.status not in _FAILED and not error.is_refusal:
+                    raise
+                refused &= error.is_refusal
+            else:
+                if version:
+                    traits.quotes_etags = quoted
+                return etag
+        _compare(bucket, name, version)
+        if refused:
+            break
+    # No other save has been here: the store fails a condition that holds.
+    etag = put(name)
+    if refused:
+        traits.conditions[condition] = "refused"
+    return etag
+
+
+def try_condition(traits: Traits, put: Put, name: str, condition: Condition) -> Support:
+    """Writes a scratch object under a condition that is false if the object exists."""
+    version = _WRONG_ETAG if condition == "IfMatch" else None
+    for quoted in (traits.quotes_etags, not traits.quotes_etags)[: 2 if version else 1]:
+        try:
+            put(name, **_argument(version, quoted=quoted))
+        except S3Error as error:
+            if error.status in _FAILED or error.code == "ConditionalRequestConflict":
+                return "enforced"
+            if not error.is_refusal:
+                raise
+        else:
+            return "ignored"
+    return "refused"
+
+
+def _argument(version: str | None, *, quoted: bool) -> dict[str, Any]:
+    if not version:
+        return {"IfNoneMatch": "*"}
+    return {"IfMatch": f'"{version}"' if quoted else version}
+
+
+def _compare(bucket: Bucket, name: str, version: str | None) -> None:
+    if _current_version(bucket, name) != version:
+        raise FileExistsError(name)
+
+
+def _current_version(bucket: Bucket, name: str) -> str | None:
+    try:
+        return bare_etag(bucket.send("head_object", name).get("ETag")) or None
+    except S3Error as error:
+        if error.status == 404:
+            return None
+        # A listing needs neither the right to read the object nor its encryption key.
+        if error.status not in (400, 403):
+            raise
+    folder, _, last = name.rpartition("/")
+    return bucket.entries(folder, bucket.send).get(last, (None, ""))[1] or None

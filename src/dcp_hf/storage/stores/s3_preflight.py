@@ -1,0 +1,114 @@
+"""Finds out what an S3 store cannot do, before any weight is uploaded.
+
+The tests are a few empty objects in the save's workspace. They run beside the save's own first
+requests, so they add no round trip in series, and a process repeats none that has passed, except
+for the right to delete.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
+from threading import Event
+
+from dcp_hf.errors import Error
+from dcp_hf.storage import faults
+from dcp_hf.storage.stores.objects import Needs, ObjectStore
+from dcp_hf.storage.stores.s3_traits import Condition, Support, Traits
+from dcp_hf.storage.threads import thread_pool
+
+
+class Preflight:
+    """The tests of one save.
+
+    Args:
+        try_condition: Writes the object of that name, under a condition that it is not there or
+            has a version that it cannot have.
+    """
+
+    def __init__(
+        self,
+        store: ObjectStore,
+        traits: Traits,
+        try_condition: Callable[[str, Condition], Support],
+        scratch: str,
+    ) -> None:
+        self._store, self._traits, self._try_condition = store, traits, try_condition
+        self._name = f"{scratch}/preflight"
+        self._tested: dict[Condition, Event] = {"IfNoneMatch": Event(), "IfMatch": Event()}
+
+    @contextmanager
+    def running(self, needs: Needs) -> Iterator[None]:
+        traits, reads = self._traits, needs.reads and not self._traits.has_read
+        tests: list[Callable[[], None]] = [partial(self._test_an_object, reads=reads)]
+        if needs.removes:
+            tests.append(self._test_removal)
+        # The stores that are known have multipart uploads, which need no right of their own.
+        if needs.multipart and traits.maker == "unknown" and not traits.has_completed_upload:
+            tests.append(self._test_multipart)
+        with thread_pool(1) as pool:
+            outcome = pool.submit(self._store.together, *tests)
+            # Where requests are not to overlap, the tests come first.
+            if self._store.concurrency == 1:
+                outcome.exception()
+            yield
+        # A later save has removed the workspace, which this one will notice by itself.
+        with suppress(FileNotFoundError):
+            outcome.result()
+
+    def wait_for(self, condition: Condition) -> None:
+        """Returns once the traits say how the store takes the condition, or its test has failed."""
+        self._tested[condition].wait()
+
+    def _test_an_object(self, *, reads: bool) -> None:
+        store, conditions = self._store, self._traits.conditions
+        exists, then = False, [self._test_reading] * reads
+        try:
+            if "IfNoneMatch" not in conditions:
+                # Sent together, the two give the result before the save's first conditional write.
+                pair = store.each(partial(self._try_condition, self._name), ["IfNoneMatch"] * 2)
+                failed = (each for each in pair if each != "ignored")
+                conditions["IfNoneMatch"], exists = next(failed, "ignored"), "refused" not in pair
+            self._tested["IfNoneMatch"].set()
+            if "IfMatch" not in conditions:
+                then.append(self._test_if_match)
+            if then and not exists:
+                store.put(self._name, b"")
+            store.together(*then)
+        finally:
+            for event in self._tested.values():
+                event.set()
+
+    def _test_if_match(self) -> None:
+        self._traits.conditions["IfMatch"] = self._try_condition(self._name, "IfMatch")
+
+    def _test_reading(self) -> None:
+        try:
+            self._store.read(self._name)
+        except PermissionError as cause:
+            raise Error(
+                f"{self._store.label} may be written but not read ({cause.strerror}), and this "
+                "save reads back some of what it writes: allow s3:GetObject there."
+            ) from None
+
+    def _test_removal(self) -> None:
+        """S3 checks the right to delete a key whether or not there is such an object."""
+        try:
+            self._store.remove(f"{self._name}.absent")
+        except faults.Unavailable:
+            raise
+        except OSError as cause:
+            raise Error(
+                f"{self._store.label} holds files that this save must remove, but nothing may be "
+                f"removed there ({cause.strerror}): allow s3:DeleteObject, or name a new folder."
+            ) from None
+
+    def _test_multipart(self) -> None:
+        store, name = self._store, f"{self._name}.parts"
+        upload = store.begin_upload(name, "")
+        try:
+            store.complete(name, upload, [store.put_part(name, upload, 1, bytearray(1))])
+        except BaseException:
+            with suppress(OSError):
+                store.abort(name, upload)
+            raise
+        self._traits.has_completed_upload = True
