@@ -1,12 +1,14 @@
 """What each rank of a Megatron job would read and write, from headers alone."""
 
+import math
 import mmap
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from functools import cache
 
 from dcp_hf.layouts.detect import Detector
-from dcp_hf.layouts.megatron.splits import ImaginedModel, Seat, Split
+from dcp_hf.layouts.megatron.options import Split
+from dcp_hf.layouts.megatron.splits import ImaginedModel, Seat
 from dcp_hf.planners.collector import uncollected
 from dcp_hf.planners.plan import plan_load
 from dcp_hf.planners.rank_plan import RankPlan
@@ -22,7 +24,8 @@ from dcp_hf.storage.saving.duties import Duty
 from dcp_hf.storage.saving.schedule import Destination, Scheduler
 from dcp_hf.storage.saving.settings import Overrides
 from dcp_hf.storage.saving.template import Template
-from dcp_hf.storage.stores.objects import part_sizes
+from dcp_hf.storage.saving.workspace import polls_per_second
+from dcp_hf.storage.stores.objects import PartSizes, part_sizes
 from dcp_hf.storage.wire import packed, unpacked
 
 
@@ -50,10 +53,15 @@ class Save:
     supplied: list[int]
     written: list[int]
     staged: int
-    # Of tensors' bytes in a store. None on a disk.
+    # The requests that write and read tensors' bytes in S3. None on a disk.
     uploads: int | None
     downloads: int | None
     carried: list[str]
+    # The marks that ranks write for each other, and how often they list them if none has to wait.
+    marks: int = 0
+    listings: int = 0
+    # The further listings in each second of a long wait, if all ranks that assemble are waiting.
+    polls_per_second: int = 0
 
 
 @dataclass
@@ -138,7 +146,7 @@ class DryRun:
         scheduler = Scheduler(template, self.bids(template, ranks_per_host))
         schedule = scheduler.schedule(Destination(limit, not remote, sizes))
         found = Save([f.size for f in schedule.files], [], [], 0, None, None, schedule.carried)
-        requests = Counter[str]()
+        roster, requests = schedule.roster, Counter[str]()
         for assignment in schedule.assignments:
             duty: Duty = unpacked(assignment.duty)[0]
             staged = sum(parcel.size for parcel in duty.parcels.values())
@@ -148,11 +156,23 @@ class DryRun:
             found.supplied.append(duty.size)
             found.written.append(staged + patched + assembled)
             found.staged += staged
-            parcels = (-(-each.size // sizes.best) for each in duty.parcels.values() if sizes)
+            parcels = (_uploads(each.size, sizes) for each in duty.parcels.values() if sizes)
             requests.update(uploads=len(parts) + sum(parcels))
             requests.update(downloads=sum(len(part.suppliers) for part in duty.parts))
+            requests.update(waiting=any(part.suppliers for part in duty.parts))
+            # A rank sees whether the save is still running before it stages, and on a disk before
+            # each file too.
+            requests.update(
+                checks=bool(duty.parcels) + (len(duty.patches) + len(parts)) * (not remote)
+            )
+        found.marks, listings = roster.requests()
+        found.listings = listings + requests["checks"] + requests["waiting"]
+        found.polls_per_second = math.ceil(requests["waiting"] * polls_per_second(roster))
         if remote:
-            found.uploads, found.downloads = requests["uploads"], requests["downloads"]
+            # Each upload in parts is also begun and completed.
+            in_parts = {file for each in schedule.assignments for file in each.uploads}
+            found.uploads = requests["uploads"] + 2 * len(in_parts)
+            found.downloads = requests["downloads"]
         return found
 
     def _reads(self, plan: RankPlan) -> tuple[int, int, int, int]:
@@ -162,6 +182,12 @@ class DryRun:
         stored = (each for n in plan.used for each in self._catalog.encoded.get(n, {n: n}).values())
         files = {file for name in stored for file in checkpoint.names[name]}
         return forecast.bytes_needed, forecast.bytes_moved, forecast.requests, len(files)
+
+
+def _uploads(size: int, sizes: PartSizes) -> int:
+    """Counts the requests in which one rank sends a file to S3."""
+    parts = math.ceil(size / sizes.for_file(size).best)
+    return parts + 2 * (parts > 1)
 
 
 def _cut_blocks(plan: RankPlan) -> set[str]:

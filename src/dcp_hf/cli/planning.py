@@ -1,4 +1,4 @@
-"""`dcp-hf plan`: its arguments, and its result with a bar for each rank."""
+"""`dcp-hf plan`: its result, with a bar for each rank."""
 
 import argparse
 from collections.abc import Callable, Sequence
@@ -7,30 +7,14 @@ from statistics import fmean
 
 from dcp_hf.cli.dry_run import DryRun, Plan, Rank, Save
 from dcp_hf.cli.findings import facts, section
-from dcp_hf.cli.flags import flag_for
 from dcp_hf.errors import Error, human_size, printable
-from dcp_hf.layouts.megatron.splits import Split
+from dcp_hf.layouts.megatron.options import Split
 from dcp_hf.storage.options import parse_size
 from dcp_hf.storage.reader import HFReader
 
 _WIDTH, _ROWS = 30, 32
 # What S3 serves in a second under one prefix, until it has split that.
 _READS, _WRITES = 5500, 3500
-
-
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    for field in fields(Split):
-        flag_for(parser, field, field.metadata["help"])
-    parser.add_argument("--save", action="store_true", help="plan a save too")
-    parser.add_argument("--store", choices=("disk", "s3"), help="what the job will use (as PATH)")
-    for flag, default, kind, what in (
-        ("ranks-per-host", 8, int, "for a save"),
-        ("max-shard-size", "5GB", str, "of each saved file"),
-        ("memory-budget", "256MiB", str, "of each rank's buffers"),
-    ):
-        metavar = "N" if kind is int else "SIZE"
-        about = f"{what} ({default})"
-        parser.add_argument(f"--{flag}", default=default, type=kind, metavar=metavar, help=about)
 
 
 def plan(options: argparse.Namespace) -> Plan:
@@ -107,6 +91,9 @@ def _save(save: Save) -> list[str]:
         rows.append(
             ("Requests", f"{_rate(save.uploads, _WRITES)}; {save.downloads:,} for staged bytes")
         )
+    if save.marks:
+        polling = f"up to {save.polls_per_second:,} more a second while ranks wait"
+        rows.append(("Waiting", f"{save.marks:,} marks, {save.listings:,} listings, and {polling}"))
     pairs = [(written, written) for written in save.written]
     bars = _bars(
         pairs,

@@ -48,6 +48,11 @@ class Stopped(Error):
     """Not this rank's own failure."""
 
 
+def polls_per_second(roster: Roster) -> float:
+    """Returns the most listings that one rank makes in a second of a long wait."""
+    return 1 / roster.longest_pause + len(roster.groups_of(0)) / _CHECK_SECONDS
+
+
 @dataclass
 class Workspace:
     name: str
