@@ -33,6 +33,8 @@ class AdapterCommit:
     def __init__(self, store: Store, *, overwrite: bool, several_hosts: bool) -> None:
         self._store, self._overwrite = store, overwrite
         old = Holdings.of(store)
+        # Whether the commit will have to remove a file. It replaces the other two.
+        self.removes = _PICKLED in old.entries
         self._check_replaceable(old, Leftovers.all_in(store, old.entries))
         with new_workspace(store, WORKSPACE, several_hosts=several_hosts) as self.workspace:
             self._leftovers = Leftovers(store, self.workspace.name)

@@ -79,6 +79,11 @@ class Commit:
             if self._old.shards and self._old.entries.keys().isdisjoint((SINGLE, INDEX)):
                 self.workspace.use_renames(store)
 
+    @property
+    def removes(self) -> bool:
+        """Whether the commit will have to remove files of an old checkpoint."""
+        return any(name != INDEX for name in self._old.files)
+
     def names(self, shards: int) -> list[str]:
         """For the shards. The usual ones, if they are free and only a rename will give them."""
         taken = {*self._old.entries, *self._old.indexed}

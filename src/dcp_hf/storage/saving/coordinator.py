@@ -25,7 +25,7 @@ from dcp_hf.storage.saving.strips import ShardFile
 from dcp_hf.storage.saving.template import Template
 from dcp_hf.storage.saving.values import SourceReads
 from dcp_hf.storage.saving.workspace import Stopped, Workspace
-from dcp_hf.storage.stores.objects import ObjectStore
+from dcp_hf.storage.stores.objects import Needs, ObjectStore, preflight
 from dcp_hf.storage.stores.posix import PosixStore
 from dcp_hf.storage.stores.store import Store
 from dcp_hf.storage.wire import packed, unpacked
@@ -93,22 +93,28 @@ class Coordinator:
                 lambda: self._template.recipe,
                 self._has_megatron_model,
             )
-            if isinstance(commit, AdapterCommit):
-                commit.begin(schedule.config)
-            else:
-                amend = self._template.generation_config
-                loaded = self._template.config_read_from(store.label)
-                commit.begin(self._config, self._side_files(), amend, loaded)
-            if isinstance(store, PosixStore):
-                for name, file in zip(names, schedule.files, strict=True):
-                    if file.in_place:
-                        mappable &= store.reserve(workspace.shard(name), file.header, file.size)
-            elif isinstance(store, ObjectStore):
+            side_files = [] if lora.alone else self._side_files()
+            in_parts = {file for each in schedule.assignments for file in each.uploads}
+            # What is staged is read back, and what waits in the workspace is copied from there.
+            copies = lora.alone or any(not isinstance(file.content, bytes) for file in side_files)
+            reads = copies or any(schedule.roster.bits.values())
+            with preflight(store, workspace.name, Needs(reads, commit.removes, bool(in_parts))):
+                if isinstance(commit, AdapterCommit):
+                    commit.begin(schedule.config)
+                else:
+                    amend = self._template.generation_config
+                    loaded = self._template.config_read_from(store.label)
+                    commit.begin(self._config, side_files, amend, loaded)
+                if isinstance(store, PosixStore):
+                    for name, file in zip(names, schedule.files, strict=True):
+                        if file.in_place:
+                            mappable &= store.reserve(workspace.shard(name), file.header, file.size)
+                elif isinstance(store, ObjectStore):
 
-                def begin_upload(file: int) -> None:
-                    self._uploads[file] = store.begin_upload(names[file], workspace.parts)
+                    def begin_upload(file: int) -> None:
+                        self._uploads[file] = store.begin_upload(names[file], workspace.parts)
 
-                store.each(begin_upload, {f for each in schedule.assignments for f in each.uploads})
+                    store.each(begin_upload, in_parts)
         except BaseException:
             self._abort()
             raise
