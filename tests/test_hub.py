@@ -1,28 +1,35 @@
-"""Hub ids and the Hub's cache."""
+"""Hub ids and URLs, the Hub's cache, and its quotas."""
 
-import itertools
 import json
 import shutil
+import socket
 import sys
-from functools import partial
-from types import SimpleNamespace
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import huggingface_hub
 import pytest
 import torch
+import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 import transformers
-from huggingface_hub.utils import filter_repo_objects
 from safetensors import safe_open
+from safetensors.torch import save_file
 
 import dcp_hf
+from dcp_hf.storage import job_cache, outages
+from dcp_hf.storage.remote import hub as hub_origin
+from dcp_hf.storage.remote import hub_client
 from harness import worlds
 from tests import models
+from tests.hub import COMMIT, OLDER, TOKEN, hub_of
 from tests.loading import assert_same, blanks, load, refusal
-from tests.web import served
+from tests.saving import refused, save
+from tests.test_outages import TENSORS, WANTED, notices
 
-COMMIT, OLDER = "a" * 40, "b" * 40
-TOKEN = "hf_dummy_token_of_the_tests"
+pytestmark = pytest.mark.filterwarnings("ignore:The checkpoint has tensors that no rank loads")
+
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
@@ -62,44 +69,49 @@ def test_a_cached_repository_loads_by_id_by_revision_and_by_path(saved, cache):
 
 def test_an_unknown_id_and_a_missing_client_are_explained(cache, monkeypatch):
     state = {"w": torch.empty(1)}
-    assert "org/absent is not a local path, and the Hub did not" in refusal(state, "org/absent")
+    assert "org/absent is not a local path, and the Hub cache" in refusal(state, "org/absent")
     monkeypatch.setitem(sys.modules, "huggingface_hub", None)
     assert "install huggingface_hub" in refusal(state, "org/absent")
 
 
+def use_hub(patch, url, cache_folder):
+    for name in ("HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE"):
+        patch.delenv(name, raising=False)
+    patch.setenv("HF_TOKEN", TOKEN)
+    patch.setenv("HF_ENDPOINT", url)
+    patch.setattr(huggingface_hub.constants, "ENDPOINT", url)
+    patch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", False)
+    patch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(cache_folder))
+    template = url + "/{repo_id}/resolve/{revision}/{filename}"
+    patch.setattr(huggingface_hub.constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+    patch.setattr(outages, "_endpoints", {})
+    patch.setattr("dcp_hf.storage.hub_ids._commits", {})
+    patch.setattr(outages, "PAUSE_SECONDS", (0.02, 0.05))
+    patch.setattr(outages, "NOTICE_SECONDS", (0.05, 60))
+    patch.setattr(outages, "BRIEF_SECONDS", 0.1)
+    patch.setattr(hub_client, "FAILURE_SECONDS", 0.02)
+
+
 @pytest.fixture
 def hub(tmp_path, monkeypatch):
-    """Stands in for the Hub: serves the folder `repo` at one commit, beside an empty cache.
-
-    `resolved` and `downloaded` record the revisions that were asked for.
-    """
-    repo, snapshot = tmp_path / "org/tiny/resolve" / COMMIT, tmp_path / COMMIT
-    repo.mkdir(parents=True)
-    snapshot.mkdir()
-
-    def info(_, revision, timeout):
-        hub.resolved.append(revision)
-        files = [SimpleNamespace(rfilename=file.name) for file in repo.iterdir()]
-        return SimpleNamespace(sha=COMMIT, siblings=files)
-
-    def download(_, revision, allow_patterns):
-        hub.downloaded.append(revision)
-        names = [file.name for file in repo.iterdir()]
-        for name in filter_repo_objects(names, allow_patterns=allow_patterns):
-            shutil.copy(repo / name, snapshot)
-        return str(snapshot)
-
-    with served(tmp_path) as web:
-        hub = SimpleNamespace(repo=repo, snapshot=snapshot, web=web, resolved=[], downloaded=[])
-        monkeypatch.setenv("HF_TOKEN", TOKEN)
-        monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", False)
-        monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
-        monkeypatch.setattr(huggingface_hub, "model_info", info)
-        monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
-        monkeypatch.setattr(
-            huggingface_hub, "hf_hub_url", partial(huggingface_hub.hf_hub_url, endpoint=web.url)
-        )
+    """A stand-in for the Hub, which serves its folder `repo`, beside an empty cache."""
+    (tmp_path / "repo").mkdir()
+    with hub_of(tmp_path / "repo") as hub:
+        use_hub(monkeypatch, hub.url, tmp_path)
+        hub.snapshot = tmp_path / "models--org--tiny" / "snapshots" / COMMIT
         yield hub
+
+
+@pytest.fixture
+def plain(hub):
+    """The Hub with `TENSORS` in one file."""
+    save_file(TENSORS, hub.repo / "model.safetensors")
+    return hub
+
+
+def loads_wanted(path="org/tiny", **options):
+    load(state := blanks(WANTED), path, **options)
+    assert_same(state, WANTED)
 
 
 def test_an_id_that_is_not_cached_streams_from_one_commit(saved, hub, tmp_path):
@@ -110,11 +122,13 @@ def test_an_id_that_is_not_cached_streams_from_one_commit(saved, hub, tmp_path):
     load(state, "org/tiny", revision="v1")
 
     assert_same(state, checkpoint.state)
-    assert (hub.resolved, hub.downloaded) == (["v1"], [])
-    assert all(request.headers["Range"] for request in hub.web.log)
+    first, *others = hub.site.log
+    assert first.path.endswith("/revision/v1") and all(COMMIT in each.path for each in others)
+    assert {hub.resolves(file.name) for file in hub.repo.glob("model*")} == {1}
+    assert not hub.counts[403]
     dcp.save(state, storage_writer=dcp_hf.HFWriter(tmp_path / "out", source="org/tiny"))
     assert (tmp_path / "out" / "generation_config.json").exists()
-    assert (hub.resolved, hub.downloaded) == (["v1", None], [])
+    assert hub.counts["api"] == 2 and not hub.snapshot.exists()
 
 
 def test_a_cached_commit_is_not_streamed(saved, cache, hub):
@@ -122,52 +136,226 @@ def test_a_cached_commit_is_not_streamed(saved, cache, hub):
     shutil.copytree(checkpoint.path, hub.repo, dirs_exist_ok=True)
     cache(checkpoint.path, COMMIT, "main")
     load(models.blank(checkpoint.config).state_dict(), "org/tiny")
-    assert (hub.resolved, hub.web.log) == ([None], [])
+    assert hub.counts == {"api": 1}
 
 
-def test_a_redirect_is_reused_until_it_expires_and_never_gets_the_token(saved, hub):
-    checkpoint, signatures = saved("llama", shard_size="1GB"), itertools.count()
-    shutil.copytree(checkpoint.path, hub.repo, dirs_exist_ok=True)
-    state = models.blank(checkpoint.config).state_dict()
-    with served(hub.repo) as store:
-        hub.web.fault = lambda path: (
-            path.endswith(".safetensors")
-            and f"{store.url}/model.safetensors?Signature=hush{next(signatures)}"
-        )
-        store.fault = lambda path: 403 if path.endswith("hush0") and len(store.log) > 1 else None
-        load(state, "org/tiny")
-        assert_same(state, checkpoint.state)
-        assert next(signatures) == 2 < len(store.log)
-        assert all(TOKEN in request.headers["Authorization"] for request in hub.web.log)
-        assert not any("Authorization" in request.headers for request in store.log)
+@pytest.mark.parametrize("repo", ["org/tiny", "org/former"])
+def test_an_address_is_renewed_once_when_it_expires_and_never_gets_the_token(plain, repo):
+    def expire_after_the_header(path):
+        plain.era = int(len(plain.cdn.log) > 2)
 
-        store.fault = lambda _: 403
-        message = refusal(state, "org/tiny")
-    assert f"hf://org/tiny@{COMMIT}/model.safetensors may not be read" in message
+    plain.private, plain.cdn.fault = True, expire_after_the_header
+    loads_wanted(repo)
+    assert plain.resolves("model.safetensors") == 2
+    assert all(TOKEN in request.headers["Authorization"] for request in plain.site.log)
+    assert not any("Authorization" in request.headers for request in plain.cdn.log)
+
+    plain.cdn.fault = lambda _: 403
+    message = refusal(blanks(WANTED), repo)
+    assert f"hf://{repo}@{COMMIT}/model.safetensors may not be read" in message
     assert "hush" not in message
 
 
+def test_a_cdn_that_signs_only_single_ranges_serves_a_few_ranks_and_many_from_the_cache(
+    plain, monkeypatch
+):
+    plain.signs_whole_files = False
+    loads_wanted()
+    assert plain.counts[403] == 2
+    assert not any("Authorization" in request.headers for request in plain.cdn.log)
+
+    plain.counts.clear()
+    monkeypatch.setattr(hub_origin, "world_size", lambda: 1024)
+    message = refusal(blanks(WANTED), "org/tiny")
+    assert "invalid range" in message and f"hf download org/tiny --revision {COMMIT}" in message
+    assert plain.counts["resolvers"] == 2
+    huggingface_hub.hf_hub_download("org/tiny", "model.safetensors", revision=COMMIT)
+    loads_wanted()
+
+
+@pytest.mark.parametrize("kind", ["api", "resolvers"])
+def test_a_rate_limit_is_waited_out_as_told_and_nothing_is_downloaded(
+    plain, cache, tmp_path, caplog, kind
+):
+    # The cache has other weights under this branch's name.
+    (stale := tmp_path / "stale").mkdir()
+    save_file(blanks(TENSORS), stale / "model.safetensors")
+    cache(stale, OLDER, "main")
+    huggingface_hub.constants.HF_HUB_OFFLINE = False
+    plain.limit(kind, 0.9)
+    loads_wanted()
+    assert plain.counts[kind] == 2 and not plain.snapshot.exists()
+    assert "limits the rate of requests (HTTP 429). Waiting 1 s" in notices(caplog)[0]
+
+
+@pytest.mark.parametrize("server", ["site", "cdn"])
+@pytest.mark.parametrize("fault", [503, "reset"])
+def test_an_outage_is_waited_out_or_reported_and_never_becomes_a_download(
+    plain, monkeypatch, caplog, server, fault
+):
+    server, failures = getattr(plain, server), iter([fault] * 6)
+    server.fault = lambda _: next(failures, None)
+    loads_wanted()
+    assert "The Hub is not answering" in notices(caplog)[0]
+
+    monkeypatch.setattr(outages, "PATIENCE_SECONDS", 0.1)
+    server.fault = lambda _: fault
+    assert ("503" if fault == 503 else "disconnected") in refusal(blanks(WANTED), "org/tiny")
+    assert not plain.snapshot.exists()
+
+
+def test_a_cluster_that_is_cut_off_uses_its_cache_and_says_which_commit(
+    saved, cache, tmp_path, monkeypatch
+):
+    checkpoint = saved("llama")
+    cache(checkpoint.path, OLDER, "main")
+    state = models.blank(checkpoint.config).state_dict()
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        use_hub(monkeypatch, f"http://127.0.0.1:{closed.getsockname()[1]}", tmp_path)
+        with pytest.warns(UserWarning, match=f"from the Hub cache at commit {OLDER}"):
+            load(state, "org/tiny")
+        with pytest.warns(UserWarning, match="Only cached side files"):
+            save(state, tmp_path / "out", source=dcp_hf.HFReader("org/tiny", revision=OLDER))
+    assert_same(state, checkpoint.state)
+
+
+def test_absent_private_and_gated_models_are_told_apart(plain, monkeypatch):
+    state = blanks(WANTED)
+    assert "does not exist or is private (HTTP 404" in refusal(state, "org/absent")
+    assert "has no such revision" in refusal(state, "org/tiny", revision="v9")
+    plain.gated = True
+    assert f"ask for access at {plain.url}/org/tiny" in refusal(state, "org/tiny")
+    plain.gated, plain.private = False, True
+    monkeypatch.setenv("HF_TOKEN", "hf_revoked_token")
+    message = refusal(state, "org/tiny")
+    assert "refuses the token" in message and "revoked" not in message
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+    assert "or is private (HTTP 401" in refusal(state, "org/tiny")
+    loads_wanted("hf://org/tiny", storage_options={"token": TOKEN})
+
+
+URLS = {
+    "https://huggingface.co/org/tiny": "",
+    "https://hf.co/org/tiny/?library=transformers#usage": "",
+    "huggingface.co/org/tiny/tree/v1": "v1",
+    "https://huggingface.co/org/tiny/tree/refs%2Fpr%2F1": "refs%2Fpr%2F1",
+    "https://huggingface.co/org/tiny/blob/main/model.safetensors": "main",
+    "https://huggingface.co/org/tiny/resolve/main/model.safetensors?download=true": "main",
+    "https://huggingface.co/org/tiny/resolve/v1": "v1",
+    "hf://org/tiny": "",
+    "hf://org/tiny@refs/pr/1/model.safetensors": "refs%2Fpr%2F1",
+}
+
+
+@pytest.mark.parametrize(("url", "revision"), URLS.items())
+def test_a_pasted_url_is_read_as_its_id_and_revision(plain, url, revision):
+    loads_wanted(url)
+    assert plain.site.log[0].path.partition("/revision/")[2] == revision
+
+
+def test_a_url_may_name_a_subfolder_and_other_pages_name_the_id(saved, hub, tmp_path):
+    checkpoint = saved("llama")
+    shutil.copytree(checkpoint.path, hub.repo / "step 5")
+    reader = dcp_hf.HFReader("https://huggingface.co/org/tiny/tree/main/step%205")
+    dcp.load(state := models.blank(checkpoint.config).state_dict(), storage_reader=reader)
+    assert_same(state, checkpoint.state)
+    hub.branches.clear()
+    save(state, tmp_path / "out", source=reader)
+    assert (tmp_path / "out" / "generation_config.json").exists()
+
+    for page in ("discussions/3", "blob/main/README.md"):
+        assert 'give the id "org/tiny"' in refusal(state, f"https://hf.co/org/tiny/{page}")
+    assert "is not a model's" in refusal(state, "https://huggingface.co/datasets/org/tiny")
+    assert "does not exist" in refusal(state, f"hf://org/tiny@{COMMIT}/step 6")
+
+
+def test_offline_no_request_is_made_whatever_names_the_model(plain, cache, tmp_path, monkeypatch):
+    (plain.repo / "config.json").write_text("{}")
+    # As a program may do once huggingface_hub has been imported.
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", False)
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    others = ("hf://datasets/org/tiny", f"{plain.url}/datasets/org/tiny/resolve/main")
+    for path in ("org/tiny", *URLS, *others):
+        assert "HF_HUB_OFFLINE is set" in refusal(blanks(WANTED), path)
+    assert "HF_HUB_OFFLINE is set" in refused(TENSORS, "hf://org/tiny")
+    cache(plain.repo, COMMIT, "main")
+    for path in ("org/tiny", *(url for url, revision in URLS.items() if revision in ("", "main"))):
+        loads_wanted(path)
+    save(TENSORS, tmp_path / "out", source="org/tiny")
+    assert not plain.site.log
+
+
 def test_without_ranges_only_the_indexed_files_are_fetched_all_from_one_commit(saved, hub):
-    checkpoint, hub.web.ranges = saved("llama"), False
+    checkpoint, hub.cdn.ranges = saved("llama"), False
     shutil.copytree(checkpoint.path, hub.repo, dirs_exist_ok=True)
     for extra in ("consolidated.safetensors", "pytorch_model.bin", "modeling_custom.py"):
         (hub.repo / extra).touch()
 
-    load(models.blank(checkpoint.config).state_dict(), "org/tiny", revision="main")
+    load(state := models.blank(checkpoint.config).state_dict(), "org/tiny", revision="main")
 
+    assert_same(state, checkpoint.state)
     index = json.loads((hub.repo / "model.safetensors.index.json").read_text())
     wanted = {"config.json", "model.safetensors.index.json", *index["weight_map"].values()}
     assert {file.name for file in hub.snapshot.iterdir()} == wanted
-    assert (hub.resolved, set(hub.downloaded)) == (["main"], {COMMIT})
+    assert all(COMMIT in each.path for each in hub.site.log[1:])
 
 
 def test_a_repository_of_pickles_is_refused_without_fetching_them(hub):
     (hub.repo / "pytorch_model.bin").touch()
     assert "save_pretrained" in refusal({"w": torch.empty(1)}, "org/tiny")
-    assert not list(hub.snapshot.iterdir())
+    assert hub.counts == {"api": 1}
 
 
-@pytest.mark.filterwarnings("ignore:The checkpoint has tensors that no rank loads")
+def use_every_way(url, tmp_path, checkpoint):
+    """Rank 1 first reads the model by itself, which the other ranks must not be needed for."""
+    use_hub(pytest.MonkeyPatch(), url, tmp_path)
+    state = blanks(checkpoint.state)
+    if dist.get_rank() == 1:
+        load(state, "org/tiny", no_dist=True)
+    dist.barrier()
+    config, _ = dcp_hf.megatron.config("org/tiny")
+    load(state := blanks(checkpoint.state), "org/tiny")
+    assert_same(state, checkpoint.state)
+    save(state, tmp_path / "out", source="org/tiny")
+    return config.hidden_size
+
+
+def test_the_requests_to_the_hub_do_not_grow_with_the_ranks(saved, hub, tmp_path):
+    checkpoint = saved("llama")
+    shutil.copytree(checkpoint.path, hub.repo, dirs_exist_ok=True)
+    sizes = worlds.run(3, use_every_way, hub.url, tmp_path, checkpoint)
+    assert sizes == [checkpoint.config.hidden_size] * 3
+    # One for each time that rank 1 opened the branch.
+    assert hub.counts["api"] == 4
+    assert {hub.resolves(file.name) for file in hub.repo.iterdir()} == {1}
+
+
+def test_a_rank_takes_over_from_one_that_hangs_and_does_without_a_store_that_is_gone(monkeypatch):
+    store, hanging = dist.HashStore(), threading.Event()
+    monkeypatch.setattr(job_cache, "_default_store", lambda: store)
+
+    def get(value, seconds=0):
+        def fetch():
+            hanging.set()
+            time.sleep(seconds)
+            return value, 60
+
+        return job_cache.JobCache("job").get("key", fetch, timeout=0.1).value
+
+    with ThreadPoolExecutor() as pool:
+        pool.submit(get, b"late", 0.5)
+        hanging.wait()
+        assert [get(b"second"), get(b"third")] == [b"second"] * 2
+    assert get(b"fourth") == b"second"
+    listener = socket.create_server(("127.0.0.1", 0))
+    address = listener.getsockname()
+    host = dist.TCPStore(*address, is_master=True, master_listen_fd=listener.detach())
+    store = dist.TCPStore(*address)
+    del host
+    assert get(b"alone") == b"alone"
+
+
 def test_part_of_a_published_model_streams_and_leaves_no_file(published, tmp_path, monkeypatch):
     with safe_open(f"{published(SMOL)}/model.safetensors", "pt") as file:
         names = file.keys()

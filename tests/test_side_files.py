@@ -4,12 +4,9 @@ import json
 import shutil
 import tracemalloc
 from contextlib import nullcontext
-from types import SimpleNamespace
 
-import huggingface_hub
 import pytest
 import torch
-from huggingface_hub.utils import filter_repo_objects
 from safetensors.torch import save_file
 
 import dcp_hf
@@ -182,19 +179,9 @@ def test_the_hub_caches_links_are_followed(llama, source, cache, tmp_path):  # n
 
 
 @pytest.mark.filterwarnings("ignore:These files")
-def test_a_cached_model_gets_its_parts_from_the_hub(llama, cache, hub, tmp_path, monkeypatch):  # noqa: F811
+def test_a_cached_model_gets_its_parts_from_the_hub(llama, cache, hub, tmp_path):  # noqa: F811
     snapshot = cache(llama.path, COMMIT, "main")
     parts = furnish(shutil.copytree(llama.path, hub.repo, dirs_exist_ok=True), llama)
-    names = [name for name, content in files_of(hub.repo).items() if content is not None]
-    info = SimpleNamespace(sha=COMMIT, siblings=[SimpleNamespace(rfilename=n) for n in names])
-
-    def download(_, revision, **patterns):
-        wanted = (n for n in filter_repo_objects(names, **patterns) if not (snapshot / n).exists())
-        put(snapshot, {name: (hub.repo / name).read_bytes() for name in wanted})
-        return str(snapshot)
-
-    monkeypatch.setattr(huggingface_hub, "model_info", lambda *_, **__: info)
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
     save(llama.state, tmp_path / "out", source="org/tiny")
     assert beside(tmp_path / "out") == parts
     assert not [*snapshot.glob("ema.pt"), *snapshot.glob("favourite/*.safetensors")]

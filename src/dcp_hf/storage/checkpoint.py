@@ -1,6 +1,5 @@
 """A checkpoint, on disk or remote. Files are opened only when something in them is asked for."""
 
-import glob
 import hashlib
 import os
 import zlib
@@ -32,12 +31,12 @@ from dcp_hf.storage.files import (
 )
 from dcp_hf.storage.folder import NoWeights
 from dcp_hf.storage.header import Chunk, check_count, expected_header, read_header
-from dcp_hf.storage.hub_ids import download
+from dcp_hf.storage.hub_ids import name_in_repo
 from dcp_hf.storage.per_rank import assemble
 from dcp_hf.storage.record import pending_files, pending_root
 from dcp_hf.storage.remote.origin import REQUESTS, concurrently
 from dcp_hf.storage.remote.path import AnyPath, RemotePath
-from dcp_hf.storage.saving.hub_side_files import fetch_side_files
+from dcp_hf.storage.saving.hub_side_files import fetch_side_files, uncached_file
 from dcp_hf.storage.saving.settings import Overrides
 from dcp_hf.storage.saving.side_files import SideFile, side_files
 from dcp_hf.storage.source import Source, locate
@@ -126,7 +125,7 @@ class Checkpoint(Catalog):
         """Changes whenever a file does that lies in the folder itself. None if nothing would."""
         if isinstance(self.folder, RemotePath):
             if self.source.revision:
-                return self.source.repo, self.source.revision
+                return str(self.source.path), self.source.revision
             entries = sorted((self.folder.origin.listing(self.folder.key) or {}).items())
             versions = [(name, e.version) for name, e in entries if name.endswith(_PLANNED_FROM)]
             tagged = versions and all(version and version.tag for _, version in versions)
@@ -155,7 +154,8 @@ class Checkpoint(Catalog):
     def pretrained_name(self) -> str | None:
         """The name by which `from_pretrained` would find the checkpoint. A URL has none."""
         local = str(self.folder.absolute()) if isinstance(self.folder, Path) else None
-        return self.source.repo or local
+        _, commit, repo = self.source
+        return repo if repo and not name_in_repo(self.folder, repo, commit) else local
 
     def carrier(self, names: Sequence[str] = ()) -> "Checkpoint":
         """Returns the checkpoint to copy tensors from. Raises if it no longer has `names`."""
@@ -302,7 +302,8 @@ class Checkpoint(Catalog):
             path.origin.optional.add(path.key)
         elif source.repo and not path.exists():
             with suppress(Error):
-                download(source.repo, source.revision, allow_patterns=[glob.escape(file)])
+                remote = uncached_file(path, source.repo, source.revision, self._options)
+                return remote and read_bytes(remote, _MAX_SIDE_BYTES)
         return read_bytes(path, _MAX_SIDE_BYTES) if path.exists() else None
 
     def integers(self, name: str) -> tuple[int, ...]:
@@ -404,8 +405,8 @@ class Checkpoint(Catalog):
     def side_folder(self) -> AnyPath:
         """Where the tokenizer and the other side files are. From the Hub, it may fetch them."""
         source = self.source
-        if source.repo and isinstance(source.path, Path):
-            fetch_side_files(source.repo, source.revision)
+        if source.repo and isinstance(self.folder, Path):
+            fetch_side_files(self.folder, source.repo, source.revision, self._options)
         return self.reopened().folder
 
     def header(self, file: AnyPath) -> dict[str, Chunk]:

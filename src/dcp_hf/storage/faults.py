@@ -50,7 +50,13 @@ _BROKEN_CONNECTION = {
 }
 _NO_ROUTE = {errno.ENETDOWN, errno.ENETUNREACH, errno.EHOSTDOWN, errno.EHOSTUNREACH}
 # Clients report these as broken connections too, but they are mistakes in the request.
-_MALFORMED = {"InvalidURL", "LocalProtocolError", "UnsupportedProtocol", "ValueError"}
+_MALFORMED = {
+    "InvalidURL",
+    "LocalProtocolError",
+    "OfflineModeIsEnabled",
+    "UnsupportedProtocol",
+    "ValueError",
+}
 # 501, 505, 507 and 511 say that a store lacks a feature, room or a login.
 _BUSY = {408, 429, *range(500, 600)} - {501, 505, 507, 511}
 # S3 sends these codes with a status of 400 or 409.

@@ -1,8 +1,17 @@
-"""Opens a Hub id: in the cache if its weights are there, else by range, else by download."""
+"""Opens a model on the Hub: in the cache if its weights are there, else by range, else by download.
 
-import glob
+The weights are downloaded only from a server that does not send ranges, never after a failure.
+"""
+
+import json
+import os
+import posixpath
 import re
+import warnings
+from collections import Counter
+from collections.abc import Iterable, Mapping
 from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -10,106 +19,234 @@ from dcp_hf.errors import Error
 from dcp_hf.layouts.lora.config import ADAPTER_CONFIG
 from dcp_hf.quant.schemes import SIDE_FILES
 from dcp_hf.requirements import check_version
-from dcp_hf.storage import folder, outages
-from dcp_hf.storage.credentials import scrub, secrets_of
+from dcp_hf.storage import credentials, folder, hub_urls
 from dcp_hf.storage.remote.answers import NoRanges
 from dcp_hf.storage.remote.hub import HubOrigin
+from dcp_hf.storage.remote.hub_client import HubClient, NoAccess
 from dcp_hf.storage.remote.origin import concurrently
 from dcp_hf.storage.remote.path import AnyPath, RemotePath
-from dcp_hf.storage.urls import STALL_SECONDS
+from dcp_hf.storage.threads import share_out
 
 _COMMIT = re.compile("[0-9a-f]{40}")
+# What a load reads beside the weights.
+_CONFIGS = (folder.CONFIG, ADAPTER_CONFIG, folder.LAYOUT_MANIFEST, *SIDE_FILES)
+_ADAPTER = "adapter_model.safetensors"
+# For how long ranks that open a branch for the nth time get the commit that the first of them got.
+_BRANCH_SECONDS = 60
+_COMMIT_SECONDS = 3600
+_DOWNLOADS = 8
+
+# How often this process has resolved each branch, by the URL of the request.
+_resolutions = Counter[str]()
+# The files of each commit, likewise.
+_commits: dict[str, list[str]] = {}
 
 
-def open_repo(repo: str, revision: str | None) -> tuple[AnyPath, str]:
-    """The folder, and the commit that every file of it comes from."""
-    check_version("huggingface_hub")
-    if resolved := _resolve(repo, revision):
-        revision, files = resolved
-        weights = sorted(file for file in files if file.endswith(".safetensors"))
-        cached = _is_cached(repo, revision) or all(_in_cache(repo, revision, f) for f in weights)
-        if not cached and (root := _streamed(repo, revision, files, weights[0])):
-            return root, revision
-    snapshot = _download_weights(repo, revision)
-    return snapshot, snapshot.name
+class Unreachable(Error):
+    """The Hub has given no answer to use."""
 
 
-def _resolve(repo: str, revision: str | None) -> tuple[str, list[str]] | None:
-    """The commit and its files. On None, `download` either uses the cache or says what is wrong."""
-    try:
-        from huggingface_hub import constants, model_info
-
-        cached = _is_cached(repo, revision)
-        if constants.HF_HUB_OFFLINE or (cached and _COMMIT.fullmatch(revision or "")):
-            return None
-        # With the weights at hand, a cluster that is cut off from the Hub should not wait for it.
-        ask = partial(model_info, repo, revision=revision, timeout=STALL_SECONDS)
-        info = outages.endpoint("The Hub").retrying(ask, brief=cached)
-    except (ImportError, OSError, ValueError):
+def open_hub_url(
+    path: str | os.PathLike[str], revision: str | None, options: Mapping[str, Any] | None
+) -> tuple[AnyPath, str, str] | None:
+    """Returns the path, the commit and the id for the URL of a model on the Hub, or else None."""
+    if not isinstance(path, str) or ("://" not in path and os.path.lexists(path)):
         return None
-    return (info.sha, [file.rfilename for file in info.siblings or ()]) if info.sha else None
+    if not (address := hub_urls.parse(path)):
+        return None
+    # Options and credentials that are meant for another client leave the URL to that client.
+    if address.is_download and (options or credentials.split(path).user or not _is_installed()):
+        return None
+    if set(options or ()) - {"token", "endpoint"}:
+        if path.lower().startswith("hf://"):
+            return None
+        raise Error("For a page of the Hub, storage_options can give only a token: drop the rest.")
+    # A commit takes the place of a branch when a reader goes back to the version that it loaded.
+    if revision and address.revision not in (None, revision) and not _COMMIT.fullmatch(revision):
+        raise Error(f"The URL names the revision {address.revision}: leave out {revision}.")
+    found = open_repo(address.repo, revision or address.revision, address.path, options)
+    return *found, address.repo
 
 
-def _in_cache(repo: str, revision: str | None, name: str) -> Path | None:
-    from huggingface_hub import try_to_load_from_cache
+def open_repo(
+    repo: str, revision: str | None, inside: str = "", options: Mapping[str, Any] | None = None
+) -> tuple[AnyPath, str]:
+    """Returns the folder, or the path `inside` it, and the commit that all its files come from."""
+    if not _is_installed():
+        raise Error(
+            f"{repo} is not a local path. To read it from the Hub, install huggingface_hub "
+            "(the extra `hub` of dcp-hf)."
+        )
+    check_version("huggingface_hub")
+    for name in filter(None, (revision, inside)):
+        if not folder.is_relative_name(name):
+            raise Error(f"{name!r} is no revision or path that {repo} could have: correct it.")
+    cached = _cached_commit(repo, revision)
+    if hub_urls.is_offline():
+        if not cached or not (_snapshot(repo, cached) / inside).exists():
+            raise Error(
+                f"{posixpath.join(repo, inside).rstrip('/')} is not a local path, and the Hub "
+                f"cache does not have it at {revision or 'main'}. HF_HUB_OFFLINE is set: unset "
+                f"it, or run `hf download {repo}` with this HF_HOME where the Hub can be reached."
+            )
+        return _snapshot(repo, cached) / inside, cached
 
-    found = try_to_load_from_cache(repo, name, revision=revision)
-    return Path(found) if isinstance(found, str) else None
+    client = HubClient(repo, options)
+    in_cache = _snapshot(repo, cached or "") / inside
+    # A cluster may be cut off from the Hub. A cached config is all that `megatron.config` needs.
+    is_usable = bool(cached) and any((in_cache / name).exists() for name in _CONFIGS)
+    is_whole = bool(cached) and (_has_weights(in_cache) or (in_cache / _ADAPTER).exists())
+    try:
+        commit, files = resolve(client, revision, optional=is_whole)
+    except (Unreachable, NoAccess) as failure:
+        if not cached or not (is_whole or (is_usable and isinstance(failure, Unreachable))):
+            raise
+        if cached != revision or not is_whole:
+            warnings.warn(
+                f"{repo} is read from the Hub cache at commit {cached}, which may not be the "
+                f"latest. Set HF_HUB_OFFLINE=1 to do so without asking the Hub. {failure}",
+                stacklevel=1,
+            )
+        return in_cache, cached
+    return _open_commit(client, commit, files, inside), commit
 
 
-def _is_cached(repo: str, revision: str | None) -> bool:
-    """Whether the weights that transformers would choose are."""
-    if _in_cache(repo, revision, folder.SINGLE):
-        return True
-    index = _in_cache(repo, revision, folder.INDEX)
-    return index is not None and all(f.exists() for f in set(folder.read_index(index).values()))
+def resolve(client: HubClient, revision: str | None, *, optional: bool) -> tuple[str, list[str]]:
+    """Returns a revision's commit and its files. For `optional`, see `Endpoint.retrying`."""
+    url, is_commit = client.info_url(revision), bool(_COMMIT.fullmatch(revision or ""))
+    if revision and url in _commits:
+        return revision, _commits[url]
+    _resolutions[url] += not is_commit
+    seconds = _COMMIT_SECONDS if is_commit else _BRANCH_SECONDS
+    ask = partial(client.ask, "GET", url, seconds=seconds, version=_resolutions[url])
+    try:
+        info = json.loads(client.retrying(ask, optional=optional).body or b"")
+        commit = info["sha"]
+        files = [each["rfilename"] for each in info.get("siblings") or ()]
+        if not _COMMIT.fullmatch(commit):
+            raise ValueError(commit)
+    except OSError as cause:
+        raise _unreachable(client, str(cause.strerror)) from None
+    except (ValueError, LookupError, TypeError, RecursionError):
+        raise _unreachable(client, "its answer names no commit") from None
+    files = _commits[client.info_url(commit)] = list(filter(folder.is_relative_name, files))
+    return commit, files
 
 
-def _streamed(repo: str, commit: str, files: list[str], sample: str) -> RemotePath | None:
-    """None if the server does not send ranges of `sample`, one of the weight files."""
-    origin = HubOrigin(repo, commit, files)
-    wanted = [name for name in (folder.CONFIG, folder.INDEX) if name in files]
-    calls = [partial(origin.content, name, folder.limit_of(name), keep=True) for name in wanted]
+def download(client: HubClient, commit: str, names: Iterable[str]) -> None:
+    """Fetches into the Hub cache those of the files that it lacks."""
+    from huggingface_hub import hf_hub_download
+    from huggingface_hub.errors import LocalEntryNotFoundError
+
+    def fetch(name: str) -> None:
+        account = {"token": client.token or False, "endpoint": client.site}
+        try:
+            hf_hub_download(client.repo, name, revision=commit, **account)  # type: ignore[call-overload]
+        except LocalEntryNotFoundError as absent:
+            # An outage is the cause of this error, which by itself would pass for a 404.
+            raise absent.__cause__ or absent from None
+
+    def work(taken: Iterable[str]) -> None:
+        for name in taken:
+            try:
+                client.retrying(partial(fetch, name))
+            except OSError as cause:
+                raise _unreachable(client, f"{name}: {cause.strerror}") from None
+
+    snapshot = _snapshot(client.repo, commit)
+    if missing := [name for name in names if not (snapshot / name).exists()]:
+        share_out(missing, work, min(_DOWNLOADS, len(missing)))
+
+
+def name_in_repo(path: AnyPath, repo: str, commit: str) -> str:
+    """Returns the name that a path which `open_repo` gave has within its repository."""
+    if isinstance(path, RemotePath):
+        return path.key
+    return "/".join(path.relative_to(_snapshot(repo, commit)).parts)
+
+
+def _open_commit(client: HubClient, commit: str, files: list[str], inside: str) -> AnyPath:
+    local, root = _snapshot(client.repo, commit), RemotePath(HubOrigin(client, commit, files))
+    path = root / inside if inside else root
+    if not (path.is_dir() or path.exists()):
+        raise Error(f"{path} does not exist (404): check the URL.")
+    parent = path if path.is_dir() else path.parent
+    beside = [file for file in parent.iterdir() if not file.is_dir()]
+    configs = [f.key for f in beside if f.name in _CONFIGS or f.name.endswith(".checksums.json")]
+    indexes = [file.key for file in beside if file.name.endswith(".safetensors.index.json")]
+    # The model's own shards come first, before a copy in some other format.
+    beside.sort(key=lambda file: (not file.name.startswith("model"), file.name))
+    weights = [file.key for file in beside if file.suffix == ".safetensors"]
+    if path.suffix == ".safetensors":
+        weights = [path.key]
+
+    if _has_weights(local / inside):
+        download(client, commit, configs)
+        return local / inside
+    is_cached = weights and all((local / name).exists() for name in weights)
+    if not is_cached and (not weights or _sends_ranges(parent, weights[0])):
+        return path
+    download(client, commit, [*configs, *indexes])
+    single, index = (parent / folder.SINGLE).key, local / parent.key / folder.INDEX
+    if path.is_dir() and single in weights:
+        weights = [single]
+    elif path.is_dir() and index.exists():
+        weights = [folder.relative(file, local) for file in set(folder.read_index(index).values())]
+    download(client, commit, weights)
+    return local / inside
+
+
+def _sends_ranges(parent: RemotePath, sample: str) -> bool:
+    """Tries a range of one weight file, and meanwhile fetches the config and the index."""
+    origin, wanted = parent.origin, (parent / folder.CONFIG, parent / folder.INDEX)
+    calls = [
+        partial(origin.content, file.key, folder.limit_of(file.name), keep=True)
+        for file in wanted
+        if file.exists()
+    ]
     try:
         # From the second byte, so that the whole file cannot pass for the range.
         concurrently([*calls, partial(origin.read, sample, 1, 2)])
     except NoRanges:
+        return False
+    return True
+
+
+def _is_installed() -> bool:
+    return find_spec("huggingface_hub") is not None
+
+
+def _unreachable(client: HubClient, answer: str) -> Unreachable:
+    return Unreachable(
+        f"The Hub did not supply {client.repo} ({answer}): check the network and HF_ENDPOINT, and "
+        "try again."
+    )
+
+
+def _cache_folder(repo: str) -> Path:
+    from huggingface_hub import constants
+
+    return Path(constants.HF_HUB_CACHE).expanduser() / "--".join(["models", *repo.split("/")])
+
+
+def _snapshot(repo: str, commit: str) -> Path:
+    return _cache_folder(repo).absolute() / "snapshots" / commit
+
+
+def _cached_commit(repo: str, revision: str | None) -> str | None:
+    """Returns the commit that the cache has for a revision, which a branch may have left since."""
+    commit = revision or "main"
+    try:
+        if not _COMMIT.fullmatch(commit):
+            commit = (_cache_folder(repo) / "refs" / commit).read_text().strip()
+        return commit if _COMMIT.fullmatch(commit) and _snapshot(repo, commit).is_dir() else None
+    except (OSError, ValueError):
         return None
-    return RemotePath(origin)
 
 
-def download(repo: str, revision: str | None, **patterns: Any) -> Path:
-    """Fetches files into the Hub cache, and gives their folder there."""
-    try:
-        from huggingface_hub import snapshot_download
-    except ImportError:
-        raise Error(
-            f"{repo} is not a local path. To read it from the Hub, install huggingface_hub "
-            "(the extra `hub` of dcp-hf)."
-        ) from None
-    try:
-        return Path(snapshot_download(repo, revision=revision, **patterns))
-    # The client's failures (HTTP, transport, cache, validation) have no common base.
-    except Exception as cause:
-        said = scrub(str(cause), secrets_of("", {}))
-        raise Error(
-            f"{repo} is not a local path, and the Hub did not supply it ({said}). Check the "
-            "name, the revision and `hf auth login`."
-        ) from None
-
-
-def _download_weights(repo: str, revision: str | None) -> Path:
-    """The config, and the weights that transformers would choose."""
-
-    def fetch(revision: str | None, patterns: list[str]) -> Path:
-        return download(repo, revision, allow_patterns=patterns)
-
-    configs = [folder.CONFIG, ADAPTER_CONFIG, *SIDE_FILES]
-    snapshot = fetch(revision, [*configs, folder.SINGLE, folder.INDEX])
-    if (snapshot / folder.SINGLE).exists():
-        return snapshot
-    if (snapshot / folder.INDEX).exists():
-        files = set(folder.read_index(snapshot / folder.INDEX).values())
-        shards = [glob.escape(folder.relative(file, snapshot)) for file in files]
-        return fetch(snapshot.name, [*shards, "model*.checksums.json"])
-    return fetch(snapshot.name, ["*.safetensors", "*.safetensors.index.json"])
+def _has_weights(path: Path) -> bool:
+    """Tells whether a path in the cache has all the weights that transformers would choose."""
+    if path.suffix == ".safetensors" or (path / folder.SINGLE).exists():
+        return path.exists()
+    index = path if path.name.endswith(".index.json") else path / folder.INDEX
+    return index.exists() and all(f.exists() for f in set(folder.read_index(index).values()))

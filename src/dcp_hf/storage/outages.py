@@ -46,23 +46,25 @@ class Endpoint:
     def __init__(self, name: str) -> None:
         self.name = name
         self._has_answered = False
-        self._down_until = self._skip_until = 0.0
+        self._down_until = self._skip_until = self._cut_off_until = 0.0
         self._logged_at: float | None = None
         self._interrupts = 0
 
     def retrying(
-        self, call: Callable[[], _Result], secrets: Iterable[str] = (), *, brief: bool = False
+        self, call: Callable[[], _Result], secrets: Iterable[str] = (), *, optional: bool = False
     ) -> _Result:
         """Calls `call` until it succeeds, fails for good, or has failed for too long.
 
-        `call` must be safe to repeat even if an attempt that failed has taken effect. With `brief`
-        it is repeated only for a moment, for a caller that can do without the answer.
+        `call` must be safe to repeat even if an attempt that failed has taken effect. If the
+        answer is `optional`, a server that has never been reached is tried only for a moment: a
+        cluster may be cut off from it for good.
 
         Any final failure but an `Error` becomes an `OSError` whose `strerror` has no `secrets`:
         `FileNotFoundError` for 404, `PermissionError` for 401, 403 or no credentials,
         `FileExistsError` for a failed precondition, and `faults.Unavailable` for an outage.
         """
-        if time.monotonic() < self._skip_until:
+        is_cut_off = optional and not self._has_answered and time.monotonic() < self._cut_off_until
+        if is_cut_off or time.monotonic() < self._skip_until:
             raise faults.Unavailable(f"{self.name} is still not answering")
         attempts = _Attempts(self._interrupts)
         try:
@@ -74,7 +76,7 @@ class Endpoint:
                     raise
                 except Exception as cause:
                     answer = credentials.scrub(faults.describe(cause), secrets)
-                    failure = self._pause(attempts, cause, answer, started, brief=brief)
+                    failure = self._pause(attempts, cause, answer, started, optional)
                 else:
                     self._note_answer(attempts)
                     return result
@@ -86,15 +88,16 @@ class Endpoint:
             raise
 
     def _pause(
-        self, attempts: "_Attempts", cause: Exception, answer: str, started: float, *, brief: bool
+        self, attempts: "_Attempts", cause: Exception, answer: str, started: float, optional: bool
     ) -> OSError | None:
         """Waits until the next attempt is due. Returns what to raise if there is to be none."""
         if not faults.is_transient(cause):
             if faults.http_status(cause) or isinstance(cause, FileNotFoundError):
                 self._note_answer(attempts)
             return OSError(faults.error_number(cause), answer)
-        mistyped = not self._has_answered and faults.is_unknown_host(cause)
-        brief = brief or mistyped or faults.is_doubtful(cause)
+        self._has_answered |= bool(faults.http_status(cause))
+        hopeless = not self._has_answered and (optional or faults.is_unknown_host(cause))
+        brief = hopeless or faults.is_doubtful(cause)
         took = time.monotonic() - started
         pause = attempts.next_pause(cause, took, brief=brief)
         with _changed:
@@ -103,8 +106,10 @@ class Endpoint:
                     self._log_waiting(attempts, cause, answer, pause)
                 if not _changed.wait_for(lambda: self._must_stop(attempts), pause):
                     return None
+            now = time.monotonic()
+            if hopeless:
+                self._cut_off_until = now + DOWN_SECONDS
             if not brief:
-                now = time.monotonic()
                 self._down_until = now + DOWN_SECONDS
                 # A silent store takes a whole timeout to fail each request, so few are sent.
                 if took > BRIEF_SECONDS:

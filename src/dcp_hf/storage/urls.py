@@ -15,7 +15,7 @@ from fsspec.core import url_to_fs
 
 from dcp_hf.errors import Error
 from dcp_hf.requirements import check_version
-from dcp_hf.storage import azure_urls, credentials, faults, outages
+from dcp_hf.storage import azure_urls, credentials, faults, hub_urls, outages
 
 _Result = TypeVar("_Result")
 
@@ -74,6 +74,7 @@ class Remote:
         self.protocol = _ALIASES.get(scheme, scheme)
         bare, user, self.query = credentials.split(url)
         self.label = bare if bare.endswith("://") else bare.rstrip("/")
+        hub_urls.check_online(self.label)
         # fsspec's own configuration is merged here, or the defaults below would hide it.
         for alias in (self.protocol, *(a for a, full in _ALIASES.items() if full == self.protocol)):
             options = {**conf.get(alias, {}), **options}

@@ -1,33 +1,46 @@
-"""One commit of a Hub repository as an origin. Nothing in it can change."""
+"""One commit of a Hub repository as an origin. Nothing in it can change.
+
+A file is resolved once for the job, by a request without a `Range`: the Hub signs an address for
+just the range that it is asked for. Reads from that address count towards no quota.
+"""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
-from typing import TypeVar
+from contextlib import ExitStack, contextmanager
+from typing import Any, TypeVar
 
-from dcp_hf.storage import faults, outages
+from dcp_hf.errors import Error
+from dcp_hf.storage.options import world_size
 from dcp_hf.storage.remote.answers import answer_of, range_headers
-from dcp_hf.storage.remote.origin import PIECE_BYTES, Answer, Entry, Origin
-from dcp_hf.storage.urls import STALL_SECONDS
+from dcp_hf.storage.remote.hub_client import HTTPFailure, HubClient, Reply
+from dcp_hf.storage.remote.origin import PIECE_BYTES, REQUESTS, Answer, Entry, Origin, Version
 
 _Result = TypeVar("_Result")
 
+# For how long a resolved address is given to other ranks. It is valid for about an hour.
+_SHARED_SECONDS = 600
+# How a CDN refuses an address that has expired, or that was signed for another range.
+_REFUSALS = (400, 401, 403, 404, 410)
+
 
 class HubOrigin(Origin):
-    def __init__(self, repo: str, commit: str, files: Iterable[str]) -> None:
-        from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
-
-        super().__init__(f"hf://{repo}@{commit}")
-        self._repo, self._commit, self._files = repo, commit, list(files)
-        self._headers = build_hf_headers()
-        # Where the Hub has redirected each file. It limits how often it may be asked.
-        self._signed: dict[str, str] = {}
+    def __init__(self, client: HubClient, commit: str, files: Iterable[str]) -> None:
+        super().__init__(f"hf://{client.repo}@{commit}")
+        self._client, self._commit, self._files = client, commit, list(files)
+        self._resolved: dict[str, Reply] = {}
+        # Whether the CDN has served any range from a resolved address, and whether it never will.
+        self._signed_works = self._signed_fails = False
 
     def survey(self, names: Iterable[str]) -> None:
         """The commit vouches for every version."""
 
+    def listing(self, folder: str) -> Mapping[str, Entry]:
+        """It takes no request, since the files are known."""
+        if (entries := self._listings.get(folder)) is None:
+            entries = self._listings[folder] = self._list(folder)
+        return entries
+
     def _retrying(self, call: Callable[[], _Result]) -> _Result:
-        token = self._headers.get("authorization", "").split()[1:]
-        return outages.endpoint("The Hub").retrying(call, token)
+        return self._client.retrying(call)
 
     def _list(self, folder: str) -> Mapping[str, Entry]:
         prefix = f"{folder}/" if folder else ""
@@ -36,21 +49,67 @@ class HubOrigin(Origin):
 
     @contextmanager
     def _get(self, name: str, start: int, end: int) -> Iterator[Answer]:
-        from huggingface_hub import constants, get_session, hf_hub_url
-
-        signed = self._signed.get(name)
-        url = signed or hf_hub_url(self._repo, name, revision=self._commit)
-        # The token is for the Hub alone, not for where it redirects.
-        headers = ({} if signed else self._headers) | range_headers(start, end)
-        stall = max(STALL_SECONDS, constants.HF_HUB_DOWNLOAD_TIMEOUT)
-        with get_session().stream(
-            "GET", url, headers=headers, follow_redirects=True, timeout=stall
-        ) as response:
-            if signed and response.status_code in (400, 401, 403, 404, 410):
-                self._signed.pop(name, None)
-                raise faults.Interrupted("the address that the Hub gave has expired")
-            response.raise_for_status()
-            if response.history and response.url.netloc != response.history[0].url.netloc:
-                self._signed[name] = str(response.url)
+        resolved = self._resolved.get(name) or self._resolve(name, version=0)
+        if resolved.body is not None:
+            yield Answer(Version(len(resolved.body), ""), iter([resolved.body[start:end]]))
+            return
+        with ExitStack() as stack:
+            response = self._open(stack, name, resolved, range_headers(start, end))
             pieces = response.iter_bytes(PIECE_BYTES)
             yield answer_of(self.url(name), range(start, end), response.headers, "", pieces)
+
+    def _resolve(self, name: str, version: int) -> Reply:
+        # All ranks read the config and the index, which the Hub serves itself. They are shared too.
+        method = "GET" if name.endswith(".json") else "HEAD"
+        url = self._client.file_url(self._commit, name)
+        reply = self._client.ask(method, url, seconds=_SHARED_SECONDS, version=version)
+        self._resolved[name] = reply
+        return reply
+
+    def _open(self, stack: ExitStack, name: str, resolved: Reply, headers: dict[str, str]) -> Any:
+        """Tries the resolved address, then a renewed one, and then one for this range alone."""
+        client = self._client
+
+        def request(url: str) -> Any:
+            response = stack.enter_context(
+                client.stream("GET", url, headers, client.download_timeout, follow=True)
+            )
+            if response.status_code >= 400:
+                raise HTTPFailure.of(response)
+            return response
+
+        reason = "the Hub serves it without a CDN"
+        for is_renewed in (False, True):
+            if self._signed_fails or client.is_own(resolved.url):
+                break
+            try:
+                response = request(resolved.url)
+            except HTTPFailure as failure:
+                if failure.status not in _REFUSALS:
+                    raise
+                reason = f"the CDN refuses an address for all of it with {failure}"
+            else:
+                self._signed_works = True
+                return response
+            if is_renewed:
+                self._signed_fails = not self._signed_works
+            else:
+                resolved = self._resolve(name, resolved.version + 1)
+        if not self._signed_works:
+            self._check_quota(name, resolved.quota, reason)
+        try:
+            return request(client.file_url(self._commit, name))
+        except HTTPFailure as failure:
+            raise client.explained(failure) from None
+
+    def _check_quota(self, name: str, quota: int | None, reason: str) -> None:
+        """Refuses a job that would spend the quota if each of its ranges were resolved."""
+        ranks, shards = world_size(), sum(file.endswith(".safetensors") for file in self._files)
+        needed = ranks * (shards + REQUESTS)
+        if name.endswith(".safetensors") and quota and ranks > 1 and needed > quota:
+            raise Error(
+                f"Each range of {self.url(name)} takes a request to the Hub, since {reason}. "
+                f"{ranks:,} ranks would make about {needed:,}, and the Hub allows {quota:,} in "
+                f"five minutes. Run `hf download {self._client.repo} --revision {self._commit}` "
+                "first, with HF_HOME on storage that all ranks see."
+            )
