@@ -83,7 +83,7 @@ def load_through_each_outage(flaky, url, options, caplog):
             assert "is not answering" in waiting and "answers again" in back
 
 
-@on("minio", "gcs")
+@on("minio", "gcs", "azure")
 def test_a_load_waits_out_an_outage_and_says_so_once(place, caplog):
     place.put(SINGLE, serialized(TENSORS))
     with proxied(place) as flaky:
@@ -95,7 +95,7 @@ def test_so_does_a_load_from_a_web_server(tmp_path, caplog):
         load_through_each_outage(flaky, flaky.endpoint, None, caplog)
 
 
-@on("minio", "gcs")
+@on("minio", "gcs", "azure")
 def test_a_save_outlasts_an_outage_that_swallows_the_answer_to_a_write(place, tmp_path):
     tensors, states = cut(1, 2, 2, (30, 16))
     moments = (r"", r"staged/", r"POST.*(uploadId|compose)|\.safetensors$", r"index\.json")

@@ -485,7 +485,7 @@ def test_obstore_reads_only_where_it_can_act_as_s3fs_would(place, monkeypatch):
         return origin._native is not None and not origin._native_failures
 
     assert read_natively(**place.options)
-    assert not read_natively(**place.options, requester_pays=True)
+    assert not read_natively(**place.options, version_aware=True)
     for name, value in place.environment.items():
         monkeypatch.setenv(name, value)
     assert read_natively(endpoint_url=place.endpoint)

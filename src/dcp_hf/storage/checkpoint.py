@@ -303,7 +303,7 @@ class Checkpoint(Catalog):
         elif source.repo and not path.exists():
             with suppress(Error):
                 remote = uncached_file(path, source.repo, source.revision, self._options)
-                return remote and read_bytes(remote, _MAX_SIDE_BYTES)
+                return read_bytes(remote, _MAX_SIDE_BYTES) if remote else None
         return read_bytes(path, _MAX_SIDE_BYTES) if path.exists() else None
 
     def integers(self, name: str) -> tuple[int, ...]:

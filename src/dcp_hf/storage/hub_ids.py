@@ -139,9 +139,9 @@ def download(client: HubClient, commit: str, names: Iterable[str]) -> None:
     from huggingface_hub.errors import LocalEntryNotFoundError
 
     def fetch(name: str) -> None:
-        account = {"token": client.token or False, "endpoint": client.site}
+        account: dict[str, Any] = {"token": client.token or False, "endpoint": client.site}
         try:
-            hf_hub_download(client.repo, name, revision=commit, **account)  # type: ignore[call-overload]
+            hf_hub_download(client.repo, name, revision=commit, **account)
         except LocalEntryNotFoundError as absent:
             # An outage is the cause of this error, which by itself would pass for a 404.
             raise absent.__cause__ or absent from None

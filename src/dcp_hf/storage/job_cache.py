@@ -38,7 +38,7 @@ class JobCache:
     """Any thread may use it. Ranks share values if they give the same `scope`."""
 
     def __init__(self, scope: str) -> None:
-        self._scope, self._private = scope, dist.HashStore()
+        self._scope, self._private = scope, dist.HashStore()  # type: ignore[attr-defined]
         self._locks: dict[str, threading.Lock] = {}
 
     def get(
