@@ -30,7 +30,7 @@ from dcp_hf.storage.saving.side_files import SideFile
 from dcp_hf.storage.saving.takeover import new_workspace, overtaken, take_over, workspaces_in
 from dcp_hf.storage.saving.workspace import Workspace
 from dcp_hf.storage.saving.write_once import check_nothing_to_remove, tidy_up
-from dcp_hf.storage.stores.objects import ObjectStore
+from dcp_hf.storage.stores.objects import Needs, ObjectStore, preflight
 from dcp_hf.storage.stores.store import Blocks, Entry, Store
 
 WORKSPACE = folder.CONVERSION_WORKSPACE
@@ -75,7 +75,10 @@ class Commit:
         if not workspaces_in(before := store.list(), WORKSPACE):
             self._check_replaceable(before)
 
-        with new_workspace(store, WORKSPACE, several_hosts=False) as self.workspace:
+        with (
+            new_workspace(store, WORKSPACE, several_hosts=False) as self.workspace,
+            preflight(store, self.workspace.name, Needs(reads=True, multipart=True)),
+        ):
             tops = {name.partition("/")[0] for name in (*record.files, manifest.NAME)}
             check_nothing_to_remove(store, self.workspace, tops & before.keys())
             others = take_over(store, self.workspace, WORKSPACE, before)
