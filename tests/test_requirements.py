@@ -52,7 +52,7 @@ def test_the_floors_are_those_of_pyproject_toml():
     extras = [each for extra in project["optional-dependencies"].values() for each in extra]
     declared = map(Requirement, [*project["dependencies"], *extras])
     # Any release of these that a supported torch or Python can use would do.
-    unchecked = {"numpy", "pyyaml", "tenacity", "tqdm", "zlib-ng"}
+    unchecked = {"numpy", "pyyaml", "tqdm", "zlib-ng"}
     assert {each.name: str(each.specifier) for each in declared if each.name not in unchecked} == {
         module.replace(".", "-"): f">={floor}" for module, floor in requirements.FLOORS.items()
     }
@@ -77,6 +77,33 @@ def test_an_old_torch_is_named_before_anything_of_it_is_missed(tmp_path):
         command = [sys.executable, "-c", code]
         said = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True).stderr
         assert "torch 2.4.1 is installed, but dcp-hf needs 2.11 or later. Run `pip" in said, said
+
+
+@pytest.mark.parametrize(
+    ("module", "version", "path"),
+    [
+        ("fsspec", "2025.3.0", "memory://model"),
+        ("s3fs", "2026.1.0", "s3://bucket/model"),
+        ("gcsfs", "2025.12.0", "gs://bucket/model"),
+        ("adlfs", "2025.8.0", "az://container/model"),
+        ("huggingface_hub", "0.36.2", "somebody/model"),
+    ],
+)
+def test_an_old_client_is_refused_for_its_store_alone(
+    saved, tmp_path, monkeypatch, pretend, module, version, path
+):
+    checkpoint = saved("llama")
+    pretend(module, version)
+    state = blanks(checkpoint.state)
+    load(state, checkpoint.path)
+    save(state, tmp_path, source=checkpoint.path)
+    assert_same(stored(tmp_path), checkpoint.state)
+
+    # Should the check be missing, no client may go looking for its server.
+    monkeypatch.setattr("socket.getaddrinfo", lambda *_, **__: pytest.fail("it connects"))
+    monkeypatch.setattr("dcp_hf.storage.urls.url_to_fs", lambda *_, **__: pytest.fail("it opens"))
+    with pytest.raises(Error, match=f"{module} {version} is installed.*pip install '{module}>="):
+        dcp_hf.megatron.config(path)
 
 
 @pytest.mark.parametrize("place", ["moto"], indirect=True)
@@ -228,6 +255,11 @@ def test_a_minimax_model_that_ignores_rotary_dim_is_told_from_its_checkpoint(spe
         assert (zoo.logits_of(model) - checkpoint.logits).abs().max() < 1e-5
     else:
         assert "'partial_rotary_factor': 0.5" in refusal(model.state_dict(), source, planner)
+        config = transformers.AutoConfig.from_pretrained(source)
+        config.rope_parameters["partial_rotary_factor"] = 0.5
+        mended = models.blank(config)
+        load(mended.state_dict(), source, HFLoadPlanner(model=mended))
+        assert (zoo.logits_of(mended) - checkpoint.logits).abs().max() < 1e-5
     # A save says what the model computes, to any release that may read it.
     save(checkpoint.state, tmp_path / "out", HFSavePlanner(model=model), source=source)
     rope = read_json(tmp_path / "out" / "config.json")["rope_parameters"]
