@@ -34,8 +34,9 @@ _COMPUTED = re.compile(r"\.(?:(?:attn|attention)\.(?:masked_)?bias|causal_mask|i
 _MOST_WRAPPERS = 3
 _UNBUILT = (
     "No transformers model can be built from config.json ({}), so tensors are matched by name "
-    "alone, without the conversions that from_pretrained would apply. Repair config.json, or if "
-    'the stored tensors are wanted as they are, pass HFLoadPlanner(layout="plain").'
+    "alone, without the conversions that from_pretrained would apply. Repair config.json, or "
+    "upgrade transformers if a later release wrote it. If the stored tensors are wanted as they "
+    'are, pass HFLoadPlanner(layout="plain").'
 )
 
 
