@@ -61,7 +61,7 @@ def manifest_of(files: Checkpoint) -> Manifest | None:
 
 def _shown(files: Checkpoint, names: Iterable[str]) -> str | None:
     """The first that the folder has, unless an index says that it is in Hugging Face's layout."""
-    if files.source.repo or not files.source.path.is_dir():
+    if not files.source.path.is_dir():
         return None
     if folder.listed(files.folder / folder.INDEX):
         return None
