@@ -15,7 +15,7 @@ import transformers
 import yaml
 
 import dcp_hf
-from dcp_hf.conversion import run_config
+from dcp_hf.conversion import recorded_settings, run_config
 from dcp_hf.storage.stores.posix import PosixStore
 from harness import worlds
 from tests.loading import rewrite, stored
@@ -279,6 +279,54 @@ def test_a_nested_config_is_preferred_to_the_arguments_except_for_yarn(run):
     torch.save({"args": arguments}, run.place / "common.pt")
     config = run.convert()
     assert (config.rms_norm_eps, config.rope_parameters) == (0.01, YARN | {"rope_theta": 1e4})
+
+
+def test_latent_attention_keeps_the_original_length_of_its_yarn(saved, tmp_path):
+    run = Run(saved("deepseek_v3").path, tmp_path)
+    latent = {"multi_latent_attention": True, "rope_type": "yarn", "rotary_scaling_factor": 4.0}
+    latent |= {"original_max_position_embeddings": 8, "num_layers": 4}
+    run.file.unlink()
+    arguments = argparse.Namespace(**latent, use_rope_scaling=False, apply_layernorm_1p=False)
+    torch.save({"args": arguments}, run.place / "common.pt")
+    assert run.convert().rope_parameters == YARN | {"rope_theta": 1e4}
+
+    model = PROVIDER | latent | {"layernorm_zero_centered_gamma": False}
+    run.file.write_text(yaml.safe_dump({"model": model}))
+    assert run.convert(overwrite=True).rope_parameters == YARN | {"rope_theta": 1e4}
+
+
+def config_after(model, source):
+    """Returns the config for a family that `--to megatron` does not write, and so has no `Run`."""
+    settings = recorded_settings.megatron_settings(
+        recorded_settings.as_arguments(model), halved=False
+    )
+    return recorded_settings.recorded_config(read_json(source / "config.json"), settings, "run")
+
+
+def test_bridges_own_modules_are_read_as_they_compute(specimen):
+    gemma, ernie = specimen("gemma3_text").path, specimen("ernie4_5_moe").path
+    model = PROVIDER | {
+        "_target_": "megatron.bridge.models.gemma.gemma3_provider.Gemma3ModelProvider",
+        "num_layers": 4,
+        "rotary_base": [1e4, 1e6],
+        "window_size": 3,
+        "interleaved_attn_pattern": [2, 1],
+    }
+    assert config_after(model, gemma) == read_json(gemma / "config.json")
+    model |= {"rotary_base": [500, 2e6], "rope_scaling_factor": 8.0, "window_size": 5}
+    config = config_after(model | {"interleaved_attn_pattern": [1, 1]}, gemma)
+    config = transformers.AutoConfig.for_model(**config)
+    assert config.sliding_window == 5
+    assert config.layer_types == ["sliding_attention", "full_attention"] * 2
+    assert config.rope_parameters == {
+        "full_attention": {"rope_type": "linear", "factor": 8, "rope_theta": 2e6},
+        "sliding_attention": {"rope_type": "default", "rope_theta": 500},
+    }
+
+    spec = named("megatron.bridge.models.ernie.ernie_router.ernie45_decoder_block_spec")
+    model = {"_target_": PROVIDER["_target_"], "transformer_layer_spec": spec}
+    model |= {"moe_router_score_function": "sigmoid"}
+    assert config_after(model, ernie) == read_json(ernie / "config.json")
 
 
 def test_ms_swift_needs_no_norms_and_its_overrides_are_followed(run):

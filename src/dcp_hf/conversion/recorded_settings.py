@@ -14,6 +14,7 @@ from dcp_hf.layouts.megatron.settings import comparison
 from dcp_hf.layouts.megatron.settings.activations import TANH_GELU
 from dcp_hf.layouts.megatron.settings.live import FIELDS, Settings
 from dcp_hf.layouts.megatron.settings.positions import LLAMA3
+from dcp_hf.layouts.megatron.settings.table import drafted
 
 Arguments = Mapping[str, Any]
 
@@ -30,6 +31,11 @@ _RENAMED = {
 # Among the settings, the JSON text of a RoPE scaling that is recorded in transformers' spelling.
 _HF_SCALING = "rope_scaling in config.json"
 _LOAD = "Load the checkpoint into its model, and save that with HFWriter."
+# Gemma 3's base for its sliding-window layers, for which megatron-core has no setting.
+_LOCAL_BASE = "rope_local_base_freq"
+_MAX_LAYERS = 10_000
+# What a recorded value of the wrong type or size raises where it is used.
+_MISSHAPEN = (ArithmeticError, LookupError, TypeError, ValueError, AttributeError)
 _YARN = ("rotary_scaling_factor", "mscale", "mscale_all_dim")
 _YARN_DEFAULTS = {
     "yarn_original_max_position_embeddings": 4096,
@@ -74,7 +80,32 @@ def as_arguments(fields: Arguments) -> dict[str, Any]:
             spec is None or _stock_name(spec) in _STOCK_SPECS
         )
         arguments["spec"] = None if stock else "its own"
-    return arguments
+        if _stock_name(spec) == "ernie45_decoder_block_spec":
+            # Its router transforms the logits so that Megatron's sigmoid gives ERNIE's softmax.
+            arguments["moe_router_score_function"] = "softmax"
+    return arguments | (_gemma3(fields) if "interleaved_attn_pattern" in fields else {})
+
+
+def _gemma3(fields: Arguments) -> dict[str, Any]:
+    """Returns the fields to which Megatron-Bridge's Gemma 3 gives a meaning of its own."""
+    try:
+        (local, base), pattern = fields["rotary_base"], fields["interleaved_attn_pattern"]
+        if isinstance(pattern[0], str):
+            windowed = [int(kind == "sliding_attention") for kind in pattern]
+        else:
+            layers = range(min(fields["num_layers"], _MAX_LAYERS))
+            windowed = [int(layer % sum(pattern) < pattern[0]) for layer in layers]
+        return {
+            "rotary_base": base,
+            _LOCAL_BASE: local,
+            "rotary_seq_len_interpolation_factor": fields["rope_scaling_factor"],
+            "window_size": (fields["window_size"] - 1, 0),
+            "window_attn_skip_freq": windowed,
+        }
+    except _MISSHAPEN as cause:
+        raise Error(
+            f"run_config.yaml does not describe Gemma 3 as Megatron-Bridge does ({cause}). {_LOAD}"
+        ) from None
 
 
 def yarn_arguments(arguments: Arguments) -> dict[str, Any]:
@@ -92,7 +123,8 @@ def _stock_name(recorded: Any) -> str:
 def megatron_settings(arguments: Arguments, *, halved: bool) -> Settings:
     """From Megatron-LM's arguments, most of which are named as `TransformerConfig`'s fields."""
     names = [name for part in FIELDS.values() for name in part if name != "activation_func"]
-    values = _shared(arguments) | _picked(arguments, *names, "qk_l2_norm", "mrope_section")
+    names += ["qk_l2_norm", "mrope_section", _LOCAL_BASE]
+    values = _shared(arguments) | _picked(arguments, *names)
     if (activation := arguments.get("activation_func")) in list(_FUNCTIONS.values()):
         values["activation_func"] = activation
     if arguments.get("multi_latent_attention"):
@@ -133,7 +165,8 @@ def _positions(arguments: Arguments) -> dict[str, Any]:
         values |= {"position_embedding_type": kind, "yarn_rotary_scaling_factor": None}
         # If a config still has these, Megatron applies YaRN's factor to any RoPE.
         values |= _picked(arguments, *(f"yarn_{name}" for name in _YARN))
-    if "use_rope_scaling" in arguments:
+    # Latent attention ignores Llama 3's scaling, and has an original length of its own.
+    if "use_rope_scaling" in arguments and not arguments.get("multi_latent_attention"):
         values |= {"rope_scaling": arguments["use_rope_scaling"], **LLAMA3}
         values |= _picked(arguments, "rope_scaling_factor")
     if "rotary_seq_len_interpolation_factor" in arguments:
@@ -181,13 +214,21 @@ def recorded_config(config: Mapping[str, Any], settings: Settings, where: object
             raise ValueError("a number is not finite")
         if scaling := dict(settings.values).get(_HF_SCALING):
             config = overridden(config, {"rope_scaling": json.loads(scaling)})
+        if (local := dict(settings.values).get(_LOCAL_BASE)) and local != _local_base(config):
+            config = overridden(config, {_LOCAL_BASE: float(local)})
         return comparison.describing(config, [settings], {})
     except Error as error:
         raise Error(f"The arguments in {where} do not fit the source. {error}") from None
-    except (ArithmeticError, LookupError, TypeError, ValueError, AttributeError) as cause:
+    except _MISSHAPEN as cause:
         raise Error(
             f"The arguments in {where} are not such as Megatron records ({cause}). {_LOAD}"
         ) from None
+
+
+def _local_base(config: Mapping[str, Any]) -> Any:
+    text = drafted(config).config
+    sliding = (text.get("rope_parameters") or {}).get("sliding_attention") or {}
+    return sliding.get("rope_theta") or text.get(_LOCAL_BASE)
 
 
 def _shared(arguments: Arguments) -> dict[str, Any]:
