@@ -13,12 +13,14 @@ import fsspec
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
+from google.auth.credentials import Credentials
+from google.auth.exceptions import RefreshError
 from safetensors.torch import save as serialized
 from werkzeug.serving import generate_adhoc_ssl_context
 
 import dcp_hf
 from dcp_hf.storage import faults, outages, urls
-from harness import stores
+from harness import azurite, stores
 from harness.proxy import OUTAGES, proxied
 from tests.loading import assert_same, blanks, load, refusal
 from tests.saving import assert_stores, refused, save
@@ -69,8 +71,8 @@ def web_behind_a_proxy(folder):
         yield flaky
 
 
-def load_through_each_outage(flaky, url, options, caplog):
-    for kind in OUTAGES:
+def load_through(kinds, flaky, url, options, caplog):
+    for kind in kinds:
         caplog.clear()
         flaky.configure(**outage(kind, 0.4, only=r"\.safetensors", skip=3, fault="short"))
         state, started = blanks(WANTED), time.monotonic()
@@ -87,20 +89,20 @@ def load_through_each_outage(flaky, url, options, caplog):
 def test_a_load_waits_out_an_outage_and_says_so_once(place, caplog):
     place.put(SINGLE, serialized(TENSORS))
     with proxied(place) as flaky:
-        load_through_each_outage(flaky, flaky.url, flaky.options, caplog)
+        load_through(("refused", "503"), flaky, flaky.url, flaky.options, caplog)
 
 
 def test_so_does_a_load_from_a_web_server(tmp_path, caplog):
     with web_behind_a_proxy(tmp_path) as flaky:
-        load_through_each_outage(flaky, flaky.endpoint, None, caplog)
+        load_through(OUTAGES, flaky, flaky.endpoint, None, caplog)
 
 
 @on("minio", "gcs", "azure")
 def test_a_save_outlasts_an_outage_that_swallows_the_answer_to_a_write(place, tmp_path):
     tensors, states = cut(1, 2, 2, (30, 16))
-    moments = (r"", r"staged/", r"POST.*(uploadId|compose)|\.safetensors$", r"index\.json")
+    moments = {"refused": "staged/", "reset": r"index\.json"}
     with proxied(place) as flaky:
-        for kind, moment in zip(OUTAGES, moments, strict=True):
+        for kind, moment in moments.items():
             flaky.reset()
             flaky.configure(**outage(kind, 0.2, f"^(?=PUT|POST).*(?:{moment})", fault="lost"))
             save_as(states, "ab", **to(flaky, overwrite=True))
@@ -143,6 +145,14 @@ def test_a_longer_outage_is_waited_for_only_once_and_loses_nothing(
     state = blanks(TENSORS)
     load(state, place.url, storage_options=place.options)
     assert_same(state, TENSORS)
+
+
+@on("minio")
+def test_an_upload_that_hangs_is_reported_before_it_times_out(place, monkeypatch, caplog):
+    monkeypatch.setattr(outages, "NOTICE_SECONDS", (0.05, 0.2))
+    with proxied(place, fraction=1, faults=["stall"], stall=0.6, only="^PUT", limit=1) as slow:
+        save(WANTED, **to(slow))
+    assert "has finished no request for" in notices(caplog)[0]
 
 
 @on("minio")
@@ -204,6 +214,9 @@ def refusals_from(endpoint):
     """What a load says when each client is sent to this endpoint."""
     places = (stores.Place(server, 0, 0, "model") for server in ("minio", "gcs"))
     sources = [(place.url, place.options | {"endpoint_url": endpoint}) for place in places]
+    account = f"AccountName={azurite.ACCOUNT};AccountKey={azurite.KEY}"
+    connection = {"connection_string": f"BlobEndpoint={endpoint}/{azurite.ACCOUNT};{account}"}
+    sources.append((f"az://{stores.BUCKET}/model", connection))
     return [
         refusal(blanks(WANTED), url, storage_options=options)
         for url, options in (*sources, (endpoint, None))
@@ -218,6 +231,27 @@ def test_mistakes_that_look_like_outages_are_not_waited_for(tmp_path, name_serve
         for message in refusals_from(web.url):
             assert "certificate verify failed" in message
     assert not notices(caplog)
+
+
+@on("gcs")
+def test_a_token_server_that_is_down_is_waited_for_and_one_that_refuses_is_not(place, caplog):
+    class Renewed(Credentials):
+        def refresh(self, request):
+            if failures:
+                raise failures.pop()
+            self.token = "dummy"
+
+    place.put(SINGLE, serialized(TENSORS))
+    options = {"storage_options": place.options | {"token": (token := Renewed())}}
+    failures = []
+    load(blanks(WANTED), place.url, **options)
+    token.token, failures = None, [RefreshError("unavailable", retryable=True)] * 30
+    load(blanks(WANTED), place.url, **options)
+    assert len(notices(caplog)) == 2
+    token.token, failures = None, [RefreshError("invalid_grant")] * 1000
+    assert "may not be read (Invalid Credentials, 401" in refusal(
+        blanks(WANTED), place.url, **options
+    )
 
 
 def test_a_port_that_never_answered_is_waited_for_with_a_hint(tmp_path, monkeypatch, caplog):

@@ -106,7 +106,7 @@ def http_status(error: BaseException) -> int | None:
 
 def is_transient(error: BaseException) -> bool:
     """Tells whether the same request may succeed later. An untrusted certificate will not."""
-    if isinstance(error, Interrupted) or is_doubtful(error):
+    if isinstance(error, Interrupted) or is_doubtful(error) or _is_token_server_down(error):
         return True
     if status := http_status(error):
         return status in _BUSY or not _BUSY_CODES.isdisjoint(_s3_codes(error))
@@ -123,6 +123,7 @@ def is_doubtful(error: BaseException) -> bool:
     """Tells whether a failure is one that passes at once or never."""
     # GCS answers so to a token that expired on its way, and to a wrong one.
     expired = http_status(error) == 401 and "Invalid Credentials" in str(error)
+    expired = expired and not _is_token_server_down(error)
     return expired or not _DAMAGED_CODES.isdisjoint(_s3_codes(error))
 
 
@@ -165,6 +166,15 @@ def describe(error: BaseException) -> str:
         text = f"{text} ({reason})"
     status = http_status(error)
     return f"HTTP {status}: {text}" if status and str(status) not in text else text
+
+
+def _is_token_server_down(error: BaseException) -> bool:
+    """gcsfs reports any failure to renew its token as a 401."""
+    renewals = (each for each in _chain(error) if "RefreshError" in _type_names(each))
+    return any(
+        getattr(each, "retryable", False) or (each.__cause__ and is_transient(each.__cause__))
+        for each in renewals
+    )
 
 
 def _is_mistake(error: BaseException) -> bool:

@@ -10,7 +10,8 @@ import os
 import random
 import threading
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from typing import TypeVar
 
 from dcp_hf.errors import Error, printable
@@ -49,6 +50,9 @@ class Endpoint:
         self._down_until = self._skip_until = self._cut_off_until = 0.0
         self._logged_at: float | None = None
         self._interrupts = 0
+        # For `watching`: the requests under way, and when one last began from idle or ended.
+        self._watched: set[object] = set()
+        self._active_at, self._watcher = 0.0, threading.Lock()
 
     def retrying(
         self, call: Callable[[], _Result], secrets: Iterable[str] = (), *, optional: bool = False
@@ -87,12 +91,44 @@ class Endpoint:
             stop_waiting()
             raise
 
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        """Logs it if no request in such a block ends for a long time, even though none has failed.
+
+        A client notices silence only once a body is sent, so an upload may stall for minutes.
+        """
+        if not self._watched:
+            self._active_at = time.monotonic()
+        self._watched.add(request := object())
+        if self._watcher.acquire(blocking=False):
+            # No thread can be started once the interpreter is shutting down.
+            with suppress(RuntimeError):
+                threading.Thread(target=self._watch, name="dcp-hf-watch", daemon=True).start()
+        try:
+            yield
+        finally:
+            self._active_at = time.monotonic()
+            self._watched.discard(request)
+
+    def _watch(self) -> None:
+        while self._watched:
+            time.sleep((interval := NOTICE_SECONDS[1]) / 10)
+            with _changed:
+                # Requests that fail are logged as they do, and with the store's answer.
+                quiet = time.monotonic() - self._active_at
+                since = time.monotonic() - (self._logged_at or 0)
+                if self._watched and quiet > interval and since > 2 * interval:
+                    self._logged_at = time.monotonic()
+                    text = "dcp-hf: %s has finished no request for %.0f s. Waiting for it."
+                    logger.warning(text, self.name, quiet)
+        self._watcher.release()
+
     def _pause(
         self, attempts: "_Attempts", cause: Exception, answer: str, started: float, optional: bool
     ) -> OSError | None:
         """Waits until the next attempt is due. Returns what to raise if there is to be none."""
         if not faults.is_transient(cause):
-            if faults.http_status(cause) or isinstance(cause, FileNotFoundError):
+            if faults.http_status(cause) or isinstance(cause, FileNotFoundError | FileExistsError):
                 self._note_answer(attempts)
             return OSError(faults.error_number(cause), answer)
         self._has_answered |= bool(faults.http_status(cause))
@@ -115,7 +151,7 @@ class Endpoint:
                 if took > BRIEF_SECONDS:
                     self._skip_until = now + min(took, DOWN_SECONDS / 3)
                 _changed.notify_all()
-        if faults.http_status(cause) == 401:
+        if faults.is_doubtful(cause):
             return OSError(faults.error_number(cause), answer)
         tried = f"; still so after {attempts.seconds:.0f} s" if attempts.seconds >= 1 else ""
         return faults.Unavailable(answer + tried)
@@ -204,10 +240,12 @@ def stop_waiting() -> None:
         _changed.notify_all()
 
 
-def _renew_lock() -> None:
+def _renew_locks() -> None:
     """A forked child would wait for ever for a lock that one of its parent's threads held."""
     global _changed
     _changed = threading.Condition()
+    for each in _endpoints.values():
+        each._watched, each._watcher = set(), threading.Lock()
 
 
-os.register_at_fork(after_in_child=_renew_lock)
+os.register_at_fork(after_in_child=_renew_locks)

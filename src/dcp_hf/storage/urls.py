@@ -4,7 +4,7 @@ import base64
 import os
 import re
 from collections.abc import Callable, Mapping
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from pathlib import Path
 from types import MethodType
 from typing import Any, TypeVar
@@ -33,6 +33,7 @@ _EXTRAS = {
 }
 # The options that say which server has a bucket.
 _ADDRESSES = ("endpoint_url", "client_kwargs", "account_name", "account_host", "connection_string")
+_OBJECT_STORES = ("s3", "gs", "az")
 _WEB = ("http", "https")
 
 # Collected in a forked child, a client would close connections that its parent still uses.
@@ -106,7 +107,10 @@ class Remote:
 
     def retrying(self, call: Callable[[], _Result]) -> _Result:
         """Calls `call`, and waits out an outage, as `outages.Endpoint.retrying` describes."""
-        return outages.endpoint(*self._endpoint).retrying(call, self._secrets)
+        endpoint = outages.endpoint(*self._endpoint)
+        # With other protocols, one call may rightly take long, since it writes a whole file.
+        with endpoint.watching() if self.protocol in _OBJECT_STORES else nullcontext():
+            return endpoint.retrying(call, self._secrets)
 
     def _open(self) -> str:
         for module in (*_EXTRAS.get(self.protocol, ())[:1], "fsspec"):
@@ -169,7 +173,7 @@ def _with_defaults(protocol: str, user: str, given: Mapping[str, Any]) -> dict[s
     """What the caller gave always wins."""
     options = dict(given)
     name, _, password = map(unquote, user.partition(":"))
-    if protocol in ("s3", "gs", "az"):
+    if protocol in _OBJECT_STORES:
         options.setdefault("use_listings_cache", False)
     if protocol == "s3":
         limits = {
