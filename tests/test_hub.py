@@ -75,6 +75,13 @@ def test_an_unknown_id_and_a_missing_client_are_explained(cache, monkeypatch):
 
 
 def use_hub(patch, url, cache_folder):
+    def loopback_only(host, *arguments, resolve=socket.getaddrinfo, **options):
+        assert host == "127.0.0.1", f"a request was about to go to {host}"
+        return resolve(host, *arguments, **options)
+
+    # The URLs in these tests name the real Hub, which must never be asked for them.
+    patch.setattr(socket, "getaddrinfo", loopback_only)
+    patch.setenv("no_proxy", "*")
     for name in ("HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE"):
         patch.delenv(name, raising=False)
     patch.setenv("HF_TOKEN", TOKEN)
