@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from typing import NamedTuple, TypeVar
 
 from dcp_hf.errors import Error
+from dcp_hf.storage import faults
 from dcp_hf.storage.threads import thread_pool
 
 _Item = TypeVar("_Item")
@@ -145,6 +146,11 @@ class Store(ABC):
         """Turns the store's failures into errors that name it."""
         try:
             yield
+        except faults.Unavailable as cause:
+            raise Error(
+                f"{self.label} cannot be written ({cause.strerror}): check the endpoint and the "
+                "network, and save again."
+            ) from None
         except OSError as cause:
             raise Error(
                 f"{cause.filename or self.label} cannot be written ({cause.strerror or cause}): "
