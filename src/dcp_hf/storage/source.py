@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from dcp_hf.errors import Error
 from dcp_hf.storage import mounts
-from dcp_hf.storage.hub_ids import open_repo
+from dcp_hf.storage.hub_ids import open_hub_url, open_repo
 from dcp_hf.storage.opening import open_url
 from dcp_hf.storage.remote.path import AnyPath
 from dcp_hf.storage.urls import is_url
@@ -30,6 +30,8 @@ def locate(
     storage_options: Mapping[str, Any] | None = None,
 ) -> Source:
     text = os.fspath(path)
+    if on_hub := open_hub_url(path, revision, storage_options):
+        return Source(*on_hub)
     if is_url(text):
         if revision is not None:
             raise Error("revision is for Hub ids, but the path is a URL: leave it out.")
