@@ -273,6 +273,8 @@ def test_a_url_may_name_a_subfolder_and_other_pages_name_the_id(saved, hub, tmp_
 
     for page in ("discussions/3", "blob/main/README.md"):
         assert 'give the id "org/tiny"' in refusal(state, f"https://hf.co/org/tiny/{page}")
+    for url, revision in (("hf://org/tiny@v1", "main"), (f"hf://org/tiny@{COMMIT}", OLDER)):
+        assert "The URL names the revision" in refusal(state, url, revision=revision)
     assert "is not a model's" in refusal(state, "https://huggingface.co/datasets/org/tiny")
     assert "does not exist" in refusal(state, f"hf://org/tiny@{COMMIT}/step 6")
 

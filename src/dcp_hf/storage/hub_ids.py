@@ -62,7 +62,8 @@ def open_hub_url(
             return None
         raise Error("For a page of the Hub, storage_options can give only a token: drop the rest.")
     # A commit takes the place of a branch when a reader goes back to the version that it loaded.
-    if revision and address.revision not in (None, revision) and not _COMMIT.fullmatch(revision):
+    pins = _COMMIT.fullmatch(revision or "") and not _COMMIT.fullmatch(address.revision or "")
+    if revision and address.revision not in (None, revision) and not pins:
         raise Error(f"The URL names the revision {address.revision}: leave out {revision}.")
     found = open_repo(address.repo, revision or address.revision, address.path, options)
     return *found, address.repo
