@@ -98,6 +98,8 @@ CONDITIONS = [
     ("if-match=501", "if-none-match=501"),
     ("if-match=ignored", "if-none-match=ignored"),
     ("if-match=501",),
+    ("if-match=ignored",),
+    ("if-match=403",),
     ("if-match=412",),
 ]
 
@@ -206,6 +208,21 @@ def test_a_200_that_did_not_copy_leaves_no_stale_adapter(behind, adapters, tmp_p
     assert which_adapter(adapters, place.download(tmp_path)) == 1
 
 
+def test_a_200_without_a_listing_is_not_taken_for_an_empty_folder(behind):
+    save(OLD, **to(place := behind()))
+    place.configure(quirks=["list=empty:once"])
+    assert "holds a checkpoint" in refused(NEW, **to(place))
+
+
+def test_an_expired_token_does_not_turn_conditions_off_for_later_saves(behind):
+    place = behind("expired-token")
+    assert "HTTP 400 ExpiredToken" in refused(OLD, **to(place))
+    place.configure()
+    save(OLD, **to(place))
+    (traits,) = s3_traits._learned.values()
+    assert set(traits.conditions.values()) == {"enforced"} and traits.takes_crc32
+
+
 def test_parts_are_equal_unless_the_store_is_known_not_to_need_it(behind, minio, tmp_path):
     tensors, states = uneven()
     # moto, like R2 behind a proxy, has no header that identifies it.
@@ -261,7 +278,7 @@ def test_without_the_right_to_delete_a_new_folder_can_be_saved_to(behind):
 
 
 def test_only_a_save_that_reads_back_needs_the_right_to_read(behind, tmp_path):
-    place = behind(forbid=r"^(GET|HEAD) [^?]*$")
+    place = behind("if-match=403", forbid=r"^(GET|HEAD) [^?]*$")
     with pytest.raises(dcp_hf.Error, match="allow s3:GetObject"):
         save_as(cut(1, 2, 2, (8, 16))[1], "ab", **to(place))
     assert not sent_weights(place)

@@ -9,6 +9,7 @@ import hashlib
 import pytest
 
 from dcp_hf.storage.remote import native_s3
+from dcp_hf.storage.stores.destination import open_store
 from harness import stores
 from tests import test_remote_save as saves
 from tests.loading import blanks, refusal
@@ -63,6 +64,16 @@ def test_pieces_are_staged_and_cleared_away(place, tmp_path):
     assert any(report.bytes_staged for report in save_as(states, "ab", **to(place)))
     assert_holds(place, tmp_path, tensors)
     assert subfolders(place) == []
+
+
+def test_a_subfolder_goes_with_its_last_file_and_no_sooner(place):
+    store = open_store(place.url, place.options, 32 << 20)
+    for name in ("gone/deep/file", "kept/gone", "kept/file"):
+        place.put(name, b"x")
+    assert store.list().keys() == {"gone", "kept"}
+    store.each(store.remove, removed := ["gone/deep/file", "kept/gone"])
+    store.prune(removed)
+    assert subfolders(place) == [place.key("kept/")] and place.objects() == {"kept/file": 1}
 
 
 def test_the_next_save_clears_up_after_a_killed_one(place, tmp_path):

@@ -7,12 +7,13 @@ A quirk that rewrites a request's headers breaks its signature, so it needs moto
 | `bare-if-match` | Answers 412 to an `If-Match` with quotes, as Ceph and DigitalOcean Spaces do. |
 | `quoted-if-match` | Answers 400 to one without, and lists its ETags without. |
 | `if-match=ANSWER`, `if-none-match=ANSWER` | Answers a PUT with that header with this status, or `ignored` drops the header. Alibaba's OSS says 400 or 501. |
-| `complete=CODE`, `copy=CODE` | Does nothing, and sends 200 with that error for a body, or with none for `empty`. `CODE:once` strikes each key once. |
+| `complete=CODE`, `copy=CODE`, `list=CODE` | Does nothing, and sends 200 with that error for a body, or with none for `empty`. `CODE:once` strikes each key once. |
 | `equal-parts` | Completes an upload only if its parts but the last have one size, as R2 does. |
 | `cloudflare` | Has the headers of Cloudflare's network in its answers. |
 | `no-checksums` | Refuses all `x-amz-checksum-*` headers, as Backblaze B2 did. |
 | `needs-digest` | Refuses a body that has neither a checksum nor its MD5, as under Object Lock. |
 | `no-delete-objects`, `no-multipart`, `no-list-uploads` | Answers 501 to that kind of request. |
+| `expired-token` | Answers 400 to every write, as Amazon S3 does once a session has expired. |
 | `requester-pays` | Answers 403 unless the request says that its sender pays. |
 """  # noqa: E501
 
@@ -74,6 +75,8 @@ class Service:
     def refuse_request(self, kind, head, body, quirks):
         if "requester-pays" in quirks and head.get("x-amz-request-payer") != "requester":
             return self.error(403)
+        if "expired-token" in quirks and kind == "put":
+            return self.error(400, "The token has expired.", "ExpiredToken")
         if f"no-{kind}" in quirks:
             return self.error(501)
         sums = [name for name, _ in head.fields if re.match("(?i)x-amz-(sdk-)?checksum", name)]
@@ -91,7 +94,7 @@ class Service:
         for header in ("if-match", "if-none-match"):
             if head.get(header) and quirks.get(header, "ignored") != "ignored":
                 status = int(quirks[header])
-                return self.error(status, code=None if status == 412 else "NotImplemented")
+                return self.error(status, code="NotImplemented" if status == 400 else None)
         etag = head.get("if-match", "")
         if "bare-if-match" in quirks and etag.startswith('"'):
             return self.error(412)

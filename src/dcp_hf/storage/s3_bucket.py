@@ -27,6 +27,8 @@ _STATUS_OF_CODE = {
     "NotImplemented": 501,
     "PreconditionFailed": 412,
 }
+# S3 sends these with a status of 400, though they concern credentials or keys, not the request.
+_OF_CREDENTIALS = ("Authorization", "ExpiredToken", "InvalidToken", "KMS.", "TokenRefreshRequired")
 
 
 class S3Error(Exception):
@@ -50,7 +52,8 @@ class S3Error(Exception):
     @property
     def is_refusal(self) -> bool:
         """Whether the store does not take such a request, whoever sends it and whenever."""
-        return self.status in (400, 405, 501) and not faults.is_transient(self)
+        passes = faults.is_transient(self) or self.code.startswith(_OF_CREDENTIALS)
+        return self.status in (400, 405, 501) and not passes
 
 
 class Bucket:
@@ -70,11 +73,15 @@ class Bucket:
         target = {"Bucket": self.name} | ({"Key": self.prefix + name} if name else {})
         try:
             # Before 2026.9, s3fs leaves `requester_pays` to the caller.
-            return filesystem.call_s3(method, **(filesystem.req_kw | target | arguments))
+            answer = filesystem.call_s3(method, **(filesystem.req_kw | target | arguments))
         except OSError as cause:
             if isinstance(response := getattr(cause.__cause__, "response", None), dict):
                 raise S3Error(response) from None
             raise
+        # botocore takes a 200 without a body for the listing of an empty folder.
+        if method == "list_objects_v2" and answer.keys() <= {"ResponseMetadata"}:
+            raise faults.Interrupted("HTTP 200 with no listing")
+        return answer
 
     def key_of(self, folder: str) -> str:
         """Returns what the keys in a folder start with."""

@@ -43,9 +43,10 @@ def put_if(bucket: Bucket, traits: Traits, put: Put, name: str, version: str | N
             try:
                 etag = put(name, **_argument(version, quoted=quoted))
             except S3Error as error:
-                if error.status not in _FAILED and not error.is_refusal:
+                if error.status in _FAILED:
+                    refused = False
+                elif not _is_refused(error, condition):
                     raise
-                refused &= error.is_refusal
             else:
                 if version:
                     traits.quotes_etags = quoted
@@ -69,11 +70,16 @@ def try_condition(traits: Traits, put: Put, name: str, condition: Condition) -> 
         except S3Error as error:
             if error.status in _FAILED or error.code == "ConditionalRequestConflict":
                 return "enforced"
-            if not error.is_refusal:
+            if not _is_refused(error, condition):
                 raise
         else:
             return "ignored"
     return "refused"
+
+
+def _is_refused(error: S3Error, condition: Condition) -> bool:
+    """Amazon S3 takes `If-Match` only from those who may also read the object."""
+    return error.is_refusal or (condition == "IfMatch" and error.code == "AccessDenied")
 
 
 def _argument(version: str | None, *, quoted: bool) -> dict[str, Any]:

@@ -64,10 +64,8 @@ class Preflight:
         exists, then = False, [self._test_reading] * reads
         try:
             if "IfNoneMatch" not in conditions:
-                # Sent together, the two give the result before the save's first conditional write.
-                pair = store.each(partial(self._try_condition, self._name), ["IfNoneMatch"] * 2)
-                failed = (each for each in pair if each != "ignored")
-                conditions["IfNoneMatch"], exists = next(failed, "ignored"), "refused" not in pair
+                self._test_if_none_match()
+                exists = True
             self._tested["IfNoneMatch"].set()
             if "IfMatch" not in conditions:
                 then.append(self._test_if_match)
@@ -77,6 +75,15 @@ class Preflight:
         finally:
             for event in self._tested.values():
                 event.set()
+
+    def _test_if_none_match(self) -> None:
+        """Creates the object twice at once, to know before the save's first conditional write."""
+        pair = self._store.each(partial(self._try_condition, self._name), ["IfNoneMatch"] * 2)
+        support: Support = next((each for each in pair if each != "ignored"), "ignored")
+        if support == "refused":
+            # This raises if the refusal had another cause, which then must not be remembered.
+            self._store.put(self._name, b"")
+        self._traits.conditions["IfNoneMatch"] = support
 
     def _test_if_match(self) -> None:
         self._traits.conditions["IfMatch"] = self._try_condition(self._name, "IfMatch")
