@@ -3,8 +3,12 @@
 import base64
 import itertools
 import logging
+import os
 import pickle
+import signal
 import sys
+import warnings
+import weakref
 from unittest import mock
 
 import pytest
@@ -15,12 +19,12 @@ import dcp_hf
 from dcp_hf.storage import urls
 from dcp_hf.storage.stores import objects
 from dcp_hf.storage.stores.destination import open_store
-from harness import azurite, stores
+from harness import azurite, stores, worlds
 from harness.proxy import proxied
 from tests import test_remote_load as loads
 from tests import test_remote_save as saves
 from tests.loading import assert_same, blanks, load, refusal
-from tests.saving import refused, save
+from tests.saving import INDEX, refused, save
 from tests.test_remote_save import assert_holds, before_each_request, source, to  # noqa: F401
 from tests.test_rival_saves import adapters, save_adapter, which_adapter  # noqa: F401
 from tests.test_save_hosts import cut, save_as
@@ -49,6 +53,10 @@ def store_at(place):
     return open_store(place.url, place.options, 1 << 20)
 
 
+def options(place):
+    return {"storage_options": place.options}
+
+
 # Saves
 
 
@@ -63,7 +71,7 @@ def test_ranks_stage_the_blocks_of_one_blob(place, small_parts, tmp_path):
 
 
 def test_failed_and_killed_saves_leave_no_uncommitted_blocks(place, small_parts, tmp_path):
-    tensors, states = cut(1, 2, 2, (96, 256))
+    tensors, states = cut(1, 2, 1, (64, 256))
     with (
         proxied(place, forbid="PUT.*-of-.*comp=blocklist") as closed,
         pytest.raises(dcp_hf.Error, match="HTTP 403 AuthorizationPermissionMismatch"),
@@ -75,6 +83,12 @@ def test_failed_and_killed_saves_leave_no_uncommitted_blocks(place, small_parts,
         save_as(states, "ab", **to(place))
     assert place.unfinished()
     save(tensors, **to(place))
+    assert_holds(place, tmp_path, tensors)
+
+
+def test_a_file_of_zeros_can_be_overwritten(place, tmp_path):
+    place.put("model.safetensors", bytes(64))
+    save(tensors := {"w": torch.randn(8)}, **to(place, overwrite=True))
     assert_holds(place, tmp_path, tensors)
 
 
@@ -92,7 +106,7 @@ def test_an_abort_spares_a_committed_blob_and_another_writers_blocks(place):
 
 
 def test_a_lost_answer_to_any_write_is_neither_a_failure_nor_litter(place, small_parts, tmp_path):
-    tensors, states = cut(1, 2, 2, (96, 256))
+    tensors, states = cut(1, 2, 1, (64, 256))
     content = tensors["t0"].numpy().tobytes()
     with proxied(place) as flaky:
         for only in (r"PUT.*index\.json", "comp=block&", "PUT.*comp=blocklist", "DELETE"):
@@ -113,8 +127,21 @@ def test_every_state_that_a_save_passes_through_is_safe(place, tmp_path, source)
     saves.test_every_state_that_a_save_passes_through_is_safe(place, tmp_path, source, "config")
 
 
-def test_of_two_racing_saves_at_most_one_commits(place, tmp_path, source):
-    saves.test_of_two_racing_saves_at_most_one_commits(place, tmp_path, source, "fresh")
+@pytest.mark.parametrize("overwrite", [False, True])
+def test_a_save_that_is_overtaken_just_before_its_commit_loses(place, tmp_path, overwrite):
+    old, first, second = ({"w": torch.randn(8)} for _ in range(3))
+    if overwrite:
+        save(old, **to(place))
+    swap, rivals = objects.ObjectStore.swap, [second]
+
+    def overtaken(store, name, content, version):
+        if name == INDEX and b"checksums" in content and rivals:
+            save(rivals.pop(), **to(place, overwrite=overwrite))
+        return swap(store, name, content, version)
+
+    with mock.patch.object(objects.ObjectStore, "swap", overtaken):
+        assert "got ahead" in refused(first, **to(place, overwrite=overwrite))
+    assert_holds(place, tmp_path, second)
 
 
 @pytest.mark.parametrize("size", [8, 2 * PART])
@@ -144,7 +171,7 @@ def test_a_copy_cannot_undo_the_write_of_a_save_that_has_taken_over(place, small
 def test_an_account_with_a_hierarchical_namespace_keeps_no_directory(
     place, small_parts, adapters, tmp_path
 ):
-    tensors, states = cut(1, 2, 2, (96, 256))
+    tensors, states = cut(1, 2, 1, (64, 256))
     with proxied(place, quirks=["hierarchical"]) as account:
         store = store_at(account)
         store.put("model/old/deep/file", b"")
@@ -181,10 +208,6 @@ def test_each_range_is_one_request(place):
     assert_same(state, tensors)
 
 
-def options(place):
-    return {"storage_options": place.options}
-
-
 @pytest.mark.filterwarnings("ignore:The checkpoint has tensors that no rank loads")
 @pytest.mark.parametrize("rows", [64, 1, None], ids=["same size", "shorter", "removed"])
 def test_a_blob_replaced_during_a_load_is_an_error(place, rows):
@@ -208,10 +231,22 @@ def test_a_url_serves_as_the_source_of_a_save(saved, place, tmp_path):
     loads.test_a_url_serves_as_the_source_of_a_save(saved, place, tmp_path)
 
 
-def test_a_forked_child_and_a_pickled_store_make_connections_of_their_own(place):
-    loads.test_a_forked_child_and_its_parent_can_both_load(place)
-    pickle.loads(pickle.dumps(store_at(place))).put("file", b"sent")
-    assert place.get("file") == b"sent"
+def write_from_a_forked_child(place):
+    (store := pickle.loads(pickle.dumps(store_at(place)))).put("parent", b"1")
+    with warnings.catch_warnings(action="ignore"):
+        if not (child := os.fork()):
+            try:
+                signal.alarm(30)
+                store.put("child", store.read("parent") + b"2")
+                # This is what an ordinary exit does.
+                weakref.finalize._exitfunc()
+            finally:
+                os._exit(0)
+    return os.waitpid(child, 0)[1], store.read("child")
+
+
+def test_a_pickled_store_works_in_a_forked_child_which_can_then_exit(place):
+    assert worlds.run(1, write_from_a_forked_child, place, seconds=60) == [(0, b"12")]
 
 
 # URLs and credentials
@@ -280,6 +315,7 @@ def test_refusals_come_at_once_with_azures_answer_and_no_secret(place, caplog):
             assert all(url in text and answer in text for text in said)
             assert not any(credential[-10:] in text for text in said)
             assert len(counted.log()) < 8 and {r.method for r in counted.log()} == {"GET"}
+    assert not [each for each in caplog.records if str(counted.port) in each.getMessage()]
     assert [each.name for each in place._store.service.list_containers()] == [stores.BUCKET]
 
 

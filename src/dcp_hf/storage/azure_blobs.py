@@ -5,6 +5,7 @@ several processes or give a read's ETag, and some of them create a container tha
 """
 
 import errno
+import logging
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
@@ -19,6 +20,8 @@ _Result = TypeVar("_Result")
 _DENIED = ("ResourceNotFound", "PublicAccessNotPermitted")
 # Other codes share the statuses of these, such as those for a blob that is leased or immutable.
 _CONDITION_FAILED = ("ConditionNotMet", "BlobAlreadyExists")
+# At INFO the SDK logs some 25 lines for each request, which would bury a training job's own log.
+_SILENT = logging.Logger(__name__, logging.WARNING)
 
 
 class ContainerNotFound(FileNotFoundError):
@@ -141,12 +144,14 @@ class Container:
 
         filesystem = self._remote.filesystem
         client, given = filesystem.service_client, filesystem.storage_options
-        options = {
+        options: dict[str, Any] = {
             # The SDK would wait for 15 seconds before its first retry.
             "retry_total": 0,
             "connection_timeout": given.get("connection_timeout") or urls.STALL_SECONDS,
             "read_timeout": given.get("read_timeout") or urls.STALL_SECONDS,
         }
+        if not logging.getLogger("azure").isEnabledFor(logging.DEBUG):
+            options["logger"] = _SILENT
         try:
             container = client.get_container_client(self._name)
             result: _Result = sync(filesystem.loop, request, container, options, timeout=seconds)

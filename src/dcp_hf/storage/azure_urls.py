@@ -6,6 +6,7 @@ the name, and ignores the account in a URL if the environment has a connection s
 
 import os
 import re
+import weakref
 from collections.abc import Mapping
 from typing import Any
 
@@ -14,6 +15,7 @@ import fsspec
 _HOST = re.compile(r"([a-z0-9-]+)\.(?:dfs|blob)\.(.+)")
 # A token is sent to the URL's host only if that is Microsoft's.
 _CLOUDS = ("core.windows.net", "core.chinacloudapi.cn", "core.usgovcloudapi.net")
+_opened: set[Any] = set()
 
 
 def open_filesystem(
@@ -46,6 +48,7 @@ def open_filesystem(
         options = _with_account(named[1], named[2], options)
 
     filesystem = fsspec.filesystem("az", **options)
+    _opened.add(filesystem)
     wanted, reached = options.get("account_name"), filesystem.service_client.account_name
     if filesystem.connection_string and wanted and reached and wanted != reached:
         source = "connection_string"
@@ -64,3 +67,14 @@ def _with_account(account: str, cloud: str, options: dict[str, Any]) -> dict[str
             f'{cloud} is not a known Azure cloud: to use it, set account_host="{host}"'
         )
     return options | {"account_name": account, "account_host": options.get("account_host") or host}
+
+
+def _detach_finalizers() -> None:
+    """Lets a forked child exit. adlfs would wait there for the parent's event loop to close it."""
+    for filesystem in _opened:
+        for reference in weakref.getweakrefs(filesystem):
+            if isinstance(reference.__callback__, weakref.finalize):
+                reference.__callback__.detach()
+
+
+os.register_at_fork(after_in_child=_detach_finalizers)

@@ -39,6 +39,8 @@ class AzureStore(ObjectStore):
         return {name: Entry(*blob) if blob else Entry(None) for name, blob in found.items()}
 
     def read(self, name: str, start: int = 0, end: int | None = None) -> bytes:
+        if start and end == start:
+            return b""
         return self._remote.retrying(partial(self._container.read, name, start, end))[1]
 
     def stream(self, name: str, size: int, blocks: Blocks) -> None:

@@ -60,6 +60,8 @@ class GCSStore(ObjectStore):
         return {n: Entry(o.size, o.generation) if o else Entry(None) for n, o in found.items()}
 
     def read(self, name: str, start: int = 0, end: int | None = None) -> bytes:
+        if start and end == start:
+            return b""
         read = partial(self._bucket.read, name, start, end)
         return self._remote.retrying(partial(self._unless_zonal, read))
 
