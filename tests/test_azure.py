@@ -287,12 +287,14 @@ def test_a_url_gives_the_account_and_a_signature_to_the_client(monkeypatch):
         ("az://c/a?versionid=hushhush", "not a shared access signature"),
         ("az://c/a/../b", "without `//`"),
         ("az://c/run./a", "ends in a dot"),
+        ("AccountName=a;AccountKey=hushhush", "is an Azure connection string"),
         ("az://", "needs a container"),
     ],
 )
 def test_a_url_that_would_lead_elsewhere_is_refused(place, url, named):
-    message = refused({"w": torch.ones(1)}, url, **options(place))
-    assert named in message and "hushhush" not in message
+    with pytest.raises(dcp_hf.Error, match=named) as caught:
+        open_store(url, place.options, 1 << 20)
+    assert "hushhush" not in str(caught.value)
 
 
 def test_refusals_come_at_once_with_azures_answer_and_no_secret(place, caplog):

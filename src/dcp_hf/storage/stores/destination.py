@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from dcp_hf.errors import Error
+from dcp_hf.storage.azure_urls import check_not_connection_string
 from dcp_hf.storage.stores.azure import AzureStore
 from dcp_hf.storage.stores.gcs import GCSStore
 from dcp_hf.storage.stores.generic import FsspecStore
@@ -28,6 +29,7 @@ _OBJECT_STORES: dict[str, type[S3Store | GCSStore | AzureStore]] = {
 def open_store(
     path: str | os.PathLike[str], options: Mapping[str, Any] | None, budget: int
 ) -> Store:
+    check_not_connection_string(os.fspath(path))
     if is_url(path) and (local := local_path(os.fspath(path))):
         path, options = local, None
     store = _remote(os.fspath(path), options, budget) if is_url(path) else _local(path, options)
