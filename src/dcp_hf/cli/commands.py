@@ -1,12 +1,11 @@
 """Runs the subcommand that the parsed arguments name."""
 
 import argparse
-import os
 from typing import Any
 
 from dcp_hf.cli import comparison, conversion, inspection, planning, verification
 from dcp_hf.storage.checkpoint import Checkpoint
-from dcp_hf.storage.urls import is_url
+from dcp_hf.storage.source import is_on_hub
 
 
 def run(options: argparse.Namespace) -> tuple[Any, str, bool]:
@@ -24,7 +23,7 @@ def run(options: argparse.Namespace) -> tuple[Any, str, bool]:
         report = conversion.convert(options)
         return report, conversion.render(report, options) if report else "", True
     sides = [
-        Checkpoint(path, None if is_url(path) or os.path.lexists(path) else options.revision)
+        Checkpoint(path, options.revision if is_on_hub(path) else None)
         for path in (options.a, options.b)
     ]
     compared = comparison.compare(*sides)

@@ -16,7 +16,7 @@ from dcp_hf.layouts.megatron.torch_dist.stack import SWIFT
 from dcp_hf.storage.credentials import scrub
 from dcp_hf.storage.reader import HFReader
 from dcp_hf.storage.report import Report
-from dcp_hf.storage.urls import is_url
+from dcp_hf.storage.source import is_on_hub
 
 # A rank that is done waits for the slowest, which may have a terabyte to go.
 _TIMEOUT = timedelta(days=1)
@@ -50,7 +50,7 @@ def _readers(options: argparse.Namespace) -> tuple[HFReader, HFReader | None]:
     reader = partial(HFReader, verify=options.verify)
     if options.source is None:
         return reader(options.src, revision=options.revision), None
-    if is_url(options.src) or os.path.lexists(options.src):
+    if not is_on_hub(options.src):
         return reader(options.src), reader(options.source, revision=options.revision)
     return reader(options.src, revision=options.revision), reader(options.source)
 

@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from dcp_hf.errors import Error
-from dcp_hf.storage import mounts
+from dcp_hf.storage import hub_urls, mounts
+from dcp_hf.storage.azure_urls import check_not_connection_string
 from dcp_hf.storage.hub_ids import open_hub_url, open_repo
 from dcp_hf.storage.opening import open_url
 from dcp_hf.storage.remote.path import AnyPath
@@ -30,6 +31,7 @@ def locate(
     storage_options: Mapping[str, Any] | None = None,
 ) -> Source:
     text = os.fspath(path)
+    check_not_connection_string(text)
     if on_hub := open_hub_url(path, revision, storage_options):
         return Source(*on_hub)
     if is_url(text):
@@ -58,6 +60,13 @@ def locate(
             'If a Hub id is meant, say so with HFReader(path, revision="main").'
         )
     return Source(*open_repo(text, revision), text)
+
+
+def is_on_hub(path: str) -> bool:
+    """Tells whether a path is a Hub id or the URL of a model there, and so takes a revision."""
+    if is_url(path):
+        return hub_urls.parse(path) is not None
+    return not os.path.lexists(os.path.expanduser(path))  # noqa: PTH111
 
 
 def _past_links(path: Path) -> Path:
