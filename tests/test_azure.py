@@ -86,6 +86,25 @@ def test_failed_and_killed_saves_leave_no_uncommitted_blocks(place, small_parts,
     assert_holds(place, tmp_path, tensors)
 
 
+def test_a_signature_that_may_not_delete_is_refused_only_for_an_overwrite(place, tmp_path):
+    tensors = {"w": torch.randn(64, 64)}
+    with proxied(place) as counted:
+
+        def allowed(rights):
+            credential = f"SharedAccessSignature={azurite.sas(rights)}"
+            given = {"connection_string": azurite.connection_string(counted.port, credential)}
+            return {"path": place.url, "storage_options": given, "overwrite": True}
+
+        with pytest.warns(UserWarning, match="The save is whole"):
+            save(tensors, **allowed("rwl"))
+        save(tensors, **allowed("rwld"))
+        counted.reset()
+        assert "permission to delete (d)" in refused(tensors, **allowed("rwl"))
+        assert sum(request.up for request in counted.log()) < tensors["w"].nbytes
+        save(tensors, **allowed("rwld"))
+    assert_holds(place, tmp_path, tensors)
+
+
 def test_a_file_of_zeros_can_be_overwritten(place, tmp_path):
     place.put("model.safetensors", bytes(64))
     save(tensors := {"w": torch.randn(8)}, **to(place, overwrite=True))

@@ -112,6 +112,13 @@ def test_a_bucket_that_cannot_take_a_save_is_named_before_any_weight(place, llam
     assert not [name for name in place.objects() if not name.startswith(".")]
 
 
+@pytest.mark.parametrize(("forbid", "right"), [("^DELETE", "delete"), ("alt=media", "get")])
+def test_a_missing_right_is_named_before_any_weight(place, llama, forbid, right):
+    with bucket(place, forbid=forbid) as closed:
+        assert f"allow storage.objects.{right}" in refused(llama.state, **to(closed))
+        assert not [each for each in closed.log() if "/parts/" in each.path]
+
+
 def test_a_zonal_bucket_is_read_in_whichever_way_it_allows(place):
     tensors = {"w": torch.randn(64, 64)}
     place.put("model.safetensors", content := serialize(tensors))

@@ -2,14 +2,15 @@
 
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from functools import partial
 from typing import Any
 from uuid import uuid4
 
 from dcp_hf.errors import Error
 from dcp_hf.storage.azure_blobs import Container, if_version
-from dcp_hf.storage.stores.objects import ObjectStore, deadline, regrouped
+from dcp_hf.storage.stores.objects import Needs, ObjectStore, deadline, regrouped
+from dcp_hf.storage.stores.rights import checking_rights
 from dcp_hf.storage.stores.store import Blocks, Entry
 from dcp_hf.storage.threads import share_out
 from dcp_hf.storage.urls import connect
@@ -92,6 +93,11 @@ class AzureStore(ObjectStore):
                 for parent in parents
                 if found.get(parent) and not any(file.startswith(f"{parent}/") for file in files)
             )
+
+    def preflight(self, scratch: str, needs: Needs) -> AbstractContextManager[None]:
+        read = "the permission to read (r)" if needs.reads else None
+        delete = "the permission to delete (d)" if needs.removes else None
+        return checking_rights(self, scratch, read=read, delete=delete)
 
     def begin_upload(self, name: str, scratch: str) -> str:
         return uuid4().hex

@@ -9,7 +9,7 @@ class, which has no minimum duration, and are deleted by generation, which leave
 
 import re
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from functools import partial
 from typing import Any, TypeVar
 from uuid import uuid4
@@ -18,7 +18,8 @@ from dcp_hf.errors import Error
 from dcp_hf.storage import faults
 from dcp_hf.storage.folder import WORKSPACE
 from dcp_hf.storage.gcs_objects import RAPID, Bucket, is_zonal_refusal
-from dcp_hf.storage.stores.objects import ObjectStore, deadline, regrouped
+from dcp_hf.storage.stores.objects import Needs, ObjectStore, deadline, regrouped
+from dcp_hf.storage.stores.rights import checking_rights
 from dcp_hf.storage.stores.store import Blocks, Entry
 from dcp_hf.storage.urls import connect
 
@@ -98,6 +99,11 @@ class GCSStore(ObjectStore):
         with suppress(OSError):
             if f"{name}/" in self._folders(name):
                 self._remove_empty_folder(f"{name}/")
+
+    def preflight(self, scratch: str, needs: Needs) -> AbstractContextManager[None]:
+        """A compose reads its sources, and replacing an object counts as deleting it."""
+        read = "storage.objects.get" if needs.reads or needs.multipart else None
+        return checking_rights(self, scratch, read=read, delete="storage.objects.delete")
 
     def begin_upload(self, name: str, scratch: str) -> str:
         return f"{scratch}/{name}"
