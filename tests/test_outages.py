@@ -139,12 +139,12 @@ def test_a_longer_outage_is_waited_for_only_once_and_loses_nothing(
     monkeypatch.setattr(outages._Attempts, "next_pause", noted)
     with proxied(place, **outage(kind, 600, only=r"^PUT.*\.safetensors(\?|$)")) as flaky:
         message = refused(blanks(TENSORS), **to(flaky, overwrite=True))
+        flaky.configure()
+        load(state := blanks(TENSORS), **to(flaky))
+    assert_same(state, TENSORS)
     assert place.url in message and answer in message
     # The clean-up calls that follow are not repeated.
     assert len({began for began, _ in waits if sum(b == began for b, _ in waits) > 1}) == 1
-    state = blanks(TENSORS)
-    load(state, place.url, storage_options=place.options)
-    assert_same(state, TENSORS)
 
 
 @on("minio")

@@ -49,6 +49,8 @@ class Endpoint:
         self._has_answered = False
         self._down_until = self._skip_until = self._cut_off_until = 0.0
         self._logged_at: float | None = None
+        # How long the last attempt took to fail, if none has been answered since.
+        self._failure_took, self._last_failure = 0.0, ""
         self._interrupts = 0
         # For `watching`: the requests under way, and when one last began from idle or ended.
         self._watched: set[object] = set()
@@ -69,7 +71,7 @@ class Endpoint:
         """
         is_cut_off = optional and not self._has_answered and time.monotonic() < self._cut_off_until
         if is_cut_off or time.monotonic() < self._skip_until:
-            raise faults.Unavailable(f"{self.name} is still not answering")
+            raise faults.Unavailable(self._last_failure)
         attempts = _Attempts(self._interrupts)
         try:
             while True:
@@ -90,6 +92,10 @@ class Endpoint:
         except KeyboardInterrupt:
             stop_waiting()
             raise
+
+    def allow_request(self) -> None:
+        """Lets a new load or save find out for itself whether a silent store is back."""
+        self._skip_until = 0.0
 
     @contextmanager
     def watching(self) -> Iterator[None]:
@@ -135,6 +141,7 @@ class Endpoint:
         hopeless = not self._has_answered and (optional or faults.is_unknown_host(cause))
         brief = hopeless or faults.is_doubtful(cause)
         took = time.monotonic() - started
+        self._failure_took, self._last_failure = took, answer
         pause = attempts.next_pause(cause, took, brief=brief)
         with _changed:
             if pause is not None and not self._must_stop(attempts):
@@ -146,15 +153,20 @@ class Endpoint:
             if hopeless:
                 self._cut_off_until = now + DOWN_SECONDS
             if not brief:
-                self._down_until = now + DOWN_SECONDS
-                # A silent store takes a whole timeout to fail each request, so few are sent.
-                if took > BRIEF_SECONDS:
-                    self._skip_until = now + min(took, DOWN_SECONDS / 3)
-                _changed.notify_all()
+                self._mark_down()
         if faults.is_doubtful(cause):
             return OSError(faults.error_number(cause), answer)
         tried = f"; still so after {attempts.seconds:.0f} s" if attempts.seconds >= 1 else ""
         return faults.Unavailable(answer + tried)
+
+    def _mark_down(self) -> None:
+        """Stops all waiting for this endpoint. The caller holds `_changed`."""
+        now = time.monotonic()
+        self._down_until = now + DOWN_SECONDS
+        # A silent store takes a whole timeout to fail each request, so few are sent.
+        if self._failure_took > BRIEF_SECONDS:
+            self._skip_until = now + min(self._failure_took, DOWN_SECONDS / 3)
+        _changed.notify_all()
 
     def _must_stop(self, attempts: "_Attempts") -> bool:
         return attempts.interrupts != self._interrupts or time.monotonic() < self._down_until
@@ -179,7 +191,8 @@ class Endpoint:
         logger.warning("dcp-hf: %s %s (%s). %s", self.name, state, printable(answer), advice)
 
     def _note_answer(self, attempts: "_Attempts") -> None:
-        self._has_answered, self._down_until, self._skip_until = True, 0.0, 0.0
+        self._has_answered = True
+        self._down_until = self._skip_until = self._failure_took = 0.0
         if attempts.was_logged:
             with _changed:
                 if self._logged_at is not None:
@@ -236,8 +249,7 @@ def stop_waiting() -> None:
     with _changed:
         for each in list(_endpoints.values()):
             each._interrupts += 1
-            each._down_until = time.monotonic() + DOWN_SECONDS
-        _changed.notify_all()
+            each._mark_down()
 
 
 def _renew_locks() -> None:

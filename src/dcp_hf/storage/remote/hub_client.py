@@ -19,6 +19,7 @@ from dcp_hf.storage.urls import STALL_SECONDS
 
 _Result = TypeVar("_Result")
 
+_NAME = "The Hub"
 # The Hub keeps larger files on its CDN. A mirror may serve any file itself.
 _MAX_BODY_BYTES = 16 << 20
 _MAX_REDIRECTS = 5
@@ -90,11 +91,12 @@ class HubClient:
         self._headers = {"User-Agent": f"dcp-hf; hf_hub/{__version__}"}
         self.download_timeout = max(STALL_SECONDS, constants.HF_HUB_DOWNLOAD_TIMEOUT)
         self._cache = JobCache(f"{self.site} {self.token}")
+        outages.endpoint(_NAME, self.site).allow_request()
 
     def retrying(self, call: Callable[[], _Result], *, optional: bool = False) -> _Result:
         """Calls `call`, and waits out an outage, as `outages.Endpoint.retrying` describes."""
         secrets = credentials.secrets_of(self.site, {"token": self.token})
-        return outages.endpoint("The Hub", self.site).retrying(call, secrets, optional=optional)
+        return outages.endpoint(_NAME, self.site).retrying(call, secrets, optional=optional)
 
     def info_url(self, revision: str | None) -> str:
         ending = f"/revision/{quote(revision, safe='')}" if revision else ""
