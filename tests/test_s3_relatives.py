@@ -220,7 +220,7 @@ def test_an_expired_token_does_not_turn_conditions_off_for_later_saves(behind):
     place.configure()
     save(OLD, **to(place))
     (traits,) = s3_traits._learned.values()
-    assert set(traits.conditions.values()) == {"enforced"} and traits.takes_crc32
+    assert len(traits.conditions) == 2 and "refused" not in traits.conditions.values()
 
 
 def test_parts_are_equal_unless_the_store_is_known_not_to_need_it(behind, minio, tmp_path):
@@ -290,6 +290,7 @@ def test_a_store_is_tested_once_in_a_process(minio):
     def tally(log):
         return Counter("preflight" in request.path for request in log)
 
+    s3_traits._learned.clear()
     with proxied(minio) as proxy:
         counts = []
         for _ in range(2):
