@@ -108,7 +108,7 @@ class Workspace:
     def remove_local(self) -> None:
         """Removes what the save has staged on this machine, even if the save is a dead one."""
         with suppress(OSError):
-            shutil.rmtree(self.local or self._local_folder())
+            shutil.rmtree(self.local or self._local_folder(), ignore_errors=True)
 
     def put_staged(self, store: Store, name: str, size: int, blocks: Blocks) -> None:
         """Writes a file that other ranks will `fetch`."""
@@ -185,9 +185,8 @@ class Workspace:
             self.roster.pauses(),
         )
         # A rank that is cut off from a remote store keeps trying, and cannot say so there.
-        arrival = ARRIVAL_SECONDS + (
-            0 if isinstance(store, PosixStore) else outages.LONGEST_SECONDS
-        )
+        remote = not (isinstance(store, PosixStore) or store.label.startswith("memory://"))
+        arrival = ARRIVAL_SECONDS + outages.LONGEST_SECONDS * remote
         waited, checked = 0.0, time.monotonic()
         while watch.pending:
             started, progress = time.monotonic(), watch.progress
