@@ -72,6 +72,8 @@ def test_the_files_for_trainers_stay_with_their_layout(saved, tmp_path):
     source, start = saved("llama").path, tmp_path / "start"
     dcp_hf.convert(source, start, to="megatron")
     dcp_hf.convert(start, tmp_path / "back")
+    with pytest.raises(dcp_hf.Error, match="give the folder that contains it"):
+        dcp_hf.convert(start / "ms-swift", tmp_path / "back", layout="megatron", source=source)
     dcp_hf.convert(source, start, to="mindspeed", overwrite=True)
     for folder in (start, tmp_path / "back"):
         assert not [name for name in files_of(folder) if "swift" in name or "yaml" in name]
@@ -335,6 +337,17 @@ def test_ms_swift_needs_no_norms_and_its_overrides_are_followed(run):
     torch.save({"args": arguments}, run.place / "common.pt")
     assert run.convert().rope_parameters["rope_theta"] == 500
     assert_stores(run.out, stored(run.source))
+
+
+def test_a_base_that_ms_swift_may_have_ignored_is_not_guessed(run):
+    run.file.unlink()
+    arguments = argparse.Namespace(
+        mcore_model=None, rope_scaling=YARN, megatron_extra_kwargs={"rotary_base": 500}
+    )
+    torch.save({"args": arguments}, run.place / "common.pt")
+    assert "HFReader(path, config={'rope_theta': 500})" in run.refusal()
+    run.source = dcp_hf.HFReader(run.source, config={"rope_theta": 500})
+    assert run.convert().rope_parameters == YARN | {"rope_theta": 500}
 
 
 def test_a_bad_run_config_is_refused_by_name_and_runs_nothing(run, tmp_path, monkeypatch):

@@ -4,7 +4,12 @@ from dataclasses import replace
 from types import SimpleNamespace
 from typing import Any
 
-from dcp_hf.conversion.recorded_settings import as_arguments, megatron_settings, yarn_arguments
+from dcp_hf.conversion.recorded_settings import (
+    SWIFT_BASE,
+    as_arguments,
+    megatron_settings,
+    yarn_arguments,
+)
 from dcp_hf.conversion.run_config import recorded_model
 from dcp_hf.errors import Error
 from dcp_hf.families import Family
@@ -96,7 +101,8 @@ def _arguments(given: dict[str, Any], model: dict[str, Any], family: Family) -> 
         return given
     # ms-swift builds the model from config.json, and records only what its user changed.
     usual = {} if family.centred("attention_norm") else {_CENTRING[0]: False}
-    return usual | given | as_arguments(recorded(given.get("megatron_extra_kwargs")))
+    changed = as_arguments(recorded(given.get("megatron_extra_kwargs")))
+    return usual | given | changed | {SWIFT_BASE: changed.get("rotary_base")}
 
 
 def _is_padded_by_slice(arguments: dict[str, Any]) -> bool:

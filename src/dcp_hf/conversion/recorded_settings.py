@@ -14,6 +14,7 @@ from dcp_hf.layouts.megatron.settings import comparison
 from dcp_hf.layouts.megatron.settings.activations import TANH_GELU
 from dcp_hf.layouts.megatron.settings.live import FIELDS, Settings
 from dcp_hf.layouts.megatron.settings.positions import LLAMA3
+from dcp_hf.layouts.megatron.settings.rope import Rope
 from dcp_hf.layouts.megatron.settings.table import drafted
 
 Arguments = Mapping[str, Any]
@@ -33,6 +34,8 @@ _HF_SCALING = "rope_scaling in config.json"
 _LOAD = "Load the checkpoint into its model, and save that with HFWriter."
 # Gemma 3's base for its sliding-window layers, for which megatron-core has no setting.
 _LOCAL_BASE = "rope_local_base_freq"
+# A `rotary_base` among ms-swift's overrides, which a scaled RoPE follows only with transformers 4.
+SWIFT_BASE = "rotary_base of ms-swift"
 _MAX_LAYERS = 10_000
 # What a recorded value of the wrong type or size raises where it is used.
 _MISSHAPEN = (ArithmeticError, LookupError, TypeError, ValueError, AttributeError)
@@ -123,7 +126,7 @@ def _stock_name(recorded: Any) -> str:
 def megatron_settings(arguments: Arguments, *, halved: bool) -> Settings:
     """From Megatron-LM's arguments, most of which are named as `TransformerConfig`'s fields."""
     names = [name for part in FIELDS.values() for name in part if name != "activation_func"]
-    names += ["qk_l2_norm", "mrope_section", _LOCAL_BASE]
+    names += ["qk_l2_norm", "mrope_section", _LOCAL_BASE, SWIFT_BASE]
     values = _shared(arguments) | _picked(arguments, *names)
     if (activation := arguments.get("activation_func")) in list(_FUNCTIONS.values()):
         values["activation_func"] = activation
@@ -216,6 +219,8 @@ def recorded_config(config: Mapping[str, Any], settings: Settings, where: object
             config = overridden(config, {"rope_scaling": json.loads(scaling)})
         if (local := dict(settings.values).get(_LOCAL_BASE)) and local != _local_base(config):
             config = overridden(config, {_LOCAL_BASE: float(local)})
+        if base := dict(settings.values).get(SWIFT_BASE):
+            _check_swift_base(config, base)
         return comparison.describing(config, [settings], {})
     except Error as error:
         raise Error(f"The arguments in {where} do not fit the source. {error}") from None
@@ -223,6 +228,17 @@ def recorded_config(config: Mapping[str, Any], settings: Settings, where: object
         raise Error(
             f"The arguments in {where} are not such as Megatron records ({cause}). {_LOAD}"
         ) from None
+
+
+def _check_swift_base(config: Mapping[str, Any], base: float) -> None:
+    rope = Rope.of(drafted(config).values)
+    if rope.scaling and rope.base != base:
+        raise Error(
+            f"megatron_extra_kwargs has rotary_base {base}, which ms-swift ignores for a scaled "
+            "RoPE with transformers 5 and follows with transformers 4. If the run followed it, "
+            f"give source=HFReader(path, config={{'rope_theta': {base}}}). Otherwise export it "
+            "with ms-swift."
+        )
 
 
 def _local_base(config: Mapping[str, Any]) -> Any:

@@ -42,7 +42,7 @@ def recorded_model(place: AnyPath) -> dict[str, Any]:
 
 def _model_section(content: bytes, path: AnyPath) -> dict[Any, Any]:
     """Builds only the `model` section, so that tags in the run's other settings do not matter."""
-    import yaml  # type: ignore[import-untyped,unused-ignore]
+    import yaml
 
     try:
         # The C loader would crash the process on deep nesting.

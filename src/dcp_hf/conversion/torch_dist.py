@@ -18,7 +18,7 @@ from dcp_hf.layouts.megatron.layout import MegatronLayout
 from dcp_hf.layouts.megatron.rules import HEAD, within_model
 from dcp_hf.layouts.megatron.shards import stored_shards
 from dcp_hf.layouts.megatron.torch_dist.options import DistOptions
-from dcp_hf.layouts.megatron.torch_dist.stack import BACKENDS, COMMON, RELEASE, TRACKER
+from dcp_hf.layouts.megatron.torch_dist.stack import BACKENDS, COMMON, RELEASE, SWIFT, TRACKER
 from dcp_hf.layouts.megatron.traits import Traits
 from dcp_hf.layouts.targets import Shard
 from dcp_hf.pieces import Shape
@@ -28,7 +28,7 @@ from dcp_hf.storage.checkpoint import Checkpoint
 from dcp_hf.storage.distcp import metadata
 from dcp_hf.storage.distcp.archives import Located, locate
 from dcp_hf.storage.distcp.metadata import Box, Stretch
-from dcp_hf.storage.files import front_of, read_bytes, read_json
+from dcp_hf.storage.files import children, front_of, read_bytes, read_json
 from dcp_hf.storage.header import check_count
 from dcp_hf.storage.remote.path import AnyPath
 
@@ -121,6 +121,10 @@ def _iteration(root: AnyPath) -> AnyPath:
             f"{place} has no {BACKENDS}, so it is no finished torch_dist checkpoint. Give an "
             f"iter_* folder, or the one with {TRACKER}. Of checkpoints with mp_rank_*, only "
             "MindSpeed's are read."
+        )
+    if place.parent.name == SWIFT and not any(f.name.endswith(".distcp") for f in children(place)):
+        raise Error(
+            f"{place.parent} holds no tensors of its own: give the folder that contains it."
         )
     backends = read_json(place / BACKENDS, folder.MAX_CONFIG_BYTES)
     kind, version = backends.get("sharded_backend"), backends.get("sharded_backend_version", 1)
