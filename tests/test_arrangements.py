@@ -228,12 +228,13 @@ def test_gpt_oss_in_mxfp4(reference, tmp_path):
         "quantization_config": transformers.Mxfp4Config(dequantize=True),
         "dtype": torch.float32,
     }
-    expected = zoo.logits_of(pretrained(folder, **dequantising))
+    # Older releases leave the experts in bfloat16, which holds their values exactly.
+    expected = zoo.logits_of(pretrained(folder, **dequantising).float())
     again = {"quantize": "source"}
 
     for logits, _ in worlds.run(2, round_trip, folder, tmp_path, {"dp": 2, "ep": 2}, None, again):
         assert (logits - expected[..., :VOCAB]).abs().max() < 1e-4
-    assert torch.equal(zoo.logits_of(pretrained(tmp_path, **dequantising)), expected)
+    assert torch.equal(zoo.logits_of(pretrained(tmp_path, **dequantising).float()), expected)
 
 
 @pytest.mark.parametrize("family", ["qwen3_next", "phi3", "deepseek_v32"])

@@ -390,7 +390,8 @@ def test_another_planner_is_served_values_or_codes(case, reference):
 def test_gpt_oss_has_the_logits_that_transformers_gives_it(reference):
     folder, _ = reference("mxfp4")
     dequantising = transformers.Mxfp4Config(dequantize=True)
-    theirs = pretrained(folder, quantization_config=dequantising, dtype=torch.float32)
+    # Older releases leave the experts in bfloat16, which holds their values exactly.
+    theirs = pretrained(folder, quantization_config=dequantising, dtype=torch.float32).float()
     ours = models.blank(theirs.config)
 
     load(ours.state_dict(), folder)
