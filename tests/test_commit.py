@@ -25,10 +25,11 @@ from torch.distributed.tensor import Shard, distribute_tensor
 import dcp_hf
 from harness import worlds
 from tests.loading import blanks, load, refusal, rewrite, stored
-from tests.mounts import as_vllm_would_read, before_each_change, sequential_only
+from tests.mounts import as_vllm_would_read, before_each_change, gcsfuse, sequential_only
 from tests.saving import INDEX, assert_stores, files_of, read_json, refused, save
 
 MOUNTS = {"disk": nullcontext, "sequential": sequential_only}
+GCSFUSE = {"gcsfuse": lambda: gcsfuse(Path("/"))}
 OTHER_CONFIG = {"rms_norm_eps": 1e-3}
 
 
@@ -309,7 +310,7 @@ def test_of_two_saves_under_way_in_one_folder_only_the_later_commits(tmp_path, s
     assert_stores(tmp_path, newer(source.state))
 
 
-@pytest.mark.parametrize("mount", MOUNTS)
+@pytest.mark.parametrize("mount", MOUNTS | GCSFUSE)
 @pytest.mark.parametrize("config", [{}, OTHER_CONFIG], ids=["same", "config"])
 def test_a_save_that_starts_and_fails_during_anothers_commit_costs_nothing(
     tmp_path, source, config, mount
@@ -331,7 +332,7 @@ def test_a_save_that_starts_and_fails_during_anothers_commit_costs_nothing(
             sync(descriptor)
 
         try:
-            with MOUNTS[mount](), mock.patch("os.fsync", intrude):
+            with (MOUNTS | GCSFUSE)[mount](), mock.patch("os.fsync", intrude):
                 save(newer(source.state), folder, config=config, **options)
             assert views(folder, source, config) == ("new",) * 3
         except dcp.CheckpointException:

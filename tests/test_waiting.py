@@ -218,7 +218,8 @@ def save_without_waiting(checkpoint, place):
         save(
             state,
             place.url,
-            storage_options=place.options,
+            # As on S3 itself, which is what the plan is for. Unknown stores get equal parts.
+            storage_options=place.options | {"fixed_upload_size": False},
             source=checkpoint.path,
             memory_budget="32MiB",
         )

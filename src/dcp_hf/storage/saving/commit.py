@@ -334,9 +334,18 @@ class Commit:
         self._publish(self._config)
         store.remove(f"{workspace.name}/{RECORD}")
 
+    def _is_renamed(self, name: str) -> bool:
+        """Tells whether a file is published by a rename.
+
+        Nothing else replaces a file in one step in a mounted bucket. And a later save can take the
+        waiting index away, before it removes the shards that the index names.
+        """
+        abilities, mounted = self.workspace.abilities, isinstance(self._store, PosixStore)
+        return abilities.renames or (mounted and abilities.replaces and name in (INDEX, CONFIG))
+
     def _hold(self, file: SideFile) -> None:
         """Keeps a file until it is published, by when its source may be gone."""
-        if isinstance(file.content, bytes) and not self.workspace.abilities.renames:
+        if isinstance(file.content, bytes) and not self._is_renamed(file.name):
             self._waiting[file.name] = file.content
         elif not self.workspace.abilities.deletes:
             self._unread[file.name] = file
@@ -346,7 +355,7 @@ class Commit:
 
     def _publish(self, *stages: Sequence[str]) -> None:
         def publish(name: str) -> None:
-            if self.workspace.abilities.renames:
+            if self._is_renamed(name):
                 self._store.rename(self.workspace.file(name), name)
             elif name in (INDEX, CONFIG):
                 self._replace(name, self._waiting[name])
@@ -372,11 +381,6 @@ class Commit:
         self._store.sync()
 
     def _replace(self, name: str, content: bytes) -> None:
-        if isinstance(self._store, PosixStore) and self.workspace.abilities.replaces:
-            # A mounted bucket replaces a file in one step only by a rename.
-            self._store.put(waiting := f"{self.workspace.name}/{name}", content)
-            self._store.rename(waiting, name)
-            return
         try:
             self._versions[name] = self._store.swap(name, content, self._versions.get(name))
         except FileExistsError:

@@ -14,6 +14,7 @@ from dcp_hf.storage.folder import CONFIG, INDEX, SINGLE, WORKSPACE, names_inside
 from dcp_hf.storage.record import ADAPTER_WEIGHTS, CONFIGS, RECORD, Record
 from dcp_hf.storage.saving.takeover import workspaces_in
 from dcp_hf.storage.saving.workspace import RUNNING, Workspace
+from dcp_hf.storage.stores.posix import PosixStore
 from dcp_hf.storage.stores.store import Entry, Store
 
 # In the metadata of an index that stands in while a save is under way, with its workspace.
@@ -169,7 +170,7 @@ class Leftovers:
                 return
             # A save that is alive after all may get there first.
             with suppress(FileNotFoundError):
-                if actor.abilities.renames:
+                if isinstance(store, PosixStore) and actor.abilities.replaces:
                     store.rename(waiting, name)
                 else:
                     store.copy(waiting, name, entry.size or 0)
