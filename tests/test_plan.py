@@ -122,11 +122,11 @@ def test_many_ranks_share_the_rows_of_the_chart(saved):
         ("llama", {"num_hidden_layers": 10**15}, "", "limit of 2,000"),
         ("llama", {"intermediate_size": 40}, "", "config.json"),
         ("llama", {"model_type": "unheard"}, "", "unheard"),
-        ("qwen3_moe", {}, "--ep 4 --dp 2", "multiple of etp * ep"),
+        ("qwen3_moe", {}, "--ep 4 --dp 2", "multiple of --etp * --ep"),
         ("llama", {"model_type": None}, "", "needs a whole model"),
         ("llama", {}, "--pp 100", "cannot fill 100 stages"),
-        ("qwen3_moe", {}, "--ep 65536 --etp 65536", "choose another ep"),
-        ("qwen3_moe", {}, "--etp 8", "choose another etp"),
+        ("qwen3_moe", {}, "--ep 65536 --etp 65536", "choose another --ep"),
+        ("qwen3_moe", {}, "--etp 8", "choose another --etp"),
     ],
 )
 def test_a_job_that_cannot_be_is_misuse(
