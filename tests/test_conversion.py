@@ -11,7 +11,6 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import dcp_hf
-from dcp_hf.cli import main
 from dcp_hf.layouts import stacks
 from dcp_hf.pieces import Stored, Window, contiguous_strides, meet
 from dcp_hf.storage.stores.posix import PosixStore
@@ -77,7 +76,7 @@ def test_there_and_back_with_side_files_and_the_first_dtypes(saved, tmp_path, bu
 
 def test_one_stack_becomes_another_split_with_no_step_between(saved, tmp_path):
     source = saved("llama").path
-    assert main(["convert", str(source), str(tmp_path / "4"), "--to", "toy", "--tp", "4"]) == 0
+    dcp_hf.convert(source, tmp_path / "4", to="toy", tp=4)
     dcp_hf.convert(tmp_path / "4", tmp_path / "2", to="toy", tp=2)
     assert_holds(tmp_path / "2", stored(source), 2)
 
