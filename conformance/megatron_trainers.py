@@ -170,7 +170,11 @@ FAMILIES = {
     "qwen2": {"tie_word_embeddings": True},
     "qwen3": {},
     "qwen3_moe": {},
-    "deepseek_v3": {"num_nextn_predict_layers": 0},
+    "deepseek_v3": {
+        "num_nextn_predict_layers": 0,
+        "scoring_func": "sigmoid",
+        "topk_method": "noaux_tc",
+    },
     "glm4_moe": {"n_shared_experts": 1, "num_nextn_predict_layers": 0},
     "gpt_oss": {},
 }
