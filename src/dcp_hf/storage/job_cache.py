@@ -97,16 +97,21 @@ def _get(
             time.sleep(pause)
             pause = min(longest, 1.5 * pause)
 
-    # If `fetch` raises, this lets another rank take over at once.
-    record = _HEAD.pack(_CLAIM, version, 0, writer)
     try:
         value, seconds = fetch()
-        packed = zlib.compress(value, 1)
-        kind, packed = (_VALUE, packed) if len(packed) <= _MAX_BYTES else (_TOO_LARGE, b"")
-        record = _HEAD.pack(kind, version, time.time() + seconds, writer) + packed
-    finally:
+    except BaseException:
+        # An expired claim lets another rank take over at once.
         with suppress(_StoreFailed):
-            swap(claim, record)
+            swap(claim, _HEAD.pack(_CLAIM, version, 0, writer))
+        raise
+    packed = zlib.compress(value, 1)
+    kind, packed = (_VALUE, packed) if len(packed) <= _MAX_BYTES else (_TOO_LARGE, b"")
+    record = _HEAD.pack(kind, version, time.time() + seconds, writer) + packed
+    # A late value replaces the claim of a rank that has taken over. Otherwise, if every fetch
+    # outlasted `timeout`, none would be published, and the ranks would fetch one after another.
+    with suppress(_StoreFailed):
+        if (present := swap(claim, record))[0] == _CLAIM:
+            swap(present, record)
     return Shared(value, version, seconds)
 
 
