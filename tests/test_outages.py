@@ -148,6 +148,20 @@ def test_a_longer_outage_is_waited_for_only_once_and_loses_nothing(
 
 
 @on("minio")
+def test_the_next_call_waits_again_after_a_failure_or_ctrl_c(place, monkeypatch):
+    with proxied(place, **outage("503", 600)) as flaky:
+        with monkeypatch.context() as patch:
+            patch.setattr(outages, "PATIENCE_SECONDS", 0.05)
+            assert "503" in refused(TENSORS, **to(flaky))
+        flaky.configure(**outage("503", 0.2))
+        save(TENSORS, **to(flaky))
+        outages.stop_waiting()
+        flaky.configure(**outage("503", 0.2))
+        load(state := blanks(TENSORS), **to(flaky))
+    assert_same(state, TENSORS)
+
+
+@on("minio")
 def test_an_upload_that_hangs_is_reported_before_it_times_out(place, monkeypatch, caplog):
     monkeypatch.setattr(outages, "NOTICE_SECONDS", (0.05, 0.2))
     with proxied(place, fraction=1, faults=["stall"], stall=0.6, only="^PUT", limit=1) as slow:

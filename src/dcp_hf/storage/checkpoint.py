@@ -16,7 +16,7 @@ from dcp_hf.catalog import Catalog, TensorInfo
 from dcp_hf.errors import Error, listing
 from dcp_hf.layouts.lora.config import ADAPTER_CONFIG
 from dcp_hf.pieces import Window
-from dcp_hf.storage import checksums, folder
+from dcp_hf.storage import checksums, folder, outages
 from dcp_hf.storage.adapted import base_of
 from dcp_hf.storage.blocks import Block, blocks_of
 from dcp_hf.storage.credentials import scrub
@@ -58,6 +58,7 @@ class Checkpoint(Catalog):
         overrides: Sequence[Overrides] = (),
         verify: bool = False,
     ) -> None:
+        outages.resume_waiting()
         self._path, self._revision, self._options = path, revision, storage_options
         self._base, self.overrides = base, tuple(overrides)
         self._verify, self._missed, self._adopted = verify, False, False

@@ -2,7 +2,8 @@
 
 All requests of a process to one bucket or host share an `Endpoint`. It logs that they are waiting,
 once for all of them. When one request gives up, the endpoint counts as down and the others stop
-waiting too, so that queued requests and clean-up calls do not each wait for a further period.
+waiting too, so that queued requests and clean-up calls do not each wait for a further period. The
+next load or save waits again.
 """
 
 import logging
@@ -48,6 +49,8 @@ class Endpoint:
         self.name = name
         self._has_answered = False
         self._down_until = self._skip_until = self._cut_off_until = 0.0
+        # Whether a load or a save has begun since the endpoint was last found to be down.
+        self._is_resumed = False
         self._logged_at: float | None = None
         # How long the last attempt took to fail, if none has been answered since.
         self._failure_took, self._last_failure = 0.0, ""
@@ -72,7 +75,7 @@ class Endpoint:
         is_cut_off = optional and not self._has_answered and time.monotonic() < self._cut_off_until
         if is_cut_off or time.monotonic() < self._skip_until:
             raise faults.Unavailable(self._last_failure)
-        attempts = _Attempts(self._interrupts)
+        attempts = _Attempts(self._interrupts, optional=optional)
         try:
             while True:
                 started = time.monotonic()
@@ -82,7 +85,7 @@ class Endpoint:
                     raise
                 except Exception as cause:
                     answer = credentials.scrub(faults.describe(cause), secrets)
-                    failure = self._pause(attempts, cause, answer, started, optional)
+                    failure = self._pause(attempts, cause, answer, started)
                 else:
                     self._note_answer(attempts)
                     return result
@@ -92,10 +95,6 @@ class Endpoint:
         except KeyboardInterrupt:
             stop_waiting()
             raise
-
-    def allow_request(self) -> None:
-        """Lets a new load or save find out for itself whether a silent store is back."""
-        self._skip_until = 0.0
 
     @contextmanager
     def watching(self) -> Iterator[None]:
@@ -130,7 +129,7 @@ class Endpoint:
         self._watcher.release()
 
     def _pause(
-        self, attempts: "_Attempts", cause: Exception, answer: str, started: float, optional: bool
+        self, attempts: "_Attempts", cause: Exception, answer: str, started: float
     ) -> OSError | None:
         """Waits until the next attempt is due. Returns what to raise if there is to be none."""
         if not faults.is_transient(cause):
@@ -138,7 +137,7 @@ class Endpoint:
                 self._note_answer(attempts)
             return OSError(faults.error_number(cause), answer)
         self._has_answered |= bool(faults.http_status(cause))
-        hopeless = not self._has_answered and (optional or faults.is_unknown_host(cause))
+        hopeless = not self._has_answered and (attempts.optional or faults.is_unknown_host(cause))
         brief = hopeless or faults.is_doubtful(cause)
         took = time.monotonic() - started
         self._failure_took, self._last_failure = took, answer
@@ -162,14 +161,17 @@ class Endpoint:
     def _mark_down(self) -> None:
         """Stops all waiting for this endpoint. The caller holds `_changed`."""
         now = time.monotonic()
-        self._down_until = now + DOWN_SECONDS
+        self._down_until, self._is_resumed = now + DOWN_SECONDS, False
         # A silent store takes a whole timeout to fail each request, so few are sent.
         if self._failure_took > BRIEF_SECONDS:
             self._skip_until = now + min(self._failure_took, DOWN_SECONDS / 3)
         _changed.notify_all()
 
     def _must_stop(self, attempts: "_Attempts") -> bool:
-        return attempts.interrupts != self._interrupts or time.monotonic() < self._down_until
+        is_down = time.monotonic() < self._down_until
+        # A caller that can do without the answer does not wait twice for one outage.
+        is_given_up = is_down and (attempts.optional or not self._is_resumed)
+        return is_given_up or attempts.interrupts != self._interrupts
 
     def _log_waiting(
         self, attempts: "_Attempts", cause: Exception, answer: str, pause: float
@@ -204,8 +206,8 @@ class Endpoint:
 class _Attempts:
     """The failures of one request so far."""
 
-    def __init__(self, interrupts: int) -> None:
-        self.interrupts, self.was_logged = interrupts, False
+    def __init__(self, interrupts: int, *, optional: bool) -> None:
+        self.interrupts, self.optional, self.was_logged = interrupts, optional, False
         # The seconds that count towards `PATIENCE_SECONDS`, and towards `RATE_LIMIT_SECONDS`.
         self.waited = self.throttled = 0.0
         self._count, self._began = 0, time.monotonic()
@@ -250,6 +252,13 @@ def stop_waiting() -> None:
         for each in list(_endpoints.values()):
             each._interrupts += 1
             each._mark_down()
+
+
+def resume_waiting() -> None:
+    """Lets a new load or save wait out an outage, even just after a failure or Ctrl-C."""
+    with _changed:
+        for each in list(_endpoints.values()):
+            each._is_resumed, each._skip_until = True, 0.0
 
 
 def _renew_locks() -> None:

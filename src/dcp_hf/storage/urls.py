@@ -87,7 +87,6 @@ class Remote:
         self._user, self._options = user, dict(options)
         server = "/".join(self.label.split("/")[:3])
         self._endpoint = server, repr([options.get(name) for name in _ADDRESSES])
-        outages.endpoint(*self._endpoint).allow_request()
         self._opened: dict[int, Any] = {}
         self.root = self._open()
 

@@ -18,6 +18,7 @@ from torch.futures import Future
 from dcp_hf.errors import Error
 from dcp_hf.families import registry
 from dcp_hf.planners.save import HFStorageMeta
+from dcp_hf.storage import outages
 from dcp_hf.storage.options import check_path, parse_budget, parse_size, world_size
 from dcp_hf.storage.reader import HFReader, source_reader
 from dcp_hf.storage.report import Report
@@ -138,6 +139,7 @@ class HFWriter(StorageWriter, AsyncStager):
         call = self._call
         registry.check_called(vars(self).get("_families", ()))
         path = vars(call).pop("path", self.path)
+        outages.resume_waiting()
         call.store = open_store(path, self.storage_options, self.memory_budget)
         template = partial(Template, self.source, self.overrides, self.dtype, self.quantize)
         call.save = RankSave(call.store, template, plan, call.rank)

@@ -91,7 +91,6 @@ class HubClient:
         self._headers = {"User-Agent": f"dcp-hf; hf_hub/{__version__}"}
         self.download_timeout = max(STALL_SECONDS, constants.HF_HUB_DOWNLOAD_TIMEOUT)
         self._cache = JobCache(f"{self.site} {self.token}")
-        outages.endpoint(_NAME, self.site).allow_request()
 
     def retrying(self, call: Callable[[], _Result], *, optional: bool = False) -> _Result:
         """Calls `call`, and waits out an outage, as `outages.Endpoint.retrying` describes."""
