@@ -26,6 +26,7 @@ from tests import models
 from tests.hub import COMMIT, OLDER, TOKEN, hub_of
 from tests.loading import assert_same, blanks, load, refusal
 from tests.saving import refused, save
+from tests.test_cli import as_json
 from tests.test_outages import TENSORS, WANTED, notices
 
 pytestmark = pytest.mark.filterwarnings("ignore:The checkpoint has tensors that no rank loads")
@@ -245,6 +246,7 @@ def test_absent_private_and_gated_models_are_told_apart(plain, monkeypatch):
 URLS = {
     "https://huggingface.co/org/tiny": "",
     "https://hf.co/org/tiny/?library=transformers#usage": "",
+    "https://huggingface.co/org/tiny.git": "",
     "huggingface.co/org/tiny/tree/v1": "v1",
     "https://huggingface.co/org/tiny/tree/refs%2Fpr%2F1": "refs%2Fpr%2F1",
     "https://huggingface.co/org/tiny/blob/main/model.safetensors": "main",
@@ -279,6 +281,17 @@ def test_a_url_may_name_a_subfolder_and_other_pages_name_the_id(saved, hub, tmp_
     assert "does not exist" in refusal(state, f"hf://org/tiny@{COMMIT}/step 6")
 
 
+def test_the_revision_flag_does_not_replace_the_one_in_a_url(cache, tmp_path):
+    (folder := tmp_path / "upload").mkdir()
+    for tensors, commit, branch in ((TENSORS, COMMIT, "main"), (WANTED, OLDER, "v1")):
+        save_file(tensors, folder / "model.safetensors")
+        cache(folder, commit, branch)
+    for revision, status in ((OLDER, 1), ("v1", 1), (COMMIT, 0)):
+        assert (
+            as_json("diff", "hf://org/tiny@main", "org/tiny", "--revision", revision)[0] == status
+        )
+
+
 def test_offline_no_request_is_made_whatever_names_the_model(plain, cache, tmp_path, monkeypatch):
     (plain.repo / "config.json").write_text("{}")
     # As a program may do once huggingface_hub has been imported.
@@ -288,6 +301,7 @@ def test_offline_no_request_is_made_whatever_names_the_model(plain, cache, tmp_p
     for path in ("org/tiny", *URLS, *others):
         assert "HF_HUB_OFFLINE is set" in refusal(blanks(WANTED), path)
     assert "HF_HUB_OFFLINE is set" in refused(TENSORS, "hf://org/tiny")
+    assert "`hf download org/tiny --revision v1`" in refusal(TENSORS, "hf://org/tiny@v1")
     cache(plain.repo, COMMIT, "main")
     for path in ("org/tiny", *(url for url, revision in URLS.items() if revision in ("", "main"))):
         loads_wanted(path)
@@ -338,6 +352,22 @@ def test_the_requests_to_the_hub_do_not_grow_with_the_ranks(saved, hub, tmp_path
     # One for each time that rank 1 opened the branch.
     assert hub.counts["api"] == 4
     assert {hub.resolves(file.name) for file in hub.repo.iterdir()} == {1}
+
+
+def test_a_reply_that_comes_after_another_rank_has_taken_over_is_still_shared(monkeypatch):
+    """Behind a firewall that drops packets, a request takes a timeout for each of its addresses."""
+    store, fetches = dist.HashStore(), []
+    monkeypatch.setattr(job_cache, "_default_store", lambda: store)
+
+    def fetch():
+        fetches.append(None)
+        time.sleep(0.25)
+        return b"late", 60
+
+    with ThreadPoolExecutor(16) as pool:
+        ranks = [job_cache.JobCache("job") for _ in range(16)]
+        found = pool.map(lambda rank: rank.get("key", fetch, timeout=0.1).value, ranks)
+    assert set(found) == {b"late"} and len(fetches) < 8
 
 
 def test_a_rank_takes_over_from_one_that_hangs_and_does_without_a_store_that_is_gone(monkeypatch):

@@ -5,7 +5,7 @@ from typing import Any
 
 from dcp_hf.cli import comparison, conversion, inspection, planning, verification
 from dcp_hf.storage.checkpoint import Checkpoint
-from dcp_hf.storage.source import is_on_hub
+from dcp_hf.storage.source import takes_revision
 
 
 def run(options: argparse.Namespace) -> tuple[Any, str, bool]:
@@ -23,7 +23,7 @@ def run(options: argparse.Namespace) -> tuple[Any, str, bool]:
         report = conversion.convert(options)
         return report, conversion.render(report, options) if report else "", True
     sides = [
-        Checkpoint(path, options.revision if is_on_hub(path) else None)
+        Checkpoint(path, options.revision if takes_revision(path) else None)
         for path in (options.a, options.b)
     ]
     compared = comparison.compare(*sides)

@@ -16,7 +16,7 @@ from dcp_hf.layouts.megatron.torch_dist.stack import SWIFT
 from dcp_hf.storage.credentials import scrub
 from dcp_hf.storage.reader import HFReader
 from dcp_hf.storage.report import Report
-from dcp_hf.storage.source import is_on_hub
+from dcp_hf.storage.source import takes_revision
 
 # A rank that is done waits for the slowest, which may have a terabyte to go.
 _TIMEOUT = timedelta(days=1)
@@ -46,11 +46,11 @@ def convert(options: argparse.Namespace) -> Report | None:
 
 
 def _readers(options: argparse.Namespace) -> tuple[HFReader, HFReader | None]:
-    """Returns the readers of SRC and `--source`. `--revision` is for the first that is a Hub id."""
+    """Returns the readers of SRC and `--source`. `--revision` is for the first to take one."""
     reader = partial(HFReader, verify=options.verify)
     if options.source is None:
         return reader(options.src, revision=options.revision), None
-    if not is_on_hub(options.src):
+    if not takes_revision(options.src):
         return reader(options.src), reader(options.source, revision=options.revision)
     return reader(options.src, revision=options.revision), reader(options.source)
 

@@ -85,10 +85,11 @@ def open_repo(
     cached = _cached_commit(repo, revision)
     if hub_urls.is_offline():
         if not cached or not (_snapshot(repo, cached) / inside).exists():
+            command = f"hf download {repo}" + (f" --revision {revision}" if revision else "")
             raise Error(
                 f"{posixpath.join(repo, inside).rstrip('/')} is not a local path, and the Hub "
                 f"cache does not have it at {revision or 'main'}. HF_HUB_OFFLINE is set: unset "
-                f"it, or run `hf download {repo}` with this HF_HOME where the Hub can be reached."
+                f"it, or run `{command}` with this HF_HOME where the Hub can be reached."
             )
         return _snapshot(repo, cached) / inside, cached
 
@@ -219,8 +220,8 @@ def _is_installed() -> bool:
 
 def _unreachable(client: HubClient, answer: str) -> Unreachable:
     return Unreachable(
-        f"The Hub did not supply {client.repo} ({answer}): check the network and HF_ENDPOINT, and "
-        "try again."
+        f"{client.repo} is not a local path, and the Hub did not supply it ({answer}): check the "
+        "name, the network and HF_ENDPOINT, and try again."
     )
 
 

@@ -62,7 +62,7 @@ def parse(url: str) -> Address | None:
         return match and Address(match["repo"], _revision(match), match["path"] or "")
     if (page := _on_site(url)) is None:
         return None
-    match = None if page.startswith(_NOT_MODELS) else _PAGE.fullmatch(page)
+    match = None if page.startswith(_NOT_MODELS) else _PAGE.fullmatch(page.removesuffix(".git"))
     if not match:
         if "/resolve/" in page:
             return None

@@ -62,11 +62,12 @@ def locate(
     return Source(*open_repo(text, revision), text)
 
 
-def is_on_hub(path: str) -> bool:
-    """Tells whether a path is a Hub id or the URL of a model there, and so takes a revision."""
-    if is_url(path):
-        return hub_urls.parse(path) is not None
-    return not os.path.lexists(os.path.expanduser(path))  # noqa: PTH111
+def takes_revision(path: str) -> bool:
+    """Tells whether a path is a Hub id, or the URL of a model there that names no revision."""
+    if os.path.lexists(os.path.expanduser(path)):  # noqa: PTH111
+        return False
+    address = hub_urls.parse(path)
+    return address.revision is None if address else not is_url(path)
 
 
 def _past_links(path: Path) -> Path:
