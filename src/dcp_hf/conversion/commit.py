@@ -146,8 +146,8 @@ class Commit:
         with suppress(OSError, Error):
             if not workspace.revoked(store):
                 _clear(store, workspace.name, workspace)
-            elif RECORD not in store.list(workspace.name):
-                # With a record, the conversion that has taken over may be finishing this one.
+            elif store.names(workspace.name).isdisjoint((RECORD, _PLANNED)):
+                # The conversion that has taken over needs these to finish or undo this one.
                 store.remove_folder(workspace.name)
             if not workspace.abilities.renames and manifest.NAME in store.list():
                 # What this one has written since another took over does not belong with that.
