@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import pytest
 import torch
-from transformers.modeling_layers import MtpLayer
+from transformers import modeling_layers
 
 import dcp_hf
 from dcp_hf import HFLoadPlanner, HFSavePlanner
@@ -57,10 +57,12 @@ NAMINGS = {
 
 def with_mtp(family, checkpoint, folder):
     """A copy with an MTP layer, and that layer's logits for all but the last token."""
+    if (kind := getattr(modeling_layers, "MtpLayer", None)) is None:
+        pytest.skip("this transformers has no MtpLayer")
     naming, model = NAMINGS[family], pretrained_as(checkpoint, checkpoint.path)
     body = model.get_decoder()
     last = body.layers[-1]
-    layer = randomize(MtpLayer(body.config, type(last), type(body.norm), len(body.layers) - 1), 7)
+    layer = randomize(kind(body.config, type(last), type(body.norm), len(body.layers) - 1), 7)
     seen = {}
     last.register_forward_pre_hook(lambda _, __, options: seen.update(options), with_kwargs=True)
     with torch.no_grad():
