@@ -136,10 +136,8 @@ def test_a_write_never_replaces_a_version_that_it_has_not_seen(behind, quirks):
         store.swap("file", b"third", second)
 
 
-@pytest.mark.parametrize("quirk", ["bare-if-match", "quoted-if-match"])
-def test_either_spelling_of_an_etag_keeps_the_write_atomic(behind, quirk):
+def assert_a_swap_is_atomic(place):
     """The other write comes after any comparison that could stand in for the condition."""
-    place = behind(quirk)
     store = open_store(place.url, place.options, 32 * MIB)
     version, put = store.swap("file", b"first", None), store._put
 
@@ -150,6 +148,22 @@ def test_either_spelling_of_an_etag_keeps_the_write_atomic(behind, quirk):
     with mock.patch.object(store, "_put", overtaken), pytest.raises(FileExistsError):
         store.swap("file", b"second", version)
     assert place.get("file") == b"another's"
+
+
+@pytest.mark.parametrize("quirk", ["bare-if-match", "quoted-if-match", "ignores-bare-if-match"])
+def test_either_spelling_of_an_etag_keeps_the_write_atomic(behind, quirk):
+    assert_a_swap_is_atomic(behind(quirk))
+
+
+@pytest.mark.parametrize("answers", [["403"], [None, "403"], [None, "400"]], ids=str)
+def test_a_refusal_that_has_passed_does_not_turn_conditions_off(behind, answers):
+    """The 403 is for a prefix that may not be read, and the 400 is a gateway's fault."""
+    place = behind()
+    for answer in answers:
+        place.configure(quirks=[f"if-match={answer}"] if answer else [])
+        save(OLD, **to(place.fresh()))
+    place.configure()
+    assert_a_swap_is_atomic(place)
 
 
 def assert_a_save_notices_one_that_has_got_ahead(place, tmp_path):
@@ -206,6 +220,14 @@ def test_a_200_that_did_not_copy_leaves_no_stale_adapter(behind, adapters, tmp_p
     place.configure(quirks=[f"copy={answer}"])
     save_adapter(adapters[1], place.url, storage_options=place.options)
     assert which_adapter(adapters, place.download(tmp_path)) == 1
+
+
+def test_a_copy_that_would_outlast_the_read_timeout_is_not_left_to_the_store(behind, caplog):
+    place, content = behind("slow-copy"), bytes(range(256)) * (24 << 10)
+    store = open_store(place.url, place.options | {"config_kwargs": {"read_timeout": 1}}, 32 * MIB)
+    place.put("large", content)
+    store.copy("large", "copy", len(content))
+    assert place.get("copy") == content and "is not answering" not in caplog.text
 
 
 def test_a_200_without_a_listing_is_not_taken_for_an_empty_folder(behind):
@@ -310,6 +332,13 @@ def test_a_checksum_that_the_caller_chooses_is_the_one_that_is_sent(minio, tmp_p
         Bucket=stores.BUCKET, Key=place.key(shard), ChecksumMode="ENABLED"
     )
     assert found["ChecksumSHA256"] and found["Metadata"]["run"] == "7"
+
+
+def test_the_variable_that_turns_checksums_off_may_be_in_capitals(behind, monkeypatch):
+    monkeypatch.setenv("AWS_REQUEST_CHECKSUM_CALCULATION", "WHEN_REQUIRED")
+    place = behind("no-checksums")
+    open_store(place.url, place.options, 32 * MIB).put("file", b"content")
+    assert [request.status for request in place.log()] == [200]
 
 
 KEY = hashlib.sha256(b"a customer's own key").digest()

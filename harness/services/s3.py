@@ -6,8 +6,10 @@ A quirk that rewrites a request's headers breaks its signature, so it needs moto
 |---|---|
 | `bare-if-match` | Answers 412 to an `If-Match` with quotes, as Ceph and DigitalOcean Spaces do. |
 | `quoted-if-match` | Answers 400 to one without, and lists its ETags without. |
+| `ignores-bare-if-match` | Takes one without quotes for no condition at all. |
 | `if-match=ANSWER`, `if-none-match=ANSWER` | Answers a PUT with that header with this status, or `ignored` drops the header. Alibaba's OSS says 400 or 501. |
 | `complete=CODE`, `copy=CODE`, `list=CODE` | Does nothing, and sends 200 with that error for a body, or with none for `empty`. `CODE:once` strikes each key once. |
+| `slow-copy` | Copies 3 MiB a second, and is silent meanwhile, as Amazon S3 is at its own speed. |
 | `equal-parts` | Completes an upload only if its parts but the last have one size, as R2 does. |
 | `cloudflare` | Has the headers of Cloudflare's network in its answers. |
 | `no-checksums` | Refuses all `x-amz-checksum-*` headers, as Backblaze B2 did. |
@@ -17,6 +19,7 @@ A quirk that rewrites a request's headers breaks its signature, so it needs moto
 | `requester-pays` | Answers 403 unless the request says that its sender pays. |
 """  # noqa: E501
 
+import asyncio
 import base64
 import hashlib
 import re
@@ -25,7 +28,7 @@ from dataclasses import replace
 from http import HTTPStatus
 from urllib.parse import parse_qsl, urlsplit
 
-from harness.wire import pieces_of, response
+from harness.wire import Head, pieces_of, response
 
 _CODES = {
     400: "InvalidArgument",
@@ -34,6 +37,7 @@ _CODES = {
     501: "NotImplemented",
     503: "SlowDown",
 }
+_IDENTITY = ("host", "authorization")
 # S3 sends the declaration at once, and then blanks for as long as it works.
 _WORKING = b'<?xml version="1.0" encoding="UTF-8"?>\n   '
 
@@ -64,6 +68,10 @@ class Service:
         )
         if refusal:
             return refusal
+        if kind == "copy" and "slow-copy" in quirks:
+            source = Head(f"HEAD /{head.get('x-amz-copy-source').lstrip('/')} HTTP/1.1", [])
+            found, _ = await fetch(_with(source, {n: head.get(n) for n in _IDENTITY}), b"")
+            await asyncio.sleep(int(found.get("content-length", 0)) / (3 << 20))
         answer, content = await fetch(_as_the_server_takes_it(head, quirks), body)
         if kind == "list" and "quoted-if-match" in quirks:
             content = re.sub(rb'<ETag>(?:"|&\w+;)(.*?)(?:"|&\w+;)<', rb"<ETag>\1<", bytes(content))
@@ -135,6 +143,8 @@ def _as_the_server_takes_it(head, quirks):
     changes = {name: None for name in ("if-match", "if-none-match") if name in quirks}
     if "bare-if-match" in quirks and (etag := head.get("if-match")):
         changes["if-match"] = f'"{etag}"'
+    if "ignores-bare-if-match" in quirks and not head.get("if-match", "").startswith('"'):
+        changes["if-match"] = None
     return _with(head, changes)
 
 

@@ -149,8 +149,8 @@ class GCSStore(ObjectStore):
         if written.get("retentionExpirationTime") or written.get("eventBasedHold"):
             raise Error(
                 f"{self.label} is in a bucket with a retention policy or a default hold, so a save "
-                "could neither replace its provisional files nor delete its parts: save to another "
-                "bucket, and copy the folder."
+                "could not delete its parts and provisional files: save to another bucket, and "
+                "copy the folder."
             )
         self._cold = written.get("storageClass") in _COLD_CLASSES
         return written

@@ -9,6 +9,7 @@ import builtins
 import errno
 import hashlib
 import json
+import math
 import secrets
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -35,6 +36,8 @@ from dcp_hf.storage.urls import connect
 _PAGE = 1000
 # The largest object that one request copies.
 _MAX_COPY = 5 << 30
+# A store may be silent until it has copied an object, which must not be taken for an outage.
+_SLOWEST_COPY_BYTES_PER_SECOND = 5 << 20
 # How often an upload is completed while the store's 200 holds neither a result nor an error.
 _COMPLETIONS = 3
 # The key in an object's metadata that tells which upload made it.
@@ -102,12 +105,13 @@ class S3Store(ObjectStore):
             raise
 
     def copy(self, name: str, new: str, size: int) -> None:
-        """If the store does not confirm a copy, the object is read and written instead."""
+        """A large object is read and written instead, as is one whose copy is not confirmed."""
+        silence = self._filesystem.config_kwargs["read_timeout"] or math.inf
         source = {"Bucket": self._bucket.name, "Key": self._bucket.prefix + name}
         # A customer's encryption key is needed twice: for the source and for the copy.
         key = {f"CopySource{k}": v for k, v in self._additional.items() if "SSECustomer" in k}
         with suppress(OSError):
-            if size <= _MAX_COPY:
+            if size <= min(_MAX_COPY, silence * _SLOWEST_COPY_BYTES_PER_SECOND):
                 answer = self._call("copy_object", new, CopySource=source, **key)
                 if "ETag" in answer.get("CopyObjectResult", ()):
                     return
@@ -248,7 +252,8 @@ class S3Store(ObjectStore):
         """False if the caller has told botocore to send no checksums, or which one to send."""
         session = self._filesystem.s3 and self._filesystem.session
         setting = self._checksum_setting or session.get_config_variable(_CHECKSUM_SETTING)
-        return setting != "when_required" and "ChecksumAlgorithm" not in self._additional
+        turned_off = str(setting).lower() == "when_required"
+        return not turned_off and "ChecksumAlgorithm" not in self._additional
 
     def _is_made_by(self, name: str, upload: str) -> bool:
         """Tells whether the object is that upload's. An older one may have the same name."""

@@ -36,27 +36,28 @@ def put_if(bucket: Bucket, traits: Traits, put: Put, name: str, version: str | N
         _compare(bucket, name, version)
     if support == "refused":
         return put(name)
-    refused = True
+    errors: list[S3Error] = []
     # A condition may have failed because of another save's file that is gone again.
     for _ in range(2):
         for quoted in (traits.quotes_etags, not traits.quotes_etags)[: 2 if version else 1]:
             try:
                 etag = put(name, **_argument(version, quoted=quoted))
             except S3Error as error:
-                if error.status in _FAILED:
-                    refused = False
-                elif not _is_refused(error, condition):
+                if not (error.status in _FAILED or error.is_refusal or _may_not(error, condition)):
                     raise
+                errors.append(error)
             else:
                 if version:
                     traits.quotes_etags = quoted
                 return etag
-        _compare(bucket, name, version)
-        if refused:
+            # This comes before the other spelling, which the store may ignore as malformed.
+            _compare(bucket, name, version)
+        if not any(error.status in _FAILED for error in errors):
             break
     # No other save has been here: the store fails a condition that holds.
     etag = put(name)
-    if refused:
+    # A store that has enforced the condition has only had a passing fault.
+    if support != "enforced" and all(error.is_refusal for error in errors):
         traits.conditions[condition] = "refused"
     return etag
 
@@ -70,16 +71,21 @@ def try_condition(traits: Traits, put: Put, name: str, condition: Condition) -> 
         except S3Error as error:
             if error.status in _FAILED or error.code == "ConditionalRequestConflict":
                 return "enforced"
-            if not _is_refused(error, condition):
+            if _may_not(error, condition):
+                return "uncertain"
+            if not error.is_refusal:
                 raise
         else:
-            return "ignored"
+            return "uncertain"
     return "refused"
 
 
-def _is_refused(error: S3Error, condition: Condition) -> bool:
-    """Amazon S3 takes `If-Match` only from those who may also read the object."""
-    return error.is_refusal or (condition == "IfMatch" and error.code == "AccessDenied")
+def _may_not(error: S3Error, condition: Condition) -> bool:
+    """Amazon S3 takes `If-Match` only from those who may also read the object.
+
+    That says nothing about another prefix, or about a later save.
+    """
+    return condition == "IfMatch" and error.code == "AccessDenied"
 
 
 def _argument(version: str | None, *, quoted: bool) -> dict[str, Any]:

@@ -42,7 +42,7 @@ class Preflight:
         tests: list[Callable[[], None]] = [partial(self._test_an_object, reads=reads)]
         if needs.removes:
             tests.append(self._test_removal)
-        # The stores that are known have multipart uploads, which need no right of their own.
+        # The known stores have multipart uploads. Without kms:Decrypt, they refuse the first part.
         if needs.multipart and traits.maker == "unknown" and not traits.has_completed_upload:
             tests.append(self._test_multipart)
         with thread_pool(1) as pool:
@@ -79,7 +79,7 @@ class Preflight:
     def _test_if_none_match(self) -> None:
         """Creates the object twice at once, to know before the save's first conditional write."""
         pair = self._store.each(partial(self._try_condition, self._name), ["IfNoneMatch"] * 2)
-        support: Support = next((each for each in pair if each != "ignored"), "ignored")
+        support: Support = next((each for each in pair if each != "uncertain"), "uncertain")
         if support == "refused":
             # This raises if the refusal had another cause, which then must not be remembered.
             self._store.put(self._name, b"")

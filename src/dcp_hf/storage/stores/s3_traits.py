@@ -9,7 +9,8 @@ from dcp_hf.storage.s3_bucket import Bucket
 
 # botocore's names for the two conditions of a write.
 Condition = Literal["IfMatch", "IfNoneMatch"]
-Support = Literal["enforced", "ignored", "refused"]
+# An uncertain condition is sent but not relied on: the store has ignored it, or denied the test.
+Support = Literal["enforced", "uncertain", "refused"]
 Maker = Literal["amazon", "ceph", "minio", "seaweedfs", "unknown"]
 
 _MAKERS: dict[str, Maker] = {
