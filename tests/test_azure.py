@@ -208,6 +208,20 @@ def test_an_account_with_a_hierarchical_namespace_keeps_no_directory(
     assert which_adapter(adapters, (place / "lora").download(tmp_path)) == 1
 
 
+def test_a_file_that_data_lake_has_made_is_replaced_in_one_step(place, small_parts):
+    content = torch.randn(PART).numpy().tobytes()
+    place.put("final", b"old")
+    place.put("waiting", content)
+    with proxied(place, quirks=["hierarchical", f"data-lake:{place.key('final')}"]) as account:
+        store = store_at(account)
+        settings = store._filesystem.service_client._config
+        with mock.patch.object(settings, "max_single_put_size", PART):
+            store.copy("waiting", "final", len(content))
+            assert settings.max_single_put_size == PART
+        writes = [each.status for each in account.log() if each.method != "GET"]
+    assert place.get("final") == content and 409 in writes and writes.count(201) == 1
+
+
 def test_a_conversion_goes_to_a_container_and_back(place, source, small_parts, tmp_path):
     dcp_hf.convert(source.path, place.url, to="vllm", tp=2, storage_options=place.options)
     dcp_hf.convert(dcp_hf.HFReader(place.url, storage_options=place.options), tmp_path)

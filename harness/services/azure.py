@@ -3,6 +3,7 @@
 With the quirk "hierarchical", the account has a hierarchical namespace: writing a blob makes its
 directories, which outlast it, appear in listings, and can be deleted only while they are empty.
 ETags in listings then also lose their quotes, as they do in every account on Azure.
+With "data-lake:NAME" as well, that blob was made through Data Lake's API, and takes no blocks.
 """
 
 import re
@@ -30,8 +31,8 @@ class Service:
         # The paths that were written through this proxy, and the directories that they made.
         self.files, self.directories = set(), set()
 
-    def error(self, status, message=None):
-        code, usual = _CODES[status]
+    def error(self, status, message=None, code=None):
+        code, usual = (code, message) if code else _CODES[status]
         body = f"<Error><Code>{code}</Code><Message>{message or usual}</Message></Error>"
         head, pieces = response(status, body.encode(), "application/xml")
         return Head(head.line, [*head.fields, ("x-ms-error-code", code)]), pieces
@@ -48,6 +49,9 @@ class Service:
                 return self.error(409)
             self.directories.remove(name)
             return response(202)
+        foreign = f"data-lake:{name}" in settings.quirks and name not in self.files
+        if foreign and method == "PUT" and query.get("comp") in ("block", "blocklist"):
+            return self.error(409, "Blob operation is not supported.", "BlobOperationNotSupported")
         answer, content = await fetch(head, body)
         if method == "PUT" and answer.status == 201:
             self.files.add(name)

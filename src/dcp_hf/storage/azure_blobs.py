@@ -4,6 +4,7 @@ They go through the SDK client that adlfs has set up. adlfs's own methods cannot
 several processes or give a read's ETag, and some of them create a container that is absent.
 """
 
+import copy
 import errno
 import logging
 from collections.abc import Awaitable, Callable, Sequence
@@ -105,9 +106,17 @@ class Container:
             return None
 
     def put(self, name: str, content: bytes, seconds: float, **condition: Any) -> str:
-        """Writes a whole blob, and returns its ETag. `condition` comes from `if_version`."""
-        options = {"overwrite": True, "seconds": seconds, **condition}
-        return str(self._on_blob(name, "upload_blob", content, **options)["etag"]).strip('"')
+        """Writes a blob in one request, and returns its ETag. `if_version` gives `condition`."""
+
+        async def request(client: Any, options: dict[str, Any]) -> Any:
+            blob = client.get_blob_client(self._prefix + name)
+            # Above this size the SDK stages blocks. It is a setting that all its clients share.
+            if len(content) > blob._config.max_single_put_size:
+                blob._config = copy.copy(blob._config)
+                blob._config.max_single_put_size = len(content)
+            return await blob.upload_blob(content, overwrite=True, **options, **condition)
+
+        return str(self._run(request, seconds)["etag"]).strip('"')
 
     def stage(self, name: str, block: str, content: bytes, seconds: float) -> None:
         self._on_blob(name, "stage_block", block, content, seconds=seconds)

@@ -136,6 +136,17 @@ class AzureStore(ObjectStore):
         if size <= part:
             self._put(name, b"".join(regrouped(blocks(), part)), condition)
             return
+        try:
+            self._write_in_blocks(name, regrouped(blocks(), part), condition)
+        except OSError as cause:
+            # Blocks cannot replace a file that Data Lake's API has made. Only a whole blob can.
+            if "BlobOperationNotSupported" not in str(cause):
+                raise
+            self._put(name, b"".join(regrouped(blocks(), part)), condition)
+
+    def _write_in_blocks(
+        self, name: str, pieces: Iterable[bytearray], condition: Mapping[str, Any]
+    ) -> None:
         upload, receipts = self.begin_upload(name, ""), {}
 
         def send(parts: Iterator[tuple[int, bytearray]]) -> None:
@@ -143,7 +154,7 @@ class AzureStore(ObjectStore):
                 receipts[number] = self.put_part(name, upload, number, data)
 
         try:
-            share_out(enumerate(regrouped(blocks(), part), 1), send, self.in_flight)
+            share_out(enumerate(pieces, 1), send, self.in_flight)
             self._commit(name, [receipts[number] for number in sorted(receipts)], condition)
         except BaseException:
             with suppress(OSError):
