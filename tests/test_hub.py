@@ -71,6 +71,7 @@ def test_a_cached_repository_loads_by_id_by_revision_and_by_path(saved, cache):
 def test_an_unknown_id_and_a_missing_client_are_explained(cache, monkeypatch):
     state = {"w": torch.empty(1)}
     assert "org/absent is not a local path, and the Hub cache" in refusal(state, "org/absent")
+    assert "is not a local path" in refusal(state, "x" * 300)
     monkeypatch.setitem(sys.modules, "huggingface_hub", None)
     assert "install huggingface_hub" in refusal(state, "org/absent")
 

@@ -54,7 +54,7 @@ def locate(
     if not isinstance(path, str) or not _HUB_ID.fullmatch(text) or local.suffix == ".safetensors":
         raise Error(f"{text!r} does not exist: give a folder, a .safetensors file or a Hub id.")
     # A name under a folder that exists is probably a mistyped path, and is not sent to the Hub.
-    if revision is None and Path(local.parts[0]).is_dir():
+    if revision is None and os.path.isdir(local.parts[0]):  # noqa: PTH112  (Path's may raise)
         raise Error(
             f"{text!r} does not exist, though the folder {local.parts[0]!r} does: check the path. "
             'If a Hub id is meant, say so with HFReader(path, revision="main").'
