@@ -62,6 +62,7 @@ _BUSY = {408, 429, *range(500, 600)} - {501, 505, 507, 511}
 # S3 sends these codes with a status of 400 or 409.
 _BUSY_CODES = {
     "ConditionalRequestConflict",
+    "KMS.ThrottlingException",
     "OperationAborted",
     "RequestThrottled",
     "RequestTimeout",
