@@ -238,9 +238,20 @@ THEIRS = {
 def theirs(made, tmp_path_factory):
     """By name, the source and the training checkpoint that megatron-core saved on four ranks."""
     root = tmp_path_factory.mktemp("theirs")
-    jobs = {name: (case, made(case).path, root / name) for name, case in THEIRS.items()}
+    jobs, reasons = {}, {}
+    for name, case in THEIRS.items():
+        try:
+            jobs[name] = (case, made(case).path, root / name)
+        # An older transformers lacks some of the models, and only their tests are to skip.
+        except pytest.skip.Exception as skipped:
+            reasons[name] = skipped.msg
     worlds.run(4, megatron_saves, list(jobs.values()), seconds=400)
-    return {name: job[1:] for name, job in jobs.items()}
+
+    class Checkpoints(dict):
+        def __missing__(self, name):
+            pytest.skip(reasons[name])
+
+    return Checkpoints({name: job[1:] for name, job in jobs.items()})
 
 
 def blanked(source, folder):
