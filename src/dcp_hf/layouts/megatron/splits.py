@@ -15,7 +15,7 @@ from dcp_hf.errors import Error
 from dcp_hf.families import Architecture, registry
 from dcp_hf.layouts.megatron.arrangements import Habits
 from dcp_hf.layouts.megatron.layout import MegatronLayout
-from dcp_hf.layouts.megatron.options import Split as Split
+from dcp_hf.layouts.megatron.options import Split
 from dcp_hf.layouts.megatron.rules import EMBEDDING, rule_for
 from dcp_hf.layouts.megatron.torch_dist.keys import Keys
 from dcp_hf.layouts.megatron.torch_dist.options import DistOptions
