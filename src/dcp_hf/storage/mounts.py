@@ -21,6 +21,8 @@ _MOUNTS = Path("/proc/self/mountinfo")
 # The starts of the types of file system that cache lookups without hearing of other hosts' changes.
 _CACHING = ("nfs", "fuse", "cifs", "smb", "virtiofs", "9p")
 _MAX_LINKS = 8
+# Allows for the caches, and for a server whose clock differs from this host's.
+_RECENT_SECONDS = 600
 
 
 def mount_type(path: Path) -> str:
@@ -68,14 +70,28 @@ def wait_until_visible(path: Path, *, expected: bool = False) -> bool:
 
 def revalidate(path: Path) -> None:
     """Makes this host see a checkpoint's folder, or file, as another host has just left it."""
-    if not wait_until_visible(path) or not (kind := mount_type(path)).startswith(_CACHING):
-        return
-    with suppress(OSError):
-        files = list(path.iterdir()) if path.is_dir() else [path]
-        # NFS keeps a file's size and time until it is opened, and a load takes a difference between
-        # those and the open file's for a change.
-        for file in files if kind.startswith("nfs") else ():
-            if file.suffix == ".safetensors":
+    with suppress(OSError, ValueError):
+        # All ranks come here, so a file system that keeps its clients up to date is left alone.
+        ends = {path, path.parent} if path.is_symlink() else {path}
+        kinds = {mount_type(each) for each in ends}
+        if all(kind and not kind.startswith(_CACHING) for kind in kinds):
+            return
+        if wait_until_visible(path):
+            files = sorted(path.iterdir()) if path.is_dir() else [path]
+            if mount_type(path).startswith("nfs"):
+                _refresh([file for file in files if file.suffix == ".safetensors"])
+
+
+def _refresh(files: list[Path]) -> None:
+    """Opens the weight files, if they may just have been rewritten in place.
+
+    NFS keeps a file's size and time until the file is opened or its folder changes, and a load
+    takes a difference between those and the open file's for a change.
+    """
+    if files and _open(last := files[-1], os.O_NONBLOCK):
+        written = last.stat().st_mtime
+        if written > max(last.parent.stat().st_mtime, time.time() - _RECENT_SECONDS):
+            for file in files[:-1]:
                 _open(file, os.O_NONBLOCK)
 
 
