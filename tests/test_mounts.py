@@ -18,6 +18,7 @@ import torch.distributed.checkpoint as dcp
 
 import dcp_hf
 from dcp_hf.storage import mounts
+from dcp_hf.storage.saving import workspace
 from tests.loading import blanks, load, refusal, stored
 from tests.models import TOKENS
 from tests.mounts import before_each_change, gcsfuse, mountpoint, nfs
@@ -34,7 +35,11 @@ from tests.test_side_files import llama, put  # noqa: F401
 def local(tmp_path_factory):
     """The machine's temporary folder, in which a save must leave nothing."""
     folder = tmp_path_factory.mktemp("local")
-    with mock.patch.object(tempfile, "tempdir", str(folder)):
+    with (
+        mock.patch.object(tempfile, "tempdir", str(folder)),
+        # The tests' own folder may be on a tmpfs.
+        mock.patch.object(workspace, "_IN_MEMORY", ("ramfs",)),
+    ):
         yield folder
     assert not list(folder.glob("dcp-hf*"))
 
@@ -124,6 +129,40 @@ def test_an_nfs_host_reads_what_another_has_just_saved(tmp_path, source, cached)
 def test_a_mistyped_path_on_nfs_fails_at_once(tmp_path):
     with nfs(tmp_path), mock.patch("time.sleep", side_effect=AssertionError):
         assert "does not exist" in refusal({"a": torch.ones(1)}, tmp_path / "absent")
+
+
+@pytest.mark.parametrize(
+    ("kind", "files_age", "folder_age", "opens"),
+    [("lustre", 5, 9, None), ("nfs", 9, 5, 1), ("nfs", 5000, 9000, 1), ("nfs", 5, 9, 20)],
+    ids=["coherent", "just saved", "old", "rewritten in place"],
+)
+def test_a_rank_opens_all_shards_only_if_their_times_may_be_stale(
+    tmp_path, kind, files_age, folder_age, opens
+):
+    put(tmp_path, {f"{number}.safetensors": "" for number in range(20)})
+    for path, age in (*((file, files_age) for file in tmp_path.iterdir()), (tmp_path, folder_age)):
+        os.utime(path, (time.time() - age,) * 2)
+    with (
+        mock.patch.object(mounts, "mount_type", return_value=kind),
+        mock.patch("os.open", wraps=os.open) as opening,
+    ):
+        mounts.revalidate(tmp_path)
+    paths = [call.args[0] for call in opening.call_args_list]
+    assert (sum(path.parent == tmp_path for path in paths) if paths else None) == opens
+
+
+def test_a_stale_listing_is_not_taken_for_an_empty_folder(tmp_path, source):
+    before = files_of(folder := prepare(tmp_path / "out", "sharded", source))
+    scandir = os.scandir
+
+    def stale(path):
+        if path == folder:
+            raise OSError(errno.ESTALE, os.strerror(errno.ESTALE))
+        return scandir(path)
+
+    with mock.patch("os.scandir", stale):
+        assert os.strerror(errno.ESTALE) in refused(newer(source.state), folder, source=source.path)
+    assert files_of(folder) == before
 
 
 def test_the_innermost_and_latest_mount_gives_the_type(tmp_path):
@@ -259,8 +298,9 @@ def test_gcsfuse_uploads_each_byte_once_and_downloads_none(tmp_path, llama, adap
     # Indexes, manifests and marks are read back and renamed.
     small = 4 * size_of({name: files[name] for name in files if name.endswith(".json")})
     assert size_of(files) <= traffic["up"] < size_of(files) + min(small, 2000)
-    assert traffic["down"] < small and traffic["copied"] < min(small, 1000)
+    assert traffic["down"] < small
     if kind not in ("adapter", "conversion"):
+        assert traffic["copied"] < small
         assert_stores(out, tensors)
 
 
@@ -301,11 +341,12 @@ def test_a_fuse_file_system_with_hard_links_is_written_in_place(tmp_path):
     assert not any(report.bytes_staged for report in reports)
 
 
-@pytest.mark.parametrize("obstacle", ["no room", "other containers"])
+@pytest.mark.parametrize("obstacle", ["no room", "in memory", "other containers"])
 def test_pieces_go_through_the_mount_if_the_machine_cannot_hold_them(tmp_path, obstacle):
     tensors, states = cut(1, 2, 2, (32, 64))
     patches = {
         "no room": mock.patch("shutil.disk_usage", return_value=mock.Mock(free=10_000)),
+        "in memory": mock.patch.object(mounts, "mount_type", return_value="ramfs"),
         "other containers": mock.patch.object(mounts, "view", lambda: (threading.get_ident(),)),
     }
     with gcsfuse(tmp_path) as traffic, patches[obstacle]:

@@ -45,7 +45,7 @@ class AdapterCommit:
             for each in others:
                 each.clear(self.workspace)
             self._direct = False
-            if isinstance(store, PosixStore) and not self.workspace.abilities.renames:
+            if isinstance(store, PosixStore) and not self.workspace.abilities.renames_small:
                 self._direct = not (held := store.list().keys() & _FILES)
                 check_nothing_to_remove(store, self.workspace, held)
 
@@ -104,6 +104,8 @@ class AdapterCommit:
             workspace.check(store)
             store.put(ADAPTER_CONFIG, self._config)
             store.sync()
+            # A save that began before the config was there has taken the weights for a leftover.
+            workspace.check(store)
             return
 
         entries = store.list()
@@ -150,7 +152,7 @@ class AdapterCommit:
 
     def _publish(self, name: str, size: int) -> None:
         store, waiting = self._store, self.workspace.file(name)
-        if self.workspace.abilities.renames:
+        if self.workspace.abilities.renames_small:
             store.rename(waiting, name)
         else:
             store.move(waiting, name, size)

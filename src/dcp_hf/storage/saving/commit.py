@@ -10,7 +10,8 @@ atomically, or the old weights have no index to replace), a recovery record is w
 the record.
 
 Where files can be renamed, every change to the folder is a rename out of the workspace or into it.
-A later save empties that workspace first, so one that it has stopped can change nothing more.
+A later save empties that workspace first, so one that it has stopped can change nothing more. In a
+mounted bucket, shards alone are not renamed. They have names that no other save uses.
 
 On a mount that removes nothing, only a fresh folder can be saved to. No index can stand in there.
 The absence of `config.json` keeps other loaders away, and the workspace's presence keeps ours.
@@ -49,7 +50,6 @@ from dcp_hf.storage.saving.side_files import SideFile
 from dcp_hf.storage.saving.takeover import new_workspace, overtaken, take_over, workspaces_in
 from dcp_hf.storage.saving.write_once import check_nothing_to_remove, tidy_up
 from dcp_hf.storage.stores.objects import ObjectStore
-from dcp_hf.storage.stores.posix import PosixStore
 from dcp_hf.storage.stores.store import Entry, Store
 
 
@@ -156,6 +156,9 @@ class Commit:
             store.sync(workspace.file(""))
             self._check_running()
             self._commit()
+            if not workspace.abilities.replaces:
+                # A save that began before the index was there has taken the shards for leftovers.
+                workspace.check(store)
         except FileNotFoundError:
             # A later save has removed the workspace.
             workspace.check(store)
@@ -319,7 +322,7 @@ class Commit:
             self._publish(weights, [INDEX])
         except Error:
             # A save that began just now is finishing this one, or has thrown its record away.
-            if workspace.abilities.renames:
+            if workspace.abilities.renames_small:
                 raise
             self._taken_over = True
             now = Holdings.of(store)
@@ -334,18 +337,9 @@ class Commit:
         self._publish(self._config)
         store.remove(f"{workspace.name}/{RECORD}")
 
-    def _is_renamed(self, name: str) -> bool:
-        """Tells whether a file is published by a rename.
-
-        Nothing else replaces a file in one step in a mounted bucket. And a later save can take the
-        waiting index away, before it removes the shards that the index names.
-        """
-        abilities, mounted = self.workspace.abilities, isinstance(self._store, PosixStore)
-        return abilities.renames or (mounted and abilities.replaces and name in (INDEX, CONFIG))
-
     def _hold(self, file: SideFile) -> None:
         """Keeps a file until it is published, by when its source may be gone."""
-        if isinstance(file.content, bytes) and not self._is_renamed(file.name):
+        if isinstance(file.content, bytes) and not self.workspace.abilities.renames_small:
             self._waiting[file.name] = file.content
         elif not self.workspace.abilities.deletes:
             self._unread[file.name] = file
@@ -355,7 +349,7 @@ class Commit:
 
     def _publish(self, *stages: Sequence[str]) -> None:
         def publish(name: str) -> None:
-            if self._is_renamed(name):
+            if self.workspace.abilities.renames_small:
                 self._store.rename(self.workspace.file(name), name)
             elif name in (INDEX, CONFIG):
                 self._replace(name, self._waiting[name])

@@ -14,7 +14,6 @@ from dcp_hf.storage.folder import CONFIG, INDEX, SINGLE, WORKSPACE, names_inside
 from dcp_hf.storage.record import ADAPTER_WEIGHTS, CONFIGS, RECORD, Record
 from dcp_hf.storage.saving.takeover import workspaces_in
 from dcp_hf.storage.saving.workspace import RUNNING, Workspace
-from dcp_hf.storage.stores.posix import PosixStore
 from dcp_hf.storage.stores.store import Entry, Store
 
 # In the metadata of an index that stands in while a save is under way, with its workspace.
@@ -170,7 +169,7 @@ class Leftovers:
                 return
             # A save that is alive after all may get there first.
             with suppress(FileNotFoundError):
-                if isinstance(store, PosixStore) and actor.abilities.replaces:
+                if actor.abilities.renames_small:
                     store.rename(waiting, name)
                 else:
                     store.copy(waiting, name, entry.size or 0)

@@ -27,8 +27,9 @@ from pathlib import Path
 from uuid import uuid4
 
 from dcp_hf.errors import Error
-from dcp_hf.storage import outages
-from dcp_hf.storage.saving import marks
+from dcp_hf.planners.globs import matches
+from dcp_hf.storage import mounts, outages
+from dcp_hf.storage.saving import file_kinds, marks
 from dcp_hf.storage.saving.marks import Roster, State
 from dcp_hf.storage.stores.posix import PosixStore
 from dcp_hf.storage.stores.store import Abilities, Blocks, Store
@@ -42,6 +43,8 @@ _ANSWER_SECONDS = 2
 _CHECK_SECONDS = 5
 RUNNING = "marks/running"
 _REMOVED = "removed"
+_IN_MEMORY = ("tmpfs", "ramfs")
+_WEIGHTS = (*file_kinds.TENSOR_FILES, *file_kinds.EXPORTS)
 
 
 class Stopped(Error):
@@ -87,7 +90,7 @@ class Workspace:
         return f"{self.name}/parts"
 
     def start(self, store: Store) -> None:
-        if isinstance(store, PosixStore) and self.abilities.renames:
+        if isinstance(store, PosixStore) and self.abilities.renames_small:
             store.make_folder(store.root / self.name / _REMOVED)
         store.put(f"{self.name}/{RUNNING}", b"")
 
@@ -101,7 +104,10 @@ class Workspace:
     def stage_locally(self, size: int) -> None:
         """Moves `staged/` to the temporary folder, if `size` is under half of its free space."""
         with suppress(OSError):
-            if 2 * size < shutil.disk_usage((local := self._local_folder()).parent).free:
+            parent = (local := self._local_folder()).parent
+            # Files in memory count towards the job's limit, at which its processes are killed.
+            on_disk = mounts.mount_type(parent) not in _IN_MEMORY
+            if on_disk and 2 * size < shutil.disk_usage(parent).free:
                 local.mkdir(mode=0o700)
                 self.local = local
 
@@ -127,9 +133,8 @@ class Workspace:
 
         Returns whether the save now has renames.
         """
-        if isinstance(store, PosixStore) and self.abilities.replaces and not self.abilities.renames:
-            self.abilities = self.abilities._replace(renames=True)
-            store.make_folder(store.root / self.name / _REMOVED)
+        if isinstance(store, PosixStore):
+            self.abilities = self.abilities._replace(renames=self.abilities.renames_small)
         return self.abilities.renames
 
     def revoke(self, store: Store) -> None:
@@ -143,13 +148,17 @@ class Workspace:
 
     def revoked(self, store: Store) -> bool:
         """Whether a later save has taken the folder over. Known only where files can be renamed."""
-        return self.abilities.renames and _REMOVED not in store.list(self.name)
+        return self.abilities.renames_small and _REMOVED not in store.list(self.name)
 
     def remove(self, store: Store, names: Iterable[str]) -> None:
         """Removes files of the folder. Where they can be renamed, it fails once `revoked`."""
-        if isinstance(store, PosixStore) and self.abilities.renames:
+        if isinstance(store, PosixStore) and self.abilities.renames_small:
             for name in (names := list(names)):
-                store.move_into(name, f"{self.name}/{_REMOVED}")
+                if self.abilities.renames or not matches(name, _WEIGHTS):
+                    store.move_into(name, f"{self.name}/{_REMOVED}")
+                else:
+                    # A mounted bucket would copy them. A later save's shards have other names.
+                    store.remove(name)
         else:
             store.each(store.remove, names := list(names))
         store.prune(names)

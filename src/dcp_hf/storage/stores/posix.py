@@ -38,9 +38,9 @@ class PosixStore(Store):
         found: dict[str, Entry] = {}
         if not folder and not self.root.exists():
             mounts.wait_until_visible(self.root)
-        with _unless_gone(), os.scandir(self.root / folder) as entries:
+        with _unless_gone(folder), os.scandir(self.root / folder) as entries:
             for entry in entries:
-                with _unless_gone():
+                with _unless_gone(folder):
                     is_folder = entry.is_dir(follow_symlinks=False)
                     status = None if is_folder else entry.stat(follow_symlinks=False)
                     found[entry.name] = (
@@ -49,12 +49,13 @@ class PosixStore(Store):
         return found
 
     def names(self, folder: str) -> Set[str]:
-        with _unless_gone():
+        with _unless_gone(folder):
             return set(os.listdir(self.root / folder))  # noqa: PTH208  (only names are wanted)
         return set()
 
     def wait_until_visible(self, name: str) -> None:
-        mounts.wait_until_visible(self.root / name, expected=True)
+        if not (path := self.root / name).exists():
+            mounts.wait_until_visible(path, expected=True)
 
     def read(self, name: str, start: int = 0, end: int | None = None) -> bytes:
         with open(self.root / name, "rb", opener=_without_waiting) as file:
@@ -161,7 +162,7 @@ class PosixStore(Store):
         # If another save has removed the files meanwhile, the failures say nothing of the mount.
         (self.root / (second if renames else first)).stat()
         # A bucket's rename may be a copy within the bucket, which is too much for a shard.
-        return Abilities(seeks, renames and not bucket, replaces=renames)
+        return Abilities(seeks, renames and not bucket, replaces=renames, renames_small=renames)
 
     def _is_bucket(self, name: str) -> bool:
         """Tells whether a FUSE mount is of an object store, given a file on it.
@@ -170,16 +171,10 @@ class PosixStore(Store):
         Under Kubernetes its type is just "fuse", but unlike a file system it has no hard links.
         """
         if mounts.mount_type(self.root) != "fuse.gcsfuse":
-            with _trying():
+            with suppress(OSError):
                 os.link(self.root / name, self.root / f"{name}-link")
                 return False
         return True
-
-    def move(self, name: str, new: str, size: int) -> None:
-        with _trying():
-            self.rename(name, new)
-            return
-        self.copy(name, new, size)
 
     def empty(self, name: str) -> None:
         """Frees the space of a file that cannot be removed, if the mount lets it be overwritten."""
@@ -274,12 +269,17 @@ def _sync_folder(path: Path) -> None:
 
 
 @contextmanager
-def _unless_gone() -> Iterator[None]:
-    """Passes over what has been removed. NFS reports a removal by another host as stale."""
+def _unless_gone(folder: str) -> Iterator[None]:
+    """Passes over what has been removed from `folder`.
+
+    NFS reports a removal by another host as stale. That is believed only of a save's hidden folder,
+    since a checkpoint that is taken for absent would be overwritten or cleared away.
+    """
+    gone = (errno.ENOENT, errno.ESTALE) if folder.startswith(".") else (errno.ENOENT,)
     try:
         yield
     except OSError as cause:
-        if cause.errno not in (errno.ENOENT, errno.ESTALE):
+        if cause.errno not in gone:
             raise
 
 

@@ -30,6 +30,8 @@ class Abilities(NamedTuple):
     replaces: bool = False
     # False for a mount on which a file, once written, can be neither removed nor replaced.
     deletes: bool = True
+    # Whether a rename is one step, even if it is a copy within a bucket and too dear for weights.
+    renames_small: bool = False
 
 
 class Entry(NamedTuple):
