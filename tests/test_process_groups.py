@@ -127,9 +127,9 @@ def on_gpu(uuid):
 def sharing_gpus():
     register_device_backend()
     own, state = dist.get_rank(), {"w": torch.arange(16.0)}
-    only, messages = dist.new_group(backend="cuda:gpuccl"), []
+    backends, messages = ("cuda:gpuccl", "cpu:gloo,cuda:gpuccl"), []
     for uuids in (["a", "b", "a"], ["a", None, "c"]):
-        mixed = dist.new_group(backend="cpu:gloo,cuda:gpuccl")
+        only, mixed = (dist.new_group(backend=each) for each in backends)
         with on_gpu(uuids[own]):
             messages.append(error_of(dcp_hf.export_weights, state, group=only))
             for group in (mixed, dist.new_group(backend="gloo")):
@@ -137,8 +137,8 @@ def sharing_gpus():
                 dcp_hf.Resharder(**sides, group=group).sync(**sides)
                 assert_same(sides.get("receive", state), state)
     with on_gpu("abc"[own]):
-        for group in (only, dist.new_group(backend="cpu:gloo,cuda:gpuccl")):
-            assert Ranks(group).device == torch.device("cuda", 0)
+        for backend in backends:
+            assert Ranks(dist.new_group(backend=backend)).device == torch.device("cuda", 0)
     return messages
 
 

@@ -54,21 +54,20 @@ def message_device(group: "dist.ProcessGroup | None") -> torch.device:
     module = torch.get_device_module(kinds[0])
     device = torch.device(kinds[0], module.current_device()) if module.is_available() else None
     if (obstacle := _OBSTACLES.get(group)) is None:
-        obstacle = _find_obstacle(group, device)
+        obstacle = _OBSTACLES[group] = _find_obstacle(group, device)
     if obstacle and "cpu" not in backends:
         raise Error(
             f"{obstacle}, but {backends[kinds[0]]} needs one for each rank. Call "
             f"torch.{kinds[0]}.set_device first; or if that is meant, pass a gloo group, such as "
             'group=dist.new_group(backend="gloo").'
         )
-    _OBSTACLES[group] = obstacle
     return _HOST if obstacle or device is None else device
 
 
 def _find_obstacle(group: dist.ProcessGroup, device: torch.device | None) -> str:
     """Compares the ranks' devices through the group's store, since a collective would fail."""
     store, rank = group.get_group_store(), group.rank()
-    prefix = f"dcp_hf/devices/{store.add(f'dcp_hf/devices/calls/{rank}', 1)}"
+    prefix = "dcp_hf/devices"
     store.set(f"{prefix}/{rank}", _identity(device))
     if rank == 0:
         held = store.multi_get([f"{prefix}/{each}" for each in range(group.size())])
