@@ -7,6 +7,7 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from functools import partial
 from unittest import mock
 
 import peft
@@ -18,11 +19,12 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Shard, distribute_tensor
 
 import dcp_hf
+from dcp_hf.storage.saving.schedule import Scheduler
 from dcp_hf.storage.stores.objects import ObjectStore
 from dcp_hf.storage.stores.posix import PosixStore
 from harness import worlds
 from tests.loading import load, stored
-from tests.mounts import sequential_only
+from tests.mounts import gcsfuse, sequential_only
 from tests.saving import files_of, pretrained, read_json, save
 from tests.test_remote_save import before_each_request
 from tests.test_side_files import llama, put  # noqa: F401
@@ -87,8 +89,14 @@ def assert_holds_job(folder, value, config):
     assert [file.name for file in folder.glob("*.txt")] == [f"{value}.txt"]
 
 
-@pytest.mark.parametrize("start", ["fresh", "same config", "another config"])
-def test_a_save_that_is_overtaken_at_any_step_changes_nothing_more(tmp_path, start):
+@pytest.mark.parametrize(
+    ("start", "mount"),
+    [
+        *((start, nullcontext) for start in ("fresh", "same config", "another config")),
+        *((start, gcsfuse) for start in ("fresh", "another config")),
+    ],
+)
+def test_a_save_that_is_overtaken_at_any_step_changes_nothing_more(tmp_path, start, mount):
     config = start != "same config"
     old, first, second = (job(tmp_path, value, config) for value in (1, 2, 3))
     returned = []
@@ -96,7 +104,10 @@ def test_a_save_that_is_overtaken_at_any_step_changes_nothing_more(tmp_path, sta
         out = tmp_path / str(point)
         if start != "fresh":
             old(out)
-        won, *rival = interleave(before_each_step, point, lambda: first(out), lambda: second(out))  # noqa: B023
+        with mount(tmp_path):
+            won, *rival = interleave(
+                before_each_step, point, partial(first, out), partial(second, out)
+            )
         if not rival:
             break
         assert rival == [True]
@@ -105,6 +116,29 @@ def test_a_save_that_is_overtaken_at_any_step_changes_nothing_more(tmp_path, sta
         assert not list(out.glob(".*"))
     # The first returns too only if it had nothing left to do but to tidy up.
     assert len(returned) > 12 and not any(returned[:-2])
+
+
+@pytest.mark.parametrize("last", ["model.safetensors.index.json", "adapter_config.json"])
+def test_without_renames_a_save_that_has_lost_its_weights_does_not_return(tmp_path, adapters, last):
+    out, stream = tmp_path / "out", PosixStore.stream
+
+    def streaming(store, name, *arguments):
+        if name == last and list(out.glob("*.safetensors")):
+            # The rival clears the first save away, and then fails by itself.
+            with mock.patch.object(PosixStore, "stream", stream), failing:
+                assert not succeeds(call)
+        stream(store, name, *arguments)
+
+    failing = mock.patch.object(Scheduler, "schedule", side_effect=dcp_hf.Error("No."))
+    saving = partial(save_adapter, adapters[0]) if "adapter" in last else job(tmp_path, 2, True)
+    call = partial(saving, out)
+    with (
+        sequential_only(),
+        mock.patch.object(PosixStore, "stream", streaming),
+        pytest.raises(dcp.CheckpointException, match="one save at a time"),
+    ):
+        call()
+    assert not list(out.glob("*.safetensors"))
 
 
 def test_of_two_saves_that_start_together_one_returns(tmp_path):
@@ -123,15 +157,20 @@ def test_of_two_saves_that_start_together_one_returns(tmp_path):
     assert_holds_job(tmp_path / "out", winner, True)
 
 
-def test_a_conversion_that_is_overtaken_at_any_step_changes_nothing_more(llama, tmp_path):
+@pytest.mark.parametrize(("start", "mount"), [("old", nullcontext), ("fresh", gcsfuse)])
+def test_a_conversion_that_is_overtaken_at_any_step_changes_nothing_more(
+    llama, tmp_path, start, mount
+):
     def convert(out, tp):
         return lambda: dcp_hf.convert(llama.path, out, to="vllm", tp=tp, overwrite=True)
 
     convert(tmp_path / "expected", 1)()
     convert(tmp_path / "old", 2)()
+    (tmp_path / "fresh").mkdir()
     for point in itertools.count():
-        out = shutil.copytree(tmp_path / "old", tmp_path / str(point))
-        _, *rival = interleave(before_each_step, point, convert(out, 2), convert(out, 1))
+        out = shutil.copytree(tmp_path / start, tmp_path / str(point))
+        with mount(tmp_path):
+            _, *rival = interleave(before_each_step, point, convert(out, 2), convert(out, 1))
         if not rival:
             break
         visible = {name: c for name, c in files_of(out).items() if not name.startswith(".")}

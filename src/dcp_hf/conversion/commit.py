@@ -86,7 +86,8 @@ class Commit:
                 _clear(store, other, self.workspace)
             self._before = store.list()
             self._old = old = self._check_replaceable(self._before)
-            if old and not self.workspace.use_renames(store):
+            # Under its final name, a file could replace that of a later conversion.
+            if not self.workspace.use_renames(store) and old:
                 raise Error(
                     f"{store.label} holds a checkpoint, and cannot rename files, so it cannot be "
                     "replaced safely: name a new folder."
@@ -146,8 +147,8 @@ class Commit:
         with suppress(OSError, Error):
             if not workspace.revoked(store):
                 _clear(store, workspace.name, workspace)
-            elif store.names(workspace.name).isdisjoint((RECORD, _PLANNED)):
-                # The conversion that has taken over needs these to finish or undo this one.
+            elif RECORD not in store.list(workspace.name):
+                # With a record, the conversion that has taken over may be finishing this one.
                 store.remove_folder(workspace.name)
             if not workspace.abilities.renames and manifest.NAME in store.list():
                 # What this one has written since another took over does not belong with that.
