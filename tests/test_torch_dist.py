@@ -106,7 +106,7 @@ def megatron_loads(jobs):
     for case, path, folder in jobs:
         chunks = build(case, path)
         place = str(folder / (folder / TRACKER).read_text())
-        told = case.options.get("non_homogeneous_layers")
+        told = case.options.get("non_homogeneous_layers") or case.metadata
         state = sharded(chunks, dist_checkpointing.load_content_metadata(place) if told else {})
         state, unread, absent = dist_checkpointing.load(state, place, strict="return_all")
         for index, chunk in enumerate(chunks):
@@ -126,6 +126,7 @@ def of_family(family):
     return Case(family, {"tp": 2, **(EXPERTS if family == "gpt_oss" else {})}, options)
 
 
+ALL_ROUTED = {"first_k_dense_replace": 0}
 TWO_RANKS = {
     **{family: of_family(family) for family in (*SETTINGS, *zoo.ZOO) if family not in REFUSED},
     "local, dense": Case("qwen3", options=LOCAL),
@@ -133,6 +134,12 @@ TWO_RANKS = {
     "local, latent": Case("deepseek_v3", {"dp": 2, "ep": 2}, LOCAL),
     "tied across stages": Case("llama", {"pp": 2}, LOCAL, {"tie_word_embeddings": True}),
     "layer in the key": Case("qwen3_moe", {"pp": 2}, {"non_homogeneous_layers": True}),
+    "no dense layer, listed": Case(
+        "deepseek_v3", {"config": {"moe_layer_freq": [1] * 4}}, settings=ALL_ROUTED
+    ),
+    "no dense layer, told": Case(
+        "deepseek_v3", settings=ALL_ROUTED, metadata={"non_homogeneous_layers": True}
+    ),
     "centred here only": Case("llama", options={"norms": "zero-centred"}),
     "centred there only": Case("qwen3_next", options={"norms": "plain"}),
     "trailing MTP": Case("glm4_moe", {"tp": 2, **EXPERTS}, LOCAL, mtp=True),

@@ -90,9 +90,11 @@ class Keys:
         self._folds_latent = self._engine and options.indexer_rope in (None, "last")
         self._routed = draft.by_layer(draft.family.routed)
         self._biased = draft.family.biased(draft.sizes)
-        self.numbered = (
-            options.non_homogeneous_layers or len(set(self._routed)) > 1 or "delta_q" in draft.roles
-        )
+        # For these families Megatron-Bridge and ms-swift list the layers in `moe_layer_freq`, and
+        # Megatron then numbers them even if they are all alike.
+        listed = "dense_layers" in draft.family.sizes
+        differ = len(set(self._routed)) > 1 or "delta_q" in draft.roles
+        self.numbered = options.non_homogeneous_layers or listed or differ
 
     def check_stock(self) -> None:
         """Otherwise the keys are only what a layer spec might call the tensors."""
