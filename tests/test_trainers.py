@@ -5,6 +5,7 @@
 
 import argparse
 import itertools
+import json
 import os
 import shutil
 
@@ -257,6 +258,11 @@ def test_a_recorded_setting_is_written_into_the_config(fields, name, expected, r
     assert getattr(run.record(**fields).convert(), name) == expected
 
 
+def test_a_number_may_be_written_as_in_json(run):
+    run.file.write_text(json.dumps({"model": PROVIDER | TRANSFORMER | {"layernorm_epsilon": 1e-5}}))
+    assert run.convert().rms_norm_eps == 1e-5
+
+
 def test_a_run_that_the_source_cannot_describe_is_refused(run):
     for fields, cause in [
         ({"num_attention_heads": 4}, "num_attention_heads is 4, but config.json gives 8"),
@@ -266,6 +272,8 @@ def test_a_run_that_the_source_cannot_describe_is_refused(run):
         ({"dense_grouped_gemm": True}, "use_grouped_gemm_for_dense_mlp"),
         ({"tensor_model_parallel_size": 2, "gtp_weight_remat_size": 2}, "may pad each slice"),
         ({"rotary_base": "large"}, "The arguments in"),
+        ({"layernorm_zero_centered_gamma": "false"}, "the text 'false' for layernorm_zero"),
+        ({"mtp_num_layers": "${mtp}"}, "for mtp_num_layers"),
     ]:
         assert cause in run.record(**fields).refusal()
 

@@ -4,6 +4,7 @@ Megatron-Bridge records a run in that file, and so does Megatron-LM from 0.21. I
 plain data: a `_target_`, which those programs would import and call, stays a string here.
 """
 
+import re
 from typing import Any
 
 from dcp_hf.errors import Error
@@ -18,6 +19,13 @@ MAX_BYTES = 8_000_000
 MAX_VALUES = 100_000
 # YAML's base-60 numbers take quadratic time to read.
 _MAX_DIGITS = 100
+# PyYAML takes 1e-5 for text, though JSON, OmegaConf and people write numbers so.
+_EXPONENT = re.compile(r"[-+]?[0-9]+(?:\.[0-9]*)?[eE][-+]?[0-9]+$")
+# Text in these, such as a quoted "false", would count as true or be passed over.
+_NEVER_TEXT = (
+    *("layernorm_zero_centered_gamma", "dsa_indexer_rope_interleaved", "moe_router_pre_softmax"),
+    *("rope_scaling", "mtp_num_layers"),
+)
 _REMEDY = "Fetch it again, or move it away and give norms."
 
 
@@ -37,6 +45,9 @@ def recorded_model(place: AnyPath) -> dict[str, Any]:
         model |= {name: value for name, value in inner.items() if name != "_target_"}
     if "num_layers" not in model:
         return {}
+    for name in _NEVER_TEXT:
+        if type(value := model.get(name)) is str:
+            raise Error(f"{path} has the text {value[:40]!r} for {name}: write its plain value.")
     return {name: value for name, value in model.items() if type(name) is str}
 
 
@@ -44,9 +55,12 @@ def _model_section(content: bytes, path: AnyPath) -> dict[Any, Any]:
     """Builds only the `model` section, so that tags in the run's other settings do not matter."""
     import yaml
 
+    # A subclass, since resolvers are added to the class.
+    loader: Any = type("Loader", (yaml.SafeLoader,), {})
+    loader.add_implicit_resolver("tag:yaml.org,2002:float", _EXPONENT, list("-+0123456789"))
     try:
         # The C loader would crash the process on deep nesting.
-        root = yaml.compose(content, yaml.SafeLoader)
+        root = yaml.compose(content, loader)
         pairs = root.value if isinstance(root, yaml.MappingNode) else ()
         node = {key.value: value for key, value in pairs if key.id == "scalar"}.get("model")
         if not isinstance(node, yaml.MappingNode):
