@@ -15,6 +15,7 @@ from packaging.requirements import Requirement
 
 import dcp_hf
 from dcp_hf import Error, HFLoadPlanner, HFSavePlanner, requirements
+from dcp_hf.families.overriding import overridden
 from harness import worlds
 from tests import models, zoo
 from tests.loading import assert_same, blanks, load, refusal, rewrite, stored
@@ -213,6 +214,14 @@ def test_names_that_only_transformers_knows_are_refused_with_its_failure(saved, 
     )
     assert "transformers cannot be imported (RuntimeError: it is broken). Run `pip" in missing
     assert "Write 'hidden_act'" in typo
+
+
+def test_a_config_class_without_sub_configs_still_lets_a_typo_be_named(saved, monkeypatch):
+    """Early releases of transformers 4 have such classes."""
+    source = saved("llama").path
+    monkeypatch.setattr("transformers.CONFIG_MAPPING", {"llama": object})
+    with pytest.raises(Error, match="Write 'hidden_act'"):
+        overridden(read_json(source / "config.json"), {"hiden_act": "gelu"})
 
 
 def quantise(sources, out):

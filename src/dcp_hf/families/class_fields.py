@@ -29,7 +29,8 @@ def _classes(model_type: object) -> list[Any]:
         from transformers import CONFIG_MAPPING
 
         kind = CONFIG_MAPPING[model_type]
-    # transformers may be absent or broken, or may not know the type.
+        parts = kind.sub_configs.values()
+    # transformers may be absent, broken or too old for `sub_configs`, or may not know the type.
     except Exception:
         return []
-    return [kind, *(part for part in kind.sub_configs.values() if hasattr(part, "attribute_map"))]
+    return [kind, *(part for part in parts if hasattr(part, "attribute_map"))]
