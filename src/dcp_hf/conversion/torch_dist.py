@@ -56,15 +56,15 @@ def read_torch_dist(files: Checkpoint, catalog: Catalog, options: DistOptions) -
     )
     if not boxes:
         raise Error(f"{place} holds no weights of a model: check the path.")
-    common = _common(place) or objects.get(_COMMON_STATE)
-    halved = any(halves.FINAL_NORM in box.key for box in boxes)
-    traits = traits_of(common, family, options, place, halved=halved)
     # Only megatron-core's own Gated DeltaNet splits its projection, and so tells whose layers ran.
     if "q_gate" in family.roles and not any(".in_proj.weight.query" in box.key for box in boxes):
         raise Error(
             f"{place} is not from megatron-core's own attention layers, and does not show how "
             "they order their rows. Load it into its model, and save that with HFWriter."
         )
+    common = _common(place) or objects.get(_COMMON_STATE)
+    halved = any(halves.FINAL_NORM in box.key for box in boxes)
+    traits = traits_of(common, family, options, place, halved=halved)
 
     located = list(zip(boxes, locate(boxes), strict=True))
     shapes: dict[str, Shape] = {}
