@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import shlex
 from contextlib import ExitStack
 from datetime import timedelta
 from functools import partial
@@ -60,7 +61,7 @@ def render(report: Report, options: argparse.Namespace) -> str:
     written = f"{human_size(report.bytes_needed)} in {report.seconds:.1f} s"
     lines = facts([("Tensors", f"{len(report.carried):,}, {changed}"), ("Written", written)])
     if options.to == "megatron":
-        lines += ["", *_megatron_usage(scrub(options.dst).rstrip("/"))]
+        lines += ["", *_megatron_usage(shlex.quote(scrub(options.dst).rstrip("/")))]
     if report.unused:
         lines += ["", listing("Left out, since the layout has no use for them", report.unused)]
     return "\n".join(lines)
