@@ -41,7 +41,7 @@ def convert(options: argparse.Namespace) -> Report | None:
             max_shard_size=options.max_shard_size,
             overwrite=options.overwrite,
             memory_budget=options.memory_budget,
-            **{name: value for name, value in vars(options).items() if name in layout_options()},
+            **{name: getattr(options, name) for name in layout_options() if name in options},
         )
         return None if dist.is_initialized() and dist.get_rank() else report
 

@@ -8,6 +8,7 @@ from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import Any
 
 from dcp_hf.errors import Error, listing
+from dcp_hf.layouts.lora.config import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from dcp_hf.storage.files import read_json
 from dcp_hf.storage.header import check_count
 from dcp_hf.storage.remote.path import AnyPath, RemotePath
@@ -161,8 +162,8 @@ def _is_uncommitted(files: list[AnyPath], names: set[str]) -> bool:
     """Tells whether weights without an index are a save's that has put them in place early."""
     if not any(name.startswith(WORKSPACE) for name in names):
         return False
-    if [file.name for file in files] == ["adapter_model.safetensors"]:
-        return "adapter_config.json" not in names
+    if [file.name for file in files] == [ADAPTER_WEIGHTS]:
+        return ADAPTER_CONFIG not in names
     return all(_RANDOMLY_NAMED.fullmatch(file.name) for file in files)
 
 

@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from dcp_hf.errors import Error
-from dcp_hf.layouts.lora.config import ADAPTER_CONFIG
+from dcp_hf.layouts.lora.config import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from dcp_hf.quant.schemes import SIDE_FILES
 from dcp_hf.requirements import check_version
 from dcp_hf.storage import credentials, folder, hub_urls
@@ -30,7 +30,6 @@ from dcp_hf.storage.threads import share_out
 _COMMIT = re.compile("[0-9a-f]{40}")
 # What a load reads beside the weights.
 _CONFIGS = (folder.CONFIG, ADAPTER_CONFIG, folder.LAYOUT_MANIFEST, *SIDE_FILES)
-_ADAPTER = "adapter_model.safetensors"
 # For how long ranks that open a branch for the nth time get the commit that the first of them got.
 _BRANCH_SECONDS = 60
 _COMMIT_SECONDS = 3600
@@ -97,7 +96,7 @@ def open_repo(
     in_cache = _snapshot(repo, cached or "") / inside
     # A cluster may be cut off from the Hub. A cached config is all that `megatron.config` needs.
     is_usable = bool(cached) and any((in_cache / name).exists() for name in _CONFIGS)
-    is_whole = bool(cached) and (_has_weights(in_cache) or (in_cache / _ADAPTER).exists())
+    is_whole = bool(cached) and (_has_weights(in_cache) or (in_cache / ADAPTER_WEIGHTS).exists())
     try:
         commit, files = resolve(client, revision, optional=is_whole)
     except (Unreachable, NoAccess) as failure:

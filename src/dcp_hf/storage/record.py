@@ -13,14 +13,13 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from dcp_hf.errors import Error
-from dcp_hf.layouts.lora.config import ADAPTER_CONFIG
+from dcp_hf.layouts.lora.config import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from dcp_hf.storage import folder
 from dcp_hf.storage.files import children, read_bytes
 from dcp_hf.storage.remote.path import AnyPath
 
 RECORD = "record.json"
 ADAPTER_RECORD = "adapter-record.json"
-ADAPTER_WEIGHTS = "adapter_model.safetensors"
 # For each kind of record, the config that is voided first and written last.
 CONFIGS = {RECORD: folder.CONFIG, ADAPTER_RECORD: ADAPTER_CONFIG}
 VERSION = 1

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from dcp_hf.errors import Error
 
 ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
 _CHOICES = 6
 
 # With any of these set, the adapter is not `scale * B @ A` on the layers that its tensors name.

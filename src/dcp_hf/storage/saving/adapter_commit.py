@@ -13,9 +13,9 @@ from contextlib import suppress
 from typing import Any
 
 from dcp_hf.errors import Error, listing
-from dcp_hf.layouts.lora.config import ADAPTER_CONFIG
+from dcp_hf.layouts.lora.config import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from dcp_hf.storage.folder import CONFIG, WORKSPACE, encode_json
-from dcp_hf.storage.record import ADAPTER_RECORD, ADAPTER_WEIGHTS, RECORD, Record
+from dcp_hf.storage.record import ADAPTER_RECORD, RECORD, Record
 from dcp_hf.storage.saving.leftovers import Holdings, Leftovers
 from dcp_hf.storage.saving.other_checkpoints import check_no_other_layout
 from dcp_hf.storage.saving.takeover import new_workspace, overtaken, take_over

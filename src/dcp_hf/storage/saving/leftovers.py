@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from dcp_hf.errors import Error
-from dcp_hf.layouts.lora.config import ADAPTER_CONFIG
+from dcp_hf.layouts.lora.config import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from dcp_hf.storage import checksums
 from dcp_hf.storage.folder import CONFIG, INDEX, SINGLE, WORKSPACE, names_inside
-from dcp_hf.storage.record import ADAPTER_WEIGHTS, CONFIGS, RECORD, Record
+from dcp_hf.storage.record import CONFIGS, RECORD, Record
 from dcp_hf.storage.saving.takeover import workspaces_in
 from dcp_hf.storage.saving.workspace import RUNNING, Workspace
 from dcp_hf.storage.stores.store import Entry, Store

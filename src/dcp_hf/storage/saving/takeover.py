@@ -9,8 +9,8 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 
 from dcp_hf.errors import Error
+from dcp_hf.layouts.lora.config import ADAPTER_WEIGHTS
 from dcp_hf.storage.folder import INDEX, LAYOUT_MANIFEST
-from dcp_hf.storage.record import ADAPTER_WEIGHTS
 from dcp_hf.storage.saving.workspace import Workspace
 from dcp_hf.storage.stores.store import Entry, Store
 

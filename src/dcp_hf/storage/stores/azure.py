@@ -1,7 +1,7 @@
 """Azure Blob Storage, where ranks stage the blocks of one blob, and one request commits them."""
 
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, suppress
 from functools import partial
 from typing import Any
@@ -12,7 +12,6 @@ from dcp_hf.storage.azure_blobs import Container, if_version
 from dcp_hf.storage.stores.objects import Needs, ObjectStore, deadline, regrouped
 from dcp_hf.storage.stores.rights import checking_rights
 from dcp_hf.storage.stores.store import Blocks, Entry
-from dcp_hf.storage.threads import share_out
 from dcp_hf.storage.urls import connect
 
 # Azure turns a backslash into a slash, drops a dot that ends a name, and refuses C1 controls.
@@ -137,29 +136,14 @@ class AzureStore(ObjectStore):
             self._put(name, b"".join(regrouped(blocks(), part)), condition)
             return
         try:
-            self._write_in_blocks(name, regrouped(blocks(), part), condition)
+            self._upload_in_parts(
+                name, regrouped(blocks(), part), lambda _, ids: self._commit(name, ids, condition)
+            )
         except OSError as cause:
             # Blocks cannot replace a file that Data Lake's API has made. Only a whole blob can.
             if "BlobOperationNotSupported" not in str(cause):
                 raise
             self._put(name, b"".join(regrouped(blocks(), part)), condition)
-
-    def _write_in_blocks(
-        self, name: str, pieces: Iterable[bytearray], condition: Mapping[str, Any]
-    ) -> None:
-        upload, receipts = self.begin_upload(name, ""), {}
-
-        def send(parts: Iterator[tuple[int, bytearray]]) -> None:
-            for number, data in parts:
-                receipts[number] = self.put_part(name, upload, number, data)
-
-        try:
-            share_out(enumerate(pieces, 1), send, self.in_flight)
-            self._commit(name, [receipts[number] for number in sorted(receipts)], condition)
-        except BaseException:
-            with suppress(OSError):
-                self.abort(name, upload)
-            raise
 
     def _commit(self, name: str, blocks: Sequence[str], condition: Mapping[str, Any]) -> None:
         """Without a condition, a commit can be repeated: its blocks are then the blob's own."""

@@ -2,12 +2,13 @@
 
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import NamedTuple, TypeVar
 
 from dcp_hf.storage.faults import Interrupted
 from dcp_hf.storage.stores.generic import FsspecStore
 from dcp_hf.storage.stores.store import Abilities, Blocks, Store
+from dcp_hf.storage.threads import share_out
 from dcp_hf.storage.urls import Remote
 
 _Result = TypeVar("_Result")
@@ -83,6 +84,27 @@ class ObjectStore(FsspecStore):
 
     @abstractmethod
     def _swap(self, name: str, content: bytes, version: str | None) -> str: ...
+
+    def _upload_in_parts(
+        self, name: str, pieces: Iterable[bytearray], finish: Callable[[str, Sequence[str]], None]
+    ) -> None:
+        """Uploads a file from this rank alone, and aborts the upload if anything fails.
+
+        `finish` is given the upload and its receipts, and joins the parts.
+        """
+        upload, receipts = self.begin_upload(name, ""), {}
+
+        def send(parts: Iterator[tuple[int, bytearray]]) -> None:
+            for number, data in parts:
+                receipts[number] = self.put_part(name, upload, number, data)
+
+        try:
+            share_out(enumerate(pieces, 1), send, self.in_flight)
+            finish(upload, [receipts[number] for number in sorted(receipts)])
+        except BaseException:
+            with suppress(OSError):
+                self.abort(name, upload)
+            raise
 
     def _sending(self, call: Callable[[], _Result]) -> _Result:
         """As `retrying`, and starts over if the call has run past its deadline."""

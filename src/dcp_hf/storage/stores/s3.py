@@ -29,7 +29,6 @@ from dcp_hf.storage.stores.s3_conditions import condition_for, put_if, try_condi
 from dcp_hf.storage.stores.s3_preflight import Preflight
 from dcp_hf.storage.stores.s3_traits import Condition, Support, traits_of
 from dcp_hf.storage.stores.store import Blocks, Entry
-from dcp_hf.storage.threads import share_out
 from dcp_hf.storage.urls import connect
 
 # The most keys that one request deletes or lists.
@@ -89,20 +88,8 @@ class S3Store(ObjectStore):
         part = self.part_sizes.for_file(size).best
         if size <= part:
             self._sending(partial(self._put, next(regrouped(blocks(), part), b""), name))
-            return
-        upload, receipts = self.begin_upload(name, ""), {}
-
-        def send(parts: Iterator[tuple[int, bytearray]]) -> None:
-            for number, data in parts:
-                receipts[number] = self.put_part(name, upload, number, data)
-
-        try:
-            share_out(enumerate(regrouped(blocks(), part), 1), send, self.in_flight)
-            self.complete(name, upload, [receipts[number] for number in sorted(receipts)])
-        except BaseException:
-            with suppress(OSError):
-                self.abort(name, upload)
-            raise
+        else:
+            self._upload_in_parts(name, regrouped(blocks(), part), partial(self.complete, name))
 
     def copy(self, name: str, new: str, size: int) -> None:
         """A large object is read and written instead, as is one whose copy is not confirmed."""
