@@ -24,8 +24,8 @@ from safetensors.torch import load_file
 
 import dcp_hf
 from harness import cpu_megatron, worlds
-from tests import models, zoo
-from tests.models import TOKENS
+from tests.support import models, zoo
+from tests.support.models import TOKENS
 
 TOLERANCE = 2e-4
 # Two layouts of ranks: tensor, pipeline and expert-parallel sizes.

@@ -14,7 +14,7 @@ import numpy
 import torch
 
 import dcp_hf
-from tests import mindformers
+from tests.support import mindformers
 
 TYPES = {
     torch.bfloat16: mindspore.bfloat16,

@@ -11,8 +11,8 @@ import transformers
 import dcp_hf
 from dcp_hf.storage.record import Record
 from harness import references
-from tests import adapters, models, zoo
-from tests.saving import pretrained
+from tests.support import adapters, models, zoo
+from tests.support.saving import pretrained
 
 
 def own_seeds(out):

@@ -67,7 +67,7 @@ def megatron_config(folder, seed):
 def _wrapped(seed):
     import peft
 
-    from tests.saving import pretrained
+    from tests.support.saving import pretrained
 
     return peft.PeftModel.from_pretrained(pretrained(seed.with_name("model llama")), seed)
 

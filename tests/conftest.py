@@ -1,7 +1,6 @@
 import functools
 import gc
 import os
-import shutil
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 
@@ -14,7 +13,8 @@ from hypothesis import settings
 from safetensors.torch import load_file
 
 from harness import azurite, references, stores, worlds
-from tests import models, zoo
+from tests.support import models, zoo
+from tests.support.servers import require
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=200
@@ -26,14 +26,14 @@ worlds.preload(
         "harness.cpu_megatron",
         "harness.cpu_engine",
         "harness.cpu_lora",
-        "tests.loading",
+        "tests.support.loading",
         "harness.towers",
-        "tests.zoo",
+        "tests.support.zoo",
         "torch.distributed.fsdp",
         "torch.distributed.tensor.parallel",
         *(f"transformers.models.{family}.modeling_{family}" for family in models.SETTINGS),
         *(zoo.model_class(family).__module__ for family, each in zoo.ZOO.items() if not each.like),
-        "tests.settled",
+        "tests.support.settled",
     ]
 )
 
@@ -98,13 +98,6 @@ def reference(tmp_path_factory):
 def moto():
     with stores.moto() as root:
         yield root
-
-
-def require(program):
-    if not shutil.which(program):
-        if os.environ.get("DCP_HF_REQUIRE_SERVERS"):
-            pytest.fail(f"{program} is not on PATH, and DCP_HF_REQUIRE_SERVERS is set")
-        pytest.skip(f"{program} is not on PATH; .ci/run installs it")
 
 
 @pytest.fixture(scope="session")

@@ -20,8 +20,8 @@ from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 import dcp_hf
 from examples import runs
 from harness import worlds
-from tests.loading import assert_same, stored
-from tests.models import pinned_megatron
+from tests.support.loading import assert_same, stored
+from tests.support.models import pinned_megatron
 
 # Where only the order of fp32 sums changes.
 TOLERANCE = 1e-4

@@ -17,9 +17,9 @@ from torch.distributed.tensor import Shard, distribute_tensor
 import dcp_hf
 from dcp_hf import HFLoadPlanner, HFSavePlanner, extend
 from harness import worlds
-from tests.loading import load, refusal, rewrite, stored
-from tests.models import TOKENS, VOCAB
-from tests.saving import assert_stores, message_of, save
+from tests.support.loading import load, refusal, rewrite, stored
+from tests.support.models import TOKENS, VOCAB
+from tests.support.saving import assert_stores, message_of, save
 
 PAGE = (Path(__file__).parent.parent / "docs" / "extending.md").read_text()
 CODE, ENTRY_POINTS = re.findall(r"```(?:python|toml)\n(.*?)```", PAGE, re.S)

@@ -17,10 +17,10 @@ import dcp_hf
 from dcp_hf import Error, HFLoadPlanner, HFSavePlanner, requirements
 from dcp_hf.families.overriding import overridden
 from harness import worlds
-from tests import models, zoo
-from tests.loading import assert_same, blanks, load, refusal, rewrite, stored
-from tests.saving import pretrained, read_json, refused, save
-from tests.without_transformers import megatron_job
+from tests.support import models, zoo
+from tests.support.loading import assert_same, blanks, load, refusal, rewrite, stored
+from tests.support.saving import pretrained, read_json, refused, save
+from tests.support.without_transformers import megatron_job
 
 ROOT = Path(__file__).parent.parent
 

@@ -1,0 +1,137 @@
+"""`dcp-hf plan`, against what real megatron-core ranks then read and write."""
+
+import fsspec
+import pytest
+import torch
+
+import dcp_hf
+from dcp_hf.cli import main
+from harness import worlds
+from tests.support import fp8
+from tests.support.commands import run
+from tests.support.loading import load, rewrite
+from tests.support.saving import files_of, save
+
+EXPERTS = {"tp": 2, "dp": 2, "ep": 2, "etp": 2}
+
+
+def flags(sizes):
+    return [each for name, size in sizes.items() for each in (f"--{name}", size)]
+
+
+def really(jobs):
+    from harness import cpu_megatron
+
+    results = []
+    for path, source, options, sizes, out in jobs:
+        # With a cast, the reads are those of a GPU's parameters.
+        wide = cpu_megatron.Parallel(**sizes, config={"params_dtype": torch.float16})
+        chunks = cpu_megatron.build(path, wide)
+        loaded = load(dcp_hf.megatron.state_dict(chunks), source, storage_options=options)
+        (model,) = cpu_megatron.build(path, cpu_megatron.Parallel(**sizes))
+        load(state := dcp_hf.megatron.state_dict(model), path)
+        memory = sum(tensor.nbytes for tensor in cpu_megatron.weights([model]).values())
+        results.append((loaded, memory, save(state, out, source=path, max_shard_size="40KB")))
+    return results
+
+
+@pytest.mark.parametrize("place", ["moto"], indirect=True)
+def test_it_tells_what_each_rank_then_does(saved, specimen, place, tmp_path, monkeypatch):
+    quantised, _ = fp8.twins(saved("qwen3_moe").path, tmp_path, (8, 8), dtype="float32")
+    for name, content in files_of(quantised).items():
+        place.put(name, content)
+    monkeypatch.setitem(fsspec.config.conf, place.scheme, place.options)
+    cases = [
+        (saved("qwen2", tie_word_embeddings=True).path, {"tp": 2, "pp": 2}),
+        (saved("llama").path, {"tp": 4}),
+        # The local layer spec would cut its down-projections under TP.
+        (saved("deepseek_v3").path, {"pp": 2, "dp": 2, "ep": 2}),
+        (specimen("qwen3_next").path, {"tp": 2, "dp": 2, "ep": 4, "etp": 1}),
+        (specimen("gpt_oss").path, {"tp": 2, "pp": 2, "ep": 2, "etp": 1}),
+        (quantised, EXPERTS),
+    ]
+    jobs = [(path, path, None, sizes, tmp_path / str(n)) for n, (path, sizes) in enumerate(cases)]
+    jobs.append((quantised, place.url, place.options, EXPERTS, tmp_path / "last"))
+
+    ranks = worlds.run(4, really, jobs)
+
+    for (_, source, options, sizes, out), *results in zip(jobs, *ranks, strict=True):
+        status, found, text = run(
+            "plan", source, *flags(sizes), "--save", "--max-shard-size", "40KB"
+        )
+        assert status == 0 and "No tensor is missing or unused." in text
+        assert found["store"] == ("s3" if options else "disk")
+        for planned, (loaded, memory, _) in zip(found["ranks"], results, strict=True):
+            assert planned["bytes_needed"] == loaded.bytes_needed, source
+            assert planned["bytes_moved"] == loaded.bytes_moved, source
+            assert planned["requests"] == loaded.requests, source
+            assert planned["memory"] == memory, source
+        if not options:
+            assert found["save"]["files"] == [
+                f.stat().st_size for f in sorted(out.glob("*.safetensors"))
+            ]
+            assert found["save"]["written"] == [saved.bytes_moved for *_, saved in results]
+
+
+def test_rows_that_hosts_share_are_staged(saved):
+    arguments = "plan", saved("llama").path, "--tp", 2, "--save"
+    assert run(*arguments)[1]["save"]["staged"] == 0
+    # Half of o_proj and of down_proj, in each of four layers.
+    assert run(*arguments, "--ranks-per-host", 1)[1]["save"]["staged"] == 4 * 2 * 32 * (32 + 48)
+
+
+def test_missing_and_unused_tensors_are_findings(saved, tmp_path):
+    lost, extra = "model.layers.2.mlp.up_proj.weight", "value_head.\x1b[31mweight"
+
+    def edit(tensors):
+        tensors[extra] = tensors.pop(lost)
+        tensors["model.layers.0.self_attn.rotary_emb.inv_freq"] = torch.ones(2)
+
+    status, found, text = run(
+        "plan", rewrite(saved("llama").path, tmp_path, edit), "--pp", 2, "--save"
+    )
+    assert (status, found["missing"], found["unused"]) == (1, [lost], [extra])
+    assert len(found["optional"]) == 1 and found["save"] is None and lost in text
+
+
+def test_it_names_the_weights_whose_fp8_blocks_are_cut(saved, tmp_path):
+    quantised, _ = fp8.twins(saved("llama", num_hidden_layers=1).path, tmp_path, (16, 16))
+    assert run("plan", quantised)[1]["cut_blocks"] == []
+    # Of 32 query rows each rank has 16; of 8 key rows, 4; and of the MLP's 48, 24.
+    modules = ["mlp.down", "mlp.gate", "mlp.up", "self_attn.k", "self_attn.v"]
+    cut = run("plan", quantised, "--tp", 2)[1]["cut_blocks"]
+    assert cut == [f"model.layers.0.{each}_proj.weight" for each in modules]
+
+
+def test_many_ranks_share_the_rows_of_the_chart(saved):
+    _, found, text = run("plan", saved("qwen3_moe").path, "--pp", 3, "--ep", 4, "--dp", 64)
+    assert found["stage_layers"] == [1, 2, 1] and len(found["ranks"]) == 192
+    bars = {line.split()[0]: line.count("#") for line in text.splitlines() if line[:1].isdigit()}
+    assert len(bars) == 32 and max(bars.values()) == 30 and bars["0-5"] == bars["186-191"]
+
+
+@pytest.mark.parametrize(
+    ("family", "settings", "arguments", "cause"),
+    [
+        ("llama", {}, "--tp 3", "8 attention heads"),
+        ("llama", {}, "--ep 2", "no experts"),
+        ("llama", {}, "--tp 0", "from 1 to"),
+        ("llama", {}, "--pp 2 --stage-layers 1 1", "4 in all"),
+        ("llama", {}, "--pp 60000 --dp 60000", "over the limit"),
+        ("llama", {}, "--max-shard-size big", "must be a size"),
+        ("llama", {"num_hidden_layers": 10**15}, "", "limit of 2,000"),
+        ("llama", {"intermediate_size": 40}, "", "config.json"),
+        ("llama", {"model_type": "unheard"}, "", "unheard"),
+        ("qwen3_moe", {}, "--ep 4 --dp 2", "multiple of --etp * --ep"),
+        ("llama", {"model_type": None}, "", "needs a whole model"),
+        ("llama", {}, "--pp 100", "cannot fill 100 stages"),
+        ("qwen3_moe", {}, "--ep 65536 --etp 65536", "choose another --ep"),
+        ("qwen3_moe", {}, "--etp 8", "choose another --etp"),
+    ],
+)
+def test_a_job_that_cannot_be_is_misuse(
+    saved, tmp_path, capsys, family, settings, arguments, cause
+):
+    path = rewrite(saved(family).path, tmp_path, **settings)
+    assert main(["plan", str(path), *arguments.split()]) == 2
+    assert cause in capsys.readouterr().err

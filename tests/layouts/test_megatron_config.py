@@ -1,0 +1,231 @@
+"""`dcp_hf.megatron.config`. Every other test of Megatron's logits builds its model with it too."""
+
+import json
+from importlib.util import find_spec
+
+import pytest
+import torch
+
+import dcp_hf
+from harness import worlds
+from tests.support import models, zoo
+from tests.support.loading import load, rewrite
+from tests.support.saving import read_json
+
+TOKENS = torch.randint(models.VOCAB, (1, 48), generator=torch.Generator().manual_seed(0))
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 16}
+LLAMA3 = {"low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 8192}
+SCALINGS = {
+    "linear": ("llama", {"rope_type": "linear", "factor": 3.0}),
+    "llama3": ("llama", {"rope_type": "llama3", "factor": 32.0, **LLAMA3}),
+    "yarn": ("qwen3", YARN),
+    "yarn with every field": (
+        "qwen2",
+        YARN | {"attention_factor": 1.4, "beta_fast": 2, "beta_slow": 0.1, "truncate": False},
+    ),
+    "latent yarn": ("deepseek_v3", YARN | {"mscale": 1.5, "mscale_all_dim": 0.7}),
+    "latent yarn without mscale": ("deepseek_v3", YARN | {"mscale_all_dim": 0.7}),
+}
+
+
+def logits_from(paths):
+    from harness import cpu_megatron
+
+    found = []
+    for path in paths:
+        chunks = cpu_megatron.build(path, cpu_megatron.Parallel())
+        load(dcp_hf.megatron.state_dict(chunks), path)
+        found.append(cpu_megatron.logits(chunks, TOKENS))
+    return found
+
+
+@pytest.mark.parametrize(("family", "scaling"), SCALINGS.values(), ids=SCALINGS)
+def test_rope_scaling_in_the_new_and_the_old_spelling(tmp_path, family, scaling):
+    theta = {"rope_theta": 3e4 if "low_freq_factor" in scaling else 300.0}
+    settings = {"rope_parameters": scaling | theta, "max_position_embeddings": 64}
+    settings |= {"head_dim": 32} if family == "llama" else {}
+    new = models.save(tmp_path / "new", family, **settings)
+    older = {"type" if key == "rope_type" else key: value for key, value in scaling.items()}
+    old = rewrite(new.path, tmp_path / "old", rope_parameters=None, rope_scaling=older, **theta)
+    unscaled = rewrite(new.path, tmp_path / "unscaled", rope_parameters=theta)
+    model = models.blank(new.config)
+    model.load_state_dict(new.state)
+    expected = model(TOKENS).logits
+
+    ((*scaled, plain),) = worlds.run(1, logits_from, [new.path, old, unscaled])
+
+    for logits in scaled:
+        assert (logits - expected).abs().max() < 2e-4
+    assert (plain - expected).abs().max() > 1e-2
+
+
+def configure(cases):
+    """For each case: the settings or the error, and the warnings."""
+    import warnings
+
+    results = []
+    for config, options in cases:
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            try:
+                made, arguments = dcp_hf.megatron.config(config, **options)
+                result = {k: v for k, v in vars(made).items() if not callable(v)} | arguments
+            except dcp_hf.Error as error:
+                result = str(error)
+        results.append((result, "".join(str(each.message) for each in caught)))
+    return results
+
+
+def configured(*cases):
+    return worlds.run(1, configure, cases)[0]
+
+
+GAPS = {
+    "gemma2": "softcapping",
+    "gemma3_text": "RoPE of their own",
+    "gemma3": "square root",
+    "glm4": "a norm follows",
+    "olmoe": "span all heads",
+    "minimax_m2": "span all heads",
+    "ernie4_5_moe": "bias to softmax",
+    "llama4_text": "only in the layers with RoPE",
+}
+if find_spec("megatron.core.transformer.mla_qk_norm_config"):
+    GAPS["kimi_vl"] = "no norm before its query"
+LIMITS = {
+    "llama4": "chunks of 8192",
+    "deepseek_v32": "q_layernorm",
+    "glm_moe_dsa": "q_layernorm",
+    **dict.fromkeys(
+        ["qwen3_5", "qwen3_5_moe", "qwen3_vl", "qwen3_vl_moe", "qwen3_omni_moe"], "text only"
+    ),
+}
+
+
+def test_it_says_just_which_families_stock_megatron_cannot_express(specimen):
+    cases = [(specimen(f).path, {"strict": strict}) for f in zoo.ZOO for strict in (True, False)]
+    results = iter(configured(*cases))
+    for family in zoo.ZOO:
+        (strictly, _), (leniently, warned) = next(results), next(results)
+        assert leniently["num_layers"] == 4
+        if family in GAPS:
+            assert GAPS[family] in strictly
+            assert "strict=False" in strictly
+            assert GAPS[family] in warned
+        else:
+            assert strictly == leniently
+            assert LIMITS[family] in warned if family in LIMITS else "Stock" not in warned
+
+
+def test_settings_that_megatron_has_no_field_for_or_that_are_damaged_are_named(saved):
+    llama, latent = (read_json(saved(f).path / "config.json") for f in ("llama", "deepseek_v3"))
+    cases = {
+        "biases on these layers alone": llama | {"attention_bias": True},
+        "longrope": llama | {"rope_scaling": {"type": "yarn", "long_factor": [1.0]}},
+        "another low_freq_factor": llama
+        | {"rope_scaling": SCALINGS["llama3"][1] | {"low_freq_factor": 2}},
+        "lacks factor": llama | {"rope_scaling": {"type": "linear"}},
+        "rms_norm_eps to '1e-6'": llama | {"rms_norm_eps": "1e-6"},
+        "RoPE settings are 'yarn'": llama | {"rope_scaling": "yarn"},
+        "'relu2'": llama | {"hidden_act": "relu2"},
+        "limit of 2,000": llama | {"num_hidden_layers": 10**12},
+        "docs/extending.md": llama | {"model_type": "novel"},
+        "has a model_type": {},
+        "more heads": llama | {"hidden_size": 4, "head_dim": None},
+        "partial_rotary_factor": llama | {"partial_rotary_factor": 10**400},
+        "norm_topk_prob=False": latent | {"norm_topk_prob": False},
+        "would by its best 3": latent | {"num_experts_per_tok": 3},
+    }
+    misuse = {"tensor_parallel": (llama, {"tensor_parallel": 2}), "refuses": (llama, {"tp": 3})}
+    misuse["tp must be"] = (llama, {"tp": 0})
+    cases = {named: (config, {}) for named, config in cases.items()} | misuse
+    for named, (message, _) in zip(cases, configured(*cases.values()), strict=True):
+        assert named in message
+
+
+def test_sizes_precision_and_overrides(saved, tmp_path):
+    checkpoint = saved("qwen3_moe")
+    path = rewrite(checkpoint.path, tmp_path, dtype=None, torch_dtype="bfloat16")
+    sizes = {"tp": 2, "pp": 2, "vpp": 2, "ep": 4, "etp": 1, "context_parallel_size": 2}
+    (sharded, _), (full, _), (half, _), (own, _) = configured(
+        (str(path), sizes),
+        (dcp_hf.HFReader(path), {"bf16": False, "hidden_dropout": 0.25}),
+        (path, {"params_dtype": torch.float16}),
+        (checkpoint.config, {}),
+    )
+    expected = {
+        "tensor_model_parallel_size": 2,
+        "pipeline_model_parallel_size": 2,
+        "virtual_pipeline_model_parallel_size": 2,
+        "expert_model_parallel_size": 4,
+        "expert_tensor_parallel_size": 1,
+        "context_parallel_size": 2,
+        "vocab_size": 102,
+        "bf16": True,
+        "pipeline_dtype": torch.bfloat16,
+    }
+    assert {key: sharded[key] for key in expected} == expected
+    assert (full["params_dtype"], full["hidden_dropout"]) == (torch.float32, 0.25)
+    assert (half["fp16"], half["bf16"]) == (True, False)
+    assert (own["num_moe_experts"], own["vocab_size"]) == (4, 101)
+
+
+def test_windows_follow_layer_types_and_none_replaces_them(saved):
+    kinds = ["full_attention", *["sliding_attention"] * 3]
+    config = read_json(saved("mistral").path / "config.json") | {"layer_types": kinds}
+    (mixed, _), (without, _) = configured((config, {}), (config, {"window_size": None}))
+    assert (mixed["window_size"], mixed["window_attn_skip_freq"]) == ((4095, 0), [0, 1, 1, 1])
+    assert without["window_size"] is None
+
+
+SIZES = (
+    *(
+        "model_type",
+        "vocab_size",
+        "num_hidden_layers",
+        "num_attention_heads",
+        "num_key_value_heads",
+    ),
+    *("num_experts_per_tok", "moe_k", "n_shared_experts", "q_lora_rank", "kv_lora_rank"),
+)
+
+
+def test_a_file_that_leaves_settings_out_gets_transformers_defaults(specimen):
+    """Each setting that can be left out, one at a time, against what transformers fills in."""
+    pairs = []
+    for family in (family for family, each in zoo.ZOO.items() if not each.like):
+        whole = read_json(specimen(family).path / "config.json")
+        text = whole.get("thinker_config", whole)
+        text = text.get("text_config", text)
+        for key in [key for key in text if key not in SIZES and not key.endswith("_size")]:
+            value = text.pop(key)
+            pairs.append((family, key, json.loads(json.dumps(whole))))
+            text[key] = value
+    (differences,) = worlds.run(1, compare_defaults, pairs)
+    assert len(pairs) > 500
+    assert differences == []
+
+
+def compare_defaults(pairs):
+    import transformers
+
+    transformers.logging.set_verbosity_error()
+    differences = []
+    for family, key, config in pairs:
+        try:
+            filled = transformers.CONFIG_MAPPING[family].from_dict(json.loads(json.dumps(config)))
+        except Exception:
+            continue
+        (ours, _), (theirs, _) = configure([(each, {"strict": False}) for each in (config, filled)])
+        if ours != theirs and not (isinstance(ours, str) and "does not set" in ours):
+            same = isinstance(ours, dict) and isinstance(theirs, dict)
+            differences.append(
+                (
+                    family,
+                    key,
+                    [k for k in ours if ours[k] != theirs.get(k)]
+                    if same
+                    else (str(ours)[:90], str(theirs)[:90]),
+                )
+            )
+    return [d for d in differences if d[2] != ["max_sequence_length"]]

@@ -1,0 +1,7 @@
+"""The devices that a test is parametrized over. The CUDA case is skipped without a GPU."""
+
+import pytest
+import torch
+
+cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+DEVICES = ["cpu", pytest.param("cuda", marks=cuda)]
