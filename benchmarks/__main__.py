@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import cases, checkpoints, conversions, cuda, quantised, remote, saves, scale, sync
+from benchmarks import cases, checkpoints, conversions, cuda, quantized, remote, saves, scale, sync
 from benchmarks.race import show
 from harness import worlds
 
@@ -80,7 +80,7 @@ def main():
             return
         loads(options, scratch)
         saves.report(options, Path(scratch))
-        quantised.report(options, Path(scratch))
+        quantized.report(options, Path(scratch))
         conversions.report(options, Path(scratch))
         sync.report(options)
         scale.report(options, Path(scratch))

@@ -1,4 +1,4 @@
-"""Unquantised conversions in one process, against a copy of the folder. Both end synced to disk."""
+"""Unquantized conversions in one process, against a copy of the folder. Both end synced to disk."""
 
 import os
 import shutil

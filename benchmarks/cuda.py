@@ -16,7 +16,7 @@ from safetensors import safe_open
 from safetensors.torch import save_file
 
 import dcp_hf
-from benchmarks import checkpoints, quantised
+from benchmarks import checkpoints, quantized
 from benchmarks.race import race, show
 from dcp_hf.storage.stores.posix import start_writeback
 from harness import worlds
@@ -160,7 +160,7 @@ def save(folder, device, rounds):
 def report(options, scratch):
     for case, name, write in (
         (load, "bf16", partial(checkpoints.write, layers=LAYERS)),
-        (decode, "fp8", quantised.write_fp8),
+        (decode, "fp8", quantized.write_fp8),
         (save, "bf16", partial(checkpoints.write, layers=LAYERS)),
     ):
         if options.only in (label := f"{options.device}, {case.__name__}"):

@@ -1,4 +1,4 @@
-"""Loads of quantised checkpoints, and their conversion. Each case runs in a process of its own."""
+"""Loads of quantized checkpoints, and their conversion. Each case runs in a process of its own."""
 
 import json
 import os
@@ -156,7 +156,7 @@ def report(options, scratch):
         ("FP8 bit for bit", "fp8", bit_for_bit, "floor", options.rounds),
     ):
         for threads in (cores, 1):
-            if options.only in (label := f"quantised, {what}, torch threads: {threads}"):
+            if options.only in (label := f"quantized, {what}, torch threads: {threads}"):
                 (results,) = run(case, folder(kind), threads, rounds)
                 ours, theirs = results["dcp-hf"].seconds, results[other].seconds
                 ratio = (
@@ -167,7 +167,7 @@ def report(options, scratch):
                 print(f"\n{label}\n  {results[other].variant:<36}{1e3 * theirs:7.1f} ms")
                 print(f"  {'dcp-hf':<36}{1e3 * ours:7.1f} ms  {ratio}", flush=True)
 
-    if options.only in (label := 'quantised, memory beyond the parameters, memory_budget="32MiB"'):
+    if options.only in (label := 'quantized, memory beyond the parameters, memory_budget="32MiB"'):
         print(f"\n{label}")
         for kind in ("fp8", "mxfp4"):
             grown = (run(load_memory, folder(kind), threads)[0] for threads in (cores, 1))

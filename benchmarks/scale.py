@@ -26,18 +26,18 @@ import dcp_hf
 from benchmarks import deepseek
 from benchmarks.race import peak_growth
 from dcp_hf.cli.dry_run import DryRun
+from dcp_hf.dcp.reader import source_reader
+from dcp_hf.engine.samples import Samples, keys_of
 from dcp_hf.layouts.megatron.options import Split
-from dcp_hf.layouts.resolved import Resolved
-from dcp_hf.layouts.targets import box_target
-from dcp_hf.planners.stocktaking import Stocktaker
-from dcp_hf.storage.reader import source_reader
-from dcp_hf.storage.saving.bids import Bid, Bidder
-from dcp_hf.storage.saving.samples import Samples, keys_of
-from dcp_hf.storage.saving.schedule import Destination, Scheduler
-from dcp_hf.storage.saving.settings import Overrides
-from dcp_hf.storage.saving.template import Template
+from dcp_hf.planners.save.local_planning import Stocktaker
+from dcp_hf.saving.local import Bid, Bidder
+from dcp_hf.saving.schedule import Destination, Scheduler
+from dcp_hf.saving.settings import Overrides
+from dcp_hf.saving.source import SaveSource
+from dcp_hf.state_dict.values import Resolved
 from dcp_hf.storage.stores.objects import part_sizes
 from dcp_hf.storage.wire import packed, unpacked
+from dcp_hf.tensors.local import from_box
 from harness import worlds
 
 WORLD, RANK, PER_HOST = 1024, 200, 8
@@ -79,8 +79,8 @@ def _live_state(folder, kind):
 
 def _unallocated():
     """Planning is all that is timed, and needs no memory."""
-    from dcp_hf.storage import reader
-    from dcp_hf.storage.saving import rank
+    from dcp_hf.dcp import reader
+    from dcp_hf.saving import rank
 
     reader.check_allocated = rank.check_allocated = lambda targets: None
 
@@ -125,7 +125,7 @@ def _fsdp_items(whole, world, rank):
         rows = -(-len(tensor) // world)
         start = min(len(tensor), rank * rows)
         offsets = (start, *[0] * (tensor.dim() - 1))
-        target = box_target(name, tensor[start : start + rows], tuple(tensor.shape), offsets)
+        target = from_box(name, tensor[start : start + rows], tuple(tensor.shape), offsets)
         items.append(((name,), Resolved([target])))
     return items
 
@@ -133,7 +133,7 @@ def _fsdp_items(whole, world, rank):
 def _write_items(items):
     """The same shards as DCP's default planner takes them: a write item for each box."""
     for _, value in items:
-        for target in value.targets:
+        for target in value.local_tensors:
             (name, shape, windows, _), dtype = target.shards[0], target.tensor.dtype
             for box in (window.bounds for window in windows):
                 start, sizes = torch.Size(s.start for s in box), torch.Size(map(len, box))
@@ -147,7 +147,7 @@ _properties = cache(metadata.TensorProperties)
 
 
 def _template(folder):
-    return Template(source_reader(folder), Overrides.of(None), None, None, {})
+    return SaveSource(source_reader(folder), Overrides.of(None), None, None, {})
 
 
 def _shards(folder, kind, world):
@@ -185,7 +185,7 @@ def ours(folder, kind, bids, destination):
     duties = [unpacked(each.duty)[0] for each in schedule.assignments]
     written = [
         sum(parcel.size for parcel in duty.parcels.values())
-        + sum(strip.size for patch in duty.patches for strip in patch.strips)
+        + sum(strip.size for patch in duty.patches for strip in patch.chunks)
         + sum(len(part.span) for part in duty.all_parts())
         for duty in duties
     ]

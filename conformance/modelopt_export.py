@@ -5,7 +5,7 @@ checkpoint, which dcp-hf converts. The two sets of rank files must hold the same
 
 ModelOpt's two exports start from float weights, and differ in when they give fused weights one
 scale. So that is done beforehand, except in the "fp8-apart" cases. There dcp-hf has to round the
-codes a second time, and each may be the neighbour of ModelOpt's.
+codes a second time, and each may be the neighbor of ModelOpt's.
 
 Under AWQ only the Hugging Face export has an expert's w1 and w3 share their groups' scales. The two
 are then compared by value, and may differ by half a step of each.
@@ -150,7 +150,7 @@ def fold(tensors):
                 scale.fill_(1)
 
 
-def neighbours(first, second):
+def neighbors(first, second):
     """The order of FP8 codes of one sign is that of their bytes."""
     steps = (raw(first).int() - raw(second).int()).abs()
     return first.dtype == torch.float8_e4m3fn and steps.max() <= 1
@@ -189,7 +189,7 @@ def compare(ours, theirs, *, exact):
             kinds = [(each[name].dtype, tuple(each[name].shape)) for each in (found, expected)]
             if kinds[0] != kinds[1]:
                 yield f"{file}: {name} is {kinds[0]}, and ModelOpt's {kinds[1]}"
-            elif not exact and neighbours(found[name], expected[name]):
+            elif not exact and neighbors(found[name], expected[name]):
                 continue
             elif differing := (raw(found[name]) != raw(expected[name])).float().mean():
                 yield f"{file}: {differing:.2%} of the bytes of {name} differ"

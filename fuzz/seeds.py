@@ -42,7 +42,7 @@ def main(out):
     for family in zoo.ZOO:
         zoo.save(out / f"model {family}", family)
     for case in references.generate(out / "references").iterdir():
-        (case / "checkpoint").rename(out / f"quantised {case.name}")
+        (case / "checkpoint").rename(out / f"quantized {case.name}")
     shutil.rmtree(out / "references")
 
     settings = {"target_modules": adapters.ATTENTION, "rank_pattern": {"o_proj": 2}, "r": 4}

@@ -36,7 +36,7 @@ def _stored(seed):
 
 
 def _weights(seed):
-    """The codes of a quantised weight that has their shape stand for its values."""
+    """The codes of a quantized weight that has their shape stand for its values."""
     weights = {n: t for n, t in _stored(seed).items() if n.endswith(("weight", "bias", "a", "b"))}
     return {n: torch.empty(t.shape) for n, t in weights.items() if not n.endswith("qweight")}
 
@@ -89,7 +89,7 @@ OVER = command("convert", "{seed}/../model llama", "{}", "--to", "vllm", "--over
 # Globs over the seeds, over the files to damage in them, and the calls.
 TARGETS = {
     "header": [
-        ("quantised *", ["*.safetensors"], [VERIFY, DECODE, load, load_as_stored, STACKS[3]]),
+        ("quantized *", ["*.safetensors"], [VERIFY, DECODE, load, load_as_stored, STACKS[3]]),
         ("model llama", ["*.safetensors"], [*READERS, PLAN, *STACKS]),
         ("per rank", ["*.safetensors"], READERS),
         ("adapter", ["*.safetensors"], [VERIFY, load_adapter]),
@@ -103,13 +103,13 @@ TARGETS = {
     "config": [
         ("model *", ["config.json"], [VERIFY, PLAN, megatron_config, DECODE, load, save_beside]),
         ("model *", ["config.json"], [megatron_config, *STACKS]),
-        ("quantised *", ["config.json"], [VERIFY, DECODE, load, STACKS[1], STACKS[3]]),
+        ("quantized *", ["config.json"], [VERIFY, DECODE, load, STACKS[1], STACKS[3]]),
     ],
     "side": [
         ("saved", ["*.checksums.json"], [VERIFY, save_over]),
         ("interrupted", ["*/record.json", "*/created.json"], [VERIFY, load, save_over]),
         ("adapter", ["adapter_config.json"], [load_adapter]),
-        ("quantised modelopt-fp8-side-file", ["hf_quant_config.json"], [DECODE, STACKS[3]]),
+        ("quantized modelopt-fp8-side-file", ["hf_quant_config.json"], [DECODE, STACKS[3]]),
         ("converted *", ["dcp_hf_layout.json"], [*BACK, OVER]),
         ("converted m*", ["*/.metadata", "*/metadata.json", "*.pt", "*.distcp", "*.txt"], BACK),
     ],

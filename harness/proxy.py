@@ -49,7 +49,7 @@ class Settings:
     seed: int = 0
     stall: float = 2.0  # Seconds of silence before the connection is reset.
     forbid: str | None = None  # Requests that match get 403.
-    quirks: tuple = ()  # Behaviours of particular stores, which `harness.services` defines.
+    quirks: tuple = ()  # Behaviors of particular stores, which `harness.services` defines.
 
 
 @dataclass

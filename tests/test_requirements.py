@@ -224,7 +224,7 @@ def test_a_config_class_without_sub_configs_still_lets_a_typo_be_named(saved, mo
         overridden(read_json(source / "config.json"), {"hiden_act": "gelu"})
 
 
-def quantise(sources, out):
+def quantize(sources, out):
     results = {}
     for family, source in sources.items():
         try:
@@ -237,11 +237,11 @@ def quantise(sources, out):
     return results
 
 
-def test_the_same_weights_are_quantised_without_transformers(specimen, tmp_path):
+def test_the_same_weights_are_quantized_without_transformers(specimen, tmp_path):
     families = ("llama4_text", "gemma3", "qwen2_5_vl", "qwen3_omni_moe")
     sources = {family: specimen(family).path for family in families}
-    aided = quantise(sources, tmp_path / "aided")
-    (alone,) = worlds.run(1, spoilt, "absent", quantise, sources, tmp_path / "alone")
+    aided = quantize(sources, tmp_path / "aided")
+    (alone,) = worlds.run(1, spoilt, "absent", quantize, sources, tmp_path / "alone")
 
     assert "no place for these stacks" in alone.pop("llama4_text")
     for family, (tensors, left) in alone.items():

@@ -51,10 +51,10 @@ def _clear_init_val(parameter):
     vars(parameter).pop("_high_precision_init_val", None)
 
 
-def quantised(tensor, recipe, *, columnwise=True, init_val=False):
+def quantized(tensor, recipe, *, columnwise=True, init_val=False):
     """`tensor` as an E4M3 parameter, on the GPU if `REAL`. MXFP8 needs multiples of 32.
 
-    With `init_val` it keeps the unquantised values, from which master weights are made.
+    With `init_val` it keeps the unquantized values, from which master weights are made.
     """
     source = tensor.detach().to("cuda" if REAL else "cpu").contiguous()
     parameter = torch.nn.Parameter(_quantizer(recipe, columnwise, source.device)(source))
@@ -66,10 +66,10 @@ def quantised(tensor, recipe, *, columnwise=True, init_val=False):
 
 
 def convert(chunks, recipe, **options):
-    """Quantises the linear weights of the decoder layers in place, as `fp8_param=True` does.
+    """Quantizes the linear weights of the decoder layers in place, as `fp8_param=True` does.
 
     NaN becomes noise that is the same on every rank; other values are kept. `options` are those
-    of `quantised`.
+    of `quantized`.
     """
     generator = torch.Generator().manual_seed(0)
     for chunk in chunks:
@@ -77,7 +77,7 @@ def convert(chunks, recipe, **options):
         for path, plain in list(layers.named_parameters()):
             if found := _LINEAR_WEIGHT.fullmatch(path):
                 noise = torch.randn(plain.shape, generator=generator).to(plain.dtype)
-                parameter = quantised(torch.where(plain.isnan(), noise, plain), recipe, **options)
+                parameter = quantized(torch.where(plain.isnan(), noise, plain), recipe, **options)
                 vars(parameter).update(vars(plain) | vars(parameter))
                 layers.get_submodule(found[1]).register_parameter(found[2], parameter)
     return chunks
@@ -85,7 +85,7 @@ def convert(chunks, recipe, **options):
 
 def grouped_experts(chunks):
     """Turns each `SequentialMLP` into a `TEGroupedMLP` in place, before or after `convert`."""
-    # Importing megatron-core takes seconds, and `quantised` has no need of it.
+    # Importing megatron-core takes seconds, and `quantized` has no need of it.
     from harness.cpu_engine.grouped import regrouped
 
     for chunk in chunks:

@@ -178,7 +178,7 @@ def quantize(tensor, quantizer, out=None, noop=None):
 
 
 def dequantize(tensor, dtype):
-    """For MXFP8. Transformer Engine dequantises the other kinds on a CPU by itself."""
+    """For MXFP8. Transformer Engine dequantizes the other kinds on a CPU by itself."""
     if tensor._with_gemm_swizzled_scales:
         raise NotImplementedError("swizzled MXFP8 scales need the real extension")
     usage = "rowwise" if tensor._rowwise_data is not None else "columnwise"

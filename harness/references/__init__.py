@@ -1,9 +1,9 @@
-"""Tiny quantised checkpoints, each written and decoded by its format's own library.
+"""Tiny quantized checkpoints, each written and decoded by its format's own library.
 
 `python -m harness.references OUT [CASE ...]` leaves, for each case:
 
 - `OUT/<case>/checkpoint/`, a Hugging Face folder as the library writes it;
-- `OUT/<case>/expected.safetensors`, every tensor of the unquantised model in float32.
+- `OUT/<case>/expected.safetensors`, every tensor of the unquantized model in float32.
 
 Every decoder runs in float32, on the stored tensors. The exception is `modelopt-w4a16-awq`, which
 ModelOpt cannot unpack: its values are those that ModelOpt simulates, right to a relative 1e-6.

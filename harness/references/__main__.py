@@ -8,7 +8,7 @@ import torch
 
 from harness.references import CASES, LIBRARIES
 
-parser = argparse.ArgumentParser(description="Writes the reference quantised checkpoints.")
+parser = argparse.ArgumentParser(description="Writes the reference quantized checkpoints.")
 parser.add_argument("out", type=Path)
 parser.add_argument("cases", nargs="*", help="all of them by default")
 arguments = parser.parse_args()

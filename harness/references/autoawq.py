@@ -28,9 +28,9 @@ def write(folder):
 
     model = tiny.model(dtype=torch.float16)
     names, decoded = list(model.state_dict()), {}
-    quantiser = SimpleNamespace(group_size=GROUP, zero_point=True, w_bit=4)
+    quantizer = SimpleNamespace(group_size=GROUP, zero_point=True, w_bit=4)
     for name, linear in tiny.projections(model).items():
-        rounded, scales, zeros = AwqQuantizer.pseudo_quantize_tensor(quantiser, linear.weight)
+        rounded, scales, zeros = AwqQuantizer.pseudo_quantize_tensor(quantizer, linear.weight)
         linear.weight.copy_(rounded)
         packed = WQLinear_GEMM.from_linear(
             linear, 4, GROUP, scales=scales.T.contiguous(), zeros=zeros.T.contiguous()

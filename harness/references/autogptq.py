@@ -55,15 +55,15 @@ def _round(weight, g_idx, bits, sym):
     """Moves `weight` to the nearest points of its groups' grids; returns their scales and zeros."""
     from auto_gptq.quantization.quantizer import Quantizer
 
-    quantiser = Quantizer()
-    quantiser.configure(bits, perchannel=True, sym=sym)
+    quantizer = Quantizer()
+    quantizer.configure(bits, perchannel=True, sym=sym)
     scales, zeros = [], []
     for group in g_idx.unique():
         columns = weight[:, g_idx == group].float()
-        quantiser.find_params(columns, weight=True)
-        weight[:, g_idx == group] = quantiser.quantize(columns).to(weight.dtype)
-        scales.append(quantiser.scale)
-        zeros.append(quantiser.zero)
+        quantizer.find_params(columns, weight=True)
+        weight[:, g_idx == group] = quantizer.quantize(columns).to(weight.dtype)
+        scales.append(quantizer.scale)
+        zeros.append(quantizer.zero)
     return torch.cat(scales, 1), torch.cat(zeros, 1)
 
 

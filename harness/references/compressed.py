@@ -32,7 +32,7 @@ def write(folder, schemes, ignore=("lm_head",), verbatim=False, **settings):
     groups = {f"group_{index}": group for index, group in enumerate(schemes)}
     config = QuantizationConfig(config_groups=groups, ignore=list(ignore))
     apply_quantization_config(model, config, show_progress=False)
-    for module in _quantised(model).values():
+    for module in _quantized(model).values():
         _calibrate(module)
     compressor = ModelCompressor.from_pretrained_model(model)
     compressor.compress_model(model)
@@ -48,7 +48,7 @@ def write(folder, schemes, ignore=("lm_head",), verbatim=False, **settings):
     tiny.expect(folder, names, _decode(folder, type(model), model.config))
 
 
-def _quantised(model):
+def _quantized(model):
     modules = tiny.projections(model).items()
     return {name: module for name, module in modules if hasattr(module, "quantization_scheme")}
 
@@ -78,13 +78,13 @@ def _decode(folder, architecture, config):
     written = json.loads((folder / "checkpoint" / "config.json").read_text())
     with torch.device("meta"):
         model = architecture(config)
-    quantisation = QuantizationConfig.model_validate(written["quantization_config"])
-    apply_quantization_config(model, quantisation, show_progress=False)
+    quantization = QuantizationConfig.model_validate(written["quantization_config"])
+    apply_quantization_config(model, quantization, show_progress=False)
     tensors, decoded = tiny.stored(folder), {}
     # The result has the dtype of the scale, or for FP4 that of the unpacked codes.
     unpack = partial(nvfp4.unpack_fp4_from_uint8, dtype=torch.float32)
     with mock.patch.object(nvfp4, "unpack_fp4_from_uint8", unpack):
-        for name, module in _quantised(model).items():
+        for name, module in _quantized(model).items():
             state, group = tiny.under(name, tensors), module.quantization_scheme
             if state["weight_scale"].dtype == torch.bfloat16:
                 state["weight_scale"] = state["weight_scale"].float()

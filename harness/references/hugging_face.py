@@ -1,4 +1,4 @@
-"""transformers' own `fp8` and `mxfp4`. Its MXFP4 quantiser needs a GPU, so torchao stands in."""
+"""transformers' own `fp8` and `mxfp4`. Its MXFP4 quantizer needs a GPU, so torchao stands in."""
 
 from functools import partial
 from types import SimpleNamespace
@@ -16,15 +16,15 @@ def fp8(folder, restate=lambda scale: scale, **options):
     """`restate` gives a scale another dtype or shape that transformers loads."""
     model = tiny.model()
     config = FineGrainedFP8Config(modules_to_not_convert=["lm_head"], **options)
-    quantiser = SimpleNamespace(quantization_config=config)
+    quantizer = SimpleNamespace(quantization_config=config)
     tensors, decoded = model.state_dict(), {}
     for name in tiny.projections(model):
         weight, scale = f"{name}.weight", f"{name}.weight_scale_inv"
-        tensors |= Fp8Quantize(quantiser).convert({weight: tensors[weight]})
+        tensors |= Fp8Quantize(quantizer).convert({weight: tensors[weight]})
         tensors[scale] = restate(tensors[scale])
         if config.activation_scheme == "static":
             tensors[f"{name}.activation_scale"] = torch.rand(())
-        decoded[weight] = Fp8Dequantize(quantiser)._dequantize_one(
+        decoded[weight] = Fp8Dequantize(quantizer)._dequantize_one(
             tensors[weight], tensors[scale], torch.float32
         )
     model.config.quantization_config = config
@@ -63,7 +63,7 @@ WRITERS = {
     "fp8-ue8m0": partial(fp8, scale_fmt="ue8m0"),
     "fp8-ue8m0-uint8": partial(fp8, scale_fmt="ue8m0", restate=lambda s: s.view(torch.uint8)),
     "fp8-ue8m0-float32": partial(fp8, scale_fmt="ue8m0", restate=torch.Tensor.float),
-    # The quantiser writes a per-tensor scale as [1, 1], while FP8Linear declares a scalar.
+    # The quantizer writes a per-tensor scale as [1, 1], while FP8Linear declares a scalar.
     "fp8-tensor": partial(fp8, weight_block_size=None),
     "fp8-tensor-static": partial(
         fp8, weight_block_size=None, activation_scheme="static", restate=torch.squeeze

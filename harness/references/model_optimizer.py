@@ -80,7 +80,7 @@ def _extend(recipe, *entries):
 
 
 def _only(pattern, recipe):
-    """The recipe's weight and input quantisers, for the modules that match `pattern`."""
+    """The recipe's weight and input quantizers, for the modules that match `pattern`."""
     return [
         entry | {"quantizer_name": pattern + entry["quantizer_name"]}
         for entry in recipe["quant_cfg"]

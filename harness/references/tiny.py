@@ -1,4 +1,4 @@
-"""The models that the libraries quantise, and the two halves of a case's folder."""
+"""The models that the libraries quantize, and the two halves of a case's folder."""
 
 import torch
 import transformers
@@ -31,7 +31,7 @@ def model(family="llama", dtype=torch.bfloat16, **settings):
 
 
 def _relief(shape):
-    """Magnitudes that differ from tile to tile, so that a neighbour's scale does not fit."""
+    """Magnitudes that differ from tile to tile, so that a neighbor's scale does not fit."""
     if len(shape) < 2:
         return 1
     rows, columns = (torch.arange(size) // 32 for size in shape[-2:])
@@ -68,7 +68,7 @@ def under(module, tensors):
 
 
 def expect(folder, names, decoded):
-    """Writes each of `names`: as decoded if it was quantised, and otherwise as it is stored."""
+    """Writes each of `names`: as decoded if it was quantized, and otherwise as it is stored."""
     tensors = stored(folder) | decoded
     expected = {name: tensors[name].float().contiguous() for name in names}
     save_file(expected, folder / "expected.safetensors")

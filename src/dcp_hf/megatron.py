@@ -9,11 +9,11 @@ from typing import Any
 import torch
 
 from dcp_hf.catalog import Listed
+from dcp_hf.dcp.reader import HFReader
 from dcp_hf.errors import Error
-from dcp_hf.layouts.megatron import leaves
 from dcp_hf.layouts.megatron.settings import settings_of
+from dcp_hf.state_dict import megatron
 from dcp_hf.storage.folder import NoWeights
-from dcp_hf.storage.reader import HFReader
 
 __all__ = ["config", "state_dict"]
 
@@ -63,4 +63,4 @@ def state_dict(model: torch.nn.Module | Sequence[torch.nn.Module]) -> dict[str, 
     Keys are Megatron's, with global layer and expert numbers. Values stand for shards and hold no
     data. They find their parameters at each load, so the dict outlives `to` and `to_empty`.
     """
-    return leaves.leaves_of(model)
+    return megatron.leaves_of(model)

@@ -10,7 +10,7 @@ import torch
 from dcp_hf.cli import main
 from tests.support import fp8
 from tests.support.loading import rewrite, stored
-from tests.support.quantized import SIZES, quantised
+from tests.support.quantized import SIZES, quantized
 from tests.support.saving import assert_stores, files_of, pretrained, read_json
 
 
@@ -46,11 +46,11 @@ def test_with_no_option_only_the_files_change(reference, tmp_path, method):
     assert convert(source, tmp_path / "cast", "--dtype", "fp16") == (2 if method else 0)
 
 
-def test_from_one_quantised_format_to_another(reference, tmp_path):
+def test_from_one_quantized_format_to_another(reference, tmp_path):
     source, values = reference("ct-nvfp4")
     assert convert(source, tmp_path, "--quantize", "fp8") == 0
     kept = {name: t for name, t in stored(source).items() if "_proj" not in name}
-    assert_stores(tmp_path, quantised(values, "fp8") | kept)
+    assert_stores(tmp_path, quantized(values, "fp8") | kept)
 
 
 def test_fp8_that_is_already_as_asked_is_copied(reference, tmp_path):
@@ -83,7 +83,7 @@ def test_torchrun_spreads_it_over_ranks(saved, tmp_path):
     )
 
     assert done.returncode == 0, done.stderr
-    assert_stores(tmp_path, quantised(stored(source), "fp8"))
+    assert_stores(tmp_path, quantized(stored(source), "fp8"))
     assert json.loads(done.stdout)["bytes_needed"] == sum(
         t.nbytes for t in stored(tmp_path).values()
     )

@@ -12,7 +12,7 @@ import pytest
 import dcp_hf
 from dcp_hf.cli import arguments, main
 from dcp_hf.cli.messages import with_flags
-from dcp_hf.layouts.stacks import STACKS
+from dcp_hf.layouts.frameworks import STACKS
 from dcp_hf.quant.formats import FORMS
 
 IMPORTS = """

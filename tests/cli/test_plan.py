@@ -37,8 +37,8 @@ def really(jobs):
 
 @pytest.mark.parametrize("place", ["moto"], indirect=True)
 def test_it_tells_what_each_rank_then_does(saved, specimen, place, tmp_path, monkeypatch):
-    quantised, _ = fp8.twins(saved("qwen3_moe").path, tmp_path, (8, 8), dtype="float32")
-    for name, content in files_of(quantised).items():
+    quantized, _ = fp8.twins(saved("qwen3_moe").path, tmp_path, (8, 8), dtype="float32")
+    for name, content in files_of(quantized).items():
         place.put(name, content)
     monkeypatch.setitem(fsspec.config.conf, place.scheme, place.options)
     cases = [
@@ -48,10 +48,10 @@ def test_it_tells_what_each_rank_then_does(saved, specimen, place, tmp_path, mon
         (saved("deepseek_v3").path, {"pp": 2, "dp": 2, "ep": 2}),
         (specimen("qwen3_next").path, {"tp": 2, "dp": 2, "ep": 4, "etp": 1}),
         (specimen("gpt_oss").path, {"tp": 2, "pp": 2, "ep": 2, "etp": 1}),
-        (quantised, EXPERTS),
+        (quantized, EXPERTS),
     ]
     jobs = [(path, path, None, sizes, tmp_path / str(n)) for n, (path, sizes) in enumerate(cases)]
-    jobs.append((quantised, place.url, place.options, EXPERTS, tmp_path / "last"))
+    jobs.append((quantized, place.url, place.options, EXPERTS, tmp_path / "last"))
 
     ranks = worlds.run(4, really, jobs)
 
@@ -95,11 +95,11 @@ def test_missing_and_unused_tensors_are_findings(saved, tmp_path):
 
 
 def test_it_names_the_weights_whose_fp8_blocks_are_cut(saved, tmp_path):
-    quantised, _ = fp8.twins(saved("llama", num_hidden_layers=1).path, tmp_path, (16, 16))
-    assert run("plan", quantised)[1]["cut_blocks"] == []
+    quantized, _ = fp8.twins(saved("llama", num_hidden_layers=1).path, tmp_path, (16, 16))
+    assert run("plan", quantized)[1]["cut_blocks"] == []
     # Of 32 query rows each rank has 16; of 8 key rows, 4; and of the MLP's 48, 24.
     modules = ["mlp.down", "mlp.gate", "mlp.up", "self_attn.k", "self_attn.v"]
-    cut = run("plan", quantised, "--tp", 2)[1]["cut_blocks"]
+    cut = run("plan", quantized, "--tp", 2)[1]["cut_blocks"]
     assert cut == [f"model.layers.0.{each}_proj.weight" for each in modules]
 
 

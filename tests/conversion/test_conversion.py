@@ -11,7 +11,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import dcp_hf
-from dcp_hf.layouts import stacks
+from dcp_hf.layouts import frameworks
 from dcp_hf.pieces import Stored, Window, contiguous_strides, meet
 from dcp_hf.storage.stores.posix import PosixStore
 from harness import worlds
@@ -22,7 +22,7 @@ from tests.support.saving import assert_stores, files_of, read_json
 
 @pytest.fixture(autouse=True)
 def toy(monkeypatch):
-    monkeypatch.setitem(stacks.STACKS, "toy", toy_framework.Toy)
+    monkeypatch.setitem(frameworks.STACKS, "toy", toy_framework.Toy)
 
 
 def expected_of(weights, tp, rank):
@@ -81,9 +81,9 @@ def test_one_stack_becomes_another_split_with_no_step_between(saved, tmp_path):
     assert_holds(tmp_path / "2", stored(source), 2)
 
 
-def test_a_quantised_source_is_decoded_and_the_way_back_can_quantise(saved, tmp_path):
-    quantised, plain = fp8.twins(saved("llama").path, tmp_path, (8, 8))
-    report = dcp_hf.convert(quantised, tmp_path / "toy", to="toy", tp=2, dtype="float32")
+def test_a_quantized_source_is_decoded_and_the_way_back_can_quantize(saved, tmp_path):
+    quantized, plain = fp8.twins(saved("llama").path, tmp_path, (8, 8))
+    report = dcp_hf.convert(quantized, tmp_path / "toy", to="toy", tp=2, dtype="float32")
     assert_holds(tmp_path / "toy", stored(plain), 2)
     assert "model.layers.0.mlp.up_proj.weight" in report.inexact
     for origin, name in ((tmp_path / "toy", "back"), (plain, "direct")):
@@ -114,15 +114,15 @@ def test_another_programs_files_need_their_layout_and_a_source(saved, tmp_path):
     assert read_json(tmp_path / "bare" / "config.json")["num_mtp_layers"] == 0
 
 
-def test_trained_files_of_a_quantised_source_give_a_plain_checkpoint(saved, tmp_path):
+def test_trained_files_of_a_quantized_source_give_a_plain_checkpoint(saved, tmp_path):
     mtp = {"model.layers.4.mlp.up_proj.weight": torch.randn(48, 32)}
     source = rewrite(
         saved("llama").path, tmp_path / "in", lambda t: t.update(mtp), num_mtp_layers=1
     )
-    quantised, plain = fp8.twins(source, tmp_path, (8, 8))
+    quantized, plain = fp8.twins(source, tmp_path, (8, 8))
     dcp_hf.convert(source, tmp_path / "toy", to="toy", tp=2)
 
-    dcp_hf.convert(tmp_path / "toy", tmp_path / "out", source=quantised)
+    dcp_hf.convert(tmp_path / "toy", tmp_path / "out", source=quantized)
 
     carried = {name: stored(plain)[name] for name in mtp}
     assert_stores(tmp_path / "out", stored(source) | carried)
@@ -138,7 +138,7 @@ def test_what_cannot_be_right_is_refused_before_anything_is_written(saved, tmp_p
         ("choose another tp", llama, {"tp": 3}),
         ("from 1 to 65,536", llama, {"tp": 0}),
         ("has no pp", llama, {"pp": 2}),
-        ("quantise first", llama, {"quantize": "fp8"}),
+        ("quantize first", llama, {"quantize": "fp8"}),
         ("q_norm.weight", saved("qwen3").path, {}),
         ("model.norm.weight", lacking, {}),
         ("config.json implies", wider, {}),

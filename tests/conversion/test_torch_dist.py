@@ -513,7 +513,7 @@ def test_ours_comes_back_with_no_arguments(family, made, tmp_path):
     torch.testing.assert_close(again, stored(source), rtol=0, atol=0, check_dtype=False)
 
 
-def test_fp8_is_dequantised_into_small_chunks_that_torch_reads(saved, refusal, tmp_path):
+def test_fp8_is_dequantized_into_small_chunks_that_torch_reads(saved, refusal, tmp_path):
     coded, plain = fp8.twins(saved("llama").path, tmp_path / "twins", (16, 16))
     dcp_hf.convert(coded, tmp_path / "m", to="megatron", dtype="float32", max_shard_size="4KB")
     key, release = "decoder.layers.mlp.linear_fc2.weight", tmp_path / "m" / "release"
@@ -524,7 +524,7 @@ def test_fp8_is_dequantised_into_small_chunks_that_torch_reads(saved, refusal, t
     chunks = dcp.FileSystemReader(release).read_metadata().state_dict_metadata[key].chunks
     assert max(chunk.sizes.numel() * 4 for chunk in chunks) <= 4000
     assert zipfile.ZipFile(release / "common.pt").testzip() is None
-    assert "The source is quantised" in refusal(coded, release)
+    assert "The source is quantized" in refusal(coded, release)
 
 
 @pytest.mark.parametrize(

@@ -228,15 +228,15 @@ class TestDtype:
         save(state, tmp_path, dtype=torch.bfloat16)
         assert_stores(tmp_path, state | {"weight": state["weight"].bfloat16()})
 
-    def test_a_source_of_an_unknown_quantised_format_is_saved_only_as_it_is(self, saved, tmp_path):
+    def test_a_source_of_an_unknown_quantized_format_is_saved_only_as_it_is(self, saved, tmp_path):
         name = "model.layers.0.mlp.up_proj.weight"
 
-        def quantise(tensors):
+        def quantize(tensors):
             tensors[name] = tensors[name].to(torch.float8_e4m3fn)
             tensors[name + "_scale_inv"] = torch.tensor([[0.37]])
 
         scheme = {"quant_method": "new"}
-        source = rewrite(saved("llama").path, tmp_path / "in", quantise, quantization_config=scheme)
+        source = rewrite(saved("llama").path, tmp_path / "in", quantize, quantization_config=scheme)
         state = stored(source)
         assert name in refused(state | {name: state[name].float()}, tmp_path / "out", source=source)
         assert "scale_inv" in refused(state, tmp_path / "out", source=source, dtype="bfloat16")

@@ -12,7 +12,7 @@ from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
 from torch.distributed.checkpoint.state_dict_saver import AsyncCheckpointerType
 
 import dcp_hf
-from dcp_hf.storage.saving import snapshots
+from dcp_hf.engine import snapshots
 from harness import worlds
 from tests.support import models
 from tests.support.dtensors import shard_model

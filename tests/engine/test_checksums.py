@@ -19,14 +19,15 @@ from safetensors.torch import load_file, save_file
 
 import dcp_hf
 from dcp_hf.cli import main
-from dcp_hf.layouts.targets import Target
+from dcp_hf.engine import verifying
+from dcp_hf.engine.read import TensorReader
+from dcp_hf.engine.tiling import finish_verifying
 from dcp_hf.pieces import Stored, Window
-from dcp_hf.planners import sharing
-from dcp_hf.planners.moves import Fill, Move
-from dcp_hf.storage import blocks, scatter, verifying
+from dcp_hf.planners.copy import Fill, Move
+from dcp_hf.planners.save import replicas
+from dcp_hf.storage import blocks, scatter
 from dcp_hf.storage.checkpoint import Checkpoint
-from dcp_hf.storage.tiling import finish_verifying
-from dcp_hf.storage.transfer import Transfer
+from dcp_hf.tensors.local import LocalTensor
 from harness import worlds
 from tests.support.algebra import shards
 from tests.support.checksums import flip, seal, spans
@@ -62,7 +63,9 @@ def test_any_pieces_pass_if_sound_and_fail_if_damaged(shard, budget, min_run, lo
 
     def read(path):
         checkpoint, verifier = Checkpoint(path, verify=True), verifying.Verifier()
-        Transfer(checkpoint, budget, 1, verifier).fill([Fill(Target("t", local, []), moves)])
+        TensorReader(checkpoint, budget, 1, verifier).fill(
+            [Fill(LocalTensor("t", local, []), moves)]
+        )
         finish_verifying(checkpoint, [verifier.unfinished()], 1024)
 
     with (
@@ -87,7 +90,9 @@ def test_any_pieces_pass_if_sound_and_fail_if_damaged(shard, budget, min_run, lo
 def test_a_load_names_the_damaged_tensor_and_reads_nothing_twice(folder, dtype, budget):
     expected = {name: tensor.to(dtype) for name, tensor in stored(folder).items()}
     state = blanks(expected)
-    with mock.patch.object(Transfer, "fill", autospec=True, side_effect=Transfer.fill) as fill:
+    with mock.patch.object(
+        TensorReader, "fill", autospec=True, side_effect=TensorReader.fill
+    ) as fill:
         report = load(state, folder, memory_budget=budget)
     assert_same(state, expected)
     assert (fill.call_count, report.bytes_moved) == (1, report.bytes_needed)
@@ -116,7 +121,9 @@ def test_column_shards_add_up_to_their_tensor(tmp_path, width, dtype):
             local = torch.empty(40, width + 5, dtype=dtype)[:, :width]
             (window,) = Window.box([0, first], local.shape, local.stride())
             moves = list(map(Move, Stored("w", tuple(whole.shape)).pieces(window)))
-            Transfer(checkpoint, 2**28, 1, verifier).fill([Fill(Target("w", local, []), moves)])
+            TensorReader(checkpoint, 2**28, 1, verifier).fill(
+                [Fill(LocalTensor("w", local, []), moves)]
+            )
         assert not verifier.unfinished()
 
     read()
@@ -209,10 +216,10 @@ def test_only_carried_tensors_of_a_source_matter(folder, tmp_path):
 
 
 def _convert_together(sound, damaged, out):
-    sharing._LEAST_CUT = 256
+    replicas._LEAST_CUT = 256
     messages = []
     for number, options in enumerate([{}, {"to": "vllm", "tp": 2}]):
-        with mock.patch("dcp_hf.storage.tiling.verify_whole") as second_read:
+        with mock.patch("dcp_hf.engine.tiling.verify_whole") as second_read:
             dcp_hf.convert(sound, out / f"sound-{number}", **options)
         # Only the shards of very short rows overlap, since those are read with their gaps.
         assert dist.get_rank() or not any("mlp" in name for name in second_read.call_args.args[1])

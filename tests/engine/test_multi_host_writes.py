@@ -16,7 +16,7 @@ import torch
 from hypothesis import given, settings
 
 import dcp_hf
-from dcp_hf.storage.saving import workspace
+from dcp_hf.storage.commit import workspace
 from tests.support.hosts import PAGE, cut, jobs, save_as
 from tests.support.loading import stored
 from tests.support.mounts import sequential_only
@@ -135,7 +135,7 @@ def test_columns_are_written_row_by_row_where_a_mapping_could_run_out_of_space(t
 
 def test_a_rank_that_fails_stops_those_that_wait_for_it(tmp_path):
     _, states = cut(0, 4)
-    states[2]["t5"].targets[0].tensor[0, 0] = 1e9
+    states[2]["t5"].local_tensors[0].tensor[0, 0] = 1e9
     with sequential_only(), pytest.raises(dcp_hf.Error, match=r"(?s)t5 holds.*On rank 2"):
         save_as(states, "abcd", tmp_path, dtype="float16")
     assert files_of(tmp_path) == {}

@@ -14,11 +14,11 @@ from hypothesis import strategies as st
 from safetensors.torch import save_file
 
 from dcp_hf import Error, HFLoadPlanner, HFReader
-from dcp_hf.layouts.targets import Target
-from dcp_hf.planners.moves import Fill, Move
+from dcp_hf.engine.read import TensorReader
+from dcp_hf.planners.copy import Fill, Move
 from dcp_hf.storage import blocks, scatter
 from dcp_hf.storage.checkpoint import Checkpoint
-from dcp_hf.storage.transfer import Transfer
+from dcp_hf.tensors.local import LocalTensor
 from tests.support.algebra import read_box, shards
 from tests.support.devices import DEVICES, cuda
 from tests.support.loading import assert_same, blanks, load, refusal
@@ -56,7 +56,9 @@ def test_any_piece_is_read_as_torch_would_index_it(device, shard, dtype, budget,
     ):
         save_file({k: v.to(dtype) for k, v in sources.items()}, Path(folder) / "model.safetensors")
         moves = [Move(piece) for piece in expr.pieces(window)]
-        Transfer(Checkpoint(folder), budget).fill([Fill(Target("t", local.fill_(-1), []), moves)])
+        TensorReader(Checkpoint(folder), budget).fill(
+            [Fill(LocalTensor("t", local.fill_(-1), []), moves)]
+        )
 
     assert torch.equal(local.cpu(), expected)
 
@@ -99,7 +101,7 @@ def test_column_shards_read_through_short_gaps_and_skip_long_ones(file):
     assert (long.requests, long.bytes_moved) == (8, 8 * 128 * 4)
 
 
-def test_neighbouring_tensors_share_requests(file):
+def test_neighboring_tensors_share_requests(file):
     tensors = {f"t{i:04}": noise(3) + i for i in range(3000)}
     state = blanks(tensors)
     assert load(state, file(**tensors)).requests == 3

@@ -15,9 +15,9 @@ import torch.distributed as dist
 
 import dcp_hf
 from dcp_hf.storage import outages
-from dcp_hf.storage.saving import marks, workspace
-from dcp_hf.storage.saving.marks import Roster, bits_of
-from dcp_hf.storage.saving.workspace import Stopped, Workspace
+from dcp_hf.storage.commit import marks, workspace
+from dcp_hf.storage.commit.marks import Roster, bits_of
+from dcp_hf.storage.commit.workspace import Stopped, Workspace
 from dcp_hf.storage.stores.posix import PosixStore
 from dcp_hf.storage.stores.store import Abilities, Entry, Store
 from harness import worlds

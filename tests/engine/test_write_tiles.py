@@ -14,9 +14,9 @@ from hypothesis import strategies as st
 
 import dcp_hf
 from benchmarks.race import peak_growth
+from dcp_hf.engine import sums
+from dcp_hf.engine.tiles import Tile
 from dcp_hf.pieces import Window
-from dcp_hf.storage.saving import sums
-from dcp_hf.storage.saving.tiles import Tile
 from harness import worlds
 from tests.support.devices import DEVICES
 from tests.support.loading import stored

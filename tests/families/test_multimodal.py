@@ -153,14 +153,14 @@ def test_a_speech_generator_goes_only_with_the_setting_that_needs_it(specimen, t
     pretrained(tmp_path / "out", zoo.model_class("qwen3_omni_moe"))
 
 
-def quantise(path, folder):
+def quantize(path, folder):
     state = dcp_hf.megatron.state_dict(language_model(path))
     load(state, path)
     save(state, folder, source=path, quantize="fp8")
 
 
 def test_an_fp8_export_excludes_the_tower_under_both_of_its_names(specimen, tmp_path):
-    worlds.run(1, quantise, specimen("qwen2_5_vl").path, tmp_path)
+    worlds.run(1, quantize, specimen("qwen2_5_vl").path, tmp_path)
     left = read_json(tmp_path / "config.json")["quantization_config"]["modules_to_not_convert"]
     assert {"visual.blocks.0.attn.qkv", "model.visual.blocks.0.attn.qkv"} <= set(left)
     found = stored(tmp_path)

@@ -45,7 +45,7 @@ def test_a_folder_comes_back_as_it_went(place, tmp_path):
     (tmp_path / "up" / "deep").mkdir(parents=True)
     for name, data in files.items():
         (tmp_path / "up" / name).write_bytes(data)
-    (place / "ab").put("neighbour", b"x")
+    (place / "ab").put("neighbor", b"x")
     down = (place / "a").upload(tmp_path / "up").download(tmp_path / "down")
 
     assert (place / "a").objects() == {name: len(data) for name, data in files.items()}

@@ -58,9 +58,9 @@ def test_fp8_is_rounded_once_and_blocks_may_straddle_heads(tmp_path, variant, dt
     coded = dict(hf)
     for name, tensor in hf.items():
         if name.endswith(fp8.LINEAR):
-            pair = fp8.quantise(fp8.uneven(*tensor.shape, seed=len(coded)), block)
+            pair = fp8.quantize(fp8.uneven(*tensor.shape, seed=len(coded)), block)
             coded[name], coded[f"{name}_scale_inv"] = pair
-            hf[name] = fp8.dequantise(*pair, block).to(dtype or torch.bfloat16)
+            hf[name] = fp8.dequantize(*pair, block).to(dtype or torch.bfloat16)
         elif dtype and not any(each in name for each in ("norm", ".gate.")):
             hf[name] = tensor.to(dtype)
     source = write(tmp_path / "hf", coded, quantization_config=fp8.settings(block))

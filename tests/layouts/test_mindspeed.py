@@ -17,8 +17,8 @@ import dcp_hf
 from dcp_hf import HFLoadPlanner, HFSavePlanner, Resharder, rank_layout
 from dcp_hf.catalog import TensorInfo
 from dcp_hf.cli import main
-from dcp_hf.layouts.archives import Absent, frame_of
 from dcp_hf.storage.distcp.archives import locate_models
+from dcp_hf.storage.distcp.skeleton import Absent, frame_of
 from harness import worlds
 from tests.support import mindformers
 from tests.support.loading import assert_same, load, refusal, stored

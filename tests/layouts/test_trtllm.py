@@ -151,11 +151,11 @@ def test_weight_only_pads_the_mlps_and_names_what_stays_float(
     assert config["quantization"] == {"quant_algo": algorithm, "kv_cache_quant_algo": "FP8"}
     matrices = [name for name, tensor in ranks[0].items() if tensor.ndim > 1]
     modules = ("attention.qkv", "mlp.shared_expert.fc", "mlp.shared_expert.proj")
-    quantised = {f"{n}.{module}" for n in (0, 1) for module in modules} | {"0.mlp.fc", "0.mlp.proj"}
+    quantized = {f"{n}.{module}" for n in (0, 1) for module in modules} | {"0.mlp.fc", "0.mlp.proj"}
     # The loader matches tensors' names, and the model its modules'.
     for names in (matrices, [name.removesuffix(".weight") for name in matrices]):
         left = [name for name in names if not any(fnmatchcase(name, glob) for glob in globs)]
-        assert {name.split(".", 2)[2].removesuffix(".weight") for name in left} == quantised
+        assert {name.split(".", 2)[2].removesuffix(".weight") for name in left} == quantized
     holders = [f"transformer.layers.{layer}.mlp" for layer in (0, 1)]
     assert [any(fnmatchcase(name, glob) for glob in globs) for name in holders] == [False, True]
 

@@ -1,4 +1,4 @@
-"""The `trtllm` layout for quantised sources: its codes must decode to what the source's do."""
+"""The `trtllm` layout for quantized sources: its codes must decode to what the source's do."""
 
 from fnmatch import fnmatchcase
 
@@ -117,9 +117,9 @@ def test_int4_is_repacked_and_its_mlp_padded(reference, tmp_path, case, zeros, s
             torch.testing.assert_close(found[name], tensor, rtol=1e-6, atol=limit, msg=name)
 
 
-def test_mixed_precision_lists_its_layers_and_an_exclusion_dequantises(reference, tmp_path):
+def test_mixed_precision_lists_its_layers_and_an_exclusion_dequantizes(reference, tmp_path):
     source, values = reference("modelopt-mixed")
-    with pytest.raises(dcp_hf.Error, match=r"quantised otherwise(.|\n)*layers.1.mlp.proj"):
+    with pytest.raises(dcp_hf.Error, match=r"quantized otherwise(.|\n)*layers.1.mlp.proj"):
         convert(source, tmp_path)
     settings = convert(source, tmp_path, tp=2, exclude=["*.1.mlp.*"], kv_cache="fp8")
     assert settings == {"quant_algo": "MIXED_PRECISION", "kv_cache_quant_algo": "FP8"}
@@ -199,7 +199,7 @@ def encode(algorithm, shape, generator):
     return {"weight": codes, "weight_scale": blocks, "weight_scale_2": whole, **inputs}, values
 
 
-def quantised_moe(specimen, folder, algorithm):
+def quantized_moe(specimen, folder, algorithm):
     """Qwen2-MoE with its attention left in float, and the values of its weights."""
     widths = {"moe_intermediate_size": 128, "shared_expert_intermediate_size": 256}
     plain = specimen(
@@ -219,7 +219,7 @@ def quantised_moe(specimen, folder, algorithm):
 
 @pytest.mark.parametrize("algorithm", ["FP8", "NVFP4", "W4A16_AWQ"])
 def test_each_expert_has_a_scale_and_all_share_their_input_scale(specimen, tmp_path, algorithm):
-    source, values = quantised_moe(specimen, tmp_path / "hf", algorithm)
+    source, values = quantized_moe(specimen, tmp_path / "hf", algorithm)
     settings = convert(source, tmp_path / "trt", tp=4, ep=2, pp=2)
     assert settings["quant_algo"] == algorithm
     assert f"{LAYER}attention.qkv*" in settings["exclude_modules"]
@@ -243,7 +243,7 @@ def test_what_tensorrt_llm_has_no_kernel_for_is_refused(reference, specimen, tmp
             tensors.pop(name) for name in list(tensors) if name.endswith(suffix)
         ]
 
-    def dequantise_k(tensors):
+    def dequantize_k(tensors):
         lacking(("k_proj.weight_scale", "k_proj.input_scale"))(tensors)
         tensors[f"{HF_LAYER}self_attn.k_proj.weight"] = torch.randn(128, 256)
 
@@ -251,8 +251,8 @@ def test_what_tensorrt_llm_has_no_kernel_for_is_refused(reference, specimen, tmp
         tensors[f"{HF_LAYER}mlp.experts.3.up_proj.pre_quant_scale"] *= 2
 
     static, out = reference("ct-fp8-tensor")[0], tmp_path / "out"
-    awq, _ = quantised_moe(specimen, tmp_path / "awq", "W4A16_AWQ")
-    moe, _ = quantised_moe(specimen, tmp_path / "moe", "FP8")
+    awq, _ = quantized_moe(specimen, tmp_path / "awq", "W4A16_AWQ")
+    moe, _ = quantized_moe(specimen, tmp_path / "moe", "FP8")
     nvfp4 = reference("modelopt-nvfp4")[0]
     others = (
         "fp8-block",
@@ -262,9 +262,9 @@ def test_what_tensorrt_llm_has_no_kernel_for_is_refused(reference, specimen, tmp
         "gptq-desc-act",
     )
     for named, source, options in (
-        *(("quantised otherwise", reference(case)[0], {}) for case in others),
-        ("quantised otherwise", rewrite(nvfp4, tmp_path / "a", lacking("input_scale")), {}),
-        ("not quantised alike", rewrite(static, tmp_path / "b", dequantise_k), {}),
+        *(("quantized otherwise", reference(case)[0], {}) for case in others),
+        ("quantized otherwise", rewrite(nvfp4, tmp_path / "a", lacking("input_scale")), {}),
+        ("not quantized alike", rewrite(static, tmp_path / "b", dequantize_k), {}),
         ("without experts", rewrite(moe, tmp_path / "c", lacking("input_scale")), {}),
         ("config.json implies", rewrite(static, tmp_path / "d", intermediate_size=256), {}),
         ("starts from float", static, {"weight_only": "int8"}),

@@ -192,7 +192,7 @@ def per_tensor(source, folder):
 
     def encode(tensors):
         for name in [name for name in tensors if name.endswith(fp8.LINEAR)]:
-            tensors[name], scale = fp8.quantise(tensors[name], tensors[name].shape)
+            tensors[name], scale = fp8.quantize(tensors[name], tensors[name].shape)
             tensors[name + "_scale"] = scale.reshape(())
             tensors[name.removesuffix("weight") + "input_scale"] = torch.rand(
                 (), generator=generator
@@ -245,7 +245,7 @@ def test_a_split_that_cuts_a_block_needs_a_dtype(saved, tmp_path):
     assert "quantization_config" not in config_of(tmp_path / "out")
 
 
-def test_ranks_quantise_a_shared_matrix_with_one_scale(saved, tmp_path):
+def test_ranks_quantize_a_shared_matrix_with_one_scale(saved, tmp_path):
     plain = saved("qwen3_moe", num_hidden_layers=1).path
     wanted = expected(per_tensor(plain, tmp_path / "fp8"), tp=2, tp_rank=1)
     wanted = {name: each for name, each in wanted.items() if "input_scale" not in name}

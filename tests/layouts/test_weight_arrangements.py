@@ -213,24 +213,24 @@ def test_experts_however_the_file_keeps_them(tmp_path, family, settings, edit):
 
 def test_gpt_oss_in_mxfp4(reference, tmp_path):
     folder, _ = reference("mxfp4")
-    dequantising = {
+    dequantizing = {
         "quantization_config": transformers.Mxfp4Config(dequantize=True),
         "dtype": torch.float32,
     }
     # Older releases leave the experts in bfloat16, which holds their values exactly.
-    expected = zoo.logits_of(pretrained(folder, **dequantising).float())
+    expected = zoo.logits_of(pretrained(folder, **dequantizing).float())
     again = {"quantize": "source"}
 
     for logits, _ in worlds.run(2, round_trip, folder, tmp_path, {"dp": 2, "ep": 2}, None, again):
         assert (logits - expected[..., :VOCAB]).abs().max() < 1e-4
-    assert torch.equal(zoo.logits_of(pretrained(tmp_path, **dequantising).float()), expected)
+    assert torch.equal(zoo.logits_of(pretrained(tmp_path, **dequantizing).float()), expected)
 
 
 @pytest.mark.parametrize("family", ["qwen3_next", "phi3", "deepseek_v32"])
 def test_fp8_blocks_under_fused_and_permuted_rows(specimen, tmp_path, family):
-    quantised, plain = fp8.twins(specimen(family).path, tmp_path, (8, 8))
+    quantized, plain = fp8.twins(specimen(family).path, tmp_path, (8, 8))
     expected = zoo.logits_of(pretrained(plain))
-    for logits, _ in worlds.run(2, round_trip, quantised, tmp_path / "out", {"tp": 2}):
+    for logits, _ in worlds.run(2, round_trip, quantized, tmp_path / "out", {"tp": 2}):
         assert (logits - expected).abs().max() < 1e-4
 
 

@@ -130,7 +130,7 @@ def test_a_merge_into_bf16_rounds_once_and_is_reported(llama, tmp_path):
     assert_same(model.state_dict(), before)
 
 
-def test_a_merge_is_quantised_as_the_merged_model_would_be(llama, tmp_path):
+def test_a_merge_is_quantized_as_the_merged_model_would_be(llama, tmp_path):
     model, options = tuned(llama), {"source": llama.path, "quantize": "fp8-channel"}
     save(model.state_dict(), tmp_path / "ours", saving(model, merge_adapter=True), **options)
     save(model.merge_and_unload().state_dict(), tmp_path / "peft", **options)

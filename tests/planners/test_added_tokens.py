@@ -14,8 +14,8 @@ from tokenizers import Tokenizer, models
 
 import dcp_hf
 from dcp_hf import HFLoadPlanner, HFSavePlanner
-from dcp_hf.planners.vocabulary import rows_in_use
-from dcp_hf.storage.saving.samples import summarize_rows
+from dcp_hf.engine.samples import summarize_rows
+from dcp_hf.planners.save.vocabulary import rows_in_use
 from harness import worlds
 from tests.support.loading import load, stored
 from tests.support.megatron_models import build
@@ -186,7 +186,7 @@ def test_a_conversion_keeps_added_tokens(layout, settings, saved, tmp_path):
 
 @pytest.mark.parametrize("text", ["{", "[]", json.dumps({"added_tokens": [3], "model": []})])
 def test_a_damaged_tokenizer_counts_no_tokens(text):
-    from dcp_hf.storage.tokenizer import tokenizer_size
+    from dcp_hf.storage.side_files.tokenizer import tokenizer_size
 
     assert tokenizer_size(lambda name: text.encode()) == 0
 

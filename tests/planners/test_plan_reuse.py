@@ -14,8 +14,8 @@ import dcp_hf
 from dcp_hf import HFSavePlanner, extend
 from dcp_hf.families import registry
 from dcp_hf.layouts import custom
-from dcp_hf.planners.stocktaking import Stocktaker
-from dcp_hf.storage.saving import schedule
+from dcp_hf.planners.save.local_planning import Stocktaker
+from dcp_hf.saving import schedule
 from harness import worlds
 from tests.support.loading import load, rewrite, stored
 from tests.support.megatron_models import build

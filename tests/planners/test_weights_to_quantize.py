@@ -21,7 +21,7 @@ LEFT = [
     *("model.visual.blocks.0.attn.qkv", "mlp1.1", "vpm.encoder.layers.0.mlp.fc1"),
     *("transformer.output_layer", "v_head.summary", "lm_head"),
 ]
-QUANTISED = [
+QUANTIZED = [
     *("mtp.layers.0.self_attn.q_proj", "model.mtp_block.0.mlp.up_proj"),
     *(LAYER + f"mlp.{name}" for name in ("gate_proj", "shared_expert.gate_proj", "fc1", "c_fc")),
     *(LAYER + f"linear_attn.{name}" for name in ("in_proj_qkvz", "in_proj_z", "out_proj")),
@@ -41,28 +41,28 @@ def listed_in(folder):
 
 @pytest.mark.parametrize("quantize", ["fp8", "fp8-channel", "mxfp4"])
 def test_what_releases_leave_is_left_and_listed(tmp_path, quantize):
-    state = {f"{name}.weight": fp8.uneven(8, 32).bfloat16() for name in [*LEFT, *QUANTISED]}
+    state = {f"{name}.weight": fp8.uneven(8, 32).bfloat16() for name in [*LEFT, *QUANTIZED]}
     save(state, tmp_path, quantize=quantize)
-    assert codes_in(tmp_path) == set(QUANTISED)
+    assert codes_in(tmp_path) == set(QUANTIZED)
     assert listed_in(tmp_path) == set(LEFT)
 
 
 @pytest.mark.parametrize("quantize", [None, "fp8"])
 def test_a_projection_that_is_trained_in_fp8_is_still_saved_as_values(tmp_path, quantize):
-    codes, scales = fp8.quantise(fp8.uneven(8, 32))
+    codes, scales = fp8.quantize(fp8.uneven(8, 32))
     state = {"norm.weight": torch.ones(32)}
     for name in ("mtp.fc", "mtp.layers.0.mlp.up_proj"):
         state |= {f"{name}.weight": codes.clone(), f"{name}.weight_scale_inv": scales.clone()}
     save(state, tmp_path, config={"hidden_size": 32}, quantize=quantize)
     assert codes_in(tmp_path) == {"mtp.layers.0.mlp.up_proj"}
     assert "mtp.fc" in listed_in(tmp_path)
-    assert torch.equal(stored(tmp_path)["mtp.fc.weight"], fp8.dequantise(codes, scales))
+    assert torch.equal(stored(tmp_path)["mtp.fc.weight"], fp8.dequantize(codes, scales))
 
 
 def test_what_an_fp8_source_leaves_is_left_in_another_fp8_scheme(saved, tmp_path):
     def encode(tensors):
         for name in [name for name in tensors if ".mlp." in name]:
-            tensors[name], tensors[f"{name}_scale_inv"] = fp8.quantise(tensors[name])
+            tensors[name], tensors[f"{name}_scale_inv"] = fp8.quantize(tensors[name])
 
     source = saved("llama").path
     release = rewrite(source, tmp_path / "in", encode, quantization_config=fp8.settings())
@@ -72,7 +72,7 @@ def test_what_an_fp8_source_leaves_is_left_in_another_fp8_scheme(saved, tmp_path
 
 
 def test_a_new_layer_joins_the_exclusions_of_modelopt_s_own_file(tmp_path):
-    codes, scale = fp8.quantise(fp8.uneven(8, 32))
+    codes, scale = fp8.quantize(fp8.uneven(8, 32))
     state = {"up.weight": codes, "up.weight_scale": scale.reshape(())}
     source = fp8.write(tmp_path / "in", state)
     settings = {"quantization": {"quant_algo": "FP8", "exclude_modules": ["lm_head"]}}

@@ -1,4 +1,4 @@
-"""Loading with dequantisation. Expected values come from each format's own library."""
+"""Loading with dequantization. Expected values come from each format's own library."""
 
 import json
 import math
@@ -15,8 +15,8 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
 import dcp_hf
-from dcp_hf.layouts.resolved import Resolved
-from dcp_hf.layouts.targets import box_target
+from dcp_hf.state_dict.values import Resolved
+from dcp_hf.tensors.local import from_box
 from harness import worlds
 from harness.references import CASES
 from tests.support import fp8, models
@@ -38,7 +38,7 @@ def assert_decoded(case, actual, expected):
 
 
 def shard(name, local, shape, start):
-    return {name: Resolved([box_target(name, local, tuple(shape), tuple(start))])}
+    return {name: Resolved([from_box(name, local, tuple(shape), tuple(start))])}
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -143,7 +143,7 @@ def test_every_fp4_code_has_its_value_under_every_exponent(tmp_path):
     ranks=st.tuples(st.integers(1, 5), st.integers(1, 3)),
 )
 def test_blocks_of_any_size_with_partial_ones_at_the_edges(tmp_path_factory, shape, block, ranks):
-    codes, scales = fp8.quantise(fp8.uneven(*shape), block)
+    codes, scales = fp8.quantize(fp8.uneven(*shape), block)
     tensors = {"a.weight": codes, "a.weight_scale_inv": scales}
     folder = write(tmp_path_factory.mktemp("blocks"), tensors, fp8.settings(block))
     whole, sizes = torch.empty(shape), [-(-a // b) for a, b in zip(shape, ranks, strict=True)]
@@ -152,7 +152,7 @@ def test_blocks_of_any_size_with_partial_ones_at_the_edges(tmp_path_factory, sha
         state = shard("a.weight", whole[part], shape, [each.start for each in part])
         load(state, folder, dcp_hf.HFLoadPlanner())
 
-    assert torch.equal(whole, fp8.dequantise(codes, scales, block))
+    assert torch.equal(whole, fp8.dequantize(codes, scales, block))
 
 
 def test_a_rank_reads_only_the_codes_and_scales_under_its_shard(reference):
@@ -239,7 +239,7 @@ def test_fp4_experts_of_the_fp8_method(tmp_path):
     assert_same(copy, tensors)
 
 
-def test_names_like_those_of_scales_mean_nothing_in_an_unquantised_checkpoint(tmp_path):
+def test_names_like_those_of_scales_mean_nothing_in_an_unquantized_checkpoint(tmp_path):
     names = ["a.weight", "a.scale", "a.weight_scale", "a.k_scale", "b.up_proj_blocks", "c.scales"]
     tensors = {name: fp8.uneven(2, 2, seed=seed) for seed, name in enumerate(names)}
     state = {f"_orig_mod.{name}": tensor for name, tensor in blanks(tensors).items()}
@@ -363,7 +363,7 @@ def test_an_unknown_format_can_still_be_read_as_it_is_stored(reference, tmp_path
 
 
 def test_a_value_too_large_for_the_model_is_an_error(tmp_path):
-    codes, scales = fp8.quantise(torch.full((2, 2), 1e5))
+    codes, scales = fp8.quantize(torch.full((2, 2), 1e5))
     folder = write(tmp_path, {"a.weight": codes, "a.weight_scale_inv": scales})
     assert "a.weight holds 100000" in refusal({"a.weight": torch.empty(2, 2).half()}, folder)
 
@@ -386,9 +386,9 @@ def test_another_planner_is_served_values_or_codes(case, reference):
 
 def test_gpt_oss_has_the_logits_that_transformers_gives_it(reference):
     folder, _ = reference("mxfp4")
-    dequantising = transformers.Mxfp4Config(dequantize=True)
+    dequantizing = transformers.Mxfp4Config(dequantize=True)
     # Older releases leave the experts in bfloat16, which holds their values exactly.
-    theirs = pretrained(folder, quantization_config=dequantising, dtype=torch.float32).float()
+    theirs = pretrained(folder, quantization_config=dequantizing, dtype=torch.float32).float()
     ours = models.blank(theirs.config)
 
     load(ours.state_dict(), folder)
@@ -438,16 +438,16 @@ WORLDS = {
 @pytest.mark.parametrize(
     ("family", "sizes", "block", "world", "parallel"), WORLDS.values(), ids=WORLDS
 )
-def test_an_fp8_model_has_the_logits_of_its_dequantised_twin(
+def test_an_fp8_model_has_the_logits_of_its_dequantized_twin(
     saved, tmp_path, record_property, family, sizes, block, world, parallel
 ):
     checkpoint = saved(family, **sizes)
-    quantised, plain = fp8.twins(checkpoint.path, tmp_path, block)
+    quantized, plain = fp8.twins(checkpoint.path, tmp_path, block)
     with torch.no_grad():
         expected = pretrained(plain)(models.TOKENS).logits
 
     run = run_megatron if parallel else run_fsdp
-    results = worlds.run(world, run, checkpoint.config, quantised, parallel)
+    results = worlds.run(world, run, checkpoint.config, quantized, parallel)
 
     worst = max(float((logits - expected).abs().max()) for logits in results)
     record_property("largest_difference", worst)

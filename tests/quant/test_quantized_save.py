@@ -1,4 +1,4 @@
-"""Quantising as a save writes. The output is read by transformers and compressed-tensors."""
+"""Quantizing as a save writes. The output is read by transformers and compressed-tensors."""
 
 import math
 import tempfile
@@ -25,7 +25,7 @@ from tests.support.devices import DEVICES
 from tests.support.hosts import save_as, states_of
 from tests.support.loading import blanks, load, rewrite, stored
 from tests.support.mounts import sequential_only
-from tests.support.quantized import SIZES, encoded, quantised
+from tests.support.quantized import SIZES, encoded, quantized
 from tests.support.saving import assert_stores, files_of, pretrained, read_json, refused, save
 
 STACK = "mlp.experts.down_proj"
@@ -65,7 +65,7 @@ def jobs(draw):
     return quantize, tensors, boxes, hosts, random.choice(["disk", "sequential", "memory"])
 
 
-@pytest.mark.filterwarnings("ignore:Where it has to dequantise")
+@pytest.mark.filterwarnings("ignore:Where it has to dequantize")
 @settings(max_examples=80)
 @given(jobs(), st.sampled_from(["64KiB", "256MiB"]))
 def test_the_bytes_do_not_depend_on_how_the_weight_is_cut(job, budget):
@@ -139,7 +139,7 @@ def test_the_output_opens_in_transformers(saved, tmp_path, family, sizes, quanti
 
     save(checkpoint.state, tmp_path, source=checkpoint.path, quantize=quantize)
 
-    assert_stores(tmp_path, quantised(stored(checkpoint.path), quantize))
+    assert_stores(tmp_path, quantized(stored(checkpoint.path), quantize))
     options = {"quantization_config": transformers.CompressedTensorsConfig(run_compressed=False)}
     theirs = pretrained(tmp_path, dtype=torch.float32, **({} if quantize == "fp8" else options))
     ours = blanks(checkpoint.state)
@@ -161,8 +161,8 @@ def test_gpt_oss_gets_its_own_format(reference, tmp_path):
     assert found.keys() == stored(source).keys()
     unpacked = convert_moe_packed_tensors(found[f"{name}_blocks"], found[f"{name}_scales"])
     assert torch.equal(unpacked.float(), values[name])
-    dequantising = transformers.Mxfp4Config(dequantize=True)
-    model = pretrained(tmp_path / "out", quantization_config=dequantising, dtype=torch.float32)
+    dequantizing = transformers.Mxfp4Config(dequantize=True)
+    model = pretrained(tmp_path / "out", quantization_config=dequantizing, dtype=torch.float32)
     assert torch.equal(model.state_dict()[name].float(), values[name])
 
 
@@ -210,13 +210,13 @@ def test_transformers_expects_codes_just_where_there_are_some(tmp_path, name, si
         ("Llama4ForCausalLM", TEXT | {"num_local_experts": 2, "num_key_value_heads": 2}, "stacks"),
     ],
 )
-def test_layers_that_transformers_would_not_decode_are_not_quantised(tmp_path, name, sizes, cause):
+def test_layers_that_transformers_would_not_decode_are_not_quantized(tmp_path, name, sizes, cause):
     cls = getattr(transformers, name)
     config = cls.config_class(**sizes)
     assert cause in refused(cls(config).state_dict(), tmp_path, config=config, quantize="fp8")
 
 
-def test_a_layers_experts_are_quantised_together_or_not_at_all(saved, tmp_path):
+def test_a_layers_experts_are_quantized_together_or_not_at_all(saved, tmp_path):
     checkpoint = saved("qwen3_moe")
     save(checkpoint.state, tmp_path, source=checkpoint.path, quantize="mxfp4")
     assert {name.split(".")[3] for name in stored(tmp_path) if "packed" in name} == {"self_attn"}
@@ -269,14 +269,14 @@ def test_real_ranks_write_the_same_bytes_to_a_disk_and_a_bucket(saved, tmp_path,
     worlds.run(4, run, checkpoint.config, checkpoint.path, place.url, options)
 
     for quantize in ("fp8", "fp8-channel", "mxfp4"):
-        assert_stores(tmp_path / quantize, expected := quantised(stored(checkpoint.path), quantize))
+        assert_stores(tmp_path / quantize, expected := quantized(stored(checkpoint.path), quantize))
         found = {name: torch.zeros_like(tensor) for name, tensor in expected.items()}
         load(found, f"{place.url}/{quantize}", dcp_hf.HFLoadPlanner(layout="plain"), **options)
         assert all(fp8.same_bits(found[name], tensor) for name, tensor in expected.items())
 
 
 @pytest.mark.parametrize("case", ["fp8-block", "modelopt-fp8", "gptq-desc-act", "ct-nvfp4"])
-def test_saved_in_bf16_no_trace_of_the_quantisation_is_left(case, reference, tmp_path):
+def test_saved_in_bf16_no_trace_of_the_quantization_is_left(case, reference, tmp_path):
     source, values = reference(case)
     state = {name: tensor.bfloat16() for name, tensor in values.items()}
     save(stored(source), tmp_path, source=source)

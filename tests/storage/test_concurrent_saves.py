@@ -18,7 +18,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Shard, distribute_tensor
 
 import dcp_hf
-from dcp_hf.storage.saving.schedule import Scheduler
+from dcp_hf.saving.schedule import Scheduler
 from dcp_hf.storage.stores.objects import ObjectStore
 from dcp_hf.storage.stores.posix import PosixStore
 from harness import worlds

@@ -18,7 +18,7 @@ import torch.distributed.checkpoint as dcp
 
 import dcp_hf
 from dcp_hf.storage import mounts
-from dcp_hf.storage.saving import workspace
+from dcp_hf.storage.commit import workspace
 from tests.support.commits import OTHER_CONFIG, newer, prepare, save_adapter, views, which_adapter
 from tests.support.folders import put
 from tests.support.hosts import cut, save_as
@@ -208,7 +208,7 @@ def test_without_delete_a_fresh_save_is_safe_wherever_it_dies(tmp_path, source):
 def test_without_delete_the_whole_shards_of_a_failed_save_are_not_loaded(tmp_path, source):
     failure = dcp_hf.Error("Replicas differ.")
     with mountpoint(tmp_path, allow_delete=False):
-        with mock.patch("dcp_hf.storage.saving.template.Template.check_reads", side_effect=failure):
+        with mock.patch("dcp_hf.saving.source.SaveSource.check_reads", side_effect=failure):
             refused(source.state, tmp_path / "out", source=source.path)
         assert "--allow-delete" in refused(source.state, tmp_path / "out", source=source.path)
     assert stored(tmp_path / "out").keys() == source.state.keys()
@@ -261,7 +261,7 @@ def test_without_delete_staged_pieces_stay_only_if_they_must(
 
 def test_without_delete_a_rank_that_fails_still_stops_the_others(tmp_path):
     _, states = cut(0, 4, 8, (8, 16))
-    states[2]["t5"].targets[0].tensor[0, 0] = 1e9
+    states[2]["t5"].local_tensors[0].tensor[0, 0] = 1e9
     with mountpoint(tmp_path, allow_delete=False), pytest.raises(dcp_hf.Error, match="t5 holds"):
         save_as(states, "abcd", tmp_path / "out", dtype="float16")
 

@@ -75,7 +75,7 @@ def test_a_writer_that_is_sent_to_another_process_leaves_the_source_kept(step, t
     assert (tmp_path / "step-3" / "tokenizer.json").read_bytes() == TOKENIZER
 
 
-def test_a_pruned_source_keeps_its_quantisation(saved, tmp_path):
+def test_a_pruned_source_keeps_its_quantization(saved, tmp_path):
     source, values = fp8.twins(saved("llama").path, tmp_path / "in", (16, 16))
     reader, state = loaded(source, values)
     save(state, tmp_path / "a", source=reader)

@@ -24,12 +24,12 @@ from safetensors.torch import save, save_file
 
 import dcp_hf
 from dcp_hf import HFLoadPlanner, HFReader, HFWriter
-from dcp_hf.layouts.targets import Target
-from dcp_hf.planners.moves import Fill, Move
+from dcp_hf.engine.read import TensorReader
+from dcp_hf.planners.copy import Fill, Move
 from dcp_hf.storage import outages
 from dcp_hf.storage.checkpoint import Checkpoint
 from dcp_hf.storage.remote import filesystems, native_s3, ranges
-from dcp_hf.storage.transfer import Transfer
+from dcp_hf.tensors.local import LocalTensor
 from harness import worlds
 from harness.proxy import proxied
 from harness.stores import KEY, SECRET
@@ -152,7 +152,9 @@ def test_any_piece_is_fetched_as_torch_would_index_it(shard, dtype, budget, max_
         mock.patch.object(filesystems, "Answer", in_pieces),
     ):
         moves = [Move(each) for each in expr.pieces(window)]
-        Transfer(Checkpoint(url), budget).fill([Fill(Target("t", local.fill_(-1), []), moves)])
+        TensorReader(Checkpoint(url), budget).fill(
+            [Fill(LocalTensor("t", local.fill_(-1), []), moves)]
+        )
 
     assert torch.equal(local, expected)
 

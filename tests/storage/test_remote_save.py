@@ -119,7 +119,7 @@ def test_any_cut_gives_parts_that_s3_accepts(job, least, factor, uniform):
     with (
         tempfile.TemporaryDirectory(dir="/dev/shm") as folder,
         mock.patch.object(objects, "MAX_PARTS", 20),
-        mock.patch("dcp_hf.storage.writer.open_store") as opened,
+        mock.patch("dcp_hf.dcp.writer.open_store") as opened,
     ):
         opened.return_value = Parted(dcp_hf.storage.urls.connect(f"file://{folder}"), sizes)
         save_as(states, hosts, folder, **options)
@@ -164,7 +164,7 @@ def test_a_lost_answer_to_any_write_is_neither_a_failure_nor_litter(place, tmp_p
 def test_a_failed_save_leaves_the_prefix_as_it_was(place, source):
     before = {name: place.get(name) for name in place.upload(source.path).objects()}
     _, states = cut(1, 2, 3, (3000, 1024))
-    states[1]["t2"].targets[0].tensor[-1, -1] = 1e9
+    states[1]["t2"].local_tensors[0].tensor[-1, -1] = 1e9
     with pytest.raises(dcp_hf.Error, match="t2 holds"):
         save_as(states, "ab", **to(place, overwrite=True, dtype="float16", config={"a": 1}))
     assert {name: place.get(name) for name in place.objects()} == before

@@ -5,10 +5,10 @@ import math
 import torch
 from hypothesis import strategies as st
 
-from dcp_hf.layouts.targets import Target
+from dcp_hf.engine.read import TensorReader
 from dcp_hf.pieces import Stored, Window, Zeros, concat, stack
-from dcp_hf.planners.moves import Fill, Move
-from dcp_hf.storage.transfer import Transfer
+from dcp_hf.planners.copy import Fill, Move
+from dcp_hf.tensors.local import LocalTensor
 
 shapes = st.lists(st.integers(1, 6), min_size=1, max_size=3).map(tuple)
 
@@ -98,6 +98,6 @@ def read_box(checkpoint, start, local, budget=2**28):
     """Fills `local` from the box at `start` of the tensor "w"."""
     (window,) = Window.box(start, local.shape, local.stride())
     (piece,) = Stored("w", checkpoint.info("w").shape).pieces(window)
-    transfer = Transfer(checkpoint, budget)
-    transfer.fill([Fill(Target("w", local, []), [Move(piece)])])
+    transfer = TensorReader(checkpoint, budget)
+    transfer.fill([Fill(LocalTensor("w", local, []), [Move(piece)])])
     return transfer

@@ -19,7 +19,7 @@ def blocks(shape, block):
         yield at, tuple(slice(i * n, (i + 1) * n) for i, n in zip(at, block, strict=True))
 
 
-def quantise(values, block=(128, 128), *, exponents=False):
+def quantize(values, block=(128, 128), *, exponents=False):
     """The codes, and the scales that they are multiplied by."""
     values = values.float()
     codes = torch.empty(values.shape, dtype=E4M3)
@@ -31,7 +31,7 @@ def quantise(values, block=(128, 128), *, exponents=False):
     return codes, scales
 
 
-def dequantise(codes, scales, block=(128, 128)):
+def dequantize(codes, scales, block=(128, 128)):
     values = codes.float()
     for at, part in blocks(codes.shape, block):
         values[part] *= scales[at].float()
@@ -62,10 +62,10 @@ def write(folder, tensors, scheme=None):
 
 
 def twins(source, folder, block=(128, 128), *, exponents=False, **config):
-    """A model's checkpoint in FP8, and the same dequantised into fp32."""
+    """A model's checkpoint in FP8, and the same dequantized into fp32."""
     values, folder = stored(source), folder.resolve()
     pairs = {
-        n: quantise(t, block, exponents=exponents) for n, t in values.items() if n.endswith(LINEAR)
+        n: quantize(t, block, exponents=exponents) for n, t in values.items() if n.endswith(LINEAR)
     }
 
     def encode(tensors):
@@ -73,7 +73,7 @@ def twins(source, folder, block=(128, 128), *, exponents=False, **config):
             tensors.update({name: codes, f"{name}_scale_inv": scales})
 
     def decode(tensors):
-        tensors.update({name: dequantise(*pair, block) for name, pair in pairs.items()})
+        tensors.update({name: dequantize(*pair, block) for name, pair in pairs.items()})
 
     scheme = settings(
         block, activation_scheme="dynamic", scale_fmt="ue8m0" if exponents else "float"

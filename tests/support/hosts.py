@@ -10,9 +10,9 @@ import torch
 from hypothesis import strategies as st
 
 import dcp_hf
-from dcp_hf.layouts.resolved import Resolved
-from dcp_hf.layouts.targets import box_target
-from dcp_hf.planners import sharing
+from dcp_hf.planners.save import replicas
+from dcp_hf.state_dict.values import Resolved
+from dcp_hf.tensors.local import from_box
 
 PAGE = 256
 
@@ -35,7 +35,7 @@ def save_as(states, hosts, path, around=lambda rank, write: write(), least_cut=6
         return around(rank, lambda: writers[rank].write_data(plans[rank], planners[rank]).value())
 
     with ExitStack() as stack:
-        stack.enter_context(mock.patch.object(sharing, "_LEAST_CUT", least_cut))
+        stack.enter_context(mock.patch.object(replicas, "_LEAST_CUT", least_cut))
         # A kept plan would not follow that.
         stack.callback(writers[0].close)
         ranks = [stack.enter_context(ThreadPoolExecutor(1)) for _ in states]
@@ -53,7 +53,7 @@ def states_of(tensors, boxes, world):
     for name, box, ranks in boxes:
         for rank in ranks:
             start, shape = tuple(part.start for part in box), tuple(tensors[name].shape)
-            targets[rank][name].append(box_target(name, tensors[name][box], shape, start))
+            targets[rank][name].append(from_box(name, tensors[name][box], shape, start))
     return [{name: Resolved(each) for name, each in held.items()} for held in targets]
 
 

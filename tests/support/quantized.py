@@ -23,20 +23,20 @@ def encoded(name, values, quantize):
     if values.dim() == 3 and quantize == "mxfp4":
         return dict(zip((f"{name}_blocks", f"{name}_scales"), mxfp4(values.mT), strict=True))
     if values.dim() == 3:
-        parts = zip(*map(fp8.quantise, values), strict=True)
+        parts = zip(*map(fp8.quantize, values), strict=True)
         return dict(zip((name, f"{name}_scale_inv"), map(torch.stack, parts), strict=True))
     if quantize == "mxfp4":
         blocks, scales = mxfp4(values)
         return {f"{name}_packed": blocks.flatten(1), f"{name}_scale": scales}
     if quantize == "fp8-channel":
-        return dict(zip((name, f"{name}_scale"), fp8.quantise(values, (1, 10**9)), strict=True))
-    return dict(zip((name, f"{name}_scale_inv"), fp8.quantise(values), strict=True))
+        return dict(zip((name, f"{name}_scale"), fp8.quantize(values, (1, 10**9)), strict=True))
+    return dict(zip((name, f"{name}_scale_inv"), fp8.quantize(values), strict=True))
 
 
 SIZES = {"hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 2, "head_dim": 64}
 
 
-def quantised(tensors, quantize):
+def quantized(tensors, quantize):
     parts = (
         encoded(n, t, quantize) if n.endswith(fp8.LINEAR) else {n: t} for n, t in tensors.items()
     )

@@ -6,9 +6,9 @@ from functools import partial
 import torch
 
 from dcp_hf.families import Place
-from dcp_hf.layouts import stacks
+from dcp_hf.layouts import frameworks
+from dcp_hf.layouts.framework import Computed, File, Framework, Step, document, shard
 from dcp_hf.layouts.options import Options, option, size
-from dcp_hf.layouts.stack import Computed, File, Stack, Step, document, shard
 from dcp_hf.pieces import concat
 
 
@@ -18,7 +18,7 @@ class ToyOptions(Options):
     doubled: bool = option(False, "store the final norm twice as large")
 
 
-class Toy(Stack):
+class Toy(Framework):
     name, options_class, gate = "toy", ToyOptions, "toy.json"
 
     def files(self):
@@ -56,4 +56,4 @@ class Toy(Stack):
 
 
 def register():
-    stacks.STACKS[Toy.name] = Toy
+    frameworks.STACKS[Toy.name] = Toy

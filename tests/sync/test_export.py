@@ -74,12 +74,12 @@ def export_fsdp(checkpoint):
     assert export.config["quantization_config"]["weight_block_size"] == [128, 128]
 
     for name in [name for name in expected if name.endswith(fp8.LINEAR)]:
-        expected[name], expected[f"{name}_scale_inv"] = fp8.quantise(expected[name])
+        expected[name], expected[f"{name}_scale_inv"] = fp8.quantize(expected[name])
     assert found.keys() == (expected.keys() if dist.get_rank() == 2 else set())
     assert [name for name in found if not fp8.same_bits(found[name], expected[name])] == []
 
 
-def test_blocks_that_span_fsdp_ranks_are_quantised_whole(saved):
+def test_blocks_that_span_fsdp_ranks_are_quantized_whole(saved):
     worlds.run(3, export_fsdp, saved("llama", **TIED, hidden_size=144, intermediate_size=200))
 
 
@@ -91,10 +91,10 @@ def test_the_sources_own_fp8_blocks_and_channels(saved, tmp_path):
 
     blocks = whole(state, source=source, quantize="source", bucket_size=1)
     assert blocks.keys() == stored(source).keys()
-    codes, scales = fp8.quantise(values[name], (16, 8), exponents=True)
+    codes, scales = fp8.quantize(values[name], (16, 8), exponents=True)
     assert fp8.same_bits(blocks[name], codes) and torch.equal(blocks[f"{name}_scale_inv"], scales)
     rows = whole(state, source=source, quantize="fp8-channel")
-    codes, scales = fp8.quantise(values[name], (1, 20))
+    codes, scales = fp8.quantize(values[name], (1, 20))
     assert fp8.same_bits(rows[name], codes) and torch.equal(rows[f"{name}_scale"], scales)
     assert_same(whole(state, source=source), values)
     assert "Only FP8" in error_of(whole, state, source=source, quantize="mxfp4")

@@ -222,7 +222,7 @@ def into_fp8():
     resharder = Resharder(send=send, receive=receive, memory_budget="64KiB")
     send["w.weight"].to_local().mul_(3)
     report = resharder.sync(send=send, receive=receive)
-    expected = fp8.quantise(values * 3)
+    expected = fp8.quantize(values * 3)
     assert fp8.same_bits(receive["w.weight"].to_local(), expected[0].chunk(2)[dist.get_rank()])
     assert torch.equal(scales, expected[1])
     assert report.inexact == ["w.weight"]
@@ -237,11 +237,11 @@ def with_engine_tensors():
     from harness import cpu_engine
 
     values = fp8.uneven(256, 384)
-    held = cpu_engine.quantised(torch.zeros(256, 384), "blockwise-fp32")
+    held = cpu_engine.quantized(torch.zeros(256, 384), "blockwise-fp32")
     own, back = dist.get_rank(), {"w": torch.zeros(256, 384)}
     synced({} if own else {"w": values}, {"w": held} if own else {}, memory_budget="64KiB")
     synced({"w": held} if own else {}, back, memory_budget="64KiB")
-    torch.testing.assert_close(back["w"], fp8.dequantise(*fp8.quantise(values)))
+    torch.testing.assert_close(back["w"], fp8.dequantize(*fp8.quantize(values)))
 
 
 def test_transformer_engines_fp8_tensors_receive_and_send():

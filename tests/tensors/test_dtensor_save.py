@@ -84,7 +84,7 @@ def save_other_kinds(folder):
     assert "redistribute" in refused(partial, folder / "refused", HFSavePlanner())
     assert "more than one shape" in refused({"a": WHOLE[rank:]}, folder / "refused")
     assert "one path" in refused({"a": state["legacy"]}, folder / "refused" / str(rank))
-    with mock.patch("dcp_hf.storage.saving.workspace.ARRIVAL_SECONDS", 0.2):
+    with mock.patch("dcp_hf.storage.commit.workspace.ARRIVAL_SECONDS", 0.2):
         assert "one path" in refused({"a": state["legacy"]}, "memory://not-shared")
 
 

@@ -1,4 +1,4 @@
-"""State dicts that hold codes and scales themselves: they are copied, or else quantised anew."""
+"""State dicts that hold codes and scales themselves: they are copied, or else quantized anew."""
 
 import pytest
 import torch
@@ -14,9 +14,9 @@ from tests.support.fp8 import same_bits, write
 from tests.support.loading import blanks, load, refusal, stored
 from tests.support.saving import assert_stores, read_json, refused, save
 
-CODES, SCALES = fp8.quantise(fp8.uneven(300, 200))
+CODES, SCALES = fp8.quantize(fp8.uneven(300, 200))
 PAIR = {"a.weight": CODES, "a.weight_scale_inv": SCALES}
-VALUES = fp8.dequantise(CODES, SCALES)
+VALUES = fp8.dequantize(CODES, SCALES)
 
 
 def junk(tensors):
@@ -58,7 +58,7 @@ def test_nothing_is_scaled_twice_or_not_at_all(folder):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float8_e8m0fnu, torch.uint8])
 def test_scales_may_have_another_name_and_any_dtype_that_holds_them(tmp_path, dtype):
-    codes, scales = fp8.quantise(VALUES, exponents=True)
+    codes, scales = fp8.quantize(VALUES, exponents=True)
     tensors = {"a.weight": codes, "a.weight_scale_inv": scales}
     state = junk({"a.weight": codes, "a.weight_scale": scales.to(dtype)})
 
@@ -84,10 +84,10 @@ def test_one_scale_for_a_tensor_is_every_blocks_scale(tmp_path):
 
 
 @pytest.mark.parametrize("block", [(16, 16), (1, 200), (300, 200), (1, 128)])
-@pytest.mark.parametrize("quantised", [True, False])
-def test_other_blocks_are_quantised_anew_and_reported(tmp_path, block, quantised):
-    source = write(tmp_path, PAIR if quantised else {"a.weight": VALUES})
-    codes, scales = fp8.quantise(VALUES, block)
+@pytest.mark.parametrize("quantized", [True, False])
+def test_other_blocks_are_quantized_anew_and_reported(tmp_path, block, quantized):
+    source = write(tmp_path, PAIR if quantized else {"a.weight": VALUES})
+    codes, scales = fp8.quantize(VALUES, block)
     state = junk({"a.weight": codes, "a.weight_scale_inv": scales})
 
     report = load(state, source)
@@ -167,8 +167,8 @@ def test_transformers_fused_experts_keep_each_parts_scales(saved, tmp_path, widt
         expected = [torch.cat([files[name + end] for name in parts]) for end in ("", "_scale_inv")]
         assert_stores(tmp_path / "out", files)
     else:
-        expected = fp8.quantise(torch.cat([values[name] for name in parts]), block)
-        up = fp8.quantise(fp8.dequantise(*expected, block)[width:], block)
+        expected = fp8.quantize(torch.cat([values[name] for name in parts]), block)
+        up = fp8.quantize(fp8.dequantize(*expected, block)[width:], block)
         assert same_bits(stored(tmp_path / "out")[parts[1]], up[0])
     for end, tensor in zip(("", "_scale_inv"), expected, strict=True):
         assert same_bits(state[f"model.layers.2.mlp.experts.gate_up_proj{end}"][3], tensor)
@@ -188,13 +188,13 @@ def test_pairs_with_no_source_get_a_config_that_describes_them(saved, tmp_path):
     assert {"lm_head", "model.layers.0.mlp.gate"} < set(scheme["modules_to_not_convert"])
 
 
-def test_pairs_are_dequantised_for_a_dtype_and_requantised_for_another_scheme(folder, tmp_path):
+def test_pairs_are_dequantized_for_a_dtype_and_requantized_for_another_scheme(folder, tmp_path):
     save(PAIR, tmp_path / "values", source=folder, dtype=torch.bfloat16)
     report = save(PAIR, tmp_path / "channels", source=folder, quantize="fp8-channel")
 
     assert_stores(tmp_path / "values", {"a.weight": VALUES.bfloat16()})
     assert not (tmp_path / "values" / "config.json").exists()
-    codes, scales = fp8.quantise(VALUES, (1, 200))
+    codes, scales = fp8.quantize(VALUES, (1, 200))
     assert_stores(tmp_path / "channels", {"a.weight": codes, "a.weight_scale": scales})
     assert report.inexact == ["a.weight"]
 
@@ -228,14 +228,14 @@ def test_scales_that_contradict_the_sources_ue8m0_are_refused(tmp_path):
 
 @pytest.mark.parametrize("block", [(1, 128), (100, 100), (96, 50)])
 def test_the_block_size_that_the_config_states_is_believed(tmp_path, block):
-    codes, scales = fp8.quantise(VALUES, block)
+    codes, scales = fp8.quantize(VALUES, block)
     config = {"quantization_config": fp8.settings(block)}
 
     save(
         {"a.weight": codes, "a.weight_scale_inv": scales}, tmp_path, config=config, dtype="float32"
     )
 
-    assert_stores(tmp_path, {"a.weight": fp8.dequantise(codes, scales, block)})
+    assert_stores(tmp_path, {"a.weight": fp8.dequantize(codes, scales, block)})
 
 
 def test_tied_pairs_must_be_equal_in_the_checkpoint(tmp_path):

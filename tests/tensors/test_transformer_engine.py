@@ -24,9 +24,9 @@ DEVICES = [
     ),
 ]
 # Five blocks by three, so that both grids of scales are padded.
-CODES, SCALES = fp8.quantise(0.002 * fp8.uneven(576, 320))
+CODES, SCALES = fp8.quantize(0.002 * fp8.uneven(576, 320))
 PAIR = {"a.weight": CODES, "a.weight_scale_inv": SCALES}
-VALUES = fp8.dequantise(CODES, SCALES)
+VALUES = fp8.dequantize(CODES, SCALES)
 
 
 @pytest.fixture
@@ -35,7 +35,7 @@ def folder(tmp_path):
 
 
 def parameter(recipe, device, **options):
-    return cpu_engine.quantised(torch.ones(576, 320, device=device).bfloat16(), recipe, **options)
+    return cpu_engine.quantized(torch.ones(576, 320, device=device).bfloat16(), recipe, **options)
 
 
 def columnwise(tensor):
@@ -69,11 +69,11 @@ def test_blocks_are_loaded_and_saved_bit_for_bit(recipe, device, folder, tmp_pat
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("recipe", cpu_engine.RECIPES)
-def test_other_recipes_and_sources_are_quantised_by_the_parameters_own(recipe, device, tmp_path):
-    codes, scales = fp8.quantise(VALUES, (64, 64))
+def test_other_recipes_and_sources_are_quantized_by_the_parameters_own(recipe, device, tmp_path):
+    codes, scales = fp8.quantize(VALUES, (64, 64))
     tensors, values = (
         {"a.weight": codes, "a.weight_scale_inv": scales},
-        fp8.dequantise(codes, scales, (64, 64)),
+        fp8.dequantize(codes, scales, (64, 64)),
     )
     weight = parameter(recipe, device, init_val=True)
 
@@ -90,8 +90,8 @@ def test_other_recipes_and_sources_are_quantised_by_the_parameters_own(recipe, d
 @pytest.mark.parametrize("device", DEVICES)
 def test_a_save_keeps_the_codes_unless_it_is_asked_for_something_else(device, tmp_path):
     planner = dcp_hf.HFSavePlanner
-    single, micro = (cpu_engine.quantised(VALUES.to(device), r) for r in ("current", "mxfp8"))
-    blocks = cpu_engine.quantised(VALUES.to(device), "blockwise-fp32")
+    single, micro = (cpu_engine.quantized(VALUES.to(device), r) for r in ("current", "mxfp8"))
+    blocks = cpu_engine.quantized(VALUES.to(device), "blockwise-fp32")
     values = blocks.dequantize(dtype=torch.float32).cpu()
 
     assert save({"a.weight": single}, tmp_path / "single", planner()).inexact == []
@@ -107,7 +107,7 @@ def test_a_save_keeps_the_codes_unless_it_is_asked_for_something_else(device, tm
     )
     assert_stores(tmp_path / "micro", {"a.weight": micro.dequantize().detach().cpu()})
     assert_stores(tmp_path / "values", {"a.weight": values})
-    codes, scales = fp8.quantise(values.detach(), (1, 320))
+    codes, scales = fp8.quantize(values.detach(), (1, 320))
     assert_stores(tmp_path / "channels", {"a.weight": codes, "a.weight_scale": scales})
     assert "HFSavePlanner" in refused({"a.weight": blocks}, tmp_path / "none")
 
@@ -194,7 +194,7 @@ def test_fused_and_grouped_parameters_keep_every_bit(
 
 
 @pytest.mark.skipif(cpu_engine.REAL, reason="Megatron runs on CPU ranks here")
-def test_what_does_not_line_up_is_requantised_and_reported(saved, tmp_path):
+def test_what_does_not_line_up_is_requantized_and_reported(saved, tmp_path):
     """A head is half a block, and so is a rank's share of the gate."""
     sizes = {"hidden_size": 256, "intermediate_size": 384, "num_hidden_layers": 1, "head_dim": 64}
     checkpoint, out = saved("qwen3", **sizes), tmp_path / "out"
@@ -213,5 +213,5 @@ def test_what_does_not_line_up_is_requantised_and_reported(saved, tmp_path):
     assert all(same_bits(before[name], after[name]) for name in before if "o_proj" in name)
     for name, values in stored(plain).items():
         if name.endswith(fp8.LINEAR):
-            found = fp8.dequantise(after[name], after[f"{name}_scale_inv"])
+            found = fp8.dequantize(after[name], after[f"{name}_scale_inv"])
             torch.testing.assert_close(found, values, rtol=0.13, atol=1e-5)

@@ -71,7 +71,7 @@ def parser() -> Parser:
     command("inspect", summary, "path")
     summary = "show what each rank of a Megatron job would read and write, from the headers"
     _add_plan_arguments(command("plan", summary, "path"))
-    summary = "write a checkpoint in another layout, dtype or quantisation; torchrun spreads it"
+    summary = "write a checkpoint in another layout, dtype or quantization; torchrun spreads it"
     _add_convert_arguments(command("convert", summary, "src"))
     command("verify", "check a checkpoint's structure, and every byte if it has checksums", "path")
     command("diff", "compare two checkpoints tensor by tensor", "a", "b")
@@ -110,8 +110,8 @@ def _add_convert_arguments(command: Parser) -> None:
     )
     change = command.add_mutually_exclusive_group()
     dtypes = [*DTYPES, *DTYPES.values()]
-    change.add_argument("--dtype", choices=dtypes, help="dequantise, and cast to this dtype")
-    change.add_argument("--quantize", choices=SCHEMES, help="quantise the linear layers")
+    change.add_argument("--dtype", choices=dtypes, help="dequantize, and cast to this dtype")
+    change.add_argument("--quantize", choices=SCHEMES, help="quantize the linear layers")
     _add_sizes(command)
     command.add_argument("--overwrite", action="store_true", help="replace a checkpoint in DST")
     command.add_argument(

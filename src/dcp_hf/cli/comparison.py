@@ -7,11 +7,11 @@ from dataclasses import dataclass, field
 from dcp_hf.catalog import dtype_name
 from dcp_hf.cli.distance import Distance, distance
 from dcp_hf.cli.findings import facts, noting, section
+from dcp_hf.engine.read import TensorReader
+from dcp_hf.engine.tiling import TILE_BYTES, read_tiles
 from dcp_hf.errors import printable
 from dcp_hf.pieces import Shape, Stored
 from dcp_hf.storage.checkpoint import Checkpoint
-from dcp_hf.storage.tiling import TILE_BYTES, read_tiles
-from dcp_hf.storage.transfer import Transfer
 
 
 @dataclass
@@ -89,7 +89,7 @@ def _distance(a: Checkpoint, b: Checkpoint, name: str) -> Distance:
     elements = range(math.prod(stored.shape))
     length = TILE_BYTES // max(side.info(name).dtype.itemsize for side in (a, b))
     first, second = (
-        read_tiles(Transfer(side, TILE_BYTES), stored, side.info(name).dtype, elements, length)
+        read_tiles(TensorReader(side, TILE_BYTES), stored, side.info(name).dtype, elements, length)
         for side in (a, b)
     )
     return distance(zip(first, second, strict=True))

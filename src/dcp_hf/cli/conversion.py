@@ -12,10 +12,10 @@ import torch.distributed as dist
 from dcp_hf.cli.arguments import DTYPES, layout_options
 from dcp_hf.cli.findings import facts
 from dcp_hf.conversion import api
+from dcp_hf.dcp.reader import HFReader
 from dcp_hf.errors import human_size, listing, printable
-from dcp_hf.layouts.megatron.torch_dist.stack import SWIFT
+from dcp_hf.layouts.megatron.torch_dist.files import SWIFT
 from dcp_hf.storage.credentials import scrub
-from dcp_hf.storage.reader import HFReader
 from dcp_hf.storage.report import Report
 from dcp_hf.storage.source import takes_revision
 
@@ -57,7 +57,7 @@ def _readers(options: argparse.Namespace) -> tuple[HFReader, HFReader | None]:
 
 
 def render(report: Report, options: argparse.Namespace) -> str:
-    changed = f"{len(report.inexact):,} of them quantised, dequantised or rounded"
+    changed = f"{len(report.inexact):,} of them quantized, dequantized or rounded"
     written = f"{human_size(report.bytes_needed)} in {report.seconds:.1f} s"
     lines = facts([("Tensors", f"{len(report.carried):,}, {changed}"), ("Written", written)])
     if options.to == "megatron":

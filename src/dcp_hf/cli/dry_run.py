@@ -6,25 +6,25 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from functools import cache
 
-from dcp_hf.layouts.detect import Detector
+from dcp_hf.dcp.reader import HFReader
+from dcp_hf.engine.forecast import Forecast
 from dcp_hf.layouts.megatron.options import Split
-from dcp_hf.layouts.megatron.splits import ImaginedModel, Seat
-from dcp_hf.planners.collector import uncollected
-from dcp_hf.planners.plan import plan_load
-from dcp_hf.planners.rank_plan import RankPlan
-from dcp_hf.planners.stocktaking import Stocktaker
+from dcp_hf.planners.gc_pause import gc_paused
+from dcp_hf.planners.load.plan import plan_load
+from dcp_hf.planners.load.rank_plan import LocalLoadPlan
+from dcp_hf.planners.save.local_planning import Stocktaker
+from dcp_hf.planners.save.write_plan import WritePlan
 from dcp_hf.quant.decoded import Decoded
 from dcp_hf.quant.weights import FP8, WHOLE
-from dcp_hf.storage.forecast import Forecast
+from dcp_hf.saving.local import Bid
+from dcp_hf.saving.schedule import Destination, Scheduler
+from dcp_hf.saving.settings import Overrides
+from dcp_hf.saving.source import SaveSource
+from dcp_hf.state_dict.detect import Detector
+from dcp_hf.state_dict.simulated import RankCoordinates, SimulatedModel
+from dcp_hf.storage.commit.workspace import polls_per_second
 from dcp_hf.storage.options import progress_bar
-from dcp_hf.storage.reader import HFReader
 from dcp_hf.storage.remote.path import RemotePath
-from dcp_hf.storage.saving.bids import Bid
-from dcp_hf.storage.saving.duties import Duty
-from dcp_hf.storage.saving.schedule import Destination, Scheduler
-from dcp_hf.storage.saving.settings import Overrides
-from dcp_hf.storage.saving.template import Template
-from dcp_hf.storage.saving.workspace import polls_per_second
 from dcp_hf.storage.stores.objects import PartSizes, part_sizes
 from dcp_hf.storage.wire import packed, unpacked
 
@@ -90,7 +90,7 @@ class DryRun:
         self._catalog = catalog = Decoded(self._checkpoint)
         catalog.check_decodable("Plan with a checkpoint in another format.")
         self._checkpoint.expect(self._checkpoint.names)
-        self.model = model = ImaginedModel(catalog, split)
+        self.model = model = SimulatedModel(catalog, split)
         self._seats = [model.seat(rank) for rank in range(model.world)]
         self._store = store or ("s3" if isinstance(self._checkpoint.folder, RemotePath) else "disk")
         self._sizes = {
@@ -101,7 +101,7 @@ class DryRun:
             "dp": model.dp,
         }
 
-    @uncollected()
+    @gc_paused()
     def load(self) -> Plan:
         catalog, reader, model = self._catalog, self._reader, self.model
         path, family = str(self._checkpoint.source.path), str(catalog.config["model_type"])
@@ -116,7 +116,7 @@ class DryRun:
                 used |= plan.used
                 missing |= plan.missing
                 cut |= _cut_blocks(plan)
-                memory = sum(t.tensor.nbytes for group in groups for t in group.targets)
+                memory = sum(t.tensor.nbytes for group in groups for t in group.local_tensors)
                 figures[seat] = memory, *self._reads(plan)
                 advance(1)
         found.ranks = [Rank(rank, *seat, *figures[seat]) for rank, seat in enumerate(self._seats)]
@@ -125,32 +125,32 @@ class DryRun:
             (found.optional if model.layout.optional(name) else found.unused).append(name)
         return found
 
-    def bids(self, template: Template, ranks_per_host: int) -> list[Bid]:
+    def bids(self, template: SaveSource, ranks_per_host: int) -> list[Bid]:
         stocktaker = Stocktaker(template.recipe, self.model.items(self._seats[0]))
 
         @cache
-        def inventory(seat: Seat) -> bytes:
+        def local_plan(seat: RankCoordinates) -> bytes:
             return packed(stocktaker.take(self.model.items(seat))[0])
 
         return [
-            Bid(f"host {rank // ranks_per_host}", mmap.PAGESIZE, b"", inventory(seat))
+            Bid(f"host {rank // ranks_per_host}", mmap.PAGESIZE, b"", local_plan(seat))
             for rank, seat in enumerate(self._seats)
         ]
 
-    @uncollected()
+    @gc_paused()
     def save(self, limit: int, ranks_per_host: int) -> Save:
-        """Back into the checkpoint's own names, dequantised."""
+        """Back into the checkpoint's own names, dequantized."""
         remote = self._store != "disk"
-        template = Template(self._reader, Overrides.of(None), None, None, {})
+        template = SaveSource(self._reader, Overrides.of(None), None, None, {})
         sizes = part_sizes(self._reader.memory_budget) if remote else None
         scheduler = Scheduler(template, self.bids(template, ranks_per_host))
         schedule = scheduler.schedule(Destination(limit, not remote, sizes))
         found = Save([f.size for f in schedule.files], [], [], 0, None, None, schedule.carried)
         roster, requests = schedule.roster, Counter[str]()
         for assignment in schedule.assignments:
-            duty: Duty = unpacked(assignment.duty)[0]
+            duty: WritePlan = unpacked(assignment.duty)[0]
             staged = sum(parcel.size for parcel in duty.parcels.values())
-            patched = sum(strip.size for patch in duty.patches for strip in patch.strips)
+            patched = sum(strip.size for patch in duty.patches for strip in patch.chunks)
             parts = duty.all_parts()
             assembled = sum(len(part.span) - len(part.header) for part in parts)
             found.supplied.append(duty.size)
@@ -175,7 +175,7 @@ class DryRun:
             found.downloads = requests["downloads"]
         return found
 
-    def _reads(self, plan: RankPlan) -> tuple[int, int, int, int]:
+    def _reads(self, plan: LocalLoadPlan) -> tuple[int, int, int, int]:
         checkpoint, budget = self._checkpoint, self._reader.memory_budget
         forecast = Forecast(checkpoint, budget, self.model.world, remote=self._store != "disk")
         forecast.fill(plan.fills)
@@ -190,7 +190,7 @@ def _uploads(size: int, sizes: PartSizes) -> int:
     return parts + 2 * (parts > 1)
 
 
-def _cut_blocks(plan: RankPlan) -> set[str]:
+def _cut_blocks(plan: LocalLoadPlan) -> set[str]:
     """A rank's pieces of one weight may lie on both sides of an edge, so their bounds count."""
     cut = set()
     for fill in plan.fills:
@@ -198,14 +198,14 @@ def _cut_blocks(plan: RankPlan) -> set[str]:
         for (_, window), _, _, weight in fill.moves:
             if (
                 weight
-                and weight.codes.info.dtype in FP8
-                and 1 < min(weight.scale.cell) <= max(weight.scale.cell) < WHOLE
+                and weight.qdata.info.dtype in FP8
+                and 1 < min(weight.scale.block_shape) <= max(weight.scale.block_shape) < WHOLE
             ):
                 for dim in (-2, -1):
-                    key = weight.name, dim, weight.scale.cell[dim], weight.shape[dim]
+                    key = weight.name, dim, weight.scale.block_shape[dim], weight.shape[dim]
                     spans[key].append(window.bounds[dim])
-        for (name, _, cell, length), each in spans.items():
+        for (name, _, block_shape, length), each in spans.items():
             start, stop = min(span.start for span in each), max(span.stop for span in each)
-            if start % cell or (stop % cell and stop != length):
+            if start % block_shape or (stop % block_shape and stop != length):
                 cut.add(name)
     return cut

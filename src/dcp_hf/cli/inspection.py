@@ -88,7 +88,7 @@ def render(found: Inspection) -> str:
     known += [("Family", family), ("Total", _tally(found.total))]
     if found.quantization:
         limit = "" if found.decodable else " (loads only as it is stored)"
-        known.append(("Quantised", found.quantization + limit))
+        known.append(("Quantized", found.quantization + limit))
     lines = facts(known)
     for heading, tallies in (("Dtypes", found.dtypes), ("Files", found.files)):
         names = list(map(printable, tallies))

@@ -7,10 +7,10 @@ from statistics import fmean
 
 from dcp_hf.cli.dry_run import DryRun, Plan, Rank, Save
 from dcp_hf.cli.findings import facts, section
+from dcp_hf.dcp.reader import HFReader
 from dcp_hf.errors import Error, human_size, printable
 from dcp_hf.layouts.megatron.options import Split
 from dcp_hf.storage.options import parse_size
-from dcp_hf.storage.reader import HFReader
 
 _WIDTH, _ROWS = 30, 32
 # What S3 serves in a second under one prefix, until it has split that.
@@ -69,7 +69,7 @@ def render(found: Plan) -> str:
     if left := len(found.optional):
         lines += ["", f"Not loaded, as MTP layers and towers need not be: {left:,} tensors."]
     for heading, names in (
-        ("FP8 blocks are cut, so FP8 parameters would be quantised anew", found.cut_blocks),
+        ("FP8 blocks are cut, so FP8 parameters would be quantized anew", found.cut_blocks),
         ("Missing", found.missing),
         ("Unused", found.unused),
     ):

@@ -10,22 +10,22 @@ from torch.distributed.checkpoint.api import CheckpointException
 from torch.distributed.checkpoint.state_dict_saver import save
 
 from dcp_hf.conversion import ranks
-from dcp_hf.conversion.inward import regather
-from dcp_hf.conversion.outward import Outward
-from dcp_hf.conversion.regathered import Regathered
+from dcp_hf.conversion.export import Outward
+from dcp_hf.conversion.imported import ImportedCheckpoint
+from dcp_hf.conversion.importing import regather
 from dcp_hf.conversion.survey import check_config
+from dcp_hf.dcp.reader import HFReader, as_reader
+from dcp_hf.dcp.save_planner import HFSavePlanner
+from dcp_hf.dcp.writer import HFWriter
 from dcp_hf.errors import Error
-from dcp_hf.layouts.stack import Source
-from dcp_hf.layouts.stacks import options_of, stack_named
-from dcp_hf.planners.save import HFSavePlanner
+from dcp_hf.layouts.framework import Source
+from dcp_hf.layouts.frameworks import framework_named, options_of
 from dcp_hf.quant.decoded import Decoded
 from dcp_hf.storage.checkpoint import Checkpoint
 from dcp_hf.storage.options import world_size
-from dcp_hf.storage.reader import HFReader, as_reader
 from dcp_hf.storage.report import Report
 from dcp_hf.storage.stores.destination import open_store
 from dcp_hf.storage.versions import Version, check_same_version
-from dcp_hf.storage.writer import HFWriter
 
 _Path = str | os.PathLike[str]
 
@@ -46,7 +46,7 @@ def convert(
     progress: bool | None = None,
     **options: Any,
 ) -> Report:
-    """Writes a checkpoint in another layout, dtype or quantisation, with no model built.
+    """Writes a checkpoint in another layout, dtype or quantization, with no model built.
 
         dcp_hf.convert("Qwen/Qwen3-30B-A3B", "out", to="vllm", tp=4)
 
@@ -82,13 +82,13 @@ def convert(
     if world_size() > 1:
         versions = ranks.on_each(lambda: Version.sampled(opened))
         check_same_version(versions[0], dict(enumerate(versions)))
-    if isinstance(opened, Regathered) and not quantize:
-        settings.dtype = settings.dtype or opened.dequantised
+    if isinstance(opened, ImportedCheckpoint) and not quantize:
+        settings.dtype = settings.dtype or opened.dequantized
     if to == "hf":
         return _save(settings)
-    kind = stack_named(to)
+    kind = framework_named(to)
     if quantize:
-        raise Error(f"quantize is for Hugging Face's layout: quantise first, then convert to {to}.")
+        raise Error(f"quantize is for Hugging Face's layout: quantize first, then convert to {to}.")
     made: list[Outward] = []
 
     def prepare() -> None:

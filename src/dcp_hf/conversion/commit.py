@@ -18,18 +18,18 @@ from pathlib import Path, PurePosixPath
 from dcp_hf.conversion import manifest
 from dcp_hf.conversion.manifest import Manifest
 from dcp_hf.errors import Error, listing
-from dcp_hf.layouts.megatron.torch_dist.stack import SWIFT_GATE, TRACKER
-from dcp_hf.planners.globs import matches
+from dcp_hf.layouts.megatron.torch_dist.files import SWIFT_GATE, TRACKER
+from dcp_hf.names import matches
 from dcp_hf.storage import folder
+from dcp_hf.storage.commit.leftovers import read_object
+from dcp_hf.storage.commit.side_changes import COPIED, Amend, Replaced, SidePlanner, checksum
+from dcp_hf.storage.commit.takeover import new_workspace, overtaken, take_over, workspaces_in
+from dcp_hf.storage.commit.workspace import Workspace
+from dcp_hf.storage.commit.write_once import check_nothing_to_remove, tidy_up
 from dcp_hf.storage.folder import CONFIG, encode_json, names_inside
 from dcp_hf.storage.record import RECORD
-from dcp_hf.storage.saving import file_kinds
-from dcp_hf.storage.saving.leftovers import read_object
-from dcp_hf.storage.saving.side_changes import COPIED, Amend, Replaced, SidePlanner, checksum
-from dcp_hf.storage.saving.side_files import SideFile
-from dcp_hf.storage.saving.takeover import new_workspace, overtaken, take_over, workspaces_in
-from dcp_hf.storage.saving.workspace import Workspace
-from dcp_hf.storage.saving.write_once import check_nothing_to_remove, tidy_up
+from dcp_hf.storage.side_files import kinds
+from dcp_hf.storage.side_files.search import SideFile
 from dcp_hf.storage.stores.objects import Needs, ObjectStore, preflight
 from dcp_hf.storage.stores.store import Blocks, Entry, Store
 
@@ -252,7 +252,7 @@ def _layout_files(old: Manifest | None) -> list[str]:
     if isinstance(copies := old.notes.get(COPIED), dict):
         return [name for name in old.files if name not in copies]
     # Without notes, nothing shows whether a side file has been edited, so they all stay.
-    patterns = (*file_kinds.TENSOR_FILES, *file_kinds.BOOKKEEPING, *file_kinds.TOP_BOOKKEEPING)
+    patterns = (*kinds.TENSOR_FILES, *kinds.BOOKKEEPING, *kinds.TOP_BOOKKEEPING)
     own = [name for name in old.files[:-1] if matches(name, (*patterns, "release/*"))]
     return [*own, old.files[-1]]
 

@@ -2,7 +2,7 @@
 
 from dcp_hf.catalog import TensorInfo
 from dcp_hf.errors import Error
-from dcp_hf.layouts.stack import Frame, Tensors
+from dcp_hf.layouts.framework import Frame, Tensors
 from dcp_hf.storage.files import front_of
 from dcp_hf.storage.header import Chunk
 from dcp_hf.storage.remote.path import AnyPath

@@ -13,6 +13,7 @@ from dcp_hf.conversion.recorded_settings import (
 from dcp_hf.conversion.run_config import recorded_model
 from dcp_hf.errors import Error
 from dcp_hf.families import Family
+from dcp_hf.layouts.megatron.model import MegatronSettings
 from dcp_hf.layouts.megatron.torch_dist.keys import stock_habits
 from dcp_hf.layouts.megatron.torch_dist.options import (
     CENTRED,
@@ -21,7 +22,6 @@ from dcp_hf.layouts.megatron.torch_dist.options import (
     RECORD,
     DistOptions,
 )
-from dcp_hf.layouts.megatron.traits import Traits
 from dcp_hf.storage.distcp import metadata
 from dcp_hf.storage.distcp.archives import read_object
 from dcp_hf.storage.distcp.metadata import Stretch
@@ -47,7 +47,7 @@ _IN_MEMORY = ("moe_mlp_glu_interleave_size", "moe_shared_expert_glu_interleave_s
 
 def traits_of(
     common: Stretch | None, family: Family, options: DistOptions, where: AnyPath, *, halved: bool
-) -> Traits:
+) -> MegatronSettings:
     state = _common_state(common, options) if common else {}
     of_run = _arguments(recorded(state.get("args")), recorded_model(where), family)
     arguments, own = scalars(of_run), scalars(state.get(RECORD))
@@ -80,12 +80,16 @@ def traits_of(
         arguments["num_query_groups"] = arguments.get("num_attention_heads")
     unsaid = {"num_layers": 0, "multi_latent_attention": False, "rotary_interleaved": False}
     config = SimpleNamespace(**unsaid | arguments | {_CENTRING[0]: options.norms == CENTRED})
-    traits = replace(
-        Traits.of(config),
+    model_settings = replace(
+        MegatronSettings.of(config),
         habits=stock_habits(family, options.indexer_rope),
         settings=megatron_settings(of_run, halved=halved),
     )
-    return traits if "rotary_interleaved" in arguments else replace(traits, rotary_interleaved=None)
+    return (
+        model_settings
+        if "rotary_interleaved" in arguments
+        else replace(model_settings, rotary_interleaved=None)
+    )
 
 
 def _arguments(given: dict[str, Any], model: dict[str, Any], family: Family) -> dict[str, Any]:

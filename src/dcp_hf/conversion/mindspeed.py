@@ -7,12 +7,12 @@ from functools import partial
 from dcp_hf.catalog import Catalog
 from dcp_hf.conversion import manifest
 from dcp_hf.conversion.megatron_arguments import recorded, scalars
-from dcp_hf.conversion.patchwork import Patchwork
+from dcp_hf.conversion.piece_map import Patchwork
 from dcp_hf.conversion.recorded_settings import mindspeed_settings, recorded_config
 from dcp_hf.conversion.torch_dist import check_plain, latest_iteration
 from dcp_hf.errors import Error, Problems
 from dcp_hf.families import Architecture, registry
-from dcp_hf.layouts.megatron.torch_dist.stack import RELEASE
+from dcp_hf.layouts.megatron.torch_dist.files import RELEASE
 from dcp_hf.layouts.mindspeed.files import rank_files
 from dcp_hf.layouts.mindspeed.options import MindSpeedOptions
 from dcp_hf.layouts.mindspeed.tensors import MindSpeedRank

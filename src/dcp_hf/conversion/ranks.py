@@ -6,8 +6,8 @@ from typing import Any, TypeVar
 import torch.distributed as dist
 
 from dcp_hf.errors import Error
+from dcp_hf.storage.commit.workspace import Stopped
 from dcp_hf.storage.options import own_rank, world_size
-from dcp_hf.storage.saving.workspace import Stopped
 
 _Result = TypeVar("_Result")
 

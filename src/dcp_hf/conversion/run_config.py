@@ -8,7 +8,7 @@ import re
 from typing import Any
 
 from dcp_hf.errors import Error
-from dcp_hf.layouts.megatron.torch_dist.stack import RUN_CONFIG
+from dcp_hf.layouts.megatron.torch_dist.files import RUN_CONFIG
 from dcp_hf.storage import folder
 from dcp_hf.storage.files import read_bytes, refuse_lfs_pointer
 from dcp_hf.storage.remote.path import AnyPath

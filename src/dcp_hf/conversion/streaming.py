@@ -7,17 +7,17 @@ from functools import partial
 import torch
 
 from dcp_hf.catalog import TensorInfo
-from dcp_hf.layouts.stack import Computed, Entry, File, Step, size_of
-from dcp_hf.layouts.targets import Target
+from dcp_hf.engine.read import TensorReader
+from dcp_hf.engine.verifying import Verifier
+from dcp_hf.layouts.framework import Computed, Entry, File, Step, size_of
 from dcp_hf.pieces import Window, contiguous_strides
-from dcp_hf.planners.moves import Fill, Move
+from dcp_hf.planners.copy import Fill, Move
 from dcp_hf.quant.decoded import Decoded
 from dcp_hf.storage.checkpoint import Checkpoint
 from dcp_hf.storage.header import check_storable, encode_header
 from dcp_hf.storage.remote.path import RemotePath
 from dcp_hf.storage.threads import thread_pool
-from dcp_hf.storage.transfer import Transfer
-from dcp_hf.storage.verifying import Verifier
+from dcp_hf.tensors.local import LocalTensor
 
 # Small enough to be in the CPU's cache still when it is written. A remote source needs more, to
 # have many requests in flight; and so does a transposed matrix, which each of its lots reads anew.
@@ -59,7 +59,7 @@ class Streamer:
         reading = budget // (2 if remote else 8)
         self._most = min(_LARGE_LOT, (budget - reading) // 2) // _ALIGNMENT * _ALIGNMENT
         self._lot = self._most if remote else min(_SMALL_LOT, self._most)
-        self._catalog, self.transfer = catalog, Transfer(checkpoint, reading, verifier=verifier)
+        self._catalog, self.transfer = catalog, TensorReader(checkpoint, reading, verifier=verifier)
 
     def blocks(self, segments: list[Segment]) -> Iterator[bytes | memoryview]:
         """Each block lasts until the next is asked for."""
@@ -123,7 +123,7 @@ class Streamer:
         moves = [Move(piece, 0, entry.shift) for each in windows for piece in flat.pieces(each)]
         if not entry.coded:
             moves = [move.decoding(self._catalog) for move in moves]
-        return Fill(Target("tile", out, []), moves)
+        return Fill(LocalTensor("tile", out, []), moves)
 
 
 def _tiles(entry: Entry, lot: int) -> Iterator[range]:

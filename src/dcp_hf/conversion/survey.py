@@ -4,11 +4,10 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
 
-from dcp_hf.catalog import FLOATS, Catalog, TensorInfo, dtype_name
+from dcp_hf.catalog import FLOATS, Cast, Catalog, TensorInfo, cast_between, dtype_name
 from dcp_hf.errors import Error, Problems, listing
 from dcp_hf.families import Architecture, registry
-from dcp_hf.layouts.stack import Computed, Entry, File, Source, Stack, entries_of, size_of
-from dcp_hf.planners.dtypes import Cast, cast_between
+from dcp_hf.layouts.framework import Computed, Entry, File, Framework, Source, entries_of, size_of
 
 _MISSING = "config.json implies tensors that the checkpoint lacks. Fetch it again:"
 _CONTRADICTED = (
@@ -62,7 +61,7 @@ class Survey:
     # The tensors as a conversion back would restore them: codes and scales, or else weights.
     kept: dict[str, TensorInfo] = field(default_factory=dict)
     inexact: set[str] = field(default_factory=set)
-    quantised: bool = False
+    quantized: bool = False
 
     @classmethod
     def of(cls, source: Source, files: Iterable[File]) -> "Survey":
@@ -79,10 +78,10 @@ class Survey:
         return cls(
             {name: info for survey in surveys for name, info in survey.kept.items()},
             {name for survey in surveys for name in survey.inexact},
-            any(survey.quantised for survey in surveys),
+            any(survey.quantized for survey in surveys),
         )
 
-    def unused(self, stack: Stack) -> list[str]:
+    def unused(self, stack: Framework) -> list[str]:
         """The weights that are left out. Raises unless the stack may leave out every one."""
         catalog = stack.source.catalog
         unused = [
@@ -102,7 +101,7 @@ class Survey:
 
     def _add(self, source: Source, entry: Entry, problems: Problems, *, computed: bool) -> None:
         catalog = source.catalog.stored if entry.coded else source.catalog
-        self.quantised |= entry.coded and bool(source.catalog.encoded)
+        self.quantized |= entry.coded and bool(source.catalog.encoded)
         for stored in entry.expr.sources():
             if (name := stored.name) not in catalog.names:
                 head = name == source.architecture.name("head")

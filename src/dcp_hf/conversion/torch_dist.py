@@ -8,19 +8,17 @@ from dataclasses import replace
 
 from dcp_hf.catalog import Catalog
 from dcp_hf.conversion.megatron_arguments import traits_of
-from dcp_hf.conversion.patchwork import Patchwork
+from dcp_hf.conversion.piece_map import Patchwork
 from dcp_hf.conversion.recorded_settings import recorded_config
 from dcp_hf.errors import Error, Problems
 from dcp_hf.families import Architecture, registry
 from dcp_hf.layouts.layout import Binding
 from dcp_hf.layouts.megatron import halves
 from dcp_hf.layouts.megatron.layout import MegatronLayout
+from dcp_hf.layouts.megatron.model import MegatronSettings
 from dcp_hf.layouts.megatron.rules import HEAD, within_model
-from dcp_hf.layouts.megatron.shards import stored_shards
+from dcp_hf.layouts.megatron.torch_dist.files import BACKENDS, COMMON, RELEASE, SWIFT, TRACKER
 from dcp_hf.layouts.megatron.torch_dist.options import DistOptions
-from dcp_hf.layouts.megatron.torch_dist.stack import BACKENDS, COMMON, RELEASE, SWIFT, TRACKER
-from dcp_hf.layouts.megatron.traits import Traits
-from dcp_hf.layouts.targets import Shard
 from dcp_hf.pieces import Shape
 from dcp_hf.quant.decoded import Decoded
 from dcp_hf.storage import folder
@@ -31,6 +29,8 @@ from dcp_hf.storage.distcp.metadata import Box, Stretch
 from dcp_hf.storage.files import children, front_of, read_bytes, read_json
 from dcp_hf.storage.header import check_count
 from dcp_hf.storage.remote.path import AnyPath
+from dcp_hf.tensors.local import Shard
+from dcp_hf.tensors.megatron.shards import stored_shards
 
 _NOT_WEIGHTS = re.compile(
     r"(?:chained_[0-9]+\.)*(?:optimizer|opt_param_scheduler|rng_state|rerun_state_machine)\b"
@@ -64,23 +64,25 @@ def read_torch_dist(files: Checkpoint, catalog: Catalog, options: DistOptions) -
         )
     common = _common(place) or objects.get(_COMMON_STATE)
     halved = any(halves.FINAL_NORM in box.key for box in boxes)
-    traits = traits_of(common, family, options, place, halved=halved)
+    model_settings = traits_of(common, family, options, place, halved=halved)
 
     located = list(zip(boxes, locate(boxes), strict=True))
     shapes: dict[str, Shape] = {}
-    for count, shard in enumerate(shard for each in located for shard in _shards(*each, traits)):
+    for count, shard in enumerate(
+        shard for each in located for shard in _shards(*each, model_settings)
+    ):
         check_count(count, place)
         if shapes.setdefault(str(shard.name), shard.shape) != shard.shape:
             raise Error(f"{place} gives {shard.name} two shapes: save one model, once.")
     try:
-        layout = MegatronLayout(catalog, replace(traits, settings=None), shapes)
+        layout = MegatronLayout(catalog, replace(model_settings, settings=None), shapes)
     except Error as error:
         raise Error(f"The arguments in {place} do not fit the source. {error}") from None
     bindings = _bindings(layout, Architecture(family, catalog.config, catalog), shapes)
 
     patchwork, filled, problems = Patchwork(), Counter[str](), Problems()
     for box, where in located:
-        for shard in _shards(box, where, traits):
+        for shard in _shards(box, where, model_settings):
             expr, shift, _ = bindings[str(shard.name)]
             pieces = [piece for window in shard.windows for piece in expr.pieces(window)]
             patchwork.add(where.storage, pieces, shift, expr=expr)
@@ -91,15 +93,15 @@ def read_torch_dist(files: Checkpoint, catalog: Catalog, options: DistOptions) -
         if filled[name] > math.prod(shape):
             problems.add(_TWICE, name)
     problems.raise_any()
-    if traits.settings:
-        patchwork.config = recorded_config(catalog.config, traits.settings, place)
+    if model_settings.settings:
+        patchwork.config = recorded_config(catalog.config, model_settings.settings, place)
     return patchwork
 
 
 def check_plain(catalog: Catalog) -> None:
     if Decoded(catalog).encoded:
         raise Error(
-            "The source is quantised, and a Megatron checkpoint is not. Give as source the result "
+            "The source is quantized, and a Megatron checkpoint is not. Give as source the result "
             "of converting it with a dtype."
         )
 
@@ -142,8 +144,8 @@ def _common(place: AnyPath) -> Stretch | None:
         return Stretch(file, 0, file.size)
 
 
-def _shards(box: Box, where: Located, traits: Traits) -> Iterator[Shard]:
-    key = traits.spelt(_WRAPPERS.sub("", box.key, count=1))
+def _shards(box: Box, where: Located, model_settings: MegatronSettings) -> Iterator[Shard]:
+    key = model_settings.spelt(_WRAPPERS.sub("", box.key, count=1))
     return stored_shards(key, box.whole, box.start, box.shape, where.strides, where.offset)
 
 

@@ -6,9 +6,10 @@ from fnmatch import fnmatchcase
 from functools import cached_property
 from typing import Literal, NamedTuple
 
+from dcp_hf import model_config
 from dcp_hf.catalog import Catalog
 from dcp_hf.errors import Error
-from dcp_hf.families import mtp, nesting
+from dcp_hf.families import mtp
 from dcp_hf.families.family import Family, Prefixes, Weight
 from dcp_hf.families.sizes import Sizes
 from dcp_hf.pieces import Expr, Shape, Stored
@@ -35,12 +36,12 @@ _MAX_EXPERTS = 500_000
 class Architecture:
     """The names in `catalog` choose between spellings. Shapes come from `config`."""
 
-    def __init__(self, family: Family, config: nesting.Config, catalog: Catalog) -> None:
+    def __init__(self, family: Family, config: model_config.Config, catalog: Catalog) -> None:
         self.family, self._catalog, self._names = family, catalog, catalog.names
-        settings = {**family.defaults, **nesting.text_of(config), **family.constants}
+        settings = {**family.defaults, **model_config.text_of(config), **family.constants}
         self.sizes = Sizes(family.sizes, settings, config)
         self._prefixes = self._choose_prefixes()._asdict()
-        stated = nesting.ties(config) or [bool(settings.get("tie_word_embeddings"))]
+        stated = model_config.ties(config) or [bool(settings.get("tie_word_embeddings"))]
         headless = bool(self._names) and self.name("head") not in self._names
         self.tied = any(stated) if family.tied_by_text or headless else stated[0]
         self._layer = re.compile(self._pattern(_BLOCK))

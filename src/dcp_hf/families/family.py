@@ -78,7 +78,7 @@ class Family:
     towers: Mapping[str, Tower] = field(default_factory=dict)
     # Whether the text config can tie the head against the outer one's word.
     tied_by_text: bool = False
-    # Whether only transformers can say which modules it would load quantised, and by what names.
+    # Whether only transformers can say which modules it would load quantized, and by what names.
     irregular: bool = False
     # `{block}` for MTP layer `{layer}`, which is layer `{beyond}` if counted on from the others.
     mtp_block: str = "{base}layers.{beyond}."

@@ -4,8 +4,8 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
+from dcp_hf import model_config
 from dcp_hf.errors import Error
-from dcp_hf.families import nesting
 
 NAME = "generation_config.json"
 _TOKENS = ("bos_token_id", "eos_token_id", "pad_token_id", "decoder_start_token_id")
@@ -59,10 +59,10 @@ def amended(
 
 
 def _has(config: Mapping[str, Any], name: str) -> bool:
-    return any(name in level for level in nesting.levels(config))
+    return any(name in level for level in model_config.levels(config))
 
 
 def _value(config: Mapping[str, Any], name: str) -> Any:
     """The outermost level that sets it decides, as in transformers."""
-    values = (level.get(name) for level in nesting.levels(config))
+    values = (level.get(name) for level in model_config.levels(config))
     return next((value for value in values if value is not None), None)

@@ -57,7 +57,7 @@ LLAMA = Family(
         "head_dim": setting("head_dim", default=lambda s: s.hidden // s.heads),
         "v_dim": lambda s: s.head_dim,
         "chosen": setting("num_experts_per_tok"),
-        # 1 where the two members of each rotary pair are neighbouring rows.
+        # 1 where the two members of each rotary pair are neighboring rows.
         "rope_interleaved": lambda s: 0,
     },
     roles={

@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from dcp_hf.families import nesting
+from dcp_hf import model_config
 from dcp_hf.families.family import Weight
 
 # What config.json calls their number.
@@ -42,7 +42,7 @@ class Naming(NamedTuple):
     trailing: bool = True
 
     @classmethod
-    def guessed(cls, config: nesting.Config) -> "Naming":
+    def guessed(cls, config: model_config.Config) -> "Naming":
         layers = config.get("num_hidden_layers")
         return cls(layers if type(layers) is int else None)
 
@@ -65,8 +65,8 @@ class Naming(NamedTuple):
         return match[2] if match and beyond else None
 
 
-def with_count(config: nesting.Config, count: int, *, trailing: bool = True) -> dict[str, Any]:
+def with_count(config: model_config.Config, count: int, *, trailing: bool = True) -> dict[str, Any]:
     """Under the keys that the config has. A count of none adds no key."""
-    keys = [key for key in COUNTS if key in nesting.text_of(config)]
+    keys = [key for key in COUNTS if key in model_config.text_of(config)]
     keys = keys or ([COUNTS[0 if trailing else -1]] if count else [])
-    return nesting.with_text(config, dict.fromkeys(keys, count))
+    return model_config.with_text(config, dict.fromkeys(keys, count))

@@ -6,11 +6,12 @@ beside a list that transformers once derived from it and now prefers.
 
 from typing import Any
 
+from dcp_hf import model_config
 from dcp_hf.errors import Error
-from dcp_hf.families import class_fields, mtp, nesting, registry, rope_spellings
+from dcp_hf.families import class_fields, mtp, registry, rope_spellings
 from dcp_hf.families.family import Family
-from dcp_hf.families.nesting import Config
 from dcp_hf.families.typos import check_spelling
+from dcp_hf.model_config import Config
 
 # Names that stand for one field. Families differ in which of them they read.
 _ALIASES = (
@@ -51,19 +52,19 @@ def overridden(config: Config, fields: Config) -> dict[str, Any]:
     family = registry.find(fields.get("model_type", config.get("model_type")))
     if not config:
         check_spelling(fields, (), family, fields.get("model_type"))
-        rope_spellings.check_one_base(nesting.text_of(fields))
+        rope_spellings.check_one_base(model_config.text_of(fields))
         return dict(fields)
-    present = {name for level in nesting.levels(config) for name in level}
+    present = {name for level in model_config.levels(config) for name in level}
     check_spelling(fields, present, family, config.get("model_type"))
     result = _with_fields(config, fields, family)
-    if len(nesting.levels(config)) > 1 and fields.get("tie_word_embeddings") is not None:
-        result = nesting.with_tie(result, fields["tie_word_embeddings"])
+    if len(model_config.levels(config)) > 1 and fields.get("tie_word_embeddings") is not None:
+        result = model_config.with_tie(result, fields["tie_word_embeddings"])
     return result
 
 
 def _with_fields(config: Config, fields: Config, family: Family | None) -> dict[str, Any]:
     """Sends each field to the level of the config at which transformers looks for it."""
-    fields, key, text = dict(fields), nesting.inner_key(config), nesting.text_of(config)
+    fields, key, text = dict(fields), model_config.inner_key(config), model_config.text_of(config)
     # An older file has the language model's settings at the top, and Qwen3-Omni's one level lower.
     misplaced = key != "text_config" and "num_hidden_layers" in text
     if misplaced and isinstance(fields.get("text_config"), dict):
@@ -79,7 +80,7 @@ def _with_fields(config: Config, fields: Config, family: Family | None) -> dict[
         own -= given.keys() | {name for name in config if config[name] == fields.get(name)}
     inner = {name: fields.pop(name) for name in list(fields) if name in own}
     if isinstance(fields.get(key), dict):
-        nested, below = fields.pop(key), nesting.levels(config[key])
+        nested, below = fields.pop(key), model_config.levels(config[key])
         present = {name for level in below for name in level}
         check_spelling(nested, present, family, config.get("model_type"))
         inner |= nested

@@ -13,9 +13,9 @@ from dcp_hf.layouts.layout import Binding, Layout
 from dcp_hf.layouts.mindspeed.tensors import MindSpeedRank
 from dcp_hf.layouts.options import Options
 from dcp_hf.layouts.rank import Position, Rank
-from dcp_hf.layouts.targets import Target
 from dcp_hf.layouts.vllm.memory import LiveVllmRank, current_rank
 from dcp_hf.pieces import Expr, Shape
+from dcp_hf.tensors.local import LocalTensor
 
 _RANKS: dict[str, type[Rank]] = {kind.name: kind for kind in (LiveVllmRank, MindSpeedRank)}
 
@@ -36,7 +36,9 @@ class RankLayout:
         model, prefix = kind.chunk(self.options, outer)
         return model, prefix + name
 
-    def applied(self, catalog: Catalog, targets: list[Target]) -> tuple[Layout, list[Target]]:
+    def applied(
+        self, catalog: Catalog, local_tensors: list[LocalTensor]
+    ) -> tuple[Layout, list[LocalTensor]]:
         """For one model's targets, under the names that `name_of` gave."""
         if not catalog.config.get("model_type"):
             raise Error(
@@ -45,11 +47,11 @@ class RankLayout:
             )
         family = registry.family(catalog.config["model_type"])
         architecture = Architecture(family, catalog.config, catalog)
-        held = {s.name: s.shape for target in targets for s in target.shards if s.name}
+        held = {s.name: s.shape for target in local_tensors for s in target.shards if s.name}
         rank = _RANKS[self.name](architecture, self.options, self.position, held)
         self._check(rank.tensors, held)
-        targets, parts = rank.regrouped(_distinct(targets), catalog)
-        return LiveLayout(rank, parts, catalog), targets
+        local_tensors, parts = rank.regrouped(_distinct(local_tensors), catalog)
+        return LiveLayout(rank, parts, catalog), local_tensors
 
     def _check(self, tensors: Mapping[str, Expr], held: Mapping[str, Shape]) -> None:
         if unlike := [
@@ -173,7 +175,7 @@ class LiveLayout(Layout):
         return {stored.name for stored in architecture.implied()} - scores
 
 
-def _distinct(targets: list[Target]) -> list[Target]:
+def _distinct(local_tensors: list[LocalTensor]) -> list[LocalTensor]:
     """Without the aliases, which have one name by now."""
-    found = {(t.identity, *(shard.name for shard in t.shards)): t for t in targets}
+    found = {(t.identity, *(shard.name for shard in t.shards)): t for t in local_tensors}
     return list(found.values())

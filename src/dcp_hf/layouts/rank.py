@@ -8,10 +8,10 @@ from typing import Any, ClassVar, NamedTuple
 from dcp_hf.catalog import Catalog
 from dcp_hf.errors import Error
 from dcp_hf.families import Architecture, Place
+from dcp_hf.layouts.framework import shard
 from dcp_hf.layouts.options import Options
-from dcp_hf.layouts.stack import shard
-from dcp_hf.layouts.targets import Target
 from dcp_hf.pieces import Expr, Shape, concat
+from dcp_hf.tensors.local import LocalTensor
 
 _TOWER_BIASED = (
     *(f"tower_{role}" for role in ("q", "k", "v", "o", "gate", "up", "down")),
@@ -72,10 +72,10 @@ class Rank(ABC):
         return outer, ""
 
     def regrouped(
-        self, targets: list[Target], catalog: Catalog
-    ) -> tuple[list[Target], dict[str, Expr]]:
+        self, local_tensors: list[LocalTensor], catalog: Catalog
+    ) -> tuple[list[LocalTensor], dict[str, Expr]]:
         """The targets as the planners can take them, and expressions for any new names."""
-        return targets, {}
+        return local_tensors, {}
 
     def params(self, role: str) -> tuple[str, ...]:
         biased = role in _TOWER_BIASED or role in self.architecture.family.biased(self.sizes)

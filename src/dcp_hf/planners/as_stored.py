@@ -3,18 +3,17 @@
 from collections import defaultdict
 from collections.abc import Container, Iterable
 
-from dcp_hf.catalog import FLOATS, TensorInfo
+from dcp_hf.catalog import FLOATS, Cast, TensorInfo, cast_between
 from dcp_hf.errors import Problems
 from dcp_hf.layouts.layout import Layout, PlainLayout
-from dcp_hf.layouts.targets import Target
 from dcp_hf.layouts.transformers.layout import unwrapped
 from dcp_hf.pieces import Stored
-from dcp_hf.planners.dtypes import Cast, cast_between
 from dcp_hf.quant.decoded import Decoded
 from dcp_hf.quant.schemes.scheme import ACTIVATIONS
+from dcp_hf.tensors.local import LocalTensor
 
 SCALED_TWICE = (
-    "These weights are not of a quantised dtype, and have scales beside them, so they would be "
+    "These weights are not of a quantized dtype, and have scales beside them, so they would be "
     "scaled twice. Give them the dtype of the stored codes, or leave the scales out:"
 )
 
@@ -22,7 +21,7 @@ SCALED_TWICE = (
 def as_stored(
     catalog: Decoded,
     layout: Layout,
-    targets: Iterable[Target],
+    local_tensors: Iterable[LocalTensor],
     pairs: Container[str],
     problems: Problems,
 ) -> dict[str, tuple[str, str | None]]:
@@ -35,7 +34,7 @@ def as_stored(
         return {}
     held = {
         shard.name: TensorInfo(shard.shape, target.tensor.dtype)
-        for target in targets
+        for target in local_tensors
         for shard in target.shards
         if shard.name and len(target.shards) == 1
     }
@@ -82,7 +81,7 @@ def _extra(catalog: Decoded, layout: Layout, name: str) -> str | None:
 
 def _decode(catalog: Decoded, name: str, stored: Iterable[str]) -> bool:
     """Whether those tensors are all that it takes to decode the weight."""
-    weight = catalog.quantised(name)
+    weight = catalog.quantized(name)
     return bool(weight and {operand.name for operand in weight.operands.values()} <= set(stored))
 
 

@@ -1,5 +1,5 @@
-"""Quantised weights: which stored tensors make up one, and the arithmetic. No I/O, and no model.
+"""Quantized weights: which stored tensors make up one, and the arithmetic. No I/O, and no model.
 
-`Decoded` shows a checkpoint as if it were not quantised, so families and layouts know nothing of
-codes and scales. A scheme, one to a format, describes each weight as a `Quantised`.
+`Decoded` shows a checkpoint as if it were not quantized, so families and layouts know nothing of
+codes and scales. A scheme, one to a format, describes each weight as a `Quantized`.
 """

@@ -10,13 +10,15 @@ from collections.abc import Callable, Iterator, Sequence
 from itertools import product
 
 from dcp_hf.pieces import Axis, Box, Expr, Shape, Stored, Window, tiles
-from dcp_hf.quant.weights import Cell, extended
+from dcp_hf.quant.weights import BlockShape, extended
 
 
-def cell_windows(box: Box, cell: Cell, strides: Sequence[int], offset: int) -> Iterator[Window]:
+def block_windows(
+    box: Box, block_shape: BlockShape, strides: Sequence[int], offset: int
+) -> Iterator[Window]:
     """For cells that start at the box's corner, with their scales at `strides` from `offset`."""
     runs = []
-    for dim, (span, size) in enumerate(zip(box, extended(cell, len(box)), strict=True)):
+    for dim, (span, size) in enumerate(zip(box, extended(block_shape, len(box)), strict=True)):
         whole, rest = divmod(len(span), size)
         runs.append(
             [
@@ -45,35 +47,37 @@ def scale_pieces(
     """
     found: dict[tuple[Stored, Window], None] = {}
     for source, part in expr.pieces(window):
-        cell = source and cell_of(source)
-        coarse = source and cell and _coarsened(part, extended(cell, len(source.shape)))
-        if not (source and cell and coarse):
+        block_shape = source and cell_of(source)
+        coarse = (
+            source and block_shape and _coarsened(part, extended(block_shape, len(source.shape)))
+        )
+        if not (source and block_shape and coarse):
             return None
-        if alike and not _fills(part, coarse, cell, source.shape):
+        if alike and not _fills(part, coarse, block_shape, source.shape):
             return None
         found[source, coarse] = None
     grid = Window(window.start, tuple(axis for axis in window.axes if axis.stride), window.offset)
     return list(found) if tiles((each.local for _, each in found), grid.local) else None
 
 
-def _coarsened(window: Window, cell: Shape) -> Window | None:
+def _coarsened(window: Window, block_shape: Shape) -> Window | None:
     """An axis that stays within one stored cell gets the step 0."""
-    reach = [at % size for at, size in zip(window.start, cell, strict=True)]
+    reach = [at % size for at, size in zip(window.start, block_shape, strict=True)]
     axes = []
     for axis in window.axes:
-        across = axis.stride and axis.step % cell[axis.dim] == 0
+        across = axis.stride and axis.step % block_shape[axis.dim] == 0
         if not across:
             reach[axis.dim] += (axis.size - 1) * axis.step
         if axis.stride:
-            axes.append(axis._replace(step=axis.step // cell[axis.dim] if across else 0))
-    if any(last >= size for last, size in zip(reach, cell, strict=True)):
+            axes.append(axis._replace(step=axis.step // block_shape[axis.dim] if across else 0))
+    if any(last >= size for last, size in zip(reach, block_shape, strict=True)):
         return None
-    start = tuple(at // size for at, size in zip(window.start, cell, strict=True))
+    start = tuple(at // size for at, size in zip(window.start, block_shape, strict=True))
     return Window(start, tuple(axes), window.offset)
 
 
-def _fills(window: Window, coarse: Window, cell: Shape, shape: Shape) -> bool:
+def _fills(window: Window, coarse: Window, block_shape: Shape, shape: Shape) -> bool:
     """Whether the window has all of each cell that it touches, under one scale."""
-    sizes = zip(coarse.start, extended(cell, len(shape)), shape, strict=True)
+    sizes = zip(coarse.start, extended(block_shape, len(shape)), shape, strict=True)
     first = math.prod(min(size, end - at * size) for at, size, end in sizes)
     return all(axis.step for axis in coarse.axes) and window.numel == first * coarse.numel

@@ -1,4 +1,4 @@
-"""A checkpoint as if it were not quantised."""
+"""A checkpoint as if it were not quantized."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
@@ -11,12 +11,12 @@ from dcp_hf.catalog import FLOATS, Catalog, TensorInfo, dtype_name
 from dcp_hf.errors import Error
 from dcp_hf.quant.schemes import scheme_of
 from dcp_hf.quant.schemes.scheme import ACTIVATIONS, Members, Scheme, Unsupported
-from dcp_hf.quant.weights import Quantised
+from dcp_hf.quant.weights import Quantized
 
 
 class _Sorted(NamedTuple):
     names: Mapping[str, object]
-    # For each quantised weight, its stored tensors by their suffixes.
+    # For each quantized weight, its stored tensors by their suffixes.
     members: dict[str, dict[str, str]]
     extras: set[str]
 
@@ -24,12 +24,12 @@ class _Sorted(NamedTuple):
 class Decoded(Catalog):
     """Has a weight in place of its codes, and lacks the scales. `stored` is the checkpoint itself.
 
-    A tensor that has no scale is not quantised, which is how exclusion lists are honoured.
+    A tensor that has no scale is not quantized, which is how exclusion lists are honored.
     """
 
     def __init__(self, stored: Catalog) -> None:
         self.stored = stored
-        self._weights: dict[str, Quantised] = {}
+        self._weights: dict[str, Quantized] = {}
 
     @cached_property
     def scheme(self) -> Scheme:
@@ -46,12 +46,12 @@ class Decoded(Catalog):
 
     @property
     def encoded(self) -> Mapping[str, Mapping[str, str]]:
-        """The quantised weights, each with its stored tensors by their suffixes."""
+        """The quantized weights, each with its stored tensors by their suffixes."""
         return self._sorted.members
 
     @property
     def extras(self) -> set[str]:
-        """Stored tensors that serve only a quantised model, such as the scales of activations."""
+        """Stored tensors that serve only a quantized model, such as the scales of activations."""
         return self._sorted.extras
 
     @property
@@ -59,7 +59,7 @@ class Decoded(Catalog):
         return self.stored.config
 
     def zero_biases(self, names: Iterable[str]) -> set[str]:
-        """Returns those of these tensors that are all-zero biases of quantised weights.
+        """Returns those of these tensors that are all-zero biases of quantized weights.
 
         GPTQ exporters give every linear layer one, so a model without biases may leave them out.
         """
@@ -72,7 +72,7 @@ class Decoded(Catalog):
         if self.refusal:
             raise Error(f"{self.refusal}, which cannot be decoded. {remedy}")
 
-    def quantised(self, name: str) -> Quantised | None:
+    def quantized(self, name: str) -> Quantized | None:
         if name not in self._weights:
             if (names := self.encoded.get(name)) is None:
                 return None
@@ -81,7 +81,7 @@ class Decoded(Catalog):
         return self._weights[name]
 
     def info(self, name: str) -> TensorInfo:
-        weight = self.quantised(name)
+        weight = self.quantized(name)
         return TensorInfo(weight.shape, self._dtype) if weight else self.stored.info(name)
 
     def expect(self, names: Iterable[str]) -> None:
@@ -98,7 +98,7 @@ class Decoded(Catalog):
 
     @cached_property
     def _dtype(self) -> torch.dtype:
-        """What the weights were before they were quantised."""
+        """What the weights were before they were quantized."""
         stated = self.config.get("dtype") or self.config.get("torch_dtype")
         return next((each for each in FLOATS if dtype_name(each) == stated), torch.bfloat16)
 
@@ -117,7 +117,7 @@ class Decoded(Catalog):
                 names[""] = name
             if not scheme.has_codes:
                 extras.update(set(names.values()) - {name})
-            elif scheme.recognises(Members(self.stored, name, names)):
+            elif scheme.recognizes(Members(self.stored, name, names)):
                 weights[name] = names
         if not (weights or extras):
             return _Sorted(stored, {}, set())

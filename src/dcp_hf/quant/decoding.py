@@ -12,12 +12,12 @@ from dcp_hf.quant.weights import (
     E4M3,
     EXPONENTS,
     TENSOR,
-    Cell,
+    BlockShape,
     Operand,
     Packing,
-    Quantised,
+    Quantized,
     Role,
-    cells_under,
+    blocks_under,
     part_of,
 )
 
@@ -63,7 +63,7 @@ class _Grid(NamedTuple):
 
     numbers: torch.Tensor
     cells: Box
-    cell: Cell
+    block_shape: BlockShape
     groups: torch.Tensor | None = None
 
 
@@ -75,7 +75,7 @@ class Decoder:
     """
 
     def __init__(
-        self, weight: Quantised, box: Box, fetched: Mapping[Role, Fetched], *, flipped: bool
+        self, weight: Quantized, box: Box, fetched: Mapping[Role, Fetched], *, flipped: bool
     ) -> None:
         self._weight, self._flipped, self.bound = weight, flipped, math.inf
         self._box = box = box[::-1] if flipped else box
@@ -84,7 +84,7 @@ class Decoder:
         if "scale" not in fetched:
             self._convert: _Convert = lambda stored, _: scale_values(stored)
             return
-        self._convert, unit, most = _conversion(fetched["codes"])
+        self._convert, unit, most = _conversion(fetched["qdata"])
         if "zero" in fetched:
             zero = self._grid("zero")
             points = zero.numbers.float() + weight.zero
@@ -114,67 +114,74 @@ class Decoder:
     def values(self, box: Box, bench: Bench) -> torch.Tensor:
         """They last until the bench is used again."""
         box = box[::-1] if self._flipped else box
-        values = self._convert(self._numbers("codes", box), bench)
-        for update, (numbers, cells, cell, index) in self._steps:
-            wanted = cells_under(box, cell)
+        values = self._convert(self._numbers("qdata", box), bench)
+        for update, (numbers, cells, block_shape, index) in self._steps:
+            wanted = blocks_under(box, block_shape)
             if index is None:
-                by_cell(update, values, box, part_of(numbers, cells, wanted), cell)
+                by_block(update, values, box, part_of(numbers, cells, wanted), block_shape)
                 continue
             dim = int(not self._flipped)
             rows = part_of(numbers, cells, (wanted[0], cells[1]) if dim else (cells[0], wanted[1]))
             chosen = rows.index_select(dim, part_of(index, (self._box[dim],), (box[dim],)))
-            by_cell(update, values, box, chosen, (cell[0], 1) if dim else (1, cell[1]))
+            by_block(
+                update, values, box, chosen, (block_shape[0], 1) if dim else (1, block_shape[1])
+            )
         return values.T if self._flipped else values
 
     def _add(self, update: Update, grid: _Grid, numbers: torch.Tensor) -> None:
         self._steps.append((update, grid._replace(numbers=numbers.contiguous())))
 
     def _add_constant(self, update: Update, number: float) -> None:
-        numbers = self._fetched["codes"].tensor.new_full((1, 1), number, dtype=torch.float32)
+        numbers = self._fetched["qdata"].tensor.new_full((1, 1), number, dtype=torch.float32)
         self._steps.append((update, _Grid(numbers, (range(1), range(1)), TENSOR)))
 
     def _numbers(self, role: Role, box: Box) -> torch.Tensor:
         """One for each of the operand's cells under the box."""
         operand, tensor, held = self._fetched[role]
-        stored = cells_under(box, operand.span)
+        stored = blocks_under(box, operand.span)
         numbers = part_of(tensor, held, stored)
         if (packing := operand.packing) is None:
             return numbers
         dim, count = packing.dim, 8 * tensor.element_size() // packing.bits
-        wanted = cells_under(box, operand.cell)[dim]
+        wanted = blocks_under(box, operand.block_shape)[dim]
         first = wanted.start - stored[dim].start * count
         return unpacked(numbers.contiguous(), packing).narrow(dim, first, len(wanted))
 
     def _grid(self, role: Role) -> _Grid:
         operand, _, held = self._fetched[role]
-        box, cell, index = list(self._box), operand.cell, None
+        box, block_shape, index = list(self._box), operand.block_shape, None
         if "groups" in self._fetched:
             dim = int(not self._flipped)
-            box[dim] = range(held[dim].start * cell[dim], held[dim].stop * cell[dim])
+            box[dim] = range(held[dim].start * block_shape[dim], held[dim].stop * block_shape[dim])
             index = self._numbers("groups", self._box).flatten().long() - held[dim].start
             if not 0 <= int(index.min()) <= int(index.max()) < len(held[dim]):
                 raise Error(
                     f"{self._fetched['groups'].operand.name} names groups that its scales, or the "
                     "quantization_config of config.json, do not allow: fetch the checkpoint again."
                 )
-        return _Grid(self._numbers(role, tuple(box)), cells_under(tuple(box), cell), cell, index)
+        return _Grid(
+            self._numbers(role, tuple(box)),
+            blocks_under(tuple(box), block_shape),
+            block_shape,
+            index,
+        )
 
 
 def scale_values(stored: torch.Tensor) -> torch.Tensor:
     return (stored.view(EXPONENTS[0]) if stored.dtype in EXPONENTS else stored).float()
 
 
-def by_cell(
+def by_block(
     update: Update,
     values: torch.Tensor,
     box: Box,
     grid: torch.Tensor,
-    cell: Cell,
+    block_shape: BlockShape,
 ) -> None:
     """Updates the values of a box in place, each with the number of its cell in `grid`."""
     (down, across), (below, beside) = values.stride(), grid.stride()
-    for row, first_row, rows, height in _runs(box[0], cell[0]):
-        for column, first_column, columns, width in _runs(box[1], cell[1]):
+    for row, first_row, rows, height in _runs(box[0], block_shape[0]):
+        for column, first_column, columns, width in _runs(box[1], block_shape[1]):
             part = values.as_strided(
                 (rows, height, columns, width),
                 (height * down, down, width * across, across),
@@ -190,20 +197,20 @@ def _runs(span: range, size: int) -> Iterator[tuple[int, int, int, int]]:
     """
     head = min(len(span), -span.start % size)
     whole, tail = divmod(len(span) - head, size)
-    at = cell = 0
+    at = block_shape = 0
     for count, length in ((1, head), (whole, size), (1, tail)):
         if count and length:
-            yield at, cell, count, length
-            at, cell = at + count * length, cell + count
+            yield at, block_shape, count, length
+            at, block_shape = at + count * length, block_shape + count
 
 
-def _conversion(codes: Fetched) -> tuple[_Convert, float, float]:
+def _conversion(qdata: Fetched) -> tuple[_Convert, float, float]:
     """What gives the codes' values in some unit, that unit, and the largest possible value.
 
     A CPU converts from fp16 many times faster than from FP8. Moved to fp16's sign, and to the end
     of its exponent and the start of its mantissa, a code's bits give its value over a power of two.
     """
-    tensor, packing = codes.tensor, codes.operand.packing
+    tensor, packing = qdata.tensor, qdata.operand.packing
     if packing and packing.kind == "fp4":
         return _from_fp4, 2.0**14, 6.0
     if tensor.dtype == E4M3 and tensor.is_cpu:
@@ -218,19 +225,19 @@ def _conversion(codes: Fetched) -> tuple[_Convert, float, float]:
     return _from_any, 1.0, most
 
 
-def _from_any(codes: torch.Tensor, bench: Bench) -> torch.Tensor:
-    return bench.views(codes)[2].copy_(codes)
+def _from_any(qdata: torch.Tensor, bench: Bench) -> torch.Tensor:
+    return bench.views(qdata)[2].copy_(qdata)
 
 
-def _from_fp4(codes: torch.Tensor, bench: Bench) -> torch.Tensor:
-    bits, halves, values = bench.views(codes)
-    bits.copy_(codes).mul_(1 << 12).bitwise_right_shift_(3).bitwise_and_(0x8E00 - 0x10000)
+def _from_fp4(qdata: torch.Tensor, bench: Bench) -> torch.Tensor:
+    bits, halves, values = bench.views(qdata)
+    bits.copy_(qdata).mul_(1 << 12).bitwise_right_shift_(3).bitwise_and_(0x8E00 - 0x10000)
     return values.copy_(halves)
 
 
-def _from_e4m3(codes: torch.Tensor, bench: Bench) -> torch.Tensor:
-    bits, halves, values = bench.views(codes)
-    bits.copy_(codes.view(torch.int8)).mul_(1 << 7).bitwise_and_(0xBFFF - 0x10000)
+def _from_e4m3(qdata: torch.Tensor, bench: Bench) -> torch.Tensor:
+    bits, halves, values = bench.views(qdata)
+    bits.copy_(qdata.view(torch.int8)).mul_(1 << 7).bitwise_and_(0xBFFF - 0x10000)
     return values.copy_(halves)
 
 

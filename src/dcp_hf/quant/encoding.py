@@ -10,8 +10,8 @@ import torch
 
 from dcp_hf.errors import Error
 from dcp_hf.pieces import Box
-from dcp_hf.quant.decoding import by_cell
-from dcp_hf.quant.weights import E4M3, EXPONENTS, Cell, Quantised
+from dcp_hf.quant.decoding import by_block
+from dcp_hf.quant.weights import E4M3, EXPONENTS, BlockShape, Quantized
 
 _FP4_MAX = 6.0
 _SMALLEST_SCALE = 2.0**-126
@@ -20,21 +20,21 @@ _SMALLEST_SCALE = 2.0**-126
 class Form(NamedTuple):
     """How a weight is to be encoded. Codes of uint8 hold two FP4 numbers each."""
 
-    cell: Cell
-    codes: torch.dtype = E4M3
+    block_shape: BlockShape
+    qdata: torch.dtype = E4M3
     scale: torch.dtype = torch.float32
     # Whether every scale is a power of two.
     exponents: bool = False
 
     @classmethod
-    def of(cls, weight: Quantised) -> "Form | None":
+    def of(cls, weight: Quantized) -> "Form | None":
         """None for a weight that has more than codes and a scale, or that has integer codes."""
-        codes, scale = weight.codes, weight.scale
-        fp4 = codes.packing and codes.packing.kind == "fp4" and weight.exponents
+        qdata, scale = weight.qdata, weight.scale
+        fp4 = qdata.packing and qdata.packing.kind == "fp4" and weight.exponents
         if weight.is_fp8_pair or (fp4 and len(weight.operands) == 2):
             return cls(
-                scale.cell,
-                torch.uint8 if fp4 else codes.info.dtype,
+                scale.block_shape,
+                torch.uint8 if fp4 else qdata.info.dtype,
                 scale.info.dtype,
                 weight.exponents,
             )
@@ -42,15 +42,15 @@ class Form(NamedTuple):
 
     @property
     def largest(self) -> float:
-        return _FP4_MAX if self.codes == torch.uint8 else torch.finfo(self.codes).max
+        return _FP4_MAX if self.qdata == torch.uint8 else torch.finfo(self.qdata).max
 
 
-def peaks_of(values: torch.Tensor, cell: Cell) -> torch.Tensor:
+def amax_of(values: torch.Tensor, block_shape: BlockShape) -> torch.Tensor:
     """For a box that starts at the corner of a cell. A NaN prevails."""
     peaks = values.abs()
     # The dimension that is not contiguous goes first, which is faster.
     for dim in (0, 1) if peaks.stride(0) >= peaks.stride(1) else (1, 0):
-        size = min(cell[dim], peaks.shape[dim])
+        size = min(block_shape[dim], peaks.shape[dim])
         if size > 1:
             whole, rest = peaks.tensor_split([peaks.shape[dim] // size * size], dim)
             parts = [whole.unflatten(dim, (-1, size)).amax(dim + 1)]
@@ -62,7 +62,7 @@ def peaks_of(values: torch.Tensor, cell: Cell) -> torch.Tensor:
 def scales_for(name: str, peaks: torch.Tensor, form: Form) -> torch.Tensor:
     """In fp32, and rounded up to what the form can store, so that no value is clipped."""
     if not peaks.isfinite().all():
-        raise Error(f"{name} holds a NaN or an infinity, which cannot be quantised: check it.")
+        raise Error(f"{name} holds a NaN or an infinity, which cannot be quantized: check it.")
     # CUDA would multiply by the reciprocal of a Python number, which rounds differently.
     scales = (peaks / peaks.new_full((1,), form.largest)).clamp_(min=_SMALLEST_SCALE)
     scales.masked_fill_(peaks == 0, 1.0)
@@ -94,20 +94,20 @@ def check_exponents(name: str, scales: torch.Tensor) -> None:
         )
 
 
-def codes_for(values: torch.Tensor, box: Box, scales: torch.Tensor, form: Form) -> torch.Tensor:
+def qdata_for(values: torch.Tensor, box: Box, scales: torch.Tensor, form: Form) -> torch.Tensor:
     """Rounds to the nearest, ties to even. Overwrites `values`. FP4 codes take a byte each."""
-    by_cell(torch.Tensor.div_, values, box, scales, form.cell)
+    by_block(torch.Tensor.div_, values, box, scales, form.block_shape)
     values.clamp_(-form.largest, form.largest)
-    if form.codes != torch.uint8:
-        return values.to(form.codes)
+    if form.qdata != torch.uint8:
+        return values.to(form.qdata)
     sizes = values.abs()
     # FP4 has steps of a half below 2, of one below 4, and of two from there.
-    codes = torch.minimum((sizes * 2).round_(), sizes.round().add_(2))
-    codes = torch.minimum(codes, sizes.mul_(0.5).round_().add_(4)).to(torch.uint8)
-    return codes.add_(values.signbit(), alpha=8)
+    qdata = torch.minimum((sizes * 2).round_(), sizes.round().add_(2))
+    qdata = torch.minimum(qdata, sizes.mul_(0.5).round_().add_(4)).to(torch.uint8)
+    return qdata.add_(values.signbit(), alpha=8)
 
 
-def packed(codes: torch.Tensor, dim: int) -> torch.Tensor:
+def packed(qdata: torch.Tensor, dim: int) -> torch.Tensor:
     """FP4 codes two to a byte, the first in the low half."""
-    pairs: torch.Tensor = codes.unflatten(dim, (-1, 2))
+    pairs: torch.Tensor = qdata.unflatten(dim, (-1, 2))
     return pairs.select(dim + 1, 0).add(pairs.select(dim + 1, 1), alpha=16)

@@ -14,7 +14,7 @@ from dcp_hf.quant.weights import BLOCK, CHANNEL, TENSOR, grid_of
 
 _MXFP4 = Form((1, GROUP), torch.uint8, torch.uint8, exponents=True)
 # gpt-oss holds its experts with the inputs first.
-MXFP4_STACKS = _MXFP4._replace(cell=(GROUP, 1))
+MXFP4_STACKS = _MXFP4._replace(block_shape=(GROUP, 1))
 FORMS = {"fp8": Form(BLOCK), "fp8-channel": Form(CHANNEL), "mxfp4": _MXFP4}
 
 _STACK = re.compile(r"(?:^|\.)experts\.(?:gate_up|gate|up|down)_proj$")
@@ -42,28 +42,28 @@ def can_hold(name: str, shape: Shape, form: Form) -> bool:
 
 
 def stored_as(name: str, shape: Shape, form: Form) -> dict[str, TensorInfo]:
-    grid = grid_of(shape, form.cell)
+    grid = grid_of(shape, form.block_shape)
     if form == MXFP4_STACKS:
         grid = (*grid[:-2], grid[-1], grid[-2])
-        codes, scale = {f"{name}_blocks": (*grid, GROUP // 2)}, f"{name}_scales"
+        qdata, scale = {f"{name}_blocks": (*grid, GROUP // 2)}, f"{name}_scales"
     elif form == _MXFP4:
-        codes, scale = {f"{name}_packed": (shape[0], shape[1] // 2)}, f"{name}_scale"
+        qdata, scale = {f"{name}_packed": (shape[0], shape[1] // 2)}, f"{name}_scale"
     else:
-        codes, scale = {name: shape}, f"{name}_scale" + ("" if _is_compressed(form) else "_inv")
-    stored = {each: TensorInfo(sizes, form.codes) for each, sizes in codes.items()}
+        qdata, scale = {name: shape}, f"{name}_scale" + ("" if _is_compressed(form) else "_inv")
+    stored = {each: TensorInfo(sizes, form.qdata) for each, sizes in qdata.items()}
     return stored | {scale: TensorInfo(grid, form.scale)}
 
 
 def settings_for(form: Form, excluded: list[str]) -> dict[str, Any]:
-    """Activations are quantised as the model runs, so nothing has to be calibrated."""
+    """Activations are quantized as the model runs, so nothing has to be calibrated."""
     if form == MXFP4_STACKS:
         return {"quant_method": "mxfp4", "modules_to_not_convert": excluded}
     if not _is_compressed(form):
         return {
             "quant_method": "fp8",
             "activation_scheme": "dynamic",
-            **({"fmt": "e4m3"} if form.codes == FORMS["fp8"].codes else {}),
-            "weight_block_size": None if form.cell == TENSOR else list(form.cell),
+            **({"fmt": "e4m3"} if form.qdata == FORMS["fp8"].qdata else {}),
+            "weight_block_size": None if form.block_shape == TENSOR else list(form.block_shape),
             **({"scale_fmt": "ue8m0"} if form.exponents else {}),
             "modules_to_not_convert": excluded,
         }
@@ -85,4 +85,4 @@ def settings_for(form: Form, excluded: list[str]) -> dict[str, Any]:
 
 
 def _is_compressed(form: Form) -> bool:
-    return form.cell == CHANNEL or form == _MXFP4
+    return form.block_shape == CHANNEL or form == _MXFP4

@@ -5,13 +5,13 @@ from collections.abc import Iterator
 import torch
 
 from dcp_hf.pieces import Axis, Box, Window
-from dcp_hf.quant.weights import Cell
+from dcp_hf.quant.weights import BlockShape
 
 # A part this large is taken alone, sooner than with the rows between it and the next.
 _WORTH_SKIPPING = 1 << 14
 
 
-def cut(window: Window, limit: int, major: int, cell: Cell) -> Iterator[Window]:
+def cut(window: Window, limit: int, major: int, block_shape: BlockShape) -> Iterator[Window]:
     """Each tile's bounds hold at most `limit` elements. Cuts across `major` come first.
 
     `major` is 0 or 1, for rows or columns. Where it can, a cut falls on the edge of a cell.
@@ -32,9 +32,9 @@ def cut(window: Window, limit: int, major: int, cell: Cell) -> Iterator[Window]:
     taken, first = 1, 0
     if outer.dim >= matrix and not skips and outer.step:
         taken = max(1, (limit // across - inner) // outer.step + 1)
-    for size in _sizes(window, outer, taken, cell[outer.dim - matrix] if taken > 1 else 1):
+    for size in _sizes(window, outer, taken, block_shape[outer.dim - matrix] if taken > 1 else 1):
         part = window.take(outer, first, size)
-        yield from [part] if taken > 1 else cut(part, limit, major, cell)
+        yield from [part] if taken > 1 else cut(part, limit, major, block_shape)
         first += size
 
 

@@ -1,4 +1,4 @@
-"""A quantised weight as geometry: its stored tensors, and what part of it each element concerns.
+"""A quantized weight as geometry: its stored tensors, and what part of it each element concerns.
 
 A weight is a matrix, or a stack of them. Every format that is read is an instance of
 
@@ -19,7 +19,7 @@ from dcp_hf.catalog import TensorInfo
 from dcp_hf.pieces import Box, Shape
 
 # The rows and columns of a weight that share one number.
-Cell = tuple[int, int]
+BlockShape = tuple[int, int]
 # A cell's extent along a dimension that it spans, however long.
 WHOLE = 1 << 62
 ELEMENT, CHANNEL, TENSOR, BLOCK = (1, 1), (1, WHOLE), (WHOLE, WHOLE), (128, 128)
@@ -29,16 +29,16 @@ FP8 = (E4M3, torch.float8_e5m2, torch.float8_e4m3fnuz, torch.float8_e5m2fnuz)
 # Scales of these dtypes are powers of two: the byte b stands for 2^(b - 127).
 EXPONENTS = (torch.float8_e8m0fnu, torch.uint8)
 
-Role = Literal["codes", "scale", "zero", "factor", "divisor", "column_factor", "groups"]
+Role = Literal["qdata", "scale", "zero", "factor", "divisor", "column_factor", "groups"]
 
 
 class Packing(NamedTuple):
-    """Several numbers to an element: neighbours along the weight's `dim`, from the low bits up."""
+    """Several numbers to an element: neighbors along the weight's `dim`, from the low bits up."""
 
     dim: int
     bits: int
     kind: Literal["unsigned", "signed", "fp4"] = "unsigned"
-    # Where in the element each neighbour is, if they are not in order.
+    # Where in the element each neighbor is, if they are not in order.
     slots: tuple[int, ...] = ()
 
 
@@ -52,22 +52,27 @@ class Operand:
     name: str
     info: TensorInfo
     shape: Shape
-    cell: Cell
+    block_shape: BlockShape
     transposed: bool = False
     packing: Packing | None = None
 
     @cached_property
-    def span(self) -> Cell:
+    def span(self) -> BlockShape:
         """The rows and columns of the weight under one stored element."""
-        return span_of(self.cell, self.packing, self.info.dtype)
+        return span_of(self.block_shape, self.packing, self.info.dtype)
 
     def flipped(self) -> "Operand":
         packing = self.packing and self.packing._replace(dim=1 - self.packing.dim)
-        return replace(self, cell=self.cell[::-1], transposed=not self.transposed, packing=packing)
+        return replace(
+            self,
+            block_shape=self.block_shape[::-1],
+            transposed=not self.transposed,
+            packing=packing,
+        )
 
 
 @dataclass(frozen=True, eq=False)
-class Quantised:
+class Quantized:
     name: str
     shape: Shape
     operands: dict[Role, Operand]
@@ -81,8 +86,8 @@ class Quantised:
     others: tuple[str, ...] = ()
 
     @property
-    def codes(self) -> Operand:
-        return self.operands["codes"]
+    def qdata(self) -> Operand:
+        return self.operands["qdata"]
 
     @property
     def scale(self) -> Operand:
@@ -90,13 +95,13 @@ class Quantised:
 
     @property
     def is_fp8_pair(self) -> bool:
-        return self.codes.info.dtype in FP8 and len(self.operands) == 2
+        return self.qdata.info.dtype in FP8 and len(self.operands) == 2
 
     @property
     def stored(self) -> list[str]:
         return [*(operand.name for operand in self.operands.values()), *self.others]
 
-    def same_as(self, other: "Quantised") -> bool:
+    def same_as(self, other: "Quantized") -> bool:
         """Whether the stored tensors of one can stand for the other's."""
         return self.operands == other.operands and (self.exponents or not other.exponents)
 
@@ -106,7 +111,7 @@ class Quantised:
             wanted = box
             if self.shuffled and role in ("scale", "zero"):
                 wanted = (box[0], range(self.shape[-1]))
-            yield role, operand, cells_under(wanted, operand.span)
+            yield role, operand, blocks_under(wanted, operand.span)
 
     def stored_size(self, box: Box) -> int:
         """The bytes behind a box."""
@@ -115,37 +120,43 @@ class Quantised:
             for _, operand, (rows, columns) in self.needs(box[-2:])
         )
 
-    def scales_alone(self) -> "Quantised":
+    def scales_alone(self) -> "Quantized":
         """The grid of scales, as a weight whose codes they are."""
         scale = self.scale
-        codes = replace(scale, cell=ELEMENT)
-        return Quantised(scale.name, scale.shape, {"codes": codes}, exponents=self.exponents)
+        qdata = replace(scale, block_shape=ELEMENT)
+        return Quantized(scale.name, scale.shape, {"qdata": qdata}, exponents=self.exponents)
 
 
-def span_of(cell: Cell, packing: Packing | None, dtype: torch.dtype) -> Cell:
+def span_of(block_shape: BlockShape, packing: Packing | None, dtype: torch.dtype) -> BlockShape:
     if packing is None:
-        return cell
+        return block_shape
     count = 8 * dtype.itemsize // packing.bits
-    return (cell[0] * count, cell[1]) if packing.dim == 0 else (cell[0], cell[1] * count)
+    return (
+        (block_shape[0] * count, block_shape[1])
+        if packing.dim == 0
+        else (block_shape[0], block_shape[1] * count)
+    )
 
 
-def extended(cell: Sequence[int], dims: int) -> Shape:
+def extended(block_shape: Sequence[int], dims: int) -> Shape:
     """For a stack, whose matrices share no cell."""
-    return (*(1,) * (dims - len(cell)), *cell)
+    return (*(1,) * (dims - len(block_shape)), *block_shape)
 
 
-def grid_of(shape: Shape, cell: Cell) -> Shape:
-    return tuple(-(-size // n) for size, n in zip(shape, extended(cell, len(shape)), strict=True))
+def grid_of(shape: Shape, block_shape: BlockShape) -> Shape:
+    return tuple(
+        -(-size // n) for size, n in zip(shape, extended(block_shape, len(shape)), strict=True)
+    )
 
 
-def clamped(cell: Cell, shape: Shape) -> Cell:
+def clamped(block_shape: BlockShape, shape: Shape) -> BlockShape:
     """Equal for cells that cut a weight of this shape alike."""
-    return min(cell[0], max(1, shape[-2])), min(cell[1], max(1, shape[-1]))
+    return min(block_shape[0], max(1, shape[-2])), min(block_shape[1], max(1, shape[-1]))
 
 
-def cells_under(box: Box, cell: Cell) -> Box:
+def blocks_under(box: Box, block_shape: BlockShape) -> Box:
     """The cells that a box of the weight touches."""
-    (rows, columns), (height, width) = box[-2:], cell
+    (rows, columns), (height, width) = box[-2:], block_shape
     return (
         *box[:-2],
         range(rows.start // height, -(-rows.stop // height)),
@@ -153,9 +164,9 @@ def cells_under(box: Box, cell: Cell) -> Box:
     )
 
 
-def covered_by(cells: Box, cell: Cell, shape: Shape) -> Box:
+def covered_by(cells: Box, block_shape: BlockShape, shape: Shape) -> Box:
     """The box of the weight that these cells make up."""
-    sizes = zip(cells, extended(cell, len(cells)), shape[-len(cells) :], strict=True)
+    sizes = zip(cells, extended(block_shape, len(cells)), shape[-len(cells) :], strict=True)
     return tuple(range(span.start * n, min(span.stop * n, size)) for span, n, size in sizes)
 
 

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from dcp_hf.catalog import Catalog, Listed
 from dcp_hf.errors import Error
-from dcp_hf.layouts.lora.config import ADAPTER_CONFIG
+from dcp_hf.names import ADAPTER_CONFIG
 from dcp_hf.storage.folder import NoWeights
 from dcp_hf.storage.urls import is_url
 

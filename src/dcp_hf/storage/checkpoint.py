@@ -14,8 +14,9 @@ import torch
 
 from dcp_hf.catalog import Catalog, TensorInfo
 from dcp_hf.errors import Error, listing
-from dcp_hf.layouts.lora.config import ADAPTER_CONFIG
+from dcp_hf.names import ADAPTER_CONFIG
 from dcp_hf.pieces import Window
+from dcp_hf.saving.settings import Overrides
 from dcp_hf.storage import checksums, folder, outages
 from dcp_hf.storage.adapted import base_of
 from dcp_hf.storage.blocks import Block, blocks_of
@@ -36,9 +37,8 @@ from dcp_hf.storage.per_rank import assemble
 from dcp_hf.storage.record import pending_files, pending_root
 from dcp_hf.storage.remote.origin import REQUESTS, concurrently
 from dcp_hf.storage.remote.path import AnyPath, RemotePath
-from dcp_hf.storage.saving.hub_side_files import fetch_side_files, uncached_file
-from dcp_hf.storage.saving.settings import Overrides
-from dcp_hf.storage.saving.side_files import SideFile, side_files
+from dcp_hf.storage.side_files.hub import fetch_side_files, uncached_file
+from dcp_hf.storage.side_files.search import SideFile, side_files
 from dcp_hf.storage.source import Source, locate
 from dcp_hf.storage.urls import is_url
 
@@ -399,7 +399,7 @@ class Checkpoint(Catalog):
 
     def side_files(self) -> list[SideFile]:
         """Lists the files that a save copies."""
-        # A lone file's neighbours have to do with it only if a config.json says so.
+        # A lone file's neighbors have to do with it only if a config.json says so.
         related = self.stored_config or self.source.path.is_dir()
         return side_files(self.side_folder()) if related else []
 

@@ -8,7 +8,7 @@ from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import Any
 
 from dcp_hf.errors import Error, listing
-from dcp_hf.layouts.lora.config import ADAPTER_CONFIG, ADAPTER_WEIGHTS
+from dcp_hf.names import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from dcp_hf.storage.files import read_json
 from dcp_hf.storage.header import check_count
 from dcp_hf.storage.remote.path import AnyPath, RemotePath

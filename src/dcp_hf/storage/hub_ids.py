@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from dcp_hf.errors import Error
-from dcp_hf.layouts.lora.config import ADAPTER_CONFIG, ADAPTER_WEIGHTS
+from dcp_hf.names import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from dcp_hf.quant.schemes import SIDE_FILES
 from dcp_hf.requirements import check_version
 from dcp_hf.storage import credentials, folder, hub_urls

@@ -20,6 +20,7 @@ import torch
 from dcp_hf.errors import Error, listing
 from dcp_hf.pieces import Window
 from dcp_hf.quant.schemes import SIDE_FILES
+from dcp_hf.saving.settings import Overrides
 from dcp_hf.storage.blocks import Block
 from dcp_hf.storage.checkpoint import Checkpoint
 from dcp_hf.storage.files import File, current_version, parse_object
@@ -27,8 +28,7 @@ from dcp_hf.storage.folder import NoWeights
 from dcp_hf.storage.header import parse_header, read_header_text
 from dcp_hf.storage.remote.origin import concurrently
 from dcp_hf.storage.remote.path import AnyPath
-from dcp_hf.storage.saving.settings import Overrides
-from dcp_hf.storage.saving.side_files import SideFile
+from dcp_hf.storage.side_files.search import SideFile
 from dcp_hf.storage.source import Source, locate
 from dcp_hf.storage.urls import is_url
 
@@ -108,7 +108,7 @@ class _Kept:
         if names:
             concurrently(partial(keep_header, file.path) for file in checkpoint.weight_files)
         texts = {}
-        for name in SIDE_FILES if names and _may_be_quantised(names) else ():
+        for name in SIDE_FILES if names and _may_be_quantized(names) else ():
             with suppress(Error):
                 texts[name] = checkpoint.side_bytes(name)
         return cls(
@@ -370,7 +370,7 @@ def _label(path: AnyPath) -> Path:
     return path.absolute() if isinstance(path, Path) else Path(str(path))
 
 
-def _may_be_quantised(names: Mapping[str, object]) -> bool:
+def _may_be_quantized(names: Mapping[str, object]) -> bool:
     suffixes = tuple(suffix for _, suffix in SIDE_FILES.values())
     return any(name.endswith(suffixes) for name in names)
 

@@ -13,7 +13,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from dcp_hf.errors import Error
-from dcp_hf.layouts.lora.config import ADAPTER_CONFIG, ADAPTER_WEIGHTS
+from dcp_hf.names import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from dcp_hf.storage import folder
 from dcp_hf.storage.files import children, read_bytes
 from dcp_hf.storage.remote.path import AnyPath

@@ -73,7 +73,7 @@ def takes_revision(path: str) -> bool:
 def _past_links(path: Path) -> Path:
     """Follows links to the folder once, so that one such as `latest` may move during a load.
 
-    A link to a file is not followed, because in the Hub cache its target has no neighbours.
+    A link to a file is not followed, because in the Hub cache its target has no neighbors.
     """
     is_folder = os.path.isdir(path)  # noqa: PTH112  (Path's raises if access is denied)
     folder = path if is_folder else path.parent

@@ -9,8 +9,8 @@ import torch
 
 from dcp_hf.catalog import TensorInfo
 from dcp_hf.errors import Error, listing
-from dcp_hf.quant.encoding import Form, codes_for, peaks_of, scales_for, stored_scales
-from dcp_hf.quant.weights import Quantised
+from dcp_hf.quant.encoding import Form, amax_of, qdata_for, scales_for, stored_scales
+from dcp_hf.quant.weights import Quantized
 from dcp_hf.sync.ranks import Message, Ranks
 from dcp_hf.sync.rounds import deliver
 from dcp_hf.sync.routes import aligned
@@ -19,17 +19,17 @@ from dcp_hf.sync.supply import Supply
 
 _NOT_FP8 = 'Only FP8 is exported, and these would be in another format. Pass quantize="fp8":'
 _REMEDY = "export with a wider dtype"
-# The values that are held in fp32 at a time to quantise them, unless one row of cells has more.
+# The values that are held in fp32 at a time to quantize them, unless one row of cells has more.
 _TILE_ELEMENTS = 1 << 22
 
 
 class Whole(NamedTuple):
-    """A tensor's values, its parts with their senders, and what it is to be quantised to."""
+    """A tensor's values, its parts with their senders, and what it is to be quantized to."""
 
     name: str
     info: TensorInfo
     parts: list[tuple[int, Held]]
-    weight: Quantised | None
+    weight: Quantized | None
 
 
 def plan_buckets(supply: Supply, receiver: int | None, limit: int) -> list[list[Whole]]:
@@ -88,7 +88,7 @@ class Gathering:
                     deliver(whole.name, self._values(held), out, held.shift, _REMEDY)
                 else:
                     out.copy_(packed)
-            yield from _quantised(tensor, whole.weight) if whole.weight else [(whole.name, tensor)]
+            yield from _quantized(tensor, whole.weight) if whole.weight else [(whole.name, tensor)]
 
     def _values(self, held: Held) -> torch.Tensor:
         assert self._shelf is not None
@@ -103,24 +103,24 @@ class Gathering:
         return data.view(dtype).view([axis.size for axis in held.window.axes])
 
 
-def _quantised(values: torch.Tensor, weight: Quantised) -> list[tuple[str, torch.Tensor]]:
+def _quantized(values: torch.Tensor, weight: Quantized) -> list[tuple[str, torch.Tensor]]:
     """The codes and then the scales, as a save would store them."""
     form = Form.of(weight)
     assert form is not None
-    codes, grids = torch.empty_like(values, dtype=form.codes), []
+    qdata, grids = torch.empty_like(values, dtype=form.qdata), []
     *stack, height, width = weight.shape
-    step = form.cell[0] * max(1, _TILE_ELEMENTS // (form.cell[0] * width))
+    step = form.block_shape[0] * max(1, _TILE_ELEMENTS // (form.block_shape[0] * width))
     for matrix, out in zip(
-        *(each.view(-1, height, width) for each in (values, codes)), strict=True
+        *(each.view(-1, height, width) for each in (values, qdata)), strict=True
     ):
         for first in range(0, height, step):
             tile = matrix[first : first + step].to(torch.float32, copy=True)
-            scales = scales_for(weight.name, peaks_of(tile, form.cell), form)
+            scales = scales_for(weight.name, amax_of(tile, form.block_shape), form)
             grids.append(stored_scales(weight.name, scales, form.scale))
             box = range(first, first + len(tile)), range(width)
-            out[first : first + step] = codes_for(tile, box, scales, form)
+            out[first : first + step] = qdata_for(tile, box, scales, form)
     grid = torch.cat(grids).unflatten(0, (*stack, -1))
     return [
         (each.name, (made.mT if each.transposed else made).contiguous().view(each.info.shape))
-        for each, made in ((weight.codes, codes), (weight.scale, grid))
+        for each, made in ((weight.qdata, qdata), (weight.scale, grid))
     ]

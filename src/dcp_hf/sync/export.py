@@ -9,13 +9,13 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
+from dcp_hf.dcp.reader import HFReader
+from dcp_hf.dcp.save_planner import HFSavePlanner
+from dcp_hf.engine.samples import Samples, check_replicas
 from dcp_hf.errors import Error
-from dcp_hf.planners.save import HFSavePlanner
-from dcp_hf.planners.vocabulary import rows_in_use
+from dcp_hf.lora import group_exchange
+from dcp_hf.planners.save.vocabulary import rows_in_use
 from dcp_hf.storage.options import parse_size
-from dcp_hf.storage.reader import HFReader
-from dcp_hf.storage.saving.samples import Samples, check_replicas
-from dcp_hf.sync import lending
 from dcp_hf.sync.buckets import Gathering, Whole, plan_buckets
 from dcp_hf.sync.ranks import Ranks
 from dcp_hf.sync.sending import Sender, Shelf, host
@@ -36,7 +36,7 @@ class _Orders(NamedTuple):
 
     buckets: list[list[Whole]]
     config: dict[str, Any]
-    errands: list[lending.Errand]
+    errands: list[group_exchange.Errand]
     witnesses: Witnesses
 
 
@@ -113,13 +113,15 @@ def export_weights(
         hosts, _, sampled = zip(*calls, strict=True)
         in_use = rows_in_use(rows for each in sampled for rows in each.extra_rows)
         supply = Supply(sender.template, bids, hosts, in_use)
-        check_replicas([each.fingerprints for each in sampled], lambda rank: bids[rank].inventory)
+        check_replicas([each.fingerprints for each in sampled], lambda rank: bids[rank].local_plan)
         buckets, own = plan_buckets(supply, rank, limit), (supply.errands, supply.witnesses)
         return [_Orders(buckets, supply.config, *each) for each in zip(*own, strict=True)]
 
     orders = ranks.decide(leader, sender and sender.bid, plan)
     merging = shelf.merging if shelf else None
-    with ranks.passing(ranks.together(lambda: lending.prepare(ranks, merging, orders.errands))):
+    with ranks.passing(
+        ranks.together(lambda: group_exchange.prepare(ranks, merging, orders.errands))
+    ):
         pass
     orders.witnesses.check(ranks, shelf, limit)
     buckets = _buckets(ranks, shelf, orders.buckets, rank)
@@ -132,7 +134,7 @@ def _buckets(
     ranks: Ranks, shelf: Shelf | None, plan: list[list[Whole]], receiver: int | None
 ) -> Generator[Bucket, None, None]:
     """First gives an empty bucket that does not count."""
-    held = shelf.targets if shelf and ranks.count == 1 else []
+    held = shelf.local_tensors if shelf and ranks.count == 1 else []
     device = held[0].tensor.device if held else ranks.device
     # Handed over by `pop`, so that a bucket is freed as soon as the caller is done with it.
     ready: list[Bucket] = [[]]

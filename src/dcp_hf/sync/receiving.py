@@ -9,23 +9,23 @@ import torch
 from torch.distributed.checkpoint.metadata import Metadata
 
 from dcp_hf.catalog import Catalog, Listed, TensorInfo
+from dcp_hf.dcp.load_planner import HFLoadPlanner
+from dcp_hf.dcp.planner_options import megatron_model
+from dcp_hf.engine.read import check_allocated
 from dcp_hf.errors import Error, listing
-from dcp_hf.layouts.lora.config import ADAPTER_CONFIG
-from dcp_hf.layouts.lora.unwrapping import UnwrappingDetector
-from dcp_hf.layouts.megatron.masters import update_masters
-from dcp_hf.layouts.resolved import is_megatron
-from dcp_hf.layouts.targets import Target, local_view, wait_for_devices
 from dcp_hf.layouts.transformers.layout import VOCABULARY
+from dcp_hf.lora.unwrapping import UnwrappingDetector
+from dcp_hf.names import ADAPTER_CONFIG
 from dcp_hf.pieces import Expr, Window
-from dcp_hf.planners.load import HFLoadPlanner
-from dcp_hf.planners.moves import Move
-from dcp_hf.planners.options import megatron_model
-from dcp_hf.planners.plan import plan_load
-from dcp_hf.planners.rank_plan import RankPlan
-from dcp_hf.planners.usage import judge_unused
+from dcp_hf.planners.copy import Move
+from dcp_hf.planners.load.plan import plan_load
+from dcp_hf.planners.load.rank_plan import LocalLoadPlan
+from dcp_hf.planners.load.usage import judge_unused
 from dcp_hf.quant.decoded import Decoded
-from dcp_hf.storage.transfer import check_allocated
+from dcp_hf.state_dict.values import is_megatron
 from dcp_hf.sync.whereabouts import CHANGED, State, Whereabouts, items_of
+from dcp_hf.tensors.local import LocalTensor, local_view, wait_for_devices
+from dcp_hf.tensors.megatron.masters import update_masters
 
 _ENCODED = (
     "These would arrive as codes and have to be decoded, which a sync does not do. Give the "
@@ -71,18 +71,21 @@ class Dock:
     """The receiving side's memory, for one step. One target at a time has its stand-ins."""
 
     def __init__(
-        self, targets: list[Target], wants: list[Want], finishes: list[Callable[[], None]]
+        self,
+        local_tensors: list[LocalTensor],
+        wants: list[Want],
+        finishes: list[Callable[[], None]],
     ) -> None:
-        check_allocated(targets)
+        check_allocated(local_tensors)
         # The engine's kernels may still be reading the old weights, on any stream.
-        wait_for_devices(target.tensor for target in targets)
-        self.targets, self._wants, self._finishes = targets, wants, finishes
-        self._untouched = set(range(len(targets)))
+        wait_for_devices(target.tensor for target in local_tensors)
+        self.local_tensors, self._wants, self._finishes = local_tensors, wants, finishes
+        self._untouched = set(range(len(local_tensors)))
         self._open: tuple[int, list[torch.Tensor]] | None = None
 
     def view(self, target: int, slot: int, window: Window) -> torch.Tensor:
         """The buffer's side of the window. Asking for another target's stand-ins ends these."""
-        held = self.targets[target]
+        held = self.local_tensors[target]
         if held.staging and not (self._open and self._open[0] == target):
             self._merge()
             with torch.inference_mode(held.tensor.is_inference()), torch.no_grad():
@@ -103,12 +106,14 @@ class Dock:
         self._merge()
         for finish in self._finishes:
             finish()
-        torch.autograd.graph.increment_version([t.tensor for t in self.targets if not t.staging])
-        wait_for_devices(target.tensor for target in self.targets)
+        torch.autograd.graph.increment_version(
+            [t.tensor for t in self.local_tensors if not t.staging]
+        )
+        wait_for_devices(target.tensor for target in self.local_tensors)
 
     def _merge(self) -> None:
         opened, self._open = self._open, None
-        if opened and (held := self.targets[opened[0]]).staging:
+        if opened and (held := self.local_tensors[opened[0]]).staging:
             with torch.inference_mode(held.tensor.is_inference()), torch.no_grad():
                 held.staging.merge(opened[1])
 
@@ -136,29 +141,29 @@ class Receiver:
 
     def judge(self, unused: list[str], *, warn: bool) -> None:
         """Once, after which it lets go of the plan and so of the tensors."""
-        plan, self._unjudged = self._unjudged, RankPlan()
+        plan, self._unjudged = self._unjudged, LocalLoadPlan()
         judge_unused(plan, unused, self._planner.allow_unused if self._planner else (), warn=warn)
 
     def dock(self, state: State) -> Dock:
         # Only a plan knows what a transformers model derives from its weights and its config.
         model = self._planner and self._planner.model
         derives = self.missing or (model is not None and megatron_model(model) is None)
-        if not derives and (targets := self._whereabouts.find(items_of(state))) is not None:
-            return Dock(targets, self.demand.wants, [partial(update_masters, targets)])
+        if not derives and (local_tensors := self._whereabouts.find(items_of(state))) is not None:
+            return Dock(local_tensors, self.demand.wants, [partial(update_masters, local_tensors)])
         plan = self._plan(state)
         if _demand(plan) != self.demand:
             raise Error(CHANGED.format("The receiving state dict"))
         finishes = [fill.finish for fill in plan.fills if fill.finish]
         return Dock([fill.target for fill in plan.fills], self.demand.wants, finishes + plan.after)
 
-    def _plan(self, state: State) -> RankPlan:
+    def _plan(self, state: State) -> LocalLoadPlan:
         catalog = self._catalog
         if self._planner is None:
             return plan_load(catalog, UnwrappingDetector(catalog).groups(items_of(state)))
         # A planner keeps the state dict that it was set up with.
         planner = copy.copy(self._planner)
         planner.set_up_planner(dict(state), Metadata({}, storage_data=catalog))
-        plan: RankPlan = planner.create_local_plan().planner_data
+        plan: LocalLoadPlan = planner.create_local_plan().planner_data
         return plan
 
 
@@ -174,13 +179,13 @@ def token_counts(state: State, planner: HFLoadPlanner | None) -> set[int]:
     }
 
 
-def _demand(plan: RankPlan) -> Demand:
+def _demand(plan: LocalLoadPlan) -> Demand:
     wants = [Want(_dtype(target), bool(target.staging), moves) for target, moves, _ in plan.fills]
     ties = dict.fromkeys((tie.first, tie.second) for tie in plan.ties)
     return Demand(wants, sorted(plan.used), list(ties))
 
 
-def _dtype(target: Target) -> torch.dtype:
-    """Values wait in fp32 to be quantised, in stand-ins that are lossy or belong to no shard."""
-    quantised = target.staging and (target.staging.lossy or not target.shards)
-    return torch.float32 if quantised else target.tensor.dtype
+def _dtype(target: LocalTensor) -> torch.dtype:
+    """Values wait in fp32 to be quantized, in stand-ins that are lossy or belong to no shard."""
+    quantized = target.staging and (target.staging.lossy or not target.shards)
+    return torch.float32 if quantized else target.tensor.dtype

@@ -8,18 +8,18 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
+from dcp_hf import model_config
 from dcp_hf.catalog import Listed
+from dcp_hf.dcp.load_planner import HFLoadPlanner
+from dcp_hf.dcp.reader import HFReader
+from dcp_hf.dcp.save_planner import HFSavePlanner
+from dcp_hf.engine.samples import Samples, check_replicas
 from dcp_hf.errors import Error
-from dcp_hf.families import nesting
-from dcp_hf.planners.blueprint import Blueprint
-from dcp_hf.planners.load import HFLoadPlanner
-from dcp_hf.planners.save import HFSavePlanner
-from dcp_hf.planners.vocabulary import rows_in_use
+from dcp_hf.lora import group_exchange
+from dcp_hf.planners.save.output import OutputMetadata
+from dcp_hf.planners.save.vocabulary import rows_in_use
 from dcp_hf.storage.options import parse_budget
-from dcp_hf.storage.reader import HFReader
 from dcp_hf.storage.report import Report
-from dcp_hf.storage.saving.samples import Samples, check_replicas
-from dcp_hf.sync import lending
 from dcp_hf.sync.ranks import Message, Ranks
 from dcp_hf.sync.receiving import Adapter, Demand, Dock, Receiver, token_counts
 from dcp_hf.sync.rounds import Courier, Round
@@ -34,7 +34,7 @@ class _Orders(NamedTuple):
     """From the leader to a rank."""
 
     rounds: list[list[Parcel]]
-    errands: list[lending.Errand]
+    errands: list[group_exchange.Errand]
     witnesses: Witnesses
     unused: list[str]
     # Of what it receives, the tensors that the sender computes or shifts.
@@ -94,7 +94,7 @@ class Resharder:
             hosts, loaded, counts = zip(*seen, strict=True)
             in_use = max(*loaded, _receivers_tokens(sender, set().union(*counts)))
             supply = Supply(sender.template, bids, hosts, in_use)
-            self._inventories = [bid and bid.inventory for bid in bids]
+            self._inventories = [bid and bid.local_plan for bid in bids]
             self._vocab_size = supply.vocab_size
             return [_catalog(sender, supply)] * len(bids)
 
@@ -164,7 +164,9 @@ class Resharder:
             raise Error(CHANGED.format("This rank's send= or receive="))
         shelf = self._sender.shelf(given) if self._sender else None
         dock = self._receiver.dock(wanted) if self._receiver else None
-        loans = lending.prepare(self._ranks, shelf.merging if shelf else None, self._orders.errands)
+        loans = group_exchange.prepare(
+            self._ranks, shelf.merging if shelf else None, self._orders.errands
+        )
         if (buffer := self._buffer) is None:
             size = max((each.size for each in self._rounds), default=0)
             buffer = torch.empty(size, dtype=torch.uint8, device=device)
@@ -176,7 +178,7 @@ class Resharder:
 
 def _receivers_tokens(sender: Sender, counts: Iterable[int]) -> int:
     """Returns the size of the receivers' text vocabulary. A smaller one is another part's."""
-    stated = nesting.text_of(sender.recipe.config).get("vocab_size")
+    stated = model_config.text_of(sender.recipe.config).get("vocab_size")
     return min((n for n in counts if type(stated) is not int or n >= stated), default=0)
 
 
@@ -184,7 +186,7 @@ def _catalog(sender: Sender, supply: Supply) -> Listed:
     """The checkpoint that a save would give, for the receivers to plan their loads from."""
     if not sender.recipe.lora.alone:
         return Listed(supply.tensors, supply.config)
-    base = Blueprint(sender.recipe, sender.bid.inventory.survey)
+    base = OutputMetadata(sender.recipe, sender.bid.local_plan.summary)
     if sender.recipe.source:
         sender.recipe.source.expect(base.names)
     tensors = {name: base.info(name) for name in base.names}

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 
-from dcp_hf.storage.casts import convert
+from dcp_hf.engine.casts import convert
 from dcp_hf.sync.ranks import Message, Ranks
 from dcp_hf.sync.receiving import Dock
 from dcp_hf.sync.routes import Parcel, aligned
@@ -119,14 +119,14 @@ class Courier:
             memory = None if self._staged(each) else self._placed(each)
         else:
             assert self._shelf is not None
-            changed = each.shift or self._shelf.targets[each.source[0]].staging
+            changed = each.shift or self._shelf.local_tensors[each.source[0]].staging
             memory = None if changed else self._taken(each)
         if memory is None or (memory.dtype, memory.device) != (each.dtype, self._ranks.device):
             return None
         return memory.view(-1).view(torch.uint8) if memory.is_contiguous() else None
 
     def _staged(self, each: Parcel) -> bool:
-        return bool(self._dock and self._dock.targets[each.target[0]].staging)
+        return bool(self._dock and self._dock.local_tensors[each.target[0]].staging)
 
     def _taken(self, each: Parcel) -> torch.Tensor:
         assert self._shelf is not None

@@ -13,7 +13,7 @@ import torch
 
 from dcp_hf.errors import Error
 from dcp_hf.pieces import Window, tiles
-from dcp_hf.planners.moves import Move
+from dcp_hf.planners.copy import Move
 from dcp_hf.sync.overlaps import cut, overlaps
 from dcp_hf.sync.receiving import Demand, Want
 from dcp_hf.sync.supply import Supply

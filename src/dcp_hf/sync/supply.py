@@ -9,16 +9,16 @@ import torch
 
 from dcp_hf.catalog import TensorInfo
 from dcp_hf.errors import Error, listing
+from dcp_hf.lora import group_exchange
+from dcp_hf.lora.global_plan import plan_adapter_save
 from dcp_hf.pieces import Expr, Window, contiguous_strides
-from dcp_hf.planners.blueprint import Recipe
-from dcp_hf.planners.contents import Contents, plan_contents
-from dcp_hf.planners.lora.contents import plan_adapter_contents
-from dcp_hf.planners.offers import Inventory
-from dcp_hf.planners.sharing import Stock
-from dcp_hf.planners.vocabulary import Inventories, with_added_tokens
-from dcp_hf.storage.saving.extras import tokenizer_sizes, without_own_copies
-from dcp_hf.storage.saving.template import Template
-from dcp_hf.sync import lending
+from dcp_hf.planners.save.global_plan import GlobalSavePlan, plan_global_save
+from dcp_hf.planners.save.local_plan import LocalSavePlan
+from dcp_hf.planners.save.output import SaveOptions
+from dcp_hf.planners.save.replicas import ReplicaMap
+from dcp_hf.planners.save.vocabulary import LocalPlans, with_added_tokens
+from dcp_hf.saving.extras import tokenizer_sizes, without_own_copies
+from dcp_hf.saving.source import SaveSource
 from dcp_hf.sync.overlaps import overlaps, reversed_window
 from dcp_hf.sync.sending import Bid, Held
 from dcp_hf.sync.witnesses import TIED, UNEQUAL, Term, Witnesses
@@ -39,7 +39,7 @@ class Supply:
     """
 
     def __init__(
-        self, template: Template, bids: Sequence[Bid | None], hosts: Sequence[str], in_use: int
+        self, template: SaveSource, bids: Sequence[Bid | None], hosts: Sequence[str], in_use: int
     ) -> None:
         recipe, self._bids = template.recipe, {rank: bid for rank, bid in enumerate(bids) if bid}
         digest = next(iter(self._bids.values())).digest
@@ -48,21 +48,21 @@ class Supply:
         alike: defaultdict[int, list[int]] = defaultdict(list)
         for rank, bid in self._bids.items():
             alike[id(bid)].append(rank)
-        inventories: Inventories = [(self._bids[r[0]].inventory, r) for r in alike.values()]
-        padded = any(inventory.extra for inventory, _ in inventories)
+        local_plans: LocalPlans = [(self._bids[r[0]].local_plan, r) for r in alike.values()]
+        padded = any(local_plan.extra for local_plan, _ in local_plans)
         tokens = tokenizer_sizes(template) if padded else []
-        inventories = without_own_copies(template, inventories)
-        inventories = with_added_tokens(recipe, inventories, in_use, tokens)
-        for inventory, ranks in inventories:
-            self._bids |= dict.fromkeys(ranks, _settled(self._bids[ranks[0]], inventory))
+        local_plans = without_own_copies(template, local_plans)
+        local_plans = with_added_tokens(recipe, local_plans, in_use, tokens)
+        for local_plan, ranks in local_plans:
+            self._bids |= dict.fromkeys(ranks, _settled(self._bids[ranks[0]], local_plan))
         # How many rows are sent, if that is more than the config counts.
-        self.vocab_size = inventories[0][0].survey.vocab_size
+        self.vocab_size = local_plans[0][0].summary.vocab_size
         self._hosts, self._load = hosts, [0] * len(hosts)
 
-        self.errands = lending.errands(recipe, inventories, len(hosts))
-        contents, stock = _contents(recipe, inventories, hosts), Stock(inventories)
+        self.errands = group_exchange.errands(recipe, local_plans, len(hosts))
+        contents, stock = _contents(recipe, local_plans, hosts), ReplicaMap(local_plans)
         self.config = contents.config
-        # Those that the recipe asks to have quantised.
+        # Those that the recipe asks to have quantized.
         self.weights = {e.weight.name: e.weight for es in contents.encodings.values() for e in es}
         # Tensors whose values are computed on the way out, and so have more bits than their dtype.
         self.computed = {name for ranks in alike.values() for name in self._bids[ranks[0]].computed}
@@ -134,13 +134,13 @@ class Supply:
                 self.witnesses[rank].terms.append(Term(number, sign, held))
 
 
-def _settled(bid: Bid, inventory: Inventory) -> Bid:
+def _settled(bid: Bid, local_plan: LocalSavePlan) -> Bid:
     """Returns the bid with its windows onto extra rows cut to those that `inventory` keeps."""
     held = list(bid.held)
-    for number in inventory.extra:
-        (window,) = held[number].window.clip(0, 0, inventory.offers[number].view.last + 1)
+    for number in local_plan.extra:
+        (window,) = held[number].window.clip(0, 0, local_plan.regions[number].view.last + 1)
         held[number] = held[number]._replace(window=window)
-    return bid._replace(inventory=inventory, held=held)
+    return bid._replace(local_plan=local_plan, held=held)
 
 
 def _any_replicas(parts: list[Replicas]) -> list[tuple[int, Held]]:
@@ -148,20 +148,22 @@ def _any_replicas(parts: list[Replicas]) -> list[tuple[int, Held]]:
 
 
 def _contents(
-    recipe: Recipe, inventories: Sequence[tuple[Inventory, Sequence[int]]], hosts: Sequence[str]
-) -> Contents:
+    recipe: SaveOptions,
+    local_plans: Sequence[tuple[LocalSavePlan, Sequence[int]]],
+    hosts: Sequence[str],
+) -> GlobalSavePlan:
     """Those of a save, which makes all the checks."""
     if recipe.lora.alone:
-        return plan_adapter_contents(recipe, inventories, hosts)
+        return plan_adapter_save(recipe, local_plans, hosts)
     names = recipe.source.names if recipe.source else {}
     if recipe.source:
         # What is not sent stays as the receiver has it, so the config still describes it.
         recipe = replace(recipe, carry=recipe.drop, drop=())
     valued = [
         (each._replace(dropped=[n for n in each.dropped if n not in names]), ranks)
-        for each, ranks in inventories
+        for each, ranks in local_plans
     ]
-    return plan_contents(recipe, valued, hosts)
+    return plan_global_save(recipe, valued, hosts)
 
 
 def _naturally(name: str) -> list[tuple[str, int]]:

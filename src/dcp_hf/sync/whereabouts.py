@@ -5,9 +5,9 @@ from collections.abc import Mapping, Sequence
 from torch.distributed.checkpoint.stateful import Stateful
 
 from dcp_hf.errors import Error
-from dcp_hf.layouts.detect import flatten
-from dcp_hf.layouts.outline import Items, Outline
-from dcp_hf.layouts.targets import Target
+from dcp_hf.state_dict.signature import Items, Signature
+from dcp_hf.state_dict.values import flatten
+from dcp_hf.tensors.local import LocalTensor
 
 State = Mapping[str, object]
 
@@ -20,13 +20,13 @@ CHANGED = (
 class Whereabouts:
     """Where in a state dict `targets` are."""
 
-    def __init__(self, items: Items, targets: Sequence[Target]) -> None:
-        outline = Outline(items)
-        self._form, self._places = outline.form, outline.places(targets)
+    def __init__(self, items: Items, local_tensors: Sequence[LocalTensor]) -> None:
+        outline = Signature(items)
+        self._form, self._places = outline.form, outline.places(local_tensors)
 
-    def find(self, items: Items, model: object = None) -> list[Target] | None:
+    def find(self, items: Items, model: object = None) -> list[LocalTensor] | None:
         """None unless the dict is as it was, and each target is simply one of its tensors."""
-        if self._places is None or (outline := Outline(items, model)).form != self._form:
+        if self._places is None or (outline := Signature(items, model)).form != self._form:
             return None
         return [outline.leaves[place] for place in self._places]
 

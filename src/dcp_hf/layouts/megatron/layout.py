@@ -8,10 +8,10 @@ from dcp_hf.errors import Error, listing
 from dcp_hf.families import Architecture, Place, architecture_of, registry
 from dcp_hf.layouts.layout import Binding, PlainLayout
 from dcp_hf.layouts.megatron.arrangements import Habits, Parts
+from dcp_hf.layouts.megatron.model import MegatronSettings
 from dcp_hf.layouts.megatron.rules import EMBEDDING, FINAL_NORM, HEAD, Rule, rule_for, within_model
 from dcp_hf.layouts.megatron.settings import comparison
 from dcp_hf.layouts.megatron.towers import Towers
-from dcp_hf.layouts.megatron.traits import Traits
 from dcp_hf.pieces import Expr, Shape, Stored
 
 _OWN_MODULES = ("embedding.", "decoder.", "mtp.", "output_layer.", "vision_model.decoder.")
@@ -29,7 +29,10 @@ class MegatronLayout(PlainLayout):
     complete = True
 
     def __init__(
-        self, catalog: Catalog, traits: Traits | None, shapes: Mapping[str, Shape] | None = None
+        self,
+        catalog: Catalog,
+        model_settings: MegatronSettings | None,
+        shapes: Mapping[str, Shape] | None = None,
     ) -> None:
         super().__init__(catalog)
         if not catalog.config.get("model_type"):
@@ -39,13 +42,15 @@ class MegatronLayout(PlainLayout):
             )
         family = registry.family(catalog.config["model_type"])
         self._architecture = Architecture(family, catalog.config, catalog)
-        self._traits, self._shapes = traits, shapes or {}
+        self._model_settings, self._shapes = model_settings, shapes or {}
         self._towers = Towers(self._architecture, catalog.names)
-        if traits and (contradictions := list(_contradictions(self._architecture, traits))):
+        if model_settings and (
+            contradictions := list(_contradictions(self._architecture, model_settings))
+        ):
             heading = "The model contradicts the checkpoint. Build it with the checkpoint's sizes:"
             raise Error(listing(heading, contradictions))
-        if traits and traits.settings:
-            comparison.check(catalog.config, traits.settings)
+        if model_settings and model_settings.settings:
+            comparison.check(catalog.config, model_settings.settings)
 
     def bind(self, name: str) -> Binding | None:
         found = self._rule_for(name)
@@ -59,7 +64,9 @@ class MegatronLayout(PlainLayout):
         rule, place = found
         if self._classifies(name):
             return Binding(self._score(name, place))
-        expr = self._arranged(name, rule, place, self._traits.habits if self._traits else Habits())
+        expr = self._arranged(
+            name, rule, place, self._model_settings.habits if self._model_settings else Habits()
+        )
         if expr is None:
             return None
         # What follows the last layer (MTP) has a layer's names, but is not one.
@@ -106,13 +113,13 @@ class MegatronLayout(PlainLayout):
         architecture = self._architecture
         places = [found[1] for name in names if (found := rule_for(name))]
         held = {(place.stack, place.layer) for place in places}
-        if self._traits and self._traits.halved:
+        if self._model_settings and self._model_settings.halved:
             # Its stages may part between a layer's attention and its MLP.
             mlps = (found[1] for n in names if ".mlp." in n and (found := rule_for(n)))
             mixers = (found[1] for n in names if "self_attention." in n and (found := rule_for(n)))
             held = {(p.stack, p.layer) for p in mlps} & {(p.stack, p.layer) for p in mixers}
         last_stage = FINAL_NORM in map(within_model, names)
-        layers = self._traits.layers if self._traits else None
+        layers = self._model_settings.layers if self._model_settings else None
         numbers = [layer for stack, layer in held if stack == "decoder" and layer is not None]
         if layers is None and last_stage and numbers:
             layers = max(numbers) + 1
@@ -149,12 +156,12 @@ class MegatronLayout(PlainLayout):
 
     def _shift(self, role: str) -> float:
         stored = self._architecture.family.centred(role)
-        if stored and self._traits is None:
+        if stored and self._model_settings is None:
             raise Error(
                 "This family's norms are zero-centred, and a raw state dict does not show whether "
                 "the model's are. Pass HFLoadPlanner(model=model) or HFSavePlanner(model=model)."
             )
-        live = self._traits.centres(role) if self._traits else False
+        live = self._model_settings.centres(role) if self._model_settings else False
         if stored and live is None:
             raise Error(
                 "This family's norms are zero-centred, and the model's are of a class that does "
@@ -174,7 +181,7 @@ class MegatronLayout(PlainLayout):
 
 
 def as_computed(
-    config: Mapping[str, Any], models: Sequence[Traits], stated: Mapping[str, Any]
+    config: Mapping[str, Any], models: Sequence[MegatronSettings], stated: Mapping[str, Any]
 ) -> dict[str, Any]:
     """Returns the config with the settings that the model's stages compute with.
 
@@ -188,12 +195,13 @@ def as_computed(
     return comparison.describing(config, list(settings), stated)
 
 
-def _contradictions(architecture: Architecture, traits: Traits) -> Iterator[str]:
+def _contradictions(architecture: Architecture, model_settings: MegatronSettings) -> Iterator[str]:
     sizes = architecture.sizes
-    for field, size, value in traits.sizes:
+    for field, size, value in model_settings.sizes:
         if (expected := getattr(sizes, size, "none")) != value:
             yield f"{field} is {value}, but config.json gives {expected}"
-    if traits.rotary_interleaved not in (None, wanted := bool(sizes.rope_interleaved)):
+    if model_settings.rotary_interleaved not in (None, wanted := bool(sizes.rope_interleaved)):
         yield f"rotary_interleaved is {not wanted}, but this family's weights need {wanted}"
-    if traits.mtp_layers > 1 and not architecture.mtp.trailing:
-        yield f"mtp_num_layers is {traits.mtp_layers}, but the files have one MTP projection"
+    if model_settings.mtp_layers > 1 and not architecture.mtp.trailing:
+        count = model_settings.mtp_layers
+        yield f"mtp_num_layers is {count}, but the files have one MTP projection"

@@ -10,7 +10,7 @@ import torch
 
 from dcp_hf.catalog import TensorInfo, dtype_name
 from dcp_hf.errors import Error
-from dcp_hf.layouts.stack import Entry, File, size_of
+from dcp_hf.layouts.framework import Entry, File, size_of
 
 # MindSpore's own limit. A protobuf field must be under 2 GiB.
 RECORD_BYTES = 512 << 20

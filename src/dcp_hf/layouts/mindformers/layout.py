@@ -4,17 +4,17 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
 from dcp_hf.errors import Error
+from dcp_hf.layouts.framework import Entry, File, Framework, Source, document
 from dcp_hf.layouts.mindformers.ckpt import ckpt_file
 from dcp_hf.layouts.mindformers.options import CKPT, INFERENCE, VARIANTS, MindFormersOptions
 from dcp_hf.layouts.mindformers.rules import EXPERTS, Rules
-from dcp_hf.layouts.stack import Entry, File, Source, Stack, document
 
 _FAMILIES = ("deepseek_v3", "kimi_k2")
 
 _Contents = Callable[[], dict[str, Entry]]
 
 
-class MindFormers(Stack):
+class MindFormers(Framework):
     """No `config.json` is written: with one, transformers would take the files for its own."""
 
     name, options_class, gate = "mindformers", MindFormersOptions, "param_name_map.json"

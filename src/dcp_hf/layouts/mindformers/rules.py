@@ -8,8 +8,8 @@ import torch
 
 from dcp_hf.errors import Error
 from dcp_hf.families import Place
+from dcp_hf.layouts.framework import Entry, Source
 from dcp_hf.layouts.mindformers.options import GROUPED, INFERENCE, UNGROUPED
-from dcp_hf.layouts.stack import Entry, Source
 from dcp_hf.pieces import Expr, concat, stack
 
 EXPERTS = "feed_forward.routed_experts.ffn."

@@ -7,15 +7,15 @@ from itertools import product
 from typing import Any
 
 from dcp_hf.catalog import TensorInfo
-from dcp_hf.layouts.archives import Absent, frame_of
-from dcp_hf.layouts.megatron.torch_dist.stack import RELEASE, STATE, TRACKER
+from dcp_hf.layouts.framework import File, Framework, Tensors
+from dcp_hf.layouts.megatron.torch_dist.files import RELEASE, STATE, TRACKER
 from dcp_hf.layouts.mindspeed.options import MindSpeedOptions
 from dcp_hf.layouts.mindspeed.tensors import MindSpeedRank
 from dcp_hf.layouts.rank import Position
-from dcp_hf.layouts.stack import File, Stack, Tensors
+from dcp_hf.storage.distcp.skeleton import Absent, frame_of
 
 
-class MindSpeed(Stack):
+class MindSpeed(Framework):
     name, options_class, gate = "mindspeed", MindSpeedOptions, TRACKER
     options: MindSpeedOptions
 

@@ -8,13 +8,13 @@ from collections.abc import Sequence
 
 from dcp_hf.errors import Error
 from dcp_hf.families import Place
+from dcp_hf.layouts.framework import shard
 from dcp_hf.layouts.megatron import arrangements
 from dcp_hf.layouts.megatron.arrangements import Habits, Parts
 from dcp_hf.layouts.megatron.rules import EMBEDDING, FINAL_NORM, HEAD
 from dcp_hf.layouts.mindspeed.options import MindSpeedOptions
 from dcp_hf.layouts.options import stages
 from dcp_hf.layouts.rank import Named, Rank, check_family, check_heads, prefixed
-from dcp_hf.layouts.stack import shard
 from dcp_hf.layouts.transformers.layout import unwrapped
 from dcp_hf.pieces import Expr, concat, stack
 

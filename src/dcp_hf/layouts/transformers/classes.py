@@ -19,7 +19,7 @@ from dcp_hf.layouts.transformers.building import (
     configs_of,
     is_imported,
 )
-from dcp_hf.layouts.transformers.twin import Twin
+from dcp_hf.layouts.transformers.reference import ReferenceModel
 from dcp_hf.requirements import check_version, too_old, unusable
 
 logger = logging.getLogger(__name__)
@@ -30,7 +30,7 @@ _WITHOUT = 'Or, for tensors that are just as they are stored, give the planner l
 class Classes:
     def __init__(self, catalog: Catalog) -> None:
         self._catalog = catalog
-        self._twins: dict[type, Twin | None] = {}
+        self._twins: dict[type, ReferenceModel | None] = {}
         # Why the first candidate that could not be built was not.
         self.failure: str | None = None
 
@@ -75,7 +75,7 @@ class Classes:
         return [each for key in keys for each in get_checkpoint_conversion_mapping(key) or ()]
 
     @cached_property
-    def likeliest(self) -> Twin | None:
+    def likeliest(self) -> ReferenceModel | None:
         """The class to assume while no name is known: the first candidate that can be built."""
         return next(iter(self.twins_for([])), None)
 
@@ -88,15 +88,15 @@ class Classes:
             logger.debug("transformers cannot read config.json", exc_info=True)
             return None
 
-    def twins(self) -> Iterator[Twin]:
+    def twins(self) -> Iterator[ReferenceModel]:
         """Every candidate that can be built, the likeliest first."""
-        return filter(None, map(self._twin, self._candidates))
+        return filter(None, map(self._reference, self._candidates))
 
-    def is_whole(self, twin: Twin) -> bool:
+    def is_whole(self, reference: ReferenceModel) -> bool:
         """Whether the class is built from the config itself, and not from one of its parts."""
-        return twin.config_class is type(self._configs[0])
+        return reference.config_class is type(self._configs[0])
 
-    def closest(self, names: Sequence[str]) -> Twin | None:
+    def closest(self, names: Sequence[str]) -> ReferenceModel | None:
         """The class with just these tensors; else the one the config names, or the smallest."""
         return min(
             self.twins_for([[name] for name in names]),
@@ -104,23 +104,23 @@ class Classes:
             default=None,
         )
 
-    def twins_for(self, names: Sequence[Sequence[str]]) -> list[Twin]:
+    def twins_for(self, names: Sequence[Sequence[str]]) -> list[ReferenceModel]:
         """The classes that have the most of `names`, each given in all its spellings."""
-        best: list[Twin] = []
+        best: list[ReferenceModel] = []
         most = (0, False)
-        for twin in self.twins():
-            held = [own for each in names if (own := next(filter(twin.has, each), None))]
+        for reference in self.twins():
+            held = [own for each in names if (own := next(filter(reference.has, each), None))]
             if len(held) < most[0]:
                 continue
-            score = (len(held), not names or any(map(twin.sources, held)))
+            score = (len(held), not names or any(map(reference.sources, held)))
             # Only a part of a model other than the one that was saved leaves room for doubt.
-            certain = twin.label in self._saved_by or len(names) in (0, len(twin.tensors))
+            certain = reference.label in self._saved_by or len(names) in (0, len(reference.tensors))
             if certain and score == (len(names), True):
-                return [twin]
+                return [reference]
             if score > most:
                 best, most = [], score
             if score == most:
-                best.append(twin)
+                best.append(reference)
         return best
 
     @cached_property
@@ -172,7 +172,7 @@ class Classes:
     def _configs(self) -> list[Any]:
         return configs_of(self._kinds[0], self._catalog.config)
 
-    def _twin(self, cls: Any) -> Twin | None:
+    def _reference(self, cls: Any) -> ReferenceModel | None:
         if cls not in self._twins:
             self._twins[cls] = None
             try:
@@ -181,7 +181,7 @@ class Classes:
                     config = self._configs[0]
                 if config is not None:
                     model = build(cls, config, len(self._catalog.names))
-                    self._twins[cls] = Twin(self._catalog, model)
+                    self._twins[cls] = ReferenceModel(self._catalog, model)
             # Not every class of a module can be built from every config. One that cannot is not
             # the one that the caller holds, and the names that stay unexplained are reported.
             except Exception as cause:

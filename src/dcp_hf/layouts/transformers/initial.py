@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from dcp_hf.layouts.targets import Target, local_view
+from dcp_hf.tensors.local import LocalTensor, local_view
 
 logger = logging.getLogger(__name__)
 
@@ -53,7 +53,7 @@ def initial_values(
     blanks: dict[Attribute, torch.Tensor] = {}
 
     def visit(module: torch.nn.Module, owner: Any, path: str) -> bool:
-        """Copies the module, and initialises it if a wanted tensor lies within."""
+        """Copies the module, and initializes it if a wanted tensor lies within."""
         copy = copies[module] = object.__new__(type(module))
         state, needed = vars(copy), False
         state.update(vars(module))
@@ -88,7 +88,7 @@ def initial_values(
     return {each: value for each, value in values.items() if _is_set(value, blanks.pop(each))}
 
 
-def assign(target: Target, whole: torch.Tensor) -> None:
+def assign(target: LocalTensor, whole: torch.Tensor) -> None:
     """Copies this rank's part of a whole tensor into `target`."""
     with torch.inference_mode(target.tensor.is_inference()), torch.no_grad():
         slots = target.staging.split() if target.staging else [target.tensor]
@@ -102,7 +102,7 @@ def assign(target: Target, whole: torch.Tensor) -> None:
 
 
 def _blank(name: str, like: torch.Tensor) -> torch.Tensor:
-    """Makes a tensor with a value that no initialisation gives, where its dtype has one."""
+    """Makes a tensor with a value that no initialization gives, where its dtype has one."""
     # `from_pretrained` keeps RoPE frequencies in fp32, whatever the model's dtype.
     dtype = torch.promote_types(like.dtype, torch.float32) if "inv_freq" in name else like.dtype
     mark: float = torch.nan

@@ -8,13 +8,14 @@ from functools import cached_property
 
 import torch
 
+from dcp_hf import model_config
 from dcp_hf.catalog import Catalog
 from dcp_hf.errors import Error, printable
-from dcp_hf.families import architecture_of, mtp, nesting
+from dcp_hf.families import architecture_of, mtp
 from dcp_hf.layouts.layout import Binding, Layout
 from dcp_hf.layouts.transformers.classes import Classes
 from dcp_hf.layouts.transformers.experts import moe_renamed, stack_of, unstacked
-from dcp_hf.layouts.transformers.twin import Twin
+from dcp_hf.layouts.transformers.reference import ReferenceModel
 from dcp_hf.layouts.transformers.unused import left_out
 from dcp_hf.pieces import Expr, Stored
 from dcp_hf.requirements import unusable
@@ -53,8 +54,8 @@ class TransformersLayout(Layout):
     def __init__(self, catalog: Catalog, classes: Classes, names: Sequence[Sequence[str]]) -> None:
         self._catalog, self._classes = catalog, classes
         self._architecture = architecture_of(catalog)
-        self._twin: Twin | None = None
-        self._rivals: list[Twin] = []
+        self._reference: ReferenceModel | None = None
+        self._rivals: list[ReferenceModel] = []
         # Why transformers' conversions cannot be followed, if it has any.
         self._unbuilt: str | None = None
         # Only a prefix of every name is sure to be DDP's, and not a submodule called `module`.
@@ -69,12 +70,12 @@ class TransformersLayout(Layout):
             twins = classes.twins_for(names)
             # A name that transformers would have replaced shows that the dict is not its own.
             if twins and (not on_disk or all(map(twins[0].renamed.isdisjoint, names))):
-                self._twin, *self._rivals = twins
+                self._reference, *self._rivals = twins
             elif not twins and classes.converts and classes.failure:
                 self._unbuilt = _UNBUILT.format(printable(classes.failure))
                 warnings.warn(self._unbuilt, stacklevel=1)
         self._on_disk = on_disk
-        self._guess_prefix = self._twin is None and not on_disk
+        self._guess_prefix = self._reference is None and not on_disk
 
     def check_version(self) -> None:
         """Raises if the names need transformers to explain them, and it is too old for that."""
@@ -87,7 +88,7 @@ class TransformersLayout(Layout):
     def sources(self, name: str) -> list[str]:
         """The stored tensors that `bind` would mention. Reads no header."""
         name = self._unwrapped(name)
-        if self._twin and (sources := self._twin.sources(name)):
+        if self._reference and (sources := self._reference.sources(name)):
             return sources
         stored = self._fallback(name) or stack_of(name, self._catalog)
         return [stored] if stored else []
@@ -97,7 +98,7 @@ class TransformersLayout(Layout):
         self._check_rivals(name)
         if self._unbuilt and self._classes.changes_in_place(name, self._names):
             raise Error(f"{name} is not in memory what it is on disk. {self._unbuilt}")
-        expr = self._twin.expr(name) if self._twin else None
+        expr = self._reference.expr(name) if self._reference else None
         if expr is None and (stored := self._fallback(name)):
             expr = Stored(stored, self._catalog.info(stored).shape)
         if expr is None:
@@ -117,11 +118,11 @@ class TransformersLayout(Layout):
         return (
             name.endswith(STALE_BUFFERS)
             or bool(self._architecture and self._architecture.optional(name))
-            or bool(self._twin and self._twin.ignores(name))
+            or bool(self._reference and self._reference.ignores(name))
         )
 
     def rebuilt(self, name: str) -> torch.Tensor | None:
-        return self._twin.rebuilt(self._unwrapped(name)) if self._twin else None
+        return self._reference.rebuilt(self._unwrapped(name)) if self._reference else None
 
     def left_out(self, unused: Sequence[str], *, whole_layers: bool) -> list[str]:
         if all(map(self._is_spare, unused)):
@@ -131,8 +132,8 @@ class TransformersLayout(Layout):
         needed = (name for name in stored if name in used or not self._is_spare(name))
         found = list(left_out(needed, used, whole_layers=whole_layers))
         # The class is built only now, since most loads need none.
-        twin = self._twin or (self._classes.likeliest if found else None)
-        return [name for name in found if not (twin and twin.ignores(name))]
+        reference = self._reference or (self._classes.likeliest if found else None)
+        return [name for name in found if not (reference and reference.ignores(name))]
 
     def outer_prefix(self, missing: Sequence[str]) -> str | None:
         names, found = [self._unwrapped(name) for name in missing], {}
@@ -158,12 +159,12 @@ class TransformersLayout(Layout):
         """Tells whether a whole model may leave the stored tensor unused."""
         if self.optional(name) or _COMPUTED.search(name):
             return True
-        text = nesting.text_of(self._catalog.config)
+        text = model_config.text_of(self._catalog.config)
         undeclared = self._architecture is None and any(map(text.get, mtp.COUNTS))
         return undeclared and mtp.Naming.guessed(text).holds(name)
 
     def _check_rivals(self, name: str) -> None:
-        ours = self._twin.sources(name) if self._twin and self._rivals else []
+        ours = self._reference.sources(name) if self._reference and self._rivals else []
         for rival in self._rivals if ours else ():
             if (theirs := rival.sources(name)) and theirs != ours:
                 raise Error(
@@ -192,7 +193,7 @@ class TransformersLayout(Layout):
 
     def _fallback(self, name: str) -> str | None:
         # A tensor that the twin has given to another name is not this one.
-        if self._twin and self._twin.has(name) and name in self._catalog.names:
+        if self._reference and self._reference.has(name) and name in self._catalog.names:
             return None
         if (stored := self._stored(name)) or not self._guess_prefix:
             return stored
@@ -207,5 +208,5 @@ class TransformersLayout(Layout):
         if not expr.shape or not VOCABULARY.search(name):
             return False
         # Fewer rows than config.json states is damage, which padding must not hide.
-        stated = nesting.text_of(self._catalog.config).get("vocab_size")
+        stated = model_config.text_of(self._catalog.config).get("vocab_size")
         return stated in (None, expr.shape[0])

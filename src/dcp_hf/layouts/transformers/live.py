@@ -19,8 +19,8 @@ class Member(NamedTuple):
     attribute: Attribute
     # Whether it is in the state dict.
     persistent: bool
-    # Whether transformers has initialised its module, which it does not on the meta device.
-    initialised: bool
+    # Whether transformers has initialized its module, which it does not on the meta device.
+    initialized: bool
 
 
 def stages_of(model: object) -> list[torch.nn.Module]:
@@ -57,7 +57,7 @@ def transformers_models(model: object) -> list[Any]:
 
 
 def members_of(model: torch.nn.Module, prefix: str = "", owner: bool = False) -> Iterator[Member]:
-    """Yields every parameter and buffer. `owner` is whether the enclosing model is initialised."""
+    """Yields every parameter and buffer. `owner` is whether the enclosing model is initialized."""
     flagged = bool(vars(model).get("_is_hf_initialized"))
     owner = owner or (flagged and is_pretrained(model))
     for name, tensor in (*model._parameters.items(), *model._buffers.items()):

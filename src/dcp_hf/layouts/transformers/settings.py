@@ -6,8 +6,8 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
+from dcp_hf import model_config
 from dcp_hf.catalog import Listed
-from dcp_hf.families import nesting
 from dcp_hf.layouts.transformers.classes import Classes
 
 Config = Mapping[str, Any]
@@ -79,9 +79,9 @@ class ModelConfig(NamedTuple):
             for path, part in _parts(theirs):
                 if ours.get("model_type") == part.get("model_type"):
                     return list(_compare(ours, part, path, saving))
-        text = nesting.text_of(theirs)
+        text = model_config.text_of(theirs)
         path = next(path for path, part in _parts(theirs) if part is text)
-        return list(_compare(nesting.text_of(self.full), text, path, saving))
+        return list(_compare(model_config.text_of(self.full), text, path, saving))
 
 
 def _full(config: Any) -> dict[str, Any]:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from dcp_hf.errors import Error, listing
-from dcp_hf.layouts.stack import Source
+from dcp_hf.layouts.framework import Source
 from dcp_hf.layouts.trtllm.modules import experts_of
 
 _LLAMAS = ("llama", "mistral", "mixtral")

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from dcp_hf.errors import Error
 from dcp_hf.families import Place
-from dcp_hf.layouts.stack import Source
+from dcp_hf.layouts.framework import Source
 from dcp_hf.layouts.trtllm.modules import Module, experts_of, shares
 from dcp_hf.layouts.trtllm.options import TrtllmOptions
 from dcp_hf.pieces import Expr, Zeros, concat

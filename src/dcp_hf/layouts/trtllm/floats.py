@@ -5,8 +5,8 @@ from functools import partial
 
 import torch
 
-from dcp_hf.layouts.stack import Computed, Entry, Source, Step, Tensors
-from dcp_hf.layouts.trtllm import codes
+from dcp_hf.layouts.framework import Computed, Entry, Source, Step, Tensors
+from dcp_hf.layouts.trtllm import qdata
 from dcp_hf.layouts.trtllm.algorithms import NVFP4_GROUP
 from dcp_hf.layouts.trtllm.cuts import Linear, Part
 from dcp_hf.layouts.trtllm.modules import experts_of
@@ -19,7 +19,7 @@ _Scales = Callable[[torch.Tensor], torch.Tensor]
 
 def fp8(source: Source, linear: Linear) -> Tensors:
     return {
-        "weight": _rescaled(source, linear, "codes", linear.columns),
+        "weight": _rescaled(source, linear, "qdata", linear.columns),
         "weights_scaling_factor": _weight_scales(source, linear, (*linear.stack, 1)),
         "activation_scaling_factor": _input_scale(source, linear, (1,)),
     }
@@ -28,7 +28,7 @@ def fp8(source: Source, linear: Linear) -> Tensors:
 def nvfp4(source: Source, linear: Linear) -> Tensors:
     """Only the blocks' scales change: they move too little for another code to be nearer."""
     return {
-        "weight": codes.copied(source, linear, "codes", torch.uint8),
+        "weight": qdata.copied(source, linear, "qdata", torch.uint8),
         "weights_scaling_factor": _rescaled(source, linear, "scale", linear.columns // NVFP4_GROUP),
         "weights_scaling_factor_2": _weight_scales(source, linear, linear.stack),
         "activation_scaling_factor": _input_scale(source, linear, (1,) * len(linear.stack)),
@@ -39,19 +39,19 @@ def rowwise(source: Source, linear: Linear) -> Tensors:
     """A scale for the whole tensor is repeated."""
 
     def repeated(part: Part) -> Step:
-        scales = codes.grid(source, part, "scale", torch.float32)
+        scales = qdata.grid(source, part, "scale", torch.float32)
         return Step([scales], lambda stored: stored.expand(len(part.rows), 1).clone())
 
     def column(part: Part) -> Expr:
-        return codes.grid(source, part, "scale").expr.select(1, 0)
+        return qdata.grid(source, part, "scale").expr.select(1, 0)
 
-    weights = [codes.weight_of(source, part.role, part.place) for part in linear.parts]
+    weights = [qdata.weight_of(source, part.role, part.place) for part in linear.parts]
     scales: Entry | Computed
-    if any(weight.scale.cell == TENSOR for weight in weights):
+    if any(weight.scale.block_shape == TENSOR for weight in weights):
         scales = Computed((linear.rows,), torch.float32, list(map(repeated, linear.parts)))
     else:
         scales = Entry(concat(list(map(column, linear.parts)), 0), torch.float32, coded=True)
-    return {"weight": codes.copied(source, linear, "codes", E4M3), "per_channel_scale": scales}
+    return {"weight": qdata.copied(source, linear, "qdata", E4M3), "per_channel_scale": scales}
 
 
 def _fused(linear: Linear) -> tuple[str, ...]:
@@ -71,7 +71,7 @@ def _tensor_scales(source: Source, linear: Linear, part: Part) -> tuple[Entry, _
     """Those of the weights that `part` is fused with, and its own."""
     stored = []
     for role in _fused(linear):
-        operands = codes.weight_of(source, role, part.place).operands
+        operands = qdata.weight_of(source, role, part.place).operands
         whole = operands.get("factor") or operands.get("divisor") or operands["scale"]
         stored.append((whole.name, "divisor" in operands))
     return _scalars(source, stored)
@@ -92,7 +92,7 @@ def _input_scale(source: Source, linear: Linear, shape: tuple[int, ...]) -> Comp
     stored = []
     for place in linear.module.places(linear.layer, experts_of(source)):
         for role in _fused(linear):
-            name = codes.input_scale_of(source, codes.weight_of(source, role, place))
+            name = qdata.input_scale_of(source, qdata.weight_of(source, role, place))
             assert name is not None
             stored.append((name, name.endswith("global_scale")))
     entry, scales = _scalars(source, stored)
@@ -103,12 +103,12 @@ def _rescaled(source: Source, linear: Linear, role: Role, columns: int) -> Entry
     """The FP8 numbers that a tensor's scale multiplies, for the scale that it is to share."""
     fused = _fused(linear)
     if len(fused) == 1:
-        return codes.copied(source, linear, role, E4M3)
+        return qdata.copied(source, linear, role, E4M3)
     steps = []
     for part in linear.parts:
         entry, scales = _tensor_scales(source, linear, part)
         shrink = partial(_shrunk, scales, fused.index(part.role))
-        steps += [Step([codes.grid(source, band, role), entry], shrink) for band in part.bands()]
+        steps += [Step([qdata.grid(source, band, role), entry], shrink) for band in part.bands()]
     return Computed((*linear.stack, linear.rows, columns), E4M3, steps)
 
 

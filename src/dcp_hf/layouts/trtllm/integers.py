@@ -1,6 +1,6 @@
 """INT4 in groups, which TensorRT-LLM computes as `(code * scale + zero) * prequant`.
 
-Its codes are signed, and two neighbouring rows share a byte.
+Its codes are signed, and two neighboring rows share a byte.
 """
 
 from functools import partial
@@ -8,12 +8,12 @@ from functools import partial
 import torch
 
 from dcp_hf.errors import Error
-from dcp_hf.layouts.stack import Computed, Entry, Source, Step, Tensors
-from dcp_hf.layouts.trtllm import codes
+from dcp_hf.layouts.framework import Computed, Entry, Source, Step, Tensors
+from dcp_hf.layouts.trtllm import qdata
 from dcp_hf.layouts.trtllm.cuts import Linear, Part
 from dcp_hf.layouts.trtllm.recipe import Recipe
 from dcp_hf.quant.decoding import unpacked
-from dcp_hf.quant.weights import Packing, Quantised
+from dcp_hf.quant.weights import Packing, Quantized
 
 # What turns an unsigned code into a signed one.
 _MIDDLE = 8
@@ -23,9 +23,9 @@ def awq(source: Source, linear: Linear, recipe: Recipe, dtype: torch.dtype) -> T
     stack, rows, columns = linear.stack, linear.rows, linear.columns
     steps = []
     for part in linear.parts:
-        repack = partial(_repacked, codes.weight_of(source, part.role, part.place).codes.packing)
-        steps += [Step([codes.grid(source, band, "codes")], repack) for band in part.bands()]
-    scales = codes.copied(source, linear, "scale", torch.float32)
+        repack = partial(_repacked, qdata.weight_of(source, part.role, part.place).qdata.packing)
+        steps += [Step([qdata.grid(source, band, "qdata")], repack) for band in part.bands()]
+    scales = qdata.copied(source, linear, "scale", torch.float32)
     tensors: dict[str, Entry | Computed] = {
         "weight": Computed((*stack, rows // 2, columns), torch.int8, steps),
         "weights_scaling_factor": scales,
@@ -51,10 +51,10 @@ def _repacked(packing: Packing | None, words: torch.Tensor) -> torch.Tensor:
 
 
 def _zeros(source: Source, parts: list[Part], dtype: torch.dtype) -> Step:
-    weights = [codes.weight_of(source, part.role, part.place) for part in parts]
-    inputs = [codes.grid(source, part, "scale", torch.float32) for part in parts]
+    weights = [qdata.weight_of(source, part.role, part.place) for part in parts]
+    inputs = [qdata.grid(source, part, "scale", torch.float32) for part in parts]
     for part, weight in zip(parts, weights, strict=True):
-        inputs += [codes.grid(source, part, "zero")] if "zero" in weight.operands else []
+        inputs += [qdata.grid(source, part, "zero")] if "zero" in weight.operands else []
 
     def compute(*stored: torch.Tensor) -> torch.Tensor:
         points = iter(stored[len(parts) :])
@@ -67,7 +67,7 @@ def _zeros(source: Source, parts: list[Part], dtype: torch.dtype) -> Step:
     return Step(inputs, compute)
 
 
-def _points(weight: Quantised, stored: torch.Tensor) -> torch.Tensor:
+def _points(weight: Quantized, stored: torch.Tensor) -> torch.Tensor:
     """The unsigned codes that stand for zero."""
     if packing := weight.operands["zero"].packing:
         return (unpacked(stored, packing).float() + weight.zero) % (1 << packing.bits)
@@ -76,9 +76,9 @@ def _points(weight: Quantised, stored: torch.Tensor) -> torch.Tensor:
 
 def _input_factors(source: Source, linear: Linear, dtype: torch.dtype) -> Step:
     """All of a module's parts and experts get one input, which can be scaled only once."""
-    weights = [codes.weight_of(source, part.role, part.place) for part in linear.parts]
+    weights = [qdata.weight_of(source, part.role, part.place) for part in linear.parts]
     inputs = [
-        codes.grid(source, part, "column_factor", dtype)
+        qdata.grid(source, part, "column_factor", dtype)
         for part, weight in zip(linear.parts, weights, strict=True)
         if "column_factor" in weight.operands
     ]

@@ -6,13 +6,13 @@ import torch
 
 from dcp_hf.errors import Error
 from dcp_hf.families import Place
-from dcp_hf.layouts.stack import Computed, Entry, Source, Step
+from dcp_hf.layouts.framework import Computed, Entry, Source, Step
 
 _TYPES = {("float", 8): "FP8", ("int", 8): "INT8"}
 
 
 class KvCache:
-    """`wanted` overrules the source. A dtype, which dequantises, leaves the cache in float too."""
+    """`wanted` overrules the source. A dtype, which dequantizes, leaves the cache in float too."""
 
     def __init__(self, source: Source, wanted: str | None) -> None:
         self._source, stated = source, self._stated(source)

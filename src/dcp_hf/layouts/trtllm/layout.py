@@ -9,15 +9,24 @@ import torch
 from dcp_hf.catalog import dtype_name
 from dcp_hf.errors import Error
 from dcp_hf.families import Place
-from dcp_hf.layouts.stack import Computed, Entry, File, Source, Stack, Tensors, document, shard
+from dcp_hf.layouts.framework import (
+    Computed,
+    Entry,
+    File,
+    Framework,
+    Source,
+    Tensors,
+    document,
+    shard,
+)
 from dcp_hf.layouts.trtllm import floats, integers
 from dcp_hf.layouts.trtllm.algorithms import AWQ, FP8, NVFP4, ROWWISE, Algorithm
-from dcp_hf.layouts.trtllm.codes import assembled
 from dcp_hf.layouts.trtllm.config import check_model, model_config
 from dcp_hf.layouts.trtllm.cuts import Cuts, Linear, Part, boxed, rounded_up
 from dcp_hf.layouts.trtllm.kv_cache import KvCache
 from dcp_hf.layouts.trtllm.modules import experts_of, prefix, shares, units_of
 from dcp_hf.layouts.trtllm.options import EMBEDDING_DIMS, TrtllmOptions
+from dcp_hf.layouts.trtllm.qdata import assembled
 from dcp_hf.layouts.trtllm.recipe import Recipe
 from dcp_hf.pieces import Expr
 
@@ -26,7 +35,7 @@ _NORMS = {"input_layernorm": "attention_norm", "post_layernorm": "mlp_norm"}
 _HEAD_NORMS = {"attention.q_layernorm": "q_norm", "attention.k_layernorm": "k_norm"}
 
 
-class Trtllm(Stack):
+class Trtllm(Framework):
     name, options_class = "trtllm", TrtllmOptions
     options: TrtllmOptions
 
@@ -150,7 +159,7 @@ class Trtllm(Stack):
         return tensors | {"weight": Entry(assembled(linear, weight), self._dtype)}
 
     def _check_sizes(self, linear: Linear, algorithm: Algorithm) -> None:
-        """The module would pad itself, and then fit neither these weights nor its neighbours."""
+        """The module would pad itself, and then fit neither these weights nor its neighbors."""
         module, hidden = linear.module, self.source.sizes.hidden
         tp = 1 if module.routed or algorithm.multiple == 1 else self.options.tp
         cut = linear.columns if module.dim else linear.rows

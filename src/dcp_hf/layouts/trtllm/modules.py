@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from dcp_hf.families import Place
-from dcp_hf.layouts.stack import Source
+from dcp_hf.layouts.framework import Source
 
 
 class Module(NamedTuple):
@@ -25,7 +25,7 @@ class Module(NamedTuple):
         return [Place(layer=layer, expert=each) for each in (experts if self.routed else [None])]
 
 
-# Modules that can only be quantised alike.
+# Modules that can only be quantized alike.
 Unit = tuple[Module, ...]
 
 _ATTENTION = (

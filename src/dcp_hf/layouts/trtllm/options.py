@@ -19,9 +19,9 @@ class TrtllmOptions(Options):
     etp: int | None = size("etp", None)
     split_embedding: str | None = option(None, "cut the embedding along vocab or hidden")
     share_embedding: bool = option(False, "store no head for a model that ties it")
-    weight_only: str | None = option(None, "have the engine quantise weights to int8 or int4")
+    weight_only: str | None = option(None, "have the engine quantize weights to int8 or int4")
     kv_cache: str | None = option(None, "fp8 or float, in place of the source's KV cache type")
-    exclude: tuple[str, ...] = option((), "globs over the modules that are not to be quantised")
+    exclude: tuple[str, ...] = option((), "globs over the modules that are not to be quantized")
 
     def __post_init__(self) -> None:
         if isinstance(self.exclude, str):

@@ -1,33 +1,33 @@
-"""How each module is quantised, and how `config.json` and `quant_cfg.json` say so."""
+"""How each module is quantized, and how `config.json` and `quant_cfg.json` say so."""
 
 from fnmatch import fnmatchcase
 from typing import Any
 
 from dcp_hf.errors import Error, Problems, listing
-from dcp_hf.layouts.stack import Source
+from dcp_hf.layouts.framework import Source
 from dcp_hf.layouts.trtllm.algorithms import AWQ, ROWWISE, Algorithm, algorithm_of
 from dcp_hf.layouts.trtllm.modules import Unit, experts_of, prefix, units_of
 from dcp_hf.layouts.trtllm.options import WEIGHT_ONLY, TrtllmOptions
 from dcp_hf.pieces import Stored
 
 MIXED = "MIXED_PRECISION"
-# A list replaces TensorRT-LLM's default. Weight-only quantisation matches it against the names of
+# A list replaces TensorRT-LLM's default. Weight-only quantization matches it against the names of
 # tensors as well as of modules, hence the last star.
 _NEVER = ("*lm_head*", "*vocab_embedding*", "*router*", "*shared_expert_gate*")
-# The rowwise kernels replace a whole block, and the norm before it, which then quantises.
+# The rowwise kernels replace a whole block, and the norm before it, which then quantizes.
 _BLOCK_NORMS = {"attention": "input_layernorm", "mlp": "post_layernorm"}
 
-_REMEDY = "Exclude them, or give a dtype to dequantise everything:"
+_REMEDY = "Exclude them, or give a dtype to dequantize everything:"
 _UNKNOWN = (
     "TensorRT-LLM takes FP8 by tensor or by row, NVFP4 with input scales, and INT4 in groups of 64 "
-    f"or 128, with a tensor for each expert. These modules are quantised otherwise. {_REMEDY}"
+    f"or 128, with a tensor for each expert. These modules are quantized otherwise. {_REMEDY}"
 )
-_UNEVEN = f"These modules join weights that are not quantised alike. {_REMEDY}"
+_UNEVEN = f"These modules join weights that are not quantized alike. {_REMEDY}"
 _NOT_ROWWISE = (
     "TensorRT-LLM has rowwise FP8, which uncalibrated FP8 needs too, only for whole attention and "
     f"MLP blocks without experts or QK norms, and beside no other algorithm. {_REMEDY}"
 )
-_SHARED = f"In mixed precision a shared expert must be quantised as the others are. {_REMEDY}"
+_SHARED = f"In mixed precision a shared expert must be quantized as the others are. {_REMEDY}"
 _CONTRADICTED = "These do not have the shapes that config.json implies. Restore the model's own:"
 
 # By the names of its modules. None for one that stays in floating point.
@@ -37,10 +37,10 @@ _Layer = dict[str, Algorithm | None]
 class Recipe:
     def __init__(self, source: Source, options: TrtllmOptions) -> None:
         self._source, self._options, self._units = source, options, units_of(source)
-        if options.weight_only and source.quantised:
-            raise Error("weight_only starts from float weights: give a dtype to dequantise these.")
-        if options.exclude and not (options.weight_only or source.quantised):
-            raise Error("exclude has no effect where nothing is quantised: leave it out.")
+        if options.weight_only and source.quantized:
+            raise Error("weight_only starts from float weights: give a dtype to dequantize these.")
+        if options.exclude and not (options.weight_only or source.quantized):
+            raise Error("exclude has no effect where nothing is quantized: leave it out.")
         self._problems, self._unmatched = Problems(), set(options.exclude)
         # Whether any AWQ weight has zero points, and a scale for each input. All then get them.
         self.zeros = self.smoothed = False
@@ -74,7 +74,7 @@ class Recipe:
                 blocks = dict.fromkeys(name.partition(".")[0] for name in plain)
                 plain = [each for block in blocks for each in (block, _BLOCK_NORMS[block])]
             excluded += [f"{prefix(index)}{name}*" for name in plain]
-            # Experts are quantised by the module that holds them.
+            # Experts are quantized by the module that holds them.
             if experts_of(self._source) and layer["mlp.fc"] is None:
                 excluded.append(f"{prefix(index)}mlp")
         return self._settings(algorithm) | {"exclude_modules": excluded}
@@ -106,14 +106,14 @@ class Recipe:
         if globs := {g for g in options.exclude for name in names if fnmatchcase(name, g)}:
             self._unmatched -= globs
             return None
-        if not source.quantised:
+        if not source.quantized:
             return Algorithm(WEIGHT_ONLY[options.weight_only]) if options.weight_only else None
         found: set[Algorithm | None] = set()
         for module in unit:
             for place in module.places(layer, experts_of(source)):
                 for role in module.roles:
                     expr = source.architecture.tensor(role, place)
-                    weight = source.catalog.quantised(source.architecture.name(role, place))
+                    weight = source.catalog.quantized(source.architecture.name(role, place))
                     if weight is None:
                         found.add(None)
                     elif not (isinstance(expr, Stored) and (one := algorithm_of(source, weight))):
@@ -145,7 +145,7 @@ class Recipe:
             for index, layer in enumerate(stage):
                 if self.layers[layer] != self.layers[index]:
                     raise Error(
-                        f"Layers {index} and {layer} are not quantised alike, but have the same "
+                        f"Layers {index} and {layer} are not quantized alike, but have the same "
                         "name in their stages: use pp=1, or exclude the same modules from both."
                     )
         return self.layers[: len(first)]

@@ -8,11 +8,20 @@ from itertools import product
 import torch
 
 from dcp_hf.errors import Error, listing
+from dcp_hf.layouts.framework import (
+    Computed,
+    Entry,
+    File,
+    Framework,
+    Source,
+    Tensors,
+    document,
+    size_of,
+)
 from dcp_hf.layouts.rank import Position
-from dcp_hf.layouts.stack import Computed, Entry, File, Source, Stack, Tensors, document, size_of
 from dcp_hf.layouts.vllm.matrices import cache_scale
 from dcp_hf.layouts.vllm.options import VllmOptions
-from dcp_hf.layouts.vllm.scales import DEQUANTISE, Fp8
+from dcp_hf.layouts.vllm.scales import DEQUANTIZE, Fp8
 from dcp_hf.layouts.vllm.tensors import VllmRank
 
 # Of a tensor's names in the model, vLLM's files have the first in the alphabet.
@@ -27,13 +36,13 @@ _SPARE_FILE = "dcp_hf_input_scales.safetensors"
 _SPARE = re.compile(r"\.experts\.[0-9]+\.up_proj\.input_scale$")
 
 
-class Vllm(Stack):
+class Vllm(Framework):
     name, options_class = "vllm", VllmOptions
     options: VllmOptions
 
     def __init__(self, source: Source, options: VllmOptions) -> None:
         super().__init__(source, options)
-        self._fp8 = Fp8(source) if source.quantised else None
+        self._fp8 = Fp8(source) if source.quantized else None
         self._latent = "kv_up" in source.family.roles
         self._parts = lru_cache(maxsize=1)(self._split)
 
@@ -50,7 +59,7 @@ class Vllm(Stack):
         return files
 
     def documents(self) -> dict[str, bytes]:
-        return {self.gate: document(self.source.config(quantised=self.source.quantised))}
+        return {self.gate: document(self.source.config(quantized=self.source.quantized))}
 
     def sequel(self, file: str) -> str | None:
         found = re.fullmatch(r"(.*-part-)([0-9]+)(\.safetensors)", file)
@@ -86,7 +95,7 @@ class Vllm(Stack):
         for name, expr in tensors.items():
             if self._fp8 and any(each.name in source.catalog.encoded for each in expr.sources()):
                 if name in (embedding, head) or (self._latent and ".mlp.gate." in name):
-                    raise Error(f"vLLM does not take {name} in FP8. {DEQUANTISE}")
+                    raise Error(f"vLLM does not take {name} in FP8. {DEQUANTIZE}")
                 yield from self._fp8.tensors(name, expr)
             else:
                 yield name, source.entry(expr, torch.float32 if "e_score" in name else None)
@@ -120,5 +129,5 @@ class Vllm(Stack):
         placed = {cache_scale(architecture, n, kind, extras) for n in layers for kind in _CACHED}
         wanted = sorted(name for name in extras - placed if not architecture.optional(name))
         if lost := [n for n in wanted if not (self._fp8.static and n.endswith(".input_scale"))]:
-            raise Error(listing(f"vLLM's files have no place for these. {DEQUANTISE}", lost))
+            raise Error(listing(f"vLLM's files have no place for these. {DEQUANTIZE}", lost))
         return list(filter(_SPARE.search, wanted))

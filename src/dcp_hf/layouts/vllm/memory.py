@@ -8,7 +8,6 @@ from typing import Any
 from dcp_hf.catalog import Catalog
 from dcp_hf.errors import Error
 from dcp_hf.layouts.options import size
-from dcp_hf.layouts.targets import Target, box_target
 from dcp_hf.layouts.transformers.layout import unwrapped
 from dcp_hf.layouts.vllm.matrices import cache_scale, input_scales, matrices_of
 from dcp_hf.layouts.vllm.options import VllmOptions
@@ -16,6 +15,7 @@ from dcp_hf.layouts.vllm.tensors import EXPERTS, VllmRank
 from dcp_hf.pieces import Expr
 from dcp_hf.quant.decoded import Decoded
 from dcp_hf.quant.weights import FP8
+from dcp_hf.tensors.local import LocalTensor, from_box
 
 # vLLM's wrappers hold modules that the layer also holds itself. Releases differ in which.
 _ALIASES = [
@@ -53,13 +53,17 @@ class LiveVllmRank(VllmRank):
         return None if _BUFFER.search(key) else key
 
     def regrouped(
-        self, targets: list[Target], catalog: Catalog
-    ) -> tuple[list[Target], dict[str, Expr]]:
+        self, local_tensors: list[LocalTensor], catalog: Catalog
+    ) -> tuple[list[LocalTensor], dict[str, Expr]]:
         """Each matrix with a scale of its own becomes a target, as does each such scale.
 
         A save takes no scales of activations from the model: they are the source's.
         """
-        named, kept, parts = {target.label: target for target in targets}, [], dict[str, Expr]()
+        named, kept, parts = (
+            {target.label: target for target in local_tensors},
+            [],
+            dict[str, Expr](),
+        )
         loaded = catalog if isinstance(catalog, Decoded) else None
         taken = set[str]()
         for name, weight in self.tensors.items():
@@ -73,7 +77,7 @@ class LiveVllmRank(VllmRank):
                 if loaded and inputs in named:
                     stored = input_scales(name, matrices_of(weight))
                     kept += _activations(named[inputs], stored, loaded)
-        for target in targets:
+        for target in local_tensors:
             if not (cached := _CACHE_SCALE.search(target.label)):
                 kept += [] if target.label in taken else [target]
             elif loaded and (
@@ -119,36 +123,38 @@ def current_rank() -> dict[str, Any]:
     }
 
 
-def _check_unprocessed(codes: Target, scale: Target | None, weight: Expr) -> None:
+def _check_unprocessed(qdata: LocalTensor, scale: LocalTensor | None, weight: Expr) -> None:
     """A square weight's shape does not show that it has been transposed."""
-    if codes.tensor.stride(-1) != 1 or (
+    if qdata.tensor.stride(-1) != 1 or (
         scale and (scale.tensor.numel() != len(matrices_of(weight)) or scale.tensor.dim() == 0)
     ):
         raise Error(
-            f"{codes.label} is not FP8 as vLLM's load_weights leaves it, by block or with a scale "
+            f"{qdata.label} is not FP8 as vLLM's load_weights leaves it, by block or with a scale "
             "for each fused part. Use the model before process_weights_after_loading."
         )
 
 
-def _matrices(codes: Target, scale: Target, weight: Expr, parts: dict[str, Expr]) -> list[Target]:
+def _matrices(
+    qdata: LocalTensor, scale: LocalTensor, weight: Expr, parts: dict[str, Expr]
+) -> list[LocalTensor]:
     """As boxes of whole matrices, so that the ranks which share one agree on its scale."""
-    targets, rows = [], codes.tensor.detach().view(-1, weight.shape[-1])
+    local_tensors, rows = [], qdata.tensor.detach().view(-1, weight.shape[-1])
     scales = scale.tensor.detach().view(-1, 1, 1)
     for at, matrix in enumerate(matrices_of(weight)):
-        name = f"{codes.label}[{at}].weight"
+        name = f"{qdata.label}[{at}].weight"
         whole = parts[name] = matrix.within(matrix.source)
         held = rows.narrow(0, matrix.offset // rows.shape[1], len(matrix.rows))
-        targets.append(box_target(name, held, whole.shape, (matrix.rows[0], matrix.columns[0])))
-        targets.append(box_target(name + "_scale", scales[at], (1, 1), (0, 0)))
-    return targets
+        local_tensors.append(from_box(name, held, whole.shape, (matrix.rows[0], matrix.columns[0])))
+        local_tensors.append(from_box(name + "_scale", scales[at], (1, 1), (0, 0)))
+    return local_tensors
 
 
-def _activations(target: Target, stored: list[str], catalog: Decoded) -> list[Target]:
+def _activations(target: LocalTensor, stored: list[str], catalog: Decoded) -> list[LocalTensor]:
     """Each element under its stored name. One that the checkpoint lacks is then reported."""
     if target.tensor.numel() != len(stored):
         return [target]
-    targets = []
+    local_tensors = []
     for element, name in zip(target.tensor.detach().view(-1), stored, strict=True):
         dims = len(catalog.stored.info(name).shape) if name in catalog.extras else 0
-        targets.append(box_target(name, element.view((1,) * dims), (1,) * dims, (0,) * dims))
-    return targets
+        local_tensors.append(from_box(name, element.view((1,) * dims), (1,) * dims, (0,) * dims))
+    return local_tensors

@@ -6,23 +6,23 @@ import torch
 
 from dcp_hf.catalog import FLOATS
 from dcp_hf.errors import Error
-from dcp_hf.layouts.stack import Entry, Source
+from dcp_hf.layouts.framework import Entry, Source
 from dcp_hf.layouts.vllm.matrices import Matrix, input_scales, matrices_of
 from dcp_hf.pieces import Expr, Stored, concat
 from dcp_hf.quant.weights import E4M3, Operand, grid_of
 
-DEQUANTISE = 'Give a dtype, such as "bfloat16", to dequantise the weights.'
+DEQUANTIZE = 'Give a dtype, such as "bfloat16", to dequantize the weights.'
 
 
 class Fp8:
-    """For a source whose weights stay quantised."""
+    """For a source whose weights stay quantized."""
 
     def __init__(self, source: Source) -> None:
         self._source, self._catalog, scheme = source, source.catalog, source.catalog.scheme
         if scheme.method != "fp8":
             raise Error(
-                "The vllm layout keeps weights quantised only if config.json gives the method "
-                f"'fp8', not {scheme.method!r}. {DEQUANTISE}"
+                "The vllm layout keeps weights quantized only if config.json gives the method "
+                f"'fp8', not {scheme.method!r}. {DEQUANTIZE}"
             )
         self._block = scheme.cells[0] if scheme.cells else None
         self.static = scheme.settings.get("activation_scheme") == "static"
@@ -54,26 +54,26 @@ class Fp8:
         """Of stored tensors that have one number each."""
         for name in names:
             if name not in self._catalog.extras or self._source.coded(name).shape not in ((), (1,)):
-                raise Error(f"The checkpoint must have one number as {name}. {DEQUANTISE}")
+                raise Error(f"The checkpoint must have one number as {name}. {DEQUANTIZE}")
         parts = [self._source.coded(name).expr.reshape([1]) for name in names]
         return self._entry(concat(parts, 0), names[0])
 
     def _entry(self, scales: Expr, first: str) -> Entry:
         dtype = self._catalog.stored.info(first).dtype
         if dtype not in (*FLOATS[:3], torch.float8_e8m0fnu):
-            raise Error(f"vLLM cannot take the scales {first} as {dtype}. {DEQUANTISE}")
+            raise Error(f"vLLM cannot take the scales {first} as {dtype}. {DEQUANTIZE}")
         return Entry(scales, torch.float32 if dtype in FLOATS else dtype, coded=True)
 
     def _scale(self, name: str, matrix: Matrix) -> Operand:
-        weight = self._catalog.quantised(matrix.source.name)
-        if not (weight and weight.is_fp8_pair and weight.codes.info.dtype == E4M3):
+        weight = self._catalog.quantized(matrix.source.name)
+        if not (weight and weight.is_fp8_pair and weight.qdata.info.dtype == E4M3):
             raise Error(
-                f"vLLM needs all of {name} in E4M3, and {matrix.source.name} is not. {DEQUANTISE}"
+                f"vLLM needs all of {name} in E4M3, and {matrix.source.name} is not. {DEQUANTIZE}"
             )
-        if not self._block and grid_of(weight.shape, weight.scale.cell)[-2:] != (1, 1):
+        if not self._block and grid_of(weight.shape, weight.scale.block_shape)[-2:] != (1, 1):
             raise Error(
                 f"{weight.name} has several scales, but config.json gives no weight_block_size. "
-                + DEQUANTISE
+                + DEQUANTIZE
             )
         return weight.scale
 
@@ -91,7 +91,7 @@ class Fp8:
                 raise Error(
                     f"A rank's part of {matrix.source.name} would cut its FP8 blocks of "
                     f"{self._block}, as it is {len(matrix.rows)} by {len(matrix.columns)}. Choose "
-                    f"a smaller tp, or for experts an ep. Or: {DEQUANTISE}"
+                    f"a smaller tp, or for experts an ep. Or: {DEQUANTIZE}"
                 )
             grid = grid.narrow(dim, span.start // side, -(-len(span) // side))
         return grid

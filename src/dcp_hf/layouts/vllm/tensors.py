@@ -4,9 +4,9 @@ from functools import cached_property
 
 from dcp_hf.errors import Error
 from dcp_hf.families import Place
+from dcp_hf.layouts.framework import shard
 from dcp_hf.layouts.options import stages
 from dcp_hf.layouts.rank import Named, Rank, check_family, check_heads
-from dcp_hf.layouts.stack import shard
 from dcp_hf.layouts.vllm.options import VllmOptions
 from dcp_hf.pieces import Expr, concat, stack
 
@@ -172,7 +172,7 @@ class VllmRank(Rank):
         yield from self._module(f"{module}.down_proj", place, row, kind + "down")
 
     def _cut(self, whole: Expr, dim: int, role: str = "") -> Expr:
-        """With more ranks than KV heads, neighbours share one."""
+        """With more ranks than KV heads, neighbors share one."""
         tp = self.options.tp
         count = min(tp, self.sizes.kv_heads) if role in ("k", "v") else tp
         return shard(whole, dim, count, self.position.tp_rank * count // tp)

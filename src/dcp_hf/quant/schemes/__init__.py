@@ -46,7 +46,7 @@ def scheme_of(catalog: Catalog) -> Scheme:
         found.check(catalog.names)
         return found
     except Refused as cause:
-        return Unsupported(settings, f"config.json describes a checkpoint quantised with {cause}")
+        return Unsupported(settings, f"config.json describes a checkpoint quantized with {cause}")
 
 
 def settings_in(config: Mapping[str, Any]) -> object:
@@ -56,9 +56,9 @@ def settings_in(config: Mapping[str, Any]) -> object:
     return next((place[key] for place in places for key in _KEYS if place.get(key)), None)
 
 
-def unquantised(config: Mapping[str, Any]) -> dict[str, Any]:
+def unquantized(config: Mapping[str, Any]) -> dict[str, Any]:
     return {
-        key: unquantised(value) if key == "text_config" and isinstance(value, dict) else value
+        key: unquantized(value) if key == "text_config" and isinstance(value, dict) else value
         for key, value in config.items()
         if key not in _KEYS
     }
@@ -81,7 +81,7 @@ def weight_of(name: str) -> str:
 
 
 def weights_among(names: Collection[str]) -> list[str]:
-    """A model's names as they would be if it were not quantised, which is what its class knows."""
+    """A model's names as they would be if it were not quantized, which is what its class knows."""
     known = {*names, *(weight_of(name) for name in names if name.endswith(_PACKED))}
     return list(dict.fromkeys(w if (w := weight_of(name)) in known else name for name in names))
 

@@ -22,10 +22,10 @@ from dcp_hf.quant.weights import (
     FP8,
     TENSOR,
     WHOLE,
-    Cell,
+    BlockShape,
     Operand,
     Packing,
-    Quantised,
+    Quantized,
     Role,
     clamped,
 )
@@ -42,7 +42,7 @@ _FORMATS = {
 class _Group(NamedTuple):
     floats: bool
     bits: int
-    cell: Cell
+    block_shape: BlockShape
     symmetric: bool
     # NVFP4, which has a second scale for the whole tensor.
     global_scale: bool
@@ -69,16 +69,18 @@ class CompressedTensors(Scheme):
         self.has_codes = stated[0] not in ("dense", "fakequant")
         weights = (_table(group, "weights") for group in groups)
         self._groups = list(dict.fromkeys(map(_group, filter(None, weights))))
-        self.cells = [group.cell for group in self._groups]
+        self.cells = [group.block_shape for group in self._groups]
         self._widths: dict[tuple[str, Shape], int] = {}
 
-    def weight(self, members: Members) -> Quantised:
-        found: dict[object, Quantised] = {}
+    def weight(self, members: Members) -> Quantized:
+        found: dict[object, Quantized] = {}
         failures = [members.misfit("no config group has its kind of codes")]
         for group in self._groups:
             try:
                 if weight := self._as_of(group, members):
-                    found[weight.shape, group.bits, clamped(group.cell, weight.shape)] = weight
+                    found[weight.shape, group.bits, clamped(group.block_shape, weight.shape)] = (
+                        weight
+                    )
             except Error as error:
                 failures.append(error)
         if len(found) > 1:
@@ -87,15 +89,15 @@ class CompressedTensors(Scheme):
             raise failures[-1]
         return next(iter(found.values()))
 
-    def _as_of(self, group: _Group, members: Members) -> Quantised | None:
-        codes = self._codes(group, members)
-        if codes is None:
+    def _as_of(self, group: _Group, members: Members) -> Quantized | None:
+        qdata = self._codes(group, members)
+        if qdata is None:
             return None
-        operand, shape = codes
-        packing, cells = operand.packing, [group.cell]
+        operand, shape = qdata
+        packing, cells = operand.packing, [group.block_shape]
         scales = [E4M3, *FLOATS] if group.global_scale else SCALES
         scale = members.grid(_SCALE, shape, cells, scales)
-        operands: dict[Role, Operand] = {"codes": operand, "scale": scale}
+        operands: dict[Role, Operand] = {"qdata": operand, "scale": scale}
         integers = packing is not None and not group.floats
         if group.global_scale:
             operands["divisor"] = members.grid(_GLOBAL, shape, [TENSOR], FLOATS)
@@ -112,7 +114,7 @@ class CompressedTensors(Scheme):
         members.refuse_others(_SHAPE, *(s for s, name in members.names.items() if name in read))
         # Packed integers are stored from 0, and so are their zero points if those are packed too.
         offset = integers and not ("zero" in operands and operands["zero"].packing)
-        return Quantised(
+        return Quantized(
             members.name,
             shape,
             operands,
@@ -126,8 +128,8 @@ class CompressedTensors(Scheme):
         """With the weight's shape. None if the codes are not of the group's kind."""
         if _PACKED not in members:
             shape, dtype = members.info("", [*FP8, torch.int8], 2)
-            codes = members.grid("", shape, [ELEMENT], [dtype])
-            return (codes, shape) if (dtype in FP8) == group.floats else None
+            qdata = members.grid("", shape, [ELEMENT], [dtype])
+            return (qdata, shape) if (dtype in FP8) == group.floats else None
         (*rows, words), dtype = members.info(_PACKED, [torch.uint8, torch.int32], 2)
         if (dtype == torch.uint8) != group.floats or (group.floats and group.bits != 4):
             return None
@@ -135,7 +137,7 @@ class CompressedTensors(Scheme):
             raise members.misfit(f"codes of {group.bits} bits are not supported")
         packing = Packing(1, group.bits, "fp4" if group.floats else "unsigned")
         width = words * 8 * dtype.itemsize // group.bits
-        if not group.floats and (width % group.cell[1] or len(self._groups) > 1):
+        if not group.floats and (width % group.block_shape[1] or len(self._groups) > 1):
             width = self._width(members, (*rows, words))
         shape = (*rows, width)
         return members.grid(_PACKED, shape, [ELEMENT], [dtype], packing=packing), shape
@@ -163,14 +165,14 @@ def _group(weights: Mapping[str, Any]) -> _Group:
         "tensor" if size is None else "channel" if size == -1 else "group"
     )
     if strategy in ("group", "tensor_group"):
-        cell = (1, count(size, "group_size"))
+        block_shape = (1, count(size, "group_size"))
     elif strategy == "block":
-        cell = block(weights.get("block_structure"), "block_structure")
+        block_shape = block(weights.get("block_structure"), "block_structure")
     elif strategy in ("tensor", "channel"):
-        cell = TENSOR if strategy == "tensor" else CHANNEL
+        block_shape = TENSOR if strategy == "tensor" else CHANNEL
     else:
         raise Refused(f"the compressed-tensors strategy {strategy!r}")
     if (kind := weights.get("type", "int")) not in ("int", "float"):
         raise Refused(f"compressed-tensors weights of the type {kind!r}")
     bits, symmetric = count(weights.get("num_bits", 8), "num_bits"), weights.get("symmetric", True)
-    return _Group(kind == "float", bits, cell, bool(symmetric), strategy == "tensor_group")
+    return _Group(kind == "float", bits, block_shape, bool(symmetric), strategy == "tensor_group")

@@ -16,7 +16,7 @@ from dcp_hf.quant.weights import (
     TENSOR,
     Operand,
     Packing,
-    Quantised,
+    Quantized,
     Role,
 )
 
@@ -36,13 +36,13 @@ class Fp8(Scheme):
             self.cells = [block(size, "weight_block_size")]
         self._unstated = [TENSOR, CHANNEL, *([] if "weight_block_size" in settings else [BLOCK])]
 
-    def recognises(self, members: Members) -> bool:
+    def recognizes(self, members: Members) -> bool:
         # A norm may have a `scale` of its own.
         if members.names.keys() != {"", ".scale"}:
             return "" in members
         return members.catalog.info(members.name).dtype.itemsize == 1
 
-    def weight(self, members: Members) -> Quantised:
+    def weight(self, members: Members) -> Quantized:
         suffix = next((each for each in _SCALES if each in members), "_scale_inv")
         members.refuse_others("", suffix)
         fp4 = [torch.int8] if self.settings.get("expert_dtype") == "fp4" else []
@@ -51,14 +51,14 @@ class Fp8(Scheme):
         if dtype in fp4:
             shape, packing, cells = (*shape[:-1], 2 * shape[-1]), Packing(1, 4, "fp4"), [(1, GROUP)]
         scale = members.grid(suffix, shape, cells, SCALES)
-        codes = members.grid("", shape, [ELEMENT], [dtype], packing=packing)
+        qdata = members.grid("", shape, [ELEMENT], [dtype], packing=packing)
         exponents = scale.info.dtype in EXPONENTS or self.settings.get("scale_fmt") == "ue8m0"
-        operands: dict[Role, Operand] = {"codes": codes, "scale": scale}
-        return Quantised(members.name, shape, operands, exponents=exponents)
+        operands: dict[Role, Operand] = {"qdata": qdata, "scale": scale}
+        return Quantized(members.name, shape, operands, exponents=exponents)
 
 
 class Undeclared(Fp8):
-    """For a checkpoint with no `quantization_config`: only FP8 codes show that it is quantised."""
+    """For a checkpoint with no `quantization_config`: only FP8 codes show that it is quantized."""
 
-    def recognises(self, members: Members) -> bool:
+    def recognizes(self, members: Members) -> bool:
         return "" in members and members.catalog.info(members.name).dtype in FP8

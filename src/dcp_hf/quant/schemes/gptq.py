@@ -10,7 +10,7 @@ import torch
 
 from dcp_hf.catalog import FLOATS
 from dcp_hf.quant.schemes.scheme import Members, Refused, Scheme, count, of_weight
-from dcp_hf.quant.weights import ELEMENT, WHOLE, Cell, Operand, Packing, Quantised, Role
+from dcp_hf.quant.weights import ELEMENT, WHOLE, BlockShape, Operand, Packing, Quantized, Role
 
 _CODES, _ZEROS, _SCALES, _GROUPS = ".qweight", ".qzeros", ".scales", ".g_idx"
 # AWQ's words hold the outputs 0, 2, 4, 6, 1, 3, 5, 7.
@@ -40,7 +40,7 @@ class Gptq(Scheme):
         self._shuffled = any(layer.get("desc_act", True) for layer in layers)
         self._needs_groups = bool(settings.get("desc_act"))
 
-    def weight(self, members: Members) -> Quantised:
+    def weight(self, members: Members) -> Quantized:
         members.refuse_others(*self.suffixes)
         *_, words, outputs = members.info(_CODES, [torch.int32], 2).shape
         zeros = members.info(_ZEROS, [torch.int32], 2).shape[-1]
@@ -50,7 +50,7 @@ class Gptq(Scheme):
         if grouped := _GROUPS in members or self._needs_groups:
             operands["groups"] = members.grid(_GROUPS, shape, [(WHOLE, 1)], [torch.int32])
         shuffled = grouped and self._shuffled
-        return Quantised(members.name, shape, operands, zero=self._zero, shuffled=shuffled)
+        return Quantized(members.name, shape, operands, zero=self._zero, shuffled=shuffled)
 
 
 class Awq(Scheme):
@@ -73,24 +73,30 @@ class Awq(Scheme):
             if stem != name and not any(stem + each in names for each in (_CODES, _ZEROS)):
                 raise Refused(f"AWQ and a scaled activation ({name})")
 
-    def weight(self, members: Members) -> Quantised:
+    def weight(self, members: Members) -> Quantized:
         members.refuse_others(*self.suffixes)
         *_, inputs, words = members.info(_CODES, [torch.int32], 2).shape
         shape = (8 * words, inputs)
-        return Quantised(members.name, shape, _operands(members, shape, [self._cell], _AWQ, _AWQ))
+        return Quantized(members.name, shape, _operands(members, shape, [self._cell], _AWQ, _AWQ))
 
 
-def _cell(size: object) -> Cell:
+def _cell(size: object) -> BlockShape:
     return 1, WHOLE if size == -1 else count(size, "group_size")
 
 
 def _operands(
-    members: Members, shape: tuple[int, int], cells: list[Cell], codes: Packing, zeros: Packing
+    members: Members,
+    shape: tuple[int, int],
+    cells: list[BlockShape],
+    qdata: Packing,
+    zeros: Packing,
 ) -> dict[Role, Operand]:
     scale = members.grid(_SCALES, shape, cells, FLOATS, transposed=True)
     words = [torch.int32]
     return {
-        "codes": members.grid(_CODES, shape, [ELEMENT], words, transposed=True, packing=codes),
+        "qdata": members.grid(_CODES, shape, [ELEMENT], words, transposed=True, packing=qdata),
         "scale": scale,
-        "zero": members.grid(_ZEROS, shape, [scale.cell], words, transposed=True, packing=zeros),
+        "zero": members.grid(
+            _ZEROS, shape, [scale.block_shape], words, transposed=True, packing=zeros
+        ),
     }

@@ -16,7 +16,7 @@ from dcp_hf.quant.weights import (
     WHOLE,
     Operand,
     Packing,
-    Quantised,
+    Quantized,
     Role,
 )
 
@@ -47,7 +47,7 @@ class ModelOpt(Scheme):
             if isinstance(entry, dict) and (size := entry.get("group_size")):
                 self._sizes.add(count(size, "group_size"))
 
-    def weight(self, members: Members) -> Quantised:
+    def weight(self, members: Members) -> Quantized:
         (*stack, rows, columns), dtype = members.info("", [E4M3, torch.int8, torch.uint8], 2)
         scales = members.info(_SCALE, [*SCALES, E4M3]).dtype
         groups = [(1, size) for size in sorted({16, 32, 64, 128} | self._sizes)]
@@ -60,9 +60,9 @@ class ModelOpt(Scheme):
             packing, columns = Packing(1, 4, "fp4"), 2 * columns
         shape = (*stack, rows, columns)
         if cells is groups:
-            cells = [cell for cell in groups if columns % cell[1] == 0]
+            cells = [block_shape for block_shape in groups if columns % block_shape[1] == 0]
         operands: dict[Role, Operand] = {
-            "codes": members.grid("", shape, [ELEMENT], [dtype], packing=packing),
+            "qdata": members.grid("", shape, [ELEMENT], [dtype], packing=packing),
             "scale": members.grid(_SCALE, shape, cells, [scales]),
         }
         if scales == E4M3:
@@ -71,11 +71,11 @@ class ModelOpt(Scheme):
             members.refuse_others("", _SCALE, _COLUMNS)
         if _COLUMNS in members:
             operands["column_factor"] = members.grid(_COLUMNS, shape, [(WHOLE, 1)], FLOATS)
-        return Quantised(members.name, shape, operands, exponents=scales in EXPONENTS)
+        return Quantized(members.name, shape, operands, exponents=scales in EXPONENTS)
 
 
 def excluding(settings: Mapping[str, Any], modules: list[str]) -> dict[str, Any]:
-    """Returns the content of `SIDE_FILE` with more modules listed as not quantised."""
+    """Returns the content of `SIDE_FILE` with more modules listed as not quantized."""
     if isinstance(inner := settings.get("quantization"), dict):
         return {**settings, "quantization": excluding(inner, modules)}
     key = "ignore" if "ignore" in settings else "exclude_modules"

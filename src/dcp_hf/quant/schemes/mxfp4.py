@@ -5,7 +5,7 @@ from typing import ClassVar
 import torch
 
 from dcp_hf.quant.schemes.scheme import Members, Scheme
-from dcp_hf.quant.weights import ELEMENT, EXPONENTS, Operand, Packing, Quantised
+from dcp_hf.quant.weights import ELEMENT, EXPONENTS, Operand, Packing, Quantized
 
 GROUP = 32
 
@@ -14,16 +14,16 @@ class Mxfp4(Scheme):
     suffixes: ClassVar = {"_blocks": "", "_scales": ""}
     packed = ("_blocks",)
 
-    def recognises(self, members: Members) -> bool:
+    def recognizes(self, members: Members) -> bool:
         return "_blocks" in members
 
-    def weight(self, members: Members) -> Quantised:
+    def weight(self, members: Members) -> Quantized:
         members.refuse_others("_blocks", "_scales")
         info = members.info("_blocks", [torch.uint8], 4)
         *experts, outputs, groups, octets = info.shape
         if octets != GROUP // 2:
             raise members.misfit(f"its blocks have {octets} bytes, not {GROUP // 2}")
         shape, stored = (*experts, groups * GROUP, outputs), (*experts, outputs, groups * octets)
-        codes = Operand(members.names["_blocks"], info, stored, ELEMENT, True, Packing(0, 4, "fp4"))
+        qdata = Operand(members.names["_blocks"], info, stored, ELEMENT, True, Packing(0, 4, "fp4"))
         scale = members.grid("_scales", shape, [(GROUP, 1)], EXPONENTS, transposed=True)
-        return Quantised(members.name, shape, {"codes": codes, "scale": scale}, exponents=True)
+        return Quantized(members.name, shape, {"qdata": qdata, "scale": scale}, exponents=True)

@@ -1,4 +1,4 @@
-"""What a quantised format has to say, and the checks of shapes and dtypes that all share."""
+"""What a quantized format has to say, and the checks of shapes and dtypes that all share."""
 
 import math
 from collections.abc import Collection, Iterable, Mapping, Sequence
@@ -11,10 +11,10 @@ from dcp_hf.errors import Error
 from dcp_hf.pieces import Shape
 from dcp_hf.quant.weights import (
     EXPONENTS,
-    Cell,
+    BlockShape,
     Operand,
     Packing,
-    Quantised,
+    Quantized,
     clamped,
     grid_of,
     span_of,
@@ -31,7 +31,7 @@ ACTIVATIONS = (
 
 
 class Refused(Exception):
-    """Completes "config.json describes a checkpoint quantised with ..."."""
+    """Completes "config.json describes a checkpoint quantized with ..."."""
 
 
 class Members:
@@ -58,7 +58,7 @@ class Members:
         self,
         suffix: str,
         shape: Shape,
-        cells: Iterable[Cell],
+        cells: Iterable[BlockShape],
         dtypes: Sequence[torch.dtype],
         *,
         transposed: bool = False,
@@ -66,17 +66,17 @@ class Members:
     ) -> Operand:
         """A tensor over a weight of `shape`, with the one of `cells` that its own shape fits."""
         info, expected = self.info(suffix, dtypes), []
-        fitting: dict[Cell, Operand] = {}
-        for cell in cells:
-            grid = grid_of(shape, span_of(cell, packing, info.dtype))
+        fitting: dict[BlockShape, Operand] = {}
+        for block_shape in cells:
+            grid = grid_of(shape, span_of(block_shape, packing, info.dtype))
             grid = (*grid[:-2], grid[-1], grid[-2]) if transposed else grid
             expected.append(str(grid))
             if math.prod(info.shape) == 1 and grid[-2:] == (1, 1):
                 grid = (1,) * len(grid)
             elif info.shape not in _spellings(grid):
                 continue
-            operand = Operand(self.names[suffix], info, grid, cell, transposed, packing)
-            fitting.setdefault(clamped(cell, shape), operand)
+            operand = Operand(self.names[suffix], info, grid, block_shape, transposed, packing)
+            fitting.setdefault(clamped(block_shape, shape), operand)
         if len(fitting) != 1:
             wanted = "only one of its block sizes" if fitting else " or ".join(expected)
             raise self.misfit(
@@ -92,7 +92,7 @@ class Members:
 
     def misfit(self, cause: str) -> Error:
         return Error(
-            f"The quantised weight {self.name} cannot be decoded: {cause}. Restore the "
+            f"The quantized weight {self.name} cannot be decoded: {cause}. Restore the "
             "checkpoint's own config.json, or fetch it again."
         )
 
@@ -104,15 +104,15 @@ class Scheme:
     suffixes: ClassVar[Mapping[str, str]] = {}
     # The suffixes of codes that do not have the weight's own name.
     packed: ClassVar[tuple[str, ...]] = ()
-    # Where the settings list the modules that are not quantised: the first that they have.
+    # Where the settings list the modules that are not quantized: the first that they have.
     exclusions: ClassVar[tuple[str, ...]] = ("modules_to_not_convert",)
-    # False where the weights are stored as they were, with scales for a later quantisation.
+    # False where the weights are stored as they were, with scales for a later quantization.
     has_codes = True
 
     def __init__(self, settings: Mapping[str, Any]) -> None:
         self.settings = settings
         # The cells that the settings state for FP8 scales.
-        self.cells: list[Cell] = []
+        self.cells: list[BlockShape] = []
         # None if the checkpoint does not state one.
         self.method = str(settings.get("quant_method", "unknown")) if settings else None
 
@@ -127,11 +127,11 @@ class Scheme:
     def check(self, names: Collection[str]) -> None:
         """Raises `Refused` for a tensor without which the weights would be wrong."""
 
-    def recognises(self, members: Members) -> bool:
+    def recognizes(self, members: Members) -> bool:
         """A scale without codes is an ordinary tensor."""
         return any(suffix in members for suffix in ("", *self.packed))
 
-    def weight(self, members: Members) -> Quantised:
+    def weight(self, members: Members) -> Quantized:
         raise NotImplementedError
 
 
@@ -152,7 +152,7 @@ def count(value: object, key: str) -> int:
     return value
 
 
-def block(value: object, key: str) -> Cell:
+def block(value: object, key: str) -> BlockShape:
     if not isinstance(value, list) or len(value) != 2:
         raise Refused(f"{key} set to {value!r}")
     return count(value[0], key), count(value[1], key)

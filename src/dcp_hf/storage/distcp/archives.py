@@ -11,10 +11,10 @@ from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
 from dcp_hf.errors import Error
-from dcp_hf.layouts.archives import STORAGES
 from dcp_hf.pieces import Shape, contiguous_strides
 from dcp_hf.storage.distcp.metadata import Box, Stretch, counts, items_of
 from dcp_hf.storage.distcp.pickles import MALFORMED, Record, damaged, unpickled
+from dcp_hf.storage.distcp.skeleton import STORAGES
 from dcp_hf.storage.files import File, front_of
 from dcp_hf.storage.header import Chunk, check_count
 from dcp_hf.storage.remote.origin import REQUESTS
@@ -125,7 +125,7 @@ def _located(archive: "_Archive", tensor: Any, key: str, file: File) -> Located:
         or tensor.name != _REBUILD
         or tensor.arguments[0].arguments[1].text not in _DTYPES
     ):
-        raise Error(f"{key} in {file.path} is no plain float tensor: save it unquantised.")
+        raise Error(f"{key} in {file.path} is no plain float tensor: save it unquantized.")
     storage, offset, shape, strides, *_ = tensor.arguments
     _, kind, record, _, count = storage.arguments
     (offset, count), shape, strides = counts((offset, count)), counts(shape), counts(strides)

@@ -36,7 +36,7 @@ def answer_of(
         else:
             return Answer(Version(len(whole), tag), iter([whole]))
     raise NoRanges(
-        f"{url} is not served by range: download the checkpoint, or use a server that honours the "
+        f"{url} is not served by range: download the checkpoint, or use a server that honors the "
         "Range header."
     )
 

@@ -7,8 +7,8 @@ shortest first, only as far as a small allowance goes.
 
 from collections.abc import Iterable, Iterator, Sequence
 
+from dcp_hf.engine.buffers import aligned
 from dcp_hf.storage.blocks import Block
-from dcp_hf.storage.scratch import aligned
 
 # About what a connection carries while another request would wait for its first byte.
 _MAX_GAP = 1 << 20

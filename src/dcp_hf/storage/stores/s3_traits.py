@@ -41,7 +41,7 @@ class Traits:
     has_completed_upload: bool = False
 
     def note_headers(self, headers: Mapping[str, str]) -> None:
-        """Recognises the store by an answer's headers, which are in lower case.
+        """Recognizes the store by an answer's headers, which are in lower case.
 
         Only the completion of an upload would reveal R2's rule, and R2 can be behind any address.
         So parts are equal unless the store is one of those that are known not to need it.

@@ -16,9 +16,10 @@ from typing import Any
 
 import torch
 
+from dcp_hf import model_config
 from dcp_hf.catalog import FLOATS, Catalog
 from dcp_hf.errors import Error, listing
-from dcp_hf.families import architecture_of, nesting
+from dcp_hf.families import architecture_of
 from dcp_hf.layouts.megatron.settings import activations
 from dcp_hf.layouts.megatron.settings.draft import Draft, Gap
 from dcp_hf.layouts.megatron.settings.table import drafted
@@ -77,7 +78,7 @@ def settings_of(
 
 def _stored_dtype(catalog: Catalog) -> torch.dtype:
     """The config's. If it names none, the embedding's: one header is enough to tell that."""
-    levels = nesting.levels(catalog.config)
+    levels = model_config.levels(catalog.config)
     stated = (level.get(key) for level in levels for key in ("dtype", "torch_dtype"))
     if name := next((each for each in stated if each not in (None, "", "auto")), None):
         return _STORED.get(str(name).removeprefix("torch."), torch.float32)

@@ -64,7 +64,7 @@ def _add_latent(draft: Draft) -> None:
     if not all("index_q" in roles for roles in draft.attention):
         draft.gaps.append(Gap("some of its layers reuse another layer's indexer"))
     text = (
-        "its indexer takes the normalised query, so the layer spec needs a q_layernorm of its own; "
+        "its indexer takes the normalized query, so the layer spec needs a q_layernorm of its own; "
         "megatron-core 0.16's folds that norm into linear_q_up_proj"
     )
     draft.limits.append(Gap(text, "indexer"))
@@ -82,7 +82,7 @@ def _add_attention_gaps(draft: Draft) -> None:
     if config.get("use_qk_norm") and "q_norm" not in draft.roles:
         draft.fields["qk_l2_norm"] = True
         if not all(draft.by_layer(draft.family.rotated)):
-            draft.gaps.append(Gap("it normalises queries and keys only in the layers with RoPE"))
+            draft.gaps.append(Gap("it normalizes queries and keys only in the layers with RoPE"))
     kinds = draft.sizes.listed("layer_types") or ["chunked_attention"]
     if (chunk := draft.number("attention_chunk_size")) and "chunked_attention" in kinds:
         text = f"its attention keeps within chunks of {chunk} tokens"

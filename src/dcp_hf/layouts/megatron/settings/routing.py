@@ -8,7 +8,7 @@ def add_routing(draft: Draft) -> None:
     if not any(routed):
         return
     beside = draft.family.beside_experts(sizes)
-    sigmoid, normalised = (
+    sigmoid, normalized = (
         config.get("scoring_func") == "sigmoid",
         bool(config.get("norm_topk_prob")),
     )
@@ -18,7 +18,7 @@ def add_routing(draft: Draft) -> None:
         "moe_layer_freq": 1 if all(routed) else routed,
         "moe_router_topk": sizes.chosen,
         "moe_router_score_function": "sigmoid" if sigmoid else "softmax",
-        "moe_router_pre_softmax": not sigmoid and not normalised,
+        "moe_router_pre_softmax": not sigmoid and not normalized,
         "moe_router_topk_scaling_factor": draft.number("routed_scaling_factor"),
         "moe_router_enable_expert_bias": "router_bias" in beside and sigmoid,
         "moe_shared_expert_intermediate_size": sizes.shared_ffn if "shared_up" in beside else None,
@@ -31,8 +31,8 @@ def add_routing(draft: Draft) -> None:
         if not sigmoid:
             draft.gaps.append(Gap("its router adds a bias to softmax scores"))
     # Megatron divides sigmoid scores by their sum just if there are several.
-    if sigmoid and normalised != (sizes.chosen > 1):
-        draft.gaps.append(Gap(f"its sigmoid router has norm_topk_prob={normalised}", "router"))
+    if sigmoid and normalized != (sizes.chosen > 1):
+        draft.gaps.append(Gap(f"its sigmoid router has norm_topk_prob={normalized}", "router"))
 
     groups, kept = draft.number("n_group"), draft.number("topk_group")
     if groups and kept and kept < groups and config.get("topk_method") != "greedy":

@@ -86,7 +86,7 @@ class Keys:
         self._draft = draft = Draft(architecture)
         self._tied, self._mtp_layers = architecture.tied, mtp_layers
         self._engine = options.transformer_impl == ENGINE
-        # From 0.19 the indexer is given the normalised query, so its norm is a module again.
+        # From 0.19 the indexer is given the normalized query, so its norm is a module again.
         self._folds_latent = self._engine and options.indexer_rope in (None, "last")
         self._routed = draft.by_layer(draft.family.routed)
         self._biased = draft.family.biased(draft.sizes)

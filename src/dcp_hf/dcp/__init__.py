@@ -1,0 +1,1 @@
+"""This package implements DCP's interfaces."""

@@ -1,0 +1,111 @@
+"""Serves somebody else's planner its read items, through `resolve_tensor` and `commit_tensor`."""
+
+from collections.abc import Iterable
+
+import torch
+from torch.distributed.checkpoint.default_planner import create_default_local_load_plan
+from torch.distributed.checkpoint.metadata import Metadata
+from torch.distributed.checkpoint.planner import LoadItemType, LoadPlanner, ReadItem
+from torch.distributed.tensor import DTensor
+
+from dcp_hf.catalog import FLOATS, Catalog
+from dcp_hf.dcp.handshake import described
+from dcp_hf.engine.read import TensorReader, check_allocated
+from dcp_hf.errors import Error, Problems, listing
+from dcp_hf.layouts.layout import PlainLayout
+from dcp_hf.planners.as_stored import SCALED_TWICE
+from dcp_hf.planners.load.plan import plan_load
+from dcp_hf.planners.load.rank_plan import LocalLoadPlan
+from dcp_hf.quant.decoded import Decoded
+from dcp_hf.state_dict.detect import Group
+from dcp_hf.state_dict.megatron import MegatronWeight
+from dcp_hf.tensors.dtensor import from_torch
+from dcp_hf.tensors.local import from_box
+
+
+def serve(
+    catalog: Decoded, transfer: TensorReader, items: Iterable[ReadItem], planner: LoadPlanner
+) -> LocalLoadPlan:
+    """One item at a time, since a planner may hand out temporaries. Returns what to report."""
+    items = [each for item in items for each in _itemised(catalog, item, planner)]
+    served = LocalLoadPlan(missing=_check(catalog, items, planner))
+    asked = {item.storage_index.fqn for item in items}
+    for item in items:
+        if item.type is LoadItemType.BYTE_IO:
+            continue
+        name, tensor = item.storage_index.fqn, planner.resolve_tensor(item)
+        if tensor.shape != item.lengths:
+            raise Error(
+                f"{type(planner).__name__} asks for {tuple(item.lengths)} of {name}, but resolves "
+                f"it to a tensor of shape {tuple(tensor.shape)}: correct the planner."
+            )
+        if item.lengths.numel():
+            scales = set(catalog.encoded.get(name, {}).values()) - {name}
+            if tensor.dtype in FLOATS and scales & asked:
+                raise Error(listing(SCALED_TWICE, [name]))
+            shape = _holder(catalog, name, tensor).info(name).shape
+            target = from_box(name, tensor, shape, tuple(item.storage_offsets))
+            plan = plan_load(catalog, [Group(PlainLayout(catalog), [target])])
+            check_allocated([target])
+            transfer.fill(plan.fills)
+            served.inexact |= plan.inexact
+        planner.commit_tensor(item, tensor)
+    return served
+
+
+def _itemised(catalog: Decoded, item: ReadItem, planner: LoadPlanner) -> list[ReadItem]:
+    """The planner was shown no shape for what is quantized, since that depends on its tensor."""
+    name, value = item.storage_index.fqn, _values(planner).get(item.dest_index.fqn)
+    if item.type is not LoadItemType.BYTE_IO or not isinstance(value, torch.Tensor):
+        return [item]
+    holder = _holder(catalog, name, value)
+    quantized = catalog.refusal or name in catalog.encoded or name not in catalog.names
+    if not quantized or name not in holder.names or name != item.dest_index.fqn:
+        return [item]
+    metadata = Metadata({name: described(holder.info(name))})
+    return create_default_local_load_plan({name: value}, metadata).items
+
+
+def _holder(catalog: Decoded, name: str, value: object) -> Catalog:
+    """Codes may have their weight's name. They are meant if the tensor can hold nothing else."""
+    qdata = isinstance(value, torch.Tensor) and value.dtype not in FLOATS
+    return catalog.stored if qdata or name not in catalog.names else catalog
+
+
+def _values(planner: LoadPlanner) -> dict[str, object]:
+    values = getattr(planner, "state_dict", None)
+    return values if isinstance(values, dict) else {}
+
+
+def _check(catalog: Decoded, items: Iterable[ReadItem], planner: LoadPlanner) -> set[str]:
+    """Raises before anything is read. Returns the names that a partial load passes over."""
+    problems, missing = Problems(), set()
+    who = type(planner).__name__
+    for item in items:
+        name, value = item.storage_index.fqn, _values(planner).get(item.dest_index.fqn, item)
+        holder = _holder(catalog, name, value)
+        shape = holder.info(name).shape if name in holder.names else None
+        if item.type is LoadItemType.BYTE_IO or shape is None:
+            mappable = shape is not None or value is None or isinstance(value, MegatronWeight)
+            if mappable or not getattr(planner, "allow_partial_load", False):
+                problems.add(
+                    f"{who} is served tensors exactly as they are stored, and these are not. Use "
+                    "HFLoadPlanner, or no planner, to have them mapped:",
+                    name,
+                )
+            missing.add(name)
+        elif not len(shape) == len(item.lengths) == len(item.storage_offsets) or any(
+            not 0 <= start <= start + length <= size
+            for start, length, size in zip(item.storage_offsets, item.lengths, shape, strict=True)
+        ):
+            problems.add(f"{who} asks for boxes outside these tensors. Correct it:", name)
+        elif isinstance(value, DTensor) and any(
+            len(shard.windows) > 1 for t in from_torch(name, value) for shard in t.shards
+        ):
+            problems.add(
+                f"{who} takes each rank's shard for one box, and these strided ones are not. Use "
+                "HFLoadPlanner, or no planner:",
+                name,
+            )
+    problems.raise_any()
+    return missing

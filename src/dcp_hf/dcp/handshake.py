@@ -1,0 +1,147 @@
+"""How a load with no planner argument gets past DCP's default planner, through public hooks only.
+
+DCP calls, in this order (`tests/dcp/test_dcp_protocol.py` fails if that changes):
+
+    reader.read_metadata          an honest, lazy mapping over the checkpoint's names
+    planner.set_up_planner        a planner that inspects the checkpoint here sees the truth
+    reader.set_up_storage_reader  swaps in a mapping that has an entry for every name
+    planner.create_local_plan     so the default planner, which stops at the first name that is
+                                  absent or of another shape, gets through
+    reader.prepare_local_plan     sees this rank's names, and sends a bitmap of the tensors used
+    reader.prepare_global_plan    merges the bitmaps
+    reader.read_data              sees the planner, and through it the values: plans and reads
+"""
+
+from collections import UserList
+from collections.abc import Callable, Iterator, Mapping
+from functools import cached_property
+from typing import Any, cast
+
+import torch
+from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner
+from torch.distributed.checkpoint.metadata import (
+    STORAGE_TYPES,
+    BytesStorageMetadata,
+    ChunkStorageMetadata,
+    Metadata,
+    TensorProperties,
+    TensorStorageMetadata,
+)
+from torch.distributed.checkpoint.planner import LoadPlanner, ReadItem
+
+from dcp_hf.catalog import Catalog, TensorInfo
+from dcp_hf.errors import Error
+from dcp_hf.quant.decoded import Decoded
+from dcp_hf.state_dict.values import Path
+from dcp_hf.storage import wire
+
+# A planner that overrides none of these has said all it has to say once it is set up.
+_PLANNING = (
+    "create_local_plan",
+    "create_global_plan",
+    "finish_plan",
+    "resolve_tensor",
+    "commit_tensor",
+    "lookup_tensor",
+    "transform_tensor",
+)
+
+
+class _Honest(Mapping[str, STORAGE_TYPES]):
+    def __init__(self, catalog: Catalog) -> None:
+        self._catalog = catalog
+
+    def __getitem__(self, name: str) -> STORAGE_TYPES:
+        return described(self._catalog.info(name))
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._catalog.names
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._catalog.names)
+
+    def __len__(self) -> int:
+        return len(self._catalog.names)
+
+
+class Obliging(_Honest):
+    """Answers with a placeholder, which has no shape to check, unless a name is served verbatim."""
+
+    def __init__(self, catalog: Decoded, verbatim: Callable[[str], bool]) -> None:
+        super().__init__(catalog.stored)
+        self._decoded, self._verbatim = catalog, verbatim
+        # Asked for, but with no elements, so that no read item will name them.
+        self.empty: list[str] = []
+
+    def __getitem__(self, name: str) -> STORAGE_TYPES:
+        try:
+            info = self._info(name)
+        except Error:  # A damaged file is reported later, together with all the others.
+            info = None
+        if info and 0 in info.shape:
+            self.empty.append(name)
+        return described(info) if info else BytesStorageMetadata()
+
+    def _info(self, name: str) -> TensorInfo | None:
+        decoded = self._decoded
+        # A model may hold a quantized weight's values or its codes, and scales of another shape.
+        if name in decoded.encoded or not self._verbatim(name):
+            return None
+        info = decoded.info(name)
+        return None if decoded.refusal and not info.dtype.is_floating_point else info
+
+    def __contains__(self, name: object) -> bool:
+        return True
+
+
+def described(info: TensorInfo) -> TensorStorageMetadata:
+    whole = ChunkStorageMetadata(torch.Size([0] * len(info.shape)), torch.Size(info.shape))
+    return TensorStorageMetadata(TensorProperties(info.dtype), torch.Size(info.shape), [whole])
+
+
+def honest_metadata(catalog: Decoded) -> Metadata:
+    """Of the tensors as they are stored."""
+    tensors = cast("dict[str, STORAGE_TYPES]", _Honest(catalog.stored))
+    return Metadata(tensors, storage_data=catalog)
+
+
+def oblige(metadata: Metadata, verbatim: Callable[[str], bool]) -> Obliging:
+    obliging = Obliging(metadata.storage_data, verbatim)
+    metadata.state_dict_metadata = cast("dict[str, STORAGE_TYPES]", obliging)
+    return obliging
+
+
+def default_items(planner: LoadPlanner) -> list[tuple[Path, object]] | None:
+    """The state dict of a planner that behaves as the default one; None for anybody else's."""
+    if not isinstance(planner, DefaultLoadPlanner) or any(
+        getattr(getattr(planner, hook), "__func__", None) is not getattr(DefaultLoadPlanner, hook)
+        for hook in _PLANNING
+    ):
+        return None
+    items = []
+    for name, value in planner.state_dict.items():
+        path = tuple(map(str, planner.mappings.get(name, ())))
+        # A subclass may have renamed the flattened keys.
+        items.append((path if ".".join(path) == name else (name,), value))
+    return items
+
+
+class _Packed(UserList[ReadItem]):
+    """Read items that cross the wire compressed, and are unpacked only if a planner looks."""
+
+    def __init__(self, items: Any = None, packed: bytes = b"") -> None:
+        self._packed = packed
+        if not packed:
+            super().__init__(items)
+
+    @cached_property
+    def data(self) -> list[ReadItem]:  # type: ignore[override]
+        return cast("list[ReadItem]", wire.unpacked(self._packed))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Packed, (None, wire.packed(self.data) if "data" in vars(self) else self._packed)
+
+
+def packed(items: list[ReadItem]) -> list[ReadItem]:
+    """The coordinator receives every rank's plan, and the default planner's items are bulky."""
+    return cast("list[ReadItem]", _Packed(items)) if items else items

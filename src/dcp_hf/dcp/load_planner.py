@@ -1,0 +1,132 @@
+"""`HFLoadPlanner`: `plan_load` behind DCP's planner interface."""
+
+import io
+from collections.abc import Callable, Iterable
+from typing import Any, NoReturn
+
+import torch
+from torch.distributed.checkpoint.metadata import Metadata
+from torch.distributed.checkpoint.planner import LoadPlan, LoadPlanner, ReadItem
+
+from dcp_hf.dcp.completion import completions_for
+from dcp_hf.dcp.planner_options import check_alone, check_options, megatron_model
+from dcp_hf.errors import Error
+from dcp_hf.layouts.custom import Choice
+from dcp_hf.lora.live import Live
+from dcp_hf.lora.load import plan_adapter_load
+from dcp_hf.lora.unwrapping import UnwrappingDetector
+from dcp_hf.names import globs
+from dcp_hf.planners.gc_pause import gc_paused
+from dcp_hf.planners.load.plan import plan_load
+from dcp_hf.quant.decoded import Decoded
+from dcp_hf.state_dict.values import flatten
+
+
+class HFLoadPlanner(LoadPlanner):
+    """Maps a state dict onto the checkpoint of an `HFReader`, with options.
+
+    It is needed for megatron-core's own `sharded_state_dict()`, for a transformers model that was
+    built on the meta device, and for any of the arguments. If planning fails on one rank, no rank
+    has touched a tensor.
+
+        dcp.load(
+            model.sharded_state_dict(),
+            storage_reader=HFReader(path),
+            planner=HFLoadPlanner(model=model, allow_missing=["value_head.*"]),
+        )
+
+    Args:
+        model: The model, for what its state dict cannot tell. A transformers model may be sharded,
+            compiled, wrapped by PEFT or a list of pipeline stages. Its config is checked against
+            the checkpoint's, and it gets what `from_pretrained` sets besides the stored weights:
+            RoPE tables and other buffers, omitted tensors and ties. For Megatron's own dict, pass
+            the model or its chunks, whose settings are checked too.
+        allow_missing: Case-sensitive globs over HF names. A matching tensor that the checkpoint
+            lacks keeps its present values, or is initialized if `model` has never set it.
+        allow_unused: Likewise, for checkpoint tensors that no rank loads.
+        rename: From a state-dict name (for Megatron, a global name) to the one the layout expects.
+        layout: "megatron", "transformers", "plain" (names and shapes as on disk), "vllm" (in
+            one of its workers), a `dcp_hf.rank_layout`, or one of your own (see `dcp_hf.extend`).
+            By default it is detected.
+        adapter: The name of the model's LoRA adapter to fill from a folder in PEFT's format.
+            Without it, a model that has adapters gets its base weights, and keeps its factors.
+    """
+
+    def __init__(
+        self,
+        *,
+        model: object = None,
+        allow_missing: Iterable[str] = (),
+        allow_unused: Iterable[str] = (),
+        rename: Callable[[str], str] | None = None,
+        layout: Choice = None,
+        adapter: str | None = None,
+    ) -> None:
+        check_options(model, rename, layout, adapter)
+        if adapter:
+            check_alone(layout=layout)
+        self.adapter = adapter
+        self.model, self.rename, self.layout = model, rename, layout
+        self.allow_missing, self.allow_unused = globs(allow_missing), globs(allow_unused)
+
+    def set_up_planner(
+        self,
+        state_dict: dict[str, Any],
+        metadata: Metadata | None = None,
+        is_coordinator: bool = False,
+    ) -> None:
+        catalog = metadata and metadata.storage_data
+        if not isinstance(catalog, Decoded):
+            raise Error("HFLoadPlanner works only with storage_reader=HFReader(path).")
+        self._state_dict, self._catalog = state_dict, catalog
+
+    @gc_paused()
+    def create_local_plan(self) -> LoadPlan:
+        """The plan holds this rank's tensors. `HFReader` takes it out before DCP gathers plans."""
+        catalog, items = self._catalog, list(flatten(self._state_dict))
+        model, rename, allowed = megatron_model(self.model), self.rename, self.allow_missing
+        live = Live.of(self.model)
+        if self.adapter:
+            live |= Live.among(value for _, value in items)
+            plan, group = plan_adapter_load(
+                catalog,
+                items,
+                self.adapter,
+                live,
+                model=model,
+                rename=rename,
+                allow_missing=allowed,
+            )
+            for completion in completions_for(self.model, [group]):
+                completion.record(plan)
+            return LoadPlan([], planner_data=plan)
+
+        detector = UnwrappingDetector(catalog, model=model, rename=rename, layout=self.layout)
+        groups = detector.groups(items, live)
+        completions = completions_for(self.model, groups)
+        for completion in completions:
+            completion.check_config(catalog)
+            completion.tie()
+        plan = plan_load(catalog, groups, allowed, pad=True)
+        for completion in completions:
+            completion.finish(plan, allowed)
+        plan.whole_layers = bool(completions) and all(each.whole for each in completions)
+        return LoadPlan([], planner_data=plan)
+
+    def create_global_plan(self, global_plan: list[LoadPlan]) -> list[LoadPlan]:
+        return global_plan
+
+    def finish_plan(self, central_plan: LoadPlan) -> LoadPlan:
+        return central_plan
+
+    def load_bytes(self, read_item: ReadItem, value: io.BytesIO) -> NoReturn:
+        raise Error(_NO_ITEMS)
+
+    def resolve_tensor(self, read_item: ReadItem) -> NoReturn:
+        raise Error(_NO_ITEMS)
+
+    def commit_tensor(self, read_item: ReadItem, tensor: torch.Tensor) -> NoReturn:
+        raise Error(_NO_ITEMS)
+
+
+_NO_ITEMS = "HFLoadPlanner plans pieces, not read items: subclass DefaultLoadPlanner for those."

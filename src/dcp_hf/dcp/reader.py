@@ -1,0 +1,279 @@
+"""`HFReader`: DCP's storage interface over a Hugging Face checkpoint."""
+
+import os
+import time
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+from torch.distributed.checkpoint.metadata import Metadata
+from torch.distributed.checkpoint.planner import LoadPlan, LoadPlanner
+from torch.distributed.checkpoint.storage import StorageReader
+from torch.futures import Future
+
+from dcp_hf.dcp import foreign, handshake
+from dcp_hf.engine.read import TensorReader, check_allocated
+from dcp_hf.engine.ties import check_ties
+from dcp_hf.engine.tiling import verify_whole
+from dcp_hf.engine.verifying import Verifier, sharded_in
+from dcp_hf.errors import Error
+from dcp_hf.lora.unwrapping import UnwrappingDetector
+from dcp_hf.planners.gc_pause import gc_paused
+from dcp_hf.planners.load.plan import plan_load
+from dcp_hf.planners.load.rank_plan import LocalLoadPlan
+from dcp_hf.planners.load.usage import Usage, judge_unused
+from dcp_hf.quant.decoded import Decoded
+from dcp_hf.saving.settings import Overrides
+from dcp_hf.storage.checkpoint import Checkpoint
+from dcp_hf.storage.kept_source import KeptSource, SourceHistory
+from dcp_hf.storage.options import check_path, own_rank, parse_budget, progress_bar, world_size
+from dcp_hf.storage.report import Report
+from dcp_hf.storage.versions import Version, check_same_version
+
+
+class HFReader(StorageReader):
+    """Loads a Hugging Face checkpoint in place. Each rank reads only its own shards.
+
+        reader = HFReader("Qwen/Qwen3-0.6B")
+        dcp.load(model.state_dict(), storage_reader=reader)
+        print(reader.report.bytes_moved)
+
+    Nothing is opened until the load, so that a failure on one rank reaches them all.
+
+    As the `source` of a save, a reader stands for the version that it last loaded, even if a link
+    or a Hub branch has moved since. After its first save it needs the files only to carry tensors.
+
+    Args:
+        path: A folder, a `.safetensors` file, an fsspec URL of either, or a Hub id.
+        source: For a LoRA adapter that is to fill a Megatron model, its base checkpoint, as a path,
+            a Hub id or an `HFReader`. By default, the one that `adapter_config.json` names.
+        config: A dict of fields that override those of `config.json`, or a transformers config to
+            replace them. The model is checked against the result, and `megatron.config` and a save
+            with this reader as its source follow it.
+        verify: Whether to check what is read against the checksums of a folder that has them. A
+            load checks the tensors that a rank reads whole, and a conversion or a save checks all
+            that it reads.
+        storage_options: For the fsspec file system of a URL, such as credentials and an endpoint.
+        revision: A branch, tag or commit, for a Hub id.
+        memory_budget: The most host memory that buffers may take, in bytes or as in "64MiB".
+        progress: Whether rank 0 shows a progress bar. None means: on a terminal.
+
+    Attributes:
+        report: What this rank's last load did; None before it has succeeded.
+    """
+
+    def __init__(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        source: "str | os.PathLike[str] | HFReader | None" = None,
+        config: Mapping[str, Any] | object = None,
+        verify: bool = True,
+        storage_options: Mapping[str, Any] | None = None,
+        revision: str | None = None,
+        memory_budget: int | str = "256MiB",
+        progress: bool | None = None,
+    ) -> None:
+        check_path("HFReader's path", path, "a path, a URL or a Hub id")
+        self.path, self.revision, self.progress = path, revision, progress
+        self.storage_options, self.verify = storage_options, verify
+        self.overrides = () if config is None else (Overrides.of(config),)
+        self.source = None if source is None else as_reader(source)
+        self.memory_budget = parse_budget(memory_budget)
+        self.report: Report | None = None
+        # None for a reader that the caller does not hold, and so cannot use again.
+        self._history: SourceHistory | None = SourceHistory()
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Leaves out what belongs to one load."""
+        if self._history and self._history.destinations:
+            # An async save in another process cannot hand back what it has kept of the source.
+            with suppress(Error):
+                self._open_as_source()
+        public = {name: value for name, value in vars(self).items() if not name.startswith("_")}
+        return public | {"_history": self._history}
+
+    def reset(self, checkpoint_id: str | os.PathLike[str] | None = None) -> None:
+        self.path = checkpoint_id or self.path
+
+    @classmethod
+    def validate_checkpoint_id(cls, checkpoint_id: str | os.PathLike[str]) -> bool:
+        return True
+
+    def read_metadata(self) -> Metadata:
+        """Lazy, because DCP replaces an error raised here with one that names no cause."""
+        return handshake.honest_metadata(Decoded(self._open()))
+
+    @gc_paused()
+    def set_up_storage_reader(
+        self, metadata: Metadata, is_coordinator: bool, *args: Any, **kwargs: Any
+    ) -> None:
+        self.report, self._started, self._is_coordinator = None, time.perf_counter(), is_coordinator
+        self._catalog: Decoded = metadata.storage_data
+        self._checkpoint: Checkpoint = metadata.storage_data.stored
+        self._verifier = Verifier()
+        self._transfer = TensorReader(
+            self._checkpoint, self.memory_budget, world_size(), self._verifier
+        )
+        self._detector = UnwrappingDetector(self._catalog)
+        self._planned: LocalLoadPlan | None = None
+        if not self._checkpoint.names:
+            raise Error(f"{self._checkpoint.roots[0]} lists no tensors: fetch it again.")
+        self._empty = handshake.oblige(metadata, self._detector.verbatim).empty
+
+    @gc_paused()
+    def prepare_local_plan(self, plan: LoadPlan) -> LoadPlan:
+        if isinstance(plan.planner_data, LocalLoadPlan):
+            self._planned, plan = plan.planner_data, replace(plan, planner_data=None)
+            self._check(self._planned)
+            used = self._planned.used
+        else:
+            names = dict.fromkeys(item.storage_index.fqn for item in plan.items)
+            used = self._detector.guess_used([*names, *self._empty])
+        usage = Usage.of(self._catalog.names, used, self._checkpoint.version)
+        storage_data = usage, Version.of(self._checkpoint)
+        return replace(plan, items=handshake.packed(plan.items), storage_data=storage_data)
+
+    def prepare_global_plan(self, plans: list[LoadPlan]) -> list[LoadPlan]:
+        usages, versions = zip(*(plan.storage_data for plan in plans), strict=True)
+        usage, own = Usage.union(usages), Version.of(self._checkpoint)
+        if any(version.signature != own.signature for version in versions):
+            own = Version.sampled(self._checkpoint)
+            check_same_version(own, dict(enumerate(versions)))
+        everyone = len(plans) == world_size()
+        storage_data = self._with_zero_biases(usage) if everyone else None, own
+        return [replace(plan, storage_data=storage_data) for plan in plans]
+
+    def read_data(self, plan: LoadPlan, planner: LoadPlanner) -> Future[None]:
+        catalog, transfer, done = self._catalog, self._transfer, self._planned
+        usage, agreed = plan.storage_data
+        unused = usage and usage.unused(catalog.names)
+        # The reader may outlive the model, and must not keep its tensors or a twin of it alive.
+        detector, self._planned = self._detector, None
+        del self._detector
+        if agreed.signature != self._checkpoint.signature:
+            check_same_version(agreed, {own_rank(): Version.sampled(self._checkpoint)})
+
+        if done is None and (items := handshake.default_items(planner)) is not None:
+            partial = getattr(planner, "allow_partial_load", False)
+            with gc_paused():
+                done = plan_load(catalog, detector.groups(items), ["*"] if partial else [])
+            self._check(done)
+        if done is None:
+            with progress_bar(self.progress, "Loading", ()) as transfer.advance:
+                done = foreign.serve(catalog, transfer, plan.items, planner)
+            self._finish_verifying()
+            # What another planner does with its items, on other ranks, is not known.
+            unused = None
+        else:
+            self._load(done, unused, getattr(planner, "allow_unused", ()))
+
+        if self._history:
+            self._history.note_load(self._checkpoint, self.path, self.revision)
+        self.report = Report(
+            bytes_needed=transfer.bytes_needed,
+            bytes_moved=transfer.bytes_moved,
+            bytes_staged=transfer.bytes_staged,
+            requests=transfer.requests,
+            seconds=time.perf_counter() - self._started,
+            missing=sorted(done.missing),
+            unused=None if unused is None else sorted(unused),
+            inexact=sorted(done.inexact),
+        )
+        future: Future[None] = Future()
+        future.set_result(None)
+        return future
+
+    def _open(self) -> Checkpoint:
+        """Returns what the path names now. Nothing is read yet."""
+        return self._open_at(self.path, self.revision)
+
+    def _open_as_source(self) -> Checkpoint:
+        """Returns the version that this reader has loaded, even if the path has moved on."""
+        if self._history is None:
+            return self._open()
+        source = self._history.open(self._open_at, self.path, self.revision)
+        # Only a save's coordinator copies side files, and that is rank 0 in all but a subgroup.
+        if isinstance(source, KeptSource) and own_rank() == 0:
+            source.keep_side_files()
+        return source
+
+    def _open_at(self, path: str | os.PathLike[str], revision: str | None) -> Checkpoint:
+        base = self.source._open() if self.source else None
+        return Checkpoint(
+            path,
+            revision,
+            self.storage_options,
+            base,
+            overrides=self.overrides,
+            verify=self.verify,
+        )
+
+    def _check(self, plan: LocalLoadPlan) -> None:
+        check_allocated(fill.target for fill in plan.fills)
+        if self._checkpoint.sums:
+            self._verifier.sharded = sharded_in(plan.fills)
+        comparing = TensorReader(self._checkpoint, self.memory_budget // 2)
+        check_ties(self._catalog, comparing, plan.ties, self.memory_budget)
+        self._transfer.bytes_moved += comparing.bytes_moved
+        self._transfer.requests += comparing.requests
+
+    def _with_zero_biases(self, usage: Usage) -> Usage:
+        """Counts as used the all-zero biases of quantized weights that some rank uses."""
+        catalog = self._catalog
+        unused = set(usage.unused(catalog.names) if catalog.encoded else ())
+        beside_used = (n for n in unused if f"{n.removesuffix('bias')}weight" not in unused)
+        if not (zero := catalog.zero_biases(beside_used)):
+            return usage
+        return Usage.union([usage, Usage.of(catalog.names, zero, self._checkpoint.version)])
+
+    def _finish_verifying(self) -> None:
+        verify_whole(self._checkpoint, self._verifier.overlapping(), self.memory_budget)
+
+    def _load(
+        self, plan: LocalLoadPlan, unused: list[str] | None, allowed: tuple[str, ...]
+    ) -> None:
+        if self._catalog.encoded and (unused is None or len(plan.parts) > 1):
+            # This rank then also judges by itself what its models leave unused.
+            biases = {f"{name.removesuffix('weight')}bias" for name in plan.used} - plan.used
+            allowed = (*allowed, *self._catalog.zero_biases(biases))
+        judge_unused(plan, unused, allowed, warn=self._is_coordinator)
+        sizes = (
+            weight.stored_size(window.bounds)
+            if weight
+            else window.numel * self._checkpoint.info(source.name).dtype.itemsize
+            for fill in plan.fills
+            for (source, window), _, _, weight in fill.moves
+            if source
+        )
+        with progress_bar(self.progress, "Loading", sizes) as self._transfer.advance:
+            self._transfer.fill(plan.fills)
+        self._finish_verifying()
+        for update in plan.after:
+            update()
+
+
+def as_reader(given: str | os.PathLike[str] | HFReader, argument: str = "source") -> HFReader:
+    """Returns the reader for an argument that takes either a reader or its path."""
+    if isinstance(given, HFReader):
+        return given
+    check_path(argument, given, "a path, a URL, a Hub id or an HFReader")
+    if not os.fspath(given):
+        raise Error(f"{argument} is empty: name a checkpoint.")
+    return HFReader(given)
+
+
+def source_reader(
+    source: str | os.PathLike[str] | HFReader | None,
+    destination: str | os.PathLike[str] | None = None,
+) -> HFReader | None:
+    """Returns the reader for the `source` argument of a sync, or of a save to `destination`."""
+    if source is None:
+        return None
+    if not isinstance(source, HFReader):
+        source = as_reader(source)
+        source._history = None
+    if source._history and destination:
+        source._history.note_destination(destination)
+    return source

@@ -1,0 +1,166 @@
+"""`HFSavePlanner`: hands `HFWriter` the state dict as it is, with the options for mapping it."""
+
+import pickle
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from multiprocessing.reduction import ForkingPickler
+from typing import Any, NoReturn
+
+from torch.distributed.checkpoint.metadata import Metadata, StorageMeta
+from torch.distributed.checkpoint.planner import SavePlan, SavePlanner, WriteItem
+
+from dcp_hf.dcp.planner_options import check_alone, check_options, megatron_model
+from dcp_hf.errors import Error
+from dcp_hf.layouts.custom import Choice, resolve
+from dcp_hf.layouts.live import RankLayout
+from dcp_hf.layouts.megatron.model import MegatronSettings
+from dcp_hf.layouts.transformers.live import transformers_models
+from dcp_hf.layouts.transformers.settings import ModelConfig
+from dcp_hf.lora.bases import check_base_save
+from dcp_hf.lora.live import Live, is_peft
+from dcp_hf.lora.summary import LoraOptions
+from dcp_hf.names import globs
+from dcp_hf.state_dict.values import Path, flatten
+
+
+@dataclass
+class HFStorageMeta(StorageMeta):
+    """How `HFWriter` makes itself known to a planner."""
+
+
+@dataclass(frozen=True)
+class Request:
+    """Holds this rank's tensors. `HFWriter` takes it out before DCP gathers the plans."""
+
+    items: list[tuple[Path, object]]
+    options: dict[str, Any]
+
+
+class HFSavePlanner(SavePlanner):
+    """Maps a state dict onto the folder of an `HFWriter`, with options.
+
+    It is needed for megatron-core's own `sharded_state_dict()`, for DTensor shards that are not
+    one box, and for any of the arguments.
+
+        dcp.save(
+            model.sharded_state_dict(),
+            storage_writer=HFWriter(out, source=base),
+            planner=HFSavePlanner(model=model, drop=["value_head.*"]),
+        )
+
+    Args:
+        model: The model, as for `HFLoadPlanner`, so that `config.json` gets its settings.
+            Megatron's own dict needs it. If PEFT has wrapped the model, it also gives its adapter's
+            scaling and config.
+        carry: Case-sensitive globs over HF names. A matching tensor that no rank holds is copied
+            from the source.
+        drop: Likewise, for tensors of the model or of the source that are not to be saved.
+        rename: From a state-dict name (for Megatron, a global name) to the one the layout expects,
+            as for `HFLoadPlanner`. It must be picklable for a save in another process.
+        layout: "megatron", "transformers", "plain" (names and shapes as in the state dict), "vllm"
+            (in one of its workers), a `dcp_hf.rank_layout`, or one of your own (see
+            `dcp_hf.extend`). By default it is detected.
+        adapter: The name of a LoRA adapter, which is then saved by itself, in PEFT's format.
+        merge_adapter: Whether to save the whole model instead, with that adapter, or its only one,
+            added to its weights. The model is not changed.
+    """
+
+    def __init__(
+        self,
+        *,
+        model: object = None,
+        carry: Iterable[str] = (),
+        drop: Iterable[str] = (),
+        rename: Callable[[str], str] | None = None,
+        layout: Choice = None,
+        adapter: str | None = None,
+        merge_adapter: bool = False,
+    ) -> None:
+        check_options(model, rename, layout, adapter)
+        if adapter and not merge_adapter:
+            check_alone(layout=layout, carry=carry)
+        if merge_adapter and isinstance(resolve(layout), RankLayout):
+            raise Error(
+                "Plain tensors do not say how an adapter's factors are sharded: merge them with "
+                "the model's own library, and leave merge_adapter out."
+            )
+        self.adapter, self.merge_adapter, self._live = adapter, merge_adapter, Live()
+        self.model, self.rename, self.layout = model, rename, layout
+        self.carry, self.drop = globs(carry), globs(drop)
+        self._items: list[tuple[Path, object]] = []
+        self._config: ModelConfig | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        """For a save in another process, which needs only the model's traits and settings."""
+        model = None if megatron_model(self.model) is None else MegatronSettings.of(self.model)
+        live = Live.of(self.model) if is_peft(self.model) else self._lora(()).live
+        settled = {"model": model, "layout": resolve(self.layout), "_live": self._live | live}
+        return vars(self) | settled | {"_items": [], "_config": self._model_config()}
+
+    def set_up_planner(
+        self,
+        state_dict: dict[str, Any],
+        storage_meta: StorageMeta | None = None,
+        is_coordinator: bool = False,
+    ) -> None:
+        if not isinstance(storage_meta, HFStorageMeta):
+            raise Error("HFSavePlanner works only with storage_writer=HFWriter(path).")
+        self._items = list(flatten(state_dict))
+
+    def create_local_plan(self) -> SavePlan:
+        items, self._items = self._items, []
+        options = {n: getattr(self, n) for n in ("carry", "drop", "rename")}
+        options["layout"] = resolve(self.layout)
+        options |= {"model": megatron_model(self.model), "lora": self._lora(v for _, v in items)}
+        if config := self._model_config():
+            options["model_config"] = config
+        if not (self.adapter or self.merge_adapter):
+            live = Live.of(self.model) if is_peft(self.model) else self._live
+            if live.configs:
+                check_base_save(live, items)
+        return SavePlan([], planner_data=Request(items, options | {"trim": True}))
+
+    def create_global_plan(self, all_plans: list[SavePlan]) -> tuple[list[SavePlan], Metadata]:
+        return all_plans, Metadata({})
+
+    def finish_plan(self, new_plan: SavePlan) -> SavePlan:
+        return new_plan
+
+    def resolve_data(self, write_item: WriteItem) -> NoReturn:
+        raise Error("HFSavePlanner plans pieces, not write items: subclass DefaultSavePlanner.")
+
+    def _model_config(self) -> ModelConfig | None:
+        """Gives the config of the transformers model, if that is the model to be saved."""
+        if (self.adapter and not self.merge_adapter) or self.layout == "plain":
+            return None
+        configs = [ModelConfig.of(model.config) for model in transformers_models(self.model)]
+        if any(
+            config.full.get("model_type") != configs[0].full.get("model_type") for config in configs
+        ):
+            raise Error("model holds several transformers models: pass the one that is saved.")
+        return configs[0] if configs else self._config
+
+    def _lora(self, values: Iterable[object]) -> LoraOptions:
+        if not (self.adapter or self.merge_adapter):
+            return LoraOptions()
+        live = self._live | Live.of(self.model) | Live.among(values)
+        return LoraOptions(self.adapter, self.merge_adapter, live)
+
+
+def _reduce_for_process(planner: HFSavePlanner) -> Any:
+    """Pickles a planner for an async save's process, and names a function that cannot go there.
+
+    `__getstate__` cannot check this, since `deepcopy` and cloudpickle use it too and take lambdas.
+    """
+    for name in ("rename", "layout"):
+        try:
+            pickle.dumps(getattr(planner, name))
+        except (pickle.PicklingError, AttributeError, TypeError) as cause:
+            raise Error(
+                f"{name} cannot be sent to the process that saves ({cause}): define it with def at "
+                "the top level of a module, or save in a thread."
+            ) from None
+    return planner.__reduce_ex__(pickle.DEFAULT_PROTOCOL)
+
+
+ForkingPickler.register(HFSavePlanner, _reduce_for_process)

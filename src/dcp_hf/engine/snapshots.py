@@ -1,0 +1,197 @@
+"""Copies a state dict for an async save, into one host buffer that the next save uses again."""
+
+import threading
+import weakref
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+import torch
+
+from dcp_hf.engine.read import check_allocated
+from dcp_hf.errors import Error
+from dcp_hf.lora.live import Live, Noted
+from dcp_hf.state_dict.megatron import check_gathered
+from dcp_hf.state_dict.values import Resolver, flatten, is_megatron
+from dcp_hf.tensors.local import LocalTensor, Staging, local_view, wait_for_devices
+from dcp_hf.tensors.megatron.shards import is_bookkeeping
+from dcp_hf.tensors.transformer_engine import Scaled
+
+_ALIGNMENT = 64
+
+
+class Lease:
+    """One save's hold on a buffer.
+
+    The buffer starts with the number of its latest lease and of the latest that has ended. They are
+    kept there because a save in another process shares that memory with this one, and nothing else.
+    """
+
+    def __init__(self, buffer: torch.Tensor) -> None:
+        self._counts = buffer[:16].view(torch.int64)
+        self._counts[0] += 1
+        self._number = int(self._counts[0])
+
+    @property
+    def ended(self) -> bool:
+        return int(self._counts[1]) >= self._number
+
+    def end(self) -> None:
+        if int(self._counts[0]) != self._number:
+            raise Error("A staged state dict was saved after its memory was reused: stage it anew.")
+        self._counts[1] = self._number
+
+
+@dataclass(frozen=True, eq=False)
+class Copied(Noted):
+    lease: Lease | None = None
+
+
+@dataclass(frozen=True)
+class Refused:
+    """Stands in for a state dict. Raised at once, the error would leave other ranks waiting."""
+
+    error: Exception
+
+    def __create_write_items__(self, name: str, value: object) -> NoReturn:
+        raise self.error
+
+
+_lock = threading.Lock()
+# A lease that nothing refers to belongs to a save that failed before it could end it.
+_buffers: list[tuple[torch.Tensor, weakref.ref[Lease]]] = []
+
+
+@torch.inference_mode(False)
+@torch.no_grad()
+def snapshot(state_dict: Mapping[str, Any]) -> dict[str, Any]:
+    """The same nesting, with values that can be pickled and that training does not touch."""
+    try:
+        return _snapshot(state_dict)
+    except Exception as error:
+        return {"refused": Refused(error)}
+
+
+def release_buffers() -> None:
+    with _lock:
+        _buffers[:] = [(buffer, lease) for buffer, lease in _buffers if _in_use(lease)]
+
+
+def _snapshot(state_dict: Mapping[str, Any]) -> dict[str, Any]:
+    items, resolver = list(flatten(state_dict)), Resolver()
+    check_gathered(value for _, value in items)
+    resolved = {
+        path: resolver.resolve(path[-1], value)
+        for path, value in items
+        if isinstance(value, torch.Tensor) or is_megatron(value)
+    }
+    local_tensors = {
+        id(target): target for each in resolved.values() for target in each.local_tensors
+    }
+    check_allocated(local_tensors.values())
+    distinct = {_content(target): target for target in local_tensors.values()}
+    pinned = wait_for_devices(target.tensor for target in distinct.values())
+    buffer, lease = _lease(_ALIGNMENT + sum(map(_space, distinct.values())), pinned=pinned)
+
+    copies, at = {}, _ALIGNMENT
+    for content, target in distinct.items():
+        copies[content] = buffer[at : (at := at + _space(target))]
+        _copy(target, copies[content])
+    wait_for_devices(target.tensor for target in distinct.values())
+    copied = {
+        key: _packed(target, copies[_content(target)]) for key, target in local_tensors.items()
+    }
+
+    staged: dict[str, Any] = {}
+    live = Live.among(value for _, value in items)
+    for path, value in items:
+        if (each := resolved.get(path)) or not is_bookkeeping(path[-1], value):
+            inner = staged
+            for key in path[:-1]:
+                inner = inner.setdefault(key, {})
+            # A value that is not a tensor is refused later, by its name alone.
+            inner[path[-1]] = each and Copied(
+                [copied[id(target)] for target in each.local_tensors],
+                each.megatron,
+                each.model_settings,
+                each.global_name,
+                lease,
+                live=live,
+            )
+    return staged
+
+
+def _content(target: LocalTensor) -> Hashable:
+    """Equal for tied weights, which are copied once."""
+    return target.identity, target.tensor.dtype, *((s.slot, s.windows) for s in target.shards)
+
+
+def _space(target: LocalTensor) -> int:
+    if scaled := _scaled(target):
+        return _aligned(scaled.qdata.numel()) + _aligned(4 * scaled.scales.numel())
+    numel = sum(window.numel for shard in target.shards for window in shard.windows)
+    return _aligned(numel * target.tensor.element_size())
+
+
+def _packed(target: LocalTensor, memory: torch.Tensor) -> LocalTensor:
+    """The target with its windows one after another in `memory`, or with its codes there."""
+    if scaled := _scaled(target):
+        qdata, scales = memory.tensor_split([_aligned(scaled.qdata.numel())])
+        copy = Scaled(
+            qdata[: scaled.qdata.numel()].view(scaled.qdata.dtype).view(scaled.qdata.shape),
+            scales.view(torch.float32)[: scaled.scales.numel()].view(scaled.scales.shape),
+            scaled.makes_exponents,
+        )
+        staging = Staging([tuple(copy.qdata.shape)], copy.values, list, True, copy)
+        return LocalTensor(
+            target.label, memory[:0].view(target.tensor.dtype), target.shards, staging
+        )
+    shards, offset = [], 0
+    for shard in target.shards:
+        windows = []
+        for window in shard.windows:
+            windows.append(window.packed(offset))
+            offset += window.numel
+        shards.append(shard._replace(windows=tuple(windows), slot=0))
+    tensor = memory.view(target.tensor.dtype)
+    return LocalTensor(target.label, tensor, shards, loaded_rows=target.loaded_rows)
+
+
+def _copy(target: LocalTensor, memory: torch.Tensor) -> None:
+    packed = _packed(target, memory)
+    if (scaled := _scaled(target)) and (copy := _scaled(packed)):
+        copy.qdata.copy_(scaled.qdata, non_blocking=scaled.qdata.is_cuda)
+        copy.scales.copy_(scaled.scales, non_blocking=scaled.scales.is_cuda)
+        return
+    slots = target.staging.split() if target.staging else [target.tensor]
+    for shard, placed in zip(target.shards, packed.shards, strict=True):
+        for window, place in zip(shard.windows, placed.windows, strict=True):
+            values = local_view(slots[shard.slot], window)
+            local_view(packed.tensor, place).copy_(values, non_blocking=values.is_cuda)
+
+
+def _scaled(target: LocalTensor) -> Scaled | None:
+    return target.staging.scaled if target.staging else None
+
+
+def _aligned(size: int) -> int:
+    return -(-size // _ALIGNMENT) * _ALIGNMENT
+
+
+def _lease(size: int, *, pinned: bool) -> tuple[torch.Tensor, Lease]:
+    """Keeps no idle buffer beside the one that it hands out."""
+    with _lock:
+        idle = [buffer for buffer, lease in _buffers if not _in_use(lease) and len(buffer) >= size]
+        _buffers[:] = [(buffer, lease) for buffer, lease in _buffers if _in_use(lease)]
+        if idle:
+            buffer = idle[0]
+        else:
+            buffer = torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=pinned)
+            buffer[:_ALIGNMENT] = 0
+        lease = Lease(buffer)
+        _buffers.append((buffer, weakref.ref(lease)))
+        return buffer, lease
+
+
+def _in_use(reference: weakref.ref[Lease]) -> bool:
+    return (lease := reference()) is not None and not lease.ended

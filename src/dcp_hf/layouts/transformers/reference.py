@@ -1,0 +1,272 @@
+"""The load that `from_pretrained` would perform into one model class, as expressions."""
+
+import copy
+import re
+from collections import defaultdict
+from collections.abc import Iterable
+from functools import cache, cached_property, partial
+from typing import Any
+
+import torch
+
+from dcp_hf.catalog import Catalog, TensorInfo
+from dcp_hf.errors import Error
+from dcp_hf.layouts.transformers.initial import Attribute, initial_values
+from dcp_hf.layouts.transformers.tracing import Traced
+from dcp_hf.pieces import Expr, Stored
+
+_NUMBER = re.compile(r"(?<![^.])[0-9]+(?![^.])")
+# transformers' patterns take quadratic time, and its sort fails on digits that are not ASCII.
+_PLAUSIBLE = re.compile(r"[ -~]{1,512}")
+
+# The stored tensors behind one conversion, each with the pattern that it matched, if any.
+_Group = list[tuple[str, str | None]]
+
+
+class ReferenceModel:
+    """`model` is on the meta device. It supplies transformers' own renamings, fusions and ties."""
+
+    def __init__(self, catalog: Catalog, model: Any) -> None:
+        from transformers.conversion_mapping import get_model_conversion_mapping
+        from transformers.core_model_loading import WeightConverter
+
+        self._catalog, self._model = catalog, model
+        self.tensors: dict[str, torch.Tensor] = model.state_dict()
+        transforms = get_model_conversion_mapping(model)
+        self._converters = [each for each in transforms if isinstance(each, WeightConverter)]
+        self._renamings = [each for each in transforms if not isinstance(each, WeightConverter)]
+        self._converted: dict[str, dict[str, Expr]] = {}
+
+        self._ties: defaultdict[str, list[str]] = defaultdict(list)
+        self._tied_to: dict[str, str] = model.get_expanded_tied_weights_keys(all_submodels=True)
+        # T5 ties its head whatever config.json says, and unties it for a file that has another.
+        if self._tied_to and catalog.config.get("tie_word_embeddings") is False:
+            forced = model.config.model_type == catalog.config.get("model_type")
+            if forced and getattr(model.config, "tie_word_embeddings", False):
+                self._tied_to.pop("lm_head.weight", None)
+        for name, root in self._tied_to.items():
+            self._ties[root].append(name)
+
+    @property
+    def label(self) -> str:
+        return type(self._model).__name__
+
+    @cached_property
+    def renamed(self) -> set[str]:
+        """The stored names that the model loads, but does not have."""
+        return self.loaded - self.tensors.keys()
+
+    @cached_property
+    def loaded(self) -> set[str]:
+        """The stored names that the model loads."""
+        return {stored for group in self._groups.values() for stored, _ in group}
+
+    @cached_property
+    def multipliers(self) -> dict[str, tuple[list[str], bool]]:
+        """The modules that a quantizer of transformers' might replace.
+
+        Each comes with its stored weights, and with whether every such quantizer would.
+        """
+        tied, found = {*self._tied_to, *self._tied_to.values()}, {}
+        for name, module in self._model.named_modules():
+            if isinstance(module, torch.nn.Linear):
+                weights, usual = [f"{name}.weight"], type(module) is torch.nn.Linear
+            elif name.endswith(".experts"):
+                stacks = module.named_parameters(name, recurse=False)
+                weights = [each for each, tensor in stacks if tensor.dim() == 3]
+                odd = getattr(module, "is_transposed", True) or getattr(module, "has_bias", True)
+                usual = not odd
+            else:
+                continue
+            kept = any(w in tied or self.keeps_in_fp32(w, torch.float16) for w in weights)
+            found[name] = (
+                [s for weight in weights for s in self.sources(weight)],
+                usual and not kept,
+            )
+        return found
+
+    @property
+    def config_class(self) -> type:
+        return type(self._model.config)
+
+    def beyond(self, names: Iterable[str]) -> int:
+        """How many tensors the model has besides these and their ties."""
+        return len(self.tensors.keys() - self._tied_to.keys() - set(names))
+
+    def saved(self) -> dict[str, TensorInfo]:
+        """What `save_pretrained` would store."""
+        from transformers.core_model_loading import revert_weight_conversion
+
+        omitted = {*self._tied_to, *(self._model._keys_to_ignore_on_save or ())}
+        kept = {name: tensor for name, tensor in self.tensors.items() if name not in omitted}
+        stored = revert_weight_conversion(self._model, kept)
+        return {name: TensorInfo(tuple(each.shape), each.dtype) for name, each in stored.items()}
+
+    def keeps_in_fp32(self, name: str, dtype: torch.dtype) -> bool:
+        """Whether `from_pretrained(dtype=dtype)` leaves the model's tensor in fp32."""
+        always, in_half = (
+            self._model._keep_in_fp32_modules_strict,
+            self._model._keep_in_fp32_modules,
+        )
+        modules = [*always, *(in_half if dtype == torch.float16 else ())]
+        return _searches((module.replace("*", ".*") for module in modules), name)
+
+    def has(self, name: str) -> bool:
+        return name in self.tensors
+
+    def sources(self, name: str) -> list[str]:
+        """The stored tensors behind one of the model's. Reads no header."""
+        held = self._holder(name)
+        return [stored for stored, _ in self._groups[self._leaders[held]]] if held else []
+
+    def expr(self, name: str) -> Expr | None:
+        held = self._holder(name)
+        if held is None:
+            return None
+        leader = self._leaders[held]
+        if leader not in self._converted:
+            self._converted[leader] = self._convert(leader)
+        return self._converted[leader].get(held)
+
+    def keeps(self, stored: str) -> bool:
+        """Whether the model, if it has this name, takes the stored tensor for it as it is."""
+        return stored not in self._leaders or self._groups.get(stored) == [(stored, None)]
+
+    def ignores(self, stored: str) -> bool:
+        return self.ignored_by(stored) is not None
+
+    def ignored_by(self, stored: str) -> str | None:
+        """The pattern by which the class expects to leave a stored tensor unread."""
+        patterns = sorted(self._model._keys_to_ignore_on_load_unexpected or ())
+        return next((pattern for pattern in patterns if re.search(pattern, stored)), None)
+
+    def rebuilds(self, name: str) -> bool:
+        return _searches(self._model._keys_to_ignore_on_load_missing, name)
+
+    def rebuilt(self, name: str) -> torch.Tensor | None:
+        """Gives what `from_pretrained` sets a tensor to, if the class expects files to omit it."""
+        if not (self.has(name) and self.rebuilds(name)):
+            return None
+        module, _, own = self._tied_to.get(name, name).rpartition(".")
+        attribute = Attribute(self._model.get_submodule(module), own)
+        return initial_values(self._model, [attribute]).get(attribute)
+
+    def stacks_plainly(self, stored: str) -> bool:
+        """Tells whether a stored stack of experts is [expert, out, in], with gate before up."""
+        if not (self.has(stored) and self.keeps(stored)):
+            return False
+        module = self._model.get_submodule(stored.rpartition(".")[0])
+        halves = getattr(module, "is_concatenated", False)
+        return bool(halves) and not getattr(module, "is_transposed", True)
+
+    @cached_property
+    def _groups(self) -> dict[str, _Group]:
+        """By the model's name. A conversion with several outputs is filed under its first."""
+        from transformers.core_model_loading import dot_natural_key, rename_source_key
+
+        rules = (self._renamings, self._converters, self._model.base_model_prefix, self.tensors)
+        groups: dict[str, _Group] = {}
+        # Experts are stacked in this order, and some renamings depend on the names before.
+        names, of_part = filter(_PLAUSIBLE.fullmatch, self._catalog.names), cache(dot_natural_key)
+        for stored in sorted(names, key=lambda name: [*map(of_part, name.split("."))]):
+            name, pattern = rename_source_key(stored, *rules)
+            if name not in self.tensors and stored in self.tensors:
+                name, pattern = stored, None
+            if name in self.tensors:
+                groups.setdefault(name, []).append((stored, pattern))
+        return groups
+
+    @cached_property
+    def _leaders(self) -> dict[str, str]:
+        """The group that yields each of the model's tensors."""
+        leaders = {name: name for name in self._groups}
+        for name, group in self._groups.items():
+            targets = self._converter(group).target_patterns if group[0][1] else []
+            for target in targets[1:]:
+                leaders.setdefault(name.replace(targets[0], target), name)
+        return leaders
+
+    def _holder(self, name: str) -> str | None:
+        """`name`, or else a name tied to it that the checkpoint does hold."""
+        root = self._tied_to.get(name, name)
+        candidates = (name, root, *self._ties.get(root, ()))
+        return next((each for each in candidates if each in self._leaders), None)
+
+    def _converter(self, group: _Group) -> Any:
+        """Of several with one pattern, transformers uses the last."""
+        return next(c for c in reversed(self._converters) if group[0][1] in c.source_patterns)
+
+    def _convert(self, leader: str) -> dict[str, Expr]:
+        group = self._groups[leader]
+        if len(group) > 1 and not all(pattern for _, pattern in group):
+            raise Error(
+                f"{group[0][0]} and {group[1][0]} both stand for {leader}: remove the stale one "
+                "from the checkpoint."
+            )
+        if group[0][1] is None:
+            return {leader: Stored(group[0][0], self._catalog.info(group[0][0]).shape)}
+
+        converter = copy.copy(self._converter(group))
+        converter.collected_tensors, converter.layer_targets = defaultdict(list), defaultdict(set)
+        for pattern in dict.fromkeys(pattern for _, pattern in group):
+            members = [stored for stored, matched in group if matched == pattern]
+            _check_numbering(members)
+            # Experts share a shape, so only the first one's header is read. The planner checks
+            # those that this rank goes on to use.
+            alike = type(converter.operations[0]).__name__ == "MergeModulelist"
+            for stored in members:
+                shape, dtype = self._catalog.info(members[0] if alike else stored)
+                traced = partial(Traced.of, Stored(stored, shape), dtype)
+                converter.add_tensor(leader, stored, pattern, traced)
+        try:
+            with torch.inference_mode(False):
+                outputs = converter.convert(leader, model=self._model, config=self._model.config)
+            exprs = {n: (t[0] if isinstance(t, list) else t).expr for n, t in outputs.items()}
+        except Exception as cause:
+            raise Error(
+                f"transformers' conversion of {group[0][0]} into {leader} cannot be followed "
+                f"({cause}). If the checkpoint is whole, load this model with from_pretrained."
+            ) from None
+        if (axes := self._undecided_axes(leader)) and self._neighbor_is_transposed(leader):
+            return {name: expr.transpose(*axes) for name, expr in exprs.items()}
+        return exprs
+
+    def _guessed_axes(self, name: str) -> tuple[int, int] | None:
+        """The axes that transformers swaps only if the stored shape is not the parameter's."""
+        group = self._groups[name]
+        operations = self._converter(group).operations if group[0][1] else ()
+        guesses = ((op.dim0, op.dim1) for op in operations if getattr(op, "check_dims", False))
+        return next(guesses, None)
+
+    def _undecided_axes(self, name: str) -> tuple[int, int] | None:
+        axes, shape = self._guessed_axes(name), self.tensors[name].shape
+        return axes if axes and shape[axes[0]] == shape[axes[1]] else None
+
+    def _neighbor_is_transposed(self, name: str) -> bool:
+        """A square stack of experts lies as the other stack of its module does."""
+        module = name.rpartition(".")[0]
+        for other, group in self._groups.items():
+            beside = other.rpartition(".")[0] == module
+            if beside and self._guessed_axes(other) and not self._undecided_axes(other):
+                return self._catalog.info(group[0][0]).shape != self.tensors[other].shape
+        raise Error(
+            f"{name} is square, and nothing tells whether the checkpoint holds it transposed. If "
+            'it does not, load with HFLoadPlanner(layout="plain").'
+        )
+
+
+def _check_numbering(members: list[str]) -> None:
+    """transformers stacks experts in sorted order, which a gap in their numbers would shift."""
+    if len(members) < 2:
+        return
+    numbers = [[int(number) for number in _NUMBER.findall(member)] for member in members]
+    for column in zip(*numbers, strict=False):
+        if len(set(column)) == len(members) and column != tuple(range(len(members))):
+            raise Error(
+                f"The checkpoint's tensors {members[0]} to {members[-1]} are not numbered from 0 "
+                "without a gap: it is incomplete; fetch it again."
+            )
+
+
+def _searches(patterns: Iterable[str] | None, name: str) -> bool:
+    return any(re.search(pattern, name) for pattern in patterns or ())

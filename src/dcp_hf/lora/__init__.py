@@ -1,0 +1,1 @@
+"""This package holds all support for LoRA adapters."""

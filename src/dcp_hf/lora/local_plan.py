@@ -1,0 +1,189 @@
+"""Goes through a rank's state dict for a save, if the model has adapters."""
+
+import re
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from dcp_hf import model_config
+from dcp_hf.errors import Error, listing
+from dcp_hf.layouts.live import RankLayout
+from dcp_hf.layouts.transformers.layout import VOCABULARY
+from dcp_hf.lora.bases import check_adapter_save
+from dcp_hf.lora.config import AdapterConfig
+from dcp_hf.lora.factors import Selection, has_megatron, select, traits_in
+from dcp_hf.lora.for_megatron import TIED, bind_megatron, is_tied
+from dcp_hf.lora.for_peft import bind_peft
+from dcp_hf.lora.layout import AdapterLayout
+from dcp_hf.lora.merging import Merging
+from dcp_hf.lora.names import Name, marked
+from dcp_hf.lora.summary import Summary
+from dcp_hf.planners.save.local_plan import Draw, LocalPlanBuilder, LocalSavePlan
+from dcp_hf.planners.save.local_planning import Stocktaker
+from dcp_hf.planners.save.output import OutputMetadata, SaveOptions, StateDictSummary
+from dcp_hf.state_dict.values import Path, Resolved
+from dcp_hf.tensors.local import LocalTensor
+
+_Items = Sequence[tuple[Path, object]]
+
+_VOCABULARY = ("embed_tokens", "lm_head")
+_LAYER = re.compile(r"\bdecoder\.layers\.([0-9]+)\.")
+_NUMBERED = re.compile(r"\.[0-9]+\.")
+_UNASKED = (
+    "The model has a LoRA adapter, which a model's folder cannot hold. Pass HFSavePlanner(model="
+    "model, adapter=NAME) to save it alone, or merge_adapter=True to add it to the weights; for "
+    'the state dict as it is, layout="plain"; for the base weights alone, leave these out:'
+)
+
+
+def stocktaker_for(recipe: SaveOptions, items: _Items) -> "Stocktaker | AdapterStock | MergedStock":
+    if recipe.lora.alone:
+        return AdapterStock(recipe, items)
+    if not recipe.lora.merge:
+        wrapped = {key: name for path, _ in items if (name := marked(key := ".".join(path)))}
+        # Where the source's own names are such, or the caller asks for it, they are kept.
+        theirs = wrapped and recipe.source and any(map(marked, recipe.source.names))
+        if not wrapped or theirs or recipe.layout == "plain":
+            return Stocktaker(recipe, items)
+        if added := [key for key, name in wrapped.items() if name.kind != "base"]:
+            raise Error(listing(_UNASKED, added))
+    return MergedStock(recipe, items)
+
+
+class _Stock:
+    def __init__(self, recipe: SaveOptions, items: _Items) -> None:
+        self._recipe = recipe
+        self._model_settings = traits_in(items, recipe.model)
+        tied = self._model_settings.tied if self._model_settings else None
+        known = (self._model_settings,) if self._model_settings else ()
+        self._output = OutputMetadata(
+            recipe, StateDictSummary(True, tied, [], model_settings=known)
+        )
+
+    def _select(self, items: _Items) -> Selection:
+        recipe, lora = self._recipe, self._recipe.lora
+        if not has_megatron(items):
+            recipe = replace(recipe, model=None)
+        return select(
+            self._output,
+            items,
+            lora.adapter,
+            lora.live,
+            model=recipe.model,
+            rename=recipe.rename,
+            rank_layout=isinstance(recipe.layout, RankLayout),
+        )
+
+
+class AdapterStock(_Stock):
+    """Offers the tensors of PEFT's file."""
+
+    def take(self, items: _Items) -> tuple[LocalSavePlan, list[Draw]]:
+        selection, lora, ledger = (
+            self._select(items),
+            self._recipe.lora,
+            LocalPlanBuilder(self._output),
+        )
+        own = lora.live.configs.get(lora.adapter or "", {})
+        config = AdapterConfig({**own, **lora.given}, "The adapter's config")
+        given = lora.given.get("init_lora_weights")
+        check_adapter_save(lora.live, lora.adapter or "", given, megatron=selection.megatron)
+        if selection.megatron:
+            if config.fields.get("bias", "none") != "none":
+                raise Error(
+                    "The adapter trains biases, which are not exported from Megatron: save with "
+                    "merge_adapter=True, or name their layers in modules_to_save."
+                )
+            layout = bind_megatron(selection, self._output, _saves(lora.given))
+        else:
+            layout = self._bind_peft(selection, config)
+        for target in layout.local_tensors:
+            for shard in target.shards:
+                for binding in layout.bindings[str(shard.name)]:
+                    ledger.offer(target, shard, binding, target.tensor.dtype)
+        ledger.problems.raise_any()
+        layers = {int(m[1]) for each in selection.base if (m := _LAYER.search(each.name.base))}
+        summary = Summary(
+            selection.megatron,
+            [entry for entry, (a, _) in layout.entries.items() if a in ledger.local_plan.tensors],
+            sorted(layout.copies),
+            sorted(selection.others),
+            sorted(layers),
+        )
+        return ledger.local_plan._replace(lora=summary), ledger.draws
+
+    def _bind_peft(self, selection: Selection, config: AdapterConfig) -> AdapterLayout:
+        adapted, copied = (
+            {x.module for x in selection.layers},
+            {c.name.base for c in selection.copies},
+        )
+        bias, resized = config.fields.get("bias"), self._resized(selection)
+
+        def included(name: Name) -> bool:
+            """What PEFT itself saves beside the factors."""
+            module, _, own = name.base.rpartition(".")
+            if name.base in copied:
+                return False
+            if own == "bias" and (bias == "all" or (bias == "lora_only" and module in adapted)):
+                return True
+            grown = name.base in resized or (_is_vocabulary(name.base) and module in adapted)
+            return grown or config.saves(name.base)
+
+        layout = bind_peft(selection, included)
+        # PEFT's own get_peft_model_state_dict has taken the wrappers off their names.
+        saved = (name.base for _, _, name in selection.base if config.saves(name.base))
+        layout.copies.update(name.rpartition(".")[0] for name in saved if name not in copied)
+        return layout
+
+    def _resized(self, selection: Selection) -> set[str]:
+        """Names the tensors with a row for each token, if the base checkpoint has other rows."""
+        recipe, source = self._recipe, self._recipe.source
+        stored = filter(VOCABULARY.search, source.names) if source else ()
+        known = {source.info(name).shape[:1] for name in stored} if source else set()
+        stated = (
+            model_config.text_of(recipe.source_config).get("vocab_size") or recipe.lora.base_rows
+        )
+        if not known and isinstance(stated, int):
+            known = {(stated,)}
+        rows = {name.base: shard.shape[:1] for _, shard, name in selection.base}
+        new = {size for name, size in rows.items() if known and VOCABULARY.search(name)} - known
+        return {name for name, size in rows.items() if size in new and not _NUMBERED.search(name)}
+
+
+class MergedStock(_Stock):
+    """Offers the model's own tensors, with the adapter added to them if there is one."""
+
+    merging: Merging
+
+    def take(self, items: _Items) -> tuple[LocalSavePlan, list[Draw]]:
+        selection = self._select(items)
+        if selection.rules and is_tied(self._output):
+            bound = ((c, selection.rules.bind(c.name.base)) for c in selection.copies)
+            if tied := [copy.name.base for copy, binding in bound if binding and binding.padded]:
+                raise Error(listing(TIED, tied))
+        if (fields := self._recipe.lora.live.configs.get(selection.adapter or "")) is not None:
+            AdapterConfig(fields, "The adapter's config")
+        self.merging = Merging(selection)
+        by_name: defaultdict[str, list[LocalTensor]] = defaultdict(list)
+        for target in self.merging.local_tensors:
+            by_name[str(target.shards[0].name)].append(target)
+        bare: list[tuple[Path, object]] = [
+            ((name,), Resolved(local_tensors, selection.megatron, self._model_settings))
+            for name, local_tensors in by_name.items()
+        ]
+        bare += (((name,), object()) for group in selection.groups for name in group.others)
+        local_plan, draws = Stocktaker(replace(self._recipe, rename=None), bare).take(bare)
+        copies = sorted({each.name.owner for each in selection.copies})
+        others, needs = sorted(selection.others), self.merging.needs
+        summary = Summary(selection.megatron, [], copies, others, [], needs)
+        return local_plan._replace(lora=summary), draws
+
+
+def _saves(given: Mapping[str, Any]) -> Callable[[str], bool]:
+    """A Megatron model's own config names Megatron's modules, which have their copies."""
+    return AdapterConfig(given, "The adapter's config").saves
+
+
+def _is_vocabulary(tensor: str) -> bool:
+    return tensor.rpartition(".")[0].rpartition(".")[2] in _VOCABULARY

@@ -1,0 +1,186 @@
+"""Binds a load's shards to stored tensors, and notes whatever does not fit."""
+
+from collections.abc import Sequence
+
+import torch
+
+from dcp_hf.catalog import FLOATS, Cast, Catalog, cast_between, dtype_name
+from dcp_hf.errors import Error, Problems, listing
+from dcp_hf.layouts.layout import Binding, Layout
+from dcp_hf.layouts.transformers.layout import TransformersLayout
+from dcp_hf.names import matches
+from dcp_hf.pieces import Expr, Stored
+from dcp_hf.planners.load.rank_plan import LocalLoadPlan, Tie
+from dcp_hf.quant.decoded import Decoded
+from dcp_hf.tensors.local import LocalTensor, Shard
+
+UNREADABLE = "The checkpoint cannot be read:"
+_MISSING = (
+    "The model needs tensors that the checkpoint lacks. Check that the two belong together. Map "
+    "other names with HFLoadPlanner(rename=...), or for new tensors keep their initial values "
+    "with HFLoadPlanner(allow_missing=[...]):"
+)
+_UNAIDED = "If these are the names of a transformers model, only transformers can explain them:"
+_PREFIXED = (
+    "The checkpoint has these tensors without the prefix {0!r}. Pass the inner model's state dict, "
+    "or HFLoadPlanner(rename=lambda name: name.replace({0!r}, '', 1)):"
+)
+_MISSHAPEN = "Sizes differ. Build the model with the checkpoint's sizes:"
+_CONTRADICTED = (
+    "Stored tensors do not have the shapes that config.json and their neighbors imply. Restore "
+    "the checkpoint's own config.json, or fetch it again. If HFReader(config=...) gives a size, "
+    "such as vocab_size, leave that out for a load:"
+)
+_UNCASTABLE = (
+    "A cast would misread these. FP8 or integer codes are decoded only with their scales, and "
+    "these have none in a known format: fetch the checkpoint again, or give the model's tensors "
+    "the stored dtype:"
+)
+_UNSCALED = (
+    "These weights are quantized, and the model's tensors can hold neither their values nor all "
+    "their scales. Give them a floating-point dtype of 16 bits or more, or put the scales beside "
+    'them; for the bare codes, pass HFLoadPlanner(layout="plain"):'
+)
+UNCOVERED = (
+    "The shards of these tensors do not fill each element exactly once. Give each its own memory "
+    "(not an expanded view), and check its module's sharded_state_dict:"
+)
+
+
+class Binder:
+    """What it finds goes to the last of the plan's parts."""
+
+    def __init__(self, catalog: Decoded, allow_missing: Sequence[str], pad: bool) -> None:
+        self.plan, self.problems = LocalLoadPlan(stored=catalog.names), Problems()
+        self._catalog, self._allow_missing, self._pad = catalog, allow_missing, pad
+        # The values of the tensors that the model makes itself.
+        self.rebuilt: dict[str, torch.Tensor] = {}
+        # The present part's names that nothing explains.
+        self._unbound: list[str] = []
+
+    def bind(self, layout: Layout, shard: Shard) -> Binding | None:
+        """The shard's whole tensor, padded to its shape; None if nothing is to be loaded."""
+        if shard.name is None:
+            return None
+        binding = layout.bind(shard.name)
+        if binding is None:
+            allowed = matches(shard.name, self._allow_missing)
+            value = None if allowed else layout.rebuilt(shard.name)
+            if value is not None and value.shape == shard.shape:
+                self.plan.missing.add(shard.name)
+                self.rebuilt[shard.name] = value
+            else:
+                self._unbound.append(shard.name)
+                self.lacks(shard.name)
+            return None
+        names = [source.name for source in binding.expr.sources()]
+        present = [name for name in names if name in self._catalog.names]
+        self.plan.parts[-1].used.update(present)
+        if len(present) < len(names):
+            for name in names:
+                if name not in self._catalog.names:
+                    self.lacks(name, f"for {shard.name}")
+        if not present:
+            return None
+        shape = binding.expr.shape
+        if shape == shard.shape:
+            return binding
+        grown = shape[1:] == shard.shape[1:] and shape[:1] < shard.shape[:1]
+        if (
+            grown
+            and binding.padded
+            and (self._pad or layout.complete)
+            and self._counted(present[0])
+        ):
+            return binding._replace(expr=binding.expr.padded(shard.shape[0]))
+        self.misshapen(shard, shape, present[0])
+        return None
+
+    def pass_over(self, layout: Layout, target: LocalTensor) -> None:
+        """Counts the stored tensors behind a target as used, although it keeps its values."""
+        for binding in (layout.bind(shard.name) for shard in target.shards if shard.name):
+            names = {source.name for source in binding.expr.sources()} if binding else set()
+            self.plan.parts[-1].used.update(names & self._catalog.names.keys())
+
+    def check_prefix(self, layout: Layout) -> None:
+        """Raises if a wrapper's prefix is why names are missing, or why nothing would be loaded."""
+        unbound, self._unbound = self._unbound, []
+        if any(not matches(name, self._allow_missing) for name in unbound) and (
+            problem := isinstance(layout, TransformersLayout) and layout.unaided()
+        ):
+            self.problems.add(_UNAIDED, problem)
+        # A blanket allowance may have been given without a look at the names.
+        if "*" not in self._allow_missing or any(part.used for part in self.plan.parts):
+            unbound = [name for name in unbound if not matches(name, self._allow_missing)]
+        if unbound and (prefix := layout.outer_prefix(unbound)):
+            raise Error(listing(_PREFIXED.format(prefix), unbound))
+
+    def choose(self, layout: Layout, tied: list[LocalTensor]) -> LocalTensor:
+        """Of several names for one memory, the first that the checkpoint has."""
+        if len(tied) == 1:
+            return tied[0]
+        found = [
+            (target, binding.expr)
+            for target in tied
+            if (name := target.shards[0].name) and (binding := layout.bind(name))
+        ]
+        for _, other in found[1:]:
+            self.tie(found[0][1], other, found[0][0])
+        return found[0][0] if found else tied[0]
+
+    def tie(self, first: Expr, second: Expr, holder: LocalTensor) -> None:
+        names = {source.name for expr in (first, second) for source in expr.sources()}
+        if first != second and all(name in self._catalog.names for name in names):
+            self.plan.parts[-1].used.update(names)
+            self.plan.ties += (
+                Tie(
+                    first,
+                    second,
+                    range(window.start[0], window.last(0) + 1) if window.start else range(1),
+                )
+                for shard in holder.shards
+                for window in shard.windows
+            )
+
+    def whole(self, bindings: list[Binding | None]) -> bool:
+        """Whether the checkpoint has every tensor that they mention."""
+        names = self._catalog.names
+        return all(b and all(s.name in names for s in b.expr.sources()) for b in bindings)
+
+    def check(self, catalog: Catalog, sources: list[Stored], local: torch.dtype) -> bool:
+        """Whether they are as expected, and can go into that dtype."""
+        found = []
+        for source in sources:
+            try:
+                shape, dtype = catalog.info(source.name)
+            except Error as error:
+                found.append((UNREADABLE, str(error)))
+                continue
+            if shape != source.shape:
+                found.append((_CONTRADICTED, f"{source.name} is {shape}, not {source.shape}"))
+            cast, wanted = cast_between(dtype, local), f"is to fill {dtype_name(local)}"
+            if catalog is self._catalog and source.name in self._catalog.encoded:
+                found += [] if local in FLOATS else [(_UNSCALED, f"{source.name} {wanted}")]
+            elif cast is Cast.REFUSED:
+                found.append((_UNCASTABLE, f"{source.name} is {dtype_name(dtype)}, and {wanted}"))
+            elif cast is Cast.ROUNDED:
+                self.plan.inexact.add(source.name)
+        for problem in found:
+            self.problems.add(*problem)
+        return not found
+
+    def lacks(self, name: str, note: str = "") -> None:
+        self.plan.missing.add(name)
+        if not matches(name, self._allow_missing):
+            self.problems.add(_MISSING, f"{name} ({note})" if note else name)
+
+    def misshapen(self, shard: Shard, shape: tuple[int, ...], source: str) -> None:
+        self.problems.add(
+            _MISSHAPEN,
+            f"{shard.name} is {shard.shape} in the model but {shape} in the checkpoint"
+            + ("" if source == shard.name else f" (from {source})"),
+        )
+
+    def _counted(self, name: str) -> bool:
+        """Padding must not stand in for lost rows, so a header or the config has to count them."""
+        return "vocab_size" in self._catalog.config or self._catalog.shape_is_recorded(name)

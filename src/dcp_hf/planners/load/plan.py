@@ -1,0 +1,145 @@
+"""Plans one rank's load."""
+
+import re
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from functools import partial
+
+import torch
+
+from dcp_hf.errors import Error
+from dcp_hf.layouts.layout import Binding, Layout, PlainLayout
+from dcp_hf.layouts.transformers.initial import assign
+from dcp_hf.layouts.transformers.layout import TransformersLayout
+from dcp_hf.pieces import View, tiles
+from dcp_hf.planners.copy import Fill, Move
+from dcp_hf.planners.load.binder import UNCOVERED, UNREADABLE, Binder
+from dcp_hf.planners.load.fp8 import engine_fills
+from dcp_hf.planners.load.quantized import CodedFills
+from dcp_hf.planners.load.rank_plan import LocalLoadPlan, ModelPart
+from dcp_hf.quant.decoded import Decoded
+from dcp_hf.quant.schemes import weight_of
+from dcp_hf.state_dict.detect import Group
+from dcp_hf.tensors.local import LocalTensor
+from dcp_hf.tensors.megatron.loaded_rows import record_loaded_rows
+from dcp_hf.tensors.megatron.masters import update_masters
+
+
+def plan_load(
+    catalog: Decoded,
+    groups: Iterable[Group],
+    allow_missing: Sequence[str] = (),
+    *,
+    pad: bool = False,
+) -> LocalLoadPlan:
+    """Proves that each local element is filled exactly once, or raises with every offender.
+
+    Megatron pads vocabularies by design. `pad` lets any other model have extra rows too.
+    """
+    binder = Binder(catalog, allow_missing, pad)
+    planning = _Planning(catalog, binder)
+    groups = list(groups)
+    catalog.expect(name for group in groups for name in _bound_by_shape(group))
+    for group in groups:
+        planning.add(group)
+    planning.check_sources()
+    binder.problems.raise_any()
+    local_tensors = [target for group in groups for target in group.local_tensors]
+    binder.plan.after.append(partial(update_masters, local_tensors))
+    return binder.plan
+
+
+def _bound_by_shape(group: Group) -> Iterator[str]:
+    """The stored tensors whose shapes binding will ask for. Of a run of experts, the first's."""
+    layout = group.layout
+    names = {shard.name for t in group.local_tensors for shard in t.shards if shard.name}
+    for name in names | set(map(weight_of, names)):
+        sources = layout.sources(name) if isinstance(layout, TransformersLayout) else [name]
+        yield from {re.sub("[0-9]+", "", each): each for each in reversed(sources)}.values()
+
+
+class _Planning:
+    def __init__(self, catalog: Decoded, binder: Binder) -> None:
+        self._catalog, self._binder, self._coded = catalog, binder, CodedFills(catalog, binder)
+        # What has yet to be checked against the headers.
+        self._fills: list[tuple[Fill, list[Binding | None]]] = []
+
+    def add(self, group: Group) -> None:
+        layout, catalog = group.layout, self._catalog
+        if type(layout) is not PlainLayout:
+            catalog.check_decodable(
+                'For its tensors as they are stored, pass HFLoadPlanner(layout="plain").'
+            )
+        names = {shard.name for t in group.local_tensors for shard in t.shards if shard.name}
+        self._binder.plan.parts.append(ModelPart(layout, names, set()))
+        for name in group.others:
+            self._binder.lacks(name, "not a tensor")
+        aliases: defaultdict[Hashable, list[LocalTensor]] = defaultdict(list)
+        for target in self._coded.take(layout, group.local_tensors):
+            aliases[target.identity].append(target)
+        for tied in aliases.values():
+            try:
+                target = self._binder.choose(layout, tied)
+                if group.kept.isdisjoint(tied):
+                    self._fill(layout, target)
+                else:
+                    self._binder.pass_over(layout, target)
+            except Error as error:
+                self._binder.problems.add(UNREADABLE, str(error))
+        self._binder.check_prefix(layout)
+        for name, first, second in layout.ties(names):
+            holder = next(t for t in group.local_tensors if any(s.name == name for s in t.shards))
+            self._binder.tie(first, second, holder)
+
+    def check_sources(self) -> None:
+        """Last, when it is known which headers this rank needs."""
+        catalog, plan = self._catalog, self._binder.plan
+        sources = [source for fill, _ in self._fills for source in fill.sources]
+        sources += self._coded.sources
+        catalog.expect(source.name for source in sources)
+        for fill, bindings in self._fills:
+            target, sources = fill.target, fill.sources
+            lossy = bool(target.staging and target.staging.lossy)
+            if not self._binder.check(
+                catalog, sources, torch.float32 if lossy else target.tensor.dtype
+            ):
+                continue
+            if catalog.encoded:
+                fill = fill._replace(moves=[move.decoding(catalog) for move in fill.moves])
+            if (
+                lossy
+                and self._binder.whole(bindings)
+                and (exact := engine_fills(catalog, fill, bindings))
+            ):
+                plan.fills += exact
+                continue
+            plan.fills.append(fill)
+            rounded = (m.piece.source for m in fill.moves if lossy or m.weight or m.shift)
+            plan.inexact.update(source.name for source in rounded if source)
+        self._coded.finish()
+
+    def _fill(self, layout: Layout, target: LocalTensor) -> None:
+        moves: list[Move] = []
+        covered: list[list[View]] = [[] for _ in target.slots]
+        bindings = [self._binder.bind(layout, shard) for shard in target.shards]
+        for shard, binding in zip(target.shards, bindings, strict=True):
+            if binding is None:
+                covered[shard.slot] += (window.local for window in shard.windows)
+                continue
+            if binding.padded and target.parameter is not None:
+                rows = next(binding.expr.sources()).shape[0]
+                self._binder.plan.after.append(partial(record_loaded_rows, target.parameter, rows))
+            for window in shard.windows:
+                for piece in binding.expr.pieces(window):
+                    covered[shard.slot].append(piece.window.local)
+                    if piece.source is None:
+                        moves.append(Move(piece, shard.slot))
+                    elif piece.source.name in self._catalog.names:
+                        moves.append(Move(piece, shard.slot, binding.shift))
+        if not all(map(tiles, covered, target.slots)):
+            self._binder.problems.add(UNCOVERED, target.label)
+        value = self._binder.rebuilt.get(str(target.shards[0].name)) if target.shards else None
+        if value is not None and not target.unallocated:
+            self._binder.plan.after.append(partial(assign, target, value))
+        if moves:
+            self._fills.append((Fill(target, moves), bindings))

@@ -1,0 +1,107 @@
+"""The part of a load that fills codes and scales, and not values."""
+
+from collections import defaultdict
+from collections.abc import Hashable
+
+import torch
+
+from dcp_hf.layouts.layout import Layout
+from dcp_hf.pieces import Expr, Stored, Window, tiles
+from dcp_hf.planners.as_stored import as_stored
+from dcp_hf.planners.copy import Fill, Move
+from dcp_hf.planners.load.binder import UNCOVERED, Binder
+from dcp_hf.planners.load.fp8 import likeliest_cells, pair_fills
+from dcp_hf.quant.decoded import Decoded
+from dcp_hf.tensors.fp8_pairs import Pair, pairs_in
+from dcp_hf.tensors.local import LocalTensor
+
+_UNEVEN = (
+    "These FP8 weights and their scales cannot be filled together. The scales must be a grid of "
+    "blocks over the weight, and the checkpoint must have all of the weight or none:"
+)
+
+
+class CodedFills:
+    """Headers are left unread until it is known which ones the whole load needs."""
+
+    def __init__(self, catalog: Decoded, binder: Binder) -> None:
+        self._catalog, self._binder = catalog, binder
+        self._verbatim: list[Fill] = []
+        self._pairs: list[tuple[Pair, Expr, list[Stored]]] = []
+
+    @property
+    def sources(self) -> list[Stored]:
+        return [source for *_, each in self._pairs for source in each]
+
+    def take(self, layout: Layout, local_tensors: list[LocalTensor]) -> list[LocalTensor]:
+        """Deals with those that are codes or scales, and returns the others."""
+        tied: defaultdict[Hashable, dict[LocalTensor, Pair]] = defaultdict(dict)
+        for pair in pairs_in(local_tensors, self._catalog.names):
+            tied[pair.qdata[0].identity][pair.qdata[0]] = pair
+        pairs = [pair for each in tied.values() for pair in each.values()]
+        stored = as_stored(
+            self._catalog, layout, local_tensors, {p.name for p in pairs}, self._binder.problems
+        )
+        taken = set[LocalTensor]()
+        for each in tied.values():
+            if len(each) > 1 or next(iter(each.values())).name not in stored:
+                taken.update(t for pair in each.values() for t in (*pair.qdata, *pair.scales))
+                self._add_pair(layout, each[self._binder.choose(layout, list(each))])
+        filled: dict[Hashable, str] = {}
+        for target in local_tensors if stored else ():
+            if target not in taken and (found := stored.get(str(target.shards[0].name))):
+                taken.add(target)
+                self._add_verbatim(target, *found)
+                if filled.setdefault(target.identity, found[0]) != found[0]:
+                    self._binder.problems.add(UNCOVERED, target.label)
+        return [target for target in local_tensors if target not in taken]
+
+    def finish(self) -> None:
+        for fill in self._verbatim:
+            if self._binder.check(self._catalog.stored, fill.sources, fill.target.tensor.dtype):
+                self._binder.plan.fills.append(fill)
+        for pair, expr, sources in self._pairs:
+            if self._binder.check(self._catalog, sources, torch.float32):
+                self._fill_pair(pair, expr, sources)
+
+    def _add_verbatim(self, target: LocalTensor, name: str, weight: str | None) -> None:
+        stored, shard = Stored(name, self._catalog.stored.info(name).shape), target.shards[0]
+        self._binder.plan.parts[-1].used.update(filter(None, [weight]))
+        if stored.shape != shard.shape:
+            self._binder.misshapen(shard, stored.shape, name)
+            return
+        moves = [Move(piece) for window in shard.windows for piece in stored.pieces(window)]
+        self._cover(target)
+        self._verbatim.append(Fill(target, moves))
+
+    def _cover(self, target: LocalTensor) -> None:
+        """For a target of one shard."""
+        if not tiles((window.local for window in target.shards[0].windows), target.slots[0]):
+            self._binder.problems.add(UNCOVERED, target.label)
+
+    def _add_pair(self, layout: Layout, pair: Pair) -> None:
+        if (binding := self._binder.bind(layout, pair.qdata[0].shards[0])) is None:
+            return
+        if binding.shift or not self._binder.whole([binding]):
+            self._binder.problems.add(_UNEVEN, pair.name)
+            return
+        for target in (*pair.qdata, *pair.scales):
+            self._cover(target)
+        ones = (1,) * len(pair.shape)
+        boxes = (([s.start for s in box], list(map(len, box))) for box in pair.matrices())
+        pieces = (
+            p for box in boxes for w in Window.box(*box, ones) for p in binding.expr.pieces(w)
+        )
+        if sources := list(dict.fromkeys(source for source, _ in pieces if source)):
+            self._pairs.append((pair, binding.expr, sources))
+
+    def _fill_pair(self, pair: Pair, expr: Expr, sources: list[Stored]) -> None:
+        if (block_shape := pair.block_shape(likeliest_cells(self._catalog, sources[0]))) is None:
+            self._binder.problems.add(
+                _UNEVEN, f"{pair.name} of {pair.shape}, with {pair.grid} scales"
+            )
+            return
+        for fill in pair_fills(self._catalog, pair, expr, block_shape):
+            self._binder.plan.fills.append(fill)
+            if fill.target.staging:
+                self._binder.plan.inexact.update(source.name for source in fill.sources)

@@ -1,0 +1,184 @@
+"""What a rank can offer of the weights that it holds quantized: their codes, and their values."""
+
+from collections.abc import Iterable, Sequence
+from functools import partial
+
+import torch
+
+from dcp_hf.catalog import FLOATS, Cast, TensorInfo, cast_between, dtype_name
+from dcp_hf.layouts.layout import Binding, Layout
+from dcp_hf.pieces import Expr, Stored, Window, contiguous_strides
+from dcp_hf.planners.load.fp8 import likeliest_cells
+from dcp_hf.planners.save.local_plan import Draw, LocalPlanBuilder
+from dcp_hf.planners.save.output import SaveOptions
+from dcp_hf.quant.alignment import scale_pieces
+from dcp_hf.quant.decoding import by_block, scale_values
+from dcp_hf.quant.encoding import Form
+from dcp_hf.quant.formats import FORMS
+from dcp_hf.quant.weights import BLOCK, EXPONENTS, BlockShape, blocks_under, clamped, grid_of
+from dcp_hf.tensors.fp8_pairs import Holding, Pair, engine_cells
+from dcp_hf.tensors.local import LocalTensor, Shard, Staging
+
+_UNLIKE = (
+    "These have the names of the source's codes and scales, but not their shapes or dtypes. Give "
+    "HFWriter the source that they came from:"
+)
+# What the coordinator replaces, if it dequantizes a weight that the model has in no other dtype.
+_NOMINAL = torch.bfloat16
+
+
+def offer_pair(ledger: LocalPlanBuilder, layout: Layout, pair: Pair) -> bool:
+    """False if the scales are no grid over the weight."""
+    source = ledger.recipe.source
+    if (binding := ledger.bind(layout, pair.name, pair.qdata[0].shards[0])) is None:
+        return True
+    first = next(binding.expr.sources())
+    stated = [*(likeliest_cells(source, first) if source else ()), *ledger.output.cells]
+    if (block_shape := pair.block_shape(stated)) is None:
+        return False
+    ledger.local_plan.paired.extend(
+        s.name for s in binding.expr.sources() if ledger.declare(s, _NOMINAL)
+    )
+    for target in _dequantizing(pair, block_shape):
+        ledger.offer(target, target.shards[0], binding, _NOMINAL)
+    held = Form(
+        block_shape, pair.qdata[0].tensor.dtype, pair.scales[0].tensor.dtype, exponents=True
+    )
+    qdata = [(target, target.shards[0]) for target in pair.qdata]
+    scales = [
+        (LocalTensor(pair.scale_name, each.tensor, []), each.block_windows(block_shape, pair.shape))
+        for each in pair.held_scales
+    ]
+    _offer_codes(ledger, pair.name, binding, held, qdata, scales)
+    return True
+
+
+def offer_engine(
+    ledger: LocalPlanBuilder, target: LocalTensor, shard: Shard, binding: Binding
+) -> None:
+    """Nothing, unless the target is Transformer Engine's and has codes to offer."""
+    if not (scaled := target.staging and target.staging.scaled):
+        return
+    grid, staging = scaled.scales, None
+    if 0 in (strides := grid.stride()):
+        # A tensor's one scale stands for each block's.
+        staging = Staging([tuple(grid.shape)], lambda: [grid.contiguous()], list)
+        strides = contiguous_strides(grid.shape)
+    held = Form(BLOCK, scaled.qdata.dtype, grid.dtype, scaled.makes_exponents)
+    qdata = [(LocalTensor(target.label, scaled.qdata, []), shard)]
+    scales = [
+        (LocalTensor(target.label, grid, [], staging), engine_cells(scaled, shard, strides) or [])
+    ]
+    _offer_codes(ledger, str(shard.name), binding, held, qdata, scales)
+
+
+def offer_stored(
+    ledger: LocalPlanBuilder, target: LocalTensor, shard: Shard, name: str, weight: str | None
+) -> None:
+    """One of the source's own tensors, which is part of `weight` unless it is an extra."""
+    source, local_plan = ledger.recipe.source, ledger.local_plan
+    assert source is not None
+    if weight:
+        if not ledger.declare(Stored(weight, source.info(weight).shape), _NOMINAL):
+            return
+        local_plan.paired.append(weight)
+        local_plan.coded[weight] = None
+    (shape, dtype), held = source.stored.info(name), target.tensor.dtype
+    if shard.shape != shape or (held != dtype and not {held, dtype} <= set(FLOATS)):
+        found = f"{dtype_name(held)} of {shard.shape}, not {dtype_name(dtype)} of {shape}"
+        ledger.problems.add(_UNLIKE, f"{shard.name} is {found}")
+        return
+    local_plan.stored[name] = TensorInfo(shape, held)
+    for window in shard.windows:
+        draw = Draw(target, shard.slot, window.flat(shape), 0.0)
+        ledger.post(name, str(shard.name), draw, part="stored")
+
+
+def _offer_codes(
+    ledger: LocalPlanBuilder,
+    origin: str,
+    binding: Binding,
+    held: Form,
+    qdata: list[tuple[LocalTensor, Shard]],
+    scales: Sequence[tuple[LocalTensor, Iterable[Window]]],
+) -> None:
+    """The coordinator takes these offers if all ranks' together make up both tensors."""
+    expr, forms = binding.expr, {}
+    for stored in expr.sources():
+        declared = stored.name in ledger.local_plan.tensors
+        if declared and (form := _outgoing(ledger.recipe, stored, held)):
+            forms[stored.name] = ledger.local_plan.coded[stored.name] = form
+    if binding.shift:
+        return
+    for target, shard in qdata:
+        for source, window in (piece for each in shard.windows for piece in expr.pieces(each)):
+            if source and source.name in forms:
+                draw = Draw(target, 0, window.flat(source.shape), 0.0)
+                ledger.post(source.name, origin, draw, part="qdata")
+    for target, windows in scales:
+        for source, flat in _scale_windows(expr, windows, forms):
+            draw = Draw(target, 0, flat, 0.0, forms[source.name])
+            ledger.post(source.name, origin, draw, part="scale")
+
+
+def _outgoing(recipe: SaveOptions, stored: Stored, held: Form) -> Form | None:
+    """The form in which codes of the form `held` would be saved; None if they are not kept.
+
+    `held.exponents` says that the scales may be powers of two, which is checked on the way out.
+    """
+    if recipe.quantize is None and recipe.dtype:
+        return None
+    wanted = FORMS.get(recipe.quantize or "")
+    weight = None if wanted or not recipe.source else recipe.source.quantized(stored.name)
+    wanted = Form.of(weight) if weight else wanted
+    if (
+        not wanted
+        or wanted.qdata != held.qdata
+        or clamped(wanted.block_shape, stored.shape) != clamped(held.block_shape, stored.shape)
+        or (wanted.exponents and not held.exponents)
+    ):
+        return None if recipe.quantize else held._replace(exponents=held.scale in EXPONENTS)
+    widened = held.scale in EXPONENTS or cast_between(held.scale, wanted.scale) is Cast.EXACT
+    keeps = wanted.exponents or (widened and (recipe.quantize or held.scale in EXPONENTS))
+    return wanted if keeps else wanted._replace(scale=held.scale)
+
+
+def _scale_windows(
+    expr: Expr, windows: Iterable[Window], forms: dict[str, Form]
+) -> list[tuple[Stored, Window]]:
+    """Flat windows onto each stored weight's scales; none unless every cell lines up."""
+    found: list[tuple[Stored, Window]] = []
+    for window in windows:
+        pieces = scale_pieces(
+            expr, window, lambda s: (f := forms.get(s.name)) and f.block_shape, alike=True
+        )
+        if pieces is None:
+            return []
+        found += ((s, part.flat(grid_of(s.shape, forms[s.name].block_shape))) for s, part in pieces)
+    return found
+
+
+def _dequantizing(pair: Pair, block_shape: BlockShape) -> list[LocalTensor]:
+    """The pair's values, matrix by matrix, where this rank has both the codes and their scales."""
+    local_tensors, held_codes, held_scales = [], pair.held_codes, pair.held_scales
+    for qdata in (
+        c for matrix in pair.matrices() for each in held_codes for c in each.within(matrix)
+    ):
+        cells = blocks_under(qdata.box, block_shape)
+        parts = (part for scales in held_scales for part in scales.within(cells))
+        if scales := next((part for part in parts if part.box == cells), None):
+            shape = tuple(qdata.tensor.shape)
+            windows = Window.box(qdata.window.start, shape, contiguous_strides(shape))
+            staging = Staging(
+                [shape], partial(_values, qdata, scales, block_shape), list, lossy=True
+            )
+            shard = Shard(pair.name, pair.shape, windows)
+            local_tensors.append(LocalTensor(pair.name, qdata.tensor, [shard], staging))
+    return local_tensors
+
+
+def _values(qdata: Holding, scales: Holding, block_shape: BlockShape) -> list[torch.Tensor]:
+    values = qdata.tensor.to(torch.float32, memory_format=torch.contiguous_format)
+    grid = scale_values(scales.tensor.flatten(0, -2))
+    by_block(torch.Tensor.mul_, values.flatten(0, -2), qdata.box[-2:], grid, block_shape)
+    return [values]

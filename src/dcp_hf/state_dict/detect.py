@@ -1,0 +1,319 @@
+"""Sorts a state dict's values into targets, and finds the layout that explains their names.
+
+The planners' `rename` argument: a caller's function from one tensor name to another.
+"""
+
+import inspect
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from itertools import takewhile
+
+import torch
+
+from dcp_hf.catalog import Catalog
+from dcp_hf.errors import Error, listing
+from dcp_hf.layouts import custom
+from dcp_hf.layouts.layout import Layout, PlainLayout
+from dcp_hf.layouts.live import RankLayout
+from dcp_hf.layouts.megatron.halves import look_halved
+from dcp_hf.layouts.megatron.layout import MegatronLayout
+from dcp_hf.layouts.megatron.model import MegatronSettings, check_seen, chunks_of
+from dcp_hf.layouts.megatron.rules import rule_for
+from dcp_hf.layouts.transformers.classes import Classes
+from dcp_hf.layouts.transformers.layout import TransformersLayout
+from dcp_hf.pieces import Shape
+from dcp_hf.quant.schemes import weight_of, weights_among
+from dcp_hf.state_dict.values import Path, Resolved, Resolver, is_megatron
+from dcp_hf.tensors.dtensor import from_torch
+from dcp_hf.tensors.local import LocalTensor
+from dcp_hf.tensors.megatron.owners import Owners
+from dcp_hf.tensors.megatron.shards import is_bookkeeping
+
+# What tells one Megatron model in a state dict from another.
+_Model = tuple[Path, MegatronSettings | None]
+
+MEGATRON_REMEDY = (
+    "These values do not say how they are sharded. For a megatron-core model, pass "
+    "dcp_hf.megatron.state_dict(model), or model.sharded_state_dict() with "
+    "planner=HFLoadPlanner(model=model) to load and HFSavePlanner(model=model) to save:"
+)
+
+
+@dataclass
+class Group:
+    """The values of one innermost dict."""
+
+    layout: Layout
+    local_tensors: list[LocalTensor]
+    # The names of values that are not tensors, and so cannot be in the checkpoint.
+    others: list[str] = field(default_factory=list)
+    # Those of `targets` that a load is to account for, but not to fill.
+    kept: set[LocalTensor] = field(default_factory=set)
+
+
+def suffixes(name: str) -> list[str]:
+    """What a flattened name may have been before outer keys were joined to it, longest first."""
+    parts = name.split(".")
+    return [".".join(parts[at:]) for at in range(len(parts))]
+
+
+class Detector:
+    """Serves one load or save, and keeps what is costly to work out twice."""
+
+    def __init__(
+        self,
+        catalog: Catalog,
+        *,
+        model: object = None,
+        rename: Callable[[str], str] | None = None,
+        layout: custom.Choice = None,
+    ) -> None:
+        self.catalog = catalog
+        self._model, layout = model, custom.resolve(layout)
+        self._layout = layout if isinstance(layout, str) else None
+        self._rules = layout if callable(layout) else None
+        self._rank = layout if isinstance(layout, RankLayout) else None
+        self._renamer = rename
+        self._classes = Classes(catalog)
+
+    def groups(self, items: Iterable[tuple[Path, object]]) -> list[Group]:
+        if self._rank:
+            return self._rank_groups(self._rank, items)
+        # Each Megatron target, with its model and the new names of the shards that are wanted.
+        held: dict[tuple[int, Path], tuple[LocalTensor, _Model, dict[str, str]]] = {}
+        plain: defaultdict[Path, dict[str, object]] = defaultdict(dict)
+        resolver = Resolver()
+        for path, value in items:
+            # Megatron's own keys have dots. Below one there may be a factory's list of parts.
+            key, outer = path[-1], tuple(takewhile(lambda each: "." not in each, path[:-1]))
+            if is_bookkeeping(key, value) and not self._stores_tensor(path, value):
+                continue
+            if not is_megatron(value):
+                plain[path[:-1]][key] = value
+                continue
+            resolved = resolver.resolve(key, value)
+            for target in resolved.local_tensors:
+                model: _Model = (outer, resolved.model_settings or self._model_settings)
+                names = held.setdefault((id(target), outer), (target, model, {}))[2]
+                if name := resolved.global_name:
+                    # The dict's key decides, so that a caller can move a weight to another name.
+                    names[name] = self.rename(name if key.endswith("." + name) else key)
+                else:
+                    spelt = model[1].spelt if model[1] else str
+                    names |= {s.name: self.rename(spelt(s.name)) for s in target.shards if s.name}
+                    if self._owners and resolved is not value:
+                        self._owners.find(key, target.tensor)
+
+        megatron: defaultdict[_Model, list[LocalTensor]] = defaultdict(list)
+        for target, model, names in held.values():
+            megatron[model].append(_renamed(target, names.get))
+        groups = [
+            self._megatron_group(model_settings, found)
+            for (_, model_settings), found in megatron.items()
+        ]
+        groups += (self._plain_group(outer, values) for outer, values in plain.items())
+        if rules := self._rules:
+            return [
+                replace(g, layout=custom.CustomLayout(rules, self.catalog, g.layout))
+                for g in groups
+            ]
+        # What lies beside a Megatron model is no transformers model, whatever has been imported.
+        for group in () if megatron else groups:
+            if group.local_tensors and isinstance(group.layout, TransformersLayout):
+                group.layout.check_version()
+        return groups
+
+    def guess_used(self, flattened: Sequence[str]) -> set[str]:
+        """The stored tensors that DCP's flattened names stand for, before their values are seen."""
+        stored = self.catalog.names
+        megatron: dict[str, list[str]] = {}
+        unexplained = []
+        for name in flattened:
+            spellings = suffixes(name)
+            known = None if name in stored else next(filter(rule_for, spellings), None)
+            if known and (sources := self._megatron_sources(known)):
+                megatron[known] = sources
+            else:
+                unexplained.append(spellings)
+        used = {source for sources in megatron.values() for source in sources}
+        if megatron:
+            ties = self._megatron_by_config.ties(megatron.keys())
+            used |= {source.name for _, *pair in ties for expr in pair for source in expr.sources()}
+            # The rest is Megatron's too, and is looked up as it is.
+            rest = [name for spellings in unexplained for name in spellings]
+            return used.union(rest, *map(self._megatron_sources, rest)) & stored.keys()
+        weights = [
+            spellings
+            for spellings in unexplained
+            if not is_bookkeeping(spellings[0], None) or not stored.keys().isdisjoint(spellings)
+        ]
+        whole = weights_among([spellings[0] for spellings in weights])
+        layout = TransformersLayout(self.catalog, self._classes, list(map(suffixes, whole)))
+        for spellings in weights:
+            spellings += suffixes(weight_of(spellings[0]))
+            used.update(next(filter(None, map(layout.sources, spellings)), ()))
+        return used
+
+    def verbatim(self, name: str) -> bool:
+        """Whether a tensor called `name` is sure to be the stored tensor of that name."""
+        if name not in self.catalog.names:
+            return False
+        reference = self._classes.converts and self._classes.likeliest
+        return not reference or reference.keeps(name)
+
+    def rename(self, name: str) -> str:
+        return renamed(self._renamer, name)
+
+    def _stores_tensor(self, path: Path, value: object) -> bool:
+        names = suffixes(".".join(path))
+        return isinstance(value, torch.Tensor | Resolved) and any(
+            n in self.catalog.names for n in names
+        )
+
+    @cached_property
+    def _model_settings(self) -> MegatronSettings | None:
+        return None if self._model is None else MegatronSettings.of(self._model)
+
+    @cached_property
+    def _owners(self) -> Owners | None:
+        return Owners(chunks) if (chunks := chunks_of(self._model)) else None
+
+    @cached_property
+    def _megatron_by_config(self) -> MegatronLayout:
+        return MegatronLayout(self.catalog, None)
+
+    def _megatron_sources(self, name: str) -> list[str]:
+        try:
+            return self._megatron_by_config.sources(name)
+        except Error:  # Raised again once the values are seen, if they are Megatron's.
+            return []
+
+    def _megatron_group(
+        self, model_settings: MegatronSettings | None, local_tensors: list[LocalTensor]
+    ) -> Group:
+        if self._layout not in (None, "megatron"):
+            raise Error(f"The state dict is a Megatron model's: leave out layout={self._layout!r}.")
+        shapes = _shapes(local_tensors)
+        # Only a live model tells whether it is tied.
+        if (
+            model_settings is None or (model_settings.tied is None and not model_settings.halved)
+        ) and look_halved(shapes):
+            raise Error(
+                "These are a HybridModel's keys, which count each layer twice. Pass the model "
+                "itself, as in HFLoadPlanner(model=model) and HFSavePlanner(model=model)."
+            )
+        check_seen(model_settings)
+        return Group(MegatronLayout(self.catalog, model_settings, shapes), local_tensors)
+
+    def _rank_groups(self, rank: RankLayout, items: Iterable[tuple[Path, object]]) -> list[Group]:
+        models: defaultdict[Path, tuple[list[LocalTensor], list[str]]] = defaultdict(
+            lambda: ([], [])
+        )
+        for path, value in items:
+            if is_megatron(value):
+                raise Error(f"{path[-1]} says how it is sharded: leave out the rank's layout.")
+            if found := rank.name_of(path[:-1], self.rename(path[-1])):
+                (local_tensors, others), name = models[found[0]], found[1]
+                if isinstance(value, torch.Tensor | Resolved):
+                    local_tensors += (
+                        replace(each, label=name) for each in _local_tensors(name, value)
+                    )
+                else:
+                    others.append(name)
+        return [Group(*rank.applied(self.catalog, held), rest) for held, rest in models.values()]
+
+    def _plain_group(self, outer: Path, values: dict[str, object]) -> Group:
+        stored = self.catalog.names
+        prefix = self._stored_prefix(outer, values)
+        named = [(self.rename(prefix + key), value) for key, value in values.items()]
+        tensors = [
+            (name, value) for name, value in named if isinstance(value, torch.Tensor | Resolved)
+        ]
+        others = [name for name, value in named if not isinstance(value, torch.Tensor | Resolved)]
+
+        # DCP's default planner has replaced Megatron's descriptions with None.
+        erased = [n for n, v in named if v is None and (rule_for(n) or n.endswith(".weight"))]
+        if erased:
+            raise Error(listing(MEGATRON_REMEDY, erased))
+        local_tensors = [
+            target for name, value in tensors for target in _local_tensors(name, value)
+        ]
+        layout: Layout
+        if self._layout == "megatron":
+            layout = MegatronLayout(self.catalog, self._model_settings, _shapes(local_tensors))
+        elif self._layout == "plain":
+            layout = PlainLayout(self.catalog)
+        else:
+            # model.state_dict() of a Megatron model numbers layers and experts from 0 on each rank.
+            local = [n for n, _ in tensors if _is_megatron_linear(n) and n not in stored]
+            if local:
+                raise Error(listing(MEGATRON_REMEDY, local))
+            weights = weights_among([name for name, _ in tensors])
+            layout = TransformersLayout(self.catalog, self._classes, [[n] for n in weights])
+        return Group(layout, local_tensors, others)
+
+    def _stored_prefix(self, outer: Path, keys: Iterable[str]) -> str:
+        """Outer keys are not part of a name, unless the checkpoint was saved with them."""
+        prefixes = ["".join(f"{key}." for key in outer[at:]) for at in range(len(outer), -1, -1)]
+        stored = self.catalog.names
+        found = [[p + k in stored or weight_of(p + k) in stored for k in keys] for p in prefixes]
+        best = max(range(len(prefixes)), key=lambda at: (sum(found[at]), at))
+        return prefixes[best] if 2 * sum(found[best]) > len(found[best]) else ""
+
+
+def _is_megatron_linear(name: str) -> bool:
+    return ".linear_" in name and any(map(rule_for, suffixes(name)))
+
+
+def _shapes(local_tensors: list[LocalTensor]) -> dict[str, Shape]:
+    return {shard.name: shard.shape for t in local_tensors for shard in t.shards if shard.name}
+
+
+def _local_tensors(name: str, value: torch.Tensor | Resolved) -> list[LocalTensor]:
+    if isinstance(value, Resolved):
+        return [_renamed(target, lambda _: name) for target in value.local_tensors]
+    return from_torch(name, value)
+
+
+def _renamed(target: LocalTensor, rename: Callable[[str], str | None]) -> LocalTensor:
+    return replace(
+        target, shards=[s._replace(name=s.name and rename(s.name)) for s in target.shards]
+    )
+
+
+Rename = Callable[[str], str]
+_REMEDY = "Return the name unchanged to keep it; to skip a tensor, leave it out of the state dict."
+
+
+def check_rename(rename: object) -> None:
+    """Raises unless `rename` is None or can be called with a name."""
+    if rename is None:
+        return
+    try:
+        # Some built-in functions do not describe their parameters.
+        with suppress(ValueError):
+            inspect.signature(rename).bind("name")  # type: ignore[arg-type]
+    except TypeError:
+        what = "function cannot take one" if callable(rename) else f"is a {type(rename).__name__}"
+        raise Error(
+            f"rename must be a function that takes a name and returns one, and this {what}. For a "
+            "dict of new names, pass rename=lambda name: names.get(name, name)."
+        ) from None
+
+
+def renamed(rename: Rename | None, name: str) -> str:
+    """Returns the name that `rename` gives, and raises `Error` if it fails to give one."""
+    if rename is None:
+        return name
+    try:
+        result = rename(name)
+    except Exception as cause:
+        raise Error(
+            f"rename raised {cause!r} for {name}, but must give a name. {_REMEDY}"
+        ) from cause
+    if not isinstance(result, str) or not result:
+        raise Error(f"rename gave {result!r} for {name}, but must give a name. {_REMEDY}")
+    return result

@@ -1,1 +1,0 @@
-"""What `HFWriter` does: files laid out by the coordinator, written by all ranks, committed."""

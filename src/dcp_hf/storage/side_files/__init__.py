@@ -1,0 +1,1 @@
+"""This package finds a model's side files."""

@@ -1,0 +1,68 @@
+"""Gets the side files that a model's snapshot in the Hub cache lacks."""
+
+import warnings
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from dcp_hf.errors import Error
+from dcp_hf.names import matches
+from dcp_hf.storage import hub_urls
+from dcp_hf.storage.hub_ids import download, name_in_repo, resolve
+from dcp_hf.storage.remote.hub import HubOrigin
+from dcp_hf.storage.remote.hub_client import HubClient
+from dcp_hf.storage.remote.path import RemotePath
+from dcp_hf.storage.side_files import kinds as kinds
+from dcp_hf.storage.side_files.search import side_files
+
+# What is not fetched before it is known to be a side file.
+_NOT_AT_ONCE = ("*/*", *kinds.TENSOR_FILES, *kinds.EXPORTS, *kinds.BOOKKEEPING)
+
+# The folders of the cache whose doubtful files this process has judged, and those that it kept.
+_judged: dict[Path, list[str]] = {}
+
+
+def fetch_side_files(
+    cached: Path, repo: str, commit: str, options: Mapping[str, Any] | None
+) -> None:
+    """Downloads what a save copies into `cached`, a folder of the cache, and no weights."""
+    if hub_urls.is_offline():
+        return
+    try:
+        client = HubClient(repo, options)
+        remote, files = _on_hub(client, cached, commit)
+        prefix = f"{remote.key}/" if remote.key else ""
+        names = [file.removeprefix(prefix) for file in files if file.startswith(prefix)]
+        download(client, commit, [prefix + n for n in names if not matches(n, _NOT_AT_ONCE)])
+        # Their names alone do not tell these from a copy of the weights.
+        doubtful = {n for n in names if matches(n, _NOT_AT_ONCE) and not kinds.is_never_copied(n)}
+        if not all((cached / name).exists() for name in doubtful):
+            if cached not in _judged:
+                _judged[cached] = [f.name for f in side_files(remote) if f.name in doubtful]
+            download(client, commit, [prefix + name for name in _judged[cached]])
+    except Error as error:
+        # On a cluster that is cut off from the Hub, this must not cost the weights.
+        warnings.warn(f"Only cached side files are saved: {error}", stacklevel=1)
+
+
+def uncached_file(
+    cached: Path, repo: str, commit: str, options: Mapping[str, Any] | None
+) -> RemotePath | None:
+    """Returns the Hub's copy of a file that the cache lacks, or None if there is none to be had.
+
+    It is streamed and not downloaded, since every rank may want it.
+    """
+    if hub_urls.is_offline():
+        return None
+    try:
+        remote, _ = _on_hub(HubClient(repo, options), cached, commit)
+    except Error:
+        return None
+    return remote if remote.exists() else None
+
+
+def _on_hub(client: HubClient, cached: Path, commit: str) -> tuple[RemotePath, list[str]]:
+    """Returns the Hub's counterpart of a path in the cache, and all the files of the commit."""
+    _, files = resolve(client, commit, optional=True)
+    name = name_in_repo(cached, client.repo, commit)
+    return RemotePath(HubOrigin(client, commit, files), name), files

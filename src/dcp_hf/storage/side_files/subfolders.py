@@ -1,0 +1,107 @@
+"""Tells the subfolders that are part of a model from checkpoints, logs and unrelated data."""
+
+import json
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from functools import cached_property
+from pathlib import PurePosixPath
+from typing import Any
+
+from dcp_hf import model_config
+from dcp_hf.errors import Error
+from dcp_hf.names import matches
+from dcp_hf.storage import folder
+from dcp_hf.storage.files import children, read_bytes
+from dcp_hf.storage.remote.path import AnyPath
+from dcp_hf.storage.side_files import kinds as kinds
+from dcp_hf.storage.side_files.weight_copies import Weights, size_of
+
+# Files by which a folder shows that it is a checkpoint of a run, or a conversion.
+_OF_A_CHECKPOINT = (
+    *("trainer_state.json", "optimizer*.pt", "optimizer*.bin", "training_args.bin", ".metadata"),
+    *("*.distcp", "*.gguf", "mp_rank_*", "latest_*.txt", "dcp_hf_layout.json", "consolidated*"),
+    *(f"{folder.WORKSPACE}*", *kinds.RANK_FILES),
+)
+# What loaders read. A run's own `train_config.json` or `train.py` may name its data, which must not
+# be published with the model.
+_CONFIGS = (folder.CONFIG, kinds.TOKENIZER_CONFIG, "*processor_config.json")
+_CODE = ("modeling*.py", "configuration*.py", "*processing*.py", "tokenization*.py")
+_OF_A_PART = (*_CONFIGS, "__init__.py")
+_MEDIA = ("*.png", "*.jpg", "*.jpeg", "*.gif", "*.svg", "*.webp", "*.pdf", "*.mp4", "*.wav")
+
+
+class Subfolders:
+    """The subfolders of one source. Its files are read only if it has a subfolder to judge."""
+
+    def __init__(self, root: AnyPath, config: Mapping[str, Any], weights: Weights) -> None:
+        self._root, self._config, self._weights = root, config, weights
+
+    def is_checkpoint(self, path: AnyPath) -> bool:
+        """Whether the subfolder holds other weights of this model, or a run's records."""
+        name = folder.relative(path, self._root)
+        if any(module == name or module.startswith(f"{name}/") for module in self._modules):
+            return False
+        if matches(path.name, kinds.OTHER_FOLDERS):
+            return True
+        files = {file.name: file for file in children(path) if not file.is_dir()}
+        if any(matches(file.name, _OF_A_CHECKPOINT) for file in children(path)):
+            return True
+        if "adapter_config.json" in files:
+            # Phi-4-multimodal loads its own adapters. Any other was trained on the old weights.
+            return not self._named_by_model(name) and not self._config.get(name.replace("-", "_"))
+        with suppress(Error):
+            if kind := folder.read_config(path).get("model_type"):
+                return any(level.get("model_type") == kind for level in self._levels)
+        tensors = (file for name, file in files.items() if matches(name, kinds.TENSOR_FILES))
+        with suppress(Error, OSError):
+            return any(self._weights.repeated_in(file, size_of(file)) for file in tensors)
+        return False
+
+    def wanted(self, path: AnyPath) -> tuple[str, ...]:
+        """Globs for the files that are copied from a subfolder at the top of the source."""
+        name = path.name
+        if (
+            name == kinds.TEMPLATE_FOLDER
+            or any(module.partition("/")[0] == name for module in self._modules)
+            or any(matches(file.name, _OF_A_PART) for file in children(path))
+            or self._named_by_model(name)
+        ):
+            return ("*",)
+        shown = re.search(rf"(?<![\w/.-])(\./)?{re.escape(name)}/", self._text("README.md"))
+        return _MEDIA if shown else ()
+
+    @property
+    def _levels(self) -> list[Mapping[str, Any]]:
+        return model_config.levels(self._config)
+
+    def _named_by_model(self, name: str) -> bool:
+        """Whether a config gives it as a path, or the model's code opens or imports it."""
+        name = re.escape(name)
+        as_value = rf'(?<!_name_or_path)":\s*"(\./)?{name}["/.]'
+        in_code = rf"""["'](\./)?{name}/|\b(from|import) \.?{name}\b"""
+        return bool(re.search(as_value, self._configs) or re.search(in_code, self._code))
+
+    @cached_property
+    def _modules(self) -> list[str]:
+        """The folders of a sentence-transformers model's modules."""
+        with suppress(ValueError, TypeError, KeyError, RecursionError):
+            modules = json.loads(self._text(kinds.MODULES))
+            return [PurePosixPath(module["path"]).as_posix() for module in modules]
+        return []
+
+    @cached_property
+    def _configs(self) -> str:
+        return self._text(*_CONFIGS)
+
+    @cached_property
+    def _code(self) -> str:
+        return self._text("*.py") if '"auto_map"' in self._configs else self._text(*_CODE)
+
+    def _text(self, *globs: str) -> str:
+        texts = []
+        for file in children(self._root):
+            if matches(file.name, globs):
+                with suppress(Error):
+                    texts.append(read_bytes(file, folder.MAX_CONFIG_BYTES).decode(errors="replace"))
+        return "\n".join(texts)

@@ -1,0 +1,1 @@
+"""A rank's local tensors, described as shards of named whole tensors."""

@@ -1,0 +1,1 @@
+"""The local tensors of a megatron-core model."""

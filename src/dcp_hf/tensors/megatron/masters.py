@@ -1,0 +1,139 @@
+"""Brings an optimizer's master weights in line with parameters that were loaded.
+
+A mixed-precision optimizer copies the parameters when it is built, and each step writes its copies
+back over them. Without this update, the first step after a load would undo the load.
+
+A state dict does not lead to everything that is needed. Only Megatron's distributed optimizer knows
+which range of a parameter its master stands for, and a detached tensor does not refer to its
+parameter. Those are found among the objects that the garbage collector lists.
+"""
+
+import gc
+import sys
+from collections.abc import Iterator, Sequence, Set
+from itertools import chain
+from typing import Any
+
+import torch
+from torch.distributed.tensor import DTensor
+
+from dcp_hf.tensors import transformer_engine
+from dcp_hf.tensors.local import LocalTensor, addressable
+
+# Half of the gap between neighboring FP8 (e4m3) values, and the least one, relative to the peak.
+_FP8_RELATIVE, _FP8_LEAST = 2.0**-4, 2.0**-17
+_WHOLE = slice(None)
+
+
+def update_masters(local_tensors: Sequence[LocalTensor]) -> None:
+    """Updates whatever an optimizer would set the targets' parameters from."""
+    search, quantized = False, []
+    with torch.inference_mode(False), torch.no_grad():
+        for target in local_tensors:
+            parameter = target.tensor if target.parameter is None else target.parameter
+            if getattr(parameter, "main_param_sharded", False):
+                search = True
+            elif (master := getattr(parameter, "main_param", None)) is not None:
+                _update(master, parameter)
+            elif not isinstance(parameter, torch.nn.Parameter) and target.parameter is None:
+                # These are a Megatron model's tensors, but as its state_dict() detaches them.
+                search |= "self_attention.linear_" in target.label
+                if target.staging and transformer_engine.is_quantized(parameter):
+                    quantized.append(parameter)
+        if search:
+            _update_optimizers({_memory(target.tensor) for target in local_tensors})
+        if quantized:
+            _update_initial_values(quantized)
+
+
+def _update_optimizers(loaded: Set[int]) -> None:
+    """Updates the masters that Megatron's optimizers keep of the parameters in `loaded` memory."""
+    if (module := sys.modules.get("megatron.core.optimizer.optimizer")) is None:
+        return
+    kinds = [module.MixedPrecisionOptimizer]
+    for kind in kinds:
+        kinds += kind.__subclasses__()
+    if not (optimizers := _instances(set(kinds))) and gc.get_freeze_count():
+        # The collector lists frozen objects only once they are unfrozen.
+        gc.unfreeze()
+        optimizers = _instances(set(kinds))
+        gc.freeze()
+    for optimizer in optimizers:
+        held = vars(optimizer)
+        for parameter, master in _paired(held, "float16_groups", "fp32_from_float16_groups"):
+            if _memory(parameter) in loaded:
+                _update(master, parameter)
+        masters = dict(_paired(held, "model_float16_groups", "shard_fp32_from_float16_groups"))
+        for parameter, shard in chain(
+            _paired(held, "model_float16_groups", "shard_float16_groups"),
+            _paired(held, "model_fp32_groups", "shard_fp32_groups"),
+        ):
+            if _memory(parameter) in loaded:
+                _update_shard(optimizer, parameter, shard, masters.get(parameter))
+
+
+def _paired(held: dict[str, Any], *names: str) -> Iterator[tuple[Any, ...]]:
+    """Yields the matching entries of two of an optimizer's lists of groups, if it has them."""
+    return zip(*(chain(*held.get(name, ())) for name in names), strict=False)
+
+
+def _update_shard(
+    optimizer: Any, parameter: torch.Tensor, shard: torch.Tensor, master: torch.Tensor | None
+) -> None:
+    """Updates a distributed optimizer's masters for `shard`, this rank's range of `parameter`."""
+    owned = optimizer._get_model_param_range_map(parameter)["param"]
+    elements, inner = slice(owned.start, owned.end), optimizer.optimizer
+    if master is not None:
+        _update(master, parameter, elements)
+        shard = master
+    if (offloaded := getattr(inner, "param_to_inner_param", None)) is not None:
+        _update(offloaded[shard], parameter, elements)
+        return
+    # A precision-aware Adam may keep only the bits that bf16 lacks, which cannot undo a load.
+    state = inner.state.get(shard, {}).get("master_param")
+    if state is not None and state.is_floating_point():
+        state = inner.get_unscaled_state(shard, "master_param")
+        _update(state, parameter, elements)
+        inner.set_scaled_state(shard, "master_param", state)
+
+
+def _update_initial_values(tensors: Sequence[torch.Tensor]) -> None:
+    """Updates the values that Transformer Engine keeps for an optimizer that is yet to be built."""
+    loaded = {_memory(tensor) for tensor in tensors}
+    for parameter in _instances({DTensor, *map(type, tensors)}):
+        if (initial := getattr(parameter, "_high_precision_init_val", None)) is not None:
+            local = getattr(parameter, "_local_tensor", parameter)
+            if _memory(local) in loaded:
+                _update(initial, local)
+
+
+def _update(master: torch.Tensor, parameter: torch.Tensor, elements: slice = _WHOLE) -> None:
+    """Sets the master to the parameter's `elements`, unless it already rounds to them.
+
+    Such a master is left alone because it may have just come from the optimizer's own checkpoint,
+    with more bits than the parameter has.
+    """
+    if not master.untyped_storage().nbytes():
+        return
+    quantized = transformer_engine.is_quantized(parameter)
+    values = transformer_engine.dequantized(parameter)[0] if quantized else parameter.detach()
+    values = values.reshape(-1)[elements].view_as(master).to(master.device)
+    if not quantized:
+        torch.where(master.to(values.dtype) == values, master, values.to(master.dtype), out=master)
+    elif not torch.allclose(
+        master.float(), values, rtol=_FP8_RELATIVE, atol=_FP8_LEAST * float(values.abs().max())
+    ):
+        master.copy_(values)
+
+
+def _memory(tensor: Any) -> int:
+    """Returns an address that a parameter shares with its detached aliases and its views."""
+    if transformer_engine.is_quantized(tensor):
+        buffers = (getattr(tensor, name, None) for name in ("_data", "_rowwise_data"))
+        return next((each.data_ptr() for each in buffers if each is not None), id(tensor))
+    return tensor.untyped_storage().data_ptr() if addressable(tensor) else id(tensor)
+
+
+def _instances(kinds: Set[type]) -> list[Any]:
+    """Returns the live objects of exactly those types."""
+    return [each for each in gc.get_objects() if type(each) in kinds]

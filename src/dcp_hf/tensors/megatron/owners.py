@@ -1,0 +1,64 @@
+"""Traces the tensors of a sharded state dict back to the parameters and buffers that own them."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+import torch
+
+from dcp_hf.errors import Error
+from dcp_hf.pieces import Shape
+from dcp_hf.tensors.local import addressable
+
+
+@dataclass(frozen=True)
+class Owner:
+    """An attribute of a module, or a view of one.
+
+    It is looked up at each use, because `to`, `to_empty` and DDP replace tensors or their data.
+    """
+
+    module: torch.nn.Module
+    attribute: str
+    # Shape, strides and offset within the attribute, for a parameter that is stored in parts.
+    view: tuple[Shape, Shape, int] | None = None
+
+    def tensor(self) -> torch.Tensor:
+        # A cast of the model narrows the router's bias, which Megatron widens again before use.
+        if widen := getattr(self.module, "_maintain_float32_expert_bias", None):
+            widen()
+        whole: torch.Tensor = getattr(self.module, self.attribute)
+        if self.view is None:
+            return whole
+        shape, strides, offset = self.view
+        return whole.detach().as_strided(shape, strides, whole.storage_offset() + offset)
+
+
+class Owners:
+    def __init__(self, chunks: Iterable[torch.nn.Module]) -> None:
+        self._held = [
+            (tensor, Owner(module, attribute))
+            for chunk in chunks
+            for module in chunk.modules()
+            for attribute, tensor in _own_tensors(module)
+        ]
+        self._by_identity = {id(tensor): owner for tensor, owner in self._held}
+
+    def find(self, key: str, data: torch.Tensor) -> Owner:
+        if owner := self._by_identity.get(id(data)):
+            return owner
+        for tensor, owner in self._held if addressable(data) else ():
+            if addressable(tensor) and tensor.untyped_storage() is data.untyped_storage():
+                offset = int(data.storage_offset() - tensor.storage_offset())
+                if tensor.is_contiguous() and 0 <= offset < tensor.numel():
+                    view = (tuple(data.shape), data.stride(), offset)
+                    return Owner(owner.module, owner.attribute, view)
+        raise Error(
+            f"{key} in sharded_state_dict() is not the memory of a parameter or buffer of the "
+            "model, so what is loaded into it would be lost, and what is saved from it stale. Make "
+            "the dict anew, do without FSDP, and have custom modules hand out their parameters."
+        )
+
+
+def _own_tensors(module: torch.nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
+    for held in (module._parameters, module._buffers):
+        yield from ((name, tensor) for name, tensor in held.items() if tensor is not None)

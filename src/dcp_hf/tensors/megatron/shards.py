@@ -1,0 +1,164 @@
+"""The adapter for megatron-core's `ShardedTensor` and `ShardedTensorFactory`.
+
+Megatron spells one weight in several ways. All become one *global name*, with the layer and the
+expert in the name and with gate and up as the two halves of `linear_fc1`:
+
+    decoder.layers.mlp.experts.experts.linear_fc1.weight        layer and expert as leading axes
+    decoder.layers.3.mlp.experts.experts.linear_fc1.weight      expert as a leading axis
+    decoder.layers.3.mlp.experts.experts.5.linear_fc1.weight_v  the second half, on its own
+    decoder.layers.3.mlp.experts.experts.5.linear_fc1.weight    the global name
+"""
+
+import re
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from itertools import product
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+
+from dcp_hf.errors import Error
+from dcp_hf.pieces import Shape, Window, contiguous_strides
+from dcp_hf.requirements import check_version
+from dcp_hf.tensors.local import LocalTensor, Shard, Staging, memory_of
+from dcp_hf.tensors.megatron.loaded_rows import loaded_rows
+
+_UNNUMBERED = re.compile(r"(?:(?<=\blayers\.)|(?<=\bexperts\.experts\.))(?![0-9]+\.)")
+_GLU_HALF = re.compile(r"(.*\.linear_fc1\.(?:weight|bias))_([wv])")
+
+
+def is_sharded(value: object) -> bool:
+    """Whether `value` is one of Megatron's descriptions of a weight."""
+    return _is_tensor(value) or (hasattr(value, "build_fn") and hasattr(value, "merge_fn"))
+
+
+def is_bookkeeping(key: str, value: object) -> bool:
+    """Whether a state-dict entry is Megatron's or Transformer Engine's state, and not a weight."""
+    return (
+        key.endswith("_extra_state")
+        or type(value).__name__ == "LocalNonpersistentObject"
+        or (hasattr(value, "unique_key") and not is_sharded(value))
+    )
+
+
+def check_unpadded(part: Any) -> None:
+    """The attribute is no field of the dataclass, and so is lost on a copy."""
+    if getattr(part, "gtp_pad_length", 0):
+        raise Error(
+            f"{part.key} is padded within each tensor-parallel slice, which cannot be mapped: "
+            "choose a gtp_weight_remat_size that needs no padding."
+        )
+
+
+def from_megatron(entry: Any, tensor: object, parameter: torch.Tensor | None = None) -> LocalTensor:
+    """Returns the shards that `entry` describes, as held in `tensor`, a view of `parameter`."""
+    check_version("megatron.core")
+    if not isinstance(tensor, torch.Tensor):
+        raise Error(f"{entry.key} has no data: pass the dict as sharded_state_dict() returns it.")
+    if parameter is None:
+        parameter = tensor if tensor._base is None else tensor._base
+    shards, staging = _described(entry, tensor)
+    return LocalTensor(entry.key, tensor, shards, staging, parameter, loaded_rows(parameter))
+
+
+def _described(entry: Any, tensor: torch.Tensor) -> tuple[list[Shard], Staging | None]:
+    strides, staging = memory_of(entry.key, tensor)
+    if _is_tensor(entry):
+        if tuple(entry.local_shape) != tensor.shape:
+            raise Error(f"{entry.key} has changed shape since its state dict was made: make anew.")
+        return list(_shards(entry, strides, 0, 0)), staging
+
+    # Splitting a meta tensor shows the geometry, and whether the parts are views, at no cost.
+    probe = torch.empty_strided(tensor.shape, strides, dtype=tensor.dtype, device="meta")
+    parts = _tensors(replace(entry, data=probe).build())
+    if all(part.data.untyped_storage() is probe.untyped_storage() for part in parts):
+        shards = [
+            shard
+            for part in parts
+            for shard in _shards(part, part.data.stride(), part.data.storage_offset(), 0)
+        ]
+        return shards, staging
+
+    shards = [
+        shard
+        for slot, part in enumerate(parts)
+        for shard in _shards(part, contiguous_strides(part.local_shape), 0, slot)
+    ]
+    shapes = [tuple(part.local_shape) for part in parts]
+
+    def split() -> list[torch.Tensor]:
+        plain = staging.split()[0] if staging else tensor.detach()
+        built = _tensors(replace(entry, data=plain).build())
+        return [part.data.contiguous() for part in built]
+
+    def merge(slots: list[torch.Tensor]) -> None:
+        filled = iter(slots)
+        nested = _map(replace(entry, data=probe).build(), lambda _: next(filled))
+        merged = entry.merge_fn(nested)
+        if staging:
+            staging.merge([merged.contiguous()])
+        else:
+            tensor.copy_(merged)
+
+    lossy = bool(staging and staging.lossy)
+    return shards, Staging(shapes, split, merge, lossy)
+
+
+def stored_shards(
+    key: str, whole: Shape, start: Shape, shape: Shape, strides: Shape, offset: int
+) -> Iterator[Shard]:
+    """For a chunk of Megatron's own checkpoint, which has the leading axes in its shape."""
+    part = SimpleNamespace(
+        key=key, prepend_axis_num=0, global_shape=whole, global_offset=start, local_shape=shape
+    )
+    return _shards(part, strides, offset, 0)
+
+
+def _shards(part: Any, strides: Sequence[int], offset: int, slot: int) -> Iterator[Shard]:
+    """One shard for each layer and expert that a `ShardedTensor` spans."""
+    if getattr(part, "flattened_range", None) is not None:
+        raise Error(f"{part.key} is flattened optimizer state: pass the model's weights only.")
+    check_unpadded(part)
+    key: str = part.key
+    sizes = (1,) * part.prepend_axis_num + tuple(part.local_shape)
+    strides = (0,) * part.prepend_axis_num + tuple(strides)
+    # Megatron-Bridge's one adapter for a rank's grouped experts has their key, but not their axis.
+    segments = _UNNUMBERED.split(key, part.prepend_axis_num or -1 if ".adapter." in key else 0)
+    numbered = len(segments) - 1
+    if len(sizes) <= numbered or numbered < part.prepend_axis_num:
+        segments, numbered = [key], 0
+
+    shape, start = list(part.global_shape[numbered:]), list(part.global_offset[numbered:])
+    if half := _GLU_HALF.fullmatch(key):
+        segments[-1] = segments[-1][:-2]
+        start[0] += shape[0] if half[2] == "v" else 0
+        shape[0] *= 2
+    for index in product(*map(range, sizes[:numbered])):
+        numbers = [f"{part.global_offset[axis] + at}." for axis, at in enumerate(index)]
+        name = "".join(a + b for a, b in zip(segments, [*numbers, ""], strict=True))
+        at = offset + sum(i * stride for i, stride in zip(index, strides, strict=False))
+        yield Shard(
+            name, tuple(shape), Window.box(start, sizes[numbered:], strides[numbered:], at), slot
+        )
+
+
+def _is_tensor(value: object) -> bool:
+    return hasattr(value, "prepend_axis_num") and hasattr(value, "global_offset")
+
+
+def _tensors(built: Any) -> list[Any]:
+    found: list[Any] = []
+    _map(built, found.append)
+    return found
+
+
+def _map(built: Any, visit: Callable[[Any], object]) -> Any:
+    """A factory's nested output in the form that its `merge_fn` takes."""
+    if isinstance(built, dict):
+        return {key: _map(value, visit) for key, value in built.items()}
+    if isinstance(built, list | tuple):
+        return [_map(value, visit) for value in built]
+    if _is_tensor(built):
+        return visit(built)
+    return built.unwrap() if hasattr(built, "unwrap") else built
