@@ -16,6 +16,7 @@ from hypothesis import strategies as st
 
 import dcp_hf
 from dcp_hf.storage.stores import objects
+from dcp_hf.storage.stores import store as interface
 from harness import stores, worlds
 from harness.proxy import proxied
 from tests.support import models
@@ -103,7 +104,7 @@ class Parted(objects.ObjectStore):
     def complete(self, name, upload, receipts):
         *parts, last = map(self.read, receipts)
         assert all(len(part) >= self.part_sizes.least for part in parts)
-        assert len(receipts) <= objects.MAX_PARTS
+        assert len(receipts) <= interface.MAX_PARTS
         assert not self.part_sizes.uniform or len(set(map(len, parts))) == 1
         self.put(name, b"".join([*parts, last]))
 
@@ -115,10 +116,10 @@ class Parted(objects.ObjectStore):
 @given(jobs(), st.integers(8, 600), st.integers(1, 3), st.booleans())
 def test_any_cut_gives_parts_that_s3_accepts(job, least, factor, uniform):
     tensors, states, hosts, options = job
-    sizes = objects.PartSizes(least, least * factor, uniform)
+    sizes = interface.PartSizes(least, least * factor, uniform)
     with (
         tempfile.TemporaryDirectory(dir="/dev/shm") as folder,
-        mock.patch.object(objects, "MAX_PARTS", 20),
+        mock.patch.object(interface, "MAX_PARTS", 20),
         mock.patch("dcp_hf.dcp.writer.open_store") as opened,
     ):
         opened.return_value = Parted(dcp_hf.storage.urls.connect(f"file://{folder}"), sizes)

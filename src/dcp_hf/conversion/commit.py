@@ -30,8 +30,7 @@ from dcp_hf.storage.folder import CONFIG, encode_json, names_inside
 from dcp_hf.storage.record import RECORD
 from dcp_hf.storage.side_files import kinds
 from dcp_hf.storage.side_files.search import SideFile
-from dcp_hf.storage.stores.objects import Needs, ObjectStore, preflight
-from dcp_hf.storage.stores.store import Blocks, Entry, Store
+from dcp_hf.storage.stores.store import Blocks, Entry, Needs, Store
 
 WORKSPACE = folder.CONVERSION_WORKSPACE
 _PLANNED = "planned.json"
@@ -77,7 +76,7 @@ class Commit:
 
         with (
             new_workspace(store, WORKSPACE, several_hosts=False) as self.workspace,
-            preflight(store, self.workspace.name, Needs(reads=True, multipart=True)),
+            store.preflight(self.workspace.name, Needs(reads=True, multipart=True)),
         ):
             tops = {name.partition("/")[0] for name in (*record.files, manifest.NAME)}
             check_nothing_to_remove(store, self.workspace, tops & before.keys())
@@ -236,7 +235,7 @@ def write_file(
             workspace.check_now_and_then(store)
             yield block
 
-    if not isinstance(store, ObjectStore):
+    if not store.conditional_writes:
         # Here an old file is gone as soon as the new one is opened.
         workspace.check(store)
     try:

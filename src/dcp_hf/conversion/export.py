@@ -30,7 +30,6 @@ from dcp_hf.storage.options import own_rank, progress_bar, world_size
 from dcp_hf.storage.report import Report
 from dcp_hf.storage.side_files.kinds import DESCRIBING
 from dcp_hf.storage.side_files.search import side_files
-from dcp_hf.storage.stores.posix import PosixStore
 from dcp_hf.storage.stores.store import Store
 from dcp_hf.storage.threads import share_out
 
@@ -53,7 +52,7 @@ class Outward:
     def __init__(self, checkpoint: Checkpoint, stack: Framework, store: Store, budget: int) -> None:
         self._checkpoint, self._stack, self._store = checkpoint, stack, store
         # A store may hold as much again, for the parts that it has in flight.
-        self._budget = budget if isinstance(store, PosixStore) else budget // 2
+        self._budget = budget if store.is_local else budget // 2
         self._files = stack.files()
         self._own = self._files[own_rank() :: world_size()]
         self._commit: Commit | None = None
@@ -136,7 +135,7 @@ class Outward:
     ) -> tuple[dict[str, int], int, int]:
         """The files' sizes, and the bytes and requests that reading them took."""
         sizes, transfers, lock = {}, list[TensorReader](), threading.Lock()
-        local = isinstance(self._store, PosixStore) and isinstance(self._checkpoint.folder, Path)
+        local = self._store.is_local and isinstance(self._checkpoint.folder, Path)
         threads = max(1, min(_FILES if local else 1, len(self._own), self._budget // _FILE_SHARE))
 
         def blocks(streamer: Streamer, segments: list[Segment]) -> Iterator[bytes | memoryview]:

@@ -15,7 +15,6 @@ from dcp_hf.pieces import Window
 from dcp_hf.planners.save.chunks import WriteChunk, sweep
 from dcp_hf.planners.save.write_plan import Part, StagedChunks
 from dcp_hf.storage.commit.workspace import Workspace
-from dcp_hf.storage.stores.objects import ObjectStore
 from dcp_hf.storage.stores.store import Store
 from dcp_hf.storage.threads import share_out
 
@@ -49,7 +48,7 @@ class Assembly:
         for waiting in (False, True):
             batch = [part for part in parts if bool(part.suppliers) == waiting]
             workspace.wait_for(store, {rank for part in batch for rank in part.suppliers})
-            if isinstance(store, ObjectStore):
+            if store.part_sizes:
                 share_out(batch, partial(self._upload, store, uploads), store.in_flight)
                 continue
             for part in batch:
@@ -63,9 +62,8 @@ class Assembly:
                 for supplier in part.suppliers:
                     workspace.drop_staged(store, workspace.parcel(supplier, part.file))
 
-    def _upload(
-        self, store: ObjectStore, uploads: Mapping[int, str], parts: Iterator[Part]
-    ) -> None:
+    def _upload(self, store: Store, uploads: Mapping[int, str], parts: Iterator[Part]) -> None:
+        assert store.part_sizes is not None
         buffer = bytearray()
         for part in parts:
             self._workspace.check_now_and_then(store)

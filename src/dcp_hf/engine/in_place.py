@@ -11,7 +11,8 @@ from dcp_hf.pieces import Window
 from dcp_hf.planners.save.chunks import WriteChunk
 from dcp_hf.planners.save.write_plan import InPlaceWrite
 from dcp_hf.storage.commit.workspace import Workspace
-from dcp_hf.storage.stores.posix import PosixStore, start_writeback
+from dcp_hf.storage.stores.posix import start_writeback
+from dcp_hf.storage.stores.store import Store
 from dcp_hf.storage.threads import share_out
 
 # For shorter runs, a call each costs more than mapping the file does.
@@ -21,7 +22,7 @@ _HUGE_PAGE = 2 << 20
 
 
 def write_in_place(
-    store: PosixStore,
+    store: Store,
     workspace: Workspace,
     patches: Sequence[InPlaceWrite],
     names: Mapping[int, str],
@@ -47,7 +48,7 @@ def write_in_place(
 
 
 def _while_running(
-    tiles: Iterator[tuple[WriteChunk, Window]], store: PosixStore, workspace: Workspace
+    tiles: Iterator[tuple[WriteChunk, Window]], store: Store, workspace: Workspace
 ) -> Iterator[tuple[WriteChunk, Window]]:
     for tile in tiles:
         workspace.check_now_and_then(store)

@@ -26,9 +26,7 @@ from dcp_hf.storage.commit.workspace import Stopped, Workspace
 from dcp_hf.storage.report import Report
 from dcp_hf.storage.side_files.kinds import DESCRIBING
 from dcp_hf.storage.side_files.search import SideFile, without_repeated_special_tokens
-from dcp_hf.storage.stores.objects import Needs, ObjectStore, preflight
-from dcp_hf.storage.stores.posix import PosixStore
-from dcp_hf.storage.stores.store import Store
+from dcp_hf.storage.stores.store import Needs, Store
 from dcp_hf.storage.wire import packed, unpacked
 
 
@@ -73,12 +71,12 @@ class Coordinator:
         store, lora, several_hosts = self._store, self._template.lora, self._several_hosts
         kind = AdapterCommit if lora.alone else Commit
         commit = self._commit = kind(store, overwrite=overwrite, several_hosts=several_hosts)
-        if isinstance(store, PosixStore):
+        if store.is_local:
             # If DCP never calls `finish`, as when another rank dies, nothing else clears up. A
             # remote store needs new threads, which Python refuses by then.
             atexit.register(self._abort_at_exit)
         workspace, mappable = commit.workspace, not several_hosts
-        sizes = store.part_sizes if isinstance(store, ObjectStore) else None
+        sizes = store.part_sizes
         try:
             destination = Destination(limit, workspace.abilities.seeks, sizes)
             schedule = self._schedule = self._scheduler.schedule(destination)
@@ -99,18 +97,18 @@ class Coordinator:
             # What is staged is read back, and what waits in the workspace is copied from there.
             copies = lora.alone or any(not isinstance(file.content, bytes) for file in side_files)
             reads = copies or any(schedule.roster.bits.values())
-            with preflight(store, workspace.name, Needs(reads, commit.removes, bool(in_parts))):
+            with store.preflight(workspace.name, Needs(reads, commit.removes, bool(in_parts))):
                 if isinstance(commit, AdapterCommit):
                     commit.begin(schedule.config)
                 else:
                     amend = self._template.generation_config
                     loaded = self._template.config_read_from(store.label)
                     commit.begin(self._config, side_files, amend, loaded)
-                if isinstance(store, PosixStore):
+                if store.is_local:
                     for name, file in zip(names, schedule.files, strict=True):
                         if file.in_place:
                             mappable &= store.reserve(workspace.shard(name), file.header, file.size)
-                elif isinstance(store, ObjectStore):
+                elif store.part_sizes:
 
                     def begin_upload(file: int) -> None:
                         self._uploads[file] = store.begin_upload(names[file], workspace.parts)
@@ -169,7 +167,7 @@ class Coordinator:
 
     def _can_stage_locally(self, workspace: Workspace) -> bool:
         """Tells whether the folder is on a mount without seeks, and all ranks share local disks."""
-        mount = isinstance(self._store, PosixStore) and not workspace.abilities.seeks
+        mount = self._store.is_local and not workspace.abilities.seeks
         return mount and not self._several_hosts and len({bid.view for bid in self._bids}) == 1
 
     def _remove_local(self) -> None:
@@ -190,10 +188,10 @@ class Coordinator:
 
     def _close_files(self, outcomes: Sequence[Outcome]) -> None:
         store = self._store
-        if isinstance(store, PosixStore) and not self._several_hosts:
+        if store.is_local and not self._several_hosts:
             in_place = (name for name, file in self._files.items() if file.in_place)
             store.sync_files(map(self._commit.workspace.shard, in_place))
-        elif isinstance(store, ObjectStore):
+        elif store.part_sizes:
             receipts: defaultdict[int, list[str]] = defaultdict(list)
             for (file, _), receipt in sorted(r for each in outcomes for r in each.receipts.items()):
                 receipts[file].append(receipt)
@@ -209,7 +207,7 @@ class Coordinator:
 
     def _abort(self) -> None:
         atexit.unregister(self._abort_at_exit)
-        if isinstance(store := self._store, ObjectStore):
+        if (store := self._store).part_sizes:
             with suppress(OSError):
                 store.each(lambda n: store.abort(self._names[n], self._uploads[n]), self._uploads)
         self._remove_local()

@@ -20,7 +20,6 @@ from dcp_hf.storage.commit.takeover import new_workspace, overtaken, take_over
 from dcp_hf.storage.commit.write_once import check_nothing_to_remove, tidy_up
 from dcp_hf.storage.folder import CONFIG, WORKSPACE, encode_json
 from dcp_hf.storage.record import ADAPTER_RECORD, RECORD, Record
-from dcp_hf.storage.stores.posix import PosixStore
 from dcp_hf.storage.stores.store import Store
 
 _PICKLED = "adapter_model.bin"
@@ -45,7 +44,7 @@ class AdapterCommit:
             for each in others:
                 each.clear(self.workspace)
             self._direct = False
-            if isinstance(store, PosixStore) and not self.workspace.abilities.renames_small:
+            if store.is_local and not self.workspace.abilities.renames_small:
                 self._direct = not (held := store.list().keys() & _FILES)
                 check_nothing_to_remove(store, self.workspace, held)
 

@@ -49,7 +49,6 @@ from dcp_hf.storage.header import MAX_HEADER_BYTES
 from dcp_hf.storage.record import ADAPTER_RECORD, RECORD, Record
 from dcp_hf.storage.side_files.kinds import is_read_by_loaders, is_tokenizer
 from dcp_hf.storage.side_files.search import SideFile
-from dcp_hf.storage.stores.objects import ObjectStore
 from dcp_hf.storage.stores.store import Entry, Store
 
 
@@ -134,7 +133,7 @@ class Commit:
         created += [INDEX] * (indexing and INDEX not in old.entries)
         store.together(
             lambda: self._leftovers.declare(created),
-            *([lambda: workspace.start(store)] if isinstance(store, ObjectStore) else []),
+            *([lambda: workspace.start(store)] if store.conditional_writes else []),
         )
         if indexing:
             index = {"metadata": {PROVISIONAL: workspace.name}, "weight_map": self._old_map()}
@@ -210,7 +209,7 @@ class Commit:
 
     def _clear_away(self, others: list[Leftovers]) -> None:
         store, workspace = self._store, self.workspace
-        if not isinstance(store, ObjectStore):
+        if not store.conditional_writes:
             # Here no write is conditional, and another save may have begun, or ended, just now.
             names = take_over(store, workspace, WORKSPACE, self._old.entries)
             self._look()
@@ -268,7 +267,7 @@ class Commit:
 
     def _check_running(self) -> None:
         """Comes between staging an index and publishing it, unless the write is conditional."""
-        if not isinstance(self._store, ObjectStore):
+        if not self._store.conditional_writes:
             self.workspace.check(self._store)
 
     def _commit(self) -> None:

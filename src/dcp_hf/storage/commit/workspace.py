@@ -91,8 +91,8 @@ class Workspace:
         return f"{self.name}/parts"
 
     def start(self, store: Store) -> None:
-        if isinstance(store, PosixStore) and self.abilities.renames_small:
-            store.make_folder(store.root / self.name / _REMOVED)
+        if self.abilities.renames_small:
+            store.make_folder(f"{self.name}/{_REMOVED}")
         store.put(f"{self.name}/{RUNNING}", b"")
 
     def stop(self, store: Store) -> None:
@@ -126,7 +126,7 @@ class Workspace:
         """Frees the space of a staged file that no rank needs any more."""
         if self.local or self.abilities.deletes:
             self._staging(store).remove(name)
-        elif isinstance(store, PosixStore):
+        elif store.is_local:
             store.empty(name)
 
     def use_renames(self, store: Store) -> bool:
@@ -134,14 +134,14 @@ class Workspace:
 
         Returns whether the save now has renames.
         """
-        if isinstance(store, PosixStore):
+        if store.is_local:
             self.abilities = self.abilities._replace(renames=self.abilities.renames_small)
         return self.abilities.renames
 
     def revoke(self, store: Store) -> None:
         """Stops another save, should it be alive, from changing the folder any further."""
         self.stop(store)
-        if isinstance(store, PosixStore):
+        if store.is_local:
             if self.abilities.deletes:
                 store.remove_folder(f"{self.name}/{_REMOVED}")
             if not self.abilities.seeks:
@@ -153,7 +153,7 @@ class Workspace:
 
     def remove(self, store: Store, names: Iterable[str]) -> None:
         """Removes files of the folder. Where they can be renamed, it fails once `revoked`."""
-        if isinstance(store, PosixStore) and self.abilities.renames_small:
+        if self.abilities.renames_small:
             for name in (names := list(names)):
                 if self.abilities.renames or not matches(name, _WEIGHTS):
                     store.move_into(name, f"{self.name}/{_REMOVED}")
@@ -195,7 +195,7 @@ class Workspace:
             self.roster.pauses(),
         )
         # A rank that is cut off from a remote store keeps trying, and cannot say so there.
-        remote = not (isinstance(store, PosixStore) or store.label.startswith("memory://"))
+        remote = store.is_remote
         arrival = ARRIVAL_SECONDS + outages.LONGEST_SECONDS * remote
         waited, checked = 0.0, time.monotonic()
         while watch.pending:

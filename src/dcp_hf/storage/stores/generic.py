@@ -12,6 +12,7 @@ class FsspecStore(Store):
 
     def __init__(self, remote: Remote) -> None:
         self._remote, self._filesystem, self.label = remote, remote.filesystem, remote.label
+        self.is_remote = remote.protocol != "memory"
 
     def list(self, folder: str = "") -> dict[str, Entry]:
         path = self._path(folder)

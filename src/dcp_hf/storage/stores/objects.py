@@ -2,12 +2,14 @@
 
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, nullcontext, suppress
-from typing import NamedTuple, TypeVar
+from contextlib import suppress
+from typing import TypeVar
 
 from dcp_hf.storage.faults import Interrupted
 from dcp_hf.storage.stores.generic import FsspecStore
-from dcp_hf.storage.stores.store import Abilities, Blocks, Store
+from dcp_hf.storage.stores.store import Abilities, Blocks
+from dcp_hf.storage.stores.store import Needs as Needs
+from dcp_hf.storage.stores.store import PartSizes as PartSizes
 from dcp_hf.storage.threads import share_out
 from dcp_hf.storage.urls import Remote
 
@@ -15,7 +17,6 @@ _Result = TypeVar("_Result")
 
 # S3's limits. GCS has none, but a smaller part would cost it more in requests than it saves.
 MIN_PART = 5 << 20
-MAX_PARTS = 10_000
 # Larger parts upload no faster, and a connection carries about 85 MB/s.
 _BEST_PART = 16 << 20
 _MAX_IN_FLIGHT = 16
@@ -23,26 +24,6 @@ _MAX_IN_FLIGHT = 16
 # the client's own retries, and for a link as slow as this.
 GRACE_SECONDS = 90
 _SLOWEST_BYTES_PER_SECOND = 100_000
-
-
-class PartSizes(NamedTuple):
-    least: int
-    best: int
-    # Whether all parts but the last must have one size, as on R2.
-    uniform: bool = False
-
-    def for_file(self, size: int) -> "PartSizes":
-        """In multiples of 8, so that a part can end between any two elements."""
-        least = -(-max(self.least, size // (MAX_PARTS - 1) + 1) // 8) * 8
-        return self._replace(least=least, best=max(least, self.best) // 8 * 8)
-
-
-class Needs(NamedTuple):
-    """What a save will ask of the store after its first weights have been uploaded."""
-
-    reads: bool = False
-    removes: bool = False
-    multipart: bool = False
 
 
 def part_sizes(budget: int) -> PartSizes:
@@ -53,6 +34,8 @@ class ObjectStore(FsspecStore):
     """Any rank may send a part of an upload that another has begun."""
 
     concurrency = 32
+    conditional_writes = True
+    part_sizes: PartSizes
 
     def __init__(self, remote: Remote, budget: int) -> None:
         super().__init__(remote)
@@ -60,27 +43,6 @@ class ObjectStore(FsspecStore):
         self.part_sizes = part_sizes(budget)._replace(uniform=uniform)
         # A part is held again as what was staged for it, and twice by the client.
         self.in_flight = max(1, min(_MAX_IN_FLIGHT, budget // (4 * self.part_sizes.best)))
-
-    @abstractmethod
-    def begin_upload(self, name: str, scratch: str) -> str:
-        """What identifies the upload. The store may keep its parts in the folder `scratch`."""
-
-    @abstractmethod
-    def put_part(self, name: str, upload: str, number: int, data: bytearray | memoryview) -> str:
-        """Numbers start at 1. Returns the part's receipt."""
-
-    @abstractmethod
-    def complete(self, name: str, upload: str, receipts: Sequence[str]) -> None: ...
-
-    def abort(self, name: str, upload: str) -> None:
-        """Parts that are kept in `scratch` go with that folder."""
-
-    def preflight(self, scratch: str, needs: Needs) -> AbstractContextManager[None]:
-        """Tests the store in the folder `scratch` while the block runs, so that it costs no time.
-
-        The block's end raises `Error` if the store or the credentials cannot meet the needs.
-        """
-        return nullcontext()
 
     @abstractmethod
     def _swap(self, name: str, content: bytes, version: str | None) -> str: ...
@@ -137,11 +99,6 @@ class ObjectStore(FsspecStore):
             if entry or version:
                 raise FileExistsError(name) from None
             raise
-
-
-def preflight(store: Store, scratch: str, needs: Needs) -> AbstractContextManager[None]:
-    """Is `ObjectStore.preflight` for any store. A file system has been tested by its `probe`."""
-    return store.preflight(scratch, needs) if isinstance(store, ObjectStore) else nullcontext()
 
 
 def deadline(size: int = _BEST_PART) -> float:

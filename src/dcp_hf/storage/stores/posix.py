@@ -31,6 +31,8 @@ _PASSES = 3
 
 
 class PosixStore(Store):
+    is_local, is_remote = True, False
+
     def __init__(self, root: Path, label: str = "") -> None:
         self.root, self.label = root, label or str(root)
 
@@ -101,7 +103,7 @@ class PosixStore(Store):
         # In a mounted bucket a folder goes with its last file, which another rank may be removing.
         for _ in range(_PASSES):
             with suppress(FileNotFoundError):
-                self.make_folder(path.parent)
+                self._make_folder(path.parent)
                 return path.open("xb")
         return path.open("xb")
 
@@ -182,7 +184,7 @@ class PosixStore(Store):
             os.close(os.open(self._inside(name), os.O_WRONLY | os.O_TRUNC | os.O_NOFOLLOW))
 
     def rename(self, name: str, new: str) -> None:
-        self.make_folder(self._inside(new).parent)
+        self._make_folder(self._inside(new).parent)
         self._inside(name).replace(self.root / new)
 
     def sync(self, folder: str = "") -> None:
@@ -194,9 +196,12 @@ class PosixStore(Store):
             with self.opened(name) as descriptor:
                 os.fsync(descriptor)
 
-    def make_folder(self, path: Path) -> None:
+    def make_folder(self, name: str) -> None:
+        self._make_folder(self.root / name)
+
+    def _make_folder(self, path: Path) -> None:
         if not path.is_dir():
-            self.make_folder(path.parent)
+            self._make_folder(path.parent)
             try:
                 path.mkdir()
             except FileExistsError:

@@ -2,8 +2,8 @@
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Set
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Sequence, Set
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import NamedTuple, TypeVar
 
 from dcp_hf.errors import Error
@@ -19,6 +19,7 @@ _UNSENDABLE = re.compile("[\x00-\x1f\ud800-\udfff]")
 # Gives a file's content from its start. Each block lasts until the next is asked for.
 Blocks = Callable[[], Iterable[bytes | memoryview]]
 BLOCK_BYTES = 8 << 20
+MAX_PARTS = 10_000
 
 
 class Abilities(NamedTuple):
@@ -43,6 +44,26 @@ class Entry(NamedTuple):
     modified: int = 0
 
 
+class PartSizes(NamedTuple):
+    least: int
+    best: int
+    # Whether all parts but the last must have one size, as on R2.
+    uniform: bool = False
+
+    def for_file(self, size: int) -> "PartSizes":
+        """In multiples of 8, so that a part can end between any two elements."""
+        least = -(-max(self.least, size // (MAX_PARTS - 1) + 1) // 8) * 8
+        return self._replace(least=least, best=max(least, self.best) // 8 * 8)
+
+
+class Needs(NamedTuple):
+    """What a save will ask of the store after its first weights have been uploaded."""
+
+    reads: bool = False
+    removes: bool = False
+    multipart: bool = False
+
+
 class Store(ABC):
     """Names are relative, with `/` between their parts. Failures raise `OSError`."""
 
@@ -50,6 +71,16 @@ class Store(ABC):
     label: str
     # How many small requests are worth having in flight.
     concurrency = 1
+    # Whether it is a folder on a disk or a mount.
+    is_local = False
+    # Whether it is behind a network, and so may have outages.
+    is_remote = True
+    # Whether a write is atomic, and can be made conditional on the file's version.
+    conditional_writes = False
+    # The sizes of an upload's parts, which any rank may send. None without multipart uploads.
+    part_sizes: PartSizes | None = None
+    # How many parts one rank uploads at a time.
+    in_flight = 1
 
     @abstractmethod
     def list(self, folder: str = "") -> dict[str, Entry]:
@@ -132,6 +163,49 @@ class Store(ABC):
         """
         self.put(name, content)
         return None
+
+    def make_folder(self, name: str) -> None:  # noqa: B027
+        """Makes a folder with its parents, in a store that has empty folders."""
+
+    def empty(self, name: str) -> None:  # noqa: B027
+        """Frees the space of a file that cannot be removed, if the store lets it be overwritten."""
+
+    def move_into(self, name: str, folder: str) -> None:
+        """Moves a file, if it is there, into `folder`. Needs `Abilities.renames_small`."""
+        raise NotImplementedError
+
+    def reserve(self, name: str, header: bytes, size: int) -> bool:
+        """Makes a file of `size` that starts with `header`. Returns whether it may be mapped."""
+        raise NotImplementedError
+
+    def opened(self, name: str, flags: int = 0) -> AbstractContextManager[int]:
+        """Gives a descriptor for positioned writes. Needs `Abilities.seeks`."""
+        raise NotImplementedError
+
+    def sync_files(self, names: Iterable[str]) -> None:  # noqa: B027
+        """Makes durable what any process of this host has written through `opened`."""
+
+    def begin_upload(self, name: str, scratch: str) -> str:
+        """Returns the id of a new upload. The store may keep its parts in the folder `scratch`."""
+        raise NotImplementedError
+
+    def put_part(self, name: str, upload: str, number: int, data: bytearray | memoryview) -> str:
+        """Uploads a part, and returns its receipt. Numbers start at 1."""
+        raise NotImplementedError
+
+    def complete(self, name: str, upload: str, receipts: Sequence[str]) -> None:
+        """Joins the parts of an upload into the file."""
+        raise NotImplementedError
+
+    def abort(self, name: str, upload: str) -> None:  # noqa: B027
+        """Discards an upload. Parts that are kept in `scratch` go with that folder."""
+
+    def preflight(self, scratch: str, needs: Needs) -> AbstractContextManager[None]:
+        """Tests the store in the folder `scratch` while the block runs, so that it costs no time.
+
+        The block's end raises `Error` if the store or the credentials cannot meet the needs.
+        """
+        return nullcontext()
 
     def each(self, call: Callable[[_Item], _Result], items: Iterable[_Item]) -> tuple[_Result, ...]:
         if self.concurrency == 1:
