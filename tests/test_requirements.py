@@ -15,7 +15,7 @@ from packaging.requirements import Requirement
 
 import dcp_hf
 from dcp_hf import Error, HFLoadPlanner, HFSavePlanner, requirements
-from dcp_hf.families.overriding import overridden
+from dcp_hf.config_overrides.fields import overridden
 from harness import worlds
 from tests.support import models, zoo
 from tests.support.loading import assert_same, blanks, load, refusal, rewrite, stored

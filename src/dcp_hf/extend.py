@@ -25,9 +25,9 @@ Packages can offer either through the entry-point groups `dcp_hf.families` and `
 from dcp_hf.families.family import Family, Weight, fused
 from dcp_hf.families.registry import family
 from dcp_hf.families.registry import register as register_family
-from dcp_hf.families.sizes import setting
 from dcp_hf.layouts.custom import Checkpoint
 from dcp_hf.layouts.custom import register as register_layout
+from dcp_hf.model_config import setting
 from dcp_hf.pieces import Expr, concat, stack
 
 __all__ = [

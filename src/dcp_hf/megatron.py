@@ -11,7 +11,7 @@ import torch
 from dcp_hf.catalog import Listed
 from dcp_hf.dcp.reader import HFReader
 from dcp_hf.errors import Error
-from dcp_hf.layouts.megatron.settings import settings_of
+from dcp_hf.layouts.megatron.settings.build import build_config
 from dcp_hf.state_dict import megatron
 from dcp_hf.storage.folder import NoWeights
 
@@ -48,8 +48,8 @@ def config(
     if checkpoint:
         # A folder may hold a config alone, to train from scratch.
         with suppress(NoWeights):
-            return settings_of(checkpoint, parallel_sizes, strict=strict)
-    return settings_of(Listed({}, path), parallel_sizes, strict=strict)
+            return build_config(checkpoint, parallel_sizes, strict=strict)
+    return build_config(Listed({}, path), parallel_sizes, strict=strict)
 
 
 def state_dict(model: torch.nn.Module | Sequence[torch.nn.Module]) -> dict[str, torch.Tensor]:

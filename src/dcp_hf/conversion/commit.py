@@ -18,7 +18,7 @@ from pathlib import Path, PurePosixPath
 from dcp_hf.conversion import manifest
 from dcp_hf.conversion.manifest import Manifest
 from dcp_hf.errors import Error, listing
-from dcp_hf.layouts.megatron.torch_dist.files import SWIFT_GATE, TRACKER
+from dcp_hf.layouts.megatron.torch_dist.files import SWIFT_COMMIT_MARKER, TRACKER
 from dcp_hf.names import matches
 from dcp_hf.storage import folder
 from dcp_hf.storage.commit.leftovers import read_object
@@ -283,23 +283,23 @@ def _swap(store: Store, name: str, actor: Workspace, publish: list[str], remove:
     if _is_open(store, publish[-1]) and not all(store.entry(f"{files}/{f}") for f in publish):
         return
     gates = {*remove[-1:], publish[-1]}
-    second_gate = SWIFT_GATE in publish and store.entry(f"{files}/{SWIFT_GATE}")
+    second_gate = SWIFT_COMMIT_MARKER in publish and store.entry(f"{files}/{SWIFT_COMMIT_MARKER}")
     # If it is to be published and no longer staged, the one in place is already the new one.
-    if second_gate or (SWIFT_GATE in remove and SWIFT_GATE not in publish):
-        gates.add(SWIFT_GATE)
+    if second_gate or (SWIFT_COMMIT_MARKER in remove and SWIFT_COMMIT_MARKER not in publish):
+        gates.add(SWIFT_COMMIT_MARKER)
     if TRACKER in gates and store.entry(TRACKER):
         store.put(actor.file(_VOID), _VOID_TRACKER)
         actor.check(store)
         store.rename(actor.file(_VOID), TRACKER)
     actor.remove(store, gates - {TRACKER})
     store.sync()
-    for file in (file for file in publish[:-1] if file != SWIFT_GATE):
+    for file in (file for file in publish[:-1] if file != SWIFT_COMMIT_MARKER):
         with suppress(FileNotFoundError):
             store.rename(f"{files}/{file}", file)
     actor.remove(store, set(remove).difference(publish))
     store.each(store.sync, {file.rpartition("/")[0] for file in publish})
     if second_gate:
-        store.rename(f"{files}/{SWIFT_GATE}", SWIFT_GATE)
-        store.sync(SWIFT_GATE.rpartition("/")[0])
+        store.rename(f"{files}/{SWIFT_COMMIT_MARKER}", SWIFT_COMMIT_MARKER)
+        store.sync(SWIFT_COMMIT_MARKER.rpartition("/")[0])
     store.rename(f"{files}/{publish[-1]}", publish[-1])
     store.sync()

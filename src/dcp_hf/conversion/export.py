@@ -10,6 +10,7 @@ from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 
+from dcp_hf.config_overrides import generation
 from dcp_hf.conversion import ranks
 from dcp_hf.conversion.commit import Commit, write_file
 from dcp_hf.conversion.manifest import Manifest
@@ -20,7 +21,6 @@ from dcp_hf.engine.ties import check_ties
 from dcp_hf.engine.tiling import finish_verifying
 from dcp_hf.engine.verifying import Verifier
 from dcp_hf.errors import Error
-from dcp_hf.families import generation
 from dcp_hf.layouts.framework import File, Framework
 from dcp_hf.planners.load.rank_plan import Tie
 from dcp_hf.storage.checkpoint import Checkpoint

@@ -11,7 +11,7 @@ from dcp_hf.conversion.piece_map import Patchwork
 from dcp_hf.conversion.recorded_settings import mindspeed_settings, recorded_config
 from dcp_hf.conversion.torch_dist import check_plain, latest_iteration
 from dcp_hf.errors import Error, Problems
-from dcp_hf.families import Architecture, registry
+from dcp_hf.families import Architecture, require_architecture
 from dcp_hf.layouts.megatron.torch_dist.files import RELEASE
 from dcp_hf.layouts.mindspeed.files import rank_files
 from dcp_hf.layouts.mindspeed.options import MindSpeedOptions
@@ -31,11 +31,7 @@ _UNLIKE = f"These do not have the layout's shapes. {_SIZES}, and the model's own
 
 def read_mindspeed(files: Checkpoint, catalog: Catalog, options: MindSpeedOptions) -> Patchwork:
     check_plain(catalog)
-    family = registry.family(catalog.config.get("model_type"))
-    architecture, place = (
-        Architecture(family, catalog.config, catalog),
-        latest_iteration(files.folder),
-    )
+    architecture, place = require_architecture(catalog), latest_iteration(files.folder)
     patchwork, problems = Patchwork(), Problems()
     converted = _converted_with(files.folder) if place == files.folder / RELEASE else {}
     settings = None

@@ -8,14 +8,13 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+from dcp_hf.config_overrides.fields import overridden
 from dcp_hf.errors import Error
-from dcp_hf.families.overriding import overridden
 from dcp_hf.layouts.megatron.settings import comparison
 from dcp_hf.layouts.megatron.settings.activations import TANH_GELU
-from dcp_hf.layouts.megatron.settings.live import FIELDS, Settings
-from dcp_hf.layouts.megatron.settings.positions import LLAMA3
-from dcp_hf.layouts.megatron.settings.rope import Rope
-from dcp_hf.layouts.megatron.settings.table import drafted
+from dcp_hf.layouts.megatron.settings.live import FIELDS, ComputeSettings
+from dcp_hf.layouts.megatron.settings.rope import LLAMA3, Rope
+from dcp_hf.layouts.megatron.settings.translation import translate
 
 Arguments = Mapping[str, Any]
 
@@ -123,7 +122,7 @@ def _stock_name(recorded: Any) -> str:
     return str(target).rpartition(".")[2] if known else ""
 
 
-def megatron_settings(arguments: Arguments, *, halved: bool) -> Settings:
+def megatron_settings(arguments: Arguments, *, halved: bool) -> ComputeSettings:
     """From Megatron-LM's arguments, most of which are named as `TransformerConfig`'s fields."""
     names = [name for part in FIELDS.values() for name in part if name != "activation_func"]
     names += ["qk_l2_norm", "mrope_section", _LOCAL_BASE, SWIFT_BASE]
@@ -145,7 +144,7 @@ def megatron_settings(arguments: Arguments, *, halved: bool) -> Settings:
             name: value for name, value in values.items() if value not in (None, False, "none")
         }
     parts = ["router", "window", "mlp"] + ["rope"] * (_HF_SCALING not in values)
-    return Settings.of(values, parts * stock, halved=halved)
+    return ComputeSettings.of(values, parts * stock, halved=halved)
 
 
 def _positions(arguments: Arguments) -> dict[str, Any]:
@@ -177,7 +176,7 @@ def _positions(arguments: Arguments) -> dict[str, Any]:
     return values
 
 
-def mindspeed_settings(arguments: Arguments) -> Settings:
+def mindspeed_settings(arguments: Arguments) -> ComputeSettings:
     """MindSpeed has routing and window arguments of its own, whose meaning varies by release."""
     values = _shared(arguments)
     if factor := arguments.get("moe_router_topk_scaling_factor"):
@@ -204,10 +203,12 @@ def mindspeed_settings(arguments: Arguments) -> Settings:
     ):
         values |= {"rope_scaling": False, "position_embedding_type": "rope", "rope_type": "rope"}
         values |= {"yarn_rotary_scaling_factor": None, "rotary_scaling_factor": None}
-    return Settings.of(values)
+    return ComputeSettings.of(values)
 
 
-def recorded_config(config: Mapping[str, Any], settings: Settings, where: object) -> dict[str, Any]:
+def recorded_config(
+    config: Mapping[str, Any], settings: ComputeSettings, where: object
+) -> dict[str, Any]:
     """Returns the source's config with the recorded settings. Raises if it cannot say them."""
     if not settings.values:
         return dict(config)
@@ -221,7 +222,7 @@ def recorded_config(config: Mapping[str, Any], settings: Settings, where: object
             config = overridden(config, {_LOCAL_BASE: float(local)})
         if base := dict(settings.values).get(SWIFT_BASE):
             _check_swift_base(config, base)
-        return comparison.describing(config, [settings], {})
+        return comparison.describe_model(config, [settings], {})
     except Error as error:
         raise Error(f"The arguments in {where} do not fit the source. {error}") from None
     except _MISSHAPEN as cause:
@@ -231,7 +232,7 @@ def recorded_config(config: Mapping[str, Any], settings: Settings, where: object
 
 
 def _check_swift_base(config: Mapping[str, Any], base: float) -> None:
-    rope = Rope.of(drafted(config).values)
+    rope = Rope.of(translate(config).values)
     if rope.scaling and rope.base != base:
         raise Error(
             f"megatron_extra_kwargs has rotary_base {base}, which ms-swift ignores for a scaled "
@@ -242,7 +243,7 @@ def _check_swift_base(config: Mapping[str, Any], base: float) -> None:
 
 
 def _local_base(config: Mapping[str, Any]) -> Any:
-    text = drafted(config).config
+    text = translate(config).config
     sliding = (text.get("rope_parameters") or {}).get("sliding_attention") or {}
     return sliding.get("rope_theta") or text.get(_LOCAL_BASE)
 

@@ -6,7 +6,7 @@ from itertools import islice
 
 from dcp_hf.catalog import FLOATS, Cast, Catalog, TensorInfo, cast_between, dtype_name
 from dcp_hf.errors import Error, Problems, listing
-from dcp_hf.families import Architecture, registry
+from dcp_hf.families import require_architecture
 from dcp_hf.layouts.framework import Computed, Entry, File, Framework, Source, entries_of, size_of
 
 _MISSING = "config.json implies tensors that the checkpoint lacks. Fetch it again:"
@@ -31,19 +31,18 @@ def check_config(catalog: Catalog, *, tensors: bool = True) -> None:
 
     The source of a conversion back gives no `tensors`, so its config may have outgrown them.
     """
-    if not (kind := catalog.config.get("model_type")):
+    if not catalog.config.get("model_type"):
         raise Error(
             "Another stack's layout needs a whole model, whose config.json has its model_type. "
             "Give a Hugging Face checkpoint, with any adapter merged into it."
         )
-    family = registry.family(kind)
-    architecture, problems = Architecture(family, catalog.config, catalog), Problems()
+    architecture, problems = require_architecture(catalog), Problems()
     architecture.count_experts()
     if not tensors:
         return
     faulty = (
         stored
-        for stored in architecture.implied()
+        for stored in architecture.expected_tensors()
         if stored.name not in catalog.names or catalog.info(stored.name).shape != stored.shape
     )
     for stored in islice(faulty, _ENOUGH_FAULTS):

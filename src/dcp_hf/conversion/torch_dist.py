@@ -11,7 +11,7 @@ from dcp_hf.conversion.megatron_arguments import traits_of
 from dcp_hf.conversion.piece_map import Patchwork
 from dcp_hf.conversion.recorded_settings import recorded_config
 from dcp_hf.errors import Error, Problems
-from dcp_hf.families import Architecture, registry
+from dcp_hf.families import Architecture, require_architecture
 from dcp_hf.layouts.layout import Binding
 from dcp_hf.layouts.megatron import halves
 from dcp_hf.layouts.megatron.layout import MegatronLayout
@@ -50,7 +50,8 @@ _TWICE = "Several of the checkpoint's tensors stand for each of these. Save one 
 def read_torch_dist(files: Checkpoint, catalog: Catalog, options: DistOptions) -> Patchwork:
     place = _iteration(files.folder)
     check_plain(catalog)
-    family = registry.family(catalog.config.get("model_type"))
+    architecture = require_architecture(catalog)
+    family = architecture.family
     boxes, objects = metadata.read_metadata(
         place, lambda key: not _NOT_WEIGHTS.match(key), _COMMON_STATE.__eq__
     )
@@ -78,7 +79,7 @@ def read_torch_dist(files: Checkpoint, catalog: Catalog, options: DistOptions) -
         layout = MegatronLayout(catalog, replace(model_settings, settings=None), shapes)
     except Error as error:
         raise Error(f"The arguments in {place} do not fit the source. {error}") from None
-    bindings = _bindings(layout, Architecture(family, catalog.config, catalog), shapes)
+    bindings = _bindings(layout, architecture, shapes)
 
     patchwork, filled, problems = Patchwork(), Counter[str](), Problems()
     for box, where in located:

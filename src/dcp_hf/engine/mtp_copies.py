@@ -9,7 +9,7 @@ from collections.abc import Iterable
 
 from dcp_hf.engine.read import TensorReader
 from dcp_hf.engine.ties import holds
-from dcp_hf.families.mtp import Naming
+from dcp_hf.families import MtpNames
 from dcp_hf.pieces import Stored
 from dcp_hf.planners.load.rank_plan import Tie
 from dcp_hf.quant.decoded import Decoded
@@ -20,7 +20,7 @@ _RUNS, _RUN_LENGTH = 8, 1 << 18
 _BUDGET = 8 << 20
 
 
-def own_copies(source: Checkpoint, naming: Naming, names: Iterable[str]) -> set[str]:
+def own_copies(source: Checkpoint, naming: MtpNames, names: Iterable[str]) -> set[str]:
     """Returns those of `names` that differ in `source` from the embedding or head they repeat."""
     catalog, own = Decoded(source), set[str]()
     for name in names:

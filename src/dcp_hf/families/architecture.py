@@ -11,7 +11,7 @@ from dcp_hf.catalog import Catalog
 from dcp_hf.errors import Error
 from dcp_hf.families import mtp
 from dcp_hf.families.family import Family, Prefixes, Weight
-from dcp_hf.families.sizes import Sizes
+from dcp_hf.model_config import Sizes
 from dcp_hf.pieces import Expr, Shape, Stored
 
 _MLP = ("gate", "up", "down")
@@ -102,7 +102,7 @@ class Architecture:
             )
         return experts
 
-    def implied(self) -> Iterator[Stored]:
+    def expected_tensors(self) -> Iterator[Stored]:
         """The language model's tensors that `config.json` implies. Fused ones come repeatedly."""
         family, sizes = self.family, self.sizes
         generates = re.search("ForCausalLM|ForConditionalGeneration", self._classes)
@@ -117,12 +117,16 @@ class Architecture:
                 for param in ("weight", "bias") if role in biased else ("weight",):
                     yield from self.tensor(role, Place(param, layer, expert)).sources()
 
+    implied = expected_tensors
+
     def absent(self) -> Iterator[str]:
         """The checkpoint's gaps: what `config.json` implies and it lacks."""
-        yield from (stored.name for stored in self.implied() if stored.name not in self._names)
-        yield from self.absent_towers()
+        yield from (
+            stored.name for stored in self.expected_tensors() if stored.name not in self._names
+        )
+        yield from self.missing_towers()
 
-    def absent_towers(self) -> Iterator[str]:
+    def missing_towers(self) -> Iterator[str]:
         """As globs."""
         for module, tower in self.family.towers.items():
             spellings = self.tower_prefixes(module)
@@ -162,9 +166,9 @@ class Architecture:
         return next((each for each in towers if name.startswith(self.tower_prefixes(each))), None)
 
     @cached_property
-    def mtp(self) -> mtp.Naming:
+    def mtp(self) -> mtp.MtpNames:
         head = self.name("embedding" if self.tied else "head")
-        return mtp.Naming(self.sizes.layers, self._prefixes["base"], head, not self._mtp_apart)
+        return mtp.MtpNames(self.sizes.layers, self._prefixes["base"], head, not self._mtp_apart)
 
     @cached_property
     def _classes(self) -> str:

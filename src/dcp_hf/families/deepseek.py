@@ -7,7 +7,8 @@ from dcp_hf.families import moe
 from dcp_hf.families.family import Weight
 from dcp_hf.families.llama import ATTENTION, LLAMA, norm
 from dcp_hf.families.multimodal import SIDE_BY_SIDE, seeing
-from dcp_hf.families.sizes import LayerTest, Sizes, always, by_layer, setting, switched
+from dcp_hf.families.sizes import LayerTest, always, by_layer, switched
+from dcp_hf.model_config import Sizes, setting
 
 _INDEXER = ATTENTION + "indexer."
 _shared_experts = setting("n_shared_experts", default=0, least=0)

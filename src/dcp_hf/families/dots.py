@@ -3,7 +3,8 @@
 from dcp_hf.families.deepseek import experts
 from dcp_hf.families.llama import LLAMA
 from dcp_hf.families.qwen import QWEN3
-from dcp_hf.families.sizes import setting, sliding
+from dcp_hf.families.sizes import sliding
+from dcp_hf.model_config import setting
 
 DOTS1 = QWEN3.derive("dots1", "Dots1", **experts(dense_layers=0)).derive(
     "dots1",

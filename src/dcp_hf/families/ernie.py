@@ -3,7 +3,8 @@
 from dcp_hf.families import moe
 from dcp_hf.families.family import Weight
 from dcp_hf.families.llama import LLAMA, QKVO
-from dcp_hf.families.sizes import setting, switched
+from dcp_hf.families.sizes import switched
+from dcp_hf.model_config import setting
 
 _shared_experts = setting("moe_num_shared_experts", default=2, least=0)
 _BIAS = "moe_statics.e_score_correction_bias"

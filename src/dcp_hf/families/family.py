@@ -8,7 +8,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
-from dcp_hf.families.sizes import LayerTest, Size, Sizes, always, never
+from dcp_hf.families.sizes import LayerTest, always, never
+from dcp_hf.model_config import Size, Sizes
 from dcp_hf.pieces import Expr, Shape
 
 

@@ -3,7 +3,8 @@
 from dcp_hf.families.family import Tower
 from dcp_hf.families.llama import FOUR_NORMS, HEAD_NORMS, LLAMA, NORMED_QKVO, QKVO, norm
 from dcp_hf.families.multimodal import SIDE_BY_SIDE, seeing, towers
-from dcp_hf.families.sizes import setting, sliding, switched
+from dcp_hf.families.sizes import sliding, switched
+from dcp_hf.model_config import setting
 
 GEMMA2 = LLAMA.derive(
     "gemma2",

@@ -12,7 +12,8 @@ from dcp_hf.families.llama import (
     norm,
 )
 from dcp_hf.families.multimodal import seeing
-from dcp_hf.families.sizes import Sizes, by_layer, setting, switched
+from dcp_hf.families.sizes import by_layer, switched
+from dcp_hf.model_config import Sizes, setting
 
 _MOE = {"rms_norm_eps": 1e-5, "n_group": 1, "topk_group": 1}
 

@@ -2,7 +2,8 @@
 
 from dcp_hf.families import mtp
 from dcp_hf.families.family import Family, Weight, fused
-from dcp_hf.families.sizes import Size, Sizes, always, setting, sliding, switched
+from dcp_hf.families.sizes import always, sliding, switched
+from dcp_hf.model_config import MTP_COUNT_KEYS, Size, Sizes, setting
 
 ATTENTION = "{block}self_attn."
 QKV = ("q", "k", "v")
@@ -51,7 +52,7 @@ LLAMA = Family(
         "hidden": setting("hidden_size"),
         "ffn": setting("intermediate_size"),
         "layers": setting("num_hidden_layers", least=0),
-        "mtp_layers": setting(*mtp.COUNTS, default=0, least=0),
+        "mtp_layers": setting(*MTP_COUNT_KEYS, default=0, least=0),
         "heads": setting("num_attention_heads"),
         "kv_heads": setting("num_key_value_heads", default=lambda s: s.heads),
         "head_dim": setting("head_dim", default=lambda s: s.hidden // s.heads),

@@ -3,7 +3,8 @@
 from dcp_hf.families import moe
 from dcp_hf.families.llama import LLAMA, QKVO, gated_mlp
 from dcp_hf.families.multimodal import SIDE_BY_SIDE, seeing
-from dcp_hf.families.sizes import Sizes, by_layer, setting, switched
+from dcp_hf.families.sizes import by_layer, switched
+from dcp_hf.model_config import Sizes, setting
 
 _MLP = "{block}feed_forward."
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from dcp_hf.families.family import Weight, fused
 from dcp_hf.families.llama import gated_mlp
-from dcp_hf.families.sizes import Size, Sizes, setting
+from dcp_hf.model_config import Size, Sizes, setting
 
 SHARED = ("shared_gate", "shared_up", "shared_down")
 EXPERT_SIZES = {

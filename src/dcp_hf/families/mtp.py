@@ -6,13 +6,12 @@ apart under `mtp.`, without copies.
 
 import re
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from dcp_hf import model_config
 from dcp_hf.families.family import Weight
+from dcp_hf.model_config import with_mtp_layers
 
-# What config.json calls their number.
-COUNTS = ("num_nextn_predict_layers", "num_mtp_layers", "mtp_num_hidden_layers")
 APART = "mtp."
 
 _LAYER = re.compile(r"layers\.([0-9]{1,9})\.(.*)")
@@ -33,7 +32,7 @@ APART_ROLES = _roles("mtp.pre_fc_norm_embedding", "mtp.pre_fc_norm_hidden", "mtp
 APART_BLOCK = "mtp.layers.{layer}."
 
 
-class Naming(NamedTuple):
+class MtpNames(NamedTuple):
     """Tells MTP's tensors from the others. The defaults serve a family that is not declared."""
 
     layers: int | None
@@ -42,7 +41,7 @@ class Naming(NamedTuple):
     trailing: bool = True
 
     @classmethod
-    def guessed(cls, config: model_config.Config) -> "Naming":
+    def guessed(cls, config: model_config.Config) -> "MtpNames":
         layers = config.get("num_hidden_layers")
         return cls(layers if type(layers) is int else None)
 
@@ -65,8 +64,4 @@ class Naming(NamedTuple):
         return match[2] if match and beyond else None
 
 
-def with_count(config: model_config.Config, count: int, *, trailing: bool = True) -> dict[str, Any]:
-    """Under the keys that the config has. A count of none adds no key."""
-    keys = [key for key in COUNTS if key in model_config.text_of(config)]
-    keys = keys or ([COUNTS[0 if trailing else -1]] if count else [])
-    return model_config.with_text(config, dict.fromkeys(keys, count))
+with_count = with_mtp_layers

@@ -3,7 +3,8 @@
 from dcp_hf.families import moe
 from dcp_hf.families.family import Weight
 from dcp_hf.families.llama import HEAD_NORMS, LLAMA, NORMED_QKVO, QKV, QKVO
-from dcp_hf.families.sizes import LayerTest, Sizes, setting, sliding, switched
+from dcp_hf.families.sizes import LayerTest, sliding, switched
+from dcp_hf.model_config import Sizes, setting
 
 
 def _if_asked(otherwise: LayerTest) -> LayerTest:

@@ -11,7 +11,8 @@ from dcp_hf.families.qwen import (
     QWEN3,
     sparse,
 )
-from dcp_hf.families.sizes import Sizes, always, by_layer, never, setting
+from dcp_hf.families.sizes import always, by_layer, never
+from dcp_hf.model_config import Sizes, setting
 from dcp_hf.pieces import Shape
 
 _DELTA = "{block}linear_attn."

@@ -5,7 +5,8 @@ from dcp_hf.families.family import Prefixes, Tower, Weight, fused
 from dcp_hf.families.llama import gated_mlp, norm
 from dcp_hf.families.multimodal import NESTED, seeing, towers
 from dcp_hf.families.qwen import QWEN2, QWEN3, QWEN3_MOE
-from dcp_hf.families.sizes import Size, never, setting
+from dcp_hf.families.sizes import never
+from dcp_hf.model_config import Size, setting
 
 _VISUAL = "{towers}visual."
 _BLOCK = _VISUAL + "blocks.{layer}."

@@ -9,7 +9,7 @@ import torch
 
 from dcp_hf.catalog import Catalog
 from dcp_hf.errors import Error
-from dcp_hf.families import Architecture, Place, Sizes, registry
+from dcp_hf.families import Architecture, Place, Sizes, require_architecture
 from dcp_hf.layouts.layout import Binding, Layout
 from dcp_hf.layouts.live import RankLayout, in_vllm_worker
 from dcp_hf.pieces import Expr, Stored
@@ -56,9 +56,7 @@ class Checkpoint:
 
     @cached_property
     def _architecture(self) -> Architecture:
-        return Architecture(
-            registry.family(self.config.get("model_type")), self.config, self._catalog
-        )
+        return require_architecture(self._catalog)
 
 
 # From a tensor's name in the model to the tensor, spelled in stored ones. None: as usual.

@@ -17,7 +17,7 @@ import torch
 from dcp_hf import model_config
 from dcp_hf.catalog import FLOATS, TensorInfo
 from dcp_hf.errors import Error
-from dcp_hf.families import Architecture, registry
+from dcp_hf.families import require_architecture
 from dcp_hf.layouts.options import Options
 from dcp_hf.pieces import Expr, Shape, Stored
 from dcp_hf.quant.decoded import Decoded
@@ -78,9 +78,8 @@ class Source:
 
     def __init__(self, catalog: Decoded, dtype: torch.dtype | None, shard_size: int) -> None:
         self.catalog, self.dtype, self.shard_size = catalog, dtype, shard_size
-        family = registry.family(catalog.config.get("model_type"))
-        self.architecture = Architecture(family, catalog.config, catalog)
-        self.family, self.sizes = family, self.architecture.sizes
+        self.architecture = require_architecture(catalog)
+        self.family, self.sizes = self.architecture.family, self.architecture.sizes
 
     @cached_property
     def quantized(self) -> bool:

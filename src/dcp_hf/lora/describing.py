@@ -128,7 +128,7 @@ def _loaded(base: Catalog) -> Collection[str]:
     if (architecture := architecture_of(base)) is None:
         return base.names
     if not (base.names or architecture.family.towers):
-        return {stored.name for stored in architecture.implied()}
+        return {stored.name for stored in architecture.expected_tensors()}
     return [name for name in base.names if architecture.optional_part(name) != "MTP"]
 
 

@@ -8,9 +8,9 @@ import torch
 
 from dcp_hf import model_config
 from dcp_hf.catalog import FLOATS, dtype_name
+from dcp_hf.config_overrides.fields import overridden
+from dcp_hf.config_overrides.rope import check_one_rope_theta
 from dcp_hf.errors import Error
-from dcp_hf.families.overriding import overridden
-from dcp_hf.families.rope_spellings import check_one_base
 from dcp_hf.lora.live import config_fields
 from dcp_hf.quant.formats import FORMS
 
@@ -43,7 +43,7 @@ class Overrides(NamedTuple):
     def apply(self, source: Mapping[str, Any]) -> dict[str, Any]:
         """Returns `source` with the fields in force, as transformers will read the result."""
         if self.whole:
-            check_one_base(model_config.text_of(self.fields))
+            check_one_rope_theta(model_config.text_of(self.fields))
             config = {k: v for k, v in source.items() if k == "architectures"} | self.fields
         elif self.fields and not self.of_adapter:
             config = overridden(source, self.fields)

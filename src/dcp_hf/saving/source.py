@@ -11,12 +11,13 @@ from typing import Any
 import torch
 
 from dcp_hf.catalog import TensorInfo
+from dcp_hf.config_overrides import generation
 from dcp_hf.dcp.planner_options import check_alone
 from dcp_hf.dcp.reader import HFReader
 from dcp_hf.engine.tiling import TILE_BYTES, finish_verifying
 from dcp_hf.engine.values import SourceReads
 from dcp_hf.errors import Error
-from dcp_hf.families import generation, registry
+from dcp_hf.families import registry
 from dcp_hf.layouts.megatron.model import MegatronSettings
 from dcp_hf.lora.base_lookup import base_vocab_size
 from dcp_hf.lora.summary import LoraOptions
@@ -151,6 +152,8 @@ class SaveSource:
         stored = self._checkpoint.stored_config if self._checkpoint else {}
         given = (*(self._checkpoint.overrides if self._checkpoint else ()), self._overrides)
         stated = {k: v for each in given if not each.whole for k, v in each.fields.items()}
+        if not stated and self.recipe.config == stored:
+            return content
         return generation.amended(content, stored, self.recipe.config, stated)
 
     def side_files(self, saved: Mapping[str, TensorInfo] | None = None) -> list[SideFile]:

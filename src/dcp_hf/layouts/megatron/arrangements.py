@@ -21,7 +21,7 @@ class Habits(NamedTuple):
     indexer_rope: tuple[bool, bool] | None = None
 
 
-class Parts:
+class RoleTensors:
     """The family's tensors at one place, by role. One that the family lacks is a `KeyError`."""
 
     def __init__(self, architecture: Architecture, place: Place, habits: Habits) -> None:
@@ -38,7 +38,7 @@ class Parts:
         return [self[role] for role in roles]
 
 
-Arrangement = Callable[[Parts], Expr]
+Arrangement = Callable[[RoleTensors], Expr]
 
 
 def joined(*roles: str) -> Arrangement:
@@ -50,7 +50,7 @@ def grouped(count: str, *roles: str) -> Arrangement:
     return lambda parts: _by_group(parts.each(*roles), getattr(parts.sizes, count))
 
 
-def attention(parts: Parts) -> Expr:
+def attention(parts: RoleTensors) -> Expr:
     """Each KV head's queries, their gates if any, its key and its value together."""
     queries = [parts["q"]]
     if "q_gate" in parts:
@@ -60,7 +60,7 @@ def attention(parts: Parts) -> Expr:
     return _by_group([*queries, parts["k"], parts["v"]], parts.sizes.kv_heads)
 
 
-def convolution(parts: Parts) -> Expr:
+def convolution(parts: RoleTensors) -> Expr:
     tensors = parts.each("conv_q", "conv_k", "conv_v")
     as_stored = _seen(parts.habits.delta_as_stored, "Gated DeltaNet's convolution")
     return _by_group(tensors, 1 if as_stored else parts.sizes.key_heads)
@@ -69,7 +69,7 @@ def convolution(parts: Parts) -> Expr:
 def latent(role: str, *, by_head: bool) -> Arrangement:
     """Latent attention wants the members of a rotary pair adjacent, in each head's last rows."""
 
-    def arrange(parts: Parts) -> Expr:
+    def arrange(parts: RoleTensors) -> Expr:
         tensor, sizes = parts[role], parts.sizes
         if sizes.rope_interleaved:
             return tensor
@@ -84,7 +84,7 @@ def latent(role: str, *, by_head: bool) -> Arrangement:
 def indexer(role: str) -> Arrangement:
     """On disk each head starts with its rotary rows. megatron-core before 0.19 ends with them."""
 
-    def arrange(parts: Parts) -> Expr:
+    def arrange(parts: RoleTensors) -> Expr:
         tensor, sizes = parts[role], parts.sizes
         first, adjacent = _seen(parts.habits.indexer_rope, "its indexer's rotary dimensions")
         if first and adjacent == bool(sizes.index_interleaved):

@@ -7,7 +7,7 @@ from dcp_hf.catalog import Catalog, Listed
 from dcp_hf.errors import Error, listing
 from dcp_hf.families import Architecture, Place, architecture_of, registry
 from dcp_hf.layouts.layout import Binding, PlainLayout
-from dcp_hf.layouts.megatron.arrangements import Habits, Parts
+from dcp_hf.layouts.megatron.arrangements import Habits, RoleTensors
 from dcp_hf.layouts.megatron.model import MegatronSettings
 from dcp_hf.layouts.megatron.rules import EMBEDDING, FINAL_NORM, HEAD, Rule, rule_for, within_model
 from dcp_hf.layouts.megatron.settings import comparison
@@ -145,7 +145,7 @@ class MegatronLayout(PlainLayout):
     def _arranged(self, name: str, rule: Rule, place: Place, habits: Habits) -> Expr | None:
         """None if the family lacks one of the rule's roles."""
         try:
-            return rule.arrange(Parts(self._architecture, place, habits))
+            return rule.arrange(RoleTensors(self._architecture, place, habits))
         except KeyError:
             return None
         except (ValueError, AttributeError) as misfit:
@@ -180,7 +180,7 @@ class MegatronLayout(PlainLayout):
         return Stored(stored, self.catalog.info(stored).shape if known else self._shapes[name])
 
 
-def as_computed(
+def config_for_model(
     config: Mapping[str, Any], models: Sequence[MegatronSettings], stated: Mapping[str, Any]
 ) -> dict[str, Any]:
     """Returns the config with the settings that the model's stages compute with.
@@ -192,7 +192,7 @@ def as_computed(
     if architecture is None or any(any(_contradictions(architecture, each)) for each in models):
         return dict(config)
     settings = dict.fromkeys(each.settings for each in models if each.settings)
-    return comparison.describing(config, list(settings), stated)
+    return comparison.describe_model(config, list(settings), stated)
 
 
 def _contradictions(architecture: Architecture, model_settings: MegatronSettings) -> Iterator[str]:

@@ -10,7 +10,7 @@ from dcp_hf.errors import Error
 from dcp_hf.layouts.megatron.arrangements import Habits
 from dcp_hf.layouts.megatron.halves import is_halved, paired
 from dcp_hf.layouts.megatron.modules import centred_norms, habits_of
-from dcp_hf.layouts.megatron.settings.live import Settings, settings_in
+from dcp_hf.layouts.megatron.settings.live import ComputeSettings, settings_in
 from dcp_hf.requirements import check_version
 
 # Settings that arrange weights in ways that no rule describes.
@@ -66,7 +66,7 @@ class MegatronSettings:
     # Whether its keys count a layer's attention and its MLP as a layer each.
     halved: bool = False
     # What changes its logits and shapes no weight. None if there is nothing to compare.
-    settings: Settings | None = None
+    settings: ComputeSettings | None = None
     # Whether all this was read from a `TransformerConfig`, without the model.
     config_only: bool = False
 

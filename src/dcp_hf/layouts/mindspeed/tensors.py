@@ -10,7 +10,7 @@ from dcp_hf.errors import Error
 from dcp_hf.families import Place
 from dcp_hf.layouts.framework import shard
 from dcp_hf.layouts.megatron import arrangements
-from dcp_hf.layouts.megatron.arrangements import Habits, Parts
+from dcp_hf.layouts.megatron.arrangements import Habits, RoleTensors
 from dcp_hf.layouts.megatron.rules import EMBEDDING, FINAL_NORM, HEAD
 from dcp_hf.layouts.mindspeed.options import MindSpeedOptions
 from dcp_hf.layouts.options import stages
@@ -18,7 +18,7 @@ from dcp_hf.layouts.rank import Named, Rank, check_family, check_heads, prefixed
 from dcp_hf.layouts.transformers.layout import unwrapped
 from dcp_hf.pieces import Expr, concat, stack
 
-_FAMILIES = (
+_TESTED_FAMILIES = (
     *("llama", "mistral", "mixtral", "qwen2", "qwen3", "qwen3_moe", "qwen2_5_vl"),
     *("deepseek_v2", "deepseek_v3", "kimi_k2"),
 )
@@ -72,7 +72,7 @@ class MindSpeedRank(Rank):
 
     def _check(self) -> None:
         family, sizes, options = self.architecture.family, self.sizes, self.options
-        check_family(self.name, self.architecture, _FAMILIES)
+        check_family(self.name, self.architecture, _TESTED_FAMILIES)
         check_heads(sizes.heads, options.tp)
         if "kv_up" not in family.roles:
             check_heads(sizes.kv_heads, options.tp, "KV heads")
@@ -234,5 +234,5 @@ class MindSpeedRank(Rank):
         yield from self._module(f"{module}.linear_fc1", place, 0, kind + "gate", kind + "up")
         yield from self._module(f"{module}.linear_fc2", place, 1, kind + "down")
 
-    def _parts(self, place: Place, param: str = "weight") -> Parts:
-        return Parts(self.architecture, place._replace(param=param), Habits())
+    def _parts(self, place: Place, param: str = "weight") -> RoleTensors:
+        return RoleTensors(self.architecture, place._replace(param=param), Habits())

@@ -11,12 +11,13 @@ import torch
 from dcp_hf import model_config
 from dcp_hf.catalog import Catalog
 from dcp_hf.errors import Error, printable
-from dcp_hf.families import architecture_of, mtp
+from dcp_hf.families import MtpNames, architecture_of
 from dcp_hf.layouts.layout import Binding, Layout
 from dcp_hf.layouts.transformers.classes import Classes
 from dcp_hf.layouts.transformers.experts import moe_renamed, stack_of, unstacked
 from dcp_hf.layouts.transformers.reference import ReferenceModel
 from dcp_hf.layouts.transformers.unused import left_out
+from dcp_hf.model_config import MTP_COUNT_KEYS
 from dcp_hf.pieces import Expr, Stored
 from dcp_hf.requirements import unusable
 
@@ -160,8 +161,8 @@ class TransformersLayout(Layout):
         if self.optional(name) or _COMPUTED.search(name):
             return True
         text = model_config.text_of(self._catalog.config)
-        undeclared = self._architecture is None and any(map(text.get, mtp.COUNTS))
-        return undeclared and mtp.Naming.guessed(text).holds(name)
+        undeclared = self._architecture is None and any(map(text.get, MTP_COUNT_KEYS))
+        return undeclared and MtpNames.guessed(text).holds(name)
 
     def _check_rivals(self, name: str) -> None:
         ours = self._reference.sources(name) if self._reference and self._rivals else []

@@ -8,16 +8,19 @@ from dcp_hf.errors import Error, listing
 from dcp_hf.layouts.framework import Source
 from dcp_hf.layouts.trtllm.modules import experts_of
 
-_LLAMAS = ("llama", "mistral", "mixtral")
-_QWENS = ("qwen2", "qwen2_moe", "qwen3", "qwen3_moe")
+# The families that this layout was tested with, each with TensorRT-LLM's model for it.
+_TESTED_FAMILIES = {
+    **dict.fromkeys(("llama", "mistral", "mixtral"), "llama"),
+    **dict.fromkeys(("qwen2", "qwen2_moe", "qwen3", "qwen3_moe"), "qwen"),
+}
 _ROPES = ("default", "linear", "dynamic", "llama3")
 
 
 def check_model(source: Source) -> None:
     family, sizes, config = source.family, source.sizes, source.sizes.config
-    if family.name not in (*_LLAMAS, *_QWENS):
+    if family.name not in _TESTED_FAMILIES:
         raise Error(
-            f"The trtllm layout is for {', '.join((*_LLAMAS, *_QWENS))}, but this model is "
+            f"The trtllm layout is for {', '.join(_TESTED_FAMILIES)}, but this model is "
             f"{family.name}: give TensorRT-LLM the Hugging Face checkpoint itself."
         )
     # A count of layers that the tensors cannot bear out must not be walked through.
@@ -37,7 +40,8 @@ def check_model(source: Source) -> None:
         f"its RoPE scaling is {_kind(rope)}": _kind(rope) not in _ROPES,
         "its RoPE is partial": {**config, **rope}.get("partial_rotary_factor") not in (None, 1),
         f"its activation is {config['hidden_act']}": config["hidden_act"] != "silu",
-        "its attention output has a bias": family.name in _QWENS and "o" in family.biased(sizes),
+        "its attention output has a bias": _TESTED_FAMILIES[family.name] == "qwen"
+        and "o" in family.biased(sizes),
     }
     if found := [gap for gap, holds in gaps.items() if holds]:
         heading = (
@@ -77,7 +81,7 @@ def model_config(source: Source, widths: Mapping[str, int]) -> dict[str, Any]:
             "normalization_mode": int(bool(config.get("norm_topk_prob"))),
         },
     }
-    if family.name not in _QWENS:
+    if _TESTED_FAMILIES[family.name] != "qwen":
         return described
     return described | {
         "qwen_type": family.name,

@@ -11,8 +11,8 @@ from dcp_hf.layouts.vllm.options import VllmOptions
 from dcp_hf.pieces import Expr, concat, stack
 
 _QKV = ("q", "k", "v")
-# The families that vLLM arranges in this way, each with the roles that it can give a bias.
-_BIASED = {
+# The families that this layout was tested with, each with the roles that vLLM can give a bias.
+_TESTED_FAMILIES = {
     "llama": (*_QKV, "o", "gate", "up", "down"),
     "qwen2": _QKV,
     "qwen3": _QKV,
@@ -78,11 +78,11 @@ class VllmRank(Rank):
 
     def _check(self) -> None:
         family, sizes, options = self.architecture.family, self.sizes, self.options
-        check_family(self.name, self.architecture, list(_BIASED))
+        check_family(self.name, self.architecture, list(_TESTED_FAMILIES))
         check_heads(sizes.heads, options.tp)
         if "k" in family.attention(sizes, 0) and options.tp % sizes.kv_heads:
             check_heads(sizes.kv_heads, options.tp, "KV heads")
-        if lost := sorted(set(family.biased(sizes)) - set(_BIASED[family.name])):
+        if lost := sorted(set(family.biased(sizes)) - set(_TESTED_FAMILIES[family.name])):
             raise Error(
                 f"config.json gives {', '.join(lost)} a bias, which vLLM's {family.name} model "
                 "does not have: it cannot run this checkpoint."

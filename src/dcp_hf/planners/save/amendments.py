@@ -8,7 +8,7 @@ import torch
 from dcp_hf import model_config
 from dcp_hf.catalog import FLOATS, TensorInfo, dtype_name
 from dcp_hf.errors import Error, listing
-from dcp_hf.families import Place, mtp
+from dcp_hf.families import Place
 from dcp_hf.layouts.megatron.rules import HEAD
 from dcp_hf.planners.save.output import OutputMetadata, SaveOptions
 from dcp_hf.planners.save.replicas import ReplicaMap
@@ -31,11 +31,11 @@ def amended(
     _check_mtp(output, tensors.keys() | dropped)
     had_mtp = not output.recipe.source or any(map(output.mtp.holds, dropped))
     if had_mtp and not any(map(output.mtp.holds, tensors)):
-        config = mtp.with_count(config, 0)
+        config = model_config.with_mtp_layers(config, 0)
     elif had_mtp and (architecture := output.architecture) and architecture.mtp.trailing:
         places = filter(None, map(architecture.place_of, tensors))
         if layers := [place.layer or 0 for place in places if place.stack == "mtp"]:
-            config = mtp.with_count(config, max(layers) + 1)
+            config = model_config.with_mtp_layers(config, max(layers) + 1)
     return config | _as_classifier(output, stock, tensors)
 
 

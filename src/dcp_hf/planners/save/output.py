@@ -11,10 +11,10 @@ import torch
 from dcp_hf import model_config
 from dcp_hf.catalog import Catalog, Listed, TensorInfo, commonest_float
 from dcp_hf.errors import Error
-from dcp_hf.families import Architecture, Place, mtp, registry
+from dcp_hf.families import Architecture, MtpNames, Place, registry
 from dcp_hf.layouts.custom import Choice
 from dcp_hf.layouts.live import RankLayout
-from dcp_hf.layouts.megatron.layout import as_computed
+from dcp_hf.layouts.megatron.layout import config_for_model
 from dcp_hf.layouts.megatron.model import MegatronSettings
 from dcp_hf.layouts.transformers.classes import Classes
 from dcp_hf.layouts.transformers.reference import ReferenceModel
@@ -132,8 +132,8 @@ class OutputMetadata(Catalog):
         return Architecture(family, self.config, self._basis) if family else None
 
     @cached_property
-    def mtp(self) -> mtp.Naming:
-        return self.architecture.mtp if self.architecture else mtp.Naming.guessed(self.config)
+    def mtp(self) -> MtpNames:
+        return self.architecture.mtp if self.architecture else MtpNames.guessed(self.config)
 
     @cached_property
     def new_copies(self) -> list[str]:
@@ -205,7 +205,7 @@ def _as_surveyed(
     if family is None:
         return config
     if recipe.writes_config and not recipe.lora.alone:
-        config = as_computed(config, summary.model_settings, recipe.stated)
+        config = config_for_model(config, summary.model_settings, recipe.stated)
     described = Architecture(family, config, recipe.source or Listed({}, config))
     if summary.tied is not None and summary.tied != described.tied:
         if "tie_word_embeddings" in recipe.stated and "model_type" not in recipe.stated:
@@ -218,5 +218,7 @@ def _as_surveyed(
     # Where they lie apart, the published configs do not always count them.
     uncounted = not described.mtp.trailing and recipe.source and first in recipe.source.names
     if summary.mtp_layers > max(described.sizes.mtp_layers, bool(uncounted)):
-        config = mtp.with_count(config, summary.mtp_layers, trailing=described.mtp.trailing)
+        config = model_config.with_mtp_layers(
+            config, summary.mtp_layers, trailing=described.mtp.trailing
+        )
     return config

@@ -9,7 +9,7 @@ import torch
 from dcp_hf.catalog import FLOATS, Listed, TensorInfo
 from dcp_hf.errors import Error, listing
 from dcp_hf.planners.save.output import OutputMetadata
-from dcp_hf.planners.save.selection import Selection, is_never_scaled, modules_of
+from dcp_hf.planners.save.selection import QuantizationSelector, is_never_scaled, modules_of
 from dcp_hf.quant import formats
 from dcp_hf.quant.decoded import Decoded
 from dcp_hf.quant.encoding import Form
@@ -65,7 +65,8 @@ def plan_quantization(
     held = {
         name: form
         for name, form in held.items()
-        if not (form and is_never_scaled(name)) or (source and name in source.encoded)
+        if not (form and is_never_scaled(name, output.architecture))
+        or (source and name in source.encoded)
     }
     if source and (quantize == "source" or _keeps_source(output, source, tensors, held, carried)):
         return _following(output, source, tensors, config, held, carried)
@@ -74,16 +75,18 @@ def plan_quantization(
 
     if quantize and quantize != "source":
         form = formats.form_for(quantize, tensors)
-        selection = Selection(output, tensors, form)
-        chosen = selection.asked(held.keys())
+        selection = QuantizationSelector(output, tensors, form)
+        chosen = selection.choose(held.keys())
     elif held:
         form, theirs = _common_form(tensors, held), source and source.encoded
-        selection = Selection(output, tensors, form)
-        like = (n for n in sorted(carried) if (n in theirs if theirs else selection.suits(n)))
-        chosen = [*held, *selection.holdable(like)]
+        selection = QuantizationSelector(output, tensors, form)
+        like = (
+            n for n in sorted(carried) if (n in theirs if theirs else selection.is_quantizable(n))
+        )
+        chosen = [*held, *selection.storable(like)]
     else:
         return _unquantized(output, tensors, config)
-    settings = {KEY: formats.settings_for(form, selection.excluded(set(chosen)))}
+    settings = {KEY: formats.settings_for(form, selection.excluded_modules(set(chosen)))}
     return QuantizationPlan(_described(tensors, chosen, form, settings), {**config, **settings})
 
 

@@ -132,13 +132,13 @@ def _family_fit(architecture: Architecture, saved: Catalog, dropped: Set[str]) -
         label = generator
     config = {**saved.config, "architectures": [label] if label else named}
     described = Architecture(family, config, saved)
-    implied = {stored.name: stored.shape for stored in described.implied()}
+    implied = {stored.name: stored.shape for stored in described.expected_tensors()}
     lacking = [
         name if name not in saved.names else f"{name} of shape {shape}"
         for name, shape in implied.items()
         if name not in saved.names or saved.info(name).shape != shape
     ]
-    lacking += described.absent_towers()
+    lacking += described.missing_towers()
     return _Fit(label, lacking, implied.keys() | filter(described.optional, saved.names))
 
 

@@ -7,6 +7,7 @@ from functools import cached_property
 
 from dcp_hf.catalog import FLOATS, TensorInfo
 from dcp_hf.errors import Error, listing
+from dcp_hf.families import Architecture
 from dcp_hf.layouts.transformers.reference import ReferenceModel
 from dcp_hf.planners.save.output import OutputMetadata
 from dcp_hf.quant import formats
@@ -48,7 +49,7 @@ _MISREAD = (
 )
 
 
-class Selection:
+class QuantizationSelector:
     """Where no family describes the whole model, transformers says what is a linear layer."""
 
     def __init__(
@@ -56,9 +57,9 @@ class Selection:
     ) -> None:
         self._output, self._tensors, self._form = output, tensors, form
 
-    def asked(self, held: Set[str]) -> list[str]:
+    def choose(self, held: Set[str]) -> list[str]:
         """`held` are quantized in the model already."""
-        chosen = self.holdable(n for n in self._tensors if n in held or self.suits(n))
+        chosen = self.storable(n for n in self._tensors if n in held or self.is_quantizable(n))
         stacks = {
             name for name, info in self._tensors.items() if formats.is_stack(name, info.shape)
         }
@@ -71,7 +72,7 @@ class Selection:
             warnings.warn(listing(_MISREAD, misread), stacklevel=1)
         return chosen
 
-    def suits(self, name: str) -> bool:
+    def is_quantizable(self, name: str) -> bool:
         shape, dtype = self._tensors[name]
         if dtype not in FLOATS or 0 in shape or _KEPT.search(name) or _LLAMA4_STACK.search(name):
             return False
@@ -79,13 +80,13 @@ class Selection:
             return self._form == formats.MXFP4_STACKS
         return name not in self._vetoed and not self._left_by_source(name)
 
-    def holdable(self, names: Iterable[str]) -> list[str]:
+    def storable(self, names: Iterable[str]) -> list[str]:
         """A layer's experts are one module to a loader, and so go together or not at all."""
         fit = [n for n in names if formats.can_hold(n, self._tensors[n].shape, self._form)]
         split = set(modules_of(self._tensors, self._tensors.keys() - set(fit)))
         return [name for name in fit if not (m := _EXPERT.match(name)) or m[1] not in split]
 
-    def excluded(self, chosen: Set[str]) -> list[str]:
+    def excluded_modules(self, chosen: Set[str]) -> list[str]:
         """In the stored spelling and in transformers'. A tied head is one, though not stored."""
         modules = {*modules_of(self._tensors, self._tensors.keys() - chosen)}
         modules |= set() if "lm_head.weight" in chosen else {"lm_head"}
@@ -125,7 +126,7 @@ class Selection:
         return (output.reference or output.classes.likeliest) if irregular else None
 
 
-def is_never_scaled(name: str) -> bool:
+def is_never_scaled(name: str, architecture: Architecture | None) -> bool:
     """Tells whether a weight is saved as values even if the model trains it in FP8."""
     return bool(_UNSCALED.search(name))
 

@@ -5,14 +5,14 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
+from dcp_hf.config_overrides.fields import overridden
 from dcp_hf.errors import Error, listing
-from dcp_hf.families.overriding import overridden
 from dcp_hf.layouts.megatron.settings import activations
 from dcp_hf.layouts.megatron.settings.draft import Draft
-from dcp_hf.layouts.megatron.settings.live import Settings
+from dcp_hf.layouts.megatron.settings.live import ComputeSettings
 from dcp_hf.layouts.megatron.settings.parts import PARTS, Fields
 from dcp_hf.layouts.megatron.settings.rope import Rope
-from dcp_hf.layouts.megatron.settings.table import drafted
+from dcp_hf.layouts.megatron.settings.translation import translate
 
 Config = Mapping[str, Any]
 
@@ -26,7 +26,7 @@ _UNSAYABLE = "The config.json of a {} model cannot describe what the Megatron mo
 _CONTRADICTED = "config= contradicts what the Megatron model computes:"
 
 
-def check(config: Config, settings: Settings) -> None:
+def check(config: Config, settings: ComputeSettings) -> None:
     """Refuses a model that differs from `config`, naming the fields that would describe it."""
     model = _Model(config, settings)
     if not (differences := model.differences(model.draft)):
@@ -41,7 +41,9 @@ def check(config: Config, settings: Settings) -> None:
     raise Error(f"{listing(_DIFFERS, differences)}\n{remedy}")
 
 
-def describing(config: Config, stages: Sequence[Settings], stated: Config) -> dict[str, Any]:
+def describe_model(
+    config: Config, stages: Sequence[ComputeSettings], stated: Config
+) -> dict[str, Any]:
     """Returns `config` with the settings of the model whose pipeline stages have `stages`."""
     models, result = [_Model(config, settings) for settings in stages], dict(config)
     for model in models:
@@ -53,12 +55,12 @@ def describing(config: Config, stages: Sequence[Settings], stated: Config) -> di
             )
     if result == config:
         return result
-    draft = drafted(result)
+    draft = translate(result)
     if left := [line for model in models for line in model.differences(draft)]:
         heading = "The model's ranks have different settings, and one config.json cannot say both:"
         raise Error(f"{listing(heading, left)}\nBuild all ranks alike.")
     # The caller's fields are in `config` already. They matter if they undo what was just changed.
-    draft = drafted(overridden(result, stated))
+    draft = translate(overridden(result, stated))
     if left := [line for model in models for line in model.differences(draft)]:
         remedy = "Correct those fields, or leave them out: a save writes the model's own settings."
         raise Error(f"{listing(_CONTRADICTED, left)}\n{remedy}")
@@ -68,8 +70,8 @@ def describing(config: Config, stages: Sequence[Settings], stated: Config) -> di
 class _Model:
     """What a model computes. Where its settings are not known, it follows the first config."""
 
-    def __init__(self, config: Config, settings: Settings) -> None:
-        self.draft, self._settings = drafted(config), settings
+    def __init__(self, config: Config, settings: ComputeSettings) -> None:
+        self.draft, self._settings = translate(config), settings
         expected, known = self.draft.values, dict(settings.values)
         if not known.get("attn_logit_softcapping"):
             # Only later releases have the field, so a model that caps may do it in its own code.
@@ -108,14 +110,14 @@ class _Model:
         With `guess_absent`, the fields also cover the parts that only other stages hold.
         """
         fields: Fields = {}
-        result, draft = dict(config), drafted(config)
+        result, draft = dict(config), translate(config)
         for name in self._parts:
             skipped = name in self._settings.absent and not guess_absent
             if skipped or not any(self._in_part(name, draft)):
                 continue
             for proposal in PARTS[name].proposals(self._forms[name], draft):
                 with suppress(Error):
-                    tried = drafted(amended := overridden(result, proposal))
+                    tried = translate(amended := overridden(result, proposal))
                     exact = all(gap.part != name for gap in tried.gaps)
                     if exact and not any(self._in_part(name, tried)):
                         fields, result, draft = fields | proposal, amended, tried

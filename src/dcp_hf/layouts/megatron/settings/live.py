@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from dcp_hf.layouts.megatron.settings import activations, rope
-from dcp_hf.layouts.megatron.settings.positions import LLAMA3
+from dcp_hf.layouts.megatron.settings.rope import LLAMA3
 
 _STOCK = ("megatron.core.", "transformer_engine.")
 # For each part of a model, the fields of `TransformerConfig` that decide what it computes.
@@ -36,7 +36,7 @@ _ROPE_METHODS = ("forward", "get_emb", "get_freqs_non_repeated")
 
 
 @dataclass(frozen=True)
-class Settings:
+class ComputeSettings:
     """What is known of how a model computes. A setting that is left out follows config.json."""
 
     # By megatron-core's names.
@@ -54,7 +54,7 @@ class Settings:
         absent: Iterable[str] = (),
         *,
         halved: bool = False,
-    ) -> "Settings":
+    ) -> "ComputeSettings":
         """Keeps the values that are plain data, in a form that can be hashed and pickled."""
         flat = {k: tuple(v) if isinstance(v, list | tuple) else v for k, v in values.items()}
         if halved and flat:
@@ -64,7 +64,7 @@ class Settings:
         return cls(tuple(plain), tuple(sorted(stock)), tuple(sorted(absent)))
 
 
-def settings_in(config: Any, models: Sequence[Any], *, halved: bool) -> Settings:
+def settings_in(config: Any, models: Sequence[Any], *, halved: bool) -> ComputeSettings:
     """`models` are the chunks of the language model. Without any, the config is believed."""
     reading = _Reading(config)
     if models:
@@ -75,7 +75,7 @@ def settings_in(config: Any, models: Sequence[Any], *, halved: bool) -> Settings
     if callable(function := reading.values.pop("activation_func", None)):
         name = activations.name_of(function)
         reading.values |= {"activation_func": name} if name else {}
-    return Settings.of(reading.values, reading.stock, reading.absent, halved=halved)
+    return ComputeSettings.of(reading.values, reading.stock, reading.absent, halved=halved)
 
 
 class _Reading:

@@ -6,11 +6,9 @@ from typing import Any
 
 from dcp_hf.errors import Error
 from dcp_hf.layouts.megatron.settings.draft import Draft, Gap
+from dcp_hf.layouts.megatron.settings.rope import LLAMA3
 
 Rope = Mapping[str, Any]
-
-# Megatron's version of Llama 3's scaling has these built in.
-LLAMA3 = {"low_freq_factor": 1, "high_freq_factor": 4, "original_max_position_embeddings": 8192}
 
 
 def add_positions(draft: Draft) -> None:

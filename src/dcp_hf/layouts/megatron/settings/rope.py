@@ -4,8 +4,6 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from dcp_hf.layouts.megatron.settings.positions import LLAMA3
-
 # Megatron computes its frequencies in fp32, through a power.
 _TOLERANCE = 2e-5
 _ORIGINAL = "original_max_position_embeddings"
@@ -148,3 +146,7 @@ def _close(first: Sequence[float], second: Sequence[float]) -> bool:
     return len(first) == len(second) and all(
         math.isclose(a, b, rel_tol=_TOLERANCE) for a, b in zip(first, second, strict=True)
     )
+
+
+# Megatron's version of Llama 3's scaling has these built in.
+LLAMA3 = {"low_freq_factor": 1, "high_freq_factor": 4, "original_max_position_embeddings": 8192}

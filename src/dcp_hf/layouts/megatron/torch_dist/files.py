@@ -41,7 +41,7 @@ COMMON, BACKENDS, RUN_CONFIG = "common.pt", "metadata.json", "run_config.yaml"
 SWIFT = "ms-swift"
 _SWIFT_ITERATION = f"{SWIFT}/iter_0000000"
 # ms-swift fails without this file, as the other trainers do without the one in `release`.
-SWIFT_GATE = f"{_SWIFT_ITERATION}/{BACKENDS}"
+SWIFT_COMMIT_MARKER = f"{_SWIFT_ITERATION}/{BACKENDS}"
 # The trainers read these sizes only to decide on optimizer and random state, and there is none.
 _SAVED_SIZES = {"tensor_model_parallel_size": 1, "pipeline_model_parallel_size": 1}
 # Megatron-Bridge requires this much. It describes no model, so no trainer can build one from it.
@@ -139,7 +139,7 @@ class TorchDist(Framework):
             f"{SWIFT}/{TRACKER}": b"0",
             f"{_SWIFT_ITERATION}/.metadata": _pickled(self._metadata(f"../../{RELEASE}/")),
             f"{_SWIFT_ITERATION}/{COMMON}": archive_of(common | {"args": arguments}),
-            SWIFT_GATE: document(backends),
+            SWIFT_COMMIT_MARKER: document(backends),
             self.gate: document(backends),
         }
 

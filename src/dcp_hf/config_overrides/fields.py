@@ -7,11 +7,12 @@ beside a list that transformers once derived from it and now prefers.
 from typing import Any
 
 from dcp_hf import model_config
+from dcp_hf.config_overrides import class_fields, rope
+from dcp_hf.config_overrides.typos import check_spelling
 from dcp_hf.errors import Error
-from dcp_hf.families import class_fields, mtp, registry, rope_spellings
+from dcp_hf.families import registry
 from dcp_hf.families.family import Family
-from dcp_hf.families.typos import check_spelling
-from dcp_hf.model_config import Config
+from dcp_hf.model_config import MTP_COUNT_KEYS, Config
 
 # Names that stand for one field. Families differ in which of them they read.
 _ALIASES = (
@@ -20,7 +21,7 @@ _ALIASES = (
     ("num_experts_per_tok", "moe_k"),
     ("hidden_act", "hidden_activation"),
     *((f"{token}_token_id", f"{token}_token_index") for token in ("image", "video", "boi", "eoi")),
-    mtp.COUNTS,
+    MTP_COUNT_KEYS,
 )
 # Lists that transformers derives if the file lacks them, and the fields that it derives them from.
 _DERIVED = {
@@ -38,7 +39,7 @@ _BY_LAYER = ("layer_types", "mlp_layer_types", "no_rope_layers", "indexer_types"
 # These belong to the language model even where the file leaves them out.
 _TEXT = {
     *("vocab_size", "max_position_embeddings", "attention_dropout", "attention_bias", "head_dim"),
-    *rope_spellings.KEYS,
+    *rope.KEYS,
     *_SPANS,
     *_DERIVED,
     *(name for names in _DERIVED.values() for name in names),
@@ -52,7 +53,7 @@ def overridden(config: Config, fields: Config) -> dict[str, Any]:
     family = registry.find(fields.get("model_type", config.get("model_type")))
     if not config:
         check_spelling(fields, (), family, fields.get("model_type"))
-        rope_spellings.check_one_base(model_config.text_of(fields))
+        rope.check_one_rope_theta(model_config.text_of(fields))
         return dict(fields)
     present = {name for level in model_config.levels(config) for name in level}
     check_spelling(fields, present, family, config.get("model_type"))
@@ -86,8 +87,8 @@ def _with_fields(config: Config, fields: Config, family: Family | None) -> dict[
         inner |= nested
     # The outer level may keep copies, which some loaders prefer.
     copied = {name for name in inner if name in config and name not in _OUTER}
-    if not config.keys().isdisjoint(rope_spellings.KEYS):
-        copied.update(inner.keys() & rope_spellings.KEYS)
+    if not config.keys().isdisjoint(rope.KEYS):
+        copied.update(inner.keys() & rope.KEYS)
     copied.update(name for name in inner if name in _ALIASES[0])
     outer = _at_level(config, {name: inner[name] for name in copied} | fields, None)
     return outer | ({key: _with_fields(config[key], inner, family)} if key not in fields else {})
@@ -103,14 +104,14 @@ def _at_level(config: Config, fields: Config, family: Family | None) -> dict[str
         if name.endswith("_config") and isinstance(held, dict) and isinstance(value, dict):
             is_model = name != "quantization_config"
             result[name] = overridden(held, value) if is_model else held | value
-        elif name not in rope_spellings.KEYS:
+        elif name not in rope.KEYS:
             result[name] = value
-    if not fields.keys().isdisjoint(rope_spellings.KEYS):
+    if not fields.keys().isdisjoint(rope.KEYS):
         if not (config.get("rope_parameters") or config.get("rope_scaling")):
             # The family's default scaling applies only while the file has no such object.
             result |= {"rope_scaling": usual} if (usual := defaults.get("rope_parameters")) else {}
         local = "rope_local_base_freq" in defaults
-        result = rope_spellings.with_rope(result, fields, has_local_base=local)
+        result = rope.with_rope(result, fields, has_local_base=local)
         if "rope_parameters" in defaults and not result.get("rope_parameters"):
             result["rope_scaling"] = result.get("rope_scaling") or {"rope_type": "default"}
     changed = {name for name in fields if result.get(name) != {**defaults, **config}.get(name)}

@@ -11,7 +11,7 @@ from dcp_hf.layouts.megatron.settings.positions import add_positions
 from dcp_hf.layouts.megatron.settings.routing import add_routing
 
 
-def drafted(config: Mapping[str, Any]) -> Draft:
+def translate(config: Mapping[str, Any]) -> Draft:
     """Returns the settings with which megatron-core computes what `config` describes."""
     family = registry.family(config.get("model_type"))
     architecture = Architecture(family, config, Listed({}, config))

@@ -59,7 +59,7 @@ def with_rope(
     return result | ({_LOCAL: fields[_LOCAL]} if _LOCAL in fields and _LOCAL in config else {})
 
 
-def check_one_base(config: Mapping[str, Any]) -> None:
+def check_one_rope_theta(config: Mapping[str, Any]) -> None:
     """For a whole config, in which transformers would pass over a `rope_theta` that is hidden."""
     rope = config.get(_OLD) or config.get(_NEW)
     if isinstance(rope, dict) and config.get("rope_theta") is not None:

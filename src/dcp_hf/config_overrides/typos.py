@@ -7,9 +7,10 @@ value in force. A field that resembles no real one is the caller's own, and is l
 from collections.abc import Collection, Mapping
 from typing import Any
 
+from dcp_hf.config_overrides import class_fields, generation, rope
 from dcp_hf.errors import Error
-from dcp_hf.families import class_fields, generation, mtp, rope_spellings
 from dcp_hf.families.family import Family
+from dcp_hf.model_config import MTP_COUNT_KEYS
 
 # A shorter name is one edit away from too many others.
 _SHORTEST = 5
@@ -22,9 +23,9 @@ _COMMON = {
     *("attention_bias", "attention_dropout", "mlp_bias", "rms_norm_eps", "layer_types"),
     *("sliding_window", "use_sliding_window", "max_window_layers", "num_experts_per_tok"),
     *("num_labels", "id2label", "label2id", "problem_type", "sep_token_id"),
-    *rope_spellings.KEYS,
+    *rope.KEYS,
     *generation.FIELDS,
-    *mtp.COUNTS,
+    *MTP_COUNT_KEYS,
 }
 _ROPE = {
     *("rope_type", "type", "rope_theta", "partial_rotary_factor", "factor", "attention_factor"),
