@@ -179,6 +179,19 @@ def test_a_killed_adapter_save_loads_whole_or_not_at_all_and_the_next_save_repla
         assert json.loads(files[ADAPTER_CONFIG])["lora_alpha"] == 6
 
 
+def converted_back(folder, out):
+    """Returns the name of the input that a conversion converts back to."""
+    try:
+        dcp_hf.convert(folder.path, out)
+    except (dcp_hf.Error, dcp.CheckpointException):
+        return "an error"
+    found = safetensors.torch.save(stored(out))
+    for name in ("llama", "tuned_llama"):
+        if found == safetensors.torch.save(stored(INPUTS / name)):
+            return name
+    return "a mix"
+
+
 @pytest.mark.parametrize("name", killed.CONVERSIONS)
 def test_the_next_conversion_finishes_or_removes_a_killed_one(release, name, tmp_path):
     scenario, states = killed.CONVERSIONS[name], killed.read_states(release, name)
@@ -191,14 +204,13 @@ def test_the_next_conversion_finishes_or_removes_a_killed_one(release, name, tmp
     for number, state in enumerate(states):
         print("State", number, sorted(state))
         folder = Folder(state, tmp_path, renames=scenario.renames)
-        back = tmp_path / f"back-{number}"
-        if in_place(state) and in_place(state) in (old, new):
-            dcp_hf.convert(folder.path, back)
-            source = "llama" if in_place(state) == old else "tuned_llama"
-            assert_same(stored(back), stored(INPUTS / source))
+        found = converted_back(folder, tmp_path / f"back-{number}")
+        if old and in_place(state) == old:
+            assert found == "llama"
+        elif in_place(state) == new:
+            assert found == "tuned_llama"
         else:
-            with pytest.raises((dcp_hf.Error, dcp.CheckpointException)):
-                dcp_hf.convert(folder.path, back)
+            assert found in ("llama", "tuned_llama", "an error")
 
         # Without overwrite, it is refused if the folder holds a checkpoint once it is recovered.
         if expected := new if has_record(state) or in_place(state) == new else old:

@@ -1,6 +1,7 @@
 """Given the same inputs, today's code writes the files that a release wrote, byte for byte."""
 
 import json
+import pickle
 from fnmatch import fnmatch
 
 import pytest
@@ -42,4 +43,7 @@ def test_a_save_or_conversion_writes_the_bytes_that_the_release_wrote(release, c
         if old.pop("peft_version") != new.pop("peft_version"):
             assert [key for key in old.keys() & new.keys() if old[key] != new[key]] == []
             del expected["adapter_config.json"]
+    for name in [name for name in expected if name.endswith("/.metadata")]:
+        # The bytes of this pickle follow torch's version, and which equal strings are one object.
+        assert repr(pickle.loads(written[name])) == repr(pickle.loads(expected.pop(name)))
     assert [name for name, content in expected.items() if written[name] != content] == []
