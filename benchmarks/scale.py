@@ -37,7 +37,7 @@ from dcp_hf.saving.source import SaveSource
 from dcp_hf.state_dict.values import Resolved
 from dcp_hf.storage.stores.objects import part_sizes
 from dcp_hf.storage.wire import packed, unpacked
-from dcp_hf.tensors.local import from_box
+from dcp_hf.tensors.pytorch import from_box
 from harness import worlds
 
 WORLD, RANK, PER_HOST = 1024, 200, 8

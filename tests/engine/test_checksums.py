@@ -23,11 +23,11 @@ from dcp_hf.engine import verifying
 from dcp_hf.engine.read import TensorReader
 from dcp_hf.engine.tiling import finish_verifying
 from dcp_hf.pieces import Stored, Window
-from dcp_hf.planners.copy import Fill, Move
 from dcp_hf.planners.save import replicas
 from dcp_hf.storage import blocks, scatter
 from dcp_hf.storage.checkpoint import Checkpoint
-from dcp_hf.tensors.local import LocalTensor
+from dcp_hf.tensors.copy import Copy
+from dcp_hf.tensors.local import LocalTensors
 from harness import worlds
 from tests.support.algebra import shards
 from tests.support.checksums import flip, seal, spans
@@ -59,13 +59,11 @@ def folder(saved, tmp_path):
 )
 def test_any_pieces_pass_if_sound_and_fail_if_damaged(shard, budget, min_run, long_row, data):
     sources, expr, window, local, expected = shard
-    moves = [Move(piece) for piece in expr.pieces(window)]
+    copies = [Copy(*piece) for piece in expr.pieces(window)]
 
     def read(path):
         checkpoint, verifier = Checkpoint(path, verify=True), verifying.Verifier()
-        TensorReader(checkpoint, budget, 1, verifier).fill(
-            [Fill(LocalTensor("t", local, []), moves)]
-        )
+        TensorReader(checkpoint, budget, 1, verifier).fill(copies, LocalTensors.wrapping(local))
         finish_verifying(checkpoint, [verifier.unfinished()], 1024)
 
     with (
@@ -78,7 +76,7 @@ def test_any_pieces_pass_if_sound_and_fail_if_damaged(shard, budget, min_run, lo
         save_file({key: tensor.contiguous() for key, tensor in sources.items()}, file)
         read(seal(file.parent))
         assert torch.equal(local, expected)
-        if used := sorted({move.piece.source.name for move in moves if move.piece.source}):
+        if used := sorted({copy.stored.name for copy in copies if copy.stored}):
             victim = data.draw(st.sampled_from(used))
             flip(file, data.draw(st.sampled_from(spans(file)[1][victim])))
             with pytest.raises(dcp_hf.Error, match=f"'{victim}' does not match"):
@@ -120,10 +118,8 @@ def test_column_shards_add_up_to_their_tensor(tmp_path, width, dtype):
         for first in (2 * width, 0, 0, width):
             local = torch.empty(40, width + 5, dtype=dtype)[:, :width]
             (window,) = Window.box([0, first], local.shape, local.stride())
-            moves = list(map(Move, Stored("w", tuple(whole.shape)).pieces(window)))
-            TensorReader(checkpoint, 2**28, 1, verifier).fill(
-                [Fill(LocalTensor("w", local, []), moves)]
-            )
+            copies = [Copy(*piece) for piece in Stored("w", tuple(whole.shape)).pieces(window)]
+            TensorReader(checkpoint, 2**28, 1, verifier).fill(copies, LocalTensors.wrapping(local))
         assert not verifier.unfinished()
 
     read()

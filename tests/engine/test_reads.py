@@ -15,10 +15,10 @@ from safetensors.torch import save_file
 
 from dcp_hf import Error, HFLoadPlanner, HFReader
 from dcp_hf.engine.read import TensorReader
-from dcp_hf.planners.copy import Fill, Move
 from dcp_hf.storage import blocks, scatter
 from dcp_hf.storage.checkpoint import Checkpoint
-from dcp_hf.tensors.local import LocalTensor
+from dcp_hf.tensors.copy import Copy
+from dcp_hf.tensors.local import LocalTensors
 from tests.support.algebra import read_box, shards
 from tests.support.devices import DEVICES, cuda
 from tests.support.loading import assert_same, blanks, load, refusal
@@ -55,9 +55,9 @@ def test_any_piece_is_read_as_torch_would_index_it(device, shard, dtype, budget,
         mock.patch.multiple(scatter, _MAX_BUFFERS=6, MAX_GAP=max_gap),
     ):
         save_file({k: v.to(dtype) for k, v in sources.items()}, Path(folder) / "model.safetensors")
-        moves = [Move(piece) for piece in expr.pieces(window)]
+        copies = [Copy(*piece) for piece in expr.pieces(window)]
         TensorReader(Checkpoint(folder), budget).fill(
-            [Fill(LocalTensor("t", local.fill_(-1), []), moves)]
+            copies, LocalTensors.wrapping(local.fill_(-1))
         )
 
     assert torch.equal(local.cpu(), expected)

@@ -16,7 +16,7 @@ from torch.distributed.fsdp import fully_shard
 
 import dcp_hf
 from dcp_hf.state_dict.values import Resolved
-from dcp_hf.tensors.local import from_box
+from dcp_hf.tensors.pytorch import from_box
 from harness import worlds
 from harness.references import CASES
 from tests.support import fp8, models

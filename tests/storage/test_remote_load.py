@@ -25,11 +25,11 @@ from safetensors.torch import save, save_file
 import dcp_hf
 from dcp_hf import HFLoadPlanner, HFReader, HFWriter
 from dcp_hf.engine.read import TensorReader
-from dcp_hf.planners.copy import Fill, Move
 from dcp_hf.storage import outages
 from dcp_hf.storage.checkpoint import Checkpoint
 from dcp_hf.storage.remote import filesystems, native_s3, ranges
-from dcp_hf.tensors.local import LocalTensor
+from dcp_hf.tensors.copy import Copy
+from dcp_hf.tensors.local import LocalTensors
 from harness import worlds
 from harness.proxy import proxied
 from harness.stores import KEY, SECRET
@@ -151,10 +151,8 @@ def test_any_piece_is_fetched_as_torch_would_index_it(shard, dtype, budget, max_
         mock.patch("dcp_hf.storage.blocks._MIN_RUN", 1),
         mock.patch.object(filesystems, "Answer", in_pieces),
     ):
-        moves = [Move(each) for each in expr.pieces(window)]
-        TensorReader(Checkpoint(url), budget).fill(
-            [Fill(LocalTensor("t", local.fill_(-1), []), moves)]
-        )
+        copies = [Copy(*each) for each in expr.pieces(window)]
+        TensorReader(Checkpoint(url), budget).fill(copies, LocalTensors.wrapping(local.fill_(-1)))
 
     assert torch.equal(local, expected)
 

@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 
 from dcp_hf.engine.read import TensorReader
 from dcp_hf.pieces import Stored, Window, Zeros, concat, stack
-from dcp_hf.planners.copy import Fill, Move
-from dcp_hf.tensors.local import LocalTensor
+from dcp_hf.tensors.copy import Copy
+from dcp_hf.tensors.local import LocalTensors
 
 shapes = st.lists(st.integers(1, 6), min_size=1, max_size=3).map(tuple)
 
@@ -99,5 +99,5 @@ def read_box(checkpoint, start, local, budget=2**28):
     (window,) = Window.box(start, local.shape, local.stride())
     (piece,) = Stored("w", checkpoint.info("w").shape).pieces(window)
     transfer = TensorReader(checkpoint, budget)
-    transfer.fill([Fill(LocalTensor("w", local, []), [Move(piece)])])
+    transfer.fill([Copy(*piece)], LocalTensors.wrapping(local))
     return transfer

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 import dcp_hf
 from dcp_hf.planners.save import replicas
 from dcp_hf.state_dict.values import Resolved
-from dcp_hf.tensors.local import from_box
+from dcp_hf.tensors.pytorch import from_box
 
 PAGE = 256
 

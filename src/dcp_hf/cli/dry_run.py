@@ -5,6 +5,7 @@ import mmap
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from functools import cache
+from itertools import groupby
 
 from dcp_hf.dcp.reader import HFReader
 from dcp_hf.engine.forecast import Forecast
@@ -27,6 +28,7 @@ from dcp_hf.storage.options import progress_bar
 from dcp_hf.storage.remote.path import RemotePath
 from dcp_hf.storage.stores.objects import PartSizes, part_sizes
 from dcp_hf.storage.wire import packed, unpacked
+from dcp_hf.tensors.local import LocalTensors
 
 
 @dataclass
@@ -112,12 +114,12 @@ class DryRun:
         with progress_bar(None, "Planning", [len(seats)], unit="rank") as advance:
             for seat in seats:
                 groups = detector.groups(model.items(seat))
-                plan = plan_load(catalog, groups, ["*"])
+                plan, tensors = plan_load(catalog, groups, ["*"])
                 used |= plan.used
                 missing |= plan.missing
                 cut |= _cut_blocks(plan)
                 memory = sum(t.tensor.nbytes for group in groups for t in group.local_tensors)
-                figures[seat] = memory, *self._reads(plan)
+                figures[seat] = memory, *self._reads(plan, tensors)
                 advance(1)
         found.ranks = [Rank(rank, *seat, *figures[seat]) for rank, seat in enumerate(self._seats)]
         found.missing, found.cut_blocks = sorted(missing), sorted(cut)
@@ -175,10 +177,10 @@ class DryRun:
             found.downloads = requests["downloads"]
         return found
 
-    def _reads(self, plan: LocalLoadPlan) -> tuple[int, int, int, int]:
+    def _reads(self, plan: LocalLoadPlan, tensors: LocalTensors) -> tuple[int, int, int, int]:
         checkpoint, budget = self._checkpoint, self._reader.memory_budget
         forecast = Forecast(checkpoint, budget, self.model.world, remote=self._store != "disk")
-        forecast.fill(plan.fills)
+        forecast.fill(plan.copies, tensors)
         stored = (each for n in plan.used for each in self._catalog.encoded.get(n, {n: n}).values())
         files = {file for name in stored for file in checkpoint.names[name]}
         return forecast.bytes_needed, forecast.bytes_moved, forecast.requests, len(files)
@@ -193,9 +195,9 @@ def _uploads(size: int, sizes: PartSizes) -> int:
 def _cut_blocks(plan: LocalLoadPlan) -> set[str]:
     """A rank's pieces of one weight may lie on both sides of an edge, so their bounds count."""
     cut = set()
-    for fill in plan.fills:
+    for _, copies in groupby(plan.copies, lambda copy: copy.tensor):
         spans: defaultdict[tuple[str, int, int, int], list[range]] = defaultdict(list)
-        for (_, window), _, _, weight in fill.moves:
+        for _, window, _, _, _, weight, _ in copies:
             if (
                 weight
                 and weight.qdata.info.dtype in FP8

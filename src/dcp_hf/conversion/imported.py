@@ -18,8 +18,7 @@ from dcp_hf.engine.ties import check_ties
 from dcp_hf.engine.tiling import read_tiles
 from dcp_hf.errors import Error, listing
 from dcp_hf.families import architecture_of, mtp
-from dcp_hf.pieces import Piece, Stored, View, Window, meet, tiles
-from dcp_hf.planners.copy import Fill, Move
+from dcp_hf.pieces import Stored, View, Window, meet, tiles
 from dcp_hf.planners.load.rank_plan import Tie
 from dcp_hf.planners.save.vocabulary import rows_in_use, rows_to_keep
 from dcp_hf.quant.decoded import Decoded
@@ -28,7 +27,8 @@ from dcp_hf.storage.checkpoint import Checkpoint
 from dcp_hf.storage.header import Chunk
 from dcp_hf.storage.remote.path import AnyPath
 from dcp_hf.storage.side_files.tokenizer import tokenizer_size
-from dcp_hf.tensors.local import LocalTensor
+from dcp_hf.tensors.copy import Copy
+from dcp_hf.tensors.local import LocalTensors
 
 _UNTIED = (
     "The source's config.json ties the head, but the files have one of their own, which would be "
@@ -134,19 +134,17 @@ class ImportedCheckpoint(Checkpoint):
         """Raises if the files of two ranks differ at either end of a part that both hold."""
         replicas, transfer, differing = patchwork.replicas, TensorReader(self, budget // 2), []
         for batch in (replicas[at : at + _BATCH] for at in range(0, len(replicas), _BATCH)):
-            fills: list[Fill] = []
+            copies, buffers = list[Copy](), dict[str, torch.Tensor]()
             for name, kept, other in batch:
                 for window, patch in product(_ends(kept.window), (kept, other)):
-                    sample = Stored(label := f"sample {len(fills)}", self._shapes[name])
+                    sample = Stored(label := f"sample {len(copies)}", self._shapes[name])
                     self._patches[label], self._shapes[label] = [patch], sample.shape
-                    values = torch.empty(window.numel, dtype=kept.chunk.dtype, device="cpu")
-                    fills.append(
-                        Fill(LocalTensor(label, values, []), [Move(Piece(sample, window))])
-                    )
-            transfer.fill(fills)
-            for fill in fills:
-                del self._patches[fill.target.label], self._shapes[fill.target.label]
-            samples = (fill.target.tensor.view(torch.uint8) for fill in fills)
+                    buffers[label] = torch.empty(window.numel, dtype=kept.chunk.dtype, device="cpu")
+                    copies.append(Copy(sample, window, len(copies)))
+            transfer.fill(copies, LocalTensors.wrapping(*buffers.values()))
+            for label in buffers:
+                del self._patches[label], self._shapes[label]
+            samples = (values.view(torch.uint8) for values in buffers.values())
             for name, kept, other in (replica for replica in batch for _ in range(2)):
                 if not torch.equal(next(samples), next(samples)):
                     files = (each.chunk.file.path.parent.name for each in (kept, other))

@@ -11,13 +11,13 @@ from dcp_hf.engine.read import TensorReader
 from dcp_hf.engine.verifying import Verifier
 from dcp_hf.layouts.framework import Computed, Entry, File, Step, size_of
 from dcp_hf.pieces import Window, contiguous_strides
-from dcp_hf.planners.copy import Fill, Move
 from dcp_hf.quant.decoded import Decoded
 from dcp_hf.storage.checkpoint import Checkpoint
 from dcp_hf.storage.header import check_storable, encode_header
 from dcp_hf.storage.remote.path import RemotePath
 from dcp_hf.storage.threads import thread_pool
-from dcp_hf.tensors.local import LocalTensor
+from dcp_hf.tensors.copy import Copy
+from dcp_hf.tensors.local import LocalTensors
 
 # Small enough to be in the CPU's cache still when it is written. A remote source needs more, to
 # have many requests in flight; and so does a transposed matrix, which each of its lots reads anew.
@@ -96,34 +96,37 @@ class Streamer:
 
     def _read(self, tiles: list[bytes | tuple[Entry, range]], buffer: torch.Tensor) -> Blocks:
         blocks: Blocks = []
-        fills, at = [], 0
+        fills, at = list[tuple[Entry, range, torch.Tensor]](), 0
         for tile in tiles:
             if isinstance(tile, bytes):
                 blocks.append(tile)
                 continue
             entry, elements = tile
             raw = buffer[at : at + len(elements) * entry.dtype.itemsize]
-            fills.append(self._fill(entry, elements, raw.view(entry.dtype)))
+            fills.append((entry, elements, raw.view(entry.dtype)))
             blocks.append(raw.numpy().data)
             at += -(-len(raw) // _ALIGNMENT) * _ALIGNMENT
-        self.transfer.fill(fills)
+        self._fill(fills)
         return blocks
 
     def _compute(self, step: Step, dtype: torch.dtype, _: torch.Tensor) -> Blocks:
         inputs = [torch.empty(each.shape, dtype=each.dtype, device="cpu") for each in step.inputs]
         pairs = zip(step.inputs, inputs, strict=True)
-        self.transfer.fill([self._fill(e, range(t.numel()), t.view(-1)) for e, t in pairs])
+        self._fill([(e, range(t.numel()), t.view(-1)) for e, t in pairs])
         result = step.compute(*inputs)
         assert result.dtype == dtype
         return [result.contiguous().view(-1).view(torch.uint8).numpy().data]
 
-    def _fill(self, entry: Entry, elements: range, out: torch.Tensor) -> Fill:
-        flat = entry.expr.reshape([math.prod(entry.shape)])
-        windows = Window.box([elements.start], [len(elements)], [1])
-        moves = [Move(piece, 0, entry.shift) for each in windows for piece in flat.pieces(each)]
-        if not entry.coded:
-            moves = [move.decoding(self._catalog) for move in moves]
-        return Fill(LocalTensor("tile", out, []), moves)
+    def _fill(self, tiles: list[tuple[Entry, range, torch.Tensor]]) -> None:
+        """Reads those elements of each flattened entry into its tensor."""
+        copies = []
+        for number, (entry, elements, _) in enumerate(tiles):
+            flat = entry.expr.reshape([math.prod(entry.shape)])
+            for window in Window.box([elements.start], [len(elements)], [1]):
+                for piece in flat.pieces(window):
+                    copy = Copy(*piece, number, shift=entry.shift)
+                    copies.append(copy if entry.coded else copy.decoding(self._catalog))
+        self.transfer.fill(copies, LocalTensors.wrapping(*(out for _, _, out in tiles)))
 
 
 def _tiles(entry: Entry, lot: int) -> Iterator[range]:

@@ -2,7 +2,7 @@
 
 `to_empty` leaves every tensor as garbage and unties weights, and a checkpoint holds only some of
 those tensors. The values of the others are worked out here, so that a refusal comes before anything
-is touched, and are written by `RankPlan.after`.
+is touched, and are written by `LocalTensors.after_load`.
 """
 
 import math
@@ -30,10 +30,10 @@ from dcp_hf.layouts.transformers.live import (
 from dcp_hf.layouts.transformers.settings import ModelConfig
 from dcp_hf.lora.names import parse
 from dcp_hf.names import matches
-from dcp_hf.planners.load.rank_plan import LocalLoadPlan
+from dcp_hf.planners.load.rank_plan import LocalLoad
 from dcp_hf.state_dict.detect import Group
-from dcp_hf.tensors.dtensor import from_torch
-from dcp_hf.tensors.local import LocalTensor, addressable
+from dcp_hf.tensors.local import LocalTensor, LocalTensors, addressable
+from dcp_hf.tensors.pytorch import from_torch
 
 _DIFFERENT = (
     "The model's config differs from the checkpoint's, so it would compute other logits. Build it "
@@ -75,16 +75,16 @@ def completions_for(model: object, groups: Sequence[Group]) -> "list[Completion]
     if not (models := [(each, _current_members(each)) for each in transformers_models(model)]):
         return []
     local_tensors = [
-        (group, target) for group in groups for target in group.local_tensors if target.shards
+        (group, local) for group in groups for local in group.local_tensors if local.shards
     ]
     beside = list(members_beside(model))
     own = {_memory(member) for _, members in models for member in members}
     own.update(map(_memory, beside))
     held: dict[Hashable, _Held] = {}
-    for group, target in local_tensors:
+    for group, local in local_tensors:
         # The dict may have copies, which the caller will pass to `load_state_dict`.
-        key = target.identity if target.identity in own else target.shards[0].name
-        held.setdefault(key, (group, target))
+        key = local.identity if local.identity in own else local.shards[0].name
+        held.setdefault(key, (group, local))
     wrapped = manages_parameters(model)
     outer = {m: held[_memory(m)][1] for m in beside if _memory(m) in held}
     return [Completion(each, members, held, outer, wrapped=wrapped) for each, members in models]
@@ -173,8 +173,8 @@ class Completion:
                 _list_both(*self._held[root], pair)
             if root not in self._held or _memory(tied) == _memory(root) or _local(root).is_meta:
                 continue
-            (group, target), (_, source) = self._held.get(tied, self._held[root]), self._held[root]
-            bindings = [group.layout.bind(str(each.shards[0].name)) for each in (target, source)]
+            (group, local), (_, source) = self._held.get(tied, self._held[root]), self._held[root]
+            bindings = [group.layout.bind(str(each.shards[0].name)) for each in (local, source)]
             free = not self._wrapped and _arrangement(tied) == _arrangement(root)
             if tied not in self._held:
                 if free and not _is_set(tied):
@@ -186,19 +186,20 @@ class Completion:
                     self._ties.append(partial(_tie_if_equal, tied.attribute, root.attribute))
             elif not free:
                 self._problems.add(_UNTIED, " and ".join(pair))
-            elif target in group.local_tensors:
-                shards = [each._replace(name=target.shards[0].name) for each in source.shards]
-                shared = replace(source, label=target.label, shards=shards)
-                group.local_tensors[group.local_tensors.index(target)] = shared
-                self._ties.append(partial(_tie, tied.attribute, root.attribute, target, source))
+            elif local in group.local_tensors:
+                shards = [each._replace(name=local.shards[0].name) for each in source.shards]
+                shared = replace(source, label=local.label, shards=shards)
+                group.local_tensors[group.local_tensors.index(local)] = shared
+                self._ties.append(partial(_tie, tied.attribute, root.attribute, local, source))
 
-    def finish(self, plan: LocalLoadPlan, allow_missing: Sequence[str]) -> None:
+    def finish(self, load: LocalLoad, allow_missing: Sequence[str]) -> None:
         """Adds the updates to the plan of the base weights, or raises with every offender."""
+        plan, tensors = load
         absent = [
             member
-            for member, (_, target) in self._held.items()
-            if target.shards[0].name in plan.missing
-            and matches(str(target.shards[0].name), allow_missing)
+            for member, (_, local) in self._held.items()
+            if local.shards[0].name in plan.missing
+            and matches(str(local.shards[0].name), allow_missing)
             and _holds_garbage(member)
         ]
         buffers = [m for m in self._members if not m.persistent and m.attribute.tensor.numel()]
@@ -208,32 +209,34 @@ class Completion:
             if isinstance(member.attribute.tensor, DTensor) and not _shows_garbage(member):
                 self._problems.add(_UNCERTAIN, member.name)
             elif member.attribute in values:
-                plan.after.append(partial(assign, self._held[member][1], values[member.attribute]))
+                tensors.after_load.append(
+                    partial(assign, self._held[member][1], values[member.attribute])
+                )
             elif _looks_unset(member) or not _was_written(member):
                 self._problems.add(_UNINITIALISED, member.name)
-        for member, target in () if all(map(_is_set, self._weights)) else self._outer.items():
-            if target.shards[0].name in plan.missing and _shows_garbage(member):
+        for member, local in () if all(map(_is_set, self._weights)) else self._outer.items():
+            if local.shards[0].name in plan.missing and _shows_garbage(member):
                 self._problems.add(_UNINITIALISED, member.name)
         device = next((_local(m).device for m in self._held if not _local(m).is_meta), None)
         for member in buffers:
             if member.attribute in values:
                 value = values[member.attribute]
-                plan.after.append(partial(_set_buffer, member.attribute, value, device))
+                tensors.after_load.append(partial(_set_buffer, member.attribute, value, device))
         unset = [member for member in buffers if member.attribute not in values]
         for member in (*unset, *(m for m in self._weights if m not in self._held)):
             name = self._names[member.name].base
             if not (_is_set(member) or _local(member).is_meta or matches(name, allow_missing)):
                 self._problems.add(_UNSET, name)
-        self._reset_factors(plan)
+        self._reset_factors(tensors)
         self._problems.raise_any()
-        plan.after += self._ties
-        self.record(plan)
+        tensors.after_load += self._ties
+        self.record(tensors)
 
-    def record(self, plan: LocalLoadPlan) -> None:
+    def record(self, tensors: LocalTensors) -> None:
         """Has the plan note which tensors it sets, so that a later load leaves them alone."""
-        plan.after.append(partial(_record, [member.attribute for member in self._held]))
+        tensors.after_load.append(partial(_record, [member.attribute for member in self._held]))
 
-    def _reset_factors(self, plan: LocalLoadPlan) -> None:
+    def _reset_factors(self, tensors: LocalTensors) -> None:
         """Initializes LoRA factors as PEFT does by default, where they hold garbage."""
         adapters = defaultdict[str | None, list[Member]](list)
         for member in self._members:
@@ -249,17 +252,19 @@ class Completion:
                     torch.nn.init.kaiming_uniform_(value, a=math.sqrt(5))
                 elif _starts_random(member):
                     value.normal_()
-            plan.after += (partial(assign, t, value) for t in from_torch(member.name, tensor))
-        plan.after.append(partial(_record, [member.attribute for member in emptied]))
+            tensors.after_load += (
+                partial(assign, t, value) for t in from_torch(member.name, tensor)
+            )
+        tensors.after_load.append(partial(_record, [member.attribute for member in emptied]))
 
 
-def _list_both(group: Group, target: LocalTensor, pair: tuple[str, str]) -> None:
+def _list_both(group: Group, local: LocalTensor, pair: tuple[str, str]) -> None:
     """Adds the name of a tied pair that the dict lacks, so that two stored tensors are compared."""
     names = {shard.name for each in group.local_tensors for shard in each.shards}
     for own, other in (pair, pair[::-1]):
-        if target.shards[0].name == own and other not in names and group.layout.bind(other):
-            shards = [shard._replace(name=other) for shard in target.shards]
-            group.local_tensors.append(replace(target, label=other, shards=shards))
+        if local.shards[0].name == own and other not in names and group.layout.bind(other):
+            shards = [shard._replace(name=other) for shard in local.shards]
+            group.local_tensors.append(replace(local, label=other, shards=shards))
 
 
 def _emptied(factors: list[Member]) -> list[Member]:
@@ -359,8 +364,8 @@ def _set_buffer(attribute: Attribute, value: torch.Tensor, device: torch.device 
     if tensor.is_meta:
         setattr(module, attribute.name, value.to(device, copy=True))
     elif tensor.dtype == value.dtype:
-        for target in from_torch(attribute.name, tensor):
-            assign(target, value)
+        for local in from_torch(attribute.name, tensor):
+            assign(local, value)
     # A table that the caller has only cast is left as it is.
     elif not torch.equal(tensor.cpu(), value.to(tensor.dtype)):
         setattr(module, attribute.name, value.to(tensor.device, copy=True))

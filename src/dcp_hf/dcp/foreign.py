@@ -10,7 +10,7 @@ from torch.distributed.tensor import DTensor
 
 from dcp_hf.catalog import FLOATS, Catalog
 from dcp_hf.dcp.handshake import described
-from dcp_hf.engine.read import TensorReader, check_allocated
+from dcp_hf.engine.read import TensorReader
 from dcp_hf.errors import Error, Problems, listing
 from dcp_hf.layouts.layout import PlainLayout
 from dcp_hf.planners.as_stored import SCALED_TWICE
@@ -19,8 +19,8 @@ from dcp_hf.planners.load.rank_plan import LocalLoadPlan
 from dcp_hf.quant.decoded import Decoded
 from dcp_hf.state_dict.detect import Group
 from dcp_hf.state_dict.megatron import MegatronWeight
-from dcp_hf.tensors.dtensor import from_torch
-from dcp_hf.tensors.local import from_box
+from dcp_hf.tensors.local import check_allocated
+from dcp_hf.tensors.pytorch import from_box, from_torch
 
 
 def serve(
@@ -45,9 +45,9 @@ def serve(
                 raise Error(listing(SCALED_TWICE, [name]))
             shape = _holder(catalog, name, tensor).info(name).shape
             target = from_box(name, tensor, shape, tuple(item.storage_offsets))
-            plan = plan_load(catalog, [Group(PlainLayout(catalog), [target])])
+            plan, tensors = plan_load(catalog, [Group(PlainLayout(catalog), [target])])
             check_allocated([target])
-            transfer.fill(plan.fills)
+            transfer.fill(plan.copies, tensors)
             served.inexact |= plan.inexact
         planner.commit_tensor(item, tensor)
     return served

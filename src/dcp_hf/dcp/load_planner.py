@@ -88,7 +88,7 @@ class HFLoadPlanner(LoadPlanner):
         live = Live.of(self.model)
         if self.adapter:
             live |= Live.among(value for _, value in items)
-            plan, group = plan_adapter_load(
+            load, group = plan_adapter_load(
                 catalog,
                 items,
                 self.adapter,
@@ -98,8 +98,8 @@ class HFLoadPlanner(LoadPlanner):
                 allow_missing=allowed,
             )
             for completion in completions_for(self.model, [group]):
-                completion.record(plan)
-            return LoadPlan([], planner_data=plan)
+                completion.record(load.tensors)
+            return LoadPlan([], planner_data=load)
 
         detector = UnwrappingDetector(catalog, model=model, rename=rename, layout=self.layout)
         groups = detector.groups(items, live)
@@ -107,11 +107,11 @@ class HFLoadPlanner(LoadPlanner):
         for completion in completions:
             completion.check_config(catalog)
             completion.tie()
-        plan = plan_load(catalog, groups, allowed, pad=True)
+        load = plan_load(catalog, groups, allowed, pad=True)
         for completion in completions:
-            completion.finish(plan, allowed)
-        plan.whole_layers = bool(completions) and all(each.whole for each in completions)
-        return LoadPlan([], planner_data=plan)
+            completion.finish(load, allowed)
+        load.plan.whole_layers = bool(completions) and all(each.whole for each in completions)
+        return LoadPlan([], planner_data=load)
 
     def create_global_plan(self, global_plan: list[LoadPlan]) -> list[LoadPlan]:
         return global_plan

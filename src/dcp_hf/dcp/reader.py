@@ -13,7 +13,7 @@ from torch.distributed.checkpoint.storage import StorageReader
 from torch.futures import Future
 
 from dcp_hf.dcp import foreign, handshake
-from dcp_hf.engine.read import TensorReader, check_allocated
+from dcp_hf.engine.read import TensorReader
 from dcp_hf.engine.ties import check_ties
 from dcp_hf.engine.tiling import verify_whole
 from dcp_hf.engine.verifying import Verifier, sharded_in
@@ -21,7 +21,7 @@ from dcp_hf.errors import Error
 from dcp_hf.lora.unwrapping import UnwrappingDetector
 from dcp_hf.planners.gc_pause import gc_paused
 from dcp_hf.planners.load.plan import plan_load
-from dcp_hf.planners.load.rank_plan import LocalLoadPlan
+from dcp_hf.planners.load.rank_plan import LocalLoad
 from dcp_hf.planners.load.usage import Usage, judge_unused
 from dcp_hf.quant.decoded import Decoded
 from dcp_hf.saving.settings import Overrides
@@ -30,6 +30,7 @@ from dcp_hf.storage.kept_source import KeptSource, SourceHistory
 from dcp_hf.storage.options import check_path, own_rank, parse_budget, progress_bar, world_size
 from dcp_hf.storage.report import Report
 from dcp_hf.storage.versions import Version, check_same_version
+from dcp_hf.tensors.local import check_allocated
 
 
 class HFReader(StorageReader):
@@ -117,17 +118,17 @@ class HFReader(StorageReader):
             self._checkpoint, self.memory_budget, world_size(), self._verifier
         )
         self._detector = UnwrappingDetector(self._catalog)
-        self._planned: LocalLoadPlan | None = None
+        self._planned: LocalLoad | None = None
         if not self._checkpoint.names:
             raise Error(f"{self._checkpoint.roots[0]} lists no tensors: fetch it again.")
         self._empty = handshake.oblige(metadata, self._detector.verbatim).empty
 
     @gc_paused()
     def prepare_local_plan(self, plan: LoadPlan) -> LoadPlan:
-        if isinstance(plan.planner_data, LocalLoadPlan):
+        if isinstance(plan.planner_data, LocalLoad):
             self._planned, plan = plan.planner_data, replace(plan, planner_data=None)
             self._check(self._planned)
-            used = self._planned.used
+            used = self._planned.plan.used
         else:
             names = dict.fromkeys(item.storage_index.fqn for item in plan.items)
             used = self._detector.guess_used([*names, *self._empty])
@@ -146,7 +147,7 @@ class HFReader(StorageReader):
         return [replace(plan, storage_data=storage_data) for plan in plans]
 
     def read_data(self, plan: LoadPlan, planner: LoadPlanner) -> Future[None]:
-        catalog, transfer, done = self._catalog, self._transfer, self._planned
+        catalog, transfer, load = self._catalog, self._transfer, self._planned
         usage, agreed = plan.storage_data
         unused = usage and usage.unused(catalog.names)
         # The reader may outlive the model, and must not keep its tensors or a twin of it alive.
@@ -155,19 +156,20 @@ class HFReader(StorageReader):
         if agreed.signature != self._checkpoint.signature:
             check_same_version(agreed, {own_rank(): Version.sampled(self._checkpoint)})
 
-        if done is None and (items := handshake.default_items(planner)) is not None:
+        if load is None and (items := handshake.default_items(planner)) is not None:
             partial = getattr(planner, "allow_partial_load", False)
             with gc_paused():
-                done = plan_load(catalog, detector.groups(items), ["*"] if partial else [])
-            self._check(done)
-        if done is None:
+                load = plan_load(catalog, detector.groups(items), ["*"] if partial else [])
+            self._check(load)
+        if load is None:
             with progress_bar(self.progress, "Loading", ()) as transfer.advance:
                 done = foreign.serve(catalog, transfer, plan.items, planner)
             self._finish_verifying()
             # What another planner does with its items, on other ranks, is not known.
             unused = None
         else:
-            self._load(done, unused, getattr(planner, "allow_unused", ()))
+            done = load.plan
+            self._load(load, unused, getattr(planner, "allow_unused", ()))
 
         if self._history:
             self._history.note_load(self._checkpoint, self.path, self.revision)
@@ -210,10 +212,11 @@ class HFReader(StorageReader):
             verify=self.verify,
         )
 
-    def _check(self, plan: LocalLoadPlan) -> None:
-        check_allocated(fill.target for fill in plan.fills)
+    def _check(self, load: LocalLoad) -> None:
+        plan, tensors = load
+        check_allocated(tensors)
         if self._checkpoint.sums:
-            self._verifier.sharded = sharded_in(plan.fills)
+            self._verifier.sharded = sharded_in(plan.copies)
         comparing = TensorReader(self._checkpoint, self.memory_budget // 2)
         check_ties(self._catalog, comparing, plan.ties, self.memory_budget)
         self._transfer.bytes_moved += comparing.bytes_moved
@@ -231,9 +234,8 @@ class HFReader(StorageReader):
     def _finish_verifying(self) -> None:
         verify_whole(self._checkpoint, self._verifier.overlapping(), self.memory_budget)
 
-    def _load(
-        self, plan: LocalLoadPlan, unused: list[str] | None, allowed: tuple[str, ...]
-    ) -> None:
+    def _load(self, load: LocalLoad, unused: list[str] | None, allowed: tuple[str, ...]) -> None:
+        plan, tensors = load
         if self._catalog.encoded and (unused is None or len(plan.parts) > 1):
             # This rank then also judges by itself what its models leave unused.
             biases = {f"{name.removesuffix('weight')}bias" for name in plan.used} - plan.used
@@ -243,14 +245,13 @@ class HFReader(StorageReader):
             weight.stored_size(window.bounds)
             if weight
             else window.numel * self._checkpoint.info(source.name).dtype.itemsize
-            for fill in plan.fills
-            for (source, window), _, _, weight in fill.moves
+            for source, window, _, _, _, weight, _ in plan.copies
             if source
         )
         with progress_bar(self.progress, "Loading", sizes) as self._transfer.advance:
-            self._transfer.fill(plan.fills)
+            self._transfer.fill(plan.copies, tensors)
         self._finish_verifying()
-        for update in plan.after:
+        for update in tensors.after_load:
             update()
 
 

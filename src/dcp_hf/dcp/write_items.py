@@ -21,8 +21,8 @@ from dcp_hf.errors import Error, listing
 from dcp_hf.state_dict.detect import MEGATRON_REMEDY
 from dcp_hf.state_dict.envelope import Envelope
 from dcp_hf.state_dict.values import Path, Resolved
-from dcp_hf.tensors.dtensor import from_torch
-from dcp_hf.tensors.local import LocalTensor, from_box
+from dcp_hf.tensors.local import LocalTensor
+from dcp_hf.tensors.pytorch import from_box, from_torch
 
 
 class WriteItems:
@@ -102,7 +102,7 @@ def _target(item: WriteItem, tensor: torch.Tensor) -> LocalTensor:
 def _boxes(local_tensors: list[LocalTensor]) -> list[object]:
     return [
         (window.start, [axis[:3] for axis in window.axes])
-        for target in local_tensors
-        for shard in target.shards
+        for local in local_tensors
+        for shard in local.shards
         for window in shard.windows
     ]

@@ -17,12 +17,12 @@ import torch
 from dcp_hf.engine.buffers import aligned
 from dcp_hf.engine.casts import convert
 from dcp_hf.pieces import Box, Stored, Window, contiguous_strides
-from dcp_hf.planners.copy import Move
 from dcp_hf.quant.decoding import Bench, Decoder, Fetched
 from dcp_hf.quant.encoding import check_exponents, stored_scales
 from dcp_hf.quant.tiles import cut, under
 from dcp_hf.quant.weights import BLOCK, EXPONENTS, Operand, Quantized, Role
 from dcp_hf.storage.threads import one_core, share_out
+from dcp_hf.tensors.copy import Copy
 from dcp_hf.tensors.local import local_view, wait_for_devices
 
 # On a CPU, large enough to repay a dozen calls of torch and small enough to stay in the cache.
@@ -33,7 +33,7 @@ _ELEMENT_BYTES = 14
 _CPU_BENCHES, _DEVICE_BENCHES = min(8, os.cpu_count() or 1), 2
 
 # Each move with the tensor that it fills.
-Moves = list[tuple[Move, torch.Tensor]]
+Moves = list[tuple[Copy, torch.Tensor]]
 
 
 class _Job(NamedTuple):
@@ -73,8 +73,8 @@ def rehearse(moves: Moves, read: Callable[[Moves], object], lot: int) -> None:
         _fetch(each, buffer, read)
 
 
-def _jobs(move: Move, tensor: torch.Tensor, size: int) -> Iterator[_Job]:
-    weight, whole = move.weight, move.piece.window
+def _jobs(move: Copy, tensor: torch.Tensor, size: int) -> Iterator[_Job]:
+    weight, whole = move.weight, move.window
     assert weight is not None
     rows, columns = box = whole.bounds[-2:]
     limit = max(1, size * len(rows) * len(columns) // weight.stored_size(box))
@@ -143,7 +143,7 @@ def _fetch(
     return operands
 
 
-def _reads(job: _Job, operand: Operand, box: Box) -> Iterator[Move]:
+def _reads(job: _Job, operand: Operand, box: Box) -> Iterator[Copy]:
     # A single scale may serve a whole stack.
     stack = zip(job.window.start[:-2], operand.shape, strict=False)
     index, spans = (
@@ -152,7 +152,8 @@ def _reads(job: _Job, operand: Operand, box: Box) -> Iterator[Move]:
     )
     shape = (*(1 for _ in index), *map(len, spans))
     (window,) = Window.box((*index, *(s.start for s in spans)), shape, contiguous_strides(shape))
-    return map(Move, Stored(operand.name, operand.info.shape).reshape(operand.shape).pieces(window))
+    stored = Stored(operand.name, operand.info.shape).reshape(operand.shape)
+    return (Copy(*piece) for piece in stored.pieces(window))
 
 
 def _decode(job: _Job, fetched: dict[Role, Fetched], bench: Bench, limit: int) -> None:

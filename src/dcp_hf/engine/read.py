@@ -8,6 +8,7 @@ Quantized weights come after the others, and have the budget to themselves.
 
 import os
 import threading
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from functools import partial
@@ -18,8 +19,6 @@ import torch
 from dcp_hf.engine.buffers import Scratch, aligned
 from dcp_hf.engine.dequantize import Moves, dequantize
 from dcp_hf.engine.verifying import Verifier
-from dcp_hf.errors import Error, listing
-from dcp_hf.planners.copy import Fill, Move
 from dcp_hf.storage.blocks import Block
 from dcp_hf.storage.checkpoint import Checkpoint
 from dcp_hf.storage.files import File, in_page_cache, reopened
@@ -29,7 +28,8 @@ from dcp_hf.storage.remote.path import RemotePath
 from dcp_hf.storage.remote.ranges import requests_for
 from dcp_hf.storage.scatter import Rows, Scatter
 from dcp_hf.storage.threads import share_out
-from dcp_hf.tensors.local import LocalTensor, local_view, wait_for_devices
+from dcp_hf.tensors.copy import Copy
+from dcp_hf.tensors.local import LocalTensors, local_view, wait_for_devices
 
 # Each batch costs a handover of the GIL, so fewer are better, as long as every thread gets enough
 # turns for them all to finish together.
@@ -74,25 +74,22 @@ class TensorReader:
 
     @torch.inference_mode(False)
     @torch.no_grad()
-    def fill(self, fills: Sequence[Fill]) -> None:
+    def fill(self, copies: Iterable[Copy], tensors: LocalTensors) -> None:
         # Kernels that initialize the tensors may still be queued, on any stream.
-        wait_for_devices(fill.target.tensor for fill in fills)
-        direct = [fill for fill in fills if fill.target.staging is None]
-        self._move([(move, target.tensor) for target, moves, _ in direct for move in moves])
-        torch.autograd.graph.increment_version([fill.target.tensor for fill in direct])
-        for target, moves, finish in fills:
-            if not (finish or target.staging):
-                continue
-            with torch.inference_mode(target.tensor.is_inference()), torch.no_grad():
-                if target.staging:
-                    staged = self.bytes_staged - self.bytes_needed
-                    slots = target.staging.split()
-                    self._move([(move, slots[move.slot]) for move in moves])
-                    target.staging.merge(slots)
-                    del slots
-                    self.bytes_staged = staged + self.bytes_needed
-                elif finish:
-                    finish()
+        wait_for_devices(local.tensor for local in tensors)
+        direct: Moves = []
+        by_staged_tensor: defaultdict[int, list[Copy]] = defaultdict(list)
+        for copy in copies:
+            if (local := tensors[copy.tensor]).staged:
+                by_staged_tensor[copy.tensor].append(copy)
+            else:
+                direct.append((copy, local.tensor))
+        self._move(direct)
+        for own in by_staged_tensor.values():
+            staged = self.bytes_staged - self.bytes_needed
+            self._move([(copy, tensors.destination(copy)) for copy in own])
+            self.bytes_staged = staged + self.bytes_needed
+        tensors.flush()
 
     def _move(self, moves: Moves) -> None:
         self._run(self._blocks(each for each in moves if not each[0].weight))
@@ -135,14 +132,14 @@ class TensorReader:
             batches = _batches(blocks, _BATCH_BYTES[1], scratch_bytes)
         self._work(batches, scratch_bytes=scratch_bytes, pinned=blocks[0].tensor.is_cuda)
 
-    def _place(self, each: tuple[Move, torch.Tensor]) -> list[tuple[str, int]]:
+    def _place(self, each: tuple[Copy, torch.Tensor]) -> list[tuple[str, int]]:
         weight = each[0].weight
         chunks = self._checkpoint.chunks(weight.qdata.name) if weight else []
         return [(str(chunk.file.path), chunk.position) for chunk in chunks]
 
-    def _blocks(self, moves: Iterable[tuple[Move, torch.Tensor]]) -> Iterator[Block]:
+    def _blocks(self, moves: Iterable[tuple[Copy, torch.Tensor]]) -> Iterator[Block]:
         """Zero fills are done on the way."""
-        for ((source, window), _, shift, _), tensor in moves:
+        for (source, window, _, _, shift, _, _), tensor in moves:
             if source is None:
                 with torch.inference_mode():
                     local_view(tensor, window).zero_()
@@ -223,15 +220,6 @@ class TensorReader:
         with self._lock:
             self.bytes_moved += scatter.bytes_moved + inflow.bytes_moved
             self.requests += scatter.requests + inflow.requests
-
-
-def check_allocated(local_tensors: Iterable[LocalTensor]) -> None:
-    if unallocated := [target.label for target in local_tensors if target.unallocated]:
-        heading = (
-            "These tensors have no memory. For a model on the meta device, call "
-            "to_empty(device=...) first; bring an offloaded one back:"
-        )
-        raise Error(listing(heading, unallocated))
 
 
 def _in_file_order(blocks: Iterable[Block]) -> list[Block]:

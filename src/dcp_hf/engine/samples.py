@@ -19,10 +19,17 @@ from zlib_ng.zlib_ng import crc32
 from dcp_hf.errors import Error, listing
 from dcp_hf.lora.merging import Merging
 from dcp_hf.pieces import Axis, Window
-from dcp_hf.planners.save.local_plan import Draw, LocalSavePlan
+from dcp_hf.planners.save.local_plan import LocalSavePlan
 from dcp_hf.planners.save.replicas import STATISTICS
 from dcp_hf.planners.save.vocabulary import ROW_TOLERANCE, ExtraRows
-from dcp_hf.tensors.local import LocalTensor, addressable, local_view, wait_for_devices
+from dcp_hf.tensors.copy import Copy
+from dcp_hf.tensors.local import (
+    LocalTensor,
+    LocalTensors,
+    addressable,
+    local_view,
+    wait_for_devices,
+)
 
 # A fingerprint covers this many runs of elements, spread evenly from a shard's first element to its
 # last. Runs touch few cache lines. A smaller shard, such as a norm's, is covered whole.
@@ -58,21 +65,27 @@ def keys_of(local_plan: LocalSavePlan) -> list[int]:
 
 
 def take_samples(
-    local_plan: LocalSavePlan, keys: Sequence[int], draws: Sequence[Draw], merging: Merging | None
+    local_plan: LocalSavePlan,
+    keys: Sequence[int],
+    copies: Sequence[Copy],
+    tensors: LocalTensors,
+    merging: Merging | None,
 ) -> Samples:
-    """Samples the draws that have memory. Without `keys`, it takes no fingerprints."""
-    wait_for_devices(draw.target.tensor for draw in draws)
+    """Samples the copies that have memory. Without `keys`, it takes no fingerprints."""
+    wait_for_devices(local.tensor for local in tensors)
     memory = lru_cache(maxsize=2)(_memory)
     with torch.inference_mode():
         extra = []
         for number in local_plan.extra:
-            offer, draw = local_plan.regions[number], draws[number]
-            if offer.part == "padding" and (slots := memory(draw.target)):
-                extra += _summary(local_plan, number, draw, slots[draw.slot])
+            offer, copy = local_plan.regions[number], copies[number]
+            if offer.part == "padding" and (slots := memory(tensors[copy.tensor])):
+                extra += _summary(
+                    local_plan, number, copy, slots[copy.slot], tensors[copy.tensor].loaded_rows
+                )
         shards = (
-            (key, slots[draw.slot], draw.window)
-            for key, draw in zip(keys, draws, strict=False)
-            if key and (slots := memory(draw.target))
+            (key, slots[copy.slot], copy.window)
+            for key, copy in zip(keys, copies, strict=False)
+            if key and (slots := memory(tensors[copy.tensor]))
         )
         factors = _factors(merging) if merging and keys else ()
         return Samples(_fingerprints(shards) + _fingerprints(factors), tuple(extra))
@@ -111,22 +124,20 @@ def _key(identity: tuple[object, ...]) -> int:
     return int.from_bytes(digest, "little", signed=True)
 
 
-def _memory(target: LocalTensor) -> list[torch.Tensor]:
+def _memory(local: LocalTensor) -> list[torch.Tensor]:
     """Returns tensors that are laid out as the target's slots, if they can be had cheaply.
 
     Where values are computed on the way out, these are what they are computed from: FP8 data, or
     the weight that an adapter is merged into.
     """
-    tensor, staging = target.tensor, target.staging
-    if target.unallocated:
+    tensor = local.tensor
+    if local.unallocated:
         return []
-    if staging is None:
-        return [tensor]
-    if staging.scaled:
-        return [staging.scaled.qdata]
-    if not staging.lossy:
-        return staging.split()
-    alike = addressable(tensor) and tensor.is_contiguous() and staging.shapes == [tensor.shape]
+    if not local.computed:
+        return local.read()
+    if scaled := local.quantized():
+        return [scaled.qdata]
+    alike = addressable(tensor) and tensor.is_contiguous() and local.shapes == [tensor.shape]
     return [tensor] if alike else []
 
 
@@ -176,7 +187,7 @@ def _places(axes: tuple[Axis, ...], device: torch.device) -> tuple[torch.Tensor,
 
 
 def _summary(
-    local_plan: LocalSavePlan, number: int, draw: Draw, memory: torch.Tensor
+    local_plan: LocalSavePlan, number: int, copy: Copy, memory: torch.Tensor, loaded: int
 ) -> list[ExtraRows]:
     """Returns nothing for a bias, whose values repeat by chance, or for parts of rows."""
     name, origin, view, *_ = local_plan.regions[number]
@@ -185,8 +196,8 @@ def _summary(
         return []
     rows = range(view.offset // width, (view.offset + view.numel) // width)
     trained = local_plan.summary.tied is not False or "embedding" not in origin
-    values = local_view(memory, draw.window).reshape(-1, width)
-    return [summarize_rows(name, rows, values, draw.target.loaded_rows, trained=trained)]
+    values = local_view(memory, copy.window).reshape(-1, width)
+    return [summarize_rows(name, rows, values, loaded, trained=trained)]
 
 
 def summarize_rows(

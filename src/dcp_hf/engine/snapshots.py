@@ -8,14 +8,20 @@ from typing import Any, NoReturn
 
 import torch
 
-from dcp_hf.engine.read import check_allocated
 from dcp_hf.errors import Error
 from dcp_hf.lora.live import Live, Noted
+from dcp_hf.pieces import Shape
+from dcp_hf.quant.encoding import Scaled
 from dcp_hf.state_dict.megatron import check_gathered
 from dcp_hf.state_dict.values import Resolver, flatten, is_megatron
-from dcp_hf.tensors.local import LocalTensor, Staging, local_view, wait_for_devices
+from dcp_hf.tensors.local import (
+    LocalTensor,
+    StagedTensor,
+    check_allocated,
+    local_view,
+    wait_for_devices,
+)
 from dcp_hf.tensors.megatron.shards import is_bookkeeping
-from dcp_hf.tensors.transformer_engine import Scaled
 
 _ALIGNMENT = 64
 
@@ -57,6 +63,27 @@ class Refused:
         raise self.error
 
 
+@dataclass(frozen=True, eq=False, kw_only=True)
+class _CopiedFP8(StagedTensor):
+    """The snapshot of a Transformer Engine tensor's FP8 data and scales."""
+
+    data: Scaled
+
+    @property
+    def computed(self) -> bool:
+        return True
+
+    @property
+    def shapes(self) -> list[Shape]:
+        return [tuple(self.data.qdata.shape)]
+
+    def read(self) -> list[torch.Tensor]:
+        return self.data.values()
+
+    def quantized(self) -> Scaled:
+        return self.data
+
+
 _lock = threading.Lock()
 # A lease that nothing refers to belongs to a save that failed before it could end it.
 _buffers: list[tuple[torch.Tensor, weakref.ref[Lease]]] = []
@@ -85,22 +112,18 @@ def _snapshot(state_dict: Mapping[str, Any]) -> dict[str, Any]:
         for path, value in items
         if isinstance(value, torch.Tensor) or is_megatron(value)
     }
-    local_tensors = {
-        id(target): target for each in resolved.values() for target in each.local_tensors
-    }
+    local_tensors = {id(local): local for each in resolved.values() for local in each.local_tensors}
     check_allocated(local_tensors.values())
-    distinct = {_content(target): target for target in local_tensors.values()}
-    pinned = wait_for_devices(target.tensor for target in distinct.values())
+    distinct = {_content(local): local for local in local_tensors.values()}
+    pinned = wait_for_devices(local.tensor for local in distinct.values())
     buffer, lease = _lease(_ALIGNMENT + sum(map(_space, distinct.values())), pinned=pinned)
 
     copies, at = {}, _ALIGNMENT
-    for content, target in distinct.items():
-        copies[content] = buffer[at : (at := at + _space(target))]
-        _copy(target, copies[content])
-    wait_for_devices(target.tensor for target in distinct.values())
-    copied = {
-        key: _packed(target, copies[_content(target)]) for key, target in local_tensors.items()
-    }
+    for content, local in distinct.items():
+        copies[content] = buffer[at : (at := at + _space(local))]
+        _copy(local, copies[content])
+    wait_for_devices(local.tensor for local in distinct.values())
+    copied = {key: _packed(local, copies[_content(local)]) for key, local in local_tensors.items()}
 
     staged: dict[str, Any] = {}
     live = Live.among(value for _, value in items)
@@ -111,7 +134,7 @@ def _snapshot(state_dict: Mapping[str, Any]) -> dict[str, Any]:
                 inner = inner.setdefault(key, {})
             # A value that is not a tensor is refused later, by its name alone.
             inner[path[-1]] = each and Copied(
-                [copied[id(target)] for target in each.local_tensors],
+                [copied[id(local)] for local in each.local_tensors],
                 each.megatron,
                 each.model_settings,
                 each.global_name,
@@ -121,57 +144,51 @@ def _snapshot(state_dict: Mapping[str, Any]) -> dict[str, Any]:
     return staged
 
 
-def _content(target: LocalTensor) -> Hashable:
+def _content(local: LocalTensor) -> Hashable:
     """Equal for tied weights, which are copied once."""
-    return target.identity, target.tensor.dtype, *((s.slot, s.windows) for s in target.shards)
+    return local.identity, local.tensor.dtype, *((s.slot, s.windows) for s in local.shards)
 
 
-def _space(target: LocalTensor) -> int:
-    if scaled := _scaled(target):
+def _space(local: LocalTensor) -> int:
+    if scaled := local.quantized():
         return _aligned(scaled.qdata.numel()) + _aligned(4 * scaled.scales.numel())
-    numel = sum(window.numel for shard in target.shards for window in shard.windows)
-    return _aligned(numel * target.tensor.element_size())
+    numel = sum(window.numel for shard in local.shards for window in shard.windows)
+    return _aligned(numel * local.tensor.element_size())
 
 
-def _packed(target: LocalTensor, memory: torch.Tensor) -> LocalTensor:
+def _packed(local: LocalTensor, memory: torch.Tensor) -> LocalTensor:
     """The target with its windows one after another in `memory`, or with its codes there."""
-    if scaled := _scaled(target):
+    if scaled := local.quantized():
         qdata, scales = memory.tensor_split([_aligned(scaled.qdata.numel())])
         copy = Scaled(
             qdata[: scaled.qdata.numel()].view(scaled.qdata.dtype).view(scaled.qdata.shape),
             scales.view(torch.float32)[: scaled.scales.numel()].view(scaled.scales.shape),
             scaled.makes_exponents,
         )
-        staging = Staging([tuple(copy.qdata.shape)], copy.values, list, True, copy)
-        return LocalTensor(
-            target.label, memory[:0].view(target.tensor.dtype), target.shards, staging
-        )
+        empty = memory[:0].view(local.tensor.dtype)
+        return _CopiedFP8(local.label, empty, local.shards, data=copy)
     shards, offset = [], 0
-    for shard in target.shards:
+    for shard in local.shards:
         windows = []
         for window in shard.windows:
             windows.append(window.packed(offset))
             offset += window.numel
         shards.append(shard._replace(windows=tuple(windows), slot=0))
-    tensor = memory.view(target.tensor.dtype)
-    return LocalTensor(target.label, tensor, shards, loaded_rows=target.loaded_rows)
+    tensor = memory.view(local.tensor.dtype)
+    return LocalTensor(local.label, tensor, shards, loaded_rows=local.loaded_rows)
 
 
-def _copy(target: LocalTensor, memory: torch.Tensor) -> None:
-    packed = _packed(target, memory)
-    if (scaled := _scaled(target)) and (copy := _scaled(packed)):
+def _copy(local: LocalTensor, memory: torch.Tensor) -> None:
+    packed = _packed(local, memory)
+    if (scaled := local.quantized()) and (copy := packed.quantized()):
         copy.qdata.copy_(scaled.qdata, non_blocking=scaled.qdata.is_cuda)
         copy.scales.copy_(scaled.scales, non_blocking=scaled.scales.is_cuda)
         return
-    slots = target.staging.split() if target.staging else [target.tensor]
-    for shard, placed in zip(target.shards, packed.shards, strict=True):
+    slots = local.read()
+    for shard, placed in zip(local.shards, packed.shards, strict=True):
         for window, place in zip(shard.windows, placed.windows, strict=True):
             values = local_view(slots[shard.slot], window)
             local_view(packed.tensor, place).copy_(values, non_blocking=values.is_cuda)
-
-
-def _scaled(target: LocalTensor) -> Scaled | None:
-    return target.staging.scaled if target.staging else None
 
 
 def _aligned(size: int) -> int:

@@ -9,10 +9,10 @@ import torch
 from dcp_hf.engine.read import TensorReader
 from dcp_hf.engine.verifying import PartialSums, Verifier, combine
 from dcp_hf.pieces import Expr, Stored, Window
-from dcp_hf.planners.copy import Fill, Move
 from dcp_hf.quant.decoded import Decoded
 from dcp_hf.storage.checkpoint import Checkpoint
-from dcp_hf.tensors.local import LocalTensor
+from dcp_hf.tensors.copy import Copy
+from dcp_hf.tensors.local import LocalTensors
 
 # Large enough to keep several reads in flight, small enough to go unnoticed beside a model.
 TILE_BYTES = 16 << 20
@@ -34,9 +34,10 @@ def read_tiles(
     for start in elements[::length]:
         tile = buffer[: elements.stop - start]
         (window,) = Window.box([start], tile.shape, [1])
-        moves = map(Move, expr.reshape([math.prod(expr.shape)]).pieces(window))
-        moved = [move.decoding(decoded) if decoded else move for move in moves]
-        transfer.fill([Fill(LocalTensor("tile", tile, []), moved)])
+        copies = [Copy(*piece) for piece in expr.reshape([math.prod(expr.shape)]).pieces(window)]
+        if decoded:
+            copies = [copy.decoding(decoded) for copy in copies]
+        transfer.fill(copies, LocalTensors.wrapping(tile))
         yield tile
 
 

@@ -2,7 +2,6 @@
 
 import threading
 from collections.abc import Sequence
-from functools import lru_cache
 from typing import NamedTuple
 
 import torch
@@ -12,10 +11,8 @@ from dcp_hf.engine.read import TensorReader
 from dcp_hf.engine.tiling import read_tiles
 from dcp_hf.engine.verifying import PartialSums, Verifier
 from dcp_hf.pieces import Box, Stored, Window, unflattened
-from dcp_hf.planners.copy import Fill, Move
 from dcp_hf.planners.save.chunks import WriteChunk
 from dcp_hf.planners.save.encodings import Encoding
-from dcp_hf.planners.save.local_plan import Draw
 from dcp_hf.quant.decoded import Decoded
 from dcp_hf.quant.decoding import scale_values
 from dcp_hf.quant.encoding import check_exponents, stored_scales
@@ -23,7 +20,8 @@ from dcp_hf.quant.tiles import under
 from dcp_hf.storage.checkpoint import Checkpoint
 from dcp_hf.storage.options import world_size
 from dcp_hf.storage.versions import Version
-from dcp_hf.tensors.local import LocalTensor, local_view
+from dcp_hf.tensors.copy import Copy
+from dcp_hf.tensors.local import LocalTensors
 
 
 class SourceReads(NamedTuple):
@@ -36,12 +34,12 @@ class SourceReads(NamedTuple):
 class Values:
     """`budget` is for each thread's reads of the source."""
 
-    def __init__(self, draws: Sequence[Draw], source: Checkpoint | None, budget: int) -> None:
-        self.draws, self._budget = draws, budget
+    def __init__(
+        self, copies: Sequence[Copy], tensors: LocalTensors, source: Checkpoint | None, budget: int
+    ) -> None:
+        self.copies, self._tensors, self._budget = copies, tensors, budget
         self._source = (source, Decoded(source)) if source else None
         self._lock, self._verifier, self._has_read = threading.Lock(), Verifier(), False
-        # An expert's tensors are neighbors in a file, and come from two parameters.
-        self._copies = lru_cache(maxsize=2)(_split)
         # The last elements that were read of a tensor that the source has transposed.
         self._band = "", range(0), torch.empty(0, device="cpu")
 
@@ -63,14 +61,14 @@ class Values:
                     values = self._read(strip.name, dtype, held, decodes)
                     self._band = strip.name, held, values
             return values[start - held.start : stop - held.start], 0.0, decodes
-        draw = self.draws[strip.offer]
-        values = local_view(self._memory(draw), window)
-        if draw.scales:
+        copy = self.copies[strip.offer]
+        values = self._tensors.read(copy, window)
+        if copy.scales:
             scales = scale_values(values)
-            if draw.scales.exponents:
+            if copy.scales.exponents:
                 check_exponents(strip.name, scales)
             values = stored_scales(strip.name, scales, strip.dtype)
-        return values, draw.shift, bool(draw.target.staging and draw.target.staging.lossy)
+        return values, copy.shift, self._tensors[copy.tensor].computed
 
     def within(self, encoding: Encoding, box: Box) -> torch.Tensor:
         """A box of one of a weight's matrices, in new fp32 memory. Zero where others have it."""
@@ -81,23 +79,26 @@ class Values:
             values = torch.empty(shape, dtype=torch.float32, device="cpu")
             (window,) = Window.box([span.start for span in box], shape, values.stride())
             (piece,) = Stored(weight.name, weight.shape).pieces(window)
-            fill = Fill(LocalTensor(weight.name, values, []), [Move(piece).decoding(decoded)])
-            self._transfer(source).fill([fill])
+            self._transfer(source).fill(
+                [Copy(*piece).decoding(decoded)], LocalTensors.wrapping(values)
+            )
             return values.view(shape[-2:])
-        draws = [self.draws[offer] for offer in encoding.regions]
+        copies = [self.copies[offer] for offer in encoding.regions]
         parts = [
-            (draw, part)
-            for draw in draws
-            for window in unflattened(draw.window, weight.shape)
+            (copy, part)
+            for copy in copies
+            for window in unflattened(copy.window, weight.shape)
             for part in window.within(box)
         ]
-        values = torch.empty(shape[-2:], dtype=torch.float32, device=draws[0].target.tensor.device)
+        values = torch.empty(
+            shape[-2:], dtype=torch.float32, device=self._tensors[copies[0].tensor].tensor.device
+        )
         if sum(part.numel for _, part in parts) < values.numel():
             values.zero_()
-        for draw, part in parts:
-            out = under(values, box[-2:], part).copy_(local_view(self._memory(draw), part))
-            if draw.shift:
-                out.add_(draw.shift)
+        for copy, part in parts:
+            out = under(values, box[-2:], part).copy_(self._tensors.read(copy, part))
+            if copy.shift:
+                out.add_(copy.shift)
         return values
 
     def source_reads(self) -> SourceReads | None:
@@ -117,14 +118,3 @@ class Values:
         stored = Stored(name, (decoded if decodes else source).info(name).shape)
         transfer, through = self._transfer(source), decoded if decodes else None
         return next(read_tiles(transfer, stored, dtype, elements, len(elements), through))
-
-    def _memory(self, draw: Draw) -> torch.Tensor:
-        if draw.target.staging is None:
-            return draw.target.tensor
-        with self._lock:
-            return self._copies(draw.target)[draw.slot]
-
-
-def _split(target: LocalTensor) -> list[torch.Tensor]:
-    assert target.staging is not None
-    return target.staging.split()

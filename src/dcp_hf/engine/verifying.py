@@ -19,11 +19,11 @@ from zlib_ng.zlib_ng import crc32
 from dcp_hf.engine import sums
 from dcp_hf.engine.tiles import Bytes, Tile
 from dcp_hf.pieces import View, Window, tiles
-from dcp_hf.planners.copy import Fill
 from dcp_hf.storage.blocks import Block
 from dcp_hf.storage.checksums import damaged
 from dcp_hf.storage.remote.inflow import Memory
 from dcp_hf.storage.scatter import Rows
+from dcp_hf.tensors.copy import Copy
 
 # Rows of this length are summed where they lie. Shorter ones are packed first, which saves calls.
 _LONG_ROW = 64 << 10
@@ -108,14 +108,13 @@ class Verifier:
         return [n for n, (each, coverage) in self._begun.items() if coverage.summed >= each.size]
 
 
-def sharded_in(fills: Iterable[Fill]) -> set[str]:
-    """Returns the stored tensors of which these fills take only a part."""
+def sharded_in(copies: Iterable[Copy]) -> set[str]:
+    """Returns the stored tensors of which these copies take only a part."""
     lacking: dict[str, int] = {}
-    for fill in fills:
-        for (source, window), _, _, weight in fill.moves:
-            if source:
-                name = weight.qdata.name if weight else source.name
-                lacking[name] = lacking.get(name, math.prod(source.shape)) - window.numel
+    for copy in copies:
+        if stored := copy.stored:
+            name = copy.weight.qdata.name if copy.weight else stored.name
+            lacking[name] = lacking.get(name, math.prod(stored.shape)) - copy.window.numel
     return {name for name, count in lacking.items() if count > 0}
 
 

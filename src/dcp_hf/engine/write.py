@@ -16,9 +16,9 @@ from dcp_hf.engine.values import SourceReads, Values
 from dcp_hf.pieces import Window
 from dcp_hf.planners.save.chunks import WriteChunk
 from dcp_hf.planners.save.encodings import Encoding
-from dcp_hf.planners.save.local_plan import Draw
 from dcp_hf.storage.checkpoint import Checkpoint
-from dcp_hf.tensors.local import wait_for_devices
+from dcp_hf.tensors.copy import Copy
+from dcp_hf.tensors.local import LocalTensors, wait_for_devices
 
 # Small enough to be in the CPU's cache still when it is written, after it has been summed.
 _TILE_BYTES = 4 << 20
@@ -33,7 +33,8 @@ class TensorWriter:
 
     def __init__(
         self,
-        draws: Sequence[Draw],
+        copies: Sequence[Copy],
+        tensors: LocalTensors,
         encodings: Sequence[Encoding],
         source: Checkpoint | None,
         budget: int,
@@ -45,12 +46,12 @@ class TensorWriter:
         # By tile, so that one which is taken again for another try counts once.
         self._terms: dict[tuple[str, str, int], int] = {}
         self.advance: Callable[[int], object] = lambda size: None
-        self._values = Values(draws, source, budget // (2 * self.threads))
+        self._values = Values(copies, tensors, source, budget // (2 * self.threads))
         # Encoding allocates some 16 bytes an element, and a scale that is kept takes 4.
         self.encoder = Encoder(encodings, self._values, self.tile_bytes // 4, budget // 32)
         self._lock, self._thread = threading.Lock(), threading.local()
         # The optimizer's kernels may still be queued, on any stream.
-        self._pinned = wait_for_devices(draw.target.tensor for draw in draws)
+        self._pinned = wait_for_devices(local.tensor for local in tensors)
 
     @property
     def terms(self) -> dict[tuple[str, str], int]:
@@ -66,11 +67,11 @@ class TensorWriter:
 
     def windows(self, strip: WriteChunk, span: range | None = None) -> Iterator[Window]:
         """One for each of the strip's tiles, or of those in `span` of its file."""
-        drawn = strip.offer is not None and self._values.draws[strip.offer]
+        drawn = strip.offer is not None and self._values.copies[strip.offer]
         whole = drawn.window if drawn else Window.of(strip.view)
         limit = self.tile_bytes // strip.dtype.itemsize
         band = self.encoder.band(strip.name) if strip.name in self.encoder.stored else None
-        # Replicas may each have a stretch of the draw to write.
+        # Replicas may each have a stretch of the copy to write.
         reach = strip.reach
         span = range(max(span.start, reach.start), min(span.stop, reach.stop)) if span else reach
         for window in strip.clip(whole, span):

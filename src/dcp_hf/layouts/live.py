@@ -47,7 +47,7 @@ class RankLayout:
             )
         family = registry.family(catalog.config["model_type"])
         architecture = Architecture(family, catalog.config, catalog)
-        held = {s.name: s.shape for target in local_tensors for s in target.shards if s.name}
+        held = {s.name: s.shape for local in local_tensors for s in local.shards if s.name}
         rank = _RANKS[self.name](architecture, self.options, self.position, held)
         self._check(rank.tensors, held)
         local_tensors, parts = rank.regrouped(_distinct(local_tensors), catalog)

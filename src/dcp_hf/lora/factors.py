@@ -50,7 +50,7 @@ _MISALIGNED = (
 
 
 class Held(NamedTuple):
-    target: LocalTensor
+    local: LocalTensor
     shard: Shard
     name: Name
 
@@ -118,7 +118,7 @@ def select(
     megatron = has_megatron(items)
     detector = Detector(base, model=model, rename=rename, layout=None if megatron else "plain")
     groups = detector.groups(items)
-    local_tensors = [target for group in groups for target in group.local_tensors]
+    local_tensors = [local for group in groups for local in group.local_tensors]
     # mcore-bridge lists a head's copy twice.
     distinct = {(t.identity, shard): t for t in local_tensors for shard in t.shards}
     held = [Held(t, shard, parse(shard.name)) for (_, shard), t in distinct.items() if shard.name]

@@ -25,11 +25,11 @@ def bind_peft(
         if not (file and _bind_experts(layout, layer, file)):
             _bind_layer(layout, layer, file)
     # A copy was trained apart from the weight that its original is tied to, and must not change it.
-    left = {each.target.identity for each in selection.base if not included(each.name)}
+    left = {each.local.identity for each in selection.base if not included(each.name)}
     beside = [
         each
         for each in selection.base
-        if included(each.name) and not (is_copy(each.name.base) and each.target.identity in left)
+        if included(each.name) and not (is_copy(each.name.base) and each.local.identity in left)
     ]
     for each in (*beside, *selection.copies):
         name = file.tensor(each.name.stored.removeprefix(PREFIX)) if file else each.name.stored

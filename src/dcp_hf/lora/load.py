@@ -19,7 +19,7 @@ from dcp_hf.lora.names import parse
 from dcp_hf.lora.peft_file import BY_TOKEN, OldFile
 from dcp_hf.names import ADAPTER_CONFIG
 from dcp_hf.planners.load.plan import plan_load
-from dcp_hf.planners.load.rank_plan import LocalLoadPlan, Tie
+from dcp_hf.planners.load.rank_plan import LocalLoad, Tie
 from dcp_hf.quant.decoded import Decoded
 from dcp_hf.state_dict.detect import Group
 from dcp_hf.state_dict.values import Path
@@ -69,7 +69,7 @@ def plan_adapter_load(
     model: object,
     rename: Callable[[str], str] | None,
     allow_missing: Sequence[str],
-) -> tuple[LocalLoadPlan, Group]:
+) -> tuple[LocalLoad, Group]:
     """Gives the plan, and the tensors that it fills. `model` is set only for Megatron."""
     config = _config(catalog.stored)
     base = _ResizedBase(catalog.stored) if has_megatron(items) else catalog
@@ -87,10 +87,9 @@ def plan_adapter_load(
     _check_scaling(catalog, config, layout)
 
     group = Group(layout, layout.local_tensors)
-    plan = plan_load(catalog, [group], allow_missing)
-    filled = (fill.target for fill in plan.fills)
+    plan, filled = load = plan_load(catalog, [group], allow_missing)
     weights = [t for t in filled if not any(parse(str(shard.name)).added for shard in t.shards)]
-    plan.after.append(partial(record_filled, weights))
+    filled.after_load.append(partial(record_filled, weights))
     for name, (first, *others) in layout.bindings.items():
         for other in others:
             names = {source.name for each in (first, other) for source in each.expr.sources()}
@@ -102,7 +101,7 @@ def plan_adapter_load(
                 )
             plan.parts[-1].used.update(names)
             plan.ties.append(Tie(first.expr, other.expr, range(first.expr.shape[0]), _UNEQUAL))
-    return plan, group
+    return load, group
 
 
 def _config(catalog: Catalog) -> AdapterConfig:

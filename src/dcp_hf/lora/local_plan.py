@@ -19,11 +19,12 @@ from dcp_hf.lora.layout import AdapterLayout
 from dcp_hf.lora.merging import Merging
 from dcp_hf.lora.names import Name, marked
 from dcp_hf.lora.summary import Summary
-from dcp_hf.planners.save.local_plan import Draw, LocalPlanBuilder, LocalSavePlan
+from dcp_hf.planners.save.local_plan import LocalPlanBuilder, LocalSavePlan
 from dcp_hf.planners.save.local_planning import Stocktaker
 from dcp_hf.planners.save.output import OutputMetadata, SaveOptions, StateDictSummary
 from dcp_hf.state_dict.values import Path, Resolved
-from dcp_hf.tensors.local import LocalTensor
+from dcp_hf.tensors.copy import Copy
+from dcp_hf.tensors.local import LocalTensor, LocalTensors
 
 _Items = Sequence[tuple[Path, object]]
 
@@ -79,7 +80,7 @@ class _Stock:
 class AdapterStock(_Stock):
     """Offers the tensors of PEFT's file."""
 
-    def take(self, items: _Items) -> tuple[LocalSavePlan, list[Draw]]:
+    def take(self, items: _Items) -> tuple[LocalSavePlan, list[Copy], LocalTensors]:
         selection, lora, ledger = (
             self._select(items),
             self._recipe.lora,
@@ -98,10 +99,10 @@ class AdapterStock(_Stock):
             layout = bind_megatron(selection, self._output, _saves(lora.given))
         else:
             layout = self._bind_peft(selection, config)
-        for target in layout.local_tensors:
-            for shard in target.shards:
+        for local in layout.local_tensors:
+            for shard in local.shards:
                 for binding in layout.bindings[str(shard.name)]:
-                    ledger.offer(target, shard, binding, target.tensor.dtype)
+                    ledger.offer(local, shard, binding, local.tensor.dtype)
         ledger.problems.raise_any()
         layers = {int(m[1]) for each in selection.base if (m := _LAYER.search(each.name.base))}
         summary = Summary(
@@ -111,7 +112,7 @@ class AdapterStock(_Stock):
             sorted(selection.others),
             sorted(layers),
         )
-        return ledger.local_plan._replace(lora=summary), ledger.draws
+        return ledger.local_plan._replace(lora=summary), ledger.copies, ledger.tensors
 
     def _bind_peft(self, selection: Selection, config: AdapterConfig) -> AdapterLayout:
         adapted, copied = (
@@ -156,7 +157,7 @@ class MergedStock(_Stock):
 
     merging: Merging
 
-    def take(self, items: _Items) -> tuple[LocalSavePlan, list[Draw]]:
+    def take(self, items: _Items) -> tuple[LocalSavePlan, list[Copy], LocalTensors]:
         selection = self._select(items)
         if selection.rules and is_tied(self._output):
             bound = ((c, selection.rules.bind(c.name.base)) for c in selection.copies)
@@ -166,18 +167,20 @@ class MergedStock(_Stock):
             AdapterConfig(fields, "The adapter's config")
         self.merging = Merging(selection)
         by_name: defaultdict[str, list[LocalTensor]] = defaultdict(list)
-        for target in self.merging.local_tensors:
-            by_name[str(target.shards[0].name)].append(target)
+        for local in self.merging.local_tensors:
+            by_name[str(local.shards[0].name)].append(local)
         bare: list[tuple[Path, object]] = [
             ((name,), Resolved(local_tensors, selection.megatron, self._model_settings))
             for name, local_tensors in by_name.items()
         ]
         bare += (((name,), object()) for group in selection.groups for name in group.others)
-        local_plan, draws = Stocktaker(replace(self._recipe, rename=None), bare).take(bare)
+        local_plan, planned, tensors = Stocktaker(replace(self._recipe, rename=None), bare).take(
+            bare
+        )
         copies = sorted({each.name.owner for each in selection.copies})
         others, needs = sorted(selection.others), self.merging.needs
         summary = Summary(selection.megatron, [], copies, others, [], needs)
-        return local_plan._replace(lora=summary), draws
+        return local_plan._replace(lora=summary), planned, tensors
 
 
 def _saves(given: Mapping[str, Any]) -> Callable[[str], bool]:

@@ -7,8 +7,7 @@ and columns of A. What it does not hold of those, it *wants*; storage lends it o
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import replace
-from functools import partial
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
@@ -19,7 +18,7 @@ from dcp_hf.lora.factors import Adapted, Held, Selection
 from dcp_hf.lora.live import Settings
 from dcp_hf.pieces import Box, Shape, Window
 from dcp_hf.quant.weights import overlap, part_of
-from dcp_hf.tensors.local import LocalTensor, Shard, Staging, local_view
+from dcp_hf.tensors.local import LocalTensor, Shard, StagedTensor, local_view
 
 # A factor, by the base weight that it is added to, and "A" or "B".
 Key = tuple[str, str]
@@ -75,9 +74,9 @@ class Merging:
         }
         shards: defaultdict[LocalTensor, list[Shard]] = defaultdict(list)
         kept = (each for each in selection.base if each.name.base not in replaced)
-        for target, shard, name in (*kept, *selection.copies):
-            shards[target].append(shard._replace(name=name.base))
-            if name.base in self._updates and target.tensor.dtype not in FLOATS:
+        for local, shard, name in (*kept, *selection.copies):
+            shards[local].append(shard._replace(name=name.base))
+            if name.base in self._updates and local.tensor.dtype not in FLOATS:
                 problems.add(_UNFIT, name.base)
         problems.raise_any()
         self.local_tensors = [self._merged(replace(t, shards=each)) for t, each in shards.items()]
@@ -90,7 +89,7 @@ class Merging:
             for kind, factor in update.factors.items()
         }
         wanted: defaultdict[Key, list[Box]] = defaultdict(list)
-        for shard in (shard for target in self.local_tensors for shard in target.shards):
+        for shard in (shard for local in self.local_tensors for shard in local.shards):
             if update := self._updates.get(weight := str(shard.name)):
                 for kind, box in (each for w in shard.windows for each in update.boxes(w).items()):
                     if not covers(held[weight, kind], box):
@@ -98,25 +97,32 @@ class Merging:
         return Needs(held, dict(wanted))
 
     def own(self, key: Key) -> Iterator[tuple[Box, torch.Tensor]]:
-        for target, shard, _ in self._updates[key[0]].factors[key[1]]:
-            memory = target.staging.split()[shard.slot] if target.staging else target.tensor
+        for local, shard, _ in self._updates[key[0]].factors[key[1]]:
+            memory = local.read()[shard.slot]
             yield from ((window.bounds, _box_of(memory, window)) for window in shard.windows)
 
-    def _merged(self, target: LocalTensor) -> LocalTensor:
-        if not any(shard.name in self._updates for shard in target.shards):
-            return target
-        shapes = target.staging.shapes if target.staging else [tuple(target.tensor.shape)]
-        return replace(target, staging=Staging(shapes, partial(self._sum, target), list, True))
+    def _merged(self, local: LocalTensor) -> LocalTensor:
+        if not any(shard.name in self._updates for shard in local.shards):
+            return local
+        return _MergedTensor(
+            local.label,
+            local.tensor,
+            local.shards,
+            local.parameter,
+            local.loaded_rows,
+            base=local,
+            merging=self,
+        )
 
     @torch.inference_mode()
-    def _sum(self, target: LocalTensor) -> list[torch.Tensor]:
+    def merged_values(self, local: LocalTensor) -> list[torch.Tensor]:
         """Laid out as the target is, in at least fp32, so that the save rounds only once."""
-        dtype = torch.promote_types(target.tensor.dtype, torch.float32)
+        dtype = torch.promote_types(local.tensor.dtype, torch.float32)
         slots = [
             each.new_empty_strided(each.shape, each.stride(), dtype=dtype).copy_(each)
-            for each in (target.staging.split() if target.staging else [target.tensor.detach()])
+            for each in map(torch.Tensor.detach, local.read())
         ]
-        for name, shape, windows, slot in target.shards:
+        for name, shape, windows, slot in local.shards:
             if not (windows and (update := self._updates.get(weight := str(name)))):
                 continue
             experts = math.prod(shape[:-2])
@@ -139,6 +145,25 @@ class Merging:
         for box, values in (*self.borrow(key), *self.own(key)):
             part_of(whole, tuple(map(range, shape)), box).copy_(values)
         return whole
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class _MergedTensor(StagedTensor):
+    """A base weight that is read with its adapter added."""
+
+    base: LocalTensor
+    merging: Merging
+
+    @property
+    def computed(self) -> bool:
+        return True
+
+    @property
+    def shapes(self) -> list[Shape]:
+        return self.base.shapes
+
+    def read(self) -> list[torch.Tensor]:
+        return self.merging.merged_values(self.base)
 
 
 def covers(boxes: Iterable[Box], whole: Box) -> bool:

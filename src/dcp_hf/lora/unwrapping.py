@@ -46,7 +46,7 @@ class UnwrappingDetector(Detector):
         for group in groups if len(kept) < len(items) else ():
             group.kept.update(filter(was_filled, group.local_tensors))
         if any(is_megatron(value) for _, value in kept):
-            check_described(target for group in groups for target in group.local_tensors)
+            check_described(local for group in groups for local in group.local_tensors)
         return groups
 
     def guess_used(self, flattened: Sequence[str]) -> set[str]:
@@ -82,10 +82,10 @@ class UnwrappingDetector(Detector):
 def check_described(local_tensors: Iterable[LocalTensor]) -> None:
     """Megatron's MLP finds the weight that it splits by its key, which a wrapper changes."""
     unsplit = [
-        target.label
-        for target in local_tensors
-        if _COPIED_GLU.search(target.label)
-        for shard in target.shards
+        local.label
+        for local in local_tensors
+        if _COPIED_GLU.search(local.label)
+        for shard in local.shards
         if sum(len(window.bounds[0]) for window in shard.windows) != shard.shape[0]
     ]
     if unsplit:

@@ -33,10 +33,10 @@ def as_stored(
     if not (catalog.encoded or catalog.extras):
         return {}
     held = {
-        shard.name: TensorInfo(shard.shape, target.tensor.dtype)
-        for target in local_tensors
-        for shard in target.shards
-        if shard.name and len(target.shards) == 1
+        shard.name: TensorInfo(shard.shape, local.tensor.dtype)
+        for local in local_tensors
+        for shard in local.shards
+        if shard.name and len(local.shards) == 1
     }
     plain = type(layout) is PlainLayout
     found: dict[str, tuple[str, str | None]] = {}

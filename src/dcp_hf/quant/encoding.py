@@ -4,6 +4,7 @@ A cell's scale depends only on its *peak*, its largest magnitude, and a code onl
 its cell's scale. So the bytes are the same however the weight is cut up, and on any device.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -11,7 +12,7 @@ import torch
 from dcp_hf.errors import Error
 from dcp_hf.pieces import Box
 from dcp_hf.quant.decoding import by_block
-from dcp_hf.quant.weights import E4M3, EXPONENTS, BlockShape, Quantized
+from dcp_hf.quant.weights import BLOCK, E4M3, EXPONENTS, BlockShape, Quantized
 
 _FP4_MAX = 6.0
 _SMALLEST_SCALE = 2.0**-126
@@ -111,3 +112,20 @@ def packed(qdata: torch.Tensor, dim: int) -> torch.Tensor:
     """FP4 codes two to a byte, the first in the low half."""
     pairs: torch.Tensor = qdata.unflatten(dim, (-1, 2))
     return pairs.select(dim + 1, 0).add(pairs.select(dim + 1, 1), alpha=16)
+
+
+class Scaled(NamedTuple):
+    """A matrix as contiguous FP8 codes, with a scale for each 128 x 128 block from its corner."""
+
+    qdata: torch.Tensor
+    scales: torch.Tensor
+    # Whether its quantizer makes only powers of two, and whether its device can use no others.
+    makes_exponents: bool = False
+    needs_exponents: bool = False
+    # To be called once both have been written. None if they cannot be.
+    refresh: Callable[[], None] | None = None
+
+    def values(self) -> list[torch.Tensor]:
+        values = self.qdata.float()
+        by_block(torch.Tensor.mul_, values, tuple(map(range, values.shape)), self.scales, BLOCK)
+        return [values]

@@ -14,7 +14,6 @@ from dcp_hf.dcp.save_planner import Request
 from dcp_hf.dcp.write_items import WriteItems
 from dcp_hf.engine.assembly import Assembly
 from dcp_hf.engine.in_place import write_in_place
-from dcp_hf.engine.read import check_allocated
 from dcp_hf.engine.snapshots import Copied, Refused
 from dcp_hf.engine.write import TensorWriter
 from dcp_hf.errors import Error
@@ -30,6 +29,7 @@ from dcp_hf.storage.report import Report
 from dcp_hf.storage.stores.posix import PosixStore
 from dcp_hf.storage.stores.store import Store
 from dcp_hf.storage.wire import unpacked
+from dcp_hf.tensors.local import check_allocated
 
 
 class RankSave:
@@ -60,10 +60,11 @@ class RankSave:
 
         self.template = template(options)
         self._bidder = Bidder(self.template)
-        digest, self._local_plan, packed, self._draws = self._bidder.take(items)
+        taken, self._tensors = self._bidder.take(items)
+        digest, self._local_plan, packed, self._copies = taken
         if not self._unresolved:
-            check_allocated(draw.target for draw in self._draws)
-        samples = self._bidder.samples(self._local_plan, self._draws)
+            check_allocated(self._tensors)
+        samples = self._bidder.samples(self._local_plan, self._copies, self._tensors)
         self.bid = Bid(_host(), mmap.PAGESIZE, digest, packed, samples, mounts.view())
         # Taken once the planner has handed out the values, if its plan did not show them.
         self._fingerprints = b""
@@ -108,15 +109,20 @@ class RankSave:
             workspace.check(store)
             workspace.announce(store, rank, "begun")
         if self._unresolved:
-            _, local_plan, _, self._draws = self._bidder.take(self._unresolved.values(planner))
+            taken, self._tensors = self._bidder.take(self._unresolved.values(planner))
+            _, local_plan, _, self._copies = taken
             if local_plan != self._local_plan:
                 raise Error(
                     "The planner describes Transformer Engine's FP8 tensors as ordinary ones, so "
                     "their codes cannot be saved. Pass planner=HFSavePlanner()."
                 )
-            check_allocated(draw.target for draw in self._draws)
-            self._fingerprints = self._bidder.samples(local_plan, self._draws).fingerprints
-        outflow = TensorWriter(self._draws, duty.encodings, self.template.weights(), budget)
+            check_allocated(self._tensors)
+            self._fingerprints = self._bidder.samples(
+                local_plan, self._copies, self._tensors
+            ).fingerprints
+        outflow = TensorWriter(
+            self._copies, self._tensors, duty.encodings, self.template.weights(), budget
+        )
         if (merging := self._bidder.merging) and (
             lent := store_exchange.exchange(store, workspace, rank, merging, loans)
         ):

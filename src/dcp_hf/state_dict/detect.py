@@ -27,10 +27,10 @@ from dcp_hf.layouts.transformers.layout import TransformersLayout
 from dcp_hf.pieces import Shape
 from dcp_hf.quant.schemes import weight_of, weights_among
 from dcp_hf.state_dict.values import Path, Resolved, Resolver, is_megatron
-from dcp_hf.tensors.dtensor import from_torch
 from dcp_hf.tensors.local import LocalTensor
 from dcp_hf.tensors.megatron.owners import Owners
 from dcp_hf.tensors.megatron.shards import is_bookkeeping
+from dcp_hf.tensors.pytorch import from_torch
 
 # What tells one Megatron model in a state dict from another.
 _Model = tuple[Path, MegatronSettings | None]
@@ -95,21 +95,21 @@ class Detector:
                 plain[path[:-1]][key] = value
                 continue
             resolved = resolver.resolve(key, value)
-            for target in resolved.local_tensors:
+            for local in resolved.local_tensors:
                 model: _Model = (outer, resolved.model_settings or self._model_settings)
-                names = held.setdefault((id(target), outer), (target, model, {}))[2]
+                names = held.setdefault((id(local), outer), (local, model, {}))[2]
                 if name := resolved.global_name:
                     # The dict's key decides, so that a caller can move a weight to another name.
                     names[name] = self.rename(name if key.endswith("." + name) else key)
                 else:
                     spelt = model[1].spelt if model[1] else str
-                    names |= {s.name: self.rename(spelt(s.name)) for s in target.shards if s.name}
+                    names |= {s.name: self.rename(spelt(s.name)) for s in local.shards if s.name}
                     if self._owners and resolved is not value:
-                        self._owners.find(key, target.tensor)
+                        self._owners.find(key, local.tensor)
 
         megatron: defaultdict[_Model, list[LocalTensor]] = defaultdict(list)
-        for target, model, names in held.values():
-            megatron[model].append(_renamed(target, names.get))
+        for local, model, names in held.values():
+            megatron[model].append(_renamed(local, names.get))
         groups = [
             self._megatron_group(model_settings, found)
             for (_, model_settings), found in megatron.items()
@@ -238,9 +238,7 @@ class Detector:
         erased = [n for n, v in named if v is None and (rule_for(n) or n.endswith(".weight"))]
         if erased:
             raise Error(listing(MEGATRON_REMEDY, erased))
-        local_tensors = [
-            target for name, value in tensors for target in _local_tensors(name, value)
-        ]
+        local_tensors = [local for name, value in tensors for local in _local_tensors(name, value)]
         layout: Layout
         if self._layout == "megatron":
             layout = MegatronLayout(self.catalog, self._model_settings, _shapes(local_tensors))
@@ -274,14 +272,12 @@ def _shapes(local_tensors: list[LocalTensor]) -> dict[str, Shape]:
 
 def _local_tensors(name: str, value: torch.Tensor | Resolved) -> list[LocalTensor]:
     if isinstance(value, Resolved):
-        return [_renamed(target, lambda _: name) for target in value.local_tensors]
+        return [_renamed(local, lambda _: name) for local in value.local_tensors]
     return from_torch(name, value)
 
 
-def _renamed(target: LocalTensor, rename: Callable[[str], str | None]) -> LocalTensor:
-    return replace(
-        target, shards=[s._replace(name=s.name and rename(s.name)) for s in target.shards]
-    )
+def _renamed(local: LocalTensor, rename: Callable[[str], str | None]) -> LocalTensor:
+    return replace(local, shards=[s._replace(name=s.name and rename(s.name)) for s in local.shards])
 
 
 Rename = Callable[[str], str]

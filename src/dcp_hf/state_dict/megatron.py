@@ -32,7 +32,7 @@ class Holding(NamedTuple):
     entry: Any
     owner: Owner
 
-    def target(self) -> LocalTensor:
+    def local(self) -> LocalTensor:
         owner = self.owner
         return from_megatron(self.entry, owner.tensor(), getattr(owner.module, owner.attribute))
 
@@ -84,12 +84,12 @@ def leaves_of(model: object) -> dict[str, torch.Tensor]:
             check_unpadded(entry)
             described = replace(entry, key=model_settings.spelt(entry.key), data=None)
             holding = Holding(described, owners.find(key, entry.data))
-            target = holding.target()
-            for name, shape in {str(s.name): s.shape for s in target.shards}.items():
+            local = holding.local()
+            for name, shape in {str(s.name): s.shape for s in local.shards}.items():
                 if name not in leaves:
                     # On the meta device DCP would replace the leaf with a new tensor.
                     leaf = leaves[name] = torch.Tensor._make_wrapper_subclass(
-                        MegatronWeight, shape, dtype=target.tensor.dtype, device=torch.device("cpu")
+                        MegatronWeight, shape, dtype=local.tensor.dtype, device=torch.device("cpu")
                     )
                     leaf.global_name, leaf.model_settings, leaf.holdings = name, model_settings, []
                     leaf.model = model

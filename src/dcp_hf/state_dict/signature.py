@@ -10,7 +10,7 @@ import torch
 
 from dcp_hf.layouts.megatron.model import chunks_of
 from dcp_hf.state_dict.values import Path, Resolved, Resolver, is_megatron
-from dcp_hf.tensors.local import LocalTensor
+from dcp_hf.tensors.local import LocalTensor, LocalTensors
 from dcp_hf.tensors.megatron.owners import Owners
 from dcp_hf.tensors.megatron.shards import is_bookkeeping, is_sharded
 
@@ -39,16 +39,18 @@ class Signature:
                 if owners and is_sharded(value):
                     owners.find(path[-1], leaf.tensor)
                 tie = self._places.setdefault(_memory(leaf), len(self.leaves))
-                self.form.append(
-                    (leaf.shards, leaf.slots, leaf.tensor.dtype, bool(leaf.staging), tie)
-                )
+                self.form.append((leaf.shards, leaf.slots, leaf.tensor.dtype, leaf.staged, tie))
                 self.leaves.append(leaf)
 
     def places(self, local_tensors: Iterable[LocalTensor]) -> list[int] | None:
         """Among `leaves`. None unless each target is simply one of the dict's tensors."""
-        places = [-1 if t.staging else self._places.get(_memory(t), -1) for t in local_tensors]
+        places = [-1 if t.staged else self._places.get(_memory(t), -1) for t in local_tensors]
         return None if -1 in places else places
 
+    def tensors_at(self, places: Iterable[int]) -> LocalTensors:
+        """Returns this state dict's tensors for the `places` of an earlier one of equal form."""
+        return LocalTensors(self.leaves[place] for place in places)
 
-def _memory(target: LocalTensor) -> Hashable:
-    return target.identity, target.tensor.dtype
+
+def _memory(local: LocalTensor) -> Hashable:
+    return local.identity, local.tensor.dtype

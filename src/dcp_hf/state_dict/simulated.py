@@ -159,5 +159,5 @@ class SimulatedModel:
         for half in range(halves):
             start = [(half * count + index) * length * (at == dim) for at in range(len(shape))]
             windows += Window.box(start, part, strides, half * length * strides[0])
-        target = LocalTensor(name, tensor, [Shard(name, shape, tuple(windows))])
-        return Resolved([target], True, self._model_settings, name)
+        local = LocalTensor(name, tensor, [Shard(name, shape, tuple(windows))])
+        return Resolved([local], True, self._model_settings, name)

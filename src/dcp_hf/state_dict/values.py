@@ -9,9 +9,9 @@ from torch.distributed.checkpoint.planner import WriteItem
 from dcp_hf.layouts.megatron.model import MegatronSettings
 from dcp_hf.state_dict.envelope import Envelope
 from dcp_hf.state_dict.megatron import MegatronWeight
-from dcp_hf.tensors.dtensor import from_torch
 from dcp_hf.tensors.local import LocalTensor
 from dcp_hf.tensors.megatron.shards import from_megatron, is_sharded
+from dcp_hf.tensors.pytorch import from_torch
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,7 +47,7 @@ class Resolver:
         if isinstance(value, MegatronWeight):
             for holding in value.holdings:
                 if id(holding) not in self._local_tensors:
-                    self._local_tensors[id(holding)] = holding.target()
+                    self._local_tensors[id(holding)] = holding.local()
             local_tensors = [self._local_tensors[id(holding)] for holding in value.holdings]
             if id(value.model_settings) not in self._model_settings:
                 self._model_settings[id(value.model_settings)] = value.model_settings.refreshed(

@@ -14,8 +14,9 @@ from dcp_hf.quant.weights import Quantized
 from dcp_hf.sync.ranks import Message, Ranks
 from dcp_hf.sync.rounds import deliver
 from dcp_hf.sync.routes import aligned
-from dcp_hf.sync.sending import Held, Shelf
+from dcp_hf.sync.sending import Shelf
 from dcp_hf.sync.supply import Supply
+from dcp_hf.tensors.copy import Copy
 
 _NOT_FP8 = 'Only FP8 is exported, and these would be in another format. Pass quantize="fp8":'
 _REMEDY = "export with a wider dtype"
@@ -28,7 +29,7 @@ class Whole(NamedTuple):
 
     name: str
     info: TensorInfo
-    parts: list[tuple[int, Held]]
+    parts: list[tuple[int, Copy]]
     weight: Quantized | None
 
 
@@ -90,9 +91,9 @@ class Gathering:
                     out.copy_(packed)
             yield from _quantized(tensor, whole.weight) if whole.weight else [(whole.name, tensor)]
 
-    def _values(self, held: Held) -> torch.Tensor:
+    def _values(self, held: Copy) -> torch.Tensor:
         assert self._shelf is not None
-        return self._shelf.view(held.target, held.slot, held.window)
+        return self._shelf.tensors.read(held)
 
     def _packed(self, whole: Whole, number: int) -> torch.Tensor | None:
         """None for a part that does not travel."""

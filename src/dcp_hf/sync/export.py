@@ -134,7 +134,7 @@ def _buckets(
     ranks: Ranks, shelf: Shelf | None, plan: list[list[Whole]], receiver: int | None
 ) -> Generator[Bucket, None, None]:
     """First gives an empty bucket that does not count."""
-    held = shelf.local_tensors if shelf and ranks.count == 1 else []
+    held = list(shelf.tensors) if shelf and ranks.count == 1 else []
     device = held[0].tensor.device if held else ranks.device
     # Handed over by `pop`, so that a bucket is freed as soon as the caller is done with it.
     ready: list[Bucket] = [[]]

@@ -21,13 +21,14 @@ from dcp_hf.planners.save.vocabulary import rows_in_use
 from dcp_hf.storage.options import parse_budget
 from dcp_hf.storage.report import Report
 from dcp_hf.sync.ranks import Message, Ranks
-from dcp_hf.sync.receiving import Adapter, Demand, Dock, Receiver, token_counts
+from dcp_hf.sync.receiving import Adapter, Demand, Receiver, token_counts
 from dcp_hf.sync.rounds import Courier, Round
 from dcp_hf.sync.routes import Parcel, plan_routes
 from dcp_hf.sync.sending import Sender, Shelf, host
 from dcp_hf.sync.supply import Supply
 from dcp_hf.sync.whereabouts import CHANGED, State, as_dict
 from dcp_hf.sync.witnesses import Witnesses
+from dcp_hf.tensors.local import LocalTensors
 
 
 class _Orders(NamedTuple):
@@ -129,7 +130,9 @@ class Resharder:
         with ranks.passing(loans):
             pass
         orders.witnesses.check(ranks, shelf, self._budget)
-        courier = Courier(ranks, shelf, dock, buffer)
+        courier = Courier(
+            ranks, shelf, dock, self._receiver.padding if self._receiver else (), buffer
+        )
         courier.run(self._rounds)
         ranks.agree()
         receiver = self._receiver
@@ -158,7 +161,7 @@ class Resharder:
 
     def _prepare(
         self, send: State | None, receive: State | None
-    ) -> tuple[Shelf | None, Dock | None, list[Message], torch.Tensor, Samples]:
+    ) -> tuple[Shelf | None, LocalTensors | None, list[Message], torch.Tensor, Samples]:
         given, wanted, device = as_dict(send), as_dict(receive), self._ranks.device
         if (bool(given), bool(wanted)) != (bool(self._sender), bool(self._receiver)):
             raise Error(CHANGED.format("This rank's send= or receive="))

@@ -8,9 +8,10 @@ import torch
 
 from dcp_hf.engine.casts import convert
 from dcp_hf.sync.ranks import Message, Ranks
-from dcp_hf.sync.receiving import Dock
 from dcp_hf.sync.routes import Parcel, aligned
 from dcp_hf.sync.sending import Shelf
+from dcp_hf.tensors.copy import Copy
+from dcp_hf.tensors.local import LocalTensors, local_view, wait_for_devices
 
 # From this size on, a parcel is a message by itself, which either end may spare itself a copy of.
 # Below it, a message costs more than the copy.
@@ -50,9 +51,17 @@ class Courier:
     """Serves one step. Its failures wait for `Ranks.agree`, since peers wait for its messages."""
 
     def __init__(
-        self, ranks: Ranks, shelf: Shelf | None, dock: Dock | None, buffer: torch.Tensor
+        self,
+        ranks: Ranks,
+        shelf: Shelf | None,
+        dock: LocalTensors | None,
+        padding: Sequence[Copy],
+        buffer: torch.Tensor,
     ) -> None:
         self._ranks, self._shelf, self._dock, self._buffer = ranks, shelf, dock, buffer
+        self._padding: defaultdict[int, list[Copy]] = defaultdict(list)
+        for copy in padding:
+            self._padding[copy.tensor].append(copy)
         self.bytes_moved = self.bytes_staged = self.requests = 0
 
     @torch.inference_mode()
@@ -61,7 +70,20 @@ class Courier:
             self._run(each)
         if self._dock:
             with self._ranks.deferring():
-                self._dock.close()
+                self._finish(self._dock)
+
+    def _finish(self, tensors: LocalTensors) -> None:
+        for number in list(self._padding):
+            self._pad(tensors, number)
+        tensors.flush()
+        for update in tensors.after_load:
+            update()
+        wait_for_devices(local.tensor for local in tensors)
+
+    def _pad(self, tensors: LocalTensors, number: int) -> None:
+        """Zeroes a tensor's padding, before its staging buffers can be written back."""
+        for copy in self._padding.pop(number, ()):
+            local_view(tensors.destination(copy), copy.window).zero_()
 
     def _run(self, current: Round) -> None:
         ranks, parcels = self._ranks, current.parcels
@@ -119,26 +141,27 @@ class Courier:
             memory = None if self._staged(each) else self._placed(each)
         else:
             assert self._shelf is not None
-            changed = each.shift or self._shelf.local_tensors[each.source[0]].staging
+            changed = each.shift or self._shelf.tensors[each.taken.tensor].staged
             memory = None if changed else self._taken(each)
         if memory is None or (memory.dtype, memory.device) != (each.dtype, self._ranks.device):
             return None
         return memory.view(-1).view(torch.uint8) if memory.is_contiguous() else None
 
     def _staged(self, each: Parcel) -> bool:
-        return bool(self._dock and self._dock.local_tensors[each.target[0]].staging)
+        return bool(self._dock and self._dock[each.placed.tensor].staged)
 
     def _taken(self, each: Parcel) -> torch.Tensor:
         assert self._shelf is not None
-        return self._shelf.view(*each.source, each.taken)
+        return self._shelf.tensors.read(each.taken)
 
     def _placed(self, each: Parcel) -> torch.Tensor:
         assert self._dock is not None
-        return self._dock.view(*each.target, each.placed)
+        self._pad(self._dock, each.placed.tensor)
+        return local_view(self._dock.destination(each.placed), each.placed.window)
 
     def _buffered(self, each: Parcel, start: int) -> torch.Tensor:
         data = self._buffer[start : start + each.size]
-        return data.view(each.dtype).view([axis.size for axis in each.taken.axes])
+        return data.view(each.dtype).view([axis.size for axis in each.taken.window.axes])
 
 
 def deliver(name: str, values: torch.Tensor, out: torch.Tensor, shift: float, remedy: str) -> None:

@@ -7,16 +7,18 @@ earliest unfinished round can always finish, on any backend, and no barrier is n
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from functools import cache
+from itertools import groupby
+from operator import attrgetter
 from typing import NamedTuple
 
 import torch
 
 from dcp_hf.errors import Error
-from dcp_hf.pieces import Window, tiles
-from dcp_hf.planners.copy import Move
+from dcp_hf.pieces import tiles
 from dcp_hf.sync.overlaps import cut, overlaps
-from dcp_hf.sync.receiving import Demand, Want
+from dcp_hf.sync.receiving import Demand
 from dcp_hf.sync.supply import Supply
+from dcp_hf.tensors.copy import Copy
 
 # Of each parcel in a buffer, so that it can be viewed in any dtype.
 ALIGNMENT = 16
@@ -30,17 +32,15 @@ class Parcel(NamedTuple):
 
     name: str
     sender: int
-    source: tuple[int, int]
-    taken: Window
+    taken: Copy
     receiver: int
-    target: tuple[int, int]
-    placed: Window
+    placed: Copy
     dtype: torch.dtype
     shift: float
 
     @property
     def size(self) -> int:
-        return self.taken.numel * self.dtype.itemsize
+        return self.taken.window.numel * self.dtype.itemsize
 
 
 def aligned(size: int) -> int:
@@ -82,15 +82,19 @@ class _Router:
         order = {name: number for number, name in enumerate(self._supply.tensors)}
         queue = []
         for rank, demand in enumerate(demands):
-            for target, want in enumerate(demand.wants if demand else ()):
-                moves = [(order[m.piece.source.name], m) for m in want.moves if m.piece.source]
-                first = min((at for at, _ in moves), default=0)
-                queue += [(first if want.staged else at, rank, target, want, m) for at, m in moves]
-        for _, rank, target, want, move in sorted(queue, key=lambda each: each[:3]):
-            yield from ((parcel, want.staged) for parcel in self._fill(rank, target, want, move))
+            for target, copies in groupby(demand.copies if demand else (), attrgetter("tensor")):
+                assert demand is not None
+                dtype, staged = demand.tensors[target]
+                placed = [(order[copy.stored.name], copy) for copy in copies if copy.stored]
+                first = min((at for at, _ in placed), default=0)
+                queue += [
+                    (first if staged else at, rank, target, dtype, staged, c) for at, c in placed
+                ]
+        for _, rank, _, dtype, staged, copy in sorted(queue, key=lambda each: each[:3]):
+            yield from ((parcel, staged) for parcel in self._fill(rank, dtype, copy))
 
-    def _fill(self, rank: int, target: int, want: Want, move: Move) -> list[Parcel]:
-        (stored, wanted), supply = move.piece, self._supply
+    def _fill(self, rank: int, local: torch.dtype, move: Copy) -> list[Parcel]:
+        stored, wanted, supply = move.stored, move.window, self._supply
         assert stored is not None
         name, (shape, given), parcels = stored.name, supply.tensors[stored.name], []
         for part in supply.parts[name]:
@@ -100,14 +104,21 @@ class _Router:
             held = part[sender]
             # Two zero-centred sides cancel, and nothing is rounded.
             shift = held.shift + move.shift
-            dtype = given if given.itemsize < want.dtype.itemsize and not shift else want.dtype
-            source, into = (held.target, held.slot), (target, move.slot)
+            dtype = given if given.itemsize < local.itemsize and not shift else local
             parcels += [
-                Parcel(name, sender, source, taken, rank, into, placed, dtype, shift)
+                Parcel(
+                    name,
+                    sender,
+                    Copy(stored, taken, held.tensor, held.slot),
+                    rank,
+                    Copy(stored, placed, move.tensor, move.slot),
+                    dtype,
+                    shift,
+                )
                 for overlap in self._overlaps(shape, held.window, wanted)
                 for taken, placed in self._cut(overlap, self._limit // dtype.itemsize)
             ]
-        if not self._tiles(tuple(parcel.placed.local for parcel in parcels), wanted.local):
+        if not self._tiles(tuple(parcel.placed.window.local for parcel in parcels), wanted.local):
             raise Error(
                 f"The senders' shards of {name} do not fill rank {rank}'s exactly once: check the "
                 "two sides' layouts."

@@ -3,41 +3,36 @@
 import socket
 from collections import defaultdict
 from collections.abc import Hashable
-from functools import lru_cache, partial
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 
 from dcp_hf.dcp.reader import source_reader
 from dcp_hf.dcp.save_planner import HFSavePlanner, HFStorageMeta
-from dcp_hf.engine.read import check_allocated
 from dcp_hf.engine.samples import Samples, keys_of, take_samples
 from dcp_hf.errors import Error, listing
 from dcp_hf.lora.local_plan import MergedStock, stocktaker_for
 from dcp_hf.lora.merging import Merging
-from dcp_hf.pieces import Window
-from dcp_hf.planners.save.local_plan import EXTRA, Draw, LocalSavePlan, Region
+from dcp_hf.planners.save.local_plan import EXTRA, LocalSavePlan, Region
 from dcp_hf.planners.save.output import SaveOptions
 from dcp_hf.saving.settings import Overrides, check_quantize, parse_dtype
 from dcp_hf.saving.source import SaveSource
 from dcp_hf.state_dict.megatron import check_gathered
-from dcp_hf.state_dict.signature import Items
-from dcp_hf.sync.whereabouts import CHANGED, State, Whereabouts, items_of
-from dcp_hf.tensors.local import LocalTensor, local_view, wait_for_devices
+from dcp_hf.state_dict.signature import Items, Signature
+from dcp_hf.sync.whereabouts import CHANGED, State, items_of
+from dcp_hf.tensors.copy import Copy
+from dcp_hf.tensors.local import (
+    LocalTensor,
+    LocalTensors,
+    check_allocated,
+    wait_for_devices,
+)
 
 _PACKED = (
     "The state dict holds these weights as the source's packed codes, which are not sent. Load the "
     "model in a floating-point dtype, or name them in HFSavePlanner(drop=[...]):"
 )
-
-
-class Held(NamedTuple):
-    """A `Draw` without its tensor: `target` is a number."""
-
-    target: int
-    slot: int
-    window: Window
-    shift: float
 
 
 class Bid(NamedTuple):
@@ -47,26 +42,23 @@ class Bid(NamedTuple):
     digest: bytes
     local_plan: LocalSavePlan
     # For each of its offers.
-    held: list[Held]
+    copies: list[Copy]
     # The tensors that it dequantizes, or merges an adapter into.
     computed: list[str]
 
 
-class Shelf:
+class Shelf(NamedTuple):
     """The sending side's memory, for one step."""
 
-    def __init__(self, local_tensors: list[LocalTensor], merging: Merging | None) -> None:
-        check_allocated(local_tensors)
-        # The optimizer's kernels may still be queued, on any stream.
-        wait_for_devices(target.tensor for target in local_tensors)
-        self.local_tensors, self.merging = local_tensors, merging
-        # An expert's tensors are neighbors in the order of names, and come from two parameters.
-        self._copies = lru_cache(maxsize=2)(_split)
+    tensors: LocalTensors
+    merging: Merging | None
 
-    def view(self, target: int, slot: int, window: Window) -> torch.Tensor:
-        """The buffer's side of the window."""
-        held = self.local_tensors[target]
-        return local_view(self._copies(held)[slot] if held.staging else held.tensor, window)
+
+def _ready(tensors: LocalTensors, merging: Merging | None) -> Shelf:
+    check_allocated(tensors)
+    # The optimizer's kernels may still be queued, on any stream.
+    wait_for_devices(local.tensor for local in tensors)
+    return Shelf(tensors, merging)
 
 
 class Sender:
@@ -99,7 +91,6 @@ class Sender:
         # How many rows of the embedding or head this rank has loaded from a checkpoint.
         self.loaded_rows = 0
         self._keys: list[int]
-        self._whereabouts: Whereabouts
 
     @property
     def recipe(self) -> SaveOptions:
@@ -108,53 +99,51 @@ class Sender:
     def plan(self, state: State) -> None:
         """Needs no tensor's data."""
         local_tensors, _ = self._adopt(state)
-        self.loaded_rows = max((target.loaded_rows for target in local_tensors), default=0)
-        self._whereabouts = Whereabouts(items_of(state), local_tensors)
+        self.loaded_rows = max((local.loaded_rows for local in local_tensors), default=0)
+        signature = Signature(items_of(state))
+        self._form, self._places = signature.form, signature.places(local_tensors)
 
     def shelf(self, state: State) -> Shelf:
-        items, merging = items_of(state), None
+        items = items_of(state)
         check_gathered((value for _, value in items), self.recipe.model)
-        if (
-            self.recipe.lora.adapter
-            or (local_tensors := self._whereabouts.find(items, self.recipe.model)) is None
-        ):
-            # An adapter's scaling is not in the state dict, and may have changed too.
-            _, bid, local_tensors, merging = self._take(state)
-            if bid != self.bid:
-                raise Error(CHANGED.format("The sending state dict"))
-        return Shelf(local_tensors, merging)
+        # An adapter's scaling is not in the state dict, and may have changed too.
+        if self._places is not None and not self.recipe.lora.adapter:
+            signature = Signature(items, self.recipe.model)
+            if signature.form == self._form:
+                return _ready(signature.tensors_at(self._places), None)
+        _, bid, local_tensors, merging = self._take(state)
+        if bid != self.bid:
+            raise Error(CHANGED.format("The sending state dict"))
+        return _ready(local_tensors, merging)
 
     def once(self, state: State) -> Shelf:
         """`plan` and `shelf` in one pass, for a single step."""
         local_tensors, merging = self._adopt(state)
         check_gathered((value for _, value in items_of(state)), self.recipe.model)
-        return Shelf(local_tensors, merging)
+        return _ready(local_tensors, merging)
 
     def samples(self, shelf: Shelf) -> Samples:
         """Returns the samples by which the leader compares replicas and finds added tokens."""
-        draws = [
-            Draw(shelf.local_tensors[h.target], h.slot, h.window, h.shift) for h in self.bid.held
-        ]
-        return take_samples(self.bid.local_plan, self._keys, draws, shelf.merging)
+        return take_samples(self.bid.local_plan, self._keys, self.bid.copies, *shelf)
 
-    def _adopt(self, state: State) -> tuple[list[LocalTensor], Merging | None]:
+    def _adopt(self, state: State) -> tuple[LocalTensors, Merging | None]:
         self.template, self.bid, local_tensors, merging = self._take(state)
         self._keys = keys_of(self.bid.local_plan) if self._group_size > 1 else []
         return local_tensors, merging
 
-    def _take(self, state: State) -> tuple[SaveSource, Bid, list[LocalTensor], Merging | None]:
+    def _take(self, state: State) -> tuple[SaveSource, Bid, LocalTensors, Merging | None]:
         items, options = self._request(state)
         template = self._template({**options, "writes_config": False})
         recipe = template.recipe
         stocktaker = stocktaker_for(recipe, items)
-        local_plan, draws = stocktaker.take(items)
+        local_plan, copies, tensors = stocktaker.take(items)
         if packed := [name for name, form in local_plan.coded.items() if form is None]:
             raise Error(listing(_PACKED, packed))
-        kept = _values_once(local_plan.regions, draws)
-        local_tensors = {_memory(draw.target): draw.target for _, draw in kept}
-        numbers = {memory: number for number, memory in enumerate(local_tensors)}
-        held = [Held(numbers[_memory(d.target)], d.slot, d.window, d.shift) for _, d in kept]
-        computed = {offer.name for offer, d in kept if d.target.staging and d.target.staging.lossy}
+        kept = _values_once(local_plan.regions, copies, tensors)
+        distinct = {_memory(tensors[copy.tensor]): tensors[copy.tensor] for _, copy in kept}
+        numbers = {memory: number for number, memory in enumerate(distinct)}
+        held = [copy._replace(tensor=numbers[_memory(tensors[copy.tensor])]) for _, copy in kept]
+        computed = {offer.name for offer, copy in kept if tensors[copy.tensor].computed}
         regions = [offer for offer, _ in kept]
         extra = [number for number, offer in enumerate(regions) if offer.part]
         local_plan = local_plan._replace(regions=regions, coded={}, stored={}, extra=extra)
@@ -163,7 +152,7 @@ class Sender:
         if merging:
             # They refer back to it, and the cycle would pin the model's memory until a collection.
             merging.local_tensors = []
-        return template, bid, list(local_tensors.values()), merging
+        return template, bid, LocalTensors(distinct.values()), merging
 
     def _request(self, state: State) -> tuple[Items, dict[str, Any]]:
         if self._planner is None:
@@ -178,22 +167,19 @@ def host() -> str:
     return socket.gethostname()
 
 
-def _values_once(regions: list[Region], draws: list[Draw]) -> list[tuple[Region, Draw]]:
+def _values_once(
+    regions: list[Region], copies: list[Copy], tensors: LocalTensors
+) -> list[tuple[Region, Copy]]:
     """Without FP8 codes and scales, and without the second name of tied memory."""
     seen: defaultdict[Hashable, set[str]] = defaultdict(set)
     kept = []
-    for offer, draw in zip(regions, draws, strict=True):
-        names = seen[_memory(draw.target), draw.slot, draw.window, draw.shift, offer.spare]
+    for offer, copy in zip(regions, copies, strict=True):
+        names = seen[_memory(tensors[copy.tensor]), copy.slot, copy.window, copy.shift, offer.spare]
         if offer.part in ("", *EXTRA) and offer.name not in names:
             names.add(offer.name)
-            kept.append((offer, draw))
+            kept.append((offer, copy))
     return kept
 
 
-def _memory(target: LocalTensor) -> Hashable:
-    return target if target.staging else (target.identity, target.tensor.dtype)
-
-
-def _split(target: LocalTensor) -> list[torch.Tensor]:
-    assert target.staging is not None
-    return target.staging.split()
+def _memory(local: LocalTensor) -> Hashable:
+    return local if local.staged else (local.identity, local.tensor.dtype)

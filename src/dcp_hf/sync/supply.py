@@ -20,11 +20,12 @@ from dcp_hf.planners.save.vocabulary import LocalPlans, with_added_tokens
 from dcp_hf.saving.extras import tokenizer_sizes, without_own_copies
 from dcp_hf.saving.source import SaveSource
 from dcp_hf.sync.overlaps import overlaps, reversed_window
-from dcp_hf.sync.sending import Bid, Held
+from dcp_hf.sync.sending import Bid
 from dcp_hf.sync.witnesses import TIED, UNEQUAL, Term, Witnesses
+from dcp_hf.tensors.copy import Copy
 
 # One part of a tensor: the ranks that have it, and where.
-Replicas = dict[int, Held]
+Replicas = dict[int, Copy]
 
 _DISAGREEING = (
     "These ranks send with another source, config, dtype, quantize, drop or adapter than the first "
@@ -82,7 +83,7 @@ class Supply:
             first, *others = (
                 [
                     {
-                        r: self._bids[r].held[n]
+                        r: self._bids[r].copies[n]
                         for ranks, n in holders
                         if n is not None
                         for r in ranks
@@ -110,7 +111,7 @@ class Supply:
         names = " and ".join(next(expr.sources()).name for expr in (first, second))
         self._witness(TIED, names, *map(self._spelled, (first, second)))
 
-    def _spelled(self, expr: Expr) -> list[tuple[int, Held]]:
+    def _spelled(self, expr: Expr) -> list[tuple[int, Copy]]:
         """The parts, with windows onto the flattened expression."""
         whole = Window.box([0] * len(expr.shape), expr.shape, contiguous_strides(expr.shape))
         return [
@@ -122,9 +123,9 @@ class Supply:
         ]
 
     def _witness(
-        self, cause: str, label: str, first: list[tuple[int, Held]], second: list[tuple[int, Held]]
+        self, cause: str, label: str, first: list[tuple[int, Copy]], second: list[tuple[int, Copy]]
     ) -> None:
-        if set(first) == set(second):
+        if _memory(first) == _memory(second):
             return
         number = len(self.witnesses[0].comparisons)
         for each in self.witnesses:
@@ -136,14 +137,19 @@ class Supply:
 
 def _settled(bid: Bid, local_plan: LocalSavePlan) -> Bid:
     """Returns the bid with its windows onto extra rows cut to those that `inventory` keeps."""
-    held = list(bid.held)
+    held = list(bid.copies)
     for number in local_plan.extra:
         (window,) = held[number].window.clip(0, 0, local_plan.regions[number].view.last + 1)
         held[number] = held[number]._replace(window=window)
-    return bid._replace(local_plan=local_plan, held=held)
+    return bid._replace(local_plan=local_plan, copies=held)
 
 
-def _any_replicas(parts: list[Replicas]) -> list[tuple[int, Held]]:
+def _memory(parts: list[tuple[int, Copy]]) -> set[tuple[int, Copy]]:
+    """Returns the memory that the parts come from, whichever stored tensor they are of."""
+    return {(rank, copy._replace(stored=None)) for rank, copy in parts}
+
+
+def _any_replicas(parts: list[Replicas]) -> list[tuple[int, Copy]]:
     return [next(iter(part.items())) for part in parts]
 
 

@@ -1,13 +1,12 @@
 """The state dict of one side of a sync, which each step brings anew."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 from torch.distributed.checkpoint.stateful import Stateful
 
 from dcp_hf.errors import Error
-from dcp_hf.state_dict.signature import Items, Signature
+from dcp_hf.state_dict.signature import Items
 from dcp_hf.state_dict.values import flatten
-from dcp_hf.tensors.local import LocalTensor
 
 State = Mapping[str, object]
 
@@ -15,20 +14,6 @@ CHANGED = (
     "{} is not what this Resharder was planned for: its names, shapes, dtypes, strides, shards or "
     "ties differ. Pass the same model's state dict at every step, or make a new Resharder."
 )
-
-
-class Whereabouts:
-    """Where in a state dict `targets` are."""
-
-    def __init__(self, items: Items, local_tensors: Sequence[LocalTensor]) -> None:
-        outline = Signature(items)
-        self._form, self._places = outline.form, outline.places(local_tensors)
-
-    def find(self, items: Items, model: object = None) -> list[LocalTensor] | None:
-        """None unless the dict is as it was, and each target is simply one of its tensors."""
-        if self._places is None or (outline := Signature(items, model)).form != self._form:
-            return None
-        return [outline.leaves[place] for place in self._places]
 
 
 def as_dict(state: State | None) -> dict[str, object]:

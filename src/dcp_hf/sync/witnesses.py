@@ -10,7 +10,8 @@ import torch
 
 from dcp_hf.errors import Problems
 from dcp_hf.sync.ranks import Ranks
-from dcp_hf.sync.sending import Held, Shelf
+from dcp_hf.sync.sending import Shelf
+from dcp_hf.tensors.copy import Copy
 
 TIED = (
     "The receiver holds each of these pairs as one tensor, and the sender's differ, so one would "
@@ -33,7 +34,7 @@ class Term(NamedTuple):
 
     number: int
     sign: int
-    held: Held
+    held: Copy
 
 
 class Witnesses(NamedTuple):
@@ -59,10 +60,10 @@ class Witnesses(NamedTuple):
         problems.raise_any()
 
 
-def _sum(shelf: Shelf, held: Held, limit: int) -> int:
+def _sum(shelf: Shelf, held: Copy, limit: int) -> int:
     total = 0
     for window in held.window.split(limit):
-        values = shelf.view(held.target, held.slot, window)
+        values = shelf.tensors.read(held, window)
         # Stand-ins are in fp32, where the other tensor may not be.
         values = values.float() + held.shift if values.is_floating_point() else values
         places = torch.tensor(window.start[0] + 1, device=values.device)

@@ -11,6 +11,7 @@ import torch
 from dcp_hf.catalog import FLOATS
 from dcp_hf.pieces import Box, Shape, Window
 from dcp_hf.quant.alignment import block_windows
+from dcp_hf.quant.encoding import Scaled
 from dcp_hf.quant.weights import (
     BLOCK,
     CHANNEL,
@@ -25,7 +26,6 @@ from dcp_hf.quant.weights import (
     part_of,
 )
 from dcp_hf.tensors.local import LocalTensor, Shard
-from dcp_hf.tensors.transformer_engine import Scaled
 
 _SCALE_SUFFIXES = ("_scale_inv", "_scale")
 
@@ -67,11 +67,11 @@ class Pair(NamedTuple):
 
     @property
     def held_codes(self) -> list[Holding]:
-        return [each for target in self.qdata for each in _holdings(target, len(self.shape))]
+        return [each for local in self.qdata for each in _holdings(local, len(self.shape))]
 
     @property
     def held_scales(self) -> list[Holding]:
-        return [each for target in self.scales for each in _holdings(target, len(self.shape))]
+        return [each for local in self.scales for each in _holdings(local, len(self.shape))]
 
     def matrices(self) -> list[Box]:
         """The whole of each matrix of which this rank holds a code or a scale."""
@@ -97,9 +97,9 @@ class Pair(NamedTuple):
 def pairs_in(local_tensors: Iterable[LocalTensor], ordinary: Container[str]) -> list[Pair]:
     """`ordinary` has the names that are tensors in their own right."""
     named: defaultdict[str, list[LocalTensor]] = defaultdict(list)
-    for target in local_tensors:
-        if len(target.shards) == 1 and not target.staging and target.shards[0].name:
-            named[target.shards[0].name].append(target)
+    for local in local_tensors:
+        if len(local.shards) == 1 and not local.staged and local.shards[0].name:
+            named[local.shards[0].name].append(local)
     pairs = []
     for name, qdata in named.items():
         shape = qdata[0].shards[0].shape
@@ -145,13 +145,13 @@ def _as_grid(scale: Shape, weight: Shape) -> Shape | None:
     return (math.prod(scale), 1) if vector else None
 
 
-def _holdings(target: LocalTensor, dims: int) -> Iterator[Holding]:
+def _holdings(local: LocalTensor, dims: int) -> Iterator[Holding]:
     """A scalar or a vector of scales gains dimensions at its end."""
-    for window in target.shards[0].windows:
+    for window in local.shards[0].windows:
         box = (*window.bounds, *(range(1),) * (dims - len(window.start)))
         strides = {axis.dim: axis.stride for axis in window.axes}
-        shape, tensor = list(map(len, box)), target.tensor.detach()
-        if target.unallocated:
+        shape, tensor = list(map(len, box)), local.tensor.detach()
+        if local.unallocated:
             yield Holding(torch.empty(shape, dtype=tensor.dtype, device="meta"), box)
             continue
         offset = tensor.storage_offset() + window.offset

@@ -5,34 +5,19 @@ only an alias of the parameter. The `owner` is the state dict's value: the tenso
 """
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
 from dcp_hf.errors import Error
-from dcp_hf.quant.decoding import by_block
+from dcp_hf.quant.encoding import Scaled
 from dcp_hf.quant.weights import BLOCK, E4M3, grid_of
+from dcp_hf.tensors.local import StagedTensor
 
 # From Blackwell on, blocks are multiplied as MXFP8, which has only the exponent of a scale.
 _EXPONENTS_ONLY = (10, 0)
-
-
-class Scaled(NamedTuple):
-    """A matrix as contiguous FP8 codes, with a scale for each 128 x 128 block from its corner."""
-
-    qdata: torch.Tensor
-    scales: torch.Tensor
-    # Whether its quantizer makes only powers of two, and whether its device can use no others.
-    makes_exponents: bool = False
-    needs_exponents: bool = False
-    # To be called once both have been written. None if they cannot be.
-    refresh: Callable[[], None] | None = None
-
-    def values(self) -> list[torch.Tensor]:
-        values = self.qdata.float()
-        by_block(torch.Tensor.mul_, values, tuple(map(range, values.shape)), self.scales, BLOCK)
-        return [values]
 
 
 def is_quantized(tensor: torch.Tensor) -> bool:
@@ -72,6 +57,26 @@ def scaled_of(tensor: Any, owner: object) -> Scaled | None:
         qdata.is_cuda and torch.cuda.get_device_capability(qdata.device) >= _EXPONENTS_ONLY,
         partial(_refresh, tensor, owner),
     )
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class TransformerEngineTensor(StagedTensor):
+    """A quantized tensor of Transformer Engine, whose values are staged in fp32."""
+
+    owner: object
+
+    @property
+    def computed(self) -> bool:
+        return True
+
+    def read(self) -> list[torch.Tensor]:
+        return dequantized(self.tensor)
+
+    def write(self, buffers: list[torch.Tensor]) -> None:
+        requantize(self.tensor, self.owner, buffers)
+
+    def quantized(self) -> Scaled | None:
+        return scaled_of(self.tensor, self.owner)
 
 
 def dequantized(tensor: Any) -> list[torch.Tensor]:

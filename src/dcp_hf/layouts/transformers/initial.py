@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from dcp_hf.tensors.local import LocalTensor, local_view
+from dcp_hf.tensors.local import LocalTensor, local_view, writable
 
 logger = logging.getLogger(__name__)
 
@@ -88,17 +88,16 @@ def initial_values(
     return {each: value for each, value in values.items() if _is_set(value, blanks.pop(each))}
 
 
-def assign(target: LocalTensor, whole: torch.Tensor) -> None:
+def assign(local: LocalTensor, whole: torch.Tensor) -> None:
     """Copies this rank's part of a whole tensor into `target`."""
-    with torch.inference_mode(target.tensor.is_inference()), torch.no_grad():
-        slots = target.staging.split() if target.staging else [target.tensor]
-        for shard in target.shards:
+    with writable(local.tensor):
+        slots = local.read()
+        for shard in local.shards:
             for window in shard.windows:
                 part = whole[tuple(slice(span.start, span.stop) for span in window.bounds)]
                 view = local_view(slots[shard.slot], window)
                 view.copy_(part.reshape(view.shape))
-        if target.staging:
-            target.staging.merge(slots)
+        local.write(slots)
 
 
 def _blank(name: str, like: torch.Tensor) -> torch.Tensor:

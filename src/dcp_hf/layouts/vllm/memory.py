@@ -15,7 +15,8 @@ from dcp_hf.layouts.vllm.tensors import EXPERTS, VllmRank
 from dcp_hf.pieces import Expr
 from dcp_hf.quant.decoded import Decoded
 from dcp_hf.quant.weights import FP8
-from dcp_hf.tensors.local import LocalTensor, from_box
+from dcp_hf.tensors.local import LocalTensor
+from dcp_hf.tensors.pytorch import from_box
 
 # vLLM's wrappers hold modules that the layer also holds itself. Releases differ in which.
 _ALIASES = [
@@ -60,7 +61,7 @@ class LiveVllmRank(VllmRank):
         A save takes no scales of activations from the model: they are the source's.
         """
         named, kept, parts = (
-            {target.label: target for target in local_tensors},
+            {local.label: local for local in local_tensors},
             [],
             dict[str, Expr](),
         )
@@ -77,13 +78,13 @@ class LiveVllmRank(VllmRank):
                 if loaded and inputs in named:
                     stored = input_scales(name, matrices_of(weight))
                     kept += _activations(named[inputs], stored, loaded)
-        for target in local_tensors:
-            if not (cached := _CACHE_SCALE.search(target.label)):
-                kept += [] if target.label in taken else [target]
+        for local in local_tensors:
+            if not (cached := _CACHE_SCALE.search(local.label)):
+                kept += [] if local.label in taken else [local]
             elif loaded and (
                 found := cache_scale(self.architecture, int(cached[1]), cached[2], loaded.extras)
             ):
-                kept += _activations(target, [found], loaded)
+                kept += _activations(local, [found], loaded)
         return kept, parts
 
 
@@ -149,12 +150,12 @@ def _matrices(
     return local_tensors
 
 
-def _activations(target: LocalTensor, stored: list[str], catalog: Decoded) -> list[LocalTensor]:
+def _activations(local: LocalTensor, stored: list[str], catalog: Decoded) -> list[LocalTensor]:
     """Each element under its stored name. One that the checkpoint lacks is then reported."""
-    if target.tensor.numel() != len(stored):
-        return [target]
+    if local.tensor.numel() != len(stored):
+        return [local]
     local_tensors = []
-    for element, name in zip(target.tensor.detach().view(-1), stored, strict=True):
+    for element, name in zip(local.tensor.detach().view(-1), stored, strict=True):
         dims = len(catalog.stored.info(name).shape) if name in catalog.extras else 0
         local_tensors.append(from_box(name, element.view((1,) * dims), (1,) * dims, (0,) * dims))
     return local_tensors

@@ -1,6 +1,6 @@
 """Binds a load's shards to stored tensors, and notes whatever does not fit."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import torch
 
@@ -12,7 +12,8 @@ from dcp_hf.names import matches
 from dcp_hf.pieces import Expr, Stored
 from dcp_hf.planners.load.rank_plan import LocalLoadPlan, Tie
 from dcp_hf.quant.decoded import Decoded
-from dcp_hf.tensors.local import LocalTensor, Shard
+from dcp_hf.tensors.copy import Copy
+from dcp_hf.tensors.local import LocalTensor, LocalTensors, Shard
 
 UNREADABLE = "The checkpoint cannot be read:"
 _MISSING = (
@@ -52,6 +53,7 @@ class Binder:
 
     def __init__(self, catalog: Decoded, allow_missing: Sequence[str], pad: bool) -> None:
         self.plan, self.problems = LocalLoadPlan(stored=catalog.names), Problems()
+        self.tensors = LocalTensors()
         self._catalog, self._allow_missing, self._pad = catalog, allow_missing, pad
         # The values of the tensors that the model makes itself.
         self.rebuilt: dict[str, torch.Tensor] = {}
@@ -96,9 +98,14 @@ class Binder:
         self.misshapen(shard, shape, present[0])
         return None
 
-    def pass_over(self, layout: Layout, target: LocalTensor) -> None:
+    def fill(self, local: LocalTensor, copies: Iterable[Copy]) -> None:
+        """Adds copies to the plan, numbered so that they fill `local`."""
+        number = self.tensors.add(local)
+        self.plan.copies += (Copy(c.stored, c.window, number, *c[3:]) for c in copies)
+
+    def pass_over(self, layout: Layout, local: LocalTensor) -> None:
         """Counts the stored tensors behind a target as used, although it keeps its values."""
-        for binding in (layout.bind(shard.name) for shard in target.shards if shard.name):
+        for binding in (layout.bind(shard.name) for shard in local.shards if shard.name):
             names = {source.name for source in binding.expr.sources()} if binding else set()
             self.plan.parts[-1].used.update(names & self._catalog.names.keys())
 
@@ -120,9 +127,9 @@ class Binder:
         if len(tied) == 1:
             return tied[0]
         found = [
-            (target, binding.expr)
-            for target in tied
-            if (name := target.shards[0].name) and (binding := layout.bind(name))
+            (local, binding.expr)
+            for local in tied
+            if (name := local.shards[0].name) and (binding := layout.bind(name))
         ]
         for _, other in found[1:]:
             self.tie(found[0][1], other, found[0][0])

@@ -4,6 +4,7 @@ Elsewhere they are quantized anew. Ranks that share a cell each read all of it, 
 """
 
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
 from functools import partial
 
 import torch
@@ -11,7 +12,6 @@ import torch
 from dcp_hf.catalog import Cast, cast_between
 from dcp_hf.layouts.layout import Binding
 from dcp_hf.pieces import Box, Expr, Piece, Shape, Stored, Window, contiguous_strides
-from dcp_hf.planners.copy import Fill, Move
 from dcp_hf.quant.alignment import block_windows, scale_pieces
 from dcp_hf.quant.decoded import Decoded
 from dcp_hf.quant.encoding import Form, amax_of, qdata_for, scales_for, stored_scales
@@ -25,8 +25,9 @@ from dcp_hf.quant.weights import (
     grid_of,
     overlap,
 )
+from dcp_hf.tensors.copy import Copy
 from dcp_hf.tensors.fp8_pairs import Holding, Pair, engine_cells
-from dcp_hf.tensors.local import LocalTensor, Staging
+from dcp_hf.tensors.local import LocalTensor, StagedTensor, writable
 
 # The values that are held at a time to quantize them anew, unless one row of cells has more.
 _TILE_ELEMENTS = 1 << 20
@@ -35,31 +36,71 @@ _TILE_ELEMENTS = 1 << 20
 _CellOf = Callable[[Stored], Shape | None]
 
 
-def engine_fills(catalog: Decoded, fill: Fill, bindings: list[Binding | None]) -> list[Fill] | None:
+# A local tensor, with the copies that fill it.
+_Fill = tuple[LocalTensor, list[Copy]]
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class _EngineScales(LocalTensor):
+    """The scales of a Transformer Engine tensor, which also keeps a transposed copy."""
+
+    refresh: Callable[[], None]
+
+    def flush(self) -> None:
+        with writable(self.tensor):
+            self.refresh()
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class _RequantizedTile(StagedTensor):
+    """A box of an FP8 weight whose values arrive in fp32, and are quantized into the model."""
+
+    form: Form
+    box: Box
+    qdata: list[Holding]
+    scales: list[Holding]
+
+    @property
+    def computed(self) -> bool:
+        return True
+
+    @property
+    def shapes(self) -> list[Shape]:
+        return [tuple(map(len, self.box))]
+
+    def read(self) -> list[torch.Tensor]:
+        return [torch.empty(self.shapes[0], dtype=torch.float32, device=self.tensor.device)]
+
+    def write(self, buffers: list[torch.Tensor]) -> None:
+        _quantize(self.label, self.form, self.box, self.qdata, self.scales, buffers)
+
+
+def engine_fills(
+    catalog: Decoded, local: LocalTensor, copies: list[Copy], bindings: list[Binding | None]
+) -> list[_Fill] | None:
     """In place of a fill of a Transformer Engine tensor; None if it must be quantized anew."""
-    target = fill.target
-    scaled = target.staging and target.staging.scaled
+    scaled = local.quantized()
     if not (scaled and scaled.refresh):
         return None
     dtypes = scaled.qdata.dtype, scaled.scales.dtype
     cell_of = partial(_cell_of, catalog, *dtypes, scaled.needs_exponents)
-    unchecked, scales = None if scaled.needs_exponents else dtypes[1], list[Move]()
-    for shard, binding in zip(target.shards, bindings, strict=True):
+    unchecked, scales = None if scaled.needs_exponents else dtypes[1], list[Copy]()
+    for shard, binding in zip(local.shards, bindings, strict=True):
         windows = engine_cells(scaled, shard, scaled.scales.stride())
         if not binding or binding.shift or windows is None:
             return None
-        if (moves := _scale_moves(catalog, binding.expr, windows, cell_of, unchecked)) is None:
+        if (found := _scale_copies(catalog, binding.expr, windows, cell_of, unchecked)) is None:
             return None
-        scales += moves
+        scales += found
     return [
-        Fill(
-            LocalTensor(target.label, scaled.qdata, []), [Move(move.piece) for move in fill.moves]
-        ),
-        Fill(LocalTensor(target.label, scaled.scales, []), scales, scaled.refresh),
+        (LocalTensor(local.label, scaled.qdata, []), [Copy(c.stored, c.window) for c in copies]),
+        (_EngineScales(local.label, scaled.scales, [], refresh=scaled.refresh), scales),
     ]
 
 
-def pair_fills(catalog: Decoded, pair: Pair, expr: Expr, block_shape: BlockShape) -> Iterator[Fill]:
+def pair_fills(
+    catalog: Decoded, pair: Pair, expr: Expr, block_shape: BlockShape
+) -> Iterator[_Fill]:
     """Those that quantize anew have staging. Every rank decides alike, matrix by matrix."""
     dtypes = pair.qdata[0].tensor.dtype, pair.scales[0].tensor.dtype
     cell_of = partial(_cell_of, catalog, *dtypes, False)
@@ -68,18 +109,18 @@ def pair_fills(catalog: Decoded, pair: Pair, expr: Expr, block_shape: BlockShape
         qdata = _within(held_codes, matrix)
         scales = _within(held_scales, blocks_under(matrix, block_shape))
         every = block_windows(matrix, block_shape, contiguous_strides(pair.grid), 0)
-        if _scale_moves(catalog, expr, every, cell_of, dtypes[1]) is None:
+        if _scale_copies(catalog, expr, every, cell_of, dtypes[1]) is None:
             form = Form(block_shape, *dtypes, exponents=dtypes[1] in EXPONENTS)
             yield from _requantizing(catalog, pair, expr, form, qdata, scales)
             continue
         for each in qdata:
-            moves = list(map(Move, expr.pieces(each.window)))
-            yield Fill(LocalTensor(pair.name, each.tensor, []), moves)
+            copies = [Copy(*piece) for piece in expr.pieces(each.window)]
+            yield LocalTensor(pair.name, each.tensor, []), copies
         for each in scales:
             windows = each.block_windows(block_shape, pair.shape)
-            found = _scale_moves(catalog, expr, windows, cell_of, dtypes[1])
+            found = _scale_copies(catalog, expr, windows, cell_of, dtypes[1])
             assert found is not None
-            yield Fill(LocalTensor(pair.scale_name, each.tensor, []), found)
+            yield LocalTensor(pair.scale_name, each.tensor, []), found
 
 
 def likeliest_cells(catalog: Decoded, source: Stored) -> list[BlockShape]:
@@ -106,15 +147,15 @@ def _cell_of(
     return ((WHOLE,) * len(weight.shape) if scalar else weight.scale.block_shape) if fits else None
 
 
-def _scale_moves(
+def _scale_copies(
     catalog: Decoded,
     expr: Expr,
     windows: Iterable[Window],
     cell_of: _CellOf,
     dtype: torch.dtype | None,
-) -> list[Move] | None:
+) -> list[Copy] | None:
     """Scales that are stored in `dtype` are copied unseen. Others are converted and checked."""
-    moves = []
+    copies = []
     for window in windows:
         if (pieces := scale_pieces(expr, window, cell_of, alike=False)) is None:
             return None
@@ -124,8 +165,8 @@ def _scale_moves(
             scale = weight.scale
             verbatim = scale.info == (scale.shape, dtype) and all(a.step for a in part.axes)
             piece = Piece(Stored(scale.name, scale.shape), part)
-            moves.append(Move(piece, weight=None if verbatim else weight.scales_alone()))
-    return moves
+            copies.append(Copy(*piece, weight=None if verbatim else weight.scales_alone()))
+    return copies
 
 
 def _requantizing(
@@ -135,7 +176,7 @@ def _requantizing(
     form: Form,
     qdata: list[Holding],
     scales: list[Holding],
-) -> Iterator[Fill]:
+) -> Iterator[_Fill]:
     wanted = {
         *(blocks_under(each.box, form.block_shape) for each in qdata),
         *(s.box for s in scales),
@@ -151,14 +192,12 @@ def _requantizing(
             box = covered_by(tile, form.block_shape, pair.shape)
             shape, like = tuple(map(len, box)), (*qdata, *scales)[0].tensor
             (window,) = Window.box([span.start for span in box], shape, contiguous_strides(shape))
-            merge = partial(_quantize, pair.name, form, box, qdata, scales)
-            staging = Staging([shape], partial(_buffer, shape, like.device), merge)
-            moves = [Move(piece).decoding(catalog) for piece in expr.pieces(window)]
-            yield Fill(LocalTensor(pair.name, like, [], staging), moves)
-
-
-def _buffer(shape: Shape, device: torch.device) -> list[torch.Tensor]:
-    return [torch.empty(shape, dtype=torch.float32, device=device)]
+            yield (
+                _RequantizedTile(
+                    pair.name, like, [], form=form, box=box, qdata=qdata, scales=scales
+                ),
+                [Copy(*piece).decoding(catalog) for piece in expr.pieces(window)],
+            )
 
 
 def _quantize(

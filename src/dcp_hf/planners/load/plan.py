@@ -5,21 +5,19 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from functools import partial
 
-import torch
-
 from dcp_hf.errors import Error
 from dcp_hf.layouts.layout import Binding, Layout, PlainLayout
 from dcp_hf.layouts.transformers.initial import assign
 from dcp_hf.layouts.transformers.layout import TransformersLayout
 from dcp_hf.pieces import View, tiles
-from dcp_hf.planners.copy import Fill, Move
 from dcp_hf.planners.load.binder import UNCOVERED, UNREADABLE, Binder
 from dcp_hf.planners.load.fp8 import engine_fills
 from dcp_hf.planners.load.quantized import CodedFills
-from dcp_hf.planners.load.rank_plan import LocalLoadPlan, ModelPart
+from dcp_hf.planners.load.rank_plan import LocalLoad, ModelPart
 from dcp_hf.quant.decoded import Decoded
 from dcp_hf.quant.schemes import weight_of
 from dcp_hf.state_dict.detect import Group
+from dcp_hf.tensors.copy import Copy
 from dcp_hf.tensors.local import LocalTensor
 from dcp_hf.tensors.megatron.loaded_rows import record_loaded_rows
 from dcp_hf.tensors.megatron.masters import update_masters
@@ -31,7 +29,7 @@ def plan_load(
     allow_missing: Sequence[str] = (),
     *,
     pad: bool = False,
-) -> LocalLoadPlan:
+) -> LocalLoad:
     """Proves that each local element is filled exactly once, or raises with every offender.
 
     Megatron pads vocabularies by design. `pad` lets any other model have extra rows too.
@@ -44,9 +42,9 @@ def plan_load(
         planning.add(group)
     planning.check_sources()
     binder.problems.raise_any()
-    local_tensors = [target for group in groups for target in group.local_tensors]
-    binder.plan.after.append(partial(update_masters, local_tensors))
-    return binder.plan
+    local_tensors = [local for group in groups for local in group.local_tensors]
+    binder.tensors.after_load.append(partial(update_masters, local_tensors))
+    return LocalLoad(binder.plan, binder.tensors)
 
 
 def _bound_by_shape(group: Group) -> Iterator[str]:
@@ -62,7 +60,7 @@ class _Planning:
     def __init__(self, catalog: Decoded, binder: Binder) -> None:
         self._catalog, self._binder, self._coded = catalog, binder, CodedFills(catalog, binder)
         # What has yet to be checked against the headers.
-        self._fills: list[tuple[Fill, list[Binding | None]]] = []
+        self._fills: list[tuple[LocalTensor, list[Copy], list[Binding | None]]] = []
 
     def add(self, group: Group) -> None:
         layout, catalog = group.layout, self._catalog
@@ -75,15 +73,15 @@ class _Planning:
         for name in group.others:
             self._binder.lacks(name, "not a tensor")
         aliases: defaultdict[Hashable, list[LocalTensor]] = defaultdict(list)
-        for target in self._coded.take(layout, group.local_tensors):
-            aliases[target.identity].append(target)
+        for local in self._coded.take(layout, group.local_tensors):
+            aliases[local.identity].append(local)
         for tied in aliases.values():
             try:
-                target = self._binder.choose(layout, tied)
+                local = self._binder.choose(layout, tied)
                 if group.kept.isdisjoint(tied):
-                    self._fill(layout, target)
+                    self._fill(layout, local)
                 else:
-                    self._binder.pass_over(layout, target)
+                    self._binder.pass_over(layout, local)
             except Error as error:
                 self._binder.problems.add(UNREADABLE, str(error))
         self._binder.check_prefix(layout)
@@ -94,52 +92,51 @@ class _Planning:
     def check_sources(self) -> None:
         """Last, when it is known which headers this rank needs."""
         catalog, plan = self._catalog, self._binder.plan
-        sources = [source for fill, _ in self._fills for source in fill.sources]
-        sources += self._coded.sources
-        catalog.expect(source.name for source in sources)
-        for fill, bindings in self._fills:
-            target, sources = fill.target, fill.sources
-            lossy = bool(target.staging and target.staging.lossy)
-            if not self._binder.check(
-                catalog, sources, torch.float32 if lossy else target.tensor.dtype
-            ):
+        sources = [c.stored for _, copies, _ in self._fills for c in copies if c.stored]
+        catalog.expect(source.name for source in (*sources, *self._coded.sources))
+        for local, copies, bindings in self._fills:
+            sources, computed = [copy.stored for copy in copies if copy.stored], local.computed
+            if not self._binder.check(catalog, sources, local.dtype):
                 continue
             if catalog.encoded:
-                fill = fill._replace(moves=[move.decoding(catalog) for move in fill.moves])
+                copies = [copy.decoding(catalog) for copy in copies]
             if (
-                lossy
+                computed
                 and self._binder.whole(bindings)
-                and (exact := engine_fills(catalog, fill, bindings))
+                and (exact := engine_fills(catalog, local, copies, bindings))
             ):
-                plan.fills += exact
+                for part in exact:
+                    self._binder.fill(*part)
                 continue
-            plan.fills.append(fill)
-            rounded = (m.piece.source for m in fill.moves if lossy or m.weight or m.shift)
-            plan.inexact.update(source.name for source in rounded if source)
+            self._binder.fill(local, copies)
+            rounded = (c.stored for c in copies if computed or c.weight or c.shift)
+            plan.inexact.update(stored.name for stored in rounded if stored)
         self._coded.finish()
 
-    def _fill(self, layout: Layout, target: LocalTensor) -> None:
-        moves: list[Move] = []
-        covered: list[list[View]] = [[] for _ in target.slots]
-        bindings = [self._binder.bind(layout, shard) for shard in target.shards]
-        for shard, binding in zip(target.shards, bindings, strict=True):
+    def _fill(self, layout: Layout, local: LocalTensor) -> None:
+        copies: list[Copy] = []
+        covered: list[list[View]] = [[] for _ in local.slots]
+        bindings = [self._binder.bind(layout, shard) for shard in local.shards]
+        for shard, binding in zip(local.shards, bindings, strict=True):
             if binding is None:
                 covered[shard.slot] += (window.local for window in shard.windows)
                 continue
-            if binding.padded and target.parameter is not None:
+            if binding.padded and local.parameter is not None:
                 rows = next(binding.expr.sources()).shape[0]
-                self._binder.plan.after.append(partial(record_loaded_rows, target.parameter, rows))
+                self._binder.tensors.after_load.append(
+                    partial(record_loaded_rows, local.parameter, rows)
+                )
             for window in shard.windows:
                 for piece in binding.expr.pieces(window):
                     covered[shard.slot].append(piece.window.local)
                     if piece.source is None:
-                        moves.append(Move(piece, shard.slot))
+                        copies.append(Copy(*piece, slot=shard.slot))
                     elif piece.source.name in self._catalog.names:
-                        moves.append(Move(piece, shard.slot, binding.shift))
-        if not all(map(tiles, covered, target.slots)):
-            self._binder.problems.add(UNCOVERED, target.label)
-        value = self._binder.rebuilt.get(str(target.shards[0].name)) if target.shards else None
-        if value is not None and not target.unallocated:
-            self._binder.plan.after.append(partial(assign, target, value))
-        if moves:
-            self._fills.append((Fill(target, moves), bindings))
+                        copies.append(Copy(*piece, slot=shard.slot, shift=binding.shift))
+        if not all(map(tiles, covered, local.slots)):
+            self._binder.problems.add(UNCOVERED, local.label)
+        value = self._binder.rebuilt.get(str(local.shards[0].name)) if local.shards else None
+        if value is not None and not local.unallocated:
+            self._binder.tensors.after_load.append(partial(assign, local, value))
+        if copies:
+            self._fills.append((local, copies, bindings))

@@ -8,10 +8,10 @@ import torch
 from dcp_hf.layouts.layout import Layout
 from dcp_hf.pieces import Expr, Stored, Window, tiles
 from dcp_hf.planners.as_stored import as_stored
-from dcp_hf.planners.copy import Fill, Move
 from dcp_hf.planners.load.binder import UNCOVERED, Binder
 from dcp_hf.planners.load.fp8 import likeliest_cells, pair_fills
 from dcp_hf.quant.decoded import Decoded
+from dcp_hf.tensors.copy import Copy
 from dcp_hf.tensors.fp8_pairs import Pair, pairs_in
 from dcp_hf.tensors.local import LocalTensor
 
@@ -26,7 +26,7 @@ class CodedFills:
 
     def __init__(self, catalog: Decoded, binder: Binder) -> None:
         self._catalog, self._binder = catalog, binder
-        self._verbatim: list[Fill] = []
+        self._verbatim: list[tuple[LocalTensor, list[Copy]]] = []
         self._pairs: list[tuple[Pair, Expr, list[Stored]]] = []
 
     @property
@@ -48,36 +48,37 @@ class CodedFills:
                 taken.update(t for pair in each.values() for t in (*pair.qdata, *pair.scales))
                 self._add_pair(layout, each[self._binder.choose(layout, list(each))])
         filled: dict[Hashable, str] = {}
-        for target in local_tensors if stored else ():
-            if target not in taken and (found := stored.get(str(target.shards[0].name))):
-                taken.add(target)
-                self._add_verbatim(target, *found)
-                if filled.setdefault(target.identity, found[0]) != found[0]:
-                    self._binder.problems.add(UNCOVERED, target.label)
-        return [target for target in local_tensors if target not in taken]
+        for local in local_tensors if stored else ():
+            if local not in taken and (found := stored.get(str(local.shards[0].name))):
+                taken.add(local)
+                self._add_verbatim(local, *found)
+                if filled.setdefault(local.identity, found[0]) != found[0]:
+                    self._binder.problems.add(UNCOVERED, local.label)
+        return [local for local in local_tensors if local not in taken]
 
     def finish(self) -> None:
-        for fill in self._verbatim:
-            if self._binder.check(self._catalog.stored, fill.sources, fill.target.tensor.dtype):
-                self._binder.plan.fills.append(fill)
+        for local, copies in self._verbatim:
+            sources = [copy.stored for copy in copies if copy.stored]
+            if self._binder.check(self._catalog.stored, sources, local.tensor.dtype):
+                self._binder.fill(local, copies)
         for pair, expr, sources in self._pairs:
             if self._binder.check(self._catalog, sources, torch.float32):
                 self._fill_pair(pair, expr, sources)
 
-    def _add_verbatim(self, target: LocalTensor, name: str, weight: str | None) -> None:
-        stored, shard = Stored(name, self._catalog.stored.info(name).shape), target.shards[0]
+    def _add_verbatim(self, local: LocalTensor, name: str, weight: str | None) -> None:
+        stored, shard = Stored(name, self._catalog.stored.info(name).shape), local.shards[0]
         self._binder.plan.parts[-1].used.update(filter(None, [weight]))
         if stored.shape != shard.shape:
             self._binder.misshapen(shard, stored.shape, name)
             return
-        moves = [Move(piece) for window in shard.windows for piece in stored.pieces(window)]
-        self._cover(target)
-        self._verbatim.append(Fill(target, moves))
+        copies = [Copy(*piece) for window in shard.windows for piece in stored.pieces(window)]
+        self._cover(local)
+        self._verbatim.append((local, copies))
 
-    def _cover(self, target: LocalTensor) -> None:
+    def _cover(self, local: LocalTensor) -> None:
         """For a target of one shard."""
-        if not tiles((window.local for window in target.shards[0].windows), target.slots[0]):
-            self._binder.problems.add(UNCOVERED, target.label)
+        if not tiles((window.local for window in local.shards[0].windows), local.slots[0]):
+            self._binder.problems.add(UNCOVERED, local.label)
 
     def _add_pair(self, layout: Layout, pair: Pair) -> None:
         if (binding := self._binder.bind(layout, pair.qdata[0].shards[0])) is None:
@@ -85,8 +86,8 @@ class CodedFills:
         if binding.shift or not self._binder.whole([binding]):
             self._binder.problems.add(_UNEVEN, pair.name)
             return
-        for target in (*pair.qdata, *pair.scales):
-            self._cover(target)
+        for local in (*pair.qdata, *pair.scales):
+            self._cover(local)
         ones = (1,) * len(pair.shape)
         boxes = (([s.start for s in box], list(map(len, box))) for box in pair.matrices())
         pieces = (
@@ -101,7 +102,7 @@ class CodedFills:
                 _UNEVEN, f"{pair.name} of {pair.shape}, with {pair.grid} scales"
             )
             return
-        for fill in pair_fills(self._catalog, pair, expr, block_shape):
-            self._binder.plan.fills.append(fill)
-            if fill.target.staging:
-                self._binder.plan.inexact.update(source.name for source in fill.sources)
+        for local, copies in pair_fills(self._catalog, pair, expr, block_shape):
+            self._binder.fill(local, copies)
+            if local.staged:
+                self._binder.plan.inexact.update(copy.stored.name for copy in copies if copy.stored)

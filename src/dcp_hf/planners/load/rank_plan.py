@@ -1,12 +1,13 @@
 """One rank's load: which pieces of which stored tensors fill which local memory."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from dcp_hf.layouts.layout import Layout
 from dcp_hf.pieces import Expr
-from dcp_hf.planners.copy import Fill
+from dcp_hf.tensors.copy import Copy
+from dcp_hf.tensors.local import LocalTensors
 
 
 class Tie(NamedTuple):
@@ -29,15 +30,13 @@ class ModelPart(NamedTuple):
 
 @dataclass
 class LocalLoadPlan:
-    fills: list[Fill] = field(default_factory=list)
+    copies: list[Copy] = field(default_factory=list)
     missing: set[str] = field(default_factory=set)
     inexact: set[str] = field(default_factory=set)
     ties: list[Tie] = field(default_factory=list)
     parts: list[ModelPart] = field(default_factory=list)
     # The names of all of the checkpoint's tensors.
     stored: Collection[str] = ()
-    # Called once the fills are done, to update whatever the model derives from its weights.
-    after: list[Callable[[], None]] = field(default_factory=list)
     # Whether the state dict is known to have all that the model has of each of its layers.
     whole_layers: bool = False
 
@@ -45,3 +44,10 @@ class LocalLoadPlan:
     def used(self) -> set[str]:
         """The stored tensors behind this rank's names, even where its shard of one is empty."""
         return {name for part in self.parts for name in part.used}
+
+
+class LocalLoad(NamedTuple):
+    """A `LocalLoad` is a plan together with the tensors that its copies fill."""
+
+    plan: LocalLoadPlan
+    tensors: LocalTensors

@@ -12,10 +12,11 @@ from dcp_hf.layouts.layout import Binding, Layout
 from dcp_hf.layouts.live import RankLayout
 from dcp_hf.lora.summary import Summary
 from dcp_hf.names import matches
-from dcp_hf.pieces import Stored, View, Window
+from dcp_hf.pieces import Stored, View
 from dcp_hf.planners.save.output import OutputMetadata, StateDictSummary
 from dcp_hf.quant.encoding import Form
-from dcp_hf.tensors.local import LocalTensor, Shard
+from dcp_hf.tensors.copy import Copy
+from dcp_hf.tensors.local import LocalTensor, LocalTensors, Shard
 
 _UNMAPPED = (
     "No rule gives these a Hugging Face name in this family. Check that the source or config is "
@@ -49,17 +50,6 @@ class Region(NamedTuple):
     part: Part = ""
 
 
-class Draw(NamedTuple):
-    """Where an offer's values are. `window` is flat, and `shift` is added on the way out."""
-
-    target: LocalTensor
-    slot: int
-    window: Window
-    shift: float
-    # For FP8 scales, the form in which they are saved.
-    scales: Form | None = None
-
-
 class LocalSavePlan(NamedTuple):
     """What a rank tells the coordinator. The dtypes are the model's."""
 
@@ -79,12 +69,13 @@ class LocalSavePlan(NamedTuple):
 
 
 class LocalPlanBuilder:
-    """Collects a rank's inventory, and a draw for each of its offers."""
+    """Collects a rank's inventory, and a copy for each of its offers."""
 
     def __init__(self, output: OutputMetadata) -> None:
         self.output, self.recipe, self.problems = output, output.recipe, Problems()
         self.local_plan = LocalSavePlan(output.summary, {}, [], [], {}, {}, [], [])
-        self.draws: list[Draw] = []
+        self.copies: list[Copy] = []
+        self.tensors = LocalTensors()
         # transformers never pads a vocabulary.
         pads = output.summary.megatron or isinstance(self.recipe.layout, RankLayout)
         self._extra: Part = "padding" if pads else "added"
@@ -116,9 +107,7 @@ class LocalPlanBuilder:
             self.problems.add(_MISSHAPEN, f"{name} is {shard.shape}, not {expr.shape}")
         return None
 
-    def offer(
-        self, target: LocalTensor, shard: Shard, binding: Binding, dtype: torch.dtype
-    ) -> None:
+    def offer(self, local: LocalTensor, shard: Shard, binding: Binding, dtype: torch.dtype) -> None:
         expr = binding.expr
         if not shard.windows:
             # An empty tensor has no pieces, and must be stored all the same. Of one that other
@@ -131,18 +120,25 @@ class LocalPlanBuilder:
                 if (source := self._vocabulary(binding)) is None:
                     continue
                 window, part = window.moved(0, source.shape[0]), self._extra
-            draw = Draw(target, shard.slot, window.flat(source.shape), -binding.shift)
+            copy = Copy(source, window.flat(source.shape), 0, shard.slot, -binding.shift)
             for name, required in (
                 (source.name, True),
                 *self.output.copies.get(source.name, ()),
             ):
                 if self.declare(Stored(name, source.shape), dtype):
-                    self.post(name, str(shard.name), draw, spare=not required, part=part)
+                    self.post(name, str(shard.name), local, copy, spare=not required, part=part)
 
     def post(
-        self, name: str, origin: str, draw: Draw, *, spare: bool = False, part: Part = ""
+        self,
+        name: str,
+        origin: str,
+        local: LocalTensor,
+        copy: Copy,
+        *,
+        spare: bool = False,
+        part: Part = "",
     ) -> None:
-        flat = draw.window
+        flat = copy.window
         view = View(flat.start[0], tuple((axis.size, axis.step) for axis in flat.axes)).merged()
         offer = Region(name, origin, self._views.setdefault(view, view), spare, part)
         self._seen[offer] += 1
@@ -150,9 +146,9 @@ class LocalPlanBuilder:
         if (count := self._seen[offer]) > 1:
             offer = offer._replace(origin=f"{origin} (value {count})")
         if part in EXTRA:
-            self.local_plan.extra.append(len(self.draws))
+            self.local_plan.extra.append(len(self.copies))
         self.local_plan.regions.append(offer)
-        self.draws.append(draw)
+        self.copies.append(Copy(copy.stored, copy.window, self.tensors.add(local), *copy[3:]))
 
     def declare(self, stored: Stored, dtype: torch.dtype) -> bool:
         if self._drops(stored.name):

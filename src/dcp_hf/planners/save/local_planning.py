@@ -7,7 +7,7 @@ from dcp_hf.layouts.megatron.rules import rule_for
 from dcp_hf.layouts.transformers.layout import unwrapped
 from dcp_hf.names import matches
 from dcp_hf.planners.as_stored import as_stored
-from dcp_hf.planners.save.local_plan import Draw, LocalPlanBuilder, LocalSavePlan
+from dcp_hf.planners.save.local_plan import LocalPlanBuilder, LocalSavePlan
 from dcp_hf.planners.save.non_weights import NOT_WEIGHTS, optimizer_state, training_state
 from dcp_hf.planners.save.output import SaveOptions, StateDictSummary
 from dcp_hf.planners.save.quantized_local import offer_engine, offer_pair, offer_stored
@@ -15,8 +15,9 @@ from dcp_hf.quant.schemes import weights_among
 from dcp_hf.state_dict.detect import Detector, Group, renamed
 from dcp_hf.state_dict.megatron import MegatronWeight
 from dcp_hf.state_dict.values import Path, Resolved, is_megatron
+from dcp_hf.tensors.copy import Copy
 from dcp_hf.tensors.fp8_pairs import pairs_in
-from dcp_hf.tensors.local import LocalTensor
+from dcp_hf.tensors.local import LocalTensor, LocalTensors
 
 
 class Stocktaker:
@@ -28,8 +29,10 @@ class Stocktaker:
             self._output, model=recipe.model, rename=recipe.rename, layout=recipe.layout
         )
 
-    def take(self, items: Sequence[tuple[Path, object]]) -> tuple[LocalSavePlan, list[Draw]]:
-        """This rank's offers, and a draw for each. Raises with every offender."""
+    def take(
+        self, items: Sequence[tuple[Path, object]]
+    ) -> tuple[LocalSavePlan, list[Copy], LocalTensors]:
+        """This rank's offers, and a copy for each. Raises with every offender."""
         ledger = LocalPlanBuilder(self._output)
         recipe, stored = self._output.recipe, self._output.names
         plain = [(path, value) for path, value in items if not is_megatron(value)]
@@ -42,7 +45,7 @@ class Stocktaker:
         for group in self._detector.groups(items):
             _add(ledger, group)
         ledger.problems.raise_any()
-        return ledger.local_plan, ledger.draws
+        return ledger.local_plan, ledger.copies, ledger.tensors
 
 
 def _add(ledger: LocalPlanBuilder, group: Group) -> None:
@@ -53,19 +56,19 @@ def _add(ledger: LocalPlanBuilder, group: Group) -> None:
         for pair in pairs_in(group.local_tensors, ledger.output.names):
             if offer_pair(ledger, layout, pair):
                 taken.update(pair.qdata, pair.scales)
-    local_tensors = [target for target in group.local_tensors if target not in taken]
+    local_tensors = [local for local in group.local_tensors if local not in taken]
     stored = (
         as_stored(recipe.source, layout, local_tensors, (), ledger.problems)
         if recipe.source
         else {}
     )
-    for target in local_tensors:
-        for shard in target.shards:
+    for local in local_tensors:
+        for shard in local.shards:
             if shard.name in stored:
-                offer_stored(ledger, target, shard, *stored[shard.name])
+                offer_stored(ledger, local, shard, *stored[shard.name])
             elif shard.name and (binding := ledger.bind(layout, shard.name, shard)):
-                ledger.offer(target, shard, binding, target.tensor.dtype)
-                offer_engine(ledger, target, shard, binding)
+                ledger.offer(local, shard, binding, local.tensor.dtype)
+                offer_engine(ledger, local, shard, binding)
 
 
 def _survey(recipe: SaveOptions, items: Sequence[tuple[Path, object]]) -> StateDictSummary:

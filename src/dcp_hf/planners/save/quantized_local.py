@@ -1,7 +1,7 @@
 """What a rank can offer of the weights that it holds quantized: their codes, and their values."""
 
 from collections.abc import Iterable, Sequence
-from functools import partial
+from dataclasses import dataclass
 
 import torch
 
@@ -9,15 +9,16 @@ from dcp_hf.catalog import FLOATS, Cast, TensorInfo, cast_between, dtype_name
 from dcp_hf.layouts.layout import Binding, Layout
 from dcp_hf.pieces import Expr, Stored, Window, contiguous_strides
 from dcp_hf.planners.load.fp8 import likeliest_cells
-from dcp_hf.planners.save.local_plan import Draw, LocalPlanBuilder
+from dcp_hf.planners.save.local_plan import LocalPlanBuilder
 from dcp_hf.planners.save.output import SaveOptions
 from dcp_hf.quant.alignment import scale_pieces
 from dcp_hf.quant.decoding import by_block, scale_values
 from dcp_hf.quant.encoding import Form
 from dcp_hf.quant.formats import FORMS
 from dcp_hf.quant.weights import BLOCK, EXPONENTS, BlockShape, blocks_under, clamped, grid_of
+from dcp_hf.tensors.copy import Copy
 from dcp_hf.tensors.fp8_pairs import Holding, Pair, engine_cells
-from dcp_hf.tensors.local import LocalTensor, Shard, Staging
+from dcp_hf.tensors.local import LocalTensor, Shard, StagedTensor
 
 _UNLIKE = (
     "These have the names of the source's codes and scales, but not their shapes or dtypes. Give "
@@ -39,12 +40,12 @@ def offer_pair(ledger: LocalPlanBuilder, layout: Layout, pair: Pair) -> bool:
     ledger.local_plan.paired.extend(
         s.name for s in binding.expr.sources() if ledger.declare(s, _NOMINAL)
     )
-    for target in _dequantizing(pair, block_shape):
-        ledger.offer(target, target.shards[0], binding, _NOMINAL)
+    for local in _dequantizing(pair, block_shape):
+        ledger.offer(local, local.shards[0], binding, _NOMINAL)
     held = Form(
         block_shape, pair.qdata[0].tensor.dtype, pair.scales[0].tensor.dtype, exponents=True
     )
-    qdata = [(target, target.shards[0]) for target in pair.qdata]
+    qdata = [(local, local.shards[0]) for local in pair.qdata]
     scales = [
         (LocalTensor(pair.scale_name, each.tensor, []), each.block_windows(block_shape, pair.shape))
         for each in pair.held_scales
@@ -54,26 +55,22 @@ def offer_pair(ledger: LocalPlanBuilder, layout: Layout, pair: Pair) -> bool:
 
 
 def offer_engine(
-    ledger: LocalPlanBuilder, target: LocalTensor, shard: Shard, binding: Binding
+    ledger: LocalPlanBuilder, local: LocalTensor, shard: Shard, binding: Binding
 ) -> None:
     """Nothing, unless the target is Transformer Engine's and has codes to offer."""
-    if not (scaled := target.staging and target.staging.scaled):
+    if not (scaled := local.quantized()):
         return
-    grid, staging = scaled.scales, None
-    if 0 in (strides := grid.stride()):
-        # A tensor's one scale stands for each block's.
-        staging = Staging([tuple(grid.shape)], lambda: [grid.contiguous()], list)
-        strides = contiguous_strides(grid.shape)
+    grid = scaled.scales
+    # A tensor's one scale is an expanded view, which stands for each block's.
+    staged = (StagedTensor if 0 in grid.stride() else LocalTensor)(local.label, grid, [])
     held = Form(BLOCK, scaled.qdata.dtype, grid.dtype, scaled.makes_exponents)
-    qdata = [(LocalTensor(target.label, scaled.qdata, []), shard)]
-    scales = [
-        (LocalTensor(target.label, grid, [], staging), engine_cells(scaled, shard, strides) or [])
-    ]
+    qdata = [(LocalTensor(local.label, scaled.qdata, []), shard)]
+    scales = [(staged, engine_cells(scaled, shard, staged.strides) or [])]
     _offer_codes(ledger, str(shard.name), binding, held, qdata, scales)
 
 
 def offer_stored(
-    ledger: LocalPlanBuilder, target: LocalTensor, shard: Shard, name: str, weight: str | None
+    ledger: LocalPlanBuilder, local: LocalTensor, shard: Shard, name: str, weight: str | None
 ) -> None:
     """One of the source's own tensors, which is part of `weight` unless it is an extra."""
     source, local_plan = ledger.recipe.source, ledger.local_plan
@@ -83,15 +80,15 @@ def offer_stored(
             return
         local_plan.paired.append(weight)
         local_plan.coded[weight] = None
-    (shape, dtype), held = source.stored.info(name), target.tensor.dtype
+    (shape, dtype), held = source.stored.info(name), local.tensor.dtype
     if shard.shape != shape or (held != dtype and not {held, dtype} <= set(FLOATS)):
         found = f"{dtype_name(held)} of {shard.shape}, not {dtype_name(dtype)} of {shape}"
         ledger.problems.add(_UNLIKE, f"{shard.name} is {found}")
         return
     local_plan.stored[name] = TensorInfo(shape, held)
     for window in shard.windows:
-        draw = Draw(target, shard.slot, window.flat(shape), 0.0)
-        ledger.post(name, str(shard.name), draw, part="stored")
+        copy = Copy(Stored(name, shape), window.flat(shape), slot=shard.slot)
+        ledger.post(name, str(shard.name), local, copy, part="stored")
 
 
 def _offer_codes(
@@ -110,15 +107,15 @@ def _offer_codes(
             forms[stored.name] = ledger.local_plan.coded[stored.name] = form
     if binding.shift:
         return
-    for target, shard in qdata:
+    for local, shard in qdata:
         for source, window in (piece for each in shard.windows for piece in expr.pieces(each)):
             if source and source.name in forms:
-                draw = Draw(target, 0, window.flat(source.shape), 0.0)
-                ledger.post(source.name, origin, draw, part="qdata")
-    for target, windows in scales:
+                copy = Copy(source, window.flat(source.shape))
+                ledger.post(source.name, origin, local, copy, part="qdata")
+    for local, windows in scales:
         for source, flat in _scale_windows(expr, windows, forms):
-            draw = Draw(target, 0, flat, 0.0, forms[source.name])
-            ledger.post(source.name, origin, draw, part="scale")
+            copy = Copy(source, flat, scales=forms[source.name])
+            ledger.post(source.name, origin, local, copy, part="scale")
 
 
 def _outgoing(recipe: SaveOptions, stored: Stored, held: Form) -> Form | None:
@@ -160,7 +157,7 @@ def _scale_windows(
 
 def _dequantizing(pair: Pair, block_shape: BlockShape) -> list[LocalTensor]:
     """The pair's values, matrix by matrix, where this rank has both the codes and their scales."""
-    local_tensors, held_codes, held_scales = [], pair.held_codes, pair.held_scales
+    local_tensors, held_codes, held_scales = list[LocalTensor](), pair.held_codes, pair.held_scales
     for qdata in (
         c for matrix in pair.matrices() for each in held_codes for c in each.within(matrix)
     ):
@@ -169,12 +166,34 @@ def _dequantizing(pair: Pair, block_shape: BlockShape) -> list[LocalTensor]:
         if scales := next((part for part in parts if part.box == cells), None):
             shape = tuple(qdata.tensor.shape)
             windows = Window.box(qdata.window.start, shape, contiguous_strides(shape))
-            staging = Staging(
-                [shape], partial(_values, qdata, scales, block_shape), list, lossy=True
-            )
             shard = Shard(pair.name, pair.shape, windows)
-            local_tensors.append(LocalTensor(pair.name, qdata.tensor, [shard], staging))
+            local_tensors.append(
+                _DequantizedPair(
+                    pair.name,
+                    qdata.tensor,
+                    [shard],
+                    qdata=qdata,
+                    scales=scales,
+                    block_shape=block_shape,
+                )
+            )
     return local_tensors
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class _DequantizedPair(StagedTensor):
+    """A box of FP8 data with its scales, which is read as values."""
+
+    qdata: Holding
+    scales: Holding
+    block_shape: BlockShape
+
+    @property
+    def computed(self) -> bool:
+        return True
+
+    def read(self) -> list[torch.Tensor]:
+        return _values(self.qdata, self.scales, self.block_shape)
 
 
 def _values(qdata: Holding, scales: Holding, block_shape: BlockShape) -> list[torch.Tensor]:

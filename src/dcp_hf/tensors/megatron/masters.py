@@ -29,19 +29,19 @@ def update_masters(local_tensors: Sequence[LocalTensor]) -> None:
     """Updates whatever an optimizer would set the targets' parameters from."""
     search, quantized = False, []
     with torch.inference_mode(False), torch.no_grad():
-        for target in local_tensors:
-            parameter = target.tensor if target.parameter is None else target.parameter
+        for local in local_tensors:
+            parameter = local.tensor if local.parameter is None else local.parameter
             if getattr(parameter, "main_param_sharded", False):
                 search = True
             elif (master := getattr(parameter, "main_param", None)) is not None:
                 _update(master, parameter)
-            elif not isinstance(parameter, torch.nn.Parameter) and target.parameter is None:
+            elif not isinstance(parameter, torch.nn.Parameter) and local.parameter is None:
                 # These are a Megatron model's tensors, but as its state_dict() detaches them.
-                search |= "self_attention.linear_" in target.label
-                if target.staging and transformer_engine.is_quantized(parameter):
+                search |= "self_attention.linear_" in local.label
+                if local.staged and transformer_engine.is_quantized(parameter):
                     quantized.append(parameter)
         if search:
-            _update_optimizers({_memory(target.tensor) for target in local_tensors})
+            _update_optimizers({_memory(local.tensor) for local in local_tensors})
         if quantized:
             _update_initial_values(quantized)
 

@@ -11,7 +11,7 @@ expert in the name and with gate and up as the two halves of `linear_fc1`:
 
 import re
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from itertools import product
 from types import SimpleNamespace
 from typing import Any
@@ -21,8 +21,9 @@ import torch
 from dcp_hf.errors import Error
 from dcp_hf.pieces import Shape, Window, contiguous_strides
 from dcp_hf.requirements import check_version
-from dcp_hf.tensors.local import LocalTensor, Shard, Staging, memory_of
+from dcp_hf.tensors.local import LocalTensor, Shard, StagedTensor
 from dcp_hf.tensors.megatron.loaded_rows import loaded_rows
+from dcp_hf.tensors.pytorch import wrap
 
 _UNNUMBERED = re.compile(r"(?:(?<=\blayers\.)|(?<=\bexperts\.experts\.))(?![0-9]+\.)")
 _GLU_HALF = re.compile(r"(.*\.linear_fc1\.(?:weight|bias))_([wv])")
@@ -58,19 +59,15 @@ def from_megatron(entry: Any, tensor: object, parameter: torch.Tensor | None = N
         raise Error(f"{entry.key} has no data: pass the dict as sharded_state_dict() returns it.")
     if parameter is None:
         parameter = tensor if tensor._base is None else tensor._base
-    shards, staging = _described(entry, tensor)
-    return LocalTensor(entry.key, tensor, shards, staging, parameter, loaded_rows(parameter))
-
-
-def _described(entry: Any, tensor: torch.Tensor) -> tuple[list[Shard], Staging | None]:
-    strides, staging = memory_of(entry.key, tensor)
+    local, rows = wrap(entry.key, tensor), loaded_rows(parameter)
     if _is_tensor(entry):
         if tuple(entry.local_shape) != tensor.shape:
             raise Error(f"{entry.key} has changed shape since its state dict was made: make anew.")
-        return list(_shards(entry, strides, 0, 0)), staging
+        shards = list(_shards(entry, local.strides, 0, 0))
+        return replace(local, shards=shards, parameter=parameter, loaded_rows=rows)
 
     # Splitting a meta tensor shows the geometry, and whether the parts are views, at no cost.
-    probe = torch.empty_strided(tensor.shape, strides, dtype=tensor.dtype, device="meta")
+    probe = torch.empty_strided(tensor.shape, local.strides, dtype=tensor.dtype, device="meta")
     parts = _tensors(replace(entry, data=probe).build())
     if all(part.data.untyped_storage() is probe.untyped_storage() for part in parts):
         shards = [
@@ -78,31 +75,54 @@ def _described(entry: Any, tensor: torch.Tensor) -> tuple[list[Shard], Staging |
             for part in parts
             for shard in _shards(part, part.data.stride(), part.data.storage_offset(), 0)
         ]
-        return shards, staging
+        return replace(local, shards=shards, parameter=parameter, loaded_rows=rows)
 
     shards = [
         shard
         for slot, part in enumerate(parts)
         for shard in _shards(part, contiguous_strides(part.local_shape), 0, slot)
     ]
-    shapes = [tuple(part.local_shape) for part in parts]
+    return _FactoryTensor(
+        entry.key,
+        tensor,
+        shards,
+        parameter,
+        rows,
+        inner=local,
+        factory=replace(entry, data=probe),
+        part_shapes=[tuple(part.local_shape) for part in parts],
+    )
 
-    def split() -> list[torch.Tensor]:
-        plain = staging.split()[0] if staging else tensor.detach()
-        built = _tensors(replace(entry, data=plain).build())
-        return [part.data.contiguous() for part in built]
 
-    def merge(slots: list[torch.Tensor]) -> None:
-        filled = iter(slots)
-        nested = _map(replace(entry, data=probe).build(), lambda _: next(filled))
-        merged = entry.merge_fn(nested)
-        if staging:
-            staging.merge([merged.contiguous()])
+@dataclass(frozen=True, eq=False, kw_only=True)
+class _FactoryTensor(StagedTensor):
+    """A tensor that a `ShardedTensorFactory` splits into copies, with one buffer for each."""
+
+    # The tensor before it is split.
+    inner: LocalTensor
+    # Its data is on the meta device.
+    factory: Any
+    part_shapes: list[Shape]
+
+    @property
+    def computed(self) -> bool:
+        return self.inner.computed
+
+    @property
+    def shapes(self) -> list[Shape]:
+        return self.part_shapes
+
+    def read(self) -> list[torch.Tensor]:
+        parts = _tensors(replace(self.factory, data=self.inner.read()[0].detach()).build())
+        return [part.data.contiguous() for part in parts]
+
+    def write(self, buffers: list[torch.Tensor]) -> None:
+        filled = iter(buffers)
+        merged = self.factory.merge_fn(_map(self.factory.build(), lambda _: next(filled)))
+        if self.inner.staged:
+            self.inner.write([merged.contiguous()])
         else:
-            tensor.copy_(merged)
-
-    lossy = bool(staging and staging.lossy)
-    return shards, Staging(shapes, split, merge, lossy)
+            self.tensor.copy_(merged)
 
 
 def stored_shards(

@@ -18,8 +18,9 @@ from torch.distributed.tensor import Shard as ShardPlacement
 from torch.distributed.tensor.placement_types import _StridedShard
 
 from dcp_hf.errors import Error
-from dcp_hf.pieces import Window
-from dcp_hf.tensors.local import LocalTensor, Shard, from_box, memory_of
+from dcp_hf.pieces import Shape, Window
+from dcp_hf.tensors import transformer_engine
+from dcp_hf.tensors.local import LocalTensor, Shard, StagedTensor, addressable
 from dcp_hf.tensors.transformer_engine import has_one_scale
 
 # The indices that a rank holds along one dimension, in local order.
@@ -58,10 +59,9 @@ def from_torch(name: str, value: torch.Tensor) -> list[LocalTensor]:
                 f"{name} is sharded and has one FP8 scale, on which its ranks would have to agree. "
                 "Use Transformer Engine's blockwise or MXFP8 recipe, or ordinary parameters."
             )
-        strides, staging = memory_of(name, local, value)
-        return [
-            LocalTensor(name, local, [Shard(name, shape, _windows(name, value, strides))], staging)
-        ]
+        wrapped = wrap(name, local, value)
+        wrapped.shards.append(Shard(name, shape, _windows(name, value, wrapped.strides)))
+        return [wrapped]
     return [from_box(name, value, shape, (0,) * len(shape))]
 
 
@@ -172,3 +172,29 @@ def _chunk(spans: Spans, chunks: int, index: int) -> Spans:
 
 def _length(spans: Spans) -> int:
     return sum(map(len, spans))
+
+
+def wrap(label: str, tensor: torch.Tensor, owner: object = None) -> LocalTensor:
+    """Returns the kind of local tensor that suits `tensor`. The caller adds its shards.
+
+    `owner` is the DTensor that it is the local part of, if any.
+    """
+    if tensor.is_quantized or tensor.layout != torch.strided or tensor.is_nested:
+        raise Error(
+            f"{label} is a sparse, nested or torch-quantized tensor, which is not supported: build "
+            "the model with ordinary parameters."
+        )
+    if addressable(tensor):
+        return LocalTensor(label, tensor, [])
+    if transformer_engine.is_quantized(tensor):
+        transformer_engine.check_supported(label, tensor)
+        owner = tensor if owner is None else owner
+        return transformer_engine.TransformerEngineTensor(label, tensor, [], owner=owner)
+    return StagedTensor(label, tensor, [])
+
+
+def from_box(name: str, tensor: torch.Tensor, shape: Shape, start: Shape) -> LocalTensor:
+    """Describes `tensor` as the box at `start` of a whole tensor of `shape`."""
+    local = wrap(name, tensor)
+    local.shards.append(Shard(name, shape, Window.box(start, tensor.shape, local.strides)))
+    return local
