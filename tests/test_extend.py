@@ -1,4 +1,4 @@
-"""A family and a layout from a user's own code: those of docs/extending.md."""
+"""A family and a layout from a user's own code: those of docs/families.md."""
 
 import json
 import pickle
@@ -21,7 +21,7 @@ from tests.support.loading import load, refusal, rewrite, stored
 from tests.support.models import TOKENS, VOCAB
 from tests.support.saving import assert_stores, message_of, save
 
-PAGE = (Path(__file__).parent.parent / "docs" / "extending.md").read_text()
+PAGE = (Path(__file__).parent.parent / "docs" / "families.md").read_text()
 CODE, ENTRY_POINTS = re.findall(r"```(?:python|toml)\n(.*?)```", PAGE, re.S)
 
 
@@ -53,7 +53,7 @@ def test_the_pages_family_runs_in_megatron(saved, acme, tmp_path):
     checkpoint = saved("qwen3")
     for message, logits in worlds.run(2, into_megatron, acme, checkpoint.path, tmp_path / "out"):
         assert "'acme'" in message
-        assert "docs/extending.md" in message
+        assert "docs/families.md" in message
         assert (logits[..., :VOCAB] - checkpoint.logits).abs().max() < 1e-4
     assert_stores(tmp_path / "out", stored(acme))
 
@@ -133,5 +133,5 @@ def test_a_mistake_in_registering_is_named():
         extend.register_layout("plain", print)
     with pytest.raises(dcp_hf.Error, match="derive"):
         extend.register_family("llama")
-    with pytest.raises(dcp_hf.Error, match=r"docs/extending\.md"):
+    with pytest.raises(dcp_hf.Error, match=r"docs/families\.md"):
         HFLoadPlanner(layout="unheard of")

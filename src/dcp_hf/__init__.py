@@ -1,10 +1,11 @@
-"""Hugging Face safetensors as a storage backend of `torch.distributed.checkpoint`.
+"""dcp-hf makes Hugging Face safetensors a storage backend of `torch.distributed.checkpoint`.
 
     dcp.load(model.state_dict(), storage_reader=HFReader(path))
     dcp.load(dcp_hf.megatron.state_dict(model), storage_reader=HFReader(path))
     dcp.save(dcp_hf.megatron.state_dict(model), storage_writer=HFWriter(out, source=path))
 
 Each rank works out its own shards from metadata and moves only those bytes.
+CONTRIBUTING.md has a map of the source, and follows one tensor through a load and a save.
 """
 
 from importlib import import_module

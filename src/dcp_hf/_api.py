@@ -1,4 +1,4 @@
-"""The public names, which `dcp_hf` imports from here when the first of them is used."""
+"""This module gathers the public names, which `dcp_hf` imports when the first is used."""
 
 import dcp_hf.extend as extend
 import dcp_hf.megatron as megatron

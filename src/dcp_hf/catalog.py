@@ -1,7 +1,4 @@
-"""A checkpoint as planning sees it: names, shapes, dtypes and `config.json`. No bytes.
-
-Which casts a load or a save performs.
-"""
+"""This module describes a checkpoint as planning sees it, and says which casts are allowed."""
 
 import math
 from abc import ABC, abstractmethod
@@ -21,40 +18,48 @@ FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
 class TensorInfo(NamedTuple):
+    """A `TensorInfo` is the shape and dtype of a stored tensor."""
+
     shape: tuple[int, ...]
     dtype: torch.dtype
 
 
 class Catalog(ABC):
-    """Everything is fetched on first use, and raises `Error` if the checkpoint is damaged."""
+    """A `Catalog` has a checkpoint's tensor names, shapes, dtypes and config, but not its data.
+
+    Everything is fetched on first use, which raises `Error` if the checkpoint is damaged.
+    """
 
     @property
     @abstractmethod
     def names(self) -> Mapping[str, object]:
-        """Keyed by the tensors' names, in an order that every rank shares. Reads no header."""
+        """The tensors' names as keys, in an order that every rank shares. No header is read."""
 
     @property
     @abstractmethod
     def config(self) -> Mapping[str, Any]:
-        """The parsed `config.json`; empty if there is none."""
+        """The parsed `config.json`, which is empty if there is no such file."""
 
     @abstractmethod
     def info(self, name: str) -> TensorInfo:
-        """May read the header of the tensor's file, so ask only about tensors that are needed."""
+        """Returns a tensor's shape and dtype. This may read a header, so ask only when needed."""
 
     def expect(self, names: Iterable[str]) -> None:  # noqa: B027  (Only remote headers are slow.)
-        """Says that `info` is about to be asked for these, so that it can fetch them together."""
+        """Announces calls of `info` for these names, so that their headers are fetched together."""
 
     @abstractmethod
     def shape_is_recorded(self, name: str) -> bool:
-        """False for per-rank files, where a tensor seems smaller if the last rank's is gone."""
+        """Returns whether a header states the tensor's whole shape.
+
+        Per-rank files do not, so there a tensor seems smaller if the last rank's file is gone.
+        """
 
     def side_config(self, file: str) -> Mapping[str, Any]:
-        """Another JSON file beside `config.json`; empty if there is none."""
+        """Returns another JSON file beside `config.json`, or an empty dict if it is absent."""
         return {}
 
     def integers(self, name: str) -> tuple[int, ...]:
-        """The values of a tensor of a few integers, in which a format records a shape."""
+        """Returns the values of a small integer tensor in which a format records a shape."""
         raise KeyError(name)
 
     def all_zero(self, names: Sequence[str]) -> set[str]:
@@ -62,11 +67,13 @@ class Catalog(ABC):
         return set()
 
     def adapted(self) -> "Catalog":
-        """For a LoRA adapter, the checkpoint of its base model."""
+        """Returns the checkpoint of the base model, if this one is a LoRA adapter."""
         raise NotImplementedError
 
 
 class Listed(Catalog):
+    """`Listed` is a catalog whose tensors and config are given in memory."""
+
     def __init__(self, tensors: Mapping[str, TensorInfo], config: Mapping[str, Any]) -> None:
         self._tensors, self._config = tensors, config
 
@@ -86,20 +93,24 @@ class Listed(Catalog):
 
 
 def dtype_name(dtype: torch.dtype) -> str:
+    """Returns the name of a dtype as `config.json` and messages spell it."""
     return str(dtype).removeprefix("torch.")
 
 
 class Cast(Enum):
+    """A `Cast` says what happens to values that are copied from one dtype to another."""
+
     EXACT = auto()
-    # Rounds, and fails on a value that would become infinite.
+    # Values are rounded, and one that would become infinite is an error.
     ROUNDED = auto()
-    # Between integer types: fails on a value that would change.
+    # Both dtypes are integers, and a value that would change is an error.
     CHECKED = auto()
-    # Would misread quantized codes, or integers, as weights.
+    # The cast would misread quantized data, or integers, as weights.
     REFUSED = auto()
 
 
 def cast_between(stored: torch.dtype, local: torch.dtype) -> Cast:
+    """Returns the kind of cast that takes values from the first dtype to the second."""
     if stored == local:
         return Cast.EXACT
     if stored in FLOATS and local in FLOATS:
@@ -110,7 +121,7 @@ def cast_between(stored: torch.dtype, local: torch.dtype) -> Cast:
 
 
 def commonest_float(tensors: Iterable[TensorInfo]) -> torch.dtype | None:
-    """The dtype of a model, as `config.json` states it."""
+    """Returns the floating-point dtype with the most elements, which `config.json` states."""
     elements: Counter[torch.dtype] = Counter()
     for (shape, dtype), count in Counter(tensors).items():
         if dtype in FLOATS:

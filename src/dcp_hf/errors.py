@@ -1,15 +1,15 @@
-"""The package's exception, and the wording that every message shares."""
+"""This module defines the package's exception, and the formatting that messages share."""
 
 from collections import defaultdict
 from collections.abc import Iterable
 
-# Enough offenders to show a pattern, few enough to read once per rank.
+# This many offenders show a pattern, and are few enough to read once for each rank.
 _LISTED = 12
 _LINE_CHARACTERS = 1000
 
 
 class Error(Exception):
-    """Anything that dcp-hf refuses. The message names the file or key, the cause and the remedy.
+    """`Error` is raised for all that dcp-hf refuses. It names the file or key, cause and remedy.
 
     `dcp.load` wraps it in `CheckpointException`, whose `failures` holds one error per rank:
 
@@ -24,14 +24,14 @@ class Error(Exception):
 
 
 def printable(text: str) -> str:
-    """One line of bounded length with control characters escaped, for text from a checkpoint."""
+    """Returns text from a checkpoint as one bounded line, with control characters escaped."""
     if len(text) > _LINE_CHARACTERS:
         text = f"{text[: _LINE_CHARACTERS // 2]}...{text[3 - _LINE_CHARACTERS // 2 :]}"
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
 def listing(heading: str, offenders: Iterable[str]) -> str:
-    """A heading over a capped, indented list."""
+    """Returns a message of a heading and an indented list of the first few offenders."""
     unique = list(dict.fromkeys(offenders))
     lines = [heading, *(f"  {printable(offender)}" for offender in unique[:_LISTED])]
     if len(unique) > _LISTED:
@@ -40,7 +40,7 @@ def listing(heading: str, offenders: Iterable[str]) -> str:
 
 
 def human_size(size: int) -> str:
-    """A byte count in decimal units, as the Hub shows them."""
+    """Formats a byte count in decimal units, as the Hub shows them."""
     for unit, scale in (("TB", 10**12), ("GB", 10**9), ("MB", 10**6), ("kB", 10**3)):
         if size >= scale:
             return f"{size / scale:,.1f} {unit}"
@@ -48,7 +48,7 @@ def human_size(size: int) -> str:
 
 
 class Problems:
-    """Collects offenders by cause, so that one error reports them all."""
+    """`Problems` collects offenders by cause, so that one error reports them all."""
 
     def __init__(self) -> None:
         self._by_cause: defaultdict[str, list[str]] = defaultdict(list)

@@ -1,4 +1,4 @@
-"""Refuses a release of another package that is older than dcp-hf supports.
+"""This module refuses a release of another package that is older than dcp-hf supports.
 
 pip enforces the floors only for the extras that it is asked for, and many jobs run in a container
 whose packages it has never resolved together. So each is checked where it is first needed.
@@ -38,7 +38,7 @@ def check_version(module: str, alternative: str = "") -> None:
 
 @cache
 def unusable(module: str) -> str | None:
-    """Gives the problem and its remedy if `module` is absent, broken or below its floor."""
+    """Returns the problem and its remedy if `module` is absent, broken or below its floor."""
     try:
         importlib.import_module(module)
     # A package that does not fit those beside it may raise anything as it is imported.
@@ -52,7 +52,7 @@ def unusable(module: str) -> str | None:
 
 @cache
 def too_old(module: str) -> str | None:
-    """Gives the problem and its remedy if `module` can be imported and is below its floor."""
+    """Returns the problem and its remedy if `module` can be imported and is below its floor."""
     if (floor := FLOORS.get(module)) is None:
         return None
     try:
@@ -75,6 +75,6 @@ def _package(module: str) -> str:
 
 
 def _release(version: str) -> tuple[int, ...]:
-    """Gives the leading numbers, so that a build such as 2.11.0a0+git1234 counts as its release."""
+    """Returns the leading numbers, so that a build such as 2.11.0a0+git1234 counts as 2.11.0."""
     match = _RELEASE.match(version)
     return tuple(map(int, match[0].split("."))) if match else ()

@@ -1,4 +1,4 @@
-"""Completes the load of a transformers model with what `from_pretrained` does after reading.
+"""This module finishes the load of a transformers model, as `from_pretrained` does.
 
 `to_empty` leaves every tensor as garbage and unties weights, and a checkpoint holds only some of
 those tensors. The values of the others are worked out here, so that a refusal comes before anything
@@ -45,7 +45,7 @@ _UNSET = (
     "sets these. Pass the whole state dict; or set them yourself, and name them in "
     "HFLoadPlanner(allow_missing=[...]):"
 )
-_UNINITIALISED = (
+_UNINITIALIZED = (
     "The checkpoint lacks these tensors, which hold garbage, and the model's _init_weights does "
     "not set them. Initialize them before the load, with torch.nn.init:"
 )
@@ -71,7 +71,7 @@ _Held = tuple[Group, LocalTensor]
 
 
 def completions_for(model: object, groups: Sequence[Group]) -> "list[Completion]":
-    """Gives one for each transformers model in a planner's `model`, such as each stage."""
+    """Returns a `Completion` for each transformers model in `model`, such as each stage."""
     if not (models := [(each, _current_members(each)) for each in transformers_models(model)]):
         return []
     local_tensors = [
@@ -117,7 +117,7 @@ def _are_wiped(members: Iterable[Member]) -> bool:
 
 
 class Completion:
-    """Serves one model in one load.
+    """A `Completion` plans what one load must set in one model, besides the stored weights.
 
     `held` has the state dict's tensors, by their memory or else their name. `outer` has those of
     a module around the model. `wrapped` says that DDP or FSDP has taken hold of the parameters, so
@@ -151,10 +151,11 @@ class Completion:
 
     @property
     def _mostly_held(self) -> bool:
-        """A few tensors may come from any checkpoint, so only most of a model is compared."""
+        """Whether the state dict has most of the model. A few tensors may be from any checkpoint."""
         return 2 * sum(member in self._held for member in self._weights) > len(self._weights)
 
     def check_config(self, catalog: Catalog) -> None:
+        """Notes each setting in which the model's config differs from the checkpoint's."""
         if self._mostly_held:
             config = ModelConfig.to_compare(self._model.config)
             for difference in config.differences(catalog.config):
@@ -213,10 +214,10 @@ class Completion:
                     partial(assign, self._held[member][1], values[member.attribute])
                 )
             elif _looks_unset(member) or not _was_written(member):
-                self._problems.add(_UNINITIALISED, member.name)
+                self._problems.add(_UNINITIALIZED, member.name)
         for member, local in () if all(map(_is_set, self._weights)) else self._outer.items():
             if local.shards[0].name in plan.missing and _shows_garbage(member):
-                self._problems.add(_UNINITIALISED, member.name)
+                self._problems.add(_UNINITIALIZED, member.name)
         device = next((_local(m).device for m in self._held if not _local(m).is_meta), None)
         for member in buffers:
             if member.attribute in values:
@@ -233,7 +234,7 @@ class Completion:
         self.record(tensors)
 
     def record(self, tensors: LocalTensors) -> None:
-        """Has the plan note which tensors it sets, so that a later load leaves them alone."""
+        """Makes the load note which tensors it sets, so that a later load leaves them alone."""
         tensors.after_load.append(partial(_record, [member.attribute for member in self._held]))
 
     def _reset_factors(self, tensors: LocalTensors) -> None:

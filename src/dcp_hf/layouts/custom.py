@@ -85,7 +85,7 @@ def resolve(layout: Choice) -> Choice:
         return found
     raise Error(
         f"layout must be one of {', '.join([*BUILT_IN, *_REGISTERED])} or a function, not "
-        f"{layout!r}. For one of your own, see docs/extending.md; for a rank of another stack, "
+        f"{layout!r}. For one of your own, see docs/families.md; for a rank of another stack, "
         "dcp_hf.rank_layout."
     )
 

@@ -1,4 +1,4 @@
-"""Keeps Python's cycle collector out of planning."""
+"""This module keeps Python's cycle collector out of planning."""
 
 import gc
 from collections.abc import Iterator
@@ -7,7 +7,10 @@ from contextlib import contextmanager
 
 @contextmanager
 def gc_paused() -> Iterator[None]:
-    """A plan is up to millions of tuples in no cycle. Searching them would double its time."""
+    """Pauses the cycle collector.
+
+    A plan has up to millions of tuples and no cycles, and searching them would double its time.
+    """
     enabled = gc.isenabled()
     gc.disable()
     try:

@@ -1,4 +1,4 @@
-"""The adapter for torch's own values: plain tensors, DTensors and ShardedTensors.
+"""This module makes local tensors of torch's own values: tensors, DTensors and ShardedTensors.
 
 A DTensor's boxes come from its placements. DCP's chunk hook gives one box per rank, which is wrong
 for a `_StridedShard` that no later `Shard` undoes.
@@ -30,6 +30,7 @@ Cut = tuple[int, int, int]
 
 
 def from_torch(name: str, value: torch.Tensor) -> list[LocalTensor]:
+    """Returns the local tensors of a state dict's value, whose whole tensor is called `name`."""
     shape = tuple(value.size())
     if isinstance(value, ShardedTensor):
         return [
@@ -66,7 +67,7 @@ def from_torch(name: str, value: torch.Tensor) -> list[LocalTensor]:
 
 
 def _boxes_within(name: str, value: Any) -> list[LocalTensor]:
-    """For DCP's `CheckpointableTensor`: a plain tensor, whose attributes say what it holds."""
+    """Returns the boxes that the attributes of a DCP `CheckpointableTensor` describe."""
     boxes = zip(value.global_offsets, value.local_offsets, value.local_sizes, strict=True)
     return [
         from_box(
@@ -80,6 +81,7 @@ def _boxes_within(name: str, value: Any) -> list[LocalTensor]:
 
 
 def _windows(name: str, value: DTensor, strides: Sequence[int]) -> tuple[Window, ...]:
+    """Returns the windows of the whole tensor that a DTensor's placements give this rank."""
     mesh, local = value.device_mesh, value._local_tensor
     orders = getattr(value._spec, "shard_order", None) or ()
     if any(sorted(order.mesh_dims) != list(order.mesh_dims) for order in orders):
@@ -131,7 +133,7 @@ def _windows(name: str, value: DTensor, strides: Sequence[int]) -> tuple[Window,
 
 @lru_cache(maxsize=1024)
 def _readings(size: int, cuts: tuple[Cut, ...]) -> list[Spans]:
-    """What the cuts leave this rank. Uneven sizes can give two answers.
+    """Returns the indices that the cuts leave this rank. Uneven sizes can give two answers.
 
     DTensor applies cuts in mesh order. FSDP2 cuts a parameter that TP has already cut, and records
     that as a split factor equal to the later cuts' product. The two agree where sizes divide.
@@ -147,6 +149,7 @@ def _readings(size: int, cuts: tuple[Cut, ...]) -> list[Spans]:
 
 
 def _apply(size: int, cuts: Sequence[Cut]) -> Spans:
+    """Returns the indices that remain of a dimension after the cuts, taken in order."""
     spans = [range(size)] if size else []
     for ranks, rank, factor in cuts:
         groups = [_chunk(spans, factor, group) for group in range(factor)]
@@ -160,7 +163,7 @@ def _apply(size: int, cuts: Sequence[Cut]) -> Spans:
 
 
 def _chunk(spans: Spans, chunks: int, index: int) -> Spans:
-    """As `torch.chunk`: chunks are rounded up, so the last ones may be short or empty."""
+    """Returns one chunk as `torch.chunk` cuts them, so the last ones may be short or empty."""
     width = -(-_length(spans) // chunks)
     low, taken = index * width, []
     for span in spans:

@@ -1,4 +1,4 @@
-"""Brings an optimizer's master weights in line with parameters that were loaded.
+"""This module brings an optimizer's master weights in line with parameters that were loaded.
 
 A mixed-precision optimizer copies the parameters when it is built, and each step writes its copies
 back over them. Without this update, the first step after a load would undo the load.
@@ -20,13 +20,13 @@ from torch.distributed.tensor import DTensor
 from dcp_hf.tensors import transformer_engine
 from dcp_hf.tensors.local import LocalTensor, addressable
 
-# Half of the gap between neighboring FP8 (e4m3) values, and the least one, relative to the peak.
+# Half of the gap between neighboring FP8 (e4m3) values, and the least gap, relative to amax.
 _FP8_RELATIVE, _FP8_LEAST = 2.0**-4, 2.0**-17
 _WHOLE = slice(None)
 
 
 def update_masters(local_tensors: Sequence[LocalTensor]) -> None:
-    """Updates whatever an optimizer would set the targets' parameters from."""
+    """Updates every copy from which an optimizer would set these tensors' parameters."""
     search, quantized = False, []
     with torch.inference_mode(False), torch.no_grad():
         for local in local_tensors:

@@ -1,4 +1,4 @@
-"""Traces the tensors of a sharded state dict back to the parameters and buffers that own them."""
+"""This module traces a sharded state dict's tensors back to their parameters and buffers."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -12,7 +12,7 @@ from dcp_hf.tensors.local import addressable
 
 @dataclass(frozen=True)
 class Owner:
-    """An attribute of a module, or a view of one.
+    """An `Owner` is the attribute of a module that holds a tensor, or a view of that attribute.
 
     It is looked up at each use, because `to`, `to_empty` and DDP replace tensors or their data.
     """
@@ -23,6 +23,7 @@ class Owner:
     view: tuple[Shape, Shape, int] | None = None
 
     def tensor(self) -> torch.Tensor:
+        """Returns the tensor that the module holds now."""
         # A cast of the model narrows the router's bias, which Megatron widens again before use.
         if widen := getattr(self.module, "_maintain_float32_expert_bias", None):
             widen()
@@ -34,6 +35,8 @@ class Owner:
 
 
 class Owners:
+    """`Owners` indexes the parameters and buffers of a model's chunks by their memory."""
+
     def __init__(self, chunks: Iterable[torch.nn.Module]) -> None:
         self._held = [
             (tensor, Owner(module, attribute))
@@ -44,6 +47,7 @@ class Owners:
         self._by_identity = {id(tensor): owner for tensor, owner in self._held}
 
     def find(self, key: str, data: torch.Tensor) -> Owner:
+        """Returns the owner of `data`, or raises if it is not the model's own memory."""
         if owner := self._by_identity.get(id(data)):
             return owner
         for tensor, owner in self._held if addressable(data) else ():

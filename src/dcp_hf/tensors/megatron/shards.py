@@ -1,4 +1,4 @@
-"""The adapter for megatron-core's `ShardedTensor` and `ShardedTensorFactory`.
+"""This module makes local tensors of megatron-core's `ShardedTensor` and its factories.
 
 Megatron spells one weight in several ways. All become one *global name*, with the layer and the
 expert in the name and with gate and up as the two halves of `linear_fc1`:
@@ -30,12 +30,12 @@ _GLU_HALF = re.compile(r"(.*\.linear_fc1\.(?:weight|bias))_([wv])")
 
 
 def is_sharded(value: object) -> bool:
-    """Whether `value` is one of Megatron's descriptions of a weight."""
+    """Returns whether `value` is one of Megatron's descriptions of a weight."""
     return _is_tensor(value) or (hasattr(value, "build_fn") and hasattr(value, "merge_fn"))
 
 
 def is_bookkeeping(key: str, value: object) -> bool:
-    """Whether a state-dict entry is Megatron's or Transformer Engine's state, and not a weight."""
+    """Returns whether an entry is Megatron's or Transformer Engine's state, and not a weight."""
     return (
         key.endswith("_extra_state")
         or type(value).__name__ == "LocalNonpersistentObject"
@@ -44,7 +44,10 @@ def is_bookkeeping(key: str, value: object) -> bool:
 
 
 def check_unpadded(part: Any) -> None:
-    """The attribute is no field of the dataclass, and so is lost on a copy."""
+    """Refuses a shard that is padded within each tensor-parallel slice.
+
+    The attribute that shows this is not a field of the dataclass, so a copy of `part` loses it.
+    """
     if getattr(part, "gtp_pad_length", 0):
         raise Error(
             f"{part.key} is padded within each tensor-parallel slice, which cannot be mapped: "
@@ -96,7 +99,7 @@ def from_megatron(entry: Any, tensor: object, parameter: torch.Tensor | None = N
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class _FactoryTensor(StagedTensor):
-    """A tensor that a `ShardedTensorFactory` splits into copies, with one buffer for each."""
+    """A `_FactoryTensor` has one buffer for each copy that a `ShardedTensorFactory` splits off."""
 
     # The tensor before it is split.
     inner: LocalTensor
@@ -128,7 +131,7 @@ class _FactoryTensor(StagedTensor):
 def stored_shards(
     key: str, whole: Shape, start: Shape, shape: Shape, strides: Shape, offset: int
 ) -> Iterator[Shard]:
-    """For a chunk of Megatron's own checkpoint, which has the leading axes in its shape."""
+    """Returns the shards in a chunk of a `torch_dist` checkpoint, whose shape has leading axes."""
     part = SimpleNamespace(
         key=key, prepend_axis_num=0, global_shape=whole, global_offset=start, local_shape=shape
     )
@@ -136,7 +139,7 @@ def stored_shards(
 
 
 def _shards(part: Any, strides: Sequence[int], offset: int, slot: int) -> Iterator[Shard]:
-    """One shard for each layer and expert that a `ShardedTensor` spans."""
+    """Yields one shard for each layer and expert that a `ShardedTensor` spans."""
     if getattr(part, "flattened_range", None) is not None:
         raise Error(f"{part.key} is flattened optimizer state: pass the model's weights only.")
     check_unpadded(part)
@@ -168,13 +171,14 @@ def _is_tensor(value: object) -> bool:
 
 
 def _tensors(built: Any) -> list[Any]:
+    """Returns the `ShardedTensor`s in a factory's nested output."""
     found: list[Any] = []
     _map(built, found.append)
     return found
 
 
 def _map(built: Any, visit: Callable[[Any], object]) -> Any:
-    """A factory's nested output in the form that its `merge_fn` takes."""
+    """Applies `visit` to a factory's nested output, which gives the form that `merge_fn` takes."""
     if isinstance(built, dict):
         return {key: _map(value, visit) for key, value in built.items()}
     if isinstance(built, list | tuple):
