@@ -1,4 +1,4 @@
-"""Binds a load's shards to stored tensors, and notes whatever does not fit."""
+"""This module binds a load's shards to stored tensors, and notes whatever does not fit."""
 
 from collections.abc import Iterable, Sequence
 
@@ -33,14 +33,14 @@ _CONTRADICTED = (
     "such as vocab_size, leave that out for a load:"
 )
 _UNCASTABLE = (
-    "A cast would misread these. FP8 or integer codes are decoded only with their scales, and "
+    "A cast would misread these. FP8 or integer data is decoded only with its scales, and "
     "these have none in a known format: fetch the checkpoint again, or give the model's tensors "
     "the stored dtype:"
 )
 _UNSCALED = (
     "These weights are quantized, and the model's tensors can hold neither their values nor all "
     "their scales. Give them a floating-point dtype of 16 bits or more, or put the scales beside "
-    'them; for the bare codes, pass HFLoadPlanner(layout="plain"):'
+    'them; for the bare data, pass HFLoadPlanner(layout="plain"):'
 )
 UNCOVERED = (
     "The shards of these tensors do not fill each element exactly once. Give each its own memory "
@@ -49,7 +49,10 @@ UNCOVERED = (
 
 
 class Binder:
-    """What it finds goes to the last of the plan's parts."""
+    """A `Binder` builds a load's plan, and collects its problems so that one error lists them all.
+
+    The stored tensors that it uses are recorded in the last of the plan's `parts`.
+    """
 
     def __init__(self, catalog: Decoded, allow_missing: Sequence[str], pad: bool) -> None:
         self.plan, self.problems = LocalLoadPlan(stored=catalog.names), Problems()
@@ -57,11 +60,11 @@ class Binder:
         self._catalog, self._allow_missing, self._pad = catalog, allow_missing, pad
         # The values of the tensors that the model makes itself.
         self.rebuilt: dict[str, torch.Tensor] = {}
-        # The present part's names that nothing explains.
+        # The names of the current model that no rule explains.
         self._unbound: list[str] = []
 
     def bind(self, layout: Layout, shard: Shard) -> Binding | None:
-        """The shard's whole tensor, padded to its shape; None if nothing is to be loaded."""
+        """Returns the binding of a shard, padded to its shape, or None if there is nothing to load."""
         if shard.name is None:
             return None
         binding = layout.bind(shard.name)
@@ -104,7 +107,7 @@ class Binder:
         self.plan.copies += (Copy(c.stored, c.window, number, *c[3:]) for c in copies)
 
     def pass_over(self, layout: Layout, local: LocalTensor) -> None:
-        """Counts the stored tensors behind a target as used, although it keeps its values."""
+        """Counts the stored tensors behind `local` as used, although it keeps its values."""
         for binding in (layout.bind(shard.name) for shard in local.shards if shard.name):
             names = {source.name for source in binding.expr.sources()} if binding else set()
             self.plan.parts[-1].used.update(names & self._catalog.names.keys())
@@ -123,7 +126,7 @@ class Binder:
             raise Error(listing(_PREFIXED.format(prefix), unbound))
 
     def choose(self, layout: Layout, tied: list[LocalTensor]) -> LocalTensor:
-        """Of several names for one memory, the first that the checkpoint has."""
+        """Returns the first that the checkpoint has of several local tensors in one memory."""
         if len(tied) == 1:
             return tied[0]
         found = [
@@ -136,6 +139,7 @@ class Binder:
         return found[0][0] if found else tied[0]
 
     def tie(self, first: Expr, second: Expr, holder: LocalTensor) -> None:
+        """Plans a check that two stored tensors are equal in the rows that `holder` has."""
         names = {source.name for expr in (first, second) for source in expr.sources()}
         if first != second and all(name in self._catalog.names for name in names):
             self.plan.parts[-1].used.update(names)
@@ -150,12 +154,12 @@ class Binder:
             )
 
     def whole(self, bindings: list[Binding | None]) -> bool:
-        """Whether the checkpoint has every tensor that they mention."""
+        """Returns whether the checkpoint has every tensor that the bindings mention."""
         names = self._catalog.names
         return all(b and all(s.name in names for s in b.expr.sources()) for b in bindings)
 
     def check(self, catalog: Catalog, sources: list[Stored], local: torch.dtype) -> bool:
-        """Whether they are as expected, and can go into that dtype."""
+        """Returns whether the headers give `sources` their expected shapes, and castable dtypes."""
         found = []
         for source in sources:
             try:
@@ -177,11 +181,13 @@ class Binder:
         return not found
 
     def lacks(self, name: str, note: str = "") -> None:
+        """Records a name that the checkpoint lacks, which is a problem unless it is allowed."""
         self.plan.missing.add(name)
         if not matches(name, self._allow_missing):
             self.problems.add(_MISSING, f"{name} ({note})" if note else name)
 
     def misshapen(self, shard: Shard, shape: tuple[int, ...], source: str) -> None:
+        """Records that a shard's whole tensor has another shape in the checkpoint."""
         self.problems.add(
             _MISSHAPEN,
             f"{shard.name} is {shard.shape} in the model but {shape} in the checkpoint"
@@ -189,5 +195,5 @@ class Binder:
         )
 
     def _counted(self, name: str) -> bool:
-        """Padding must not stand in for lost rows, so a header or the config has to count them."""
+        """Returns whether a header or the config counts the rows, or padding could hide lost ones."""
         return "vocab_size" in self._catalog.config or self._catalog.shape_is_recorded(name)

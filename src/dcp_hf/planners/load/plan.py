@@ -1,4 +1,4 @@
-"""Plans one rank's load."""
+"""This module plans one rank's load: it turns local tensors into copies, and proves coverage."""
 
 import re
 from collections import defaultdict
@@ -30,9 +30,10 @@ def plan_load(
     *,
     pad: bool = False,
 ) -> LocalLoad:
-    """Proves that each local element is filled exactly once, or raises with every offender.
+    """Returns the plan that fills each local element exactly once, or raises with every offender.
 
-    Megatron pads vocabularies by design. `pad` lets any other model have extra rows too.
+    A Megatron model may always have more vocabulary rows than the checkpoint, since it pads by
+    design. `pad` allows that for any other model too.
     """
     binder = Binder(catalog, allow_missing, pad)
     planning = _Planning(catalog, binder)
@@ -48,7 +49,7 @@ def plan_load(
 
 
 def _bound_by_shape(group: Group) -> Iterator[str]:
-    """The stored tensors whose shapes binding will ask for. Of a run of experts, the first's."""
+    """Yields the stored tensors whose shapes binding will ask for, with one expert for all."""
     layout = group.layout
     names = {shard.name for t in group.local_tensors for shard in t.shards if shard.name}
     for name in names | set(map(weight_of, names)):
@@ -57,12 +58,15 @@ def _bound_by_shape(group: Group) -> Iterator[str]:
 
 
 class _Planning:
+    """`_Planning` plans in two passes, so that all headers that it needs are fetched together."""
+
     def __init__(self, catalog: Decoded, binder: Binder) -> None:
         self._catalog, self._binder, self._coded = catalog, binder, CodedFills(catalog, binder)
-        # What has yet to be checked against the headers.
+        # The copies that have yet to be checked against the headers.
         self._fills: list[tuple[LocalTensor, list[Copy], list[Binding | None]]] = []
 
     def add(self, group: Group) -> None:
+        """Binds the tensors of one model, and works out their copies."""
         layout, catalog = group.layout, self._catalog
         if type(layout) is not PlainLayout:
             catalog.check_decodable(
@@ -90,7 +94,7 @@ class _Planning:
             self._binder.tie(first, second, holder)
 
     def check_sources(self) -> None:
-        """Last, when it is known which headers this rank needs."""
+        """Checks the copies against the headers, and adds those that pass to the plan."""
         catalog, plan = self._catalog, self._binder.plan
         sources = [c.stored for _, copies, _ in self._fills for c in copies if c.stored]
         catalog.expect(source.name for source in (*sources, *self._coded.sources))
@@ -114,6 +118,7 @@ class _Planning:
         self._coded.finish()
 
     def _fill(self, layout: Layout, local: LocalTensor) -> None:
+        """Pushes a local tensor's windows through its bindings, and checks that they cover it."""
         copies: list[Copy] = []
         covered: list[list[View]] = [[] for _ in local.slots]
         bindings = [self._binder.bind(layout, shard) for shard in local.shards]

@@ -1,4 +1,4 @@
-"""One rank's load: which pieces of which stored tensors fill which local memory."""
+"""This module defines the plan of one rank's load."""
 
 from collections.abc import Collection
 from dataclasses import dataclass, field
@@ -11,17 +11,17 @@ from dcp_hf.tensors.local import LocalTensors
 
 
 class Tie(NamedTuple):
-    """Two stored tensors of which this rank holds `rows` as one, so that they must be equal."""
+    """A `Tie` is two stored tensors that must be equal in `rows`, as this rank holds them as one."""
 
     first: Expr
     second: Expr
     rows: range
-    # What to say if they differ, unless they are tied weights.
+    # The error's heading if they differ. Empty for tied weights, which have the usual one.
     cause: str = ""
 
 
 class ModelPart(NamedTuple):
-    """One model's share of a state dict: its names on this rank, and the tensors they use."""
+    """A `ModelPart` is one model in a state dict: its names, and the stored tensors that they use."""
 
     layout: Layout
     names: set[str]
@@ -30,8 +30,12 @@ class ModelPart(NamedTuple):
 
 @dataclass
 class LocalLoadPlan:
+    """A `LocalLoadPlan` says which windows of which stored tensors fill this rank's memory."""
+
     copies: list[Copy] = field(default_factory=list)
+    # The names that the checkpoint lacks, and that were allowed to be missing.
     missing: set[str] = field(default_factory=set)
+    # The stored tensors whose values are rounded or decoded on the way.
     inexact: set[str] = field(default_factory=set)
     ties: list[Tie] = field(default_factory=list)
     parts: list[ModelPart] = field(default_factory=list)

@@ -1,4 +1,4 @@
-"""Finds the stored tensors that no rank uses, at one bit per tensor and rank."""
+"""This module finds the stored tensors that no rank uses. It is a load's only global step."""
 
 import hashlib
 import warnings
@@ -14,13 +14,14 @@ from dcp_hf.planners.load.rank_plan import LocalLoadPlan
 
 
 class Usage(NamedTuple):
-    """Which of the checkpoint's names are used, and a digest of what the bits refer to."""
+    """A `Usage` has one bit for each stored tensor, and a digest of the names that they stand for."""
 
     digest: bytes
     bits: bytes
 
     @classmethod
     def of(cls, names: Iterable[str], used: Set[str], version: str) -> "Usage":
+        """Returns the usage in which the bits of `used` are set."""
         ordered = list(names)
         text = "\0".join([version, *ordered]).encode(errors="surrogatepass")
         flags = np.fromiter(map(used.__contains__, ordered), bool, len(ordered))
@@ -28,6 +29,7 @@ class Usage(NamedTuple):
 
     @classmethod
     def union(cls, usages: "Sequence[Usage]") -> "Usage":
+        """Merges the ranks' usages, and raises if they do not all see the same checkpoint."""
         if odd := [f"rank {rank}" for rank, u in enumerate(usages) if u.digest != usages[0].digest]:
             heading = (
                 "These ranks see a different checkpoint from rank 0's. If it changed as they "
@@ -39,6 +41,7 @@ class Usage(NamedTuple):
         return cls(usages[0].digest, zlib.compress(np.bitwise_or.reduce(distinct).tobytes(), 1))
 
     def unused(self, names: Iterable[str]) -> list[str]:
+        """Returns those of the checkpoint's `names` whose bits are not set."""
         flags = np.unpackbits(np.frombuffer(zlib.decompress(self.bits), np.uint8)).tolist()
         return [name for name, used in zip(names, flags, strict=False) if not used]
 
@@ -46,9 +49,9 @@ class Usage(NamedTuple):
 def judge_unused(
     plan: LocalLoadPlan, unused: Sequence[str] | None, allowed: Sequence[str], *, warn: bool
 ) -> None:
-    """Raises for a whole model, and warns for a part of one, which may be any subset.
+    """Raises if a whole model leaves tensors unused, and warns if a part of a model does.
 
-    `unused` is None where not every rank took part, which leaves what one rank can tell by itself.
+    `unused` is None if not every rank took part. This rank then judges what it can by itself.
     """
     layouts = [part.layout for part in plan.parts]
     if lost := [name for name in _left_out(plan, unused) if not matches(name, allowed)]:
@@ -88,7 +91,10 @@ def judge_unused(
 
 
 def _left_out(plan: LocalLoadPlan, unused: Sequence[str] | None) -> Iterator[str]:
-    """Judges all ranks' tensors together where they are known, and else each model by itself."""
+    """Yields the unused tensors without which a model would compute something else.
+
+    It judges all ranks' tensors together where they are known, and else each model by itself.
+    """
     for layout, _, used in (part for part in plan.parts if not part.layout.complete):
         if unused is not None:
             rest = [name for name in unused if name not in used]
