@@ -1,4 +1,10 @@
-"""Where `config.json` keeps the language model's settings: at the top, or further down."""
+"""Reads and updates a model's `config.json`.
+
+A text model keeps its settings at the top of the file. A multimodal model nests the language
+model's settings under `text_config`, and Qwen3-Omni nests that again under `thinker_config`. Each
+of these nested objects is called a *level*. The functions here find the right level, and those
+named `with_*` return a changed copy. `Sizes` reads and validates the numbers that shape weights.
+"""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -10,19 +16,36 @@ from dcp_hf.errors import Error
 
 Config = Mapping[str, Any]
 
-_INNER = ("thinker_config", "text_config")
+# The keys under which configs give the number of multi-token prediction (MTP) layers.
+MTP_COUNT_KEYS = ("num_nextn_predict_layers", "num_mtp_layers", "mtp_num_hidden_layers")
+
+_INNER_KEYS = ("thinker_config", "text_config")
 _DTYPE_KEYS = ("dtype", "torch_dtype")
 _TIED = "tie_word_embeddings"
+# Planning loops over these counts, so a damaged config must not make them huge. The limits are
+# many times what the largest models have.
+_LIMITS = {"layers": 2_000, "mtp_layers": 2_000, "tower_layers": 2_000, "experts": 100_000}
+
+
+def inner_key(config: Config) -> str | None:
+    """Returns the key of the next level down, or None if this level is the language model's."""
+    return next((key for key in _INNER_KEYS if isinstance(config.get(key), dict)), None)
 
 
 def levels(config: Config) -> list[Config]:
-    """From the whole model's settings down to the language model's."""
+    """Returns the config's levels, from the whole model's down to the language model's."""
     key = inner_key(config)
     return [config, *(levels(config[key]) if key else ())]
 
 
 def text_of(config: Config) -> Config:
+    """Returns the level that holds the language model's settings."""
     return levels(config)[-1]
+
+
+def ties(config: Config) -> list[bool]:
+    """Returns `tie_word_embeddings` of each level that sets it, outermost first."""
+    return [bool(level[_TIED]) for level in levels(config) if _TIED in level]
 
 
 def with_text(config: Config, fields: Config) -> dict[str, Any]:
@@ -33,53 +56,50 @@ def with_text(config: Config, fields: Config) -> dict[str, Any]:
     return {**config, **repeated, key: with_text(config[key], fields)}
 
 
-def ties(config: Config) -> list[bool]:
-    """What each level says of the head's tie, outermost first."""
-    return [bool(level[_TIED]) for level in levels(config) if _TIED in level]
-
-
 def with_tie(config: Config, tied: bool) -> dict[str, Any]:
-    """At every level, since loaders differ in which they read."""
+    """Sets `tie_word_embeddings` at every level, since loaders differ in which one they read."""
     key = inner_key(config)
     return {**config, _TIED: tied, **({key: with_tie(config[key], tied)} if key else {})}
 
 
 def with_dtype(config: Config, dtype: torch.dtype, *, top: bool = True) -> dict[str, Any]:
-    """Under whichever spelling the config uses, in its parts' configs too."""
+    """Sets the dtype under whichever key the config uses, and in each sub-config that has one."""
     keys = [key for key in _DTYPE_KEYS if config.get(key)] or (["dtype"] if top else [])
-    parts = {
-        key: with_dtype(part, dtype, top=False)
-        for key, part in config.items()
-        if key.endswith("_config") and isinstance(part, dict)
+    sub_configs = {
+        key: with_dtype(value, dtype, top=False)
+        for key, value in config.items()
+        if key.endswith("_config") and isinstance(value, dict)
     }
-    return {**config, **parts, **dict.fromkeys(keys, dtype_name(dtype))}
+    return {**config, **sub_configs, **dict.fromkeys(keys, dtype_name(dtype))}
 
 
-def inner_key(config: Config) -> str | None:
-    """The key of the next level down, if the language model's settings are not at this one."""
-    return next((key for key in _INNER if isinstance(config.get(key), dict)), None)
+def with_mtp_layers(config: Config, count: int, *, trailing: bool = True) -> dict[str, Any]:
+    """Sets the number of MTP layers under the keys that the config has for it.
 
-
-# The counts that get walked through, at many times what the largest models have.
-_LIMITS = {"layers": 2_000, "mtp_layers": 2_000, "tower_layers": 2_000, "experts": 100_000}
+    If it has none, a count above zero adds the key that is usual for layers which follow the
+    decoder's own (`trailing`), or else for layers which are stored under `mtp.`.
+    """
+    keys = [key for key in MTP_COUNT_KEYS if key in text_of(config)]
+    keys = keys or ([MTP_COUNT_KEYS[0 if trailing else -1]] if count else [])
+    return with_text(config, dict.fromkeys(keys, count))
 
 
 class Sizes:
-    """A family's sizes as attributes, each read when first used.
+    """A model's sizes as attributes, such as `sizes.heads`. Each is read when it is first used.
 
-    `config` has the language model's settings, with the family's defaults. `whole` is the file.
+    Attributes:
+        config: The language model's settings, with the family's defaults and constants applied.
+        whole: The whole of `config.json`, as it is.
     """
 
-    def __init__(
-        self, fields: "Mapping[str, Size]", config: Mapping[str, Any], whole: Mapping[str, Any]
-    ) -> None:
+    def __init__(self, readers: "Mapping[str, Size]", config: Config, whole: Config) -> None:
         self.config, self.whole = config, whole
-        self._fields = fields
+        self._readers = readers
 
     def __getattr__(self, name: str) -> int:
-        if name not in self._fields:
+        if name not in self._readers:
             raise AttributeError(name)
-        value = self._fields[name](self)
+        value = self._readers[name](self)
         if value > _LIMITS.get(name, value):
             raise Error(
                 f"config.json gives {value:,} {name}, over the limit of {_LIMITS[name]:,}: "
@@ -89,6 +109,7 @@ class Sizes:
         return value
 
     def listed(self, key: str) -> list[Any] | None:
+        """Returns the list that the config has under `key`, or None if it is not set."""
         value = self.config.get(key)
         if value is not None and not isinstance(value, list):
             raise Error(
@@ -97,15 +118,24 @@ class Sizes:
         return value
 
 
+# A function that computes one size from the config, or from other sizes.
 Size = Callable[[Sizes], int]
 
 
 def setting(
     *keys: str, default: Size | int | None = None, least: int = 1, within: str | None = None
 ) -> Size:
-    """The size that `config.json` holds under the first of `keys` that is set.
+    """Declares a size that is read from `config.json`, for a family's `sizes`.
 
-    `within` names a part other than the language model, such as "vision_config".
+        sizes={"kv_heads": setting("n_kv_head", default=lambda s: s.heads)}
+
+    Args:
+        keys: The keys to try. The first that is set gives the size.
+        default: The size if none is set, as a number or as a function of the other sizes. Without
+            a default, such a config is an error.
+        least: The smallest valid value.
+        within: The sub-config to read, such as "vision_config". By default it is the language
+            model's.
     """
 
     def read(sizes: Sizes) -> int:
@@ -125,14 +155,3 @@ def setting(
         return default if isinstance(default, int) else default(sizes)
 
     return read
-
-
-# What config.json calls their number.
-MTP_COUNT_KEYS = ("num_nextn_predict_layers", "num_mtp_layers", "mtp_num_hidden_layers")
-
-
-def with_mtp_layers(config: Config, count: int, *, trailing: bool = True) -> dict[str, Any]:
-    """Under the keys that the config has. A count of none adds no key."""
-    keys = [key for key in MTP_COUNT_KEYS if key in text_of(config)]
-    keys = keys or ([MTP_COUNT_KEYS[0 if trailing else -1]] if count else [])
-    return with_text(config, dict.fromkeys(keys, count))

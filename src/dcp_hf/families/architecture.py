@@ -1,4 +1,4 @@
-"""A family applied to one checkpoint: its roles as named, shaped tensors."""
+"""Applies a family to one checkpoint: from a role to a named, shaped tensor, and back."""
 
 import re
 from collections.abc import Iterator
@@ -9,34 +9,91 @@ from typing import Literal, NamedTuple
 from dcp_hf import model_config
 from dcp_hf.catalog import Catalog
 from dcp_hf.errors import Error
-from dcp_hf.families import mtp
-from dcp_hf.families.family import Family, Prefixes, Weight
-from dcp_hf.model_config import Sizes
+from dcp_hf.families import registry
+from dcp_hf.families.family import EXPERT_MLP, MLP, Family, Prefixes, RoleKind, Weight
+from dcp_hf.model_config import Config, Sizes
 from dcp_hf.pieces import Expr, Shape, Stored
 
-_MLP = ("gate", "up", "down")
-_BLOCK = "{base}layers.{layer}."
+_DECODER_BLOCK = "{base}layers.{layer}."
 _NUMBER = "[0-9]{1,9}"
+# Planning loops over every expert of every layer, so a damaged config must not make them countless.
+_MAX_EXPERTS = 500_000
+
+_MTP_PREFIX = "mtp."
+_LAYER_AND_REST = re.compile(rf"layers\.({_NUMBER})\.(.*)")
+# The names of the copies that a trailing MTP layer has, within that layer.
+_MTP_EMBEDDING, _MTP_HEAD = "embed_tokens.weight", "shared_head.head.weight"
 
 
 class Place(NamedTuple):
-    """Which instance of a role is meant. `layer` counts from 0 within its `stack`."""
+    """Which instance of a role is meant: its weight or bias, of which layer and which expert."""
 
     param: str = "weight"
+    # Layers are counted from 0 within their `stack`.
     layer: int | None = None
     expert: int | None = None
     stack: Literal["decoder", "mtp", "tower"] = "decoder"
 
 
-# The weight of a role that lies in no layer.
-_OUTSIDE = Place()
-_MAX_EXPERTS = 500_000
+# The place of a weight that belongs to no layer, such as the embedding.
+_OUTSIDE_LAYERS = Place()
+
+
+class MtpNames(NamedTuple):
+    """Recognizes the tensors of multi-token prediction (MTP) layers by their names.
+
+    Checkpoints store such layers in two ways. *Trailing* ones are numbered on from the decoder's
+    layers, and each has a copy of the embedding and of the head. The others are stored under
+    `mtp.`, without copies. The defaults here serve a model type that has no family.
+    """
+
+    # The number of the decoder's layers, if it is known.
+    layers: int | None
+    base: str = "model."
+    head: str = "lm_head.weight"
+    trailing: bool = True
+
+    @classmethod
+    def guessed(cls, config: Config) -> "MtpNames":
+        """Returns the usual names, for a model type that has no family."""
+        layers = config.get("num_hidden_layers")
+        return cls(layers if type(layers) is int else None)
+
+    def holds(self, name: str) -> bool:
+        """Tells whether the stored tensor belongs to an MTP layer."""
+        return name.startswith(_MTP_PREFIX) or self._within_trailing_layer(name) is not None
+
+    def original(self, name: str) -> str | None:
+        """Returns the name of the embedding or head, if the stored tensor is a copy of it."""
+        if not name.endswith((_MTP_EMBEDDING, _MTP_HEAD)):
+            return None
+        originals = {_MTP_EMBEDDING: self.base + _MTP_EMBEDDING, _MTP_HEAD: self.head}
+        return originals.get(self._within_trailing_layer(name) or "")
+
+    def copies_in(self, layer: int) -> Iterator[str]:
+        """Yields the names of the copies of the embedding and the head in one MTP layer."""
+        for copy in (_MTP_EMBEDDING, _MTP_HEAD) if self.trailing else ():
+            yield f"{self.base}layers.{(self.layers or 0) + layer}.{copy}"
+
+    def _within_trailing_layer(self, name: str) -> str | None:
+        """Returns a tensor's name within its layer, if that layer follows the decoder's."""
+        match = _LAYER_AND_REST.match(name, len(self.base)) if name.startswith(self.base) else None
+        is_trailing = match and self.layers is not None and int(match[1]) >= self.layers
+        return match[2] if match and is_trailing else None
 
 
 class Architecture:
-    """The names in `catalog` choose between spellings. Shapes come from `config`."""
+    """A family together with one checkpoint's config and tensor names.
 
-    def __init__(self, family: Family, config: model_config.Config, catalog: Catalog) -> None:
+    Shapes come from `config`. Where the family can store a role in several ways, the names in
+    `catalog` decide between them.
+
+    Attributes:
+        sizes: The model's sizes, such as `sizes.heads`.
+        tied: Whether the head shares its weight with the embedding.
+    """
+
+    def __init__(self, family: Family, config: Config, catalog: Catalog) -> None:
         self.family, self._catalog, self._names = family, catalog, catalog.names
         settings = {**family.defaults, **model_config.text_of(config), **family.constants}
         self.sizes = Sizes(family.sizes, settings, config)
@@ -44,15 +101,18 @@ class Architecture:
         stated = model_config.ties(config) or [bool(settings.get("tie_word_embeddings"))]
         headless = bool(self._names) and self.name("head") not in self._names
         self.tied = any(stated) if family.tied_by_text or headless else stated[0]
-        self._layer = re.compile(self._pattern(_BLOCK))
-        self._mtp_apart = "{beyond}" not in family.mtp_block
+        self._decoder_layer = re.compile(self._pattern(_DECODER_BLOCK))
+        self._mtp_trails = "{beyond}" in family.mtp_block
 
-    def name(self, role: str, place: Place = _OUTSIDE) -> str:
-        return self._way(role, place)[1]
+    # From a role to its stored tensor.
 
-    def tensor(self, role: str, place: Place = _OUTSIDE) -> Expr:
-        """The role's tensor as [out, in], wherever and however this checkpoint keeps it."""
-        weight, name = self._way(role, place)
+    def name(self, role: str, place: Place = _OUTSIDE_LAYERS) -> str:
+        """Returns the name of the stored tensor that holds a role."""
+        return self._stored_as(role, place)[1]
+
+    def tensor(self, role: str, place: Place = _OUTSIDE_LAYERS) -> Expr:
+        """Returns the role's tensor as [out, in], wherever and however this checkpoint keeps it."""
+        weight, name = self._stored_as(role, place)
         if self.tied and name not in self._names and place.param == "weight":
             if role == "head":
                 return self.tensor("embedding")
@@ -61,37 +121,87 @@ class Architecture:
         tensor: Expr = Stored(name, self._shape(weight, place))
         if weight.stacked:
             tensor = tensor.select(0, place.expert or 0)
-        if place.param == "weight" and self._transposed(weight, place):
+        if place.param == "weight" and self._is_transposed(weight, place):
             tensor = tensor.transpose(0, 1)
         try:
             return weight.take(self.sizes, tensor) if weight.take else tensor
-        except ValueError as misfit:
+        except ValueError as cause:
             raise Error(
-                f"The sizes in config.json do not divide {name} into its parts ({misfit}): "
+                f"The sizes in config.json do not divide {name} into its parts ({cause}): "
                 "restore the model's own config.json."
             ) from None
 
+    def tower_prefixes(self, module: str) -> tuple[str, ...]:
+        """Returns the prefixes under which this checkpoint may store a tower's tensors."""
+        templates = self.family.towers[module].prefixes
+        return tuple(template.format(**self._prefixes) for template in templates)
+
+    @cached_property
+    def mtp(self) -> MtpNames:
+        head = self.name("embedding" if self.tied else "head")
+        return MtpNames(self.sizes.layers, self._prefixes["base"], head, self._mtp_trails)
+
+    # From a stored tensor's name to what the family knows about it.
+
     def place_of(self, name: str) -> Place | None:
-        """The layer that a stored tensor lies in, if in any."""
-        if match := self._layer.match(name):
-            layer, beyond = int(match["layer"]), int(match["layer"]) - self.sizes.layers
-            if not self._mtp_apart and 0 <= beyond < self.sizes.mtp_layers:
-                return Place(layer=beyond, stack="mtp")
+        """Returns the layer that a stored tensor belongs to, or None if it is in no layer."""
+        if match := self._decoder_layer.match(name):
+            layer = int(match["layer"])
+            mtp_layer = layer - self.sizes.layers
+            if self._mtp_trails and 0 <= mtp_layer < self.sizes.mtp_layers:
+                return Place(layer=mtp_layer, stack="mtp")
             return Place(layer=layer)
-        if self._mtp_apart and (match := self._mtp_layer.match(name)):
+        if not self._mtp_trails and (match := self._mtp_layer.match(name)):
             return Place(layer=int(match["layer"]), stack="mtp")
         return None
 
     def shape_of(self, name: str) -> Shape | None:
-        """The shape that `config.json` implies for a stored tensor; None if it plays no role."""
-        for role, weight, pattern in self._patterns:
-            if (match := pattern.fullmatch(name)) and (role != "score" or self._classifies):
-                param = "bias" if "bias" in (match.groupdict().get("param") or "") else "weight"
-                return self._shape(weight, (self.place_of(name) or Place())._replace(param=param))
-        return None
+        """Returns the shape that the config implies for a stored tensor, if it has a role."""
+        if (found := self._role_of(name)) is None:
+            return None
+        _, weight, param = found
+        return self._shape(weight, (self.place_of(name) or Place())._replace(param=param))
+
+    def kind_of(self, name: str) -> RoleKind | None:
+        """Returns how a quantizing save treats a stored tensor, if the family says so."""
+        found = self._role_of(name)
+        return self.family.kinds.get(found[0]) if found else None
+
+    def optional(self, name: str) -> bool:
+        """Tells whether a complete model may leave this tensor unread."""
+        return self.optional_part(name) is not None
+
+    def optional_part(self, name: str) -> str | None:
+        """Returns the optional part that a tensor belongs to, or None if it is required.
+
+        A part is "MTP", a tower's module, or the tensor itself. A model has all of a part or none.
+        """
+        if any(fnmatchcase(name, glob) for glob in self.family.optional):
+            return name
+        if (place := self.place_of(name)) and place.stack == "mtp":
+            return name if self.mtp.original(name) else "MTP"
+        if not self._mtp_trails and name.startswith(_MTP_PREFIX):
+            return "MTP"
+        if self.tied and name == self.name("head"):
+            return name
+        modules = self.family.towers
+        return next((m for m in modules if name.startswith(self.tower_prefixes(m))), None)
+
+    def name_in_memory(self, name: str) -> str:
+        """Gives a multimodal model's stored name the prefix that transformers uses in memory."""
+        family, base = self.family, self._prefixes["base"]
+        nested = (p for p in family.prefixes if p.base.endswith("model.language_model."))
+        if not family.towers or (prefixes := next(nested, None)) is None:
+            return name
+        for module, tower in family.towers.items():
+            if stored := next(filter(name.startswith, self.tower_prefixes(module)), None):
+                return tower.prefixes[-1].format(**prefixes._asdict()) + name[len(stored) :]
+        return prefixes.base + name[len(base) :] if name.startswith(base) else name
+
+    # What a complete checkpoint has.
 
     def count_experts(self) -> int:
-        """In a layer that has any. More in all layers than can be walked through are refused."""
+        """Returns the number of experts in an MoE layer, or 0 if the model has no such layer."""
         sizes = self.sizes
         routed = any(self.family.routed(sizes, layer) for layer in range(sizes.layers))
         experts = sizes.experts if routed else 0
@@ -103,13 +213,13 @@ class Architecture:
         return experts
 
     def expected_tensors(self) -> Iterator[Stored]:
-        """The language model's tensors that `config.json` implies. Fused ones come repeatedly."""
+        """Yields the language model's tensors according to the config, a fused one repeatedly."""
         family, sizes = self.family, self.sizes
-        generates = re.search("ForCausalLM|ForConditionalGeneration", self._classes)
-        heads = ["head"] if generates else ["score"] if self._classifies else []
+        generates = re.search("ForCausalLM|ForConditionalGeneration", self._class_names)
+        heads = ["head"] if generates else ["score"] if self._is_classifier else []
         for role in ("embedding", "final_norm", *heads):
             yield from self.tensor(role).sources()
-        if "ForTokenClassification" in self._classes:
+        if "ForTokenClassification" in self._class_names:
             yield from self.tensor("score", Place("bias")).sources()
         biased = family.biased(sizes)
         for layer in range(sizes.layers):
@@ -120,125 +230,80 @@ class Architecture:
     implied = expected_tensors
 
     def absent(self) -> Iterator[str]:
-        """The checkpoint's gaps: what `config.json` implies and it lacks."""
-        yield from (
-            stored.name for stored in self.expected_tensors() if stored.name not in self._names
-        )
+        """Yields the names that the config implies and the checkpoint lacks."""
+        expected = (stored.name for stored in self.expected_tensors())
+        yield from (name for name in expected if name not in self._names)
         yield from self.missing_towers()
 
     def missing_towers(self) -> Iterator[str]:
-        """As globs."""
+        """Yields a glob for each tower that the config implies and the checkpoint lacks."""
         for module, tower in self.family.towers.items():
-            spellings = self.tower_prefixes(module)
-            wanted = not tower.switch or self.sizes.whole.get(tower.switch, True)
-            if wanted and not any(name.startswith(spellings) for name in self._names):
-                yield spellings[-1] + "*"
+            prefixes = self.tower_prefixes(module)
+            expected = not tower.switch or self.sizes.whole.get(tower.switch, True)
+            if expected and not any(name.startswith(prefixes) for name in self._names):
+                yield prefixes[-1] + "*"
 
-    def nested(self, name: str) -> str:
-        """Spells a stored name of a multimodal model with the prefixes that it has in memory."""
-        family, base = self.family, self._prefixes["base"]
-        nested = (each for each in family.prefixes if each.base.endswith("model.language_model."))
-        if not family.towers or (prefixes := next(nested, None)) is None:
-            return name
-        for module, tower in family.towers.items():
-            if stored := next(filter(name.startswith, self.tower_prefixes(module)), None):
-                return tower.spellings[-1].format(**prefixes._asdict()) + name[len(stored) :]
-        return prefixes.base + name[len(base) :] if name.startswith(base) else name
-
-    def tower_prefixes(self, module: str) -> tuple[str, ...]:
-        return tuple(each.format(**self._prefixes) for each in self.family.towers[module].spellings)
-
-    def optional(self, name: str) -> bool:
-        """Whether a complete model may leave this tensor unread."""
-        return self.optional_part(name) is not None
-
-    def optional_part(self, name: str) -> str | None:
-        """For an optional tensor, what it is part of. A model has all of a part, or none."""
-        if any(fnmatchcase(name, glob) for glob in self.family.optional):
-            return name
-        if (place := self.place_of(name)) and place.stack == "mtp":
-            return name if self.mtp.original(name) else "MTP"
-        if self._mtp_apart and name.startswith(mtp.APART):
-            return "MTP"
-        if self.tied and name == self.name("head"):
-            return name
-        towers = self.family.towers
-        return next((each for each in towers if name.startswith(self.tower_prefixes(each))), None)
+    def _roles_in(self, layer: int) -> Iterator[tuple[str, int | None]]:
+        """Yields each role of a layer, with the expert's number if it is an expert's."""
+        family, sizes = self.family, self.sizes
+        routed = family.routed(sizes, layer)
+        mlp = ("router", *family.beside_experts(sizes)) if routed else MLP
+        yield from ((role, None) for role in (*family.norms, *family.attention(sizes, layer), *mlp))
+        for expert in range(sizes.experts if routed else 0):
+            yield from ((role, expert) for role in EXPERT_MLP)
 
     @cached_property
-    def mtp(self) -> mtp.MtpNames:
-        head = self.name("embedding" if self.tied else "head")
-        return mtp.MtpNames(self.sizes.layers, self._prefixes["base"], head, not self._mtp_apart)
-
-    @cached_property
-    def _classes(self) -> str:
+    def _class_names(self) -> str:
         return str(self.sizes.whole.get("architectures"))
 
     @cached_property
-    def _classifies(self) -> bool:
-        return bool(re.search("For(?:Sequence|Token)Classification", self._classes))
-
-    @cached_property
-    def _mtp_layer(self) -> re.Pattern[str]:
-        return re.compile(self._pattern(self.family.mtp_block))
-
-    @cached_property
-    def _patterns(self) -> list[tuple[str, Weight, re.Pattern[str]]]:
-        blocks = [_BLOCK, *([self.family.mtp_block] if self._mtp_apart else ())]
-        return [
-            (role, weight, re.compile(self._pattern(template)))
-            for role, declared in self.family.roles.items()
-            for weight in declared.ways()
-            for template in {weight.name.replace("{block}", block) for block in blocks}
-        ]
+    def _is_classifier(self) -> bool:
+        return bool(re.search("For(?:Sequence|Token)Classification", self._class_names))
 
     def _choose_prefixes(self) -> Prefixes:
+        """Returns the prefixes under which the checkpoint has its embedding or its final norm."""
         candidates = self.family.prefixes
         for role in ("embedding", "final_norm"):
             template = self.family.roles[role].name
-            for each in candidates:
-                if template.format(**each._asdict(), param="weight") in self._names:
-                    return each
+            for prefixes in candidates:
+                if template.format(**prefixes._asdict(), param="weight") in self._names:
+                    return prefixes
         return candidates[0]
 
-    def _roles_in(self, layer: int) -> Iterator[tuple[str, int | None]]:
-        family, sizes = self.family, self.sizes
-        routed = family.routed(sizes, layer)
-        mlp = ("router", *family.beside_experts(sizes)) if routed else _MLP
-        yield from ((role, None) for role in (*family.norms, *family.attention(sizes, layer), *mlp))
-        for expert in range(sizes.experts if routed else 0):
-            yield from ((f"expert_{role}", expert) for role in _MLP)
-
-    def _way(self, role: str, place: Place) -> tuple[Weight, str]:
-        declared = self.family.roles[role]
-        name = self._format(declared.name, place)
-        if declared.otherwise and name not in self._names:
-            for weight in declared.otherwise.ways():
+    def _stored_as(self, role: str, place: Place) -> tuple[Weight, str]:
+        """Returns the alternative that this checkpoint uses for a role, and the tensor's name."""
+        preferred = self.family.roles[role]
+        name = self._format(preferred.name, place)
+        if preferred.otherwise and name not in self._names:
+            for weight in preferred.otherwise.alternatives():
                 if (other := self._format(weight.name, place)) in self._names:
                     return weight, other
-        return declared, name
+        return preferred, name
 
     def _shape(self, weight: Weight, place: Place) -> Shape:
         shape = weight.shape(self.sizes)
         if place.param == "bias":
             shape = shape[:1]
-        elif self._transposed(weight, place):
+        elif self._is_transposed(weight, place):
             shape = shape[::-1]
         return (self.sizes.experts, *shape) if weight.stacked else shape
 
-    def _transposed(self, weight: Weight, place: Place) -> bool:
-        """A square tensor cannot tell. Those of a layer lie alike, and not all can be square."""
-        for witness in self._turnable if weight.either else ():
-            name, (rows, columns) = self._format(witness.name, place), witness.shape(self.sizes)
+    def _is_transposed(self, weight: Weight, place: Place) -> bool:
+        # A square tensor does not show its orientation. But a layer's tensors all have the same
+        # one, and they cannot all be square, so the first that is not square decides.
+        for other in self._weights_in_either_orientation if weight.either else ():
+            name, (rows, columns) = self._format(other.name, place), other.shape(self.sizes)
             if rows != columns and name in self._names:
                 return self._catalog.info(name).shape[-2:] != (rows, columns)
         return weight.transposed
 
     @cached_property
-    def _turnable(self) -> list[Weight]:
-        return [way for each in self.family.roles.values() for way in each.ways() if way.either]
+    def _weights_in_either_orientation(self) -> list[Weight]:
+        declared = self.family.roles.values()
+        return [weight for first in declared for weight in first.alternatives() if weight.either]
 
     def _format(self, template: str, place: Place) -> str:
+        """Fills in the placeholders of a `Weight`'s name."""
         param, layer, expert, stack = place
         fields = {**self._prefixes, "layer": layer}
         if stack == "mtp":
@@ -247,10 +312,33 @@ class Architecture:
             block = f"{self._prefixes['base']}layers.{layer}."
         suffix = "_bias" if param == "bias" else ""
         name = template.format(**fields, block=block, expert=expert, param=param, _bias=suffix)
-        # A role that has no spelling for a bias must not answer with its weight.
+        # A template without a placeholder for the bias must not give the weight's name for it.
         return name if "bias" in name or not suffix else f"{name}.bias"
 
+    def _role_of(self, name: str) -> tuple[str, Weight, str] | None:
+        """Returns a stored tensor's first role, its `Weight`, and "weight" or "bias"."""
+        for role, weight, pattern in self._role_patterns:
+            if (match := pattern.fullmatch(name)) and (role != "score" or self._is_classifier):
+                is_bias = "bias" in (match.groupdict().get("param") or "")
+                return role, weight, "bias" if is_bias else "weight"
+        return None
+
+    @cached_property
+    def _role_patterns(self) -> list[tuple[str, Weight, re.Pattern[str]]]:
+        blocks = [_DECODER_BLOCK, *(() if self._mtp_trails else [self.family.mtp_block])]
+        return [
+            (role, weight, re.compile(self._pattern(template)))
+            for role, preferred in self.family.roles.items()
+            for weight in preferred.alternatives()
+            for template in {weight.name.replace("{block}", block) for block in blocks}
+        ]
+
+    @cached_property
+    def _mtp_layer(self) -> re.Pattern[str]:
+        return re.compile(self._pattern(self.family.mtp_block))
+
     def _pattern(self, template: str) -> str:
+        """Returns a regular expression for all the names that a template can give."""
         return template.replace(".", r"\.").format(
             **{key: re.escape(prefix) for key, prefix in self._prefixes.items()},
             layer=f"(?P<layer>{_NUMBER})",
@@ -258,3 +346,14 @@ class Architecture:
             param="(?P<param>weight|bias)",
             _bias="(?P<param>_bias)?",
         )
+
+
+def architecture_of(catalog: Catalog) -> Architecture | None:
+    """Returns the checkpoint's architecture, or None if it has no config or no known family."""
+    family = registry.find(catalog.config.get("model_type"))
+    return Architecture(family, catalog.config, catalog) if family else None
+
+
+def require_architecture(catalog: Catalog) -> Architecture:
+    """Returns the checkpoint's architecture. Raises if no family is declared for its type."""
+    return Architecture(registry.family(catalog.config.get("model_type")), catalog.config, catalog)

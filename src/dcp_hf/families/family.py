@@ -1,34 +1,104 @@
-"""The vocabulary in which a model family is declared.
+"""The types and functions with which a model family is declared.
 
-A family gives each *role* ("q", "expert_gate", ...) its name on disk and its shape. Layouts are
-written in roles, so a family and a layout meet without knowing of each other.
+A *role* names the job of a tensor, whatever a family calls it on disk. `ROLE_KINDS` lists them.
+Many fields are functions of `s`, the model's `Sizes`, as in `lambda s: (s.vocab, s.hidden)`.
 """
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
-from dcp_hf.families.sizes import LayerTest, always, never
 from dcp_hf.model_config import Size, Sizes
 from dcp_hf.pieces import Expr, Shape
+
+# A function that tells whether something is true of the layer with a given number.
+LayerTest = Callable[[Sizes, int], bool]
+
+# How a role is treated when a save quantizes:
+# - "linear" is a linear layer that `quantize=` quantizes.
+# - "unscaled" is a linear layer that inference engines build without a scale. It is never saved
+#   quantized, even if the model trains it in FP8.
+# - "other" is anything else. `quantize=` leaves it alone, as the models' own releases do.
+RoleKind = Literal["linear", "unscaled", "other"]
+
+QKV = ("q", "k", "v")
+QKVO = (*QKV, "o")
+NORMED_QKVO = (*QKVO, "q_norm", "k_norm")
+MLP = ("gate", "up", "down")
+EXPERT_MLP = ("expert_gate", "expert_up", "expert_down")
+SHARED_MLP = ("shared_gate", "shared_up", "shared_down")
+
+
+def _kind(kind: RoleKind, *roles: str) -> dict[str, RoleKind]:
+    return dict.fromkeys(roles, kind)
+
+
+# Every role that the built-in families and layouts use.
+ROLE_KINDS: Mapping[str, RoleKind] = {
+    # Outside the layers. "score" is a classification head.
+    **_kind("other", "embedding", "final_norm", "head", "score"),
+    # The norms before a layer's attention and its MLP, and in some families after them.
+    **_kind("other", "attention_norm", "mlp_norm", "post_attention_norm", "post_mlp_norm"),
+    # Attention. "q_gate" gates its output, and "sinks" has a learned softmax offset for each head.
+    **_kind("linear", *QKVO, "q_gate"),
+    **_kind("other", "q_norm", "k_norm", "sinks"),
+    # Multi-head latent attention, whose "q_norm" lies between "q_down" and "q_up".
+    **_kind("linear", "q_down", "q_up", "kv_down", "kv_up"),
+    **_kind("other", "kv_norm"),
+    # The indexer of DeepSeek's sparse attention.
+    **_kind("linear", "index_q", "index_k"),
+    **_kind("unscaled", "index_weights"),
+    **_kind("other", "index_norm"),
+    # Gated DeltaNet, a form of linear attention.
+    **_kind("linear", "delta_q", "delta_k", "delta_v", "delta_z", "delta_out"),
+    **_kind("unscaled", "delta_beta", "delta_alpha"),
+    **_kind("other", "conv_q", "conv_k", "conv_v", "delta_decay", "delta_step", "delta_norm"),
+    # The dense MLP, the routed experts and the shared expert, whose gate is "shared_router".
+    **_kind("linear", *MLP, *EXPERT_MLP, *SHARED_MLP),
+    **_kind("unscaled", "router", "shared_router"),
+    **_kind("other", "router_bias"),
+    # What a multi-token prediction (MTP) layer has in addition to a decoder layer's roles.
+    **_kind("unscaled", "mtp_projection"),
+    **_kind("other", "mtp_embedding_norm", "mtp_hidden_norm", "mtp_final_norm"),
+    # A vision tower that layouts can shard, and the merger that follows it.
+    **_kind("other", "tower_patches", "tower_attention_norm", "tower_mlp_norm", "tower_final_norm"),
+    **_kind("other", *(f"tower_{role}" for role in (*QKVO, *MLP)), "merger_in", "merger_out"),
+}
+
+
+def always(sizes: Sizes, layer: int) -> bool:
+    return True
+
+
+def never(sizes: Sizes, layer: int) -> bool:
+    return False
 
 
 @dataclass(frozen=True)
 class Weight:
-    """How one role is stored.
+    """The name, shape and arrangement with which a checkpoint stores one role.
 
         Weight("{block}self_attn.o_proj.{param}", lambda s: (s.hidden, s.heads * s.head_dim))
 
     Args:
-        name: May hold `{base}`, `{top}` and `{towers}` (see `Prefixes`), `{block}` (a layer's
-            prefix), `{layer}`, `{expert}`, and `{param}` ("weight" or "bias") or `{_bias}` (nothing
-            or "_bias").
-        shape: Of the stored weight as [out, in], for one expert. A bias has an element per row.
-        take: Picks the role's rows from a tensor that holds several roles.
-        stacked: Whether the tensor holds all of a layer's experts, along a first dimension.
+        name: The stored tensor's name, with any of these placeholders:
+            `{block}` is a layer's prefix, such as "model.layers.3.".
+            `{base}` is the prefix of the language model's body, such as "model.".
+            `{top}` and `{towers}` are the prefixes of its head and its towers, and often empty.
+            `{layer}` and `{expert}` are the layer's and the expert's number.
+            `{param}` is "weight" or "bias".
+            `{_bias}` is empty for the weight, and "_bias" for the bias.
+        shape: A function from the model's sizes to the stored weight's shape. Give it as
+            [out, in] and for one expert, even if the weight is `transposed` or `stacked`. A bias
+            has one element for each row.
+        take: A function that selects this role's rows, if the tensor holds several roles. It gets
+            the sizes and the tensor as an `Expr`. `fused` writes it for you.
+        stacked: Whether the tensor holds all of a layer's experts along an added first dimension.
         transposed: Whether the weight is stored as [in, out].
-        either: Whether files have both orientations. `transposed` then only applies to new ones.
-        otherwise: Another way, which is used if the checkpoint has that and not this.
+        either: Whether checkpoints exist in both orientations. The stored shapes then decide, and
+            `transposed` applies only to a checkpoint that is saved without a source.
+        otherwise: Another way to store the role. It is used for a checkpoint that has its name and
+            lacks this one's.
     """
 
     name: str
@@ -39,12 +109,13 @@ class Weight:
     either: bool = False
     otherwise: "Weight | None" = None
 
-    def ways(self) -> "list[Weight]":
-        return [self, *(self.otherwise.ways() if self.otherwise else ())]
+    def alternatives(self) -> "list[Weight]":
+        """Returns this way to store the role, followed by the others in order of preference."""
+        return [self, *(self.otherwise.alternatives() if self.otherwise else ())]
 
 
 class Prefixes(NamedTuple):
-    """What stands before the names of the language model's body, of its head, and of the towers."""
+    """The values of `{base}`, `{top}` and `{towers}` in one checkpoint's names."""
 
     base: str
     top: str = ""
@@ -52,80 +123,94 @@ class Prefixes(NamedTuple):
 
 
 class Tower(NamedTuple):
-    """A part beside the language model, whose tensors are taken as they are."""
+    """A part beside the language model, such as a vision encoder. Its tensors need no roles."""
 
-    # How its names start. Of several spellings, the last is for new files.
-    spellings: tuple[str, ...]
-    # The key of `config.json` that, if false, says that the model is without it.
+    # The prefixes with which checkpoints store its tensors. New checkpoints use the last.
+    prefixes: tuple[str, ...]
+    # A key of `config.json` that is false for a model without this tower.
     switch: str | None = None
 
 
 @dataclass(frozen=True)
 class Family:
-    """`name` is the `model_type` of `config.json`, and `stem` starts its transformers classes."""
+    """How the checkpoints of one `model_type` store a model. Make one with `derive`.
+
+    Args:
+        name: The `model_type` in `config.json`.
+        stem: The start of the model's class names in transformers: "Llama" for LlamaForCausalLM.
+        generator: The name of the class that generates text, if it is not `stem + "ForCausalLM"`.
+        sizes: How to compute each of the model's sizes, by the size's name. With
+            `{"heads": setting("n_head")}`, `s.heads` is the config's `n_head`.
+        roles: How each role is stored, by the role's name.
+        defaults: The settings that apply where `config.json` has none, as in the model's config
+            class. For a built-in family they must name each optional setting that the model reads,
+            such as `partial_rotary_factor`, since it is otherwise taken to have no effect.
+        constants: The settings that apply whatever `config.json` says, because the model's code
+            fixes them. An example is `{"scoring_func": "sigmoid"}`.
+        prefixes: The `Prefixes` that checkpoints use, starting with those of the published ones.
+            The default covers a model with a head, and a base model without one.
+        towers: The parts beside the language model, by the name of their module in transformers.
+        tied_by_text: Whether the text config can tie the head to the embedding although the outer
+            config says otherwise.
+        irregular: Whether only transformers can tell which modules it would load quantized, and
+            under which names. That is so if it renames modules or the model has towers.
+        mtp_block: The value of `{block}` for an MTP layer. In it, `{layer}` counts the MTP layers
+            from 0, and `{beyond}` continues the count of the decoder's layers.
+        norms: The roles of the norms that every layer has around its attention and its MLP.
+        attention: A function of the sizes and a layer's number that returns the roles of that
+            layer's attention.
+        beside_experts: A function of the sizes that returns the roles which an MoE layer has in
+            addition to its router and routed experts, such as those of a shared expert.
+        routed: A function of the sizes and a layer's number that tells whether it has experts.
+        windowed: A function like `routed` that tells whether a layer applies `sliding_window`.
+        rotated: A function like `routed` that tells whether a layer applies RoPE.
+        biased: A function of the sizes that returns the roles which have a bias.
+        centred: A function that tells whether the norm with a given role is zero-centered, so that
+            the model computes with `1 + weight`.
+        optional: Globs of the stored tensors that a complete model need not load.
+        fp32: Globs of the stored tensors that stay in fp32 when a save casts the model.
+        kinds: How a quantizing save treats each role: "linear" is quantized, "unscaled" is a linear
+            layer that is never quantized, and "other" is left by `quantize=`. The default covers
+            the built-in roles. A tensor whose role is not listed is judged by its name.
+    """
 
     name: str
     stem: str
-    # The class that generates text, if it is not `stem` + "ForCausalLM".
     generator: str | None = None
     sizes: Mapping[str, Size] = field(default_factory=dict)
     roles: Mapping[str, Weight] = field(default_factory=dict)
-    # The settings that apply where `config.json` is silent, and those that apply whatever it says.
     defaults: Mapping[str, Any] = field(default_factory=dict)
     constants: Mapping[str, Any] = field(default_factory=dict)
-    # Those that checkpoints use, the published ones first. A model without a head has none.
     prefixes: tuple[Prefixes, ...] = (Prefixes("model."), Prefixes(""))
-    # By the name of their module in transformers.
     towers: Mapping[str, Tower] = field(default_factory=dict)
-    # Whether the text config can tie the head against the outer one's word.
     tied_by_text: bool = False
-    # Whether only transformers can say which modules it would load quantized, and by what names.
     irregular: bool = False
-    # `{block}` for MTP layer `{layer}`, which is layer `{beyond}` if counted on from the others.
     mtp_block: str = "{base}layers.{beyond}."
-    # The roles that a layer has, of those declared: its norms, its attention's, and in an MoE layer
-    # those besides the router and the routed experts.
     norms: tuple[str, ...] = ("attention_norm", "mlp_norm")
-    attention: Callable[[Sizes, int], tuple[str, ...]] = lambda sizes, layer: ("q", "k", "v", "o")
+    attention: Callable[[Sizes, int], tuple[str, ...]] = lambda sizes, layer: QKVO
     beside_experts: Callable[[Sizes], tuple[str, ...]] = lambda sizes: ()
-    # Whether a layer is an MoE layer, keeps to `sliding_window`, and applies RoPE.
     routed: LayerTest = never
     windowed: LayerTest = never
     rotated: LayerTest = always
-    # The roles that have a bias.
     biased: Callable[[Sizes], tuple[str, ...]] = lambda sizes: ()
-    # Whether a norm's role is stored less one, for a layer that computes with `1 + weight`.
     centred: Callable[[str], bool] = lambda role: False
-    # Globs over tensors that a model need not load.
     optional: tuple[str, ...] = ()
-    # Globs over tensors that a cast of the model leaves as they are.
     fp32: tuple[str, ...] = ()
+    kinds: Mapping[str, RoleKind] = field(default_factory=lambda: dict(ROLE_KINDS))
 
     def derive(self, name: str, stem: str, **changes: Any) -> "Family":
-        """Adds to `sizes`, `roles`, `defaults` and `constants`, and replaces any other field.
+        """Returns a new family that is like this one, except for `changes`.
 
-        family("llama").derive("mine", "Mine", biased=lambda sizes: ("q", "k", "v"))
+            family("llama").derive("mine", "Mine", biased=lambda s: ("q", "k", "v"))
+
+        Entries of `sizes`, `roles`, `defaults`, `constants` and `kinds` are added to this family's,
+        and replace those with the same key. Any other field is replaced whole. `generator` is not
+        inherited.
         """
-        for added in changes.keys() & {"sizes", "roles", "defaults", "constants"}:
-            changes[added] = {**getattr(self, added), **changes[added]}
+        for merged in changes.keys() & {"sizes", "roles", "defaults", "constants", "kinds"}:
+            changes[merged] = {**getattr(self, merged), **changes[merged]}
         changes.setdefault("generator", None)
         return replace(self, name=name, stem=stem, **changes)
-
-
-def _share(
-    part: int, widths: Callable[[Sizes], Shape], groups: Size
-) -> Callable[[Sizes, Expr], Expr]:
-    """A `take` for rows that come in `groups`, each with one run of every width in turn."""
-
-    def take(sizes: Sizes, stored: Expr) -> Expr:
-        count = groups(sizes)
-        runs = [width // count for width in widths(sizes)]
-        if count == 1:
-            return stored.narrow(0, sum(runs[:part]), runs[part])
-        grouped = stored.unflatten(0, (count, -1))
-        return grouped.narrow(1, sum(runs[:part]), runs[part]).flatten(0, 1)
-
-    return take
 
 
 def fused(
@@ -137,10 +222,55 @@ def fused(
     columns: Callable[[Sizes], Shape] = lambda s: (s.hidden,),
     **options: Any,
 ) -> dict[str, Weight]:
-    """Roles that share one stored tensor, in which they have `widths` rows."""
-    return {
-        role: Weight(
-            name, lambda s: (sum(widths(s)), *columns(s)), _share(part, widths, groups), **options
-        )
-        for part, role in enumerate(roles)
-    }
+    """Returns the `Weight` of each of several roles that share one stored tensor.
+
+        roles=fused("{block}mlp.gate_up_proj.{param}", ("gate", "up"), lambda s: (s.ffn, s.ffn))
+
+    Args:
+        name: The stored tensor's name, as for `Weight`.
+        roles: The roles, in the order of their rows.
+        widths: A function that returns the total number of rows of each role.
+        groups: A function that returns the number of equal groups in which the rows are
+            interleaved. Each group has its share of every role in turn.
+        columns: A function that returns the tensor's other dimensions.
+        options: Further arguments of `Weight`.
+    """
+
+    def shape(sizes: Sizes) -> Shape:
+        return (sum(widths(sizes)), *columns(sizes))
+
+    def rows_of(index: int) -> Callable[[Sizes, Expr], Expr]:
+        def take(sizes: Sizes, stored: Expr) -> Expr:
+            count = groups(sizes)
+            runs = [width // count for width in widths(sizes)]
+            if count == 1:
+                return stored.narrow(0, sum(runs[:index]), runs[index])
+            grouped = stored.unflatten(0, (count, -1))
+            return grouped.narrow(1, sum(runs[:index]), runs[index]).flatten(0, 1)
+
+        return take
+
+    return {role: Weight(name, shape, rows_of(i), **options) for i, role in enumerate(roles)}
+
+
+def roles_if(**roles: tuple[str, ...]) -> Callable[[Sizes], tuple[str, ...]]:
+    """Declares roles that depend on switches in the config: `roles_if(attention_bias=QKVO)`."""
+    return lambda s: tuple(role for key in roles if s.config.get(key) for role in roles[key])
+
+
+def by_layer(key: str, value: object, otherwise: LayerTest) -> LayerTest:
+    """Returns a test of whether the config's list `key` has `value` for a layer.
+
+    Older configs lack such lists and give a pattern, which `otherwise` evaluates.
+    """
+
+    def test(sizes: Sizes, layer: int) -> bool:
+        listed = sizes.listed(key) or ()
+        return listed[layer] == value if layer < len(listed) else otherwise(sizes, layer)
+
+    return test
+
+
+def sliding(otherwise: LayerTest) -> LayerTest:
+    """Returns a test of whether `layer_types` gives a layer sliding-window attention."""
+    return by_layer("layer_types", "sliding_attention", otherwise)

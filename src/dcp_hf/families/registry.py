@@ -1,83 +1,71 @@
-"""The families that are known: ours, those registered by a call, and those of entry points."""
+"""Finds a family by its `model_type`: a registered one, a built-in one, or an entry point's."""
 
+import importlib
+import pkgutil
 from collections import Counter
 from collections.abc import Iterable
 from functools import cache
 from importlib.metadata import entry_points
 
 from dcp_hf.errors import Error
-from dcp_hf.families import (
-    deepseek,
-    dots,
-    ernie,
-    gemma,
-    glm,
-    gpt_oss,
-    llama,
-    llama4,
-    mixtral,
-    qwen,
-    qwen_hybrid,
-    qwen_vl,
-)
+from dcp_hf.families import builtin
 from dcp_hf.families.family import Family
 
-_OURS = (
-    deepseek,
-    dots,
-    ernie,
-    gemma,
-    glm,
-    gpt_oss,
-    llama,
-    llama4,
-    mixtral,
-    qwen,
-    qwen_hybrid,
-    qwen_vl,
-)
 
-FAMILIES = {
-    family.name: family
-    for module in _OURS
-    for family in vars(module).values()
-    if isinstance(family, Family)
-}
-_BUILT_IN = dict(FAMILIES)
-# The names of those that a call has registered, each with the number of such calls.
+def _built_in_families() -> dict[str, Family]:
+    """Imports every module in `builtin/`, and returns the families that they declare."""
+    families: dict[str, Family] = {}
+    for file in pkgutil.iter_modules(builtin.__path__):
+        module = importlib.import_module(f"{builtin.__name__}.{file.name}")
+        for variable, value in vars(module).items():
+            is_public_family = isinstance(value, Family) and not variable.startswith("_")
+            # A module also has the families that it imports to derive from.
+            if is_public_family and families.setdefault(value.name, value) is not value:
+                raise Error(f"Two built-in families are named {value.name!r}: rename one.")
+    return families
+
+
+_BUILT_IN = _built_in_families()
+FAMILIES = dict(_BUILT_IN)
+# How often `register` has been called for each name. Cached plans depend on it.
 CALLED: Counter[str] = Counter()
 
 
 def register(family: Family) -> None:
-    """Makes a family known in this process, in place of any other of its name."""
+    """Makes a family known in this process, in place of any other with its name."""
     if not isinstance(family, Family):
         raise Error(f"Expected a Family, as derive() gives, but got {type(family).__name__}.")
     FAMILIES[family.name] = family
     CALLED[family.name] += 1
 
 
-def is_built_in(family: Family) -> bool:
-    """A built-in family's `defaults` name every optional setting that its classes read."""
-    return _BUILT_IN.get(family.name) is family
-
-
 def check_called(names: Iterable[str]) -> None:
-    """In the process of an async save, where a built-in family must not stand in for another."""
-    if lacking := sorted(set(names) - CALLED.keys()):
+    """Raises unless this process has registered the families that the caller's process has.
+
+    An async save may run in another process, where a built-in family would otherwise be used in
+    place of the one that replaced it.
+    """
+    if missing := sorted(set(names) - CALLED.keys()):
         raise Error(
-            f"The family {lacking[0]!r} is not registered in the process that saves: call "
+            f"The family {missing[0]!r} is not registered in the process that saves: call "
             "register_family at the top level of the main module, or save in a thread."
         )
 
 
+def is_built_in(family: Family) -> bool:
+    """Tells whether the family is built in, so that it declares every setting that it reads."""
+    return _BUILT_IN.get(family.name) is family
+
+
 def find(model_type: object) -> Family | None:
+    """Returns the family of a `model_type`, or None if there is none."""
     if not isinstance(model_type, str):
         return None
-    return FAMILIES.get(model_type) or _installed(model_type)
+    return FAMILIES.get(model_type) or _from_entry_point(model_type)
 
 
 def family(model_type: object) -> Family:
-    """The family of a `model_type`, to derive another from."""
+    """Returns the family of a `model_type`, such as "llama". Raises `Error` if there is none."""
     if found := find(model_type):
         return found
     raise Error(
@@ -88,9 +76,9 @@ def family(model_type: object) -> Family:
 
 
 @cache
-def _installed(model_type: str) -> Family | None:
+def _from_entry_point(model_type: str) -> Family | None:
     for entry in entry_points(group="dcp_hf.families", name=model_type):
-        if not isinstance(found := entry.load(), Family):
+        if not isinstance(loaded := entry.load(), Family):
             raise Error(f"The entry point {entry.value} must be a Family, as derive() gives.")
-        return found
+        return loaded
     return None

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from dcp_hf.errors import Error
 from dcp_hf.families import Architecture, registry
-from dcp_hf.families.sizes import LayerTest
+from dcp_hf.families.family import LayerTest
 
 # Settings that only some families' classes read. In another family's file they have no effect.
 _OPTIONAL = (

@@ -1,20 +1,19 @@
-"""gpt-oss: attention sinks, biases throughout, and experts whose gate and up rows alternate."""
+"""Declares gpt-oss, which has attention sinks, biases, and alternating gate and up rows."""
 
-from dcp_hf.families import moe
-from dcp_hf.families.family import Weight
-from dcp_hf.families.llama import ATTENTION, LLAMA, QKVO
-from dcp_hf.families.sizes import always, sliding, switched
+from dcp_hf.families.building_blocks import ATTENTION, PLAIN_EXPERT_SIZES, router, stacked_experts
+from dcp_hf.families.builtin.llama import LLAMA
+from dcp_hf.families.family import EXPERT_MLP, QKVO, Weight, always, roles_if, sliding
 
-_attention_biases = switched(attention_bias=QKVO)
+_attention_biases = roles_if(attention_bias=QKVO)
 
 GPT_OSS = LLAMA.derive(
     "gpt_oss",
     "GptOss",
-    sizes=moe.PLAIN_EXPERT_SIZES,
+    sizes=PLAIN_EXPERT_SIZES,
     roles={
         "sinks": Weight(ATTENTION + "sinks", lambda s: (s.heads,)),
-        **moe.router("{block}mlp.router"),
-        **moe.stacks(gate_up_groups=lambda s: s.expert_ffn, transposed=True),
+        **router("{block}mlp.router"),
+        **stacked_experts(gate_up_groups=lambda s: s.expert_ffn, transposed=True),
     },
     defaults={
         "head_dim": 64,
@@ -36,5 +35,5 @@ GPT_OSS = LLAMA.derive(
     attention=lambda s, layer: (*QKVO, "sinks"),
     routed=always,
     windowed=sliding(lambda s, layer: layer % 2 == 0),
-    biased=lambda s: (*_attention_biases(s), "router", "expert_gate", "expert_up", "expert_down"),
+    biased=lambda s: (*_attention_biases(s), "router", *EXPERT_MLP),
 )

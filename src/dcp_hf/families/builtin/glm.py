@@ -1,18 +1,14 @@
-"""GLM-4, its MoE successors, and GLM-4.5V."""
+"""Declares GLM-4, its successors with experts, and GLM-4.5V."""
 
-from dcp_hf.families.deepseek import DEEPSEEK_V3, DEEPSEEK_V32, experts, latent
-from dcp_hf.families.llama import (
-    FOUR_NORMS,
-    FUSED_GATE_UP,
-    HEAD_NORMS,
-    LLAMA,
-    NORMED_QKVO,
-    QKV,
-    QKVO,
-    norm,
+from dcp_hf.families.building_blocks import FOUR_NORMS, FUSED_GATE_UP, HEAD_NORMS, multimodal, norm
+from dcp_hf.families.builtin.deepseek import (
+    DEEPSEEK_V3,
+    DEEPSEEK_V32,
+    latent_attention,
+    with_deepseek_experts,
 )
-from dcp_hf.families.multimodal import seeing
-from dcp_hf.families.sizes import by_layer, switched
+from dcp_hf.families.builtin.llama import LLAMA
+from dcp_hf.families.family import NORMED_QKVO, QKV, QKVO, by_layer, roles_if
 from dcp_hf.model_config import Sizes, setting
 
 _MOE = {"rms_norm_eps": 1e-5, "n_group": 1, "topk_group": 1}
@@ -28,19 +24,19 @@ GLM4 = LLAMA.derive(
     },
     defaults={"rms_norm_eps": 1.5625e-7, "partial_rotary_factor": 0.5, "attention_bias": True},
     norms=FOUR_NORMS,
-    biased=switched(attention_bias=QKV),
+    biased=roles_if(attention_bias=QKV),
 )
 
-GLM4_MOE = LLAMA.derive("glm4_moe", "Glm4Moe", **experts(dense_layers=1)).derive(
+GLM4_MOE = with_deepseek_experts(LLAMA, dense_layers=1).derive(
     "glm4_moe",
     "Glm4Moe",
     roles=HEAD_NORMS,
     defaults=_MOE | {"partial_rotary_factor": 0.5},
     attention=lambda s, layer: NORMED_QKVO if s.config.get("use_qk_norm") else QKVO,
-    biased=switched(attention_bias=QKV),
+    biased=roles_if(attention_bias=QKV),
 )
 
-GLM4V_MOE = seeing(
+GLM4V_MOE = multimodal(
     GLM4_MOE,
     "glm4v_moe",
     "Glm4vMoe",
@@ -57,8 +53,8 @@ GLM4_MOE_LITE = DEEPSEEK_V3.derive(
 )
 
 
-def _by_pattern(sizes: Sizes, layer: int) -> bool:
-    """A layer without an indexer reuses the choice of the last one that has one."""
+def _has_indexer(sizes: Sizes, layer: int) -> bool:
+    """Tells whether a layer has an indexer. One without reuses the previous indexer's choice."""
     pattern = sizes.config.get("index_topk_pattern")
     if isinstance(pattern, str | list) and layer < len(pattern):
         return pattern[layer] in ("F", "full")
@@ -74,5 +70,5 @@ GLM_MOE_DSA = DEEPSEEK_V32.derive(
         "index_offset": setting("index_skip_topk_offset", default=2, least=0),
     },
     defaults=_MOE,
-    attention=latent(by_layer("indexer_types", "full", _by_pattern)),
+    attention=latent_attention(by_layer("indexer_types", "full", _has_indexer)),
 )

@@ -1,9 +1,15 @@
-"""Gemma 2 and 3: four zero-centred norms to a layer, and a tied head."""
+"""Declares Gemma 2 and 3, which have four zero-centered norms in each layer and a tied head."""
 
-from dcp_hf.families.family import Tower
-from dcp_hf.families.llama import FOUR_NORMS, HEAD_NORMS, LLAMA, NORMED_QKVO, QKVO, norm
-from dcp_hf.families.multimodal import SIDE_BY_SIDE, seeing, towers
-from dcp_hf.families.sizes import sliding, switched
+from dcp_hf.families.building_blocks import (
+    FOUR_NORMS,
+    HEAD_NORMS,
+    SIDE_BY_SIDE,
+    multimodal,
+    norm,
+    towers,
+)
+from dcp_hf.families.builtin.llama import LLAMA
+from dcp_hf.families.family import NORMED_QKVO, QKVO, Tower, roles_if, sliding
 from dcp_hf.model_config import setting
 
 GEMMA2 = LLAMA.derive(
@@ -26,7 +32,7 @@ GEMMA2 = LLAMA.derive(
     constants={"scale_embedding": True},
     norms=FOUR_NORMS,
     windowed=sliding(lambda s, layer: layer % 2 == 0),
-    biased=switched(attention_bias=QKVO),
+    biased=roles_if(attention_bias=QKVO),
     centred=lambda role: True,
 )
 
@@ -54,7 +60,7 @@ GEMMA3_TEXT = GEMMA2.derive(
     windowed=sliding(lambda s, layer: (layer + 1) % s.full_step > 0),
 )
 
-GEMMA3 = seeing(
+GEMMA3 = multimodal(
     GEMMA3_TEXT,
     "gemma3",
     "Gemma3",

@@ -1,15 +1,24 @@
-"""Llama 4: transposed stacks of experts, of which each token takes one, and layers without RoPE."""
+"""Declares Llama 4, which has transposed stacks of experts, and layers without RoPE."""
 
-from dcp_hf.families import moe
-from dcp_hf.families.llama import LLAMA, QKVO, gated_mlp
-from dcp_hf.families.multimodal import SIDE_BY_SIDE, seeing
-from dcp_hf.families.sizes import by_layer, switched
+from dcp_hf.families.building_blocks import (
+    PLAIN_EXPERT_SIZES,
+    SIDE_BY_SIDE,
+    gated_mlp,
+    multimodal,
+    one_of,
+    router,
+    separate_experts,
+    shared_expert,
+    stacked_experts,
+)
+from dcp_hf.families.builtin.llama import LLAMA
+from dcp_hf.families.family import QKVO, SHARED_MLP, by_layer, roles_if
 from dcp_hf.model_config import Sizes, setting
 
 _MLP = "{block}feed_forward."
 
 
-def _routed(sizes: Sizes, layer: int) -> bool:
+def _has_experts(sizes: Sizes, layer: int) -> bool:
     listed = sizes.listed("moe_layers")
     return (layer + 1) % sizes.sparse_step == 0 if listed is None else layer in listed
 
@@ -19,7 +28,7 @@ LLAMA4_TEXT = LLAMA.derive(
     "Llama4Text",
     generator="Llama4ForCausalLM",
     sizes={
-        **moe.PLAIN_EXPERT_SIZES,
+        **PLAIN_EXPERT_SIZES,
         "ffn": setting("intermediate_size_mlp"),
         "shared_ffn": lambda s: s.expert_ffn,
         "sparse_step": setting("interleave_moe_layer_step", default=1),
@@ -28,10 +37,10 @@ LLAMA4_TEXT = LLAMA.derive(
     },
     roles={
         **gated_mlp("", _MLP, lambda s: s.ffn),
-        **moe.router(_MLP + "router"),
+        **router(_MLP + "router"),
         # Its FP8 releases have a tensor per expert.
-        **moe.one_of(moe.stacks(_MLP, transposed=True), moe.singles(_MLP)),
-        **moe.shared(_MLP + "shared_expert"),
+        **one_of(stacked_experts(_MLP, transposed=True), separate_experts(_MLP)),
+        **shared_expert(_MLP + "shared_expert"),
     },
     defaults={
         "head_dim": 128,
@@ -44,14 +53,14 @@ LLAMA4_TEXT = LLAMA.derive(
         "floor_scale": 8192,
     },
     constants={"scoring_func": "sigmoid", "norm_topk_prob": False, "weigh_expert_inputs": True},
-    beside_experts=lambda s: moe.SHARED,
+    beside_experts=lambda s: SHARED_MLP,
     irregular=True,
-    routed=_routed,
+    routed=_has_experts,
     # Despite its name, the list has 1 for a layer with RoPE.
     rotated=by_layer("no_rope_layers", 1, lambda s, layer: (layer + 1) % s.full_step > 0),
-    biased=switched(attention_bias=QKVO),
+    biased=roles_if(attention_bias=QKVO),
 )
 
-LLAMA4 = seeing(
+LLAMA4 = multimodal(
     LLAMA4_TEXT, "llama4", "Llama4", "vision_model", "multi_modal_projector", prefixes=SIDE_BY_SIDE
 )

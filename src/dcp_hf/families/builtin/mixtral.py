@@ -1,11 +1,21 @@
-"""Mixtral, and MiniMax-M2 and OLMoE, in which likewise every layer is an MoE layer."""
+"""Declares Mixtral, MiniMax-M2 and OLMoE, in which every layer has experts."""
 
-from dcp_hf.families import moe
-from dcp_hf.families.llama import ATTENTION, LLAMA, NORMED_QKVO, QKVO, norm
-from dcp_hf.families.sizes import always, never, switched
+from dcp_hf.families.building_blocks import (
+    ATTENTION,
+    PLAIN_EXPERT_SIZES,
+    ROUTED_EXPERTS,
+    norm,
+    one_of,
+    router,
+    router_bias,
+    separate_experts,
+    stacked_experts,
+)
+from dcp_hf.families.builtin.llama import LLAMA
+from dcp_hf.families.family import NORMED_QKVO, QKVO, always, never, roles_if
 
 _SPARSE = "{block}block_sparse_moe"
-# One norm over all heads, where other families have one for each.
+# These norms span all heads, whereas other families normalize each head by itself.
 _WIDE_NORMS = {
     "q_norm": norm(ATTENTION + "q_norm", lambda s: s.heads * s.head_dim),
     "k_norm": norm(ATTENTION + "k_norm", lambda s: s.kv_heads * s.head_dim),
@@ -14,10 +24,10 @@ _WIDE_NORMS = {
 MIXTRAL = LLAMA.derive(
     "mixtral",
     "Mixtral",
-    sizes=moe.PLAIN_EXPERT_SIZES,
-    roles=moe.one_of(
-        moe.router(_SPARSE + ".gate") | moe.singles(_SPARSE + ".", names=("w1", "w3", "w2")),
-        moe.router() | moe.stacks(),
+    sizes=PLAIN_EXPERT_SIZES,
+    roles=one_of(
+        router(_SPARSE + ".gate") | separate_experts(_SPARSE + ".", names=("w1", "w3", "w2")),
+        router() | stacked_experts(),
     ),
     defaults={"rms_norm_eps": 1e-5, "rope_theta": 1e6},
     constants={"norm_topk_prob": True},
@@ -30,7 +40,7 @@ MIXTRAL = LLAMA.derive(
 MINIMAX_M2 = MIXTRAL.derive(
     "minimax_m2",
     "MiniMaxM2",
-    roles=_WIDE_NORMS | moe.one_of(moe.router_bias(_SPARSE), moe.router_bias("{block}mlp")),
+    roles=_WIDE_NORMS | one_of(router_bias(_SPARSE), router_bias("{block}mlp")),
     defaults={
         "head_dim": 128,
         "rms_norm_eps": 1e-6,
@@ -47,10 +57,10 @@ MINIMAX_M2 = MIXTRAL.derive(
 OLMOE = LLAMA.derive(
     "olmoe",
     "Olmoe",
-    sizes=moe.PLAIN_EXPERT_SIZES,
-    roles=moe.ROUTED_EXPERTS | _WIDE_NORMS,
+    sizes=PLAIN_EXPERT_SIZES,
+    roles=ROUTED_EXPERTS | _WIDE_NORMS,
     defaults={"rms_norm_eps": 1e-5, "norm_topk_prob": False},
     attention=lambda s, layer: NORMED_QKVO,
     routed=always,
-    biased=switched(attention_bias=QKVO),
+    biased=roles_if(attention_bias=QKVO),
 )

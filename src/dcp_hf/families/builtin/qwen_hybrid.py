@@ -1,17 +1,24 @@
-"""Qwen3-Next and Qwen3.5: Gated DeltaNet layers among layers of gated attention."""
+"""Declares Qwen3-Next and Qwen3.5, which mix Gated DeltaNet layers with gated attention."""
 
-from dcp_hf.families import moe, mtp
-from dcp_hf.families.family import Prefixes, Weight, fused
-from dcp_hf.families.llama import ATTENTION, NORMED_QKVO, norm
-from dcp_hf.families.multimodal import NESTED, seeing
-from dcp_hf.families.qwen import (
+from dcp_hf.families.building_blocks import (
+    ATTENTION,
+    NESTED,
+    ROUTED_EXPERTS,
+    mtp_roles,
+    multimodal,
+    norm,
+    one_of,
+    separate_experts,
+    stacked_experts,
+)
+from dcp_hf.families.builtin.qwen import (
     GATED_SHARED,
     GATED_SHARED_ROLES,
     GATED_SHARED_SIZES,
     QWEN3,
-    sparse,
+    is_sparse_layer,
 )
-from dcp_hf.families.sizes import always, by_layer, never
+from dcp_hf.families.family import NORMED_QKVO, Prefixes, Weight, always, by_layer, fused, never
 from dcp_hf.model_config import Sizes, setting
 from dcp_hf.pieces import Shape
 
@@ -22,7 +29,7 @@ _DELTA_ROLES = (
     *(*_QKV, "delta_z", "delta_beta", "delta_alpha", *_CONVOLUTIONS),
     *("delta_decay", "delta_step", "delta_norm", "delta_out"),
 )
-_linear = by_layer(
+_is_delta_layer = by_layer(
     "layer_types", "linear_attention", lambda s, layer: (layer + 1) % s.full_step > 0
 )
 
@@ -70,15 +77,17 @@ QWEN3_NEXT = QWEN3.derive(
         "delta_step": Weight(_DELTA + "dt_bias", lambda s: (s.value_heads,)),
         "delta_norm": norm(_DELTA + "norm", lambda s: s.value_dim),
         "delta_out": Weight(_DELTA + "out_proj.{param}", lambda s: (s.hidden, s.delta_values)),
-        **moe.ROUTED_EXPERTS,
+        **ROUTED_EXPERTS,
         **GATED_SHARED_ROLES,
-        **mtp.APART_ROLES,
+        **mtp_roles("mtp.pre_fc_norm_embedding", "mtp.pre_fc_norm_hidden", "mtp.fc", "mtp.norm"),
     },
     defaults={"partial_rotary_factor": 0.25, "norm_topk_prob": True},
-    mtp_block=mtp.APART_BLOCK,
-    attention=lambda s, layer: _DELTA_ROLES if _linear(s, layer) else (*NORMED_QKVO, "q_gate"),
+    mtp_block="mtp.layers.{layer}.",
+    attention=lambda s, layer: (
+        _DELTA_ROLES if _is_delta_layer(s, layer) else (*NORMED_QKVO, "q_gate")
+    ),
     beside_experts=lambda s: GATED_SHARED,
-    routed=sparse,
+    routed=is_sparse_layer,
     windowed=never,
     centred=lambda role: role != "delta_norm",
 )
@@ -101,11 +110,13 @@ QWEN3_5_MOE_TEXT = QWEN3_5_TEXT.derive(
     "qwen3_5_moe_text",
     "Qwen3_5MoeText",
     generator="Qwen3_5MoeForCausalLM",
-    roles=moe.one_of(moe.stacks(), moe.singles()),
+    roles=one_of(stacked_experts(), separate_experts()),
     constants={"norm_topk_prob": True},
     routed=always,
 )
 
 _POSITIONS = {"mrope_section": [11, 11, 10], "mrope_interleaved": True}
-QWEN3_5 = seeing(QWEN3_5_TEXT, "qwen3_5", "Qwen3_5", "visual", defaults=_POSITIONS)
-QWEN3_5_MOE = seeing(QWEN3_5_MOE_TEXT, "qwen3_5_moe", "Qwen3_5Moe", "visual", defaults=_POSITIONS)
+QWEN3_5 = multimodal(QWEN3_5_TEXT, "qwen3_5", "Qwen3_5", "visual", defaults=_POSITIONS)
+QWEN3_5_MOE = multimodal(
+    QWEN3_5_MOE_TEXT, "qwen3_5_moe", "Qwen3_5Moe", "visual", defaults=_POSITIONS
+)

@@ -1,47 +1,16 @@
-"""Llama, the parent of every other family, and the pieces that several of its children add."""
+"""Declares Llama, from which every other family derives, and Mistral and Phi-3."""
 
-from dcp_hf.families import mtp
-from dcp_hf.families.family import Family, Weight, fused
-from dcp_hf.families.sizes import always, sliding, switched
-from dcp_hf.model_config import MTP_COUNT_KEYS, Size, Sizes, setting
-
-ATTENTION = "{block}self_attn."
-QKV = ("q", "k", "v")
-QKVO = (*QKV, "o")
-NORMED_QKVO = (*QKVO, "q_norm", "k_norm")
-
-
-def norm(module: str, width: Size = lambda s: s.hidden) -> Weight:
-    return Weight(module + ".{param}", lambda s: (width(s),))
-
-
-def gated_mlp(
-    role: str,
-    module: str,
-    width: Size,
-    names: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj"),
-    hidden: Size = lambda s: s.hidden,
-) -> dict[str, Weight]:
-    gate, up, down = (module + name + ".{param}" for name in names)
-    return {
-        f"{role}gate": Weight(gate, lambda s: (width(s), hidden(s))),
-        f"{role}up": Weight(up, lambda s: (width(s), hidden(s))),
-        f"{role}down": Weight(down, lambda s: (hidden(s), width(s))),
-    }
+from dcp_hf.families.building_blocks import ATTENTION, FUSED_GATE_UP, gated_mlp, mtp_roles, norm
+from dcp_hf.families.family import MLP, QKV, QKVO, Family, Weight, always, fused, roles_if, sliding
+from dcp_hf.model_config import MTP_COUNT_KEYS, Sizes, setting
 
 
 def _labels(sizes: Sizes) -> int:
+    """Returns the number of rows of a classification head."""
     names = sizes.whole.get("id2label")
     counted = setting("num_labels", default=2)
     return len(names) if isinstance(names, dict) else counted(Sizes({}, sizes.whole, {}))
 
-
-HEAD_NORMS = {
-    "q_norm": norm(ATTENTION + "q_norm", lambda s: s.head_dim),
-    "k_norm": norm(ATTENTION + "k_norm", lambda s: s.head_dim),
-}
-FUSED_GATE_UP = fused("{block}mlp.gate_up_proj.{param}", ("gate", "up"), lambda s: (s.ffn, s.ffn))
-FOUR_NORMS = ("attention_norm", "post_attention_norm", "mlp_norm", "post_mlp_norm")
 
 LLAMA = Family(
     "llama",
@@ -56,9 +25,11 @@ LLAMA = Family(
         "heads": setting("num_attention_heads"),
         "kv_heads": setting("num_key_value_heads", default=lambda s: s.heads),
         "head_dim": setting("head_dim", default=lambda s: s.hidden // s.heads),
+        # The size of a value head, which differs from `head_dim` in latent attention.
         "v_dim": lambda s: s.head_dim,
+        # The number of experts that the router chooses for each token.
         "chosen": setting("num_experts_per_tok"),
-        # 1 where the two members of each rotary pair are neighboring rows.
+        # This is 1 if the two members of each rotary pair are neighboring rows.
         "rope_interleaved": lambda s: 0,
     },
     roles={
@@ -73,10 +44,10 @@ LLAMA = Family(
         "v": Weight(ATTENTION + "v_proj.{param}", lambda s: (s.kv_heads * s.v_dim, s.hidden)),
         "o": Weight(ATTENTION + "o_proj.{param}", lambda s: (s.hidden, s.heads * s.v_dim)),
         **gated_mlp("", "{block}mlp.", lambda s: s.ffn),
-        **mtp.TRAILING_ROLES,
+        **mtp_roles("{block}enorm", "{block}hnorm", "{block}eh_proj", "{block}shared_head.norm"),
     },
     defaults={"hidden_act": "silu", "rms_norm_eps": 1e-6, "rope_theta": 1e4},
-    biased=switched(attention_bias=QKVO, mlp_bias=("gate", "up", "down")),
+    biased=roles_if(attention_bias=QKVO, mlp_bias=MLP),
     optional=("*.rotary_emb.inv_freq",),
     fp32=("*.e_score_correction_bias",),
 )

@@ -1,9 +1,13 @@
-"""ERNIE 4.5, dense and MoE."""
+"""Declares ERNIE 4.5, both dense and with experts."""
 
-from dcp_hf.families import moe
-from dcp_hf.families.family import Weight
-from dcp_hf.families.llama import LLAMA, QKVO
-from dcp_hf.families.sizes import switched
+from dcp_hf.families.building_blocks import (
+    EXPERT_SIZES,
+    ROUTED_EXPERTS,
+    router_bias_and_shared,
+    shared_expert,
+)
+from dcp_hf.families.builtin.llama import LLAMA
+from dcp_hf.families.family import MLP, QKVO, SHARED_MLP, Weight, roles_if
 from dcp_hf.model_config import setting
 
 _shared_experts = setting("moe_num_shared_experts", default=2, least=0)
@@ -11,6 +15,7 @@ _BIAS = "moe_statics.e_score_correction_bias"
 
 
 def _router_bias(module: str, otherwise: Weight | None = None) -> Weight:
+    """Returns the router's bias, which this family stores as a matrix of one row."""
     return Weight(
         module + _BIAS,
         lambda s: (1, s.experts),
@@ -29,7 +34,7 @@ ERNIE4_5 = LLAMA.derive(
         "rms_norm_eps": 1e-5,
         "rope_theta": 5e5,
     },
-    biased=switched(use_bias=(*QKVO, "gate", "up", "down", *moe.SHARED)),
+    biased=roles_if(use_bias=(*QKVO, *MLP, *SHARED_MLP)),
 )
 
 ERNIE4_5_MOE = ERNIE4_5.derive(
@@ -37,7 +42,7 @@ ERNIE4_5_MOE = ERNIE4_5.derive(
     "Ernie4_5_Moe",
     sizes={
         "experts": setting("moe_num_experts", "num_experts"),
-        "expert_ffn": moe.EXPERT_SIZES["expert_ffn"],
+        "expert_ffn": EXPERT_SIZES["expert_ffn"],
         "shared_ffn": lambda s: _shared_experts(s) * s.expert_ffn,
         "chosen": setting("moe_k", "num_experts_per_tok"),
         "first_sparse": setting("moe_layer_start_index", default=1, least=0),
@@ -45,18 +50,18 @@ ERNIE4_5_MOE = ERNIE4_5.derive(
         "sparse_step": setting("moe_layer_interval", default=1),
     },
     roles={
-        **moe.ROUTED_EXPERTS,
-        **moe.shared("{block}mlp.shared_experts"),
+        **ROUTED_EXPERTS,
+        **shared_expert("{block}mlp.shared_experts"),
         "router_bias": _router_bias("{block}mlp.", _router_bias("{block}mlp.gate.")),
     },
     defaults={"head_dim": None},
     constants={"norm_topk_prob": True},
-    beside_experts=moe.bias_and_shared,
+    beside_experts=router_bias_and_shared,
     routed=lambda s, layer: (
         (layer + 1) % s.sparse_step == 0
         and s.first_sparse <= layer <= (s.layers if s.last_sparse == -1 else s.last_sparse)
     ),
     fp32=(*LLAMA.fp32, "*.mlp.gate.weight"),
-    # Its MTP layers follow neither convention, and are only carried over.
+    # Its MTP layers are stored in a way of their own, so a save only copies them.
     optional=(*LLAMA.optional, "model.mtp_*"),
 )

@@ -1,44 +1,66 @@
-"""DeepSeek's latent attention, experts and indexer, and the families that took them over whole."""
+"""Declares DeepSeek-V2, V3 and V3.2, and the Kimi models that have the same layers."""
 
 from collections.abc import Callable
-from typing import Any
 
-from dcp_hf.families import moe
-from dcp_hf.families.family import Weight
-from dcp_hf.families.llama import ATTENTION, LLAMA, norm
-from dcp_hf.families.multimodal import SIDE_BY_SIDE, seeing
-from dcp_hf.families.sizes import LayerTest, always, by_layer, switched
+from dcp_hf.families.building_blocks import (
+    ATTENTION,
+    EXPERT_SIZES,
+    ROUTED_EXPERTS,
+    SIDE_BY_SIDE,
+    multimodal,
+    norm,
+    router_bias,
+    router_bias_and_shared,
+    shared_expert,
+)
+from dcp_hf.families.builtin.llama import LLAMA
+from dcp_hf.families.family import (
+    MLP,
+    SHARED_MLP,
+    Family,
+    LayerTest,
+    Weight,
+    always,
+    by_layer,
+    roles_if,
+)
 from dcp_hf.model_config import Sizes, setting
 
 _INDEXER = ATTENTION + "indexer."
 _shared_experts = setting("n_shared_experts", default=0, least=0)
 
 
-def experts(dense_layers: int) -> dict[str, Any]:
-    """`derive`'s arguments for DeepSeek-V3's MoE layers, which follow a few dense ones."""
-    return {
-        "sizes": {
+def with_deepseek_experts(parent: Family, *, dense_layers: int) -> Family:
+    """Returns `parent` with DeepSeek-V3's MoE layers, as a base to derive from.
+
+    `dense_layers` is the default number of dense layers that precede them.
+    """
+    return parent.derive(
+        parent.name,
+        parent.stem,
+        sizes={
             "dense_layers": setting("first_k_dense_replace", default=dense_layers, least=0),
             "experts": setting("n_routed_experts", "num_local_experts", "num_experts"),
-            "expert_ffn": moe.EXPERT_SIZES["expert_ffn"],
+            "expert_ffn": EXPERT_SIZES["expert_ffn"],
             "shared_ffn": lambda s: _shared_experts(s) * s.expert_ffn,
         },
-        "roles": moe.ROUTED_EXPERTS | moe.router_bias() | moe.shared("{block}mlp.shared_experts"),
-        "defaults": {
+        roles=ROUTED_EXPERTS | router_bias() | shared_expert("{block}mlp.shared_experts"),
+        defaults={
             "norm_topk_prob": True,
             "n_shared_experts": 1,
             "routed_scaling_factor": 1.0,
             "n_group": 1,
             "topk_group": 1,
         },
-        # A group of experts counts for the sum of its best `group_scores`.
-        "constants": {"scoring_func": "sigmoid", "group_scores": 2},
-        "beside_experts": moe.bias_and_shared,
-        "routed": by_layer("mlp_layer_types", "sparse", lambda s, layer: layer >= s.dense_layers),
-    }
+        # `group_scores` is how many of its best scores are summed to rank a group of experts.
+        constants={"scoring_func": "sigmoid", "group_scores": 2},
+        beside_experts=router_bias_and_shared,
+        routed=by_layer("mlp_layer_types", "sparse", lambda s, layer: layer >= s.dense_layers),
+    )
 
 
-def latent(indexed: LayerTest | None = None) -> Callable[[Sizes, int], tuple[str, ...]]:
+def latent_attention(indexed: LayerTest | None = None) -> Callable[[Sizes, int], tuple[str, ...]]:
+    """Returns a family's `attention`. The layers that pass `indexed` also have an indexer."""
     indexer = ("index_q", "index_k", "index_norm", "index_weights")
     return lambda s, layer: (
         *(("q_down", "q_norm", "q_up") if s.q_rank else ("q",)),
@@ -47,9 +69,9 @@ def latent(indexed: LayerTest | None = None) -> Callable[[Sizes, int], tuple[str
     )
 
 
-_biased = switched(attention_bias=("q_down", "kv_down", "o"))
+_biased = roles_if(attention_bias=("q_down", "kv_down", "o"))
 
-DEEPSEEK_V3 = LLAMA.derive("deepseek_v3", "DeepseekV3", **experts(dense_layers=3)).derive(
+DEEPSEEK_V3 = with_deepseek_experts(LLAMA, dense_layers=3).derive(
     "deepseek_v3",
     "DeepseekV3",
     sizes={
@@ -74,7 +96,7 @@ DEEPSEEK_V3 = LLAMA.derive("deepseek_v3", "DeepseekV3", **experts(dense_layers=3
         ),
     },
     defaults={"routed_scaling_factor": 2.5, "n_group": 8, "topk_group": 4},
-    attention=latent(),
+    attention=latent_attention(),
     biased=_biased,
 )
 
@@ -95,8 +117,8 @@ DEEPSEEK_V2 = DEEPSEEK_V3.derive(
         "group_scores": 1,
         "rope_interleave": True,
     },
-    beside_experts=lambda s: moe.SHARED if s.shared_ffn else (),
-    biased=switched(attention_bias=("q_down", "kv_down", "o"), mlp_bias=("gate", "up", "down")),
+    beside_experts=lambda s: SHARED_MLP if s.shared_ffn else (),
+    biased=roles_if(attention_bias=("q_down", "kv_down", "o"), mlp_bias=MLP),
 )
 
 DEEPSEEK_V32 = DEEPSEEK_V3.derive(
@@ -105,7 +127,7 @@ DEEPSEEK_V32 = DEEPSEEK_V3.derive(
     sizes={
         "index_heads": setting("index_n_heads"),
         "index_dim": setting("index_head_dim"),
-        # As `rope_interleaved`, for the rotary rows with which each of the indexer's heads starts.
+        # This is `rope_interleaved` for the rotary rows at the start of each indexer head.
         "index_interleaved": lambda s: 0,
     },
     roles={
@@ -120,12 +142,12 @@ DEEPSEEK_V32 = DEEPSEEK_V3.derive(
     },
     defaults={"index_topk": 2048},
     constants={"rope_interleave": True},
-    attention=latent(always),
+    attention=latent_attention(always),
     biased=lambda s: (*_biased(s), "index_norm"),
 )
 
 KIMI_K2 = DEEPSEEK_V3.derive("kimi_k2", "DeepseekV3")
 
-KIMI_VL = seeing(
+KIMI_VL = multimodal(
     DEEPSEEK_V3, "kimi_vl", "KimiVL", "vision_tower", "multi_modal_projector", prefixes=SIDE_BY_SIDE
 )

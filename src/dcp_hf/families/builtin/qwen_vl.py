@@ -1,11 +1,17 @@
-"""Qwen's models that see and hear."""
+"""Declares Qwen2.5-VL, Qwen3-VL and Qwen3-Omni."""
 
-from dcp_hf.families import moe
-from dcp_hf.families.family import Prefixes, Tower, Weight, fused
-from dcp_hf.families.llama import gated_mlp, norm
-from dcp_hf.families.multimodal import NESTED, seeing, towers
-from dcp_hf.families.qwen import QWEN2, QWEN3, QWEN3_MOE
-from dcp_hf.families.sizes import never
+from dcp_hf.families.building_blocks import (
+    NESTED,
+    gated_mlp,
+    multimodal,
+    norm,
+    one_of,
+    separate_experts,
+    stacked_experts,
+    towers,
+)
+from dcp_hf.families.builtin.qwen import QWEN2, QWEN3, QWEN3_MOE
+from dcp_hf.families.family import Prefixes, Tower, Weight, fused, never
 from dcp_hf.model_config import Size, setting
 
 _VISUAL = "{towers}visual."
@@ -22,8 +28,8 @@ def _linear(module: str, rows: Size, columns: Size) -> Weight:
 
 _width = _vision("hidden_size", default=3584)
 
-# Its tower has roles, so that a layout can shard it.
-QWEN2_5_VL = seeing(
+# This family's vision tower has roles, so that a layout can shard it.
+QWEN2_5_VL = multimodal(
     QWEN2,
     "qwen2_5_vl",
     "Qwen2_5_VL",
@@ -67,21 +73,21 @@ QWEN2_5_VL = seeing(
 
 _QWEN3_VL = {"rope_theta": 5e5, "mrope_section": [24, 20, 20], "mrope_interleaved": True}
 
-QWEN3_VL = seeing(QWEN3, "qwen3_vl", "Qwen3VL", "visual", defaults=_QWEN3_VL, windowed=never)
+QWEN3_VL = multimodal(QWEN3, "qwen3_vl", "Qwen3VL", "visual", defaults=_QWEN3_VL, windowed=never)
 
-QWEN3_VL_MOE = seeing(
+QWEN3_VL_MOE = multimodal(
     QWEN3_MOE,
     "qwen3_vl_moe",
     "Qwen3VLMoe",
     "visual",
     # Published files have [in, out]; transformers 5 can also save [out, in].
-    roles=moe.one_of(moe.stacks(transposed=True, either=True), moe.singles()),
+    roles=one_of(stacked_experts(transposed=True, either=True), separate_experts()),
     defaults=_QWEN3_VL,
     constants={"norm_topk_prob": True},
     windowed=never,
 )
 
-QWEN3_OMNI_MOE = seeing(
+QWEN3_OMNI_MOE = multimodal(
     QWEN3_MOE,
     "qwen3_omni_moe",
     "Qwen3OmniMoe",

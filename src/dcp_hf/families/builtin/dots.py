@@ -1,0 +1,18 @@
+"""Declares dots.llm1, which has Qwen3's attention with DeepSeek-V3's experts."""
+
+from dcp_hf.families.builtin.deepseek import with_deepseek_experts
+from dcp_hf.families.builtin.llama import LLAMA
+from dcp_hf.families.builtin.qwen import QWEN3
+from dcp_hf.families.family import sliding
+from dcp_hf.model_config import setting
+
+DOTS1 = with_deepseek_experts(QWEN3, dense_layers=0).derive(
+    "dots1",
+    "Dots1",
+    sizes={
+        "head_dim": LLAMA.sizes["head_dim"],
+        "window_edge": setting("max_window_layers", default=62, least=0),
+    },
+    defaults={"norm_topk_prob": False},
+    windowed=sliding(lambda s, layer: layer >= s.window_edge),
+)
