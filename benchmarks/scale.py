@@ -28,7 +28,7 @@ from benchmarks.race import peak_growth
 from dcp_hf.cli.dry_run import DryRun
 from dcp_hf.dcp.reader import source_reader
 from dcp_hf.engine.samples import Samples, keys_of
-from dcp_hf.layouts.megatron.options import Split
+from dcp_hf.layouts.megatron.options import ParallelSizes
 from dcp_hf.planners.save.local_planning import Stocktaker
 from dcp_hf.saving.local import Bid, Bidder
 from dcp_hf.saving.schedule import Destination, Scheduler
@@ -51,7 +51,7 @@ def timed(call):
 
 
 def _split(world):
-    return Split(tp=2, pp=8, ep=min(64, world // 8), etp=1, dp=world // 16)
+    return ParallelSizes(tp=2, pp=8, ep=min(64, world // 8), etp=1, dp=world // 16)
 
 
 def _whole_model(folder):
@@ -156,7 +156,7 @@ def _shards(folder, kind, world):
         return partial(_fsdp_items, _whole_model(folder), world)
     model = DryRun(dcp_hf.HFReader(folder), _split(world), "disk").model
     items = cache(model.items)
-    return lambda rank: items(model.seat(rank))
+    return lambda rank: items(model.coordinates(rank))
 
 
 def bids_of(folder, kind, world):

@@ -308,7 +308,7 @@ def test_latent_attention_keeps_the_original_length_of_its_yarn(saved, tmp_path)
 def config_after(model, source):
     """Returns the config for a family that `--to megatron` does not write, and so has no `Run`."""
     settings = recorded_settings.megatron_settings(
-        recorded_settings.as_arguments(model), halved=False
+        recorded_settings.as_arguments(model), hybrid=False
     )
     return recorded_settings.recorded_config(read_json(source / "config.json"), settings, "run")
 

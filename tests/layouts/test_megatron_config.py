@@ -129,7 +129,7 @@ def test_settings_that_megatron_has_no_field_for_or_that_are_damaged_are_named(s
         "RoPE settings are 'yarn'": llama | {"rope_scaling": "yarn"},
         "'relu2'": llama | {"hidden_act": "relu2"},
         "limit of 2,000": llama | {"num_hidden_layers": 10**12},
-        "docs/extending.md": llama | {"model_type": "novel"},
+        "docs/families.md": llama | {"model_type": "novel"},
         "has a model_type": {},
         "more heads": llama | {"hidden_size": 4, "head_dim": None},
         "partial_rotary_factor": llama | {"partial_rotary_factor": 10**400},

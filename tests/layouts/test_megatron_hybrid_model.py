@@ -6,7 +6,7 @@ import pytest
 
 import dcp_hf
 from dcp_hf import HFLoadPlanner, HFSavePlanner
-from dcp_hf.layouts.megatron.halves import paired
+from dcp_hf.layouts.megatron.hybrid import gpt_model_name
 from harness import worlds
 from tests.support.loading import load, refusal, stored
 from tests.support.models import SETTINGS, TOKENS, VOCAB
@@ -122,4 +122,4 @@ def test_halves_are_never_taken_for_layers(saved):
     ],
 )
 def test_only_the_language_models_layers_are_paired(name, expected):
-    assert paired(name) == (expected or name)
+    assert gpt_model_name(name) == (expected or name)

@@ -118,7 +118,7 @@ def test_a_function_is_asked_again(tmp_path):
 
 
 def test_a_family_or_layout_that_is_registered_anew_is_followed(tmp_path, monkeypatch):
-    for name in ("FAMILIES", "CALLED"):
+    for name in ("FAMILIES", "REGISTRATIONS"):
         monkeypatch.setattr(registry, name, getattr(registry, name).copy())
     monkeypatch.setattr(custom, "_REGISTERED", {})
     (tmp_path / "in").mkdir()

@@ -5,7 +5,7 @@ from dataclasses import Field, fields
 from typing import Any, NoReturn
 
 from dcp_hf import __version__
-from dcp_hf.layouts.megatron.options import Split
+from dcp_hf.layouts.megatron.options import ParallelSizes
 from dcp_hf.layouts.megatron.torch_dist.options import DistOptions
 from dcp_hf.layouts.mindformers.options import MindFormersOptions
 from dcp_hf.layouts.mindspeed.options import MindSpeedOptions
@@ -88,7 +88,7 @@ def layout_options() -> dict[str, tuple[Field[Any], list[str]]]:
 
 
 def _add_plan_arguments(command: Parser) -> None:
-    for field in fields(Split):
+    for field in fields(ParallelSizes):
         _add_option(command, field, field.metadata["help"])
     command.add_argument("--save", action="store_true", help="plan a save too")
     command.add_argument("--store", choices=("disk", "s3"), help="what the job will use (as PATH)")

@@ -9,7 +9,7 @@ from itertools import groupby
 
 from dcp_hf.dcp.reader import HFReader
 from dcp_hf.engine.forecast import Forecast
-from dcp_hf.layouts.megatron.options import Split
+from dcp_hf.layouts.megatron.options import ParallelSizes
 from dcp_hf.planners.gc_pause import gc_paused
 from dcp_hf.planners.load.plan import plan_load
 from dcp_hf.planners.load.rank_plan import LocalLoadPlan
@@ -87,13 +87,13 @@ class Plan:
 class DryRun:
     """Replicas are planned once."""
 
-    def __init__(self, reader: HFReader, split: Split, store: str | None) -> None:
+    def __init__(self, reader: HFReader, split: ParallelSizes, store: str | None) -> None:
         self._reader, self._checkpoint = reader, reader._open()
         self._catalog = catalog = Decoded(self._checkpoint)
         catalog.check_decodable("Plan with a checkpoint in another format.")
         self._checkpoint.expect(self._checkpoint.names)
         self.model = model = SimulatedModel(catalog, split)
-        self._seats = [model.seat(rank) for rank in range(model.world)]
+        self._seats = [model.coordinates(rank) for rank in range(model.world)]
         self._store = store or ("s3" if isinstance(self._checkpoint.folder, RemotePath) else "disk")
         self._sizes = {
             "tp": split.tp,

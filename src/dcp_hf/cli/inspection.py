@@ -75,7 +75,7 @@ def inspect(checkpoint: Checkpoint) -> Inspection:
             listed = {file for files in checkpoint.names.values() for file in files}
             stale = set(children(checkpoint.folder)) - listed
             found.ignored = sorted(f.name for f in stale if f.name.endswith(".safetensors"))
-            if judged and (absent := list(islice(judged.absent(), _MAX_ABSENT))):
+            if judged and (absent := list(islice(judged.missing_names(), _MAX_ABSENT))):
                 raise Error(listing("config.json implies tensors that are not there:", absent))
     found.files = dict(sorted(found.files.items()))
     found.problems = list(problems)

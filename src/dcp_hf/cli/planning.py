@@ -9,7 +9,7 @@ from dcp_hf.cli.dry_run import DryRun, Plan, Rank, Save
 from dcp_hf.cli.findings import facts, section
 from dcp_hf.dcp.reader import HFReader
 from dcp_hf.errors import Error, human_size, printable
-from dcp_hf.layouts.megatron.options import Split
+from dcp_hf.layouts.megatron.options import ParallelSizes
 from dcp_hf.storage.options import parse_size
 
 _WIDTH, _ROWS = 30, 32
@@ -18,7 +18,9 @@ _READS, _WRITES = 5500, 3500
 
 
 def plan(options: argparse.Namespace) -> Plan:
-    split = Split(**{f.name: getattr(options, f.name) for f in fields(Split) if f.name in options})
+    split = ParallelSizes(
+        **{f.name: getattr(options, f.name) for f in fields(ParallelSizes) if f.name in options}
+    )
     if not (limit := parse_size(options.max_shard_size)) or options.ranks_per_host < 1:
         raise Error("--max-shard-size must be a size, such as 5GB, and --ranks-per-host over 0.")
     reader = HFReader(

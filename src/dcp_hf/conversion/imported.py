@@ -17,7 +17,7 @@ from dcp_hf.engine.samples import summarize_rows
 from dcp_hf.engine.ties import check_ties
 from dcp_hf.engine.tiling import read_tiles
 from dcp_hf.errors import Error, listing
-from dcp_hf.families import architecture_of, mtp
+from dcp_hf.families import architecture_of
 from dcp_hf.pieces import Stored, View, Window, meet, tiles
 from dcp_hf.planners.load.rank_plan import Tie
 from dcp_hf.planners.save.vocabulary import rows_in_use, rows_to_keep
@@ -217,10 +217,10 @@ class ImportedCheckpoint(Checkpoint):
             names[name] = ()
         self.names = names
         if not any(map(naming.holds, names)):
-            self.config = mtp.with_count(self.config, 0)
+            self.config = model_config.with_mtp_layers(self.config, 0)
         complete = architecture_of(Decoded(self))
         assert complete is not None
-        if lacking := lacking or list(islice(complete.absent(), 100)):
+        if lacking := lacking or list(islice(complete.missing_names(), 100)):
             heading = (
                 f"The files in {self._files.folder} do not keep these weights. Towers can be taken "
                 "from a source; anything else cannot be converted back:"

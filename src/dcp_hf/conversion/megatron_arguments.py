@@ -14,7 +14,7 @@ from dcp_hf.conversion.run_config import recorded_model
 from dcp_hf.errors import Error
 from dcp_hf.families import Family
 from dcp_hf.layouts.megatron.model import MegatronSettings
-from dcp_hf.layouts.megatron.torch_dist.keys import stock_habits
+from dcp_hf.layouts.megatron.torch_dist.keys import stock_row_order
 from dcp_hf.layouts.megatron.torch_dist.options import (
     CENTRED,
     INDEXER_ORDERS,
@@ -46,7 +46,7 @@ _IN_MEMORY = ("moe_mlp_glu_interleave_size", "moe_shared_expert_glu_interleave_s
 
 
 def traits_of(
-    common: Stretch | None, family: Family, options: DistOptions, where: AnyPath, *, halved: bool
+    common: Stretch | None, family: Family, options: DistOptions, where: AnyPath, *, hybrid: bool
 ) -> MegatronSettings:
     state = _common_state(common, options) if common else {}
     of_run = _arguments(recorded(state.get("args")), recorded_model(where), family)
@@ -74,7 +74,7 @@ def traits_of(
             "does not record it. Load it into its model, and save that with HFWriter."
         )
 
-    arguments["is_hybrid_model"] = halved
+    arguments["is_hybrid_model"] = hybrid
     # Megatron-LM has a default for the groups, which counts only with this switch.
     if arguments.get("group_query_attention") is False:
         arguments["num_query_groups"] = arguments.get("num_attention_heads")
@@ -82,8 +82,8 @@ def traits_of(
     config = SimpleNamespace(**unsaid | arguments | {_CENTRING[0]: options.norms == CENTRED})
     model_settings = replace(
         MegatronSettings.of(config),
-        habits=stock_habits(family, options.indexer_rope),
-        settings=megatron_settings(of_run, halved=halved),
+        row_order=stock_row_order(family, options.indexer_rope),
+        compute=megatron_settings(of_run, hybrid=hybrid),
     )
     return (
         model_settings

@@ -122,7 +122,7 @@ def _stock_name(recorded: Any) -> str:
     return str(target).rpartition(".")[2] if known else ""
 
 
-def megatron_settings(arguments: Arguments, *, halved: bool) -> ComputeSettings:
+def megatron_settings(arguments: Arguments, *, hybrid: bool) -> ComputeSettings:
     """From Megatron-LM's arguments, most of which are named as `TransformerConfig`'s fields."""
     names = [name for part in FIELDS.values() for name in part if name != "activation_func"]
     names += ["qk_l2_norm", "mrope_section", _LOCAL_BASE, SWIFT_BASE]
@@ -144,7 +144,7 @@ def megatron_settings(arguments: Arguments, *, halved: bool) -> ComputeSettings:
             name: value for name, value in values.items() if value not in (None, False, "none")
         }
     parts = ["router", "window", "mlp"] + ["rope"] * (_HF_SCALING not in values)
-    return ComputeSettings.of(values, parts * stock, halved=halved)
+    return ComputeSettings.of(values, parts * stock, hybrid=hybrid)
 
 
 def _positions(arguments: Arguments) -> dict[str, Any]:

@@ -13,7 +13,7 @@ from dcp_hf.conversion.recorded_settings import recorded_config
 from dcp_hf.errors import Error, Problems
 from dcp_hf.families import Architecture, require_architecture
 from dcp_hf.layouts.layout import Binding
-from dcp_hf.layouts.megatron import halves
+from dcp_hf.layouts.megatron.hybrid import HYBRID_FINAL_NORM
 from dcp_hf.layouts.megatron.layout import MegatronLayout
 from dcp_hf.layouts.megatron.model import MegatronSettings
 from dcp_hf.layouts.megatron.rules import HEAD, within_model
@@ -64,8 +64,8 @@ def read_torch_dist(files: Checkpoint, catalog: Catalog, options: DistOptions) -
             "they order their rows. Load it into its model, and save that with HFWriter."
         )
     common = _common(place) or objects.get(_COMMON_STATE)
-    halved = any(halves.FINAL_NORM in box.key for box in boxes)
-    model_settings = traits_of(common, family, options, place, halved=halved)
+    hybrid = any(HYBRID_FINAL_NORM in box.key for box in boxes)
+    model_settings = traits_of(common, family, options, place, hybrid=hybrid)
 
     located = list(zip(boxes, locate(boxes), strict=True))
     shapes: dict[str, Shape] = {}
@@ -76,7 +76,7 @@ def read_torch_dist(files: Checkpoint, catalog: Catalog, options: DistOptions) -
         if shapes.setdefault(str(shard.name), shard.shape) != shard.shape:
             raise Error(f"{place} gives {shard.name} two shapes: save one model, once.")
     try:
-        layout = MegatronLayout(catalog, replace(model_settings, settings=None), shapes)
+        layout = MegatronLayout(catalog, replace(model_settings, compute=None), shapes)
     except Error as error:
         raise Error(f"The arguments in {place} do not fit the source. {error}") from None
     bindings = _bindings(layout, architecture, shapes)
@@ -94,8 +94,8 @@ def read_torch_dist(files: Checkpoint, catalog: Catalog, options: DistOptions) -
         if filled[name] > math.prod(shape):
             problems.add(_TWICE, name)
     problems.raise_any()
-    if model_settings.settings:
-        patchwork.config = recorded_config(catalog.config, model_settings.settings, place)
+    if model_settings.compute:
+        patchwork.config = recorded_config(catalog.config, model_settings.compute, place)
     return patchwork
 
 
@@ -146,7 +146,7 @@ def _common(place: AnyPath) -> Stretch | None:
 
 
 def _shards(box: Box, where: Located, model_settings: MegatronSettings) -> Iterator[Shard]:
-    key = model_settings.spelt(_WRAPPERS.sub("", box.key, count=1))
+    key = model_settings.gpt_name(_WRAPPERS.sub("", box.key, count=1))
     return stored_shards(key, box.whole, box.start, box.shape, where.strides, where.offset)
 
 

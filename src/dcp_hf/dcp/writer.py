@@ -97,7 +97,7 @@ class HFWriter(StorageWriter, AsyncStager):
     def __getstate__(self) -> dict[str, Any]:
         """Without what belongs to one save."""
         public = {name: value for name, value in vars(self).items() if not name.startswith("_")}
-        return public | {"_families": sorted(registry.CALLED)}
+        return public | {"_families": sorted(registry.REGISTRATIONS)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _call=threading.local())
@@ -138,7 +138,7 @@ class HFWriter(StorageWriter, AsyncStager):
 
     def prepare_local_plan(self, plan: SavePlan) -> SavePlan:
         call = self._call
-        registry.check_called(vars(self).get("_families", ()))
+        registry.check_registered(vars(self).get("_families", ()))
         path = vars(call).pop("path", self.path)
         outages.resume_waiting()
         call.store = open_store(path, self.storage_options, self.memory_budget)

@@ -227,9 +227,7 @@ class Architecture:
                 for param in ("weight", "bias") if role in biased else ("weight",):
                     yield from self.tensor(role, Place(param, layer, expert)).sources()
 
-    implied = expected_tensors
-
-    def absent(self) -> Iterator[str]:
+    def missing_names(self) -> Iterator[str]:
         """Yields the names that the config implies and the checkpoint lacks."""
         expected = (stored.name for stored in self.expected_tensors())
         yield from (name for name in expected if name not in self._names)

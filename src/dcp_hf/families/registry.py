@@ -28,7 +28,7 @@ def _built_in_families() -> dict[str, Family]:
 _BUILT_IN = _built_in_families()
 FAMILIES = dict(_BUILT_IN)
 # How often `register` has been called for each name. Cached plans depend on it.
-CALLED: Counter[str] = Counter()
+REGISTRATIONS: Counter[str] = Counter()
 
 
 def register(family: Family) -> None:
@@ -36,16 +36,16 @@ def register(family: Family) -> None:
     if not isinstance(family, Family):
         raise Error(f"Expected a Family, as derive() gives, but got {type(family).__name__}.")
     FAMILIES[family.name] = family
-    CALLED[family.name] += 1
+    REGISTRATIONS[family.name] += 1
 
 
-def check_called(names: Iterable[str]) -> None:
+def check_registered(names: Iterable[str]) -> None:
     """Raises unless this process has registered the families that the caller's process has.
 
     An async save may run in another process, where a built-in family would otherwise be used in
     place of the one that replaced it.
     """
-    if missing := sorted(set(names) - CALLED.keys()):
+    if missing := sorted(set(names) - REGISTRATIONS.keys()):
         raise Error(
             f"The family {missing[0]!r} is not registered in the process that saves: call "
             "register_family at the top level of the main module, or save in a thread."
@@ -70,7 +70,7 @@ def family(model_type: object) -> Family:
         return found
     raise Error(
         f"No family is declared for the model_type {model_type!r}. Declaring one takes a few lines "
-        "of your own code: see docs/extending.md, or help(dcp_hf.extend). These are built in: "
+        "of your own code: see docs/families.md, or help(dcp_hf.extend). These are built in: "
         f"{', '.join(sorted(FAMILIES))}."
     )
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from dcp_hf.catalog import Catalog
 from dcp_hf.errors import Error, listing
-from dcp_hf.families import Architecture, Place, registry
+from dcp_hf.families import Place, require_architecture
 from dcp_hf.layouts.layout import Binding, Layout
 from dcp_hf.layouts.mindspeed.tensors import MindSpeedRank
 from dcp_hf.layouts.options import Options
@@ -45,8 +45,7 @@ class RankLayout:
                 f"The {self.name} layout needs the checkpoint's config.json, with its model_type "
                 "and sizes: put it beside the weights, or give HFWriter a source or a config."
             )
-        family = registry.family(catalog.config["model_type"])
-        architecture = Architecture(family, catalog.config, catalog)
+        architecture = require_architecture(catalog)
         held = {s.name: s.shape for local in local_tensors for s in local.shards if s.name}
         rank = _RANKS[self.name](architecture, self.options, self.position, held)
         self._check(rank.tensors, held)
@@ -172,7 +171,7 @@ class LiveLayout(Layout):
         """No rank has a classification head."""
         architecture = self._architecture
         scores = {architecture.name("score", Place(param)) for param in ("weight", "bias")}
-        return {stored.name for stored in architecture.implied()} - scores
+        return {stored.name for stored in architecture.expected_tensors()} - scores
 
 
 def _distinct(local_tensors: list[LocalTensor]) -> list[LocalTensor]:

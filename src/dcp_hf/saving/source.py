@@ -62,7 +62,7 @@ class SaveSource:
         settings = {
             name: callable(each) or each for name, each in options.items() if name != "lora"
         }
-        own = (self._overrides, self._dtype, self._quantize, sorted(registry.CALLED.items()))
+        own = (self._overrides, self._dtype, self._quantize, sorted(registry.REGISTRATIONS.items()))
         return hashlib.sha256(
             ascii((source and (source.stamp, source.config), own, settings)).encode()
         ).digest()

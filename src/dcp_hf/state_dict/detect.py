@@ -18,9 +18,9 @@ from dcp_hf.errors import Error, listing
 from dcp_hf.layouts import custom
 from dcp_hf.layouts.layout import Layout, PlainLayout
 from dcp_hf.layouts.live import RankLayout
-from dcp_hf.layouts.megatron.halves import look_halved
+from dcp_hf.layouts.megatron.hybrid import looks_hybrid
 from dcp_hf.layouts.megatron.layout import MegatronLayout
-from dcp_hf.layouts.megatron.model import MegatronSettings, check_seen, chunks_of
+from dcp_hf.layouts.megatron.model import MegatronSettings, check_model_given, chunks_of
 from dcp_hf.layouts.megatron.rules import rule_for
 from dcp_hf.layouts.transformers.classes import Classes
 from dcp_hf.layouts.transformers.layout import TransformersLayout
@@ -102,8 +102,8 @@ class Detector:
                     # The dict's key decides, so that a caller can move a weight to another name.
                     names[name] = self.rename(name if key.endswith("." + name) else key)
                 else:
-                    spelt = model[1].spelt if model[1] else str
-                    names |= {s.name: self.rename(spelt(s.name)) for s in local.shards if s.name}
+                    gpt_name = model[1].gpt_name if model[1] else str
+                    names |= {s.name: self.rename(gpt_name(s.name)) for s in local.shards if s.name}
                     if self._owners and resolved is not value:
                         self._owners.find(key, local.tensor)
 
@@ -199,13 +199,13 @@ class Detector:
         shapes = _shapes(local_tensors)
         # Only a live model tells whether it is tied.
         if (
-            model_settings is None or (model_settings.tied is None and not model_settings.halved)
-        ) and look_halved(shapes):
+            model_settings is None or (model_settings.tied is None and not model_settings.hybrid)
+        ) and looks_hybrid(shapes):
             raise Error(
                 "These are a HybridModel's keys, which count each layer twice. Pass the model "
                 "itself, as in HFLoadPlanner(model=model) and HFSavePlanner(model=model)."
             )
-        check_seen(model_settings)
+        check_model_given(model_settings)
         return Group(MegatronLayout(self.catalog, model_settings, shapes), local_tensors)
 
     def _rank_groups(self, rank: RankLayout, items: Iterable[tuple[Path, object]]) -> list[Group]:

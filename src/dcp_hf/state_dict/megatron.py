@@ -14,7 +14,7 @@ import torch
 from torch.distributed.checkpoint.planner import WriteItem
 
 from dcp_hf.errors import Error
-from dcp_hf.layouts.megatron.model import MegatronSettings, chunks_of, nests_of
+from dcp_hf.layouts.megatron.model import MegatronSettings, chunks_of, wrapper_chains
 from dcp_hf.state_dict.envelope import Envelope
 from dcp_hf.tensors.local import LocalTensor
 from dcp_hf.tensors.megatron.owners import Owner, Owners
@@ -82,7 +82,7 @@ def leaves_of(model: object) -> dict[str, torch.Tensor]:
                     "say how it is sharded: have its module return a ShardedTensor."
                 )
             check_unpadded(entry)
-            described = replace(entry, key=model_settings.spelt(entry.key), data=None)
+            described = replace(entry, key=model_settings.gpt_name(entry.key), data=None)
             holding = Holding(described, owners.find(key, entry.data))
             local = holding.local()
             for name, shape in {str(s.name): s.shape for s in local.shards}.items():
@@ -112,8 +112,9 @@ def check_gathered(values: Iterable[object], model: object = None) -> None:
     if any(
         _pending(group)
         for each in (model, *models.values())
-        for nest in nests_of(each)
-        for wrapper in nest
+        if each is not None
+        for chain in wrapper_chains(each)
+        for wrapper in chain
         for kind in ("bucket_groups", "expert_parallel_bucket_groups")
         for group in getattr(wrapper, kind, ())
     ):

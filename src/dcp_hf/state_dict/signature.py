@@ -27,7 +27,8 @@ class Signature:
         self.form: list[object] = []
         self.leaves: list[LocalTensor] = []
         self._places: dict[Hashable, int] = {}
-        resolver, owners = Resolver(), Owners(chunks) if (chunks := chunks_of(model)) else None
+        chunks = [] if model is None else chunks_of(model)
+        resolver, owners = Resolver(), Owners(chunks) if chunks else None
         for path, value in items:
             self.form.append(path)
             described = isinstance(value, torch.Tensor | Resolved) or is_megatron(value)

@@ -13,10 +13,10 @@ import torch
 from dcp_hf.catalog import Catalog, TensorInfo
 from dcp_hf.errors import Error
 from dcp_hf.families import Architecture, registry
-from dcp_hf.layouts.megatron.arrangements import Habits
+from dcp_hf.layouts.megatron.arrangements import RowOrder
 from dcp_hf.layouts.megatron.layout import MegatronLayout
 from dcp_hf.layouts.megatron.model import MegatronSettings
-from dcp_hf.layouts.megatron.options import Split
+from dcp_hf.layouts.megatron.options import ParallelSizes
 from dcp_hf.layouts.megatron.rules import EMBEDDING, rule_for
 from dcp_hf.layouts.megatron.torch_dist.keys import Keys
 from dcp_hf.layouts.megatron.torch_dist.options import DistOptions
@@ -48,7 +48,7 @@ class RankCoordinates(NamedTuple):
 class SimulatedModel:
     """Without MTP layers and towers. Its dtypes are the checkpoint's, dequantized."""
 
-    def __init__(self, catalog: Catalog, split: Split) -> None:
+    def __init__(self, catalog: Catalog, split: ParallelSizes) -> None:
         if not catalog.config.get("model_type"):
             raise Error(
                 "A plan needs a whole model, whose config.json has its model_type. For an adapter, "
@@ -67,7 +67,7 @@ class SimulatedModel:
             mtp_layers=0,
             zero_centred_norms=family.centred("attention_norm"),
             centred_roles=(),
-            habits=Habits(False, False, (True, bool(getattr(sizes, "index_interleaved", 0)))),
+            row_order=RowOrder(False, False, (True, bool(getattr(sizes, "index_interleaved", 0)))),
             rotary_interleaved=None,
             sizes=(),
             tied=architecture.tied,
@@ -89,7 +89,7 @@ class SimulatedModel:
             self._names[split.pp - 1, None].append(EMBEDDING)
         self._values: dict[tuple[str, int], Resolved] = {}
 
-    def seat(self, rank: int) -> RankCoordinates:
+    def coordinates(self, rank: int) -> RankCoordinates:
         split = self._split
         stage, within = divmod(rank, split.tp * self.dp)
         return RankCoordinates(

@@ -10,7 +10,7 @@ from dcp_hf.pieces import Expr, concat
 _T = TypeVar("_T")
 
 
-class Habits(NamedTuple):
+class RowOrder(NamedTuple):
     """Where implementations order one parameter differently. None: it cannot be seen."""
 
     # Whether each query is followed by its gate. In megatron-core, a group's queries come first.
@@ -24,8 +24,8 @@ class Habits(NamedTuple):
 class RoleTensors:
     """The family's tensors at one place, by role. One that the family lacks is a `KeyError`."""
 
-    def __init__(self, architecture: Architecture, place: Place, habits: Habits) -> None:
-        self.sizes, self.habits = architecture.sizes, habits
+    def __init__(self, architecture: Architecture, place: Place, row_order: RowOrder) -> None:
+        self.sizes, self.row_order = architecture.sizes, row_order
         self._architecture, self._place = architecture, place
 
     def __getitem__(self, role: str) -> Expr:
@@ -55,14 +55,14 @@ def attention(parts: RoleTensors) -> Expr:
     queries = [parts["q"]]
     if "q_gate" in parts:
         queries.append(parts["q_gate"])
-        if _seen(parts.habits.gate_by_head, "its attention's gates"):
+        if _seen(parts.row_order.gate_by_head, "its attention's gates"):
             queries = [_by_group(queries, parts.sizes.heads)]
     return _by_group([*queries, parts["k"], parts["v"]], parts.sizes.kv_heads)
 
 
 def convolution(parts: RoleTensors) -> Expr:
     tensors = parts.each("conv_q", "conv_k", "conv_v")
-    as_stored = _seen(parts.habits.delta_as_stored, "Gated DeltaNet's convolution")
+    as_stored = _seen(parts.row_order.delta_as_stored, "Gated DeltaNet's convolution")
     return _by_group(tensors, 1 if as_stored else parts.sizes.key_heads)
 
 
@@ -86,7 +86,7 @@ def indexer(role: str) -> Arrangement:
 
     def arrange(parts: RoleTensors) -> Expr:
         tensor, sizes = parts[role], parts.sizes
-        first, adjacent = _seen(parts.habits.indexer_rope, "its indexer's rotary dimensions")
+        first, adjacent = _seen(parts.row_order.indexer_rope, "its indexer's rotary dimensions")
         if first and adjacent == bool(sizes.index_interleaved):
             return tensor
         heads = tensor.unflatten(0, (-1, sizes.index_dim))

@@ -7,7 +7,7 @@ from dcp_hf.catalog import Catalog, Listed
 from dcp_hf.errors import Error, listing
 from dcp_hf.families import Architecture, Place, architecture_of, registry
 from dcp_hf.layouts.layout import Binding, PlainLayout
-from dcp_hf.layouts.megatron.arrangements import Habits, RoleTensors
+from dcp_hf.layouts.megatron.arrangements import RoleTensors, RowOrder
 from dcp_hf.layouts.megatron.model import MegatronSettings
 from dcp_hf.layouts.megatron.rules import EMBEDDING, FINAL_NORM, HEAD, Rule, rule_for, within_model
 from dcp_hf.layouts.megatron.settings import comparison
@@ -16,7 +16,7 @@ from dcp_hf.pieces import Expr, Shape, Stored
 
 _OWN_MODULES = ("embedding.", "decoder.", "mtp.", "output_layer.", "vision_model.decoder.")
 # Habits change the order of a tensor's rows, and never where they come from.
-_ANY_HABITS = Habits(False, False, (True, True))
+_ANY_HABITS = RowOrder(False, False, (True, True))
 
 
 class MegatronLayout(PlainLayout):
@@ -49,8 +49,8 @@ class MegatronLayout(PlainLayout):
         ):
             heading = "The model contradicts the checkpoint. Build it with the checkpoint's sizes:"
             raise Error(listing(heading, contradictions))
-        if model_settings and model_settings.settings:
-            comparison.check(catalog.config, model_settings.settings)
+        if model_settings and model_settings.compute:
+            comparison.check(catalog.config, model_settings.compute)
 
     def bind(self, name: str) -> Binding | None:
         found = self._rule_for(name)
@@ -65,7 +65,10 @@ class MegatronLayout(PlainLayout):
         if self._classifies(name):
             return Binding(self._score(name, place))
         expr = self._arranged(
-            name, rule, place, self._model_settings.habits if self._model_settings else Habits()
+            name,
+            rule,
+            place,
+            self._model_settings.row_order if self._model_settings else RowOrder(),
         )
         if expr is None:
             return None
@@ -113,7 +116,7 @@ class MegatronLayout(PlainLayout):
         architecture = self._architecture
         places = [found[1] for name in names if (found := rule_for(name))]
         held = {(place.stack, place.layer) for place in places}
-        if self._model_settings and self._model_settings.halved:
+        if self._model_settings and self._model_settings.hybrid:
             # Its stages may part between a layer's attention and its MLP.
             mlps = (found[1] for n in names if ".mlp." in n and (found := rule_for(n)))
             mixers = (found[1] for n in names if "self_attention." in n and (found := rule_for(n)))
@@ -142,10 +145,10 @@ class MegatronLayout(PlainLayout):
         built = "tower_patches" in self._architecture.family.roles
         return None if found and found[1].stack == "tower" and not built else found
 
-    def _arranged(self, name: str, rule: Rule, place: Place, habits: Habits) -> Expr | None:
+    def _arranged(self, name: str, rule: Rule, place: Place, row_order: RowOrder) -> Expr | None:
         """None if the family lacks one of the rule's roles."""
         try:
-            return rule.arrange(RoleTensors(self._architecture, place, habits))
+            return rule.arrange(RoleTensors(self._architecture, place, row_order))
         except KeyError:
             return None
         except (ValueError, AttributeError) as misfit:
@@ -191,7 +194,7 @@ def config_for_model(
     # Other sizes mean another model, which `MegatronLayout` reports in better words.
     if architecture is None or any(any(_contradictions(architecture, each)) for each in models):
         return dict(config)
-    settings = dict.fromkeys(each.settings for each in models if each.settings)
+    settings = dict.fromkeys(each.compute for each in models if each.compute)
     return comparison.describe_model(config, list(settings), stated)
 
 

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 
 from dcp_hf.errors import Error
-from dcp_hf.layouts.megatron.arrangements import Habits
-from dcp_hf.layouts.megatron.halves import is_halved, paired
+from dcp_hf.layouts.megatron.arrangements import RowOrder
+from dcp_hf.layouts.megatron.hybrid import gpt_model_name, is_hybrid
 from dcp_hf.layouts.megatron.modules import centred_norms, habits_of
 from dcp_hf.layouts.megatron.settings.live import ComputeSettings, settings_in
 from dcp_hf.requirements import check_version
@@ -56,7 +56,7 @@ class MegatronSettings:
     # By the config; and by role, where the live modules say.
     zero_centred_norms: bool
     centred_roles: tuple[tuple[str, bool | None], ...]
-    habits: Habits
+    row_order: RowOrder
     # None with latent attention, which has one order of its own.
     rotary_interleaved: bool | None
     # (TransformerConfig's field, the family's size, the model's value)
@@ -64,9 +64,9 @@ class MegatronSettings:
     # Whether the head is the embedding. A `TransformerConfig` does not say.
     tied: bool | None
     # Whether its keys count a layer's attention and its MLP as a layer each.
-    halved: bool = False
+    hybrid: bool = False
     # What changes its logits and shapes no weight. None if there is nothing to compare.
-    settings: ComputeSettings | None = None
+    compute: ComputeSettings | None = None
     # Whether all this was read from a `TransformerConfig`, without the model.
     config_only: bool = False
 
@@ -86,7 +86,7 @@ class MegatronSettings:
             )
         if chunks:
             check_version("megatron.core")
-        halved = is_halved(language) if chunks else bool(getattr(config, "is_hybrid_model", None))
+        hybrid = is_hybrid(language) if chunks else bool(getattr(config, "is_hybrid_model", None))
         layers = [each for chunk in chunks for each in _layer_configs(_language_model(chunk))]
         latent = config.multi_latent_attention
         if refused := sorted(set(_refused(config, layers, chunks))):
@@ -109,28 +109,28 @@ class MegatronSettings:
         )
         predictions = getattr(config, "mtp_num_layers", None) or 0
         return cls(
-            -(-config.num_layers // 2) if halved else config.num_layers,
+            -(-config.num_layers // 2) if hybrid else config.num_layers,
             min(predictions, 1) if getattr(config, "mtp_use_repeated_layer", None) else predictions,
             config.layernorm_zero_centered_gamma,
-            tuple(sorted(centred_norms(chunks, halved=halved).items())),
+            tuple(sorted(centred_norms(chunks, hybrid=hybrid).items())),
             habits_of(config, chunks),
             None if latent else bool(config.rotary_interleaved),
             tuple((field, size, value) for field, size, value in sizes if value),
             getattr(language, "share_embeddings_and_output_weights", None) if chunks else None,
-            halved,
-            settings_in(config, list(map(_language_model, chunks)), halved=halved),
+            hybrid,
+            settings_in(config, list(map(_language_model, chunks)), hybrid=hybrid),
             not chunks,
         )
 
     def refreshed(self, model: object) -> "MegatronSettings":
         """Returns these with the settings that `model` has now, which a run may have changed."""
         languages = list(map(_language_model, chunks_of(model)))
-        settings = settings_in(languages[0].config, languages, halved=self.halved)
-        return self if settings == self.settings else replace(self, settings=settings)
+        settings = settings_in(languages[0].config, languages, hybrid=self.hybrid)
+        return self if settings == self.compute else replace(self, compute=settings)
 
-    def spelt(self, name: str) -> str:
+    def gpt_name(self, name: str) -> str:
         """One of the model's keys, as `GPTModel` has it."""
-        return paired(name) if self.halved else name
+        return gpt_model_name(name) if self.hybrid else name
 
     def centres(self, role: str) -> bool | None:
         """None for a norm of the caller's own class, unless the config says that all do."""
@@ -138,7 +138,7 @@ class MegatronSettings:
         return (self.zero_centred_norms or None) if own is None else own
 
 
-def check_seen(model_settings: MegatronSettings | None) -> None:
+def check_model_given(model_settings: MegatronSettings | None) -> None:
     """Refuses a raw state dict that comes without its model, and so cannot be checked."""
     if model_settings is None or model_settings.config_only:
         if model_settings:
@@ -182,10 +182,10 @@ def _tower_heads(chunks: Sequence[Any]) -> set[int]:
 
 def chunks_of(model: object) -> list[Any]:
     """The virtual-pipeline chunks, without wrappers such as DDP and `Float16Module`."""
-    return [nest[-1] for nest in nests_of(model) if isinstance(nest[-1], torch.nn.Module)]
+    return [nest[-1] for nest in wrapper_chains(model) if isinstance(nest[-1], torch.nn.Module)]
 
 
-def nests_of(model: object) -> list[list[Any]]:
+def wrapper_chains(model: object) -> list[list[Any]]:
     """For each chunk, its wrappers from the outside in, and then the chunk."""
     chunks = model if isinstance(model, Sequence | torch.nn.ModuleList) else [model]
     nests = [[chunk] for chunk in chunks]

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 
 from dcp_hf.errors import Error
-from dcp_hf.layouts.megatron.arrangements import Habits
-from dcp_hf.layouts.megatron.halves import paired
+from dcp_hf.layouts.megatron.arrangements import RowOrder
+from dcp_hf.layouts.megatron.hybrid import gpt_model_name
 from dcp_hf.layouts.megatron.rules import rule_for
 
 # mcore-bridge's attention layers, which keep `q_proj`'s order of queries and gates.
@@ -17,13 +17,13 @@ _INDEXER_PAIRS = ("dsa_indexer_rotary_interleaved", "dsa_indexer_rope_interleave
 _FOLLOW_CONFIG = ("megatron.core.", "transformer_engine.")
 
 
-def habits_of(config: Any, chunks: Sequence[torch.nn.Module]) -> Habits:
+def habits_of(config: Any, chunks: Sequence[torch.nn.Module]) -> RowOrder:
     pairs = [getattr(config, field) for field in _INDEXER_PAIRS if hasattr(config, field)]
     rope = (True, bool(pairs[0])) if pairs else (False, True)
     if not chunks:
         # Another library's config comes with that library's modules.
         stock = type(config).__module__.startswith("megatron.core.")
-        return Habits(False, False, rope) if stock else Habits(indexer_rope=rope)
+        return RowOrder(False, False, rope) if stock else RowOrder(indexer_rope=rope)
     kinds = {
         kind
         for chunk in chunks
@@ -31,18 +31,21 @@ def habits_of(config: Any, chunks: Sequence[torch.nn.Module]) -> Habits:
         if name.endswith("self_attention")
         for kind in type(module).__mro__
     }
-    return Habits(
+    return RowOrder(
         any(kind.__name__ in _GATED_BY_HEAD for kind in kinds),
         any(kind.__module__.startswith("transformers.") for kind in kinds),
         rope,
     )
 
 
-def centred_norms(chunks: Sequence[torch.nn.Module], *, halved: bool) -> dict[str, bool | None]:
+def centred_norms(chunks: Sequence[torch.nn.Module], *, hybrid: bool) -> dict[str, bool | None]:
     """By role, whether the norms compute with `1 + weight`. None for a class that does not say."""
     found: dict[str, bool | None] = {}
     for name, module in _norms(chunks):
-        rule, centred = rule_for(paired(name, local=True) if halved else name), _is_centred(module)
+        rule, centred = (
+            rule_for(gpt_model_name(name, local=True) if hybrid else name),
+            _is_centred(module),
+        )
         role = rule[0].norm if rule else None
         if not role or (centred is None and type(module).__module__.startswith(_FOLLOW_CONFIG)):
             continue

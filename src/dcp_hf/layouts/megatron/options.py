@@ -6,7 +6,7 @@ from dcp_hf.layouts.options import Options, option, size
 
 
 @dataclass(frozen=True)
-class Split(Options):
+class ParallelSizes(Options):
     tp: int = size("tp")
     pp: int = size("pp")
     ep: int = size("ep")

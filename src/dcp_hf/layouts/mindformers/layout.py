@@ -9,7 +9,7 @@ from dcp_hf.layouts.mindformers.ckpt import ckpt_file
 from dcp_hf.layouts.mindformers.options import CKPT, INFERENCE, VARIANTS, MindFormersOptions
 from dcp_hf.layouts.mindformers.rules import EXPERTS, Rules
 
-_FAMILIES = ("deepseek_v3", "kimi_k2")
+_TESTED_FAMILIES = ("deepseek_v3", "kimi_k2")
 
 _Contents = Callable[[], dict[str, Entry]]
 
@@ -24,10 +24,10 @@ class MindFormers(Framework):
         super().__init__(source, options)
         if options.variant not in VARIANTS:
             raise Error(f"variant must be one of {', '.join(VARIANTS)}, not {options.variant!r}.")
-        if source.family.name not in _FAMILIES:
+        if source.family.name not in _TESTED_FAMILIES:
             raise Error(
-                f"The mindformers layout is for {' and '.join(_FAMILIES)}, but this model is "
-                f"{source.family.name}: choose another layout."
+                f"The mindformers layout is for {' and '.join(_TESTED_FAMILIES)}, but this model "
+                f"is {source.family.name}: choose another layout."
             )
         if not source.sizes.layers:
             raise Error("config.json gives no layers: restore the model's own config.json.")

@@ -10,7 +10,7 @@ from dcp_hf.errors import Error
 from dcp_hf.families import Place
 from dcp_hf.layouts.framework import shard
 from dcp_hf.layouts.megatron import arrangements
-from dcp_hf.layouts.megatron.arrangements import Habits, RoleTensors
+from dcp_hf.layouts.megatron.arrangements import RoleTensors, RowOrder
 from dcp_hf.layouts.megatron.rules import EMBEDDING, FINAL_NORM, HEAD
 from dcp_hf.layouts.mindspeed.options import MindSpeedOptions
 from dcp_hf.layouts.options import stages
@@ -235,4 +235,4 @@ class MindSpeedRank(Rank):
         yield from self._module(f"{module}.linear_fc2", place, 1, kind + "down")
 
     def _parts(self, place: Place, param: str = "weight") -> RoleTensors:
-        return RoleTensors(self.architecture, place._replace(param=param), Habits())
+        return RoleTensors(self.architecture, place._replace(param=param), RowOrder())

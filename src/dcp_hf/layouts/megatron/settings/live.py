@@ -53,18 +53,18 @@ class ComputeSettings:
         stock: Iterable[str] = (),
         absent: Iterable[str] = (),
         *,
-        halved: bool = False,
+        hybrid: bool = False,
     ) -> "ComputeSettings":
         """Keeps the values that are plain data, in a form that can be hashed and pickled."""
         flat = {k: tuple(v) if isinstance(v, list | tuple) else v for k, v in values.items()}
-        if halved and flat:
+        if hybrid and flat:
             # These count the layers as a `HybridModel` does.
-            flat["halved"] = tuple(name for name in ("window_size", "no_rope_freq") if name in flat)
+            flat["hybrid"] = tuple(name for name in ("window_size", "no_rope_freq") if name in flat)
         plain = sorted((name, value) for name, value in flat.items() if _is_plain(value))
         return cls(tuple(plain), tuple(sorted(stock)), tuple(sorted(absent)))
 
 
-def settings_in(config: Any, models: Sequence[Any], *, halved: bool) -> ComputeSettings:
+def settings_in(config: Any, models: Sequence[Any], *, hybrid: bool) -> ComputeSettings:
     """`models` are the chunks of the language model. Without any, the config is believed."""
     reading = _Reading(config)
     if models:
@@ -75,7 +75,7 @@ def settings_in(config: Any, models: Sequence[Any], *, halved: bool) -> ComputeS
     if callable(function := reading.values.pop("activation_func", None)):
         name = activations.name_of(function)
         reading.values |= {"activation_func": name} if name else {}
-    return ComputeSettings.of(reading.values, reading.stock, reading.absent, halved=halved)
+    return ComputeSettings.of(reading.values, reading.stock, reading.absent, hybrid=hybrid)
 
 
 class _Reading:

@@ -126,7 +126,7 @@ def _rope_fields(form: Values, draft: Draft) -> Iterator[Fields]:
 
 def _by_layer(values: Values, field: str, test: Callable[[int], Any]) -> tuple[Any, ...]:
     """A `HybridModel` counts a layer's attention and its MLP as a layer each."""
-    step = 2 if field in values.get("halved", ()) else 1
+    step = 2 if field in values.get("hybrid", ()) else 1
     return tuple(test(step * layer) for layer in range(values["num_layers"]))
 
 

@@ -26,7 +26,7 @@ from dcp_hf.errors import Error
 from dcp_hf.layouts.framework import Entry, File, Framework, Source, Tensors, document
 from dcp_hf.layouts.megatron.layout import MegatronLayout
 from dcp_hf.layouts.megatron.model import MegatronSettings
-from dcp_hf.layouts.megatron.torch_dist.keys import Key, Keys, mtp_layers_in, stock_habits
+from dcp_hf.layouts.megatron.torch_dist.keys import Key, Keys, mtp_layers_in, stock_row_order
 from dcp_hf.layouts.megatron.torch_dist.options import (
     CENTRED,
     PLAIN,
@@ -100,7 +100,7 @@ class TorchDist(Framework):
             mtp_layers=self._mtp_layers,
             zero_centred_norms=self._norms == CENTRED,
             centred_roles=(),
-            habits=stock_habits(source.family, options.indexer_rope),
+            row_order=stock_row_order(source.family, options.indexer_rope),
             rotary_interleaved=None,
             sizes=(),
             tied=None,

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from dcp_hf.errors import Error, listing
 from dcp_hf.families import Architecture, Family, Place
-from dcp_hf.layouts.megatron.arrangements import Habits
+from dcp_hf.layouts.megatron.arrangements import RowOrder
 from dcp_hf.layouts.megatron.rules import EMBEDDING, FINAL_NORM, HEAD
 from dcp_hf.layouts.megatron.settings.draft import Draft
 from dcp_hf.layouts.megatron.settings.layers import add_biases
@@ -201,7 +201,7 @@ def mtp_layers_in(architecture: Architecture, names: Container[str]) -> int:
         count += 1
 
 
-def stock_habits(family: Family, indexer_rope: str | None) -> Habits:
+def stock_row_order(family: Family, indexer_rope: str | None) -> RowOrder:
     if "index_q" in family.roles and indexer_rope is None:
         raise Error(
             "Releases of megatron-core order an indexer's rows differently. Give indexer_rope: "
@@ -210,4 +210,4 @@ def stock_habits(family: Family, indexer_rope: str | None) -> Habits:
         )
     if "index_q" not in family.roles and indexer_rope is not None:
         raise Error(f"A {family.name} model has no indexer: leave indexer_rope out.")
-    return Habits(False, False, INDEXER_ORDERS.get(indexer_rope or ""))
+    return RowOrder(False, False, INDEXER_ORDERS.get(indexer_rope or ""))

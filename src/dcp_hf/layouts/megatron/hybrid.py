@@ -11,7 +11,7 @@ from collections.abc import Collection
 
 from dcp_hf.errors import Error
 
-FINAL_NORM = "decoder.final_norm."
+HYBRID_FINAL_NORM = "decoder.final_norm."
 
 _HALF = re.compile(
     r"(?:(?<![^.])(?<!vision_model\.)(?P<decoder>decoder\.layers\.)|(?<=mtp_model_layer\.)layers\.)"
@@ -20,7 +20,7 @@ _HALF = re.compile(
 _FIRST_OR_SECOND = {"input_layernorm": 0, "self_attention": 0, "pre_mlp_layernorm": 1, "mlp": 1}
 
 
-def paired(name: str, *, local: bool = False) -> str:
+def gpt_model_name(name: str, *, local: bool = False) -> str:
     """A `local` name numbers halves from its stage's first, and so has only its module right."""
 
     def whole(match: re.Match[str]) -> str:
@@ -33,17 +33,17 @@ def paired(name: str, *, local: bool = False) -> str:
             )
         return f"{match['decoder']}{layer}." if match["decoder"] else ""
 
-    return _HALF.sub(whole, name, count=1).replace(FINAL_NORM, "decoder.final_layernorm.")
+    return _HALF.sub(whole, name, count=1).replace(HYBRID_FINAL_NORM, "decoder.final_layernorm.")
 
 
-def look_halved(names: Collection[str]) -> bool:
+def looks_hybrid(names: Collection[str]) -> bool:
     """For keys that come without their model: no `GPTModel` has these."""
     matches = (match for name in names if (match := _HALF.search(name)))
     found = {(_FIRST_OR_SECOND.get(m["module"]), int(m["number"]) % 2) for m in matches}
-    return found == {(0, 0), (1, 1)} or any(FINAL_NORM in name for name in names)
+    return found == {(0, 0), (1, 1)} or any(HYBRID_FINAL_NORM in name for name in names)
 
 
-def is_halved(model: object) -> bool:
+def is_hybrid(model: object) -> bool:
     """`MambaModel`, its forerunner, is too."""
     decoder = getattr(model, "decoder", None)
     return hasattr(decoder, "layer_config_list") or hasattr(decoder, "layer_type_list")
