@@ -13,7 +13,7 @@ from hypothesis import settings
 from safetensors.torch import load_file
 
 from harness import azurite, references, stores, worlds
-from tests.support import models, zoo
+from tests.support import markers, models, zoo
 from tests.support.servers import require
 
 settings.register_profile(
@@ -36,6 +36,16 @@ worlds.preload(
         "tests.support.settled",
     ]
 )
+
+
+@pytest.hookimpl(tryfirst=True)  # So that `-m` sees the derived markers.
+def pytest_collection_modifyitems(config, items):
+    for item in items:
+        markers.derive(item)
+    # A renamed case would otherwise drop out of the quick tests unnoticed.
+    whole_files = not any("::" in each for each in config.args)
+    if config.option.markexpr == "quick" and whole_files and (ids := markers.unknown_cases(items)):
+        raise pytest.UsageError(f"A `representative` marker names cases that do not exist: {ids}")
 
 
 def pytest_collection_finish():
