@@ -56,6 +56,7 @@ def test_each_folder_imports_only_from_those_above_it():
     assert [each for each in imports if LAYERS.index(each[2]) > LAYERS.index(each[0])] == []
 
 
+@pytest.mark.representative
 def test_importing_the_package_imports_no_extra():
     code = "import sys, dcp_hf; dcp_hf.HFReader; print(*sys.modules)"
     loaded = run(sys.executable, "-c", code).split()

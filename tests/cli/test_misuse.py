@@ -25,6 +25,7 @@ finally:
 """
 
 
+@pytest.mark.representative
 @pytest.mark.parametrize(
     ("command", "status", "shown"),
     [

@@ -63,6 +63,7 @@ def test_it_finds_what_inspect_finds(saved, tmp_path):
     assert (status, found["problems"]) == (1, as_json("inspect", tmp_path)[1]["problems"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["s0.safetensors", "s1.safetensors", INDEX, SUMS])
 def test_every_flipped_byte_is_found_and_its_tensor_named(folder, name):
     rng, file = random.Random(name), folder / name

@@ -494,6 +494,7 @@ def in_bf16(tensors):
     tensors.update({name: tensor.bfloat16() for name, tensor in tensors.items()})
 
 
+@pytest.mark.representative("qwen3_next")
 @pytest.mark.parametrize("family", ["deepseek_v32", "qwen3_next"])
 def test_ours_comes_back_with_no_arguments(family, made, tmp_path):
     case = replace(of_family(family), mtp=True)

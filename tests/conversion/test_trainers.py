@@ -223,6 +223,7 @@ def test_norms_come_from_the_run_config(run):
     assert_stores(run.out, expected)
 
 
+@pytest.mark.representative("fields0-rms_norm_eps-1e-05")
 @pytest.mark.parametrize(
     ("fields", "name", "expected"),
     [

@@ -75,6 +75,7 @@ def test_with_only_a_config_the_names_are_those_of_save_pretrained(saved, tmp_pa
     assert torch.equal(pretrained(tmp_path)(TOKENS).logits, source.logits)
 
 
+@pytest.mark.representative("MixtralForCausalLM")
 @pytest.mark.parametrize(
     "kind",
     [

@@ -141,6 +141,7 @@ def test_a_rank_that_fails_stops_those_that_wait_for_it(tmp_path):
     assert files_of(tmp_path) == {}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("limit", "state"), [("ARRIVAL", "begun"), ("PATIENCE", "done")])
 def test_a_rank_that_stalls_is_named_after_a_while(tmp_path, limit, state):
     announce = workspace.Workspace.announce

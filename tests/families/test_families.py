@@ -66,6 +66,7 @@ def through_megatron(family, checkpoint, folder):
     return loaded, saved, seen, cpu_megatron.logits(chunks, TOKENS)
 
 
+@pytest.mark.representative("gemma3_text")
 @pytest.mark.parametrize("family", ZOO)
 def test_megatron_gives_transformers_logits_and_saves_what_it_loaded(family, specimen, tmp_path):
     checkpoint = specimen(family)

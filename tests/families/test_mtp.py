@@ -37,6 +37,7 @@ def predict_and_save(path, folder):
     return logits, save(dcp_hf.megatron.state_dict(model), folder, source=path).carried
 
 
+@pytest.mark.representative("glm4_moe")
 @pytest.mark.parametrize("family", NAMINGS)
 def test_the_layer_predicts_as_transformers_does_and_its_copies_are_live(
     family, specimen, tmp_path

@@ -112,6 +112,7 @@ def text_only(path, folder, drop, options):
     return carried, lacking, attempt(state, folder / "text", HFSavePlanner(drop=drop), source=path)
 
 
+@pytest.mark.representative("qwen3_vl-model.visual.*")
 @pytest.mark.parametrize(
     ("family", "drop"),
     [("qwen3_5", "model.visual.*"), ("qwen3_vl", "model.visual.*"), ("gemma3", "vision_tower.*")],

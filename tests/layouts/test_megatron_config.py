@@ -143,6 +143,7 @@ def test_settings_that_megatron_has_no_field_for_or_that_are_damaged_are_named(s
         assert named in message
 
 
+@pytest.mark.representative
 def test_sizes_precision_and_overrides(saved, tmp_path):
     checkpoint = saved("qwen3_moe")
     path = rewrite(checkpoint.path, tmp_path, dtype=None, torch_dtype="bfloat16")

@@ -65,6 +65,7 @@ MISMATCHES = {
 }
 
 
+@pytest.mark.representative("fewer layers")
 @pytest.mark.parametrize(
     ("family", "config", "options", "named"), MISMATCHES.values(), ids=MISMATCHES
 )

@@ -28,6 +28,7 @@ def load_and_run(case, checkpoint):
     return report, sum(t.nbytes for t in weights.values()), cpu_megatron.logits(chunks, TOKENS)
 
 
+@pytest.mark.representative("llama, every bias", "deepseek_v3, TP, EP and ETP")
 @pytest.mark.parametrize("case", CASES.values(), ids=CASES)
 def test_logits_equal_transformers(case, saved, record_property):
     skip_without_grouped(case.parallel)

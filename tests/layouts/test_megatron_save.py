@@ -45,6 +45,7 @@ def save_in_every_way(case, checkpoint, folder):
     return report
 
 
+@pytest.mark.representative("llama, every bias", "deepseek_v3, TP, EP and ETP")
 @pytest.mark.parametrize("case", CASES.values(), ids=CASES)
 def test_load_then_save_gives_the_source_back(case, saved, tmp_path):
     skip_without_grouped(case.parallel)
@@ -142,6 +143,7 @@ def save_mistakenly(checkpoint, folder):
     }
 
 
+@pytest.mark.representative
 def test_a_save_that_cannot_be_right_fails_on_every_rank_and_writes_nothing(saved, tmp_path):
     for messages in worlds.run(4, save_mistakenly, saved("llama"), tmp_path):
         for named, message in messages.items():

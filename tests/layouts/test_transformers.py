@@ -345,6 +345,7 @@ def test_a_config_cannot_import_a_model_that_downloads_its_kernel(
     assert module not in sys.modules
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "config",
     [

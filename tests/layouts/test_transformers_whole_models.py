@@ -264,6 +264,7 @@ def test_garbage_that_nothing_would_set_is_refused_untouched(saved):
     assert torch.equal(logits_of(model), checkpoint.logits)
 
 
+@pytest.mark.representative("llama-{'rms_norm_eps': 0.1}")
 @pytest.mark.parametrize(
     ("family", "fields"),
     [
@@ -329,6 +330,7 @@ def test_a_classifier_is_saved_with_the_padding_token_that_it_pools_by(saved, tm
     assert torch.equal(logits_of(pretrained(tmp_path, cls)), logits_of(model))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("class_name", "fields"),
     [("BertLMHeadModel", {"is_decoder": True}), ("LlamaForCausalLM", {"is_causal": False})],

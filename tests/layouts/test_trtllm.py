@@ -41,6 +41,7 @@ def checkpoint(saved, specimen):
     return path
 
 
+@pytest.mark.representative("llama-settings1-options1", "qwen3_moe-settings9-options9")
 @pytest.mark.parametrize(
     ("family", "settings", "options"),
     [

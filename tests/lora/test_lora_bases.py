@@ -102,6 +102,7 @@ def test_nothing_is_loaded_under_a_merged_adapter_or_doras_magnitudes(llama, tmp
     load({name: t for name, t in dora.items() if not adapters.is_adapters(name)}, llama.path)
 
 
+@pytest.mark.representative("{'modules_to_save': ['embed_tokens']}")
 @pytest.mark.filterwarnings("ignore:.*(tie_word_embeddings|save_embedding_layers)")
 @pytest.mark.parametrize(
     "settings",
@@ -189,6 +190,7 @@ def test_factors_are_set_after_init_empty_weights_too(llama, garbage):
     assert all(p.std() > 0.05 for name, p in model.named_parameters() if "lora_A" in name)
 
 
+@pytest.mark.representative("GPTNeoXForCausalLM-dense-True")
 @pytest.mark.parametrize("with_source", [False, True])
 @pytest.mark.parametrize(
     ("class_name", "target"),

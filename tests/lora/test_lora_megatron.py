@@ -73,6 +73,7 @@ EXPORTS = {
 }
 
 
+@pytest.mark.representative("experts of half the rank")
 @pytest.mark.parametrize("case", EXPORTS.values(), ids=EXPORTS)
 def test_an_exported_or_merged_adapter_gives_megatrons_logits(case, saved, tmp_path):
     checkpoint = case.checkpoint(saved)
@@ -121,6 +122,7 @@ IMPORTS = {
 }
 
 
+@pytest.mark.representative("Megatron-Bridge, q and v without k")
 @pytest.mark.parametrize(("case", "settings"), IMPORTS.values(), ids=IMPORTS)
 def test_pefts_own_adapter_gives_its_logits_in_megatron(case, settings, saved, tmp_path):
     checkpoint = case.checkpoint(saved)

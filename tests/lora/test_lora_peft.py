@@ -57,6 +57,7 @@ def load_and_save(checkpoint, settings, ranks, folder):
     return logits, report
 
 
+@pytest.mark.representative("dense")
 @pytest.mark.parametrize(
     ("family", "settings", "ranks"),
     [

@@ -133,6 +133,7 @@ def test_a_tokenizer_shows_added_tokens_whose_rows_do_not(saved, tmp_path):
     assert "vocab_size to 102, but the tokenizer has 104" in message
 
 
+@pytest.mark.representative("untied-default", "tied-ours")
 @pytest.mark.parametrize("planner", [None, HFSavePlanner()], ids=["default", "ours"])
 @pytest.mark.parametrize("settings", [TWO, TIED], ids=["untied", "tied"])
 def test_a_resized_transformers_model_is_saved_whole(planner, settings, saved, tmp_path):
@@ -168,6 +169,7 @@ def test_a_sync_sends_added_tokens_or_refuses_to_lose_them(saved):
         torch.testing.assert_close(found["engine"], logits[..., :104], atol=1e-4, rtol=0)
 
 
+@pytest.mark.representative("untied-megatron", "untied-mindspeed")
 @pytest.mark.parametrize("layout", ["megatron", "mindspeed"])
 @pytest.mark.parametrize("settings", [TWO, TIED], ids=["untied", "tied"])
 def test_a_conversion_keeps_added_tokens(layout, settings, saved, tmp_path):

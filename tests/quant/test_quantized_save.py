@@ -65,6 +65,7 @@ def jobs(draw):
     return quantize, tensors, boxes, hosts, random.choice(["disk", "sequential", "memory"])
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:Where it has to dequantize")
 @settings(max_examples=80)
 @given(jobs(), st.sampled_from(["64KiB", "256MiB"]))

@@ -228,6 +228,7 @@ def test_a_corrupted_header_reads_as_safetensors_reads_it_or_is_our_error(edits)
             assert_same(state, expected)
 
 
+@pytest.mark.slow
 def test_the_limits_admit_300_000_tensors_and_refuse_more_than_stated(tmp_path, monkeypatch):
     name = "model.layers.{}.mlp.experts.{}.gate_proj.weight_scale_inv".format
     entries = {name(*divmod(i, 384)): entry(8 * i, 8 * i + 8) for i in range(300_000)}

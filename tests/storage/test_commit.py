@@ -50,6 +50,7 @@ def check_survivor(folder, source, start, config, mount):
     return found
 
 
+@pytest.mark.representative("ours--disk", "sharded-config-sequential")
 @pytest.mark.parametrize("mount", MOUNTS)
 @pytest.mark.parametrize(
     ("start", "config"),
@@ -233,6 +234,7 @@ def test_of_two_saves_under_way_in_one_folder_only_the_later_commits(tmp_path, s
     assert_stores(tmp_path, newer(source.state))
 
 
+@pytest.mark.representative("config-disk")
 @pytest.mark.parametrize("mount", MOUNTS | GCSFUSE)
 @pytest.mark.parametrize("config", [{}, OTHER_CONFIG], ids=["same", "config"])
 def test_a_save_that_starts_and_fails_during_anothers_commit_costs_nothing(

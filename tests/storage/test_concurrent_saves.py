@@ -80,6 +80,7 @@ def assert_holds_job(folder, value, config):
     assert [file.name for file in folder.glob("*.txt")] == [f"{value}.txt"]
 
 
+@pytest.mark.representative("fresh-nullcontext")
 @pytest.mark.parametrize(
     ("start", "mount"),
     [
@@ -148,6 +149,7 @@ def test_of_two_saves_that_start_together_one_returns(tmp_path):
     assert_holds_job(tmp_path / "out", winner, True)
 
 
+@pytest.mark.representative("old-nullcontext")
 @pytest.mark.parametrize(("start", "mount"), [("old", nullcontext), ("fresh", gcsfuse)])
 def test_a_conversion_that_is_overtaken_at_any_step_changes_nothing_more(
     llama, tmp_path, start, mount

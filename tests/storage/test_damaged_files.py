@@ -15,6 +15,7 @@ def sound(tmp_path_factory):
     return folder
 
 
+@pytest.mark.representative("index")
 @pytest.mark.parametrize("target", targets.TARGETS)
 def test_damage_is_refused_or_borne_and_the_sound_files_stay(target, sound, tmp_path):
     before = {file: file.read_bytes() for file in sound.rglob("*") if file.is_file()}

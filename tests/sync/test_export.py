@@ -40,6 +40,7 @@ def export_megatron(checkpoint, parallel):
     return everywhere, list(export_weights(state, **options, rank=1, dtype="bfloat16"))
 
 
+@pytest.mark.representative("TP and EP")
 @pytest.mark.parametrize(
     ("family", "settings", "parallel"),
     [
@@ -128,6 +129,7 @@ def export_merged(case, checkpoint):
     return logits_of(chunks), whole(state, source=checkpoint.path, planner=planner)
 
 
+@pytest.mark.representative
 def test_a_merge_borrows_other_ranks_factors(saved):
     case = Case("qwen3", "bridge", {"tp": 2})
     checkpoint = case.checkpoint(saved)

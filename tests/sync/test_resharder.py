@@ -106,6 +106,7 @@ def on_separate_ranks(checkpoint):
     return seen, sum(tensor.nbytes for tensor in expected.values())
 
 
+@pytest.mark.representative
 def test_replicas_share_the_sending_to_an_engine_on_other_ranks(saved):
     outside, *ranks = worlds.run(5, on_separate_ranks, saved("qwen2", **TIED))
 
@@ -229,6 +230,7 @@ def into_fp8():
     return error_of(Resharder, send=send, receive={"w.weight": codes})
 
 
+@pytest.mark.representative
 def test_fp8_codes_are_made_with_their_scales_and_refused_without():
     assert all("A cast would misread" in error for error in worlds.run(2, into_fp8))
 
@@ -260,6 +262,7 @@ def with_adapters(case, checkpoint):
     return logits, adapters.logits_of(engine), logits_of(other)
 
 
+@pytest.mark.representative
 def test_an_adapter_arrives_merged_or_by_itself(saved):
     case = Case("qwen3", "bridge", {"tp": 2})
     checkpoint = case.checkpoint(saved)

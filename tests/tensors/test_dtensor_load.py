@@ -42,6 +42,7 @@ def load_and_run(checkpoint, sizes):
         return model(models.TOKENS).logits
 
 
+@pytest.mark.representative("TP")
 @pytest.mark.parametrize(
     ("family", "settings", "sizes"),
     [

@@ -39,6 +39,7 @@ def save_in_every_way(checkpoint, sizes, folder):
     future.result()
 
 
+@pytest.mark.representative("FSDP2, tied")
 @pytest.mark.parametrize(
     ("family", "settings", "sizes"),
     [
@@ -88,6 +89,7 @@ def save_other_kinds(folder):
         assert "one path" in refused({"a": state["legacy"]}, "memory://not-shared")
 
 
+@pytest.mark.representative
 def test_every_kind_of_shard_is_saved_exactly_or_refused(tmp_path):
     worlds.run(2, save_other_kinds, tmp_path)
 

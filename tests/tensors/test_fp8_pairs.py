@@ -126,6 +126,7 @@ def sharded(source, plain, out):
     return results
 
 
+@pytest.mark.representative
 def test_dtensors_whose_shards_cut_blocks(folder, tmp_path):
     """Codes and scales of one block are on different ranks, which must agree without talking."""
     values = fp8.uneven(300, 200)

@@ -88,6 +88,7 @@ def sync(checkpoint, state):
 
 
 # With three ranks, the embedding and several other weights are split between two of them.
+@pytest.mark.representative("mixed precision-1")
 @pytest.mark.parametrize(("kind", "world"), [("mixed precision", 1), ("distributed", 3)])
 def test_a_step_after_a_load_keeps_the_loaded_weights(kind, world, saved, tmp_path):
     checkpoint = saved("llama", num_hidden_layers=2)

@@ -193,6 +193,7 @@ def test_fused_and_grouped_parameters_keep_every_bit(
     assert read_json(out / "config.json") == read_json(source / "config.json")
 
 
+@pytest.mark.representative
 @pytest.mark.skipif(cpu_engine.REAL, reason="Megatron runs on CPU ranks here")
 def test_what_does_not_line_up_is_requantized_and_reported(saved, tmp_path):
     """A head is half a block, and so is a rank's share of the gate."""
