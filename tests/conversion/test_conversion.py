@@ -5,6 +5,8 @@ import json
 import os
 import random
 import shutil
+from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -16,7 +18,9 @@ from dcp_hf.pieces import Stored, Window, contiguous_strides, meet
 from dcp_hf.storage.stores.posix import PosixStore
 from harness import worlds
 from tests.support import fp8, mindformers, toy_framework
+from tests.support.folders import put
 from tests.support.loading import assert_same, refusal, rewrite, stored
+from tests.support.mounts import before_each_change, sequential_only
 from tests.support.saving import assert_stores, files_of, read_json
 
 
@@ -327,11 +331,11 @@ def die_everywhere(old, new, root, renames):
         if old:
             shutil.copytree(root / "old", folder)
         died = dies_at(step, new, folder, renames)
-        if gated := (folder / "toy.json").exists():
+        if committed := (folder / "toy.json").exists():
             tp = read_json(folder / "toy.json")["tp"]
             assert_holds(folder, stored(new if tp == 2 else old), tp)
-        seen.add(gated and tp)
-        if old or gated:
+        seen.add(committed and tp)
+        if old or committed:
             # The next conversion finishes the last if need be, and so finds a whole checkpoint.
             with pytest.raises(dcp_hf.Error, match="holds a checkpoint"):
                 dcp_hf.convert(new, folder, to="toy")
@@ -347,12 +351,48 @@ def die_everywhere(old, new, root, renames):
 
 
 @pytest.mark.parametrize(("replaces", "renames"), [(True, True), (False, True), (False, False)])
-def test_killed_at_any_step_it_leaves_old_new_or_no_gate(saved, tmp_path, replaces, renames):
+def test_killed_at_any_step_it_leaves_old_new_or_no_commit_marker(
+    saved, tmp_path, replaces, renames
+):
     old = saved("llama").path
     new = rewrite(old, tmp_path / "new", in_bf16)
     dcp_hf.convert(old, tmp_path / "old", to="toy", tp=4)
     (seen,) = worlds.run(1, die_everywhere, replaces and old, new, tmp_path, renames)
     assert seen == {False, 2} | ({4} if replaces else set())
+
+
+def test_on_a_mount_without_renames_an_unfinished_conversion_never_blocks_the_next(saved, tmp_path):
+    source, live, states = saved("llama").path, tmp_path / "live", {}
+    live.mkdir()
+
+    def note():
+        files = {name: content for name, content in files_of(live).items() if content is not None}
+        states[frozenset((name, bool(content)) for name, content in files.items())] = files
+
+    with sequential_only(), before_each_change(note):
+        dcp_hf.convert(source, live, to="toy", tp=2)
+    dcp_hf.convert(source, tmp_path / "expected", to="toy")
+
+    unfinished = [files for files in states.values() if not files.get("toy.json")]
+    assert any("toy.json" in files for files in unfinished), "no state has an empty commit marker"
+    for number, files in enumerate(unfinished):
+        put(folder := tmp_path / str(number), files)
+        with sequential_only():
+            dcp_hf.convert(source, folder, to="toy")
+        assert files_of(folder) == files_of(tmp_path / "expected"), sorted(files)
+
+
+def test_a_commit_marker_in_a_subfolder_is_durable_when_the_conversion_returns(saved, tmp_path):
+    marker, synced, fsync = tmp_path / "release" / "metadata.json", set(), os.fsync
+
+    def noting(descriptor):
+        if marker.exists():
+            synced.add(Path(f"/proc/self/fd/{descriptor}").resolve())
+        fsync(descriptor)
+
+    with mock.patch("os.fsync", noting):
+        dcp_hf.convert(saved("llama").path, tmp_path, to="megatron")
+    assert marker.parent in synced
 
 
 def spread(source, url, options, back):

@@ -82,7 +82,7 @@ def test_the_work_of_waiting_for_all_grows_with_the_ranks():
         space = started(store := Counting(), world)
         stage(space, store, range(world - 1))
         watches = [
-            marks.Watch(store, ".dcp-hf-0/marks", space.roster, range(world), "done")
+            marks.Watcher(store, ".dcp-hf-0/marks", space.roster, range(world), "done")
             for _ in range(world)
         ]
         for last in (False, False, False, False, True):

@@ -198,8 +198,6 @@ def test_the_next_conversion_finishes_or_removes_a_killed_one(release, name, tmp
     old, new = in_place(states[0]), in_place(states[-1])
     dcp_hf.convert(INPUTS / "qwen3", tmp_path / "fresh", to="mindspeed")
     fresh = cases.files_in(tmp_path / "fresh")
-    # The stores that cannot rename show a file only once it is whole, so never an empty config.
-    states = [state for state in states if state.get("config.json") != b""]
 
     for number, state in enumerate(states):
         print("State", number, sorted(state))

@@ -19,14 +19,14 @@ class ToyOptions(Options):
 
 
 class Toy(Framework):
-    name, options_class, gate = "toy", ToyOptions, "toy.json"
+    name, options_class, commit_marker = "toy", ToyOptions, "toy.json"
 
     def files(self):
         ranks = range(self.options.tp)
         return [File(f"ranks/{rank}.safetensors", partial(self._tensors, rank)) for rank in ranks]
 
     def documents(self):
-        return {self.gate: document({"tp": self.options.tp})}
+        return {self.commit_marker: document({"tp": self.options.tp})}
 
     def _tensors(self, rank):
         source, role = self.source, self.source.architecture.tensor

@@ -10,7 +10,7 @@ from torch.distributed.checkpoint.api import CheckpointException
 from torch.distributed.checkpoint.state_dict_saver import save
 
 from dcp_hf.conversion import ranks
-from dcp_hf.conversion.export import Outward
+from dcp_hf.conversion.export import Exporter
 from dcp_hf.conversion.imported import ImportedCheckpoint
 from dcp_hf.conversion.importing import regather
 from dcp_hf.conversion.survey import check_config
@@ -89,7 +89,7 @@ def convert(
     kind = framework_named(to)
     if quantize:
         raise Error(f"quantize is for Hugging Face's layout: quantize first, then convert to {to}.")
-    made: list[Outward] = []
+    made: list[Exporter] = []
 
     def prepare() -> None:
         catalog = Decoded(checkpoint := reader._open())
@@ -99,7 +99,7 @@ def convert(
         check_config(catalog)
         stack = kind(Source(catalog, settings.dtype, settings.max_shard_size), chosen)
         store = open_store(dst, storage_options, settings.memory_budget // 2)
-        made.append(Outward(checkpoint, stack, store, settings.memory_budget))
+        made.append(Exporter(checkpoint, stack, store, settings.memory_budget))
 
     ranks.on_each(prepare)
     return made[0].run(overwrite=overwrite, progress=progress)

@@ -1,4 +1,8 @@
-"""Writes a checkpoint as another stack's files. The ranks, if several, take them in turn."""
+"""Writes a checkpoint in another framework's layout.
+
+The layout's files are dealt out to the ranks in turn, and each is streamed from the source to the
+destination. The first rank runs the transaction that makes them the folder's content.
+"""
 
 import os
 import threading
@@ -9,13 +13,14 @@ from contextlib import suppress
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 from dcp_hf.config_overrides import generation
 from dcp_hf.conversion import ranks
-from dcp_hf.conversion.commit import Commit, write_file
 from dcp_hf.conversion.manifest import Manifest
 from dcp_hf.conversion.streaming import Segment, Streamer, length_of, segments_of
 from dcp_hf.conversion.survey import Survey, total_size
+from dcp_hf.conversion.transaction import ConversionTransaction, write_file
 from dcp_hf.engine.read import TensorReader
 from dcp_hf.engine.ties import check_ties
 from dcp_hf.engine.tiling import finish_verifying
@@ -28,58 +33,73 @@ from dcp_hf.storage.commit import interrupts
 from dcp_hf.storage.commit.workspace import Workspace
 from dcp_hf.storage.options import own_rank, progress_bar, world_size
 from dcp_hf.storage.report import Report
-from dcp_hf.storage.side_files.kinds import DESCRIBING
+from dcp_hf.storage.side_files.kinds import QUANTIZATION_FILES
 from dcp_hf.storage.side_files.search import side_files
 from dcp_hf.storage.stores.store import Store
 from dcp_hf.storage.threads import share_out
 
-# On a disk, several files are written at a time: the kernel takes one write to each, and TP ranks'
-# files then find the rows that they share in the page cache. A store has its own threads.
-_FILES = min(8, os.cpu_count() or 1)
-_FILE_SHARE = 32 << 20
+# How many files are written at a time on a disk. The kernel takes one write to each file, and the
+# files of TP ranks then find the rows that they share in the page cache. A remote store has threads
+# of its own.
+_FILES_AT_A_TIME = min(8, os.cpu_count() or 1)
+# The least memory budget that each of those files gets.
+_MIN_BUDGET_PER_FILE = 32 << 20
 
-_TIED = (
+_UNEQUAL_TIED = (
     "config.json ties these, but they differ, and the head would be lost. Set tie_word_embeddings "
     "to false there:"
 )
-_SHARED = (
+_UNEQUAL_MTP = (
     "In this layout MTP uses the model's embedding and head. Its own differ from those, and are "
     "left out:"
 )
 
 
-class Outward:
-    def __init__(self, checkpoint: Checkpoint, stack: Framework, store: Store, budget: int) -> None:
-        self._checkpoint, self._stack, self._store = checkpoint, stack, store
+class _Written(NamedTuple):
+    """What one rank has written, and what reading it from the source took."""
+
+    sizes: dict[str, int]
+    bytes_read: int
+    requests: int
+
+
+class Exporter:
+    """An exporter runs one conversion to another framework's layout. Every rank makes one."""
+
+    def __init__(
+        self, checkpoint: Checkpoint, framework: Framework, store: Store, budget: int
+    ) -> None:
+        self._checkpoint, self._framework, self._store = checkpoint, framework, store
         # A store may hold as much again, for the parts that it has in flight.
         self._budget = budget if store.is_local else budget // 2
-        self._files = stack.files()
-        self._own = self._files[own_rank() :: world_size()]
-        self._commit: Commit | None = None
+        self._files = framework.files()
+        self._own_files = self._files[own_rank() :: world_size()]
+        self._transaction: ConversionTransaction | None = None
         self._verifier = Verifier()
 
     def run(self, *, overwrite: bool, progress: bool | None) -> Report:
-        started, stack = time.perf_counter(), self._stack
-        survey = Survey.union(ranks.on_each(lambda: Survey.of(stack.source, self._own)))
-        unused = survey.unused(stack)
+        """Checks, writes and commits the files. All ranks must call it together."""
+        started, framework = time.perf_counter(), self._framework
+        survey = Survey.union(ranks.on_each(lambda: Survey.of(framework.source, self._own_files)))
+        unused = survey.unused(framework)
         ranks.on_first(lambda: self._compare_copies(survey, unused))
         try:
             workspace = ranks.on_first(lambda: self._begin(survey, overwrite=overwrite))
             results = ranks.on_each(lambda: self._write(workspace, progress))
-            sizes = {name: size for written, _, _ in results for name, size in written.items()}
+            sizes = {name: size for result in results for name, size in result.sizes.items()}
             sums = ranks.on_each(self._verifier.unfinished)
             ranks.on_first(lambda: finish_verifying(self._checkpoint, sums, self._budget))
-            ranks.on_first(lambda: self._finish(sizes))
+            ranks.on_first(lambda: self._publish(sizes))
         except BaseException:
-            if self._commit:
-                self._commit.abort()
+            if self._transaction:
+                self._transaction.abort()
                 interrupts.deliver()
             raise
         return Report(
             bytes_needed=sum(sizes.values()),
-            bytes_moved=sum(moved for _, moved, _ in results),
+            bytes_moved=sum(result.bytes_read for result in results),
             bytes_staged=0,
-            requests=sum(requests for *_, requests in results),
+            requests=sum(result.requests for result in results),
             seconds=time.perf_counter() - started,
             missing=[],
             unused=unused,
@@ -88,8 +108,8 @@ class Outward:
         )
 
     def _compare_copies(self, survey: Survey, unused: list[str]) -> None:
-        """Those that are left out because the stack uses the embedding or the head for them."""
-        source, transfer = self._stack.source, TensorReader(self._checkpoint, self._budget // 2)
+        """Checks the tensors that the layout leaves out as copies of the embedding or the head."""
+        source, reader = self._framework.source, TensorReader(self._checkpoint, self._budget // 2)
         architecture, copies = source.architecture, list[Tie]()
         embedding, head = map(architecture.name, ("embedding", "head"))
 
@@ -98,45 +118,53 @@ class Outward:
             return Tie(first, second, range(first.shape[0]), cause)
 
         if head in unused and embedding in source.catalog.names:
-            check_ties(source.catalog, transfer, [tie(head, embedding, _TIED)], self._budget)
+            check_ties(source.catalog, reader, [tie(head, embedding, _UNEQUAL_TIED)], self._budget)
         for name in unused if any(map(architecture.mtp.holds, survey.kept)) else ():
             if (original := architecture.mtp.original(name)) and original in source.catalog.names:
-                copies.append(tie(name, original, _SHARED))
+                copies.append(tie(name, original, _UNEQUAL_MTP))
         try:
-            check_ties(source.catalog, transfer, copies, self._budget)
+            check_ties(source.catalog, reader, copies, self._budget)
         except Error as error:
-            if not str(error).startswith(_SHARED):
+            if not str(error).startswith(_UNEQUAL_MTP):
                 raise
             # No option could keep them, and the model's own predictions do not depend on them.
             warnings.warn(str(error), stacklevel=1)
 
     def _begin(self, survey: Survey, *, overwrite: bool) -> Workspace:
-        stack, offered = self._stack, side_files(self._checkpoint.side_folder())
-        beside = [file for file in offered if survey.quantized or file.name not in DESCRIBING]
-        documents = stack.documents()
-        small = [name for name in documents if name != stack.gate]
-        names = [*(file.name for file in self._files), *small, stack.gate]
-        source, options = stack.source, asdict(stack.options)
+        """Starts the transaction, on the first rank."""
+        framework, available = self._framework, side_files(self._checkpoint.side_folder())
+        copied = [
+            file for file in available if survey.quantized or file.name not in QUANTIZATION_FILES
+        ]
+        documents = framework.documents()
+        small = [name for name in documents if name != framework.commit_marker]
+        names = [*(file.name for file in self._files), *small, framework.commit_marker]
+        source, options = framework.source, asdict(framework.options)
         config = source.config(quantized=survey.quantized)
-        record = Manifest(stack.name, options, source.shard_size, names, config, survey.kept)
+        manifest = Manifest(framework.name, options, source.shard_size, names, config, survey.kept)
         stored, saved = self._checkpoint.stored_config, self._checkpoint.config
-        given = (each.fields for each in self._checkpoint.overrides if not each.whole)
+        given = (override.fields for override in self._checkpoint.overrides if not override.whole)
         stated = {name: value for fields in given for name, value in fields.items()}
         amend = partial(generation.amended, stored=stored, saved=saved, stated=stated)
         with self._store.explained():
-            self._commit = Commit(
-                self._store, record, documents, beside, amend, overwrite=overwrite
+            self._transaction = ConversionTransaction(
+                self._store, manifest, documents, copied, amend, overwrite=overwrite
             )
         interrupts.defer(self.run.__name__)
-        return self._commit.workspace
+        return self._transaction.workspace
 
-    def _write(
-        self, workspace: Workspace, progress: bool | None
-    ) -> tuple[dict[str, int], int, int]:
-        """The files' sizes, and the bytes and requests that reading them took."""
-        sizes, transfers, lock = {}, list[TensorReader](), threading.Lock()
+    def _write(self, workspace: Workspace, progress: bool | None) -> _Written:
+        """Writes this rank's files. If that fails, it stops the other ranks."""
+        sizes, readers, lock = {}, list[TensorReader](), threading.Lock()
         local = self._store.is_local and isinstance(self._checkpoint.folder, Path)
-        threads = max(1, min(_FILES if local else 1, len(self._own), self._budget // _FILE_SHARE))
+        threads = max(
+            1,
+            min(
+                _FILES_AT_A_TIME if local else 1,
+                len(self._own_files),
+                self._budget // _MIN_BUDGET_PER_FILE,
+            ),
+        )
 
         def blocks(streamer: Streamer, segments: list[Segment]) -> Iterator[bytes | memoryview]:
             for block in streamer.blocks(segments):
@@ -145,9 +173,9 @@ class Outward:
                     advance(0 if isinstance(block, bytes) else len(block))
 
         def work(files: Iterator[File]) -> None:
-            catalog = self._stack.source.catalog
+            catalog = self._framework.source.catalog
             streamer = Streamer(self._checkpoint, catalog, self._budget // threads, self._verifier)
-            transfers.append(streamer.transfer)
+            readers.append(streamer.transfer)
             for file in files:
                 with lock:
                     segments = segments_of(file)
@@ -155,24 +183,24 @@ class Outward:
                 content = partial(blocks, streamer, segments)
                 write_file(self._store, workspace, file.name, size, content)
 
-        expected = (total_size([file]) for file in self._own)
+        expected = (total_size([file]) for file in self._own_files)
         try:
             interrupts.deliver()
             with progress_bar(progress, "Converting", expected) as advance, self._store.explained():
-                if self._own:
+                if self._own_files:
                     workspace.join(self._store)
-                share_out(self._own, work, threads)
+                share_out(self._own_files, work, threads)
         except BaseException:
             with suppress(OSError):
                 workspace.stop(self._store)
             raise
-        if self._commit:
+        if self._transaction:
             interrupts.defer(self.run.__name__)
-        moved = sum(each.bytes_moved for each in transfers)
-        return sizes, moved, sum(each.requests for each in transfers)
+        bytes_read = sum(reader.bytes_moved for reader in readers)
+        return _Written(sizes, bytes_read, sum(reader.requests for reader in readers))
 
-    def _finish(self, sizes: dict[str, int]) -> None:
-        assert self._commit is not None
+    def _publish(self, sizes: dict[str, int]) -> None:
+        assert self._transaction is not None
         interrupts.deliver()
         with self._store.explained():
-            self._commit.finish(sizes)
+            self._transaction.publish(sizes)

@@ -6,7 +6,6 @@ from typing import Any
 
 from dcp_hf.catalog import FLOATS, Catalog, Listed
 from dcp_hf.conversion import manifest
-from dcp_hf.conversion.commit import WORKSPACE
 from dcp_hf.conversion.framed import read_framed
 from dcp_hf.conversion.imported import ImportedCheckpoint
 from dcp_hf.conversion.manifest import Manifest
@@ -100,11 +99,12 @@ def regather(
         catalog = original
     kind = framework_named(layout)
     options = options_of(kind, given)
-    begun = record or (isinstance(files.folder, Path) and any(files.folder.glob(WORKSPACE + "*")))
-    if begun and not folder.listed(files.folder / kind.gate):
+    workspaces = f"{folder.CONVERSION_WORKSPACE}*"
+    begun = record or (isinstance(files.folder, Path) and any(files.folder.glob(workspaces)))
+    if begun and not folder.listed(files.folder / kind.commit_marker):
         raise Error(
-            f"{files.folder} lacks {kind.gate}: a conversion to it did not finish. Run that "
-            f"again; it completes what it finds in a {WORKSPACE}* folder."
+            f"{files.folder} lacks {kind.commit_marker}: a conversion to it did not finish. Run "
+            f"that again; it completes what it finds in a {workspaces} folder."
         )
     check_config(Decoded(catalog), tensors=record is not None)
     if reader := _READERS.get(kind.name):

@@ -1,4 +1,4 @@
-"""The record that a conversion leaves beside its files, from which it can be undone or replaced."""
+"""A conversion leaves a manifest beside its files, by which it can be reversed or replaced."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -17,42 +17,45 @@ _DTYPES = {dtype_name(dtype): dtype for dtype in DTYPES.values()}
 
 
 class Manifest(NamedTuple):
+    """The content of `dcp_hf_layout.json`. The names of the fields are its keys."""
+
     layout: str
     options: Mapping[str, Any]
     shard_size: int
-    # Every file that the conversion wrote.
+    # Every file that the conversion wrote, with the commit marker last.
     files: list[str]
-    # The Hugging Face checkpoint that they stand for.
+    # The config and the tensors of the Hugging Face checkpoint that the files stand for.
     config: Mapping[str, Any]
     tensors: Mapping[str, TensorInfo]
-    # Which side files are copies, as a save notes it. Early manifests lack it.
+    # The notes say which side files are copies, as those of a save do. Early manifests lack them.
     notes: Mapping[str, Any] = MappingProxyType({})
 
     def encode(self) -> bytes:
         tensors = {
-            n: f"{dtype_name(dtype)} {' '.join(map(str, shape))}"
-            for n, (shape, dtype) in self.tensors.items()
+            name: f"{dtype_name(dtype)} {' '.join(map(str, shape))}"
+            for name, (shape, dtype) in self.tensors.items()
         }
         fields = {**self._asdict(), "tensors": tensors, "notes": dict(self.notes)}
         return folder.encode_json({"version": _VERSION, **fields})
 
     @classmethod
     def decode(cls, content: bytes, where: str) -> "Manifest":
-        found = parse_object(content, where)
-        if found.get("version") != _VERSION:
+        """Parses and checks a manifest. `where` names its file in errors."""
+        fields = parse_object(content, where)
+        if fields.get("version") != _VERSION:
             raise Error(f"{where} is damaged, or from a newer dcp-hf: upgrade, or convert again.")
         try:
-            tensors = {name: _info(*text.split()) for name, text in found["tensors"].items()}
-            if not found["files"]:
+            tensors = {n: _tensor_info(*text.split()) for n, text in fields["tensors"].items()}
+            if not fields["files"]:
                 raise ValueError
             return cls(
-                str(found["layout"]),
-                dict(found["options"]),
-                int(found["shard_size"]),
-                folder.names_inside(found["files"], Path(where)),
-                dict(found["config"]),
+                str(fields["layout"]),
+                dict(fields["options"]),
+                int(fields["shard_size"]),
+                folder.names_inside(fields["files"], Path(where)),
+                dict(fields["config"]),
                 tensors,
-                dict(found.get("notes", {})),
+                dict(fields.get("notes", {})),
             )
         except (KeyError, TypeError, ValueError, AttributeError, OverflowError):
             raise Error(
@@ -60,5 +63,5 @@ class Manifest(NamedTuple):
             ) from None
 
 
-def _info(dtype: str, *shape: str) -> TensorInfo:
+def _tensor_info(dtype: str, *shape: str) -> TensorInfo:
     return TensorInfo(tuple(map(int, shape)), _DTYPES[dtype])

@@ -121,8 +121,15 @@ class Framework(ABC):
 
     name: ClassVar[str]
     options_class: ClassVar[type[Options]]
-    # The one of `documents` without which the stack's loader fails. It is written last.
-    gate = "config.json"
+    # The file among `documents` without which the framework's loader fails. A conversion withdraws
+    # the old one first, and publishes the new one last.
+    commit_marker = "config.json"
+    # The commit markers of other loaders that read the same checkpoint. They are published just
+    # before `commit_marker`.
+    extra_markers: ClassVar[tuple[str, ...]] = ()
+    # If the loader does not fail without `commit_marker`, this is content on which it does fail.
+    # The marker is then withdrawn by writing this to it.
+    marker_placeholder: ClassVar[bytes | None] = None
 
     def __init__(self, source: Source, options: Any) -> None:
         self.source, self.options = source, options

@@ -1,13 +1,10 @@
 """The coordinator's two turns in a save: it sets up the files, and later commits them."""
 
-import atexit
 import math
-import os
 import time
 import zlib
 from collections import defaultdict
 from collections.abc import Sequence
-from contextlib import suppress
 from typing import NamedTuple
 
 from dcp_hf.engine import sums
@@ -20,13 +17,14 @@ from dcp_hf.saving.schedule import Destination, Scheduler
 from dcp_hf.saving.source import SaveSource
 from dcp_hf.storage.checksums import FileSums
 from dcp_hf.storage.commit import interrupts
-from dcp_hf.storage.commit.adapter import AdapterCommit
-from dcp_hf.storage.commit.model import Commit
+from dcp_hf.storage.commit.adapter import AdapterTransaction
+from dcp_hf.storage.commit.model import ModelTransaction
+from dcp_hf.storage.commit.transaction import NewShard
 from dcp_hf.storage.commit.workspace import Stopped, Workspace
 from dcp_hf.storage.report import Report
-from dcp_hf.storage.side_files.kinds import DESCRIBING
+from dcp_hf.storage.side_files.kinds import QUANTIZATION_FILES
 from dcp_hf.storage.side_files.search import SideFile, without_repeated_special_tokens
-from dcp_hf.storage.stores.store import Needs, Store
+from dcp_hf.storage.stores.store import Store
 from dcp_hf.storage.wire import packed, unpacked
 
 
@@ -60,31 +58,26 @@ class Outcome(NamedTuple):
 
 
 class Coordinator:
+    _transaction: ModelTransaction | AdapterTransaction
+
     def __init__(self, store: Store, template: SaveSource, bids: Sequence[Bid]) -> None:
         self._store, self._template = store, template
         self._scheduler = Scheduler(template, bids, store)
         self._several_hosts = len(set(self._scheduler.hosts)) > 1
-        self._uploads: dict[int, str] = {}
-        self._bids, self._process = bids, os.getpid()
+        self._bids = bids
 
     def begin(self, limit: int, *, overwrite: bool) -> list[Orders]:
         store, lora, several_hosts = self._store, self._template.lora, self._several_hosts
-        kind = AdapterCommit if lora.alone else Commit
-        commit = self._commit = kind(store, overwrite=overwrite, several_hosts=several_hosts)
-        if store.is_local:
-            # If DCP never calls `finish`, as when another rank dies, nothing else clears up. A
-            # remote store needs new threads, which Python refuses by then.
-            atexit.register(self._abort_at_exit)
-        workspace, mappable = commit.workspace, not several_hosts
-        sizes = store.part_sizes
+        kind = AdapterTransaction if lora.alone else ModelTransaction
+        transaction = kind(store, overwrite=overwrite, several_hosts=several_hosts)
+        self._transaction, workspace = transaction, transaction.workspace
         try:
-            destination = Destination(limit, workspace.abilities.seeks, sizes)
+            destination = Destination(limit, workspace.abilities.seeks, store.part_sizes)
             schedule = self._schedule = self._scheduler.schedule(destination)
             workspace.roster = schedule.roster
-            if self._can_stage_locally(workspace) and any(schedule.roster.bits.values()):
+            if self._can_stage_locally(workspace) and workspace.exchanges_data:
                 workspace.stage_locally(schedule.staged)
             self._template.check_carried(schedule.carried)
-            names = self._names = commit.names(len(schedule.files))
             self._config = FolderConfig(
                 store.label,
                 schedule.config,
@@ -92,38 +85,28 @@ class Coordinator:
                 lambda: self._template.recipe,
                 self._has_megatron_model,
             )
-            side_files = [] if lora.alone else self._side_files()
-            in_parts = {file for each in schedule.assignments for file in each.uploads}
-            # What is staged is read back, and what waits in the workspace is copied from there.
-            copies = lora.alone or any(not isinstance(file.content, bytes) for file in side_files)
-            reads = copies or any(schedule.roster.bits.values())
-            with store.preflight(workspace.name, Needs(reads, commit.removes, bool(in_parts))):
-                if isinstance(commit, AdapterCommit):
-                    commit.begin(schedule.config)
-                else:
-                    amend = self._template.generation_config
-                    loaded = self._template.config_read_from(store.label)
-                    commit.begin(self._config, side_files, amend, loaded)
-                if store.is_local:
-                    for name, file in zip(names, schedule.files, strict=True):
-                        if file.in_place:
-                            mappable &= store.reserve(workspace.shard(name), file.header, file.size)
-                elif store.part_sizes:
-
-                    def begin_upload(file: int) -> None:
-                        self._uploads[file] = store.begin_upload(names[file], workspace.parts)
-
-                    store.each(begin_upload, in_parts)
+            multipart = {file for each in schedule.assignments for file in each.uploads}
+            shards = [
+                NewShard(file.header, file.size, file.in_place, number in multipart)
+                for number, file in enumerate(schedule.files)
+            ]
+            if isinstance(transaction, ModelTransaction):
+                side_files, amend = self._side_files(), self._template.generation_config
+                loaded = self._template.config_read_from(store.label)
+                transaction.stage(shards, self._config, side_files, amend, loaded)
+            else:
+                transaction.stage(shards, schedule.config)
         except BaseException:
-            self._abort()
+            transaction.abort()
             raise
+        names, upload_ids, mappable = transaction.shards
         omitted = packed((schedule.carried, schedule.dropped))
         return [
             Orders(
                 workspace,
                 duty,
                 {file: names[file] for file in files},
-                {file: self._uploads[file] for file in uploads},
+                {file: upload_ids[file] for file in uploads},
                 self._scheduler.page,
                 mappable,
                 several_hosts,
@@ -140,15 +123,14 @@ class Coordinator:
             self._scheduler.check_late_replicas([outcome.fingerprints for outcome in outcomes])
             self._template.check_reads([outcome.source_reads for outcome in outcomes])
             recorded = self._checksums(outcomes)
-            self._close_files(outcomes)
-            self._remove_local()
-            self._commit.finish(
-                self._index(), recorded, [file.size for file in self._schedule.files]
-            )
+            receipts = {key: r for outcome in outcomes for key, r in outcome.receipts.items()}
+            if isinstance(self._transaction, ModelTransaction):
+                self._transaction.publish(receipts, self._index(), recorded)
+            else:
+                self._transaction.publish(receipts)
         except BaseException:
-            self._abort()
+            self._transaction.abort()
             raise
-        atexit.unregister(self._abort_at_exit)
         return Report(
             bytes_needed=sum(report.bytes_needed for report in reports),
             bytes_moved=sum(report.bytes_moved for report in reports),
@@ -163,16 +145,12 @@ class Coordinator:
 
     @property
     def _files(self) -> dict[str, ShardFile]:
-        return dict(zip(self._names, self._schedule.files, strict=True))
+        return dict(zip(self._transaction.shards.names, self._schedule.files, strict=True))
 
     def _can_stage_locally(self, workspace: Workspace) -> bool:
         """Tells whether the folder is on a mount without seeks, and all ranks share local disks."""
         mount = self._store.is_local and not workspace.abilities.seeks
         return mount and not self._several_hosts and len({bid.view for bid in self._bids}) == 1
-
-    def _remove_local(self) -> None:
-        if (workspace := self._commit.workspace).local:
-            workspace.remove_local()
 
     def _side_files(self) -> list[SideFile]:
         schedule = self._schedule
@@ -180,38 +158,11 @@ class Coordinator:
         # A conversion carries every tensor, and is not followed by a trainer's own tokenizer.
         if len(schedule.carried) < len(schedule.tensors):
             files = without_repeated_special_tokens(files)
-        return [file for file in files if schedule.follows or file.name not in DESCRIBING]
+        return [file for file in files if schedule.follows or file.name not in QUANTIZATION_FILES]
 
     def _has_megatron_model(self) -> bool:
         local_plans = {bid.local_plan for bid in self._bids}
         return any(unpacked(each).summary.megatron for each in local_plans)
-
-    def _close_files(self, outcomes: Sequence[Outcome]) -> None:
-        store = self._store
-        if store.is_local and not self._several_hosts:
-            in_place = (name for name, file in self._files.items() if file.in_place)
-            store.sync_files(map(self._commit.workspace.shard, in_place))
-        elif store.part_sizes:
-            receipts: defaultdict[int, list[str]] = defaultdict(list)
-            for (file, _), receipt in sorted(r for each in outcomes for r in each.receipts.items()):
-                receipts[file].append(receipt)
-            store.each(
-                lambda n: store.complete(self._names[n], self._uploads[n], receipts[n]),
-                self._uploads,
-            )
-
-    def _abort_at_exit(self) -> None:
-        # A forked child inherits the handler.
-        if os.getpid() == self._process:
-            self._abort()
-
-    def _abort(self) -> None:
-        atexit.unregister(self._abort_at_exit)
-        if (store := self._store).part_sizes:
-            with suppress(OSError):
-                store.each(lambda n: store.abort(self._names[n], self._uploads[n]), self._uploads)
-        self._remove_local()
-        self._commit.abort()
 
     def _index(self) -> dict[str, dict[str, object]]:
         tensors = self._schedule.tensors.values()

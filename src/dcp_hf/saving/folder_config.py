@@ -26,8 +26,6 @@ Config = Mapping[str, Any]
 # A field's name, after those of the nested configs that hold it.
 Field = tuple[str, ...]
 
-# The key of the note.
-NOTE = "config"
 # Fields that the writer works out from the tensors, or that only record how the file was made.
 _DERIVED = {
     *("architectures", "dtype", "torch_dtype", "quantization_config", "compression_config"),

@@ -1,10 +1,13 @@
-"""The recovery record: what a save has left to do while a folder is between two checkpoints.
+"""The recovery record says what a save has left to do while a folder is between two checkpoints.
 
     {"version": 1, "publish": ["<file>", ...], "remove": ["<file>", ...]}
 
 It counts only while the folder has no readable `config.json`. Before that the old checkpoint is
 whole; after it the new one is, or somebody else has saved there since. An adapter's record has
 another file name, and counts while there is no readable `adapter_config.json`.
+
+This module has the format, and lets a reader see the folder as the save would have left it.
+`commit/recovery.py` carries the record out.
 """
 
 import json
@@ -20,15 +23,17 @@ from dcp_hf.storage.remote.path import AnyPath
 
 RECORD = "record.json"
 ADAPTER_RECORD = "adapter-record.json"
-# For each kind of record, the config that is voided first and written last.
-CONFIGS = {RECORD: folder.CONFIG, ADAPTER_RECORD: ADAPTER_CONFIG}
+# Each kind of record has a commit marker, which is withdrawn first and published last.
+MARKER_BY_RECORD = {RECORD: folder.CONFIG, ADAPTER_RECORD: ADAPTER_CONFIG}
 VERSION = 1
 
 
 class Record(NamedTuple):
-    # From the workspace into the folder, in this order, and then the config if there is one.
+    """A record lists the changes that turn the old checkpoint into the new one."""
+
+    # The files to move from the workspace into the folder, in this order. The config follows them.
     publish: list[str]
-    # The old weights, and side files that went with them.
+    # The files to remove: the old weights, and the side files that went with them.
     remove: list[str]
 
     def encode(self) -> bytes:
@@ -36,7 +41,7 @@ class Record(NamedTuple):
 
     @classmethod
     def parse(cls, content: bytes, path: AnyPath) -> "Record | None":
-        """None if the save died as it wrote the record."""
+        """Returns the record in a file, or None if the save died while it wrote the file."""
         try:
             fields = json.loads(content)
         except (ValueError, RecursionError):
@@ -47,20 +52,20 @@ class Record(NamedTuple):
 
 
 def pending_files(root: AnyPath) -> AnyPath | None:
-    """Where the files are that an interrupted save has yet to move into `root`.
+    """Returns the folder with the files that an interrupted save has yet to move into `root`.
 
-    The caller has found no readable `config.json` there.
+    The caller must have found no readable `config.json` in `root`.
     """
     return next((files for files, _ in _records(root)), None)
 
 
 def pending_root(files: AnyPath) -> str:
-    """The file that names the tensors of the save whose `pending_files` these are."""
+    """Returns the name of the file that lists a save's tensors, given its `pending_files`."""
     return ADAPTER_WEIGHTS if folder.listed(files.parent / ADAPTER_RECORD) else folder.INDEX
 
 
 def pending_changes(root: AnyPath) -> dict[str, AnyPath | None]:
-    """The files that such a save has yet to move, and with None those that it would remove."""
+    """Returns each file that an interrupted save has yet to publish, or None if it is to go."""
     for files, record in _records(root):
         waiting = {name: files / name for name in record.publish if folder.listed(files / name)}
         return {**dict.fromkeys(record.remove), **waiting}
@@ -68,9 +73,12 @@ def pending_changes(root: AnyPath) -> dict[str, AnyPath | None]:
 
 
 def _records(root: AnyPath) -> Iterator[tuple[AnyPath, Record]]:
+    """Yields the folder of staged files and the record of each save that has one in force."""
     for workspace in children(root):
         for path in children(workspace) if workspace.name.startswith(folder.WORKSPACE) else ():
-            if path.name not in CONFIGS or (path.name == ADAPTER_RECORD and _has_adapter(root)):
+            if path.name not in MARKER_BY_RECORD or (
+                path.name == ADAPTER_RECORD and _has_adapter(root)
+            ):
                 continue
             if record := Record.parse(read_bytes(path, folder.MAX_INDEX_BYTES), path):
                 yield workspace / "files", record

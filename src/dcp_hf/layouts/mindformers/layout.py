@@ -17,7 +17,8 @@ _Contents = Callable[[], dict[str, Entry]]
 class MindFormers(Framework):
     """No `config.json` is written: with one, transformers would take the files for its own."""
 
-    name, options_class, gate = "mindformers", MindFormersOptions, "param_name_map.json"
+    name, options_class = "mindformers", MindFormersOptions
+    commit_marker = "param_name_map.json"
     options: MindFormersOptions
 
     def __init__(self, source: Source, options: MindFormersOptions) -> None:
@@ -40,7 +41,9 @@ class MindFormers(Framework):
 
     def documents(self) -> dict[str, bytes]:
         files = [(CKPT, self._everything)] if self.options.ckpt else self._contents()
-        return {self.gate: document({name: file for file, held in files for name in held()})}
+        return {
+            self.commit_marker: document({name: file for file, held in files for name in held()})
+        }
 
     def omits(self, name: str) -> bool:
         return self.source.architecture.optional_part(name) == name

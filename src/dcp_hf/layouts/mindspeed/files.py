@@ -16,7 +16,9 @@ from dcp_hf.storage.distcp.skeleton import Absent, frame_of
 
 
 class MindSpeed(Framework):
-    name, options_class, gate = "mindspeed", MindSpeedOptions, TRACKER
+    name, options_class, commit_marker = "mindspeed", MindSpeedOptions, TRACKER
+    # Without a tracker, Megatron would start from random weights. On this one it fails.
+    marker_placeholder = b"A conversion is replacing this checkpoint.\n"
     options: MindSpeedOptions
 
     def files(self) -> Sequence[File]:

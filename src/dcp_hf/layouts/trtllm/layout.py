@@ -76,7 +76,7 @@ class Trtllm(Framework):
             },
             "quantization": quantization,
         }
-        documents = {self.gate: document(config)}
+        documents = {self.commit_marker: document(config)}
         if recipe.mixed:
             layers = {"quantized_layers": recipe.quantized_layers()}
             documents["quant_cfg.json"] = document(quantization | layers)

@@ -59,7 +59,7 @@ class Vllm(Framework):
         return files
 
     def documents(self) -> dict[str, bytes]:
-        return {self.gate: document(self.source.config(quantized=self.source.quantized))}
+        return {self.commit_marker: document(self.source.config(quantized=self.source.quantized))}
 
     def sequel(self, file: str) -> str | None:
         found = re.fullmatch(r"(.*-part-)([0-9]+)(\.safetensors)", file)

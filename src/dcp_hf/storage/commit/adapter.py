@@ -1,158 +1,135 @@
-"""Makes a save the folder's adapter, so that wherever it dies no loader finds a mix.
+"""The transaction that saves a LoRA adapter in PEFT's format.
 
-PEFT's format has two files of fixed names, and no loader takes the weights without the config. Both
-gather in the workspace. Where replacing the weights in one step cannot do it, a recovery record is
-written, and the config is voided first and written last. In between, PEFT fails, and `HFReader`
-follows the record.
+The format has two files with fixed names. The config is the commit marker, since no loader takes
+the weights without it. If the config stays the same and a file can be replaced atomically, the
+weights are published in one step. Otherwise the files are swapped under a recovery record, during
+which PEFT fails and `HFReader` follows the record.
 
 On a mount without renames, a first adapter is written straight to its place, with the config last.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
 from dcp_hf.errors import Error, listing
 from dcp_hf.names import ADAPTER_CONFIG, ADAPTER_WEIGHTS
-from dcp_hf.storage.commit.leftovers import Holdings, Leftovers
-from dcp_hf.storage.commit.other_checkpoints import check_no_other_layout
-from dcp_hf.storage.commit.takeover import new_workspace, overtaken, take_over
-from dcp_hf.storage.commit.write_once import check_nothing_to_remove, tidy_up
+from dcp_hf.storage.commit.listing import FolderListing, check_no_other_layout
+from dcp_hf.storage.commit.recovery import UnfinishedSave
+from dcp_hf.storage.commit.transaction import NewShard, Receipts, SaveTransaction
+from dcp_hf.storage.commit.workspace import CREATED_ADAPTER, CREATED_WEIGHTS, workspaces_in
 from dcp_hf.storage.folder import CONFIG, WORKSPACE, encode_json
 from dcp_hf.storage.record import ADAPTER_RECORD, RECORD, Record
+from dcp_hf.storage.side_files.search import SideFile
 from dcp_hf.storage.stores.store import Store
 
 _PICKLED = "adapter_model.bin"
 _FILES = (ADAPTER_CONFIG, ADAPTER_WEIGHTS, _PICKLED)
 
 
-class AdapterCommit:
-    """For the coordinator, in the place of a `Commit`."""
+class AdapterTransaction(SaveTransaction):
+    """A transaction that makes a LoRA adapter the content of a folder."""
+
+    _markers = (ADAPTER_CONFIG,)
 
     def __init__(self, store: Store, *, overwrite: bool, several_hosts: bool) -> None:
-        self._store, self._overwrite = store, overwrite
-        old = Holdings.of(store)
-        # Whether the commit will have to remove a file. It replaces the other two.
-        self.removes = _PICKLED in old.entries
-        self._check_replaceable(old, Leftovers.all_in(store, old.entries))
-        with new_workspace(store, WORKSPACE, several_hosts=several_hosts) as self.workspace:
-            self._leftovers = Leftovers(store, self.workspace.name)
-            check_nothing_to_remove(store, self.workspace, old.entries.keys() & _FILES)
-            names = take_over(store, self.workspace, WORKSPACE, old.entries)
-            others = [Leftovers(store, name) for name in names]
-            self._check_replaceable(Holdings.of(store), others)
-            for each in others:
-                each.clear(self.workspace)
-            self._direct = False
+        super().__init__(store, overwrite=overwrite, several_hosts=several_hosts)
+        old = FolderListing.of(store)
+        self._has_pickled = _PICKLED in old.entries
+        # Whether the files are written under their final names, and not to the workspace.
+        self._direct = False
+        self._check_replaceable(old, workspaces_in(old.entries, WORKSPACE))
+        with self._claiming():
+            self._check_removable(old.entries.keys() & _FILES)
+            others = self._stop_other_writers(old.entries)
+            self._check_replaceable(FolderListing.of(store), others)
+            for name in others:
+                UnfinishedSave(store, name).recover(self.workspace)
             if store.is_local and not self.workspace.abilities.renames_small:
-                self._direct = not (held := store.list().keys() & _FILES)
-                check_nothing_to_remove(store, self.workspace, held)
+                present = store.list().keys() & _FILES
+                self._direct = not present
+                self._check_removable(present)
 
-    def names(self, shards: int) -> list[str]:
-        """Where nothing can be renamed, a shard is written to the very path that is given here."""
-        final = self.workspace.abilities.renames or self._direct
-        return [ADAPTER_WEIGHTS if final else self.workspace.file(ADAPTER_WEIGHTS)]
-
-    def begin(self, config: Mapping[str, Any]) -> None:
+    def stage(self, shards: Sequence[NewShard], config: Mapping[str, Any]) -> None:
+        """Creates the adapter's one weight file, for the ranks to write."""
         self._config = encode_json(config)
-        self._leftovers.declare([])
-        if self._direct:
-            self._leftovers.declare_adapter()
+        # Where nothing can be renamed, the ranks write to the very path that is named here.
+        final = self.workspace.abilities.renames or self._direct
+        name = ADAPTER_WEIGHTS if final else self.workspace.file(ADAPTER_WEIGHTS)
+        # Only a pickled adapter has to be removed. The other two files are replaced.
+        with self._creating_shards([name], shards, copies=True, removes=self._has_pickled):
+            self._declare(CREATED_WEIGHTS, [])
+            if self._direct:
+                self._declare(CREATED_ADAPTER, [ADAPTER_WEIGHTS, ADAPTER_CONFIG])
 
-    def finish(self, index: object, sums: object, sizes: Sequence[int]) -> None:
-        store, workspace, (size,) = self._store, self.workspace, sizes
-        try:
-            self._commit(size)
-        except FileNotFoundError:
-            # A later save has removed the workspace.
-            workspace.check(store)
-            raise
-        tidy_up(store, workspace, self._leftovers.discard)
+    def publish(self, receipts: Receipts) -> None:
+        """Commits the adapter, once all ranks have written their parts."""
+        self._complete_shards(receipts)
+        with self._committing(uploads=self._shards):
+            self.workspace.check(self._store)
+            self._check_shards()
+            if self._direct:
+                self._add_config()
+            else:
+                self._publish_from_workspace()
 
-    def abort(self) -> None:
-        """Once the old adapter is gone, this puts the new one in place if it can."""
-        with suppress(OSError, Error):
-            self._leftovers.clear(self.workspace)
+    def _roll_back(self) -> None:
+        UnfinishedSave(self._store, self.workspace.name).recover(self.workspace)
 
-    def _check_replaceable(self, old: Holdings, others: Sequence[Leftovers]) -> None:
-        label = self._store.label
+    def _check_replaceable(self, old: FolderListing, workspaces: Iterable[str]) -> None:
+        """Judges the folder as it will be once the saves in `workspaces` have been recovered."""
+        store = self._store
+        others = [UnfinishedSave(store, name) for name in workspaces]
         model = old.shards or [CONFIG] * bool(old.config)
-        if model := model or [RECORD for each in others if each.record()]:
+        if model := model or [RECORD for save in others if save.record()]:
             heading = (
-                f"{label} holds a model, to which transformers would apply any adapter "
+                f"{store.label} holds a model, to which transformers would apply any adapter "
                 "beside it. Give the adapter a folder of its own:"
             )
             raise Error(listing(heading, model))
-        check_no_other_layout(self._store, old.entries)
-        held = [name for name in _FILES if name in old.entries]
-        spoken_for = {name for each in others if held for name in each.uncommitted_adapter()}
-        held = [name for name in held if name not in spoken_for]
-        held = held or [ADAPTER_RECORD for each in others if each.record(ADAPTER_RECORD)]
-        if held and not self._overwrite:
-            remedy = "Name a new folder, or pass overwrite=True"
-            raise Error(listing(f"{label} holds an adapter. {remedy}:", held))
+        check_no_other_layout(store, old.entries)
+        present = [name for name in _FILES if name in old.entries]
+        uncommitted = {name for save in others if present for name in save.uncommitted_adapter()}
+        adapter = [name for name in present if name not in uncommitted]
+        adapter = adapter or [ADAPTER_RECORD for save in others if save.record(ADAPTER_RECORD)]
+        self._check_overwrite("an adapter", adapter)
 
-    def _commit(self, size: int) -> None:
+    def _add_config(self) -> None:
+        """Commits weights that have been written under their final name."""
         store, workspace = self._store, self.workspace
+        store.sync()
         workspace.check(store)
-        weights = ADAPTER_WEIGHTS if self._direct else workspace.file(ADAPTER_WEIGHTS)
-        if not (entry := store.entry(weights)) or entry.size != size:
-            raise Error(f"{ADAPTER_WEIGHTS} did not arrive whole in {store.label}: save again.")
-        if self._direct:
-            store.sync()
-            workspace.check(store)
-            store.put(ADAPTER_CONFIG, self._config)
-            store.sync()
-            # A save that began before the config was there has taken the weights for a leftover.
-            workspace.check(store)
-            return
+        store.put(ADAPTER_CONFIG, self._config)
+        store.sync()
+        # A save that began before the config was there has taken the weights for a leftover.
+        workspace.check(store)
 
+    def _publish_from_workspace(self) -> None:
+        store, workspace, (weights,) = self._store, self.workspace, self._shards.values()
+        self._in_workspace[ADAPTER_WEIGHTS] = weights.size
         entries = store.list()
         old, pickled = entries.get(ADAPTER_CONFIG), [_PICKLED] * (_PICKLED in entries)
-        previous = store.read(ADAPTER_CONFIG) if old else None
-        if previous == self._config and workspace.abilities.replaces:
-            self._publish(ADAPTER_WEIGHTS, size)
+        self._versions[ADAPTER_CONFIG] = old.version if old else None
+        old_config = store.read(ADAPTER_CONFIG) if old else None
+        if old_config == self._config and workspace.abilities.replaces:
+            self._publish([ADAPTER_WEIGHTS])
             workspace.remove(store, pickled)
             return
 
-        store.put(workspace.file(ADAPTER_CONFIG), self._config)
+        self._stage_in_workspace(SideFile.of(ADAPTER_CONFIG, self._config))
         store.sync(workspace.file(""))
-        record = f"{workspace.name}/{ADAPTER_RECORD}"
-        store.put(record, Record([ADAPTER_WEIGHTS], [_PICKLED]).encode())
-        store.sync(workspace.name)
-        workspace.check(store)
-        voided = self._void(old.version) if old else None
-        try:
-            self._publish(ADAPTER_WEIGHTS, size)
-        except FileNotFoundError:
-            # The config was that of a later save, which S3 cannot tell from an equal one.
-            if voided and previous is not None:
-                with suppress(FileExistsError):
-                    store.swap(ADAPTER_CONFIG, previous, voided)
-            raise
-        workspace.remove(store, pickled)
-        self._publish(ADAPTER_CONFIG, len(self._config))
-        # With the config in place it no longer counts, and some roles may not delete.
-        with suppress(PermissionError):
-            store.remove(record)
-
-    def _void(self, version: str | None) -> str | None:
-        """Makes the old config unreadable. Returns its new version, where there are versions."""
-        store, workspace = self._store, self.workspace
-        if not version:
-            workspace.remove(store, [ADAPTER_CONFIG])
-            store.sync()
-            return None
-        try:
-            note = f"The save in {workspace.name} is replacing this file.\n"
-            return store.swap(ADAPTER_CONFIG, note.encode(), version)
-        except FileExistsError:
-            raise overtaken(store) from None
-
-    def _publish(self, name: str, size: int) -> None:
-        store, waiting = self._store, self.workspace.file(name)
-        if self.workspace.abilities.renames_small:
-            store.rename(waiting, name)
-        else:
-            store.move(waiting, name, size)
-        store.sync()
+        with self._swapping(
+            ADAPTER_RECORD,
+            Record(publish=[ADAPTER_WEIGHTS], remove=[_PICKLED]),
+            old_markers=[ADAPTER_CONFIG] * bool(old),
+            new_markers=[ADAPTER_CONFIG],
+        ):
+            try:
+                self._publish([ADAPTER_WEIGHTS])
+            except FileNotFoundError:
+                # The withdrawn config was a later save's, which S3 cannot tell from an equal one.
+                if (version := self._versions[ADAPTER_CONFIG]) and old_config is not None:
+                    with suppress(FileExistsError):
+                        store.swap(ADAPTER_CONFIG, old_config, version)
+                raise
+            workspace.remove(store, pickled)

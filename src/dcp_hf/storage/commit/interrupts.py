@@ -1,8 +1,8 @@
-"""Keeps Ctrl-C from stranding a save on the rank that has to clear it up.
+"""Defers Ctrl-C on the coordinating rank, so that its transaction is published or aborted.
 
 An exception from one of a save's steps reaches all ranks. One that is raised between two steps,
-while the rank waits for the others, leaves them waiting and the files behind. So the first Ctrl-C
-is put off until the next step. A second one is raised at once.
+while the rank waits for the others, would leave them waiting and the files behind. So the first
+Ctrl-C is deferred until the next step. A second one is raised at once.
 """
 
 import signal
@@ -12,13 +12,13 @@ from dataclasses import dataclass
 from traceback import walk_stack
 from types import FrameType
 
-# The function of DCP's that calls all the steps of a save.
+# The name of the function in DCP that calls all the steps of a save.
 DCP_SAVE = "_save_state_dict"
 
 
 @dataclass
 class _Deferral:
-    """A handler of SIGINT that only takes note, for as long as the call in `frame` lasts."""
+    """A SIGINT handler that only notes the signal, for as long as the call in `frame` lasts."""
 
     frame: FrameType
     pending: bool = False
@@ -31,19 +31,19 @@ class _Deferral:
 
 
 def defer(within: str) -> None:
-    """Puts off Ctrl-C until `deliver`, or until the calling function of that name has ended.
+    """Defers Ctrl-C until `deliver`, or until the calling function named `within` has returned.
 
     It does nothing outside the main thread, or if the program handles SIGINT itself.
     """
     handler = signal.getsignal(signal.SIGINT)
     if _in_main_thread() and handler is signal.default_int_handler:
         callers = (frame for frame, _ in walk_stack(sys._getframe()))
-        if frame := next((each for each in callers if each.f_code.co_name == within), None):
+        if frame := next((caller for caller in callers if caller.f_code.co_name == within), None):
             signal.signal(signal.SIGINT, _Deferral(frame))
 
 
 def deliver() -> None:
-    """Raises a Ctrl-C that has been put off."""
+    """Raises a Ctrl-C that has been deferred, and restores the default handler."""
     if _in_main_thread() and isinstance(handler := signal.getsignal(signal.SIGINT), _Deferral):
         signal.signal(signal.SIGINT, signal.default_int_handler)
         if handler.pending:

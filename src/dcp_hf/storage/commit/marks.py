@@ -3,13 +3,13 @@
 They form a tree, so that no listing grows with the job. Up to 16 ranks put theirs straight into
 `marks/`. In a larger job, each 16 ranks have a folder, each 16 of those another, and so on:
 
-    marks/0-255/16-31/17.done    rank 17 has staged its pieces
+    marks/0-255/16-31/17.done    rank 17 has staged its chunks
     marks/0-255/16-31.done       so have all of ranks 16 to 31 that have any
     marks/0-255.done
 
-A rank lists its folder after it has marked it, so the last to arrive sees all the others, and marks
-the group. A rank that waits polls one folder, however many ranks it waits for. A group's mark only
-saves it the look inside, so a lost one delays a save and does not stop it.
+A rank lists its folder after it has written its mark, so the last to arrive sees all the others and
+writes the group's mark. A waiting rank polls one folder, however many ranks it waits for. A group's
+mark only spares it a look inside, so a lost one delays a save but does not stop it.
 """
 
 import re
@@ -20,27 +20,30 @@ from typing import Literal, NamedTuple
 
 from dcp_hf.storage.stores.store import Store
 
-# A rank has begun; it has staged its LoRA factors; its notes on shared scales; its pieces.
+# The suffixes of the marks. They say that a rank has begun, has staged its LoRA factors ("lent"),
+# has staged its partial amax values ("noted"), or has staged its chunks ("done").
 State = Literal["begun", "lent", "noted", "done"]
 # More ranks to a folder make each listing longer. Fewer add two round trips for each further level.
 FAN_OUT = 16
-# The first and the longest pause between polls, in a small job.
+# In a small job, the pauses between polls grow from the first of these to the second.
 _POLL_SECONDS = (0.002, 0.5)
-# In a larger job the pauses grow, so that its polls leave the store's request rate to the pieces.
+# A larger job pauses for longer, so that its polls leave the store's request rate to the data.
 _POLLS_PER_SECOND, _LONGEST_PAUSE = 500, 5.0
 _NAME = re.compile(r"([0-9]{1,7})(?:-([0-9]{1,7}))?\.(\w+)")
 
 
 def bits_of(ranks: Iterable[int]) -> int:
-    """Returns a set of ranks as a number, which is small enough to send to every rank."""
+    """Returns a set of ranks as a bit mask, which is small enough to send to every rank."""
     return sum(1 << rank for rank in set(ranks))
 
 
 def _span(first: int, last: int) -> int:
+    """Returns the bit mask of the ranks from `first` to `last`, inclusive."""
     return (2 << last) - (1 << first) if first <= last else 0
 
 
 def _lowest(bits: int) -> int:
+    """Returns the lowest rank in a bit mask."""
     return (bits & -bits).bit_length() - 1
 
 
@@ -54,8 +57,10 @@ def _marked(names: Iterable[str], state: State) -> int:
 
 
 class _Group(NamedTuple):
+    """A range of ranks that has a folder of marks, and a mark of its own in its parent."""
+
     name: str
-    # Relative to `marks`. It is "" or starts with a slash.
+    # The parent's folder, relative to `marks/`. It is empty or starts with a slash.
     parent: str
     bits: int
 
@@ -66,12 +71,18 @@ class _Group(NamedTuple):
 
 @dataclass(frozen=True)
 class Roster:
-    """Says which ranks of a save will announce each state."""
+    """A roster says which ranks of a save will announce each state.
+
+    Attributes:
+        world: The number of ranks in the save.
+        bits: The ranks that announce each state, as a bit mask.
+    """
 
     world: int = 1
     bits: Mapping[State, int] = field(default_factory=dict)
 
     def expects(self, rank: int, state: State) -> bool:
+        """Whether `rank` will announce `state`."""
         return bool(self.bits.get(state, 0) >> rank & 1)
 
     def groups_of(self, rank: int) -> list[_Group]:
@@ -87,6 +98,7 @@ class Roster:
 
     @property
     def longest_pause(self) -> float:
+        """The most seconds between two polls."""
         return min(_LONGEST_PAUSE, max(_POLL_SECONDS[1], self.world / _POLLS_PER_SECOND))
 
     def pauses(self) -> Iterator[float]:
@@ -110,10 +122,10 @@ class Roster:
 
 
 def announce(store: Store, root: str, roster: Roster, rank: int, state: State) -> None:
-    """Marks a rank in the folder `root`, and then each group that it is the last of."""
+    """Writes a rank's mark under `root`, and then that of each group which it has completed."""
     groups = roster.groups_of(rank)
     store.put(f"{root}{groups[-1].folder if groups else ''}/{rank}.{state}", b"")
-    # Of several ranks that find a group complete, one makes its mark and the others fail to.
+    # Of several ranks that find a group complete, one writes its mark and the others fail to.
     with suppress(OSError):
         for group in reversed(groups) if state != "begun" else ():
             missing = group.bits & ~_marked(store.names(root + group.folder), state)
@@ -122,11 +134,18 @@ def announce(store: Store, root: str, roster: Roster, rank: int, state: State) -
             store.add(f"{root}{group.folder}.{state}", str(rank).encode())
 
 
-class Watch:
-    """Follows the marks of the ranks that one rank waits for.
+class LateRank(NamedTuple):
+    """A rank that has not reached the state that another waits for."""
+
+    rank: int
+    begun: bool
+
+
+class Watcher:
+    """A watcher follows the marks of the ranks that one rank waits for.
 
     Attributes:
-        pending: The ranks that have not been seen to reach the state.
+        pending: The bit mask of the ranks that have not been seen to reach the state.
         progress: A number that grows whenever a new mark is seen.
     """
 
@@ -135,19 +154,21 @@ class Watch:
     ) -> None:
         self._store, self._root, self._roster, self._state = store, root, roster, state
         self.pending, self.progress = bits_of(ranks), 0
+        # The number of marks that each folder had when it was last listed.
         self._seen: dict[str, int] = {}
         # The number of levels down to the smallest group that holds all pending ranks.
         self._depth = 0
 
     @property
     def at_top(self) -> bool:
+        """Whether the next poll starts at `marks/` itself."""
         return not self._depth
 
-    def poll(self, top: Set[str] | None, *, thorough: bool) -> tuple[int, bool] | None:
-        """Updates `pending`. Returns a late rank and whether it has begun, if it finds one.
+    def poll(self, top: Set[str] | None, *, thorough: bool) -> LateRank | None:
+        """Updates `pending`. Returns a late rank, if the folders that it has listed show one.
 
         Args:
-            top: A new listing of `marks`, which is needed if `at_top`.
+            top: A new listing of `marks/`, which is needed if `at_top`.
             thorough: Whether to look inside the first unfinished group, even if there are others.
         """
         depth = 0 if top is not None else self._depth
@@ -164,11 +185,11 @@ class Watch:
                 return None
             if depth == len(groups):
                 absent = late & ~_marked(names, "begun")
-                return _lowest(absent or late), not absent
+                return LateRank(_lowest(absent or late), begun=not absent)
             group = self._roster.groups_of(_lowest(late))[depth]
             # NFS would remember a folder as absent, so none is opened before it has been listed.
             if group.name not in names:
-                return _lowest(late), False
+                return LateRank(_lowest(late), begun=False)
             depth += 1
             if not self.pending & ~group.bits:
                 self._depth = max(self._depth, depth)

@@ -1,7 +1,7 @@
-"""Decides which side files a save writes and removes, so that none of the caller's own is lost.
+"""Decides which side files a save writes and removes, so that none of the user's own is lost.
 
 A save notes the CRC-32 of what it copies. Only a file that still matches such a note is ever
-replaced or removed. Any other is the caller's, such as a tokenizer with added tokens or a model
+replaced or removed. Any other is the user's, such as a tokenizer with added tokens or a model
 card, and so is every file of a checkpoint that another tool saved.
 """
 
@@ -16,110 +16,132 @@ from dcp_hf import model_config
 from dcp_hf.errors import Error, listing
 from dcp_hf.names import matches
 from dcp_hf.quant.schemes import SIDE_FILES
-from dcp_hf.saving.folder_config import NOTE
-from dcp_hf.storage.commit.leftovers import read_object
+from dcp_hf.storage.commit.listing import read_object
 from dcp_hf.storage.folder import CONFIG, is_relative_name
-from dcp_hf.storage.side_files import kinds as kinds
-from dcp_hf.storage.side_files import tokenizer_fit
+from dcp_hf.storage.side_files import kinds, tokenizer
 from dcp_hf.storage.side_files.search import SideFile
 from dcp_hf.storage.stores.store import Entry, Store
 
-# The keys of the notes. For each file, the sums that show it to be a copy; and the sums of the
-# tokenizers of the sources that have been saved beside the folder's present tokenizer.
-COPIED, TOKENIZERS = "copied", "source_tokenizers"
+# A save leaves notes for the next one in its checksum file, and a conversion in its manifest.
+# This note gives, for each side file, the checksums that show it to be a copy.
+COPIED_NOTE = "copied"
+# This note is the config that the save would have written by itself, without the user's edits.
+CONFIG_NOTE = "config"
+# This note has a checksum of each source tokenizer that the folder's tokenizer was accepted for.
+_TOKENIZERS_NOTE = "source_tokenizers"
 # Files are read once, into memory, until they add up to this. The others are streamed.
-_HELD_BYTES = 64 << 20
+_IN_MEMORY_BYTES = 64 << 20
 
 Amend = Callable[[bytes], bytes]
 
 
-class Replaced(NamedTuple):
+class OldCheckpoint(NamedTuple):
     """The checkpoint that a folder holds before the save."""
 
     config: Mapping[str, Any]
-    # What the save that wrote it noted. Empty if another tool did.
+    # The notes of the save that wrote it. They are empty if another tool did.
     notes: Mapping[str, Any]
 
 
 class SideChanges(NamedTuple):
+    """The side files that a save writes and removes, and its notes for the next save."""
+
     write: list[SideFile]
     remove: list[str]
     notes: dict[str, Any]
 
 
-class SidePlanner:
-    """Compares the side files of a source with those of the destination.
+class SideFilePlanner:
+    """A planner compares the side files of a source with those of the destination.
 
     Args:
+        source_files: The side files of the source.
+        old: The checkpoint that is replaced, if there is one.
         amend: Applies the save's changes to the content of a `generation_config.json`.
     """
 
     def __init__(
-        self, store: Store, offered: Iterable[SideFile], replaced: Replaced | None, amend: Amend
+        self,
+        store: Store,
+        source_files: Iterable[SideFile],
+        old: OldCheckpoint | None,
+        amend: Amend,
     ) -> None:
-        self._store, self._replaced, self._amend = store, replaced, amend
-        notes = replaced.notes if replaced else {}
-        noted = notes.get(COPIED)
+        self._store, self._old, self._amend = store, old, amend
+        notes = old.notes if old else {}
+        noted = notes.get(COPIED_NOTE)
         self._noted = {
             name: sums
             for name, sums in (noted.items() if isinstance(noted, dict) else ())
             if is_relative_name(name) and isinstance(sums, list) and name != CONFIG
         }
-        self._foreign = replaced is not None and not isinstance(noted, dict)
-        seen = notes.get(TOKENIZERS)
+        self._by_other_tool = old is not None and not isinstance(noted, dict)
+        seen = notes.get(_TOKENIZERS_NOTE)
         self._tokenizers = seen if isinstance(seen, list) else None
-        self._offered = {file.name: file for file in _storable(store, offered)}
-        self._unamended: dict[str, int] = {}
-        if file := self._offered.get(kinds.GENERATION_CONFIG):
-            self._unamended[file.name] = checksum([content := file.read()])
-            self._offered[file.name] = SideFile.of(file.name, amend(content))
-        self._sums = {name: checksum(file.blocks()) for name, file in self._offered.items()}
+        self._source_files = {file.name: file for file in _storable(store, source_files)}
+        self._unamended_sums: dict[str, int] = {}
+        if file := self._source_files.get(kinds.GENERATION_CONFIG):
+            self._unamended_sums[file.name] = checksum([content := file.read()])
+            self._source_files[file.name] = SideFile.of(file.name, amend(content))
+        self._source_sums = {
+            name: checksum(file.blocks()) for name, file in self._source_files.items()
+        }
 
-    def survey(self, entries: Mapping[str, Entry]) -> dict[str, Entry]:
-        """Lists what bears on the side files, given the top of the destination."""
-        named = {name.partition("/")[0] for name in (*self._offered, *self._noted)}
+    def list_relevant(self, entries: Mapping[str, Entry]) -> dict[str, Entry]:
+        """Returns the destination's entries that `plan` depends on, given a listing of its top."""
+        named = {name.partition("/")[0] for name in (*self._source_files, *self._noted)}
         named |= {*SIDE_FILES, CONFIG, kinds.GENERATION_CONFIG, kinds.TEMPLATE_FOLDER}
-        found = {n: entry for n, entry in entries.items() if n in named or kinds.is_tokenizer(n)}
-        folders = [name for name, entry in found.items() if entry.size is None]
+        relevant = {n: e for n, e in entries.items() if n in named or kinds.is_tokenizer(n)}
+        folders = [name for name, entry in relevant.items() if entry.size is None]
         for folder in folders:
             inner = {f"{folder}/{name}": entry for name, entry in self._store.list(folder).items()}
-            found |= inner
+            relevant |= inner
             folders += (name for name, entry in inner.items() if entry.size is None)
-        return found
+        return relevant
 
     def plan(self, present: Mapping[str, Entry], config: Mapping[str, Any]) -> SideChanges:
-        """Works out the changes, given the result of `survey` and the new model's config."""
-        found = self._checksums(present)
-        copies = {name for name, crc in found.items() if self._is_copy(name, crc)}
+        """Works out the changes, given the result of `list_relevant` and the new config."""
+        folder_sums = self._checksums(present)
+        copies = {name for name, crc in folder_sums.items() if self._is_copy(name, crc)}
         # A file that equals the source's is left alone too, but does not stand in the way.
-        own = {n for n, crc in found.items() if n not in copies and crc != self._sums.get(n, -1)}
-        own -= {name for name in own if name.rpartition("/")[2].startswith(".")}
-        kept = own | self._sets_with(own, found.keys())
-        kept |= {name for name in self._offered if _is_obstructed(name, present)}
+        user_files = {
+            n
+            for n, crc in folder_sums.items()
+            if n not in copies and crc != self._source_sums.get(n, -1)
+        }
+        user_files -= {name for name in user_files if name.rpartition("/")[2].startswith(".")}
+        kept = user_files | self._belonging_with(user_files, folder_sums.keys())
+        kept |= {name for name in self._source_files if _is_obstructed(name, present)}
 
-        wanted = {name: crc for name, crc in self._sums.items() if name not in kept}
-        write = [name for name, crc in wanted.items() if found.get(name) != crc]
-        stale = copies - self._offered.keys() - kept
-        old, notes = self._replaced or Replaced({}, {})
+        wanted = {name: crc for name, crc in self._source_sums.items() if name not in kept}
+        write = [name for name, crc in wanted.items() if folder_sums.get(name) != crc]
+        stale = copies - self._source_files.keys() - kept
+        old, notes = self._old or OldCheckpoint({}, {})
         other_model = _is_another_model(old, config)
-        # The caller may have saved the new model's config and tokenizer over the old one's.
-        own_tokenizer = found.keys() - copies >= {"tokenizer.json", kinds.TOKENIZER_CONFIG}
-        if own_tokenizer and (other_model or _is_another_model(notes.get(NOTE), config)):
+        # The user may have saved the new model's config and tokenizer over the old one's.
+        own_tokenizer = folder_sums.keys() - copies >= {"tokenizer.json", kinds.TOKENIZER_CONFIG}
+        if own_tokenizer and (other_model or _is_another_model(notes.get(CONFIG_NOTE), config)):
             copied_tokenizer = filter(kinds.is_tokenizer, copies)
-            stale |= {name for name in copied_tokenizer if found[name] != self._sums.get(name)}
-        if not self._offered and not other_model:
+            stale |= {
+                name
+                for name in copied_tokenizer
+                if folder_sums[name] != self._source_sums.get(name)
+            }
+        if not self._source_files and not other_model:
             # Without a source, the tokenizer that is there stays. Quantization settings would make
             # loaders misread the new weights.
             stale &= SIDE_FILES.keys()
-        tokenizers = self._check_kept(own, kept, found, config, other_model=other_model)
+        tokenizers = self._check_kept(
+            user_files, kept, folder_sums, config, other_model=other_model
+        )
 
-        # The old sum counts too, in case this save dies before it has replaced the file.
-        copied = {name: [found[name]] for name in copies}
+        # The old checksum counts too, in case this save dies before it has replaced the file.
+        copied = {name: [folder_sums[name]] for name in copies}
         for name in write:
             copied[name] = [*copied.get(name, ()), wanted[name]]
-        files = [self._offered[name] for name in sorted(write)]
-        if found.get(name := kinds.GENERATION_CONFIG) and name not in {*wanted, *stale}:
-            # One that is kept gets the fields that the caller has changed, and keeps the others.
+        files = [self._source_files[name] for name in sorted(write)]
+        if folder_sums.get(name := kinds.GENERATION_CONFIG) and name not in {*wanted, *stale}:
+            # One that is kept gets the fields that the save changes, and keeps the others.
             content = self._store.read(name)
             if (amended := self._amend(content)) != content:
                 files.append(SideFile.of(name, amended))
@@ -127,81 +149,87 @@ class SidePlanner:
         return SideChanges(
             files,
             sorted(stale),
-            {COPIED: dict(sorted(copied.items())), TOKENIZERS: tokenizers},
+            {COPIED_NOTE: dict(sorted(copied.items())), _TOKENIZERS_NOTE: tokenizers},
         )
 
     def _checksums(self, present: Mapping[str, Entry]) -> dict[str, int | None]:
-        """The sum of each file. It is None for one that nothing is compared with."""
-        compared = {*self._offered, *self._noted, *SIDE_FILES, kinds.GENERATION_CONFIG}
+        """Returns the checksum of each file, or None for a file that nothing is compared with."""
+        compared = {*self._source_files, *self._noted, *SIDE_FILES, kinds.GENERATION_CONFIG}
         files = {n: e.size for n, e in present.items() if e.size is not None and n != CONFIG}
-        found: dict[str, int | None] = dict.fromkeys(files)
+        folder_sums: dict[str, int | None] = dict.fromkeys(files)
 
         def add(name: str) -> None:
             try:
-                found[name] = checksum(self._store.blocks(name, files[name]))
+                folder_sums[name] = checksum(self._store.blocks(name, files[name]))
             except FileNotFoundError:
-                del found[name]
+                del folder_sums[name]
             except IsADirectoryError:
                 pass
 
         self._store.each(add, compared & files.keys())
-        return found
+        return folder_sums
 
     def _is_copy(self, name: str, crc: int | None) -> bool:
-        if crc is None or not self._replaced:
+        """Whether the destination's file came with the old weights, and so may be replaced."""
+        if crc is None or not self._old:
             return False
         if crc in self._noted.get(name, ()):
             return True
-        # These describe the old weights and nothing else.
-        if name == kinds.GENERATION_CONFIG and crc != self._sums.get(name):
-            return self._foreign and _only_repeats(self._store, self._replaced.config)
-        return self._foreign and name in SIDE_FILES
+        # Even from another tool, these two kinds describe the old weights and nothing else.
+        if name == kinds.GENERATION_CONFIG and crc != self._source_sums.get(name):
+            return self._by_other_tool and _is_derived_generation_config(
+                self._store, self._old.config
+            )
+        return self._by_other_tool and name in SIDE_FILES
 
-    def _sets_with(self, own: set[str], found: Collection[str]) -> set[str]:
-        """The files that only make sense together with one of the caller's."""
-        names = {*self._offered, *found}
-        tokenizer = set(filter(kinds.is_tokenizer, names))
-        templates = {name for name in tokenizer if matches(name, kinds.TEMPLATES)}
-        vocabulary = _vocabulary(tokenizer)
-        kept = templates if own & templates else set()
-        if own & (tokenizer - templates):
-            kept = tokenizer
-            if vocabulary.isdisjoint(found):
+    def _belonging_with(self, user_files: set[str], present: Collection[str]) -> set[str]:
+        """Returns the files that only make sense together with one of the user's."""
+        names = {*self._source_files, *present}
+        tokenizer_files = set(filter(kinds.is_tokenizer, names))
+        templates = {name for name in tokenizer_files if matches(name, kinds.TEMPLATES)}
+        vocabulary = _vocabulary(tokenizer_files)
+        kept = templates if user_files & templates else set()
+        if user_files & (tokenizer_files - templates):
+            kept = tokenizer_files
+            if vocabulary.isdisjoint(present):
                 # Settings alone are no tokenizer, and can only be meant for the source's.
                 settings = read_object(self._store, kinds.TOKENIZER_CONFIG) or {}
-                has_template = own & templates or "chat_template" in settings
-                kept = tokenizer - vocabulary - (set() if has_template else templates)
-        parts = {n.partition("/")[0] for n in own if "/" in n and kinds.is_read_by_loaders(n)}
+                has_template = user_files & templates or "chat_template" in settings
+                kept = tokenizer_files - vocabulary - (set() if has_template else templates)
+        # A subfolder with a part of the model is kept or replaced as a whole.
+        used = (name for name in user_files if "/" in name and kinds.is_read_by_loaders(name))
+        parts = {name.partition("/")[0] for name in used}
         return kept | {name for name in names if "/" in name and name.partition("/")[0] in parts}
 
     def _check_kept(
         self,
-        own: set[str],
+        user_files: set[str],
         kept: set[str],
-        found: Mapping[str, int | None],
+        folder_sums: Mapping[str, int | None],
         config: Mapping[str, Any],
         *,
         other_model: bool,
     ) -> list[int]:
-        """Refuses files that are for other weights. Returns the note `TOKENIZERS`."""
-        offered, held = _vocabulary(self._offered), _vocabulary(found)
-        digest = crc32(ascii([(name, self._sums[name]) for name in sorted(offered)]).encode())
-        stays = held & kept or not offered
+        """Refuses kept files that are meant for other weights. Returns the note on tokenizers."""
+        in_source, in_folder = _vocabulary(self._source_files), _vocabulary(folder_sums)
+        digest = crc32(ascii([(n, self._source_sums[n]) for n in sorted(in_source)]).encode())
+        stays = in_folder & kept or not in_source
         tokenizers = list(dict.fromkeys([*(self._tokenizers or ()), digest])) if stays else [digest]
-        self._check_rows(own, config)
-        if described := sorted(own & SIDE_FILES.keys() & self._offered.keys()):
+        self._check_vocab_size(user_files, config)
+        if described := sorted(user_files & SIDE_FILES.keys() & self._source_files.keys()):
             raise Error(
                 f"{self._store.label}/{described[0]} does not describe how the new weights are "
                 "quantized, and dcp-hf did not copy it there: remove it, or name a new folder."
             )
-        used = sorted(filter(kinds.is_read_by_loaders, own - SIDE_FILES.keys()))
-        if not (self._replaced and used):
+        used = sorted(filter(kinds.is_read_by_loaders, user_files - SIDE_FILES.keys()))
+        if not (self._old and used):
             return tokenizers
         fits = None
-        if offered & held & kept and (other_model or not self._accepted(digest, config)):
-            differing = [name for name in offered & held if found[name] != self._sums[name]]
-            fits = not differing or tokenizer_fit.extends(
-                differing, self._store.read, lambda name: self._offered[name].read()
+        in_both = in_source & in_folder
+        if in_both & kept and (other_model or not self._accepted(digest, config)):
+            differing = [name for name in in_both if folder_sums[name] != self._source_sums[name]]
+            fits = not differing or tokenizer.extends(
+                differing, self._store.read, lambda name: self._source_files[name].read()
             )
         wrong = [
             name
@@ -216,8 +244,12 @@ class SidePlanner:
                 "new folder:"
             )
             raise Error(listing(heading, wrong))
-        differing = [n for n in used if n in self._offered and found[n] != self._unamended.get(n)]
-        if self._foreign and differing:
+        differing = [
+            n
+            for n in used
+            if n in self._source_files and folder_sums[n] != self._unamended_sums.get(n)
+        ]
+        if self._by_other_tool and differing:
             heading = (
                 f"These files in {self._store.label} differ from the source's, and are kept. To "
                 "have the source's, remove them and save again:"
@@ -229,16 +261,19 @@ class SidePlanner:
         """Whether an earlier save has already put the folder's tokenizer beside this model."""
         if self._tokenizers is not None:
             return digest in self._tokenizers
-        old = model_config.text_of(self._replaced.config if self._replaced else {})
-        return not self._foreign and old.get("vocab_size") == _vocab_size(config)
+        old = model_config.text_of(self._old.config if self._old else {})
+        return not self._by_other_tool and old.get("vocab_size") == _vocab_size(config)
 
-    def _check_rows(self, own: set[str], config: Mapping[str, Any]) -> None:
-        """Some published tokenizers exceed their model, so only tokens added since then count."""
+    def _check_vocab_size(self, user_files: set[str], config: Mapping[str, Any]) -> None:
+        """Refuses a tokenizer of the user's that has more tokens than the model has rows.
+
+        Some published tokenizers exceed their model, so only tokens beyond the source's count.
+        """
         name, rows = "tokenizer.json", _vocab_size(config)
-        if name not in own or name not in self._offered or not isinstance(rows, int):
+        if name not in user_files or name not in self._source_files or not isinstance(rows, int):
             return
-        needed = tokenizer_fit.rows_needed(self._store.read(name))
-        if needed > max(rows, tokenizer_fit.rows_needed(self._offered[name].read())):
+        needed = tokenizer.rows_needed(self._store.read(name))
+        if needed > max(rows, tokenizer.rows_needed(self._source_files[name].read())):
             raise Error(
                 f"{self._store.label}/{name} has {needed:,} tokens, but the model would be saved "
                 f'with a vocab_size of {rows:,}. Pass config={{"vocab_size": {needed}}} if the '
@@ -247,13 +282,14 @@ class SidePlanner:
 
 
 def checksum(blocks: Iterable[bytes]) -> int:
+    """Returns the CRC-32 of a file's content."""
     return reduce(lambda crc, block: int(crc32(block, crc)), blocks, 0)
 
 
-def _storable(store: Store, offered: Iterable[SideFile]) -> list[SideFile]:
-    """The files that the store has names for, with the smallest read into memory."""
-    files, unnamed, room = [], [], _HELD_BYTES
-    for file in sorted(offered, key=lambda file: file.size):
+def _storable(store: Store, source_files: Iterable[SideFile]) -> list[SideFile]:
+    """Returns the files whose names the store accepts, with the smallest read into memory."""
+    files, unnamed, room = [], [], _IN_MEMORY_BYTES
+    for file in sorted(source_files, key=lambda file: file.size):
         if not store.accepts(file.name):
             unnamed.append(file.name)
         elif (room := room - file.size) >= 0:
@@ -284,12 +320,13 @@ def _vocab_size(config: Mapping[str, Any]) -> object:
 
 
 def _is_another_model(before: object, config: Mapping[str, Any]) -> bool:
+    """Whether `before` is the config of a different model, and not of another fine-tune."""
     old = model_config.text_of(before if isinstance(before, Mapping) else {})
     new = model_config.text_of(config)
     return any(k in old and k in new and old[k] != new[k] for k in ("model_type", "hidden_size"))
 
 
-def _only_repeats(store: Store, config: Mapping[str, Any]) -> bool:
+def _is_derived_generation_config(store: Store, config: Mapping[str, Any]) -> bool:
     """Whether `generation_config.json` is one that transformers derived from `config`."""
     fields = read_object(store, kinds.GENERATION_CONFIG) or {}
     stated = {**model_config.text_of(config), **config}

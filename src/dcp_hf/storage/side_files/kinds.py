@@ -22,7 +22,7 @@ TEMPLATES = ("chat_template.*", f"{TEMPLATE_FOLDER}/*")
 _READ_BY_LOADERS = (MODULES, "*config*.json", "*.py")
 
 # What describes a checkpoint's quantization, and is wrong beside any other weights.
-DESCRIBING = {*SIDE_FILES, "recipe.yaml", "quant_log.csv"}
+QUANTIZATION_FILES = {*SIDE_FILES, "recipe.yaml", "quant_log.csv"}
 # Formats that hold tensors, which may or may not be the model's weights.
 TENSOR_FILES = ("*.safetensors", "*.bin", "*.pt", "*.pth", "*.ckpt", "*.npz")
 # Weights split by rank, which an engine serves whatever else the folder holds.

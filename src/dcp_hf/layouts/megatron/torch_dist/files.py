@@ -86,7 +86,8 @@ class _Chunk(NamedTuple):
 class TorchDist(Framework):
     name, options_class = "megatron", DistOptions
     # Not the tracker: without that, Megatron-LM would start from random weights and not fail.
-    gate = f"{RELEASE}/{BACKENDS}"
+    commit_marker = f"{RELEASE}/{BACKENDS}"
+    extra_markers = (SWIFT_COMMIT_MARKER,)
 
     def __init__(self, source: Source, options: DistOptions) -> None:
         super().__init__(source, options)
@@ -140,7 +141,7 @@ class TorchDist(Framework):
             f"{_SWIFT_ITERATION}/.metadata": _pickled(self._metadata(f"../../{RELEASE}/")),
             f"{_SWIFT_ITERATION}/{COMMON}": archive_of(common | {"args": arguments}),
             SWIFT_COMMIT_MARKER: document(backends),
-            self.gate: document(backends),
+            self.commit_marker: document(backends),
         }
 
     def omits(self, name: str) -> bool:
