@@ -102,7 +102,9 @@ def test_an_old_client_is_refused_for_its_store_alone(
 
     # Should the check be missing, no client may go looking for its server.
     monkeypatch.setattr("socket.getaddrinfo", lambda *_, **__: pytest.fail("it connects"))
-    monkeypatch.setattr("dcp_hf.storage.urls.url_to_fs", lambda *_, **__: pytest.fail("it opens"))
+    monkeypatch.setattr(
+        "dcp_hf.storage.stores.connection.url_to_fs", lambda *_, **__: pytest.fail("it opens")
+    )
     with pytest.raises(Error, match=f"{module} {version} is installed.*pip install '{module}>="):
         dcp_hf.megatron.config(path)
 

@@ -16,9 +16,9 @@ import torch
 from safetensors.torch import save as serialize
 
 import dcp_hf
-from dcp_hf.storage import urls
+from dcp_hf.storage.locations import open_store
 from dcp_hf.storage.stores import objects
-from dcp_hf.storage.stores.destination import open_store
+from dcp_hf.storage.stores.connection import Connection
 from harness import azurite, stores, worlds
 from harness.proxy import proxied
 from tests.support.commits import save_adapter, which_adapter
@@ -312,9 +312,7 @@ def test_every_form_of_url_leads_to_the_same_blobs(place, tmp_path):
 def test_a_url_gives_the_account_and_a_signature_to_the_client(monkeypatch):
     """Making a client sends no request."""
     monkeypatch.delenv("AZURE_STORAGE_CONNECTION_STRING")
-    remote = urls.connect(
-        "abfss://c@account.dfs.core.chinacloudapi.cn/a?sv=2026-01-01&sig=hushhush"
-    )
+    remote = Connection("abfss://c@account.dfs.core.chinacloudapi.cn/a?sv=2026-01-01&sig=hushhush")
     assert remote.label == "abfss://c@account.dfs.core.chinacloudapi.cn/a" and remote.root == "c/a"
     endpoint, _, query = remote.filesystem.service_client.url.partition("?")
     assert endpoint == "https://account.blob.core.chinacloudapi.cn/" and "sig=hushhush" in query

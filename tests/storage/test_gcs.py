@@ -7,9 +7,9 @@ import torch
 from safetensors.torch import save as serialize
 
 import dcp_hf
-from dcp_hf.storage import urls
+from dcp_hf.storage.locations import open_store
 from dcp_hf.storage.stores import objects
-from dcp_hf.storage.stores.destination import open_store
+from dcp_hf.storage.stores.connection import Connection
 from harness.services.gcs import bill, bucket
 from tests.support.commits import save_adapter, which_adapter
 from tests.support.hosts import cut, save_as
@@ -128,7 +128,7 @@ def test_a_zonal_bucket_is_read_in_whichever_way_it_allows(place):
         assert "zonal (Rapid) bucket" in message and "only support gRPC" in message
 
         # Stands in for gcsfs's gRPC client, for which there is no server here.
-        client = urls.connect(kind.url, kind.options).filesystem
+        client = Connection(kind.url, kind.options).filesystem
         with mock.patch.object(client, "cat_file", lambda _, start, end: content[start:end]):
             load(state := blanks(tensors), kind.url, storage_options=kind.options)
         assert_same(state, tensors)

@@ -18,8 +18,9 @@ from safetensors import safe_open
 from safetensors.torch import save_file
 
 import dcp_hf
-from dcp_hf.storage import job_cache, outages
-from dcp_hf.storage.remote import hub as hub_origin
+from dcp_hf.storage import outages
+from dcp_hf.storage.stores import hub as hub_store
+from dcp_hf.storage.stores import job_cache
 from harness import worlds
 from tests.support import models
 from tests.support.commands import as_json
@@ -119,7 +120,7 @@ def test_a_cdn_that_signs_only_single_ranges_serves_a_few_ranks_and_many_from_th
     assert not any("Authorization" in request.headers for request in plain.cdn.log)
 
     plain.counts.clear()
-    monkeypatch.setattr(hub_origin, "world_size", lambda: 1024)
+    monkeypatch.setattr(hub_store, "world_size", lambda: 1024)
     message = refusal(blanks(WANTED), "org/tiny")
     assert "invalid range" in message and f"hf download org/tiny --revision {COMMIT}" in message
     assert plain.counts["resolvers"] == 2

@@ -18,7 +18,8 @@ from safetensors.torch import save as serialized
 from werkzeug.serving import generate_adhoc_ssl_context
 
 import dcp_hf
-from dcp_hf.storage import faults, outages, urls
+from dcp_hf.storage import faults, outages
+from dcp_hf.storage.stores import connection
 from harness import azurite, stores
 from harness.proxy import OUTAGES, proxied
 from tests.support.commands import as_json
@@ -121,7 +122,7 @@ def test_a_longer_outage_is_waited_for_only_once_and_loses_nothing(
 ):
     save(TENSORS, **to(place))
     monkeypatch.setattr(outages, "PATIENCE_SECONDS", 1)
-    monkeypatch.setattr(urls, "STALL_SECONDS", 0.5)
+    monkeypatch.setattr(connection, "STALL_SECONDS", 0.5)
     waits, pause = [], outages._Attempts.next_pause
 
     def noted(attempts, *arguments, **options):

@@ -27,7 +27,8 @@ from dcp_hf import HFLoadPlanner, HFReader, HFWriter
 from dcp_hf.engine.read import TensorReader
 from dcp_hf.storage import outages
 from dcp_hf.storage.checkpoint import Checkpoint
-from dcp_hf.storage.remote import filesystems, native_s3, ranges
+from dcp_hf.storage.remote import ranges
+from dcp_hf.storage.stores import generic, s3_obstore
 from dcp_hf.tensors.copy import Copy
 from dcp_hf.tensors.local import LocalTensors
 from harness import worlds
@@ -63,7 +64,7 @@ def on(*servers):
 @pytest.fixture(params=["obstore", "s3fs"])
 def s3_client(request, monkeypatch):
     pytest.importorskip(request.param)
-    monkeypatch.setattr(native_s3, "_forked", request.param == "s3fs")
+    monkeypatch.setattr(s3_obstore, "_forked", request.param == "s3fs")
     return request.param
 
 
@@ -141,7 +142,7 @@ def test_any_piece_is_fetched_as_torch_would_index_it(shard, dtype, budget, max_
     url = "memory://pieces/model.safetensors"
     fsspec.filesystem("memory").pipe_file(url, save({k: v.to(dtype) for k, v in sources.items()}))
 
-    def in_pieces(version, pieces, answer=filesystems.Answer):
+    def in_pieces(version, pieces, answer=generic.RangeResponse):
         (body,) = pieces
         return answer(version, (body[at : at + piece] for at in range(0, len(body), piece)))
 
@@ -149,7 +150,7 @@ def test_any_piece_is_fetched_as_torch_would_index_it(shard, dtype, budget, max_
     with (
         mock.patch.object(ranges, "_MAX_GAP", max_gap),
         mock.patch("dcp_hf.storage.blocks._MIN_RUN", 1),
-        mock.patch.object(filesystems, "Answer", in_pieces),
+        mock.patch.object(generic, "RangeResponse", in_pieces),
     ):
         copies = [Copy(*each) for each in expr.pieces(window)]
         TensorReader(Checkpoint(url), budget).fill(copies, LocalTensors.wrapping(local.fill_(-1)))
@@ -253,7 +254,7 @@ def test_buffers_stay_within_the_budget_and_nothing_goes_to_disk(place, dtype, m
     weight, budget = noise(4096, 2048), 8 << 20
     place.put(SINGLE, save({"w": weight}))
     # tracemalloc sees s3fs's buffers, but not obstore's.
-    monkeypatch.setattr(native_s3, "_forked", True)
+    monkeypatch.setattr(s3_obstore, "_forked", True)
     monkeypatch.setattr(tempfile, "gettempdir", pytest.fail)
     checkpoint, local = checkpoint_at(place), torch.empty(4096, 1024, dtype=dtype)
     checkpoint.info("w")
@@ -439,8 +440,8 @@ def test_obstore_reads_only_where_it_can_act_as_s3fs_would(place, monkeypatch):
     def read_natively(**options):
         checkpoint = Checkpoint(place.url, None, options)
         checkpoint.info("w")
-        origin = checkpoint.folder.origin
-        return origin._native is not None and not origin._native_failures
+        store = checkpoint.folder.pinned.store
+        return store._obstore is not None and not store._obstore_failures
 
     assert read_natively(**place.options)
     assert not read_natively(**place.options, version_aware=True)

@@ -17,6 +17,7 @@ from hypothesis import strategies as st
 import dcp_hf
 from dcp_hf.storage.stores import objects
 from dcp_hf.storage.stores import store as interface
+from dcp_hf.storage.stores.connection import Connection
 from harness import stores, worlds
 from harness.proxy import proxied
 from tests.support import models
@@ -122,7 +123,7 @@ def test_any_cut_gives_parts_that_s3_accepts(job, least, factor, uniform):
         mock.patch.object(interface, "MAX_PARTS", 20),
         mock.patch("dcp_hf.dcp.writer.open_store") as opened,
     ):
-        opened.return_value = Parted(dcp_hf.storage.urls.connect(f"file://{folder}"), sizes)
+        opened.return_value = Parted(Connection(f"file://{folder}"), sizes)
         save_as(states, hosts, folder, **options)
         assert_stores(Path(folder), tensors)
 
@@ -280,7 +281,7 @@ def test_an_upload_that_stalls_is_given_up_and_sent_again(place, tmp_path):
         proxied(place, fraction=1, faults=("stall",), stall=600, only=only, limit=1) as slow,
         # Before the client's own limit, which applies only once the body is sent.
         mock.patch.multiple(objects, GRACE_SECONDS=3, _SLOWEST_BYTES_PER_SECOND=1e9),
-        mock.patch("dcp_hf.storage.urls.STALL_SECONDS", 600),
+        mock.patch("dcp_hf.storage.stores.connection.STALL_SECONDS", 600),
     ):
         save_as(states, "ab", **to(slow))
         assert "stall" in [request.fault for request in slow.log()]

@@ -11,9 +11,10 @@ from unittest import mock
 import pytest
 
 import dcp_hf
-from dcp_hf.storage.remote import native_s3
-from dcp_hf.storage.stores import objects, s3_traits
-from dcp_hf.storage.stores.destination import open_store
+from dcp_hf.storage.locations import open_store
+from dcp_hf.storage.stores import s3_obstore, s3_traits
+from dcp_hf.storage.stores.connection import Connection
+from dcp_hf.storage.stores.store import Needs
 from harness import stores
 from harness.proxy import proxied
 from tests.support.commits import save_adapter, which_adapter
@@ -95,7 +96,7 @@ def test_every_kind_of_save_works(behind, adapters, llama, tmp_path, quirks):
 def test_a_write_never_replaces_a_version_that_it_has_not_seen(behind, quirks):
     place = behind(*quirks)
     store = open_store(place.url, place.options, 32 * MIB)
-    with store.preflight("scratch", objects.Needs()):
+    with store.preflight("scratch", Needs()):
         first = store.swap("file", b"first", None)
     assert store.list()["file"].version == first
     second = store.swap("file", b"second", first)
@@ -345,13 +346,13 @@ def test_a_wrong_or_absent_key_gets_the_stores_answer_and_no_key_is_shown(minio_
             assert named in message
     assert place.objects() == before
 
-    remote = dcp_hf.storage.urls.connect(place.url, place.options | encrypted())
+    remote = Connection(place.url, place.options | encrypted())
     echoed = f"{KEY!r} {base64.b64encode(KEY).decode()}"
     assert remote.scrub(echoed).strip("b'\"* ") == ""
 
 
 def test_obstore_reads_where_the_requester_pays(behind, monkeypatch):
-    monkeypatch.setattr(native_s3, "_forked", False)
+    monkeypatch.setattr(s3_obstore, "_forked", False)
     save(OLD, **to(place := behind()))
     place.configure(quirks=["requester-pays"])
     assert read_by_obstore(place, requester_pays=True)

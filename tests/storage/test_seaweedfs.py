@@ -8,8 +8,8 @@ import hashlib
 
 import pytest
 
-from dcp_hf.storage.remote import native_s3
-from dcp_hf.storage.stores.destination import open_store
+from dcp_hf.storage.locations import open_store
+from dcp_hf.storage.stores import s3_obstore
 from harness import stores
 from tests.support.hosts import cut, save_as
 from tests.support.loading import blanks, refusal
@@ -93,7 +93,7 @@ def test_wrong_credentials_get_the_stores_answer(place):
 
 @pytest.mark.parametrize("form", ["bytes", "base64"])
 def test_obstore_reads_with_a_customers_key(place, monkeypatch, form):
-    monkeypatch.setattr(native_s3, "_forked", False)
+    monkeypatch.setattr(s3_obstore, "_forked", False)
     options = encrypted()
     save(OLD, place.url, storage_options=place.options | options)
     if form == "base64":

@@ -14,7 +14,7 @@ from urllib.parse import parse_qs, quote, unquote, urlsplit
 import huggingface_hub
 
 from dcp_hf.storage import outages
-from dcp_hf.storage.remote import hub_client
+from dcp_hf.storage.stores import hub_client
 from tests.support.web import Handler, Server, running
 
 COMMIT, OLDER = "a" * 40, "b" * 40

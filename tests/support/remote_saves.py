@@ -4,6 +4,7 @@ from unittest import mock
 
 import dcp_hf
 from dcp_hf.storage.stores import objects
+from dcp_hf.storage.stores.connection import Connection
 from tests.support.commits import OTHER_CONFIG, newer, views
 from tests.support.hosts import cut, save_as
 from tests.support.saving import assert_stores, save
@@ -35,13 +36,13 @@ def assert_the_next_save_clears_up_after_a_killed_one(place, tmp_path):
 
 def before_each_request(action):
     """Calls `action` before each request that the product makes."""
-    retrying = dcp_hf.storage.urls.Remote.retrying
+    retrying = Connection.retrying
 
     def counted(self, call):
         action()
         return retrying(self, call)
 
-    return mock.patch.object(dcp_hf.storage.urls.Remote, "retrying", counted)
+    return mock.patch.object(Connection, "retrying", counted)
 
 
 def assert_every_state_that_a_save_passes_through_is_safe(place, tmp_path, source, start):

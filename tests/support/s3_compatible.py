@@ -6,8 +6,7 @@ from unittest import mock
 import torch
 
 import dcp_hf
-from dcp_hf.storage.remote import s3
-from dcp_hf.storage.stores import objects
+from dcp_hf.storage.stores import objects, s3
 from tests.support.commits import save_adapter, which_adapter
 from tests.support.hosts import cut, states_of
 from tests.support.loading import assert_same, blanks, load
@@ -74,7 +73,7 @@ def encrypted(key=KEY):
 
 def read_by_obstore(place, **options):
     """Loads `OLD`, and fails if s3fs fetches any weights."""
-    fetch = s3.S3Origin._get_natively
+    fetch = s3.S3Store._request_through_obstore
 
     def insisting(*arguments):
         answer = fetch(*arguments)
@@ -83,6 +82,6 @@ def read_by_obstore(place, **options):
         return answer
 
     served = []
-    with mock.patch.object(s3.S3Origin, "_get_natively", insisting):
+    with mock.patch.object(s3.S3Store, "_request_through_obstore", insisting):
         assert_loads(place, OLD, **options)
     return bool(served)

@@ -5,7 +5,7 @@ from typing import Any
 
 from dcp_hf.cli import comparison, conversion, inspection, planning, verification
 from dcp_hf.storage.checkpoint import Checkpoint
-from dcp_hf.storage.source import takes_revision
+from dcp_hf.storage.locations import takes_revision
 
 
 def run(options: argparse.Namespace) -> tuple[Any, str, bool]:

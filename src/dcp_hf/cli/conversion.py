@@ -16,8 +16,8 @@ from dcp_hf.dcp.reader import HFReader
 from dcp_hf.errors import human_size, listing, printable
 from dcp_hf.layouts.megatron.torch_dist.files import SWIFT
 from dcp_hf.storage.credentials import scrub
+from dcp_hf.storage.locations import takes_revision
 from dcp_hf.storage.report import Report
-from dcp_hf.storage.source import takes_revision
 
 # A rank that is done waits for the slowest, which may have a terabyte to go.
 _TIMEOUT = timedelta(days=1)

@@ -7,8 +7,7 @@ from typing import NamedTuple
 
 from zlib_ng import zlib_ng
 
-from dcp_hf.storage.files import File, reopened
-from dcp_hf.storage.remote.path import RemotePath
+from dcp_hf.storage.files import File, StorePath, reopened
 from dcp_hf.storage.threads import thread_pool
 
 # A disk wants several requests in flight, however few the cores.
@@ -53,7 +52,7 @@ def _turns(sizes: Sequence[int]) -> Iterator[list[_Part]]:
 
 
 def _sum(file: File, turn: list[_Part]) -> list[tuple[_Part, int]]:
-    if isinstance(file.path, RemotePath):
+    if file.path.is_remote:
         return _sum_remote(file.path, turn)
     buffer, summed = memoryview(bytearray(_BUFFER_BYTES)), []
     with reopened(file) as descriptor:
@@ -70,7 +69,7 @@ def _sum(file: File, turn: list[_Part]) -> list[tuple[_Part, int]]:
     return summed
 
 
-def _sum_remote(path: RemotePath, turn: list[_Part]) -> list[tuple[_Part, int]]:
+def _sum_remote(path: StorePath, turn: list[_Part]) -> list[tuple[_Part, int]]:
     """One request, summed as it arrives."""
     sums, current = [0] * len(turn), 0
 
@@ -83,5 +82,5 @@ def _sum_remote(path: RemotePath, turn: list[_Part]) -> list[tuple[_Part, int]]:
             position += len(taken)
             current += len(taken) == left
 
-    path.origin.fetch(path.key, turn[0].position, turn[-1].position + turn[-1].size, add)
+    path.fetch(turn[0].position, turn[-1].position + turn[-1].size, add)
     return list(zip(turn, sums, strict=True))

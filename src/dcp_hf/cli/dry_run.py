@@ -25,8 +25,8 @@ from dcp_hf.state_dict.detect import Detector
 from dcp_hf.state_dict.simulated import RankCoordinates, SimulatedModel
 from dcp_hf.storage.commit.workspace import polls_per_second
 from dcp_hf.storage.options import progress_bar
-from dcp_hf.storage.remote.path import RemotePath
-from dcp_hf.storage.stores.objects import PartSizes, part_sizes
+from dcp_hf.storage.stores.objects import part_sizes
+from dcp_hf.storage.stores.store import PartSizes
 from dcp_hf.storage.wire import packed, unpacked
 from dcp_hf.tensors.local import LocalTensors
 
@@ -94,7 +94,7 @@ class DryRun:
         self._checkpoint.expect(self._checkpoint.names)
         self.model = model = SimulatedModel(catalog, split)
         self._seats = [model.coordinates(rank) for rank in range(model.world)]
-        self._store = store or ("s3" if isinstance(self._checkpoint.folder, RemotePath) else "disk")
+        self._store = store or ("s3" if self._checkpoint.folder.is_remote else "disk")
         self._sizes = {
             "tp": split.tp,
             "pp": split.pp,

@@ -11,7 +11,6 @@ from dcp_hf.families import Architecture, architecture_of
 from dcp_hf.quant.decoded import Decoded
 from dcp_hf.quant.weights import FP8
 from dcp_hf.storage.checkpoint import Checkpoint
-from dcp_hf.storage.files import children
 
 # Bounds the search for absent tensors by a config.json that claims a billion layers.
 _MAX_ABSENT = 1000
@@ -73,7 +72,7 @@ def inspect(checkpoint: Checkpoint) -> Inspection:
                     raise Error(f"{name!r} is {dtype_name(dtype)}, and has no scale.")
         if checkpoint.source.path.is_dir():
             listed = {file for files in checkpoint.names.values() for file in files}
-            stale = set(children(checkpoint.folder)) - listed
+            stale = set(checkpoint.folder.children()) - listed
             found.ignored = sorted(f.name for f in stale if f.name.endswith(".safetensors"))
             if judged and (absent := list(islice(judged.missing_names(), _MAX_ABSENT))):
                 raise Error(listing("config.json implies tensors that are not there:", absent))

@@ -10,8 +10,7 @@ from dcp_hf.errors import Error
 from dcp_hf.storage import checksums
 from dcp_hf.storage.checkpoint import Checkpoint
 from dcp_hf.storage.checksums import FileSums
-from dcp_hf.storage.files import File, front_of
-from dcp_hf.storage.remote.path import AnyPath
+from dcp_hf.storage.files import File, StorePath
 
 _MIXED = "one of the two is damaged or from another save; fetch both again."
 _RESTORE = "Restore the file from another copy; if that does not help, the checksum file too."
@@ -61,7 +60,7 @@ def _check_bytes(
     found: Verification,
     problems: dict[str, None],
     checkpoint: Checkpoint,
-    file: AnyPath,
+    file: StorePath,
     sums: FileSums,
 ) -> None:
     # Reading the header proves that the tensors follow it, and one another, to the file's end.
@@ -87,12 +86,12 @@ def _check_bytes(
     problems |= dict.fromkeys(str(Error(f"{file}: {cause}")) for cause in causes)
 
 
-def _version(file: AnyPath) -> File:
-    with front_of(file, 1) as (_, version):
+def _version(file: StorePath) -> File:
+    with file.open_ranges(1) as (_, version):
         return version
 
 
-def _against_index(checkpoint: Checkpoint, sums: Mapping[AnyPath, FileSums]) -> Iterator[Error]:
+def _against_index(checkpoint: Checkpoint, sums: Mapping[StorePath, FileSums]) -> Iterator[Error]:
     """The files are compared with the checksums, so this settles the index against both."""
     index = checkpoint.roots[0]
     listed = {(file, name) for name, files in checkpoint.names.items() for file in files}

@@ -3,16 +3,15 @@
 from dcp_hf.catalog import TensorInfo
 from dcp_hf.errors import Error
 from dcp_hf.layouts.framework import Frame, Tensors
-from dcp_hf.storage.files import front_of
+from dcp_hf.storage.files import StorePath
 from dcp_hf.storage.header import Chunk
-from dcp_hf.storage.remote.path import AnyPath
 
 
-def read_framed(path: AnyPath, frame: Frame, tensors: Tensors) -> dict[str, Chunk]:
+def read_framed(path: StorePath, frame: Frame, tensors: Tensors) -> dict[str, Chunk]:
     """Every byte between the tensors must be as the frame gives it."""
     infos = {name: TensorInfo(tensor.shape, tensor.dtype) for name, tensor in tensors.items()}
     chunks, position, alike = {}, 0, True
-    with front_of(path, 1) as (read, file):
+    with path.open_ranges(1) as (read, file):
         for part in frame(infos):
             if isinstance(part, str):
                 chunks[part] = Chunk(file, position, *infos[part])

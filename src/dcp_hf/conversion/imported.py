@@ -22,10 +22,9 @@ from dcp_hf.pieces import Stored, View, Window, meet, tiles
 from dcp_hf.planners.load.rank_plan import Tie
 from dcp_hf.planners.save.vocabulary import rows_in_use, rows_to_keep
 from dcp_hf.quant.decoded import Decoded
-from dcp_hf.storage.blocks import Block, blocks_of
-from dcp_hf.storage.checkpoint import Checkpoint
+from dcp_hf.storage.checkpoint import Checkpoint, StoredWindow
+from dcp_hf.storage.files import StorePath
 from dcp_hf.storage.header import Chunk
-from dcp_hf.storage.remote.path import AnyPath
 from dcp_hf.storage.side_files.tokenizer import tokenizer_size
 from dcp_hf.tensors.copy import Copy
 from dcp_hf.tensors.local import LocalTensors
@@ -79,7 +78,7 @@ class ImportedCheckpoint(Checkpoint):
     def interrupted(self) -> bool:
         return False
 
-    def side_folder(self) -> AnyPath:
+    def side_folder(self) -> StorePath:
         return (self._original or self._files).side_folder()
 
     def side_config(self, file: str) -> Mapping[str, Any]:
@@ -98,7 +97,7 @@ class ImportedCheckpoint(Checkpoint):
         return TensorInfo(self._shapes[name], self._dtypes.get(name) or self.chunks(name)[0].dtype)
 
     def chunks(self, name: str) -> list[Chunk]:
-        """Those that hold any of it. Only `blocks` knows how."""
+        """Those that hold any of it. Only `locate_window` knows how."""
         if name not in self._patches and self._original:
             return self._original.chunks(name)
         return [patch.chunk for patch in self._patches[name]]
@@ -108,15 +107,13 @@ class ImportedCheckpoint(Checkpoint):
         axes = (axis for patch in self._patches.get(name, ())[:1] for axis in patch.window.axes)
         return any(axis.stride == 1 and axis.dim < last for axis in axes)
 
-    def blocks(
-        self, name: str, window: Window, tensor: torch.Tensor, shift: float
-    ) -> Iterator[Block]:
+    def locate_window(self, name: str, window: Window) -> Iterator[StoredWindow]:
         if name not in self._patches and self._original:
-            yield from self._original.blocks(name, window, tensor, shift)
-        for chunk, held, own, _ in self._patches.get(name, ()):
+            yield from self._original.locate_window(name, window)
+        for chunk, held, shift, _ in self._patches.get(name, ()):
             for part in meet(held, window):
                 flat = chunk._replace(shape=(math.prod(chunk.shape),))
-                yield from blocks_of(name, [flat], part, tensor, shift - own)
+                yield StoredWindow([flat], part, shift)
 
     def compare_heads(self, patchwork: Patchwork, budget: int) -> None:
         """Files that keep a tied head beside the embedding do not say that their model tied it."""

@@ -26,7 +26,7 @@ from dcp_hf.storage.distcp import metadata
 from dcp_hf.storage.distcp.archives import read_object
 from dcp_hf.storage.distcp.metadata import Stretch
 from dcp_hf.storage.distcp.pickles import Record, Refused
-from dcp_hf.storage.remote.path import AnyPath
+from dcp_hf.storage.files import StorePath
 
 _NAMES = {
     *("argparse.Namespace", "types.SimpleNamespace", "signal.Signals", "_io.BytesIO"),
@@ -46,7 +46,7 @@ _IN_MEMORY = ("moe_mlp_glu_interleave_size", "moe_shared_expert_glu_interleave_s
 
 
 def traits_of(
-    common: Stretch | None, family: Family, options: DistOptions, where: AnyPath, *, hybrid: bool
+    common: Stretch | None, family: Family, options: DistOptions, where: StorePath, *, hybrid: bool
 ) -> MegatronSettings:
     state = _common_state(common, options) if common else {}
     of_run = _arguments(recorded(state.get("args")), recorded_model(where), family)

@@ -20,8 +20,7 @@ from dcp_hf.pieces import Window
 from dcp_hf.storage import folder
 from dcp_hf.storage.checkpoint import Checkpoint
 from dcp_hf.storage.distcp.archives import locate_models
-from dcp_hf.storage.files import read_bytes
-from dcp_hf.storage.remote.path import AnyPath
+from dcp_hf.storage.files import StorePath
 
 _UNTIE = "untie_embeddings_and_output_weights"
 _SIZES = "Give the sizes and options that it was saved with"
@@ -36,7 +35,7 @@ def read_mindspeed(files: Checkpoint, catalog: Catalog, options: MindSpeedOption
     converted = _converted_with(files.folder) if place == files.folder / RELEASE else {}
     settings = None
     for file, position in rank_files(options):
-        if not folder.listed(place / file):
+        if not (place / file).is_listed():
             raise Error(f"{place} has no {file}. {_SIZES}.")
         found, arguments = locate_models(place / file, MindSpeedRank.spelled)
         settings = settings or mindspeed_settings(recorded(arguments))
@@ -62,11 +61,11 @@ def read_mindspeed(files: Checkpoint, catalog: Catalog, options: MindSpeedOption
     return patchwork
 
 
-def _converted_with(root: AnyPath) -> dict[str, object]:
+def _converted_with(root: StorePath) -> dict[str, object]:
     """A conversion's files record no arguments, but its manifest does, unless it is damaged."""
     if folder.listed(path := root / manifest.NAME):
         with suppress(Error):
-            record = manifest.Manifest.decode(read_bytes(path, folder.MAX_INDEX_BYTES), str(path))
+            record = manifest.Manifest.decode(path.read_all(folder.MAX_INDEX_BYTES), str(path))
             return scalars(record.options)
     return {}
 

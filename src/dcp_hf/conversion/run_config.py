@@ -9,9 +9,7 @@ from typing import Any
 
 from dcp_hf.errors import Error
 from dcp_hf.layouts.megatron.torch_dist.files import RUN_CONFIG
-from dcp_hf.storage import folder
-from dcp_hf.storage.files import read_bytes, refuse_lfs_pointer
-from dcp_hf.storage.remote.path import AnyPath
+from dcp_hf.storage.files import StorePath, refuse_lfs_pointer
 
 # A file has some 40 kB, and 100 bytes more for each file of the run's data blend.
 MAX_BYTES = 8_000_000
@@ -29,15 +27,15 @@ _NEVER_TEXT = (
 _REMEDY = "Fetch it again, or move it away and give norms."
 
 
-def recorded_model(place: AnyPath) -> dict[str, Any]:
+def recorded_model(place: StorePath) -> dict[str, Any]:
     """Returns the fields of the language model in an iteration's folder, as one flat mapping.
 
     The result is empty if there is no such file, or if it describes no model.
     """
     path = place / RUN_CONFIG
-    if not folder.listed(path):
+    if not path.is_listed():
         return {}
-    content = read_bytes(path, MAX_BYTES)
+    content = path.read_all(MAX_BYTES)
     refuse_lfs_pointer(path, content)
     model = _model_section(content, path)
     if type(inner := model.get("transformer")) is dict:
@@ -51,7 +49,7 @@ def recorded_model(place: AnyPath) -> dict[str, Any]:
     return {name: value for name, value in model.items() if type(name) is str}
 
 
-def _model_section(content: bytes, path: AnyPath) -> dict[Any, Any]:
+def _model_section(content: bytes, path: StorePath) -> dict[Any, Any]:
     """Builds only the `model` section, so that tags in the run's other settings do not matter."""
     import yaml
 

@@ -14,7 +14,6 @@ from dcp_hf.pieces import Window, contiguous_strides
 from dcp_hf.quant.decoded import Decoded
 from dcp_hf.storage.checkpoint import Checkpoint
 from dcp_hf.storage.header import check_storable, encode_header
-from dcp_hf.storage.remote.path import RemotePath
 from dcp_hf.storage.threads import thread_pool
 from dcp_hf.tensors.copy import Copy
 from dcp_hf.tensors.local import LocalTensors
@@ -55,7 +54,7 @@ class Streamer:
         budget: int,
         verifier: Verifier | None = None,
     ) -> None:
-        remote = isinstance(checkpoint.folder, RemotePath)
+        remote = checkpoint.folder.is_remote
         reading = budget // (2 if remote else 8)
         self._most = min(_LARGE_LOT, (budget - reading) // 2) // _ALIGNMENT * _ALIGNMENT
         self._lot = self._most if remote else min(_SMALL_LOT, self._most)

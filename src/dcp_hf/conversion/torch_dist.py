@@ -26,9 +26,8 @@ from dcp_hf.storage.checkpoint import Checkpoint
 from dcp_hf.storage.distcp import metadata
 from dcp_hf.storage.distcp.archives import Located, locate
 from dcp_hf.storage.distcp.metadata import Box, Stretch
-from dcp_hf.storage.files import children, front_of, read_bytes, read_json
+from dcp_hf.storage.files import StorePath, read_json
 from dcp_hf.storage.header import check_count
-from dcp_hf.storage.remote.path import AnyPath
 from dcp_hf.tensors.local import Shard
 from dcp_hf.tensors.megatron.shards import stored_shards
 
@@ -107,25 +106,25 @@ def check_plain(catalog: Catalog) -> None:
         )
 
 
-def latest_iteration(root: AnyPath) -> AnyPath:
+def latest_iteration(root: StorePath) -> StorePath:
     """The folder itself, or the one in it that the tracker names."""
-    if folder.listed(root / metadata.NAME) or not folder.listed(root / TRACKER):
+    if (root / metadata.NAME).is_listed() or not (root / TRACKER).is_listed():
         return root
-    latest = read_bytes(root / TRACKER, 100).decode("utf-8-sig", errors="replace").strip()
+    latest = (root / TRACKER).read_all(100).decode("utf-8-sig", errors="replace").strip()
     if not re.fullmatch(f"{RELEASE}|[0-9]+", latest):
         raise Error(f"{root / TRACKER} names no iteration: give the iteration's own folder.")
     return root / (RELEASE if latest == RELEASE else f"iter_{int(latest):07}")
 
 
-def _iteration(root: AnyPath) -> AnyPath:
+def _iteration(root: StorePath) -> StorePath:
     place = latest_iteration(root)
-    if not folder.listed(place / BACKENDS):
+    if not (place / BACKENDS).is_listed():
         raise Error(
             f"{place} has no {BACKENDS}, so it is no finished torch_dist checkpoint. Give an "
             f"iter_* folder, or the one with {TRACKER}. Of checkpoints with mp_rank_*, only "
             "MindSpeed's are read."
         )
-    if place.parent.name == SWIFT and not any(f.name.endswith(".distcp") for f in children(place)):
+    if place.parent.name == SWIFT and not any(f.name.endswith(".distcp") for f in place.children()):
         raise Error(
             f"{place.parent} holds no tensors of its own: give the folder that contains it."
         )
@@ -138,10 +137,10 @@ def _iteration(root: AnyPath) -> AnyPath:
     return place
 
 
-def _common(place: AnyPath) -> Stretch | None:
-    if not folder.listed(place / COMMON):
+def _common(place: StorePath) -> Stretch | None:
+    if not (place / COMMON).is_listed():
         return None
-    with front_of(place / COMMON, 0) as (_, file):
+    with (place / COMMON).open_ranges() as (_, file):
         return Stretch(file, 0, file.size)
 
 

@@ -26,11 +26,10 @@ from dcp_hf.saving.rank import RankSave
 from dcp_hf.saving.schedule import SCHEDULES
 from dcp_hf.saving.settings import Overrides, check_quantize, parse_dtype
 from dcp_hf.saving.source import SaveSource
-from dcp_hf.storage import outages
 from dcp_hf.storage.commit import interrupts
+from dcp_hf.storage.locations import open_store
 from dcp_hf.storage.options import check_path, parse_budget, parse_size, world_size
 from dcp_hf.storage.report import Report
-from dcp_hf.storage.stores.destination import open_store
 
 
 class HFWriter(StorageWriter, AsyncStager):
@@ -140,7 +139,6 @@ class HFWriter(StorageWriter, AsyncStager):
         call = self._call
         registry.check_registered(vars(self).get("_families", ()))
         path = vars(call).pop("path", self.path)
-        outages.resume_waiting()
         call.store = open_store(path, self.storage_options, self.memory_budget)
         template = partial(SaveSource, self.source, self.overrides, self.dtype, self.quantize)
         call.save = RankSave(call.store, template, plan, call.rank)

@@ -19,14 +19,13 @@ import torch
 from dcp_hf.engine.buffers import Scratch, aligned
 from dcp_hf.engine.dequantize import Moves, dequantize
 from dcp_hf.engine.verifying import Verifier
-from dcp_hf.storage.blocks import Block
+from dcp_hf.storage.blocks import Block, blocks_of
 from dcp_hf.storage.checkpoint import Checkpoint
 from dcp_hf.storage.files import File, in_page_cache, reopened
 from dcp_hf.storage.remote.inflow import Inflow
-from dcp_hf.storage.remote.origin import REQUESTS
-from dcp_hf.storage.remote.path import RemotePath
 from dcp_hf.storage.remote.ranges import requests_for
 from dcp_hf.storage.scatter import Rows, Scatter
+from dcp_hf.storage.stores.store import REQUESTS
 from dcp_hf.storage.threads import share_out
 from dcp_hf.tensors.copy import Copy
 from dcp_hf.tensors.local import LocalTensors, local_view, wait_for_devices
@@ -116,7 +115,7 @@ class TensorReader:
 
     def _streaming(self, file: File) -> bool | None:
         """Whether the bodies of requests arrive piece by piece. None for a file on a disk."""
-        return file.path.origin.streams if isinstance(file.path, RemotePath) else None
+        return file.path.streams if file.path.is_remote else None
 
     def _cached(self, file: File, position: int) -> bool:
         return in_page_cache(file, position)
@@ -144,7 +143,10 @@ class TensorReader:
                 with torch.inference_mode():
                     local_view(tensor, window).zero_()
             else:
-                yield from self._checkpoint.blocks(source.name, window, tensor, shift)
+                for stored in self._checkpoint.locate_window(source.name, window):
+                    yield from blocks_of(
+                        source.name, stored.chunks, stored.window, tensor, shift - stored.shift
+                    )
 
     def _run(self, blocks: Iterable[Block]) -> None:
         ordered = _in_file_order(blocks)
@@ -185,7 +187,7 @@ class TensorReader:
         with ExitStack() as open_file:
             for batch in batches:
                 path = batch[0].chunk.file.path
-                if batch[0].chunk.file is not file and not isinstance(path, RemotePath):
+                if batch[0].chunk.file is not file and not path.is_remote:
                     open_file.close()
                     file = batch[0].chunk.file
                     descriptor = open_file.enter_context(reopened(file))
@@ -203,7 +205,7 @@ class TensorReader:
                         at += aligned(block.work)
                     if self._verifies(block):
                         summed.append((block, reads[first:]))
-                if isinstance(path, RemotePath):
+                if path.is_remote:
                     inflow.read(path, reads)
                 else:
                     scatter.read(descriptor, reads)

@@ -2,12 +2,12 @@
 
 from collections.abc import Mapping
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 from dcp_hf import model_config
 from dcp_hf.errors import Error
 from dcp_hf.lora.summary import LoraOptions
+from dcp_hf.storage.files import LocalPath
 from dcp_hf.storage.folder import CONFIG, read_config
 
 
@@ -17,13 +17,13 @@ def base_vocab_size(lora: LoraOptions, given: Mapping[str, Any]) -> int | None:
     if not isinstance(name := fields.get("base_model_name_or_path"), str) or not name:
         return None
     with suppress(Error, ImportError, OSError, ValueError):
-        if not (folder := Path(name)).is_dir():
+        if not (folder := LocalPath(name)).is_dir():
             from huggingface_hub import try_to_load_from_cache
 
             cached = try_to_load_from_cache(name, CONFIG, revision=fields.get("revision"))
             if not isinstance(cached, str):
                 return None
-            folder = Path(cached).parent
+            folder = LocalPath(cached).parent
         size = model_config.text_of(read_config(folder)).get("vocab_size")
         return size if isinstance(size, int) else None
     return None

@@ -27,8 +27,7 @@ from dcp_hf.saving.local import Bid
 from dcp_hf.saving.source import SaveSource
 from dcp_hf.storage.commit.marks import Roster, bits_of
 from dcp_hf.storage.header import check_storable
-from dcp_hf.storage.stores.objects import PartSizes
-from dcp_hf.storage.stores.store import Store
+from dcp_hf.storage.stores.store import PartSizes, Store
 from dcp_hf.storage.wire import packed, unpacked
 
 _DISAGREEING = (

@@ -6,7 +6,7 @@ from dcp_hf.catalog import Catalog, Listed
 from dcp_hf.errors import Error
 from dcp_hf.names import ADAPTER_CONFIG
 from dcp_hf.storage.folder import NoWeights
-from dcp_hf.storage.urls import is_url
+from dcp_hf.storage.locations import is_url
 
 _REMEDY = "Name its checkpoint, as in HFReader(adapter_folder, source=base)."
 

@@ -14,9 +14,8 @@ from typing import Any, NamedTuple
 from dcp_hf.catalog import TensorInfo
 from dcp_hf.errors import Error
 from dcp_hf.storage import folder
-from dcp_hf.storage.files import front_of, read_json
+from dcp_hf.storage.files import StorePath, read_json
 from dcp_hf.storage.header import Chunk, encode_header
-from dcp_hf.storage.remote.path import AnyPath
 
 VERSION = 1
 # The key in the index's metadata.
@@ -37,7 +36,9 @@ def encode(files: Mapping[str, FileSums], notes: Mapping[str, object]) -> bytes:
     return json.dumps({"version": VERSION, "crc32": sums, **notes}, separators=(",", ":")).encode()
 
 
-def read(path: AnyPath, locate: Callable[[str, AnyPath], AnyPath]) -> dict[AnyPath, FileSums]:
+def read(
+    path: StorePath, locate: Callable[[str, StorePath], StorePath]
+) -> dict[StorePath, FileSums]:
     """Reads the sums of each weight file, which `locate` finds by its name."""
     content = read_json(path, folder.MAX_INDEX_BYTES)
     if content.get("version") != VERSION:
@@ -54,7 +55,7 @@ def read(path: AnyPath, locate: Callable[[str, AnyPath], AnyPath]) -> dict[AnyPa
     }
 
 
-def check_header(file: AnyPath, header: Mapping[str, Chunk], sums: FileSums) -> None:
+def check_header(file: StorePath, header: Mapping[str, Chunk], sums: FileSums) -> None:
     """Raises if a tensor's dtype or shape has changed, which the sum of its bytes does not show.
 
     The header is encoded anew, as a save would, so that a file passes if another tool has merely
@@ -67,7 +68,7 @@ def check_header(file: AnyPath, header: Mapping[str, Chunk], sums: FileSums) -> 
         return
     # Whatever has rewritten the checksum file may have put its keys in another order.
     length = min(chunk.position for chunk in header.values())
-    with front_of(file, length) as (read_range, _):
+    with file.open_ranges(length) as (read_range, _):
         if zlib.crc32(read_range(0, length)) != sums.header:
             raise Error(
                 f"{file}: the dtypes and shapes in the header do not match the checksum that was "

@@ -4,14 +4,13 @@ import json
 import os
 import re
 from collections.abc import Callable, Mapping
-from pathlib import Path, PurePosixPath, PureWindowsPath
+from pathlib import PurePosixPath, PureWindowsPath
 from typing import Any
 
 from dcp_hf.errors import Error, listing
 from dcp_hf.names import ADAPTER_CONFIG, ADAPTER_WEIGHTS
-from dcp_hf.storage.files import read_json
+from dcp_hf.storage.files import StorePath, read_json
 from dcp_hf.storage.header import check_count
-from dcp_hf.storage.remote.path import AnyPath, RemotePath
 
 CONFIG = "config.json"
 SINGLE = "model.safetensors"
@@ -48,21 +47,21 @@ def limit_of(name: str) -> int:
     return MAX_CONFIG_BYTES if name == CONFIG else MAX_INDEX_BYTES
 
 
-def read_config(folder: AnyPath, name: str = CONFIG) -> dict[str, Any]:
+def read_config(folder: StorePath, name: str = CONFIG) -> dict[str, Any]:
     path = folder / name
-    return read_json(path, MAX_CONFIG_BYTES) if listed(path) else {}
+    return read_json(path, MAX_CONFIG_BYTES) if path.is_listed() else {}
 
 
-def choose_files(folder: AnyPath, config: Mapping[str, Any]) -> list[AnyPath]:
+def choose_files(folder: StorePath, config: Mapping[str, Any]) -> list[StorePath]:
     """One index, or the safetensors files whose headers together list the tensors."""
     if (named := config.get("transformers_weights")) is not None:
         return [inside(folder, named, folder / CONFIG)]
     for name in (SINGLE, INDEX):
-        if listed(folder / name):
+        if (folder / name).is_listed():
             return [folder / name]
 
     try:
-        everything: list[AnyPath] = sorted(folder.iterdir())
+        everything: list[StorePath] = sorted(folder.iterdir())
     except OSError as cause:
         raise Error(f"{folder} cannot be listed ({cause.strerror}): check the folder.") from None
     present = [path for path in everything if not path.name.startswith(".")]
@@ -87,8 +86,8 @@ def choose_files(folder: AnyPath, config: Mapping[str, Any]) -> list[AnyPath]:
 
 
 def read_index(
-    path: AnyPath, locate: Callable[[str, AnyPath], AnyPath] | None = None
-) -> dict[str, AnyPath]:
+    path: StorePath, locate: Callable[[str, StorePath], StorePath] | None = None
+) -> dict[str, StorePath]:
     """Each tensor's file, which lies beside the index unless `locate` finds it elsewhere."""
     weight_map = read_json(path, MAX_INDEX_BYTES).get("weight_map")
     if weight_map == UNFINISHED:
@@ -103,18 +102,18 @@ def read_index(
     return {tensor: files[name] for tensor, name in weight_map.items()}
 
 
-def check_present(index: AnyPath, files: set[AnyPath]) -> None:
-    if isinstance(index, RemotePath):
-        index.origin.survey(file.key for file in files if isinstance(file, RemotePath))
+def check_present(index: StorePath, files: set[StorePath]) -> None:
+    """Raises unless all the files that an index names are there."""
+    index.pin_versions(files)
     if absent := sorted(relative(file, index.parent) for file in files if not _exists(file)):
         raise Error(listing(f"{index} names files that are not there. Fetch them:", absent))
 
 
-def relative(file: AnyPath, folder: AnyPath) -> str:
+def relative(file: StorePath, folder: StorePath) -> str:
     return os.path.relpath(str(file), str(folder))
 
 
-def inside(folder: AnyPath, name: object, named_by: AnyPath) -> AnyPath:
+def inside(folder: StorePath, name: object, named_by: StorePath) -> StorePath:
     """Judged on the text alone, because a Hub cache is made of symlinks that lead out of it."""
     if (
         not isinstance(name, str)
@@ -135,7 +134,7 @@ def inside(folder: AnyPath, name: object, named_by: AnyPath) -> AnyPath:
     return folder / name
 
 
-def names_inside(names: object, named_by: AnyPath) -> list[str]:
+def names_inside(names: object, named_by: object) -> list[str]:
     """A list of files, as a save's own records hold them."""
     if not isinstance(names, list):
         raise Error(f"{named_by} is damaged: remove its folder.")
@@ -158,7 +157,7 @@ def is_relative_name(name: object) -> bool:
     return bool(parts) and all(part != b".." and len(part) <= _MAX_NAME_BYTES for part in parts)
 
 
-def _is_uncommitted(files: list[AnyPath], names: set[str]) -> bool:
+def _is_uncommitted(files: list[StorePath], names: set[str]) -> bool:
     """Tells whether weights without an index are a save's that has put them in place early."""
     if not any(name.startswith(WORKSPACE) for name in names):
         return False
@@ -167,14 +166,14 @@ def _is_uncommitted(files: list[AnyPath], names: set[str]) -> bool:
     return all(_RANDOMLY_NAMED.fullmatch(file.name) for file in files)
 
 
-def _unfinished(folder: AnyPath) -> Error:
+def _unfinished(folder: StorePath) -> Error:
     return Error(
         f"{folder} holds no checkpoint yet: a save is under way there, or died before it "
         "finished. Wait for it, or use an earlier checkpoint."
     )
 
 
-def _check_series(files: list[AnyPath]) -> None:
+def _check_series(files: list[StorePath]) -> None:
     """With no index, only the names `-00001-of-00004` tell that a shard is gone."""
     names = {file.name for file in files}
     series = {(m[1], m[3], int(m[4])) for name in names if (m := _NUMBERED.fullmatch(name))}
@@ -187,12 +186,10 @@ def _check_series(files: list[AnyPath]) -> None:
             raise Error(listing(heading, absent))
 
 
-def listed(path: AnyPath) -> bool:
-    """True also for a broken symlink, which should be reported and not passed over."""
-    return os.path.lexists(path) if isinstance(path, Path) else path.exists()
+def listed(path: StorePath) -> bool:  # TRANSITIONAL
+    return path.is_listed()
 
 
-def _exists(path: AnyPath) -> bool:
-    if isinstance(path, RemotePath):
-        return path.exists()
-    return os.path.exists(path)  # noqa: PTH110  (Path.exists raises if access is denied)
+def _exists(path: StorePath) -> bool:
+    # `Path.exists` raises if access is denied.
+    return os.path.exists(path.local) if path.local else path.exists()  # noqa: PTH110

@@ -12,8 +12,7 @@ import torch
 from dcp_hf.catalog import TensorInfo, dtype_name
 from dcp_hf.errors import Error, Problems, human_size
 from dcp_hf.pieces import Shape
-from dcp_hf.storage.files import File, front_of, parse_object, refuse_lfs_pointer
-from dcp_hf.storage.remote.path import AnyPath
+from dcp_hf.storage.files import File, StorePath, parse_object, refuse_lfs_pointer
 
 # safetensors' own limit. 300,000 tensors in one file take about 40 MB.
 MAX_HEADER_BYTES = 100_000_000
@@ -67,14 +66,14 @@ class Chunk(NamedTuple):
         return math.prod(self.shape) * self.dtype.itemsize
 
 
-def read_header(path: AnyPath, expected: int = _USUAL_HEADER_BYTES) -> dict[str, Chunk]:
+def read_header(path: StorePath, expected: int = _USUAL_HEADER_BYTES) -> dict[str, Chunk]:
     """A remote header that is no longer than `expected` takes one request, and any other two."""
     return parse_header(*read_header_text(path, expected))
 
 
-def read_header_text(path: AnyPath, expected: int = _USUAL_HEADER_BYTES) -> tuple[File, bytes]:
+def read_header_text(path: StorePath, expected: int = _USUAL_HEADER_BYTES) -> tuple[File, bytes]:
     """Returns the version of the file, and the JSON of its header."""
-    with front_of(path, expected) as (read, file):
+    with path.open_ranges(expected) as (read, file):
         start = read(0, 32)
         refuse_lfs_pointer(path, start)
         length = int.from_bytes(start[:8], "little")
@@ -157,7 +156,7 @@ def _alignment(data: int) -> int:
     return 4096 if data >= 1 << 20 else 8
 
 
-def check_count(tensors: int, path: AnyPath | str) -> None:
+def check_count(tensors: int, path: StorePath | str) -> None:
     if tensors > MAX_TENSORS:
         raise Error(
             f"{path} lists {tensors:,} tensors, over the limit of {MAX_TENSORS:,}: "

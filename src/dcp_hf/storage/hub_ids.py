@@ -4,7 +4,6 @@ The weights are downloaded only from a server that does not send ranges, never a
 """
 
 import json
-import os
 import posixpath
 import re
 import warnings
@@ -12,19 +11,19 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from functools import partial
 from importlib.util import find_spec
-from pathlib import Path
 from typing import Any
 
 from dcp_hf.errors import Error
 from dcp_hf.names import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from dcp_hf.quant.schemes import SIDE_FILES
 from dcp_hf.requirements import check_version
-from dcp_hf.storage import credentials, folder, hub_urls
-from dcp_hf.storage.remote.answers import NoRanges
-from dcp_hf.storage.remote.hub import HubOrigin
-from dcp_hf.storage.remote.hub_client import HubClient, NoAccess
-from dcp_hf.storage.remote.origin import concurrently
-from dcp_hf.storage.remote.path import AnyPath, RemotePath
+from dcp_hf.storage import credentials, folder
+from dcp_hf.storage.files import LocalPath, StorePath
+from dcp_hf.storage.pinning import PinnedStore, RemotePath, concurrently
+from dcp_hf.storage.stores import hub_urls
+from dcp_hf.storage.stores.http import NoRanges
+from dcp_hf.storage.stores.hub import HubStore
+from dcp_hf.storage.stores.hub_client import HubClient, NoAccess
 from dcp_hf.storage.threads import share_out
 
 _COMMIT = re.compile("[0-9a-f]{40}")
@@ -46,11 +45,9 @@ class Unreachable(Error):
 
 
 def open_hub_url(
-    path: str | os.PathLike[str], revision: str | None, options: Mapping[str, Any] | None
-) -> tuple[AnyPath, str, str] | None:
+    path: str, revision: str | None, options: Mapping[str, Any] | None
+) -> tuple[StorePath, str, str] | None:
     """Returns the path, the commit and the id for the URL of a model on the Hub, or else None."""
-    if not isinstance(path, str) or ("://" not in path and os.path.lexists(path)):
-        return None
     if not (address := hub_urls.parse(path)):
         return None
     # Options and credentials that are meant for another client leave the URL to that client.
@@ -70,7 +67,7 @@ def open_hub_url(
 
 def open_repo(
     repo: str, revision: str | None, inside: str = "", options: Mapping[str, Any] | None = None
-) -> tuple[AnyPath, str]:
+) -> tuple[StorePath, str]:
     """Returns the folder, or the path `inside` it, and the commit that all its files come from."""
     if not _is_installed():
         raise Error(
@@ -159,15 +156,20 @@ def download(client: HubClient, commit: str, names: Iterable[str]) -> None:
         share_out(missing, work, min(_DOWNLOADS, len(missing)))
 
 
-def name_in_repo(path: AnyPath, repo: str, commit: str) -> str:
+def name_in_repo(path: StorePath, repo: str, commit: str) -> str:
     """Returns the name that a path which `open_repo` gave has within its repository."""
-    if isinstance(path, RemotePath):
+    if path.local is None:
         return path.key
-    return "/".join(path.relative_to(_snapshot(repo, commit)).parts)
+    return "/".join(path.local.relative_to(_snapshot(repo, commit)).parts)
 
 
-def _open_commit(client: HubClient, commit: str, files: list[str], inside: str) -> AnyPath:
-    local, root = _snapshot(client.repo, commit), RemotePath(HubOrigin(client, commit, files))
+def path_on_hub(client: HubClient, commit: str, files: list[str], name: str = "") -> RemotePath:
+    """Returns the Hub's own copy of a file or folder, given all the files of its commit."""
+    return RemotePath(PinnedStore(HubStore(client, commit, files)), name)
+
+
+def _open_commit(client: HubClient, commit: str, files: list[str], inside: str) -> StorePath:
+    local, root = _snapshot(client.repo, commit), path_on_hub(client, commit, files)
     path = root / inside if inside else root
     if not (path.is_dir() or path.exists()):
         raise Error(f"{path} does not exist (404): check the URL.")
@@ -199,15 +201,15 @@ def _open_commit(client: HubClient, commit: str, files: list[str], inside: str) 
 
 def _sends_ranges(parent: RemotePath, sample: str) -> bool:
     """Tries a range of one weight file, and meanwhile fetches the config and the index."""
-    origin, wanted = parent.origin, (parent / folder.CONFIG, parent / folder.INDEX)
+    pinned, wanted = parent.pinned, (parent / folder.CONFIG, parent / folder.INDEX)
     calls = [
-        partial(origin.content, file.key, folder.limit_of(file.name), keep=True)
+        partial(pinned.content, file.key, folder.limit_of(file.name), keep=True)
         for file in wanted
         if file.exists()
     ]
     try:
         # From the second byte, so that the whole file cannot pass for the range.
-        concurrently([*calls, partial(origin.read, sample, 1, 2)])
+        concurrently([*calls, partial(pinned.read, sample, 1, 2)])
     except NoRanges:
         return False
     return True
@@ -224,13 +226,14 @@ def _unreachable(client: HubClient, answer: str) -> Unreachable:
     )
 
 
-def _cache_folder(repo: str) -> Path:
+def _cache_folder(repo: str) -> LocalPath:
     from huggingface_hub import constants
 
-    return Path(constants.HF_HUB_CACHE).expanduser() / "--".join(["models", *repo.split("/")])
+    cache = LocalPath(constants.HF_HUB_CACHE).expanduser()
+    return cache / "--".join(["models", *repo.split("/")])
 
 
-def _snapshot(repo: str, commit: str) -> Path:
+def _snapshot(repo: str, commit: str) -> LocalPath:
     return _cache_folder(repo).absolute() / "snapshots" / commit
 
 
@@ -245,7 +248,7 @@ def _cached_commit(repo: str, revision: str | None) -> str | None:
         return None
 
 
-def _has_weights(path: Path) -> bool:
+def _has_weights(path: LocalPath) -> bool:
     """Tells whether a path in the cache has all the weights that transformers would choose."""
     if path.suffix == ".safetensors" or (path / folder.SINGLE).exists():
         return path.exists()

@@ -8,29 +8,23 @@ that are carried still need the files.
 
 import os
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import torch
-
 from dcp_hf.errors import Error, listing
 from dcp_hf.pieces import Window
 from dcp_hf.quant.schemes import SIDE_FILES
-from dcp_hf.saving.settings import Overrides
-from dcp_hf.storage.blocks import Block
-from dcp_hf.storage.checkpoint import Checkpoint
-from dcp_hf.storage.files import File, current_version, parse_object
+from dcp_hf.storage.checkpoint import Checkpoint, ConfigOverrides, StoredWindow
+from dcp_hf.storage.files import File, LocalPath, StorePath, parse_object
 from dcp_hf.storage.folder import NoWeights
 from dcp_hf.storage.header import parse_header, read_header_text
-from dcp_hf.storage.remote.origin import concurrently
-from dcp_hf.storage.remote.path import AnyPath
+from dcp_hf.storage.locations import Location, expand_user, is_url, locate
+from dcp_hf.storage.pinning import concurrently
 from dcp_hf.storage.side_files.search import SideFile
-from dcp_hf.storage.source import Source, locate
-from dcp_hf.storage.urls import is_url
 
 # The most memory that side files take. It is several times the largest tokenizer.
 MAX_SIDE_BYTES = 128 << 20
@@ -54,7 +48,7 @@ class _Loaded(NamedTuple):
     @classmethod
     def of(cls, checkpoint: Checkpoint, given: _Path) -> "_Loaded":
         found, commit, repo = checkpoint.source
-        path = found.absolute() if isinstance(found, Path) and not repo else given
+        path = found.local.absolute() if found.local and not repo else given
         return cls(path, commit or None, _signature(checkpoint), checkpoint.stored_config)
 
 
@@ -62,8 +56,8 @@ class _Loaded(NamedTuple):
 class _Kept:
     """All that a save reads of its source, but the tensors. Remote files go by their labels."""
 
-    source: Source
-    folder: Path
+    source: Location
+    folder: LocalPath
     remote: bool
     stamp: object
     flat: bool
@@ -71,9 +65,9 @@ class _Kept:
     signature: bytes
     config: Mapping[str, Any]
     # None for a source that has no weights.
-    names: Mapping[str, Sequence[Path]] | None
+    names: Mapping[str, Sequence[LocalPath]] | None
     # Each file's size and the text of its header, which is parsed only if it is asked for.
-    headers: dict[Path, tuple[int, bytes]]
+    headers: dict[StorePath, tuple[int, bytes]]
     # The side files that planning has read on this rank.
     texts: dict[str, bytes | None]
     # Whether tensors may be carried from these files: not if they only resemble the loaded ones.
@@ -97,9 +91,9 @@ class _Kept:
         except NoWeights:
             if not checkpoint.stored_config:
                 raise
-        headers: dict[Path, tuple[int, bytes]] = {}
+        headers: dict[StorePath, tuple[int, bytes]] = {}
 
-        def keep_header(path: AnyPath) -> None:
+        def keep_header(path: StorePath) -> None:
             # A damaged file is reported if a save needs it.
             with suppress(Error):
                 file, text = read_header_text(path)
@@ -112,9 +106,9 @@ class _Kept:
             with suppress(Error):
                 texts[name] = checkpoint.side_bytes(name)
         return cls(
-            Source(_label(checkpoint.source.path)),
+            Location(_label(checkpoint.source.path)),
             _label(checkpoint.folder),
-            not isinstance(checkpoint.folder, Path),
+            checkpoint.folder.is_remote,
             checkpoint.stamp,
             flat,
             version,
@@ -130,7 +124,7 @@ class KeptSource(Checkpoint):
     """A source that is served from memory. `live` has its files, if they are still there."""
 
     def __init__(
-        self, kept: _Kept, live: Checkpoint | None, overrides: Sequence[Overrides]
+        self, kept: _Kept, live: Checkpoint | None, overrides: Sequence[ConfigOverrides]
     ) -> None:
         super().__init__(kept.folder, overrides=overrides)
         self._kept, self._live = kept, live
@@ -153,7 +147,7 @@ class KeptSource(Checkpoint):
         return None if self._kept.remote else super().pretrained_name
 
     @property
-    def names(self) -> Mapping[str, Sequence[AnyPath]]:
+    def names(self) -> Mapping[str, Sequence[StorePath]]:
         if self._kept.names is None:
             raise NoWeights(f"{self.folder} holds no .safetensors file: check the path.")
         return self._kept.names
@@ -170,10 +164,8 @@ class KeptSource(Checkpoint):
             raise Error(listing(heading, names))
         return self
 
-    def blocks(
-        self, name: str, window: Window, tensor: torch.Tensor, shift: float
-    ) -> Iterator[Block]:
-        return self.carrier([name]).blocks(name, window, tensor, shift)
+    def locate_window(self, name: str, window: Window) -> Iterable[StoredWindow]:
+        return self.carrier([name]).locate_window(name, window)
 
     def integers(self, name: str) -> tuple[int, ...]:
         if name not in self._kept.integers:
@@ -229,9 +221,9 @@ class KeptSource(Checkpoint):
         """Finds a file that was too large to keep, in the source or in an earlier save."""
         if isinstance(file.content, bytes):
             return file
-        copies = (Path(folder, file.name) for folder in reversed(self._kept.saves))
+        copies = (LocalPath(folder, file.name) for folder in reversed(self._kept.saves))
         for path in (file.content, *copies):
-            found = current_version(path) if isinstance(path, Path) else None
+            found = None if path.is_remote else path.current_version()
             if found and found.size == file.size:
                 return file._replace(content=path)
         raise Error(
@@ -247,8 +239,7 @@ class KeptSource(Checkpoint):
             )
         return self._live
 
-    def _read_header(self, file: AnyPath, names: list[str] | None = None) -> None:
-        assert isinstance(file, Path)
+    def _read_header(self, file: StorePath, names: list[str] | None = None) -> None:
         try:
             if file in self._kept.headers:
                 size, text = self._kept.headers[file]
@@ -275,7 +266,7 @@ class SourceHistory:
 
     def note_destination(self, path: _Path) -> None:
         text = os.fspath(path)
-        text = text.rstrip("/") if is_url(text) else str(Path(os.path.expanduser(text)).absolute())  # noqa: PTH111
+        text = text.rstrip("/") if is_url(text) else str(expand_user(text).absolute())
         if text not in self.destinations:
             self.destinations.append(text)
 
@@ -348,12 +339,12 @@ class SourceHistory:
 
     def _has_saved_to(self, checkpoint: Checkpoint, path: _Path) -> bool:
         """Tells whether one of the run's own saves has taken the place of what was loaded."""
-        if not isinstance(checkpoint.folder, Path):
+        if checkpoint.folder.local is None:
             return os.fspath(path).rstrip("/") in self.destinations
         for each in self.destinations:
             with suppress(Error, OSError):
-                found = locate(each).path if each.startswith("file:") else Path(each)
-                if isinstance(found, Path) and checkpoint.folder.samefile(found):
+                found = locate(each).path.local if each.startswith("file:") else Path(each)
+                if found and checkpoint.folder.local.samefile(found):
                     return True
         return False
 
@@ -366,8 +357,8 @@ def _signature(checkpoint: Checkpoint) -> bytes:
         return b""
 
 
-def _label(path: AnyPath) -> Path:
-    return path.absolute() if isinstance(path, Path) else Path(str(path))
+def _label(path: StorePath) -> LocalPath:
+    return path.local.absolute() if path.local else LocalPath(str(path))
 
 
 def _may_be_quantized(names: Mapping[str, object]) -> bool:

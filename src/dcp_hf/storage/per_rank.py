@@ -3,11 +3,11 @@
 from dcp_hf.catalog import TensorInfo
 from dcp_hf.errors import Error
 from dcp_hf.pieces import View, contiguous_strides, tiles
+from dcp_hf.storage.files import StorePath
 from dcp_hf.storage.header import Chunk
-from dcp_hf.storage.remote.path import AnyPath
 
 
-def assemble(folder: AnyPath, name: str, chunks: list[Chunk]) -> tuple[TensorInfo, list[Chunk]]:
+def assemble(folder: StorePath, name: str, chunks: list[Chunk]) -> tuple[TensorInfo, list[Chunk]]:
     """The files do not record the whole shape: it is as far as the boxes reach."""
     boxes = {(chunk.start or (), chunk.shape): chunk for chunk in chunks if chunk.size}
     if not boxes:

@@ -18,7 +18,7 @@ from zlib_ng.zlib_ng import crc32
 
 from dcp_hf.errors import Error, listing
 from dcp_hf.storage.checkpoint import Checkpoint
-from dcp_hf.storage.files import read_bytes, reopened
+from dcp_hf.storage.files import reopened
 from dcp_hf.storage.folder import MAX_INDEX_BYTES
 
 # Two steps of a run differ nearly everywhere, so a few small reads tell them apart.
@@ -77,7 +77,7 @@ def check_same_version(first: Version, versions: Mapping[int, Version]) -> None:
 def _sample(checkpoint: Checkpoint) -> bytes:
     """Hashes bytes from evenly spaced places of the local files. Remote ones have their tags."""
     files = sorted(checkpoint.weight_files, key=lambda file: (file.path.name, file.size))
-    local = [file for file in files if isinstance(file.path, Path)]
+    local = [file for file in files if not file.path.is_remote]
     if checkpoint.source.revision or not local:
         return checkpoint.signature
     digest = hashlib.sha256()
@@ -94,8 +94,8 @@ def _sample(checkpoint: Checkpoint) -> bytes:
 
 def _sums(checkpoint: Checkpoint) -> int | None:
     with suppress(Error):
-        if isinstance(path := checkpoint.checksum_file, Path):
-            return int(crc32(read_bytes(path, MAX_INDEX_BYTES)))
+        if (path := checkpoint.checksum_file) and not path.is_remote:
+            return int(crc32(path.read_all(MAX_INDEX_BYTES)))
     return None
 
 

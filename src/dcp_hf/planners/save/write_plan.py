@@ -15,7 +15,7 @@ from typing import NamedTuple
 from dcp_hf.planners.save.chunks import ShardFile, WriteChunk, sweep
 from dcp_hf.planners.save.encodings import Encoding
 from dcp_hf.planners.save.global_plan import GlobalSavePlan
-from dcp_hf.storage.stores.objects import PartSizes
+from dcp_hf.storage.stores.store import PartSizes
 
 
 class InPlaceWrite(NamedTuple):

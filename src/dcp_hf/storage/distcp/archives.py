@@ -15,10 +15,9 @@ from dcp_hf.pieces import Shape, contiguous_strides
 from dcp_hf.storage.distcp.metadata import Box, Stretch, counts, items_of
 from dcp_hf.storage.distcp.pickles import MALFORMED, Record, damaged, unpickled
 from dcp_hf.storage.distcp.skeleton import STORAGES
-from dcp_hf.storage.files import File, front_of
+from dcp_hf.storage.files import File, StorePath
 from dcp_hf.storage.header import Chunk, check_count
-from dcp_hf.storage.remote.origin import REQUESTS
-from dcp_hf.storage.remote.path import AnyPath, RemotePath
+from dcp_hf.storage.stores.store import REQUESTS
 from dcp_hf.storage.threads import share_out
 
 # All but a tensor's bytes lie within this much of either end of its archive.
@@ -68,7 +67,7 @@ def locate(boxes: Sequence[Box]) -> list[Located]:
                 alike = (remote and plain) or _starts_with(box.stretch, model.front)
                 found[number] = model if alike else _inside(box)
 
-    remote = any(isinstance(box.stretch.file.path, RemotePath) for box in boxes)
+    remote = any(box.stretch.file.path.is_remote for box in boxes)
     share_out(kinds.values(), work, max(1, min(REQUESTS if remote else 4, len(kinds))))
     located = []
     for number, (*_, (file, position, _)) in enumerate(boxes):
@@ -79,10 +78,10 @@ def locate(boxes: Sequence[Box]) -> list[Located]:
 
 
 def locate_models(
-    path: AnyPath, name_of: Callable[[str], str | None]
+    path: StorePath, name_of: Callable[[str], str | None]
 ) -> tuple[dict[tuple[str, str], Located], object]:
     """In a rank's whole state: the tensors by model and new name, and the job's arguments."""
-    with front_of(path, 1) as (_, file):
+    with path.open_ranges(1) as (_, file):
         stretch, found = Stretch(file, 0, file.size), dict[tuple[str, str], Located]()
     with _archive(stretch, "a model's state dict") as archive:
         # The arguments and the optimizer may name anything. No name is ever looked up.
@@ -102,7 +101,7 @@ def read_object(stretch: Stretch, allowed: Callable[[str], bool]) -> Any:
 
 
 def _starts_with(stretch: Stretch, front: bytes) -> bool:
-    with front_of(stretch.file.path, 0) as (read, _):
+    with stretch.file.path.open_ranges() as (read, _):
         return read(stretch.position, stretch.position + len(front)) == front
 
 
@@ -215,7 +214,7 @@ class _Archive:
 @contextmanager
 def _archive(stretch: Stretch, holding: str) -> Iterator[_Archive]:
     with ExitStack() as stack:
-        read, _ = stack.enter_context(front_of(stretch.file.path, 0))
+        read, _ = stack.enter_context(stretch.file.path.open_ranges())
         try:
             view = _View(read, stretch)
             yield _Archive(view, stack.enter_context(zipfile.ZipFile(view)))

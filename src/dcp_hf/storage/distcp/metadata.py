@@ -8,9 +8,8 @@ from dcp_hf.errors import Error
 from dcp_hf.pieces import Shape
 from dcp_hf.storage import folder
 from dcp_hf.storage.distcp.pickles import MALFORMED, Record, damaged, unpickled
-from dcp_hf.storage.files import File, opened, read_bytes, refuse_lfs_pointer
+from dcp_hf.storage.files import File, StorePath, refuse_lfs_pointer
 from dcp_hf.storage.header import DTYPES, MAX_DIMS, check_count
-from dcp_hf.storage.remote.path import AnyPath, RemotePath
 
 NAME = ".metadata"
 # A million chunks, with the plans that Megatron keeps beside them, take about 500 MB.
@@ -88,11 +87,11 @@ def is_expected(name: str) -> bool:
 
 
 def read_metadata(
-    place: AnyPath, tensors: Callable[[str], bool], objects: Callable[[str], bool]
+    place: StorePath, tensors: Callable[[str], bool], objects: Callable[[str], bool]
 ) -> Metadata:
     """Only the chosen tensors and objects. Files that hold none of them need not be there."""
     path = place / NAME
-    content = read_bytes(path, MAX_BYTES)
+    content = path.read_all(MAX_BYTES)
     refuse_lfs_pointer(path, content)
     parsed = unpickled(content, is_expected, path)
     try:
@@ -118,7 +117,7 @@ def read_metadata(
 
 
 class _Stretches:
-    def __init__(self, path: AnyPath, places: dict[Any, Any]) -> None:
+    def __init__(self, path: StorePath, places: dict[Any, Any]) -> None:
         self._path = path
         self._places: dict[tuple[str, Shape], dict[str, Any]] = {}
         self._ends: dict[str, int] = {}
@@ -139,14 +138,11 @@ class _Stretches:
             self._files[name] = self._file(self._path.parent / name, self._ends[name])
         return Stretch(self._files[name], *_span(state))
 
-    def _file(self, path: AnyPath, size: int) -> File:
-        if not folder.listed(path):
+    def _file(self, path: StorePath, size: int) -> File:
+        if not path.is_listed():
             raise Error(f"{self._path} names {path}, which is not there: fetch it.")
-        if isinstance(path, RemotePath):
-            file = File(path, path.size)
-        else:
-            with opened(path) as (_, file):
-                pass
+        with path.open_ranges() as (_, file):
+            pass
         if file.size != size:
             cause = "it was cut short" if file.size < size else "the two are from different saves"
             raise Error(

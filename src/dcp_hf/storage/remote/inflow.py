@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from dcp_hf.storage.remote.path import RemotePath
+from dcp_hf.storage.files import StorePath
 from dcp_hf.storage.scatter import Rows
 
 # One type for any length, since ctypes makes a class for each.
@@ -19,7 +19,7 @@ class Inflow:
     def __init__(self) -> None:
         self.bytes_moved = self.requests = 0
 
-    def read(self, path: RemotePath, reads: Sequence[Rows]) -> None:
+    def read(self, path: StorePath, reads: Sequence[Rows]) -> None:
         spans = [(r.position, r.position + (r.number - 1) * r.step + r.length, r) for r in reads]
         start, end = min(span[0] for span in spans), max(span[1] for span in spans)
 
@@ -29,7 +29,7 @@ class Inflow:
                 if low < last and high > position:
                     _copy(data, low - position, rows)
 
-        path.origin.fetch(path.key, start, end, sink)
+        path.fetch(start, end, sink)
         self.bytes_moved += end - start
         self.requests += 1
 

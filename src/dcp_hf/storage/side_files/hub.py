@@ -2,28 +2,26 @@
 
 import warnings
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 from dcp_hf.errors import Error
 from dcp_hf.names import matches
-from dcp_hf.storage import hub_urls
-from dcp_hf.storage.hub_ids import download, name_in_repo, resolve
-from dcp_hf.storage.remote.hub import HubOrigin
-from dcp_hf.storage.remote.hub_client import HubClient
-from dcp_hf.storage.remote.path import RemotePath
+from dcp_hf.storage.files import StorePath
+from dcp_hf.storage.hub_ids import download, name_in_repo, path_on_hub, resolve
 from dcp_hf.storage.side_files import kinds as kinds
 from dcp_hf.storage.side_files.search import side_files
+from dcp_hf.storage.stores import hub_urls
+from dcp_hf.storage.stores.hub_client import HubClient
 
 # What is not fetched before it is known to be a side file.
 _NOT_AT_ONCE = ("*/*", *kinds.TENSOR_FILES, *kinds.EXPORTS, *kinds.BOOKKEEPING)
 
 # The folders of the cache whose doubtful files this process has judged, and those that it kept.
-_judged: dict[Path, list[str]] = {}
+_judged: dict[StorePath, list[str]] = {}
 
 
 def fetch_side_files(
-    cached: Path, repo: str, commit: str, options: Mapping[str, Any] | None
+    cached: StorePath, repo: str, commit: str, options: Mapping[str, Any] | None
 ) -> None:
     """Downloads what a save copies into `cached`, a folder of the cache, and no weights."""
     if hub_urls.is_offline():
@@ -46,8 +44,8 @@ def fetch_side_files(
 
 
 def uncached_file(
-    cached: Path, repo: str, commit: str, options: Mapping[str, Any] | None
-) -> RemotePath | None:
+    cached: StorePath, repo: str, commit: str, options: Mapping[str, Any] | None
+) -> StorePath | None:
     """Returns the Hub's copy of a file that the cache lacks, or None if there is none to be had.
 
     It is streamed and not downloaded, since every rank may want it.
@@ -61,8 +59,8 @@ def uncached_file(
     return remote if remote.exists() else None
 
 
-def _on_hub(client: HubClient, cached: Path, commit: str) -> tuple[RemotePath, list[str]]:
+def _on_hub(client: HubClient, cached: StorePath, commit: str) -> tuple[StorePath, list[str]]:
     """Returns the Hub's counterpart of a path in the cache, and all the files of the commit."""
     _, files = resolve(client, commit, optional=True)
     name = name_in_repo(cached, client.repo, commit)
-    return RemotePath(HubOrigin(client, commit, files), name), files
+    return path_on_hub(client, commit, files, name), files

@@ -4,15 +4,13 @@ import warnings
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
-from pathlib import Path
 from typing import NamedTuple
 
 from dcp_hf.errors import Error, listing
 from dcp_hf.names import matches
-from dcp_hf.storage.files import children, front_of, parse_object, refuse_lfs_pointer
+from dcp_hf.storage.files import StorePath, parse_object, refuse_lfs_pointer
 from dcp_hf.storage.folder import read_config
 from dcp_hf.storage.record import pending_changes
-from dcp_hf.storage.remote.path import AnyPath, RemotePath
 from dcp_hf.storage.side_files import kinds as kinds
 from dcp_hf.storage.side_files.links import stays_inside
 from dcp_hf.storage.side_files.subfolders import Subfolders
@@ -49,7 +47,7 @@ class SideFile(NamedTuple):
     # Relative to the folder, with `/` between its parts.
     name: str
     size: int
-    content: bytes | AnyPath
+    content: bytes | StorePath
 
     @classmethod
     def of(cls, name: str, content: bytes) -> "SideFile":
@@ -60,7 +58,7 @@ class SideFile(NamedTuple):
         if isinstance(self.content, bytes):
             yield self.content
             return
-        with front_of(self.content, 0) as (read, file):
+        with self.content.open_ranges() as (read, file):
             for start in range(0, self.size, _BLOCK_BYTES):
                 block = read(start, end := min(self.size, start + _BLOCK_BYTES))
                 if file.size != self.size or len(block) != end - start:
@@ -71,7 +69,7 @@ class SideFile(NamedTuple):
         return b"".join(self.blocks())
 
 
-def side_files(folder: AnyPath) -> list[SideFile]:
+def side_files(folder: StorePath) -> list[SideFile]:
     """Lists the side files of a source, and warns of those that are left out unexpectedly.
 
     Raises:
@@ -101,7 +99,7 @@ def without_repeated_special_tokens(files: list[SideFile]) -> list[SideFile]:
 
 
 class _Search:
-    def __init__(self, root: AnyPath) -> None:
+    def __init__(self, root: StorePath) -> None:
         self._root, config = root, {}
         with suppress(Error):
             config = read_config(root)
@@ -119,17 +117,19 @@ class _Search:
                 continue
             elif wanted := self._subfolders.wanted(path):
                 yield from self._folder(path.name, path, wanted)
-            elif children(path):
+            elif path.children():
                 self.left_out[_UNRELATED].append(path.name)
         for name, waiting in self._pending.items():
             if waiting and not kinds.is_never_copied(name):
                 yield SideFile(name, size_of(waiting), waiting)
 
-    def _entries(self) -> list[AnyPath]:
+    def _entries(self) -> list[StorePath]:
         root = self._root
-        if isinstance(root, RemotePath) and root.origin.listing(root.key) is None:
-            root.origin.optional.update((*_USUAL, kinds.MODULES))
-            root.origin.survey((*_USUAL, kinds.MODULES))
+        if not root.can_list():
+            usual = [root / name for name in (*_USUAL, kinds.MODULES)]
+            for path in usual:
+                path.mark_optional()
+            root.pin_versions(usual)
             if (root / kinds.MODULES).exists():
                 raise Error(
                     f"{root} cannot be listed, so the subfolders that its {kinds.MODULES} names "
@@ -142,10 +142,10 @@ class _Search:
             return [path for name in _USUAL if (path := root / name).exists()]
         return sorted(root.iterdir())
 
-    def _folder(self, name: str, path: AnyPath, wanted: tuple[str, ...]) -> Iterator[SideFile]:
+    def _folder(self, name: str, path: StorePath, wanted: tuple[str, ...]) -> Iterator[SideFile]:
         if self._leaves(name, path, needed=wanted == ("*",)) or name.count("/") > _MAX_DEPTH:
             return
-        for child in children(path):
+        for child in path.children():
             inner = f"{name}/{child.name}"
             if not child.is_dir():
                 if matches(child.name, wanted):
@@ -153,7 +153,7 @@ class _Search:
             elif not self._subfolders.is_checkpoint(child):
                 yield from self._folder(inner, child, wanted)
 
-    def _file(self, name: str, path: AnyPath) -> Iterator[SideFile]:
+    def _file(self, name: str, path: StorePath) -> Iterator[SideFile]:
         if kinds.is_never_copied(name) or name in self._pending:
             return
         needed = kinds.is_read_by_loaders(name)
@@ -161,13 +161,13 @@ class _Search:
         needed &= "/" in name or not matches(name, kinds.TENSOR_FILES)
         if self._leaves(name, path, needed=needed):
             return
-        if isinstance(path, Path) and not path.is_file():
+        if path.local and not path.local.is_file():
             if not path.exists():
                 raise Error(f"{path} is a broken link: restore its target, or remove it.")
             return
         file = SideFile(name, size_of(path), path)
         # Only a clone has pointers, and a request for each small file would slow a remote source.
-        if file.size < _POINTER_BYTES and (needed or isinstance(path, Path)):
+        if file.size < _POINTER_BYTES and (needed or not path.is_remote):
             file = SideFile.of(name, content := file.read())
             try:
                 refuse_lfs_pointer(path, content)
@@ -183,12 +183,12 @@ class _Search:
         elif path not in self._weights.files:
             self.left_out[_COPY].append(name)
 
-    def _leaves(self, name: str, path: AnyPath, *, needed: bool) -> bool:
+    def _leaves(self, name: str, path: StorePath, *, needed: bool) -> bool:
         """Whether the path is a link that must not be followed."""
         root = self._root
-        if not (isinstance(path, Path) and isinstance(root, Path) and path.is_symlink()):
+        if not (path.local and root.local and path.local.is_symlink()):
             return False
-        if stays_inside(path, root):
+        if stays_inside(path.local, root.local):
             return False
         if needed:
             raise Error(

@@ -12,8 +12,7 @@ from dcp_hf import model_config
 from dcp_hf.errors import Error
 from dcp_hf.names import matches
 from dcp_hf.storage import folder
-from dcp_hf.storage.files import children, read_bytes
-from dcp_hf.storage.remote.path import AnyPath
+from dcp_hf.storage.files import StorePath
 from dcp_hf.storage.side_files import kinds as kinds
 from dcp_hf.storage.side_files.weight_copies import Weights, size_of
 
@@ -34,18 +33,18 @@ _MEDIA = ("*.png", "*.jpg", "*.jpeg", "*.gif", "*.svg", "*.webp", "*.pdf", "*.mp
 class Subfolders:
     """The subfolders of one source. Its files are read only if it has a subfolder to judge."""
 
-    def __init__(self, root: AnyPath, config: Mapping[str, Any], weights: Weights) -> None:
+    def __init__(self, root: StorePath, config: Mapping[str, Any], weights: Weights) -> None:
         self._root, self._config, self._weights = root, config, weights
 
-    def is_checkpoint(self, path: AnyPath) -> bool:
+    def is_checkpoint(self, path: StorePath) -> bool:
         """Whether the subfolder holds other weights of this model, or a run's records."""
         name = folder.relative(path, self._root)
         if any(module == name or module.startswith(f"{name}/") for module in self._modules):
             return False
         if matches(path.name, kinds.OTHER_FOLDERS):
             return True
-        files = {file.name: file for file in children(path) if not file.is_dir()}
-        if any(matches(file.name, _OF_A_CHECKPOINT) for file in children(path)):
+        files = {file.name: file for file in path.children() if not file.is_dir()}
+        if any(matches(file.name, _OF_A_CHECKPOINT) for file in path.children()):
             return True
         if "adapter_config.json" in files:
             # Phi-4-multimodal loads its own adapters. Any other was trained on the old weights.
@@ -58,13 +57,13 @@ class Subfolders:
             return any(self._weights.repeated_in(file, size_of(file)) for file in tensors)
         return False
 
-    def wanted(self, path: AnyPath) -> tuple[str, ...]:
+    def wanted(self, path: StorePath) -> tuple[str, ...]:
         """Globs for the files that are copied from a subfolder at the top of the source."""
         name = path.name
         if (
             name == kinds.TEMPLATE_FOLDER
             or any(module.partition("/")[0] == name for module in self._modules)
-            or any(matches(file.name, _OF_A_PART) for file in children(path))
+            or any(matches(file.name, _OF_A_PART) for file in path.children())
             or self._named_by_model(name)
         ):
             return ("*",)
@@ -100,8 +99,8 @@ class Subfolders:
 
     def _text(self, *globs: str) -> str:
         texts = []
-        for file in children(self._root):
+        for file in self._root.children():
             if matches(file.name, globs):
                 with suppress(Error):
-                    texts.append(read_bytes(file, folder.MAX_CONFIG_BYTES).decode(errors="replace"))
+                    texts.append(file.read_all(folder.MAX_CONFIG_BYTES).decode(errors="replace"))
         return "\n".join(texts)

@@ -7,14 +7,12 @@ import re
 from collections.abc import Mapping
 from contextlib import suppress
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 from dcp_hf.errors import Error
 from dcp_hf.storage import folder
-from dcp_hf.storage.files import front_of
+from dcp_hf.storage.files import StorePath
 from dcp_hf.storage.header import read_header
-from dcp_hf.storage.remote.path import AnyPath
 from dcp_hf.storage.side_files.kinds import is_never_copied
 
 _FRONT_BYTES = 256 << 10
@@ -32,18 +30,18 @@ _LARGE_BYTES = 200_000_000
 class Weights:
     """The weights in a source folder, which are opened only if a file has to be compared."""
 
-    def __init__(self, root: AnyPath, config: Mapping[str, Any]) -> None:
+    def __init__(self, root: StorePath, config: Mapping[str, Any]) -> None:
         self._root, self._config = root, config
 
     @cached_property
-    def files(self) -> set[AnyPath]:
+    def files(self) -> set[StorePath]:
         return set(self._tensors.values())
 
-    def repeated_in(self, path: AnyPath, size: int) -> bool:
+    def repeated_in(self, path: StorePath, size: int) -> bool:
         """Whether the file holds these weights, an earlier state of them, or their optimizer."""
         if path.suffix == ".safetensors" and path in self.files:
             return True
-        with front_of(path, _FRONT_BYTES) as (read, _):
+        with path.open_ranges(_FRONT_BYTES) as (read, _):
             front = read(0, _FRONT_BYTES)
         if not (front.startswith(_MAGIC) or front[8:10] == b'{"' or front[257:262] == b"ustar"):
             return False
@@ -58,12 +56,12 @@ class Weights:
         return suspect and _SMALLEST * self._size <= size <= _LARGEST * self._size
 
     @cached_property
-    def _tensors(self) -> dict[str, AnyPath]:
+    def _tensors(self) -> dict[str, StorePath]:
         with suppress(Error):
             files = folder.choose_files(self._root, self._config)
             if files[0].name.endswith(".index.json"):
                 return folder.read_index(files[0])
-            if folder.listed(self._root / folder.LAYOUT_MANIFEST):
+            if (self._root / folder.LAYOUT_MANIFEST).is_listed():
                 # A conversion has no index to tell its own files from side files.
                 files = [file for file in files if is_never_copied(file.name)]
             return {name: file for file in files for name in read_header(file)}
@@ -80,8 +78,8 @@ class Weights:
         return 0
 
 
-def size_of(path: AnyPath) -> int:
-    return path.stat().st_size if isinstance(path, Path) else path.size
+def size_of(path: StorePath) -> int:
+    return path.size
 
 
 def _without_prefix(name: str) -> str:

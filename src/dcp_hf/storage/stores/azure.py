@@ -1,18 +1,24 @@
 """Azure Blob Storage, where ranks stage the blocks of one blob, and one request commits them."""
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
-from contextlib import AbstractContextManager, suppress
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 from uuid import uuid4
 
 from dcp_hf.errors import Error
-from dcp_hf.storage.azure_blobs import Container, if_version
-from dcp_hf.storage.stores.objects import Needs, ObjectStore, deadline, regrouped
-from dcp_hf.storage.stores.rights import checking_rights
-from dcp_hf.storage.stores.store import Blocks, Entry
-from dcp_hf.storage.urls import connect
+from dcp_hf.storage.files import changed
+from dcp_hf.storage.stores.azure_container import Blob, Container, ContainerNotFound, if_version
+from dcp_hf.storage.stores.connection import Connection
+from dcp_hf.storage.stores.objects import ObjectStore, deadline, regrouped
+from dcp_hf.storage.stores.store import (
+    Blocks,
+    Entry,
+    FileVersion,
+    Needs,
+    RangeResponse,
+)
 
 # Azure turns a backslash into a slash, drops a dot that ends a name, and refuses C1 controls.
 _ALTERED = re.compile(r"[\\\x7f-\x9f]|\.(?:/|$)")
@@ -25,23 +31,52 @@ class AzureStore(ObjectStore):
     blocks. Each upload has block ids of its own, so no blob is made of the blocks of two writers.
     """
 
-    def __init__(self, url: str, options: Mapping[str, Any], budget: int) -> None:
-        super().__init__(remote := connect(url, options), budget)
-        if _ALTERED.search(remote.root):
+    def __init__(self, connection: Connection, budget: int | None = None) -> None:
+        super().__init__(connection, budget)
+        if not self._is_read_only and _ALTERED.search(connection.root):
             raise Error(
                 f"{self.label} has a name that ends in a dot or holds a control character, which "
                 "Azure does not keep: name another folder."
             )
-        self._container = Container(remote, remote.root)
+        self._container = Container(connection)
 
     def list(self, folder: str = "") -> dict[str, Entry]:
-        found = self._remote.retrying(partial(self._container.list, folder))
-        return {name: Entry(*blob) if blob else Entry(None) for name, blob in found.items()}
+        def attempt() -> dict[str, Blob | None]:
+            with self._naming_absent_container():
+                return self._container.list(folder)
+
+        blobs = self.retrying(attempt)
+        return {name: Entry(*blob) if blob else Entry(None) for name, blob in blobs.items()}
 
     def read(self, name: str, start: int = 0, end: int | None = None) -> bytes:
         if start and end == start:
             return b""
-        return self._remote.retrying(partial(self._container.read, name, start, end))[1]
+        return self.retrying(partial(self._container.read, name, start, end))[1]
+
+    @contextmanager
+    def request_range(
+        self, name: str, start: int, end: int, pinned: FileVersion | None
+    ) -> Iterator[RangeResponse]:
+        try:
+            with self._naming_absent_container():
+                blob, body = self._container.read(name, start, end)
+        except FileExistsError:
+            # The SDK splits a long range, and asks for the rest of the version that it began with.
+            raise changed(self.url(name)) from None
+        yield RangeResponse(FileVersion(*blob), iter([body]))
+
+    @contextmanager
+    def _naming_absent_container(self) -> Iterator[None]:
+        """Keeps a load from reporting an absent container as an absent file."""
+        try:
+            yield
+        except ContainerNotFound as cause:
+            if not self._is_read_only:
+                raise
+            raise Error(
+                f"{self.label} does not exist ({self._connection.scrub(str(cause.strerror))}): "
+                "check the container's name, and the account."
+            ) from None
 
     def stream(self, name: str, size: int, blocks: Blocks) -> None:
         self._write(name, size, blocks, {})
@@ -63,11 +98,11 @@ class AzureStore(ObjectStore):
             return self.blocks(name, size) if size else [self.read(name)]
 
         while True:
-            version = self._remote.retrying(partial(self._container.etag, new))
+            version = self.retrying(partial(self._container.etag, new))
             try:
                 return self._write(new, size, content, if_version(version))
             except FileExistsError:
-                if self._remote.retrying(partial(self._container.etag, new)) == version:
+                if self.retrying(partial(self._container.etag, new)) == version:
                     raise
 
     def accepts(self, name: str) -> bool:
@@ -75,17 +110,17 @@ class AzureStore(ObjectStore):
 
     def remove(self, name: str) -> None:
         with suppress(FileNotFoundError):
-            self._remote.retrying(partial(self._container.delete, name))
+            self.retrying(partial(self._container.delete, name))
 
     def remove_folder(self, name: str) -> None:
-        found = self._remote.retrying(partial(self._container.find, name))
+        found = self.retrying(partial(self._container.find, name))
         self.each(self.remove, (path for path, directory in found.items() if not directory))
         self._remove_directories(path for path, directory in found.items() if directory)
 
     def prune(self, names: Iterable[str]) -> None:
         parents = {name[: slash.start()] for name in names for slash in re.finditer("/", name)}
         for top in (parent for parent in parents if "/" not in parent):
-            found = self._remote.retrying(partial(self._container.find, top))
+            found = self.retrying(partial(self._container.find, top))
             files = [path for path, directory in found.items() if not directory]
             self._remove_directories(
                 parent
@@ -93,10 +128,10 @@ class AzureStore(ObjectStore):
                 if found.get(parent) and not any(file.startswith(f"{parent}/") for file in files)
             )
 
-    def preflight(self, scratch: str, needs: Needs) -> AbstractContextManager[None]:
+    def _preflight_tests(self, scratch: str, needs: Needs) -> Sequence[Callable[[], None]]:
         read = "the permission to read (r)" if needs.reads else None
         delete = "the permission to delete (d)" if needs.removes else None
-        return checking_rights(self, scratch, read=read, delete=delete)
+        return self._permission_tests(scratch, read=read, delete=delete)
 
     def begin_upload(self, name: str, scratch: str) -> str:
         return uuid4().hex
@@ -121,7 +156,7 @@ class AzureStore(ObjectStore):
                 container.delete(name)
 
         with suppress(FileNotFoundError):
-            self._remote.retrying(attempt)
+            self.retrying(attempt)
 
     def _swap(self, name: str, content: bytes, version: str | None) -> str:
         return self._put(name, content, if_version(version))
@@ -150,9 +185,9 @@ class AzureStore(ObjectStore):
         try:
             self._sending(partial(self._container.commit, name, blocks, **condition))
         except FileExistsError:
-            # If only the answer was lost, the retry has failed against the first try's commit.
+            # If only the response was lost, the retry has failed against the first try's commit.
             committed = partial(self._container.blocks, name, committed=True)
-            if [*self._remote.retrying(committed)] != [*blocks]:
+            if [*self.retrying(committed)] != [*blocks]:
                 raise
 
     def _remove_directories(self, names: Iterable[str]) -> None:

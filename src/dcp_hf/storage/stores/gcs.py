@@ -8,8 +8,8 @@ class, which has no minimum duration, and are deleted by generation, which leave
 """
 
 import re
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager, suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any, TypeVar
 from uuid import uuid4
@@ -17,11 +17,17 @@ from uuid import uuid4
 from dcp_hf.errors import Error
 from dcp_hf.storage import faults
 from dcp_hf.storage.folder import WORKSPACE
-from dcp_hf.storage.gcs_objects import RAPID, Bucket, is_zonal_refusal
-from dcp_hf.storage.stores.objects import Needs, ObjectStore, deadline, regrouped
-from dcp_hf.storage.stores.rights import checking_rights
-from dcp_hf.storage.stores.store import Blocks, Entry
-from dcp_hf.storage.urls import connect
+from dcp_hf.storage.stores.connection import Connection
+from dcp_hf.storage.stores.gcs_bucket import RAPID, Bucket, is_zonal_refusal
+from dcp_hf.storage.stores.http import range_headers, range_response
+from dcp_hf.storage.stores.objects import ObjectStore, deadline, regrouped
+from dcp_hf.storage.stores.store import (
+    Blocks,
+    Entry,
+    FileVersion,
+    Needs,
+    RangeResponse,
+)
 
 _Result = TypeVar("_Result")
 
@@ -40,31 +46,72 @@ class _SessionLost(Error):
 
 
 class GCSStore(ObjectStore):
-    """Needs no right to read the bucket's metadata: what matters shows in the first write."""
+    """A folder in a GCS bucket.
 
-    def __init__(self, url: str, options: Mapping[str, Any], budget: int) -> None:
-        remote = connect(url, options)
+    It needs no permission to read the bucket's metadata, since what matters shows in the first
+    write. A load uses the JSON API, or gcsfs's gRPC client if a zonal bucket refuses that.
+    """
+
+    def __init__(self, connection: Connection, budget: int | None = None) -> None:
         # gcsfs takes a deadline only for all requests, and only in a type of its own client's.
-        limits = remote.filesystem.requests_timeout
-        if getattr(limits, "total", limits) is None and limits is not None:
+        limits = connection.filesystem.requests_timeout
+        if budget is not None and getattr(limits, "total", limits) is None and limits is not None:
             limits = type(limits)(
                 deadline(), sock_read=limits.sock_read, sock_connect=limits.sock_connect
             )
-            remote = connect(url, {**options, "requests_timeout": limits})
-        super().__init__(remote, budget)
-        self._bucket = Bucket(remote, remote.root)
-        # Whether the bucket's default class is a cold one. It is assumed until a write has shown.
+            connection = connection.with_options(requests_timeout=limits)
+        super().__init__(connection, budget)
+        self._bucket = Bucket(connection)
+        # The bucket's default class is taken for a cold one until a write has shown what it is.
         self._cold = True
+        self._is_zonal = False
 
     def list(self, folder: str = "") -> dict[str, Entry]:
-        found = self._remote.retrying(partial(self._bucket.list, folder))
+        found = self.retrying(partial(self._bucket.list, folder))
         return {n: Entry(o.size, o.generation) if o else Entry(None) for n, o in found.items()}
 
     def read(self, name: str, start: int = 0, end: int | None = None) -> bytes:
         if start and end == start:
             return b""
         read = partial(self._bucket.read, name, start, end)
-        return self._remote.retrying(partial(self._unless_zonal, read))
+        return self.retrying(partial(self._unless_zonal, read))
+
+    @contextmanager
+    def request_range(
+        self, name: str, start: int, end: int, pinned: FileVersion | None
+    ) -> Iterator[RangeResponse]:
+        if not self._is_zonal and (response := self._download(name, start, end)):
+            yield response
+            return
+        try:
+            with super().request_range(name, start, end, pinned) as response:
+                pass
+        except Exception as cause:
+            if faults.http_status(cause) != 400 and not is_zonal_refusal(cause):
+                raise
+            raise Error(
+                f"{self.url(name)} is in a zonal (Rapid) bucket, which gcsfs reads only over gRPC "
+                f"({self._connection.scrub(faults.describe(cause))}): set "
+                "GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT=true and allow storage.objects.list, or copy "
+                "the folder to a regional bucket."
+            ) from None
+        yield response
+
+    def _download(self, name: str, start: int, end: int) -> RangeResponse | None:
+        """Requests a range through the JSON API. Returns None if a zonal bucket refuses that."""
+        url = self._filesystem.url(self._connection.path(name))
+        try:
+            # Unlike `cat_file`, this gives the response's headers.
+            headers, body = self._filesystem.call("GET", url, headers=range_headers(start, end))
+        except Exception as cause:
+            refused = faults.http_status(cause) == 400
+            if not is_zonal_refusal(cause) and not (refused and self._bucket.is_rapid(name)):
+                raise
+            self._is_zonal = True
+            return None
+        # Emulators leave the header out.
+        tag = headers.get("x-goog-generation") or self._bucket.describe(name)["generation"]
+        return range_response(self.url(name), range(start, end), headers, tag, iter([body]))
 
     def stream(self, name: str, size: int, blocks: Blocks) -> None:
         metadata = {"storageClass": "STANDARD"} if self._cold and _STAGED.match(name) else {}
@@ -93,23 +140,24 @@ class GCSStore(ObjectStore):
     def remove_folder(self, name: str) -> None:
         """Deletes every generation of the objects in a workspace, and then its folders."""
         search = partial(self._bucket.search, f"{name}/", versions="true")
-        objects, _ = self._remote.retrying(search)
+        objects, _ = self.retrying(search)
         self.each(lambda each: self._delete(each.name, each.generation), objects)
         # Only a bucket with a hierarchical namespace has folders that outlast their objects.
         with suppress(OSError):
             if f"{name}/" in self._folders(name):
                 self._remove_empty_folder(f"{name}/")
 
-    def preflight(self, scratch: str, needs: Needs) -> AbstractContextManager[None]:
-        """A compose reads its sources, and replacing an object counts as deleting it."""
+    def _preflight_tests(self, scratch: str, needs: Needs) -> Sequence[Callable[[], None]]:
+        # A compose reads its sources, and replacing an object counts as deleting it.
         read = "storage.objects.get" if needs.reads or needs.multipart else None
-        return checking_rights(self, scratch, read=read, delete="storage.objects.delete")
+        return self._permission_tests(scratch, read=read, delete="storage.objects.delete")
 
     def begin_upload(self, name: str, scratch: str) -> str:
         return f"{scratch}/{name}"
 
     def put_part(self, name: str, upload: str, number: int, data: bytearray | memoryview) -> str:
-        # If only the answer was lost, a retry must not replace the part: the first would be billed.
+        # If only the response was lost, a retry must not replace the part, or both would be
+        # billed.
         with suppress(FileExistsError):
             self._upload(f"{upload}.{number}", data, ifGenerationMatch="0")
         return f"{upload}.{number}"
@@ -133,8 +181,8 @@ class GCSStore(ObjectStore):
                 lambda: self._bucket.compose(name, (*sources,), consume=consume, mark=mark, **query)
             )
         except (FileNotFoundError, FileExistsError):
-            # If only the answer was lost, the first try has consumed the sources.
-            if self._remote.retrying(partial(self._bucket.mark, name)) != mark:
+            # If only the response was lost, the first try has consumed the sources.
+            if self.retrying(partial(self._bucket.mark, name)) != mark:
                 raise
 
     def _swap(self, name: str, content: bytes, version: str | None) -> str:
@@ -180,20 +228,20 @@ class GCSStore(ObjectStore):
 
     def _delete(self, name: str, generation: str | None) -> None:
         with suppress(FileNotFoundError):
-            self._remote.retrying(partial(self._bucket.delete, name, generation))
+            self.retrying(partial(self._bucket.delete, name, generation))
 
     def _folders(self, start: str) -> Sequence[str]:
         query = {"delimiter": "/", "includeFoldersAsPrefixes": "true"}
-        return self._remote.retrying(partial(self._bucket.search, start, **query))[1]
+        return self.retrying(partial(self._bucket.search, start, **query))[1]
 
     def _remove_empty_folder(self, folder: str) -> None:
         self.each(self._remove_empty_folder, self._folders(folder))
         with suppress(FileNotFoundError):
-            self._remote.retrying(partial(self._bucket.delete_folder, folder))
+            self.retrying(partial(self._bucket.delete_folder, folder))
 
-    def _session_lost(self, name: str, answer: str) -> Error:
-        answer = self._remote.scrub(answer)
-        return _SessionLost(f"{self.label}/{name} cannot be written ({answer}): save again.")
+    def _session_lost(self, name: str, response: str) -> Error:
+        response = self._connection.scrub(response)
+        return _SessionLost(f"{self.label}/{name} cannot be written ({response}): save again.")
 
     def _unless_zonal(self, request: Callable[[], _Result]) -> _Result:
         try:
@@ -203,8 +251,8 @@ class GCSStore(ObjectStore):
                 raise
             raise self._zonal(faults.describe(cause)) from None
 
-    def _zonal(self, answer: str) -> Error:
+    def _zonal(self, response: str) -> Error:
         return Error(
             f"{self.label} is in a zonal (Rapid) bucket, which cannot join the parts of a file "
-            f"({self._remote.scrub(answer)}): save to a regional bucket."
+            f"({self._connection.scrub(response)}): save to a regional bucket."
         )

@@ -18,18 +18,26 @@ from itertools import islice
 from typing import Any
 
 from fsspec.asyn import sync
-from fsspec.config import conf
 from zlib_ng.zlib_ng import crc32
 
 from dcp_hf.errors import Error
 from dcp_hf.storage import faults
-from dcp_hf.storage.s3_bucket import Bucket, S3Error, bare_etag
-from dcp_hf.storage.stores.objects import Needs, ObjectStore, deadline, regrouped
+from dcp_hf.storage.stores.connection import Connection
+from dcp_hf.storage.stores.http import range_headers, range_response, read_pieces
+from dcp_hf.storage.stores.objects import ObjectStore, deadline, regrouped
+from dcp_hf.storage.stores.s3_bucket import Bucket, S3Error, bare_etag
 from dcp_hf.storage.stores.s3_conditions import condition_for, put_if, try_condition
+from dcp_hf.storage.stores.s3_obstore import obstore_client
 from dcp_hf.storage.stores.s3_preflight import Preflight
-from dcp_hf.storage.stores.s3_traits import Condition, Support, traits_of
-from dcp_hf.storage.stores.store import Blocks, Entry
-from dcp_hf.storage.urls import connect
+from dcp_hf.storage.stores.s3_traits import Condition, Support, Traits, traits_of
+from dcp_hf.storage.stores.store import (
+    PIECE_BYTES,
+    Blocks,
+    Entry,
+    FileVersion,
+    Needs,
+    RangeResponse,
+)
 
 # The most keys that one request deletes or lists.
 _PAGE = 1000
@@ -42,23 +50,36 @@ _COMPLETIONS = 3
 # The key in an object's metadata that tells which upload made it.
 _UPLOAD_MARK = "dcphfupload"
 _CHECKSUM_SETTING = "request_checksum_calculation"
+# After this many failures in a row, obstore is taken to lack something that s3fs has, such as the
+# bucket's region or renewed credentials.
+_OBSTORE_FAILURES = 4
 
 
 class S3Store(ObjectStore):
-    """botocore would hash every body twice, all in one thread. A checksum of ours does instead."""
+    """A folder in an S3 bucket.
 
-    def __init__(self, url: str, options: Mapping[str, Any], budget: int) -> None:
-        config = dict(options.get("config_kwargs") or conf.get("s3", {}).get("config_kwargs") or {})
+    s3fs lists it, finds the credentials and has the last word on any failure. A load reads ranges
+    through obstore where it can. A save adds its own checksum to each body, because botocore would
+    hash every body twice, all in one thread.
+    """
+
+    streams = True
+
+    def __init__(self, connection: Connection, budget: int | None = None) -> None:
+        config = dict(connection.options.get("config_kwargs") or {})
         self._checksum_setting = config.get(_CHECKSUM_SETTING)
-        config[_CHECKSUM_SETTING] = "when_required"
-        config["s3"] = {"payload_signing_enabled": False} | (config.get("s3") or {})
-        super().__init__(remote := connect(url, {**options, "config_kwargs": config}), budget)
-        self._bucket = Bucket(remote, remote.root)
-        self._traits = traits_of(self._bucket)
+        if budget is not None:
+            config[_CHECKSUM_SETTING] = "when_required"
+            config["s3"] = {"payload_signing_enabled": False} | (config.get("s3") or {})
+            connection = connection.with_options(config_kwargs=config)
+        super().__init__(connection, budget)
+        self._bucket = Bucket(connection)
+        self._traits = Traits() if budget is None else traits_of(self._bucket)
         self._additional: Mapping[str, Any] = self._filesystem.s3_additional_kwargs
-        # The mark of each upload that this process has begun.
+        # This holds the mark of each upload that this process has begun.
         self._marks: dict[str, str] = {}
         self._preflight: Preflight | None = None
+        self._obstore_failures = 0
 
     def list(self, folder: str = "") -> dict[str, Entry]:
         found = self._bucket.entries(folder, self._call)
@@ -84,6 +105,40 @@ class S3Store(ObjectStore):
         self._traits.has_read = True
         return content
 
+    @contextmanager
+    def request_range(
+        self, name: str, start: int, end: int, pinned: FileVersion | None
+    ) -> Iterator[RangeResponse]:
+        # An unpinned file may well be absent, which would then take two requests to find out.
+        tries_obstore = pinned and self._obstore_failures < _OBSTORE_FAILURES and self._obstore
+        if tries_obstore and (served := self._request_through_obstore(name, start, end)):
+            yield served
+            return
+        # Unlike `cat_file`, this gives the ETag, and the body as it arrives.
+        response = self._bucket.send("get_object", name, Range=range_headers(start, end)["Range"])
+        # A failure that both clients meet, as in an outage, says nothing about obstore.
+        self._obstore_failures += bool(tries_obstore)
+        body, headers = response["Body"], response["ResponseMetadata"]["HTTPHeaders"]
+        loop = self._filesystem.loop
+        try:
+            tag, pieces = bare_etag(response.get("ETag")), read_pieces(loop, body.read)
+            yield range_response(self.url(name), range(start, end), headers, tag, pieces)
+        finally:
+            loop.call_soon_threadsafe(body.close)
+
+    def _request_through_obstore(self, name: str, start: int, end: int) -> RangeResponse | None:
+        """Returns None after any failure, so that s3fs can try."""
+        with suppress(Exception):
+            result = self._obstore.get(self._bucket.prefix + name, options={"range": (start, end)})
+            version = FileVersion(result.meta["size"], bare_etag(result.meta["e_tag"]))
+            self._obstore_failures = 0
+            return RangeResponse(version, iter(result.stream(PIECE_BYTES)))
+        return None
+
+    @cached_property
+    def _obstore(self) -> Any:
+        return obstore_client(self._filesystem, self._bucket.name)
+
     def stream(self, name: str, size: int, blocks: Blocks) -> None:
         part = self.part_sizes.for_file(size).best
         if size <= part:
@@ -99,8 +154,8 @@ class S3Store(ObjectStore):
         key = {f"CopySource{k}": v for k, v in self._additional.items() if "SSECustomer" in k}
         with suppress(OSError):
             if size <= min(_MAX_COPY, silence * _SLOWEST_COPY_BYTES_PER_SECOND):
-                answer = self._call("copy_object", new, CopySource=source, **key)
-                if "ETag" in answer.get("CopyObjectResult", ()):
+                response = self._call("copy_object", new, CopySource=source, **key)
+                if "ETag" in response.get("CopyObjectResult", ()):
                     return
         super().copy(name, new, size)
 
@@ -123,29 +178,32 @@ class S3Store(ObjectStore):
 
         def attempt() -> str:
             try:
-                answer = self._send("create_multipart_upload", name, Metadata=metadata)
+                response = self._send("create_multipart_upload", name, Metadata=metadata)
             except S3Error as error:
                 if error.status not in (405, 501) and error.code != "NotImplemented":
                     raise
+                reason = self._connection.scrub(str(error))
                 raise Error(
-                    f"{self.label} takes no multipart uploads ({self._remote.scrub(str(error))}), "
-                    "which large files need: save to a local folder, and copy that to the store."
+                    f"{self.label} takes no multipart uploads ({reason}), which large files need: "
+                    "save to a local folder, and copy that to the store."
                 ) from None
-            return _field(answer, "UploadId")
+            return _field(response, "UploadId")
 
         self._marks[upload := self._sending(attempt)] = mark
         return upload
 
     def put_part(self, name: str, upload: str, number: int, data: bytearray | memoryview) -> str:
-        """The receipt is what the request that completes the upload says of the part, in JSON."""
+        """The receipt is the part's entry in the request that completes the upload, in JSON."""
         # botocore sends bytes in small pieces. Anything else passes whole through asyncio's buffer.
         body = bytes(data)
 
         def attempt() -> str:
-            answer = self._send_body("upload_part", name, body, UploadId=upload, PartNumber=number)
-            receipt = {"ETag": _field(answer, "ETag")}
-            if (field := f"Checksum{self._additional.get('ChecksumAlgorithm')}") in answer:
-                receipt[field] = answer[field]
+            response = self._send_body(
+                "upload_part", name, body, UploadId=upload, PartNumber=number
+            )
+            receipt = {"ETag": _field(response, "ETag")}
+            if (field := f"Checksum{self._additional.get('ChecksumAlgorithm')}") in response:
+                receipt[field] = response[field]
             return json.dumps(receipt)
 
         return self._sending(attempt)
@@ -159,7 +217,7 @@ class S3Store(ObjectStore):
                 if "ETag" in self._call("complete_multipart_upload", name, **request):
                     return
             except FileNotFoundError:
-                # If only the answer was lost, the upload is gone because it is the object now.
+                # If only the response was lost, the upload is gone because it is the object now.
                 if self._is_made_by(name, upload):
                     return
                 raise
@@ -195,11 +253,9 @@ class S3Store(ObjectStore):
         with suppress(PermissionError):
             self.each(lambda each: self.abort(*each), (each for each in found if ours(each[0])))
 
-    @contextmanager
-    def preflight(self, scratch: str, needs: Needs) -> Iterator[None]:
+    def _preflight_tests(self, scratch: str, needs: Needs) -> Sequence[Callable[[], None]]:
         self._preflight = Preflight(self, self._traits, self._try_condition, scratch)
-        with self._preflight.running(needs):
-            yield
+        return self._preflight.tests(needs)
 
     def _try_condition(self, name: str, condition: Condition) -> Support:
         put = partial(self._put, b"")
@@ -230,9 +286,9 @@ class S3Store(ObjectStore):
                     raise
                 damaged = error.code == "XAmzContentChecksumMismatch"
         digest = hashlib.md5(body, usedforsecurity=False).digest()
-        answer = send(ContentMD5=_base64(digest), **arguments)
+        response = send(ContentMD5=_base64(digest), **arguments)
         self._traits.takes_crc32 = damaged
-        return answer
+        return response
 
     @cached_property
     def _adds_checksums(self) -> bool:
@@ -258,8 +314,8 @@ class S3Store(ObjectStore):
         """
         objects = [{"Key": key} for key in keys]
         try:
-            answer = self._call("delete_objects", Delete={"Objects": objects, "Quiet": True})
-            left = [each["Key"] for each in answer.get("Errors", ())]
+            response = self._call("delete_objects", Delete={"Objects": objects, "Quiet": True})
+            left = [each["Key"] for each in response.get("Errors", ())]
         except OSError:
             left = [*keys]
         self.each(self.remove, (key.removeprefix(self._bucket.prefix) for key in left))
@@ -274,10 +330,10 @@ class S3Store(ObjectStore):
             self.remove(f"{folder}/")
 
     def _send(self, method: str, name: str | None = None, **arguments: Any) -> Any:
-        answer = self._bucket.send(method, name, **arguments)
+        response = self._bucket.send(method, name, **arguments)
         if method == "list_objects_v2":
-            self._traits.note_headers(answer["ResponseMetadata"]["HTTPHeaders"])
-        return answer
+            self._traits.note_headers(response["ResponseMetadata"]["HTTPHeaders"])
+        return response
 
     def _call(self, method: str, name: str | None = None, **arguments: Any) -> Any:
         return self._sending(lambda: self._send(method, name, **arguments))
@@ -298,10 +354,10 @@ class S3Store(ObjectStore):
             after = {key: page.get(f"Next{key}", "") for key in ("KeyMarker", "UploadIdMarker")}
 
 
-def _field(answer: Mapping[str, Any], name: str) -> str:
-    if not answer.get(name):
+def _field(response: Mapping[str, Any], name: str) -> str:
+    if not response.get(name):
         raise faults.Interrupted(f"HTTP 200 with no {name}")
-    return str(answer[name])
+    return str(response[name])
 
 
 def _base64(digest: bytes) -> str:

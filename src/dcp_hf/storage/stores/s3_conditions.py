@@ -12,7 +12,7 @@ outage is compared again.
 from collections.abc import Callable
 from typing import Any
 
-from dcp_hf.storage.s3_bucket import Bucket, S3Error, bare_etag
+from dcp_hf.storage.stores.s3_bucket import Bucket, S3Error, bare_etag
 from dcp_hf.storage.stores.s3_traits import Condition, Support, Traits
 
 # Sends botocore's `put_object` for a name, with further arguments, and returns the new ETag.

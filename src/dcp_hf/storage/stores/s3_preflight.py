@@ -5,16 +5,16 @@ requests, so they add no round trip in series, and a process repeats none that h
 for the right to delete.
 """
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from threading import Event
 
 from dcp_hf.errors import Error
 from dcp_hf.storage import faults
-from dcp_hf.storage.stores.objects import Needs, ObjectStore
+from dcp_hf.storage.stores.objects import ObjectStore
 from dcp_hf.storage.stores.s3_traits import Condition, Support, Traits
-from dcp_hf.storage.threads import thread_pool
+from dcp_hf.storage.stores.store import Needs
 
 
 class Preflight:
@@ -36,8 +36,8 @@ class Preflight:
         self._name = f"{scratch}/preflight"
         self._tested: dict[Condition, Event] = {"IfNoneMatch": Event(), "IfMatch": Event()}
 
-    @contextmanager
-    def running(self, needs: Needs) -> Iterator[None]:
+    def tests(self, needs: Needs) -> list[Callable[[], None]]:
+        """Returns the tests for what the save needs and this process does not know yet."""
         traits, reads = self._traits, needs.reads and not self._traits.has_read
         tests: list[Callable[[], None]] = [partial(self._test_an_object, reads=reads)]
         if needs.removes:
@@ -45,15 +45,7 @@ class Preflight:
         # The known stores have multipart uploads. Without kms:Decrypt, they refuse the first part.
         if needs.multipart and traits.maker == "unknown" and not traits.has_completed_upload:
             tests.append(self._test_multipart)
-        with thread_pool(1) as pool:
-            outcome = pool.submit(self._store.together, *tests)
-            # Where requests are not to overlap, the tests come first.
-            if self._store.concurrency == 1:
-                outcome.exception()
-            yield
-        # A later save has removed the workspace, which this one will notice by itself.
-        with suppress(FileNotFoundError):
-            outcome.result()
+        return tests
 
     def wait_for(self, condition: Condition) -> None:
         """Returns once the traits say how the store takes the condition, or its test has failed."""

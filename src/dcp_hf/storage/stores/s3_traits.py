@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
-from dcp_hf.storage.s3_bucket import Bucket
+from dcp_hf.storage.stores.s3_bucket import Bucket
 
 # botocore's names for the two conditions of a write.
 Condition = Literal["IfMatch", "IfNoneMatch"]
@@ -41,7 +41,7 @@ class Traits:
     has_completed_upload: bool = False
 
     def note_headers(self, headers: Mapping[str, str]) -> None:
-        """Recognizes the store by an answer's headers, which are in lower case.
+        """Recognizes the store by an response's headers, which are in lower case.
 
         Only the completion of an upload would reveal R2's rule, and R2 can be behind any address.
         So parts are equal unless the store is one of those that are known not to need it.
@@ -60,4 +60,4 @@ _learned: dict[tuple[object, str], Traits] = {}
 
 def traits_of(bucket: Bucket) -> Traits:
     """Returns the traits that all saves with the same bucket and `storage_options` share."""
-    return _learned.setdefault((bucket.remote.filesystem, bucket.name), Traits())
+    return _learned.setdefault((bucket.connection.filesystem, bucket.name), Traits())

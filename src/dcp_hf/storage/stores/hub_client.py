@@ -14,8 +14,8 @@ from urllib.parse import quote, urljoin, urlsplit
 
 from dcp_hf.errors import Error
 from dcp_hf.storage import credentials, faults, outages
-from dcp_hf.storage.job_cache import JobCache
-from dcp_hf.storage.urls import STALL_SECONDS
+from dcp_hf.storage.stores.connection import STALL_SECONDS
+from dcp_hf.storage.stores.job_cache import JobCache
 
 _Result = TypeVar("_Result")
 

@@ -12,8 +12,8 @@ from typing import Any, NamedTuple, TypeVar
 
 from fsspec.asyn import sync
 
-from dcp_hf.storage import urls
 from dcp_hf.storage.faults import Interrupted, describe
+from dcp_hf.storage.stores.connection import Connection
 
 _Result = TypeVar("_Result")
 
@@ -47,9 +47,9 @@ class _Answer(Exception):
 class Container:
     """The blobs under `root`, which is `container/prefix`. Retrying is left to the caller."""
 
-    def __init__(self, remote: urls.Remote, root: str) -> None:
-        self._remote = remote
-        self._name, _, prefix = root.partition("/")
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+        self._name, _, prefix = connection.root.partition("/")
         self._prefix = f"{prefix}/" if prefix else ""
 
     def list(self, folder: str) -> dict[str, Blob | None]:
@@ -151,13 +151,13 @@ class Container:
         """Runs `request` with the container's client, and the options that every call takes."""
         from azure.core.exceptions import AzureError
 
-        filesystem = self._remote.filesystem
+        filesystem = self._connection.filesystem
         client, given = filesystem.service_client, filesystem.storage_options
         options: dict[str, Any] = {
             # The SDK would wait for 15 seconds before its first retry.
             "retry_total": 0,
-            "connection_timeout": given.get("connection_timeout") or urls.STALL_SECONDS,
-            "read_timeout": given.get("read_timeout") or urls.STALL_SECONDS,
+            "connection_timeout": given.get("connection_timeout") or self._connection.stall_seconds,
+            "read_timeout": given.get("read_timeout") or self._connection.stall_seconds,
         }
         if not logging.getLogger("azure").isEnabledFor(logging.DEBUG):
             options["logger"] = _SILENT

@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from dcp_hf.storage import faults
-from dcp_hf.storage.urls import Remote
+from dcp_hf.storage.stores.connection import Connection
 
 # The storage class of every object in a zonal bucket.
 RAPID = "RAPID"
@@ -29,9 +29,9 @@ class Object(NamedTuple):
 class Bucket:
     """The objects under `root`, which is `bucket/prefix`. Retrying is left to the caller."""
 
-    def __init__(self, remote: Remote, root: str) -> None:
-        self._remote = remote
-        self._name, _, prefix = root.partition("/")
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+        self._name, _, prefix = connection.root.partition("/")
         self._prefix = f"{prefix}/" if prefix else ""
 
     def list(self, folder: str) -> dict[str, Object | None]:
@@ -98,10 +98,10 @@ class Bucket:
     def send(self, session: str, data: memoryview, start: int, size: int) -> int:
         """Sends bytes of a resumable upload from `start` on, and returns how many GCS has now."""
         span = {"Content-Range": f"bytes {start}-{start + len(data) - 1}/{size}"}
-        headers, body = self._remote.filesystem.call("PUT", session, data=data, headers=span)
+        headers, body = self._connection.filesystem.call("PUT", session, data=data, headers=span)
         if "Range" in headers:
             return int(headers["Range"].rpartition("-")[2]) + 1
-        # The last answer describes the object. One with neither says that nothing has been kept.
+        # The last response describes the object. One with neither says that nothing has been kept.
         return size if body and start + len(data) == size else 0
 
     def compose(
@@ -132,15 +132,15 @@ class Bucket:
         self._call("DELETE", "b/{}/folders/{}", self._prefix + name)
 
     def _url(self, service: str) -> str:
-        base: str = self._remote.filesystem.base
+        base: str = self._connection.filesystem.base
         return base.replace("/storage/v1/", f"/{service}/storage/v1/") + "b/{}/o"
 
     def _call(self, method: str, url: str, *names: str, **options: Any) -> Any:
-        return self._remote.filesystem.call(method, url, self._name, *names, **options)
+        return self._connection.filesystem.call(method, url, self._name, *names, **options)
 
 
 def is_zonal_refusal(error: Exception) -> bool:
     """Tells whether GCS has refused a request because the bucket is zonal."""
-    # gcsfs turns some answers of 400 into a `ValueError`, without their status.
+    # gcsfs turns some responses of 400 into a `ValueError`, without their status.
     refused = faults.http_status(error) == 400 or isinstance(error, ValueError)
     return refused and _ZONAL.search(str(error)) is not None

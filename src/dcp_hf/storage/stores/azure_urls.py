@@ -12,22 +12,10 @@ from typing import Any
 
 import fsspec
 
-from dcp_hf.errors import Error
-
 _HOST = re.compile(r"([a-z0-9-]+)\.(?:dfs|blob)\.(.+)")
 # A token is sent to the URL's host only if that is Microsoft's.
 _CLOUDS = ("core.windows.net", "core.chinacloudapi.cn", "core.usgovcloudapi.net")
-_CONNECTION_STRING = re.compile("(?i)(?:^|;)(?:AccountKey|SharedAccessSignature)=")
 _opened: set[Any] = set()
-
-
-def check_not_connection_string(path: str) -> None:
-    """Keeps a connection string that was given as a path out of messages and of folder names."""
-    if _CONNECTION_STRING.search(path):
-        raise Error(
-            "The path is an Azure connection string: put that in AZURE_STORAGE_CONNECTION_STRING, "
-            "and give a URL such as az://container/folder."
-        )
 
 
 def open_filesystem(

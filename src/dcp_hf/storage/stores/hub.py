@@ -1,18 +1,25 @@
-"""One commit of a Hub repository as an origin. Nothing in it can change.
+"""One commit of a Hub repository as a store, which can be read but never changes.
 
 A file is resolved once for the job, by a request without a `Range`: the Hub signs an address for
 just the range that it is asked for. Reads from that address count towards no quota.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any, TypeVar
 
 from dcp_hf.errors import Error
 from dcp_hf.storage.options import world_size
-from dcp_hf.storage.remote.answers import answer_of, range_headers
-from dcp_hf.storage.remote.hub_client import HTTPFailure, HubClient, Reply
-from dcp_hf.storage.remote.origin import PIECE_BYTES, REQUESTS, Answer, Entry, Origin, Version
+from dcp_hf.storage.stores.http import range_headers, range_response
+from dcp_hf.storage.stores.hub_client import HTTPFailure, HubClient, Reply
+from dcp_hf.storage.stores.store import (
+    PIECE_BYTES,
+    REQUESTS,
+    Entry,
+    FileVersion,
+    RangeResponse,
+    Store,
+)
 
 _Result = TypeVar("_Result")
 
@@ -22,41 +29,41 @@ _SHARED_SECONDS = 600
 _REFUSALS = (400, 401, 403, 404, 410)
 
 
-class HubOrigin(Origin):
+class HubStore(Store):
+    """The files of one commit, which are read by range from the Hub's CDN."""
+
+    is_immutable = True
+    streams = True
+
     def __init__(self, client: HubClient, commit: str, files: Iterable[str]) -> None:
-        super().__init__(f"hf://{client.repo}@{commit}")
-        self._client, self._commit, self._files = client, commit, list(files)
+        self.label = f"hf://{client.repo}@{commit}"
+        self._client, self._commit, self._files = client, commit, tuple(files)
         self._resolved: dict[str, Reply] = {}
         # Whether the CDN has served any range from a resolved address, and whether it never will.
         self._signed_works = self._signed_fails = False
 
-    def survey(self, names: Iterable[str]) -> None:
-        """The commit vouches for every version."""
-
-    def listing(self, folder: str) -> Mapping[str, Entry]:
-        """It takes no request, since the files are known."""
-        if (entries := self._listings.get(folder)) is None:
-            entries = self._listings[folder] = self._list(folder)
-        return entries
-
-    def _retrying(self, call: Callable[[], _Result]) -> _Result:
+    def retrying(self, call: Callable[[], _Result]) -> _Result:
         return self._client.retrying(call)
 
-    def _list(self, folder: str) -> Mapping[str, Entry]:
+    def list(self, folder: str = "") -> dict[str, Entry]:
+        """Lists a folder without a request. The files' sizes are unknown, and are given as 0."""
         prefix = f"{folder}/" if folder else ""
-        within = (f.removeprefix(prefix) for f in self._files if f.startswith(prefix))
-        return {file.partition("/")[0]: Entry("/" in file) for file in within}
+        within = (file.removeprefix(prefix) for file in self._files if file.startswith(prefix))
+        return {file.partition("/")[0]: Entry(None if "/" in file else 0) for file in within}
 
     @contextmanager
-    def _get(self, name: str, start: int, end: int) -> Iterator[Answer]:
+    def request_range(
+        self, name: str, start: int, end: int, pinned: FileVersion | None
+    ) -> Iterator[RangeResponse]:
         resolved = self._resolved.get(name) or self._resolve(name, version=0)
         if resolved.body is not None:
-            yield Answer(Version(len(resolved.body), ""), iter([resolved.body[start:end]]))
+            version = FileVersion(len(resolved.body), "")
+            yield RangeResponse(version, iter([resolved.body[start:end]]))
             return
         with ExitStack() as stack:
             response = self._open(stack, name, resolved, range_headers(start, end))
             pieces = response.iter_bytes(PIECE_BYTES)
-            yield answer_of(self.url(name), range(start, end), response.headers, "", pieces)
+            yield range_response(self.url(name), range(start, end), response.headers, "", pieces)
 
     def _resolve(self, name: str, version: int) -> Reply:
         # All ranks read the config and the index, which the Hub serves itself. They are shared too.

@@ -42,7 +42,7 @@ def _note_fork() -> None:
 os.register_at_fork(after_in_child=_note_fork)
 
 
-def native_store(filesystem: Any, bucket: str) -> Any:
+def obstore_client(filesystem: Any, bucket: str) -> Any:
     """An `obstore.store.S3Store` that acts as the `S3FileSystem` does, or None."""
     if _forked or not _PLAIN_BUCKET.fullmatch(bucket) or not _is_plain(filesystem):
         return None

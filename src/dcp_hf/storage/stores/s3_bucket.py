@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from dcp_hf.storage import faults
-from dcp_hf.storage.urls import Remote
+from dcp_hf.storage.stores.connection import Connection
 
 # S3 may send an error as the body of a 200, which botocore reports as a 500 whatever its code.
 # These codes do not pass with time, and get their own status back.
@@ -32,10 +32,10 @@ _OF_CREDENTIALS = ("Authorization", "ExpiredToken", "InvalidToken", "KMS.", "Tok
 
 
 class S3Error(Exception):
-    """An answer of the store that is an error. Its text has the code, since Ceph sends no message.
+    """An error response. Its text includes the error code, since Ceph sends no message.
 
     Attributes:
-        response: The answer in botocore's form, in which `faults` reads it.
+        response: The response in botocore's form, in which `faults` reads it.
     """
 
     def __init__(self, response: Mapping[str, Any]) -> None:
@@ -59,29 +59,29 @@ class S3Error(Exception):
 class Bucket:
     """The keys under one prefix of a bucket. Names are relative to the prefix."""
 
-    def __init__(self, remote: Remote, root: str) -> None:
-        self.remote = remote
-        self.name, prefix, _ = remote.filesystem.split_path(root)
+    def __init__(self, connection: Connection) -> None:
+        self.connection = connection
+        self.name, prefix, _ = connection.filesystem.split_path(connection.root)
         self.prefix = f"{prefix}/" if prefix else ""
 
     def send(self, method: str, name: str | None = None, **arguments: Any) -> Any:
         """Makes one attempt at botocore's `method`. Raises `S3Error` if the store answers with one.
 
-        Call it within `Remote.retrying`, which also keeps credentials out of what is raised.
+        Call it within `Connection.retrying`, which also keeps credentials out of what is raised.
         """
-        filesystem = self.remote.filesystem
+        filesystem = self.connection.filesystem
         target = {"Bucket": self.name} | ({"Key": self.prefix + name} if name else {})
         try:
             # Before 2026.9, s3fs leaves `requester_pays` to the caller.
-            answer = filesystem.call_s3(method, **(filesystem.req_kw | target | arguments))
+            response = filesystem.call_s3(method, **(filesystem.req_kw | target | arguments))
         except OSError as cause:
             if isinstance(response := getattr(cause.__cause__, "response", None), dict):
                 raise S3Error(response) from None
             raise
         # botocore takes a 200 without a body for the listing of an empty folder.
-        if method == "list_objects_v2" and answer.keys() <= {"ResponseMetadata"}:
+        if method == "list_objects_v2" and response.keys() <= {"ResponseMetadata"}:
             raise faults.Interrupted("HTTP 200 with no listing")
-        return answer
+        return response
 
     def key_of(self, folder: str) -> str:
         """Returns what the keys in a folder start with."""
@@ -113,5 +113,5 @@ class Bucket:
 
 
 def bare_etag(etag: str | None) -> str:
-    """Strips the quotes, which some stores put in one kind of answer and not in another."""
+    """Strips the quotes, which some stores put in one kind of response and not in another."""
     return (etag or "").removeprefix("W/").strip('"')

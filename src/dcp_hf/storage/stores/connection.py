@@ -1,25 +1,25 @@
-"""Connects to the file system behind a URL, for reading and writing alike."""
+"""Sets up the fsspec file system behind a URL, with timeouts and without its own retries."""
 
 import base64
+import copy
 import os
-import re
+import threading
 from collections.abc import Callable, Mapping
-from contextlib import nullcontext, suppress
-from pathlib import Path
+from contextlib import AbstractContextManager, nullcontext, suppress
 from types import MethodType
 from typing import Any, TypeVar
-from urllib.parse import unquote, unquote_to_bytes
+from urllib.parse import unquote
 
 from fsspec.config import conf
 from fsspec.core import url_to_fs
 
 from dcp_hf.errors import Error
 from dcp_hf.requirements import check_version
-from dcp_hf.storage import azure_urls, credentials, faults, hub_urls, outages
+from dcp_hf.storage import credentials, faults, outages
+from dcp_hf.storage.stores import azure_urls, hub_urls
 
 _Result = TypeVar("_Result")
 
-URL = re.compile(r"([A-Za-z][A-Za-z0-9+.:-]*)://")
 CONNECTIONS = 64
 # How long a connection may stay silent. A whole request has no limit, since links may be slow.
 STALL_SECONDS = 20
@@ -31,46 +31,32 @@ _EXTRAS = {
     "hf": ("huggingface_hub", "hub"),
     "az": ("adlfs", "azure"),
 }
-# The options that say which server has a bucket.
+# These options say which server has a bucket.
 _ADDRESSES = ("endpoint_url", "client_kwargs", "account_name", "account_host", "connection_string")
 _OBJECT_STORES = ("s3", "gs", "az")
 _WEB = ("http", "https")
 
-# Collected in a forked child, a client would close connections that its parent still uses.
+# File systems are kept for good. If a forked child collected one, it would close connections
+# that its parent still uses.
 _KEPT: set[Any] = set()
 
 
-def is_url(path: str | os.PathLike[str]) -> bool:
-    return URL.match(os.fspath(path)) is not None
+class Connection:
+    """The file system behind a URL. It may be pickled, and used after a fork.
 
-
-def local_path(url: str) -> Path | None:
-    """The path that a `file://` URL names, with its percent escapes decoded. None for others."""
-    scheme, _, rest = url.partition("://")
-    if scheme.lower() != "file":
-        return None
-    text = os.fsdecode(unquote_to_bytes(os.fsencode(re.sub("(?i)^localhost(?=/)", "", rest))))
-    if not text or "\0" in text:
-        raise Error(f"{url} names no file: give one such as file:///data/model.")
-    return Path(os.path.expanduser(text)).absolute()  # noqa: PTH111  (Path's raises on an unknown user)
-
-
-def connect(url: str, storage_options: Mapping[str, Any] | None = None) -> "Remote":
-    """Raises `Error` if the protocol is unknown, its package absent or an option refused."""
-    return Remote(url, storage_options or {})
-
-
-class Remote:
-    """A URL's file system. It may be pickled, and used after a fork.
+    Making one raises `Error` if the protocol is unknown, its package absent or an option refused.
 
     Attributes:
         root: The URL's path, as the file system takes it.
-        protocol: Such as "s3" or "gs", whichever alias the URL has.
+        protocol: The usual name of the URL's scheme, such as "s3" for "s3a".
         label: The URL without credentials, for messages.
         query: The URL's query string, which may be a signature.
+        options: The caller's `storage_options`, over those in fsspec's configuration.
+        stall_seconds: How long a request may stay silent, unless the options say otherwise.
     """
 
-    def __init__(self, url: str, options: Mapping[str, Any]) -> None:
+    def __init__(self, url: str, options: Mapping[str, Any] | None = None) -> None:
+        options = options or {}
         scheme = url.partition("://")[0].lower()
         self.protocol = _ALIASES.get(scheme, scheme)
         bare, user, self.query = credentials.split(url)
@@ -84,25 +70,56 @@ class Remote:
         self._secrets = credentials.secrets_of(url, options)
         # These clients log their paths, so their credentials travel as options.
         self._url = bare if self.protocol in _WEB or (self.protocol == "s3" and user) else url
-        self._user, self._options = user, dict(options)
+        self._user, self.options = user, dict(options)
         server = "/".join(self.label.split("/")[:3])
         self._endpoint = server, repr([options.get(name) for name in _ADDRESSES])
         self._opened: dict[int, Any] = {}
-        self.root = self._open()
+        self._locks: dict[int, threading.Lock] = {}
+        self.stall_seconds = STALL_SECONDS
+        root = self._open()
+        self.root = root.rstrip("/")
+        self._prefix = f"{self.root}/" if root else ""
 
     def __repr__(self) -> str:
-        return f"Remote({self.label!r})"
+        return f"Connection({self.label!r})"
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_opened": {}}
+        return {**vars(self), "_opened": {}, "_locks": {}}
 
     @property
     def filesystem(self) -> Any:
+        """The fsspec file system of this process."""
         if os.getpid() not in self._opened:
             self._open()
         return self._opened[os.getpid()]
 
+    def path(self, name: str) -> str:
+        """Returns the file system's path for a name under the root."""
+        return self._prefix + name if name else self.root or self._prefix
+
+    def split(self) -> tuple["Connection", str]:
+        """Returns a connection to the root's parent, and the last part of the root."""
+        parent = copy.copy(self)
+        parent.root, slash, name = self.root.rpartition("/")
+        parent._prefix, parent.label = parent.root + slash, self.label.removesuffix(f"/{name}")
+        parent._opened = self._opened
+        return parent, name
+
+    def with_options(self, **options: Any) -> "Connection":
+        """Returns a connection to the same place, with some options replaced."""
+        other = copy.copy(self)
+        other.options = self.options | options
+        other._open()
+        return other
+
+    def exclusive(self) -> AbstractContextManager[object]:
+        """Makes threads take turns on a synchronous file system, which may have one socket."""
+        if self.filesystem.async_impl:
+            return nullcontext()
+        return self._locks.setdefault(os.getpid(), threading.Lock())
+
     def scrub(self, text: str) -> str:
+        """Removes this connection's credentials from a message."""
         return credentials.scrub(text, self._secrets)
 
     def retrying(self, call: Callable[[], _Result]) -> _Result:
@@ -113,10 +130,11 @@ class Remote:
             return endpoint.retrying(call, self._secrets)
 
     def _open(self) -> str:
+        """Makes the file system for this process, and returns the URL's path in it."""
         for module in (*_EXTRAS.get(self.protocol, ())[:1], "fsspec"):
             check_version(module)
         try:
-            options = _with_defaults(self.protocol, self._user, self._options)
+            options = _with_defaults(self.protocol, self._user, self.options)
             if self.protocol == "gs":
                 # Shown the path, gcsfs would take the end of "run#1" for a generation.
                 filesystem, root = url_to_fs("gs://", **options)[0], self.label.partition("://")[2]
@@ -135,12 +153,12 @@ class Remote:
             _turn_off_retries(self.protocol, filesystem)
             self._opened[os.getpid()] = filesystem
             _KEPT.add(filesystem)
-            return str(root).rstrip("/")
+            return str(root)
         raise Error(f"{self.label} cannot be opened: {problem}")
 
 
 def _turn_off_retries(protocol: str, filesystem: Any) -> None:
-    """Leaves retries to `outages`. A client's own last for minutes, in silence and past Ctrl-C.
+    """Leaves retries to `outages`. A client's own go on for minutes, silently and past Ctrl-C.
 
     gcsfs has no option for this. If its internals change, it retries as well.
     """
@@ -170,7 +188,7 @@ def _how_to_install(protocol: str) -> str | None:
 
 
 def _with_defaults(protocol: str, user: str, given: Mapping[str, Any]) -> dict[str, Any]:
-    """What the caller gave always wins."""
+    """Adds timeouts and the URL's credentials to the options. The caller's own always win."""
     options = dict(given)
     name, _, password = map(unquote, user.partition(":"))
     if protocol in _OBJECT_STORES:
