@@ -128,6 +128,7 @@ def test_a_cdn_that_signs_only_single_ranges_serves_a_few_ranks_and_many_from_th
     loads_wanted()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["api", "resolvers"])
 def test_a_rate_limit_is_waited_out_as_told_and_nothing_is_downloaded(
     plain, cache, tmp_path, caplog, kind

@@ -85,6 +85,7 @@ def test_a_load_waits_out_an_outage_and_says_so_once(place, caplog):
         load_through(("refused", "503"), flaky, flaky.url, flaky.options, caplog)
 
 
+@pytest.mark.slow
 def test_so_does_a_load_from_a_web_server(tmp_path, caplog):
     with web_behind_a_proxy(tmp_path) as flaky:
         load_through(OUTAGES, flaky, flaky.endpoint, None, caplog)
@@ -230,6 +231,7 @@ def refusals_from(endpoint):
     ]
 
 
+@pytest.mark.slow
 def test_mistakes_that_look_like_outages_are_not_waited_for(tmp_path, name_server, caplog):
     name_server += [socket.EAI_NONAME] * 1000
     for message in refusals_from("http://store.test"):
@@ -261,6 +263,7 @@ def test_a_token_server_that_is_down_is_waited_for_and_one_that_refuses_is_not(p
     )
 
 
+@pytest.mark.slow
 def test_a_port_that_never_answered_is_waited_for_with_a_hint(tmp_path, monkeypatch, caplog):
     monkeypatch.setattr(outages, "PATIENCE_SECONDS", 0.3)
     with socket.socket() as closed:

@@ -91,6 +91,7 @@ def weight_requests(place):
 # Values
 
 
+@pytest.mark.representative("moto")
 def test_every_store_gives_what_safetensors_reads(saved, place):
     checkpoint = saved("qwen3_moe")
     place.upload(checkpoint.path)

@@ -173,6 +173,7 @@ def test_a_failed_save_leaves_the_prefix_as_it_was(place, source):
     assert place.unfinished() == []
 
 
+@pytest.mark.representative("moto")
 def test_the_next_save_clears_up_after_a_killed_one(place, tmp_path):
     assert_the_next_save_clears_up_after_a_killed_one(place, tmp_path)
 
