@@ -19,6 +19,7 @@ from dcp_hf.catalog import TensorInfo
 from dcp_hf.cli import main
 from dcp_hf.storage.distcp.archives import locate_models
 from dcp_hf.storage.distcp.skeleton import Absent, frame_of
+from dcp_hf.storage.files import LocalPath
 from harness import worlds
 from tests.support import mindformers
 from tests.support.loading import assert_same, load, refusal, stored
@@ -428,4 +429,5 @@ def test_a_rank_file_may_be_over_4_gib(tmp_path):
     loaded = torch.load(tmp_path / "rank.pt", mmap=True, weights_only=True)["model"]
     assert loaded["large"].shape == large.shape and torch.equal(loaded["after"], after)
     assert zipfile.ZipFile(tmp_path / "rank.pt").getinfo("archive/data/0").file_size == 5 << 30
-    assert locate_models(tmp_path / "rank.pt", str)[0]["model", "after"].storage.position > 5 << 30
+    located, _ = locate_models(LocalPath(tmp_path, "rank.pt"), str)
+    assert located["model", "after"].storage.position > 5 << 30

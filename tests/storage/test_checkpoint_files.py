@@ -15,6 +15,7 @@ from safetensors.torch import load_file, save, save_file
 
 from dcp_hf import Error, HFLoadPlanner, HFReader
 from dcp_hf.storage import checkpoint, header
+from dcp_hf.storage.files import LocalPath
 from dcp_hf.storage.record import Record
 from tests.support.loading import assert_same, blanks, load, refusal
 
@@ -221,7 +222,7 @@ def test_a_corrupted_header_reads_as_safetensors_reads_it_or_is_our_error(edits)
             expected = load_file(path)
         except SafetensorError:
             with pytest.raises(Error):
-                header.read_header(path)
+                header.read_header(LocalPath(path))
         else:
             state = blanks(expected)
             load(state, path)

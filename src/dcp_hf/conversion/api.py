@@ -22,9 +22,9 @@ from dcp_hf.layouts.framework import Source
 from dcp_hf.layouts.frameworks import framework_named, options_of
 from dcp_hf.quant.decoded import Decoded
 from dcp_hf.storage.checkpoint import Checkpoint
+from dcp_hf.storage.locations import open_store
 from dcp_hf.storage.options import world_size
 from dcp_hf.storage.report import Report
-from dcp_hf.storage.stores.destination import open_store
 from dcp_hf.storage.versions import Version, check_same_version
 
 _Path = str | os.PathLike[str]

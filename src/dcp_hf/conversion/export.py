@@ -12,7 +12,6 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import asdict
 from functools import partial
-from pathlib import Path
 from typing import NamedTuple
 
 from dcp_hf.config_overrides import generation
@@ -156,7 +155,7 @@ class Exporter:
     def _write(self, workspace: Workspace, progress: bool | None) -> _Written:
         """Writes this rank's files. If that fails, it stops the other ranks."""
         sizes, readers, lock = {}, list[TensorReader](), threading.Lock()
-        local = self._store.is_local and isinstance(self._checkpoint.folder, Path)
+        local = self._store.is_local and not self._checkpoint.folder.is_remote
         threads = max(
             1,
             min(

@@ -1,7 +1,6 @@
 """Opens another stack's files by running its declaration backwards."""
 
 from collections.abc import Callable, Iterable, Mapping
-from pathlib import Path
 from typing import Any
 
 from dcp_hf.catalog import FLOATS, Catalog, Listed
@@ -22,7 +21,6 @@ from dcp_hf.quant.decoded import Decoded
 from dcp_hf.quant.schemes import unquantized, with_settings_of
 from dcp_hf.storage import folder
 from dcp_hf.storage.checkpoint import Checkpoint
-from dcp_hf.storage.files import read_bytes
 from dcp_hf.storage.header import read_header
 
 # For the stacks whose files are not safetensors, or do not follow from their options. Each gets
@@ -55,16 +53,16 @@ def manifest_of(files: Checkpoint) -> Manifest | None:
     if not _shown(files, [manifest.NAME]):
         return None
     path = files.folder / manifest.NAME
-    return Manifest.decode(read_bytes(path, folder.MAX_INDEX_BYTES), str(path))
+    return Manifest.decode(path.read_all(folder.MAX_INDEX_BYTES), str(path))
 
 
 def _shown(files: Checkpoint, names: Iterable[str]) -> str | None:
     """The first that the folder has, unless an index says that it is in Hugging Face's layout."""
     if not files.source.path.is_dir():
         return None
-    if folder.listed(files.folder / folder.INDEX):
+    if (files.folder / folder.INDEX).is_listed():
         return None
-    return next((name for name in names if folder.listed(files.folder / name)), None)
+    return next((name for name in names if (files.folder / name).is_listed()), None)
 
 
 def regather(
@@ -100,8 +98,8 @@ def regather(
     kind = framework_named(layout)
     options = options_of(kind, given)
     workspaces = f"{folder.CONVERSION_WORKSPACE}*"
-    begun = record or (isinstance(files.folder, Path) and any(files.folder.glob(workspaces)))
-    if begun and not folder.listed(files.folder / kind.commit_marker):
+    begun = record or (files.folder.local and any(files.folder.local.glob(workspaces)))
+    if begun and not (files.folder / kind.commit_marker).is_listed():
         raise Error(
             f"{files.folder} lacks {kind.commit_marker}: a conversion to it did not finish. Run "
             f"that again; it completes what it finds in a {workspaces} folder."
@@ -151,7 +149,7 @@ def _undo(stack: Framework, files: Checkpoint) -> Patchwork:
         path, tensors = files.folder / file.name, file.tensors()
         header = read_framed(path, file.frame, tensors) if file.frame else read_header(path)
         sequel = stack.sequel(file.name)
-        while sequel and sequel not in declared and folder.listed(files.folder / sequel):
+        while sequel and sequel not in declared and (files.folder / sequel).is_listed():
             header, sequel = {**header, **read_header(files.folder / sequel)}, stack.sequel(sequel)
         for name in header.keys() - tensors.keys():
             problems.add(_UNREAD, f"{name} in {file.name}")

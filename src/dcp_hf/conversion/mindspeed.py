@@ -63,7 +63,7 @@ def read_mindspeed(files: Checkpoint, catalog: Catalog, options: MindSpeedOption
 
 def _converted_with(root: StorePath) -> dict[str, object]:
     """A conversion's files record no arguments, but its manifest does, unless it is damaged."""
-    if folder.listed(path := root / manifest.NAME):
+    if (path := root / manifest.NAME).is_listed():
         with suppress(Error):
             record = manifest.Manifest.decode(path.read_all(folder.MAX_INDEX_BYTES), str(path))
             return scalars(record.options)

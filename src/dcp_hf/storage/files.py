@@ -299,16 +299,3 @@ def parse_object(text: bytes | str, what: str) -> dict[str, Any]:
     if not isinstance(parsed, dict):
         raise Error(f"{what} is not a JSON object: correct it or fetch it again.")
     return parsed
-
-
-# TRANSITIONAL
-def read_bytes(path: StorePath, limit: int) -> bytes:
-    return path.read_all(limit)
-
-
-def front_of(path: StorePath, expected: int) -> AbstractContextManager[tuple[ReadRange, File]]:
-    return path.open_ranges(expected)
-
-
-def children(folder: StorePath) -> list[StorePath]:
-    return folder.children()

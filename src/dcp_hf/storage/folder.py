@@ -186,10 +186,6 @@ def _check_series(files: list[StorePath]) -> None:
             raise Error(listing(heading, absent))
 
 
-def listed(path: StorePath) -> bool:  # TRANSITIONAL
-    return path.is_listed()
-
-
 def _exists(path: StorePath) -> bool:
     # `Path.exists` raises if access is denied.
     return os.path.exists(path.local) if path.local else path.exists()  # noqa: PTH110

@@ -18,8 +18,7 @@ from typing import NamedTuple
 from dcp_hf.errors import Error
 from dcp_hf.names import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from dcp_hf.storage import folder
-from dcp_hf.storage.files import children, read_bytes
-from dcp_hf.storage.remote.path import AnyPath
+from dcp_hf.storage.files import StorePath
 
 RECORD = "record.json"
 ADAPTER_RECORD = "adapter-record.json"
@@ -40,7 +39,7 @@ class Record(NamedTuple):
         return json.dumps({"version": VERSION, **self._asdict()}).encode()
 
     @classmethod
-    def parse(cls, content: bytes, path: AnyPath) -> "Record | None":
+    def parse(cls, content: bytes, path: object) -> "Record | None":
         """Returns the record in a file, or None if the save died while it wrote the file."""
         try:
             fields = json.loads(content)
@@ -51,7 +50,7 @@ class Record(NamedTuple):
         return cls(*(folder.names_inside(fields.get(key), path) for key in cls._fields))
 
 
-def pending_files(root: AnyPath) -> AnyPath | None:
+def pending_files(root: StorePath) -> StorePath | None:
     """Returns the folder with the files that an interrupted save has yet to move into `root`.
 
     The caller must have found no readable `config.json` in `root`.
@@ -59,32 +58,32 @@ def pending_files(root: AnyPath) -> AnyPath | None:
     return next((files for files, _ in _records(root)), None)
 
 
-def pending_root(files: AnyPath) -> str:
+def pending_root(files: StorePath) -> str:
     """Returns the name of the file that lists a save's tensors, given its `pending_files`."""
-    return ADAPTER_WEIGHTS if folder.listed(files.parent / ADAPTER_RECORD) else folder.INDEX
+    return ADAPTER_WEIGHTS if (files.parent / ADAPTER_RECORD).is_listed() else folder.INDEX
 
 
-def pending_changes(root: AnyPath) -> dict[str, AnyPath | None]:
+def pending_changes(root: StorePath) -> dict[str, StorePath | None]:
     """Returns each file that an interrupted save has yet to publish, or None if it is to go."""
     for files, record in _records(root):
-        waiting = {name: files / name for name in record.publish if folder.listed(files / name)}
+        waiting = {name: files / name for name in record.publish if (files / name).is_listed()}
         return {**dict.fromkeys(record.remove), **waiting}
     return {}
 
 
-def _records(root: AnyPath) -> Iterator[tuple[AnyPath, Record]]:
+def _records(root: StorePath) -> Iterator[tuple[StorePath, Record]]:
     """Yields the folder of staged files and the record of each save that has one in force."""
-    for workspace in children(root):
-        for path in children(workspace) if workspace.name.startswith(folder.WORKSPACE) else ():
+    for workspace in root.children():
+        for path in workspace.children() if workspace.name.startswith(folder.WORKSPACE) else ():
             if path.name not in MARKER_BY_RECORD or (
                 path.name == ADAPTER_RECORD and _has_adapter(root)
             ):
                 continue
-            if record := Record.parse(read_bytes(path, folder.MAX_INDEX_BYTES), path):
+            if record := Record.parse(path.read_all(folder.MAX_INDEX_BYTES), path):
                 yield workspace / "files", record
 
 
-def _has_adapter(root: AnyPath) -> bool:
+def _has_adapter(root: StorePath) -> bool:
     with suppress(Error):
         return bool(folder.read_config(root, ADAPTER_CONFIG))
     return False

@@ -10,9 +10,7 @@ from dcp_hf.errors import Error
 from dcp_hf.storage.faults import Interrupted
 from dcp_hf.storage.stores.connection import Connection
 from dcp_hf.storage.stores.generic import FsspecStore
-from dcp_hf.storage.stores.store import REQUESTS, Abilities, Blocks
-from dcp_hf.storage.stores.store import Needs as Needs
-from dcp_hf.storage.stores.store import PartSizes as PartSizes
+from dcp_hf.storage.stores.store import REQUESTS, Abilities, Blocks, Needs, PartSizes
 from dcp_hf.storage.threads import share_out, thread_pool
 
 _Result = TypeVar("_Result")

@@ -1,3 +1,0 @@
-"""TRANSITIONAL"""
-
-from dcp_hf.storage.stores.store import REQUESTS as REQUESTS

@@ -1,3 +1,0 @@
-"""TRANSITIONAL"""
-
-from dcp_hf.storage.locations import takes_revision as takes_revision

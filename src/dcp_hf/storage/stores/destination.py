@@ -1,3 +1,0 @@
-"""TRANSITIONAL"""
-
-from dcp_hf.storage.locations import open_store as open_store
