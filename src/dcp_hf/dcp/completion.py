@@ -151,7 +151,7 @@ class Completion:
 
     @property
     def _mostly_held(self) -> bool:
-        """Whether the state dict has most of the model. A few tensors may be from any checkpoint."""
+        """Whether the dict has most of the model. A few tensors may be from any checkpoint."""
         return 2 * sum(member in self._held for member in self._weights) > len(self._weights)
 
     def check_config(self, catalog: Catalog) -> None:

@@ -64,7 +64,7 @@ class Binder:
         self._unbound: list[str] = []
 
     def bind(self, layout: Layout, shard: Shard) -> Binding | None:
-        """Returns the binding of a shard, padded to its shape, or None if there is nothing to load."""
+        """Returns a shard's binding, padded to its shape, or None if there is nothing to load."""
         if shard.name is None:
             return None
         binding = layout.bind(shard.name)
@@ -195,5 +195,5 @@ class Binder:
         )
 
     def _counted(self, name: str) -> bool:
-        """Returns whether a header or the config counts the rows, or padding could hide lost ones."""
+        """Returns whether a header or the config counts the rows. Padding must hide no loss."""
         return "vocab_size" in self._catalog.config or self._catalog.shape_is_recorded(name)

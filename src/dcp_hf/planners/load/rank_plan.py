@@ -11,7 +11,7 @@ from dcp_hf.tensors.local import LocalTensors
 
 
 class Tie(NamedTuple):
-    """A `Tie` is two stored tensors that must be equal in `rows`, as this rank holds them as one."""
+    """A `Tie` is two stored tensors that this rank holds as one, so their `rows` must be equal."""
 
     first: Expr
     second: Expr
@@ -21,7 +21,7 @@ class Tie(NamedTuple):
 
 
 class ModelPart(NamedTuple):
-    """A `ModelPart` is one model in a state dict: its names, and the stored tensors that they use."""
+    """A `ModelPart` is one model in a state dict: its names, and the stored tensors they use."""
 
     layout: Layout
     names: set[str]

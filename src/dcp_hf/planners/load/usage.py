@@ -14,7 +14,7 @@ from dcp_hf.planners.load.rank_plan import LocalLoadPlan
 
 
 class Usage(NamedTuple):
-    """A `Usage` has one bit for each stored tensor, and a digest of the names that they stand for."""
+    """A `Usage` has one bit for each stored tensor, and a digest of the tensors' names."""
 
     digest: bytes
     bits: bytes
