@@ -184,7 +184,7 @@ def test_every_pair_of_dtypes_agrees_with_exact_arithmetic(tmp_path):
 @pytest.mark.parametrize("seed", range(8))
 def test_neither_tiles_nor_per_rank_files_change_the_result(tmp_path, monkeypatch, seed):
     rng = random.Random(seed)
-    monkeypatch.setattr(comparison, "TILE_BYTES", rng.choice([64, 200, 1024]))
+    monkeypatch.setattr(comparison, "SCAN_TILE_BYTES", rng.choice([64, 200, 1024]))
     monkeypatch.setattr(distance, "_STEP", rng.randint(3, 30))
     a, b = {}, {}
     for dtype, name in CODES.items():

@@ -12,7 +12,7 @@ from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
 from torch.distributed.checkpoint.state_dict_saver import AsyncCheckpointerType
 
 import dcp_hf
-from dcp_hf.engine import snapshots
+from dcp_hf.engine.buffers import _snapshot_buffers
 from harness import worlds
 from tests.support import models
 from tests.support.dtensors import shard_model
@@ -23,7 +23,7 @@ from tests.support.saving import assert_stores, awkward_tensors, message_of
 
 
 def buffers():
-    return [id(buffer) for buffer, _ in snapshots._buffers]
+    return [id(buffer) for buffer, _ in _snapshot_buffers]
 
 
 @pytest.fixture(autouse=True)
@@ -62,7 +62,7 @@ def test_a_buffer_is_used_again_but_never_while_its_save_is_under_way(tmp_path):
         futures.append(start({"a": weight, "tied": weight}, tmp_path / str(step), planner))
         weight += 1
     both = buffers()
-    assert len(both) == 2 and len(snapshots._buffers[0][0]) < 1.1 * weight.nbytes
+    assert len(both) == 2 and len(_snapshot_buffers[0][0]) < 1.1 * weight.nbytes
     for planner, future in zip(planners, futures, strict=True):
         planner.go.set()
         future.result()
@@ -164,6 +164,7 @@ def save_while_training(checkpoint, folder, kind):
     return results, used
 
 
+@pytest.mark.representative("thread")
 @pytest.mark.parametrize("kind", AsyncCheckpointerType, ids=lambda kind: kind.value)
 def test_training_may_change_the_weights_as_soon_as_the_call_returns(saved, tmp_path, kind):
     checkpoint = saved("qwen3_moe")

@@ -19,12 +19,10 @@ from safetensors.torch import load_file, save_file
 
 import dcp_hf
 from dcp_hf.cli import main
-from dcp_hf.engine import verifying
-from dcp_hf.engine.read import TensorReader
-from dcp_hf.engine.tiling import finish_verifying
+from dcp_hf.engine import checksums, extents, scatter
+from dcp_hf.engine.read import TensorReader, verify_across_ranks
 from dcp_hf.pieces import Stored, Window
 from dcp_hf.planners.save import replicas
-from dcp_hf.storage import blocks, scatter
 from dcp_hf.storage.checkpoint import Checkpoint
 from dcp_hf.tensors.copy import Copy
 from dcp_hf.tensors.local import LocalTensors
@@ -62,15 +60,15 @@ def test_any_pieces_pass_if_sound_and_fail_if_damaged(shard, budget, min_run, lo
     copies = [Copy(*piece) for piece in expr.pieces(window)]
 
     def read(path):
-        checkpoint, verifier = Checkpoint(path, verify=True), verifying.Verifier()
+        checkpoint, verifier = Checkpoint(path, verify=True), checksums.Verifier()
         TensorReader(checkpoint, budget, 1, verifier).fill(copies, LocalTensors.wrapping(local))
-        finish_verifying(checkpoint, [verifier.unfinished()], 1024)
+        verify_across_ranks(checkpoint, [verifier.unfinished()], 1024)
 
     with (
         tempfile.TemporaryDirectory() as name,
-        mock.patch.multiple(blocks, _MIN_RUN=min_run, MAX_GAP=40),
+        mock.patch.multiple(extents, _MIN_RUN=min_run, MAX_GAP=40),
         mock.patch.multiple(scatter, MAX_GAP=40),
-        mock.patch.multiple(verifying, _LONG_ROW=long_row, _SPAN_BYTES=100),
+        mock.patch.multiple(checksums, _LONG_ROW=long_row, _SPAN_BYTES=100),
     ):
         file = Path(name) / "a.safetensors"
         save_file({key: tensor.contiguous() for key, tensor in sources.items()}, file)
@@ -114,7 +112,7 @@ def test_column_shards_add_up_to_their_tensor(tmp_path, width, dtype):
     save({"w": whole}, tmp_path)
 
     def read():
-        checkpoint, verifier = Checkpoint(tmp_path, verify=True), verifying.Verifier()
+        checkpoint, verifier = Checkpoint(tmp_path, verify=True), checksums.Verifier()
         for first in (2 * width, 0, 0, width):
             local = torch.empty(40, width + 5, dtype=dtype)[:, :width]
             (window,) = Window.box([0, first], local.shape, local.stride())
@@ -215,7 +213,7 @@ def _convert_together(sound, damaged, out):
     replicas._LEAST_CUT = 256
     messages = []
     for number, options in enumerate([{}, {"to": "vllm", "tp": 2}]):
-        with mock.patch("dcp_hf.engine.tiling.verify_whole") as second_read:
+        with mock.patch("dcp_hf.engine.read.verify_whole") as second_read:
             dcp_hf.convert(sound, out / f"sound-{number}", **options)
         # Only the shards of very short rows overlap, since those are read with their gaps.
         assert dist.get_rank() or not any("mlp" in name for name in second_read.call_args.args[1])

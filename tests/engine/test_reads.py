@@ -14,8 +14,8 @@ from hypothesis import strategies as st
 from safetensors.torch import save_file
 
 from dcp_hf import Error, HFLoadPlanner, HFReader
+from dcp_hf.engine import extents, scatter
 from dcp_hf.engine.read import TensorReader
-from dcp_hf.storage import blocks, scatter
 from dcp_hf.storage.checkpoint import Checkpoint
 from dcp_hf.tensors.copy import Copy
 from dcp_hf.tensors.local import LocalTensors
@@ -51,7 +51,7 @@ def test_any_piece_is_read_as_torch_would_index_it(device, shard, dtype, budget,
     # Thresholds are lowered so that tiny tensors take every path that large ones do.
     with (
         tempfile.TemporaryDirectory() as folder,
-        mock.patch.multiple(blocks, _MIN_RUN=min_run, MAX_GAP=max_gap),
+        mock.patch.multiple(extents, _MIN_RUN=min_run, MAX_GAP=max_gap),
         mock.patch.multiple(scatter, _MAX_BUFFERS=6, MAX_GAP=max_gap),
     ):
         save_file({k: v.to(dtype) for k, v in sources.items()}, Path(folder) / "model.safetensors")

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 import dcp_hf
 from benchmarks.race import peak_growth
-from dcp_hf.engine import sums
+from dcp_hf.engine.checksums import crc_of_terms, crc_term
 from dcp_hf.engine.tiles import Tile
 from dcp_hf.pieces import Window
 from harness import worlds
@@ -39,8 +39,8 @@ def test_the_terms_of_any_tiles_add_up_to_zlibs_sum(shape, width, limit, data):
         for box in Window.box(start, local.shape, local.stride()):
             for window in box.flat(whole.shape).split(limit):
                 values = local.numpy().ravel()[window.offset :][: window.numel]
-                terms ^= sums.term(Tile(window, 2, values.view(np.uint8)), whole.nbytes)
-    assert sums.total(terms, whole.nbytes) == zlib.crc32(whole)
+                terms ^= crc_term(Tile(window, 2, values.view(np.uint8)), whole.nbytes)
+    assert crc_of_terms(terms, whole.nbytes) == zlib.crc32(whole)
 
 
 @pytest.mark.parametrize("device", DEVICES)

@@ -13,7 +13,7 @@ from safetensors.torch import save
 
 import dcp_hf
 from dcp_hf import HFReader, HFWriter
-from dcp_hf.storage.remote import inflow
+from dcp_hf.engine.scatter import ScatterReader
 from harness.stores import SECRET
 from tests.support.commands import as_json
 from tests.support.loading import assert_same, blanks, load, refusal, stored
@@ -48,8 +48,8 @@ def load_through_faults(flaky, count, **settings):
 
 def replacing(change):
     """Makes the change after the headers have been read, and before any tensor is."""
-    read = inflow.Inflow.read
-    return mock.patch.object(inflow.Inflow, "read", lambda *given: (change(), read(*given)))
+    read = ScatterReader.read
+    return mock.patch.object(ScatterReader, "read", lambda *given: (change(), read(*given)))
 
 
 def assert_an_object_replaced_during_a_load_is_an_error(place, rows):

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from dcp_hf.catalog import dtype_name
 from dcp_hf.cli.distance import Distance, distance
 from dcp_hf.cli.findings import facts, noting, section
+from dcp_hf.engine.buffers import SCAN_TILE_BYTES
 from dcp_hf.engine.read import TensorReader
-from dcp_hf.engine.tiling import TILE_BYTES, read_tiles
 from dcp_hf.errors import printable
 from dcp_hf.pieces import Shape, Stored
 from dcp_hf.storage.checkpoint import Checkpoint
@@ -87,9 +87,9 @@ def _difference(a: Checkpoint, b: Checkpoint, name: str) -> Difference | None:
 def _distance(a: Checkpoint, b: Checkpoint, name: str) -> Distance:
     stored = Stored(name, a.info(name).shape)
     elements = range(math.prod(stored.shape))
-    length = TILE_BYTES // max(side.info(name).dtype.itemsize for side in (a, b))
+    length = SCAN_TILE_BYTES // max(side.info(name).dtype.itemsize for side in (a, b))
     first, second = (
-        read_tiles(TensorReader(side, TILE_BYTES), stored, side.info(name).dtype, elements, length)
+        TensorReader(side, SCAN_TILE_BYTES).tiles(stored, side.info(name).dtype, elements, length)
         for side in (a, b)
     )
     return distance(zip(first, second, strict=True))

@@ -8,7 +8,7 @@ from functools import cache
 from itertools import groupby
 
 from dcp_hf.dcp.reader import HFReader
-from dcp_hf.engine.forecast import Forecast
+from dcp_hf.engine.forecast import forecast_reads
 from dcp_hf.layouts.megatron.options import ParallelSizes
 from dcp_hf.planners.gc_pause import gc_paused
 from dcp_hf.planners.load.plan import plan_load
@@ -179,8 +179,9 @@ class DryRun:
 
     def _reads(self, plan: LocalLoadPlan, tensors: LocalTensors) -> tuple[int, int, int, int]:
         checkpoint, budget = self._checkpoint, self._reader.memory_budget
-        forecast = Forecast(checkpoint, budget, self.model.world, remote=self._store != "disk")
-        forecast.fill(plan.copies, tensors)
+        forecast = forecast_reads(
+            checkpoint, plan.copies, tensors, budget, self.model.world, remote=self._store != "disk"
+        )
         stored = (each for n in plan.used for each in self._catalog.encoded.get(n, {n: n}).values())
         files = {file for name in stored for file in checkpoint.names[name]}
         return forecast.bytes_needed, forecast.bytes_moved, forecast.requests, len(files)

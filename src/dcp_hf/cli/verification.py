@@ -3,9 +3,9 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
-from dcp_hf.cli.crc import crc32_of_spans
 from dcp_hf.cli.findings import facts, noting, section
 from dcp_hf.cli.inspection import inspect
+from dcp_hf.engine.checksums import crc_of_spans
 from dcp_hf.errors import Error
 from dcp_hf.storage import checksums
 from dcp_hf.storage.checkpoint import Checkpoint
@@ -67,7 +67,7 @@ def _check_bytes(
     chunks = sorted(checkpoint.header(file).items(), key=lambda entry: entry[1].position)
     sizes = [chunk.size for _, chunk in chunks]
     version = chunks[0][1].file if chunks else _version(file)
-    header, *tensors = crc32_of_spans(version, [version.size - sum(sizes), *sizes])
+    header, *tensors = crc_of_spans(version, [version.size - sum(sizes), *sizes])
     actual = {name: crc for (name, _), crc in zip(chunks, tensors, strict=True)}
 
     causes = []

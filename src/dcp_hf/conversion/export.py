@@ -20,10 +20,9 @@ from dcp_hf.conversion.manifest import Manifest
 from dcp_hf.conversion.streaming import Segment, Streamer, length_of, segments_of
 from dcp_hf.conversion.survey import Survey, total_size
 from dcp_hf.conversion.transaction import ConversionTransaction, write_file
-from dcp_hf.engine.read import TensorReader
+from dcp_hf.engine.checksums import Verifier
+from dcp_hf.engine.read import TensorReader, verify_across_ranks
 from dcp_hf.engine.ties import check_ties
-from dcp_hf.engine.tiling import finish_verifying
-from dcp_hf.engine.verifying import Verifier
 from dcp_hf.errors import Error
 from dcp_hf.layouts.framework import File, Framework
 from dcp_hf.planners.load.rank_plan import Tie
@@ -87,7 +86,7 @@ class Exporter:
             results = ranks.on_each(lambda: self._write(workspace, progress))
             sizes = {name: size for result in results for name, size in result.sizes.items()}
             sums = ranks.on_each(self._verifier.unfinished)
-            ranks.on_first(lambda: finish_verifying(self._checkpoint, sums, self._budget))
+            ranks.on_first(lambda: verify_across_ranks(self._checkpoint, sums, self._budget))
             ranks.on_first(lambda: self._publish(sizes))
         except BaseException:
             if self._transaction:
@@ -108,7 +107,7 @@ class Exporter:
 
     def _compare_copies(self, survey: Survey, unused: list[str]) -> None:
         """Checks the tensors that the layout leaves out as copies of the embedding or the head."""
-        source, reader = self._framework.source, TensorReader(self._checkpoint, self._budget // 2)
+        source, checkpoint = self._framework.source, self._checkpoint
         architecture, copies = source.architecture, list[Tie]()
         embedding, head = map(architecture.name, ("embedding", "head"))
 
@@ -117,12 +116,14 @@ class Exporter:
             return Tie(first, second, range(first.shape[0]), cause)
 
         if head in unused and embedding in source.catalog.names:
-            check_ties(source.catalog, reader, [tie(head, embedding, _UNEQUAL_TIED)], self._budget)
+            check_ties(
+                checkpoint, source.catalog, [tie(head, embedding, _UNEQUAL_TIED)], self._budget
+            )
         for name in unused if any(map(architecture.mtp.holds, survey.kept)) else ():
             if (original := architecture.mtp.original(name)) and original in source.catalog.names:
                 copies.append(tie(name, original, _UNEQUAL_MTP))
         try:
-            check_ties(source.catalog, reader, copies, self._budget)
+            check_ties(checkpoint, source.catalog, copies, self._budget)
         except Error as error:
             if not str(error).startswith(_UNEQUAL_MTP):
                 raise
@@ -174,7 +175,7 @@ class Exporter:
         def work(files: Iterator[File]) -> None:
             catalog = self._framework.source.catalog
             streamer = Streamer(self._checkpoint, catalog, self._budget // threads, self._verifier)
-            readers.append(streamer.transfer)
+            readers.append(streamer.reader)
             for file in files:
                 with lock:
                     segments = segments_of(file)

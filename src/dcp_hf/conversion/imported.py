@@ -11,11 +11,9 @@ import torch
 from dcp_hf import model_config
 from dcp_hf.catalog import FLOATS, TensorInfo, commonest_float
 from dcp_hf.conversion.piece_map import Patchwork
-from dcp_hf.engine.mtp_copies import own_copies
 from dcp_hf.engine.read import TensorReader
 from dcp_hf.engine.samples import summarize_rows
-from dcp_hf.engine.ties import check_ties
-from dcp_hf.engine.tiling import read_tiles
+from dcp_hf.engine.ties import check_ties, distinct_mtp_tensors
 from dcp_hf.errors import Error, listing
 from dcp_hf.families import architecture_of
 from dcp_hf.pieces import Stored, View, Window, meet, tiles
@@ -124,7 +122,7 @@ class ImportedCheckpoint(Checkpoint):
             label = f"the files' {patches[0].holder}"
             self._patches[label], self._shapes[label] = patches, shape
             tie = Tie(Stored(name, shape), Stored(label, shape), range(shape[0]), _UNTIED)
-            check_ties(Decoded(self), TensorReader(self, budget // 2), [tie], budget)
+            check_ties(self, Decoded(self), [tie], budget)
             del self._patches[label], self._shapes[label]
 
     def compare_replicas(self, patchwork: Patchwork, budget: int) -> None:
@@ -160,7 +158,7 @@ class ImportedCheckpoint(Checkpoint):
                 self._patches[label], self._shapes[label] = list(held.values()), (count, *row)
                 padding, numel = Stored(label, (count, *row)), count * math.prod(row)
                 transfer = TensorReader(self, budget // 2)
-                (values,) = read_tiles(transfer, padding, torch.float32, range(numel), numel)
+                (values,) = transfer.tiles(padding, torch.float32, range(numel), numel)
                 summaries.append(summarize_rows(name, rows[name], values.view(count, -1)))
                 del self._patches[label], self._shapes[label]
         if not rows:
@@ -201,7 +199,7 @@ class ImportedCheckpoint(Checkpoint):
         lacking, offered, own = [], self._offered(), set[str]()
         if self._original:
             carried = (n for n in offered if naming.original(n) and part_of(n) not in begun)
-            own = own_copies(self._original, naming, carried)
+            own = distinct_mtp_tensors(self._original, naming, carried)
         for name in (*wanted, *offered):
             if name in names:
                 continue

@@ -1,4 +1,8 @@
-"""A file's bytes from start to end, read from the source one *lot* ahead of the writing."""
+"""This module produces the bytes of another framework's file, from its start to its end.
+
+It reads the source in batches of a few megabytes, into two buffers in turn, so that one batch is
+being read while the last is being written.
+"""
 
 import math
 from collections.abc import Callable, Iterable, Iterator
@@ -7,45 +11,48 @@ from functools import partial
 import torch
 
 from dcp_hf.catalog import TensorInfo
-from dcp_hf.engine.read import TensorReader
-from dcp_hf.engine.verifying import Verifier
+from dcp_hf.engine.buffers import CACHE_LINE, SMALL_CONVERSION_BATCH, BufferPool, aligned, allocate
+from dcp_hf.engine.checksums import Verifier
+from dcp_hf.engine.read import TensorReader, flat_copies
 from dcp_hf.layouts.framework import Computed, Entry, File, Step, size_of
 from dcp_hf.pieces import Window, contiguous_strides
 from dcp_hf.quant.decoded import Decoded
 from dcp_hf.storage.checkpoint import Checkpoint
 from dcp_hf.storage.header import check_storable, encode_header
 from dcp_hf.storage.threads import thread_pool
-from dcp_hf.tensors.copy import Copy
 from dcp_hf.tensors.local import LocalTensors
 
-# Small enough to be in the CPU's cache still when it is written. A remote source needs more, to
-# have many requests in flight; and so does a transposed matrix, which each of its lots reads anew.
-_SMALL_LOT, _LARGE_LOT = 8 << 20, 256 << 20
-_ALIGNMENT = 64
-
+# A file is a sequence of segments: literal bytes, tensors to copy, and tensors to compute.
 Segment = bytes | Entry | Computed
-Blocks = list[bytes | memoryview]
-# Given a buffer to use, it gives the next blocks of the file.
-_Lot = Callable[[torch.Tensor], Blocks]
+# A tile is literal bytes, or a range of the elements of a flattened tensor.
+_Tile = bytes | tuple[Entry, range]
+_Content = list[bytes | memoryview]
+# A batch is a function that is given a buffer to use, and returns the file's next bytes.
+_Batch = Callable[[torch.Tensor], _Content]
 
 
 def segments_of(file: File) -> list[Segment]:
+    """Returns what the file consists of, in order. By default it is a safetensors file."""
     tensors = file.tensors()
     infos = {name: TensorInfo(tensor.shape, tensor.dtype) for name, tensor in tensors.items()}
     if file.frame:
         return [part if isinstance(part, bytes) else tensors[part] for part in file.frame(infos)]
     check_storable(infos)
-    # The widest first, so that every tensor is aligned to its element.
+    # The widest dtypes come first, so that every tensor is aligned to the size of its elements.
     names = sorted(infos, key=lambda name: -infos[name].dtype.itemsize)
     return [encode_header({name: infos[name] for name in names}), *map(tensors.__getitem__, names)]
 
 
 def length_of(segments: Iterable[Segment]) -> int:
+    """Returns the number of bytes in the segments."""
     return sum(len(each) if isinstance(each, bytes) else size_of(each) for each in segments)
 
 
 class Streamer:
-    """`budget` is for two lots, and for reading them: which takes half if it is from a store."""
+    """A `Streamer` produces one file at a time, with `budget` bytes for its buffers and its reads.
+
+    `catalog` is the checkpoint with its quantized weights shown as decoded.
+    """
 
     def __init__(
         self,
@@ -54,25 +61,23 @@ class Streamer:
         budget: int,
         verifier: Verifier | None = None,
     ) -> None:
-        remote = checkpoint.folder.is_remote
-        reading = budget // (2 if remote else 8)
-        self._most = min(_LARGE_LOT, (budget - reading) // 2) // _ALIGNMENT * _ALIGNMENT
-        self._lot = self._most if remote else min(_SMALL_LOT, self._most)
-        self._catalog, self.transfer = catalog, TensorReader(checkpoint, reading, verifier=verifier)
+        limits = BufferPool(budget).for_conversion(remote=checkpoint.folder.is_remote)
+        reading, self._batch_bytes, self._buffer_bytes = limits
+        self._catalog, self.reader = catalog, TensorReader(checkpoint, reading, verifier=verifier)
 
     def blocks(self, segments: list[Segment]) -> Iterator[bytes | memoryview]:
-        """Each block lasts until the next is asked for."""
-        buffers = torch.empty((2, self._most), dtype=torch.uint8, device="cpu")
+        """Yields the file's bytes. Each piece is valid until the next is asked for."""
+        buffers = allocate((2, self._buffer_bytes))
         with thread_pool(1) as pool:
-            ready: Blocks = []
-            for turn, lot in enumerate(self._lots(segments)):
-                coming = pool.submit(lot, buffers[turn % 2])
+            ready: _Content = []
+            for number, batch in enumerate(self._batches(segments)):
+                coming = pool.submit(batch, buffers[number % 2])
                 yield from ready
                 ready = coming.result()
             yield from ready
 
-    def _lots(self, segments: list[Segment]) -> Iterator[_Lot]:
-        tiles: list[bytes | tuple[Entry, range]] = []
+    def _batches(self, segments: list[Segment]) -> Iterator[_Batch]:
+        tiles: list[_Tile] = []
         used = 0
         for segment in segments:
             if isinstance(segment, bytes):
@@ -83,63 +88,65 @@ class Streamer:
                 yield from (partial(self._compute, step, segment.dtype) for step in segment.steps)
                 tiles, used = [], 0
                 continue
-            lot = self._most if _transposes(segment) else self._lot
-            for elements in _tiles(segment, lot):
-                size = -(-len(elements) * segment.dtype.itemsize // _ALIGNMENT) * _ALIGNMENT
-                if used + size > lot:
+            limit = self._buffer_bytes if _is_large_transpose(segment) else self._batch_bytes
+            for elements in _split(segment, limit):
+                size = aligned(len(elements) * segment.dtype.itemsize, CACHE_LINE)
+                if used + size > limit:
                     yield partial(self._read, tiles)
                     tiles, used = [], 0
                 tiles.append((segment, elements))
                 used += size
         yield partial(self._read, tiles)
 
-    def _read(self, tiles: list[bytes | tuple[Entry, range]], buffer: torch.Tensor) -> Blocks:
-        blocks: Blocks = []
-        fills, at = list[tuple[Entry, range, torch.Tensor]](), 0
+    def _read(self, tiles: list[_Tile], buffer: torch.Tensor) -> _Content:
+        """Reads the tiles into `buffer`, and returns their bytes."""
+        content: _Content = []
+        reads, at = list[tuple[Entry, range, torch.Tensor]](), 0
         for tile in tiles:
             if isinstance(tile, bytes):
-                blocks.append(tile)
+                content.append(tile)
                 continue
             entry, elements = tile
-            raw = buffer[at : at + len(elements) * entry.dtype.itemsize]
-            fills.append((entry, elements, raw.view(entry.dtype)))
-            blocks.append(raw.numpy().data)
-            at += -(-len(raw) // _ALIGNMENT) * _ALIGNMENT
-        self._fill(fills)
-        return blocks
+            data = buffer[at : at + len(elements) * entry.dtype.itemsize]
+            reads.append((entry, elements, data.view(entry.dtype)))
+            content.append(data.numpy().data)
+            at += aligned(len(data), CACHE_LINE)
+        self._fill(reads)
+        return content
 
-    def _compute(self, step: Step, dtype: torch.dtype, _: torch.Tensor) -> Blocks:
-        inputs = [torch.empty(each.shape, dtype=each.dtype, device="cpu") for each in step.inputs]
+    def _compute(self, step: Step, dtype: torch.dtype, _: torch.Tensor) -> _Content:
+        """Reads a step's inputs whole, and returns the bytes of its result."""
+        inputs = [allocate(entry.shape, entry.dtype) for entry in step.inputs]
         pairs = zip(step.inputs, inputs, strict=True)
-        self._fill([(e, range(t.numel()), t.view(-1)) for e, t in pairs])
+        self._fill([(entry, range(out.numel()), out.view(-1)) for entry, out in pairs])
         result = step.compute(*inputs)
         assert result.dtype == dtype
         return [result.contiguous().view(-1).view(torch.uint8).numpy().data]
 
-    def _fill(self, tiles: list[tuple[Entry, range, torch.Tensor]]) -> None:
-        """Reads those elements of each flattened entry into its tensor."""
+    def _fill(self, reads: list[tuple[Entry, range, torch.Tensor]]) -> None:
+        """Reads the given elements of each flattened entry into the tensor beside it."""
         copies = []
-        for number, (entry, elements, _) in enumerate(tiles):
-            flat = entry.expr.reshape([math.prod(entry.shape)])
-            for window in Window.box([elements.start], [len(elements)], [1]):
-                for piece in flat.pieces(window):
-                    copy = Copy(*piece, number, shift=entry.shift)
-                    copies.append(copy if entry.coded else copy.decoding(self._catalog))
-        self.transfer.fill(copies, LocalTensors.wrapping(*(out for _, _, out in tiles)))
+        for number, (entry, elements, _) in enumerate(reads):
+            decoded = None if entry.coded else self._catalog
+            copies += flat_copies(entry.expr, elements, decoded, number, entry.shift)
+        self.reader.fill(copies, LocalTensors.wrapping(*(out for _, _, out in reads)))
 
 
-def _tiles(entry: Entry, lot: int) -> Iterator[range]:
-    """Of whole matrices or else whole rows, where they fit, which takes the fewest reads."""
-    most, count = lot // entry.dtype.itemsize, math.prod(entry.shape)
-    unit = next((each for each in contiguous_strides(entry.shape) if 0 < each <= most), 1)
+def _split(entry: Entry, limit: int) -> Iterator[range]:
+    """Splits a flattened tensor into ranges of at most `limit` bytes.
+
+    They are whole matrices or else whole rows where those fit, which takes the fewest reads.
+    """
+    most, count = limit // entry.dtype.itemsize, math.prod(entry.shape)
+    unit = next((stride for stride in contiguous_strides(entry.shape) if 0 < stride <= most), 1)
     length = most // unit * unit
     return (range(start, min(count, start + length)) for start in range(0, count, length))
 
 
-def _transposes(entry: Entry) -> bool:
-    """Whether its first two elements lie in different rows of the source."""
-    if size_of(entry) <= _SMALL_LOT:
+def _is_large_transpose(entry: Entry) -> bool:
+    """Returns whether a tensor exceeds a batch, and its first elements are in different rows."""
+    if size_of(entry) <= SMALL_CONVERSION_BATCH:
         return False
     (pair,) = Window.box([0], [2], [1])
-    source, window = next(entry.expr.reshape([math.prod(entry.shape)]).pieces(pair))
-    return bool(source and any(axis.dim < len(source.shape) - 1 for axis in window.axes))
+    stored, window = next(entry.expr.reshape([math.prod(entry.shape)]).pieces(pair))
+    return bool(stored and any(axis.dim < len(stored.shape) - 1 for axis in window.axes))

@@ -15,8 +15,6 @@ from torch.futures import Future
 from dcp_hf.dcp import foreign, handshake
 from dcp_hf.engine.read import TensorReader
 from dcp_hf.engine.ties import check_ties
-from dcp_hf.engine.tiling import verify_whole
-from dcp_hf.engine.verifying import Verifier, sharded_in
 from dcp_hf.errors import Error
 from dcp_hf.lora.unwrapping import UnwrappingDetector
 from dcp_hf.planners.gc_pause import gc_paused
@@ -113,10 +111,7 @@ class HFReader(StorageReader):
         self.report, self._started, self._is_coordinator = None, time.perf_counter(), is_coordinator
         self._catalog: Decoded = metadata.storage_data
         self._checkpoint: Checkpoint = metadata.storage_data.stored
-        self._verifier = Verifier()
-        self._transfer = TensorReader(
-            self._checkpoint, self.memory_budget, world_size(), self._verifier
-        )
+        self._transfer = TensorReader(self._checkpoint, self.memory_budget, world_size())
         self._detector = UnwrappingDetector(self._catalog)
         self._planned: LocalLoad | None = None
         if not self._checkpoint.names:
@@ -162,9 +157,10 @@ class HFReader(StorageReader):
                 load = plan_load(catalog, detector.groups(items), ["*"] if partial else [])
             self._check(load)
         if load is None:
+            transfer.start_verifying()
             with progress_bar(self.progress, "Loading", ()) as transfer.advance:
                 done = foreign.serve(catalog, transfer, plan.items, planner)
-            self._finish_verifying()
+            transfer.finish_verifying()
             # What another planner does with its items, on other ranks, is not known.
             unused = None
         else:
@@ -215,12 +211,11 @@ class HFReader(StorageReader):
     def _check(self, load: LocalLoad) -> None:
         plan, tensors = load
         check_allocated(tensors)
-        if self._checkpoint.sums:
-            self._verifier.sharded = sharded_in(plan.copies)
-        comparing = TensorReader(self._checkpoint, self.memory_budget // 2)
-        check_ties(self._catalog, comparing, plan.ties, self.memory_budget)
-        self._transfer.bytes_moved += comparing.bytes_moved
-        self._transfer.requests += comparing.requests
+        self._transfer.start_verifying(plan.copies)
+        if plan.ties:
+            comparing = check_ties(self._checkpoint, self._catalog, plan.ties, self.memory_budget)
+            self._transfer.bytes_moved += comparing.bytes_moved
+            self._transfer.requests += comparing.requests
 
     def _with_zero_biases(self, usage: Usage) -> Usage:
         """Counts as used the all-zero biases of quantized weights that some rank uses."""
@@ -230,9 +225,6 @@ class HFReader(StorageReader):
         if not (zero := catalog.zero_biases(beside_used)):
             return usage
         return Usage.union([usage, Usage.of(catalog.names, zero, self._checkpoint.version)])
-
-    def _finish_verifying(self) -> None:
-        verify_whole(self._checkpoint, self._verifier.overlapping(), self.memory_budget)
 
     def _load(self, load: LocalLoad, unused: list[str] | None, allowed: tuple[str, ...]) -> None:
         plan, tensors = load
@@ -250,7 +242,7 @@ class HFReader(StorageReader):
         )
         with progress_bar(self.progress, "Loading", sizes) as self._transfer.advance:
             self._transfer.fill(plan.copies, tensors)
-        self._finish_verifying()
+        self._transfer.finish_verifying()
         for update in tensors.after_load:
             update()
 

@@ -17,9 +17,11 @@ from torch.futures import Future
 
 from dcp_hf.dcp.reader import HFReader, source_reader
 from dcp_hf.dcp.save_planner import HFStorageMeta
-from dcp_hf.engine import snapshots
+from dcp_hf.engine.buffers import release_snapshot_buffers
+from dcp_hf.engine.snapshots import snapshot
 from dcp_hf.errors import Error
 from dcp_hf.families import registry
+from dcp_hf.lora.live import Live
 from dcp_hf.saving.coordinator import Coordinator
 from dcp_hf.saving.local import TAKEN
 from dcp_hf.saving.rank import RankSave
@@ -111,7 +113,7 @@ class HFWriter(StorageWriter, AsyncStager):
 
     def stage(self, state_dict: dict[str, Any]) -> dict[str, Any]:
         """Called by `dcp.async_save`. Once it returns, training may change the weights."""
-        return snapshots.snapshot(state_dict)
+        return snapshot(state_dict, Live.among)
 
     def synchronize_staging(self) -> None:
         """`stage` has already waited for its copies."""
@@ -121,7 +123,7 @@ class HFWriter(StorageWriter, AsyncStager):
         """Frees the plans, and the async saves' copy, that are kept for the next save."""
         TAKEN.clear()
         SCHEDULES.clear()
-        snapshots.release_buffers()
+        release_snapshot_buffers()
 
     def storage_meta(self) -> HFStorageMeta:
         return HFStorageMeta()

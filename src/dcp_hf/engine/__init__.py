@@ -1,1 +1,26 @@
-"""The engine runs plans."""
+"""The engine runs plans: it moves tensor data between files and a rank's memory.
+
+A load calls `read.TensorReader.fill` with its copies. `extents.py` turns them into batches of file
+ranges. Threads then read each batch (`scatter.py`), verify it (`checksums.py`), and cast it where
+that is needed (`casts.py`). Bytes that need no cast go straight into a CPU tensor. Quantized
+weights are read as they are stored, and `dequantize.py` decodes them on the tensor's device.
+`ties.py` compares stored tensors that the model ties. `forecast.py` counts the reads for a dry run.
+
+A save calls `write.TensorWriter.run` with its `WritePlan`. Threads cut the plan's chunks into tiles
+(`tiles.py`), cast and checksum each tile, and write it in place. Where ranks cannot share a file,
+`assembly.py` passes tiles to one writer through the store. A tile's values come from the model,
+from `quantize.py`, or from the source checkpoint (`carried.py`). Before that, `samples.py` shows
+that replicas are equal, and for an async save `snapshots.py` copies the state dict.
+
+Conversions and syncs use the same reader, cast and buffers. `report.py` has what a caller is told.
+
+`buffers.py` divides `memory_budget`, allocates the buffers, and makes every call to CUDA. Memory
+does not grow with the model's size:
+
+- A load has a scratch buffer of at most 4 MiB for each thread, or 16 MiB from a remote store. They
+  take at most half of the budget, and the rest is left for casts and for the store's client.
+- Quantized weights are read after the others, and so have the whole budget.
+- A save has at most 4 threads, each of which may use 8 times a tile of at most 4 MiB.
+- For a CUDA tensor the scratch buffers are pinned, and a load has one of each on the device too.
+- Outside the budget are the staging buffers of one or two tensors, and an async save's snapshot.
+"""

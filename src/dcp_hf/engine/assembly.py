@@ -1,6 +1,8 @@
-"""Stages a rank's parcels, and assembles its parts from its own strips and others' parcels.
+"""This module writes the files into which ranks cannot all write in place.
 
-A rank stages everything before it waits for anybody.
+Such a file has *parts*, each of which one rank assembles and writes from start to end: the whole
+file, or on an object store one part of a multipart upload. Ranks that hold other bytes of a part
+first *stage* their chunks in the save's workspace, in one file for each rank and checkpoint file.
 """
 
 from collections import defaultdict
@@ -9,8 +11,8 @@ from functools import partial
 
 import numpy as np
 
-from dcp_hf.engine.tiles import Tile
-from dcp_hf.engine.write import TensorWriter
+from dcp_hf.engine.buffers import allocate_bytes
+from dcp_hf.engine.tiles import Tile, TileSource
 from dcp_hf.pieces import Window
 from dcp_hf.planners.save.chunks import WriteChunk, sweep
 from dcp_hf.planners.save.write_plan import Part, StagedChunks
@@ -18,125 +20,131 @@ from dcp_hf.storage.commit.workspace import Workspace
 from dcp_hf.storage.stores.store import Store
 from dcp_hf.storage.threads import share_out
 
+# A window of another rank's chunk, with the bytes that it takes in that rank's staged file.
+_StagedWindow = tuple[WriteChunk, Window, range]
 
-class Assembly:
+
+class Assembler:
+    """An `Assembler` stages one rank's chunks and assembles its parts.
+
+    `tiles` supplies the rank's own bytes, and `names` has the name of each file by its number.
+    """
+
     def __init__(
-        self,
-        store: Store,
-        workspace: Workspace,
-        outflow: TensorWriter,
-        rank: int,
-        names: Mapping[int, str],
+        self, tiles: TileSource, store: Store, workspace: Workspace, names: Mapping[int, str]
     ) -> None:
-        self._names = names
-        self._store, self._workspace, self._outflow, self._rank = store, workspace, outflow, rank
-        # By file and number, for the parts of uploads.
-        self.receipts: dict[tuple[int, int], str] = {}
+        self._tiles, self._store, self._workspace, self._names = tiles, store, workspace, names
+        self._receipts: dict[tuple[int, int], str] = {}
 
-    def stage(self, parcels: Mapping[int, StagedChunks]) -> None:
+    def stage(self, rank: int, by_file: Mapping[int, StagedChunks]) -> None:
+        """Writes the chunks that other ranks will assemble, and tells them that it has."""
         store, workspace = self._store, self._workspace
-        for file, parcel in parcels.items():
-            name = workspace.parcel(self._rank, file)
-            workspace.put_staged(store, name, parcel.size, partial(self._staged, parcel))
-            self._outflow.count(parcel.size, staged=True)
-        if parcels:
-            workspace.announce(store, self._rank, "done")
+        for file, staged in by_file.items():
+            content = partial(self._staged_content, staged)
+            workspace.put_staged(store, workspace.parcel(rank, file), staged.size, content)
+            self._tiles.count(staged.size, staged=True)
+        if by_file:
+            workspace.announce(store, rank, "done")
 
-    def assemble(self, parts: Sequence[Part], uploads: Mapping[int, str]) -> None:
-        """`uploads` has the upload of each file that has several parts."""
-        store, workspace = self._store, self._workspace
-        for waiting in (False, True):
-            batch = [part for part in parts if bool(part.suppliers) == waiting]
-            workspace.wait_for(store, {rank for part in batch for rank in part.suppliers})
+    def assemble(
+        self, parts: Sequence[Part], uploads: Mapping[int, str]
+    ) -> dict[tuple[int, int], str]:
+        """Writes the parts, beginning with those that need nothing from other ranks.
+
+        `uploads` has the id of the upload of each file that has several parts. The result has the
+        store's receipt for each of those parts, by the numbers of its file and part.
+        """
+        store = self._store
+        for needs_others in (False, True):
+            group = [part for part in parts if bool(part.suppliers) == needs_others]
+            self._workspace.wait_for(store, {rank for part in group for rank in part.suppliers})
             if store.part_sizes:
-                share_out(batch, partial(self._upload, store, uploads), store.in_flight)
-                continue
-            for part in batch:
-                workspace.check(store)
-                store.stream(
-                    workspace.shard(self._names[part.file]),
-                    len(part.span),
-                    partial(self._blocks, part),
-                )
-                self._outflow.count(len(part.span) - len(part.header))
-                for supplier in part.suppliers:
-                    workspace.drop_staged(store, workspace.parcel(supplier, part.file))
+                work = partial(self._upload, uploads, store.part_sizes.best)
+                share_out(group, work, store.in_flight)
+            else:
+                for part in group:
+                    self._stream(part)
+        return self._receipts
 
-    def _upload(self, store: Store, uploads: Mapping[int, str], parts: Iterator[Part]) -> None:
-        assert store.part_sizes is not None
-        buffer = bytearray()
+    def _staged_content(self, staged: StagedChunks) -> Iterator[memoryview]:
+        for chunk, span in staged.chunks:
+            self._workspace.check_now_and_then(self._store)
+            for window in self._tiles.windows(chunk, span):
+                yield self._tiles.make_tile(chunk, window).data.data
+
+    def _upload(self, uploads: Mapping[int, str], usual_size: int, parts: Iterator[Part]) -> None:
+        """Does one thread's work: it assembles each part in memory and sends it in one request."""
+        store, buffer = self._store, allocate_bytes(0)
         for part in parts:
             self._workspace.check_now_and_then(store)
             if len(buffer) < len(part.span):
-                buffer = bytearray(max(len(part.span), store.part_sizes.best))
-            data, name = (
-                memoryview(buffer)[: len(part.span)],
-                self._workspace.shard(self._names[part.file]),
-            )
+                buffer = allocate_bytes(max(len(part.span), usual_size))
+            data, name = buffer[: len(part.span)], self._workspace.shard(self._names[part.file])
             data[: len(part.header)] = part.header
             self._fill(data, part, part.span, list(part.chunks))
             if part.number:
                 receipt = store.put_part(name, uploads[part.file], part.number, data)
-                self.receipts[part.file, part.number] = receipt
+                self._receipts[part.file, part.number] = receipt
             else:
                 store.stream(name, len(data), partial(iter, [data]))
-            self._outflow.count(len(data) - len(part.header))
+            self._tiles.count(len(data) - len(part.header))
 
-    def _staged(self, parcel: StagedChunks) -> Iterator[memoryview]:
-        for strip, span in parcel.chunks:
-            self._workspace.check_now_and_then(self._store)
-            for window in self._outflow.windows(strip, span):
-                yield self._outflow.take(strip, window).data.data
+    def _stream(self, part: Part) -> None:
+        """Writes a part that is a whole file, and removes what was staged for it."""
+        store, workspace = self._store, self._workspace
+        workspace.check(store)
+        name = workspace.shard(self._names[part.file])
+        store.stream(name, len(part.span), partial(self._file_content, part))
+        self._tiles.count(len(part.span) - len(part.header))
+        for supplier in part.suppliers:
+            workspace.drop_staged(store, workspace.parcel(supplier, part.file))
 
-    def _blocks(self, part: Part) -> Iterator[bytes | memoryview]:
+    def _file_content(self, part: Part) -> Iterator[bytes | memoryview]:
         yield part.header
-        buffer, rest = bytearray(self._outflow.tile_bytes), part.span[len(part.header) :]
+        buffer, rest = allocate_bytes(self._tiles.tile_bytes), part.span[len(part.header) :]
         spans = (rest[at : at + len(buffer)] for at in range(0, len(rest), len(buffer)))
         for span, chunks in sweep(list(part.chunks), spans):
             self._fill(buffer, part, span, chunks)
-            yield memoryview(buffer)[: len(span)]
+            yield buffer[: len(span)]
 
-    def _fill(
-        self, buffer: bytearray | memoryview, part: Part, span: range, chunks: list[WriteChunk]
-    ) -> None:
-        """With those bytes of the file's tensors."""
-        # By rank: each window with its first byte in the parcel.
-        staged: defaultdict[int, list[tuple[WriteChunk, Window, int]]] = defaultdict(list)
-        for strip in chunks:
-            if (origin := part.chunks[strip]) is None:
-                for window in self._outflow.windows(strip, span):
-                    tile = self._outflow.take(strip, window)
-                    tile.spread(buffer, strip.position + tile.first - span.start)
+    def _fill(self, buffer: memoryview, part: Part, span: range, chunks: list[WriteChunk]) -> None:
+        """Fills `buffer` with the tensor data that lies in `span` of the part's file."""
+        by_rank: defaultdict[int, list[_StagedWindow]] = defaultdict(list)
+        for chunk in chunks:
+            if (staged_at := part.chunks[chunk]) is None:
+                for window in self._tiles.windows(chunk, span):
+                    tile = self._tiles.make_tile(chunk, window)
+                    tile.scatter(buffer, chunk.position + tile.start - span.start)
             else:
-                for window in strip.packed(span):
-                    at = origin + window.offset * strip.dtype.itemsize
-                    staged[strip.rank].append((strip, window, at))
+                for window in chunk.packed(span):
+                    start = staged_at + window.offset * chunk.dtype.itemsize
+                    staged = range(start, start + window.numel * chunk.dtype.itemsize)
+                    by_rank[chunk.rank].append((chunk, window, staged))
 
         def fetch(rank: int) -> None:
-            for strip, tile in self._unpack(self._workspace.parcel(rank, part.file), staged[rank]):
-                tile.spread(buffer, strip.position + tile.first - span.start)
+            for chunk, tile in self._fetch(self._workspace.parcel(rank, part.file), by_rank[rank]):
+                tile.scatter(buffer, chunk.position + tile.start - span.start)
 
-        self._store.each(fetch, staged)
+        self._store.each(fetch, by_rank)
 
-    def _unpack(
-        self, parcel: str, wanted: list[tuple[WriteChunk, Window, int]]
-    ) -> Iterator[tuple[WriteChunk, Tile]]:
-        """Windows that are neighbors in a file are neighbors in a parcel, and share a request."""
-        sizes = [window.numel * strip.dtype.itemsize for strip, window, _ in wanted]
-        for run in _runs(
-            [range(at, at + size) for (*_, at), size in zip(wanted, sizes, strict=True)]
-        ):
-            fetched = self._workspace.fetch(self._store, parcel, run.start, run.stop)
+    def _fetch(self, name: str, wanted: list[_StagedWindow]) -> Iterator[tuple[WriteChunk, Tile]]:
+        """Reads tiles from the staged file `name`.
+
+        Windows that are neighbors in the checkpoint are neighbors there too, and share a request.
+        """
+        for request in _joined([staged for _, _, staged in wanted]):
+            fetched = self._workspace.fetch(self._store, name, request.start, request.stop)
             content = np.frombuffer(fetched, np.uint8)
-            for (strip, window, at), size in zip(wanted, sizes, strict=True):
-                if at in run:
-                    data = content[at - run.start :][:size]
-                    yield strip, Tile(window, strip.dtype.itemsize, data)
+            for chunk, window, staged in wanted:
+                if staged.start in request:
+                    data = content[staged.start - request.start :][: len(staged)]
+                    yield chunk, Tile(window, chunk.dtype.itemsize, data)
 
 
-def _runs(spans: list[range]) -> list[range]:
-    runs: list[range] = []
-    for span in sorted(spans, key=lambda each: each.start):
-        joined = runs and runs[-1].stop == span.start
-        runs.append(range(runs.pop().start, span.stop) if joined else span)
-    return runs
+def _joined(spans: list[range]) -> list[range]:
+    """Returns the ranges in ascending order, with those that adjoin joined into one."""
+    joined: list[range] = []
+    for span in sorted(spans, key=lambda span: span.start):
+        adjoins = joined and joined[-1].stop == span.start
+        joined.append(range(joined.pop().start, span.stop) if adjoins else span)
+    return joined

@@ -1,4 +1,4 @@
-"""Copies values into another dtype, and refuses those that would not survive it."""
+"""This module has the one cast that loads, saves, conversions and syncs all use."""
 
 import math
 
@@ -7,24 +7,36 @@ import torch
 from dcp_hf.catalog import Cast, cast_between, dtype_name
 from dcp_hf.errors import Error
 
-# Rows that lie a multiple of this many bytes apart fall into a few sets of the CPU's cache, which
-# hold about a band of them. Transposing a band at a time is then twice as fast.
-_CONFLICTING, _BAND = 1024, 16
+# What an error tells the user to do if a value does not fit.
+WIDEN_THE_MODEL = "give the model's tensor a wider dtype"
+
+# Rows that lie a multiple of this many bytes apart fall into a few sets of the CPU's cache.
+_CONFLICTING_STRIDE = 1024
+# Those sets hold about this many rows. Transposing so many at a time is twice as fast.
+_BAND_ROWS = 16
 
 
-def convert(name: str, values: torch.Tensor, out: torch.Tensor, shift: float, remedy: str) -> None:
-    """Sets `out` to `values + shift`, rounding once."""
+def cast_into(
+    name: str, values: torch.Tensor, out: torch.Tensor, shift: float, remedy: str
+) -> None:
+    """Sets `out` to `values + shift`, rounding once. Raises if a value does not fit its dtype.
+
+    The error names the tensor `name` and suggests `remedy`.
+    """
     given, cast = values.dtype, cast_between(values.dtype, out.dtype)
+    if given != out.dtype:
+        # The checks below compare the two tensors, and so need them on one device.
+        values = values.to(out.device)
     if shift:
         values = values.to(torch.promote_types(given, torch.float32)) + shift
     _copy(values, out)
     if cast is Cast.ROUNDED:
-        # Two numbers vouch for the usual block; only one with an infinity or a NaN is searched.
+        # The extremes show that nothing has overflowed. Only an infinity or a NaN needs a search.
         if all(math.isfinite(extreme) for extreme in torch.aminmax(out)):
             return
         lost = values.isfinite() & ~out.isfinite()
     elif cast is Cast.CHECKED:
-        # Converting back shows a wrap-around; the signs show a change of signedness.
+        # Casting back shows a wrap-around, and the signs show a change of signedness.
         lost = (out.to(given) != values) | ((out.double() < 0) != (values.double() < 0))
     else:
         return
@@ -37,10 +49,12 @@ def convert(name: str, values: torch.Tensor, out: torch.Tensor, shift: float, re
 
 
 def _copy(values: torch.Tensor, out: torch.Tensor) -> None:
+    """Copies `values` into `out`, in bands of rows if it is a transpose that thrashes the cache."""
     for dim, size in enumerate(out.shape) if out.is_cpu and values.shape == out.shape else ():
-        apart = values.stride(dim) * values.element_size()
-        if out.stride(dim) == 1 and not apart % _CONFLICTING and _BAND < size <= out.numel() >> 8:
-            for band, given in zip(out.split(_BAND, dim), values.split(_BAND, dim), strict=True):
+        conflicts = not values.stride(dim) * values.element_size() % _CONFLICTING_STRIDE
+        if out.stride(dim) == 1 and conflicts and _BAND_ROWS < size <= out.numel() >> 8:
+            bands = zip(out.split(_BAND_ROWS, dim), values.split(_BAND_ROWS, dim), strict=True)
+            for band, given in bands:
                 band.copy_(given)
             return
     out.copy_(values)

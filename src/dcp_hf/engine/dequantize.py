@@ -1,21 +1,22 @@
-"""Fills tensors from quantized weights. Each thread reads a few megabytes, and decodes them.
+"""This module fills tensors from quantized weights. Each thread reads a batch, and decodes it.
 
-A *job* is a box of one matrix, with the scales under it. A *lot* of jobs is read into a buffer on
-the device of the tensors that they feed, so only packed bytes cross the bus, and is then decoded in
-tiles. A thread needs a bench for that, and there are only as many benches as can be kept busy.
+A *task* is a box of one matrix, with its *operands*: the quantized data, scales and zero points
+under the box. A *batch* of tasks is read into a buffer on the device of the tensors that it fills,
+so only packed bytes cross the bus. It is then decoded a tile at a time, in a decode buffer. There
+are only as many decode buffers as can be kept busy, and the threads take turns with them.
 """
 
-import os
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from queue import LifoQueue
 from typing import NamedTuple
 
 import torch
 
-from dcp_hf.engine.buffers import aligned
-from dcp_hf.engine.casts import convert
+from dcp_hf.engine.buffers import BufferPool, aligned, allocate, wait_for_devices
+from dcp_hf.engine.casts import WIDEN_THE_MODEL, cast_into
+from dcp_hf.engine.extents import BoundCopy
 from dcp_hf.pieces import Box, Stored, Window, contiguous_strides
 from dcp_hf.quant.decoding import Bench, Decoder, Fetched
 from dcp_hf.quant.encoding import check_exponents, stored_scales
@@ -23,160 +24,163 @@ from dcp_hf.quant.tiles import cut, under
 from dcp_hf.quant.weights import BLOCK, EXPONENTS, Operand, Quantized, Role
 from dcp_hf.storage.threads import one_core, share_out
 from dcp_hf.tensors.copy import Copy
-from dcp_hf.tensors.local import local_view, wait_for_devices
+from dcp_hf.tensors.local import local_view
 
-# On a CPU, large enough to repay a dozen calls of torch and small enough to stay in the cache.
-_TILE_ELEMENTS = 1 << 20
-# The most that an element takes as it is decoded: on the bench, and to unpack and check it.
-_ELEMENT_BYTES = 14
-# More would only queue for the GIL, or for the device.
-_CPU_BENCHES, _DEVICE_BENCHES = min(8, os.cpu_count() or 1), 2
-
-# Each move with the tensor that it fills.
-Moves = list[tuple[Copy, torch.Tensor]]
+# This reads stored tensors as they are, on the calling thread.
+_Read = Callable[[Sequence[BoundCopy]], object]
 
 
-class _Job(NamedTuple):
+class _Task(NamedTuple):
+    """A `_Task` decodes `window` of a quantized weight into `tensor`."""
+
     weight: Quantized
     window: Window
     tensor: torch.Tensor
     shift: float
-    needs: list[tuple[Role, Operand, Box]]
-    # In a lot's buffer.
+    # Each operand comes with the box of it that the window needs.
+    operands: list[tuple[Role, Operand, Box]]
+    # The number of bytes that the operands take in a batch's buffer.
     size: int
 
 
 def dequantize(
-    moves: Moves, read: Callable[[Moves], object], *, threads: int, lot: int, benches: int
+    copies: Iterable[BoundCopy], read: _Read, pool: BufferPool, threads: int, batch_bytes: int
 ) -> None:
-    """A lot takes about `lot` bytes, and all benches `benches`. Moves are in file order."""
-    by_device: defaultdict[torch.device, list[_Job]] = defaultdict(list)
-    for move, tensor in moves:
-        by_device[tensor.device] += _jobs(move, tensor, lot)
-    for device, jobs in by_device.items():
-        lots, on_cpu = list(_lots(jobs, lot)), device.type == "cpu"
-        count = min(threads, len(lots), _CPU_BENCHES if on_cpu else _DEVICE_BENCHES)
-        limit = max(1, benches // (_ELEMENT_BYTES * count))
-        limit = min(limit, _TILE_ELEMENTS if on_cpu else limit, max(map(_area, jobs)))
-        free: LifoQueue[Bench] = LifoQueue()
-        for _ in range(count):
-            free.put(Bench(limit, device))
-        size = max(sum(job.size for job in each) for each in lots)
-        share_out(lots, partial(_work, read, free, size, limit), min(threads, len(lots)))
+    """Runs copies of quantized weights, given in file order, in batches of about `batch_bytes`."""
+    by_device: defaultdict[torch.device, list[_Task]] = defaultdict(list)
+    for copy, tensor in copies:
+        by_device[tensor.device] += _tasks(copy, tensor, batch_bytes)
+    for device, tasks in by_device.items():
+        batches = list(_batches(tasks, batch_bytes))
+        workers = min(threads, len(batches))
+        decoders, tile_elements = pool.for_decoding(workers, device)
+        tile_elements = min(tile_elements, max(map(_area, tasks)))
+        idle: LifoQueue[Bench] = LifoQueue()
+        for _ in range(decoders):
+            idle.put(Bench(tile_elements, device))
+        size = max(sum(task.size for task in batch) for batch in batches)
+        share_out(batches, partial(_decode_batches, read, idle, size, tile_elements), workers)
 
 
-def rehearse(moves: Moves, read: Callable[[Moves], object], lot: int) -> None:
-    """Asks `read` for what `dequantize` would, with buffers on the meta device."""
-    jobs = [job for move, tensor in moves for job in _jobs(move, tensor, lot)]
-    buffer = torch.empty(sum(job.size for job in jobs), dtype=torch.uint8, device="meta")
-    for each in _lots(jobs, lot):
-        _fetch(each, buffer, read)
+def operand_copies(copies: Iterable[BoundCopy], batch_bytes: int) -> Iterator[list[BoundCopy]]:
+    """Yields what `dequantize` would read for each batch, into a buffer on the meta device."""
+    tasks = [task for copy, tensor in copies for task in _tasks(copy, tensor, batch_bytes)]
+    buffer = allocate(sum(task.size for task in tasks), device="meta")
+    for batch in _batches(tasks, batch_bytes):
+        yield _place_operands(batch, buffer)[0]
 
 
-def _jobs(move: Copy, tensor: torch.Tensor, size: int) -> Iterator[_Job]:
-    weight, whole = move.weight, move.window
+def _tasks(copy: Copy, tensor: torch.Tensor, batch_bytes: int) -> Iterator[_Task]:
+    """Splits a copy into tasks whose operands each take about `batch_bytes` at most."""
+    weight = copy.weight
     assert weight is not None
-    rows, columns = box = whole.bounds[-2:]
-    limit = max(1, size * len(rows) * len(columns) // weight.stored_size(box))
-    for window in _cut(weight, whole, limit):
-        needs = list(weight.needs(window.bounds[-2:]))
-        stored = sum(aligned(_size(operand, each)) for _, operand, each in needs)
-        yield _Job(weight, window, tensor, move.shift, needs, stored)
+    rows, columns = box = copy.window.bounds[-2:]
+    limit = max(1, batch_bytes * len(rows) * len(columns) // weight.stored_size(box))
+    for window in _split(weight, copy.window, limit):
+        operands = list(weight.needs(window.bounds[-2:]))
+        size = sum(aligned(_size(operand, part)) for _, operand, part in operands)
+        yield _Task(weight, window, tensor, copy.shift, operands, size)
 
 
-def _cut(weight: Quantized, window: Window, limit: int) -> Iterator[Window]:
-    """Across the stored rows, so that each part is one stretch of the file."""
+def _split(weight: Quantized, window: Window, limit: int) -> Iterator[Window]:
+    """Splits a window between stored rows, so that each part is one range of the file."""
     return cut(window, limit, int(weight.qdata.transposed), BLOCK)
 
 
-def _lots(jobs: list[_Job], size: int) -> Iterator[list[_Job]]:
-    lot: list[_Job] = []
+def _batches(tasks: list[_Task], batch_bytes: int) -> Iterator[list[_Task]]:
+    batch: list[_Task] = []
     total = 0
-    for job in jobs:
-        if lot and total + job.size > size:
-            yield lot
-            lot, total = [], 0
-        lot.append(job)
-        total += job.size
-    yield lot
+    for task in tasks:
+        if batch and total + task.size > batch_bytes:
+            yield batch
+            batch, total = [], 0
+        batch.append(task)
+        total += task.size
+    yield batch
 
 
 @torch.inference_mode()
 @one_core()
-def _work(
-    read: Callable[[Moves], object],
-    free: LifoQueue[Bench],
-    size: int,
-    limit: int,
-    lots: Iterable[list[_Job]],
+def _decode_batches(
+    read: _Read,
+    idle: LifoQueue[Bench],
+    buffer_bytes: int,
+    tile_elements: int,
+    batches: Iterable[list[_Task]],
 ) -> None:
+    """Does one thread's work: it reads each batch, and decodes it once a decode buffer is idle."""
     buffer = None
-    for lot in lots:
+    for batch in batches:
         if buffer is None:
-            buffer = torch.empty(size, dtype=torch.uint8, device=lot[0].tensor.device)
-        operands = _fetch(lot, buffer, read)
-        bench = free.get()
+            buffer = allocate(buffer_bytes, device=batch[0].tensor.device)
+        copies, operands = _place_operands(batch, buffer)
+        read(copies)
+        decode_buffer = idle.get()
         try:
-            for job, fetched in zip(lot, operands, strict=True):
-                _decode(job, fetched, bench, limit)
-            # The buffer is about to be filled again, on another stream.
+            for task, fetched in zip(batch, operands, strict=True):
+                _decode(task, fetched, decode_buffer, tile_elements)
+            # The batch's buffer is about to be filled again, on another stream.
             wait_for_devices([buffer])
         finally:
-            free.put(bench)
+            idle.put(decode_buffer)
 
 
-def _fetch(
-    lot: list[_Job], buffer: torch.Tensor, read: Callable[[Moves], object]
-) -> list[dict[Role, Fetched]]:
+def _place_operands(
+    batch: list[_Task], buffer: torch.Tensor
+) -> tuple[list[BoundCopy], list[dict[Role, Fetched]]]:
+    """Returns the copies that read a batch into `buffer`, and each task's operands as views."""
     at, operands = 0, []
-    moves: Moves = []
-    for job in lot:
+    copies: list[BoundCopy] = []
+    for task in batch:
         operands.append(fetched := dict[Role, Fetched]())
-        for role, operand, box in job.needs:
+        for role, operand, box in task.operands:
             memory = buffer[at : at + _size(operand, box)].view(operand.info.dtype)
             at += aligned(_size(operand, box))
-            moves += ((move, memory) for move in _reads(job, operand, box))
+            copies += ((copy, memory) for copy in _copies_of(task, operand, box))
             rows, columns = map(len, box)
             strides = (1, rows) if operand.transposed else (columns, 1)
             fetched[role] = Fetched(operand, memory.as_strided((rows, columns), strides), box)
-    read(moves)
-    return operands
+    return copies, operands
 
 
-def _reads(job: _Job, operand: Operand, box: Box) -> Iterator[Copy]:
-    # A single scale may serve a whole stack.
-    stack = zip(job.window.start[:-2], operand.shape, strict=False)
-    index, spans = (
-        [min(at, size - 1) for at, size in stack],
-        box[:: -1 if operand.transposed else 1],
-    )
+def _copies_of(task: _Task, operand: Operand, box: Box) -> Iterator[Copy]:
+    """Yields the copies that put `box` of an operand into a contiguous buffer."""
+    # A single scale may serve a whole stack of matrices.
+    stack = zip(task.window.start[:-2], operand.shape, strict=False)
+    index = [min(at, size - 1) for at, size in stack]
+    spans = box[::-1] if operand.transposed else box
     shape = (*(1 for _ in index), *map(len, spans))
     (window,) = Window.box((*index, *(s.start for s in spans)), shape, contiguous_strides(shape))
     stored = Stored(operand.name, operand.info.shape).reshape(operand.shape)
     return (Copy(*piece) for piece in stored.pieces(window))
 
 
-def _decode(job: _Job, fetched: dict[Role, Fetched], bench: Bench, limit: int) -> None:
-    weight, whole = job.weight, job.window
-    # Whether neighbors in the destination's memory are in one column of the weight.
+def _decode(
+    task: _Task, fetched: dict[Role, Fetched], decode_buffer: Bench, tile_elements: int
+) -> None:
+    """Decodes a task's operands, and casts the values into its tensor."""
+    weight, whole = task.weight, task.window
+    # The decoder transposes if neighbors in the tensor's memory are in one column of the weight.
     fastest = min(whole.axes, key=lambda axis: axis.stride, default=None)
     flipped = fastest is not None and fastest.dim == len(whole.start) - 2
     decoder = Decoder(weight, whole.bounds[-2:], fetched, flipped=flipped)
-    for window in _cut(weight, whole, limit):
+    for window in _split(weight, whole, tile_elements):
         box = window.bounds[-2:]
-        values, out = under(decoder.values(box, bench), box, window), local_view(job.tensor, window)
+        values = under(decoder.values(box, decode_buffer), box, window)
+        out = local_view(task.tensor, window)
         if weight.exponents and "scale" not in weight.operands:
             check_exponents(weight.name, values)
         if out.dtype in EXPONENTS:
             out.copy_(stored_scales(weight.name, values, out.dtype))
-        elif decoder.bound < torch.finfo(out.dtype).max and not job.shift:
+        elif decoder.bound < torch.finfo(out.dtype).max and not task.shift:
+            # No value can overflow, so the check for that is skipped.
             out.copy_(values)
         else:
-            convert(weight.name, values, out, job.shift, "give the model's tensor a wider dtype")
+            cast_into(weight.name, values, out, task.shift, WIDEN_THE_MODEL)
 
 
-def _area(job: _Job) -> int:
-    rows, columns = job.window.bounds[-2:]
+def _area(task: _Task) -> int:
+    rows, columns = task.window.bounds[-2:]
     return len(rows) * len(columns)
 
 

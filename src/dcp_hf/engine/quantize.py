@@ -3,13 +3,14 @@
 import math
 import threading
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import product
 
 import torch
 
-from dcp_hf.engine.values import Values
-from dcp_hf.pieces import Box, Window, unflattened
+from dcp_hf.engine.buffers import allocate
+from dcp_hf.engine.carried import SourceReader
+from dcp_hf.pieces import Box, Stored, Window, unflattened
 from dcp_hf.planners.save.encodings import Encoding, Note, noted
 from dcp_hf.quant.encoding import Form, amax_of, packed, qdata_for, scales_for, stored_scales
 from dcp_hf.quant.tiles import cut, under
@@ -24,7 +25,8 @@ from dcp_hf.quant.weights import (
 )
 from dcp_hf.storage.commit.workspace import Workspace
 from dcp_hf.storage.stores.store import Store
-from dcp_hf.tensors.local import local_view
+from dcp_hf.tensors.copy import Copy
+from dcp_hf.tensors.local import LocalTensors, local_view
 
 # By the weight's name: numbers that other ranks have noted, by the box that they are of.
 _Noted = defaultdict[str, dict[Box, torch.Tensor]]
@@ -37,9 +39,16 @@ class Encoder:
     """
 
     def __init__(
-        self, encodings: Sequence[Encoding], values: Values, limit: int, remembered: int
+        self,
+        encodings: Sequence[Encoding],
+        copies: Sequence[Copy],
+        tensors: LocalTensors,
+        source: Callable[[], SourceReader],
+        limit: int,
+        remembered: int,
     ) -> None:
-        self._encodings, self._values, self._limit = encodings, values, limit
+        self._encodings, self._limit = encodings, limit
+        self._copies, self._tensors, self._source = copies, tensors, source
         self.stored = {o.name: (e, o) for e in encodings for o in e.weight.operands.values()}
         self._peaks: _Noted = defaultdict(dict)
         self._halves: _Noted = defaultdict(dict)
@@ -138,8 +147,30 @@ class Encoder:
                 self._scales[key] = torch.zeros(*map(len, whole), dtype=torch.float32, device="cpu")
             return part_of(self._scales[key], whole, cells[-2:])
 
+    def _own_values(self, encoding: Encoding, box: Box) -> torch.Tensor:
+        """Returns a box of one of a weight's matrices in fp32, with zeros where others have it."""
+        weight = encoding.weight
+        if encoding.regions is None:
+            return self._source().read_box(Stored(weight.name, weight.shape), box)
+        copies = [self._copies[region] for region in encoding.regions]
+        parts = [
+            (copy, part)
+            for copy in copies
+            for window in unflattened(copy.window, weight.shape)
+            for part in window.within(box)
+        ]
+        device = self._tensors[copies[0].tensor].tensor.device
+        values = allocate([len(span) for span in box[-2:]], torch.float32, device)
+        if sum(part.numel for _, part in parts) < values.numel():
+            values.zero_()
+        for copy, part in parts:
+            out = under(values, box[-2:], part).copy_(self._tensors.read(copy, part))
+            if copy.shift:
+                out.add_(copy.shift)
+        return values
+
     def _gathered(self, encoding: Encoding, box: Box) -> torch.Tensor:
-        values = self._values.within(encoding, box)
+        values = self._own_values(encoding, box)
         for part, theirs in _overlaps(self._halves[encoding.weight.name], box):
             part_of(values, box[-2:], part).copy_(theirs)
         return values
@@ -150,10 +181,10 @@ class Encoder:
         cells, halves = noted(weight, note.box)
         step = max(1, self._limit // math.prod(clamped(block_shape, weight.shape)))
         for tile in _in_order(cells, step):
-            values = self._values.within(encoding, covered_by(tile, block_shape, weight.shape))
+            values = self._own_values(encoding, covered_by(tile, block_shape, weight.shape))
             yield amax_of(values, block_shape).cpu().contiguous().numpy().data.cast("B")
         for tile in _in_order(halves, self._limit) if halves else ():
-            yield self._values.within(encoding, tile).cpu().numpy().data.cast("B")
+            yield self._own_values(encoding, tile).cpu().numpy().data.cast("B")
 
     @torch.inference_mode()
     def _read(

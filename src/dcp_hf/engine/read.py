@@ -1,256 +1,208 @@
-"""Carries out a rank's plan: threads take batches of blocks in file order and read them.
+"""This module runs a list of copies: it reads stored tensors, verifies them and casts them.
 
-Blocks that can go straight into a tensor do. The others pass through one buffer per thread, and
-those buffers together stay within the memory budget. A target with staging is read on its own,
-so that at most one tensor's stand-ins exist at a time. From a remote store, a batch is one request.
-Quantized weights come after the others, and have the budget to themselves.
+`TensorReader.fill` is the entry, and `TensorReader._read_batches` is where the bytes move. Bytes
+that can go straight into a tensor do so. The others pass through one scratch buffer per thread.
 """
 
-import os
+import math
 import threading
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack
 from functools import partial
-from itertools import starmap
 
 import torch
 
-from dcp_hf.engine.buffers import Scratch, aligned
-from dcp_hf.engine.dequantize import Moves, dequantize
-from dcp_hf.engine.verifying import Verifier
-from dcp_hf.storage.blocks import Block, blocks_of
+from dcp_hf.engine.buffers import BufferPool, aligned, allocate, needs_pinning, wait_for_devices
+from dcp_hf.engine.casts import WIDEN_THE_MODEL, cast_into
+from dcp_hf.engine.checksums import PartialSums, Verifier, combine_partial_sums
+from dcp_hf.engine.dequantize import dequantize
+from dcp_hf.engine.extents import BoundCopy, Extent, ReadScheduler
+from dcp_hf.engine.scatter import Rows, ScatterReader
+from dcp_hf.pieces import Expr, Stored, Window
+from dcp_hf.quant.decoded import Decoded
 from dcp_hf.storage.checkpoint import Checkpoint
-from dcp_hf.storage.files import File, in_page_cache, reopened
-from dcp_hf.storage.remote.inflow import Inflow
-from dcp_hf.storage.remote.ranges import requests_for
-from dcp_hf.storage.scatter import Rows, Scatter
-from dcp_hf.storage.stores.store import REQUESTS
 from dcp_hf.storage.threads import share_out
 from dcp_hf.tensors.copy import Copy
-from dcp_hf.tensors.local import LocalTensors, local_view, wait_for_devices
-
-# Each batch costs a handover of the GIL, so fewer are better, as long as every thread gets enough
-# turns for them all to finish together.
-_BATCH_BYTES = (4 << 20, 32 << 20)
-_TURNS, _REMOTE_TURNS = 8, 2
-# What is read into scratch should still be in the CPU's cache when it is copied out.
-_SCRATCH_BYTES = 4 << 20
-# So should what is read to be summed, wherever it goes.
-_SUMMED_BYTES = 4 << 20
-# A cached read keeps a core busy, and threads beyond the cores only queue for the GIL. A read from
-# disk wants several requests in flight, however few the cores.
-_CACHED_THREADS = min(16, os.cpu_count() or 1)
-_THREADS = max(8, _CACHED_THREADS)
-# What a request in flight may take: half is scratch, and obstore's buffers come close to the rest.
-_REQUEST_SHARE = 8 << 20
-# The codes that a thread reads at a time should still be in the cache when they are decoded.
-_LOT_BYTES = 9 << 20
-# S3 serves some 5,500 requests a second under a prefix, which this many in flight already exceed.
-# The ranks of a large job therefore each keep fewer, and make them longer.
-_JOB_REQUESTS, _FEWEST_REQUESTS, _LONGEST_REQUEST = 2048, 8, 16 << 20
+from dcp_hf.tensors.local import LocalTensors, local_view
 
 
 class TensorReader:
-    """`advance` is told, under a lock, of each batch of needed bytes as it arrives.
+    """A `TensorReader` fills local tensors from a checkpoint, with buffers of `budget` bytes.
 
-    `ranks` is how many are reading at the same time. A `verifier` is shown whatever is read of
-    tensors that have checksums, and may serve several transfers.
+    Args:
+        checkpoint: The checkpoint to read.
+        budget: The most host memory that buffers may take, in bytes.
+        ranks: The number of ranks that read at the same time.
+        verifier: If given, it checks what is read of tensors that have checksums. Several readers
+            may share one.
+
+    Attributes:
+        advance: A function that is called, under a lock, with the needed bytes of each batch.
+        bytes_needed, bytes_moved, bytes_staged, requests: Totals so far, as in `Report`.
     """
 
     def __init__(
         self, checkpoint: Checkpoint, budget: int, ranks: int = 1, verifier: Verifier | None = None
     ) -> None:
-        self._verifier = verifier
-        self._in_flight = max(_FEWEST_REQUESTS, min(REQUESTS, _JOB_REQUESTS // ranks))
-        self.bytes_needed = self.bytes_moved = self.bytes_staged = self.requests = 0
         self.advance: Callable[[int], object] = lambda size: None
-        self._checkpoint, self._budget = checkpoint, budget
-        self._threads = max(1, min(_THREADS, budget >> 20))
-        # The other half is for what a cast or a check allocates.
-        self._scratch_bytes = min(_SCRATCH_BYTES, budget // (2 * self._threads))
+        self.bytes_needed = self.bytes_moved = self.bytes_staged = self.requests = 0
+        self._checkpoint, self._verifier = checkpoint, verifier
+        self._pool = BufferPool(budget)
+        self._scheduler = ReadScheduler(checkpoint, self._pool, ranks)
         self._lock = threading.Lock()
 
     @torch.inference_mode(False)
     @torch.no_grad()
     def fill(self, copies: Iterable[Copy], tensors: LocalTensors) -> None:
+        """Runs the copies. When it returns, their values are in the tensors, on any device."""
         # Kernels that initialize the tensors may still be queued, on any stream.
         wait_for_devices(local.tensor for local in tensors)
-        direct: Moves = []
-        by_staged_tensor: defaultdict[int, list[Copy]] = defaultdict(list)
-        for copy in copies:
-            if (local := tensors[copy.tensor]).staged:
-                by_staged_tensor[copy.tensor].append(copy)
-            else:
-                direct.append((copy, local.tensor))
-        self._move(direct)
-        for own in by_staged_tensor.values():
-            staged = self.bytes_staged - self.bytes_needed
-            self._move([(copy, tensors.destination(copy)) for copy in own])
-            self.bytes_staged = staged + self.bytes_needed
+        for group in group_by_staging(copies, tensors):
+            staged = tensors[group[0].tensor].staged
+            self._run([(copy, tensors.destination(copy)) for copy in group], staged=staged)
         tensors.flush()
 
-    def _move(self, moves: Moves) -> None:
-        self._run(self._blocks(each for each in moves if not each[0].weight))
-        if not (encoded := sorted((each for each in moves if each[0].weight), key=self._place)):
-            return
-        (middle, _), staged = encoded[len(encoded) // 2], self.bytes_staged - self.bytes_needed
-        assert middle.weight is not None
-        file, position, *_ = chunk = self._checkpoint.chunks(middle.weight.qdata.name)[0]
-        if remote := self._streaming(file) is not None:
-            threads = self._in_flight
-        else:
-            threads = (
-                _CACHED_THREADS if self._cached(file, position + chunk.size // 2) else _THREADS
-            )
-        # Half of the budget is for the lots, and a quarter each to read and to decode them.
-        threads = max(1, min(threads, self._budget // _REQUEST_SHARE))
-        lot = min(_LONGEST_REQUEST if remote else _LOT_BYTES, self._budget // (2 * threads))
-        wait_for_devices(tensor for _, tensor in encoded)
-        self._decode(encoded, partial(self._read_alone, lot=lot), threads, lot)
-        self.bytes_staged = staged + self.bytes_needed
+    def tiles(
+        self,
+        expr: Expr,
+        dtype: torch.dtype,
+        elements: range,
+        length: int,
+        decoded: Decoded | None = None,
+    ) -> Iterator[torch.Tensor]:
+        """Yields `elements` of a flattened tensor, `length` at a time, in one reused buffer.
 
-    def _decode(self, moves: Moves, read: Callable[[Moves], None], threads: int, lot: int) -> None:
-        dequantize(moves, read, threads=threads, lot=lot, benches=self._budget // 4)
+        `expr` names stored tensors, or those of `decoded` if that is given.
+        """
+        buffer = allocate(min(length, len(elements)), dtype)
+        for start in elements[::length]:
+            tile = buffer[: elements.stop - start]
+            copies = flat_copies(expr, range(start, start + len(tile)), decoded)
+            self.fill(copies, LocalTensors.wrapping(tile))
+            yield tile
 
-    def _streaming(self, file: File) -> bool | None:
-        """Whether the bodies of requests arrive piece by piece. None for a file on a disk."""
-        return file.path.streams if file.path.is_remote else None
+    def start_verifying(self, copies: Iterable[Copy] = ()) -> None:
+        """Verifies a load's reads from now on, except of tensors that `copies` read only in part.
 
-    def _cached(self, file: File, position: int) -> bool:
-        return in_page_cache(file, position)
+        It does nothing if the checkpoint has no checksums.
+        """
+        if self._checkpoint.sums:
+            self._verifier = Verifier.for_whole_tensors(copies)
 
-    def _read_alone(self, moves: Moves, *, lot: int) -> None:
-        blocks, scratch_bytes = _in_file_order(self._blocks(moves)), min(_SCRATCH_BYTES, lot // 2)
-        if (streams := self._streaming(blocks[0].chunk.file)) is not None:
-            most = 4 * lot if streams else lot
-            # A lot for a device lies there, and leaves its share of the host's memory.
-            scratch_bytes = scratch_bytes if blocks[0].tensor.is_cpu else lot
-            batches: Iterable[list[Block]] = requests_for(blocks, 1, most, scratch_bytes)
-        else:
-            batches = _batches(blocks, _BATCH_BYTES[1], scratch_bytes)
-        self._work(batches, scratch_bytes=scratch_bytes, pinned=blocks[0].tensor.is_cuda)
+    def finish_verifying(self) -> None:
+        """Reads again, to verify them, the tensors that a load has read in overlapping parts."""
+        if self._verifier:
+            verify_whole(self._checkpoint, self._verifier.overlapping(), self._pool.budget)
 
-    def _place(self, each: tuple[Copy, torch.Tensor]) -> list[tuple[str, int]]:
-        weight = each[0].weight
-        chunks = self._checkpoint.chunks(weight.qdata.name) if weight else []
-        return [(str(chunk.file.path), chunk.position) for chunk in chunks]
-
-    def _blocks(self, moves: Iterable[tuple[Copy, torch.Tensor]]) -> Iterator[Block]:
-        """Zero fills are done on the way."""
-        for (source, window, _, _, shift, _, _), tensor in moves:
-            if source is None:
+    def _run(self, copies: Sequence[BoundCopy], *, staged: bool) -> None:
+        """Runs plain copies and then quantized ones, so that each kind has the whole budget."""
+        for copy, tensor in copies:
+            if copy.stored is None:
                 with torch.inference_mode():
-                    local_view(tensor, window).zero_()
-            else:
-                for stored in self._checkpoint.locate_window(source.name, window):
-                    yield from blocks_of(
-                        source.name, stored.chunks, stored.window, tensor, shift - stored.shift
-                    )
+                    local_view(tensor, copy.window).zero_()
 
-    def _run(self, blocks: Iterable[Block]) -> None:
-        ordered = _in_file_order(blocks)
-        # The workers' streams do not wait for the zero fills, nor for the making of stand-ins.
-        pinned = wait_for_devices(block.tensor for block in ordered)
-        if ordered and (streams := self._streaming(ordered[0].chunk.file)) is not None:
-            self._run_remote(ordered, streams=streams, pinned=pinned)
-            return
-        needed = sum(block.size for block in ordered)
-        (least, most), threads = _BATCH_BYTES, max(1, min(self._threads, needed >> 20))
-        if needed <= least and sum(block.work for block in ordered) <= least:
-            threads = 1
-        elif threads > _CACHED_THREADS and all(starmap(self._cached, _samples(ordered))):
-            threads = _CACHED_THREADS
-        limit = min(most, max(least, needed // (_TURNS * threads)))
-        if any(map(self._verifies, ordered)):
-            limit = _SUMMED_BYTES
-        work = partial(self._work, scratch_bytes=self._scratch_bytes, pinned=pinned)
-        share_out(_batches(ordered, limit, self._scratch_bytes), work, threads)
+        extents = self._scheduler.extents(bound for bound in copies if not bound[0].weight)
+        # The threads' streams do not wait for the zeroing, nor for the making of staging buffers.
+        pinned = wait_for_devices(extent.tensor for extent in extents)
+        verified = self._verifier is not None and any(map(self._verifier.wants, extents))
+        batches, threads, scratch_bytes = self._scheduler.schedule(extents, verified=verified)
+        work = partial(self._read_batches, scratch_bytes, pinned=pinned, staged=staged)
+        share_out(batches, work, threads)
 
-    def _verifies(self, block: Block) -> bool:
-        return self._verifier is not None and self._verifier.wants(block)
+        if quantized := [bound for bound in copies if bound[0].weight]:
+            quantized, threads, batch_bytes = self._scheduler.schedule_quantized(quantized)
+            wait_for_devices(tensor for _, tensor in quantized)
+            read = partial(self._read_operands, batch_bytes)
+            dequantize(quantized, read, self._pool, threads, batch_bytes)
 
-    def _run_remote(self, blocks: Sequence[Block], *, streams: bool, pinned: bool) -> None:
-        # A client that holds whole bodies needs twice the room for requests of a useful length.
-        least = _REQUEST_SHARE if streams else 2 * _REQUEST_SHARE
-        threads = max(1, min(self._in_flight, self._budget // least))
-        share = self._budget // threads
-        scratch_bytes = min(_LONGEST_REQUEST, share // (2 if streams else 4))
-        most = 4 * share if streams else (share - scratch_bytes) // 2
-        batches = requests_for(blocks, _REMOTE_TURNS * threads, most, scratch_bytes)
-        work = partial(self._work, scratch_bytes=scratch_bytes, pinned=pinned)
-        share_out(batches, work, min(threads, len(batches)))
+    def _read_operands(self, batch_bytes: int, copies: Sequence[BoundCopy]) -> None:
+        """Reads one batch of quantized data and scales as they are stored, on this thread."""
+        extents = self._scheduler.extents(copies)
+        batches, _, scratch_bytes = self._scheduler.schedule_operands(extents, batch_bytes)
+        pinned = needs_pinning(extents[0].tensor)
+        self._read_batches(scratch_bytes, batches, pinned=pinned, staged=True)
 
     @torch.inference_mode()
-    def _work(self, batches: Iterable[list[Block]], *, scratch_bytes: int, pinned: bool) -> None:
-        scatter, inflow, scratch, file, descriptor = Scatter(), Inflow(), None, None, -1
-        with ExitStack() as open_file:
+    def _read_batches(
+        self, scratch_bytes: int, batches: Iterable[list[Extent]], *, pinned: bool, staged: bool
+    ) -> None:
+        """Does one thread's work: it reads each batch, verifies it, and casts what needs a cast.
+
+        `staged` says that the extents' tensors are themselves temporary buffers.
+        """
+        scratch, verifier = None, self._verifier
+        with ScatterReader() as files:
             for batch in batches:
-                path = batch[0].chunk.file.path
-                if batch[0].chunk.file is not file and not path.is_remote:
-                    open_file.close()
-                    file = batch[0].chunk.file
-                    descriptor = open_file.enter_context(reopened(file))
-
                 reads: list[Rows] = []
-                staged, summed, at = [], [], 0
-                for block in batch:
+                to_verify, to_cast, at = [], [], 0
+                for extent in batch:
                     first = len(reads)
-                    if block.direct:
-                        reads += block.in_place()
+                    if extent.direct:
+                        reads += extent.rows_into_tensor()
                     else:
-                        scratch = scratch or Scratch(aligned(scratch_bytes), pinned=pinned)
-                        reads += block.in_scratch(scratch.buffer.data_ptr() + at)
-                        staged.append((scratch, block, at))
-                        at += aligned(block.work)
-                    if self._verifies(block):
-                        summed.append((block, reads[first:]))
-                if path.is_remote:
-                    inflow.read(path, reads)
-                else:
-                    scatter.read(descriptor, reads)
-                if self._verifier:
-                    self._verifier.add(summed)
-                for buffer, block, at in staged:
-                    buffer.deliver(block, at)
+                        scratch = scratch or self._pool.scratch(scratch_bytes, pinned=pinned)
+                        reads += extent.rows_into_scratch(scratch.buffer.data_ptr() + at)
+                        to_cast.append((extent, scratch, at))
+                        at += aligned(extent.read_size)
+                    if verifier and verifier.wants(extent):
+                        to_verify.append((extent, reads[first:]))
 
-                needed = sum(block.size for block in batch)
+                files.read(batch[0].chunk.file, reads)
+                if verifier:
+                    verifier.add(to_verify)
+                for extent, buffer, start in to_cast:
+                    (size, strides), out = extent.scratch_layout(), extent.destination()
+                    # The stored bytes cross the bus in one piece. The device reorders and casts.
+                    with buffer.on_device(start, size, out.device) as data:
+                        values = data.view(extent.chunk.dtype).as_strided(out.shape, strides)
+                        cast_into(extent.name, values, out, extent.shift, WIDEN_THE_MODEL)
+
+                needed = sum(extent.size for extent in batch)
+                buffered = needed if staged else sum(extent.size for extent, _, _ in to_cast)
                 with self._lock:
                     self.bytes_needed += needed
-                    self.bytes_staged += sum(block.size for _, block, _ in staged)
+                    self.bytes_staged += buffered
                     self.advance(needed)
         with self._lock:
-            self.bytes_moved += scatter.bytes_moved + inflow.bytes_moved
-            self.requests += scatter.requests + inflow.requests
+            self.bytes_moved += files.bytes_moved
+            self.requests += files.requests
 
 
-def _in_file_order(blocks: Iterable[Block]) -> list[Block]:
-    return sorted(blocks, key=lambda block: (str(block.chunk.file.path), block.position))
+def group_by_staging(copies: Iterable[Copy], tensors: LocalTensors) -> list[list[Copy]]:
+    """Returns the groups in which copies are run: those into plain tensors, and then the others.
+
+    Each staged tensor has a group of its own, so that one tensor's staging buffers exist at a time.
+    """
+    plain: list[Copy] = []
+    staged: defaultdict[int, list[Copy]] = defaultdict(list)
+    for copy in copies:
+        (staged[copy.tensor] if tensors[copy.tensor].staged else plain).append(copy)
+    return [group for group in (plain, *staged.values()) if group]
 
 
-def _batches(blocks: Iterable[Block], limit: int, scratch_bytes: int) -> Iterator[list[Block]]:
-    """Neighboring blocks of one file, as many as one turn and one scratch buffer hold."""
-    batch: list[Block] = []
-    total = scratch = 0
-    for whole in blocks:
-        for block in whole.split(limit if whole.direct else scratch_bytes):
-            work = block.work
-            space = 0 if block.direct else aligned(work)
-            if batch and (
-                total + work > limit
-                or scratch + space > scratch_bytes
-                or block.chunk.file is not batch[0].chunk.file
-            ):
-                yield batch
-                batch, total, scratch = [], 0, 0
-            batch.append(block)
-            total, scratch = total + work, scratch + space
-    if batch:
-        yield batch
+def flat_copies(
+    expr: Expr, elements: range, decoded: Decoded | None, tensor: int = 0, shift: float = 0.0
+) -> list[Copy]:
+    """Returns the copies that put `elements` of a flattened tensor into a contiguous buffer.
+
+    If `decoded` is given, `expr` names its tensors, and those that are quantized get decoded.
+    """
+    flat = expr.reshape([math.prod(expr.shape)])
+    windows = Window.box([elements.start], [len(elements)], [1])
+    copies = [Copy(*piece, tensor, 0, shift) for window in windows for piece in flat.pieces(window)]
+    return [copy.decoding(decoded) for copy in copies] if decoded else copies
 
 
-def _samples(blocks: Sequence[Block]) -> Iterator[tuple[File, int]]:
-    """The middle of the largest block in each half of the load."""
-    halves = (blocks[: len(blocks) // 2], blocks[len(blocks) // 2 :])
-    largest = (max(half, key=lambda block: block.size) for half in halves if half)
-    return ((block.chunk.file, block.position + block.size // 2) for block in largest)
+def verify_across_ranks(checkpoint: Checkpoint, ranks: Iterable[PartialSums], budget: int) -> None:
+    """Verifies every tensor of which some rank has read a part, but not enough to verify it."""
+    verify_whole(checkpoint, combine_partial_sums(ranks), budget)
+
+
+def verify_whole(checkpoint: Checkpoint, names: Iterable[str], budget: int) -> None:
+    """Reads tensors only to verify them, because earlier reads overlapped or left gaps."""
+    reading, tile_bytes = BufferPool(budget).for_scans(1)
+    reader = TensorReader(checkpoint, reading, verifier=Verifier())
+    for name in names:
+        shape, dtype = checkpoint.info(name)
+        elements, length = range(math.prod(shape)), tile_bytes // dtype.itemsize
+        deque(reader.tiles(Stored(name, shape), dtype, elements, length), maxlen=0)

@@ -1,39 +1,76 @@
-"""Checks that two stored tensors which the model holds as one are in fact equal."""
+"""This module compares stored tensors that a model holds as one, such as an embedding and a head.
+
+Both tensors are in a checkpoint here, so they are read and compared exactly. A save and a sync have
+them in memory, spread over ranks, and compare checksums instead (see `checksums.py`).
+"""
 
 import math
 from collections.abc import Iterable
 
 import torch
 
+from dcp_hf.engine.buffers import BufferPool
 from dcp_hf.engine.read import TensorReader
-from dcp_hf.engine.tiling import TILE_BYTES, read_tiles
 from dcp_hf.errors import Problems
+from dcp_hf.families import MtpNames
+from dcp_hf.pieces import Stored
 from dcp_hf.planners.load.rank_plan import Tie
 from dcp_hf.quant.decoded import Decoded
+from dcp_hf.storage.checkpoint import Checkpoint
 
 _TIED = (
     "The model ties weights that differ in the checkpoint, so one would be lost. Build it untied:"
 )
 
+# An MTP layer's large embedding is compared in this many runs of rows, of about so many elements.
+_SAMPLED_RUNS, _SAMPLED_RUN_LENGTH = 8, 1 << 18
+_SAMPLING_BUDGET = 16 << 20
 
-def check_ties(catalog: Decoded, transfer: TensorReader, ties: Iterable[Tie], budget: int) -> None:
-    """Each rank compares the rows that it holds, a tile at a time."""
-    problems = Problems()
+
+def check_ties(
+    checkpoint: Checkpoint, catalog: Decoded, ties: Iterable[Tie], budget: int
+) -> TensorReader:
+    """Raises if the tensors of a tie differ in its rows, which are those that this rank holds.
+
+    The ties name tensors of `catalog`. It returns its reader, which has counted what was read.
+    """
+    reading, tile_bytes = BufferPool(budget).for_scans(2)
+    reader, problems = TensorReader(checkpoint, reading), Problems()
     for tie in ties:
-        if not holds(tie, catalog, transfer, budget):
+        if not _is_equal(tie, catalog, reader, tile_bytes):
             problems.add(tie.cause or _TIED, " and ".join(dict.fromkeys(_names(tie))))
     problems.raise_any()
+    return reader
 
 
-def holds(tie: Tie, catalog: Decoded, transfer: TensorReader, budget: int) -> bool:
-    """Returns whether the two stored tensors are equal in the tie's rows."""
+def distinct_mtp_tensors(source: Checkpoint, mtp: MtpNames, names: Iterable[str]) -> set[str]:
+    """Returns the MTP embeddings and heads among `names` that differ from the main model's.
+
+    When an MTP layer is carried over from the source, a tensor that differs is carried over with
+    it, while a mere duplicate follows the live model.
+    """
+    catalog, distinct = Decoded(source), set[str]()
+    reading, tile_bytes = BufferPool(_SAMPLING_BUDGET).for_scans(2)
+    reader = TensorReader(source, reading)
+    for name in names:
+        if (original := mtp.original(name)) is None or original not in catalog.names:
+            continue
+        first, second = (Stored(each, catalog.info(each).shape) for each in (original, name))
+        ties = (Tie(first, second, rows) for rows in _sampled_rows(first))
+        if not all(_is_equal(tie, catalog, reader, tile_bytes) for tie in ties):
+            distinct.add(name)
+    return distinct
+
+
+def _is_equal(tie: Tie, catalog: Decoded, reader: TensorReader, tile_bytes: int) -> bool:
+    """Returns whether the tie's two tensors are equal in its rows, reading a tile at a time."""
     first, second, rows, _ = tie
-    # One copy may have been rounded, so both are read in the narrower dtype.
+    # One of the two may have been rounded, so both are read in the narrower dtype.
     dtype = min((catalog.info(name).dtype for name in _names(tie)), key=lambda each: each.itemsize)
-    width, tile = math.prod(first.shape[1:]), min(TILE_BYTES, budget // 4) // dtype.itemsize
-    held = range(rows.start * width, min(rows.stop * width, math.prod(first.shape)))
-    tiles = (read_tiles(transfer, expr, dtype, held, tile, catalog) for expr in (first, second))
-    # As bytes, so that a NaN equals itself.
+    width, length = math.prod(first.shape[1:]), tile_bytes // dtype.itemsize
+    elements = range(rows.start * width, min(rows.stop * width, math.prod(first.shape)))
+    tiles = (reader.tiles(expr, dtype, elements, length, catalog) for expr in (first, second))
+    # They are compared as bytes, so that a NaN equals itself.
     return first.shape == second.shape and all(
         torch.equal(one.view(torch.uint8), other.view(torch.uint8))
         for one, other in zip(*tiles, strict=True)
@@ -42,3 +79,13 @@ def holds(tie: Tie, catalog: Decoded, transfer: TensorReader, budget: int) -> bo
 
 def _names(tie: Tie) -> list[str]:
     return [next(expr.sources()).name for expr in (tie.first, tie.second)]
+
+
+def _sampled_rows(tensor: Stored) -> list[range]:
+    """Returns runs of rows that are spread evenly over a tensor, or all rows of a small one."""
+    rows = tensor.shape[0] if tensor.shape else 1
+    run = max(1, _SAMPLED_RUN_LENGTH // max(1, math.prod(tensor.shape[1:])))
+    if rows <= _SAMPLED_RUNS * run:
+        return [range(rows)]
+    starts = (number * (rows - run) // (_SAMPLED_RUNS - 1) for number in range(_SAMPLED_RUNS))
+    return [range(start, start + run) for start in starts]

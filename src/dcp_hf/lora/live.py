@@ -2,17 +2,16 @@
 
 import json
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
 
+from dcp_hf.engine.snapshots import Snapshot
 from dcp_hf.layouts.megatron.model import chunks_of
 from dcp_hf.layouts.transformers.live import is_megatron_model, modules_in, stages_of
 from dcp_hf.lora.config import Scaling
 from dcp_hf.lora.names import Name, marked, parse
 from dcp_hf.state_dict.megatron import MegatronWeight, leaves_of
-from dcp_hf.state_dict.values import Resolved
 
 
 class Settings(NamedTuple):
@@ -59,8 +58,9 @@ class Live(NamedTuple):
     def among(cls, values: Iterable[object]) -> "Live":
         """From the values of `dcp_hf.megatron.state_dict`, which know their model, or copies."""
         values = list(values)
-        if copied := next((v.live for v in values if isinstance(v, Noted)), None):
-            return copied
+        if copied := next((v for v in values if isinstance(v, Snapshot)), None):
+            live: Live = copied.adapters
+            return live
         leaves = [
             value
             for value in values
@@ -85,13 +85,6 @@ class Live(NamedTuple):
         names = ((parse(rename(name)), each) for name, each in self.settings.items())
         found = {name.owner: each for name, each in names if name.belongs_to(adapter)}
         return lambda name: found.get(name.owner)
-
-
-@dataclass(frozen=True, eq=False)
-class Noted(Resolved):
-    """A copy of a value, which has lost sight of its model."""
-
-    live: Live = field(default=Live(), kw_only=True)
 
 
 def is_peft(model: object) -> bool:

@@ -101,6 +101,11 @@ class Merging:
             memory = local.read()[shard.slot]
             yield from ((window.bounds, _box_of(memory, window)) for window in shard.windows)
 
+    def local_factors(self) -> Iterator[tuple[tuple[Key, Box], torch.Tensor]]:
+        """Yields each part of a factor that this rank holds, after what identifies the part."""
+        for key in self.needs.held:
+            yield from (((key, box), values) for box, values in self.own(key))
+
     def _merged(self, local: LocalTensor) -> LocalTensor:
         if not any(shard.name in self._updates for shard in local.shards):
             return local

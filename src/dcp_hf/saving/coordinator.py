@@ -7,8 +7,8 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from dcp_hf.engine import sums
-from dcp_hf.engine.values import SourceReads
+from dcp_hf.engine.carried import SourceReads
+from dcp_hf.engine.checksums import crc_of_terms
 from dcp_hf.errors import Error, listing
 from dcp_hf.planners.save.chunks import ShardFile
 from dcp_hf.saving.folder_config import FolderConfig
@@ -195,7 +195,7 @@ class Coordinator:
 
         def total(name: str) -> int:
             shape, dtype = self._schedule.tensors[name]
-            return sums.total(terms[name, ""], math.prod(shape) * dtype.itemsize)
+            return crc_of_terms(terms[name, ""], math.prod(shape) * dtype.itemsize)
 
         if (tied := self._config.tied) and total(tied[0]) != total(tied[1]):
             raise Error(

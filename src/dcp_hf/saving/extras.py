@@ -5,7 +5,7 @@ The evidence lies in tokenizers and in the source's tensors, which planning does
 
 from collections.abc import Set
 
-from dcp_hf.engine.mtp_copies import own_copies
+from dcp_hf.engine.ties import distinct_mtp_tensors
 from dcp_hf.names import matches
 from dcp_hf.planners.save.local_plan import LocalSavePlan
 from dcp_hf.planners.save.output import StateDictSummary
@@ -43,7 +43,7 @@ def without_own_copies(template: SaveSource, local_plans: LocalPlans) -> LocalPl
         if any(name in local_plan.tensors for local_plan, _ in local_plans)
     ]
     source = template.weights() if copies else None
-    if source is None or not (own := own_copies(source, naming, copies)):
+    if source is None or not (own := distinct_mtp_tensors(source, naming, copies)):
         return local_plans
     return [(_withdrawn(local_plan, own), ranks) for local_plan, ranks in local_plans]
 

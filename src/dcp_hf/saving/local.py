@@ -79,4 +79,5 @@ class Bidder:
         self, local_plan: LocalSavePlan, copies: list[Copy], tensors: LocalTensors
     ) -> Samples:
         """Samples the values of what `take` last gave. Unlike a plan, samples are never kept."""
-        return take_samples(local_plan, self._keys, copies, tensors, self.merging)
+        factors = self.merging.local_factors() if self.merging else ()
+        return take_samples(local_plan, self._keys, copies, tensors, factors)

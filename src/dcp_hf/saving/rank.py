@@ -12,10 +12,8 @@ from torch.distributed.checkpoint.planner import SavePlan, SavePlanner
 
 from dcp_hf.dcp.save_planner import Request
 from dcp_hf.dcp.write_items import WriteItems
-from dcp_hf.engine.assembly import Assembly
-from dcp_hf.engine.in_place import write_in_place
-from dcp_hf.engine.snapshots import Copied, Refused
-from dcp_hf.engine.write import TensorWriter
+from dcp_hf.engine.snapshots import FailedSnapshot, Snapshot
+from dcp_hf.engine.write import Destination, TensorWriter
 from dcp_hf.errors import Error
 from dcp_hf.lora import store_exchange
 from dcp_hf.saving.coordinator import Orders, Outcome
@@ -26,7 +24,6 @@ from dcp_hf.storage import mounts
 from dcp_hf.storage.commit import interrupts
 from dcp_hf.storage.options import progress_bar
 from dcp_hf.storage.report import Report
-from dcp_hf.storage.stores.posix import PosixStore
 from dcp_hf.storage.stores.store import Store
 from dcp_hf.storage.wire import unpacked
 from dcp_hf.tensors.local import check_allocated
@@ -51,9 +48,9 @@ class RankSave:
             items, options = described.stand_ins(), {}
             self._unresolved = None if described.complete else described
         values = [value for _, value in items]
-        if refusal := next((value for value in values if isinstance(value, Refused)), None):
+        if refusal := next((value for value in values if isinstance(value, FailedSnapshot)), None):
             raise refusal.error
-        self._leases = {value.lease for value in values if isinstance(value, Copied)}
+        self._leases = {value.lease for value in values if isinstance(value, Snapshot)}
         # By the time that a copy is saved, training has moved on.
         if not self._leases:
             check_gathered(values, options.get("model"))
@@ -75,9 +72,9 @@ class RankSave:
         try:
             interrupts.deliver()
             with self._store.explained():
-                outflow, receipts = self._write(orders, planner, budget, progress)
-            source_reads = outflow.source_reads()
-            for lease in filter(None, self._leases):
+                writer = self._write(orders, planner, budget, progress)
+            source_reads = writer.source_reads()
+            for lease in self._leases:
                 lease.end()
         except BaseException as failure:
             with suppress(OSError):
@@ -85,21 +82,21 @@ class RankSave:
             return Outcome(_portable(failure), {}, {})
         carried, dropped = unpacked(orders.omitted)
         report = Report(
-            bytes_needed=outflow.bytes_needed,
-            bytes_moved=outflow.bytes_moved,
-            bytes_staged=outflow.bytes_staged,
-            requests=outflow.requests,
+            bytes_needed=writer.bytes_needed,
+            bytes_moved=writer.bytes_moved,
+            bytes_staged=writer.bytes_staged,
+            requests=writer.requests,
             seconds=0.0,
             missing=[],
             unused=dropped,
-            inexact=sorted(outflow.inexact),
+            inexact=sorted(writer.inexact),
             carried=carried,
         )
-        return Outcome(report, outflow.terms, receipts, source_reads, self._fingerprints)
+        return Outcome(report, writer.terms, writer.receipts, source_reads, self._fingerprints)
 
     def _write(
         self, orders: Orders, planner: SavePlanner, budget: int, progress: bool | None
-    ) -> tuple[TensorWriter, dict[tuple[int, int], str]]:
+    ) -> TensorWriter:
         store, rank, (duty, loans) = self._store, self._rank, unpacked(orders.duty)
         workspace, _, names, uploads, page, mappable, *_ = orders
         begins = workspace.roster.expects(rank, "begun")
@@ -120,30 +117,17 @@ class RankSave:
             self._fingerprints = self._bidder.samples(
                 local_plan, self._copies, self._tensors
             ).fingerprints
-        outflow = TensorWriter(
-            self._copies, self._tensors, duty.encodings, self.template.weights(), budget
-        )
+        writer = TensorWriter(duty, self._copies, self._tensors, self.template.weights(), budget)
         if (merging := self._bidder.merging) and (
             lent := store_exchange.exchange(store, workspace, rank, merging, loans)
         ):
-            outflow.count(lent, staged=True)
-        if noted := outflow.encoder.exchange(store, workspace, rank):
-            outflow.count(noted, staged=True)
-        assembly = Assembly(store, workspace, outflow, rank, names)
-        with progress_bar(progress, "Saving", [duty.size]) as outflow.advance:
-            for strip in duty.witnessed:
-                for window in outflow.windows(strip):
-                    outflow.take(strip, window)
-            assembly.stage(duty.parcels)
-            if duty.patches:
-                assert isinstance(store, PosixStore)
-                write_in_place(
-                    store, workspace, duty.patches, names, outflow, page=page, mappable=mappable
-                )
-                if orders.several_hosts:
-                    store.sync_files(workspace.shard(names[patch.file]) for patch in duty.patches)
-            assembly.assemble(duty.all_parts(), uploads)
-        return outflow, assembly.receipts
+            writer.count(lent, staged=True)
+        destination = Destination(
+            store, workspace, rank, names, uploads, page, mappable, orders.several_hosts
+        )
+        with progress_bar(progress, "Saving", [duty.size]) as advance:
+            writer.run(destination, advance)
+        return writer
 
 
 def _host() -> str:

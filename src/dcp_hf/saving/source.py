@@ -14,8 +14,9 @@ from dcp_hf.catalog import TensorInfo
 from dcp_hf.config_overrides import generation
 from dcp_hf.dcp.planner_options import check_alone
 from dcp_hf.dcp.reader import HFReader
-from dcp_hf.engine.tiling import TILE_BYTES, finish_verifying
-from dcp_hf.engine.values import SourceReads
+from dcp_hf.engine.buffers import SCAN_TILE_BYTES
+from dcp_hf.engine.carried import SourceReads
+from dcp_hf.engine.read import verify_across_ranks
 from dcp_hf.errors import Error
 from dcp_hf.families import registry
 from dcp_hf.layouts.megatron.model import MegatronSettings
@@ -125,7 +126,7 @@ class SaveSource:
         if len(reads) > 1:
             versions = {rank: each.version for rank, each in ranks.items()}
             check_same_version(Version.sampled(source), versions)
-        finish_verifying(source, (each.sums for each in ranks.values()), TILE_BYTES)
+        verify_across_ranks(source, (each.sums for each in ranks.values()), SCAN_TILE_BYTES)
 
     @property
     def digest(self) -> bytes:

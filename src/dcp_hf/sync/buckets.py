@@ -8,12 +8,12 @@ from typing import NamedTuple
 import torch
 
 from dcp_hf.catalog import TensorInfo
+from dcp_hf.engine.buffers import aligned, allocate
+from dcp_hf.engine.casts import cast_into
 from dcp_hf.errors import Error, listing
 from dcp_hf.quant.encoding import Form, amax_of, qdata_for, scales_for, stored_scales
 from dcp_hf.quant.weights import Quantized
 from dcp_hf.sync.ranks import Message, Ranks
-from dcp_hf.sync.rounds import deliver
-from dcp_hf.sync.routes import aligned
 from dcp_hf.sync.sending import Shelf
 from dcp_hf.sync.supply import Supply
 from dcp_hf.tensors.copy import Copy
@@ -69,14 +69,13 @@ class Gathering:
                     self._starts[name, number] = sizes[sender]
                     sizes[sender] += aligned(held.window.numel * info.dtype.itemsize)
         self._buffers = {
-            sender: torch.empty(size, dtype=torch.uint8, device=ranks.device)
-            for sender, size in sorted(sizes.items())
+            sender: allocate(size, device=ranks.device) for sender, size in sorted(sizes.items())
         }
         self.messages = [Message(sender, receiver, data) for sender, data in self._buffers.items()]
         for whole in bucket:
             for number, (sender, held) in enumerate(whole.parts):
                 if sender == own and (packed := self._packed(whole, number)) is not None:
-                    deliver(whole.name, self._values(held), packed, held.shift, _REMEDY)
+                    cast_into(whole.name, self._values(held), packed, held.shift, _REMEDY)
 
     def tensors(self, device: torch.device) -> Iterator[tuple[str, torch.Tensor]]:
         """Once the messages have passed. Each tensor has new memory of its own."""
@@ -86,7 +85,7 @@ class Gathering:
                 (first,), axes, _ = held.window
                 out = tensor.as_strided([a.size for a in axes], [a.step for a in axes], first)
                 if (packed := self._packed(whole, number)) is None:
-                    deliver(whole.name, self._values(held), out, held.shift, _REMEDY)
+                    cast_into(whole.name, self._values(held), out, held.shift, _REMEDY)
                 else:
                     out.copy_(packed)
             yield from _quantized(tensor, whole.weight) if whole.weight else [(whole.name, tensor)]

@@ -11,6 +11,7 @@ from torch.distributed.checkpoint.metadata import Metadata
 from dcp_hf.catalog import Catalog, Listed, TensorInfo
 from dcp_hf.dcp.load_planner import HFLoadPlanner
 from dcp_hf.dcp.planner_options import megatron_model
+from dcp_hf.engine.buffers import wait_for_devices
 from dcp_hf.errors import Error, listing
 from dcp_hf.layouts.transformers.layout import VOCABULARY
 from dcp_hf.lora.unwrapping import UnwrappingDetector
@@ -27,7 +28,6 @@ from dcp_hf.tensors.copy import Copy
 from dcp_hf.tensors.local import (
     LocalTensors,
     check_allocated,
-    wait_for_devices,
 )
 from dcp_hf.tensors.megatron.masters import update_masters
 

@@ -13,6 +13,7 @@ from dcp_hf.catalog import Listed
 from dcp_hf.dcp.load_planner import HFLoadPlanner
 from dcp_hf.dcp.reader import HFReader
 from dcp_hf.dcp.save_planner import HFSavePlanner
+from dcp_hf.engine.buffers import allocate
 from dcp_hf.engine.samples import Samples, check_replicas
 from dcp_hf.errors import Error
 from dcp_hf.lora import group_exchange
@@ -172,7 +173,7 @@ class Resharder:
         )
         if (buffer := self._buffer) is None:
             size = max((each.size for each in self._rounds), default=0)
-            buffer = torch.empty(size, dtype=torch.uint8, device=device)
+            buffer = allocate(size, device=device)
             # New host memory has to be faulted in. A device's is scarce, and torch caches it.
             self._buffer = buffer if buffer.is_cpu else None
         samples = self._sender.samples(shelf) if self._sender and shelf else Samples()

@@ -6,12 +6,13 @@ from typing import NamedTuple
 
 import torch
 
-from dcp_hf.engine.casts import convert
+from dcp_hf.engine.buffers import aligned, allocate, wait_for_devices
+from dcp_hf.engine.casts import cast_into
 from dcp_hf.sync.ranks import Message, Ranks
-from dcp_hf.sync.routes import Parcel, aligned
+from dcp_hf.sync.routes import Parcel
 from dcp_hf.sync.sending import Shelf
 from dcp_hf.tensors.copy import Copy
-from dcp_hf.tensors.local import LocalTensors, local_view, wait_for_devices
+from dcp_hf.tensors.local import LocalTensors, local_view
 
 # From this size on, a parcel is a message by itself, which either end may spare itself a copy of.
 # Below it, a message costs more than the copy.
@@ -130,10 +131,10 @@ class Courier:
                     out = self._placed(each)
                 if each.dtype not in (values.dtype, out.dtype):
                     # A rank's own values are rounded as those that travel, so that replicas agree.
-                    rounded = torch.empty(values.shape, dtype=each.dtype, device=values.device)
-                    convert(each.name, values, rounded, shift, _REMEDY)
+                    rounded = allocate(values.shape, each.dtype, values.device)
+                    cast_into(each.name, values, rounded, shift, _REMEDY)
                     values, shift = rounded, 0.0
-                deliver(each.name, values, out, shift, _REMEDY)
+                cast_into(each.name, values, out, shift, _REMEDY)
 
     def _in_place(self, each: Parcel) -> torch.Tensor | None:
         """The bytes of the model's own memory, if the backend can use those."""
@@ -162,9 +163,3 @@ class Courier:
     def _buffered(self, each: Parcel, start: int) -> torch.Tensor:
         data = self._buffer[start : start + each.size]
         return data.view(each.dtype).view([axis.size for axis in each.taken.window.axes])
-
-
-def deliver(name: str, values: torch.Tensor, out: torch.Tensor, shift: float, remedy: str) -> None:
-    """`convert`, which compares its two tensors and so needs them on one device."""
-    moved = values if values.dtype == out.dtype else values.to(out.device)
-    convert(name, moved, out, shift, remedy)

@@ -13,15 +13,13 @@ from typing import NamedTuple
 
 import torch
 
+from dcp_hf.engine.buffers import BufferPool, aligned
 from dcp_hf.errors import Error
 from dcp_hf.pieces import tiles
 from dcp_hf.sync.overlaps import cut, overlaps
 from dcp_hf.sync.receiving import Demand
 from dcp_hf.sync.supply import Supply
 from dcp_hf.tensors.copy import Copy
-
-# Of each parcel in a buffer, so that it can be viewed in any dtype.
-ALIGNMENT = 16
 
 
 class Parcel(NamedTuple):
@@ -43,22 +41,19 @@ class Parcel(NamedTuple):
         return self.taken.window.numel * self.dtype.itemsize
 
 
-def aligned(size: int) -> int:
-    return -(-size // ALIGNMENT) * ALIGNMENT
-
-
 def plan_routes(
     supply: Supply, demands: Sequence[Demand | None], budget: int
 ) -> list[list[list[Parcel]]]:
-    """By rank and round. Half of the budget is for a round, and half for what casts allocate."""
+    """By rank and round."""
+    limits = BufferPool(budget).for_sync()
     rounds: list[defaultdict[int, list[Parcel]]] = [defaultdict(list) for _ in demands]
     load: Counter[tuple[int, int]] = Counter()
     # The round that each pair of ranks has reached, and each receiver with its stand-ins.
     reached, staging = Counter[tuple[int, int]](), Counter[int]()
-    for parcel, staged in _Router(supply, budget // 8).parcels(demands):
+    for parcel, staged in _Router(supply, limits.transfer_bytes).parcels(demands):
         pair, size = (parcel.sender, parcel.receiver), aligned(parcel.size)
         number = max(reached[pair], staging[parcel.receiver] if staged else 0)
-        while any(load[rank, number] + size > budget // 2 for rank in pair):
+        while any(load[rank, number] + size > limits.round_bytes for rank in pair):
             number += 1
         reached[pair] = number
         if staged:

@@ -10,6 +10,7 @@ import torch
 
 from dcp_hf.dcp.reader import source_reader
 from dcp_hf.dcp.save_planner import HFSavePlanner, HFStorageMeta
+from dcp_hf.engine.buffers import wait_for_devices
 from dcp_hf.engine.samples import Samples, keys_of, take_samples
 from dcp_hf.errors import Error, listing
 from dcp_hf.lora.local_plan import MergedStock, stocktaker_for
@@ -26,7 +27,6 @@ from dcp_hf.tensors.local import (
     LocalTensor,
     LocalTensors,
     check_allocated,
-    wait_for_devices,
 )
 
 _PACKED = (
@@ -124,7 +124,10 @@ class Sender:
 
     def samples(self, shelf: Shelf) -> Samples:
         """Returns the samples by which the leader compares replicas and finds added tokens."""
-        return take_samples(self.bid.local_plan, self._keys, self.bid.copies, *shelf)
+        factors = shelf.merging.local_factors() if shelf.merging else ()
+        return take_samples(
+            self.bid.local_plan, self._keys, self.bid.copies, shelf.tensors, factors
+        )
 
     def _adopt(self, state: State) -> tuple[LocalTensors, Merging | None]:
         self.template, self.bid, local_tensors, merging = self._take(state)

@@ -6,8 +6,8 @@ how it is sharded. Only the sums travel.
 
 from typing import NamedTuple
 
-import torch
-
+from dcp_hf.engine.buffers import BufferPool
+from dcp_hf.engine.checksums import weighted_sum
 from dcp_hf.errors import Problems
 from dcp_hf.sync.ranks import Ranks
 from dcp_hf.sync.sending import Shelf
@@ -23,10 +23,6 @@ UNEQUAL = (
 )
 # Leaves room in 64 bits to add up the terms of 65,536 ranks.
 _MODULUS = 1 << 47
-_MIXER = 0x2545F4914F6CDD1D
-_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32}
-# The temporaries of a sum, for each element.
-_BYTES = 48
 
 
 class Term(NamedTuple):
@@ -46,11 +42,11 @@ class Witnesses(NamedTuple):
     def check(self, ranks: Ranks, shelf: Shelf | None, budget: int) -> None:
         if not self.comparisons:
             return
-        sums = [0] * len(self.comparisons)
+        sums, limit = [0] * len(self.comparisons), BufferPool(budget).for_sync().summed_elements
         with ranks.deferring():
             for number, sign, held in self.terms:
                 assert shelf is not None
-                sums[number] += sign * _sum(shelf, held, max(1, budget // _BYTES))
+                sums[number] += sign * _sum(shelf, held, limit)
         ranks.agree()
         totals = ranks.total([each % _MODULUS for each in sums])
         problems = Problems()
@@ -66,11 +62,5 @@ def _sum(shelf: Shelf, held: Copy, limit: int) -> int:
         values = shelf.tensors.read(held, window)
         # Stand-ins are in fp32, where the other tensor may not be.
         values = values.float() + held.shift if values.is_floating_point() else values
-        places = torch.tensor(window.start[0] + 1, device=values.device)
-        for size, _, step, _ in window.axes:
-            places = places[..., None] + step * torch.arange(size, device=values.device)
-        places *= _MIXER
-        places ^= places >> 29
-        bits = values.view(_INTEGERS.get(values.element_size(), torch.int64))
-        total += int(places.bitwise_or_(1).mul_(bits).sum())
+        total += weighted_sum(values, window)
     return total

@@ -242,11 +242,3 @@ def check_allocated(local_tensors: Iterable[LocalTensor]) -> None:
             "to_empty(device=...) first; bring an offloaded one back:"
         )
         raise Error(listing(heading, unallocated))
-
-
-def wait_for_devices(tensors: Iterable[torch.Tensor]) -> bool:
-    """Waits for all work on the tensors' CUDA devices, and returns whether there are any."""
-    devices = {tensor.device for tensor in tensors if tensor.is_cuda}
-    for device in devices:
-        torch.cuda.synchronize(device)
-    return bool(devices)

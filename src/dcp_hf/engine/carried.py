@@ -1,0 +1,77 @@
+"""This module reads the tensors that a save carries over from its source checkpoint."""
+
+import threading
+from typing import NamedTuple
+
+import torch
+
+from dcp_hf.catalog import FLOATS
+from dcp_hf.engine.buffers import allocate
+from dcp_hf.engine.checksums import PartialSums, Verifier
+from dcp_hf.engine.read import TensorReader
+from dcp_hf.pieces import Box, Stored, Window
+from dcp_hf.planners.save.chunks import WriteChunk
+from dcp_hf.quant.decoded import Decoded
+from dcp_hf.storage.checkpoint import Checkpoint
+from dcp_hf.storage.options import world_size
+from dcp_hf.storage.versions import Version
+from dcp_hf.tensors.copy import Copy
+from dcp_hf.tensors.local import LocalTensors
+
+
+class SourceReads(NamedTuple):
+    """`SourceReads` lets the coordinator check that all ranks read one undamaged source."""
+
+    version: Version
+    sums: PartialSums
+
+
+class SourceReader:
+    """A `SourceReader` serves all threads of one rank's save. Each may use `budget` bytes."""
+
+    def __init__(self, source: Checkpoint, budget: int) -> None:
+        self._source, self._decoded, self._budget = source, Decoded(source), budget
+        self._lock, self._verifier = threading.Lock(), Verifier()
+        # The name, the range and the values of the last read of a tensor that is stored transposed.
+        self._read_ahead = "", range(0), allocate(0)
+
+    def read(self, chunk: WriteChunk, window: Window) -> tuple[torch.Tensor, bool]:
+        """Returns the values under a contiguous window, and whether they were dequantized."""
+        decodes = chunk.dtype in FLOATS and chunk.name in self._decoded.encoded
+        dtype = chunk.dtype if decodes else self._source.info(chunk.name).dtype
+        start, stop = window.start[0], window.last(0) + 1
+        if not self._source.transposed(chunk.name):
+            return self._read(chunk.name, dtype, range(start, stop), decodes=decodes), decodes
+        # A few rows of a transposed tensor cost as much as all of them, so many are read at once.
+        with self._lock:
+            name, elements, values = self._read_ahead
+            if name != chunk.name or start not in elements or stop > elements.stop:
+                end = max(stop, start + self._budget // (2 * dtype.itemsize))
+                elements = range(start, min(end, chunk.numel))
+                values = self._read(chunk.name, dtype, elements, decodes=decodes)
+                self._read_ahead = chunk.name, elements, values
+        return values[start - elements.start : stop - elements.start], decodes
+
+    def read_box(self, weight: Stored, box: Box) -> torch.Tensor:
+        """Returns a box of one of a weight's matrices, dequantized if need be, in fp32."""
+        shape = tuple(map(len, box))
+        values = allocate(shape, torch.float32)
+        (window,) = Window.box([span.start for span in box], shape, values.stride())
+        (piece,) = weight.pieces(window)
+        self._reader().fill([Copy(*piece).decoding(self._decoded)], LocalTensors.wrapping(values))
+        return values.view(shape[-2:])
+
+    def summary(self) -> SourceReads:
+        """Describes the reads so far."""
+        describe = Version.sampled if world_size() > 1 else Version.of
+        return SourceReads(describe(self._source), self._verifier.unfinished())
+
+    def _reader(self) -> TensorReader:
+        return TensorReader(self._source, self._budget, verifier=self._verifier)
+
+    def _read(
+        self, name: str, dtype: torch.dtype, elements: range, *, decodes: bool
+    ) -> torch.Tensor:
+        decoded = self._decoded if decodes else None
+        stored = Stored(name, (decoded or self._source).info(name).shape)
+        return next(self._reader().tiles(stored, dtype, elements, len(elements), decoded))
