@@ -18,7 +18,7 @@ from dcp_hf.storage.files import StorePath, read_json
 from dcp_hf.storage.header import Chunk, encode_header
 
 VERSION = 1
-# The key in the index's metadata.
+# Under this key, the index's metadata names the checksum file.
 KEY = "dcp_hf_checksums"
 _REMEDY = (
     "If the checkpoint is damaged, restore it from another copy. If it was edited on purpose, "
@@ -27,12 +27,15 @@ _REMEDY = (
 
 
 class FileSums(NamedTuple):
+    """The CRC-32 of one weight file's header, and that of each of its tensors by name."""
+
     header: int
     tensors: dict[str, int]
 
 
 def encode(files: Mapping[str, FileSums], notes: Mapping[str, object]) -> bytes:
-    sums = {file: each._asdict() for file, each in files.items()}
+    """Returns the content of the checksum file. `notes` are further keys at its top level."""
+    sums = {file: file_sums._asdict() for file, file_sums in files.items()}
     return json.dumps({"version": VERSION, "crc32": sums, **notes}, separators=(",", ":")).encode()
 
 
@@ -50,8 +53,8 @@ def read(
     if not isinstance(files, dict) or not all(map(_well_formed, files.values())):
         raise Error(f"{path} is damaged: fetch it again.")
     return {
-        locate(file, path): FileSums(each["header"], each["tensors"])
-        for file, each in files.items()
+        locate(file, path): FileSums(entry["header"], entry["tensors"])
+        for file, entry in files.items()
     }
 
 
@@ -77,6 +80,7 @@ def check_header(file: StorePath, header: Mapping[str, Chunk], sums: FileSums) -
 
 
 def damaged(file: object, name: str) -> Error:
+    """Returns the error for a tensor whose bytes do not match their checksum."""
     return Error(f"{file}: {name!r} does not match the checksum that was saved with it.\n{_REMEDY}")
 
 

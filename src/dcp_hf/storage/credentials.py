@@ -29,20 +29,27 @@ _VARIABLES = (
     "AZURE_STORAGE_SAS_TOKEN",
     "HF_TOKEN",
 )
-# In an Azure connection string, or a shared access signature.
+# This matches the secret in an Azure connection string or a shared access signature.
 _AZURE_SECRET = re.compile(r"(?i)(?:AccountKey|\bsig)=([^;&\s'\"]+)")
 # Replacing shorter values, such as gcsfs's token="anon", would only garble messages.
 _SHORTEST = 6
 
 
 class Parts(NamedTuple):
+    """A URL taken apart.
+
+    Attributes:
+        bare: The URL without its user and its query, which is safe to show.
+        user: What came before the `@`, as in `name:password`.
+    """
+
     bare: str
-    # As in `name:password`.
     user: str
     query: str
 
 
 def split(url: str) -> Parts:
+    """Separates the parts of a URL that may be credentials from the rest."""
     user = _USER.search(url)
     rest = _USER.sub("", url)
     if rest.lower().startswith(("http://", "https://")) or _QUERY.search(rest):
@@ -53,19 +60,19 @@ def split(url: str) -> Parts:
 
 
 def secrets_of(url: str, options: Mapping[str, object]) -> list[str]:
-    """Longest first, since one may hold another."""
+    """Returns every string that may be a credential, longest first, since one may hold another."""
     _, user, query = split(url)
-    found = [user, *user.split(":", 1), query]
-    found += (field.partition("=")[2] for field in query.split("&"))
-    found += (*_secret_values(options, secret=False), *(os.getenv(v, "") for v in _VARIABLES))
-    found += [secret for each in found for secret in _AZURE_SECRET.findall(each)]
+    candidates = [user, *user.split(":", 1), query]
+    candidates += (field.partition("=")[2] for field in query.split("&"))
+    candidates += (*_secret_values(options, secret=False), *(os.getenv(v, "") for v in _VARIABLES))
+    candidates += [secret for text in candidates for secret in _AZURE_SECRET.findall(text)]
     # A server may echo `Bearer <token>` without its first word.
-    forms = {form for each in found for form in (each, unquote(each), each.rpartition(" ")[2])}
+    forms = {form for text in candidates for form in (text, unquote(text), text.rpartition(" ")[2])}
     return sorted((form for form in forms if len(form) >= _SHORTEST), key=len, reverse=True)
 
 
 def scrub(text: str, secrets: Iterable[str] = ()) -> str:
-    """Also strips every URL in the text, since a redirect may lead to a signed one."""
+    """Hides the secrets in a text. It strips every URL too, since a redirect may be signed."""
     for secret in secrets:
         text = text.replace(secret, "***")
     text = _QUERY.sub("", _WEB_QUERY.sub(r"\1", _USER.sub("", text)))
@@ -73,12 +80,13 @@ def scrub(text: str, secrets: Iterable[str] = ()) -> str:
 
 
 def _secret_values(value: object, *, secret: bool) -> Iterator[str]:
+    """Yields the values, at any depth, whose option has a name that suggests a secret."""
     if isinstance(value, Mapping):
-        for key, each in value.items():
-            yield from _secret_values(each, secret=secret or bool(_SECRET_OPTION.search(str(key))))
+        for key, inner in value.items():
+            yield from _secret_values(inner, secret=secret or bool(_SECRET_OPTION.search(str(key))))
     elif isinstance(value, list | tuple):
-        for each in value:
-            yield from _secret_values(each, secret=secret)
+        for inner in value:
+            yield from _secret_values(inner, secret=secret)
     elif secret and isinstance(value, str | bytes):
         # An encryption key may be bytes, and is sent in base64.
         raw = os.fsencode(value)

@@ -17,7 +17,7 @@ _BY_STATUS = {
     412: errno.EEXIST,
     501: errno.ENOSYS,
 }
-# Matched by name, so that no library is imported for the sake of its exceptions.
+# Types are matched by name, so that no library is imported for the sake of its exceptions.
 _BY_TYPE = {
     "FileNotFoundError": errno.ENOENT,
     "NotFoundError": errno.ENOENT,
@@ -75,7 +75,7 @@ _DAMAGED_CODES = {"BadDigest", "IncompleteBody", "XAmzContentSHA256Mismatch"}
 
 
 class Interrupted(ConnectionError):
-    """A transient failure that no client has seen, such as a short body. Always retried."""
+    """A transient failure that no client has noticed, such as a short body. It is retried."""
 
 
 class Unavailable(OSError):
@@ -89,16 +89,17 @@ class Unavailable(OSError):
 
 
 def http_status(error: BaseException) -> int | None:
+    """Returns the HTTP status that the error, or one that it wraps, stands for."""
     # aiohttp gives the code 400 to an answer that it cannot parse, such as one that broke off.
-    if any("HttpProcessingError" in _type_names(each) for each in _chain(error)):
+    if any("HttpProcessingError" in _type_names(link) for link in _chain(error)):
         return None
-    for each in _chain(error):
-        response = getattr(each, "response", None)
+    for link in _chain(error):
+        response = getattr(link, "response", None)
         if isinstance(response, dict):
             status = response.get("ResponseMetadata", {}).get("HTTPStatusCode")
         else:
-            status = getattr(response, "status_code", None) or getattr(each, "status", None)
-            status = status or getattr(each, "code", None)
+            status = getattr(response, "status_code", None) or getattr(link, "status", None)
+            status = status or getattr(link, "code", None)
         if isinstance(status, int | str) and str(status).isdigit() and 300 <= int(status) < 600:
             return int(status)
     # gcsfs keeps nothing else of a 403.
@@ -114,9 +115,9 @@ def is_transient(error: BaseException) -> bool:
     if error_number(error) != errno.EIO or any(map(_is_mistake, _chain(error))):
         return False
     return any(
-        not _BROKEN_CONNECTION.isdisjoint(_type_names(each))
-        or (isinstance(each, OSError) and each.errno in _NO_ROUTE)
-        for each in _chain(error)
+        not _BROKEN_CONNECTION.isdisjoint(_type_names(link))
+        or (isinstance(link, OSError) and link.errno in _NO_ROUTE)
+        for link in _chain(error)
     )
 
 
@@ -131,8 +132,8 @@ def is_doubtful(error: BaseException) -> bool:
 def is_unknown_host(error: BaseException) -> bool:
     """Tells whether a name server has said that there is no such host, as for a mistyped one."""
     return any(
-        isinstance(each, socket.gaierror) and each.errno != socket.EAI_AGAIN
-        for each in _chain(error)
+        isinstance(link, socket.gaierror) and link.errno != socket.EAI_AGAIN
+        for link in _chain(error)
     )
 
 
@@ -153,13 +154,13 @@ def retry_after(error: BaseException) -> float | None:
 
 
 def error_number(error: BaseException) -> int:
-    """The `errno` with which `OSError` becomes the subclass that fits."""
+    """Returns the `errno` with which `OSError` becomes the subclass that fits."""
     known = (_BY_TYPE[name] for name in _type_names(error) if name in _BY_TYPE)
     return _BY_STATUS.get(http_status(error) or 0) or next(known, errno.EIO)
 
 
 def describe(error: BaseException) -> str:
-    """One line, which may hold credentials."""
+    """Describes the error in one line, which may hold credentials."""
     text = " ".join(str(getattr(error, "strerror", None) or error).split()) or type(error).__name__
     # botocore says only that it could not connect, and not why.
     reason = str(getattr(_chain(error)[-1], "strerror", None) or "")
@@ -170,15 +171,16 @@ def describe(error: BaseException) -> str:
 
 
 def _is_token_server_down(error: BaseException) -> bool:
-    """gcsfs reports any failure to renew its token as a 401."""
-    renewals = (each for each in _chain(error) if "RefreshError" in _type_names(each))
+    """Tells whether a token could not be renewed for now, which gcsfs reports as a 401."""
+    renewals = (link for link in _chain(error) if "RefreshError" in _type_names(link))
     return any(
-        getattr(each, "retryable", False) or (each.__cause__ and is_transient(each.__cause__))
-        for each in renewals
+        getattr(link, "retryable", False) or (link.__cause__ and is_transient(link.__cause__))
+        for link in renewals
     )
 
 
 def _is_mistake(error: BaseException) -> bool:
+    """Tells whether what looks like a broken connection is a mistake in the request."""
     # The other TLS failures are connections that broke. This one is https to a plain HTTP port.
     if isinstance(error, ssl.SSLError) and re.search("WRONG_VERSION|RECORD_LAYER", str(error)):
         return True
@@ -187,28 +189,28 @@ def _is_mistake(error: BaseException) -> bool:
 
 
 def _s3_codes(error: BaseException) -> list[str]:
-    responses = (getattr(each, "response", None) for each in _chain(error))
-    return [each.get("Error", {}).get("Code") for each in responses if isinstance(each, dict)]
+    responses = (getattr(item, "response", None) for item in _chain(error))
+    return [item.get("Error", {}).get("Code") for item in responses if isinstance(item, dict)]
 
 
 def _headers(error: BaseException) -> dict[str, str]:
-    for each in _chain(error):
-        response = getattr(each, "response", None)
+    for link in _chain(error):
+        response = getattr(link, "response", None)
         if isinstance(response, dict):
-            found = response.get("ResponseMetadata", {}).get("HTTPHeaders")
+            headers = response.get("ResponseMetadata", {}).get("HTTPHeaders")
         else:
-            found = getattr(response, "headers", None) or getattr(each, "headers", None)
-        if isinstance(found, Mapping):
-            return {str(name).lower(): str(value) for name, value in found.items()}
+            headers = getattr(response, "headers", None) or getattr(link, "headers", None)
+        if isinstance(headers, Mapping):
+            return {str(name).lower(): str(value) for name, value in headers.items()}
     return {}
 
 
 def _chain(error: BaseException) -> list[BaseException]:
     """Lists the error and those that it wraps. `__context__` may be an unrelated one."""
-    found = [error]
-    for each in found:
-        found += (inner for inner in _wrapped(each) if not any(inner is old for old in found))
-    return found
+    chain = [error]
+    for link in chain:
+        chain += (inner for inner in _wrapped(link) if not any(inner is old for old in chain))
+    return chain
 
 
 def _wrapped(error: BaseException) -> Iterator[BaseException]:

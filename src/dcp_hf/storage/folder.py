@@ -15,22 +15,22 @@ from dcp_hf.storage.header import check_count
 CONFIG = "config.json"
 SINGLE = "model.safetensors"
 INDEX = "model.safetensors.index.json"
-# What the name of a save's hidden folder starts with.
+# The name of a save's hidden folder starts with this.
 WORKSPACE = ".dcp-hf-"
-# The same for a conversion to another layout, and the file in which it describes its output.
+# A conversion to another layout has its own hidden folder, and a file that describes its output.
 CONVERSION_WORKSPACE = ".converting-"
 LAYOUT_MANIFEST = "dcp_hf_layout.json"
-# The weight map of a folder in which a first save is under way. The file is never made.
+# This is the weight map of a folder in which a first save is under way. The file is never made.
 UNFINISHED = {"save-not-finished": "save-not-finished.safetensors"}
 
 MAX_CONFIG_BYTES = 20_000_000
 # An index of 300,000 tensors takes about 30 MB.
 MAX_INDEX_BYTES = 200_000_000
-# Linux's limit. Past it, even asking whether a file exists raises.
+# This is Linux's limit. Past it, even asking whether a file exists raises.
 _MAX_NAME_BYTES = 255
 
 _PICKLES = (".bin", ".pt", ".pth", ".ckpt")
-# A shard that was written under its final name, in a store without renames.
+# In a store without renames, a save writes each shard under such a name from the start.
 _RANDOMLY_NAMED = re.compile(r"model-[0-9a-f]{8}-[0-9]+-of-[0-9]+\.safetensors")
 _NUMBERED = re.compile(r"(?!shard-)(.*-)([0-9]{5})(-of-([0-9]{5})\.safetensors)")
 
@@ -40,20 +40,23 @@ class NoWeights(Error):
 
 
 def encode_json(content: Mapping[str, Any]) -> bytes:
+    """Encodes a config or an index as it is written to a file."""
     return (json.dumps(content, indent=2) + "\n").encode()
 
 
 def limit_of(name: str) -> int:
+    """Returns the largest size that is accepted for a config or an index of this name."""
     return MAX_CONFIG_BYTES if name == CONFIG else MAX_INDEX_BYTES
 
 
 def read_config(folder: StorePath, name: str = CONFIG) -> dict[str, Any]:
+    """Reads a JSON file in the folder. The result is empty if there is no such file."""
     path = folder / name
     return read_json(path, MAX_CONFIG_BYTES) if path.is_listed() else {}
 
 
 def choose_files(folder: StorePath, config: Mapping[str, Any]) -> list[StorePath]:
-    """One index, or the safetensors files whose headers together list the tensors."""
+    """Returns one index, or the safetensors files whose headers together list the tensors."""
     if (named := config.get("transformers_weights")) is not None:
         return [inside(folder, named, folder / CONFIG)]
     for name in (SINGLE, INDEX):
@@ -88,7 +91,7 @@ def choose_files(folder: StorePath, config: Mapping[str, Any]) -> list[StorePath
 def read_index(
     path: StorePath, locate: Callable[[str, StorePath], StorePath] | None = None
 ) -> dict[str, StorePath]:
-    """Each tensor's file, which lies beside the index unless `locate` finds it elsewhere."""
+    """Returns each tensor's file, which lies beside the index unless `locate` says otherwise."""
     weight_map = read_json(path, MAX_INDEX_BYTES).get("weight_map")
     if weight_map == UNFINISHED:
         raise _unfinished(path.parent)
@@ -110,11 +113,15 @@ def check_present(index: StorePath, files: set[StorePath]) -> None:
 
 
 def relative(file: StorePath, folder: StorePath) -> str:
+    """Returns a file's name relative to a folder of the same store."""
     return os.path.relpath(str(file), str(folder))
 
 
 def inside(folder: StorePath, name: object, named_by: StorePath) -> StorePath:
-    """Judged on the text alone, because a Hub cache is made of symlinks that lead out of it."""
+    """Returns the file in `folder` that `named_by` calls `name`, and refuses any outside it.
+
+    Only the text is judged, because a Hub cache is made of symlinks that lead out of it.
+    """
     if (
         not isinstance(name, str)
         or not name.isprintable()
@@ -135,7 +142,7 @@ def inside(folder: StorePath, name: object, named_by: StorePath) -> StorePath:
 
 
 def names_inside(names: object, named_by: object) -> list[str]:
-    """A list of files, as a save's own records hold them."""
+    """Checks a list of file names from one of a save's own records, and returns it."""
     if not isinstance(names, list):
         raise Error(f"{named_by} is damaged: remove its folder.")
     if outside := [name for name in names if not is_relative_name(name)]:
@@ -147,7 +154,7 @@ def names_inside(names: object, named_by: object) -> list[str]:
 
 
 def is_relative_name(name: object) -> bool:
-    """Whether a file in a folder can have this name. A side file's may hold any character."""
+    """Tells whether a file in a folder can have this name. It may hold any character."""
     if not isinstance(name, str) or name.startswith("/") or "\0" in name:
         return False
     try:
@@ -158,7 +165,7 @@ def is_relative_name(name: object) -> bool:
 
 
 def _is_uncommitted(files: list[StorePath], names: set[str]) -> bool:
-    """Tells whether weights without an index are a save's that has put them in place early."""
+    """Tells whether weights without an index belong to a save that has not committed them."""
     if not any(name.startswith(WORKSPACE) for name in names):
         return False
     if [file.name for file in files] == [ADAPTER_WEIGHTS]:
@@ -174,7 +181,7 @@ def _unfinished(folder: StorePath) -> Error:
 
 
 def _check_series(files: list[StorePath]) -> None:
-    """With no index, only the names `-00001-of-00004` tell that a shard is gone."""
+    """Raises if a shard is gone. Without an index, only names like `-00001-of-00004` show that."""
     names = {file.name for file in files}
     series = {(m[1], m[3], int(m[4])) for name in names if (m := _NUMBERED.fullmatch(name))}
     for before, after, total in series:

@@ -1,4 +1,7 @@
-"""A safetensors header: 8 bytes of length, then JSON, then the tensors' bytes."""
+"""Reads, checks and encodes the header of a safetensors file.
+
+The file is 8 bytes that give the header's length, then the header's JSON, then the tensors' bytes.
+"""
 
 import json
 import math
@@ -14,15 +17,15 @@ from dcp_hf.errors import Error, Problems, human_size
 from dcp_hf.pieces import Shape
 from dcp_hf.storage.files import File, StorePath, parse_object, refuse_lfs_pointer
 
-# safetensors' own limit. 300,000 tensors in one file take about 40 MB.
+# This is safetensors' own limit. 300,000 tensors in one file take about 40 MB.
 MAX_HEADER_BYTES = 100_000_000
 MAX_TENSORS = 1_000_000
-# Enough for some 500 tensors.
+# This is enough for some 500 tensors.
 _USUAL_HEADER_BYTES = 64 << 10
-# Bounds the work of proving coverage, which doubles with each dimension.
+# This bounds the work of proving coverage, which doubles with each dimension.
 MAX_DIMS = 8
 
-# Where torch's HuggingFaceStorageWriter records a rank's offsets in the whole tensors.
+# Under this key, torch's HuggingFaceStorageWriter records a rank's offsets in the whole tensors.
 _SHARDING = "DCP_SHARDING_INFO"
 _METADATA = "__metadata__"
 
@@ -51,14 +54,18 @@ _CODES = {dtype: code for code, dtype in DTYPES.items()}
 
 
 class Chunk(NamedTuple):
-    """A tensor's bytes in a file. `start` is set if they are one rank's box of a larger tensor."""
+    """A tensor's bytes in a file.
+
+    Attributes:
+        start: Where the chunk lies in a larger tensor, if it is one rank's box of one.
+        crc32: The checksum to verify. It is set only when the bytes are about to be read.
+    """
 
     file: File
     position: int
     shape: Shape
     dtype: torch.dtype
     start: Shape | None = None
-    # Set when the bytes are about to be read, if they have a checksum that is to be verified.
     crc32: int | None = None
 
     @property
@@ -67,7 +74,7 @@ class Chunk(NamedTuple):
 
 
 def read_header(path: StorePath, expected: int = _USUAL_HEADER_BYTES) -> dict[str, Chunk]:
-    """A remote header that is no longer than `expected` takes one request, and any other two."""
+    """Returns a file's tensors. A remote header takes one request if `expected` bytes hold it."""
     return parse_header(*read_header_text(path, expected))
 
 
@@ -87,11 +94,12 @@ def read_header_text(path: StorePath, expected: int = _USUAL_HEADER_BYTES) -> tu
                 f"{path} claims a header of {human_size(length)}, over the limit of "
                 f"{human_size(MAX_HEADER_BYTES)}: it is damaged; fetch it again."
             )
-        _require(file, 8 + length)
+        _check_not_truncated(file, 8 + length)
         return file, read(8, 8 + length)
 
 
 def parse_header(file: File, text: bytes) -> dict[str, Chunk]:
+    """Returns the tensors that a header describes, and checks that they fill the file exactly."""
     path, length = file.path, len(text)
     entries = parse_object(text, f"The header of {path}")
     metadata = entries.pop(_METADATA, None)
@@ -105,6 +113,7 @@ def parse_header(file: File, text: bytes) -> dict[str, Chunk]:
 
 
 def check_storable(tensors: Mapping[str, TensorInfo]) -> None:
+    """Raises if safetensors cannot hold some of these tensors."""
     problems = Problems()
     for name, (shape, dtype) in tensors.items():
         if dtype not in _CODES:
@@ -120,7 +129,7 @@ def check_storable(tensors: Mapping[str, TensorInfo]) -> None:
 
 
 def encode_header(tensors: Mapping[str, TensorInfo]) -> bytes:
-    """For these tensors in this order, with its length before it and its padding after."""
+    """Returns the header for these tensors in this order, with its length and its padding."""
     entries: dict[str, object] = {_METADATA: {"format": "pt"}}
     end = 0
     for name, (shape, dtype) in tensors.items():
@@ -132,7 +141,7 @@ def encode_header(tensors: Mapping[str, TensorInfo]) -> bytes:
 
 
 def header_bound(name: str, shape: Shape) -> int:
-    """The most that a tensor adds to a header."""
+    """Returns the most bytes that a tensor adds to a header."""
     return len(encode_basestring_ascii(name)) + _digits(shape) + 80
 
 
@@ -142,21 +151,22 @@ def _digits(shape: Shape) -> int:
 
 
 def expected_header(names: Iterable[str]) -> int:
-    """A little more than a header of these tensors usually takes, with padding to a page."""
+    """Returns a little more than a header of these tensors usually takes, padding included."""
     return 4096 + sum(len(name) + 90 for name in names)
 
 
 def padded_size(entries: int, data: int) -> int:
-    """The most that a file takes, given its entries' bounds and its tensors' bytes."""
+    """Returns the most that a file takes, given its entries' bounds and its tensors' bytes."""
     return 40 + entries + _alignment(data) + data
 
 
 def _alignment(data: int) -> int:
-    """Tensors start on a page, so that most end on one, unless that would bloat the file."""
+    """Puts the first tensor on a page, so that most end on one, unless that bloats the file."""
     return 4096 if data >= 1 << 20 else 8
 
 
 def check_count(tensors: int, path: StorePath | str) -> None:
+    """Raises if a file or a state dict has more tensors than the limit."""
     if tensors > MAX_TENSORS:
         raise Error(
             f"{path} lists {tensors:,} tensors, over the limit of {MAX_TENSORS:,}: "
@@ -165,9 +175,10 @@ def check_count(tensors: int, path: StorePath | str) -> None:
 
 
 def _chunk(file: File, data: int, name: str, entry: Any) -> Chunk:
+    """Checks one entry of a header, whose offsets count from the position `data`."""
     try:
         code, shape, (begin, end) = entry["dtype"], entry["shape"], entry["data_offsets"]
-        valid = type(code) is str and type(shape) is list and _counts([*shape, begin, end])
+        valid = type(code) is str and type(shape) is list and _are_counts([*shape, begin, end])
     except (TypeError, KeyError, ValueError):
         valid = False
     if not valid:
@@ -183,7 +194,7 @@ def _chunk(file: File, data: int, name: str, entry: Any) -> Chunk:
 
 
 def _check_layout(file: File, data: int, chunks: dict[str, Chunk]) -> None:
-    """The tensors must follow one another to the end of the file, as safetensors demands."""
+    """Checks that the tensors follow one another to the file's end, as safetensors demands."""
     end = data
     for position, size, name in sorted((c.position, c.size, n) for n, c in chunks.items()):
         if position < end:
@@ -191,25 +202,26 @@ def _check_layout(file: File, data: int, chunks: dict[str, Chunk]) -> None:
         if position > end:
             raise _damaged(file, f"the offsets of {name!r} are out of range or leave a gap")
         end += size
-    _require(file, end)
+    _check_not_truncated(file, end)
     if file.size > end:
         raise _damaged(file, f"{human_size(file.size - end)} follow its last tensor")
 
 
 def _placed(name: str, chunk: Chunk, record: Any) -> Chunk:
+    """Adds to a chunk the offsets in the whole tensor that torch's writer has recorded."""
     start = record.get("saved_offsets") if isinstance(record, dict) else None
-    if not isinstance(start, list) or not _counts(start) or len(start) != len(chunk.shape):
+    if not isinstance(start, list) or not _are_counts(start) or len(start) != len(chunk.shape):
         raise _damaged(chunk.file, f"{_SHARDING} does not place {name!r}")
     return chunk._replace(start=tuple(start))
 
 
-def _counts(values: list[Any]) -> bool:
+def _are_counts(values: list[Any]) -> bool:
     return not values or (
         {*map(type, values)} == {int} and min(values) >= 0 and max(values) < 2**62
     )
 
 
-def _require(file: File, size: int) -> None:
+def _check_not_truncated(file: File, size: int) -> None:
     if file.size < size:
         raise Error(
             f"{file.path} is {human_size(file.size)} but its header needs {human_size(size)} "

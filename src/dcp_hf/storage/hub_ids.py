@@ -27,16 +27,16 @@ from dcp_hf.storage.stores.hub_client import HubClient, NoAccess
 from dcp_hf.storage.threads import share_out
 
 _COMMIT = re.compile("[0-9a-f]{40}")
-# What a load reads beside the weights.
+# A load reads these files beside the weights.
 _CONFIGS = (folder.CONFIG, ADAPTER_CONFIG, folder.LAYOUT_MANIFEST, *SIDE_FILES)
-# For how long ranks that open a branch for the nth time get the commit that the first of them got.
+# For this long, ranks that open a branch for the nth time get the commit that the first one got.
 _BRANCH_SECONDS = 60
 _COMMIT_SECONDS = 3600
 _DOWNLOADS = 8
 
-# How often this process has resolved each branch, by the URL of the request.
+# This counts how often the process has resolved each branch, by the URL of the request.
 _resolutions = Counter[str]()
-# The files of each commit, likewise.
+# This holds the files of each commit, also by the URL of the request.
 _commits: dict[str, list[str]] = {}
 
 
@@ -61,8 +61,8 @@ def open_hub_url(
     pins = _COMMIT.fullmatch(revision or "") and not _COMMIT.fullmatch(address.revision or "")
     if revision and address.revision not in (None, revision) and not pins:
         raise Error(f"The URL names the revision {address.revision}: leave out {revision}.")
-    found = open_repo(address.repo, revision or address.revision, address.path, options)
-    return *found, address.repo
+    opened = open_repo(address.repo, revision or address.revision, address.path, options)
+    return *opened, address.repo
 
 
 def open_repo(
@@ -120,7 +120,7 @@ def resolve(client: HubClient, revision: str | None, *, optional: bool) -> tuple
     try:
         info = json.loads(client.retrying(ask, optional=optional).body or b"")
         commit = info["sha"]
-        files = [each["rfilename"] for each in info.get("siblings") or ()]
+        files = [sibling["rfilename"] for sibling in info.get("siblings") or ()]
         if not _COMMIT.fullmatch(commit):
             raise ValueError(commit)
     except OSError as cause:
@@ -169,6 +169,7 @@ def path_on_hub(client: HubClient, commit: str, files: list[str], name: str = ""
 
 
 def _open_commit(client: HubClient, commit: str, files: list[str], inside: str) -> StorePath:
+    """Returns a path in the cache if the weights are or must be put there, else one on the Hub."""
     local, root = _snapshot(client.repo, commit), path_on_hub(client, commit, files)
     path = root / inside if inside else root
     if not (path.is_dir() or path.exists()):
@@ -234,6 +235,7 @@ def _cache_folder(repo: str) -> LocalPath:
 
 
 def _snapshot(repo: str, commit: str) -> LocalPath:
+    """Returns the folder in the Hub cache that has, or would have, a commit's files."""
     return _cache_folder(repo).absolute() / "snapshots" / commit
 
 

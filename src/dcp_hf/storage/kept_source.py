@@ -26,35 +26,52 @@ from dcp_hf.storage.locations import Location, expand_user, is_url, locate
 from dcp_hf.storage.pinning import concurrently
 from dcp_hf.storage.side_files.search import SideFile
 
-# The most memory that side files take. It is several times the largest tokenizer.
+# Side files take at most this much memory. It is several times the largest tokenizer.
 MAX_SIDE_BYTES = 128 << 20
 # A path can only come back to a folder that a recent save has written.
 _DESTINATIONS = 64
 
 _Path = str | os.PathLike[str]
-# Opens a path at a revision, with the reader's other arguments.
+# A function that opens a path at a revision, with the reader's other arguments.
 _Opener = Callable[[_Path, str | None], Checkpoint]
 
 
-class _Loaded(NamedTuple):
-    """The version that a load read."""
+class _LoadedVersion(NamedTuple):
+    """The version that a load read.
 
-    # The folder after any links, the URL or the Hub id; and for the last, the commit.
+    Attributes:
+        path: The folder after any links, the URL or the Hub id.
+        commit: For a model on the Hub, its commit.
+    """
+
     path: _Path
     commit: str | None
     signature: bytes
     config: Mapping[str, Any]
 
     @classmethod
-    def of(cls, checkpoint: Checkpoint, given: _Path) -> "_Loaded":
-        found, commit, repo = checkpoint.source
-        path = found.local.absolute() if found.local and not repo else given
+    def of(cls, checkpoint: Checkpoint, given: _Path) -> "_LoadedVersion":
+        opened, commit, repo = checkpoint.source
+        path = opened.local.absolute() if opened.local and not repo else given
         return cls(path, commit or None, _signature(checkpoint), checkpoint.stored_config)
 
 
 @dataclass
-class _Kept:
-    """All that a save reads of its source, but the tensors. Remote files go by their labels."""
+class _KeptMetadata:
+    """All that a save reads of its source, apart from the tensors.
+
+    Fields that `Checkpoint` has too mean the same here. Remote paths are kept only as labels.
+
+    Attributes:
+        names: The files of each tensor, or None for a source that has no weights.
+        headers: Each file's size and header, whose text is parsed only if it is asked for.
+        texts: The side files that planning has read on this rank.
+        carries: Whether tensors may be copied from these files. They may not if the files only
+            resemble the loaded ones.
+        saves: The folders of the saves that have copied the side files.
+        integers: The values of the small integer tensors that planning has read.
+        zeros: Whether each small tensor that planning has asked about is all zero.
+    """
 
     source: Location
     folder: LocalPath
@@ -64,28 +81,22 @@ class _Kept:
     version: str
     signature: bytes
     config: Mapping[str, Any]
-    # None for a source that has no weights.
     names: Mapping[str, Sequence[LocalPath]] | None
-    # Each file's size and the text of its header, which is parsed only if it is asked for.
     headers: dict[StorePath, tuple[int, bytes]]
-    # The side files that planning has read on this rank.
     texts: dict[str, bytes | None]
-    # Whether tensors may be carried from these files: not if they only resemble the loaded ones.
     carries: bool = True
     side_files: dict[str, SideFile] | None = None
-    # The folders of the saves that have copied the side files.
     saves: Sequence[str] = ()
-    # What planning has learnt from the values of small tensors.
     integers: dict[str, tuple[int, ...]] = field(default_factory=dict)
     zeros: dict[str, bool] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, checkpoint: Checkpoint) -> "_Kept":
+    def of(cls, checkpoint: Checkpoint) -> "_KeptMetadata":
         names, version, flat = None, "", True
         try:
-            # By identity, since a path is slow to hash and most tensors share a tuple of files.
+            # Most tensors share a tuple of files. They go by identity, as a path is slow to hash.
             distinct = {id(files): files for files in checkpoint.names.values()}
-            labels = {key: tuple(map(_label, files)) for key, files in distinct.items()}
+            labels = {key: tuple(map(_as_label, files)) for key, files in distinct.items()}
             names = {name: labels[id(files)] for name, files in checkpoint.names.items()}
             version, flat = checkpoint.version, checkpoint.flat
         except NoWeights:
@@ -97,7 +108,7 @@ class _Kept:
             # A damaged file is reported if a save needs it.
             with suppress(Error):
                 file, text = read_header_text(path)
-                headers[_label(path)] = file.size, text
+                headers[_as_label(path)] = file.size, text
 
         if names:
             concurrently(partial(keep_header, file.path) for file in checkpoint.weight_files)
@@ -106,8 +117,8 @@ class _Kept:
             with suppress(Error):
                 texts[name] = checkpoint.side_bytes(name)
         return cls(
-            Location(_label(checkpoint.source.path)),
-            _label(checkpoint.folder),
+            Location(_as_label(checkpoint.source.path)),
+            _as_label(checkpoint.folder),
             checkpoint.folder.is_remote,
             checkpoint.stamp,
             flat,
@@ -121,10 +132,14 @@ class _Kept:
 
 
 class KeptSource(Checkpoint):
-    """A source that is served from memory. `live` has its files, if they are still there."""
+    """A save's source that is served from memory.
+
+    Args:
+        live: The checkpoint's files, or None if they have been removed or replaced.
+    """
 
     def __init__(
-        self, kept: _Kept, live: Checkpoint | None, overrides: Sequence[ConfigOverrides]
+        self, kept: _KeptMetadata, live: Checkpoint | None, overrides: Sequence[ConfigOverrides]
     ) -> None:
         super().__init__(kept.folder, overrides=overrides)
         self._kept, self._live = kept, live
@@ -169,13 +184,13 @@ class KeptSource(Checkpoint):
 
     def integers(self, name: str) -> tuple[int, ...]:
         if name not in self._kept.integers:
-            self._kept.integers[name] = self._files().integers(name)
+            self._kept.integers[name] = self._require_live().integers(name)
         return self._kept.integers[name]
 
     def all_zero(self, names: Sequence[str]) -> set[str]:
         known = self._kept.zeros
         if unknown := [name for name in names if name not in known]:
-            zero = self._files().all_zero(unknown)
+            zero = self._require_live().all_zero(unknown)
             known.update({name: name in zero for name in unknown})
         return {name for name in names if known[name]}
 
@@ -197,22 +212,22 @@ class KeptSource(Checkpoint):
         """Lists the side files as they are now, with any that pruning has already taken."""
         kept = self._kept
         if self._listed is None and kept.side_files is None:
-            self._listed = _in_memory(self._files().side_files(), {})
+            self._listed = _in_memory(self._require_live().side_files(), {})
         elif self._listed is None and self._live:
             with suppress(Error, OSError):
                 self._listed = _in_memory(self._live.side_files(), kept.side_files or {})
         if self._listed is None:
             return list(map(self._recovered, (kept.side_files or {}).values()))
         kept.side_files = {
-            name: each
-            if isinstance(each.content, bytes)
-            else each._replace(content=_label(each.content))
-            for name, each in self._listed.items()
+            name: file
+            if isinstance(file.content, bytes)
+            else file._replace(content=_as_label(file.content))
+            for name, file in self._listed.items()
         }
         return list(self._listed.values())
 
     def keep_side_files(self) -> None:
-        """Reads them if they have not been yet. A save reports whatever is wrong with them."""
+        """Reads the side files if that is still to do. A save reports what is wrong with them."""
         if self._kept.side_files is None:
             with suppress(Error, OSError):
                 self.side_files()
@@ -223,15 +238,15 @@ class KeptSource(Checkpoint):
             return file
         copies = (LocalPath(folder, file.name) for folder in reversed(self._kept.saves))
         for path in (file.content, *copies):
-            found = None if path.is_remote else path.current_version()
-            if found and found.size == file.size:
+            version = None if path.is_remote else path.current_version()
+            if version and version.size == file.size:
                 return file._replace(content=path)
         raise Error(
             f"{file.content} has been removed, and was too large to keep in memory: give as the "
             "source a checkpoint that still has it."
         )
 
-    def _files(self) -> Checkpoint:
+    def _require_live(self) -> Checkpoint:
         if self._live is None:
             raise Error(
                 f"{self.folder} has been removed or replaced, and this reader has not kept all "
@@ -245,35 +260,37 @@ class KeptSource(Checkpoint):
                 size, text = self._kept.headers[file]
                 self._headers[file] = parse_header(File(file, size), text)
             else:
-                live = self._files()
-                path = next(f.path for f in live.weight_files if _label(f.path) == file)
+                live = self._require_live()
+                path = next(f.path for f in live.weight_files if _as_label(f.path) == file)
                 self._headers[file] = live.header(path)
         except Error as error:
             self._headers[file] = error
 
 
 class SourceHistory:
-    """Belongs to one reader, and is pickled with it."""
+    """What one reader has loaded, and where saves from it have gone. It is pickled too."""
 
     def __init__(self) -> None:
-        # Where the saves go that have the reader as their source.
+        # These are the folders of the saves that have the reader as their source.
         self.destinations: deque[str] = deque(maxlen=_DESTINATIONS)
         self._given: tuple[_Path, str | None] | None = None
-        # The given path if it is local, in a form that is not taken for a Hub id once it is gone.
+        # A local path is kept as a Path too, which is not taken for a Hub id once it is gone.
         self._local: Path | None = None
-        self._loaded: _Loaded | None = None
-        self._kept: _Kept | None = None
+        self._loaded: _LoadedVersion | None = None
+        self._kept: _KeptMetadata | None = None
 
     def note_destination(self, path: _Path) -> None:
+        """Records that a save with this reader as its source goes to `path`."""
         text = os.fspath(path)
         text = text.rstrip("/") if is_url(text) else str(expand_user(text).absolute())
         if text not in self.destinations:
             self.destinations.append(text)
 
     def note_load(self, checkpoint: Checkpoint, path: _Path, revision: str | None) -> None:
+        """Records the version that the reader has just loaded."""
         self._given, self._kept = (path, revision), None
-        self._loaded = _Loaded.of(checkpoint, path)
-        self._note_place(checkpoint, path)
+        self._loaded = _LoadedVersion.of(checkpoint, path)
+        self._note_local_path(checkpoint, path)
 
     def open(self, opener: _Opener, path: _Path, revision: str | None) -> Checkpoint:
         """Returns the version that was loaded. Without a load, it is what the path now names."""
@@ -284,15 +301,15 @@ class SourceHistory:
             return opener(path, loaded.commit)
         current = opener(self._local or path, revision)
         if not (loaded or kept):
-            return self._take_up(current, path)
+            return self._adopt(current, path)
         with suppress(Error):
             if unchanged := self._unchanged(opener(loaded.path, None) if loaded else current):
                 return unchanged
         with suppress(Error):
             if not loaded or self._has_saved_to(current, path):
-                return self._take_up(current, path)
+                return self._adopt(current, path)
             if not kept and current.stored_config == loaded.config:
-                return self._serve(replace(_Kept.of(current), carries=False), current)
+                return self._serve(replace(_KeptMetadata.of(current), carries=False), current)
         if kept:
             return KeptSource(kept, None, current.overrides)
         raise Error(
@@ -312,28 +329,29 @@ class SourceHistory:
             return None
         if live.interrupted:
             return live
-        return self._serve(replace(_Kept.of(live), config=loaded.config), live)
+        return self._serve(replace(_KeptMetadata.of(live), config=loaded.config), live)
 
-    def _take_up(self, current: Checkpoint, path: _Path) -> Checkpoint:
+    def _adopt(self, current: Checkpoint, path: _Path) -> Checkpoint:
         """Makes what the path names now the source from here on."""
-        self._note_place(current, path)
+        self._note_local_path(current, path)
         # A commit does not change, and the files of an interrupted save are about to move.
         if current.source.repo:
-            self._loaded = _Loaded.of(current, path)
+            self._loaded = _LoadedVersion.of(current, path)
         if current.source.repo or current.interrupted:
             return current
-        old, new = self._kept, _Kept.of(current)
+        old, new = self._kept, _KeptMetadata.of(current)
         if old and ((old.names and not new.names) or (old.config and not new.config)):
             # The folder is being pruned.
             return KeptSource(old, None, current.overrides)
-        self._loaded = self._loaded and _Loaded.of(current, path)
+        self._loaded = self._loaded and _LoadedVersion.of(current, path)
         return self._serve(new, current)
 
-    def _serve(self, kept: _Kept, live: Checkpoint) -> Checkpoint:
+    def _serve(self, kept: _KeptMetadata, live: Checkpoint) -> Checkpoint:
+        """Keeps this metadata for later saves, and returns a source that uses it."""
         self._kept, kept.saves = kept, self.destinations
         return KeptSource(kept, live, live.overrides)
 
-    def _note_place(self, checkpoint: Checkpoint, path: _Path) -> None:
+    def _note_local_path(self, checkpoint: Checkpoint, path: _Path) -> None:
         local = not (is_url(os.fspath(path)) or checkpoint.source.repo)
         self._local = Path(checkpoint.given_path) if local else None
 
@@ -341,36 +359,42 @@ class SourceHistory:
         """Tells whether one of the run's own saves has taken the place of what was loaded."""
         if checkpoint.folder.local is None:
             return os.fspath(path).rstrip("/") in self.destinations
-        for each in self.destinations:
+        for destination in self.destinations:
             with suppress(Error, OSError):
-                found = locate(each).path.local if each.startswith("file:") else Path(each)
-                if found and checkpoint.folder.local.samefile(found):
+                folder = (
+                    locate(destination).path.local
+                    if destination.startswith("file:")
+                    else Path(destination)
+                )
+                if folder and checkpoint.folder.local.samefile(folder):
                     return True
         return False
 
 
 def _signature(checkpoint: Checkpoint) -> bytes:
-    """A source without weights has an empty one."""
+    """Returns the checkpoint's signature, which is empty if it has no weights."""
     try:
         return checkpoint.signature
     except NoWeights:
         return b""
 
 
-def _label(path: StorePath) -> LocalPath:
+def _as_label(path: StorePath) -> LocalPath:
+    """Returns a path that holds no connection, and so can be kept and pickled."""
     return path.local.absolute() if path.local else LocalPath(str(path))
 
 
 def _may_be_quantized(names: Mapping[str, object]) -> bool:
+    """Tells whether the names suggest a quantization scheme that is described in a side file."""
     suffixes = tuple(suffix for _, suffix in SIDE_FILES.values())
     return any(name.endswith(suffixes) for name in names)
 
 
 def _in_memory(files: Sequence[SideFile], earlier: Mapping[str, SideFile]) -> dict[str, SideFile]:
     """Reads the smallest files up to the limit. Larger ones are still copied from the folder."""
-    held = {name: each for name, each in earlier.items() if isinstance(each.content, bytes)}
-    found, room = held | {each.name: each for each in files}, MAX_SIDE_BYTES
-    for each in sorted(found.values(), key=lambda each: each.size):
-        if (room := room - each.size) >= 0:
-            found[each.name] = each._replace(content=each.read())
-    return found
+    read_earlier = {name: file for name, file in earlier.items() if isinstance(file.content, bytes)}
+    by_name, room = read_earlier | {file.name: file for file in files}, MAX_SIDE_BYTES
+    for file in sorted(by_name.values(), key=lambda file: file.size):
+        if (room := room - file.size) >= 0:
+            by_name[file.name] = file._replace(content=file.read())
+    return by_name

@@ -11,31 +11,31 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-# Longer than NFS's `acdirmax` and mountpoint-s3's `--metadata-ttl` are by default.
+# This is longer than NFS's `acdirmax` and mountpoint-s3's `--metadata-ttl` are by default.
 CACHE_SECONDS = 65
 # gcsfuse remembers an absent name for 5 s. Without `--implicit-dirs` it also lists folders that it
 # will never open, so a listed name is not worth the longer wait.
 _LISTED_SECONDS = 10
 _PAUSE_SECONDS = 0.25
 _MOUNTS = Path("/proc/self/mountinfo")
-# The starts of the types of file system that cache lookups without hearing of other hosts' changes.
+# File systems whose type starts like this cache lookups, and do not hear of other hosts' changes.
 _CACHING = ("nfs", "fuse", "cifs", "smb", "virtiofs", "9p")
 _MAX_LINKS = 8
-# Allows for the caches, and for a server whose clock differs from this host's.
+# This allows for the caches, and for a server whose clock differs from this host's.
 _RECENT_SECONDS = 600
 
 
 def mount_type(path: Path) -> str:
     """Returns the type of the mount that holds `path`, such as "nfs4", or "" if it is unknown."""
-    real, longest, found = Path(os.path.realpath(path)), 0, ""
+    real, longest, kind = Path(os.path.realpath(path)), 0, ""
     with suppress(OSError, IndexError):
         for line in _MOUNTS.read_text(errors="surrogateescape").splitlines():
             mount, _, system = line.partition(" - ")
             point = re.sub(r"\\([0-7]{3})", lambda code: chr(int(code[1], 8)), mount.split(" ")[4])
             # A later mount hides an earlier one at the same place.
             if len(point) >= longest and f"{real}/".startswith(f"{point.rstrip('/')}/"):
-                longest, found = len(point), system.partition(" ")[0]
-    return found
+                longest, kind = len(point), system.partition(" ")[0]
+    return kind
 
 
 def view() -> tuple[str, ...]:
@@ -73,7 +73,7 @@ def revalidate(path: Path) -> None:
     with suppress(OSError, ValueError):
         # All ranks come here, so a file system that keeps its clients up to date is left alone.
         ends = {path, path.parent} if path.is_symlink() else {path}
-        kinds = {mount_type(each) for each in ends}
+        kinds = {mount_type(end) for end in ends}
         if all(kind and not kind.startswith(_CACHING) for kind in kinds):
             return
         if wait_until_visible(path):

@@ -22,15 +22,15 @@ _Result = TypeVar("_Result")
 
 logger = logging.getLogger(__name__)
 
-# How long a request is repeated: an outage of two minutes, and time for the store to recover.
+# A request is repeated for this long, which covers a two-minute outage and the store's recovery.
 PATIENCE_SECONDS = 180.0
-# How long a rate limit is waited for: two of the Hub's windows of five minutes.
+# A rate limit is waited out for this long, which is two of the Hub's windows of five minutes.
 RATE_LIMIT_SECONDS = 630.0
-# For failures that are more often a mistake than an outage, such as an unknown host name.
+# This applies to failures that are more often a mistake than an outage, such as an unknown host.
 BRIEF_SECONDS = 2.0
 # An outage can delay a request by about this much. Ranks that wait for each other allow for it.
 LONGEST_SECONDS = 300
-# The first and the longest pause between two attempts.
+# These are the first and the longest pause between two attempts.
 PAUSE_SECONDS = (0.1, 5.0)
 # Waiting is logged once it has lasted for the first of these, and then at intervals of the second.
 NOTICE_SECONDS = (2.0, 30.0)
@@ -38,7 +38,7 @@ NOTICE_SECONDS = (2.0, 30.0)
 DOWN_SECONDS = 60.0
 
 _endpoints: dict[str, "Endpoint"] = {}
-# Guards the endpoints' state, and wakes the requests that are pausing.
+# This guards the endpoints' state, and wakes the requests that are pausing.
 _changed = threading.Condition()
 
 
@@ -49,13 +49,13 @@ class Endpoint:
         self.name = name
         self._has_answered = False
         self._down_until = self._skip_until = self._cut_off_until = 0.0
-        # Whether a load or a save has begun since the endpoint was last found to be down.
+        # This is set if a load or a save has begun since the endpoint was last found to be down.
         self._is_resumed = False
         self._logged_at: float | None = None
-        # How long the last attempt took to fail, if none has been answered since.
+        # This is how long the last attempt took to fail, if none has been answered since.
         self._failure_took, self._last_failure = 0.0, ""
         self._interrupts = 0
-        # For `watching`: the requests under way, and when one last began from idle or ended.
+        # `watching` tracks the requests under way, and when one last began from idle or ended.
         self._watched: set[object] = set()
         self._active_at, self._watcher = 0.0, threading.Lock()
 
@@ -176,6 +176,7 @@ class Endpoint:
     def _log_waiting(
         self, attempts: "_Attempts", cause: Exception, answer: str, pause: float
     ) -> None:
+        """Logs a wait once it is long enough, and then at intervals for all requests together."""
         now, (delay, interval) = time.monotonic(), NOTICE_SECONDS
         if attempts.seconds + pause < delay:
             return
@@ -193,6 +194,7 @@ class Endpoint:
         logger.warning("dcp-hf: %s %s (%s). %s", self.name, state, printable(answer), advice)
 
     def _note_answer(self, attempts: "_Attempts") -> None:
+        """Marks the endpoint as up, and logs that if its outage was logged."""
         self._has_answered = True
         self._down_until = self._skip_until = self._failure_took = 0.0
         if attempts.was_logged:
@@ -208,7 +210,7 @@ class _Attempts:
 
     def __init__(self, interrupts: int, *, optional: bool) -> None:
         self.interrupts, self.optional, self.was_logged = interrupts, optional, False
-        # The seconds that count towards `PATIENCE_SECONDS`, and towards `RATE_LIMIT_SECONDS`.
+        # These seconds count towards `PATIENCE_SECONDS` and `RATE_LIMIT_SECONDS` respectively.
         self.waited = self.throttled = 0.0
         self._count, self._began = 0, time.monotonic()
 
@@ -249,24 +251,24 @@ def stop_waiting() -> None:
     The clean-up calls that follow get one attempt each, until a store answers.
     """
     with _changed:
-        for each in list(_endpoints.values()):
-            each._interrupts += 1
-            each._mark_down()
+        for known in list(_endpoints.values()):
+            known._interrupts += 1
+            known._mark_down()
 
 
 def resume_waiting() -> None:
     """Lets a new load or save wait out an outage, even just after a failure or Ctrl-C."""
     with _changed:
-        for each in list(_endpoints.values()):
-            each._is_resumed, each._skip_until = True, 0.0
+        for known in list(_endpoints.values()):
+            known._is_resumed, known._skip_until = True, 0.0
 
 
 def _renew_locks() -> None:
-    """A forked child would wait for ever for a lock that one of its parent's threads held."""
+    """Gives a forked child new locks, since one of its parent's threads may have held the old."""
     global _changed
     _changed = threading.Condition()
-    for each in _endpoints.values():
-        each._watched, each._watcher = set(), threading.Lock()
+    for known in _endpoints.values():
+        known._watched, known._watcher = set(), threading.Lock()
 
 
 os.register_at_fork(after_in_child=_renew_locks)

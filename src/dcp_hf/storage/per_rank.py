@@ -1,4 +1,4 @@
-"""A tensor that torch's `HuggingFaceStorageWriter` has spread over a file for each rank."""
+"""Joins a tensor that torch's `HuggingFaceStorageWriter` has spread over one file per rank."""
 
 from dcp_hf.catalog import TensorInfo
 from dcp_hf.errors import Error
@@ -8,7 +8,10 @@ from dcp_hf.storage.header import Chunk
 
 
 def assemble(folder: StorePath, name: str, chunks: list[Chunk]) -> tuple[TensorInfo, list[Chunk]]:
-    """The files do not record the whole shape: it is as far as the boxes reach."""
+    """Returns the whole tensor's shape and dtype, and its distinct chunks, which must tile it.
+
+    The files do not record the whole shape, so it is taken to be as far as the chunks reach.
+    """
     boxes = {(chunk.start or (), chunk.shape): chunk for chunk in chunks if chunk.size}
     if not boxes:
         return TensorInfo(chunks[0].shape, chunks[0].dtype), []

@@ -20,11 +20,11 @@ from dcp_hf.storage.stores.store import REQUESTS, Entry, FileVersion, Store
 from dcp_hf.storage.threads import share_out
 
 
-class Absent(Error):
+class NotFound(Error):
     """The store answered 404."""
 
 
-class Denied(Error):
+class AccessDenied(Error):
     """The store answered 401 or 403, or there are no credentials."""
 
 
@@ -50,9 +50,9 @@ class PinnedStore:
             try:
                 with self._explained(folder):
                     entries = self.store.list(folder) if self.store.can_list else None
-            except Absent:
+            except NotFound:
                 entries = {}
-            except Denied:
+            except AccessDenied:
                 entries = None
             for name, (size, tag, _) in (entries or {}).items():
                 if self.store.lists_versions and size is not None:
@@ -71,9 +71,9 @@ class PinnedStore:
             return last in entries and entries[last].size is not None
         try:
             self.version(name)
-        except Absent:
+        except NotFound:
             return False
-        except Denied:
+        except AccessDenied:
             if name in self.optional:
                 return False
             raise
@@ -154,8 +154,8 @@ class PinnedStore:
             if start < end:
                 with self._explained(name):
                     self.store.retrying(attempt)
-        except (Absent, Denied) as failure:
-            if pin and isinstance(failure, Absent):
+        except (NotFound, AccessDenied) as failure:
+            if pin and isinstance(failure, NotFound):
                 raise changed(self.store.url(name), "was removed (404)") from None
             self._failures[name] = failure
             raise
@@ -170,9 +170,9 @@ class PinnedStore:
         try:
             yield
         except FileNotFoundError:
-            raise Absent(f"{self.store.url(name)} does not exist (404): check the URL.") from None
+            raise NotFound(f"{self.store.url(name)} does not exist (404): check the URL.") from None
         except PermissionError as cause:
-            raise Denied(
+            raise AccessDenied(
                 f"{self.store.url(name)} may not be read ({cause.strerror}): check the "
                 "credentials, and what they allow."
             ) from None
@@ -272,7 +272,7 @@ def concurrently(calls: Iterable[Callable[[], object]]) -> None:
 
     def work(taken: Iterator[Callable[[], object]]) -> None:
         for call in taken:
-            with suppress(Absent, Denied):
+            with suppress(NotFound, AccessDenied):
                 call()
 
     if pending := list(calls):

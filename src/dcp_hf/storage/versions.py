@@ -31,13 +31,19 @@ _DIFFERENT = (
 
 
 class Version(NamedTuple):
-    """What one rank has opened. The fields after the first two are set only by `sampled`."""
+    """What one rank has opened. The fields after the first two are set only by `sampled`.
 
-    # Equal on ranks that were given the same path in the same file system.
+    Attributes:
+        place: A digest that is equal on ranks that were given one path in one file system.
+        signature: The checkpoint's `signature`.
+        sample: A digest of a few bytes from across the weight files.
+        sums: The CRC-32 of the checksum file, which covers every byte.
+        replaced: Whether the path has come to name other files since the rank opened it.
+    """
+
     place: bytes
     signature: bytes
     sample: bytes | None = None
-    # The CRC-32 of the checksum file, which covers every byte.
     sums: int | None = None
     replaced: bool = False
 
@@ -65,13 +71,13 @@ class Version(NamedTuple):
 
 def check_same_version(first: Version, versions: Mapping[int, Version]) -> None:
     """Raises if a rank's version contradicts the coordinator's, or another's on its own host."""
-    by_place = {each.place: each for each in reversed([first, *versions.values()])}
-    if odd := [
+    by_place = {version.place: version for version in reversed([first, *versions.values()])}
+    if differing := [
         f"rank {number}"
-        for number, each in versions.items()
-        if each.contradicts(first) or each.contradicts(by_place[each.place])
+        for number, version in versions.items()
+        if version.contradicts(first) or version.contradicts(by_place[version.place])
     ]:
-        raise Error(listing(_DIFFERENT, odd))
+        raise Error(listing(_DIFFERENT, differing))
 
 
 def _sample(checkpoint: Checkpoint) -> bytes:
@@ -93,6 +99,7 @@ def _sample(checkpoint: Checkpoint) -> bytes:
 
 
 def _sums(checkpoint: Checkpoint) -> int | None:
+    """Returns the CRC-32 of a local checkpoint's checksum file, if it has one."""
     with suppress(Error):
         if (path := checkpoint.checksum_file) and not path.is_remote:
             return int(crc32(path.read_all(MAX_INDEX_BYTES)))

@@ -22,7 +22,7 @@ from dcp_hf.storage.threads import share_out
 
 # All but a tensor's bytes lie within this much of either end of its archive.
 _END_BYTES = 2048
-# Of an archive's directory, and of its pickle. Megatron's arguments take some 50 kB.
+# This limits an archive's directory and its pickle. Megatron's arguments take some 50 kB.
 _MAX_READ = 64 << 20
 _REBUILD, _PARAMETER = "torch._utils._rebuild_tensor_v2", "torch._utils._rebuild_parameter"
 _DTYPES = {f"torch.{name}": dtype for dtype, name in STORAGES.items()}
@@ -31,7 +31,7 @@ _UNREADABLE = (*MALFORMED, zipfile.BadZipFile, struct.error, NotImplementedError
 
 
 class Located(NamedTuple):
-    """A tensor's elements lie at `strides` from the element `offset` of `storage`."""
+    """A tensor whose elements lie at `strides` from the element `offset` of `storage`."""
 
     storage: Chunk
     shape: Shape
@@ -39,39 +39,41 @@ class Located(NamedTuple):
     offset: int
 
 
-class _Inside(NamedTuple):
-    """`front` is the archive up to the tensor's storage."""
+class _ParsedArchive(NamedTuple):
+    """A tensor in an archive, and the archive's bytes up to that tensor's storage."""
 
     front: bytes
     tensor: Located
 
 
 def locate(boxes: Sequence[Box]) -> list[Located]:
-    """From a store, one archive of each kind is read, and the others are taken to be like it.
+    """Finds each chunk's elements in its file.
 
-    They are not if the tensor is a view, whose place in its storage differs from chunk to chunk.
+    From a remote store, one archive of each kind is read, and the others are taken to be like it.
+    That is not done if the tensor is a view, whose place in its storage differs from chunk to
+    chunk.
     """
     kinds: defaultdict[object, list[int]] = defaultdict(list)
     for number, box in enumerate(boxes):
         kinds[box.kind].append(number)
-    found: dict[int, _Inside] = {}
+    parsed: dict[int, _ParsedArchive] = {}
 
     def work(taken: Iterator[list[int]]) -> None:
         for first, *others in taken:
-            model = found[first] = _inside(boxes[first])
+            sample = parsed[first] = _parse(boxes[first])
             shape = boxes[first].shape
-            whole = model.tensor.storage.shape == (math.prod(shape),)
-            plain = whole and model.tensor.strides == contiguous_strides(shape)
+            whole = sample.tensor.storage.shape == (math.prod(shape),)
+            plain = whole and sample.tensor.strides == contiguous_strides(shape)
             for number in others:
                 box = boxes[number]
-                alike = (remote and plain) or _starts_with(box.stretch, model.front)
-                found[number] = model if alike else _inside(box)
+                alike = (remote and plain) or _starts_with(box.stretch, sample.front)
+                parsed[number] = sample if alike else _parse(box)
 
     remote = any(box.stretch.file.path.is_remote for box in boxes)
     share_out(kinds.values(), work, max(1, min(REQUESTS if remote else 4, len(kinds))))
     located = []
     for number, (*_, (file, position, _)) in enumerate(boxes):
-        front, tensor = found[number]
+        front, tensor = parsed[number]
         storage = Chunk(file, position + len(front), tensor.storage.shape, tensor.storage.dtype)
         located.append(tensor._replace(storage=storage))
     return located
@@ -80,9 +82,9 @@ def locate(boxes: Sequence[Box]) -> list[Located]:
 def locate_models(
     path: StorePath, name_of: Callable[[str], str | None]
 ) -> tuple[dict[tuple[str, str], Located], object]:
-    """In a rank's whole state: the tensors by model and new name, and the job's arguments."""
+    """Returns the tensors in one rank's state by model and new name, and the job's arguments."""
     with path.open_ranges(1) as (_, file):
-        stretch, found = Stretch(file, 0, file.size), dict[tuple[str, str], Located]()
+        stretch, tensors = Stretch(file, 0, file.size), dict[tuple[str, str], Located]()
     with _archive(stretch, "a model's state dict") as archive:
         # The arguments and the optimizer may name anything. No name is ever looked up.
         state = items_of(unpickled(archive.content("data.pkl"), lambda _: True, path))
@@ -90,12 +92,13 @@ def locate_models(
             chosen = type(model) is str and _MODEL.fullmatch(model)
             for key, tensor in items_of(entries).items() if chosen else ():
                 if tensor is not None and (name := name_of(key)):
-                    check_count(len(found), path)
-                    found[model, name] = _located(archive, tensor, key, file)
-    return found, state.get("args")
+                    check_count(len(tensors), path)
+                    tensors[model, name] = _located(archive, tensor, key, file)
+    return tensors, state.get("args")
 
 
 def read_object(stretch: Stretch, allowed: Callable[[str], bool]) -> Any:
+    """Returns the content of an archive that holds an object other than a tensor."""
     with _archive(stretch, "the common state") as archive:
         return unpickled(archive.content("data.pkl"), allowed, stretch.file.path)
 
@@ -105,18 +108,19 @@ def _starts_with(stretch: Stretch, front: bytes) -> bool:
         return read(stretch.position, stretch.position + len(front)) == front
 
 
-def _inside(box: Box) -> _Inside:
+def _parse(box: Box) -> _ParsedArchive:
+    """Opens a chunk's archive, and checks that it holds a tensor of that shape."""
     file = box.stretch.file
     with _archive(box.stretch, box.key) as archive:
         pickled = unpickled(archive.content("data.pkl"), _describes_tensors, file.path)
         tensor = _located(archive, pickled, box.key, file)
         if tensor.shape != box.shape:
             raise ValueError("not this chunk")
-        return _Inside(archive.view.part(0, tensor.storage.position), tensor)
+        return _ParsedArchive(archive.view.part(0, tensor.storage.position), tensor)
 
 
 def _located(archive: "_Archive", tensor: Any, key: str, file: File) -> Located:
-    """Its position counts from the start of the archive."""
+    """Finds a pickled tensor's storage, whose position counts from the start of the archive."""
     if type(tensor) is Record and tensor.name == _PARAMETER:
         tensor = tensor.arguments[0]
     if (
@@ -150,7 +154,7 @@ def _describes_tensors(name: str) -> bool:
 
 
 def _reach(shape: Shape, strides: Shape) -> int:
-    """From a view's first element to its last. No element may be under it twice."""
+    """Returns the elements from a view's first to its last. Raises if the view overlaps itself."""
     reach = 1
     for stride, length in sorted(zip(strides, shape, strict=True)):
         if length > 1 and stride < reach:
@@ -159,8 +163,8 @@ def _reach(shape: Shape, strides: Shape) -> int:
     return reach
 
 
-class _View(io.RawIOBase):
-    """A stretch as a file, whose two ends are read once."""
+class _RangeFile(io.RawIOBase):
+    """A byte range as a file for `zipfile`. Its two ends are read only once."""
 
     def __init__(self, read: Callable[[int, int], bytes], stretch: Stretch) -> None:
         self._source, self._position, self.length = read, stretch.position, stretch.length
@@ -172,9 +176,9 @@ class _View(io.RawIOBase):
     def part(self, start: int, end: int) -> bytes:
         if not 0 <= start <= end <= min(self.length, start + _MAX_READ):
             raise ValueError("outside the archive")
-        for first, held in self._ends.items():
-            if first <= start and end <= first + len(held):
-                return held[start - first : end - first]
+        for first, content in self._ends.items():
+            if first <= start and end <= first + len(content):
+                return content[start - first : end - first]
         return self._read(start, end)
 
     def _read(self, start: int, end: int) -> bytes:
@@ -191,12 +195,14 @@ class _View(io.RawIOBase):
 
 
 class _Archive:
-    def __init__(self, view: _View, directory: zipfile.ZipFile) -> None:
+    """The uncompressed records of a zip archive."""
+
+    def __init__(self, view: _RangeFile, directory: zipfile.ZipFile) -> None:
         self.view = view
-        self.records = {each.filename.partition("/")[2]: each for each in directory.infolist()}
+        self.records = {info.filename.partition("/")[2]: info for info in directory.infolist()}
 
     def span(self, name: str) -> tuple[int, int]:
-        """Where a record's bytes start, and their number."""
+        """Returns where a record's bytes start, and their number."""
         record = self.records[name]
         at, size = record.header_offset, record.file_size
         mark, *lengths = struct.unpack("<4s22x2H", self.view.part(at, at + 30))
@@ -213,10 +219,11 @@ class _Archive:
 
 @contextmanager
 def _archive(stretch: Stretch, holding: str) -> Iterator[_Archive]:
+    """Opens an archive. `holding` says in errors what it should have held."""
     with ExitStack() as stack:
         read, _ = stack.enter_context(stretch.file.path.open_ranges())
         try:
-            view = _View(read, stretch)
+            view = _RangeFile(read, stretch)
             yield _Archive(view, stack.enter_context(zipfile.ZipFile(view)))
         except _UNREADABLE:
             cause = f"the bytes from {stretch.position:,} do not hold {holding}"

@@ -1,4 +1,4 @@
-"""DCP's `.metadata`: each tensor's chunks, and the stretch of a file that holds each."""
+"""Reads DCP's `.metadata`: each tensor's chunks, and the byte range of a file that holds each."""
 
 import re
 from collections.abc import Callable
@@ -55,7 +55,7 @@ _NUMBER = re.compile(r"[0-9]+")
 
 
 class Stretch(NamedTuple):
-    """What `torch.save` wrote for one chunk or object."""
+    """The byte range that `torch.save` wrote for one chunk or object."""
 
     file: File
     position: int
@@ -63,7 +63,7 @@ class Stretch(NamedTuple):
 
 
 class Box(NamedTuple):
-    """A chunk: the part `shape` from `start` of the tensor `key`, which has the shape `whole`."""
+    """The chunk of `shape` at `start` in the tensor `key`, which has the shape `whole`."""
 
     key: str
     whole: Shape
@@ -73,50 +73,57 @@ class Box(NamedTuple):
 
     @property
     def kind(self) -> object:
-        """Equal for the chunks of all layers, experts and ranks that one module saves alike."""
+        """A value that is equal for the chunks that one module saves in any layer or rank."""
         return _NUMBER.sub("", self.key), self.shape, self.stretch.length
 
 
 class Metadata(NamedTuple):
+    """The chunks of a checkpoint's tensors, and the byte ranges of its other objects by key."""
+
     boxes: list[Box]
     objects: dict[str, Stretch]
 
 
 def is_expected(name: str) -> bool:
+    """Tells whether DCP or Megatron is known to put this global in `.metadata`."""
     return name in _NAMES
 
 
 def read_metadata(
     place: StorePath, tensors: Callable[[str], bool], objects: Callable[[str], bool]
 ) -> Metadata:
-    """Only the chosen tensors and objects. Files that hold none of them need not be there."""
+    """Reads the chosen tensors and objects. Files that hold none of them need not be there."""
     path = place / NAME
     content = path.read_all(MAX_BYTES)
     refuse_lfs_pointer(path, content)
     parsed = unpickled(content, is_expected, path)
     try:
         described = items_of(parsed.state["state_dict_metadata"])
-        stretches = _Stretches(path, items_of(parsed.state["storage_data"]))
-        found = Metadata([], {})
+        stretches = _ByteRanges(path, items_of(parsed.state["storage_data"]))
+        metadata = Metadata([], {})
         for key, entry in described.items():
             if _key(key) and entry.name.endswith("BytesStorageMetadata"):
                 if objects(key):
-                    found.objects[key] = stretches.of(key, ())
+                    metadata.objects[key] = stretches.of(key, ())
             elif tensors(key):
-                check_count(len(found.boxes) + len(entry.state["chunks"]), path)
+                check_count(len(metadata.boxes) + len(entry.state["chunks"]), path)
                 whole = _size(entry.state["size"])
                 for chunk in entry.state["chunks"]:
                     start, shape = _size(chunk.state["offsets"]), _size(chunk.state["sizes"])
                     if any(a + b > c for a, b, c in zip(start, shape, whole, strict=True)):
                         raise damaged(path, f"a chunk of {key} lies outside it")
                     if 0 not in shape:
-                        found.boxes.append(Box(key, whole, start, shape, stretches.of(key, start)))
+                        metadata.boxes.append(
+                            Box(key, whole, start, shape, stretches.of(key, start))
+                        )
     except MALFORMED:
         raise damaged(path, "it does not describe a checkpoint") from None
-    return found
+    return metadata
 
 
-class _Stretches:
+class _ByteRanges:
+    """The byte range of each chunk. A file's size is checked when it is first needed."""
+
     def __init__(self, path: StorePath, places: dict[Any, Any]) -> None:
         self._path = path
         self._places: dict[tuple[str, Shape], dict[str, Any]] = {}
@@ -153,10 +160,10 @@ class _Stretches:
 
 
 def counts(values: Any) -> Shape:
-    """Raises `ValueError` unless they are a few whole numbers that can be sizes."""
+    """Returns a few whole numbers that can be sizes. Raises `ValueError` for anything else."""
     if type(values) not in (tuple, list) or len(values) > MAX_DIMS:
         raise ValueError("not a shape")
-    if not all(type(each) is int and 0 <= each < 1 << 62 for each in values):
+    if not all(type(value) is int and 0 <= value < 1 << 62 for value in values):
         raise ValueError("not a shape")
     return tuple(values)
 
@@ -176,5 +183,6 @@ def _key(value: Any) -> str:
 
 
 def items_of(value: Any) -> dict[Any, Any]:
+    """Returns the items of a pickled dict, or of an instance of a subclass of dict."""
     items: dict[Any, Any] = value.items or {} if type(value) is Record else value
     return items

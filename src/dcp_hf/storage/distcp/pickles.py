@@ -20,16 +20,23 @@ _LITERALS = {
 _TUPLES = {"EMPTY_TUPLE": 0, "TUPLE1": 1, "TUPLE2": 2, "TUPLE3": 3}
 _CALLS = {"REDUCE": 2, "NEWOBJ": 2, "NEWOBJ_EX": 3}
 PERSISTENT = "persistent"
-# What a file that is not as expected makes its readers raise.
+# Code that reads a file which is not as expected raises one of these.
 MALFORMED = (ValueError, TypeError, LookupError, AttributeError, OverflowError)
 
 
 class Name(NamedTuple):
+    """A global that a pickle names, such as a class or a function."""
+
     text: str
 
 
 class Record:
-    """`items` are those of a dict's subclass. It is equal only to itself."""
+    """A call or an instance in a pickle. It is equal only to itself.
+
+    Attributes:
+        state: What `__setstate__` would be given.
+        items: The items, if the instance is of a subclass of dict.
+    """
 
     __slots__ = ("arguments", "items", "name", "state")
 
@@ -40,10 +47,11 @@ class Record:
 
 
 class Refused(Error):
-    """A pickle names something that is not on the list."""
+    """A pickle names something that is not allowed, or has an instruction that is not."""
 
 
 def unpickled(content: bytes, allowed: Callable[[str], bool], where: object) -> Any:
+    """Returns a pickle's content, in which only `allowed` names may occur. `where` is its file."""
     machine = _Machine(allowed, where)
     try:
         return machine.run(content)
@@ -52,10 +60,13 @@ def unpickled(content: bytes, allowed: Callable[[str], bool], where: object) -> 
 
 
 def damaged(where: object, cause: str) -> Error:
+    """Returns the error for a file that is not as its format demands."""
     return Error(f"{where} is damaged: {cause}. Fetch it again.")
 
 
 class _Machine:
+    """An interpreter for those of pickle's instructions that checkpoints use."""
+
     def __init__(self, allowed: Callable[[str], bool], where: object) -> None:
         self._allowed, self._where = allowed, where
         self._stack: list[Any] = []
@@ -89,41 +100,41 @@ class _Machine:
         stack = self._stack
         self._steps += 1
         if code in _TUPLES:
-            stack.append(tuple(self._taken(_TUPLES[code])))
+            stack.append(tuple(self._pop(_TUPLES[code])))
         elif code in _CALLS:
-            called, arguments, *_ = self._taken(_CALLS[code])
+            called, arguments, *_ = self._pop(_CALLS[code])
             stack.append(Record(called.text if type(called) is Name else "", arguments))
         elif code == "EMPTY_DICT":
             stack.append({})
         elif code in ("SETITEM", "SETITEMS"):
-            self._set(self._taken(2 if code == "SETITEM" else None))
+            self._set(self._pop(2 if code == "SETITEM" else None))
         elif code == "BUILD":
             state = stack.pop()
             stack[-1].state = state
         elif code in ("EMPTY_LIST", "EMPTY_SET"):
             stack.append([])
         elif code in ("APPEND", "APPENDS", "ADDITEMS"):
-            items = self._taken(1 if code == "APPEND" else None)
+            items = self._pop(1 if code == "APPEND" else None)
             if type(stack[-1]) is not Record:
                 stack[-1].extend(items)
         elif code in ("TUPLE", "FROZENSET"):
-            stack.append(tuple(self._taken(None)))
+            stack.append(tuple(self._pop(None)))
         elif code in ("NEWTRUE", "NEWFALSE"):
             stack.append(code == "NEWTRUE")
         elif code in ("GLOBAL", "STACK_GLOBAL"):
-            stack.append(self._name(argument.split(" ") if argument else self._taken(2)))
+            stack.append(self._name(argument.split(" ") if argument else self._pop(2)))
         elif code == "BINPERSID":
             stack.append(Record(PERSISTENT, stack.pop()))
         elif code in ("POP", "POP_MARK"):
-            self._taken(1 if code == "POP" else None)
+            self._pop(1 if code == "POP" else None)
         elif code not in ("PROTO", "FRAME", "STOP"):
             raise Refused(
                 f"{self._where} has a pickle with the instruction {code}, which no checkpoint "
                 "needs. Nothing was run: do not trust this checkpoint."
             )
 
-    def _taken(self, count: int | None) -> list[Any]:
-        """The last `count` of the stack, or all since the last mark."""
+    def _pop(self, count: int | None) -> list[Any]:
+        """Pops the last `count` items of the stack, or with None all since the last mark."""
         start = self._marks.pop() if count is None else len(self._stack) - count
         if not 0 <= start <= len(self._stack):
             raise IndexError(start)
@@ -139,7 +150,7 @@ class _Machine:
         if type(target) is not dict:
             raise TypeError(type(target))
         for key, value in zip(pairs[::2], pairs[1::2], strict=True):
-            # Other keys can be made to collide, or to take for ever to hash.
+            # Other keys can be made to collide, or to take forever to hash.
             target[key if type(key) in (str, Record) else Record("", key)] = value
 
     def _name(self, parts: list[str]) -> Name:

@@ -22,10 +22,10 @@ STORAGES = {
     torch.float32: "FloatStorage",
     torch.float64: "DoubleStorage",
 }
-# What torch's restricted loader understands.
+# torch's restricted loader understands this protocol.
 _PROTOCOL = 2
 _ALIGNMENT = 64
-# The first day that a zip file can record.
+# This is the first day that a zip file can record.
 _DATE = 0x21
 # A field with all bits set says that the number is in a zip64 record.
 _MAX_16, _MAX_32 = 0xFFFF, 0xFFFFFFFF
@@ -33,7 +33,7 @@ _MAX_16, _MAX_32 = 0xFFFF, 0xFFFFFFFF
 
 @dataclass(frozen=True)
 class Absent:
-    """Stands for a tensor, whose `label` takes the place of its bytes."""
+    """A placeholder for a tensor, whose `label` takes the place of its bytes."""
 
     label: str
     info: TensorInfo
@@ -50,12 +50,15 @@ class _Storage:
 
 
 def archive_of(value: object) -> bytes:
-    """For plain data."""
+    """Returns the archive for a value that holds no tensors."""
     return b"".join(part for part in frame_of(value) if isinstance(part, bytes))
 
 
 def frame_of(value: object) -> Iterator[bytes | str]:
-    """The tensors' records have no checksums. torch checks none, and can itself omit them."""
+    """Yields the bytes of a value's archive, and a label where each tensor's bytes belong.
+
+    The tensors' records have no checksums. torch checks none, and can itself omit them.
+    """
     stream, tensors = io.BytesIO(), list[Absent]()
 
     class Pickler(pickle.Pickler):
@@ -71,10 +74,11 @@ def frame_of(value: object) -> Iterator[bytes | str]:
 
     Pickler(stream, _PROTOCOL).dump(value)
     small = {"data.pkl": stream.getvalue(), "byteorder": b"little", "version": b"3\n"}
-    return _zipped([*small.items(), *((f"data/{n}", each) for n, each in enumerate(tensors))])
+    return _zipped([*small.items(), *((f"data/{n}", tensor) for n, tensor in enumerate(tensors))])
 
 
 def _zipped(records: Sequence[tuple[str, bytes | Absent]]) -> Iterator[bytes | str]:
+    """Yields a zip archive whose records are uncompressed and aligned, as torch writes them."""
     directory, position = bytearray(), 0
     for name, content in records:
         path = f"archive/{name}".encode()
@@ -106,6 +110,6 @@ def _zipped(records: Sequence[tuple[str, bytes | Absent]]) -> Iterator[bytes | s
 
 
 def _wide(*numbers: int) -> bytes:
-    """The zip64 field for those that 32 bits cannot hold."""
-    large = [each for each in numbers if each >= _MAX_32]
+    """Returns the zip64 field for those of the numbers that 32 bits cannot hold."""
+    large = [number for number in numbers if number >= _MAX_32]
     return struct.pack(f"<2H{len(large)}Q", 1, 8 * len(large), *large) if large else b""

@@ -113,19 +113,19 @@ class AzureStore(ObjectStore):
             self.retrying(partial(self._container.delete, name))
 
     def remove_folder(self, name: str) -> None:
-        found = self.retrying(partial(self._container.find, name))
-        self.each(self.remove, (path for path, directory in found.items() if not directory))
-        self._remove_directories(path for path, directory in found.items() if directory)
+        paths = self.retrying(partial(self._container.find, name))
+        self.each(self.remove, (path for path, directory in paths.items() if not directory))
+        self._remove_directories(path for path, directory in paths.items() if directory)
 
     def prune(self, names: Iterable[str]) -> None:
         parents = {name[: slash.start()] for name in names for slash in re.finditer("/", name)}
         for top in (parent for parent in parents if "/" not in parent):
-            found = self.retrying(partial(self._container.find, top))
-            files = [path for path, directory in found.items() if not directory]
+            paths = self.retrying(partial(self._container.find, top))
+            files = [path for path, directory in paths.items() if not directory]
             self._remove_directories(
                 parent
                 for parent in parents
-                if found.get(parent) and not any(file.startswith(f"{parent}/") for file in files)
+                if paths.get(parent) and not any(file.startswith(f"{parent}/") for file in files)
             )
 
     def _preflight_tests(self, scratch: str, needs: Needs) -> Sequence[Callable[[], None]]:
@@ -166,6 +166,7 @@ class AzureStore(ObjectStore):
         return self._sending(put)
 
     def _write(self, name: str, size: int, blocks: Blocks, condition: Mapping[str, Any]) -> None:
+        """Writes a blob under a condition, in one request if it is small and else in blocks."""
         part = self.part_sizes.for_file(size).best
         if size <= part:
             self._put(name, b"".join(regrouped(blocks(), part)), condition)
@@ -181,7 +182,7 @@ class AzureStore(ObjectStore):
             self._put(name, b"".join(regrouped(blocks(), part)), condition)
 
     def _commit(self, name: str, blocks: Sequence[str], condition: Mapping[str, Any]) -> None:
-        """Without a condition, a commit can be repeated: its blocks are then the blob's own."""
+        """Makes the blocks the blob. It is safe to retry, since they are then the blob's own."""
         try:
             self._sending(partial(self._container.commit, name, blocks, **condition))
         except FileExistsError:
@@ -191,7 +192,7 @@ class AzureStore(ObjectStore):
                 raise
 
     def _remove_directories(self, names: Iterable[str]) -> None:
-        """Removes the innermost first. Azure refuses one that has been written to meanwhile."""
+        """Removes directories, innermost first. Azure keeps one that has been written to since."""
         for name in sorted(names, reverse=True):
             with suppress(OSError):
                 self.remove(name)

@@ -36,7 +36,7 @@ class Blob(NamedTuple):
     etag: str
 
 
-class _Answer(Exception):
+class _ErrorResponse(Exception):
     """An error that Azure has answered with. `faults` takes the status from `response`."""
 
     def __init__(self, text: str, response: Any) -> None:
@@ -45,7 +45,7 @@ class _Answer(Exception):
 
 
 class Container:
-    """The blobs under `root`, which is `container/prefix`. Retrying is left to the caller."""
+    """The blobs under the connection's root, `container/prefix`. The caller does the retrying."""
 
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
@@ -54,19 +54,19 @@ class Container:
 
     def list(self, folder: str) -> dict[str, Blob | None]:
         """Returns what lies directly in the folder, with None for a subfolder."""
-        start, found = self._prefix + (f"{folder}/" if folder else ""), dict[str, Blob | None]()
+        start, listing = self._prefix + (f"{folder}/" if folder else ""), dict[str, Blob | None]()
 
         async def request(client: Any, options: dict[str, Any]) -> None:
             async for item in client.walk_blobs(start, include=["metadata"], **options):
                 name = item.name[len(start) :]
                 if name.endswith("/") or _is_directory(item):
-                    found[name.rstrip("/")] = None
+                    listing[name.rstrip("/")] = None
                 else:
-                    found[name] = Blob(item.size, item.etag.strip('"'))
+                    listing[name] = Blob(item.size, item.etag.strip('"'))
 
         self._run(request)
-        found.pop("", None)
-        return found
+        listing.pop("", None)
+        return listing
 
     def find(self, folder: str) -> dict[str, bool]:
         """Tells, of the folder and of each name in it at any depth, whether it is a directory.
@@ -99,7 +99,7 @@ class Container:
         return self._run(request)
 
     def etag(self, name: str) -> str | None:
-        """Returns None if the blob is absent, or has only uncommitted blocks."""
+        """Returns a blob's ETag, or None if it is absent or has only uncommitted blocks."""
         try:
             return str(self._on_blob(name, "get_blob_properties").etag).strip('"')
         except FileNotFoundError:
@@ -119,6 +119,7 @@ class Container:
         return str(self._run(request, seconds)["etag"]).strip('"')
 
     def stage(self, name: str, block: str, content: bytes, seconds: float) -> None:
+        """Uploads one block, which stays invisible until it is committed."""
         self._on_blob(name, "stage_block", block, content, seconds=seconds)
 
     def commit(self, name: str, blocks: Sequence[str], **condition: Any) -> None:
@@ -204,4 +205,4 @@ def _translated(error: Any) -> Exception:
     if status == 404:
         kind = ContainerNotFound if code == "ContainerNotFound" else FileNotFoundError
         return kind(errno.ENOENT, text)
-    return OSError(errno.EIO, text) if status == 412 else _Answer(text, response)
+    return OSError(errno.EIO, text) if status == 412 else _ErrorResponse(text, response)

@@ -21,7 +21,7 @@ from dcp_hf.storage.stores import azure_urls, hub_urls
 _Result = TypeVar("_Result")
 
 CONNECTIONS = 64
-# How long a connection may stay silent. A whole request has no limit, since links may be slow.
+# A connection may stay silent for this long. A whole request has no limit, since links may be slow.
 STALL_SECONDS = 20
 
 _ALIASES = {"s3a": "s3", "gcs": "gs", "abfs": "az", "abfss": "az", "local": "file"}
@@ -170,6 +170,7 @@ def _turn_off_retries(protocol: str, filesystem: Any) -> None:
 
 
 def _check_bucket_url(label: str, query: str) -> None:
+    """Refuses what an S3 or GCS client would misread in a URL."""
     if query:
         raise Error(
             f"{label} is given with a query string, which cannot apply to all of a checkpoint's "

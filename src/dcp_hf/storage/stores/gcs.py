@@ -3,7 +3,7 @@
 A deleted object can still be billed: under soft delete, which buckets have by default, under Object
 Versioning, and for the minimum duration of a cold storage class. None of these applies to a source
 that a compose deletes, so parts are deleted that way. They have the bucket's default class, because
-the composed file inherits theirs. Staged pieces are never composed, so they are given the Standard
+the composed file inherits theirs. Staged chunks are never composed, so they are given the Standard
 class, which has no minimum duration, and are deleted by generation, which leaves no old version.
 """
 
@@ -18,7 +18,7 @@ from dcp_hf.errors import Error
 from dcp_hf.storage import faults
 from dcp_hf.storage.folder import WORKSPACE
 from dcp_hf.storage.stores.connection import Connection
-from dcp_hf.storage.stores.gcs_bucket import RAPID, Bucket, is_zonal_refusal
+from dcp_hf.storage.stores.gcs_bucket import RAPID, GCSBucket, is_zonal_refusal
 from dcp_hf.storage.stores.http import range_headers, range_response
 from dcp_hf.storage.stores.objects import ObjectStore, deadline, regrouped
 from dcp_hf.storage.stores.store import (
@@ -31,11 +31,11 @@ from dcp_hf.storage.stores.store import (
 
 _Result = TypeVar("_Result")
 
-# The most objects that one compose request joins.
+# One compose request joins at most this many objects.
 MAX_SOURCES = 32
 # Every request of a resumable upload but the last carries a multiple of this many bytes.
 _CHUNK_UNIT = 256 << 10
-# How often a resumable upload is begun before it is given up.
+# A resumable upload is begun at most this often.
 _SESSIONS = 8
 _COLD_CLASSES = ("NEARLINE", "COLDLINE", "ARCHIVE")
 _STAGED = re.compile(f"{re.escape(WORKSPACE)}[^/]*/staged/")
@@ -61,14 +61,17 @@ class GCSStore(ObjectStore):
             )
             connection = connection.with_options(requests_timeout=limits)
         super().__init__(connection, budget)
-        self._bucket = Bucket(connection)
+        self._bucket = GCSBucket(connection)
         # The bucket's default class is taken for a cold one until a write has shown what it is.
         self._cold = True
         self._is_zonal = False
 
     def list(self, folder: str = "") -> dict[str, Entry]:
-        found = self.retrying(partial(self._bucket.list, folder))
-        return {n: Entry(o.size, o.generation) if o else Entry(None) for n, o in found.items()}
+        objects = self.retrying(partial(self._bucket.list, folder))
+        return {
+            name: Entry(item.size, item.generation) if item else Entry(None)
+            for name, item in objects.items()
+        }
 
     def read(self, name: str, start: int = 0, end: int | None = None) -> bytes:
         if start and end == start:
@@ -131,7 +134,7 @@ class GCSStore(ObjectStore):
         self._compose(new, [name], consume=True)
 
     def accepts(self, name: str) -> bool:
-        """gcsfs takes what follows `#` or `?` for a generation."""
+        """Also refuses `#` and `?`, since gcsfs takes what follows them for a generation."""
         return super().accepts(name) and not {"#", "?"}.intersection(name)
 
     def remove(self, name: str) -> None:
@@ -141,7 +144,7 @@ class GCSStore(ObjectStore):
         """Deletes every generation of the objects in a workspace, and then its folders."""
         search = partial(self._bucket.search, f"{name}/", versions="true")
         objects, _ = self.retrying(search)
-        self.each(lambda each: self._delete(each.name, each.generation), objects)
+        self.each(lambda item: self._delete(item.name, item.generation), objects)
         # Only a bucket with a hierarchical namespace has folders that outlast their objects.
         with suppress(OSError):
             if f"{name}/" in self._folders(name):
@@ -175,6 +178,7 @@ class GCSStore(ObjectStore):
         compose(name, receipts)
 
     def _compose(self, name: str, sources: Sequence[str], *, consume: bool, **query: str) -> None:
+        """Joins objects into one, and with `consume` deletes them. It is safe to retry."""
         mark = uuid4().hex
         try:
             self._sending(
@@ -206,6 +210,7 @@ class GCSStore(ObjectStore):
     def _upload_resumably(
         self, name: str, size: int, blocks: Blocks, metadata: Mapping[str, str]
     ) -> None:
+        """Uploads a file in one session. Raises `_SessionLost` if it has to start over."""
         session, kept = self._sending(partial(self._bucket.open_session, name, metadata)), 0
 
         def send(chunk: memoryview, start: int) -> None:
@@ -244,6 +249,7 @@ class GCSStore(ObjectStore):
         return _SessionLost(f"{self.label}/{name} cannot be written ({response}): save again.")
 
     def _unless_zonal(self, request: Callable[[], _Result]) -> _Result:
+        """Makes a request, and explains it if a zonal bucket refuses."""
         try:
             return request()
         except Exception as cause:

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from dcp_hf.storage import faults
 from dcp_hf.storage.stores.connection import Connection
 
-# The storage class of every object in a zonal bucket.
+# Every object in a zonal bucket has this storage class.
 RAPID = "RAPID"
 _LISTED = "items(name,size,generation),prefixes,nextPageToken"
 # GCS has no code for these refusals. It says that a bucket "requires appendable objects", or that
@@ -20,31 +20,33 @@ _LISTED = "items(name,size,generation),prefixes,nextPageToken"
 _ZONAL = re.compile("(?i)appendable object|zonal (?:bucket|object)")
 
 
-class Object(NamedTuple):
+class GCSObject(NamedTuple):
+    """One generation of an object, as a listing gives it."""
+
     name: str
     size: int
     generation: str
 
 
-class Bucket:
-    """The objects under `root`, which is `bucket/prefix`. Retrying is left to the caller."""
+class GCSBucket:
+    """The objects under the connection's root, `bucket/prefix`. Retrying is left to the caller."""
 
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
         self._name, _, prefix = connection.root.partition("/")
         self._prefix = f"{prefix}/" if prefix else ""
 
-    def list(self, folder: str) -> dict[str, Object | None]:
+    def list(self, folder: str) -> dict[str, GCSObject | None]:
         """Returns what lies directly in the folder, with None for a subfolder that has objects."""
         start = f"{folder}/" if folder else ""
         objects, folders = self.search(start, delimiter="/")
-        found: dict[str, Object | None] = {name[len(start) : -1]: None for name in folders}
-        found |= {each.name[len(start) :]: each for each in objects}
+        listing: dict[str, GCSObject | None] = {name[len(start) : -1]: None for name in folders}
+        listing |= {item.name[len(start) :]: item for item in objects}
         # Consoles mark a folder with an object of its name.
-        found.pop("", None)
-        return found
+        listing.pop("", None)
+        return listing
 
-    def search(self, start: str, **query: str) -> tuple[tuple[Object, ...], tuple[str, ...]]:
+    def search(self, start: str, **query: str) -> tuple[tuple[GCSObject, ...], tuple[str, ...]]:
         """Returns the objects and the folders whose names begin with `start`, from all pages."""
         objects, folders, skip = [], [], len(self._prefix)
         query |= {"prefix": self._prefix + start, "fields": _LISTED}
@@ -56,7 +58,9 @@ class Bucket:
                 text = f"HTTP 404: the bucket {self._name} does not exist"
                 raise FileNotFoundError(errno.ENOENT, text) from None
             for item in page.get("items", ()):
-                objects.append(Object(item["name"][skip:], int(item["size"]), item["generation"]))
+                objects.append(
+                    GCSObject(item["name"][skip:], int(item["size"]), item["generation"])
+                )
             folders += [name[skip:] for name in page.get("prefixes", ())]
             if not page.get("nextPageToken"):
                 return tuple(objects), tuple(folders)

@@ -23,9 +23,9 @@ from dcp_hf.storage.stores.store import (
 
 _Result = TypeVar("_Result")
 
-# For how long a resolved address is given to other ranks. It is valid for about an hour.
+# A resolved address is given to other ranks for this long. It is valid for about an hour.
 _SHARED_SECONDS = 600
-# How a CDN refuses an address that has expired, or that was signed for another range.
+# With these, a CDN refuses an address that has expired, or that was signed for another range.
 _REFUSALS = (400, 401, 403, 404, 410)
 
 
@@ -39,7 +39,7 @@ class HubStore(Store):
         self.label = f"hf://{client.repo}@{commit}"
         self._client, self._commit, self._files = client, commit, tuple(files)
         self._resolved: dict[str, Reply] = {}
-        # Whether the CDN has served any range from a resolved address, and whether it never will.
+        # The CDN may have served a range from a resolved address, or shown that it never will.
         self._signed_works = self._signed_fails = False
 
     def retrying(self, call: Callable[[], _Result]) -> _Result:
@@ -66,6 +66,7 @@ class HubStore(Store):
             yield range_response(self.url(name), range(start, end), response.headers, "", pieces)
 
     def _resolve(self, name: str, version: int) -> Reply:
+        """Asks the Hub, once for the job, for a file's address. A new `version` renews it."""
         # All ranks read the config and the index, which the Hub serves itself. They are shared too.
         method = "GET" if name.endswith(".json") else "HEAD"
         url = self._client.file_url(self._commit, name)

@@ -23,20 +23,25 @@ _NAME = "The Hub"
 # The Hub keeps larger files on its CDN. A mirror may serve any file itself.
 _MAX_BODY_BYTES = 16 << 20
 _MAX_REDIRECTS = 5
-# For how long ranks share a failure, unless it says when to try again.
+# Ranks share a failure for this long, unless it says when to try again.
 FAILURE_SECONDS = 1.0
 _KEPT_HEADERS = ("x-error-code", "x-error-message", "ratelimit-policy")
 
 
 class Reply(NamedTuple):
-    # 0 if no answer came.
+    """The Hub's reply to one request, in a form that ranks can share.
+
+    Attributes:
+        status: The HTTP status, or 0 if no response came.
+        url: Where the content is. Another host's address is signed, and needs no token.
+        body: The content, or None if it was not asked for or is too large.
+        version: Which of the job's requests for this address it answers.
+    """
+
     status: int
     headers: dict[str, str]
-    # Where the content is. Another host's address is signed, and needs no token.
     url: str
-    # None if it was not asked for, or is too large.
     body: bytes | None = None
-    # Which of the job's requests for this address it answers.
     version: int = 0
 
     def encode(self) -> bytes:
@@ -52,12 +57,12 @@ class Reply(NamedTuple):
     @property
     def quota(self) -> int | None:
         """The requests of this kind that the Hub allows in one window, if it has said so."""
-        found = re.search(r";\s*q=([0-9]{1,9})", self.headers.get("ratelimit-policy", ""))
-        return int(found[1]) if found else None
+        match = re.search(r";\s*q=([0-9]{1,9})", self.headers.get("ratelimit-policy", ""))
+        return int(match[1]) if match else None
 
 
 class HTTPFailure(Exception):
-    """An answer that is no success, in a form that `faults` understands."""
+    """An error response, in a form that `faults` understands."""
 
     def __init__(self, status: int, headers: Mapping[str, str]) -> None:
         said = headers.get("x-error-message") or headers.get("x-error-code")
@@ -194,6 +199,7 @@ class HubClient:
 
 
 def _body(response: Any) -> bytes | None:
+    """Reads a response's body. Returns None if it is too large to share."""
     if int(response.headers.get("content-length", 0)) > _MAX_BODY_BYTES:
         return None
     body = bytearray()

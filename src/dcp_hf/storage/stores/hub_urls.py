@@ -23,12 +23,15 @@ _WEIGHTS = (".safetensors", ".index.json")
 
 
 class Address(NamedTuple):
-    """A model repository, or a folder or a file in one."""
+    """A model repository, or a folder or a file in one.
+
+    Attributes:
+        is_download: The URL serves the files themselves, so that any HTTP client could read it.
+    """
 
     repo: str
     revision: str | None = None
     path: str = ""
-    # Whether the URL serves the files themselves, so that any HTTP client could read it.
     is_download: bool = False
 
 
@@ -51,7 +54,7 @@ def check_online(label: str) -> None:
 
 
 def parse(url: str) -> Address | None:
-    """Returns what an `hf://` URL or one from a browser names. None unless it is a model's.
+    """Returns what an `hf://` URL or one from a browser names, or None if it is no model's.
 
     Raises:
         Error: If it is a page of the Hub's site that shows no checkpoint.

@@ -20,7 +20,7 @@ import torch.distributed as dist
 # A `TCPStore` drops a client that sends it a value of over 8 MiB.
 _MAX_BYTES = 4 << 20
 _POLL_SECONDS = (0.002, 0.25)
-# What a record starts with: its kind, the value's version, when it expires, and who wrote it.
+# A record starts with its kind, the value's version, when it expires, and who wrote it.
 _HEAD = struct.Struct("<BQd8s")
 _CLAIM, _VALUE, _TOO_LARGE = range(3)
 
@@ -29,13 +29,15 @@ _inherited: object = None
 
 
 class Shared(NamedTuple):
+    """A value from the cache, with its version and the seconds until it expires."""
+
     value: bytes
     version: int
     seconds_left: float
 
 
 class JobCache:
-    """Any thread may use it. Ranks share values if they give the same `scope`."""
+    """A cache that all threads and all ranks with the same `scope` share."""
 
     def __init__(self, scope: str) -> None:
         self._scope, self._private = scope, dist.HashStore()  # type: ignore[attr-defined]
@@ -67,12 +69,14 @@ class JobCache:
 
 
 class _StoreFailed(Exception):
-    pass
+    """The process group's key-value store cannot be used."""
 
 
 def _get(
     store: Any, key: str, fetch: Callable[[], tuple[bytes, float]], timeout: float, version: int
 ) -> Shared:
+    """Waits for a key's value in `store`, or claims the key and publishes what `fetch` returns."""
+
     def swap(old: bytes, new: bytes) -> bytes:
         try:
             return bytes(store.compare_set(key, old, new))
@@ -84,15 +88,15 @@ def _get(
         claim = _HEAD.pack(_CLAIM, version, time.time() + timeout, writer)
         if (record := swap(stale, claim)) == claim:
             break
-        kind, found, expires, _ = _HEAD.unpack_from(record)
+        kind, stored_version, expires, _ = _HEAD.unpack_from(record)
         left, stale = expires - time.time(), b""
-        if left <= 0 or (kind != _CLAIM and found < version):
-            stale, version = record, max(version, found)
+        if left <= 0 or (kind != _CLAIM and stored_version < version):
+            stale, version = record, max(version, stored_version)
         elif kind == _VALUE:
-            return Shared(zlib.decompress(record[_HEAD.size :]), found, left)
+            return Shared(zlib.decompress(record[_HEAD.size :]), stored_version, left)
         elif kind == _TOO_LARGE:
             value, seconds = fetch()
-            return Shared(value, found, seconds)
+            return Shared(value, stored_version, seconds)
         else:
             time.sleep(pause)
             pause = min(longest, 1.5 * pause)

@@ -19,25 +19,31 @@ _libc = ctypes.CDLL(None, use_errno=True)
 _FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _UNSUPPORTED = (errno.EPERM, errno.EACCES, errno.ENOSYS, errno.EOPNOTSUPP)
 
-# Numbers from statfs(2). ext4, XFS and tmpfs overwrite reserved blocks in place, so a write through
-# a mapping cannot run out of space, which would kill the process.
+# These are statfs(2)'s numbers for ext4, XFS and tmpfs. They overwrite reserved blocks in place, so
+# a write through a mapping cannot run out of space, which would kill the process.
 _OVERWRITING = (0xEF53, 0x58465342, 0x01021994)
 # What two hosts write into one file through a FUSE mount of an object store is not merged.
 _FUSE = 0x65735546
 _WRITEBACK_BYTES = 4 << 20
-# FALLOC_FL_KEEP_SIZE: a file that is cut short must still look it.
+# This is FALLOC_FL_KEEP_SIZE, so that a file whose writer died is too short and is seen to be.
 _KEEP_SIZE = 1
 _PASSES = 3
 
 
 class PosixStore(Store):
+    """A folder on a disk or a mount. `probe` finds out what the mount supports.
+
+    Args:
+        label: What messages call the folder, if not by its path.
+    """
+
     is_local, is_remote = True, False
 
     def __init__(self, root: Path, label: str = "") -> None:
         self.root, self.label = root, label or str(root)
 
     def list(self, folder: str = "") -> dict[str, Entry]:
-        found: dict[str, Entry] = {}
+        listing: dict[str, Entry] = {}
         if not folder and not self.root.exists():
             mounts.wait_until_visible(self.root)
         with _unless_gone(folder), os.scandir(self.root / folder) as entries:
@@ -45,10 +51,10 @@ class PosixStore(Store):
                 with _unless_gone(folder):
                     is_folder = entry.is_dir(follow_symlinks=False)
                     status = None if is_folder else entry.stat(follow_symlinks=False)
-                    found[entry.name] = (
+                    listing[entry.name] = (
                         Entry(status.st_size, None, status.st_mtime_ns) if status else Entry(None)
                     )
-        return found
+        return listing
 
     def names(self, folder: str) -> Set[str]:
         with _unless_gone(folder):
@@ -91,7 +97,9 @@ class PosixStore(Store):
 
     @contextmanager
     def _create(self, name: str) -> Iterator[IO[bytes]]:
-        # Never through a link, which may lead into the Hub cache; and some mounts cannot truncate.
+        """Gives a new file in place of any other, and makes it durable at the end of the block."""
+        # The old file is removed first. It may be a link into the Hub cache, and some mounts
+        # cannot truncate.
         self.remove(name)
         with self._open_new(name) as file:
             yield file
@@ -126,7 +134,6 @@ class PosixStore(Store):
                 return
 
     def move_into(self, name: str, folder: str) -> None:
-        """Moves a file, if it is there, to some name in `folder`, which must exist already."""
         try:
             self._inside(name).rename(self.root / folder / uuid4().hex)
         except (FileNotFoundError, NotADirectoryError):
@@ -153,12 +160,12 @@ class PosixStore(Store):
             self.add(name, b"0")
         fuse = self._kind() == _FUSE
         if not (bucket := fuse and self._is_bucket(first)):
-            with _trying(), self.opened(first) as descriptor:
+            with _if_supported(), self.opened(first) as descriptor:
                 os.ftruncate(descriptor, 2)
                 os.pwrite(descriptor, b"b", 1)
                 os.pwrite(descriptor, b"a", 0)
                 seeks = not (several_hosts and fuse)
-        with _trying():
+        with _if_supported():
             self.rename(first, second)
             renames = True
         # If another save has removed the files meanwhile, the failures say nothing of the mount.
@@ -179,7 +186,6 @@ class PosixStore(Store):
         return True
 
     def empty(self, name: str) -> None:
-        """Frees the space of a file that cannot be removed, if the mount lets it be overwritten."""
         with suppress(OSError):
             os.close(os.open(self._inside(name), os.O_WRONLY | os.O_TRUNC | os.O_NOFOLLOW))
 
@@ -191,7 +197,6 @@ class PosixStore(Store):
         _sync_folder(self.root / folder)
 
     def sync_files(self, names: Iterable[str]) -> None:
-        """Makes durable what any process of this host has written to them."""
         for name in names:
             with self.opened(name) as descriptor:
                 os.fsync(descriptor)
@@ -211,7 +216,6 @@ class PosixStore(Store):
             _sync_folder(path.parent)
 
     def reserve(self, name: str, header: bytes, size: int) -> bool:
-        """Makes a file of `size` that starts with `header`. Returns whether it may be mapped."""
         with self._create(name) as file:
             if not (allocated := self._allocate(file, size)):
                 os.ftruncate(file.fileno(), size)
@@ -219,7 +223,7 @@ class PosixStore(Store):
         return allocated and self._kind() in _OVERWRITING
 
     def _allocate(self, file: IO[bytes], size: int, mode: int = 0) -> bool:
-        """posix_fallocate would write the whole file where the call is not supported."""
+        """Tries to reserve space. `posix_fallocate` would write the whole file if it could not."""
         allocated = _LINUX and _call("fallocate64", file.fileno(), mode, *_range(0, size))
         if _LINUX and not allocated and (code := ctypes.get_errno()) in _FULL:
             raise OSError(code, os.strerror(code), str(self.root))
@@ -234,19 +238,20 @@ class PosixStore(Store):
             os.close(descriptor)
 
     def _inside(self, name: str) -> Path:
-        """Names may come from records in the folder, and must not lead out of it through a link."""
+        """Returns a name's path, unless a link leads it outside. Names may come from records."""
         path = self.root / name
         if "/" in name and not path.parent.resolve().is_relative_to(self.root.resolve()):
             raise OSError(errno.EXDEV, "a link leads out of the folder", str(path))
         return path
 
     def _kind(self) -> int | None:
+        """Returns the file system's type as statfs(2) numbers it, or None if that is unknown."""
         status = (ctypes.c_ulong * 32)()
         return status[0] if _LINUX and _call("statfs", os.fsencode(self.root), status) else None
 
 
 def start_writeback(descriptor: int, position: int, length: int) -> None:
-    """Sets the disk to work at once, and not only at the `fsync`."""
+    """Makes the disk start writing a range at once, and not only at the `fsync`."""
     if _LINUX:
         _call("sync_file_range", descriptor, *_range(position, length), 2)
 
@@ -260,12 +265,12 @@ def _range(position: int, length: int) -> tuple[ctypes.c_int64, ctypes.c_int64]:
 
 
 def _without_waiting(path: str, flags: int) -> int:
-    """Opening a named pipe would wait for ever."""
+    """Opens a file without blocking, since opening a named pipe would wait forever."""
     return os.open(path, flags | os.O_NONBLOCK)
 
 
 def _sync_folder(path: Path) -> None:
-    with _trying():
+    with _if_supported():
         descriptor = os.open(path, os.O_RDONLY)
         try:
             os.fsync(descriptor)
@@ -289,8 +294,8 @@ def _unless_gone(folder: str) -> Iterator[None]:
 
 
 @contextmanager
-def _trying() -> Iterator[None]:
-    """For what a mount may not support, which each says with an error number of its choice."""
+def _if_supported() -> Iterator[None]:
+    """Ignores a call that the mount does not support, which each reports with its own errno."""
     try:
         yield
     except OSError as cause:

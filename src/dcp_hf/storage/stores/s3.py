@@ -25,7 +25,7 @@ from dcp_hf.storage import faults
 from dcp_hf.storage.stores.connection import Connection
 from dcp_hf.storage.stores.http import range_headers, range_response, read_pieces
 from dcp_hf.storage.stores.objects import ObjectStore, deadline, regrouped
-from dcp_hf.storage.stores.s3_bucket import Bucket, S3Error, bare_etag
+from dcp_hf.storage.stores.s3_bucket import S3Bucket, S3Error, bare_etag
 from dcp_hf.storage.stores.s3_conditions import condition_for, put_if, try_condition
 from dcp_hf.storage.stores.s3_obstore import obstore_client
 from dcp_hf.storage.stores.s3_preflight import Preflight
@@ -39,15 +39,15 @@ from dcp_hf.storage.stores.store import (
     RangeResponse,
 )
 
-# The most keys that one request deletes or lists.
+# One request deletes or lists at most this many keys.
 _PAGE = 1000
-# The largest object that one request copies.
+# One request copies an object of at most this size.
 _MAX_COPY = 5 << 30
 # A store may be silent until it has copied an object, which must not be taken for an outage.
 _SLOWEST_COPY_BYTES_PER_SECOND = 5 << 20
-# How often an upload is completed while the store's 200 holds neither a result nor an error.
+# An upload is completed up to this often while the store's 200 has neither a result nor an error.
 _COMPLETIONS = 3
-# The key in an object's metadata that tells which upload made it.
+# This key in an object's metadata tells which upload made it.
 _UPLOAD_MARK = "dcphfupload"
 _CHECKSUM_SETTING = "request_checksum_calculation"
 # After this many failures in a row, obstore is taken to lack something that s3fs has, such as the
@@ -73,7 +73,7 @@ class S3Store(ObjectStore):
             config["s3"] = {"payload_signing_enabled": False} | (config.get("s3") or {})
             connection = connection.with_options(config_kwargs=config)
         super().__init__(connection, budget)
-        self._bucket = Bucket(connection)
+        self._bucket = S3Bucket(connection)
         self._traits = Traits() if budget is None else traits_of(self._bucket)
         self._additional: Mapping[str, Any] = self._filesystem.s3_additional_kwargs
         # This holds the mark of each upload that this process has begun.
@@ -82,11 +82,11 @@ class S3Store(ObjectStore):
         self._obstore_failures = 0
 
     def list(self, folder: str = "") -> dict[str, Entry]:
-        found = self._bucket.entries(folder, self._call)
+        entries = self._bucket.entries(folder, self._call)
         # A save lists its folder before it cuts any file into parts.
         if "fixed_upload_size" not in self._filesystem.storage_options:
             self.part_sizes = self.part_sizes._replace(uniform=not self._traits.takes_unequal_parts)
-        return {name: Entry(size, etag or None) for name, (size, etag) in found.items()}
+        return {name: Entry(size, etag or None) for name, (size, etag) in entries.items()}
 
     def read(self, name: str, start: int = 0, end: int | None = None) -> bytes:
         # Without a range, an empty object can be read too.
@@ -147,7 +147,7 @@ class S3Store(ObjectStore):
             self._upload_in_parts(name, regrouped(blocks(), part), partial(self.complete, name))
 
     def copy(self, name: str, new: str, size: int) -> None:
-        """A large object is read and written instead, as is one whose copy is not confirmed."""
+        """Copies within the store. A large object, or one not confirmed, is read and written."""
         silence = self._filesystem.config_kwargs["read_timeout"] or math.inf
         source = {"Bucket": self._bucket.name, "Key": self._bucket.prefix + name}
         # A customer's encryption key is needed twice: for the source and for the copy.
@@ -165,7 +165,7 @@ class S3Store(ObjectStore):
 
     def remove_folder(self, name: str) -> None:
         for page in self._bucket.pages(name, self._call):
-            if keys := [each["Key"] for each in page.get("Contents", ())]:
+            if keys := [item["Key"] for item in page.get("Contents", ())]:
                 self._remove_keys(keys)
         self._remove_empty_folders(name)
 
@@ -193,7 +193,7 @@ class S3Store(ObjectStore):
         return upload
 
     def put_part(self, name: str, upload: str, number: int, data: bytearray | memoryview) -> str:
-        """The receipt is the part's entry in the request that completes the upload, in JSON."""
+        """Uploads a part. Its receipt is its entry in the request that joins them, in JSON."""
         # botocore sends bytes in small pieces. Anything else passes whole through asyncio's buffer.
         body = bytes(data)
 
@@ -209,8 +209,10 @@ class S3Store(ObjectStore):
         return self._sending(attempt)
 
     def complete(self, name: str, upload: str, receipts: Sequence[str]) -> None:
-        """S3 sends its 200 before it joins the parts, so only the body tells that it has."""
-        parts = [{"PartNumber": at, **json.loads(each)} for at, each in enumerate(receipts, 1)]
+        """Joins the parts. S3 sends its 200 before it does, so only the body shows success."""
+        parts = [
+            {"PartNumber": at, **json.loads(receipt)} for at, receipt in enumerate(receipts, 1)
+        ]
         request = {"UploadId": upload, "MultipartUpload": {"Parts": parts}}
         for _ in range(_COMPLETIONS):
             try:
@@ -237,21 +239,21 @@ class S3Store(ObjectStore):
             self._call("abort_multipart_upload", name, UploadId=upload)
 
     def abort_uploads(self, ours: Callable[[str], bool]) -> None:
-        prefix, maker = self._bucket.prefix, self._traits.maker
+        prefix, vendor = self._bucket.prefix, self._traits.vendor
         listings: builtins.list[Iterable[tuple[str, str]]] = []
-        if maker != "minio" or not prefix:
+        if vendor != "minio" or not prefix:
             listings.append(self._uploads(prefix))
         # MinIO takes a prefix for a whole key, so the start of the bucket's list is searched.
-        if maker in ("minio", "unknown") and prefix:
+        if vendor in ("minio", "unknown") and prefix:
             listings.append(islice(self._uploads(""), _PAGE))
-        found = {
+        uploads = {
             (key.removeprefix(prefix), upload)
             for listing in self.each(tuple, listings)
             for key, upload in listing
             if key.startswith(prefix)
         }
         with suppress(PermissionError):
-            self.each(lambda each: self.abort(*each), (each for each in found if ours(each[0])))
+            self.each(lambda pair: self.abort(*pair), (pair for pair in uploads if ours(pair[0])))
 
     def _preflight_tests(self, scratch: str, needs: Needs) -> Sequence[Callable[[], None]]:
         self._preflight = Preflight(self, self._traits, self._try_condition, scratch)
@@ -292,7 +294,7 @@ class S3Store(ObjectStore):
 
     @cached_property
     def _adds_checksums(self) -> bool:
-        """False if the caller has told botocore to send no checksums, or which one to send."""
+        """Whether to add checksums. The caller may have turned them off, or chosen botocore's."""
         session = self._filesystem.s3 and self._filesystem.session
         setting = self._checksum_setting or session.get_config_variable(_CHECKSUM_SETTING)
         turned_off = str(setting).lower() == "when_required"
@@ -315,14 +317,17 @@ class S3Store(ObjectStore):
         objects = [{"Key": key} for key in keys]
         try:
             response = self._call("delete_objects", Delete={"Objects": objects, "Quiet": True})
-            left = [each["Key"] for each in response.get("Errors", ())]
+            left = [error["Key"] for error in response.get("Errors", ())]
         except OSError:
             left = [*keys]
         self.each(self.remove, (key.removeprefix(self._bucket.prefix) for key in left))
 
     def _remove_empty_folders(self, folder: str) -> None:
-        """SeaweedFS lists a folder for minutes after its last object. It keeps one that has any."""
-        if self._traits.maker == "seaweedfs":
+        """Removes a folder on SeaweedFS, which lists it for minutes after its last object.
+
+        SeaweedFS keeps a folder that still has any objects.
+        """
+        if self._traits.vendor == "seaweedfs":
             inner = [
                 f"{folder}/{n}" for n, entry in self.list(folder).items() if entry.size is None
             ]
@@ -330,15 +335,18 @@ class S3Store(ObjectStore):
             self.remove(f"{folder}/")
 
     def _send(self, method: str, name: str | None = None, **arguments: Any) -> Any:
+        """Makes one attempt at a request. A listing's headers tell which store this is."""
         response = self._bucket.send(method, name, **arguments)
         if method == "list_objects_v2":
             self._traits.note_headers(response["ResponseMetadata"]["HTTPHeaders"])
         return response
 
     def _call(self, method: str, name: str | None = None, **arguments: Any) -> Any:
+        """Makes a request, and repeats it through an outage."""
         return self._sending(lambda: self._send(method, name, **arguments))
 
     def _uploads(self, prefix: str) -> Iterator[tuple[str, str]]:
+        """Yields the key and the id of each unfinished upload, as far as they can be listed."""
         after: dict[str, Any] = {}
         while True:
             try:
@@ -348,13 +356,14 @@ class S3Store(ObjectStore):
             except OSError:
                 # Many roles may not list uploads, and some stores cannot.
                 return
-            yield from ((each["Key"], each["UploadId"]) for each in page.get("Uploads", ()))
+            yield from ((item["Key"], item["UploadId"]) for item in page.get("Uploads", ()))
             if not page.get("IsTruncated"):
                 return
             after = {key: page.get(f"Next{key}", "") for key in ("KeyMarker", "UploadIdMarker")}
 
 
 def _field(response: Mapping[str, Any], name: str) -> str:
+    """Returns a field that a successful response must have. Its absence counts as transient."""
     if not response.get(name):
         raise faults.Interrupted(f"HTTP 200 with no {name}")
     return str(response[name])

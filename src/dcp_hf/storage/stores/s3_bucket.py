@@ -56,7 +56,7 @@ class S3Error(Exception):
         return self.status in (400, 405, 501) and not passes
 
 
-class Bucket:
+class S3Bucket:
     """The keys under one prefix of a bucket. Names are relative to the prefix."""
 
     def __init__(self, connection: Connection) -> None:
@@ -101,15 +101,15 @@ class Bucket:
 
         s3fs's `ls` lists the parent too when a folder is empty, and hides an absent bucket.
         """
-        start, found = len(self.key_of(folder)), dict[str, tuple[int | None, str]]()
+        start, listing = len(self.key_of(folder)), dict[str, tuple[int | None, str]]()
         for page in self.pages(folder, send, Delimiter="/"):
-            for each in page.get("CommonPrefixes", ()):
-                found[each["Prefix"][start:-1]] = None, ""
-            for each in page.get("Contents", ()):
-                found[each["Key"][start:]] = each["Size"], bare_etag(each.get("ETag"))
+            for item in page.get("CommonPrefixes", ()):
+                listing[item["Prefix"][start:-1]] = None, ""
+            for item in page.get("Contents", ()):
+                listing[item["Key"][start:]] = item["Size"], bare_etag(item.get("ETag"))
         # Consoles mark a folder with an empty object of its name.
-        found.pop("", None)
-        return found
+        listing.pop("", None)
+        return listing
 
 
 def bare_etag(etag: str | None) -> str:

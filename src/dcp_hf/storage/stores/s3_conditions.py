@@ -12,23 +12,24 @@ outage is compared again.
 from collections.abc import Callable
 from typing import Any
 
-from dcp_hf.storage.stores.s3_bucket import Bucket, S3Error, bare_etag
+from dcp_hf.storage.stores.s3_bucket import S3Bucket, S3Error, bare_etag
 from dcp_hf.storage.stores.s3_traits import Condition, Support, Traits
 
-# Sends botocore's `put_object` for a name, with further arguments, and returns the new ETag.
+# A function that sends `put_object` for a name with further arguments, and returns the new ETag.
 Put = Callable[..., str]
 
-# An ETag of the usual form that no object has.
+# This ETag has the usual form, and no object has it.
 _WRONG_ETAG = "0" * 32
 # S3 answers 404 to `If-Match` for an absent object.
 _FAILED = (404, 412)
 
 
 def condition_for(version: str | None) -> Condition:
+    """Returns the condition under which a write replaces that version, or no object at all."""
     return "IfMatch" if version else "IfNoneMatch"
 
 
-def put_if(bucket: Bucket, traits: Traits, put: Put, name: str, version: str | None) -> str:
+def put_if(bucket: S3Bucket, traits: Traits, put: Put, name: str, version: str | None) -> str:
     """Replaces that version of an object, or none. Raises `FileExistsError` if it has another."""
     condition = condition_for(version)
     support = traits.conditions.get(condition)
@@ -43,7 +44,9 @@ def put_if(bucket: Bucket, traits: Traits, put: Put, name: str, version: str | N
             try:
                 etag = put(name, **_argument(version, quoted=quoted))
             except S3Error as error:
-                if not (error.status in _FAILED or error.is_refusal or _may_not(error, condition)):
+                if not (
+                    error.status in _FAILED or error.is_refusal or _is_denied(error, condition)
+                ):
                     raise
                 errors.append(error)
             else:
@@ -71,7 +74,7 @@ def try_condition(traits: Traits, put: Put, name: str, condition: Condition) -> 
         except S3Error as error:
             if error.status in _FAILED or error.code == "ConditionalRequestConflict":
                 return "enforced"
-            if _may_not(error, condition):
+            if _is_denied(error, condition):
                 return "uncertain"
             if not error.is_refusal:
                 raise
@@ -80,8 +83,8 @@ def try_condition(traits: Traits, put: Put, name: str, condition: Condition) -> 
     return "refused"
 
 
-def _may_not(error: S3Error, condition: Condition) -> bool:
-    """Amazon S3 takes `If-Match` only from those who may also read the object.
+def _is_denied(error: S3Error, condition: Condition) -> bool:
+    """Tells whether `If-Match` was denied, as Amazon S3 does to those who may not read.
 
     That says nothing about another prefix, or about a later save.
     """
@@ -94,12 +97,13 @@ def _argument(version: str | None, *, quoted: bool) -> dict[str, Any]:
     return {"IfMatch": f'"{version}"' if quoted else version}
 
 
-def _compare(bucket: Bucket, name: str, version: str | None) -> None:
+def _compare(bucket: S3Bucket, name: str, version: str | None) -> None:
+    """Raises `FileExistsError` unless the object has that version now."""
     if _current_version(bucket, name) != version:
         raise FileExistsError(name)
 
 
-def _current_version(bucket: Bucket, name: str) -> str | None:
+def _current_version(bucket: S3Bucket, name: str) -> str | None:
     try:
         return bare_etag(bucket.send("head_object", name).get("ETag")) or None
     except S3Error as error:

@@ -24,9 +24,9 @@ _CLIENT_OPTIONS = {"endpoint_url", "region_name"}
 _CONFIG_OPTIONS = {"max_pool_connections", "connect_timeout", "read_timeout", "retries", "s3"}
 _CONFIG_OPTIONS |= {"request_checksum_calculation", "response_checksum_validation"}
 _GET_ARGUMENTS = {"RequestPayer", "SSECustomerAlgorithm", "SSECustomerKey", "SSECustomerKeyMD5"}
-# Variables that obstore would act on, whatever its arguments say.
+# obstore would act on these variables, whatever its arguments say.
 _VARIABLES = ("AWS_ENDPOINT_URL_S3", "AWS_PROXY_URL", "AWS_TOKEN")
-# Not an access point, nor a directory bucket, which are signed for in other ways.
+# This excludes access points and directory buckets, whose requests are signed in other ways.
 _PLAIN_BUCKET = re.compile(r"[\w.-]+(?<!--x-s3)")
 
 _forked = False
@@ -34,7 +34,7 @@ _making = threading.Lock()
 
 
 def _note_fork() -> None:
-    """obstore's threads do not survive a fork, and a request would wait for them for ever."""
+    """Turns obstore off in a forked child, where a request would wait forever for its threads."""
     global _forked
     _forked = "obstore" in sys.modules
 
@@ -43,7 +43,7 @@ os.register_at_fork(after_in_child=_note_fork)
 
 
 def obstore_client(filesystem: Any, bucket: str) -> Any:
-    """An `obstore.store.S3Store` that acts as the `S3FileSystem` does, or None."""
+    """Returns an `obstore.store.S3Store` that acts as the `S3FileSystem` does, or else None."""
     if _forked or not _PLAIN_BUCKET.fullmatch(bucket) or not _is_plain(filesystem):
         return None
     credentials = _credentials(filesystem)
@@ -58,6 +58,7 @@ def obstore_client(filesystem: Any, bucket: str) -> Any:
 
 
 def _is_plain(filesystem: Any) -> bool:
+    """Tells whether s3fs has only settings that obstore can be given too."""
     meta = filesystem.s3.meta
     addressing = meta.config.s3 or {}
     of_get = meta.service_model.operation_model("GetObject").input_shape.members.keys()
@@ -90,14 +91,14 @@ def _read_options(filesystem: Any) -> dict[str, Any]:
 
 
 def _credentials(filesystem: Any) -> dict[str, Any] | None:
-    """Always explicit, so that obstore never goes looking for others."""
+    """Returns s3fs's credentials as obstore's options, so that it never looks for others."""
     if filesystem.anon:
         return {"skip_signature": True}
     key, secret, token = filesystem.key, filesystem.secret, filesystem.token
     if not key:
-        if not (found := sync(filesystem.loop, filesystem.session.get_credentials)):
+        if not (provider := sync(filesystem.loop, filesystem.session.get_credentials)):
             return None
-        key, secret, token, *_ = sync(filesystem.loop, found.get_frozen_credentials)
+        key, secret, token, *_ = sync(filesystem.loop, provider.get_frozen_credentials)
     return {"access_key_id": key, "secret_access_key": secret} | ({"token": token} if token else {})
 
 

@@ -2,7 +2,7 @@
 
 The tests are a few empty objects in the save's workspace. They run beside the save's own first
 requests, so they add no round trip in series, and a process repeats none that has passed, except
-for the right to delete.
+for the permission to delete.
 """
 
 from collections.abc import Callable
@@ -43,7 +43,7 @@ class Preflight:
         if needs.removes:
             tests.append(self._test_removal)
         # The known stores have multipart uploads. Without kms:Decrypt, they refuse the first part.
-        if needs.multipart and traits.maker == "unknown" and not traits.has_completed_upload:
+        if needs.multipart and traits.vendor == "unknown" and not traits.has_completed_upload:
             tests.append(self._test_multipart)
         return tests
 
@@ -52,6 +52,7 @@ class Preflight:
         self._tested[condition].wait()
 
     def _test_an_object(self, *, reads: bool) -> None:
+        """Tests both conditions, and reading if it is needed, on one scratch object."""
         store, conditions = self._store, self._traits.conditions
         exists, then = False, [self._test_reading] * reads
         try:
@@ -71,7 +72,7 @@ class Preflight:
     def _test_if_none_match(self) -> None:
         """Creates the object twice at once, to know before the save's first conditional write."""
         pair = self._store.each(partial(self._try_condition, self._name), ["IfNoneMatch"] * 2)
-        support: Support = next((each for each in pair if each != "uncertain"), "uncertain")
+        support: Support = next((result for result in pair if result != "uncertain"), "uncertain")
         if support == "refused":
             # This raises if the refusal had another cause, which then must not be remembered.
             self._store.put(self._name, b"")
@@ -90,7 +91,7 @@ class Preflight:
             ) from None
 
     def _test_removal(self) -> None:
-        """S3 checks the right to delete a key whether or not there is such an object."""
+        """Deletes an absent key, since S3 checks the permission whether or not it exists."""
         try:
             self._store.remove(f"{self._name}.absent")
         except faults.Unavailable:

@@ -133,7 +133,7 @@ class Store(ABC):
     Attributes:
         label: The folder's path or URL, for messages. It never holds credentials.
         is_local: The folder is on a disk or a mount.
-        is_remote: The folder is behind a network, and so may have outages.
+        is_remote: The folder is behind a network, and so may have outages. `memory://` is neither.
         is_immutable: No file can ever change, as in a commit on the Hub.
         can_list: The folder can be listed. On a web server it cannot.
         lists_versions: A listing gives each file's version in the form that `request_range` does.
