@@ -1,7 +1,9 @@
 """One module divides the memory budget, pins memory and calls CUDA."""
 
 import ast
+from contextlib import nullcontext
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -76,3 +78,23 @@ def test_a_device_is_given_its_own_copy_of_the_scratch_buffer():
         assert (data.data_ptr(), len(data)) == (scratch.buffer.data_ptr() + 16, 32)
     with scratch.on_device(16, 32, torch.device("meta")) as data:
         assert data.is_meta and len(data) == 32
+
+
+@pytest.mark.parametrize("fails", [False, True])
+def test_a_thread_waits_for_its_stream_before_its_buffer_can_be_refilled(fails):
+    scratch, cuda = BufferPool(1024).scratch(64, pinned=False), mock.MagicMock()
+    stream = cuda.Stream.return_value
+    scratch.buffer[:] = torch.arange(64)
+    with (
+        mock.patch("torch.cuda", cuda),
+        mock.patch("dcp_hf.engine.buffers.allocate", lambda size, device: torch.zeros(size).byte()),
+        pytest.raises(OverflowError) if fails else nullcontext(),
+        scratch.on_device(16, 8, torch.device("cuda", 0)) as data,
+    ):
+        assert data.tolist() == list(range(16, 24))
+        stream.wait_stream.assert_called_once_with(cuda.current_stream.return_value)
+        cuda.stream.assert_called_once_with(stream)
+        stream.synchronize.assert_not_called()
+        if fails:
+            raise OverflowError
+    stream.synchronize.assert_called_once_with()

@@ -24,7 +24,7 @@ from tests.support.saving import assert_stores, files_of, refused, save
 
 
 @given(jobs())
-def test_no_two_hosts_write_one_page_unsynchronised(job):
+def test_no_two_hosts_write_one_page_unsynchronized(job):
     tensors, states, hosts, options = job
     me, hosts_of, pages = threading.local(), {}, defaultdict(set)
     plain_open, pwrite = os.open, os.pwrite

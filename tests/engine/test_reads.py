@@ -190,7 +190,7 @@ def test_a_budget_that_is_not_a_usable_size_is_refused(budget):
 
 
 @cuda
-def test_a_load_waits_for_kernels_that_are_still_initialising_the_tensor(file):
+def test_a_load_waits_for_kernels_that_are_still_initializing_the_tensor(file):
     weight = noise(4096, 4096)
     path, padded = file(**{"lm_head.weight": weight}), torch.empty(4100, 4096, device="cuda")
     with torch.cuda.stream(torch.cuda.Stream()):

@@ -1,4 +1,4 @@
-"""Ranks that wait for each other's staged pieces, as threads on a store that counts."""
+"""Ranks wait for each other's staged chunks. They are threads, on a store that counts calls."""
 
 import math
 import os

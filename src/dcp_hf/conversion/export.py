@@ -4,7 +4,6 @@ The layout's files are dealt out to the ranks in turn, and each is streamed from
 destination. The first rank runs the transaction that makes them the folder's content.
 """
 
-import os
 import threading
 import time
 import warnings
@@ -20,6 +19,7 @@ from dcp_hf.conversion.manifest import Manifest
 from dcp_hf.conversion.streaming import Segment, Streamer, length_of, segments_of
 from dcp_hf.conversion.survey import Survey, total_size
 from dcp_hf.conversion.transaction import ConversionTransaction, write_file
+from dcp_hf.engine.buffers import BufferPool
 from dcp_hf.engine.checksums import Verifier
 from dcp_hf.engine.read import TensorReader, verify_across_ranks
 from dcp_hf.engine.ties import check_ties
@@ -35,13 +35,6 @@ from dcp_hf.storage.side_files.kinds import QUANTIZATION_FILES
 from dcp_hf.storage.side_files.search import side_files
 from dcp_hf.storage.stores.store import Store
 from dcp_hf.storage.threads import share_out
-
-# How many files are written at a time on a disk. The kernel takes one write to each file, and the
-# files of TP ranks then find the rows that they share in the page cache. A remote store has threads
-# of its own.
-_FILES_AT_A_TIME = min(8, os.cpu_count() or 1)
-# The least memory budget that each of those files gets.
-_MIN_BUDGET_PER_FILE = 32 << 20
 
 _UNEQUAL_TIED = (
     "config.json ties these, but they differ, and the head would be lost. Set tie_word_embeddings "
@@ -68,8 +61,7 @@ class Exporter:
         self, checkpoint: Checkpoint, framework: Framework, store: Store, budget: int
     ) -> None:
         self._checkpoint, self._framework, self._store = checkpoint, framework, store
-        # A store may hold as much again, for the parts that it has in flight.
-        self._budget = budget if store.is_local else budget // 2
+        self._budget = budget if store.is_local else BufferPool(budget).beside_uploads()
         self._files = framework.files()
         self._own_files = self._files[own_rank() :: world_size()]
         self._transaction: ConversionTransaction | None = None
@@ -157,13 +149,8 @@ class Exporter:
         """Writes this rank's files. If that fails, it stops the other ranks."""
         sizes, readers, lock = {}, list[TensorReader](), threading.Lock()
         local = self._store.is_local and not self._checkpoint.folder.is_remote
-        threads = max(
-            1,
-            min(
-                _FILES_AT_A_TIME if local else 1,
-                len(self._own_files),
-                self._budget // _MIN_BUDGET_PER_FILE,
-            ),
+        threads, budget = BufferPool(self._budget).for_conversion_files(
+            len(self._own_files), local=local
         )
 
         def blocks(streamer: Streamer, segments: list[Segment]) -> Iterator[bytes | memoryview]:
@@ -174,7 +161,7 @@ class Exporter:
 
         def work(files: Iterator[File]) -> None:
             catalog = self._framework.source.catalog
-            streamer = Streamer(self._checkpoint, catalog, self._budget // threads, self._verifier)
+            streamer = Streamer(self._checkpoint, catalog, budget, self._verifier)
             readers.append(streamer.reader)
             for file in files:
                 with lock:

@@ -11,7 +11,7 @@ import torch
 from dcp_hf import model_config
 from dcp_hf.catalog import FLOATS, TensorInfo, commonest_float
 from dcp_hf.conversion.piece_map import Patchwork
-from dcp_hf.engine.read import TensorReader
+from dcp_hf.engine.read import scan_reader
 from dcp_hf.engine.samples import summarize_rows
 from dcp_hf.engine.ties import check_ties, distinct_mtp_tensors
 from dcp_hf.errors import Error, listing
@@ -127,7 +127,7 @@ class ImportedCheckpoint(Checkpoint):
 
     def compare_replicas(self, patchwork: Patchwork, budget: int) -> None:
         """Raises if the files of two ranks differ at either end of a part that both hold."""
-        replicas, transfer, differing = patchwork.replicas, TensorReader(self, budget // 2), []
+        replicas, transfer, differing = patchwork.replicas, scan_reader(self, budget), []
         for batch in (replicas[at : at + _BATCH] for at in range(0, len(replicas), _BATCH)):
             copies, buffers = list[Copy](), dict[str, torch.Tensor]()
             for name, kept, other in batch:
@@ -157,7 +157,7 @@ class ImportedCheckpoint(Checkpoint):
             if row:
                 self._patches[label], self._shapes[label] = list(held.values()), (count, *row)
                 padding, numel = Stored(label, (count, *row)), count * math.prod(row)
-                transfer = TensorReader(self, budget // 2)
+                transfer = scan_reader(self, budget)
                 (values,) = transfer.tiles(padding, torch.float32, range(numel), numel)
                 summaries.append(summarize_rows(name, rows[name], values.view(count, -1)))
                 del self._patches[label], self._shapes[label]

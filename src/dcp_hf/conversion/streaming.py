@@ -61,7 +61,7 @@ class Streamer:
         budget: int,
         verifier: Verifier | None = None,
     ) -> None:
-        limits = BufferPool(budget).for_conversion(remote=checkpoint.folder.is_remote)
+        limits = BufferPool(budget).for_conversion_batches(remote=checkpoint.folder.is_remote)
         reading, self._batch_bytes, self._buffer_bytes = limits
         self._catalog, self.reader = catalog, TensorReader(checkpoint, reading, verifier=verifier)
 

@@ -12,7 +12,8 @@ A save calls `write.TensorWriter.run` with its `WritePlan`. Threads cut the plan
 from `quantize.py`, or from the source checkpoint (`carried.py`). Before that, `samples.py` shows
 that replicas are equal, and for an async save `snapshots.py` copies the state dict.
 
-Conversions and syncs use the same reader, cast and buffers. `report.py` has what a caller is told.
+`exchange.py` passes ranks the little that they need of each other's values: LoRA factors and amax.
+Conversions and syncs use the same reader, cast and buffers.
 
 `buffers.py` divides `memory_budget`, allocates the buffers, and makes every call to CUDA. Memory
 does not grow with the model's size:

@@ -54,6 +54,12 @@ SCAN_TILE_BYTES = 16 << 20
 # source needs large ones to have many requests in flight, and so does a transposed matrix, which is
 # read again for each of its batches.
 SMALL_CONVERSION_BATCH, _LARGE_CONVERSION_BATCH = 8 << 20, 256 << 20
+# A conversion writes so many files at once on a disk. The kernel takes one write to each file, and
+# the files of TP ranks then find the rows that they share in the page cache. A remote store has
+# threads of its own.
+_CONVERSION_FILES = min(8, os.cpu_count() or 1)
+_MIN_BUDGET_PER_FILE = 32 << 20
+
 # The temporaries of `checksums.weighted_sum` take this much for each element.
 _WEIGHTED_SUM_BYTES_PER_ELEMENT = 48
 
@@ -161,14 +167,31 @@ class BufferPool:
             threads, tile_bytes, self.budget // (2 * threads), tile_bytes // 4, self.budget // 32
         )
 
-    def for_scans(self, tensors: int) -> tuple[int, int]:
-        """Divides the budget for reading stored tensors side by side, a tile of each at a time.
+    def for_scan_reads(self) -> int:
+        """Returns the budget of a scan's reader. The other half is for the tiles that it fills.
 
-        It returns the reader's budget, which is half, and the bytes in each tensor's tile.
+        A scan reads stored tensors to examine them, and keeps only one tile of each.
         """
-        return self.budget // 2, min(SCAN_TILE_BYTES, self.budget // (2 * tensors))
+        return self.budget // 2
 
-    def for_conversion(self, *, remote: bool) -> tuple[int, int, int]:
+    def for_scan_tiles(self, tensors: int) -> int:
+        """Returns the bytes in each tile of a scan that reads so many tensors side by side."""
+        return min(SCAN_TILE_BYTES, self.budget // (2 * tensors))
+
+    def beside_uploads(self) -> int:
+        """Returns a conversion's budget if its store needs as much again for parts in flight."""
+        return self.budget // 2
+
+    def for_conversion_files(self, files: int, *, local: bool) -> tuple[int, int]:
+        """Returns how many of a conversion's files are written at once, and the budget of each.
+
+        `local` says that both the source and the destination are on a disk.
+        """
+        wanted = _CONVERSION_FILES if local else 1
+        threads = max(1, min(wanted, files, self.budget // _MIN_BUDGET_PER_FILE))
+        return threads, self.budget // threads
+
+    def for_conversion_batches(self, *, remote: bool) -> tuple[int, int, int]:
         """Divides the budget between a reader and two buffers that are filled and written in turn.
 
         It returns the reader's budget, the bytes in a usual batch, and the size of each buffer.

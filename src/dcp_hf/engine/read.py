@@ -193,6 +193,13 @@ def flat_copies(
     return [copy.decoding(decoded) for copy in copies] if decoded else copies
 
 
+def scan_reader(
+    checkpoint: Checkpoint, budget: int, verifier: Verifier | None = None
+) -> TensorReader:
+    """Returns a reader that leaves a part of `budget` for the tiles that it reads into."""
+    return TensorReader(checkpoint, BufferPool(budget).for_scan_reads(), verifier=verifier)
+
+
 def verify_across_ranks(checkpoint: Checkpoint, ranks: Iterable[PartialSums], budget: int) -> None:
     """Verifies every tensor of which some rank has read a part, but not enough to verify it."""
     verify_whole(checkpoint, combine_partial_sums(ranks), budget)
@@ -200,8 +207,8 @@ def verify_across_ranks(checkpoint: Checkpoint, ranks: Iterable[PartialSums], bu
 
 def verify_whole(checkpoint: Checkpoint, names: Iterable[str], budget: int) -> None:
     """Reads tensors only to verify them, because earlier reads overlapped or left gaps."""
-    reading, tile_bytes = BufferPool(budget).for_scans(1)
-    reader = TensorReader(checkpoint, reading, verifier=Verifier())
+    reader = scan_reader(checkpoint, budget, Verifier())
+    tile_bytes = BufferPool(budget).for_scan_tiles(1)
     for name in names:
         shape, dtype = checkpoint.info(name)
         elements, length = range(math.prod(shape)), tile_bytes // dtype.itemsize

@@ -10,7 +10,7 @@ from collections.abc import Iterable
 import torch
 
 from dcp_hf.engine.buffers import BufferPool
-from dcp_hf.engine.read import TensorReader
+from dcp_hf.engine.read import TensorReader, scan_reader
 from dcp_hf.errors import Problems
 from dcp_hf.families import MtpNames
 from dcp_hf.pieces import Stored
@@ -34,10 +34,9 @@ def check_ties(
 
     The ties name tensors of `catalog`. It returns its reader, which has counted what was read.
     """
-    reading, tile_bytes = BufferPool(budget).for_scans(2)
-    reader, problems = TensorReader(checkpoint, reading), Problems()
+    reader, problems = scan_reader(checkpoint, budget), Problems()
     for tie in ties:
-        if not _is_equal(tie, catalog, reader, tile_bytes):
+        if not _is_equal(tie, catalog, reader, budget):
             problems.add(tie.cause or _TIED, " and ".join(dict.fromkeys(_names(tie))))
     problems.raise_any()
     return reader
@@ -50,24 +49,24 @@ def distinct_mtp_tensors(source: Checkpoint, mtp: MtpNames, names: Iterable[str]
     it, while a mere duplicate follows the live model.
     """
     catalog, distinct = Decoded(source), set[str]()
-    reading, tile_bytes = BufferPool(_SAMPLING_BUDGET).for_scans(2)
-    reader = TensorReader(source, reading)
+    reader = scan_reader(source, _SAMPLING_BUDGET)
     for name in names:
         if (original := mtp.original(name)) is None or original not in catalog.names:
             continue
         first, second = (Stored(each, catalog.info(each).shape) for each in (original, name))
         ties = (Tie(first, second, rows) for rows in _sampled_rows(first))
-        if not all(_is_equal(tie, catalog, reader, tile_bytes) for tie in ties):
+        if not all(_is_equal(tie, catalog, reader, _SAMPLING_BUDGET) for tie in ties):
             distinct.add(name)
     return distinct
 
 
-def _is_equal(tie: Tie, catalog: Decoded, reader: TensorReader, tile_bytes: int) -> bool:
+def _is_equal(tie: Tie, catalog: Decoded, reader: TensorReader, budget: int) -> bool:
     """Returns whether the tie's two tensors are equal in its rows, reading a tile at a time."""
     first, second, rows, _ = tie
     # One of the two may have been rounded, so both are read in the narrower dtype.
     dtype = min((catalog.info(name).dtype for name in _names(tie)), key=lambda each: each.itemsize)
-    width, length = math.prod(first.shape[1:]), tile_bytes // dtype.itemsize
+    width = math.prod(first.shape[1:])
+    length = BufferPool(budget).for_scan_tiles(2) // dtype.itemsize
     elements = range(rows.start * width, min(rows.stop * width, math.prod(first.shape)))
     tiles = (reader.tiles(expr, dtype, elements, length, catalog) for expr in (first, second))
     # They are compared as bytes, so that a NaN equals itself.

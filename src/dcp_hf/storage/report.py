@@ -1,24 +1,27 @@
-"""What one rank did."""
+"""This module defines `Report`, which tells the caller what one rank has done."""
 
 from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True, kw_only=True)
 class Report:
-    """`reader.report` after a load, or `writer.report` after a save. Names are HF's, sorted.
+    """A `Report` describes one rank's load or save. It is `reader.report` or `writer.report`.
+
+    Tensors are listed by their Hugging Face names, in sorted order.
 
     Attributes:
         bytes_needed: The stored size of this rank's shards, or of those that it had to save.
-        bytes_moved: Tensor bytes read, with the short gaps that were read through; or written.
+        bytes_moved: The tensor bytes that were written or read. Reads include the short gaps that
+            were read through.
         bytes_staged: The part of `bytes_needed` that passed through a buffer as it was loaded, or
             through the store as it was saved.
-        requests: Read or write calls for tensor bytes.
-        seconds: From the start of the call to this rank's last byte.
-        missing: Tensors that were allowed to be absent from a load, and kept their values.
-        unused: Tensors that no rank loaded, or None if not every rank took part; or those that a
-            save dropped.
-        carried: Tensors that a save copied from its source.
-        inexact: Tensors that went through a step which may round.
+        requests: The number of read or write calls for tensor bytes.
+        seconds: The time from the start of the call to this rank's last byte.
+        missing: The tensors that were allowed to be absent from a load, and kept their values.
+        unused: After a load, the tensors that no rank loaded, or None if not every rank took part.
+            After a save, the tensors that it dropped.
+        carried: The tensors that a save copied from its source.
+        inexact: The tensors that went through a step which may round.
     """
 
     bytes_needed: int

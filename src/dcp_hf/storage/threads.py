@@ -1,4 +1,4 @@
-"""Shares work out among threads."""
+"""This module runs work on several threads, in a way that a failure or Ctrl-C can stop."""
 
 import ctypes
 import threading
@@ -12,14 +12,14 @@ import torch
 from dcp_hf.storage import outages
 
 _Job = TypeVar("_Job")
-# Unlike torch.set_num_threads, it concerns only the thread that calls it. torch has loaded OpenMP
-# into the process, if it uses it.
+# Unlike torch.set_num_threads, this affects only the calling thread. If torch uses OpenMP, it has
+# already loaded it into the process. If not, this does nothing.
 _set_openmp_threads = getattr(ctypes.CDLL(None), "omp_set_num_threads", int)
 
 
 @contextmanager
 def thread_pool(threads: int) -> Iterator[ThreadPoolExecutor]:
-    """Gives a pool that is joined on exit. After Ctrl-C, its threads do not wait out an outage."""
+    """Yields a pool that is joined on exit. After Ctrl-C, its threads stop waiting on outages."""
     with ThreadPoolExecutor(threads, "dcp-hf") as pool:
         try:
             yield pool
@@ -29,7 +29,11 @@ def thread_pool(threads: int) -> Iterator[ThreadPoolExecutor]:
 
 
 def share_out(jobs: Iterable[_Job], work: Callable[[Iterator[_Job]], object], threads: int) -> None:
-    """Each thread, the caller's too, runs `work` on the jobs it gets. A failure stops them all."""
+    """Calls `work` once on each of `threads` threads, of which the caller's is one.
+
+    Each call is given an iterator that takes the next job that no other thread has taken, so it can
+    keep a buffer from one job to the next. After a failure, no thread is given another job.
+    """
     pending, lock, stop = iter(jobs), threading.Lock(), threading.Event()
 
     def take() -> _Job | None:
@@ -47,8 +51,8 @@ def share_out(jobs: Iterable[_Job], work: Callable[[Iterator[_Job]], object], th
         try:
             running = [pool.submit(run) for _ in range(threads - 1)]
             run()
-            for helper in running:
-                helper.result()
+            for future in running:
+                future.result()
         finally:
             # Ctrl-C may also come while the threads are being started.
             stop.set()
@@ -56,7 +60,7 @@ def share_out(jobs: Iterable[_Job], work: Callable[[Iterator[_Job]], object], th
 
 @contextmanager
 def one_core() -> Iterator[None]:
-    """Keeps this thread's torch operations from taking the cores of the threads beside it."""
+    """Limits this thread's torch operations to one core, which leaves the rest to the others."""
     threads = torch.get_num_threads()
     _set_openmp_threads(1)
     try:
