@@ -24,7 +24,7 @@ from dcp_hf.layouts.megatron.torch_dist.options import (
 )
 from dcp_hf.storage.distcp import metadata
 from dcp_hf.storage.distcp.archives import read_object
-from dcp_hf.storage.distcp.metadata import Stretch
+from dcp_hf.storage.distcp.metadata import ByteRange
 from dcp_hf.storage.distcp.pickles import Record, Refused
 from dcp_hf.storage.files import StorePath
 
@@ -46,7 +46,12 @@ _IN_MEMORY = ("moe_mlp_glu_interleave_size", "moe_shared_expert_glu_interleave_s
 
 
 def traits_of(
-    common: Stretch | None, family: Family, options: DistOptions, where: StorePath, *, hybrid: bool
+    common: ByteRange | None,
+    family: Family,
+    options: DistOptions,
+    where: StorePath,
+    *,
+    hybrid: bool,
 ) -> MegatronSettings:
     state = _common_state(common, options) if common else {}
     of_run = _arguments(recorded(state.get("args")), recorded_model(where), family)
@@ -119,14 +124,14 @@ def _is_padded_by_slice(arguments: dict[str, Any]) -> bool:
     return tp > 1 and (further > 1 or shards > tp)
 
 
-def _common_state(stretch: Stretch, options: DistOptions) -> dict[Any, Any]:
+def _common_state(byte_range: ByteRange, options: DistOptions) -> dict[Any, Any]:
     try:
-        state = read_object(stretch, _is_expected)
+        state = read_object(byte_range, _is_expected)
     except Refused as refusal:
         if options.norms is None:
             raise Error(f"{refusal} To read it as data all the same, give norms.") from None
         # The model's settings are needed, and a name in a pickle is only ever text here.
-        state = read_object(stretch, lambda name: True)
+        state = read_object(byte_range, lambda name: True)
     # As an object among the tensors, it is in a list of one.
     state = state[0] if type(state) is list and state else state
     state = state.items if type(state) is Record else state

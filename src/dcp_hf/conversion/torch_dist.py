@@ -25,7 +25,7 @@ from dcp_hf.storage import folder
 from dcp_hf.storage.checkpoint import Checkpoint
 from dcp_hf.storage.distcp import metadata
 from dcp_hf.storage.distcp.archives import Located, locate
-from dcp_hf.storage.distcp.metadata import Box, Stretch
+from dcp_hf.storage.distcp.metadata import ByteRange, DcpChunk
 from dcp_hf.storage.files import StorePath, read_json
 from dcp_hf.storage.header import check_count
 from dcp_hf.tensors.local import Shard
@@ -137,14 +137,14 @@ def _iteration(root: StorePath) -> StorePath:
     return place
 
 
-def _common(place: StorePath) -> Stretch | None:
+def _common(place: StorePath) -> ByteRange | None:
     if not (place / COMMON).is_listed():
         return None
     with (place / COMMON).open_ranges() as (_, file):
-        return Stretch(file, 0, file.size)
+        return ByteRange(file, 0, file.size)
 
 
-def _shards(box: Box, where: Located, model_settings: MegatronSettings) -> Iterator[Shard]:
+def _shards(box: DcpChunk, where: Located, model_settings: MegatronSettings) -> Iterator[Shard]:
     key = model_settings.gpt_name(_WRAPPERS.sub("", box.key, count=1))
     return stored_shards(key, box.whole, box.start, box.shape, where.strides, where.offset)
 

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from dcp_hf.errors import Error
 from dcp_hf.pieces import Shape, contiguous_strides
-from dcp_hf.storage.distcp.metadata import Box, Stretch, counts, items_of
+from dcp_hf.storage.distcp.metadata import ByteRange, DcpChunk, counts, items_of
 from dcp_hf.storage.distcp.pickles import MALFORMED, Record, damaged, unpickled
 from dcp_hf.storage.distcp.skeleton import STORAGES
 from dcp_hf.storage.files import File, StorePath
@@ -46,7 +46,7 @@ class _ParsedArchive(NamedTuple):
     tensor: Located
 
 
-def locate(boxes: Sequence[Box]) -> list[Located]:
+def locate(boxes: Sequence[DcpChunk]) -> list[Located]:
     """Finds each chunk's elements in its file.
 
     From a remote store, one archive of each kind is read, and the others are taken to be like it.
@@ -66,10 +66,10 @@ def locate(boxes: Sequence[Box]) -> list[Located]:
             plain = whole and sample.tensor.strides == contiguous_strides(shape)
             for number in others:
                 box = boxes[number]
-                alike = (remote and plain) or _starts_with(box.stretch, sample.front)
+                alike = (remote and plain) or _starts_with(box.byte_range, sample.front)
                 parsed[number] = sample if alike else _parse(box)
 
-    remote = any(box.stretch.file.path.is_remote for box in boxes)
+    remote = any(box.byte_range.file.path.is_remote for box in boxes)
     share_out(kinds.values(), work, max(1, min(REQUESTS if remote else 4, len(kinds))))
     located = []
     for number, (*_, (file, position, _)) in enumerate(boxes):
@@ -84,8 +84,8 @@ def locate_models(
 ) -> tuple[dict[tuple[str, str], Located], object]:
     """Returns the tensors in one rank's state by model and new name, and the job's arguments."""
     with path.open_ranges(1) as (_, file):
-        stretch, tensors = Stretch(file, 0, file.size), dict[tuple[str, str], Located]()
-    with _archive(stretch, "a model's state dict") as archive:
+        byte_range, tensors = ByteRange(file, 0, file.size), dict[tuple[str, str], Located]()
+    with _archive(byte_range, "a model's state dict") as archive:
         # The arguments and the optimizer may name anything. No name is ever looked up.
         state = items_of(unpickled(archive.content("data.pkl"), lambda _: True, path))
         for model, entries in state.items():
@@ -97,21 +97,21 @@ def locate_models(
     return tensors, state.get("args")
 
 
-def read_object(stretch: Stretch, allowed: Callable[[str], bool]) -> Any:
+def read_object(byte_range: ByteRange, allowed: Callable[[str], bool]) -> Any:
     """Returns the content of an archive that holds an object other than a tensor."""
-    with _archive(stretch, "the common state") as archive:
-        return unpickled(archive.content("data.pkl"), allowed, stretch.file.path)
+    with _archive(byte_range, "the common state") as archive:
+        return unpickled(archive.content("data.pkl"), allowed, byte_range.file.path)
 
 
-def _starts_with(stretch: Stretch, front: bytes) -> bool:
-    with stretch.file.path.open_ranges() as (read, _):
-        return read(stretch.position, stretch.position + len(front)) == front
+def _starts_with(byte_range: ByteRange, front: bytes) -> bool:
+    with byte_range.file.path.open_ranges() as (read, _):
+        return read(byte_range.position, byte_range.position + len(front)) == front
 
 
-def _parse(box: Box) -> _ParsedArchive:
+def _parse(box: DcpChunk) -> _ParsedArchive:
     """Opens a chunk's archive, and checks that it holds a tensor of that shape."""
-    file = box.stretch.file
-    with _archive(box.stretch, box.key) as archive:
+    file = box.byte_range.file
+    with _archive(box.byte_range, box.key) as archive:
         pickled = unpickled(archive.content("data.pkl"), _describes_tensors, file.path)
         tensor = _located(archive, pickled, box.key, file)
         if tensor.shape != box.shape:
@@ -166,8 +166,8 @@ def _reach(shape: Shape, strides: Shape) -> int:
 class _RangeFile(io.RawIOBase):
     """A byte range as a file for `zipfile`. Its two ends are read only once."""
 
-    def __init__(self, read: Callable[[int, int], bytes], stretch: Stretch) -> None:
-        self._source, self._position, self.length = read, stretch.position, stretch.length
+    def __init__(self, read: Callable[[int, int], bytes], byte_range: ByteRange) -> None:
+        self._source, self._position, self.length = read, byte_range.position, byte_range.length
         self._at, tail = 0, max(0, self.length - _END_BYTES)
         self._ends = {
             start: self._read(start, min(self.length, start + _END_BYTES)) for start in {0, tail}
@@ -218,13 +218,13 @@ class _Archive:
 
 
 @contextmanager
-def _archive(stretch: Stretch, holding: str) -> Iterator[_Archive]:
+def _archive(byte_range: ByteRange, holding: str) -> Iterator[_Archive]:
     """Opens an archive. `holding` says in errors what it should have held."""
     with ExitStack() as stack:
-        read, _ = stack.enter_context(stretch.file.path.open_ranges())
+        read, _ = stack.enter_context(byte_range.file.path.open_ranges())
         try:
-            view = _RangeFile(read, stretch)
+            view = _RangeFile(read, byte_range)
             yield _Archive(view, stack.enter_context(zipfile.ZipFile(view)))
         except _UNREADABLE:
-            cause = f"the bytes from {stretch.position:,} do not hold {holding}"
-            raise damaged(stretch.file.path, cause) from None
+            cause = f"the bytes from {byte_range.position:,} do not hold {holding}"
+            raise damaged(byte_range.file.path, cause) from None

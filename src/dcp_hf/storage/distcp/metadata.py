@@ -54,7 +54,7 @@ _MAX_KEY = 1000
 _NUMBER = re.compile(r"[0-9]+")
 
 
-class Stretch(NamedTuple):
+class ByteRange(NamedTuple):
     """The byte range that `torch.save` wrote for one chunk or object."""
 
     file: File
@@ -62,26 +62,26 @@ class Stretch(NamedTuple):
     length: int
 
 
-class Box(NamedTuple):
+class DcpChunk(NamedTuple):
     """The chunk of `shape` at `start` in the tensor `key`, which has the shape `whole`."""
 
     key: str
     whole: Shape
     start: Shape
     shape: Shape
-    stretch: Stretch
+    byte_range: ByteRange
 
     @property
     def kind(self) -> object:
         """A value that is equal for the chunks that one module saves in any layer or rank."""
-        return _NUMBER.sub("", self.key), self.shape, self.stretch.length
+        return _NUMBER.sub("", self.key), self.shape, self.byte_range.length
 
 
 class Metadata(NamedTuple):
     """The chunks of a checkpoint's tensors, and the byte ranges of its other objects by key."""
 
-    boxes: list[Box]
-    objects: dict[str, Stretch]
+    boxes: list[DcpChunk]
+    objects: dict[str, ByteRange]
 
 
 def is_expected(name: str) -> bool:
@@ -99,12 +99,12 @@ def read_metadata(
     parsed = unpickled(content, is_expected, path)
     try:
         described = items_of(parsed.state["state_dict_metadata"])
-        stretches = _ByteRanges(path, items_of(parsed.state["storage_data"]))
+        byte_ranges = _ByteRanges(path, items_of(parsed.state["storage_data"]))
         metadata = Metadata([], {})
         for key, entry in described.items():
             if _key(key) and entry.name.endswith("BytesStorageMetadata"):
                 if objects(key):
-                    metadata.objects[key] = stretches.of(key, ())
+                    metadata.objects[key] = byte_ranges.of(key, ())
             elif tensors(key):
                 check_count(len(metadata.boxes) + len(entry.state["chunks"]), path)
                 whole = _size(entry.state["size"])
@@ -114,7 +114,7 @@ def read_metadata(
                         raise damaged(path, f"a chunk of {key} lies outside it")
                     if 0 not in shape:
                         metadata.boxes.append(
-                            Box(key, whole, start, shape, stretches.of(key, start))
+                            DcpChunk(key, whole, start, shape, byte_ranges.of(key, start))
                         )
     except MALFORMED:
         raise damaged(path, "it does not describe a checkpoint") from None
@@ -137,13 +137,13 @@ class _ByteRanges:
         for name in self._ends:
             folder.inside(path.parent, name, path)
 
-    def of(self, key: str, start: Shape) -> Stretch:
+    def of(self, key: str, start: Shape) -> ByteRange:
         state = self._places[key, start]
         if state.get("transform_descriptors"):
             raise Error(f"{self._path} says that {key} is compressed or encrypted: save it plain.")
         if (name := state["relative_path"]) not in self._files:
             self._files[name] = self._file(self._path.parent / name, self._ends[name])
-        return Stretch(self._files[name], *_span(state))
+        return ByteRange(self._files[name], *_span(state))
 
     def _file(self, path: StorePath, size: int) -> File:
         if not path.is_listed():
