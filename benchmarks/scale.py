@@ -26,15 +26,15 @@ import dcp_hf
 from benchmarks import deepseek
 from benchmarks.race import peak_growth
 from dcp_hf.cli.dry_run import DryRun
-from dcp_hf.dcp.reader import source_reader
 from dcp_hf.engine.samples import Samples, keys_of
 from dcp_hf.layouts.megatron.options import ParallelSizes
-from dcp_hf.planners.save.local_planning import Stocktaker
-from dcp_hf.saving.local import Bid, Bidder
-from dcp_hf.saving.schedule import Destination, Scheduler
-from dcp_hf.saving.settings import Overrides
-from dcp_hf.saving.source import SaveSource
+from dcp_hf.planners.save.files import FileLimits
+from dcp_hf.planners.save.local_plan import plan_local_save
+from dcp_hf.planners.save.options import SaveOptions
+from dcp_hf.saving.coordinator import Coordinator, LocalPlanMessage
 from dcp_hf.state_dict.values import Resolved
+from dcp_hf.storage.checkpoint import Checkpoint
+from dcp_hf.storage.locations import open_store
 from dcp_hf.storage.stores.objects import part_sizes
 from dcp_hf.storage.wire import packed, unpacked
 from dcp_hf.tensors.pytorch import from_box
@@ -42,7 +42,7 @@ from harness import worlds
 
 WORLD, RANK, PER_HOST = 1024, 200, 8
 MODELS = {"DeepSeek-V3": (deepseek.V3, 163), "1T": (deepseek.TRILLION, 61)}
-DISK, S3 = Destination(5 * 10**9, True, None), Destination(5 * 10**9, False, part_sizes(256 << 20))
+DISK, S3 = FileLimits(5 * 10**9, True, None), FileLimits(5 * 10**9, False, part_sizes(256 << 20))
 
 
 def timed(call):
@@ -82,7 +82,7 @@ def _unallocated():
     from dcp_hf.dcp import reader
     from dcp_hf.saving import rank
 
-    reader.check_allocated = rank.check_allocated = lambda targets: None
+    reader.check_allocated = rank.check_allocated = lambda tensors: None
 
 
 def _load_plan(state, folder, chosen):
@@ -125,16 +125,16 @@ def _fsdp_items(whole, world, rank):
         rows = -(-len(tensor) // world)
         start = min(len(tensor), rank * rows)
         offsets = (start, *[0] * (tensor.dim() - 1))
-        target = from_box(name, tensor[start : start + rows], tuple(tensor.shape), offsets)
-        items.append(((name,), Resolved([target])))
+        local = from_box(name, tensor[start : start + rows], tuple(tensor.shape), offsets)
+        items.append(((name,), Resolved([local])))
     return items
 
 
 def _write_items(items):
     """The same shards as DCP's default planner takes them: a write item for each box."""
     for _, value in items:
-        for target in value.local_tensors:
-            (name, shape, windows, _), dtype = target.shards[0], target.tensor.dtype
+        for local in value.local_tensors:
+            (name, shape, windows, _), dtype = local.shards[0], local.tensor.dtype
             for box in (window.bounds for window in windows):
                 start, sizes = torch.Size(s.start for s in box), torch.Size(map(len, box))
                 chunk = metadata.ChunkStorageMetadata(start, sizes)
@@ -146,8 +146,8 @@ def _write_items(items):
 _properties = cache(metadata.TensorProperties)
 
 
-def _template(folder):
-    return SaveSource(source_reader(folder), Overrides.of(None), None, None, {})
+def _options(folder):
+    return SaveOptions(Checkpoint(folder))
 
 
 def _shards(folder, kind, world):
@@ -159,35 +159,36 @@ def _shards(folder, kind, world):
     return lambda rank: items(model.coordinates(rank))
 
 
-def bids_of(folder, kind, world):
-    items = _shards(folder, kind, world)
-    stocktaker = Stocktaker(_template(folder).recipe, items(0))
-    return [_bid(rank, stocktaker.take(items(rank))[0]) for rank in range(world)]
+def messages_of(folder, kind, world):
+    """Returns what each rank sends to the coordinator."""
+    items, options = _shards(folder, kind, world), _options(folder)
+    return [_message(rank, plan_local_save(options, items(rank))[0]) for rank in range(world)]
 
 
-def _bid(rank, inventory):
-    """Meta tensors have no values to sample, so each shard's key stands in for its checksum."""
-    pairs = array("q", (each for key in keys_of(inventory) if key for each in (key, key)))
+def _message(rank, plan):
+    """Meta tensors have no values to sample, so each region's key stands in for its checksum."""
+    pairs = array("q", (number for key in keys_of(plan) if key for number in (key, key)))
     host = f"host {rank // PER_HOST}"
-    return Bid(host, mmap.PAGESIZE, b"", packed(inventory), Samples(pairs.tobytes()))
+    return LocalPlanMessage(host, mmap.PAGESIZE, b"", packed(plan), Samples(pairs.tobytes()))
 
 
-def ours(folder, kind, bids, destination):
-    """The coordinator has made its own bid, as every rank has."""
-    template, found = _template(folder), {}
-    Bidder(template).take(_shards(folder, kind, len(bids))(0))
+def ours(folder, kind, messages, limits):
+    """Times the coordinator's planning, after it has made its own local plan as every rank has."""
+    options, found = _options(folder), {}
+    plan_local_save(options, _shards(folder, kind, len(messages))(0))
+    store = open_store(folder.with_name("out"), None, options.memory_budget)
 
-    def plan(template):
-        return Scheduler(template, bids).schedule(destination)
+    def plan(options):
+        return Coordinator(options, messages, store).plan_writes(limits)
 
-    growth = peak_growth(lambda: found.update(first=timed(partial(plan, template))))
-    (schedule, first), (_, second) = found["first"], timed(partial(plan, _template(folder)))
-    duties = [unpacked(each.duty)[0] for each in schedule.assignments]
+    growth = peak_growth(lambda: found.update(first=timed(partial(plan, options))))
+    (plans, first), (_, second) = found["first"], timed(partial(plan, _options(folder)))
+    writes = [unpacked(write_plan)[0] for write_plan, _, _ in plans.write_plans]
     written = [
-        sum(parcel.size for parcel in duty.parcels.values())
-        + sum(strip.size for patch in duty.patches for strip in patch.chunks)
-        + sum(len(part.span) for part in duty.all_parts())
-        for duty in duties
+        sum(staged.size for staged in write.staged.values())
+        + sum(chunk.size for file in write.in_place for chunk in file.chunks)
+        + sum(len(part.span) for part in write.all_parts())
+        for write in writes
     ]
     return first, second, growth, max(written) / statistics.fmean(written)
 
@@ -225,12 +226,12 @@ def report(options, scratch):
         for world in (128, WORLD) if model != "1T" else (WORLD,):
             if options.only not in (label := f"scale, coordinator, {model}, {kind}, {world} ranks"):
                 continue
-            bids = run(bids_of, checkpoint(model), kind, world)
+            messages = run(messages_of, checkpoint(model), kind, world)
             count, theirs = run(torchs, checkpoint(model), kind, world)
             print(f"\n{label}\n  torch's default planner {theirs:.1f} s, for {count:,} shards")
-            for name, destination in (("a file system", DISK), ("S3", S3)):
+            for name, limits in (("a file system", DISK), ("S3", S3)):
                 first, second, growth, busiest = run(
-                    ours, checkpoint(model), kind, bids, destination
+                    ours, checkpoint(model), kind, messages, limits
                 )
                 print(
                     f"  to {name}: {first:.1f} s, {first / theirs:.2f} x torch's, "

@@ -210,7 +210,7 @@ def test_only_carried_tensors_of_a_source_matter(folder, tmp_path):
 
 
 def _convert_together(sound, damaged, out):
-    replicas._LEAST_CUT = 256
+    replicas._MIN_SPLIT_BYTES = 256
     messages = []
     for number, options in enumerate([{}, {"to": "vllm", "tp": 2}]):
         with mock.patch("dcp_hf.engine.read.verify_whole") as second_read:

@@ -6,7 +6,7 @@ import pytest
 import transformers
 
 import dcp_hf
-from dcp_hf.saving.settings import Overrides
+from dcp_hf.config_overrides.overrides import Overrides
 from tests.support import models, zoo
 from tests.support.loading import assert_same, rewrite, stored
 from tests.support.saving import read_json, refused, save

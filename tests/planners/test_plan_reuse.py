@@ -14,16 +14,19 @@ import dcp_hf
 from dcp_hf import HFSavePlanner, extend
 from dcp_hf.families import registry
 from dcp_hf.layouts import custom
-from dcp_hf.planners.save.local_planning import Stocktaker
-from dcp_hf.saving import schedule
+from dcp_hf.saving import coordinator, planning
 from harness import worlds
 from tests.support.loading import load, rewrite, stored
 from tests.support.megatron_models import build
 from tests.support.saving import assert_stores, read_json, refused, save
 from tests.support.syncing import EMBEDDING, HEAD, TWO, step, stepped
 
-unplanned = mock.patch.object(Stocktaker, "take", side_effect=AssertionError("planned again"))
-unscheduled = mock.patch.object(schedule, "assign", side_effect=AssertionError("laid out again"))
+unplanned = mock.patch.object(
+    planning, "plan_local_save", side_effect=AssertionError("planned again")
+)
+not_laid_out = mock.patch.object(
+    coordinator, "plan_writes", side_effect=AssertionError("laid out again")
+)
 
 
 @pytest.mark.parametrize("planner", [lambda: None, HFSavePlanner])
@@ -36,7 +39,7 @@ def test_other_memory_is_saved_by_the_same_plan_under_new_names(saved, planner, 
     for source, out in ((checkpoint.path, tmp_path / "a"), (remote, tmp_path / "b")):
         options = {"source": source, "max_shard_size": "20KB", "overwrite": True}
         save(stepped(checkpoint.state), out, planner(), **options)
-        with unplanned, unscheduled:
+        with unplanned, not_laid_out:
             save(stepped(checkpoint.state, 2), out, planner(), **options)
         assert_stores(out, stepped(stored(checkpoint.path), 2))
 
@@ -51,7 +54,7 @@ def twice(checkpoint, out):
     model.output_layer.weight = torch.nn.Parameter(model.output_layer.weight.clone())
     load(state, checkpoint.path)
     step(model.parameters())
-    with unplanned, unscheduled:
+    with unplanned, not_laid_out:
         save(state, out / "second", source=checkpoint.path)
     return refused(raw, out / "stale", planner, source=checkpoint.path)
 
@@ -130,11 +133,11 @@ def test_a_family_or_layout_that_is_registered_anew_is_followed(tmp_path, monkey
         save({"w": torch.ones(2)}, tmp_path / name, planner, source=tmp_path / "in")
         assert_stores(tmp_path / name, both | {name: torch.ones(2)})
 
-    with mock.patch.object(Stocktaker, "take", autospec=True, side_effect=Stocktaker.take) as take:
+    with mock.patch.object(planning, "plan_local_save", wraps=planning.plan_local_save) as plan:
         for turn in range(2):
             extend.register_family(extend.family("llama").derive("own", "Own"))
             save(both, tmp_path / str(turn), HFSavePlanner())
-    assert take.call_count == 2
+    assert plan.call_count == 2
 
 
 def test_kept_plans_hold_no_tensor_and_close_frees_them(tmp_path):

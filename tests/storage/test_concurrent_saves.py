@@ -18,7 +18,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Shard, distribute_tensor
 
 import dcp_hf
-from dcp_hf.saving.schedule import Scheduler
+from dcp_hf.saving.coordinator import Coordinator
 from dcp_hf.storage.stores.objects import ObjectStore
 from dcp_hf.storage.stores.posix import PosixStore
 from harness import worlds
@@ -121,7 +121,7 @@ def test_without_renames_a_save_that_has_lost_its_weights_does_not_return(tmp_pa
                 assert not succeeds(call)
         stream(store, name, *arguments)
 
-    failing = mock.patch.object(Scheduler, "schedule", side_effect=dcp_hf.Error("No."))
+    failing = mock.patch.object(Coordinator, "plan_writes", side_effect=dcp_hf.Error("No."))
     saving = partial(save_adapter, adapters[0]) if "adapter" in last else job(tmp_path, 2, True)
     call = partial(saving, out)
     with (

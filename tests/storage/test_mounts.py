@@ -208,7 +208,9 @@ def test_without_delete_a_fresh_save_is_safe_wherever_it_dies(tmp_path, source):
 def test_without_delete_the_whole_shards_of_a_failed_save_are_not_loaded(tmp_path, source):
     failure = dcp_hf.Error("Replicas differ.")
     with mountpoint(tmp_path, allow_delete=False):
-        with mock.patch("dcp_hf.saving.source.SaveSource.check_reads", side_effect=failure):
+        with mock.patch(
+            "dcp_hf.saving.coordinator.Coordinator._check_source_reads", side_effect=failure
+        ):
             refused(source.state, tmp_path / "out", source=source.path)
         assert "--allow-delete" in refused(source.state, tmp_path / "out", source=source.path)
     assert stored(tmp_path / "out").keys() == source.state.keys()

@@ -35,7 +35,7 @@ def save_as(states, hosts, path, around=lambda rank, write: write(), least_cut=6
         return around(rank, lambda: writers[rank].write_data(plans[rank], planners[rank]).value())
 
     with ExitStack() as stack:
-        stack.enter_context(mock.patch.object(replicas, "_LEAST_CUT", least_cut))
+        stack.enter_context(mock.patch.object(replicas, "_MIN_SPLIT_BYTES", least_cut))
         # A kept plan would not follow that.
         stack.callback(writers[0].close)
         ranks = [stack.enter_context(ThreadPoolExecutor(1)) for _ in states]

@@ -1,8 +1,11 @@
-"""What each rank of a Megatron job would read and write, from headers alone."""
+"""This module works out what each rank of a Megatron job would read and write, from headers alone.
+
+It calls the planners that a real load and save call, with a simulated model on the meta device.
+"""
 
 import math
 import mmap
-from collections import Counter, defaultdict
+from collections import defaultdict
 from dataclasses import dataclass, field
 from functools import cache
 from itertools import groupby
@@ -13,49 +16,53 @@ from dcp_hf.layouts.megatron.options import ParallelSizes
 from dcp_hf.planners.gc_pause import gc_paused
 from dcp_hf.planners.load.plan import plan_load
 from dcp_hf.planners.load.rank_plan import LocalLoadPlan
-from dcp_hf.planners.save.local_planning import Stocktaker
-from dcp_hf.planners.save.write_plan import WritePlan
+from dcp_hf.planners.save.files import FileLimits, plan_files
+from dcp_hf.planners.save.global_plan import plan_global_save
+from dcp_hf.planners.save.local_plan import plan_local_save
+from dcp_hf.planners.save.options import SaveOptions
+from dcp_hf.planners.save.write_plan import WritePlan, plan_writes
 from dcp_hf.quant.decoded import Decoded
 from dcp_hf.quant.weights import FP8, WHOLE
-from dcp_hf.saving.local import Bid
-from dcp_hf.saving.schedule import Destination, Scheduler
-from dcp_hf.saving.settings import Overrides
-from dcp_hf.saving.source import SaveSource
+from dcp_hf.saving.planning import group_replicas, roster_of
 from dcp_hf.state_dict.detect import Detector
 from dcp_hf.state_dict.simulated import RankCoordinates, SimulatedModel
 from dcp_hf.storage.commit.workspace import polls_per_second
 from dcp_hf.storage.options import progress_bar
 from dcp_hf.storage.stores.objects import part_sizes
 from dcp_hf.storage.stores.store import PartSizes
-from dcp_hf.storage.wire import packed, unpacked
+from dcp_hf.storage.wire import packed
 from dcp_hf.tensors.local import LocalTensors
 
 
 @dataclass
 class Rank:
+    """A `Rank` is one rank's place in the job, and what its load would read."""
+
     rank: int
     pp_rank: int
     tp_rank: int
     ep_rank: int
     etp_rank: int
-    # What its parameters take.
+    # The bytes that its parameters take.
     memory: int
     bytes_needed: int
     bytes_moved: int
-    # For tensors' bytes. A load from a store makes one more for each file that it opens.
+    # The requests for tensor data. A load from an object store makes one more for each file.
     requests: int
     files: int
 
 
 @dataclass
 class Save:
-    # Each one's size.
+    """A `Save` is what the whole job would write."""
+
+    # The size of each file.
     files: list[int]
-    # By rank: the bytes that it supplies, and those that it writes, staged ones included.
+    # For each rank, the bytes that it supplies, and those that it writes, including staged ones.
     supplied: list[int]
     written: list[int]
     staged: int
-    # The requests that write and read tensors' bytes in S3. None on a disk.
+    # The requests that write and read tensor data in S3. They are None for a disk.
     uploads: int | None
     downloads: int | None
     carried: list[str]
@@ -68,6 +75,8 @@ class Save:
 
 @dataclass
 class Plan:
+    """A `Plan` is the result of `dcp-hf plan`. Its fields are the keys of the JSON output."""
+
     path: str
     family: str
     sizes: dict[str, int]
@@ -77,7 +86,7 @@ class Plan:
     ranks: list[Rank] = field(default_factory=list)
     missing: list[str] = field(default_factory=list)
     unused: list[str] = field(default_factory=list)
-    # Unused, as a model without MTP layers and towers may leave them.
+    # The tensors that a model without MTP layers and towers may leave unused.
     optional: list[str] = field(default_factory=list)
     # The weights of which some rank has only part of an FP8 block.
     cut_blocks: list[str] = field(default_factory=list)
@@ -85,106 +94,104 @@ class Plan:
 
 
 class DryRun:
-    """Replicas are planned once."""
+    """A `DryRun` plans the load and the save of one job. Replicas are planned only once."""
 
-    def __init__(self, reader: HFReader, split: ParallelSizes, store: str | None) -> None:
-        self._reader, self._checkpoint = reader, reader._open()
+    def __init__(self, reader: HFReader, parallel: ParallelSizes, store: str | None) -> None:
+        self._checkpoint, self._budget = reader._open(), reader.memory_budget
         self._catalog = catalog = Decoded(self._checkpoint)
         catalog.check_decodable("Plan with a checkpoint in another format.")
         self._checkpoint.expect(self._checkpoint.names)
-        self.model = model = SimulatedModel(catalog, split)
-        self._seats = [model.coordinates(rank) for rank in range(model.world)]
+        self.model = model = SimulatedModel(catalog, parallel)
+        self._coordinates = [model.coordinates(rank) for rank in range(model.world)]
         self._store = store or ("s3" if self._checkpoint.folder.is_remote else "disk")
         self._sizes = {
-            "tp": split.tp,
-            "pp": split.pp,
-            "ep": split.ep,
+            "tp": parallel.tp,
+            "pp": parallel.pp,
+            "ep": parallel.ep,
             "etp": model.etp,
             "dp": model.dp,
         }
 
     @gc_paused()
     def load(self) -> Plan:
-        catalog, reader, model = self._catalog, self._reader, self.model
+        """Plans every rank's load."""
+        catalog, model = self._catalog, self.model
         path, family = str(self._checkpoint.source.path), str(catalog.config["model_type"])
         layers = list(map(len, model.stages))
-        found = Plan(path, family, self._sizes, layers, self._store, reader.memory_budget)
+        result = Plan(path, family, self._sizes, layers, self._store, self._budget)
         used, missing, cut, figures = set[str](), set[str](), set[str](), {}
-        detector, seats = Detector(catalog), dict.fromkeys(self._seats)
-        with progress_bar(None, "Planning", [len(seats)], unit="rank") as advance:
-            for seat in seats:
-                groups = detector.groups(model.items(seat))
+        detector, distinct = Detector(catalog), dict.fromkeys(self._coordinates)
+        with progress_bar(None, "Planning", [len(distinct)], unit="rank") as advance:
+            for coordinates in distinct:
+                groups = detector.groups(model.items(coordinates))
                 plan, tensors = plan_load(catalog, groups, ["*"])
                 used |= plan.used
                 missing |= plan.missing
                 cut |= _cut_blocks(plan)
                 memory = sum(t.tensor.nbytes for group in groups for t in group.local_tensors)
-                figures[seat] = memory, *self._reads(plan, tensors)
+                figures[coordinates] = memory, *self._reads(plan, tensors)
                 advance(1)
-        found.ranks = [Rank(rank, *seat, *figures[seat]) for rank, seat in enumerate(self._seats)]
-        found.missing, found.cut_blocks = sorted(missing), sorted(cut)
+        result.ranks = [Rank(rank, *at, *figures[at]) for rank, at in enumerate(self._coordinates)]
+        result.missing, result.cut_blocks = sorted(missing), sorted(cut)
         for name in sorted(catalog.names.keys() - used):
-            (found.optional if model.layout.optional(name) else found.unused).append(name)
-        return found
-
-    def bids(self, template: SaveSource, ranks_per_host: int) -> list[Bid]:
-        stocktaker = Stocktaker(template.recipe, self.model.items(self._seats[0]))
-
-        @cache
-        def local_plan(seat: RankCoordinates) -> bytes:
-            return packed(stocktaker.take(self.model.items(seat))[0])
-
-        return [
-            Bid(f"host {rank // ranks_per_host}", mmap.PAGESIZE, b"", local_plan(seat))
-            for rank, seat in enumerate(self._seats)
-        ]
-
-    @gc_paused()
-    def save(self, limit: int, ranks_per_host: int) -> Save:
-        """Back into the checkpoint's own names, dequantized."""
-        remote = self._store != "disk"
-        template = SaveSource(self._reader, Overrides.of(None), None, None, {})
-        sizes = part_sizes(self._reader.memory_budget) if remote else None
-        scheduler = Scheduler(template, self.bids(template, ranks_per_host))
-        schedule = scheduler.schedule(Destination(limit, not remote, sizes))
-        found = Save([f.size for f in schedule.files], [], [], 0, None, None, schedule.carried)
-        roster, requests = schedule.roster, Counter[str]()
-        for assignment in schedule.assignments:
-            duty: WritePlan = unpacked(assignment.duty)[0]
-            staged = sum(parcel.size for parcel in duty.parcels.values())
-            patched = sum(strip.size for patch in duty.patches for strip in patch.chunks)
-            parts = duty.all_parts()
-            assembled = sum(len(part.span) - len(part.header) for part in parts)
-            found.supplied.append(duty.size)
-            found.written.append(staged + patched + assembled)
-            found.staged += staged
-            parcels = (_uploads(each.size, sizes) for each in duty.parcels.values() if sizes)
-            requests.update(uploads=len(parts) + sum(parcels))
-            requests.update(downloads=sum(len(part.suppliers) for part in duty.parts))
-            requests.update(waiting=any(part.suppliers for part in duty.parts))
-            # A rank sees whether the save is still running before it stages, and on a disk before
-            # each file too.
-            requests.update(
-                checks=bool(duty.parcels) + (len(duty.patches) + len(parts)) * (not remote)
-            )
-        found.marks, listings = roster.requests()
-        found.listings = listings + requests["checks"] + requests["waiting"]
-        found.polls_per_second = math.ceil(requests["waiting"] * polls_per_second(roster))
-        if remote:
-            # Each upload in parts is also begun and completed.
-            in_parts = {file for each in schedule.assignments for file in each.uploads}
-            found.uploads = requests["uploads"] + 2 * len(in_parts)
-            found.downloads = requests["downloads"]
-        return found
+            (result.optional if model.layout.optional(name) else result.unused).append(name)
+        return result
 
     def _reads(self, plan: LocalLoadPlan, tensors: LocalTensors) -> tuple[int, int, int, int]:
-        checkpoint, budget = self._checkpoint, self._reader.memory_budget
+        """Returns the bytes that a rank needs and fetches, its requests, and its files."""
+        checkpoint, remote = self._checkpoint, self._store != "disk"
         forecast = forecast_reads(
-            checkpoint, plan.copies, tensors, budget, self.model.world, remote=self._store != "disk"
+            checkpoint, plan.copies, tensors, self._budget, self.model.world, remote=remote
         )
-        stored = (each for n in plan.used for each in self._catalog.encoded.get(n, {n: n}).values())
+        encoded = self._catalog.encoded
+        stored = (name for used in plan.used for name in encoded.get(used, {used: used}).values())
         files = {file for name in stored for file in checkpoint.names[name]}
         return forecast.bytes_needed, forecast.bytes_moved, forecast.requests, len(files)
+
+    @gc_paused()
+    def save(self, max_shard_size: int, ranks_per_host: int) -> Save:
+        """Plans a dequantized save under the checkpoint's own names."""
+        options, remote = SaveOptions(self._checkpoint), self._store != "disk"
+
+        @cache
+        def local_plan(coordinates: RankCoordinates) -> bytes:
+            return packed(plan_local_save(options, self.model.items(coordinates))[0])
+
+        hosts = [f"host {rank // ranks_per_host}" for rank in range(self.model.world)]
+        sizes = part_sizes(self._budget) if remote else None
+        plan = plan_global_save(options, group_replicas(map(local_plan, self._coordinates)), hosts)
+        files = plan_files(plan, hosts, FileLimits(max_shard_size, not remote, sizes))
+        writes = plan_writes(plan, files, hosts, mmap.PAGESIZE, sizes)
+        result = Save([file.size for file in files], [], [], 0, None, None, plan.carried)
+        _count_writes(result, writes, sizes)
+        return result
+
+
+def _count_writes(result: Save, writes: list[WritePlan], sizes: PartSizes | None) -> None:
+    """Adds the bytes and requests of all ranks to `result`. `sizes` is None for a disk."""
+    uploads = downloads = waiting_ranks = checks = 0
+    for write in writes:
+        staged = sum(chunks.size for chunks in write.staged.values())
+        in_place = sum(chunk.size for file in write.in_place for chunk in file.chunks)
+        parts = write.all_parts()
+        assembled = sum(len(part.span) - len(part.header) for part in parts)
+        result.supplied.append(write.size)
+        result.written.append(staged + in_place + assembled)
+        result.staged += staged
+        uploads += len(parts) + sum(_uploads(c.size, sizes) for c in write.staged.values() if sizes)
+        downloads += sum(len(part.suppliers) for part in write.parts)
+        waiting_ranks += any(part.suppliers for part in write.parts)
+        # A rank checks that the save is still running before it stages, and on a disk also before
+        # each file.
+        checks += bool(write.staged) + (0 if sizes else len(write.in_place) + len(parts))
+    roster = roster_of(writes)
+    result.marks, listings = roster.requests()
+    result.listings = listings + checks + waiting_ranks
+    result.polls_per_second = math.ceil(waiting_ranks * polls_per_second(roster))
+    if sizes:
+        # Each upload in parts is also begun and completed.
+        result.uploads = uploads + 2 * len({file for write in writes for file in write.uploads})
+        result.downloads = downloads
 
 
 def _uploads(size: int, sizes: PartSizes) -> int:
@@ -194,21 +201,24 @@ def _uploads(size: int, sizes: PartSizes) -> int:
 
 
 def _cut_blocks(plan: LocalLoadPlan) -> set[str]:
-    """A rank's pieces of one weight may lie on both sides of an edge, so their bounds count."""
+    """Returns the FP8 weights of which a rank holds only part of some scale block.
+
+    A rank's pieces of one weight may lie on both sides of a block's edge, so their bounds count.
+    """
     cut = set()
     for _, copies in groupby(plan.copies, lambda copy: copy.tensor):
-        spans: defaultdict[tuple[str, int, int, int], list[range]] = defaultdict(list)
-        for _, window, _, _, _, weight, _ in copies:
+        bounds: defaultdict[tuple[str, int, int, int], list[range]] = defaultdict(list)
+        for copy in copies:
             if (
-                weight
+                (weight := copy.weight)
                 and weight.qdata.info.dtype in FP8
                 and 1 < min(weight.scale.block_shape) <= max(weight.scale.block_shape) < WHOLE
             ):
                 for dim in (-2, -1):
                     key = weight.name, dim, weight.scale.block_shape[dim], weight.shape[dim]
-                    spans[key].append(window.bounds[dim])
-        for (name, _, block_shape, length), each in spans.items():
-            start, stop = min(span.start for span in each), max(span.stop for span in each)
-            if start % block_shape or (stop % block_shape and stop != length):
+                    bounds[key].append(copy.window.bounds[dim])
+        for (name, _, block_size, length), spans in bounds.items():
+            start, stop = min(span.start for span in spans), max(span.stop for span in spans)
+            if start % block_size or (stop % block_size and stop != length):
                 cut.add(name)
     return cut

@@ -1,13 +1,12 @@
 """`dcp_hf.convert`."""
 
 import os
-import warnings
+import time
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
-from torch.distributed.checkpoint.api import CheckpointException
-from torch.distributed.checkpoint.state_dict_saver import save
 
 from dcp_hf.conversion import ranks
 from dcp_hf.conversion.export import Exporter
@@ -15,16 +14,19 @@ from dcp_hf.conversion.imported import ImportedCheckpoint
 from dcp_hf.conversion.importing import regather
 from dcp_hf.conversion.survey import check_config
 from dcp_hf.dcp.reader import HFReader, as_reader
-from dcp_hf.dcp.save_planner import HFSavePlanner
-from dcp_hf.dcp.writer import HFWriter
 from dcp_hf.errors import Error
 from dcp_hf.layouts.framework import Source
 from dcp_hf.layouts.frameworks import framework_named, options_of
+from dcp_hf.planners.save.options import SaveOptions, parse_save_options
 from dcp_hf.quant.decoded import Decoded
+from dcp_hf.saving.coordinator import Coordinator, LocalPlanMessage, WriteOutcome, WritePlanMessage
+from dcp_hf.saving.rank import RankSave
 from dcp_hf.storage.checkpoint import Checkpoint
+from dcp_hf.storage.commit import interrupts
 from dcp_hf.storage.locations import open_store
-from dcp_hf.storage.options import world_size
+from dcp_hf.storage.options import check_path, own_rank, world_size
 from dcp_hf.storage.report import Report
+from dcp_hf.storage.stores.store import Store
 from dcp_hf.storage.versions import Version, check_same_version
 
 _Path = str | os.PathLike[str]
@@ -64,90 +66,78 @@ def convert(
 
     The other arguments are as for `HFWriter`.
     """
-    reader = _Regathering(src, layout, options if to == "hf" else {}, source, memory_budget)
-    settings = HFWriter(
-        dst,
-        source=reader,
+    given, original = as_reader(src, "src"), None if source is None else as_reader(source)
+    check_path("dst", dst, "a path or a URL")
+    settings = parse_save_options(
+        has_source=True,
         dtype=dtype,
         quantize=quantize,
         max_shard_size=max_shard_size,
         overwrite=overwrite,
-        storage_options=storage_options,
         memory_budget=memory_budget,
         progress=progress,
     )
-    # A save would take a folder with only a config for a source, and find nothing to carry.
-    ranks.on_each(lambda: len(reader._open().names))
-    opened = reader._open()
+    budget = settings.memory_budget
+
+    def open_src() -> Checkpoint:
+        """Opens `src` as a Hugging Face checkpoint, whatever its layout."""
+        files = Checkpoint(
+            given.path,
+            given.revision,
+            given.storage_options,
+            overrides=given.overrides,
+            verify=given.verify,
+        )
+        origin = original._open() if original else None
+        opened = regather(files, layout, options if to == "hf" else {}, origin, budget)
+        # A save would take a folder with only a config for a source, and find nothing to carry.
+        _ = opened.names
+        return opened
+
+    checkpoint = ranks.locally(open_src)
     if world_size() > 1:
-        versions = ranks.on_each(lambda: Version.sampled(opened))
+        versions = ranks.on_each(lambda: Version.sampled(checkpoint))
         check_same_version(versions[0], dict(enumerate(versions)))
-    if isinstance(opened, ImportedCheckpoint) and not quantize:
-        settings.dtype = settings.dtype or opened.dequantized
+    if isinstance(checkpoint, ImportedCheckpoint) and not quantize:
+        settings = replace(settings, dtype=settings.dtype or checkpoint.dequantized)
     if to == "hf":
-        return _save(settings)
+        store = ranks.locally(lambda: open_store(dst, storage_options, budget))
+        return _carry_over(replace(settings, checkpoint=checkpoint, carry=("*",)), store)
     kind = framework_named(to)
     if quantize:
         raise Error(f"quantize is for Hugging Face's layout: quantize first, then convert to {to}.")
-    made: list[Exporter] = []
 
-    def prepare() -> None:
-        catalog = Decoded(checkpoint := reader._open())
+    def prepare() -> Exporter:
+        catalog = Decoded(checkpoint)
         catalog.check_decodable("Convert a checkpoint in another format.")
         checkpoint.expect(checkpoint.names)
         chosen = options_of(kind, options)
         check_config(catalog)
         stack = kind(Source(catalog, settings.dtype, settings.max_shard_size), chosen)
-        store = open_store(dst, storage_options, settings.memory_budget // 2)
-        made.append(Exporter(checkpoint, stack, store, settings.memory_budget))
+        store = open_store(dst, storage_options, budget // 2)
+        return Exporter(checkpoint, stack, store, budget)
 
-    ranks.on_each(prepare)
-    return made[0].run(overwrite=overwrite, progress=progress)
-
-
-class _Regathering(HFReader):
-    """Opens a checkpoint in any layout, once."""
-
-    def __init__(
-        self,
-        src: _Path | HFReader,
-        layout: str | None,
-        options: Mapping[str, Any],
-        original: _Path | HFReader | None,
-        budget: int | str,
-    ) -> None:
-        given = as_reader(src, "src")
-        super().__init__(
-            given.path,
-            verify=given.verify,
-            revision=given.revision,
-            storage_options=given.storage_options,
-            memory_budget=budget,
-        )
-        self.overrides, self._history = given.overrides, None
-        self._layout, self._options = layout, options
-        self._original = None if original is None else as_reader(original)
-        self._opened: Checkpoint | None = None
-
-    def _open(self) -> Checkpoint:
-        if self._opened is None:
-            original = self._original._open() if self._original else None
-            self._opened = regather(
-                super()._open(), self._layout, self._options, original, self.memory_budget
-            )
-        return self._opened
+    return ranks.locally(prepare).run(overwrite=overwrite, progress=progress)
 
 
-def _save(writer: HFWriter) -> Report:
-    """A save that has no model, and carries every tensor over from its source."""
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "torch.distributed is (disabled|unavailable)")
-        try:
-            saved = save({}, storage_writer=writer, planner=HFSavePlanner(carry=["*"]))
-        except CheckpointException as failure:
-            error, _ = next(iter(failure.failures.values()))
-            if not isinstance(error, Error | KeyboardInterrupt):
-                raise
-            raise error from None
-    report: Report = ranks.on_first(lambda: saved.storage_data)
-    return report
+def _carry_over(options: SaveOptions, store: Store) -> Report:
+    """Runs a save that has no model, and carries every tensor over from its source."""
+    started = time.perf_counter()
+    save = ranks.locally(lambda: RankSave(options, [], store, own_rank()))
+    coordinator: Coordinator | None = None
+
+    def begin(messages: list[LocalPlanMessage]) -> list[WritePlanMessage]:
+        nonlocal coordinator
+        coordinator = Coordinator(options, messages, store)
+        replies = coordinator.begin()
+        interrupts.defer(_carry_over.__name__)
+        return replies
+
+    def finish(outcomes: list[WriteOutcome]) -> list[Report]:
+        assert coordinator is not None
+        return [coordinator.finish(outcomes, started)] * len(outcomes)
+
+    outcome = save.write(ranks.through_first(save.message, begin))
+    if coordinator:
+        interrupts.defer(_carry_over.__name__)
+    return ranks.through_first(outcome, finish)

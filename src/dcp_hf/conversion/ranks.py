@@ -9,6 +9,7 @@ from dcp_hf.errors import Error
 from dcp_hf.storage.commit.workspace import Stopped
 from dcp_hf.storage.options import own_rank, world_size
 
+_Value = TypeVar("_Value")
 _Result = TypeVar("_Result")
 
 
@@ -37,6 +38,25 @@ def on_first(step: Callable[[], _Result]) -> _Result:
     results: list[Any] = on_each(lambda: None if own_rank() else step())
     first: _Result = results[0]
     return first
+
+
+def locally(step: Callable[[], _Result]) -> _Result:
+    """Returns this rank's own result, which is not sent. If the step fails on one, all raise."""
+    results: list[_Result] = []
+    on_each(lambda: results.append(step()))
+    return results[0]
+
+
+def through_first(value: _Value, step: Callable[[list[_Value]], list[_Result]]) -> _Result:
+    """Has rank 0 turn all ranks' values into a result for each, and returns this rank's."""
+    if world_size() == 1:
+        return step([value])[0]
+    values: list[Any] = [] if own_rank() else [None] * world_size()
+    dist.gather_object(value, values or None)
+    own: list[Any] = [None]
+    dist.scatter_object_list(own, locally(lambda: step(values) if values else None))
+    result: _Result = own[0]
+    return result
 
 
 def _raise_first(results: list[Any]) -> None:

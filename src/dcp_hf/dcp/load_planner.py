@@ -9,11 +9,12 @@ from torch.distributed.checkpoint.metadata import Metadata
 from torch.distributed.checkpoint.planner import LoadPlan, LoadPlanner, ReadItem
 
 from dcp_hf.dcp.completion import completions_for
-from dcp_hf.dcp.planner_options import check_alone, check_options, megatron_model
+from dcp_hf.dcp.planner_options import check_options, megatron_model
 from dcp_hf.errors import Error
 from dcp_hf.layouts.custom import Choice
 from dcp_hf.lora.live import Live
 from dcp_hf.lora.load import plan_adapter_load
+from dcp_hf.lora.summary import check_alone
 from dcp_hf.lora.unwrapping import UnwrappingDetector
 from dcp_hf.names import globs
 from dcp_hf.planners.gc_pause import gc_paused

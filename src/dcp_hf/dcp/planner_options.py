@@ -1,4 +1,4 @@
-"""The arguments that both planners take."""
+"""This module checks the arguments that `HFLoadPlanner` and `HFSavePlanner` share."""
 
 from dcp_hf.errors import Error
 from dcp_hf.layouts import custom
@@ -11,6 +11,7 @@ from dcp_hf.state_dict.detect import check_rename
 def check_options(
     model: object, rename: object, layout: custom.Choice, adapter: str | None
 ) -> None:
+    """Raises if an argument is of the wrong kind, so that a planner fails when it is made."""
     check_rename(rename)
     if adapter is not None and not (isinstance(adapter, str) and adapter):
         raise Error(f'adapter must be an adapter\'s name, such as "default", not {adapter!r}.')
@@ -27,11 +28,5 @@ def check_options(
 
 
 def megatron_model(model: object) -> object:
-    """Gives None for a model of transformers' or PEFT's, which has no Megatron settings."""
+    """Returns the model, or None if it is transformers' or PEFT's and has no Megatron settings."""
     return None if transformers_models(model) or is_peft(model) else model
-
-
-def check_alone(**options: object) -> None:
-    """For a load or save of an adapter by itself, where these options have no meaning."""
-    if given := [name for name, value in options.items() if value]:
-        raise Error(f"An adapter by itself is in PEFT's format: leave out {' and '.join(given)}.")

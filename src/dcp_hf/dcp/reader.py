@@ -12,6 +12,7 @@ from torch.distributed.checkpoint.planner import LoadPlan, LoadPlanner
 from torch.distributed.checkpoint.storage import StorageReader
 from torch.futures import Future
 
+from dcp_hf.config_overrides.overrides import Overrides
 from dcp_hf.dcp import foreign, handshake
 from dcp_hf.engine.read import TensorReader
 from dcp_hf.engine.ties import check_ties
@@ -22,7 +23,6 @@ from dcp_hf.planners.load.plan import plan_load
 from dcp_hf.planners.load.rank_plan import LocalLoad
 from dcp_hf.planners.load.usage import Usage, judge_unused
 from dcp_hf.quant.decoded import Decoded
-from dcp_hf.saving.settings import Overrides
 from dcp_hf.storage.checkpoint import Checkpoint
 from dcp_hf.storage.kept_source import KeptSource, SourceHistory
 from dcp_hf.storage.options import check_path, own_rank, parse_budget, progress_bar, world_size

@@ -1,15 +1,15 @@
-"""`HFSavePlanner`: hands `HFWriter` the state dict as it is, with the options for mapping it."""
+"""This module defines `HFSavePlanner`, which hands `HFWriter` the state dict and more options."""
 
 import pickle
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from multiprocessing.reduction import ForkingPickler
 from typing import Any, NoReturn
 
 from torch.distributed.checkpoint.metadata import Metadata, StorageMeta
 from torch.distributed.checkpoint.planner import SavePlan, SavePlanner, WriteItem
 
-from dcp_hf.dcp.planner_options import check_alone, check_options, megatron_model
+from dcp_hf.dcp.planner_options import check_options, megatron_model
 from dcp_hf.errors import Error
 from dcp_hf.layouts.custom import Choice, resolve
 from dcp_hf.layouts.live import RankLayout
@@ -18,22 +18,17 @@ from dcp_hf.layouts.transformers.live import transformers_models
 from dcp_hf.layouts.transformers.settings import ModelConfig
 from dcp_hf.lora.bases import check_base_save
 from dcp_hf.lora.live import Live, is_peft
-from dcp_hf.lora.summary import LoraOptions
+from dcp_hf.lora.save import LoraSaveOptions
+from dcp_hf.lora.summary import LoraOptions, check_alone
 from dcp_hf.names import globs
-from dcp_hf.state_dict.values import Path, flatten
+from dcp_hf.planners.save.options import SaveOptions
+from dcp_hf.state_dict.signature import Items
+from dcp_hf.state_dict.values import flatten
 
 
 @dataclass
 class HFStorageMeta(StorageMeta):
-    """How `HFWriter` makes itself known to a planner."""
-
-
-@dataclass(frozen=True)
-class Request:
-    """Holds this rank's tensors. `HFWriter` takes it out before DCP gathers the plans."""
-
-    items: list[tuple[Path, object]]
-    options: dict[str, Any]
+    """`HFStorageMeta` tells a planner that its storage writer is an `HFWriter`."""
 
 
 class HFSavePlanner(SavePlanner):
@@ -52,11 +47,12 @@ class HFSavePlanner(SavePlanner):
         model: The model, as for `HFLoadPlanner`, so that `config.json` gets its settings.
             Megatron's own dict needs it. If PEFT has wrapped the model, it also gives its adapter's
             scaling and config.
-        carry: Case-sensitive globs over HF names. A matching tensor that no rank holds is copied
-            from the source.
-        drop: Likewise, for tensors of the model or of the source that are not to be saved.
-        rename: From a state-dict name (for Megatron, a global name) to the one the layout expects,
-            as for `HFLoadPlanner`. It must be picklable for a save in another process.
+        carry: Case-sensitive globs over Hugging Face names. A matching tensor that no rank holds is
+            copied from the source.
+        drop: Such globs for the tensors of the model or of the source that are not to be saved.
+        rename: A function from a state-dict name (for Megatron, a global name) to the one that the
+            layout expects, as for `HFLoadPlanner`. It must be picklable for a save in another
+            process.
         layout: "megatron", "transformers", "plain" (names and shapes as in the state dict), "vllm"
             (in one of its workers), a `dcp_hf.rank_layout`, or one of your own (see
             `dcp_hf.extend`). By default it is detected.
@@ -84,18 +80,21 @@ class HFSavePlanner(SavePlanner):
                 "Plain tensors do not say how an adapter's factors are sharded: merge them with "
                 "the model's own library, and leave merge_adapter out."
             )
-        self.adapter, self.merge_adapter, self._live = adapter, merge_adapter, Live()
+        self.adapter, self.merge_adapter = adapter, merge_adapter
         self.model, self.rename, self.layout = model, rename, layout
         self.carry, self.drop = globs(carry), globs(drop)
-        self._items: list[tuple[Path, object]] = []
+        self._items: Items = []
+        # These two stand in for the model in a planner that has been pickled.
+        self._live = Live()
         self._config: ModelConfig | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        """For a save in another process, which needs only the model's traits and settings."""
+        """Replaces the model with its settings, which are all that another process needs."""
         model = None if megatron_model(self.model) is None else MegatronSettings.of(self.model)
-        live = Live.of(self.model) if is_peft(self.model) else self._lora(()).live
-        settled = {"model": model, "layout": resolve(self.layout), "_live": self._live | live}
-        return vars(self) | settled | {"_items": [], "_config": self._model_config()}
+        has_adapter = self.adapter or self.merge_adapter or is_peft(self.model)
+        live = self._live | Live.of(self.model) if has_adapter else self._live
+        settings = {"model": model, "_live": live, "_config": self._live_config()}
+        return vars(self) | settings | {"layout": resolve(self.layout), "_items": []}
 
     def set_up_planner(
         self,
@@ -108,17 +107,9 @@ class HFSavePlanner(SavePlanner):
         self._items = list(flatten(state_dict))
 
     def create_local_plan(self) -> SavePlan:
+        """Passes the state dict to `HFWriter`, which takes it out before DCP gathers the plans."""
         items, self._items = self._items, []
-        options = {n: getattr(self, n) for n in ("carry", "drop", "rename")}
-        options["layout"] = resolve(self.layout)
-        options |= {"model": megatron_model(self.model), "lora": self._lora(v for _, v in items)}
-        if config := self._model_config():
-            options["model_config"] = config
-        if not (self.adapter or self.merge_adapter):
-            live = Live.of(self.model) if is_peft(self.model) else self._live
-            if live.configs:
-                check_base_save(live, items)
-        return SavePlan([], planner_data=Request(items, options | {"trim": True}))
+        return SavePlan([], planner_data=(self, items))
 
     def create_global_plan(self, all_plans: list[SavePlan]) -> tuple[list[SavePlan], Metadata]:
         return all_plans, Metadata({})
@@ -129,22 +120,37 @@ class HFSavePlanner(SavePlanner):
     def resolve_data(self, write_item: WriteItem) -> NoReturn:
         raise Error("HFSavePlanner plans pieces, not write items: subclass DefaultSavePlanner.")
 
-    def _model_config(self) -> ModelConfig | None:
-        """Gives the config of the transformers model, if that is the model to be saved."""
+    def _live_config(self) -> ModelConfig | None:
+        """Returns the config of the transformers model, if that is the model to be saved."""
         if (self.adapter and not self.merge_adapter) or self.layout == "plain":
             return None
         configs = [ModelConfig.of(model.config) for model in transformers_models(self.model)]
-        if any(
-            config.full.get("model_type") != configs[0].full.get("model_type") for config in configs
-        ):
+        if len({config.full.get("model_type") for config in configs}) > 1:
             raise Error("model holds several transformers models: pass the one that is saved.")
         return configs[0] if configs else self._config
 
-    def _lora(self, values: Iterable[object]) -> LoraOptions:
-        if not (self.adapter or self.merge_adapter):
-            return LoraOptions()
-        live = self._live | Live.of(self.model) | Live.among(values)
-        return LoraOptions(self.adapter, self.merge_adapter, live)
+
+def with_planner_options(options: SaveOptions, planner: HFSavePlanner, items: Items) -> SaveOptions:
+    """Returns the options with a planner's arguments added, for a save or a sync of `items`."""
+    model = planner.model
+    options = replace(
+        options,
+        model=megatron_model(model),
+        live_config=planner._live_config(),
+        carry=planner.carry,
+        drop=planner.drop,
+        rename=planner.rename,
+        layout=resolve(planner.layout),
+        trim=True,
+    )
+    if planner.adapter or planner.merge_adapter:
+        live = planner._live | Live.of(model) | Live.among(value for _, value in items)
+        lora = LoraOptions(planner.adapter, planner.merge_adapter, live)
+        return LoraSaveOptions.of(options, lora)
+    live = Live.of(model) if model is not None and is_peft(model) else planner._live
+    if live.configs:
+        check_base_save(live, items)
+    return options
 
 
 def _reduce_for_process(planner: HFSavePlanner) -> Any:

@@ -1,13 +1,13 @@
-"""How a save gets by with DCP's default planner, or somebody else's, through public hooks only.
+"""This module lets a save work with DCP's default planner, or another, through public hooks only.
 
-    planner.create_local_plan   gives a write item for each box, and a writer sees nothing else
-    writer.prepare_local_plan   takes them all out of the plan, and plans from stand-ins for them.
-                                The default planner would drop those that share a name and an
-                                offset, and is slow to validate the rest.
-    writer.write_data           sees the planner, and through it the values: plans again from those,
-                                and refuses if they are not the boxes that the items promised
+1. `planner.create_local_plan` gives a write item for each box. A writer sees nothing else.
+2. `writer.prepare_local_plan` takes all items out of the plan, and plans from meta tensors in their
+   place. The default planner would drop items that share a name and an offset, and is slow to
+   validate the rest.
+3. `writer.write_data` sees the planner, and through it the real values. It plans again from those,
+   and refuses if they are not the boxes that the items promised.
 
-Our own values need no stand-in: each puts itself in its item (see `state_dict/envelope.py`).
+Our own values need no placeholder, since each puts itself in its item: see `Envelope`.
 """
 
 from collections import defaultdict
@@ -20,12 +20,24 @@ from torch.distributed.tensor import DTensor
 from dcp_hf.errors import Error, listing
 from dcp_hf.state_dict.detect import MEGATRON_REMEDY
 from dcp_hf.state_dict.envelope import Envelope
+from dcp_hf.state_dict.signature import Items
 from dcp_hf.state_dict.values import Path, Resolved
 from dcp_hf.tensors.local import LocalTensor
 from dcp_hf.tensors.pytorch import from_box, from_torch
 
+_MISDESCRIBED = (
+    "The planner describes each rank's shard as one contiguous block of its tensor, but these "
+    "tensors are sharded in another way. Pass planner=HFSavePlanner():"
+)
+
 
 class WriteItems:
+    """`WriteItems` turns the items of another planner's local plan back into a state dict.
+
+    Attributes:
+        complete: Whether `placeholders` already gives the real values.
+    """
+
     def __init__(self, plan: SavePlan) -> None:
         if not plan.usable:
             raise Error("A planner that caches its plan shows HFWriter nothing: use HFSavePlanner.")
@@ -33,28 +45,29 @@ class WriteItems:
         for item in plan.items:
             self._items[item.index.fqn].append(item)
         self._paths = plan.planner_data if isinstance(plan.planner_data, Mapping) else {}
-        carried = {item.index.fqn: item.value for item in plan.items if isinstance(item, Envelope)}
-        # Whether the stand-ins are the values themselves.
         self.complete = all(isinstance(i, Envelope) or not i.tensor_data for i in plan.items)
-        raw = [
-            n
-            for n, v in carried.items()
-            if isinstance(v, Resolved) and v.megatron and not v.model_settings
-        ]
-        if raw:
-            raise Error(listing(MEGATRON_REMEDY, raw))
+        own = {item.index.fqn: item.value for item in plan.items if isinstance(item, Envelope)}
+        if without_model := [
+            name
+            for name, value in own.items()
+            if isinstance(value, Resolved) and value.megatron and not value.model_settings
+        ]:
+            raise Error(listing(MEGATRON_REMEDY, without_model))
 
-    def stand_ins(self) -> list[tuple[Path, object]]:
+    def placeholders(self) -> Items:
+        """Returns the flattened state dict, with a meta tensor for each tensor of the planner's."""
+
         def on_meta(item: WriteItem) -> torch.Tensor:
             assert item.tensor_data is not None
             sizes, dtype = item.tensor_data.chunk.sizes, item.tensor_data.properties.dtype
             return torch.empty(sizes, dtype=dtype, device="meta")
 
-        return self._values(on_meta)
+        return self._state_dict(on_meta)
 
-    def values(self, planner: SavePlanner) -> list[tuple[Path, object]]:
-        held = getattr(planner, "state_dict", None)
-        held = held if isinstance(held, dict) else {}
+    def values(self, planner: SavePlanner) -> Items:
+        """Returns the flattened state dict with the real tensors, which it asks the planner for."""
+        state_dict = getattr(planner, "state_dict", None)
+        state_dict = state_dict if isinstance(state_dict, dict) else {}
         misdescribed = []
 
         def resolve(item: WriteItem) -> torch.Tensor:
@@ -62,18 +75,18 @@ class WriteItems:
             name, tensor = item.index.fqn, planner.resolve_data(item)
             if not isinstance(tensor, torch.Tensor) or tensor.shape != item.tensor_data.chunk.sizes:
                 raise Error(listing(_MISDESCRIBED, [name]))
-            if isinstance(value := held.get(name), DTensor):
-                actual = _boxes(from_torch(name, value))
-                if actual != _boxes([_target(i, tensor) for i in self._items[name]]):
+            if isinstance(value := state_dict.get(name), DTensor):
+                described = [_local_tensor(other, tensor) for other in self._items[name]]
+                if _boxes(from_torch(name, value)) != _boxes(described):
                     misdescribed.append(name)
             return tensor
 
-        values = self._values(resolve)
+        values = self._state_dict(resolve)
         if misdescribed:
             raise Error(listing(_MISDESCRIBED, misdescribed))
         return values
 
-    def _values(self, resolve: Callable[[WriteItem], torch.Tensor]) -> list[tuple[Path, object]]:
+    def _state_dict(self, resolve: Callable[[WriteItem], torch.Tensor]) -> Items:
         values: list[tuple[Path, object]] = []
         for name, items in self._items.items():
             path = tuple(map(str, self._paths.get(name, ())))
@@ -81,25 +94,21 @@ class WriteItems:
             if isinstance(items[0], Envelope):
                 value = items[0].value
             elif items[0].tensor_data:
-                value = Resolved([_target(item, resolve(item)) for item in items])
+                value = Resolved([_local_tensor(item, resolve(item)) for item in items])
             # A subclass may have renamed the flattened keys.
             values.append((path if ".".join(path) == name else (name,), value))
         return values
 
 
-_MISDESCRIBED = (
-    "The planner takes each rank's shard for one box, and these shards are not those boxes. Pass "
-    "planner=HFSavePlanner():"
-)
-
-
-def _target(item: WriteItem, tensor: torch.Tensor) -> LocalTensor:
+def _local_tensor(item: WriteItem, tensor: torch.Tensor) -> LocalTensor:
+    """Returns `tensor` as the box that the item describes."""
     assert item.tensor_data is not None
     shape, start = tuple(item.tensor_data.size), tuple(item.tensor_data.chunk.offsets)
     return from_box(item.index.fqn, tensor, shape, start)
 
 
 def _boxes(local_tensors: list[LocalTensor]) -> list[object]:
+    """Returns where the shards lie in their whole tensors, regardless of their local strides."""
     return [
         (window.start, [axis[:3] for axis in window.axes])
         for local in local_tensors

@@ -1,4 +1,4 @@
-"""`HFWriter`: DCP's storage interface for saving a Hugging Face folder."""
+"""This module defines `HFWriter`, which runs a save from DCP's storage hooks."""
 
 import os
 import threading
@@ -16,21 +16,19 @@ from torch.distributed.checkpoint.storage import StorageWriter, WriteResult
 from torch.futures import Future
 
 from dcp_hf.dcp.reader import HFReader, source_reader
-from dcp_hf.dcp.save_planner import HFStorageMeta
+from dcp_hf.dcp.save_planner import HFSavePlanner, HFStorageMeta, with_planner_options
+from dcp_hf.dcp.write_items import WriteItems
 from dcp_hf.engine.buffers import release_snapshot_buffers
 from dcp_hf.engine.snapshots import snapshot
 from dcp_hf.errors import Error
 from dcp_hf.families import registry
 from dcp_hf.lora.live import Live
-from dcp_hf.saving.coordinator import Coordinator
-from dcp_hf.saving.local import TAKEN
-from dcp_hf.saving.rank import RankSave
-from dcp_hf.saving.schedule import SCHEDULES
-from dcp_hf.saving.settings import Overrides, check_quantize, parse_dtype
-from dcp_hf.saving.source import SaveSource
+from dcp_hf.planners.save.options import parse_save_options
+from dcp_hf.saving.coordinator import GLOBAL_PLANS, Coordinator
+from dcp_hf.saving.rank import LOCAL_PLANS, RankSave
 from dcp_hf.storage.commit import interrupts
 from dcp_hf.storage.locations import open_store
-from dcp_hf.storage.options import check_path, parse_budget, parse_size, world_size
+from dcp_hf.storage.options import check_path, world_size
 from dcp_hf.storage.report import Report
 
 
@@ -50,19 +48,19 @@ class HFWriter(StorageWriter, AsyncStager):
             them. With neither a source nor a config, tensors keep their own names.
         max_shard_size: The most that a file may take, unless a single tensor is larger.
         dtype: The dtype for floating-point weights, apart from those that the model's family keeps
-            in fp32. By default, each keeps the model's, and FP8 parameters keep their codes and
-            scales. With a dtype and no `quantize`, they are dequantized.
+            in fp32. By default, each keeps the model's, and FP8 parameters keep their quantized
+            data and scales. With a dtype and no `quantize`, they are dequantized.
         quantize: How to quantize the linear layers: "fp8" (blocks of 128 x 128), "fp8-channel",
             "mxfp4", or "source" for the source's scheme and exclusions.
         overwrite: Whether to replace a checkpoint that the folder holds.
-        storage_options: For the fsspec file system of a URL.
+        storage_options: The options for the fsspec file system of a URL.
         memory_budget: The most host memory that buffers may take, in bytes or as in "64MiB". The
-            copy that an async save makes is not counted.
-        progress: Whether rank 0 shows a progress bar. None means: on a terminal.
+            snapshot that an async save takes is not counted.
+        progress: Whether rank 0 shows a progress bar. By default it does so on a terminal.
 
     Attributes:
-        report: What this rank wrote in the last save; None before that. The report of all ranks is
-            the `storage_data` of the result of `dcp.save`, or of `dcp.async_save`'s future.
+        report: What this rank wrote in the last save, or None before that. The report of all ranks
+            is the `storage_data` of the result of `dcp.save`, or of `dcp.async_save`'s future.
     """
 
     _synchronize_after_execute = False
@@ -82,21 +80,25 @@ class HFWriter(StorageWriter, AsyncStager):
         progress: bool | None = None,
     ) -> None:
         check_path("HFWriter's path", path, "a path or a URL")
-        self.path, self.storage_options, self.overwrite = path, storage_options, overwrite
+        self.path, self.storage_options = path, storage_options
         self.source = source_reader(source, path)
-        self.overrides, self.dtype = Overrides.of(config), parse_dtype(dtype)
-        check_quantize(quantize, source)
-        self.quantize = quantize
-        self.max_shard_size = parse_size(max_shard_size)
-        if not self.max_shard_size:
-            raise Error(f'max_shard_size must be a size, such as "5GB", not {max_shard_size!r}.')
-        self.memory_budget, self.progress = parse_budget(memory_budget), progress
+        self.options = parse_save_options(
+            has_source=source is not None,
+            config=config,
+            dtype=dtype,
+            quantize=quantize,
+            max_shard_size=max_shard_size,
+            overwrite=overwrite,
+            memory_budget=memory_budget,
+            progress=progress,
+        )
         self.report: Report | None = None
-        # DCP makes all of a save's calls in one thread, and async saves may overlap.
+        # This holds the state of one save. DCP makes all of a save's calls in one thread, and async
+        # saves may overlap.
         self._call = threading.local()
 
     def __getstate__(self) -> dict[str, Any]:
-        """Without what belongs to one save."""
+        """Leaves out what belongs to one save, and notes the families that have been registered."""
         public = {name: value for name, value in vars(self).items() if not name.startswith("_")}
         return public | {"_families": sorted(registry.REGISTRATIONS)}
 
@@ -112,17 +114,17 @@ class HFWriter(StorageWriter, AsyncStager):
         return True
 
     def stage(self, state_dict: dict[str, Any]) -> dict[str, Any]:
-        """Called by `dcp.async_save`. Once it returns, training may change the weights."""
+        """Takes the snapshot for `dcp.async_save`. Training may go on as soon as it returns."""
         return snapshot(state_dict, Live.among)
 
     def synchronize_staging(self) -> None:
-        """`stage` has already waited for its copies."""
+        """Does nothing, because `stage` has already waited for its copies."""
         return
 
     def close(self) -> None:
-        """Frees the plans, and the async saves' copy, that are kept for the next save."""
-        TAKEN.clear()
-        SCHEDULES.clear()
+        """Frees the plans and the async snapshot's buffer, which are kept for the next save."""
+        LOCAL_PLANS.clear()
+        GLOBAL_PLANS.clear()
         release_snapshot_buffers()
 
     def storage_meta(self) -> HFStorageMeta:
@@ -138,29 +140,44 @@ class HFWriter(StorageWriter, AsyncStager):
             )
 
     def prepare_local_plan(self, plan: SavePlan) -> SavePlan:
+        """Plans this rank's part, and returns a plan that has no items and only carries ours."""
         call = self._call
         registry.check_registered(vars(self).get("_families", ()))
         path = vars(call).pop("path", self.path)
-        call.store = open_store(path, self.storage_options, self.memory_budget)
-        template = partial(SaveSource, self.source, self.overrides, self.dtype, self.quantize)
-        call.save = RankSave(call.store, template, plan, call.rank)
+        call.store = open_store(path, self.storage_options, self.options.memory_budget)
+        checkpoint = self.source._open_as_source() if self.source else None
+        options = replace(self.options, checkpoint=checkpoint)
+        unresolved = None
+        match plan.planner_data:
+            case HFSavePlanner() as planner, items:
+                options = with_planner_options(options, planner, items)
+            case _:
+                write_items = WriteItems(plan)
+                items = write_items.placeholders()
+                unresolved = None if write_items.complete else write_items
+        save = RankSave(options, items, call.store, call.rank, placeholders=bool(unresolved))
+        call.save, call.unresolved = save, unresolved
         # The default planner merges the `planner_data` of all plans, as dicts.
-        return SavePlan([], storage_data=call.save.bid, planner_data={})
+        return SavePlan([], storage_data=save.message, planner_data={})
 
     def prepare_global_plan(self, plans: list[SavePlan]) -> list[SavePlan]:
-        call, bids = self._call, [plan.storage_data for plan in plans]
-        coordinator = Coordinator(call.store, call.save.template, bids)
-        with call.store.explained():
-            orders = coordinator.begin(self.max_shard_size, overwrite=self.overwrite)
+        call = self._call
+        coordinator = Coordinator(call.save.options, [p.storage_data for p in plans], call.store)
+        messages = coordinator.begin()
         call.coordinator = coordinator
         interrupts.defer(interrupts.DCP_SAVE)
-        return [SavePlan([], storage_data=each) for each in orders]
+        return [SavePlan([], storage_data=message) for message in messages]
 
     def write_data(self, plan: SavePlan, planner: SavePlanner) -> Future[list[WriteResult]]:
-        """A failure travels as a result, because DCP would not call `finish` to clear up."""
+        """Writes this rank's part.
+
+        A failure travels as a result, because DCP would otherwise not call `finish` to clear up.
+        """
         # The writer may outlive the model, and must not keep its tensors alive.
         save: RankSave = vars(self._call).pop("save")
-        outcome = save.run(plan.storage_data, planner, self.memory_budget, self.progress)
+        unresolved: WriteItems | None = vars(self._call).pop("unresolved")
+        real_items = partial(unresolved.values, planner) if unresolved else None
+        outcome = save.write(plan.storage_data, real_items)
         if "coordinator" in vars(self._call):
             interrupts.defer(interrupts.DCP_SAVE)
         size = 0
@@ -172,9 +189,9 @@ class HFWriter(StorageWriter, AsyncStager):
         return future
 
     def finish(self, metadata: Metadata, results: list[list[WriteResult]]) -> None:
+        # The writer has no report if the commit fails.
         call, report, self.report = self._call, self.report, None
         coordinator: Coordinator = vars(call).pop("coordinator")
-        with call.store.explained():
-            outcomes = [result.storage_data for (result,) in results]
-            metadata.storage_data = coordinator.finish(outcomes, call.started)
+        outcomes = [result.storage_data for (result,) in results]
+        metadata.storage_data = coordinator.finish(outcomes, call.started)
         self.report = report

@@ -14,7 +14,7 @@ import numpy as np
 from dcp_hf.engine.buffers import allocate_bytes
 from dcp_hf.engine.tiles import Tile, TileSource
 from dcp_hf.pieces import Window
-from dcp_hf.planners.save.chunks import WriteChunk, sweep
+from dcp_hf.planners.save.files import WriteChunk, sweep
 from dcp_hf.planners.save.write_plan import Part, StagedChunks
 from dcp_hf.storage.commit.workspace import Workspace
 from dcp_hf.storage.stores.store import Store

@@ -10,7 +10,7 @@ from dcp_hf.engine.buffers import allocate
 from dcp_hf.engine.checksums import PartialSums, Verifier
 from dcp_hf.engine.read import TensorReader
 from dcp_hf.pieces import Box, Stored, Window
-from dcp_hf.planners.save.chunks import WriteChunk
+from dcp_hf.planners.save.files import WriteChunk
 from dcp_hf.quant.decoded import Decoded
 from dcp_hf.storage.checkpoint import Checkpoint
 from dcp_hf.storage.options import world_size

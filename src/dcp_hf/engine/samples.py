@@ -20,7 +20,7 @@ from dcp_hf.engine.buffers import wait_for_devices
 from dcp_hf.engine.checksums import as_integers
 from dcp_hf.errors import Error, listing
 from dcp_hf.pieces import Axis, Window
-from dcp_hf.planners.save.local_plan import LocalSavePlan
+from dcp_hf.planners.save.regions import LocalSavePlan
 from dcp_hf.planners.save.replicas import STATISTICS
 from dcp_hf.planners.save.vocabulary import ROW_TOLERANCE, ExtraRows
 from dcp_hf.tensors.copy import Copy
@@ -58,7 +58,7 @@ class Samples(NamedTuple):
 def keys_of(local_plan: LocalSavePlan) -> list[int]:
     """Returns for each region a key that only its replicas share, or 0 if those may differ."""
     return [
-        0 if region.spare or region.name.endswith(STATISTICS) else _key(region)
+        0 if region.fallback or region.name.endswith(STATISTICS) else _key(region)
         for region in local_plan.regions
     ]
 
@@ -78,10 +78,10 @@ def take_samples(
     buffers_of = lru_cache(maxsize=2)(_buffers_to_sample)
     with torch.inference_mode():
         extra_rows = []
-        for number in local_plan.extra:
+        for number in local_plan.extra_rows:
             region, copy = local_plan.regions[number], copies[number]
             local = tensors[copy.tensor]
-            if region.part == "padding" and (buffers := buffers_of(local)):
+            if region.kind == "padding" and (buffers := buffers_of(local)):
                 values = local_view(buffers[copy.slot], copy.window)
                 extra_rows += _summarize_padding(local_plan, number, values, local.loaded_rows)
         shards = (

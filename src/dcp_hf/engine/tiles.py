@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dcp_hf.pieces import Window
-from dcp_hf.planners.save.chunks import WriteChunk
+from dcp_hf.planners.save.files import WriteChunk
 
 Bytes = NDArray[np.uint8]
 

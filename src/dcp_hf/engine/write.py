@@ -25,7 +25,7 @@ from dcp_hf.engine.checksums import crc_term
 from dcp_hf.engine.quantize import Encoder
 from dcp_hf.engine.tiles import Bytes, Tile
 from dcp_hf.pieces import Window
-from dcp_hf.planners.save.chunks import WriteChunk
+from dcp_hf.planners.save.files import WriteChunk
 from dcp_hf.planners.save.write_plan import InPlaceWrite, WritePlan
 from dcp_hf.quant.decoding import scale_values
 from dcp_hf.quant.encoding import check_exponents, stored_scales
@@ -56,11 +56,8 @@ class Destination(NamedTuple):
     names: Mapping[int, str]
     # The id of the multipart upload of each file that has several parts.
     uploads: Mapping[int, str]
-    page_size: int
     # Whether the files may be written through memory mappings.
     mappable: bool
-    # Whether the ranks are on several hosts, so that each has to sync what it writes in place.
-    several_hosts: bool
 
 
 class TensorWriter:
@@ -115,18 +112,18 @@ class TensorWriter:
         if self._encoder and (sent := self._encoder.exchange(store, workspace, rank)):
             self.count(sent, staged=True)
         # These are not written. The coordinator compares their checksums with the written ones.
-        for chunk in plan.witnessed:
+        for chunk in plan.tied_checks:
             for window in self.windows(chunk):
                 self.make_tile(chunk, window)
 
         parts = plan.all_parts()
-        assembler = Assembler(self, store, workspace, names) if plan.parcels or parts else None
+        assembler = Assembler(self, store, workspace, names) if plan.staged or parts else None
         if assembler:
-            assembler.stage(rank, plan.parcels)
-        for write in plan.patches:
+            assembler.stage(rank, plan.staged)
+        for write in plan.in_place:
             self._write_in_place(destination, write)
-        if plan.patches and destination.several_hosts:
-            store.sync_files(workspace.shard(names[write.file]) for write in plan.patches)
+        if plan.in_place and plan.several_hosts:
+            store.sync_files(workspace.shard(names[write.file]) for write in plan.in_place)
         if assembler:
             self.receipts = assembler.assemble(parts, uploads)
 
@@ -155,7 +152,7 @@ class TensorWriter:
 
     def windows(self, chunk: WriteChunk, span: range | None = None) -> Iterator[Window]:
         """Yields the window of each of the chunk's tiles, or of those in `span` of its file."""
-        whole = Window.of(chunk.view) if chunk.offer is None else self._copies[chunk.offer].window
+        whole = Window.of(chunk.view) if chunk.region is None else self._copies[chunk.region].window
         limit = self.tile_bytes // chunk.dtype.itemsize
         encoder = self._encoder_of(chunk)
         block_row = encoder.band(chunk.name) if encoder else None
@@ -185,8 +182,8 @@ class TensorWriter:
         tile = Tile(window, chunk.dtype.itemsize, data)
         term = crc_term(tile, chunk.numel * tile.itemsize)
         with self._lock:
-            key = (chunk.name, chunk.witness, window.start[0])
-            if not chunk.witness and key not in self._terms:
+            key = (chunk.name, chunk.tied_origin, window.start[0])
+            if not chunk.tied_origin and key not in self._terms:
                 if inexact:
                     self.inexact.add(chunk.name)
                 self.bytes_needed += len(data)
@@ -198,10 +195,10 @@ class TensorWriter:
         """Returns a window's values, what is to be added to them, and whether they are computed."""
         if encoder := self._encoder_of(chunk):
             return encoder.take(chunk.name, window), 0.0, False
-        if chunk.offer is None:
+        if chunk.region is None:
             values, dequantized = self._open_source().read(chunk, window)
             return values, 0.0, dequantized
-        copy = self._copies[chunk.offer]
+        copy = self._copies[chunk.region]
         values = self._tensors.read(copy, window)
         if copy.scales:
             scales = scale_values(values)
@@ -260,7 +257,7 @@ class TensorWriter:
                 descriptor,
                 synchronous,
                 write.contested,
-                destination.page_size,
+                self._plan.page_size,
                 destination.mappable,
             )
             share_out(windows(), work, self._limits.threads)

@@ -1,16 +1,14 @@
 """Decides who stages which boxes of the factors for the ranks that want them in a merge."""
 
 from collections import Counter, defaultdict
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from dcp_hf.errors import Error, listing
 from dcp_hf.lora.merging import Key, covers, volume
-from dcp_hf.lora.summary import check_found
+from dcp_hf.lora.summary import LoraOptions, check_found, summaries_in
 from dcp_hf.pieces import Box
-from dcp_hf.planners.save.local_plan import LocalSavePlan
-from dcp_hf.planners.save.output import SaveOptions
+from dcp_hf.planners.save.regions import LocalPlans
 from dcp_hf.quant.weights import overlap
 
 _UNCOVERED = (
@@ -40,17 +38,15 @@ class Loans:
     borrowed: dict[Key, list[Loan]] = field(default_factory=dict)
 
 
-def plan_loans(
-    recipe: SaveOptions, local_plans: Sequence[tuple[LocalSavePlan, Sequence[int]]], world: int
-) -> list[Loans]:
+def plan_loans(lora: LoraOptions, local_plans: LocalPlans, world: int) -> list[Loans]:
     """A box is staged once, however many ranks have or want it."""
     loans, summaries = (
         [Loans() for _ in range(world)],
-        [(i.lora, r) for i, r in local_plans if i.lora],
+        summaries_in(local_plans),
     )
-    if not recipe.lora.merge:
+    if not lora.merge:
         return loans
-    check_found(recipe.lora.adapter, (summary for summary, _ in summaries))
+    check_found(lora.adapter, (summary for summary, _ in summaries))
     holders = defaultdict[Key, dict[Box, int]](dict)
     for summary, ranks in summaries:
         for key, boxes in summary.needs.held.items():

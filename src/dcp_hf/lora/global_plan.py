@@ -9,10 +9,10 @@ from dcp_hf.families import architecture_of
 from dcp_hf.lora.describing import describe
 from dcp_hf.lora.for_megatron import expert_count
 from dcp_hf.lora.peft_file import BY_TOKEN, Part
-from dcp_hf.lora.summary import Summary, check_found
+from dcp_hf.lora.summary import LoraOptions, Summary, check_found, summaries_in
 from dcp_hf.planners.save.global_plan import GlobalSavePlan
-from dcp_hf.planners.save.local_plan import LocalSavePlan
-from dcp_hf.planners.save.output import OutputMetadata, SaveOptions
+from dcp_hf.planners.save.options import OutputMetadata, SaveOptions
+from dcp_hf.planners.save.regions import LocalPlans
 from dcp_hf.planners.save.replicas import ReplicaMap
 
 _PARTIAL = (
@@ -26,13 +26,14 @@ _SHORT = (
 
 
 def plan_adapter_save(
-    recipe: SaveOptions,
-    local_plans: Sequence[tuple[LocalSavePlan, Sequence[int]]],
+    options: SaveOptions,
+    lora: LoraOptions,
+    local_plans: LocalPlans,
     hosts: Sequence[str],
 ) -> GlobalSavePlan:
-    summaries = [each.lora for each, _ in local_plans if each.lora]
-    check_found(recipe.lora.adapter, summaries)
-    base, stock = OutputMetadata(recipe, local_plans[0][0].summary), ReplicaMap(local_plans)
+    summaries = [summary for summary, _ in summaries_in(local_plans)]
+    check_found(lora.adapter, summaries)
+    base, stock = OutputMetadata(options, local_plans[0][0].summary), ReplicaMap(local_plans)
     if any(each.megatron for each in summaries) and (absent := list(_absent(base, summaries))):
         raise Error(listing(_PARTIAL, absent))
     rows = max(each.summary.vocab_size for each, _ in local_plans)
@@ -40,17 +41,18 @@ def plan_adapter_save(
     if short := [name for name in by_token if stock.tensors[name].shape[0] < rows]:
         raise Error(listing(_SHORT.format(rows), short))
     tensors = {
-        name: info._replace(dtype=recipe.dtype) if recipe.dtype and info.dtype in FLOATS else info
+        name: info._replace(dtype=options.dtype) if options.dtype and info.dtype in FLOATS else info
         for name, info in stock.tensors.items()
     }
     return GlobalSavePlan(
         tensors=tensors,
-        shares=stock.share_out({n: info.dtype.itemsize for n, info in tensors.items()}, hosts),
-        config=describe(recipe.lora, summaries, base),
+        chunks=stock.choose_writers({n: info.dtype.itemsize for n, info in tensors.items()}, hosts),
+        config=describe(lora, summaries, base),
         carried=[],
         dropped=sorted({name for each, _ in local_plans for name in each.dropped}),
         encodings={},
-        follows=False,
+        quantized_like_source=False,
+        single_file=True,
     )
 
 

@@ -8,9 +8,9 @@ import torch
 
 from dcp_hf.lora.exchange_plan import plan_loans
 from dcp_hf.lora.merging import Key, Merging, volume
+from dcp_hf.lora.summary import LoraOptions
 from dcp_hf.pieces import Box
-from dcp_hf.planners.save.local_plan import LocalSavePlan
-from dcp_hf.planners.save.output import SaveOptions
+from dcp_hf.planners.save.regions import LocalPlans
 from dcp_hf.sync.ranks import Message, Ranks
 
 
@@ -22,12 +22,10 @@ class Errand(NamedTuple):
     boxes: list[tuple[Key, Box]]
 
 
-def errands(
-    recipe: SaveOptions, local_plans: Sequence[tuple[LocalSavePlan, Sequence[int]]], world: int
-) -> list[list[Errand]]:
+def errands(lora: LoraOptions, local_plans: LocalPlans, world: int) -> list[list[Errand]]:
     """By rank, those that it is either end of."""
     boxes: defaultdict[tuple[int, int], list[tuple[Key, Box]]] = defaultdict(list)
-    for borrower, loans in enumerate(plan_loans(recipe, local_plans, world)):
+    for borrower, loans in enumerate(plan_loans(lora, local_plans, world)):
         for key, borrowed in loans.borrowed.items():
             for loan in borrowed:
                 boxes[loan.rank, borrower].append((key, loan.box))

@@ -17,11 +17,11 @@ from dcp_hf.lora.for_megatron import TIED, bind_megatron, is_tied
 from dcp_hf.lora.for_peft import bind_peft
 from dcp_hf.lora.layout import AdapterLayout
 from dcp_hf.lora.merging import Merging
-from dcp_hf.lora.names import Name, marked
-from dcp_hf.lora.summary import Summary
-from dcp_hf.planners.save.local_plan import LocalPlanBuilder, LocalSavePlan
-from dcp_hf.planners.save.local_planning import Stocktaker
-from dcp_hf.planners.save.output import OutputMetadata, SaveOptions, StateDictSummary
+from dcp_hf.lora.names import Name
+from dcp_hf.lora.summary import LoraLocalPlan, LoraOptions, Summary
+from dcp_hf.planners.save.local_plan import plan_local_save
+from dcp_hf.planners.save.options import OutputMetadata, SaveOptions, StateDictSummary
+from dcp_hf.planners.save.regions import LocalSavePlan, RegionCollector
 from dcp_hf.state_dict.values import Path, Resolved
 from dcp_hf.tensors.copy import Copy
 from dcp_hf.tensors.local import LocalTensor, LocalTensors
@@ -31,49 +31,28 @@ _Items = Sequence[tuple[Path, object]]
 _VOCABULARY = ("embed_tokens", "lm_head")
 _LAYER = re.compile(r"\bdecoder\.layers\.([0-9]+)\.")
 _NUMBERED = re.compile(r"\.[0-9]+\.")
-_UNASKED = (
-    "The model has a LoRA adapter, which a model's folder cannot hold. Pass HFSavePlanner(model="
-    "model, adapter=NAME) to save it alone, or merge_adapter=True to add it to the weights; for "
-    'the state dict as it is, layout="plain"; for the base weights alone, leave these out:'
-)
-
-
-def stocktaker_for(recipe: SaveOptions, items: _Items) -> "Stocktaker | AdapterStock | MergedStock":
-    if recipe.lora.alone:
-        return AdapterStock(recipe, items)
-    if not recipe.lora.merge:
-        wrapped = {key: name for path, _ in items if (name := marked(key := ".".join(path)))}
-        # Where the source's own names are such, or the caller asks for it, they are kept.
-        theirs = wrapped and recipe.source and any(map(marked, recipe.source.names))
-        if not wrapped or theirs or recipe.layout == "plain":
-            return Stocktaker(recipe, items)
-        if added := [key for key, name in wrapped.items() if name.kind != "base"]:
-            raise Error(listing(_UNASKED, added))
-    return MergedStock(recipe, items)
 
 
 class _Stock:
-    def __init__(self, recipe: SaveOptions, items: _Items) -> None:
-        self._recipe = recipe
-        self._model_settings = traits_in(items, recipe.model)
+    def __init__(self, options: SaveOptions, lora: LoraOptions, items: _Items) -> None:
+        self._options, self._lora = options, lora
+        self._model_settings = traits_in(items, options.model)
         tied = self._model_settings.tied if self._model_settings else None
         known = (self._model_settings,) if self._model_settings else ()
         self._output = OutputMetadata(
-            recipe, StateDictSummary(True, tied, [], model_settings=known)
+            options, StateDictSummary(True, tied, [], model_settings=known)
         )
 
     def _select(self, items: _Items) -> Selection:
-        recipe, lora = self._recipe, self._recipe.lora
-        if not has_megatron(items):
-            recipe = replace(recipe, model=None)
+        options, lora = self._options, self._lora
         return select(
             self._output,
             items,
             lora.adapter,
             lora.live,
-            model=recipe.model,
-            rename=recipe.rename,
-            rank_layout=isinstance(recipe.layout, RankLayout),
+            model=options.model if has_megatron(items) else None,
+            rename=options.rename,
+            rank_layout=isinstance(options.layout, RankLayout),
         )
 
 
@@ -81,10 +60,10 @@ class AdapterStock(_Stock):
     """Offers the tensors of PEFT's file."""
 
     def take(self, items: _Items) -> tuple[LocalSavePlan, list[Copy], LocalTensors]:
-        selection, lora, ledger = (
+        selection, lora, collector = (
             self._select(items),
-            self._recipe.lora,
-            LocalPlanBuilder(self._output),
+            self._lora,
+            RegionCollector(self._output),
         )
         own = lora.live.configs.get(lora.adapter or "", {})
         config = AdapterConfig({**own, **lora.given}, "The adapter's config")
@@ -102,17 +81,21 @@ class AdapterStock(_Stock):
         for local in layout.local_tensors:
             for shard in local.shards:
                 for binding in layout.bindings[str(shard.name)]:
-                    ledger.offer(local, shard, binding, local.tensor.dtype)
-        ledger.problems.raise_any()
+                    collector.add_shard(local, shard, binding, local.tensor.dtype)
+        collector.problems.raise_any()
         layers = {int(m[1]) for each in selection.base if (m := _LAYER.search(each.name.base))}
         summary = Summary(
             selection.megatron,
-            [entry for entry, (a, _) in layout.entries.items() if a in ledger.local_plan.tensors],
+            [entry for entry, (a, _) in layout.entries.items() if a in collector.plan.tensors],
             sorted(layout.copies),
             sorted(selection.others),
             sorted(layers),
         )
-        return ledger.local_plan._replace(lora=summary), ledger.copies, ledger.tensors
+        return (
+            LoraLocalPlan(**vars(collector.plan), lora=summary),
+            collector.copies,
+            collector.tensors,
+        )
 
     def _bind_peft(self, selection: Selection, config: AdapterConfig) -> AdapterLayout:
         adapted, copied = (
@@ -139,11 +122,11 @@ class AdapterStock(_Stock):
 
     def _resized(self, selection: Selection) -> set[str]:
         """Names the tensors with a row for each token, if the base checkpoint has other rows."""
-        recipe, source = self._recipe, self._recipe.source
+        options, source = self._options, self._options.source
         stored = filter(VOCABULARY.search, source.names) if source else ()
         known = {source.info(name).shape[:1] for name in stored} if source else set()
         stated = (
-            model_config.text_of(recipe.source_config).get("vocab_size") or recipe.lora.base_rows
+            model_config.text_of(options.source_config).get("vocab_size") or self._lora.base_rows
         )
         if not known and isinstance(stated, int):
             known = {(stated,)}
@@ -163,7 +146,7 @@ class MergedStock(_Stock):
             bound = ((c, selection.rules.bind(c.name.base)) for c in selection.copies)
             if tied := [copy.name.base for copy, binding in bound if binding and binding.padded]:
                 raise Error(listing(TIED, tied))
-        if (fields := self._recipe.lora.live.configs.get(selection.adapter or "")) is not None:
+        if (fields := self._lora.live.configs.get(selection.adapter or "")) is not None:
             AdapterConfig(fields, "The adapter's config")
         self.merging = Merging(selection)
         by_name: defaultdict[str, list[LocalTensor]] = defaultdict(list)
@@ -174,13 +157,13 @@ class MergedStock(_Stock):
             for name, local_tensors in by_name.items()
         ]
         bare += (((name,), object()) for group in selection.groups for name in group.others)
-        local_plan, planned, tensors = Stocktaker(replace(self._recipe, rename=None), bare).take(
-            bare
-        )
+        # The names have been renamed already.
+        options = replace(self._options, rename=None) if self._options.rename else self._options
+        local_plan, planned, tensors = plan_local_save(options, bare)
         copies = sorted({each.name.owner for each in selection.copies})
         others, needs = sorted(selection.others), self.merging.needs
         summary = Summary(selection.megatron, [], copies, others, [], needs)
-        return local_plan._replace(lora=summary), planned, tensors
+        return LoraLocalPlan(**vars(local_plan), lora=summary), planned, tensors
 
 
 def _saves(given: Mapping[str, Any]) -> Callable[[str], bool]:

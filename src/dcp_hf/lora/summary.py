@@ -1,12 +1,14 @@
 """What a save is asked to do about adapters, and what each rank tells the coordinator of them."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from dcp_hf.errors import Error
 from dcp_hf.lora.layout import Entry
 from dcp_hf.lora.live import Live
 from dcp_hf.lora.merging import Needs
+from dcp_hf.planners.save.regions import LocalPlans, LocalSavePlan
 
 
 class LoraOptions(NamedTuple):
@@ -36,6 +38,24 @@ class Summary(NamedTuple):
     # The numbers of the Megatron layers that the rank has, adapted or not.
     layers: list[int]
     needs: Needs = Needs({}, {})
+
+
+@dataclass(frozen=True)
+class LoraLocalPlan(LocalSavePlan):
+    """A `LoraLocalPlan` is a rank's local plan, with a summary of its adapter."""
+
+    lora: Summary = field(kw_only=True)
+
+
+def summaries_in(local_plans: LocalPlans) -> list[tuple[Summary, Sequence[int]]]:
+    """Returns each distinct summary with the ranks that have it."""
+    return [(plan.lora, ranks) for plan, ranks in local_plans if isinstance(plan, LoraLocalPlan)]
+
+
+def check_alone(**options: object) -> None:
+    """Refuses options that have no meaning in a load or a save of an adapter by itself."""
+    if given := [name for name, value in options.items() if value]:
+        raise Error(f"An adapter by itself is in PEFT's format: leave out {' and '.join(given)}.")
 
 
 def check_found(adapter: str | None, summaries: Iterable[Summary]) -> None:

@@ -1,8 +1,8 @@
-"""Works out the `config.json` of a save into a folder that already has one.
+"""This module works out the `config.json` of a save into a folder that already has one.
 
-That of a checkpoint which is being overwritten goes with it. What the caller has written into it
-since, or into a folder without weights, is kept, or the save is refused. To tell the two apart, a
-save notes the config that it would have written by itself.
+The config of a checkpoint that is being overwritten is replaced with it. But what the caller has
+written into that config since, or into a folder without weights, is kept, or else the save is
+refused. To tell the two apart, each save records the config that it would have written by itself.
 """
 
 import json
@@ -16,22 +16,17 @@ from dcp_hf.catalog import Listed, TensorInfo, commonest_float
 from dcp_hf.errors import Error, listing
 from dcp_hf.families import architecture_of
 from dcp_hf.layouts.transformers.building import configs_of
-from dcp_hf.planners.save.output import SaveOptions, StateDictSummary
+from dcp_hf.planners.save.config import DERIVED_FIELDS, is_nested_config, review_config
+from dcp_hf.planners.save.options import SaveOptions, StateDictSummary
 from dcp_hf.planners.save.quantization import beside
-from dcp_hf.planners.save.review import review
 from dcp_hf.quant.decoded import Decoded
 from dcp_hf.quant.schemes import unquantized
 
 Config = Mapping[str, Any]
-# A field's name, after those of the nested configs that hold it.
+# A field is named by the keys of the nested configs that hold it, followed by its own.
 Field = tuple[str, ...]
 
-# Fields that the writer works out from the tensors, or that only record how the file was made.
-_DERIVED = {
-    *("architectures", "dtype", "torch_dtype", "quantization_config", "compression_config"),
-    *("transformers_version", "transformers_weights", "_name_or_path"),
-}
-# Fields that have no effect on the logits.
+# These fields have no effect on the logits.
 _HARMLESS = {
     *("use_cache", "bos_token_id", "eos_token_id", "pad_token_id", "initializer_range"),
     *("attention_dropout", "output_router_logits", "router_aux_loss_coef", "label2id"),
@@ -40,16 +35,16 @@ _ABSENT = object()
 
 
 class FolderConfig:
-    """The config of one save, for the coordinator.
+    """A `FolderConfig` reconciles a save's config with the one that its folder already holds.
 
     Args:
+        label: The name by which messages call the folder.
         planned: The config that the save has by itself, which may be empty.
         tensors: The tensors that are stored.
-        recipe: Gives the save's options. It is called only if the folder has a config of its own.
-        settings_known: Tells whether `planned` has been taken from the live model's settings.
+        settings_known: A function that tells whether `planned` has the live model's settings.
 
     Attributes:
-        tied: Stored tensors that must be equal, because a config that is kept ties them.
+        tied: Two stored tensors that must be equal, because a config that is kept ties them.
     """
 
     def __init__(
@@ -57,32 +52,29 @@ class FolderConfig:
         label: str,
         planned: Config,
         tensors: Mapping[str, TensorInfo],
-        recipe: Callable[[], SaveOptions],
+        options: SaveOptions,
         settings_known: Callable[[], bool],
     ) -> None:
-        self._path, self._tensors = f"{label}/config.json", tensors
-        self._planned = {k: v for k, v in planned.items() if k != "transformers_weights"}
-        self._recipe, self._settings_known = recipe, settings_known
+        self._path, self._planned, self._tensors = f"{label}/config.json", planned, tensors
+        self._options, self._settings_known = options, settings_known
         self.tied: tuple[str, str] | None = None
 
     def resolve(
         self, present: Config, unedited: Config | None, *, overwrite: bool
     ) -> tuple[Config, Config]:
-        """The config to write, and the note for the next save.
+        """Returns the config to write, and the one to record for the next save.
 
         Args:
-            present: The folder's config. Empty if it has none.
-            unedited: What that was before the caller touched it. Empty if it is all the caller's,
-                and None if the folder has no weights either.
+            present: The folder's config, which is not empty.
+            unedited: What that was before the caller touched it. It is empty if the whole config is
+                the caller's, and None if the folder has no weights either.
         """
-        if not present:
-            return self._planned, self._planned
         if not unquantized(self._planned):
             return self._kept(present), unedited or {}
         return self._merged(present, unedited, overwrite=overwrite), self._planned
 
     def _kept(self, present: Config) -> Config:
-        """For a save that has neither a source nor a config."""
+        """Returns the folder's own config, for a save that has neither a source nor a config."""
         config = dict(beside(present, self._planned, self._tensors))
         config.pop("transformers_weights", None)
         if config == unquantized(config) and (dtype := commonest_float(self._tensors.values())):
@@ -96,23 +88,24 @@ class FolderConfig:
         return config
 
     def _merged(self, present: Config, unedited: Config | None, *, overwrite: bool) -> Config:
+        """Returns the planned config with the caller's edits, as in a three-way merge."""
         planned = self._planned
         versions = [present, unedited or planned, planned]
         if not (edits := set(_differing(*versions[:2]))):
             return planned
         if not all(map(_is_harmless, edits)):
             versions = _as_transformers_reads(versions)
-        theirs, before, ours = versions
-        edits = set(_differing(theirs, before)) & set(_differing(theirs, ours))
+        theirs, base, ours = versions
+        edits = set(_differing(theirs, base)) & set(_differing(theirs, ours))
         if overwrite and edits:
             # What the save itself changes in the source's config is the caller's latest word.
-            source, asked = _as_transformers_reads([self._recipe().source_config, planned])
+            source, asked = _as_transformers_reads([self._options.source_config, planned])
             edits -= set(_differing(source, asked)) & (
-                set(_differing(before, ours)) if unedited else edits
+                set(_differing(base, ours)) if unedited else edits
             )
-        added = {field for field in edits if _get(before, field) is _get(ours, field) is _ABSENT}
+        added = {field for field in edits if _get(base, field) is _get(ours, field) is _ABSENT}
         settings = sorted(field for field in edits - added if not _is_harmless(field))
-        changed = [field for field in _differing(before, ours) if not _is_harmless(field)]
+        changed = [field for field in _differing(base, ours) if not _is_harmless(field)]
         lines = [f"{'.'.join(f)} is {_show(theirs, f)}, not {_show(ours, f)}" for f in settings]
         if settings and (not unedited or changed or self._settings_known()):
             heading = (
@@ -123,9 +116,9 @@ class FolderConfig:
 
         if settings:
             # The caller's spelling is kept whole, since old and new spellings do not mix.
-            config, taken = present, [f for f in _differing(before, ours) if f not in edits]
-            derived = {f for each in (present, planned) for f in _fields(each) if f[-1] in _DERIVED}
-            for field in (*taken, *sorted(derived)):
+            config, updated = present, [f for f in _differing(base, ours) if f not in edits]
+            derived = {f for f in (*_fields(present), *_fields(planned)) if f[-1] in DERIVED_FIELDS}
+            for field in (*updated, *sorted(derived)):
                 config = _with(config, field, _get(planned, field))
         else:
             config = planned
@@ -142,14 +135,13 @@ class FolderConfig:
 
     def _check_fit(self, config: Config, remedy: str) -> None:
         """Raises unless a loader would find just these tensors by this config."""
-        layout, stored = self._recipe().layout, Listed(self._tensors, config)
-        stated = unquantized(config)
+        plain, stated = self._options.layout == "plain", unquantized(config)
         try:
-            decoded = Decoded(stored)
+            decoded = Decoded(Listed(self._tensors, config))
             saved = Listed({name: decoded.info(name) for name in decoded.names}, stated)
-            recipe = SaveOptions(None, {}, stated, layout=layout if layout == "plain" else None)
             summary = StateDictSummary(megatron=False, tied=None, keys=list(saved.names))
-            reviewed = review(recipe.output(summary), saved, set())
+            output = SaveOptions(layout="plain" if plain else None).output(summary)
+            reviewed = review_config(output, saved, set())
         except Error as error:
             first, *offenders = str(error).split("\n")
             names = [line.strip() for line in offenders if line.startswith(" ")] or [first]
@@ -160,49 +152,36 @@ class FolderConfig:
                 f"{self._path} has the architectures {named}, but the tensors are those of "
                 f"{reviewed['architectures']}: {remedy}."
             )
-        if layout != "plain" and (architecture := architecture_of(saved)) and architecture.tied:
+        if not plain and (architecture := architecture_of(saved)) and architecture.tied:
             pair = architecture.name("embedding"), architecture.name("head")
             self.tied = pair if all(name in self._tensors for name in pair) else None
 
 
-def without_derived(config: Config) -> dict[str, Any]:
-    """The fields that ranks must agree on. `save_pretrained` sets the others on one rank."""
-    ignored = _DERIVED - {"quantization_config", "compression_config"}
-    return {
-        key: without_derived(value) if _is_nested(key, value) else value
-        for key, value in config.items()
-        if key not in ignored
-    }
-
-
 def _as_transformers_reads(configs: list[Config]) -> list[Config]:
-    """With defaults filled in and old spellings renewed; or unchanged, if that cannot be done."""
+    """Returns the configs with defaults filled in and old spellings renewed, where possible."""
     # transformers may be absent, or lack the model type, and its configs raise what they like.
     with suppress(Exception):
-        return [config and _in_full(config) for config in configs]
+        return [config and _with_defaults(config) for config in configs]
     return configs
 
 
-def _in_full(config: Config) -> Config:
+def _with_defaults(config: Config) -> Config:
     read = configs_of(config["model_type"], config)[0]
     return {"auto_map": config.get("auto_map"), **json.loads(read.to_json_string(use_diff=False))}
 
 
 def _differing(first: Config, second: Config) -> list[Field]:
+    """Returns the fields in which two configs differ, apart from those that a save derives."""
     fields = dict.fromkeys((*_fields(first), *_fields(second)))
-    return [f for f in fields if f[-1] not in _DERIVED and _get(first, f) != _get(second, f)]
+    return [f for f in fields if f[-1] not in DERIVED_FIELDS and _get(first, f) != _get(second, f)]
 
 
 def _fields(config: Config) -> Iterator[Field]:
     for key, value in config.items():
-        if _is_nested(key, value):
+        if is_nested_config(key, value):
             yield from ((key, *field) for field in _fields(value))
         else:
             yield (key,)
-
-
-def _is_nested(key: str, value: object) -> bool:
-    return key.endswith("_config") and key not in _DERIVED and isinstance(value, dict)
 
 
 def _is_harmless(field: Field) -> bool:
@@ -216,6 +195,7 @@ def _get(config: Any, field: Field) -> Any:
 
 
 def _with(config: Config, field: Field, value: object) -> Config:
+    """Returns the config with a field set, or removed if `value` is `_ABSENT`."""
     key, *rest = field
     if rest:
         inner = config.get(key)

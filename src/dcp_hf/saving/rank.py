@@ -1,86 +1,159 @@
-"""One rank's part in a save: what it offers, and then what it writes."""
+"""This module runs one rank's two steps in a save: it plans locally, and later it writes."""
 
 import mmap
 import socket
 import traceback
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
-from torch.distributed.checkpoint.planner import SavePlan, SavePlanner
-
-from dcp_hf.dcp.save_planner import Request
-from dcp_hf.dcp.write_items import WriteItems
+from dcp_hf.cache import RecentCache
+from dcp_hf.engine.samples import Samples, keys_of, take_samples
 from dcp_hf.engine.snapshots import FailedSnapshot, Snapshot
 from dcp_hf.engine.write import Destination, TensorWriter
 from dcp_hf.errors import Error
-from dcp_hf.lora import store_exchange
-from dcp_hf.saving.coordinator import Orders, Outcome
-from dcp_hf.saving.local import Bid, Bidder
-from dcp_hf.saving.source import SaveSource
+from dcp_hf.planners.gc_pause import gc_paused
+from dcp_hf.planners.save.options import SaveOptions
+from dcp_hf.planners.save.regions import LocalSavePlan
+from dcp_hf.saving.coordinator import LocalPlanMessage, WriteOutcome, WritePlanMessage
+from dcp_hf.saving.planning import cache_key, key_covers_source, options_digest, plan_local
 from dcp_hf.state_dict.megatron import check_gathered
+from dcp_hf.state_dict.signature import Items, Signature
 from dcp_hf.storage import mounts
 from dcp_hf.storage.commit import interrupts
-from dcp_hf.storage.options import progress_bar
+from dcp_hf.storage.options import progress_bar, world_size
 from dcp_hf.storage.report import Report
 from dcp_hf.storage.stores.store import Store
-from dcp_hf.storage.wire import unpacked
+from dcp_hf.storage.wire import packed, unpacked
+from dcp_hf.tensors.copy import Copy
 from dcp_hf.tensors.local import check_allocated
 
 
+class _ReusablePlan(NamedTuple):
+    """A `_ReusablePlan` is a local plan with all that follows from it and holds no tensor."""
+
+    plan: LocalSavePlan
+    copies: list[Copy]
+    packed_plan: bytes
+    options_digest: bytes
+    # The keys by which regions are matched with their replicas. A single rank needs none.
+    replica_keys: list[int]
+
+
+# Each plan comes with the places of its tensors in the state dict's `Signature`.
+LOCAL_PLANS = RecentCache[tuple[_ReusablePlan, list[int]]]()
+
+
 class RankSave:
+    """A `RankSave` is one rank's side of one save. Making it plans the rank's part.
+
+    Args:
+        items: The rank's flattened state dict.
+        placeholders: Whether its tensors are only meta tensors, so that `write` must be given the
+            real ones. DCP's default planner does not show them any earlier.
+
+    Attributes:
+        message: What the coordinator needs from this rank.
+    """
+
     def __init__(
         self,
+        options: SaveOptions,
+        items: Items,
         store: Store,
-        template: Callable[[Mapping[str, Any]], SaveSource],
-        plan: SavePlan,
         rank: int,
+        *,
+        placeholders: bool = False,
     ) -> None:
-        """`template` is given the planner's options."""
-        self._store, self._rank = store, rank
-        # Set while the values are still to be had from the planner.
-        self._unresolved: WriteItems | None = None
-        if isinstance(request := plan.planner_data, Request):
-            items, options = request.items, request.options
-        else:
-            described = WriteItems(plan)
-            items, options = described.stand_ins(), {}
-            self._unresolved = None if described.complete else described
+        self.options, self._store, self._rank = options, store, rank
         values = [value for _, value in items]
-        if refusal := next((value for value in values if isinstance(value, FailedSnapshot)), None):
-            raise refusal.error
+        if failed := next((value for value in values if isinstance(value, FailedSnapshot)), None):
+            raise failed.error
         self._leases = {value.lease for value in values if isinstance(value, Snapshot)}
-        # By the time that a copy is saved, training has moved on.
+        # A snapshot was checked when it was taken, and training has moved on since.
         if not self._leases:
-            check_gathered(values, options.get("model"))
+            check_gathered(values, options.model)
 
-        self.template = template(options)
-        self._bidder = Bidder(self.template)
-        taken, self._tensors = self._bidder.take(items)
-        digest, self._local_plan, packed, self._copies = taken
-        if not self._unresolved:
+        # Nothing shows whether a function still gives the same answers.
+        has_functions = callable(options.rename) or callable(options.layout)
+        self._cache_key = None if has_functions else cache_key(options)
+        self._plan(items)
+        if not placeholders:
             check_allocated(self._tensors)
-        samples = self._bidder.samples(self._local_plan, self._copies, self._tensors)
-        self.bid = Bid(_host(), mmap.PAGESIZE, digest, packed, samples, mounts.view())
-        # Taken once the planner has handed out the values, if its plan did not show them.
-        self._fingerprints = b""
+        self.message = LocalPlanMessage(
+            _host_id(),
+            mmap.PAGESIZE,
+            self._planned.options_digest,
+            self._planned.packed_plan,
+            self._take_samples(),
+            mounts.view(),
+        )
 
-    def run(
-        self, orders: Orders, planner: SavePlanner, budget: int, progress: bool | None
-    ) -> Outcome:
+    @gc_paused()
+    def _plan(self, items: Items) -> None:
+        """Makes the local plan, or finds it in the cache, and binds it to these tensors."""
+        options, self._lora = self.options, None
+        signature = Signature(items, options.model) if self._cache_key else None
+        key = signature and (self._cache_key, world_size(), signature.form)
+        if signature and (cached := LOCAL_PLANS.get(key)):
+            self._planned, self._tensors = cached[0], signature.tensors_at(cached[1])
+            return
+        plan, copies, self._tensors, self._lora = plan_local(options, items)
+        replica_keys = keys_of(plan) if world_size() > 1 else []
+        digest = options_digest(options)
+        self._planned = _ReusablePlan(plan, copies, packed(plan), digest, replica_keys)
+        reusable = signature and not self._lora and key_covers_source(options)
+        if signature and reusable and (places := signature.places(self._tensors)) is not None:
+            LOCAL_PLANS.put(key, (self._planned, places))
+
+    def _take_samples(self) -> Samples:
+        """Samples the present values. Unlike a plan, samples are never reused."""
+        plan, copies, _, _, keys = self._planned
+        factors = self._lora.factors_to_sample() if self._lora else ()
+        return take_samples(plan, keys, copies, self._tensors, factors)
+
+    def write(
+        self, message: WritePlanMessage, real_items: Callable[[], Items] | None = None
+    ) -> WriteOutcome:
+        """Writes this rank's part. A failure is not raised, but returned for the coordinator.
+
+        `real_items` gives the state dict's real tensors, if the plan was made from placeholders.
+        """
         try:
             interrupts.deliver()
             with self._store.explained():
-                writer = self._write(orders, planner, budget, progress)
-            source_reads = writer.source_reads()
+                outcome = self._write(message, real_items)
             for lease in self._leases:
                 lease.end()
         except BaseException as failure:
             with suppress(OSError):
-                orders.workspace.stop(self._store)
-            return Outcome(_portable(failure), {}, {})
-        carried, dropped = unpacked(orders.omitted)
+                message.workspace.stop(self._store)
+            return WriteOutcome(_picklable(failure), {}, {})
+        return outcome
+
+    def _write(
+        self, message: WritePlanMessage, real_items: Callable[[], Items] | None
+    ) -> WriteOutcome:
+        options, store, rank, workspace = self.options, self._store, self._rank, message.workspace
+        plan, factors = unpacked(message.write_plan)
+        stages = workspace.exchanges_data and workspace.roster.expects(rank, "begun")
+        if stages or plan.files or (factors and factors.borrowed):
+            workspace.join(store)
+        if stages:
+            workspace.check(store)
+            workspace.announce(store, rank, "begun")
+        fingerprints = self._bind_real_tensors(real_items()) if real_items else b""
+
+        source, copies = options.checkpoint and options.checkpoint.carrier(), self._planned.copies
+        writer = TensorWriter(plan, copies, self._tensors, source, options.memory_budget)
+        if self._lora and (sent := self._lora.exchange(store, workspace, rank, factors)):
+            writer.count(sent, staged=True)
+        files = message.names, message.uploads, message.mappable
+        with progress_bar(options.progress, "Saving", [plan.size]) as advance:
+            writer.run(Destination(store, workspace, rank, *files), advance)
+
+        carried, dropped = unpacked(message.carried_and_dropped)
         report = Report(
             bytes_needed=writer.bytes_needed,
             bytes_moved=writer.bytes_moved,
@@ -92,52 +165,33 @@ class RankSave:
             inexact=sorted(writer.inexact),
             carried=carried,
         )
-        return Outcome(report, writer.terms, writer.receipts, source_reads, self._fingerprints)
+        reads = writer.source_reads()
+        return WriteOutcome(report, writer.terms, writer.receipts, reads, fingerprints)
 
-    def _write(
-        self, orders: Orders, planner: SavePlanner, budget: int, progress: bool | None
-    ) -> TensorWriter:
-        store, rank, (duty, loans) = self._store, self._rank, unpacked(orders.duty)
-        workspace, _, names, uploads, page, mappable, *_ = orders
-        begins = workspace.roster.expects(rank, "begun")
-        if begins or duty.files or loans.borrowed:
-            workspace.join(store)
-        if begins:
-            workspace.check(store)
-            workspace.announce(store, rank, "begun")
-        if self._unresolved:
-            taken, self._tensors = self._bidder.take(self._unresolved.values(planner))
-            _, local_plan, _, self._copies = taken
-            if local_plan != self._local_plan:
-                raise Error(
-                    "The planner describes Transformer Engine's FP8 tensors as ordinary ones, so "
-                    "their codes cannot be saved. Pass planner=HFSavePlanner()."
-                )
-            check_allocated(self._tensors)
-            self._fingerprints = self._bidder.samples(
-                local_plan, self._copies, self._tensors
-            ).fingerprints
-        writer = TensorWriter(duty, self._copies, self._tensors, self.template.weights(), budget)
-        if (merging := self._bidder.merging) and (
-            lent := store_exchange.exchange(store, workspace, rank, merging, loans)
-        ):
-            writer.count(lent, staged=True)
-        destination = Destination(
-            store, workspace, rank, names, uploads, page, mappable, orders.several_hosts
-        )
-        with progress_bar(progress, "Saving", [duty.size]) as advance:
-            writer.run(destination, advance)
-        return writer
+    def _bind_real_tensors(self, items: Items) -> bytes:
+        """Replaces the placeholders, and returns the fingerprints that they could not give."""
+        promised = self._planned.plan
+        self._plan(items)
+        if self._planned.plan != promised:
+            raise Error(
+                "The planner describes Transformer Engine's FP8 tensors as ordinary ones, so "
+                "their quantized data cannot be saved. Pass planner=HFSavePlanner()."
+            )
+        check_allocated(self._tensors)
+        return self._take_samples().fingerprints
 
 
-def _host() -> str:
-    """Containers on different machines may have one name, but not one kernel."""
+def _host_id() -> str:
+    """Identifies this machine. Containers on two machines may share a name, but not a kernel."""
     boot = Path("/proc/sys/kernel/random/boot_id")
     return socket.gethostname() + (boot.read_text() if boot.exists() else "")
 
 
-def _portable(failure: BaseException) -> BaseException:
-    """Other libraries' exceptions may not survive pickling, and none keeps its traceback."""
+def _picklable(failure: BaseException) -> BaseException:
+    """Returns a failure in a form that can be sent to the coordinator.
+
+    Other libraries' exceptions may not survive pickling, and no exception keeps its traceback.
+    """
     if isinstance(failure, Error | KeyboardInterrupt | SystemExit):
         return failure
     error = Error(f"{type(failure).__name__}: {failure}")

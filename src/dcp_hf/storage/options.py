@@ -1,4 +1,4 @@
-"""The arguments that the reader and the writer share."""
+"""This module handles the arguments that loads and saves share: paths, sizes and `progress`."""
 
 import os
 import re
@@ -24,6 +24,7 @@ def check_path(argument: str, value: object, expected: str) -> None:
 
 
 def parse_budget(budget: int | str) -> int:
+    """Returns a `memory_budget` argument in bytes."""
     if (size := parse_size(budget)) < 1024:
         raise Error(
             f'memory_budget must be a size of at least 1KiB, such as "256MiB", not {budget!r}.'
@@ -32,7 +33,7 @@ def parse_budget(budget: int | str) -> int:
 
 
 def parse_size(size: int | str) -> int:
-    """0 for what is not a size."""
+    """Returns the bytes in a size such as "5GB" or "64MiB", or 0 if it is not a size."""
     match = _SIZE.fullmatch(str(size).upper())
     if not match:
         return 0
@@ -40,10 +41,12 @@ def parse_size(size: int | str) -> int:
 
 
 def world_size() -> int:
+    """Returns the size of the default process group, or 1 if there is none."""
     return dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
 
 
 def own_rank() -> int:
+    """Returns this process's rank in the default process group, or 0 if there is none."""
     return dist.get_rank() if world_size() > 1 else 0
 
 
@@ -51,7 +54,10 @@ def own_rank() -> int:
 def progress_bar(
     wanted: bool | None, label: str, sizes: Iterable[int], unit: str = "B"
 ) -> Iterator[Callable[[int], object]]:
-    """Gives the function that advances it. Only rank 0 draws one."""
+    """Shows a progress bar on rank 0, and yields the function that advances it.
+
+    `sizes` add up to its total, and are not iterated unless the bar is shown.
+    """
     shown = sys.stderr.isatty() if wanted is None else wanted
     if not shown or (world_size() > 1 and dist.get_rank() != 0):
         yield lambda size: None

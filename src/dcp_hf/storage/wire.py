@@ -1,4 +1,7 @@
-"""Plans on their way between ranks. They repeat themselves, and one rank receives them all."""
+"""This module compresses plans for their way between ranks.
+
+Plans are very repetitive, and the coordinator receives one from every rank.
+"""
 
 import pickle
 import zlib
@@ -6,9 +9,14 @@ from typing import Any
 
 
 def packed(value: object) -> bytes:
+    """Returns the value pickled and compressed."""
     return zlib.compress(pickle.dumps(value), 1)
 
 
 def unpacked(content: bytes) -> Any:
-    """Made by `packed` on a rank of this job, as in torch's object collectives. Never a file's."""
+    """Returns the value that was given to `packed`.
+
+    Unpickling can run code. So the content must come from a rank of this job, as it does in torch's
+    object collectives, and never from a file.
+    """
     return pickle.loads(zlib.decompress(content))

@@ -112,7 +112,7 @@ def export_weights(
             raise Error("The ranks differ in rank= or bucket_size=: give all the same.")
         hosts, _, sampled = zip(*calls, strict=True)
         in_use = rows_in_use(rows for each in sampled for rows in each.extra_rows)
-        supply = Supply(sender.template, bids, hosts, in_use)
+        supply = Supply(sender.options, bids, hosts, in_use)
         check_replicas([each.fingerprints for each in sampled], lambda rank: bids[rank].local_plan)
         buckets, own = plan_buckets(supply, rank, limit), (supply.errands, supply.witnesses)
         return [_Orders(buckets, supply.config, *each) for each in zip(*own, strict=True)]

@@ -17,8 +17,9 @@ from dcp_hf.engine.buffers import allocate
 from dcp_hf.engine.samples import Samples, check_replicas
 from dcp_hf.errors import Error
 from dcp_hf.lora import group_exchange
-from dcp_hf.planners.save.output import OutputMetadata
+from dcp_hf.planners.save.options import OutputMetadata
 from dcp_hf.planners.save.vocabulary import rows_in_use
+from dcp_hf.saving.planning import saves_adapter
 from dcp_hf.storage.options import parse_budget
 from dcp_hf.storage.report import Report
 from dcp_hf.sync.ranks import Message, Ranks
@@ -95,7 +96,7 @@ class Resharder:
             assert sender is not None
             hosts, loaded, counts = zip(*seen, strict=True)
             in_use = max(*loaded, _receivers_tokens(sender, set().union(*counts)))
-            supply = Supply(sender.template, bids, hosts, in_use)
+            supply = Supply(sender.options, bids, hosts, in_use)
             self._inventories = [bid and bid.local_plan for bid in bids]
             self._vocab_size = supply.vocab_size
             return [_catalog(sender, supply)] * len(bids)
@@ -153,7 +154,7 @@ class Resharder:
         assert self._sender is not None
         check_replicas([each.fingerprints for each in samples], self._inventories.__getitem__)
         in_use = rows_in_use(rows for each in samples for rows in each.extra_rows)
-        if in_use > self._vocab_size and not self._sender.recipe.states_vocabulary:
+        if in_use > self._vocab_size and not self._sender.options.states_vocabulary:
             raise Error(
                 f"The trainer uses {in_use} rows of its embedding or head, and those of its added "
                 "tokens would not be sent. Give the receiving model as many, and make the "
@@ -182,17 +183,17 @@ class Resharder:
 
 def _receivers_tokens(sender: Sender, counts: Iterable[int]) -> int:
     """Returns the size of the receivers' text vocabulary. A smaller one is another part's."""
-    stated = model_config.text_of(sender.recipe.config).get("vocab_size")
+    stated = model_config.text_of(sender.options.config).get("vocab_size")
     return min((n for n in counts if type(stated) is not int or n >= stated), default=0)
 
 
 def _catalog(sender: Sender, supply: Supply) -> Listed:
     """The checkpoint that a save would give, for the receivers to plan their loads from."""
-    if not sender.recipe.lora.alone:
+    if not saves_adapter(sender.options):
         return Listed(supply.tensors, supply.config)
-    base = OutputMetadata(sender.recipe, sender.bid.local_plan.summary)
-    if sender.recipe.source:
-        sender.recipe.source.expect(base.names)
+    base = OutputMetadata(sender.options, sender.bid.local_plan.summary)
+    if sender.options.source:
+        sender.options.source.expect(base.names)
     tensors = {name: base.info(name) for name in base.names}
     return Adapter(supply.tensors, supply.config, Listed(tensors, base.config))
 

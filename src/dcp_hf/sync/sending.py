@@ -3,24 +3,22 @@
 import socket
 from collections import defaultdict
 from collections.abc import Hashable
-from functools import partial
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
 
 from dcp_hf.dcp.reader import source_reader
-from dcp_hf.dcp.save_planner import HFSavePlanner, HFStorageMeta
+from dcp_hf.dcp.save_planner import HFSavePlanner, with_planner_options
 from dcp_hf.engine.buffers import wait_for_devices
 from dcp_hf.engine.samples import Samples, keys_of, take_samples
 from dcp_hf.errors import Error, listing
-from dcp_hf.lora.local_plan import MergedStock, stocktaker_for
 from dcp_hf.lora.merging import Merging
-from dcp_hf.planners.save.local_plan import EXTRA, LocalSavePlan, Region
-from dcp_hf.planners.save.output import SaveOptions
-from dcp_hf.saving.settings import Overrides, check_quantize, parse_dtype
-from dcp_hf.saving.source import SaveSource
+from dcp_hf.planners.save.options import SaveOptions, parse_save_options
+from dcp_hf.planners.save.regions import EXTRA_ROWS, LocalSavePlan, Region
+from dcp_hf.saving.planning import options_digest, plan_local
 from dcp_hf.state_dict.megatron import check_gathered
-from dcp_hf.state_dict.signature import Items, Signature
+from dcp_hf.state_dict.signature import Signature
 from dcp_hf.sync.whereabouts import CHANGED, State, items_of
 from dcp_hf.tensors.copy import Copy
 from dcp_hf.tensors.local import (
@@ -80,21 +78,16 @@ class Sender:
                 "carry copies from the source's files, and a sync sends only what the model holds. "
                 "Name those tensors in drop instead."
             )
-        check_quantize(quantize, source)
-        reader = source_reader(source)
-        self._template = partial(
-            SaveSource, reader, Overrides.of(config), parse_dtype(dtype), quantize
+        self._source = source_reader(source)
+        self._arguments = parse_save_options(
+            has_source=source is not None, config=config, dtype=dtype, quantize=quantize
         )
         self._planner, self._group_size = planner, group_size
         self.bid: Bid
-        self.template: SaveSource
+        self.options: SaveOptions
         # How many rows of the embedding or head this rank has loaded from a checkpoint.
         self.loaded_rows = 0
         self._keys: list[int]
-
-    @property
-    def recipe(self) -> SaveOptions:
-        return self.template.recipe
 
     def plan(self, state: State) -> None:
         """Needs no tensor's data."""
@@ -105,10 +98,10 @@ class Sender:
 
     def shelf(self, state: State) -> Shelf:
         items = items_of(state)
-        check_gathered((value for _, value in items), self.recipe.model)
+        check_gathered((value for _, value in items), self.options.model)
         # An adapter's scaling is not in the state dict, and may have changed too.
-        if self._places is not None and not self.recipe.lora.adapter:
-            signature = Signature(items, self.recipe.model)
+        if self._places is not None and not (self._planner and self._planner.adapter):
+            signature = Signature(items, self.options.model)
             if signature.form == self._form:
                 return _ready(signature.tensors_at(self._places), None)
         _, bid, local_tensors, merging = self._take(state)
@@ -119,7 +112,7 @@ class Sender:
     def once(self, state: State) -> Shelf:
         """`plan` and `shelf` in one pass, for a single step."""
         local_tensors, merging = self._adopt(state)
-        check_gathered((value for _, value in items_of(state)), self.recipe.model)
+        check_gathered((value for _, value in items_of(state)), self.options.model)
         return _ready(local_tensors, merging)
 
     def samples(self, shelf: Shelf) -> Samples:
@@ -130,16 +123,17 @@ class Sender:
         )
 
     def _adopt(self, state: State) -> tuple[LocalTensors, Merging | None]:
-        self.template, self.bid, local_tensors, merging = self._take(state)
+        self.options, self.bid, local_tensors, merging = self._take(state)
         self._keys = keys_of(self.bid.local_plan) if self._group_size > 1 else []
         return local_tensors, merging
 
-    def _take(self, state: State) -> tuple[SaveSource, Bid, LocalTensors, Merging | None]:
-        items, options = self._request(state)
-        template = self._template({**options, "writes_config": False})
-        recipe = template.recipe
-        stocktaker = stocktaker_for(recipe, items)
-        local_plan, copies, tensors = stocktaker.take(items)
+    def _take(self, state: State) -> tuple[SaveOptions, Bid, LocalTensors, Merging | None]:
+        items = items_of(state)
+        checkpoint = self._source._open_as_source() if self._source else None
+        options = replace(self._arguments, checkpoint=checkpoint, writes_config=False)
+        if self._planner:
+            options = with_planner_options(options, self._planner, items)
+        local_plan, copies, tensors, lora = plan_local(options, items)
         if packed := [name for name, form in local_plan.coded.items() if form is None]:
             raise Error(listing(_PACKED, packed))
         kept = _values_once(local_plan.regions, copies, tensors)
@@ -148,21 +142,14 @@ class Sender:
         held = [copy._replace(tensor=numbers[_memory(tensors[copy.tensor])]) for _, copy in kept]
         computed = {offer.name for offer, copy in kept if tensors[copy.tensor].computed}
         regions = [offer for offer, _ in kept]
-        extra = [number for number, offer in enumerate(regions) if offer.part]
-        local_plan = local_plan._replace(regions=regions, coded={}, stored={}, extra=extra)
-        bid = Bid(template.digest, local_plan, held, sorted(computed))
-        merging = stocktaker.merging if isinstance(stocktaker, MergedStock) else None
+        extra = [number for number, offer in enumerate(regions) if offer.kind]
+        local_plan = replace(local_plan, regions=regions, coded={}, stored={}, extra_rows=extra)
+        bid = Bid(options_digest(options), local_plan, held, sorted(computed))
+        merging = lora.merging if lora else None
         if merging:
             # They refer back to it, and the cycle would pin the model's memory until a collection.
             merging.local_tensors = []
-        return template, bid, LocalTensors(distinct.values()), merging
-
-    def _request(self, state: State) -> tuple[Items, dict[str, Any]]:
-        if self._planner is None:
-            return items_of(state), {}
-        self._planner.set_up_planner(dict(state), HFStorageMeta())
-        request = self._planner.create_local_plan().planner_data
-        return request.items, request.options
+        return options, bid, LocalTensors(distinct.values()), merging
 
 
 def host() -> str:
@@ -177,8 +164,10 @@ def _values_once(
     seen: defaultdict[Hashable, set[str]] = defaultdict(set)
     kept = []
     for offer, copy in zip(regions, copies, strict=True):
-        names = seen[_memory(tensors[copy.tensor]), copy.slot, copy.window, copy.shift, offer.spare]
-        if offer.part in ("", *EXTRA) and offer.name not in names:
+        names = seen[
+            _memory(tensors[copy.tensor]), copy.slot, copy.window, copy.shift, offer.fallback
+        ]
+        if offer.kind in ("", *EXTRA_ROWS) and offer.name not in names:
             names.add(offer.name)
             kept.append((offer, copy))
     return kept

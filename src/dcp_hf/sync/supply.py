@@ -8,17 +8,15 @@ from dataclasses import replace
 import torch
 
 from dcp_hf.catalog import TensorInfo
-from dcp_hf.errors import Error, listing
 from dcp_hf.lora import group_exchange
-from dcp_hf.lora.global_plan import plan_adapter_save
+from dcp_hf.lora.save import LoraSaveOptions
+from dcp_hf.lora.summary import LoraOptions
 from dcp_hf.pieces import Expr, Window, contiguous_strides
-from dcp_hf.planners.save.global_plan import GlobalSavePlan, plan_global_save
-from dcp_hf.planners.save.local_plan import LocalSavePlan
-from dcp_hf.planners.save.output import SaveOptions
+from dcp_hf.planners.save.global_plan import GlobalSavePlan
+from dcp_hf.planners.save.options import SaveOptions
+from dcp_hf.planners.save.regions import LocalPlans, LocalSavePlan
 from dcp_hf.planners.save.replicas import ReplicaMap
-from dcp_hf.planners.save.vocabulary import LocalPlans, with_added_tokens
-from dcp_hf.saving.extras import tokenizer_sizes, without_own_copies
-from dcp_hf.saving.source import SaveSource
+from dcp_hf.saving import planning
 from dcp_hf.sync.overlaps import overlaps, reversed_window
 from dcp_hf.sync.sending import Bid
 from dcp_hf.sync.witnesses import TIED, UNEQUAL, Term, Witnesses
@@ -26,11 +24,6 @@ from dcp_hf.tensors.copy import Copy
 
 # One part of a tensor: the ranks that have it, and where.
 Replicas = dict[int, Copy]
-
-_DISAGREEING = (
-    "These ranks send with another source, config, dtype, quantize, drop or adapter than the first "
-    "sending rank. Give all the same:"
-)
 
 
 class Supply:
@@ -40,30 +33,28 @@ class Supply:
     """
 
     def __init__(
-        self, template: SaveSource, bids: Sequence[Bid | None], hosts: Sequence[str], in_use: int
+        self, options: SaveOptions, bids: Sequence[Bid | None], hosts: Sequence[str], in_use: int
     ) -> None:
-        recipe, self._bids = template.recipe, {rank: bid for rank, bid in enumerate(bids) if bid}
-        digest = next(iter(self._bids.values())).digest
-        if odd := [f"rank {rank}" for rank, bid in self._bids.items() if bid.digest != digest]:
-            raise Error(listing(_DISAGREEING, odd))
+        self._bids = {rank: bid for rank, bid in enumerate(bids) if bid}
+        planning.check_same_options({rank: bid.digest for rank, bid in self._bids.items()})
         alike: defaultdict[int, list[int]] = defaultdict(list)
         for rank, bid in self._bids.items():
             alike[id(bid)].append(rank)
         local_plans: LocalPlans = [(self._bids[r[0]].local_plan, r) for r in alike.values()]
-        padded = any(local_plan.extra for local_plan, _ in local_plans)
-        tokens = tokenizer_sizes(template) if padded else []
-        local_plans = without_own_copies(template, local_plans)
-        local_plans = with_added_tokens(recipe, local_plans, in_use, tokens)
+        padded = any(local_plan.extra_rows for local_plan, _ in local_plans)
+        tokenizers = planning.tokenizer_sizes(options) if padded else []
+        local_plans = planning.settle_regions(options, local_plans, in_use, tokenizers)
         for local_plan, ranks in local_plans:
             self._bids |= dict.fromkeys(ranks, _settled(self._bids[ranks[0]], local_plan))
         # How many rows are sent, if that is more than the config counts.
         self.vocab_size = local_plans[0][0].summary.vocab_size
         self._hosts, self._load = hosts, [0] * len(hosts)
 
-        self.errands = group_exchange.errands(recipe, local_plans, len(hosts))
-        contents, stock = _contents(recipe, local_plans, hosts), ReplicaMap(local_plans)
+        lora = options.lora if isinstance(options, LoraSaveOptions) else LoraOptions()
+        self.errands = group_exchange.errands(lora, local_plans, len(hosts))
+        contents, stock = _contents(options, local_plans, hosts), ReplicaMap(local_plans)
         self.config = contents.config
-        # Those that the recipe asks to have quantized.
+        # Those that the options asks to have quantized.
         self.weights = {e.weight.name: e.weight for es in contents.encodings.values() for e in es}
         # Tensors whose values are computed on the way out, and so have more bits than their dtype.
         self.computed = {name for ranks in alike.values() for name in self._bids[ranks[0]].computed}
@@ -90,7 +81,7 @@ class Supply:
                     }
                     for _, holders in parts
                 ]
-                for _, parts in stock.versions(name)
+                for _, parts in stock.coverings(name)
             )
             self.parts[name] = first
             for other in others:
@@ -138,7 +129,7 @@ class Supply:
 def _settled(bid: Bid, local_plan: LocalSavePlan) -> Bid:
     """Returns the bid with its windows onto extra rows cut to those that `inventory` keeps."""
     held = list(bid.copies)
-    for number in local_plan.extra:
+    for number in local_plan.extra_rows:
         (window,) = held[number].window.clip(0, 0, local_plan.regions[number].view.last + 1)
         held[number] = held[number]._replace(window=window)
     return bid._replace(local_plan=local_plan, copies=held)
@@ -154,22 +145,18 @@ def _any_replicas(parts: list[Replicas]) -> list[tuple[int, Copy]]:
 
 
 def _contents(
-    recipe: SaveOptions,
-    local_plans: Sequence[tuple[LocalSavePlan, Sequence[int]]],
-    hosts: Sequence[str],
+    options: SaveOptions, local_plans: LocalPlans, hosts: Sequence[str]
 ) -> GlobalSavePlan:
-    """Those of a save, which makes all the checks."""
-    if recipe.lora.alone:
-        return plan_adapter_save(recipe, local_plans, hosts)
-    names = recipe.source.names if recipe.source else {}
-    if recipe.source:
+    """Returns the global plan of a save of the same tensors, which makes all the checks."""
+    if options.source and options.drop and not planning.saves_adapter(options):
         # What is not sent stays as the receiver has it, so the config still describes it.
-        recipe = replace(recipe, carry=recipe.drop, drop=())
-    valued = [
-        (each._replace(dropped=[n for n in each.dropped if n not in names]), ranks)
-        for each, ranks in local_plans
-    ]
-    return plan_global_save(recipe, valued, hosts)
+        names = options.source.names
+        local_plans = [
+            (replace(plan, dropped=[name for name in plan.dropped if name not in names]), ranks)
+            for plan, ranks in local_plans
+        ]
+        options = replace(options, carry=options.drop, drop=())
+    return planning.plan_global(options, local_plans, hosts)
 
 
 def _naturally(name: str) -> list[tuple[str, int]]:

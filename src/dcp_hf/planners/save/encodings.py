@@ -12,7 +12,7 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from dcp_hf.pieces import Box, Shape, View, Window, contiguous_strides, unflattened
-from dcp_hf.planners.save.replicas import Assignment, Assignments
+from dcp_hf.planners.save.replicas import RankChunk, TensorChunks
 from dcp_hf.quant.weights import BlockShape, Operand, Quantized, blocks_under, extended, overlap
 
 # Each rim with its rank, and the numbers of the rims of other ranks that share a cell with it.
@@ -62,16 +62,16 @@ def note_size(weight: Quantized, rim: Box) -> int:
 
 
 def plan_encodings(
-    weights: Iterable[tuple[Quantized, Assignments]],
-) -> tuple[dict[str, Assignments], dict[int, list[Encoding]]]:
+    weights: Iterable[tuple[Quantized, TensorChunks]],
+) -> tuple[dict[str, TensorChunks], dict[int, list[Encoding]]]:
     """From the shares of the weights' values: those of their tensors, and each rank's part."""
-    cuts: defaultdict[object, list[tuple[Quantized, Assignments]]] = defaultdict(list)
+    cuts: defaultdict[object, list[tuple[Quantized, TensorChunks]]] = defaultdict(list)
     for weight, values in weights:
         grids = [(each.shape, each.span, each.transposed) for each in weight.operands.values()]
         views = [(share.rank, share.view) for share in values.written]
         cuts[weight.shape, *grids, *views].append((weight, values))
 
-    shares: dict[str, Assignments] = {}
+    shares: dict[str, TensorChunks] = {}
     encodings, noted_so_far = defaultdict[int, list[Encoding]](list), Counter[int]()
     for alike in cuts.values():
         first, values = alike[0]
@@ -81,7 +81,7 @@ def plan_encodings(
         notes = _notes(first, boxes, len(alike), noted_so_far)
         owned = {
             role: [
-                Assignment(r, None, view)
+                RankChunk(r, None, view)
                 for r, box in boxes
                 if not (view := _owned(each, box)).empty
             ]
@@ -89,16 +89,16 @@ def plan_encodings(
         }
         for number, (weight, values) in enumerate(alike):
             shares |= {
-                each.name: Assignments(owned[role], {}) for role, each in weight.operands.items()
+                each.name: TensorChunks(owned[role], {}) for role, each in weight.operands.items()
             }
             for rank, written in _by_rank(values).items():
-                regions = [share.offer for share in written if share.offer is not None]
+                regions = [share.region for share in written if share.region is not None]
                 encodings[rank].append(Encoding(weight, regions or None, notes[rank], number))
     return shares, encodings
 
 
-def _by_rank(values: Assignments) -> dict[int, list[Assignment]]:
-    shares: defaultdict[int, list[Assignment]] = defaultdict(list)
+def _by_rank(values: TensorChunks) -> dict[int, list[RankChunk]]:
+    shares: defaultdict[int, list[RankChunk]] = defaultdict(list)
     for share in values.written:
         shares[share.rank].append(share)
     return shares
@@ -123,7 +123,7 @@ def _notes(
     return notes
 
 
-def _boxes(shares: list[Assignment], shape: Shape) -> list[Box]:
+def _boxes(shares: list[RankChunk], shape: Shape) -> list[Box]:
     """One rank's elements: usually they make up a single box."""
     windows = [part for share in shares for part in unflattened(Window.of(share.view), shape)]
     spans = zip(*(window.bounds for window in windows), strict=True)

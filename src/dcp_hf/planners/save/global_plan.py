@@ -1,4 +1,4 @@
-"""The coordinator's side of a save: every stored tensor, who writes it, and `config.json`."""
+"""This module makes the `GlobalSavePlan`: every stored tensor, who writes it, and `config.json`."""
 
 import math
 import re
@@ -13,16 +13,15 @@ from dcp_hf.families import architecture_of
 from dcp_hf.layouts.transformers.layout import STALE_BUFFERS, unwrapped
 from dcp_hf.layouts.transformers.reference import ReferenceModel
 from dcp_hf.names import matches
-from dcp_hf.planners.save.amendments import amended
+from dcp_hf.planners.save.config import amend_config, review_config
 from dcp_hf.planners.save.encodings import Encoding, plan_encodings
-from dcp_hf.planners.save.local_plan import LocalSavePlan
-from dcp_hf.planners.save.output import OutputMetadata, SaveOptions, StateDictSummary
+from dcp_hf.planners.save.options import OutputMetadata, SaveOptions, StateDictSummary
 from dcp_hf.planners.save.quantization import plan_quantization
 from dcp_hf.planners.save.quantized_global import take_codes
-from dcp_hf.planners.save.replicas import Assignments, ReplicaMap
-from dcp_hf.planners.save.review import review
+from dcp_hf.planners.save.regions import LocalPlans
+from dcp_hf.planners.save.replicas import ReplicaMap, TensorChunks
 
-_EXPERT = re.compile(r"(?<=\.experts\.)[0-9]+")
+_EXPERT_NUMBER = re.compile(r"(?<=\.experts\.)[0-9]+")
 _ABSENT = (
     "No rank holds these tensors of the checkpoint. Pass every rank's whole state dict, with all "
     "virtual-pipeline chunks and without no_dist=True; or name them in HFSavePlanner(carry=[...]) "
@@ -33,91 +32,107 @@ _MISNAMED = (
     "another name. Call the module {0}, or pass HFSavePlanner(rename=...); to copy the source's "
     "all the same, name it in carry=[...]:"
 )
-_TWICE = (
+_TIED_AND_QUANTIZED = (
     "The model has several tensors for each of these weights, which cannot be compared as they are "
     "quantized. Pass one of each, or leave out quantize:"
 )
 
 
 class GlobalSavePlan(NamedTuple):
-    # In their stored dtypes.
+    """A `GlobalSavePlan` is the contents of the new checkpoint, before they are put into files."""
+
+    # The stored tensors, in their stored dtypes.
     tensors: dict[str, TensorInfo]
-    shares: dict[str, Assignments]
-    # Empty if there is to be no config.json.
+    # The ranks that supply each of them.
+    chunks: dict[str, TensorChunks]
+    # The config is empty if the folder is to have none.
     config: dict[str, Any]
+    # The names of the tensors that are copied from the source, and of those that are left out.
     carried: list[str]
     dropped: list[str]
-    # By rank, the weights that it quantizes.
+    # Each rank's share in the weights that are quantized as they are saved.
     encodings: Mapping[int, list[Encoding]]
-    # Whether it is quantized as the source is.
-    follows: bool
+    # Whether the source's side files about quantization still describe the tensors.
+    quantized_like_source: bool
+    # Whether the format has no shards, so that all tensors go into one file of any size.
+    single_file: bool = False
 
 
 def plan_global_save(
-    recipe: SaveOptions,
-    local_plans: Sequence[tuple[LocalSavePlan, Sequence[int]]],
-    hosts: Sequence[str],
+    options: SaveOptions, local_plans: LocalPlans, hosts: Sequence[str]
 ) -> GlobalSavePlan:
-    """Proves that each stored element is written exactly once, or raises with every offender."""
-    output = recipe.output(StateDictSummary.union([each.summary for each, _ in local_plans]))
-    stock = ReplicaMap(local_plans)
-    if not stock.tensors and not (recipe.source and recipe.carry):
-        raise Error("The state dict has no tensor to save: pass model.state_dict().")
-    dropped = {name for each, _ in local_plans for name in each.dropped}
-    dropped.update(name for name in output.names if recipe.drop and matches(name, recipe.drop))
-    if recipe.source and recipe.source.encoded:
-        # A model without biases leaves out the all-zero ones that GPTQ exporters store.
-        biases = (f"{name.removesuffix('weight')}bias" for name in stock.tensors)
-        dropped |= recipe.source.zero_biases(name for name in biases if name not in stock.tensors)
-    plain = (info for name, info in stock.tensors.items() if name not in stock.paired)
-    main = recipe.dtype or commonest_float(plain)
+    """Plans a save from all ranks' local plans. `hosts` has the host of each rank.
 
-    carried = _carried(output, stock, dropped)
+    It proves that each stored element is written exactly once, or raises with every offender. The
+    save is planned in unquantized values, and quantization is applied to that plan last.
+    """
+    output = options.output(StateDictSummary.union([plan.summary for plan, _ in local_plans]))
+    source, replicas = options.source, ReplicaMap(local_plans)
+    if not replicas.tensors and not (source and options.carry):
+        raise Error("The state dict has no tensor to save: pass model.state_dict().")
+    dropped = {name for plan, _ in local_plans for name in plan.dropped}
+    dropped.update(name for name in output.names if options.drop and matches(name, options.drop))
+    if source and source.encoded:
+        # A model without biases leaves out the all-zero ones that GPTQ exporters store.
+        biases = (f"{name.removesuffix('weight')}bias" for name in replicas.tensors)
+        dropped |= source.zero_biases(name for name in biases if name not in replicas.tensors)
+    unquantized = (info for name, info in replicas.tensors.items() if name not in replicas.paired)
+    main_dtype = options.dtype or commonest_float(unquantized)
+
+    carried = _carried_tensors(output, replicas, dropped)
     for name, info in carried.items():
-        stock.add_carried(name, info, len(hosts))
-    tensors = _stored(output, stock, main, carried.keys())
+        replicas.add_carried(name, info, len(hosts))
+    tensors = _in_stored_dtypes(output, replicas, main_dtype, carried.keys())
 
     config = dict(output.config)
     if config:
-        config = amended(output, stock, tensors, dropped, main)
-        config = review(output, Listed(tensors, config), dropped)
-    quantization = plan_quantization(output, tensors, config, stock.coded, carried.keys())
-    encoded, extras = take_codes(output, stock, quantization, carried.keys(), dropped, len(hosts))
+        config = amend_config(output, replicas, tensors, dropped, main_dtype)
+        config = review_config(output, Listed(tensors, config), dropped)
+    quantization = plan_quantization(output, tensors, config, replicas.coded, carried.keys())
+    encoded, extras = take_codes(
+        output, replicas, quantization, carried.keys(), dropped, len(hosts)
+    )
     tensors = {
-        n: i if n in quantization.weights else tensors.get(n, i) for n, i in stock.tensors.items()
+        name: info if name in quantization.weights else tensors.get(name, info)
+        for name, info in replicas.tensors.items()
     }
-    sizes = {name: 1 if name in encoded else info.dtype.itemsize for name, info in tensors.items()}
-    shares = stock.share_out(sizes, hosts, uncut=encoded)
-    if twice := [name for name in encoded if shares[name].witnesses]:
-        raise Error(listing(_TWICE, twice))
-    coded, encodings = plan_encodings((each, shares.pop(name)) for name, each in encoded.items())
-    shares |= coded
+    itemsizes = {n: 1 if n in encoded else info.dtype.itemsize for n, info in tensors.items()}
+    chunks = replicas.choose_writers(itemsizes, hosts, unsplit=encoded)
+    if tied := [name for name in encoded if chunks[name].tied]:
+        raise Error(listing(_TIED_AND_QUANTIZED, tied))
+    operands, encodings = plan_encodings((w, chunks.pop(name)) for name, w in encoded.items())
+    chunks |= operands
     for name, weight in encoded.items():
         del tensors[name]
         tensors |= {operand.name: operand.info for operand in weight.operands.values()}
-    copied = sorted([*carried, *extras])
     return GlobalSavePlan(
-        tensors,
-        shares,
-        quantization.config,
-        copied,
-        sorted(dropped),
-        encodings,
-        quantization.follows,
+        tensors=tensors,
+        chunks=chunks,
+        config=quantization.config,
+        carried=sorted([*carried, *extras]),
+        dropped=sorted(dropped),
+        encodings=encodings,
+        quantized_like_source=quantization.follows,
     )
 
 
-def _carried(output: OutputMetadata, stock: ReplicaMap, dropped: Set[str]) -> dict[str, TensorInfo]:
-    """Only whole optional parts are carried unasked: a forgotten chunk must not go unnoticed."""
-    source, asked = output.recipe.source, output.recipe.carry
-    absent = [name for name in output.names if name not in stock.tensors and name not in dropped]
+def _carried_tensors(
+    output: OutputMetadata, replicas: ReplicaMap, dropped: Set[str]
+) -> dict[str, TensorInfo]:
+    """Returns the tensors that no rank holds and that are copied from the source.
+
+    Only whole optional parts, such as a vision tower, are carried without being asked for, so that
+    a forgotten pipeline chunk does not go unnoticed.
+    """
+    source, asked = output.options.source, output.options.carry
+    absent = [name for name in output.names if name not in replicas.tensors and name not in dropped]
     refused = [name for name in absent if not (source and matches(name, asked))]
-    _check_towers(output, stock, refused)
+    _check_towers(output, replicas, refused)
     if refused and source:
-        # A layer's experts are all of one part.
-        live = {_EXPERT.sub("", name): name for name in stock.live}.values()
-        begun = {_optional_part(output, name) for name in live} | {None}
-        refused = [name for name in refused if _optional_part(output, name) in begun]
+        # A layer's experts all belong to one part, so one of them stands for the rest.
+        live = {_EXPERT_NUMBER.sub("", name): name for name in replicas.live}.values()
+        required = {_optional_part(output, name) for name in live} | {None}
+        refused = [name for name in refused if _optional_part(output, name) in required]
     if refused:
         raise Error(listing(_ABSENT, refused))
     if source:
@@ -126,60 +141,70 @@ def _carried(output: OutputMetadata, stock: ReplicaMap, dropped: Set[str]) -> di
 
 
 def _optional_part(output: OutputMetadata, name: str) -> str | None:
+    """Returns the name of the optional part that a tensor belongs to, or None if it is required."""
     if name.endswith(STALE_BUFFERS):
         return name
     if architecture := output.architecture:
-        # With fewer layers than the source, the next one would pass for MTP.
-        source = output.recipe.source if output.amended else None
-        before = architecture_of(source) if source else architecture
-        if before and before.optional(name):
+        # In a config with fewer layers than the source's, the next layer would pass for MTP.
+        source = output.options.source if output.amended else None
+        original = architecture_of(source) if source else architecture
+        if original and original.optional(name):
             return architecture.optional_part(name)
-    reference = _reference(output)
+    reference = _reference_model(output)
     return reference.ignored_by(name) if reference and name not in reference.loaded else None
 
 
-def _reference(output: OutputMetadata) -> ReferenceModel | None:
-    """A conversion of a declared family has no model, and is spared the import of transformers."""
+def _reference_model(output: OutputMetadata) -> ReferenceModel | None:
+    # A conversion of a declared family has no model, and is spared the import of transformers.
     return output.reference if output.summary.keys or not output.architecture else None
 
 
-def _check_towers(output: OutputMetadata, stock: ReplicaMap, unasked: list[str]) -> None:
-    """A trained tower under a name that no rule knows must not be exported as the source's."""
-    architecture, source = output.architecture, output.recipe.source
+def _check_towers(output: OutputMetadata, replicas: ReplicaMap, unasked: list[str]) -> None:
+    """Refuses to carry the source's tower if the model seems to hold it under an unknown name.
+
+    The trained tower would otherwise be exported beside the untrained one, which loaders would use.
+    """
+    architecture, source = output.architecture, output.options.source
     if not (architecture and source and architecture.family.towers):
         return
-    new = [n for n in stock.live if n not in source.names and not architecture.optional(n)]
-    unknown = sum(math.prod(stock.tensors[name].shape) for name in new)
-    for tower in architecture.family.towers if unknown else ():
-        own = [name for name in unasked if architecture.optional_part(name) == tower]
-        if own and 2 * unknown >= sum(math.prod(source.info(name).shape) for name in own):
+    new = [n for n in replicas.live if n not in source.names and not architecture.optional(n)]
+    new_numel = sum(math.prod(replicas.tensors[name].shape) for name in new)
+    for tower in architecture.family.towers if new_numel else ():
+        names = [name for name in unasked if architecture.optional_part(name) == tower]
+        if names and 2 * new_numel >= sum(math.prod(source.info(name).shape) for name in names):
             raise Error(listing(_MISNAMED.format(tower), sorted(new)))
 
 
-def _stored(
-    output: OutputMetadata, stock: ReplicaMap, main: torch.dtype | None, carried: Set[str]
+def _in_stored_dtypes(
+    output: OutputMetadata, replicas: ReplicaMap, main_dtype: torch.dtype | None, carried: Set[str]
 ) -> dict[str, TensorInfo]:
-    """The model's dtypes unless the caller names one. Carried tensors follow the model's."""
-    recipe, stored = output.recipe, {}
-    # In a format that is not decoded, a float may be a scale.
-    following = set[str]() if recipe.source and recipe.source.refusal else carried | stock.paired
-    for name, info in stock.tensors.items():
-        wanted = recipe.dtype or (main if name in following else None)
-        if wanted and info.dtype in FLOATS and not _stays(output, stock, name, wanted):
+    """Returns the tensors in the dtype that the caller names, or else in the model's own dtypes.
+
+    Carried and dequantized tensors have no dtype in the model, and get its main one.
+    """
+    options, tensors = output.options, {}
+    # In a format that is not decoded, a floating-point tensor may be a scale.
+    opaque = options.source and options.source.refusal
+    without_dtype = set[str]() if opaque else carried | replicas.paired
+    for name, info in replicas.tensors.items():
+        wanted = options.dtype or (main_dtype if name in without_dtype else None)
+        if wanted and info.dtype in FLOATS and not _stays_fp32(output, replicas, name, wanted):
             info = TensorInfo(info.shape, wanted)
-        stored[name] = info
-    return stored
+        tensors[name] = info
+    return tensors
 
 
-def _stays(output: OutputMetadata, stock: ReplicaMap, name: str, wanted: torch.dtype) -> bool:
-    """Whether the tensor is one that is kept in fp32 beside narrower weights."""
-    if stock.tensors[name].dtype != torch.float32 or wanted.itemsize >= 4:
+def _stays_fp32(
+    output: OutputMetadata, replicas: ReplicaMap, name: str, wanted: torch.dtype
+) -> bool:
+    """Returns whether the tensor is one that is kept in fp32 beside narrower weights."""
+    if replicas.tensors[name].dtype != torch.float32 or wanted.itemsize >= 4:
         return False
-    source, architecture = output.recipe.source, output.architecture
+    source, architecture = output.options.source, output.architecture
     if architecture and matches(name, architecture.family.fp32):
         return True
     in_source = source and name in source.names and source.info(name).dtype == torch.float32
     if in_source and output.source_dtype != torch.float32:
         return True
-    reference = _reference(output)
-    return bool(reference and reference.keeps_in_fp32(unwrapped(stock.origin(name)), wanted))
+    reference = _reference_model(output)
+    return bool(reference and reference.keeps_in_fp32(unwrapped(replicas.origin(name)), wanted))

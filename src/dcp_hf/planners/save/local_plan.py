@@ -1,173 +1,144 @@
-"""One rank's side of a save: which parts of which stored tensors its memory can supply."""
+"""This module makes a rank's `LocalSavePlan` from its state dict."""
 
-from collections import Counter
-from itertools import islice
-from typing import Literal, NamedTuple
+import re
+from collections.abc import Container, Iterator
 
 import torch
 
-from dcp_hf.catalog import TensorInfo
-from dcp_hf.errors import Problems
-from dcp_hf.layouts.layout import Binding, Layout
-from dcp_hf.layouts.live import RankLayout
-from dcp_hf.lora.summary import Summary
+from dcp_hf.layouts.megatron.model import MegatronSettings
+from dcp_hf.layouts.megatron.rules import rule_for
+from dcp_hf.layouts.transformers.layout import unwrapped
 from dcp_hf.names import matches
-from dcp_hf.pieces import Stored, View
-from dcp_hf.planners.save.output import OutputMetadata, StateDictSummary
-from dcp_hf.quant.encoding import Form
+from dcp_hf.planners.as_stored import as_stored
+from dcp_hf.planners.save.options import SaveOptions, StateDictSummary
+from dcp_hf.planners.save.quantized_local import offer_engine, offer_pair, offer_stored
+from dcp_hf.planners.save.regions import LocalSavePlan, RegionCollector
+from dcp_hf.quant.schemes import weights_among
+from dcp_hf.state_dict.detect import Group, renamed
+from dcp_hf.state_dict.megatron import MegatronWeight
+from dcp_hf.state_dict.signature import Items
+from dcp_hf.state_dict.values import Resolved, is_megatron
 from dcp_hf.tensors.copy import Copy
-from dcp_hf.tensors.local import LocalTensor, LocalTensors, Shard
+from dcp_hf.tensors.fp8_pairs import pairs_in
+from dcp_hf.tensors.local import LocalTensor, LocalTensors
 
-_UNMAPPED = (
-    "No rule gives these a Hugging Face name in this family. Check that the source or config is "
-    "this model's, or leave them out with HFSavePlanner(drop=[...]):"
+_NOT_WEIGHTS = (
+    "A Hugging Face folder holds a model's weights and nothing else. Optimizer state, schedulers, "
+    "counters and random states belong in an ordinary DCP checkpoint beside it, as in "
+    "dcp.save(training_state, checkpoint_id=other_folder). Leave these out, or if they are weights "
+    'after all, pass HFSavePlanner(layout="plain"):'
 )
-_MISSHAPEN = (
-    "Sizes differ from those that the source and config.json give. If the model was resized, say "
-    'so, as in HFWriter(config={"vocab_size": ...}):'
+# These are the names that torch's and Megatron's optimizers give their state.
+_OPTIMIZER_STATE = {"exp_avg", "exp_avg_sq", "momentum_buffer", "fp32_param", "param_groups"}
+# These are the names that trainers give the rest of theirs, at the top of a state dict.
+_TRAINING_STATE = re.compile(
+    r"((global|current|train|num|n)_)?(step|iter|iteration|epoch)s?"
+    r"|(\w+_)?(rng|random_state|generator_state|seed)(_\w+)?"
+    r"|(lr_)?schedulers?|lr|learning_rate|(grad_)?scaler|(best_)?loss(_scale)?"
+    r"|optim(izer)?s?(_state)?|data_?loader|train(er|ing)?_state|consumed_\w+"
 )
-INCONSISTENT = (
-    "These tensors are held in more than one shape or dtype. Give every rank the same model, and "
-    "pass sharded weights as DTensors or through dcp_hf.megatron.state_dict:"
-)
-
-Part = Literal["", "qdata", "scale", "stored", "padding", "added", "omitted"]
-# The parts that are rows beyond vocab_size.
-EXTRA = ("padding", "added")
 
 
-class Region(NamedTuple):
-    """The elements `view` of the stored tensor `name`, from the model's tensor `origin`."""
+def plan_local_save(
+    options: SaveOptions, items: Items
+) -> tuple[LocalSavePlan, list[Copy], LocalTensors]:
+    """Plans one rank's part in a save from its flattened state dict, or raises with every offender.
 
-    name: str
-    origin: str
-    view: View
-    # A duplicate, for use only if no rank holds the tensor itself.
-    spare: bool = False
-    # Set if `view` is not of the values: it is of their FP8 codes or scales, or else of one of the
-    # source's own codes and scales, which `name` then is. Rows beyond the tensor's last are "added"
-    # tokens', or "padding" if the layout pads; the coordinator decides which of them to keep.
-    part: Part = ""
-
-
-class LocalSavePlan(NamedTuple):
-    """What a rank tells the coordinator. The dtypes are the model's."""
-
-    summary: StateDictSummary
-    tensors: dict[str, TensorInfo]
-    regions: list[Region]
-    dropped: list[str]
-    # The weights that it holds quantized, with the form in which their codes would be saved; None
-    # for one that it holds as the source's own tensors, which are in `stored`.
-    coded: dict[str, Form | None]
-    stored: dict[str, TensorInfo]
-    # The weights that it holds as codes and scales of any kind, and that so have no dtype.
-    paired: list[str]
-    # The numbers of the offers that are of rows beyond vocab_size.
-    extra: list[int]
-    lora: Summary | None = None
+    It returns the plan for the coordinator, a copy for each of the plan's regions, and the tensors
+    that those copies refer to.
+    """
+    collector = RegionCollector(options.output(_summarize(options, items)))
+    _check_only_weights(collector, items)
+    for group in collector.output.detector.groups(items):
+        _add_group(collector, group)
+    collector.problems.raise_any()
+    return collector.plan, collector.copies, collector.tensors
 
 
-class LocalPlanBuilder:
-    """Collects a rank's inventory, and a copy for each of its offers."""
+def _summarize(options: SaveOptions, items: Items) -> StateDictSummary:
+    by_model = {id(v.model_settings): v for _, v in items if isinstance(v, MegatronWeight)}
+    settings = [weight.model_settings.refreshed(weight.model) for weight in by_model.values()]
+    settings += [v.model_settings for _, v in items if isinstance(v, Resolved) and v.model_settings]
+    settings += [] if options.model is None else [MegatronSettings.of(options.model)]
+    if options.layout != "megatron" and not any(is_megatron(value) for _, value in items):
+        keys = [unwrapped(renamed(options.rename, path[-1])) for path, _ in items]
+        return StateDictSummary(False, None, weights_among(keys))
+    if not settings:
+        places = (rule[1] for path, _ in items if (rule := rule_for(path[-1])))
+        mtp_layers = max((1 + (p.layer or 0) for p in places if p.stack == "mtp"), default=0)
+        return StateDictSummary(True, None, [], mtp_layers)
+    # Every value of one model has the same object, so most repeats go without being hashed.
+    distinct = tuple(dict.fromkeys({id(known): known for known in settings}.values()))
+    return StateDictSummary(True, settings[0].tied, [], settings[0].mtp_layers, distinct)
 
-    def __init__(self, output: OutputMetadata) -> None:
-        self.output, self.recipe, self.problems = output, output.recipe, Problems()
-        self.local_plan = LocalSavePlan(output.summary, {}, [], [], {}, {}, [], [])
-        self.copies: list[Copy] = []
-        self.tensors = LocalTensors()
-        # transformers never pads a vocabulary.
-        pads = output.summary.megatron or isinstance(self.recipe.layout, RankLayout)
-        self._extra: Part = "padding" if pads else "added"
-        self._seen = Counter[Region]()
-        # Layers are cut alike. As one object, what they share reaches the coordinator once.
-        self._views: dict[View, View] = {}
-        self._infos: dict[TensorInfo, TensorInfo] = {}
 
-    def bind(self, layout: Layout, name: str, shard: Shard) -> Binding | None:
-        binding = layout.bind(name)
-        if binding is None:
-            if own := layout.own_name(name):
-                return Binding(Stored(own, shard.shape))
-            if not self._drops(name):
-                self.problems.add(_UNMAPPED, name)
-            return None
-        expr = binding.expr
-        if expr.shape == shard.shape:
-            return binding
-        grown = expr.shape[1:] == shard.shape[1:] and expr.shape[:1] < shard.shape[:1]
-        if grown and binding.padded:
-            return binding._replace(expr=expr.padded(shard.shape[0]))
-        # No family says what the new config implies. The coordinator's review has the last word.
-        architecture = self.output.architecture
-        resized = expr.name if isinstance(expr, Stored) and self.output.amended else None
-        if resized and not (architecture and architecture.shape_of(resized)):
-            return Binding(Stored(resized, shard.shape))
-        if not all(self._drops(source.name) for source in expr.sources()):
-            self.problems.add(_MISSHAPEN, f"{name} is {shard.shape}, not {expr.shape}")
-        return None
+def _add_group(collector: RegionCollector, group: Group) -> None:
+    """Adds the regions of the values that share one layout."""
+    for name in group.others:
+        collector.problems.add(_NOT_WEIGHTS, f"{name} (not a tensor)")
+    options, layout, paired = collector.options, group.layout, set[LocalTensor]()
+    if not options.verbatim:
+        for pair in pairs_in(group.local_tensors, collector.output.names):
+            if offer_pair(collector, layout, pair):
+                paired.update(pair.qdata, pair.scales)
+    local_tensors = [local for local in group.local_tensors if local not in paired]
+    source = options.source
+    stored = as_stored(source, layout, local_tensors, (), collector.problems) if source else {}
+    for local in local_tensors:
+        for shard in local.shards:
+            if shard.name in stored:
+                offer_stored(collector, local, shard, *stored[shard.name])
+            elif shard.name and (binding := collector.bind(layout, shard.name, shard)):
+                collector.add_shard(local, shard, binding, local.tensor.dtype)
+                offer_engine(collector, local, shard, binding)
 
-    def offer(self, local: LocalTensor, shard: Shard, binding: Binding, dtype: torch.dtype) -> None:
-        expr = binding.expr
-        if not shard.windows:
-            # An empty tensor has no pieces, and must be stored all the same. Of one that other
-            # ranks hold, a single part is enough to show it if they do not.
-            for stored in islice(expr.sources(), None if 0 in shard.shape else 1):
-                self.declare(stored, dtype)
-        for source, window in (piece for each in shard.windows for piece in expr.pieces(each)):
-            part: Part = ""
-            if source is None:
-                if (source := self._vocabulary(binding)) is None:
-                    continue
-                window, part = window.moved(0, source.shape[0]), self._extra
-            copy = Copy(source, window.flat(source.shape), 0, shard.slot, -binding.shift)
-            for name, required in (
-                (source.name, True),
-                *self.output.copies.get(source.name, ()),
-            ):
-                if self.declare(Stored(name, source.shape), dtype):
-                    self.post(name, str(shard.name), local, copy, spare=not required, part=part)
 
-    def post(
-        self,
-        name: str,
-        origin: str,
-        local: LocalTensor,
-        copy: Copy,
-        *,
-        spare: bool = False,
-        part: Part = "",
-    ) -> None:
-        flat = copy.window
-        view = View(flat.start[0], tuple((axis.size, axis.step) for axis in flat.axes)).merged()
-        offer = Region(name, origin, self._views.setdefault(view, view), spare, part)
-        self._seen[offer] += 1
-        # Two values under one name are not known to be equal, as replicas are.
-        if (count := self._seen[offer]) > 1:
-            offer = offer._replace(origin=f"{origin} (value {count})")
-        if part in EXTRA:
-            self.local_plan.extra.append(len(self.copies))
-        self.local_plan.regions.append(offer)
-        self.copies.append(Copy(copy.stored, copy.window, self.tensors.add(local), *copy[3:]))
+def _check_only_weights(collector: RegionCollector, items: Items) -> None:
+    """Raises if the state dict holds training state that the caller has not asked to drop."""
+    options, output = collector.options, collector.output
+    names = (".".join(path) for path, _ in items)
+    offenders = [name for name in names if not _OPTIMIZER_STATE.isdisjoint(name.split("."))]
+    if options.layout != "plain":
+        plain = [(path, value) for path, value in items if not is_megatron(value)]
+        named = [((*path[:-1], renamed(options.rename, path[-1])), value) for path, value in plain]
+        offenders += _training_state(named, items, output.names)
+    for name in offenders:
+        if not (matches(name, options.drop) or matches(name.rpartition(".")[2], options.drop)):
+            collector.problems.add(_NOT_WEIGHTS, name)
+    collector.problems.raise_any()
 
-    def declare(self, stored: Stored, dtype: torch.dtype) -> bool:
-        if self._drops(stored.name):
-            return False
-        info = TensorInfo(stored.shape, dtype)
-        info = self._infos.setdefault(info, info)
-        if self.local_plan.tensors.setdefault(stored.name, info) != info:
-            self.problems.add(INCONSISTENT, stored.name)
-        return True
 
-    def _vocabulary(self, binding: Binding) -> Stored | None:
-        """Returns the stored embedding or head, if the binding is that with rows appended."""
-        sources, architecture = set(binding.expr.sources()), self.output.architecture
-        known = [architecture.name(role) for role in ("embedding", "head")] if architecture else []
-        if len(sources) != 1 or (source := sources.pop()).shape[1:] != binding.expr.shape[1:]:
-            return None
-        return source if binding.padded or source.name in known else None
+def _training_state(plain: Items, items: Items, stored: Container[str]) -> Iterator[str]:
+    """Yields those `plain` tensors among `items` that are not `stored`, and look like state.
 
-    def _drops(self, name: str) -> bool:
-        if dropped := matches(name, self.recipe.drop):
-            self.local_plan.dropped.append(name)
-        return dropped
+    A weight has a module's path in its name, unless it belongs to the model's top module. Integers
+    and scalars without such a path are not weights if they lie outside the model's own dict.
+    """
+    model_dicts = {path[:-1] for path, _ in items if "." in path[-1]}
+    for path, value in plain:
+        *outer, key = path
+        name = ".".join(path)
+        # A module may have any name, but an optimizer names its state after the weights.
+        is_weight = key.endswith((".weight", ".bias")) and "optim" not in name
+        if is_weight or key in stored or name in stored or not (known := _dtype_and_ndim(value)):
+            continue
+        dtype, ndim = known
+        outside_model = "." not in key and bool(model_dicts) and path[:-1] not in model_dicts
+        atop_model = "." not in key and path[:-1] in model_dicts and bool(stored)
+        # Within a module, such a name may be a parameter's, as a quantizer's learned step is.
+        top, *inner = key.split(".")
+        words = [*outer, top, *(inner if stored and not dtype.is_floating_point else ())]
+        if (
+            any(map(_TRAINING_STATE.fullmatch, words))
+            or (outside_model and not ndim)
+            or ((outside_model or atop_model) and not dtype.is_floating_point)
+        ):
+            yield name
+
+
+def _dtype_and_ndim(value: object) -> tuple[torch.dtype, int] | None:
+    """Returns a tensor's dtype and number of dimensions, or None for any other value."""
+    if isinstance(value, Resolved):
+        local = next((local for local in value.local_tensors if local.shards), None)
+        return (local.tensor.dtype, len(local.shards[0].shape)) if local else None
+    return (value.dtype, value.dim()) if isinstance(value, torch.Tensor) else None

@@ -8,7 +8,7 @@ import torch
 
 from dcp_hf.catalog import FLOATS, Listed, TensorInfo
 from dcp_hf.errors import Error, listing
-from dcp_hf.planners.save.output import OutputMetadata
+from dcp_hf.planners.save.options import OutputMetadata
 from dcp_hf.planners.save.selection import QuantizationSelector, is_never_scaled, modules_of
 from dcp_hf.quant import formats
 from dcp_hf.quant.decoded import Decoded
@@ -55,8 +55,8 @@ def plan_quantization(
     carried: Set[str],
 ) -> QuantizationPlan:
     """`tensors` and `config` are those of the checkpoint as it would be without quantization."""
-    recipe = output.recipe
-    source, quantize = recipe.source, recipe.quantize
+    options = output.options
+    source, quantize = options.source, options.quantize
     if source and quantize not in (None, "source"):
         source.check_decodable("Leave out quantize.")
     if source and source.refusal:
@@ -107,7 +107,7 @@ def _keeps_source(
     carried: Set[str],
 ) -> bool:
     """Unasked: if the model is quantized just as the source is, or if there is no model."""
-    if output.recipe.quantize or output.recipe.dtype:
+    if output.options.quantize or output.options.dtype:
         return False
     live = tensors.keys() - carried
     if not held:
@@ -144,7 +144,7 @@ def _following(
         weights[name] = weight
     if unwritable:
         raise Error(listing(_UNWRITABLE, unwritable))
-    config = with_settings_of(config, output.recipe.source_config)
+    config = with_settings_of(config, output.options.source_config)
     text = config.get("text_config")
     holder = config if KEY in config or not isinstance(text, dict) else text
     added = modules_of(tensors, tensors.keys() - source.names.keys())
@@ -200,7 +200,7 @@ def _opaque(
     config: Mapping[str, Any],
 ) -> QuantizationPlan:
     """Nothing tells this format's scales from weights, so none of its tensors may be cast."""
-    kept = with_settings_of(config, output.recipe.config)
+    kept = with_settings_of(config, output.options.config)
     cast = [n for n, i in tensors.items() if n in source.names and source.info(n).dtype != i.dtype]
     if cast and kept != config:
         raise Error(listing(_OPAQUE, cast))
@@ -211,14 +211,14 @@ def _unquantized(
     output: OutputMetadata, tensors: Mapping[str, TensorInfo], config: Mapping[str, Any]
 ) -> QuantizationPlan:
     """Unless codes are saved under their own names, with the caller's settings to describe them."""
-    recipe = output.recipe
-    if recipe.source:
+    options = output.options
+    if options.source:
         return QuantizationPlan(
-            {}, dict(config), follows=not (recipe.source.encoded or recipe.source.extras)
+            {}, dict(config), follows=not (options.source.encoded or options.source.extras)
         )
-    kept = recipe.config if _has_codes(tensors, recipe.config) else {}
+    kept = options.config if _has_codes(tensors, options.config) else {}
     return QuantizationPlan(
-        {}, with_settings_of(config, kept), follows=not settings_in(recipe.source_config)
+        {}, with_settings_of(config, kept), follows=not settings_in(options.source_config)
     )
 
 

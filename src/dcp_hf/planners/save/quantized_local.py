@@ -9,8 +9,8 @@ from dcp_hf.catalog import FLOATS, Cast, TensorInfo, cast_between, dtype_name
 from dcp_hf.layouts.layout import Binding, Layout
 from dcp_hf.pieces import Expr, Stored, Window, contiguous_strides
 from dcp_hf.planners.load.fp8 import likeliest_cells
-from dcp_hf.planners.save.local_plan import LocalPlanBuilder
-from dcp_hf.planners.save.output import SaveOptions
+from dcp_hf.planners.save.options import SaveOptions
+from dcp_hf.planners.save.regions import RegionCollector
 from dcp_hf.quant.alignment import scale_pieces
 from dcp_hf.quant.decoding import by_block, scale_values
 from dcp_hf.quant.encoding import Form
@@ -28,20 +28,20 @@ _UNLIKE = (
 _NOMINAL = torch.bfloat16
 
 
-def offer_pair(ledger: LocalPlanBuilder, layout: Layout, pair: Pair) -> bool:
+def offer_pair(collector: RegionCollector, layout: Layout, pair: Pair) -> bool:
     """False if the scales are no grid over the weight."""
-    source = ledger.recipe.source
-    if (binding := ledger.bind(layout, pair.name, pair.qdata[0].shards[0])) is None:
+    source = collector.options.source
+    if (binding := collector.bind(layout, pair.name, pair.qdata[0].shards[0])) is None:
         return True
     first = next(binding.expr.sources())
-    stated = [*(likeliest_cells(source, first) if source else ()), *ledger.output.cells]
+    stated = [*(likeliest_cells(source, first) if source else ()), *collector.output.cells]
     if (block_shape := pair.block_shape(stated)) is None:
         return False
-    ledger.local_plan.paired.extend(
-        s.name for s in binding.expr.sources() if ledger.declare(s, _NOMINAL)
+    collector.plan.paired.extend(
+        s.name for s in binding.expr.sources() if collector.declare(s, _NOMINAL)
     )
     for local in _dequantizing(pair, block_shape):
-        ledger.offer(local, local.shards[0], binding, _NOMINAL)
+        collector.add_shard(local, local.shards[0], binding, _NOMINAL)
     held = Form(
         block_shape, pair.qdata[0].tensor.dtype, pair.scales[0].tensor.dtype, exponents=True
     )
@@ -50,12 +50,12 @@ def offer_pair(ledger: LocalPlanBuilder, layout: Layout, pair: Pair) -> bool:
         (LocalTensor(pair.scale_name, each.tensor, []), each.block_windows(block_shape, pair.shape))
         for each in pair.held_scales
     ]
-    _offer_codes(ledger, pair.name, binding, held, qdata, scales)
+    _offer_codes(collector, pair.name, binding, held, qdata, scales)
     return True
 
 
 def offer_engine(
-    ledger: LocalPlanBuilder, local: LocalTensor, shard: Shard, binding: Binding
+    collector: RegionCollector, local: LocalTensor, shard: Shard, binding: Binding
 ) -> None:
     """Nothing, unless the target is Transformer Engine's and has codes to offer."""
     if not (scaled := local.quantized()):
@@ -66,33 +66,33 @@ def offer_engine(
     held = Form(BLOCK, scaled.qdata.dtype, grid.dtype, scaled.makes_exponents)
     qdata = [(LocalTensor(local.label, scaled.qdata, []), shard)]
     scales = [(staged, engine_cells(scaled, shard, staged.strides) or [])]
-    _offer_codes(ledger, str(shard.name), binding, held, qdata, scales)
+    _offer_codes(collector, str(shard.name), binding, held, qdata, scales)
 
 
 def offer_stored(
-    ledger: LocalPlanBuilder, local: LocalTensor, shard: Shard, name: str, weight: str | None
+    collector: RegionCollector, local: LocalTensor, shard: Shard, name: str, weight: str | None
 ) -> None:
     """One of the source's own tensors, which is part of `weight` unless it is an extra."""
-    source, local_plan = ledger.recipe.source, ledger.local_plan
+    source, local_plan = collector.options.source, collector.plan
     assert source is not None
     if weight:
-        if not ledger.declare(Stored(weight, source.info(weight).shape), _NOMINAL):
+        if not collector.declare(Stored(weight, source.info(weight).shape), _NOMINAL):
             return
         local_plan.paired.append(weight)
         local_plan.coded[weight] = None
     (shape, dtype), held = source.stored.info(name), local.tensor.dtype
     if shard.shape != shape or (held != dtype and not {held, dtype} <= set(FLOATS)):
         found = f"{dtype_name(held)} of {shard.shape}, not {dtype_name(dtype)} of {shape}"
-        ledger.problems.add(_UNLIKE, f"{shard.name} is {found}")
+        collector.problems.add(_UNLIKE, f"{shard.name} is {found}")
         return
     local_plan.stored[name] = TensorInfo(shape, held)
     for window in shard.windows:
         copy = Copy(Stored(name, shape), window.flat(shape), slot=shard.slot)
-        ledger.post(name, str(shard.name), local, copy, part="stored")
+        collector.add_region(name, str(shard.name), local, copy, kind="stored")
 
 
 def _offer_codes(
-    ledger: LocalPlanBuilder,
+    collector: RegionCollector,
     origin: str,
     binding: Binding,
     held: Form,
@@ -102,31 +102,31 @@ def _offer_codes(
     """The coordinator takes these offers if all ranks' together make up both tensors."""
     expr, forms = binding.expr, {}
     for stored in expr.sources():
-        declared = stored.name in ledger.local_plan.tensors
-        if declared and (form := _outgoing(ledger.recipe, stored, held)):
-            forms[stored.name] = ledger.local_plan.coded[stored.name] = form
+        declared = stored.name in collector.plan.tensors
+        if declared and (form := _outgoing(collector.options, stored, held)):
+            forms[stored.name] = collector.plan.coded[stored.name] = form
     if binding.shift:
         return
     for local, shard in qdata:
         for source, window in (piece for each in shard.windows for piece in expr.pieces(each)):
             if source and source.name in forms:
                 copy = Copy(source, window.flat(source.shape))
-                ledger.post(source.name, origin, local, copy, part="qdata")
+                collector.add_region(source.name, origin, local, copy, kind="qdata")
     for local, windows in scales:
         for source, flat in _scale_windows(expr, windows, forms):
             copy = Copy(source, flat, scales=forms[source.name])
-            ledger.post(source.name, origin, local, copy, part="scale")
+            collector.add_region(source.name, origin, local, copy, kind="scale")
 
 
-def _outgoing(recipe: SaveOptions, stored: Stored, held: Form) -> Form | None:
+def _outgoing(options: SaveOptions, stored: Stored, held: Form) -> Form | None:
     """The form in which codes of the form `held` would be saved; None if they are not kept.
 
     `held.exponents` says that the scales may be powers of two, which is checked on the way out.
     """
-    if recipe.quantize is None and recipe.dtype:
+    if options.quantize is None and options.dtype:
         return None
-    wanted = FORMS.get(recipe.quantize or "")
-    weight = None if wanted or not recipe.source else recipe.source.quantized(stored.name)
+    wanted = FORMS.get(options.quantize or "")
+    weight = None if wanted or not options.source else options.source.quantized(stored.name)
     wanted = Form.of(weight) if weight else wanted
     if (
         not wanted
@@ -134,9 +134,9 @@ def _outgoing(recipe: SaveOptions, stored: Stored, held: Form) -> Form | None:
         or clamped(wanted.block_shape, stored.shape) != clamped(held.block_shape, stored.shape)
         or (wanted.exponents and not held.exponents)
     ):
-        return None if recipe.quantize else held._replace(exponents=held.scale in EXPONENTS)
+        return None if options.quantize else held._replace(exponents=held.scale in EXPONENTS)
     widened = held.scale in EXPONENTS or cast_between(held.scale, wanted.scale) is Cast.EXACT
-    keeps = wanted.exponents or (widened and (recipe.quantize or held.scale in EXPONENTS))
+    keeps = wanted.exponents or (widened and (options.quantize or held.scale in EXPONENTS))
     return wanted if keeps else wanted._replace(scale=held.scale)
 
 

@@ -1,4 +1,7 @@
-"""Proves that the ranks' offers make up each tensor exactly once, and shares out the writing."""
+"""This module proves that the ranks' regions cover each tensor exactly once, and picks the writers.
+
+Where several ranks hold the same region, they are replicas, and the least busy one writes it.
+"""
 
 import math
 from collections import defaultdict
@@ -10,7 +13,7 @@ from typing import NamedTuple
 from dcp_hf.catalog import TensorInfo
 from dcp_hf.errors import Error, Problems, listing
 from dcp_hf.pieces import View, tiles
-from dcp_hf.planners.save.local_plan import INCONSISTENT, LocalSavePlan, Part
+from dcp_hf.planners.save.regions import INCONSISTENT, LocalPlans, RegionKind
 from dcp_hf.quant.encoding import Form
 
 _UNCOVERED = (
@@ -18,157 +21,178 @@ _UNCOVERED = (
     "with all its virtual-pipeline chunks and without no_dist=True. For strided DTensor shards, "
     "pass planner=HFSavePlanner():"
 )
-# A part that several ranks have is cut up among them if it is over this fraction of an even share,
-# as an embedding is in a large job. It keeps to stretches that an object store takes as parts.
-_CUTS, _LEAST_CUT = 8, 64 << 20
-# How the names of buffers end that each replica updates from its own batches. Their replicas are
-# not compared, and the lowest rank's are saved.
+# A replicated region is split among its replicas if it exceeds 1/_SPLITS of a rank's even share, as
+# an embedding does in a large job. The splits stay large enough to be parts of an upload.
+_SPLITS, _MIN_SPLIT_BYTES = 8, 64 << 20
+# These are the suffixes of buffers that each replica updates from its own batches. Their replicas
+# are not compared, and those of the lowest rank are saved.
 STATISTICS = ("running_mean", "running_var", "num_batches_tracked", "tokens_per_expert")
 
 
-class Assignment(NamedTuple):
-    """`rank` writes `view` of a tensor from within its offer of that number, or from the source."""
+class RankChunk(NamedTuple):
+    """A `RankChunk` is the elements `view` of a stored tensor, which `rank` supplies."""
 
     rank: int
-    offer: int | None
+    # The number of the rank's region that contains them. It is None if they are read from the
+    # source, or produced by quantizing.
+    region: int | None
     view: View
 
 
-class Assignments(NamedTuple):
-    written: list[Assignment]
-    # Where the model has several tensors for one stored tensor, as with a tied head, the others
-    # are only summed, and their sums must equal the written one's.
-    witnesses: dict[str, list[Assignment]]
+class TensorChunks(NamedTuple):
+    """`TensorChunks` says which ranks supply one stored tensor."""
+
+    written: list[RankChunk]
+    # The model may have several tensors for one stored tensor, as with a tied head. The chunks of
+    # the others are listed here, by their names in the model. They are only checksummed, and each
+    # checksum must equal that of the written tensor.
+    tied: dict[str, list[RankChunk]]
+    # The model's name for the tensor that is written.
     origin: str = ""
 
 
-# The ranks that make one offer, in groups that know it by the same number.
+# The ranks that hold one region, in groups whose local plans give it the same number.
 _Holders = list[tuple[Sequence[int], int | None]]
-# By origin, then by view.
-_Offered = dict[str, dict[View, _Holders]]
+# The holders of a stored tensor's regions, by the model's name for the tensor and then by view.
+_Regions = dict[str, dict[View, _Holders]]
+# A set of regions that covers a tensor exactly once, with the model's name for the tensor.
+_Covering = tuple[str, list[tuple[View, _Holders]]]
 
 
 class ReplicaMap:
-    """All ranks' inventories. Ranks that are replicas of one another share an entry."""
+    """A `ReplicaMap` merges all local plans, and tells which ranks hold each region of each tensor.
 
-    def __init__(self, local_plans: Sequence[tuple[LocalSavePlan, Sequence[int]]]) -> None:
+    Attributes:
+        tensors: The stored tensors, in the model's dtypes.
+        live: The names of those that the model holds itself, and not as duplicates of others.
+        coded, stored, paired: The unions of the fields of `LocalSavePlan` that have these names.
+    """
+
+    def __init__(self, local_plans: LocalPlans) -> None:
         self.tensors: dict[str, TensorInfo] = {}
         self.coded: dict[str, Form | None] = {}
         self.stored: dict[str, TensorInfo] = {}
-        self.paired = {name for local_plan, _ in local_plans for name in local_plan.paired}
-        self._parts: defaultdict[tuple[str, Part], _Offered] = defaultdict(dict)
-        self._offered: defaultdict[str, _Offered] = defaultdict(dict)
-        spares: defaultdict[str, _Offered] = defaultdict(dict)
+        self.paired = {name for plan, _ in local_plans for name in plan.paired}
+        self._values: defaultdict[str, _Regions] = defaultdict(dict)
+        self._other_kinds: defaultdict[tuple[str, RegionKind], _Regions] = defaultdict(dict)
+        fallbacks: defaultdict[str, _Regions] = defaultdict(dict)
         problems = Problems()
-        for local_plan, ranks in local_plans:
-            for name, info in local_plan.tensors.items():
+        for plan, ranks in local_plans:
+            for name, info in plan.tensors.items():
                 if self.tensors.setdefault(name, info) != info:
                     problems.add(INCONSISTENT, name)
-            for name, form in local_plan.coded.items():
+            for name, form in plan.coded.items():
                 if self.coded.setdefault(name, form) != form:
                     problems.add(INCONSISTENT, name)
-            for name, info in local_plan.stored.items():
+            for name, info in plan.stored.items():
                 if self.stored.setdefault(name, info) != info:
                     problems.add(INCONSISTENT, name)
-            for number, (name, origin, view, spare, part) in enumerate(local_plan.regions):
-                values = spares if spare else self._offered
-                offered = self._parts[name, part] if part else values[name]
-                offered.setdefault(origin, {}).setdefault(view, []).append((ranks, number))
+            for number, (name, origin, view, fallback, kind) in enumerate(plan.regions):
+                values = fallbacks if fallback else self._values
+                regions = self._other_kinds[name, kind] if kind else values[name]
+                regions.setdefault(origin, {}).setdefault(view, []).append((ranks, number))
         problems.raise_any()
-        # What the model has itself, and not as a duplicate of something else.
-        self.live = self.tensors.keys() - (spares.keys() - self._offered.keys())
-        self._offered = defaultdict(dict, spares | self._offered)
-        for name in (name for name in self._offered if name.endswith(STATISTICS)):
-            for holders in (h for views in self._offered[name].values() for h in views.values()):
+        self.live = self.tensors.keys() - (fallbacks.keys() - self._values.keys())
+        self._values = defaultdict(dict, fallbacks | self._values)
+        for name in (name for name in self._values if name.endswith(STATISTICS)):
+            for holders in (h for views in self._values[name].values() for h in views.values()):
                 holders[:] = [min(([min(ranks)], number) for ranks, number in holders)]
 
     def origin(self, name: str) -> str:
-        return next(iter(self._offered[name]), name)
+        """Returns the model's name for a stored tensor."""
+        return next(iter(self._values[name]), name)
 
-    def versions(self, name: str) -> list[tuple[str, list[tuple[View, _Holders]]]]:
-        """By origin, each set of parts that makes up the tensor, with all that hold each part."""
-        return _versions(self._offered[name], self.tensors[name])
+    def coverings(self, name: str) -> list[_Covering]:
+        """Returns each set of regions that covers the tensor, with the holders of each region."""
+        return _coverings(self._values[name], self.tensors[name])
 
-    def share_out(
-        self, sizes: Mapping[str, int], hosts: Sequence[str], uncut: Container[str] = ()
-    ) -> dict[str, Assignments]:
-        """`sizes` has each stored tensor's bytes per element. Replicas cut no part of `uncut`."""
+    def choose_writers(
+        self, itemsizes: Mapping[str, int], hosts: Sequence[str], unsplit: Container[str] = ()
+    ) -> dict[str, TensorChunks]:
+        """Returns the chunks of each tensor, balanced over the ranks, or raises if any is missing.
+
+        Args:
+            itemsizes: The bytes that an element of each tensor takes when it is stored.
+            hosts: The host of each rank.
+            unsplit: The tensors whose regions must not be split among their replicas.
+        """
         load = [0] * len(hosts)
-        total = sum(math.prod(shape) * sizes[name] for name, (shape, _) in self.tensors.items())
-        most = max(_LEAST_CUT, total // (_CUTS * len(hosts)))
-        versions = {n: _versions(self._offered[n], info) for n, info in self.tensors.items()}
-        if uncovered := [name for name, found in versions.items() if not found]:
+        total = sum(math.prod(shape) * itemsizes[name] for name, (shape, _) in self.tensors.items())
+        split_bytes = max(_MIN_SPLIT_BYTES, total // (_SPLITS * len(hosts)))
+        coverings = {n: _coverings(self._values[n], info) for n, info in self.tensors.items()}
+        if uncovered := [name for name, covering in coverings.items() if not covering]:
             raise Error(listing(_UNCOVERED, uncovered))
 
-        def urgency(name: str) -> tuple[int, int]:
+        def priority(name: str) -> tuple[int, int]:
             """Tensors with the fewest replicas go first, and the small ones then level the load."""
-            holders = next((each for _, parts in versions[name] for _, each in parts), [])
+            holders = next((held for _, regions in coverings[name] for _, held in regions), [])
             return sum(len(ranks) for ranks, _ in holders), -math.prod(self.tensors[name].shape)
 
-        shares = {}
-        for name in sorted(self.tensors, key=urgency):
-            (origin, parts), *others = versions[name]
-            shares[name] = Assignments(
-                _choose(
-                    parts, load, hosts, sizes[name], 0 if name in uncut else most // sizes[name]
-                ),
-                {other: _choose(each, load, hosts, 0, 0) for other, each in others},
+        chunks = {}
+        for name in sorted(self.tensors, key=priority):
+            (origin, regions), *others = coverings[name]
+            max_numel = 0 if name in unsplit else split_bytes // itemsizes[name]
+            chunks[name] = TensorChunks(
+                _choose_replicas(regions, load, hosts, itemsizes[name], max_numel),
+                {other: _choose_replicas(tied, load, hosts, 0, 0) for other, tied in others},
                 origin,
             )
-        return shares
+        return chunks
 
-    def add_carried(self, name: str, info: TensorInfo, world: int) -> None:
-        """Any rank can read it from the source."""
+    def add_carried(self, name: str, info: TensorInfo, world_size: int) -> None:
+        """Adds a tensor that any rank can read from the source."""
         self.tensors[name] = info
         if numel := math.prod(info.shape):
-            self._offered[name] = {name: {_whole(numel): [(range(world), None)]}}
+            self._values[name] = {name: {_whole(numel): [(range(world_size), None)]}}
 
-    def has(self, name: str, part: Part, info: TensorInfo) -> bool:
-        """Whether the ranks' offers of that part of a weight make up a tensor of that shape."""
-        return bool(_versions(self._parts[name, part] if part else self._offered[name], info))
+    def covers(self, name: str, kind: RegionKind, info: TensorInfo) -> bool:
+        """Returns whether a weight's regions of that kind cover a tensor of that shape."""
+        return bool(_coverings(self._other_kinds[name, kind] if kind else self._values[name], info))
 
-    def add_part(self, name: str, part: Part, stored: str, info: TensorInfo) -> None:
-        self.tensors[stored], self._offered[stored] = info, self._parts[name, part]
+    def store_as(self, name: str, kind: RegionKind, stored: str, info: TensorInfo) -> None:
+        """Makes a weight's regions of that kind the stored tensor `stored`."""
+        self.tensors[stored], self._values[stored] = info, self._other_kinds[name, kind]
 
     def remove(self, name: str) -> None:
         del self.tensors[name]
-        self._offered.pop(name, None)
+        self._values.pop(name, None)
 
 
-def _versions(offered: _Offered, info: TensorInfo) -> list[tuple[str, list[tuple[View, _Holders]]]]:
-    """The sets of parts that each make up the tensor: usually one, and none if any falls short."""
+def _coverings(regions: _Regions, info: TensorInfo) -> list[_Covering]:
+    """Returns the sets of regions that each cover a tensor: usually one, and none if any fails."""
     whole = _whole(math.prod(info.shape))
-    together = [part for views in offered.values() for part in views.items()]
-    if _tiles(tuple(view for view, _ in together), whole):
-        return [(next(iter(offered), ""), together)]
-    if not all(tiles(views, whole) for views in offered.values()):
+    together = [region for views in regions.values() for region in views.items()]
+    if _cached_tiles(tuple(view for view, _ in together), whole):
+        return [(next(iter(regions), ""), together)]
+    if not all(tiles(views, whole) for views in regions.values()):
         return []
-    return [(origin, list(views.items())) for origin, views in offered.items()]
+    return [(origin, list(views.items())) for origin, views in regions.items()]
 
 
-def _choose(
-    parts: list[tuple[View, _Holders]],
+def _choose_replicas(
+    regions: list[tuple[View, _Holders]],
     load: list[int],
     hosts: Sequence[str],
     itemsize: int,
-    most: int,
-) -> list[Assignment]:
-    """The least busy replica of each part, keeping the tensor on one rank or host if possible.
+    max_numel: int,
+) -> list[RankChunk]:
+    """Picks the least busy replica of each region, and adds the region's bytes to its `load`.
 
-    Unless `most` is 0, replicas share a contiguous part that has more elements than that.
+    The tensor is kept on one rank, or else on one host, where that is possible. Unless `max_numel`
+    is 0, a contiguous region with more elements than that is split among its replicas.
     """
-    shares: list[Assignment] = []
+    chunks: list[RankChunk] = []
     ranks_used, hosts_used = set[int](), set[str]()
-    for view, holders in parts:
+    for view, holders in regions:
         numel, (ranks, number) = view.numel, holders[0]
         rank = ranks[0]
         if len(holders) > 1 or len(ranks) > 1:
             numbers = {rank: number for ranks, number in reversed(holders) for rank in ranks}
-            if 0 < most < numel and view.axes == ((numel, 1),) and len(numbers) > 1:
-                for stretch in _stretches(view, -(-numel // most)):
+            if 0 < max_numel < numel and view.axes == ((numel, 1),) and len(numbers) > 1:
+                for split in _split_evenly(view, -(-numel // max_numel)):
                     rank = min(numbers, key=load.__getitem__)
-                    load[rank] += stretch.numel * itemsize
-                    shares.append(Assignment(rank, numbers[rank], stretch))
+                    load[rank] += split.numel * itemsize
+                    chunks.append(RankChunk(rank, numbers[rank], split))
                 continue
             near = [r for r in numbers if hosts[r] in hosts_used] if hosts_used else ()
             rank = min(sorted(ranks_used & numbers.keys() or near or numbers), key=load.__getitem__)
@@ -176,17 +200,17 @@ def _choose(
         ranks_used.add(rank)
         hosts_used.add(hosts[rank])
         load[rank] += numel * itemsize
-        shares.append(Assignment(rank, number, view))
-    return shares
+        chunks.append(RankChunk(rank, number, view))
+    return chunks
 
 
-def _stretches(view: View, count: int) -> list[View]:
+def _split_evenly(view: View, count: int) -> list[View]:
     edges = [view.offset + at * view.numel // count for at in range(count + 1)]
     return [View(start, ((stop - start, 1),)).merged() for start, stop in pairwise(edges)]
 
 
-# Layers are cut alike.
-_tiles = lru_cache(maxsize=64)(tiles)
+# All layers are sharded alike, so the same proof is asked for many times.
+_cached_tiles = lru_cache(maxsize=64)(tiles)
 
 
 @lru_cache(maxsize=1024)

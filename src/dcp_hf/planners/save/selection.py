@@ -15,7 +15,7 @@ from dcp_hf.errors import Error, listing
 from dcp_hf.families import Architecture
 from dcp_hf.families.family import RoleKind
 from dcp_hf.layouts.transformers.reference import ReferenceModel
-from dcp_hf.planners.save.output import OutputMetadata
+from dcp_hf.planners.save.options import OutputMetadata
 from dcp_hf.quant import formats
 from dcp_hf.quant.encoding import Form
 
@@ -115,14 +115,14 @@ class QuantizationSelector:
 
     def _is_left_by_source(self, name: str) -> bool:
         """Tells whether the source is quantized to the same dtype, and leaves this tensor."""
-        source = self._output.recipe.source
+        source = self._output.options.source
         if not (source and self._source_has_same_qdata):
             return False
         return name in source.names and name not in source.encoded
 
     @cached_property
     def _source_has_same_qdata(self) -> bool:
-        source = self._output.recipe.source
+        source = self._output.options.source
         first = source.quantized(next(iter(source.encoded), "")) if source else None
         return first is not None and first.qdata.info.dtype == self._form.qdata
 

@@ -1,4 +1,4 @@
-"""`HFWriter`'s `config`, `dtype` and `quantize` arguments, and how they apply to `config.json`."""
+"""This module parses the `config=` argument of a load or a save, and applies it to a config."""
 
 import json
 from collections.abc import Mapping
@@ -7,28 +7,30 @@ from typing import Any, NamedTuple
 import torch
 
 from dcp_hf import model_config
-from dcp_hf.catalog import FLOATS, dtype_name
+from dcp_hf.catalog import dtype_name
 from dcp_hf.config_overrides.fields import overridden
 from dcp_hf.config_overrides.rope import check_one_rope_theta
 from dcp_hf.errors import Error
-from dcp_hf.lora.live import config_fields
-from dcp_hf.quant.formats import FORMS
 
 
 class Overrides(NamedTuple):
+    """`Overrides` holds the fields of a `config=` argument as JSON values."""
+
     fields: dict[str, Any]
-    # A transformers config has every field, and perhaps under a newer name than the source's.
+    # Whether the fields replace the source's config. A transformers config does, because it has
+    # every field, and perhaps under a newer name than the source uses.
     whole: bool
 
     @classmethod
     def of(cls, config: Any) -> "Overrides":
+        """Parses a dict, a transformers config or a PEFT config."""
         if hasattr(config, "to_json_string"):
             return cls(json.loads(config.to_json_string()), whole=True)
         if hasattr(config, "peft_type"):
-            return cls(config_fields(config), whole=False)
-        if config is not None and not isinstance(config, Mapping):
+            return cls(json.loads(json.dumps(config.to_dict(), default=_peft_json)), whole=False)
+        if not isinstance(config, Mapping):
             raise Error(f"config must be a dict or a transformers config, not {config!r}.")
-        return cls(json.loads(json.dumps(dict(config or {}), default=_as_json)), whole=False)
+        return cls(json.loads(json.dumps(dict(config), default=_dtype_json)), whole=False)
 
     @property
     def of_adapter(self) -> bool:
@@ -36,7 +38,7 @@ class Overrides(NamedTuple):
         return not {"peft_type", "lora_alpha"}.isdisjoint(self.fields)
 
     def states(self, field: str) -> bool:
-        """Whether the caller named the field, and did not just pass a model's whole config."""
+        """Returns whether the caller named the field, and did not just pass a whole config."""
         chosen = not self.whole and "model_type" not in self.fields
         return chosen and any(field in level for level in model_config.levels(self.fields))
 
@@ -54,21 +56,12 @@ class Overrides(NamedTuple):
         return config
 
 
-def parse_dtype(dtype: torch.dtype | str | None) -> torch.dtype | None:
-    names = {dtype_name(each): each for each in FLOATS}
-    if dtype is not None and dtype not in FLOATS and dtype not in names:
-        raise Error(f"dtype must be one of {', '.join(names)}, not {dtype!r}.")
-    return names[dtype] if isinstance(dtype, str) else dtype
+def _peft_json(value: object) -> object:
+    """Spells a value that JSON lacks as PEFT does when it writes `adapter_config.json`."""
+    return sorted(value) if isinstance(value, set) else str(value)
 
 
-def check_quantize(quantize: str | None, source: object) -> None:
-    if quantize not in (None, *FORMS, "source"):
-        raise Error(f"quantize must be one of {', '.join(FORMS)} or source, not {quantize!r}.")
-    if quantize == "source" and source is None:
-        raise Error('quantize="source" reproduces the scheme of a source: give one.')
-
-
-def _as_json(value: object) -> str:
+def _dtype_json(value: object) -> str:
     if not isinstance(value, torch.dtype):
         raise Error(f"config holds {value!r}, which config.json cannot: give plain JSON values.")
     return dtype_name(value)
