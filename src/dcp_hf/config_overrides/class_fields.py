@@ -4,33 +4,34 @@ from typing import Any
 
 
 def names(model_type: object) -> set[str]:
-    """The fields that the class and those of its parts declare, and their other names."""
+    """Returns the fields that the class and its sub-configs declare, and their aliases."""
     return {
         # A class keeps the value of a property under its name with an underscore.
         name.lstrip("_")
-        for kind in _classes(model_type)
-        for name in (*getattr(kind, "__dataclass_fields__", ()), *kind.attribute_map)
+        for cls in _classes(model_type)
+        for name in (*getattr(cls, "__dataclass_fields__", ()), *cls.attribute_map)
     }
 
 
 def aliases(model_type: object) -> list[tuple[str, ...]]:
-    """The groups of names that the class reads as one field."""
+    """Returns the groups of names that the class reads as one field."""
     groups: dict[str, list[str]] = {}
-    for kind in _classes(model_type)[:1]:
-        for alias, name in kind.attribute_map.items():
+    for cls in _classes(model_type)[:1]:
+        for alias, name in cls.attribute_map.items():
             groups.setdefault(name, [name]).append(alias)
     return list(map(tuple, groups.values()))
 
 
 def _classes(model_type: object) -> list[Any]:
+    """Returns the config class and those of its sub-configs, or nothing if they are unknown."""
     if not isinstance(model_type, str):
         return []
     try:
         from transformers import CONFIG_MAPPING
 
-        kind = CONFIG_MAPPING[model_type]
-        parts = kind.sub_configs.values()
+        cls = CONFIG_MAPPING[model_type]
+        parts = cls.sub_configs.values()
     # transformers may be absent, broken or too old for `sub_configs`, or may not know the type.
     except Exception:
         return []
-    return [kind, *(part for part in parts if hasattr(part, "attribute_map"))]
+    return [cls, *(part for part in parts if hasattr(part, "attribute_map"))]

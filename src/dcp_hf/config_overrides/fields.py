@@ -14,7 +14,7 @@ from dcp_hf.families import registry
 from dcp_hf.families.family import Family
 from dcp_hf.model_config import MTP_COUNT_KEYS, Config
 
-# Names that stand for one field. Families differ in which of them they read.
+# Each group has the names of one field. Families differ in which of them they read.
 _ALIASES = (
     ("dtype", "torch_dtype"),
     ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts"),
@@ -23,7 +23,7 @@ _ALIASES = (
     *((f"{token}_token_id", f"{token}_token_index") for token in ("image", "video", "boi", "eoi")),
     MTP_COUNT_KEYS,
 )
-# Lists that transformers derives if the file lacks them, and the fields that it derives them from.
+# transformers derives each of these lists from the given fields, but only if the file lacks it.
 _DERIVED = {
     "layer_types": (
         *("use_sliding_window", "max_window_layers", "sliding_window_pattern"),
@@ -34,18 +34,19 @@ _DERIVED = {
     "indexer_types": ("index_topk_pattern", "index_topk_freq", "index_skip_topk_offset"),
 }
 # `layer_types` depends only on whether these are set.
-_SPANS = ("sliding_window", "attention_chunk_size")
-_BY_LAYER = ("layer_types", "mlp_layer_types", "no_rope_layers", "indexer_types")
+_ATTENTION_SPANS = ("sliding_window", "attention_chunk_size")
+_PER_LAYER_LISTS = ("layer_types", "mlp_layer_types", "no_rope_layers", "indexer_types")
 # These belong to the language model even where the file leaves them out.
-_TEXT = {
+_LANGUAGE_MODEL_FIELDS = {
     *("vocab_size", "max_position_embeddings", "attention_dropout", "attention_bias", "head_dim"),
     *rope.KEYS,
-    *_SPANS,
+    *_ATTENTION_SPANS,
     *_DERIVED,
     *(name for names in _DERIVED.values() for name in names),
     *(name for names in _ALIASES[1:4] for name in names),
 }
-_OUTER = ("model_type", "architectures")
+# Every level has its own value for these, so they are never passed down.
+_OWN_TO_EACH_LEVEL = ("model_type", "architectures")
 
 
 def overridden(config: Config, fields: Config) -> dict[str, Any]:
@@ -71,39 +72,42 @@ def _with_fields(config: Config, fields: Config, family: Family | None) -> dict[
     if misplaced and isinstance(fields.get("text_config"), dict):
         nested = fields.pop("text_config")
         check_spelling(nested, text.keys(), family, config.get("model_type"))
-        fields |= {name: value for name, value in nested.items() if name not in _OUTER}
+        fields |= {name: value for name, value in nested.items() if name not in _OWN_TO_EACH_LEVEL}
     if key is None:
-        return _at_level(config, fields, family)
+        return _set_at_level(config, fields, family)
 
-    own = {*text, *_TEXT, *(family.defaults if family else ())}.difference(_OUTER)
+    inner_names = {*text, *_LANGUAGE_MODEL_FIELDS, *(family.defaults if family else ())}.difference(
+        _OWN_TO_EACH_LEVEL
+    )
     if isinstance(given := fields.get(key), dict):
         # Where both levels are given, as in a whole config, the outer one keeps its own fields.
-        own -= given.keys() | {name for name in config if config[name] == fields.get(name)}
-    inner = {name: fields.pop(name) for name in list(fields) if name in own}
+        inner_names -= given.keys() | {name for name in config if config[name] == fields.get(name)}
+    inner = {name: fields.pop(name) for name in list(fields) if name in inner_names}
     if isinstance(fields.get(key), dict):
         nested, below = fields.pop(key), model_config.levels(config[key])
         present = {name for level in below for name in level}
         check_spelling(nested, present, family, config.get("model_type"))
         inner |= nested
     # The outer level may keep copies, which some loaders prefer.
-    copied = {name for name in inner if name in config and name not in _OUTER}
+    copied = {name for name in inner if name in config and name not in _OWN_TO_EACH_LEVEL}
     if not config.keys().isdisjoint(rope.KEYS):
         copied.update(inner.keys() & rope.KEYS)
     copied.update(name for name in inner if name in _ALIASES[0])
-    outer = _at_level(config, {name: inner[name] for name in copied} | fields, None)
+    outer = _set_at_level(config, {name: inner[name] for name in copied} | fields, None)
     return outer | ({key: _with_fields(config[key], inner, family)} if key not in fields else {})
 
 
-def _at_level(config: Config, fields: Config, family: Family | None) -> dict[str, Any]:
+def _set_at_level(config: Config, fields: Config, family: Family | None) -> dict[str, Any]:
+    """Sets fields that all belong to this level of the config."""
     defaults = family.defaults if family else {}
     fields = _with_aliases(config, fields, family)
-    fields |= _rotary_share(config, fields, defaults)
+    fields |= _partial_rotary_factor(config, fields, defaults)
     result = dict(config)
     for name, value in fields.items():
-        held = config.get(name)
-        if name.endswith("_config") and isinstance(held, dict) and isinstance(value, dict):
+        current = config.get(name)
+        if name.endswith("_config") and isinstance(current, dict) and isinstance(value, dict):
             is_model = name != "quantization_config"
-            result[name] = overridden(held, value) if is_model else held | value
+            result[name] = overridden(current, value) if is_model else current | value
         elif name not in rope.KEYS:
             result[name] = value
     if not fields.keys().isdisjoint(rope.KEYS):
@@ -116,7 +120,7 @@ def _at_level(config: Config, fields: Config, family: Family | None) -> dict[str
             result["rope_scaling"] = result.get("rope_scaling") or {"rope_type": "default"}
     changed = {name for name in fields if result.get(name) != {**defaults, **config}.get(name)}
     _check_window(result, fields, changed)
-    return _rederived(result, {**defaults, **config}, fields, changed)
+    return _update_derived(result, {**defaults, **config}, fields, changed)
 
 
 def _with_aliases(config: Config, fields: Config, family: Family | None) -> dict[str, Any]:
@@ -140,8 +144,8 @@ def _with_aliases(config: Config, fields: Config, family: Family | None) -> dict
     return result
 
 
-def _rotary_share(config: Config, fields: Config, defaults: Config) -> dict[str, Any]:
-    """MiniMax's `rotary_dim` counts only while no `partial_rotary_factor` is stated."""
+def _partial_rotary_factor(config: Config, fields: Config, defaults: Config) -> dict[str, Any]:
+    """Returns the factor for a new `rotary_dim`, which MiniMax ignores if a factor is stated."""
     width, head = fields.get("rotary_dim"), {**defaults, **config, **fields}.get("head_dim")
     if "rotary_dim" in defaults and type(width) is int and type(head) is int and head > 0:
         return {"partial_rotary_factor": fields.get("partial_rotary_factor", width / head)}
@@ -149,8 +153,9 @@ def _rotary_share(config: Config, fields: Config, defaults: Config) -> dict[str,
 
 
 def _check_window(config: Config, fields: Config, changed: set[str]) -> None:
-    unasked = config.get("use_sliding_window") is False and "use_sliding_window" not in fields
-    if "sliding_window" in changed and config["sliding_window"] and unasked:
+    """Refuses a new `sliding_window` that the model would ignore."""
+    disabled = config.get("use_sliding_window") is False and "use_sliding_window" not in fields
+    if "sliding_window" in changed and config["sliding_window"] and disabled:
         raise Error(
             "config sets sliding_window, which this model ignores while use_sliding_window is "
             'false. Add "use_sliding_window": True, and max_window_layers or layer_types for the '
@@ -158,17 +163,22 @@ def _check_window(config: Config, fields: Config, changed: set[str]) -> None:
         )
 
 
-def _rederived(
+def _update_derived(
     config: dict[str, Any], before: Config, fields: Config, changed: set[str]
 ) -> dict[str, Any]:
     """Updates what was derived from the changed fields, or leaves it for transformers to derive."""
     stale = {name for name, sources in _DERIVED.items() if not changed.isdisjoint(sources)}
-    if any(bool(before.get(name)) != bool(config[name]) for name in changed.intersection(_SPANS)):
+    if any(
+        bool(before.get(name)) != bool(config[name])
+        for name in changed.intersection(_ATTENTION_SPANS)
+    ):
         stale.add("layer_types")
     derived: dict[str, Any] = {}
     layers = config.get("num_hidden_layers")
     if type(layers) is int:
-        lists = {name: config[name] for name in _BY_LAYER if isinstance(config.get(name), list)}
+        lists = {
+            name: config[name] for name in _PER_LAYER_LISTS if isinstance(config.get(name), list)
+        }
         if "num_hidden_layers" in changed:
             derived |= {name: each[:layers] for name, each in lists.items()}
             stale.update(name for name, each in lists.items() if len(each) < layers)

@@ -1,4 +1,4 @@
-"""Carries changes of `config.json` over to `generation_config.json`, which `generate` goes by."""
+"""Repeats changes of `config.json` in `generation_config.json`, which `generate` reads."""
 
 import json
 from collections.abc import Mapping
@@ -23,7 +23,9 @@ FIELDS = (
 def _changes(
     stored: Mapping[str, Any], saved: Mapping[str, Any], stated: Mapping[str, Any]
 ) -> dict[str, Any]:
-    """A whole config has its class's default for a token that the source's file leaves out."""
+    """Returns the generation fields that the caller names, or that differ from the source's."""
+    # A whole config has its class's default for each token that the source leaves out, and such a
+    # default does not count as a change.
     changed = {name for name in FIELDS if _value(stored, name) != _value(saved, name)}
     return {
         name: _value(saved, name)
@@ -44,18 +46,18 @@ def amended(
     if not (changed := _changes(stored, saved, stated)):
         return content
     try:
-        held = json.loads(content)
+        current = json.loads(content)
     except (ValueError, RecursionError):
-        held = None
-    if not isinstance(held, dict):
+        current = None
+    if not isinstance(current, dict):
         raise Error(f"{NAME} is not a JSON object, so {next(iter(changed))} cannot be set: fix it.")
-    wanted = dict(held)
+    wanted = dict(current)
     for name, value in changed.items():
         # Chat models list more end tokens here than in config.json. Restating one keeps the rest.
-        listed = isinstance(held.get(name), list) and value in held[name]
+        listed = isinstance(current.get(name), list) and value in current[name]
         if not (value == _value(stored, name) and (listed or value is None)):
             wanted[name] = value
-    return content if wanted == held else (json.dumps(wanted, indent=2) + "\n").encode()
+    return content if wanted == current else (json.dumps(wanted, indent=2) + "\n").encode()
 
 
 def _has(config: Mapping[str, Any], name: str) -> bool:
@@ -63,6 +65,6 @@ def _has(config: Mapping[str, Any], name: str) -> bool:
 
 
 def _value(config: Mapping[str, Any], name: str) -> Any:
-    """The outermost level that sets it decides, as in transformers."""
+    """Returns the value at the outermost level that sets it, as transformers does."""
     values = (level.get(name) for level in model_config.levels(config))
     return next((value for value in values if value is not None), None)

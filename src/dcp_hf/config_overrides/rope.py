@@ -6,13 +6,14 @@ spellings, but not as equals: `rope_scaling` hides `rope_parameters`, and a valu
 hides the same value beside it. So a new value has to replace every copy of the old one.
 """
 
-from collections.abc import Mapping
 from typing import Any
 
 from dcp_hf.errors import Error
+from dcp_hf.model_config import Config
 
 _NEW, _OLD, _LOCAL = "rope_parameters", "rope_scaling", "rope_local_base_freq"
 _FULL, _SLIDING = "full_attention", "sliding_attention"
+# transformers 4 keeps these beside the object, and transformers 5 inside it.
 _BESIDE = ("rope_theta", "partial_rotary_factor")
 # A change of scaling leaves these as they are, unless it names them.
 _KEPT = (*_BESIDE, "mrope_section", "mrope_interleaved")
@@ -20,37 +21,35 @@ _ORIGINAL = "original_max_position_embeddings"
 KEYS = (_NEW, _OLD, _LOCAL, *_BESIDE)
 
 
-def with_rope(
-    config: Mapping[str, Any], fields: Mapping[str, Any], *, has_local_base: bool
-) -> dict[str, Any]:
+def with_rope(config: Config, fields: Config, *, has_local_base: bool) -> dict[str, Any]:
     """Returns `config` with the RoPE settings among `fields`, in the spelling that it has.
 
     `has_local_base` says that `rope_theta` is not meant for the family's sliding-window layers.
     """
-    result, given = dict(config), _given(fields)
+    result, given = dict(config), _given_object(fields)
     key = _NEW if config.get(_NEW) and not config.get(_OLD) else _OLD
     if not {_OLD, "rope_theta"} & config.keys() and _NEW in fields:
         key = _NEW
-    held = config.get(key) if isinstance(config.get(key), dict) else None
+    current = config.get(key) if isinstance(config.get(key), dict) else None
     beside = {name: fields[name] for name in _BESIDE if name in fields}
 
-    if _by_kind(held or {}) or _by_kind(given or {}):
-        kinds = _kinds(held or {}, given, beside, has_local_base=has_local_base)
+    if _is_by_kind(current or {}) or _is_by_kind(given or {}):
+        kinds = _updated_by_kind(current or {}, given, beside, has_local_base=has_local_base)
         if _LOCAL in fields:
             kinds[_SLIDING] = {**(kinds.get(_SLIDING) or {}), "rope_theta": fields[_LOCAL]}
         result.pop(_OLD, None)
         result[_NEW], rope = kinds, kinds.get(_FULL) or {}
     else:
-        rope = _replaced(held or {}, given, beside)
+        rope = _updated(current or {}, given, beside)
         stated = {**beside, **{name: rope[name] for name in _BESIDE if name in (given or {})}}
         if key == _OLD:
             # Code that is written for the old spelling looks for these beside the object.
             result |= stated
-            rope = {k: v for k, v in rope.items() if k not in _BESIDE or k in (held or {})}
+            rope = {k: v for k, v in rope.items() if k not in _BESIDE or k in (current or {})}
             result |= {_LOCAL: fields[_LOCAL]} if _LOCAL in fields else {}
             if given is not None and isinstance(config.get(_NEW), dict):
                 result.pop(_NEW)
-        if key == _NEW or held or given is not None:
+        if key == _NEW or current or given is not None:
             is_plain = rope.keys() <= {"rope_type", "type"} and _type(rope) in (None, "default")
             result[key] = None if key == _OLD and is_plain else rope
     # Copies beside the object are hidden by it, but must not mislead another reader.
@@ -59,18 +58,21 @@ def with_rope(
     return result | ({_LOCAL: fields[_LOCAL]} if _LOCAL in fields and _LOCAL in config else {})
 
 
-def check_one_rope_theta(config: Mapping[str, Any]) -> None:
-    """For a whole config, in which transformers would pass over a `rope_theta` that is hidden."""
+def check_one_rope_theta(config: Config) -> None:
+    """Refuses a whole config with two values of `rope_theta`, of which one would be ignored."""
     rope = config.get(_OLD) or config.get(_NEW)
     if isinstance(rope, dict) and config.get("rope_theta") is not None:
-        _given({_NEW: rope, "rope_theta": config["rope_theta"]})
+        _given_object({_NEW: rope, "rope_theta": config["rope_theta"]})
 
 
-def _given(fields: Mapping[str, Any]) -> dict[str, Any] | None:
-    """The object that the caller gives under either name. It is empty for "no scaling"."""
+def _given_object(fields: Config) -> dict[str, Any] | None:
+    """Returns the RoPE object that the caller gives under either name, or None if there is none.
+
+    An empty object means no scaling.
+    """
     objects = [fields[key] for key in (_OLD, _NEW) if key in fields]
-    if odd := [each for each in objects if not isinstance(each, dict | None)]:
-        raise Error(f"config gives {odd[0]!r} as RoPE's settings: give a dict, or None.")
+    if invalid := [each for each in objects if not isinstance(each, dict | None)]:
+        raise Error(f"config gives {invalid[0]!r} as RoPE's settings: give a dict, or None.")
     if not objects:
         return None
     given: dict[str, Any] = {}
@@ -85,50 +87,55 @@ def _given(fields: Mapping[str, Any]) -> dict[str, Any] | None:
     return given
 
 
-def _replaced(
-    held: Mapping[str, Any], given: Mapping[str, Any] | None, beside: Mapping[str, Any]
-) -> dict[str, Any]:
+def _updated(current: Config, given: Config | None, beside: Config) -> dict[str, Any]:
+    """Returns the `current` object updated by the caller's object and the fields `beside` it."""
     # A scaling's parameters without a type, such as a new factor, amend the present scaling.
     if given is None or (_type(given) is None and given.keys() - set(_KEPT)):
-        if given and _type(held) in (None, "default"):
+        if given and _type(current) in (None, "default"):
             raise Error(
                 f"config gives RoPE {', '.join(sorted(given.keys() - set(_KEPT)))} but no kind of "
                 'scaling, so transformers would apply none: add a "rope_type", such as "yarn".'
             )
-        return {**held, **(given or {}), **beside}
+        return {**current, **(given or {}), **beside}
     kind = _type(given) or "default"
     # A model's own code may know the type only by its older name.
-    names = {"rope_type": kind, **({"type": kind} if "type" in held else {})}
-    return {**{name: held[name] for name in _KEPT if name in held}, **given, **names, **beside}
+    names = {"rope_type": kind, **({"type": kind} if "type" in current else {})}
+    return {
+        **{name: current[name] for name in _KEPT if name in current},
+        **given,
+        **names,
+        **beside,
+    }
 
 
-def _kinds(
-    held: Mapping[str, Any],
-    given: Mapping[str, Any] | None,
-    beside: Mapping[str, Any],
+def _updated_by_kind(
+    current: Config,
+    given: Config | None,
+    beside: Config,
     *,
     has_local_base: bool,
 ) -> dict[str, Any]:
-    """The objects by kind of layer. Settings that name no kind are those of full attention."""
-    kinds = dict(held) if _by_kind(held) else {_FULL: held}
+    """Returns an updated object for each kind of layer. Full attention is the default kind."""
+    kinds = dict(current) if _is_by_kind(current) else {_FULL: current}
     shared = {
         name: value
         for name, value in beside.items()
         if not has_local_base
         and all((each or {}).get(name) == kinds.get(_FULL, {}).get(name) for each in kinds.values())
     }
-    named = dict(given) if given and _by_kind(given) else {_FULL: given}
+    named = dict(given) if given and _is_by_kind(given) else {_FULL: given}
     for kind in dict.fromkeys((*kinds, *named)):
         if kinds.get(kind) is not None or named.get(kind) is not None:
             own = beside if kind == _FULL else shared
-            kinds[kind] = _replaced(kinds.get(kind) or {}, named.get(kind), own)
+            kinds[kind] = _updated(kinds.get(kind) or {}, named.get(kind), own)
     return kinds
 
 
-def _by_kind(rope: Mapping[str, Any]) -> bool:
+def _is_by_kind(rope: Config) -> bool:
+    """Tells whether the object has one object for each kind of layer."""
     values = list(rope.values())
     return any(values) and all(isinstance(each, dict | None) for each in values)
 
 
-def _type(rope: Mapping[str, Any]) -> Any:
+def _type(rope: Config) -> Any:
     return rope.get("rope_type") or rope.get("type")

@@ -14,7 +14,7 @@ from dcp_hf.model_config import MTP_COUNT_KEYS
 
 # A shorter name is one edit away from too many others.
 _SHORTEST = 5
-# Real for most language models, though a config.json may leave them out.
+# Most language models have these fields, though a config.json may leave them out.
 _COMMON = {
     *("architectures", "model_type", "dtype", "torch_dtype", "quantization_config", "auto_map"),
     *("text_config", "vision_config", "tie_word_embeddings", "use_cache", "initializer_range"),
@@ -38,11 +38,11 @@ _ROPE = {
 def check_spelling(
     fields: Mapping[str, Any], present: Collection[str], family: Family | None, model_type: object
 ) -> None:
-    """`present` are the fields that the config already has."""
+    """Refuses a misspelled name in `fields`. `present` are the names that the config has."""
     real = {*present, *_COMMON, *(family.defaults if family else ())}
     if unknown := [name for name in fields if name not in real]:
         # transformers is slow to import, and is asked only where its answer can matter.
-        if family is None or any(_resembled(name, real - fields.keys()) for name in unknown):
+        if family is None or any(_likely_meant(name, real - fields.keys()) for name in unknown):
             declared = class_fields.names(model_type)
             # A whole config of a class that is not installed is the only record of its fields.
             is_foreign = "model_type" in fields and not (family or declared)
@@ -63,20 +63,23 @@ def _check(fields: Mapping[str, Any], real: set[str]) -> None:
     for name in fields:
         if name in real or name.startswith("_"):
             continue
-        if meant := _resembled(name, real - fields.keys()):
+        if meant := _likely_meant(name, real - fields.keys()):
             raise Error(
                 f"config has the field {name!r}, which transformers would not read. Write "
                 f"{meant!r}, or give a field of your own a name that is less like it."
             )
 
 
-def _resembled(name: str, real: set[str]) -> str | None:
-    alike = (each for each in sorted(real) if len(each) >= _SHORTEST and _one_apart(name, each))
+def _likely_meant(name: str, real: set[str]) -> str | None:
+    """Returns a real name that is one typo away from `name`, if there is one."""
+    alike = (
+        each for each in sorted(real) if len(each) >= _SHORTEST and _is_one_typo_apart(name, each)
+    )
     return next(alike, None)
 
 
-def _one_apart(typed: str, real: str) -> bool:
-    """Whether a letter is added, dropped, changed or swapped. Case and hyphens do not count."""
+def _is_one_typo_apart(typed: str, real: str) -> bool:
+    """Tells whether one letter is added, dropped, changed or swapped, ignoring case and hyphens."""
     typed, real = (each.lower().replace("-", "_") for each in (typed, real))
     pairs = enumerate(zip(typed, real, strict=False))
     first = next((at for at, (a, b) in pairs if a != b), min(len(typed), len(real)))

@@ -1,6 +1,6 @@
-"""How Megatron's modules order the rows of the tensors that they fuse or rotate."""
+"""The orders in which Megatron's modules keep the rows of the tensors that they fuse or rotate."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeVar
 
 from dcp_hf.errors import Error
@@ -11,18 +11,19 @@ _T = TypeVar("_T")
 
 
 class RowOrder(NamedTuple):
-    """Where implementations order one parameter differently. None: it cannot be seen."""
+    """The points on which implementations order one parameter differently. None means unknown."""
 
-    # Whether each query is followed by its gate. In megatron-core, a group's queries come first.
+    # Whether each query head is followed by its gate. In megatron-core, all of a group's queries
+    # come before their gates.
     gate_by_head: bool | None = None
-    # Whether Gated DeltaNet is transformers' own module.
+    # Whether Gated DeltaNet is transformers' own module, and so has the stored order.
     delta_as_stored: bool | None = None
     # Whether an indexer's head starts with its rotary rows, and whether their pairs are adjacent.
     indexer_rope: tuple[bool, bool] | None = None
 
 
 class RoleTensors:
-    """The family's tensors at one place, by role. One that the family lacks is a `KeyError`."""
+    """A family's tensors at one place, by role. A role that the family lacks is a `KeyError`."""
 
     def __init__(self, architecture: Architecture, place: Place, row_order: RowOrder) -> None:
         self.sizes, self.row_order = architecture.sizes, row_order
@@ -34,84 +35,91 @@ class RoleTensors:
     def __contains__(self, role: str) -> bool:
         return role in self._architecture.family.roles
 
-    def each(self, *roles: str) -> list[Expr]:
-        return [self[role] for role in roles]
+
+# A function that builds one of Megatron's tensors from the given roles.
+Arrangement = Callable[[RoleTensors, Sequence[str]], Expr]
 
 
-Arrangement = Callable[[RoleTensors], Expr]
+def concatenated(tensors: RoleTensors, roles: Sequence[str]) -> Expr:
+    """Puts all the rows of each role after those of the one before."""
+    return concat([tensors[role] for role in roles], 0) if roles[1:] else tensors[roles[0]]
 
 
-def joined(*roles: str) -> Arrangement:
-    return lambda parts: concat(parts.each(*roles), 0) if roles[1:] else parts[roles[0]]
+def grouped_by(size: str) -> Arrangement:
+    """Returns the arrangement in `sizes.<size>` groups, each with its share of every role."""
+    return lambda tensors, roles: _interleave(
+        [tensors[role] for role in roles], getattr(tensors.sizes, size)
+    )
 
 
-def grouped(count: str, *roles: str) -> Arrangement:
-    """For each of as many groups as the size `count`, its rows of every role."""
-    return lambda parts: _by_group(parts.each(*roles), getattr(parts.sizes, count))
+def by_query_group(tensors: RoleTensors, roles: Sequence[str]) -> Expr:
+    """Keeps together each KV head's queries, their gates if there are any, its key and value."""
+    query, key, value = roles
+    queries = [tensors[query]]
+    if "q_gate" in tensors:
+        queries.append(tensors["q_gate"])
+        if _known(tensors.row_order.gate_by_head, "its attention's gates"):
+            queries = [_interleave(queries, tensors.sizes.heads)]
+    return _interleave([*queries, tensors[key], tensors[value]], tensors.sizes.kv_heads)
 
 
-def attention(parts: RoleTensors) -> Expr:
-    """Each KV head's queries, their gates if any, its key and its value together."""
-    queries = [parts["q"]]
-    if "q_gate" in parts:
-        queries.append(parts["q_gate"])
-        if _seen(parts.row_order.gate_by_head, "its attention's gates"):
-            queries = [_by_group(queries, parts.sizes.heads)]
-    return _by_group([*queries, parts["k"], parts["v"]], parts.sizes.kv_heads)
+def delta_convolution(tensors: RoleTensors, roles: Sequence[str]) -> Expr:
+    """Groups the rows by key head, unless the module is transformers' own."""
+    parts = [tensors[role] for role in roles]
+    as_stored = _known(tensors.row_order.delta_as_stored, "Gated DeltaNet's convolution")
+    return _interleave(parts, 1 if as_stored else tensors.sizes.key_heads)
 
 
-def convolution(parts: RoleTensors) -> Expr:
-    tensors = parts.each("conv_q", "conv_k", "conv_v")
-    as_stored = _seen(parts.row_order.delta_as_stored, "Gated DeltaNet's convolution")
-    return _by_group(tensors, 1 if as_stored else parts.sizes.key_heads)
+def latent_query(tensors: RoleTensors, roles: Sequence[str]) -> Expr:
+    """Makes the rotary pairs adjacent in the last rows of each head, as latent attention needs."""
+    return _with_adjacent_pairs(tensors, roles, per_head=True)
 
 
-def latent(role: str, *, by_head: bool) -> Arrangement:
-    """Latent attention wants the members of a rotary pair adjacent, in each head's last rows."""
-
-    def arrange(parts: RoleTensors) -> Expr:
-        tensor, sizes = parts[role], parts.sizes
-        if sizes.rope_interleaved:
-            return tensor
-        heads = tensor.unflatten(0, (sizes.heads if by_head else 1, -1))
-        plain = heads.shape[1] - sizes.rope_dim
-        rotary = _repaired(heads.narrow(1, plain, sizes.rope_dim), adjacent=True)
-        return concat([heads.narrow(1, 0, plain), rotary], 1).flatten(0, 1)
-
-    return arrange
+def latent_key(tensors: RoleTensors, roles: Sequence[str]) -> Expr:
+    """Makes the rotary pairs adjacent in the tensor's last rows, which all heads share."""
+    return _with_adjacent_pairs(tensors, roles, per_head=False)
 
 
-def indexer(role: str) -> Arrangement:
-    """On disk each head starts with its rotary rows. megatron-core before 0.19 ends with them."""
+def indexer(tensors: RoleTensors, roles: Sequence[str]) -> Expr:
+    """Moves and pairs the rotary rows of each indexer head as the model's `RowOrder` says.
 
-    def arrange(parts: RoleTensors) -> Expr:
-        tensor, sizes = parts[role], parts.sizes
-        first, adjacent = _seen(parts.row_order.indexer_rope, "its indexer's rotary dimensions")
-        if first and adjacent == bool(sizes.index_interleaved):
-            return tensor
-        heads = tensor.unflatten(0, (-1, sizes.index_dim))
-        rotary = heads.narrow(1, 0, sizes.rope_dim)
-        plain = heads.narrow(1, sizes.rope_dim, sizes.index_dim - sizes.rope_dim)
-        if adjacent != bool(sizes.index_interleaved):
-            rotary = _repaired(rotary, adjacent=adjacent)
-        return concat([rotary, plain] if first else [plain, rotary], 1).flatten(0, 1)
+    On disk each head starts with its rotary rows. In megatron-core before 0.19 it ends with them.
+    """
+    tensor, sizes = concatenated(tensors, roles), tensors.sizes
+    first, adjacent = _known(tensors.row_order.indexer_rope, "its indexer's rotary dimensions")
+    if first and adjacent == bool(sizes.index_interleaved):
+        return tensor
+    heads = tensor.unflatten(0, (-1, sizes.index_dim))
+    rotary = heads.narrow(1, 0, sizes.rope_dim)
+    plain = heads.narrow(1, sizes.rope_dim, sizes.index_dim - sizes.rope_dim)
+    if adjacent != bool(sizes.index_interleaved):
+        rotary = _reorder_pairs(rotary, adjacent=adjacent)
+    return concat([rotary, plain] if first else [plain, rotary], 1).flatten(0, 1)
 
-    return arrange
+
+def _with_adjacent_pairs(tensors: RoleTensors, roles: Sequence[str], *, per_head: bool) -> Expr:
+    tensor, sizes = concatenated(tensors, roles), tensors.sizes
+    if sizes.rope_interleaved:
+        return tensor
+    heads = tensor.unflatten(0, (sizes.heads if per_head else 1, -1))
+    plain = heads.shape[1] - sizes.rope_dim
+    rotary = _reorder_pairs(heads.narrow(1, plain, sizes.rope_dim), adjacent=True)
+    return concat([heads.narrow(1, 0, plain), rotary], 1).flatten(0, 1)
 
 
-def _by_group(tensors: list[Expr], groups: int) -> Expr:
+def _interleave(tensors: list[Expr], groups: int) -> Expr:
     return concat([tensor.unflatten(0, (groups, -1)) for tensor in tensors], 1).flatten(0, 1)
 
 
-def _repaired(rotary: Expr, *, adjacent: bool) -> Expr:
+def _reorder_pairs(rotary: Expr, *, adjacent: bool) -> Expr:
     """Turns two halves along dimension 1 into adjacent pairs, or the reverse."""
     return rotary.unflatten(1, (2, -1) if adjacent else (-1, 2)).transpose(1, 2).flatten(1, 2)
 
 
-def _seen(habit: _T | None, what: str) -> _T:
-    if habit is None:
+def _known(order: _T | None, what: str) -> _T:
+    if order is None:
         raise Error(
             f"A raw state dict does not show how the model orders {what}. Pass the model itself, "
             "as in HFLoadPlanner(model=model) and HFSavePlanner(model=model)."
         )
-    return habit
+    return order

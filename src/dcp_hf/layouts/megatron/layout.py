@@ -1,29 +1,34 @@
-"""Megatron's rules, applied to one checkpoint."""
+"""Applies the table of Megatron's modules to one checkpoint and one model."""
 
-from collections.abc import Iterator, Mapping, Sequence, Set
+import re
+from collections.abc import Container, Iterator, Mapping, Sequence, Set
 from typing import Any
 
 from dcp_hf.catalog import Catalog, Listed
 from dcp_hf.errors import Error, listing
-from dcp_hf.families import Architecture, Place, architecture_of, registry
+from dcp_hf.families import Architecture, Place, architecture_of, require_architecture
 from dcp_hf.layouts.layout import Binding, PlainLayout
 from dcp_hf.layouts.megatron.arrangements import RoleTensors, RowOrder
 from dcp_hf.layouts.megatron.model import MegatronSettings
 from dcp_hf.layouts.megatron.rules import EMBEDDING, FINAL_NORM, HEAD, Rule, rule_for, within_model
 from dcp_hf.layouts.megatron.settings import comparison
-from dcp_hf.layouts.megatron.towers import Towers
 from dcp_hf.pieces import Expr, Shape, Stored
 
-_OWN_MODULES = ("embedding.", "decoder.", "mtp.", "output_layer.", "vision_model.decoder.")
-# Habits change the order of a tensor's rows, and never where they come from.
-_ANY_HABITS = RowOrder(False, False, (True, True))
+_MEGATRON_MODULES = ("embedding.", "decoder.", "mtp.", "output_layer.", "vision_model.decoder.")
+# The order of a tensor's rows never changes which stored tensors they come from.
+_ANY_ROW_ORDER = RowOrder(False, False, (True, True))
 
 
 class MegatronLayout(PlainLayout):
-    """Without `traits`, the model is taken to follow `config.json`.
+    """Maps the global names of a Megatron model to a checkpoint's tensors.
 
-    A name that no rule covers, such as an added head's, is looked up as it is. `shapes` are those
-    of the model's whole tensors, by which a classifier is told from a language-model head.
+    A name that no rule covers, such as that of an added head, is looked up as it is.
+
+    Args:
+        catalog: The checkpoint.
+        model_settings: The model's settings. Without them it is assumed to follow `config.json`.
+        shapes: The shapes of the model's whole tensors. They tell a classification head from a
+            language-model head.
     """
 
     complete = True
@@ -40,39 +45,27 @@ class MegatronLayout(PlainLayout):
                 "A Megatron model needs the checkpoint's config.json, with its model_type and "
                 "head counts: put it beside the weights, or give HFWriter a source or a config."
             )
-        family = registry.family(catalog.config["model_type"])
-        self._architecture = Architecture(family, catalog.config, catalog)
+        self._architecture = require_architecture(catalog)
         self._model_settings, self._shapes = model_settings, shapes or {}
-        self._towers = Towers(self._architecture, catalog.names)
-        if model_settings and (
-            contradictions := list(_contradictions(self._architecture, model_settings))
-        ):
+        self._row_order = model_settings.row_order if model_settings else RowOrder()
+        self._towers = _TowerNames(self._architecture, catalog.names)
+        if model_settings is None:
+            return
+        if contradictions := list(_contradictions(self._architecture, model_settings)):
             heading = "The model contradicts the checkpoint. Build it with the checkpoint's sizes:"
             raise Error(listing(heading, contradictions))
-        if model_settings and model_settings.compute:
-            comparison.check(catalog.config, model_settings.compute)
+        if model_settings.compute:
+            comparison.check_model(catalog.config, model_settings.compute)
 
     def bind(self, name: str) -> Binding | None:
-        found = self._rule_for(name)
-        if found is None:
-            stored = self._towers.stored_name(name)
-            if within_model(name).startswith(_OWN_MODULES):
-                stored = None
-            if stored and stored not in self.catalog.names and name in self._shapes:
-                return Binding(Stored(stored, self._shapes[name]))
-            return super().bind(stored or name)
+        if (found := self._rule_for(name)) is None:
+            return self._bind_without_rule(name)
         rule, place = found
-        if self._classifies(name):
-            return Binding(self._score(name, place))
-        expr = self._arranged(
-            name,
-            rule,
-            place,
-            self._model_settings.row_order if self._model_settings else RowOrder(),
-        )
-        if expr is None:
+        if self._is_classification_head(name):
+            return Binding(self._classification_head(name, place))
+        if (expr := self._arrange(name, rule, place, self._row_order)) is None:
             return None
-        # What follows the last layer (MTP) has a layer's names, but is not one.
+        # The MTP layers that follow the last layer are named like layers, but are not such.
         layers = self._architecture.sizes.layers
         beyond = place.stack == "decoder" and place.layer is not None and place.layer >= layers
         if beyond and any(source.name in self.catalog.names for source in expr.sources()):
@@ -80,21 +73,22 @@ class MegatronLayout(PlainLayout):
                 f"The model has a layer {place.layer}, but config.json gives {layers} layers: "
                 "build it with the checkpoint's sizes."
             )
-        shift = self._shift(rule.norm) if rule.norm and place.param == "weight" else 0.0
+        shift = self._norm_shift(rule.roles[0]) if rule.is_norm and place.param == "weight" else 0.0
         return Binding(expr, shift, rule.padded)
 
     def sources(self, name: str) -> list[str]:
-        """The stored tensors that a name may stand for, whatever the model's traits and shapes."""
+        """Returns the stored tensors that a name may stand for, whatever the model's settings."""
         if (found := self._rule_for(name)) is None:
             return list(filter(None, [self._towers.stored_name(name)]))
-        expr = self._arranged(name, *found, _ANY_HABITS)
+        rule, place = found
+        expr = self._arrange(name, rule, place, _ANY_ROW_ORDER)
         names = [source.name for source in expr.sources()] if expr else []
         is_head = within_model(name).startswith("output_layer.")
-        return names + [self._architecture.name("score", found[1])] * is_head
+        return names + [self._architecture.name("score", place)] * is_head
 
     def own_name(self, name: str) -> str | None:
-        unmapped = within_model(name).startswith(_OWN_MODULES) or self._rule_for(name)
-        return None if unmapped else self._towers.stored_name(name) or name
+        is_megatrons = within_model(name).startswith(_MEGATRON_MODULES) or self._rule_for(name)
+        return None if is_megatrons else self._towers.stored_name(name) or name
 
     def optional(self, name: str) -> bool:
         return self._architecture.optional(name)
@@ -106,24 +100,23 @@ class MegatronLayout(PlainLayout):
         return [name for name, part in parts.items() if part in begun]
 
     def ties(self, names: Set[str]) -> Iterator[tuple[str, Expr, Expr]]:
-        # A last stage with no head of its own computes logits with the embedding.
-        architecture, own = self._architecture, {within_model(name): name for name in names}
-        if architecture.tied and {EMBEDDING, FINAL_NORM} <= own.keys() and HEAD not in own:
-            yield own[EMBEDDING], architecture.tensor("embedding"), architecture.tensor("head")
+        # A last stage that has no head of its own computes logits with the embedding.
+        architecture, full_names = self._architecture, {within_model(name): name for name in names}
+        lacks_head = {EMBEDDING, FINAL_NORM} <= full_names.keys() and HEAD not in full_names
+        if architecture.tied and lacks_head:
+            embedding, head = architecture.tensor("embedding"), architecture.tensor("head")
+            yield full_names[EMBEDDING], embedding, head
 
     def abandoned(self, names: Set[str], used: Set[str]) -> Iterator[str]:
-        # Every rank of a stage holds a share of all its layers' tensors, experts apart.
-        architecture = self._architecture
-        places = [found[1] for name in names if (found := rule_for(name))]
-        held = {(place.stack, place.layer) for place in places}
+        # Every rank of a stage has a share of all the tensors of its layers, except for experts.
+        architecture, own_layers = self._architecture, _layers_of(names)
         if self._model_settings and self._model_settings.hybrid:
-            # Its stages may part between a layer's attention and its MLP.
-            mlps = (found[1] for n in names if ".mlp." in n and (found := rule_for(n)))
-            mixers = (found[1] for n in names if "self_attention." in n and (found := rule_for(n)))
-            held = {(p.stack, p.layer) for p in mlps} & {(p.stack, p.layer) for p in mixers}
+            # A stage of such a model may end between a layer's attention and its MLP.
+            own_layers = _layers_of({name for name in names if ".mlp." in name})
+            own_layers &= _layers_of({name for name in names if "self_attention." in name})
         last_stage = FINAL_NORM in map(within_model, names)
         layers = self._model_settings.layers if self._model_settings else None
-        numbers = [layer for stack, layer in held if stack == "decoder" and layer is not None]
+        numbers = [n for stack, n in own_layers if stack == "decoder" and n is not None]
         if layers is None and last_stage and numbers:
             layers = max(numbers) + 1
         heads = (architecture.name("head"), architecture.name("score")) if last_stage else ()
@@ -135,76 +128,116 @@ class MegatronLayout(PlainLayout):
                 if name in heads:
                     yield name
             elif (place.stack == "decoder" and layers is not None and place.layer >= layers) or (
-                (place.stack, place.layer) in held and ".experts." not in name
+                (place.stack, place.layer) in own_layers and ".experts." not in name
             ):
                 yield name
 
     def _rule_for(self, name: str) -> tuple[Rule, Place] | None:
-        """Where a tower has no roles, it can only be transformers' own."""
-        found = rule_for(name)
-        built = "tower_patches" in self._architecture.family.roles
-        return None if found and found[1].stack == "tower" and not built else found
+        """Returns the rule for a name, unless it is in a tower for which the family has no roles.
 
-    def _arranged(self, name: str, rule: Rule, place: Place, row_order: RowOrder) -> Expr | None:
-        """None if the family lacks one of the rule's roles."""
+        Such a tower can only be transformers' own module.
+        """
+        found = rule_for(name)
+        has_roles = "tower_patches" in self._architecture.family.roles
+        return None if found and found[1].stack == "tower" and not has_roles else found
+
+    def _bind_without_rule(self, name: str) -> Binding | None:
+        is_megatrons = within_model(name).startswith(_MEGATRON_MODULES)
+        stored = None if is_megatrons else self._towers.stored_name(name)
+        if stored and stored not in self.catalog.names and name in self._shapes:
+            return Binding(Stored(stored, self._shapes[name]))
+        return super().bind(stored or name)
+
+    def _arrange(self, name: str, rule: Rule, place: Place, row_order: RowOrder) -> Expr | None:
+        """Returns the rule's tensor, or None if the family lacks one of its roles."""
         try:
-            return rule.arrange(RoleTensors(self._architecture, place, row_order))
+            return rule.arrange(RoleTensors(self._architecture, place, row_order), rule.roles)
         except KeyError:
             return None
-        except (ValueError, AttributeError) as misfit:
+        except (ValueError, AttributeError) as cause:
             raise Error(
                 f"{name} does not fit the {self._architecture.family.name} model that config.json "
-                f"describes ({misfit}): build the model with the checkpoint's sizes."
+                f"describes ({cause}): build the model with the checkpoint's sizes."
             ) from None
 
-    def _shift(self, role: str) -> float:
-        stored = self._architecture.family.centred(role)
-        if stored and self._model_settings is None:
+    def _norm_shift(self, role: str) -> float:
+        """Returns what to add to a stored norm, where only one side is zero-centered."""
+        on_disk = self._architecture.family.centred(role)
+        if on_disk and self._model_settings is None:
             raise Error(
                 "This family's norms are zero-centred, and a raw state dict does not show whether "
                 "the model's are. Pass HFLoadPlanner(model=model) or HFSavePlanner(model=model)."
             )
-        live = self._model_settings.centres(role) if self._model_settings else False
-        if stored and live is None:
+        in_model = self._model_settings.is_zero_centered(role) if self._model_settings else False
+        if on_disk and in_model is None:
             raise Error(
                 "This family's norms are zero-centred, and the model's are of a class that does "
                 "not say whether it computes with 1 + weight: give it a zero_centered_gamma."
             )
-        return float(stored - bool(live))
+        return float(on_disk - bool(in_model))
 
-    def _classifies(self, name: str) -> bool:
-        """A language-model head has a row for each token at least."""
-        is_head = within_model(name).startswith("output_layer.") and self._shapes.get(name)
-        return bool(is_head and is_head[0] < self._architecture.sizes.vocab)
+    def _is_classification_head(self, name: str) -> bool:
+        # A language-model head has at least one row for each token.
+        shape = within_model(name).startswith("output_layer.") and self._shapes.get(name)
+        return bool(shape and shape[0] < self._architecture.sizes.vocab)
 
-    def _score(self, name: str, place: Place) -> Expr:
+    def _classification_head(self, name: str, place: Place) -> Expr:
         stored = self._architecture.name("score", place)
-        known = stored in self.catalog.names
-        return Stored(stored, self.catalog.info(stored).shape if known else self._shapes[name])
+        exists = stored in self.catalog.names
+        return Stored(stored, self.catalog.info(stored).shape if exists else self._shapes[name])
+
+
+class _TowerNames:
+    """Names the tensors of towers that a Megatron model keeps as transformers' own modules."""
+
+    def __init__(self, architecture: Architecture, names: Container[str]) -> None:
+        self._architecture, self._names = architecture, names
+        self._modules = {module: module for module in architecture.family.towers}
+        if "visual" in self._modules:
+            # This is Megatron-Bridge's name for Qwen3-VL's tower.
+            self._modules["vision_model"] = "visual"
+        modules = "|".join(map(re.escape, self._modules)) or "(?!)"
+        # mcore-bridge gathers all towers under `visual`.
+        self._pattern = re.compile(rf"(?:thinker\.)?(?:visual\.)?({modules})\.(.+)")
+
+    def stored_name(self, name: str) -> str | None:
+        """Returns the name that the checkpoint has or would have for it, if it is a tower's."""
+        if not (match := self._pattern.fullmatch(name)):
+            return None
+        prefixes = self._architecture.tower_prefixes(self._modules[match[1]])
+        candidates = [prefix + match[2] for prefix in prefixes]
+        return next((stored for stored in candidates if stored in self._names), candidates[-1])
 
 
 def config_for_model(
-    config: Mapping[str, Any], models: Sequence[MegatronSettings], stated: Mapping[str, Any]
+    config: Mapping[str, Any], stages: Sequence[MegatronSettings], stated: Mapping[str, Any]
 ) -> dict[str, Any]:
-    """Returns the config with the settings that the model's stages compute with.
+    """Returns the config with the settings that the model's pipeline stages compute with.
 
     Raises if config.json cannot express them, or if the caller's `stated` fields contradict them.
     """
     architecture = architecture_of(Listed({}, config))
-    # Other sizes mean another model, which `MegatronLayout` reports in better words.
-    if architecture is None or any(any(_contradictions(architecture, each)) for each in models):
+    # Different sizes mean a different model, for which `MegatronLayout` has a better message.
+    if architecture is None or any(any(_contradictions(architecture, stage)) for stage in stages):
         return dict(config)
-    settings = dict.fromkeys(each.compute for each in models if each.compute)
-    return comparison.describe_model(config, list(settings), stated)
+    distinct = dict.fromkeys(stage.compute for stage in stages if stage.compute)
+    return comparison.describe_model(config, list(distinct), stated)
+
+
+def _layers_of(names: Set[str]) -> set[tuple[str, int | None]]:
+    """Returns the stack and the number of each layer that has one of these names."""
+    places = (found[1] for name in names if (found := rule_for(name)))
+    return {(place.stack, place.layer) for place in places}
 
 
 def _contradictions(architecture: Architecture, model_settings: MegatronSettings) -> Iterator[str]:
+    """Describes each way in which the model's weights cannot be the checkpoint's."""
     sizes = architecture.sizes
     for field, size, value in model_settings.sizes:
         if (expected := getattr(sizes, size, "none")) != value:
             yield f"{field} is {value}, but config.json gives {expected}"
-    if model_settings.rotary_interleaved not in (None, wanted := bool(sizes.rope_interleaved)):
-        yield f"rotary_interleaved is {not wanted}, but this family's weights need {wanted}"
+    if model_settings.rotary_interleaved not in (None, needed := bool(sizes.rope_interleaved)):
+        yield f"rotary_interleaved is {not needed}, but this family's weights need {needed}"
     if model_settings.mtp_layers > 1 and not architecture.mtp.trailing:
         count = model_settings.mtp_layers
         yield f"mtp_num_layers is {count}, but the files have one MTP projection"

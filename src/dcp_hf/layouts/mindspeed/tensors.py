@@ -150,7 +150,7 @@ class MindSpeedRank(Rank):
 
     def _grouped(self, place: Place, roles: Sequence[str]) -> Named:
         for param in self.params("q"):
-            fused = arrangements.attention(self._parts(place, param))
+            fused = arrangements.by_query_group(self._parts(place, param), ("q", "k", "v"))
             yield f"linear_qkv.{param}", self._cut(fused, 0)
         for kind in "qk" if "q_norm" in roles else ():
             yield f"{kind}_layernorm.weight", self.architecture.tensor(f"{kind}_norm", place)
@@ -159,12 +159,12 @@ class MindSpeedRank(Rank):
         sizes, parts = self.sizes, self._parts(place)
         for param in self.params("kv_down"):
             own = self._parts(place, param)
-            query = own["q_down"] if sizes.q_rank else arrangements.latent("q", by_head=True)(own)
-            keys = arrangements.latent("kv_down", by_head=False)(own)
+            query = own["q_down"] if sizes.q_rank else arrangements.latent_query(own, ["q"])
+            keys = arrangements.latent_key(own, ["kv_down"])
             yield f"linear_qkv.{param}", concat([query, keys], 0)
         if sizes.q_rank:
             yield "q_layernorm.weight", parts["q_norm"]
-            rows = arrangements.latent("q_up", by_head=True)(parts)
+            rows = arrangements.latent_query(parts, ["q_up"])
             yield from self._up(rows, "q_up_proj", "qk_nope", "qk_rope")
         older = self._holds(".self_attention.k_layernorm.")
         yield "k_layernorm.weight" if older else "kv_layernorm.weight", parts["kv_norm"]
@@ -222,9 +222,9 @@ class MindSpeedRank(Rank):
 
     def _tower_layer(self, place: Place) -> Named:
         yield from self._module("input_layernorm", place, None, "tower_attention_norm")
-        by_head = arrangements.grouped("tower_heads", "tower_q", "tower_k", "tower_v")
+        by_head = arrangements.grouped_by("tower_heads")
         for param in self.params("tower_q"):
-            fused = by_head(self._parts(place, param))
+            fused = by_head(self._parts(place, param), ("tower_q", "tower_k", "tower_v"))
             yield f"self_attention.linear_qkv.{param}", self._cut(fused, 0)
         yield from self._module("self_attention.linear_proj", place, 1, "tower_o")
         yield from self._module("pre_mlp_layernorm", place, None, "tower_mlp_norm")

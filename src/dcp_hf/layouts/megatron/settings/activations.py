@@ -1,4 +1,4 @@
-"""Activation functions, by their names in transformers."""
+"""Converts between activation functions and their names in transformers."""
 
 import inspect
 from collections.abc import Callable
@@ -30,14 +30,14 @@ _SYNONYMS = {
 }
 
 
-def usual_name(name: str) -> str:
+def canonical_name(name: str) -> str:
     """Returns one name for each function, and `UNKNOWN` for any that `name_of` cannot tell."""
     name = _SYNONYMS.get(name, name)
     return name if name in _FUNCTIONS else UNKNOWN
 
 
 def function_named(name: str) -> Callable[[torch.Tensor], torch.Tensor]:
-    """Returns the very function that megatron-core's fused kernels recognize."""
+    """Returns the function object that megatron-core's fused kernels recognize."""
     from megatron.core.activations import fast_gelu
     from megatron.core.fusions.fused_bias_geglu import quick_gelu
 
@@ -47,20 +47,22 @@ def function_named(name: str) -> Callable[[torch.Tensor], torch.Tensor]:
         TANH_GELU: fast_gelu,
         "quick_gelu": quick_gelu,
     }
-    if usual_name(name) not in functions:
+    if canonical_name(name) not in functions:
         raise Error(f"config.json's activation {name!r} is none of {', '.join(functions)}.")
-    return functions[usual_name(name)]
+    return functions[canonical_name(name)]
 
 
 @lru_cache(maxsize=16)
 def name_of(function: Callable[..., Any]) -> str | None:
-    """Tells a function by its values. Returns None if it cannot be run on the CPU."""
+    """Identifies a function by its values. Returns None if it cannot be run on the CPU."""
     points = torch.linspace(-12, 12, 49, dtype=torch.float32, device="cpu")
     try:
         # Megatron wraps its own in torch.compile, which would take seconds to run once.
         with torch.no_grad():
             values = inspect.unwrap(function)(points.clone())
-        alike = (n for n, f in _FUNCTIONS.items() if torch.allclose(values, f(points), atol=1e-5))
-        return next(alike, UNKNOWN)
+        matching = (
+            n for n, f in _FUNCTIONS.items() if torch.allclose(values, f(points), atol=1e-5)
+        )
+        return next(matching, UNKNOWN)
     except Exception:
         return None

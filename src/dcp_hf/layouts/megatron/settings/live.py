@@ -1,7 +1,7 @@
-"""Reads from a Megatron model the settings that change its logits and shape no weight.
+"""Reads from a Megatron model the settings that change its logits but no weight's shape.
 
-A setting is read only where megatron-core's own code applies it. What a module of the caller's
-computes cannot be known, so its settings are left out, and are not compared.
+A setting is read only where *stock* code applies it, which means megatron-core's or Transformer
+Engine's. Nothing shows what a caller's own module computes, so its settings are not compared.
 """
 
 from collections.abc import Iterable, Mapping, Sequence
@@ -13,8 +13,8 @@ import torch
 from dcp_hf.layouts.megatron.settings import activations, rope
 from dcp_hf.layouts.megatron.settings.rope import LLAMA3
 
-_STOCK = ("megatron.core.", "transformer_engine.")
-# For each part of a model, the fields of `TransformerConfig` that decide what it computes.
+STOCK_PACKAGES = ("megatron.core.", "transformer_engine.")
+# These fields of `TransformerConfig` decide what each component of a model computes.
 FIELDS = {
     "norm": ("layernorm_epsilon",),
     "mlp": (
@@ -39,11 +39,11 @@ _ROPE_METHODS = ("forward", "get_emb", "get_freqs_non_repeated")
 class ComputeSettings:
     """What is known of how a model computes. A setting that is left out follows config.json."""
 
-    # By megatron-core's names.
+    # The settings, under megatron-core's names.
     values: tuple[tuple[str, Any], ...]
-    # The parts that run megatron-core's code alone, and so lack whatever that cannot express.
+    # The components that run only stock code, and so lack whatever that cannot express.
     stock: tuple[str, ...] = ()
-    # The parts of which this pipeline stage has no module. Another stage may have its own kind.
+    # The components for which this pipeline stage has no module, though another stage may.
     absent: tuple[str, ...] = ()
 
     @classmethod
@@ -64,29 +64,32 @@ class ComputeSettings:
         return cls(tuple(plain), tuple(sorted(stock)), tuple(sorted(absent)))
 
 
-def settings_in(config: Any, models: Sequence[Any], *, hybrid: bool) -> ComputeSettings:
-    """`models` are the chunks of the language model. Without any, the config is believed."""
-    reading = _Reading(config)
+def read_settings(config: Any, models: Sequence[Any], *, hybrid: bool) -> ComputeSettings:
+    """Reads the settings of the language model's chunks, or of the config if there are none."""
+    reader = _SettingsReader(config)
     if models:
-        reading.read(models)
+        reader.read(models)
     else:
-        for part in FIELDS:
-            reading.take(part)
-    if callable(function := reading.values.pop("activation_func", None)):
+        for component in FIELDS:
+            reader.take(component)
+    if callable(function := reader.values.pop("activation_func", None)):
         name = activations.name_of(function)
-        reading.values |= {"activation_func": name} if name else {}
-    return ComputeSettings.of(reading.values, reading.stock, reading.absent, hybrid=hybrid)
+        reader.values |= {"activation_func": name} if name else {}
+    return ComputeSettings.of(reader.values, reader.stock, reader.absent, hybrid=hybrid)
 
 
-class _Reading:
+class _SettingsReader:
+    """Collects the fields of `ComputeSettings` while it walks through a model's modules."""
+
     def __init__(self, config: Any) -> None:
         self.config = config
         self.values: dict[str, Any] = {}
         self.stock: set[str] = set()
         self.absent: set[str] = set()
 
-    def take(self, part: str) -> None:
-        names = FIELDS.get(part, ())
+    def take(self, component: str) -> None:
+        """Takes a component's fields from the config."""
+        names = FIELDS.get(component, ())
         self.values |= {n: getattr(self.config, n) for n in names if hasattr(self.config, n)}
 
     def read(self, models: Sequence[Any]) -> None:
@@ -104,15 +107,15 @@ class _Reading:
             *_children(mlps, "linear_fc1"),
         )
         dense = _children(mlps, "experts") + [m for m in mlps if _children([m], "linear_fc1")]
-        self._found("mlp", dense, "forward")
+        self._take_if_stock("mlp", dense, "forward")
         moes = [each for each in mlps if _runs_stock(each, "forward")]
         methods = ("forward", "routing", "gating")
-        if routers := self._found("router", _children(moes, "router"), *methods):
+        if routers := self._take_if_stock("router", _children(moes, "router"), *methods):
             self.values["moe_router_score_function"] = routers[0].score_function
         # A subclass that chooses experts in its own way still chooses this many.
         for router in list(filter(_derives_from_stock, _children(moes, "router")))[:1]:
             self.values |= {"moe_router_topk": router.topk} if hasattr(router, "topk") else {}
-        if running := self._found("rotated", attentions, "forward"):
+        if running := self._take_if_stock("rotated", attentions, "forward"):
             self._read_l2_norms(running)
             # Only an indexer needs the normalized query outside of `linear_q_up_proj`.
             projections = _children(running, "linear_q_up_proj")
@@ -121,15 +124,18 @@ class _Reading:
         self._read_attention(attentions)
         self._read_rope(models[0], attentions, [*models, *decoders, *layers, *attentions])
 
-    def _found(self, part: str, modules: Sequence[Any], *methods: str) -> list[Any]:
-        """Takes a part's fields, unless all its modules are the caller's. Returns the others."""
+    def _take_if_stock(self, component: str, modules: Sequence[Any], *methods: str) -> list[Any]:
+        """Takes a component's fields, unless all of its modules are the caller's own.
+
+        Returns the modules whose `methods` are stock.
+        """
         running = [each for each in modules if _runs_stock(each, *methods)]
         if running or not modules:
-            self.take(part)
+            self.take(component)
         if not modules:
-            self.absent.add(part)
+            self.absent.add(component)
         if len(running) == len(modules) and not any(map(_is_hooked, modules)):
-            self.stock.add(part)
+            self.stock.add(component)
         return running
 
     def _read_norms(self, *modules: Any) -> None:
@@ -137,10 +143,10 @@ class _Reading:
         if epsilons:
             self.values["layernorm_epsilon"] = _single(sorted(epsilons))
         elif not modules:
-            self._found("norm", modules)
+            self._take_if_stock("norm", modules)
 
     def _read_l2_norms(self, attentions: Sequence[Any]) -> None:
-        """The layer spec decides whether there are any, whatever the config says."""
+        """Reads whether queries have an L2 norm. The layer spec decides that, not the config."""
         skipped, seen = getattr(self.config, "no_rope_freq", None) or (), set()
         for attention in attentions:
             norms = _children([attention], "q_layernorm")
@@ -155,13 +161,14 @@ class _Reading:
             self.values["qk_l2_norm"] = _single(sorted(seen))
 
     def _read_attention(self, attentions: Sequence[Any]) -> None:
-        every = _children(attentions, "core_attention")
-        cores = [each for each in every if _derives_from_stock(each)]
-        if every and not cores:
+        """Reads the sliding window and the softmax's settings."""
+        all_cores = _children(attentions, "core_attention")
+        cores = [each for each in all_cores if _derives_from_stock(each)]
+        if all_cores and not cores:
             return
         self.take("window")
         self.take("softmax")
-        if not every:
+        if not all_cores:
             self.absent |= {"window", "softmax"}
         elif scales := {_softmax_scale(each) for each in cores} - {None}:
             self.values["softmax_scale"] = _single(sorted(filter(None, scales)))
@@ -170,19 +177,22 @@ class _Reading:
 
         # Attention that gives each layer a config of its own has chosen the windows itself.
         configs = [getattr(each, "config", self.config) for each in cores]
-        own = any(getattr(each, "window_size", None) != self.config.window_size for each in configs)
-        if all(_runs_stock(each, "forward") and not _is_hooked(each) for each in every):
+        overridden = any(
+            getattr(each, "window_size", None) != self.config.window_size for each in configs
+        )
+        if all(_runs_stock(each, "forward") and not _is_hooked(each) for each in all_cores):
             self.stock.add("window")
         else:
             # The caller's code may supply what the config leaves unset.
-            own |= not self.config.window_size
+            overridden |= not self.config.window_size
             if self.config.softmax_scale is None:
                 self.values.pop("softmax_scale", None)
-        for name in FIELDS["window"] if own else ():
+        for name in FIELDS["window"] if overridden else ():
             self.values.pop(name, None)
             self.stock.discard("window")
 
     def _read_rope(self, model: Any, attentions: Sequence[Any], callers: Sequence[Any]) -> None:
+        """Reads RoPE's settings. `callers` are the modules that could change how it applies."""
         config, latent = self.config, bool(self.config.multi_latent_attention)
         modules = _children(attentions if latent else [model], "rotary_pos_emb")
         if not attentions:
@@ -223,11 +233,11 @@ class _Reading:
         if getattr(model, "position_embedding_type", None) == "mrope":
             self.values["mrope_section"] = getattr(model, "mrope_section", None)
         methods = (getattr(module, name) for name in _ROPE_METHODS if hasattr(module, name))
-        if untouched and all(_is_from(method, _STOCK) for method in methods):
+        if untouched and all(_is_from(method, STOCK_PACKAGES) for method in methods):
             self.stock.add("rope")
 
     def _read_table(self, module: Any, holder: Any, head: int) -> bool:
-        """Returns whether the module's frequencies are such as megatron-core makes."""
+        """Reads RoPE's frequencies, and returns whether megatron-core can have made them."""
         table, base = getattr(module, "inv_freq", None), getattr(holder, "rotary_base", None)
         width = int(head * min(getattr(holder, "rotary_percent", 1.0), 1.0))
         stretch = getattr(module, "seq_len_interpolation_factor", None) or 1
@@ -245,41 +255,46 @@ class _Reading:
 
 
 def _softmax_scale(core: Any) -> float | None:
-    """With `apply_query_key_layer_scaling`, the softmax undoes a division by the layer's number."""
+    """Returns the factor on the attention scores, or None if the module does not show it."""
     scale = getattr(core, "softmax_scale", None)
+    # With `apply_query_key_layer_scaling`, the softmax undoes a division by the layer's number.
     undone = getattr(getattr(core, "scale_mask_softmax", None), "scale", None) or 1
     return float(f"{scale * undone:.12g}") if isinstance(scale, float) else None
 
 
 def _children(modules: Iterable[Any], *names: str) -> list[Any]:
-    """By attribute, since wrappers such as PEFT's pass those on to the module that they wrap."""
+    """Returns the submodules with these names, of all of `modules`."""
+    # Wrappers such as PEFT's forward attributes to the module that they wrap.
     found = (getattr(each, name, None) for each in modules for name in names)
     return [each for each in found if isinstance(each, torch.nn.Module)]
 
 
 def _single(values: Sequence[Any]) -> Any:
-    """The value that all layers have, or else all their values, which no config can match."""
+    """Returns the value that all layers share, or else a tuple, which no config can match."""
     return values[0] if len(values) == 1 else tuple(values)
 
 
 def _runs_stock(module: Any, *methods: str) -> bool:
-    """Whether neither a subclass nor the instance replaces any of these methods."""
+    """Tells whether neither a subclass nor the instance replaces any of these methods."""
     for name in methods:
         owner = next((kind for kind in type(module).__mro__ if name in vars(kind)), None)
-        if name in vars(module) or not (owner is None or _is_from(owner, _STOCK)):
+        if name in vars(module) or not (owner is None or _is_from(owner, STOCK_PACKAGES)):
             return False
     return True
 
 
 def _derives_from_stock(module: Any) -> bool:
     kinds = type(module).__mro__
-    return any(_is_from(kind, _STOCK) and "forward" in vars(kind) for kind in kinds)
+    return any(_is_from(kind, STOCK_PACKAGES) and "forward" in vars(kind) for kind in kinds)
 
 
 def _is_hooked(module: Any) -> bool:
-    """Megatron's DDP and torch's FSDP put hooks on every module, which change no result."""
+    """Tells whether the module has a forward hook of the caller's own."""
+    # Megatron's DDP and torch's FSDP put hooks on every module, which change no result.
     hooks = (*module._forward_hooks.values(), *module._forward_pre_hooks.values())
-    return not all(_is_from(hook, ("megatron.", "torch.", "dcp_hf.", *_STOCK)) for hook in hooks)
+    return not all(
+        _is_from(hook, ("megatron.", "torch.", "dcp_hf.", *STOCK_PACKAGES)) for hook in hooks
+    )
 
 
 def _is_from(code: Any, packages: tuple[str, ...]) -> bool:

@@ -1,4 +1,4 @@
-"""RoPE as the frequencies that it rotates by, so that equal ones compare equal however made."""
+"""Describes RoPE by its frequencies, so that equal ones compare equal however they were made."""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -8,13 +8,17 @@ from typing import Any, NamedTuple
 _TOLERANCE = 2e-5
 _ORIGINAL = "original_max_position_embeddings"
 _BETAS = {"beta_fast": 32.0, "beta_slow": 1.0}
+# Megatron's version of Llama 3's scaling has these built in.
+LLAMA3 = {"low_freq_factor": 1, "high_freq_factor": 4, "original_max_position_embeddings": 8192}
 
 
 class Rope(NamedTuple):
+    """One model's rotary position embedding."""
+
     base: float
     # How many of a head's dimensions are rotated.
     width: int
-    # As transformers' `rope_scaling` spells it.
+    # The scaling, in the form of transformers' `rope_scaling`.
     scaling: Mapping[str, Any]
     # The factor on the rotated dimensions of queries and keys.
     amplitude: float = 1.0
@@ -23,7 +27,7 @@ class Rope(NamedTuple):
 
     @classmethod
     def of(cls, values: Mapping[str, Any]) -> "Rope":
-        """From settings under megatron-core's names. `inv_freq` is a module's own table."""
+        """Builds it from megatron-core's settings, where `inv_freq` is a module's own table."""
         latent = "qk_pos_emb_head_dim" in values
         kind = values["rope_type" if latent else "position_embedding_type"]
         head = values["qk_pos_emb_head_dim" if latent else "kv_channels"]
@@ -53,6 +57,7 @@ class Rope(NamedTuple):
         return rope._replace(scaling={"rope_type": "linear", "factor": float(stretch)})
 
     def frequencies(self) -> Sequence[float]:
+        """Returns the frequency of each rotated pair, after scaling."""
         if self.table is not None:
             return self.table
         plain = [(self.base or 1) ** (-at / self.width) for at in range(0, self.width, 2)]
@@ -61,13 +66,14 @@ class Rope(NamedTuple):
         return [f * (share + (1 - share) / factor) for f, share in zip(plain, kept, strict=True)]
 
     def same_as(self, other: "Rope") -> bool:
+        """Tells whether the two rotate and scale alike, to within rounding."""
         return self == other or (
             math.isclose(self.amplitude, other.amplitude, rel_tol=_TOLERANCE)
             and _close(self.frequencies(), other.frequencies())
         )
 
     def _unscaled_shares(self, plain: Sequence[float]) -> list[float]:
-        """For each frequency, how much of it the scaling leaves: 1 is all, and 0 none."""
+        """Returns how much of each frequency is left unscaled, from 1 for all to 0 for none."""
         scaling, shares = self.scaling, [0.0] * len(plain)
         if scaling.get("rope_type") == "llama3":
             low, high = scaling["low_freq_factor"], scaling["high_freq_factor"]
@@ -87,11 +93,12 @@ class Rope(NamedTuple):
 
 
 def yarn_scale(factor: float, slope: Any) -> float:
+    """Returns YaRN's factor on queries and keys, where `slope` is an `mscale`."""
     return 1.0 if factor <= 1 else 1 + 0.1 * float(slope) * math.log(factor)
 
 
 def _yarn_scaling(yarn: Mapping[str, Any], amplitude: float, *, latent: bool) -> dict[str, Any]:
-    """Leaves out what transformers assumes anyway."""
+    """Returns YaRN's `rope_scaling`, without the values that transformers assumes anyway."""
     factor = float(yarn["rotary_scaling_factor"])
     scaling = {"rope_type": "yarn", "factor": factor, _ORIGINAL: yarn.get(_ORIGINAL) or 4096}
     scaling |= {k: float(yarn[k]) for k, usual in _BETAS.items() if (yarn.get(k) or usual) != usual}
@@ -106,9 +113,9 @@ def _yarn_scaling(yarn: Mapping[str, Any], amplitude: float, *, latent: bool) ->
 
 
 def arguments_of(table: Sequence[float], base: Any, width: int) -> dict[str, Any] | None:
-    """Finds the arguments from which `RotaryEmbedding` makes this table. None if there are none.
+    """Returns the arguments from which `RotaryEmbedding` makes this table, or None.
 
-    The module keeps only the table, and callers replace it. `base` and `width` are tried first.
+    The module keeps only the table, and callers may replace it. `base` and `width` are tried first.
     """
     if not table or not all(0 < each < math.inf for each in table):
         return None
@@ -131,6 +138,7 @@ def arguments_of(table: Sequence[float], base: Any, width: int) -> dict[str, Any
 
 
 def _bases(table: Sequence[float], stated: Any, width: int) -> Iterator[float]:
+    """Yields candidates for the base: the stated one, then those that the table suggests."""
     if type(stated) in (int, float) and stated > 0:
         yield stated
     if len(table) > 1 and 1e-20 < table[1] ** (width / 2) < 1:
@@ -138,7 +146,7 @@ def _bases(table: Sequence[float], stated: Any, width: int) -> Iterator[float]:
 
 
 def _roundings(estimate: float) -> list[float]:
-    """People choose round numbers, so those with fewer digits come first."""
+    """Returns roundings of a number, shortest first, since people choose round numbers."""
     return list(dict.fromkeys(float(f"{estimate:.{digits}g}") for digits in range(1, 9)))
 
 
@@ -146,7 +154,3 @@ def _close(first: Sequence[float], second: Sequence[float]) -> bool:
     return len(first) == len(second) and all(
         math.isclose(a, b, rel_tol=_TOLERANCE) for a, b in zip(first, second, strict=True)
     )
-
-
-# Megatron's version of Llama 3's scaling has these built in.
-LLAMA3 = {"low_freq_factor": 1, "high_freq_factor": 4, "original_max_position_embeddings": 8192}

@@ -1,7 +1,7 @@
-"""The files of a `torch_dist` checkpoint, in the folder that Megatron-LM's `--load` looks in.
+"""Plans the files of a `torch_dist` checkpoint, in a folder for Megatron-LM's `--load`.
 
-The loader reads a chunk whole to take any part of it, so each layer's and expert's tensor is a
-chunk of its own, and a large one is several. It also pads the vocabulary by itself.
+Megatron's loader reads a whole chunk to take any part of it. So each layer's and each expert's
+tensor is a chunk of its own, and a large tensor is several. The loader pads the vocabulary itself.
 
 Megatron-LM and Megatron-Bridge start from a `release`, for which they load no optimizer. ms-swift
 takes only a numbered iteration, and requires recorded `args`. Megatron-LM would compare those with
@@ -26,7 +26,12 @@ from dcp_hf.errors import Error
 from dcp_hf.layouts.framework import Entry, File, Framework, Source, Tensors, document
 from dcp_hf.layouts.megatron.layout import MegatronLayout
 from dcp_hf.layouts.megatron.model import MegatronSettings
-from dcp_hf.layouts.megatron.torch_dist.keys import Key, Keys, mtp_layers_in, stock_row_order
+from dcp_hf.layouts.megatron.torch_dist.keys import (
+    ShardedKey,
+    ShardedKeys,
+    mtp_layers_in,
+    stock_row_order,
+)
 from dcp_hf.layouts.megatron.torch_dist.options import (
     CENTRED,
     PLAIN,
@@ -44,74 +49,77 @@ _SWIFT_ITERATION = f"{SWIFT}/iter_0000000"
 SWIFT_COMMIT_MARKER = f"{_SWIFT_ITERATION}/{BACKENDS}"
 # The trainers read these sizes only to decide on optimizer and random state, and there is none.
 _SAVED_SIZES = {"tensor_model_parallel_size": 1, "pipeline_model_parallel_size": 1}
-# Megatron-Bridge requires this much. It describes no model, so no trainer can build one from it.
+# Megatron-Bridge requires these. They describe no model, so no trainer can build one from them.
 _RUN_CONFIG = {
     "model": _SAVED_SIZES,
     "checkpoint": {"save_optim": False, "save_rng": False, "fully_parallel_save": False},
 }
-# What a loading rank holds at a time, and the most that it reads in vain at each end of its rows.
+# A loading rank holds one chunk at a time, and reads up to one too many at each end of its rows.
 _CHUNK_BYTES = 32 << 20
 # Below 2.0, Megatron-LM would reorder the rows of `linear_qkv` after loading them.
 STATE = {"checkpoint_version": 3.0, "iteration": 0}
-# The extra state of a module that has none. The first file starts with it, and all share it.
+# This is an empty `_extra_state`. It is stored once, at the start of the first file, for all keys.
 _NO_STATE = archive_of([None])
 
 
 class _Chunk(NamedTuple):
-    """The rows from `first` of a tensor of the shape `whole`."""
+    """Some rows of one tensor, which are stored together as a `torch.save` archive."""
 
-    key: Key
-    whole: Shape
-    first: int
+    key: ShardedKey
+    tensor_shape: Shape
+    first_row: int
     rows: int
     dtype: torch.dtype
 
     @property
     def label(self) -> str:
-        return f"{self.key.name}[{self.first}:]"
+        return f"{self.key.name}[{self.first_row}:]"
 
     @property
     def shape(self) -> Shape:
-        return (*(1 for _ in self.key.axes), self.rows, *self.whole[1:])
+        return (*(1 for _ in self.key.axes), self.rows, *self.tensor_shape[1:])
 
     @property
-    def wrapping(self) -> tuple[bytes, bytes]:
-        return _wrapping(TensorInfo(self.shape, self.dtype))
+    def framing(self) -> tuple[bytes, bytes]:
+        return _framing(TensorInfo(self.shape, self.dtype))
 
     @property
     def length(self) -> int:
-        return math.prod(self.shape) * self.dtype.itemsize + sum(map(len, self.wrapping))
+        """The number of bytes that the chunk takes in its file."""
+        return math.prod(self.shape) * self.dtype.itemsize + sum(map(len, self.framing))
 
 
 class TorchDist(Framework):
+    """The output of `convert(to="megatron")`."""
+
     name, options_class = "megatron", DistOptions
-    # Not the tracker: without that, Megatron-LM would start from random weights and not fail.
+    # The tracker cannot be the marker: without it, Megatron-LM silently starts from random weights.
     commit_marker = f"{RELEASE}/{BACKENDS}"
     extra_markers = (SWIFT_COMMIT_MARKER,)
 
     def __init__(self, source: Source, options: DistOptions) -> None:
         super().__init__(source, options)
         self._mtp_layers = mtp_layers_in(source.architecture, source.catalog.names)
-        self._keys = Keys(source.architecture, options, self._mtp_layers)
+        self._keys = ShardedKeys(source.architecture, options, self._mtp_layers)
         self._keys.check_stock()
         as_stored = CENTRED if source.family.centred("attention_norm") else PLAIN
         self._norms = options.norms or as_stored
         model_settings = MegatronSettings(
             layers=source.sizes.layers,
             mtp_layers=self._mtp_layers,
-            zero_centred_norms=self._norms == CENTRED,
-            centred_roles=(),
+            zero_centered_norms=self._norms == CENTRED,
             row_order=stock_row_order(source.family, options.indexer_rope),
-            rotary_interleaved=None,
-            sizes=(),
-            tied=None,
         )
         self._layout = MegatronLayout(source.catalog, model_settings)
 
     def files(self) -> Sequence[File]:
         return [
-            File(f"{RELEASE}/{name}", partial(self._tensors, chunks), partial(_frame, lead, chunks))
-            for name, lead, chunks in self._files
+            File(
+                f"{RELEASE}/{name}",
+                partial(self._tensors, chunks),
+                partial(_frame, preamble, chunks),
+            )
+            for name, preamble, chunks in self._files
         ]
 
     def documents(self) -> dict[str, bytes]:
@@ -150,7 +158,7 @@ class TorchDist(Framework):
 
     @cached_property
     def _files(self) -> list[tuple[str, bytes, list[_Chunk]]]:
-        """Each one's name, first bytes and chunks."""
+        """Each `.distcp` file's name, the bytes that it starts with, and its chunks."""
         groups: list[list[_Chunk]] = [[]]
         size = len(_NO_STATE)
         for chunk in self._chunks():
@@ -162,25 +170,26 @@ class TorchDist(Framework):
         return [(f"__{n}_0.distcp", b"" if n else _NO_STATE, each) for n, each in enumerate(groups)]
 
     def _chunks(self) -> Iterator[_Chunk]:
-        tensors: list[tuple[Key, Shape]] = []
+        """Cuts every tensor into chunks of whole rows."""
+        tensors: list[tuple[ShardedKey, Shape]] = []
         dtypes: dict[str, torch.dtype] = {}
         for key in (key for key in self._keys if not key.is_object):
             entry = self._entry(key.name)
             tensors.append((key, entry.shape))
-            # A key has one dtype, for all that it fuses and stacks.
+            # A key has one dtype for all the tensors that it fuses and stacks.
             for stored in entry.expr.sources():
                 if (dtype := self.source.entry(stored).dtype) not in STORAGES:
                     raise Error(
                         f"{stored.name} is {dtype_name(dtype)}, and has no scales in a known "
                         "format: fetch the checkpoint again."
                     )
-                # In 16 bits, a norm less one would not always give the norm back.
+                # In 16 bits, subtracting one from a norm cannot always be undone.
                 dtype = torch.float32 if entry.shift and not self.source.dtype else dtype
                 dtypes[key.key] = torch.promote_types(dtype, dtypes.get(key.key, dtype))
-        most = min(_CHUNK_BYTES, self.source.shard_size)
+        max_bytes = min(_CHUNK_BYTES, self.source.shard_size)
         for key, shape in tensors:
             dtype = dtypes[key.key]
-            rows = max(1, most // (math.prod(shape[1:]) * dtype.itemsize))
+            rows = max(1, max_bytes // (math.prod(shape[1:]) * dtype.itemsize))
             for first in range(0, shape[0], rows):
                 yield _Chunk(key, shape, first, min(rows, shape[0] - first), dtype)
 
@@ -197,7 +206,7 @@ class TorchDist(Framework):
         for chunk in chunks:
             expr, _, shift, _ = self._entry(chunk.key.name)
             tensors[chunk.label] = Entry(
-                expr.narrow(0, chunk.first, chunk.rows), chunk.dtype, shift
+                expr.narrow(0, chunk.first_row, chunk.rows), chunk.dtype, shift
             )
         return tensors
 
@@ -205,19 +214,22 @@ class TorchDist(Framework):
         """Returns DCP's metadata for a folder from which `prefix` leads to the tensors' files."""
         described: dict[str, Any] = {}
         places = {}
-        files = [(prefix + name, lead, chunks) for name, lead, chunks in self._files]
+        files = [(prefix + name, preamble, chunks) for name, preamble, chunks in self._files]
         for unique in (key.unique for key in self._keys if key.is_object):
             described[unique] = dcp.BytesStorageMetadata()
             places[dcp.MetadataIndex(unique)] = _StorageInfo(files[0][0], 0, len(_NO_STATE))
-        for file, lead, chunks in files:
-            position = len(lead)
+        for file, preamble, chunks in files:
+            position = len(preamble)
             for chunk in chunks:
                 key, _, index, axes = chunk.key
                 if key not in described:
-                    properties, size = dcp.TensorProperties(chunk.dtype), (*axes, *chunk.whole)
+                    properties, size = (
+                        dcp.TensorProperties(chunk.dtype),
+                        (*axes, *chunk.tensor_shape),
+                    )
                     described[key] = dcp.TensorStorageMetadata(properties, torch.Size(size), [])
                 boxes = described[key].chunks
-                start = torch.Size((*index, chunk.first, *(0 for _ in chunk.whole[1:])))
+                start = torch.Size((*index, chunk.first_row, *(0 for _ in chunk.tensor_shape[1:])))
                 place = _StorageInfo(file, position, chunk.length)
                 places[dcp.MetadataIndex(key, start, len(boxes))] = place
                 boxes.append(dcp.ChunkStorageMetadata(start, torch.Size(chunk.shape)))
@@ -225,8 +237,8 @@ class TorchDist(Framework):
         return dcp.Metadata(described, {}, places)
 
 
-class _ForAnyRelease(pickle.Pickler):
-    """torch 2.16 adds a sixth item to a tensor's properties, and earlier ones cannot read that."""
+class _PortablePickler(pickle.Pickler):
+    """Omits the sixth tensor property that torch 2.16 adds, which earlier releases cannot read."""
 
     def reducer_override(self, value: Any) -> Any:
         if type(value) is not dcp.TensorProperties:
@@ -236,21 +248,22 @@ class _ForAnyRelease(pickle.Pickler):
 
 
 def _pickled(metadata: dcp.Metadata) -> bytes:
-    _ForAnyRelease(file := io.BytesIO(), 4).dump(metadata)
+    _PortablePickler(file := io.BytesIO(), 4).dump(metadata)
     return file.getvalue()
 
 
 def _frame(
-    lead: bytes, chunks: Sequence[_Chunk], _: Mapping[str, TensorInfo]
+    preamble: bytes, chunks: Sequence[_Chunk], _: Mapping[str, TensorInfo]
 ) -> Iterator[bytes | str]:
-    yield lead
+    """Yields a file's bytes in order, with a chunk's label in place of its tensor data."""
+    yield preamble
     for chunk in chunks:
-        head, tail = chunk.wrapping
+        head, tail = chunk.framing
         yield from (head, chunk.label, tail)
 
 
 @lru_cache(maxsize=1024)
-def _wrapping(info: TensorInfo) -> tuple[bytes, bytes]:
-    """What goes before and after the bytes of a tensor that is saved by itself."""
+def _framing(info: TensorInfo) -> tuple[bytes, bytes]:
+    """Returns the bytes that `torch.save` writes before and after the data of a single tensor."""
     *head, tail = (part for part in frame_of(Absent("", info)) if isinstance(part, bytes))
     return b"".join(head), tail

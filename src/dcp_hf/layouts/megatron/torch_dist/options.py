@@ -1,13 +1,13 @@
-"""What a `torch_dist` checkpoint depends on. The parallel sizes are no part of it."""
+"""The options of a `torch_dist` checkpoint, which does not depend on the parallel sizes."""
 
 from dataclasses import dataclass
 
 from dcp_hf.errors import Error
 from dcp_hf.layouts.options import Options, option
 
-ENGINE = "transformer_engine"
+TRANSFORMER_ENGINE = "transformer_engine"
 PLAIN, CENTRED = "plain", "zero-centred"
-# As `Habits.indexer_rope`.
+# These are the values of `RowOrder.indexer_rope` for each value of the option.
 INDEXER_ORDERS = {"last": (False, True), "first": (True, False), "first-interleaved": (True, True)}
 # The key of the common state under which a conversion records `norms` and `indexer_rope`.
 RECORD = "dcp_hf"
@@ -15,7 +15,11 @@ RECORD = "dcp_hf"
 
 @dataclass(frozen=True)
 class DistOptions(Options):
-    transformer_impl: str = option(ENGINE, f"the layer spec that will load it: {ENGINE} or local")
+    """What the keys and values depend on in the Megatron model that will load them."""
+
+    transformer_impl: str = option(
+        TRANSFORMER_ENGINE, f"the layer spec that will load it: {TRANSFORMER_ENGINE} or local"
+    )
     non_homogeneous_layers: bool = option(
         False, "put each layer's number in its keys, even if all layers are alike"
     )
@@ -27,7 +31,7 @@ class DistOptions(Options):
     def __post_init__(self) -> None:
         super().__post_init__()
         allowed: dict[str, tuple[object, ...]] = {
-            "transformer_impl": (ENGINE, "local"),
+            "transformer_impl": (TRANSFORMER_ENGINE, "local"),
             "norms": (PLAIN, CENTRED, None),
             "indexer_rope": (*INDEXER_ORDERS, None),
         }

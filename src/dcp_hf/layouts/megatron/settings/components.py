@@ -1,49 +1,54 @@
-"""What each part of a model computes, given megatron-core's settings, and how a config says it.
+"""Describes what each component of a model computes, and how `config.json` can say so.
 
-Settings that compute alike get one form here, such as None and the default that it stands for.
-The table's settings and a live model's pass through the same functions, and are then compared.
+Different settings can compute the same, such as None and the default that it stands for. So the
+settings from a config and those from a live model are both put into a canonical form, and these
+forms are compared. For each component, `_name` returns that form, and `_name_fields` proposes
+fields of `config.json` that may describe a given form.
 """
 
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from dcp_hf.layouts.megatron.settings import activations
-from dcp_hf.layouts.megatron.settings.draft import Draft
-from dcp_hf.layouts.megatron.settings.layers import LATENT_EPSILON
 from dcp_hf.layouts.megatron.settings.rope import Rope, yarn_scale
+from dcp_hf.layouts.megatron.settings.translation import LATENT_EPSILON, Translation
 
 Values = Mapping[str, Any]
 Fields = dict[str, Any]
 
 
-class Part(NamedTuple):
-    # From megatron-core's settings to their one form.
-    form: Callable[[Values], Fields]
-    # Fields of config.json that may describe a form, the smallest change first. The table decides
-    # whether they do, so a field that a family does not read is never written.
-    proposals: Callable[[Values, Draft], Iterator[Fields]] = lambda form, draft: iter(())
+class Component(NamedTuple):
+    """One part of a model, such as RoPE or the router, whose settings are compared together."""
+
+    # Returns the canonical form of the component's settings, given all of megatron-core's.
+    canonical: Callable[[Values], Fields]
+    # Yields fields of config.json that may describe a form, the smallest change first. Each is
+    # tried by translating it, so a field that the family does not read is never written.
+    proposals: Callable[[Values, Translation], Iterator[Fields]] = lambda form, translation: iter(
+        ()
+    )
 
 
 def _norm(values: Values) -> Fields:
     return {"layernorm_epsilon": values["layernorm_epsilon"]}
 
 
-def _norm_fields(form: Values, draft: Draft) -> Iterator[Fields]:
+def _norm_fields(form: Values, translation: Translation) -> Iterator[Fields]:
     epsilon = form["layernorm_epsilon"]
-    if isinstance(epsilon, float) and not (draft.latent and epsilon > LATENT_EPSILON):
+    if isinstance(epsilon, float) and not (translation.latent and epsilon > LATENT_EPSILON):
         yield {"rms_norm_eps": epsilon}
 
 
 def _mlp(values: Values) -> Fields:
     return {
-        "activation_func": activations.usual_name(values["activation_func"]),
+        "activation_func": activations.canonical_name(values["activation_func"]),
         "glu_linear_offset": values.get("glu_linear_offset") or 0.0,
         "activation_func_clamp_value": values.get("activation_func_clamp_value"),
         "activation_func_tanh_clamp_scale": values.get("activation_func_tanh_clamp_scale"),
     }
 
 
-def _mlp_fields(form: Values, draft: Draft) -> Iterator[Fields]:
+def _mlp_fields(form: Values, translation: Translation) -> Iterator[Fields]:
     if form["activation_func"] != activations.UNKNOWN:
         yield {"hidden_act": form["activation_func"]}
         yield {"swiglu_limit": form["activation_func_clamp_value"]}
@@ -56,16 +61,16 @@ def _router(values: Values) -> Fields:
     groups, kept = values.get("moe_router_num_groups"), values.get("moe_router_group_topk")
     factor = values.get("moe_router_topk_scaling_factor") or 1.0
     # The softmax over all experts is normalized whether it comes before the choice or after it.
-    before = scores == "softmax" and chosen < values["num_moe_experts"]
-    before &= bool(values.get("moe_router_pre_softmax"))
+    pre_softmax = scores == "softmax" and chosen < values["num_moe_experts"]
+    pre_softmax &= bool(values.get("moe_router_pre_softmax"))
     if values.get("moe_router_load_balancing_type") == "sinkhorn":
         scores, factor, kept = "sigmoid" if chosen == 1 else "softmax", 1.0, None
-        before = 1 < chosen < values["num_moe_experts"]
+        pre_softmax = 1 < chosen < values["num_moe_experts"]
     limited = groups and kept and kept < groups
     return {
         "moe_router_topk": chosen,
         "moe_router_score_function": scores,
-        "moe_router_pre_softmax": before,
+        "moe_router_pre_softmax": pre_softmax,
         "moe_router_topk_scaling_factor": factor,
         "moe_router_num_groups": groups if limited else None,
         "moe_router_group_topk": kept if limited else None,
@@ -74,7 +79,7 @@ def _router(values: Values) -> Fields:
     }
 
 
-def _router_fields(form: Values, draft: Draft) -> Iterator[Fields]:
+def _router_fields(form: Values, translation: Translation) -> Iterator[Fields]:
     chosen, groups = form["moe_router_topk"], form["moe_router_num_groups"]
     sigmoid = form["moe_router_score_function"] == "sigmoid"
     fields = {
@@ -85,9 +90,9 @@ def _router_fields(form: Values, draft: Draft) -> Iterator[Fields]:
         "topk_group": form["moe_router_group_topk"] or 1,
         "topk_method": "group_limited_greedy" if groups else "greedy",
     }
-    read = {"num_experts_per_tok", *draft.family.defaults, *draft.config}
-    read -= draft.family.constants.keys()
-    fields = {k: v for k, v in fields.items() if k in read and draft.config.get(k) != v}
+    read = {"num_experts_per_tok", *translation.family.defaults, *translation.config}
+    read -= translation.family.constants.keys()
+    fields = {k: v for k, v in fields.items() if k in read and translation.config.get(k) != v}
     yield from ({name: value} for name, value in fields.items())
     yield fields
 
@@ -103,29 +108,34 @@ def _rope(values: Values) -> Fields:
     return form
 
 
-def _rope_fields(form: Values, draft: Draft) -> Iterator[Fields]:
-    rope, held = form["rope"], _rope(draft.values)
+def _rope_fields(form: Values, translation: Translation) -> Iterator[Fields]:
+    rope, stated = form["rope"], _rope(translation.values)
     if rope.table is not None or not rope.width:
         return
     fields: Fields = {}
-    if rope.base != held["rope"].base:
+    if rope.base != stated["rope"].base:
         fields["rope_theta"] = float(rope.base)
-    if rope.width != held["rope"].width:
-        if held["mrope_section"] and form["mrope_section"] in (None, tuple(held["mrope_section"])):
+    if rope.width != stated["rope"].width:
+        if stated["mrope_section"] and form["mrope_section"] in (
+            None,
+            tuple(stated["mrope_section"]),
+        ):
             return  # The sections must add up to the rotated dimensions.
-        fields["partial_rotary_factor"] = rope.width / draft.sizes.head_dim
+        fields["partial_rotary_factor"] = rope.width / translation.sizes.head_dim
     yield fields
     sections = list(form["mrope_section"] or ())
-    axes = {"mrope_section": sections} if sections not in ([], held["mrope_section"]) else {}
+    axes = {"mrope_section": sections} if sections not in ([], stated["mrope_section"]) else {}
     scaling = {"rope_type": "default", **rope.scaling, **axes}
-    if scaling["rope_type"] == "yarn" and not (draft.latent or draft.config.get("head_dim")):
+    if scaling["rope_type"] == "yarn" and not (
+        translation.latent or translation.config.get("head_dim")
+    ):
         # transformers' YaRN fails where a class leaves this None, as Mixtral's does.
-        fields = fields | {"head_dim": draft.sizes.head_dim}
+        fields = fields | {"head_dim": translation.sizes.head_dim}
     yield fields | {"rope_scaling": scaling if rope.scaling or axes else None}
 
 
 def _by_layer(values: Values, field: str, test: Callable[[int], Any]) -> tuple[Any, ...]:
-    """A `HybridModel` counts a layer's attention and its MLP as a layer each."""
+    """Applies `test` to each layer. A `HybridModel` has two numbers for each of them."""
     step = 2 if field in values.get("hybrid", ()) else 1
     return tuple(test(step * layer) for layer in range(values["num_layers"]))
 
@@ -148,23 +158,23 @@ def _window(values: Values) -> Fields:
     return {"window_size": _by_layer(values, "window_size", span_in)}
 
 
-def _window_fields(form: Values, draft: Draft) -> Iterator[Fields]:
-    spans, config = form["window_size"], draft.config
+def _window_fields(form: Values, translation: Translation) -> Iterator[Fields]:
+    spans, config = form["window_size"], translation.config
     kinds = {"layer_types": ["sliding_attention" if s else "full_attention" for s in spans]}
-    switched = "use_sliding_window" in draft.family.defaults
+    switched = "use_sliding_window" in translation.family.defaults
     if span := max(filter(None, spans), default=None):
         fields: Fields = {"sliding_window": span}
         fields |= {"use_sliding_window": True} if switched else {}
         yield from (fields, fields | kinds)
         return
-    if lifted := [
+    if long_only := [
         key for key in ("attention_chunk_size", "attn_temperature_tuning") if config.get(key)
     ]:
-        yield {key: None if key.endswith("size") else False for key in lifted}
+        yield {key: None if key.endswith("size") else False for key in long_only}
     if switched:
         yield {"use_sliding_window": False}
     # Classes that mix two kinds of layers make a window's mask even if no layer uses it.
-    if "layer_types" in config or not all(draft.by_layer(draft.family.windowed)):
+    if "layer_types" in config or not all(translation.by_layer(translation.family.windowed)):
         yield kinds
     yield {"sliding_window": None}
 
@@ -183,12 +193,12 @@ def _softmax(values: Values) -> Fields:
     return form
 
 
-def _softmax_fields(form: Values, draft: Draft) -> Iterator[Fields]:
+def _softmax_fields(form: Values, translation: Translation) -> Iterator[Fields]:
     if isinstance(scale := form.get("softmax_scale"), float):
         scalar = float(f"{scale**-2:.9g}")
-        if scalar.is_integer():  # transformers accepts no other.
+        if scalar.is_integer():  # transformers accepts only integers.
             yield {"query_pre_attn_scalar": int(scalar)}
-    if "attn_logit_softcapping" in draft.family.defaults:
+    if "attn_logit_softcapping" in translation.family.defaults:
         yield {"attn_logit_softcapping": form["attn_logit_softcapping"]}
     if "dsa_indexer_topk" in form:
         yield {"index_topk": form["dsa_indexer_topk"]}
@@ -207,7 +217,7 @@ def _rotated(values: Values) -> Fields:
     }
 
 
-def _rotated_fields(form: Values, draft: Draft) -> Iterator[Fields]:
+def _rotated_fields(form: Values, translation: Translation) -> Iterator[Fields]:
     layers = {"no_rope_layers": [1 - each for each in form["no_rope_freq"]]}
     normed = {"use_qk_norm": form["qk_l2_norm"] is True}
     yield from (layers, normed, layers | normed)
@@ -218,15 +228,15 @@ def _scales(values: Values) -> Fields:
     return {name: (values.get("use_mup") and values.get(name)) or 1.0 for name in names}
 
 
-PARTS = {
-    "rope": Part(_rope, _rope_fields),
-    "rotated": Part(_rotated, _rotated_fields),
-    "norm": Part(_norm, _norm_fields),
-    "mlp": Part(_mlp, _mlp_fields),
-    "router": Part(_router, _router_fields),
-    "window": Part(_window, _window_fields),
-    "softmax": Part(_softmax, _softmax_fields),
-    "scales": Part(_scales),
-    # It has no settings, only a stock layer spec that is wrong for it.
-    "indexer": Part(lambda values: {}),
+COMPONENTS = {
+    "rope": Component(_rope, _rope_fields),
+    "rotated": Component(_rotated, _rotated_fields),
+    "norm": Component(_norm, _norm_fields),
+    "mlp": Component(_mlp, _mlp_fields),
+    "router": Component(_router, _router_fields),
+    "window": Component(_window, _window_fields),
+    "softmax": Component(_softmax, _softmax_fields),
+    "scales": Component(_scales),
+    # The indexer has no settings to compare, but a stock layer spec is wrong for it.
+    "indexer": Component(lambda values: {}),
 }
