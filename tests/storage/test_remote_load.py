@@ -24,10 +24,10 @@ from safetensors.torch import save, save_file
 
 import dcp_hf
 from dcp_hf import HFLoadPlanner, HFReader, HFWriter
+from dcp_hf.engine import extents
 from dcp_hf.engine.read import TensorReader
 from dcp_hf.storage import outages
 from dcp_hf.storage.checkpoint import Checkpoint
-from dcp_hf.storage.remote import ranges
 from dcp_hf.storage.stores import generic, s3_obstore
 from dcp_hf.tensors.copy import Copy
 from dcp_hf.tensors.local import LocalTensors
@@ -149,8 +149,8 @@ def test_any_piece_is_fetched_as_torch_would_index_it(shard, dtype, budget, max_
 
     # Thresholds are lowered so that tiny tensors take every path that large ones do.
     with (
-        mock.patch.object(ranges, "_MAX_GAP", max_gap),
-        mock.patch("dcp_hf.storage.blocks._MIN_RUN", 1),
+        mock.patch.object(extents, "_MAX_REMOTE_GAP", max_gap),
+        mock.patch.object(extents, "_MIN_RUN", 1),
         mock.patch.object(generic, "RangeResponse", in_pieces),
     ):
         copies = [Copy(*each) for each in expr.pieces(window)]
