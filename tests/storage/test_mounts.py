@@ -35,7 +35,7 @@ def local(tmp_path_factory):
     with (
         mock.patch.object(tempfile, "tempdir", str(folder)),
         # The tests' own folder may be on a tmpfs.
-        mock.patch.object(workspace, "_IN_MEMORY", ("ramfs",)),
+        mock.patch.object(workspace, "_IN_MEMORY_MOUNTS", ("ramfs",)),
     ):
         yield folder
     assert not list(folder.glob("dcp-hf*"))

@@ -75,11 +75,8 @@ def _records(root: StorePath) -> Iterator[tuple[StorePath, Record]]:
     """Yields the folder of staged files and the record of each save that has one in force."""
     for workspace in root.children():
         for path in workspace.children() if workspace.name.startswith(folder.WORKSPACE) else ():
-            if path.name not in MARKER_BY_RECORD or (
-                path.name == ADAPTER_RECORD and _has_adapter(root)
-            ):
-                continue
-            if record := Record.parse(path.read_all(folder.MAX_INDEX_BYTES), path):
+            counts = path.name == RECORD or (path.name == ADAPTER_RECORD and not _has_adapter(root))
+            if counts and (record := Record.parse(path.read_all(folder.MAX_INDEX_BYTES), path)):
                 yield workspace / "files", record
 
 

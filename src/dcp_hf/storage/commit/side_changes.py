@@ -70,6 +70,7 @@ class SideFilePlanner:
         self._store, self._old, self._amend = store, old, amend
         notes = old.notes if old else {}
         noted = notes.get(COPIED_NOTE)
+        # The checksums by which the old checkpoint's copies are recognized.
         self._noted = {
             name: sums
             for name, sums in (noted.items() if isinstance(noted, dict) else ())
@@ -79,6 +80,7 @@ class SideFilePlanner:
         seen = notes.get(_TOKENIZERS_NOTE)
         self._tokenizers = seen if isinstance(seen, list) else None
         self._source_files = {file.name: file for file in _storable(store, source_files)}
+        # The checksum of the source's generation config, from before `amend`.
         self._unamended_sums: dict[str, int] = {}
         if file := self._source_files.get(kinds.GENERATION_CONFIG):
             self._unamended_sums[file.name] = checksum([content := file.read()])
@@ -101,46 +103,40 @@ class SideFilePlanner:
 
     def plan(self, present: Mapping[str, Entry], config: Mapping[str, Any]) -> SideChanges:
         """Works out the changes, given the result of `list_relevant` and the new config."""
-        folder_sums = self._checksums(present)
-        copies = {name for name, crc in folder_sums.items() if self._is_copy(name, crc)}
+        sums = self._checksums(present)
+        copies = {name for name, crc in sums.items() if self._is_copy(name, crc)}
         # A file that equals the source's is left alone too, but does not stand in the way.
         user_files = {
-            n
-            for n, crc in folder_sums.items()
-            if n not in copies and crc != self._source_sums.get(n, -1)
+            n for n, crc in sums.items() if n not in copies and crc != self._source_sums.get(n, -1)
         }
         user_files -= {name for name in user_files if name.rpartition("/")[2].startswith(".")}
-        kept = user_files | self._belonging_with(user_files, folder_sums.keys())
+        kept = user_files | self._belonging_with(user_files, sums.keys())
         kept |= {name for name in self._source_files if _is_obstructed(name, present)}
 
         wanted = {name: crc for name, crc in self._source_sums.items() if name not in kept}
-        write = [name for name, crc in wanted.items() if folder_sums.get(name) != crc]
+        write = [name for name, crc in wanted.items() if sums.get(name) != crc]
         stale = copies - self._source_files.keys() - kept
         old, notes = self._old or OldCheckpoint({}, {})
         other_model = _is_another_model(old, config)
         # The user may have saved the new model's config and tokenizer over the old one's.
-        own_tokenizer = folder_sums.keys() - copies >= {"tokenizer.json", kinds.TOKENIZER_CONFIG}
-        if own_tokenizer and (other_model or _is_another_model(notes.get(CONFIG_NOTE), config)):
+        has_tokenizer = sums.keys() - copies >= {"tokenizer.json", kinds.TOKENIZER_CONFIG}
+        if has_tokenizer and (other_model or _is_another_model(notes.get(CONFIG_NOTE), config)):
             copied_tokenizer = filter(kinds.is_tokenizer, copies)
             stale |= {
-                name
-                for name in copied_tokenizer
-                if folder_sums[name] != self._source_sums.get(name)
+                name for name in copied_tokenizer if sums[name] != self._source_sums.get(name)
             }
         if not self._source_files and not other_model:
             # Without a source, the tokenizer that is there stays. Quantization settings would make
             # loaders misread the new weights.
             stale &= SIDE_FILES.keys()
-        tokenizers = self._check_kept(
-            user_files, kept, folder_sums, config, other_model=other_model
-        )
+        tokenizers = self._check_kept(user_files, kept, sums, config, other_model=other_model)
 
         # The old checksum counts too, in case this save dies before it has replaced the file.
-        copied = {name: [folder_sums[name]] for name in copies}
+        copied = {name: [sums[name]] for name in copies}
         for name in write:
             copied[name] = [*copied.get(name, ()), wanted[name]]
         files = [self._source_files[name] for name in sorted(write)]
-        if folder_sums.get(name := kinds.GENERATION_CONFIG) and name not in {*wanted, *stale}:
+        if sums.get(name := kinds.GENERATION_CONFIG) and name not in {*wanted, *stale}:
             # One that is kept gets the fields that the save changes, and keeps the others.
             content = self._store.read(name)
             if (amended := self._amend(content)) != content:
@@ -156,18 +152,18 @@ class SideFilePlanner:
         """Returns the checksum of each file, or None for a file that nothing is compared with."""
         compared = {*self._source_files, *self._noted, *SIDE_FILES, kinds.GENERATION_CONFIG}
         files = {n: e.size for n, e in present.items() if e.size is not None and n != CONFIG}
-        folder_sums: dict[str, int | None] = dict.fromkeys(files)
+        sums: dict[str, int | None] = dict.fromkeys(files)
 
         def add(name: str) -> None:
             try:
-                folder_sums[name] = checksum(self._store.blocks(name, files[name]))
+                sums[name] = checksum(self._store.blocks(name, files[name]))
             except FileNotFoundError:
-                del folder_sums[name]
+                del sums[name]
             except IsADirectoryError:
                 pass
 
         self._store.each(add, compared & files.keys())
-        return folder_sums
+        return sums
 
     def _is_copy(self, name: str, crc: int | None) -> bool:
         """Whether the destination's file came with the old weights, and so may be replaced."""
@@ -205,13 +201,20 @@ class SideFilePlanner:
         self,
         user_files: set[str],
         kept: set[str],
-        folder_sums: Mapping[str, int | None],
+        sums: Mapping[str, int | None],
         config: Mapping[str, Any],
         *,
         other_model: bool,
     ) -> list[int]:
-        """Refuses kept files that are meant for other weights. Returns the note on tokenizers."""
-        in_source, in_folder = _vocabulary(self._source_files), _vocabulary(folder_sums)
+        """Refuses kept files that are meant for other weights. Returns the note on tokenizers.
+
+        Args:
+            user_files: The files that are neither copies nor equal to the source's.
+            kept: Those files, and all others that are left alone because of them.
+            sums: The checksum of each file in the destination.
+            other_model: Whether the old checkpoint is of a different model.
+        """
+        in_source, in_folder = _vocabulary(self._source_files), _vocabulary(sums)
         digest = crc32(ascii([(n, self._source_sums[n]) for n in sorted(in_source)]).encode())
         stays = in_folder & kept or not in_source
         tokenizers = list(dict.fromkeys([*(self._tokenizers or ()), digest])) if stays else [digest]
@@ -224,10 +227,11 @@ class SideFilePlanner:
         used = sorted(filter(kinds.is_read_by_loaders, user_files - SIDE_FILES.keys()))
         if not (self._old and used):
             return tokenizers
+        # Whether the user's tokenizer fits the new weights, or None if that has not been tested.
         fits = None
         in_both = in_source & in_folder
         if in_both & kept and (other_model or not self._accepted(digest, config)):
-            differing = [name for name in in_both if folder_sums[name] != self._source_sums[name]]
+            differing = [name for name in in_both if sums[name] != self._source_sums[name]]
             fits = not differing or tokenizer.extends(
                 differing, self._store.read, lambda name: self._source_files[name].read()
             )
@@ -245,9 +249,7 @@ class SideFilePlanner:
             )
             raise Error(listing(heading, wrong))
         differing = [
-            n
-            for n in used
-            if n in self._source_files and folder_sums[n] != self._unamended_sums.get(n)
+            n for n in used if n in self._source_files and sums[n] != self._unamended_sums.get(n)
         ]
         if self._by_other_tool and differing:
             heading = (

@@ -8,16 +8,16 @@ from dcp_hf.errors import Error
 from dcp_hf.names import matches
 from dcp_hf.storage.files import StorePath
 from dcp_hf.storage.hub_ids import download, name_in_repo, path_on_hub, resolve
-from dcp_hf.storage.side_files import kinds as kinds
+from dcp_hf.storage.side_files import kinds
 from dcp_hf.storage.side_files.search import side_files
 from dcp_hf.storage.stores import hub_urls
 from dcp_hf.storage.stores.hub_client import HubClient
 
-# What is not fetched before it is known to be a side file.
-_NOT_AT_ONCE = ("*/*", *kinds.TENSOR_FILES, *kinds.EXPORTS, *kinds.BOOKKEEPING)
+# Files with these names may hold weights, so they are not fetched before they have been examined.
+_DOUBTFUL = ("*/*", *kinds.TENSOR_FILES, *kinds.EXPORTS, *kinds.BOOKKEEPING)
 
-# The folders of the cache whose doubtful files this process has judged, and those that it kept.
-_judged: dict[StorePath, list[str]] = {}
+# The side files that this process has found among those, for each folder of the cache.
+_examined: dict[StorePath, list[str]] = {}
 
 
 def fetch_side_files(
@@ -31,13 +31,13 @@ def fetch_side_files(
         remote, files = _on_hub(client, cached, commit)
         prefix = f"{remote.key}/" if remote.key else ""
         names = [file.removeprefix(prefix) for file in files if file.startswith(prefix)]
-        download(client, commit, [prefix + n for n in names if not matches(n, _NOT_AT_ONCE)])
+        download(client, commit, [prefix + n for n in names if not matches(n, _DOUBTFUL)])
         # Their names alone do not tell these from a copy of the weights.
-        doubtful = {n for n in names if matches(n, _NOT_AT_ONCE) and not kinds.is_never_copied(n)}
+        doubtful = {n for n in names if matches(n, _DOUBTFUL) and not kinds.is_never_copied(n)}
         if not all((cached / name).exists() for name in doubtful):
-            if cached not in _judged:
-                _judged[cached] = [f.name for f in side_files(remote) if f.name in doubtful]
-            download(client, commit, [prefix + name for name in _judged[cached]])
+            if cached not in _examined:
+                _examined[cached] = [f.name for f in side_files(remote) if f.name in doubtful]
+            download(client, commit, [prefix + name for name in _examined[cached]])
     except Error as error:
         # On a cluster that is cut off from the Hub, this must not cost the weights.
         warnings.warn(f"Only cached side files are saved: {error}", stacklevel=1)

@@ -1,4 +1,4 @@
-"""What the name of a file in a model's folder says about its role."""
+"""Tells the role of a file in a model's folder from its name."""
 
 from dcp_hf.names import matches
 from dcp_hf.quant.schemes import SIDE_FILES
@@ -9,7 +9,7 @@ SPECIAL_TOKENS = "special_tokens_map.json"
 MODULES = "modules.json"
 TEMPLATE_FOLDER = "additional_chat_templates"
 
-# The three parts of a tokenizer.
+# A tokenizer has three parts: its vocabulary, its settings and its chat templates.
 VOCABULARY = (
     *("tokenizer.json", "tokenizer.[0-9]*.json", "tokenizer.model*", "*.tokenizer", "tekken.json"),
     *("vocab.*", "vocab-*.json", "*_vocab.json", "merges.txt", "bpe.codes", "dict.txt"),
@@ -18,19 +18,19 @@ VOCABULARY = (
 )
 TOKENIZER_SETTINGS = (TOKENIZER_CONFIG, SPECIAL_TOKENS, "added_tokens.json")
 TEMPLATES = ("chat_template.*", f"{TEMPLATE_FOLDER}/*")
-# Other files at the top of a folder that change what the loaded model computes.
+# These other files at the top of a folder change what the loaded model computes.
 _READ_BY_LOADERS = (MODULES, "*config*.json", "*.py")
 
-# What describes a checkpoint's quantization, and is wrong beside any other weights.
+# These files describe a checkpoint's quantization, and are wrong beside any other weights.
 QUANTIZATION_FILES = {*SIDE_FILES, "recipe.yaml", "quant_log.csv"}
-# Formats that hold tensors, which may or may not be the model's weights.
+# These formats hold tensors, which may or may not be the model's weights.
 TENSOR_FILES = ("*.safetensors", "*.bin", "*.pt", "*.pth", "*.ckpt", "*.npz")
-# Weights split by rank, which an engine serves whatever else the folder holds.
+# These are weights split by rank, which an inference engine serves whatever else the folder holds.
 RANK_FILES = (
     *("model-rank-*-part-*.safetensors", "model-pp-*-tp-*-part-*.safetensors"),
     *("rank[0-9]*.safetensors", "ms-model-*.safetensors", "param_name_map.json"),
 )
-# The model exported for another runtime.
+# These formats hold the model exported for another runtime.
 EXPORTS = tuple(
     f"*.{suffix}"
     for suffix in (
@@ -38,30 +38,31 @@ EXPORTS = tuple(
         *("mlmodel", "nemo", "engine", "llamafile", "pdparams", "keras"),
     )
 )
-# The names that tools give to tensor files with a model's weights or a trainer's state.
+# Tools give these names to tensor files with a model's weights.
 WEIGHT_STEMS = (
     *("model.*", "model-*", "model_layer_*", "ms-model*", "consolidated*", "shard-*"),
     *("*pytorch_model*", "adapter_model*", "openvino_model*", "ggml-*"),
     *("rank[0-9]*", "mp_rank_*", "dcp_hf_*", "weights.*", "checkpoint*", "ckpt*"),
     *("last.*", "latest.*", "best*", "final.*", "epoch*", "step*"),
 )
+# Tools give these names to tensor files with a trainer's state.
 TRAINER_STEMS = (
     *("*optim*", "*scheduler*", "scaler*", "rng*", "random_states*", "training_args*", "common.*"),
     *("*_state.*", "*_states.*", "*state_dict*", "sampler*", "dataloader*"),
 )
-# What describes other weights, or a training run.
+# These files describe the source's weights or its training run, and not the new weights.
 BOOKKEEPING = (
     *("*.index.json", "*.checksums.json", "*.chk", "*.md5", "*.sha256", "*.sha256sum", "*.sig"),
     *("SHA256SUMS*", "MD5SUMS*", "md5sum*", "sha256sum*", "checksums*", ".*"),
     *("trainer_state.json", "events.out.tfevents.*", "dcp_hf_layout.json", "latest_*.txt"),
     *("*.safetensors.*", "*.bin.*", "*.incomplete"),
 )
-# The same, but only beside the model's own weights.
+# So do these, but only at the top of the folder. In a subfolder they describe a part of the model.
 TOP_BOOKKEEPING = (
     *("config.json", "adapter_config.json", "params.json", "metadata.json"),
     *("param_name_map.json", "quant_cfg.json"),
 )
-# Subfolders that hold checkpoints, logs or exports, whatever their content.
+# These subfolders hold checkpoints, logs or exports, whatever their content.
 OTHER_FOLDERS = (
     *(".*", "__pycache__", "original", "onnx", "openvino", "coreml", "metal", "gguf", "release"),
     *("checkpoint*", "ckpt*", "global_step*", "step[-_0-9]*", "epoch[-_0-9]*", "iter_*"),
@@ -77,7 +78,7 @@ def is_tokenizer(name: str) -> bool:
 
 
 def is_read_by_loaders(name: str) -> bool:
-    """Whether the model may behave differently without the file, unlike a licence or a plot."""
+    """Whether the model may behave differently without the file, unlike a license or a plot."""
     last = name.rpartition("/")[2]
     return is_tokenizer(name) or matches(last, (*_READ_BY_LOADERS, *VOCABULARY, *TENSOR_FILES))
 

@@ -9,8 +9,9 @@ from pathlib import Path
 
 from dcp_hf.storage.folder import CONFIG
 
-# The kernel's own limit.
+# The kernel follows no more links than this either.
 _MAX_HOPS = 40
+# git-annex keeps the content of a clone's large files here.
 _ANNEX = (".git", "annex", "objects")
 
 
@@ -28,12 +29,15 @@ def stays_inside(path: Path, root: Path) -> bool:
         r for file in (root / CONFIG, *root.glob("*.safetensors")) for r in _blob_owners(file)
     )
     return bool(owners & repositories) or any(
-        each in owners and each.name.startswith("models--") for each in linked
+        repository in owners and repository.name.startswith("models--") for repository in linked
     )
 
 
 def _blob_owners(path: Path) -> Iterator[Path]:
-    """The folders above each `blobs` that a link passes. A blob may link to a shared store."""
+    """Yields the parent of each `blobs` folder that a chain of links passes through.
+
+    The chain need not end there, since a blob may itself link to a shared store.
+    """
     for _ in range(_MAX_HOPS):
         if not path.is_symlink():
             return

@@ -13,25 +13,27 @@ from dcp_hf.errors import Error
 from dcp_hf.names import matches
 from dcp_hf.storage import folder
 from dcp_hf.storage.files import StorePath
-from dcp_hf.storage.side_files import kinds as kinds
-from dcp_hf.storage.side_files.weight_copies import Weights, size_of
+from dcp_hf.storage.side_files import kinds
+from dcp_hf.storage.side_files.weight_copies import Weights
 
-# Files by which a folder shows that it is a checkpoint of a run, or a conversion.
-_OF_A_CHECKPOINT = (
+# Any of these files shows that a folder is a checkpoint of a training run, or a conversion.
+_CHECKPOINT_FILES = (
     *("trainer_state.json", "optimizer*.pt", "optimizer*.bin", "training_args.bin", ".metadata"),
     *("*.distcp", "*.gguf", "mp_rank_*", "latest_*.txt", "dcp_hf_layout.json", "consolidated*"),
     *(f"{folder.WORKSPACE}*", *kinds.RANK_FILES),
 )
-# What loaders read. A run's own `train_config.json` or `train.py` may name its data, which must not
-# be published with the model.
+# Only the configs and the code that loaders read are searched for names of subfolders. A run's own
+# `train_config.json` or `train.py` may name its data, which must not be published with the model.
 _CONFIGS = (folder.CONFIG, kinds.TOKENIZER_CONFIG, "*processor_config.json")
 _CODE = ("modeling*.py", "configuration*.py", "*processing*.py", "tokenization*.py")
-_OF_A_PART = (*_CONFIGS, "__init__.py")
+# Any of these files shows that a folder is a part of the model.
+_PART_FILES = (*_CONFIGS, "__init__.py")
+# These are copied from a folder that only the README names.
 _MEDIA = ("*.png", "*.jpg", "*.jpeg", "*.gif", "*.svg", "*.webp", "*.pdf", "*.mp4", "*.wav")
 
 
 class Subfolders:
-    """The subfolders of one source. Its files are read only if it has a subfolder to judge."""
+    """The subfolders of one source. The source's files are read only when they are needed."""
 
     def __init__(self, root: StorePath, config: Mapping[str, Any], weights: Weights) -> None:
         self._root, self._config, self._weights = root, config, weights
@@ -44,7 +46,7 @@ class Subfolders:
         if matches(path.name, kinds.OTHER_FOLDERS):
             return True
         files = {file.name: file for file in path.children() if not file.is_dir()}
-        if any(matches(file.name, _OF_A_CHECKPOINT) for file in path.children()):
+        if any(matches(file.name, _CHECKPOINT_FILES) for file in path.children()):
             return True
         if "adapter_config.json" in files:
             # Phi-4-multimodal loads its own adapters. Any other was trained on the old weights.
@@ -54,16 +56,16 @@ class Subfolders:
                 return any(level.get("model_type") == kind for level in self._levels)
         tensors = (file for name, file in files.items() if matches(name, kinds.TENSOR_FILES))
         with suppress(Error, OSError):
-            return any(self._weights.repeated_in(file, size_of(file)) for file in tensors)
+            return any(self._weights.repeated_in(file, file.size) for file in tensors)
         return False
 
     def wanted(self, path: StorePath) -> tuple[str, ...]:
-        """Globs for the files that are copied from a subfolder at the top of the source."""
+        """Returns globs for the files to copy from a subfolder at the top of the source."""
         name = path.name
         if (
             name == kinds.TEMPLATE_FOLDER
             or any(module.partition("/")[0] == name for module in self._modules)
-            or any(matches(file.name, _OF_A_PART) for file in path.children())
+            or any(matches(file.name, _PART_FILES) for file in path.children())
             or self._named_by_model(name)
         ):
             return ("*",)
@@ -75,11 +77,11 @@ class Subfolders:
         return model_config.levels(self._config)
 
     def _named_by_model(self, name: str) -> bool:
-        """Whether a config gives it as a path, or the model's code opens or imports it."""
+        """Whether a config names the subfolder, or the model's code opens or imports it."""
         name = re.escape(name)
         as_value = rf'(?<!_name_or_path)":\s*"(\./)?{name}["/.]'
         in_code = rf"""["'](\./)?{name}/|\b(from|import) \.?{name}\b"""
-        return bool(re.search(as_value, self._configs) or re.search(in_code, self._code))
+        return bool(re.search(as_value, self._config_text) or re.search(in_code, self._code_text))
 
     @cached_property
     def _modules(self) -> list[str]:
@@ -90,14 +92,15 @@ class Subfolders:
         return []
 
     @cached_property
-    def _configs(self) -> str:
+    def _config_text(self) -> str:
         return self._text(*_CONFIGS)
 
     @cached_property
-    def _code(self) -> str:
-        return self._text("*.py") if '"auto_map"' in self._configs else self._text(*_CODE)
+    def _code_text(self) -> str:
+        return self._text("*.py") if '"auto_map"' in self._config_text else self._text(*_CODE)
 
     def _text(self, *globs: str) -> str:
+        """Returns the joined text of the matching files at the top of the source."""
         texts = []
         for file in self._root.children():
             if matches(file.name, globs):

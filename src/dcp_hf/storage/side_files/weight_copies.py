@@ -16,12 +16,14 @@ from dcp_hf.storage.header import read_header
 from dcp_hf.storage.side_files.kinds import is_never_copied
 
 _FRONT_BYTES = 256 << 10
-# zip, which `torch.save` writes, a bare pickle, GGUF, gzip and zstd.
+# These are the first bytes of a zip, which `torch.save` writes, a bare pickle, GGUF, gzip and zstd.
 _MAGIC = (b"PK\x03\x04", b"\x80", b"GGUF", b"\x1f\x8b", b"\x28\xb5\x2f\xfd")
+# The name of a tensor, as it appears among a file's bytes.
 _NAME = re.compile(rb"(?<![\w.])[\w.]{1,200}\.(?:weight|bias)")
+# The part of a tensor's name from its layer number on.
 _FROM_LAYER = re.compile(r"\.[0-9]+\..*")
-# A copy is no smaller than 4-bit codes of bf16 weights, and no larger than they are with Adam's
-# state in fp32.
+# A copy is no smaller than bf16 weights quantized to 4 bits, and no larger than they are with
+# Adam's state in fp32.
 _SMALLEST, _LARGEST = 1 / 4, 16
 # From this size, a file as large as the model counts as a copy even if it shows no names.
 _LARGE_BYTES = 200_000_000
@@ -35,6 +37,7 @@ class Weights:
 
     @cached_property
     def files(self) -> set[StorePath]:
+        """The files that hold the weights."""
         return set(self._tensors.values())
 
     def repeated_in(self, path: StorePath, size: int) -> bool:
@@ -48,15 +51,16 @@ class Weights:
         if b"exp_avg_sq" in front:
             return True
         names = {name.decode() for name in _NAME.findall(front)}
-        keys = set(map(_without_prefix, names))
-        if 2 * len(keys & self._keys) > len(keys):
+        endings = set(map(_without_prefix, names))
+        if 2 * len(endings & self._name_endings) > len(endings):
             return True
-        # Another framework's names, or an archive.
+        # The file may have another framework's names, or be an archive. Then its size decides.
         suspect = size > _LARGE_BYTES or len(list(filter(_FROM_LAYER.search, names))) > 4
-        return suspect and _SMALLEST * self._size <= size <= _LARGEST * self._size
+        return suspect and _SMALLEST * self._total_size <= size <= _LARGEST * self._total_size
 
     @cached_property
     def _tensors(self) -> dict[str, StorePath]:
+        """The file of each tensor. It is empty if the source has no readable weights."""
         with suppress(Error):
             files = folder.choose_files(self._root, self._config)
             if files[0].name.endswith(".index.json"):
@@ -68,21 +72,17 @@ class Weights:
         return {}
 
     @cached_property
-    def _keys(self) -> set[str]:
+    def _name_endings(self) -> set[str]:
         return set(map(_without_prefix, self._tensors))
 
     @cached_property
-    def _size(self) -> int:
+    def _total_size(self) -> int:
         with suppress(Error, OSError):
-            return sum(map(size_of, self.files))
+            return sum(file.size for file in self.files)
         return 0
 
 
-def size_of(path: StorePath) -> int:
-    return path.size
-
-
 def _without_prefix(name: str) -> str:
-    """The end of a tensor's name, which wrappers such as DDP and `torch.compile` leave alone."""
+    """Returns the end of a tensor's name, which wrappers such as DDP and `torch.compile` keep."""
     layer = _FROM_LAYER.search(name)
     return layer[0] if layer else ".".join(name.split(".")[-2:])
