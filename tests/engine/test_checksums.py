@@ -136,7 +136,7 @@ def test_a_fused_parameter_is_verified(saved, tmp_path):
 
 
 @pytest.mark.parametrize("name", [DOWN, f"{DOWN}_scale_inv"])
-def test_codes_and_scales_are_verified_as_they_are_decoded(saved, tmp_path, name):
+def test_quantized_data_and_scales_are_verified_as_they_are_decoded(saved, tmp_path, name):
     dcp_hf.convert(saved("llama").path, fp8 := tmp_path / "fp8", quantize="fp8")
     state = blanks(stored(saved("llama").path))
     load(state, fp8, memory_budget="4KiB")
