@@ -206,16 +206,16 @@ def test_packed_codes_are_saved_only_as_they_are(reference, tmp_path):
     state = {
         name: t for name, t in stored(source).items() if not name.endswith("0.mlp.up_proj.qzeros")
     }
-    assert "only some of the codes" in refused(state, tmp_path, source=source)
+    assert "only some of the data" in refused(state, tmp_path, source=source)
 
 
 def test_codes_are_not_saved_without_their_scales(folder, tmp_path):
-    assert "only some of the codes" in refused({"a.weight": CODES}, tmp_path / "out", source=folder)
+    assert "only some of the data" in refused({"a.weight": CODES}, tmp_path / "out", source=folder)
     for options in (
         {"source": write(tmp_path / "bf16", {"a.weight": VALUES})},
         {"dtype": "float32"},
     ):
-        assert "only some of the codes" in refused({"a.weight": CODES}, tmp_path / "out", **options)
+        assert "only some of the data" in refused({"a.weight": CODES}, tmp_path / "out", **options)
     assert "scaled twice" in refused(PAIR | {"a.weight": VALUES}, tmp_path / "out", source=folder)
 
 

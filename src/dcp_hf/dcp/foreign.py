@@ -13,9 +13,9 @@ from dcp_hf.dcp.handshake import described
 from dcp_hf.engine.read import TensorReader
 from dcp_hf.errors import Error, Problems, listing
 from dcp_hf.layouts.layout import PlainLayout
-from dcp_hf.planners.as_stored import SCALED_TWICE
 from dcp_hf.planners.load.plan import plan_load
 from dcp_hf.planners.load.rank_plan import LocalLoadPlan
+from dcp_hf.planners.quantized.as_stored import SCALED_TWICE
 from dcp_hf.quant.decoded import Decoded
 from dcp_hf.state_dict.detect import Group
 from dcp_hf.state_dict.megatron import MegatronWeight

@@ -18,10 +18,10 @@ from dcp_hf.engine.buffers import BufferPool, aligned, allocate, wait_for_device
 from dcp_hf.engine.casts import WIDEN_THE_MODEL, cast_into
 from dcp_hf.engine.extents import BoundCopy
 from dcp_hf.pieces import Box, Stored, Window, contiguous_strides
-from dcp_hf.quant.decoding import Bench, Decoder, Fetched
+from dcp_hf.quant.decoding import Decoder, OperandData, ScratchBuffer
 from dcp_hf.quant.encoding import check_exponents, stored_scales
-from dcp_hf.quant.tiles import cut, under
-from dcp_hf.quant.weights import BLOCK, EXPONENTS, Operand, Quantized, Role
+from dcp_hf.quant.tiles import cut_tiles, window_view
+from dcp_hf.quant.weights import BLOCK, EXPONENTS, Operand, QuantizedWeight, Role
 from dcp_hf.storage.threads import one_core, share_out
 from dcp_hf.tensors.copy import Copy
 from dcp_hf.tensors.local import local_view
@@ -33,7 +33,7 @@ _Read = Callable[[Sequence[BoundCopy]], object]
 class _Task(NamedTuple):
     """A `_Task` decodes `window` of a quantized weight into `tensor`."""
 
-    weight: Quantized
+    weight: QuantizedWeight
     window: Window
     tensor: torch.Tensor
     shift: float
@@ -55,9 +55,9 @@ def dequantize(
         workers = min(threads, len(batches))
         decoders, tile_elements = pool.for_decoding(workers, device)
         tile_elements = min(tile_elements, max(map(_area, tasks)))
-        idle: LifoQueue[Bench] = LifoQueue()
+        idle: LifoQueue[ScratchBuffer] = LifoQueue()
         for _ in range(decoders):
-            idle.put(Bench(tile_elements, device))
+            idle.put(ScratchBuffer(tile_elements, device))
         size = max(sum(task.size for task in batch) for batch in batches)
         share_out(batches, partial(_decode_batches, read, idle, size, tile_elements), workers)
 
@@ -82,9 +82,9 @@ def _tasks(copy: Copy, tensor: torch.Tensor, batch_bytes: int) -> Iterator[_Task
         yield _Task(weight, window, tensor, copy.shift, operands, size)
 
 
-def _split(weight: Quantized, window: Window, limit: int) -> Iterator[Window]:
+def _split(weight: QuantizedWeight, window: Window, limit: int) -> Iterator[Window]:
     """Splits a window between stored rows, so that each part is one range of the file."""
-    return cut(window, limit, int(weight.qdata.transposed), BLOCK)
+    return cut_tiles(window, limit, int(weight.qdata.transposed), BLOCK)
 
 
 def _batches(tasks: list[_Task], batch_bytes: int) -> Iterator[list[_Task]]:
@@ -103,7 +103,7 @@ def _batches(tasks: list[_Task], batch_bytes: int) -> Iterator[list[_Task]]:
 @one_core()
 def _decode_batches(
     read: _Read,
-    idle: LifoQueue[Bench],
+    idle: LifoQueue[ScratchBuffer],
     buffer_bytes: int,
     tile_elements: int,
     batches: Iterable[list[_Task]],
@@ -127,19 +127,19 @@ def _decode_batches(
 
 def _place_operands(
     batch: list[_Task], buffer: torch.Tensor
-) -> tuple[list[BoundCopy], list[dict[Role, Fetched]]]:
+) -> tuple[list[BoundCopy], list[dict[Role, OperandData]]]:
     """Returns the copies that read a batch into `buffer`, and each task's operands as views."""
     at, operands = 0, []
     copies: list[BoundCopy] = []
     for task in batch:
-        operands.append(fetched := dict[Role, Fetched]())
+        operands.append(fetched := dict[Role, OperandData]())
         for role, operand, box in task.operands:
             memory = buffer[at : at + _size(operand, box)].view(operand.info.dtype)
             at += aligned(_size(operand, box))
             copies += ((copy, memory) for copy in _copies_of(task, operand, box))
             rows, columns = map(len, box)
             strides = (1, rows) if operand.transposed else (columns, 1)
-            fetched[role] = Fetched(operand, memory.as_strided((rows, columns), strides), box)
+            fetched[role] = OperandData(operand, memory.as_strided((rows, columns), strides), box)
     return copies, operands
 
 
@@ -156,7 +156,7 @@ def _copies_of(task: _Task, operand: Operand, box: Box) -> Iterator[Copy]:
 
 
 def _decode(
-    task: _Task, fetched: dict[Role, Fetched], decode_buffer: Bench, tile_elements: int
+    task: _Task, fetched: dict[Role, OperandData], decode_buffer: ScratchBuffer, tile_elements: int
 ) -> None:
     """Decodes a task's operands, and casts the values into its tensor."""
     weight, whole = task.weight, task.window
@@ -166,9 +166,9 @@ def _decode(
     decoder = Decoder(weight, whole.bounds[-2:], fetched, flipped=flipped)
     for window in _split(weight, whole, tile_elements):
         box = window.bounds[-2:]
-        values = under(decoder.values(box, decode_buffer), box, window)
+        values = window_view(decoder.values(box, decode_buffer), box, window)
         out = local_view(task.tensor, window)
-        if weight.exponents and "scale" not in weight.operands:
+        if weight.power_of_two and "scale" not in weight.operands:
             check_exponents(weight.name, values)
         if out.dtype in EXPONENTS:
             out.copy_(stored_scales(weight.name, values, out.dtype))

@@ -1,25 +1,30 @@
-"""Makes a rank's codes and scales as they are asked for, a tile at a time."""
+"""This module quantizes a rank's weights during a save, a tile at a time as the writer asks.
+
+It carries out the plan of `planners/quantized/encode_plan.py`. The arithmetic is `TileEncoder`'s.
+"""
 
 import math
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from itertools import product
+from typing import Literal, cast
 
 import torch
 
 from dcp_hf.engine.buffers import allocate
 from dcp_hf.engine.carried import SourceReader
+from dcp_hf.engine.exchange import ExchangePlan, SharedBox, StoreExchange
 from dcp_hf.pieces import Box, Stored, Window, unflattened
-from dcp_hf.planners.save.encodings import Encoding, Note, noted
-from dcp_hf.quant.encoding import Form, amax_of, packed, qdata_for, scales_for, stored_scales
-from dcp_hf.quant.tiles import cut, under
+from dcp_hf.planners.quantized.encode_plan import Boundary, Encoding, shared_boxes
+from dcp_hf.quant.encoding import TileEncoder, stored_scales
+from dcp_hf.quant.tiles import cut_tiles, window_view
 from dcp_hf.quant.weights import (
     Operand,
-    Quantized,
+    QuantizedWeight,
     blocks_under,
-    clamped,
-    covered_by,
+    clamp_block_shape,
+    elements_of,
     overlap,
     part_of,
 )
@@ -28,14 +33,19 @@ from dcp_hf.storage.stores.store import Store
 from dcp_hf.tensors.copy import Copy
 from dcp_hf.tensors.local import LocalTensors, local_view
 
-# By the weight's name: numbers that other ranks have noted, by the box that they are of.
-_Noted = defaultdict[str, dict[Box, torch.Tensor]]
+# The key of a shared box: the name of a weight, and which kind of its numbers the box holds.
+_Key = tuple[str, Literal["amax", "values"]]
 
 
-class Encoder:
-    """Holds `limit` values at a time in each thread, unless a cell has more.
+class Quantizer:
+    """A `Quantizer` produces any part of the quantized data and scales that this rank writes.
 
-    Scales are wanted twice, for the codes and for themselves. Up to `remembered` are kept.
+    `exchange` has to be called first. After that, `read` is safe from several threads, each of
+    which holds up to `limit` values at a time, unless one block has more. A scale is needed twice,
+    for the data and for itself, so up to `cached_scales` of them are kept.
+
+    Attributes:
+        stored: The encoding and the operand behind each stored tensor that it produces, by name.
     """
 
     def __init__(
@@ -45,110 +55,119 @@ class Encoder:
         tensors: LocalTensors,
         source: Callable[[], SourceReader],
         limit: int,
-        remembered: int,
+        cached_scales: int,
     ) -> None:
-        self._encodings, self._limit = encodings, limit
+        self._encodings, self._limit = {e.weight.name: e for e in encodings}, limit
         self._copies, self._tensors, self._source = copies, tensors, source
         self.stored = {o.name: (e, o) for e in encodings for o in e.weight.operands.values()}
-        self._peaks: _Noted = defaultdict(dict)
-        self._halves: _Noted = defaultdict(dict)
-        self._scales: dict[tuple[str, Box], torch.Tensor] = {}
-        self._room, self._lock = remembered, threading.Lock()
+        self._received: defaultdict[_Key, dict[Box, torch.Tensor]] = defaultdict(dict)
+        # All scales of a matrix, by the weight's name and the matrix's place in its stack.
+        self._cache: dict[tuple[str, Box], torch.Tensor] = {}
+        self._cache_room, self._lock = cached_scales, threading.Lock()
 
     def exchange(self, store: Store, workspace: Workspace, rank: int) -> int:
-        """Stages this rank's notes before it waits for the others'. Returns their size."""
-        own = [(each, note) for each in self._encodings for note in each.notes.own]
-        own.sort(key=lambda pair: pair[0].position(pair[1]))
-        size = sum(note.step for _, note in own)
-        if not own:
+        """Trades partial amax values with the ranks that share blocks. Returns the bytes staged."""
+        plan = ExchangePlan()
+        for encoding in self._encodings.values():
+            plan.sent += _shared(encoding, encoding.boundaries.own)
+            for shared in _shared(encoding, encoding.boundaries.others):
+                plan.received.setdefault(shared.key, []).append(shared)
+        if not plan.sent:
             return 0
-        workspace.put_staged(
-            store,
-            workspace.notes(rank),
-            size,
-            lambda: (b for each in own for b in self._note(*each)),
-        )
-        workspace.announce(store, rank, "noted")
-        wanted: defaultdict[int, list[tuple[Encoding, Note]]] = defaultdict(list)
-        for each in self._encodings:
-            for note in each.notes.others:
-                wanted[note.rank].append((each, note))
-        workspace.wait_for(store, wanted, "noted")
-        store.each(lambda peer: self._read(store, workspace, peer, wanted[peer]), wanted)
+        plan.sent.sort(key=lambda shared: shared.start)
+        exchange = StoreExchange(plan, store, workspace, workspace.notes, "noted")
+        size = exchange.run(rank, self._numbers_to_share)
+        exchange.read_all(self._receive)
         return size
 
-    def band(self, name: str) -> int:
-        """The elements of a stored tensor that go with one row of cells."""
+    def block_row_size(self, name: str) -> int:
+        """Returns the number of a stored tensor's elements that belong to one row of blocks."""
         encoding, operand = self.stored[name]
         weight, major = encoding.weight, int(operand.transposed)
-        rows = clamped(weight.scale.block_shape, weight.shape)[major] // operand.span[major]
+        rows = (
+            clamp_block_shape(weight.scale.block_shape, weight.shape)[major] // operand.span[major]
+        )
         return max(1, rows) * operand.shape[-1]
 
-    def take(self, name: str, window: Window) -> torch.Tensor:
-        """The elements under a flat window onto a stored tensor."""
+    def read(self, name: str, window: Window) -> torch.Tensor:
+        """Returns the elements under a flat window onto a stored tensor, in host memory."""
         encoding, operand = self.stored[name]
-        weight, taken = encoding.weight, None
-        span = clamped(operand.span, weight.shape)
+        weight, result = encoding.weight, None
+        span = clamp_block_shape(operand.span, weight.shape)
         limit = max(1, self._limit // math.prod(span))
-        block_shape = [max(1, a // b) for a, b in zip(weight.scale.block_shape, span, strict=True)]
-        block_shape = block_shape[::-1] if operand.transposed else block_shape
+        # This is the shape of a block, counted in stored elements.
+        height, width = (
+            max(1, a // b) for a, b in zip(weight.scale.block_shape, span, strict=True)
+        )
+        block_shape = (width, height) if operand.transposed else (height, width)
         for whole in unflattened(window.packed(), operand.shape):
-            for part in cut(whole, limit, 0, (block_shape[0], block_shape[1])):
-                made = self._made(encoding, operand, part.bounds)
-                taken = made.new_empty(window.numel) if taken is None else taken
-                local_view(taken, part).copy_(under(made, part.bounds[-2:], part))
-        assert taken is not None
-        return taken.view([axis.size for axis in window.axes])
+            for part in cut_tiles(whole, limit, 0, block_shape):
+                tile = self._encode(encoding, operand, part.bounds)
+                result = tile.new_empty(window.numel) if result is None else result
+                local_view(result, part).copy_(window_view(tile, part.bounds[-2:], part))
+        assert result is not None
+        return result.view([axis.size for axis in window.axes])
 
-    def _made(self, encoding: Encoding, operand: Operand, stored: Box) -> torch.Tensor:
-        """A box of one stored matrix."""
-        weight, form = encoding.weight, _form(encoding.weight)
-        turned = (*stored[:-2], stored[-1], stored[-2]) if operand.transposed else stored
-        box = covered_by(turned, operand.span, weight.shape)
-        scales, values = self._scaled(encoding, box)
+    def _encode(self, encoding: Encoding, operand: Operand, stored: Box) -> torch.Tensor:
+        """Returns a box of one matrix of a stored tensor."""
+        weight, encoder = encoding.weight, TileEncoder.of(encoding.weight)
+        oriented = (*stored[:-2], stored[-1], stored[-2]) if operand.transposed else stored
+        box = elements_of(oriented, operand.span, weight.shape)
+        scales, values = self._scales(encoding, encoder, box)
         if operand is weight.scale:
-            made = stored_scales(weight.name, scales, form.scale)
+            tile = stored_scales(weight.name, scales, encoder.format.scale_dtype)
         else:
-            values = self._gathered(encoding, box) if values is None else values
-            made = qdata_for(values, box[-2:], scales.to(values.device), form)
-            made = packed(made, operand.packing.dim) if operand.packing else made
-        made = made.cpu().view(operand.info.dtype)
-        return made.T if operand.transposed else made
+            values = self._values(encoding, box) if values is None else values
+            tile = encoder.qdata(values, box[-2:], scales.to(values.device))
+        tile = tile.cpu().view(operand.info.dtype)
+        return tile.T if operand.transposed else tile
 
-    def _scaled(self, encoding: Encoding, box: Box) -> tuple[torch.Tensor, torch.Tensor | None]:
-        """The scales under a box, and its values if those had to be fetched."""
-        weight, form = encoding.weight, _form(encoding.weight)
-        cells = blocks_under(box, form.block_shape)
-        known = self._known(weight, cells)
-        if known is not None and known.all():
-            return known, None
-        around = covered_by(cells, form.block_shape, weight.shape)
-        values = self._gathered(encoding, around)
-        peaks = amax_of(values, form.block_shape)
-        for part, theirs in _overlaps(self._peaks[weight.name], cells):
-            ours = part_of(peaks, cells[-2:], part)
-            ours.copy_(torch.maximum(ours, theirs.to(ours.device)))
-        scales = scales_for(weight.name, peaks, form)
-        if known is not None:
+    def _scales(
+        self, encoding: Encoding, encoder: TileEncoder, box: Box
+    ) -> tuple[torch.Tensor, torch.Tensor | None]:
+        """Returns the scales under a box, and the box's values if it had to fetch them for that."""
+        weight, block_shape = encoding.weight, encoder.format.block_shape
+        blocks = blocks_under(box, block_shape)
+        cached = self._cached_scales(weight, blocks)
+        if cached is not None and cached.all():
+            return cached, None
+        whole_blocks = elements_of(blocks, block_shape, weight.shape)
+        values = self._values(encoding, whole_blocks)
+        amax = encoder.amax(values)
+        for part, received in self._received_in((weight.name, "amax"), blocks):
+            own = part_of(amax, blocks[-2:], part)
+            own.copy_(torch.maximum(own, received.to(own.device)))
+        scales = encoder.scales(amax)
+        if cached is not None:
             with self._lock:
-                known.copy_(scales)
-        return scales, part_of(values, around[-2:], box[-2:])
+                cached.copy_(scales)
+        return scales, part_of(values, whole_blocks[-2:], box[-2:])
 
-    def _known(self, weight: Quantized, cells: Box) -> torch.Tensor | None:
-        """Memory for the scales of these cells, with zeros for those that have not been made."""
-        whole = blocks_under(tuple(map(range, weight.shape[-2:])), weight.scale.block_shape)
-        key, size = (weight.name, cells[:-2]), math.prod(map(len, whole))
+    def _cached_scales(self, weight: QuantizedWeight, blocks: Box) -> torch.Tensor | None:
+        """Returns the cache's memory for these blocks, with zeros for scales not yet computed.
+
+        Returns None if the cache has no room for their matrix.
+        """
+        grid = blocks_under(tuple(map(range, weight.shape[-2:])), weight.scale.block_shape)
+        key, size = (weight.name, blocks[:-2]), math.prod(map(len, grid))
         with self._lock:
-            if key not in self._scales:
-                # The first are kept, since the oldest would go just before they were wanted.
-                if size > self._room:
+            if key not in self._cache:
+                # Nothing is evicted, since the oldest entry would go just before it was needed.
+                if size > self._cache_room:
                     return None
-                self._room -= size
-                self._scales[key] = torch.zeros(*map(len, whole), dtype=torch.float32, device="cpu")
-            return part_of(self._scales[key], whole, cells[-2:])
+                self._cache_room -= size
+                self._cache[key] = allocate(list(map(len, grid)), torch.float32).zero_()
+            return part_of(self._cache[key], grid, blocks[-2:])
+
+    def _values(self, encoding: Encoding, box: Box) -> torch.Tensor:
+        """Returns `_own_values`, with the values of other ranks that complete this rank's bytes."""
+        values = self._own_values(encoding, box)
+        for part, received in self._received_in((encoding.weight.name, "values"), box):
+            part_of(values, box[-2:], part).copy_(received)
+        return values
 
     def _own_values(self, encoding: Encoding, box: Box) -> torch.Tensor:
-        """Returns a box of one of a weight's matrices in fp32, with zeros where others have it."""
+        """Returns a box of one matrix in new fp32 memory, with zeros where other ranks have it."""
         weight = encoding.weight
         if encoding.regions is None:
             return self._source().read_box(Stored(weight.name, weight.shape), box)
@@ -164,64 +183,53 @@ class Encoder:
         if sum(part.numel for _, part in parts) < values.numel():
             values.zero_()
         for copy, part in parts:
-            out = under(values, box[-2:], part).copy_(self._tensors.read(copy, part))
+            out = window_view(values, box[-2:], part).copy_(self._tensors.read(copy, part))
             if copy.shift:
                 out.add_(copy.shift)
         return values
 
-    def _gathered(self, encoding: Encoding, box: Box) -> torch.Tensor:
-        values = self._own_values(encoding, box)
-        for part, theirs in _overlaps(self._halves[encoding.weight.name], box):
-            part_of(values, box[-2:], part).copy_(theirs)
-        return values
-
     @torch.inference_mode()
-    def _note(self, encoding: Encoding, note: Note) -> Iterator[memoryview]:
-        weight, block_shape = encoding.weight, encoding.weight.scale.block_shape
-        cells, halves = noted(weight, note.box)
-        step = max(1, self._limit // math.prod(clamped(block_shape, weight.shape)))
-        for tile in _in_order(cells, step):
-            values = self._own_values(encoding, covered_by(tile, block_shape, weight.shape))
-            yield amax_of(values, block_shape).cpu().contiguous().numpy().data.cast("B")
-        for tile in _in_order(halves, self._limit) if halves else ():
-            yield self._own_values(encoding, tile).cpu().numpy().data.cast("B")
+    def _numbers_to_share(self, shared: SharedBox) -> Iterator[torch.Tensor]:
+        """Yields the numbers of one of this rank's shared boxes, a tile at a time."""
+        name, kind = cast(_Key, shared.key)
+        encoding = self._encodings[name]
+        if kind == "values":
+            for tile in _row_major_tiles(shared.box, self._limit):
+                yield self._own_values(encoding, tile)
+            return
+        encoder, shape = TileEncoder.of(encoding.weight), encoding.weight.shape
+        block_shape = encoder.format.block_shape
+        limit = max(1, self._limit // math.prod(clamp_block_shape(block_shape, shape)))
+        for blocks in _row_major_tiles(shared.box, limit):
+            yield encoder.amax(self._own_values(encoding, elements_of(blocks, block_shape, shape)))
 
-    @torch.inference_mode()
-    def _read(
-        self, store: Store, workspace: Workspace, peer: int, notes: list[tuple[Encoding, Note]]
-    ) -> None:
-        start = min(each.position(note) for each, note in notes)
-        end = max(each.position(note) + note.step for each, note in notes)
-        content = bytearray(workspace.fetch(store, workspace.notes(peer), start, end))
-        numbers = torch.frombuffer(content, dtype=torch.float32)
-        for each, note in notes:
-            weight, at = each.weight, (each.position(note) - start) // 4
-            for found, box in zip(
-                (self._peaks, self._halves), noted(weight, note.box), strict=True
-            ):
-                if box:
-                    shape = list(map(len, box))
-                    theirs = numbers[at : (at := at + math.prod(shape))].view(shape).clone()
-                    with self._lock:
-                        earlier = found[weight.name].get(box, theirs)
-                        found[weight.name][box] = torch.maximum(earlier, theirs)
+    def _receive(self, shared: SharedBox, numbers: torch.Tensor) -> None:
+        """Keeps another rank's box. Where several ranks send the same box, it keeps the maximum."""
+        with self._lock:
+            boxes = self._received[cast(_Key, shared.key)]
+            # This also makes a copy, so that the rest of the request's bytes can be freed.
+            boxes[shared.box] = torch.maximum(boxes.get(shared.box, numbers), numbers)
+
+    def _received_in(self, key: _Key, box: Box) -> Iterator[tuple[Box, torch.Tensor]]:
+        """Yields what other ranks have sent of a box in one matrix, as parts of that matrix."""
+        for whole, numbers in self._received.get(key, {}).items():
+            if part := overlap(whole, box):
+                yield part[-2:], part_of(numbers, whole, part).flatten(0, -2)
 
 
-def _form(weight: Quantized) -> Form:
-    form = Form.of(weight)
-    assert form is not None
-    return form
+def _shared(encoding: Encoding, boundaries: list[Boundary]) -> Iterator[SharedBox]:
+    """Yields the boxes that are shared for these boundaries of one weight."""
+    name = encoding.weight.name
+    for boundary in boundaries:
+        blocks, elements = shared_boxes(encoding.weight, boundary.box)
+        amax = SharedBox((name, "amax"), blocks, boundary.rank, encoding.start(boundary))
+        yield amax
+        if elements:
+            yield SharedBox((name, "values"), elements, boundary.rank, amax.stop)
 
 
-def _overlaps(held: dict[Box, torch.Tensor], box: Box) -> Iterator[tuple[Box, torch.Tensor]]:
-    """What there is of a box of one matrix, as parts of that matrix."""
-    for whole, numbers in held.items():
-        if part := overlap(whole, box):
-            yield part[-2:], part_of(numbers, whole, part).flatten(0, -2)
-
-
-def _in_order(box: Box, limit: int) -> Iterator[Box]:
-    """Parts of one matrix each, of at most `limit` elements, that follow one another in the box."""
+def _row_major_tiles(box: Box, limit: int) -> Iterator[Box]:
+    """Cuts a box into consecutive parts of one matrix each, with at most `limit` elements."""
     *stack, rows, columns = box
     height, width = max(1, limit // len(columns)), min(limit, len(columns))
     starts = product(*stack, range(0, len(rows), height), range(0, len(columns), width))

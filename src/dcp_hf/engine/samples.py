@@ -168,7 +168,7 @@ def _buffers_to_sample(local: LocalTensor) -> list[torch.Tensor]:
     if not local.computed:
         return local.read()
     if fp8 := local.quantized():
-        return [fp8.qdata]
+        return [fp8.qdata[0].tensor]
     alike = addressable(tensor) and tensor.is_contiguous() and local.shapes == [tensor.shape]
     return [tensor] if alike else []
 

@@ -17,11 +17,10 @@ from dcp_hf.engine.buffers import (
     lease_snapshot_buffer,
     wait_for_devices,
 )
-from dcp_hf.pieces import Shape
-from dcp_hf.quant.encoding import Scaled
 from dcp_hf.state_dict.megatron import check_gathered
 from dcp_hf.state_dict.values import Resolved, Resolver, flatten, is_megatron
-from dcp_hf.tensors.local import LocalTensor, StagedTensor, check_allocated, local_view
+from dcp_hf.tensors.fp8 import DequantizedTensor
+from dcp_hf.tensors.local import LocalTensor, check_allocated, local_view
 from dcp_hf.tensors.megatron.shards import is_bookkeeping
 
 
@@ -45,27 +44,6 @@ class FailedSnapshot:
 
     def __create_write_items__(self, name: str, value: object) -> NoReturn:
         raise self.error
-
-
-@dataclass(frozen=True, eq=False, kw_only=True)
-class _FP8Snapshot(StagedTensor):
-    """An `_FP8Snapshot` is the copy of a quantized tensor's FP8 data and scales."""
-
-    data: Scaled
-
-    @property
-    def computed(self) -> bool:
-        return True
-
-    @property
-    def shapes(self) -> list[Shape]:
-        return [tuple(self.data.qdata.shape)]
-
-    def read(self) -> list[torch.Tensor]:
-        return self.data.values()
-
-    def quantized(self) -> Scaled:
-        return self.data
 
 
 @torch.inference_mode(False)
@@ -138,7 +116,7 @@ def _content_key(local: LocalTensor) -> Hashable:
 def _size(local: LocalTensor) -> int:
     """Returns the number of bytes that the tensor's copy takes in the buffer."""
     if fp8 := local.quantized():
-        return aligned(fp8.qdata.numel(), CACHE_LINE) + aligned(4 * fp8.scales.numel(), CACHE_LINE)
+        return sum(aligned(tensor.nbytes, CACHE_LINE) for tensor in fp8.tensors)
     numel = sum(window.numel for shard in local.shards for window in shard.windows)
     return aligned(numel * local.tensor.element_size(), CACHE_LINE)
 
@@ -149,14 +127,13 @@ def _placed_in(memory: torch.Tensor, local: LocalTensor) -> LocalTensor:
     There its windows follow one another, or else its FP8 data is followed by its scales.
     """
     if fp8 := local.quantized():
-        qdata, scales = memory.tensor_split([aligned(fp8.qdata.numel(), CACHE_LINE)])
-        data = Scaled(
-            qdata[: fp8.qdata.numel()].view(fp8.qdata.dtype).view(fp8.qdata.shape),
-            scales.view(torch.float32)[: fp8.scales.numel()].view(fp8.scales.shape),
-            fp8.makes_exponents,
+        parts = memory.split([aligned(tensor.nbytes, CACHE_LINE) for tensor in fp8.tensors])
+        copied = fp8.copied_to(
+            part[: tensor.nbytes].view(tensor.dtype).view(tensor.shape)
+            for part, tensor in zip(parts, fp8.tensors, strict=True)
         )
         empty = memory[:0].view(local.tensor.dtype)
-        return _FP8Snapshot(local.label, empty, local.shards, data=data)
+        return DequantizedTensor(local.label, empty, local.shards, fp8=copied)
     shards, offset = [], 0
     for shard in local.shards:
         windows = []
@@ -171,8 +148,8 @@ def _placed_in(memory: torch.Tensor, local: LocalTensor) -> LocalTensor:
 def _queue_copy(local: LocalTensor, placed: LocalTensor) -> None:
     """Copies the values of `local` into `placed`. It does not wait for a device."""
     if (fp8 := local.quantized()) and (out := placed.quantized()):
-        copy_async(fp8.qdata, out.qdata)
-        copy_async(fp8.scales, out.scales)
+        for tensor, destination in zip(fp8.tensors, out.tensors, strict=True):
+            copy_async(tensor, destination)
         return
     buffers = local.read()
     for shard, placed_shard in zip(local.shards, placed.shards, strict=True):

@@ -22,7 +22,7 @@ from dcp_hf.engine.buffers import BufferPool, aligned, allocate, wait_for_device
 from dcp_hf.engine.carried import SourceReader, SourceReads
 from dcp_hf.engine.casts import cast_into
 from dcp_hf.engine.checksums import crc_term
-from dcp_hf.engine.quantize import Encoder
+from dcp_hf.engine.quantize import Quantizer
 from dcp_hf.engine.tiles import Bytes, Tile
 from dcp_hf.pieces import Window
 from dcp_hf.planners.save.files import WriteChunk
@@ -91,10 +91,10 @@ class TensorWriter:
         self._limits = limits = self._pool.for_writes()
         self.tile_bytes = limits.tile_bytes
         self._source_reader: SourceReader | None = None
-        self._encoder: Encoder | None = None
+        self._quantizer: Quantizer | None = None
         if plan.encodings:
             sizes = limits.quantized_elements, limits.cached_scales
-            self._encoder = Encoder(plan.encodings, copies, tensors, self._open_source, *sizes)
+            self._quantizer = Quantizer(plan.encodings, copies, tensors, self._open_source, *sizes)
         # The terms are kept by tile, so that one which is made again for a retry counts once.
         self._terms: dict[tuple[str, str, int], int] = {}
         self._advance: Callable[[int], object] = lambda size: None
@@ -109,7 +109,7 @@ class TensorWriter:
         """
         plan, (store, workspace, rank, names, uploads, *_) = self._plan, destination
         self._advance = advance
-        if self._encoder and (sent := self._encoder.exchange(store, workspace, rank)):
+        if self._quantizer and (sent := self._quantizer.exchange(store, workspace, rank)):
             self.count(sent, staged=True)
         # These are not written. The coordinator compares their checksums with the written ones.
         for chunk in plan.tied_checks:
@@ -154,8 +154,8 @@ class TensorWriter:
         """Yields the window of each of the chunk's tiles, or of those in `span` of its file."""
         whole = Window.of(chunk.view) if chunk.region is None else self._copies[chunk.region].window
         limit = self.tile_bytes // chunk.dtype.itemsize
-        encoder = self._encoder_of(chunk)
-        block_row = encoder.band(chunk.name) if encoder else None
+        quantizer = self._quantizer_of(chunk)
+        block_row = quantizer.block_row_size(chunk.name) if quantizer else None
         # Replicas may each have been given only a range of the copy to write.
         reach = chunk.reach
         span = range(max(span.start, reach.start), min(span.stop, reach.stop)) if span else reach
@@ -193,8 +193,8 @@ class TensorWriter:
 
     def _values(self, chunk: WriteChunk, window: Window) -> tuple[torch.Tensor, float, bool]:
         """Returns a window's values, what is to be added to them, and whether they are computed."""
-        if encoder := self._encoder_of(chunk):
-            return encoder.take(chunk.name, window), 0.0, False
+        if quantizer := self._quantizer_of(chunk):
+            return quantizer.read(chunk.name, window), 0.0, False
         if chunk.region is None:
             values, dequantized = self._open_source().read(chunk, window)
             return values, 0.0, dequantized
@@ -202,7 +202,7 @@ class TensorWriter:
         values = self._tensors.read(copy, window)
         if copy.scales:
             scales = scale_values(values)
-            if copy.scales.exponents:
+            if copy.scales.power_of_two:
                 check_exponents(chunk.name, scales)
             values = stored_scales(chunk.name, scales, chunk.dtype)
         return values, copy.shift, self._tensors[copy.tensor].computed
@@ -219,9 +219,9 @@ class TensorWriter:
         cast_into(chunk.name, values, on_device, shift, _WIDEN_THE_FILE)
         return out.copy_(on_device)
 
-    def _encoder_of(self, chunk: WriteChunk) -> Encoder | None:
-        """Returns the encoder, if the chunk is of quantized data or scales that it has to make."""
-        return self._encoder if self._encoder and chunk.name in self._encoder.stored else None
+    def _quantizer_of(self, chunk: WriteChunk) -> Quantizer | None:
+        """Returns the quantizer, if it has to make the chunk's quantized data or scales."""
+        return self._quantizer if self._quantizer and chunk.name in self._quantizer.stored else None
 
     def _open_source(self) -> SourceReader:
         with self._lock:

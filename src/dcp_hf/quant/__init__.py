@@ -1,5 +1,28 @@
-"""Quantized weights: which stored tensors make up one, and the arithmetic. No I/O, and no model.
+"""This package describes quantized weights, and decodes and encodes them a tile at a time.
 
-`Decoded` shows a checkpoint as if it were not quantized, so families and layouts know nothing of
-codes and scales. A scheme, one to a format, describes each weight as a `Quantized`.
+It does no I/O and knows no model. A quantized weight is a matrix, or a stack of matrices, that is
+stored as several tensors: the quantized data (`qdata`), the scales, and perhaps zero points and
+more. Each of them is a grid over the weight, with one number for each block of elements.
+
+Reading:
+
+- `decoded.py` shows a checkpoint as if it were not quantized, so that no family or layout has to
+  know about scales. An unquantized checkpoint goes no further than this and `schemes/__init__.py`.
+- `schemes/` has one file for each format. It says which stored tensors make up a weight, and
+  describes them as a `Quantized` (`weights.py`). To read a new format, add a file there.
+- `decoding.py` computes the values of a box of a weight from the stored elements under it.
+
+Writing:
+
+- `formats.py` gives the stored tensors and the `quantization_config` of each format that is saved.
+- `encoding.py` has `TileEncoder`, which does all quantizing: for loads, saves and weight sync.
+
+Both:
+
+- `tiles.py` cuts a window onto a weight into tiles of bounded size.
+- `alignment.py` finds out whether a model's scale blocks line up with the checkpoint's, in which
+  case FP8 data and scales are copied bit for bit.
+
+The arithmetic is done in fp32 on the device of its inputs. The caller chooses the size of a tile,
+and so bounds the memory: an element takes up to 14 bytes to decode, and about 16 to encode.
 """

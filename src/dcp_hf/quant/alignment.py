@@ -1,8 +1,9 @@
-"""Whether the cells of a model's FP8 tensor line up with those of the stored weights behind it.
+"""This module finds out whether a model's scale blocks line up with those of the stored weights.
 
-The model's cells are written as a window onto the weight whose buffer is the grid of scales: an
-axis within a cell has stride 0. The window goes through the same expression as the codes do, and
-each piece then shows which stored cells its elements fall in.
+The model's blocks are written as a *block window*: a window onto the weight whose buffer is the
+grid of scales, so that an axis within a block has stride 0. That window goes through the same
+expression as the quantized data does. Each of its pieces then shows which stored blocks its
+elements fall into.
 """
 
 import math
@@ -10,15 +11,21 @@ from collections.abc import Callable, Iterator, Sequence
 from itertools import product
 
 from dcp_hf.pieces import Axis, Box, Expr, Shape, Stored, Window, tiles
-from dcp_hf.quant.weights import BlockShape, extended
+from dcp_hf.quant.weights import BlockShape, stacked_block_shape
 
 
 def block_windows(
     box: Box, block_shape: BlockShape, strides: Sequence[int], offset: int
 ) -> Iterator[Window]:
-    """For cells that start at the box's corner, with their scales at `strides` from `offset`."""
+    """Yields the block windows of a box whose blocks start at its corner.
+
+    The scales lie in their buffer at `strides` from `offset`. Short blocks at the box's ends get
+    windows of their own.
+    """
     runs = []
-    for dim, (span, size) in enumerate(zip(box, extended(block_shape, len(box)), strict=True)):
+    for dim, (span, size) in enumerate(
+        zip(box, stacked_block_shape(block_shape, len(box)), strict=True)
+    ):
         whole, rest = divmod(len(span), size)
         runs.append(
             [
@@ -39,29 +46,39 @@ def block_windows(
 
 
 def scale_pieces(
-    expr: Expr, window: Window, cell_of: Callable[[Stored], Shape | None], *, alike: bool
+    expr: Expr,
+    window: Window,
+    block_shape_of: Callable[[Stored], Shape | None],
+    *,
+    one_to_one: bool,
 ) -> list[tuple[Stored, Window]] | None:
-    """For one of `cell_windows`, windows onto the stored grids; None if the cells do not line up.
+    """Maps a block window to windows onto the stored weights' grids of scales.
 
-    Each of the model's cells must lie within a stored cell or, if `alike`, be one.
+    Returns None unless the blocks line up. Each of the model's blocks must lie within one stored
+    block, which is enough for a load. With `one_to_one` it must be all of that block, as a save
+    needs. `block_shape_of` returns None for a stored weight whose scales cannot be used.
     """
-    found: dict[tuple[Stored, Window], None] = {}
+    pieces: dict[tuple[Stored, Window], None] = {}
     for source, part in expr.pieces(window):
-        block_shape = source and cell_of(source)
-        coarse = (
-            source and block_shape and _coarsened(part, extended(block_shape, len(source.shape)))
-        )
-        if not (source and block_shape and coarse):
+        if not (source and (block_shape := block_shape_of(source))):
             return None
-        if alike and not _fills(part, coarse, block_shape, source.shape):
+        if (
+            on_grid := _onto_grid(part, stacked_block_shape(block_shape, len(source.shape)))
+        ) is None:
             return None
-        found[source, coarse] = None
-    grid = Window(window.start, tuple(axis for axis in window.axes if axis.stride), window.offset)
-    return list(found) if tiles((each.local for _, each in found), grid.local) else None
+        if one_to_one and not _has_whole_blocks(part, on_grid, block_shape, source.shape):
+            return None
+        pieces[source, on_grid] = None
+    scales = Window(window.start, tuple(axis for axis in window.axes if axis.stride), window.offset)
+    return list(pieces) if tiles((part.local for _, part in pieces), scales.local) else None
 
 
-def _coarsened(window: Window, block_shape: Shape) -> Window | None:
-    """An axis that stays within one stored cell gets the step 0."""
+def _onto_grid(window: Window, block_shape: Shape) -> Window | None:
+    """Turns a block window onto a stored weight into a window onto that weight's scales.
+
+    An axis that stays within one stored block gets the step 0. Returns None if one of the model's
+    blocks crosses the edge of a stored block.
+    """
     reach = [at % size for at, size in zip(window.start, block_shape, strict=True)]
     axes = []
     for axis in window.axes:
@@ -76,8 +93,8 @@ def _coarsened(window: Window, block_shape: Shape) -> Window | None:
     return Window(start, tuple(axes), window.offset)
 
 
-def _fills(window: Window, coarse: Window, block_shape: Shape, shape: Shape) -> bool:
-    """Whether the window has all of each cell that it touches, under one scale."""
-    sizes = zip(coarse.start, extended(block_shape, len(shape)), shape, strict=True)
-    first = math.prod(min(size, end - at * size) for at, size, end in sizes)
-    return all(axis.step for axis in coarse.axes) and window.numel == first * coarse.numel
+def _has_whole_blocks(window: Window, on_grid: Window, block_shape: Shape, shape: Shape) -> bool:
+    """Returns whether the window has all of each stored block that it touches, under one scale."""
+    sizes = zip(on_grid.start, stacked_block_shape(block_shape, len(shape)), shape, strict=True)
+    first_block = math.prod(min(size, end - at * size) for at, size, end in sizes)
+    return all(axis.step for axis in on_grid.axes) and window.numel == first_block * on_grid.numel

@@ -1,4 +1,4 @@
-"""A checkpoint as if it were not quantized."""
+"""This module defines `Decoded`, which shows a checkpoint as if it were not quantized."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
@@ -9,27 +9,35 @@ import torch
 
 from dcp_hf.catalog import FLOATS, Catalog, TensorInfo, dtype_name
 from dcp_hf.errors import Error
-from dcp_hf.quant.schemes import scheme_of
-from dcp_hf.quant.schemes.scheme import ACTIVATIONS, Members, Scheme, Unsupported
-from dcp_hf.quant.weights import Quantized
+from dcp_hf.quant.schemes import may_be_quantized, scheme_of
+from dcp_hf.quant.schemes.scheme import ACTIVATIONS, Scheme, Unsupported, WeightTensors
+from dcp_hf.quant.weights import BlockShape, QuantizedWeight, clamp_block_shape
 
 
-class _Sorted(NamedTuple):
+class _Contents(NamedTuple):
+    """`_Contents` sorts a checkpoint's names. See the properties of `Decoded` with these names."""
+
     names: Mapping[str, object]
-    # For each quantized weight, its stored tensors by their suffixes.
-    members: dict[str, dict[str, str]]
+    encoded: dict[str, dict[str, str]]
     extras: set[str]
 
 
 class Decoded(Catalog):
-    """Has a weight in place of its codes, and lacks the scales. `stored` is the checkpoint itself.
+    """A `Decoded` catalog lists each quantized weight as one floating-point tensor.
 
-    A tensor that has no scale is not quantized, which is how exclusion lists are honored.
+    The weight takes the place of its quantized data, and its scales are left out. `stored` is the
+    checkpoint itself. A tensor that has no scale is not quantized, and that is how a config's list
+    of excluded modules is honored.
     """
 
     def __init__(self, stored: Catalog) -> None:
         self.stored = stored
-        self._weights: dict[str, Quantized] = {}
+        self._weights: dict[str, QuantizedWeight] = {}
+
+    @cached_property
+    def may_be_quantized(self) -> bool:
+        """Whether the config or any name hints at quantization. If not, no scheme is consulted."""
+        return may_be_quantized(self.stored)
 
     @cached_property
     def scheme(self) -> Scheme:
@@ -37,22 +45,24 @@ class Decoded(Catalog):
 
     @property
     def refusal(self) -> str | None:
-        """Why the format cannot be decoded, in which case every tensor is shown as it is stored."""
-        return self.scheme.cause if isinstance(self.scheme, Unsupported) else None
+        """The reason why the format cannot be decoded, if so. Tensors are then shown as stored."""
+        if self.may_be_quantized and isinstance(self.scheme, Unsupported):
+            return self.scheme.cause
+        return None
 
     @property
     def names(self) -> Mapping[str, object]:
-        return self._sorted.names
+        return self._contents.names
 
     @property
     def encoded(self) -> Mapping[str, Mapping[str, str]]:
-        """The quantized weights, each with its stored tensors by their suffixes."""
-        return self._sorted.members
+        """The quantized weights, each with the names of its stored tensors by their suffixes."""
+        return self._contents.encoded
 
     @property
     def extras(self) -> set[str]:
-        """Stored tensors that serve only a quantized model, such as the scales of activations."""
-        return self._sorted.extras
+        """The stored tensors that serve only a quantized model, such as scales of activations."""
+        return self._contents.extras
 
     @property
     def config(self) -> Mapping[str, Any]:
@@ -69,58 +79,72 @@ class Decoded(Catalog):
         return self.stored.all_zero([n for n in biases if f"{n[:-4]}weight" in self.encoded])
 
     def check_decodable(self, remedy: str) -> None:
+        """Raises, with `remedy`, if the checkpoint is quantized in a format that is not decoded."""
         if self.refusal:
             raise Error(f"{self.refusal}, which cannot be decoded. {remedy}")
 
-    def quantized(self, name: str) -> Quantized | None:
+    def quantized(self, name: str) -> QuantizedWeight | None:
+        """Describes a weight, or returns None if it is not quantized. This may read headers."""
         if name not in self._weights:
             if (names := self.encoded.get(name)) is None:
                 return None
             self.stored.expect(names.values())
-            self._weights[name] = self.scheme.weight(Members(self.stored, name, names))
+            self._weights[name] = self.scheme.weight(WeightTensors(self.stored, name, names))
         return self._weights[name]
+
+    def block_shapes(self, name: str) -> list[BlockShape]:
+        """Returns the block shapes that a model's tensor has if it keeps this weight's scales.
+
+        The second is for a tensor in which the weight is fused with others. The list is empty if
+        the weight is not quantized.
+        """
+        if (weight := self.quantized(name)) is None:
+            return []
+        return [weight.scale.block_shape, clamp_block_shape(weight.scale.block_shape, weight.shape)]
 
     def info(self, name: str) -> TensorInfo:
         weight = self.quantized(name)
         return TensorInfo(weight.shape, self._dtype) if weight else self.stored.info(name)
 
     def expect(self, names: Iterable[str]) -> None:
-        self.stored.expect(stored for name in names for stored in self._stored(name))
+        self.stored.expect(stored for name in names for stored in self._stored_names(name))
 
     def shape_is_recorded(self, name: str) -> bool:
-        return all(map(self.stored.shape_is_recorded, self._stored(name)))
+        return all(map(self.stored.shape_is_recorded, self._stored_names(name)))
 
     def side_config(self, file: str) -> Mapping[str, Any]:
         return self.stored.side_config(file)
 
-    def _stored(self, name: str) -> Iterable[str]:
+    def _stored_names(self, name: str) -> Iterable[str]:
         return self.encoded[name].values() if name in self.encoded else [name]
 
     @cached_property
     def _dtype(self) -> torch.dtype:
-        """What the weights were before they were quantized."""
+        """The dtype that the weights had before they were quantized."""
         stated = self.config.get("dtype") or self.config.get("torch_dtype")
-        return next((each for each in FLOATS if dtype_name(each) == stated), torch.bfloat16)
+        return next((dtype for dtype in FLOATS if dtype_name(dtype) == stated), torch.bfloat16)
 
     @cached_property
-    def _sorted(self) -> _Sorted:
-        scheme, stored = self.scheme, self.stored.names
-        members: defaultdict[str, dict[str, str]] = defaultdict(dict)
-        suffixes = tuple(scheme.suffixes)
+    def _contents(self) -> _Contents:
+        stored = self.stored.names
+        if not self.may_be_quantized:
+            return _Contents(stored, {}, set())
+        scheme, suffixes = self.scheme, tuple(self.scheme.suffixes)
+        candidates: defaultdict[str, dict[str, str]] = defaultdict(dict)
         for name in stored:
             if name.endswith(suffixes) and (split := scheme.split(name)):
-                members[split[0]][split[1]] = name
+                candidates[split[0]][split[1]] = name
         extras = {n for n in stored if n.endswith(ACTIVATIONS)} if scheme.settings else set()
         weights = {}
-        for name, names in members.items():
+        for name, names in candidates.items():
             if name in stored:
                 names[""] = name
-            if not scheme.has_codes:
+            if not scheme.has_qdata:
                 extras.update(set(names.values()) - {name})
-            elif scheme.recognizes(Members(self.stored, name, names)):
+            elif scheme.recognizes(WeightTensors(self.stored, name, names)):
                 weights[name] = names
         if not (weights or extras):
-            return _Sorted(stored, {}, set())
-        owners = {each: name for name, names in weights.items() for each in names.values()}
-        shown = (owners.get(name, name) for name in stored if name not in extras)
-        return _Sorted(dict.fromkeys(shown), weights, extras)
+            return _Contents(stored, {}, set())
+        weight_of = {part: name for name, names in weights.items() for part in names.values()}
+        shown = (weight_of.get(name, name) for name in stored if name not in extras)
+        return _Contents(dict.fromkeys(shown), weights, extras)

@@ -1,10 +1,11 @@
-"""From values to FP8 or MXFP4 codes and their scales, for a box of one matrix.
+"""This module quantizes values to FP8 or MXFP4, a tile at a time and on any device.
 
-A cell's scale depends only on its *peak*, its largest magnitude, and a code only on its value and
-its cell's scale. So the bytes are the same however the weight is cut up, and on any device.
+A block's scale depends only on its amax, the largest magnitude in it, and a quantized element only
+on its value and its block's scale. So the bytes are the same however the weight is cut into tiles,
+and whichever device computes them.
 """
 
-from collections.abc import Callable
+from itertools import product
 from typing import NamedTuple
 
 import torch
@@ -12,74 +13,170 @@ import torch
 from dcp_hf.errors import Error
 from dcp_hf.pieces import Box
 from dcp_hf.quant.decoding import by_block
-from dcp_hf.quant.weights import BLOCK, E4M3, EXPONENTS, BlockShape, Quantized
+from dcp_hf.quant.tiles import block_row_tiles
+from dcp_hf.quant.weights import (
+    E4M3,
+    EXPONENTS,
+    BlockShape,
+    QuantizedWeight,
+    blocks_under,
+    grid_of,
+    part_of,
+)
 
 _FP4_MAX = 6.0
 _SMALLEST_SCALE = 2.0**-126
 
 
-class Form(NamedTuple):
-    """How a weight is to be encoded. Codes of uint8 hold two FP4 numbers each."""
+class QuantFormat(NamedTuple):
+    """A `QuantFormat` says how a weight is quantized: its block shape and its two dtypes."""
 
     block_shape: BlockShape
-    qdata: torch.dtype = E4M3
-    scale: torch.dtype = torch.float32
+    # uint8 stands for FP4, with two numbers in each byte.
+    qdata_dtype: torch.dtype = E4M3
+    scale_dtype: torch.dtype = torch.float32
     # Whether every scale is a power of two.
-    exponents: bool = False
+    power_of_two: bool = False
 
     @classmethod
-    def of(cls, weight: Quantized) -> "Form | None":
-        """None for a weight that has more than codes and a scale, or that has integer codes."""
+    def of(cls, weight: QuantizedWeight) -> "QuantFormat | None":
+        """Returns the format of a stored weight, or None if `TileEncoder` cannot produce it.
+
+        That is so for integer data, and for a weight that has more than data and scales.
+        """
         qdata, scale = weight.qdata, weight.scale
-        fp4 = qdata.packing and qdata.packing.kind == "fp4" and weight.exponents
+        fp4 = qdata.packing and qdata.packing.kind == "fp4" and weight.power_of_two
         if weight.is_fp8_pair or (fp4 and len(weight.operands) == 2):
-            return cls(
-                scale.block_shape,
-                torch.uint8 if fp4 else qdata.info.dtype,
-                scale.info.dtype,
-                weight.exponents,
-            )
+            dtype = torch.uint8 if fp4 else qdata.info.dtype
+            return cls(scale.block_shape, dtype, scale.info.dtype, weight.power_of_two)
         return None
 
     @property
+    def is_fp4(self) -> bool:
+        return self.qdata_dtype == torch.uint8
+
+    @property
     def largest(self) -> float:
-        return _FP4_MAX if self.qdata == torch.uint8 else torch.finfo(self.qdata).max
+        """The largest number that the quantized data can hold."""
+        return _FP4_MAX if self.is_fp4 else torch.finfo(self.qdata_dtype).max
 
 
-def amax_of(values: torch.Tensor, block_shape: BlockShape) -> torch.Tensor:
-    """For a box that starts at the corner of a cell. A NaN prevails."""
-    peaks = values.abs()
-    # The dimension that is not contiguous goes first, which is faster.
-    for dim in (0, 1) if peaks.stride(0) >= peaks.stride(1) else (1, 0):
-        size = min(block_shape[dim], peaks.shape[dim])
-        if size > 1:
-            whole, rest = peaks.tensor_split([peaks.shape[dim] // size * size], dim)
-            parts = [whole.unflatten(dim, (-1, size)).amax(dim + 1)]
-            parts += [rest.amax(dim, keepdim=True)] if rest.numel() else []
-            peaks = torch.cat(parts, dim)
-    return peaks
+class TileEncoder(NamedTuple):
+    """A `TileEncoder` quantizes tiles of the weight `name`. A tile is a matrix of fp32 values.
+
+    `encode` does all the work for a tile of whole blocks. A caller that has only part of a block,
+    or that wants the scales and the data at different times, takes the steps one by one: `amax`,
+    `scales` and `qdata`.
+    """
+
+    name: str
+    format: QuantFormat
+    # For FP4, the dimension along which neighbors share a byte.
+    packed_dim: int = 1
+
+    @classmethod
+    def of(cls, weight: QuantizedWeight) -> "TileEncoder":
+        """Returns the encoder that produces the stored tensors of `weight`."""
+        format, packing = QuantFormat.of(weight), weight.qdata.packing
+        assert format is not None
+        return cls(weight.name, format, packing.dim if packing else 1)
+
+    def encode(self, values: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """Returns the quantized data and the scales, in their stored dtypes.
+
+        The tile must start at the corner of a block. Its values are overwritten.
+        """
+        scales = self.scales(self.amax(values))
+        qdata = self.qdata(values, tuple(map(range, values.shape)), scales)
+        return qdata, stored_scales(self.name, scales, self.format.scale_dtype)
+
+    def amax(self, values: torch.Tensor) -> torch.Tensor:
+        """Returns the amax of each block of a tile that starts at the corner of a block.
+
+        The amax of a block that holds a NaN is NaN.
+        """
+        amax = values.abs()
+        # It is faster to reduce the dimension that is not contiguous first.
+        for dim in (0, 1) if amax.stride(0) >= amax.stride(1) else (1, 0):
+            size = min(self.format.block_shape[dim], amax.shape[dim])
+            if size > 1:
+                whole, rest = amax.tensor_split([amax.shape[dim] // size * size], dim)
+                parts = [whole.unflatten(dim, (-1, size)).amax(dim + 1)]
+                parts += [rest.amax(dim, keepdim=True)] if rest.numel() else []
+                amax = torch.cat(parts, dim)
+        return amax
+
+    def scales(self, amax: torch.Tensor) -> torch.Tensor:
+        """Returns the fp32 scale for each amax.
+
+        Scales are rounded up to what the format can store, so that no value is clipped.
+        """
+        name, format = self.name, self.format
+        if not amax.isfinite().all():
+            raise Error(f"{name} holds a NaN or an infinity, which cannot be quantized: check it.")
+        # CUDA would multiply by the reciprocal of a Python number, which rounds differently.
+        scales = (amax / amax.new_full((1,), format.largest)).clamp_(min=_SMALLEST_SCALE)
+        scales.masked_fill_(amax == 0, 1.0)
+        if format.power_of_two:
+            bits = scales.view(torch.int32).add_(0x7FFFFF).bitwise_and_(0x7F800000)
+            return bits.view(torch.float32)
+        if format.scale_dtype.itemsize != 2:
+            return scales
+        narrow = scales.to(format.scale_dtype)
+        narrow = (narrow.view(torch.int16) + (narrow.float() < scales)).view(format.scale_dtype)
+        if not narrow.isfinite().all():
+            raise Error(
+                f"{name} holds values too large for scales of {format.scale_dtype}: check it."
+            )
+        return narrow.float()
+
+    def qdata(self, values: torch.Tensor, box: Box, scales: torch.Tensor) -> torch.Tensor:
+        """Returns the quantized data of the tile `box`, given the scales of the blocks under it.
+
+        It rounds to the nearest number, with ties to even. The tile's values are overwritten.
+        """
+        format = self.format
+        by_block(torch.Tensor.div_, values, box, scales, format.block_shape)
+        values.clamp_(-format.largest, format.largest)
+        return _to_fp4(values, self.packed_dim) if format.is_fp4 else values.to(format.qdata_dtype)
 
 
-def scales_for(name: str, peaks: torch.Tensor, form: Form) -> torch.Tensor:
-    """In fp32, and rounded up to what the form can store, so that no value is clipped."""
-    if not peaks.isfinite().all():
-        raise Error(f"{name} holds a NaN or an infinity, which cannot be quantized: check it.")
-    # CUDA would multiply by the reciprocal of a Python number, which rounds differently.
-    scales = (peaks / peaks.new_full((1,), form.largest)).clamp_(min=_SMALLEST_SCALE)
-    scales.masked_fill_(peaks == 0, 1.0)
-    if form.exponents:
-        return scales.view(torch.int32).add_(0x7FFFFF).bitwise_and_(0x7F800000).view(torch.float32)
-    if form.scale.itemsize != 2:
-        return scales
-    narrow = scales.to(form.scale)
-    narrow = (narrow.view(torch.int16) + (narrow.float() < scales)).view(form.scale)
-    if not narrow.isfinite().all():
-        raise Error(f"{name} holds values too large for scales of {form.scale}: check it.")
-    return narrow.float()
+def _to_fp4(values: torch.Tensor, dim: int) -> torch.Tensor:
+    """Rounds to FP4, and packs two neighbors along `dim` into a byte, the first in the low half."""
+    sizes = values.abs()
+    # FP4 has steps of a half below 2, of one below 4, and of two from there.
+    numbers = torch.minimum((sizes * 2).round_(), sizes.round().add_(2))
+    numbers = torch.minimum(numbers, sizes.mul_(0.5).round_().add_(4)).to(torch.uint8)
+    pairs: torch.Tensor = numbers.add_(values.signbit(), alpha=8).unflatten(dim, (-1, 2))
+    return pairs.select(dim + 1, 0).add(pairs.select(dim + 1, 1), alpha=16)
+
+
+def encode_weight(
+    weight: QuantizedWeight, values: torch.Tensor, limit: int
+) -> list[tuple[str, torch.Tensor]]:
+    """Quantizes all values of a weight, on their device, and returns what a save would store.
+
+    The result has the name and the tensor of the quantized data, and then those of the scales. At
+    most `limit` values are held in fp32 at a time, unless one row of blocks has more.
+    """
+    encoder, operands = TileEncoder.of(weight), (weight.qdata, weight.scale)
+    block_shape, whole = weight.scale.block_shape, tuple(map(range, weight.shape))
+    stored = [values.new_empty(grid_of(weight.shape, o.span), dtype=o.info.dtype) for o in operands]
+    for index in product(*whole[:-2]):
+        blocks = blocks_under(whole[-2:], block_shape)
+        for box in block_row_tiles(blocks, block_shape, weight.shape, limit):
+            tile = part_of(values[index], whole[-2:], box).to(torch.float32, copy=True)
+            for operand, tensor, part in zip(operands, stored, encoder.encode(tile), strict=True):
+                rows = blocks_under(box, operand.span)[0]
+                tensor[index][rows.start : rows.stop] = part.view(tensor.dtype)
+    return [
+        (o.name, (tensor.mT if o.transposed else tensor).contiguous().view(o.info.shape))
+        for o, tensor in zip(operands, stored, strict=True)
+    ]
 
 
 def stored_scales(name: str, scales: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    """fp32 scales in a dtype that must hold them exactly."""
+    """Converts fp32 scales to their stored dtype, which must be able to hold them exactly."""
     if dtype not in EXPONENTS:
         return scales.to(dtype)
     check_exponents(name, scales)
@@ -87,45 +184,10 @@ def stored_scales(name: str, scales: torch.Tensor, dtype: torch.dtype) -> torch.
 
 
 def check_exponents(name: str, scales: torch.Tensor) -> None:
+    """Raises unless each of these fp32 scales is a power of two."""
     # The smallest exponent, 2^-127, is a subnormal number in fp32.
     if (((scales.view(torch.int32) & ~0x7F800000) != 0) & (scales != 2.0**-127)).any():
         raise Error(
             f"The scales of {name} are said to be powers of two (ue8m0), and are not. Correct "
             'scale_fmt in config.json, or save with quantize="fp8".'
         )
-
-
-def qdata_for(values: torch.Tensor, box: Box, scales: torch.Tensor, form: Form) -> torch.Tensor:
-    """Rounds to the nearest, ties to even. Overwrites `values`. FP4 codes take a byte each."""
-    by_block(torch.Tensor.div_, values, box, scales, form.block_shape)
-    values.clamp_(-form.largest, form.largest)
-    if form.qdata != torch.uint8:
-        return values.to(form.qdata)
-    sizes = values.abs()
-    # FP4 has steps of a half below 2, of one below 4, and of two from there.
-    qdata = torch.minimum((sizes * 2).round_(), sizes.round().add_(2))
-    qdata = torch.minimum(qdata, sizes.mul_(0.5).round_().add_(4)).to(torch.uint8)
-    return qdata.add_(values.signbit(), alpha=8)
-
-
-def packed(qdata: torch.Tensor, dim: int) -> torch.Tensor:
-    """FP4 codes two to a byte, the first in the low half."""
-    pairs: torch.Tensor = qdata.unflatten(dim, (-1, 2))
-    return pairs.select(dim + 1, 0).add(pairs.select(dim + 1, 1), alpha=16)
-
-
-class Scaled(NamedTuple):
-    """A matrix as contiguous FP8 codes, with a scale for each 128 x 128 block from its corner."""
-
-    qdata: torch.Tensor
-    scales: torch.Tensor
-    # Whether its quantizer makes only powers of two, and whether its device can use no others.
-    makes_exponents: bool = False
-    needs_exponents: bool = False
-    # To be called once both have been written. None if they cannot be.
-    refresh: Callable[[], None] | None = None
-
-    def values(self) -> list[torch.Tensor]:
-        values = self.qdata.float()
-        by_block(torch.Tensor.mul_, values, tuple(map(range, values.shape)), self.scales, BLOCK)
-        return [values]

@@ -1,10 +1,10 @@
-"""A quantized weight as geometry: its stored tensors, and what part of it each element concerns.
+"""This module describes a quantized weight: its stored tensors, and how each lies over the weight.
 
-A weight is a matrix, or a stack of them. Every format that is read is an instance of
+A weight is a matrix, or a stack of matrices. In every format that can be read, its values are
 
-    (codes - zero) * (scale * factor / divisor) * column_factor
+    (qdata - zero) * (scale * factor / divisor) * column_factor
 
-in which all but the first and the scale may be absent.
+where all terms but `qdata` and `scale` may be absent.
 """
 
 import math
@@ -18,9 +18,9 @@ import torch
 from dcp_hf.catalog import TensorInfo
 from dcp_hf.pieces import Box, Shape
 
-# The rows and columns of a weight that share one number.
+# The number of rows and of columns of a weight that share one number, such as a scale.
 BlockShape = tuple[int, int]
-# A cell's extent along a dimension that it spans, however long.
+# The side of a block that spans a whole dimension, however long that is.
 WHOLE = 1 << 62
 ELEMENT, CHANNEL, TENSOR, BLOCK = (1, 1), (1, WHOLE), (WHOLE, WHOLE), (128, 128)
 
@@ -29,24 +29,29 @@ FP8 = (E4M3, torch.float8_e5m2, torch.float8_e4m3fnuz, torch.float8_e5m2fnuz)
 # Scales of these dtypes are powers of two: the byte b stands for 2^(b - 127).
 EXPONENTS = (torch.float8_e8m0fnu, torch.uint8)
 
+# The terms of the formula above. `groups` gives the column of scales for each column of the weight.
 Role = Literal["qdata", "scale", "zero", "factor", "divisor", "column_factor", "groups"]
 
 
 class Packing(NamedTuple):
-    """Several numbers to an element: neighbors along the weight's `dim`, from the low bits up."""
+    """A `Packing` puts several numbers into each stored element, from the low bits up.
+
+    The numbers in one element are neighbors along the weight's dimension `dim`.
+    """
 
     dim: int
     bits: int
     kind: Literal["unsigned", "signed", "fp4"] = "unsigned"
-    # Where in the element each neighbor is, if they are not in order.
+    # The position of each neighbor within the element, if they are not in order.
     slots: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)
 class Operand:
-    """The stored tensor `name`, which is a grid over the weight once it is reshaped to `shape`.
+    """An `Operand` is one of a weight's stored tensors, with one number for each block.
 
-    `shape` is in the file's order, so its last two dimensions are swapped if `transposed`.
+    It is a grid over the weight once it is reshaped to `shape`. That shape is in the file's order,
+    so its last two dimensions are swapped if `transposed` is set.
     """
 
     name: str
@@ -58,10 +63,11 @@ class Operand:
 
     @cached_property
     def span(self) -> BlockShape:
-        """The rows and columns of the weight under one stored element."""
-        return span_of(self.block_shape, self.packing, self.info.dtype)
+        """The rows and columns of the weight that one stored element covers."""
+        return element_span(self.block_shape, self.packing, self.info.dtype)
 
     def flipped(self) -> "Operand":
+        """Returns the same stored tensor as an operand of the weight's transpose."""
         packing = self.packing and self.packing._replace(dim=1 - self.packing.dim)
         return replace(
             self,
@@ -72,17 +78,20 @@ class Operand:
 
 
 @dataclass(frozen=True, eq=False)
-class Quantized:
+class QuantizedWeight:
+    """A `QuantizedWeight` describes the weight `name` of `shape` by the tensors that store it."""
+
     name: str
     shape: Shape
     operands: dict[Role, Operand]
-    # The zero point where none is stored. Otherwise it is added to those, and packed ones wrap.
+    # The zero point if none is stored. Otherwise it is added to the stored ones, and packed ones
+    # then wrap around.
     zero: int = 0
     # Whether every scale is a power of two.
-    exponents: bool = False
-    # Whether `groups`, which names each column's column of scales, may name any of them.
+    power_of_two: bool = False
+    # Whether `groups` may give a column of the weight any column of scales, in no order.
     shuffled: bool = False
-    # Stored tensors that belong to the weight, and play no part in its values.
+    # Stored tensors that belong to the weight, but play no part in its values.
     others: tuple[str, ...] = ()
 
     @property
@@ -95,18 +104,23 @@ class Quantized:
 
     @property
     def is_fp8_pair(self) -> bool:
+        """Whether the weight consists of FP8 data, scales and nothing else."""
         return self.qdata.info.dtype in FP8 and len(self.operands) == 2
 
     @property
     def stored(self) -> list[str]:
+        """The names of all of the weight's stored tensors."""
         return [*(operand.name for operand in self.operands.values()), *self.others]
 
-    def same_as(self, other: "Quantized") -> bool:
-        """Whether the stored tensors of one can stand for the other's."""
-        return self.operands == other.operands and (self.exponents or not other.exponents)
+    def same_as(self, other: "QuantizedWeight") -> bool:
+        """Returns whether this weight's stored tensors can be saved as those of `other`."""
+        return self.operands == other.operands and (self.power_of_two or not other.power_of_two)
 
     def needs(self, box: Box) -> Iterator[tuple[Role, Operand, Box]]:
-        """The stored elements behind a box of one matrix, in the weight's orientation."""
+        """Yields the box of each operand that it takes to decode a box of one matrix.
+
+        The boxes are in the weight's orientation, also for a transposed operand.
+        """
         for role, operand in self.operands.items():
             wanted = box
             if self.shuffled and role in ("scale", "zero"):
@@ -114,48 +128,49 @@ class Quantized:
             yield role, operand, blocks_under(wanted, operand.span)
 
     def stored_size(self, box: Box) -> int:
-        """The bytes behind a box."""
+        """Returns the number of stored bytes that it takes to decode a box."""
         return math.prod(map(len, box[:-2])) * sum(
             len(rows) * len(columns) * operand.info.dtype.itemsize
             for _, operand, (rows, columns) in self.needs(box[-2:])
         )
 
-    def scales_alone(self) -> "Quantized":
-        """The grid of scales, as a weight whose codes they are."""
+    def scales_alone(self) -> "QuantizedWeight":
+        """Returns the grid of scales as a weight of its own, which decodes to their values."""
         scale = self.scale
         qdata = replace(scale, block_shape=ELEMENT)
-        return Quantized(scale.name, scale.shape, {"qdata": qdata}, exponents=self.exponents)
+        return QuantizedWeight(
+            scale.name, scale.shape, {"qdata": qdata}, power_of_two=self.power_of_two
+        )
 
 
-def span_of(block_shape: BlockShape, packing: Packing | None, dtype: torch.dtype) -> BlockShape:
+def element_span(
+    block_shape: BlockShape, packing: Packing | None, dtype: torch.dtype
+) -> BlockShape:
+    """Returns the rows and columns of a weight that one stored element of `dtype` covers."""
     if packing is None:
         return block_shape
-    count = 8 * dtype.itemsize // packing.bits
-    return (
-        (block_shape[0] * count, block_shape[1])
-        if packing.dim == 0
-        else (block_shape[0], block_shape[1] * count)
-    )
+    (height, width), count = block_shape, 8 * dtype.itemsize // packing.bits
+    return (height * count, width) if packing.dim == 0 else (height, width * count)
 
 
-def extended(block_shape: Sequence[int], dims: int) -> Shape:
-    """For a stack, whose matrices share no cell."""
+def stacked_block_shape(block_shape: Sequence[int], dims: int) -> Shape:
+    """Returns the block shape with `dims` dimensions. The matrices of a stack share no block."""
     return (*(1,) * (dims - len(block_shape)), *block_shape)
 
 
 def grid_of(shape: Shape, block_shape: BlockShape) -> Shape:
-    return tuple(
-        -(-size // n) for size, n in zip(shape, extended(block_shape, len(shape)), strict=True)
-    )
+    """Returns the number of blocks along each dimension of a weight. The last ones may be short."""
+    sides = stacked_block_shape(block_shape, len(shape))
+    return tuple(-(-size // side) for size, side in zip(shape, sides, strict=True))
 
 
-def clamped(block_shape: BlockShape, shape: Shape) -> BlockShape:
-    """Equal for cells that cut a weight of this shape alike."""
+def clamp_block_shape(block_shape: BlockShape, shape: Shape) -> BlockShape:
+    """Limits a block shape to a weight's shape, so that two which cut it alike become equal."""
     return min(block_shape[0], max(1, shape[-2])), min(block_shape[1], max(1, shape[-1]))
 
 
 def blocks_under(box: Box, block_shape: BlockShape) -> Box:
-    """The cells that a box of the weight touches."""
+    """Returns the box of blocks that a box of a weight's elements touches."""
     (rows, columns), (height, width) = box[-2:], block_shape
     return (
         *box[:-2],
@@ -164,20 +179,23 @@ def blocks_under(box: Box, block_shape: BlockShape) -> Box:
     )
 
 
-def covered_by(cells: Box, block_shape: BlockShape, shape: Shape) -> Box:
-    """The box of the weight that these cells make up."""
-    sizes = zip(cells, extended(block_shape, len(cells)), shape[-len(cells) :], strict=True)
-    return tuple(range(span.start * n, min(span.stop * n, size)) for span, n, size in sizes)
+def elements_of(blocks: Box, block_shape: BlockShape, shape: Shape) -> Box:
+    """Returns the box of elements that a box of blocks covers, in a weight of `shape`."""
+    sizes = zip(
+        blocks, stacked_block_shape(block_shape, len(blocks)), shape[-len(blocks) :], strict=True
+    )
+    return tuple(range(span.start * side, min(span.stop * side, end)) for span, side, end in sizes)
 
 
 def overlap(first: Box, second: Box) -> Box | None:
+    """Returns the intersection of two boxes, or None if it is empty."""
     spans = zip(first, second, strict=True)
     box = tuple(range(max(a.start, b.start), min(a.stop, b.stop)) for a, b in spans)
     return box if all(box) else None
 
 
 def part_of(tensor: torch.Tensor, whole: Box, box: Box) -> torch.Tensor:
-    """`box`, of a tensor that holds the box `whole`."""
+    """Returns a view of the elements `box`, given a tensor that holds the larger box `whole`."""
     spans = zip(box, whole, tensor.stride(), strict=True)
     at = tensor.storage_offset() + sum((a.start - b.start) * stride for a, b, stride in spans)
     return tensor.as_strided(list(map(len, box)), tensor.stride(), at)

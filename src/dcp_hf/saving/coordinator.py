@@ -24,10 +24,10 @@ from dcp_hf.errors import Error, listing
 from dcp_hf.lora.exchange_plan import Loans
 from dcp_hf.lora.save import LoraSave, LoraSaveOptions
 from dcp_hf.planners.gc_pause import gc_paused
+from dcp_hf.planners.quantized.selection import modules_of
 from dcp_hf.planners.save.files import FileLimits, ShardFile, plan_files
 from dcp_hf.planners.save.global_plan import GlobalSavePlan
 from dcp_hf.planners.save.options import SaveOptions
-from dcp_hf.planners.save.selection import modules_of
 from dcp_hf.planners.save.vocabulary import rows_in_use
 from dcp_hf.planners.save.write_plan import plan_writes
 from dcp_hf.quant.schemes import modelopt

@@ -16,9 +16,9 @@ from dcp_hf.catalog import Listed, TensorInfo, commonest_float
 from dcp_hf.errors import Error, listing
 from dcp_hf.families import architecture_of
 from dcp_hf.layouts.transformers.building import configs_of
+from dcp_hf.planners.quantized.save_format import with_current_settings
 from dcp_hf.planners.save.config import DERIVED_FIELDS, is_nested_config, review_config
 from dcp_hf.planners.save.options import SaveOptions, StateDictSummary
-from dcp_hf.planners.save.quantization import beside
 from dcp_hf.quant.decoded import Decoded
 from dcp_hf.quant.schemes import unquantized
 
@@ -75,7 +75,7 @@ class FolderConfig:
 
     def _kept(self, present: Config) -> Config:
         """Returns the folder's own config, for a save that has neither a source nor a config."""
-        config = dict(beside(present, self._planned, self._tensors))
+        config = dict(with_current_settings(present, self._planned, self._tensors))
         config.pop("transformers_weights", None)
         if config == unquantized(config) and (dtype := commonest_float(self._tensors.values())):
             config = model_config.with_dtype(config, dtype, top=False)

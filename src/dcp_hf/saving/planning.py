@@ -134,7 +134,9 @@ def roster_of(writes: Sequence[WritePlan], lenders: Iterable[int] = ()) -> Roste
     """Returns which ranks will stage data for others. `lenders` are those with LoRA factors."""
     states = {
         "lent": list(lenders),
-        "noted": [r for r, plan in enumerate(writes) if any(e.notes.own for e in plan.encodings)],
+        "noted": [
+            r for r, plan in enumerate(writes) if any(e.boundaries.own for e in plan.encodings)
+        ],
         "done": [rank for rank, plan in enumerate(writes) if plan.staged],
     }
     if not any(states.values()):

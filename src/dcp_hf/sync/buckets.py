@@ -11,8 +11,8 @@ from dcp_hf.catalog import TensorInfo
 from dcp_hf.engine.buffers import aligned, allocate
 from dcp_hf.engine.casts import cast_into
 from dcp_hf.errors import Error, listing
-from dcp_hf.quant.encoding import Form, amax_of, qdata_for, scales_for, stored_scales
-from dcp_hf.quant.weights import Quantized
+from dcp_hf.quant.encoding import encode_weight
+from dcp_hf.quant.weights import QuantizedWeight
 from dcp_hf.sync.ranks import Message, Ranks
 from dcp_hf.sync.sending import Shelf
 from dcp_hf.sync.supply import Supply
@@ -30,7 +30,7 @@ class Whole(NamedTuple):
     name: str
     info: TensorInfo
     parts: list[tuple[int, Copy]]
-    weight: Quantized | None
+    weight: QuantizedWeight | None
 
 
 def plan_buckets(supply: Supply, receiver: int | None, limit: int) -> list[list[Whole]]:
@@ -88,7 +88,10 @@ class Gathering:
                     cast_into(whole.name, self._values(held), out, held.shift, _REMEDY)
                 else:
                     out.copy_(packed)
-            yield from _quantized(tensor, whole.weight) if whole.weight else [(whole.name, tensor)]
+            if whole.weight:
+                yield from encode_weight(whole.weight, tensor, _TILE_ELEMENTS)
+            else:
+                yield whole.name, tensor
 
     def _values(self, held: Copy) -> torch.Tensor:
         assert self._shelf is not None
@@ -101,26 +104,3 @@ class Gathering:
         (sender, held), dtype = whole.parts[number], whole.info.dtype
         data = self._buffers[sender][start : start + held.window.numel * dtype.itemsize]
         return data.view(dtype).view([axis.size for axis in held.window.axes])
-
-
-def _quantized(values: torch.Tensor, weight: Quantized) -> list[tuple[str, torch.Tensor]]:
-    """The codes and then the scales, as a save would store them."""
-    form = Form.of(weight)
-    assert form is not None
-    qdata, grids = torch.empty_like(values, dtype=form.qdata), []
-    *stack, height, width = weight.shape
-    step = form.block_shape[0] * max(1, _TILE_ELEMENTS // (form.block_shape[0] * width))
-    for matrix, out in zip(
-        *(each.view(-1, height, width) for each in (values, qdata)), strict=True
-    ):
-        for first in range(0, height, step):
-            tile = matrix[first : first + step].to(torch.float32, copy=True)
-            scales = scales_for(weight.name, amax_of(tile, form.block_shape), form)
-            grids.append(stored_scales(weight.name, scales, form.scale))
-            box = range(first, first + len(tile)), range(width)
-            out[first : first + step] = qdata_for(tile, box, scales, form)
-    grid = torch.cat(grids).unflatten(0, (*stack, -1))
-    return [
-        (each.name, (made.mT if each.transposed else made).contiguous().view(each.info.shape))
-        for each, made in ((weight.qdata, qdata), (weight.scale, grid))
-    ]

@@ -134,7 +134,7 @@ class Sender:
         if self._planner:
             options = with_planner_options(options, self._planner, items)
         local_plan, copies, tensors, lora = plan_local(options, items)
-        if packed := [name for name, form in local_plan.coded.items() if form is None]:
+        if packed := [name for name, form in local_plan.quantized.items() if form is None]:
             raise Error(listing(_PACKED, packed))
         kept = _values_once(local_plan.regions, copies, tensors)
         distinct = {_memory(tensors[copy.tensor]): tensors[copy.tensor] for _, copy in kept}
@@ -143,7 +143,7 @@ class Sender:
         computed = {offer.name for offer, copy in kept if tensors[copy.tensor].computed}
         regions = [offer for offer, _ in kept]
         extra = [number for number, offer in enumerate(regions) if offer.kind]
-        local_plan = replace(local_plan, regions=regions, coded={}, stored={}, extra_rows=extra)
+        local_plan = replace(local_plan, regions=regions, quantized={}, stored={}, extra_rows=extra)
         bid = Bid(options_digest(options), local_plan, held, sorted(computed))
         merging = lora.merging if lora else None
         if merging:

@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 from dcp_hf.pieces import Stored, Window
 from dcp_hf.quant.decoded import Decoded
-from dcp_hf.quant.encoding import Form
-from dcp_hf.quant.weights import Quantized
+from dcp_hf.quant.encoding import QuantFormat
+from dcp_hf.quant.weights import QuantizedWeight
 
 
 class Copy(NamedTuple):
@@ -26,9 +26,9 @@ class Copy(NamedTuple):
     # This is added to the values on their way, as between a zero-centered norm and a plain one.
     shift: float = 0.0
     # Set in a load if `stored` is quantized, so that its values have to be decoded.
-    weight: Quantized | None = None
+    weight: QuantizedWeight | None = None
     # Set in a save if the local tensor holds FP8 scales: the form in which they are to be stored.
-    scales: Form | None = None
+    scales: QuantFormat | None = None
 
     def decoding(self, catalog: Decoded) -> "Copy":
         """Returns the copy with `weight` set, if `catalog` decodes it. This may read a header."""

@@ -6,14 +6,16 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import lru_cache
 from operator import methodcaller
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 
 from dcp_hf.errors import Error, listing
 from dcp_hf.pieces import Shape, View, Window, contiguous_strides
-from dcp_hf.quant.encoding import Scaled
 from dcp_hf.tensors.copy import Copy
+
+if TYPE_CHECKING:
+    from dcp_hf.tensors.fp8 import FP8Tensor
 
 
 class Shard(NamedTuple):
@@ -86,7 +88,7 @@ class LocalTensor:
     def flush(self) -> None:
         """Updates whatever is derived from the tensor, once a load has written all tensors."""
 
-    def quantized(self) -> Scaled | None:
+    def quantized(self) -> "FP8Tensor | None":
         """Returns the FP8 data and scales behind the values, if they can be copied as they are."""
         return None
 

@@ -8,7 +8,7 @@ from dcp_hf.catalog import FLOATS
 from dcp_hf.layouts.framework import Source
 from dcp_hf.layouts.trtllm.options import WEIGHT_ONLY
 from dcp_hf.layouts.trtllm.qdata import input_scale_of
-from dcp_hf.quant.weights import CHANNEL, E4M3, TENSOR, Packing, Quantized
+from dcp_hf.quant.weights import CHANNEL, E4M3, TENSOR, Packing, QuantizedWeight
 
 FP8, ROWWISE, NVFP4, AWQ = "FP8", "FP8_PER_CHANNEL_PER_TOKEN", "NVFP4", "W4A16_AWQ"
 NVFP4_GROUP = 16
@@ -27,7 +27,7 @@ class Algorithm(NamedTuple):
         return max(_INTEGER_MULTIPLE, self.group or 0) if integer else 1
 
 
-def algorithm_of(source: Source, weight: Quantized) -> Algorithm | None:
+def algorithm_of(source: Source, weight: QuantizedWeight) -> Algorithm | None:
     """None if there is none."""
     qdata, scale, extras = weight.qdata, weight.scale, weight.operands.keys() - {"qdata", "scale"}
     calibrated = input_scale_of(source, weight) is not None

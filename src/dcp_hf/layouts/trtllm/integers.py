@@ -13,7 +13,7 @@ from dcp_hf.layouts.trtllm import qdata
 from dcp_hf.layouts.trtllm.cuts import Linear, Part
 from dcp_hf.layouts.trtllm.recipe import Recipe
 from dcp_hf.quant.decoding import unpacked
-from dcp_hf.quant.weights import Packing, Quantized
+from dcp_hf.quant.weights import Packing, QuantizedWeight
 
 # What turns an unsigned code into a signed one.
 _MIDDLE = 8
@@ -67,7 +67,7 @@ def _zeros(source: Source, parts: list[Part], dtype: torch.dtype) -> Step:
     return Step(inputs, compute)
 
 
-def _points(weight: Quantized, stored: torch.Tensor) -> torch.Tensor:
+def _points(weight: QuantizedWeight, stored: torch.Tensor) -> torch.Tensor:
     """The unsigned codes that stand for zero."""
     if packing := weight.operands["zero"].packing:
         return (unpacked(stored, packing).float() + weight.zero) % (1 << packing.bits)

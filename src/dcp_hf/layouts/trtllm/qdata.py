@@ -9,19 +9,19 @@ from dcp_hf.families import Place
 from dcp_hf.layouts.framework import Entry, Source
 from dcp_hf.layouts.trtllm.cuts import Linear, Part, boxed
 from dcp_hf.pieces import Expr, Stored, concat, stack
-from dcp_hf.quant.weights import WHOLE, Quantized, Role
+from dcp_hf.quant.weights import WHOLE, QuantizedWeight, Role
 
 # The last is a reciprocal.
 _INPUT_SCALES = ("input_scale", "activation_scale", "input_global_scale")
 
 
-def weight_of(source: Source, role: str, place: Place) -> Quantized:
+def weight_of(source: Source, role: str, place: Place) -> QuantizedWeight:
     weight = source.catalog.quantized(source.architecture.name(role, place))
     assert weight is not None
     return weight
 
 
-def input_scale_of(source: Source, weight: Quantized) -> str | None:
+def input_scale_of(source: Source, weight: QuantizedWeight) -> str | None:
     """The name of the scale that calibration found for a weight's inputs."""
     names = (weight.name.removesuffix("weight") + each for each in _INPUT_SCALES)
     return next((name for name in names if name in source.catalog.stored.names), None)

@@ -24,7 +24,7 @@ class Fp8:
                 "The vllm layout keeps weights quantized only if config.json gives the method "
                 f"'fp8', not {scheme.method!r}. {DEQUANTIZE}"
             )
-        self._block = scheme.cells[0] if scheme.cells else None
+        self._block = scheme.block_shapes[0] if scheme.block_shapes else None
         self.static = scheme.settings.get("activation_scheme") == "static"
 
     def tensors(self, name: str, weight: Expr) -> Iterator[tuple[str, Entry]]:

@@ -11,11 +11,11 @@ from dcp_hf.layouts.transformers.initial import assign
 from dcp_hf.layouts.transformers.layout import TransformersLayout
 from dcp_hf.pieces import View, tiles
 from dcp_hf.planners.load.binder import UNCOVERED, UNREADABLE, Binder
-from dcp_hf.planners.load.fp8 import engine_fills
-from dcp_hf.planners.load.quantized import CodedFills
 from dcp_hf.planners.load.rank_plan import LocalLoad, ModelPart
+from dcp_hf.planners.quantized.load import QuantizedLoad, copy_quantized
 from dcp_hf.quant.decoded import Decoded
 from dcp_hf.quant.schemes import weight_of
+from dcp_hf.quant.weights import FP8
 from dcp_hf.state_dict.detect import Group
 from dcp_hf.tensors.copy import Copy
 from dcp_hf.tensors.local import LocalTensor
@@ -61,7 +61,8 @@ class _Planning:
     """`_Planning` plans in two passes, so that all headers that it needs are fetched together."""
 
     def __init__(self, catalog: Decoded, binder: Binder) -> None:
-        self._catalog, self._binder, self._coded = catalog, binder, CodedFills(catalog, binder)
+        self._catalog, self._binder = catalog, binder
+        self._quantized: list[QuantizedLoad] = []
         # The copies that have yet to be checked against the headers.
         self._fills: list[tuple[LocalTensor, list[Copy], list[Binding | None]]] = []
 
@@ -76,8 +77,12 @@ class _Planning:
         self._binder.plan.parts.append(ModelPart(layout, names, set()))
         for name in group.others:
             self._binder.lacks(name, "not a tensor")
+        local_tensors = group.local_tensors
+        if catalog.encoded or catalog.extras or any(t.tensor.dtype in FP8 for t in local_tensors):
+            self._quantized.append(QuantizedLoad(catalog, self._binder, layout, local_tensors))
+            local_tensors = self._quantized[-1].remaining
         aliases: defaultdict[Hashable, list[LocalTensor]] = defaultdict(list)
-        for local in self._coded.take(layout, group.local_tensors):
+        for local in local_tensors:
             aliases[local.identity].append(local)
         for tied in aliases.values():
             try:
@@ -97,25 +102,21 @@ class _Planning:
         """Checks the copies against the headers, and adds those that pass to the plan."""
         catalog, plan = self._catalog, self._binder.plan
         sources = [c.stored for _, copies, _ in self._fills for c in copies if c.stored]
-        catalog.expect(source.name for source in (*sources, *self._coded.sources))
+        sources += (source for quantized in self._quantized for source in quantized.sources)
+        catalog.expect(source.name for source in sources)
         for local, copies, bindings in self._fills:
             sources, computed = [copy.stored for copy in copies if copy.stored], local.computed
             if not self._binder.check(catalog, sources, local.dtype):
                 continue
+            if computed and copy_quantized(catalog, self._binder, local, bindings):
+                continue
             if catalog.encoded:
                 copies = [copy.decoding(catalog) for copy in copies]
-            if (
-                computed
-                and self._binder.whole(bindings)
-                and (exact := engine_fills(catalog, local, copies, bindings))
-            ):
-                for part in exact:
-                    self._binder.fill(*part)
-                continue
             self._binder.fill(local, copies)
             rounded = (c.stored for c in copies if computed or c.weight or c.shift)
             plan.inexact.update(stored.name for stored in rounded if stored)
-        self._coded.finish()
+        for quantized in self._quantized:
+            quantized.finish()
 
     def _fill(self, layout: Layout, local: LocalTensor) -> None:
         """Pushes a local tensor's windows through its bindings, and checks that they cover it."""

@@ -13,8 +13,8 @@ So one process can plan any rank of any job, as `dcp-hf plan` does. A save has f
                      write_plan.py   `plan_writes` tells each rank what to write, stage or assemble.
 
 The other files serve a feature, and run only if it is in use: `vocabulary.py` tells added tokens
-from padding, `live_config.py` follows a transformers model's config, and the rest quantize. A save
-is planned in unquantized values, and the coordinator applies quantization to that plan last.
+from padding, `live_config.py` follows a transformers model's config, and `planners/quantized/`
+quantizes. A save is planned in unquantized values, and quantization is applied to that plan last.
 
 A plan holds no tensor and no function, so it can be pickled, compared and cached. A local plan
 grows with the rank's shards. The coordinator's memory grows with the distinct shards of the model,

@@ -13,13 +13,14 @@ from dcp_hf.families import architecture_of
 from dcp_hf.layouts.transformers.layout import STALE_BUFFERS, unwrapped
 from dcp_hf.layouts.transformers.reference import ReferenceModel
 from dcp_hf.names import matches
+from dcp_hf.planners.quantized.encode_plan import Encoding
+from dcp_hf.planners.quantized.global_save import plan_quantized_save
 from dcp_hf.planners.save.config import amend_config, review_config
-from dcp_hf.planners.save.encodings import Encoding, plan_encodings
 from dcp_hf.planners.save.options import OutputMetadata, SaveOptions, StateDictSummary
-from dcp_hf.planners.save.quantization import plan_quantization
-from dcp_hf.planners.save.quantized_global import take_codes
 from dcp_hf.planners.save.regions import LocalPlans
 from dcp_hf.planners.save.replicas import ReplicaMap, TensorChunks
+from dcp_hf.quant.schemes import settings_in
+from dcp_hf.quant.weights import FP8
 
 _EXPERT_NUMBER = re.compile(r"(?<=\.experts\.)[0-9]+")
 _ABSENT = (
@@ -31,10 +32,6 @@ _MISNAMED = (
     "No rank holds the source's {0}, but the model has these tensors, which may be that under "
     "another name. Call the module {0}, or pass HFSavePlanner(rename=...); to copy the source's "
     "all the same, name it in carry=[...]:"
-)
-_TIED_AND_QUANTIZED = (
-    "The model has several tensors for each of these weights, which cannot be compared as they are "
-    "quantized. Pass one of each, or leave out quantize:"
 )
 
 
@@ -88,31 +85,41 @@ def plan_global_save(
     if config:
         config = amend_config(output, replicas, tensors, dropped, main_dtype)
         config = review_config(output, Listed(tensors, config), dropped)
-    quantization = plan_quantization(output, tensors, config, replicas.coded, carried.keys())
-    encoded, extras = take_codes(
-        output, replicas, quantization, carried.keys(), dropped, len(hosts)
-    )
-    tensors = {
-        name: info if name in quantization.weights else tensors.get(name, info)
-        for name, info in replicas.tensors.items()
-    }
-    itemsizes = {n: 1 if n in encoded else info.dtype.itemsize for n, info in tensors.items()}
-    chunks = replicas.choose_writers(itemsizes, hosts, unsplit=encoded)
-    if tied := [name for name in encoded if chunks[name].tied]:
-        raise Error(listing(_TIED_AND_QUANTIZED, tied))
-    operands, encodings = plan_encodings((w, chunks.pop(name)) for name, w in encoded.items())
-    chunks |= operands
-    for name, weight in encoded.items():
-        del tensors[name]
-        tensors |= {operand.name: operand.info for operand in weight.operands.values()}
+    if _involves_quantization(options, replicas):
+        quantized = plan_quantized_save(
+            output, replicas, tensors, config, carried.keys(), dropped, hosts
+        )
+        return GlobalSavePlan(
+            tensors=quantized.tensors,
+            chunks=quantized.chunks,
+            config=quantized.config,
+            carried=sorted(quantized.carried),
+            dropped=sorted(dropped),
+            encodings=quantized.encodings,
+            quantized_like_source=quantized.like_source,
+        )
+    itemsizes = {name: info.dtype.itemsize for name, info in tensors.items()}
     return GlobalSavePlan(
         tensors=tensors,
-        chunks=chunks,
-        config=quantization.config,
-        carried=sorted([*carried, *extras]),
+        chunks=replicas.choose_writers(itemsizes, hosts),
+        config=config,
+        carried=sorted(carried),
         dropped=sorted(dropped),
-        encodings=encodings,
-        quantized_like_source=quantization.follows,
+        encodings={},
+        quantized_like_source=True,
+    )
+
+
+def _involves_quantization(options: SaveOptions, replicas: ReplicaMap) -> bool:
+    """Returns whether the caller, a config, the source or the model has anything quantized."""
+    return bool(
+        options.quantize
+        or settings_in(options.config)
+        or settings_in(options.source_config)
+        or (options.source and options.source.may_be_quantized)
+        or replicas.quantized
+        or replicas.paired
+        or any(dtype in FP8 for _, dtype in replicas.tensors.values())
     )
 
 

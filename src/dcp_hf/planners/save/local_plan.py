@@ -9,18 +9,17 @@ from dcp_hf.layouts.megatron.model import MegatronSettings
 from dcp_hf.layouts.megatron.rules import rule_for
 from dcp_hf.layouts.transformers.layout import unwrapped
 from dcp_hf.names import matches
-from dcp_hf.planners.as_stored import as_stored
+from dcp_hf.planners.quantized.local_save import add_quantized
 from dcp_hf.planners.save.options import SaveOptions, StateDictSummary
-from dcp_hf.planners.save.quantized_local import offer_engine, offer_pair, offer_stored
 from dcp_hf.planners.save.regions import LocalSavePlan, RegionCollector
 from dcp_hf.quant.schemes import weights_among
+from dcp_hf.quant.weights import FP8
 from dcp_hf.state_dict.detect import Group, renamed
 from dcp_hf.state_dict.megatron import MegatronWeight
 from dcp_hf.state_dict.signature import Items
 from dcp_hf.state_dict.values import Resolved, is_megatron
 from dcp_hf.tensors.copy import Copy
-from dcp_hf.tensors.fp8_pairs import pairs_in
-from dcp_hf.tensors.local import LocalTensor, LocalTensors
+from dcp_hf.tensors.local import LocalTensors
 
 _NOT_WEIGHTS = (
     "A Hugging Face folder holds a model's weights and nothing else. Optimizer state, schedulers, "
@@ -76,21 +75,15 @@ def _add_group(collector: RegionCollector, group: Group) -> None:
     """Adds the regions of the values that share one layout."""
     for name in group.others:
         collector.problems.add(_NOT_WEIGHTS, f"{name} (not a tensor)")
-    options, layout, paired = collector.options, group.layout, set[LocalTensor]()
-    if not options.verbatim:
-        for pair in pairs_in(group.local_tensors, collector.output.names):
-            if offer_pair(collector, layout, pair):
-                paired.update(pair.qdata, pair.scales)
-    local_tensors = [local for local in group.local_tensors if local not in paired]
-    source = options.source
-    stored = as_stored(source, layout, local_tensors, (), collector.problems) if source else {}
+    source, layout, local_tensors = collector.options.source, group.layout, group.local_tensors
+    if (source and (source.encoded or source.extras)) or any(
+        local.tensor.dtype in FP8 or local.quantized() for local in local_tensors
+    ):
+        local_tensors = add_quantized(collector, layout, local_tensors)
     for local in local_tensors:
         for shard in local.shards:
-            if shard.name in stored:
-                offer_stored(collector, local, shard, *stored[shard.name])
-            elif shard.name and (binding := collector.bind(layout, shard.name, shard)):
+            if shard.name and (binding := collector.bind(layout, shard.name, shard)):
                 collector.add_shard(local, shard, binding, local.tensor.dtype)
-                offer_engine(collector, local, shard, binding)
 
 
 def _check_only_weights(collector: RegionCollector, items: Items) -> None:

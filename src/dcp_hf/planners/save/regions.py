@@ -15,7 +15,7 @@ from dcp_hf.layouts.live import RankLayout
 from dcp_hf.names import matches
 from dcp_hf.pieces import Stored, View
 from dcp_hf.planners.save.options import OutputMetadata, StateDictSummary
-from dcp_hf.quant.encoding import Form
+from dcp_hf.quant.encoding import QuantFormat
 from dcp_hf.tensors.copy import Copy
 from dcp_hf.tensors.local import LocalTensor, LocalTensors, Shard
 
@@ -65,9 +65,9 @@ class LocalSavePlan:
     regions: list[Region] = field(default_factory=list)
     # The names of the rank's tensors that the caller has asked to leave out.
     dropped: list[str] = field(default_factory=list)
-    # The weights that the rank holds quantized, with the form in which they would be saved. The
-    # form is None for a weight that it holds as the source's own tensors, which `stored` lists.
-    coded: dict[str, Form | None] = field(default_factory=dict)
+    # The weights that the rank holds quantized, with the format in which they would be saved. The
+    # format is None for a weight that it holds as the source's own tensors, which `stored` lists.
+    quantized: dict[str, QuantFormat | None] = field(default_factory=dict)
     stored: dict[str, TensorInfo] = field(default_factory=dict)
     # The weights that it holds as separate quantized data and scales, and which so have no dtype.
     paired: list[str] = field(default_factory=list)

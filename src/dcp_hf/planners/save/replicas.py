@@ -14,7 +14,7 @@ from dcp_hf.catalog import TensorInfo
 from dcp_hf.errors import Error, Problems, listing
 from dcp_hf.pieces import View, tiles
 from dcp_hf.planners.save.regions import INCONSISTENT, LocalPlans, RegionKind
-from dcp_hf.quant.encoding import Form
+from dcp_hf.quant.encoding import QuantFormat
 
 _UNCOVERED = (
     "The ranks' shards do not make up these tensors exactly once. Every rank must call the save, "
@@ -65,12 +65,12 @@ class ReplicaMap:
     Attributes:
         tensors: The stored tensors, in the model's dtypes.
         live: The names of those that the model holds itself, and not as duplicates of others.
-        coded, stored, paired: The unions of the fields of `LocalSavePlan` that have these names.
+        quantized, stored, paired: The unions of the `LocalSavePlan` fields with these names.
     """
 
     def __init__(self, local_plans: LocalPlans) -> None:
         self.tensors: dict[str, TensorInfo] = {}
-        self.coded: dict[str, Form | None] = {}
+        self.quantized: dict[str, QuantFormat | None] = {}
         self.stored: dict[str, TensorInfo] = {}
         self.paired = {name for plan, _ in local_plans for name in plan.paired}
         self._values: defaultdict[str, _Regions] = defaultdict(dict)
@@ -81,8 +81,8 @@ class ReplicaMap:
             for name, info in plan.tensors.items():
                 if self.tensors.setdefault(name, info) != info:
                     problems.add(INCONSISTENT, name)
-            for name, form in plan.coded.items():
-                if self.coded.setdefault(name, form) != form:
+            for name, form in plan.quantized.items():
+                if self.quantized.setdefault(name, form) != form:
                     problems.add(INCONSISTENT, name)
             for name, info in plan.stored.items():
                 if self.stored.setdefault(name, info) != info:

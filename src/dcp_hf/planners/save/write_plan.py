@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from itertools import chain, groupby, pairwise
 from typing import NamedTuple
 
-from dcp_hf.planners.save.encodings import Encoding
+from dcp_hf.planners.quantized.encode_plan import Encoding
 from dcp_hf.planners.save.files import ShardFile, WriteChunk, sweep
 from dcp_hf.planners.save.global_plan import GlobalSavePlan
 from dcp_hf.storage.stores.store import PartSizes

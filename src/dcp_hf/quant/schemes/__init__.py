@@ -1,4 +1,7 @@
-"""The formats, and where a checkpoint says which one it has."""
+"""This package has a `Scheme` for each quantized format, and finds the one that a checkpoint has.
+
+The functions here look only at configs and at tensor names, so they read no header.
+"""
 
 from collections.abc import Collection, Mapping
 from typing import Any
@@ -9,7 +12,7 @@ from dcp_hf.quant.schemes.fp8 import Fp8, Undeclared
 from dcp_hf.quant.schemes.gptq import Awq, Gptq
 from dcp_hf.quant.schemes.modelopt import ModelOpt
 from dcp_hf.quant.schemes.mxfp4 import Mxfp4
-from dcp_hf.quant.schemes.scheme import Refused, Scheme, Unsupported
+from dcp_hf.quant.schemes.scheme import Scheme, Unsupported, UnsupportedSettings
 
 SCHEMES: dict[str, type[Scheme]] = {
     "fp8": Fp8,
@@ -20,9 +23,10 @@ SCHEMES: dict[str, type[Scheme]] = {
     "gptq": Gptq,
     "awq": Awq,
 }
-KEY = "quantization_config"
-_KEYS = (KEY, "compression_config")
-# Older exports have their settings in a file of their own: its method, and a name that shows it.
+CONFIG_KEY = "quantization_config"
+_KEYS = (CONFIG_KEY, "compression_config")
+# Older exports keep their settings in a file of their own. Each such file is listed with its
+# method, and with a suffix that only the tensors of such a checkpoint have.
 SIDE_FILES = {
     "hf_quant_config.json": ("modelopt", ".weight_scale"),
     "quantize_config.json": ("gptq", ".qweight"),
@@ -30,7 +34,13 @@ SIDE_FILES = {
 }
 
 
+def may_be_quantized(catalog: Catalog) -> bool:
+    """Returns False if neither the config nor any name belongs to a quantized format."""
+    return bool(settings_in(catalog.config)) or any(n.endswith(_SUFFIXES) for n in catalog.names)
+
+
 def scheme_of(catalog: Catalog) -> Scheme:
+    """Returns a checkpoint's scheme, which is `Unsupported` if its settings cannot be followed."""
     settings = settings_in(catalog.config) or _side_settings(catalog)
     if not settings:
         stacks = (n.removesuffix("_blocks") for n in catalog.names if n.endswith("_proj_blocks"))
@@ -40,23 +50,24 @@ def scheme_of(catalog: Catalog) -> Scheme:
     modelopt = "quant_algo" in settings or "quantization" in settings
     method = settings.get("quant_method", "modelopt" if modelopt else None)
     try:
-        if (scheme := SCHEMES.get(str(method).lower())) is None:
-            raise Refused(f"the method {method!r}")
-        found = scheme({**settings, "quant_method": method})
-        found.check(catalog.names)
-        return found
-    except Refused as cause:
+        if (scheme_class := SCHEMES.get(str(method).lower())) is None:
+            raise UnsupportedSettings(f"the method {method!r}")
+        scheme = scheme_class({**settings, "quant_method": method})
+        scheme.check(catalog.names)
+        return scheme
+    except UnsupportedSettings as cause:
         return Unsupported(settings, f"config.json describes a checkpoint quantized with {cause}")
 
 
 def settings_in(config: Mapping[str, Any]) -> object:
-    """A multimodal model may have them in its text model's config."""
+    """Returns the quantization settings of a config, or of its `text_config`."""
     text = config.get("text_config")
     places = [config, *([text] if isinstance(text, dict) else [])]
     return next((place[key] for place in places for key in _KEYS if place.get(key)), None)
 
 
 def unquantized(config: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns a copy of a config without its quantization settings."""
     return {
         key: unquantized(value) if key == "text_config" and isinstance(value, dict) else value
         for key, value in config.items()
@@ -65,31 +76,35 @@ def unquantized(config: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def with_settings_of(config: Mapping[str, Any], other: Mapping[str, Any]) -> dict[str, Any]:
-    """`config` with the settings of `other`, each where `other` has it if that place is left."""
+    """Returns `config` with the quantization settings of `other`.
+
+    They go where `other` has them, or to the top level if `config` has no `text_config`.
+    """
     merged = {**config, **{key: other[key] for key in _KEYS if other.get(key)}}
-    if isinstance(theirs := other.get("text_config"), dict):
+    if isinstance(other_text := other.get("text_config"), dict):
         if not isinstance(text := config.get("text_config"), dict):
-            return with_settings_of(merged, theirs)
-        merged["text_config"] = with_settings_of(text, theirs)
+            return with_settings_of(merged, other_text)
+        merged["text_config"] = with_settings_of(text, other_text)
     return merged
 
 
 def weight_of(name: str) -> str:
-    """The weight that a tensor of this name would be part of, in any format; else the name."""
+    """Returns the weight that a tensor of this name is part of in some format, or else the name."""
     splits = (scheme.split(name) for scheme in SCHEMES.values())
     return next(filter(None, splits), (name,))[0] if name.endswith(_SUFFIXES) else name
 
 
 def weights_among(names: Collection[str]) -> list[str]:
-    """A model's names as they would be if it were not quantized, which is what its class knows."""
+    """Returns a model's names as they would be without quantization, as its class knows them."""
     known = {*names, *(weight_of(name) for name in names if name.endswith(_PACKED))}
     return list(dict.fromkeys(w if (w := weight_of(name)) in known else name for name in names))
 
 
 def _side_settings(catalog: Catalog) -> dict[str, Any] | None:
+    """Returns the settings in one of `SIDE_FILES`, which is read only if the names suggest it."""
     for file, (method, suffix) in SIDE_FILES.items():
-        shown = any(name.endswith(suffix) for name in catalog.names)
-        if shown and (settings := catalog.side_config(file)):
+        present = any(name.endswith(suffix) for name in catalog.names)
+        if present and (settings := catalog.side_config(file)):
             return {"quant_method": method, **settings}
     return None
 

@@ -1,4 +1,4 @@
-"""`modelopt`: FP8, INT8, NVFP4, MXFP4 and INT4. The dtypes of a weight and its scale tell which."""
+"""This module reads `modelopt`: FP8, INT8, NVFP4, MXFP4 and INT4."""
 
 from collections.abc import Mapping
 from typing import Any, ClassVar
@@ -6,7 +6,14 @@ from typing import Any, ClassVar
 import torch
 
 from dcp_hf.catalog import FLOATS
-from dcp_hf.quant.schemes.scheme import SCALES, Members, Refused, Scheme, count, of_weight
+from dcp_hf.quant.schemes.scheme import (
+    SCALES,
+    Scheme,
+    UnsupportedSettings,
+    WeightTensors,
+    beside_weight,
+    positive_int,
+)
 from dcp_hf.quant.weights import (
     CHANNEL,
     E4M3,
@@ -16,7 +23,7 @@ from dcp_hf.quant.weights import (
     WHOLE,
     Operand,
     Packing,
-    Quantized,
+    QuantizedWeight,
     Role,
 )
 
@@ -30,7 +37,9 @@ SIDE_FILE = "hf_quant_config.json"
 
 
 class ModelOpt(Scheme):
-    suffixes: ClassVar = of_weight(*(suffix[1:] for suffix in (_SCALE, _GLOBAL, _COLUMNS)))
+    """In this scheme the dtypes of a weight and of its scale tell which algorithm it has."""
+
+    suffixes: ClassVar = beside_weight(*(suffix[1:] for suffix in (_SCALE, _GLOBAL, _COLUMNS)))
     exclusions = ("ignore", "exclude_modules")
 
     def __init__(self, settings: Mapping[str, Any]) -> None:
@@ -43,35 +52,39 @@ class ModelOpt(Scheme):
         for entry in entries:
             algorithm = entry.get("quant_algo") if isinstance(entry, dict) else entry
             if str(algorithm).upper() not in _ALGORITHMS:
-                raise Refused(f"ModelOpt's {algorithm!r}")
+                raise UnsupportedSettings(f"ModelOpt's {algorithm!r}")
             if isinstance(entry, dict) and (size := entry.get("group_size")):
-                self._sizes.add(count(size, "group_size"))
+                self._sizes.add(positive_int(size, "group_size"))
 
-    def weight(self, members: Members) -> Quantized:
-        (*stack, rows, columns), dtype = members.info("", [E4M3, torch.int8, torch.uint8], 2)
-        scales = members.info(_SCALE, [*SCALES, E4M3]).dtype
+    def weight(self, tensors: WeightTensors) -> QuantizedWeight:
+        (*stack, rows, columns), dtype = tensors.info("", [E4M3, torch.int8, torch.uint8], 2)
+        scales = tensors.info(_SCALE, [*SCALES, E4M3]).dtype
         groups = [(1, size) for size in sorted({16, 32, 64, 128} | self._sizes)]
-        packing, cells = None, groups
+        packing, block_shapes = None, groups
         if dtype != torch.uint8 and scales not in EXPONENTS:
-            cells = [TENSOR, CHANNEL, *((size, size) for size in sorted(self._sizes | {128}))]
+            block_shapes = [
+                TENSOR,
+                CHANNEL,
+                *((size, size) for size in sorted(self._sizes | {128})),
+            ]
         elif dtype == torch.uint8 and scales in FLOATS:
             packing, rows = Packing(0, 4, "signed"), 2 * rows
         elif dtype == torch.uint8:
             packing, columns = Packing(1, 4, "fp4"), 2 * columns
         shape = (*stack, rows, columns)
-        if cells is groups:
-            cells = [block_shape for block_shape in groups if columns % block_shape[1] == 0]
+        if block_shapes is groups:
+            block_shapes = [block_shape for block_shape in groups if columns % block_shape[1] == 0]
         operands: dict[Role, Operand] = {
-            "qdata": members.grid("", shape, [ELEMENT], [dtype], packing=packing),
-            "scale": members.grid(_SCALE, shape, cells, [scales]),
+            "qdata": tensors.grid("", shape, [ELEMENT], [dtype], packing=packing),
+            "scale": tensors.grid(_SCALE, shape, block_shapes, [scales]),
         }
         if scales == E4M3:
-            operands["factor"] = members.grid(_GLOBAL, shape, [TENSOR], FLOATS)
+            operands["factor"] = tensors.grid(_GLOBAL, shape, [TENSOR], FLOATS)
         else:
-            members.refuse_others("", _SCALE, _COLUMNS)
-        if _COLUMNS in members:
-            operands["column_factor"] = members.grid(_COLUMNS, shape, [(WHOLE, 1)], FLOATS)
-        return Quantized(members.name, shape, operands, exponents=scales in EXPONENTS)
+            tensors.refuse_others("", _SCALE, _COLUMNS)
+        if _COLUMNS in tensors:
+            operands["column_factor"] = tensors.grid(_COLUMNS, shape, [(WHOLE, 1)], FLOATS)
+        return QuantizedWeight(tensors.name, shape, operands, power_of_two=scales in EXPONENTS)
 
 
 def excluding(settings: Mapping[str, Any], modules: list[str]) -> dict[str, Any]:

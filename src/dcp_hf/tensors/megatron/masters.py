@@ -116,7 +116,7 @@ def _update(master: torch.Tensor, parameter: torch.Tensor, elements: slice = _WH
     if not master.untyped_storage().nbytes():
         return
     quantized = transformer_engine.is_quantized(parameter)
-    values = transformer_engine.dequantized(parameter)[0] if quantized else parameter.detach()
+    values = transformer_engine.dequantize(parameter) if quantized else parameter.detach()
     values = values.reshape(-1)[elements].view_as(master).to(master.device)
     if not quantized:
         torch.where(master.to(values.dtype) == values, master, values.to(master.dtype), out=master)

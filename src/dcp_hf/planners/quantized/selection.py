@@ -17,7 +17,7 @@ from dcp_hf.families.family import RoleKind
 from dcp_hf.layouts.transformers.reference import ReferenceModel
 from dcp_hf.planners.save.options import OutputMetadata
 from dcp_hf.quant import formats
-from dcp_hf.quant.encoding import Form
+from dcp_hf.quant.encoding import QuantFormat
 
 # These are linear layers that models' own FP8 releases do not quantize. Inference engines build
 # most of them without a scale, so they would take quantized data for plain values.
@@ -60,7 +60,7 @@ class QuantizationSelector:
     """Decides which of a checkpoint's `tensors` are saved in one quantized form."""
 
     def __init__(
-        self, output: OutputMetadata, tensors: Mapping[str, TensorInfo], form: Form
+        self, output: OutputMetadata, tensors: Mapping[str, TensorInfo], form: QuantFormat
     ) -> None:
         self._output, self._tensors, self._form = output, tensors, form
 
@@ -75,9 +75,9 @@ class QuantizationSelector:
         if unsupported := sorted(stacks.difference(chosen)):
             raise Error(listing(_UNSUPPORTED_STACKS, unsupported))
         if not chosen:
-            needs = " with inputs in multiples of 32" * self._form.exponents
+            needs = " with inputs in multiples of 32" * self._form.power_of_two
             raise Error(f"quantize finds no weight of a linear layer{needs}: leave it out.")
-        if not self._form.exponents and (misread := sorted(stacks - already_quantized)):
+        if not self._form.power_of_two and (misread := sorted(stacks - already_quantized)):
             warnings.warn(listing(_MISREAD_STACKS, misread), stacklevel=1)
         return chosen
 
@@ -124,7 +124,7 @@ class QuantizationSelector:
     def _source_has_same_qdata(self) -> bool:
         source = self._output.options.source
         first = source.quantized(next(iter(source.encoded), "")) if source else None
-        return first is not None and first.qdata.info.dtype == self._form.qdata
+        return first is not None and first.qdata.info.dtype == self._form.qdata_dtype
 
     @cached_property
     def _replaceable(self) -> Mapping[str, tuple[list[str], bool]]:

@@ -1,0 +1,256 @@
+"""This module decides which weights a save stores quantized, and makes `config.json` agree."""
+
+from collections.abc import Mapping, Set
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import torch
+
+from dcp_hf.catalog import FLOATS, Listed, TensorInfo
+from dcp_hf.errors import Error, listing
+from dcp_hf.planners.quantized.selection import QuantizationSelector, is_never_scaled, modules_of
+from dcp_hf.planners.save.options import OutputMetadata
+from dcp_hf.quant import formats
+from dcp_hf.quant.decoded import Decoded
+from dcp_hf.quant.encoding import QuantFormat
+from dcp_hf.quant.schemes import CONFIG_KEY, settings_in, unquantized, with_settings_of
+from dcp_hf.quant.weights import TENSOR, QuantizedWeight, clamp_block_shape
+
+_ONLY_AS_STORED = (
+    "The state dict holds these weights as the source's quantized tensors, which can be saved only "
+    "as they are, along with all the source's other quantized weights. Leave out dtype and "
+    "quantize, and change the result with `dcp-hf convert`:"
+)
+_UNWRITABLE = (
+    'quantize="source" reproduces FP8 by block or by channel, and MXFP4, but the source has these '
+    'weights in another form or shape. Choose "fp8", "fp8-channel" or "mxfp4", or leave it out:'
+)
+_MIXED = (
+    "No one quantization_config describes these FP8 weights together with the others. Pass "
+    'quantize="fp8" to quantize them all alike, or a dtype to dequantize them:'
+)
+_UNDECODABLE = (
+    "config.json describes a format that is saved only as it is stored, and these tensors would "
+    'have another dtype. For an unquantized model, pass HFWriter(config={"quantization_config": '
+    "None}):"
+)
+
+# For each weight that the model holds quantized, the format in which its data would be saved. It is
+# None for a weight that the model holds as the source's own tensors.
+HeldFormats = Mapping[str, QuantFormat | None]
+
+
+class SaveFormat(NamedTuple):
+    """A `SaveFormat` has the weights that a save stores quantized, and the config that says so."""
+
+    weights: dict[str, QuantizedWeight]
+    config: dict[str, Any]
+    # Whether the checkpoint is quantized as the source is, so that the source's scales of
+    # activations and its side files about quantization still apply.
+    like_source: bool = False
+
+
+def choose_format(
+    output: OutputMetadata,
+    tensors: Mapping[str, TensorInfo],
+    config: Mapping[str, Any],
+    held: HeldFormats,
+    carried: Set[str],
+) -> SaveFormat:
+    """Chooses from `quantize=`, from the source's format, and from what the model holds quantized.
+
+    `tensors` and `config` are those of the checkpoint as it would be without quantization.
+    """
+    source, quantize = output.options.source, output.options.quantize
+    if source and quantize not in (None, "source"):
+        source.check_decodable("Leave out quantize.")
+    if source and source.refusal:
+        return _undecodable_format(output, source, tensors, config)
+    # Transformer Engine keeps every linear layer in FP8, also those that no loader would scale.
+    held = {
+        name: format
+        for name, format in held.items()
+        if not (format and is_never_scaled(name, output.architecture))
+        or (source and name in source.encoded)
+    }
+    if source and (quantize == "source" or _keeps_source(output, source, tensors, held, carried)):
+        return _source_format(output, source, tensors, config, held, carried)
+    if as_stored := [name for name, format in held.items() if format is None]:
+        raise Error(listing(_ONLY_AS_STORED, as_stored))
+
+    if quantize and quantize != "source":
+        format = formats.format_for(quantize, tensors)
+        selector = QuantizationSelector(output, tensors, format)
+        chosen = selector.choose(held.keys())
+    elif held:
+        format, in_source = _common_format(tensors, held), source and source.encoded
+        selector = QuantizationSelector(output, tensors, format)
+        # Carried weights are quantized like the model's, so that one config describes both.
+        quantizable = (
+            name
+            for name in sorted(carried)
+            if (name in in_source if in_source else selector.is_quantizable(name))
+        )
+        chosen = [*held, *selector.storable(quantizable)]
+    else:
+        return _unquantized_format(output, tensors, config)
+    settings = {CONFIG_KEY: formats.settings_for(format, selector.excluded_modules(set(chosen)))}
+    return SaveFormat(_describe_weights(tensors, chosen, format, settings), {**config, **settings})
+
+
+def with_current_settings(
+    present: Mapping[str, Any], settings: Mapping[str, Any], tensors: Mapping[str, TensorInfo]
+) -> Mapping[str, Any]:
+    """Returns a folder's `present` config, for a save whose own config has only `settings`.
+
+    If there are none, the folder's quantization settings stay as long as they fit the new tensors.
+    """
+    if settings or not _has_qdata(tensors, present):
+        return {**unquantized(present), **settings}
+    return present
+
+
+def _keeps_source(
+    output: OutputMetadata,
+    source: Decoded,
+    tensors: Mapping[str, TensorInfo],
+    held: HeldFormats,
+    carried: Set[str],
+) -> bool:
+    """Returns whether a save keeps the source's format although it was not asked to.
+
+    It does if the model is quantized exactly as the source is, or if all tensors are carried.
+    """
+    if output.options.quantize or output.options.dtype:
+        return False
+    in_model = tensors.keys() - carried
+    if not held:
+        return not in_model
+    for name, format in held.items():
+        weight = source.quantized(name)
+        stored = weight and QuantFormat.of(weight)
+        if format and not (stored and stored._replace(scale_dtype=format.scale_dtype) == format):
+            return False
+    return in_model & source.encoded.keys() == held.keys()
+
+
+def _source_format(
+    output: OutputMetadata,
+    source: Decoded,
+    tensors: Mapping[str, TensorInfo],
+    config: Mapping[str, Any],
+    held: HeldFormats,
+    carried: Set[str],
+) -> SaveFormat:
+    """Quantizes each weight as the source does, and lists new modules as not quantized."""
+    source.expect(tensors)
+    weights, unwritable = {}, []
+    for name, (shape, _) in tensors.items():
+        if (weight := source.quantized(name)) is None:
+            continue
+        format = QuantFormat.of(weight)
+        # To find one scale for a whole tensor, a rank would have to hold all of it in fp32.
+        encodable = format and format.block_shape != TENSOR
+        if weight.shape != shape or not (encodable or name in held or name in carried):
+            unwritable.append(name)
+        if kept := held.get(name):
+            scale = replace(weight.scale, info=weight.scale.info._replace(dtype=kept.scale_dtype))
+            weight = replace(weight, operands={"qdata": weight.qdata, "scale": scale})
+        weights[name] = weight
+    if unwritable:
+        raise Error(listing(_UNWRITABLE, unwritable))
+    config = with_settings_of(config, output.options.source_config)
+    text = config.get("text_config")
+    holder = config if CONFIG_KEY in config or not isinstance(text, dict) else text
+    added = modules_of(tensors, tensors.keys() - source.names.keys())
+    if added and isinstance(settings := holder.get(CONFIG_KEY), dict):
+        keys = source.scheme.exclusions
+        key = next((key for key in keys if isinstance(settings.get(key), list)), keys[0])
+        holder[CONFIG_KEY] = settings | {key: [*(settings.get(key) or ["lm_head"]), *added]}
+    return SaveFormat(weights, config, like_source=True)
+
+
+def _describe_weights(
+    tensors: Mapping[str, TensorInfo],
+    chosen: list[str],
+    format: QuantFormat,
+    config: Mapping[str, Any],
+) -> dict[str, QuantizedWeight]:
+    """Describes the chosen weights as a reader of `config` would, so that the two cannot differ."""
+    others = {name: tensors[name] for name in tensors.keys() - set(chosen)}
+    stored: dict[str, TensorInfo] = {}
+    for name in chosen:
+        stored |= formats.stored_as(name, tensors[name].shape, format)
+    written = Decoded(Listed(others | stored, config))
+    if clashing := sorted(
+        n for n in others if n in stored or (n not in written.names and n not in written.extras)
+    ):
+        heading = "The format needs these names for its scales. Rename or drop the tensors:"
+        raise Error(listing(heading, clashing))
+    weights = {name: weight for name in chosen if (weight := written.quantized(name))}
+    assert len(weights) == len(chosen)
+    return weights
+
+
+def _common_format(tensors: Mapping[str, TensorInfo], held: HeldFormats) -> QuantFormat:
+    """Returns one format that stores the data of all held weights unchanged, or raises."""
+    by_name = {name: format for name, format in held.items() if format}
+    distinct = list(dict.fromkeys(by_name.values()))
+    misfits: list[str] = []
+    for format in distinct:
+        misfits = [
+            name
+            for name, other in by_name.items()
+            if other.qdata_dtype != format.qdata_dtype
+            or clamp_block_shape(other.block_shape, shape := tensors[name].shape)
+            != clamp_block_shape(format.block_shape, shape)
+            or not formats.can_hold(name, shape, format)
+        ]
+        if not misfits:
+            same_scales = len({(other.scale_dtype, other.power_of_two) for other in distinct}) == 1
+            return (
+                format
+                if same_scales
+                else format._replace(scale_dtype=torch.float32, power_of_two=False)
+            )
+    raise Error(listing(_MIXED, misfits))
+
+
+def _undecodable_format(
+    output: OutputMetadata,
+    source: Decoded,
+    tensors: Mapping[str, TensorInfo],
+    config: Mapping[str, Any],
+) -> SaveFormat:
+    """Keeps the settings of a format that cannot be decoded.
+
+    Nothing tells such a format's scales from its weights, so none of its tensors may be cast.
+    """
+    kept = with_settings_of(config, output.options.config)
+    cast = [n for n, i in tensors.items() if n in source.names and source.info(n).dtype != i.dtype]
+    if cast and kept != config:
+        raise Error(listing(_UNDECODABLE, cast))
+    return SaveFormat({}, kept, like_source=kept != config)
+
+
+def _unquantized_format(
+    output: OutputMetadata, tensors: Mapping[str, TensorInfo], config: Mapping[str, Any]
+) -> SaveFormat:
+    """Quantizes nothing.
+
+    A save without a source may hold quantized data as ordinary tensors, and then keeps the caller's
+    settings that describe them.
+    """
+    options = output.options
+    if source := options.source:
+        return SaveFormat({}, dict(config), like_source=not (source.encoded or source.extras))
+    kept = options.config if _has_qdata(tensors, options.config) else {}
+    like_source = not settings_in(options.source_config)
+    return SaveFormat({}, with_settings_of(config, kept), like_source)
+
+
+def _has_qdata(tensors: Mapping[str, TensorInfo], config: Mapping[str, Any]) -> bool:
+    """Returns whether a reader of `config` would take any of these tensors for quantized data."""
+    catalog = Decoded(Listed(tensors, config))
+    undecodable = catalog.refusal and any(dtype not in FLOATS for _, dtype in tensors.values())
+    return bool(undecodable or catalog.encoded)
