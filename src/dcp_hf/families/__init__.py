@@ -23,7 +23,12 @@ To add a family:
        SEED_OSS = LLAMA.derive(
            "seed_oss",  # The model_type in config.json.
            "SeedOss",  # Its transformers class is SeedOssForCausalLM.
-           defaults={"head_dim": 128, "attention_bias": True},
+           defaults={
+               "head_dim": 128,
+               "num_key_value_heads": 8,
+               "attention_bias": True,
+               "attention_dropout": 0.1,
+           },
            biased=roles_if(attention_bias=QKV, attention_out_bias=("o",), mlp_bias=MLP),
        )
 
@@ -38,9 +43,10 @@ To add a family:
        "seed_oss": Specimen(_HEADS, (_L + "self_attn.q_proj.bias",)),
 
 3. Run `pytest tests/families -k seed_oss`. It loads the model into sharded megatron-core and FSDP2
-   models, compares their logits with transformers', and saves them again. If stock megatron-core
-   cannot express the model, `tests/layouts/test_megatron_config.py` and
-   `tests/conversion/test_torch_dist.py` expect the reason in their tables.
+   models, compares their logits with transformers', and saves them again.
+4. Run `pytest tests/layouts/test_megatron_config.py`. It names any default that differs from
+   transformers'. If stock megatron-core cannot express the model, give the reason in `GAPS` there,
+   and in `REFUSED` in `tests/conversion/test_torch_dist.py` if it has no modules for it.
 
 To declare a family in your own code instead, see `dcp_hf.extend`.
 '''
