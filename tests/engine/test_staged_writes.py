@@ -212,7 +212,7 @@ def save_without_waiting(checkpoint, place):
 
     with (
         mock.patch.object(Workspace, "announce", in_turn),
-        mock.patch.object(Workspace, "check_now_and_then"),
+        mock.patch.object(Workspace, "check_periodically"),
         mock.patch.object(marks, "FAN_OUT", 2),
     ):
         save(

@@ -22,7 +22,7 @@ from dcp_hf.quant.decoded import Decoded
 from dcp_hf.saving.coordinator import Coordinator, LocalPlanMessage, WriteOutcome, WritePlanMessage
 from dcp_hf.saving.rank import RankSave
 from dcp_hf.storage.checkpoint import Checkpoint
-from dcp_hf.storage.commit import interrupts
+from dcp_hf.storage.commit.transaction import defer_interrupt
 from dcp_hf.storage.locations import open_store
 from dcp_hf.storage.options import check_path, own_rank, world_size
 from dcp_hf.storage.report import Report
@@ -130,7 +130,7 @@ def _carry_over(options: SaveOptions, store: Store) -> Report:
         nonlocal coordinator
         coordinator = Coordinator(options, messages, store)
         replies = coordinator.begin()
-        interrupts.defer(_carry_over.__name__)
+        defer_interrupt(_carry_over.__name__)
         return replies
 
     def finish(outcomes: list[WriteOutcome]) -> list[Report]:
@@ -139,5 +139,5 @@ def _carry_over(options: SaveOptions, store: Store) -> Report:
 
     outcome = save.write(ranks.through_first(save.message, begin))
     if coordinator:
-        interrupts.defer(_carry_over.__name__)
+        defer_interrupt(_carry_over.__name__)
     return ranks.through_first(outcome, finish)

@@ -27,12 +27,11 @@ from dcp_hf.errors import Error
 from dcp_hf.layouts.framework import File, Framework
 from dcp_hf.planners.load.rank_plan import Tie
 from dcp_hf.storage.checkpoint import Checkpoint
-from dcp_hf.storage.commit import interrupts
+from dcp_hf.storage.commit.transaction import defer_interrupt, deliver_interrupt
 from dcp_hf.storage.commit.workspace import Workspace
 from dcp_hf.storage.options import own_rank, progress_bar, world_size
 from dcp_hf.storage.report import Report
-from dcp_hf.storage.side_files.kinds import QUANTIZATION_FILES
-from dcp_hf.storage.side_files.search import side_files
+from dcp_hf.storage.side_files.search import QUANTIZATION_FILES, side_files
 from dcp_hf.storage.stores.store import Store
 from dcp_hf.storage.threads import share_out
 
@@ -83,7 +82,7 @@ class Exporter:
         except BaseException:
             if self._transaction:
                 self._transaction.abort()
-                interrupts.deliver()
+                deliver_interrupt()
             raise
         return Report(
             bytes_needed=sum(sizes.values()),
@@ -142,7 +141,7 @@ class Exporter:
             self._transaction = ConversionTransaction(
                 self._store, manifest, documents, copied, amend, overwrite=overwrite
             )
-        interrupts.defer(self.run.__name__)
+        defer_interrupt(self.run.__name__)
         return self._transaction.workspace
 
     def _write(self, workspace: Workspace, progress: bool | None) -> _Written:
@@ -172,7 +171,7 @@ class Exporter:
 
         expected = (total_size([file]) for file in self._own_files)
         try:
-            interrupts.deliver()
+            deliver_interrupt()
             with progress_bar(progress, "Converting", expected) as advance, self._store.explained():
                 if self._own_files:
                     workspace.join(self._store)
@@ -182,12 +181,12 @@ class Exporter:
                 workspace.stop(self._store)
             raise
         if self._transaction:
-            interrupts.defer(self.run.__name__)
+            defer_interrupt(self.run.__name__)
         bytes_read = sum(reader.bytes_moved for reader in readers)
         return _Written(sizes, bytes_read, sum(reader.requests for reader in readers))
 
     def _publish(self, sizes: dict[str, int]) -> None:
         assert self._transaction is not None
-        interrupts.deliver()
+        deliver_interrupt()
         with self._store.explained():
             self._transaction.publish(sizes)

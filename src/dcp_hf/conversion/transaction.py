@@ -38,8 +38,7 @@ from dcp_hf.storage.commit.transaction import Transaction, overtaken
 from dcp_hf.storage.commit.workspace import CREATED_SIDE_FILES, Workspace, workspaces_in
 from dcp_hf.storage.folder import CONFIG, CONVERSION_WORKSPACE, encode_json, names_inside
 from dcp_hf.storage.record import RECORD
-from dcp_hf.storage.side_files import kinds
-from dcp_hf.storage.side_files.search import SideFile
+from dcp_hf.storage.side_files.search import BOOKKEEPING, TENSOR_FILES, TOP_BOOKKEEPING, SideFile
 from dcp_hf.storage.stores.store import Blocks, Entry, Needs, Store
 
 _PLANNED = "planned.json"
@@ -313,7 +312,7 @@ def write_file(
         for block in blocks():
             if (left := left - len(block)) <= 0:
                 workspace.check(store)
-            workspace.check_now_and_then(store)
+            workspace.check_periodically(store)
             yield block
 
     if not store.conditional_writes:
@@ -332,5 +331,5 @@ def _layout_files(old: Manifest | None) -> list[str]:
     if isinstance(copies := old.notes.get(COPIED_NOTE), dict):
         return [name for name in old.files if name not in copies]
     # Without notes, nothing shows whether a side file has been edited, so they all stay.
-    patterns = (*kinds.TENSOR_FILES, *kinds.BOOKKEEPING, *kinds.TOP_BOOKKEEPING, "release/*")
+    patterns = (*TENSOR_FILES, *BOOKKEEPING, *TOP_BOOKKEEPING, "release/*")
     return [*(name for name in old.files[:-1] if matches(name, patterns)), old.files[-1]]

@@ -26,7 +26,7 @@ from dcp_hf.lora.live import Live
 from dcp_hf.planners.save.options import parse_save_options
 from dcp_hf.saving.coordinator import GLOBAL_PLANS, Coordinator
 from dcp_hf.saving.rank import LOCAL_PLANS, RankSave
-from dcp_hf.storage.commit import interrupts
+from dcp_hf.storage.commit.transaction import DCP_SAVE, defer_interrupt
 from dcp_hf.storage.locations import open_store
 from dcp_hf.storage.options import check_path, world_size
 from dcp_hf.storage.report import Report
@@ -165,7 +165,7 @@ class HFWriter(StorageWriter, AsyncStager):
         coordinator = Coordinator(call.save.options, [p.storage_data for p in plans], call.store)
         messages = coordinator.begin()
         call.coordinator = coordinator
-        interrupts.defer(interrupts.DCP_SAVE)
+        defer_interrupt(DCP_SAVE)
         return [SavePlan([], storage_data=message) for message in messages]
 
     def write_data(self, plan: SavePlan, planner: SavePlanner) -> Future[list[WriteResult]]:
@@ -179,7 +179,7 @@ class HFWriter(StorageWriter, AsyncStager):
         real_items = partial(unresolved.values, planner) if unresolved else None
         outcome = save.write(plan.storage_data, real_items)
         if "coordinator" in vars(self._call):
-            interrupts.defer(interrupts.DCP_SAVE)
+            defer_interrupt(DCP_SAVE)
         size = 0
         if isinstance(report := outcome.result, Report):
             self.report = replace(report, seconds=time.perf_counter() - self._call.started)

@@ -41,7 +41,7 @@ class Assembler:
         store, workspace = self._store, self._workspace
         for file, staged in by_file.items():
             content = partial(self._staged_content, staged)
-            workspace.put_staged(store, workspace.parcel(rank, file), staged.size, content)
+            workspace.put_staged(store, workspace.chunks_file(rank, file), staged.size, content)
             self._tiles.count(staged.size, staged=True)
         if by_file:
             workspace.announce(store, rank, "done")
@@ -68,7 +68,7 @@ class Assembler:
 
     def _staged_content(self, staged: StagedChunks) -> Iterator[memoryview]:
         for chunk, span in staged.chunks:
-            self._workspace.check_now_and_then(self._store)
+            self._workspace.check_periodically(self._store)
             for window in self._tiles.windows(chunk, span):
                 yield self._tiles.make_tile(chunk, window).data.data
 
@@ -76,7 +76,7 @@ class Assembler:
         """Does one thread's work: it assembles each part in memory and sends it in one request."""
         store, buffer = self._store, allocate_bytes(0)
         for part in parts:
-            self._workspace.check_now_and_then(store)
+            self._workspace.check_periodically(store)
             if len(buffer) < len(part.span):
                 buffer = allocate_bytes(max(len(part.span), usual_size))
             data, name = buffer[: len(part.span)], self._workspace.shard(self._names[part.file])
@@ -97,7 +97,7 @@ class Assembler:
         store.stream(name, len(part.span), partial(self._file_content, part))
         self._tiles.count(len(part.span) - len(part.header))
         for supplier in part.suppliers:
-            workspace.drop_staged(store, workspace.parcel(supplier, part.file))
+            workspace.drop_staged(store, workspace.chunks_file(supplier, part.file))
 
     def _file_content(self, part: Part) -> Iterator[bytes | memoryview]:
         yield part.header
@@ -122,7 +122,9 @@ class Assembler:
                     by_rank[chunk.rank].append((chunk, window, staged))
 
         def fetch(rank: int) -> None:
-            for chunk, tile in self._fetch(self._workspace.parcel(rank, part.file), by_rank[rank]):
+            for chunk, tile in self._fetch(
+                self._workspace.chunks_file(rank, part.file), by_rank[rank]
+            ):
                 tile.scatter(buffer, chunk.position + tile.start - span.start)
 
         self._store.each(fetch, by_rank)

@@ -240,7 +240,7 @@ class TensorWriter:
             # send them out twice. They go last, while the disk is busy with the others.
             for chunk in sorted(write.chunks, key=lambda chunk: chunk.strided):
                 for window in self.windows(chunk):
-                    workspace.check_now_and_then(store)
+                    workspace.check_periodically(store)
                     yield chunk, window
 
         def work(assigned: Iterator[tuple[WriteChunk, Window]]) -> None:

@@ -16,12 +16,14 @@ def exchange(store: Store, workspace: Workspace, rank: int, merging: Merging, lo
     """Stages what this rank lends, and gives its size. What it borrows is read layer by layer."""
     size = loans.lent[-1][1].stop if loans.lent else 0
     if size:
-        workspace.put_staged(store, workspace.factors(rank), size, partial(_lent, merging, loans))
+        workspace.put_staged(
+            store, workspace.factors_file(rank), size, partial(_lent, merging, loans)
+        )
         workspace.announce(store, rank, "lent")
     workspace.wait_for(store, {x.rank for each in loans.borrowed.values() for x in each}, "lent")
 
     def read(loan: Loan) -> tuple[Box, torch.Tensor]:
-        file = workspace.factors(loan.rank)
+        file = workspace.factors_file(loan.rank)
         content = bytearray(workspace.fetch(store, file, loan.start, loan.stop))
         return loan.box, torch.frombuffer(content, dtype=torch.float32).view(*map(len, loan.box))
 

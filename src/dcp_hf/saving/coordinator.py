@@ -34,18 +34,20 @@ from dcp_hf.quant.schemes import modelopt
 from dcp_hf.saving import planning
 from dcp_hf.saving.folder_config import FolderConfig
 from dcp_hf.storage.checksums import FileSums
-from dcp_hf.storage.commit import interrupts
 from dcp_hf.storage.commit.adapter import AdapterTransaction
 from dcp_hf.storage.commit.marks import Roster
 from dcp_hf.storage.commit.model import ModelTransaction
-from dcp_hf.storage.commit.transaction import NewShard
+from dcp_hf.storage.commit.transaction import NewShard, deliver_interrupt
 from dcp_hf.storage.commit.workspace import Stopped, Workspace
 from dcp_hf.storage.files import parse_object
 from dcp_hf.storage.folder import encode_json
 from dcp_hf.storage.header import check_storable
 from dcp_hf.storage.report import Report
-from dcp_hf.storage.side_files.kinds import QUANTIZATION_FILES
-from dcp_hf.storage.side_files.search import SideFile, without_repeated_special_tokens
+from dcp_hf.storage.side_files.search import (
+    QUANTIZATION_FILES,
+    SideFile,
+    without_repeated_special_tokens,
+)
 from dcp_hf.storage.stores.store import Store
 from dcp_hf.storage.versions import Version, check_same_version
 from dcp_hf.storage.wire import packed, unpacked
@@ -306,7 +308,7 @@ class Coordinator:
         """
         with self._store.explained():
             try:
-                interrupts.deliver()
+                deliver_interrupt()
                 reports = _reports(outcomes)
                 if any(outcome.fingerprints for outcome in outcomes):
                     pairs = zip(outcomes, self._messages, strict=True)

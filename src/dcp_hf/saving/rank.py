@@ -21,7 +21,7 @@ from dcp_hf.saving.planning import cache_key, key_covers_source, options_digest,
 from dcp_hf.state_dict.megatron import check_gathered
 from dcp_hf.state_dict.signature import Items, Signature
 from dcp_hf.storage import mounts
-from dcp_hf.storage.commit import interrupts
+from dcp_hf.storage.commit.transaction import deliver_interrupt
 from dcp_hf.storage.options import progress_bar, world_size
 from dcp_hf.storage.report import Report
 from dcp_hf.storage.stores.store import Store
@@ -121,7 +121,7 @@ class RankSave:
         `real_items` gives the state dict's real tensors, if the plan was made from placeholders.
         """
         try:
-            interrupts.deliver()
+            deliver_interrupt()
             with self._store.explained():
                 outcome = self._write(message, real_items)
             for lease in self._leases:

@@ -18,7 +18,6 @@ One rank runs a `Transaction`, which goes through these steps:
     recovery.py      step 2 for saves, which is also how a failed save is rolled back
     workspace.py     the hidden folder, which every rank uses
     marks.py         the small files by which ranks wait for each other's staged data
-    interrupts.py    the deferral of Ctrl-C, so that a transaction is always published or aborted
 
 No tensor data is held here. The index, the config and up to 64 MiB of side files are kept in
 memory, and larger side files are streamed in blocks of 8 MiB.

@@ -12,7 +12,7 @@ from dcp_hf.storage import checksums
 from dcp_hf.storage.commit.workspace import workspaces_in
 from dcp_hf.storage.folder import CONFIG, CONVERSION_WORKSPACE, INDEX, LAYOUT_MANIFEST, SINGLE
 from dcp_hf.storage.record import RECORD
-from dcp_hf.storage.side_files.kinds import RANK_FILES
+from dcp_hf.storage.side_files.search import RANK_FILES
 from dcp_hf.storage.stores.store import Entry, Store
 
 # The files that some loader would take for the model. An adapter or a separate head is not one.

@@ -52,8 +52,7 @@ from dcp_hf.storage.folder import (
 )
 from dcp_hf.storage.header import MAX_HEADER_BYTES
 from dcp_hf.storage.record import ADAPTER_RECORD, RECORD, Record
-from dcp_hf.storage.side_files.kinds import is_read_by_loaders, is_tokenizer
-from dcp_hf.storage.side_files.search import SideFile
+from dcp_hf.storage.side_files.search import SideFile, is_read_by_loaders, is_tokenizer
 from dcp_hf.storage.stores.store import Entry, Store
 
 Config = Mapping[str, Any]

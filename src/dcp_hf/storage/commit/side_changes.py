@@ -18,8 +18,17 @@ from dcp_hf.names import matches
 from dcp_hf.quant.schemes import SIDE_FILES
 from dcp_hf.storage.commit.listing import read_object
 from dcp_hf.storage.folder import CONFIG, is_relative_name
-from dcp_hf.storage.side_files import kinds, tokenizer
-from dcp_hf.storage.side_files.search import SideFile
+from dcp_hf.storage.side_files import tokenizer
+from dcp_hf.storage.side_files.search import (
+    GENERATION_CONFIG,
+    TEMPLATE_FOLDER,
+    TEMPLATES,
+    TOKENIZER_CONFIG,
+    VOCABULARY,
+    SideFile,
+    is_read_by_loaders,
+    is_tokenizer,
+)
 from dcp_hf.storage.stores.store import Entry, Store
 
 # A save leaves notes for the next one in its checksum file, and a conversion in its manifest.
@@ -82,7 +91,7 @@ class SideFilePlanner:
         self._source_files = {file.name: file for file in _storable(store, source_files)}
         # The checksum of the source's generation config, from before `amend`.
         self._unamended_sums: dict[str, int] = {}
-        if file := self._source_files.get(kinds.GENERATION_CONFIG):
+        if file := self._source_files.get(GENERATION_CONFIG):
             self._unamended_sums[file.name] = checksum([content := file.read()])
             self._source_files[file.name] = SideFile.of(file.name, amend(content))
         self._source_sums = {
@@ -92,8 +101,8 @@ class SideFilePlanner:
     def list_relevant(self, entries: Mapping[str, Entry]) -> dict[str, Entry]:
         """Returns the destination's entries that `plan` depends on, given a listing of its top."""
         named = {name.partition("/")[0] for name in (*self._source_files, *self._noted)}
-        named |= {*SIDE_FILES, CONFIG, kinds.GENERATION_CONFIG, kinds.TEMPLATE_FOLDER}
-        relevant = {n: e for n, e in entries.items() if n in named or kinds.is_tokenizer(n)}
+        named |= {*SIDE_FILES, CONFIG, GENERATION_CONFIG, TEMPLATE_FOLDER}
+        relevant = {n: e for n, e in entries.items() if n in named or is_tokenizer(n)}
         folders = [name for name, entry in relevant.items() if entry.size is None]
         for folder in folders:
             inner = {f"{folder}/{name}": entry for name, entry in self._store.list(folder).items()}
@@ -119,9 +128,9 @@ class SideFilePlanner:
         old, notes = self._old or OldCheckpoint({}, {})
         other_model = _is_another_model(old, config)
         # The user may have saved the new model's config and tokenizer over the old one's.
-        has_tokenizer = sums.keys() - copies >= {"tokenizer.json", kinds.TOKENIZER_CONFIG}
+        has_tokenizer = sums.keys() - copies >= {"tokenizer.json", TOKENIZER_CONFIG}
         if has_tokenizer and (other_model or _is_another_model(notes.get(CONFIG_NOTE), config)):
-            copied_tokenizer = filter(kinds.is_tokenizer, copies)
+            copied_tokenizer = filter(is_tokenizer, copies)
             stale |= {
                 name for name in copied_tokenizer if sums[name] != self._source_sums.get(name)
             }
@@ -136,7 +145,7 @@ class SideFilePlanner:
         for name in write:
             copied[name] = [*copied.get(name, ()), wanted[name]]
         files = [self._source_files[name] for name in sorted(write)]
-        if sums.get(name := kinds.GENERATION_CONFIG) and name not in {*wanted, *stale}:
+        if sums.get(name := GENERATION_CONFIG) and name not in {*wanted, *stale}:
             # One that is kept gets the fields that the save changes, and keeps the others.
             content = self._store.read(name)
             if (amended := self._amend(content)) != content:
@@ -150,7 +159,7 @@ class SideFilePlanner:
 
     def _checksums(self, present: Mapping[str, Entry]) -> dict[str, int | None]:
         """Returns the checksum of each file, or None for a file that nothing is compared with."""
-        compared = {*self._source_files, *self._noted, *SIDE_FILES, kinds.GENERATION_CONFIG}
+        compared = {*self._source_files, *self._noted, *SIDE_FILES, GENERATION_CONFIG}
         files = {n: e.size for n, e in present.items() if e.size is not None and n != CONFIG}
         sums: dict[str, int | None] = dict.fromkeys(files)
 
@@ -172,7 +181,7 @@ class SideFilePlanner:
         if crc in self._noted.get(name, ()):
             return True
         # Even from another tool, these two kinds describe the old weights and nothing else.
-        if name == kinds.GENERATION_CONFIG and crc != self._source_sums.get(name):
+        if name == GENERATION_CONFIG and crc != self._source_sums.get(name):
             return self._by_other_tool and _is_derived_generation_config(
                 self._store, self._old.config
             )
@@ -181,19 +190,19 @@ class SideFilePlanner:
     def _belonging_with(self, user_files: set[str], present: Collection[str]) -> set[str]:
         """Returns the files that only make sense together with one of the user's."""
         names = {*self._source_files, *present}
-        tokenizer_files = set(filter(kinds.is_tokenizer, names))
-        templates = {name for name in tokenizer_files if matches(name, kinds.TEMPLATES)}
+        tokenizer_files = set(filter(is_tokenizer, names))
+        templates = {name for name in tokenizer_files if matches(name, TEMPLATES)}
         vocabulary = _vocabulary(tokenizer_files)
         kept = templates if user_files & templates else set()
         if user_files & (tokenizer_files - templates):
             kept = tokenizer_files
             if vocabulary.isdisjoint(present):
                 # Settings alone are no tokenizer, and can only be meant for the source's.
-                settings = read_object(self._store, kinds.TOKENIZER_CONFIG) or {}
+                settings = read_object(self._store, TOKENIZER_CONFIG) or {}
                 has_template = user_files & templates or "chat_template" in settings
                 kept = tokenizer_files - vocabulary - (set() if has_template else templates)
         # A subfolder with a part of the model is kept or replaced as a whole.
-        used = (name for name in user_files if "/" in name and kinds.is_read_by_loaders(name))
+        used = (name for name in user_files if "/" in name and is_read_by_loaders(name))
         parts = {name.partition("/")[0] for name in used}
         return kept | {name for name in names if "/" in name and name.partition("/")[0] in parts}
 
@@ -224,7 +233,7 @@ class SideFilePlanner:
                 f"{self._store.label}/{described[0]} does not describe how the new weights are "
                 "quantized, and dcp-hf did not copy it there: remove it, or name a new folder."
             )
-        used = sorted(filter(kinds.is_read_by_loaders, user_files - SIDE_FILES.keys()))
+        used = sorted(filter(is_read_by_loaders, user_files - SIDE_FILES.keys()))
         if not (self._old and used):
             return tokenizers
         # Whether the user's tokenizer fits the new weights, or None if that has not been tested.
@@ -238,7 +247,7 @@ class SideFilePlanner:
         wrong = [
             name
             for name in used
-            if (not fits if kinds.is_tokenizer(name) and fits is not None else other_model)
+            if (not fits if is_tokenizer(name) and fits is not None else other_model)
         ]
         if wrong:
             heading = (
@@ -314,7 +323,7 @@ def _is_obstructed(name: str, present: Mapping[str, Entry]) -> bool:
 
 
 def _vocabulary(names: Iterable[str]) -> set[str]:
-    return {name for name in names if "/" not in name and matches(name, kinds.VOCABULARY)}
+    return {name for name in names if "/" not in name and matches(name, VOCABULARY)}
 
 
 def _vocab_size(config: Mapping[str, Any]) -> object:
@@ -330,7 +339,7 @@ def _is_another_model(before: object, config: Mapping[str, Any]) -> bool:
 
 def _is_derived_generation_config(store: Store, config: Mapping[str, Any]) -> bool:
     """Whether `generation_config.json` is one that transformers derived from `config`."""
-    fields = read_object(store, kinds.GENERATION_CONFIG) or {}
+    fields = read_object(store, GENERATION_CONFIG) or {}
     stated = {**model_config.text_of(config), **config}
     defaults = {"output_attentions": False, "output_hidden_states": False, "use_cache": True}
     rest = fields.keys() - {"_from_model_config", "transformers_version"}

@@ -13,16 +13,25 @@ How a file is published depends on the store:
   last saw, so at most one of two writers commits.
 - On a mount that cannot delete files (mountpoint-s3 without `--allow-delete`), a checkpoint can be
   added to a folder, but nothing can be replaced or rolled back.
+
+A transaction that is not published is aborted, even after Ctrl-C or at the exit of the process.
+Only a kill leaves its files to the next writer.
 """
 
 import atexit
 import json
 import os
+import signal
+import sys
+import threading
 import warnings
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from traceback import walk_stack
+from types import FrameType
 from typing import NamedTuple
 
 from dcp_hf.errors import Error, human_size, listing
@@ -36,6 +45,8 @@ from dcp_hf.storage.stores.store import Entry, Needs, Store
 # One of these files changes whenever a save or a conversion commits.
 _CHANGED_BY_COMMITS = (INDEX, ADAPTER_WEIGHTS, LAYOUT_MANIFEST)
 _ALLOW_DELETE = "mount it with --allow-delete (mountpoint-s3), or save to the bucket's s3:// URL"
+# The name of the function in DCP that calls all the steps of a save.
+DCP_SAVE = "_save_state_dict"
 
 # The store's receipt for each uploaded part, by shard number and part number.
 Receipts = Mapping[tuple[int, int], str]
@@ -382,3 +393,46 @@ def overtaken(store: Store) -> Error:
     return Error(
         f"Another save has got ahead of this one in {store.label}: run one save at a time there."
     )
+
+
+@dataclass
+class _Deferral:
+    """A SIGINT handler that only notes the signal, for as long as the call in `frame` lasts."""
+
+    frame: FrameType
+    pending: bool = False
+
+    def __call__(self, number: int, current: FrameType | None) -> None:
+        if self.pending or not any(frame is self.frame for frame, _ in walk_stack(current)):
+            signal.signal(signal.SIGINT, signal.default_int_handler)
+            raise KeyboardInterrupt
+        self.pending = True
+
+
+def defer_interrupt(within: str) -> None:
+    """Defers Ctrl-C until `deliver_interrupt`, or until the caller named `within` has returned.
+
+    An exception from one of a save's steps reaches all ranks, and the transaction is aborted. One
+    that is raised between two steps, while the coordinator waits for the other ranks, would leave
+    them waiting and the files behind. So the first Ctrl-C is deferred until the next step. A second
+    one is raised at once.
+
+    It does nothing outside the main thread, or if the program handles SIGINT itself.
+    """
+    handler = signal.getsignal(signal.SIGINT)
+    if _in_main_thread() and handler is signal.default_int_handler:
+        callers = (frame for frame, _ in walk_stack(sys._getframe()))
+        if frame := next((caller for caller in callers if caller.f_code.co_name == within), None):
+            signal.signal(signal.SIGINT, _Deferral(frame))
+
+
+def deliver_interrupt() -> None:
+    """Raises a Ctrl-C that has been deferred, and restores the default handler."""
+    if _in_main_thread() and isinstance(handler := signal.getsignal(signal.SIGINT), _Deferral):
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        if handler.pending:
+            raise KeyboardInterrupt
+
+
+def _in_main_thread() -> bool:
+    return threading.current_thread() is threading.main_thread()

@@ -33,7 +33,7 @@ from dcp_hf.names import matches
 from dcp_hf.storage import mounts, outages
 from dcp_hf.storage.commit import marks
 from dcp_hf.storage.commit.marks import Roster, State
-from dcp_hf.storage.side_files import kinds
+from dcp_hf.storage.side_files.search import EXPORTS, TENSOR_FILES
 from dcp_hf.storage.stores.posix import PosixStore
 from dcp_hf.storage.stores.store import Abilities, Blocks, Entry, Store
 
@@ -53,7 +53,7 @@ CREATED_ADAPTER = "adapter-created.json"
 _REMOVED = "removed"
 
 _IN_MEMORY_MOUNTS = ("tmpfs", "ramfs")
-_WEIGHT_FILES = (*kinds.TENSOR_FILES, *kinds.EXPORTS)
+_WEIGHT_FILES = (*TENSOR_FILES, *EXPORTS)
 
 
 class Stopped(Error):
@@ -92,15 +92,15 @@ class Workspace:
         """Returns the path to write a shard to. Where it is final, no index names it yet."""
         return self.file(name) if self.abilities.renames else name
 
-    def parcel(self, rank: int, file: int) -> str:
+    def chunks_file(self, rank: int, file: int) -> str:
         """Returns the path of the chunks that a rank stages for one shard."""
         return f"{self.name}/staged/{rank}-{file}.part"
 
-    def notes(self, rank: int) -> str:
+    def amax_file(self, rank: int) -> str:
         """Returns the path of a rank's partial amax values, for scale blocks that span ranks."""
         return f"{self.name}/staged/{rank}.notes"
 
-    def factors(self, rank: int) -> str:
+    def factors_file(self, rank: int) -> str:
         """Returns the path of the LoRA factors that a rank stages."""
         return f"{self.name}/staged/{rank}.factors"
 
@@ -156,7 +156,7 @@ class Workspace:
             )
         return names
 
-    def check_now_and_then(self, store: Store) -> None:
+    def check_periodically(self, store: Store) -> None:
         """Calls `check` at most every few seconds, so it can be called for each block."""
         now = time.monotonic()
         self._checked = self._checked or now

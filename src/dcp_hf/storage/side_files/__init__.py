@@ -5,13 +5,10 @@ with other parts of the model. A save or a conversion copies them from its sourc
 weights in any format, a trainer's state, and files outside the source must never come along, since
 a saved folder is made to be published.
 
-    search.py         walks a source folder, and returns a `SideFile` for each file to copy
-    kinds.py          what a file's name says about its role
-    subfolders.py     tells the parts of a model from checkpoints, logs and unrelated data
-    weight_copies.py  recognizes a copy of the weights by its content, under any name
-    links.py          decides which symbolic links are followed
-    hub.py            downloads the side files that a snapshot in the Hub cache lacks
-    tokenizer.py      counts and compares the tokens of tokenizers
+    search.py     walks a source folder, and returns a `SideFile` for each file to copy
+    links.py      decides which symbolic links are followed
+    hub.py        downloads the side files that a snapshot in the Hub cache lacks
+    tokenizer.py  counts and compares the tokens of tokenizers
 
 `commit/side_changes.py` then decides which of them the destination gets.
 

@@ -8,13 +8,18 @@ from dcp_hf.errors import Error
 from dcp_hf.names import matches
 from dcp_hf.storage.files import StorePath
 from dcp_hf.storage.hub_ids import download, name_in_repo, path_on_hub, resolve
-from dcp_hf.storage.side_files import kinds
-from dcp_hf.storage.side_files.search import side_files
+from dcp_hf.storage.side_files.search import (
+    BOOKKEEPING,
+    EXPORTS,
+    TENSOR_FILES,
+    is_never_copied,
+    side_files,
+)
 from dcp_hf.storage.stores import hub_urls
 from dcp_hf.storage.stores.hub_client import HubClient
 
 # Files with these names may hold weights, so they are not fetched before they have been examined.
-_DOUBTFUL = ("*/*", *kinds.TENSOR_FILES, *kinds.EXPORTS, *kinds.BOOKKEEPING)
+_DOUBTFUL = ("*/*", *TENSOR_FILES, *EXPORTS, *BOOKKEEPING)
 
 # The side files that this process has found among those, for each folder of the cache.
 _examined: dict[StorePath, list[str]] = {}
@@ -33,7 +38,7 @@ def fetch_side_files(
         names = [file.removeprefix(prefix) for file in files if file.startswith(prefix)]
         download(client, commit, [prefix + n for n in names if not matches(n, _DOUBTFUL)])
         # Their names alone do not tell these from a copy of the weights.
-        doubtful = {n for n in names if matches(n, _DOUBTFUL) and not kinds.is_never_copied(n)}
+        doubtful = {n for n in names if matches(n, _DOUBTFUL) and not is_never_copied(n)}
         if not all((cached / name).exists() for name in doubtful):
             if cached not in _examined:
                 _examined[cached] = [f.name for f in side_files(remote) if f.name in doubtful]

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from dcp_hf.errors import Error
 from dcp_hf.storage.files import parse_object
-from dcp_hf.storage.side_files.kinds import TOKENIZER_CONFIG
+from dcp_hf.storage.side_files.search import TOKENIZER_CONFIG
 
 # The files whose ids count toward a tokenizer's size.
 _SIZE_FILES = ("tokenizer.json", TOKENIZER_CONFIG, "added_tokens.json")
