@@ -1,5 +1,6 @@
-"""The piece algebra against plain torch indexing."""
+"""These tests compare the pieces of expressions with plain torch indexing."""
 
+import doctest
 from collections import Counter
 from itertools import product
 
@@ -8,12 +9,13 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import dcp_hf.pieces
 from dcp_hf.pieces import Stored, View, Window, concat, stack, tiles
 from tests.support.algebra import shards
 
 
 def walk(window):
-    """Each element's index in the tensor and address in the buffer, by the definition."""
+    """Yields each element's index in the tensor and address in the buffer, by the definition."""
     for positions in product(*(range(axis.size) for axis in window.axes)):
         index, address = list(window.start), window.offset
         for position, axis in zip(positions, window.axes, strict=True):
@@ -82,6 +84,11 @@ def test_a_hole_and_an_overlap_of_equal_size_do_not_cancel():
     left = View.of((4, 2), (4, 1))
     assert tiles([left, left._replace(offset=2)], whole)
     assert not tiles([left, left._replace(offset=1)], whole)
+
+
+def test_the_example_in_the_docstring_prints_what_it_shows():
+    failed, attempted = doctest.testmod(dcp_hf.pieces)
+    assert attempted and not failed
 
 
 def test_an_expanded_view_is_not_covered():

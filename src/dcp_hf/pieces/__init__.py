@@ -1,15 +1,34 @@
-"""The geometry of resharding. Nothing here knows a model, a file or torch.
+"""This package is the geometry of resharding. It knows no model, no file and no torch.
 
-An `Expr` spells a tensor in terms of stored ones. A `Window` says which of its elements a rank
-holds, and where. `expr.pieces(window)` gives `Piece`s: "this strided box of that stored tensor is
-this strided view of the local buffer". A piece has no direction, so it serves reading and writing.
-The work grows with the number of pieces, never with the number of elements.
+- An `Expr` (`expr.py`) describes a tensor as a rearrangement of stored tensors, without computing
+  it. Its methods follow torch's: `narrow`, `unflatten`, `transpose` and so on.
+- A `View` (`coverage.py`) is a strided set of addresses in one buffer, as `as_strided` makes.
+- A `Window` (`window.py`) pairs elements of a tensor with addresses in a buffer. It says which
+  elements a rank holds, and where. Each `Axis` of it is one loop over both sides.
+- A `Piece` is a window onto one stored tensor. `expr.pieces(window)` pushes a window down through
+  an expression, and yields the pieces that make it up.
+
+For example, a model fuses two stored 4 x 8 matrices, and a rank holds rows 2 to 5 of the result
+in a contiguous buffer:
+
+    >>> fused = concat([Stored("gate", (4, 8)), Stored("up", (4, 8))], dim=0)
+    >>> (window,) = Window.box(start=(2, 0), shape=(4, 8), strides=(8, 1))
+    >>> pieces = list(fused.pieces(window))
+    >>> for source, part in pieces:
+    ...     print(source.name, part.bounds, "at offset", part.offset)
+    gate (range(2, 4), range(0, 8)) at offset 0
+    up (range(0, 2), range(0, 8)) at offset 16
+    >>> tiles([piece.window.local for piece in pieces], window.local)
+    True
+
+The last call proves that the pieces fill the buffer exactly once. A piece has no direction: a load
+copies it from the file into the buffer, and a save copies it back. Time and memory grow with the
+number of pieces, which depends on the expression and the sharding but not on the tensor's size.
 """
 
 from dcp_hf.pieces.coverage import View, tiles
 from dcp_hf.pieces.expr import Expr, Piece, Stored, Zeros, concat, stack, unflattened
-from dcp_hf.pieces.meeting import meet
-from dcp_hf.pieces.window import Axis, Box, Shape, Window, contiguous_strides
+from dcp_hf.pieces.window import Axis, Box, Shape, Window, contiguous_strides, meet
 
 __all__ = [
     "Axis",

@@ -1,4 +1,4 @@
-"""An exact test that strided views tile another, without visiting their elements.
+"""This module proves that strided views tile another view, without visiting their elements.
 
 A view is the polynomial with one term x^address per element:
 
@@ -15,17 +15,23 @@ from typing import NamedTuple
 
 
 class View(NamedTuple):
-    """The addresses `offset + sum(index * stride)` over `axes` of `(count, stride)`."""
+    """A `View` is a strided set of addresses in a buffer, counted in elements.
+
+    Each of `axes` is a pair `(count, stride)`. The addresses are `offset + sum(index * stride)`,
+    with one index below each count. Columns 2 and 3 of a contiguous 3 x 8 matrix are `View(2, ((3,
+    8), (2, 1)))`.
+    """
 
     offset: int
     axes: tuple[tuple[int, int], ...]
 
     @classmethod
     def of(cls, shape: Iterable[int], strides: Iterable[int], offset: int = 0) -> "View":
+        """Returns the view of a tensor with this shape, strides and storage offset."""
         return cls(offset, tuple(zip(shape, strides, strict=True)))
 
     def merged(self) -> "View":
-        """The same addresses over the fewest axes, innermost first."""
+        """Returns the same addresses over the fewest axes, with the innermost axis first."""
         axes: list[tuple[int, int]] = []
         for count, stride in sorted(self.axes, key=lambda axis: axis[1]):
             if axes and axes[-1][0] * axes[-1][1] == stride:
@@ -41,6 +47,7 @@ class View(NamedTuple):
 
     @property
     def last(self) -> int:
+        """The highest address in the view."""
         last = self.offset
         for count, stride in self.axes:
             last += (count - 1) * stride
@@ -52,12 +59,14 @@ class View(NamedTuple):
 
 
 def tiles(parts: Iterable[View], whole: View) -> bool:
-    """Whether `parts` hold every address of `whole` exactly once, and no other address."""
+    """Returns whether `parts` hold every address of `whole` exactly once, and no other address."""
     signed = [(view.merged(), 1) for view in parts if not view.empty]
     if not whole.empty:
         signed.append((whole.merged(), -1))
+    # A stride of zero repeats an address.
     if any(stride == 0 for view, _ in signed for _, stride in view.axes):
         return False
+    # The usual case is a single part that equals the whole.
     if len(signed) == 2 and signed[0][0] == signed[1][0]:
         return signed[0][1] != signed[1][1]
 
@@ -77,7 +86,7 @@ def tiles(parts: Iterable[View], whole: View) -> bool:
 
 
 def _expand(powers: Iterable[int]) -> dict[int, int]:
-    """The product of `1 - x^power`, as coefficients by exponent."""
+    """Returns the coefficients, by exponent, of the product of all `1 - x^power`."""
     terms = Counter({0: 1})
     for power in powers:
         terms.subtract({exponent + power: value for exponent, value in terms.items()})

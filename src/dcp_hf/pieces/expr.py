@@ -1,4 +1,4 @@
-"""Tensors spelled as rearrangements of stored tensors. The methods follow torch's."""
+"""This module describes tensors as rearrangements of stored tensors, which are never computed."""
 
 import math
 from abc import ABC, abstractmethod
@@ -12,47 +12,56 @@ from dcp_hf.pieces.window import Axis, Shape, Window
 
 
 class Piece(NamedTuple):
-    """A window onto a stored tensor, or onto zeros where `source` is None."""
+    """A `Piece` ties some elements of one stored tensor to their addresses in a local buffer.
+
+    `window` is in the coordinates of `source`. If `source` is None, the elements are zeros.
+    """
 
     source: "Stored | None"
     window: Window
 
 
 class Expr(ABC):
-    """A tensor that is never built. Shapes that do not fit an operation raise `ValueError`."""
+    """An `Expr` describes a tensor by where each of its elements is stored.
+
+    The methods follow torch's and return new expressions. Dimensions are counted from 0, never from
+    the end. A shape that does not fit an operation raises `ValueError`.
+    """
 
     __slots__ = ()
     shape: Shape
 
     @abstractmethod
     def pieces(self, window: Window) -> Iterator[Piece]:
-        """Where the elements under `window` are stored. The pieces partition the window."""
+        """Yields the pieces that hold the elements under `window`, each element exactly once."""
 
     @abstractmethod
     def sources(self) -> "Iterator[Stored]":
-        """The stored tensors that the expression mentions."""
+        """Yields the stored tensors that the expression mentions."""
 
     def narrow(self, dim: int, start: int, length: int) -> "Expr":
+        """Returns `length` indices of a dimension, beginning at `start`."""
         if not 0 <= start <= start + length <= self.shape[dim]:
             raise ValueError(f"{length} from {start} is outside dimension {dim} of {self.shape}")
-        return self._respan(dim, start, (length,), (1,))
+        return self._replace_dim(dim, start, (length,), (1,))
 
     def select(self, dim: int, index: int) -> "Expr":
+        """Returns one index of a dimension, and removes that dimension."""
         if not 0 <= index < self.shape[dim]:
             raise ValueError(f"index {index} is outside dimension {dim} of {self.shape}")
-        return self._respan(dim, index, (), ())
+        return self._replace_dim(dim, index, (), ())
 
     def unflatten(self, dim: int, sizes: Sequence[int]) -> "Expr":
-        """Splits a dimension. One size may be -1."""
+        """Splits a dimension into several. One of the sizes may be -1."""
         known = math.prod(size for size in sizes if size != -1)
         sizes = [self.shape[dim] // max(known, 1) if size == -1 else size for size in sizes]
         if math.prod(sizes) != self.shape[dim]:
             raise ValueError(f"dimension {dim} of {self.shape} does not split into {sizes}")
         steps = [math.prod(sizes[at + 1 :]) for at in range(len(sizes))]
-        return self._respan(dim, 0, sizes, steps)
+        return self._replace_dim(dim, 0, sizes, steps)
 
     def flatten(self, first: int, last: int) -> "Expr":
-        """Merges dimensions `first` to `last`, inclusive."""
+        """Merges the dimensions from `first` to `last`, inclusive."""
         merged = self
         for dim in range(last - 1, first - 1, -1):
             before, (rows, width), after = (
@@ -64,49 +73,55 @@ class Expr(ABC):
         return merged
 
     def reshape(self, shape: Sequence[int]) -> "Expr":
+        """Returns the same elements, in row-major order, with another shape."""
         if tuple(shape) == self.shape:
             return self
         source = self if self.shape else self.unsqueeze(0)
         return source.flatten(0, len(source.shape) - 1).unflatten(0, shape)
 
     def permute(self, order: Sequence[int]) -> "Expr":
+        """Returns the tensor with its dimensions in the given order."""
         if sorted(order) != list(range(len(self.shape))):
             raise ValueError(f"{order} does not permute {self.shape}")
         shape = tuple(self.shape[dim] for dim in order)
         return _Strided(shape, self, (0,) * len(order), tuple((dim, 1) for dim in order))
 
     def transpose(self, first: int, second: int) -> "Expr":
+        """Returns the tensor with two of its dimensions swapped."""
         order = list(range(len(self.shape)))
         order[first], order[second] = second, first
         return self.permute(order)
 
     def unsqueeze(self, dim: int) -> "Expr":
-        rank = len(self.shape)
-        along = (*((d, 1) for d in range(dim)), None, *((d, 1) for d in range(dim, rank)))
-        return _Strided((*self.shape[:dim], 1, *self.shape[dim:]), self, (0,) * rank, along)
+        """Inserts a dimension of size one."""
+        ndim = len(self.shape)
+        along = (*((d, 1) for d in range(dim)), None, *((d, 1) for d in range(dim, ndim)))
+        return _Strided((*self.shape[:dim], 1, *self.shape[dim:]), self, (0,) * ndim, along)
 
     def padded(self, rows: int) -> "Expr":
-        """Zero rows appended, up to `rows`."""
+        """Appends rows of zeros until the tensor has `rows` rows."""
         return concat([self, Zeros((rows - self.shape[0], *self.shape[1:]))], 0)
 
-    def _respan(self, dim: int, start: int, sizes: Sequence[int], steps: Sequence[int]) -> "Expr":
-        """Replaces `dim` by new dimensions that walk along it from `start`."""
-        rank = len(self.shape)
+    def _replace_dim(
+        self, dim: int, start: int, sizes: Sequence[int], steps: Sequence[int]
+    ) -> "Expr":
+        """Replaces `dim` by new dimensions that step along it, beginning at `start`."""
+        ndim = len(self.shape)
         return _Strided(
             (*self.shape[:dim], *sizes, *self.shape[dim + 1 :]),
             self,
-            tuple(start if d == dim else 0 for d in range(rank)),
+            tuple(start if d == dim else 0 for d in range(ndim)),
             (
                 *((d, 1) for d in range(dim)),
                 *((dim, step) for step in steps),
-                *((d, 1) for d in range(dim + 1, rank)),
+                *((d, 1) for d in range(dim + 1, ndim)),
             ),
         )
 
 
 @dataclass(frozen=True, slots=True)
 class Stored(Expr):
-    """The checkpoint's tensor `name`, which is expected to have `shape`."""
+    """`Stored` is the checkpoint's tensor `name`, which is expected to have `shape`."""
 
     name: str
     shape: Shape
@@ -120,6 +135,8 @@ class Stored(Expr):
 
 @dataclass(frozen=True, slots=True)
 class Zeros(Expr):
+    """`Zeros` is a tensor of zeros, such as padding, that is stored nowhere."""
+
     shape: Shape
 
     def pieces(self, window: Window) -> Iterator[Piece]:
@@ -131,7 +148,11 @@ class Zeros(Expr):
 
 @dataclass(frozen=True, slots=True)
 class _Strided(Expr):
-    """Starts at `origin` of `base`. Each dimension walks `along` one of base's, by a step."""
+    """`_Strided` is a strided view of `base` that starts at the index `origin`.
+
+    For each of its dimensions, `along` has the dimension of `base` that it moves along and the
+    step, or None for a new dimension of size one.
+    """
 
     shape: Shape
     base: Expr
@@ -156,7 +177,7 @@ class _Strided(Expr):
 
 @dataclass(frozen=True, slots=True)
 class _Flattened(Expr):
-    """`base` with `dim` and the next dimension merged."""
+    """`_Flattened` is `base` with dimension `dim` and the next one merged."""
 
     shape: Shape
     base: Expr
@@ -172,7 +193,10 @@ class _Flattened(Expr):
 
 @dataclass(frozen=True, slots=True)
 class _Joined(Expr):
-    """Part i spans `edges[i]` to `edges[i + 1]` of `dim`, a dimension that stacked parts lack."""
+    """`_Joined` is a concatenation or a stack of `parts` along `dim`.
+
+    Part i spans the indices from `edges[i]` to `edges[i + 1]`. Stacked parts lack that dimension.
+    """
 
     shape: Shape
     parts: tuple[Expr, ...]
@@ -194,6 +218,7 @@ class _Joined(Expr):
 
 
 def concat(parts: Sequence[Expr], dim: int) -> Expr:
+    """Joins expressions along an existing dimension, as `torch.cat` does."""
     others = {(part.shape[:dim], len(part.shape), part.shape[dim + 1 :]) for part in parts}
     if len(others) != 1 or any(dim >= len(p.shape) or p.shape[dim] < 0 for p in parts):
         raise ValueError(f"cannot join {[part.shape for part in parts]} along dimension {dim}")
@@ -203,6 +228,7 @@ def concat(parts: Sequence[Expr], dim: int) -> Expr:
 
 
 def stack(parts: Sequence[Expr], dim: int) -> Expr:
+    """Joins expressions of one shape along a new dimension, as `torch.stack` does."""
     shapes = {part.shape for part in parts}
     if len(shapes) != 1:
         raise ValueError(f"cannot stack shapes {sorted(shapes)}")
@@ -212,5 +238,5 @@ def stack(parts: Sequence[Expr], dim: int) -> Expr:
 
 
 def unflattened(window: Window, shape: Shape) -> list[Window]:
-    """A flat window, as windows onto a tensor of `shape`."""
+    """Converts a window onto a flattened tensor into windows onto the tensor of `shape`."""
     return [part for _, part in Zeros(shape).reshape([math.prod(shape)]).pieces(window)]

@@ -1,4 +1,4 @@
-"""A strided box of a tensor, tied element by element to a strided view of a local buffer."""
+"""This module ties strided boxes of a tensor, element by element, to a local buffer."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -7,11 +7,12 @@ from typing import NamedTuple
 from dcp_hf.pieces.coverage import View
 
 Shape = tuple[int, ...]
-# The indices along each dimension.
+# A box is a range of indices along each dimension of a tensor.
 Box = tuple[range, ...]
 
 
 def contiguous_strides(shape: Sequence[int]) -> Shape:
+    """Returns the strides of a contiguous, row-major tensor of this shape."""
     strides = [1] * len(shape)
     for dim in range(len(shape) - 1, 0, -1):
         strides[dim - 1] = strides[dim] * shape[dim]
@@ -19,7 +20,11 @@ def contiguous_strides(shape: Sequence[int]) -> Shape:
 
 
 class Axis(NamedTuple):
-    """`size` positions, `step` apart along the tensor's `dim` and `stride` apart in the buffer."""
+    """An `Axis` is one loop of a window, which advances in the tensor and the buffer together.
+
+    It has `size` positions. They lie `step` indices apart along the tensor's dimension `dim`, and
+    `stride` elements apart in the buffer.
+    """
 
     size: int
     dim: int
@@ -28,10 +33,15 @@ class Axis(NamedTuple):
 
 
 class Window(NamedTuple):
-    """The tensor's element at `start` lies at `offset` in the buffer; `axes` lead to the others.
+    """A `Window` pairs some elements of a tensor with their addresses in a buffer.
+
+    The tensor's element at the index `start` lies at `offset` in the buffer, and `axes` lead from
+    there to all the others. Rows 2 to 5 of a matrix with 8 columns, in a contiguous buffer, are
+    `Window((2, 0), (Axis(4, 0, 1, 8), Axis(8, 1, 1, 1)), 0)`.
 
     A window is never empty and has no axis of size one. Several axes may share a dimension, which
-    is how a reshape of either side is written.
+    is how a reshape of either side is written. A window is called flat if its tensor has only one
+    dimension.
     """
 
     start: Shape
@@ -42,7 +52,7 @@ class Window(NamedTuple):
     def box(
         cls, start: Sequence[int], shape: Sequence[int], strides: Sequence[int], offset: int = 0
     ) -> "tuple[Window, ...]":
-        """The window of an ordinary box, or none if the box is empty."""
+        """Returns a tuple with the window of an ordinary box, or with nothing if it is empty."""
         if 0 in shape:
             return ()
         axes = (Axis(size, dim, 1, strides[dim]) for dim, size in enumerate(shape) if size > 1)
@@ -50,7 +60,7 @@ class Window(NamedTuple):
 
     @classmethod
     def of(cls, view: View) -> "Window":
-        """The flat window onto a merged view's elements, in a buffer that has just those."""
+        """Returns the flat window onto a merged view's elements, in a buffer of just those."""
         axes = tuple(Axis(size, 0, step, 0) for size, step in reversed(view.axes))
         return cls((view.offset,), axes, 0).packed()
 
@@ -60,27 +70,28 @@ class Window(NamedTuple):
 
     @property
     def local(self) -> View:
-        """The buffer's side."""
+        """The addresses that the window covers in the buffer."""
         return View(self.offset, tuple((axis.size, axis.stride) for axis in self.axes))
 
     @property
     def bounds(self) -> Box:
-        """The smallest box around its elements."""
+        """The smallest box of the tensor that contains the window's elements."""
         ends = [first + 1 for first in self.start]
         for size, dim, step, _ in self.axes:
             ends[dim] += (size - 1) * step
         return tuple(map(range, self.start, ends))
 
     def last(self, dim: int) -> int:
-        """The highest index reached along `dim`."""
+        """Returns the highest index that the window reaches along `dim`."""
         return self.start[dim] + sum((a.size - 1) * a.step for a in self.axes if a.dim == dim)
 
     def moved(self, dim: int, by: int) -> "Window":
+        """Returns the window shifted along a dimension of the tensor, with the same addresses."""
         start = (*self.start[:dim], self.start[dim] + by, *self.start[dim + 1 :])
         return Window(start, self.axes, self.offset)
 
     def flat(self, shape: Sequence[int]) -> "Window":
-        """As a window onto the flattened tensor, over the fewest axes, outermost first."""
+        """Returns the window onto the flattened tensor, over the fewest axes, outermost first."""
         steps = contiguous_strides(shape)
         axes: list[Axis] = []
         for size, dim, step, stride in sorted(self.axes, key=lambda a: -a.step * steps[a.dim]):
@@ -92,13 +103,13 @@ class Window(NamedTuple):
         return Window((first,), tuple(axes), self.offset)
 
     def packed(self, offset: int = 0) -> "Window":
-        """The same elements in a buffer that holds them without gaps, in the order of the axes."""
+        """Returns the same elements in a buffer without gaps, in the order of the axes."""
         strides = contiguous_strides([axis.size for axis in self.axes])
         axes = (a._replace(stride=s) for a, s in zip(self.axes, strides, strict=True))
         return Window(self.start, tuple(axes), offset)
 
     def split(self, limit: int) -> "Iterator[Window]":
-        """Parts of a flat window, in order, that each reach over at most `limit` elements."""
+        """Yields parts of a flat window, in order, that each span at most `limit` elements."""
         reach = self.last(0) - self.start[0] + 1
         if reach <= limit:
             yield self
@@ -109,7 +120,7 @@ class Window(NamedTuple):
             yield from self.take(outer, first, min(taken, outer.size - first)).split(limit)
 
     def clip(self, dim: int, low: int, high: int) -> "Iterator[Window]":
-        """The parts whose index along `dim` is in `[low, high)`."""
+        """Yields the parts of the window whose index along `dim` is in `[low, high)`."""
         first, last = self.start[dim], self.last(dim)
         if last < low or first >= high or low >= high:
             return
@@ -120,7 +131,7 @@ class Window(NamedTuple):
         inner = last - first - (outer.size - 1) * outer.step
 
         def before(index: int) -> int:
-            """How many positions of the outer axis start before `index`."""
+            """Returns how many positions of the outer axis start before `index`."""
             return min(outer.size, max(0, -((first - index) // outer.step)))
 
         touching = range(before(low - inner), before(high))
@@ -133,13 +144,14 @@ class Window(NamedTuple):
             yield from self.take(outer, position, 1).clip(dim, low, high)
 
     def within(self, box: Box) -> "list[Window]":
+        """Returns the parts of the window that lie inside a box of the tensor."""
         parts = [self]
         for dim, span in enumerate(box):
             parts = [part for whole in parts for part in whole.clip(dim, span.start, span.stop)]
         return parts
 
     def unflatten(self, dim: int, width: int) -> "Iterator[Window]":
-        """The same elements, once `dim` is seen as two dimensions, the second of size `width`."""
+        """Yields the same elements with `dim` split in two, the second of size `width`."""
         pending = [self]
         while pending:
             window = pending.pop()
@@ -161,7 +173,10 @@ class Window(NamedTuple):
             yield Window(start, axes, window.offset)
 
     def _cut_at_rows(self, axis: Axis, column: int, width: int) -> "list[Window]":
-        """Cuts an axis that runs over a row's end: whole rows in one part, else the first row."""
+        """Cuts an axis that runs past the end of a row.
+
+        The first part has all the whole rows if there are several, and otherwise the first row.
+        """
         period = width // math.gcd(width, axis.step)
         rows = axis.size // period
         if column < axis.step and rows > 1:
@@ -175,7 +190,7 @@ class Window(NamedTuple):
         return [head, self.take(axis, taken, axis.size - taken)] if taken < axis.size else [head]
 
     def take(self, axis: Axis, first: int, size: int) -> "Window":
-        """`size` positions of one of the axes, from `first`."""
+        """Returns `size` positions of one of the axes, beginning at position `first`."""
         at = self.axes.index(axis)
         kept = (Axis(size, axis.dim, axis.step, axis.stride),) if size > 1 else ()
         return Window(
@@ -183,3 +198,45 @@ class Window(NamedTuple):
             (*self.axes[:at], *kept, *self.axes[at + 1 :]),
             self.offset + first * axis.stride,
         )
+
+
+def meet(held: Window, wanted: Window) -> Iterator[Window]:
+    """Yields the copies between two buffers that hold windows onto the same tensor.
+
+    Each is a flat window whose tensor is the buffer of `held` and whose buffer is that of `wanted`.
+    Together they have every element that is under both windows, exactly once.
+    """
+    spans = zip(held.bounds, wanted.bounds, strict=True)
+    if any(a.stop <= b.start or b.stop <= a.start for a, b in spans):
+        return
+    # One of the two is cut into plain boxes, and the other is clipped to each.
+    swapped = _box_count(held) < _box_count(wanted)
+    cut, clipped = (held, wanted) if swapped else (wanted, held)
+    for box in (box for part in cut.within(clipped.bounds) for box in _boxes(part)):
+        strides = {axis.dim: axis.stride for axis in box.axes}
+        for part in clipped.within(box.bounds):
+            moves = enumerate(zip(part.start, box.start, strict=True))
+            offset = box.offset + sum((a - b) * strides.get(dim, 0) for dim, (a, b) in moves)
+            axes = [(axis.size, axis.stride, axis.step * strides[axis.dim]) for axis in part.axes]
+            if swapped:
+                yield Window((offset,), tuple(Axis(n, 0, b, a) for n, a, b in axes), part.offset)
+            else:
+                yield Window((part.offset,), tuple(Axis(n, 0, a, b) for n, a, b in axes), offset)
+
+
+def _skipping_axes(window: Window) -> list[Axis]:
+    """Returns the axes that skip indices, and so keep the window from being a plain box."""
+    return [axis for axis in window.axes if axis.step != 1]
+
+
+def _box_count(window: Window) -> int:
+    return math.prod(axis.size for axis in _skipping_axes(window))
+
+
+def _boxes(window: Window) -> Iterator[Window]:
+    """Yields the plain boxes that make up the window."""
+    if not (skipping := _skipping_axes(window)):
+        yield window
+        return
+    for index in range(skipping[0].size):
+        yield from _boxes(window.take(skipping[0], index, 1))

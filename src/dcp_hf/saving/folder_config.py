@@ -15,7 +15,7 @@ from dcp_hf import model_config
 from dcp_hf.catalog import Listed, TensorInfo, commonest_float
 from dcp_hf.errors import Error, listing
 from dcp_hf.families import architecture_of
-from dcp_hf.layouts.transformers.building import configs_of
+from dcp_hf.layouts.transformers.classes import configs_of
 from dcp_hf.planners.quantized.save_format import with_current_settings
 from dcp_hf.planners.save.config import DERIVED_FIELDS, is_nested_config, review_config
 from dcp_hf.planners.save.options import SaveOptions, StateDictSummary

@@ -1,4 +1,6 @@
-"""Finds one expert's tensors, under their published names, in a checkpoint that stacks them."""
+"""This module finds one expert's tensors, by their published names, in a stored stack of
+experts.
+"""
 
 import re
 
@@ -16,23 +18,23 @@ _EXPERT = re.compile(
 
 
 def moe_renamed(name: str) -> str:
-    """Gives the name that transformers has in memory for a block of Mixtral and its like."""
+    """Returns the name that transformers has in memory for a tensor of a Mixtral-like MoE block."""
     return name.replace("block_sparse_moe.", "mlp.")
 
 
 def stack_of(name: str, catalog: Catalog) -> str | None:
-    """Gives the stored stack that has the expert's tensor `name`, if any. It reads no header."""
+    """Returns the name of the stored stack that has an expert's tensor. It reads no header."""
     if not (match := _EXPERT.fullmatch(name)):
         return None
-    own = "down_proj" if _ROLES[match["part"]] == "down" else "gate_up_proj"
-    stack = moe_renamed(f"{match['module']}.{own}") + "_bias" * (match["param"] == "bias")
+    projection = "down_proj" if _ROLES[match["part"]] == "down" else "gate_up_proj"
+    stack = moe_renamed(f"{match['module']}.{projection}") + "_bias" * (match["param"] == "bias")
     return stack if stack in catalog.names else None
 
 
 def unstacked(
     name: str, catalog: Catalog, architecture: Architecture | None, classes: Classes
 ) -> Expr | None:
-    """Spells an expert's tensor as part of its stack, if the stack's arrangement is known."""
+    """Returns an expert's tensor as a part of its stack, if the stack's arrangement is known."""
     if not ((stack := stack_of(name, catalog)) and (match := _EXPERT.fullmatch(name))):
         return None
     role, number = _ROLES[match["part"]], int(match["number"])

@@ -1,4 +1,4 @@
-"""Computes what `from_pretrained` gives the tensors of a model that no checkpoint holds.
+"""This module computes what `from_pretrained` gives the tensors that no checkpoint holds.
 
 transformers sets them in each class's `_init_weights`. That runs here on a copy of the module tree
 in which only the wanted tensors have memory. So it cannot touch a loaded weight, and it needs no
@@ -20,7 +20,7 @@ logger = logging.getLogger(__name__)
 
 
 class Attribute(NamedTuple):
-    """A parameter or buffer, given by its module so that a replaced tensor is found again."""
+    """An `Attribute` names a parameter or buffer by its module, so that it survives replacement."""
 
     module: torch.nn.Module
     name: str
@@ -32,7 +32,7 @@ class Attribute(NamedTuple):
 
 
 def is_pretrained(module: object) -> bool:
-    """Tells whether it is a transformers model, without importing transformers."""
+    """Returns whether the module is a transformers model, without importing transformers."""
     library = sys.modules.get("transformers.modeling_utils")
     return library is not None and isinstance(module, library.PreTrainedModel)
 
@@ -48,7 +48,7 @@ def seeded(name: str) -> Iterator[None]:
 def initial_values(
     model: torch.nn.Module, wanted: Collection[Attribute]
 ) -> dict[Attribute, torch.Tensor]:
-    """Gives whole tensors on the CPU, for those of `wanted` that the model's class does set."""
+    """Returns a whole CPU tensor for each of `wanted` that the model's class initializes."""
     copies: dict[torch.nn.Module, Any] = {}
     blanks: dict[Attribute, torch.Tensor] = {}
 
@@ -75,7 +75,8 @@ def initial_values(
             try:
                 with seeded(path):
                     owner._init_weights(copy)
-            # A pipeline stage may lack what its parent's code asks for. What stays unset is seen.
+            # A pipeline stage may lack what its parent's code asks for. `_is_set` finds what stays
+            # unset.
             except Exception:
                 logger.debug("_init_weights failed for %s", path, exc_info=True)
         return needed
@@ -83,13 +84,20 @@ def initial_values(
     if wanted:
         with torch.inference_mode(False):
             visit(model, None, "")
-    values = {each: getattr(copies[each.module], each.name).detach() for each in blanks}
+    values = {
+        attribute: getattr(copies[attribute.module], attribute.name).detach()
+        for attribute in blanks
+    }
     copies.clear()  # `visit` refers to itself, and would keep the model alive until a collection.
-    return {each: value for each, value in values.items() if _is_set(value, blanks.pop(each))}
+    return {
+        attribute: value
+        for attribute, value in values.items()
+        if _is_set(value, blanks.pop(attribute))
+    }
 
 
 def assign(local: LocalTensor, whole: torch.Tensor) -> None:
-    """Copies this rank's part of a whole tensor into `target`."""
+    """Copies this rank's part of a whole tensor into `local`."""
     with writable(local.tensor):
         slots = local.read()
         for shard in local.shards:
@@ -101,7 +109,7 @@ def assign(local: LocalTensor, whole: torch.Tensor) -> None:
 
 
 def _blank(name: str, like: torch.Tensor) -> torch.Tensor:
-    """Makes a tensor with a value that no initialization gives, where its dtype has one."""
+    """Returns a tensor filled with a value that no initialization gives, if its dtype has one."""
     # `from_pretrained` keeps RoPE frequencies in fp32, whatever the model's dtype.
     dtype = torch.promote_types(like.dtype, torch.float32) if "inv_freq" in name else like.dtype
     mark: float = torch.nan
@@ -111,12 +119,14 @@ def _blank(name: str, like: torch.Tensor) -> torch.Tensor:
 
 
 def _skipped(like: torch.Tensor) -> torch.Tensor:
+    """Returns a meta tensor that is flagged so that `_init_weights` leaves it alone."""
     tensor = torch.empty(like.shape, dtype=like.dtype, device="meta")
     vars(tensor)["_is_hf_initialized"] = True
     return tensor
 
 
 def _is_set(value: torch.Tensor, blank: torch.Tensor) -> bool:
+    """Returns whether `_init_weights` has given a value to every element of a blank tensor."""
     if value.is_meta or value.shape != blank.shape:
         return False
     if value.is_floating_point() or value.is_complex():

@@ -1,4 +1,4 @@
-"""The default layout for plain tensors and DTensors."""
+"""This module has the default layout for plain tensors and DTensors."""
 
 import re
 import warnings
@@ -21,10 +21,11 @@ from dcp_hf.model_config import MTP_COUNT_KEYS
 from dcp_hf.pieces import Expr, Stored
 from dcp_hf.requirements import unusable
 
-# What torch.compile, activation checkpointing and FSDP1 add to a name.
+# torch.compile, activation checkpointing and FSDP1 add these parts to a name.
 _WRAPPERS = re.compile(r"(?<![^.])(?:_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.")
 _DDP = re.compile(r"^(?:module\.)+")
-# Where there is no twin to ask: what a model with a head puts before its base model's names.
+# A model with a head puts one of these before its base model's names. They are tried only if there
+# is no reference model to ask.
 _BASE_PREFIXES = ("model.", "transformer.")
 VOCABULARY = re.compile(
     r"(?:^|\.)(?:embed_tokens|word_embeddings|wte|embed_in|embed_out|shared|lm_head)\.(?:weight|bias)$"
@@ -33,8 +34,8 @@ STALE_BUFFERS = ("rotary_emb.inv_freq", ".position_ids")
 # Old releases of transformers stored these masks and tables, which every model now computes.
 _COMPUTED = re.compile(r"\.(?:(?:attn|attention)\.(?:masked_)?bias|causal_mask|inv_freq)$")
 # Wrappers seldom nest deeper, and each depth that is tried costs a search for the class.
-_MOST_WRAPPERS = 3
-_UNBUILT = (
+_MAX_WRAPPER_DEPTH = 3
+_BUILD_FAILURE = (
     "No transformers model can be built from config.json ({}), so tensors are matched by name "
     "alone, without the conversions that from_pretrained would apply. Repair config.json, or "
     "upgrade transformers if a later release wrote it. If the stored tensors are wanted as they "
@@ -43,22 +44,24 @@ _UNBUILT = (
 
 
 def unwrapped(name: str) -> str:
+    """Returns a tensor's name without the parts that DDP, FSDP and other wrappers add."""
     return _DDP.sub("", _WRAPPERS.sub("", name))
 
 
 class TransformersLayout(Layout):
-    """Names as transformers holds them in memory, or else as they are on disk.
+    """This layout reads names as a transformers model has them in memory, or else as stored.
 
-    `names` are the state dict's, each in every spelling that it might have.
+    `names` has an entry for each tensor of the state dict, which lists the names that it may have.
     """
 
     def __init__(self, catalog: Catalog, classes: Classes, names: Sequence[Sequence[str]]) -> None:
         self._catalog, self._classes = catalog, classes
         self._architecture = architecture_of(catalog)
         self._reference: ReferenceModel | None = None
-        self._rivals: list[ReferenceModel] = []
-        # Why transformers' conversions cannot be followed, if it has any.
-        self._unbuilt: str | None = None
+        # These other classes fit the state dict's names as well as the reference model does.
+        self._alternatives: list[ReferenceModel] = []
+        # This says why transformers' conversions cannot be followed, if it has any.
+        self._build_failure: str | None = None
         # Only a prefix of every name is sure to be DDP's, and not a submodule called `module`.
         self._in_ddp = all(_DDP.match(_WRAPPERS.sub("", spellings[0])) for spellings in names)
         names = [[self._unwrapped(name) for name in spellings] for spellings in names]
@@ -68,13 +71,13 @@ class TransformersLayout(Layout):
             for spellings in names
         )
         if classes.converts or not on_disk:
-            twins = classes.twins_for(names)
+            references = classes.best_matches(names)
             # A name that transformers would have replaced shows that the dict is not its own.
-            if twins and (not on_disk or all(map(twins[0].renamed.isdisjoint, names))):
-                self._reference, *self._rivals = twins
-            elif not twins and classes.converts and classes.failure:
-                self._unbuilt = _UNBUILT.format(printable(classes.failure))
-                warnings.warn(self._unbuilt, stacklevel=1)
+            if references and (not on_disk or all(map(references[0].renamed.isdisjoint, names))):
+                self._reference, *self._alternatives = references
+            elif not references and classes.converts and classes.failure:
+                self._build_failure = _BUILD_FAILURE.format(printable(classes.failure))
+                warnings.warn(self._build_failure, stacklevel=1)
         self._on_disk = on_disk
         self._guess_prefix = self._reference is None and not on_disk
 
@@ -82,12 +85,12 @@ class TransformersLayout(Layout):
         """Raises if the names need transformers to explain them, and it is too old for that."""
         self._classes.check_version(named_as_stored=self._on_disk)
 
-    def unaided(self) -> str | None:
-        """Gives the reason, if transformers could not be asked about the checkpoint's type."""
+    def why_unavailable(self) -> str | None:
+        """Returns the reason why transformers could not be asked about the checkpoint, if any."""
         return unusable("transformers") if "model_type" in self._catalog.config else None
 
     def sources(self, name: str) -> list[str]:
-        """The stored tensors that `bind` would mention. Reads no header."""
+        """Returns the names of the stored tensors that `bind` would mention. It reads no header."""
         name = self._unwrapped(name)
         if self._reference and (sources := self._reference.sources(name)):
             return sources
@@ -96,9 +99,9 @@ class TransformersLayout(Layout):
 
     def bind(self, name: str) -> Binding | None:
         name = self._unwrapped(name)
-        self._check_rivals(name)
-        if self._unbuilt and self._classes.changes_in_place(name, self._names):
-            raise Error(f"{name} is not in memory what it is on disk. {self._unbuilt}")
+        self._check_unambiguous(name)
+        if self._build_failure and self._classes.changes_in_place(name, self._names):
+            raise Error(f"{name} is not in memory what it is on disk. {self._build_failure}")
         expr = self._reference.expr(name) if self._reference else None
         if expr is None and (stored := self._fallback(name)):
             expr = Stored(stored, self._catalog.info(stored).shape)
@@ -107,7 +110,7 @@ class TransformersLayout(Layout):
         return Binding(expr, padded=self._is_vocabulary(name, expr)) if expr else None
 
     def own_name(self, name: str) -> str:
-        if prefix := self._holder:
+        if prefix := self._wrapper_prefix:
             raise Error(
                 f"The source or config has the model's tensors without the prefix {prefix!r}. Pass "
                 "the inner model's state dict, or HFSavePlanner(rename=lambda name: "
@@ -126,61 +129,63 @@ class TransformersLayout(Layout):
         return self._reference.rebuilt(self._unwrapped(name)) if self._reference else None
 
     def left_out(self, unused: Sequence[str], *, whole_layers: bool) -> list[str]:
-        if all(map(self._is_spare, unused)):
+        if all(map(self._may_go_unused, unused)):
             return []
         stored = self._catalog.names
         used = stored.keys() - unused
-        needed = (name for name in stored if name in used or not self._is_spare(name))
-        found = list(left_out(needed, used, whole_layers=whole_layers))
+        needed = (name for name in stored if name in used or not self._may_go_unused(name))
+        candidates = list(left_out(needed, used, whole_layers=whole_layers))
         # The class is built only now, since most loads need none.
-        reference = self._reference or (self._classes.likeliest if found else None)
-        return [name for name in found if not (reference and reference.ignores(name))]
+        reference = self._reference or (self._classes.likeliest if candidates else None)
+        return [name for name in candidates if not (reference and reference.ignores(name))]
 
     def outer_prefix(self, missing: Sequence[str]) -> str | None:
-        names, found = [self._unwrapped(name) for name in missing], {}
-        for depth in range(1, _MOST_WRAPPERS + 1):
+        names, matches = [self._unwrapped(name) for name in missing], {}
+        for depth in range(1, _MAX_WRAPPER_DEPTH + 1):
             prefixes = Counter(".".join(name.split(".")[:depth]) + "." for name in names)
             ((prefix, _),) = prefixes.most_common(1)
             inner = [name.removeprefix(prefix) for name in names if name.startswith(prefix)]
             layout = TransformersLayout(self._catalog, self._classes, [[name] for name in inner])
-            found[prefix] = sum(bool(layout.sources(name)) for name in inner)
-            if found[prefix] == len(names):
+            matches[prefix] = sum(bool(layout.sources(name)) for name in inner)
+            if matches[prefix] == len(names):
                 break
-        best = max(found, key=found.__getitem__)
-        return best if 2 * found[best] > len(names) else None
+        best = max(matches, key=matches.__getitem__)
+        return best if 2 * matches[best] > len(names) else None
 
     @cached_property
-    def _holder(self) -> str | None:
-        """The prefix of a module that holds the model, if that hides all of its names."""
+    def _wrapper_prefix(self) -> str | None:
+        """The prefix of a module that wraps the model, if it hides all of the model's names."""
         if not (self._catalog.names and self._names) or any(map(self.sources, self._names)):
             return None
         return self.outer_prefix(list(self._names))
 
-    def _is_spare(self, name: str) -> bool:
-        """Tells whether a whole model may leave the stored tensor unused."""
+    def _may_go_unused(self, name: str) -> bool:
+        """Returns whether a whole model may leave the stored tensor unused."""
         if self.optional(name) or _COMPUTED.search(name):
             return True
         text = model_config.text_of(self._catalog.config)
         undeclared = self._architecture is None and any(map(text.get, MTP_COUNT_KEYS))
         return undeclared and MtpNames.guessed(text).holds(name)
 
-    def _check_rivals(self, name: str) -> None:
-        ours = self._reference.sources(name) if self._reference and self._rivals else []
-        for rival in self._rivals if ours else ():
-            if (theirs := rival.sources(name)) and theirs != ours:
+    def _check_unambiguous(self, name: str) -> None:
+        """Raises if two classes that fit equally well load different tensors for `name`."""
+        ours = self._reference.sources(name) if self._reference and self._alternatives else []
+        for alternative in self._alternatives if ours else ():
+            if (theirs := alternative.sources(name)) and theirs != ours:
                 raise Error(
-                    f"{name} could be {ours[0]} or, in a {rival.label}, {theirs[0]}. Load the "
-                    "whole state dict, or give the stored names with HFLoadPlanner(rename=...)."
+                    f"{name} could be {ours[0]} or, in a {alternative.label}, {theirs[0]}. Load "
+                    "the whole state dict, or give the stored names with HFLoadPlanner(rename=...)."
                 )
 
     def _unwrapped(self, name: str) -> str:
+        """Removes the wrappers' parts from a name, except those that the stored name has too."""
         if name in self._catalog.names:
             return name
         inner = _WRAPPERS.sub("", name)
         return inner if inner in self._catalog.names else _DDP.sub("", inner)
 
     def _stored(self, name: str) -> str | None:
-        """The name itself, or the embedding's for a head that is tied to it."""
+        """Returns the stored name for `name`, which for a tied head is the embedding's."""
         if name in self._catalog.names:
             return name
         # A file with stacked experts has their router under its name in memory too.
@@ -193,7 +198,8 @@ class TransformersLayout(Layout):
         return None
 
     def _fallback(self, name: str) -> str | None:
-        # A tensor that the twin has given to another name is not this one.
+        """Returns the stored name for a tensor that the reference model does not explain."""
+        # If the reference model has given this stored tensor another name, it is not this tensor.
         if self._reference and self._reference.has(name) and name in self._catalog.names:
             return None
         if (stored := self._stored(name)) or not self._guess_prefix:
@@ -206,6 +212,7 @@ class TransformersLayout(Layout):
         return next((guess for guess in guesses if guess in self._catalog.names), None)
 
     def _is_vocabulary(self, name: str, expr: Expr) -> bool:
+        """Returns whether the tensor has a row for each token, and so may be padded."""
         if not expr.shape or not VOCABULARY.search(name):
             return False
         # Fewer rows than config.json states is damage, which padding must not hide.

@@ -1,4 +1,4 @@
-"""The load that `from_pretrained` would perform into one model class, as expressions."""
+"""This module describes, as expressions, what `from_pretrained` would load into one model class."""
 
 import copy
 import re
@@ -19,12 +19,15 @@ _NUMBER = re.compile(r"(?<![^.])[0-9]+(?![^.])")
 # transformers' patterns take quadratic time, and its sort fails on digits that are not ASCII.
 _PLAUSIBLE = re.compile(r"[ -~]{1,512}")
 
-# The stored tensors behind one conversion, each with the pattern that it matched, if any.
+# A group is the stored tensors of one conversion, each with the pattern that it matched, if any.
 _Group = list[tuple[str, str | None]]
 
 
 class ReferenceModel:
-    """`model` is on the meta device. It supplies transformers' own renamings, fusions and ties."""
+    """A `ReferenceModel` supplies transformers' own renamings, fusions and ties for one class.
+
+    `model` is an instance of that class on the meta device, so it has names and shapes but no data.
+    """
 
     def __init__(self, catalog: Catalog, model: Any) -> None:
         from transformers.conversion_mapping import get_model_conversion_mapping
@@ -33,8 +36,12 @@ class ReferenceModel:
         self._catalog, self._model = catalog, model
         self.tensors: dict[str, torch.Tensor] = model.state_dict()
         transforms = get_model_conversion_mapping(model)
-        self._converters = [each for each in transforms if isinstance(each, WeightConverter)]
-        self._renamings = [each for each in transforms if not isinstance(each, WeightConverter)]
+        self._converters = [
+            transform for transform in transforms if isinstance(transform, WeightConverter)
+        ]
+        self._renamings = [
+            transform for transform in transforms if not isinstance(transform, WeightConverter)
+        ]
         self._converted: dict[str, dict[str, Expr]] = {}
 
         self._ties: defaultdict[str, list[str]] = defaultdict(list)
@@ -49,11 +56,12 @@ class ReferenceModel:
 
     @property
     def label(self) -> str:
+        """The name of the model's class."""
         return type(self._model).__name__
 
     @cached_property
     def renamed(self) -> set[str]:
-        """The stored names that the model loads, but does not have."""
+        """The stored names that the model loads into tensors with other names."""
         return self.loaded - self.tensors.keys()
 
     @cached_property
@@ -62,97 +70,106 @@ class ReferenceModel:
         return {stored for group in self._groups.values() for stored, _ in group}
 
     @cached_property
-    def multipliers(self) -> dict[str, tuple[list[str], bool]]:
-        """The modules that a quantizer of transformers' might replace.
+    def linear_modules(self) -> dict[str, tuple[list[str], bool]]:
+        """The linear layers and stacks of experts that transformers' quantizers might replace.
 
-        Each comes with its stored weights, and with whether every such quantizer would.
+        Each module's name maps to its stored weights, and to whether every quantizer would replace
+        it.
         """
-        tied, found = {*self._tied_to, *self._tied_to.values()}, {}
+        tied, modules = {*self._tied_to, *self._tied_to.values()}, {}
         for name, module in self._model.named_modules():
             if isinstance(module, torch.nn.Linear):
                 weights, usual = [f"{name}.weight"], type(module) is torch.nn.Linear
             elif name.endswith(".experts"):
                 stacks = module.named_parameters(name, recurse=False)
-                weights = [each for each, tensor in stacks if tensor.dim() == 3]
-                odd = getattr(module, "is_transposed", True) or getattr(module, "has_bias", True)
-                usual = not odd
+                weights = [key for key, tensor in stacks if tensor.dim() == 3]
+                unusual = getattr(module, "is_transposed", True) or getattr(
+                    module, "has_bias", True
+                )
+                usual = not unusual
             else:
                 continue
             kept = any(w in tied or self.keeps_in_fp32(w, torch.float16) for w in weights)
-            found[name] = (
+            modules[name] = (
                 [s for weight in weights for s in self.sources(weight)],
                 usual and not kept,
             )
-        return found
+        return modules
 
     @property
     def config_class(self) -> type:
         return type(self._model.config)
 
-    def beyond(self, names: Iterable[str]) -> int:
-        """How many tensors the model has besides these and their ties."""
+    def count_extra(self, names: Iterable[str]) -> int:
+        """Returns how many tensors the model has besides `names` and its tied tensors."""
         return len(self.tensors.keys() - self._tied_to.keys() - set(names))
 
     def saved(self) -> dict[str, TensorInfo]:
-        """What `save_pretrained` would store."""
+        """Returns the shape and dtype of each tensor that `save_pretrained` would store."""
         from transformers.core_model_loading import revert_weight_conversion
 
         omitted = {*self._tied_to, *(self._model._keys_to_ignore_on_save or ())}
         kept = {name: tensor for name, tensor in self.tensors.items() if name not in omitted}
         stored = revert_weight_conversion(self._model, kept)
-        return {name: TensorInfo(tuple(each.shape), each.dtype) for name, each in stored.items()}
+        return {name: TensorInfo(tuple(value.shape), value.dtype) for name, value in stored.items()}
 
     def keeps_in_fp32(self, name: str, dtype: torch.dtype) -> bool:
-        """Whether `from_pretrained(dtype=dtype)` leaves the model's tensor in fp32."""
+        """Returns whether `from_pretrained(dtype=dtype)` leaves the model's tensor in fp32."""
         always, in_half = (
             self._model._keep_in_fp32_modules_strict,
             self._model._keep_in_fp32_modules,
         )
         modules = [*always, *(in_half if dtype == torch.float16 else ())]
-        return _searches((module.replace("*", ".*") for module in modules), name)
+        return _matches_any((module.replace("*", ".*") for module in modules), name)
 
     def has(self, name: str) -> bool:
         return name in self.tensors
 
     def sources(self, name: str) -> list[str]:
-        """The stored tensors behind one of the model's. Reads no header."""
-        held = self._holder(name)
-        return [stored for stored, _ in self._groups[self._leaders[held]]] if held else []
+        """Returns the stored names behind one of the model's tensors. It reads no header."""
+        provided = self._provided_name(name)
+        return (
+            [stored for stored, _ in self._groups[self._group_keys[provided]]] if provided else []
+        )
 
     def expr(self, name: str) -> Expr | None:
-        held = self._holder(name)
-        if held is None:
+        """Returns one of the model's tensors in terms of stored ones, or None if none is stored."""
+        provided = self._provided_name(name)
+        if provided is None:
             return None
-        leader = self._leaders[held]
-        if leader not in self._converted:
-            self._converted[leader] = self._convert(leader)
-        return self._converted[leader].get(held)
+        group_key = self._group_keys[provided]
+        if group_key not in self._converted:
+            self._converted[group_key] = self._convert(group_key)
+        return self._converted[group_key].get(provided)
 
     def keeps(self, stored: str) -> bool:
-        """Whether the model, if it has this name, takes the stored tensor for it as it is."""
-        return stored not in self._leaders or self._groups.get(stored) == [(stored, None)]
+        """Returns whether a model tensor with this name, if any, is the stored one unchanged."""
+        return stored not in self._group_keys or self._groups.get(stored) == [(stored, None)]
 
     def ignores(self, stored: str) -> bool:
         return self.ignored_by(stored) is not None
 
     def ignored_by(self, stored: str) -> str | None:
-        """The pattern by which the class expects to leave a stored tensor unread."""
+        """Returns the pattern by which the class expects to leave a stored tensor unread,
+        if any.
+        """
         patterns = sorted(self._model._keys_to_ignore_on_load_unexpected or ())
         return next((pattern for pattern in patterns if re.search(pattern, stored)), None)
 
     def rebuilds(self, name: str) -> bool:
-        return _searches(self._model._keys_to_ignore_on_load_missing, name)
+        """Returns whether the class expects checkpoints to omit this tensor."""
+        return _matches_any(self._model._keys_to_ignore_on_load_missing, name)
 
     def rebuilt(self, name: str) -> torch.Tensor | None:
-        """Gives what `from_pretrained` sets a tensor to, if the class expects files to omit it."""
+        """Returns the value that `from_pretrained` gives a tensor that checkpoints may omit."""
         if not (self.has(name) and self.rebuilds(name)):
             return None
-        module, _, own = self._tied_to.get(name, name).rpartition(".")
-        attribute = Attribute(self._model.get_submodule(module), own)
+        module, _, leaf = self._tied_to.get(name, name).rpartition(".")
+        attribute = Attribute(self._model.get_submodule(module), leaf)
         return initial_values(self._model, [attribute]).get(attribute)
 
     def stacks_plainly(self, stored: str) -> bool:
-        """Tells whether a stored stack of experts is [expert, out, in], with gate before up."""
+        """Returns whether a stored stack of experts is [expert, out, in], with gate before up."""
         if not (self.has(stored) and self.keeps(stored)):
             return False
         module = self._model.get_submodule(stored.rpartition(".")[0])
@@ -161,7 +178,7 @@ class ReferenceModel:
 
     @cached_property
     def _groups(self) -> dict[str, _Group]:
-        """By the model's name. A conversion with several outputs is filed under its first."""
+        """The stored tensors of each conversion, by the model's name for its first output."""
         from transformers.core_model_loading import dot_natural_key, rename_source_key
 
         rules = (self._renamings, self._converters, self._model.base_model_prefix, self.tensors)
@@ -177,34 +194,39 @@ class ReferenceModel:
         return groups
 
     @cached_property
-    def _leaders(self) -> dict[str, str]:
-        """The group that yields each of the model's tensors."""
-        leaders = {name: name for name in self._groups}
+    def _group_keys(self) -> dict[str, str]:
+        """The key in `_groups` of the conversion that yields each of the model's tensors."""
+        keys = {name: name for name in self._groups}
         for name, group in self._groups.items():
             targets = self._converter(group).target_patterns if group[0][1] else []
             for target in targets[1:]:
-                leaders.setdefault(name.replace(targets[0], target), name)
-        return leaders
+                keys.setdefault(name.replace(targets[0], target), name)
+        return keys
 
-    def _holder(self, name: str) -> str | None:
-        """`name`, or else a name tied to it that the checkpoint does hold."""
+    def _provided_name(self, name: str) -> str | None:
+        """Returns `name` if the checkpoint provides it, or else a provided name that is
+        tied to it.
+        """
         root = self._tied_to.get(name, name)
         candidates = (name, root, *self._ties.get(root, ()))
-        return next((each for each in candidates if each in self._leaders), None)
+        return next((other for other in candidates if other in self._group_keys), None)
 
     def _converter(self, group: _Group) -> Any:
-        """Of several with one pattern, transformers uses the last."""
+        """Returns the group's converter. Of several with one pattern, transformers uses the
+        last.
+        """
         return next(c for c in reversed(self._converters) if group[0][1] in c.source_patterns)
 
-    def _convert(self, leader: str) -> dict[str, Expr]:
-        group = self._groups[leader]
+    def _convert(self, group_key: str) -> dict[str, Expr]:
+        """Traces one conversion, and returns an expression for each of its outputs."""
+        group = self._groups[group_key]
         if len(group) > 1 and not all(pattern for _, pattern in group):
             raise Error(
-                f"{group[0][0]} and {group[1][0]} both stand for {leader}: remove the stale one "
+                f"{group[0][0]} and {group[1][0]} both stand for {group_key}: remove the stale one "
                 "from the checkpoint."
             )
         if group[0][1] is None:
-            return {leader: Stored(group[0][0], self._catalog.info(group[0][0]).shape)}
+            return {group_key: Stored(group[0][0], self._catalog.info(group[0][0]).shape)}
 
         converter = copy.copy(self._converter(group))
         converter.collected_tensors, converter.layer_targets = defaultdict(list), defaultdict(set)
@@ -217,33 +239,37 @@ class ReferenceModel:
             for stored in members:
                 shape, dtype = self._catalog.info(members[0] if alike else stored)
                 traced = partial(Traced.of, Stored(stored, shape), dtype)
-                converter.add_tensor(leader, stored, pattern, traced)
+                converter.add_tensor(group_key, stored, pattern, traced)
         try:
             with torch.inference_mode(False):
-                outputs = converter.convert(leader, model=self._model, config=self._model.config)
+                outputs = converter.convert(group_key, model=self._model, config=self._model.config)
             exprs = {n: (t[0] if isinstance(t, list) else t).expr for n, t in outputs.items()}
         except Exception as cause:
             raise Error(
-                f"transformers' conversion of {group[0][0]} into {leader} cannot be followed "
+                f"transformers' conversion of {group[0][0]} into {group_key} cannot be followed "
                 f"({cause}). If the checkpoint is whole, load this model with from_pretrained."
             ) from None
-        if (axes := self._undecided_axes(leader)) and self._neighbor_is_transposed(leader):
+        if (axes := self._undecided_axes(group_key)) and self._neighbor_is_transposed(group_key):
             return {name: expr.transpose(*axes) for name, expr in exprs.items()}
         return exprs
 
     def _guessed_axes(self, name: str) -> tuple[int, int] | None:
-        """The axes that transformers swaps only if the stored shape is not the parameter's."""
+        """Returns the axes that transformers swaps if the stored shape is not the parameter's."""
         group = self._groups[name]
         operations = self._converter(group).operations if group[0][1] else ()
         guesses = ((op.dim0, op.dim1) for op in operations if getattr(op, "check_dims", False))
         return next(guesses, None)
 
     def _undecided_axes(self, name: str) -> tuple[int, int] | None:
+        """Returns those axes if their sizes are equal, so that the shape cannot decide."""
         axes, shape = self._guessed_axes(name), self.tensors[name].shape
         return axes if axes and shape[axes[0]] == shape[axes[1]] else None
 
     def _neighbor_is_transposed(self, name: str) -> bool:
-        """A square stack of experts lies as the other stack of its module does."""
+        """Returns whether the other stack of experts in the same module is stored transposed.
+
+        A square stack is stored in the same orientation as its neighbor.
+        """
         module = name.rpartition(".")[0]
         for other, group in self._groups.items():
             beside = other.rpartition(".")[0] == module
@@ -256,7 +282,7 @@ class ReferenceModel:
 
 
 def _check_numbering(members: list[str]) -> None:
-    """transformers stacks experts in sorted order, which a gap in their numbers would shift."""
+    """Raises on a gap in the experts' numbers, which would shift them in transformers' stack."""
     if len(members) < 2:
         return
     numbers = [[int(number) for number in _NUMBER.findall(member)] for member in members]
@@ -268,5 +294,5 @@ def _check_numbering(members: list[str]) -> None:
             )
 
 
-def _searches(patterns: Iterable[str] | None, name: str) -> bool:
+def _matches_any(patterns: Iterable[str] | None, name: str) -> bool:
     return any(re.search(pattern, name) for pattern in patterns or ())

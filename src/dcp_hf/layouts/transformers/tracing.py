@@ -1,4 +1,4 @@
-"""Runs transformers' weight conversions on expressions instead of data.
+"""This module runs transformers' weight conversions on expressions in place of data.
 
 transformers declares how each architecture's files become parameters, as operations on tensors.
 Tracing those at the level of torch's operators covers every conversion that only moves elements,
@@ -17,7 +17,10 @@ aten = torch.ops.aten
 
 
 class Traced(torch.Tensor):
-    """A tensor without data. An operator that it cannot follow raises `ValueError`."""
+    """`Traced` is a tensor with an expression and no data.
+
+    An operator that does more than move elements raises `ValueError`.
+    """
 
     expr: Expr
 
@@ -51,6 +54,7 @@ class Traced(torch.Tensor):
 
 
 def _dim(expr: Expr, dim: int, new: int = 0) -> int:
+    """Returns `dim` as a non-negative dimension of a tensor with `new` more dimensions."""
     return dim % (len(expr.shape) + new)
 
 

@@ -116,7 +116,7 @@ class Binder:
         """Raises if a wrapper's prefix is why names are missing, or why nothing would be loaded."""
         unbound, self._unbound = self._unbound, []
         if any(not matches(name, self._allow_missing) for name in unbound) and (
-            problem := isinstance(layout, TransformersLayout) and layout.unaided()
+            problem := isinstance(layout, TransformersLayout) and layout.why_unavailable()
         ):
             self.problems.add(_UNAIDED, problem)
         # A blanket allowance may have been given without a look at the names.

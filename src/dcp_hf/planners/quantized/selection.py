@@ -129,7 +129,7 @@ class QuantizationSelector:
     @cached_property
     def _replaceable(self) -> Mapping[str, tuple[list[str], bool]]:
         """The modules that transformers' quantizers might replace, as the reference lists them."""
-        return self._reference.multipliers if self._reference else {}
+        return self._reference.linear_modules if self._reference else {}
 
     @cached_property
     def _left_by_transformers(self) -> Set[str]:

@@ -208,7 +208,7 @@ def _class_fits(
     If tensors were dropped, every transformers class of the model type is a candidate.
     """
     classes, named, keys = Classes(saved), _class_names(saved), output.summary.keys
-    first, source = next(classes.twins(), None), output.options.source
+    first, source = next(classes.references(), None), output.options.source
     if first is None and classes.failure and source and Classes(source).likeliest:
         raise Error(
             f"transformers can build no model from the config as it would be saved "
@@ -221,7 +221,7 @@ def _class_fits(
     candidates = [
         *([first] if named else ()),
         *filter(None, [own]),
-        *(classes.twins() if dropped else ()),
+        *(classes.references() if dropped else ()),
     ]
     # A head that only the model's own class reads must not pass for an extra of the named one.
     if own and all(map(own.has, keys)) and own.loaded.intersection(new) - first.loaded:
