@@ -17,9 +17,9 @@ ROOT = Path(__file__).parent.parent
 SOURCE = ROOT / "src" / "dcp_hf"
 # Each may import only those before it. The first imports nothing of ours.
 LAYERS = [
-    *("pieces", "errors", "names", "requirements", "catalog", "model_config", "quant", "storage"),
-    *("families", "config_overrides", "tensors", "layouts", "state_dict", "planners", "engine"),
-    *("lora", "saving", "dcp", "sync", "conversion", "cli"),
+    *("pieces", "errors", "names", "requirements", "cache", "catalog", "model_config", "quant"),
+    *("storage", "families", "config_overrides", "tensors", "layouts", "state_dict", "planners"),
+    *("engine", "lora", "saving", "dcp", "sync", "conversion", "cli"),
 ]
 # The imports that still point the wrong way.
 BACKWARD = {
