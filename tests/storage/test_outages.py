@@ -86,7 +86,7 @@ def test_a_load_waits_out_an_outage_and_says_so_once(place, caplog):
 
 
 @pytest.mark.slow
-def test_so_does_a_load_from_a_web_server(tmp_path, caplog):
+def test_a_load_from_a_web_server_waits_out_an_outage(tmp_path, caplog):
     with web_behind_a_proxy(tmp_path) as flaky:
         load_through(OUTAGES, flaky, flaky.endpoint, None, caplog)
 
