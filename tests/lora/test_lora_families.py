@@ -9,7 +9,7 @@ import torch
 
 import dcp_hf
 from dcp_hf import HFLoadPlanner, HFSavePlanner
-from dcp_hf.lora.rows import ColumnsOf, RowsOf, matrices_of
+from dcp_hf.lora.expressions import ColumnsOf, RowsOf, matrices_of
 from dcp_hf.pieces import Stored, Window, concat
 from harness import worlds
 from tests.support import adapters, zoo

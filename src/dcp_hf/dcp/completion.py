@@ -28,7 +28,7 @@ from dcp_hf.layouts.transformers.live import (
     transformers_models,
 )
 from dcp_hf.layouts.transformers.settings import ModelConfig
-from dcp_hf.lora.names import parse
+from dcp_hf.lora.wrappers import parse_name
 from dcp_hf.names import matches
 from dcp_hf.planners.load.rank_plan import LocalLoad
 from dcp_hf.state_dict.detect import Group
@@ -110,7 +110,7 @@ def _are_wiped(members: Iterable[Member]) -> bool:
     """Tells whether most of a sample of the base weights hold what no weight matrix does."""
     matrices = (m for m in members if m.persistent and _local(m).dim() == 2 and _has_values(m))
     plain = (m for m in matrices if _local(m).dtype in FLOATS and addressable(_local(m)))
-    sample = list(islice((m for m in plain if not parse(m.name).added), _SAMPLED_MATRICES))
+    sample = list(islice((m for m in plain if not parse_name(m.name).added), _SAMPLED_MATRICES))
     # The last row is used, since an embedding's first is often that of its padding token.
     rows = [_local(m).detach()[-1, :_SAMPLED_VALUES] for m in sample if not _was_written(m)]
     return 2 * sum(_is_constant(row) or _is_implausible(row) for row in rows) > len(sample)
@@ -134,7 +134,7 @@ class Completion:
         wrapped: bool,
     ) -> None:
         self._model, self._members, self._outer, self._wrapped = model, members, outer, wrapped
-        self._names = {member.name: parse(member.name) for member in members}
+        self._names = {member.name: parse_name(member.name) for member in members}
         self._weights = [m for m in members if m.persistent and not self._names[m.name].added]
         self._problems, self._ties = Problems(), list[Callable[[], None]]()
         self._held: dict[Member, _Held] = {}
@@ -279,8 +279,8 @@ def _emptied(factors: list[Member]) -> list[Member]:
     constant = [m for m in random if not m.initialized and _is_constant(_local(m))]
     if 2 * len(constant) > len(random):
         return factors
-    layers = {parse(member.name).owner for member in constant}
-    return [member for member in factors if parse(member.name).owner in layers]
+    layers = {parse_name(member.name).owner for member in constant}
+    return [member for member in factors if parse_name(member.name).owner in layers]
 
 
 def _starts_random(factor: Member) -> bool:

@@ -12,14 +12,15 @@ from dcp_hf.dcp.completion import completions_for
 from dcp_hf.dcp.planner_options import check_options, megatron_model
 from dcp_hf.errors import Error
 from dcp_hf.layouts.custom import Choice
-from dcp_hf.lora.live import Live
-from dcp_hf.lora.load import plan_adapter_load
-from dcp_hf.lora.summary import check_alone
-from dcp_hf.lora.unwrapping import UnwrappingDetector
+from dcp_hf.lora.load import base_weight_groups, plan_adapter_load
+from dcp_hf.lora.model_adapters import ModelAdapters
+from dcp_hf.lora.options import check_alone
+from dcp_hf.lora.wrappers import may_have_adapter
 from dcp_hf.names import globs
 from dcp_hf.planners.gc_pause import gc_paused
 from dcp_hf.planners.load.plan import plan_load
 from dcp_hf.quant.decoded import Decoded
+from dcp_hf.state_dict.detect import Detector
 from dcp_hf.state_dict.values import flatten
 
 
@@ -86,14 +87,12 @@ class HFLoadPlanner(LoadPlanner):
         """The plan holds this rank's tensors. `HFReader` takes it out before DCP gathers plans."""
         catalog, items = self._catalog, list(flatten(self._state_dict))
         model, rename, allowed = megatron_model(self.model), self.rename, self.allow_missing
-        live = Live.of(self.model)
         if self.adapter:
-            live |= Live.among(value for _, value in items)
             load, group = plan_adapter_load(
                 catalog,
                 items,
                 self.adapter,
-                live,
+                ModelAdapters.of(self.model),
                 model=model,
                 rename=rename,
                 allow_missing=allowed,
@@ -102,8 +101,11 @@ class HFLoadPlanner(LoadPlanner):
                 completion.record(load.tensors)
             return LoadPlan([], planner_data=load)
 
-        detector = UnwrappingDetector(catalog, model=model, rename=rename, layout=self.layout)
-        groups = detector.groups(items, live)
+        detector = Detector(catalog, model=model, rename=rename, layout=self.layout)
+        if may_have_adapter(items, self.model, rename):
+            groups = base_weight_groups(detector, items, self.model)
+        else:
+            groups = detector.groups(items)
         completions = completions_for(self.model, groups)
         for completion in completions:
             completion.check_config(catalog)

@@ -4,7 +4,7 @@ from dcp_hf.errors import Error
 from dcp_hf.layouts import custom
 from dcp_hf.layouts.megatron.model import MegatronSettings
 from dcp_hf.layouts.transformers.live import is_megatron_model, modules_in, transformers_models
-from dcp_hf.lora.live import is_peft
+from dcp_hf.lora.wrappers import is_peft
 from dcp_hf.state_dict.detect import check_rename
 
 

@@ -17,12 +17,14 @@ from dcp_hf.dcp import foreign, handshake
 from dcp_hf.engine.read import TensorReader
 from dcp_hf.engine.ties import check_ties
 from dcp_hf.errors import Error
-from dcp_hf.lora.unwrapping import UnwrappingDetector
+from dcp_hf.lora.load import base_weight_groups, base_weight_names
+from dcp_hf.lora.wrappers import may_be_wrapped, may_have_adapter
 from dcp_hf.planners.gc_pause import gc_paused
 from dcp_hf.planners.load.plan import plan_load
 from dcp_hf.planners.load.rank_plan import LocalLoad
 from dcp_hf.planners.load.usage import Usage, judge_unused
 from dcp_hf.quant.decoded import Decoded
+from dcp_hf.state_dict.detect import Detector
 from dcp_hf.storage.checkpoint import Checkpoint
 from dcp_hf.storage.kept_source import KeptSource, SourceHistory
 from dcp_hf.storage.options import check_path, own_rank, parse_budget, progress_bar, world_size
@@ -112,7 +114,7 @@ class HFReader(StorageReader):
         self._catalog: Decoded = metadata.storage_data
         self._checkpoint: Checkpoint = metadata.storage_data.stored
         self._transfer = TensorReader(self._checkpoint, self.memory_budget, world_size())
-        self._detector = UnwrappingDetector(self._catalog)
+        self._detector = Detector(self._catalog)
         self._planned: LocalLoad | None = None
         if not self._checkpoint.names:
             raise Error(f"{self._checkpoint.roots[0]} lists no tensors: fetch it again.")
@@ -125,8 +127,10 @@ class HFReader(StorageReader):
             self._check(self._planned)
             used = self._planned.plan.used
         else:
-            names = dict.fromkeys(item.storage_index.fqn for item in plan.items)
-            used = self._detector.guess_used([*names, *self._empty])
+            names = [*dict.fromkeys(item.storage_index.fqn for item in plan.items), *self._empty]
+            if may_be_wrapped(names):
+                names = base_weight_names(self._catalog, names)
+            used = self._detector.guess_used(names)
         usage = Usage.of(self._catalog.names, used, self._checkpoint.version)
         storage_data = usage, Version.of(self._checkpoint)
         return replace(plan, items=handshake.packed(plan.items), storage_data=storage_data)
@@ -154,7 +158,9 @@ class HFReader(StorageReader):
         if load is None and (items := handshake.default_items(planner)) is not None:
             partial = getattr(planner, "allow_partial_load", False)
             with gc_paused():
-                load = plan_load(catalog, detector.groups(items), ["*"] if partial else [])
+                wrapped = may_have_adapter(items)
+                groups = base_weight_groups(detector, items) if wrapped else detector.groups(items)
+                load = plan_load(catalog, groups, ["*"] if partial else [])
             self._check(load)
         if load is None:
             transfer.start_verifying()

@@ -16,10 +16,10 @@ from dcp_hf.layouts.live import RankLayout
 from dcp_hf.layouts.megatron.model import MegatronSettings
 from dcp_hf.layouts.transformers.live import transformers_models
 from dcp_hf.layouts.transformers.settings import ModelConfig
-from dcp_hf.lora.bases import check_base_save
-from dcp_hf.lora.live import Live, is_peft
-from dcp_hf.lora.save import LoraSaveOptions
-from dcp_hf.lora.summary import LoraOptions, check_alone
+from dcp_hf.lora.base_checks import check_base_save
+from dcp_hf.lora.model_adapters import ModelAdapters
+from dcp_hf.lora.options import LoraSaveOptions, check_alone
+from dcp_hf.lora.wrappers import is_peft
 from dcp_hf.names import globs
 from dcp_hf.planners.save.options import SaveOptions
 from dcp_hf.state_dict.signature import Items
@@ -85,15 +85,15 @@ class HFSavePlanner(SavePlanner):
         self.carry, self.drop = globs(carry), globs(drop)
         self._items: Items = []
         # These two stand in for the model in a planner that has been pickled.
-        self._live = Live()
+        self._adapters = ModelAdapters()
         self._config: ModelConfig | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         """Replaces the model with its settings, which are all that another process needs."""
         model = None if megatron_model(self.model) is None else MegatronSettings.of(self.model)
         has_adapter = self.adapter or self.merge_adapter or is_peft(self.model)
-        live = self._live | Live.of(self.model) if has_adapter else self._live
-        settings = {"model": model, "_live": live, "_config": self._live_config()}
+        adapters = self._adapters | ModelAdapters.of(self.model) if has_adapter else self._adapters
+        settings = {"model": model, "_adapters": adapters, "_config": self._live_config()}
         return vars(self) | settings | {"layout": resolve(self.layout), "_items": []}
 
     def set_up_planner(
@@ -144,12 +144,15 @@ def with_planner_options(options: SaveOptions, planner: HFSavePlanner, items: It
         trim=True,
     )
     if planner.adapter or planner.merge_adapter:
-        live = planner._live | Live.of(model) | Live.among(value for _, value in items)
-        lora = LoraOptions(planner.adapter, planner.merge_adapter, live)
-        return LoraSaveOptions.of(options, lora)
-    live = Live.of(model) if model is not None and is_peft(model) else planner._live
-    if live.configs:
-        check_base_save(live, items)
+        adapters = (
+            planner._adapters
+            | ModelAdapters.of(model)
+            | ModelAdapters.among(value for _, value in items)
+        )
+        return LoraSaveOptions.of(options, planner.adapter, adapters, merge=planner.merge_adapter)
+    adapters = ModelAdapters.of(model) if is_peft(model) else planner._adapters
+    if adapters.configs:
+        check_base_save(adapters, items)
     return options
 
 

@@ -22,7 +22,7 @@ from dcp_hf.engine.buffers import release_snapshot_buffers
 from dcp_hf.engine.snapshots import snapshot
 from dcp_hf.errors import Error
 from dcp_hf.families import registry
-from dcp_hf.lora.live import Live
+from dcp_hf.lora.model_adapters import ModelAdapters
 from dcp_hf.planners.save.options import parse_save_options
 from dcp_hf.saving.coordinator import GLOBAL_PLANS, Coordinator
 from dcp_hf.saving.rank import LOCAL_PLANS, RankSave
@@ -115,7 +115,7 @@ class HFWriter(StorageWriter, AsyncStager):
 
     def stage(self, state_dict: dict[str, Any]) -> dict[str, Any]:
         """Takes the snapshot for `dcp.async_save`. Training may go on as soon as it returns."""
-        return snapshot(state_dict, Live.among)
+        return snapshot(state_dict, ModelAdapters.among)
 
     def synchronize_staging(self) -> None:
         """Does nothing, because `stage` has already waited for its copies."""

@@ -101,9 +101,9 @@ class StoreExchange:
 
     def read(self, key: Hashable) -> Received:
         """Returns the other ranks' boxes of one tensor, with one request for each box."""
-        if key not in self.plan.received:
+        if not (boxes := self.plan.received.get(key)):
             return ()
-        return self.store.each(lambda one: (one.box, *self._fetch([one])), self.plan.received[key])
+        return self.store.each(lambda shared: (shared.box, self._fetch([shared])[0]), boxes)
 
     def read_all(self, consume: Callable[[SharedBox, torch.Tensor], None]) -> None:
         """Passes every box to `consume`, from several threads, with one request for each sender.

@@ -1,39 +1,45 @@
-"""One rank's load of an adapter in PEFT's format."""
+"""This module plans the two loads that a model with adapters can have.
 
-from collections.abc import Callable, Mapping, Sequence
+`plan_adapter_load` fills one adapter from a folder in PEFT's format. `base_weight_groups` lets an
+ordinary load fill the base weights, by reading their names as they were before the model was
+wrapped. Neither undoes the other, so they may come in any order.
+"""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property, partial
 from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
 
 from dcp_hf import model_config
 from dcp_hf.catalog import Catalog
 from dcp_hf.errors import Error, Problems, listing
-from dcp_hf.lora.bases import check_adapter_load
-from dcp_hf.lora.config import AdapterConfig
-from dcp_hf.lora.factors import has_megatron, select
-from dcp_hf.lora.for_megatron import bind_megatron
-from dcp_hf.lora.for_peft import bind_peft
-from dcp_hf.lora.layout import AdapterLayout
-from dcp_hf.lora.live import Live
-from dcp_hf.lora.loaded import record_filled
-from dcp_hf.lora.names import parse
-from dcp_hf.lora.peft_file import BY_TOKEN, OldFile
+from dcp_hf.lora.base_checks import check_adapter_load, check_base_load, check_factors
+from dcp_hf.lora.binding import AdapterLayout, bind_megatron, bind_peft
+from dcp_hf.lora.config import AdapterConfig, base_changing_init
+from dcp_hf.lora.model_adapters import ModelAdapters
+from dcp_hf.lora.peft_file import PER_TOKEN, FileToLoad
+from dcp_hf.lora.selection import check_glu_is_split, has_megatron, select_adapter
+from dcp_hf.lora.wrappers import PEFT_PREFIX, parse_if_wrapped, parse_name
 from dcp_hf.names import ADAPTER_CONFIG
 from dcp_hf.planners.load.plan import plan_load
-from dcp_hf.planners.load.rank_plan import LocalLoad, Tie
+from dcp_hf.planners.load.rank_plan import LocalLoad, LocalLoadPlan, Tie
 from dcp_hf.quant.decoded import Decoded
-from dcp_hf.state_dict.detect import Group
+from dcp_hf.state_dict.detect import Detector, Group
 from dcp_hf.state_dict.values import Path
+from dcp_hf.tensors.local import LocalTensor, addressable
 
-_RANK = (
+_WRONG_RANK = (
     "The model's LoRA rank is not the adapter's. Wrap the model with the r and rank_pattern of "
     f"{ADAPTER_CONFIG}:"
 )
-_SCALING = (
+_WRONG_SCALING = (
     "The model would scale these layers' factors otherwise than the adapter was trained to. Wrap "
     f"it with the lora_alpha, alpha_pattern and use_rslora of {ADAPTER_CONFIG}:"
 )
-_UNSTATED = f"{ADAPTER_CONFIG} has no lora_alpha for these layers. Restore the adapter's own:"
-_UNCHECKED = (
+_NO_ALPHA = f"{ADAPTER_CONFIG} has no lora_alpha for these layers. Restore the adapter's own:"
+_NO_MODEL = (
     f"A state dict does not hold lora_alpha, so these layers' scaling cannot be checked against "
     f"{ADAPTER_CONFIG}. Pass HFLoadPlanner(model=model, ...), with the model that has them:"
 )
@@ -43,13 +49,125 @@ _UNEQUAL = (
     "adapter into its base and load that, or use a model with separate layers:"
 )
 
+# These are the weights that an adapter's file has filled besides the factors: its copies in
+# `modules_to_save`, its trained biases and its embeddings. A later load of base weights leaves them
+# alone. Megatron keeps many parameters in one storage, so each storage has a set of offsets.
+_FILLED_BY_ADAPTER = WeakKeyDictionary[torch.UntypedStorage, set[int]]()
+
+
+def plan_adapter_load(
+    catalog: Decoded,
+    items: Sequence[tuple[Path, object]],
+    adapter: str,
+    adapters: ModelAdapters,
+    *,
+    model: object,
+    rename: Callable[[str], str] | None,
+    allow_missing: Sequence[str],
+) -> tuple[LocalLoad, Group]:
+    """Returns one rank's load of an adapter, and the group of tensors that the load fills.
+
+    `adapters` describes those of the planner's model, and `model` is set only for Megatron.
+    """
+    adapters |= ModelAdapters.among(value for _, value in items)
+    config = _read_config(catalog.stored)
+    base = _ResizedBase(catalog.stored) if has_megatron(items) else catalog
+    selection = select_adapter(base, items, adapter, adapters, model=model, rename=rename)
+    exists = selection.layers or selection.saved_modules or adapter in adapters.configs
+    if selection.other_adapters and not exists:
+        raise Error(
+            f"The model has no adapter {adapter!r}: name one of {sorted(selection.other_adapters)}."
+        )
+    check_adapter_load(adapters, adapter, base_changing_init(config.fields))
+    if selection.megatron:
+        layout = bind_megatron(selection, base, config.saves, catalog)
+    else:
+        file = FileToLoad(catalog, {named.name.base for named in selection.base})
+        layout = bind_peft(selection, lambda name: name.stored in catalog.names, file, config.saves)
+    _check_scaling(catalog, config, layout)
+
+    group = Group(layout, layout.local_tensors)
+    load = plan_load(catalog, [group], allow_missing)
+    weights = [
+        local
+        for local in load.tensors
+        if not any(parse_name(str(shard.name)).added for shard in local.shards)
+    ]
+    load.tensors.after_load.append(partial(_record_filled, weights))
+    _require_equal_bindings(catalog, layout, load.plan)
+    return load, group
+
+
+def base_weight_groups(
+    detector: Detector, items: Sequence[tuple[Path, object]], model: object = None
+) -> list[Group]:
+    """Returns the groups for a load of base weights into a model that may have adapters.
+
+    The factors are left as they are, and so is whatever else a load of the adapter has filled.
+    Until such a load, a copy in `modules_to_save` gets the values of its original.
+    """
+    names, adapters = _BaseNames(detector.catalog), ModelAdapters.of(model)
+    base_items = [(path, value) for path, value in items if names.find(".".join(path))]
+    has_factors = len(base_items) < len(items)
+    if adapters.settings and names.checkpoint_is_adapter:
+        raise Error(
+            "The checkpoint is a LoRA adapter: pass HFLoadPlanner(model=model, adapter="
+            f"{next(iter(adapters.configs), 'default')!r})."
+        )
+    if (has_factors or adapters.settings) and not names.checkpoint_is_wrapped:
+        adapters |= ModelAdapters.among(value for _, value in items)
+        check_base_load(adapters, base_items)
+        check_factors(items, has_model=bool(adapters.settings))
+    groups = detector.followed_by(lambda name: names.find(name) or name).groups(base_items)
+    if has_factors:
+        for group in groups:
+            group.kept.update(filter(_was_filled, group.local_tensors))
+    if has_megatron(base_items):
+        check_glu_is_split(local for group in groups for local in group.local_tensors)
+    return groups
+
+
+def base_weight_names(catalog: Catalog, names: Iterable[str]) -> list[str]:
+    """Returns the names that a wrapped model's base weights go by in a load from `catalog`."""
+    return list(filter(None, map(_BaseNames(catalog).find, names)))
+
+
+class _BaseNames:
+    """`_BaseNames` takes the wrappers off a model's names, for a load from one checkpoint."""
+
+    def __init__(self, catalog: Catalog) -> None:
+        self._catalog = catalog
+
+    def find(self, name: str) -> str | None:
+        """Returns the name under which a tensor is loaded, or None for one that is left alone."""
+        if (parsed := parse_if_wrapped(name)) is None:
+            return name
+        if parsed.added and self.checkpoint_is_adapter and not name.endswith(parsed.stored):
+            raise Error(
+                f"The checkpoint is a LoRA adapter, and the model has {name}: pass "
+                f"planner=HFLoadPlanner(model=model, adapter={parsed.adapter or 'default'!r})."
+            )
+        if self.checkpoint_is_wrapped:
+            return name
+        return None if parsed.added else parsed.base
+
+    @cached_property
+    def checkpoint_is_wrapped(self) -> bool:
+        """Whether the checkpoint itself has wrappers' names, which are then taken as they are."""
+        return any(map(parse_if_wrapped, self._catalog.names))
+
+    @cached_property
+    def checkpoint_is_adapter(self) -> bool:
+        prefixed = all(name.startswith(PEFT_PREFIX) for name in self._catalog.names)
+        return prefixed and bool(self._catalog.side_config(ADAPTER_CONFIG))
+
 
 class _ResizedBase(Decoded):
-    """An adapter's base checkpoint, with the vocabulary that the adapter has rows for."""
+    """A `_ResizedBase` is an adapter's base checkpoint, with the adapter's vocabulary if larger."""
 
     def __init__(self, adapter: Catalog) -> None:
         super().__init__(adapter.adapted())
-        shapes = (adapter.info(name).shape for name in adapter.names if BY_TOKEN.search(name))
+        shapes = (adapter.info(name).shape for name in adapter.names if PER_TOKEN.search(name))
         self._rows = max((shape[0] for shape in shapes if shape), default=0)
 
     @cached_property
@@ -60,51 +178,7 @@ class _ResizedBase(Decoded):
         return model_config.with_text(config, {"vocab_size": self._rows}) if grown else config
 
 
-def plan_adapter_load(
-    catalog: Decoded,
-    items: Sequence[tuple[Path, object]],
-    adapter: str,
-    live: Live,
-    *,
-    model: object,
-    rename: Callable[[str], str] | None,
-    allow_missing: Sequence[str],
-) -> tuple[LocalLoad, Group]:
-    """Gives the plan, and the tensors that it fills. `model` is set only for Megatron."""
-    config = _config(catalog.stored)
-    base = _ResizedBase(catalog.stored) if has_megatron(items) else catalog
-    selection = select(base, items, adapter, live, model=model, rename=rename)
-    if selection.others and not (selection.layers or selection.copies or adapter in live.configs):
-        raise Error(
-            f"The model has no adapter {adapter!r}: name one of {sorted(selection.others)}."
-        )
-    check_adapter_load(live, adapter, config.rebasing)
-    if selection.megatron:
-        layout = bind_megatron(selection, base, config.saves, catalog)
-    else:
-        file = OldFile(catalog, {each.name.base for each in selection.base})
-        layout = bind_peft(selection, lambda name: name.stored in catalog.names, file, config.saves)
-    _check_scaling(catalog, config, layout)
-
-    group = Group(layout, layout.local_tensors)
-    plan, filled = load = plan_load(catalog, [group], allow_missing)
-    weights = [t for t in filled if not any(parse(str(shard.name)).added for shard in t.shards)]
-    filled.after_load.append(partial(record_filled, weights))
-    for name, (first, *others) in layout.bindings.items():
-        for other in others:
-            names = {source.name for each in (first, other) for source in each.expr.sources()}
-            if absent := sorted(names - catalog.names.keys()):
-                if absent == sorted(names):
-                    continue
-                raise Error(
-                    listing(_UNEQUAL, (f"{each} is absent (for {name})" for each in absent))
-                )
-            plan.parts[-1].used.update(names)
-            plan.ties.append(Tie(first.expr, other.expr, range(first.expr.shape[0]), _UNEQUAL))
-    return load, group
-
-
-def _config(catalog: Catalog) -> AdapterConfig:
+def _read_config(catalog: Catalog) -> AdapterConfig:
     if not (fields := catalog.side_config(ADAPTER_CONFIG)):
         raise Error(
             f"The checkpoint has no {ADAPTER_CONFIG}, so it is not an adapter, or its save did not "
@@ -114,16 +188,43 @@ def _config(catalog: Catalog) -> AdapterConfig:
 
 
 def _check_scaling(catalog: Catalog, config: AdapterConfig, layout: AdapterLayout) -> None:
+    """Raises unless the model has each layer at the rank and the scale that the adapter has."""
     problems = Problems()
-    for (target, _, rank, settings), (a, rows) in layout.entries.items():
+    for (target, _, rank, settings), (a, rows) in layout.targets.items():
         if a not in catalog.names:
             continue
         if (found := catalog.info(a).shape[:1]) != (rows,):
-            problems.add(_RANK, f"{a} has {found[0] if found else 0} rows, not {rows}")
+            problems.add(_WRONG_RANK, f"{a} has {found[0] if found else 0} rows, not {rows}")
         elif settings is None or rank is None:
-            problems.add(_UNCHECKED, target)
+            problems.add(_NO_MODEL, target)
         elif (stated := config.scaling(target, rank)) is None:
-            problems.add(_UNSTATED, target)
-        elif not stated.agrees_with(own := settings.scaling):
-            problems.add(_SCALING, f"{target}: {own} in the model, {stated} in the adapter")
+            problems.add(_NO_ALPHA, target)
+        elif not stated.agrees_with(settings.scaling):
+            both = f"{settings.scaling} in the model, {stated} in the adapter"
+            problems.add(_WRONG_SCALING, f"{target}: {both}")
     problems.raise_any()
+
+
+def _require_equal_bindings(catalog: Catalog, layout: AdapterLayout, plan: LocalLoadPlan) -> None:
+    """Has the load check that the stored factors which the model holds as one are equal."""
+    for name, (first, *others) in layout.bindings.items():
+        for other in others:
+            stored = {source.name for each in (first, other) for source in each.expr.sources()}
+            absent = sorted(stored - catalog.names.keys())
+            if not absent:
+                plan.parts[-1].used.update(stored)
+                plan.ties.append(Tie(first.expr, other.expr, range(first.expr.shape[0]), _UNEQUAL))
+            elif len(absent) < len(stored):
+                raise Error(listing(_UNEQUAL, (f"{n} is absent (for {name})" for n in absent)))
+
+
+def _record_filled(local_tensors: Iterable[LocalTensor]) -> None:
+    for tensor in (local.tensor for local in local_tensors if addressable(local.tensor)):
+        offsets = _FILLED_BY_ADAPTER.setdefault(tensor.untyped_storage(), set())
+        offsets.add(int(tensor.storage_offset()))
+
+
+def _was_filled(local: LocalTensor) -> bool:
+    tensor = local.tensor
+    offsets = _FILLED_BY_ADAPTER.get(tensor.untyped_storage(), ()) if addressable(tensor) else ()
+    return tensor.storage_offset() in offsets

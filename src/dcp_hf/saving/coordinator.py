@@ -18,11 +18,10 @@ from dcp_hf.config_overrides import generation
 from dcp_hf.engine.buffers import SCAN_TILE_BYTES
 from dcp_hf.engine.carried import SourceReads
 from dcp_hf.engine.checksums import crc_of_terms
+from dcp_hf.engine.exchange import ExchangePlan
 from dcp_hf.engine.read import verify_across_ranks
 from dcp_hf.engine.samples import Samples, check_replicas
 from dcp_hf.errors import Error, listing
-from dcp_hf.lora.exchange_plan import Loans
-from dcp_hf.lora.save import LoraSave, LoraSaveOptions
 from dcp_hf.planners.gc_pause import gc_paused
 from dcp_hf.planners.quantized.selection import modules_of
 from dcp_hf.planners.save.files import FileLimits, ShardFile, plan_files
@@ -150,15 +149,14 @@ class Coordinator:
         self._check_replicas([message.samples.fingerprints for message in messages])
 
     @gc_paused()
-    def _plan_global(self) -> tuple[GlobalSavePlan, list[Loans]]:
+    def _plan_global(self) -> tuple[GlobalSavePlan, list[ExchangePlan]]:
         """Returns the global plan, and for a LoRA merge each rank's part in the factor exchange."""
-        options, factors = self._options, []
+        options = self._options
         local_plans = planning.group_replicas(message.local_plan for message in self._messages)
         local_plans = planning.settle_regions(
             options, local_plans, self._rows_in_use, self._tokenizers
         )
-        if isinstance(options, LoraSaveOptions):
-            factors = LoraSave(options).plan_exchange(local_plans, len(self._hosts))
+        factors = planning.plan_factors(options, local_plans, len(self._hosts))
         plan = planning.plan_global(options, local_plans, self._hosts)
         check_storable(plan.tensors)
         return plan, factors
@@ -180,7 +178,7 @@ class Coordinator:
                 for rank, write in enumerate(writes)
             ],
             [(name, c.origin, other) for name, c in plan.chunks.items() for other in c.tied],
-            planning.roster_of(writes, (rank for rank, own in enumerate(factors) if own.lent)),
+            planning.roster_of(writes, (rank for rank, own in enumerate(factors) if own.sent)),
             sum(staged.size for write in writes for staged in write.staged.values()),
         )
         if self._options_key and planning.key_covers_source(self._options):

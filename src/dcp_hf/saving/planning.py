@@ -11,11 +11,21 @@ from collections.abc import Iterable, Mapping, Sequence, Set
 from dataclasses import fields, replace
 from typing import NamedTuple
 
+from dcp_hf.engine.exchange import ExchangePlan
 from dcp_hf.engine.ties import distinct_mtp_tensors
 from dcp_hf.errors import Error, listing
 from dcp_hf.families import registry
 from dcp_hf.layouts.megatron.model import MegatronSettings
-from dcp_hf.lora.save import LoraSave, LoraSaveOptions, lora_save
+from dcp_hf.lora.merge import Merge
+from dcp_hf.lora.options import LoraSaveOptions
+from dcp_hf.lora.save import (
+    needs_unwrapping,
+    plan_global_adapter_save,
+    plan_local_adapter_save,
+    plan_local_merged_save,
+    plan_merge_exchange,
+)
+from dcp_hf.lora.wrappers import may_be_wrapped
 from dcp_hf.names import matches
 from dcp_hf.planners.save.config import shared_fields
 from dcp_hf.planners.save.global_plan import GlobalSavePlan, plan_global_save
@@ -45,14 +55,23 @@ class PlannedRank(NamedTuple):
     # For each of the plan's regions, where its elements are among `tensors`.
     copies: list[Copy]
     tensors: LocalTensors
-    # This is None unless the model has LoRA layers.
-    lora: LoraSave | None = None
+    # This is set if the tensors are those of a model with LoRA layers, merged or unwrapped.
+    merge: Merge | None = None
 
 
 def plan_local(options: SaveOptions, items: Items) -> PlannedRank:
     """Plans this rank's part in a save of a model, or of its adapter."""
-    if lora := lora_save(options, items):
-        return PlannedRank(*lora.plan_local(items), lora)
+    if options.overrides and options.overrides.of_adapter:
+        raise Error(
+            "config is a LoRA adapter's, but a model is being saved: leave it out, or pass "
+            "HFSavePlanner(adapter=NAME) without merge_adapter."
+        )
+    if isinstance(options, LoraSaveOptions):
+        if options.merge:
+            return PlannedRank(*plan_local_merged_save(options, items))
+        return PlannedRank(*plan_local_adapter_save(options, items))
+    if may_be_wrapped(".".join(path) for path, _ in items) and needs_unwrapping(options, items):
+        return PlannedRank(*plan_local_merged_save(options, items))
     return PlannedRank(*plan_local_save(options, items))
 
 
@@ -60,9 +79,18 @@ def plan_global(
     options: SaveOptions, local_plans: LocalPlans, hosts: Sequence[str]
 ) -> GlobalSavePlan:
     """Plans the contents of the new checkpoint, from the result of `settle_regions`."""
-    if lora := lora_save(options):
-        return lora.plan_global(local_plans, hosts)
+    if isinstance(options, LoraSaveOptions) and not options.merge:
+        return plan_global_adapter_save(options, local_plans, hosts)
     return plan_global_save(options, local_plans, hosts)
+
+
+def plan_factors(
+    options: SaveOptions, local_plans: LocalPlans, world_size: int
+) -> list[ExchangePlan]:
+    """Returns each rank's part in the exchange of LoRA factors, or [] unless there is a merge."""
+    if isinstance(options, LoraSaveOptions) and options.merge:
+        return plan_merge_exchange(options, local_plans, world_size)
+    return []
 
 
 def group_replicas(packed_plans: Iterable[bytes]) -> LocalPlans:
@@ -130,10 +158,10 @@ def _without_fallbacks(plan: LocalSavePlan, names: Set[str]) -> LocalSavePlan:
     )
 
 
-def roster_of(writes: Sequence[WritePlan], lenders: Iterable[int] = ()) -> Roster:
-    """Returns which ranks will stage data for others. `lenders` are those with LoRA factors."""
+def roster_of(writes: Sequence[WritePlan], factor_senders: Iterable[int] = ()) -> Roster:
+    """Returns which ranks will stage data for others. `factor_senders` stage LoRA factors."""
     states = {
-        "lent": list(lenders),
+        "lent": list(factor_senders),
         "noted": [
             r for r, plan in enumerate(writes) if any(e.boundaries.own for e in plan.encodings)
         ],
@@ -148,7 +176,7 @@ def roster_of(writes: Sequence[WritePlan], lenders: Iterable[int] = ()) -> Roste
 
 def saves_adapter(options: SaveOptions) -> bool:
     """Returns whether the result is to be an adapter by itself, and not a model."""
-    return isinstance(options, LoraSaveOptions) and options.lora.alone
+    return isinstance(options, LoraSaveOptions) and not options.merge
 
 
 def options_digest(options: SaveOptions) -> bytes:

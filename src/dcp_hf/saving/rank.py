@@ -93,24 +93,24 @@ class RankSave:
     @gc_paused()
     def _plan(self, items: Items) -> None:
         """Makes the local plan, or finds it in the cache, and binds it to these tensors."""
-        options, self._lora = self.options, None
+        options, self._merge = self.options, None
         signature = Signature(items, options.model) if self._cache_key else None
         key = signature and (self._cache_key, world_size(), signature.form)
         if signature and (cached := LOCAL_PLANS.get(key)):
             self._planned, self._tensors = cached[0], signature.tensors_at(cached[1])
             return
-        plan, copies, self._tensors, self._lora = plan_local(options, items)
+        plan, copies, self._tensors, self._merge = plan_local(options, items)
         replica_keys = keys_of(plan) if world_size() > 1 else []
         digest = options_digest(options)
         self._planned = _ReusablePlan(plan, copies, packed(plan), digest, replica_keys)
-        reusable = signature and not self._lora and key_covers_source(options)
+        reusable = signature and not self._merge and key_covers_source(options)
         if signature and reusable and (places := signature.places(self._tensors)) is not None:
             LOCAL_PLANS.put(key, (self._planned, places))
 
     def _take_samples(self) -> Samples:
         """Samples the present values. Unlike a plan, samples are never reused."""
         plan, copies, _, _, keys = self._planned
-        factors = self._lora.factors_to_sample() if self._lora else ()
+        factors = self._merge.local_factors() if self._merge else ()
         return take_samples(plan, keys, copies, self._tensors, factors)
 
     def write(
@@ -138,7 +138,7 @@ class RankSave:
         options, store, rank, workspace = self.options, self._store, self._rank, message.workspace
         plan, factors = unpacked(message.write_plan)
         stages = workspace.exchanges_data and workspace.roster.expects(rank, "begun")
-        if stages or plan.files or (factors and factors.borrowed):
+        if stages or plan.files or (factors and factors.received):
             workspace.join(store)
         if stages:
             workspace.check(store)
@@ -147,7 +147,8 @@ class RankSave:
 
         source, copies = options.checkpoint and options.checkpoint.carrier(), self._planned.copies
         writer = TensorWriter(plan, copies, self._tensors, source, options.memory_budget)
-        if self._lora and (sent := self._lora.exchange(store, workspace, rank, factors)):
+        merge = self._merge if factors else None
+        if merge and (sent := merge.exchange_through_store(factors, store, workspace, rank)):
             writer.count(sent, staged=True)
         files = message.names, message.uploads, message.mappable
         with progress_bar(options.progress, "Saving", [plan.size]) as advance:

@@ -7,6 +7,7 @@ import inspect
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
+from copy import copy
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import takewhile
@@ -77,6 +78,7 @@ class Detector:
         self._rules = layout if callable(layout) else None
         self._rank = layout if isinstance(layout, RankLayout) else None
         self._renamer = rename
+        self._after_renamer: Callable[[str], str] = str
         self._classes = Classes(catalog)
 
     def groups(self, items: Iterable[tuple[Path, object]]) -> list[Group]:
@@ -165,7 +167,13 @@ class Detector:
         return not reference or reference.keeps(name)
 
     def rename(self, name: str) -> str:
-        return renamed(self._renamer, name)
+        return self._after_renamer(renamed(self._renamer, name))
+
+    def followed_by(self, rename: Callable[[str], str]) -> "Detector":
+        """Returns a detector that renames once more, and shares what this one has worked out."""
+        other = copy(self)
+        other._after_renamer = rename
+        return other
 
     def _stores_tensor(self, path: Path, value: object) -> bool:
         names = suffixes(".".join(path))

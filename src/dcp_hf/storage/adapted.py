@@ -1,4 +1,7 @@
-"""Finds the checkpoint that an adapter was trained on, whose config tells how layers are fused."""
+"""This module finds the checkpoint that an adapter was trained on.
+
+A load into a Megatron model needs that checkpoint's config, which says how layers are fused.
+"""
 
 from collections.abc import Callable
 
@@ -12,9 +15,12 @@ _REMEDY = "Name its checkpoint, as in HFReader(adapter_folder, source=base)."
 
 
 def base_of(adapter: Catalog, given: Catalog | None, open_: Callable[[str], Catalog]) -> Catalog:
-    """A URL in a file is never followed, since it would be sent the caller's credentials."""
+    """Returns the base checkpoint: the given one, or else the one that the adapter's config names.
+
+    A URL in the config is never followed, since it would be sent the caller's credentials.
+    """
     if given:
-        return _opened(given)
+        return _weights_optional(given)
     named = adapter.side_config(ADAPTER_CONFIG).get("base_model_name_or_path")
     if not isinstance(named, str) or not named or is_url(named):
         raise Error(
@@ -22,7 +28,7 @@ def base_of(adapter: Catalog, given: Catalog | None, open_: Callable[[str], Cata
             f"names no folder or Hub id for it. {_REMEDY}"
         )
     try:
-        return _opened(open_(named))
+        return _weights_optional(open_(named))
     except Error as cause:
         raise Error(
             f"A Megatron model needs the config of the adapter's base model, and the one that "
@@ -30,7 +36,8 @@ def base_of(adapter: Catalog, given: Catalog | None, open_: Callable[[str], Cata
         ) from None
 
 
-def _opened(base: Catalog) -> Catalog:
+def _weights_optional(base: Catalog) -> Catalog:
+    """Returns the checkpoint, or only its config if it has no weights."""
     try:
         _ = base.names
     except NoWeights:

@@ -11,9 +11,9 @@ import torch.distributed as dist
 
 from dcp_hf.dcp.reader import HFReader
 from dcp_hf.dcp.save_planner import HFSavePlanner
+from dcp_hf.engine.exchange import ExchangePlan
 from dcp_hf.engine.samples import Samples, check_replicas
 from dcp_hf.errors import Error
-from dcp_hf.lora import group_exchange
 from dcp_hf.planners.save.vocabulary import rows_in_use
 from dcp_hf.storage.options import parse_size
 from dcp_hf.sync.buckets import Gathering, Whole, plan_buckets
@@ -36,7 +36,7 @@ class _Orders(NamedTuple):
 
     buckets: list[list[Whole]]
     config: dict[str, Any]
-    errands: list[group_exchange.Errand]
+    factors: ExchangePlan | None
     witnesses: Witnesses
 
 
@@ -114,14 +114,12 @@ def export_weights(
         in_use = rows_in_use(rows for each in sampled for rows in each.extra_rows)
         supply = Supply(sender.options, bids, hosts, in_use)
         check_replicas([each.fingerprints for each in sampled], lambda rank: bids[rank].local_plan)
-        buckets, own = plan_buckets(supply, rank, limit), (supply.errands, supply.witnesses)
+        buckets, own = plan_buckets(supply, rank, limit), (supply.factors, supply.witnesses)
         return [_Orders(buckets, supply.config, *each) for each in zip(*own, strict=True)]
 
     orders = ranks.decide(leader, sender and sender.bid, plan)
-    merging = shelf.merging if shelf else None
-    with ranks.passing(
-        ranks.together(lambda: group_exchange.prepare(ranks, merging, orders.errands))
-    ):
+    factors = ranks.together(lambda: shelf.factor_messages(ranks, orders.factors) if shelf else [])
+    with ranks.passing(factors):
         pass
     orders.witnesses.check(ranks, shelf, limit)
     buckets = _buckets(ranks, shelf, orders.buckets, rank)

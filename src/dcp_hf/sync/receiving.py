@@ -14,13 +14,15 @@ from dcp_hf.dcp.planner_options import megatron_model
 from dcp_hf.engine.buffers import wait_for_devices
 from dcp_hf.errors import Error, listing
 from dcp_hf.layouts.transformers.layout import VOCABULARY
-from dcp_hf.lora.unwrapping import UnwrappingDetector
+from dcp_hf.lora.load import base_weight_groups
+from dcp_hf.lora.wrappers import may_have_adapter
 from dcp_hf.names import ADAPTER_CONFIG
 from dcp_hf.pieces import Expr
 from dcp_hf.planners.load.plan import plan_load
 from dcp_hf.planners.load.rank_plan import LocalLoad, LocalLoadPlan
 from dcp_hf.planners.load.usage import judge_unused
 from dcp_hf.quant.decoded import Decoded
+from dcp_hf.state_dict.detect import Detector
 from dcp_hf.state_dict.signature import Signature
 from dcp_hf.state_dict.values import is_megatron
 from dcp_hf.sync.whereabouts import CHANGED, State, items_of
@@ -116,7 +118,10 @@ class Receiver:
     def _plan(self, state: State) -> LocalLoad:
         catalog = self._catalog
         if self._planner is None:
-            return plan_load(catalog, UnwrappingDetector(catalog).groups(items_of(state)))
+            detector, items = Detector(catalog), items_of(state)
+            wrapped = may_have_adapter(items)
+            groups = base_weight_groups(detector, items) if wrapped else detector.groups(items)
+            return plan_load(catalog, groups)
         # A planner keeps the state dict that it was set up with.
         planner = shallow_copy(self._planner)
         planner.set_up_planner(dict(state), Metadata({}, storage_data=catalog))

@@ -14,9 +14,9 @@ from dcp_hf.dcp.load_planner import HFLoadPlanner
 from dcp_hf.dcp.reader import HFReader
 from dcp_hf.dcp.save_planner import HFSavePlanner
 from dcp_hf.engine.buffers import allocate
+from dcp_hf.engine.exchange import ExchangePlan
 from dcp_hf.engine.samples import Samples, check_replicas
 from dcp_hf.errors import Error
-from dcp_hf.lora import group_exchange
 from dcp_hf.planners.save.options import OutputMetadata
 from dcp_hf.planners.save.vocabulary import rows_in_use
 from dcp_hf.saving.planning import saves_adapter
@@ -37,7 +37,7 @@ class _Orders(NamedTuple):
     """From the leader to a rank."""
 
     rounds: list[list[Parcel]]
-    errands: list[group_exchange.Errand]
+    factors: ExchangePlan | None
     witnesses: Witnesses
     unused: list[str]
     # Of what it receives, the tensors that the sender computes or shifts.
@@ -126,10 +126,10 @@ class Resharder:
         The dicts must be laid out as those that were planned for, but may have other memory.
         """
         ranks, orders, started = self._ranks, self._orders, time.perf_counter()
-        shelf, dock, loans, buffer, samples = ranks.together(lambda: self._prepare(send, receive))
+        shelf, dock, factors, buffer, samples = ranks.together(lambda: self._prepare(send, receive))
         gathered = ranks.gather(self._leader, samples)
         ranks.together(lambda: self._check(gathered) if gathered else None)
-        with ranks.passing(loans):
+        with ranks.passing(factors):
             pass
         orders.witnesses.check(ranks, shelf, self._budget)
         courier = Courier(
@@ -169,16 +169,14 @@ class Resharder:
             raise Error(CHANGED.format("This rank's send= or receive="))
         shelf = self._sender.shelf(given) if self._sender else None
         dock = self._receiver.dock(wanted) if self._receiver else None
-        loans = group_exchange.prepare(
-            self._ranks, shelf.merging if shelf else None, self._orders.errands
-        )
+        factors = shelf.factor_messages(self._ranks, self._orders.factors) if shelf else []
         if (buffer := self._buffer) is None:
             size = max((each.size for each in self._rounds), default=0)
             buffer = allocate(size, device=device)
             # New host memory has to be faulted in. A device's is scarce, and torch caches it.
             self._buffer = buffer if buffer.is_cpu else None
         samples = self._sender.samples(shelf) if self._sender and shelf else Samples()
-        return shelf, dock, loans, buffer, samples
+        return shelf, dock, factors, buffer, samples
 
 
 def _receivers_tokens(sender: Sender, counts: Iterable[int]) -> int:
@@ -207,6 +205,6 @@ def _orders(supply: Supply, demands: Sequence[Demand | None], budget: int) -> li
         received = (parcel for each in rounds for parcel in each if parcel.receiver == rank)
         inexact = {p.name for p in received if p.shift or p.name in supply.computed}
         orders.append(
-            _Orders(rounds, supply.errands[rank], supply.witnesses[rank], unused, inexact)
+            _Orders(rounds, supply.factors[rank], supply.witnesses[rank], unused, inexact)
         )
     return orders

@@ -11,14 +11,16 @@ import torch
 from dcp_hf.dcp.reader import source_reader
 from dcp_hf.dcp.save_planner import HFSavePlanner, with_planner_options
 from dcp_hf.engine.buffers import wait_for_devices
+from dcp_hf.engine.exchange import ExchangePlan
 from dcp_hf.engine.samples import Samples, keys_of, take_samples
 from dcp_hf.errors import Error, listing
-from dcp_hf.lora.merging import Merging
+from dcp_hf.lora.merge import Merge
 from dcp_hf.planners.save.options import SaveOptions, parse_save_options
 from dcp_hf.planners.save.regions import EXTRA_ROWS, LocalSavePlan, Region
 from dcp_hf.saving.planning import options_digest, plan_local
 from dcp_hf.state_dict.megatron import check_gathered
 from dcp_hf.state_dict.signature import Signature
+from dcp_hf.sync.ranks import Message, Ranks
 from dcp_hf.sync.whereabouts import CHANGED, State, items_of
 from dcp_hf.tensors.copy import Copy
 from dcp_hf.tensors.local import (
@@ -49,14 +51,21 @@ class Shelf(NamedTuple):
     """The sending side's memory, for one step."""
 
     tensors: LocalTensors
-    merging: Merging | None
+    merge: Merge | None
+
+    def factor_messages(self, ranks: Ranks, plan: ExchangePlan | None) -> list[Message]:
+        """Returns the messages of LoRA factors that must pass before a merged tensor is read."""
+        if self.merge is None or plan is None:
+            return []
+        messages = self.merge.exchange_through_group(plan, ranks.own, ranks.device)
+        return [Message(*message) for message in messages]
 
 
-def _ready(tensors: LocalTensors, merging: Merging | None) -> Shelf:
+def _ready(tensors: LocalTensors, merge: Merge | None) -> Shelf:
     check_allocated(tensors)
     # The optimizer's kernels may still be queued, on any stream.
     wait_for_devices(local.tensor for local in tensors)
-    return Shelf(tensors, merging)
+    return Shelf(tensors, merge)
 
 
 class Sender:
@@ -104,36 +113,36 @@ class Sender:
             signature = Signature(items, self.options.model)
             if signature.form == self._form:
                 return _ready(signature.tensors_at(self._places), None)
-        _, bid, local_tensors, merging = self._take(state)
+        _, bid, local_tensors, merge = self._take(state)
         if bid != self.bid:
             raise Error(CHANGED.format("The sending state dict"))
-        return _ready(local_tensors, merging)
+        return _ready(local_tensors, merge)
 
     def once(self, state: State) -> Shelf:
         """`plan` and `shelf` in one pass, for a single step."""
-        local_tensors, merging = self._adopt(state)
+        local_tensors, merge = self._adopt(state)
         check_gathered((value for _, value in items_of(state)), self.options.model)
-        return _ready(local_tensors, merging)
+        return _ready(local_tensors, merge)
 
     def samples(self, shelf: Shelf) -> Samples:
         """Returns the samples by which the leader compares replicas and finds added tokens."""
-        factors = shelf.merging.local_factors() if shelf.merging else ()
+        factors = shelf.merge.local_factors() if shelf.merge else ()
         return take_samples(
             self.bid.local_plan, self._keys, self.bid.copies, shelf.tensors, factors
         )
 
-    def _adopt(self, state: State) -> tuple[LocalTensors, Merging | None]:
-        self.options, self.bid, local_tensors, merging = self._take(state)
+    def _adopt(self, state: State) -> tuple[LocalTensors, Merge | None]:
+        self.options, self.bid, local_tensors, merge = self._take(state)
         self._keys = keys_of(self.bid.local_plan) if self._group_size > 1 else []
-        return local_tensors, merging
+        return local_tensors, merge
 
-    def _take(self, state: State) -> tuple[SaveOptions, Bid, LocalTensors, Merging | None]:
+    def _take(self, state: State) -> tuple[SaveOptions, Bid, LocalTensors, Merge | None]:
         items = items_of(state)
         checkpoint = self._source._open_as_source() if self._source else None
         options = replace(self._arguments, checkpoint=checkpoint, writes_config=False)
         if self._planner:
             options = with_planner_options(options, self._planner, items)
-        local_plan, copies, tensors, lora = plan_local(options, items)
+        local_plan, copies, tensors, merge = plan_local(options, items)
         if packed := [name for name, form in local_plan.quantized.items() if form is None]:
             raise Error(listing(_PACKED, packed))
         kept = _values_once(local_plan.regions, copies, tensors)
@@ -145,11 +154,7 @@ class Sender:
         extra = [number for number, offer in enumerate(regions) if offer.kind]
         local_plan = replace(local_plan, regions=regions, quantized={}, stored={}, extra_rows=extra)
         bid = Bid(options_digest(options), local_plan, held, sorted(computed))
-        merging = lora.merging if lora else None
-        if merging:
-            # They refer back to it, and the cycle would pin the model's memory until a collection.
-            merging.local_tensors = []
-        return options, bid, LocalTensors(distinct.values()), merging
+        return options, bid, LocalTensors(distinct.values()), merge
 
 
 def host() -> str:

@@ -8,9 +8,7 @@ from dataclasses import replace
 import torch
 
 from dcp_hf.catalog import TensorInfo
-from dcp_hf.lora import group_exchange
-from dcp_hf.lora.save import LoraSaveOptions
-from dcp_hf.lora.summary import LoraOptions
+from dcp_hf.engine.exchange import ExchangePlan, add_receivers
 from dcp_hf.pieces import Expr, Window, contiguous_strides
 from dcp_hf.planners.save.global_plan import GlobalSavePlan
 from dcp_hf.planners.save.options import SaveOptions
@@ -50,8 +48,9 @@ class Supply:
         self.vocab_size = local_plans[0][0].summary.vocab_size
         self._hosts, self._load = hosts, [0] * len(hosts)
 
-        lora = options.lora if isinstance(options, LoraSaveOptions) else LoraOptions()
-        self.errands = group_exchange.errands(lora, local_plans, len(hosts))
+        add_receivers(factors := planning.plan_factors(options, local_plans, len(hosts)))
+        # Each rank's part in the exchange of LoRA factors, if there is a merge.
+        self.factors: Sequence[ExchangePlan | None] = factors or [None] * len(hosts)
         contents, stock = _contents(options, local_plans, hosts), ReplicaMap(local_plans)
         self.config = contents.config
         # Those that the options asks to have quantized.
