@@ -1,8 +1,10 @@
 """Models that real PEFT has wrapped, whole and under FSDP2, judged by PEFT's own logits."""
 
 import json
+import sys
 import warnings
 from contextlib import nullcontext
+from pathlib import Path
 
 import peft
 import pytest
@@ -248,7 +250,7 @@ def test_a_model_that_is_wrapped_otherwise_is_refused_untouched(llama, tmp_path,
         ({"alpha_pattern": {".*" * 20 + "!": 2}}, "too long to match"),
     ],
 )
-def test_an_adapter_config_that_cannot_be_honoured_is_refused(llama, tmp_path, fields, said):
+def test_an_adapter_config_that_cannot_be_honored_is_refused(llama, tmp_path, fields, said):
     adapters.trained(llama, tmp_path, **PLAIN)
     (tmp_path / CONFIG).write_text(json.dumps(read_json(tmp_path / CONFIG) | fields))
     model = fresh(llama)
@@ -323,3 +325,31 @@ def test_an_adapter_is_saved_replaced_and_loaded_in_an_object_store(llama, place
     assert_close(adapters.peft_logits(llama, place.download(tmp_path)), logits_of(new))
     load(blank.state_dict(), place.url, loading(blank), **options)
     assert torch.equal(logits_of(blank), logits_of(new))
+
+
+@pytest.mark.parametrize("with_model", [False, True])
+def test_a_model_without_adapters_runs_only_the_check_for_them(llama, tmp_path, with_model):
+    model, package, entered = pretrained(llama.path), Path(dcp_hf.__file__).parent / "lora", set()
+
+    def record(frame, event, _):
+        if event == "call" and (file := Path(frame.f_code.co_filename)).parent == package:
+            entered.add(file.name)
+
+    planners = (
+        (HFLoadPlanner(model=model), HFSavePlanner(model=model)) if with_model else [None] * 2
+    )
+    writer, previous = dcp_hf.HFWriter(tmp_path, source=llama.path), sys.getprofile()
+    sys.setprofile(record)
+    try:
+        load(model.state_dict(), llama.path, planners[0])
+        dcp.save(model.state_dict(), storage_writer=writer, planner=planners[1])
+    finally:
+        sys.setprofile(previous)
+    assert entered == {"wrappers.py"}
+    assert_same(stored(tmp_path), llama.state)
+
+
+def test_wrappers_that_only_rename_puts_on_are_taken_off(llama):
+    state = blanks(llama.state)
+    load(state, llama.path, HFLoadPlanner(rename=lambda name: f"base_model.model.{name}"))
+    assert_same(state, llama.state)

@@ -108,7 +108,7 @@ class Merge:
 
         Those that it receives stay in the store, and are read when their layer is merged.
         """
-        exchange = StoreExchange(plan, store, workspace, workspace.factors, "lent")
+        exchange = StoreExchange(plan, store, workspace, workspace.factors_file, "lent")
         self._received = exchange.read
         return exchange.run(rank, self._values_of)
 
