@@ -12,7 +12,7 @@ import pytest
 import dcp_hf
 from dcp_hf.cli import arguments, main
 from dcp_hf.cli.messages import with_flags
-from dcp_hf.layouts.frameworks import STACKS
+from dcp_hf.layouts.registry import FRAMEWORKS
 from dcp_hf.quant.formats import FORMATS
 
 IMPORTS = """
@@ -62,7 +62,7 @@ assert not [each for each in made if each.is_meta or each.is_inference()]
 
 
 def test_the_flags_cover_every_layout_and_scheme():
-    assert {name: stack.options_class for name, stack in STACKS.items()} == arguments.LAYOUTS
+    assert {name: stack.options_class for name, stack in FRAMEWORKS.items()} == arguments.LAYOUTS
     assert set(arguments.SCHEMES) == set(FORMATS)
 
 

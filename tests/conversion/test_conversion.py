@@ -13,7 +13,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import dcp_hf
-from dcp_hf.layouts import frameworks
+from dcp_hf.layouts import registry
 from dcp_hf.pieces import Stored, Window, contiguous_strides, meet
 from dcp_hf.storage.stores.posix import PosixStore
 from harness import worlds
@@ -26,7 +26,7 @@ from tests.support.saving import assert_stores, files_of, read_json
 
 @pytest.fixture(autouse=True)
 def toy(monkeypatch):
-    monkeypatch.setitem(frameworks.STACKS, "toy", toy_framework.Toy)
+    monkeypatch.setitem(registry.FRAMEWORKS, "toy", toy_framework.Toy)
 
 
 def expected_of(weights, tp, rank):

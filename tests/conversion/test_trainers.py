@@ -16,7 +16,7 @@ import transformers
 import yaml
 
 import dcp_hf
-from dcp_hf.conversion import recorded_settings, run_config
+from dcp_hf.conversion.megatron import recorded_settings, run_config
 from dcp_hf.storage.stores.posix import PosixStore
 from harness import worlds
 from tests.support.loading import rewrite, stored
@@ -87,7 +87,7 @@ def test_a_folder_without_the_files_for_trainers_converts_back_and_is_replaced(s
     (start / "release" / "run_config.yaml").unlink()
     record = read_json(start / "dcp_hf_layout.json")
     record["files"] = [name for name in record["files"] if (start / name).exists()]
-    (start / "dcp_hf_layout.json").write_bytes(dcp_hf.layouts.framework.document(record))
+    (start / "dcp_hf_layout.json").write_bytes(dcp_hf.layouts.framework.json_document(record))
     dcp_hf.convert(start, tmp_path / "back")
     assert_stores(tmp_path / "back", stored(source))
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import dcp_hf
-from dcp_hf.layouts.trtllm import cuts
+from dcp_hf.layouts.trtllm import sharding
 from tests.support import fp8
 from tests.support.loading import rewrite, stored
 from tests.support.saving import read_json
@@ -20,7 +20,7 @@ ROUNDING = 1 / 16
 
 @pytest.fixture(autouse=True)
 def narrow_bands(monkeypatch):
-    monkeypatch.setattr(cuts, "BAND_ELEMENTS", 20_000)
+    monkeypatch.setattr(sharding, "BAND_ELEMENTS", 20_000)
 
 
 def convert(source, out, **options):

@@ -6,8 +6,15 @@ from functools import partial
 import torch
 
 from dcp_hf.families import Place
-from dcp_hf.layouts import frameworks
-from dcp_hf.layouts.framework import Computed, File, Framework, Step, document, shard
+from dcp_hf.layouts import registry
+from dcp_hf.layouts.framework import (
+    ComputedEntry,
+    ComputeStep,
+    Framework,
+    FrameworkFile,
+    json_document,
+    shard,
+)
 from dcp_hf.layouts.options import Options, option, size
 from dcp_hf.pieces import concat
 
@@ -23,18 +30,23 @@ class Toy(Framework):
 
     def files(self):
         ranks = range(self.options.tp)
-        return [File(f"ranks/{rank}.safetensors", partial(self._tensors, rank)) for rank in ranks]
+        return [
+            FrameworkFile(f"ranks/{rank}.safetensors", partial(self._tensors, rank))
+            for rank in ranks
+        ]
 
     def documents(self):
-        return {self.commit_marker: document({"tp": self.options.tp})}
+        return {self.commit_marker: json_document({"tp": self.options.tp})}
 
     def _tensors(self, rank):
         source, role = self.source, self.source.architecture.tensor
         cut = partial(shard, count=self.options.tp, index=rank)
         norm = source.entry(role("final_norm"), torch.float32)
-        doubled = Computed(norm.shape, norm.dtype, [Step([norm], lambda values: 2 * values)])
+        doubled = ComputedEntry(
+            norm.shape, norm.dtype, [ComputeStep([norm], lambda values: 2 * values)]
+        )
         tensors = {
-            "version": Computed.constant(torch.tensor(3, dtype=torch.int8)),
+            "version": ComputedEntry.constant(torch.tensor(3, dtype=torch.int8)),
             "embedding": source.entry(cut(role("embedding").padded(128), 0)),
             "head": source.entry(cut(role("head"), 1)),
             "norm": doubled if self.options.doubled else norm,
@@ -56,4 +68,4 @@ class Toy(Framework):
 
 
 def register():
-    frameworks.STACKS[Toy.name] = Toy
+    registry.FRAMEWORKS[Toy.name] = Toy

@@ -14,7 +14,7 @@ from dcp_hf.layouts.trtllm.options import TrtllmOptions
 from dcp_hf.layouts.vllm.options import VllmOptions
 from dcp_hf.storage.credentials import scrub
 
-# A test compares these two with `layouts.stacks.STACKS` and `quant.formats.FORMATS`.
+# A test compares these two with `layouts.registry.FRAMEWORKS` and `quant.formats.FORMATS`.
 LAYOUTS: dict[str, type[Options]] = {
     "megatron": DistOptions,
     "vllm": VllmOptions,

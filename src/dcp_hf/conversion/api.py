@@ -9,14 +9,14 @@ from typing import Any
 import torch
 
 from dcp_hf.conversion import ranks
+from dcp_hf.conversion.checks import check_config
 from dcp_hf.conversion.export import Exporter
 from dcp_hf.conversion.imported import ImportedCheckpoint
-from dcp_hf.conversion.importing import regather
-from dcp_hf.conversion.survey import check_config
+from dcp_hf.conversion.importing import open_as_hf
 from dcp_hf.dcp.reader import HFReader, as_reader
 from dcp_hf.errors import Error
-from dcp_hf.layouts.framework import Source
-from dcp_hf.layouts.frameworks import framework_named, options_of
+from dcp_hf.layouts.framework import ConversionSource
+from dcp_hf.layouts.registry import framework_named, options_of
 from dcp_hf.planners.save.options import SaveOptions, parse_save_options
 from dcp_hf.quant.decoded import Decoded
 from dcp_hf.saving.coordinator import Coordinator, LocalPlanMessage, WriteOutcome, WritePlanMessage
@@ -89,7 +89,7 @@ def convert(
             verify=given.verify,
         )
         origin = original._open() if original else None
-        opened = regather(files, layout, options if to == "hf" else {}, origin, budget)
+        opened = open_as_hf(files, layout, options if to == "hf" else {}, origin, budget)
         # A save would take a folder with only a config for a source, and find nothing to carry.
         _ = opened.names
         return opened
@@ -113,7 +113,7 @@ def convert(
         checkpoint.expect(checkpoint.names)
         chosen = options_of(kind, options)
         check_config(catalog)
-        stack = kind(Source(catalog, settings.dtype, settings.max_shard_size), chosen)
+        stack = kind(ConversionSource(catalog, settings.dtype, settings.max_shard_size), chosen)
         store = open_store(dst, storage_options, budget // 2)
         return Exporter(checkpoint, stack, store, budget)
 

@@ -15,16 +15,16 @@ from typing import NamedTuple
 
 from dcp_hf.config_overrides import generation
 from dcp_hf.conversion import ranks
+from dcp_hf.conversion.checks import SourceUsage, total_size
 from dcp_hf.conversion.manifest import Manifest
 from dcp_hf.conversion.streaming import Segment, Streamer, length_of, segments_of
-from dcp_hf.conversion.survey import Survey, total_size
 from dcp_hf.conversion.transaction import ConversionTransaction, write_file
 from dcp_hf.engine.buffers import BufferPool
 from dcp_hf.engine.checksums import Verifier
 from dcp_hf.engine.read import TensorReader, verify_across_ranks
 from dcp_hf.engine.ties import check_ties
 from dcp_hf.errors import Error
-from dcp_hf.layouts.framework import File, Framework
+from dcp_hf.layouts.framework import Framework, FrameworkFile
 from dcp_hf.planners.load.rank_plan import Tie
 from dcp_hf.storage.checkpoint import Checkpoint
 from dcp_hf.storage.commit.transaction import defer_interrupt, deliver_interrupt
@@ -69,11 +69,13 @@ class Exporter:
     def run(self, *, overwrite: bool, progress: bool | None) -> Report:
         """Checks, writes and commits the files. All ranks must call it together."""
         started, framework = time.perf_counter(), self._framework
-        survey = Survey.union(ranks.on_each(lambda: Survey.of(framework.source, self._own_files)))
-        unused = survey.unused(framework)
-        ranks.on_first(lambda: self._compare_copies(survey, unused))
+        usage = SourceUsage.union(
+            ranks.on_each(lambda: SourceUsage.of(framework.source, self._own_files))
+        )
+        unused = usage.unused(framework)
+        ranks.on_first(lambda: self._compare_copies(usage, unused))
         try:
-            workspace = ranks.on_first(lambda: self._begin(survey, overwrite=overwrite))
+            workspace = ranks.on_first(lambda: self._begin(usage, overwrite=overwrite))
             results = ranks.on_each(lambda: self._write(workspace, progress))
             sizes = {name: size for result in results for name, size in result.sizes.items()}
             sums = ranks.on_each(self._verifier.unfinished)
@@ -92,11 +94,11 @@ class Exporter:
             seconds=time.perf_counter() - started,
             missing=[],
             unused=unused,
-            inexact=sorted(survey.inexact),
-            carried=sorted(survey.kept),
+            inexact=sorted(usage.inexact),
+            carried=sorted(usage.kept),
         )
 
-    def _compare_copies(self, survey: Survey, unused: list[str]) -> None:
+    def _compare_copies(self, usage: SourceUsage, unused: list[str]) -> None:
         """Checks the tensors that the layout leaves out as copies of the embedding or the head."""
         source, checkpoint = self._framework.source, self._checkpoint
         architecture, copies = source.architecture, list[Tie]()
@@ -110,7 +112,7 @@ class Exporter:
             check_ties(
                 checkpoint, source.catalog, [tie(head, embedding, _UNEQUAL_TIED)], self._budget
             )
-        for name in unused if any(map(architecture.mtp.holds, survey.kept)) else ():
+        for name in unused if any(map(architecture.mtp.holds, usage.kept)) else ():
             if (original := architecture.mtp.original(name)) and original in source.catalog.names:
                 copies.append(tie(name, original, _UNEQUAL_MTP))
         try:
@@ -121,18 +123,18 @@ class Exporter:
             # No option could keep them, and the model's own predictions do not depend on them.
             warnings.warn(str(error), stacklevel=1)
 
-    def _begin(self, survey: Survey, *, overwrite: bool) -> Workspace:
+    def _begin(self, usage: SourceUsage, *, overwrite: bool) -> Workspace:
         """Starts the transaction, on the first rank."""
         framework, available = self._framework, side_files(self._checkpoint.side_folder())
         copied = [
-            file for file in available if survey.quantized or file.name not in QUANTIZATION_FILES
+            file for file in available if usage.quantized or file.name not in QUANTIZATION_FILES
         ]
         documents = framework.documents()
         small = [name for name in documents if name != framework.commit_marker]
         names = [*(file.name for file in self._files), *small, framework.commit_marker]
         source, options = framework.source, asdict(framework.options)
-        config = source.config(quantized=survey.quantized)
-        manifest = Manifest(framework.name, options, source.shard_size, names, config, survey.kept)
+        config = source.config(quantized=usage.quantized)
+        manifest = Manifest(framework.name, options, source.shard_size, names, config, usage.kept)
         stored, saved = self._checkpoint.stored_config, self._checkpoint.config
         given = (override.fields for override in self._checkpoint.overrides if not override.whole)
         stated = {name: value for fields in given for name, value in fields.items()}
@@ -158,7 +160,7 @@ class Exporter:
                 with lock:
                     advance(0 if isinstance(block, bytes) else len(block))
 
-        def work(files: Iterator[File]) -> None:
+        def work(files: Iterator[FrameworkFile]) -> None:
             catalog = self._framework.source.catalog
             streamer = Streamer(self._checkpoint, catalog, budget, self._verifier)
             readers.append(streamer.reader)

@@ -10,7 +10,7 @@ import torch
 
 from dcp_hf import model_config
 from dcp_hf.catalog import FLOATS, TensorInfo, commonest_float
-from dcp_hf.conversion.piece_map import Patchwork
+from dcp_hf.conversion.piece_map import PieceMap
 from dcp_hf.engine.read import scan_reader
 from dcp_hf.engine.samples import summarize_rows
 from dcp_hf.engine.ties import check_ties, distinct_mtp_tensors
@@ -49,16 +49,16 @@ class ImportedCheckpoint(Checkpoint):
         self,
         files: Checkpoint,
         config: Mapping[str, Any],
-        patchwork: Patchwork,
+        piece_map: PieceMap,
         original: Checkpoint | None = None,
         dtypes: Mapping[str, torch.dtype] | None = None,
     ) -> None:
         super().__init__("")
-        patchwork.check(files.folder)
+        piece_map.check(files.folder)
         self.source, self.config = files.source, config
         self._files, self._original, self._dtypes = files, original, dtypes or {}
-        self._shapes = dict(patchwork.shapes)
-        self._patches = {name: list(each.values()) for name, each in patchwork.patches.items()}
+        self._shapes = dict(piece_map.shapes)
+        self._patches = {name: list(each.values()) for name, each in piece_map.patches.items()}
         self.names = dict.fromkeys(self._patches, ())
         # Set if the original is quantized and the files are not: what they hold, and all else then.
         self.dequantized: torch.dtype | None = None
@@ -113,9 +113,9 @@ class ImportedCheckpoint(Checkpoint):
                 flat = chunk._replace(shape=(math.prod(chunk.shape),))
                 yield StoredWindow([flat], part, shift)
 
-    def compare_heads(self, patchwork: Patchwork, budget: int) -> None:
+    def compare_heads(self, piece_map: PieceMap, budget: int) -> None:
         """Files that keep a tied head beside the embedding do not say that their model tied it."""
-        for name, held in patchwork.heads.items():
+        for name, held in piece_map.heads.items():
             patches, shape = list(held.values()), self._shapes[name]
             if patches == self._patches[name] or not tiles(held, View(0, ((math.prod(shape), 1),))):
                 continue
@@ -125,9 +125,9 @@ class ImportedCheckpoint(Checkpoint):
             check_ties(self, Decoded(self), [tie], budget)
             del self._patches[label], self._shapes[label]
 
-    def compare_replicas(self, patchwork: Patchwork, budget: int) -> None:
+    def compare_replicas(self, piece_map: PieceMap, budget: int) -> None:
         """Raises if the files of two ranks differ at either end of a part that both hold."""
-        replicas, transfer, differing = patchwork.replicas, scan_reader(self, budget), []
+        replicas, transfer, differing = piece_map.replicas, scan_reader(self, budget), []
         for batch in (replicas[at : at + _BATCH] for at in range(0, len(replicas), _BATCH)):
             copies, buffers = list[Copy](), dict[str, torch.Tensor]()
             for name, kept, other in batch:
@@ -147,10 +147,10 @@ class ImportedCheckpoint(Checkpoint):
         if differing:
             raise Error(listing(_DIFFERENT, differing))
 
-    def keep_added_tokens(self, patchwork: Patchwork, budget: int) -> None:
+    def keep_added_tokens(self, piece_map: PieceMap, budget: int) -> None:
         """Grows the vocabulary by the rows beyond `vocab_size` that tokens use, as a save does."""
         summaries, rows = [], {}
-        for name, held in patchwork.extra.items():
+        for name, held in piece_map.extra.items():
             first, *row = self._shapes[name]
             count = 1 + max(patch.window.last(0) for patch in held.values())
             rows[name], label = range(first, first + count), f"the padding of {name}"
@@ -166,7 +166,7 @@ class ImportedCheckpoint(Checkpoint):
         most = min(each.stop for each in rows.values())
         kept = rows_to_keep(most, rows_in_use(summaries), [tokenizer_size(self.side_bytes)])
         for name in (name for name in rows if kept > rows[name].start):
-            patches, extra = self._patches[name], patchwork.extra[name].values()
+            patches, extra = self._patches[name], piece_map.extra[name].values()
             patches += (p._replace(window=p.window.moved(0, rows[name].start)) for p in extra)
             # A tied head and MTP's copies share the list.
             for each in (each for each, own in self._patches.items() if own is patches):

@@ -1,31 +1,41 @@
-"""Opens another stack's files by running its declaration backwards."""
+"""Opens another stack's files by running its declaration backwards.
+
+Finds the tensors in a file that is not safetensors, by following its frame.
+"""
 
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from dcp_hf.catalog import FLOATS, Catalog, Listed
+from dcp_hf.catalog import FLOATS, Catalog, Listed, TensorInfo
 from dcp_hf.conversion import manifest
-from dcp_hf.conversion.framed import read_framed
+from dcp_hf.conversion.checks import check_config
 from dcp_hf.conversion.imported import ImportedCheckpoint
 from dcp_hf.conversion.manifest import Manifest
-from dcp_hf.conversion.mindspeed import read_mindspeed
-from dcp_hf.conversion.piece_map import Patchwork
-from dcp_hf.conversion.survey import check_config
-from dcp_hf.conversion.torch_dist import latest_iteration, read_torch_dist
+from dcp_hf.conversion.megatron.mindspeed import read_mindspeed
+from dcp_hf.conversion.megatron.torch_dist import latest_iteration, read_torch_dist
+from dcp_hf.conversion.piece_map import PieceMap
 from dcp_hf.errors import Error, Problems
-from dcp_hf.layouts.framework import Entry, Framework, Source, entries_of
-from dcp_hf.layouts.frameworks import framework_named, options_of
+from dcp_hf.layouts.framework import (
+    ConversionSource,
+    CopiedEntry,
+    FileEntries,
+    FileFormat,
+    Framework,
+    entries_of,
+)
 from dcp_hf.layouts.megatron.torch_dist.files import RELEASE, TRACKER
+from dcp_hf.layouts.registry import framework_named, options_of
 from dcp_hf.pieces import Window, contiguous_strides
 from dcp_hf.quant.decoded import Decoded
 from dcp_hf.quant.schemes import unquantized, with_settings_of
 from dcp_hf.storage import folder
 from dcp_hf.storage.checkpoint import Checkpoint
-from dcp_hf.storage.header import read_header
+from dcp_hf.storage.files import StorePath
+from dcp_hf.storage.header import Chunk, read_header
 
 # For the stacks whose files are not safetensors, or do not follow from their options. Each gets
 # the files, the Hugging Face checkpoint that they stand for, and the options.
-_READERS: dict[str, Callable[[Checkpoint, Catalog, Any], Patchwork]] = {
+_READERS: dict[str, Callable[[Checkpoint, Catalog, Any], PieceMap]] = {
     "megatron": read_torch_dist,
     "mindspeed": read_mindspeed,
 }
@@ -65,7 +75,7 @@ def _shown(files: Checkpoint, names: Iterable[str]) -> str | None:
     return next((name for name in names if (files.folder / name).is_listed()), None)
 
 
-def regather(
+def open_as_hf(
     files: Checkpoint,
     layout: str | None,
     given: Mapping[str, Any],
@@ -106,25 +116,25 @@ def regather(
         )
     check_config(Decoded(catalog), tensors=record is not None)
     if reader := _READERS.get(kind.name):
-        patchwork = reader(files, catalog, options)
+        piece_map = reader(files, catalog, options)
     else:
-        source = Source(Decoded(catalog), None, record.shard_size if record else 1 << 62)
-        patchwork = _undo(kind(source, options), files)
+        source = ConversionSource(Decoded(catalog), None, record.shard_size if record else 1 << 62)
+        piece_map = _undo(kind(source, options), files)
     dtypes = None
     # A job may have saved its own iterations beside the conversion that it started from.
     if record and latest_iteration(files.folder) in (files.folder, files.folder / RELEASE):
         dtypes = {name: info.dtype for name, info in record.tensors.items() if info.dtype in FLOATS}
-    config = files.overridden(patchwork.config or catalog.config)
+    config = files.overridden(piece_map.config or catalog.config)
     if original and unquantized(config) == config:
         # By which the parts that it supplies are decoded.
         config = with_settings_of(config, original.config)
-    regathered = ImportedCheckpoint(files, config, patchwork, original, dtypes)
+    regathered = ImportedCheckpoint(files, config, piece_map, original, dtypes)
     if not record:
-        regathered.compare_heads(patchwork, budget)
+        regathered.compare_heads(piece_map, budget)
     # Only a training job's replicas can have drifted apart.
     if reader and dtypes is None:
-        regathered.compare_replicas(patchwork, budget)
-    regathered.keep_added_tokens(patchwork, budget)
+        regathered.compare_replicas(piece_map, budget)
+    regathered.keep_added_tokens(piece_map, budget)
     return regathered
 
 
@@ -142,19 +152,26 @@ def _options(record: Manifest, given: Mapping[str, Any]) -> dict[str, Any]:
     return options
 
 
-def _undo(stack: Framework, files: Checkpoint) -> Patchwork:
-    patchwork, problems = Patchwork(), Problems()
+def _undo(stack: Framework, files: Checkpoint) -> PieceMap:
+    piece_map, problems = PieceMap(), Problems()
     declared, computed = {file.name: file for file in stack.files()}, set[str]()
     for file in declared.values():
         path, tensors = files.folder / file.name, file.tensors()
-        header = read_framed(path, file.frame, tensors) if file.frame else read_header(path)
-        sequel = stack.sequel(file.name)
-        while sequel and sequel not in declared and (files.folder / sequel).is_listed():
-            header, sequel = {**header, **read_header(files.folder / sequel)}, stack.sequel(sequel)
+        header = (
+            _locate_tensors(path, file.file_format, tensors)
+            if file.file_format
+            else read_header(path)
+        )
+        next_part = stack.next_part(file.name)
+        while next_part and next_part not in declared and (files.folder / next_part).is_listed():
+            header, next_part = (
+                {**header, **read_header(files.folder / next_part)},
+                stack.next_part(next_part),
+            )
         for name in header.keys() - tensors.keys():
             problems.add(_UNREAD, f"{name} in {file.name}")
         for name, entry in tensors.items():
-            if not isinstance(entry, Entry):
+            if not isinstance(entry, CopiedEntry):
                 computed.update(s.name for each in entries_of(entry) for s in each.expr.sources())
                 continue
             if name not in header or header[name].shape != entry.shape:
@@ -163,8 +180,30 @@ def _undo(stack: Framework, files: Checkpoint) -> Patchwork:
             for window in Window.box(
                 [0] * len(entry.shape), entry.shape, contiguous_strides(entry.shape)
             ):
-                patchwork.add(header[name], entry.expr.pieces(window), entry.shift, name)
-    for name in sorted(computed - patchwork.shapes.keys()):
+                piece_map.add(header[name], entry.expr.pieces(window), entry.shift, name)
+    for name in sorted(computed - piece_map.shapes.keys()):
         problems.add(_COMPUTED, name)
     problems.raise_any()
-    return patchwork
+    return piece_map
+
+
+def _locate_tensors(
+    path: StorePath, file_format: FileFormat, tensors: FileEntries
+) -> dict[str, Chunk]:
+    """Every byte between the tensors must be as the frame gives it."""
+    infos = {name: TensorInfo(tensor.shape, tensor.dtype) for name, tensor in tensors.items()}
+    chunks, position, alike = {}, 0, True
+    with path.open_ranges(1) as (read, file):
+        for part in file_format(infos):
+            if isinstance(part, str):
+                chunks[part] = Chunk(file, position, *infos[part])
+                position += chunks[part].size
+                continue
+            start, position = position, position + len(part)
+            alike = alike and position <= file.size and read(start, position) == part
+    if not alike or position != file.size:
+        raise Error(
+            f"{path} is damaged, or was not written by dcp-hf with these options: fetch it again, "
+            "or have its program save it as safetensors."
+        )
+    return chunks

@@ -12,7 +12,7 @@ from dcp_hf.storage.header import Chunk
 _HEADS = ("lm_head.weight", "output_layer.weight")
 
 
-class Patch(NamedTuple):
+class FilePiece(NamedTuple):
     """Part of a Hugging Face tensor. The window's buffer, `chunk`, has it plus `shift`."""
 
     chunk: Chunk
@@ -22,20 +22,20 @@ class Patch(NamedTuple):
     holder: str
 
 
-class Patchwork:
+class PieceMap:
     """Collects the patches of each tensor. Of replicas, the first is kept."""
 
     def __init__(self) -> None:
         # The source's config with the settings that the files record, if they record any.
         self.config: Mapping[str, Any] | None = None
         self.shapes: dict[str, Shape] = {}
-        self.patches: defaultdict[str, dict[View, Patch]] = defaultdict(dict)
+        self.patches: defaultdict[str, dict[View, FilePiece]] = defaultdict(dict)
         # Those that the stack's head holds, even if they pass for replicas of the embedding's.
-        self.heads: defaultdict[str, dict[View, Patch]] = defaultdict(dict)
+        self.heads: defaultdict[str, dict[View, FilePiece]] = defaultdict(dict)
         # The tensor, the patch that is kept, and another for the same elements.
-        self.replicas: list[tuple[str, Patch, Patch]] = []
+        self.replicas: list[tuple[str, FilePiece, FilePiece]] = []
         # The rows beyond vocab_size of the embedding and head, by where each patch starts in them.
-        self.extra: defaultdict[str, dict[Shape, Patch]] = defaultdict(dict)
+        self.extra: defaultdict[str, dict[Shape, FilePiece]] = defaultdict(dict)
 
     def add(
         self,
@@ -51,13 +51,13 @@ class Patchwork:
         """
         for source, window in pieces:
             if source is None and expr:
-                patch = Patch(chunk, window, shift, holder)
+                patch = FilePiece(chunk, window, shift, holder)
                 self.extra[next(expr.sources()).name].setdefault(window.start, patch)
             elif source:
                 self.shapes[source.name] = source.shape
                 (start,), axes, _ = window.flat(source.shape)
                 view = View(start, tuple((axis.size, axis.step) for axis in axes)).merged()
-                patch = Patch(chunk, window, shift, holder)
+                patch = FilePiece(chunk, window, shift, holder)
                 if (first := self.patches[source.name].setdefault(view, patch)) is not patch:
                     self.replicas.append((source.name, first, patch))
                 if holder.endswith(_HEADS):

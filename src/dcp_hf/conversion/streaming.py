@@ -14,7 +14,7 @@ from dcp_hf.catalog import TensorInfo
 from dcp_hf.engine.buffers import CACHE_LINE, SMALL_CONVERSION_BATCH, BufferPool, aligned, allocate
 from dcp_hf.engine.checksums import Verifier
 from dcp_hf.engine.read import TensorReader, flat_copies
-from dcp_hf.layouts.framework import Computed, Entry, File, Step, size_of
+from dcp_hf.layouts.framework import ComputedEntry, ComputeStep, CopiedEntry, FrameworkFile, size_of
 from dcp_hf.pieces import Window, contiguous_strides
 from dcp_hf.quant.decoded import Decoded
 from dcp_hf.storage.checkpoint import Checkpoint
@@ -23,20 +23,22 @@ from dcp_hf.storage.threads import thread_pool
 from dcp_hf.tensors.local import LocalTensors
 
 # A file is a sequence of segments: literal bytes, tensors to copy, and tensors to compute.
-Segment = bytes | Entry | Computed
+Segment = bytes | CopiedEntry | ComputedEntry
 # A tile is literal bytes, or a range of the elements of a flattened tensor.
-_Tile = bytes | tuple[Entry, range]
+_Tile = bytes | tuple[CopiedEntry, range]
 _Content = list[bytes | memoryview]
 # A batch is a function that is given a buffer to use, and returns the file's next bytes.
 _Batch = Callable[[torch.Tensor], _Content]
 
 
-def segments_of(file: File) -> list[Segment]:
+def segments_of(file: FrameworkFile) -> list[Segment]:
     """Returns what the file consists of, in order. By default it is a safetensors file."""
     tensors = file.tensors()
     infos = {name: TensorInfo(tensor.shape, tensor.dtype) for name, tensor in tensors.items()}
-    if file.frame:
-        return [part if isinstance(part, bytes) else tensors[part] for part in file.frame(infos)]
+    if file.file_format:
+        return [
+            part if isinstance(part, bytes) else tensors[part] for part in file.file_format(infos)
+        ]
     check_storable(infos)
     # The widest dtypes come first, so that every tensor is aligned to the size of its elements.
     names = sorted(infos, key=lambda name: -infos[name].dtype.itemsize)
@@ -83,7 +85,7 @@ class Streamer:
             if isinstance(segment, bytes):
                 tiles.append(segment)
                 continue
-            if isinstance(segment, Computed):
+            if isinstance(segment, ComputedEntry):
                 yield partial(self._read, tiles)
                 yield from (partial(self._compute, step, segment.dtype) for step in segment.steps)
                 tiles, used = [], 0
@@ -101,7 +103,7 @@ class Streamer:
     def _read(self, tiles: list[_Tile], buffer: torch.Tensor) -> _Content:
         """Reads the tiles into `buffer`, and returns their bytes."""
         content: _Content = []
-        reads, at = list[tuple[Entry, range, torch.Tensor]](), 0
+        reads, at = list[tuple[CopiedEntry, range, torch.Tensor]](), 0
         for tile in tiles:
             if isinstance(tile, bytes):
                 content.append(tile)
@@ -114,7 +116,7 @@ class Streamer:
         self._fill(reads)
         return content
 
-    def _compute(self, step: Step, dtype: torch.dtype, _: torch.Tensor) -> _Content:
+    def _compute(self, step: ComputeStep, dtype: torch.dtype, _: torch.Tensor) -> _Content:
         """Reads a step's inputs whole, and returns the bytes of its result."""
         inputs = [allocate(entry.shape, entry.dtype) for entry in step.inputs]
         pairs = zip(step.inputs, inputs, strict=True)
@@ -123,16 +125,16 @@ class Streamer:
         assert result.dtype == dtype
         return [result.contiguous().view(-1).view(torch.uint8).numpy().data]
 
-    def _fill(self, reads: list[tuple[Entry, range, torch.Tensor]]) -> None:
+    def _fill(self, reads: list[tuple[CopiedEntry, range, torch.Tensor]]) -> None:
         """Reads the given elements of each flattened entry into the tensor beside it."""
         copies = []
         for number, (entry, elements, _) in enumerate(reads):
-            decoded = None if entry.coded else self._catalog
+            decoded = None if entry.as_stored else self._catalog
             copies += flat_copies(entry.expr, elements, decoded, number, entry.shift)
         self.reader.fill(copies, LocalTensors.wrapping(*(out for _, _, out in reads)))
 
 
-def _split(entry: Entry, limit: int) -> Iterator[range]:
+def _split(entry: CopiedEntry, limit: int) -> Iterator[range]:
     """Splits a flattened tensor into ranges of at most `limit` bytes.
 
     They are whole matrices or else whole rows where those fit, which takes the fewest reads.
@@ -143,7 +145,7 @@ def _split(entry: Entry, limit: int) -> Iterator[range]:
     return (range(start, min(count, start + length)) for start in range(0, count, length))
 
 
-def _is_large_transpose(entry: Entry) -> bool:
+def _is_large_transpose(entry: CopiedEntry) -> bool:
     """Returns whether a tensor exceeds a batch, and its first elements are in different rows."""
     if size_of(entry) <= SMALL_CONVERSION_BATCH:
         return False

@@ -22,7 +22,7 @@ from pathlib import Path, PurePosixPath
 from dcp_hf.conversion import manifest
 from dcp_hf.conversion.manifest import Manifest
 from dcp_hf.errors import Error, listing
-from dcp_hf.layouts.frameworks import STACKS
+from dcp_hf.layouts.registry import FRAMEWORKS
 from dcp_hf.names import matches
 from dcp_hf.storage import folder
 from dcp_hf.storage.commit.listing import read_object
@@ -53,10 +53,10 @@ _WEIGHTS = (
 )
 
 # These cover all layouts, since the old checkpoint or a dead conversion may be in any of them.
-_EXTRA_MARKERS = {name for layout in STACKS.values() for name in layout.extra_markers}
+_EXTRA_MARKERS = {name for layout in FRAMEWORKS.values() for name in layout.extra_markers}
 _PLACEHOLDERS = {
     layout.commit_marker: layout.marker_placeholder
-    for layout in STACKS.values()
+    for layout in FRAMEWORKS.values()
     if layout.marker_placeholder
 }
 

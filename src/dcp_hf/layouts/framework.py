@@ -24,7 +24,7 @@ from dcp_hf.quant.decoded import Decoded
 from dcp_hf.quant.schemes import unquantized
 
 
-class Entry(NamedTuple):
+class CopiedEntry(NamedTuple):
     """A tensor that equals `expr + shift`.
 
     `expr` is in weights, which are dequantized as they are read. If `coded`, it is in the stored
@@ -34,46 +34,46 @@ class Entry(NamedTuple):
     expr: Expr
     dtype: torch.dtype
     shift: float = 0.0
-    coded: bool = False
+    as_stored: bool = False
 
     @property
     def shape(self) -> Shape:
         return self.expr.shape
 
 
-class Step(NamedTuple):
+class ComputeStep(NamedTuple):
     """`compute` gets each input whole, so a step should be about one matrix at most."""
 
-    inputs: Sequence[Entry]
+    inputs: Sequence[CopiedEntry]
     compute: Callable[..., torch.Tensor]
 
 
-class Computed(NamedTuple):
+class ComputedEntry(NamedTuple):
     """A tensor that is no rearrangement. Its steps give its elements in order."""
 
     shape: Shape
     dtype: torch.dtype
-    steps: Sequence[Step]
+    steps: Sequence[ComputeStep]
 
     @classmethod
-    def constant(cls, tensor: torch.Tensor) -> "Computed":
-        return cls(tuple(tensor.shape), tensor.dtype, [Step((), lambda: tensor)])
+    def constant(cls, tensor: torch.Tensor) -> "ComputedEntry":
+        return cls(tuple(tensor.shape), tensor.dtype, [ComputeStep((), lambda: tensor)])
 
 
-Tensors = Mapping[str, Entry | Computed]
+FileEntries = Mapping[str, CopiedEntry | ComputedEntry]
 # A file format: its bytes in order, with a tensor's name where that tensor's bytes go.
-Frame = Callable[[Mapping[str, TensorInfo]], Iterable[bytes | str]]
+FileFormat = Callable[[Mapping[str, TensorInfo]], Iterable[bytes | str]]
 
 
-class File(NamedTuple):
+class FrameworkFile(NamedTuple):
     name: str
     # Called when needed, so that only one file's expressions are held at a time.
-    tensors: Callable[[], Tensors]
+    tensors: Callable[[], FileEntries]
     # None for safetensors.
-    frame: Frame | None = None
+    file_format: FileFormat | None = None
 
 
-class Source:
+class ConversionSource:
     """The checkpoint to convert. With a `dtype`, weights are dequantized and cast to it."""
 
     def __init__(self, catalog: Decoded, dtype: torch.dtype | None, shard_size: int) -> None:
@@ -86,7 +86,9 @@ class Source:
         """Whether the weights are quantized, and the caller has not asked for them dequantized."""
         return bool(self.catalog.encoded) and self.dtype is None
 
-    def entry(self, expr: Expr, dtype: torch.dtype | None = None, shift: float = 0.0) -> Entry:
+    def entry(
+        self, expr: Expr, dtype: torch.dtype | None = None, shift: float = 0.0
+    ) -> CopiedEntry:
         """In `dtype`; else in the caller's, unless the family keeps it in fp32; else as stored."""
         if dtype is None:
             names = (each.name for each in expr.sources() if each.name in self.catalog.names)
@@ -94,7 +96,7 @@ class Source:
             # Parts that are stored in different dtypes are joined in one that holds them all.
             floats = [each for each in own if each in FLOATS]
             dtype = reduce(torch.promote_types, floats) if floats else next(iter(own), None)
-        return Entry(expr, dtype or self.dtype or torch.float32, shift)
+        return CopiedEntry(expr, dtype or self.dtype or torch.float32, shift)
 
     def _dtype_of(self, name: str) -> torch.dtype:
         dtype = self.catalog.info(name).dtype
@@ -105,10 +107,10 @@ class Source:
         """A weight that has no role, such as a tower's."""
         return Stored(name, self.catalog.info(name).shape)
 
-    def coded(self, name: str) -> Entry:
+    def as_stored(self, name: str) -> CopiedEntry:
         """Codes or scales, as they are stored."""
         shape, dtype = self.catalog.stored.info(name)
-        return Entry(Stored(name, shape), dtype, coded=True)
+        return CopiedEntry(Stored(name, shape), dtype, as_stored=True)
 
     def config(self, *, quantized: bool) -> dict[str, Any]:
         """The `config.json` of weights that have been kept quantized, or not."""
@@ -131,11 +133,11 @@ class Framework(ABC):
     # The marker is then withdrawn by writing this to it.
     marker_placeholder: ClassVar[bytes | None] = None
 
-    def __init__(self, source: Source, options: Any) -> None:
+    def __init__(self, source: ConversionSource, options: Any) -> None:
         self.source, self.options = source, options
 
     @abstractmethod
-    def files(self) -> Sequence[File]: ...
+    def files(self) -> Sequence[FrameworkFile]: ...
 
     @abstractmethod
     def documents(self) -> dict[str, bytes]:
@@ -145,7 +147,7 @@ class Framework(ABC):
         """Whether a weight may be left out. Any other that no file uses is an error."""
         return self.source.architecture.optional(name)
 
-    def sequel(self, file: str) -> str | None:
+    def next_part(self, file: str) -> str | None:
         """The file in which the stack's own writer would go on, had it split this one."""
         return None
 
@@ -164,15 +166,15 @@ def shard(expr: Expr, dim: int, count: int, index: int, *, by: str = "tp") -> Ex
     return expr.narrow(dim, index * length, length)
 
 
-def size_of(tensor: Entry | Computed) -> int:
+def size_of(tensor: CopiedEntry | ComputedEntry) -> int:
     return math.prod(tensor.shape) * tensor.dtype.itemsize
 
 
-def entries_of(tensor: Entry | Computed) -> Iterable[Entry]:
-    if isinstance(tensor, Entry):
+def entries_of(tensor: CopiedEntry | ComputedEntry) -> Iterable[CopiedEntry]:
+    if isinstance(tensor, CopiedEntry):
         return [tensor]
     return (entry for step in tensor.steps for entry in step.inputs)
 
 
-def document(content: Mapping[str, Any]) -> bytes:
+def json_document(content: Mapping[str, Any]) -> bytes:
     return json.dumps(content, indent=2).encode() + b"\n"

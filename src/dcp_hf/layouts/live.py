@@ -12,12 +12,12 @@ from dcp_hf.families import Place, require_architecture
 from dcp_hf.layouts.layout import Binding, Layout
 from dcp_hf.layouts.mindspeed.tensors import MindSpeedRank
 from dcp_hf.layouts.options import Options
-from dcp_hf.layouts.rank import Position, Rank
-from dcp_hf.layouts.vllm.memory import LiveVllmRank, current_rank
+from dcp_hf.layouts.rank import FrameworkRank, RankCoordinates
+from dcp_hf.layouts.vllm.live import LiveVllmRank, current_rank
 from dcp_hf.pieces import Expr, Shape
 from dcp_hf.tensors.local import LocalTensor
 
-_RANKS: dict[str, type[Rank]] = {kind.name: kind for kind in (LiveVllmRank, MindSpeedRank)}
+_RANKS: dict[str, type[FrameworkRank]] = {kind.name: kind for kind in (LiveVllmRank, MindSpeedRank)}
 
 
 @dataclass(frozen=True)
@@ -26,12 +26,12 @@ class RankLayout:
 
     name: str
     options: Options
-    position: Position
+    position: RankCoordinates
 
     def name_of(self, outer: tuple[str, ...], key: str) -> tuple[tuple[str, ...], str] | None:
         """The keys that tell a value's model, and its name there. None if it is no weight."""
         kind = _RANKS[self.name]
-        if (name := kind.spelled(key)) is None:
+        if (name := kind.tensor_name(key)) is None:
             return None
         model, prefix = kind.chunk(self.options, outer)
         return model, prefix + name
@@ -49,7 +49,7 @@ class RankLayout:
         held = {s.name: s.shape for local in local_tensors for s in local.shards if s.name}
         rank = _RANKS[self.name](architecture, self.options, self.position, held)
         self._check(rank.tensors, held)
-        local_tensors, parts = rank.regrouped(_distinct(local_tensors), catalog)
+        local_tensors, parts = rank.regroup(_distinct(local_tensors), catalog)
         return LiveLayout(rank, parts, catalog), local_tensors
 
     def _check(self, tensors: Mapping[str, Expr], held: Mapping[str, Shape]) -> None:
@@ -107,7 +107,9 @@ def rank_layout(
         count = getattr(chosen, axis.removesuffix("_rank"))
         if (index is not None or count > 1) and not (type(index) is int and 0 <= index < count):
             raise Error(f"{axis} must be a whole number from 0 to {count - 1}, not {index!r}.")
-    return RankLayout(name, chosen, Position(**{a: index or 0 for a, index in position.items()}))
+    return RankLayout(
+        name, chosen, RankCoordinates(**{a: index or 0 for a, index in position.items()})
+    )
 
 
 def in_vllm_worker() -> RankLayout:
@@ -119,7 +121,7 @@ class LiveLayout(Layout):
 
     complete = True
 
-    def __init__(self, rank: Rank, parts: Mapping[str, Expr], catalog: Catalog) -> None:
+    def __init__(self, rank: FrameworkRank, parts: Mapping[str, Expr], catalog: Catalog) -> None:
         self._rank, self._architecture, self._catalog = rank, rank.architecture, catalog
         self._tensors = {**rank.tensors, **parts}
 

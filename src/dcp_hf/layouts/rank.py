@@ -18,17 +18,17 @@ _TOWER_BIASED = (
     *("merger_in", "merger_out"),
 )
 
-Named = Iterator[tuple[str, Expr]]
+NamedExprs = Iterator[tuple[str, Expr]]
 
 
-class Position(NamedTuple):
+class RankCoordinates(NamedTuple):
     tp_rank: int = 0
     pp_rank: int = 0
     ep_rank: int = 0
     dp_rank: int = 0
 
 
-class Rank(ABC):
+class FrameworkRank(ABC):
     """Making one, or its tensors, raises `Error` for an impossible model or split.
 
     `held` has the shapes of a live model's tensors, by their names in `tensors`.
@@ -36,14 +36,14 @@ class Rank(ABC):
 
     name: ClassVar[str]
     options_class: ClassVar[type[Options]]
-    # The fields of `Position` that it has a use for.
+    # The fields of `RankCoordinates` that it has a use for.
     axes: ClassVar[tuple[str, ...]]
 
     def __init__(
         self,
         architecture: Architecture,
         options: Any,
-        position: Position,
+        position: RankCoordinates,
         held: Mapping[str, Shape] | None = None,
     ) -> None:
         self.architecture, self.sizes = architecture, architecture.sizes
@@ -62,7 +62,7 @@ class Rank(ABC):
     def _declare(self) -> dict[str, Expr]: ...
 
     @staticmethod
-    def spelled(key: str) -> str | None:
+    def tensor_name(key: str) -> str | None:
         """The name in `tensors` for a model's key. None for state that is no weight."""
         return key
 
@@ -71,7 +71,7 @@ class Rank(ABC):
         """From the keys above a dict: those that tell its model, and what precedes its names."""
         return outer, ""
 
-    def regrouped(
+    def regroup(
         self, local_tensors: list[LocalTensor], catalog: Catalog
     ) -> tuple[list[LocalTensor], dict[str, Expr]]:
         """The targets as the planners can take them, and expressions for any new names."""
@@ -81,7 +81,7 @@ class Rank(ABC):
         biased = role in _TOWER_BIASED or role in self.architecture.family.biased(self.sizes)
         return ("weight", "bias") if biased else ("weight",)
 
-    def _module(self, module: str, place: Place, dim: int | None, *roles: str) -> Named:
+    def _module(self, module: str, place: Place, dim: int | None, *roles: str) -> NamedExprs:
         """The roles, each cut along `dim` and then joined. A bias is cut as the rows are."""
         for param in self.params(roles[0]):
             parts = [self.architecture.tensor(role, place._replace(param=param)) for role in roles]
@@ -93,7 +93,7 @@ class Rank(ABC):
         return shard(whole, dim, self.options.tp, self.position.tp_rank)
 
 
-def prefixed(prefix: str, tensors: Iterable[tuple[str, Expr]]) -> Named:
+def prefixed(prefix: str, tensors: Iterable[tuple[str, Expr]]) -> NamedExprs:
     return ((prefix + name, expr) for name, expr in tensors)
 
 

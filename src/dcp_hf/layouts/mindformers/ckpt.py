@@ -10,7 +10,7 @@ import torch
 
 from dcp_hf.catalog import TensorInfo, dtype_name
 from dcp_hf.errors import Error
-from dcp_hf.layouts.framework import Entry, File, size_of
+from dcp_hf.layouts.framework import CopiedEntry, FrameworkFile, size_of
 
 # MindSpore's own limit. A protobuf field must be under 2 GiB.
 RECORD_BYTES = 512 << 20
@@ -24,12 +24,12 @@ _TYPES = {
 _AT = " from row "
 
 
-def ckpt_file(name: str, whole: Callable[[], Mapping[str, Entry]]) -> File:
+def ckpt_file(name: str, whole: Callable[[], Mapping[str, CopiedEntry]]) -> FrameworkFile:
     """Its tensors are the records."""
-    return File(name, lambda: dict(_records(whole())), _frame)
+    return FrameworkFile(name, lambda: dict(_records(whole())), _file_format)
 
 
-def _records(tensors: Mapping[str, Entry]) -> Iterator[tuple[str, Entry]]:
+def _records(tensors: Mapping[str, CopiedEntry]) -> Iterator[tuple[str, CopiedEntry]]:
     for name, entry in tensors.items():
         if entry.dtype not in _TYPES:
             raise Error(f"{name} would be {dtype_name(entry.dtype)}: convert with a dtype.")
@@ -40,7 +40,7 @@ def _records(tensors: Mapping[str, Entry]) -> Iterator[tuple[str, Entry]]:
             yield f"{name}{_AT}{first}", entry._replace(expr=band)
 
 
-def _frame(records: Mapping[str, TensorInfo]) -> Iterator[bytes | str]:
+def _file_format(records: Mapping[str, TensorInfo]) -> Iterator[bytes | str]:
     rows: dict[str, int] = {}
     for record, (shape, _) in records.items():
         name = record.partition(_AT)[0]

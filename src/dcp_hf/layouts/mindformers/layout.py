@@ -4,14 +4,20 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
 from dcp_hf.errors import Error
-from dcp_hf.layouts.framework import Entry, File, Framework, Source, document
+from dcp_hf.layouts.framework import (
+    ConversionSource,
+    CopiedEntry,
+    Framework,
+    FrameworkFile,
+    json_document,
+)
 from dcp_hf.layouts.mindformers.ckpt import ckpt_file
 from dcp_hf.layouts.mindformers.options import CKPT, INFERENCE, VARIANTS, MindFormersOptions
 from dcp_hf.layouts.mindformers.rules import EXPERTS, Rules
 
 _TESTED_FAMILIES = ("deepseek_v3", "kimi_k2")
 
-_Contents = Callable[[], dict[str, Entry]]
+_Contents = Callable[[], dict[str, CopiedEntry]]
 
 
 class MindFormers(Framework):
@@ -21,7 +27,7 @@ class MindFormers(Framework):
     commit_marker = "param_name_map.json"
     options: MindFormersOptions
 
-    def __init__(self, source: Source, options: MindFormersOptions) -> None:
+    def __init__(self, source: ConversionSource, options: MindFormersOptions) -> None:
         super().__init__(source, options)
         if options.variant not in VARIANTS:
             raise Error(f"variant must be one of {', '.join(VARIANTS)}, not {options.variant!r}.")
@@ -34,15 +40,17 @@ class MindFormers(Framework):
             raise Error("config.json gives no layers: restore the model's own config.json.")
         self._rules = Rules(source, options.variant)
 
-    def files(self) -> Sequence[File]:
+    def files(self) -> Sequence[FrameworkFile]:
         if self.options.ckpt:
             return [ckpt_file(CKPT, self._everything)]
-        return [File(name, contents) for name, contents in self._contents()]
+        return [FrameworkFile(name, contents) for name, contents in self._contents()]
 
     def documents(self) -> dict[str, bytes]:
         files = [(CKPT, self._everything)] if self.options.ckpt else self._contents()
         return {
-            self.commit_marker: document({name: file for file, held in files for name in held()})
+            self.commit_marker: json_document(
+                {name: file for file, held in files for name in held()}
+            )
         }
 
     def omits(self, name: str) -> bool:
@@ -62,17 +70,17 @@ class MindFormers(Framework):
                 name = f"model_layer_{layer}_routed_experts_{stack}.safetensors"
                 yield name, partial(self._experts, layer, stack)
 
-    def _with_ends(self, layer: int) -> dict[str, Entry]:
+    def _with_ends(self, layer: int) -> dict[str, CopiedEntry]:
         rules = self._rules
         tensors = (rules.before() if layer == 0 else {}) | rules.layer(layer)
         return tensors | (rules.after() if layer == rules.layers - 1 else {})
 
-    def _everything(self) -> dict[str, Entry]:
+    def _everything(self) -> dict[str, CopiedEntry]:
         layers = map(self._with_ends, range(self._rules.layers))
         return {name: entry for layer in layers for name, entry in layer.items()}
 
-    def _beside_experts(self, layer: int) -> dict[str, Entry]:
+    def _beside_experts(self, layer: int) -> dict[str, CopiedEntry]:
         return {n: entry for n, entry in self._rules.layer(layer).items() if EXPERTS not in n}
 
-    def _experts(self, layer: int, stack: str) -> dict[str, Entry]:
+    def _experts(self, layer: int, stack: str) -> dict[str, CopiedEntry]:
         return {n: entry for n, entry in self._rules.layer(layer).items() if EXPERTS + stack in n}

@@ -8,7 +8,7 @@ import torch
 
 from dcp_hf.errors import Error
 from dcp_hf.families import Place
-from dcp_hf.layouts.framework import Entry, Source
+from dcp_hf.layouts.framework import ConversionSource, CopiedEntry
 from dcp_hf.layouts.mindformers.options import GROUPED, INFERENCE, UNGROUPED
 from dcp_hf.pieces import Expr, concat, stack
 
@@ -54,7 +54,7 @@ class _Halves(NamedTuple):
 class Rules:
     """Layers count on through the MTP layers, of which a checkpoint has all or none."""
 
-    def __init__(self, source: Source, variant: str) -> None:
+    def __init__(self, source: ConversionSource, variant: str) -> None:
         self._source, self._variant, self._trains = source, variant, variant != INFERENCE
         self._sizes = sizes = source.sizes
         self._tensor = source.architecture.tensor
@@ -68,17 +68,17 @@ class Rules:
         if sizes.rope_dim % 2:
             raise Error("config.json gives an odd qk_rope_head_dim: correct the file.")
 
-    def before(self) -> dict[str, Entry]:
+    def before(self) -> dict[str, CopiedEntry]:
         return self._entries({"model.tok_embeddings.embedding_weight": self._tensor("embedding")})
 
-    def after(self) -> dict[str, Entry]:
+    def after(self) -> dict[str, CopiedEntry]:
         norm, head = self._tensor("final_norm"), self._tensor("head")
         return self._entries({"model.norm_out.weight": norm, "lm_head.weight": head})
 
     def routed(self, layer: int) -> bool:
         return self._source.family.routed(self._sizes, layer)
 
-    def layer(self, layer: int) -> dict[str, Entry]:
+    def layer(self, layer: int) -> dict[str, CopiedEntry]:
         beyond, prefix = layer - self._sizes.layers, f"model.layers.{layer}."
         place = Place(layer=layer) if beyond < 0 else Place(layer=beyond, stack="mtp")
         tensors = {
@@ -90,7 +90,7 @@ class Rules:
         tensors |= {prefix + name: each for name, each in mlp}
         return self._entries(tensors | (dict(self._mtp(beyond, prefix)) if beyond >= 0 else {}))
 
-    def _entries(self, tensors: dict[str, Expr]) -> dict[str, Entry]:
+    def _entries(self, tensors: dict[str, Expr]) -> dict[str, CopiedEntry]:
         widened = _FP32 if self._trains else ()
         return {
             name: self._source.entry(

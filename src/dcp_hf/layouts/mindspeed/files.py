@@ -7,11 +7,11 @@ from itertools import product
 from typing import Any
 
 from dcp_hf.catalog import TensorInfo
-from dcp_hf.layouts.framework import File, Framework, Tensors
+from dcp_hf.layouts.framework import FileEntries, Framework, FrameworkFile
 from dcp_hf.layouts.megatron.torch_dist.files import RELEASE, STATE, TRACKER
 from dcp_hf.layouts.mindspeed.options import MindSpeedOptions
 from dcp_hf.layouts.mindspeed.tensors import MindSpeedRank
-from dcp_hf.layouts.rank import Position
+from dcp_hf.layouts.rank import RankCoordinates
 from dcp_hf.storage.distcp.skeleton import Absent, frame_of
 
 
@@ -21,9 +21,9 @@ class MindSpeed(Framework):
     marker_placeholder = b"A conversion is replacing this checkpoint.\n"
     options: MindSpeedOptions
 
-    def files(self) -> Sequence[File]:
+    def files(self) -> Sequence[FrameworkFile]:
         return [
-            File(f"{RELEASE}/{name}", partial(self._tensors, position), self._frame)
+            FrameworkFile(f"{RELEASE}/{name}", partial(self._tensors, position), self._file_format)
             for name, position in rank_files(self.options)
         ]
 
@@ -34,11 +34,11 @@ class MindSpeed(Framework):
         part = self.source.architecture.optional_part(name)
         return part == name or (part == "MTP" and not self.options.mtp)
 
-    def _tensors(self, position: Position) -> Tensors:
+    def _tensors(self, position: RankCoordinates) -> FileEntries:
         rank = MindSpeedRank(self.source.architecture, self.options, position)
         return {name: self.source.entry(expr) for name, expr in rank.tensors.items()}
 
-    def _frame(self, tensors: Mapping[str, TensorInfo]) -> Iterator[bytes | str]:
+    def _file_format(self, tensors: Mapping[str, TensorInfo]) -> Iterator[bytes | str]:
         vpp = self.options.vpp
         state: dict[str, Any] = defaultdict(dict)
         for label, info in tensors.items():
@@ -48,10 +48,10 @@ class MindSpeed(Framework):
         return frame_of(STATE | {chunk: state[chunk] for chunk in chunks})
 
 
-def rank_files(options: MindSpeedOptions) -> Iterator[tuple[str, Position]]:
+def rank_files(options: MindSpeedOptions) -> Iterator[tuple[str, RankCoordinates]]:
     """Within an iteration's folder."""
     for position in map(
-        Position._make, product(*map(range, (options.tp, options.pp, options.ep, 1)))
+        RankCoordinates._make, product(*map(range, (options.tp, options.pp, options.ep, 1)))
     ):
         stage = f"_{position.pp_rank:03}" * (options.pp > 1)
         experts = f"_{position.ep_rank:03}" * (options.ep > 1)

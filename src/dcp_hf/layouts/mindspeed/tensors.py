@@ -14,7 +14,7 @@ from dcp_hf.layouts.megatron.arrangements import RoleTensors, RowOrder
 from dcp_hf.layouts.megatron.rules import EMBEDDING, FINAL_NORM, HEAD
 from dcp_hf.layouts.mindspeed.options import MindSpeedOptions
 from dcp_hf.layouts.options import stages
-from dcp_hf.layouts.rank import Named, Rank, check_family, check_heads, prefixed
+from dcp_hf.layouts.rank import FrameworkRank, NamedExprs, check_family, check_heads, prefixed
 from dcp_hf.layouts.transformers.layout import unwrapped
 from dcp_hf.pieces import Expr, concat, stack
 
@@ -33,12 +33,12 @@ _CHUNK = re.compile(r"(?:model)?([0-9]{1,4})")
 _MTP_NORMS = {"enorm": "mtp_embedding_norm", "hnorm": "mtp_hidden_norm"}
 
 
-class MindSpeedRank(Rank):
+class MindSpeedRank(FrameworkRank):
     name, options_class, axes = "mindspeed", MindSpeedOptions, ("tp_rank", "pp_rank", "ep_rank")
     options: MindSpeedOptions
 
     @staticmethod
-    def spelled(key: str) -> str | None:
+    def tensor_name(key: str) -> str | None:
         key = unwrapped(key)
         for pattern, name in _RENAMED:
             key = pattern.sub(name, key)
@@ -92,7 +92,7 @@ class MindSpeedRank(Rank):
     def _holds(self, part: str) -> bool:
         return any(part in name for name in self.held)
 
-    def _ends(self, top: str, *, first: bool, last: bool) -> Named:
+    def _ends(self, top: str, *, first: bool, last: bool) -> NamedExprs:
         tensor, tp, vocab = self.architecture.tensor, self.options.tp, self.sizes.vocab
         predicts = last and (self.options.mtp or self._holds("mtp.layers."))
 
@@ -118,7 +118,7 @@ class MindSpeedRank(Rank):
             yield padded(HEAD, "head")
         yield from prefixed(top + "mtp.", self._mtp()) if predicts else ()
 
-    def _mtp(self) -> Named:
+    def _mtp(self) -> NamedExprs:
         sizes, tensor = self.sizes, self.architecture.tensor
         if not sizes.mtp_layers:
             raise Error("config.json gives no MTP layers: leave mtp out, and build none.")
@@ -130,7 +130,7 @@ class MindSpeedRank(Rank):
             yield from prefixed(block + "transformer_layer.", self._layer(place, sizes.layers - 1))
             yield f"final_layernorms.{layer}.weight", tensor("mtp_final_norm", place)
 
-    def _layer(self, place: Place, like: int) -> Named:
+    def _layer(self, place: Place, like: int) -> NamedExprs:
         family, sizes, tensor = self.architecture.family, self.sizes, self.architecture.tensor
         yield "input_layernorm.weight", tensor("attention_norm", place)
         roles = family.attention(sizes, like)
@@ -148,14 +148,14 @@ class MindSpeedRank(Rank):
             yield from self._mlp("mlp.shared_experts", place, "shared_")
         yield from prefixed("mlp.experts.", self._experts(place))
 
-    def _grouped(self, place: Place, roles: Sequence[str]) -> Named:
+    def _grouped(self, place: Place, roles: Sequence[str]) -> NamedExprs:
         for param in self.params("q"):
             fused = arrangements.by_query_group(self._parts(place, param), ("q", "k", "v"))
             yield f"linear_qkv.{param}", self._cut(fused, 0)
         for kind in "qk" if "q_norm" in roles else ():
             yield f"{kind}_layernorm.weight", self.architecture.tensor(f"{kind}_norm", place)
 
-    def _latent(self, place: Place) -> Named:
+    def _latent(self, place: Place) -> NamedExprs:
         sizes, parts = self.sizes, self._parts(place)
         for param in self.params("kv_down"):
             own = self._parts(place, param)
@@ -170,7 +170,7 @@ class MindSpeedRank(Rank):
         yield "k_layernorm.weight" if older else "kv_layernorm.weight", parts["kv_norm"]
         yield from self._up(parts["kv_up"], "kv_up_proj", "kv_nope", "v")
 
-    def _up(self, rows: Expr, whole: str, first: str, rest: str) -> Named:
+    def _up(self, rows: Expr, whole: str, first: str, rest: str) -> NamedExprs:
         """Split, each head's rows without RoPE come first."""
         halves, plain = {whole: rows}, self.sizes.nope_dim
         if self.options.mla_mm_split or self._holds(".linear_kv_nope."):
@@ -179,7 +179,7 @@ class MindSpeedRank(Rank):
             halves = {name: heads.narrow(1, *span).flatten(0, 1) for name, span in spans.items()}
         return ((f"linear_{name}.weight", self._cut(each, 0)) for name, each in halves.items())
 
-    def _experts(self, place: Place) -> Named:
+    def _experts(self, place: Place) -> NamedExprs:
         options, position, experts = self.options, self.position, self.sizes.experts
         groups, group, ranks, rank = options.ep, position.ep_rank, options.tp, position.tp_rank
         if options.moe_tp_extend_ep:
@@ -205,7 +205,7 @@ class MindSpeedRank(Rank):
             for number, each in enumerate(pair, 1):
                 yield f"local_experts.{local}.linear_fc{number}.weight", each
 
-    def _tower(self) -> Named:
+    def _tower(self) -> NamedExprs:
         sizes, options, outside = self.sizes, self.options, Place(stack="tower")
         check_heads(sizes.tower_heads, options.tp, "vision heads")
         counts = options.tower_layers or [sizes.tower_layers, *[0] * (options.pp - 1)]
@@ -220,7 +220,7 @@ class MindSpeedRank(Rank):
             yield from self._module("projector.encoder.linear_fc1", outside, 0, "merger_in")
             yield from self._module("projector.encoder.linear_fc2", outside, 1, "merger_out")
 
-    def _tower_layer(self, place: Place) -> Named:
+    def _tower_layer(self, place: Place) -> NamedExprs:
         yield from self._module("input_layernorm", place, None, "tower_attention_norm")
         by_head = arrangements.grouped_by("tower_heads")
         for param in self.params("tower_q"):
@@ -230,7 +230,7 @@ class MindSpeedRank(Rank):
         yield from self._module("pre_mlp_layernorm", place, None, "tower_mlp_norm")
         yield from self._mlp("mlp", place, "tower_")
 
-    def _mlp(self, module: str, place: Place, kind: str) -> Named:
+    def _mlp(self, module: str, place: Place, kind: str) -> NamedExprs:
         yield from self._module(f"{module}.linear_fc1", place, 0, kind + "gate", kind + "up")
         yield from self._module(f"{module}.linear_fc2", place, 1, kind + "down")
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 
 from dcp_hf.catalog import FLOATS
-from dcp_hf.layouts.framework import Source
+from dcp_hf.layouts.framework import ConversionSource
 from dcp_hf.layouts.trtllm.options import WEIGHT_ONLY
 from dcp_hf.layouts.trtllm.qdata import input_scale_of
 from dcp_hf.quant.weights import CHANNEL, E4M3, TENSOR, Packing, QuantizedWeight
@@ -16,7 +16,7 @@ _AWQ_GROUPS = (64, 128)
 _INTEGER_MULTIPLE = 64
 
 
-class Algorithm(NamedTuple):
+class QuantAlgorithm(NamedTuple):
     name: str
     group: int | None = None
 
@@ -27,23 +27,23 @@ class Algorithm(NamedTuple):
         return max(_INTEGER_MULTIPLE, self.group or 0) if integer else 1
 
 
-def algorithm_of(source: Source, weight: QuantizedWeight) -> Algorithm | None:
+def algorithm_of(source: ConversionSource, weight: QuantizedWeight) -> QuantAlgorithm | None:
     """None if there is none."""
     qdata, scale, extras = weight.qdata, weight.scale, weight.operands.keys() - {"qdata", "scale"}
     calibrated = input_scale_of(source, weight) is not None
     if qdata.packing == Packing(1, 4, "fp4"):
         fits = scale.info.dtype == E4M3 and scale.block_shape == (1, NVFP4_GROUP)
         whole = extras in ({"factor"}, {"divisor"})
-        return Algorithm(NVFP4, NVFP4_GROUP) if fits and whole and calibrated else None
+        return QuantAlgorithm(NVFP4, NVFP4_GROUP) if fits and whole and calibrated else None
     if scale.info.dtype not in FLOATS:
         return None
     if qdata.info.dtype == E4M3 and not extras and scale.block_shape in (TENSOR, CHANNEL):
         # Only the rowwise kernels scale their inputs as they run.
-        return Algorithm(FP8 if calibrated and scale.block_shape == TENSOR else ROWWISE)
+        return QuantAlgorithm(FP8 if calibrated and scale.block_shape == TENSOR else ROWWISE)
     nibbles = qdata.packing and qdata.packing.bits == 4
     grouped = scale.block_shape in [(1, size) for size in _AWQ_GROUPS]
     zero = weight.operands.get("zero")
     integer = zero is None or zero.info.dtype in (torch.int32, torch.int8)
     if nibbles and grouped and integer and extras <= {"zero", "column_factor"}:
-        return Algorithm(AWQ, scale.block_shape[1])
+        return QuantAlgorithm(AWQ, scale.block_shape[1])
     return None

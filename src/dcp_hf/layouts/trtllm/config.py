@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from dcp_hf.errors import Error, listing
-from dcp_hf.layouts.framework import Source
+from dcp_hf.layouts.framework import ConversionSource
 from dcp_hf.layouts.trtllm.modules import experts_of
 
 # The families that this layout was tested with, each with TensorRT-LLM's model for it.
@@ -16,7 +16,7 @@ _TESTED_FAMILIES = {
 _ROPES = ("default", "linear", "dynamic", "llama3")
 
 
-def check_model(source: Source) -> None:
+def check_model(source: ConversionSource) -> None:
     family, sizes, config = source.family, source.sizes, source.sizes.config
     if family.name not in _TESTED_FAMILIES:
         raise Error(
@@ -51,7 +51,7 @@ def check_model(source: Source) -> None:
         raise Error(listing(heading, found))
 
 
-def model_config(source: Source, widths: Mapping[str, int]) -> dict[str, Any]:
+def model_config(source: ConversionSource, widths: Mapping[str, int]) -> dict[str, Any]:
     """`widths` are those of `Cuts`."""
     family, sizes, config = source.family, source.sizes, source.sizes.config
     rope, biased, experts = _rope(config), family.biased(sizes), len(experts_of(source))

@@ -5,11 +5,17 @@ from functools import partial
 
 import torch
 
-from dcp_hf.layouts.framework import Computed, Entry, Source, Step, Tensors
+from dcp_hf.layouts.framework import (
+    ComputedEntry,
+    ComputeStep,
+    ConversionSource,
+    CopiedEntry,
+    FileEntries,
+)
 from dcp_hf.layouts.trtllm import qdata
 from dcp_hf.layouts.trtllm.algorithms import NVFP4_GROUP
-from dcp_hf.layouts.trtllm.cuts import Linear, Part
 from dcp_hf.layouts.trtllm.modules import experts_of
+from dcp_hf.layouts.trtllm.sharding import LinearShard, WeightBox
 from dcp_hf.pieces import Expr, Stored, concat
 from dcp_hf.quant.weights import E4M3, TENSOR, Role
 
@@ -17,7 +23,7 @@ from dcp_hf.quant.weights import E4M3, TENSOR, Role
 _Scales = Callable[[torch.Tensor], torch.Tensor]
 
 
-def fp8(source: Source, linear: Linear) -> Tensors:
+def fp8(source: ConversionSource, linear: LinearShard) -> FileEntries:
     return {
         "weight": _rescaled(source, linear, "qdata", linear.columns),
         "weights_scaling_factor": _weight_scales(source, linear, (*linear.stack, 1)),
@@ -25,7 +31,7 @@ def fp8(source: Source, linear: Linear) -> Tensors:
     }
 
 
-def nvfp4(source: Source, linear: Linear) -> Tensors:
+def nvfp4(source: ConversionSource, linear: LinearShard) -> FileEntries:
     """Only the blocks' scales change: they move too little for another code to be nearer."""
     return {
         "weight": qdata.copied(source, linear, "qdata", torch.uint8),
@@ -35,39 +41,45 @@ def nvfp4(source: Source, linear: Linear) -> Tensors:
     }
 
 
-def rowwise(source: Source, linear: Linear) -> Tensors:
+def rowwise(source: ConversionSource, linear: LinearShard) -> FileEntries:
     """A scale for the whole tensor is repeated."""
 
-    def repeated(part: Part) -> Step:
+    def repeated(part: WeightBox) -> ComputeStep:
         scales = qdata.grid(source, part, "scale", torch.float32)
-        return Step([scales], lambda stored: stored.expand(len(part.rows), 1).clone())
+        return ComputeStep([scales], lambda stored: stored.expand(len(part.rows), 1).clone())
 
-    def column(part: Part) -> Expr:
+    def column(part: WeightBox) -> Expr:
         return qdata.grid(source, part, "scale").expr.select(1, 0)
 
     weights = [qdata.weight_of(source, part.role, part.place) for part in linear.parts]
-    scales: Entry | Computed
+    scales: CopiedEntry | ComputedEntry
     if any(weight.scale.block_shape == TENSOR for weight in weights):
-        scales = Computed((linear.rows,), torch.float32, list(map(repeated, linear.parts)))
+        scales = ComputedEntry((linear.rows,), torch.float32, list(map(repeated, linear.parts)))
     else:
-        scales = Entry(concat(list(map(column, linear.parts)), 0), torch.float32, coded=True)
+        scales = CopiedEntry(
+            concat(list(map(column, linear.parts)), 0), torch.float32, as_stored=True
+        )
     return {"weight": qdata.copied(source, linear, "qdata", E4M3), "per_channel_scale": scales}
 
 
-def _fused(linear: Linear) -> tuple[str, ...]:
+def _fused(linear: LinearShard) -> tuple[str, ...]:
     return (*linear.module.roles, *linear.module.beside)
 
 
-def _scalars(source: Source, stored: list[tuple[str, bool]]) -> tuple[Entry, _Scales]:
+def _scalars(
+    source: ConversionSource, stored: list[tuple[str, bool]]
+) -> tuple[CopiedEntry, _Scales]:
     """For names, each with whether it holds a reciprocal: an input, and what makes scales of it."""
     inverted = torch.tensor([each for _, each in stored], device="cpu")
     # One that has more than one element is then reported as having the wrong shape.
-    single = [Stored(n, (1,) * len(source.coded(n).shape)).reshape([1]) for n, _ in stored]
-    entry = Entry(concat(single, 0), torch.float32, coded=True)
+    single = [Stored(n, (1,) * len(source.as_stored(n).shape)).reshape([1]) for n, _ in stored]
+    entry = CopiedEntry(concat(single, 0), torch.float32, as_stored=True)
     return entry, lambda values: torch.where(inverted, values.reciprocal(), values)
 
 
-def _tensor_scales(source: Source, linear: Linear, part: Part) -> tuple[Entry, _Scales]:
+def _tensor_scales(
+    source: ConversionSource, linear: LinearShard, part: WeightBox
+) -> tuple[CopiedEntry, _Scales]:
     """Those of the weights that `part` is fused with, and its own."""
     stored = []
     for role in _fused(linear):
@@ -81,13 +93,17 @@ def _largest(scales: _Scales, stored: torch.Tensor) -> torch.Tensor:
     return scales(stored).max()
 
 
-def _weight_scales(source: Source, linear: Linear, shape: tuple[int, ...]) -> Computed:
+def _weight_scales(
+    source: ConversionSource, linear: LinearShard, shape: tuple[int, ...]
+) -> ComputedEntry:
     found = (_tensor_scales(source, linear, matrix[0]) for matrix in linear.matrices)
-    steps = [Step([entry], partial(_largest, scales)) for entry, scales in found]
-    return Computed(shape, torch.float32, steps)
+    steps = [ComputeStep([entry], partial(_largest, scales)) for entry, scales in found]
+    return ComputedEntry(shape, torch.float32, steps)
 
 
-def _input_scale(source: Source, linear: Linear, shape: tuple[int, ...]) -> Computed:
+def _input_scale(
+    source: ConversionSource, linear: LinearShard, shape: tuple[int, ...]
+) -> ComputedEntry:
     """One serves all experts, whichever rank they are on."""
     stored = []
     for place in linear.module.places(linear.layer, experts_of(source)):
@@ -96,10 +112,12 @@ def _input_scale(source: Source, linear: Linear, shape: tuple[int, ...]) -> Comp
             assert name is not None
             stored.append((name, name.endswith("global_scale")))
     entry, scales = _scalars(source, stored)
-    return Computed(shape, torch.float32, [Step([entry], partial(_largest, scales))])
+    return ComputedEntry(shape, torch.float32, [ComputeStep([entry], partial(_largest, scales))])
 
 
-def _rescaled(source: Source, linear: Linear, role: Role, columns: int) -> Entry | Computed:
+def _rescaled(
+    source: ConversionSource, linear: LinearShard, role: Role, columns: int
+) -> CopiedEntry | ComputedEntry:
     """The FP8 numbers that a tensor's scale multiplies, for the scale that it is to share."""
     fused = _fused(linear)
     if len(fused) == 1:
@@ -108,8 +126,10 @@ def _rescaled(source: Source, linear: Linear, role: Role, columns: int) -> Entry
     for part in linear.parts:
         entry, scales = _tensor_scales(source, linear, part)
         shrink = partial(_shrunk, scales, fused.index(part.role))
-        steps += [Step([qdata.grid(source, band, role), entry], shrink) for band in part.bands()]
-    return Computed((*linear.stack, linear.rows, columns), E4M3, steps)
+        steps += [
+            ComputeStep([qdata.grid(source, band, role), entry], shrink) for band in part.bands()
+        ]
+    return ComputedEntry((*linear.stack, linear.rows, columns), E4M3, steps)
 
 
 def _shrunk(

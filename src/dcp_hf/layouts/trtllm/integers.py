@@ -8,10 +8,16 @@ from functools import partial
 import torch
 
 from dcp_hf.errors import Error
-from dcp_hf.layouts.framework import Computed, Entry, Source, Step, Tensors
+from dcp_hf.layouts.framework import (
+    ComputedEntry,
+    ComputeStep,
+    ConversionSource,
+    CopiedEntry,
+    FileEntries,
+)
 from dcp_hf.layouts.trtllm import qdata
-from dcp_hf.layouts.trtllm.cuts import Linear, Part
-from dcp_hf.layouts.trtllm.recipe import Recipe
+from dcp_hf.layouts.trtllm.quantization import QuantizationSettings
+from dcp_hf.layouts.trtllm.sharding import LinearShard, WeightBox
 from dcp_hf.quant.decoding import unpacked
 from dcp_hf.quant.weights import Packing, QuantizedWeight
 
@@ -19,24 +25,29 @@ from dcp_hf.quant.weights import Packing, QuantizedWeight
 _MIDDLE = 8
 
 
-def awq(source: Source, linear: Linear, recipe: Recipe, dtype: torch.dtype) -> Tensors:
+def awq(
+    source: ConversionSource,
+    linear: LinearShard,
+    settings: QuantizationSettings,
+    dtype: torch.dtype,
+) -> FileEntries:
     stack, rows, columns = linear.stack, linear.rows, linear.columns
     steps = []
     for part in linear.parts:
         repack = partial(_repacked, qdata.weight_of(source, part.role, part.place).qdata.packing)
-        steps += [Step([qdata.grid(source, band, "qdata")], repack) for band in part.bands()]
+        steps += [ComputeStep([qdata.grid(source, band, "qdata")], repack) for band in part.bands()]
     scales = qdata.copied(source, linear, "scale", torch.float32)
-    tensors: dict[str, Entry | Computed] = {
-        "weight": Computed((*stack, rows // 2, columns), torch.int8, steps),
+    tensors: dict[str, CopiedEntry | ComputedEntry] = {
+        "weight": ComputedEntry((*stack, rows // 2, columns), torch.int8, steps),
         "weights_scaling_factor": scales,
     }
-    if recipe.zeros:
+    if settings.zeros:
         # The loader transposes and casts the scales, and leaves these as they are.
         steps = [_zeros(source, matrix, dtype) for matrix in linear.matrices]
-        tensors["zero"] = Computed((*stack, scales.shape[-1], rows), dtype, steps)
-    if recipe.smoothed:
+        tensors["zero"] = ComputedEntry((*stack, scales.shape[-1], rows), dtype, steps)
+    if settings.smoothed:
         shape = (*stack, columns)
-        tensors["prequant_scaling_factor"] = Computed(
+        tensors["prequant_scaling_factor"] = ComputedEntry(
             shape, dtype, [_input_factors(source, linear, dtype)]
         )
     return tensors
@@ -50,7 +61,7 @@ def _repacked(packing: Packing | None, words: torch.Tensor) -> torch.Tensor:
     return (signed[0::2] | signed[1::2] << 4).view(torch.int8)
 
 
-def _zeros(source: Source, parts: list[Part], dtype: torch.dtype) -> Step:
+def _zeros(source: ConversionSource, parts: list[WeightBox], dtype: torch.dtype) -> ComputeStep:
     weights = [qdata.weight_of(source, part.role, part.place) for part in parts]
     inputs = [qdata.grid(source, part, "scale", torch.float32) for part in parts]
     for part, weight in zip(parts, weights, strict=True):
@@ -64,7 +75,7 @@ def _zeros(source: Source, parts: list[Part], dtype: torch.dtype) -> Step:
         ]
         return torch.cat(offsets).T.to(dtype)
 
-    return Step(inputs, compute)
+    return ComputeStep(inputs, compute)
 
 
 def _points(weight: QuantizedWeight, stored: torch.Tensor) -> torch.Tensor:
@@ -74,7 +85,9 @@ def _points(weight: QuantizedWeight, stored: torch.Tensor) -> torch.Tensor:
     return stored.float() + weight.zero
 
 
-def _input_factors(source: Source, linear: Linear, dtype: torch.dtype) -> Step:
+def _input_factors(
+    source: ConversionSource, linear: LinearShard, dtype: torch.dtype
+) -> ComputeStep:
     """All of a module's parts and experts get one input, which can be scaled only once."""
     weights = [qdata.weight_of(source, part.role, part.place) for part in linear.parts]
     inputs = [
@@ -94,4 +107,4 @@ def _input_factors(source: Source, linear: Linear, dtype: torch.dtype) -> Step:
             )
         return first.repeat(len(linear.matrices), 1)
 
-    return Step(inputs, compute)
+    return ComputeStep(inputs, compute)

@@ -6,7 +6,7 @@ import torch
 
 from dcp_hf.errors import Error
 from dcp_hf.families import Place
-from dcp_hf.layouts.framework import Computed, Entry, Source, Step
+from dcp_hf.layouts.framework import ComputedEntry, ComputeStep, ConversionSource, CopiedEntry
 
 _TYPES = {("float", 8): "FP8", ("int", 8): "INT8"}
 
@@ -14,7 +14,7 @@ _TYPES = {("float", 8): "FP8", ("int", 8): "INT8"}
 class KvCache:
     """`wanted` overrules the source. A dtype, which dequantizes, leaves the cache in float too."""
 
-    def __init__(self, source: Source, wanted: str | None) -> None:
+    def __init__(self, source: ConversionSource, wanted: str | None) -> None:
         self._source, stated = source, self._stated(source)
         if stated is None and any(map(self._stored, range(source.sizes.layers))):
             stated = "FP8"
@@ -27,16 +27,19 @@ class KvCache:
         # Scales that were found for another type would be wrong.
         self._calibrated = self.algorithm == stated
 
-    def scale(self, layer: int) -> Computed:
+    def scale(self, layer: int) -> ComputedEntry:
         names = self._stored(layer) if self._calibrated else []
         if not names and self.algorithm != "FP8":
             raise Error(
                 f"Layer {layer} lacks the scales that an {self.algorithm} KV cache needs: set "
                 "kv_cache to fp8 or float."
             )
-        stored = [self._source.coded(name).expr for name in names]
-        inputs = [Entry(e.reshape([math.prod(e.shape)]), torch.float32, coded=True) for e in stored]
-        return Computed((1,), torch.float32, [Step(inputs, _largest)])
+        stored = [self._source.as_stored(name).expr for name in names]
+        inputs = [
+            CopiedEntry(e.reshape([math.prod(e.shape)]), torch.float32, as_stored=True)
+            for e in stored
+        ]
+        return ComputedEntry((1,), torch.float32, [ComputeStep(inputs, _largest)])
 
     def _stored(self, layer: int) -> list[str]:
         """Libraries put them on the projections, on the attention, or on its kernel."""
@@ -49,7 +52,7 @@ class KvCache:
         return [name for name in names if name in self._source.catalog.extras]
 
     @staticmethod
-    def _stated(source: Source) -> str | None:
+    def _stated(source: ConversionSource) -> str | None:
         settings = source.catalog.scheme.settings
         nested = settings.get("quantization")
         settings = nested if isinstance(nested, dict) else settings

@@ -10,24 +10,30 @@ from dcp_hf.catalog import dtype_name
 from dcp_hf.errors import Error
 from dcp_hf.families import Place
 from dcp_hf.layouts.framework import (
-    Computed,
-    Entry,
-    File,
+    ComputedEntry,
+    ConversionSource,
+    CopiedEntry,
+    FileEntries,
     Framework,
-    Source,
-    Tensors,
-    document,
+    FrameworkFile,
+    json_document,
     shard,
 )
 from dcp_hf.layouts.trtllm import floats, integers
-from dcp_hf.layouts.trtllm.algorithms import AWQ, FP8, NVFP4, ROWWISE, Algorithm
+from dcp_hf.layouts.trtllm.algorithms import AWQ, FP8, NVFP4, ROWWISE, QuantAlgorithm
 from dcp_hf.layouts.trtllm.config import check_model, model_config
-from dcp_hf.layouts.trtllm.cuts import Cuts, Linear, Part, boxed, rounded_up
 from dcp_hf.layouts.trtllm.kv_cache import KvCache
-from dcp_hf.layouts.trtllm.modules import experts_of, prefix, shares, units_of
+from dcp_hf.layouts.trtllm.modules import experts_of, has_shared_expert, layer_prefix, module_groups
 from dcp_hf.layouts.trtllm.options import EMBEDDING_DIMS, TrtllmOptions
 from dcp_hf.layouts.trtllm.qdata import assembled
-from dcp_hf.layouts.trtllm.recipe import Recipe
+from dcp_hf.layouts.trtllm.quantization import QuantizationSettings
+from dcp_hf.layouts.trtllm.sharding import (
+    LinearShard,
+    TensorParallelSplit,
+    WeightBox,
+    padded_box,
+    rounded_up,
+)
 from dcp_hf.pieces import Expr
 
 _FLOATS = {FP8: floats.fp8, ROWWISE: floats.rowwise, NVFP4: floats.nvfp4}
@@ -39,28 +45,33 @@ class Trtllm(Framework):
     name, options_class = "trtllm", TrtllmOptions
     options: TrtllmOptions
 
-    def __init__(self, source: Source, options: TrtllmOptions) -> None:
+    def __init__(self, source: ConversionSource, options: TrtllmOptions) -> None:
         super().__init__(source, options)
         check_model(source)
         if options.share_embedding and not source.architecture.tied:
             raise Error("This model does not tie its head: leave share_embedding out.")
         source.catalog.expect(source.catalog.names)
-        self._recipe, self._cache = Recipe(source, options), KvCache(source, options.kv_cache)
-        self._cuts = Cuts(source, options, self._recipe.multiple)
+        self._quantization, self._cache = (
+            QuantizationSettings(source, options),
+            KvCache(source, options.kv_cache),
+        )
+        self._cuts = TensorParallelSplit(source, options, self._quantization.multiple)
         self._dtype = self._choose_dtype()
         self._config = model_config(source, self._cuts.widths)
 
-    def files(self) -> Sequence[File]:
+    def files(self) -> Sequence[FrameworkFile]:
         tp, stages = self.options.tp, self.options.stages(self.source.sizes.layers)
         return [
-            File(f"rank{stage * tp + rank}.safetensors", partial(self._tensors, layers, rank))
+            FrameworkFile(
+                f"rank{stage * tp + rank}.safetensors", partial(self._tensors, layers, rank)
+            )
             for stage, layers in enumerate(stages)
             for rank in range(tp)
         ]
 
     def documents(self) -> dict[str, bytes]:
-        options, recipe = self.options, self._recipe
-        quantization = recipe.quantization() | {"kv_cache_quant_algo": self._cache.algorithm}
+        options, settings = self.options, self._quantization
+        quantization = settings.quantization() | {"kv_cache_quant_algo": self._cache.algorithm}
         config: dict[str, Any] = self._config | {
             "dtype": dtype_name(self._dtype),
             "use_parallel_embedding": options.split_embedding is not None,
@@ -76,17 +87,19 @@ class Trtllm(Framework):
             },
             "quantization": quantization,
         }
-        documents = {self.commit_marker: document(config)}
-        if recipe.mixed:
-            layers = {"quantized_layers": recipe.quantized_layers()}
-            documents["quant_cfg.json"] = document(quantization | layers)
+        documents = {self.commit_marker: json_document(config)}
+        if settings.mixed:
+            layers = {"quantized_layers": settings.quantized_layers()}
+            documents["quant_cfg.json"] = json_document(quantization | layers)
         return documents
 
     def _choose_dtype(self) -> torch.dtype:
         """An engine has one. Its integer kernels compute in 16 bits."""
         source = self.source
         dtype = source.entry(source.architecture.tensor("o", Place(layer=0))).dtype
-        if dtype == torch.float32 and any(each.name == AWQ for each in self._recipe.algorithms):
+        if dtype == torch.float32 and any(
+            each.name == AWQ for each in self._quantization.algorithms
+        ):
             return torch.float16
         allowed = [torch.float16, torch.bfloat16, *[torch.float32] * (not self.options.weight_only)]
         if dtype not in allowed:
@@ -96,7 +109,7 @@ class Trtllm(Framework):
             )
         return dtype
 
-    def _tensors(self, layers: range, rank: int) -> Tensors:
+    def _tensors(self, layers: range, rank: int) -> FileEntries:
         options, tensor = self.options, self.source.architecture.tensor
         vocab = rounded_up(self.source.sizes.vocab, options.tp)
         plain: dict[str, Expr] = {}
@@ -112,53 +125,57 @@ class Trtllm(Framework):
             plain["transformer.ln_f.weight"] = tensor("final_norm")
             if not options.share_embedding:
                 plain["lm_head.weight"] = shard(tensor("head").padded(vocab), 0, options.tp, rank)
-        tensors: dict[str, Entry | Computed] = {n: Entry(e, self._dtype) for n, e in plain.items()}
+        tensors: dict[str, CopiedEntry | ComputedEntry] = {
+            n: CopiedEntry(e, self._dtype) for n, e in plain.items()
+        }
         for index, layer in enumerate(layers):
-            tensors |= {prefix(index) + n: each for n, each in self._layer(layer, rank).items()}
+            tensors |= {
+                layer_prefix(index) + n: each for n, each in self._layer(layer, rank).items()
+            }
         return tensors
 
-    def _layer(self, layer: int, rank: int) -> Tensors:
+    def _layer(self, layer: int, rank: int) -> FileEntries:
         source = self.source
         tensor = partial(source.architecture.tensor, place=Place(layer=layer))
         whole = dict(_NORMS)
         whole |= _HEAD_NORMS if "q_norm" in source.family.attention(source.sizes, layer) else {}
-        whole |= {"mlp.shared_expert_gate": "shared_router"} if shares(source) else {}
-        tensors: dict[str, Entry | Computed] = {
-            f"{name}.weight": Entry(tensor(role), self._dtype) for name, role in whole.items()
+        whole |= {"mlp.shared_expert_gate": "shared_router"} if has_shared_expert(source) else {}
+        tensors: dict[str, CopiedEntry | ComputedEntry] = {
+            f"{name}.weight": CopiedEntry(tensor(role), self._dtype) for name, role in whole.items()
         }
         if experts_of(source):
-            tensors["mlp.router.weight"] = Entry(tensor("router"), torch.float32)
+            tensors["mlp.router.weight"] = CopiedEntry(tensor("router"), torch.float32)
         if self._cache.algorithm:
             tensors["attention.kv_cache_scaling_factor"] = self._cache.scale(layer)
-        for unit in units_of(source):
+        for unit in module_groups(source):
             for module in unit:
                 linear = self._cuts.linear(module, layer, rank)
-                held = self._linear(linear, self._recipe.layers[layer][module.name])
+                held = self._linear(linear, self._quantization.layers[layer][module.name])
                 tensors |= {f"{module.name}.{name}": each for name, each in held.items()}
         return tensors
 
-    def _linear(self, linear: Linear, algorithm: Algorithm | None) -> Tensors:
+    def _linear(self, linear: LinearShard, algorithm: QuantAlgorithm | None) -> FileEntries:
         source, tensor = self.source, self.source.architecture.tensor
 
-        def weight(part: Part) -> Expr:
-            return boxed(tensor(part.role, part.place), (part.rows, part.columns))
+        def weight(part: WeightBox) -> Expr:
+            return padded_box(tensor(part.role, part.place), (part.rows, part.columns))
 
-        def bias(part: Part) -> Expr:
-            return boxed(tensor(part.role, part.place._replace(param="bias")), (part.rows,))
+        def bias(part: WeightBox) -> Expr:
+            return padded_box(tensor(part.role, part.place._replace(param="bias")), (part.rows,))
 
-        tensors: dict[str, Entry | Computed] = {}
+        tensors: dict[str, CopiedEntry | ComputedEntry] = {}
         if linear.module.roles[0] in source.family.biased(source.sizes):
-            tensors["bias"] = Entry(assembled(linear, bias), self._dtype)
+            tensors["bias"] = CopiedEntry(assembled(linear, bias), self._dtype)
         if algorithm:
             self._check_sizes(linear, algorithm)
             if algorithm.name == AWQ:
-                return {**tensors, **integers.awq(source, linear, self._recipe, self._dtype)}
+                return {**tensors, **integers.awq(source, linear, self._quantization, self._dtype)}
             if algorithm.name in _FLOATS:
                 return {**tensors, **_FLOATS[algorithm.name](source, linear)}
         # W8A16 and W4A16 are in an order that depends on the GPU, so the loader makes them.
-        return tensors | {"weight": Entry(assembled(linear, weight), self._dtype)}
+        return tensors | {"weight": CopiedEntry(assembled(linear, weight), self._dtype)}
 
-    def _check_sizes(self, linear: Linear, algorithm: Algorithm) -> None:
+    def _check_sizes(self, linear: LinearShard, algorithm: QuantAlgorithm) -> None:
         """The module would pad itself, and then fit neither these weights nor its neighbors."""
         module, hidden = linear.module, self.source.sizes.hidden
         tp = 1 if module.routed or algorithm.multiple == 1 else self.options.tp

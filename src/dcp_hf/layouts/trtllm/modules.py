@@ -3,10 +3,10 @@
 from typing import NamedTuple
 
 from dcp_hf.families import Place
-from dcp_hf.layouts.framework import Source
+from dcp_hf.layouts.framework import ConversionSource
 
 
-class Module(NamedTuple):
+class LinearModule(NamedTuple):
     # Within its layer.
     name: str
     # Their rows follow one another.
@@ -26,42 +26,45 @@ class Module(NamedTuple):
 
 
 # Modules that can only be quantized alike.
-Unit = tuple[Module, ...]
+ModuleGroup = tuple[LinearModule, ...]
 
 _ATTENTION = (
-    (Module("attention.qkv", ("q", "k", "v"), 0),),
-    (Module("attention.dense", ("o",), 1),),
+    (LinearModule("attention.qkv", ("q", "k", "v"), 0),),
+    (LinearModule("attention.dense", ("o",), 1),),
 )
 # `fc` is what Hugging Face calls the gate, and `gate` is not.
 _DENSE = (
-    (Module("mlp.fc", ("gate",), 0, ("up",)), Module("mlp.gate", ("up",), 0, ("gate",))),
-    (Module("mlp.proj", ("down",), 1),),
+    (
+        LinearModule("mlp.fc", ("gate",), 0, ("up",)),
+        LinearModule("mlp.gate", ("up",), 0, ("gate",)),
+    ),
+    (LinearModule("mlp.proj", ("down",), 1),),
 )
 _ROUTED = (
-    Module("mlp.fc", ("expert_up", "expert_gate"), 0),
-    Module("mlp.proj", ("expert_down",), 1),
+    LinearModule("mlp.fc", ("expert_up", "expert_gate"), 0),
+    LinearModule("mlp.proj", ("expert_down",), 1),
 )
 _SHARED = (
-    (Module("mlp.shared_expert.fc", ("shared_up", "shared_gate"), 0),),
-    (Module("mlp.shared_expert.proj", ("shared_down",), 1),),
+    (LinearModule("mlp.shared_expert.fc", ("shared_up", "shared_gate"), 0),),
+    (LinearModule("mlp.shared_expert.proj", ("shared_down",), 1),),
 )
 
 
-def units_of(source: Source) -> tuple[Unit, ...]:
+def module_groups(source: ConversionSource) -> tuple[ModuleGroup, ...]:
     """Every layer has the same."""
     if not experts_of(source):
         return (*_ATTENTION, *_DENSE)
-    return (*_ATTENTION, _ROUTED, *(_SHARED if shares(source) else ()))
+    return (*_ATTENTION, _ROUTED, *(_SHARED if has_shared_expert(source) else ()))
 
 
-def experts_of(source: Source) -> range:
+def experts_of(source: ConversionSource) -> range:
     return range(source.sizes.experts if source.family.routed(source.sizes, 0) else 0)
 
 
-def shares(source: Source) -> bool:
+def has_shared_expert(source: ConversionSource) -> bool:
     """Whether there is a shared expert."""
     return "shared_router" in source.family.beside_experts(source.sizes)
 
 
-def prefix(layer: int) -> str:
+def layer_prefix(layer: int) -> str:
     return f"transformer.layers.{layer}."

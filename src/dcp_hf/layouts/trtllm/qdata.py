@@ -6,8 +6,8 @@ import torch
 
 from dcp_hf.errors import Error
 from dcp_hf.families import Place
-from dcp_hf.layouts.framework import Entry, Source
-from dcp_hf.layouts.trtllm.cuts import Linear, Part, boxed
+from dcp_hf.layouts.framework import ConversionSource, CopiedEntry
+from dcp_hf.layouts.trtllm.sharding import LinearShard, WeightBox, padded_box
 from dcp_hf.pieces import Expr, Stored, concat, stack
 from dcp_hf.quant.weights import WHOLE, QuantizedWeight, Role
 
@@ -15,19 +15,21 @@ from dcp_hf.quant.weights import WHOLE, QuantizedWeight, Role
 _INPUT_SCALES = ("input_scale", "activation_scale", "input_global_scale")
 
 
-def weight_of(source: Source, role: str, place: Place) -> QuantizedWeight:
+def weight_of(source: ConversionSource, role: str, place: Place) -> QuantizedWeight:
     weight = source.catalog.quantized(source.architecture.name(role, place))
     assert weight is not None
     return weight
 
 
-def input_scale_of(source: Source, weight: QuantizedWeight) -> str | None:
+def input_scale_of(source: ConversionSource, weight: QuantizedWeight) -> str | None:
     """The name of the scale that calibration found for a weight's inputs."""
     names = (weight.name.removesuffix("weight") + each for each in _INPUT_SCALES)
     return next((name for name in names if name in source.catalog.stored.names), None)
 
 
-def grid(source: Source, part: Part, role: Role, dtype: torch.dtype | None = None) -> Entry:
+def grid(
+    source: ConversionSource, part: WeightBox, role: Role, dtype: torch.dtype | None = None
+) -> CopiedEntry:
     """The stored elements under a part, as a matrix that lies as the weight does."""
     weight = weight_of(source, part.role, part.place)
     operand = weight.operands[role]
@@ -41,14 +43,18 @@ def grid(source: Source, part: Part, role: Role, dtype: torch.dtype | None = Non
             )
         box.append(range(span.start // block_shape, -(-span.stop // block_shape)))
     turned = expr.transpose(0, 1) if operand.transposed else expr
-    return Entry(boxed(turned, box), dtype or operand.info.dtype, coded=True)
+    return CopiedEntry(padded_box(turned, box), dtype or operand.info.dtype, as_stored=True)
 
 
-def assembled(linear: Linear, each: Callable[[Part], Expr]) -> Expr:
+def assembled(linear: LinearShard, each: Callable[[WeightBox], Expr]) -> Expr:
     """The parts of each matrix joined by rows, and the matrices stacked if they are experts'."""
     matrices = [concat(list(map(each, matrix)), 0) for matrix in linear.matrices]
     return stack(matrices, 0) if linear.module.routed else matrices[0]
 
 
-def copied(source: Source, linear: Linear, role: Role, dtype: torch.dtype) -> Entry:
-    return Entry(assembled(linear, lambda part: grid(source, part, role).expr), dtype, coded=True)
+def copied(
+    source: ConversionSource, linear: LinearShard, role: Role, dtype: torch.dtype
+) -> CopiedEntry:
+    return CopiedEntry(
+        assembled(linear, lambda part: grid(source, part, role).expr), dtype, as_stored=True
+    )

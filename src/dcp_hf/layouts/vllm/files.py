@@ -9,19 +9,19 @@ import torch
 
 from dcp_hf.errors import Error, listing
 from dcp_hf.layouts.framework import (
-    Computed,
-    Entry,
-    File,
+    ComputedEntry,
+    ConversionSource,
+    CopiedEntry,
+    FileEntries,
     Framework,
-    Source,
-    Tensors,
-    document,
+    FrameworkFile,
+    json_document,
     size_of,
 )
-from dcp_hf.layouts.rank import Position
+from dcp_hf.layouts.rank import RankCoordinates
 from dcp_hf.layouts.vllm.matrices import cache_scale
 from dcp_hf.layouts.vllm.options import VllmOptions
-from dcp_hf.layouts.vllm.scales import DEQUANTIZE, Fp8
+from dcp_hf.layouts.vllm.scales import DEQUANTIZE, VllmFp8
 from dcp_hf.layouts.vllm.tensors import VllmRank
 
 # Of a tensor's names in the model, vLLM's files have the first in the alphabet.
@@ -40,36 +40,40 @@ class Vllm(Framework):
     name, options_class = "vllm", VllmOptions
     options: VllmOptions
 
-    def __init__(self, source: Source, options: VllmOptions) -> None:
+    def __init__(self, source: ConversionSource, options: VllmOptions) -> None:
         super().__init__(source, options)
-        self._fp8 = Fp8(source) if source.quantized else None
+        self._fp8 = VllmFp8(source) if source.quantized else None
         self._latent = "kv_up" in source.family.roles
         self._parts = lru_cache(maxsize=1)(self._split)
 
-    def files(self) -> Sequence[File]:
+    def files(self) -> Sequence[FrameworkFile]:
         files = []
         for stage, rank in product(range(self.options.pp), range(self.options.tp)):
             stem = f"model-pp-{stage}-tp-{rank}" if self.options.pp > 1 else f"model-rank-{rank}"
-            position = Position(rank, stage)
+            position = RankCoordinates(rank, stage)
             for part in range(len(self._parts(position))):
                 tensors = partial(self._part, position, part)
-                files.append(File(f"{stem}-part-{part}.safetensors", tensors))
+                files.append(FrameworkFile(f"{stem}-part-{part}.safetensors", tensors))
         if spare := self._spare():
-            files.append(File(_SPARE_FILE, lambda: {n: self.source.coded(n) for n in spare}))
+            files.append(
+                FrameworkFile(_SPARE_FILE, lambda: {n: self.source.as_stored(n) for n in spare})
+            )
         return files
 
     def documents(self) -> dict[str, bytes]:
-        return {self.commit_marker: document(self.source.config(quantized=self.source.quantized))}
+        return {
+            self.commit_marker: json_document(self.source.config(quantized=self.source.quantized))
+        }
 
-    def sequel(self, file: str) -> str | None:
+    def next_part(self, file: str) -> str | None:
         found = re.fullmatch(r"(.*-part-)([0-9]+)(\.safetensors)", file)
         return f"{found[1]}{int(found[2]) + 1}{found[3]}" if found else None
 
-    def _part(self, position: Position, part: int) -> Tensors:
+    def _part(self, position: RankCoordinates, part: int) -> FileEntries:
         return self._parts(position)[part]
 
-    def _split(self, position: Position) -> list[Tensors]:
-        parts: list[dict[str, Entry | Computed]] = [{}]
+    def _split(self, position: RankCoordinates) -> list[FileEntries]:
+        parts: list[dict[str, CopiedEntry | ComputedEntry]] = [{}]
         used = 0
         for name, tensor in self._tensors(
             VllmRank(self.source.architecture, self.options, position)
@@ -85,7 +89,7 @@ class Vllm(Framework):
             used += size_of(tensor)
         return list(parts)
 
-    def _tensors(self, rank: VllmRank) -> Iterator[tuple[str, Entry | Computed]]:
+    def _tensors(self, rank: VllmRank) -> Iterator[tuple[str, CopiedEntry | ComputedEntry]]:
         source, tensors = self.source, dict(rank.tensors)
         embedding, head = f"{rank.top}model.embed_tokens.weight", f"{rank.top}lm_head.weight"
         if source.architecture.tied and head in tensors:
@@ -104,17 +108,20 @@ class Vllm(Framework):
             for name, tensor in self._cache_scales(layer):
                 yield f"{rank.top}model.layers.{layer}.self_attn.{module}.{name}", tensor
 
-    def _cache_scales(self, layer: int) -> Iterator[tuple[str, Entry | Computed]]:
+    def _cache_scales(self, layer: int) -> Iterator[tuple[str, CopiedEntry | ComputedEntry]]:
         """vLLM's state has them, in use or not. -1 says that the checkpoint gives none."""
         source = self.source
         for kind in _CACHED:
-            yield f"_{kind}_scale", Computed.constant(torch.ones((), dtype=torch.float32))
+            yield f"_{kind}_scale", ComputedEntry.constant(torch.ones((), dtype=torch.float32))
             if self._fp8 and not self._latent:
                 if stored := cache_scale(source.architecture, layer, kind, source.catalog.extras):
                     scale = self._fp8.vector([stored])
                     yield f"{kind}_scale", scale._replace(expr=scale.expr.select(0, 0))
                 else:
-                    yield f"{kind}_scale", Computed.constant(torch.tensor(-1.0, dtype=self._dtype))
+                    yield (
+                        f"{kind}_scale",
+                        ComputedEntry.constant(torch.tensor(-1.0, dtype=self._dtype)),
+                    )
 
     @cached_property
     def _dtype(self) -> torch.dtype:

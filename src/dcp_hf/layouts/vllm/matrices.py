@@ -7,7 +7,7 @@ from dcp_hf.families import Architecture, Place
 from dcp_hf.pieces import Expr, Stored, Window, contiguous_strides
 
 
-class Matrix(NamedTuple):
+class FusedMatrix(NamedTuple):
     """A box of a stored matrix. It starts at `offset` of the fused weight, and fills its rows."""
 
     source: Stored
@@ -26,7 +26,7 @@ class Matrix(NamedTuple):
         return f"{self.source.name.removesuffix('.weight')}.{suffix}"
 
 
-def matrices_of(weight: Expr) -> list[Matrix]:
+def matrices_of(weight: Expr) -> list[FusedMatrix]:
     """In the order of vLLM's scales."""
     (whole,) = Window.box([0] * len(weight.shape), weight.shape, contiguous_strides(weight.shape))
     found = []
@@ -34,12 +34,12 @@ def matrices_of(weight: Expr) -> list[Matrix]:
         if source:
             *index, rows, columns = window.bounds
             found.append(
-                Matrix(source, tuple(s.start for s in index), rows, columns, window.offset)
+                FusedMatrix(source, tuple(s.start for s in index), rows, columns, window.offset)
             )
     return sorted(found, key=lambda matrix: matrix.offset)
 
 
-def input_scales(name: str, matrices: list[Matrix]) -> list[str]:
+def input_scales(name: str, matrices: list[FusedMatrix]) -> list[str]:
     """The stored tensor behind each element of the weight's `input_scale`.
 
     An expert's gate and up see the same input, for which vLLM keeps one scale.

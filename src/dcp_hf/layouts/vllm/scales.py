@@ -6,18 +6,18 @@ import torch
 
 from dcp_hf.catalog import FLOATS
 from dcp_hf.errors import Error
-from dcp_hf.layouts.framework import Entry, Source
-from dcp_hf.layouts.vllm.matrices import Matrix, input_scales, matrices_of
+from dcp_hf.layouts.framework import ConversionSource, CopiedEntry
+from dcp_hf.layouts.vllm.matrices import FusedMatrix, input_scales, matrices_of
 from dcp_hf.pieces import Expr, Stored, concat
 from dcp_hf.quant.weights import E4M3, Operand, grid_of
 
 DEQUANTIZE = 'Give a dtype, such as "bfloat16", to dequantize the weights.'
 
 
-class Fp8:
+class VllmFp8:
     """For a source whose weights stay quantized."""
 
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: ConversionSource) -> None:
         self._source, self._catalog, scheme = source, source.catalog, source.catalog.scheme
         if scheme.method != "fp8":
             raise Error(
@@ -27,12 +27,12 @@ class Fp8:
         self._block = scheme.block_shapes[0] if scheme.block_shapes else None
         self.static = scheme.settings.get("activation_scheme") == "static"
 
-    def tensors(self, name: str, weight: Expr) -> Iterator[tuple[str, Entry]]:
+    def tensors(self, name: str, weight: Expr) -> Iterator[tuple[str, CopiedEntry]]:
         """The codes, and their module's scales."""
         matrices = matrices_of(weight)
         scales = [self._scale(name, matrix) for matrix in matrices]
         experts = weight.shape[:-2]
-        yield name, Entry(weight, E4M3, coded=True)
+        yield name, CopiedEntry(weight, E4M3, as_stored=True)
         if self._block:
             pairs = zip(matrices, scales, strict=True)
             grid = concat([self._blocks(matrix, scale, weight) for matrix, scale in pairs], 0)
@@ -50,21 +50,24 @@ class Fp8:
                 self.vector(input_scales(name, matrices)),
             )
 
-    def vector(self, names: Sequence[str]) -> Entry:
+    def vector(self, names: Sequence[str]) -> CopiedEntry:
         """Of stored tensors that have one number each."""
         for name in names:
-            if name not in self._catalog.extras or self._source.coded(name).shape not in ((), (1,)):
+            if name not in self._catalog.extras or self._source.as_stored(name).shape not in (
+                (),
+                (1,),
+            ):
                 raise Error(f"The checkpoint must have one number as {name}. {DEQUANTIZE}")
-        parts = [self._source.coded(name).expr.reshape([1]) for name in names]
+        parts = [self._source.as_stored(name).expr.reshape([1]) for name in names]
         return self._entry(concat(parts, 0), names[0])
 
-    def _entry(self, scales: Expr, first: str) -> Entry:
+    def _entry(self, scales: Expr, first: str) -> CopiedEntry:
         dtype = self._catalog.stored.info(first).dtype
         if dtype not in (*FLOATS[:3], torch.float8_e8m0fnu):
             raise Error(f"vLLM cannot take the scales {first} as {dtype}. {DEQUANTIZE}")
-        return Entry(scales, torch.float32 if dtype in FLOATS else dtype, coded=True)
+        return CopiedEntry(scales, torch.float32 if dtype in FLOATS else dtype, as_stored=True)
 
-    def _scale(self, name: str, matrix: Matrix) -> Operand:
+    def _scale(self, name: str, matrix: FusedMatrix) -> Operand:
         weight = self._catalog.quantized(matrix.source.name)
         if not (weight and weight.is_fp8_pair and weight.qdata.info.dtype == E4M3):
             raise Error(
@@ -77,7 +80,7 @@ class Fp8:
             )
         return weight.scale
 
-    def _blocks(self, matrix: Matrix, scale: Operand, weight: Expr) -> Expr:
+    def _blocks(self, matrix: FusedMatrix, scale: Operand, weight: Expr) -> Expr:
         """Only the last rows of a fused matrix, and whole columns, may end in part of a block."""
         assert self._block is not None
         grid = matrix.within(Stored(scale.name, scale.info.shape).reshape(scale.shape))
@@ -97,7 +100,7 @@ class Fp8:
         return grid
 
     @staticmethod
-    def _number(matrix: Matrix, scale: Operand) -> Expr:
+    def _number(matrix: FusedMatrix, scale: Operand) -> Expr:
         numbers = (
             Stored(scale.name, scale.info.shape)
             .reshape(scale.shape)

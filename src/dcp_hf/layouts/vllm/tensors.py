@@ -6,7 +6,7 @@ from dcp_hf.errors import Error
 from dcp_hf.families import Place
 from dcp_hf.layouts.framework import shard
 from dcp_hf.layouts.options import stages
-from dcp_hf.layouts.rank import Named, Rank, check_family, check_heads
+from dcp_hf.layouts.rank import FrameworkRank, NamedExprs, check_family, check_heads
 from dcp_hf.layouts.vllm.options import VllmOptions
 from dcp_hf.pieces import Expr, concat, stack
 
@@ -44,7 +44,7 @@ _VOCABULARY_MULTIPLE = 64
 EXPERTS = "mlp.experts.routed_experts."
 
 
-class VllmRank(Rank):
+class VllmRank(FrameworkRank):
     name = "vllm"
     options: VllmOptions
 
@@ -96,7 +96,7 @@ class VllmRank(Rank):
             has = f"only {experts}" if "router" in family.roles else "no"
             raise Error(f"ep is {options.ep}, but the model has {has} experts: leave it out.")
 
-    def _ends(self) -> Named:
+    def _ends(self) -> NamedExprs:
         role, stage = self.architecture.tensor, self.position.pp_rank
         rows = -(-self.sizes.vocab // _VOCABULARY_MULTIPLE) * _VOCABULARY_MULTIPLE
         last = stage == self.options.pp - 1
@@ -109,7 +109,7 @@ class VllmRank(Rank):
         if last or f"{self.top}lm_head.weight" in self.held:
             yield f"{self.top}lm_head.weight", self._cut(role("head").padded(rows), 0)
 
-    def _layer(self, place: Place) -> Named:
+    def _layer(self, place: Place) -> NamedExprs:
         family, sizes, layer = self.architecture.family, self.sizes, place.layer or 0
         roles = family.attention(sizes, layer)
         yield from self._module("input_layernorm", place, None, "attention_norm")
@@ -130,7 +130,7 @@ class VllmRank(Rank):
             yield from self._mlp("mlp.shared_experts", place, "shared_", whole=whole)
         yield from self._experts(place)
 
-    def _experts(self, place: Place) -> Named:
+    def _experts(self, place: Place) -> NamedExprs:
         options, position = self.options, self.position
         ranks, rank = (
             options.tp * options.replicas,
@@ -150,7 +150,7 @@ class VllmRank(Rank):
         yield EXPERTS + "w13_weight", stack(fused, 0)
         yield EXPERTS + "w2_weight", stack([part("down", 1, each) for each in own], 0)
 
-    def _tower(self) -> Named:
+    def _tower(self) -> NamedExprs:
         whole, outside = self.options.whole_tower, Place(stack="tower")
         column, row = (None, None) if whole else (0, 1)
         check_heads(self.sizes.tower_heads, 1 if whole else self.options.tp, "vision heads")
@@ -166,7 +166,7 @@ class VllmRank(Rank):
         yield from self._module("merger.mlp.0", outside, column, "merger_in")
         yield from self._module("merger.mlp.2", outside, row, "merger_out")
 
-    def _mlp(self, module: str, place: Place, kind: str, *, whole: bool = False) -> Named:
+    def _mlp(self, module: str, place: Place, kind: str, *, whole: bool = False) -> NamedExprs:
         column, row = (None, None) if whole else (0, 1)
         yield from self._module(f"{module}.gate_up_proj", place, column, kind + "gate", kind + "up")
         yield from self._module(f"{module}.down_proj", place, row, kind + "down")

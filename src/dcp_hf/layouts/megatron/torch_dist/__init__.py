@@ -9,5 +9,5 @@ key to stored tensors with `MegatronLayout`, cuts them into chunks of rows, pack
 `.distcp` files, and writes the metadata that the trainers expect beside them.
 
 Nothing here imports Megatron or holds tensor data. `conversion/` streams the bytes within the
-memory budget, and `conversion/torch_dist.py` reads the format.
+memory budget, and `conversion/megatron/torch_dist.py` reads the format.
 """

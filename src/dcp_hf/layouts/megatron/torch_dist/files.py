@@ -23,7 +23,14 @@ from torch.distributed.checkpoint.filesystem import _StorageInfo
 
 from dcp_hf.catalog import TensorInfo, dtype_name
 from dcp_hf.errors import Error
-from dcp_hf.layouts.framework import Entry, File, Framework, Source, Tensors, document
+from dcp_hf.layouts.framework import (
+    ConversionSource,
+    CopiedEntry,
+    FileEntries,
+    Framework,
+    FrameworkFile,
+    json_document,
+)
 from dcp_hf.layouts.megatron.layout import MegatronLayout
 from dcp_hf.layouts.megatron.model import MegatronSettings
 from dcp_hf.layouts.megatron.torch_dist.keys import (
@@ -97,7 +104,7 @@ class TorchDist(Framework):
     commit_marker = f"{RELEASE}/{BACKENDS}"
     extra_markers = (SWIFT_COMMIT_MARKER,)
 
-    def __init__(self, source: Source, options: DistOptions) -> None:
+    def __init__(self, source: ConversionSource, options: DistOptions) -> None:
         super().__init__(source, options)
         self._mtp_layers = mtp_layers_in(source.architecture, source.catalog.names)
         self._keys = ShardedKeys(source.architecture, options, self._mtp_layers)
@@ -112,9 +119,9 @@ class TorchDist(Framework):
         )
         self._layout = MegatronLayout(source.catalog, model_settings)
 
-    def files(self) -> Sequence[File]:
+    def files(self) -> Sequence[FrameworkFile]:
         return [
-            File(
+            FrameworkFile(
                 f"{RELEASE}/{name}",
                 partial(self._tensors, chunks),
                 partial(_frame, preamble, chunks),
@@ -144,12 +151,12 @@ class TorchDist(Framework):
             f"{RELEASE}/.metadata": _pickled(self._metadata()),
             f"{RELEASE}/{COMMON}": archive_of(common),
             # JSON is also YAML.
-            f"{RELEASE}/{RUN_CONFIG}": document(_RUN_CONFIG),
+            f"{RELEASE}/{RUN_CONFIG}": json_document(_RUN_CONFIG),
             f"{SWIFT}/{TRACKER}": b"0",
             f"{_SWIFT_ITERATION}/.metadata": _pickled(self._metadata(f"../../{RELEASE}/")),
             f"{_SWIFT_ITERATION}/{COMMON}": archive_of(common | {"args": arguments}),
-            SWIFT_COMMIT_MARKER: document(backends),
-            self.commit_marker: document(backends),
+            SWIFT_COMMIT_MARKER: json_document(backends),
+            self.commit_marker: json_document(backends),
         }
 
     def omits(self, name: str) -> bool:
@@ -193,7 +200,7 @@ class TorchDist(Framework):
             for first in range(0, shape[0], rows):
                 yield _Chunk(key, shape, first, min(rows, shape[0] - first), dtype)
 
-    def _entry(self, name: str) -> Entry:
+    def _entry(self, name: str) -> CopiedEntry:
         if (binding := self._layout.bind(name)) is None:
             raise Error(
                 f"The {self.source.family.name} family lacks a role that Megatron's {name} holds: "
@@ -201,11 +208,11 @@ class TorchDist(Framework):
             )
         return self.source.entry(binding.expr, shift=binding.shift)
 
-    def _tensors(self, chunks: Sequence[_Chunk]) -> Tensors:
+    def _tensors(self, chunks: Sequence[_Chunk]) -> FileEntries:
         tensors = {}
         for chunk in chunks:
             expr, _, shift, _ = self._entry(chunk.key.name)
-            tensors[chunk.label] = Entry(
+            tensors[chunk.label] = CopiedEntry(
                 expr.narrow(0, chunk.first_row, chunk.rows), chunk.dtype, shift
             )
         return tensors

@@ -7,9 +7,9 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 from dcp_hf.catalog import Catalog
-from dcp_hf.conversion.megatron_arguments import traits_of
-from dcp_hf.conversion.piece_map import Patchwork
-from dcp_hf.conversion.recorded_settings import recorded_config
+from dcp_hf.conversion.megatron.arguments import saved_model_settings
+from dcp_hf.conversion.megatron.recorded_settings import recorded_config
+from dcp_hf.conversion.piece_map import PieceMap
 from dcp_hf.errors import Error, Problems
 from dcp_hf.families import Architecture, require_architecture
 from dcp_hf.layouts.layout import Binding
@@ -46,9 +46,9 @@ _TIED = "config.json ties the head to the embedding. Give a source that does not
 _TWICE = "Several of the checkpoint's tensors stand for each of these. Save one model, once:"
 
 
-def read_torch_dist(files: Checkpoint, catalog: Catalog, options: DistOptions) -> Patchwork:
+def read_torch_dist(files: Checkpoint, catalog: Catalog, options: DistOptions) -> PieceMap:
     place = _iteration(files.folder)
-    check_plain(catalog)
+    check_unquantized(catalog)
     architecture = require_architecture(catalog)
     family = architecture.family
     boxes, objects = metadata.read_metadata(
@@ -64,7 +64,7 @@ def read_torch_dist(files: Checkpoint, catalog: Catalog, options: DistOptions) -
         )
     common = _common(place) or objects.get(_COMMON_STATE)
     hybrid = any(HYBRID_FINAL_NORM in box.key for box in boxes)
-    model_settings = traits_of(common, family, options, place, hybrid=hybrid)
+    model_settings = saved_model_settings(common, family, options, place, hybrid=hybrid)
 
     located = list(zip(boxes, locate(boxes), strict=True))
     shapes: dict[str, Shape] = {}
@@ -80,25 +80,25 @@ def read_torch_dist(files: Checkpoint, catalog: Catalog, options: DistOptions) -
         raise Error(f"The arguments in {place} do not fit the source. {error}") from None
     bindings = _bindings(layout, architecture, shapes)
 
-    patchwork, filled, problems = Patchwork(), Counter[str](), Problems()
+    piece_map, filled, problems = PieceMap(), Counter[str](), Problems()
     for box, where in located:
         for shard in _shards(box, where, model_settings):
             expr, shift, _ = bindings[str(shard.name)]
             pieces = [piece for window in shard.windows for piece in expr.pieces(window)]
-            patchwork.add(where.storage, pieces, shift, expr=expr)
+            piece_map.add(where.storage, pieces, shift, expr=expr)
             for source, window in pieces:
                 filled[source.name if source else ""] += window.numel
     # A patchwork would take the second for a replica.
-    for name, shape in patchwork.shapes.items():
+    for name, shape in piece_map.shapes.items():
         if filled[name] > math.prod(shape):
             problems.add(_TWICE, name)
     problems.raise_any()
     if model_settings.compute:
-        patchwork.config = recorded_config(catalog.config, model_settings.compute, place)
-    return patchwork
+        piece_map.config = recorded_config(catalog.config, model_settings.compute, place)
+    return piece_map
 
 
-def check_plain(catalog: Catalog) -> None:
+def check_unquantized(catalog: Catalog) -> None:
     if Decoded(catalog).encoded:
         raise Error(
             "The source is quantized, and a Megatron checkpoint is not. Give as source the result "

@@ -7,7 +7,15 @@ from itertools import islice
 from dcp_hf.catalog import FLOATS, Cast, Catalog, TensorInfo, cast_between, dtype_name
 from dcp_hf.errors import Error, Problems, listing
 from dcp_hf.families import require_architecture
-from dcp_hf.layouts.framework import Computed, Entry, File, Framework, Source, entries_of, size_of
+from dcp_hf.layouts.framework import (
+    ComputedEntry,
+    ConversionSource,
+    CopiedEntry,
+    Framework,
+    FrameworkFile,
+    entries_of,
+    size_of,
+)
 
 _MISSING = "config.json implies tensors that the checkpoint lacks. Fetch it again:"
 _CONTRADICTED = (
@@ -54,7 +62,7 @@ def check_config(catalog: Catalog, *, tensors: bool = True) -> None:
 
 
 @dataclass
-class Survey:
+class SourceUsage:
     """What some of the files take from the source."""
 
     # The tensors as a conversion back would restore them: codes and scales, or else weights.
@@ -63,21 +71,21 @@ class Survey:
     quantized: bool = False
 
     @classmethod
-    def of(cls, source: Source, files: Iterable[File]) -> "Survey":
-        survey, problems = cls(), Problems()
+    def of(cls, source: ConversionSource, files: Iterable[FrameworkFile]) -> "SourceUsage":
+        usage, problems = cls(), Problems()
         for file in files:
             for tensor in file.tensors().values():
                 for entry in entries_of(tensor):
-                    survey._add(source, entry, problems, computed=isinstance(tensor, Computed))
+                    usage._add(source, entry, problems, computed=isinstance(tensor, ComputedEntry))
         problems.raise_any()
-        return survey
+        return usage
 
     @classmethod
-    def union(cls, surveys: "Sequence[Survey]") -> "Survey":
+    def union(cls, surveys: "Sequence[SourceUsage]") -> "SourceUsage":
         return cls(
-            {name: info for survey in surveys for name, info in survey.kept.items()},
-            {name for survey in surveys for name in survey.inexact},
-            any(survey.quantized for survey in surveys),
+            {name: info for usage in surveys for name, info in usage.kept.items()},
+            {name for usage in surveys for name in usage.inexact},
+            any(usage.quantized for usage in surveys),
         )
 
     def unused(self, stack: Framework) -> list[str]:
@@ -98,9 +106,11 @@ class Survey:
             raise Error(f"{listing(heading, lost)}\n{_WITHOUT}")
         return sorted(unused)
 
-    def _add(self, source: Source, entry: Entry, problems: Problems, *, computed: bool) -> None:
-        catalog = source.catalog.stored if entry.coded else source.catalog
-        self.quantized |= entry.coded and bool(source.catalog.encoded)
+    def _add(
+        self, source: ConversionSource, entry: CopiedEntry, problems: Problems, *, computed: bool
+    ) -> None:
+        catalog = source.catalog.stored if entry.as_stored else source.catalog
+        self.quantized |= entry.as_stored and bool(source.catalog.encoded)
         for stored in entry.expr.sources():
             if (name := stored.name) not in catalog.names:
                 head = name == source.architecture.name("head")
@@ -110,9 +120,9 @@ class Survey:
             cast = cast_between(dtype, entry.dtype)
             if shape != stored.shape:
                 problems.add(_CONTRADICTED, f"{name} is {shape}, not {stored.shape}")
-            decoded = not entry.coded and name in source.catalog.encoded
+            decoded = not entry.as_stored and name in source.catalog.encoded
             if cast is Cast.REFUSED or not (
-                entry.coded or dtype in FLOATS or not dtype.is_floating_point
+                entry.as_stored or dtype in FLOATS or not dtype.is_floating_point
             ):
                 problems.add(_UNCASTABLE, f"{name} is {dtype_name(dtype)}")
             if computed or decoded or entry.shift or cast is Cast.ROUNDED:
@@ -122,5 +132,5 @@ class Survey:
             self.kept[name] = TensorInfo(shape, dtype if widened else entry.dtype)
 
 
-def total_size(files: Iterable[File]) -> int:
+def total_size(files: Iterable[FrameworkFile]) -> int:
     return sum(size_of(tensor) for file in files for tensor in file.tensors().values())

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 from dcp_hf.errors import Error
 from dcp_hf.families import Place
-from dcp_hf.layouts.framework import Source
-from dcp_hf.layouts.trtllm.modules import Module, experts_of, shares
+from dcp_hf.layouts.framework import ConversionSource
+from dcp_hf.layouts.trtllm.modules import LinearModule, experts_of, has_shared_expert
 from dcp_hf.layouts.trtllm.options import TrtllmOptions
 from dcp_hf.pieces import Expr, Zeros, concat
 
@@ -16,7 +16,7 @@ BAND_ELEMENTS = 1 << 22
 _BAND_ROWS = 8
 
 
-class Part(NamedTuple):
+class WeightBox(NamedTuple):
     """A box of a role's weight. It may reach beyond the weight, where there are zeros."""
 
     role: str
@@ -24,21 +24,21 @@ class Part(NamedTuple):
     rows: range
     columns: range
 
-    def bands(self) -> "Iterator[Part]":
+    def bands(self) -> "Iterator[WeightBox]":
         step = max(1, BAND_ELEMENTS // len(self.columns) // _BAND_ROWS) * _BAND_ROWS
         for first in range(0, len(self.rows), step):
             yield self._replace(rows=self.rows[first : first + step])
 
 
-class Linear(NamedTuple):
+class LinearShard(NamedTuple):
     """A rank's share of a module: the parts of its matrix, or of each of its experts'."""
 
-    module: Module
+    module: LinearModule
     layer: int
-    matrices: list[list[Part]]
+    matrices: list[list[WeightBox]]
 
     @property
-    def parts(self) -> list[Part]:
+    def parts(self) -> list[WeightBox]:
         return [part for matrix in self.matrices for part in matrix]
 
     @property
@@ -55,10 +55,10 @@ class Linear(NamedTuple):
         return len(self.matrices[0][0].columns)
 
 
-class Cuts:
+class TensorParallelSplit:
     """Integer kernels need each rank's sizes in `multiple`s, to which the MLPs are padded."""
 
-    def __init__(self, source: Source, options: TrtllmOptions, multiple: int) -> None:
+    def __init__(self, source: ConversionSource, options: TrtllmOptions, multiple: int) -> None:
         self._source, self._options = source, options
         sizes, tp, experts = source.sizes, options.tp, len(experts_of(source))
         if sizes.heads % (tp * options.cp) or (sizes.kv_heads % tp and tp % sizes.kv_heads):
@@ -73,7 +73,7 @@ class Cuts:
             )
         # By what the names of their roles start with.
         self.widths = {"": sizes.ffn} if not experts else {"expert_": sizes.expert_ffn}
-        self.widths |= {"shared_": sizes.shared_ffn} if shares(source) else {}
+        self.widths |= {"shared_": sizes.shared_ffn} if has_shared_expert(source) else {}
         for kind, width in self.widths.items():
             count, by = (options.moe_tp, "etp") if kind == "expert_" else (tp, "tp")
             if multiple == 1 and width % count:
@@ -83,15 +83,15 @@ class Cuts:
                 )
             self.widths[kind] = rounded_up(width, count * multiple)
 
-    def linear(self, module: Module, layer: int, rank: int) -> Linear:
+    def linear(self, module: LinearModule, layer: int, rank: int) -> LinearShard:
         ep = self._options.moe_ep
         local = len(experts_of(self._source)) // ep
         places = module.places(layer, range(rank % ep * local, (rank % ep + 1) * local))
         boxes = [(role, *self._box(role, module.dim, rank)) for role in module.roles]
         matrices = [
-            [Part(role, at, rows, columns) for role, rows, columns in boxes] for at in places
+            [WeightBox(role, at, rows, columns) for role, rows, columns in boxes] for at in places
         ]
-        return Linear(module, layer, matrices)
+        return LinearShard(module, layer, matrices)
 
     def _box(self, role: str, dim: int, rank: int) -> tuple[range, range]:
         sizes, count = self._source.sizes, self._options.tp
@@ -108,7 +108,7 @@ class Cuts:
         return (whole, cut) if dim else (cut, whole)
 
 
-def boxed(expr: Expr, box: Sequence[range]) -> Expr:
+def padded_box(expr: Expr, box: Sequence[range]) -> Expr:
     """Zeros lie beyond the tensor's end."""
     for dim, span in enumerate(box):
         if (beyond := span.stop - expr.shape[dim]) > 0:

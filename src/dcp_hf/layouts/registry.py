@@ -14,13 +14,13 @@ from dcp_hf.layouts.trtllm.layout import Trtllm
 from dcp_hf.layouts.vllm.files import Vllm
 
 _ALL: tuple[type[Framework], ...] = (TorchDist, Vllm, MindSpeed, Trtllm, MindFormers)
-STACKS = {stack.name: stack for stack in _ALL}
+FRAMEWORKS = {stack.name: stack for stack in _ALL}
 
 
 def framework_named(name: object) -> type[Framework]:
-    if not isinstance(name, str) or name not in STACKS:
-        raise Error(f"The layout must be one of {', '.join(['hf', *STACKS])}, not {name!r}.")
-    return STACKS[name]
+    if not isinstance(name, str) or name not in FRAMEWORKS:
+        raise Error(f"The layout must be one of {', '.join(['hf', *FRAMEWORKS])}, not {name!r}.")
+    return FRAMEWORKS[name]
 
 
 def options_of(stack: type[Framework], given: Mapping[str, Any]) -> Options:

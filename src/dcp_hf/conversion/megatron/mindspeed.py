@@ -6,10 +6,10 @@ from functools import partial
 
 from dcp_hf.catalog import Catalog
 from dcp_hf.conversion import manifest
-from dcp_hf.conversion.megatron_arguments import recorded, scalars
-from dcp_hf.conversion.piece_map import Patchwork
-from dcp_hf.conversion.recorded_settings import mindspeed_settings, recorded_config
-from dcp_hf.conversion.torch_dist import check_plain, latest_iteration
+from dcp_hf.conversion.megatron.arguments import fields_of, scalar_fields
+from dcp_hf.conversion.megatron.recorded_settings import mindspeed_settings, recorded_config
+from dcp_hf.conversion.megatron.torch_dist import check_unquantized, latest_iteration
+from dcp_hf.conversion.piece_map import PieceMap
 from dcp_hf.errors import Error, Problems
 from dcp_hf.families import Architecture, require_architecture
 from dcp_hf.layouts.megatron.torch_dist.files import RELEASE
@@ -28,18 +28,18 @@ _UNKNOWN = f"The layout has no place for these tensors, which would be lost. {_S
 _UNLIKE = f"These do not have the layout's shapes. {_SIZES}, and the model's own source:"
 
 
-def read_mindspeed(files: Checkpoint, catalog: Catalog, options: MindSpeedOptions) -> Patchwork:
-    check_plain(catalog)
+def read_mindspeed(files: Checkpoint, catalog: Catalog, options: MindSpeedOptions) -> PieceMap:
+    check_unquantized(catalog)
     architecture, place = require_architecture(catalog), latest_iteration(files.folder)
-    patchwork, problems = Patchwork(), Problems()
+    piece_map, problems = PieceMap(), Problems()
     converted = _converted_with(files.folder) if place == files.folder / RELEASE else {}
     settings = None
     for file, position in rank_files(options):
         if not (place / file).is_listed():
             raise Error(f"{place} has no {file}. {_SIZES}.")
-        found, arguments = locate_models(place / file, MindSpeedRank.spelled)
-        settings = settings or mindspeed_settings(recorded(arguments))
-        stated = scalars(arguments) or converted
+        found, arguments = locate_models(place / file, MindSpeedRank.tensor_name)
+        settings = settings or mindspeed_settings(fields_of(arguments))
+        stated = scalar_fields(arguments) or converted
         _check_arguments(stated, architecture, options, place / file)
         chunk = partial(MindSpeedRank.chunk, options)
         held = {chunk((model,))[1] + name: each for (model, name), each in found.items()}
@@ -54,11 +54,11 @@ def read_mindspeed(files: Checkpoint, catalog: Catalog, options: MindSpeedOption
                 for window in Window.box([0] * len(shape), shape, strides, offset):
                     # A head that is known to be tied is a replica like any other.
                     holder = "" if _UNTIE in stated else name
-                    patchwork.add(storage, expr.pieces(window), holder=holder, expr=expr)
+                    piece_map.add(storage, expr.pieces(window), holder=holder, expr=expr)
     problems.raise_any()
     if settings:
-        patchwork.config = recorded_config(catalog.config, settings, place)
-    return patchwork
+        piece_map.config = recorded_config(catalog.config, settings, place)
+    return piece_map
 
 
 def _converted_with(root: StorePath) -> dict[str, object]:
@@ -66,7 +66,7 @@ def _converted_with(root: StorePath) -> dict[str, object]:
     if (path := root / manifest.NAME).is_listed():
         with suppress(Error):
             record = manifest.Manifest.decode(path.read_all(folder.MAX_INDEX_BYTES), str(path))
-            return scalars(record.options)
+            return scalar_fields(record.options)
     return {}
 
 

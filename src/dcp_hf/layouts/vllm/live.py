@@ -47,13 +47,13 @@ class LiveVllmRank(VllmRank):
     options_class, axes = LiveVllmOptions, ("tp_rank", "pp_rank", "dp_rank")
 
     @staticmethod
-    def spelled(key: str) -> str | None:
+    def tensor_name(key: str) -> str | None:
         key = unwrapped(key)
         for pattern, name in _ALIASES:
             key = pattern.sub(name, key)
         return None if _BUFFER.search(key) else key
 
-    def regrouped(
+    def regroup(
         self, local_tensors: list[LocalTensor], catalog: Catalog
     ) -> tuple[list[LocalTensor], dict[str, Expr]]:
         """Each matrix with a scale of its own becomes a target, as does each such scale.

@@ -4,13 +4,13 @@ from dataclasses import replace
 from types import SimpleNamespace
 from typing import Any
 
-from dcp_hf.conversion.recorded_settings import (
+from dcp_hf.conversion.megatron.recorded_settings import (
     SWIFT_BASE,
     as_arguments,
     megatron_settings,
     yarn_arguments,
 )
-from dcp_hf.conversion.run_config import recorded_model
+from dcp_hf.conversion.megatron.run_config import recorded_model
 from dcp_hf.errors import Error
 from dcp_hf.families import Family
 from dcp_hf.layouts.megatron.model import MegatronSettings
@@ -45,7 +45,7 @@ _PAIRING = ("dsa_indexer_rope_interleaved", "dsa_indexer_rotary_interleaved")
 _IN_MEMORY = ("moe_mlp_glu_interleave_size", "moe_shared_expert_glu_interleave_size")
 
 
-def traits_of(
+def saved_model_settings(
     common: ByteRange | None,
     family: Family,
     options: DistOptions,
@@ -54,8 +54,8 @@ def traits_of(
     hybrid: bool,
 ) -> MegatronSettings:
     state = _common_state(common, options) if common else {}
-    of_run = _arguments(recorded(state.get("args")), recorded_model(where), family)
-    arguments, own = scalars(of_run), scalars(state.get(RECORD))
+    of_run = _arguments(fields_of(state.get("args")), recorded_model(where), family)
+    arguments, own = scalar_fields(of_run), scalar_fields(state.get(RECORD))
     if centring := [arguments[name] for name in _CENTRING if name in arguments]:
         own["norms"] = CENTRED if any(centring) else PLAIN
     if pairing := [arguments[name] for name in _PAIRING if name in arguments]:
@@ -110,7 +110,7 @@ def _arguments(given: dict[str, Any], model: dict[str, Any], family: Family) -> 
         return given
     # ms-swift builds the model from config.json, and records only what its user changed.
     usual = {} if family.centred("attention_norm") else {_CENTRING[0]: False}
-    changed = as_arguments(recorded(given.get("megatron_extra_kwargs")))
+    changed = as_arguments(fields_of(given.get("megatron_extra_kwargs")))
     return usual | given | changed | {SWIFT_BASE: changed.get("rotary_base")}
 
 
@@ -142,12 +142,12 @@ def _is_expected(name: str) -> bool:
     return name in _NAMES or name.startswith(_PACKAGES) or metadata.is_expected(name)
 
 
-def recorded(holder: Any) -> dict[str, Any]:
+def fields_of(holder: Any) -> dict[str, Any]:
     """The fields of a pickled namespace or dict, as they were parsed."""
     fields = holder.state if type(holder) is Record else holder
     items = fields.items() if type(fields) is dict else ()
     return {name: value for name, value in items if type(name) is str}
 
 
-def scalars(holder: Any) -> dict[str, Any]:
-    return {name: v for name, v in recorded(holder).items() if type(v) in (bool, int, str)}
+def scalar_fields(holder: Any) -> dict[str, Any]:
+    return {name: v for name, v in fields_of(holder).items() if type(v) in (bool, int, str)}

@@ -4,9 +4,9 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 from dcp_hf.errors import Error, Problems, listing
-from dcp_hf.layouts.framework import Source
-from dcp_hf.layouts.trtllm.algorithms import AWQ, ROWWISE, Algorithm, algorithm_of
-from dcp_hf.layouts.trtllm.modules import Unit, experts_of, prefix, units_of
+from dcp_hf.layouts.framework import ConversionSource
+from dcp_hf.layouts.trtllm.algorithms import AWQ, ROWWISE, QuantAlgorithm, algorithm_of
+from dcp_hf.layouts.trtllm.modules import ModuleGroup, experts_of, layer_prefix, module_groups
 from dcp_hf.layouts.trtllm.options import WEIGHT_ONLY, TrtllmOptions
 from dcp_hf.pieces import Stored
 
@@ -31,12 +31,12 @@ _SHARED = f"In mixed precision a shared expert must be quantized as the others a
 _CONTRADICTED = "These do not have the shapes that config.json implies. Restore the model's own:"
 
 # By the names of its modules. None for one that stays in floating point.
-_Layer = dict[str, Algorithm | None]
+_Layer = dict[str, QuantAlgorithm | None]
 
 
-class Recipe:
-    def __init__(self, source: Source, options: TrtllmOptions) -> None:
-        self._source, self._options, self._units = source, options, units_of(source)
+class QuantizationSettings:
+    def __init__(self, source: ConversionSource, options: TrtllmOptions) -> None:
+        self._source, self._options, self._units = source, options, module_groups(source)
         if options.weight_only and source.quantized:
             raise Error("weight_only starts from float weights: give a dtype to dequantize these.")
         if options.exclude and not (options.weight_only or source.quantized):
@@ -55,7 +55,7 @@ class Recipe:
             self._check(layer)
         self._problems.raise_any()
         if self._unmatched:
-            heading = f"These match no module, such as {prefix(0)}mlp.proj. Correct them:"
+            heading = f"These match no module, such as {layer_prefix(0)}mlp.proj. Correct them:"
             raise Error(listing(heading, sorted(self._unmatched)))
         self._local = self._by_local_index()
 
@@ -73,10 +73,10 @@ class Recipe:
             if algorithm.name == ROWWISE:
                 blocks = dict.fromkeys(name.partition(".")[0] for name in plain)
                 plain = [each for block in blocks for each in (block, _BLOCK_NORMS[block])]
-            excluded += [f"{prefix(index)}{name}*" for name in plain]
+            excluded += [f"{layer_prefix(index)}{name}*" for name in plain]
             # Experts are quantized by the module that holds them.
             if experts_of(self._source) and layer["mlp.fc"] is None:
-                excluded.append(f"{prefix(index)}mlp")
+                excluded.append(f"{layer_prefix(index)}mlp")
         return self._settings(algorithm) | {"exclude_modules": excluded}
 
     def quantized_layers(self) -> dict[str, dict[str, Any]]:
@@ -86,10 +86,10 @@ class Recipe:
             holder = {"mlp": layer["mlp.fc"]} if experts_of(self._source) else {}
             for name, algorithm in (holder | layer).items():
                 if algorithm:
-                    found[prefix(index) + name] = self._settings(algorithm)
+                    found[layer_prefix(index) + name] = self._settings(algorithm)
         return found
 
-    def _settings(self, algorithm: Algorithm) -> dict[str, Any]:
+    def _settings(self, algorithm: QuantAlgorithm) -> dict[str, Any]:
         settings: dict[str, Any] = {"quant_algo": algorithm.name}
         if algorithm.group:
             settings["group_size"] = algorithm.group
@@ -100,15 +100,15 @@ class Recipe:
             settings["clamp_val"] = [-float(bound), float(bound)]
         return settings
 
-    def _choose(self, unit: Unit, layer: int) -> Algorithm | None:
+    def _choose(self, unit: ModuleGroup, layer: int) -> QuantAlgorithm | None:
         source, options = self._source, self._options
-        names = [prefix(layer) + module.name for module in unit]
+        names = [layer_prefix(layer) + module.name for module in unit]
         if globs := {g for g in options.exclude for name in names if fnmatchcase(name, g)}:
             self._unmatched -= globs
             return None
         if not source.quantized:
-            return Algorithm(WEIGHT_ONLY[options.weight_only]) if options.weight_only else None
-        found: set[Algorithm | None] = set()
+            return QuantAlgorithm(WEIGHT_ONLY[options.weight_only]) if options.weight_only else None
+        found: set[QuantAlgorithm | None] = set()
         for module in unit:
             for place in module.places(layer, experts_of(source)):
                 for role in module.roles:
@@ -117,7 +117,7 @@ class Recipe:
                     if weight is None:
                         found.add(None)
                     elif not (isinstance(expr, Stored) and (one := algorithm_of(source, weight))):
-                        self._problems.add(_UNKNOWN, prefix(layer) + module.name)
+                        self._problems.add(_UNKNOWN, layer_prefix(layer) + module.name)
                     elif weight.shape != expr.shape:
                         self._problems.add(_CONTRADICTED, weight.name)
                     else:
@@ -133,10 +133,10 @@ class Recipe:
         normed = "q_norm" in source.family.attention(source.sizes, index)
         for block, unfit in (("attention", normed), ("mlp", bool(experts_of(source)))):
             found = {each for name, each in layer.items() if name.startswith(block)}
-            if Algorithm(ROWWISE) in found and (unfit or self.mixed or len(found) > 1):
-                self._problems.add(_NOT_ROWWISE, f"{prefix(index)}{block}.*")
+            if QuantAlgorithm(ROWWISE) in found and (unfit or self.mixed or len(found) > 1):
+                self._problems.add(_NOT_ROWWISE, f"{layer_prefix(index)}{block}.*")
             elif block == "mlp" and unfit and self.mixed and layer["mlp.fc"] and len(found) > 1:
-                self._problems.add(_SHARED, f"{prefix(index)}{block}.*")
+                self._problems.add(_SHARED, f"{layer_prefix(index)}{block}.*")
 
     def _by_local_index(self) -> list[_Layer]:
         """Every stage counts its layers from 0, and all of them read the same settings."""
