@@ -4,8 +4,9 @@ Updating a dict is not enough, because transformers silently ignores much of wha
 A field may belong one level down, go by another name, be hidden by a newer spelling, or sit beside
 a list that was derived from its old value. A model saved that way would silently be wrong.
 
-- `fields.py` has the entry point, `overridden`. It sends each field to the right level of the
-  config, sets its aliases, and updates or removes what was derived from it.
+- `overrides.py` parses the argument, which is either some fields or a whole config.
+- `fields.py` sends each field to the right level of the config, sets its aliases, and updates or
+  removes what was derived from it.
 - `rope.py` sets RoPE's settings, which transformers 4 and 5 spell differently.
 - `typos.py` refuses a field that is one typo away from a real one.
 - `generation.py` repeats changes such as a new end token in `generation_config.json`.

@@ -57,12 +57,12 @@ _MISREAD_STACKS = (
 
 
 class QuantizationSelector:
-    """Decides which of a checkpoint's `tensors` are saved in one quantized form."""
+    """Decides which of a checkpoint's `tensors` are saved in one quantized format."""
 
     def __init__(
-        self, output: OutputMetadata, tensors: Mapping[str, TensorInfo], form: QuantFormat
+        self, output: OutputMetadata, tensors: Mapping[str, TensorInfo], format: QuantFormat
     ) -> None:
-        self._output, self._tensors, self._form = output, tensors, form
+        self._output, self._tensors, self._format = output, tensors, format
 
     def choose(self, already_quantized: Set[str]) -> list[str]:
         """Returns the weights to quantize, including those that the model holds quantized."""
@@ -75,9 +75,9 @@ class QuantizationSelector:
         if unsupported := sorted(stacks.difference(chosen)):
             raise Error(listing(_UNSUPPORTED_STACKS, unsupported))
         if not chosen:
-            needs = " with inputs in multiples of 32" * self._form.power_of_two
+            needs = " with inputs in multiples of 32" * self._format.power_of_two
             raise Error(f"quantize finds no weight of a linear layer{needs}: leave it out.")
-        if not self._form.power_of_two and (misread := sorted(stacks - already_quantized)):
+        if not self._format.power_of_two and (misread := sorted(stacks - already_quantized)):
             warnings.warn(listing(_MISREAD_STACKS, misread), stacklevel=1)
         return chosen
 
@@ -89,7 +89,7 @@ class QuantizationSelector:
         if _kind_of(name, self._output.architecture) != "linear":
             return False
         if f"{name}_bias" in self._tensors:
-            return self._form == formats.MXFP4_STACKS
+            return self._format == formats.MXFP4_STACKS
         return name not in self._left_by_transformers and not self._is_left_by_source(name)
 
     def storable(self, names: Iterable[str]) -> list[str]:
@@ -97,7 +97,7 @@ class QuantizationSelector:
 
         A loader treats a layer's experts as one module, so it gets all of them or none.
         """
-        fitting = [n for n in names if formats.can_hold(n, self._tensors[n].shape, self._form)]
+        fitting = [n for n in names if formats.can_hold(n, self._tensors[n].shape, self._format)]
         left = set(modules_of(self._tensors, self._tensors.keys() - set(fitting)))
         return [name for name in fitting if not (m := _EXPERT.match(name)) or m[1] not in left]
 
@@ -124,7 +124,7 @@ class QuantizationSelector:
     def _source_has_same_qdata(self) -> bool:
         source = self._output.options.source
         first = source.quantized(next(iter(source.encoded), "")) if source else None
-        return first is not None and first.qdata.info.dtype == self._form.qdata_dtype
+        return first is not None and first.qdata.info.dtype == self._format.qdata_dtype
 
     @cached_property
     def _replaceable(self) -> Mapping[str, tuple[list[str], bool]]:
