@@ -1,7 +1,8 @@
-"""The vocabulary in which another stack's checkpoint is declared: files of tensors, as expressions.
+"""This module has the types in which another framework's checkpoint format is declared.
 
-A stack does no I/O. What it declares serves the conversion to it, the conversion back, and ranks
-that hold its tensors in memory.
+A `Framework` lists its files, and a `FrameworkFile` lists its tensors as *entries*, which are
+expressions over the Hugging Face checkpoint. A framework does no I/O. Its one declaration serves
+the conversion to it and the conversion back (see `conversion/`).
 """
 
 import json
@@ -25,10 +26,10 @@ from dcp_hf.quant.schemes import unquantized
 
 
 class CopiedEntry(NamedTuple):
-    """A tensor that equals `expr + shift`.
+    """A `CopiedEntry` is a tensor of a framework's file that equals `expr + shift`.
 
-    `expr` is in weights, which are dequantized as they are read. If `coded`, it is in the stored
-    codes and scales themselves.
+    `expr` refers to weights, which are dequantized as they are read. If `as_stored` is set, it
+    refers to the stored quantized data and scales themselves.
     """
 
     expr: Expr
@@ -42,14 +43,20 @@ class CopiedEntry(NamedTuple):
 
 
 class ComputeStep(NamedTuple):
-    """`compute` gets each input whole, so a step should be about one matrix at most."""
+    """A `ComputeStep` computes a part of a tensor from some copied entries.
+
+    `compute` gets each input whole, so a step should cover about one matrix at most.
+    """
 
     inputs: Sequence[CopiedEntry]
     compute: Callable[..., torch.Tensor]
 
 
 class ComputedEntry(NamedTuple):
-    """A tensor that is no rearrangement. Its steps give its elements in order."""
+    """A `ComputedEntry` is a tensor that is not a rearrangement of stored ones.
+
+    Its steps produce its elements in order. A conversion back cannot undo it.
+    """
 
     shape: Shape
     dtype: torch.dtype
@@ -57,24 +64,32 @@ class ComputedEntry(NamedTuple):
 
     @classmethod
     def constant(cls, tensor: torch.Tensor) -> "ComputedEntry":
+        """Returns the entry of a tensor that does not depend on the checkpoint."""
         return cls(tuple(tensor.shape), tensor.dtype, [ComputeStep((), lambda: tensor)])
 
 
 FileEntries = Mapping[str, CopiedEntry | ComputedEntry]
-# A file format: its bytes in order, with a tensor's name where that tensor's bytes go.
+# Given the tensors' shapes and dtypes, a file format yields the file's bytes in order, with a
+# tensor's name in place of that tensor's bytes.
 FileFormat = Callable[[Mapping[str, TensorInfo]], Iterable[bytes | str]]
 
 
 class FrameworkFile(NamedTuple):
+    """A `FrameworkFile` is one file of tensors in a framework's checkpoint."""
+
     name: str
-    # Called when needed, so that only one file's expressions are held at a time.
+    # This is called when it is needed, so that only one file's expressions are held at a time.
     tensors: Callable[[], FileEntries]
-    # None for safetensors.
+    # A file without a format of its own is a safetensors file.
     file_format: FileFormat | None = None
 
 
 class ConversionSource:
-    """The checkpoint to convert. With a `dtype`, weights are dequantized and cast to it."""
+    """A `ConversionSource` is the Hugging Face checkpoint to convert, as a framework sees it.
+
+    If `dtype` is given, the weights are dequantized and cast to it. `shard_size` limits the size of
+    files, for the frameworks that split them.
+    """
 
     def __init__(self, catalog: Decoded, dtype: torch.dtype | None, shard_size: int) -> None:
         self.catalog, self.dtype, self.shard_size = catalog, dtype, shard_size
@@ -89,37 +104,46 @@ class ConversionSource:
     def entry(
         self, expr: Expr, dtype: torch.dtype | None = None, shift: float = 0.0
     ) -> CopiedEntry:
-        """In `dtype`; else in the caller's, unless the family keeps it in fp32; else as stored."""
+        """Returns the entry for an expression over weights.
+
+        Its dtype is `dtype` if that is given. Otherwise it is the conversion's, unless the family
+        keeps the tensor in fp32, and otherwise the stored one.
+        """
         if dtype is None:
             names = (each.name for each in expr.sources() if each.name in self.catalog.names)
-            own = list(dict.fromkeys(map(self._dtype_of, names)))
+            dtypes = list(dict.fromkeys(map(self._dtype_of, names)))
             # Parts that are stored in different dtypes are joined in one that holds them all.
-            floats = [each for each in own if each in FLOATS]
-            dtype = reduce(torch.promote_types, floats) if floats else next(iter(own), None)
+            floats = [each for each in dtypes if each in FLOATS]
+            dtype = reduce(torch.promote_types, floats) if floats else next(iter(dtypes), None)
         return CopiedEntry(expr, dtype or self.dtype or torch.float32, shift)
 
     def _dtype_of(self, name: str) -> torch.dtype:
+        """Returns the dtype that a stored tensor has after the conversion's cast."""
         dtype = self.catalog.info(name).dtype
         kept = dtype == torch.float32 and any(fnmatchcase(name, g) for g in self.family.fp32)
         return self.dtype if self.dtype and dtype in FLOATS and not kept else dtype
 
     def weight(self, name: str) -> Expr:
-        """A weight that has no role, such as a tower's."""
+        """Returns the expression for a weight by its name, for one that has no role."""
         return Stored(name, self.catalog.info(name).shape)
 
     def as_stored(self, name: str) -> CopiedEntry:
-        """Codes or scales, as they are stored."""
+        """Returns the entry for quantized data or scales, just as they are stored."""
         shape, dtype = self.catalog.stored.info(name)
         return CopiedEntry(Stored(name, shape), dtype, as_stored=True)
 
     def config(self, *, quantized: bool) -> dict[str, Any]:
-        """The `config.json` of weights that have been kept quantized, or not."""
+        """Returns the `config.json` for weights that have been kept quantized, or have not."""
         config = dict(self.catalog.config) if quantized else unquantized(self.catalog.config)
         return model_config.with_dtype(config, self.dtype) if self.dtype else config
 
 
 class Framework(ABC):
-    """Making one, or a file's tensors, raises `Error` for an impossible model or split."""
+    """A `Framework` declares the files of one conversion to another framework's layout.
+
+    Its constructor and its files' `tensors` raise `Error` for a model or for parallel sizes that
+    the framework cannot have.
+    """
 
     name: ClassVar[str]
     options_class: ClassVar[type[Options]]
@@ -137,23 +161,26 @@ class Framework(ABC):
         self.source, self.options = source, options
 
     @abstractmethod
-    def files(self) -> Sequence[FrameworkFile]: ...
+    def files(self) -> Sequence[FrameworkFile]:
+        """Returns the files that hold tensors."""
 
     @abstractmethod
     def documents(self) -> dict[str, bytes]:
-        """The small files. The source's tokenizer and other side files are copied besides."""
+        """Returns the content of the small files by name. The source's side files are
+        copied too.
+        """
 
     def omits(self, name: str) -> bool:
-        """Whether a weight may be left out. Any other that no file uses is an error."""
+        """Returns whether a weight may be left out. Any other that no file uses is an error."""
         return self.source.architecture.optional(name)
 
     def next_part(self, file: str) -> str | None:
-        """The file in which the stack's own writer would go on, had it split this one."""
+        """Returns the file in which the framework's own writer would continue this one, if any."""
         return None
 
 
 def shard(expr: Expr, dim: int, count: int, index: int, *, by: str = "tp") -> Expr:
-    """One of `count` equal parts. `by` is the option that asks for them."""
+    """Returns one of `count` equal parts of a tensor. `by` names the option, for errors."""
     if count == 1:
         return expr
     if expr.shape[dim] % count:
@@ -167,14 +194,17 @@ def shard(expr: Expr, dim: int, count: int, index: int, *, by: str = "tp") -> Ex
 
 
 def size_of(tensor: CopiedEntry | ComputedEntry) -> int:
+    """Returns the number of bytes in an entry."""
     return math.prod(tensor.shape) * tensor.dtype.itemsize
 
 
 def entries_of(tensor: CopiedEntry | ComputedEntry) -> Iterable[CopiedEntry]:
+    """Returns the copied entries that are read to produce a tensor."""
     if isinstance(tensor, CopiedEntry):
         return [tensor]
     return (entry for step in tensor.steps for entry in step.inputs)
 
 
 def json_document(content: Mapping[str, Any]) -> bytes:
+    """Returns the bytes of an indented JSON file."""
     return json.dumps(content, indent=2).encode() + b"\n"

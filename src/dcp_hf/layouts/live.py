@@ -1,4 +1,8 @@
-"""Another stack's model in memory: plain local tensors, and the rank that they are of."""
+"""This module has `rank_layout`, for another framework's model in memory.
+
+Such a model's state dict holds plain tensors that do not say how they are sharded, so the caller
+names the framework and the rank.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
@@ -11,51 +15,54 @@ from dcp_hf.errors import Error, listing
 from dcp_hf.families import Place, require_architecture
 from dcp_hf.layouts.layout import Binding, Layout
 from dcp_hf.layouts.mindspeed.tensors import MindSpeedRank
-from dcp_hf.layouts.options import Options
+from dcp_hf.layouts.options import Options, check_known
 from dcp_hf.layouts.rank import FrameworkRank, RankCoordinates
 from dcp_hf.layouts.vllm.live import LiveVllmRank, current_rank
 from dcp_hf.pieces import Expr, Shape
 from dcp_hf.tensors.local import LocalTensor
 
-_RANKS: dict[str, type[FrameworkRank]] = {kind.name: kind for kind in (LiveVllmRank, MindSpeedRank)}
+_RANKS: dict[str, type[FrameworkRank]] = {
+    rank_class.name: rank_class for rank_class in (LiveVllmRank, MindSpeedRank)
+}
 
 
 @dataclass(frozen=True)
 class RankLayout:
-    """What `rank_layout` gives."""
+    """A `RankLayout` is the result of `rank_layout`, which names one rank of a framework."""
 
     name: str
     options: Options
-    position: RankCoordinates
+    coordinates: RankCoordinates
 
     def name_of(self, outer: tuple[str, ...], key: str) -> tuple[tuple[str, ...], str] | None:
-        """The keys that tell a value's model, and its name there. None if it is no weight."""
-        kind = _RANKS[self.name]
-        if (name := kind.tensor_name(key)) is None:
+        """Returns the keys of a value's model and its name there, or None if it is not a weight."""
+        rank_class = _RANKS[self.name]
+        if (name := rank_class.tensor_name(key)) is None:
             return None
-        model, prefix = kind.chunk(self.options, outer)
+        model, prefix = rank_class.chunk(self.options, outer)
         return model, prefix + name
 
     def applied(
         self, catalog: Catalog, local_tensors: list[LocalTensor]
     ) -> tuple[Layout, list[LocalTensor]]:
-        """For one model's targets, under the names that `name_of` gave."""
+        """Returns the layout and the local tensors of one model, whose names `name_of` gave."""
         if not catalog.config.get("model_type"):
             raise Error(
                 f"The {self.name} layout needs the checkpoint's config.json, with its model_type "
                 "and sizes: put it beside the weights, or give HFWriter a source or a config."
             )
         architecture = require_architecture(catalog)
-        held = {s.name: s.shape for local in local_tensors for s in local.shards if s.name}
-        rank = _RANKS[self.name](architecture, self.options, self.position, held)
-        self._check(rank.tensors, held)
+        shapes = {s.name: s.shape for local in local_tensors for s in local.shards if s.name}
+        rank = _RANKS[self.name](architecture, self.options, self.coordinates, shapes)
+        self._check(rank.tensors, shapes)
         local_tensors, parts = rank.regroup(_distinct(local_tensors), catalog)
         return LiveLayout(rank, parts, catalog), local_tensors
 
-    def _check(self, tensors: Mapping[str, Expr], held: Mapping[str, Shape]) -> None:
-        if unlike := [
+    def _check(self, tensors: Mapping[str, Expr], shapes: Mapping[str, Shape]) -> None:
+        """Raises if a tensor of the model does not have the shape that the layout declares."""
+        if mismatched := [
             f"{name} is {shape}, not {tensors[name].shape}"
-            for name, shape in held.items()
+            for name, shape in shapes.items()
             if name in tensors and tensors[name].shape != shape
         ]:
             heading = (
@@ -63,7 +70,7 @@ class RankLayout:
                 f"{self.options}. Give the sizes and options that the model was built with, and "
                 "its tensors before any kernel has repacked them:"
             )
-            raise Error(listing(heading, unlike))
+            raise Error(listing(heading, mismatched))
 
 
 def rank_layout(
@@ -77,7 +84,7 @@ def rank_layout(
     ep_rank: int | None = None,
     **options: Any,
 ) -> RankLayout:
-    """The `layout` of a state dict that holds one rank's plain tensors of another stack's model.
+    """Returns the `layout` for one rank's plain tensors of another framework's model.
 
         layout = dcp_hf.rank_layout("vllm", tp=4, tp_rank=rank)
         dcp.load(
@@ -88,36 +95,38 @@ def rank_layout(
 
     Args:
         name: "vllm" or "mindspeed".
-        ep_rank: For "mindspeed". In vLLM it follows from `tp_rank` and `dp_rank`.
-        options: Those of `convert` for that layout, and for "vllm" `dp_rank`.
+        ep_rank: Only for "mindspeed". In vLLM it follows from `tp_rank` and `dp_rank`.
+        options: The options of `convert` for that layout. "vllm" also takes `dp` and `dp_rank`.
     """
     if not isinstance(name, str) or name not in _RANKS:
         raise Error(f"A rank's layout must be one of {', '.join(_RANKS)}, not {name!r}.")
-    kind = _RANKS[name]
+    rank_class = _RANKS[name]
     given = {"tp": tp, "pp": pp, "ep": ep, "tp_rank": tp_rank, "pp_rank": pp_rank, **options}
     given |= {} if ep_rank is None else {"ep_rank": ep_rank}
-    known = [*(each.name for each in fields(kind.options_class)), *kind.axes]
-    if unknown := sorted(given.keys() - set(known)):
-        raise Error(
-            f"The {name} layout has no {' or '.join(unknown)}. It takes {', '.join(known)}."
-        )
-    position = {axis: given.pop(axis, None) for axis in kind.axes}
-    chosen = kind.options_class(**given)
-    for axis, index in position.items():
-        count = getattr(chosen, axis.removesuffix("_rank"))
+    check_known(
+        name, given, [*(field.name for field in fields(rank_class.options_class)), *rank_class.axes]
+    )
+    coordinates = {axis: given.pop(axis, None) for axis in rank_class.axes}
+    parsed = rank_class.options_class(**given)
+    for axis, index in coordinates.items():
+        count = getattr(parsed, axis.removesuffix("_rank"))
         if (index is not None or count > 1) and not (type(index) is int and 0 <= index < count):
             raise Error(f"{axis} must be a whole number from 0 to {count - 1}, not {index!r}.")
     return RankLayout(
-        name, chosen, RankCoordinates(**{a: index or 0 for a, index in position.items()})
+        name, parsed, RankCoordinates(**{a: index or 0 for a, index in coordinates.items()})
     )
 
 
 def in_vllm_worker() -> RankLayout:
+    """Returns the layout of the vLLM worker that this process is."""
     return rank_layout("vllm", **current_rank())
 
 
 class LiveLayout(Layout):
-    """A name stands for the rank's own tensor, not for a whole one. `parts` are more such names."""
+    """In this layout a name stands for the rank's own tensor, and not for a whole one.
+
+    `parts` has the expressions for the names that `FrameworkRank.regroup` has added.
+    """
 
     complete = True
 
@@ -129,54 +138,60 @@ class LiveLayout(Layout):
         return Binding(self._tensors[name]) if name in self._tensors else None
 
     def own_name(self, name: str) -> None:
-        """Nothing says how an unknown tensor is sharded."""
+        """Returns None, since nothing says how an unknown tensor is sharded."""
 
     def optional(self, name: str) -> bool:
-        if name in self._own:
-            return name not in self._due
-        return self._architecture.optional(name) or name in self._of_any_rank
+        if name in self._stored_on_rank:
+            return name not in self._required
+        return self._architecture.optional(name) or name in self._stored_on_any_rank
 
     def unfinished(self, unused: Sequence[str]) -> list[str]:
-        return [name for name in unused if name in self._due]
+        return [name for name in unused if name in self._required]
 
     def ties(self, names: Set[str]) -> Iterator[tuple[str, Expr, Expr]]:
         # named_parameters() lists tied weights once.
         architecture, tensors = self._architecture, self._rank.tensors
-        first, head = architecture.name("embedding"), architecture.name("head")
-        if architecture.tied and first in self._own and head in self._own:
-            both = self._own[first][0], self._own[head][0]
-            if len(held := [name for name in both if name in names]) == 1:
-                yield held[0], tensors[both[0]], tensors[both[1]]
+        embedding, head = architecture.name("embedding"), architecture.name("head")
+        if architecture.tied and embedding in self._stored_on_rank and head in self._stored_on_rank:
+            both = self._stored_on_rank[embedding][0], self._stored_on_rank[head][0]
+            if len(present := [name for name in both if name in names]) == 1:
+                yield present[0], tensors[both[0]], tensors[both[1]]
 
     def abandoned(self, names: Set[str], used: Set[str]) -> Iterable[str]:
         return (n for n in self._catalog.names if n not in used and not self.optional(n))
 
     @cached_property
-    def _own(self) -> dict[str, list[str]]:
-        """The stored tensors of which this rank has a share, each with the names that it is in."""
-        own = defaultdict(list)
+    def _stored_on_rank(self) -> dict[str, list[str]]:
+        """The stored tensors of which this rank has a part, each with the names that use it."""
+        users = defaultdict(list)
         for name, expr in self._rank.tensors.items():
             for source in expr.sources():
-                own[source.name].append(name)
-        return dict(own)
+                users[source.name].append(name)
+        return dict(users)
 
     @cached_property
-    def _due(self) -> set[str]:
-        """Those of its own that the model must hold: all but optional parts that it lacks whole."""
-        part_of, held = self._architecture.optional_part, self._rank.held.keys()
-        parts = {stored: part_of(stored) for stored in self._own}
-        begun = {part for stored, part in parts.items() if not held.isdisjoint(self._own[stored])}
-        return {stored for stored, part in parts.items() if part is None or part in begun}
+    def _required(self) -> set[str]:
+        """The stored tensors that the model must hold, which omits optional parts it has
+        none of.
+        """
+        part_of, present = self._architecture.optional_part, self._rank.live_shapes.keys()
+        parts = {stored: part_of(stored) for stored in self._stored_on_rank}
+        present_parts = {
+            part
+            for stored, part in parts.items()
+            if not present.isdisjoint(self._stored_on_rank[stored])
+        }
+        return {stored for stored, part in parts.items() if part is None or part in present_parts}
 
     @cached_property
-    def _of_any_rank(self) -> set[str]:
-        """No rank has a classification head."""
+    def _stored_on_any_rank(self) -> set[str]:
+        """The stored tensors that some rank holds. No rank has a classification head."""
         architecture = self._architecture
         scores = {architecture.name("score", Place(param)) for param in ("weight", "bias")}
         return {stored.name for stored in architecture.expected_tensors()} - scores
 
 
 def _distinct(local_tensors: list[LocalTensor]) -> list[LocalTensor]:
-    """Without the aliases, which have one name by now."""
-    found = {(t.identity, *(shard.name for shard in t.shards)): t for t in local_tensors}
-    return list(found.values())
+    """Returns the tensors without duplicates, which are aliases that now have the same name."""
+    unique = {(t.identity, *(shard.name for shard in t.shards)): t for t in local_tensors}
+    return list(unique.values())

@@ -1,4 +1,7 @@
-"""One rank of another stack: its tensors, as files keep them and as a live model holds them."""
+"""This module is the base for frameworks in which each rank has plain tensors of its own.
+
+One declaration of a rank's tensors serves both its files and a live model (see `live.py`).
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -22,6 +25,8 @@ NamedExprs = Iterator[tuple[str, Expr]]
 
 
 class RankCoordinates(NamedTuple):
+    """These are a rank's indices along the tensor, pipeline, expert and data-parallel axes."""
+
     tp_rank: int = 0
     pp_rank: int = 0
     ep_rank: int = 0
@@ -29,33 +34,36 @@ class RankCoordinates(NamedTuple):
 
 
 class FrameworkRank(ABC):
-    """Making one, or its tensors, raises `Error` for an impossible model or split.
+    """A `FrameworkRank` declares the tensors of one rank of a framework's model.
 
-    `held` has the shapes of a live model's tensors, by their names in `tensors`.
+    `live_shapes` has the shapes of a live model's tensors, or a saved one's, by their names in
+    `tensors`. The names show some of the options that the model was built with. Using `tensors`
+    raises `Error` for a model or for parallel sizes that the framework cannot have.
     """
 
     name: ClassVar[str]
     options_class: ClassVar[type[Options]]
-    # The fields of `RankCoordinates` that it has a use for.
+    # These are the fields of `RankCoordinates` that the framework uses.
     axes: ClassVar[tuple[str, ...]]
 
     def __init__(
         self,
         architecture: Architecture,
         options: Any,
-        position: RankCoordinates,
-        held: Mapping[str, Shape] | None = None,
+        coordinates: RankCoordinates,
+        live_shapes: Mapping[str, Shape] | None = None,
     ) -> None:
         self.architecture, self.sizes = architecture, architecture.sizes
-        self.options, self.position, self.held = options, position, held or {}
+        self.options, self.coordinates, self.live_shapes = options, coordinates, live_shapes or {}
 
     @cached_property
     def tensors(self) -> dict[str, Expr]:
+        """The expression for each of the rank's tensors, by the framework's name for it."""
         try:
             return self._declare()
-        except ValueError as misfit:
+        except ValueError as cause:
             raise Error(
-                f"The sizes in config.json do not fit each other ({misfit}): correct the file."
+                f"The sizes in config.json do not fit each other ({cause}): correct the file."
             ) from None
 
     @abstractmethod
@@ -63,41 +71,60 @@ class FrameworkRank(ABC):
 
     @staticmethod
     def tensor_name(key: str) -> str | None:
-        """The name in `tensors` for a model's key. None for state that is no weight."""
+        """Returns the name in `tensors` for a state dict's key, or None if it is not a weight."""
         return key
 
     @staticmethod
     def chunk(options: Any, outer: tuple[str, ...]) -> tuple[tuple[str, ...], str]:
-        """From the keys above a dict: those that tell its model, and what precedes its names."""
+        """Splits the keys above a state dict into those of its model and a prefix for its names.
+
+        The prefix tells the virtual stages of one model apart.
+        """
         return outer, ""
 
     def regroup(
         self, local_tensors: list[LocalTensor], catalog: Catalog
     ) -> tuple[list[LocalTensor], dict[str, Expr]]:
-        """The targets as the planners can take them, and expressions for any new names."""
+        """Returns the local tensors as the planners take them, and expressions for new names."""
         return local_tensors, {}
 
     def params(self, role: str) -> tuple[str, ...]:
+        """Returns the names of the parameters that a role's module has."""
         biased = role in _TOWER_BIASED or role in self.architecture.family.biased(self.sizes)
         return ("weight", "bias") if biased else ("weight",)
 
     def _module(self, module: str, place: Place, dim: int | None, *roles: str) -> NamedExprs:
-        """The roles, each cut along `dim` and then joined. A bias is cut as the rows are."""
+        """Yields a module's parameters, which are the roles sharded along `dim` and then fused.
+
+        A bias is sharded as the rows are.
+        """
         for param in self.params(roles[0]):
             parts = [self.architecture.tensor(role, place._replace(param=param)) for role in roles]
             if dim is not None and dim < len(parts[0].shape):
-                parts = [self._cut(p, dim, role) for p, role in zip(parts, roles, strict=True)]
+                parts = [self._shard(p, dim, role) for p, role in zip(parts, roles, strict=True)]
             yield f"{module}.{param}", concat(parts, 0) if parts[1:] else parts[0]
 
-    def _cut(self, whole: Expr, dim: int, role: str = "") -> Expr:
-        return shard(whole, dim, self.options.tp, self.position.tp_rank)
+    def _shard(self, whole: Expr, dim: int, role: str = "") -> Expr:
+        """Returns this rank's tensor-parallel shard of a role's tensor."""
+        return shard(whole, dim, self.options.tp, self.coordinates.tp_rank)
+
+    def _expert(self, place: Place, expert: int, ranks: int, rank: int) -> tuple[Expr, Expr]:
+        """Returns one of `ranks` shards of an expert's fused gate and up, and of its down."""
+        place = place._replace(expert=expert)
+        gate, up, down = (
+            shard(self.architecture.tensor(f"expert_{role}", place), dim, ranks, rank)
+            for role, dim in (("gate", 0), ("up", 0), ("down", 1))
+        )
+        return concat([gate, up], 0), down
 
 
 def prefixed(prefix: str, tensors: Iterable[tuple[str, Expr]]) -> NamedExprs:
+    """Yields the same tensors with a prefix before each name."""
     return ((prefix + name, expr) for name, expr in tensors)
 
 
 def check_family(name: str, architecture: Architecture, families: Sequence[str]) -> None:
+    """Raises unless the checkpoint is of a family that the layout `name` was tested with."""
     if architecture.family.name not in families:
         raise Error(
             f"The {name} layout is for {', '.join(families)}, and the checkpoint is of "
@@ -106,5 +133,6 @@ def check_family(name: str, architecture: Architecture, families: Sequence[str])
 
 
 def check_heads(count: int, tp: int, what: str = "attention heads") -> None:
+    """Raises unless the heads can be divided evenly among the tensor-parallel ranks."""
     if count % tp:
         raise Error(f"{count} {what} cannot be shared among {tp} ranks: choose another tp.")

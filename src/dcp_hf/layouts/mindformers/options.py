@@ -1,4 +1,4 @@
-"""The options of MindFormers' layout."""
+"""This module has the options of MindFormers' layout."""
 
 from dataclasses import dataclass
 
@@ -10,5 +10,7 @@ CKPT = "checkpoints.ckpt"
 
 @dataclass(frozen=True)
 class MindFormersOptions(Options):
+    """These options choose one of MindFormers' arrangements of the tensors, and a file format."""
+
     variant: str = option(GROUPED, "grouped (the default) or ungrouped training, or inference")
     ckpt: bool = option(False, f"write one {CKPT} in place of safetensors")

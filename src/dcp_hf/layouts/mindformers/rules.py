@@ -1,6 +1,5 @@
-"""MindFormers' tensors, spelled in roles."""
+"""This module declares MindFormers' tensors in terms of a family's roles."""
 
-from collections.abc import Iterator
 from functools import partial
 from typing import NamedTuple
 
@@ -10,6 +9,7 @@ from dcp_hf.errors import Error
 from dcp_hf.families import Place
 from dcp_hf.layouts.framework import ConversionSource, CopiedEntry
 from dcp_hf.layouts.mindformers.options import GROUPED, INFERENCE, UNGROUPED
+from dcp_hf.layouts.rank import NamedExprs
 from dcp_hf.pieces import Expr, concat, stack
 
 EXPERTS = "feed_forward.routed_experts.ffn."
@@ -20,7 +20,7 @@ _ROUTERS = {
     UNGROUPED: ("router.dense.weight", "router.router.topk_bias"),
     INFERENCE: ("router.dense.weight", "router.e_score_correction_bias"),
 }
-# Each role's module in training, and in inference.
+# Each MTP role has one module in training and another in inference.
 _MTP = {
     "mtp_embedding_norm": ("mtp_hidden_fusers.{}.norm_emb", "enorm"),
     "mtp_hidden_norm": ("mtp_hidden_fusers.{}.norm", "hnorm"),
@@ -30,11 +30,9 @@ _MTP = {
 # Training keeps the tensors in fp32 that have one of these in their name.
 _FP32 = ("norm", "router.dense", "router_dense", "topk_bias")
 
-_Named = Iterator[tuple[str, Expr]]
-
 
 class _Halves(NamedTuple):
-    """Rows that come in groups, as the first rows of each group and the rest."""
+    """`_Halves` splits rows that come in groups into the first rows of each group and the rest."""
 
     first: Expr
     rest: Expr
@@ -44,22 +42,27 @@ class _Halves(NamedTuple):
         grouped = rows.unflatten(0, (groups, -1))
         return cls(grouped.narrow(1, 0, first), grouped.narrow(1, first, grouped.shape[1] - first))
 
-    def apart(self, *modules: str) -> _Named:
+    def apart(self, *modules: str) -> NamedExprs:
+        """Yields the halves as two matrices, under the names of two modules."""
         return zip(modules, (half.flatten(0, 1) for half in self), strict=True)
 
     def joined(self) -> Expr:
+        """Returns one matrix in which each group has both of its halves again."""
         return concat(self, 1).flatten(0, 1)
 
 
-class Rules:
-    """Layers count on through the MTP layers, of which a checkpoint has all or none."""
+class MindFormersRules:
+    """This class declares the tensors of one variant.
+
+    Layer numbers continue through the MTP layers, of which a checkpoint has all or none.
+    """
 
     def __init__(self, source: ConversionSource, variant: str) -> None:
         self._source, self._variant, self._trains = source, variant, variant != INFERENCE
         self._sizes = sizes = source.sizes
         self._tensor = source.architecture.tensor
-        predicts = any(map(source.architecture.mtp.holds, source.catalog.names))
-        self.layers = sizes.layers + (sizes.mtp_layers if predicts else 0)
+        has_mtp = any(map(source.architecture.mtp.holds, source.catalog.names))
+        self.layers = sizes.layers + (sizes.mtp_layers if has_mtp else 0)
         if self._trains and not sizes.q_rank:
             raise Error(
                 "config.json has no q_lora_rank, without which MindFormers cannot train the model: "
@@ -68,10 +71,12 @@ class Rules:
         if sizes.rope_dim % 2:
             raise Error("config.json gives an odd qk_rope_head_dim: correct the file.")
 
-    def before(self) -> dict[str, CopiedEntry]:
+    def before_layers(self) -> dict[str, CopiedEntry]:
+        """Returns the entry of the embedding."""
         return self._entries({"model.tok_embeddings.embedding_weight": self._tensor("embedding")})
 
-    def after(self) -> dict[str, CopiedEntry]:
+    def after_layers(self) -> dict[str, CopiedEntry]:
+        """Returns the entries of the final norm and the head."""
         norm, head = self._tensor("final_norm"), self._tensor("head")
         return self._entries({"model.norm_out.weight": norm, "lm_head.weight": head})
 
@@ -79,18 +84,22 @@ class Rules:
         return self._source.family.routed(self._sizes, layer)
 
     def layer(self, layer: int) -> dict[str, CopiedEntry]:
-        beyond, prefix = layer - self._sizes.layers, f"model.layers.{layer}."
-        place = Place(layer=layer) if beyond < 0 else Place(layer=beyond, stack="mtp")
+        """Returns the entries of a decoder layer or an MTP layer."""
+        mtp_index, prefix = layer - self._sizes.layers, f"model.layers.{layer}."
+        place = Place(layer=layer) if mtp_index < 0 else Place(layer=mtp_index, stack="mtp")
         tensors = {
             f"{prefix}attention_norm.weight": self._tensor("attention_norm", place),
             f"{prefix}ffn_norm.weight": self._tensor("mlp_norm", place),
-            **{f"{prefix}attention.{name}.weight": each for name, each in self._attention(place)},
+            **{f"{prefix}attention.{name}.weight": expr for name, expr in self._attention(place)},
         }
         mlp = self._moe(place) if self.routed(layer) else self._mlp("feed_forward", "", place)
-        tensors |= {prefix + name: each for name, each in mlp}
-        return self._entries(tensors | (dict(self._mtp(beyond, prefix)) if beyond >= 0 else {}))
+        tensors |= {prefix + name: expr for name, expr in mlp}
+        return self._entries(
+            tensors | (dict(self._mtp(mtp_index, prefix)) if mtp_index >= 0 else {})
+        )
 
     def _entries(self, tensors: dict[str, Expr]) -> dict[str, CopiedEntry]:
+        """Returns the entries for expressions, in fp32 where training needs that."""
         widened = _FP32 if self._trains else ()
         return {
             name: self._source.entry(
@@ -99,7 +108,7 @@ class Rules:
             for name, expr in tensors.items()
         }
 
-    def _attention(self, place: Place) -> _Named:
+    def _attention(self, place: Place) -> NamedExprs:
         sizes, tensor = self._sizes, partial(self._tensor, place=place)
         query = self._rotary(tensor("q_up" if sizes.q_rank else "q"), sizes.heads, sizes.nope_dim)
         latent = self._rotary(tensor("kv_down"), 1, sizes.kv_rank)
@@ -116,35 +125,38 @@ class Rules:
         yield from {"lkv_norm": tensor("kv_norm"), "wo": tensor("o")}.items()
 
     def _rotary(self, rows: Expr, groups: int, plain: int) -> _Halves:
-        """MindFormers pairs each rotary row with the one half a rotary width further on."""
+        """Splits each group into its first `plain` rows and its rotary rows, in MindFormers' order.
+
+        MindFormers pairs each rotary row with the one that is half a rotary width further on.
+        """
         halves = _Halves.of(rows, groups, plain)
         if not self._sizes.rope_interleaved:
             return halves
         return halves._replace(rest=halves.rest.unflatten(1, (-1, 2)).transpose(1, 2).flatten(1, 2))
 
-    def _mlp(self, module: str, kind: str, place: Place) -> _Named:
+    def _mlp(self, module: str, kind: str, place: Place) -> NamedExprs:
         for name, role in _MLP.items():
             yield f"{module}.{name}.weight", self._tensor(kind + role, place)
 
-    def _moe(self, place: Place) -> _Named:
+    def _moe(self, place: Place) -> NamedExprs:
         for name, role in zip(_ROUTERS[self._variant], ("router", "router_bias"), strict=True):
             yield f"feed_forward.routed_experts.{name}", self._tensor(role, place)
         if self._sizes.shared_ffn:
             yield from self._mlp("feed_forward.shared_experts", "shared_", place)
         places = [place._replace(expert=expert) for expert in range(self._sizes.experts)]
         stacks = {
-            name: stack([self._tensor(f"expert_{role}", each) for each in places], 0)
+            name: stack([self._tensor(f"expert_{role}", one) for one in places], 0)
             for name, role in _MLP.items()
         }
         if self._variant != UNGROUPED:
-            stacks = {name: each.transpose(1, 2) for name, each in stacks.items()}
+            stacks = {name: one.transpose(1, 2) for name, one in stacks.items()}
         if self._variant == GROUPED:
             yield f"{EXPERTS}w1", concat([stacks["w1"], stacks["w3"]], 2)
             yield f"{EXPERTS}w2", stacks["w2"]
         else:
-            yield from ((f"{EXPERTS}{name}.weight", each) for name, each in stacks.items())
+            yield from ((f"{EXPERTS}{name}.weight", one) for name, one in stacks.items())
 
-    def _mtp(self, index: int, prefix: str) -> _Named:
+    def _mtp(self, index: int, prefix: str) -> NamedExprs:
         for role, (training, inference) in _MTP.items():
             module = f"model.{training.format(index)}" if self._trains else prefix + inference
             yield f"{module}.weight", self._tensor(role, Place(layer=index, stack="mtp"))

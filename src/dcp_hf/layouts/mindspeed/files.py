@@ -1,4 +1,4 @@
-"""The checkpoint that MindSpeed's `--load` reads: what `torch.save` makes of each rank's dict."""
+"""This module declares the checkpoint that MindSpeed's `--load` reads."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -16,15 +16,19 @@ from dcp_hf.storage.distcp.skeleton import Absent, frame_of
 
 
 class MindSpeed(Framework):
+    """This framework has a file for each rank, which is what `torch.save` makes of its dict."""
+
     name, options_class, commit_marker = "mindspeed", MindSpeedOptions, TRACKER
-    # Without a tracker, Megatron would start from random weights. On this one it fails.
+    # Without a tracker, Megatron would start from random weights. With this content it fails.
     marker_placeholder = b"A conversion is replacing this checkpoint.\n"
     options: MindSpeedOptions
 
     def files(self) -> Sequence[FrameworkFile]:
         return [
-            FrameworkFile(f"{RELEASE}/{name}", partial(self._tensors, position), self._file_format)
-            for name, position in rank_files(self.options)
+            FrameworkFile(
+                f"{RELEASE}/{name}", partial(self._tensors, coordinates), self._file_format
+            )
+            for name, coordinates in rank_files(self.options)
         ]
 
     def documents(self) -> dict[str, bytes]:
@@ -34,11 +38,14 @@ class MindSpeed(Framework):
         part = self.source.architecture.optional_part(name)
         return part == name or (part == "MTP" and not self.options.mtp)
 
-    def _tensors(self, position: RankCoordinates) -> FileEntries:
-        rank = MindSpeedRank(self.source.architecture, self.options, position)
+    def _tensors(self, coordinates: RankCoordinates) -> FileEntries:
+        rank = MindSpeedRank(self.source.architecture, self.options, coordinates)
         return {name: self.source.entry(expr) for name, expr in rank.tensors.items()}
 
     def _file_format(self, tensors: Mapping[str, TensorInfo]) -> Iterator[bytes | str]:
+        """Yields the `torch.save` archive of a rank's dict, with an entry for each virtual
+        stage.
+        """
         vpp = self.options.vpp
         state: dict[str, Any] = defaultdict(dict)
         for label, info in tensors.items():
@@ -49,10 +56,10 @@ class MindSpeed(Framework):
 
 
 def rank_files(options: MindSpeedOptions) -> Iterator[tuple[str, RankCoordinates]]:
-    """Within an iteration's folder."""
-    for position in map(
+    """Yields each rank's file name within an iteration's folder, and its coordinates."""
+    for coordinates in map(
         RankCoordinates._make, product(*map(range, (options.tp, options.pp, options.ep, 1)))
     ):
-        stage = f"_{position.pp_rank:03}" * (options.pp > 1)
-        experts = f"_{position.ep_rank:03}" * (options.ep > 1)
-        yield f"mp_rank_{position.tp_rank:02}{stage}{experts}/model_optim_rng.pt", position
+        stage = f"_{coordinates.pp_rank:03}" * (options.pp > 1)
+        experts = f"_{coordinates.ep_rank:03}" * (options.ep > 1)
+        yield f"mp_rank_{coordinates.tp_rank:02}{stage}{experts}/model_optim_rng.pt", coordinates

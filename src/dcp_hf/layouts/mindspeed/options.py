@@ -1,4 +1,4 @@
-"""What a MindSpeed model was built with, and which layers that gives each of its chunks."""
+"""This module has the options that a MindSpeed model was built with, and its stages' layers."""
 
 from bisect import bisect_left
 from dataclasses import dataclass
@@ -6,12 +6,14 @@ from dataclasses import dataclass
 from dcp_hf.errors import Error
 from dcp_hf.layouts.options import MAX_SIZE, Options, option, size, stages
 
-# Many times the largest vocabulary.
+# This is many times the largest vocabulary.
 _MAX_ROWS = 1 << 24
 
 
 @dataclass(frozen=True)
 class MindSpeedOptions(Options):
+    """These options mirror the MindSpeed arguments that change a rank's tensors."""
+
     tp: int = size("tp")
     pp: int = size("pp")
     vpp: int = size("vpp")
@@ -38,11 +40,11 @@ class MindSpeedOptions(Options):
             raise Error("DualPipeV has two virtual stages on each rank: give vpp=2.")
 
     def block(self, stage: int, chunk: int) -> int:
-        """Where in the model a rank's chunk comes."""
+        """Returns the index, in the whole model, of a pipeline rank's virtual stage."""
         return 2 * self.pp - 1 - stage if self.dualpipe and chunk else chunk * self.pp + stage
 
     def blocks(self, layers: int) -> list[dict[int, int]]:
-        """Each one's layers, by their local numbers. Those skip the no-op slots."""
+        """Returns each stage's layers by their local numbers, which skip the no-op slots."""
         slots, count = layers + len(self.noop_layers), self.pp * self.vpp
         empty = sorted(set(self.noop_layers).intersection(range(slots)))
         if len(empty) != len(self.noop_layers):
@@ -58,8 +60,8 @@ class MindSpeedOptions(Options):
         counts = self.stage_layers or [slots // count] * count
         return [
             {
-                at: slot - bisect_left(empty, slot)
-                for at, slot in enumerate(span)
+                local: slot - bisect_left(empty, slot)
+                for local, slot in enumerate(span)
                 if slot not in empty
             }
             for span in stages(counts, count, slots, "stage_layers")

@@ -1,4 +1,4 @@
-"""Which of TensorRT-LLM's algorithms can take a stored weight as it is."""
+"""This module finds which of TensorRT-LLM's algorithms can take a stored weight as it is."""
 
 from typing import NamedTuple
 
@@ -17,24 +17,28 @@ _INTEGER_MULTIPLE = 64
 
 
 class QuantAlgorithm(NamedTuple):
+    """A `QuantAlgorithm` is one of TensorRT-LLM's `quant_algo` values, with its group size."""
+
     name: str
     group: int | None = None
 
     @property
     def multiple(self) -> int:
-        """What its kernels need both sizes of a rank's matrix to be a multiple of."""
+        """The number of which its kernels need both sizes of a rank's matrix to be a multiple."""
         integer = self.name in (AWQ, *WEIGHT_ONLY.values())
         return max(_INTEGER_MULTIPLE, self.group or 0) if integer else 1
 
 
 def algorithm_of(source: ConversionSource, weight: QuantizedWeight) -> QuantAlgorithm | None:
-    """None if there is none."""
+    """Returns the algorithm that can take the weight's stored data and scales, if there is one."""
     qdata, scale, extras = weight.qdata, weight.scale, weight.operands.keys() - {"qdata", "scale"}
     calibrated = input_scale_of(source, weight) is not None
     if qdata.packing == Packing(1, 4, "fp4"):
         fits = scale.info.dtype == E4M3 and scale.block_shape == (1, NVFP4_GROUP)
-        whole = extras in ({"factor"}, {"divisor"})
-        return QuantAlgorithm(NVFP4, NVFP4_GROUP) if fits and whole and calibrated else None
+        has_tensor_scale = extras in ({"factor"}, {"divisor"})
+        return (
+            QuantAlgorithm(NVFP4, NVFP4_GROUP) if fits and has_tensor_scale and calibrated else None
+        )
     if scale.info.dtype not in FLOATS:
         return None
     if qdata.info.dtype == E4M3 and not extras and scale.block_shape in (TENSOR, CHANNEL):

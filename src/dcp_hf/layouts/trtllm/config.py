@@ -1,4 +1,4 @@
-"""The model's part of `config.json`, and the refusal of models that it cannot describe."""
+"""This module makes the model's part of `config.json`, and refuses what that cannot describe."""
 
 import math
 from collections.abc import Mapping
@@ -17,42 +17,43 @@ _ROPES = ("default", "linear", "dynamic", "llama3")
 
 
 def check_model(source: ConversionSource) -> None:
+    """Raises if an engine that is built from this format would compute another model."""
     family, sizes, config = source.family, source.sizes, source.sizes.config
     if family.name not in _TESTED_FAMILIES:
         raise Error(
             f"The trtllm layout is for {', '.join(_TESTED_FAMILIES)}, but this model is "
             f"{family.name}: give TensorRT-LLM the Hugging Face checkpoint itself."
         )
-    # A count of layers that the tensors cannot bear out must not be walked through.
+    # A number of layers that is larger than the number of tensors must not be looped over.
     if not 0 < sizes.layers <= len(source.catalog.names):
         raise Error(
             f"config.json gives {sizes.layers} layers: restore the model's own config.json."
         )
     layers, rope = range(sizes.layers), _rope(config)
     windowed = config.get("sliding_window") and any(family.windowed(sizes, n) for n in layers)
-    gaps = {
+    unsupported = {
         "some of its layers have experts, and some have none": (
             len({family.routed(sizes, layer) for layer in layers}) > 1
         ),
         "it has a sliding_window, which TensorRT-LLM is told only as it runs": (
-            windowed and _number("sliding_window", config) < _positions(config)
+            windowed and _number("sliding_window", config) < _max_positions(config)
         ),
-        f"its RoPE scaling is {_kind(rope)}": _kind(rope) not in _ROPES,
+        f"its RoPE scaling is {_rope_type(rope)}": _rope_type(rope) not in _ROPES,
         "its RoPE is partial": {**config, **rope}.get("partial_rotary_factor") not in (None, 1),
         f"its activation is {config['hidden_act']}": config["hidden_act"] != "silu",
         "its attention output has a bias": _TESTED_FAMILIES[family.name] == "qwen"
         and "o" in family.biased(sizes),
     }
-    if found := [gap for gap, holds in gaps.items() if holds]:
+    if reasons := [reason for reason, applies in unsupported.items() if applies]:
         heading = (
             "An engine built from this format would not compute this model. Give TensorRT-LLM the "
             "Hugging Face checkpoint itself, since:"
         )
-        raise Error(listing(heading, found))
+        raise Error(listing(heading, reasons))
 
 
 def model_config(source: ConversionSource, widths: Mapping[str, int]) -> dict[str, Any]:
-    """`widths` are those of `Cuts`."""
+    """Returns the fields that describe the model. `widths` are those of `TensorParallelSplit`."""
     family, sizes, config = source.family, source.sizes, source.sizes.config
     rope, biased, experts = _rope(config), family.biased(sizes), len(experts_of(source))
     scaling = {key: value for key, value in rope.items() if key != "rope_theta"}
@@ -68,10 +69,12 @@ def model_config(source: ConversionSource, widths: Mapping[str, int]) -> dict[st
         "head_size": sizes.head_dim,
         "hidden_act": "swiglu" if experts else "silu",
         "norm_epsilon": _number("rms_norm_eps", config),
-        "max_position_embeddings": _positions(config),
+        "max_position_embeddings": _max_positions(config),
         "position_embedding_type": "rope_gpt_neox",
         "rotary_base": _number("rope_theta", {**config, **rope}),
-        "rotary_scaling": None if _kind(rope) == "default" else scaling | {"type": _kind(rope)},
+        "rotary_scaling": None
+        if _rope_type(rope) == "default"
+        else scaling | {"type": _rope_type(rope)},
         "attn_bias": "q" in biased,
         "mlp_bias": "up" in biased,
         "tie_word_embeddings": source.architecture.tied,
@@ -85,7 +88,7 @@ def model_config(source: ConversionSource, widths: Mapping[str, int]) -> dict[st
         return described
     return described | {
         "qwen_type": family.name,
-        "seq_length": _positions(config),
+        "seq_length": _max_positions(config),
         "use_logn_attn": False,
         "moe_intermediate_size": widths.get("expert_", 0),
         "moe_shared_expert_intermediate_size": widths.get("shared_", 0),
@@ -93,23 +96,25 @@ def model_config(source: ConversionSource, widths: Mapping[str, int]) -> dict[st
 
 
 def _rope(config: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Returns the RoPE settings, under either of the keys that transformers has used."""
     rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
     if not isinstance(rope, dict):
         raise Error(f"config.json's RoPE settings are {rope!r}, not an object: correct the file.")
-    if any(isinstance(each, dict) for each in rope.values()):
+    if any(isinstance(value, dict) for value in rope.values()):
         return {"rope_type": "set for each kind of layer"}
     return rope
 
 
-def _kind(rope: Mapping[str, Any]) -> object:
+def _rope_type(rope: Mapping[str, Any]) -> object:
     return rope.get("rope_type") or rope.get("type") or "default"
 
 
-def _positions(config: Mapping[str, Any]) -> float:
+def _max_positions(config: Mapping[str, Any]) -> float:
     return _number("max_position_embeddings", config)
 
 
 def _number(key: str, settings: Mapping[str, Any]) -> float:
+    """Returns a setting, and raises unless it is a positive number."""
     value = settings.get(key)
     if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < math.inf:
         raise Error(

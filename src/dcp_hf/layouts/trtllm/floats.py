@@ -1,4 +1,7 @@
-"""FP8 and NVFP4. Weights that are multiplied together get the largest of their tensors' scales."""
+"""This module declares the tensors of FP8 and NVFP4 modules.
+
+Weights that the engine fuses must share a per-tensor scale, and get the largest of theirs.
+"""
 
 from collections.abc import Callable
 from functools import partial
@@ -19,11 +22,12 @@ from dcp_hf.layouts.trtllm.sharding import LinearShard, WeightBox
 from dcp_hf.pieces import Expr, Stored, concat
 from dcp_hf.quant.weights import E4M3, TENSOR, Role
 
-# From stored numbers to the scales that they stand for.
+# This is a function from stored numbers to the scales that they stand for.
 _Scales = Callable[[torch.Tensor], torch.Tensor]
 
 
 def fp8(source: ConversionSource, linear: LinearShard) -> FileEntries:
+    """Returns the tensors of a module in FP8 with one scale for each matrix."""
     return {
         "weight": _rescaled(source, linear, "qdata", linear.columns),
         "weights_scaling_factor": _weight_scales(source, linear, (*linear.stack, 1)),
@@ -32,7 +36,11 @@ def fp8(source: ConversionSource, linear: LinearShard) -> FileEntries:
 
 
 def nvfp4(source: ConversionSource, linear: LinearShard) -> FileEntries:
-    """Only the blocks' scales change: they move too little for another code to be nearer."""
+    """Returns the tensors of a module in NVFP4.
+
+    A shared scale changes only the blocks' scales. They move too little for another 4-bit value to
+    be nearer to the weight.
+    """
     return {
         "weight": qdata.copied(source, linear, "qdata", torch.uint8),
         "weights_scaling_factor": _rescaled(source, linear, "scale", linear.columns // NVFP4_GROUP),
@@ -42,7 +50,9 @@ def nvfp4(source: ConversionSource, linear: LinearShard) -> FileEntries:
 
 
 def rowwise(source: ConversionSource, linear: LinearShard) -> FileEntries:
-    """A scale for the whole tensor is repeated."""
+    """Returns the tensors of a module in FP8 by row. A per-tensor scale is repeated for
+    each row.
+    """
 
     def repeated(part: WeightBox) -> ComputeStep:
         scales = qdata.grid(source, part, "scale", torch.float32)
@@ -63,15 +73,19 @@ def rowwise(source: ConversionSource, linear: LinearShard) -> FileEntries:
 
 
 def _fused(linear: LinearShard) -> tuple[str, ...]:
+    """Returns the roles that share the module's scale."""
     return (*linear.module.roles, *linear.module.beside)
 
 
 def _scalars(
     source: ConversionSource, stored: list[tuple[str, bool]]
 ) -> tuple[CopiedEntry, _Scales]:
-    """For names, each with whether it holds a reciprocal: an input, and what makes scales of it."""
-    inverted = torch.tensor([each for _, each in stored], device="cpu")
-    # One that has more than one element is then reported as having the wrong shape.
+    """Returns an entry that joins stored scalars, and the function that makes scales of it.
+
+    `stored` has the name of each scalar, and whether it holds a reciprocal.
+    """
+    inverted = torch.tensor([reciprocal for _, reciprocal in stored], device="cpu")
+    # A tensor that has more than one element is then reported as having the wrong shape.
     single = [Stored(n, (1,) * len(source.as_stored(n).shape)).reshape([1]) for n, _ in stored]
     entry = CopiedEntry(concat(single, 0), torch.float32, as_stored=True)
     return entry, lambda values: torch.where(inverted, values.reciprocal(), values)
@@ -80,12 +94,12 @@ def _scalars(
 def _tensor_scales(
     source: ConversionSource, linear: LinearShard, part: WeightBox
 ) -> tuple[CopiedEntry, _Scales]:
-    """Those of the weights that `part` is fused with, and its own."""
+    """Returns the per-tensor scales of `part` and of the weights that it is fused with."""
     stored = []
     for role in _fused(linear):
         operands = qdata.weight_of(source, role, part.place).operands
-        whole = operands.get("factor") or operands.get("divisor") or operands["scale"]
-        stored.append((whole.name, "divisor" in operands))
+        scale = operands.get("factor") or operands.get("divisor") or operands["scale"]
+        stored.append((scale.name, "divisor" in operands))
     return _scalars(source, stored)
 
 
@@ -96,15 +110,16 @@ def _largest(scales: _Scales, stored: torch.Tensor) -> torch.Tensor:
 def _weight_scales(
     source: ConversionSource, linear: LinearShard, shape: tuple[int, ...]
 ) -> ComputedEntry:
-    found = (_tensor_scales(source, linear, matrix[0]) for matrix in linear.matrices)
-    steps = [ComputeStep([entry], partial(_largest, scales)) for entry, scales in found]
+    """Returns the entry that has the shared scale of each of the module's matrices."""
+    per_matrix = (_tensor_scales(source, linear, matrix[0]) for matrix in linear.matrices)
+    steps = [ComputeStep([entry], partial(_largest, scales)) for entry, scales in per_matrix]
     return ComputedEntry(shape, torch.float32, steps)
 
 
 def _input_scale(
     source: ConversionSource, linear: LinearShard, shape: tuple[int, ...]
 ) -> ComputedEntry:
-    """One serves all experts, whichever rank they are on."""
+    """Returns the entry of the input scale, which all experts on all ranks share."""
     stored = []
     for place in linear.module.places(linear.layer, experts_of(source)):
         for role in _fused(linear):
@@ -118,7 +133,7 @@ def _input_scale(
 def _rescaled(
     source: ConversionSource, linear: LinearShard, role: Role, columns: int
 ) -> CopiedEntry | ComputedEntry:
-    """The FP8 numbers that a tensor's scale multiplies, for the scale that it is to share."""
+    """Returns the FP8 values that a per-tensor scale multiplies, adjusted to the shared scale."""
     fused = _fused(linear)
     if len(fused) == 1:
         return qdata.copied(source, linear, role, E4M3)
@@ -135,6 +150,7 @@ def _rescaled(
 def _shrunk(
     scales_of: _Scales, own: int, numbers: torch.Tensor, stored: torch.Tensor
 ) -> torch.Tensor:
+    """Converts FP8 values from the scale with the index `own` to the largest of the scales."""
     scales = scales_of(stored)
     if scales[own] == scales.max():
         return numbers

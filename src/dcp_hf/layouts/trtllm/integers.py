@@ -1,6 +1,7 @@
-"""INT4 in groups, which TensorRT-LLM computes as `(code * scale + zero) * prequant`.
+"""This module declares the tensors of modules in INT4 with a scale for each group.
 
-Its codes are signed, and two neighboring rows share a byte.
+TensorRT-LLM computes `(q * scale + zero) * prequant`. Its 4-bit values `q` are signed, and two
+neighboring rows share a byte.
 """
 
 from functools import partial
@@ -21,7 +22,7 @@ from dcp_hf.layouts.trtllm.sharding import LinearShard, WeightBox
 from dcp_hf.quant.decoding import unpacked
 from dcp_hf.quant.weights import Packing, QuantizedWeight
 
-# What turns an unsigned code into a signed one.
+# Subtracting this turns an unsigned 4-bit value into a signed one.
 _MIDDLE = 8
 
 
@@ -31,6 +32,7 @@ def awq(
     settings: QuantizationSettings,
     dtype: torch.dtype,
 ) -> FileEntries:
+    """Returns the tensors of a module for the W4A16_AWQ algorithm."""
     stack, rows, columns = linear.stack, linear.rows, linear.columns
     steps = []
     for part in linear.parts:
@@ -41,11 +43,11 @@ def awq(
         "weight": ComputedEntry((*stack, rows // 2, columns), torch.int8, steps),
         "weights_scaling_factor": scales,
     }
-    if settings.zeros:
+    if settings.has_zero_points:
         # The loader transposes and casts the scales, and leaves these as they are.
         steps = [_zeros(source, matrix, dtype) for matrix in linear.matrices]
         tensors["zero"] = ComputedEntry((*stack, scales.shape[-1], rows), dtype, steps)
-    if settings.smoothed:
+    if settings.has_input_factors:
         shape = (*stack, columns)
         tensors["prequant_scaling_factor"] = ComputedEntry(
             shape, dtype, [_input_factors(source, linear, dtype)]
@@ -54,6 +56,7 @@ def awq(
 
 
 def _repacked(packing: Packing | None, words: torch.Tensor) -> torch.Tensor:
+    """Converts packed 4-bit values from the source's packing to TensorRT-LLM's."""
     assert packing is not None
     if packing == Packing(0, 4, "signed"):
         return words.view(torch.int8)
@@ -62,6 +65,7 @@ def _repacked(packing: Packing | None, words: torch.Tensor) -> torch.Tensor:
 
 
 def _zeros(source: ConversionSource, parts: list[WeightBox], dtype: torch.dtype) -> ComputeStep:
+    """Returns the step that turns a matrix's zero points into TensorRT-LLM's additive zeros."""
     weights = [qdata.weight_of(source, part.role, part.place) for part in parts]
     inputs = [qdata.grid(source, part, "scale", torch.float32) for part in parts]
     for part, weight in zip(parts, weights, strict=True):
@@ -70,7 +74,8 @@ def _zeros(source: ConversionSource, parts: list[WeightBox], dtype: torch.dtype)
     def compute(*stored: torch.Tensor) -> torch.Tensor:
         points = iter(stored[len(parts) :])
         offsets = [
-            scales * (_MIDDLE - _points(weight, next(points)) if "zero" in weight.operands else 0)
+            scales
+            * (_MIDDLE - _zero_points(weight, next(points)) if "zero" in weight.operands else 0)
             for weight, scales in zip(weights, stored, strict=False)
         ]
         return torch.cat(offsets).T.to(dtype)
@@ -78,8 +83,8 @@ def _zeros(source: ConversionSource, parts: list[WeightBox], dtype: torch.dtype)
     return ComputeStep(inputs, compute)
 
 
-def _points(weight: QuantizedWeight, stored: torch.Tensor) -> torch.Tensor:
-    """The unsigned codes that stand for zero."""
+def _zero_points(weight: QuantizedWeight, stored: torch.Tensor) -> torch.Tensor:
+    """Returns the unsigned 4-bit values that stand for zero."""
     if packing := weight.operands["zero"].packing:
         return (unpacked(stored, packing).float() + weight.zero) % (1 << packing.bits)
     return stored.float() + weight.zero
@@ -88,7 +93,10 @@ def _points(weight: QuantizedWeight, stored: torch.Tensor) -> torch.Tensor:
 def _input_factors(
     source: ConversionSource, linear: LinearShard, dtype: torch.dtype
 ) -> ComputeStep:
-    """All of a module's parts and experts get one input, which can be scaled only once."""
+    """Returns the step that gives the factors by which the module's input is scaled.
+
+    All of a module's parts and experts get the same input, so their factors must be equal.
+    """
     weights = [qdata.weight_of(source, part.role, part.place) for part in linear.parts]
     inputs = [
         qdata.grid(source, part, "column_factor", dtype)

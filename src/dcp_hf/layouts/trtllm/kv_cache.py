@@ -1,4 +1,4 @@
-"""The KV cache's type, and each layer's one scale for both keys and values."""
+"""This module chooses the KV cache's type, and each layer's one scale for keys and values."""
 
 import math
 
@@ -12,7 +12,10 @@ _TYPES = {("float", 8): "FP8", ("int", 8): "INT8"}
 
 
 class KvCache:
-    """`wanted` overrules the source. A dtype, which dequantizes, leaves the cache in float too."""
+    """This class has the algorithm of the KV cache, which is None for floats, and its scales.
+
+    `wanted` overrules the source. A conversion with a dtype leaves the cache in float by default.
+    """
 
     def __init__(self, source: ConversionSource, wanted: str | None) -> None:
         self._source, stated = source, self._stated(source)
@@ -28,6 +31,7 @@ class KvCache:
         self._calibrated = self.algorithm == stated
 
     def scale(self, layer: int) -> ComputedEntry:
+        """Returns the entry of a layer's scale, which is the larger of the keys' and values'."""
         names = self._stored(layer) if self._calibrated else []
         if not names and self.algorithm != "FP8":
             raise Error(
@@ -42,17 +46,21 @@ class KvCache:
         return ComputedEntry((1,), torch.float32, [ComputeStep(inputs, _largest)])
 
     def _stored(self, layer: int) -> list[str]:
-        """Libraries put them on the projections, on the attention, or on its kernel."""
+        """Returns the names of a layer's stored scales.
+
+        Libraries put them on the projections, on the attention module, or on its kernel.
+        """
         names = []
         for role in ("k", "v"):
             module = self._source.architecture.name(role, Place(layer=layer)).rpartition(".")[0]
             attention = module.rpartition(".")[0]
-            names += [f"{each}.{role}_scale" for each in (module, attention, f"{attention}.attn")]
+            names += [f"{owner}.{role}_scale" for owner in (module, attention, f"{attention}.attn")]
             names += [f"{module}.output_scale", *([f"{attention}.kv_scale"] if role == "k" else [])]
         return [name for name in names if name in self._source.catalog.extras]
 
     @staticmethod
     def _stated(source: ConversionSource) -> str | None:
+        """Returns the cache's type as the source's quantization config states it."""
         settings = source.catalog.scheme.settings
         nested = settings.get("quantization")
         settings = nested if isinstance(nested, dict) else settings
@@ -66,5 +74,5 @@ class KvCache:
 
 
 def _largest(*scales: torch.Tensor) -> torch.Tensor:
-    """FP8 covers the usual range of keys and values with no scale at all."""
+    """Returns the largest scale, or else 1, since FP8 covers the usual keys and values unscaled."""
     return torch.cat(scales).max() if scales else torch.ones(1, dtype=torch.float32, device="cpu")

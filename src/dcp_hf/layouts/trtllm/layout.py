@@ -1,4 +1,4 @@
-"""A file for each stage and tensor-parallel rank. Context-parallel peers read the same one."""
+"""This module declares the files of a TensorRT-LLM checkpoint."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -42,6 +42,11 @@ _HEAD_NORMS = {"attention.q_layernorm": "q_norm", "attention.k_layernorm": "k_no
 
 
 class Trtllm(Framework):
+    """This framework has a file for each stage and tensor-parallel rank.
+
+    Ranks that differ only in their context-parallel index read the same file.
+    """
+
     name, options_class = "trtllm", TrtllmOptions
     options: TrtllmOptions
 
@@ -55,9 +60,9 @@ class Trtllm(Framework):
             QuantizationSettings(source, options),
             KvCache(source, options.kv_cache),
         )
-        self._cuts = TensorParallelSplit(source, options, self._quantization.multiple)
+        self._split = TensorParallelSplit(source, options, self._quantization.multiple)
         self._dtype = self._choose_dtype()
-        self._config = model_config(source, self._cuts.widths)
+        self._config = model_config(source, self._split.widths)
 
     def files(self) -> Sequence[FrameworkFile]:
         tp, stages = self.options.tp, self.options.stages(self.source.sizes.layers)
@@ -94,7 +99,7 @@ class Trtllm(Framework):
         return documents
 
     def _choose_dtype(self) -> torch.dtype:
-        """An engine has one. Its integer kernels compute in 16 bits."""
+        """Returns the engine's one floating-point dtype. Its integer kernels compute in 16 bits."""
         source = self.source
         dtype = source.entry(source.architecture.tensor("o", Place(layer=0))).dtype
         if dtype == torch.float32 and any(
@@ -110,6 +115,7 @@ class Trtllm(Framework):
         return dtype
 
     def _tensors(self, layers: range, rank: int) -> FileEntries:
+        """Returns the entries of the file of one rank, whose stage has `layers`."""
         options, tensor = self.options, self.source.architecture.tensor
         vocab = rounded_up(self.source.sizes.vocab, options.tp)
         plain: dict[str, Expr] = {}
@@ -130,31 +136,36 @@ class Trtllm(Framework):
         }
         for index, layer in enumerate(layers):
             tensors |= {
-                layer_prefix(index) + n: each for n, each in self._layer(layer, rank).items()
+                layer_prefix(index) + n: entry for n, entry in self._layer(layer, rank).items()
             }
         return tensors
 
     def _layer(self, layer: int, rank: int) -> FileEntries:
+        """Returns a rank's entries for one layer, by their names within it."""
         source = self.source
         tensor = partial(source.architecture.tensor, place=Place(layer=layer))
-        whole = dict(_NORMS)
-        whole |= _HEAD_NORMS if "q_norm" in source.family.attention(source.sizes, layer) else {}
-        whole |= {"mlp.shared_expert_gate": "shared_router"} if has_shared_expert(source) else {}
+        unsharded = dict(_NORMS)
+        unsharded |= _HEAD_NORMS if "q_norm" in source.family.attention(source.sizes, layer) else {}
+        unsharded |= (
+            {"mlp.shared_expert_gate": "shared_router"} if has_shared_expert(source) else {}
+        )
         tensors: dict[str, CopiedEntry | ComputedEntry] = {
-            f"{name}.weight": CopiedEntry(tensor(role), self._dtype) for name, role in whole.items()
+            f"{name}.weight": CopiedEntry(tensor(role), self._dtype)
+            for name, role in unsharded.items()
         }
         if experts_of(source):
             tensors["mlp.router.weight"] = CopiedEntry(tensor("router"), torch.float32)
         if self._cache.algorithm:
             tensors["attention.kv_cache_scaling_factor"] = self._cache.scale(layer)
-        for unit in module_groups(source):
-            for module in unit:
-                linear = self._cuts.linear(module, layer, rank)
-                held = self._linear(linear, self._quantization.layers[layer][module.name])
-                tensors |= {f"{module.name}.{name}": each for name, each in held.items()}
+        for group in module_groups(source):
+            for module in group:
+                linear = self._split.linear(module, layer, rank)
+                entries = self._linear(linear, self._quantization.layers[layer][module.name])
+                tensors |= {f"{module.name}.{name}": entry for name, entry in entries.items()}
         return tensors
 
     def _linear(self, linear: LinearShard, algorithm: QuantAlgorithm | None) -> FileEntries:
+        """Returns the entries of one linear module, by their names within it."""
         source, tensor = self.source, self.source.architecture.tensor
 
         def weight(part: WeightBox) -> Expr:
@@ -176,13 +187,16 @@ class Trtllm(Framework):
         return tensors | {"weight": CopiedEntry(assembled(linear, weight), self._dtype)}
 
     def _check_sizes(self, linear: LinearShard, algorithm: QuantAlgorithm) -> None:
-        """The module would pad itself, and then fit neither these weights nor its neighbors."""
+        """Raises if a shard's sizes are not the multiples that the algorithm's kernels need.
+
+        The module would pad itself, and then fit neither these weights nor its neighbors.
+        """
         module, hidden = linear.module, self.source.sizes.hidden
         tp = 1 if module.routed or algorithm.multiple == 1 else self.options.tp
-        cut = linear.columns if module.dim else linear.rows
-        if cut % algorithm.multiple or hidden % (algorithm.multiple * tp):
+        features = linear.columns if module.dim else linear.rows
+        if features % algorithm.multiple or hidden % (algorithm.multiple * tp):
             raise Error(
-                f"{algorithm.name} needs a rank's {cut} features of {module.name} to be a multiple "
-                f"of {algorithm.multiple}, and the hidden size {hidden} of "
+                f"{algorithm.name} needs a rank's {features} features of {module.name} to be a "
+                f"multiple of {algorithm.multiple}, and the hidden size {hidden} of "
                 f"{algorithm.multiple * tp}: choose another tp, or exclude the module."
             )

@@ -1,4 +1,4 @@
-"""TensorRT-LLM's linear modules, in roles."""
+"""This module lists TensorRT-LLM's linear modules in terms of a family's roles."""
 
 from typing import NamedTuple
 
@@ -7,11 +7,13 @@ from dcp_hf.layouts.framework import ConversionSource
 
 
 class LinearModule(NamedTuple):
-    # Within its layer.
+    """A `LinearModule` is one of the linear modules of a TensorRT-LLM layer."""
+
+    # The name within its layer.
     name: str
-    # Their rows follow one another.
+    # The roles of its weight, whose rows follow one another.
     roles: tuple[str, ...]
-    # What tensor parallelism cuts.
+    # The dimension that tensor parallelism shards.
     dim: int
     # The roles of the module that the engine builder fuses this one with.
     beside: tuple[str, ...] = ()
@@ -22,10 +24,13 @@ class LinearModule(NamedTuple):
         return self.roles[0].startswith("expert_")
 
     def places(self, layer: int, experts: range) -> list[Place]:
-        return [Place(layer=layer, expert=each) for each in (experts if self.routed else [None])]
+        """Returns the place of each of the module's matrices in the model."""
+        return [
+            Place(layer=layer, expert=expert) for expert in (experts if self.routed else [None])
+        ]
 
 
-# Modules that can only be quantized alike.
+# The modules of a group must all be quantized in the same way.
 ModuleGroup = tuple[LinearModule, ...]
 
 _ATTENTION = (
@@ -51,18 +56,19 @@ _SHARED = (
 
 
 def module_groups(source: ConversionSource) -> tuple[ModuleGroup, ...]:
-    """Every layer has the same."""
+    """Returns the linear modules of a layer, which are the same in every layer."""
     if not experts_of(source):
         return (*_ATTENTION, *_DENSE)
     return (*_ATTENTION, _ROUTED, *(_SHARED if has_shared_expert(source) else ()))
 
 
 def experts_of(source: ConversionSource) -> range:
+    """Returns the numbers of the routed experts, of which a dense model has none."""
     return range(source.sizes.experts if source.family.routed(source.sizes, 0) else 0)
 
 
 def has_shared_expert(source: ConversionSource) -> bool:
-    """Whether there is a shared expert."""
+    """Returns whether the layers have a shared expert."""
     return "shared_router" in source.family.beside_experts(source.sizes)
 
 

@@ -1,4 +1,4 @@
-"""What a caller chooses, and the checks that need no model."""
+"""This module has the options of TensorRT-LLM's layout, and the checks that need no model."""
 
 from dataclasses import dataclass
 
@@ -6,12 +6,14 @@ from dcp_hf.errors import Error
 from dcp_hf.layouts.options import Options, option, size
 
 WEIGHT_ONLY = {"int8": "W8A16", "int4": "W4A16"}
-# The dimension along which each way cuts the embedding.
+# Each value of `split_embedding` shards the embedding along this dimension.
 EMBEDDING_DIMS = {"vocab": 0, "hidden": 1}
 
 
 @dataclass(frozen=True)
 class TrtllmOptions(Options):
+    """These options give the engine's parallel sizes and its quantization."""
+
     tp: int = size("tp")
     pp: int = size("pp")
     cp: int = size("cp")
@@ -49,10 +51,14 @@ class TrtllmOptions(Options):
 
     @property
     def moe_ep(self) -> int:
+        """The expert-parallel size, which follows from `tp` and `etp` if it is not given."""
         return self.ep or max(1, self.tp // (self.etp or self.tp))
 
     @property
     def moe_tp(self) -> int:
+        """The tensor-parallel size within an expert, which by default follows from `tp` and
+        `ep`.
+        """
         return self.etp or self.tp // self.moe_ep
 
     @property
@@ -60,9 +66,9 @@ class TrtllmOptions(Options):
         return self.split_embedding == "vocab"
 
     def stages(self, layers: int) -> list[range]:
-        """Each one's layers. The first stages take those that are left over."""
-        each, extra = divmod(layers, self.pp)
-        if not each:
+        """Returns each stage's layers. The first stages take the remainder."""
+        per_stage, extra = divmod(layers, self.pp)
+        if not per_stage:
             raise Error(f"{layers} layers cannot fill {self.pp} stages: choose another pp.")
-        edges = [stage * each + min(stage, extra) for stage in range(self.pp + 1)]
+        edges = [stage * per_stage + min(stage, extra) for stage in range(self.pp + 1)]
         return list(map(range, edges, edges[1:]))

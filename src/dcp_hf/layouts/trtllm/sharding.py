@@ -1,4 +1,4 @@
-"""The box of each weight that a tensor-parallel rank holds."""
+"""This module works out the box of each weight that a tensor-parallel rank holds."""
 
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -10,14 +10,14 @@ from dcp_hf.layouts.trtllm.modules import LinearModule, experts_of, has_shared_e
 from dcp_hf.layouts.trtllm.options import TrtllmOptions
 from dcp_hf.pieces import Expr, Zeros, concat
 
-# Bounds the memory of a step that computes codes.
+# This bounds the memory of a step that computes quantized data.
 BAND_ELEMENTS = 1 << 22
-# A multiple of the rows that any format packs into one element.
+# This is a multiple of the number of rows that any format packs into one element.
 _BAND_ROWS = 8
 
 
 class WeightBox(NamedTuple):
-    """A box of a role's weight. It may reach beyond the weight, where there are zeros."""
+    """A `WeightBox` is a box of a role's weight. Where it exceeds the weight, it has zeros."""
 
     role: str
     place: Place
@@ -25,13 +25,16 @@ class WeightBox(NamedTuple):
     columns: range
 
     def bands(self) -> "Iterator[WeightBox]":
+        """Yields slices of the box, by rows, that are small enough for one compute step."""
         step = max(1, BAND_ELEMENTS // len(self.columns) // _BAND_ROWS) * _BAND_ROWS
         for first in range(0, len(self.rows), step):
             yield self._replace(rows=self.rows[first : first + step])
 
 
 class LinearShard(NamedTuple):
-    """A rank's share of a module: the parts of its matrix, or of each of its experts'."""
+    """A `LinearShard` is a rank's part of a module: the boxes of its matrix, or of each
+    expert's.
+    """
 
     module: LinearModule
     layer: int
@@ -43,7 +46,9 @@ class LinearShard(NamedTuple):
 
     @property
     def stack(self) -> tuple[int, ...]:
-        """The dimensions before those of a matrix."""
+        """The dimensions that precede those of a matrix, which count the experts if there
+        are any.
+        """
         return (len(self.matrices),) if self.module.routed else ()
 
     @property
@@ -56,7 +61,10 @@ class LinearShard(NamedTuple):
 
 
 class TensorParallelSplit:
-    """Integer kernels need each rank's sizes in `multiple`s, to which the MLPs are padded."""
+    """This class divides the linear modules among the tensor-parallel ranks.
+
+    Integer kernels need each rank's sizes to be multiples of `multiple`, so the MLPs are padded.
+    """
 
     def __init__(self, source: ConversionSource, options: TrtllmOptions, multiple: int) -> None:
         self._source, self._options = source, options
@@ -71,7 +79,7 @@ class TensorParallelSplit:
                 f"{experts} experts cannot be spread over {options.moe_ep} ranks: choose another "
                 "ep."
             )
-        # By what the names of their roles start with.
+        # Each MLP's padded width is under the prefix of its roles' names.
         self.widths = {"": sizes.ffn} if not experts else {"expert_": sizes.expert_ffn}
         self.widths |= {"shared_": sizes.shared_ffn} if has_shared_expert(source) else {}
         for kind, width in self.widths.items():
@@ -84,16 +92,19 @@ class TensorParallelSplit:
             self.widths[kind] = rounded_up(width, count * multiple)
 
     def linear(self, module: LinearModule, layer: int, rank: int) -> LinearShard:
+        """Returns a rank's shard of one layer's module."""
         ep = self._options.moe_ep
         local = len(experts_of(self._source)) // ep
         places = module.places(layer, range(rank % ep * local, (rank % ep + 1) * local))
         boxes = [(role, *self._box(role, module.dim, rank)) for role in module.roles]
         matrices = [
-            [WeightBox(role, at, rows, columns) for role, rows, columns in boxes] for at in places
+            [WeightBox(role, place, rows, columns) for role, rows, columns in boxes]
+            for place in places
         ]
         return LinearShard(module, layer, matrices)
 
     def _box(self, role: str, dim: int, rank: int) -> tuple[range, range]:
+        """Returns the rows and the columns that a rank has of a role's weight."""
         sizes, count = self._source.sizes, self._options.tp
         if role in ("q", "o"):
             width = sizes.heads * sizes.head_dim
@@ -104,12 +115,15 @@ class TensorParallelSplit:
             width = self.widths[role[: role.find("_") + 1]]
         if role.startswith("expert_"):
             count, rank = self._options.moe_tp, rank // self._options.moe_ep
-        cut, whole = range(rank * width // count, (rank + 1) * width // count), range(sizes.hidden)
-        return (whole, cut) if dim else (cut, whole)
+        sharded, whole = (
+            range(rank * width // count, (rank + 1) * width // count),
+            range(sizes.hidden),
+        )
+        return (whole, sharded) if dim else (sharded, whole)
 
 
 def padded_box(expr: Expr, box: Sequence[range]) -> Expr:
-    """Zeros lie beyond the tensor's end."""
+    """Returns a box of a tensor, with zeros where the box reaches beyond the tensor's end."""
     for dim, span in enumerate(box):
         if (beyond := span.stop - expr.shape[dim]) > 0:
             expr = concat([expr, Zeros((*expr.shape[:dim], beyond, *expr.shape[dim + 1 :]))], dim)

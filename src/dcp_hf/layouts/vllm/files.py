@@ -1,4 +1,4 @@
-"""The files of vLLM's `sharded_state` load format."""
+"""This module declares the files of vLLM's `sharded_state` load format."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -24,19 +24,23 @@ from dcp_hf.layouts.vllm.options import VllmOptions
 from dcp_hf.layouts.vllm.scales import DEQUANTIZE, VllmFp8
 from dcp_hf.layouts.vllm.tensors import VllmRank
 
-# Of a tensor's names in the model, vLLM's files have the first in the alphabet.
+# If a tensor has several names in the model, vLLM's files use the first in alphabetical order.
 _FIRST_NAMES = {
     r"\.mlp\.gate\.": ".mlp.experts.gate.",
     r"\.mlp\.shared_experts\.": ".mlp.experts._shared_experts._layer.",
 }
 _FIRST_LATENT_NAMES = {r"\.self_attn\.(?=o_proj|q_)": ".self_attn.mla_attn."}
-_CACHED = ("q", "k", "v", "prob")
-# vLLM does not read it. It has the scales that only the way back needs.
-_SPARE_FILE = "dcp_hf_input_scales.safetensors"
-_SPARE = re.compile(r"\.experts\.[0-9]+\.up_proj\.input_scale$")
+_CACHE_SCALE_KINDS = ("q", "k", "v", "prob")
+# vLLM does not read this file. It has the scales that only a conversion back needs.
+_EXTRA_FILE = "dcp_hf_input_scales.safetensors"
+_EXTRA_SCALE = re.compile(r"\.experts\.[0-9]+\.up_proj\.input_scale$")
 
 
 class Vllm(Framework):
+    """This framework has one or more safetensors files for each tensor and
+    pipeline-parallel rank.
+    """
+
     name, options_class = "vllm", VllmOptions
     options: VllmOptions
 
@@ -50,13 +54,13 @@ class Vllm(Framework):
         files = []
         for stage, rank in product(range(self.options.pp), range(self.options.tp)):
             stem = f"model-pp-{stage}-tp-{rank}" if self.options.pp > 1 else f"model-rank-{rank}"
-            position = RankCoordinates(rank, stage)
-            for part in range(len(self._parts(position))):
-                tensors = partial(self._part, position, part)
+            coordinates = RankCoordinates(rank, stage)
+            for part in range(len(self._parts(coordinates))):
+                tensors = partial(self._part, coordinates, part)
                 files.append(FrameworkFile(f"{stem}-part-{part}.safetensors", tensors))
-        if spare := self._spare():
+        if extra := self._extra_scales():
             files.append(
-                FrameworkFile(_SPARE_FILE, lambda: {n: self.source.as_stored(n) for n in spare})
+                FrameworkFile(_EXTRA_FILE, lambda: {n: self.source.as_stored(n) for n in extra})
             )
         return files
 
@@ -66,17 +70,18 @@ class Vllm(Framework):
         }
 
     def next_part(self, file: str) -> str | None:
-        found = re.fullmatch(r"(.*-part-)([0-9]+)(\.safetensors)", file)
-        return f"{found[1]}{int(found[2]) + 1}{found[3]}" if found else None
+        match = re.fullmatch(r"(.*-part-)([0-9]+)(\.safetensors)", file)
+        return f"{match[1]}{int(match[2]) + 1}{match[3]}" if match else None
 
-    def _part(self, position: RankCoordinates, part: int) -> FileEntries:
-        return self._parts(position)[part]
+    def _part(self, coordinates: RankCoordinates, part: int) -> FileEntries:
+        return self._parts(coordinates)[part]
 
-    def _split(self, position: RankCoordinates) -> list[FileEntries]:
+    def _split(self, coordinates: RankCoordinates) -> list[FileEntries]:
+        """Divides a rank's tensors into files of at most the shard size."""
         parts: list[dict[str, CopiedEntry | ComputedEntry]] = [{}]
         used = 0
         for name, tensor in self._tensors(
-            VllmRank(self.source.architecture, self.options, position)
+            VllmRank(self.source.architecture, self.options, coordinates)
         ):
             if parts[-1] and used + size_of(tensor) > self.source.shard_size:
                 parts.append({})
@@ -90,6 +95,7 @@ class Vllm(Framework):
         return list(parts)
 
     def _tensors(self, rank: VllmRank) -> Iterator[tuple[str, CopiedEntry | ComputedEntry]]:
+        """Yields all that a rank's files hold, which is its parameters and their scales."""
         source, tensors = self.source, dict(rank.tensors)
         embedding, head = f"{rank.top}model.embed_tokens.weight", f"{rank.top}lm_head.weight"
         if source.architecture.tied and head in tensors:
@@ -97,7 +103,9 @@ class Vllm(Framework):
                 raise Error("config.json ties the head, which vLLM's DeepSeek cannot: untie it.")
             tensors[head] = tensors.pop(embedding)
         for name, expr in tensors.items():
-            if self._fp8 and any(each.name in source.catalog.encoded for each in expr.sources()):
+            if self._fp8 and any(
+                stored.name in source.catalog.encoded for stored in expr.sources()
+            ):
                 if name in (embedding, head) or (self._latent and ".mlp.gate." in name):
                     raise Error(f"vLLM does not take {name} in FP8. {DEQUANTIZE}")
                 yield from self._fp8.tensors(name, expr)
@@ -109,9 +117,12 @@ class Vllm(Framework):
                 yield f"{rank.top}model.layers.{layer}.self_attn.{module}.{name}", tensor
 
     def _cache_scales(self, layer: int) -> Iterator[tuple[str, CopiedEntry | ComputedEntry]]:
-        """vLLM's state has them, in use or not. -1 says that the checkpoint gives none."""
+        """Yields a layer's attention scales, which vLLM's state has whether they are used or not.
+
+        A scale of -1 says that the checkpoint gives none.
+        """
         source = self.source
-        for kind in _CACHED:
+        for kind in _CACHE_SCALE_KINDS:
             yield f"_{kind}_scale", ComputedEntry.constant(torch.ones((), dtype=torch.float32))
             if self._fp8 and not self._latent:
                 if stored := cache_scale(source.architecture, layer, kind, source.catalog.extras):
@@ -127,14 +138,21 @@ class Vllm(Framework):
     def _dtype(self) -> torch.dtype:
         return self.source.entry(self.source.architecture.tensor("embedding")).dtype
 
-    def _spare(self) -> list[str]:
-        """Raises for any other scale of activations that the files would lose."""
+    def _extra_scales(self) -> list[str]:
+        """Returns the input scales that only a conversion back needs.
+
+        It raises if the files would lose any other scale of activations.
+        """
         if not self._fp8:
             return []
         architecture, extras = self.source.architecture, self.source.catalog.extras
         layers = range(0 if self._latent else architecture.sizes.layers)
-        placed = {cache_scale(architecture, n, kind, extras) for n in layers for kind in _CACHED}
+        placed = {
+            cache_scale(architecture, n, kind, extras)
+            for n in layers
+            for kind in _CACHE_SCALE_KINDS
+        }
         wanted = sorted(name for name in extras - placed if not architecture.optional(name))
         if lost := [n for n in wanted if not (self._fp8.static and n.endswith(".input_scale"))]:
             raise Error(listing(f"vLLM's files have no place for these. {DEQUANTIZE}", lost))
-        return list(filter(_SPARE.search, wanted))
+        return list(filter(_EXTRA_SCALE.search, wanted))

@@ -1,4 +1,4 @@
-"""A live vLLM model: its aliases and buffers, its per-tensor FP8, and where its rank is."""
+"""This module handles a live vLLM model: its aliases, its per-tensor FP8 and its rank."""
 
 import re
 import sys
@@ -36,6 +36,8 @@ _CACHE_SCALE = re.compile(r"\.layers\.([0-9]{1,9})\.self_attn\.(?:attn\.)?(q|k|v
 
 @dataclass(frozen=True)
 class LiveVllmOptions(VllmOptions):
+    """A live model also has a data-parallel size, over which its experts are spread."""
+
     dp: int = size("dp")
 
     @property
@@ -44,6 +46,8 @@ class LiveVllmOptions(VllmOptions):
 
 
 class LiveVllmRank(VllmRank):
+    """This class matches a rank's declared tensors with those of a running vLLM model."""
+
     options_class, axes = LiveVllmOptions, ("tp_rank", "pp_rank", "dp_rank")
 
     @staticmethod
@@ -56,40 +60,39 @@ class LiveVllmRank(VllmRank):
     def regroup(
         self, local_tensors: list[LocalTensor], catalog: Catalog
     ) -> tuple[list[LocalTensor], dict[str, Expr]]:
-        """Each matrix with a scale of its own becomes a target, as does each such scale.
+        """Makes a local tensor of each matrix that has a scale of its own, and of each such scale.
 
-        A save takes no scales of activations from the model: they are the source's.
+        A save takes the scales of activations from its source, and not from the model.
         """
-        named, kept, parts = (
-            {local.label: local for local in local_tensors},
-            [],
-            dict[str, Expr](),
-        )
+        named = {local.label: local for local in local_tensors}
+        result, parts = list[LocalTensor](), dict[str, Expr]()
         loaded = catalog if isinstance(catalog, Decoded) else None
-        taken = set[str]()
+        replaced = set[str]()
         for name, weight in self.tensors.items():
             if name not in named or named[name].tensor.dtype not in FP8:
                 continue
             scale, inputs = name + "_scale", name.removesuffix("weight") + "input_scale"
             _check_unprocessed(named[name], named.get(scale), weight)
             if scale in named:
-                taken.update((name, scale, inputs))
-                kept += _matrices(named[name], named[scale], weight, parts)
+                replaced.update((name, scale, inputs))
+                result += _matrices(named[name], named[scale], weight, parts)
                 if loaded and inputs in named:
                     stored = input_scales(name, matrices_of(weight))
-                    kept += _activations(named[inputs], stored, loaded)
+                    result += _activations(named[inputs], stored, loaded)
         for local in local_tensors:
             if not (cached := _CACHE_SCALE.search(local.label)):
-                kept += [] if local.label in taken else [local]
+                result += [] if local.label in replaced else [local]
             elif loaded and (
-                found := cache_scale(self.architecture, int(cached[1]), cached[2], loaded.extras)
+                scale_name := cache_scale(
+                    self.architecture, int(cached[1]), cached[2], loaded.extras
+                )
             ):
-                kept += _activations(local, [found], loaded)
-        return kept, parts
+                result += _activations(local, [scale_name], loaded)
+        return result, parts
 
 
 def current_rank() -> dict[str, Any]:
-    """The arguments of `rank_layout` for the vLLM worker that this process is."""
+    """Returns the arguments of `rank_layout` for the vLLM worker that this process is."""
     state, configs = (
         sys.modules.get(f"vllm.{m}") for m in ("distributed.parallel_state", "config")
     )
@@ -100,10 +103,13 @@ def current_rank() -> dict[str, Any]:
             'vllm_config). Elsewhere, name the rank: dcp_hf.rank_layout("vllm", tp=..., ...).'
         )
     parallel = config.parallel_config
-    spread = parallel.enable_expert_parallel
+    expert_parallel = parallel.enable_expert_parallel
     for setting, asked in (
         ("enable_eplb", parallel.enable_eplb),
-        ("expert_placement_strategy", spread and parallel.expert_placement_strategy != "linear"),
+        (
+            "expert_placement_strategy",
+            expert_parallel and parallel.expert_placement_strategy != "linear",
+        ),
         ("prefill_context_parallel_size", parallel.prefill_context_parallel_size > 1),
     ):
         if asked:
@@ -111,21 +117,21 @@ def current_rank() -> dict[str, Any]:
                 f"With {setting}, vLLM places experts in a way that this layout does not follow: "
                 "leave it out, or give the model's load_weights whole tensors."
             )
-    found: dict[str, Any] = {}
+    arguments: dict[str, Any] = {}
     for axis in ("tp", "pp", "dp"):
         group = getattr(state, f"get_{axis}_group")()
-        found |= {axis: group.world_size, f"{axis}_rank": group.rank_in_group}
-    counts = sys.modules["vllm.envs"].VLLM_PP_LAYER_PARTITION if found["pp"] > 1 else None
+        arguments |= {axis: group.world_size, f"{axis}_rank": group.rank_in_group}
+    counts = sys.modules["vllm.envs"].VLLM_PP_LAYER_PARTITION if arguments["pp"] > 1 else None
     towers = config.model_config and config.model_config.multimodal_config
-    return found | {
-        "ep": found["tp"] * found["dp"] if spread else 1,
+    return arguments | {
+        "ep": arguments["tp"] * arguments["dp"] if expert_parallel else 1,
         "stage_layers": tuple(map(int, counts.split(","))) if counts else (),
         "whole_tower": bool(towers and towers.mm_encoder_tp_mode == "data"),
     }
 
 
 def _check_unprocessed(qdata: LocalTensor, scale: LocalTensor | None, weight: Expr) -> None:
-    """A square weight's shape does not show that it has been transposed."""
+    """Raises if vLLM has repacked an FP8 weight, which a square one's shape would not show."""
     if qdata.tensor.stride(-1) != 1 or (
         scale and (scale.tensor.numel() != len(matrices_of(weight)) or scale.tensor.dim() == 0)
     ):
@@ -138,20 +144,28 @@ def _check_unprocessed(qdata: LocalTensor, scale: LocalTensor | None, weight: Ex
 def _matrices(
     qdata: LocalTensor, scale: LocalTensor, weight: Expr, parts: dict[str, Expr]
 ) -> list[LocalTensor]:
-    """As boxes of whole matrices, so that the ranks which share one agree on its scale."""
+    """Returns a fused weight's matrices and scales as local tensors, and adds them to `parts`.
+
+    Each is a box of a whole matrix, so that the ranks which share a matrix agree on its scale.
+    """
     local_tensors, rows = [], qdata.tensor.detach().view(-1, weight.shape[-1])
     scales = scale.tensor.detach().view(-1, 1, 1)
-    for at, matrix in enumerate(matrices_of(weight)):
-        name = f"{qdata.label}[{at}].weight"
+    for index, matrix in enumerate(matrices_of(weight)):
+        name = f"{qdata.label}[{index}].weight"
         whole = parts[name] = matrix.within(matrix.source)
-        held = rows.narrow(0, matrix.offset // rows.shape[1], len(matrix.rows))
-        local_tensors.append(from_box(name, held, whole.shape, (matrix.rows[0], matrix.columns[0])))
-        local_tensors.append(from_box(name + "_scale", scales[at], (1, 1), (0, 0)))
+        values = rows.narrow(0, matrix.offset // rows.shape[1], len(matrix.rows))
+        local_tensors.append(
+            from_box(name, values, whole.shape, (matrix.rows[0], matrix.columns[0]))
+        )
+        local_tensors.append(from_box(name + "_scale", scales[index], (1, 1), (0, 0)))
     return local_tensors
 
 
 def _activations(local: LocalTensor, stored: list[str], catalog: Decoded) -> list[LocalTensor]:
-    """Each element under its stored name. One that the checkpoint lacks is then reported."""
+    """Returns a local tensor for each element of a vector of scales, under its stored name.
+
+    A scale that the checkpoint lacks is then reported as missing.
+    """
     if local.tensor.numel() != len(stored):
         return [local]
     local_tensors = []

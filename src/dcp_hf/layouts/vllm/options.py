@@ -1,4 +1,4 @@
-"""The parallel sizes and other options of vLLM's layout."""
+"""This module has the options of vLLM's layout."""
 
 from dataclasses import dataclass
 
@@ -8,6 +8,8 @@ from dcp_hf.layouts.options import Options, option, size
 
 @dataclass(frozen=True)
 class VllmOptions(Options):
+    """These options say how vLLM divides a model among its ranks."""
+
     tp: int = size("tp")
     pp: int = size("pp")
     ep: int = size("ep")

@@ -1,4 +1,4 @@
-"""A vLLM rank's parameters, in terms of a family's roles."""
+"""This module declares a vLLM rank's parameters in terms of a family's roles."""
 
 from functools import cached_property
 
@@ -8,7 +8,7 @@ from dcp_hf.layouts.framework import shard
 from dcp_hf.layouts.options import stages
 from dcp_hf.layouts.rank import FrameworkRank, NamedExprs, check_family, check_heads
 from dcp_hf.layouts.vllm.options import VllmOptions
-from dcp_hf.pieces import Expr, concat, stack
+from dcp_hf.pieces import Expr, stack
 
 _QKV = ("q", "k", "v")
 # The families that this layout was tested with, each with the roles that vLLM can give a bias.
@@ -21,7 +21,8 @@ _TESTED_FAMILIES = {
     "deepseek_v3": (),
     "qwen2_5_vl": _QKV,
 }
-# Attention's modules: the dimension that is cut, and the roles. A layer has those that it can.
+# Each attention module has a name, the dimension that is sharded, and its roles. A layer has the
+# modules whose roles it has.
 _Modules = tuple[tuple[str, int | None, tuple[str, ...]], ...]
 _GROUPED: _Modules = (
     ("qkv_proj", 0, _QKV),
@@ -45,38 +46,41 @@ EXPERTS = "mlp.experts.routed_experts."
 
 
 class VllmRank(FrameworkRank):
+    """This class declares the parameters of one rank of a vLLM model."""
+
     name = "vllm"
     options: VllmOptions
 
     @cached_property
     def top(self) -> str:
-        """What precedes the language model's names."""
+        """The prefix of the language model's names."""
         return "language_model." if self.architecture.family.towers else ""
 
     @cached_property
     def layers(self) -> range:
-        """Unless told otherwise, the stages before the last take what is left over."""
+        """This stage's layers. By default the stages before the last take the remainder."""
         layers, pp = self.sizes.layers, self.options.pp
-        each, left = divmod(layers, pp)
-        if not (each or self.options.stage_layers):
+        per_stage, remainder = divmod(layers, pp)
+        if not (per_stage or self.options.stage_layers):
             raise Error(f"{layers} layers cannot fill {pp} stages: choose a smaller pp.")
-        even = [each + (pp - 1 - left <= stage < pp - 1) for stage in range(pp)]
+        even = [per_stage + (pp - 1 - remainder <= stage < pp - 1) for stage in range(pp)]
         counts = self.options.stage_layers or even
-        return stages(counts, pp, layers, "stage_layers")[self.position.pp_rank]
+        return stages(counts, pp, layers, "stage_layers")[self.coordinates.pp_rank]
 
     def _declare(self) -> dict[str, Expr]:
         self._check()
-        tensors = dict(self._ends())
+        tensors = dict(self._outside_layers())
         for layer in self.layers:
             block, place = f"{self.top}model.layers.{layer}.", Place(layer=layer)
             tensors |= {block + name: expr for name, expr in self._layer(place)}
         # Older releases have the tower on every stage.
-        held = any(name.startswith("visual.") for name in self.held)
-        if self.top and (self.position.pp_rank == 0 or held):
+        has_tower = any(name.startswith("visual.") for name in self.live_shapes)
+        if self.top and (self.coordinates.pp_rank == 0 or has_tower):
             tensors |= {f"visual.{name}": expr for name, expr in self._tower()}
         return tensors
 
     def _check(self) -> None:
+        """Raises if vLLM cannot run the model, or cannot with these parallel sizes."""
         family, sizes, options = self.architecture.family, self.sizes, self.options
         check_family(self.name, self.architecture, list(_TESTED_FAMILIES))
         check_heads(sizes.heads, options.tp)
@@ -96,18 +100,19 @@ class VllmRank(FrameworkRank):
             has = f"only {experts}" if "router" in family.roles else "no"
             raise Error(f"ep is {options.ep}, but the model has {has} experts: leave it out.")
 
-    def _ends(self) -> NamedExprs:
-        role, stage = self.architecture.tensor, self.position.pp_rank
+    def _outside_layers(self) -> NamedExprs:
+        """Yields the embedding, the final norm and the head, on the stages that have them."""
+        role, stage = self.architecture.tensor, self.coordinates.pp_rank
         rows = -(-self.sizes.vocab // _VOCABULARY_MULTIPLE) * _VOCABULARY_MULTIPLE
         last = stage == self.options.pp - 1
         embedding = f"{self.top}model.embed_tokens.weight"
         # Some releases, and any with a draft model, keep it on other stages too.
-        if stage == 0 or (last and self.architecture.tied) or embedding in self.held:
-            yield embedding, self._cut(role("embedding").padded(rows), 0)
-        if last or f"{self.top}model.norm.weight" in self.held:
+        if stage == 0 or (last and self.architecture.tied) or embedding in self.live_shapes:
+            yield embedding, self._shard(role("embedding").padded(rows), 0)
+        if last or f"{self.top}model.norm.weight" in self.live_shapes:
             yield f"{self.top}model.norm.weight", role("final_norm")
-        if last or f"{self.top}lm_head.weight" in self.held:
-            yield f"{self.top}lm_head.weight", self._cut(role("head").padded(rows), 0)
+        if last or f"{self.top}lm_head.weight" in self.live_shapes:
+            yield f"{self.top}lm_head.weight", self._shard(role("head").padded(rows), 0)
 
     def _layer(self, place: Place) -> NamedExprs:
         family, sizes, layer = self.architecture.family, self.sizes, place.layer or 0
@@ -125,30 +130,28 @@ class VllmRank(FrameworkRank):
         if "router_bias" in beside:
             yield "mlp.gate.e_score_correction_bias", self.architecture.tensor("router_bias", place)
         if "shared_up" in beside:
-            # Each rank then has tokens of its own.
+            # With expert, tensor and data parallelism together, each rank has tokens of its own.
             whole = min(options.ep, options.tp, options.replicas) > 1
             yield from self._mlp("mlp.shared_experts", place, "shared_", whole=whole)
         yield from self._experts(place)
 
     def _experts(self, place: Place) -> NamedExprs:
-        options, position = self.options, self.position
+        """Yields this rank's experts, which are whole with expert parallelism and else shards."""
+        options, coordinates = self.options, self.coordinates
         ranks, rank = (
             options.tp * options.replicas,
-            position.dp_rank * options.tp + position.tp_rank,
+            coordinates.dp_rank * options.tp + coordinates.tp_rank,
         )
-        own = range(self.sizes.experts)
+        experts = range(self.sizes.experts)
         if options.ep > 1:
-            each, left = divmod(len(own), ranks)
-            own = own[rank * each + min(rank, left) :][: each + (rank < left)]
+            per_rank, remainder = divmod(len(experts), ranks)
+            experts = experts[rank * per_rank + min(rank, remainder) :][
+                : per_rank + (rank < remainder)
+            ]
             ranks, rank = 1, 0
-
-        def part(role: str, dim: int, expert: int) -> Expr:
-            whole = self.architecture.tensor(f"expert_{role}", place._replace(expert=expert))
-            return shard(whole, dim, ranks, rank)
-
-        fused = [concat([part("gate", 0, each), part("up", 0, each)], 0) for each in own]
-        yield EXPERTS + "w13_weight", stack(fused, 0)
-        yield EXPERTS + "w2_weight", stack([part("down", 1, each) for each in own], 0)
+        pairs = [self._expert(place, expert, ranks, rank) for expert in experts]
+        yield EXPERTS + "w13_weight", stack([gate_up for gate_up, _ in pairs], 0)
+        yield EXPERTS + "w2_weight", stack([down for _, down in pairs], 0)
 
     def _tower(self) -> NamedExprs:
         whole, outside = self.options.whole_tower, Place(stack="tower")
@@ -171,8 +174,8 @@ class VllmRank(FrameworkRank):
         yield from self._module(f"{module}.gate_up_proj", place, column, kind + "gate", kind + "up")
         yield from self._module(f"{module}.down_proj", place, row, kind + "down")
 
-    def _cut(self, whole: Expr, dim: int, role: str = "") -> Expr:
-        """With more ranks than KV heads, neighbors share one."""
+    def _shard(self, whole: Expr, dim: int, role: str = "") -> Expr:
+        """Returns this rank's shard. With more ranks than KV heads, neighboring ranks share one."""
         tp = self.options.tp
         count = min(tp, self.sizes.kv_heads) if role in ("k", "v") else tp
-        return shard(whole, dim, count, self.position.tp_rank * count // tp)
+        return shard(whole, dim, count, self.coordinates.tp_rank * count // tp)
