@@ -18,7 +18,7 @@ from torch.distributed.tensor import DTensor
 
 from dcp_hf.catalog import FLOATS, Catalog
 from dcp_hf.errors import Problems
-from dcp_hf.layouts.transformers.initial import Attribute, assign, initial_values, seeded
+from dcp_hf.layouts.transformers.initial import Attribute, initial_values, seeded
 from dcp_hf.layouts.transformers.live import (
     Member,
     declared_ties,
@@ -32,7 +32,7 @@ from dcp_hf.lora.wrappers import parse_name
 from dcp_hf.names import matches
 from dcp_hf.planners.load.rank_plan import LocalLoad
 from dcp_hf.state_dict.detect import Group
-from dcp_hf.tensors.local import LocalTensor, LocalTensors, addressable
+from dcp_hf.tensors.local import LocalTensor, LocalTensors, addressable, assign
 from dcp_hf.tensors.pytorch import from_torch
 
 _DIFFERENT = (

@@ -17,7 +17,7 @@ from typing import NamedTuple
 from dcp_hf.catalog import Catalog
 from dcp_hf.errors import Error
 from dcp_hf.families import architecture_of
-from dcp_hf.layouts.transformers.classes import Classes
+from dcp_hf.layouts.transformers.classes import CandidateClasses
 from dcp_hf.layouts.transformers.experts import moe_renamed
 from dcp_hf.lora.expressions import Matrix
 from dcp_hf.lora.wrappers import PEFT_PREFIX
@@ -68,7 +68,7 @@ class InMemoryNames:
                 f"PEFT names a {architecture.family.name} model's layers as transformers does in "
                 f"memory, and not as on disk. {problem} Or save with merge_adapter=True."
             )
-        classes = Classes(self._base)
+        classes = CandidateClasses(self._base)
         if not ((reference := classes.likeliest) and classes.is_whole(reference)):
             return {}
         by_source = {

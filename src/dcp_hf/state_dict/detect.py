@@ -23,7 +23,7 @@ from dcp_hf.layouts.megatron.hybrid import looks_hybrid
 from dcp_hf.layouts.megatron.layout import MegatronLayout
 from dcp_hf.layouts.megatron.model import MegatronSettings, check_model_given, chunks_of
 from dcp_hf.layouts.megatron.rules import rule_for
-from dcp_hf.layouts.transformers.classes import Classes
+from dcp_hf.layouts.transformers.classes import CandidateClasses
 from dcp_hf.layouts.transformers.layout import TransformersLayout
 from dcp_hf.pieces import Shape
 from dcp_hf.quant.schemes import weight_of, weights_among
@@ -79,7 +79,7 @@ class Detector:
         self._rank = layout if isinstance(layout, RankLayout) else None
         self._renamer = rename
         self._after_renamer: Callable[[str], str] = str
-        self._classes = Classes(catalog)
+        self._classes = CandidateClasses(catalog)
 
     def groups(self, items: Iterable[tuple[Path, object]]) -> list[Group]:
         if self._rank:

@@ -244,3 +244,15 @@ def check_allocated(local_tensors: Iterable[LocalTensor]) -> None:
             "to_empty(device=...) first; bring an offloaded one back:"
         )
         raise Error(listing(heading, unallocated))
+
+
+def assign(local: LocalTensor, whole: torch.Tensor) -> None:
+    """Copies this rank's part of a whole tensor into `local`."""
+    with writable(local.tensor):
+        slots = local.read()
+        for shard in local.shards:
+            for window in shard.windows:
+                part = whole[tuple(slice(span.start, span.stop) for span in window.bounds)]
+                view = local_view(slots[shard.slot], window)
+                view.copy_(part.reshape(view.shape))
+        local.write(slots)

@@ -52,7 +52,7 @@ _SPARE_PARAMETERS = 5_000
 _PARAMETERS_PER_TENSOR = 4
 
 
-class Classes:
+class CandidateClasses:
     """This class lists the transformers classes that may fit a checkpoint, and builds them on
     demand.
     """

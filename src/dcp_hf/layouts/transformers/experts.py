@@ -6,7 +6,7 @@ import re
 
 from dcp_hf.catalog import Catalog
 from dcp_hf.families import Architecture
-from dcp_hf.layouts.transformers.classes import Classes
+from dcp_hf.layouts.transformers.classes import CandidateClasses
 from dcp_hf.pieces import Expr, Stored
 
 _ROLES = {"gate_proj": "gate", "up_proj": "up", "down_proj": "down"}
@@ -32,7 +32,7 @@ def stack_of(name: str, catalog: Catalog) -> str | None:
 
 
 def unstacked(
-    name: str, catalog: Catalog, architecture: Architecture | None, classes: Classes
+    name: str, catalog: Catalog, architecture: Architecture | None, classes: CandidateClasses
 ) -> Expr | None:
     """Returns an expert's tensor as a part of its stack, if the stack's arrangement is known."""
     if not ((stack := stack_of(name, catalog)) and (match := _EXPERT.fullmatch(name))):

@@ -14,8 +14,6 @@ from typing import Any, NamedTuple
 
 import torch
 
-from dcp_hf.tensors.local import LocalTensor, local_view, writable
-
 logger = logging.getLogger(__name__)
 
 
@@ -94,18 +92,6 @@ def initial_values(
         for attribute, value in values.items()
         if _is_set(value, blanks.pop(attribute))
     }
-
-
-def assign(local: LocalTensor, whole: torch.Tensor) -> None:
-    """Copies this rank's part of a whole tensor into `local`."""
-    with writable(local.tensor):
-        slots = local.read()
-        for shard in local.shards:
-            for window in shard.windows:
-                part = whole[tuple(slice(span.start, span.stop) for span in window.bounds)]
-                view = local_view(slots[shard.slot], window)
-                view.copy_(part.reshape(view.shape))
-        local.write(slots)
 
 
 def _blank(name: str, like: torch.Tensor) -> torch.Tensor:

@@ -13,7 +13,7 @@ from dcp_hf.catalog import Catalog
 from dcp_hf.errors import Error, printable
 from dcp_hf.families import MtpNames, architecture_of
 from dcp_hf.layouts.layout import Binding, Layout
-from dcp_hf.layouts.transformers.classes import Classes
+from dcp_hf.layouts.transformers.classes import CandidateClasses
 from dcp_hf.layouts.transformers.experts import moe_renamed, stack_of, unstacked
 from dcp_hf.layouts.transformers.reference import ReferenceModel
 from dcp_hf.layouts.transformers.unused import left_out
@@ -54,7 +54,9 @@ class TransformersLayout(Layout):
     `names` has an entry for each tensor of the state dict, which lists the names that it may have.
     """
 
-    def __init__(self, catalog: Catalog, classes: Classes, names: Sequence[Sequence[str]]) -> None:
+    def __init__(
+        self, catalog: Catalog, classes: CandidateClasses, names: Sequence[Sequence[str]]
+    ) -> None:
         self._catalog, self._classes = catalog, classes
         self._architecture = architecture_of(catalog)
         self._reference: ReferenceModel | None = None

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from dcp_hf import model_config
 from dcp_hf.catalog import Listed
-from dcp_hf.layouts.transformers.classes import Classes
+from dcp_hf.layouts.transformers.classes import CandidateClasses
 
 Config = Mapping[str, Any]
 
@@ -89,7 +89,7 @@ class ModelConfig(NamedTuple):
         """
         if not stored:
             return []
-        config = Classes(Listed({}, stored)).config
+        config = CandidateClasses(Listed({}, stored)).config
         theirs = stored if config is None else _with_rotary_factor(_full(config))
         # Either may be a part of the other, as a text model is of a multimodal one.
         for _, ours in _sub_configs(self.full):

@@ -7,7 +7,6 @@ from functools import partial
 
 from dcp_hf.errors import Error
 from dcp_hf.layouts.layout import Binding, Layout, PlainLayout
-from dcp_hf.layouts.transformers.initial import assign
 from dcp_hf.layouts.transformers.layout import TransformersLayout
 from dcp_hf.pieces import View, tiles
 from dcp_hf.planners.load.binder import UNCOVERED, UNREADABLE, Binder
@@ -18,7 +17,7 @@ from dcp_hf.quant.schemes import weight_of
 from dcp_hf.quant.weights import FP8
 from dcp_hf.state_dict.detect import Group
 from dcp_hf.tensors.copy import Copy
-from dcp_hf.tensors.local import LocalTensor
+from dcp_hf.tensors.local import LocalTensor, assign
 from dcp_hf.tensors.megatron.loaded_rows import record_loaded_rows
 from dcp_hf.tensors.megatron.masters import update_masters
 

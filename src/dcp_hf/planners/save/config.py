@@ -16,7 +16,7 @@ from dcp_hf.catalog import FLOATS, Catalog, Listed, TensorInfo, dtype_name
 from dcp_hf.errors import Error, Problems, listing
 from dcp_hf.families import Architecture, Place, architecture_of
 from dcp_hf.layouts.megatron.rules import HEAD
-from dcp_hf.layouts.transformers.classes import Classes
+from dcp_hf.layouts.transformers.classes import CandidateClasses
 from dcp_hf.layouts.transformers.reference import ReferenceModel
 from dcp_hf.planners.save.options import OutputMetadata, SaveOptions
 from dcp_hf.planners.save.replicas import ReplicaMap
@@ -207,9 +207,9 @@ def _class_fits(
 
     If tensors were dropped, every transformers class of the model type is a candidate.
     """
-    classes, named, keys = Classes(saved), _class_names(saved), output.summary.keys
+    classes, named, keys = CandidateClasses(saved), _class_names(saved), output.summary.keys
     first, source = next(classes.references(), None), output.options.source
-    if first is None and classes.failure and source and Classes(source).likeliest:
+    if first is None and classes.failure and source and CandidateClasses(source).likeliest:
         raise Error(
             f"transformers can build no model from the config as it would be saved "
             f"({classes.failure}): correct HFWriter(config=...)."

@@ -21,7 +21,7 @@ from dcp_hf.layouts.custom import Choice
 from dcp_hf.layouts.live import RankLayout
 from dcp_hf.layouts.megatron.layout import config_for_model
 from dcp_hf.layouts.megatron.model import MegatronSettings
-from dcp_hf.layouts.transformers.classes import Classes
+from dcp_hf.layouts.transformers.classes import CandidateClasses
 from dcp_hf.layouts.transformers.reference import ReferenceModel
 from dcp_hf.layouts.transformers.settings import ModelConfig
 from dcp_hf.planners.save.live_config import check_sync_config, with_model_settings
@@ -207,7 +207,7 @@ class OutputMetadata(Catalog):
         self._config = _with_summary(unquantized(options.config), options, summary)
         changed = self._config != unquantized(options.source_config) or options.states_vocabulary
         self.amended = has_source and changed
-        self.classes = Classes(self)
+        self.classes = CandidateClasses(self)
 
     @property
     def names(self) -> Mapping[str, object]:
@@ -293,10 +293,10 @@ class OutputMetadata(Catalog):
         """The catalog that supplies the names and shapes."""
         if self.options.source:
             return self.options.source
-        reference = self._closest_class(Classes(Listed({}, self.config)))
+        reference = self._closest_class(CandidateClasses(Listed({}, self.config)))
         return Listed(reference.saved() if reference else {}, self.config)
 
-    def _closest_class(self, classes: Classes) -> ReferenceModel | None:
+    def _closest_class(self, classes: CandidateClasses) -> ReferenceModel | None:
         layout = self.options.layout
         if self.summary.megatron or layout == "plain" or isinstance(layout, RankLayout):
             return None
