@@ -21,12 +21,12 @@ def gptq(saved, tmp_path):
         generator.manual_seed(0)
         for name in sorted(name for name in tensors if name.endswith("proj.weight")):
             (rows, columns), stem = tensors.pop(name).shape, name.removesuffix("weight")
-            codes = torch.randint(16, (columns // 8, 8, rows), generator=generator)
+            qdata = torch.randint(16, (columns // 8, 8, rows), generator=generator)
             scales = torch.rand(columns // 16, rows, generator=generator) / 16
-            tensors[f"{stem}qweight"] = (codes << 4 * torch.arange(8)[:, None]).sum(1).int()
+            tensors[f"{stem}qweight"] = (qdata << 4 * torch.arange(8)[:, None]).sum(1).int()
             tensors[f"{stem}qzeros"] = torch.full((columns // 16, rows // 8), 0x77777777).int()
             tensors |= {f"{stem}scales": scales, f"{stem}bias": torch.zeros(rows)}
-            values[name] = ((codes.flatten(0, 1) - 8) * scales.repeat_interleave(16, 0)).T
+            values[name] = ((qdata.flatten(0, 1) - 8) * scales.repeat_interleave(16, 0)).T
 
     zero = rewrite(source.path, tmp_path / "zero", pack, quantization_config=SETTINGS)
     odd = rewrite(zero, tmp_path / "odd", lambda tensors: tensors[ODD][3].fill_(0.5))

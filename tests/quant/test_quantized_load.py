@@ -97,7 +97,7 @@ def fp8_value(byte, exponent_bits):
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("scale", [0.3, 2.0**-140, 3e35, -1.5])
 @pytest.mark.parametrize(("dtype", "bits"), [(E4M3, 4), (torch.float8_e5m2, 5)])
-def test_all_256_codes_have_their_value(tmp_path, dtype, bits, scale, device):
+def test_all_256_bytes_decode_to_their_value(tmp_path, dtype, bits, scale, device):
     """A tile with no NaN is decoded another way, so each NaN also comes alone."""
     finite = [byte for byte in range(256) if byte & 0x7F != 0x7F]
     rows = {"all": range(256), "finite": finite, "a": [*finite, 0x7F], "b": [*finite, 0xFF]}
@@ -116,7 +116,7 @@ def test_all_256_codes_have_their_value(tmp_path, dtype, bits, scale, device):
         assert torch.equal(state[name].cpu()[numbers].signbit(), values[numbers].signbit())
 
 
-def test_every_fp4_code_has_its_value_under_every_exponent(tmp_path):
+def test_every_fp4_number_has_its_value_under_every_exponent(tmp_path):
     sizes = [0, 0.5, 1, 1.5, 2, 3, 4, 6]
     table = torch.tensor([*sizes, *(-size for size in sizes)], dtype=torch.float64)
     octets = torch.tensor([low | (15 - low) << 4 for low in range(16)], dtype=torch.uint8)
@@ -143,8 +143,8 @@ def test_every_fp4_code_has_its_value_under_every_exponent(tmp_path):
     ranks=st.tuples(st.integers(1, 5), st.integers(1, 3)),
 )
 def test_blocks_of_any_size_with_partial_ones_at_the_edges(tmp_path_factory, shape, block, ranks):
-    codes, scales = fp8.quantize(fp8.uneven(*shape), block)
-    tensors = {"a.weight": codes, "a.weight_scale_inv": scales}
+    qdata, scales = fp8.quantize(fp8.uneven(*shape), block)
+    tensors = {"a.weight": qdata, "a.weight_scale_inv": scales}
     folder = write(tmp_path_factory.mktemp("blocks"), tensors, fp8.settings(block))
     whole, sizes = torch.empty(shape), [-(-a // b) for a, b in zip(shape, ranks, strict=True)]
 
@@ -152,10 +152,10 @@ def test_blocks_of_any_size_with_partial_ones_at_the_edges(tmp_path_factory, sha
         state = shard("a.weight", whole[part], shape, [each.start for each in part])
         load(state, folder, dcp_hf.HFLoadPlanner())
 
-    assert torch.equal(whole, fp8.dequantize(codes, scales, block))
+    assert torch.equal(whole, fp8.dequantize(qdata, scales, block))
 
 
-def test_a_rank_reads_only_the_codes_and_scales_under_its_shard(reference):
+def test_a_rank_reads_only_the_data_and_scales_under_its_shard(reference):
     folder, _ = reference("ct-int4-group-asymmetric")
     state = shard(f"{DOWN}.weight", torch.empty(64, 384), (256, 384), (128, 0))
 
@@ -202,7 +202,7 @@ def test_formats_that_no_library_here_writes_are_read_as_their_relatives(referen
 
 
 @pytest.mark.parametrize("bits", [4, 8])
-def test_packed_codes_with_one_zero_point_that_is_not_packed(tmp_path, bits):
+def test_packed_data_with_one_zero_point_that_is_not_packed(tmp_path, bits):
     from compressed_tensors.compressors import PackedQuantizationCompressor as Compressor
     from compressed_tensors.quantization import QuantizationScheme
 
@@ -224,14 +224,14 @@ def test_fp4_experts_of_the_fp8_method(tmp_path):
     from transformers.integrations.finegrained_fp8 import Fp8Dequantize
 
     generator = torch.Generator().manual_seed(0)
-    codes = torch.randint(-128, 128, (5, 48), dtype=torch.int8, generator=generator)
+    qdata = torch.randint(-128, 128, (5, 48), dtype=torch.int8, generator=generator)
     scales = torch.randint(120, 130, (5, 3), dtype=torch.uint8, generator=generator)
-    tensors, state = {"a.weight": codes, "a.scale": scales}, {"a.weight": torch.empty(96, 5).T}
+    tensors, state = {"a.weight": qdata, "a.scale": scales}, {"a.weight": torch.empty(96, 5).T}
 
     load(state, write(tmp_path, tensors, fp8.settings(expert_dtype="fp4")))
 
     # Older releases take only scales that are floats already.
-    expected = Fp8Dequantize(None)._dequantize_one(codes, scales.view(torch.float8_e8m0fnu).float())
+    expected = Fp8Dequantize(None)._dequantize_one(qdata, scales.view(torch.float8_e8m0fnu).float())
     assert torch.equal(state["a.weight"], expected)
     unexplained, copy = write(tmp_path, tensors, fp8.settings()), blanks(tensors)
     assert "cannot be int8" in refusal(state, unexplained)
@@ -281,7 +281,7 @@ def beside(suffix):
 FAULTS = {
     "another format's factor": ("fp8-block", beside(".pre_quant_scale"), {}, "has no place"),
     "a scaled activation": ("awq", beside(".gelu.scales"), {}, "a scaled activation"),
-    "no scale": ("fp8-block", without(".weight_scale_inv"), {}, "decoded only with their scales"),
+    "no scale": ("fp8-block", without(".weight_scale_inv"), {}, "decoded only with its scales"),
     "a scale of the wrong shape": (
         "fp8-block",
         changed(".weight_scale_inv", lambda s: s[:1]),
@@ -307,7 +307,7 @@ FAULTS = {
         {"weight_block_size": [128, 0]},
         "weight_block_size set to 0",
     ),
-    "codes that were cast": (
+    "data that was cast": (
         "fp8-block",
         changed(".weight", lambda w: w.bfloat16()),
         {},
@@ -363,25 +363,25 @@ def test_an_unknown_format_can_still_be_read_as_it_is_stored(reference, tmp_path
 
 
 def test_a_value_too_large_for_the_model_is_an_error(tmp_path):
-    codes, scales = fp8.quantize(torch.full((2, 2), 1e5))
-    folder = write(tmp_path, {"a.weight": codes, "a.weight_scale_inv": scales})
+    qdata, scales = fp8.quantize(torch.full((2, 2), 1e5))
+    folder = write(tmp_path, {"a.weight": qdata, "a.weight_scale_inv": scales})
     assert "a.weight holds 100000" in refusal({"a.weight": torch.empty(2, 2).half()}, folder)
 
 
 @pytest.mark.parametrize("case", ["fp8-block", "awq", "mxfp4"])
-def test_another_planner_is_served_values_or_codes(case, reference):
+def test_another_planner_is_served_values_or_quantized_data(case, reference):
     class Planner(dcp.DefaultLoadPlanner):
         def commit_tensor(self, item, tensor):
             pass
 
     folder, expected = reference(case)
-    values, codes = blanks(expected), blanks(stored(folder))
+    values, qdata = blanks(expected), blanks(stored(folder))
     load(values, folder, Planner())
-    load(codes, folder, Planner())
+    load(qdata, folder, Planner())
 
     assert_same(values, expected)
-    assert all(fp8.same_bits(codes[name], tensor) for name, tensor in stored(folder).items())
-    assert "scaled twice" in refusal(codes | values, folder, Planner())
+    assert all(fp8.same_bits(qdata[name], tensor) for name, tensor in stored(folder).items())
+    assert "scaled twice" in refusal(qdata | values, folder, Planner())
 
 
 def test_gpt_oss_has_the_logits_that_transformers_gives_it(reference):
@@ -438,7 +438,7 @@ WORLDS = {
 @pytest.mark.parametrize(
     ("family", "sizes", "block", "world", "parallel"), WORLDS.values(), ids=WORLDS
 )
-def test_an_fp8_model_has_the_logits_of_its_dequantized_twin(
+def test_an_fp8_model_has_the_logits_of_its_dequantized_copy(
     saved, tmp_path, record_property, family, sizes, block, world, parallel
 ):
     checkpoint = saved(family, **sizes)

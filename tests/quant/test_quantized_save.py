@@ -55,7 +55,7 @@ def jobs(draw):
         )
         for box in product(*map(pairwise, edges))
     ]
-    # Two weights that are cut alike share a table of notes.
+    # Two weights that are cut alike share their boundaries.
     tensors = {name: values, f"b.{name}": -values.flip(-1)}
     boxes += [(f"b.{name}", *rest) for _, *rest in boxes]
     for bias in [f"{each}_bias" for each in tensors if stack and quantize == "mxfp4"]:
@@ -86,7 +86,7 @@ def test_the_bytes_do_not_depend_on_how_the_weight_is_cut(job, budget):
         assert_stores(folder, {name: tensor for part in parts for name, tensor in part.items()})
 
 
-def test_ranks_that_share_cells_stage_only_their_peaks(tmp_path):
+def test_ranks_that_share_blocks_stage_only_their_amax(tmp_path):
     tensors = {"a.weight": fp8.uneven(64, 4096).bfloat16()}
     boxes = [("a.weight", (slice(0, 64), slice(r * 2048, (r + 1) * 2048)), {r}) for r in (0, 1)]
 
@@ -188,8 +188,10 @@ OTHERS = {
 
 @pytest.mark.parametrize("quantize", ["fp8", "fp8-channel"])
 @pytest.mark.parametrize(("name", "sizes"), OTHERS.values(), ids=OTHERS)
-def test_transformers_expects_codes_just_where_there_are_some(tmp_path, name, sizes, quantize):
-    """As on a GPU, where it keeps the codes, and reports a scale that it lacks or does not want."""
+def test_transformers_expects_quantized_data_just_where_there_is_some(
+    tmp_path, name, sizes, quantize
+):
+    """As on a GPU, where it keeps the data, and reports a scale that it lacks or does not want."""
     cls = getattr(transformers, name)
     model = models.randomize(cls(cls.config_class(**sizes)))
     model.save_pretrained(tmp_path / "in")

@@ -1,4 +1,4 @@
-"""State dicts that hold codes and scales themselves: they are copied, or else quantized anew."""
+"""State dicts that hold quantized data and scales, which are copied or else quantized again."""
 
 import pytest
 import torch
@@ -14,9 +14,9 @@ from tests.support.fp8 import same_bits, write
 from tests.support.loading import blanks, load, refusal, stored
 from tests.support.saving import assert_stores, read_json, refused, save
 
-CODES, SCALES = fp8.quantize(fp8.uneven(300, 200))
-PAIR = {"a.weight": CODES, "a.weight_scale_inv": SCALES}
-VALUES = fp8.dequantize(CODES, SCALES)
+QDATA, SCALES = fp8.quantize(fp8.uneven(300, 200))
+PAIR = {"a.weight": QDATA, "a.weight_scale_inv": SCALES}
+VALUES = fp8.dequantize(QDATA, SCALES)
 
 
 def junk(tensors):
@@ -50,22 +50,22 @@ def test_a_checkpoints_own_tensors_are_loaded_and_saved_bit_for_bit(case, refere
 
 def test_nothing_is_scaled_twice_or_not_at_all(folder):
     assert "scaled twice" in refusal(blanks(PAIR | {"a.weight": VALUES}), folder)
-    assert "put the scales beside them" in refusal(junk({"a.weight": CODES}), folder)
-    state = junk({"a.weight": CODES})
+    assert "put the scales beside them" in refusal(junk({"a.weight": QDATA}), folder)
+    state = junk({"a.weight": QDATA})
     load(state, folder, dcp_hf.HFLoadPlanner(layout="plain"))
-    assert same_bits(state["a.weight"], CODES)
+    assert same_bits(state["a.weight"], QDATA)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float8_e8m0fnu, torch.uint8])
 def test_scales_may_have_another_name_and_any_dtype_that_holds_them(tmp_path, dtype):
-    codes, scales = fp8.quantize(VALUES, exponents=True)
-    tensors = {"a.weight": codes, "a.weight_scale_inv": scales}
-    state = junk({"a.weight": codes, "a.weight_scale": scales.to(dtype)})
+    qdata, scales = fp8.quantize(VALUES, exponents=True)
+    tensors = {"a.weight": qdata, "a.weight_scale_inv": scales}
+    state = junk({"a.weight": qdata, "a.weight_scale": scales.to(dtype)})
 
     report = load(state, write(tmp_path, tensors, fp8.settings(scale_fmt="ue8m0")))
 
     assert report.inexact == []
-    assert same_bits(state["a.weight"], codes)
+    assert same_bits(state["a.weight"], qdata)
     found = state["a.weight_scale"]
     assert torch.equal(
         found if dtype == torch.float32 else 2.0 ** (found.view(torch.uint8) - 127.0), scales
@@ -73,13 +73,13 @@ def test_scales_may_have_another_name_and_any_dtype_that_holds_them(tmp_path, dt
 
 
 def test_one_scale_for_a_tensor_is_every_blocks_scale(tmp_path):
-    tensors = {"a.weight": CODES, "a.weight_scale_inv": torch.tensor(0.25)}
+    tensors = {"a.weight": QDATA, "a.weight_scale_inv": torch.tensor(0.25)}
     state = junk(PAIR)
 
     report = load(state, write(tmp_path, tensors))
 
     assert report.inexact == []
-    assert same_bits(state["a.weight"], CODES)
+    assert same_bits(state["a.weight"], QDATA)
     assert torch.equal(state["a.weight_scale_inv"], torch.full((3, 2), 0.25))
 
 
@@ -87,13 +87,13 @@ def test_one_scale_for_a_tensor_is_every_blocks_scale(tmp_path):
 @pytest.mark.parametrize("quantized", [True, False])
 def test_other_blocks_are_quantized_anew_and_reported(tmp_path, block, quantized):
     source = write(tmp_path, PAIR if quantized else {"a.weight": VALUES})
-    codes, scales = fp8.quantize(VALUES, block)
-    state = junk({"a.weight": codes, "a.weight_scale_inv": scales})
+    qdata, scales = fp8.quantize(VALUES, block)
+    state = junk({"a.weight": qdata, "a.weight_scale_inv": scales})
 
     report = load(state, source)
 
     assert report.inexact == ["a.weight"]
-    assert same_bits(state["a.weight"], codes)
+    assert same_bits(state["a.weight"], qdata)
     assert torch.equal(state["a.weight_scale_inv"], scales)
 
 
@@ -107,8 +107,8 @@ def test_scales_that_are_no_grid_over_the_weight_are_refused(folder):
 
 def sharded(source, plain, out):
     mesh, results = init_device_mesh("cpu", (4,)), []
-    for number, (codes, scales) in enumerate([(0, 0), (1, None), (0, 1)]):
-        placements = [[Replicate() if dim is None else Shard(dim)] for dim in (codes, scales)]
+    for number, (qdata, scales) in enumerate([(0, 0), (1, None), (0, 1)]):
+        placements = [[Replicate() if dim is None else Shard(dim)] for dim in (qdata, scales)]
         for place, folder in enumerate((source, plain)):
             state = {
                 name: distribute_tensor(tensor, mesh, each, src_data_rank=None)
@@ -128,7 +128,7 @@ def sharded(source, plain, out):
 
 @pytest.mark.representative
 def test_dtensors_whose_shards_cut_blocks(folder, tmp_path):
-    """Codes and scales of one block are on different ranks, which must agree without talking."""
+    """A block's data and scale are on different ranks, which must agree without talking."""
     values = fp8.uneven(300, 200)
     plain = write(tmp_path / "plain", {"a.weight": values})
 
@@ -195,12 +195,12 @@ def test_pairs_are_dequantized_for_a_dtype_and_requantized_for_another_scheme(fo
 
     assert_stores(tmp_path / "values", {"a.weight": VALUES.bfloat16()})
     assert not (tmp_path / "values" / "config.json").exists()
-    codes, scales = fp8.quantize(VALUES, (1, 200))
-    assert_stores(tmp_path / "channels", {"a.weight": codes, "a.weight_scale": scales})
+    qdata, scales = fp8.quantize(VALUES, (1, 200))
+    assert_stores(tmp_path / "channels", {"a.weight": qdata, "a.weight_scale": scales})
     assert report.inexact == ["a.weight"]
 
 
-def test_packed_codes_are_saved_only_as_they_are(reference, tmp_path):
+def test_packed_data_is_saved_only_as_it_is(reference, tmp_path):
     source, _ = reference("awq")
     assert "dcp-hf convert" in refused(stored(source), tmp_path, source=source, dtype="bfloat16")
     state = {
@@ -209,13 +209,13 @@ def test_packed_codes_are_saved_only_as_they_are(reference, tmp_path):
     assert "only some of the data" in refused(state, tmp_path, source=source)
 
 
-def test_codes_are_not_saved_without_their_scales(folder, tmp_path):
-    assert "only some of the data" in refused({"a.weight": CODES}, tmp_path / "out", source=folder)
+def test_fp8_data_is_not_saved_without_its_scales(folder, tmp_path):
+    assert "only some of the data" in refused({"a.weight": QDATA}, tmp_path / "out", source=folder)
     for options in (
         {"source": write(tmp_path / "bf16", {"a.weight": VALUES})},
         {"dtype": "float32"},
     ):
-        assert "only some of the data" in refused({"a.weight": CODES}, tmp_path / "out", **options)
+        assert "only some of the data" in refused({"a.weight": QDATA}, tmp_path / "out", **options)
     assert "scaled twice" in refused(PAIR | {"a.weight": VALUES}, tmp_path / "out", source=folder)
 
 
@@ -229,18 +229,18 @@ def test_scales_that_contradict_the_sources_ue8m0_are_refused(tmp_path):
 
 @pytest.mark.parametrize("block", [(1, 128), (100, 100), (96, 50)])
 def test_the_block_size_that_the_config_states_is_believed(tmp_path, block):
-    codes, scales = fp8.quantize(VALUES, block)
+    qdata, scales = fp8.quantize(VALUES, block)
     config = {"quantization_config": fp8.settings(block)}
 
     save(
-        {"a.weight": codes, "a.weight_scale_inv": scales}, tmp_path, config=config, dtype="float32"
+        {"a.weight": qdata, "a.weight_scale_inv": scales}, tmp_path, config=config, dtype="float32"
     )
 
-    assert_stores(tmp_path, {"a.weight": fp8.dequantize(codes, scales, block)})
+    assert_stores(tmp_path, {"a.weight": fp8.dequantize(qdata, scales, block)})
 
 
 def test_tied_pairs_must_be_equal_in_the_checkpoint(tmp_path):
-    other = {"b.weight": CODES.clone(), "b.weight_scale_inv": 2 * SCALES}
+    other = {"b.weight": QDATA.clone(), "b.weight_scale_inv": 2 * SCALES}
     state = junk(PAIR)
     state |= {"b" + name[1:]: tensor for name, tensor in state.items()}
     assert "ties weights that differ" in refusal(state, write(tmp_path, PAIR | other))

@@ -24,9 +24,9 @@ DEVICES = [
     ),
 ]
 # Five blocks by three, so that both grids of scales are padded.
-CODES, SCALES = fp8.quantize(0.002 * fp8.uneven(576, 320))
-PAIR = {"a.weight": CODES, "a.weight_scale_inv": SCALES}
-VALUES = fp8.dequantize(CODES, SCALES)
+QDATA, SCALES = fp8.quantize(0.002 * fp8.uneven(576, 320))
+PAIR = {"a.weight": QDATA, "a.weight_scale_inv": SCALES}
+VALUES = fp8.dequantize(QDATA, SCALES)
 
 
 @pytest.fixture
@@ -58,8 +58,8 @@ def test_blocks_are_loaded_and_saved_bit_for_bit(recipe, device, folder, tmp_pat
     loaded = load({"a.weight": weight}, folder)
     written = save({"a.weight": weight}, tmp_path / "out", dcp_hf.HFSavePlanner(), source=folder)
 
-    assert (loaded.inexact, written.inexact, loaded.bytes_needed) == ([], [], CODES.numel() + 60)
-    assert same_bits(weight._rowwise_data.cpu(), CODES.view(torch.uint8))
+    assert (loaded.inexact, written.inexact, loaded.bytes_needed) == ([], [], QDATA.numel() + 60)
+    assert same_bits(weight._rowwise_data.cpu(), QDATA.view(torch.uint8))
     assert weight._rowwise_data.data_ptr() == memory
     assert torch.equal(weight.dequantize(dtype=torch.float32).cpu(), VALUES)
     assert torch.equal(columnwise(weight).cpu(), VALUES)
@@ -70,10 +70,10 @@ def test_blocks_are_loaded_and_saved_bit_for_bit(recipe, device, folder, tmp_pat
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("recipe", cpu_engine.RECIPES)
 def test_other_recipes_and_sources_are_quantized_by_the_parameters_own(recipe, device, tmp_path):
-    codes, scales = fp8.quantize(VALUES, (64, 64))
+    qdata, scales = fp8.quantize(VALUES, (64, 64))
     tensors, values = (
-        {"a.weight": codes, "a.weight_scale_inv": scales},
-        fp8.dequantize(codes, scales, (64, 64)),
+        {"a.weight": qdata, "a.weight_scale_inv": scales},
+        fp8.dequantize(qdata, scales, (64, 64)),
     )
     weight = parameter(recipe, device, init_val=True)
 
@@ -88,7 +88,7 @@ def test_other_recipes_and_sources_are_quantized_by_the_parameters_own(recipe, d
 
 
 @pytest.mark.parametrize("device", DEVICES)
-def test_a_save_keeps_the_codes_unless_it_is_asked_for_something_else(device, tmp_path):
+def test_a_save_keeps_the_fp8_data_unless_it_is_asked_for_something_else(device, tmp_path):
     planner = dcp_hf.HFSavePlanner
     single, micro = (cpu_engine.quantized(VALUES.to(device), r) for r in ("current", "mxfp8"))
     blocks = cpu_engine.quantized(VALUES.to(device), "blockwise-fp32")
@@ -99,21 +99,21 @@ def test_a_save_keeps_the_codes_unless_it_is_asked_for_something_else(device, tm
     assert save({"a.weight": blocks}, tmp_path / "values", dtype="float32").inexact == ["a.weight"]
     save({"a.weight": blocks}, tmp_path / "channels", planner(), quantize="fp8-channel")
 
-    codes, scale = single._data.view(fp8.E4M3).cpu(), single._scale_inv.cpu().expand(5, 3)
-    assert_stores(tmp_path / "single", {"a.weight": codes, "a.weight_scale_inv": scale})
+    qdata, scale = single._data.view(fp8.E4M3).cpu(), single._scale_inv.cpu().expand(5, 3)
+    assert_stores(tmp_path / "single", {"a.weight": qdata, "a.weight_scale_inv": scale})
     assert (
         read_json(tmp_path / "single" / "config.json")["quantization_config"]["quant_method"]
         == "fp8"
     )
     assert_stores(tmp_path / "micro", {"a.weight": micro.dequantize().detach().cpu()})
     assert_stores(tmp_path / "values", {"a.weight": values})
-    codes, scales = fp8.quantize(values.detach(), (1, 320))
-    assert_stores(tmp_path / "channels", {"a.weight": codes, "a.weight_scale": scales})
+    qdata, scales = fp8.quantize(values.detach(), (1, 320))
+    assert_stores(tmp_path / "channels", {"a.weight": qdata, "a.weight_scale": scales})
     assert "HFSavePlanner" in refused({"a.weight": blocks}, tmp_path / "none")
 
 
 @pytest.mark.parametrize("device", DEVICES)
-def test_an_async_save_copies_the_codes_and_the_scales(device, folder, tmp_path):
+def test_an_async_save_copies_the_fp8_data_and_the_scales(device, folder, tmp_path):
     weight = parameter("blockwise-fp32", device)
     load({"a.weight": weight}, folder)
     writer = dcp_hf.HFWriter(tmp_path / "out", source=folder)
