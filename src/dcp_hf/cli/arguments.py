@@ -1,4 +1,7 @@
-"""The command's arguments. Nothing here imports torch, so that help and misuse are quick."""
+"""This module declares the command's arguments.
+
+Nothing here imports torch, so that help and usage errors are quick.
+"""
 
 import argparse
 from dataclasses import Field, fields
@@ -36,12 +39,16 @@ class UsageError(Exception):
 
 
 class Parser(argparse.ArgumentParser):
-    """An argument parser that raises `UsageError` in place of exiting."""
+    """This argument parser raises `UsageError` in place of exiting."""
 
     @property
     def flags(self) -> dict[str, str]:
-        """Maps the names of Python arguments to the flags that stand for them."""
-        return {each.dest: each.option_strings[0] for each in self._actions if each.option_strings}
+        """The flag that stands for each Python argument, by the argument's name."""
+        return {
+            action.dest: action.option_strings[0]
+            for action in self._actions
+            if action.option_strings
+        }
 
     def error(self, message: str) -> NoReturn:
         # The message repeats the arguments, and a URL among them may hold credentials.
@@ -80,11 +87,11 @@ def parser() -> Parser:
 
 def layout_options() -> dict[str, tuple[Field[Any], list[str]]]:
     """Returns every option of a layout by name, with the layouts that have it."""
-    found: dict[str, tuple[Field[Any], list[str]]] = {}
+    by_name: dict[str, tuple[Field[Any], list[str]]] = {}
     for name, options in LAYOUTS.items():
         for field in fields(options):
-            found.setdefault(field.name, (field, []))[1].append(name)
-    return found
+            by_name.setdefault(field.name, (field, []))[1].append(name)
+    return by_name
 
 
 def _add_plan_arguments(command: Parser) -> None:
@@ -123,6 +130,7 @@ def _add_convert_arguments(command: Parser) -> None:
 
 
 def _add_sizes(command: Parser) -> None:
+    """Adds the flags for the size of files and of buffers, which `plan` and `convert` share."""
     for flag, default, about in (
         ("--max-shard-size", "5GB", "of each saved file (%(default)s)"),
         ("--memory-budget", "256MiB", "of each rank's buffers (%(default)s)"),

@@ -1,4 +1,4 @@
-"""Runs the subcommand that the parsed arguments name."""
+"""This module runs the subcommand that the parsed arguments name."""
 
 import argparse
 from typing import Any

@@ -1,4 +1,7 @@
-"""`dcp-hf diff`: compares two checkpoints' stored bytes, holding one tile of each at a time."""
+"""This module is `dcp-hf diff`, which compares two checkpoints' stored tensors.
+
+It holds one tile of each checkpoint at a time.
+"""
 
 import json
 import math
@@ -6,7 +9,7 @@ from dataclasses import dataclass, field
 
 from dcp_hf.catalog import dtype_name
 from dcp_hf.cli.distance import Distance, distance
-from dcp_hf.cli.findings import facts, noting, section
+from dcp_hf.cli.findings import collect_errors, labeled_lines, section
 from dcp_hf.engine.buffers import SCAN_TILE_BYTES
 from dcp_hf.engine.read import TensorReader
 from dcp_hf.errors import printable
@@ -15,7 +18,9 @@ from dcp_hf.storage.checkpoint import Checkpoint
 
 
 @dataclass
-class Difference:
+class TensorDifference:
+    """A `TensorDifference` says how a tensor differs between checkpoints A and B."""
+
     shapes: tuple[Shape, Shape]
     dtypes: tuple[str, str]
     # Both are None if the shapes differ.
@@ -26,13 +31,15 @@ class Difference:
 
 @dataclass
 class Comparison:
+    """A `Comparison` is the result of `compare`. Its fields are the keys of the JSON."""
+
     a: str
     b: str
     equal: int = 0
     only_in_a: list[str] = field(default_factory=list)
     only_in_b: list[str] = field(default_factory=list)
-    different: dict[str, Difference] = field(default_factory=dict)
-    # What could not be read, and so was not compared.
+    different: dict[str, TensorDifference] = field(default_factory=dict)
+    # These errors name what could not be read, and so was not compared.
     problems: list[str] = field(default_factory=list)
 
     @property
@@ -41,50 +48,58 @@ class Comparison:
 
 
 def compare(a: Checkpoint, b: Checkpoint) -> Comparison:
-    """Raises only if there is nothing at a checkpoint's path. Damage goes into `problems`."""
-    found = Comparison(str(a.source.path), str(b.source.path))
+    """Returns how the tensors of two checkpoints differ.
+
+    It raises only if there is nothing at a checkpoint's path. Damage goes into `problems`.
+    """
+    result = Comparison(str(a.source.path), str(b.source.path))
     problems: dict[str, None] = {}
     names = []
     for checkpoint in (a, b):
-        with noting(problems):
+        with collect_errors(problems):
             names.append(set(checkpoint.names))
     if not problems:
         in_a, in_b = names
-        found.only_in_a, found.only_in_b = sorted(in_a - in_b), sorted(in_b - in_a)
+        result.only_in_a, result.only_in_b = sorted(in_a - in_b), sorted(in_b - in_a)
         for checkpoint in (a, b):
             checkpoint.expect(in_a & in_b)
         for name in sorted(in_a & in_b):
-            with noting(problems):
+            with collect_errors(problems):
                 if difference := _difference(a, b, name):
-                    found.different[name] = difference
+                    result.different[name] = difference
                 else:
-                    found.equal += 1
-    found.problems = list(problems)
-    return found
+                    result.equal += 1
+    result.problems = list(problems)
+    return result
 
 
-def render(found: Comparison) -> str:
-    lines = facts([("A", found.a), ("B", found.b), ("Equal", f"{found.equal:,} tensors")])
-    lines += section("Only in A", list(map(printable, found.only_in_a)))
-    lines += section("Only in B", list(map(printable, found.only_in_b)))
-    different = [f"{printable(name)}: {_described(each)}" for name, each in found.different.items()]
+def render(result: Comparison) -> str:
+    """Returns the result as text."""
+    lines = labeled_lines(
+        [("A", result.a), ("B", result.b), ("Equal", f"{result.equal:,} tensors")]
+    )
+    lines += section("Only in A", list(map(printable, result.only_in_a)))
+    lines += section("Only in B", list(map(printable, result.only_in_b)))
+    different = [f"{printable(name)}: {_describe(how)}" for name, how in result.different.items()]
     lines += section("Different", different)
-    lines += section("Problems", found.problems)
-    return "\n".join([*lines, "", "No differences found."] if found.identical else lines)
+    lines += section("Problems", result.problems)
+    return "\n".join([*lines, "", "No differences found."] if result.identical else lines)
 
 
-def _difference(a: Checkpoint, b: Checkpoint, name: str) -> Difference | None:
+def _difference(a: Checkpoint, b: Checkpoint, name: str) -> TensorDifference | None:
+    """Returns how one tensor differs, or None if its shape, dtype and bytes are equal."""
     first, second = a.info(name), b.info(name)
-    found = Difference(
+    result = TensorDifference(
         (first.shape, second.shape), (dtype_name(first.dtype), dtype_name(second.dtype))
     )
     if first.shape == second.shape:
-        found.differing_elements, largest = _distance(a, b, name)
-        found.max_abs_diff = largest if math.isfinite(largest) else json.dumps(largest)
-    return found if first != second or found.differing_elements else None
+        result.differing_elements, largest = _distance(a, b, name)
+        result.max_abs_diff = largest if math.isfinite(largest) else json.dumps(largest)
+    return result if first != second or result.differing_elements else None
 
 
 def _distance(a: Checkpoint, b: Checkpoint, name: str) -> Distance:
+    """Compares the values of a tensor that has the same shape in both checkpoints."""
     stored = Stored(name, a.info(name).shape)
     elements = range(math.prod(stored.shape))
     length = SCAN_TILE_BYTES // max(side.info(name).dtype.itemsize for side in (a, b))
@@ -95,7 +110,7 @@ def _distance(a: Checkpoint, b: Checkpoint, name: str) -> Distance:
     return distance(zip(first, second, strict=True))
 
 
-def _described(difference: Difference) -> str:
+def _describe(difference: TensorDifference) -> str:
     pairs = (("shape", difference.shapes), ("dtype", difference.dtypes))
     parts = [f"{label} {a} in A, {b} in B" for label, (a, b) in pairs if a != b]
     count, largest = difference.differing_elements, difference.max_abs_diff

@@ -1,4 +1,4 @@
-"""`dcp-hf convert`."""
+"""This module is `dcp-hf convert`, which also starts a process group under torchrun."""
 
 import argparse
 import os
@@ -10,7 +10,7 @@ from functools import partial
 import torch.distributed as dist
 
 from dcp_hf.cli.arguments import DTYPES, layout_options
-from dcp_hf.cli.findings import facts
+from dcp_hf.cli.findings import labeled_lines
 from dcp_hf.conversion import api
 from dcp_hf.dcp.reader import HFReader
 from dcp_hf.errors import human_size, listing, printable
@@ -24,7 +24,7 @@ _TIMEOUT = timedelta(days=1)
 
 
 def convert(options: argparse.Namespace) -> Report | None:
-    """The report of all ranks, on the first. Under torchrun, they share the work out."""
+    """Runs the conversion. It returns all ranks' report on rank 0, and None on the others."""
     with ExitStack() as stack:
         if "TORCHELASTIC_RUN_ID" in os.environ and not dist.is_initialized():
             dist.init_process_group("gloo", timeout=_TIMEOUT)
@@ -57,9 +57,12 @@ def _readers(options: argparse.Namespace) -> tuple[HFReader, HFReader | None]:
 
 
 def render(report: Report, options: argparse.Namespace) -> str:
+    """Returns the text that tells what was written and what was left out."""
     changed = f"{len(report.inexact):,} of them quantized, dequantized or rounded"
     written = f"{human_size(report.bytes_needed)} in {report.seconds:.1f} s"
-    lines = facts([("Tensors", f"{len(report.carried):,}, {changed}"), ("Written", written)])
+    lines = labeled_lines(
+        [("Tensors", f"{len(report.carried):,}, {changed}"), ("Written", written)]
+    )
     if options.to == "megatron":
         lines += ["", *_megatron_usage(shlex.quote(scrub(options.dst).rstrip("/")))]
     if report.unused:
@@ -68,7 +71,7 @@ def render(report: Report, options: argparse.Namespace) -> str:
 
 
 def _megatron_usage(folder: str) -> list[str]:
-    """Says how each trainer starts from the folder, since ms-swift takes another path."""
+    """Returns lines that tell how each trainer loads the folder, since ms-swift's path differs."""
     lines = (
         f"Megatron-LM       --load {folder}, or --pretrained-checkpoint {folder}",
         f"Megatron-Bridge   checkpoint.pretrained_checkpoint={folder}",

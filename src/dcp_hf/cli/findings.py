@@ -1,29 +1,37 @@
-"""How every command collects what it finds, and lays it out for a reader."""
+"""This module collects the problems that a command finds, and lays out its text."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
 from dcp_hf.errors import Error, printable
 
-# About a screenful. JSON is never cut.
+# A section shows this many entries, which is about a screenful. JSON has them all.
 _SHOWN = 50
 
 
 @contextmanager
-def noting(problems: dict[str, None]) -> Iterator[None]:
-    """Turns an error into a key of `problems`: each tensor of a bad file raises the same one."""
+def collect_errors(problems: dict[str, None]) -> Iterator[None]:
+    """Turns an `Error` in the block into a key of `problems`.
+
+    The keys of a dict keep their order and drop repeats, since every tensor of a bad file raises
+    the same error.
+    """
     try:
         yield
     except Error as error:
         problems[str(error)] = None
 
 
-def facts(rows: Iterable[tuple[str, str]]) -> list[str]:
+def labeled_lines(rows: Iterable[tuple[str, str]]) -> list[str]:
+    """Returns a line for each label and its value, with the values aligned."""
     return [f"{label:<12}{printable(value)}" for label, value in rows]
 
 
 def section(heading: str, entries: Sequence[str]) -> list[str]:
-    """Nothing if there are no entries. A line break in an entry is kept, so escape names first."""
+    """Returns the lines of a list with a heading, or none if there are no entries.
+
+    A line break in an entry is kept, so names from a checkpoint must be escaped first.
+    """
     if not entries:
         return []
     lines = ["", f"{heading} ({len(entries):,})"]

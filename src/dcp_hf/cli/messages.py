@@ -1,4 +1,4 @@
-"""Rewrites the library's messages, which name Python arguments, to name the command's flags."""
+"""This module rewrites the library's messages to name flags in place of Python arguments."""
 
 import re
 from collections.abc import Iterable, Mapping
@@ -20,7 +20,8 @@ _AMONG_OPTIONS = re.compile(r" layout has no (?:\w+ or )*$|\. It takes (?:\w+, )
 _VALUE = r"""=("[^"]*"|'[^']*'|[\w.-]*\w)"""
 _READER_CALL = re.compile(rf"HFReader\(path, ((\w+){_VALUE})\)")
 _PYTHON_CALL = r"\b(?:HF\w+|dcp\.\w+)\(.*\)"
-# A name that is not part of a path, a key, a flag or another call, and any value given to it.
+# This matches a name that is not part of a path, a key, a flag or another call, with any value that
+# is given to it.
 _NAME = re.compile(rf"(?<![\w/.(\"'-])([a-z_]+)(?:{_VALUE}|(?![\w/=(\"'-]|\.\w))")
 
 
@@ -32,13 +33,15 @@ def with_flags(message: str, flags: Mapping[str, str], paths: Iterable[str]) -> 
     """
     literal = sorted({re.escape(path) for path in paths if path}, key=len, reverse=True)
     message = _READER_CALL.sub(lambda call: call[1] if call[2] in flags else call[0], message)
-    kept = "|".join([r"^  .*", _PYTHON_CALL, *(rf"(?<!\w){each}(?!\w)" for each in literal)])
+    kept = "|".join([r"^  .*", _PYTHON_CALL, *(rf"(?<!\w){path}(?!\w)" for path in literal)])
     parts = re.split(f"({kept})", message, flags=re.MULTILINE)
     parts[::2] = (_rewritten(part, flags) for part in parts[::2])
     return "".join(parts)
 
 
 def _rewritten(text: str, flags: Mapping[str, str]) -> str:
+    """Replaces the arguments in a part of a message that has no path, list or Python call."""
+
     def flag(match: re.Match[str]) -> str:
         name, value = match.groups()
         before, after = match.string[: match.start()], match.string[match.end() :]

@@ -1,4 +1,4 @@
-"""`dcp-hf plan`: its result, with a bar for each rank."""
+"""This module is `dcp-hf plan`, which shows a dry run's result with a bar for each rank."""
 
 import argparse
 from collections.abc import Callable, Sequence
@@ -6,19 +6,20 @@ from dataclasses import fields
 from statistics import fmean
 
 from dcp_hf.cli.dry_run import DryRun, Plan, Rank, Save
-from dcp_hf.cli.findings import facts, section
+from dcp_hf.cli.findings import labeled_lines, section
 from dcp_hf.dcp.reader import HFReader
 from dcp_hf.errors import Error, human_size, printable
 from dcp_hf.layouts.megatron.options import ParallelSizes
 from dcp_hf.storage.options import parse_size
 
 _WIDTH, _ROWS = 30, 32
-# What S3 serves in a second under one prefix, until it has split that.
+# S3 serves this many reads and writes a second under one prefix, until it has split that prefix.
 _READS, _WRITES = 5500, 3500
 
 
 def plan(options: argparse.Namespace) -> Plan:
-    split = ParallelSizes(
+    """Returns the dry run of a load, and of a save too if that is asked for and the load works."""
+    sizes = ParallelSizes(
         **{f.name: getattr(options, f.name) for f in fields(ParallelSizes) if f.name in options}
     )
     if not (limit := parse_size(options.max_shard_size)) or options.ranks_per_host < 1:
@@ -28,33 +29,34 @@ def plan(options: argparse.Namespace) -> Plan:
     )
     # A dry run has no later save for which to keep the source's side files.
     reader._history = None
-    run = DryRun(reader, split, options.store)
-    found = run.load()
-    if options.save and not (found.missing or found.unused):
-        found.save = run.save(limit, options.ranks_per_host)
-    return found
+    run = DryRun(reader, sizes, options.store)
+    result = run.load()
+    if options.save and not (result.missing or result.unused):
+        result.save = run.save(limit, options.ranks_per_host)
+    return result
 
 
-def render(found: Plan) -> str:
-    ranks, remote = found.ranks, found.store != "disk"
-    sizes = ", ".join(f"{name.upper()}={size}" for name, size in found.sizes.items())
+def render(result: Plan) -> str:
+    """Returns the result as text."""
+    ranks, remote = result.ranks, result.store != "disk"
+    sizes = ", ".join(f"{name.upper()}={size}" for name, size in result.sizes.items())
     needed, moved = (
         sum(getattr(r, name) for r in ranks) for name in ("bytes_needed", "bytes_moved")
     )
     # Each rank also fetches the config and the index.
     requests = sum(rank.requests + (rank.files + 2) * remote for rank in ranks)
-    lines = facts(
+    lines = labeled_lines(
         [
-            ("Path", found.path),
-            ("Model", f"{found.family}, with {found.stage_layers} layers on its stages"),
+            ("Path", result.path),
+            ("Model", f"{result.family}, with {result.stage_layers} layers on its stages"),
             ("Ranks", f"{len(ranks):,}: {sizes}"),
             (
                 "Load",
-                f"{human_size(needed)} needed, {human_size(moved)} fetched from {found.store}",
+                f"{human_size(needed)} needed, {human_size(moved)} fetched from {result.store}",
             ),
             ("Requests", _rate(requests, _READS) if remote else f"{requests:,}"),
             ("Imbalance", _imbalance([rank.bytes_moved for rank in ranks], "fetches")),
-            ("Memory", f"the parameters below, and {human_size(found.memory_budget)} for buffers"),
+            ("Memory", f"the parameters below, and {human_size(result.memory_budget)} for buffers"),
         ]
     )
 
@@ -67,21 +69,22 @@ def render(found: Plan) -> str:
 
     pairs = [(rank.bytes_needed, rank.bytes_moved) for rank in ranks]
     lines += _bars(pairs, ["Needed #", "Fetched +", "Memory", "Requests"], figures)
-    lines += _save(found.save) if found.save else []
-    if left := len(found.optional):
+    lines += _save_lines(result.save) if result.save else []
+    if left := len(result.optional):
         lines += ["", f"Not loaded, as MTP layers and towers need not be: {left:,} tensors."]
     for heading, names in (
-        ("FP8 blocks are cut, so FP8 parameters would be quantized anew", found.cut_blocks),
-        ("Missing", found.missing),
-        ("Unused", found.unused),
+        ("FP8 blocks are cut, so FP8 parameters would be quantized anew", result.cut_blocks),
+        ("Missing", result.missing),
+        ("Unused", result.unused),
     ):
         lines += section(heading, list(map(printable, names)))
-    if found.missing or found.unused:
+    if result.missing or result.unused:
         return "\n".join([*lines, "", "The load would fail, and so no save is planned."])
     return "\n".join([*lines, "", "No tensor is missing or unused."])
 
 
-def _save(save: Save) -> list[str]:
+def _save_lines(save: Save) -> list[str]:
+    """Returns the lines that describe the save."""
     total, largest = sum(save.files), human_size(max(save.files))
     rows = [
         ("Save", f"{human_size(total)}; tensors carried from the source: {len(save.carried):,}"),
@@ -102,22 +105,25 @@ def _save(save: Save) -> list[str]:
         ["Written #", "Its own"],
         lambda at: [human_size(save.written[at]), human_size(save.supplied[at])],
     )
-    return ["", *facts(rows), *bars]
+    return ["", *labeled_lines(rows), *bars]
 
 
 def _bars(
     pairs: Sequence[tuple[int, int]], headings: list[str], figures: Callable[[int], list[str]]
 ) -> list[str]:
-    """Each pair is a part and the whole. Of many ranks, a row shows the busiest of a run."""
+    """Returns a table with a bar for each rank, whose pair of sizes is a part and the whole.
+
+    If there are many ranks, each row shows the busiest of several consecutive ones.
+    """
     step, most = -(-len(pairs) // _ROWS), max(whole for _, whole in pairs) or 1
     rows = [("Rank" if step == 1 else "Busiest of", "", headings)]
     for first in range(0, len(pairs), step):
         run = range(first, min(len(pairs), first + step))
         busiest = max(run, key=lambda at: pairs[at][1])
-        part, whole = (round(_WIDTH * each / most) for each in pairs[busiest])
+        part, whole = (round(_WIDTH * value / most) for value in pairs[busiest])
         label = f"{first}-{run[-1]}" if len(run) > 1 else str(first)
         rows.append((label, ("#" * part).ljust(whole, "+"), figures(busiest)))
-    cells = ((label, bar, "".join(f"{each:>11}" for each in row)) for label, bar, row in rows)
+    cells = ((label, bar, "".join(f"{value:>11}" for value in row)) for label, bar, row in rows)
     return ["", *(f"{label:<12}{bar:<{_WIDTH}}{rest}" for label, bar, rest in cells)]
 
 

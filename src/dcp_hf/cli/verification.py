@@ -1,9 +1,9 @@
-"""`dcp-hf verify`: what `inspect` finds, and every byte against the checksums of the save."""
+"""This module is `dcp-hf verify`, which adds to `inspect` a check of every byte's checksum."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
-from dcp_hf.cli.findings import facts, noting, section
+from dcp_hf.cli.findings import collect_errors, labeled_lines, section
 from dcp_hf.cli.inspection import inspect
 from dcp_hf.engine.checksums import crc_of_spans
 from dcp_hf.errors import Error
@@ -18,51 +18,58 @@ _RESTORE = "Restore the file from another copy; if that does not help, the check
 
 @dataclass
 class Verification:
+    """A `Verification` is the result of `verify`. Its fields are the keys of the JSON."""
+
     path: str
-    # Whether checksums were recorded. None if damage keeps them from being read.
+    # This says whether checksums were recorded. It is None if damage keeps them from being read.
     checksums: bool | None = None
-    # Tensors whose bytes match their checksums, and the names of those whose bytes do not.
+    # These count the tensors whose bytes match their checksums, and name the others.
     intact: int = 0
     damaged: list[str] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)
 
 
 def verify(checkpoint: Checkpoint) -> Verification:
-    """Raises only if there is nothing at the checkpoint's path. Damage goes into `problems`."""
+    """Returns the problems in a checkpoint's structure, and in its bytes if it has checksums.
+
+    It raises only if there is nothing at the checkpoint's path. Damage goes into `problems`.
+    """
     inspection = inspect(checkpoint)
-    found, problems = Verification(inspection.path), dict.fromkeys(inspection.problems)
-    with noting(problems):
+    result, problems = Verification(inspection.path), dict.fromkeys(inspection.problems)
+    with collect_errors(problems):
         path = checkpoint.checksum_file
         sums = checksums.read(path, checkpoint.locate) if path else None
-        found.checksums = sums is not None
+        result.checksums = sums is not None
         if sums is not None:
-            for file, each in sums.items():
-                with noting(problems):
-                    _check_bytes(found, problems, checkpoint, file, each)
+            for file, file_sums in sums.items():
+                with collect_errors(problems):
+                    _check_bytes(result, problems, checkpoint, file, file_sums)
             problems |= dict.fromkeys(str(error) for error in _against_index(checkpoint, sums))
-    found.damaged.sort()
-    found.problems = list(problems)
-    return found
+    result.damaged.sort()
+    result.problems = list(problems)
+    return result
 
 
-def render(found: Verification) -> str:
+def render(result: Verification) -> str:
+    """Returns the result as text."""
     checked = {
-        True: f"{found.intact:,} tensors intact, {len(found.damaged):,} damaged",
+        True: f"{result.intact:,} tensors intact, {len(result.damaged):,} damaged",
         False: "none recorded: only the structure was checked, not the tensors' bytes",
         None: "cannot be read: the tensors' bytes were not checked",
     }
-    verdict = "No problems found." if found.checksums else "No problems found in the structure."
-    lines = facts([("Path", found.path), ("Checksums", checked[found.checksums])])
-    return "\n".join(lines + (section("Problems", found.problems) or ["", verdict]))
+    verdict = "No problems found." if result.checksums else "No problems found in the structure."
+    lines = labeled_lines([("Path", result.path), ("Checksums", checked[result.checksums])])
+    return "\n".join(lines + (section("Problems", result.problems) or ["", verdict]))
 
 
 def _check_bytes(
-    found: Verification,
+    result: Verification,
     problems: dict[str, None],
     checkpoint: Checkpoint,
     file: StorePath,
     sums: FileSums,
 ) -> None:
+    """Reads one file, and compares its header and each of its tensors with their checksums."""
     # Reading the header proves that the tensors follow it, and one another, to the file's end.
     chunks = sorted(checkpoint.header(file).items(), key=lambda entry: entry[1].position)
     sizes = [chunk.size for _, chunk in chunks]
@@ -78,24 +85,28 @@ def _check_bytes(
             causes.append(f"{name!r} is in the file, but not in the checksums: {_MIXED}")
         elif crc != sums.tensors[name]:
             causes.append(f"{name!r} does not match its checksum. {_RESTORE}")
-            found.damaged.append(name)
+            result.damaged.append(name)
         else:
-            found.intact += 1
+            result.intact += 1
     for name in sorted(sums.tensors.keys() - actual.keys()):
         causes.append(f"{name!r} is in the checksums, but not in the file: {_MIXED}")
     problems |= dict.fromkeys(str(Error(f"{file}: {cause}")) for cause in causes)
 
 
 def _version(file: StorePath) -> File:
+    """Returns the pinned version of a file that has no tensors to give it."""
     with file.open_ranges(1) as (_, version):
         return version
 
 
 def _against_index(checkpoint: Checkpoint, sums: Mapping[StorePath, FileSums]) -> Iterator[Error]:
-    """The files are compared with the checksums, so this settles the index against both."""
+    """Yields an error for each tensor that the index and the checksums put in different files.
+
+    The files have been compared with the checksums, so this checks the index against both.
+    """
     index = checkpoint.roots[0]
     listed = {(file, name) for name, files in checkpoint.names.items() for file in files}
-    summed = {(file, name) for file, each in sums.items() for name in each.tensors}
+    summed = {(file, name) for file, file_sums in sums.items() for name in file_sums.tensors}
     for file, name in sorted(listed - summed):
         yield Error(f"{index} puts {name!r} in {file.name}, but the checksums do not: {_MIXED}")
     for file, name in sorted(summed - listed):

@@ -1,4 +1,4 @@
-"""`dcp_hf.convert`."""
+"""This module has `dcp_hf.convert`, which opens a checkpoint and writes it in another form."""
 
 import os
 import time
@@ -55,10 +55,10 @@ def convert(
     If a process group is up, all ranks must call it, and they share the work.
 
     Args:
-        src: As for `HFReader`, or an `HFReader`; or the folder of an earlier conversion.
+        src: An `HFReader`, any path that one takes, or the folder of an earlier conversion.
         dst: A folder, or an fsspec URL, to which `storage_options` apply.
-        to: "hf", "megatron", "vllm", "mindspeed", "trtllm" or "mindformers".
-        layout: That of `src`, if another program wrote it. It then needs a `source`.
+        to: The layout to write: "hf", "megatron", "vllm", "mindspeed", "trtllm" or "mindformers".
+        layout: The layout of `src`, if another program wrote it. It then needs a `source`.
         source: The Hugging Face checkpoint that such files came from. It supplies the config, the
             side files, and the optional parts that the files lack.
         options: The parallel sizes (`tp`, `pp`, `ep`, ...) and other options of `to`; or, when
@@ -103,7 +103,7 @@ def convert(
     if to == "hf":
         store = ranks.locally(lambda: open_store(dst, storage_options, budget))
         return _carry_over(replace(settings, checkpoint=checkpoint, carry=("*",)), store)
-    kind = framework_named(to)
+    framework_class = framework_named(to)
     if quantize:
         raise Error(f"quantize is for Hugging Face's layout: quantize first, then convert to {to}.")
 
@@ -111,11 +111,13 @@ def convert(
         catalog = Decoded(checkpoint)
         catalog.check_decodable("Convert a checkpoint in another format.")
         checkpoint.expect(checkpoint.names)
-        chosen = options_of(kind, options)
+        parsed = options_of(framework_class, options)
         check_config(catalog)
-        stack = kind(ConversionSource(catalog, settings.dtype, settings.max_shard_size), chosen)
+        framework = framework_class(
+            ConversionSource(catalog, settings.dtype, settings.max_shard_size), parsed
+        )
         store = open_store(dst, storage_options, budget // 2)
-        return Exporter(checkpoint, stack, store, budget)
+        return Exporter(checkpoint, framework, store, budget)
 
     return ranks.locally(prepare).run(overwrite=overwrite, progress=progress)
 

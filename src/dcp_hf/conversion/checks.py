@@ -1,4 +1,4 @@
-"""Checks a stack's files against the source before anything is written."""
+"""This module checks a framework's declared files against the source, before any is written."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
@@ -22,26 +22,28 @@ _CONTRADICTED = (
     "Stored tensors do not have the shapes that config.json implies. Restore the checkpoint's own "
     "config.json, or fetch it again:"
 )
-_UNCASTABLE = "These hold codes that have no scales in a known format. Fetch them again:"
+_UNCASTABLE = "These are quantized, but have no scales in a known format. Fetch them again:"
 _HEADLESS = (
     "The layout needs a language model's head, which a classifier or a bare decoder does not have. "
     "Convert the model that generates, or fetch it again if it should have this:"
 )
-_WITHOUT = (
+_DROP_REMEDY = (
     "To do without them, first make a copy: dcp.save({}, storage_writer=HFWriter(copy, "
     'source=src), planner=HFSavePlanner(carry=["*"], drop=[...])).'
 )
-_ENOUGH_FAULTS = 100
+_MAX_FAULTS = 100
 
 
 def check_config(catalog: Catalog, *, tensors: bool = True) -> None:
-    """Before a stack counts through layers, experts or rows that the tensors do not bear out.
+    """Raises unless the catalog is a known family's model with the tensors of its config.
 
-    The source of a conversion back gives no `tensors`, so its config may have outgrown them.
+    This must come before a framework loops over the layers, experts or rows that the config claims.
+    The source of a conversion back supplies no tensors, and its config may differ from them, so
+    `tensors=False` checks only the config.
     """
     if not catalog.config.get("model_type"):
         raise Error(
-            "Another stack's layout needs a whole model, whose config.json has its model_type. "
+            "Another framework's layout needs a whole model, whose config.json has its model_type. "
             "Give a Hugging Face checkpoint, with any adapter merged into it."
         )
     architecture, problems = require_architecture(catalog), Problems()
@@ -53,7 +55,7 @@ def check_config(catalog: Catalog, *, tensors: bool = True) -> None:
         for stored in architecture.expected_tensors()
         if stored.name not in catalog.names or catalog.info(stored.name).shape != stored.shape
     )
-    for stored in islice(faulty, _ENOUGH_FAULTS):
+    for stored in islice(faulty, _MAX_FAULTS):
         if (name := stored.name) not in catalog.names:
             problems.add(_MISSING, name)
         else:
@@ -63,15 +65,19 @@ def check_config(catalog: Catalog, *, tensors: bool = True) -> None:
 
 @dataclass
 class SourceUsage:
-    """What some of the files take from the source."""
+    """A `SourceUsage` says which of the source's tensors some files use, and how exactly."""
 
-    # The tensors as a conversion back would restore them: codes and scales, or else weights.
+    # These are the tensors as a conversion back would restore them, which is either quantized data
+    # and scales, or else weights.
     kept: dict[str, TensorInfo] = field(default_factory=dict)
+    # These are computed, dequantized, shifted or rounded on the way.
     inexact: set[str] = field(default_factory=set)
+    # This says that some weights stay quantized.
     quantized: bool = False
 
     @classmethod
     def of(cls, source: ConversionSource, files: Iterable[FrameworkFile]) -> "SourceUsage":
+        """Returns what the files use. It raises if the source does not have that as declared."""
         usage, problems = cls(), Problems()
         for file in files:
             for tensor in file.tensors().values():
@@ -81,34 +87,36 @@ class SourceUsage:
         return usage
 
     @classmethod
-    def union(cls, surveys: "Sequence[SourceUsage]") -> "SourceUsage":
+    def union(cls, usages: "Sequence[SourceUsage]") -> "SourceUsage":
+        """Returns what all ranks' files use together."""
         return cls(
-            {name: info for usage in surveys for name, info in usage.kept.items()},
-            {name for usage in surveys for name in usage.inexact},
-            any(usage.quantized for usage in surveys),
+            {name: info for usage in usages for name, info in usage.kept.items()},
+            {name for usage in usages for name in usage.inexact},
+            any(usage.quantized for usage in usages),
         )
 
-    def unused(self, stack: Framework) -> list[str]:
-        """The weights that are left out. Raises unless the stack may leave out every one."""
-        catalog = stack.source.catalog
+    def unused(self, framework: Framework) -> list[str]:
+        """Returns the weights that are left out, and raises unless the framework may omit them."""
+        catalog = framework.source.catalog
         unused = [
             name
             for name in catalog.names
             if name not in self.kept
             and self.kept.keys().isdisjoint(catalog.encoded.get(name, {}).values())
         ]
-        lost = [name for name in unused if not stack.omits(name)]
-        idle = catalog.zero_biases(lost)
-        if lost := [name for name in lost if name not in idle]:
+        lost = [name for name in unused if not framework.omits(name)]
+        zero_biases = catalog.zero_biases(lost)
+        if lost := [name for name in lost if name not in zero_biases]:
             heading = (
-                f"The {stack.name} layout has no place for these tensors, which would be lost:"
+                f"The {framework.name} layout has no place for these tensors, which would be lost:"
             )
-            raise Error(f"{listing(heading, lost)}\n{_WITHOUT}")
+            raise Error(f"{listing(heading, lost)}\n{_DROP_REMEDY}")
         return sorted(unused)
 
     def _add(
         self, source: ConversionSource, entry: CopiedEntry, problems: Problems, *, computed: bool
     ) -> None:
+        """Records the stored tensors of one entry, and any problem with them."""
         catalog = source.catalog.stored if entry.as_stored else source.catalog
         self.quantized |= entry.as_stored and bool(source.catalog.encoded)
         for stored in entry.expr.sources():
@@ -133,4 +141,5 @@ class SourceUsage:
 
 
 def total_size(files: Iterable[FrameworkFile]) -> int:
+    """Returns the number of bytes in the files' tensors."""
     return sum(size_of(tensor) for file in files for tensor in file.tensors().values())

@@ -1,7 +1,8 @@
-"""Another stack's files, seen as the Hugging Face checkpoint that they stand for."""
+"""This module presents another framework's files as a Hugging Face checkpoint."""
 
 import math
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from functools import cached_property
 from itertools import islice, product
 from typing import Any
@@ -10,13 +11,13 @@ import torch
 
 from dcp_hf import model_config
 from dcp_hf.catalog import FLOATS, TensorInfo, commonest_float
-from dcp_hf.conversion.piece_map import PieceMap
+from dcp_hf.conversion.piece_map import FilePiece, PieceMap
 from dcp_hf.engine.read import scan_reader
 from dcp_hf.engine.samples import summarize_rows
 from dcp_hf.engine.ties import check_ties, distinct_mtp_tensors
 from dcp_hf.errors import Error, listing
 from dcp_hf.families import architecture_of
-from dcp_hf.pieces import Stored, View, Window, meet, tiles
+from dcp_hf.pieces import Shape, Stored, View, Window, meet, tiles
 from dcp_hf.planners.load.rank_plan import Tie
 from dcp_hf.planners.save.vocabulary import rows_in_use, rows_to_keep
 from dcp_hf.quant.decoded import Decoded
@@ -40,9 +41,10 @@ _SAMPLE, _BATCH = 2048, 256
 
 
 class ImportedCheckpoint(Checkpoint):
-    """`original` supplies side files and the optional parts that the stack leaves out, if given.
+    """An `ImportedCheckpoint` finds each Hugging Face tensor in a framework's files.
 
-    `dtypes` are those of tensors that the stack has widened.
+    If `original` is given, it supplies the side files and the optional parts that the framework
+    leaves out. `dtypes` has the former dtypes of tensors that the framework has widened.
     """
 
     def __init__(
@@ -58,9 +60,10 @@ class ImportedCheckpoint(Checkpoint):
         self.source, self.config = files.source, config
         self._files, self._original, self._dtypes = files, original, dtypes or {}
         self._shapes = dict(piece_map.shapes)
-        self._patches = {name: list(each.values()) for name, each in piece_map.patches.items()}
-        self.names = dict.fromkeys(self._patches, ())
-        # Set if the original is quantized and the files are not: what they hold, and all else then.
+        self._pieces = {name: list(by_view.values()) for name, by_view in piece_map.pieces.items()}
+        self.names = dict.fromkeys(self._pieces, ())
+        # If the original is quantized and the files are not, this is the files' dtype. Whatever the
+        # original supplies is then dequantized to it.
         self.dequantized: torch.dtype | None = None
         self._complete()
 
@@ -87,62 +90,70 @@ class ImportedCheckpoint(Checkpoint):
 
     def expect(self, names: Iterable[str]) -> None:
         if self._original:
-            self._original.expect(name for name in names if name not in self._patches)
+            self._original.expect(name for name in names if name not in self._pieces)
 
     def info(self, name: str) -> TensorInfo:
-        if name not in self._patches and self._original:
+        if name not in self._pieces and self._original:
             return self._original.info(name)
         return TensorInfo(self._shapes[name], self._dtypes.get(name) or self.chunks(name)[0].dtype)
 
     def chunks(self, name: str) -> list[Chunk]:
-        """Those that hold any of it. Only `locate_window` knows how."""
-        if name not in self._patches and self._original:
+        """Returns the chunks that hold any part of a tensor. `locate_window` says which part."""
+        if name not in self._pieces and self._original:
             return self._original.chunks(name)
-        return [patch.chunk for patch in self._patches[name]]
+        return [piece.chunk for piece in self._pieces[name]]
 
     def transposed(self, name: str) -> bool:
         last = len(self._shapes.get(name, ())) - 1
-        axes = (axis for patch in self._patches.get(name, ())[:1] for axis in patch.window.axes)
+        axes = (axis for piece in self._pieces.get(name, ())[:1] for axis in piece.window.axes)
         return any(axis.stride == 1 and axis.dim < last for axis in axes)
 
     def locate_window(self, name: str, window: Window) -> Iterator[StoredWindow]:
-        if name not in self._patches and self._original:
+        if name not in self._pieces and self._original:
             yield from self._original.locate_window(name, window)
-        for chunk, held, shift, _ in self._patches.get(name, ()):
+        for chunk, held, shift, _ in self._pieces.get(name, ()):
             for part in meet(held, window):
                 flat = chunk._replace(shape=(math.prod(chunk.shape),))
                 yield StoredWindow([flat], part, shift)
 
     def compare_heads(self, piece_map: PieceMap, budget: int) -> None:
-        """Files that keep a tied head beside the embedding do not say that their model tied it."""
-        for name, held in piece_map.heads.items():
-            patches, shape = list(held.values()), self._shapes[name]
-            if patches == self._patches[name] or not tiles(held, View(0, ((math.prod(shape), 1),))):
+        """Raises if the config ties the head, and the files have one that is not the embedding.
+
+        Files that keep a head beside the embedding do not say whether their model tied the two.
+        """
+        for name, by_view in piece_map.heads.items():
+            pieces, shape = list(by_view.values()), self._shapes[name]
+            if pieces == self._pieces[name] or not tiles(
+                by_view, View(0, ((math.prod(shape), 1),))
+            ):
                 continue
-            label = f"the files' {patches[0].holder}"
-            self._patches[label], self._shapes[label] = patches, shape
-            tie = Tie(Stored(name, shape), Stored(label, shape), range(shape[0]), _UNTIED)
-            check_ties(self, Decoded(self), [tie], budget)
-            del self._patches[label], self._shapes[label]
+            with self._as_tensor(f"the files' {pieces[0].holder}", pieces, shape) as head:
+                tie = Tie(Stored(name, shape), head, range(shape[0]), _UNTIED)
+                check_ties(self, Decoded(self), [tie], budget)
 
     def compare_replicas(self, piece_map: PieceMap, budget: int) -> None:
         """Raises if the files of two ranks differ at either end of a part that both hold."""
-        replicas, transfer, differing = piece_map.replicas, scan_reader(self, budget), []
+        replicas, reader, differing = piece_map.replicas, scan_reader(self, budget), []
         for batch in (replicas[at : at + _BATCH] for at in range(0, len(replicas), _BATCH)):
-            copies, buffers = list[Copy](), dict[str, torch.Tensor]()
-            for name, kept, other in batch:
-                for window, patch in product(_ends(kept.window), (kept, other)):
-                    sample = Stored(label := f"sample {len(copies)}", self._shapes[name])
-                    self._patches[label], self._shapes[label] = [patch], sample.shape
-                    buffers[label] = torch.empty(window.numel, dtype=kept.chunk.dtype, device="cpu")
-                    copies.append(Copy(sample, window, len(copies)))
-            transfer.fill(copies, LocalTensors.wrapping(*buffers.values()))
-            for label in buffers:
-                del self._patches[label], self._shapes[label]
-            samples = (values.view(torch.uint8) for values in buffers.values())
+            copies, buffers = list[Copy](), list[torch.Tensor]()
+            with ExitStack() as labels:
+                for name, kept, other in batch:
+                    for window, piece in product(_ends(kept.window), (kept, other)):
+                        label, shape, dtype = (
+                            f"sample {len(copies)}",
+                            self._shapes[name],
+                            kept.chunk.dtype,
+                        )
+                        sample = labels.enter_context(self._as_tensor(label, [piece], shape))
+                        buffers.append(torch.empty(window.numel, dtype=dtype, device="cpu"))
+                        copies.append(Copy(sample, window, len(copies)))
+                reader.fill(copies, LocalTensors.wrapping(*buffers))
+            samples = (values.view(torch.uint8) for values in buffers)
             for name, kept, other in (replica for replica in batch for _ in range(2)):
                 if not torch.equal(next(samples), next(samples)):
-                    files = (each.chunk.file.path.parent.name for each in (kept, other))
+                    files = (
+                        replica_piece.chunk.file.path.parent.name for replica_piece in (kept, other)
+                    )
                     differing.append(f"{name} in {' and '.join(files)}")
         if differing:
             raise Error(listing(_DIFFERENT, differing))
@@ -150,64 +161,79 @@ class ImportedCheckpoint(Checkpoint):
     def keep_added_tokens(self, piece_map: PieceMap, budget: int) -> None:
         """Grows the vocabulary by the rows beyond `vocab_size` that tokens use, as a save does."""
         summaries, rows = [], {}
-        for name, held in piece_map.extra.items():
+        for name, by_start in piece_map.padding.items():
             first, *row = self._shapes[name]
-            count = 1 + max(patch.window.last(0) for patch in held.values())
+            count = 1 + max(piece.window.last(0) for piece in by_start.values())
             rows[name], label = range(first, first + count), f"the padding of {name}"
             if row:
-                self._patches[label], self._shapes[label] = list(held.values()), (count, *row)
-                padding, numel = Stored(label, (count, *row)), count * math.prod(row)
-                transfer = scan_reader(self, budget)
-                (values,) = transfer.tiles(padding, torch.float32, range(numel), numel)
+                reader, numel = scan_reader(self, budget), count * math.prod(row)
+                with self._as_tensor(label, list(by_start.values()), (count, *row)) as stored:
+                    (values,) = reader.tiles(stored, torch.float32, range(numel), numel)
                 summaries.append(summarize_rows(name, rows[name], values.view(count, -1)))
-                del self._patches[label], self._shapes[label]
         if not rows:
             return
-        most = min(each.stop for each in rows.values())
+        most = min(span.stop for span in rows.values())
         kept = rows_to_keep(most, rows_in_use(summaries), [tokenizer_size(self.side_bytes)])
         for name in (name for name in rows if kept > rows[name].start):
-            patches, extra = self._patches[name], piece_map.extra[name].values()
-            patches += (p._replace(window=p.window.moved(0, rows[name].start)) for p in extra)
+            pieces, padding = self._pieces[name], piece_map.padding[name].values()
+            pieces += (p._replace(window=p.window.moved(0, rows[name].start)) for p in padding)
             # A tied head and MTP's copies share the list.
-            for each in (each for each, own in self._patches.items() if own is patches):
-                self._shapes[each] = (kept, *self._shapes[each][1:])
+            for alias in (alias for alias, shared in self._pieces.items() if shared is pieces):
+                self._shapes[alias] = (kept, *self._shapes[alias][1:])
             self.config = model_config.with_text(self.config, {"vocab_size": kept})
 
-    def _offered(self) -> Iterable[str]:
-        """The original's tensors, without the codes and scales of weights that the files hold."""
+    @contextmanager
+    def _as_tensor(self, label: str, pieces: list[FilePiece], shape: Shape) -> Iterator[Stored]:
+        """Lets the engine read some pieces as a tensor named `label`, until the block ends."""
+        self._pieces[label], self._shapes[label] = pieces, shape
+        try:
+            yield Stored(label, shape)
+        finally:
+            del self._pieces[label], self._shapes[label]
+
+    def _supplied_by_original(self) -> Iterable[str]:
+        """Returns the names that the original may supply, and sets `dequantized`.
+
+        They exclude the quantized data and scales of weights that the files hold dequantized.
+        """
         if self._original is None:
             return ()
         decoded = Decoded(self._original)
-        held = {name: self.info(name) for name in decoded.encoded if name in self._patches}
-        plain = {name: info for name, info in held.items() if info.dtype in FLOATS}
+        in_files = {name: self.info(name) for name in decoded.encoded if name in self._pieces}
+        plain = {name: info for name, info in in_files.items() if info.dtype in FLOATS}
         self.dequantized = commonest_float(plain.values())
-        replaced = {each for name in plain for each in decoded.encoded[name].values()}
+        replaced = {operand for name in plain for operand in decoded.encoded[name].values()}
         replaced |= decoded.extras if plain else set()
-        biases = (f"{name.removesuffix('weight')}bias" for name in held)
-        replaced |= decoded.zero_biases(name for name in biases if name not in self._patches)
+        biases = (f"{name.removesuffix('weight')}bias" for name in in_files)
+        replaced |= decoded.zero_biases(name for name in biases if name not in self._pieces)
         return [name for name in self._original.names if name not in replaced]
 
     def _complete(self) -> None:
-        """Adds what repeats the embedding and head, and whole optional parts. Nothing may lack."""
+        """Adds the copies of the embedding and head, and the original's whole optional parts.
+
+        It raises if a tensor of the model is still missing after that.
+        """
         architecture, names = architecture_of(Decoded(self)), dict(self.names)
         assert architecture is not None
         part_of, naming = architecture.optional_part, architecture.mtp
-        begun = {part_of(name) for name in names} | {None}
-        predicts = any(map(naming.holds, names))
-        layers = range(architecture.sizes.mtp_layers if predicts and not self._original else 0)
+        present_parts = {part_of(name) for name in names} | {None}
+        has_mtp = any(map(naming.holds, names))
+        layers = range(architecture.sizes.mtp_layers if has_mtp and not self._original else 0)
         wanted = [name for layer in layers for name in naming.copies_in(layer)]
-        lacking, offered, own = [], self._offered(), set[str]()
+        lacking, supplied, distinct = [], self._supplied_by_original(), set[str]()
         if self._original:
-            carried = (n for n in offered if naming.original(n) and part_of(n) not in begun)
-            own = distinct_mtp_tensors(self._original, naming, carried)
-        for name in (*wanted, *offered):
+            carried = (
+                n for n in supplied if naming.original(n) and part_of(n) not in present_parts
+            )
+            distinct = distinct_mtp_tensors(self._original, naming, carried)
+        for name in (*wanted, *supplied):
             if name in names:
                 continue
             tied = architecture.tied and name == architecture.name("head")
             first = architecture.name("embedding") if tied else naming.original(name)
-            if first in self._patches and name not in own:
-                self._patches[name], self._shapes[name] = self._patches[first], self._shapes[first]
-            elif part_of(name) in begun:
+            if first in self._pieces and name not in distinct:
+                self._pieces[name], self._shapes[name] = self._pieces[first], self._shapes[first]
+            elif part_of(name) in present_parts:
                 lacking.append(name)
             names[name] = ()
         self.names = names

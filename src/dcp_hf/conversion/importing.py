@@ -1,7 +1,4 @@
-"""Opens another stack's files by running its declaration backwards.
-
-Finds the tensors in a file that is not safetensors, by following its frame.
-"""
+"""This module opens another framework's files as the Hugging Face checkpoint that they hold."""
 
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
@@ -33,15 +30,15 @@ from dcp_hf.storage.checkpoint import Checkpoint
 from dcp_hf.storage.files import StorePath
 from dcp_hf.storage.header import Chunk, read_header
 
-# For the stacks whose files are not safetensors, or do not follow from their options. Each gets
-# the files, the Hugging Face checkpoint that they stand for, and the options.
+# These layouts have readers of their own, since their files do not follow from their options. A
+# reader gets the files, the Hugging Face checkpoint that they stand for, and the options.
 _READERS: dict[str, Callable[[Checkpoint, Catalog, Any], PieceMap]] = {
     "megatron": read_torch_dist,
     "mindspeed": read_mindspeed,
 }
 
-# Files by which a folder without a manifest shows that it is another stack's.
-_LANDMARKS = {
+# Each of these files shows that a folder without a manifest is in another framework's layout.
+_TYPICAL_FILES = {
     "model-rank-0-part-0.safetensors": "vllm",
     "model-pp-0-tp-0-part-0.safetensors": "vllm",
     "rank0.safetensors": "trtllm",
@@ -59,15 +56,18 @@ _COMPUTED = "The files do not keep these weights or scales as they were. Convert
 
 
 def manifest_of(files: Checkpoint) -> Manifest | None:
-    """A save in Hugging Face's layout may have replaced a conversion, and left its manifest."""
-    if not _shown(files, [manifest.NAME]):
+    """Returns the manifest of the conversion that wrote the folder, if there is one.
+
+    A manifest beside an index does not count, since a save has then replaced the conversion.
+    """
+    if not _first_present(files, [manifest.NAME]):
         return None
     path = files.folder / manifest.NAME
     return Manifest.decode(path.read_all(folder.MAX_INDEX_BYTES), str(path))
 
 
-def _shown(files: Checkpoint, names: Iterable[str]) -> str | None:
-    """The first that the folder has, unless an index says that it is in Hugging Face's layout."""
+def _first_present(files: Checkpoint, names: Iterable[str]) -> str | None:
+    """Returns the first of `names` that the folder has, unless it has Hugging Face's index."""
     if not files.source.path.is_dir():
         return None
     if (files.folder / folder.INDEX).is_listed():
@@ -82,15 +82,19 @@ def open_as_hf(
     original: Checkpoint | None,
     budget: int,
 ) -> Checkpoint:
-    """`files` itself if it is in Hugging Face's layout. A `layout` overrules its manifest."""
+    """Returns `files` as a Hugging Face checkpoint, which is `files` itself if it is one.
+
+    `layout` and `given` are the caller's layout and its options. A `layout` overrules the folder's
+    manifest. `original` is the checkpoint that the files came from, if the caller names it.
+    """
     record = None if layout else manifest_of(files)
     if record:
-        layout, given = record.layout, _options(record, given)
+        layout, given = record.layout, _merged_options(record, given)
         catalog: Catalog = Listed(record.tensors, record.config)
     elif layout is None or layout == "hf":
-        if layout is None and (name := _shown(files, _LANDMARKS)):
+        if layout is None and (name := _first_present(files, _TYPICAL_FILES)):
             raise Error(
-                f"{files.folder} has {name}, as in the {_LANDMARKS[name]} layout, and no "
+                f"{files.folder} has {name}, as in the {_TYPICAL_FILES[name]} layout, and no "
                 f"{manifest.NAME}. Name its layout (--from), which may be hf, and for any other "
                 "the Hugging Face checkpoint that it came from (--source)."
             )
@@ -105,56 +109,60 @@ def open_as_hf(
         )
     else:
         catalog = original
-    kind = framework_named(layout)
-    options = options_of(kind, given)
+    framework_class = framework_named(layout)
+    options = options_of(framework_class, given)
     workspaces = f"{folder.CONVERSION_WORKSPACE}*"
-    begun = record or (files.folder.local and any(files.folder.local.glob(workspaces)))
-    if begun and not (files.folder / kind.commit_marker).is_listed():
+    converted = record or (files.folder.local and any(files.folder.local.glob(workspaces)))
+    if converted and not (files.folder / framework_class.commit_marker).is_listed():
         raise Error(
-            f"{files.folder} lacks {kind.commit_marker}: a conversion to it did not finish. Run "
-            f"that again; it completes what it finds in a {workspaces} folder."
+            f"{files.folder} lacks {framework_class.commit_marker}: a conversion to it did not "
+            f"finish. Run that again; it completes what it finds in a {workspaces} folder."
         )
     check_config(Decoded(catalog), tensors=record is not None)
-    if reader := _READERS.get(kind.name):
+    if reader := _READERS.get(framework_class.name):
         piece_map = reader(files, catalog, options)
     else:
         source = ConversionSource(Decoded(catalog), None, record.shard_size if record else 1 << 62)
-        piece_map = _undo(kind(source, options), files)
+        piece_map = _map_declared_files(framework_class(source, options), files)
     dtypes = None
     # A job may have saved its own iterations beside the conversion that it started from.
     if record and latest_iteration(files.folder) in (files.folder, files.folder / RELEASE):
         dtypes = {name: info.dtype for name, info in record.tensors.items() if info.dtype in FLOATS}
     config = files.overridden(piece_map.config or catalog.config)
     if original and unquantized(config) == config:
-        # By which the parts that it supplies are decoded.
+        # The parts that the original supplies are decoded by its quantization settings.
         config = with_settings_of(config, original.config)
-    regathered = ImportedCheckpoint(files, config, piece_map, original, dtypes)
+    imported = ImportedCheckpoint(files, config, piece_map, original, dtypes)
     if not record:
-        regathered.compare_heads(piece_map, budget)
+        imported.compare_heads(piece_map, budget)
     # Only a training job's replicas can have drifted apart.
     if reader and dtypes is None:
-        regathered.compare_replicas(piece_map, budget)
-    regathered.keep_added_tokens(piece_map, budget)
-    return regathered
+        imported.compare_replicas(piece_map, budget)
+    imported.keep_added_tokens(piece_map, budget)
+    return imported
 
 
-def _options(record: Manifest, given: Mapping[str, Any]) -> dict[str, Any]:
-    """The caller may add to the recorded ones. One that differs was meant for something else."""
-    kind = framework_named(record.layout)
-    recorded, options = options_of(kind, record.options), {**record.options, **given}
-    wanted = options_of(kind, options)
+def _merged_options(record: Manifest, given: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the manifest's options with those that the caller adds.
+
+    A given option that differs from the recorded one was meant for another layout, and is refused.
+    """
+    framework_class = framework_named(record.layout)
+    recorded, options = options_of(framework_class, record.options), {**record.options, **given}
+    wanted = options_of(framework_class, options)
     for name in given:
-        if (own := getattr(recorded, name)) not in (None, getattr(wanted, name)):
+        if (value := getattr(recorded, name)) not in (None, getattr(wanted, name)):
             raise Error(
-                f"{manifest.NAME} records {name}={own!r}, not {given[name]!r}: leave it out. To "
+                f"{manifest.NAME} records {name}={value!r}, not {given[name]!r}: leave it out. To "
                 "make another split, name the layout to convert to."
             )
     return options
 
 
-def _undo(stack: Framework, files: Checkpoint) -> PieceMap:
+def _map_declared_files(framework: Framework, files: Checkpoint) -> PieceMap:
+    """Maps the pieces of a framework's declared files, once their headers are found to match."""
     piece_map, problems = PieceMap(), Problems()
-    declared, computed = {file.name: file for file in stack.files()}, set[str]()
+    declared, computed = {file.name: file for file in framework.files()}, set[str]()
     for file in declared.values():
         path, tensors = files.folder / file.name, file.tensors()
         header = (
@@ -162,17 +170,19 @@ def _undo(stack: Framework, files: Checkpoint) -> PieceMap:
             if file.file_format
             else read_header(path)
         )
-        next_part = stack.next_part(file.name)
+        next_part = framework.next_part(file.name)
         while next_part and next_part not in declared and (files.folder / next_part).is_listed():
             header, next_part = (
                 {**header, **read_header(files.folder / next_part)},
-                stack.next_part(next_part),
+                framework.next_part(next_part),
             )
         for name in header.keys() - tensors.keys():
             problems.add(_UNREAD, f"{name} in {file.name}")
         for name, entry in tensors.items():
             if not isinstance(entry, CopiedEntry):
-                computed.update(s.name for each in entries_of(entry) for s in each.expr.sources())
+                computed.update(
+                    s.name for copied in entries_of(entry) for s in copied.expr.sources()
+                )
                 continue
             if name not in header or header[name].shape != entry.shape:
                 problems.add(_UNLIKE, f"{name} of shape {entry.shape} in {file.name}")
@@ -190,9 +200,12 @@ def _undo(stack: Framework, files: Checkpoint) -> PieceMap:
 def _locate_tensors(
     path: StorePath, file_format: FileFormat, tensors: FileEntries
 ) -> dict[str, Chunk]:
-    """Every byte between the tensors must be as the frame gives it."""
+    """Returns where each tensor lies in a file that is not safetensors.
+
+    Every byte between the tensors must be just as the file format would write it.
+    """
     infos = {name: TensorInfo(tensor.shape, tensor.dtype) for name, tensor in tensors.items()}
-    chunks, position, alike = {}, 0, True
+    chunks, position, matches = {}, 0, True
     with path.open_ranges(1) as (read, file):
         for part in file_format(infos):
             if isinstance(part, str):
@@ -200,8 +213,8 @@ def _locate_tensors(
                 position += chunks[part].size
                 continue
             start, position = position, position + len(part)
-            alike = alike and position <= file.size and read(start, position) == part
-    if not alike or position != file.size:
+            matches = matches and position <= file.size and read(start, position) == part
+    if not matches or position != file.size:
         raise Error(
             f"{path} is damaged, or was not written by dcp-hf with these options: fetch it again, "
             "or have its program save it as safetensors."

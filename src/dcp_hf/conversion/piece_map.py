@@ -1,4 +1,4 @@
-"""Records which part of which of another stack's files holds each part of a Hugging Face tensor."""
+"""This module records where another framework's files hold each part of a Hugging Face tensor."""
 
 import math
 from collections import defaultdict
@@ -13,29 +13,36 @@ _HEADS = ("lm_head.weight", "output_layer.weight")
 
 
 class FilePiece(NamedTuple):
-    """Part of a Hugging Face tensor. The window's buffer, `chunk`, has it plus `shift`."""
+    """A `FilePiece` is a part of a Hugging Face tensor that lies in a framework's file.
+
+    The window's buffer is `chunk`, which holds the values plus `shift`.
+    """
 
     chunk: Chunk
     window: Window
     shift: float
-    # What the stack calls the tensor that holds it.
+    # This is the framework's name for the tensor that holds the piece.
     holder: str
 
 
 class PieceMap:
-    """Collects the patches of each tensor. Of replicas, the first is kept."""
+    """A `PieceMap` collects the pieces of each tensor. Of replicas, it keeps the first."""
 
     def __init__(self) -> None:
-        # The source's config with the settings that the files record, if they record any.
+        # This is the source's config with the settings that the files record, if they record any.
         self.config: Mapping[str, Any] | None = None
         self.shapes: dict[str, Shape] = {}
-        self.patches: defaultdict[str, dict[View, FilePiece]] = defaultdict(dict)
-        # Those that the stack's head holds, even if they pass for replicas of the embedding's.
+        # Each tensor's pieces are filed under the elements that they cover.
+        self.pieces: defaultdict[str, dict[View, FilePiece]] = defaultdict(dict)
+        # The pieces of the framework's head are kept here too, even if they pass for replicas of
+        # the embedding's.
         self.heads: defaultdict[str, dict[View, FilePiece]] = defaultdict(dict)
-        # The tensor, the patch that is kept, and another for the same elements.
+        # Each replica has its tensor's name, the piece that is kept, and another for the same
+        # elements.
         self.replicas: list[tuple[str, FilePiece, FilePiece]] = []
-        # The rows beyond vocab_size of the embedding and head, by where each patch starts in them.
-        self.extra: defaultdict[str, dict[Shape, FilePiece]] = defaultdict(dict)
+        # These pieces are the embedding's and the head's rows beyond vocab_size, by where they
+        # start.
+        self.padding: defaultdict[str, dict[Shape, FilePiece]] = defaultdict(dict)
 
     def add(
         self,
@@ -51,30 +58,35 @@ class PieceMap:
         """
         for source, window in pieces:
             if source is None and expr:
-                patch = FilePiece(chunk, window, shift, holder)
-                self.extra[next(expr.sources()).name].setdefault(window.start, patch)
+                piece = FilePiece(chunk, window, shift, holder)
+                self.padding[next(expr.sources()).name].setdefault(window.start, piece)
             elif source:
                 self.shapes[source.name] = source.shape
                 (start,), axes, _ = window.flat(source.shape)
                 view = View(start, tuple((axis.size, axis.step) for axis in axes)).merged()
-                patch = FilePiece(chunk, window, shift, holder)
-                if (first := self.patches[source.name].setdefault(view, patch)) is not patch:
-                    self.replicas.append((source.name, first, patch))
+                piece = FilePiece(chunk, window, shift, holder)
+                if (first := self.pieces[source.name].setdefault(view, piece)) is not piece:
+                    self.replicas.append((source.name, first, piece))
                 if holder.endswith(_HEADS):
-                    self.heads[source.name].setdefault(view, patch)
+                    self.heads[source.name].setdefault(view, piece)
 
     def check(self, where: object) -> None:
-        if partial := [name for name in self.shapes if not self._settle(name)]:
+        """Raises unless the pieces of every tensor cover it exactly once."""
+        if partial := [name for name in self.shapes if not self._is_covered(name)]:
             raise Error(listing(f"The files in {where} do not add up to these tensors:", partial))
 
-    def _settle(self, name: str) -> bool:
-        """A tied head may be cut otherwise than the embedding. Either is then the whole."""
-        patches, whole = self.patches[name], View(0, ((math.prod(self.shapes[name]), 1),))
-        if tiles(patches, whole):
+    def _is_covered(self, name: str) -> bool:
+        """Returns whether a tensor's pieces tile it, after choosing among its holders if need be.
+
+        A tied head may be sharded differently from the embedding. Either one then serves as the
+        whole.
+        """
+        pieces, whole = self.pieces[name], View(0, ((math.prod(self.shapes[name]), 1),))
+        if tiles(pieces, whole):
             return True
-        for holder in dict.fromkeys(patch.holder for patch in patches.values() if patch.holder):
-            own = {view: patch for view, patch in patches.items() if patch.holder == holder}
-            if tiles(own, whole):
-                self.patches[name] = own
+        for holder in dict.fromkeys(piece.holder for piece in pieces.values() if piece.holder):
+            of_holder = {view: piece for view, piece in pieces.items() if piece.holder == holder}
+            if tiles(of_holder, whole):
+                self.pieces[name] = of_holder
                 return True
         return False

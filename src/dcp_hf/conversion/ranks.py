@@ -1,4 +1,7 @@
-"""Steps that all ranks of a conversion take together. Only descriptions pass between them."""
+"""This module runs the steps that all ranks of a conversion take together.
+
+No tensor data passes between them. A step that fails on one rank raises on all of them.
+"""
 
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -14,7 +17,7 @@ _Result = TypeVar("_Result")
 
 
 def on_each(step: Callable[[], _Result]) -> list[_Result]:
-    """Every rank's result. If the step fails on one, it fails on all."""
+    """Runs a step on every rank, and returns all ranks' results."""
     if world_size() == 1:
         return [step()]
     results: list[Any] = [None] * world_size()
@@ -35,13 +38,14 @@ def on_each(step: Callable[[], _Result]) -> list[_Result]:
 
 
 def on_first(step: Callable[[], _Result]) -> _Result:
+    """Runs a step on rank 0, and returns its result on every rank."""
     results: list[Any] = on_each(lambda: None if own_rank() else step())
     first: _Result = results[0]
     return first
 
 
 def locally(step: Callable[[], _Result]) -> _Result:
-    """Returns this rank's own result, which is not sent. If the step fails on one, all raise."""
+    """Runs a step on every rank, and returns this rank's result, which is not sent."""
     results: list[_Result] = []
     on_each(lambda: results.append(step()))
     return results[0]
@@ -60,6 +64,6 @@ def through_first(value: _Value, step: Callable[[list[_Value]], list[_Result]]) 
 
 
 def _raise_first(results: list[Any]) -> None:
-    """Prefers a rank's own failure to the echo of another's."""
-    if failures := [each for each in results if isinstance(each, Error)]:
-        raise min(failures, key=lambda each: isinstance(each, Stopped))
+    """Raises any rank's failure, and prefers a cause to a rank that was only stopped by it."""
+    if failures := [result for result in results if isinstance(result, Error)]:
+        raise min(failures, key=lambda result: isinstance(result, Stopped))

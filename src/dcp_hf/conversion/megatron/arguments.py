@@ -1,4 +1,4 @@
-"""What a Megatron checkpoint records of the model that saved it, which its keys do not show."""
+"""This module finds the settings of a Megatron checkpoint's model that its keys do not show."""
 
 from dataclasses import replace
 from types import SimpleNamespace
@@ -28,6 +28,7 @@ from dcp_hf.storage.distcp.metadata import ByteRange
 from dcp_hf.storage.distcp.pickles import Record, Refused
 from dcp_hf.storage.files import StorePath
 
+# A run's pickled arguments are expected to mention only these names, and those in `_PACKAGES`.
 _NAMES = {
     *("argparse.Namespace", "types.SimpleNamespace", "signal.Signals", "_io.BytesIO"),
     *("_codecs.encode", "collections.defaultdict", "collections.deque"),
@@ -37,10 +38,11 @@ _NAMES = {
         for name in ("set", "frozenset", "list", "dict", "int", "long", "bytes", "bytearray")
     ),
 }
-# Their enums and configs change with each release. Like all names, these are only ever text.
+# These packages' enums and configs change with each release. Like all names in a pickle, they are
+# only read as text.
 _PACKAGES = ("megatron.", "torch.", "numpy.")
-_CENTRING = ("layernorm_zero_centered_gamma", "apply_layernorm_1p")
-_PAIRING = ("dsa_indexer_rope_interleaved", "dsa_indexer_rotary_interleaved")
+_ZERO_CENTERED = ("layernorm_zero_centered_gamma", "apply_layernorm_1p")
+_INDEXER_INTERLEAVED = ("dsa_indexer_rope_interleaved", "dsa_indexer_rotary_interleaved")
 # Megatron-Bridge interleaves these rows only in memory, and saves them in the usual order.
 _IN_MEMORY = ("moe_mlp_glu_interleave_size", "moe_shared_expert_glu_interleave_size")
 
@@ -53,20 +55,25 @@ def saved_model_settings(
     *,
     hybrid: bool,
 ) -> MegatronSettings:
+    """Returns the settings of the model that saved the iteration in `where`.
+
+    `common` is its pickled state that is not tensors. The caller's `options` supply what is not
+    recorded, and must not contradict what is.
+    """
     state = _common_state(common, options) if common else {}
-    of_run = _arguments(fields_of(state.get("args")), recorded_model(where), family)
-    arguments, own = scalar_fields(of_run), scalar_fields(state.get(RECORD))
-    if centring := [arguments[name] for name in _CENTRING if name in arguments]:
-        own["norms"] = CENTRED if any(centring) else PLAIN
-    if pairing := [arguments[name] for name in _PAIRING if name in arguments]:
+    of_run = _run_arguments(fields_of(state.get("args")), recorded_model(where), family)
+    arguments, row_options = scalar_fields(of_run), scalar_fields(state.get(RECORD))
+    if centering := [arguments[name] for name in _ZERO_CENTERED if name in arguments]:
+        row_options["norms"] = CENTRED if any(centering) else PLAIN
+    if pairing := [arguments[name] for name in _INDEXER_INTERLEAVED if name in arguments]:
         orders = (name for name, order in INDEXER_ORDERS.items() if order == (True, any(pairing)))
-        own["indexer_rope"] = next(orders) if "index_q" in family.roles else None
+        row_options["indexer_rope"] = next(orders) if "index_q" in family.roles else None
     for name in ("norms", "indexer_rope"):
-        given, found = getattr(options, name), own.get(name)
-        if given and found and given != found:
-            raise Error(f"{name} is {given!r}, but {where} records {found!r}: leave it out.")
-        own[name] = given or found
-    options = replace(options, norms=own["norms"], indexer_rope=own["indexer_rope"])
+        given, recorded = getattr(options, name), row_options.get(name)
+        if given and recorded and given != recorded:
+            raise Error(f"{name} is {given!r}, but {where} records {recorded!r}: leave it out.")
+        row_options[name] = given or recorded
+    options = replace(options, norms=row_options["norms"], indexer_rope=row_options["indexer_rope"])
     if options.norms is None:
         raise Error(
             f"{where} does not record whether its norms are zero-centred. Give norms: {CENTRED!r} "
@@ -83,8 +90,8 @@ def saved_model_settings(
     # Megatron-LM has a default for the groups, which counts only with this switch.
     if arguments.get("group_query_attention") is False:
         arguments["num_query_groups"] = arguments.get("num_attention_heads")
-    unsaid = {"num_layers": 0, "multi_latent_attention": False, "rotary_interleaved": False}
-    config = SimpleNamespace(**unsaid | arguments | {_CENTRING[0]: options.norms == CENTRED})
+    defaults = {"num_layers": 0, "multi_latent_attention": False, "rotary_interleaved": False}
+    config = SimpleNamespace(**defaults | arguments | {_ZERO_CENTERED[0]: options.norms == CENTRED})
     model_settings = replace(
         MegatronSettings.of(config),
         row_order=stock_row_order(family, options.indexer_rope),
@@ -97,7 +104,7 @@ def saved_model_settings(
     )
 
 
-def _arguments(given: dict[str, Any], model: dict[str, Any], family: Family) -> dict[str, Any]:
+def _run_arguments(given: dict[str, Any], model: dict[str, Any], family: Family) -> dict[str, Any]:
     """Returns the run's settings, from its recorded `args` and its `run_config.yaml`'s model."""
     if model:
         # Where there are both, the model was built from the config.
@@ -109,12 +116,13 @@ def _arguments(given: dict[str, Any], model: dict[str, Any], family: Family) -> 
     if "mcore_model" not in given:
         return given
     # ms-swift builds the model from config.json, and records only what its user changed.
-    usual = {} if family.centred("attention_norm") else {_CENTRING[0]: False}
+    usual = {} if family.centred("attention_norm") else {_ZERO_CENTERED[0]: False}
     changed = as_arguments(fields_of(given.get("megatron_extra_kwargs")))
     return usual | given | changed | {SWIFT_BASE: changed.get("rotary_base")}
 
 
 def _is_padded_by_slice(arguments: dict[str, Any]) -> bool:
+    """Returns whether the run sharded its weights further than tensor parallelism does."""
     names = (
         "tensor_model_parallel_size",
         "gtp_weight_remat_size",
@@ -125,6 +133,7 @@ def _is_padded_by_slice(arguments: dict[str, Any]) -> bool:
 
 
 def _common_state(byte_range: ByteRange, options: DistOptions) -> dict[Any, Any]:
+    """Parses the checkpoint's pickled state as plain data, and runs none of it."""
     try:
         state = read_object(byte_range, _is_expected)
     except Refused as refusal:
@@ -143,11 +152,12 @@ def _is_expected(name: str) -> bool:
 
 
 def fields_of(holder: Any) -> dict[str, Any]:
-    """The fields of a pickled namespace or dict, as they were parsed."""
+    """Returns the fields of a pickled namespace or dict, as they were parsed."""
     fields = holder.state if type(holder) is Record else holder
     items = fields.items() if type(fields) is dict else ()
     return {name: value for name, value in items if type(name) is str}
 
 
 def scalar_fields(holder: Any) -> dict[str, Any]:
+    """Returns those fields of a pickled namespace or dict that are bools, ints or strings."""
     return {name: v for name, v in fields_of(holder).items() if type(v) in (bool, int, str)}

@@ -1,4 +1,4 @@
-"""Opens a checkpoint of MindSpeed's, whose names show how its model was built."""
+"""This module reads MindSpeed's checkpoints, whose names show how the model was built."""
 
 from collections.abc import Mapping
 from contextlib import suppress
@@ -29,23 +29,24 @@ _UNLIKE = f"These do not have the layout's shapes. {_SIZES}, and the model's own
 
 
 def read_mindspeed(files: Checkpoint, catalog: Catalog, options: MindSpeedOptions) -> PieceMap:
+    """Returns where the latest iteration holds each tensor of the Hugging Face `catalog`."""
     check_unquantized(catalog)
-    architecture, place = require_architecture(catalog), latest_iteration(files.folder)
+    architecture, iteration = require_architecture(catalog), latest_iteration(files.folder)
     piece_map, problems = PieceMap(), Problems()
-    converted = _converted_with(files.folder) if place == files.folder / RELEASE else {}
+    converted = _converted_with(files.folder) if iteration == files.folder / RELEASE else {}
     settings = None
-    for file, position in rank_files(options):
-        if not (place / file).is_listed():
-            raise Error(f"{place} has no {file}. {_SIZES}.")
-        found, arguments = locate_models(place / file, MindSpeedRank.tensor_name)
+    for file, coordinates in rank_files(options):
+        if not (iteration / file).is_listed():
+            raise Error(f"{iteration} has no {file}. {_SIZES}.")
+        located, arguments = locate_models(iteration / file, MindSpeedRank.tensor_name)
         settings = settings or mindspeed_settings(fields_of(arguments))
         stated = scalar_fields(arguments) or converted
-        _check_arguments(stated, architecture, options, place / file)
+        _check_arguments(stated, architecture, options, iteration / file)
         chunk = partial(MindSpeedRank.chunk, options)
-        held = {chunk((model,))[1] + name: each for (model, name), each in found.items()}
-        shapes = {name: each.shape for name, each in held.items()}
-        tensors = MindSpeedRank(architecture, options, position, shapes).tensors
-        for name, (storage, shape, strides, offset) in held.items():
+        saved = {chunk((model,))[1] + name: tensor for (model, name), tensor in located.items()}
+        shapes = {name: tensor.shape for name, tensor in saved.items()}
+        tensors = MindSpeedRank(architecture, options, coordinates, shapes).tensors
+        for name, (storage, shape, strides, offset) in saved.items():
             if (expr := tensors.get(name)) is None:
                 problems.add(_UNKNOWN, f"{name} in {file}")
             elif expr.shape != shape:
@@ -57,12 +58,15 @@ def read_mindspeed(files: Checkpoint, catalog: Catalog, options: MindSpeedOption
                     piece_map.add(storage, expr.pieces(window), holder=holder, expr=expr)
     problems.raise_any()
     if settings:
-        piece_map.config = recorded_config(catalog.config, settings, place)
+        piece_map.config = recorded_config(catalog.config, settings, iteration)
     return piece_map
 
 
 def _converted_with(root: StorePath) -> dict[str, object]:
-    """A conversion's files record no arguments, but its manifest does, unless it is damaged."""
+    """Returns the options in a conversion's manifest, since its files record no arguments.
+
+    The result is empty if the manifest is absent or damaged.
+    """
     if (path := root / manifest.NAME).is_listed():
         with suppress(Error):
             record = manifest.Manifest.decode(path.read_all(folder.MAX_INDEX_BYTES), str(path))
@@ -76,7 +80,7 @@ def _check_arguments(
     options: MindSpeedOptions,
     where: object,
 ) -> None:
-    """Those that change what a tensor holds, and not its shape."""
+    """Raises if a recorded argument differs that changes a tensor's content but not its shape."""
     expected: dict[str, object] = {"num_attention_heads": architecture.sizes.heads}
     if architecture.tied:
         expected[_UNTIE] = False

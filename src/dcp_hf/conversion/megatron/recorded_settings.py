@@ -1,6 +1,6 @@
-"""The settings of a Megatron model, from the arguments or the config that its checkpoint records.
+"""This module turns the arguments that a Megatron run recorded into its model's settings.
 
-An argument that is not recorded says nothing, and the source's `config.json` then stands.
+If an argument is not recorded, the value in the source's `config.json` stands.
 """
 
 import json
@@ -19,7 +19,7 @@ from dcp_hf.layouts.megatron.settings.translation import translate
 Arguments = Mapping[str, Any]
 
 _ACTIVATIONS = {"swiglu": "silu", "quick_geglu": "quick_gelu", "squared_relu": "relu2"}
-# By their names as arguments. These are never None in a run that used them.
+# This maps arguments to the settings that they give. They are never None in a run that used them.
 _RENAMED = {
     "norm_epsilon": "layernorm_epsilon",
     "rotary_base": "rotary_base",
@@ -28,16 +28,17 @@ _RENAMED = {
     "partial_rotary_factor": "rotary_percent",
     "moe_router_topk": "moe_router_topk",
 }
-# Among the settings, the JSON text of a RoPE scaling that is recorded in transformers' spelling.
+# This setting is the JSON text of a RoPE scaling that is recorded in transformers' spelling.
 _HF_SCALING = "rope_scaling in config.json"
-_LOAD = "Load the checkpoint into its model, and save that with HFWriter."
-# Gemma 3's base for its sliding-window layers, for which megatron-core has no setting.
+_LOAD_REMEDY = "Load the checkpoint into its model, and save that with HFWriter."
+# This is Gemma 3's base for its sliding-window layers, for which megatron-core has no setting.
 _LOCAL_BASE = "rope_local_base_freq"
-# A `rotary_base` among ms-swift's overrides, which a scaled RoPE follows only with transformers 4.
+# This is a `rotary_base` among ms-swift's overrides. A scaled RoPE follows it only with
+# transformers 4.
 SWIFT_BASE = "rotary_base of ms-swift"
 _MAX_LAYERS = 10_000
-# What a recorded value of the wrong type or size raises where it is used.
-_MISSHAPEN = (ArithmeticError, LookupError, TypeError, ValueError, AttributeError)
+# A recorded value of the wrong type or size raises one of these where it is used.
+_MALFORMED = (ArithmeticError, LookupError, TypeError, ValueError, AttributeError)
 _YARN = ("rotary_scaling_factor", "mscale", "mscale_all_dim")
 _YARN_DEFAULTS = {
     "yarn_original_max_position_embeddings": 4096,
@@ -46,14 +47,14 @@ _YARN_DEFAULTS = {
     "yarn_correction_range_round_to_int": True,
 }
 
-# The functions that a recorded config may name as its activation, by the last part of their path.
+# A recorded config may name these functions as its activation, by the last part of their path.
 _FUNCTIONS = {
     **{name: name for name in ("silu", "gelu", "quick_gelu", "relu", "mish", "sigmoid", "tanh")},
     **dict.fromkeys(("fast_gelu", "openai_gelu"), TANH_GELU),
     "erf_gelu": "gelu",
     "squared_relu": "relu2",
 }
-# The model classes and layer specs that build megatron-core's own modules and no others.
+# These model classes and layer specs build megatron-core's own modules and no others.
 _STOCK_MODELS = (
     *("GPTModelProvider", "MLAModelProvider"),
     *("GPTModelConfig", "BridgeGPTModelConfig", "BridgeGPTMLAModelConfig"),
@@ -104,9 +105,10 @@ def _gemma3(fields: Arguments) -> dict[str, Any]:
             "window_size": (fields["window_size"] - 1, 0),
             "window_attn_skip_freq": windowed,
         }
-    except _MISSHAPEN as cause:
+    except _MALFORMED as cause:
         raise Error(
-            f"run_config.yaml does not describe Gemma 3 as Megatron-Bridge does ({cause}). {_LOAD}"
+            f"run_config.yaml does not describe Gemma 3 as Megatron-Bridge does ({cause}). "
+            f"{_LOAD_REMEDY}"
         ) from None
 
 
@@ -123,10 +125,13 @@ def _stock_name(recorded: Any) -> str:
 
 
 def megatron_settings(arguments: Arguments, *, hybrid: bool) -> ComputeSettings:
-    """From Megatron-LM's arguments, most of which are named as `TransformerConfig`'s fields."""
+    """Returns the settings from Megatron-LM's arguments.
+
+    Most arguments have the names of `TransformerConfig`'s fields.
+    """
     names = [name for part in FIELDS.values() for name in part if name != "activation_func"]
     names += ["qk_l2_norm", "mrope_section", _LOCAL_BASE, SWIFT_BASE]
-    values = _shared(arguments) | _picked(arguments, *names)
+    values = _common_settings(arguments) | _picked(arguments, *names)
     if (activation := arguments.get("activation_func")) in list(_FUNCTIONS.values()):
         values["activation_func"] = activation
     if arguments.get("multi_latent_attention"):
@@ -177,8 +182,11 @@ def _positions(arguments: Arguments) -> dict[str, Any]:
 
 
 def mindspeed_settings(arguments: Arguments) -> ComputeSettings:
-    """MindSpeed has routing and window arguments of its own, whose meaning varies by release."""
-    values = _shared(arguments)
+    """Returns the settings from MindSpeed's arguments.
+
+    Its own arguments for routing and windows are left out, since their meaning varies by release.
+    """
+    values = _common_settings(arguments)
     if factor := arguments.get("moe_router_topk_scaling_factor"):
         values["moe_router_topk_scaling_factor"] = factor
     kind = arguments.get("rope_scaling_type", "unrecorded")
@@ -194,7 +202,8 @@ def mindspeed_settings(arguments: Arguments) -> ComputeSettings:
             if value := arguments.get(f"rope_scaling_{name}"):
                 values[prefix + ("rotary_scaling_factor" if name == "factor" else name)] = value
     elif kind not in (None, "unrecorded") or arguments.get("dynamic_factor") not in (None, 0, 1):
-        # Frequencies that are not known match only a source whose own are beyond the table too.
+        # Frequencies that are not known match only a source whose own RoPE type is unknown to us
+        # too.
         values |= {"inv_freq": (), "position_embedding_type": "rope", "rope_type": "rope"}
     elif (
         kind is None
@@ -209,7 +218,7 @@ def mindspeed_settings(arguments: Arguments) -> ComputeSettings:
 def recorded_config(
     config: Mapping[str, Any], settings: ComputeSettings, where: object
 ) -> dict[str, Any]:
-    """Returns the source's config with the recorded settings. Raises if it cannot say them."""
+    """Returns the source's config with the recorded settings, and raises if it cannot hold them."""
     if not settings.values:
         return dict(config)
     numbers = (n for _, v in settings.values for n in (v if isinstance(v, tuple) else (v,)))
@@ -225,13 +234,14 @@ def recorded_config(
         return comparison.describe_model(config, [settings], {})
     except Error as error:
         raise Error(f"The arguments in {where} do not fit the source. {error}") from None
-    except _MISSHAPEN as cause:
+    except _MALFORMED as cause:
         raise Error(
-            f"The arguments in {where} are not such as Megatron records ({cause}). {_LOAD}"
+            f"The arguments in {where} are not such as Megatron records ({cause}). {_LOAD_REMEDY}"
         ) from None
 
 
 def _check_swift_base(config: Mapping[str, Any], base: float) -> None:
+    """Raises if it is unclear whether an ms-swift run used its own RoPE base or the config's."""
     rope = Rope.of(translate(config).values)
     if rope.scaling and rope.base != base:
         raise Error(
@@ -243,17 +253,19 @@ def _check_swift_base(config: Mapping[str, Any], base: float) -> None:
 
 
 def _local_base(config: Mapping[str, Any]) -> Any:
+    """Returns the config's RoPE base for sliding-window layers, if it has one."""
     text = translate(config).config
     sliding = (text.get("rope_parameters") or {}).get("sliding_attention") or {}
     return sliding.get("rope_theta") or text.get(_LOCAL_BASE)
 
 
-def _shared(arguments: Arguments) -> dict[str, Any]:
+def _common_settings(arguments: Arguments) -> dict[str, Any]:
+    """Returns the settings whose arguments are the same in Megatron-LM and in MindSpeed."""
     values = {new: arguments[old] for old, new in _RENAMED.items() if arguments.get(old)}
     for flag, name in _ACTIVATIONS.items():
         values |= {"activation_func": name} if arguments.get(flag) else {}
     lengths = [arguments.get(name) for name in ("max_position_embeddings", "seq_length")]
-    if longest := max((each for each in lengths if type(each) is int), default=0):
+    if longest := max((length for length in lengths if type(length) is int), default=0):
         values["max_sequence_length"] = longest
     return values
 
@@ -262,8 +274,11 @@ def _as_json(scaling: dict[Any, Any]) -> str:
     try:
         return json.dumps(scaling, allow_nan=False)
     except (TypeError, ValueError, RecursionError):
-        raise Error(f"The checkpoint's recorded rope_scaling is not plain data. {_LOAD}") from None
+        raise Error(
+            f"The checkpoint's recorded rope_scaling is not plain data. {_LOAD_REMEDY}"
+        ) from None
 
 
 def _picked(arguments: Arguments, *names: str) -> dict[str, Any]:
+    """Returns those of the named arguments that are recorded."""
     return {name: arguments[name] for name in names if name in arguments}

@@ -1,4 +1,4 @@
-"""Reads the model's description from `run_config.yaml`.
+"""This module reads the model's description from `run_config.yaml`.
 
 Megatron-Bridge records a run in that file, and so does Megatron-LM from 0.21. It is parsed as
 plain data: a `_target_`, which those programs would import and call, stays a string here.
@@ -13,13 +13,13 @@ from dcp_hf.storage.files import StorePath, refuse_lfs_pointer
 
 # A file has some 40 kB, and 100 bytes more for each file of the run's data blend.
 MAX_BYTES = 8_000_000
-# With its aliases expanded. A model has about 2,000.
+# This counts a model's values with YAML's aliases expanded. A real model has about 2,000.
 MAX_VALUES = 100_000
 # YAML's base-60 numbers take quadratic time to read.
 _MAX_DIGITS = 100
 # PyYAML takes 1e-5 for text, though JSON, OmegaConf and people write numbers so.
 _EXPONENT = re.compile(r"[-+]?[0-9]+(?:\.[0-9]*)?[eE][-+]?[0-9]+$")
-# Text in these, such as a quoted "false", would count as true or be passed over.
+# Text in these fields, such as a quoted "false", would count as true or be ignored.
 _NEVER_TEXT = (
     *("layernorm_zero_centered_gamma", "dsa_indexer_rope_interleaved", "moe_router_pre_softmax"),
     *("rope_scaling", "mtp_num_layers"),
@@ -27,12 +27,12 @@ _NEVER_TEXT = (
 _REMEDY = "Fetch it again, or move it away and give norms."
 
 
-def recorded_model(place: StorePath) -> dict[str, Any]:
+def recorded_model(iteration: StorePath) -> dict[str, Any]:
     """Returns the fields of the language model in an iteration's folder, as one flat mapping.
 
     The result is empty if there is no such file, or if it describes no model.
     """
-    path = place / RUN_CONFIG
+    path = iteration / RUN_CONFIG
     if not path.is_listed():
         return {}
     content = path.read_all(MAX_BYTES)
@@ -85,7 +85,7 @@ def _check_size(node: Any) -> None:
             if node.tag.endswith((":int", ":float")) and len(node.value) > _MAX_DIGITS:
                 raise ValueError(f"a number has more than {_MAX_DIGITS} digits")
             continue
-        held = node.value if node.id == "sequence" else [n for pair in node.value for n in pair]
-        waiting += held
-        if (count := count + len(held)) > MAX_VALUES:
+        children = node.value if node.id == "sequence" else [n for pair in node.value for n in pair]
+        waiting += children
+        if (count := count + len(children)) > MAX_VALUES:
             raise ValueError(f"its model section has more than {MAX_VALUES:,} values")

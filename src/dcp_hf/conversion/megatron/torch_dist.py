@@ -1,4 +1,4 @@
-"""Opens Megatron's `torch_dist` checkpoint, whatever sizes and layer spec it was saved with."""
+"""This module reads Megatron's `torch_dist` checkpoints, of any parallel sizes and layer spec."""
 
 import math
 import re
@@ -36,7 +36,7 @@ _NOT_WEIGHTS = re.compile(
     r"|.*_extra_state$"
 )
 _WRAPPERS = re.compile(r"(?:(?:model[0-9]*|module)\.)*")
-# Where newer releases keep what older ones have in common.pt.
+# Newer releases keep under this key what older ones have in common.pt.
 _COMMON_STATE = "common_state/shard_0_1"
 
 _UNKNOWN = "No rule places these tensors, which would be lost:"
@@ -47,58 +47,62 @@ _TWICE = "Several of the checkpoint's tensors stand for each of these. Save one 
 
 
 def read_torch_dist(files: Checkpoint, catalog: Catalog, options: DistOptions) -> PieceMap:
-    place = _iteration(files.folder)
+    """Returns where the latest iteration holds each tensor of the Hugging Face `catalog`."""
+    iteration = _finished_iteration(files.folder)
     check_unquantized(catalog)
     architecture = require_architecture(catalog)
     family = architecture.family
-    boxes, objects = metadata.read_metadata(
-        place, lambda key: not _NOT_WEIGHTS.match(key), _COMMON_STATE.__eq__
+    chunks, objects = metadata.read_metadata(
+        iteration, lambda key: not _NOT_WEIGHTS.match(key), _COMMON_STATE.__eq__
     )
-    if not boxes:
-        raise Error(f"{place} holds no weights of a model: check the path.")
+    if not chunks:
+        raise Error(f"{iteration} holds no weights of a model: check the path.")
     # Only megatron-core's own Gated DeltaNet splits its projection, and so tells whose layers ran.
-    if "q_gate" in family.roles and not any(".in_proj.weight.query" in box.key for box in boxes):
+    if "q_gate" in family.roles and not any(
+        ".in_proj.weight.query" in chunk.key for chunk in chunks
+    ):
         raise Error(
-            f"{place} is not from megatron-core's own attention layers, and does not show how "
+            f"{iteration} is not from megatron-core's own attention layers, and does not show how "
             "they order their rows. Load it into its model, and save that with HFWriter."
         )
-    common = _common(place) or objects.get(_COMMON_STATE)
-    hybrid = any(HYBRID_FINAL_NORM in box.key for box in boxes)
-    model_settings = saved_model_settings(common, family, options, place, hybrid=hybrid)
+    common = _common_file(iteration) or objects.get(_COMMON_STATE)
+    hybrid = any(HYBRID_FINAL_NORM in chunk.key for chunk in chunks)
+    model_settings = saved_model_settings(common, family, options, iteration, hybrid=hybrid)
 
-    located = list(zip(boxes, locate(boxes), strict=True))
+    located = list(zip(chunks, locate(chunks), strict=True))
     shapes: dict[str, Shape] = {}
     for count, shard in enumerate(
-        shard for each in located for shard in _shards(*each, model_settings)
+        shard for pair in located for shard in _shards(*pair, model_settings)
     ):
-        check_count(count, place)
+        check_count(count, iteration)
         if shapes.setdefault(str(shard.name), shard.shape) != shard.shape:
-            raise Error(f"{place} gives {shard.name} two shapes: save one model, once.")
+            raise Error(f"{iteration} gives {shard.name} two shapes: save one model, once.")
     try:
         layout = MegatronLayout(catalog, replace(model_settings, compute=None), shapes)
     except Error as error:
-        raise Error(f"The arguments in {place} do not fit the source. {error}") from None
+        raise Error(f"The arguments in {iteration} do not fit the source. {error}") from None
     bindings = _bindings(layout, architecture, shapes)
 
     piece_map, filled, problems = PieceMap(), Counter[str](), Problems()
-    for box, where in located:
-        for shard in _shards(box, where, model_settings):
+    for chunk, where in located:
+        for shard in _shards(chunk, where, model_settings):
             expr, shift, _ = bindings[str(shard.name)]
             pieces = [piece for window in shard.windows for piece in expr.pieces(window)]
             piece_map.add(where.storage, pieces, shift, expr=expr)
             for source, window in pieces:
                 filled[source.name if source else ""] += window.numel
-    # A patchwork would take the second for a replica.
+    # The map would take a second tensor with the same elements for a replica.
     for name, shape in piece_map.shapes.items():
         if filled[name] > math.prod(shape):
             problems.add(_TWICE, name)
     problems.raise_any()
     if model_settings.compute:
-        piece_map.config = recorded_config(catalog.config, model_settings.compute, place)
+        piece_map.config = recorded_config(catalog.config, model_settings.compute, iteration)
     return piece_map
 
 
 def check_unquantized(catalog: Catalog) -> None:
+    """Raises if the source is quantized, since its tensors then are not the checkpoint's."""
     if Decoded(catalog).encoded:
         raise Error(
             "The source is quantized, and a Megatron checkpoint is not. Give as source the result "
@@ -107,7 +111,7 @@ def check_unquantized(catalog: Catalog) -> None:
 
 
 def latest_iteration(root: StorePath) -> StorePath:
-    """The folder itself, or the one in it that the tracker names."""
+    """Returns the iteration's folder that the tracker file names, or else `root` itself."""
     if (root / metadata.NAME).is_listed() or not (root / TRACKER).is_listed():
         return root
     latest = (root / TRACKER).read_all(100).decode("utf-8-sig", errors="replace").strip()
@@ -116,43 +120,48 @@ def latest_iteration(root: StorePath) -> StorePath:
     return root / (RELEASE if latest == RELEASE else f"iter_{int(latest):07}")
 
 
-def _iteration(root: StorePath) -> StorePath:
-    place = latest_iteration(root)
-    if not (place / BACKENDS).is_listed():
+def _finished_iteration(root: StorePath) -> StorePath:
+    """Returns the latest iteration's folder, and raises unless it is a finished `torch_dist`."""
+    iteration = latest_iteration(root)
+    if not (iteration / BACKENDS).is_listed():
         raise Error(
-            f"{place} has no {BACKENDS}, so it is no finished torch_dist checkpoint. Give an "
+            f"{iteration} has no {BACKENDS}, so it is no finished torch_dist checkpoint. Give an "
             f"iter_* folder, or the one with {TRACKER}. Of checkpoints with mp_rank_*, only "
             "MindSpeed's are read."
         )
-    if place.parent.name == SWIFT and not any(f.name.endswith(".distcp") for f in place.children()):
+    if iteration.parent.name == SWIFT and not any(
+        f.name.endswith(".distcp") for f in iteration.children()
+    ):
         raise Error(
-            f"{place.parent} holds no tensors of its own: give the folder that contains it."
+            f"{iteration.parent} holds no tensors of its own: give the folder that contains it."
         )
-    backends = read_json(place / BACKENDS, folder.MAX_CONFIG_BYTES)
+    backends = read_json(iteration / BACKENDS, folder.MAX_CONFIG_BYTES)
     kind, version = backends.get("sharded_backend"), backends.get("sharded_backend_version", 1)
     if (kind, version) != ("torch_dist", 1):
         raise Error(
-            f"{place} is in the format {kind!r}, version {version!r}: save it as torch_dist."
+            f"{iteration} is in the format {kind!r}, version {version!r}: save it as torch_dist."
         )
-    return place
+    return iteration
 
 
-def _common(place: StorePath) -> ByteRange | None:
-    if not (place / COMMON).is_listed():
+def _common_file(iteration: StorePath) -> ByteRange | None:
+    """Returns the bytes of `common.pt`, if the checkpoint has that file."""
+    if not (iteration / COMMON).is_listed():
         return None
-    with (place / COMMON).open_ranges() as (_, file):
+    with (iteration / COMMON).open_ranges() as (_, file):
         return ByteRange(file, 0, file.size)
 
 
-def _shards(box: DcpChunk, where: Located, model_settings: MegatronSettings) -> Iterator[Shard]:
-    key = model_settings.gpt_name(_WRAPPERS.sub("", box.key, count=1))
-    return stored_shards(key, box.whole, box.start, box.shape, where.strides, where.offset)
+def _shards(chunk: DcpChunk, where: Located, model_settings: MegatronSettings) -> Iterator[Shard]:
+    """Returns the shards of the model's tensors that one stored chunk holds."""
+    key = model_settings.gpt_name(_WRAPPERS.sub("", chunk.key, count=1))
+    return stored_shards(key, chunk.whole, chunk.start, chunk.shape, where.strides, where.offset)
 
 
 def _bindings(
     layout: MegatronLayout, architecture: Architecture, shapes: Mapping[str, Shape]
 ) -> dict[str, Binding]:
-    """Each has exactly its tensor's shape."""
+    """Returns the binding of each saved tensor, padded to exactly that tensor's shape."""
     bindings, problems = {}, Problems()
     for name, shape in shapes.items():
         if (binding := layout.bind(name)) is None:
@@ -162,7 +171,7 @@ def _bindings(
         if binding.padded and shape[:1] > expr.shape[:1]:
             expr = expr.padded(shape[0])
         if absent := [
-            each.name for each in expr.sources() if each.name not in layout.catalog.names
+            source.name for source in expr.sources() if source.name not in layout.catalog.names
         ]:
             problems.add(_ABSENT, f"{name} ({absent[0]})")
         elif expr.shape != shape:
