@@ -7,9 +7,9 @@ from dcp_hf.dcp.load_planner import HFLoadPlanner
 from dcp_hf.dcp.reader import HFReader
 from dcp_hf.dcp.save_planner import HFSavePlanner
 from dcp_hf.dcp.writer import HFWriter
+from dcp_hf.engine.report import Report
 from dcp_hf.errors import Error
 from dcp_hf.layouts.live import rank_layout
-from dcp_hf.storage.report import Report
 from dcp_hf.sync.export import export_weights
 from dcp_hf.sync.resharder import Resharder
 

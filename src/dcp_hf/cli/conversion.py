@@ -13,11 +13,11 @@ from dcp_hf.cli.arguments import DTYPES, layout_options
 from dcp_hf.cli.findings import labeled_lines
 from dcp_hf.conversion import api
 from dcp_hf.dcp.reader import HFReader
+from dcp_hf.engine.report import Report
 from dcp_hf.errors import human_size, listing, printable
 from dcp_hf.layouts.megatron.torch_dist.files import SWIFT
 from dcp_hf.storage.credentials import scrub
 from dcp_hf.storage.locations import takes_revision
-from dcp_hf.storage.report import Report
 
 # A rank that is done waits for the slowest, which may have a terabyte to go.
 _TIMEOUT = timedelta(days=1)

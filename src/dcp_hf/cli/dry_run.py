@@ -14,8 +14,8 @@ from dcp_hf.dcp.reader import HFReader
 from dcp_hf.engine.forecast import forecast_reads
 from dcp_hf.layouts.megatron.options import ParallelSizes
 from dcp_hf.planners.gc_pause import gc_paused
-from dcp_hf.planners.load.plan import plan_load
-from dcp_hf.planners.load.rank_plan import LocalLoadPlan
+from dcp_hf.planners.load.local_plan import plan_load
+from dcp_hf.planners.load.plan import LocalLoadPlan
 from dcp_hf.planners.save.files import FileLimits, plan_files
 from dcp_hf.planners.save.global_plan import plan_global_save
 from dcp_hf.planners.save.local_plan import plan_local_save

@@ -14,6 +14,7 @@ from dcp_hf.conversion.export import Exporter
 from dcp_hf.conversion.imported import ImportedCheckpoint
 from dcp_hf.conversion.importing import open_as_hf
 from dcp_hf.dcp.reader import HFReader, as_reader
+from dcp_hf.engine.report import Report
 from dcp_hf.errors import Error
 from dcp_hf.layouts.framework import ConversionSource
 from dcp_hf.layouts.registry import framework_named, options_of
@@ -25,7 +26,6 @@ from dcp_hf.storage.checkpoint import Checkpoint
 from dcp_hf.storage.commit.transaction import defer_interrupt
 from dcp_hf.storage.locations import open_store
 from dcp_hf.storage.options import check_path, own_rank, world_size
-from dcp_hf.storage.report import Report
 from dcp_hf.storage.stores.store import Store
 from dcp_hf.storage.versions import Version, check_same_version
 

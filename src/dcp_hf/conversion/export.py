@@ -22,15 +22,15 @@ from dcp_hf.conversion.transaction import ConversionTransaction, write_file
 from dcp_hf.engine.buffers import BufferPool
 from dcp_hf.engine.checksums import Verifier
 from dcp_hf.engine.read import TensorReader, verify_across_ranks
+from dcp_hf.engine.report import Report
 from dcp_hf.engine.ties import check_ties
 from dcp_hf.errors import Error
 from dcp_hf.layouts.framework import Framework, FrameworkFile
-from dcp_hf.planners.load.rank_plan import Tie
+from dcp_hf.planners.load.plan import Tie
 from dcp_hf.storage.checkpoint import Checkpoint
 from dcp_hf.storage.commit.transaction import defer_interrupt, deliver_interrupt
 from dcp_hf.storage.commit.workspace import Workspace
 from dcp_hf.storage.options import own_rank, progress_bar, world_size
-from dcp_hf.storage.report import Report
 from dcp_hf.storage.side_files.search import QUANTIZATION_FILES, side_files
 from dcp_hf.storage.stores.store import Store
 from dcp_hf.storage.threads import share_out

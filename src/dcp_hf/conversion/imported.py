@@ -18,7 +18,7 @@ from dcp_hf.engine.ties import check_ties, distinct_mtp_tensors
 from dcp_hf.errors import Error, listing
 from dcp_hf.families import architecture_of
 from dcp_hf.pieces import Shape, Stored, View, Window, meet, tiles
-from dcp_hf.planners.load.rank_plan import Tie
+from dcp_hf.planners.load.plan import Tie
 from dcp_hf.planners.save.vocabulary import rows_in_use, rows_to_keep
 from dcp_hf.quant.decoded import Decoded
 from dcp_hf.storage.checkpoint import Checkpoint, StoredWindow

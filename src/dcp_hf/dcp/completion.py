@@ -30,7 +30,7 @@ from dcp_hf.layouts.transformers.live import (
 from dcp_hf.layouts.transformers.settings import ModelConfig
 from dcp_hf.lora.wrappers import parse_name
 from dcp_hf.names import matches
-from dcp_hf.planners.load.rank_plan import LocalLoad
+from dcp_hf.planners.load.plan import LocalLoad
 from dcp_hf.state_dict.detect import Group
 from dcp_hf.tensors.local import LocalTensor, LocalTensors, addressable, assign
 from dcp_hf.tensors.pytorch import from_torch

@@ -18,7 +18,7 @@ from dcp_hf.lora.options import check_alone
 from dcp_hf.lora.wrappers import may_have_adapter
 from dcp_hf.names import globs
 from dcp_hf.planners.gc_pause import gc_paused
-from dcp_hf.planners.load.plan import plan_load
+from dcp_hf.planners.load.local_plan import plan_load
 from dcp_hf.quant.decoded import Decoded
 from dcp_hf.state_dict.detect import Detector
 from dcp_hf.state_dict.values import flatten

@@ -13,22 +13,22 @@ from torch.distributed.checkpoint.storage import StorageReader
 from torch.futures import Future
 
 from dcp_hf.config_overrides.overrides import Overrides
-from dcp_hf.dcp import foreign, handshake
+from dcp_hf.dcp import default_planner, other_planners
 from dcp_hf.engine.read import TensorReader
+from dcp_hf.engine.report import Report
 from dcp_hf.engine.ties import check_ties
 from dcp_hf.errors import Error
 from dcp_hf.lora.load import base_weight_groups, base_weight_names
 from dcp_hf.lora.wrappers import may_be_wrapped, may_have_adapter
 from dcp_hf.planners.gc_pause import gc_paused
-from dcp_hf.planners.load.plan import plan_load
-from dcp_hf.planners.load.rank_plan import LocalLoad
+from dcp_hf.planners.load.local_plan import plan_load
+from dcp_hf.planners.load.plan import LocalLoad
 from dcp_hf.planners.load.usage import Usage, judge_unused
 from dcp_hf.quant.decoded import Decoded
 from dcp_hf.state_dict.detect import Detector
 from dcp_hf.storage.checkpoint import Checkpoint
 from dcp_hf.storage.kept_source import KeptSource, SourceHistory
 from dcp_hf.storage.options import check_path, own_rank, parse_budget, progress_bar, world_size
-from dcp_hf.storage.report import Report
 from dcp_hf.storage.versions import Version, check_same_version
 from dcp_hf.tensors.local import check_allocated
 
@@ -104,7 +104,7 @@ class HFReader(StorageReader):
 
     def read_metadata(self) -> Metadata:
         """Lazy, because DCP replaces an error raised here with one that names no cause."""
-        return handshake.honest_metadata(Decoded(self._open()))
+        return default_planner.honest_metadata(Decoded(self._open()))
 
     @gc_paused()
     def set_up_storage_reader(
@@ -118,7 +118,7 @@ class HFReader(StorageReader):
         self._planned: LocalLoad | None = None
         if not self._checkpoint.names:
             raise Error(f"{self._checkpoint.roots[0]} lists no tensors: fetch it again.")
-        self._empty = handshake.oblige(metadata, self._detector.verbatim).empty
+        self._empty = default_planner.oblige(metadata, self._detector.verbatim).empty
 
     @gc_paused()
     def prepare_local_plan(self, plan: LoadPlan) -> LoadPlan:
@@ -133,7 +133,7 @@ class HFReader(StorageReader):
             used = self._detector.guess_used(names)
         usage = Usage.of(self._catalog.names, used, self._checkpoint.version)
         storage_data = usage, Version.of(self._checkpoint)
-        return replace(plan, items=handshake.packed(plan.items), storage_data=storage_data)
+        return replace(plan, items=default_planner.packed(plan.items), storage_data=storage_data)
 
     def prepare_global_plan(self, plans: list[LoadPlan]) -> list[LoadPlan]:
         usages, versions = zip(*(plan.storage_data for plan in plans), strict=True)
@@ -155,7 +155,7 @@ class HFReader(StorageReader):
         if agreed.signature != self._checkpoint.signature:
             check_same_version(agreed, {own_rank(): Version.sampled(self._checkpoint)})
 
-        if load is None and (items := handshake.default_items(planner)) is not None:
+        if load is None and (items := default_planner.default_items(planner)) is not None:
             partial = getattr(planner, "allow_partial_load", False)
             with gc_paused():
                 wrapped = may_have_adapter(items)
@@ -165,7 +165,7 @@ class HFReader(StorageReader):
         if load is None:
             transfer.start_verifying()
             with progress_bar(self.progress, "Loading", ()) as transfer.advance:
-                done = foreign.serve(catalog, transfer, plan.items, planner)
+                done = other_planners.serve(catalog, transfer, plan.items, planner)
             transfer.finish_verifying()
             # What another planner does with its items, on other ranks, is not known.
             unused = None

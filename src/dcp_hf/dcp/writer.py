@@ -19,6 +19,7 @@ from dcp_hf.dcp.reader import HFReader, source_reader
 from dcp_hf.dcp.save_planner import HFSavePlanner, HFStorageMeta, with_planner_options
 from dcp_hf.dcp.write_items import WriteItems
 from dcp_hf.engine.buffers import release_snapshot_buffers
+from dcp_hf.engine.report import Report
 from dcp_hf.engine.snapshots import snapshot
 from dcp_hf.errors import Error
 from dcp_hf.families import registry
@@ -29,7 +30,6 @@ from dcp_hf.saving.rank import LOCAL_PLANS, RankSave
 from dcp_hf.storage.commit.transaction import DCP_SAVE, defer_interrupt
 from dcp_hf.storage.locations import open_store
 from dcp_hf.storage.options import check_path, world_size
-from dcp_hf.storage.report import Report
 
 
 class HFWriter(StorageWriter, AsyncStager):

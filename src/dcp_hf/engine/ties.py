@@ -14,7 +14,7 @@ from dcp_hf.engine.read import TensorReader, scan_reader
 from dcp_hf.errors import Problems
 from dcp_hf.families import MtpNames
 from dcp_hf.pieces import Stored
-from dcp_hf.planners.load.rank_plan import Tie
+from dcp_hf.planners.load.plan import Tie
 from dcp_hf.quant.decoded import Decoded
 from dcp_hf.storage.checkpoint import Checkpoint
 

@@ -23,8 +23,8 @@ from dcp_hf.lora.peft_file import PER_TOKEN, FileToLoad
 from dcp_hf.lora.selection import check_glu_is_split, has_megatron, select_adapter
 from dcp_hf.lora.wrappers import PEFT_PREFIX, parse_if_wrapped, parse_name
 from dcp_hf.names import ADAPTER_CONFIG
-from dcp_hf.planners.load.plan import plan_load
-from dcp_hf.planners.load.rank_plan import LocalLoad, LocalLoadPlan, Tie
+from dcp_hf.planners.load.local_plan import plan_load
+from dcp_hf.planners.load.plan import LocalLoad, LocalLoadPlan, Tie
 from dcp_hf.quant.decoded import Decoded
 from dcp_hf.state_dict.detect import Detector, Group
 from dcp_hf.state_dict.values import Path

@@ -20,6 +20,7 @@ from dcp_hf.engine.carried import SourceReads
 from dcp_hf.engine.checksums import crc_of_terms
 from dcp_hf.engine.exchange import ExchangePlan
 from dcp_hf.engine.read import verify_across_ranks
+from dcp_hf.engine.report import Report
 from dcp_hf.engine.samples import Samples, check_replicas
 from dcp_hf.errors import Error, listing
 from dcp_hf.planners.gc_pause import gc_paused
@@ -41,7 +42,6 @@ from dcp_hf.storage.commit.workspace import Stopped, Workspace
 from dcp_hf.storage.files import parse_object
 from dcp_hf.storage.folder import encode_json
 from dcp_hf.storage.header import check_storable
-from dcp_hf.storage.report import Report
 from dcp_hf.storage.side_files.search import (
     QUANTIZATION_FILES,
     SideFile,

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from dcp_hf.cache import RecentCache
+from dcp_hf.engine.report import Report
 from dcp_hf.engine.samples import Samples, keys_of, take_samples
 from dcp_hf.engine.snapshots import FailedSnapshot, Snapshot
 from dcp_hf.engine.write import Destination, TensorWriter
@@ -23,7 +24,6 @@ from dcp_hf.state_dict.signature import Items, Signature
 from dcp_hf.storage import mounts
 from dcp_hf.storage.commit.transaction import deliver_interrupt
 from dcp_hf.storage.options import progress_bar, world_size
-from dcp_hf.storage.report import Report
 from dcp_hf.storage.stores.store import Store
 from dcp_hf.storage.wire import packed, unpacked
 from dcp_hf.tensors.copy import Copy

@@ -18,8 +18,8 @@ from dcp_hf.lora.load import base_weight_groups
 from dcp_hf.lora.wrappers import may_have_adapter
 from dcp_hf.names import ADAPTER_CONFIG
 from dcp_hf.pieces import Expr
-from dcp_hf.planners.load.plan import plan_load
-from dcp_hf.planners.load.rank_plan import LocalLoad, LocalLoadPlan
+from dcp_hf.planners.load.local_plan import plan_load
+from dcp_hf.planners.load.plan import LocalLoad, LocalLoadPlan
 from dcp_hf.planners.load.usage import judge_unused
 from dcp_hf.quant.decoded import Decoded
 from dcp_hf.state_dict.detect import Detector

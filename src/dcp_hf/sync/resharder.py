@@ -15,13 +15,13 @@ from dcp_hf.dcp.reader import HFReader
 from dcp_hf.dcp.save_planner import HFSavePlanner
 from dcp_hf.engine.buffers import allocate
 from dcp_hf.engine.exchange import ExchangePlan
+from dcp_hf.engine.report import Report
 from dcp_hf.engine.samples import Samples, check_replicas
 from dcp_hf.errors import Error
 from dcp_hf.planners.save.options import OutputMetadata
 from dcp_hf.planners.save.vocabulary import rows_in_use
 from dcp_hf.saving.planning import saves_adapter
 from dcp_hf.storage.options import parse_budget
-from dcp_hf.storage.report import Report
 from dcp_hf.sync.ranks import Message, Ranks
 from dcp_hf.sync.receiving import Adapter, Demand, Receiver, token_counts
 from dcp_hf.sync.rounds import Courier, Round

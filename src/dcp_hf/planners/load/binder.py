@@ -10,7 +10,7 @@ from dcp_hf.layouts.layout import Binding, Layout
 from dcp_hf.layouts.transformers.layout import TransformersLayout
 from dcp_hf.names import matches
 from dcp_hf.pieces import Expr, Stored
-from dcp_hf.planners.load.rank_plan import LocalLoadPlan, Tie
+from dcp_hf.planners.load.plan import LocalLoadPlan, Tie
 from dcp_hf.quant.decoded import Decoded
 from dcp_hf.tensors.copy import Copy
 from dcp_hf.tensors.local import LocalTensor, LocalTensors, Shard

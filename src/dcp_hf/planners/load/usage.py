@@ -10,7 +10,7 @@ import numpy as np
 
 from dcp_hf.errors import Error, listing
 from dcp_hf.names import matches
-from dcp_hf.planners.load.rank_plan import LocalLoadPlan
+from dcp_hf.planners.load.plan import LocalLoadPlan
 
 
 class Usage(NamedTuple):

@@ -9,12 +9,12 @@ from torch.distributed.checkpoint.planner import LoadItemType, LoadPlanner, Read
 from torch.distributed.tensor import DTensor
 
 from dcp_hf.catalog import FLOATS, Catalog
-from dcp_hf.dcp.handshake import described
+from dcp_hf.dcp.default_planner import described
 from dcp_hf.engine.read import TensorReader
 from dcp_hf.errors import Error, Problems, listing
 from dcp_hf.layouts.layout import PlainLayout
-from dcp_hf.planners.load.plan import plan_load
-from dcp_hf.planners.load.rank_plan import LocalLoadPlan
+from dcp_hf.planners.load.local_plan import plan_load
+from dcp_hf.planners.load.plan import LocalLoadPlan
 from dcp_hf.planners.quantized.as_stored import SCALED_TWICE
 from dcp_hf.quant.decoded import Decoded
 from dcp_hf.state_dict.detect import Group

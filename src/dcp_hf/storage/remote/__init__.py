@@ -1,1 +1,0 @@
-"""Reads checkpoints from object stores, web servers and the Hub, by range."""
