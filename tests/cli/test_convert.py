@@ -60,7 +60,7 @@ def test_fp8_that_is_already_as_asked_is_copied(reference, tmp_path):
 
 
 def test_a_folder_is_converted_in_place_only_when_asked(saved, tmp_path, capsys):
-    folder, plain = fp8.twins(saved("llama").path, tmp_path, (16, 16))
+    folder, plain = fp8.quantized_and_plain(saved("llama").path, tmp_path, (16, 16))
     assert convert(folder, folder, "--dtype", "fp32") == 2
     assert "overwrite" in capsys.readouterr().err
     assert convert(folder, folder, "--dtype", "fp32", "--overwrite") == 0

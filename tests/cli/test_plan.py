@@ -37,7 +37,9 @@ def really(jobs):
 
 @pytest.mark.parametrize("place", ["moto"], indirect=True)
 def test_it_tells_what_each_rank_then_does(saved, specimen, place, tmp_path, monkeypatch):
-    quantized, _ = fp8.twins(saved("qwen3_moe").path, tmp_path, (8, 8), dtype="float32")
+    quantized, _ = fp8.quantized_and_plain(
+        saved("qwen3_moe").path, tmp_path, (8, 8), dtype="float32"
+    )
     for name, content in files_of(quantized).items():
         place.put(name, content)
     monkeypatch.setitem(fsspec.config.conf, place.scheme, place.options)
@@ -95,7 +97,9 @@ def test_missing_and_unused_tensors_are_findings(saved, tmp_path):
 
 
 def test_it_names_the_weights_whose_fp8_blocks_are_cut(saved, tmp_path):
-    quantized, _ = fp8.twins(saved("llama", num_hidden_layers=1).path, tmp_path, (16, 16))
+    quantized, _ = fp8.quantized_and_plain(
+        saved("llama", num_hidden_layers=1).path, tmp_path, (16, 16)
+    )
     assert run("plan", quantized)[1]["cut_blocks"] == []
     # Of 32 query rows each rank has 16; of 8 key rows, 4; and of the MLP's 48, 24.
     modules = ["mlp.down", "mlp.gate", "mlp.up", "self_attn.k", "self_attn.v"]

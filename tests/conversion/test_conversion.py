@@ -86,7 +86,7 @@ def test_one_stack_becomes_another_split_with_no_step_between(saved, tmp_path):
 
 
 def test_a_quantized_source_is_decoded_and_the_way_back_can_quantize(saved, tmp_path):
-    quantized, plain = fp8.twins(saved("llama").path, tmp_path, (8, 8))
+    quantized, plain = fp8.quantized_and_plain(saved("llama").path, tmp_path, (8, 8))
     report = dcp_hf.convert(quantized, tmp_path / "toy", to="toy", tp=2, dtype="float32")
     assert_holds(tmp_path / "toy", stored(plain), 2)
     assert "model.layers.0.mlp.up_proj.weight" in report.inexact
@@ -123,7 +123,7 @@ def test_trained_files_of_a_quantized_source_give_a_plain_checkpoint(saved, tmp_
     source = rewrite(
         saved("llama").path, tmp_path / "in", lambda t: t.update(mtp), num_mtp_layers=1
     )
-    quantized, plain = fp8.twins(source, tmp_path, (8, 8))
+    quantized, plain = fp8.quantized_and_plain(source, tmp_path, (8, 8))
     dcp_hf.convert(source, tmp_path / "toy", to="toy", tp=2)
 
     dcp_hf.convert(tmp_path / "toy", tmp_path / "out", source=quantized)

@@ -515,7 +515,7 @@ def test_ours_comes_back_with_no_arguments(family, made, tmp_path):
 
 
 def test_fp8_is_dequantized_into_small_chunks_that_torch_reads(saved, refusal, tmp_path):
-    coded, plain = fp8.twins(saved("llama").path, tmp_path / "twins", (16, 16))
+    coded, plain = fp8.quantized_and_plain(saved("llama").path, tmp_path / "twins", (16, 16))
     dcp_hf.convert(coded, tmp_path / "m", to="megatron", dtype="float32", max_shard_size="4KB")
     key, release = "decoder.layers.mlp.linear_fc2.weight", tmp_path / "m" / "release"
     state = {key: torch.empty(4, 32, 48)}

@@ -206,7 +206,9 @@ def per_tensor(source, folder):
 def blocked(saved, tmp_path_factory):
     """kv_a_proj_with_mqa has 18 rows, and so ends in part of a block."""
     sizes = {"moe_intermediate_size": 16, "qk_rope_head_dim": 2, "num_hidden_layers": 2}
-    return fp8.twins(saved("deepseek_v3", **sizes).path, tmp_path_factory.mktemp("fp8"), (4, 4))
+    return fp8.quantized_and_plain(
+        saved("deepseek_v3", **sizes).path, tmp_path_factory.mktemp("fp8"), (4, 4)
+    )
 
 
 def test_fp8_blocks_are_kept_bit_for_bit(blocked, tmp_path):
@@ -236,7 +238,9 @@ def test_the_kv_caches_scales_are_kept(saved, tmp_path):
 
 
 def test_a_split_that_cuts_a_block_needs_a_dtype(saved, tmp_path):
-    coded, plain = fp8.twins(saved("qwen3_moe", num_hidden_layers=1).path, tmp_path, (4, 4))
+    coded, plain = fp8.quantized_and_plain(
+        saved("qwen3_moe", num_hidden_layers=1).path, tmp_path, (4, 4)
+    )
     with pytest.raises(dcp_hf.Error, match=r"experts\.0\.gate_proj.* cut its FP8 blocks"):
         dcp_hf.convert(coded, tmp_path / "out", to="vllm", tp=2)
     assert not (tmp_path / "out").exists()

@@ -228,7 +228,7 @@ def test_gpt_oss_in_mxfp4(reference, tmp_path):
 
 @pytest.mark.parametrize("family", ["qwen3_next", "phi3", "deepseek_v32"])
 def test_fp8_blocks_under_fused_and_permuted_rows(specimen, tmp_path, family):
-    quantized, plain = fp8.twins(specimen(family).path, tmp_path, (8, 8))
+    quantized, plain = fp8.quantized_and_plain(specimen(family).path, tmp_path, (8, 8))
     expected = zoo.logits_of(pretrained(plain))
     for logits, _ in worlds.run(2, round_trip, quantized, tmp_path / "out", {"tp": 2}):
         assert (logits - expected).abs().max() < 1e-4

@@ -442,7 +442,7 @@ def test_an_fp8_model_has_the_logits_of_its_dequantized_copy(
     saved, tmp_path, record_property, family, sizes, block, world, parallel
 ):
     checkpoint = saved(family, **sizes)
-    quantized, plain = fp8.twins(checkpoint.path, tmp_path, block)
+    quantized, plain = fp8.quantized_and_plain(checkpoint.path, tmp_path, block)
     with torch.no_grad():
         expected = pretrained(plain)(models.TOKENS).logits
 

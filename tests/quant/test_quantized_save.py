@@ -318,7 +318,7 @@ def test_the_sources_scheme_is_reproduced(case, reference, tmp_path):
 
 def test_the_sources_exclusions_hold_and_new_layers_join_them(saved, tmp_path):
     checkpoint, kept = saved("llama"), "model.layers.1.mlp.up_proj.weight"
-    whole, _ = fp8.twins(checkpoint.path, tmp_path, (16, 16))
+    whole, _ = fp8.quantized_and_plain(checkpoint.path, tmp_path, (16, 16))
     static = {"model.layers.0.mlp.up_proj.input_scale": torch.tensor(0.5)}
 
     def exclude(tensors):
@@ -340,7 +340,7 @@ def test_the_sources_exclusions_hold_and_new_layers_join_them(saved, tmp_path):
 @pytest.mark.parametrize("quantize", [None, "source", "fp8-channel"])
 def test_a_carried_layer_is_encoded_as_the_output_is(saved, tmp_path, quantize):
     checkpoint, block = saved("deepseek_v3"), (16, 16)
-    source, plain = fp8.twins(
+    source, plain = fp8.quantized_and_plain(
         checkpoint.path, tmp_path, block, num_hidden_layers=3, num_nextn_predict_layers=1
     )
     state = {n: t.bfloat16() for n, t in checkpoint.state.items() if ".layers.3." not in n}

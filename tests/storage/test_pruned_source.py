@@ -76,7 +76,7 @@ def test_a_writer_that_is_sent_to_another_process_leaves_the_source_kept(step, t
 
 
 def test_a_pruned_source_keeps_its_quantization(saved, tmp_path):
-    source, values = fp8.twins(saved("llama").path, tmp_path / "in", (16, 16))
+    source, values = fp8.quantized_and_plain(saved("llama").path, tmp_path / "in", (16, 16))
     reader, state = loaded(source, values)
     save(state, tmp_path / "a", source=reader)
     save(state, tmp_path / "expected", source=source, quantize="source")

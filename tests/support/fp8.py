@@ -61,7 +61,7 @@ def write(folder, tensors, scheme=None):
     return folder
 
 
-def twins(source, folder, block=(128, 128), *, exponents=False, **config):
+def quantized_and_plain(source, folder, block=(128, 128), *, exponents=False, **config):
     """A model's checkpoint in FP8, and the same dequantized into fp32."""
     values, folder = stored(source), folder.resolve()
     pairs = {

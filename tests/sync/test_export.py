@@ -86,7 +86,7 @@ def test_blocks_that_span_fsdp_ranks_are_quantized_whole(saved):
 
 def test_the_sources_own_fp8_blocks_and_channels(saved, tmp_path):
     checkpoint = saved("qwen3_moe", **TWO)
-    source, _ = fp8.twins(checkpoint.path, tmp_path, (16, 8), exponents=True)
+    source, _ = fp8.quantized_and_plain(checkpoint.path, tmp_path, (16, 8), exponents=True)
     state, values = stepped(checkpoint.state), stepped(stored(checkpoint.path))
     name = "model.layers.1.mlp.experts.2.down_proj.weight"
 
@@ -102,7 +102,7 @@ def test_the_sources_own_fp8_blocks_and_channels(saved, tmp_path):
 
 
 def test_a_model_that_holds_fp8_exports_its_values(saved, tmp_path):
-    source, plain = fp8.twins(saved("llama", **TWO).path, tmp_path, (16, 8))
+    source, plain = fp8.quantized_and_plain(saved("llama", **TWO).path, tmp_path, (16, 8))
     assert_same(whole(stored(source), source=source), stored(plain))
 
 

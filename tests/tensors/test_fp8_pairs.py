@@ -151,7 +151,7 @@ def fp8_model(config, block):
 @pytest.mark.parametrize(("width", "lines_up"), [(32, True), (24, False)])
 def test_transformers_fused_experts_keep_each_parts_scales(saved, tmp_path, width, lines_up):
     checkpoint, block = saved("qwen3_moe", moe_intermediate_size=width), (16, 16)
-    source, plain = fp8.twins(checkpoint.path, tmp_path, block)
+    source, plain = fp8.quantized_and_plain(checkpoint.path, tmp_path, block)
     state, files, values = (
         fp8_model(checkpoint.config, block).state_dict(),
         stored(source),
@@ -177,7 +177,7 @@ def test_transformers_fused_experts_keep_each_parts_scales(saved, tmp_path, widt
 
 def test_pairs_with_no_source_get_a_config_that_describes_them(saved, tmp_path):
     checkpoint, block = saved("qwen3_moe", moe_intermediate_size=32), (16, 16)
-    source, _ = fp8.twins(checkpoint.path, tmp_path, block)
+    source, _ = fp8.quantized_and_plain(checkpoint.path, tmp_path, block)
     state = fp8_model(checkpoint.config, block).state_dict()
     load(state, source)
 

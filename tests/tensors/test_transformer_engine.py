@@ -178,7 +178,7 @@ def test_fused_and_grouped_parameters_keep_every_bit(
     saved, tmp_path, family, sizes, grouped, exponents
 ):
     checkpoint, out = saved(family, **sizes), tmp_path / "out"
-    source, plain = fp8.twins(checkpoint.path, tmp_path, exponents=exponents)
+    source, plain = fp8.quantized_and_plain(checkpoint.path, tmp_path, exponents=exponents)
     with torch.no_grad():
         expected = pretrained(plain)(models.TOKENS).logits
 
@@ -199,7 +199,7 @@ def test_what_does_not_line_up_is_requantized_and_reported(saved, tmp_path):
     """A head is half a block, and so is a rank's share of the gate."""
     sizes = {"hidden_size": 256, "intermediate_size": 384, "num_hidden_layers": 1, "head_dim": 64}
     checkpoint, out = saved("qwen3", **sizes), tmp_path / "out"
-    source, plain = fp8.twins(checkpoint.path, tmp_path)
+    source, plain = fp8.quantized_and_plain(checkpoint.path, tmp_path)
 
     results = worlds.run(
         2, through_megatron, checkpoint.config, source, out, {"tp": 2}, "blockwise-fp32", False
