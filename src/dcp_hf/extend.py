@@ -1,4 +1,4 @@
-"""Families and layouts from your own code.
+"""This module lets your own code add families and layouts.
 
 A *family* says what a `model_type` calls its tensors. Derive it from the nearest built-in one:
 

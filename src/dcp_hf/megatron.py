@@ -1,4 +1,4 @@
-"""megatron-core models: their settings from a checkpoint, and their weights as a state dict."""
+"""This module gives a megatron-core model's settings from a checkpoint, and its state dict."""
 
 import json
 import os
@@ -21,7 +21,7 @@ __all__ = ["config", "state_dict"]
 def config(
     path: object, *, strict: bool = True, **parallel_sizes: Any
 ) -> tuple[Any, dict[str, Any]]:
-    """The `TransformerConfig` and the `GPTModel` arguments for a checkpoint.
+    """Returns the `TransformerConfig` and the `GPTModel` arguments for a checkpoint.
 
         config, arguments = dcp_hf.megatron.config("Qwen/Qwen3-30B-A3B", tp=2, ep=8)
         model = GPTModel(config, get_gpt_decoder_block_spec(config, True), **arguments)
@@ -53,7 +53,7 @@ def config(
 
 
 def state_dict(model: torch.nn.Module | Sequence[torch.nn.Module]) -> dict[str, torch.Tensor]:
-    """This rank's weights, ready for `dcp.load` with an `HFReader` and no planner.
+    """Returns this rank's weights, ready for `dcp.load` with an `HFReader` and no planner.
 
         dcp.load(dcp_hf.megatron.state_dict(model), storage_reader=HFReader(path))
 
@@ -63,4 +63,4 @@ def state_dict(model: torch.nn.Module | Sequence[torch.nn.Module]) -> dict[str, 
     Keys are Megatron's, with global layer and expert numbers. Values stand for shards and hold no
     data. They find their parameters at each load, so the dict outlives `to` and `to_empty`.
     """
-    return megatron.leaves_of(model)
+    return megatron.weights_of(model)

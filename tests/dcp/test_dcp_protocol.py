@@ -89,7 +89,7 @@ def load_with_other_planners(path):
 
 def test_another_planner_keeps_its_say_over_items_and_tensors(path):
     for message in worlds.run(2, load_with_other_planners, path):
-        assert "takes each rank's shard for one box" in message
+        assert "assumes that a rank's shard is one contiguous block" in message
 
 
 def test_another_planner_is_told_of_what_is_not_stored(path):

@@ -1,8 +1,8 @@
-"""How a load with no planner argument gets past DCP's default planner, through public hooks only.
+"""This module gets a load past DCP's default planner, through public hooks only.
 
 DCP calls, in this order (`tests/dcp/test_dcp_protocol.py` fails if that changes):
 
-    reader.read_metadata          an honest, lazy mapping over the checkpoint's names
+    reader.read_metadata          gives a lazy mapping over the checkpoint's tensors
     planner.set_up_planner        a planner that inspects the checkpoint here sees the truth
     reader.set_up_storage_reader  swaps in a mapping that has an entry for every name
     planner.create_local_plan     so the default planner, which stops at the first name that is
@@ -47,7 +47,9 @@ _PLANNING = (
 )
 
 
-class _Honest(Mapping[str, STORAGE_TYPES]):
+class _StoredTensors(Mapping[str, STORAGE_TYPES]):
+    """`_StoredTensors` is DCP's metadata for each stored tensor. It reads headers when asked."""
+
     def __init__(self, catalog: Catalog) -> None:
         self._catalog = catalog
 
@@ -64,13 +66,16 @@ class _Honest(Mapping[str, STORAGE_TYPES]):
         return len(self._catalog.names)
 
 
-class Obliging(_Honest):
-    """Answers with a placeholder, which has no shape to check, unless a name is served verbatim."""
+class PermissiveTensors(_StoredTensors):
+    """`PermissiveTensors` has an entry for every name.
+
+    The entry is a placeholder, which has no shape to check, unless the name is served verbatim.
+    """
 
     def __init__(self, catalog: Decoded, verbatim: Callable[[str], bool]) -> None:
         super().__init__(catalog.stored)
         self._decoded, self._verbatim = catalog, verbatim
-        # Asked for, but with no elements, so that no read item will name them.
+        # These were asked for, but have no elements, so no read item will name them.
         self.empty: list[str] = []
 
     def __getitem__(self, name: str) -> STORAGE_TYPES:
@@ -84,7 +89,7 @@ class Obliging(_Honest):
 
     def _info(self, name: str) -> TensorInfo | None:
         decoded = self._decoded
-        # A model may hold a quantized weight's values or its codes, and scales of another shape.
+        # A model may hold a quantized weight's values or its data, and scales of another shape.
         if name in decoded.encoded or not self._verbatim(name):
             return None
         info = decoded.info(name)
@@ -95,24 +100,26 @@ class Obliging(_Honest):
 
 
 def described(info: TensorInfo) -> TensorStorageMetadata:
+    """Returns DCP's metadata for a tensor that is stored as one chunk."""
     whole = ChunkStorageMetadata(torch.Size([0] * len(info.shape)), torch.Size(info.shape))
     return TensorStorageMetadata(TensorProperties(info.dtype), torch.Size(info.shape), [whole])
 
 
-def honest_metadata(catalog: Decoded) -> Metadata:
-    """Of the tensors as they are stored."""
-    tensors = cast("dict[str, STORAGE_TYPES]", _Honest(catalog.stored))
+def stored_metadata(catalog: Decoded) -> Metadata:
+    """Returns DCP's metadata for the tensors as they are stored."""
+    tensors = cast("dict[str, STORAGE_TYPES]", _StoredTensors(catalog.stored))
     return Metadata(tensors, storage_data=catalog)
 
 
-def oblige(metadata: Metadata, verbatim: Callable[[str], bool]) -> Obliging:
-    obliging = Obliging(metadata.storage_data, verbatim)
-    metadata.state_dict_metadata = cast("dict[str, STORAGE_TYPES]", obliging)
-    return obliging
+def make_permissive(metadata: Metadata, verbatim: Callable[[str], bool]) -> PermissiveTensors:
+    """Gives the metadata an entry for every name, and returns the new mapping."""
+    permissive = PermissiveTensors(metadata.storage_data, verbatim)
+    metadata.state_dict_metadata = cast("dict[str, STORAGE_TYPES]", permissive)
+    return permissive
 
 
 def default_items(planner: LoadPlanner) -> list[tuple[Path, object]] | None:
-    """The state dict of a planner that behaves as the default one; None for anybody else's."""
+    """Returns the state dict of a planner that behaves as the default one, or else None."""
     if not isinstance(planner, DefaultLoadPlanner) or any(
         getattr(getattr(planner, hook), "__func__", None) is not getattr(DefaultLoadPlanner, hook)
         for hook in _PLANNING
@@ -127,7 +134,7 @@ def default_items(planner: LoadPlanner) -> list[tuple[Path, object]] | None:
 
 
 class _Packed(UserList[ReadItem]):
-    """Read items that cross the wire compressed, and are unpacked only if a planner looks."""
+    """`_Packed` read items are pickled compressed, and unpacked only if a planner looks."""
 
     def __init__(self, items: Any = None, packed: bytes = b"") -> None:
         self._packed = packed
@@ -143,5 +150,5 @@ class _Packed(UserList[ReadItem]):
 
 
 def packed(items: list[ReadItem]) -> list[ReadItem]:
-    """The coordinator receives every rank's plan, and the default planner's items are bulky."""
+    """Returns the items in a form that pickles compactly, since DCP gathers all ranks' plans."""
     return cast("list[ReadItem]", _Packed(items)) if items else items

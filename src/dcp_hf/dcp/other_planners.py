@@ -1,4 +1,9 @@
-"""Serves somebody else's planner its read items, through `resolve_tensor` and `commit_tensor`."""
+"""This module serves the read items of a caller's own planner.
+
+Such a planner keeps DCP's contract, with `resolve_tensor` and `commit_tensor`, and gets tensors
+under their stored names. It should consult the metadata in `set_up_planner`, since every name has
+an entry after that.
+"""
 
 from collections.abc import Iterable
 
@@ -24,10 +29,13 @@ from dcp_hf.tensors.pytorch import from_box, from_torch
 
 
 def serve(
-    catalog: Decoded, transfer: TensorReader, items: Iterable[ReadItem], planner: LoadPlanner
+    catalog: Decoded, reader: TensorReader, items: Iterable[ReadItem], planner: LoadPlanner
 ) -> LocalLoadPlan:
-    """One item at a time, since a planner may hand out temporaries. Returns what to report."""
-    items = [each for item in items for each in _itemised(catalog, item, planner)]
+    """Fills the items, and returns a plan that has only what is to be reported.
+
+    It takes one item at a time, since a planner may hand out temporaries.
+    """
+    items = [each for item in items for each in _with_shapes(catalog, item, planner)]
     served = LocalLoadPlan(missing=_check(catalog, items, planner))
     asked = {item.storage_index.fqn for item in items}
     for item in items:
@@ -43,31 +51,37 @@ def serve(
             scales = set(catalog.encoded.get(name, {}).values()) - {name}
             if tensor.dtype in FLOATS and scales & asked:
                 raise Error(listing(SCALED_TWICE, [name]))
-            shape = _holder(catalog, name, tensor).info(name).shape
-            target = from_box(name, tensor, shape, tuple(item.storage_offsets))
-            plan, tensors = plan_load(catalog, [Group(PlainLayout(catalog), [target])])
-            check_allocated([target])
-            transfer.fill(plan.copies, tensors)
+            shape = _catalog_for(catalog, name, tensor).info(name).shape
+            local = from_box(name, tensor, shape, tuple(item.storage_offsets))
+            plan, tensors = plan_load(catalog, [Group(PlainLayout(catalog), [local])])
+            check_allocated([local])
+            reader.fill(plan.copies, tensors)
             served.inexact |= plan.inexact
         planner.commit_tensor(item, tensor)
     return served
 
 
-def _itemised(catalog: Decoded, item: ReadItem, planner: LoadPlanner) -> list[ReadItem]:
-    """The planner was shown no shape for what is quantized, since that depends on its tensor."""
+def _with_shapes(catalog: Decoded, item: ReadItem, planner: LoadPlanner) -> list[ReadItem]:
+    """Returns the read items that the planner would have made, had it seen the tensor's shape.
+
+    It is shown none for a quantized weight, since the shape depends on the dtype that it holds.
+    """
     name, value = item.storage_index.fqn, _values(planner).get(item.dest_index.fqn)
     if item.type is not LoadItemType.BYTE_IO or not isinstance(value, torch.Tensor):
         return [item]
-    holder = _holder(catalog, name, value)
+    source = _catalog_for(catalog, name, value)
     quantized = catalog.refusal or name in catalog.encoded or name not in catalog.names
-    if not quantized or name not in holder.names or name != item.dest_index.fqn:
+    if not quantized or name not in source.names or name != item.dest_index.fqn:
         return [item]
-    metadata = Metadata({name: described(holder.info(name))})
+    metadata = Metadata({name: described(source.info(name))})
     return create_default_local_load_plan({name: value}, metadata).items
 
 
-def _holder(catalog: Decoded, name: str, value: object) -> Catalog:
-    """Codes may have their weight's name. They are meant if the tensor can hold nothing else."""
+def _catalog_for(catalog: Decoded, name: str, value: object) -> Catalog:
+    """Returns the catalog, stored or decoded, from which a value is to be filled.
+
+    Quantized data may have its weight's name. It is meant if the tensor can hold nothing else.
+    """
     qdata = isinstance(value, torch.Tensor) and value.dtype not in FLOATS
     return catalog.stored if qdata or name not in catalog.names else catalog
 
@@ -83,8 +97,8 @@ def _check(catalog: Decoded, items: Iterable[ReadItem], planner: LoadPlanner) ->
     who = type(planner).__name__
     for item in items:
         name, value = item.storage_index.fqn, _values(planner).get(item.dest_index.fqn, item)
-        holder = _holder(catalog, name, value)
-        shape = holder.info(name).shape if name in holder.names else None
+        source = _catalog_for(catalog, name, value)
+        shape = source.info(name).shape if name in source.names else None
         if item.type is LoadItemType.BYTE_IO or shape is None:
             mappable = shape is not None or value is None or isinstance(value, MegatronWeight)
             if mappable or not getattr(planner, "allow_partial_load", False):
@@ -103,8 +117,8 @@ def _check(catalog: Decoded, items: Iterable[ReadItem], planner: LoadPlanner) ->
             len(shard.windows) > 1 for t in from_torch(name, value) for shard in t.shards
         ):
             problems.add(
-                f"{who} takes each rank's shard for one box, and these strided ones are not. Use "
-                "HFLoadPlanner, or no planner:",
+                f"{who} assumes that a rank's shard is one contiguous block, but these DTensors "
+                "have strided shards. Use HFLoadPlanner, or no planner:",
                 name,
             )
     problems.raise_any()

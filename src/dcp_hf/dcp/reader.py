@@ -1,4 +1,4 @@
-"""`HFReader`: DCP's storage interface over a Hugging Face checkpoint."""
+"""This module defines `HFReader`, which runs a load from DCP's storage hooks."""
 
 import os
 import time
@@ -103,8 +103,8 @@ class HFReader(StorageReader):
         return True
 
     def read_metadata(self) -> Metadata:
-        """Lazy, because DCP replaces an error raised here with one that names no cause."""
-        return default_planner.honest_metadata(Decoded(self._open()))
+        """Returns lazy metadata, since DCP replaces an error here with one that names no cause."""
+        return default_planner.stored_metadata(Decoded(self._open()))
 
     @gc_paused()
     def set_up_storage_reader(
@@ -113,15 +113,16 @@ class HFReader(StorageReader):
         self.report, self._started, self._is_coordinator = None, time.perf_counter(), is_coordinator
         self._catalog: Decoded = metadata.storage_data
         self._checkpoint: Checkpoint = metadata.storage_data.stored
-        self._transfer = TensorReader(self._checkpoint, self.memory_budget, world_size())
+        self._tensor_reader = TensorReader(self._checkpoint, self.memory_budget, world_size())
         self._detector = Detector(self._catalog)
         self._planned: LocalLoad | None = None
         if not self._checkpoint.names:
             raise Error(f"{self._checkpoint.roots[0]} lists no tensors: fetch it again.")
-        self._empty = default_planner.oblige(metadata, self._detector.verbatim).empty
+        self._empty = default_planner.make_permissive(metadata, self._detector.verbatim).empty
 
     @gc_paused()
     def prepare_local_plan(self, plan: LoadPlan) -> LoadPlan:
+        """Takes our planner's plan out of DCP's, and reports which tensors this rank uses."""
         if isinstance(plan.planner_data, LocalLoad):
             self._planned, plan = plan.planner_data, replace(plan, planner_data=None)
             self._check(self._planned)
@@ -136,6 +137,7 @@ class HFReader(StorageReader):
         return replace(plan, items=default_planner.packed(plan.items), storage_data=storage_data)
 
     def prepare_global_plan(self, plans: list[LoadPlan]) -> list[LoadPlan]:
+        """Checks that all ranks have opened one version, and joins what they use."""
         usages, versions = zip(*(plan.storage_data for plan in plans), strict=True)
         usage, own = Usage.union(usages), Version.of(self._checkpoint)
         if any(version.signature != own.signature for version in versions):
@@ -146,10 +148,11 @@ class HFReader(StorageReader):
         return [replace(plan, storage_data=storage_data) for plan in plans]
 
     def read_data(self, plan: LoadPlan, planner: LoadPlanner) -> Future[None]:
-        catalog, transfer, load = self._catalog, self._transfer, self._planned
+        """Fills this rank's tensors. With DCP's default planner, it plans the load first."""
+        catalog, tensor_reader, load = self._catalog, self._tensor_reader, self._planned
         usage, agreed = plan.storage_data
         unused = usage and usage.unused(catalog.names)
-        # The reader may outlive the model, and must not keep its tensors or a twin of it alive.
+        # The reader may outlive the model, and must not keep it or its meta-device copy alive.
         detector, self._planned = self._detector, None
         del self._detector
         if agreed.signature != self._checkpoint.signature:
@@ -163,10 +166,10 @@ class HFReader(StorageReader):
                 load = plan_load(catalog, groups, ["*"] if partial else [])
             self._check(load)
         if load is None:
-            transfer.start_verifying()
-            with progress_bar(self.progress, "Loading", ()) as transfer.advance:
-                done = other_planners.serve(catalog, transfer, plan.items, planner)
-            transfer.finish_verifying()
+            tensor_reader.start_verifying()
+            with progress_bar(self.progress, "Loading", ()) as tensor_reader.advance:
+                done = other_planners.serve(catalog, tensor_reader, plan.items, planner)
+            tensor_reader.finish_verifying()
             # What another planner does with its items, on other ranks, is not known.
             unused = None
         else:
@@ -176,10 +179,10 @@ class HFReader(StorageReader):
         if self._history:
             self._history.note_load(self._checkpoint, self.path, self.revision)
         self.report = Report(
-            bytes_needed=transfer.bytes_needed,
-            bytes_moved=transfer.bytes_moved,
-            bytes_staged=transfer.bytes_staged,
-            requests=transfer.requests,
+            bytes_needed=tensor_reader.bytes_needed,
+            bytes_moved=tensor_reader.bytes_moved,
+            bytes_staged=tensor_reader.bytes_staged,
+            requests=tensor_reader.requests,
             seconds=time.perf_counter() - self._started,
             missing=sorted(done.missing),
             unused=None if unused is None else sorted(unused),
@@ -215,13 +218,14 @@ class HFReader(StorageReader):
         )
 
     def _check(self, load: LocalLoad) -> None:
+        """Makes the checks that need more than metadata, before any tensor is changed."""
         plan, tensors = load
         check_allocated(tensors)
-        self._transfer.start_verifying(plan.copies)
+        self._tensor_reader.start_verifying(plan.copies)
         if plan.ties:
             comparing = check_ties(self._checkpoint, self._catalog, plan.ties, self.memory_budget)
-            self._transfer.bytes_moved += comparing.bytes_moved
-            self._transfer.requests += comparing.requests
+            self._tensor_reader.bytes_moved += comparing.bytes_moved
+            self._tensor_reader.requests += comparing.requests
 
     def _with_zero_biases(self, usage: Usage) -> Usage:
         """Counts as used the all-zero biases of quantized weights that some rank uses."""
@@ -233,6 +237,7 @@ class HFReader(StorageReader):
         return Usage.union([usage, Usage.of(catalog.names, zero, self._checkpoint.version)])
 
     def _load(self, load: LocalLoad, unused: list[str] | None, allowed: tuple[str, ...]) -> None:
+        """Refuses or warns of unused tensors, and then has the engine run the plan."""
         plan, tensors = load
         if self._catalog.encoded and (unused is None or len(plan.parts) > 1):
             # This rank then also judges by itself what its models leave unused.
@@ -246,9 +251,9 @@ class HFReader(StorageReader):
             for source, window, _, _, _, weight, _ in plan.copies
             if source
         )
-        with progress_bar(self.progress, "Loading", sizes) as self._transfer.advance:
-            self._transfer.fill(plan.copies, tensors)
-        self._transfer.finish_verifying()
+        with progress_bar(self.progress, "Loading", sizes) as self._tensor_reader.advance:
+            self._tensor_reader.fill(plan.copies, tensors)
+        self._tensor_reader.finish_verifying()
         for update in tensors.after_load:
             update()
 

@@ -1,4 +1,4 @@
-"""Layouts from the caller's own code."""
+"""This module makes a layout of the caller's own function."""
 
 from collections.abc import Callable, Iterable, KeysView, Mapping, Sequence, Set
 from functools import cache, cached_property
@@ -18,7 +18,7 @@ BUILT_IN = ("megatron", "transformers", "plain", "vllm")
 
 
 class Checkpoint:
-    """What a layout sees of the checkpoint that is loaded, or that a save is to produce."""
+    """A `Checkpoint` is what a layout sees of the checkpoint that is being loaded or saved."""
 
     def __init__(self, catalog: Catalog) -> None:
         self._catalog = catalog
@@ -37,7 +37,7 @@ class Checkpoint:
         return self._architecture.sizes
 
     def stored(self, name: str) -> Expr:
-        """A tensor by its name on disk."""
+        """Returns a tensor by its name on disk."""
         if name not in self._catalog.names:
             raise Error(f"The layout asks for {name}, which the checkpoint or source lacks.")
         return Stored(name, self._catalog.info(name).shape)
@@ -45,7 +45,7 @@ class Checkpoint:
     def tensor(
         self, role: str, layer: int | None = None, expert: int | None = None, *, bias: bool = False
     ) -> Expr:
-        """A tensor by its role, as [out, in], however the family stores it."""
+        """Returns a tensor by its role, as [out, in], however the family stores it."""
         roles = self._architecture.family.roles
         if role not in roles:
             raise Error(f"The layout asks for the role {role!r}. There are: {', '.join(roles)}.")
@@ -59,7 +59,7 @@ class Checkpoint:
         return require_architecture(self._catalog)
 
 
-# From a tensor's name in the model to the tensor, spelled in stored ones. None: as usual.
+# Rules give the expression for a name in the model, or None to leave it to the usual layout.
 Rules = Callable[[str, Checkpoint], Expr | None]
 
 # What a caller may give as `layout`.
@@ -76,7 +76,7 @@ def register(name: str, layout: Rules) -> None:
 
 
 def resolve(layout: Choice) -> Choice:
-    """The function for any name that is not built in, and this worker's rank for "vllm"."""
+    """Returns the function for a name that is not built in, or this worker's rank for "vllm"."""
     if layout == "vllm":
         return in_vllm_worker()
     if layout is None or callable(layout) or isinstance(layout, RankLayout) or layout in BUILT_IN:
@@ -85,7 +85,7 @@ def resolve(layout: Choice) -> Choice:
         return found
     raise Error(
         f"layout must be one of {', '.join([*BUILT_IN, *_REGISTERED])} or a function, not "
-        f"{layout!r}. For one of your own, see docs/families.md; for a rank of another stack, "
+        f"{layout!r}. For one of your own, see docs/families.md; for a rank of another framework, "
         "dcp_hf.rank_layout."
     )
 
@@ -96,7 +96,7 @@ def _installed(name: str) -> Rules | None:
 
 
 class CustomLayout(Layout):
-    """The caller's rules, before those of the layout that was detected."""
+    """A `CustomLayout` tries the caller's rules, and then those of the detected layout."""
 
     def __init__(self, rules: Rules, catalog: Catalog, usual: Layout) -> None:
         self._rules, self._checkpoint, self._usual = rules, Checkpoint(catalog), usual
@@ -111,7 +111,7 @@ class CustomLayout(Layout):
             raise Error(f"The layout gave a {type(expr).__name__} for {name}, not an Expr or None.")
         if expr is None:
             return self._usual.bind(name)
-        # A Megatron model's norm is still zero-centred or not, and its vocabulary still padded.
+        # A Megatron model's norm is still zero-centered or not, and its vocabulary still padded.
         usual = self._usual.bind(name) if self.complete else None
         return usual._replace(expr=expr) if usual else Binding(expr)
 

@@ -1,4 +1,4 @@
-"""What a layout is, and the plainest one."""
+"""This module defines what a layout is, and the layout of tensors that are as they are stored."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence, Set
@@ -11,7 +11,10 @@ from dcp_hf.pieces import Expr, Stored
 
 
 class Binding(NamedTuple):
-    """A model's whole tensor equals `expr + shift`. If `padded`, it may end in extra zero rows."""
+    """A `Binding` says that a model's whole tensor equals `expr + shift`.
+
+    If it is `padded`, the model's tensor may end in extra rows of zeros.
+    """
 
     expr: Expr
     shift: float = 0.0
@@ -19,25 +22,25 @@ class Binding(NamedTuple):
 
 
 class Layout(ABC):
-    """One way of naming and arranging a checkpoint's weights."""
+    """A `Layout` is one way of naming and arranging a checkpoint's weights."""
 
     # Whether the state dict is a whole model, so that a tensor which no rank uses is an error.
     complete = False
 
     @abstractmethod
     def bind(self, name: str) -> Binding | None:
-        """None if no rule covers the name. The binding may mention tensors that are absent."""
+        """Returns a name's binding, which may mention absent tensors, or None if no rule has it."""
 
     def own_name(self, name: str) -> str | None:
-        """What a save calls a tensor that has no binding; None if that could mislead."""
+        """Returns what a save calls a tensor without a binding, or None if that could mislead."""
         return name
 
     def optional(self, name: str) -> bool:
-        """Whether this checkpoint tensor may go unused without remark."""
+        """Returns whether this stored tensor may go unused without remark."""
         return False
 
     def unfinished(self, unused: Sequence[str]) -> list[str]:
-        """Those of `unused` that are optional as part of a whole, of which the rest is used."""
+        """Returns those of `unused` that belong to an optional part which is otherwise used."""
         return []
 
     def rebuilt(self, name: str) -> torch.Tensor | None:
@@ -56,16 +59,16 @@ class Layout(ABC):
         return None
 
     def ties(self, names: Set[str]) -> Iterable[tuple[str, Expr, Expr]]:
-        """Each of `names` that stands for two stored tensors, with the two."""
+        """Yields each of `names` that stands for two stored tensors, with their expressions."""
         return ()
 
     def abandoned(self, names: Set[str], used: Set[str]) -> Iterable[str]:
-        """Tensors that no rank uses, as far as one rank holding `names` can tell by itself."""
+        """Yields the tensors that no rank uses, as far as a rank with `names` can tell alone."""
         return ()
 
 
 class PlainLayout(Layout):
-    """Every tensor as it is on disk."""
+    """A `PlainLayout` takes every tensor under its stored name, in its stored shape."""
 
     def __init__(self, catalog: Catalog) -> None:
         self.catalog = catalog

@@ -21,7 +21,7 @@ from dcp_hf.lora.wrappers import (
     parse_if_wrapped,
     parse_name,
 )
-from dcp_hf.state_dict.megatron import MegatronWeight, leaves_of
+from dcp_hf.state_dict.megatron import MegatronWeight, weights_of
 
 
 class LayerSettings(NamedTuple):
@@ -54,7 +54,7 @@ class ModelAdapters(NamedTuple):
     def of(cls, model: object) -> "ModelAdapters":
         """Describes the adapters of a planner's `model`, which may also be None or a config."""
         if not is_peft(model):
-            return cls.among(leaves_of(model).values()) if has_adapted_layers(model) else cls()
+            return cls.among(weights_of(model).values()) if has_adapted_layers(model) else cls()
         chunks = chunks_of(stages_of(model))
         by_name = {
             f"{path}.{factor}": settings
@@ -90,7 +90,7 @@ class ModelAdapters(NamedTuple):
         by_name = {
             factor.global_name: settings
             for factor in factors
-            if (settings := by_holder.get(id(factor.holdings[0].owner.module)))
+            if (settings := by_holder.get(id(factor.entries[0].owner.module)))
         }
         return cls(by_name, _peft_configs(chunks))
 

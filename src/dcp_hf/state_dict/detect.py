@@ -1,6 +1,6 @@
-"""Sorts a state dict's values into targets, and finds the layout that explains their names.
+"""This module groups a state dict's values by model, and finds the layout that explains each.
 
-The planners' `rename` argument: a caller's function from one tensor name to another.
+It also applies the planners' `rename` argument, since a layout is chosen by the new names.
 """
 
 import inspect
@@ -33,7 +33,7 @@ from dcp_hf.tensors.megatron.owners import Owners
 from dcp_hf.tensors.megatron.shards import is_bookkeeping
 from dcp_hf.tensors.pytorch import from_torch
 
-# What tells one Megatron model in a state dict from another.
+# The outer keys and the settings tell one Megatron model in a state dict from another.
 _Model = tuple[Path, MegatronSettings | None]
 
 MEGATRON_REMEDY = (
@@ -45,24 +45,24 @@ MEGATRON_REMEDY = (
 
 @dataclass
 class Group:
-    """The values of one innermost dict."""
+    """A `Group` is one model in a state dict: its local tensors, and the layout of their names."""
 
     layout: Layout
     local_tensors: list[LocalTensor]
     # The names of values that are not tensors, and so cannot be in the checkpoint.
     others: list[str] = field(default_factory=list)
-    # Those of `targets` that a load is to account for, but not to fill.
+    # The local tensors that a load is to account for, but not to fill.
     kept: set[LocalTensor] = field(default_factory=set)
 
 
 def suffixes(name: str) -> list[str]:
-    """What a flattened name may have been before outer keys were joined to it, longest first."""
+    """Returns what a flattened name may have been without its outer keys, longest first."""
     parts = name.split(".")
     return [".".join(parts[at:]) for at in range(len(parts))]
 
 
 class Detector:
-    """Serves one load or save, and keeps what is costly to work out twice."""
+    """A `Detector` finds the groups of one load or save, and caches what is costly to find."""
 
     def __init__(
         self,
@@ -82,9 +82,10 @@ class Detector:
         self._classes = CandidateClasses(catalog)
 
     def groups(self, items: Iterable[tuple[Path, object]]) -> list[Group]:
+        """Returns one group for each Megatron model, and one for each other innermost dict."""
         if self._rank:
             return self._rank_groups(self._rank, items)
-        # Each Megatron target, with its model and the new names of the shards that are wanted.
+        # This has each Megatron tensor, with its model and the new names of its wanted shards.
         held: dict[tuple[int, Path], tuple[LocalTensor, _Model, dict[str, str]]] = {}
         plain: defaultdict[Path, dict[str, object]] = defaultdict(dict)
         resolver = Resolver()
@@ -129,7 +130,10 @@ class Detector:
         return groups
 
     def guess_used(self, flattened: Sequence[str]) -> set[str]:
-        """The stored tensors that DCP's flattened names stand for, before their values are seen."""
+        """Returns the stored tensors that DCP's flattened names stand for.
+
+        With DCP's default planner, the ranks must report these before the reader sees any value.
+        """
         stored = self.catalog.names
         megatron: dict[str, list[str]] = {}
         unexplained = []
@@ -160,13 +164,14 @@ class Detector:
         return used
 
     def verbatim(self, name: str) -> bool:
-        """Whether a tensor called `name` is sure to be the stored tensor of that name."""
+        """Returns whether a tensor called `name` is sure to be the stored tensor of that name."""
         if name not in self.catalog.names:
             return False
         reference = self._classes.converts and self._classes.likeliest
         return not reference or reference.keeps(name)
 
     def rename(self, name: str) -> str:
+        """Returns the name that the layout is to see for one of the state dict's names."""
         return self._after_renamer(renamed(self._renamer, name))
 
     def followed_by(self, rename: Callable[[str], str]) -> "Detector":
@@ -217,6 +222,7 @@ class Detector:
         return Group(MegatronLayout(self.catalog, model_settings, shapes), local_tensors)
 
     def _rank_groups(self, rank: RankLayout, items: Iterable[tuple[Path, object]]) -> list[Group]:
+        """Returns the groups of a state dict that is laid out as one rank of another framework."""
         models: defaultdict[Path, tuple[list[LocalTensor], list[str]]] = defaultdict(
             lambda: ([], [])
         )
@@ -234,6 +240,7 @@ class Detector:
         return [Group(*rank.applied(self.catalog, held), rest) for held, rest in models.values()]
 
     def _plain_group(self, outer: Path, values: dict[str, object]) -> Group:
+        """Returns the group of an innermost dict whose values are not Megatron's."""
         stored = self.catalog.names
         prefix = self._stored_prefix(outer, values)
         named = [(self.rename(prefix + key), value) for key, value in values.items()]
@@ -262,7 +269,7 @@ class Detector:
         return Group(layout, local_tensors, others)
 
     def _stored_prefix(self, outer: Path, keys: Iterable[str]) -> str:
-        """Outer keys are not part of a name, unless the checkpoint was saved with them."""
+        """Returns those of the outer keys that the checkpoint was saved with, as a prefix."""
         prefixes = ["".join(f"{key}." for key in outer[at:]) for at in range(len(outer), -1, -1)]
         stored = self.catalog.names
         found = [[p + k in stored or weight_of(p + k) in stored for k in keys] for p in prefixes]

@@ -1,4 +1,4 @@
-"""Gets one of our own values from DCP's default save planner to `HFWriter`."""
+"""This module carries one of our own values through DCP's default save planner to `HFWriter`."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -18,7 +18,10 @@ _SCALAR = TensorWriteData(
 
 @dataclass(frozen=True)
 class Envelope(WriteItem):
-    """The write item that a value makes for itself, in DCP's `__create_write_items__` hook."""
+    """An `Envelope` is a write item that holds its value.
+
+    The value makes it, in DCP's `__create_write_items__` hook.
+    """
 
     value: object = None
 
@@ -27,5 +30,5 @@ class Envelope(WriteItem):
         return cls(MetadataIndex(name, ()), WriteItemType.TENSOR, tensor_data=_SCALAR, value=value)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Another writer leaves the item in its plan, and the model must not be sent with it."""
+        """Drops the value. Another writer leaves the item in its plan, which DCP then gathers."""
         return Envelope.of, (self.index.fqn, None)

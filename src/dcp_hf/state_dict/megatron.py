@@ -1,9 +1,7 @@
-"""The values of `dcp_hf.megatron.state_dict`.
+"""This module makes the values of `dcp_hf.megatron.state_dict`, and checks that they are current.
 
 DCP's default planner replaces whatever is not a tensor with None, so each description of a weight
 travels inside a tensor subclass that has no data of its own.
-
-Sees whether Megatron's distributed optimizer has yet to hand out its last step's weights.
 """
 
 from collections.abc import Iterable
@@ -26,25 +24,29 @@ from dcp_hf.tensors.megatron.shards import (
 )
 
 
-class Holding(NamedTuple):
-    """One entry of a sharded state dict, without its data, and the place to find that."""
+class ShardedEntry(NamedTuple):
+    """A `ShardedEntry` is an entry of a sharded state dict, with the module that has its data."""
 
     entry: Any
     owner: Owner
 
     def local(self) -> LocalTensor:
+        """Returns the local tensor for the parameter that the module has now."""
         owner = self.owner
         return from_megatron(self.entry, owner.tensor(), getattr(owner.module, owner.attribute))
 
 
 class MegatronWeight(torch.Tensor):
-    """This rank's part of the whole tensor `global_name`, whose shape it reports."""
+    """A `MegatronWeight` stands for this rank's part of the whole tensor `global_name`.
+
+    It reports the shape of the whole tensor.
+    """
 
     global_name: str
     model_settings: MegatronSettings
-    # More than one where both ends of a pipeline, each with its copy of a tie, share a rank.
-    holdings: list[Holding]
-    # As the caller gave it, wrappers included.
+    # There are several if both ends of a pipeline, each with a tied weight, share a rank.
+    entries: list[ShardedEntry]
+    # This is the model as the caller gave it, wrappers included.
     model: object
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
@@ -65,15 +67,15 @@ class MegatronWeight(torch.Tensor):
         return f"MegatronWeight({self.global_name!r}, shape={tuple(self.shape)}, {self.dtype})"
 
 
-def leaves_of(model: object) -> dict[str, torch.Tensor]:
+def weights_of(model: object) -> dict[str, torch.Tensor]:
+    """Returns a `MegatronWeight` for each whole tensor of which the model holds a part."""
     model_settings, chunks = MegatronSettings.of(model), chunks_of(model)
     if not chunks:
         raise Error("dcp_hf.megatron.state_dict takes the model or its chunks, not its config.")
-    leaves: dict[str, MegatronWeight] = {}
+    weights: dict[str, MegatronWeight] = {}
     for chunk in chunks:
-        entries = chunk.sharded_state_dict(metadata=_metadata(chunk))
         owners = Owners([chunk])
-        for key, entry in entries.items():
+        for key, entry in chunk.sharded_state_dict(metadata=_metadata(chunk)).items():
             if is_bookkeeping(key, entry):
                 continue
             if not is_sharded(entry):
@@ -83,30 +85,35 @@ def leaves_of(model: object) -> dict[str, torch.Tensor]:
                 )
             check_unpadded(entry)
             described = replace(entry, key=model_settings.gpt_name(entry.key), data=None)
-            holding = Holding(described, owners.find(key, entry.data))
-            local = holding.local()
+            located = ShardedEntry(described, owners.find(key, entry.data))
+            local = located.local()
             for name, shape in {str(s.name): s.shape for s in local.shards}.items():
-                if name not in leaves:
-                    # On the meta device DCP would replace the leaf with a new tensor.
-                    leaf = leaves[name] = torch.Tensor._make_wrapper_subclass(
+                if name not in weights:
+                    # On the meta device DCP would replace the value with a new tensor.
+                    weight = weights[name] = torch.Tensor._make_wrapper_subclass(
                         MegatronWeight, shape, dtype=local.tensor.dtype, device=torch.device("cpu")
                     )
-                    leaf.global_name, leaf.model_settings, leaf.holdings = name, model_settings, []
-                    leaf.model = model
-                leaves[name].holdings.append(holding)
-    return dict(leaves)
+                    weight.global_name, weight.model_settings, weight.entries = (
+                        name,
+                        model_settings,
+                        [],
+                    )
+                    weight.model = model
+                weights[name].entries.append(located)
+    return dict(weights)
 
 
 def _metadata(chunk: Any) -> dict[str, Any]:
-    """A model built on its own process groups has no global parallel state to fall back on."""
+    """Returns the chunk's own process group, since there may be no global parallel state."""
     group = getattr(getattr(chunk, "pg_collection", None), "dp_cp", None)
     return {} if group is None else {"dp_cp_group": group}
 
 
 def check_gathered(values: Iterable[object], model: object = None) -> None:
-    """With `overlap_param_gather`, each replica has only its own slice of a step until then.
+    """Raises if Megatron's distributed optimizer has yet to gather its last step's weights.
 
-    That shows in the DDP wrappers: those of `model`, and those that `values` were made from.
+    With `overlap_param_gather`, each replica has only its own slice of a step until then. That
+    shows in the DDP wrappers: those of `model`, and those that `values` were made from.
     """
     models = {id(v.model): v.model for v in values if isinstance(v, MegatronWeight)}
     if any(
@@ -126,6 +133,7 @@ def check_gathered(values: Iterable[object], model: object = None) -> None:
 
 
 def _pending(group: Any) -> bool:
+    """Returns whether a bucket group's parameters are stale, or are being gathered."""
     if not group.ddp_config.overlap_param_gather:
         return False
     # The cache is filled by the first reduction of gradients. Before that, replicas are equal.

@@ -1,4 +1,4 @@
-"""Finds a plan's tensors again in a later state dict, so that a plan can be kept without them.
+"""This module finds a plan's tensors in a later state dict, so that a plan need not keep them.
 
 Trainers and engines offload, reallocate and replace their parameters. A tensor that a plan kept
 would pin the old memory, and be stale.
@@ -18,9 +18,10 @@ Items = Sequence[tuple[Path, object]]
 
 
 class Signature:
-    """`form` is all of the state dict that a plan depends on, and holds no tensor.
+    """A `Signature` describes a state dict. Its `form` is all that a plan depends on.
 
-    A raw Megatron dict is checked to be the memory of `model`, as planning would check it.
+    The form holds no tensor, so it can be cached. A raw Megatron dict is checked to be the memory
+    of `model`, as planning would check it.
     """
 
     def __init__(self, items: Items, model: object = None) -> None:
@@ -44,7 +45,7 @@ class Signature:
                 self.leaves.append(leaf)
 
     def places(self, local_tensors: Iterable[LocalTensor]) -> list[int] | None:
-        """Among `leaves`. None unless each target is simply one of the dict's tensors."""
+        """Returns each tensor's index in `leaves`, or None unless all are the dict's own."""
         places = [-1 if t.staged else self._places.get(_memory(t), -1) for t in local_tensors]
         return None if -1 in places else places
 

@@ -1,4 +1,4 @@
-"""Simulates the state dict of any rank of a `GPTModel`, on the meta device and without Megatron.
+"""This module simulates any rank's state dict of a `GPTModel`, without memory or Megatron.
 
 The shards are those of megatron-core's layer specs for Transformer Engine, in its default order of
 ranks. Their names and their tensor-parallel dimensions come from `layouts/megatron/rules.py`.
@@ -29,7 +29,7 @@ from dcp_hf.tensors.local import LocalTensor, Shard
 
 
 class RankCoordinates(NamedTuple):
-    """A rank's place in the model. Ranks with equal coordinates are replicas of each other."""
+    """`RankCoordinates` place a rank in the model. Ranks with equal ones are replicas."""
 
     pp_rank: int
     tp_rank: int
@@ -38,9 +38,9 @@ class RankCoordinates(NamedTuple):
 
 
 class SimulatedModel:
-    """A checkpoint's language model at given parallel sizes, without MTP layers and towers.
+    """A `SimulatedModel` is a checkpoint's language model, sharded at given parallel sizes.
 
-    Its dtypes are those of the checkpoint after dequantization.
+    It has no MTP layers and no towers. Its dtypes are those of the checkpoint after dequantization.
     """
 
     def __init__(self, catalog: Catalog, parallel: ParallelSizes) -> None:

@@ -1,4 +1,4 @@
-"""A state dict's value of any kind, taken apart into targets."""
+"""This module flattens a state dict, and resolves each of its values to local tensors."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -16,11 +16,14 @@ from dcp_hf.tensors.pytorch import from_torch
 
 @dataclass(frozen=True, eq=False)
 class Resolved:
-    """May itself stand in a state dict, for a value that is out of reach or has been copied."""
+    """A `Resolved` has the local tensors of one value.
+
+    It may itself stand in a state dict, for a value that is out of reach or has been copied.
+    """
 
     local_tensors: list[LocalTensor]
     megatron: bool = False
-    # For a value of `dcp_hf.megatron.state_dict`, which stands for one name among its targets'.
+    # These two are set for a `MegatronWeight`, which stands for one of its tensors' shards.
     model_settings: MegatronSettings | None = None
     global_name: str | None = None
 
@@ -29,26 +32,28 @@ class Resolved:
 
 
 def is_megatron(value: object) -> bool:
+    """Returns whether a value describes a shard of a megatron-core model."""
     if isinstance(value, Resolved):
         return value.megatron
     return isinstance(value, MegatronWeight) or is_sharded(value)
 
 
 class Resolver:
-    """Values that share a Megatron parameter get the same target."""
+    """A `Resolver` gives the same local tensor to all values that share a Megatron parameter."""
 
     def __init__(self) -> None:
         self._local_tensors: dict[int, LocalTensor] = {}
         self._model_settings: dict[int, MegatronSettings] = {}
 
     def resolve(self, key: str, value: object) -> Resolved:
+        """Returns the local tensors of a value that is a tensor or a Megatron shard."""
         if isinstance(value, Resolved):
             return value
         if isinstance(value, MegatronWeight):
-            for holding in value.holdings:
-                if id(holding) not in self._local_tensors:
-                    self._local_tensors[id(holding)] = holding.local()
-            local_tensors = [self._local_tensors[id(holding)] for holding in value.holdings]
+            for entry in value.entries:
+                if id(entry) not in self._local_tensors:
+                    self._local_tensors[id(entry)] = entry.local()
+            local_tensors = [self._local_tensors[id(entry)] for entry in value.entries]
             if id(value.model_settings) not in self._model_settings:
                 self._model_settings[id(value.model_settings)] = value.model_settings.refreshed(
                     value.model
@@ -69,6 +74,7 @@ Path = tuple[str, ...]
 
 
 def flatten(value: object, path: Path = ()) -> Iterator[tuple[Path, object]]:
+    """Yields each leaf of nested dicts and lists, with the keys that lead to it."""
     if isinstance(value, Mapping):
         for key, inner in value.items():
             yield from flatten(inner, (*path, str(key)))
