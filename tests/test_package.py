@@ -9,6 +9,7 @@ import tomllib
 import zipfile
 from importlib import metadata
 from pathlib import Path
+from pkgutil import resolve_name
 
 import pytest
 from packaging.requirements import Requirement
@@ -21,11 +22,6 @@ LAYERS = [
     *("storage", "families", "config_overrides", "tensors", "layouts", "state_dict", "planners"),
     *("engine", "lora", "saving", "dcp", "sync", "conversion", "cli"),
 ]
-# The imports that still point the wrong way.
-BACKWARD = {
-    *(("storage", "saving"), ("storage", "engine"), ("planners", "lora")),
-    *(("engine", "lora"), ("lora", "sync"), ("saving", "dcp")),
-}
 
 USE = """
 import importlib.util, sys, torch, torch.distributed.checkpoint as dcp, dcp_hf
@@ -46,14 +42,26 @@ def run(*command, **options):
 
 def test_each_folder_imports_only_from_those_above_it():
     imports = [
-        (layer, file.name, name.split(".")[1])
+        (layer, file.name, name)
         for layer in LAYERS
         for file in [*SOURCE.glob(f"{layer}.py"), *SOURCE.glob(f"{layer}/**/*.py")]
-        for name in re.findall(r"^\s*(?:from|import) (dcp_hf\.\w+)", file.read_text(), re.M)
+        for name in re.findall(
+            r"^ *(?:from|import) dcp_hf(?:\.| import )([a-z]\w*)", file.read_text(), re.M
+        )
     ]
     assert len(imports) > 50
-    imports = [each for each in imports if each[::2] not in BACKWARD]
+    assert {path.stem for path in SOURCE.glob("[a-z]*")} - {*LAYERS} == {"extend", "megatron", "py"}
     assert [each for each in imports if LAYERS.index(each[2]) > LAYERS.index(each[0])] == []
+
+
+def test_the_contributors_map_lists_the_folders_in_order_and_names_what_exists():
+    text = (ROOT / "CONTRIBUTING.md").read_text()
+    rows = "".join(re.findall(r"^\| (`\w+/`.*?)\|", text, re.M))
+    assert re.findall(r"\w+", rows) == [layer for layer in LAYERS if (SOURCE / layer).is_dir()]
+    places = re.findall(r"`([\w/]+)\.py`: `([\w.]+)`", text)
+    assert len(places) > 15
+    for file, name in places:
+        assert callable(resolve_name(f"dcp_hf.{file.replace('/', '.')}:{name}"))
 
 
 @pytest.mark.representative
