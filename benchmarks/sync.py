@@ -1,4 +1,4 @@
-"""Times `Resharder` against gathering each tensor and slicing it, on four gloo ranks.
+"""This benchmark times `Resharder` against gathering and slicing each tensor, on 4 gloo ranks.
 
 The trainer's shards are DTensors, so that the baseline can know them. The engine has vLLM's fused
 tensors. The baseline gathers only among the ranks that share a tensor, into memory that it keeps,
@@ -19,7 +19,8 @@ from benchmarks.race import peak_growth, race
 from harness import worlds
 
 LAYERS, WORLD = 1, 4
-# The trainer's ranks as replicas by shards, whether it cuts all by rows, and the engine's ranks.
+# A case has the trainer's mesh of replicas by shards, whether it shards every tensor by rows, and
+# the engine's ranks.
 CASES = {
     "FSDP=4 to TP=4, colocated": ([[0, 1, 2, 3]], True, [0, 1, 2, 3]),
     "TP=2 x DP=2 to TP=4, colocated": ([[0, 1], [2, 3]], False, [0, 1, 2, 3]),
@@ -41,7 +42,7 @@ def _part(whole, dim, ranks, rank):
 
 
 def _engine(tp):
-    """Its state dict, and its views by HF name."""
+    """Returns an engine rank's state dict, and views of its tensors by HF name."""
     views = {
         name: torch.zeros([n // tp if at == dim else n for at, n in enumerate(shape)]).bfloat16()
         for name, (shape, dim) in TENSORS.items()
@@ -55,8 +56,8 @@ def _engine(tp):
     return state, views
 
 
-class Gathering:
-    """The baseline. An engine on other ranks is sent each whole tensor by a broadcast."""
+class GatherAndSlice:
+    """`GatherAndSlice` is the baseline. It broadcasts whole tensors to an engine on other ranks."""
 
     def __init__(self, trainers, cuts, engines, local, views):
         self.cuts, self.engines, self.local, self.views = cuts, engines, local, views
@@ -83,7 +84,7 @@ class Gathering:
                 self._slice(name, shards, cut or 0)
 
     def _gather(self, local, shards, collective):
-        """gloo's own all-gather copies through a buffer, which broadcasts do not."""
+        """Gathers by all-gather or by broadcasts. gloo's all-gather copies through a buffer."""
         self.received += shards.nbytes - local.nbytes
         if len(shards) == 1:
             shards[0] = local
@@ -105,6 +106,7 @@ class Gathering:
 
 
 def timed(trainers, by_rows, engines, rounds):
+    """Runs one case on one rank, and returns its times, traffic, planning time and peak memory."""
     own, mesh = dist.get_rank(), DeviceMesh("cpu", trainers)
     cuts = {name: 0 if by_rows else dim for name, (_, dim) in TENSORS.items()}
     local, send, receive, views, planner = {}, {}, {}, {}, None
@@ -122,7 +124,7 @@ def timed(trainers, by_rows, engines, rounds):
     started, config = time.perf_counter(), checkpoints.config(LAYERS)
     resharder = dcp_hf.Resharder(send=send, receive=receive, config=config, load_planner=planner)
     planning = time.perf_counter() - started
-    baseline = Gathering(trainers, cuts, engines, local, views)
+    baseline = GatherAndSlice(trainers, cuts, engines, local, views)
     contenders = {
         "Resharder": partial(resharder.sync, send=send, receive=receive),
         "gather and slice (all-gather)": partial(baseline, collective=True),

@@ -1,4 +1,4 @@
-"""Shorthand for the tests of the weight sync, and vLLM's tensors sliced by hand."""
+"""This module has shorthand for the tests of the weight sync, and slices vLLM's tensors."""
 
 import re
 from types import SimpleNamespace
@@ -16,19 +16,20 @@ EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
 
 def stepped(values, steps=1):
-    """What `step` makes of a model's weights. No value stays as the source has it."""
+    """Returns what `step` makes of a model's weights. No value stays as the source has it."""
     for _ in range(steps):
         values = {name: tensor * -1.5 + 0.25 for name, tensor in values.items()}
     return values
 
 
 def step(tensors):
+    """Changes every value in place, as an optimizer step would. A tied tensor changes once."""
     for tensor in {id(each): each for each in tensors}.values():
         tensor.data.mul_(-1.5).add_(0.25)
 
 
 def trained(checkpoint, parallel=None, **options):
-    """A Megatron model one step away from its checkpoint. Its padding is no longer zero."""
+    """Returns a Megatron model one step away from its checkpoint, with nonzero padding."""
     chunks = build(checkpoint, parallel, **options)
     load(dcp_hf.megatron.state_dict(chunks), checkpoint.path)
     step(weights(chunks).values())
@@ -46,14 +47,14 @@ def error_of(call, *arguments, **options):
 
 
 def gather_in_flight(chunk):
-    """The wrapper, as far as it is looked at, of a DDP whose parameter gather has not ended."""
+    """Returns a mock of Megatron's DDP wrapper whose parameter gather has not ended."""
     config = SimpleNamespace(overlap_param_gather=True)
     group = SimpleNamespace(ddp_config=config, param_gather_handle=1, param_gather_dispatched=True)
     return SimpleNamespace(module=chunk, bucket_groups=[group])
 
 
 def vllm_tensors(hf, config, tp, rank):
-    """One rank's, for Llama, Qwen2, Qwen3 and Qwen3-MoE without expert parallelism."""
+    """Returns one vLLM rank's tensors, for Llama, Qwen2, Qwen3 or Qwen3-MoE without EP."""
     kv, state = config.num_key_value_heads, {}
 
     def part(name, dim=0):

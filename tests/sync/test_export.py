@@ -92,11 +92,11 @@ def test_the_sources_own_fp8_blocks_and_channels(saved, tmp_path):
 
     blocks = whole(state, source=source, quantize="source", bucket_size=1)
     assert blocks.keys() == stored(source).keys()
-    codes, scales = fp8.quantize(values[name], (16, 8), exponents=True)
-    assert fp8.same_bits(blocks[name], codes) and torch.equal(blocks[f"{name}_scale_inv"], scales)
+    qdata, scales = fp8.quantize(values[name], (16, 8), exponents=True)
+    assert fp8.same_bits(blocks[name], qdata) and torch.equal(blocks[f"{name}_scale_inv"], scales)
     rows = whole(state, source=source, quantize="fp8-channel")
-    codes, scales = fp8.quantize(values[name], (1, 20))
-    assert fp8.same_bits(rows[name], codes) and torch.equal(rows[f"{name}_scale"], scales)
+    qdata, scales = fp8.quantize(values[name], (1, 20))
+    assert fp8.same_bits(rows[name], qdata) and torch.equal(rows[f"{name}_scale"], scales)
     assert_same(whole(state, source=source), values)
     assert "Only FP8" in error_of(whole, state, source=source, quantize="mxfp4")
 
@@ -130,7 +130,7 @@ def export_merged(case, checkpoint):
 
 
 @pytest.mark.representative
-def test_a_merge_borrows_other_ranks_factors(saved):
+def test_a_merge_gets_the_factors_that_other_ranks_hold(saved):
     case = Case("qwen3", "bridge", {"tp": 2})
     checkpoint = case.checkpoint(saved)
     (logits, tensors), _ = worlds.run(2, export_merged, case, checkpoint)

@@ -1,4 +1,4 @@
-"""Syncs and async saves in the process groups that RL and GPU jobs have."""
+"""Syncs and async saves work in the process groups that RL and GPU jobs have."""
 
 import os
 from contextlib import contextmanager
@@ -40,7 +40,7 @@ def in_job(folder, name, rank=0, size=1, backend="gloo"):
 
 
 def joining_group(folder, rank, size):
-    """A group across jobs, with the identity for its map of ranks, as RL frameworks make it."""
+    """Returns a group across jobs whose map of ranks is the identity, as RL frameworks make it."""
     store = dist.FileStore(f"{folder}/joining", size)
     group, _ = c10d._new_process_group_helper(
         size, rank, [], dist.Backend("gloo"), store, group_name="joining", timeout=TIMEOUT
@@ -107,13 +107,13 @@ def test_what_is_no_group_is_refused_and_not_taken_for_one_process(group):
 
 
 def register_device_backend():
-    """Like NCCL, it serves CUDA alone, so a collective of host tensors finds no backend."""
+    """Registers a backend that serves only CUDA, as NCCL does, so host tensors find none."""
     dist.Backend.register_backend("gpuccl", dist.ProcessGroupGloo, devices=["cuda"])
 
 
 @contextmanager
 def on_gpu(uuid):
-    """Each process sees its GPU as device 0. With no UUID it sees none."""
+    """Makes this process see one GPU as device 0, or none if `uuid` is None."""
     properties = SimpleNamespace(uuid=uuid)
     cuda = SimpleNamespace(
         is_available=lambda: uuid is not None,

@@ -47,7 +47,7 @@ def vllm(tp, rank):
 
 @contextmanager
 def traffic():
-    """The bytes that this rank hands to torch: in all to send and to receive, and most at once."""
+    """Counts the bytes that this rank sends and receives, and the most in one batch."""
     seen, real = Counter(), dist.batch_isend_irecv
 
     def batch(operations):
@@ -77,7 +77,7 @@ def megatron_to_vllm(checkpoint):
             assert report.bytes_needed <= sum(tensor.nbytes for tensor in engine.values())
             assert seen["most"] <= 8192
             assert (report.missing, report.unused, report.inexact) == ([], [], [])
-        # As offloading and loading back do.
+        # The parameters get new memory, as they do when they are offloaded and brought back.
         for parameter in model.parameters():
             parameter.data = parameter.data.clone()
         step(model.parameters())
@@ -117,7 +117,7 @@ def test_replicas_share_the_sending_to_an_engine_on_other_ranks(saved):
 
 
 def random_slice(chance, values):
-    """Values, and the rule that spells them, cut or turned or both."""
+    """Returns a random slice of the values, permuted and padded, and the rule that gives it."""
     dim = chance.randrange(values.dim())
     start = chance.randrange(values.shape[dim])
     length = chance.randint(1, values.shape[dim] - start)
@@ -182,23 +182,23 @@ def test_any_split_fills_any_other():
     worlds.run(4, random_splits, range(24))
 
 
-def centred(chunks):
-    """As Transformer Engine's norms say that they compute with `1 + weight`."""
+def zero_centered(chunks):
+    """Returns the state dict, with norms marked as Transformer Engine's that use `1 + weight`."""
     for module in chunks[0].modules():
         module.zero_centered_gamma = True
     return dcp_hf.megatron.state_dict(chunks)
 
 
 def between_megatrons(checkpoint):
-    source, sending = checkpoint.path, centred(trained(checkpoint, {"tp": 2}))
-    receiving = centred(chunks := build(checkpoint, {"pp": 2}))
+    source, sending = checkpoint.path, zero_centered(trained(checkpoint, {"tp": 2}))
+    receiving = zero_centered(chunks := build(checkpoint, {"pp": 2}))
     report = synced(sending, receiving, source=source)
     plain = nans(stored(source))
     synced(receiving, plain, source=source)
     return plain, weights(chunks), report
 
 
-def test_zero_centred_norms_are_shifted_unless_both_sides_are(saved):
+def test_zero_centered_norms_are_shifted_unless_both_sides_are(saved):
     checkpoint = saved("llama", **TIED)
     _, (plain, last_stage, _) = worlds.run(2, between_megatrons, checkpoint)
 
@@ -214,10 +214,10 @@ def test_zero_centred_norms_are_shifted_unless_both_sides_are(saved):
 def into_fp8():
     mesh, values = DeviceMesh("cpu", [0, 1]), fp8.uneven(300, 260).bfloat16()
     send = {"w.weight": distribute_tensor(values, mesh, [Shard(1)], src_data_rank=None)}
-    codes, scales = torch.zeros(300, 260, dtype=fp8.E4M3), torch.zeros(3, 3)
+    qdata, scales = torch.zeros(300, 260, dtype=fp8.E4M3), torch.zeros(3, 3)
     receive = {
         # The cut falls inside a block.
-        "w.weight": distribute_tensor(codes, mesh, [Shard(0)], src_data_rank=None),
+        "w.weight": distribute_tensor(qdata, mesh, [Shard(0)], src_data_rank=None),
         "w.weight_scale_inv": scales,
     }
     resharder = Resharder(send=send, receive=receive, memory_budget="64KiB")
@@ -227,27 +227,27 @@ def into_fp8():
     assert fp8.same_bits(receive["w.weight"].to_local(), expected[0].chunk(2)[dist.get_rank()])
     assert torch.equal(scales, expected[1])
     assert report.inexact == ["w.weight"]
-    return error_of(Resharder, send=send, receive={"w.weight": codes})
+    return error_of(Resharder, send=send, receive={"w.weight": qdata})
 
 
 @pytest.mark.representative
-def test_fp8_codes_are_made_with_their_scales_and_refused_without():
+def test_fp8_data_is_made_with_its_scales_and_refused_without():
     assert all("A cast would misread" in error for error in worlds.run(2, into_fp8))
 
 
-def with_engine_tensors():
+def with_transformer_engine_tensors():
     from harness import cpu_engine
 
     values = fp8.uneven(256, 384)
-    held = cpu_engine.quantized(torch.zeros(256, 384), "blockwise-fp32")
+    quantized = cpu_engine.quantized(torch.zeros(256, 384), "blockwise-fp32")
     own, back = dist.get_rank(), {"w": torch.zeros(256, 384)}
-    synced({} if own else {"w": values}, {"w": held} if own else {}, memory_budget="64KiB")
-    synced({"w": held} if own else {}, back, memory_budget="64KiB")
+    synced({} if own else {"w": values}, {"w": quantized} if own else {}, memory_budget="64KiB")
+    synced({"w": quantized} if own else {}, back, memory_budget="64KiB")
     torch.testing.assert_close(back["w"], fp8.dequantize(*fp8.quantize(values)))
 
 
 def test_transformer_engines_fp8_tensors_receive_and_send():
-    worlds.run(2, with_engine_tensors)
+    worlds.run(2, with_transformer_engine_tensors)
 
 
 def with_adapters(case, checkpoint):
@@ -331,6 +331,30 @@ def test_what_is_dropped_must_be_allowed_to_be_missing(saved):
     report = synced(state, engine, **options, load_planner=HFLoadPlanner(allow_missing=HEAD))
     assert report.missing == [HEAD] and engine.pop(HEAD).isnan().all()
     assert_same(engine, {name: state[name] for name in engine})
+
+
+class Unwrapping(HFLoadPlanner):
+    """This planner overrides both of DCP's planning hooks, as a user's subclass may."""
+
+    def set_up_planner(self, state_dict, *arguments, **options):
+        unwrapped = {name.removeprefix("engine."): value for name, value in state_dict.items()}
+        super().set_up_planner(unwrapped, *arguments, **options)
+
+    def create_local_plan(self):
+        self.allow_missing = ("extra",)
+        return super().create_local_plan()
+
+
+def test_a_subclass_of_the_load_planner_plans_through_its_own_hooks():
+    send, planner = {"w": torch.arange(6.0)}, Unwrapping()
+    receive = {"engine.w": torch.zeros(6), "engine.extra": torch.ones(2)}
+    report = synced(send, receive, load_planner=planner)
+    assert_same(receive, {"engine.w": send["w"], "engine.extra": torch.ones(2)})
+    assert report.missing == ["extra"]
+
+    storage = StorageWeakRef(receive.pop("engine.w").untyped_storage())
+    gc.collect()
+    assert storage.expired(), "The caller's planner has kept the state dict."
 
 
 def misuse(checkpoint):

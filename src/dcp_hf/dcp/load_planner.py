@@ -1,7 +1,8 @@
-"""`HFLoadPlanner`: `plan_load` behind DCP's planner interface."""
+"""This module has `HFLoadPlanner`, which puts `plan_load` behind DCP's planner interface."""
 
+import copy
 import io
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NoReturn
 
 import torch
@@ -19,9 +20,12 @@ from dcp_hf.lora.wrappers import may_have_adapter
 from dcp_hf.names import globs
 from dcp_hf.planners.gc_pause import gc_paused
 from dcp_hf.planners.load.local_plan import plan_load
+from dcp_hf.planners.load.plan import LocalLoad
 from dcp_hf.quant.decoded import Decoded
 from dcp_hf.state_dict.detect import Detector
 from dcp_hf.state_dict.values import flatten
+
+_NO_ITEMS = "HFLoadPlanner plans pieces, not read items: subclass DefaultLoadPlanner for those."
 
 
 class HFLoadPlanner(LoadPlanner):
@@ -82,39 +86,9 @@ class HFLoadPlanner(LoadPlanner):
             raise Error("HFLoadPlanner works only with storage_reader=HFReader(path).")
         self._state_dict, self._catalog = state_dict, catalog
 
-    @gc_paused()
     def create_local_plan(self) -> LoadPlan:
         """The plan holds this rank's tensors. `HFReader` takes it out before DCP gathers plans."""
-        catalog, items = self._catalog, list(flatten(self._state_dict))
-        model, rename, allowed = megatron_model(self.model), self.rename, self.allow_missing
-        if self.adapter:
-            load, group = plan_adapter_load(
-                catalog,
-                items,
-                self.adapter,
-                ModelAdapters.of(self.model),
-                model=model,
-                rename=rename,
-                allow_missing=allowed,
-            )
-            for completion in completions_for(self.model, [group]):
-                completion.record(load.tensors)
-            return LoadPlan([], planner_data=load)
-
-        detector = Detector(catalog, model=model, rename=rename, layout=self.layout)
-        if may_have_adapter(items, self.model, rename):
-            groups = base_weight_groups(detector, items, self.model)
-        else:
-            groups = detector.groups(items)
-        completions = completions_for(self.model, groups)
-        for completion in completions:
-            completion.check_config(catalog)
-            completion.tie()
-        load = plan_load(catalog, groups, allowed, pad=True)
-        for completion in completions:
-            completion.finish(load, allowed)
-        load.plan.whole_layers = bool(completions) and all(each.whole for each in completions)
-        return LoadPlan([], planner_data=load)
+        return LoadPlan([], planner_data=_plan_local_load(self, self._state_dict, self._catalog))
 
     def create_global_plan(self, global_plan: list[LoadPlan]) -> list[LoadPlan]:
         return global_plan
@@ -132,4 +106,52 @@ class HFLoadPlanner(LoadPlanner):
         raise Error(_NO_ITEMS)
 
 
-_NO_ITEMS = "HFLoadPlanner plans pieces, not read items: subclass DefaultLoadPlanner for those."
+def plan_without_dcp(
+    planner: HFLoadPlanner, state_dict: Mapping[str, Any], catalog: Decoded
+) -> LocalLoad:
+    """Returns the load that `planner` would plan under `dcp.load`, as a weight sync needs it."""
+    if type(planner) is HFLoadPlanner:
+        return _plan_local_load(planner, state_dict, catalog)
+    # A subclass may override DCP's hooks, so it is planned through them. They are called on a copy,
+    # since a planner keeps the state dict that it was set up with.
+    planner = copy.copy(planner)
+    planner.set_up_planner(dict(state_dict), Metadata({}, storage_data=catalog))
+    load: LocalLoad = planner.create_local_plan().planner_data
+    return load
+
+
+@gc_paused()
+def _plan_local_load(
+    planner: HFLoadPlanner, state_dict: Mapping[str, Any], catalog: Decoded
+) -> LocalLoad:
+    """Plans this rank's load of a model or an adapter, with the planner's arguments."""
+    items = list(flatten(state_dict))
+    model, rename, allowed = megatron_model(planner.model), planner.rename, planner.allow_missing
+    if planner.adapter:
+        load, group = plan_adapter_load(
+            catalog,
+            items,
+            planner.adapter,
+            ModelAdapters.of(planner.model),
+            model=model,
+            rename=rename,
+            allow_missing=allowed,
+        )
+        for completion in completions_for(planner.model, [group]):
+            completion.record(load.tensors)
+        return load
+
+    detector = Detector(catalog, model=model, rename=rename, layout=planner.layout)
+    if may_have_adapter(items, planner.model, rename):
+        groups = base_weight_groups(detector, items, planner.model)
+    else:
+        groups = detector.groups(items)
+    completions = completions_for(planner.model, groups)
+    for completion in completions:
+        completion.check_config(catalog)
+        completion.tie()
+    load = plan_load(catalog, groups, allowed, pad=True)
+    for completion in completions:
+        completion.finish(load, allowed)
+    load.plan.whole_layers = bool(completions) and all(each.whole for each in completions)
+    return load

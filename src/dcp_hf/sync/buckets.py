@@ -1,4 +1,4 @@
-"""Whole HF tensors, a bucket at a time: who sends which parts, and putting them together."""
+"""This module groups an export's tensors into buckets, and gathers one bucket at a time."""
 
 import math
 from collections import Counter
@@ -13,94 +13,109 @@ from dcp_hf.engine.casts import cast_into
 from dcp_hf.errors import Error, listing
 from dcp_hf.quant.encoding import encode_weight
 from dcp_hf.quant.weights import QuantizedWeight
+from dcp_hf.sync.global_plan import GlobalSendPlan
 from dcp_hf.sync.ranks import Message, Ranks
-from dcp_hf.sync.sending import Shelf
-from dcp_hf.sync.supply import Supply
+from dcp_hf.sync.sending import SendTensors
 from dcp_hf.tensors.copy import Copy
 
 _NOT_FP8 = 'Only FP8 is exported, and these would be in another format. Pass quantize="fp8":'
 _REMEDY = "export with a wider dtype"
-# The values that are held in fp32 at a time to quantize them, unless one row of cells has more.
+# Quantizing holds this many values in fp32 at a time, unless one row of scale blocks has more.
 _TILE_ELEMENTS = 1 << 22
 
 
-class Whole(NamedTuple):
-    """A tensor's values, its parts with their senders, and what it is to be quantized to."""
+class ExportedTensor(NamedTuple):
+    """An `ExportedTensor` is one whole HF tensor of an export, with the parts that make it up."""
 
     name: str
     info: TensorInfo
+    # Each part is given as the rank that sends it, and the copy that reads it there.
     parts: list[tuple[int, Copy]]
+    # This is set if the tensor is to be quantized.
     weight: QuantizedWeight | None
 
 
-def plan_buckets(supply: Supply, receiver: int | None, limit: int) -> list[list[Whole]]:
-    if odd := [name for name, weight in supply.weights.items() if not weight.is_fp8_pair]:
-        raise Error(listing(_NOT_FP8, odd))
-    buckets, room = list[list[Whole]](), -1
-    for name, info in supply.tensors.items():
-        senders = [
-            (supply.choose(part, receiver, next(iter(part.values())).window.numel), part)
-            for part in supply.parts[name]
-        ]
+def plan_buckets(
+    global_plan: GlobalSendPlan, receiver: int | None, limit: int
+) -> list[list[ExportedTensor]]:
+    """Returns the tensors in buckets of at most `limit` bytes, with a sender for each part.
+
+    A tensor that is larger than `limit` has a bucket to itself.
+    """
+    if not_fp8 := [name for name, weight in global_plan.weights.items() if not weight.is_fp8_pair]:
+        raise Error(listing(_NOT_FP8, not_fp8))
+    buckets, room = list[list[ExportedTensor]](), -1
+    for name, info in global_plan.tensors.items():
+        parts = []
+        for part in global_plan.parts[name]:
+            numel = next(iter(part.values())).window.numel
+            sender = global_plan.choose_sender(part, receiver, numel)
+            parts.append((sender, part[sender]))
         if (size := math.prod(info.shape) * info.dtype.itemsize) > room:
             buckets.append([])
             room = limit
         room -= size
-        parts = [(sender, part[sender]) for sender, part in senders]
-        buckets[-1].append(Whole(name, info, parts, supply.weights.get(name)))
+        buckets[-1].append(ExportedTensor(name, info, parts, global_plan.weights.get(name)))
     return buckets
 
 
-class Gathering:
-    """One bucket on one rank. Each sender packs its parts into one message.
+class BucketGather:
+    """A `BucketGather` is one rank's work on one bucket.
 
-    Making it does all that can be done alone. `receiver` is None for every rank.
+    The constructor allocates `messages`, one for each sender, and packs this rank's parts into its
+    own. It does not communicate, so a failure there leaves no rank waiting. The caller then
+    exchanges the messages, and calls `tensors`. `receiver` is None if every rank receives.
     """
 
     def __init__(
-        self, ranks: Ranks, shelf: Shelf | None, bucket: list[Whole], receiver: int | None
+        self,
+        ranks: Ranks,
+        send_tensors: SendTensors | None,
+        bucket: list[ExportedTensor],
+        receiver: int | None,
     ) -> None:
-        self._ranks, self._shelf, self._bucket = ranks, shelf, bucket
+        self._ranks, self._send_tensors, self._bucket = ranks, send_tensors, bucket
         self._receives, own = receiver in (None, ranks.own), ranks.own
+        # `_starts` has the offset of each part in its sender's message, by tensor name and number.
         sizes, self._starts = Counter[int](), dict[tuple[str, int], int]()
         for name, info, parts, _ in bucket:
-            for number, (sender, held) in enumerate(parts):
+            for number, (sender, copy) in enumerate(parts):
                 if ranks.count > 1 and sender != receiver and (self._receives or sender == own):
                     self._starts[name, number] = sizes[sender]
-                    sizes[sender] += aligned(held.window.numel * info.dtype.itemsize)
+                    sizes[sender] += aligned(copy.window.numel * info.dtype.itemsize)
         self._buffers = {
             sender: allocate(size, device=ranks.device) for sender, size in sorted(sizes.items())
         }
         self.messages = [Message(sender, receiver, data) for sender, data in self._buffers.items()]
-        for whole in bucket:
-            for number, (sender, held) in enumerate(whole.parts):
-                if sender == own and (packed := self._packed(whole, number)) is not None:
-                    cast_into(whole.name, self._values(held), packed, held.shift, _REMEDY)
+        for exported in bucket:
+            for number, (sender, copy) in enumerate(exported.parts):
+                if sender == own and (packed := self._packed(exported, number)) is not None:
+                    cast_into(exported.name, self._values(copy), packed, copy.shift, _REMEDY)
 
     def tensors(self, device: torch.device) -> Iterator[tuple[str, torch.Tensor]]:
-        """Once the messages have passed. Each tensor has new memory of its own."""
-        for whole in self._bucket if self._receives else ():
-            tensor = torch.empty(whole.info.shape, dtype=whole.info.dtype, device=device)
-            for number, (_, held) in enumerate(whole.parts):
-                (first,), axes, _ = held.window
+        """Yields the bucket's tensors, each in new memory, once the messages have arrived."""
+        for exported in self._bucket if self._receives else ():
+            tensor = torch.empty(exported.info.shape, dtype=exported.info.dtype, device=device)
+            for number, (_, copy) in enumerate(exported.parts):
+                (first,), axes, _ = copy.window
                 out = tensor.as_strided([a.size for a in axes], [a.step for a in axes], first)
-                if (packed := self._packed(whole, number)) is None:
-                    cast_into(whole.name, self._values(held), out, held.shift, _REMEDY)
+                if (packed := self._packed(exported, number)) is None:
+                    cast_into(exported.name, self._values(copy), out, copy.shift, _REMEDY)
                 else:
                     out.copy_(packed)
-            if whole.weight:
-                yield from encode_weight(whole.weight, tensor, _TILE_ELEMENTS)
+            if exported.weight:
+                yield from encode_weight(exported.weight, tensor, _TILE_ELEMENTS)
             else:
-                yield whole.name, tensor
+                yield exported.name, tensor
 
-    def _values(self, held: Copy) -> torch.Tensor:
-        assert self._shelf is not None
-        return self._shelf.tensors.read(held)
+    def _values(self, copy: Copy) -> torch.Tensor:
+        assert self._send_tensors is not None
+        return self._send_tensors.local.read(copy)
 
-    def _packed(self, whole: Whole, number: int) -> torch.Tensor | None:
-        """None for a part that does not travel."""
-        if (start := self._starts.get((whole.name, number))) is None:
+    def _packed(self, exported: ExportedTensor, number: int) -> torch.Tensor | None:
+        """Returns a part's place in its message, or None if no message of this rank has it."""
+        if (start := self._starts.get((exported.name, number))) is None:
             return None
-        (sender, held), dtype = whole.parts[number], whole.info.dtype
-        data = self._buffers[sender][start : start + held.window.numel * dtype.itemsize]
-        return data.view(dtype).view([axis.size for axis in held.window.axes])
+        (sender, copy), dtype = exported.parts[number], exported.info.dtype
+        data = self._buffers[sender][start : start + copy.window.numel * dtype.itemsize]
+        return data.view(dtype).view([axis.size for axis in copy.window.axes])

@@ -1,4 +1,4 @@
-"""`export_weights`: a sharded model as whole HF-named tensors, for an engine's `load_weights`."""
+"""This module has `export_weights`, which yields a sharded model as whole HF tensors."""
 
 import os
 import sys
@@ -16,12 +16,12 @@ from dcp_hf.engine.samples import Samples, check_replicas
 from dcp_hf.errors import Error
 from dcp_hf.planners.save.vocabulary import rows_in_use
 from dcp_hf.storage.options import parse_size
-from dcp_hf.sync.buckets import Gathering, Whole, plan_buckets
+from dcp_hf.sync.buckets import BucketGather, ExportedTensor, plan_buckets
+from dcp_hf.sync.global_plan import GlobalSendPlan
 from dcp_hf.sync.ranks import Ranks
-from dcp_hf.sync.sending import Sender, Shelf, host
-from dcp_hf.sync.supply import Supply
-from dcp_hf.sync.whereabouts import State, as_dict
-from dcp_hf.sync.witnesses import Witnesses
+from dcp_hf.sync.sending import Sender, SendTensors, host
+from dcp_hf.sync.state import State, as_dict
+from dcp_hf.sync.ties import TieChecks
 
 Bucket = list[tuple[str, torch.Tensor]]
 
@@ -31,17 +31,17 @@ _STOPPED = (
 )
 
 
-class _Orders(NamedTuple):
-    """From the leader to a rank."""
+class _RankPlan(NamedTuple):
+    """A `_RankPlan` is what the coordinator of an export sends to one rank."""
 
-    buckets: list[list[Whole]]
+    buckets: list[list[ExportedTensor]]
     config: dict[str, Any]
     factors: ExchangePlan | None
-    witnesses: Witnesses
+    tie_checks: TieChecks
 
 
 class Export(Iterator[Bucket]):
-    """The buckets of `export_weights`.
+    """An `Export` is the iterator over buckets that `export_weights` returns.
 
     Attributes:
         config: The `config.json`, or `adapter_config.json`, that describes the tensors.
@@ -70,7 +70,7 @@ def export_weights(
     bucket_size: int | str = "256MiB",
     group: "dist.ProcessGroup | None" = None,
 ) -> Export:
-    """The tensors that a save would write, whole, in lists of `(name, tensor)`.
+    """Returns the tensors that a save would write, whole, in lists of `(name, tensor)`.
 
         for bucket in dcp_hf.export_weights(state, source=base):
             engine.load_weights(bucket)
@@ -84,57 +84,66 @@ def export_weights(
         config: As for `HFWriter`.
         planner: The options of a save, such as `HFSavePlanner(adapter="default")`.
         dtype: As for `HFWriter`. By default each tensor keeps the model's.
-        quantize: "fp8", "fp8-channel", or "source" if that is in FP8. Codes and their scales come
-            in the same bucket.
+        quantize: "fp8", "fp8-channel", or "source" if that is in FP8. Quantized data comes in
+            the same bucket as its scales.
         rank: The one rank of the group that gets the tensors, while the others get empty buckets.
             By default, all get them.
         bucket_size: The most that a bucket's values may take, unless a single tensor is larger.
         group: The process group. By default, the whole world.
     """
     ranks, limit = Ranks(group), parse_size(bucket_size)
-    sender, shelf, samples = None, None, Samples()
-    with ranks.deferring():
+    sender, send_tensors, samples = None, None, Samples()
+    with ranks.deferring_errors():
         if not limit:
             raise Error(f'bucket_size must be a size, such as "256MiB", not {bucket_size!r}.')
         if rank is not None and not (type(rank) is int and 0 <= rank < ranks.count):
             raise Error(f"rank must be None or one of the group's {ranks.count}, not {rank!r}.")
         if given := as_dict(state):
             sender = Sender(planner, source, config, ranks.count, dtype, quantize)
-            samples = sender.samples(shelf := sender.once(given))
-    ranks.agree()
-    if (leader := ranks.first(bool(sender))) is None:
+            send_tensors = sender.plan_and_find_tensors(given)
+            samples = sender.samples(send_tensors)
+    ranks.raise_deferred()
+    if (coordinator := ranks.first(bool(sender))) is None:
         raise Error("No rank's state dict has a tensor to export: pass model.state_dict().")
-    calls = ranks.gather(leader, (host(), (rank, limit), samples))
+    calls = ranks.gather(coordinator, (host(), (rank, limit), samples))
 
-    def plan(bids: list[Any]) -> list[_Orders]:
+    def plan(send_plans: list[Any]) -> list[_RankPlan]:
         assert sender is not None
         if len({options for _, options, _ in calls}) > 1:
             raise Error("The ranks differ in rank= or bucket_size=: give all the same.")
         hosts, _, sampled = zip(*calls, strict=True)
         in_use = rows_in_use(rows for each in sampled for rows in each.extra_rows)
-        supply = Supply(sender.options, bids, hosts, in_use)
-        check_replicas([each.fingerprints for each in sampled], lambda rank: bids[rank].local_plan)
-        buckets, own = plan_buckets(supply, rank, limit), (supply.factors, supply.witnesses)
-        return [_Orders(buckets, supply.config, *each) for each in zip(*own, strict=True)]
+        global_plan = GlobalSendPlan(sender.options, send_plans, hosts, in_use)
+        check_replicas(
+            [each.fingerprints for each in sampled], lambda rank: send_plans[rank].local_plan
+        )
+        buckets = plan_buckets(global_plan, rank, limit)
+        by_rank = zip(global_plan.factors, global_plan.tie_checks, strict=True)
+        return [_RankPlan(buckets, global_plan.config, *each) for each in by_rank]
 
-    orders = ranks.decide(leader, sender and sender.bid, plan)
-    factors = ranks.together(lambda: shelf.factor_messages(ranks, orders.factors) if shelf else [])
-    with ranks.passing(factors):
+    rank_plan = ranks.plan_on_coordinator(coordinator, sender and sender.plan, plan)
+    factors = ranks.run_step(
+        lambda: send_tensors.factor_messages(ranks, rank_plan.factors) if send_tensors else []
+    )
+    with ranks.exchanging(factors):
         pass
-    orders.witnesses.check(ranks, shelf, limit)
-    buckets = _buckets(ranks, shelf, orders.buckets, rank)
+    rank_plan.tie_checks.check(ranks, send_tensors, limit)
+    buckets = _buckets(ranks, send_tensors, rank_plan.buckets, rank)
     # A generator that has not started would not notice that it is dropped.
     next(buckets)
-    return Export(buckets, orders.config)
+    return Export(buckets, rank_plan.config)
 
 
 def _buckets(
-    ranks: Ranks, shelf: Shelf | None, plan: list[list[Whole]], receiver: int | None
+    ranks: Ranks,
+    send_tensors: SendTensors | None,
+    plan: list[list[ExportedTensor]],
+    receiver: int | None,
 ) -> Generator[Bucket, None, None]:
-    """First gives an empty bucket that does not count."""
-    held = list(shelf.tensors) if shelf and ranks.count == 1 else []
-    device = held[0].tensor.device if held else ranks.device
-    # Handed over by `pop`, so that a bucket is freed as soon as the caller is done with it.
+    """Yields an empty bucket, which only starts the generator, and then the planned ones."""
+    own_tensors = list(send_tensors.local) if send_tensors and ranks.count == 1 else []
+    device = own_tensors[0].tensor.device if own_tensors else ranks.device
+    # `pop` leaves no reference here, so a bucket is freed as soon as the caller is done with it.
     ready: list[Bucket] = [[]]
     for bucket in plan:
         try:
@@ -142,28 +151,32 @@ def _buckets(
         except GeneratorExit:
             _stop(ranks)
             raise
-        ready.append(_gathered(ranks, shelf, bucket, receiver, device))
+        ready.append(_gather_bucket(ranks, send_tensors, bucket, receiver, device))
     yield ready.pop()
 
 
 @torch.no_grad()
-def _gathered(
+def _gather_bucket(
     ranks: Ranks,
-    shelf: Shelf | None,
-    bucket: list[Whole],
+    send_tensors: SendTensors | None,
+    bucket: list[ExportedTensor],
     receiver: int | None,
     device: torch.device,
 ) -> Bucket:
-    gathering = ranks.together(lambda: Gathering(ranks, shelf, bucket, receiver))
-    with ranks.passing(gathering.messages):
+    """Returns one bucket, which is empty on a rank that does not receive. All ranks call this."""
+    gather = ranks.run_step(lambda: BucketGather(ranks, send_tensors, bucket, receiver))
+    with ranks.exchanging(gather.messages):
         pass
-    return ranks.together(lambda: list(gathering.tensors(device)))
+    return ranks.run_step(lambda: list(gather.tensors(device)))
 
 
 def _stop(ranks: Ranks) -> None:
-    """Meets the others at the start of their next bucket, or as they stop too."""
+    """Tells the other ranks that this one has left the loop early.
+
+    They learn it at the start of their next bucket, or when they stop too.
+    """
     if not sys.is_finalizing() and ranks.connected:
-        with ranks.deferring():
+        with ranks.deferring_errors():
             raise Error(_STOPPED)
         with suppress(Error):
-            ranks.agree()
+            ranks.raise_deferred()

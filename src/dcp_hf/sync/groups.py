@@ -1,4 +1,4 @@
-"""Checks the process group of a sync, and chooses the device that its messages travel from."""
+"""This module checks a sync's process group, and chooses the device for its messages."""
 
 from collections import Counter
 from uuid import uuid4
@@ -10,7 +10,7 @@ import torch.distributed as dist
 from dcp_hf.errors import Error
 
 _HOST = torch.device("cpu")
-# For each group, why its ranks cannot send from their devices, or "" if they can.
+# This caches why a group's ranks cannot send from their devices. It has "" if they can.
 _OBSTACLES: "WeakKeyDictionary[dist.ProcessGroup, str]" = WeakKeyDictionary()
 
 
@@ -31,7 +31,7 @@ def resolve(group: "dist.ProcessGroup | None") -> "dist.ProcessGroup | None":
 
 
 def is_registered(group: "dist.ProcessGroup | None") -> bool:
-    """Whether torch knows the group and its ranks, as it must for point-to-point messages."""
+    """Returns whether torch knows the group's ranks, as it must for point-to-point messages."""
     try:
         dist.get_process_group_ranks(group)
     except (KeyError, ValueError):
@@ -70,8 +70,8 @@ def _find_obstacle(group: dist.ProcessGroup, device: torch.device | None) -> str
     prefix = "dcp_hf/devices"
     store.set(f"{prefix}/{rank}", _identity(device))
     if rank == 0:
-        held = store.multi_get([f"{prefix}/{each}" for each in range(group.size())])
-        store.set(f"{prefix}/obstacle", _obstacle_among(held))
+        identities = store.multi_get([f"{prefix}/{each}" for each in range(group.size())])
+        store.set(f"{prefix}/obstacle", _obstacle_among(identities))
     return store.get(f"{prefix}/obstacle").decode()
 
 
@@ -85,6 +85,7 @@ def _identity(device: torch.device | None) -> str:
 
 
 def _obstacle_among(identities: list[bytes]) -> str:
+    """Returns why ranks with these devices cannot send from them, or "" if they can."""
     if b"" in identities:
         return f"Rank {identities.index(b'')} of the group has no device"
     shared, count = Counter(identities).most_common(1)[0]

@@ -1,22 +1,30 @@
-"""Where a sender's part of a tensor meets what a receiver wants of it."""
+"""This module intersects a sender's window onto a tensor with a receiver's."""
 
 from dcp_hf.pieces import Axis, Shape, Window, meet, unflattened
 
 
-def overlaps(shape: Shape, held: Window, wanted: Window) -> list[Window]:
-    """As `meet`, for a flat `held`; over the fewest axes, in the order of its buffer."""
-    found = (each for box in unflattened(held, shape) for each in meet(box, wanted))
+def overlaps(shape: Shape, sent: Window, received: Window) -> list[Window]:
+    """Returns the elements of a tensor of `shape` that are under both windows.
+
+    `sent` is a window onto the flattened tensor, as in a save. Each overlap is a flat window whose
+    tensor is the sender's buffer and whose buffer is the receiver's, as with `meet`. It has the
+    fewest axes that it can, in the order of the sender's memory.
+    """
+    found = (each for box in unflattened(sent, shape) for each in meet(box, received))
     return [each.flat((1,)) for each in found]
 
 
 def reversed_window(flat: Window) -> Window:
-    """The same pairs of elements, with the tensor and the buffer changing places."""
+    """Returns a window that pairs the same elements, with the tensor and the buffer swapped."""
     axes = tuple(Axis(size, 0, stride, step) for size, _, step, stride in flat.axes)
     return Window((flat.offset,), axes, flat.start[0])
 
 
 def cut(overlap: Window, limit: int) -> list[tuple[Window, Window]]:
-    """Parts of at most `limit` elements, as windows whose buffers are the held and the wanted."""
+    """Cuts an overlap into parts of at most `limit` elements.
+
+    Each part is two windows: one for the sender's buffer, and one for the receiver's.
+    """
     if overlap.numel <= limit:
         return [(reversed_window(overlap), overlap)]
     outer = overlap.axes[0]

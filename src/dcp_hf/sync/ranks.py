@@ -1,4 +1,4 @@
-"""The process group of a sync: steps that fail on all ranks or on none, and messages of bytes."""
+"""This module has a sync's collectives, and turns an error on one rank into one on all."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -15,22 +15,28 @@ _Result = TypeVar("_Result")
 
 
 class Message(NamedTuple):
-    """Both ends list the messages between them in the same order."""
+    """A `Message` is bytes that one rank sends to another.
+
+    Both ranks must list the messages between them in the same order.
+    """
 
     sender: int
-    # None for every rank.
+    # None means that the message is broadcast to every rank.
     receiver: int | None
     data: torch.Tensor
 
 
 class Ranks:
-    """The ranks of a sync, numbered within its group. Without `torch.distributed` there is one."""
+    """`Ranks` is the process group of a sync. Without `torch.distributed` it has one rank.
+
+    Ranks are numbered within the group. `own` is this rank's number, and `count` the group's size.
+    """
 
     def __init__(self, group: "dist.ProcessGroup | None") -> None:
         self._group, resolved = group, groups.resolve(group)
-        # `dist.get_rank(group)` looks up the rank in this job, which is wrong if the group has two.
+        # `dist.get_rank(group)` uses the rank in this job, which is wrong in a group of two jobs.
         self.own, self.count = (resolved.rank(), resolved.size()) if resolved else (0, 1)
-        # Where the backend takes its messages from.
+        # The backend sends from, and receives into, the memory of this device.
         self.device = groups.message_device(resolved)
         self._failure: Exception | None = None
 
@@ -40,15 +46,15 @@ class Ranks:
         return self.count > 1 and groups.is_registered(self._group)
 
     @contextmanager
-    def deferring(self) -> Iterator[None]:
-        """Keeps a failure for `agree`, so that this rank still sends what others wait for."""
+    def deferring_errors(self) -> Iterator[None]:
+        """Keeps an error for `raise_deferred`, so that this rank still sends what others await."""
         try:
             yield
         except Exception as failure:
             self._failure = self._failure or failure
 
-    def agree(self) -> None:
-        """Raises on every rank if one has kept a failure."""
+    def raise_deferred(self) -> None:
+        """Raises on every rank if any has deferred an error. All ranks must call this."""
         failure, self._failure = self._failure, None
         if not self.total([failure is not None])[0]:
             return
@@ -63,14 +69,15 @@ class Ranks:
             del failure
         raise Error(next(f"On rank {rank}: {each}" for rank, each in enumerate(causes) if each))
 
-    def together(self, step: Callable[[], _Result]) -> _Result:
-        """This rank's result, once the step has succeeded on all."""
-        with self.deferring():
+    def run_step(self, step: Callable[[], _Result]) -> _Result:
+        """Returns this rank's result of `step`, or raises if it has failed on any rank."""
+        with self.deferring_errors():
             result = step()
-        self.agree()
+        self.raise_deferred()
         return result
 
     def total(self, numbers: Sequence[int]) -> list[int]:
+        """Returns the sums of all ranks' numbers, position by position."""
         if self.count == 1:
             return list(numbers)
         summed = torch.tensor(numbers, dtype=torch.int64, device=self.device)
@@ -78,41 +85,46 @@ class Ranks:
         return summed.tolist()
 
     def first(self, candidate: bool) -> int | None:
-        """The lowest rank that is one."""
+        """Returns the lowest rank that passes True, or None if none does."""
         flags = self.total([candidate and rank == self.own for rank in range(self.count)])
         return flags.index(1) if any(flags) else None
 
-    def gather(self, leader: int, value: object) -> list[Any]:
-        """Every rank's value, on the leader. Equal values are one object."""
+    def gather(self, coordinator: int, value: object) -> list[Any]:
+        """Returns all ranks' values on the coordinator, and an empty list on the others.
+
+        Values that are equal when they are packed come back as one object.
+        """
         if self.count == 1:
             return [value]
-        packed: list[Any] = [None] * self.count if self.own == leader else []
-        dist.gather_object(wire.packed(value), packed or None, group=self._group, group_dst=leader)
+        packed: list[Any] = [None] * self.count if self.own == coordinator else []
+        dist.gather_object(
+            wire.packed(value), packed or None, group=self._group, group_dst=coordinator
+        )
         distinct = {each: wire.unpacked(each) for each in set(packed)}
         return [distinct[each] for each in packed]
 
-    def decide(
-        self, leader: int, bid: object, plan: Callable[[list[Any]], Sequence[_Result]]
+    def plan_on_coordinator(
+        self, coordinator: int, value: object, plan: Callable[[list[Any]], Sequence[_Result]]
     ) -> _Result:
-        """The leader turns every rank's bid into a result for each."""
-        bids = self.gather(leader, bid)
+        """Gathers the ranks' values, calls `plan` on the coordinator, and scatters its results."""
+        values = self.gather(coordinator, value)
         if self.count == 1:
-            return plan(bids)[0]
+            return plan(values)[0]
 
-        def lead() -> list[bytes]:
-            results = plan(bids)
+        def plan_and_pack() -> list[bytes]:
+            results = plan(values)
             distinct = {key: wire.packed(each) for key, each in {id(r): r for r in results}.items()}
             return [distinct[id(each)] for each in results]
 
-        packed = self.together(lambda: lead() if bids else None)
+        packed = self.run_step(lambda: plan_and_pack() if values else None)
         own: list[Any] = [None]
-        dist.scatter_object_list(own, packed, group=self._group, group_src=leader)
+        dist.scatter_object_list(own, packed, group=self._group, group_src=coordinator)
         result: _Result = wire.unpacked(own[0])
         return result
 
     @contextmanager
-    def passing(self, messages: Iterable[Message]) -> Iterator[None]:
-        """The messages travel during the block, and have arrived after it.
+    def exchanging(self, messages: Iterable[Message]) -> Iterator[None]:
+        """Sends and receives the messages while the block runs, and waits for them at its end.
 
         NCCL orders them with the current stream, so their memory may be used again straight away.
         """

@@ -1,15 +1,13 @@
-"""One rank's receiving side: what it wants, as a load would read it, and where that goes."""
+"""This module plans one rank's receiving side as a load, and finds its tensors at each step."""
 
 from collections.abc import Mapping
-from copy import copy as shallow_copy
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
-from torch.distributed.checkpoint.metadata import Metadata
 
 from dcp_hf.catalog import Catalog, Listed, TensorInfo
-from dcp_hf.dcp.load_planner import HFLoadPlanner
+from dcp_hf.dcp.load_planner import HFLoadPlanner, plan_without_dcp
 from dcp_hf.dcp.planner_options import megatron_model
 from dcp_hf.engine.buffers import wait_for_devices
 from dcp_hf.errors import Error, listing
@@ -25,7 +23,7 @@ from dcp_hf.quant.decoded import Decoded
 from dcp_hf.state_dict.detect import Detector
 from dcp_hf.state_dict.signature import Signature
 from dcp_hf.state_dict.values import is_megatron
-from dcp_hf.sync.whereabouts import CHANGED, State, items_of
+from dcp_hf.sync.state import CHANGED, State, items_of
 from dcp_hf.tensors.copy import Copy
 from dcp_hf.tensors.local import (
     LocalTensors,
@@ -33,25 +31,26 @@ from dcp_hf.tensors.local import (
 )
 from dcp_hf.tensors.megatron.masters import update_masters
 
-_ENCODED = (
-    "These would arrive as codes and have to be decoded, which a sync does not do. Give the "
-    "sending side its source, so that it sends values, or hold them here as the sender does:"
+_QUANTIZED = (
+    "These would arrive as quantized data and have to be decoded, which a sync does not do. Give "
+    "the sending side its source, so that it sends values, or hold them here as the sender does:"
 )
 
 
-class Demand(NamedTuple):
-    """From a receiving rank to the leader."""
+class ReceivePlan(NamedTuple):
+    """A `ReceivePlan` tells the coordinator which windows of which tensors one rank needs."""
 
     copies: list[Copy]
-    # For each local tensor, the dtype in which it takes values, and whether it is staged.
+    # Each local tensor is given as the dtype in which it takes values, and whether it is staged.
     tensors: list[tuple[torch.dtype, bool]]
+    # These are the stored tensors behind the rank's names.
     used: list[str]
-    # Pairs of tensors that it holds as one.
+    # The rank holds each of these pairs as one tensor.
     ties: list[tuple[Expr, Expr]]
 
 
-class Adapter(Listed):
-    """What an adapter's folder would show."""
+class AdapterCatalog(Listed):
+    """An `AdapterCatalog` describes the LoRA adapter that is sent, as its folder would."""
 
     def __init__(
         self, tensors: Mapping[str, TensorInfo], fields: Mapping[str, Any], base: Listed
@@ -67,17 +66,23 @@ class Adapter(Listed):
 
 
 class Receiver:
-    """Needs no tensor's data to be made."""
+    """A `Receiver` is one rank's receiving side. Making it reads no tensor data.
+
+    Attributes:
+        plan: What the coordinator needs to know of this rank's load.
+        padding: The copies that have no stored tensor, and so are filled with zeros.
+        missing, inexact, bytes_needed: As in a load's `Report`.
+    """
 
     def __init__(self, state: State, planner: HFLoadPlanner | None, catalog: Catalog) -> None:
         if not isinstance(planner, HFLoadPlanner | None):
             kind = type(planner).__name__
             raise Error(f"The receiving side takes an HFLoadPlanner, not a {kind}.")
         self._planner, self._catalog = planner, Decoded(catalog)
-        plan, tensors = load = self._plan(state)
-        if coded := [copy.weight.name for copy in plan.copies if copy.weight]:
-            raise Error(listing(_ENCODED, coded))
-        self.demand, self.missing, self.inexact = _demand(load), plan.missing, plan.inexact
+        plan, tensors = load = self._plan_load(state)
+        if quantized := [copy.weight.name for copy in plan.copies if copy.weight]:
+            raise Error(listing(_QUANTIZED, quantized))
+        self.plan, self.missing, self.inexact = _receive_plan(load), plan.missing, plan.inexact
         self._unjudged = plan
         self.bytes_needed = sum(
             copy.window.numel * tensors[copy.tensor].tensor.element_size()
@@ -88,12 +93,16 @@ class Receiver:
         signature = Signature(items_of(state))
         self._form, self._places = signature.form, signature.places(tensors)
 
-    def judge(self, unused: list[str], *, warn: bool) -> None:
-        """Once, after which it lets go of the plan and so of the tensors."""
+    def judge_unused(self, unused: list[str], *, warn: bool) -> None:
+        """Raises or warns about the tensors that no rank receives, as a load does.
+
+        Call it only once: it releases the load's plan, which would keep the tensors alive.
+        """
         plan, self._unjudged = self._unjudged, LocalLoadPlan()
         judge_unused(plan, unused, self._planner.allow_unused if self._planner else (), warn=warn)
 
-    def dock(self, state: State) -> LocalTensors:
+    def find_tensors(self, state: State) -> LocalTensors:
+        """Returns the plan's tensors in this step's state dict, ready to be overwritten."""
         tensors = self._tensors_in(state)
         check_allocated(tensors)
         # The engine's kernels may still be reading the old weights, on any stream.
@@ -101,6 +110,7 @@ class Receiver:
         return tensors
 
     def _tensors_in(self, state: State) -> LocalTensors:
+        """Finds the tensors by the state dict's signature if it can, and else by planning again."""
         # Only a plan knows what a transformers model derives from its weights and its config.
         model = self._planner and self._planner.model
         derives = self.missing or (model is not None and megatron_model(model) is None)
@@ -110,23 +120,19 @@ class Receiver:
                 tensors = signature.tensors_at(self._places)
                 tensors.after_load.append(partial(update_masters, list(tensors)))
                 return tensors
-        load = self._plan(state)
-        if _demand(load) != self.demand:
+        load = self._plan_load(state)
+        if _receive_plan(load) != self.plan:
             raise Error(CHANGED.format("The receiving state dict"))
         return load.tensors
 
-    def _plan(self, state: State) -> LocalLoad:
+    def _plan_load(self, state: State) -> LocalLoad:
         catalog = self._catalog
-        if self._planner is None:
-            detector, items = Detector(catalog), items_of(state)
-            wrapped = may_have_adapter(items)
-            groups = base_weight_groups(detector, items) if wrapped else detector.groups(items)
-            return plan_load(catalog, groups)
-        # A planner keeps the state dict that it was set up with.
-        planner = shallow_copy(self._planner)
-        planner.set_up_planner(dict(state), Metadata({}, storage_data=catalog))
-        load: LocalLoad = planner.create_local_plan().planner_data
-        return load
+        if self._planner is not None:
+            return plan_without_dcp(self._planner, state, catalog)
+        detector, items = Detector(catalog), items_of(state)
+        wrapped = may_have_adapter(items)
+        groups = base_weight_groups(detector, items) if wrapped else detector.groups(items)
+        return plan_load(catalog, groups)
 
 
 def token_counts(state: State, planner: HFLoadPlanner | None) -> set[int]:
@@ -141,8 +147,8 @@ def token_counts(state: State, planner: HFLoadPlanner | None) -> set[int]:
     }
 
 
-def _demand(load: LocalLoad) -> Demand:
+def _receive_plan(load: LocalLoad) -> ReceivePlan:
     plan, tensors = load
     ties = dict.fromkeys((tie.first, tie.second) for tie in plan.ties)
     kinds = [(local.dtype, local.staged) for local in tensors]
-    return Demand(plan.copies, kinds, sorted(plan.used), list(ties))
+    return ReceivePlan(plan.copies, kinds, sorted(plan.used), list(ties))

@@ -1,4 +1,4 @@
-"""`Resharder`: from a trainer's shards to an engine's, point to point."""
+"""This module has `Resharder`, which fills an engine's shards from a trainer's, rank to rank."""
 
 import os
 import time
@@ -22,30 +22,31 @@ from dcp_hf.planners.save.options import OutputMetadata
 from dcp_hf.planners.save.vocabulary import rows_in_use
 from dcp_hf.saving.planning import saves_adapter
 from dcp_hf.storage.options import parse_budget
+from dcp_hf.sync.global_plan import GlobalSendPlan
 from dcp_hf.sync.ranks import Message, Ranks
-from dcp_hf.sync.receiving import Adapter, Demand, Receiver, token_counts
-from dcp_hf.sync.rounds import Courier, Round
-from dcp_hf.sync.routes import Parcel, plan_routes
-from dcp_hf.sync.sending import Sender, Shelf, host
-from dcp_hf.sync.supply import Supply
-from dcp_hf.sync.whereabouts import CHANGED, State, as_dict
-from dcp_hf.sync.witnesses import Witnesses
+from dcp_hf.sync.receiving import AdapterCatalog, ReceivePlan, Receiver, token_counts
+from dcp_hf.sync.rounds import Round, RoundExecutor
+from dcp_hf.sync.routes import Transfer, plan_routes
+from dcp_hf.sync.sending import Sender, SendTensors, host
+from dcp_hf.sync.state import CHANGED, State, as_dict
+from dcp_hf.sync.ties import TieChecks
 from dcp_hf.tensors.local import LocalTensors
 
 
-class _Orders(NamedTuple):
-    """From the leader to a rank."""
+class _RankPlan(NamedTuple):
+    """A `_RankPlan` is what the coordinator of a `Resharder` sends to one rank."""
 
-    rounds: list[list[Parcel]]
+    rounds: list[list[Transfer]]
     factors: ExchangePlan | None
-    witnesses: Witnesses
+    tie_checks: TieChecks
+    # No rank receives these tensors.
     unused: list[str]
-    # Of what it receives, the tensors that the sender computes or shifts.
+    # This rank receives these tensors, and their sender computes or shifts the values.
     inexact: set[str]
 
 
 class Resharder:
-    """Plans once how one model's shards fill another's, and then sends each rank its own bytes.
+    """A `Resharder` plans once how one model's shards fill another's, and sends only those bytes.
 
         resharder = dcp_hf.Resharder(send=trainer_state, receive=engine_state, source=base)
         for step in steps:
@@ -79,45 +80,49 @@ class Resharder:
         memory_budget: int | str = "256MiB",
     ) -> None:
         ranks = self._ranks = Ranks(group)
-        sender, receiver, supply = None, None, None
-        with ranks.deferring():
-            self._budget, wanted = parse_budget(memory_budget), as_dict(receive)
-            tokens = token_counts(wanted, load_planner)
+        sender, receiver, global_plan = None, None, None
+        with ranks.deferring_errors():
+            self._budget, receive_state = parse_budget(memory_budget), as_dict(receive)
+            tokens = token_counts(receive_state, load_planner)
             if state := as_dict(send):
                 sender = Sender(save_planner, source, config, ranks.count)
-                sender.plan(state)
-        ranks.agree()
-        leader, first_receiver = ranks.first(bool(sender)), ranks.first(bool(wanted))
-        if leader is None or first_receiver is None:
+                sender.make_plan(state)
+        ranks.raise_deferred()
+        coordinator, first_receiver = ranks.first(bool(sender)), ranks.first(bool(receive_state))
+        if coordinator is None or first_receiver is None:
             raise Error("Some rank of the group must pass send=, and some rank receive=.")
 
-        def describe(bids: list[Any]) -> list[Listed]:
-            nonlocal supply
+        def plan_sending(send_plans: list[Any]) -> list[Listed]:
+            nonlocal global_plan
             assert sender is not None
-            hosts, loaded, counts = zip(*seen, strict=True)
+            hosts, loaded, counts = zip(*rank_facts, strict=True)
             in_use = max(*loaded, _receivers_tokens(sender, set().union(*counts)))
-            supply = Supply(sender.options, bids, hosts, in_use)
-            self._inventories = [bid and bid.local_plan for bid in bids]
-            self._vocab_size = supply.vocab_size
-            return [_catalog(sender, supply)] * len(bids)
+            global_plan = GlobalSendPlan(sender.options, send_plans, hosts, in_use)
+            self._local_plans = [plan and plan.local_plan for plan in send_plans]
+            self._vocab_size = global_plan.vocab_size
+            return [_catalog(sender, global_plan)] * len(send_plans)
 
-        def route(bids: list[Any]) -> list[_Orders]:
-            assert supply is not None
-            return _orders(supply, [demand for demand, _ in bids], min(n for _, n in bids))
+        def plan_transfers(gathered: list[Any]) -> list[_RankPlan]:
+            assert global_plan is not None
+            receive_plans, budgets = zip(*gathered, strict=True)
+            return _plan_ranks(global_plan, receive_plans, min(budgets))
 
-        self._leader = leader
-        seen = ranks.gather(leader, (host(), sender.loaded_rows if sender else 0, tokens))
-        catalog = ranks.decide(leader, sender and sender.bid, describe)
-        receiver = ranks.together(
-            lambda: Receiver(wanted, load_planner, catalog) if wanted else None
+        self._coordinator = coordinator
+        loaded_rows = sender.loaded_rows if sender else 0
+        rank_facts = ranks.gather(coordinator, (host(), loaded_rows, tokens))
+        catalog = ranks.plan_on_coordinator(coordinator, sender and sender.plan, plan_sending)
+        receiver = ranks.run_step(
+            lambda: Receiver(receive_state, load_planner, catalog) if receive_state else None
         )
-        orders = ranks.decide(leader, (receiver and receiver.demand, self._budget), route)
+        rank_plan = ranks.plan_on_coordinator(
+            coordinator, (receiver and receiver.plan, self._budget), plan_transfers
+        )
         if receiver:
-            with ranks.deferring():
-                receiver.judge(orders.unused, warn=ranks.own == first_receiver)
-        ranks.agree()
-        self._sender, self._receiver, self._orders = sender, receiver, orders
-        self._rounds = list(map(Round, orders.rounds))
+            with ranks.deferring_errors():
+                receiver.judge_unused(rank_plan.unused, warn=ranks.own == first_receiver)
+        ranks.raise_deferred()
+        self._sender, self._receiver, self._rank_plan = sender, receiver, rank_plan
+        self._rounds = list(map(Round, rank_plan.rounds))
         self._buffer: torch.Tensor | None = None
 
     def sync(self, *, send: State | None = None, receive: State | None = None) -> Report:
@@ -125,34 +130,34 @@ class Resharder:
 
         The dicts must be laid out as those that were planned for, but may have other memory.
         """
-        ranks, orders, started = self._ranks, self._orders, time.perf_counter()
-        shelf, dock, factors, buffer, samples = ranks.together(lambda: self._prepare(send, receive))
-        gathered = ranks.gather(self._leader, samples)
-        ranks.together(lambda: self._check(gathered) if gathered else None)
-        with ranks.passing(factors):
+        ranks, rank_plan, started = self._ranks, self._rank_plan, time.perf_counter()
+        prepared = ranks.run_step(lambda: self._prepare(send, receive))
+        send_tensors, receive_tensors, factors, buffer, samples = prepared
+        gathered = ranks.gather(self._coordinator, samples)
+        ranks.run_step(lambda: self._check_samples(gathered) if gathered else None)
+        with ranks.exchanging(factors):
             pass
-        orders.witnesses.check(ranks, shelf, self._budget)
-        courier = Courier(
-            ranks, shelf, dock, self._receiver.padding if self._receiver else (), buffer
-        )
-        courier.run(self._rounds)
-        ranks.agree()
+        rank_plan.tie_checks.check(ranks, send_tensors, self._budget)
         receiver = self._receiver
+        padding = receiver.padding if receiver else ()
+        executor = RoundExecutor(ranks, send_tensors, receive_tensors, padding, buffer)
+        executor.run(self._rounds)
+        ranks.raise_deferred()
         return Report(
             bytes_needed=receiver.bytes_needed if receiver else 0,
-            bytes_moved=courier.bytes_moved,
-            bytes_staged=courier.bytes_staged,
-            requests=courier.requests,
+            bytes_moved=executor.bytes_moved,
+            bytes_staged=executor.bytes_staged,
+            requests=executor.requests,
             seconds=time.perf_counter() - started,
             missing=sorted(receiver.missing) if receiver else [],
-            unused=list(orders.unused),
-            inexact=sorted(receiver.inexact | orders.inexact) if receiver else [],
+            unused=list(rank_plan.unused),
+            inexact=sorted(receiver.inexact | rank_plan.inexact) if receiver else [],
         )
 
-    def _check(self, samples: Sequence[Samples]) -> None:
-        """Checks on the leader what a save checks in the senders' values."""
+    def _check_samples(self, samples: Sequence[Samples]) -> None:
+        """Checks on the coordinator that replicas are equal and that no added token is left out."""
         assert self._sender is not None
-        check_replicas([each.fingerprints for each in samples], self._inventories.__getitem__)
+        check_replicas([each.fingerprints for each in samples], self._local_plans.__getitem__)
         in_use = rows_in_use(rows for each in samples for rows in each.extra_rows)
         if in_use > self._vocab_size and not self._sender.options.states_vocabulary:
             raise Error(
@@ -163,48 +168,54 @@ class Resharder:
 
     def _prepare(
         self, send: State | None, receive: State | None
-    ) -> tuple[Shelf | None, LocalTensors | None, list[Message], torch.Tensor, Samples]:
-        given, wanted, device = as_dict(send), as_dict(receive), self._ranks.device
-        if (bool(given), bool(wanted)) != (bool(self._sender), bool(self._receiver)):
+    ) -> tuple[SendTensors | None, LocalTensors | None, list[Message], torch.Tensor, Samples]:
+        """Returns this step's tensors, factor messages, buffer and samples, with no collective."""
+        send_state, receive_state, device = as_dict(send), as_dict(receive), self._ranks.device
+        if (bool(send_state), bool(receive_state)) != (bool(self._sender), bool(self._receiver)):
             raise Error(CHANGED.format("This rank's send= or receive="))
-        shelf = self._sender.shelf(given) if self._sender else None
-        dock = self._receiver.dock(wanted) if self._receiver else None
-        factors = shelf.factor_messages(self._ranks, self._orders.factors) if shelf else []
+        send_tensors = self._sender.find_tensors(send_state) if self._sender else None
+        receive_tensors = self._receiver.find_tensors(receive_state) if self._receiver else None
+        exchange = self._rank_plan.factors
+        factors = send_tensors.factor_messages(self._ranks, exchange) if send_tensors else []
         if (buffer := self._buffer) is None:
             size = max((each.size for each in self._rounds), default=0)
             buffer = allocate(size, device=device)
-            # New host memory has to be faulted in. A device's is scarce, and torch caches it.
+            # A host buffer is kept, since new pages have to be faulted in. A device's memory is
+            # scarce, and torch caches it anyway.
             self._buffer = buffer if buffer.is_cpu else None
-        samples = self._sender.samples(shelf) if self._sender and shelf else Samples()
-        return shelf, dock, factors, buffer, samples
+        samples = self._sender.samples(send_tensors) if self._sender and send_tensors else Samples()
+        return send_tensors, receive_tensors, factors, buffer, samples
 
 
 def _receivers_tokens(sender: Sender, counts: Iterable[int]) -> int:
-    """Returns the size of the receivers' text vocabulary. A smaller one is another part's."""
+    """Returns the size of the receivers' text vocabulary. A smaller table is not the text's."""
     stated = model_config.text_of(sender.options.config).get("vocab_size")
     return min((n for n in counts if type(stated) is not int or n >= stated), default=0)
 
 
-def _catalog(sender: Sender, supply: Supply) -> Listed:
-    """The checkpoint that a save would give, for the receivers to plan their loads from."""
+def _catalog(sender: Sender, global_plan: GlobalSendPlan) -> Listed:
+    """Returns the catalog of the checkpoint that a save would give, for the receivers to load."""
     if not saves_adapter(sender.options):
-        return Listed(supply.tensors, supply.config)
-    base = OutputMetadata(sender.options, sender.bid.local_plan.summary)
+        return Listed(global_plan.tensors, global_plan.config)
+    base = OutputMetadata(sender.options, sender.plan.local_plan.summary)
     if sender.options.source:
         sender.options.source.expect(base.names)
     tensors = {name: base.info(name) for name in base.names}
-    return Adapter(supply.tensors, supply.config, Listed(tensors, base.config))
+    return AdapterCatalog(global_plan.tensors, global_plan.config, Listed(tensors, base.config))
 
 
-def _orders(supply: Supply, demands: Sequence[Demand | None], budget: int) -> list[_Orders]:
-    for tie in dict.fromkeys(tie for each in demands if each for tie in each.ties):
-        supply.compare(*tie)
-    unused = sorted(supply.tensors.keys() - {n for each in demands if each for n in each.used})
-    orders = []
-    for rank, rounds in enumerate(plan_routes(supply, demands, budget)):
-        received = (parcel for each in rounds for parcel in each if parcel.receiver == rank)
-        inexact = {p.name for p in received if p.shift or p.name in supply.computed}
-        orders.append(
-            _Orders(rounds, supply.factors[rank], supply.witnesses[rank], unused, inexact)
-        )
-    return orders
+def _plan_ranks(
+    global_plan: GlobalSendPlan, receive_plans: Sequence[ReceivePlan | None], budget: int
+) -> list[_RankPlan]:
+    """Returns each rank's plan, once the receivers' ties have been added to the checks."""
+    for tie in dict.fromkeys(tie for each in receive_plans if each for tie in each.ties):
+        global_plan.compare_at_each_step(*tie)
+    used = {name for each in receive_plans if each for name in each.used}
+    unused = sorted(global_plan.tensors.keys() - used)
+    rank_plans = []
+    for rank, rounds in enumerate(plan_routes(global_plan, receive_plans, budget)):
+        received = (transfer for each in rounds for transfer in each if transfer.receiver == rank)
+        inexact = {t.name for t in received if t.shift or t.name in global_plan.computed}
+        factors, tie_checks = global_plan.factors[rank], global_plan.tie_checks[rank]
+        rank_plans.append(_RankPlan(rounds, factors, tie_checks, unused, inexact))
+    return rank_plans

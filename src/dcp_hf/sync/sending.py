@@ -1,4 +1,4 @@
-"""One rank's sending side: what it could supply, as a save would offer it, and the values."""
+"""This module plans one rank's sending side as a save, and finds its tensors at each step."""
 
 import socket
 from collections import defaultdict
@@ -21,7 +21,7 @@ from dcp_hf.saving.planning import options_digest, plan_local
 from dcp_hf.state_dict.megatron import check_gathered
 from dcp_hf.state_dict.signature import Signature
 from dcp_hf.sync.ranks import Message, Ranks
-from dcp_hf.sync.whereabouts import CHANGED, State, items_of
+from dcp_hf.sync.state import CHANGED, State, items_of
 from dcp_hf.tensors.copy import Copy
 from dcp_hf.tensors.local import (
     LocalTensor,
@@ -30,27 +30,28 @@ from dcp_hf.tensors.local import (
 )
 
 _PACKED = (
-    "The state dict holds these weights as the source's packed codes, which are not sent. Load the "
-    "model in a floating-point dtype, or name them in HFSavePlanner(drop=[...]):"
+    "The state dict holds these weights as the source's packed quantized data, which is not sent. "
+    "Load the model in a floating-point dtype, or name them in HFSavePlanner(drop=[...]):"
 )
 
 
-class Bid(NamedTuple):
-    """From a sending rank to the leader. Replicas' are equal."""
+class SendPlan(NamedTuple):
+    """A `SendPlan` tells the coordinator what one rank can send. Replicas' plans are equal."""
 
-    # Of the options that all senders must share.
+    # This is a digest of the options that all senders must share.
     digest: bytes
     local_plan: LocalSavePlan
-    # For each of its offers.
+    # There is one copy for each region of `local_plan`.
     copies: list[Copy]
-    # The tensors that it dequantizes, or merges an adapter into.
+    # The rank dequantizes these stored tensors, or merges an adapter into them.
     computed: list[str]
 
 
-class Shelf(NamedTuple):
-    """The sending side's memory, for one step."""
+class SendTensors(NamedTuple):
+    """`SendTensors` has the tensors that a `SendPlan`'s copies refer to, for one step."""
 
-    tensors: LocalTensors
+    local: LocalTensors
+    # This is set if a LoRA adapter is merged into the weights as they are read.
     merge: Merge | None
 
     def factor_messages(self, ranks: Ranks, plan: ExchangePlan | None) -> list[Message]:
@@ -61,15 +62,16 @@ class Shelf(NamedTuple):
         return [Message(*message) for message in messages]
 
 
-def _ready(tensors: LocalTensors, merge: Merge | None) -> Shelf:
+def _ready_to_send(tensors: LocalTensors, merge: Merge | None) -> SendTensors:
+    """Returns the tensors once they are known to have memory, and their values are final."""
     check_allocated(tensors)
     # The optimizer's kernels may still be queued, on any stream.
     wait_for_devices(local.tensor for local in tensors)
-    return Shelf(tensors, merge)
+    return SendTensors(tensors, merge)
 
 
 class Sender:
-    """Keeps no tensor."""
+    """A `Sender` is one rank's sending side. It keeps its plan, but none of the model's tensors."""
 
     def __init__(
         self,
@@ -92,51 +94,56 @@ class Sender:
             has_source=source is not None, config=config, dtype=dtype, quantize=quantize
         )
         self._planner, self._group_size = planner, group_size
-        self.bid: Bid
+        self.plan: SendPlan
         self.options: SaveOptions
-        # How many rows of the embedding or head this rank has loaded from a checkpoint.
+        # This rank has loaded this many rows of the embedding or head from a checkpoint.
         self.loaded_rows = 0
         self._keys: list[int]
 
-    def plan(self, state: State) -> None:
-        """Needs no tensor's data."""
-        local_tensors, _ = self._adopt(state)
+    def make_plan(self, state: State) -> None:
+        """Sets `plan` and `options`. It reads no tensor data, so meta tensors will do."""
+        local_tensors, _ = self._set_plan(state)
         self.loaded_rows = max((local.loaded_rows for local in local_tensors), default=0)
         signature = Signature(items_of(state))
         self._form, self._places = signature.form, signature.places(local_tensors)
 
-    def shelf(self, state: State) -> Shelf:
+    def find_tensors(self, state: State) -> SendTensors:
+        """Returns the plan's tensors in this step's state dict, or raises if the plan does not fit.
+
+        It plans again only if the state dict's signature cannot show that the plan still holds.
+        """
         items = items_of(state)
         check_gathered((value for _, value in items), self.options.model)
         # An adapter's scaling is not in the state dict, and may have changed too.
         if self._places is not None and not (self._planner and self._planner.adapter):
             signature = Signature(items, self.options.model)
             if signature.form == self._form:
-                return _ready(signature.tensors_at(self._places), None)
-        _, bid, local_tensors, merge = self._take(state)
-        if bid != self.bid:
+                return _ready_to_send(signature.tensors_at(self._places), None)
+        _, send_plan, local_tensors, merge = self._plan_save(state)
+        if send_plan != self.plan:
             raise Error(CHANGED.format("The sending state dict"))
-        return _ready(local_tensors, merge)
+        return _ready_to_send(local_tensors, merge)
 
-    def once(self, state: State) -> Shelf:
-        """`plan` and `shelf` in one pass, for a single step."""
-        local_tensors, merge = self._adopt(state)
+    def plan_and_find_tensors(self, state: State) -> SendTensors:
+        """Does `make_plan` and `find_tensors` in one pass, for a plan that is used only once."""
+        local_tensors, merge = self._set_plan(state)
         check_gathered((value for _, value in items_of(state)), self.options.model)
-        return _ready(local_tensors, merge)
+        return _ready_to_send(local_tensors, merge)
 
-    def samples(self, shelf: Shelf) -> Samples:
-        """Returns the samples by which the leader compares replicas and finds added tokens."""
-        factors = shelf.merge.local_factors() if shelf.merge else ()
+    def samples(self, send_tensors: SendTensors) -> Samples:
+        """Returns the samples by which the coordinator checks replicas and added tokens."""
+        factors = send_tensors.merge.local_factors() if send_tensors.merge else ()
         return take_samples(
-            self.bid.local_plan, self._keys, self.bid.copies, shelf.tensors, factors
+            self.plan.local_plan, self._keys, self.plan.copies, send_tensors.local, factors
         )
 
-    def _adopt(self, state: State) -> tuple[LocalTensors, Merge | None]:
-        self.options, self.bid, local_tensors, merge = self._take(state)
-        self._keys = keys_of(self.bid.local_plan) if self._group_size > 1 else []
+    def _set_plan(self, state: State) -> tuple[LocalTensors, Merge | None]:
+        self.options, self.plan, local_tensors, merge = self._plan_save(state)
+        self._keys = keys_of(self.plan.local_plan) if self._group_size > 1 else []
         return local_tensors, merge
 
-    def _take(self, state: State) -> tuple[SaveOptions, Bid, LocalTensors, Merge | None]:
+    def _plan_save(self, state: State) -> tuple[SaveOptions, SendPlan, LocalTensors, Merge | None]:
+        """Plans a save of the state dict, and reduces that plan to what a sync sends."""
         items = items_of(state)
         checkpoint = self._source._open_as_source() if self._source else None
         options = replace(self._arguments, checkpoint=checkpoint, writes_config=False)
@@ -148,35 +155,38 @@ class Sender:
         kept = _values_once(local_plan.regions, copies, tensors)
         distinct = {_memory(tensors[copy.tensor]): tensors[copy.tensor] for _, copy in kept}
         numbers = {memory: number for number, memory in enumerate(distinct)}
-        held = [copy._replace(tensor=numbers[_memory(tensors[copy.tensor])]) for _, copy in kept]
-        computed = {offer.name for offer, copy in kept if tensors[copy.tensor].computed}
-        regions = [offer for offer, _ in kept]
-        extra = [number for number, offer in enumerate(regions) if offer.kind]
+        renumbered = [
+            copy._replace(tensor=numbers[_memory(tensors[copy.tensor])]) for _, copy in kept
+        ]
+        computed = {region.name for region, copy in kept if tensors[copy.tensor].computed}
+        regions = [region for region, _ in kept]
+        extra = [number for number, region in enumerate(regions) if region.kind]
         local_plan = replace(local_plan, regions=regions, quantized={}, stored={}, extra_rows=extra)
-        bid = Bid(options_digest(options), local_plan, held, sorted(computed))
-        return options, bid, LocalTensors(distinct.values()), merge
+        send_plan = SendPlan(options_digest(options), local_plan, renumbered, sorted(computed))
+        return options, send_plan, LocalTensors(distinct.values()), merge
 
 
 def host() -> str:
-    """Only a preference among replicas rests on it."""
+    """Returns this host's name, which serves only to prefer a replica on the receiver's host."""
     return socket.gethostname()
 
 
 def _values_once(
     regions: list[Region], copies: list[Copy], tensors: LocalTensors
 ) -> list[tuple[Region, Copy]]:
-    """Without FP8 codes and scales, and without the second name of tied memory."""
+    """Returns the regions and their copies, without FP8 data, scales and repeats of tied memory."""
     seen: defaultdict[Hashable, set[str]] = defaultdict(set)
     kept = []
-    for offer, copy in zip(regions, copies, strict=True):
+    for region, copy in zip(regions, copies, strict=True):
         names = seen[
-            _memory(tensors[copy.tensor]), copy.slot, copy.window, copy.shift, offer.fallback
+            _memory(tensors[copy.tensor]), copy.slot, copy.window, copy.shift, region.fallback
         ]
-        if offer.kind in ("", *EXTRA_ROWS) and offer.name not in names:
-            names.add(offer.name)
-            kept.append((offer, copy))
+        if region.kind in ("", *EXTRA_ROWS) and region.name not in names:
+            names.add(region.name)
+            kept.append((region, copy))
     return kept
 
 
 def _memory(local: LocalTensor) -> Hashable:
+    """Returns a key that is equal for local tensors that are read from the same memory."""
     return local if local.staged else (local.identity, local.tensor.dtype)

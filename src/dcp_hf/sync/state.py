@@ -1,4 +1,4 @@
-"""The state dict of one side of a sync, which each step brings anew."""
+"""This module takes in the state dicts of a sync, which the caller passes anew at each step."""
 
 from collections.abc import Mapping
 
@@ -17,7 +17,7 @@ CHANGED = (
 
 
 def as_dict(state: State | None) -> dict[str, object]:
-    """Empty for a rank that has no part in that side."""
+    """Returns the state with its `Stateful` values expanded, or an empty dict for None."""
     if not isinstance(state, Mapping | None):
         raise Error(
             f"Expected a state dict, not a {type(state).__name__}: pass model.state_dict(), or "
@@ -27,4 +27,5 @@ def as_dict(state: State | None) -> dict[str, object]:
 
 
 def items_of(state: State) -> Items:
+    """Returns the leaves of a nested state dict, each with its path."""
     return list(flatten(state))
