@@ -59,9 +59,11 @@ class CountingStore(PosixStore):
 
 def test_a_store_is_read_box_by_box_on_demand_or_once_for_each_sender(plans, tmp_path):
     store = CountingStore(tmp_path)
-    workspace = Workspace("work", Abilities(), Roster(3, {"lent": bits_of([0, 1])}))
+    workspace = Workspace("work", Abilities(), Roster(3, {"factors": bits_of([0, 1])}))
     workspace.start(store)
-    exchanges = [StoreExchange(p, store, workspace, workspace.factors_file, "lent") for p in plans]
+    exchanges = [
+        StoreExchange(p, store, workspace, workspace.factors_file, "factors") for p in plans
+    ]
     assert [each.run(rank, row_by_row) for rank, each in enumerate(exchanges)] == [72, 24, 0]
     assert store.ranges == []
 

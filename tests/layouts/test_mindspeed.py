@@ -18,7 +18,7 @@ from dcp_hf import HFLoadPlanner, HFSavePlanner, Resharder, rank_layout
 from dcp_hf.catalog import TensorInfo
 from dcp_hf.cli import main
 from dcp_hf.storage.distcp.archives import locate_models
-from dcp_hf.storage.distcp.skeleton import Absent, frame_of
+from dcp_hf.storage.distcp.skeleton import TensorPlaceholder, frame_of
 from dcp_hf.storage.files import LocalPath
 from harness import worlds
 from tests.support import mindformers
@@ -416,8 +416,8 @@ def test_a_rank_file_may_be_over_4_gib(tmp_path):
     """The large tensor is a hole in a sparse file."""
     large, after = TensorInfo((5, 1 << 28), torch.float32), torch.arange(6.0)
     model = {
-        "large": Absent("large", large),
-        "after": Absent("after", TensorInfo((6,), after.dtype)),
+        "large": TensorPlaceholder("large", large),
+        "after": TensorPlaceholder("after", TensorInfo((6,), after.dtype)),
     }
     with (tmp_path / "rank.pt").open("wb") as file:
         for part in frame_of({"model": model}):

@@ -12,7 +12,7 @@ import pytest
 
 import dcp_hf
 from dcp_hf.storage.locations import open_store
-from dcp_hf.storage.stores import s3_obstore, s3_traits
+from dcp_hf.storage.stores import s3_capabilities, s3_obstore
 from dcp_hf.storage.stores.connection import Connection
 from dcp_hf.storage.stores.store import Needs
 from harness import stores
@@ -46,7 +46,7 @@ def behind(moto):
         def place(*quirks, **settings):
             proxy.configure(quirks=quirks, **settings)
             proxy.reset()
-            s3_traits._learned.clear()
+            s3_capabilities._learned.clear()
             return proxy.fresh()
 
         yield place
@@ -199,8 +199,8 @@ def test_an_expired_token_does_not_turn_conditions_off_for_later_saves(behind):
     assert "HTTP 400 ExpiredToken" in refused(OLD, **to(place))
     place.configure()
     save(OLD, **to(place))
-    (traits,) = s3_traits._learned.values()
-    assert len(traits.conditions) == 2 and "refused" not in traits.conditions.values()
+    (capabilities,) = s3_capabilities._learned.values()
+    assert len(capabilities.conditions) == 2 and "refused" not in capabilities.conditions.values()
 
 
 def test_parts_are_equal_unless_the_store_is_known_not_to_need_it(behind, minio, tmp_path):
@@ -270,7 +270,7 @@ def test_a_store_is_tested_once_in_a_process(minio):
     def tally(log):
         return Counter("preflight" in request.path for request in log)
 
-    s3_traits._learned.clear()
+    s3_capabilities._learned.clear()
     with proxied(minio) as proxy:
         counts = []
         for _ in range(2):

@@ -72,7 +72,7 @@ class ImportedCheckpoint(Checkpoint):
         return ""
 
     @cached_property
-    def stamp(self) -> object:
+    def cache_key(self) -> object:
         return None
 
     @property
@@ -127,7 +127,8 @@ class ImportedCheckpoint(Checkpoint):
                 by_view, View(0, ((math.prod(shape), 1),))
             ):
                 continue
-            with self._as_tensor(f"the files' {pieces[0].holder}", pieces, shape) as head:
+            label = f"the files' {pieces[0].framework_name}"
+            with self._as_tensor(label, pieces, shape) as head:
                 tie = Tie(Stored(name, shape), head, range(shape[0]), _UNTIED)
                 check_ties(self, Decoded(self), [tie], budget)
 

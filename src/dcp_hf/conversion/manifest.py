@@ -27,15 +27,16 @@ class Manifest(NamedTuple):
     # The config and the tensors of the Hugging Face checkpoint that the files stand for.
     config: Mapping[str, Any]
     tensors: Mapping[str, TensorInfo]
-    # The notes say which side files are copies, as those of a save do. Early manifests lack them.
-    notes: Mapping[str, Any] = MappingProxyType({})
+    # This says which side files are copies. Its key is "notes", and early manifests lack it.
+    provenance: Mapping[str, Any] = MappingProxyType({})
 
     def encode(self) -> bytes:
         tensors = {
             name: f"{dtype_name(dtype)} {' '.join(map(str, shape))}"
             for name, (shape, dtype) in self.tensors.items()
         }
-        fields = {**self._asdict(), "tensors": tensors, "notes": dict(self.notes)}
+        fields = {**self._asdict(), "tensors": tensors, "notes": dict(self.provenance)}
+        del fields["provenance"]
         return folder.encode_json({"version": _VERSION, **fields})
 
     @classmethod

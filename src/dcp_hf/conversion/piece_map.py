@@ -22,7 +22,7 @@ class FilePiece(NamedTuple):
     window: Window
     shift: float
     # This is the framework's name for the tensor that holds the piece.
-    holder: str
+    framework_name: str
 
 
 class PieceMap:
@@ -49,7 +49,7 @@ class PieceMap:
         chunk: Chunk,
         pieces: Iterable[Piece],
         shift: float = 0.0,
-        holder: str = "",
+        framework_name: str = "",
         expr: Expr | None = None,
     ) -> None:
         """Adds pieces whose buffer is the chunk's elements.
@@ -58,16 +58,16 @@ class PieceMap:
         """
         for source, window in pieces:
             if source is None and expr:
-                piece = FilePiece(chunk, window, shift, holder)
+                piece = FilePiece(chunk, window, shift, framework_name)
                 self.padding[next(expr.sources()).name].setdefault(window.start, piece)
             elif source:
                 self.shapes[source.name] = source.shape
                 (start,), axes, _ = window.flat(source.shape)
                 view = View(start, tuple((axis.size, axis.step) for axis in axes)).merged()
-                piece = FilePiece(chunk, window, shift, holder)
+                piece = FilePiece(chunk, window, shift, framework_name)
                 if (first := self.pieces[source.name].setdefault(view, piece)) is not piece:
                     self.replicas.append((source.name, first, piece))
-                if holder.endswith(_HEADS):
+                if framework_name.endswith(_HEADS):
                     self.heads[source.name].setdefault(view, piece)
 
     def check(self, where: object) -> None:
@@ -76,7 +76,7 @@ class PieceMap:
             raise Error(listing(f"The files in {where} do not add up to these tensors:", partial))
 
     def _is_covered(self, name: str) -> bool:
-        """Returns whether a tensor's pieces tile it, after choosing among its holders if need be.
+        """Returns whether a tensor's pieces tile it, or else those from one framework tensor do.
 
         A tied head may be sharded differently from the embedding. Either one then serves as the
         whole.
@@ -84,9 +84,15 @@ class PieceMap:
         pieces, whole = self.pieces[name], View(0, ((math.prod(self.shapes[name]), 1),))
         if tiles(pieces, whole):
             return True
-        for holder in dict.fromkeys(piece.holder for piece in pieces.values() if piece.holder):
-            of_holder = {view: piece for view, piece in pieces.items() if piece.holder == holder}
-            if tiles(of_holder, whole):
-                self.pieces[name] = of_holder
+        for framework_name in dict.fromkeys(
+            piece.framework_name for piece in pieces.values() if piece.framework_name
+        ):
+            of_one = {
+                view: piece
+                for view, piece in pieces.items()
+                if piece.framework_name == framework_name
+            }
+            if tiles(of_one, whole):
+                self.pieces[name] = of_one
                 return True
         return False

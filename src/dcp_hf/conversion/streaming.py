@@ -73,9 +73,9 @@ class Streamer:
         with thread_pool(1) as pool:
             ready: _Content = []
             for number, batch in enumerate(self._batches(segments)):
-                coming = pool.submit(batch, buffers[number % 2])
+                next_batch = pool.submit(batch, buffers[number % 2])
                 yield from ready
-                ready = coming.result()
+                ready = next_batch.result()
             yield from ready
 
     def _batches(self, segments: list[Segment]) -> Iterator[_Batch]:

@@ -28,7 +28,7 @@ from dcp_hf.storage import folder
 from dcp_hf.storage.commit.listing import read_object
 from dcp_hf.storage.commit.recovery import read_file_list
 from dcp_hf.storage.commit.side_changes import (
-    COPIED_NOTE,
+    COPIED_KEY,
     Amend,
     OldCheckpoint,
     SideFilePlanner,
@@ -44,7 +44,7 @@ from dcp_hf.storage.stores.store import Blocks, Entry, Needs, Store
 _PLANNED = "planned.json"
 # The name under which a marker's placeholder is staged.
 _PLACEHOLDER = ".tracker"
-# The key in the manifest's notes for the CRC-32 of config.json as it was written.
+# The key in the manifest's provenance for the CRC-32 of config.json as it was written.
 _CONFIG_SUM = "config_crc32"
 # The files and folders that hold a checkpoint of some framework.
 _WEIGHTS = (
@@ -104,7 +104,7 @@ class ConversionTransaction(Transaction):
                     f"{store.label} holds a checkpoint, and cannot rename files, so it cannot be "
                     "replaced safely: name a new folder."
                 )
-            replaced = OldCheckpoint(old.config, old.notes) if old else None
+            replaced = OldCheckpoint(old.config, old.provenance) if old else None
             self._side_planner = SideFilePlanner(store, side_files, replaced, amend)
             self._plan(self._side_planner.list_relevant(self._before))
             self._declare_new(_PLANNED, [manifest.NAME, *new.files])
@@ -164,9 +164,9 @@ class ConversionTransaction(Transaction):
             heading = f"{store.label} holds files that no conversion wrote. Name a new folder:"
             raise Error(listing(heading, sorted(foreign)))
         self._check_overwrite("a checkpoint", old.files if old else [])
-        if old and CONFIG in entries and _CONFIG_SUM in old.notes:
+        if old and CONFIG in entries and _CONFIG_SUM in old.provenance:
             content = store.read(CONFIG)
-            edited = checksum([content]) != old.notes[_CONFIG_SUM]
+            edited = checksum([content]) != old.provenance[_CONFIG_SUM]
             if edited and content != self._documents.get(CONFIG):
                 raise Error(
                     f"{store.label}/{CONFIG} has been edited since it was converted, and the edit "
@@ -196,14 +196,14 @@ class ConversionTransaction(Transaction):
     def _write_small_files(self) -> bytes:
         """Writes the documents and side files, with the marker last. Returns the manifest."""
         store, workspace, (*layout_files, marker) = self._store, self.workspace, self._new.files
-        side_files, stale, notes = self._side_changes
+        side_files, stale, provenance = self._side_changes
         added = [file.name for file in side_files if file.name not in self._present]
         self._declare_new(CREATED_SIDE_FILES, added)
         if CONFIG in self._documents:
-            notes[_CONFIG_SUM] = checksum([self._documents[CONFIG]])
-        copies = [name for name in notes[COPIED_NOTE] if name not in stale]
+            provenance[_CONFIG_SUM] = checksum([self._documents[CONFIG]])
+        copies = [name for name in provenance[COPIED_KEY] if name not in stale]
         files = [*layout_files, *copies, manifest.NAME, marker]
-        encoded = self._new._replace(files=files, notes=notes).encode()
+        encoded = self._new._replace(files=files, provenance=provenance).encode()
         documents = {**self._documents, manifest.NAME: encoded}
 
         def write(file: SideFile) -> None:
@@ -328,8 +328,8 @@ def _layout_files(old: Manifest | None) -> list[str]:
     """Returns the files of a conversion other than its side files, with the commit marker last."""
     if old is None:
         return []
-    if isinstance(copies := old.notes.get(COPIED_NOTE), dict):
+    if isinstance(copies := old.provenance.get(COPIED_KEY), dict):
         return [name for name in old.files if name not in copies]
-    # Without notes, nothing shows whether a side file has been edited, so they all stay.
+    # Without provenance, nothing shows whether a side file has been edited, so they all stay.
     patterns = (*TENSOR_FILES, *BOOKKEEPING, *TOP_BOOKKEEPING, "release/*")
     return [*(name for name in old.files[:-1] if matches(name, patterns)), old.files[-1]]

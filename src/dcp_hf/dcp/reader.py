@@ -177,7 +177,7 @@ class HFReader(StorageReader):
             self._load(load, unused, getattr(planner, "allow_unused", ()))
 
         if self._history:
-            self._history.note_load(self._checkpoint, self.path, self.revision)
+            self._history.record_load(self._checkpoint, self.path, self.revision)
         self.report = Report(
             bytes_needed=tensor_reader.bytes_needed,
             bytes_moved=tensor_reader.bytes_moved,
@@ -279,5 +279,5 @@ def source_reader(
         source = as_reader(source)
         source._history = None
     if source._history and destination:
-        source._history.note_destination(destination)
+        source._history.record_destination(destination)
     return source

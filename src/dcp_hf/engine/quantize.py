@@ -75,7 +75,7 @@ class Quantizer:
         if not plan.sent:
             return 0
         plan.sent.sort(key=lambda shared: shared.start)
-        exchange = StoreExchange(plan, store, workspace, workspace.amax_file, "noted")
+        exchange = StoreExchange(plan, store, workspace, workspace.amax_file, "amax")
         size = exchange.run(rank, self._numbers_to_share)
         exchange.read_all(self._receive)
         return size

@@ -276,7 +276,7 @@ class _MegatronBinder:
             self.layout.saved_modules.update(s.name.rpartition(".")[0] for s in expr.sources())
 
     def _bind(self, name: str, shape: Shape) -> Binding | None:
-        """Returns a base weight's binding, padded to `shape`, or notes why there is none."""
+        """Returns a base weight's binding, padded to `shape`, or records why there is none."""
         binding = self._base_layout.bind(name)
         if binding is None:
             if own_name := self._base_layout.own_name(name):

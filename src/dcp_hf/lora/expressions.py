@@ -40,7 +40,7 @@ def matrices_of(weight: Expr) -> dict[Matrix, int] | None:
     """
     width = weight.shape[1]
     # For each set of rows of a matrix, this has the number of columns in each run of them.
-    orders = defaultdict[tuple[Matrix, int, object], dict[object, int]](dict)
+    column_orders = defaultdict[tuple[Matrix, int, object], dict[object, int]](dict)
     for source, window in weight.pieces(*Window.box((0, 0), weight.shape, (width, 1))):
         if source is None:
             continue
@@ -55,10 +55,10 @@ def matrices_of(weight: Expr) -> dict[Matrix, int] | None:
             return None
         count = Window((), across, 0).numel
         rows = window.start[matrix.output_dim], down
-        orders[matrix, row, rows][column, window.start[input_dim], across] = count
+        column_orders[matrix, row, rows][column, window.start[input_dim], across] = count
 
     first: dict[Matrix, tuple[int, dict[object, int]]] = {}
-    for (matrix, row, _), order in orders.items():
+    for (matrix, row, _), order in column_orders.items():
         if first.setdefault(matrix, (row, order))[1] != order or sum(order.values()) != width:
             return None
     return {matrix: row for matrix, (row, _) in first.items()} or None

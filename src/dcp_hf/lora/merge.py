@@ -108,7 +108,7 @@ class Merge:
 
         Those that it receives stay in the store, and are read when their layer is merged.
         """
-        exchange = StoreExchange(plan, store, workspace, workspace.factors_file, "lent")
+        exchange = StoreExchange(plan, store, workspace, workspace.factors_file, "factors")
         self._received = exchange.read
         return exchange.run(rank, self._values_of)
 
@@ -250,7 +250,7 @@ def plan_factor_exchange(
 
 
 def _updates_of(layer: AdaptedLayer, problems: Problems) -> Iterator[tuple[str, _Update]]:
-    """Yields the update of each of a layer's base weights, or notes why there can be none."""
+    """Yields the update of each of a layer's base weights, or records why there can be none."""
     if layer.settings is None or layer.settings.merged:
         problems.add(_MERGED_ALREADY if layer.settings else _NO_SCALING, layer.module)
         return

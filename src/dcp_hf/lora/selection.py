@@ -216,7 +216,7 @@ def _add_layers(
     settings_by_owner: Mapping[str, LayerSettings],
     problems: Problems,
 ) -> None:
-    """Adds a layer to the selection for each pair of factors, or notes why it cannot."""
+    """Adds a layer to the selection for each pair of factors, or records why it cannot."""
     shapes = {named.name.base: named.shard.shape for named in selection.base}
     served = _layers_by_adapter_module(selection.base)
     for owner, pair in factors.items():

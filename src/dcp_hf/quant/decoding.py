@@ -93,7 +93,7 @@ class Decoder:
         *,
         flipped: bool,
     ) -> None:
-        self._weight, self._flipped, self.bound = weight, flipped, math.inf
+        self._flipped, self.bound = flipped, math.inf
         self._box = box = box[::-1] if flipped else box
         self._operands = operands = {r: f.flipped() if flipped else f for r, f in operands.items()}
         self._steps: list[tuple[Update, _Grid]] = []

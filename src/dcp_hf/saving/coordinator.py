@@ -227,7 +227,7 @@ class Coordinator:
             workspace.stage_locally(plans.staged_bytes)
         if checkpoint and plans.plan.carried:
             # This raises if the source no longer has those tensors.
-            checkpoint.carrier(plans.plan.carried)
+            checkpoint.tensor_source(plans.plan.carried)
         multipart = {file for _, _, uploads in plans.write_plans for file in uploads}
         shards = [
             NewShard(file.header, file.size, file.in_place, number in multipart)
@@ -344,7 +344,7 @@ class Coordinator:
         reads = {rank: o.source_reads for rank, o in enumerate(outcomes) if o.source_reads}
         if not (reads and self._options.checkpoint):
             return
-        source = self._options.checkpoint.carrier()
+        source = self._options.checkpoint.tensor_source()
         if len(outcomes) > 1:
             versions = {rank: read.version for rank, read in reads.items()}
             check_same_version(Version.sampled(source), versions)

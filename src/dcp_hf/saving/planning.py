@@ -139,7 +139,7 @@ def _without_own_mtp_tensors(options: SaveOptions, local_plans: LocalPlans) -> L
     ]
     if not (candidates and options.checkpoint):
         return local_plans
-    own = distinct_mtp_tensors(options.checkpoint.carrier(), output.mtp, candidates)
+    own = distinct_mtp_tensors(options.checkpoint.tensor_source(), output.mtp, candidates)
     return [(_without_fallbacks(plan, own), ranks) for plan, ranks in local_plans]
 
 
@@ -161,17 +161,17 @@ def _without_fallbacks(plan: LocalSavePlan, names: Set[str]) -> LocalSavePlan:
 def roster_of(writes: Sequence[WritePlan], factor_senders: Iterable[int] = ()) -> Roster:
     """Returns which ranks will stage data for others. `factor_senders` stage LoRA factors."""
     states = {
-        "lent": list(factor_senders),
-        "noted": [
+        "factors": list(factor_senders),
+        "amax": [
             r for r, plan in enumerate(writes) if any(e.boundaries.own for e in plan.encodings)
         ],
         "done": [rank for rank, plan in enumerate(writes) if plan.staged],
     }
     if not any(states.values()):
         return Roster(len(writes))
-    lent, noted, done = map(bits_of, states.values())
-    begun = lent | noted | done
-    return Roster(len(writes), {"begun": begun, "lent": lent, "noted": noted, "done": done})
+    factors, amax, done = map(bits_of, states.values())
+    begun = factors | amax | done
+    return Roster(len(writes), {"begun": begun, "factors": factors, "amax": amax, "done": done})
 
 
 def saves_adapter(options: SaveOptions) -> bool:
@@ -202,12 +202,12 @@ def cache_key(options: SaveOptions) -> bytes | None:
     the options counts only as being there.
     """
     checkpoint = options.checkpoint
-    if isinstance(options, LoraSaveOptions) or (checkpoint and checkpoint.stamp is None):
+    if isinstance(options, LoraSaveOptions) or (checkpoint and checkpoint.cache_key is None):
         return None
     values = {
         field.name: getattr(options, field.name) for field in fields(options) if field.compare
     }
-    values["checkpoint"] = checkpoint and (checkpoint.stamp, checkpoint.config)
+    values["checkpoint"] = checkpoint and (checkpoint.cache_key, checkpoint.config)
     values["model"] = None if options.model is None else MegatronSettings.of(options.model)
     settings = [callable(value) or value for value in values.values()]
     return hashlib.sha256(

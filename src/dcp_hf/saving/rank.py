@@ -145,7 +145,10 @@ class RankSave:
             workspace.announce(store, rank, "begun")
         fingerprints = self._bind_real_tensors(real_items()) if real_items else b""
 
-        source, copies = options.checkpoint and options.checkpoint.carrier(), self._planned.copies
+        source, copies = (
+            options.checkpoint and options.checkpoint.tensor_source(),
+            self._planned.copies,
+        )
         writer = TensorWriter(plan, copies, self._tensors, source, options.memory_budget)
         merge = self._merge if factors else None
         if merge and (sent := merge.exchange_through_store(factors, store, workspace, rank)):
@@ -171,9 +174,9 @@ class RankSave:
 
     def _bind_real_tensors(self, items: Items) -> bytes:
         """Replaces the placeholders, and returns the fingerprints that they could not give."""
-        promised = self._planned.plan
+        announced = self._planned.plan
         self._plan(items)
-        if self._planned.plan != promised:
+        if self._planned.plan != announced:
             raise Error(
                 "The planner describes Transformer Engine's FP8 tensors as ordinary ones, so "
                 "their quantized data cannot be saved. Pass planner=HFSavePlanner()."

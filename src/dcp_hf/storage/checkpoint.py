@@ -149,7 +149,7 @@ class Checkpoint(Catalog):
             return reopen(local)
         return self if self.source.repo else reopen(self._path, None, self._options)
 
-    def carrier(self, names: Sequence[str] = ()) -> "Checkpoint":
+    def tensor_source(self, names: Sequence[str] = ()) -> "Checkpoint":
         """Returns the checkpoint that a save copies tensors from. Raises if `names` are gone."""
         # A save to the source's own folder first finishes one that died there, and moves files.
         return self.reopened() if self.interrupted else self
@@ -175,15 +175,15 @@ class Checkpoint(Catalog):
         return hashlib.sha256(ascii(described).encode()).digest()[:16]
 
     @cached_property
-    def stamp(self) -> object:
-        """A value that changes with any file at the top of the folder, or None if there is none."""
+    def cache_key(self) -> object:
+        """A value that changes with any file at the top of the folder, or None if none would."""
         path, commit, _ = self.source
-        files = commit if commit and path.is_remote else self.folder.stamp(_PLANNED_FROM)
+        files = commit if commit and path.is_remote else self.folder.cache_key(_PLANNED_FROM)
         return None if files is None else (str(path) if path.is_remote else path.key, files)
 
     @property
     def flat(self) -> bool:
-        """Whether all weight files are at the top of the folder, so that `stamp` covers them."""
+        """Whether all weight files are at the top of the folder, where `cache_key` covers them."""
         files = (*self.roots, *{id(files): files[0] for files in self.names.values()}.values())
         return all(f.parent == self.folder and f.name.endswith(_PLANNED_FROM) for f in files)
 
@@ -324,7 +324,7 @@ class Checkpoint(Catalog):
         return list({id(c.file): c.file for name in names for c in self.chunks(name)}.values())
 
     def _pin(self, paths: set[StorePath]) -> None:
-        """Notes the version of each weight file. Raises `NoWeights` if none has been fetched."""
+        """Records the version of each weight file. Raises `NoWeights` if none has been fetched."""
         root, versions = self.roots[0], {path: path.current_version() for path in sorted(paths)}
         if _is_index(root) and (root.is_remote or not all(versions.values())):
             try:

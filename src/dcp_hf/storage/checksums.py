@@ -33,10 +33,12 @@ class FileSums(NamedTuple):
     tensors: dict[str, int]
 
 
-def encode(files: Mapping[str, FileSums], notes: Mapping[str, object]) -> bytes:
-    """Returns the content of the checksum file. `notes` are further keys at its top level."""
+def encode(files: Mapping[str, FileSums], provenance: Mapping[str, object]) -> bytes:
+    """Returns the content of the checksum file. `provenance` has further top-level keys."""
     sums = {file: file_sums._asdict() for file, file_sums in files.items()}
-    return json.dumps({"version": VERSION, "crc32": sums, **notes}, separators=(",", ":")).encode()
+    return json.dumps(
+        {"version": VERSION, "crc32": sums, **provenance}, separators=(",", ":")
+    ).encode()
 
 
 def read(

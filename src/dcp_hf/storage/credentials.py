@@ -35,7 +35,7 @@ _AZURE_SECRET = re.compile(r"(?i)(?:AccountKey|\bsig)=([^;&\s'\"]+)")
 _SHORTEST = 6
 
 
-class Parts(NamedTuple):
+class UrlParts(NamedTuple):
     """A URL taken apart.
 
     Attributes:
@@ -48,7 +48,7 @@ class Parts(NamedTuple):
     query: str
 
 
-def split(url: str) -> Parts:
+def split(url: str) -> UrlParts:
     """Separates the parts of a URL that may be credentials from the rest."""
     user = _USER.search(url)
     rest = _USER.sub("", url)
@@ -56,7 +56,7 @@ def split(url: str) -> Parts:
         rest, _, query = rest.partition("?")
     else:
         query = ""
-    return Parts(rest, user[0][:-1] if user else "", query)
+    return UrlParts(rest, user[0][:-1] if user else "", query)
 
 
 def secrets_of(url: str, options: Mapping[str, object]) -> list[str]:

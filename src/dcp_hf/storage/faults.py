@@ -108,7 +108,11 @@ def http_status(error: BaseException) -> int | None:
 
 def is_transient(error: BaseException) -> bool:
     """Tells whether the same request may succeed later. An untrusted certificate will not."""
-    if isinstance(error, Interrupted) or is_doubtful(error) or _is_token_server_down(error):
+    if (
+        isinstance(error, Interrupted)
+        or needs_only_brief_retry(error)
+        or _is_token_server_down(error)
+    ):
         return True
     if status := http_status(error):
         return status in _BUSY or not _BUSY_CODES.isdisjoint(_s3_codes(error))
@@ -121,7 +125,7 @@ def is_transient(error: BaseException) -> bool:
     )
 
 
-def is_doubtful(error: BaseException) -> bool:
+def needs_only_brief_retry(error: BaseException) -> bool:
     """Tells whether a failure is one that passes at once or never."""
     # GCS answers so to a token that expired on its way, and to a wrong one.
     expired = http_status(error) == 401 and "Invalid Credentials" in str(error)

@@ -151,7 +151,7 @@ class StorePath(ABC):
         return ""
 
     @abstractmethod
-    def stamp(self, suffixes: tuple[str, ...]) -> object:
+    def cache_key(self, suffixes: tuple[str, ...]) -> object:
         """Returns a value that changes whenever a file with such a suffix in this folder does.
 
         It is None if a change could go unnoticed.
@@ -194,7 +194,7 @@ class LocalPath(PosixPath, StorePath):
         except OSError:
             return None
 
-    def stamp(self, suffixes: tuple[str, ...]) -> object:
+    def cache_key(self, suffixes: tuple[str, ...]) -> object:
         try:
             files = {
                 file.name: file.stat() for file in self.iterdir() if file.name.endswith(suffixes)

@@ -1,7 +1,7 @@
 """What a reader remembers of its checkpoint, so that it is the same source for every save of a run.
 
 A run loads a checkpoint and names that reader as the source of its saves. Hours later a link or a
-Hub branch has moved on, or the folder has been pruned. So a load notes which version it read, and
+Hub branch has moved on, or the folder has been pruned. So a load records which version it read, and
 the first save keeps the config, the names, the headers and the side files in memory. Only tensors
 that are carried still need the files.
 """
@@ -76,7 +76,7 @@ class _KeptMetadata:
     source: Location
     folder: LocalPath
     remote: bool
-    stamp: object
+    cache_key: object
     flat: bool
     version: str
     signature: bytes
@@ -120,7 +120,7 @@ class _KeptMetadata:
             Location(_as_label(checkpoint.source.path)),
             _as_label(checkpoint.folder),
             checkpoint.folder.is_remote,
-            checkpoint.stamp,
+            checkpoint.cache_key,
             flat,
             version,
             _signature(checkpoint),
@@ -144,7 +144,7 @@ class KeptSource(Checkpoint):
         super().__init__(kept.folder, overrides=overrides)
         self._kept, self._live = kept, live
         self._listed: dict[str, SideFile] | None = None
-        self.source, self.folder, self.stamp = kept.source, kept.folder, kept.stamp
+        self.source, self.folder, self.cache_key = kept.source, kept.folder, kept.cache_key
         self.stored_config, self._pending = kept.config, None
         if live:
             live.adopt_config(kept.config)
@@ -167,7 +167,7 @@ class KeptSource(Checkpoint):
             raise NoWeights(f"{self.folder} holds no .safetensors file: check the path.")
         return self._kept.names
 
-    def carrier(self, names: Sequence[str] = ()) -> Checkpoint:
+    def tensor_source(self, names: Sequence[str] = ()) -> Checkpoint:
         if self._live and self._kept.carries:
             return self._live
         if names:
@@ -180,7 +180,7 @@ class KeptSource(Checkpoint):
         return self
 
     def locate_window(self, name: str, window: Window) -> Iterable[StoredWindow]:
-        return self.carrier([name]).locate_window(name, window)
+        return self.tensor_source([name]).locate_window(name, window)
 
     def integers(self, name: str) -> tuple[int, ...]:
         if name not in self._kept.integers:
@@ -279,18 +279,18 @@ class SourceHistory:
         self._loaded: _LoadedVersion | None = None
         self._kept: _KeptMetadata | None = None
 
-    def note_destination(self, path: _Path) -> None:
+    def record_destination(self, path: _Path) -> None:
         """Records that a save with this reader as its source goes to `path`."""
         text = os.fspath(path)
         text = text.rstrip("/") if is_url(text) else str(expand_user(text).absolute())
         if text not in self.destinations:
             self.destinations.append(text)
 
-    def note_load(self, checkpoint: Checkpoint, path: _Path, revision: str | None) -> None:
+    def record_load(self, checkpoint: Checkpoint, path: _Path, revision: str | None) -> None:
         """Records the version that the reader has just loaded."""
         self._given, self._kept = (path, revision), None
         self._loaded = _LoadedVersion.of(checkpoint, path)
-        self._note_local_path(checkpoint, path)
+        self._record_local_path(checkpoint, path)
 
     def open(self, opener: _Opener, path: _Path, revision: str | None) -> Checkpoint:
         """Returns the version that was loaded. Without a load, it is what the path now names."""
@@ -320,11 +320,11 @@ class SourceHistory:
     def _unchanged(self, live: Checkpoint) -> Checkpoint | None:
         """Serves from `live` if it still has the weight files that were kept or loaded."""
         loaded, kept = self._loaded, self._kept
-        if kept and kept.stamp is not None and live.stamp == kept.stamp:
+        if kept and kept.cache_key is not None and live.cache_key == kept.cache_key:
             return self._serve(kept, live)
         if kept and _signature(live) == kept.signature:
             config = kept.config if loaded else live.stored_config or kept.config
-            return self._serve(replace(kept, stamp=live.stamp, config=config), live)
+            return self._serve(replace(kept, cache_key=live.cache_key, config=config), live)
         if not loaded or _signature(live) != loaded.signature:
             return None
         if live.interrupted:
@@ -333,7 +333,7 @@ class SourceHistory:
 
     def _adopt(self, current: Checkpoint, path: _Path) -> Checkpoint:
         """Makes what the path names now the source from here on."""
-        self._note_local_path(current, path)
+        self._record_local_path(current, path)
         # A commit does not change, and the files of an interrupted save are about to move.
         if current.source.repo:
             self._loaded = _LoadedVersion.of(current, path)
@@ -351,7 +351,7 @@ class SourceHistory:
         self._kept, kept.saves = kept, self.destinations
         return KeptSource(kept, live, live.overrides)
 
-    def _note_local_path(self, checkpoint: Checkpoint, path: _Path) -> None:
+    def _record_local_path(self, checkpoint: Checkpoint, path: _Path) -> None:
         local = not (is_url(os.fspath(path)) or checkpoint.source.repo)
         self._local = Path(checkpoint.given_path) if local else None
 

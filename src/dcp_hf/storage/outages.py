@@ -87,7 +87,7 @@ class Endpoint:
                     answer = credentials.scrub(faults.describe(cause), secrets)
                     failure = self._pause(attempts, cause, answer, started)
                 else:
-                    self._note_answer(attempts)
+                    self._record_answer(attempts)
                     return result
                 # Raised out here, it has no `__context__` that could show credentials.
                 if failure:
@@ -134,11 +134,13 @@ class Endpoint:
         """Waits until the next attempt is due. Returns what to raise if there is to be none."""
         if not faults.is_transient(cause):
             if faults.http_status(cause) or isinstance(cause, FileNotFoundError | FileExistsError):
-                self._note_answer(attempts)
+                self._record_answer(attempts)
             return OSError(faults.error_number(cause), answer)
         self._has_answered |= bool(faults.http_status(cause))
-        hopeless = not self._has_answered and (attempts.optional or faults.is_unknown_host(cause))
-        brief = hopeless or faults.is_doubtful(cause)
+        unreachable = not self._has_answered and (
+            attempts.optional or faults.is_unknown_host(cause)
+        )
+        brief = unreachable or faults.needs_only_brief_retry(cause)
         took = time.monotonic() - started
         self._failure_took, self._last_failure = took, answer
         pause = attempts.next_pause(cause, took, brief=brief)
@@ -149,11 +151,11 @@ class Endpoint:
                 if not _changed.wait_for(lambda: self._must_stop(attempts), pause):
                     return None
             now = time.monotonic()
-            if hopeless:
+            if unreachable:
                 self._cut_off_until = now + DOWN_SECONDS
             if not brief:
                 self._mark_down()
-        if faults.is_doubtful(cause):
+        if faults.needs_only_brief_retry(cause):
             return OSError(faults.error_number(cause), answer)
         tried = f"; still so after {attempts.seconds:.0f} s" if attempts.seconds >= 1 else ""
         return faults.Unavailable(answer + tried)
@@ -193,7 +195,7 @@ class Endpoint:
                 advice += " It has not answered this process yet: is the address right?"
         logger.warning("dcp-hf: %s %s (%s). %s", self.name, state, printable(answer), advice)
 
-    def _note_answer(self, attempts: "_Attempts") -> None:
+    def _record_answer(self, attempts: "_Attempts") -> None:
         """Marks the endpoint as up, and logs that if its outage was logged."""
         self._has_answered = True
         self._down_until = self._skip_until = self._failure_took = 0.0
@@ -223,18 +225,20 @@ class _Attempts:
         first, longest = PAUSE_SECONDS
         pause = random.uniform(0.5, 1) * min(longest, first * 2 ** min(self._count, 16))
         self._count += 1
-        told = faults.retry_after(cause) or 0.0
+        retry_after = faults.retry_after(cause) or 0.0
         if brief:
-            return pause + told if self.seconds + pause + told < BRIEF_SECONDS else None
+            return (
+                pause + retry_after if self.seconds + pause + retry_after < BRIEF_SECONDS else None
+            )
         if faults.http_status(cause) == 429:
             # A store that names no time is asked less and less often.
-            pause += told or min(self.throttled / 4, 6 * longest)
+            pause += retry_after or min(self.throttled / 4, 6 * longest)
             self.throttled += pause + took
             return pause if self.throttled <= RATE_LIMIT_SECONDS else None
         # What counts is when the attempt began, since a silent one may outlast the outage.
         if self.waited >= PATIENCE_SECONDS:
             return None
-        pause += min(told, PATIENCE_SECONDS - self.waited)
+        pause += min(retry_after, PATIENCE_SECONDS - self.waited)
         # A long attempt was probably moving data for most of its time.
         self.waited += pause + (min(took, PATIENCE_SECONDS / 4) if self._count > 1 else 0)
         return pause

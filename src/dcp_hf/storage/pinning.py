@@ -261,7 +261,7 @@ class RemotePath(StorePath):
     def fingerprint(self, files: Iterable[StorePath]) -> str:
         return self.pinned.fingerprint(file.key for file in files)
 
-    def stamp(self, suffixes: tuple[str, ...]) -> object:
+    def cache_key(self, suffixes: tuple[str, ...]) -> object:
         entries = (self.pinned.listing(self.key) or {}).items()
         files = sorted((name, entry) for name, entry in entries if name.endswith(suffixes))
         return files if files and all(entry.version for _, entry in files) else None

@@ -54,8 +54,10 @@ def read_mindspeed(files: Checkpoint, catalog: Catalog, options: MindSpeedOption
             else:
                 for window in Window.box([0] * len(shape), shape, strides, offset):
                     # A head that is known to be tied is a replica like any other.
-                    holder = "" if _UNTIE in stated else name
-                    piece_map.add(storage, expr.pieces(window), holder=holder, expr=expr)
+                    framework_name = "" if _UNTIE in stated else name
+                    piece_map.add(
+                        storage, expr.pieces(window), framework_name=framework_name, expr=expr
+                    )
     problems.raise_any()
     if settings:
         piece_map.config = recorded_config(catalog.config, settings, iteration)

@@ -24,7 +24,7 @@ from dcp_hf.quant.decoded import Decoded
 from dcp_hf.storage import folder
 from dcp_hf.storage.checkpoint import Checkpoint
 from dcp_hf.storage.distcp import metadata
-from dcp_hf.storage.distcp.archives import Located, locate
+from dcp_hf.storage.distcp.archives import ArchivedTensor, locate
 from dcp_hf.storage.distcp.metadata import ByteRange, DcpChunk
 from dcp_hf.storage.files import StorePath, read_json
 from dcp_hf.storage.header import check_count
@@ -152,7 +152,9 @@ def _common_file(iteration: StorePath) -> ByteRange | None:
         return ByteRange(file, 0, file.size)
 
 
-def _shards(chunk: DcpChunk, where: Located, model_settings: MegatronSettings) -> Iterator[Shard]:
+def _shards(
+    chunk: DcpChunk, where: ArchivedTensor, model_settings: MegatronSettings
+) -> Iterator[Shard]:
     """Returns the shards of the model's tensors that one stored chunk holds."""
     key = model_settings.gpt_name(_WRAPPERS.sub("", chunk.key, count=1))
     return stored_shards(key, chunk.whole, chunk.start, chunk.shape, where.strides, where.offset)

@@ -12,7 +12,7 @@ from dcp_hf.layouts.megatron.torch_dist.files import RELEASE, STATE, TRACKER
 from dcp_hf.layouts.mindspeed.options import MindSpeedOptions
 from dcp_hf.layouts.mindspeed.tensors import MindSpeedRank
 from dcp_hf.layouts.rank import RankCoordinates
-from dcp_hf.storage.distcp.skeleton import Absent, frame_of
+from dcp_hf.storage.distcp.skeleton import TensorPlaceholder, frame_of
 
 
 class MindSpeed(Framework):
@@ -50,7 +50,7 @@ class MindSpeed(Framework):
         state: dict[str, Any] = defaultdict(dict)
         for label, info in tensors.items():
             chunk, _, name = label.partition(".") if vpp > 1 else ("model", "", label)
-            state[chunk][name] = Absent(label, info)
+            state[chunk][name] = TensorPlaceholder(label, info)
         chunks = [f"model{n}" for n in range(vpp)] if vpp > 1 else ["model"]
         return frame_of(STATE | {chunk: state[chunk] for chunk in chunks})
 

@@ -20,9 +20,10 @@ from typing import Literal, NamedTuple
 
 from dcp_hf.storage.stores.store import Store
 
-# The suffixes of the marks. They say that a rank has begun, has staged its LoRA factors ("lent"),
-# has staged its partial amax values ("noted"), or has staged its chunks ("done").
-State = Literal["begun", "lent", "noted", "done"]
+# A rank has begun, or has staged its LoRA factors, its partial amax values, or its chunks ("done").
+State = Literal["begun", "factors", "amax", "done"]
+# These are the suffixes of the marks' file names, which are part of the stored format.
+_SUFFIXES: dict[State, str] = {"begun": "begun", "factors": "lent", "amax": "noted", "done": "done"}
 # More ranks to a folder make each listing longer. Fewer add two round trips for each further level.
 FAN_OUT = 16
 # In a small job, the pauses between polls grow from the first of these to the second.
@@ -51,7 +52,7 @@ def _marked(names: Iterable[str], state: State) -> int:
     """Returns the ranks that a listing shows to have reached `state`."""
     bits = 0
     for match in map(_NAME.fullmatch, names):
-        if match and match[3] == state:
+        if match and match[3] == _SUFFIXES[state]:
             bits |= _span(int(match[1]), int(match[2] or match[1]))
     return bits
 
@@ -123,15 +124,15 @@ class Roster:
 
 def announce(store: Store, root: str, roster: Roster, rank: int, state: State) -> None:
     """Writes a rank's mark under `root`, and then that of each group which it has completed."""
-    groups = roster.groups_of(rank)
-    store.put(f"{root}{groups[-1].folder if groups else ''}/{rank}.{state}", b"")
+    groups, suffix = roster.groups_of(rank), _SUFFIXES[state]
+    store.put(f"{root}{groups[-1].folder if groups else ''}/{rank}.{suffix}", b"")
     # Of several ranks that find a group complete, one writes its mark and the others fail to.
     with suppress(OSError):
         for group in reversed(groups) if state != "begun" else ():
             missing = group.bits & ~_marked(store.names(root + group.folder), state)
             if missing & roster.bits[state]:
                 return
-            store.add(f"{root}{group.folder}.{state}", str(rank).encode())
+            store.add(f"{root}{group.folder}.{suffix}", str(rank).encode())
 
 
 class LateRank(NamedTuple):

@@ -33,8 +33,8 @@ from dcp_hf.storage.commit.listing import (
 )
 from dcp_hf.storage.commit.recovery import PROVISIONAL, UnfinishedSave
 from dcp_hf.storage.commit.side_changes import (
-    CONFIG_NOTE,
-    COPIED_NOTE,
+    CONFIG_KEY,
+    COPIED_KEY,
     Amend,
     OldCheckpoint,
     SideFilePlanner,
@@ -118,12 +118,12 @@ class ModelTransaction(SaveTransaction):
                 )
             if CONFIG in old.entries and not old.config:
                 self._refuse_mistyped_config()
-            notes = (old.checksums and read_object(store, old.checksums)) or {}
+            provenance = (old.checksums and read_object(store, old.checksums)) or {}
             # Another tool's model.safetensors may lie beside the index of an earlier save.
-            noted = None if SINGLE in old.entries else notes.get(CONFIG_NOTE)
-            unedited = noted if isinstance(noted, dict) else loaded_config or old.config
+            recorded = None if SINGLE in old.entries else provenance.get(CONFIG_KEY)
+            unedited = recorded if isinstance(recorded, dict) else loaded_config or old.config
             self._resolver, self._unedited_config = config, unedited if old.shards else None
-            replaced = OldCheckpoint(old.config, notes) if old.shards else None
+            replaced = OldCheckpoint(old.config, provenance) if old.shards else None
             self._side_planner = SideFilePlanner(store, side_files, replaced, amend)
             small_files = self._plan(self._side_planner.list_relevant(old.entries), old.config)
             self._announce()
@@ -138,7 +138,7 @@ class ModelTransaction(SaveTransaction):
         with self._committing(uploads=self._shards):
             store.together(lambda: workspace.check(store), self._review_folder)
             index["metadata"][checksums.KEY] = self._checksum_file
-            self._stage(SideFile.of(self._checksum_file, checksums.encode(sums, self._notes)))
+            self._stage(SideFile.of(self._checksum_file, checksums.encode(sums, self._provenance)))
             self._stage(SideFile.of(INDEX, encode_json(index)))
             store.sync(workspace.file(""))
             self._check_still_running()
@@ -159,7 +159,7 @@ class ModelTransaction(SaveTransaction):
         added = [name for name in self._written if name not in self._present]
         winner = FolderListing.of(store).checksums if added else None
         if winner and winner != self._checksum_file:
-            theirs = (read_object(store, winner) or {}).get(COPIED_NOTE, ())
+            theirs = (read_object(store, winner) or {}).get(COPIED_KEY, ())
             store.each(store.remove, (name for name in added if name not in theirs))
 
     # Claiming the folder.
@@ -244,14 +244,14 @@ class ModelTransaction(SaveTransaction):
             present: The folder's files that bear on this, from `SideFilePlanner.list_relevant`.
         """
         abilities = self.workspace.abilities
-        config, note = self._resolver.resolve(
+        config, next_unedited = self._resolver.resolve(
             old_config, self._unedited_config, overwrite=self._overwrite
         )
-        write, self._stale, notes = self._side_planner.plan(present, config)
+        write, self._stale, provenance = self._side_planner.plan(present, config)
         self._present, self._old_config = present, old_config
         self._versions = {INDEX: self._versions.get(INDEX)}
         self._versions |= {name: entry.version for name, entry in present.items()}
-        self._notes = {**notes, CONFIG_NOTE: note}
+        self._provenance = {**provenance, CONFIG_KEY: next_unedited}
         # Where it could not be replaced, an equal config that has appeared meanwhile will do.
         already_there = config == old_config and not abilities.deletes
         self._side_files = [file.name for file in write]
@@ -265,9 +265,9 @@ class ModelTransaction(SaveTransaction):
         index_suffices = self._has_standard_weights and abilities.replaces and same
         self._needs_record = bool(self._old.shards) and not index_suffices
         if self._needs_record:
-            # The recovery record sees to the removal of stale files, so they need not be noted.
-            copied = notes[COPIED_NOTE].items()
-            self._notes[COPIED_NOTE] = {n: sums for n, sums in copied if n not in self._stale}
+            # The recovery record sees to the removal of stale files, so they need no provenance.
+            copied = provenance[COPIED_KEY].items()
+            self._provenance[COPIED_KEY] = {n: sums for n, sums in copied if n not in self._stale}
         return [*write, *(SideFile.of(name, encode_json(config)) for name in self._config_files)]
 
     def _announce(self) -> None:

@@ -1,6 +1,6 @@
 """Decides which side files a save writes and removes, so that none of the user's own is lost.
 
-A save notes the CRC-32 of what it copies. Only a file that still matches such a note is ever
+A save records the CRC-32 of what it copies. Only a file that still matches that checksum is ever
 replaced or removed. Any other is the user's, such as a tokenizer with added tokens or a model
 card, and so is every file of a checkpoint that another tool saved.
 """
@@ -31,13 +31,14 @@ from dcp_hf.storage.side_files.search import (
 )
 from dcp_hf.storage.stores.store import Entry, Store
 
-# A save leaves notes for the next one in its checksum file, and a conversion in its manifest.
-# This note gives, for each side file, the checksums that show it to be a copy.
-COPIED_NOTE = "copied"
-# This note is the config that the save would have written by itself, without the user's edits.
-CONFIG_NOTE = "config"
-# This note has a checksum of each source tokenizer that the folder's tokenizer was accepted for.
-_TOKENIZERS_NOTE = "source_tokenizers"
+# The provenance tells the next save where a checkpoint's small files came from. A save keeps it in
+# its checksum file, and a conversion in its manifest.
+# This key gives, for each side file, the checksums that show it to be a copy.
+COPIED_KEY = "copied"
+# This key has the config that the save would have written by itself, without the user's edits.
+CONFIG_KEY = "config"
+# This key has a checksum of each source tokenizer that the folder's tokenizer was accepted for.
+_TOKENIZERS_KEY = "source_tokenizers"
 # Files are read once, into memory, until they add up to this. The others are streamed.
 _IN_MEMORY_BYTES = 64 << 20
 
@@ -48,8 +49,8 @@ class OldCheckpoint(NamedTuple):
     """The checkpoint that a folder holds before the save."""
 
     config: Mapping[str, Any]
-    # The notes of the save that wrote it. They are empty if another tool did.
-    notes: Mapping[str, Any]
+    # The provenance that its save recorded. It is empty if another tool wrote the checkpoint.
+    provenance: Mapping[str, Any]
 
 
 class SideChanges(NamedTuple):
@@ -57,7 +58,7 @@ class SideChanges(NamedTuple):
 
     write: list[SideFile]
     remove: list[str]
-    notes: dict[str, Any]
+    provenance: dict[str, Any]
 
 
 class SideFilePlanner:
@@ -77,16 +78,16 @@ class SideFilePlanner:
         amend: Amend,
     ) -> None:
         self._store, self._old, self._amend = store, old, amend
-        notes = old.notes if old else {}
-        noted = notes.get(COPIED_NOTE)
+        provenance = old.provenance if old else {}
+        recorded = provenance.get(COPIED_KEY)
         # The checksums by which the old checkpoint's copies are recognized.
-        self._noted = {
+        self._recorded = {
             name: sums
-            for name, sums in (noted.items() if isinstance(noted, dict) else ())
+            for name, sums in (recorded.items() if isinstance(recorded, dict) else ())
             if is_relative_name(name) and isinstance(sums, list) and name != CONFIG
         }
-        self._by_other_tool = old is not None and not isinstance(noted, dict)
-        seen = notes.get(_TOKENIZERS_NOTE)
+        self._by_other_tool = old is not None and not isinstance(recorded, dict)
+        seen = provenance.get(_TOKENIZERS_KEY)
         self._tokenizers = seen if isinstance(seen, list) else None
         self._source_files = {file.name: file for file in _storable(store, source_files)}
         # The checksum of the source's generation config, from before `amend`.
@@ -100,7 +101,7 @@ class SideFilePlanner:
 
     def list_relevant(self, entries: Mapping[str, Entry]) -> dict[str, Entry]:
         """Returns the destination's entries that `plan` depends on, given a listing of its top."""
-        named = {name.partition("/")[0] for name in (*self._source_files, *self._noted)}
+        named = {name.partition("/")[0] for name in (*self._source_files, *self._recorded)}
         named |= {*SIDE_FILES, CONFIG, GENERATION_CONFIG, TEMPLATE_FOLDER}
         relevant = {n: e for n, e in entries.items() if n in named or is_tokenizer(n)}
         folders = [name for name, entry in relevant.items() if entry.size is None]
@@ -125,11 +126,11 @@ class SideFilePlanner:
         wanted = {name: crc for name, crc in self._source_sums.items() if name not in kept}
         write = [name for name, crc in wanted.items() if sums.get(name) != crc]
         stale = copies - self._source_files.keys() - kept
-        old, notes = self._old or OldCheckpoint({}, {})
+        old, provenance = self._old or OldCheckpoint({}, {})
         other_model = _is_another_model(old, config)
         # The user may have saved the new model's config and tokenizer over the old one's.
         has_tokenizer = sums.keys() - copies >= {"tokenizer.json", TOKENIZER_CONFIG}
-        if has_tokenizer and (other_model or _is_another_model(notes.get(CONFIG_NOTE), config)):
+        if has_tokenizer and (other_model or _is_another_model(provenance.get(CONFIG_KEY), config)):
             copied_tokenizer = filter(is_tokenizer, copies)
             stale |= {
                 name for name in copied_tokenizer if sums[name] != self._source_sums.get(name)
@@ -154,12 +155,12 @@ class SideFilePlanner:
         return SideChanges(
             files,
             sorted(stale),
-            {COPIED_NOTE: dict(sorted(copied.items())), _TOKENIZERS_NOTE: tokenizers},
+            {COPIED_KEY: dict(sorted(copied.items())), _TOKENIZERS_KEY: tokenizers},
         )
 
     def _checksums(self, present: Mapping[str, Entry]) -> dict[str, int | None]:
         """Returns the checksum of each file, or None for a file that nothing is compared with."""
-        compared = {*self._source_files, *self._noted, *SIDE_FILES, GENERATION_CONFIG}
+        compared = {*self._source_files, *self._recorded, *SIDE_FILES, GENERATION_CONFIG}
         files = {n: e.size for n, e in present.items() if e.size is not None and n != CONFIG}
         sums: dict[str, int | None] = dict.fromkeys(files)
 
@@ -178,7 +179,7 @@ class SideFilePlanner:
         """Whether the destination's file came with the old weights, and so may be replaced."""
         if crc is None or not self._old:
             return False
-        if crc in self._noted.get(name, ()):
+        if crc in self._recorded.get(name, ()):
             return True
         # Even from another tool, these two kinds describe the old weights and nothing else.
         if name == GENERATION_CONFIG and crc != self._source_sums.get(name):
@@ -215,7 +216,7 @@ class SideFilePlanner:
         *,
         other_model: bool,
     ) -> list[int]:
-        """Refuses kept files that are meant for other weights. Returns the note on tokenizers.
+        """Refuses kept files that are meant for other weights. Returns the tokenizers' checksums.
 
         Args:
             user_files: The files that are neither copies nor equal to the source's.

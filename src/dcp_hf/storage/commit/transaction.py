@@ -73,7 +73,7 @@ class Transaction(ABC):
         self._process = os.getpid()
         # The version of each file as it was last seen, in a store that has versions.
         self._versions: dict[str, str | None] = {}
-        # A staged file is held in memory, or lies in the workspace (its size is noted), or is still
+        # A staged file is held in memory, or lies in the workspace (with this size), or is still
         # in its source.
         self._in_memory: dict[str, bytes] = {}
         self._in_workspace: dict[str, int] = {}

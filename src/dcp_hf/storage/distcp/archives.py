@@ -30,7 +30,7 @@ _MODEL = re.compile(r"model[0-9]*")
 _UNREADABLE = (*MALFORMED, zipfile.BadZipFile, struct.error, NotImplementedError)
 
 
-class Located(NamedTuple):
+class ArchivedTensor(NamedTuple):
     """A tensor whose elements lie at `strides` from the element `offset` of `storage`."""
 
     storage: Chunk
@@ -43,10 +43,10 @@ class _ParsedArchive(NamedTuple):
     """A tensor in an archive, and the archive's bytes up to that tensor's storage."""
 
     front: bytes
-    tensor: Located
+    tensor: ArchivedTensor
 
 
-def locate(boxes: Sequence[DcpChunk]) -> list[Located]:
+def locate(boxes: Sequence[DcpChunk]) -> list[ArchivedTensor]:
     """Finds each chunk's elements in its file.
 
     From a remote store, one archive of each kind is read, and the others are taken to be like it.
@@ -81,10 +81,10 @@ def locate(boxes: Sequence[DcpChunk]) -> list[Located]:
 
 def locate_models(
     path: StorePath, name_of: Callable[[str], str | None]
-) -> tuple[dict[tuple[str, str], Located], object]:
+) -> tuple[dict[tuple[str, str], ArchivedTensor], object]:
     """Returns the tensors in one rank's state by model and new name, and the job's arguments."""
     with path.open_ranges(1) as (_, file):
-        byte_range, tensors = ByteRange(file, 0, file.size), dict[tuple[str, str], Located]()
+        byte_range, tensors = ByteRange(file, 0, file.size), dict[tuple[str, str], ArchivedTensor]()
     with _archive(byte_range, "a model's state dict") as archive:
         # The arguments and the optimizer may name anything. No name is ever looked up.
         state = items_of(unpickled(archive.content("data.pkl"), lambda _: True, path))
@@ -119,7 +119,7 @@ def _parse(box: DcpChunk) -> _ParsedArchive:
         return _ParsedArchive(archive.view.part(0, tensor.storage.position), tensor)
 
 
-def _located(archive: "_Archive", tensor: Any, key: str, file: File) -> Located:
+def _located(archive: "_Archive", tensor: Any, key: str, file: File) -> ArchivedTensor:
     """Finds a pickled tensor's storage, whose position counts from the start of the archive."""
     if type(tensor) is Record and tensor.name == _PARAMETER:
         tensor = tensor.arguments[0]
@@ -142,7 +142,7 @@ def _located(archive: "_Archive", tensor: Any, key: str, file: File) -> Located:
         or ("byteorder" in archive.records and archive.content("byteorder") != b"little")
     ):
         raise ValueError("not this tensor")
-    return Located(Chunk(file, start, (count,), dtype), shape, strides, offset)
+    return ArchivedTensor(Chunk(file, start, (count,), dtype), shape, strides, offset)
 
 
 def _describes_tensors(name: str) -> bool:

@@ -52,7 +52,7 @@ class Refused(Error):
 
 def unpickled(content: bytes, allowed: Callable[[str], bool], where: object) -> Any:
     """Returns a pickle's content, in which only `allowed` names may occur. `where` is its file."""
-    machine = _Machine(allowed, where)
+    machine = _Interpreter(allowed, where)
     try:
         return machine.run(content)
     except MALFORMED:
@@ -64,7 +64,7 @@ def damaged(where: object, cause: str) -> Error:
     return Error(f"{where} is damaged: {cause}. Fetch it again.")
 
 
-class _Machine:
+class _Interpreter:
     """An interpreter for those of pickle's instructions that checkpoints use."""
 
     def __init__(self, allowed: Callable[[str], bool], where: object) -> None:

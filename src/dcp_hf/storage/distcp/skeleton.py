@@ -32,7 +32,7 @@ _MAX_16, _MAX_32 = 0xFFFF, 0xFFFFFFFF
 
 
 @dataclass(frozen=True)
-class Absent:
+class TensorPlaceholder:
     """A placeholder for a tensor, whose `label` takes the place of its bytes."""
 
     label: str
@@ -46,7 +46,7 @@ class Absent:
 
 @dataclass(frozen=True)
 class _Storage:
-    tensor: Absent
+    tensor: TensorPlaceholder
 
 
 def archive_of(value: object) -> bytes:
@@ -59,7 +59,7 @@ def frame_of(value: object) -> Iterator[bytes | str]:
 
     The tensors' records have no checksums. torch checks none, and can itself omit them.
     """
-    stream, tensors = io.BytesIO(), list[Absent]()
+    stream, tensors = io.BytesIO(), list[TensorPlaceholder]()
 
     class Pickler(pickle.Pickler):
         def persistent_id(self, value: object) -> object:
@@ -77,7 +77,7 @@ def frame_of(value: object) -> Iterator[bytes | str]:
     return _zipped([*small.items(), *((f"data/{n}", tensor) for n, tensor in enumerate(tensors))])
 
 
-def _zipped(records: Sequence[tuple[str, bytes | Absent]]) -> Iterator[bytes | str]:
+def _zipped(records: Sequence[tuple[str, bytes | TensorPlaceholder]]) -> Iterator[bytes | str]:
     """Yields a zip archive whose records are uncompressed and aligned, as torch writes them."""
     directory, position = bytearray(), 0
     for name, content in records:

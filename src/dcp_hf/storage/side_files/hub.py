@@ -19,7 +19,7 @@ from dcp_hf.storage.stores import hub_urls
 from dcp_hf.storage.stores.hub_client import HubClient
 
 # Files with these names may hold weights, so they are not fetched before they have been examined.
-_DOUBTFUL = ("*/*", *TENSOR_FILES, *EXPORTS, *BOOKKEEPING)
+_MAYBE_WEIGHTS = ("*/*", *TENSOR_FILES, *EXPORTS, *BOOKKEEPING)
 
 # The side files that this process has found among those, for each folder of the cache.
 _examined: dict[StorePath, list[str]] = {}
@@ -36,12 +36,12 @@ def fetch_side_files(
         remote, files = _on_hub(client, cached, commit)
         prefix = f"{remote.key}/" if remote.key else ""
         names = [file.removeprefix(prefix) for file in files if file.startswith(prefix)]
-        download(client, commit, [prefix + n for n in names if not matches(n, _DOUBTFUL)])
+        download(client, commit, [prefix + n for n in names if not matches(n, _MAYBE_WEIGHTS)])
         # Their names alone do not tell these from a copy of the weights.
-        doubtful = {n for n in names if matches(n, _DOUBTFUL) and not is_never_copied(n)}
-        if not all((cached / name).exists() for name in doubtful):
+        maybe_weights = {n for n in names if matches(n, _MAYBE_WEIGHTS) and not is_never_copied(n)}
+        if not all((cached / name).exists() for name in maybe_weights):
             if cached not in _examined:
-                _examined[cached] = [f.name for f in side_files(remote) if f.name in doubtful]
+                _examined[cached] = [f.name for f in side_files(remote) if f.name in maybe_weights]
             download(client, commit, [prefix + name for name in _examined[cached]])
     except Error as error:
         # On a cluster that is cut off from the Hub, this must not cost the weights.

@@ -470,8 +470,8 @@ class _Search:
                 self.left_out[_POINTER].append(name)
                 return
         # Only files at the top are compared with the weights. A subfolder is judged as a whole.
-        doubtful = file.size and "/" not in name and not matches(name, _NEVER_WEIGHTS)
-        if not (doubtful and self._weights.repeated_in(path, file.size)):
+        maybe_weights = file.size and "/" not in name and not matches(name, _NEVER_WEIGHTS)
+        if not (maybe_weights and self._weights.repeated_in(path, file.size)):
             yield file
         elif path not in self._weights.files:
             self.left_out[_COPY].append(name)

@@ -65,8 +65,8 @@ class HTTPFailure(Exception):
     """An error response, in a form that `faults` understands."""
 
     def __init__(self, status: int, headers: Mapping[str, str]) -> None:
-        said = headers.get("x-error-message") or headers.get("x-error-code")
-        super().__init__(f"HTTP {status}: {said}" if said else f"HTTP {status}")
+        reason = headers.get("x-error-message") or headers.get("x-error-code")
+        super().__init__(f"HTTP {status}: {reason}" if reason else f"HTTP {status}")
         self.status, self.headers = status, headers
 
     @classmethod
@@ -141,8 +141,8 @@ class HubClient:
                 # Other failures may be this host's alone, such as an untrusted certificate.
                 if not faults.is_transient(cause) or faults.is_unknown_host(cause):
                     raise
-                said = credentials.scrub(faults.describe(cause))
-                reply = Reply(0, {"x-error-message": said}, url)
+                reason = credentials.scrub(faults.describe(cause))
+                reply = Reply(0, {"x-error-message": reason}, url)
             if 200 <= reply.status < 400:
                 return reply.encode(), seconds
             return reply.encode(), float(reply.headers.get("retry-after", FAILURE_SECONDS))
@@ -160,19 +160,21 @@ class HubClient:
     def explained(self, failure: HTTPFailure, *, is_api: bool = False) -> Exception:
         """Returns the error for an answer that concerns the whole repository, or else `failure`."""
         code, status, repo = failure.headers.get("x-error-code"), failure.status, self.repo
-        said = credentials.scrub(str(failure), filter(None, [self.token]))
+        reason = credentials.scrub(str(failure), filter(None, [self.token]))
         login = "run `hf auth login`, or set HF_TOKEN, with a token that may read it"
         if code == "RevisionNotFound":
-            return Error(f"{repo} has no such revision ({said}): check the branch, tag or commit.")
+            return Error(
+                f"{repo} has no such revision ({reason}): check the branch, tag or commit."
+            )
         if code == "GatedRepo":
             page = credentials.scrub(f"{self.site}/{repo}")
-            return NoAccess(f"{repo} is gated ({said}): ask for access at {page}, and {login}.")
-        if status == 401 and self.token and "credentials" in said.lower():
-            return NoAccess(f"The Hub refuses the token ({said}). For {repo}, {login}.")
+            return NoAccess(f"{repo} is gated ({reason}): ask for access at {page}, and {login}.")
+        if status == 401 and self.token and "credentials" in reason.lower():
+            return NoAccess(f"The Hub refuses the token ({reason}). For {repo}, {login}.")
         if code == "RepoNotFound" or (is_api and status in (401, 403, 404)):
             return NoAccess(
                 f"{repo} is not a local path, and on the Hub it does not exist or is private "
-                f"({said}): check the name. For a private model, {login}."
+                f"({reason}): check the name. For a private model, {login}."
             )
         return failure
 
@@ -185,8 +187,8 @@ class HubClient:
                 if status >= 400:
                     failure = HTTPFailure.of(response)
                     kept["x-error-message"] = failure.headers.get("x-error-message", "")
-                    if told := faults.retry_after(failure):
-                        kept["retry-after"] = str(told)
+                    if seconds := faults.retry_after(failure):
+                        kept["retry-after"] = str(seconds)
                     return Reply(status, kept, url)
                 if status < 300 or "location" not in headers:
                     return Reply(status, kept, url, _body(response) if method == "GET" else None)

@@ -28,7 +28,7 @@ _CLAIM, _VALUE, _TOO_LARGE = range(3)
 _inherited: object = None
 
 
-class Shared(NamedTuple):
+class CachedValue(NamedTuple):
     """A value from the cache, with its version and the seconds until it expires."""
 
     value: bytes
@@ -50,7 +50,7 @@ class JobCache:
         *,
         timeout: float,
         version: int = 0,
-    ) -> Shared:
+    ) -> CachedValue:
         """Returns the value that some rank has fetched, or else fetches it.
 
         Args:
@@ -74,7 +74,7 @@ class _StoreFailed(Exception):
 
 def _get(
     store: Any, key: str, fetch: Callable[[], tuple[bytes, float]], timeout: float, version: int
-) -> Shared:
+) -> CachedValue:
     """Waits for a key's value in `store`, or claims the key and publishes what `fetch` returns."""
 
     def swap(old: bytes, new: bytes) -> bytes:
@@ -93,10 +93,10 @@ def _get(
         if left <= 0 or (kind != _CLAIM and stored_version < version):
             stale, version = record, max(version, stored_version)
         elif kind == _VALUE:
-            return Shared(zlib.decompress(record[_HEAD.size :]), stored_version, left)
+            return CachedValue(zlib.decompress(record[_HEAD.size :]), stored_version, left)
         elif kind == _TOO_LARGE:
             value, seconds = fetch()
-            return Shared(value, stored_version, seconds)
+            return CachedValue(value, stored_version, seconds)
         else:
             time.sleep(pause)
             pause = min(longest, 1.5 * pause)
@@ -116,7 +116,7 @@ def _get(
     with suppress(_StoreFailed):
         if (present := swap(claim, record))[0] == _CLAIM:
             swap(present, record)
-    return Shared(value, version, seconds)
+    return CachedValue(value, version, seconds)
 
 
 def _default_store() -> Any:
@@ -126,9 +126,9 @@ def _default_store() -> Any:
     return None if store is _inherited else store
 
 
-def _note_fork() -> None:
+def _after_fork() -> None:
     global _inherited
     _inherited = _default_store() or _inherited
 
 
-register_at_fork(after_in_child=_note_fork)
+register_at_fork(after_in_child=_after_fork)

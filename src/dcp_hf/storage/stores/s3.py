@@ -1,7 +1,7 @@
 """S3 and the stores that imitate it, each of which departs from it in ways of its own.
 
 No option says which store it is. A request is first sent as Amazon S3 takes it, and if the store
-refuses that, in another form, which `s3_traits` then keeps for the process.
+refuses that, in another form, which `s3_capabilities` then keeps for the process.
 """
 
 import base64
@@ -26,10 +26,10 @@ from dcp_hf.storage.stores.connection import Connection
 from dcp_hf.storage.stores.http import range_headers, range_response, read_pieces
 from dcp_hf.storage.stores.objects import ObjectStore, deadline, regrouped
 from dcp_hf.storage.stores.s3_bucket import S3Bucket, S3Error, bare_etag
+from dcp_hf.storage.stores.s3_capabilities import Capabilities, Condition, Support, capabilities_of
 from dcp_hf.storage.stores.s3_conditions import condition_for, put_if, try_condition
 from dcp_hf.storage.stores.s3_obstore import obstore_client
 from dcp_hf.storage.stores.s3_preflight import Preflight
-from dcp_hf.storage.stores.s3_traits import Condition, Support, Traits, traits_of
 from dcp_hf.storage.stores.store import (
     PIECE_BYTES,
     Blocks,
@@ -74,7 +74,7 @@ class S3Store(ObjectStore):
             connection = connection.with_options(config_kwargs=config)
         super().__init__(connection, budget)
         self._bucket = S3Bucket(connection)
-        self._traits = Traits() if budget is None else traits_of(self._bucket)
+        self._capabilities = Capabilities() if budget is None else capabilities_of(self._bucket)
         self._additional: Mapping[str, Any] = self._filesystem.s3_additional_kwargs
         # This holds the mark of each upload that this process has begun.
         self._marks: dict[str, str] = {}
@@ -85,7 +85,9 @@ class S3Store(ObjectStore):
         entries = self._bucket.entries(folder, self._call)
         # A save lists its folder before it cuts any file into parts.
         if "fixed_upload_size" not in self._filesystem.storage_options:
-            self.part_sizes = self.part_sizes._replace(uniform=not self._traits.takes_unequal_parts)
+            self.part_sizes = self.part_sizes._replace(
+                uniform=not self._capabilities.takes_unequal_parts
+            )
         return {name: Entry(size, etag or None) for name, (size, etag) in entries.items()}
 
     def read(self, name: str, start: int = 0, end: int | None = None) -> bytes:
@@ -102,7 +104,7 @@ class S3Store(ObjectStore):
                 loop.call_soon_threadsafe(body.close)
 
         content = self._sending(attempt)
-        self._traits.has_read = True
+        self._capabilities.has_read = True
         return content
 
     @contextmanager
@@ -239,7 +241,7 @@ class S3Store(ObjectStore):
             self._call("abort_multipart_upload", name, UploadId=upload)
 
     def abort_uploads(self, ours: Callable[[str], bool]) -> None:
-        prefix, vendor = self._bucket.prefix, self._traits.vendor
+        prefix, vendor = self._bucket.prefix, self._capabilities.vendor
         listings: builtins.list[Iterable[tuple[str, str]]] = []
         if vendor != "minio" or not prefix:
             listings.append(self._uploads(prefix))
@@ -256,18 +258,18 @@ class S3Store(ObjectStore):
             self.each(lambda pair: self.abort(*pair), (pair for pair in uploads if ours(pair[0])))
 
     def _preflight_tests(self, scratch: str, needs: Needs) -> Sequence[Callable[[], None]]:
-        self._preflight = Preflight(self, self._traits, self._try_condition, scratch)
+        self._preflight = Preflight(self, self._capabilities, self._try_condition, scratch)
         return self._preflight.tests(needs)
 
     def _try_condition(self, name: str, condition: Condition) -> Support:
         put = partial(self._put, b"")
-        return self._sending(lambda: try_condition(self._traits, put, name, condition))
+        return self._sending(lambda: try_condition(self._capabilities, put, name, condition))
 
     def _swap(self, name: str, content: bytes, version: str | None) -> str:
         if self._preflight:
             self._preflight.wait_for(condition_for(version))
         put = partial(self._put, content)
-        return self._sending(lambda: put_if(self._bucket, self._traits, put, name, version))
+        return self._sending(lambda: put_if(self._bucket, self._capabilities, put, name, version))
 
     def _put(self, body: bytes | bytearray, name: str, **condition: str) -> str:
         """Makes one attempt to write an object, and returns its version."""
@@ -279,7 +281,7 @@ class S3Store(ObjectStore):
         if not self._adds_checksums:
             return send(**arguments)
         damaged = False
-        if self._traits.takes_crc32:
+        if self._capabilities.takes_crc32:
             try:
                 return send(ChecksumCRC32=_base64(crc32(body).to_bytes(4)), **arguments)
             except S3Error as error:
@@ -289,7 +291,7 @@ class S3Store(ObjectStore):
                 damaged = error.code == "XAmzContentChecksumMismatch"
         digest = hashlib.md5(body, usedforsecurity=False).digest()
         response = send(ContentMD5=_base64(digest), **arguments)
-        self._traits.takes_crc32 = damaged
+        self._capabilities.takes_crc32 = damaged
         return response
 
     @cached_property
@@ -327,7 +329,7 @@ class S3Store(ObjectStore):
 
         SeaweedFS keeps a folder that still has any objects.
         """
-        if self._traits.vendor == "seaweedfs":
+        if self._capabilities.vendor == "seaweedfs":
             inner = [
                 f"{folder}/{n}" for n, entry in self.list(folder).items() if entry.size is None
             ]
@@ -338,7 +340,7 @@ class S3Store(ObjectStore):
         """Makes one attempt at a request. A listing's headers tell which store this is."""
         response = self._bucket.send(method, name, **arguments)
         if method == "list_objects_v2":
-            self._traits.note_headers(response["ResponseMetadata"]["HTTPHeaders"])
+            self._capabilities.identify(response["ResponseMetadata"]["HTTPHeaders"])
         return response
 
     def _call(self, method: str, name: str | None = None, **arguments: Any) -> Any:

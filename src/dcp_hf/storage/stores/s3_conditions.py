@@ -13,7 +13,7 @@ from collections.abc import Callable
 from typing import Any
 
 from dcp_hf.storage.stores.s3_bucket import S3Bucket, S3Error, bare_etag
-from dcp_hf.storage.stores.s3_traits import Condition, Support, Traits
+from dcp_hf.storage.stores.s3_capabilities import Capabilities, Condition, Support
 
 # A function that sends `put_object` for a name with further arguments, and returns the new ETag.
 Put = Callable[..., str]
@@ -29,10 +29,12 @@ def condition_for(version: str | None) -> Condition:
     return "IfMatch" if version else "IfNoneMatch"
 
 
-def put_if(bucket: S3Bucket, traits: Traits, put: Put, name: str, version: str | None) -> str:
+def put_if(
+    bucket: S3Bucket, capabilities: Capabilities, put: Put, name: str, version: str | None
+) -> str:
     """Replaces that version of an object, or none. Raises `FileExistsError` if it has another."""
     condition = condition_for(version)
-    support = traits.conditions.get(condition)
+    support = capabilities.conditions.get(condition)
     if support != "enforced":
         _compare(bucket, name, version)
     if support == "refused":
@@ -40,7 +42,9 @@ def put_if(bucket: S3Bucket, traits: Traits, put: Put, name: str, version: str |
     errors: list[S3Error] = []
     # A condition may have failed because of another save's file that is gone again.
     for _ in range(2):
-        for quoted in (traits.quotes_etags, not traits.quotes_etags)[: 2 if version else 1]:
+        for quoted in (capabilities.quotes_etags, not capabilities.quotes_etags)[
+            : 2 if version else 1
+        ]:
             try:
                 etag = put(name, **_argument(version, quoted=quoted))
             except S3Error as error:
@@ -51,7 +55,7 @@ def put_if(bucket: S3Bucket, traits: Traits, put: Put, name: str, version: str |
                 errors.append(error)
             else:
                 if version:
-                    traits.quotes_etags = quoted
+                    capabilities.quotes_etags = quoted
                 return etag
             # This comes before the other spelling, which the store may ignore as malformed.
             _compare(bucket, name, version)
@@ -61,14 +65,14 @@ def put_if(bucket: S3Bucket, traits: Traits, put: Put, name: str, version: str |
     etag = put(name)
     # A store that has enforced the condition has only had a passing fault.
     if support != "enforced" and all(error.is_refusal for error in errors):
-        traits.conditions[condition] = "refused"
+        capabilities.conditions[condition] = "refused"
     return etag
 
 
-def try_condition(traits: Traits, put: Put, name: str, condition: Condition) -> Support:
+def try_condition(capabilities: Capabilities, put: Put, name: str, condition: Condition) -> Support:
     """Writes a scratch object under a condition that is false if the object exists."""
     version = _WRONG_ETAG if condition == "IfMatch" else None
-    for quoted in (traits.quotes_etags, not traits.quotes_etags)[: 2 if version else 1]:
+    for quoted in (capabilities.quotes_etags, not capabilities.quotes_etags)[: 2 if version else 1]:
         try:
             put(name, **_argument(version, quoted=quoted))
         except S3Error as error:

@@ -33,13 +33,13 @@ _forked = False
 _making = threading.Lock()
 
 
-def _note_fork() -> None:
+def _after_fork() -> None:
     """Turns obstore off in a forked child, where a request would wait forever for its threads."""
     global _forked
     _forked = "obstore" in sys.modules
 
 
-os.register_at_fork(after_in_child=_note_fork)
+os.register_at_fork(after_in_child=_after_fork)
 
 
 def obstore_client(filesystem: Any, bucket: str) -> Any:

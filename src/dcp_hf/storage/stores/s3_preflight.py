@@ -13,7 +13,7 @@ from threading import Event
 from dcp_hf.errors import Error
 from dcp_hf.storage import faults
 from dcp_hf.storage.stores.objects import ObjectStore
-from dcp_hf.storage.stores.s3_traits import Condition, Support, Traits
+from dcp_hf.storage.stores.s3_capabilities import Capabilities, Condition, Support
 from dcp_hf.storage.stores.store import Needs
 
 
@@ -28,32 +28,36 @@ class Preflight:
     def __init__(
         self,
         store: ObjectStore,
-        traits: Traits,
+        capabilities: Capabilities,
         try_condition: Callable[[str, Condition], Support],
         scratch: str,
     ) -> None:
-        self._store, self._traits, self._try_condition = store, traits, try_condition
+        self._store, self._capabilities, self._try_condition = store, capabilities, try_condition
         self._name = f"{scratch}/preflight"
         self._tested: dict[Condition, Event] = {"IfNoneMatch": Event(), "IfMatch": Event()}
 
     def tests(self, needs: Needs) -> list[Callable[[], None]]:
         """Returns the tests for what the save needs and this process does not know yet."""
-        traits, reads = self._traits, needs.reads and not self._traits.has_read
+        capabilities, reads = self._capabilities, needs.reads and not self._capabilities.has_read
         tests: list[Callable[[], None]] = [partial(self._test_an_object, reads=reads)]
         if needs.removes:
             tests.append(self._test_removal)
         # The known stores have multipart uploads. Without kms:Decrypt, they refuse the first part.
-        if needs.multipart and traits.vendor == "unknown" and not traits.has_completed_upload:
+        if (
+            needs.multipart
+            and capabilities.vendor == "unknown"
+            and not capabilities.has_completed_upload
+        ):
             tests.append(self._test_multipart)
         return tests
 
     def wait_for(self, condition: Condition) -> None:
-        """Returns once the traits say how the store takes the condition, or its test has failed."""
+        """Returns once it is known how the store takes the condition, or its test has failed."""
         self._tested[condition].wait()
 
     def _test_an_object(self, *, reads: bool) -> None:
         """Tests both conditions, and reading if it is needed, on one scratch object."""
-        store, conditions = self._store, self._traits.conditions
+        store, conditions = self._store, self._capabilities.conditions
         exists, then = False, [self._test_reading] * reads
         try:
             if "IfNoneMatch" not in conditions:
@@ -76,10 +80,10 @@ class Preflight:
         if support == "refused":
             # This raises if the refusal had another cause, which then must not be remembered.
             self._store.put(self._name, b"")
-        self._traits.conditions["IfNoneMatch"] = support
+        self._capabilities.conditions["IfNoneMatch"] = support
 
     def _test_if_match(self) -> None:
-        self._traits.conditions["IfMatch"] = self._try_condition(self._name, "IfMatch")
+        self._capabilities.conditions["IfMatch"] = self._try_condition(self._name, "IfMatch")
 
     def _test_reading(self) -> None:
         try:
@@ -111,4 +115,4 @@ class Preflight:
             with suppress(OSError):
                 store.abort(name, upload)
             raise
-        self._traits.has_completed_upload = True
+        self._capabilities.has_completed_upload = True

@@ -62,9 +62,9 @@ def build_config(
         if exact < result.arguments["max_sequence_length"]:
             result.arguments["max_sequence_length"] = exact
             heading = f"max_sequence_length is cut to {exact}. {heading}"
-    for template, notes in ((_MISMATCHES, mismatches), (heading, caveats)):
-        if notes:
-            warnings.warn(listing(template.format(name), (n.text for n in notes)), stacklevel=3)
+    for message, found in ((_MISMATCHES, mismatches), (heading, caveats)):
+        if found:
+            warnings.warn(listing(message.format(name), (m.text for m in found)), stacklevel=3)
     return _transformer_config(result, given), result.arguments
 
 

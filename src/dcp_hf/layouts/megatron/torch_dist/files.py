@@ -46,7 +46,7 @@ from dcp_hf.layouts.megatron.torch_dist.options import (
     DistOptions,
 )
 from dcp_hf.pieces import Shape
-from dcp_hf.storage.distcp.skeleton import STORAGES, Absent, archive_of, frame_of
+from dcp_hf.storage.distcp.skeleton import STORAGES, TensorPlaceholder, archive_of, frame_of
 
 TRACKER, RELEASE = "latest_checkpointed_iteration.txt", "release"
 COMMON, BACKENDS, RUN_CONFIG = "common.pt", "metadata.json", "run_config.yaml"
@@ -272,5 +272,7 @@ def _frame(
 @lru_cache(maxsize=1024)
 def _framing(info: TensorInfo) -> tuple[bytes, bytes]:
     """Returns the bytes that `torch.save` writes before and after the data of a single tensor."""
-    *head, tail = (part for part in frame_of(Absent("", info)) if isinstance(part, bytes))
+    *head, tail = (
+        part for part in frame_of(TensorPlaceholder("", info)) if isinstance(part, bytes)
+    )
     return b"".join(head), tail

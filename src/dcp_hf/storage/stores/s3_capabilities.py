@@ -23,7 +23,7 @@ _CEPH_REQUEST_ID = re.compile("tx[0-9a-f]{21}-[0-9a-f]{10}-")
 
 
 @dataclass
-class Traits:
+class Capabilities:
     """How one S3 store behaves, as far as this process has seen.
 
     Each field starts as on Amazon S3, or as unknown, and changes when the store shows otherwise.
@@ -47,7 +47,7 @@ class Traits:
     has_read: bool = False
     has_completed_upload: bool = False
 
-    def note_headers(self, headers: Mapping[str, str]) -> None:
+    def identify(self, headers: Mapping[str, str]) -> None:
         """Recognizes the store by a response's headers, which are in lower case.
 
         Only the completion of an upload would reveal R2's rule, and R2 can be behind any address.
@@ -62,9 +62,9 @@ class Traits:
         self.takes_unequal_parts = known and "cf-ray" not in headers
 
 
-_learned: dict[tuple[object, str], Traits] = {}
+_learned: dict[tuple[object, str], Capabilities] = {}
 
 
-def traits_of(bucket: S3Bucket) -> Traits:
-    """Returns the traits that all saves with the same bucket and `storage_options` share."""
-    return _learned.setdefault((bucket.connection.filesystem, bucket.name), Traits())
+def capabilities_of(bucket: S3Bucket) -> Capabilities:
+    """Returns the capabilities that all saves with the same bucket and `storage_options` share."""
+    return _learned.setdefault((bucket.connection.filesystem, bucket.name), Capabilities())
