@@ -1,4 +1,4 @@
-"""What conversions to and from every other stack share: streaming, ranks, URLs and the commit."""
+"""These tests cover what all conversions share: streaming, ranks, URLs and the commit."""
 
 import itertools
 import json
@@ -78,7 +78,7 @@ def test_there_and_back_with_side_files_and_the_first_dtypes(saved, tmp_path, bu
     assert not (tmp_path / "back" / "dcp_hf_layout.json").exists()
 
 
-def test_one_stack_becomes_another_split_with_no_step_between(saved, tmp_path):
+def test_one_layout_becomes_another_split_with_no_step_between(saved, tmp_path):
     source = saved("llama").path
     dcp_hf.convert(source, tmp_path / "4", to="toy", tp=4)
     dcp_hf.convert(tmp_path / "4", tmp_path / "2", to="toy", tp=2)

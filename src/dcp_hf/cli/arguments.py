@@ -31,7 +31,10 @@ _PATH = "a folder, a .safetensors file, a URL of either, or a Hub id"
 
 
 class UsageError(Exception):
-    """The arguments cannot be parsed. `usage` is that of the command that refused them."""
+    """A `UsageError` means that the arguments cannot be parsed.
+
+    `usage` is that of the command that refused them.
+    """
 
     def __init__(self, message: str, usage: str) -> None:
         super().__init__(message)

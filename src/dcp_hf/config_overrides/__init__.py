@@ -1,4 +1,4 @@
-"""Applies a caller's `config=` argument so that transformers really reads the new values.
+"""This package applies a caller's `config=` so that transformers really reads the new values.
 
 Updating a dict is not enough, because transformers silently ignores much of what a config can hold.
 A field may belong one level down, go by another name, be hidden by a newer spelling, or sit beside

@@ -1,4 +1,4 @@
-"""Asks transformers, if it is installed, about the config class of a model type."""
+"""This module asks transformers, if it is installed, about the config class of a model type."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""Sets fields of a config so that transformers reads the new values.
+"""This module sets fields of a config so that transformers reads the new values.
 
 Setting a key is not enough. The file may keep the field one level down, under another name, or
 beside a list that transformers once derived from it and now prefers.

@@ -1,4 +1,4 @@
-"""Repeats changes of `config.json` in `generation_config.json`, which `generate` reads."""
+"""This module repeats changes of `config.json` in `generation_config.json`, for `generate`."""
 
 import json
 from collections.abc import Mapping

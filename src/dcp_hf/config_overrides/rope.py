@@ -1,4 +1,4 @@
-"""Sets RoPE's settings in a config, whichever way the config and the caller spell them.
+"""This module sets RoPE's settings in a config, whichever way the config and the caller spell them.
 
 transformers 4 wrote `rope_theta`, `partial_rotary_factor` and `rope_scaling` side by side.
 transformers 5 writes one `rope_parameters` object, or one for each kind of layer. It reads both

@@ -1,4 +1,4 @@
-"""Refuses a field of `config=` that is one typo away from a real one.
+"""This module refuses a field of `config=` that is one typo away from a real one.
 
 transformers keeps a field that it does not know and never reads it, so a typo would leave the old
 value in force. A field that resembles no real one is the caller's own, and is let through.

@@ -1,4 +1,4 @@
-"""Writes a checkpoint in another framework's layout.
+"""This module writes a checkpoint in another framework's layout.
 
 The layout's files are dealt out to the ranks in turn, and each is streamed from the source to the
 destination. The first rank runs the transaction that makes them the folder's content.
@@ -46,7 +46,7 @@ _UNEQUAL_MTP = (
 
 
 class _Written(NamedTuple):
-    """What one rank has written, and what reading it from the source took."""
+    """A `_Written` says what one rank has written, and what reading it from the source took."""
 
     sizes: dict[str, int]
     bytes_read: int
@@ -54,7 +54,7 @@ class _Written(NamedTuple):
 
 
 class Exporter:
-    """An exporter runs one conversion to another framework's layout. Every rank makes one."""
+    """An `Exporter` runs one conversion to another framework's layout. Every rank makes one."""
 
     def __init__(
         self, checkpoint: Checkpoint, framework: Framework, store: Store, budget: int

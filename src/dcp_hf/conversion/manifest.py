@@ -1,4 +1,4 @@
-"""A conversion leaves a manifest beside its files, by which it can be reversed or replaced."""
+"""This module defines the manifest, a file by which a conversion can be reversed or replaced."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -17,7 +17,7 @@ _DTYPES = {dtype_name(dtype): dtype for dtype in DTYPES.values()}
 
 
 class Manifest(NamedTuple):
-    """The content of `dcp_hf_layout.json`. The names of the fields are its keys."""
+    """A `Manifest` is the content of `dcp_hf_layout.json`, with one field for each key."""
 
     layout: str
     options: Mapping[str, Any]

@@ -1,4 +1,4 @@
-"""The transaction that writes a checkpoint in another framework's layout.
+"""This module has the transaction that writes a checkpoint in another framework's layout.
 
 Other frameworks fix the names of their files and have no index. Each layout declares its commit
 markers, which are withdrawn first and published last. The workspace looks like this:
@@ -62,7 +62,7 @@ _PLACEHOLDERS = {
 
 
 class ConversionTransaction(Transaction):
-    """A transaction that makes a conversion the content of a folder.
+    """A `ConversionTransaction` makes a conversion the content of a folder.
 
     Args:
         new: The manifest to write. Its `files` are the layout's own, with the commit marker last.
@@ -275,7 +275,7 @@ class ConversionTransaction(Transaction):
             store.sync(new_marker.rpartition("/")[0])
 
     def _is_in_force(self, marker: str) -> bool:
-        """Whether the folder has this commit marker, and not just its placeholder."""
+        """Returns whether the folder has this commit marker, and not just its placeholder."""
         if not self._store.entry(marker):
             return False
         return marker not in _PLACEHOLDERS or self._store.read(marker) != _PLACEHOLDERS[marker]

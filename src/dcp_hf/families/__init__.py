@@ -1,4 +1,4 @@
-'''Model families: what each `model_type` calls its tensors on disk, and what shapes they have.
+'''This package says what each `model_type` calls its tensors on disk, and what shapes they have.
 
 A `Family` is data. It maps each *role*, such as "q" or "expert_gate", to a stored name and a shape.
 The layouts of Megatron, vLLM and the others are written in roles, so they need not know any

@@ -1,4 +1,4 @@
-"""Applies a family to one checkpoint: from a role to a named, shaped tensor, and back."""
+"""This module applies a family to one checkpoint: from a role to a name and shape, and back."""
 
 import re
 from collections.abc import Iterator
@@ -26,7 +26,7 @@ _MTP_EMBEDDING, _MTP_HEAD = "embed_tokens.weight", "shared_head.head.weight"
 
 
 class Place(NamedTuple):
-    """Which instance of a role is meant: its weight or bias, of which layer and which expert."""
+    """A `Place` picks one instance of a role: its weight or bias, in one layer and one expert."""
 
     param: str = "weight"
     # Layers are counted from 0 within their `stack`.
@@ -40,7 +40,7 @@ _OUTSIDE_LAYERS = Place()
 
 
 class MtpNames(NamedTuple):
-    """Recognizes the tensors of multi-token prediction (MTP) layers by their names.
+    """An `MtpNames` recognizes the tensors of multi-token prediction (MTP) layers by their names.
 
     Checkpoints store such layers in two ways. *Trailing* ones are numbered on from the decoder's
     layers, and each has a copy of the embedding and of the head. The others are stored under
@@ -83,7 +83,7 @@ class MtpNames(NamedTuple):
 
 
 class Architecture:
-    """A family together with one checkpoint's config and tensor names.
+    """An `Architecture` is a family together with one checkpoint's config and tensor names.
 
     Shapes come from `config`. Where the family can store a role in several ways, the names in
     `catalog` decide between them.

@@ -1,4 +1,4 @@
-"""The declarations that several families share: norms, MLPs, experts, MTP layers and towers."""
+"""This module declares what several families share: norms, MLPs, experts, MTP layers and towers."""
 
 from collections.abc import Mapping
 from dataclasses import replace

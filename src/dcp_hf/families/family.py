@@ -1,4 +1,4 @@
-"""The types and functions with which a model family is declared.
+"""This module has the types and functions with which a model family is declared.
 
 A *role* names the job of a tensor, whatever a family calls it on disk. `ROLE_KINDS` lists them.
 Many fields are functions of `s`, the model's `Sizes`, as in `lambda s: (s.vocab, s.hidden)`.
@@ -76,7 +76,7 @@ def never(sizes: Sizes, layer: int) -> bool:
 
 @dataclass(frozen=True)
 class Weight:
-    """The name, shape and arrangement with which a checkpoint stores one role.
+    """A `Weight` gives the name, shape and arrangement with which a checkpoint stores one role.
 
         Weight("{block}self_attn.o_proj.{param}", lambda s: (s.hidden, s.heads * s.head_dim))
 
@@ -115,7 +115,7 @@ class Weight:
 
 
 class Prefixes(NamedTuple):
-    """The values of `{base}`, `{top}` and `{towers}` in one checkpoint's names."""
+    """A `Prefixes` holds the values of `{base}`, `{top}` and `{towers}` for one checkpoint."""
 
     base: str
     top: str = ""
@@ -123,7 +123,10 @@ class Prefixes(NamedTuple):
 
 
 class Tower(NamedTuple):
-    """A part beside the language model, such as a vision encoder. Its tensors need no roles."""
+    """A `Tower` is a part beside the language model, such as a vision encoder.
+
+    Its tensors need no roles.
+    """
 
     # The prefixes with which checkpoints store its tensors. New checkpoints use the last.
     prefixes: tuple[str, ...]
@@ -133,7 +136,9 @@ class Tower(NamedTuple):
 
 @dataclass(frozen=True)
 class Family:
-    """How the checkpoints of one `model_type` store a model. Make one with `derive`.
+    """A `Family` says how the checkpoints of one `model_type` store a model.
+
+    Make one with `derive`.
 
     Args:
         name: The `model_type` in `config.json`.

@@ -1,4 +1,4 @@
-"""Finds a family by its `model_type`: a registered one, a built-in one, or an entry point's."""
+"""This module finds a `model_type`'s family: a registered or built-in one, or an entry point's."""
 
 import importlib
 import pkgutil

@@ -9,7 +9,7 @@ Reading:
 - `decoded.py` shows a checkpoint as if it were not quantized, so that no family or layout has to
   know about scales. An unquantized checkpoint goes no further than this and `schemes/__init__.py`.
 - `schemes/` has one file for each format. It says which stored tensors make up a weight, and
-  describes them as a `Quantized` (`weights.py`). To read a new format, add a file there.
+  describes them as a `QuantizedWeight` (`weights.py`). To read a new format, add a file there.
 - `decoding.py` computes the values of a box of a weight from the stored elements under it.
 
 Writing:

@@ -1,4 +1,4 @@
-"""Checkpoint files and the places that hold them. This package knows nothing about models.
+"""This package handles checkpoint files and the places that hold them. It knows no model.
 
 A load starts from `Checkpoint` (`checkpoint.py`), which says where each tensor's bytes are:
 

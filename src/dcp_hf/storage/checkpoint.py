@@ -1,4 +1,4 @@
-"""A safetensors checkpoint in any store: its config, its tensors' names, and where their bytes are.
+"""This module reads a checkpoint's config, its tensors' names, and where their bytes are.
 
 Files are opened only when something in them is asked for, so a rank reads only the headers that it
 needs. The weight files are pinned when the names are read, and no other version is used after that.
@@ -42,7 +42,10 @@ _MAX_SIDE_BYTES = 200_000_000
 
 
 class ConfigOverrides(Protocol):
-    """The caller's changes to `config.json`. What they mean to a model is not known here."""
+    """A `ConfigOverrides` holds the caller's changes to `config.json`.
+
+    What they mean to a model is not known here.
+    """
 
     @property
     def fields(self) -> Mapping[str, Any]:
@@ -57,7 +60,7 @@ class ConfigOverrides(Protocol):
 
 
 class StoredWindow(NamedTuple):
-    """A window onto the tensor that some chunks of the files make up.
+    """A `StoredWindow` is a window onto the tensor that some chunks of the files make up.
 
     Attributes:
         shift: A constant that the files have added to each value, as some do to a norm's weight.
@@ -69,7 +72,7 @@ class StoredWindow(NamedTuple):
 
 
 class Checkpoint(Catalog):
-    """The checkpoint at a path, a URL or a Hub id. Making one does no I/O.
+    """A `Checkpoint` is the checkpoint at a path, a URL or a Hub id. Making one does no I/O.
 
     Args:
         base: For a LoRA adapter, its base model, if the caller has named it.

@@ -1,4 +1,4 @@
-"""The side file in which a save records the CRC-32 of every header and tensor.
+"""This module defines the file in which a save records the CRC-32 of every header and tensor.
 
     {"version": 1, "crc32": {"<file>": {"header": 123, "tensors": {"<name>": 456}}}}
 
@@ -27,7 +27,7 @@ _REMEDY = (
 
 
 class FileSums(NamedTuple):
-    """The CRC-32 of one weight file's header, and that of each of its tensors by name."""
+    """A `FileSums` holds the CRC-32 of a weight file's header, and of each tensor by name."""
 
     header: int
     tensors: dict[str, int]

@@ -1,4 +1,4 @@
-"""Finds the credentials in a URL and in `storage_options`, to keep them out of every message."""
+"""This module keeps the credentials in a URL and in `storage_options` out of every message."""
 
 import base64
 import os
@@ -36,7 +36,7 @@ _SHORTEST = 6
 
 
 class UrlParts(NamedTuple):
-    """A URL taken apart.
+    """A `UrlParts` is a URL taken apart.
 
     Attributes:
         bare: The URL without its user and its query, which is safe to show.

@@ -1,4 +1,4 @@
-"""Tells what a storage client's exception means. Every library has types of its own."""
+"""This module tells what a storage client's exception means. Every library has types of its own."""
 
 import errno
 import re
@@ -75,11 +75,14 @@ _DAMAGED_CODES = {"BadDigest", "IncompleteBody", "XAmzContentSHA256Mismatch"}
 
 
 class Interrupted(ConnectionError):
-    """A transient failure that no client has noticed, such as a short body. It is retried."""
+    """`Interrupted` is a transient failure that no client has noticed, such as a short body.
+
+    It is retried.
+    """
 
 
 class Unavailable(OSError):
-    """A transient failure that has lasted for longer than a request is repeated."""
+    """`Unavailable` means that a transient failure has outlasted the retries of a request."""
 
     def __init__(self, answer: str) -> None:
         super().__init__(errno.EIO, answer)

@@ -1,4 +1,4 @@
-"""The paths through which a load reads files, and their implementation for local files.
+"""This module has the paths through which a load reads files, and implements them for local ones.
 
 A local file is identified by its size and modification time. `pinning.py` has the paths into every
 other kind of store. Whatever goes wrong becomes an `Error` that names the file.
@@ -25,7 +25,9 @@ Sink = Callable[[int, memoryview], object]
 
 
 class File(NamedTuple):
-    """One version of a file. Inode numbers are left out, because FUSE mounts do not keep them.
+    """A `File` is one version of a file.
+
+    Inode numbers are left out, because FUSE mounts do not keep them.
 
     Attributes:
         modified: A local file's modification time. A remote file's path pins its version itself.
@@ -37,7 +39,7 @@ class File(NamedTuple):
 
 
 class StorePath(ABC):
-    """A file or a folder in any store, as one load sees it.
+    """A `StorePath` is a file or a folder in any store, as one load sees it.
 
     `name`, `suffix`, `parent`, `/`, `exists`, `is_dir` and `iterdir` are as in `pathlib`, and `str`
     gives a path or URL without credentials.
@@ -159,7 +161,7 @@ class StorePath(ABC):
 
 
 class LocalPath(PosixPath, StorePath):
-    """A path on a disk or a mount."""
+    """A `LocalPath` is a path on a disk or a mount."""
 
     __slots__ = ()
 

@@ -1,4 +1,4 @@
-"""Decides which files of a folder are the checkpoint, as transformers does."""
+"""This module decides which files of a folder are the checkpoint, as transformers does."""
 
 import json
 import os
@@ -36,7 +36,7 @@ _NUMBERED = re.compile(r"(?!shard-)(.*-)([0-9]{5})(-of-([0-9]{5})\.safetensors)"
 
 
 class NoWeights(Error):
-    """The folder has no safetensors weights, and may still have a config and a tokenizer."""
+    """`NoWeights` means that a folder has no safetensors. It may have a config and a tokenizer."""
 
 
 def encode_json(content: Mapping[str, Any]) -> bytes:

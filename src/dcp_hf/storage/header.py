@@ -1,4 +1,4 @@
-"""Reads, checks and encodes the header of a safetensors file.
+"""This module reads, checks and encodes the header of a safetensors file.
 
 The file is 8 bytes that give the header's length, then the header's JSON, then the tensors' bytes.
 """
@@ -54,7 +54,7 @@ _CODES = {dtype: code for code, dtype in DTYPES.items()}
 
 
 class Chunk(NamedTuple):
-    """A tensor's bytes in a file.
+    """A `Chunk` is a tensor's bytes in a file.
 
     Attributes:
         start: Where the chunk lies in a larger tensor, if it is one rank's box of one.

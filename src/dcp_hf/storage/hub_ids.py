@@ -1,4 +1,4 @@
-"""Opens a model on the Hub: in the cache if its weights are there, else by range, else by download.
+"""This module opens a Hub model: in the cache if its weights are there, else by range or download.
 
 The weights are downloaded only from a server that does not send ranges, never after a failure.
 """
@@ -41,7 +41,7 @@ _commits: dict[str, list[str]] = {}
 
 
 class Unreachable(Error):
-    """The Hub has given no answer to use."""
+    """`Unreachable` means that the Hub has given no answer to use."""
 
 
 def open_hub_url(

@@ -1,4 +1,4 @@
-"""What a reader remembers of its checkpoint, so that it is the same source for every save of a run.
+"""This module keeps a reader's checkpoint the same source for every save of a run.
 
 A run loads a checkpoint and names that reader as the source of its saves. Hours later a link or a
 Hub branch has moved on, or the folder has been pruned. So a load records which version it read, and
@@ -37,7 +37,7 @@ _Opener = Callable[[_Path, str | None], Checkpoint]
 
 
 class _LoadedVersion(NamedTuple):
-    """The version that a load read.
+    """A `_LoadedVersion` is the version that a load read.
 
     Attributes:
         path: The folder after any links, the URL or the Hub id.
@@ -58,7 +58,7 @@ class _LoadedVersion(NamedTuple):
 
 @dataclass
 class _KeptMetadata:
-    """All that a save reads of its source, apart from the tensors.
+    """A `_KeptMetadata` is all that a save reads of its source, apart from the tensors.
 
     Fields that `Checkpoint` has too mean the same here. Remote paths are kept only as labels.
 
@@ -132,7 +132,7 @@ class _KeptMetadata:
 
 
 class KeptSource(Checkpoint):
-    """A save's source that is served from memory.
+    """A `KeptSource` is a save's source that is served from memory.
 
     Args:
         live: The checkpoint's files, or None if they have been removed or replaced.
@@ -268,7 +268,10 @@ class KeptSource(Checkpoint):
 
 
 class SourceHistory:
-    """What one reader has loaded, and where saves from it have gone. It is pickled too."""
+    """A `SourceHistory` is what one reader has loaded, and where saves from it have gone.
+
+    It is pickled too.
+    """
 
     def __init__(self) -> None:
         # These are the folders of the saves that have the reader as their source.

@@ -1,4 +1,4 @@
-"""Opens what the caller names: a local folder or file, a URL, or a model on the Hub.
+"""This module opens what the caller names: a local folder or file, a URL, or a model on the Hub.
 
 `open_store` picks the store for a path or a URL. A save writes to that store, and `locate` finds a
 load's checkpoint in it.
@@ -44,7 +44,7 @@ _AZURE_CONNECTION_STRING = re.compile("(?i)(?:^|;)(?:AccountKey|SharedAccessSign
 
 
 class Location(NamedTuple):
-    """Where a checkpoint is.
+    """A `Location` says where a checkpoint is.
 
     Attributes:
         path: Its folder, its index or its one weight file.

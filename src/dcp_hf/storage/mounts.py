@@ -1,4 +1,4 @@
-"""Tells what kind of mount a path is on, and gets past what its client has cached.
+"""This module tells what kind of mount a path is on, and gets past what its client has cached.
 
 An NFS client remembers that a name was absent, or which file it stood for, until the attributes of
 its folder expire, after up to a minute. Opening the folder makes the client ask the server at once.

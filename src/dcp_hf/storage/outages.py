@@ -1,4 +1,4 @@
-"""The retry policy for all remote stores: a request is repeated until an outage is too long.
+"""This module is the retry policy of all remote stores. It waits out an outage, up to a limit.
 
 All requests of a process to one bucket or host share an `Endpoint`. It logs that they are waiting,
 once for all of them. When one request gives up, the endpoint counts as down and the others stop
@@ -43,7 +43,7 @@ _changed = threading.Condition()
 
 
 class Endpoint:
-    """What this process knows of one bucket or host. Any thread may use it."""
+    """An `Endpoint` holds what this process knows of one bucket or host. Any thread may use it."""
 
     def __init__(self, name: str) -> None:
         self.name = name
@@ -208,7 +208,7 @@ class Endpoint:
 
 
 class _Attempts:
-    """The failures of one request so far."""
+    """An `_Attempts` counts the failures of one request so far."""
 
     def __init__(self, interrupts: int, *, optional: bool) -> None:
         self.interrupts, self.optional, self.was_logged = interrupts, optional, False

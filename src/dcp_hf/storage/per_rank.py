@@ -1,4 +1,4 @@
-"""Joins a tensor that torch's `HuggingFaceStorageWriter` has spread over one file per rank."""
+"""This module joins a tensor that `HuggingFaceStorageWriter` has spread over one file per rank."""
 
 from dcp_hf.catalog import TensorInfo
 from dcp_hf.errors import Error

@@ -1,4 +1,4 @@
-"""A remote store as one load sees it: each file at one version, or not at all.
+"""This module shows a load each file of a remote store at one version, or not at all.
 
 A file's version is pinned when it is first listed or read, and every later response is compared
 with the pin before a byte of it is used. So a file that is replaced gives an error, never a mix of
@@ -21,15 +21,17 @@ from dcp_hf.storage.threads import share_out
 
 
 class NotFound(Error):
-    """The store answered 404."""
+    """`NotFound` means that the store answered 404."""
 
 
 class AccessDenied(Error):
-    """The store answered 401 or 403, or there are no credentials."""
+    """`AccessDenied` means that the store answered 401 or 403, or there are no credentials."""
 
 
 class PinnedStore:
-    """What one load has seen of a store. Any thread may call any method, and failures are `Error`.
+    """A `PinnedStore` is what one load has seen of a store.
+
+    Any thread may call any method, and failures are `Error`.
 
     Attributes:
         optional: The files that need not exist. See `StorePath.mark_optional`.
@@ -185,7 +187,10 @@ class PinnedStore:
 
 @dataclass(frozen=True, repr=False)
 class RemotePath(StorePath):
-    """A path in a `PinnedStore`. A folder has `is_dir`, but only a file `exists`."""
+    """A `RemotePath` is a path in a `PinnedStore`.
+
+    A folder has `is_dir`, but only a file `exists`.
+    """
 
     pinned: PinnedStore = field(compare=False)
     key: str = ""

@@ -1,4 +1,4 @@
-"""The recovery record says what a save has left to do while a folder is between two checkpoints.
+"""This module has the recovery record, which says what an interrupted save has left to do.
 
     {"version": 1, "publish": ["<file>", ...], "remove": ["<file>", ...]}
 
@@ -28,7 +28,7 @@ VERSION = 1
 
 
 class Record(NamedTuple):
-    """A record lists the changes that turn the old checkpoint into the new one."""
+    """A `Record` lists the changes that turn the old checkpoint into the new one."""
 
     # The files to move from the workspace into the folder, in this order. The config follows them.
     publish: list[str]

@@ -1,4 +1,4 @@
-"""Checks that all ranks have opened the same version of a checkpoint's weights.
+"""This module checks that all ranks have opened the same version of a checkpoint's weights.
 
 Ranks that share a file system see the same paths, sizes and modification times, which settles it.
 Where those differ, each host may simply have a copy of its own. The ranks then compare a sample of
@@ -31,7 +31,7 @@ _DIFFERENT = (
 
 
 class Version(NamedTuple):
-    """What one rank has opened. The fields after the first two are set only by `sampled`.
+    """A `Version` is what one rank has opened. Only `sampled` sets the fields after the first two.
 
     Attributes:
         place: A digest that is equal on ranks that were given one path in one file system.

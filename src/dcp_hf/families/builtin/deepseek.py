@@ -1,4 +1,4 @@
-"""Declares DeepSeek-V2, V3 and V3.2, and the Kimi models that have the same layers."""
+"""This module declares DeepSeek-V2, V3 and V3.2, and the Kimi models that have the same layers."""
 
 from collections.abc import Callable
 

@@ -1,4 +1,4 @@
-"""Declares dots.llm1, which has Qwen3's attention with DeepSeek-V3's experts."""
+"""This module declares dots.llm1, which has Qwen3's attention with DeepSeek-V3's experts."""
 
 from dcp_hf.families.builtin.deepseek import with_deepseek_experts
 from dcp_hf.families.builtin.llama import LLAMA

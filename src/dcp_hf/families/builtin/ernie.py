@@ -1,4 +1,4 @@
-"""Declares ERNIE 4.5, both dense and with experts."""
+"""This module declares ERNIE 4.5, both dense and with experts."""
 
 from dcp_hf.families.building_blocks import (
     EXPERT_SIZES,

@@ -1,4 +1,4 @@
-"""Declares Gemma 2 and 3, which have four zero-centered norms in each layer and a tied head."""
+"""This module declares Gemma 2 and 3, with four zero-centered norms a layer and a tied head."""
 
 from dcp_hf.families.building_blocks import (
     FOUR_NORMS,

@@ -1,4 +1,4 @@
-"""Declares GLM-4, its successors with experts, and GLM-4.5V."""
+"""This module declares GLM-4, its successors with experts, and GLM-4.5V."""
 
 from dcp_hf.families.building_blocks import FOUR_NORMS, FUSED_GATE_UP, HEAD_NORMS, multimodal, norm
 from dcp_hf.families.builtin.deepseek import (

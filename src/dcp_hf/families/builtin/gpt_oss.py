@@ -1,4 +1,4 @@
-"""Declares gpt-oss, which has attention sinks, biases, and alternating gate and up rows."""
+"""This module declares gpt-oss, with attention sinks, biases, and alternating gate and up rows."""
 
 from dcp_hf.families.building_blocks import ATTENTION, PLAIN_EXPERT_SIZES, router, stacked_experts
 from dcp_hf.families.builtin.llama import LLAMA

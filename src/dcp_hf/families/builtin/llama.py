@@ -1,4 +1,4 @@
-"""Declares Llama, from which every other family derives, and Mistral and Phi-3."""
+"""This module declares Llama, from which every other family derives, and Mistral and Phi-3."""
 
 from dcp_hf.families.building_blocks import ATTENTION, FUSED_GATE_UP, gated_mlp, mtp_roles, norm
 from dcp_hf.families.family import MLP, QKV, QKVO, Family, Weight, always, fused, roles_if, sliding

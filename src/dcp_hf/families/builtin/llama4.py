@@ -1,4 +1,4 @@
-"""Declares Llama 4, which has transposed stacks of experts, and layers without RoPE."""
+"""This module declares Llama 4, which has transposed stacks of experts, and layers without RoPE."""
 
 from dcp_hf.families.building_blocks import (
     PLAIN_EXPERT_SIZES,

@@ -1,4 +1,4 @@
-"""Declares Mixtral, MiniMax-M2 and OLMoE, in which every layer has experts."""
+"""This module declares Mixtral, MiniMax-M2 and OLMoE, in which every layer has experts."""
 
 from dcp_hf.families.building_blocks import (
     ATTENTION,

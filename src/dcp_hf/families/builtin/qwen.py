@@ -1,4 +1,4 @@
-"""Declares Qwen2 and Qwen3, both dense and with experts."""
+"""This module declares Qwen2 and Qwen3, both dense and with experts."""
 
 from dcp_hf.families.building_blocks import EXPERT_SIZES, HEAD_NORMS, ROUTED_EXPERTS, shared_expert
 from dcp_hf.families.builtin.llama import LLAMA

@@ -1,4 +1,4 @@
-"""Declares Qwen3-Next and Qwen3.5, which mix Gated DeltaNet layers with gated attention."""
+"""This module declares Qwen3-Next and Qwen3.5, which mix Gated DeltaNet with gated attention."""
 
 from dcp_hf.families.building_blocks import (
     ATTENTION,

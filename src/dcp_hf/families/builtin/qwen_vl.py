@@ -1,4 +1,4 @@
-"""Declares Qwen2.5-VL, Qwen3-VL and Qwen3-Omni."""
+"""This module declares Qwen2.5-VL, Qwen3-VL and Qwen3-Omni."""
 
 from dcp_hf.families.building_blocks import (
     NESTED,

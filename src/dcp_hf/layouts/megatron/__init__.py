@@ -1,4 +1,4 @@
-"""The layout of megatron-core's `GPTModel`, and of the models that other libraries build on it.
+"""This package is the layout of megatron-core's `GPTModel`, and of the models built on it.
 
 Megatron's objects are recognized by their attributes, so only `dcp_hf.megatron.config` imports
 Megatron. Everything is written in a family's roles and settings, and nothing asks for a model type.

@@ -1,4 +1,4 @@
-"""The orders in which Megatron's modules keep the rows of the tensors that they fuse or rotate."""
+"""This module orders the rows of the tensors that Megatron's modules fuse or rotate."""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeVar
@@ -11,7 +11,10 @@ _T = TypeVar("_T")
 
 
 class RowOrder(NamedTuple):
-    """The points on which implementations order one parameter differently. None means unknown."""
+    """A `RowOrder` has the points on which implementations order one parameter differently.
+
+    None means unknown.
+    """
 
     # Whether each query head is followed by its gate. In megatron-core, all of a group's queries
     # come before their gates.
@@ -23,7 +26,10 @@ class RowOrder(NamedTuple):
 
 
 class RoleTensors:
-    """A family's tensors at one place, by role. A role that the family lacks is a `KeyError`."""
+    """A `RoleTensors` gives a family's tensors at one place, by role.
+
+    A role that the family lacks is a `KeyError`.
+    """
 
     def __init__(self, architecture: Architecture, place: Place, row_order: RowOrder) -> None:
         self.sizes, self.row_order = architecture.sizes, row_order

@@ -1,4 +1,4 @@
-"""Renames the tensors of a `HybridModel` to those of a `GPTModel`.
+"""This module renames the tensors of a `HybridModel` to those of a `GPTModel`.
 
 A `HybridModel` counts a layer's attention and its MLP as one layer each:
 

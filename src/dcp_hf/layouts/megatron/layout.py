@@ -1,4 +1,4 @@
-"""Applies the table of Megatron's modules to one checkpoint and one model."""
+"""This module applies the table of Megatron's modules to one checkpoint and one model."""
 
 import re
 from collections.abc import Container, Iterator, Mapping, Sequence, Set
@@ -20,7 +20,7 @@ _ANY_ROW_ORDER = RowOrder(False, False, (True, True))
 
 
 class MegatronLayout(PlainLayout):
-    """Maps the global names of a Megatron model to a checkpoint's tensors.
+    """A `MegatronLayout` maps the global names of a Megatron model to a checkpoint's tensors.
 
     A name that no rule covers, such as that of an added head, is looked up as it is.
 
@@ -188,7 +188,7 @@ class MegatronLayout(PlainLayout):
 
 
 class _TowerNames:
-    """Names the tensors of towers that a Megatron model keeps as transformers' own modules."""
+    """A `_TowerNames` names the tensors of towers that Megatron keeps as transformers' modules."""
 
     def __init__(self, architecture: Architecture, names: Container[str]) -> None:
         self._architecture, self._names = architecture, names

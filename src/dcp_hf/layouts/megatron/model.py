@@ -1,4 +1,4 @@
-"""Reads from a Megatron model and its config what its sharded state dict does not show."""
+"""This module reads from a Megatron model and its config what its sharded state dict lacks."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -57,7 +57,7 @@ _INDEXER_PAIRING = ("dsa_indexer_rotary_interleaved", "dsa_indexer_rope_interlea
 
 @dataclass(frozen=True)
 class MegatronSettings:
-    """All that the Megatron layout needs to know about a model, as plain and hashable data."""
+    """A `MegatronSettings` is all that the layout needs to know about a model, as hashable data."""
 
     layers: int
     mtp_layers: int

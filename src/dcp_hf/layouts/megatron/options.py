@@ -1,4 +1,4 @@
-"""The parallel sizes of the Megatron job that `dcp-hf plan` simulates."""
+"""This module has the parallel sizes of the Megatron job that `dcp-hf plan` simulates."""
 
 from dataclasses import dataclass
 
@@ -7,7 +7,7 @@ from dcp_hf.layouts.options import Options, option, size
 
 @dataclass(frozen=True)
 class ParallelSizes(Options):
-    """Each field is an option of `dcp-hf plan`."""
+    """A `ParallelSizes` describes a Megatron job. Each field is an option of `dcp-hf plan`."""
 
     tp: int = size("tp")
     pp: int = size("pp")

@@ -1,4 +1,4 @@
-"""The table of `GPTModel`'s modules, in terms of a family's roles.
+"""This module has the table of `GPTModel`'s modules, in terms of a family's roles.
 
 It is read in both directions: `rule_for` finds the rule for one of Megatron's names, and
 `stock_rules` finds the module in which megatron-core keeps a role.
@@ -29,7 +29,7 @@ EXPERTS = "mlp.experts.experts."
 
 
 class Rule(NamedTuple):
-    """One row of the table: a module of Megatron's, and the roles that it holds."""
+    """A `Rule` is one row of the table: a module of Megatron's, and the roles that it holds."""
 
     # The name within its layer or model. `{}` stands for "weight" or "bias".
     name: str

@@ -1,4 +1,4 @@
-"""The transaction that saves a LoRA adapter in PEFT's format.
+"""This module has the transaction that saves a LoRA adapter in PEFT's format.
 
 The format has two files with fixed names. The config is the commit marker, since no loader takes
 the weights without it. If the config stays the same and a file can be replaced atomically, the
@@ -28,7 +28,7 @@ _FILES = (ADAPTER_CONFIG, ADAPTER_WEIGHTS, _PICKLED)
 
 
 class AdapterTransaction(SaveTransaction):
-    """A transaction that makes a LoRA adapter the content of a folder."""
+    """An `AdapterTransaction` makes a LoRA adapter the content of a folder."""
 
     _markers = (ADAPTER_CONFIG,)
 

@@ -1,4 +1,4 @@
-"""Finds out which checkpoint a destination folder already holds."""
+"""This module finds out which checkpoint a destination folder already holds."""
 
 import json
 import re
@@ -28,7 +28,7 @@ _INDEX_OR_CHECKSUMS = re.compile(
 
 
 class FolderListing(NamedTuple):
-    """The top of a folder at one moment, and the model among its files."""
+    """A `FolderListing` is the top of a folder at one moment, and the model among its files."""
 
     entries: dict[str, Entry]
     # The content of config.json. It is empty if that file is absent or unreadable.

@@ -1,4 +1,4 @@
-"""Marks are small files by which the ranks of a save tell each other how far they have got.
+"""This module has marks: small files by which the ranks of a save announce their progress.
 
 They form a tree, so that no listing grows with the job. Up to 16 ranks put theirs straight into
 `marks/`. In a larger job, each 16 ranks have a folder, each 16 of those another, and so on:
@@ -58,7 +58,7 @@ def _marked(names: Iterable[str], state: State) -> int:
 
 
 class _Group(NamedTuple):
-    """A range of ranks that has a folder of marks, and a mark of its own in its parent."""
+    """A `_Group` is a range of ranks with a folder of marks, and its own mark in its parent."""
 
     name: str
     # The parent's folder, relative to `marks/`. It is empty or starts with a slash.
@@ -72,7 +72,7 @@ class _Group(NamedTuple):
 
 @dataclass(frozen=True)
 class Roster:
-    """A roster says which ranks of a save will announce each state.
+    """A `Roster` says which ranks of a save will announce each state.
 
     Attributes:
         world: The number of ranks in the save.
@@ -83,7 +83,7 @@ class Roster:
     bits: Mapping[State, int] = field(default_factory=dict)
 
     def expects(self, rank: int, state: State) -> bool:
-        """Whether `rank` will announce `state`."""
+        """Returns whether `rank` will announce `state`."""
         return bool(self.bits.get(state, 0) >> rank & 1)
 
     def groups_of(self, rank: int) -> list[_Group]:
@@ -136,14 +136,14 @@ def announce(store: Store, root: str, roster: Roster, rank: int, state: State) -
 
 
 class LateRank(NamedTuple):
-    """A rank that has not reached the state that another waits for."""
+    """A `LateRank` is a rank that has not reached the state that another waits for."""
 
     rank: int
     begun: bool
 
 
 class Watcher:
-    """A watcher follows the marks of the ranks that one rank waits for.
+    """A `Watcher` follows the marks of the ranks that one rank waits for.
 
     Attributes:
         pending: The bit mask of the ranks that have not been seen to reach the state.

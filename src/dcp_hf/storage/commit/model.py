@@ -1,4 +1,4 @@
-"""The transaction that saves a model in Hugging Face's layout.
+"""This module has the transaction that saves a model in Hugging Face's layout.
 
 The index is the commit marker. Until the new index is in place, the old one names the old shards.
 A fresh folder first gets a provisional index that names an absent file, because without any index
@@ -59,7 +59,7 @@ Config = Mapping[str, Any]
 
 
 class ConfigResolver(Protocol):
-    """A resolver reconciles the config of a save with the one that the folder has."""
+    """A `ConfigResolver` reconciles the config of a save with the one that the folder has."""
 
     def resolve(
         self, present: Config, unedited: Config | None, /, *, overwrite: bool
@@ -73,7 +73,7 @@ class ConfigResolver(Protocol):
 
 
 class ModelTransaction(SaveTransaction):
-    """A transaction that makes a model the checkpoint of a folder."""
+    """A `ModelTransaction` makes a model the checkpoint of a folder."""
 
     _markers = (INDEX, CONFIG)
 

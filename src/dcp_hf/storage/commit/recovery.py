@@ -1,4 +1,4 @@
-"""Finishes or rolls back a save that has died, has failed, or has been stopped by a later one.
+"""This module finishes or rolls back a save that has died, failed, or been stopped by another.
 
 A save that has withdrawn its commit marker is finished from its recovery record. Any other is
 rolled back, by removing the files that its workspace lists. Every step can be repeated, from any
@@ -29,7 +29,7 @@ PROVISIONAL = "dcp_hf_provisional"
 
 
 class UnfinishedSave:
-    """A save whose workspace, the folder `name`, is still there."""
+    """An `UnfinishedSave` is a save whose workspace, the folder `name`, is still there."""
 
     def __init__(self, store: Store, name: str) -> None:
         self._store, self._name = store, name

@@ -1,4 +1,4 @@
-"""Decides which side files a save writes and removes, so that none of the user's own is lost.
+"""This module decides which side files a save writes and removes, so that the user loses none.
 
 A save records the CRC-32 of what it copies. Only a file that still matches that checksum is ever
 replaced or removed. Any other is the user's, such as a tokenizer with added tokens or a model
@@ -46,7 +46,7 @@ Amend = Callable[[bytes], bytes]
 
 
 class OldCheckpoint(NamedTuple):
-    """The checkpoint that a folder holds before the save."""
+    """An `OldCheckpoint` is the checkpoint that a folder holds before the save."""
 
     config: Mapping[str, Any]
     # The provenance that its save recorded. It is empty if another tool wrote the checkpoint.
@@ -54,7 +54,7 @@ class OldCheckpoint(NamedTuple):
 
 
 class SideChanges(NamedTuple):
-    """The side files that a save writes and removes, and its notes for the next save."""
+    """A `SideChanges` has the side files that a save writes and removes, and their provenance."""
 
     write: list[SideFile]
     remove: list[str]
@@ -62,7 +62,7 @@ class SideChanges(NamedTuple):
 
 
 class SideFilePlanner:
-    """A planner compares the side files of a source with those of the destination.
+    """A `SideFilePlanner` compares the side files of a source with those of the destination.
 
     Args:
         source_files: The side files of the source.
@@ -176,7 +176,7 @@ class SideFilePlanner:
         return sums
 
     def _is_copy(self, name: str, crc: int | None) -> bool:
-        """Whether the destination's file came with the old weights, and so may be replaced."""
+        """Returns whether the folder's file came with the old weights, and so may be replaced."""
         if crc is None or not self._old:
             return False
         if crc in self._recorded.get(name, ()):
@@ -270,7 +270,7 @@ class SideFilePlanner:
         return tokenizers
 
     def _accepted(self, digest: int, config: Mapping[str, Any]) -> bool:
-        """Whether an earlier save has already put the folder's tokenizer beside this model."""
+        """Returns whether an earlier save has put the folder's tokenizer beside this model."""
         if self._tokenizers is not None:
             return digest in self._tokenizers
         old = model_config.text_of(self._old.config if self._old else {})
@@ -315,7 +315,7 @@ def _storable(store: Store, source_files: Iterable[SideFile]) -> list[SideFile]:
 
 
 def _is_obstructed(name: str, present: Mapping[str, Entry]) -> bool:
-    """Whether a folder has the file's name, or a file or a link has that of one of its folders."""
+    """Returns whether a folder has the file's name, or a file or link has that of its folder."""
     parts = name.split("/")
     above = (present.get("/".join(parts[:end])) for end in range(1, len(parts)))
     return (name in present and present[name].size is None) or any(
@@ -332,14 +332,14 @@ def _vocab_size(config: Mapping[str, Any]) -> object:
 
 
 def _is_another_model(before: object, config: Mapping[str, Any]) -> bool:
-    """Whether `before` is the config of a different model, and not of another fine-tune."""
+    """Returns whether `before` is the config of a different model, and not of another fine-tune."""
     old = model_config.text_of(before if isinstance(before, Mapping) else {})
     new = model_config.text_of(config)
     return any(k in old and k in new and old[k] != new[k] for k in ("model_type", "hidden_size"))
 
 
 def _is_derived_generation_config(store: Store, config: Mapping[str, Any]) -> bool:
-    """Whether `generation_config.json` is one that transformers derived from `config`."""
+    """Returns whether `generation_config.json` is one that transformers derived from `config`."""
     fields = read_object(store, GENERATION_CONFIG) or {}
     stated = {**model_config.text_of(config), **config}
     defaults = {"output_attentions": False, "output_hidden_states": False, "use_cache": True}

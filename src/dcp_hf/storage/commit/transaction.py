@@ -1,4 +1,4 @@
-"""The steps that every save and conversion takes to replace the checkpoint in a folder.
+"""This module has the steps by which every save and conversion replaces a folder's checkpoint.
 
 No lock is taken: a killed process could not release one in an object store, and many cluster file
 systems have none. Instead, each writer makes its workspace first and lists the folder afterwards,
@@ -53,7 +53,7 @@ Receipts = Mapping[tuple[int, int], str]
 
 
 class Transaction(ABC):
-    """A transaction writes one checkpoint to a folder. It lives on the coordinating rank.
+    """A `Transaction` writes one checkpoint to a folder. It lives on the coordinating rank.
 
     A subclass says which files and commit markers its format has. Its constructor claims the folder
     and recovers what dead writers have left. After that, the caller must end with `publish`, or
@@ -253,7 +253,7 @@ class Transaction(ABC):
             self._store.remove(f"{self.workspace.name}/{kind}")
 
     def _withdraw(self, markers: Collection[str]) -> None:
-        """Durably removes commit markers, or makes them unreadable."""
+        """Removes commit markers durably, or makes them unreadable."""
         store, workspace = self._store, self.workspace
         versioned = [name for name in markers if self._versions.get(name)]
         for name in versioned:
@@ -294,7 +294,7 @@ class Transaction(ABC):
 
 
 class NewShard(NamedTuple):
-    """A safetensors file that the ranks of a save are about to write."""
+    """A `NewShard` is a safetensors file that the ranks of a save are about to write."""
 
     header: bytes
     size: int
@@ -305,7 +305,7 @@ class NewShard(NamedTuple):
 
 
 class StagedShards(NamedTuple):
-    """Where the ranks of a save write its shards."""
+    """A `StagedShards` says where the ranks of a save write its shards."""
 
     # The name of each shard, which `Workspace.shard` turns into its path.
     names: list[str]
@@ -316,7 +316,7 @@ class StagedShards(NamedTuple):
 
 
 class SaveTransaction(Transaction):
-    """A transaction whose shards are written by several ranks together.
+    """A `SaveTransaction` is a transaction whose shards are written by several ranks together.
 
     The coordinator creates such files before the ranks write, and completes them afterwards.
     """
@@ -397,7 +397,7 @@ def overtaken(store: Store) -> Error:
 
 @dataclass
 class _Deferral:
-    """A SIGINT handler that only notes the signal, for as long as the call in `frame` lasts."""
+    """A `_Deferral` is a SIGINT handler that defers the signal while the call in `frame` lasts."""
 
     frame: FrameType
     pending: bool = False

@@ -1,4 +1,4 @@
-"""The hidden folder in which a save gathers what is not yet part of the checkpoint.
+"""This module has the hidden folder in which a save gathers the files it has yet to publish.
 
     .dcp-hf-<id>/
       marks/running   is there while the save may go on. A rank that fails removes it, which works
@@ -57,12 +57,14 @@ _WEIGHT_FILES = (*TENSOR_FILES, *EXPORTS)
 
 
 class Stopped(Error):
-    """The save was stopped by another rank or another save, and not by a failure of this rank."""
+    """`Stopped` means that another rank or save has stopped this one, which has not failed."""
 
 
 @dataclass
 class Workspace:
-    """The hidden folder of one save or conversion. It holds no store, so it can be pickled.
+    """A `Workspace` is the hidden folder of one save or conversion.
+
+    It holds no store, so it can be pickled.
 
     Attributes:
         name: The folder's name within the destination.
@@ -143,7 +145,10 @@ class Workspace:
                 self.remove_local()
 
     def revoked(self, store: Store) -> bool:
-        """Whether a later save has taken over. That is known only where files can be renamed."""
+        """Returns whether a later save has taken over.
+
+        That is known only where files can be renamed.
+        """
         return self.abilities.renames_small and _REMOVED not in store.list(self.name)
 
     def check(self, store: Store) -> Set[str]:

@@ -1,4 +1,4 @@
-"""DCP's own file format and `torch.save`'s, for conversions. Their pickles are never run.
+"""This package handles DCP's and `torch.save`'s formats for conversions, and runs no pickle.
 
 A DCP checkpoint is a `.metadata` pickle and `.distcp` files, in which each chunk of a tensor is a
 zip archive as `torch.save` writes it.

@@ -1,4 +1,4 @@
-"""Finds tensors' bytes, or an object's pickle, in the zip archive that `torch.save` wrote."""
+"""This module finds tensors' bytes, or an object's pickle, in a zip archive of `torch.save`."""
 
 import io
 import math
@@ -31,7 +31,7 @@ _UNREADABLE = (*MALFORMED, zipfile.BadZipFile, struct.error, NotImplementedError
 
 
 class ArchivedTensor(NamedTuple):
-    """A tensor whose elements lie at `strides` from the element `offset` of `storage`."""
+    """An `ArchivedTensor` has its elements at `strides` from the element `offset` of `storage`."""
 
     storage: Chunk
     shape: Shape
@@ -40,7 +40,7 @@ class ArchivedTensor(NamedTuple):
 
 
 class _ParsedArchive(NamedTuple):
-    """A tensor in an archive, and the archive's bytes up to that tensor's storage."""
+    """A `_ParsedArchive` has an archive's tensor, and its bytes up to that tensor's storage."""
 
     front: bytes
     tensor: ArchivedTensor
@@ -164,7 +164,10 @@ def _reach(shape: Shape, strides: Shape) -> int:
 
 
 class _RangeFile(io.RawIOBase):
-    """A byte range as a file for `zipfile`. Its two ends are read only once."""
+    """A `_RangeFile` presents a byte range as a file for `zipfile`.
+
+    Its two ends are read only once.
+    """
 
     def __init__(self, read: Callable[[int, int], bytes], byte_range: ByteRange) -> None:
         self._source, self._position, self.length = read, byte_range.position, byte_range.length
@@ -195,7 +198,7 @@ class _RangeFile(io.RawIOBase):
 
 
 class _Archive:
-    """The uncompressed records of a zip archive."""
+    """An `_Archive` gives the uncompressed records of a zip archive."""
 
     def __init__(self, view: _RangeFile, directory: zipfile.ZipFile) -> None:
         self.view = view

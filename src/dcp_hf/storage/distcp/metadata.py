@@ -1,4 +1,4 @@
-"""Reads DCP's `.metadata`: each tensor's chunks, and the byte range of a file that holds each."""
+"""This module reads DCP's `.metadata`: each tensor's chunks, and the byte range of each chunk."""
 
 import re
 from collections.abc import Callable
@@ -55,7 +55,7 @@ _NUMBER = re.compile(r"[0-9]+")
 
 
 class ByteRange(NamedTuple):
-    """The byte range that `torch.save` wrote for one chunk or object."""
+    """A `ByteRange` is the part of a file that `torch.save` wrote for one chunk or object."""
 
     file: File
     position: int
@@ -63,7 +63,7 @@ class ByteRange(NamedTuple):
 
 
 class DcpChunk(NamedTuple):
-    """The chunk of `shape` at `start` in the tensor `key`, which has the shape `whole`."""
+    """A `DcpChunk` is the box of `shape` at `start` in the tensor `key`, whose shape is `whole`."""
 
     key: str
     whole: Shape
@@ -78,7 +78,7 @@ class DcpChunk(NamedTuple):
 
 
 class Metadata(NamedTuple):
-    """The chunks of a checkpoint's tensors, and the byte ranges of its other objects by key."""
+    """A `Metadata` has the chunks of a checkpoint's tensors, and its other objects' byte ranges."""
 
     boxes: list[DcpChunk]
     objects: dict[str, ByteRange]
@@ -122,7 +122,7 @@ def read_metadata(
 
 
 class _ByteRanges:
-    """The byte range of each chunk. A file's size is checked when it is first needed."""
+    """A `_ByteRanges` gives each chunk's byte range, and checks a file's size on first use."""
 
     def __init__(self, path: StorePath, places: dict[Any, Any]) -> None:
         self._path = path

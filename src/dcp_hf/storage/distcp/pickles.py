@@ -1,4 +1,4 @@
-"""Reads a pickle as data. Python's unpickler is not used, so nothing is imported or called.
+"""This module reads a pickle as data, without Python's unpickler. It imports and calls nothing.
 
 A name in the file becomes a `Name`, and a call or an instance becomes a `Record` of its arguments.
 """
@@ -25,13 +25,13 @@ MALFORMED = (ValueError, TypeError, LookupError, AttributeError, OverflowError)
 
 
 class Name(NamedTuple):
-    """A global that a pickle names, such as a class or a function."""
+    """A `Name` is a global that a pickle names, such as a class or a function."""
 
     text: str
 
 
 class Record:
-    """A call or an instance in a pickle. It is equal only to itself.
+    """A `Record` is a call or an instance in a pickle. It is equal only to itself.
 
     Attributes:
         state: What `__setstate__` would be given.
@@ -47,7 +47,7 @@ class Record:
 
 
 class Refused(Error):
-    """A pickle names something that is not allowed, or has an instruction that is not."""
+    """`Refused` means that a pickle has a name or an instruction that is not allowed."""
 
 
 def unpickled(content: bytes, allowed: Callable[[str], bool], where: object) -> Any:
@@ -65,7 +65,7 @@ def damaged(where: object, cause: str) -> Error:
 
 
 class _Interpreter:
-    """An interpreter for those of pickle's instructions that checkpoints use."""
+    """An `_Interpreter` carries out those of pickle's instructions that checkpoints use."""
 
     def __init__(self, allowed: Callable[[str], bool], where: object) -> None:
         self._allowed, self._where = allowed, where

@@ -1,4 +1,4 @@
-"""The zip archive that `torch.save` would write, made without its tensors' bytes."""
+"""This module makes the zip archive that `torch.save` would write, without its tensors' bytes."""
 
 import io
 import math
@@ -33,7 +33,7 @@ _MAX_16, _MAX_32 = 0xFFFF, 0xFFFFFFFF
 
 @dataclass(frozen=True)
 class TensorPlaceholder:
-    """A placeholder for a tensor, whose `label` takes the place of its bytes."""
+    """A `TensorPlaceholder` stands for a tensor. Its `label` takes the place of the bytes."""
 
     label: str
     info: TensorInfo

@@ -1,4 +1,4 @@
-"""Gets the side files that a model's snapshot in the Hub cache lacks."""
+"""This module gets the side files that a model's snapshot in the Hub cache lacks."""
 
 import warnings
 from collections.abc import Mapping

@@ -1,4 +1,4 @@
-"""Decides which symbolic links of a source are followed.
+"""This module decides which symbolic links of a source are followed.
 
 A saved folder is made to be published, and a cloned source may link to any file of the machine.
 """
@@ -16,7 +16,7 @@ _ANNEX = (".git", "annex", "objects")
 
 
 def stays_inside(path: Path, root: Path) -> bool:
-    """Whether `path` leads to a visible file of `root`, or to its blob in the Hub cache."""
+    """Returns whether `path` leads to a visible file of `root`, or to its blob in the Hub cache."""
     root, target = Path(os.path.realpath(root)), Path(os.path.realpath(path))
     if target.is_relative_to(root):
         parts = target.relative_to(root).parts

@@ -1,4 +1,4 @@
-"""Decides which files of a source folder are side files, and reads them.
+"""This module decides which files of a source folder are side files, and reads them.
 
 A file is judged by its name where that is enough, and otherwise by its first bytes (`_Weights`). A
 subfolder is judged as a whole (`_Subfolders`): it is a part of the model, or else a checkpoint, a
@@ -147,20 +147,23 @@ _LARGE_BYTES = 200_000_000
 
 
 def is_tokenizer(name: str) -> bool:
-    """Whether the file belongs to the folder's tokenizer. That of a subfolder is another."""
+    """Returns whether the file belongs to the folder's tokenizer.
+
+    That of a subfolder is another.
+    """
     return matches(name, TEMPLATES) or (
         "/" not in name and matches(name, (*VOCABULARY, *_TOKENIZER_SETTINGS))
     )
 
 
 def is_read_by_loaders(name: str) -> bool:
-    """Whether the model may behave differently without the file, unlike a license or a plot."""
+    """Returns whether the model may behave differently without the file, unlike with a license."""
     last = name.rpartition("/")[2]
     return is_tokenizer(name) or matches(last, (*_READ_BY_LOADERS, *VOCABULARY, *TENSOR_FILES))
 
 
 def is_never_copied(name: str) -> bool:
-    """Whether the name alone shows that the file describes or repeats the source's weights."""
+    """Returns whether the name alone shows that the file describes or repeats the weights."""
     subfolder, _, last = name.rpartition("/")
     if matches(last, TENSOR_FILES):
         return matches(last, (".*", *_TRAINER_STEMS, *(() if subfolder else _WEIGHT_STEMS)))
@@ -171,7 +174,7 @@ def is_never_copied(name: str) -> bool:
 
 
 class SideFile(NamedTuple):
-    """A file to put beside the weights."""
+    """A `SideFile` is a file to put beside the weights."""
 
     # The name is relative to the folder, with `/` between its parts.
     name: str
@@ -231,7 +234,7 @@ def without_repeated_special_tokens(files: list[SideFile]) -> list[SideFile]:
 
 
 class _Weights:
-    """The weights in a source folder, which are opened only if a file has to be compared.
+    """A `_Weights` opens the weights in a source folder, but only if a file has to be compared.
 
     A copy of them is recognized under any file name, and without unpickling anything: safetensors
     and `torch.save` both put the tensors' names at the front of the file, as plain text.
@@ -246,7 +249,7 @@ class _Weights:
         return set(self._tensors.values())
 
     def repeated_in(self, path: StorePath, size: int) -> bool:
-        """Whether the file holds these weights, an earlier state of them, or their optimizer."""
+        """Returns whether the file holds these weights, an earlier state, or their optimizer."""
         if path.suffix == ".safetensors" and path in self.files:
             return True
         with path.open_ranges(_FRONT_BYTES) as (read, _):
@@ -297,13 +300,13 @@ def _without_prefix(name: str) -> str:
 
 
 class _Subfolders:
-    """The subfolders of one source. The source's files are read only when they are needed."""
+    """A `_Subfolders` judges a source's subfolders, and reads its files only on demand."""
 
     def __init__(self, root: StorePath, config: Mapping[str, Any], weights: _Weights) -> None:
         self._root, self._config, self._weights = root, config, weights
 
     def is_checkpoint(self, path: StorePath) -> bool:
-        """Whether the subfolder holds other weights of this model, or a run's records."""
+        """Returns whether the subfolder holds other weights of this model, or a run's records."""
         name = folder.relative(path, self._root)
         if any(module == name or module.startswith(f"{name}/") for module in self._modules):
             return False
@@ -341,7 +344,7 @@ class _Subfolders:
         return model_config.levels(self._config)
 
     def _named_by_model(self, name: str) -> bool:
-        """Whether a config names the subfolder, or the model's code opens or imports it."""
+        """Returns whether a config names the subfolder, or the model's code opens or imports it."""
         name = re.escape(name)
         as_value = rf'(?<!_name_or_path)":\s*"(\./)?{name}["/.]'
         in_code = rf"""["'](\./)?{name}/|\b(from|import) \.?{name}\b"""
@@ -374,7 +377,7 @@ class _Subfolders:
 
 
 class _Search:
-    """One walk through a source folder.
+    """A `_Search` is one walk through a source folder.
 
     Attributes:
         left_out: The files that the user may have expected to be copied, by the reason why not.
@@ -477,7 +480,10 @@ class _Search:
             self.left_out[_COPY].append(name)
 
     def _leads_outside(self, name: str, path: StorePath, *, needed: bool) -> bool:
-        """Whether the path is a link that must not be followed. Raises if it is also `needed`."""
+        """Returns whether the path is a link that must not be followed.
+
+        Raises if it is also `needed`.
+        """
         root = self._root
         if not (path.local and root.local and path.local.is_symlink()):
             return False

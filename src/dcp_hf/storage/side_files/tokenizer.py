@@ -1,4 +1,4 @@
-"""Counts and compares the tokens of tokenizers from their files, without a tokenizer library."""
+"""This module counts and compares the tokens in tokenizers' files, with no tokenizer library."""
 
 import hashlib
 import re
@@ -27,7 +27,10 @@ _sizes: dict[tuple[tuple[str, bytes], ...], int] = {}
 
 
 class _Tokens(NamedTuple):
-    """The tokens that one file lists, each after its id. A damaged file may have any values."""
+    """A `_Tokens` has the tokens that one file lists, each after its id.
+
+    A damaged file may have any values.
+    """
 
     vocabulary: list[tuple[Any, Any]]
     added: list[tuple[Any, Any]]
@@ -54,7 +57,7 @@ def tokenizer_size(read: Callable[[str], bytes | None]) -> int:
 def extends(
     names: Collection[str], read: Callable[[str], bytes], read_source: Callable[[str], bytes]
 ) -> bool | None:
-    """Whether a tokenizer has all ids of the source's tokenizer, with the same meanings.
+    """Returns whether a tokenizer has all ids of the source's tokenizer, with the same meanings.
 
     Args:
         names: The vocabulary files that both have.

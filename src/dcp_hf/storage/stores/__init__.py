@@ -1,4 +1,4 @@
-"""One `Store` for each kind of place, which loads and saves share.
+"""This package has one `Store` for each kind of place, which loads and saves share.
 
 `store.py` is the interface. `locations.open_store` picks the class, and callers then ask the store
 what it can do, never which class it has.

@@ -1,4 +1,4 @@
-"""Azure Blob Storage, where ranks stage the blocks of one blob, and one request commits them."""
+"""This module has the Azure store, in which ranks stage a blob's blocks and one request commits."""
 
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -25,7 +25,9 @@ _ALTERED = re.compile(r"[\\\x7f-\x9f]|\.(?:/|$)")
 
 
 class AzureStore(ObjectStore):
-    """A store in which uncommitted blocks belong to a blob's name, and not to an upload.
+    """An `AzureStore` is a folder in a container.
+
+    Uncommitted blocks belong to a blob's name, and not to an upload.
 
     They go when that name is written or deleted, so removing a dead save's files also removes its
     blocks. Each upload has block ids of its own, so no blob is made of the blocks of two writers.

@@ -1,4 +1,4 @@
-"""Makes single requests to an Azure container, for loads and saves alike.
+"""This module makes single requests to an Azure container, for loads and saves alike.
 
 They go through the SDK client that adlfs has set up. adlfs's own methods cannot stage blocks from
 several processes or give a read's ETag, and some of them create a container that is absent.
@@ -26,18 +26,24 @@ _SILENT = logging.Logger(__name__, logging.WARNING)
 
 
 class ContainerNotFound(FileNotFoundError):
-    """The account has no container of that name."""
+    """`ContainerNotFound` means that the account has no container of that name."""
 
 
 class Blob(NamedTuple):
-    """The size and ETag of a blob. Azure quotes an ETag in some answers; here it has no quotes."""
+    """A `Blob` has a size and an ETag.
+
+    Azure quotes an ETag in some answers; here it has no quotes.
+    """
 
     size: int
     etag: str
 
 
 class _ErrorResponse(Exception):
-    """An error that Azure has answered with. `faults` takes the status from `response`."""
+    """An `_ErrorResponse` is an error that Azure has answered with.
+
+    `faults` takes the status from `response`.
+    """
 
     def __init__(self, text: str, response: Any) -> None:
         super().__init__(text)
@@ -45,7 +51,7 @@ class _ErrorResponse(Exception):
 
 
 class Container:
-    """The blobs under the connection's root, `container/prefix`. The caller does the retrying."""
+    """A `Container` reaches the blobs under `container/prefix`. The caller does the retrying."""
 
     def __init__(self, connection: Connection) -> None:
         self._connection = connection

@@ -1,4 +1,4 @@
-"""Opens an Azure URL with adlfs, which supplies the credentials and the endpoint.
+"""This module opens an Azure URL with adlfs, which supplies the credentials and the endpoint.
 
 adlfs's own parser is not used. It cuts a name at `#`, takes a shared access signature for part of
 the name, and ignores the account in a URL if the environment has a connection string.

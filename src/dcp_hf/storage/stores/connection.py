@@ -1,4 +1,4 @@
-"""Sets up the fsspec file system behind a URL, with timeouts and without its own retries."""
+"""This module sets up a URL's fsspec file system, with timeouts and without its own retries."""
 
 import base64
 import copy
@@ -42,7 +42,7 @@ _KEPT: set[Any] = set()
 
 
 class Connection:
-    """The file system behind a URL. It may be pickled, and used after a fork.
+    """A `Connection` is the file system behind a URL. It may be pickled, and used after a fork.
 
     Making one raises `Error` if the protocol is unknown, its package absent or an option refused.
 

@@ -1,4 +1,4 @@
-"""Google Cloud Storage, where a part is an object, and a file is composed of its parts.
+"""This module has the GCS store, in which a part is an object and a file is composed of parts.
 
 A deleted object can still be billed: under soft delete, which buckets have by default, under Object
 Versioning, and for the minimum duration of a cold storage class. None of these applies to a source
@@ -42,11 +42,11 @@ _STAGED = re.compile(f"{re.escape(WORKSPACE)}[^/]*/staged/")
 
 
 class _SessionLost(Error):
-    """A resumable upload has expired, or has lost step with the client."""
+    """`_SessionLost` means that a resumable upload has expired, or lost step with the client."""
 
 
 class GCSStore(ObjectStore):
-    """A folder in a GCS bucket.
+    """A `GCSStore` is a folder in a GCS bucket.
 
     It needs no permission to read the bucket's metadata, since what matters shows in the first
     write. A load uses the JSON API, or gcsfs's gRPC client if a zonal bucket refuses that.
@@ -134,7 +134,7 @@ class GCSStore(ObjectStore):
         self._compose(new, [name], consume=True)
 
     def accepts(self, name: str) -> bool:
-        """Also refuses `#` and `?`, since gcsfs takes what follows them for a generation."""
+        """Refuses `#` and `?` too, since gcsfs takes what follows them for a generation."""
         return super().accepts(name) and not {"#", "?"}.intersection(name)
 
     def remove(self, name: str) -> None:

@@ -1,4 +1,4 @@
-"""Makes single requests to a GCS bucket's JSON API, for loads and saves alike.
+"""This module makes single requests to a GCS bucket's JSON API, for loads and saves alike.
 
 gcsfs signs and sends them. Its own methods cannot have a compose delete its sources, and by default
 they first ask for the bucket's kind over gRPC, which takes a round trip and another client.
@@ -21,7 +21,7 @@ _ZONAL = re.compile("(?i)appendable object|zonal (?:bucket|object)")
 
 
 class GCSObject(NamedTuple):
-    """One generation of an object, as a listing gives it."""
+    """A `GCSObject` is one generation of an object, as a listing gives it."""
 
     name: str
     size: int
@@ -29,7 +29,7 @@ class GCSObject(NamedTuple):
 
 
 class GCSBucket:
-    """The objects under the connection's root, `bucket/prefix`. Retrying is left to the caller."""
+    """A `GCSBucket` reaches the objects under `bucket/prefix`. The caller does the retrying."""
 
     def __init__(self, connection: Connection) -> None:
         self._connection = connection

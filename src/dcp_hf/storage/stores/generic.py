@@ -1,4 +1,4 @@
-"""Any fsspec file system as a store, in which one rank writes each file from start to end."""
+"""This module makes a store of any fsspec file system. One rank writes each file, in order."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -15,7 +15,7 @@ _TAGS = ("generation", "ETag", "etag", "blob_id", "mtime", "last_modified", "mod
 
 
 class FsspecStore(Store):
-    """A store that uses only fsspec's calls that take a path literally.
+    """An `FsspecStore` uses only those of fsspec's calls that take a path literally.
 
     The others expand `[`, `*` and `?`. A listing gives no versions, because `ls` and `info` need
     not give them in the same form.

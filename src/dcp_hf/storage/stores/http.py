@@ -1,4 +1,4 @@
-"""A web server as a store, and the handling of HTTP ranges that other stores share with it."""
+"""This module makes a store of a web server, and handles HTTP ranges for other stores too."""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Iterator, Mapping
@@ -14,11 +14,14 @@ from dcp_hf.storage.stores.store import PIECE_BYTES, FileVersion, RangeResponse,
 
 
 class NoRanges(Error):
-    """The server sends whole files only."""
+    """`NoRanges` means that the server sends whole files only."""
 
 
 class HTTPStore(FsspecStore):
-    """A folder on a web server. It cannot be listed, so a load asks for files by name."""
+    """An `HTTPStore` is a folder on a web server.
+
+    It cannot be listed, so a load asks for files by name.
+    """
 
     can_list = False
     streams = True

@@ -1,4 +1,4 @@
-"""One commit of a Hub repository as a store, which can be read but never changes.
+"""This module makes a read-only store of one commit of a Hub repository.
 
 A file is resolved once for the job, by a request without a `Range`: the Hub signs an address for
 just the range that it is asked for. Reads from that address count towards no quota.
@@ -30,7 +30,7 @@ _REFUSALS = (400, 401, 403, 404, 410)
 
 
 class HubStore(Store):
-    """The files of one commit, which are read by range from the Hub's CDN."""
+    """A `HubStore` has the files of one commit, which are read by range from the Hub's CDN."""
 
     is_immutable = True
     streams = True

@@ -1,4 +1,4 @@
-"""Makes the requests that count towards the Hub's quotas, each of them once for the whole job.
+"""This module makes the requests that count toward the Hub's quotas, each once for the whole job.
 
 The Hub allows an account some thousand requests in five minutes, however many ranks make them. So
 one rank asks, and the others get its reply from a `JobCache`. A failure is shared in the same way,
@@ -29,7 +29,7 @@ _KEPT_HEADERS = ("x-error-code", "x-error-message", "ratelimit-policy")
 
 
 class Reply(NamedTuple):
-    """The Hub's reply to one request, in a form that ranks can share.
+    """A `Reply` is the Hub's reply to one request, in a form that ranks can share.
 
     Attributes:
         status: The HTTP status, or 0 if no response came.
@@ -62,7 +62,7 @@ class Reply(NamedTuple):
 
 
 class HTTPFailure(Exception):
-    """An error response, in a form that `faults` understands."""
+    """An `HTTPFailure` is an error response, in a form that `faults` understands."""
 
     def __init__(self, status: int, headers: Mapping[str, str]) -> None:
         reason = headers.get("x-error-message") or headers.get("x-error-code")
@@ -80,11 +80,14 @@ class HTTPFailure(Exception):
 
 
 class NoAccess(Error):
-    """The repository is absent, private or gated, or the token is not valid."""
+    """`NoAccess` means that the repository is absent, private or gated, or the token is invalid."""
 
 
 class HubClient:
-    """The Hub, as one account sees one repository. `options` may give a `token` and `endpoint`."""
+    """A `HubClient` reaches one repository on the Hub with one account.
+
+    `options` may give a `token` and `endpoint`.
+    """
 
     def __init__(self, repo: str, options: Mapping[str, Any] | None = None) -> None:
         from huggingface_hub import __version__, constants, utils

@@ -1,4 +1,4 @@
-"""Recognizes the URLs of the Hugging Face Hub, and tells whether it may be contacted."""
+"""This module recognizes the Hub's URLs, and tells whether the Hub may be contacted."""
 
 import os
 import re
@@ -23,7 +23,7 @@ _WEIGHTS = (".safetensors", ".index.json")
 
 
 class Address(NamedTuple):
-    """A model repository, or a folder or a file in one.
+    """An `Address` is a model repository, or a folder or a file in one.
 
     Attributes:
         is_download: The URL serves the files themselves, so that any HTTP client could read it.

@@ -1,4 +1,4 @@
-"""Lets one rank fetch a small value for the whole job, through the process group's key-value store.
+"""This module lets one rank fetch a small value for all, through the job's key-value store.
 
 No collective is involved. Whichever rank first wants a value claims its key, fetches the value and
 publishes it, and ranks that want it meanwhile poll for it. So no rank waits for one that never
@@ -29,7 +29,7 @@ _inherited: object = None
 
 
 class CachedValue(NamedTuple):
-    """A value from the cache, with its version and the seconds until it expires."""
+    """A `CachedValue` is a value with its version and the seconds until it expires."""
 
     value: bytes
     version: int
@@ -37,7 +37,7 @@ class CachedValue(NamedTuple):
 
 
 class JobCache:
-    """A cache that all threads and all ranks with the same `scope` share."""
+    """A `JobCache` is shared by all threads and all ranks with the same `scope`."""
 
     def __init__(self, scope: str) -> None:
         self._scope, self._private = scope, dist.HashStore()  # type: ignore[attr-defined]
@@ -69,7 +69,7 @@ class JobCache:
 
 
 class _StoreFailed(Exception):
-    """The process group's key-value store cannot be used."""
+    """`_StoreFailed` means that the process group's key-value store cannot be used."""
 
 
 def _get(

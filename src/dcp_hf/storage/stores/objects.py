@@ -1,4 +1,4 @@
-"""What S3, GCS and Azure have in common: atomic, conditional writes, and files made of parts."""
+"""This module has what S3, GCS and Azure share: conditional writes, and files made of parts."""
 
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -32,7 +32,7 @@ def part_sizes(budget: int) -> PartSizes:
 
 
 class ObjectStore(FsspecStore):
-    """A store in which any rank may send a part of an upload that another has begun."""
+    """An `ObjectStore` lets any rank send a part of an upload that another has begun."""
 
     lists_versions = True
     conditional_writes = True

@@ -1,4 +1,4 @@
-"""A local or mounted folder as a store, with positioned writes where the mount allows them."""
+"""This module makes a store of a local or mounted folder, with positioned writes if possible."""
 
 import ctypes
 import errno
@@ -31,7 +31,7 @@ _PASSES = 3
 
 
 class PosixStore(Store):
-    """A folder on a disk or a mount. `probe` finds out what the mount supports.
+    """A `PosixStore` is a folder on a disk or a mount. `probe` finds out what the mount supports.
 
     Args:
         label: What messages call the folder, if not by its path.

@@ -1,4 +1,4 @@
-"""S3 and the stores that imitate it, each of which departs from it in ways of its own.
+"""This module has the store for S3 and its imitations, each of which differs in ways of its own.
 
 No option says which store it is. A request is first sent as Amazon S3 takes it, and if the store
 refuses that, in another form, which `s3_capabilities` then keeps for the process.
@@ -56,7 +56,7 @@ _OBSTORE_FAILURES = 4
 
 
 class S3Store(ObjectStore):
-    """A folder in an S3 bucket.
+    """An `S3Store` is a folder in an S3 bucket.
 
     s3fs lists it, finds the credentials and has the last word on any failure. A load reads ranges
     through obstore where it can. A save adds its own checksum to each body, because botocore would

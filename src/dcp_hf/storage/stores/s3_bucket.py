@@ -1,4 +1,4 @@
-"""Sends requests to an S3 bucket through s3fs, for loads and saves alike.
+"""This module sends requests to an S3 bucket through s3fs, for loads and saves alike.
 
 Only s3fs's `call_s3` is used. It applies the caller's `s3_additional_kwargs`, such as an encryption
 key, to each request that takes them, and it behaves alike in all supported versions.
@@ -32,7 +32,9 @@ _OF_CREDENTIALS = ("Authorization", "ExpiredToken", "InvalidToken", "KMS.", "Tok
 
 
 class S3Error(Exception):
-    """An error response. Its text includes the error code, since Ceph sends no message.
+    """An `S3Error` is an error response.
+
+    Its text includes the error code, since Ceph sends no message.
 
     Attributes:
         response: The response in botocore's form, in which `faults` reads it.
@@ -57,7 +59,10 @@ class S3Error(Exception):
 
 
 class S3Bucket:
-    """The keys under one prefix of a bucket. Names are relative to the prefix."""
+    """An `S3Bucket` reaches the keys under one prefix of a bucket.
+
+    Names are relative to the prefix.
+    """
 
     def __init__(self, connection: Connection) -> None:
         self.connection = connection

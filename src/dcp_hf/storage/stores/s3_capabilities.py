@@ -1,4 +1,4 @@
-"""What this process has learned of the store behind an S3 endpoint, for all of its saves there."""
+"""This module keeps what the process has learned of an S3 endpoint, for all of its saves there."""
 
 import re
 from collections.abc import Mapping
@@ -24,7 +24,7 @@ _CEPH_REQUEST_ID = re.compile("tx[0-9a-f]{21}-[0-9a-f]{10}-")
 
 @dataclass
 class Capabilities:
-    """How one S3 store behaves, as far as this process has seen.
+    """A `Capabilities` says how one S3 store behaves, as far as this process has seen.
 
     Each field starts as on Amazon S3, or as unknown, and changes when the store shows otherwise.
     Every rank learns by itself. A value that is out of date costs a request, and never a save.

@@ -1,4 +1,4 @@
-"""Writes an S3 object only if it is still the version that was seen, as surely as the store allows.
+"""This module writes an S3 object only if it is unchanged, as surely as the store allows.
 
 Amazon S3 decides this atomically, from `If-Match` or `If-None-Match`. Other stores want the ETag
 without quotes, refuse one header or both, or ignore them. Where a condition is not known to be

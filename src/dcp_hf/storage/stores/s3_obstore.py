@@ -1,4 +1,4 @@
-"""Sets obstore up with the endpoint and the credentials that s3fs has found.
+"""This module sets obstore up with the endpoint and the credentials that s3fs has found.
 
 obstore takes a fifth of s3fs's CPU time for a request, and works outside the GIL. It is used only
 if it is installed, and if s3fs has been told nothing that obstore would not be.

@@ -1,4 +1,4 @@
-"""Finds out what an S3 store cannot do, before any weight is uploaded.
+"""This module finds out what an S3 store cannot do, before any weight is uploaded.
 
 The tests are a few empty objects in the save's workspace. They run beside the save's own first
 requests, so they add no round trip in series, and a process repeats none that has passed, except
@@ -18,7 +18,7 @@ from dcp_hf.storage.stores.store import Needs
 
 
 class Preflight:
-    """The tests of one save.
+    """A `Preflight` runs the tests of one save.
 
     Args:
         try_condition: Writes the object of that name, under a condition that it is not there or

@@ -1,4 +1,4 @@
-"""The interface of a folder in any kind of storage, for loads and saves alike."""
+"""This module has the interface of a folder in any kind of storage, for loads and saves alike."""
 
 import re
 from abc import ABC, abstractmethod
@@ -33,7 +33,7 @@ Blocks = Callable[[], Iterable[bytes | memoryview]]
 
 
 class Abilities(NamedTuple):
-    """What `Store.probe` has found that a save can do in a store.
+    """An `Abilities` says what `Store.probe` has found that a save can do in a store.
 
     Attributes:
         seeks: Several ranks can write into one file, at any position.
@@ -52,7 +52,7 @@ class Abilities(NamedTuple):
 
 
 class Entry(NamedTuple):
-    """One name in a folder listing.
+    """An `Entry` is one name in a folder listing.
 
     Attributes:
         size: The file's size, or None for a folder.
@@ -66,7 +66,7 @@ class Entry(NamedTuple):
 
 
 class FileVersion(NamedTuple):
-    """What tells one version of a remote file from another.
+    """A `FileVersion` is what tells one version of a remote file from another.
 
     Attributes:
         tag: An ETag, a generation or a time. It is empty if the store has none of these.
@@ -81,7 +81,7 @@ class FileVersion(NamedTuple):
 
 
 class RangeResponse(NamedTuple):
-    """A store's response to a request for a byte range.
+    """A `RangeResponse` is a store's response to a request for a byte range.
 
     Attributes:
         version: The version of the file that the bytes belong to.
@@ -94,7 +94,7 @@ class RangeResponse(NamedTuple):
 
 
 class PartSizes(NamedTuple):
-    """The sizes that the parts of a multipart upload may have.
+    """A `PartSizes` gives the sizes that the parts of a multipart upload may have.
 
     Attributes:
         least: The smallest size of any part but the last.
@@ -116,7 +116,7 @@ class PartSizes(NamedTuple):
 
 
 class Needs(NamedTuple):
-    """What a save will ask of the store after its first weights have been uploaded."""
+    """A `Needs` says what a save will ask of the store after it has uploaded some weights."""
 
     reads: bool = False
     removes: bool = False
@@ -124,7 +124,7 @@ class Needs(NamedTuple):
 
 
 class Store(ABC):
-    """A folder on a disk, in a bucket, on a web server or on the Hub.
+    """A `Store` is a folder on a disk, in a bucket, on a web server or on the Hub.
 
     File names are relative to the folder, with `/` between their parts. Failures raise `OSError`,
     after a remote store has waited out any outage. The attributes and `probe` say which methods a

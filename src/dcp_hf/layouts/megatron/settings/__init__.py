@@ -1,4 +1,4 @@
-"""Keeps `config.json` and a Megatron model's settings in agreement.
+"""This package keeps `config.json` and a Megatron model's settings in agreement.
 
 Many settings, such as RoPE's base or a norm's epsilon, change a model's logits without changing any
 weight's shape. With a wrong one the weights would load, and the model would silently be wrong.

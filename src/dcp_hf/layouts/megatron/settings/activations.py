@@ -1,4 +1,4 @@
-"""Converts between activation functions and their names in transformers."""
+"""This module converts between activation functions and their names in transformers."""
 
 import inspect
 from collections.abc import Callable

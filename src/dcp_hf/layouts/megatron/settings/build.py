@@ -1,4 +1,4 @@
-"""Builds the `TransformerConfig` and the `GPTModel` arguments for `dcp_hf.megatron.config`."""
+"""This module builds the `TransformerConfig` and `GPTModel` arguments of `megatron.config`."""
 
 import dataclasses
 import math

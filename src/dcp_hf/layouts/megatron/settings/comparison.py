@@ -1,4 +1,4 @@
-"""Compares a model's settings with `config.json`, and finds the fields that make the two agree."""
+"""This module compares a model's settings with `config.json`, and reconciles the two."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -67,7 +67,7 @@ def describe_model(
 
 
 class _ModelComparison:
-    """Compares configs with what one pipeline stage of a model computes.
+    """A `_ModelComparison` compares configs with what one pipeline stage of a model computes.
 
     Where the stage's settings are unknown, it is assumed to follow the config given here.
     """

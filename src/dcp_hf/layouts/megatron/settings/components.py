@@ -1,4 +1,4 @@
-"""Describes what each component of a model computes, and how `config.json` can say so.
+"""This module describes what each component of a model computes, and how `config.json` can say so.
 
 Different settings can compute the same, such as None and the default that it stands for. So the
 settings from a config and those from a live model are both put into a canonical form, and these
@@ -18,7 +18,7 @@ Fields = dict[str, Any]
 
 
 class Component(NamedTuple):
-    """One part of a model, such as RoPE or the router, whose settings are compared together."""
+    """A `Component` is a part of a model, such as RoPE, whose settings are compared together."""
 
     # Returns the canonical form of the component's settings, given all of megatron-core's.
     canonical: Callable[[Values], Fields]

@@ -1,4 +1,4 @@
-"""Reads from a Megatron model the settings that change its logits but no weight's shape.
+"""This module reads those settings of a Megatron model that change its logits but no shape.
 
 A setting is read only where *stock* code applies it, which means megatron-core's or Transformer
 Engine's. Nothing shows what a caller's own module computes, so its settings are not compared.
@@ -37,7 +37,10 @@ _ROPE_METHODS = ("forward", "get_emb", "get_freqs_non_repeated")
 
 @dataclass(frozen=True)
 class ComputeSettings:
-    """What is known of how a model computes. A setting that is left out follows config.json."""
+    """A `ComputeSettings` is what is known of how a model computes.
+
+    A setting that is left out follows config.json.
+    """
 
     # The settings, under megatron-core's names.
     values: tuple[tuple[str, Any], ...]
@@ -79,7 +82,7 @@ def read_settings(config: Any, models: Sequence[Any], *, hybrid: bool) -> Comput
 
 
 class _SettingsReader:
-    """Collects the fields of `ComputeSettings` while it walks through a model's modules."""
+    """A `_SettingsReader` collects `ComputeSettings` as it walks through a model's modules."""
 
     def __init__(self, config: Any) -> None:
         self.config = config

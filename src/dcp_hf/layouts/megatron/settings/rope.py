@@ -1,4 +1,4 @@
-"""Describes RoPE by its frequencies, so that equal ones compare equal however they were made."""
+"""This module describes RoPE by its frequencies, so that equivalent settings compare equal."""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -13,7 +13,7 @@ LLAMA3 = {"low_freq_factor": 1, "high_freq_factor": 4, "original_max_position_em
 
 
 class Rope(NamedTuple):
-    """One model's rotary position embedding."""
+    """A `Rope` is one model's rotary position embedding."""
 
     base: float
     # How many of a head's dimensions are rotated.

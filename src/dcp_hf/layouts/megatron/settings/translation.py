@@ -1,4 +1,4 @@
-"""Translates `config.json` into megatron-core's settings, without importing Megatron.
+"""This module translates `config.json` into megatron-core's settings, without importing Megatron.
 
 Each `add_*` method translates one part of the model. Where megatron-core has no setting for what
 the config asks, it records a `Mismatch` instead.
@@ -27,7 +27,7 @@ _OPTIONAL = (
 
 
 class Mismatch(NamedTuple):
-    """Something that stock megatron-core computes differently from the checkpoint's model."""
+    """A `Mismatch` is something that stock megatron-core computes unlike the checkpoint's model."""
 
     text: str
     # The component whose stock modules are then wrong, if no weight would show that.
@@ -37,7 +37,7 @@ class Mismatch(NamedTuple):
 
 
 class Translation:
-    """The settings of megatron-core that correspond to one `config.json`.
+    """A `Translation` holds the settings of megatron-core that correspond to one `config.json`.
 
     The constructor reads the model's structure, and `translate` then fills in the settings.
 

@@ -1,4 +1,4 @@
-"""Writes Megatron's own `torch_dist` checkpoint format from a Hugging Face checkpoint.
+"""This package writes Megatron's own `torch_dist` checkpoint format from a Hugging Face checkpoint.
 
 Such a checkpoint does not depend on the parallel sizes, but its keys depend on the layer spec that
 will load it. `options.py` has the choices that the caller makes about that.

@@ -1,4 +1,4 @@
-"""Plans the files of a `torch_dist` checkpoint, in a folder for Megatron-LM's `--load`.
+"""This module plans the files of a `torch_dist` checkpoint, in a folder for Megatron-LM's `--load`.
 
 Megatron's loader reads a whole chunk to take any part of it. So each layer's and each expert's
 tensor is a chunk of its own, and a large tensor is several. The loader pads the vocabulary itself.
@@ -70,7 +70,7 @@ _NO_STATE = archive_of([None])
 
 
 class _Chunk(NamedTuple):
-    """Some rows of one tensor, which are stored together as a `torch.save` archive."""
+    """A `_Chunk` is some rows of one tensor, stored together as a `torch.save` archive."""
 
     key: ShardedKey
     tensor_shape: Shape
@@ -97,7 +97,7 @@ class _Chunk(NamedTuple):
 
 
 class TorchDist(Framework):
-    """The output of `convert(to="megatron")`."""
+    """A `TorchDist` describes the output of `convert(to="megatron")`."""
 
     name, options_class = "megatron", DistOptions
     # The tracker cannot be the marker: without it, Megatron-LM silently starts from random weights.
@@ -245,7 +245,7 @@ class TorchDist(Framework):
 
 
 class _PortablePickler(pickle.Pickler):
-    """Omits the sixth tensor property that torch 2.16 adds, which earlier releases cannot read."""
+    """This pickler omits the sixth tensor property of torch 2.16, which older releases refuse."""
 
     def reducer_override(self, value: Any) -> Any:
         if type(value) is not dcp.TensorProperties:

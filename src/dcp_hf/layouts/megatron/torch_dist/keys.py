@@ -1,4 +1,4 @@
-"""Lists the keys of a stock `GPTModel`'s sharded state dict, from a family's roles."""
+"""This module lists the keys of a stock `GPTModel`'s sharded state dict, from a family's roles."""
 
 from collections.abc import Container, Iterator, Sequence
 from typing import NamedTuple
@@ -28,7 +28,7 @@ _EXTRA_STATE = "_extra_state"
 
 
 class ShardedKey(NamedTuple):
-    """Says where in a `torch_dist` checkpoint the tensor with the global name `name` is.
+    """A `ShardedKey` says where a `torch_dist` checkpoint has the tensor with this global name.
 
     Megatron stacks layers and experts under one `key`. The stack's leading dimensions have the
     sizes `axes`, and the tensor is at the index `start` in them.
@@ -52,7 +52,7 @@ class ShardedKey(NamedTuple):
 
 
 class ShardedKeys:
-    """Iterates over the keys that megatron-core's own layer specs give a model."""
+    """A `ShardedKeys` iterates over the keys that megatron-core's own layer specs give a model."""
 
     def __init__(self, architecture: Architecture, options: DistOptions, mtp_layers: int) -> None:
         self._model = model = Translation(architecture)

@@ -1,4 +1,4 @@
-"""The options of a `torch_dist` checkpoint, which does not depend on the parallel sizes."""
+"""This module has the options of a `torch_dist` checkpoint. Parallel sizes are not among them."""
 
 from dataclasses import dataclass
 
@@ -15,7 +15,7 @@ RECORD = "dcp_hf"
 
 @dataclass(frozen=True)
 class DistOptions(Options):
-    """What the keys and values depend on in the Megatron model that will load them."""
+    """A `DistOptions` describes the Megatron model, as far as the keys and values depend on it."""
 
     transformer_impl: str = option(
         TRANSFORMER_ENGINE, f"the layer spec that will load it: {TRANSFORMER_ENGINE} or local"
