@@ -7,6 +7,7 @@ import tempfile
 import threading
 import time
 import warnings
+from collections import Counter
 from contextlib import nullcontext
 from pathlib import Path
 from unittest import mock
@@ -19,6 +20,7 @@ import torch.distributed.checkpoint as dcp
 import dcp_hf
 from dcp_hf.storage import mounts
 from dcp_hf.storage.commit import workspace
+from dcp_hf.storage.stores.posix import PosixStore
 from tests.support.commits import OTHER_CONFIG, newer, prepare, save_adapter, views, which_adapter
 from tests.support.folders import put
 from tests.support.hosts import cut, save_as
@@ -259,6 +261,36 @@ def test_without_delete_staged_pieces_stay_only_if_they_must(
         save_as(states, hosts, out)
     assert_stores(without_workspace(out), tensors)
     assert (size_of(files_of(out)) - size_of(visible(out)) > 1000) == left
+
+
+@pytest.mark.parametrize("allow_delete", [True, False])
+def test_a_conversion_on_a_mount_creates_each_file_once(tmp_path, llama, allow_delete):
+    put(origin := shutil.copytree(llama.path, tmp_path / "source"), {"tokenizer.json": "{}"})
+    spy = mock.patch.object(PosixStore, "stream", autospec=True, side_effect=PosixStore.stream)
+    with mountpoint(tmp_path, allow_delete=allow_delete), spy as stream:
+        dcp_hf.convert(origin, tmp_path / "out", to="vllm")
+    written = Counter(Path(call.args[1]).name for call in stream.call_args_list)
+    assert written.keys() >= {"planned.json", "tokenizer.json", "config.json"}
+    assert set(written.values()) == {1}, written
+
+
+@pytest.mark.parametrize(
+    ("layout", "marker"), [("vllm", "config.json"), ("megatron", "release/metadata.json")]
+)
+def test_the_empty_commit_marker_of_a_killed_conversion_is_no_checkpoint(
+    tmp_path, llama, layout, marker
+):
+    out, back = tmp_path / "out", tmp_path / "back"
+    states = states_during(
+        lambda: dcp_hf.convert(llama.path, out, to=layout), out, mountpoint(tmp_path)
+    )
+    (killed,) = (state for state in states if files_of(state).get(marker) == b"")
+    with pytest.raises(dcp_hf.Error, match="a conversion to it did not finish"):
+        dcp_hf.convert(killed, back)
+    with mountpoint(tmp_path):
+        dcp_hf.convert(llama.path, killed, to=layout)
+    dcp_hf.convert(killed, back)
+    assert_stores(back, llama.state)
 
 
 def test_without_delete_a_rank_that_fails_still_stops_the_others(tmp_path):

@@ -113,7 +113,9 @@ def open_as_hf(
     options = options_of(framework_class, given)
     workspaces = f"{folder.CONVERSION_WORKSPACE}*"
     converted = record or (files.folder.local and any(files.folder.local.glob(workspaces)))
-    if converted and not (files.folder / framework_class.commit_marker).is_listed():
+    marker = files.folder / framework_class.commit_marker
+    # Where the marker is written in place, a kill can leave it empty.
+    if converted and (not marker.is_listed() or (marker.exists() and not marker.size)):
         raise Error(
             f"{files.folder} lacks {framework_class.commit_marker}: a conversion to it did not "
             f"finish. Run that again; it completes what it finds in a {workspaces} folder."

@@ -2,8 +2,8 @@
 
 Different settings can compute the same, such as None and the default that it stands for. So the
 settings from a config and those from a live model are both put into a canonical form, and these
-forms are compared. For each component, `_name` returns that form, and `_name_fields` proposes
-fields of `config.json` that may describe a given form.
+forms are compared. Each component has two functions: `_<component>` returns that form, and
+`_<component>_fields` proposes fields of `config.json` that may describe a given form.
 """
 
 from collections.abc import Callable, Iterator, Mapping
