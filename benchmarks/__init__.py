@@ -1,1 +1,1 @@
-"""`scripts/bench`. Every figure is a ratio between contenders that took turns in one run."""
+"""`scripts/bench` runs this package. Every figure is a ratio between contenders that took turns."""

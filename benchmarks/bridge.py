@@ -1,4 +1,6 @@
-"""mbridge, a Megatron bridge that reads on one rank and scatters, as a contender."""
+"""This module runs mbridge, a Megatron bridge that reads on one rank and scatters, as a
+contender.
+"""
 
 from mbridge.models.llama import LLaMABridge
 

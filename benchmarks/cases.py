@@ -1,4 +1,4 @@
-"""The loads that are measured. Each function runs in a process of its own."""
+"""This module has the loads that are measured. Each function runs in a process of its own."""
 
 import os
 import warnings
@@ -21,7 +21,7 @@ warnings.filterwarnings("ignore", "torch.distributed is disabled|Apex is not ins
 
 
 def _play_rank(layers, ways, rows_only=False, dtype=torch.bfloat16):
-    """The state dict of the second of `ways` ranks, and each local tensor with its cut."""
+    """Returns the state dict of the second of `ways` ranks, and each local tensor with its box."""
     cores, rank = len(os.sched_getaffinity(0)), min(1, ways - 1)
     torch.set_num_threads(cores)
     dist.destroy_process_group()
@@ -48,7 +48,9 @@ def _verify(folder, shards):
 
 
 def one_rank(folder, layers, ways, rows_only, cold, rounds):
-    """One rank's load with the machine to itself: the results, and the bytes that it needs."""
+    """Times one rank's load with the machine to itself. Returns the results and the bytes
+    needed.
+    """
     state, shards = _play_rank(layers, ways, rows_only)
     extents = checkpoints.extents(folder)
     reads = [
@@ -72,7 +74,7 @@ def one_rank(folder, layers, ways, rows_only, cold, rounds):
 
 
 def verified(folder, layers, ways, dtype, cold, rounds):
-    """One rank's load of a folder that has checksums, with and without verifying them."""
+    """Times one rank's load of a folder that has checksums, with and without verifying them."""
     state, shards = _play_rank(layers, ways, dtype=dtype)
 
     def load(verify):
@@ -125,7 +127,7 @@ def megatron(folder, layers, rounds):
 
 
 def memory(folder, layers):
-    """How far a process's first load lifts its peak resident set, and the parameters' bytes.
+    """Returns how far a first load lifts the peak resident set, and the parameters' bytes.
 
     The rank is one of TP=2 in fp32, so that every byte passes through the scratch buffers. The
     cache is cold, which is when a load uses the most threads, each with its buffer.

@@ -1,4 +1,6 @@
-"""Checkpoints of Llama-8B-shaped layers, and control of their place in the page cache."""
+"""This module writes checkpoints of Llama-8B-shaped layers, and warms or evicts their
+page cache.
+"""
 
 import json
 import os
@@ -47,7 +49,7 @@ def config(layers):
 
 
 def write(folder, layers):
-    """Random bf16 weights, a file for each two layers."""
+    """Writes random bf16 weights, with a file for each two layers."""
     generator = torch.Generator().manual_seed(0)
     pool = torch.randn(HIDDEN * FFN + 2**16, generator=generator).bfloat16()
     shapes = list(tensors(layers).items())
@@ -67,13 +69,13 @@ def write(folder, layers):
 
 
 def with_checksums(source, folder):
-    """The same weights as dcp-hf saves them. `write` records no checksums, so none is verified."""
+    """Saves the same weights with dcp-hf. `write` records no checksums, so none is verified."""
     dcp_hf.convert(source, folder, progress=False)
     return folder
 
 
 def extents(folder):
-    """Each tensor's file, and its first byte there."""
+    """Returns each tensor's file, and its first byte there."""
     found = {}
     for file in sorted(folder.glob("*.safetensors")):
         with file.open("rb") as handle:

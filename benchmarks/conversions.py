@@ -1,4 +1,6 @@
-"""Unquantized conversions in one process, against a copy of the folder. Both end synced to disk."""
+"""This module times unquantized conversions in one process against a copy of the folder. Both end
+synced to disk.
+"""
 
 import os
 import shutil
@@ -40,7 +42,7 @@ def _clear(out):
 
 
 def _copy(source, out):
-    """In the kernel, as `cp` does it."""
+    """Copies the folder in the kernel, as `cp` does, and syncs it."""
     for file in shutil.copytree(source, out).iterdir():
         with file.open("rb") as copied:
             os.fsync(copied.fileno())

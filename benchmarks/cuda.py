@@ -1,4 +1,5 @@
-"""One rank's loads into a GPU and saves from it, from a warm cache and to a synced disk.
+"""This module times one rank's loads into a GPU from a warm cache, and its saves to a
+synced disk.
 
 The floor moves the same bytes through pinned buffers, with a thread and a stream for each. With
 `--device cpu` the same code runs unpinned, which tries the benchmark and measures nothing of use.
@@ -25,7 +26,9 @@ LAYERS, _CHUNK = 5, 8 << 20
 
 
 class Pinned:
-    """`places` are a file, a position in it, and the tensor whose bytes lie there."""
+    """This is the floor, which moves bytes through pinned buffers. Each of `places` is a file, a
+    position in it, and the tensor whose bytes lie there.
+    """
 
     def __init__(self, places, threads):
         self._chunks = [
@@ -107,25 +110,25 @@ def load(folder, device, rounds):
 
 
 def decode(folder, device, rounds):
-    """The floor only moves the codes and scales."""
+    """Times an FP8 load that dequantizes. The floor only moves the quantized data and scales."""
     shapes = {name: each for name, each in checkpoints.tensors(LAYERS).items() if "_proj" in name}
     state, theirs, file = (
         _on(device, shapes),
         _on(device, shapes),
         next(folder.glob("*.safetensors")),
     )
-    codes = torch.empty(file.stat().st_size, dtype=torch.uint8, device=device)
+    qdata = torch.empty(file.stat().st_size, dtype=torch.uint8, device=device)
     reader = partial(
         dcp.QuantizedHuggingFaceStorageReader, str(folder), target_dtype=torch.bfloat16
     )
-    contenders = _floors([(file, 0, codes)], "load") | {
+    contenders = _floors([(file, 0, qdata)], "load") | {
         "dcp-hf": partial(_load, state, partial(dcp_hf.HFReader, folder, progress=False)),
         "torch": partial(_load, theirs, reader),
     }
     checkpoints.warm(folder)
     results = _race(contenders, device, max(1, rounds // 5))
     assert all(torch.equal(state[name], theirs[name]) for name in state)
-    return results, len(codes)
+    return results, len(qdata)
 
 
 def save(folder, device, rounds):

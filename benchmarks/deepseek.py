@@ -1,4 +1,4 @@
-"""Checkpoints of DeepSeek-V3's shapes, spelled out here and not taken from dcp-hf's family."""
+"""This module writes checkpoints of DeepSeek-V3's shapes, without consulting dcp-hf's family."""
 
 import json
 import math
@@ -55,7 +55,7 @@ _SIZES = {"BF16": 2, "F32": 4, "F8_E4M3": 1}
 
 
 def tensors(config):
-    """Each stored tensor's name, dtype and shape."""
+    """Yields each stored tensor's name, dtype and shape."""
     hidden, heads, layers = (
         config[f] for f in ("hidden_size", "num_attention_heads", "num_hidden_layers")
     )
@@ -108,7 +108,7 @@ def tensors(config):
 
 
 def write(folder, config, files, *, sparse):
-    """`files` of about equal size. Sparse ones have their headers and nothing else."""
+    """Writes `files` files of about equal size. Sparse ones have their headers and nothing else."""
     listed = [(*each, math.prod(each[2]) * _SIZES[each[1]]) for each in tensors(config)]
     total, done, files_of, weight_map = sum(size for *_, size in listed), 0, {}, {}
     for name, dtype, shape, size in listed:
@@ -121,7 +121,7 @@ def write(folder, config, files, *, sparse):
     )
     for file, held in files_of.items():
         header, ends = {"__metadata__": {"format": "pt"}}, [0]
-        # In safetensors' order, which parts scales from their codes.
+        # In safetensors' order, which separates scales from their quantized data.
         for name, dtype, shape, size in sorted(held, key=lambda each: (-_SIZES[each[1]], each[0])):
             ends.append(ends[-1] + size)
             header[name] = {"dtype": dtype, "shape": shape, "data_offsets": ends[-2:]}

@@ -1,4 +1,4 @@
-"""The floor: contiguous positioned reads of the same number of bytes into the same tensors."""
+"""The floor of a load is contiguous positioned reads of as many bytes into the same tensors."""
 
 import os
 from concurrent.futures import ThreadPoolExecutor
@@ -9,7 +9,7 @@ _CHUNK = 16 << 20
 
 
 def floors(reads):
-    """Variants of the bare read, by name. A case's floor is whichever of them is fastest.
+    """Returns variants of the bare read, by name. A case's floor is the fastest of them.
 
     `reads` holds (file, position, tensor). They are cut up here, outside the timed part.
     """

@@ -1,4 +1,6 @@
-"""Loads of quantized checkpoints, and their conversion. Each case runs in a process of its own."""
+"""This module times loads and conversions of quantized checkpoints, each in a process of
+its own.
+"""
 
 import json
 import os
@@ -36,7 +38,7 @@ def _write(folder, tensors, scheme):
 
 
 def write_fp8(folder):
-    """The linear layers of the other benchmarks' model."""
+    """Writes the linear layers of the other benchmarks' model in FP8."""
     generator, tensors = torch.Generator().manual_seed(0), {}
     pool = 100 * torch.randn(checkpoints.HIDDEN * checkpoints.FFN + 2**16, generator=generator)
     pool = pool.clamp(-448, 448).to(torch.float8_e4m3fn)
@@ -63,7 +65,7 @@ def _stored(folder):
 
 
 def _values(folder):
-    """bf16 tensors for the checkpoint's weights."""
+    """Returns bf16 tensors to load the checkpoint's weights into."""
     if folder.name == "mxfp4":
         shapes = {f"experts.{name}": (EXPERTS, WIDTH, size) for name, size in STACKS.items()}
     else:
@@ -90,7 +92,9 @@ def fp8_to_bf16(folder, threads, rounds):
 
 
 def mxfp4_to_bf16(folder, threads, rounds):
-    """transformers has the stored tensors in memory already, and allocates its results."""
+    """Races transformers, which has the stored tensors in memory already and allocates
+    its results.
+    """
     from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
     torch.set_num_threads(threads)
@@ -130,7 +134,7 @@ def load_memory(folder, threads):
 
 
 def convert_memory(source, out, flag, value):
-    """With the seconds that it takes."""
+    """Returns how far a conversion lifts the peak resident set, and the seconds that it takes."""
     shutil.rmtree(out, ignore_errors=True)
     report = out.with_suffix(".json")
     with report.open("w") as file:

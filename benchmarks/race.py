@@ -9,7 +9,7 @@ from pathlib import Path
 
 @dataclass(frozen=True)
 class Result:
-    """Medians over the rounds."""
+    """A `Result` has one contender's medians over the rounds."""
 
     variant: str
     seconds: float
@@ -17,13 +17,13 @@ class Result:
 
 
 def counter(file, field):
-    """A number from one of this process's files under /proc."""
+    """Returns a number from one of this process's files under /proc."""
     lines = Path("/proc/self", file).read_text().splitlines()
     return next(int(line.split()[1]) for line in lines if line.startswith(f"{field}:"))
 
 
 def peak_growth(call):
-    """How far the call lifts this process's resident set, at its highest."""
+    """Returns how far the call lifts this process's resident set, at its highest."""
     Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
     before = counter("status", "VmRSS")
     call()
@@ -31,7 +31,8 @@ def peak_growth(call):
 
 
 def race(contenders, rounds, before=lambda: None, after=lambda: None, traffic="read_bytes"):
-    """The fastest variant of each contender, whose name is what stands before a bracket.
+    """Returns the result of each contender's fastest variant. A contender's name is what stands
+    before a bracket.
 
     `before` is not timed and `after` is. One round comes first that does not count.
     """

@@ -1,4 +1,4 @@
-"""The saves that are measured: two real ranks, TP=2, about 1 GB, synced to disk."""
+"""This module times saves of about 1 GB by two real ranks at TP=2, synced to disk."""
 
 import os
 import shutil
@@ -68,7 +68,9 @@ def _verify(source, out):
 
 
 def _own_file(tensors, out, *, eager):
-    """The floor. If `eager`, the disk is set to work after each chunk, as dcp-hf does it."""
+    """Writes one file per rank, as the floor. If `eager`, it starts writeback after each chunk, as
+    dcp-hf does.
+    """
     with (out / str(dist.get_rank())).open("wb", buffering=0) as file:
         for tensor in tensors:
             memory = memoryview(tensor.view(-1).view(torch.uint8).numpy())
@@ -101,7 +103,7 @@ def _gathered(state, out):
 
 
 def timed(kind, source, out, rounds):
-    """A turn ends when both ranks are done."""
+    """Times each contender's save until both ranks are done."""
     state, tensors = MODELS[kind](source)
     contenders = {
         "floor": partial(_own_file, tensors, out, eager=False),
@@ -118,7 +120,7 @@ def timed(kind, source, out, rounds):
 
 
 def memory(kind, source, out, dtype):
-    """A process's first save."""
+    """Returns how far a process's first save lifts its peak resident set."""
     state, _ = MODELS[kind](source)
     _clear(out)
     writer = _writer(source, out, memory_budget="32MiB", dtype=dtype)
@@ -126,7 +128,7 @@ def memory(kind, source, out, dtype):
 
 
 def stalled(kind, source, out, rounds):
-    """The time until `async_save` returns. The round that does not count is the first save."""
+    """Times how long `async_save` blocks. The round that does not count is the first save."""
     os.environ["MASTER_ADDR"] = "127.0.0.1"
     # DCP's process logs every request. A rank's own failure is reported through a file.
     os.dup2(os.open(os.devnull, os.O_WRONLY), 2)

@@ -1,4 +1,4 @@
-"""Planning for 1,024 ranks, with meta tensors, sparse files and the fake process group.
+"""This module times planning for 1,024 ranks, with meta tensors, sparse files and a fake group.
 
 One rank's figures are from real models: megatron-core's, and transformers' as FSDP2 cuts it. The
 coordinator's need every rank's shards. Megatron's are those of `dcp-hf plan`, which a test compares
@@ -78,7 +78,9 @@ def _live_state(folder, kind):
 
 
 def _unallocated():
-    """Planning is all that is timed, and needs no memory."""
+    """Turns off the refusal of meta tensors, since only planning is timed and it needs no
+    memory.
+    """
     from dcp_hf.dcp import reader
     from dcp_hf.saving import rank
 
@@ -86,7 +88,7 @@ def _unallocated():
 
 
 def _load_plan(state, folder, chosen):
-    """The calls of `dcp.load` up to the gather. The plan's size on the wire."""
+    """Makes the calls of `dcp.load` up to the gather, and returns the pickled plan's size."""
     reader = dcp_hf.HFReader(folder)
     found = reader.read_metadata()
     chosen.set_up_planner(dict(state), found, False)
@@ -131,7 +133,9 @@ def _fsdp_items(whole, world, rank):
 
 
 def _write_items(items):
-    """The same shards as DCP's default planner takes them: a write item for each box."""
+    """Yields the same shards as DCP's default planner takes them, with a write item for
+    each box.
+    """
     for _, value in items:
         for local in value.local_tensors:
             (name, shape, windows, _), dtype = local.shards[0], local.tensor.dtype
@@ -151,7 +155,7 @@ def _options(folder):
 
 
 def _shards(folder, kind, world):
-    """Gives a rank's state dict."""
+    """Returns a function from a rank to the items of its state dict."""
     if kind == "FSDP2":
         return partial(_fsdp_items, _whole_model(folder), world)
     model = DryRun(dcp_hf.HFReader(folder), _split(world), "disk").model

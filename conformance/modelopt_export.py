@@ -5,7 +5,7 @@ checkpoint, which dcp-hf converts. The two sets of rank files must hold the same
 
 ModelOpt's two exports start from float weights, and differ in when they give fused weights one
 scale. So that is done beforehand, except in the "fp8-apart" cases. There dcp-hf has to round the
-codes a second time, and each may be the neighbor of ModelOpt's.
+data a second time, and each value may be the neighbor of ModelOpt's.
 
 Under AWQ only the Hugging Face export has an expert's w1 and w3 share their groups' scales. The two
 are then compared by value, and may differ by half a step of each.
@@ -151,7 +151,9 @@ def fold(tensors):
 
 
 def neighbors(first, second):
-    """The order of FP8 codes of one sign is that of their bytes."""
+    """Returns whether FP8 values are at most a step apart. Those of one sign order as
+    their bytes.
+    """
     steps = (raw(first).int() - raw(second).int()).abs()
     return first.dtype == torch.float8_e4m3fn and steps.max() <= 1
 
@@ -159,9 +161,9 @@ def neighbors(first, second):
 def int4_values(tensors, name):
     """Even rows are in the low halves of the bytes. Each value comes with its step."""
     packed, scales = tensors.pop(name), tensors.pop(name + "s_scaling_factor")
-    codes = torch.stack([packed << 4 >> 4, packed >> 4], -2).flatten(-3, -2)
-    steps = scales.repeat_interleave(codes.shape[-1] // scales.shape[-1], -1)
-    return codes * steps, steps
+    qdata = torch.stack([packed << 4 >> 4, packed >> 4], -2).flatten(-3, -2)
+    steps = scales.repeat_interleave(qdata.shape[-1] // scales.shape[-1], -1)
+    return qdata * steps, steps
 
 
 def raw(tensor):

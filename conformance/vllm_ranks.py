@@ -122,7 +122,7 @@ CASES = [
 
 
 def write_checkpoint(folder, family, sizes, scheme):
-    """Every value is random, codes and scales too."""
+    """Writes a checkpoint whose every value is random, quantized data and scales too."""
     config = transformers.AutoConfig.for_model(family, **json.loads(json.dumps(sizes)))
     seeing = "vision_config" in sizes
     auto = transformers.AutoModelForImageTextToText if seeing else transformers.AutoModelForCausalLM

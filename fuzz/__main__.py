@@ -1,4 +1,6 @@
-"""`python -m fuzz TARGET WORK SECONDS`. It keeps each kind of finding, and goes on."""
+"""`python -m fuzz TARGET WORK SECONDS` fuzzes a target. It keeps each kind of finding and
+goes on.
+"""
 
 import os
 import resource
@@ -23,7 +25,7 @@ SECONDS, BYTES = 20, 4 << 30
 
 
 class Slow(BaseException):
-    """Not an `Exception`, which some of the code may catch."""
+    """A timeout raises this. It is not an `Exception`, which some of the code may catch."""
 
 
 def interrupt(*_):

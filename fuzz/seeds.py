@@ -16,16 +16,16 @@ from tests.support.saving import pretrained
 
 
 def own_seeds(out):
-    """The folders that have an index, or side files of ours."""
+    """Writes the folders that have an index, or side files of ours."""
     source = models.save(out / "model llama", "llama", num_hidden_layers=2).path
     dcp_hf.convert(source, out / "saved", max_shard_size="40KB")
-    for stack, options in {
+    for framework, options in {
         "vllm": {"tp": 2},
         "trtllm": {"tp": 2},
         "megatron": {},
         "mindspeed": {"pp": 2},
     }.items():
-        dcp_hf.convert(source, out / f"converted {stack}", to=stack, **options)
+        dcp_hf.convert(source, out / f"converted {framework}", to=framework, **options)
 
     # A save that died as it replaced the checkpoint.
     waiting = shutil.copytree(out / "saved", out / "interrupted" / ".dcp-hf-0" / "files")

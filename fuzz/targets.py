@@ -1,4 +1,6 @@
-"""Each parser's files, and the calls that read them. Only `dcp_hf.Error` may come out of those."""
+"""This module lists each parser's files and the calls that read them, which may raise only
+`dcp_hf.Error`.
+"""
 
 import contextlib
 import io
@@ -36,7 +38,7 @@ def _stored(seed):
 
 
 def _weights(seed):
-    """The codes of a quantized weight that has their shape stand for its values."""
+    """Returns empty tensors for the weights, in the shapes of their stored or quantized data."""
     weights = {n: t for n, t in _stored(seed).items() if n.endswith(("weight", "bias", "a", "b"))}
     return {n: torch.empty(t.shape) for n, t in weights.items() if not n.endswith("qweight")}
 
@@ -80,36 +82,36 @@ def load_adapter(folder, seed):
 VERIFY, PLAN = command("verify", "{}"), command("plan", "{}", "--tp", "2", "--save")
 DECODE, DIFF = command("convert", "{}", "{out}", "--dtype", "bf16"), command("diff", "{}", "{seed}")
 READERS = [VERIFY, DECODE, DIFF, load, load_as_stored, save_beside, save_over]
-STACKS = [
-    command("convert", "{}", "{out}", "--to", stack)
-    for stack in ("megatron", "vllm", "mindspeed", "trtllm", "mindformers")
+EXPORTS = [
+    command("convert", "{}", "{out}", "--to", framework)
+    for framework in ("megatron", "vllm", "mindspeed", "trtllm", "mindformers")
 ]
 BACK = [DECODE, command("convert", "{}", "{out}", "--to", "vllm")]
 OVER = command("convert", "{seed}/../model llama", "{}", "--to", "vllm", "--overwrite")
 # Globs over the seeds, over the files to damage in them, and the calls.
 TARGETS = {
     "header": [
-        ("quantized *", ["*.safetensors"], [VERIFY, DECODE, load, load_as_stored, STACKS[3]]),
-        ("model llama", ["*.safetensors"], [*READERS, PLAN, *STACKS]),
+        ("quantized *", ["*.safetensors"], [VERIFY, DECODE, load, load_as_stored, EXPORTS[3]]),
+        ("model llama", ["*.safetensors"], [*READERS, PLAN, *EXPORTS]),
         ("per rank", ["*.safetensors"], READERS),
         ("adapter", ["*.safetensors"], [VERIFY, load_adapter]),
         ("converted *llm", ["*.safetensors"], BACK),
     ],
     "index": [
         ("saved", ["*.index.json"], [*READERS, PLAN]),
-        ("model [ld]*", ["*.index.json"], [*READERS, PLAN, *STACKS]),
+        ("model [ld]*", ["*.index.json"], [*READERS, PLAN, *EXPORTS]),
         ("interrupted", ["*.index.json"], READERS),
     ],
     "config": [
         ("model *", ["config.json"], [VERIFY, PLAN, megatron_config, DECODE, load, save_beside]),
-        ("model *", ["config.json"], [megatron_config, *STACKS]),
-        ("quantized *", ["config.json"], [VERIFY, DECODE, load, STACKS[1], STACKS[3]]),
+        ("model *", ["config.json"], [megatron_config, *EXPORTS]),
+        ("quantized *", ["config.json"], [VERIFY, DECODE, load, EXPORTS[1], EXPORTS[3]]),
     ],
     "side": [
         ("saved", ["*.checksums.json"], [VERIFY, save_over]),
         ("interrupted", ["*/record.json", "*/created.json"], [VERIFY, load, save_over]),
         ("adapter", ["adapter_config.json"], [load_adapter]),
-        ("quantized modelopt-fp8-side-file", ["hf_quant_config.json"], [DECODE, STACKS[3]]),
+        ("quantized modelopt-fp8-side-file", ["hf_quant_config.json"], [DECODE, EXPORTS[3]]),
         ("converted *", ["dcp_hf_layout.json"], [*BACK, OVER]),
         ("converted m*", ["*/.metadata", "*/metadata.json", "*.pt", "*.distcp", "*.txt"], BACK),
     ],
@@ -118,7 +120,7 @@ TARGETS = {
 
 @cache
 def _keys():
-    """Every word that the package has in quotes, and so every key that it may look for."""
+    """Returns every word that the package has in quotes, and so every key that it may look for."""
     files = sorted(Path(dcp_hf.__file__).parent.rglob("*.py"))
     return sorted({key for f in files for key in re.findall(r'"([a-z_0-9]{3,40})"', f.read_text())})
 

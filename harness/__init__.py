@@ -1,1 +1,1 @@
-"""Support that the tests, the demo and the benchmarks share. None of it is installed."""
+"""This package is shared by the tests, the demo and the benchmarks. None of it is installed."""

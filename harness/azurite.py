@@ -1,4 +1,4 @@
-"""Azurite, Microsoft's emulator of Azure Blob Storage, and a client that bypasses dcp_hf."""
+"""This module runs Azurite, the emulator of Azure Blob Storage, and reaches it without dcp_hf."""
 
 import base64
 import os
@@ -12,19 +12,19 @@ KEY = base64.b64encode(stores.SECRET.encode()).decode()
 
 
 def connection_string(port, credential=f"AccountName={ACCOUNT};AccountKey={KEY}"):
-    """adlfs reaches a plain HTTP endpoint only through a connection string."""
+    """Returns a connection string, which is adlfs's only way to a plain HTTP endpoint."""
     return f"BlobEndpoint=http://127.0.0.1:{port}/{ACCOUNT};{credential}"
 
 
 def sas(permissions="rwdlac"):
-    """A shared access signature for the account, as a query string."""
+    """Returns a shared access signature for the account, as a query string."""
     from azure.storage.blob import generate_account_sas
 
     return generate_account_sas(ACCOUNT, KEY, "sco", permissions, datetime.now(UTC) + timedelta(1))
 
 
 class Client:
-    """What `Place` needs to fill and inspect the container."""
+    """A `Client` has what `Place` needs to fill and inspect the container."""
 
     _services = {}  # noqa: RUF012  (by process too, since connections do not survive a fork)
 
@@ -51,7 +51,7 @@ class Client:
         return [(blob.name, blob.size) for blob in self.container.list_blobs(start)]
 
     def uploads(self, start):
-        """The blobs that consist of uncommitted blocks, which have no upload id."""
+        """Returns the blobs that consist of uncommitted blocks, which have no upload id."""
         everything = self.container.list_blobs(start, include=["uncommittedblobs"])
         names = {blob.name for blob in everything} - dict(self.sizes(start)).keys()
         return [(name, None) for name in names]
@@ -62,7 +62,7 @@ class Client:
 
 @contextmanager
 def serve():
-    """The root of an empty container in Azurite, which checks signatures and conditions."""
+    """Yields the root of an empty container in Azurite, which checks signatures and conditions."""
     command = ["azurite-blob", "--blobHost", "127.0.0.1", "--blobPort", "{port}", "--silent"]
     command += ["--disableTelemetry", "--inMemoryPersistence", "--blobKeepAliveTimeout", "600"]
     # The SDK is often newer than the emulator.

@@ -1,4 +1,4 @@
-"""Stand-ins for the LoRA layers of mcore-bridge and Megatron-Bridge, which need a GPU.
+"""This module imitates the LoRA layers of mcore-bridge and Megatron-Bridge, which need a GPU.
 
 They have the originals' module names, sharded keys and sharding, and compute with megatron-core's
 own parallel layers. They also describe their shards as the originals do, including where that is
@@ -35,7 +35,7 @@ def _is_grouped(layer):
 
 
 def _sides(base):
-    """The whole layer's inputs and outputs."""
+    """Returns the numbers of inputs and outputs of the unsharded layer."""
     if isinstance(base, ColumnParallelLinear | RowParallelLinear):
         return base.input_size, base.output_size
     return tuple(reversed(next(base.parameters()).shape))
@@ -63,7 +63,7 @@ def _apply(layer, rows, *counts):
 
 
 def _wrap_forward(base, update):
-    """A router is adapted before it chooses, and any other layer at its output."""
+    """Adds the update to a router before it chooses, and to any other layer at its output."""
     if isinstance(base, TopKRouter):
         plain = base.gating
         base.gating = lambda rows: plain(rows) + update(rows)
@@ -89,7 +89,9 @@ def _described_children(module, prefix="", sharded_offsets=(), metadata=None):
 
 
 class PeftLayer(torch.nn.Module, LoraLayer):
-    """mcore-bridge's. The factor on the base layer's sharded side is sharded, the other whole."""
+    """This is mcore-bridge's layer, which shards only the factor on the base layer's
+    sharded side.
+    """
 
     def __init__(self, base_layer, adapter_name, config, r, lora_alpha, **_):
         super().__init__()
@@ -139,7 +141,7 @@ class PeftLayer(torch.nn.Module, LoraLayer):
 
 
 def _described_copies(module, prefix="", sharded_offsets=(), metadata=None):
-    """`GPTModel` insists on its head's usual key, under which a copy is listed a second time."""
+    """Lists a head's copy a second time under the head's usual key, which `GPTModel` insists on."""
     described = _described_children(module, prefix, sharded_offsets, metadata)
     if prefix == "output_layer.":
         described[f"{prefix}weight"] = next(v for k, v in described.items() if ".modules_to" in k)
@@ -147,7 +149,7 @@ def _described_copies(module, prefix="", sharded_offsets=(), metadata=None):
 
 
 def wrap_with_peft(chunks, **configs):
-    """As mcore-bridge does: each chunk in a real `PeftModel`, with an adapter for each keyword."""
+    """Wraps each chunk in a real `PeftModel` as mcore-bridge does, with an adapter per keyword."""
     ModulesToSaveWrapper.sharded_state_dict = _described_copies
     wrapped = []
     with mock.patch.object(dist.ProcessGroup, "__deepcopy__", lambda group, _: group, create=True):
@@ -166,7 +168,7 @@ def wrap_with_peft(chunks, **configs):
 
 
 class _Adapter(torch.nn.Module):
-    """Megatron-Bridge's. Both factors are sharded, so no rank has either whole."""
+    """This is Megatron-Bridge's adapter. Both factors are sharded, so no rank has either whole."""
 
     def __init__(self, base, dim, alpha):
         super().__init__()
@@ -185,7 +187,7 @@ class _Adapter(torch.nn.Module):
 
 
 class BridgeLayer(torch.nn.Module):
-    """The base layer keeps its keys. A rank's grouped experts share one adapter."""
+    """This wrapper keeps the base layer's keys. A rank's grouped experts share one adapter."""
 
     def __init__(self, base, dim, alpha):
         super().__init__()
@@ -212,7 +214,7 @@ class BridgeLayer(torch.nn.Module):
 
 
 def wrap_with_bridge(chunks, target_modules, r, lora_alpha):
-    """As Megatron-Bridge does: in place, with one adapter that has no name."""
+    """Wraps layers in place as Megatron-Bridge does, with one adapter that has no name."""
     for chunk in chunks:
         for path, module in list(chunk.named_modules()):
             if any(f".{path}".endswith(f".{target}") for target in target_modules):
@@ -221,7 +223,7 @@ def wrap_with_bridge(chunks, target_modules, r, lora_alpha):
 
 
 def adapter_weights(chunks):
-    """The factors and the copies in `modules_to_save`, by chunk and local name."""
+    """Returns the factors and the copies in `modules_to_save`, by chunk and local name."""
     return {
         (index, name): parameter
         for index, chunk in enumerate(chunks)

@@ -56,7 +56,9 @@ def _uncached_angles(rope, length, offset, *_):
 
 @functools.cache
 def _group(ranks):
-    """Each gloo group keeps its threads, and every model would make some twenty more."""
+    """Returns a cached group, since each keeps its threads and every model would make
+    twenty more.
+    """
     return dist.new_group(list(ranks))
 
 
@@ -103,7 +105,7 @@ class Parallel:
 
 
 def _context_positions(length, rank):
-    """The tokens of a context-parallel rank: one slice from each end of the sequence."""
+    """Returns a context-parallel rank's positions: one slice from each end of the sequence."""
     slices = torch.arange(length).chunk(2 * parallel_state.get_context_parallel_world_size())
     return torch.cat([slices[rank], slices[-1 - rank]])
 
@@ -125,7 +127,9 @@ def _own_context(whole):
 
 
 class _Attention(DotProductAttention):
-    """Megatron's, with two things that only Transformer Engine's has: MLA's sizes, and CP."""
+    """This is Megatron's attention, with MLA's sizes and CP, which only Transformer
+    Engine's has.
+    """
 
     # It follows the config as the class that it stands in for does, so its settings are checked.
     __module__ = "megatron.core.extensions.transformer_engine"
@@ -182,7 +186,7 @@ def start(parallel):
 
 
 def build(hf, parallel, *, vocab=None, tied=None, key_map=None, device="cpu", edit=None):
-    """This rank's chunks of the model that `hf`, a checkpoint or its config, describes.
+    """Returns this rank's chunks of the model that `hf`, a checkpoint or its config, describes.
 
     The process group must be up. `key_map` replaces the spec's own renaming of sharded keys, and
     `edit` may change each layer's submodules. Every weight starts as NaN, so that one which a load
@@ -254,7 +258,7 @@ def blanked(module):
 
 
 def weights(chunks):
-    """The parameters and persistent buffers, by chunk and local name."""
+    """Returns the parameters and persistent buffers, by chunk and local name."""
     return {
         (index, name): tensor
         for index, chunk in enumerate(chunks)

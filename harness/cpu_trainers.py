@@ -2,7 +2,7 @@
 
 Importing this module patches the whole process. The trainers' own layer specs are used, with plain
 torch modules in place of Transformer Engine's. Those have Transformer Engine's parameter names and
-extra state, and so its checkpoint keys. Packages that no load or save calls are empty stand-ins.
+extra state, and so its checkpoint keys. Packages that no load or save calls are empty stubs.
 """
 
 import importlib.abc
@@ -48,7 +48,7 @@ _ABSENT = {
 
 
 class _Anything(type):
-    """A class whose every attribute is another, so that it can be derived from or called."""
+    """Every attribute of such a class is another, so that it can be derived from or called."""
 
     def __getattr__(cls, name):
         if name.startswith("_"):
@@ -129,7 +129,7 @@ class _Attention(cpu_megatron._Attention):
         self.hidden_size_per_partition = -1
 
 
-_STAND_INS = {
+_REPLACEMENTS = {
     "TESpecProvider": TESpecProvider,
     "TENorm": _Norm,
     "LayerNormImpl": _Norm,
@@ -143,7 +143,7 @@ _require = getattr(backends, "require", object())
 for _name, _module in list(sys.modules.items()):
     if _name.startswith("megatron."):
         _held = vars(_module)
-        _held.update({name: kind for name, kind in _STAND_INS.items() if name in _held})
+        _held.update({name: kind for name, kind in _REPLACEMENTS.items() if name in _held})
         if _held.get("require") is _require:
             _module.require = lambda *_, **__: None
         if _name.endswith("transformer_engine_spec_provider"):

@@ -27,7 +27,8 @@ from megatron.core.optimizer import distrib_optimizer
 
 
 class _FusedAdam(torch.optim.Optimizer):
-    """torch's AdamW with the state of Apex's FusedAdam, which counts steps for each group.
+    """This is torch's AdamW with the state of Apex's FusedAdam, which counts steps for
+    each group.
 
     Megatron's own fallback, `torch.optim.AdamW`, cannot load a distributed optimizer's checkpoint.
     """

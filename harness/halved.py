@@ -1,4 +1,6 @@
-"""A real `HybridModel` on CPU, of local layers. Before it existed, `MambaModel` had its keys."""
+"""This module builds a real `HybridModel` of local layers on a CPU. Before that class existed,
+`MambaModel` had its keys.
+"""
 
 import copy
 import functools
@@ -31,7 +33,7 @@ def _half(layer, *modules):
 
 
 def build(hf, parallel, pattern):
-    """As `cpu_megatron.build`, with a symbol in `pattern` for each half of each layer."""
+    """Works like `cpu_megatron.build`, with a symbol in `pattern` for each half of each layer."""
     cpu_megatron.start(parallel)
     config, arguments = cpu_megatron.settings(hf, parallel)
     unstaged = copy.copy(config)

@@ -1,4 +1,4 @@
-"""Other libraries' versions of megatron-core's layers, which hold their rows in other orders.
+"""This module imitates other libraries' versions of Megatron's layers, whose row orders differ.
 
 The real ones need Transformer Engine or a newer megatron-core. These have their names and orders,
 and put activations, never weights, into the order that the stock forward pass expects.
@@ -21,13 +21,15 @@ STOCK_LEADS = hasattr(TransformerConfig, "dsa_indexer_rope_interleaved")
 
 
 def _apart(values, groups, widths):
-    """From the last dimension in `groups`, each with a run of every width, to one run of each."""
+    """Reorders the last dimension from `groups` that each hold a run of every width, so that the
+    runs of each width are together.
+    """
     runs = values.unflatten(-1, (groups, -1)).split(widths, -1)
     return torch.cat([run.flatten(-2) for run in runs], -1)
 
 
 class GatedSelfAttention(SelfAttention):
-    """mcore-bridge's: each query is followed by its gate."""
+    """This is mcore-bridge's attention, in which each query is followed by its gate."""
 
     def __init__(self, *arguments, **options):
         super().__init__(*arguments, **options)
@@ -42,7 +44,9 @@ class GatedSelfAttention(SelfAttention):
 
 
 class ByKeyHead(GatedDeltaNet):
-    """mcore-bridge's: each key head's rows are together, and no tensor is split when saved."""
+    """This is mcore-bridge's DeltaNet. Each key head's rows are together, and no tensor is split
+    when saved.
+    """
 
     split = False
 
@@ -91,7 +95,7 @@ class SplitByKeyHead(ByKeyHead):
 
 
 def transformers_delta_net(kind, hf):
-    """transformers' own module in a Megatron layer, whole on each rank."""
+    """Returns transformers' own module, adapted to a Megatron layer and whole on each rank."""
 
     class DeltaNet(kind):
         def __init__(self, *, layer_number, **_):
@@ -104,7 +108,9 @@ def transformers_delta_net(kind, hf):
 
 
 class LeadingIndexer(DSAIndexer):
-    """From megatron-core 0.19: the rotary dimensions lead, in the order that the config says."""
+    """This is the indexer from megatron-core 0.19 on. Its rotary dimensions come first, in the
+    order that the config says.
+    """
 
     def _apply_rope(self, x, angles, mscale):
         rotary, plain = x.tensor_split([self.qk_pos_emb_head_dim], -1)

@@ -1,6 +1,6 @@
-"""The layers that a CPU model needs beyond megatron-core's local spec.
+"""This module has the layers that a CPU model needs beyond megatron-core's local spec.
 
-Some stand in for Transformer Engine's or for GPU kernels. The others are what a family has and
+Some replace Transformer Engine's layers or GPU kernels. The others are what a family has and
 stock megatron-core lacks, under the names that Megatron-Bridge gives them.
 """
 
@@ -28,7 +28,7 @@ class CentredNorm(torch.nn.RMSNorm):
 
 
 class Duplicated(torch.nn.Linear):
-    """Whole on each rank, as Transformer Engine's linear layer can be."""
+    """This linear layer is whole on each rank, as Transformer Engine's can be."""
 
     gather_output = True
 
@@ -54,7 +54,7 @@ dsa.rotate_activation = lambda x: x
 
 
 def add_variant(layer, config, number):
-    """Gated DeltaNet and the indexer are megatron-core's own, over local linear layers."""
+    """Adds megatron-core's own Gated DeltaNet or indexer, over local linear layers."""
     if config.experimental_attention_variant == "dsa":
         parts = dsa.DSAIndexerSubmodules(Duplicated, Duplicated, WrappedTorchNorm, Duplicated)
         indexer = dsa.DSAttentionSubmodules(ModuleSpec(dsa.DSAIndexer, submodules=parts))
@@ -78,7 +78,7 @@ class _Normed(RowParallelLinear):
 
 
 class _WideNorm(torch.nn.Module):
-    """Over all heads, of which each TP rank has some."""
+    """This norm is taken over all heads, of which each TP rank has some."""
 
     def __init__(self, config, hidden_size, eps, heads):
         super().__init__()
@@ -99,7 +99,9 @@ class _WideNorm(torch.nn.Module):
 
 
 def parts_of(spec):
-    """Of a `ModuleSpec`, or of the partial that later releases have for an MLP."""
+    """Returns the submodules of a `ModuleSpec`, or of the partial that later releases use for an
+    MLP.
+    """
     return spec.submodules if isinstance(spec, ModuleSpec) else spec.keywords["submodules"]
 
 

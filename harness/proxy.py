@@ -1,4 +1,4 @@
-"""An HTTP proxy in front of one test server, to delay, fail and count its requests.
+"""This module puts an HTTP proxy before one test server, to delay, fail and count its requests.
 
     with proxied(place, fraction=0.1) as flaky:
         HFReader(flaky.url, storage_options=flaky.options)
@@ -65,10 +65,10 @@ class Request:
 
 @dataclass(frozen=True)
 class Proxied(Place):
-    """A place behind a proxy. Any process that is given it can read the log."""
+    """A `Proxied` is a place behind a proxy. Any process that is given it can read the log."""
 
     def log(self):
-        """Every request since the last `reset`, in order of arrival."""
+        """Returns every request since the last `reset`, in order of arrival."""
         return [Request(**each) for each in json.loads(call(self.port, "GET", _CONTROL + "log")[1])]
 
     def reset(self):
@@ -81,7 +81,7 @@ class Proxied(Place):
 
 @contextmanager
 def proxied(place, **settings):
-    """The same place through a new proxy, whose arguments are the fields of `Settings`."""
+    """Yields the same place through a new proxy. The keywords are the fields of `Settings`."""
     with socket.create_server(("127.0.0.1", 0), backlog=1024) as listener:
         port, descriptor = listener.getsockname()[1], listener.fileno()
         arguments = [descriptor, place.port, place.service, int(place.port == place.server_port)]

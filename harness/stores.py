@@ -1,4 +1,4 @@
-"""Object stores on loopback, and places in them that tests fill and inspect without dcp_hf.
+"""This module starts object stores on loopback, which tests fill and inspect without dcp_hf.
 
 Import this before any storage client, and before the first world: ranks get their environment
 from the process that forks them, which keeps the one it started with.
@@ -49,7 +49,7 @@ os.environ["AZURE_STORAGE_CONNECTION_STRING"] = (
 
 @dataclass(frozen=True)
 class Place:
-    """A prefix in a bucket. Names are relative to it.
+    """A `Place` is a prefix in a bucket. Names are relative to it.
 
     Clients are sent to `port`, which may be a proxy's. The methods here go straight to
     `server_port`, so they meet no fault and appear in no log.
@@ -75,7 +75,7 @@ class Place:
 
     @property
     def service(self):
-        """The module of `harness.services` that describes this kind of store."""
+        """Returns the name of the module of `harness.services` for this kind of store."""
         return self.server if self.server in ("gcs", "azure") else "s3"
 
     @property
@@ -92,7 +92,7 @@ class Place:
 
     @property
     def options(self):
-        """The `storage_options` that lead here."""
+        """Returns the `storage_options` that lead here."""
         if self.server == "gcs":
             return {"endpoint_url": self.endpoint, "token": "anon"}
         if self.server == "azure":
@@ -102,7 +102,7 @@ class Place:
 
     @property
     def environment(self):
-        """The variables that lead a new process here without `storage_options`."""
+        """Returns the variables that lead a new process here without `storage_options`."""
         if self.server == "gcs":
             return {"STORAGE_EMULATOR_HOST": self.endpoint, "FSSPEC_GS": json.dumps(self.options)}
         if self.server == "azure":
@@ -132,12 +132,12 @@ class Place:
         self._store.delete(self.key(name))
 
     def objects(self):
-        """The size of each object, by name."""
+        """Returns the size of each object, by name."""
         start = self.key("")
         return {key[len(start) :]: size for key, size in sorted(self._store.sizes(start))}
 
     def unfinished(self):
-        """The name of each multipart upload that is neither completed nor aborted."""
+        """Returns the name of each multipart upload that is neither completed nor aborted."""
         start = self.key("")
         return sorted(key[len(start) :] for key, _ in self._store.uploads(start))
 
@@ -227,12 +227,12 @@ class _GCS:
 
 
 def _azurite():
-    """Imported late, since that module needs this one."""
+    """Imports `harness.azurite` late, since that module needs this one."""
     return import_module("harness.azurite")
 
 
 def call(port, method, path, body=None, certificate=""):
-    """The headers and body of a loopback server's answer, which must be a success."""
+    """Returns the headers and body of a loopback server's answer, which must be a success."""
     if certificate:
         trusting = ssl.create_default_context(cafile=certificate)
         connection = HTTPSConnection("127.0.0.1", port, timeout=120, context=trusting)
@@ -287,7 +287,7 @@ def _answers(port, path, certificate):
 
 @contextmanager
 def moto():
-    """The root of an empty bucket in moto, which checks no signature."""
+    """Yields the root of an empty bucket in moto, which checks no signature."""
     command = [sys.executable, "-m", "moto.server", "--host", "127.0.0.1", "--port", "{port}"]
     with _serve("moto", command, "/moto-api/") as root:
         root._store.client.create_bucket(Bucket=BUCKET)
@@ -296,7 +296,7 @@ def moto():
 
 @contextmanager
 def minio(folder=None, certificates=None):
-    """The root of an empty bucket in MinIO, which keeps its data under `folder` if one is given.
+    """Yields the root of an empty bucket in MinIO, which keeps its data under `folder` if given.
 
     Given an empty folder for `certificates`, it takes only TLS, as SSE-C requires.
     """
@@ -331,7 +331,7 @@ def _certify(folder):
 
 @contextmanager
 def seaweed():
-    """The root of an empty bucket in SeaweedFS, whose four servers run in one process."""
+    """Yields the root of an empty bucket in SeaweedFS, whose four servers run in one process."""
     names = [f"{n}.port{of}" for n in ("s3", "master", "volume", "filer") for of in ("", ".grpc")]
     ports = dict(zip(names, _free_ports(len(names)), strict=True))
     options = ports | {
@@ -370,7 +370,7 @@ def seaweed():
 
 @contextmanager
 def gcs():
-    """The root of an empty bucket in the GCS emulator, behind the proxy that adds GCS's rules."""
+    """Yields the root of an empty bucket in the GCS emulator, behind a proxy with GCS's rules."""
     from harness.proxy import proxied
 
     command = [sys.executable, "-m", "harness.emulator", "start", "--in-memory", "--quiet"]

@@ -1,4 +1,4 @@
-"""Multimodal Megatron models, laid out as the bridges lay them out."""
+"""This module builds multimodal Megatron models, laid out as the bridges lay them out."""
 
 import dataclasses
 
@@ -19,7 +19,9 @@ from megatron.core.transformer.transformer_block import TransformerBlock
 
 
 class Multimodal(MegatronModule):
-    """Megatron-Bridge sets the towers beside the language model; mcore-bridge, within `visual`."""
+    """This model has its towers beside the language model, as in Megatron-Bridge, or within
+    `visual`, as in mcore-bridge.
+    """
 
     def __init__(self, language_model, towers, *, gathered=False):
         super().__init__(language_model.config)
@@ -31,7 +33,9 @@ class Multimodal(MegatronModule):
 
 
 class QwenTower(MegatronModule):
-    """Qwen2.5-VL's, from megatron-core's layers, for an image that fits one attention window."""
+    """This is Qwen2.5-VL's tower in megatron-core's layers, for an image of one attention
+    window.
+    """
 
     def __init__(self, language, vision):
         width, heads = vision.hidden_size, vision.num_heads
@@ -74,7 +78,7 @@ class QwenTower(MegatronModule):
 
     @torch.no_grad()
     def forward(self, pixels, angles):
-        """Stage by stage. Only the last gets the image's embeddings."""
+        """Runs the pipeline stage by stage. Only the last gets the image's embeddings."""
         hidden = torch.empty(len(pixels), 1, self.config.hidden_size)
         if self.first:
             patches = pixels.view(len(pixels), -1, *self.patch)

@@ -1,4 +1,4 @@
-"""HTTP/1.1 messages on a socket, as the proxy reads and writes them."""
+"""This module reads and writes the proxy's HTTP/1.1 messages on a socket."""
 
 import asyncio
 import re
@@ -28,7 +28,7 @@ class Head:
 
 
 class Wire:
-    """A socket, without the copies that asyncio's streams make of all they carry."""
+    """A `Wire` wraps a socket, without the copies that asyncio's streams make of all they carry."""
 
     def __init__(self, sock):
         sock.setblocking(False)
@@ -57,7 +57,7 @@ class Wire:
         return Head(line, [[part.strip() for part in each.split(":", 1)] for each in fields])
 
     async def exactly(self, size, buffer):
-        """Each piece is valid until the next is asked for."""
+        """Yields `size` bytes in pieces. Each piece is valid until the next is asked for."""
         piece, self.pending = self.pending[:size], self.pending[size:]
         while size:
             piece = piece or buffer[: await self.loop.sock_recv_into(self.sock, buffer[:size])]
@@ -69,7 +69,7 @@ class Wire:
             await asyncio.sleep(0)
 
     async def body(self, head, buffer):
-        """The head to pass on, and the body's pieces. A chunked body is given a length."""
+        """Returns the head to pass on, and the body's pieces. A chunked body is given a length."""
         if head.get("transfer-encoding") != "chunked":
             return head, self.exactly(int(head.get("content-length", 0)), buffer)
         whole = bytearray()

@@ -20,12 +20,14 @@ _context = multiprocessing.get_context("forkserver")
 
 
 def preload(modules):
-    """Must come before the first `run`."""
+    """Has the fork server import these modules. It must be called before the first `run`."""
     _context.set_forkserver_preload([__name__, "dcp_hf._api", *modules])
 
 
 def run(world, function, *arguments, seconds=180):
-    """Each rank's result of `function(*arguments)`. Raises with the traceback of any that fails."""
+    """Returns each rank's result of `function(*arguments)`, or raises with the ranks'
+    tracebacks.
+    """
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         ranks = [

@@ -139,7 +139,7 @@ def azure():
 
 @pytest.fixture(params=["moto", "minio", "gcs"])
 def place(request):
-    """An empty prefix in each store. To choose among them, parametrise it with `indirect`."""
+    """An empty prefix in each store. To choose among them, parametrize it with `indirect`."""
     fresh = request.getfixturevalue(request.param).fresh()
     yield fresh
     fresh.clear()

@@ -35,11 +35,11 @@ def acme(saved, tmp_path):
     return rewrite(saved("qwen3").path, tmp_path / "acme", edit, model_type="acme")
 
 
-def into_megatron(path, stand_in, folder):
+def into_megatron(path, original, folder):
     from harness import cpu_megatron
 
     message = refusal(
-        dcp_hf.megatron.state_dict(cpu_megatron.build(stand_in, cpu_megatron.Parallel())), path
+        dcp_hf.megatron.state_dict(cpu_megatron.build(original, cpu_megatron.Parallel())), path
     )
     exec(CODE, {})
     chunks = cpu_megatron.build(path, cpu_megatron.Parallel(tp=2))

@@ -1,4 +1,4 @@
-"""Loads from MinIO and saves to it, direct and through a proxy that adds latency."""
+"""This package times loads from MinIO and saves to it, direct and through a proxy with latency."""
 
 import shutil
 from contextlib import nullcontext
@@ -36,8 +36,8 @@ def _show(ranks, size):
     print(f"  local disk written: {sum(each['dcp-hf'].disk_bytes for each in ranks):,.0f} bytes")
 
 
-def _load_time(ways, latency, stocked, rounds):
-    folder, place = stocked(models.dense)
+def _load_time(ways, latency, prepared, rounds):
+    folder, place = prepared(models.dense)
     with _route(place, latency) as route:
         # A turn takes a second or so, where one on a local disk takes a tenth.
         ((results, needed),) = run(1, cases.timed_load, folder, route, ways, -(-rounds // 4))
@@ -53,28 +53,28 @@ def _show_fetched(who, log, needed):
     )
 
 
-def _fetched(kind, stocked, _rounds):
-    folder, place = stocked(models.MODELS[kind].checkpoint)
+def _fetched(kind, prepared, _rounds):
+    folder, place = prepared(models.MODELS[kind].checkpoint)
     for rank, counts in enumerate(run(2, cases.counted_load, kind, folder, place)):
         _show_fetched(f"rank {rank}", *counts)
 
 
-def _fetched_columns(stocked, _rounds):
+def _fetched_columns(prepared, _rounds):
     for ways in (2, 8):
-        (counts,) = run(1, cases.counted_columns, *stocked(models.dense), ways)
+        (counts,) = run(1, cases.counted_columns, *prepared(models.dense), ways)
         _show_fetched(f"one rank of TP={ways}", *counts)
 
 
-def _save_time(latency, stocked, rounds):
-    folder, place = stocked(models.experts)
+def _save_time(latency, prepared, rounds):
+    folder, place = prepared(models.experts)
     with _route(_beside(place), latency) as route:
         ranks = run(2, cases.timed_save, "EP=2", folder, route, -(-rounds // 5))
     print(f"  {models.size(folder) / 1e6:,.0f} MB")
     _show(ranks, models.size(folder))
 
 
-def _uploaded(kind, stocked, _rounds):
-    folder, place = stocked(models.MODELS[kind].checkpoint)
+def _uploaded(kind, prepared, _rounds):
+    folder, place = prepared(models.MODELS[kind].checkpoint)
     with proxied(_beside(place)) as counted:
         written = sum(run(2, cases.counted_save, kind, folder, counted))
         log = counted.log()
@@ -127,10 +127,10 @@ def report(options, scratch):
         print(f"\nremote: MinIO on the same cores, its data {'in memory' if roomy else 'on disk'}")
 
         @cache
-        def stocked(write):
+        def prepared(write):
             folder = write(scratch / f"remote {write.__name__}")
             return folder, (root / write.__name__).upload(folder)
 
         for label, case in wanted.items():
             print(f"\n{label}", flush=True)
-            case(stocked, options.rounds)
+            case(prepared, options.rounds)

@@ -1,4 +1,4 @@
-"""The remote loads and saves that are measured. Each runs on the ranks of a world of its own."""
+"""This module has the remote loads and saves that are measured, each in a world of its own."""
 
 import sys
 import tempfile
@@ -46,7 +46,7 @@ def verify_saved(source, place):
 
 
 def timed_load(folder, place, ways, rounds):
-    """One rank's load, with the machine shared only with the server."""
+    """Times one rank's load, with the machine shared only with the server."""
     _watch_disk(folder)
     state, shards = cases._play_rank(models.LAYERS, ways)
     shapes = {name: shape for name, (shape, _) in checkpoints.tensors(models.LAYERS).items()}
@@ -63,7 +63,9 @@ def timed_load(folder, place, ways, rounds):
 
 
 def counted_load(kind, folder, place):
-    """The requests of this rank, which has a proxy to itself, and the bytes that it needs."""
+    """Returns the requests of this rank, which has a proxy to itself, and the bytes that
+    it needs.
+    """
     state, tensors = _from_disk(kind, folder)
     expected = [tensor.clone() for tensor in tensors]
     for tensor in tensors:
@@ -75,7 +77,7 @@ def counted_load(kind, folder, place):
 
 
 def counted_columns(folder, place, ways):
-    """The same for only the tensors that tensor parallelism cuts by columns."""
+    """Works like `counted_load`, for only the tensors that tensor parallelism cuts by columns."""
     state, shards = cases._play_rank(models.LAYERS, ways)
     names = [name for name, (_, dim) in checkpoints.tensors(models.LAYERS).items() if dim == 1]
     with proxied(place) as counted:
@@ -98,7 +100,9 @@ def _own_half(folder):
 
 
 def timed_save(kind, folder, place, rounds):
-    """A turn ends when both ranks are done. In the floor, each uploads half of the files' bytes."""
+    """Times a save until both ranks are done. In the floor, each uploads half of the
+    files' bytes.
+    """
     _watch_disk(folder)
     state, _ = _from_disk(kind, folder)
 
@@ -120,7 +124,7 @@ def timed_save(kind, folder, place, rounds):
 
 
 def counted_save(kind, folder, place):
-    """The bytes that this rank writes to local disks while it saves."""
+    """Returns the bytes that this rank writes to local disks while it saves."""
     _watch_disk(folder)
     state, _ = _from_disk(kind, folder)
     sys.dont_write_bytecode = True  # Clients are imported during the first save.

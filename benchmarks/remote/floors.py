@@ -1,4 +1,5 @@
-"""What dcp-hf is raced against: bare requests for the same bytes, and runai-model-streamer.
+"""This module has the other contenders: bare requests for the same bytes, and
+runai-model-streamer.
 
 The floors are spared all that can be done beforehand. They know every header, have their work cut
 up, and keep their connections from one turn to the next.
@@ -19,7 +20,7 @@ MIB = 1 << 20
 
 @dataclass(frozen=True)
 class Rows:
-    """Whole rows of a stored tensor, some or all of whose columns belong in `target`."""
+    """These are whole rows of a stored tensor, some or all of whose columns belong in `target`."""
 
     key: str
     start: int
@@ -43,7 +44,7 @@ class Rows:
         self.target[:] = np.frombuffer(data, np.uint8).reshape(-1, self.width)[:, self.columns]
 
     async def stream(self, pieces, scratch):
-        """Saves a copy where the rows are wanted whole."""
+        """Receives the rows, straight into the target if they are wanted whole."""
         whole = self.target.shape[1] == self.width
         memory, at = memoryview(self.target.reshape(-1) if whole else scratch)[: self.size], 0
         async for piece in pieces:
@@ -55,7 +56,7 @@ class Rows:
 
 
 async def _in_parallel(work, items, workers):
-    """`work` also gets the number of its worker."""
+    """Calls `work` with each item and the number of the worker that takes it."""
     pending = iter(items)
 
     async def worker(number):
@@ -77,7 +78,7 @@ def _wait(files, start):
 
 
 def gets(place, reads):
-    """Variants of concurrent ranged GETs that fill the targets of `reads`, by name."""
+    """Returns variants of concurrent ranged GETs that fill the targets of `reads`, by name."""
     from obstore.store import S3Store
 
     files = _s3fs(place)
@@ -120,7 +121,9 @@ def gets(place, reads):
 
 
 def runai(place, shards, reads):
-    """The streamer as inference servers use it, and if that reads too much, given only the rows."""
+    """Returns the streamer as inference servers use it. Where that reads too much, a second variant
+    is given only the rows.
+    """
     os.environ.update(place.environment, RUNAI_STREAMER_S3_USE_VIRTUAL_ADDRESSING="0")
     from runai_model_streamer import FileChunks, FileStreamer, SafetensorsStreamer
 
@@ -153,7 +156,7 @@ def runai(place, shards, reads):
 
 
 def rows_of(place, extents, shapes, shards):
-    """The rows that cover each shard."""
+    """Returns the rows that cover each shard."""
     found = []
     for name, (local, box, _) in shards.items():
         (file, start), shape, item = extents[name], shapes[name], local.element_size()
@@ -165,7 +168,7 @@ def rows_of(place, extents, shapes, shards):
 
 
 def puts(place, name, data):
-    """Variants of a parallel multipart upload of `data` to one object, by name."""
+    """Returns variants of a parallel multipart upload of `data` to one object, by name."""
     where = {"Bucket": BUCKET, "Key": place.key(name)}
     parts = [data[at : at + 16 * MIB] for at in range(0, len(data), 16 * MIB)]
     # Over plain HTTP, botocore otherwise takes both a SHA-256 and a CRC-32 of every body.

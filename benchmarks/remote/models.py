@@ -1,4 +1,4 @@
-"""The checkpoints, of about 1 GB each, and the models that two ranks make of them."""
+"""This module writes checkpoints of about 1 GB each, and builds two ranks' models of them."""
 
 import json
 from collections.abc import Callable
@@ -25,7 +25,7 @@ def dense(folder):
 
 
 def experts(folder):
-    """Random bf16 weights, a file for each layer."""
+    """Writes an MoE model's random bf16 weights, with a file for each layer."""
     config = transformers.Qwen3MoeConfig(
         vocab_size=checkpoints.VOCAB,
         hidden_size=HIDDEN,

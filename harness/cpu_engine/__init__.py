@@ -1,4 +1,4 @@
-"""Transformer Engine's own FP8 tensor classes on a CPU, and megatron-core models made of them.
+"""This package runs Transformer Engine's FP8 tensors on a CPU, also in megatron-core models.
 
 With a GPU and an installed Transformer Engine, `REAL` is true and nothing is replaced. Otherwise
 importing this package makes `transformer_engine.pytorch.tensor` importable for the whole process,
@@ -52,7 +52,7 @@ def _clear_init_val(parameter):
 
 
 def quantized(tensor, recipe, *, columnwise=True, init_val=False):
-    """`tensor` as an E4M3 parameter, on the GPU if `REAL`. MXFP8 needs multiples of 32.
+    """Returns `tensor` as an E4M3 parameter, on the GPU if `REAL`. MXFP8 needs multiples of 32.
 
     With `init_val` it keeps the unquantized values, from which master weights are made.
     """

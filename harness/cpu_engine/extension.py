@@ -1,4 +1,5 @@
-"""Stands in for `transformer_engine_torch`: its FP8 casts in plain torch, as on a Hopper GPU.
+"""This module replaces `transformer_engine_torch`, and casts to FP8 in plain torch as
+Hopper does.
 
 The quantizer's usage, not the tensor's, decides which buffers a cast leaves: those that exist are
 written in place, missing ones are allocated, and unwanted ones are dropped. The padding of a scale
@@ -43,7 +44,7 @@ def _largest(quantizer):
 
 
 def _cast(scaled, quantizer):
-    """Saturates, where torch's own cast may give NaN."""
+    """Casts with saturation, where torch's own cast may give NaN."""
     limit = _largest(quantizer)
     return scaled.clamp(-limit, limit).to(_TORCH[quantizer.dtype]).view(torch.uint8)
 
@@ -69,9 +70,9 @@ def _spread(grid, block, matrix):
     return spread[: matrix.shape[0], : matrix.shape[1]]
 
 
-def _store(out, usage, codes, grid):
+def _store(out, usage, qdata, grid):
     data = getattr(out, f"_{usage}_data")
-    data.copy_(codes.reshape(data.shape))
+    data.copy_(qdata.reshape(data.shape))
     getattr(out, f"_{usage}_scale_inv")[: grid.shape[0], : grid.shape[1]] = grid
 
 
@@ -85,8 +86,8 @@ def _quantize_blockwise(matrix, quantizer, out):
     for usage in _usages(quantizer):
         values = matrix if usage == "rowwise" else matrix.T
         scale = _scale(_block_amax(values, block), quantizer)
-        codes = _cast(values * _spread(scale, block, values), quantizer)
-        _store(out, usage, codes, (scale if square else scale.T).reciprocal())
+        qdata = _cast(values * _spread(scale, block, values), quantizer)
+        _store(out, usage, qdata, (scale if square else scale.T).reciprocal())
 
 
 def _mx_block(usage):
@@ -102,17 +103,17 @@ def _quantize_mx(matrix, quantizer, out):
         block = _mx_block(usage)
         ratio = _block_amax(matrix, block).double() / _largest(quantizer)
         exponent = ratio.log2().ceil().clamp(-_MX_BIAS, _MX_BIAS)
-        codes = _cast(matrix * _spread((-exponent).exp2().float(), block, matrix), quantizer)
-        _store(out, usage, codes, (exponent + _MX_BIAS).to(torch.uint8))
+        qdata = _cast(matrix * _spread((-exponent).exp2().float(), block, matrix), quantizer)
+        _store(out, usage, qdata, (exponent + _MX_BIAS).to(torch.uint8))
 
 
 def _quantize_whole(matrix, quantizer, out, scale):
-    codes = _cast(matrix * scale, quantizer)
+    qdata = _cast(matrix * scale, quantizer)
     out._scale_inv.copy_(scale.reciprocal())
     if out._data is not None:
-        out._data.copy_(codes.view(out._data.shape))
+        out._data.copy_(qdata.view(out._data.shape))
     if out._transpose is not None:
-        out._transpose.copy_(codes.T.reshape(out._transpose.shape))
+        out._transpose.copy_(qdata.T.reshape(out._transpose.shape))
     out._transpose_invalid = out._transpose is None
 
 
@@ -124,7 +125,7 @@ def _quantize_current(matrix, quantizer, out):
 
 
 def _quantize_delayed(matrix, quantizer, out):
-    """The scale is the one from earlier steps. This amax only informs later ones."""
+    """Quantizes with the scale from earlier steps. This step's amax only informs later ones."""
     quantizer.amax.copy_(quantizer.amax.maximum(matrix.abs().max()))
     _quantize_whole(matrix, quantizer, out, quantizer.scale)
 
@@ -138,14 +139,14 @@ _KERNELS = {
 
 
 def _layout(quantizer):
-    """The quantizer that can describe this one's buffers: the delayed one cannot."""
+    """Returns a quantizer that can describe this one's buffers, which the delayed one cannot."""
     from transformer_engine.pytorch.tensor import Float8CurrentScalingQuantizer, Float8Quantizer
 
     if not isinstance(quantizer, Float8Quantizer):
         return quantizer
-    twin = Float8CurrentScalingQuantizer(quantizer.dtype, "cpu", **quantizer.get_usages())
-    twin.internal = quantizer.internal
-    return twin
+    current = Float8CurrentScalingQuantizer(quantizer.dtype, "cpu", **quantizer.get_usages())
+    current.internal = quantizer.internal
+    return current
 
 
 def _buffers(quantizer, shape, device):
@@ -178,7 +179,7 @@ def quantize(tensor, quantizer, out=None, noop=None):
 
 
 def dequantize(tensor, dtype):
-    """For MXFP8. Transformer Engine dequantizes the other kinds on a CPU by itself."""
+    """Dequantizes MXFP8. Transformer Engine dequantizes the other kinds on a CPU by itself."""
     if tensor._with_gemm_swizzled_scales:
         raise NotImplementedError("swizzled MXFP8 scales need the real extension")
     usage = "rowwise" if tensor._rowwise_data is not None else "columnwise"

@@ -1,4 +1,4 @@
-"""megatron-core's `TEGroupedMLP` and grouped linear layers, over a base class in plain torch."""
+"""This module builds megatron-core's `TEGroupedMLP` over a grouped linear layer in plain torch."""
 
 import ast
 import functools
@@ -15,7 +15,9 @@ _CLASSES = ("TEGroupedLinear", "TEColumnParallelGroupedLinear", "TERowParallelGr
 
 
 class _GroupedLinear(torch.nn.Module):
-    """What megatron-core asks of Transformer Engine's. It is given its parameters afterwards."""
+    """This layer does what megatron-core asks of Transformer Engine's. It gets its parameters
+    later.
+    """
 
     def __init__(self, *, num_gemms, bias, return_bias, **_):
         super().__init__()
@@ -52,7 +54,7 @@ def _submodules():
 
 
 def regrouped(sequential):
-    """A `TEGroupedMLP` that holds the very parameters of a `SequentialMLP`."""
+    """Returns a `TEGroupedMLP` that shares its parameters with a `SequentialMLP`."""
     experts, groups = sequential.local_experts, ProcessGroupCollection.use_mpu_process_groups()
     grouped = TEGroupedMLP(len(experts), sequential.config, _submodules(), groups)
     for index, expert in enumerate(experts):

@@ -1,4 +1,4 @@
-"""Tiny quantized checkpoints, each written and decoded by its format's own library.
+"""This package has each format's own library write and decode tiny quantized checkpoints.
 
 `python -m harness.references OUT [CASE ...]` leaves, for each case:
 

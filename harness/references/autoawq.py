@@ -1,4 +1,4 @@
-"""AutoAWQ's GEMM layout, layer by layer: its model classes need an older transformers."""
+"""This module runs AutoAWQ layer by layer, since its model classes need an older transformers."""
 
 import importlib
 import importlib.util

@@ -1,4 +1,6 @@
-"""AutoGPTQ, layer by layer: its model classes need a GPU and an older transformers."""
+"""This module runs AutoGPTQ layer by layer, since its models need a GPU and an older
+transformers.
+"""
 
 import importlib.util
 import json
@@ -14,7 +16,9 @@ sys.modules["auto_gptq"] = importlib.util.module_from_spec(importlib.util.find_s
 
 
 def write(folder, bits=4, group_size=64, sym=False, desc_act=False, wraps=False):
-    """With `wraps`, some groups hold no negative weight, so that their zero point is 0."""
+    """Writes a case. With `wraps`, some groups have no negative weight, so their zero
+    point is 0.
+    """
     from auto_gptq.nn_modules.qlinear import qlinear_cuda, qlinear_cuda_old
 
     # The library's choice too. The older layer ignores g_idx.

@@ -1,4 +1,6 @@
-"""compressed-tensors. Calibration belongs to llm-compressor, so the ranges are observed here."""
+"""This module runs compressed-tensors. It observes the ranges itself, since calibration belongs to
+llm-compressor.
+"""
 
 import json
 from functools import partial
@@ -26,7 +28,9 @@ def scheme(preset, targets=("Linear",), **weights):
 
 
 def write(folder, schemes, ignore=("lm_head",), verbatim=False, **settings):
-    """The library rewrites targets so that none overlap, unless they are kept `verbatim`."""
+    """Writes a case. The library rewrites targets so that none overlap, unless they are
+    `verbatim`.
+    """
     model = tiny.model(**settings)
     names = list(model.state_dict())
     groups = {f"group_{index}": group for index, group in enumerate(schemes)}
@@ -74,14 +78,16 @@ def _calibrate(module):
 
 
 def _decode(folder, architecture, config):
-    """From the files alone, so that the library also picks each layer's group from the config."""
+    """Decodes from the files alone, so that the library picks each layer's group from the
+    config.
+    """
     written = json.loads((folder / "checkpoint" / "config.json").read_text())
     with torch.device("meta"):
         model = architecture(config)
     quantization = QuantizationConfig.model_validate(written["quantization_config"])
     apply_quantization_config(model, quantization, show_progress=False)
     tensors, decoded = tiny.stored(folder), {}
-    # The result has the dtype of the scale, or for FP4 that of the unpacked codes.
+    # The result has the dtype of the scale, or for FP4 that of the unpacked data.
     unpack = partial(nvfp4.unpack_fp4_from_uint8, dtype=torch.float32)
     with mock.patch.object(nvfp4, "unpack_fp4_from_uint8", unpack):
         for name, module in _quantized(model).items():

@@ -1,4 +1,6 @@
-"""transformers' own `fp8` and `mxfp4`. Its MXFP4 quantizer needs a GPU, so torchao stands in."""
+"""This module runs transformers' own `fp8` and `mxfp4`. torchao replaces its MXFP4 quantizer, which
+needs a GPU.
+"""
 
 from functools import partial
 from types import SimpleNamespace
@@ -13,7 +15,7 @@ from harness.references import tiny
 
 
 def fp8(folder, restate=lambda scale: scale, **options):
-    """`restate` gives a scale another dtype or shape that transformers loads."""
+    """Writes a case. `restate` gives a scale another dtype or shape that transformers loads."""
     model = tiny.model()
     config = FineGrainedFP8Config(modules_to_not_convert=["lm_head"], **options)
     quantizer = SimpleNamespace(quantization_config=config)

@@ -1,4 +1,4 @@
-"""NVIDIA ModelOpt, through its own calibration and `export_hf_checkpoint`."""
+"""This module runs NVIDIA ModelOpt, through its own calibration and `export_hf_checkpoint`."""
 
 import json
 from functools import partial
@@ -39,26 +39,26 @@ def write(folder, recipe, side_file_only=False, **settings):
 
 
 def _decode(state, shape, spy):
-    codes, scale = state["weight"], state["weight_scale"]
+    qdata, scale = state["weight"], state["weight_scale"]
 
     def decode(kind, **arguments):
-        return kind(shape, torch.float32, codes).dequantize(**arguments)
+        return kind(shape, torch.float32, qdata).dequantize(**arguments)
 
     if "weight_scale_2" in state:
         double_scale = state["weight_scale_2"]
         return decode(NVFP4QTensor, scale=scale, double_scale=double_scale, block_sizes={-1: 16})
-    if codes.dtype == torch.uint8:
+    if qdata.dtype == torch.uint8:
         calls = (call.args for call in spy.call_args_list)
         return _int4(state, next(weight for weight, used, *_ in calls if torch.equal(used, scale)))
     if scale.dtype == torch.uint8:
         return decode(MXFP8QTensor, scale=scale)
     if scale.ndim == 4:
         return decode(FP8QTensor, scale=scale[:, 0, :, 0], block_sizes={-1: BLOCK, -2: BLOCK})
-    return decode(INT8QTensor if codes.dtype == torch.int8 else FP8QTensor, scale=scale.view(-1, 1))
+    return decode(INT8QTensor if qdata.dtype == torch.int8 else FP8QTensor, scale=scale.view(-1, 1))
 
 
 def _int4(state, weight):
-    """ModelOpt cannot unpack this layout: these are its simulated values, which pack to it."""
+    """Returns ModelOpt's simulated values, which pack to this layout. ModelOpt cannot unpack it."""
     scale = state["weight_scale"]
     groups = weight.unflatten(-1, (-1, BLOCK))
     values = fake_tensor_quant(groups, 7 * scale[..., None], None, 4, False, False).flatten(-2)
@@ -80,7 +80,7 @@ def _extend(recipe, *entries):
 
 
 def _only(pattern, recipe):
-    """The recipe's weight and input quantizers, for the modules that match `pattern`."""
+    """Returns the recipe's weight and input quantizers, for the modules that match `pattern`."""
     return [
         entry | {"quantizer_name": pattern + entry["quantizer_name"]}
         for entry in recipe["quant_cfg"]
@@ -104,7 +104,7 @@ WRITERS = {
     "modelopt-int8-smoothquant": partial(write, recipe=mtq.INT8_SMOOTHQUANT_CFG),
     "modelopt-nvfp4": partial(write, recipe=mtq.NVFP4_DEFAULT_CFG),
     "modelopt-mxfp8": partial(write, recipe=mtq.MXFP8_DEFAULT_CFG),
-    # In bfloat16 many weights lie halfway between codes, where simulation and export disagree.
+    # In bfloat16 many weights lie halfway between steps, where simulation and export disagree.
     "modelopt-w4a16-awq": partial(write, recipe=mtq.INT4_AWQ_CFG, dtype=torch.float32),
     "modelopt-mixed": partial(write, recipe=MIXED, num_hidden_layers=2),
 }

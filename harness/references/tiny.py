@@ -1,4 +1,4 @@
-"""The models that the libraries quantize, and the two halves of a case's folder."""
+"""This module builds the models to quantize, and writes a case's checkpoint and expected values."""
 
 import torch
 import transformers
@@ -31,7 +31,7 @@ def model(family="llama", dtype=torch.bfloat16, **settings):
 
 
 def _relief(shape):
-    """Magnitudes that differ from tile to tile, so that a neighbor's scale does not fit."""
+    """Returns magnitudes that differ from tile to tile, so that a neighbor's scale does not fit."""
     if len(shape) < 2:
         return 1
     rows, columns = (torch.arange(size) // 32 for size in shape[-2:])
@@ -59,7 +59,7 @@ def stored(folder):
 
 
 def under(module, tensors):
-    """The tensors of one module, by their names within it."""
+    """Returns the tensors of one module, by their names within it."""
     return {
         name.removeprefix(f"{module}."): tensor
         for name, tensor in tensors.items()

@@ -1,4 +1,4 @@
-"""What the proxy knows of each kind of store: its errors, and the rules that a test server lacks.
+"""This package gives the proxy each kind of store's errors, and the rules its test server lacks.
 
 Each module has a class `Service`, which is told whether its proxy is the one next to the server.
 `error` gives the store's own answer for a status. While `intercepts` is true, the proxy reads each

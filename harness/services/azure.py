@@ -1,4 +1,4 @@
-"""The errors of Azure Blob Storage, and a kind of account that Azurite does not emulate.
+"""This module has Azure Blob Storage's errors, and a kind of account that Azurite lacks.
 
 With the quirk "hierarchical", the account has a hierarchical namespace: writing a blob makes its
 directories, which outlast it, appear in listings, and can be deleted only while they are empty.

@@ -1,4 +1,4 @@
-"""The errors of GCS, the rules of GCS that the emulator ignores, and what GCS would bill.
+"""This module has GCS's errors, the rules that its emulator ignores, and what GCS would bill.
 
 Only the proxy next to the emulator keeps the rules, so they have a single judge. `bucket` starts
 another such proxy, whose quirks say what kind of bucket it is:
@@ -27,14 +27,15 @@ _CHUNK = 256 << 10
 
 
 def bucket(place, *quirks, **settings):
-    """The same place in a bucket with these quirks, and with a bill of its own."""
+    """Returns the same place in a bucket with these quirks, and with a bill of its own."""
     from harness.proxy import proxied
 
     return proxied(replace(place, port=place.server_port), quirks=quirks, **settings)
 
 
 def bill(place):
-    """What GCS would charge for besides live objects, as (reason, name, bytes), and the folders.
+    """Returns what GCS would charge for besides live objects, as (reason, name, bytes), and the
+    folders.
 
     The reasons are "soft-deleted", "noncurrent", "deleted early" and "folder".
     """
@@ -137,7 +138,7 @@ class Service:
         return await self.fetch(Head(line, []), b"")
 
     async def describe(self, name):
-        """The metadata of the live object, or None."""
+        """Returns the metadata of the live object, or None."""
         answer, body = await self.request("GET", name)
         return self.classed(json.loads(body)) if answer.status == 200 else None
 
@@ -152,7 +153,7 @@ class Service:
         return item | {"storageClass": self.classes.get(item["name"]) or default, **kept}
 
     def written(self, content, old, storage_class):
-        """Takes note of a new object, which has replaced `old`, and gives the answer."""
+        """Records a new object, which has replaced `old`, and returns the answer."""
         item = json.loads(content)
         if old:
             self.retire(old, by_generation=False)
@@ -162,7 +163,7 @@ class Service:
         return _json(self.classed(item))
 
     def retire(self, item, *, by_generation):
-        """Takes note of an object that was replaced, or deleted other than by a compose."""
+        """Records an object that was replaced, or deleted other than by a compose."""
         if "versioned" in self.quirks and not by_generation:
             self.noncurrent[item["generation"]] = item
             return

@@ -1,4 +1,4 @@
-"""The errors of S3, and the ways in which its relatives depart from it, as quirks of the proxy.
+"""This module has S3's errors, and the quirks by which S3-compatible stores depart from it.
 
 A quirk that rewrites a request's headers breaks its signature, so it needs moto behind the proxy.
 
@@ -149,7 +149,9 @@ def _as_the_server_takes_it(head, quirks):
 
 
 def _with(head, changes):
-    """The head with these fields in place of any others of their names. None removes one."""
+    """Returns the head with these fields in place of any others of their names. None
+    removes one.
+    """
     kept = [field for field in head.fields if field[0].lower() not in changes]
     added = [(name, value) for name, value in changes.items() if value is not None]
     return replace(head, fields=[*kept, *added])

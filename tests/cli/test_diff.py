@@ -13,7 +13,7 @@ from dcp_hf.cli import comparison, distance
 from tests.support.commands import as_json, run
 from tests.support.loading import rewrite
 
-CODES = {
+DTYPE_NAMES = {
     torch.bool: "BOOL",
     **{getattr(torch, f"uint{bits}"): f"U{bits}" for bits in (8, 16, 32, 64)},
     **{getattr(torch, f"int{bits}"): f"I{bits}" for bits in (8, 16, 32, 64)},
@@ -39,7 +39,11 @@ def write(path, tensors, starts=None):
     header, data = {}, b""
     for name, tensor in tensors.items():
         span = [len(data), len(data) + tensor.nbytes]
-        header[name] = {"dtype": CODES[tensor.dtype], "shape": tensor.shape, "data_offsets": span}
+        header[name] = {
+            "dtype": DTYPE_NAMES[tensor.dtype],
+            "shape": tensor.shape,
+            "data_offsets": span,
+        }
         data += raw(tensor)
     if starts:
         placed = {name: {"saved_offsets": start} for name, start in starts.items()}
@@ -168,7 +172,7 @@ def test_edge_values(tmp_path, a, a_dtype, b, b_dtype, outcome):
 
 def test_every_pair_of_dtypes_agrees_with_exact_arithmetic(tmp_path):
     rng, a, b = random.Random(0), {}, {}
-    for first, second, turn in product(CODES, CODES, range(2)):
+    for first, second, turn in product(DTYPE_NAMES, DTYPE_NAMES, range(2)):
         name = f"{first} {second} {turn}"
         a[name], b[name] = noise(rng, first, [6]), noise(rng, second, [6])
         # Near misses are what rounding would hide.
@@ -187,7 +191,7 @@ def test_neither_tiles_nor_per_rank_files_change_the_result(tmp_path, monkeypatc
     monkeypatch.setattr(comparison, "SCAN_TILE_BYTES", rng.choice([64, 200, 1024]))
     monkeypatch.setattr(distance, "_STEP", rng.randint(3, 30))
     a, b = {}, {}
-    for dtype, name in CODES.items():
+    for dtype, name in DTYPE_NAMES.items():
         a[name] = noise(rng, dtype, [rng.randint(1, 6) for _ in range(rng.randint(1, 3))])
         b[name] = a[name].clone()
         for _ in range(rng.randrange(3)):

@@ -46,7 +46,7 @@ def test_a_sound_checkpoint_is_described_and_has_no_problems(saved, family, sett
     assert "No problems found." in text
 
 
-def test_every_damaged_file_is_a_finding_and_a_stale_one_is_only_noted(saved, tmp_path):
+def test_every_damaged_file_is_a_finding_and_a_stale_one_is_only_mentioned(saved, tmp_path):
     folder = shutil.copytree(saved("llama").path, tmp_path / "model")
     first, second, *_ = sorted(folder.glob("*.safetensors"))
     shutil.copy(first, folder / "consolidated.safetensors")

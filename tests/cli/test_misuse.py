@@ -62,7 +62,7 @@ assert not [each for each in made if each.is_meta or each.is_inference()]
 
 
 def test_the_flags_cover_every_layout_and_scheme():
-    assert {name: stack.options_class for name, stack in FRAMEWORKS.items()} == arguments.LAYOUTS
+    assert {name: each.options_class for name, each in FRAMEWORKS.items()} == arguments.LAYOUTS
     assert set(arguments.SCHEMES) == set(FORMATS)
 
 

@@ -102,7 +102,7 @@ def test_another_planner_is_told_of_what_is_not_stored(path):
     assert torch.equal(state["a"], 2 * TENSORS["a"])
 
 
-def test_a_planner_that_renames_during_set_up_is_honoured(path):
+def test_a_planner_that_renames_during_set_up_is_honored(path):
     class Lowering(dcp.DefaultLoadPlanner):
         def set_up_planner(self, state, *arguments):
             super().set_up_planner(state, *arguments)

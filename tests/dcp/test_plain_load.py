@@ -100,7 +100,7 @@ def test_integers_convert_when_their_values_fit(write):
         (torch.complex64, torch.float32),
     ],
 )
-def test_codes_are_never_cast_to_weights_nor_weights_to_codes(write, planner, stored, local):
+def test_quantized_data_is_never_cast_to_or_from_weights(write, planner, stored, local):
     path = write({"w": torch.ones(2).to(stored)})
     message = refusal({"w": torch.empty(2, dtype=local)}, path, planner)
     assert f"w is {str(stored).removeprefix('torch.')}" in message
@@ -316,7 +316,7 @@ def test_the_bar_shows_on_a_terminal_or_when_asked(write, monkeypatch, progress,
     assert ("120/120" in screen.getvalue()) == shown
 
 
-def test_arguments_that_cannot_be_honoured_are_refused(write, tmp_path):
+def test_arguments_that_cannot_be_honored_are_refused(write, tmp_path):
     with pytest.raises(Error, match="megatron, transformers, plain"):
         HFLoadPlanner(layout="unheard-of")
     with pytest.raises(Error, match="megatron-core model"):

@@ -160,7 +160,7 @@ def test_an_outage_is_not_held_against_a_rank(impatient, cut_off):
             over.wait()
         return names(folder)
 
-    def supply():
+    def stage_late():
         time.sleep(0.4)
         over.set()
         time.sleep(0.02)
@@ -171,7 +171,7 @@ def test_an_outage_is_not_held_against_a_rank(impatient, cut_off):
         mock.patch.object(store, "names", slow),
         ThreadPoolExecutor(1) as pool,
     ):
-        pool.submit(supply)
+        pool.submit(stage_late)
         space.wait_for(store, [1])
     assert over.is_set()
 

@@ -55,15 +55,15 @@ def test_one_variant_converts_to_another_from_the_command_line(tmp_path):
 )
 def test_fp8_is_rounded_once_and_blocks_may_straddle_heads(tmp_path, variant, dtype):
     hf, block = weights(), (7, 16)
-    coded = dict(hf)
+    quantized = dict(hf)
     for name, tensor in hf.items():
         if name.endswith(fp8.LINEAR):
-            pair = fp8.quantize(fp8.uneven(*tensor.shape, seed=len(coded)), block)
-            coded[name], coded[f"{name}_scale_inv"] = pair
+            pair = fp8.quantize(fp8.uneven(*tensor.shape, seed=len(quantized)), block)
+            quantized[name], quantized[f"{name}_scale_inv"] = pair
             hf[name] = fp8.dequantize(*pair, block).to(dtype or torch.bfloat16)
         elif dtype and not any(each in name for each in ("norm", ".gate.")):
             hf[name] = tensor.to(dtype)
-    source = write(tmp_path / "hf", coded, quantization_config=fp8.settings(block))
+    source = write(tmp_path / "hf", quantized, quantization_config=fp8.settings(block))
     convert(source, tmp_path / "ms", variant=variant, dtype=dtype)
     assert_holds(tmp_path / "ms", expected(hf, variant))
 

@@ -122,13 +122,13 @@ def test_the_config_describes_the_model(checkpoint, tmp_path):
         }
         assert {key: config[key] for key in wanted} == wanted
 
-    for family, renormalised, wanted in (
+    for family, renormalized, wanted in (
         ("mixtral", 1, {"intermediate_size": 48, "rotary_base": 1e6, "rotary_scaling": None}),
         ("qwen2_moe", 0, {"qwen_type": "qwen2_moe", "moe_shared_expert_intermediate_size": 24}),
         ("qwen3_moe", 1, {"architecture": "Qwen3MoeForCausalLM", "moe_intermediate_size": 20}),
     ):
         config = convert(checkpoint(family), tmp_path / family)
-        assert config["moe"] == {"num_experts": 4, "top_k": 2, "normalization_mode": renormalised}
+        assert config["moe"] == {"num_experts": 4, "top_k": 2, "normalization_mode": renormalized}
         assert config["hidden_act"] == "swiglu"
         assert {key: config[key] for key in wanted} == wanted
 

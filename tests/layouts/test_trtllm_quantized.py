@@ -1,4 +1,4 @@
-"""The `trtllm` layout for quantized sources: its codes must decode to what the source's do."""
+"""A quantized source's weights must dequantize to the same values in the `trtllm` layout."""
 
 from fnmatch import fnmatchcase
 
@@ -175,7 +175,7 @@ def test_kv_cache_scales_are_merged_and_never_used_for_another_type(reference, t
 
 
 def encode(algorithm, shape, generator):
-    """Random codes and scales as ModelOpt stores them, and their values."""
+    """Returns random quantized data and scales as ModelOpt stores them, and their values."""
 
     def scales(*shape):
         return 0.01 + 0.01 * torch.rand(shape, generator=generator)
@@ -185,18 +185,18 @@ def encode(algorithm, shape, generator):
     if algorithm == "W4A16_AWQ":
         scale, factors = scales(rows, columns // 64), torch.linspace(1, 2, columns).half().float()
         values = (nibbles - 16.0 * (nibbles > 7)) * scale.repeat_interleave(64, 1) * factors
-        codes = nibbles[::2] + 16 * nibbles[1::2]
-        return {"weight": codes, "weight_scale": scale, "pre_quant_scale": factors}, values
+        qdata = nibbles[::2] + 16 * nibbles[1::2]
+        return {"weight": qdata, "weight_scale": scale, "pre_quant_scale": factors}, values
     whole, inputs = scales(), {"input_scale": scales()}
     if algorithm == "FP8":
-        codes = (100 * torch.randn(shape, generator=generator)).clamp(-448, 448).to(fp8.E4M3)
-        return {"weight": codes, "weight_scale": whole, **inputs}, codes.float() * whole
-    blocks, codes = (
+        qdata = (100 * torch.randn(shape, generator=generator)).clamp(-448, 448).to(fp8.E4M3)
+        return {"weight": qdata, "weight_scale": whole, **inputs}, qdata.float() * whole
+    blocks, qdata = (
         (1000 * scales(rows, columns // 16)).to(fp8.E4M3),
         nibbles[:, ::2] + 16 * nibbles[:, 1::2],
     )
     values = FP4[nibbles.long()] * (blocks.float() * whole).repeat_interleave(16, 1)
-    return {"weight": codes, "weight_scale": blocks, "weight_scale_2": whole, **inputs}, values
+    return {"weight": qdata, "weight_scale": blocks, "weight_scale_2": whole, **inputs}, values
 
 
 def quantized_moe(specimen, folder, algorithm):

@@ -238,13 +238,13 @@ def test_the_kv_caches_scales_are_kept(saved, tmp_path):
 
 
 def test_a_split_that_cuts_a_block_needs_a_dtype(saved, tmp_path):
-    coded, plain = fp8.quantized_and_plain(
+    quantized, plain = fp8.quantized_and_plain(
         saved("qwen3_moe", num_hidden_layers=1).path, tmp_path, (4, 4)
     )
     with pytest.raises(dcp_hf.Error, match=r"experts\.0\.gate_proj.* cut its FP8 blocks"):
-        dcp_hf.convert(coded, tmp_path / "out", to="vllm", tp=2)
+        dcp_hf.convert(quantized, tmp_path / "out", to="vllm", tp=2)
     assert not (tmp_path / "out").exists()
-    dcp_hf.convert(coded, tmp_path / "out", to="vllm", tp=2, dtype="float32")
+    dcp_hf.convert(quantized, tmp_path / "out", to="vllm", tp=2, dtype="float32")
     assert_bits(in_files(tmp_path / "out", "model-rank-1"), expected(plain, tp=2, tp_rank=1))
     assert "quantization_config" not in config_of(tmp_path / "out")
 

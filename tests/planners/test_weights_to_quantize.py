@@ -29,7 +29,7 @@ QUANTIZED = [
 ]
 
 
-def codes_in(folder):
+def quantized_in(folder):
     tensors = stored(folder).items()
     return {n.rpartition(".")[0] for n, t in tensors if "scale" not in n and t.itemsize == 1}
 
@@ -43,20 +43,20 @@ def listed_in(folder):
 def test_what_releases_leave_is_left_and_listed(tmp_path, quantize):
     state = {f"{name}.weight": fp8.uneven(8, 32).bfloat16() for name in [*LEFT, *QUANTIZED]}
     save(state, tmp_path, quantize=quantize)
-    assert codes_in(tmp_path) == set(QUANTIZED)
+    assert quantized_in(tmp_path) == set(QUANTIZED)
     assert listed_in(tmp_path) == set(LEFT)
 
 
 @pytest.mark.parametrize("quantize", [None, "fp8"])
 def test_a_projection_that_is_trained_in_fp8_is_still_saved_as_values(tmp_path, quantize):
-    codes, scales = fp8.quantize(fp8.uneven(8, 32))
+    qdata, scales = fp8.quantize(fp8.uneven(8, 32))
     state = {"norm.weight": torch.ones(32)}
     for name in ("mtp.fc", "mtp.layers.0.mlp.up_proj"):
-        state |= {f"{name}.weight": codes.clone(), f"{name}.weight_scale_inv": scales.clone()}
+        state |= {f"{name}.weight": qdata.clone(), f"{name}.weight_scale_inv": scales.clone()}
     save(state, tmp_path, config={"hidden_size": 32}, quantize=quantize)
-    assert codes_in(tmp_path) == {"mtp.layers.0.mlp.up_proj"}
+    assert quantized_in(tmp_path) == {"mtp.layers.0.mlp.up_proj"}
     assert "mtp.fc" in listed_in(tmp_path)
-    assert torch.equal(stored(tmp_path)["mtp.fc.weight"], fp8.dequantize(codes, scales))
+    assert torch.equal(stored(tmp_path)["mtp.fc.weight"], fp8.dequantize(qdata, scales))
 
 
 def test_what_an_fp8_source_leaves_is_left_in_another_fp8_scheme(saved, tmp_path):
@@ -67,13 +67,13 @@ def test_what_an_fp8_source_leaves_is_left_in_another_fp8_scheme(saved, tmp_path
     source = saved("llama").path
     release = rewrite(source, tmp_path / "in", encode, quantization_config=fp8.settings())
     dcp_hf.convert(release, tmp_path / "out", quantize="fp8-channel")
-    assert codes_in(tmp_path / "out") == codes_in(release)
+    assert quantized_in(tmp_path / "out") == quantized_in(release)
     assert f"{LAYER}self_attn.q_proj" in listed_in(tmp_path / "out")
 
 
 def test_a_new_layer_joins_the_exclusions_of_modelopt_s_own_file(tmp_path):
-    codes, scale = fp8.quantize(fp8.uneven(8, 32))
-    state = {"up.weight": codes, "up.weight_scale": scale.reshape(())}
+    qdata, scale = fp8.quantize(fp8.uneven(8, 32))
+    state = {"up.weight": qdata, "up.weight_scale": scale.reshape(())}
     source = fp8.write(tmp_path / "in", state)
     settings = {"quantization": {"quant_algo": "FP8", "exclude_modules": ["lm_head"]}}
     (source / "hf_quant_config.json").write_text(json.dumps(settings))

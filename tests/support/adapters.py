@@ -1,4 +1,4 @@
-"""Adapters made by PEFT itself, with every factor random, and what PEFT computes with a folder."""
+"""This module has PEFT make adapters with random factors, and compute logits with a saved one."""
 
 import warnings
 import zlib
@@ -27,7 +27,7 @@ _FUSED |= dict.fromkeys(("in_proj_z", "in_proj_b", "in_proj_a"), "in_proj_qkv")
 
 
 def wrap(model, **configs):
-    """`model` with an adapter for each keyword."""
+    """Returns `model` with an adapter for each keyword."""
     (first, settings), *others = configs.items()
     model = peft.get_peft_model(model, peft.LoraConfig(**settings), first)
     for name, settings in others:
@@ -41,7 +41,9 @@ def is_adapters(name):
 
 @torch.no_grad()
 def randomize(model, *, fusable=False):
-    """By name, and so alike on every rank. If `fusable`, layers that Megatron fuses share an A."""
+    """Randomizes the adapters, seeded by name so that all ranks agree. If `fusable`, layers that
+    Megatron fuses share an A.
+    """
     for name, parameter in model.named_parameters():
         if is_adapters(name):
             parts = [
@@ -59,7 +61,7 @@ def logits_of(model):
 
 
 def trained(checkpoint, folder, *, fusable=False, **settings):
-    """Has PEFT save an adapter in `folder`, and gives its logits."""
+    """Has PEFT save an adapter in `folder`, and returns its logits."""
     model = randomize(wrap(pretrained(checkpoint.path), default=settings), fusable=fusable)
     model.save_pretrained(folder)
     assert_far(logits := logits_of(model), checkpoint.logits)
@@ -67,7 +69,7 @@ def trained(checkpoint, folder, *, fusable=False, **settings):
 
 
 def opened(model, folder):
-    """The config must make PEFT adapt exactly the layers that the file has."""
+    """Opens the adapter with PEFT, which must adapt exactly the layers that the file has."""
     with warnings.catch_warnings():
         warnings.filterwarnings("error", "Found missing adapter keys")
         return peft.PeftModel.from_pretrained(model, folder)

@@ -1,4 +1,4 @@
-"""Random expressions, each beside the tensor that plain torch makes by the same steps."""
+"""This module draws random expressions, and has plain torch make a tensor by the same steps."""
 
 import math
 
@@ -14,7 +14,7 @@ shapes = st.lists(st.integers(1, 6), min_size=1, max_size=3).map(tuple)
 
 
 def new_source(sources, shape):
-    """Every element of every source is a different positive number."""
+    """Adds a source. Every element of every source is a different positive number."""
     first = 1 + sum(tensor.numel() for tensor in sources.values())
     name = f"t{len(sources)}"
     sources[name] = torch.arange(first, first + math.prod(shape)).view(shape)
@@ -76,7 +76,9 @@ def step(draw, sources, expr, tensor):
 
 @st.composite
 def shards(draw):
-    """(sources, expression, window, local buffer of -1, the values that it should come to hold)"""
+    """Draws sources, an expression, a window, a local buffer of -1, and the values it
+    should get.
+    """
     sources = {}
     expr, tensor = new_source(sources, draw(shapes))
     for _ in range(draw(st.integers(0, 6))):

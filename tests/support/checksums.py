@@ -7,7 +7,7 @@ INDEX, SUMS = "model.safetensors.index.json", "sums.json"
 
 
 def spans(file):
-    """Where the header ends, and the bytes of each tensor."""
+    """Returns where the header ends, and the byte range of each tensor."""
     data = file.read_bytes()
     start = 8 + int.from_bytes(data[:8], "little")
     entries = json.loads(data[8:start])

@@ -15,13 +15,13 @@ def printed(*arguments):
 
 
 def as_json(*arguments):
-    """The exit status and the result, which may not lean on Python's NaN and Infinity."""
+    """Returns the exit status and the result, which must be JSON without NaN or Infinity."""
     status, text = printed(*arguments, "--json")
     return status, json.loads(text, parse_constant=pytest.fail)
 
 
 def run(*arguments):
-    """The exit status, the JSON and the text."""
+    """Runs the command with and without `--json`, and returns the status, JSON and text."""
     status, found = as_json(*arguments)
     again, text = printed(*arguments)
     assert again == status

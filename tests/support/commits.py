@@ -24,7 +24,7 @@ def newer(state):
 
 
 def prepare(folder, start, source):
-    """A folder as it is before the save."""
+    """Fills a folder with what it holds before the save."""
     if start == "fresh":
         folder.mkdir()
     elif start == "ours":
@@ -40,7 +40,9 @@ def prepare(folder, start, source):
 
 
 def views(folder, source, config):
-    """What ours, transformers and vLLM each find. Fails on a mix, of tensors or with the config."""
+    """Returns what dcp-hf, transformers and vLLM each find. Fails if one of them mixes old and new
+    tensors, or has the wrong config for them.
+    """
 
     def ours():
         state = blanks(source.state)
@@ -77,7 +79,7 @@ def views(folder, source, config):
 
 
 def died_at(name, folder, source, **options):
-    """The folder as it is when `name` is about to get its final place."""
+    """Returns a copy of the folder as it is just before a save publishes `name`."""
     replace, copy = os.replace, folder.with_name("dead")
 
     def stop(old, new):
@@ -103,7 +105,7 @@ def save_adapter(adapter, out, **options):
 
 
 def which_adapter(adapters, folder):
-    """The one that `HFReader` finds, with its own config."""
+    """Returns the number of the adapter that `HFReader` finds with its own config, or None."""
     for number, (model, factors) in enumerate(adapters):
         blank = {name: torch.zeros_like(tensor) for name, tensor in factors.items()}
         planner = dcp_hf.HFLoadPlanner(model=model, adapter="default")

@@ -1,4 +1,4 @@
-"""The devices that a test is parametrized over. The CUDA case is skipped without a GPU."""
+"""This module lists the devices to parametrize over. The CUDA case is skipped without a GPU."""
 
 import pytest
 import torch

@@ -25,7 +25,7 @@ def shard_model(model, sizes):
 
 
 class AppState:
-    """As PyTorch's tutorial wraps a model for DCP."""
+    """An `AppState` wraps a model for DCP, as PyTorch's tutorial does."""
 
     def __init__(self, model):
         self.model = model

@@ -18,7 +18,7 @@ def put(folder, files):
 
 
 def beside(folder):
-    """The files other than the weights, their records and the two configs."""
+    """Returns the files other than the weights, their records and the two configs."""
     ours = ("model.", "model-", "config.json", "generation_config.json", "dcp_hf_layout.json")
     return {n: c for n, c in files_of(folder).items() if c is not None and not n.startswith(ours)}
 

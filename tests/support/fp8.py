@@ -1,4 +1,4 @@
-"""FP8 by block, spelled out one block at a time, and checkpoints made with it."""
+"""This module quantizes to FP8 one block at a time, and writes checkpoints with the result."""
 
 import json
 from itertools import product
@@ -13,33 +13,35 @@ LINEAR = ("_proj.weight", "_proj_with_mqa.weight")
 
 
 def blocks(shape, block):
-    """Each block's place in the grid, and its slices."""
+    """Yields each block's index in the grid, and its slices."""
     counts = [-(-size // length) for size, length in zip(shape, block, strict=True)]
     for at in product(*map(range, counts)):
         yield at, tuple(slice(i * n, (i + 1) * n) for i, n in zip(at, block, strict=True))
 
 
 def quantize(values, block=(128, 128), *, exponents=False):
-    """The codes, and the scales that they are multiplied by."""
+    """Returns the quantized data, and the scales that it is multiplied by."""
     values = values.float()
-    codes = torch.empty(values.shape, dtype=E4M3)
+    qdata = torch.empty(values.shape, dtype=E4M3)
     scales = torch.empty([-(-size // n) for size, n in zip(values.shape, block, strict=True)])
     for at, part in blocks(values.shape, block):
         scale = values[part].abs().max() / 448 if values[part].any() else torch.tensor(1.0)
         scales[at] = scale.double().log2().ceil().exp2() if exponents else scale
-        codes[part] = (values[part] / scales[at]).clamp(-448, 448).to(E4M3)
-    return codes, scales
+        qdata[part] = (values[part] / scales[at]).clamp(-448, 448).to(E4M3)
+    return qdata, scales
 
 
-def dequantize(codes, scales, block=(128, 128)):
-    values = codes.float()
-    for at, part in blocks(codes.shape, block):
+def dequantize(qdata, scales, block=(128, 128)):
+    values = qdata.float()
+    for at, part in blocks(qdata.shape, block):
         values[part] *= scales[at].float()
     return values
 
 
 def uneven(*shape, seed=0):
-    """Values whose size changes from place to place, so that no two blocks have one scale."""
+    """Returns values whose size changes from place to place, so that no two blocks share
+    a scale.
+    """
     generator = torch.Generator().manual_seed(seed)
     values = torch.randn(shape, generator=generator)
     for dim in (-1, -2):
@@ -53,7 +55,7 @@ def settings(block=(128, 128), **more):
 
 
 def write(folder, tensors, scheme=None):
-    """A single file with no index, and a config.json only if there is a scheme."""
+    """Writes a single file with no index, and a config.json only if there is a scheme."""
     folder.mkdir(exist_ok=True)
     save_file(tensors, folder / "model.safetensors")
     if scheme:
@@ -62,15 +64,17 @@ def write(folder, tensors, scheme=None):
 
 
 def quantized_and_plain(source, folder, block=(128, 128), *, exponents=False, **config):
-    """A model's checkpoint in FP8, and the same dequantized into fp32."""
+    """Writes a model's checkpoint in FP8, and the same dequantized to fp32. Returns both
+    folders.
+    """
     values, folder = stored(source), folder.resolve()
     pairs = {
         n: quantize(t, block, exponents=exponents) for n, t in values.items() if n.endswith(LINEAR)
     }
 
     def encode(tensors):
-        for name, (codes, scales) in pairs.items():
-            tensors.update({name: codes, f"{name}_scale_inv": scales})
+        for name, (qdata, scales) in pairs.items():
+            tensors.update({name: qdata, f"{name}_scale_inv": scales})
 
     def decode(tensors):
         tensors.update({name: dequantize(*pair, block) for name, pair in pairs.items()})

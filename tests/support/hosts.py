@@ -48,7 +48,9 @@ def save_as(states, hosts, path, around=lambda rank, write: write(), least_cut=6
 
 
 def states_of(tensors, boxes, world):
-    """`boxes` holds a tensor's name, its slices, and the ranks that have them."""
+    """Returns each rank's state dict. A box has a tensor's name, slices, and the ranks
+    with them.
+    """
     targets = [defaultdict(list) for _ in range(world)]
     for name, box, ranks in boxes:
         for rank in ranks:

@@ -1,4 +1,4 @@
-"""A Hugging Face Hub and its CDN on loopback, with the Hub's redirects, errors and quotas."""
+"""This module imitates the Hub and its CDN on loopback, with their redirects, errors and quotas."""
 
 import hashlib
 import json

@@ -1,4 +1,4 @@
-"""Shorthand for a load that should work, and for one that should not."""
+"""This module has shorthand for a load that should work, and for one that should not."""
 
 import json
 
@@ -17,7 +17,7 @@ def load(state, path, planner=None, *, no_dist=False, **options):
 
 
 def refusal(state, path, planner=None, **options):
-    """The message of the `dcp_hf.Error` that the load must fail with."""
+    """Returns the message of the `dcp_hf.Error` that the load must fail with."""
     with pytest.raises(dcp.CheckpointException) as caught:
         load(state, path, planner, **options)
     error, _ = next(iter(caught.value.failures.values()))
@@ -26,7 +26,7 @@ def refusal(state, path, planner=None, **options):
 
 
 def blanks(tensors):
-    """Tensors like these, with a value that none of them holds."""
+    """Returns tensors like these, filled with a value that none of them holds."""
     return {name: torch.full_like(tensor, 113) for name, tensor in tensors.items()}
 
 
@@ -39,7 +39,7 @@ def stored(folder):
 
 
 def rewrite(source, folder, edit=None, **config):
-    """A single-file copy of a checkpoint, with its tensors and its config edited."""
+    """Writes a single-file copy of a checkpoint, with its tensors and its config edited."""
     tensors = {name: tensor.clone() for name, tensor in stored(source).items()}
     if edit:
         edit(tensors)

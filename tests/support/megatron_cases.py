@@ -1,4 +1,4 @@
-"""The families and parallel layouts at which Megatron models are both loaded and saved."""
+"""This module lists the families and parallel sizes at which Megatron models load and save."""
 
 from dataclasses import dataclass, field
 

@@ -32,7 +32,7 @@ class Case:
 
 
 def wrapped(case, checkpoint, **others):
-    """Wrapped first, and then given its base weights. Its factors are NaN."""
+    """Returns a model that was wrapped first and then given its base weights, with NaN factors."""
     from harness import cpu_engine, cpu_lora, cpu_megatron
 
     chunks = cpu_megatron.build(

@@ -6,7 +6,9 @@ from tests.support.models import TOKENS, VOCAB
 
 
 def build(checkpoint, parallel=None, *, hf=None, **options):
-    """`hf` overrides fields of the checkpoint's config, for a model that does not match it."""
+    """Builds this rank's chunks. `hf` overrides config fields, to make a model that does not match
+    the checkpoint.
+    """
     from harness import cpu_megatron
 
     settings = checkpoint.config.to_dict() | (hf or {})

@@ -1,4 +1,5 @@
-"""A small DeepSeek-V3 with MTP, and MindFormers' tensors for it in plain torch.
+"""This module makes a small DeepSeek-V3 with MTP, and MindFormers' tensors for it in
+plain torch.
 
 It needs only torch and safetensors, since the conformance check uses it beside MindSpore.
 """
@@ -33,7 +34,7 @@ CONFIG = {
 
 
 def weights(vocab=37, layers=5, *, q_rank=Q_RANK):
-    """Layers 3 and 4 are MTP's."""
+    """Returns the model's Hugging Face tensors. Layers 3 and 4 are MTP's."""
 
     def mlp(module, width):
         wide = {f"{module}.{name}_proj": (width, HIDDEN) for name in ("gate", "up")}
@@ -87,7 +88,7 @@ def write(folder, tensors, **config):
 
 
 def expected(hf, variant, *, interleaved=True):
-    """Each file's tensors."""
+    """Returns the tensors that each file should hold."""
     trains = variant != "inference"
     count = 1 + max(int(name.split(".")[2]) for name in hf if ".layers." in name)
     first = {"model.tok_embeddings.embedding_weight": hf["model.embed_tokens.weight"]}

@@ -1,4 +1,6 @@
-"""Tiny checkpoints written by transformers, with every weight random, and their logits."""
+"""This module has transformers write tiny checkpoints with random weights, and keeps
+their logits.
+"""
 
 from dataclasses import dataclass
 from importlib.metadata import version
@@ -58,7 +60,9 @@ class Saved:
 
 
 def randomize(model, seed=0):
-    """Norms start at one and biases at zero, where a swap of two of them would not show."""
+    """Randomizes every tensor, since a swap of two norms or biases would not show at their initial
+    values.
+    """
     generator = torch.Generator().manual_seed(seed)
     for name, tensor in model.state_dict().items():
         if tensor is not None and tensor.is_floating_point():
@@ -76,7 +80,7 @@ def save(path, family, *, stacked=False, shard_size="40KB", **settings):
 
 
 def blank(config):
-    """A transformers model whose every weight is NaN."""
+    """Returns a transformers model whose every weight is NaN."""
     model = transformers.AutoModelForCausalLM.from_config(config).eval()
     for tensor in model.state_dict().values():
         tensor.fill_(torch.nan)
@@ -84,12 +88,12 @@ def blank(config):
 
 
 def pinned_megatron():
-    """Or else one of the later releases that `scripts/newest` installs."""
+    """Returns whether megatron-core is the pinned release, and not one from `scripts/newest`."""
     return version("megatron-core").startswith("0.16.")
 
 
 def has_grouped():
-    """Later releases of megatron-core have grouped experts only with Transformer Engine."""
+    """Returns whether megatron-core has grouped experts without Transformer Engine."""
     return bool(find_spec("megatron.core.transformer.moe.grouped_gemm_util"))
 
 

@@ -1,4 +1,4 @@
-"""Stand-ins for file systems and loaders that the tests cannot have, and a way to stop a save."""
+"""This module imitates file systems and loaders that tests cannot have, and can stop a save."""
 
 import errno
 import io
@@ -36,7 +36,7 @@ def _path_of(path, dir_fd=None):
 
 @contextmanager
 def mountpoint(root=None, *, allow_delete=True, allow_overwrite=False, rmdir=errno.ENOENT):
-    """As mountpoint-s3: a file is written once, from start to end, and keeps its name and mode.
+    """Imitates mountpoint-s3: a file is written once, in order, and keeps its name and mode.
 
     A folder below `root` goes with its last file. Without a root, only a save's hidden ones do.
     Removing such a folder then fails with `rmdir`, which is EPERM while the mount remembers it.
@@ -79,13 +79,13 @@ def mountpoint(root=None, *, allow_delete=True, allow_overwrite=False, rmdir=err
 
 
 def sequential_only():
-    """As mountpoint-s3 with --allow-delete, wherever the files are."""
+    """Imitates mountpoint-s3 with --allow-delete, wherever the files are."""
     return mountpoint(rmdir=errno.EPERM)
 
 
 @contextmanager
 def gcsfuse(root):
-    """As gcsfuse, which takes any write. Yields the bytes that go up, come down and are copied.
+    """Imitates gcsfuse, which takes any write. Yields the bytes uploaded, downloaded and copied.
 
     An object that is opened to be changed comes down whole. A changed file goes up whole at each
     fsync and close. A rename is a copy within the bucket. There are no hard links.
@@ -143,7 +143,8 @@ def gcsfuse(root):
 
 @contextmanager
 def nfs(root, *, cto=True, seconds=60):
-    """As NFS clients, which remember that a name was absent. Yields `on(host)`, for a thread.
+    """Imitates NFS clients, which remember that a name was absent. Yields `on(host)`, which puts
+    the calling thread on a host.
 
     A client forgets after `seconds`, when it changes the folder itself, or when it opens the folder
     and `cto` is set. A thread that is on no host sees the server's files.
@@ -209,7 +210,7 @@ def before_each_change(action):
 
 
 def as_vllm_would_read(folder):
-    """Its choice of files: every safetensors file, less those that an index does not name."""
+    """Reads the files that vLLM would: every safetensors file, less those that an index omits."""
     json.loads((folder / "config.json").read_text())
     files, index = set(folder.glob("*.safetensors")), folder / "model.safetensors.index.json"
     if consolidated := set(folder.glob("consolidated*.safetensors")):

@@ -52,7 +52,7 @@ NAMINGS = {
 
 
 def with_mtp(family, checkpoint, folder):
-    """A copy with an MTP layer, and that layer's logits for all but the last token."""
+    """Returns a copy with an MTP layer, and that layer's logits for all but the last token."""
     if (kind := getattr(modeling_layers, "MtpLayer", None)) is None:
         pytest.skip("this transformers has no MtpLayer")
     naming, model = NAMINGS[family], pretrained_as(checkpoint, checkpoint.path)

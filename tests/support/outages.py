@@ -1,4 +1,4 @@
-"""The tensors that are loaded while a store is down, and the notices that are logged meanwhile."""
+"""This module has the tensors that are loaded during an outage, and finds the notices logged."""
 
 import torch
 

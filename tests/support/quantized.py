@@ -8,14 +8,16 @@ FP4 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6], dtype=torch.float64)
 
 
 def mxfp4(values):
-    """Along the last dimension, by search: the least exponent that fits, and the nearest code."""
+    """Quantizes along the last dimension, with the least exponent that fits and the nearest FP4
+    value.
+    """
     groups = values.double().unflatten(-1, (-1, 32))
-    peaks = groups.abs().amax(-1, keepdim=True)
-    exponents = torch.where(peaks > 0, (peaks / 6).log2().ceil(), 0)
+    amax = groups.abs().amax(-1, keepdim=True)
+    exponents = torch.where(amax > 0, (amax / 6).log2().ceil(), 0)
     distances = ((groups / 2**exponents).abs()[..., None] - FP4).abs()
-    # A tie goes to the even code.
-    codes = (distances + 1e-12 * (torch.arange(8) % 2)).argmin(-1) + 8 * groups.signbit()
-    blocks = codes[..., 0::2] + 16 * codes[..., 1::2]
+    # A tie goes to the even encoding.
+    qdata = (distances + 1e-12 * (torch.arange(8) % 2)).argmin(-1) + 8 * groups.signbit()
+    blocks = qdata[..., 0::2] + 16 * qdata[..., 1::2]
     return blocks.to(torch.uint8), (exponents[..., 0] + 127).to(torch.uint8)
 
 

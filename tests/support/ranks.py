@@ -1,4 +1,4 @@
-"""Ranks of another stack, each holding plain tensors that a test has cut for it."""
+"""This module plays another framework's ranks, each with plain tensors that a test cut for it."""
 
 import io
 import json
@@ -13,19 +13,21 @@ from tests.support.saving import save
 
 
 def config_of(folder):
-    """With the language model's settings at the top."""
+    """Returns the folder's config, with the language model's settings at the top level."""
     config = json.loads((folder / "config.json").read_text())
     return config | config.get("text_config", {})
 
 
 def filled(like, path, layout, **options):
-    """Tensors like these, loaded in place, and the report."""
+    """Loads into new tensors like these, and returns them with the report."""
     state = {name: torch.full_like(each.float(), 96).to(each.dtype) for name, each in like.items()}
     return state, load(state, path, dcp_hf.HFLoadPlanner(layout=layout, **options))
 
 
 def save_together(cases):
-    """A case is a folder, `HFWriter`'s options, and each rank's state dict and layout."""
+    """Saves each case, which is a folder, `HFWriter`'s options, and each rank's state and
+    layout.
+    """
     packed = io.BytesIO()
     torch.save(cases, packed)
     worlds.run(len(cases[0][2]), _save_each, packed.getvalue())

@@ -1,4 +1,4 @@
-"""Checks of loads that are run against more than one kind of object store."""
+"""This module has the checks of loads that run against more than one kind of object store."""
 
 import json
 import logging
@@ -26,7 +26,7 @@ def noise(*shape, seed=0):
 
 
 def put_shards(place, tensors):
-    """One file for each tensor."""
+    """Puts one file for each tensor, and an index."""
     for name, tensor in tensors.items():
         place.put(f"{name}.safetensors", save({name: tensor}))
     weight_map = {name: f"{name}.safetensors" for name in tensors}
@@ -34,7 +34,7 @@ def put_shards(place, tensors):
 
 
 def load_through_faults(flaky, count, **settings):
-    """Loads every other tensor, in a request each. Gives the faults that were met."""
+    """Loads every other tensor, in a request each, and returns the faults that were met."""
     tensors = {f"w{number:02}": noise(96, 96, seed=number) for number in range(2 * count)}
     flaky.put(SINGLE, save(tensors))
     flaky.reset()
@@ -64,7 +64,9 @@ def assert_an_object_replaced_during_a_load_is_an_error(place, rows):
 
 
 def everything_said(caplog, url, **options):
-    """The failure with its tracebacks, the reader and the logs, short of botocore's debugging."""
+    """Returns the text of a failed load's error, tracebacks, reader and logs, apart from botocore's
+    debug log.
+    """
     reader = HFReader(url, **options)
     with caplog.at_level(logging.INFO), caplog.at_level(logging.DEBUG, "fsspec"):  # noqa: SIM117
         with pytest.raises(dcp.CheckpointException) as caught:

@@ -1,4 +1,4 @@
-"""Checks of saves that are run against more than one kind of object store."""
+"""This module has the checks of saves that run against more than one kind of object store."""
 
 from unittest import mock
 
@@ -50,16 +50,16 @@ def assert_every_state_that_a_save_passes_through_is_safe(place, tmp_path, sourc
     if start != "fresh":
         place.upload(source.path)
 
-    def note():
+    def snapshot():
         listed = place.objects()
         key = frozenset((n, size) for n, size in listed.items() if "/" not in n or "record" in n)
         if key not in states:
             states[key] = place.download(tmp_path / str(len(states)))
 
-    with before_each_request(note), mock.patch.object(objects.ObjectStore, "concurrency", 1):
+    with before_each_request(snapshot), mock.patch.object(objects.ObjectStore, "concurrency", 1):
         options = {"source": source.path, "config": config, "memory_budget": "1MiB"}
         save(newer(source.state), **to(place, overwrite=True, **options))
-    note()
+    snapshot()
 
     seen = [views(folder, source, config) for folder in states.values() if folder.exists()]
     assert len(seen) > 3 and seen[-1] == ("new",) * 3

@@ -1,4 +1,4 @@
-"""Checks that every S3-compatible store must pass, whether it is modeled or a real server."""
+"""This module has the checks that every S3-compatible store must pass, modeled or real."""
 
 import hashlib
 from unittest import mock
@@ -23,7 +23,9 @@ def assert_loads(place, expected, **options):
 
 
 def uneven():
-    """Two ranks' rows of a tensor, which make parts of 5.5 and 6 MiB unless parts must be equal."""
+    """Returns a tensor and two ranks' rows of it, which make parts of 5.5 and 6 MiB unless parts
+    must be equal.
+    """
     tensors = {"w": torch.randn(2944, 1024, generator=torch.Generator().manual_seed(0))}
     rows = (slice(0, 1408), slice(1408, 2944))
     boxes = [("w", (each, slice(0, 1024)), [rank]) for rank, each in enumerate(rows)]
@@ -31,7 +33,7 @@ def uneven():
 
 
 def assert_every_kind_of_save_works(place, options, adapters, llama, tmp_path):
-    """A first save and an overwrite, of a model and of an adapter, and a conversion."""
+    """Checks a first save and an overwrite, of a model and of an adapter, and a conversion."""
     model = place / "model"
     for number, state in enumerate((OLD, NEW)):
         config = {"config": {"number": number}, "overwrite": bool(number)}
@@ -50,7 +52,7 @@ def assert_every_kind_of_save_works(place, options, adapters, llama, tmp_path):
 
 
 def assert_a_save_notices_one_that_has_got_ahead(place, tmp_path):
-    """The other save runs whole just before the first would replace the index."""
+    """Runs a whole second save just before the first would replace the index."""
     swap, waiting = objects.ObjectStore.swap, [NEW]
     save(OLD, **to(place))
 

@@ -1,4 +1,4 @@
-"""Shorthand for a save that should work and for one that should not, and for reading the result."""
+"""This module has shorthand for saves that should work or fail, and for reading the result."""
 
 import json
 import zlib
@@ -27,7 +27,7 @@ def message_of(failure):
 
 
 def refused(state, path, planner=None, **options):
-    """The message of the `dcp_hf.Error` that the save must fail with."""
+    """Returns the message of the `dcp_hf.Error` that the save must fail with."""
     with pytest.raises(dcp.CheckpointException) as caught:
         save(state, path, planner, **options)
     return message_of(caught.value)
@@ -38,7 +38,7 @@ def read_json(path):
 
 
 def files_of(folder):
-    """Every file's content, hidden ones too, and None for each subfolder."""
+    """Returns the content of every file, hidden ones too, and None for each subfolder."""
     return {
         str(path.relative_to(folder)): path.read_bytes() if path.is_file() else None
         for path in folder.rglob("*")
@@ -57,7 +57,9 @@ def raw(tensor):
 
 
 def assert_stores(folder, expected):
-    """By safetensors and zlib: the folder is these tensors bit for bit, with index and sums."""
+    """Checks with safetensors and zlib that the folder has these exact tensors, with an index and
+    checksums.
+    """
     found = stored(folder)
     assert found.keys() == expected.keys()
     for name, tensor in expected.items():
@@ -74,7 +76,7 @@ def assert_stores(folder, expected):
 
 
 def pretrained(folder, cls=transformers.AutoModelForCausalLM, **options):
-    """`from_pretrained`, which must find every tensor and no other."""
+    """Calls `from_pretrained`, which must find every tensor and no other."""
     model, info = cls.from_pretrained(folder, output_loading_info=True, **options)
     assert not any(info.values()), info
     return model.eval()

@@ -1,4 +1,4 @@
-"""A small stack with one of each kind of tensor, for the tests of conversion itself."""
+"""This module declares a small framework with each kind of tensor, to test conversion itself."""
 
 from dataclasses import dataclass
 from functools import partial

@@ -1,4 +1,4 @@
-"""TensorRT-LLM's rank files in plain torch: what they should hold, and what their codes mean."""
+"""This module builds TensorRT-LLM's rank files in plain torch, and dequantizes their weights."""
 
 import re
 
@@ -13,7 +13,9 @@ _MIXTRAL = {"block_sparse_moe": "mlp", "w1": "gate_proj", "w2": "down_proj", "w3
 
 
 def expected(hf, *, kv_heads=2, tp=1, pp=1, ep=1, split=None, multiple=1):
-    """Each rank's float tensors. MLPs are padded until a rank's share is in `multiple`s."""
+    """Returns each rank's float tensors. MLPs are padded until a rank's share divides by
+    `multiple`.
+    """
     hf = {".".join(_MIXTRAL.get(p, p) for p in name.split(".")): t for name, t in hf.items()}
     count = 1 + max(int(name.split(".")[2]) for name in hf if ".layers." in name)
     embedding = hf["model.embed_tokens.weight"]
@@ -99,7 +101,7 @@ def ranks_in(folder):
 
 
 def decoded(tensors):
-    """The weights that the kernels would compute with, in fp32."""
+    """Returns the weights that the kernels would compute with, in fp32."""
     out = {}
     for name, tensor in tensors.items():
         module, _, kind = name.rpartition(".")
@@ -114,20 +116,20 @@ def decoded(tensors):
 
 
 def _weight(own):
-    codes, scale = own["weight"], own.get("weights_scaling_factor")
+    qdata, scale = own["weight"], own.get("weights_scaling_factor")
     if "per_channel_scale" in own:
-        return codes.float() * own["per_channel_scale"][:, None]
-    if codes.dtype == torch.float8_e4m3fn:
-        return codes.float() * scale[..., None]
-    if codes.dtype == torch.uint8:
-        values = FP4[torch.stack([codes % 16, codes // 16], -1).flatten(-2).long()]
+        return qdata.float() * own["per_channel_scale"][:, None]
+    if qdata.dtype == torch.float8_e4m3fn:
+        return qdata.float() * scale[..., None]
+    if qdata.dtype == torch.uint8:
+        values = FP4[torch.stack([qdata % 16, qdata // 16], -1).flatten(-2).long()]
         scale = scale.float() * own["weights_scaling_factor_2"][..., None, None]
         return values * scale.repeat_interleave(16, -1)
-    if codes.dtype == torch.int8:
-        values = torch.stack([codes << 4 >> 4, codes >> 4], -2).flatten(-3, -2).float()
+    if qdata.dtype == torch.int8:
+        values = torch.stack([qdata << 4 >> 4, qdata >> 4], -2).flatten(-3, -2).float()
         group = values.shape[-1] // scale.shape[-1]
         values *= scale.repeat_interleave(group, -1)
         if "zero" in own:
             values += own["zero"].float().mT.repeat_interleave(group, -1)
         return values * own.get("prequant_scaling_factor", torch.ones(1)).float().unsqueeze(-2)
-    return codes.float()
+    return qdata.float()

@@ -1,4 +1,4 @@
-"""A web server on loopback that serves a folder by range, and misbehaves when told to."""
+"""This module serves a folder by range on loopback, and misbehaves when told to."""
 
 import hashlib
 import re

@@ -1,4 +1,4 @@
-"""What a Megatron job does with dcp-hf. Nothing here imports transformers."""
+"""This module does what a Megatron job does with dcp-hf, without importing transformers."""
 
 import json
 

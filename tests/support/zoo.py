@@ -1,4 +1,5 @@
-"""A tiny checkpoint of each family, with every weight random and named as the published ones are.
+"""This module writes a tiny checkpoint of each family, with random weights under
+published names.
 
 transformers writes the tensors and computes the logits. Where it saves a model that was built from
 a config under other names than the published, `names` corrects them.
