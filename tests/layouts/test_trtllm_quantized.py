@@ -9,7 +9,7 @@ import dcp_hf
 from dcp_hf.layouts.trtllm import sharding
 from tests.support import fp8
 from tests.support.loading import rewrite, stored
-from tests.support.saving import read_json
+from tests.support.saving import assert_stores, read_json
 from tests.support.trtllm import FP4, decoded, expected, ranks_in
 
 ROWWISE = "FP8_PER_CHANNEL_PER_TOKEN"
@@ -129,6 +129,20 @@ def test_mixed_precision_lists_its_layers_and_an_exclusion_dequantizes(reference
     assert read_json(tmp_path / "quant_cfg.json") == settings | {"quantized_layers": layers}
     values = {n: t.bfloat16() if ".1.mlp" in n else t for n, t in values.items()}
     assert_decodes(tmp_path, expected(values, tp=2), ("0.attention.qkv",))
+
+
+@pytest.mark.parametrize("case", ["ct-fp8-channel", "modelopt-fp8-channel"])
+def test_fp8_by_row_converts_back_bit_for_bit(reference, tmp_path, case):
+    source, _ = reference(case)
+    assert convert(source, tmp_path / "trt", tp=2)["quant_algo"] == ROWWISE
+    dcp_hf.convert(tmp_path / "trt", tmp_path / "back")
+    assert_stores(tmp_path / "back", stored(source))
+
+
+def test_a_tensors_scale_that_was_repeated_for_each_row_does_not_convert_back(reference, tmp_path):
+    assert convert(reference("fp8-tensor")[0], tmp_path / "trt")["quant_algo"] == ROWWISE
+    with pytest.raises(dcp_hf.Error, match="do not keep these weights or scales"):
+        dcp_hf.convert(tmp_path / "trt", tmp_path / "back")
 
 
 def test_rowwise_excludes_whole_blocks_with_their_norms(reference, tmp_path):
