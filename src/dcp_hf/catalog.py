@@ -44,7 +44,7 @@ class Catalog(ABC):
     def info(self, name: str) -> TensorInfo:
         """Returns a tensor's shape and dtype. This may read a header, so ask only when needed."""
 
-    def expect(self, names: Iterable[str]) -> None:  # noqa: B027  (Only remote headers are slow.)
+    def prefetch_headers(self, names: Iterable[str]) -> None:  # noqa: B027  (Only remote headers are slow.)
         """Announces calls of `info` for these names, so that their headers are fetched together."""
 
     @abstractmethod

@@ -14,7 +14,7 @@ from safetensors.torch import load_file, save_file
 
 import dcp_hf
 from dcp_hf.layouts import registry
-from dcp_hf.pieces import Stored, Window, contiguous_strides, meet
+from dcp_hf.pieces import Stored, Window, contiguous_strides, intersect
 from dcp_hf.storage.stores.posix import PosixStore
 from harness import worlds
 from tests.support import fp8, mindformers, toy_framework
@@ -444,7 +444,7 @@ def test_windows_meet_in_just_the_elements_that_both_have():
         (held, firsts), (wanted, seconds) = random_share(rng, whole), random_share(rng, whole)
         filled = torch.zeros_like(wanted)
         for first, second in itertools.product(firsts, seconds):
-            for (start,), axes, offset in meet(first, second):
+            for (start,), axes, offset in intersect(first, second):
                 sizes, steps, strides = ([axis[at] for axis in axes] for at in (0, 2, 3))
                 filled.as_strided(sizes, strides, offset).add_(
                     1 + held.as_strided(sizes, steps, held.storage_offset() + start)

@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import dcp_hf.pieces
-from dcp_hf.pieces import Stored, View, Window, concat, stack, tiles
+from dcp_hf.pieces import Stored, View, Window, concat, covers_once, stack
 from tests.support.algebra import shards
 
 
@@ -43,7 +43,9 @@ def test_pieces_put_each_element_where_torch_does_exactly_once(shard):
             memory[address] = sources[source.name][index] if source else 0
 
     assert torch.equal(local, expected)
-    assert tiles((piece.window.local for piece in pieces), View.of(local.shape, local.stride()))
+    assert covers_once(
+        (piece.window.local for piece in pieces), View.of(local.shape, local.stride())
+    )
 
 
 @given(shards(), st.data())
@@ -76,14 +78,14 @@ def test_coverage_agrees_with_counting_when_pieces_are_lost_moved_or_added(shard
 
     counted = Counter(address for part in parts for address in addresses(part))
 
-    assert tiles(parts, whole) == (counted == Counter(range(local.numel())))
+    assert covers_once(parts, whole) == (counted == Counter(range(local.numel())))
 
 
 def test_a_hole_and_an_overlap_of_equal_size_do_not_cancel():
     whole = View.of((4, 4), (4, 1))
     left = View.of((4, 2), (4, 1))
-    assert tiles([left, left._replace(offset=2)], whole)
-    assert not tiles([left, left._replace(offset=1)], whole)
+    assert covers_once([left, left._replace(offset=2)], whole)
+    assert not covers_once([left, left._replace(offset=1)], whole)
 
 
 def test_the_example_in_the_docstring_prints_what_it_shows():
@@ -93,7 +95,7 @@ def test_the_example_in_the_docstring_prints_what_it_shows():
 
 def test_an_expanded_view_is_not_covered():
     expanded = View.of((3, 4), (0, 1))
-    assert not tiles([expanded], expanded)
+    assert not covers_once([expanded], expanded)
 
 
 def test_the_number_of_pieces_does_not_grow_with_the_tensor():

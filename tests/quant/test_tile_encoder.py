@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from dcp_hf.catalog import Listed, TensorInfo
-from dcp_hf.quant.decoded import Decoded
+from dcp_hf.quant.decoded import DequantizedCatalog
 from dcp_hf.quant.encoding import encode_weight
 from tests.support import fp8
 
@@ -17,7 +17,7 @@ def test_a_stack_with_short_last_blocks_is_encoded_matrix_by_matrix(limit, scale
         "experts": TensorInfo((3, 70, 50), fp8.E4M3),
         "experts_scale_inv": TensorInfo((3, 5, 2), scale_dtype),
     }
-    catalog = Decoded(Listed(tensors, {"quantization_config": fp8.settings(block)}))
+    catalog = DequantizedCatalog(Listed(tensors, {"quantization_config": fp8.settings(block)}))
     original = values.clone()
 
     encoded = dict(encode_weight(catalog.quantized("experts"), values, limit))

@@ -62,7 +62,7 @@ def compare(a: Checkpoint, b: Checkpoint) -> Comparison:
         in_a, in_b = names
         result.only_in_a, result.only_in_b = sorted(in_a - in_b), sorted(in_b - in_a)
         for checkpoint in (a, b):
-            checkpoint.expect(in_a & in_b)
+            checkpoint.prefetch_headers(in_a & in_b)
         for name in sorted(in_a & in_b):
             with collect_errors(problems):
                 if difference := _difference(a, b, name):

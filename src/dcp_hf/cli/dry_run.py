@@ -21,7 +21,7 @@ from dcp_hf.planners.save.global_plan import plan_global_save
 from dcp_hf.planners.save.local_plan import plan_local_save
 from dcp_hf.planners.save.options import SaveOptions
 from dcp_hf.planners.save.write_plan import WritePlan, plan_writes
-from dcp_hf.quant.decoded import Decoded
+from dcp_hf.quant.decoded import DequantizedCatalog
 from dcp_hf.quant.weights import FP8, WHOLE
 from dcp_hf.saving.planning import group_replicas, roster_of
 from dcp_hf.state_dict.detect import Detector
@@ -98,9 +98,9 @@ class DryRun:
 
     def __init__(self, reader: HFReader, parallel: ParallelSizes, store: str | None) -> None:
         self._checkpoint, self._budget = reader._open(), reader.memory_budget
-        self._catalog = catalog = Decoded(self._checkpoint)
+        self._catalog = catalog = DequantizedCatalog(self._checkpoint)
         catalog.check_decodable("Plan with a checkpoint in another format.")
-        self._checkpoint.expect(self._checkpoint.names)
+        self._checkpoint.prefetch_headers(self._checkpoint.names)
         self.model = model = SimulatedModel(catalog, parallel)
         self._coordinates = [model.coordinates(rank) for rank in range(model.world)]
         self._store = store or ("s3" if self._checkpoint.folder.is_remote else "disk")
@@ -143,7 +143,7 @@ class DryRun:
         forecast = forecast_reads(
             checkpoint, plan.copies, tensors, self._budget, self.model.world, remote=remote
         )
-        encoded = self._catalog.encoded
+        encoded = self._catalog.quantized_weights
         stored = (name for used in plan.used for name in encoded.get(used, {used: used}).values())
         files = {file for name in stored for file in checkpoint.names[name]}
         return forecast.bytes_needed, forecast.bytes_moved, forecast.requests, len(files)

@@ -8,7 +8,7 @@ from dcp_hf.catalog import dtype_name
 from dcp_hf.cli.findings import collect_errors, labeled_lines, section
 from dcp_hf.errors import Error, human_size, listing, printable
 from dcp_hf.families import Architecture, architecture_of
-from dcp_hf.quant.decoded import Decoded
+from dcp_hf.quant.decoded import DequantizedCatalog
 from dcp_hf.quant.weights import FP8
 from dcp_hf.storage.checkpoint import Checkpoint
 
@@ -60,13 +60,15 @@ def inspect(checkpoint: Checkpoint) -> Inspection:
         result.model_type = str(config["model_type"]) if "model_type" in config else None
         if not checkpoint.names:
             raise Error(f"{checkpoint.roots[0]} lists no tensors: fetch it again.")
-        checkpoint.expect(checkpoint.names)
-        decoded = Decoded(checkpoint)
-        result.quantization = decoded.scheme.method or ("fp8" if decoded.encoded else None)
-        result.decodable = not decoded.refusal if result.quantization else None
+        checkpoint.prefetch_headers(checkpoint.names)
+        decoded = DequantizedCatalog(checkpoint)
+        result.quantization = decoded.scheme.method or (
+            "fp8" if decoded.quantized_weights else None
+        )
+        result.decodable = not decoded.unsupported_reason if result.quantization else None
         architecture = architecture_of(decoded)
         result.family = architecture.family.name if architecture else None
-        expected = None if decoded.refusal else architecture
+        expected = None if decoded.unsupported_reason else architecture
         for name in checkpoint.names:
             with collect_errors(problems):
                 _count(result, checkpoint, name)
@@ -75,7 +77,11 @@ def inspect(checkpoint: Checkpoint) -> Inspection:
                 shape, dtype = decoded.info(name)
                 if expected:
                     _check_shape(expected, name, shape)
-                if (expected or result.quantization) and dtype in FP8 and not decoded.refusal:
+                if (
+                    (expected or result.quantization)
+                    and dtype in FP8
+                    and not decoded.unsupported_reason
+                ):
                     raise Error(f"{name!r} is {dtype_name(dtype)}, and has no scale.")
         if checkpoint.source.path.is_dir():
             listed = {file for files in checkpoint.names.values() for file in files}

@@ -19,7 +19,7 @@ from dcp_hf.errors import Error
 from dcp_hf.layouts.framework import ConversionSource
 from dcp_hf.layouts.registry import framework_named, options_of
 from dcp_hf.planners.save.options import SaveOptions, parse_save_options
-from dcp_hf.quant.decoded import Decoded
+from dcp_hf.quant.decoded import DequantizedCatalog
 from dcp_hf.saving.coordinator import Coordinator, LocalPlanMessage, WriteOutcome, WritePlanMessage
 from dcp_hf.saving.rank import RankSave
 from dcp_hf.storage.checkpoint import Checkpoint
@@ -108,9 +108,9 @@ def convert(
         raise Error(f"quantize is for Hugging Face's layout: quantize first, then convert to {to}.")
 
     def prepare() -> Exporter:
-        catalog = Decoded(checkpoint)
+        catalog = DequantizedCatalog(checkpoint)
         catalog.check_decodable("Convert a checkpoint in another format.")
-        checkpoint.expect(checkpoint.names)
+        checkpoint.prefetch_headers(checkpoint.names)
         parsed = options_of(framework_class, options)
         check_config(catalog)
         framework = framework_class(

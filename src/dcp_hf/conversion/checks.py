@@ -102,7 +102,7 @@ class SourceUsage:
             name
             for name in catalog.names
             if name not in self.kept
-            and self.kept.keys().isdisjoint(catalog.encoded.get(name, {}).values())
+            and self.kept.keys().isdisjoint(catalog.quantized_weights.get(name, {}).values())
         ]
         lost = [name for name in unused if not framework.omits(name)]
         zero_biases = catalog.zero_biases(lost)
@@ -118,7 +118,7 @@ class SourceUsage:
     ) -> None:
         """Records the stored tensors of one entry, and any problem with them."""
         catalog = source.catalog.stored if entry.as_stored else source.catalog
-        self.quantized |= entry.as_stored and bool(source.catalog.encoded)
+        self.quantized |= entry.as_stored and bool(source.catalog.quantized_weights)
         for stored in entry.expr.sources():
             if (name := stored.name) not in catalog.names:
                 head = name == source.architecture.name("head")
@@ -128,7 +128,7 @@ class SourceUsage:
             cast = cast_between(dtype, entry.dtype)
             if shape != stored.shape:
                 problems.add(_CONTRADICTED, f"{name} is {shape}, not {stored.shape}")
-            decoded = not entry.as_stored and name in source.catalog.encoded
+            decoded = not entry.as_stored and name in source.catalog.quantized_weights
             if cast is Cast.REFUSED or not (
                 entry.as_stored or dtype in FLOATS or not dtype.is_floating_point
             ):

@@ -139,7 +139,7 @@ class Exporter:
         given = (override.fields for override in self._checkpoint.overrides if not override.whole)
         stated = {name: value for fields in given for name, value in fields.items()}
         amend = partial(generation.amended, stored=stored, saved=saved, stated=stated)
-        with self._store.explained():
+        with self._store.translating_errors():
             self._transaction = ConversionTransaction(
                 self._store, manifest, documents, copied, amend, overwrite=overwrite
             )
@@ -174,7 +174,10 @@ class Exporter:
         expected = (total_size([file]) for file in self._own_files)
         try:
             deliver_interrupt()
-            with progress_bar(progress, "Converting", expected) as advance, self._store.explained():
+            with (
+                progress_bar(progress, "Converting", expected) as advance,
+                self._store.translating_errors(),
+            ):
                 if self._own_files:
                     workspace.join(self._store)
                 share_out(self._own_files, work, threads)
@@ -190,5 +193,5 @@ class Exporter:
     def _publish(self, sizes: dict[str, int]) -> None:
         assert self._transaction is not None
         deliver_interrupt()
-        with self._store.explained():
+        with self._store.translating_errors():
             self._transaction.publish(sizes)

@@ -17,10 +17,10 @@ from dcp_hf.engine.samples import summarize_rows
 from dcp_hf.engine.ties import check_ties, distinct_mtp_tensors
 from dcp_hf.errors import Error, listing
 from dcp_hf.families import architecture_of
-from dcp_hf.pieces import Shape, Stored, View, Window, meet, tiles
+from dcp_hf.pieces import Shape, Stored, View, Window, covers_once, intersect
 from dcp_hf.planners.load.plan import Tie
 from dcp_hf.planners.save.vocabulary import rows_in_use, rows_to_keep
-from dcp_hf.quant.decoded import Decoded
+from dcp_hf.quant.decoded import DequantizedCatalog
 from dcp_hf.storage.checkpoint import Checkpoint, StoredWindow
 from dcp_hf.storage.files import StorePath
 from dcp_hf.storage.header import Chunk
@@ -88,9 +88,9 @@ class ImportedCheckpoint(Checkpoint):
     def side_bytes(self, file: str) -> bytes | None:
         return (self._original or self._files).side_bytes(file)
 
-    def expect(self, names: Iterable[str]) -> None:
+    def prefetch_headers(self, names: Iterable[str]) -> None:
         if self._original:
-            self._original.expect(name for name in names if name not in self._pieces)
+            self._original.prefetch_headers(name for name in names if name not in self._pieces)
 
     def info(self, name: str) -> TensorInfo:
         if name not in self._pieces and self._original:
@@ -112,7 +112,7 @@ class ImportedCheckpoint(Checkpoint):
         if name not in self._pieces and self._original:
             yield from self._original.locate_window(name, window)
         for chunk, held, shift, _ in self._pieces.get(name, ()):
-            for part in meet(held, window):
+            for part in intersect(held, window):
                 flat = chunk._replace(shape=(math.prod(chunk.shape),))
                 yield StoredWindow([flat], part, shift)
 
@@ -123,14 +123,14 @@ class ImportedCheckpoint(Checkpoint):
         """
         for name, by_view in piece_map.heads.items():
             pieces, shape = list(by_view.values()), self._shapes[name]
-            if pieces == self._pieces[name] or not tiles(
+            if pieces == self._pieces[name] or not covers_once(
                 by_view, View(0, ((math.prod(shape), 1),))
             ):
                 continue
             label = f"the files' {pieces[0].framework_name}"
             with self._as_tensor(label, pieces, shape) as head:
                 tie = Tie(Stored(name, shape), head, range(shape[0]), _UNTIED)
-                check_ties(self, Decoded(self), [tie], budget)
+                check_ties(self, DequantizedCatalog(self), [tie], budget)
 
     def compare_replicas(self, piece_map: PieceMap, budget: int) -> None:
         """Raises if the files of two ranks differ at either end of a part that both hold."""
@@ -199,11 +199,15 @@ class ImportedCheckpoint(Checkpoint):
         """
         if self._original is None:
             return ()
-        decoded = Decoded(self._original)
-        in_files = {name: self.info(name) for name in decoded.encoded if name in self._pieces}
+        decoded = DequantizedCatalog(self._original)
+        in_files = {
+            name: self.info(name) for name in decoded.quantized_weights if name in self._pieces
+        }
         plain = {name: info for name, info in in_files.items() if info.dtype in FLOATS}
         self.dequantized = commonest_float(plain.values())
-        replaced = {operand for name in plain for operand in decoded.encoded[name].values()}
+        replaced = {
+            operand for name in plain for operand in decoded.quantized_weights[name].values()
+        }
         replaced |= decoded.extras if plain else set()
         biases = (f"{name.removesuffix('weight')}bias" for name in in_files)
         replaced |= decoded.zero_biases(name for name in biases if name not in self._pieces)
@@ -214,7 +218,7 @@ class ImportedCheckpoint(Checkpoint):
 
         It raises if a tensor of the model is still missing after that.
         """
-        architecture, names = architecture_of(Decoded(self)), dict(self.names)
+        architecture, names = architecture_of(DequantizedCatalog(self)), dict(self.names)
         assert architecture is not None
         part_of, naming = architecture.optional_part, architecture.mtp
         present_parts = {part_of(name) for name in names} | {None}
@@ -240,7 +244,7 @@ class ImportedCheckpoint(Checkpoint):
         self.names = names
         if not any(map(naming.holds, names)):
             self.config = model_config.with_mtp_layers(self.config, 0)
-        complete = architecture_of(Decoded(self))
+        complete = architecture_of(DequantizedCatalog(self))
         assert complete is not None
         if lacking := lacking or list(islice(complete.missing_names(), 100)):
             heading = (

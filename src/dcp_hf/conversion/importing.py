@@ -23,7 +23,7 @@ from dcp_hf.layouts.framework import (
 from dcp_hf.layouts.megatron.torch_dist.files import RELEASE, TRACKER
 from dcp_hf.layouts.registry import framework_named, options_of
 from dcp_hf.pieces import Window, contiguous_strides
-from dcp_hf.quant.decoded import Decoded
+from dcp_hf.quant.decoded import DequantizedCatalog
 from dcp_hf.quant.schemes import unquantized, with_settings_of
 from dcp_hf.storage import folder
 from dcp_hf.storage.checkpoint import Checkpoint
@@ -120,11 +120,13 @@ def open_as_hf(
             f"{files.folder} lacks {framework_class.commit_marker}: a conversion to it did not "
             f"finish. Run that again; it completes what it finds in a {workspaces} folder."
         )
-    check_config(Decoded(catalog), tensors=record is not None)
+    check_config(DequantizedCatalog(catalog), tensors=record is not None)
     if reader := _READERS.get(framework_class.name):
         piece_map = reader(files, catalog, options)
     else:
-        source = ConversionSource(Decoded(catalog), None, record.shard_size if record else 1 << 62)
+        source = ConversionSource(
+            DequantizedCatalog(catalog), None, record.shard_size if record else 1 << 62
+        )
         piece_map = _map_declared_files(framework_class(source, options), files)
     dtypes = None
     # A job may have saved its own iterations beside the conversion that it started from.

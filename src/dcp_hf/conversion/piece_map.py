@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 from dcp_hf.errors import Error, listing
-from dcp_hf.pieces import Expr, Piece, Shape, View, Window, tiles
+from dcp_hf.pieces import Expr, Piece, Shape, View, Window, covers_once
 from dcp_hf.storage.header import Chunk
 
 _HEADS = ("lm_head.weight", "output_layer.weight")
@@ -82,7 +82,7 @@ class PieceMap:
         whole.
         """
         pieces, whole = self.pieces[name], View(0, ((math.prod(self.shapes[name]), 1),))
-        if tiles(pieces, whole):
+        if covers_once(pieces, whole):
             return True
         for framework_name in dict.fromkeys(
             piece.framework_name for piece in pieces.values() if piece.framework_name
@@ -92,7 +92,7 @@ class PieceMap:
                 for view, piece in pieces.items()
                 if piece.framework_name == framework_name
             }
-            if tiles(of_one, whole):
+            if covers_once(of_one, whole):
                 self.pieces[name] = of_one
                 return True
         return False

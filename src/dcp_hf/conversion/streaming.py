@@ -16,7 +16,7 @@ from dcp_hf.engine.checksums import Verifier
 from dcp_hf.engine.read import TensorReader, flat_copies
 from dcp_hf.layouts.framework import ComputedEntry, ComputeStep, CopiedEntry, FrameworkFile, size_of
 from dcp_hf.pieces import Window, contiguous_strides
-from dcp_hf.quant.decoded import Decoded
+from dcp_hf.quant.decoded import DequantizedCatalog
 from dcp_hf.storage.checkpoint import Checkpoint
 from dcp_hf.storage.header import check_storable, encode_header
 from dcp_hf.storage.threads import thread_pool
@@ -59,7 +59,7 @@ class Streamer:
     def __init__(
         self,
         checkpoint: Checkpoint,
-        catalog: Decoded,
+        catalog: DequantizedCatalog,
         budget: int,
         verifier: Verifier | None = None,
     ) -> None:

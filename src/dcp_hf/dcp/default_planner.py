@@ -31,11 +31,11 @@ from torch.distributed.checkpoint.planner import LoadPlanner, ReadItem
 
 from dcp_hf.catalog import Catalog, TensorInfo
 from dcp_hf.errors import Error
-from dcp_hf.quant.decoded import Decoded
+from dcp_hf.quant.decoded import DequantizedCatalog
 from dcp_hf.state_dict.values import Path
 from dcp_hf.storage import wire
 
-# A planner that overrides none of these has said all it has to say once it is set up.
+# If a planner overrides none of these hooks, the reader plans directly from its state dict.
 _PLANNING = (
     "create_local_plan",
     "create_global_plan",
@@ -69,12 +69,13 @@ class _StoredTensors(Mapping[str, STORAGE_TYPES]):
 class PermissiveTensors(_StoredTensors):
     """`PermissiveTensors` has an entry for every name.
 
-    The entry is a placeholder, which has no shape to check, unless the name is served verbatim.
+    The entry is a placeholder, which has no shape to check, unless `keeps_name` says that the model's
+    tensor is the stored one of that name.
     """
 
-    def __init__(self, catalog: Decoded, verbatim: Callable[[str], bool]) -> None:
+    def __init__(self, catalog: DequantizedCatalog, keeps_name: Callable[[str], bool]) -> None:
         super().__init__(catalog.stored)
-        self._decoded, self._verbatim = catalog, verbatim
+        self._decoded, self._keeps_name = catalog, keeps_name
         # These were asked for, but have no elements, so no read item will name them.
         self.empty: list[str] = []
 
@@ -90,10 +91,10 @@ class PermissiveTensors(_StoredTensors):
     def _info(self, name: str) -> TensorInfo | None:
         decoded = self._decoded
         # A model may hold a quantized weight's values or its data, and scales of another shape.
-        if name in decoded.encoded or not self._verbatim(name):
+        if name in decoded.quantized_weights or not self._keeps_name(name):
             return None
         info = decoded.info(name)
-        return None if decoded.refusal and not info.dtype.is_floating_point else info
+        return None if decoded.unsupported_reason and not info.dtype.is_floating_point else info
 
     def __contains__(self, name: object) -> bool:
         return True
@@ -105,15 +106,15 @@ def described(info: TensorInfo) -> TensorStorageMetadata:
     return TensorStorageMetadata(TensorProperties(info.dtype), torch.Size(info.shape), [whole])
 
 
-def stored_metadata(catalog: Decoded) -> Metadata:
+def stored_metadata(catalog: DequantizedCatalog) -> Metadata:
     """Returns DCP's metadata for the tensors as they are stored."""
     tensors = cast("dict[str, STORAGE_TYPES]", _StoredTensors(catalog.stored))
     return Metadata(tensors, storage_data=catalog)
 
 
-def make_permissive(metadata: Metadata, verbatim: Callable[[str], bool]) -> PermissiveTensors:
+def make_permissive(metadata: Metadata, keeps_name: Callable[[str], bool]) -> PermissiveTensors:
     """Gives the metadata an entry for every name, and returns the new mapping."""
-    permissive = PermissiveTensors(metadata.storage_data, verbatim)
+    permissive = PermissiveTensors(metadata.storage_data, keeps_name)
     metadata.state_dict_metadata = cast("dict[str, STORAGE_TYPES]", permissive)
     return permissive
 
@@ -149,6 +150,6 @@ class _Packed(UserList[ReadItem]):
         return _Packed, (None, wire.packed(self.data) if "data" in vars(self) else self._packed)
 
 
-def packed(items: list[ReadItem]) -> list[ReadItem]:
+def compact_items(items: list[ReadItem]) -> list[ReadItem]:
     """Returns the items in a form that pickles compactly, since DCP gathers all ranks' plans."""
     return cast("list[ReadItem]", _Packed(items)) if items else items

@@ -9,19 +9,19 @@ import torch
 from torch.distributed.checkpoint.metadata import Metadata
 from torch.distributed.checkpoint.planner import LoadPlan, LoadPlanner, ReadItem
 
-from dcp_hf.dcp.completion import completions_for
 from dcp_hf.dcp.planner_options import check_options, megatron_model
+from dcp_hf.dcp.post_load import post_load_inits
 from dcp_hf.errors import Error
 from dcp_hf.layouts.custom import Choice
 from dcp_hf.lora.load import base_weight_groups, plan_adapter_load
 from dcp_hf.lora.model_adapters import ModelAdapters
-from dcp_hf.lora.options import check_alone
+from dcp_hf.lora.options import refuse_with_adapter
 from dcp_hf.lora.wrappers import may_have_adapter
 from dcp_hf.names import globs
 from dcp_hf.planners.gc_pause import gc_paused
 from dcp_hf.planners.load.local_plan import plan_load
 from dcp_hf.planners.load.plan import LocalLoad
-from dcp_hf.quant.decoded import Decoded
+from dcp_hf.quant.decoded import DequantizedCatalog
 from dcp_hf.state_dict.detect import Detector
 from dcp_hf.state_dict.values import flatten
 
@@ -33,7 +33,8 @@ class HFLoadPlanner(LoadPlanner):
 
     It is needed for megatron-core's own `sharded_state_dict()`, for a transformers model that was
     built on the meta device, and for any of the arguments. If planning fails on one rank, no rank
-    has touched a tensor.
+    has touched a tensor. It fills with zeros the rows of an embedding or head that the checkpoint
+    lacks, which without it is done only for Megatron.
 
         dcp.load(
             model.sharded_state_dict(),
@@ -70,7 +71,7 @@ class HFLoadPlanner(LoadPlanner):
     ) -> None:
         check_options(model, rename, layout, adapter)
         if adapter:
-            check_alone(layout=layout)
+            refuse_with_adapter(layout=layout)
         self.adapter = adapter
         self.model, self.rename, self.layout = model, rename, layout
         self.allow_missing, self.allow_unused = globs(allow_missing), globs(allow_unused)
@@ -82,7 +83,7 @@ class HFLoadPlanner(LoadPlanner):
         is_coordinator: bool = False,
     ) -> None:
         catalog = metadata and metadata.storage_data
-        if not isinstance(catalog, Decoded):
+        if not isinstance(catalog, DequantizedCatalog):
             raise Error("HFLoadPlanner works only with storage_reader=HFReader(path).")
         self._state_dict, self._catalog = state_dict, catalog
 
@@ -107,7 +108,7 @@ class HFLoadPlanner(LoadPlanner):
 
 
 def plan_without_dcp(
-    planner: HFLoadPlanner, state_dict: Mapping[str, Any], catalog: Decoded
+    planner: HFLoadPlanner, state_dict: Mapping[str, Any], catalog: DequantizedCatalog
 ) -> LocalLoad:
     """Returns the load that `planner` would plan under `dcp.load`, as a weight sync needs it."""
     if type(planner) is HFLoadPlanner:
@@ -122,7 +123,7 @@ def plan_without_dcp(
 
 @gc_paused()
 def _plan_local_load(
-    planner: HFLoadPlanner, state_dict: Mapping[str, Any], catalog: Decoded
+    planner: HFLoadPlanner, state_dict: Mapping[str, Any], catalog: DequantizedCatalog
 ) -> LocalLoad:
     """Plans this rank's load of a model or an adapter, with the planner's arguments."""
     items = list(flatten(state_dict))
@@ -137,8 +138,8 @@ def _plan_local_load(
             rename=rename,
             allow_missing=allowed,
         )
-        for completion in completions_for(planner.model, [group]):
-            completion.record(load.tensors)
+        for init in post_load_inits(planner.model, [group]):
+            init.record(load.tensors)
         return load
 
     detector = Detector(catalog, model=model, rename=rename, layout=planner.layout)
@@ -146,12 +147,12 @@ def _plan_local_load(
         groups = base_weight_groups(detector, items, planner.model)
     else:
         groups = detector.groups(items)
-    completions = completions_for(planner.model, groups)
-    for completion in completions:
-        completion.check_config(catalog)
-        completion.tie()
-    load = plan_load(catalog, groups, allowed, pad=True)
-    for completion in completions:
-        completion.finish(load, allowed)
-    load.plan.whole_layers = bool(completions) and all(each.whole for each in completions)
+    inits = post_load_inits(planner.model, groups)
+    for init in inits:
+        init.check_config(catalog)
+        init.tie()
+    load = plan_load(catalog, groups, allowed, pad_vocabulary=True)
+    for init in inits:
+        init.finish(load, allowed)
+    load.plan.whole_layers = bool(inits) and all(each.whole for each in inits)
     return load

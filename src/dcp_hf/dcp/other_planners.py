@@ -21,7 +21,7 @@ from dcp_hf.layouts.layout import PlainLayout
 from dcp_hf.planners.load.local_plan import plan_load
 from dcp_hf.planners.load.plan import LocalLoadPlan
 from dcp_hf.planners.quantized.as_stored import SCALED_TWICE
-from dcp_hf.quant.decoded import Decoded
+from dcp_hf.quant.decoded import DequantizedCatalog
 from dcp_hf.state_dict.detect import Group
 from dcp_hf.state_dict.megatron import MegatronWeight
 from dcp_hf.tensors.local import check_allocated
@@ -29,7 +29,10 @@ from dcp_hf.tensors.pytorch import from_box, from_torch
 
 
 def serve(
-    catalog: Decoded, reader: TensorReader, items: Iterable[ReadItem], planner: LoadPlanner
+    catalog: DequantizedCatalog,
+    reader: TensorReader,
+    items: Iterable[ReadItem],
+    planner: LoadPlanner,
 ) -> LocalLoadPlan:
     """Fills the items, and returns a plan that has only what is to be reported.
 
@@ -48,7 +51,7 @@ def serve(
                 f"it to a tensor of shape {tuple(tensor.shape)}: correct the planner."
             )
         if item.lengths.numel():
-            scales = set(catalog.encoded.get(name, {}).values()) - {name}
+            scales = set(catalog.quantized_weights.get(name, {}).values()) - {name}
             if tensor.dtype in FLOATS and scales & asked:
                 raise Error(listing(SCALED_TWICE, [name]))
             shape = _catalog_for(catalog, name, tensor).info(name).shape
@@ -61,26 +64,30 @@ def serve(
     return served
 
 
-def _with_shapes(catalog: Decoded, item: ReadItem, planner: LoadPlanner) -> list[ReadItem]:
-    """Returns the read items that the planner would have made, had it seen the tensor's shape.
+def _with_shapes(
+    catalog: DequantizedCatalog, item: ReadItem, planner: LoadPlanner
+) -> list[ReadItem]:
+    """Returns an item as it is, unless it has to be made again as tensor reads.
 
-    It is shown none for a quantized weight, since the shape depends on the dtype that it holds.
+    The metadata has no shape for a quantized weight, so the planner asks for that as bytes.
     """
     name, value = item.storage_index.fqn, _values(planner).get(item.dest_index.fqn)
     if item.type is not LoadItemType.BYTE_IO or not isinstance(value, torch.Tensor):
         return [item]
     source = _catalog_for(catalog, name, value)
-    quantized = catalog.refusal or name in catalog.encoded or name not in catalog.names
+    quantized = (
+        catalog.unsupported_reason or name in catalog.quantized_weights or name not in catalog.names
+    )
     if not quantized or name not in source.names or name != item.dest_index.fqn:
         return [item]
     metadata = Metadata({name: described(source.info(name))})
     return create_default_local_load_plan({name: value}, metadata).items
 
 
-def _catalog_for(catalog: Decoded, name: str, value: object) -> Catalog:
-    """Returns the catalog, stored or decoded, from which a value is to be filled.
+def _catalog_for(catalog: DequantizedCatalog, name: str, value: object) -> Catalog:
+    """Returns the stored catalog for a value that is not floating-point, or else the dequantized.
 
-    Quantized data may have its weight's name. It is meant if the tensor can hold nothing else.
+    The name alone cannot decide, because quantized data may be stored under its weight's name.
     """
     qdata = isinstance(value, torch.Tensor) and value.dtype not in FLOATS
     return catalog.stored if qdata or name not in catalog.names else catalog
@@ -91,7 +98,9 @@ def _values(planner: LoadPlanner) -> dict[str, object]:
     return values if isinstance(values, dict) else {}
 
 
-def _check(catalog: Decoded, items: Iterable[ReadItem], planner: LoadPlanner) -> set[str]:
+def _check(
+    catalog: DequantizedCatalog, items: Iterable[ReadItem], planner: LoadPlanner
+) -> set[str]:
     """Raises before anything is read. Returns the names that a partial load passes over."""
     problems, missing = Problems(), set()
     who = type(planner).__name__

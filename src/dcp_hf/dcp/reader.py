@@ -24,7 +24,7 @@ from dcp_hf.planners.gc_pause import gc_paused
 from dcp_hf.planners.load.local_plan import plan_load
 from dcp_hf.planners.load.plan import LocalLoad
 from dcp_hf.planners.load.usage import Usage, judge_unused
-from dcp_hf.quant.decoded import Decoded
+from dcp_hf.quant.decoded import DequantizedCatalog
 from dcp_hf.state_dict.detect import Detector
 from dcp_hf.storage.checkpoint import Checkpoint
 from dcp_hf.storage.kept_source import KeptSource, SourceHistory
@@ -83,7 +83,7 @@ class HFReader(StorageReader):
         self.source = None if source is None else as_reader(source)
         self.memory_budget = parse_budget(memory_budget)
         self.report: Report | None = None
-        # None for a reader that the caller does not hold, and so cannot use again.
+        # This is None if `source_reader` has made the reader from a path, for a single use.
         self._history: SourceHistory | None = SourceHistory()
 
     def __getstate__(self) -> dict[str, Any]:
@@ -104,21 +104,21 @@ class HFReader(StorageReader):
 
     def read_metadata(self) -> Metadata:
         """Returns lazy metadata, since DCP replaces an error here with one that names no cause."""
-        return default_planner.stored_metadata(Decoded(self._open()))
+        return default_planner.stored_metadata(DequantizedCatalog(self._open()))
 
     @gc_paused()
     def set_up_storage_reader(
         self, metadata: Metadata, is_coordinator: bool, *args: Any, **kwargs: Any
     ) -> None:
         self.report, self._started, self._is_coordinator = None, time.perf_counter(), is_coordinator
-        self._catalog: Decoded = metadata.storage_data
+        self._catalog: DequantizedCatalog = metadata.storage_data
         self._checkpoint: Checkpoint = metadata.storage_data.stored
         self._tensor_reader = TensorReader(self._checkpoint, self.memory_budget, world_size())
         self._detector = Detector(self._catalog)
         self._planned: LocalLoad | None = None
         if not self._checkpoint.names:
             raise Error(f"{self._checkpoint.roots[0]} lists no tensors: fetch it again.")
-        self._empty = default_planner.make_permissive(metadata, self._detector.verbatim).empty
+        self._empty = default_planner.make_permissive(metadata, self._detector.keeps_name).empty
 
     @gc_paused()
     def prepare_local_plan(self, plan: LoadPlan) -> LoadPlan:
@@ -134,7 +134,9 @@ class HFReader(StorageReader):
             used = self._detector.guess_used(names)
         usage = Usage.of(self._catalog.names, used, self._checkpoint.version)
         storage_data = usage, Version.of(self._checkpoint)
-        return replace(plan, items=default_planner.packed(plan.items), storage_data=storage_data)
+        return replace(
+            plan, items=default_planner.compact_items(plan.items), storage_data=storage_data
+        )
 
     def prepare_global_plan(self, plans: list[LoadPlan]) -> list[LoadPlan]:
         """Checks that all ranks have opened one version, and joins what they use."""
@@ -230,7 +232,7 @@ class HFReader(StorageReader):
     def _with_zero_biases(self, usage: Usage) -> Usage:
         """Counts as used the all-zero biases of quantized weights that some rank uses."""
         catalog = self._catalog
-        unused = set(usage.unused(catalog.names) if catalog.encoded else ())
+        unused = set(usage.unused(catalog.names) if catalog.quantized_weights else ())
         beside_used = (n for n in unused if f"{n.removesuffix('bias')}weight" not in unused)
         if not (zero := catalog.zero_biases(beside_used)):
             return usage
@@ -239,7 +241,7 @@ class HFReader(StorageReader):
     def _load(self, load: LocalLoad, unused: list[str] | None, allowed: tuple[str, ...]) -> None:
         """Refuses or warns of unused tensors, and then has the engine run the plan."""
         plan, tensors = load
-        if self._catalog.encoded and (unused is None or len(plan.parts) > 1):
+        if self._catalog.quantized_weights and (unused is None or len(plan.parts) > 1):
             # This rank then also judges by itself what its models leave unused.
             biases = {f"{name.removesuffix('weight')}bias" for name in plan.used} - plan.used
             allowed = (*allowed, *self._catalog.zero_biases(biases))

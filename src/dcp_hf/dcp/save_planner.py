@@ -18,7 +18,7 @@ from dcp_hf.layouts.transformers.live import transformers_models
 from dcp_hf.layouts.transformers.settings import ModelConfig
 from dcp_hf.lora.base_checks import check_base_save
 from dcp_hf.lora.model_adapters import ModelAdapters
-from dcp_hf.lora.options import LoraSaveOptions, check_alone
+from dcp_hf.lora.options import LoraSaveOptions, refuse_with_adapter
 from dcp_hf.lora.wrappers import is_peft
 from dcp_hf.names import globs
 from dcp_hf.planners.save.options import SaveOptions
@@ -74,7 +74,7 @@ class HFSavePlanner(SavePlanner):
     ) -> None:
         check_options(model, rename, layout, adapter)
         if adapter and not merge_adapter:
-            check_alone(layout=layout, carry=carry)
+            refuse_with_adapter(layout=layout, carry=carry)
         if merge_adapter and isinstance(resolve(layout), RankLayout):
             raise Error(
                 "Plain tensors do not say how an adapter's factors are sharded: merge them with "
@@ -141,7 +141,7 @@ def with_planner_options(options: SaveOptions, planner: HFSavePlanner, items: It
         drop=planner.drop,
         rename=planner.rename,
         layout=resolve(planner.layout),
-        trim=True,
+        trim_vocabulary=True,
     )
     if planner.adapter or planner.merge_adapter:
         adapters = (

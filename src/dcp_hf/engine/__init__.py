@@ -15,6 +15,10 @@ that replicas are equal, and for an async save `snapshots.py` copies the state d
 `exchange.py` passes ranks the little that they need of each other's values: LoRA factors and amax.
 Conversions and syncs use the same reader, cast and buffers.
 
+Tied weights are compared where their values are. A load compares the stored bytes (`ties.py`). A
+save compares CRCs, since the two may be on different ranks. A sync compares
+`checksums.weighted_sum`, since its values need not come to the host.
+
 `buffers.py` divides `memory_budget`, allocates the buffers, and makes every call to CUDA. Memory
 does not grow with the model's size:
 

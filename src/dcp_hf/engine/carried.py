@@ -11,7 +11,7 @@ from dcp_hf.engine.checksums import PartialSums, Verifier
 from dcp_hf.engine.read import TensorReader
 from dcp_hf.pieces import Box, Stored, Window
 from dcp_hf.planners.save.files import WriteChunk
-from dcp_hf.quant.decoded import Decoded
+from dcp_hf.quant.decoded import DequantizedCatalog
 from dcp_hf.storage.checkpoint import Checkpoint
 from dcp_hf.storage.options import world_size
 from dcp_hf.storage.versions import Version
@@ -30,14 +30,14 @@ class SourceReader:
     """A `SourceReader` serves all threads of one rank's save. Each may use `budget` bytes."""
 
     def __init__(self, source: Checkpoint, budget: int) -> None:
-        self._source, self._decoded, self._budget = source, Decoded(source), budget
+        self._source, self._decoded, self._budget = source, DequantizedCatalog(source), budget
         self._lock, self._verifier = threading.Lock(), Verifier()
         # The name, the range and the values of the last read of a tensor that is stored transposed.
         self._read_ahead = "", range(0), allocate(0)
 
     def read(self, chunk: WriteChunk, window: Window) -> tuple[torch.Tensor, bool]:
         """Returns the values under a contiguous window, and whether they were dequantized."""
-        decodes = chunk.dtype in FLOATS and chunk.name in self._decoded.encoded
+        decodes = chunk.dtype in FLOATS and chunk.name in self._decoded.quantized_weights
         dtype = chunk.dtype if decodes else self._source.info(chunk.name).dtype
         start, stop = window.start[0], window.last(0) + 1
         if not self._source.transposed(chunk.name):

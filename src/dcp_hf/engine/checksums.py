@@ -1,4 +1,4 @@
-"""This module computes every checksum of tensor data, for loads, saves, syncs and `dcp-hf verify`.
+"""This module computes the checksums of the tensor data that the engine reads and writes.
 
 A checkpoint records the CRC-32 of each tensor (see `storage/checksums.py`). Without its initial and
 final inversion, a CRC is linear. So the *term* of a tile is defined as the CRC of a tensor that is
@@ -27,7 +27,7 @@ from dcp_hf.engine.buffers import allocate_bytes
 from dcp_hf.engine.extents import Extent
 from dcp_hf.engine.scatter import Rows
 from dcp_hf.engine.tiles import Bytes, Tile
-from dcp_hf.pieces import View, Window, tiles
+from dcp_hf.pieces import View, Window, covers_once
 from dcp_hf.storage.checksums import damaged
 from dcp_hf.storage.files import File, reopened
 from dcp_hf.storage.threads import thread_pool
@@ -92,7 +92,7 @@ class PartialSum:
 
     def check(self, name: str) -> bool:
         """Returns whether the parts make up the tensor. Raises if they do and it is damaged."""
-        if not tiles(self.terms, View(0, ((self.size, 1),))):
+        if not covers_once(self.terms, View(0, ((self.size, 1),))):
             return False
         if crc_of_terms(reduce(xor, self.terms.values()), self.size) != self.expected:
             raise damaged(self.file, name)

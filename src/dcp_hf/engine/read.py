@@ -19,7 +19,7 @@ from dcp_hf.engine.dequantize import dequantize
 from dcp_hf.engine.extents import BoundCopy, Extent, ReadScheduler
 from dcp_hf.engine.scatter import Rows, ScatterReader
 from dcp_hf.pieces import Expr, Stored, Window
-from dcp_hf.quant.decoded import Decoded
+from dcp_hf.quant.decoded import DequantizedCatalog
 from dcp_hf.storage.checkpoint import Checkpoint
 from dcp_hf.storage.threads import share_out
 from dcp_hf.tensors.copy import Copy
@@ -68,7 +68,7 @@ class TensorReader:
         dtype: torch.dtype,
         elements: range,
         length: int,
-        decoded: Decoded | None = None,
+        decoded: DequantizedCatalog | None = None,
     ) -> Iterator[torch.Tensor]:
         """Yields `elements` of a flattened tensor, `length` at a time, in one reused buffer.
 
@@ -82,7 +82,7 @@ class TensorReader:
             yield tile
 
     def start_verifying(self, copies: Iterable[Copy] = ()) -> None:
-        """Verifies a load's reads from now on, except of tensors that `copies` read only in part.
+        """Turns on checksum checks, and skips the tensors that `copies` read only in part.
 
         It does nothing if the checkpoint has no checksums.
         """
@@ -181,7 +181,11 @@ def group_by_staging(copies: Iterable[Copy], tensors: LocalTensors) -> list[list
 
 
 def flat_copies(
-    expr: Expr, elements: range, decoded: Decoded | None, tensor: int = 0, shift: float = 0.0
+    expr: Expr,
+    elements: range,
+    decoded: DequantizedCatalog | None,
+    tensor: int = 0,
+    shift: float = 0.0,
 ) -> list[Copy]:
     """Returns the copies that put `elements` of a flattened tensor into a contiguous buffer.
 

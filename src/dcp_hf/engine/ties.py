@@ -15,7 +15,7 @@ from dcp_hf.errors import Problems
 from dcp_hf.families import MtpNames
 from dcp_hf.pieces import Stored
 from dcp_hf.planners.load.plan import Tie
-from dcp_hf.quant.decoded import Decoded
+from dcp_hf.quant.decoded import DequantizedCatalog
 from dcp_hf.storage.checkpoint import Checkpoint
 
 _TIED = (
@@ -28,7 +28,7 @@ _SAMPLING_BUDGET = 16 << 20
 
 
 def check_ties(
-    checkpoint: Checkpoint, catalog: Decoded, ties: Iterable[Tie], budget: int
+    checkpoint: Checkpoint, catalog: DequantizedCatalog, ties: Iterable[Tie], budget: int
 ) -> TensorReader:
     """Raises if the tensors of a tie differ in its rows, which are those that this rank holds.
 
@@ -48,7 +48,7 @@ def distinct_mtp_tensors(source: Checkpoint, mtp: MtpNames, names: Iterable[str]
     When an MTP layer is carried over from the source, a tensor that differs is carried over with
     it, while a mere duplicate follows the live model.
     """
-    catalog, distinct = Decoded(source), set[str]()
+    catalog, distinct = DequantizedCatalog(source), set[str]()
     reader = scan_reader(source, _SAMPLING_BUDGET)
     for name in names:
         if (original := mtp.original(name)) is None or original not in catalog.names:
@@ -60,7 +60,7 @@ def distinct_mtp_tensors(source: Checkpoint, mtp: MtpNames, names: Iterable[str]
     return distinct
 
 
-def _is_equal(tie: Tie, catalog: Decoded, reader: TensorReader, budget: int) -> bool:
+def _is_equal(tie: Tie, catalog: DequantizedCatalog, reader: TensorReader, budget: int) -> bool:
     """Returns whether the tie's two tensors are equal in its rows, reading a tile at a time."""
     first, second, rows, _ = tie
     # One of the two may have been rounded, so both are read in the narrower dtype.

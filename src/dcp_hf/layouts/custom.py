@@ -121,17 +121,17 @@ class CustomLayout(Layout):
     def optional(self, name: str) -> bool:
         return self._usual.optional(name)
 
-    def unfinished(self, unused: Sequence[str]) -> list[str]:
-        return self._usual.unfinished(unused)
+    def unused_of_partly_loaded(self, unused: Sequence[str]) -> list[str]:
+        return self._usual.unused_of_partly_loaded(unused)
 
     def rebuilt(self, name: str) -> torch.Tensor | None:
         return self._usual.rebuilt(name)
 
-    def left_out(self, unused: Sequence[str], *, whole_layers: bool) -> list[str]:
-        return self._usual.left_out(unused, whole_layers=whole_layers)
+    def unused_but_required(self, unused: Sequence[str], *, whole_layers: bool) -> list[str]:
+        return self._usual.unused_but_required(unused, whole_layers=whole_layers)
 
     def ties(self, names: Set[str]) -> Iterable[tuple[str, Expr, Expr]]:
         return self._usual.ties(names)
 
-    def abandoned(self, names: Set[str], used: Set[str]) -> Iterable[str]:
-        return self._usual.abandoned(names, used)
+    def unused_by_all_ranks(self, names: Set[str], used: Set[str]) -> Iterable[str]:
+        return self._usual.unused_by_all_ranks(names, used)

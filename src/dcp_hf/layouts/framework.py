@@ -21,7 +21,7 @@ from dcp_hf.errors import Error
 from dcp_hf.families import require_architecture
 from dcp_hf.layouts.options import Options
 from dcp_hf.pieces import Expr, Shape, Stored
-from dcp_hf.quant.decoded import Decoded
+from dcp_hf.quant.decoded import DequantizedCatalog
 from dcp_hf.quant.schemes import unquantized
 
 
@@ -91,7 +91,9 @@ class ConversionSource:
     files, for the frameworks that split them.
     """
 
-    def __init__(self, catalog: Decoded, dtype: torch.dtype | None, shard_size: int) -> None:
+    def __init__(
+        self, catalog: DequantizedCatalog, dtype: torch.dtype | None, shard_size: int
+    ) -> None:
         self.catalog, self.dtype, self.shard_size = catalog, dtype, shard_size
         self.architecture = require_architecture(catalog)
         self.family, self.sizes = self.architecture.family, self.architecture.sizes
@@ -99,7 +101,7 @@ class ConversionSource:
     @cached_property
     def quantized(self) -> bool:
         """Whether the weights are quantized, and the caller has not asked for them dequantized."""
-        return bool(self.catalog.encoded) and self.dtype is None
+        return bool(self.catalog.quantized_weights) and self.dtype is None
 
     def entry(
         self, expr: Expr, dtype: torch.dtype | None = None, shift: float = 0.0

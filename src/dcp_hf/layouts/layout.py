@@ -39,7 +39,7 @@ class Layout(ABC):
         """Returns whether this stored tensor may go unused without remark."""
         return False
 
-    def unfinished(self, unused: Sequence[str]) -> list[str]:
+    def unused_of_partly_loaded(self, unused: Sequence[str]) -> list[str]:
         """Returns those of `unused` that belong to an optional part which is otherwise used."""
         return []
 
@@ -47,7 +47,7 @@ class Layout(ABC):
         """Gives the value of a tensor that checkpoints omit because the model makes it itself."""
         return None
 
-    def left_out(self, unused: Sequence[str], *, whole_layers: bool) -> list[str]:
+    def unused_but_required(self, unused: Sequence[str], *, whole_layers: bool) -> list[str]:
         """Lists those of `unused` without which a whole model is wrong, if it is not `complete`.
 
         `whole_layers` says that the state dict is known to have all of each layer that it has.
@@ -62,7 +62,7 @@ class Layout(ABC):
         """Yields each of `names` that stands for two stored tensors, with their expressions."""
         return ()
 
-    def abandoned(self, names: Set[str], used: Set[str]) -> Iterable[str]:
+    def unused_by_all_ranks(self, names: Set[str], used: Set[str]) -> Iterable[str]:
         """Yields the tensors that no rank uses, as far as a rank with `names` can tell alone."""
         return ()
 

@@ -145,7 +145,7 @@ class LiveLayout(Layout):
             return name not in self._required
         return self._architecture.optional(name) or name in self._stored_on_any_rank
 
-    def unfinished(self, unused: Sequence[str]) -> list[str]:
+    def unused_of_partly_loaded(self, unused: Sequence[str]) -> list[str]:
         return [name for name in unused if name in self._required]
 
     def ties(self, names: Set[str]) -> Iterator[tuple[str, Expr, Expr]]:
@@ -157,7 +157,7 @@ class LiveLayout(Layout):
             if len(present := [name for name in both if name in names]) == 1:
                 yield present[0], tensors[both[0]], tensors[both[1]]
 
-    def abandoned(self, names: Set[str], used: Set[str]) -> Iterable[str]:
+    def unused_by_all_ranks(self, names: Set[str], used: Set[str]) -> Iterable[str]:
         return (n for n in self._catalog.names if n not in used and not self.optional(n))
 
     @cached_property

@@ -25,7 +25,7 @@ from dcp_hf.lora.wrappers import PEFT_PREFIX, parse_if_wrapped, parse_name
 from dcp_hf.names import ADAPTER_CONFIG
 from dcp_hf.planners.load.local_plan import plan_load
 from dcp_hf.planners.load.plan import LocalLoad, LocalLoadPlan, Tie
-from dcp_hf.quant.decoded import Decoded
+from dcp_hf.quant.decoded import DequantizedCatalog
 from dcp_hf.state_dict.detect import Detector, Group
 from dcp_hf.state_dict.values import Path
 from dcp_hf.tensors.local import LocalTensor, addressable
@@ -56,7 +56,7 @@ _FILLED_BY_ADAPTER = WeakKeyDictionary[torch.UntypedStorage, set[int]]()
 
 
 def plan_adapter_load(
-    catalog: Decoded,
+    catalog: DequantizedCatalog,
     items: Sequence[tuple[Path, object]],
     adapter: str,
     adapters: ModelAdapters,
@@ -162,7 +162,7 @@ class _BaseNames:
         return prefixed and bool(self._catalog.side_config(ADAPTER_CONFIG))
 
 
-class _ResizedBase(Decoded):
+class _ResizedBase(DequantizedCatalog):
     """A `_ResizedBase` is an adapter's base checkpoint, with the adapter's vocabulary if larger."""
 
     def __init__(self, adapter: Catalog) -> None:

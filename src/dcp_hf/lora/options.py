@@ -31,7 +31,7 @@ class LoraSaveOptions(SaveOptions):
         """Returns `options` with a planner's `adapter` and `merge_adapter` added."""
         values = {f.name: getattr(options, f.name) for f in fields(options) if f.init}
         if not merge:
-            check_alone(quantize=options.quantize)
+            refuse_with_adapter(quantize=options.quantize)
             values["writes_config"] = False
             if options.overrides and options.overrides.of_adapter:
                 values |= {"given_config": options.stated, "overrides": None}
@@ -59,7 +59,7 @@ class LoraSaveOptions(SaveOptions):
         return size if isinstance(size, int) and size else None
 
 
-def check_alone(**options: object) -> None:
+def refuse_with_adapter(**options: object) -> None:
     """Refuses options that have no meaning in a load or a save of an adapter by itself."""
     if given := [name for name, value in options.items() if value]:
         raise Error(f"An adapter by itself is in PEFT's format: leave out {' and '.join(given)}.")

@@ -18,7 +18,7 @@ in a contiguous buffer:
     ...     print(source.name, part.bounds, "at offset", part.offset)
     gate (range(2, 4), range(0, 8)) at offset 0
     up (range(0, 2), range(0, 8)) at offset 16
-    >>> tiles([piece.window.local for piece in pieces], window.local)
+    >>> covers_once([piece.window.local for piece in pieces], window.local)
     True
 
 The last call proves that the pieces fill the buffer exactly once. A piece has no direction: a load
@@ -26,9 +26,9 @@ copies it from the file into the buffer, and a save copies it back. Time and mem
 number of pieces, which depends on the expression and the sharding but not on the tensor's size.
 """
 
-from dcp_hf.pieces.coverage import View, tiles
+from dcp_hf.pieces.coverage import View, covers_once
 from dcp_hf.pieces.expr import Expr, Piece, Stored, Zeros, concat, stack, unflattened
-from dcp_hf.pieces.window import Axis, Box, Shape, Window, contiguous_strides, meet
+from dcp_hf.pieces.window import Axis, Box, Shape, Window, contiguous_strides, intersect
 
 __all__ = [
     "Axis",
@@ -42,8 +42,8 @@ __all__ = [
     "Zeros",
     "concat",
     "contiguous_strides",
-    "meet",
+    "covers_once",
+    "intersect",
     "stack",
-    "tiles",
     "unflattened",
 ]

@@ -58,7 +58,7 @@ class View(NamedTuple):
         return any(count == 0 for count, _ in self.axes)
 
 
-def tiles(parts: Iterable[View], whole: View) -> bool:
+def covers_once(parts: Iterable[View], whole: View) -> bool:
     """Returns whether `parts` hold every address of `whole` exactly once, and no other address."""
     signed = [(view.merged(), 1) for view in parts if not view.empty]
     if not whole.empty:

@@ -200,7 +200,7 @@ class Window(NamedTuple):
         )
 
 
-def meet(held: Window, wanted: Window) -> Iterator[Window]:
+def intersect(held: Window, wanted: Window) -> Iterator[Window]:
     """Yields the copies between two buffers that hold windows onto the same tensor.
 
     Each is a flat window whose tensor is the buffer of `held` and whose buffer is that of `wanted`.

@@ -10,7 +10,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from itertools import product
 
-from dcp_hf.pieces import Axis, Box, Expr, Shape, Stored, Window, tiles
+from dcp_hf.pieces import Axis, Box, Expr, Shape, Stored, Window, covers_once
 from dcp_hf.quant.weights import BlockShape, stacked_block_shape
 
 
@@ -70,7 +70,7 @@ def scale_pieces(
             return None
         pieces[source, on_grid] = None
     scales = Window(window.start, tuple(axis for axis in window.axes if axis.stride), window.offset)
-    return list(pieces) if tiles((part.local for _, part in pieces), scales.local) else None
+    return list(pieces) if covers_once((part.local for _, part in pieces), scales.local) else None
 
 
 def _onto_grid(window: Window, block_shape: Shape) -> Window | None:

@@ -1,4 +1,4 @@
-"""This module defines `Decoded`, which shows a checkpoint as if it were not quantized."""
+"""This module has the catalog that shows a checkpoint as if it were not quantized."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
@@ -15,15 +15,15 @@ from dcp_hf.quant.weights import BlockShape, QuantizedWeight, clamp_block_shape
 
 
 class _Contents(NamedTuple):
-    """`_Contents` sorts a checkpoint's names. See the properties of `Decoded` with these names."""
+    """`_Contents` sorts a checkpoint's names. `DequantizedCatalog` explains the fields."""
 
     names: Mapping[str, object]
-    encoded: dict[str, dict[str, str]]
+    quantized_weights: dict[str, dict[str, str]]
     extras: set[str]
 
 
-class Decoded(Catalog):
-    """A `Decoded` catalog lists each quantized weight as one floating-point tensor.
+class DequantizedCatalog(Catalog):
+    """A `DequantizedCatalog` lists each quantized weight as one floating-point tensor.
 
     The weight takes the place of its quantized data, and its scales are left out. `stored` is the
     checkpoint itself. A tensor that has no scale is not quantized, and that is how a config's list
@@ -44,7 +44,7 @@ class Decoded(Catalog):
         return scheme_of(self.stored)
 
     @property
-    def refusal(self) -> str | None:
+    def unsupported_reason(self) -> str | None:
         """The reason why the format cannot be decoded, if so. Tensors are then shown as stored."""
         if self.may_be_quantized and isinstance(self.scheme, Unsupported):
             return self.scheme.cause
@@ -55,9 +55,9 @@ class Decoded(Catalog):
         return self._contents.names
 
     @property
-    def encoded(self) -> Mapping[str, Mapping[str, str]]:
+    def quantized_weights(self) -> Mapping[str, Mapping[str, str]]:
         """The quantized weights, each with the names of its stored tensors by their suffixes."""
-        return self._contents.encoded
+        return self._contents.quantized_weights
 
     @property
     def extras(self) -> set[str]:
@@ -73,22 +73,24 @@ class Decoded(Catalog):
 
         GPTQ exporters give every linear layer one, so a model without biases may leave them out.
         """
-        if not self.encoded:
+        if not self.quantized_weights:
             return set()
         biases = (name for name in names if name.endswith(".bias") and name in self.names)
-        return self.stored.all_zero([n for n in biases if f"{n[:-4]}weight" in self.encoded])
+        return self.stored.all_zero(
+            [n for n in biases if f"{n[:-4]}weight" in self.quantized_weights]
+        )
 
     def check_decodable(self, remedy: str) -> None:
         """Raises, with `remedy`, if the checkpoint is quantized in a format that is not decoded."""
-        if self.refusal:
-            raise Error(f"{self.refusal}, which cannot be decoded. {remedy}")
+        if self.unsupported_reason:
+            raise Error(f"{self.unsupported_reason}, which cannot be decoded. {remedy}")
 
     def quantized(self, name: str) -> QuantizedWeight | None:
         """Describes a weight, or returns None if it is not quantized. This may read headers."""
         if name not in self._weights:
-            if (names := self.encoded.get(name)) is None:
+            if (names := self.quantized_weights.get(name)) is None:
                 return None
-            self.stored.expect(names.values())
+            self.stored.prefetch_headers(names.values())
             self._weights[name] = self.scheme.weight(WeightTensors(self.stored, name, names))
         return self._weights[name]
 
@@ -106,8 +108,10 @@ class Decoded(Catalog):
         weight = self.quantized(name)
         return TensorInfo(weight.shape, self._dtype) if weight else self.stored.info(name)
 
-    def expect(self, names: Iterable[str]) -> None:
-        self.stored.expect(stored for name in names for stored in self._stored_names(name))
+    def prefetch_headers(self, names: Iterable[str]) -> None:
+        self.stored.prefetch_headers(
+            stored for name in names for stored in self._stored_names(name)
+        )
 
     def shape_is_recorded(self, name: str) -> bool:
         return all(map(self.stored.shape_is_recorded, self._stored_names(name)))
@@ -116,7 +120,7 @@ class Decoded(Catalog):
         return self.stored.side_config(file)
 
     def _stored_names(self, name: str) -> Iterable[str]:
-        return self.encoded[name].values() if name in self.encoded else [name]
+        return self.quantized_weights[name].values() if name in self.quantized_weights else [name]
 
     @cached_property
     def _dtype(self) -> torch.dtype:

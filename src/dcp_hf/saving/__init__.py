@@ -12,7 +12,8 @@ through its own, carries them between the four steps:
 `dcp-hf plan` share with them, and is where `lora/` takes over if the model has an adapter.
 `folder_config.py` decides what becomes of a `config.json` that the destination already holds.
 
-Whatever can be refused is refused before a tensor moves. A failure in the write travels to the
+Errors in the plans are raised before anything is written. Checks of values, such as those of tied
+weights, may fail later, but always before the commit. A failure in the write travels to the
 coordinator as a result, so that it can remove what the save has written.
 
 Local plans travel compressed and replicas' are equal, so the coordinator unpacks each distinct plan

@@ -120,7 +120,7 @@ GLOBAL_PLANS = RecentCache[SavePlans]()
 class Coordinator:
     """A `Coordinator` is the coordinating rank's side of one save.
 
-    Making it raises whatever is wrong with the ranks' plans, before anything is written.
+    Its constructor checks all ranks' plans, before anything is written.
     """
 
     # `begin` sets these two.
@@ -191,7 +191,7 @@ class Coordinator:
     def begin(self) -> list[WritePlanMessage]:
         """Prepares the destination, and returns the message for each rank."""
         options, store = self._options, self._store
-        with store.explained():
+        with store.translating_errors():
             kind = AdapterTransaction if planning.saves_adapter(options) else ModelTransaction
             several_hosts = len(set(self._hosts)) > 1
             transaction = kind(store, overwrite=options.overwrite, several_hosts=several_hosts)
@@ -200,7 +200,7 @@ class Coordinator:
                 seeks = workspace.abilities.seeks
                 limits = FileLimits(options.max_shard_size, seeks, store.part_sizes)
                 plans = self._plans = self.plan_writes(limits)
-                self._stage()
+                self._create_files()
             except BaseException:
                 transaction.abort()
                 raise
@@ -218,7 +218,7 @@ class Coordinator:
             for write_plan, files, uploads in plans.write_plans
         ]
 
-    def _stage(self) -> None:
+    def _create_files(self) -> None:
         """Has the transaction create the shards, and stage the config and the side files."""
         transaction, plans, checkpoint = self._transaction, self._plans, self._options.checkpoint
         workspace = transaction.workspace
@@ -304,7 +304,7 @@ class Coordinator:
 
         `started` is the value that `time.perf_counter` had when the save began.
         """
-        with self._store.explained():
+        with self._store.translating_errors():
             try:
                 deliver_interrupt()
                 reports = _reports(outcomes)

@@ -19,7 +19,7 @@ from dcp_hf.layouts.transformers.classes import configs_of
 from dcp_hf.planners.quantized.save_format import with_current_settings
 from dcp_hf.planners.save.config import DERIVED_FIELDS, is_nested_config, review_config
 from dcp_hf.planners.save.options import SaveOptions, StateDictSummary
-from dcp_hf.quant.decoded import Decoded
+from dcp_hf.quant.decoded import DequantizedCatalog
 from dcp_hf.quant.schemes import unquantized
 
 Config = Mapping[str, Any]
@@ -137,7 +137,7 @@ class FolderConfig:
         """Raises unless a loader would find just these tensors by this config."""
         plain, stated = self._options.layout == "plain", unquantized(config)
         try:
-            decoded = Decoded(Listed(self._tensors, config))
+            decoded = DequantizedCatalog(Listed(self._tensors, config))
             saved = Listed({name: decoded.info(name) for name in decoded.names}, stated)
             summary = StateDictSummary(megatron=False, tied=None, keys=list(saved.names))
             output = SaveOptions(layout="plain" if plain else None).output(summary)

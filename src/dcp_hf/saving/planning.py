@@ -119,7 +119,7 @@ def tokenizer_sizes(options: SaveOptions, destination: Store | None = None) -> l
     """Returns the sizes of the source's tokenizer and of one that the destination holds."""
     sizes = [tokenizer_size(options.checkpoint.side_bytes) if options.checkpoint else 0]
     if destination:
-        with destination.explained():
+        with destination.translating_errors():
             names = {name for name, entry in destination.list().items() if entry.size}
             sizes.append(tokenizer_size(lambda n: destination.read(n) if n in names else None))
     return sizes

@@ -122,7 +122,7 @@ class RankSave:
         """
         try:
             deliver_interrupt()
-            with self._store.explained():
+            with self._store.translating_errors():
                 outcome = self._write(message, real_items)
             for lease in self._leases:
                 lease.end()

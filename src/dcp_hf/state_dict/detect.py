@@ -163,7 +163,7 @@ class Detector:
             used.update(next(filter(None, map(layout.sources, spellings)), ()))
         return used
 
-    def verbatim(self, name: str) -> bool:
+    def keeps_name(self, name: str) -> bool:
         """Returns whether a tensor called `name` is sure to be the stored tensor of that name."""
         if name not in self.catalog.names:
             return False

@@ -348,7 +348,7 @@ class Checkpoint(Catalog):
 
     # Headers
 
-    def expect(self, names: Iterable[str]) -> None:
+    def prefetch_headers(self, names: Iterable[str]) -> None:
         if self.folder.is_remote:
             self._fetch_headers({file for name in names for file in self.names.get(name, ())})
 
@@ -359,7 +359,7 @@ class Checkpoint(Catalog):
                 self._read_header(file)
             elif self._has_missed_header:
                 # DCP's default planner names one tensor at a time, and each round trip would wait
-                # for the last. A caller that reaches a second file without `expect` probably wants
+                # for the last. A caller that reaches a second file without `prefetch_headers` probably wants
                 # more of them.
                 unread = sorted(self._indexed_names.keys() - self._headers.keys() | {file})
                 at = unread.index(file)
@@ -421,7 +421,7 @@ class Checkpoint(Catalog):
             if not any(part.bool().any() for part in parts):
                 zero.add(name)
 
-        self.expect(names)
+        self.prefetch_headers(names)
         concurrently(partial(check, name) for name in names)
         return zero
 

@@ -2,7 +2,7 @@
 
 from dcp_hf.catalog import TensorInfo
 from dcp_hf.errors import Error
-from dcp_hf.pieces import View, contiguous_strides, tiles
+from dcp_hf.pieces import View, contiguous_strides, covers_once
 from dcp_hf.storage.files import StorePath
 from dcp_hf.storage.header import Chunk
 
@@ -23,7 +23,7 @@ def assemble(folder: StorePath, name: str, chunks: list[Chunk]) -> tuple[TensorI
             View.of(sizes, strides, sum(a * b for a, b in zip(start, strides, strict=True)))
             for start, sizes in boxes
         )
-        if tiles(views, View.of(shape, strides)):
+        if covers_once(views, View.of(shape, strides)):
             return TensorInfo(shape, chunks[0].dtype), list(boxes.values())
     raise Error(
         f"The per-rank files in {folder} do not add up to {name!r}: one rank's file is "

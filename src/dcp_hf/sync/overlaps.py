@@ -1,16 +1,16 @@
 """This module intersects a sender's window onto a tensor with a receiver's."""
 
-from dcp_hf.pieces import Axis, Shape, Window, meet, unflattened
+from dcp_hf.pieces import Axis, Shape, Window, intersect, unflattened
 
 
 def overlaps(shape: Shape, sent: Window, received: Window) -> list[Window]:
     """Returns the elements of a tensor of `shape` that are under both windows.
 
     `sent` is a window onto the flattened tensor, as in a save. Each overlap is a flat window whose
-    tensor is the sender's buffer and whose buffer is the receiver's, as with `meet`. It has the
+    tensor is the sender's buffer and whose buffer is the receiver's, as with `intersect`. It has the
     fewest axes that it can, in the order of the sender's memory.
     """
-    found = (each for box in unflattened(sent, shape) for each in meet(box, received))
+    found = (each for box in unflattened(sent, shape) for each in intersect(box, received))
     return [each.flat((1,)) for each in found]
 
 

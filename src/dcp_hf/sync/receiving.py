@@ -19,7 +19,7 @@ from dcp_hf.pieces import Expr
 from dcp_hf.planners.load.local_plan import plan_load
 from dcp_hf.planners.load.plan import LocalLoad, LocalLoadPlan
 from dcp_hf.planners.load.usage import judge_unused
-from dcp_hf.quant.decoded import Decoded
+from dcp_hf.quant.decoded import DequantizedCatalog
 from dcp_hf.state_dict.detect import Detector
 from dcp_hf.state_dict.signature import Signature
 from dcp_hf.state_dict.values import is_megatron
@@ -78,7 +78,7 @@ class Receiver:
         if not isinstance(planner, HFLoadPlanner | None):
             kind = type(planner).__name__
             raise Error(f"The receiving side takes an HFLoadPlanner, not a {kind}.")
-        self._planner, self._catalog = planner, Decoded(catalog)
+        self._planner, self._catalog = planner, DequantizedCatalog(catalog)
         plan, tensors = load = self._plan_load(state)
         if quantized := [copy.weight.name for copy in plan.copies if copy.weight]:
             raise Error(listing(_QUANTIZED, quantized))

@@ -199,7 +199,7 @@ def _catalog(sender: Sender, global_plan: GlobalSendPlan) -> Listed:
         return Listed(global_plan.tensors, global_plan.config)
     base = OutputMetadata(sender.options, sender.plan.local_plan.summary)
     if sender.options.source:
-        sender.options.source.expect(base.names)
+        sender.options.source.prefetch_headers(base.names)
     tensors = {name: base.info(name) for name in base.names}
     return AdapterCatalog(global_plan.tensors, global_plan.config, Listed(tensors, base.config))
 

@@ -15,7 +15,7 @@ import torch
 
 from dcp_hf.engine.buffers import BufferPool, aligned
 from dcp_hf.errors import Error
-from dcp_hf.pieces import tiles
+from dcp_hf.pieces import covers_once
 from dcp_hf.sync.global_plan import GlobalSendPlan
 from dcp_hf.sync.overlaps import cut, overlaps
 from dcp_hf.sync.receiving import ReceivePlan
@@ -76,7 +76,11 @@ class _Router:
     def __init__(self, global_plan: GlobalSendPlan, limit: int) -> None:
         self._global_plan, self._limit = global_plan, limit
         # All layers are sharded alike, so these functions see few distinct arguments.
-        self._overlaps, self._cut, self._tiles = cache(overlaps), cache(cut), cache(tiles)
+        self._overlaps, self._cut, self._covers_once = (
+            cache(overlaps),
+            cache(cut),
+            cache(covers_once),
+        )
 
     def transfers(
         self, receive_plans: Sequence[ReceivePlan | None]
@@ -133,7 +137,7 @@ class _Router:
                 for sent, received in self._cut(overlap, self._limit // dtype.itemsize)
             ]
         filled = tuple(transfer.receiver_copy.window.local for transfer in transfers)
-        if not self._tiles(filled, wanted.local):
+        if not self._covers_once(filled, wanted.local):
             raise Error(
                 f"The senders' shards of {name} do not fill rank {rank}'s exactly once: check the "
                 "two sides' layouts."

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from dcp_hf.pieces import Stored, Window
-from dcp_hf.quant.decoded import Decoded
+from dcp_hf.quant.decoded import DequantizedCatalog
 from dcp_hf.quant.encoding import QuantFormat
 from dcp_hf.quant.weights import QuantizedWeight
 
@@ -30,7 +30,7 @@ class Copy(NamedTuple):
     # Set in a save if the local tensor holds FP8 scales: the form in which they are to be stored.
     scales: QuantFormat | None = None
 
-    def decoding(self, catalog: Decoded) -> "Copy":
+    def decoding(self, catalog: DequantizedCatalog) -> "Copy":
         """Returns the copy with `weight` set, if `catalog` decodes it. This may read a header."""
         weight = self.stored and catalog.quantized(self.stored.name)
         return self._replace(weight=weight) if weight else self

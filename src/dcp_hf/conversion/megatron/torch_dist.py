@@ -20,7 +20,7 @@ from dcp_hf.layouts.megatron.rules import HEAD, within_model
 from dcp_hf.layouts.megatron.torch_dist.files import BACKENDS, COMMON, RELEASE, SWIFT, TRACKER
 from dcp_hf.layouts.megatron.torch_dist.options import DistOptions
 from dcp_hf.pieces import Shape
-from dcp_hf.quant.decoded import Decoded
+from dcp_hf.quant.decoded import DequantizedCatalog
 from dcp_hf.storage import folder
 from dcp_hf.storage.checkpoint import Checkpoint
 from dcp_hf.storage.distcp import metadata
@@ -103,7 +103,7 @@ def read_torch_dist(files: Checkpoint, catalog: Catalog, options: DistOptions) -
 
 def check_unquantized(catalog: Catalog) -> None:
     """Raises if the source is quantized, since its tensors then are not the checkpoint's."""
-    if Decoded(catalog).encoded:
+    if DequantizedCatalog(catalog).quantized_weights:
         raise Error(
             "The source is quantized, and a Megatron checkpoint is not. Give as source the result "
             "of converting it with a dtype."

@@ -93,7 +93,7 @@ class MegatronLayout(PlainLayout):
     def optional(self, name: str) -> bool:
         return self._architecture.optional(name)
 
-    def unfinished(self, unused: Sequence[str]) -> list[str]:
+    def unused_of_partly_loaded(self, unused: Sequence[str]) -> list[str]:
         part_of, left = self._architecture.optional_part, set(unused)
         parts = {name: part for name in unused if (part := part_of(name)) not in (None, name)}
         begun = {part_of(name) for name in self.catalog.names if name not in left} if parts else ()
@@ -107,7 +107,7 @@ class MegatronLayout(PlainLayout):
             embedding, head = architecture.tensor("embedding"), architecture.tensor("head")
             yield full_names[EMBEDDING], embedding, head
 
-    def abandoned(self, names: Set[str], used: Set[str]) -> Iterator[str]:
+    def unused_by_all_ranks(self, names: Set[str], used: Set[str]) -> Iterator[str]:
         # Every rank of a stage has a share of all the tensors of its layers, except for experts.
         architecture, own_layers = self._architecture, _layers_of(names)
         if self._model_settings and self._model_settings.hybrid:

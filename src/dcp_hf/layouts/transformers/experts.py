@@ -1,6 +1,4 @@
-"""This module finds one expert's tensors, by their published names, in a stored stack of
-experts.
-"""
+"""This module finds one expert's tensors, by their published names, in a stored stack."""
 
 import re
 

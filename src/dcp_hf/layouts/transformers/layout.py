@@ -16,7 +16,7 @@ from dcp_hf.layouts.layout import Binding, Layout
 from dcp_hf.layouts.transformers.classes import CandidateClasses
 from dcp_hf.layouts.transformers.experts import moe_renamed, stack_of, unstacked
 from dcp_hf.layouts.transformers.reference import ReferenceModel
-from dcp_hf.layouts.transformers.unused import left_out
+from dcp_hf.layouts.transformers.unused import unused_but_required
 from dcp_hf.model_config import MTP_COUNT_KEYS
 from dcp_hf.pieces import Expr, Stored
 from dcp_hf.requirements import unusable
@@ -130,13 +130,13 @@ class TransformersLayout(Layout):
     def rebuilt(self, name: str) -> torch.Tensor | None:
         return self._reference.rebuilt(self._unwrapped(name)) if self._reference else None
 
-    def left_out(self, unused: Sequence[str], *, whole_layers: bool) -> list[str]:
+    def unused_but_required(self, unused: Sequence[str], *, whole_layers: bool) -> list[str]:
         if all(map(self._may_go_unused, unused)):
             return []
         stored = self._catalog.names
         used = stored.keys() - unused
         needed = (name for name in stored if name in used or not self._may_go_unused(name))
-        candidates = list(left_out(needed, used, whole_layers=whole_layers))
+        candidates = list(unused_but_required(needed, used, whole_layers=whole_layers))
         # The class is built only now, since most loads need none.
         reference = self._reference or (self._classes.likeliest if candidates else None)
         return [name for name in candidates if not (reference and reference.ignores(name))]

@@ -150,9 +150,7 @@ class ReferenceModel:
         return self.ignored_by(stored) is not None
 
     def ignored_by(self, stored: str) -> str | None:
-        """Returns the pattern by which the class expects to leave a stored tensor unread,
-        if any.
-        """
+        """Returns the pattern, if any, by which the class leaves a stored tensor unread."""
         patterns = sorted(self._model._keys_to_ignore_on_load_unexpected or ())
         return next((pattern for pattern in patterns if re.search(pattern, stored)), None)
 
@@ -204,17 +202,13 @@ class ReferenceModel:
         return keys
 
     def _provided_name(self, name: str) -> str | None:
-        """Returns `name` if the checkpoint provides it, or else a provided name that is
-        tied to it.
-        """
+        """Returns `name` if the checkpoint provides it, or else a provided name tied to it."""
         root = self._tied_to.get(name, name)
         candidates = (name, root, *self._ties.get(root, ()))
         return next((other for other in candidates if other in self._group_keys), None)
 
     def _converter(self, group: _Group) -> Any:
-        """Returns the group's converter. Of several with one pattern, transformers uses the
-        last.
-        """
+        """Returns the group's converter. Of several that match, transformers uses the last."""
         return next(c for c in reversed(self._converters) if group[0][1] in c.source_patterns)
 
     def _convert(self, group_key: str) -> dict[str, Expr]:

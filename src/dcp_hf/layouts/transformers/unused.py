@@ -21,7 +21,9 @@ _HEAD = re.compile(
 _MIN_USED_FRACTION = 2 / 3
 
 
-def left_out(stored: Iterable[str], used: Set[str], *, whole_layers: bool) -> Iterator[str]:
+def unused_but_required(
+    stored: Iterable[str], used: Set[str], *, whole_layers: bool
+) -> Iterator[str]:
     """Yields the tensors of `stored` that belong to the model which uses `used`, and are unused.
 
     `whole_layers` says that the model is known to have no more of a layer than it uses.
@@ -65,9 +67,7 @@ def _lacks_bias(name: str, used: Set[str]) -> bool:
 
 
 def _beside_layers(list_name: str, outside: list[str]) -> list[str]:
-    """Returns the tensors beside a list of layers, such as a final norm, but no embedding
-    or head.
-    """
+    """Returns the tensors beside a list of layers, such as a norm, but no embedding or head."""
     parent = _module(list_name)
     beside = (name for name in outside if _module(name) and _module(_module(name)) == parent)
     return [name for name in beside if not (_EMBEDDING.search(name) or _HEAD.search(name))]

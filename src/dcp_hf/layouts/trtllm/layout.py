@@ -55,7 +55,7 @@ class Trtllm(Framework):
         check_model(source)
         if options.share_embedding and not source.architecture.tied:
             raise Error("This model does not tie its head: leave share_embedding out.")
-        source.catalog.expect(source.catalog.names)
+        source.catalog.prefetch_headers(source.catalog.names)
         self._quantization, self._cache = (
             QuantizationSettings(source, options),
             KvCache(source, options.kv_cache),

@@ -104,7 +104,7 @@ class Vllm(Framework):
             tensors[head] = tensors.pop(embedding)
         for name, expr in tensors.items():
             if self._fp8 and any(
-                stored.name in source.catalog.encoded for stored in expr.sources()
+                stored.name in source.catalog.quantized_weights for stored in expr.sources()
             ):
                 if name in (embedding, head) or (self._latent and ".mlp.gate." in name):
                     raise Error(f"vLLM does not take {name} in FP8. {DEQUANTIZE}")

@@ -13,7 +13,7 @@ from dcp_hf.layouts.vllm.matrices import cache_scale, input_scales, matrices_of
 from dcp_hf.layouts.vllm.options import VllmOptions
 from dcp_hf.layouts.vllm.tensors import EXPERTS, VllmRank
 from dcp_hf.pieces import Expr
-from dcp_hf.quant.decoded import Decoded
+from dcp_hf.quant.decoded import DequantizedCatalog
 from dcp_hf.quant.weights import FP8
 from dcp_hf.tensors.local import LocalTensor
 from dcp_hf.tensors.pytorch import from_box
@@ -66,7 +66,7 @@ class LiveVllmRank(VllmRank):
         """
         named = {local.label: local for local in local_tensors}
         result, parts = list[LocalTensor](), dict[str, Expr]()
-        loaded = catalog if isinstance(catalog, Decoded) else None
+        loaded = catalog if isinstance(catalog, DequantizedCatalog) else None
         replaced = set[str]()
         for name, weight in self.tensors.items():
             if name not in named or named[name].tensor.dtype not in FP8:
@@ -161,7 +161,9 @@ def _matrices(
     return local_tensors
 
 
-def _activations(local: LocalTensor, stored: list[str], catalog: Decoded) -> list[LocalTensor]:
+def _activations(
+    local: LocalTensor, stored: list[str], catalog: DequantizedCatalog
+) -> list[LocalTensor]:
     """Returns a local tensor for each element of a vector of scales, under its stored name.
 
     A scale that the checkpoint lacks is then reported as missing.

@@ -11,7 +11,7 @@ from dcp_hf.layouts.transformers.layout import TransformersLayout
 from dcp_hf.names import matches
 from dcp_hf.pieces import Expr, Stored
 from dcp_hf.planners.load.plan import LocalLoadPlan, Tie
-from dcp_hf.quant.decoded import Decoded
+from dcp_hf.quant.decoded import DequantizedCatalog
 from dcp_hf.tensors.copy import Copy
 from dcp_hf.tensors.local import LocalTensor, LocalTensors, Shard
 
@@ -54,10 +54,16 @@ class Binder:
     The stored tensors that it uses are recorded in the last of the plan's `parts`.
     """
 
-    def __init__(self, catalog: Decoded, allow_missing: Sequence[str], pad: bool) -> None:
+    def __init__(
+        self, catalog: DequantizedCatalog, allow_missing: Sequence[str], pad_vocabulary: bool
+    ) -> None:
         self.plan, self.problems = LocalLoadPlan(stored=catalog.names), Problems()
         self.tensors = LocalTensors()
-        self._catalog, self._allow_missing, self._pad = catalog, allow_missing, pad
+        self._catalog, self._allow_missing, self._pad_vocabulary = (
+            catalog,
+            allow_missing,
+            pad_vocabulary,
+        )
         # The values of the tensors that the model makes itself.
         self.rebuilt: dict[str, torch.Tensor] = {}
         # The names of the current model that no rule explains.
@@ -94,7 +100,7 @@ class Binder:
         if (
             grown
             and binding.padded
-            and (self._pad or layout.complete)
+            and (self._pad_vocabulary or layout.complete)
             and self._counted(present[0])
         ):
             return binding._replace(expr=binding.expr.padded(shard.shape[0]))
@@ -170,7 +176,7 @@ class Binder:
             if shape != source.shape:
                 found.append((_CONTRADICTED, f"{source.name} is {shape}, not {source.shape}"))
             cast, wanted = cast_between(dtype, local), f"is to fill {dtype_name(local)}"
-            if catalog is self._catalog and source.name in self._catalog.encoded:
+            if catalog is self._catalog and source.name in self._catalog.quantized_weights:
                 found += [] if local in FLOATS else [(_UNSCALED, f"{source.name} {wanted}")]
             elif cast is Cast.REFUSED:
                 found.append((_UNCASTABLE, f"{source.name} is {dtype_name(dtype)}, and {wanted}"))

@@ -8,11 +8,11 @@ from functools import partial
 from dcp_hf.errors import Error
 from dcp_hf.layouts.layout import Binding, Layout, PlainLayout
 from dcp_hf.layouts.transformers.layout import TransformersLayout
-from dcp_hf.pieces import View, tiles
+from dcp_hf.pieces import View, covers_once
 from dcp_hf.planners.load.binder import UNCOVERED, UNREADABLE, Binder
 from dcp_hf.planners.load.plan import LocalLoad, ModelPart
 from dcp_hf.planners.quantized.load import QuantizedLoad, copy_quantized
-from dcp_hf.quant.decoded import Decoded
+from dcp_hf.quant.decoded import DequantizedCatalog
 from dcp_hf.quant.schemes import weight_of
 from dcp_hf.quant.weights import FP8
 from dcp_hf.state_dict.detect import Group
@@ -23,21 +23,21 @@ from dcp_hf.tensors.megatron.masters import update_masters
 
 
 def plan_load(
-    catalog: Decoded,
+    catalog: DequantizedCatalog,
     groups: Iterable[Group],
     allow_missing: Sequence[str] = (),
     *,
-    pad: bool = False,
+    pad_vocabulary: bool = False,
 ) -> LocalLoad:
     """Returns the plan that fills each local element exactly once, or raises with every offender.
 
     A Megatron model may always have more vocabulary rows than the checkpoint, since it pads by
-    design. `pad` allows that for any other model too.
+    design. `pad_vocabulary` allows that for any other model too.
     """
-    binder = Binder(catalog, allow_missing, pad)
+    binder = Binder(catalog, allow_missing, pad_vocabulary)
     planning = _Planning(catalog, binder)
     groups = list(groups)
-    catalog.expect(name for group in groups for name in _bound_by_shape(group))
+    catalog.prefetch_headers(name for group in groups for name in _headers_to_prefetch(group))
     for group in groups:
         planning.add(group)
     planning.check_sources()
@@ -47,8 +47,11 @@ def plan_load(
     return LocalLoad(binder.plan, binder.tensors)
 
 
-def _bound_by_shape(group: Group) -> Iterator[str]:
-    """Yields the stored tensors whose shapes binding will ask for, with one expert for all."""
+def _headers_to_prefetch(group: Group) -> Iterator[str]:
+    """Yields the stored tensors whose shapes binding will ask for.
+
+    Of names that differ only in their digits, as a layer's experts do, it yields only one.
+    """
     layout = group.layout
     names = {shard.name for t in group.local_tensors for shard in t.shards if shard.name}
     for name in names | set(map(weight_of, names)):
@@ -59,7 +62,7 @@ def _bound_by_shape(group: Group) -> Iterator[str]:
 class _Planning:
     """`_Planning` plans in two passes, so that all headers that it needs are fetched together."""
 
-    def __init__(self, catalog: Decoded, binder: Binder) -> None:
+    def __init__(self, catalog: DequantizedCatalog, binder: Binder) -> None:
         self._catalog, self._binder = catalog, binder
         self._quantized: list[QuantizedLoad] = []
         # The copies that have yet to be checked against the headers.
@@ -77,7 +80,11 @@ class _Planning:
         for name in group.others:
             self._binder.lacks(name, "not a tensor")
         local_tensors = group.local_tensors
-        if catalog.encoded or catalog.extras or any(t.tensor.dtype in FP8 for t in local_tensors):
+        if (
+            catalog.quantized_weights
+            or catalog.extras
+            or any(t.tensor.dtype in FP8 for t in local_tensors)
+        ):
             self._quantized.append(QuantizedLoad(catalog, self._binder, layout, local_tensors))
             local_tensors = self._quantized[-1].remaining
         aliases: defaultdict[Hashable, list[LocalTensor]] = defaultdict(list)
@@ -102,14 +109,14 @@ class _Planning:
         catalog, plan = self._catalog, self._binder.plan
         sources = [c.stored for _, copies, _ in self._fills for c in copies if c.stored]
         sources += (source for quantized in self._quantized for source in quantized.sources)
-        catalog.expect(source.name for source in sources)
+        catalog.prefetch_headers(source.name for source in sources)
         for local, copies, bindings in self._fills:
             sources, computed = [copy.stored for copy in copies if copy.stored], local.computed
             if not self._binder.check(catalog, sources, local.dtype):
                 continue
             if computed and copy_quantized(catalog, self._binder, local, bindings):
                 continue
-            if catalog.encoded:
+            if catalog.quantized_weights:
                 copies = [copy.decoding(catalog) for copy in copies]
             self._binder.fill(local, copies)
             rounded = (c.stored for c in copies if computed or c.weight or c.shift)
@@ -138,7 +145,7 @@ class _Planning:
                         copies.append(Copy(*piece, slot=shard.slot))
                     elif piece.source.name in self._catalog.names:
                         copies.append(Copy(*piece, slot=shard.slot, shift=binding.shift))
-        if not all(map(tiles, covered, local.slots)):
+        if not all(map(covers_once, covered, local.slots)):
             self._binder.problems.add(UNCOVERED, local.label)
         value = self._binder.rebuilt.get(str(local.shards[0].name)) if local.shards else None
         if value is not None and not local.unallocated:

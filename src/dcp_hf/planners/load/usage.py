@@ -63,12 +63,14 @@ def judge_unused(
         raise Error(listing(heading, lost))
     # With several models in one dict, one's use of a tensor must not excuse another.
     if unused is None or len(layouts) > 1:
-        abandoned = (n for layout, held, used in plan.parts for n in layout.abandoned(held, used))
+        abandoned = (
+            n for layout, held, used in plan.parts for n in layout.unused_by_all_ranks(held, used)
+        )
         unused = [*(unused or ()), *abandoned]
     complete = any(layout.complete for layout in layouts)
     if not (complete or warn):
         return
-    unfinished = {name for layout in layouts for name in layout.unfinished(unused)}
+    unfinished = {name for layout in layouts for name in layout.unused_of_partly_loaded(unused)}
     offenders = [
         name
         for name in unused
@@ -98,7 +100,9 @@ def _left_out(plan: LocalLoadPlan, unused: Sequence[str] | None) -> Iterator[str
     for layout, _, used in (part for part in plan.parts if not part.layout.complete):
         if unused is not None:
             rest = [name for name in unused if name not in used]
-            yield from layout.left_out(rest, whole_layers=plan.whole_layers)
+            yield from layout.unused_but_required(rest, whole_layers=plan.whole_layers)
         if unused is None or len(plan.parts) > 1:
             rest = [name for name in plan.stored if name not in used]
-            yield from layout.left_out(rest, whole_layers=plan.whole_layers and unused is None)
+            yield from layout.unused_but_required(
+                rest, whole_layers=plan.whole_layers and unused is None
+            )

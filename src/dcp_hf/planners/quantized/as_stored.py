@@ -9,7 +9,7 @@ from dcp_hf.errors import Problems
 from dcp_hf.layouts.layout import Layout, PlainLayout
 from dcp_hf.layouts.transformers.layout import unwrapped
 from dcp_hf.pieces import Stored
-from dcp_hf.quant.decoded import Decoded
+from dcp_hf.quant.decoded import DequantizedCatalog
 from dcp_hf.quant.schemes.scheme import ACTIVATIONS
 from dcp_hf.tensors.local import LocalTensor
 
@@ -28,7 +28,7 @@ class StoredTensor(NamedTuple):
 
 
 def find_as_stored(
-    catalog: Decoded,
+    catalog: DequantizedCatalog,
     layout: Layout,
     local_tensors: Iterable[LocalTensor],
     pairs: Container[str],
@@ -39,7 +39,7 @@ def find_as_stored(
     Quantized data counts only if the model also has every tensor that it takes to decode it. The
     weights in `pairs` can be converted instead of copied, so they count only if they fit exactly.
     """
-    if not (catalog.encoded or catalog.extras):
+    if not (catalog.quantized_weights or catalog.extras):
         return {}
     in_model = {
         shard.name: TensorInfo(shard.shape, local.tensor.dtype)
@@ -62,7 +62,10 @@ def find_as_stored(
     for name, parts in candidates.items():
         # Under the plain layout no header is consulted, so that data of any format can be copied.
         weight = name if plain else _stored_name(layout, name)
-        if not weight or not parts.keys() <= (stored := catalog.encoded.get(weight, {})).keys():
+        if (
+            not weight
+            or not parts.keys() <= (stored := catalog.quantized_weights.get(weight, {})).keys()
+        ):
             continue
         if name in in_model and "" not in parts:
             problems.add(SCALED_TWICE, name)
@@ -85,7 +88,7 @@ def _stored_name(layout: Layout, name: str) -> str | None:
     return binding.expr.name if binding and isinstance(binding.expr, Stored) else None
 
 
-def _activation_scale(catalog: Decoded, layout: Layout, name: str) -> str | None:
+def _activation_scale(catalog: DequantizedCatalog, layout: Layout, name: str) -> str | None:
     """Returns the stored name of a scale of activations, which is renamed as its weight is."""
     if unwrapped(name) in catalog.extras:
         return unwrapped(name)
@@ -94,7 +97,7 @@ def _activation_scale(catalog: Decoded, layout: Layout, name: str) -> str | None
     return scale if (scale := f"{weight.rpartition('.')[0]}.{suffix}") in catalog.extras else None
 
 
-def _suffice_to_decode(catalog: Decoded, name: str, stored: Iterable[str]) -> bool:
+def _suffice_to_decode(catalog: DequantizedCatalog, name: str, stored: Iterable[str]) -> bool:
     weight = catalog.quantized(name)
     return bool(weight and {operand.name for operand in weight.operands.values()} <= set(stored))
 

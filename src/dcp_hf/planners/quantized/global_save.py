@@ -11,7 +11,7 @@ from dcp_hf.planners.quantized.save_format import choose_format
 from dcp_hf.planners.save.options import OutputMetadata, SaveOptions
 from dcp_hf.planners.save.regions import RegionKind
 from dcp_hf.planners.save.replicas import ReplicaMap, TensorChunks
-from dcp_hf.quant.decoded import Decoded
+from dcp_hf.quant.decoded import DequantizedCatalog
 from dcp_hf.quant.weights import FP8, Operand, QuantizedWeight
 
 _INCOMPLETE = (
@@ -59,7 +59,9 @@ def plan_quantized_save(
     weights, config, like_source = choose_format(
         output, values, config, replicas.quantized, carried
     )
-    if not options.verbatim and (incomplete := list(_incomplete(options.source, replicas))):
+    if not options.quantized_as_plain and (
+        incomplete := list(_incomplete(options.source, replicas))
+    ):
         raise Error(listing(_INCOMPLETE, incomplete))
     to_encode = {
         name: weight
@@ -89,10 +91,10 @@ def plan_quantized_save(
     return QuantizedSave(tensors, chunks | encoded, config, copied, encodings, like_source)
 
 
-def _incomplete(source: Decoded | None, replicas: ReplicaMap) -> Iterator[str]:
+def _incomplete(source: DequantizedCatalog | None, replicas: ReplicaMap) -> Iterator[str]:
     """Yields the weights whose quantized data the ranks hold without all that decodes it."""
     for name, (shape, dtype) in replicas.tensors.items():
-        encoded = source and name in source.encoded
+        encoded = source and name in source.quantized_weights
         if source and encoded and _held_as_stored(replicas, name):
             weight = source.quantized(name)
             if weight and any(o.name not in replicas.stored for o in weight.operands.values()):
@@ -107,7 +109,7 @@ def _incomplete(source: Decoded | None, replicas: ReplicaMap) -> Iterator[str]:
 
 
 def _use_ready_tensors(
-    source: Decoded | None,
+    source: DequantizedCatalog | None,
     replicas: ReplicaMap,
     weight: QuantizedWeight,
     carried: bool,
@@ -139,7 +141,7 @@ def _held_as_stored(replicas: ReplicaMap, name: str) -> bool:
 
 
 def _add_source_tensor(
-    source: Decoded | None, replicas: ReplicaMap, name: str, world_size: int
+    source: DequantizedCatalog | None, replicas: ReplicaMap, name: str, world_size: int
 ) -> None:
     """Adds one of the source's stored tensors: from the ranks if they hold it, or else carried."""
     assert source is not None

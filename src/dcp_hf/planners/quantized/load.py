@@ -8,11 +8,11 @@ import torch
 
 from dcp_hf.catalog import Cast, cast_between
 from dcp_hf.layouts.layout import Binding, Layout
-from dcp_hf.pieces import Expr, Shape, Stored, Window, tiles
+from dcp_hf.pieces import Expr, Shape, Stored, Window, covers_once
 from dcp_hf.planners.load.binder import UNCOVERED, Binder
 from dcp_hf.planners.quantized.as_stored import StoredTensor, find_as_stored
 from dcp_hf.quant.alignment import scale_pieces
-from dcp_hf.quant.decoded import Decoded
+from dcp_hf.quant.decoded import DequantizedCatalog
 from dcp_hf.quant.weights import WHOLE, grid_of
 from dcp_hf.tensors.copy import Copy
 from dcp_hf.tensors.fp8 import FP8Tensor, Section
@@ -36,7 +36,11 @@ class QuantizedLoad:
     """
 
     def __init__(
-        self, catalog: Decoded, binder: Binder, layout: Layout, local_tensors: list[LocalTensor]
+        self,
+        catalog: DequantizedCatalog,
+        binder: Binder,
+        layout: Layout,
+        local_tensors: list[LocalTensor],
     ) -> None:
         self._catalog, self._binder, self._layout = catalog, binder, layout
         self._as_stored: list[_Fill] = []
@@ -112,7 +116,7 @@ class QuantizedLoad:
 
     def _check_covered(self, local: LocalTensor) -> None:
         """Checks that the one shard of a local tensor covers each of its elements exactly once."""
-        if not tiles((window.local for window in local.shards[0].windows), local.slots[0]):
+        if not covers_once((window.local for window in local.shards[0].windows), local.slots[0]):
             self._binder.problems.add(UNCOVERED, local.label)
 
     def _fill_pair(self, pair: FP8Pair, expr: Expr, sources: list[Stored]) -> None:
@@ -134,7 +138,7 @@ class QuantizedLoad:
 
 
 def copy_quantized(
-    catalog: Decoded, binder: Binder, local: LocalTensor, bindings: list[Binding | None]
+    catalog: DequantizedCatalog, binder: Binder, local: LocalTensor, bindings: list[Binding | None]
 ) -> bool:
     """Plans a bit-for-bit copy into the FP8 data and scales behind a local tensor.
 
@@ -151,7 +155,7 @@ def copy_quantized(
 
 
 def _copy_fp8(
-    catalog: Decoded, binder: Binder, fp8: FP8Tensor, parts: list[tuple[Section, Expr]]
+    catalog: DequantizedCatalog, binder: Binder, fp8: FP8Tensor, parts: list[tuple[Section, Expr]]
 ) -> bool:
     """Plans bit-for-bit copies into these sections if all their blocks line up, and says whether.
 
@@ -174,7 +178,7 @@ def _copy_fp8(
 
 
 def _scale_copies(
-    catalog: Decoded, fp8: FP8Tensor, expr: Expr, windows: Iterable[Window]
+    catalog: DequantizedCatalog, fp8: FP8Tensor, expr: Expr, windows: Iterable[Window]
 ) -> list[Copy] | None:
     """Returns the copies that fill the scales of block windows, or None if blocks do not line up.
 
@@ -198,7 +202,9 @@ def _scale_copies(
     return copies
 
 
-def _copyable_block_shape(catalog: Decoded, fp8: FP8Tensor, source: Stored) -> Shape | None:
+def _copyable_block_shape(
+    catalog: DequantizedCatalog, fp8: FP8Tensor, source: Stored
+) -> Shape | None:
     """Returns a stored weight's block shape, or None if `fp8` cannot hold its data and scales."""
     weight = catalog.quantized(source.name)
     if not (weight and weight.is_fp8_pair and weight.qdata.info.dtype == fp8.format.qdata_dtype):

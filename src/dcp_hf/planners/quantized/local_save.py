@@ -38,7 +38,7 @@ def add_quantized(
 ) -> list[LocalTensor]:
     """Adds the regions of those local tensors that are quantized, and returns the others."""
     options, paired = collector.options, set[LocalTensor]()
-    if not options.verbatim:
+    if not options.quantized_as_plain:
         for pair in find_pairs(local_tensors, collector.output.names):
             if _add_pair(collector, layout, pair):
                 paired.update(pair.qdata, pair.scales)

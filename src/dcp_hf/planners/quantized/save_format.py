@@ -11,7 +11,7 @@ from dcp_hf.errors import Error, listing
 from dcp_hf.planners.quantized.selection import QuantizationSelector, is_never_scaled, modules_of
 from dcp_hf.planners.save.options import OutputMetadata
 from dcp_hf.quant import formats
-from dcp_hf.quant.decoded import Decoded
+from dcp_hf.quant.decoded import DequantizedCatalog
 from dcp_hf.quant.encoding import QuantFormat
 from dcp_hf.quant.schemes import CONFIG_KEY, settings_in, unquantized, with_settings_of
 from dcp_hf.quant.weights import TENSOR, QuantizedWeight, clamp_block_shape
@@ -64,14 +64,14 @@ def choose_format(
     source, quantize = output.options.source, output.options.quantize
     if source and quantize not in (None, "source"):
         source.check_decodable("Leave out quantize.")
-    if source and source.refusal:
+    if source and source.unsupported_reason:
         return _undecodable_format(output, source, tensors, config)
     # Transformer Engine keeps every linear layer in FP8, also those that no loader would scale.
     held = {
         name: format
         for name, format in held.items()
         if not (format and is_never_scaled(name, output.architecture))
-        or (source and name in source.encoded)
+        or (source and name in source.quantized_weights)
     }
     if source and (quantize == "source" or _keeps_source(output, source, tensors, held, carried)):
         return _source_format(output, source, tensors, config, held, carried)
@@ -83,7 +83,7 @@ def choose_format(
         selector = QuantizationSelector(output, tensors, format)
         chosen = selector.choose(held.keys())
     elif held:
-        format, in_source = _common_format(tensors, held), source and source.encoded
+        format, in_source = _common_format(tensors, held), source and source.quantized_weights
         selector = QuantizationSelector(output, tensors, format)
         # Carried weights are quantized like the model's, so that one config describes both.
         quantizable = (
@@ -112,7 +112,7 @@ def with_current_settings(
 
 def _keeps_source(
     output: OutputMetadata,
-    source: Decoded,
+    source: DequantizedCatalog,
     tensors: Mapping[str, TensorInfo],
     held: HeldFormats,
     carried: Set[str],
@@ -131,19 +131,19 @@ def _keeps_source(
         stored = weight and QuantFormat.of(weight)
         if format and not (stored and stored._replace(scale_dtype=format.scale_dtype) == format):
             return False
-    return in_model & source.encoded.keys() == held.keys()
+    return in_model & source.quantized_weights.keys() == held.keys()
 
 
 def _source_format(
     output: OutputMetadata,
-    source: Decoded,
+    source: DequantizedCatalog,
     tensors: Mapping[str, TensorInfo],
     config: Mapping[str, Any],
     held: HeldFormats,
     carried: Set[str],
 ) -> SaveFormat:
     """Quantizes each weight as the source does, and lists new modules as not quantized."""
-    source.expect(tensors)
+    source.prefetch_headers(tensors)
     weights, unwritable = {}, []
     for name, (shape, _) in tensors.items():
         if (weight := source.quantized(name)) is None:
@@ -181,7 +181,7 @@ def _describe_weights(
     stored: dict[str, TensorInfo] = {}
     for name in chosen:
         stored |= formats.stored_as(name, tensors[name].shape, format)
-    written = Decoded(Listed(others | stored, config))
+    written = DequantizedCatalog(Listed(others | stored, config))
     if clashing := sorted(
         n for n in others if n in stored or (n not in written.names and n not in written.extras)
     ):
@@ -218,7 +218,7 @@ def _common_format(tensors: Mapping[str, TensorInfo], held: HeldFormats) -> Quan
 
 def _undecodable_format(
     output: OutputMetadata,
-    source: Decoded,
+    source: DequantizedCatalog,
     tensors: Mapping[str, TensorInfo],
     config: Mapping[str, Any],
 ) -> SaveFormat:
@@ -243,7 +243,9 @@ def _unquantized_format(
     """
     options = output.options
     if source := options.source:
-        return SaveFormat({}, dict(config), like_source=not (source.encoded or source.extras))
+        return SaveFormat(
+            {}, dict(config), like_source=not (source.quantized_weights or source.extras)
+        )
     kept = options.config if _has_qdata(tensors, options.config) else {}
     like_source = not settings_in(options.source_config)
     return SaveFormat({}, with_settings_of(config, kept), like_source)
@@ -251,6 +253,8 @@ def _unquantized_format(
 
 def _has_qdata(tensors: Mapping[str, TensorInfo], config: Mapping[str, Any]) -> bool:
     """Returns whether a reader of `config` would take any of these tensors for quantized data."""
-    catalog = Decoded(Listed(tensors, config))
-    undecodable = catalog.refusal and any(dtype not in FLOATS for _, dtype in tensors.values())
-    return bool(undecodable or catalog.encoded)
+    catalog = DequantizedCatalog(Listed(tensors, config))
+    undecodable = catalog.unsupported_reason and any(
+        dtype not in FLOATS for _, dtype in tensors.values()
+    )
+    return bool(undecodable or catalog.quantized_weights)

@@ -118,12 +118,12 @@ class QuantizationSelector:
         source = self._output.options.source
         if not (source and self._source_has_same_qdata):
             return False
-        return name in source.names and name not in source.encoded
+        return name in source.names and name not in source.quantized_weights
 
     @cached_property
     def _source_has_same_qdata(self) -> bool:
         source = self._output.options.source
-        first = source.quantized(next(iter(source.encoded), "")) if source else None
+        first = source.quantized(next(iter(source.quantized_weights), "")) if source else None
         return first is not None and first.qdata.info.dtype == self._format.qdata_dtype
 
     @cached_property

@@ -69,7 +69,7 @@ def plan_global_save(
         raise Error("The state dict has no tensor to save: pass model.state_dict().")
     dropped = {name for plan, _ in local_plans for name in plan.dropped}
     dropped.update(name for name in output.names if options.drop and matches(name, options.drop))
-    if source and source.encoded:
+    if source and source.quantized_weights:
         # A model without biases leaves out the all-zero ones that GPTQ exporters store.
         biases = (f"{name.removesuffix('weight')}bias" for name in replicas.tensors)
         dropped |= source.zero_biases(name for name in biases if name not in replicas.tensors)
@@ -143,7 +143,7 @@ def _carried_tensors(
     if refused:
         raise Error(listing(_ABSENT, refused))
     if source:
-        source.expect(absent)
+        source.prefetch_headers(absent)
     return {name: source.info(name) for name in absent if source}
 
 
@@ -191,7 +191,7 @@ def _in_stored_dtypes(
     """
     options, tensors = output.options, {}
     # In a format that is not decoded, a floating-point tensor may be a scale.
-    opaque = options.source and options.source.refusal
+    opaque = options.source and options.source.unsupported_reason
     without_dtype = set[str]() if opaque else carried | replicas.paired
     for name, info in replicas.tensors.items():
         wanted = options.dtype or (main_dtype if name in without_dtype else None)

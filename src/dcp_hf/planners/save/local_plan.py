@@ -76,7 +76,7 @@ def _add_group(collector: RegionCollector, group: Group) -> None:
     for name in group.others:
         collector.problems.add(_NOT_WEIGHTS, f"{name} (not a tensor)")
     source, layout, local_tensors = collector.options.source, group.layout, group.local_tensors
-    if (source and (source.encoded or source.extras)) or any(
+    if (source and (source.quantized_weights or source.extras)) or any(
         local.tensor.dtype in FP8 or local.quantized() for local in local_tensors
     ):
         local_tensors = add_quantized(collector, layout, local_tensors)
@@ -102,7 +102,7 @@ def _check_only_weights(collector: RegionCollector, items: Items) -> None:
 
 
 def _training_state(plain: Items, items: Items, stored: Container[str]) -> Iterator[str]:
-    """Yields those `plain` tensors among `items` that are not `stored`, and look like state.
+    """Yields the keys that look like training state, by their names, dtypes and nesting.
 
     A weight has a module's path in its name, unless it belongs to the model's top module. Integers
     and scalars without such a path are not weights if they lie outside the model's own dict.

@@ -25,7 +25,7 @@ from dcp_hf.layouts.transformers.classes import CandidateClasses
 from dcp_hf.layouts.transformers.reference import ReferenceModel
 from dcp_hf.layouts.transformers.settings import ModelConfig
 from dcp_hf.planners.save.live_config import check_sync_config, with_model_settings
-from dcp_hf.quant.decoded import Decoded
+from dcp_hf.quant.decoded import DequantizedCatalog
 from dcp_hf.quant.formats import FORMATS
 from dcp_hf.quant.schemes import scheme_of, unquantized
 from dcp_hf.quant.weights import BlockShape
@@ -58,7 +58,7 @@ class SaveOptions:
     rename: Callable[[str], str] | None = None
     layout: Choice = None
     # Whether a stated vocab_size trims the rows of any model, and not only of one that pads them.
-    trim: bool = False
+    trim_vocabulary: bool = False
     # Whether the result includes the model's config.json. An adapter's folder has none, and the
     # receiver of a sync was built from the source's config and gets no new one.
     writes_config: bool = True
@@ -76,7 +76,7 @@ class SaveOptions:
     )
 
     @cached_property
-    def source(self) -> Decoded | None:
+    def source(self) -> DequantizedCatalog | None:
         """The source's tensors, or None if there is no source or it has no safetensors weights."""
         if self.checkpoint is None:
             return None
@@ -88,7 +88,7 @@ class SaveOptions:
             if not config:
                 raise
             return None
-        return Decoded(self.checkpoint)
+        return DequantizedCatalog(self.checkpoint)
 
     @property
     def source_config(self) -> Mapping[str, Any]:
@@ -117,7 +117,7 @@ class SaveOptions:
         return self.overrides is not None and self.overrides.states("vocab_size")
 
     @property
-    def verbatim(self) -> bool:
+    def quantized_as_plain(self) -> bool:
         """Whether nothing explains quantized data and scales, so that they are ordinary tensors."""
         asked = self.source or self.dtype or self.quantize
         return not (asked or (self.config and self.layout != "plain"))
@@ -264,7 +264,7 @@ class OutputMetadata(Catalog):
         if (source := self.options.source) is None:
             return None
         # Quantized weights are most of a model, and are all shown in one dtype.
-        names = islice(source.encoded, 1) if source.encoded else source.names
+        names = islice(source.quantized_weights, 1) if source.quantized_weights else source.names
         return commonest_float(map(source.info, names))
 
     @cached_property

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from dcp_hf.catalog import TensorInfo
 from dcp_hf.errors import Error, Problems, listing
-from dcp_hf.pieces import View, tiles
+from dcp_hf.pieces import View, covers_once
 from dcp_hf.planners.save.regions import INCONSISTENT, LocalPlans, RegionKind
 from dcp_hf.quant.encoding import QuantFormat
 
@@ -162,9 +162,9 @@ def _coverings(regions: _Regions, info: TensorInfo) -> list[_Covering]:
     """Returns the sets of regions that each cover a tensor: usually one, and none if any fails."""
     whole = _whole(math.prod(info.shape))
     together = [region for views in regions.values() for region in views.items()]
-    if _cached_tiles(tuple(view for view, _ in together), whole):
+    if _cached_covers_once(tuple(view for view, _ in together), whole):
         return [(next(iter(regions), ""), together)]
-    if not all(tiles(views, whole) for views in regions.values()):
+    if not all(covers_once(views, whole) for views in regions.values()):
         return []
     return [(origin, list(views.items())) for origin, views in regions.items()]
 
@@ -210,7 +210,7 @@ def _split_evenly(view: View, count: int) -> list[View]:
 
 
 # All layers are sharded alike, so the same proof is asked for many times.
-_cached_tiles = lru_cache(maxsize=64)(tiles)
+_cached_covers_once = lru_cache(maxsize=64)(covers_once)
 
 
 @lru_cache(maxsize=1024)

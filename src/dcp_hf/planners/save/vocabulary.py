@@ -96,7 +96,7 @@ def with_added_tokens(
             unpadded |= region.kind == "added"
     fewest, most = min(held_rows.values()), max(held_rows.values())
     if options.states_vocabulary:
-        if unpadded and not options.trim:
+        if unpadded and not options.trim_vocabulary:
             raise Error(
                 f"config sets vocab_size to {stated}, but the model has {most} rows: "
                 "leave vocab_size out of config, or if the rest are only padding, have them "

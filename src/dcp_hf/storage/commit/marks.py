@@ -20,7 +20,8 @@ from typing import Literal, NamedTuple
 
 from dcp_hf.storage.stores.store import Store
 
-# A rank has begun, or has staged its LoRA factors, its partial amax values, or its chunks ("done").
+# A rank has "begun", or has staged for others its LoRA "factors", its partial "amax" values, or its
+# chunks ("done").
 State = Literal["begun", "factors", "amax", "done"]
 # These are the suffixes of the marks' file names, which are part of the stored format.
 _SUFFIXES: dict[State, str] = {"begun": "begun", "factors": "lent", "amax": "noted", "done": "done"}

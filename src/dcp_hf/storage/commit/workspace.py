@@ -220,7 +220,7 @@ class Workspace:
     def put_staged(self, store: Store, name: str, size: int, blocks: Blocks) -> None:
         """Writes a file that other ranks will `fetch`."""
         staging = self._staging_store(store)
-        with staging.explained():
+        with staging.translating_errors():
             staging.stream(name, size, blocks)
 
     def announce(self, store: Store, rank: int, state: State) -> None:

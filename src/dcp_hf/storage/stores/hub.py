@@ -108,7 +108,7 @@ class HubStore(Store):
         try:
             return request(client.file_url(self._commit, name))
         except HTTPFailure as failure:
-            raise client.explained(failure) from None
+            raise client.translating_errors(failure) from None
 
     def _check_quota(self, name: str, quota: int | None, reason: str) -> None:
         """Refuses a job that would spend the quota if each of its ranges were resolved."""

@@ -157,10 +157,10 @@ class HubClient:
         if "retry-after" in reply.headers:
             reply.headers["retry-after"] = f"{shared.seconds_left:.3f}"
         if reply.status >= 400:
-            raise self.explained(HTTPFailure(reply.status, reply.headers), is_api=is_api)
+            raise self.translating_errors(HTTPFailure(reply.status, reply.headers), is_api=is_api)
         return reply
 
-    def explained(self, failure: HTTPFailure, *, is_api: bool = False) -> Exception:
+    def translating_errors(self, failure: HTTPFailure, *, is_api: bool = False) -> Exception:
         """Returns the error for an answer that concerns the whole repository, or else `failure`."""
         code, status, repo = failure.headers.get("x-error-code"), failure.status, self.repo
         reason = credentials.scrub(str(failure), filter(None, [self.token]))

@@ -336,7 +336,7 @@ class Store(ABC):
         self.each(lambda call: call(), calls)
 
     @contextmanager
-    def explained(self) -> Iterator[None]:
+    def translating_errors(self) -> Iterator[None]:
         """Turns the failures of a save's calls into errors that name the store and a remedy."""
         try:
             yield

@@ -70,8 +70,8 @@ _SET = "_dcp_hf_loaded"
 _Held = tuple[Group, LocalTensor]
 
 
-def completions_for(model: object, groups: Sequence[Group]) -> "list[Completion]":
-    """Returns a `Completion` for each transformers model in `model`, such as each stage."""
+def post_load_inits(model: object, groups: Sequence[Group]) -> "list[PostLoadInit]":
+    """Returns a `PostLoadInit` for each transformers model in `model`, such as each stage."""
     if not (models := [(each, _current_members(each)) for each in transformers_models(model)]):
         return []
     local_tensors = [
@@ -87,7 +87,7 @@ def completions_for(model: object, groups: Sequence[Group]) -> "list[Completion]
         held.setdefault(key, (group, local))
     wrapped = manages_parameters(model)
     outer = {m: held[_memory(m)][1] for m in beside if _memory(m) in held}
-    return [Completion(each, members, held, outer, wrapped=wrapped) for each, members in models]
+    return [PostLoadInit(each, members, held, outer, wrapped=wrapped) for each, members in models]
 
 
 def _current_members(model: torch.nn.Module) -> list[Member]:
@@ -107,7 +107,7 @@ def _current_members(model: torch.nn.Module) -> list[Member]:
 
 
 def _are_wiped(members: Iterable[Member]) -> bool:
-    """Tells whether most of a sample of the base weights hold what no weight matrix does."""
+    """Returns whether `to_empty` seems to have run: most sampled weights are constant or huge."""
     matrices = (m for m in members if m.persistent and _local(m).dim() == 2 and _has_values(m))
     plain = (m for m in matrices if _local(m).dtype in FLOATS and addressable(_local(m)))
     sample = list(islice((m for m in plain if not parse_name(m.name).added), _SAMPLED_MATRICES))
@@ -116,8 +116,8 @@ def _are_wiped(members: Iterable[Member]) -> bool:
     return 2 * sum(_is_constant(row) or _is_implausible(row) for row in rows) > len(sample)
 
 
-class Completion:
-    """A `Completion` plans what one load must set in one model, besides the stored weights.
+class PostLoadInit:
+    """A `PostLoadInit` plans what one load must set in one model, besides the stored weights.
 
     `held` has the state dict's tensors, by their memory or else their name. `outer` has those of
     a module around the model. `wrapped` says that DDP or FSDP has taken hold of the parameters, so
