@@ -288,3 +288,25 @@ def test_the_wait_that_a_server_asks_for_is_read_from_either_header(headers, sec
     error = OSError()
     error.response = SimpleNamespace(status_code=429, headers=headers)
     assert faults.retry_after(error) == seconds
+
+
+def test_a_failure_that_arrives_after_an_outage_has_ended_is_not_a_new_outage(caplog):
+    endpoint, answers = outages.Endpoint("the store"), {"late": 0, "early": 0}
+
+    def early():
+        answers["early"] += 1
+        if answers["early"] <= 8:
+            raise ConnectionResetError
+
+    def late():
+        answers["late"] += 1
+        if answers["late"] == 1:
+            # The whole outage passes while this request is in flight.
+            endpoint.retrying(early)
+            raise ConnectionResetError
+
+    endpoint.retrying(late)
+
+    assert answers == {"late": 2, "early": 9}
+    waiting, back = notices(caplog)
+    assert "is not answering" in waiting and "answers again" in back

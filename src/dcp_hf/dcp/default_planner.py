@@ -69,8 +69,8 @@ class _StoredTensors(Mapping[str, STORAGE_TYPES]):
 class PermissiveTensors(_StoredTensors):
     """`PermissiveTensors` has an entry for every name.
 
-    The entry is a placeholder, which has no shape to check, unless `keeps_name` says that the model's
-    tensor is the stored one of that name.
+    The entry is a placeholder, which has no shape to check, unless `keeps_name` says that the
+    model's tensor is the stored one of that name.
     """
 
     def __init__(self, catalog: DequantizedCatalog, keeps_name: Callable[[str], bool]) -> None:

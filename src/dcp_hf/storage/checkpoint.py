@@ -359,8 +359,8 @@ class Checkpoint(Catalog):
                 self._read_header(file)
             elif self._has_missed_header:
                 # DCP's default planner names one tensor at a time, and each round trip would wait
-                # for the last. A caller that reaches a second file without `prefetch_headers` probably wants
-                # more of them.
+                # for the last. A caller that reaches a second file without `prefetch_headers`
+                # probably wants more of them.
                 unread = sorted(self._indexed_names.keys() - self._headers.keys() | {file})
                 at = unread.index(file)
                 self._fetch_headers([*unread[at:], *unread[:at]][:REQUESTS])

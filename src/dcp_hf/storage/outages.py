@@ -58,6 +58,8 @@ class Endpoint:
         # `watching` tracks the requests under way, and when one last began from idle or ended.
         self._watched: set[object] = set()
         self._active_at, self._watcher = 0.0, threading.Lock()
+        # This is when the last outage that was logged came to an end.
+        self._recovered_at = 0.0
 
     def retrying(
         self, call: Callable[[], _Result], secrets: Iterable[str] = (), *, optional: bool = False
@@ -146,7 +148,8 @@ class Endpoint:
         pause = attempts.next_pause(cause, took, brief=brief)
         with _changed:
             if pause is not None and not self._must_stop(attempts):
-                if not brief:
+                # A request that was sent before an outage ended does not show a new one.
+                if not brief and started > self._recovered_at:
                     self._log_waiting(attempts, cause, answer, pause)
                 if not _changed.wait_for(lambda: self._must_stop(attempts), pause):
                     return None
@@ -202,7 +205,7 @@ class Endpoint:
         if attempts.was_logged:
             with _changed:
                 if self._logged_at is not None:
-                    self._logged_at = None
+                    self._logged_at, self._recovered_at = None, time.monotonic()
                     seconds = attempts.seconds
                     logger.warning("dcp-hf: %s answers again, after %.0f s.", self.name, seconds)
 

@@ -7,8 +7,8 @@ def overlaps(shape: Shape, sent: Window, received: Window) -> list[Window]:
     """Returns the elements of a tensor of `shape` that are under both windows.
 
     `sent` is a window onto the flattened tensor, as in a save. Each overlap is a flat window whose
-    tensor is the sender's buffer and whose buffer is the receiver's, as with `intersect`. It has the
-    fewest axes that it can, in the order of the sender's memory.
+    tensor is the sender's buffer and whose buffer is the receiver's, as with `intersect`. It has
+    the fewest axes that it can, in the order of the sender's memory.
     """
     found = (each for box in unflattened(sent, shape) for each in intersect(box, received))
     return [each.flat((1,)) for each in found]
