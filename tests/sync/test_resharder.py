@@ -9,6 +9,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.placement_types import _StridedShard
@@ -331,6 +332,53 @@ def test_what_is_dropped_must_be_allowed_to_be_missing(saved):
     report = synced(state, engine, **options, load_planner=HFLoadPlanner(allow_missing=HEAD))
     assert report.missing == [HEAD] and engine.pop(HEAD).isnan().all()
     assert_same(engine, {name: state[name] for name in engine})
+
+
+class Doubling(HFSavePlanner):
+    """This planner changes names, values and its own options, and keeps the state dict."""
+
+    def set_up_planner(self, state_dict, storage_meta=None, is_coordinator=False):
+        self.kept = state_dict
+        doubled = {name.removeprefix("actor."): 2 * value for name, value in state_dict.items()}
+        doubled |= {"once": torch.ones(1)} if is_coordinator else {}
+        super().set_up_planner(doubled, storage_meta, is_coordinator)
+
+    def create_local_plan(self):
+        self.drop = ("critic",)
+        return super().create_local_plan()
+
+
+def test_a_subclass_of_the_save_planner_sends_what_it_would_save(tmp_path):
+    send, planner = {"actor.w": torch.arange(3.0), "critic": torch.ones(2)}, Doubling()
+    wanted = {"w": torch.tensor([0.0, 2.0, 4.0]), "once": torch.ones(1)}
+    dcp.save(send, storage_writer=dcp_hf.HFWriter(tmp_path), planner=Doubling())
+    assert_same(stored(tmp_path), wanted)
+    (bucket,) = dcp_hf.export_weights(send, planner=planner)
+    assert_same(dict(bucket), wanted)
+
+    receive = nans(wanted)
+    resharder = Resharder(send=send, receive=receive, save_planner=planner)
+    for values in ([2.0, 4.0, 6.0], [4.0, 6.0, 8.0]):
+        send["actor.w"] += 1
+        resharder.sync(send=send, receive=receive)
+        assert_same(receive, wanted | {"w": torch.tensor(values)})
+
+    storage = StorageWeakRef(send.pop("actor.w").untyped_storage())
+    gc.collect()
+    assert storage.expired(), "A planner has kept the state dict."
+
+
+def test_options_that_a_save_planners_hook_changes_between_steps_are_refused():
+    drops = iter([(), ("b",)])
+
+    class Dropping(HFSavePlanner):
+        def create_local_plan(self):
+            self.drop = next(drops)
+            return super().create_local_plan()
+
+    send = {"a": torch.ones(2), "b": torch.zeros(2)}
+    with pytest.raises(dcp_hf.Error, match="not what this Resharder was planned for"):
+        synced(send, nans(send), save_planner=Dropping())
 
 
 class Unwrapping(HFLoadPlanner):

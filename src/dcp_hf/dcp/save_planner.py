@@ -1,7 +1,7 @@
 """This module defines `HFSavePlanner`, which hands `HFWriter` the state dict and more options."""
 
 import pickle
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from multiprocessing.reduction import ForkingPickler
 from typing import Any, NoReturn
@@ -128,6 +128,28 @@ class HFSavePlanner(SavePlanner):
         if len({config.full.get("model_type") for config in configs}) > 1:
             raise Error("model holds several transformers models: pass the one that is saved.")
         return configs[0] if configs else self._config
+
+
+def items_without_dcp(
+    planner: HFSavePlanner | None, state_dict: Mapping[str, Any], *, is_coordinator: bool
+) -> tuple[HFSavePlanner | None, Items]:
+    """Returns the planner and the items that `dcp.save` would give the writer, for a sync."""
+    if planner is None or type(planner) is HFSavePlanner:
+        return planner, list(flatten(state_dict))
+    # A subclass may override DCP's hooks, so they are called. That happens on a copy, since they
+    # may keep the state dict. `copy.copy` would lose the model, which `__getstate__` leaves out.
+    copied = object.__new__(type(planner))
+    vars(copied).update(vars(planner))
+    copied.set_up_planner(
+        state_dict=dict(state_dict), storage_meta=HFStorageMeta(), is_coordinator=is_coordinator
+    )
+    match copied.create_local_plan().planner_data:
+        case HFSavePlanner() as planned, items:
+            return planned, items
+    raise Error(
+        f"{type(planner).__name__}.create_local_plan must return the plan that HFSavePlanner "
+        "makes: call super().create_local_plan(), and keep its planner_data."
+    )
 
 
 def with_planner_options(options: SaveOptions, planner: HFSavePlanner, items: Items) -> SaveOptions:

@@ -82,7 +82,7 @@ def export_weights(
         state: This rank's state dict: whatever a save takes. None on a rank that only receives.
         source: As for `HFWriter`. Its weights are not sent.
         config: As for `HFWriter`.
-        planner: The options of a save, such as `HFSavePlanner(adapter="default")`.
+        planner: The planner of a save, such as `HFSavePlanner(adapter="default")`.
         dtype: As for `HFWriter`. By default each tensor keeps the model's.
         quantize: "fp8", "fp8-channel", or "source" if that is in FP8. Quantized data comes in
             the same bucket as its scales.
@@ -92,18 +92,24 @@ def export_weights(
         group: The process group. By default, the whole world.
     """
     ranks, limit = Ranks(group), parse_size(bucket_size)
-    sender, send_tensors, samples = None, None, Samples()
+    sender, send_tensors, samples, given = None, None, Samples(), dict[str, object]()
     with ranks.deferring_errors():
         if not limit:
             raise Error(f'bucket_size must be a size, such as "256MiB", not {bucket_size!r}.')
         if rank is not None and not (type(rank) is int and 0 <= rank < ranks.count):
             raise Error(f"rank must be None or one of the group's {ranks.count}, not {rank!r}.")
-        if given := as_dict(state):
-            sender = Sender(planner, source, config, ranks.count, dtype, quantize)
+        given = as_dict(state)
+    coordinator = ranks.first(bool(given))
+    with ranks.deferring_errors():
+        if given:
+            first = ranks.own == coordinator
+            sender = Sender(
+                planner, source, config, ranks.count, dtype, quantize, is_coordinator=first
+            )
             send_tensors = sender.plan_and_find_tensors(given)
             samples = sender.samples(send_tensors)
     ranks.raise_deferred()
-    if (coordinator := ranks.first(bool(sender))) is None:
+    if coordinator is None:
         raise Error("No rank's state dict has a tensor to export: pass model.state_dict().")
     calls = ranks.gather(coordinator, (host(), (rank, limit), samples))
 

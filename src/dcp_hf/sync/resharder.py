@@ -80,15 +80,19 @@ class Resharder:
         memory_budget: int | str = "256MiB",
     ) -> None:
         ranks = self._ranks = Ranks(group)
-        sender, receiver, global_plan = None, None, None
+        sender, receiver, global_plan, state = None, None, None, dict[str, object]()
         with ranks.deferring_errors():
             self._budget, receive_state = parse_budget(memory_budget), as_dict(receive)
             tokens = token_counts(receive_state, load_planner)
-            if state := as_dict(send):
-                sender = Sender(save_planner, source, config, ranks.count)
+            state = as_dict(send)
+        coordinator = ranks.first(bool(state))
+        with ranks.deferring_errors():
+            if state:
+                first = ranks.own == coordinator
+                sender = Sender(save_planner, source, config, ranks.count, is_coordinator=first)
                 sender.make_plan(state)
         ranks.raise_deferred()
-        coordinator, first_receiver = ranks.first(bool(sender)), ranks.first(bool(receive_state))
+        first_receiver = ranks.first(bool(receive_state))
         if coordinator is None or first_receiver is None:
             raise Error("Some rank of the group must pass send=, and some rank receive=.")
 

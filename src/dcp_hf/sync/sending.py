@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from dcp_hf.dcp.reader import source_reader
-from dcp_hf.dcp.save_planner import HFSavePlanner, with_planner_options
+from dcp_hf.dcp.save_planner import HFSavePlanner, items_without_dcp, with_planner_options
 from dcp_hf.engine.buffers import wait_for_devices
 from dcp_hf.engine.exchange import ExchangePlan
 from dcp_hf.engine.samples import Samples, keys_of, take_samples
@@ -19,9 +19,9 @@ from dcp_hf.planners.save.options import SaveOptions, parse_save_options
 from dcp_hf.planners.save.regions import EXTRA_ROWS, LocalSavePlan, Region
 from dcp_hf.saving.planning import options_digest, plan_local
 from dcp_hf.state_dict.megatron import check_gathered
-from dcp_hf.state_dict.signature import Signature
+from dcp_hf.state_dict.signature import Items, Signature
 from dcp_hf.sync.ranks import Message, Ranks
-from dcp_hf.sync.state import CHANGED, State, items_of
+from dcp_hf.sync.state import CHANGED, State
 from dcp_hf.tensors.copy import Copy
 from dcp_hf.tensors.local import (
     LocalTensor,
@@ -81,19 +81,17 @@ class Sender:
         group_size: int,
         dtype: torch.dtype | str | None = None,
         quantize: str | None = None,
+        *,
+        is_coordinator: bool,
     ) -> None:
         if not isinstance(planner, HFSavePlanner | None):
             raise Error(f"The sending side takes an HFSavePlanner, not a {type(planner).__name__}.")
-        if planner and planner.carry:
-            raise Error(
-                "carry copies from the source's files, and a sync sends only what the model holds. "
-                "Name those tensors in drop instead."
-            )
         self._source = source_reader(source)
         self._arguments = parse_save_options(
             has_source=source is not None, config=config, dtype=dtype, quantize=quantize
         )
         self._planner, self._group_size = planner, group_size
+        self._is_coordinator = is_coordinator
         self.plan: SendPlan
         self.options: SaveOptions
         # This rank has loaded this many rows of the embedding or head from a checkpoint.
@@ -102,9 +100,11 @@ class Sender:
 
     def make_plan(self, state: State) -> None:
         """Sets `plan` and `options`. It reads no tensor data, so meta tensors will do."""
-        local_tensors, _ = self._set_plan(state)
+        planner, items = self._items_of(state)
+        local_tensors, _ = self._set_plan(planner, items)
+        self._planned_with = _arguments_of(planner)
         self.loaded_rows = max((local.loaded_rows for local in local_tensors), default=0)
-        signature = Signature(items_of(state))
+        signature = Signature(items)
         self._form, self._places = signature.form, signature.places(local_tensors)
 
     def find_tensors(self, state: State) -> SendTensors:
@@ -112,22 +112,26 @@ class Sender:
 
         It plans again only if the state dict's signature cannot show that the plan still holds.
         """
-        items = items_of(state)
+        planner, items = self._items_of(state)
         check_gathered((value for _, value in items), self.options.model)
         # An adapter's scaling is not in the state dict, and may have changed too.
-        if self._places is not None and not (self._planner and self._planner.adapter):
+        comparable = _arguments_of(planner) == self._planned_with and not (
+            planner and planner.adapter
+        )
+        if self._places is not None and comparable:
             signature = Signature(items, self.options.model)
             if signature.form == self._form:
                 return _ready_to_send(signature.tensors_at(self._places), None)
-        _, send_plan, local_tensors, merge = self._plan_save(state)
+        _, send_plan, local_tensors, merge = self._plan_save(planner, items)
         if send_plan != self.plan:
             raise Error(CHANGED.format("The sending state dict"))
         return _ready_to_send(local_tensors, merge)
 
     def plan_and_find_tensors(self, state: State) -> SendTensors:
         """Does `make_plan` and `find_tensors` in one pass, for a plan that is used only once."""
-        local_tensors, merge = self._set_plan(state)
-        check_gathered((value for _, value in items_of(state)), self.options.model)
+        planner, items = self._items_of(state)
+        local_tensors, merge = self._set_plan(planner, items)
+        check_gathered((value for _, value in items), self.options.model)
         return _ready_to_send(local_tensors, merge)
 
     def samples(self, send_tensors: SendTensors) -> Samples:
@@ -137,18 +141,33 @@ class Sender:
             self.plan.local_plan, self._keys, self.plan.copies, send_tensors.local, factors
         )
 
-    def _set_plan(self, state: State) -> tuple[LocalTensors, Merge | None]:
-        self.options, self.plan, local_tensors, merge = self._plan_save(state)
+    def _items_of(self, state: State) -> tuple[HFSavePlanner | None, Items]:
+        """Returns the planner and the state dict's leaves, as the planner's hooks leave them."""
+        planner, items = items_without_dcp(
+            self._planner, state, is_coordinator=self._is_coordinator
+        )
+        if planner and planner.carry:
+            raise Error(
+                "carry copies from the source's files, and a sync sends only what the model holds. "
+                "Name those tensors in drop instead."
+            )
+        return planner, items
+
+    def _set_plan(
+        self, planner: HFSavePlanner | None, items: Items
+    ) -> tuple[LocalTensors, Merge | None]:
+        self.options, self.plan, local_tensors, merge = self._plan_save(planner, items)
         self._keys = keys_of(self.plan.local_plan) if self._group_size > 1 else []
         return local_tensors, merge
 
-    def _plan_save(self, state: State) -> tuple[SaveOptions, SendPlan, LocalTensors, Merge | None]:
+    def _plan_save(
+        self, planner: HFSavePlanner | None, items: Items
+    ) -> tuple[SaveOptions, SendPlan, LocalTensors, Merge | None]:
         """Plans a save of the state dict, and reduces that plan to what a sync sends."""
-        items = items_of(state)
         checkpoint = self._source._open_as_source() if self._source else None
         options = replace(self._arguments, checkpoint=checkpoint, writes_config=False)
-        if self._planner:
-            options = with_planner_options(options, self._planner, items)
+        if planner:
+            options = with_planner_options(options, planner, items)
         local_plan, copies, tensors, merge = plan_local(options, items)
         if packed := [name for name, form in local_plan.quantized.items() if form is None]:
             raise Error(listing(_PACKED, packed))
@@ -169,6 +188,11 @@ class Sender:
 def host() -> str:
     """Returns this host's name, which serves only to prefer a replica on the receiver's host."""
     return socket.gethostname()
+
+
+def _arguments_of(planner: HFSavePlanner | None) -> object:
+    """Returns the arguments that a plan depends on, which a subclass's hooks may set anew."""
+    return planner and (planner.drop, planner.rename, planner.layout, planner.merge_adapter)
 
 
 def _values_once(
