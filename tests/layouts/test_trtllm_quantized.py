@@ -1,15 +1,18 @@
 """A quantized source's weights must dequantize to the same values in the `trtllm` layout."""
 
+import json
+import shutil
 from fnmatch import fnmatchcase
 
 import pytest
 import torch
+import transformers
 
 import dcp_hf
 from dcp_hf.layouts.trtllm import sharding
 from tests.support import fp8
 from tests.support.loading import rewrite, stored
-from tests.support.saving import assert_stores, read_json
+from tests.support.saving import assert_stores, pretrained, read_json
 from tests.support.trtllm import FP4, decoded, expected, ranks_in
 
 ROWWISE = "FP8_PER_CHANNEL_PER_TOKEN"
@@ -137,6 +140,96 @@ def test_fp8_by_row_converts_back_bit_for_bit(reference, tmp_path, case):
     assert convert(source, tmp_path / "trt", tp=2)["quant_algo"] == ROWWISE
     dcp_hf.convert(tmp_path / "trt", tmp_path / "back")
     assert_stores(tmp_path / "back", stored(source))
+
+
+ATTENTION = [f"{HF_LAYER}self_attn.{name}_proj" for name in "koqv"]
+
+
+def assert_transformers_loads(folder, values):
+    """transformers finds every tensor that the config implies, and decodes them to `values`."""
+    decoding = transformers.CompressedTensorsConfig(run_compressed=False)
+    state = pretrained(folder, dtype=torch.float32, quantization_config=decoding).state_dict()
+    for name, tensor in values.items():
+        # The weights that were dequantized have been rounded to bfloat16.
+        torch.testing.assert_close(state[name].float(), tensor.float(), rtol=2**-7, atol=0)
+
+
+@pytest.mark.parametrize("named", [False, True], ids=["by its manifest", "with a source"])
+def test_excluded_modules_come_back_listed_as_unquantized(reference, tmp_path, named):
+    (source, values), options = reference("ct-fp8-channel"), {"exclude": "*.attention.*"}
+    convert(source, tmp_path / "trt", **options)
+    back = {"layout": "trtllm", "source": source, "quantize": "source", **options} if named else {}
+    dcp_hf.convert(tmp_path / "trt", tmp_path / "back", **back)
+    settings = read_json(tmp_path / "back/config.json")["quantization_config"]
+    assert settings["ignore"] == ["lm_head", *ATTENTION]
+    assert_transformers_loads(tmp_path / "back", values)
+
+
+def test_a_quantized_head_comes_back_listed_as_unquantized(reference, tmp_path):
+    source, values = reference("ct-fp8-channel")
+    head = values["lm_head.weight"].float()
+    scale = head.abs().amax(1, keepdim=True) / 448
+    tensors = {"lm_head.weight": (head / scale).to(fp8.E4M3), "lm_head.weight_scale": scale}
+    settings = read_json(source / "config.json")["quantization_config"] | {"ignore": []}
+    hf = rewrite(source, tmp_path / "hf", lambda t: t.update(tensors), quantization_config=settings)
+    convert(hf, tmp_path / "trt")
+    dcp_hf.convert(tmp_path / "trt", tmp_path / "back")
+    head = tensors["lm_head.weight"].float() * scale
+    assert_transformers_loads(tmp_path / "back", values | {"lm_head.weight": head})
+
+
+@pytest.mark.parametrize("in_config", [True, False])
+def test_modelopts_own_file_lists_the_excluded_modules_too(reference, tmp_path, in_config):
+    source = shutil.copytree(reference("modelopt-fp8-channel")[0], tmp_path / "hf")
+    config = read_json(source / "config.json")
+    if not in_config:
+        del config["quantization_config"]
+        (source / "config.json").write_text(json.dumps(config))
+    convert(source, tmp_path / "trt", exclude="*.attention.*")
+    dcp_hf.convert(tmp_path / "trt", tmp_path / "back")
+    wanted = read_json(source / "hf_quant_config.json")
+    wanted["quantization"]["exclude_modules"] += ATTENTION
+    assert read_json(tmp_path / "back/hf_quant_config.json") == wanted
+    if in_config:
+        config["quantization_config"]["ignore"] += ATTENTION
+    found = read_json(tmp_path / "back/config.json")
+    assert found.get("quantization_config") == config.get("quantization_config")
+
+
+@pytest.mark.parametrize(
+    ("case", "options"),
+    [
+        ("ct-fp8-channel", {"exclude": "*"}),
+        ("modelopt-fp8-side-file", {"exclude": "*"}),
+        ("modelopt-fp8-side-file", {"dtype": "bfloat16", "kv_cache": "fp8"}),
+    ],
+)
+def test_a_model_that_was_wholly_dequantized_comes_back_without_settings(
+    reference, tmp_path, case, options
+):
+    source, values = reference(case)
+    convert(source, tmp_path / "trt", **options)
+    dcp_hf.convert(tmp_path / "trt", tmp_path / "back")
+    assert "quantization_config" not in read_json(tmp_path / "back/config.json")
+    assert not (tmp_path / "back/hf_quant_config.json").exists()
+    state = pretrained(tmp_path / "back", dtype=torch.float32).state_dict()
+    for name, tensor in values.items():
+        torch.testing.assert_close(state[name], tensor.float(), rtol=2**-7, atol=0)
+
+
+@pytest.mark.parametrize("case", ["modelopt-fp8", "modelopt-fp8-side-file", "cache only"])
+def test_merged_kv_cache_scales_are_given_as_the_reason_for_a_refusal(reference, tmp_path, case):
+    if case == "cache only":
+        source, values = reference("modelopt-fp8")
+        scales = {n: t for n, t in stored(source).items() if n.endswith(("k_scale", "v_scale"))}
+        source = rewrite(source, tmp_path / "hf", lambda t: (t.clear(), t.update(values | scales)))
+    else:
+        source, _ = reference(case)
+    convert(source, tmp_path / "trt", **({} if case == "cache only" else {"exclude": "*.mlp.*"}))
+    with pytest.raises(dcp_hf.Error, match="do not keep these weights or scales") as refusal:
+        dcp_hf.convert(tmp_path / "trt", tmp_path / "back")
+    assert "k_proj.k_scale" in str(refusal.value)
+    assert "does not know" not in str(refusal.value)
 
 
 def test_a_tensors_scale_that_was_repeated_for_each_row_does_not_convert_back(reference, tmp_path):

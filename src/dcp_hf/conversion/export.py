@@ -31,7 +31,7 @@ from dcp_hf.storage.checkpoint import Checkpoint
 from dcp_hf.storage.commit.transaction import defer_interrupt, deliver_interrupt
 from dcp_hf.storage.commit.workspace import Workspace
 from dcp_hf.storage.options import own_rank, progress_bar, world_size
-from dcp_hf.storage.side_files.search import QUANTIZATION_FILES, side_files
+from dcp_hf.storage.side_files.search import QUANTIZATION_FILES
 from dcp_hf.storage.stores.store import Store
 from dcp_hf.storage.threads import share_out
 
@@ -125,7 +125,7 @@ class Exporter:
 
     def _begin(self, usage: SourceUsage, *, overwrite: bool) -> Workspace:
         """Starts the transaction, on the first rank."""
-        framework, available = self._framework, side_files(self._checkpoint.side_folder())
+        framework, available = self._framework, self._checkpoint.side_files()
         copied = [
             file for file in available if usage.quantized or file.name not in QUANTIZATION_FILES
         ]

@@ -21,9 +21,13 @@ from dcp_hf.pieces import Shape, Stored, View, Window, covers_once, intersect
 from dcp_hf.planners.load.plan import Tie
 from dcp_hf.planners.save.vocabulary import rows_in_use, rows_to_keep
 from dcp_hf.quant.decoded import DequantizedCatalog
+from dcp_hf.quant.schemes import modelopt
+from dcp_hf.quant.schemes.exclusions import config_excluding, settings_excluding
 from dcp_hf.storage.checkpoint import Checkpoint, StoredWindow
-from dcp_hf.storage.files import StorePath
+from dcp_hf.storage.files import StorePath, parse_object
+from dcp_hf.storage.folder import encode_json
 from dcp_hf.storage.header import Chunk
+from dcp_hf.storage.side_files.search import QUANTIZATION_FILES, SideFile
 from dcp_hf.storage.side_files.tokenizer import tokenizer_size
 from dcp_hf.tensors.copy import Copy
 from dcp_hf.tensors.local import LocalTensors
@@ -65,6 +69,8 @@ class ImportedCheckpoint(Checkpoint):
         # If the original is quantized and the files are not, this is the files' dtype. Whatever the
         # original supplies is then dequantized to it.
         self.dequantized: torch.dtype | None = None
+        # These modules are in float, though the stored quantization settings may not say so.
+        self._in_float: set[str] = set()
         self._complete()
 
     @property
@@ -87,6 +93,28 @@ class ImportedCheckpoint(Checkpoint):
 
     def side_bytes(self, file: str) -> bytes | None:
         return (self._original or self._files).side_bytes(file)
+
+    def side_files(self) -> list[SideFile]:
+        """Lists the side files, with those about quantization made to fit the tensors."""
+        files, decoded = super().side_files(), DequantizedCatalog(self)
+        if not (decoded.quantized_weights or decoded.extras or decoded.unsupported_reason):
+            return [file for file in files if file.name not in QUANTIZATION_FILES]
+        for index, file in enumerate(files):
+            if file.name == modelopt.SIDE_FILE and self._in_float:
+                stated = parse_object(file.read(), file.name)
+                settings = settings_excluding(stated, modelopt.ModelOpt.exclusions, self._in_float)
+                files[index] = SideFile.of(file.name, encode_json(settings))
+        return files
+
+    def list_as_unquantized(self, weights: Iterable[str]) -> None:
+        """Makes the quantization settings exclude these weights, and others known to be in float.
+
+        Other loaders decide by the settings, and would look for the scales of these weights.
+        """
+        self._in_float |= {name.removesuffix(".weight") for name in weights}
+        if self._in_float:
+            keys = DequantizedCatalog(self).scheme.exclusions
+            self.config = config_excluding(self.config, keys, self._in_float)
 
     def prefetch_headers(self, names: Iterable[str]) -> None:
         if self._original:
@@ -205,6 +233,7 @@ class ImportedCheckpoint(Checkpoint):
         }
         plain = {name: info for name, info in in_files.items() if info.dtype in FLOATS}
         self.dequantized = commonest_float(plain.values())
+        self._in_float |= {name.removesuffix(".weight") for name in plain}
         replaced = {
             operand for name in plain for operand in decoded.quantized_weights[name].values()
         }

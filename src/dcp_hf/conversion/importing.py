@@ -55,6 +55,17 @@ _UNREAD = "The files have tensors that the layout does not know, which would be 
 _COMPUTED = "The files do not keep these weights or scales as they were. Convert their source:"
 
 
+class _Recorded(Listed):
+    """A `_Recorded` catalog is a conversion's source, as its manifest and side files give it."""
+
+    def __init__(self, record: Manifest, files: Checkpoint) -> None:
+        super().__init__(record.tensors, record.config)
+        self._files = files
+
+    def side_config(self, file: str) -> Mapping[str, Any]:
+        return self._files.side_config(file)
+
+
 def manifest_of(files: Checkpoint) -> Manifest | None:
     """Returns the manifest of the conversion that wrote the folder, if there is one.
 
@@ -90,7 +101,7 @@ def open_as_hf(
     record = None if layout else manifest_of(files)
     if record:
         layout, given = record.layout, _merged_options(record, given)
-        catalog: Catalog = Listed(record.tensors, record.config)
+        catalog: Catalog = _Recorded(record, files)
     elif layout is None or layout == "hf":
         if layout is None and (name := _first_present(files, _TYPICAL_FILES)):
             raise Error(
@@ -121,13 +132,16 @@ def open_as_hf(
             f"finish. Run that again; it completes what it finds in a {workspaces} folder."
         )
     check_config(DequantizedCatalog(catalog), tensors=record is not None)
+    in_float: list[str] = []
     if reader := _READERS.get(framework_class.name):
         piece_map = reader(files, catalog, options)
     else:
         source = ConversionSource(
             DequantizedCatalog(catalog), None, record.shard_size if record else 1 << 62
         )
-        piece_map = _map_declared_files(framework_class(source, options), files)
+        framework = framework_class(source, options)
+        piece_map = _map_declared_files(framework, files, record.tensors if record else ())
+        in_float = framework.dequantized()
     dtypes = None
     # A job may have saved its own iterations beside the conversion that it started from.
     if record and latest_iteration(files.folder) in (files.folder, files.folder / RELEASE):
@@ -137,6 +151,7 @@ def open_as_hf(
         # The parts that the original supplies are decoded by its quantization settings.
         config = with_settings_of(config, original.config)
     imported = ImportedCheckpoint(files, config, piece_map, original, dtypes)
+    imported.list_as_unquantized(in_float)
     if not record:
         imported.compare_heads(piece_map, budget)
     # Only a training job's replicas can have drifted apart.
@@ -163,8 +178,14 @@ def _merged_options(record: Manifest, given: Mapping[str, Any]) -> dict[str, Any
     return options
 
 
-def _map_declared_files(framework: Framework, files: Checkpoint) -> PieceMap:
-    """Maps the pieces of a framework's declared files, once their headers are found to match."""
+def _map_declared_files(
+    framework: Framework, files: Checkpoint, recorded: Iterable[str]
+) -> PieceMap:
+    """Maps the pieces of a framework's declared files, once their headers are found to match.
+
+    `recorded` has the tensors from which the manifest says that the files were made.
+    """
+    unread: list[str] = []
     piece_map, problems = PieceMap(), Problems()
     declared, computed = {file.name: file for file in framework.files()}, set[str]()
     for file in declared.values():
@@ -180,8 +201,7 @@ def _map_declared_files(framework: Framework, files: Checkpoint) -> PieceMap:
                 {**header, **read_header(files.folder / next_part)},
                 framework.next_part(next_part),
             )
-        for name in header.keys() - tensors.keys():
-            problems.add(_UNREAD, f"{name} in {file.name}")
+        unread += (f"{name} in {file.name}" for name in header.keys() - tensors.keys())
         for name, entry in tensors.items():
             if not isinstance(entry, CopiedEntry):
                 computed.update(
@@ -195,6 +215,11 @@ def _map_declared_files(framework: Framework, files: Checkpoint) -> PieceMap:
                 [0] * len(entry.shape), entry.shape, contiguous_strides(entry.shape)
             ):
                 piece_map.add(header[name], entry.expr.pieces(window), entry.shift, name)
+    # Recorded tensors that no entry uses, such as KV cache scales, went into the undeclared ones.
+    if unread and (unmapped := set(recorded) - piece_map.shapes.keys() - computed):
+        computed, unread = computed | unmapped, []
+    for where in unread:
+        problems.add(_UNREAD, where)
     for name in sorted(computed - piece_map.shapes.keys()):
         problems.add(_COMPUTED, name)
     problems.raise_any()

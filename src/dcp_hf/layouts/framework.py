@@ -176,6 +176,13 @@ class Framework(ABC):
         """Returns whether a weight may be left out. Any other that no file uses is an error."""
         return self.source.architecture.optional(name)
 
+    def dequantized(self) -> list[str]:
+        """Returns weights that the files hold in float, though the config may call them quantized.
+
+        A conversion back lists their modules as not quantized.
+        """
+        return []
+
     def next_part(self, file: str) -> str | None:
         """Returns the file in which the framework's own writer would continue this one, if any."""
         return None

@@ -1,6 +1,7 @@
 """This module declares the files of a TensorRT-LLM checkpoint."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -63,6 +64,10 @@ class Trtllm(Framework):
         self._split = TensorParallelSplit(source, options, self._quantization.multiple)
         self._dtype = self._choose_dtype()
         self._config = model_config(source, self._split.widths)
+        if options.exclude and not self._quantization.algorithms:
+            # The manifest records these, and a conversion back finds nothing left to exclude.
+            cache = "fp8" if self._cache.algorithm == "FP8" else options.kv_cache
+            self.options = replace(options, exclude=(), weight_only=None, kv_cache=cache)
 
     def files(self) -> Sequence[FrameworkFile]:
         tp, stages = self.options.tp, self.options.stages(self.source.sizes.layers)
@@ -97,6 +102,9 @@ class Trtllm(Framework):
             layers = {"quantized_layers": settings.quantized_layers()}
             documents["quant_cfg.json"] = json_document(quantization | layers)
         return documents
+
+    def dequantized(self) -> list[str]:
+        return self._quantization.dequantized()
 
     def _choose_dtype(self) -> torch.dtype:
         """Returns the engine's one floating-point dtype. Its integer kernels compute in 16 bits."""

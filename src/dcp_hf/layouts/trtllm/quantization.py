@@ -50,6 +50,7 @@ class QuantizationSettings:
         # If any AWQ weight has zero points, or a factor for each input, then all of them get those.
         self.has_zero_points = self.has_input_factors = False
         self.layers: list[_Layer] = []
+        self._excluded: list[str] = []
         for layer in range(source.sizes.layers):
             chosen = [(group, self._choose(group, layer)) for group in self._groups]
             self.layers.append({module.name: each for group, each in chosen for module in group})
@@ -95,6 +96,25 @@ class QuantizationSettings:
                     modules[layer_prefix(index) + name] = self._settings(algorithm)
         return modules
 
+    def dequantized(self) -> list[str]:
+        """Returns the weights that stay in float even if the source has them quantized."""
+        source = self._source
+        if not source.quantized:
+            return []
+        scheme, weights = source.catalog.scheme, list(self._excluded)
+        settings = scheme.settings.get("quantization")
+        settings = settings if isinstance(settings, dict) else scheme.settings
+        # Patterns are searched and not matched, since they may be untrusted regular expressions.
+        listed = [settings[key] for key in scheme.exclusions if isinstance(settings.get(key), list)]
+        if "lm_head" not in str(listed):
+            weights.append(source.architecture.name("head"))
+        if (
+            "embed"
+            in str([settings.get("config_groups"), settings.get("quantized_layers")]).lower()
+        ):
+            weights.append(source.architecture.name("embedding"))
+        return [name for name in weights if name in source.catalog.names]
+
     def _settings(self, algorithm: QuantAlgorithm) -> dict[str, Any]:
         settings: dict[str, Any] = {"quant_algo": algorithm.name}
         if algorithm.group:
@@ -115,6 +135,12 @@ class QuantizationSettings:
         names = [layer_prefix(layer) + module.name for module in group]
         if globs := {g for g in options.exclude for name in names if fnmatchcase(name, g)}:
             self._unmatched -= globs
+            self._excluded += [
+                source.architecture.name(role, place)
+                for module in group
+                for place in module.places(layer, experts_of(source))
+                for role in module.roles
+            ]
             return None
         if not source.quantized:
             return QuantAlgorithm(WEIGHT_ONLY[options.weight_only]) if options.weight_only else None
