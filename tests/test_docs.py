@@ -22,6 +22,7 @@ import torch.distributed.checkpoint as dcp
 
 import dcp_hf
 from dcp_hf import cli
+from dcp_hf.families import registry
 from harness import worlds
 from tests.support import adapters, models
 from tests.support.loading import assert_same, stored
@@ -227,6 +228,13 @@ def test_every_message_that_troubleshooting_quotes_is_in_the_source():
         source = "\n".join(string_literals(package))
         assert quoted
         assert [fragment for fragment in quoted if fragment not in source] == []
+
+
+def test_the_manual_lists_the_built_in_families_and_the_readme_counts_them():
+    built_in = sorted(registry._built_in_families())
+    rows = re.findall(r"^\| (.*?) \|", section("docs/families.md", "Built-in families"), re.M)
+    assert sorted(re.findall(r"`(\w+)`", "".join(rows[1:]))) == built_in
+    assert re.findall(r"(\d+)\s+model\s+types", section("README.md")) == [str(len(built_in))]
 
 
 def test_the_readme_lists_every_page():

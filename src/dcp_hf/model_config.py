@@ -123,7 +123,11 @@ Size = Callable[[Sizes], int]
 
 
 def setting(
-    *keys: str, default: Size | int | None = None, least: int = 1, within: str | None = None
+    *keys: str,
+    default: Size | int | None = None,
+    least: int = 1,
+    within: str | None = None,
+    nullable: bool = True,
 ) -> Size:
     """Declares a size that is read from `config.json`, for a family's `sizes`.
 
@@ -136,22 +140,24 @@ def setting(
         least: The smallest valid value.
         within: The sub-config to read, such as "vision_config". By default it is the language
             model's.
+        nullable: Whether a key that is null counts as not set. Otherwise it is an error.
     """
 
     def read(sizes: Sizes) -> int:
         config = sizes.whole.get(within) if within else sizes.config
+        config = config if isinstance(config, Mapping) else {}
         for key in keys:
-            value = config.get(key) if isinstance(config, Mapping) else None
+            value = config.get(key)
             if type(value) is int and least <= value < 2**63:
                 return value
-            if value is not None:
+            if value is not None or (key in config and not nullable):
                 raise Error(
                     f"config.json sets {key} to {value!r}, but it must be a whole number of at "
                     f"least {least}: correct the file."
                 )
         if default is None:
-            key = f"{within}.{keys[0]}" if within else keys[0]
-            raise Error(f"config.json does not set {key}: restore the model's own config.json.")
+            names = " or ".join(f"{within}.{key}" if within else key for key in keys)
+            raise Error(f"config.json does not set {names}: restore the model's own config.json.")
         return default if isinstance(default, int) else default(sizes)
 
     return read

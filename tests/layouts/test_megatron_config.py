@@ -1,12 +1,18 @@
 """`dcp_hf.megatron.config`. Every other test of Megatron's logits builds its model with it too."""
 
+import copy
 import json
+import re
 from importlib.util import find_spec
 
 import pytest
 import torch
+import transformers
 
 import dcp_hf
+from dcp_hf import model_config
+from dcp_hf.catalog import Listed
+from dcp_hf.families import Architecture, registry
 from harness import worlds
 from tests.support import models, zoo
 from tests.support.loading import load, rewrite
@@ -179,37 +185,109 @@ def test_windows_follow_layer_types_and_none_replaces_them(saved):
     assert without["window_size"] is None
 
 
-SIZES = (
-    *(
-        "model_type",
-        "vocab_size",
-        "num_hidden_layers",
-        "num_attention_heads",
-        "num_key_value_heads",
-    ),
-    *("num_experts_per_tok", "moe_k", "n_shared_experts", "q_lora_rank", "kv_lora_rank"),
-)
+def test_mistral_has_8_kv_heads_if_the_file_omits_them(saved):
+    config = read_json(saved("mistral").path / "config.json") | {"num_attention_heads": 16}
+    del config["num_key_value_heads"]
+    (omitted, _), (null, _) = configured((config, {}), (config | {"num_key_value_heads": None}, {}))
+    assert omitted["num_query_groups"] == 8
+    assert "sets num_key_value_heads to None" in null
 
 
-def test_a_file_that_leaves_settings_out_gets_transformers_defaults(specimen):
-    """Each setting that can be left out, one at a time, against what transformers fills in."""
+# The settings of a tiny model of each family that transformers has a config class for.
+TINY = models.SETTINGS | {f: each.settings for f, each in zoo.ZOO.items() if not each.like}
+TINY["qwen3_5_moe_text"] = TINY["qwen3_5_moe"]["text_config"]
+# These sizes have a meaning when they are null. Where a config class keeps any other as null,
+# transformers cannot build the model.
+NULLABLE = {"head_dim", "q_lora_rank", "n_shared_experts", *model_config.MTP_COUNT_KEYS}
+
+
+def filled_in(family, config):
+    """Returns the config with every setting that transformers' class gives it."""
+    made = transformers.CONFIG_MAPPING[family].from_dict(copy.deepcopy(config))
+    return json.loads(made.to_json_string(use_diff=False))
+
+
+def sizes_of(family, config):
+    """Returns each of the family's sizes, or the message of the error that reading it raises."""
+    sizes = Architecture(registry.family(family), config, Listed({}, config)).sizes
+    found = {}
+    for name in registry.family(family).sizes:
+        try:
+            found[name] = getattr(sizes, name)
+        except dcp_hf.Error as error:
+            found[name] = str(error)
+    return found
+
+
+def changed(config, level, key, *value):
+    """Returns a copy with `key` set to `value` at the level that `level` selects, or removed."""
+    config = copy.deepcopy(config)
+    del level(config)[key]
+    level(config).update((key, each) for each in value)
+    return config
+
+
+def size_keys(family, config):
+    """Yields each key whose value affects a size, with a function that selects its level."""
+    sizes = sizes_of(family, config)
+    for level in (model_config.text_of, lambda whole: whole.get("vision_config", {})):
+        for key, value in level(config).items():
+            if type(value) is int and sizes_of(family, changed(config, level, key, "?")) != sizes:
+                yield level, key
+
+
+def tiny_config(family):
+    """Returns a config whose head counts are no default, so that no wrong default can match."""
+    config = filled_in(family, TINY[family])
+    text = model_config.text_of(config)
+    text |= {"hidden_size": 336, "num_attention_heads": 42, "num_key_value_heads": 7}
+    return filled_in(family, config)
+
+
+@pytest.mark.parametrize("value", [(), (None,)], ids=["omitted", "null"])
+@pytest.mark.parametrize("family", TINY)
+def test_a_size_that_is_not_set_is_transformers_default_or_an_error_that_names_it(family, value):
+    whole = tiny_config(family)
+    keys, wrong = list(size_keys(family, whole)), {}
+    for level, key in keys:
+        config = changed(whole, level, key, *value)
+        ours = sizes_of(family, config)
+        if any(re.search(rf"\b{key}\b", str(size)) for size in ours.values()):
+            continue
+        if key in model_config.MTP_COUNT_KEYS:
+            assert ours["mtp_layers"] == 0
+            continue
+        try:
+            filled = filled_in(family, config)
+        except Exception as error:
+            # An omitted size may get a default that does not suit the rest of the tiny model.
+            if value:
+                wrong[key] = f"transformers refuses it: {error}"
+                continue
+            default = level(filled_in(family, {}))[key]
+            filled = changed(whole, level, key, default)
+        if value and level(filled).get(key) is None and key not in NULLABLE:
+            wrong[key] = "transformers has no default for a null"
+        elif (theirs := sizes_of(family, filled)) != ours:
+            wrong[key] = {n: (ours[n], theirs[n]) for n in ours if ours[n] != theirs[n]}
+    assert {"num_attention_heads", "num_key_value_heads"} <= {key for _, key in keys}
+    assert wrong == {}
+
+
+def test_a_file_that_leaves_settings_out_gets_transformers_defaults(saved, specimen):
+    """Each setting, left out one at a time, against what transformers fills in."""
     pairs = []
-    for family in (family for family, each in zoo.ZOO.items() if not each.like):
-        whole = read_json(specimen(family).path / "config.json")
-        text = whole.get("thinker_config", whole)
-        text = text.get("text_config", text)
-        for key in [key for key in text if key not in SIZES and not key.endswith("_size")]:
-            value = text.pop(key)
-            pairs.append((family, key, json.loads(json.dumps(whole))))
-            text[key] = value
+    for family in sorted(TINY.keys() - {"qwen3_5_moe_text"}):
+        checkpoint = (saved if family in models.SETTINGS else specimen)(family)
+        whole = read_json(checkpoint.path / "config.json")
+        for key in model_config.text_of(whole).keys() - {"model_type"}:
+            pairs.append((family, key, changed(whole, model_config.text_of, key)))
     (differences,) = worlds.run(1, compare_defaults, pairs)
-    assert len(pairs) > 500
+    assert len(pairs) > 900
     assert differences == []
 
 
 def compare_defaults(pairs):
-    import transformers
-
     transformers.logging.set_verbosity_error()
     differences = []
     for family, key, config in pairs:
@@ -218,7 +296,7 @@ def compare_defaults(pairs):
         except Exception:
             continue
         (ours, _), (theirs, _) = configure([(each, {"strict": False}) for each in (config, filled)])
-        if ours != theirs and not (isinstance(ours, str) and "does not set" in ours):
+        if ours != theirs and not (isinstance(ours, str) and re.search(f"not set .*{key}", ours)):
             same = isinstance(ours, dict) and isinstance(theirs, dict)
             differences.append(
                 (

@@ -1,5 +1,4 @@
-"""This module writes a tiny checkpoint of each family, with random weights under
-published names.
+"""This module writes a tiny checkpoint of each family, with published names and random weights.
 
 transformers writes the tensors and computes the logits. Where it saves a model that was built from
 a config under other names than the published, `names` corrects them.

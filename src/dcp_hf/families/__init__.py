@@ -12,8 +12,9 @@ family's names. transformers models load and save without a family.
 
 To add a family:
 
-1. Create one file in `builtin/`, where the registry finds it by itself. Derive from the most
-   similar family, and state only what differs. This would be all of `builtin/seed_oss.py`:
+1. Create one file in `builtin/`, where the registry finds it by itself. A close relative of a
+   built-in family may go into its parent's file instead. Derive from the most similar family, and
+   state only what differs. This would be all of `builtin/seed_oss.py`:
 
        """Seed-OSS is Llama with a head size of its own, and with biases on Q, K and V."""
 
@@ -32,8 +33,9 @@ To add a family:
            biased=roles_if(attention_bias=QKV, attention_out_bias=("o",), mlp_bias=MLP),
        )
 
-   Take `defaults` from the model's config class in transformers. A tensor with another name or
-   shape than in the parent gets an entry in `roles`, as in `builtin/gemma.py`:
+   Take `defaults` from the model's config class in transformers. If that class refuses a null
+   for a size, so must `sizes`, as `STRICT_KV_HEADS` does for Mistral. A tensor with another name
+   or shape than in the parent gets an entry in `roles`, as in `builtin/gemma.py`:
 
        roles={"o": Weight("{block}attn.wo.{param}", lambda s: (s.hidden, s.heads * s.head_dim))}
 
@@ -42,11 +44,17 @@ To add a family:
 
        "seed_oss": Specimen(_HEADS, (_L + "self_attn.q_proj.bias",)),
 
+   A family has a row in only one table. The other is `SETTINGS` in `tests/support/models.py`, for
+   the six families on which the rest of the suite runs, such as Llama and Qwen3.
+
 3. Run `pytest tests/families -k seed_oss`. It loads the model into sharded megatron-core and FSDP2
    models, compares their logits with transformers', and saves them again.
-4. Run `pytest tests/layouts/test_megatron_config.py`. It names any default that differs from
-   transformers'. If stock megatron-core cannot express the model, give the reason in `GAPS` there,
-   and in `REFUSED` in `tests/conversion/test_torch_dist.py` if it has no modules for it.
+4. Run `pytest tests/layouts/test_megatron_config.py`. It names any key that dcp-hf reads otherwise
+   than transformers does when the file omits it, and any size when it is null. If stock
+   megatron-core cannot express the model, give the reason in `GAPS` there, and in `REFUSED` in
+   `tests/conversion/test_torch_dist.py` if it has no modules for it.
+5. Add the `model_type` to the table in `docs/families.md`, and raise the count of model types in
+   `README.md`. `pytest tests/test_docs.py -k families` checks both.
 
 To declare a family in your own code instead, see `dcp_hf.extend`.
 '''

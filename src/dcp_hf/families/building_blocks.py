@@ -9,6 +9,16 @@ from dcp_hf.model_config import Size, Sizes, setting
 
 Roles = dict[str, Weight]
 
+# Attention heads.
+
+# With these, a null means as many KV heads as heads, or heads that divide the hidden size evenly.
+# So does an omitted key, unless the family's `defaults` have it.
+NULLABLE_KV_HEADS = {"kv_heads": setting("num_key_value_heads", default=lambda s: s.heads)}
+NULLABLE_HEAD_DIM = {"head_dim": setting("head_dim", default=lambda s: s.hidden // s.heads)}
+# With these, a null is an error, as it is in the config classes that declare a plain `int`.
+STRICT_KV_HEADS = {"kv_heads": setting("num_key_value_heads", nullable=False)}
+STRICT_HEAD_DIM = {"head_dim": setting("head_dim", nullable=False)}
+
 # Norms and MLPs.
 
 ATTENTION = "{block}self_attn."

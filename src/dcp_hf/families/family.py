@@ -149,7 +149,8 @@ class Family:
         roles: How each role is stored, by the role's name.
         defaults: The settings that apply where `config.json` has none, as in the model's config
             class. For a built-in family they must name each optional setting that the model reads,
-            such as `partial_rotary_factor`, since it is otherwise taken to have no effect.
+            such as `partial_rotary_factor`, since it is otherwise taken to have no effect. A key
+            that is null in the file stays null, and its entry in `sizes` says what that means.
         constants: The settings that apply whatever `config.json` says, because the model's code
             fixes them. An example is `{"scoring_func": "sigmoid"}`.
         prefixes: The `Prefixes` that checkpoints use, starting with those of the published ones.

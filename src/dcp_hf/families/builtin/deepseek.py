@@ -7,6 +7,7 @@ from dcp_hf.families.building_blocks import (
     EXPERT_SIZES,
     ROUTED_EXPERTS,
     SIDE_BY_SIDE,
+    STRICT_KV_HEADS,
     multimodal,
     norm,
     router_bias,
@@ -27,7 +28,7 @@ from dcp_hf.families.family import (
 from dcp_hf.model_config import Sizes, setting
 
 _INDEXER = ATTENTION + "indexer."
-_shared_experts = setting("n_shared_experts", default=0, least=0)
+_shared_experts = setting("n_shared_experts", least=0, nullable=False)
 
 
 def with_deepseek_experts(parent: Family, *, dense_layers: int) -> Family:
@@ -39,7 +40,9 @@ def with_deepseek_experts(parent: Family, *, dense_layers: int) -> Family:
         parent.name,
         parent.stem,
         sizes={
-            "dense_layers": setting("first_k_dense_replace", default=dense_layers, least=0),
+            "dense_layers": setting(
+                "first_k_dense_replace", default=dense_layers, least=0, nullable=False
+            ),
             "experts": setting("n_routed_experts", "num_local_experts", "num_experts"),
             "expert_ffn": EXPERT_SIZES["expert_ffn"],
             "shared_ffn": lambda s: _shared_experts(s) * s.expert_ffn,
@@ -95,7 +98,13 @@ DEEPSEEK_V3 = with_deepseek_experts(LLAMA, dense_layers=3).derive(
             ATTENTION + "kv_b_proj.{param}", lambda s: (s.heads * (s.nope_dim + s.v_dim), s.kv_rank)
         ),
     },
-    defaults={"routed_scaling_factor": 2.5, "n_group": 8, "topk_group": 4},
+    defaults={
+        "num_key_value_heads": 128,
+        "q_lora_rank": 1536,
+        "routed_scaling_factor": 2.5,
+        "n_group": 8,
+        "topk_group": 4,
+    },
     attention=latent_attention(),
     biased=_biased,
 )
@@ -103,8 +112,9 @@ DEEPSEEK_V3 = with_deepseek_experts(LLAMA, dense_layers=3).derive(
 DEEPSEEK_V2 = DEEPSEEK_V3.derive(
     "deepseek_v2",
     "DeepseekV2",
-    sizes={"dense_layers": setting("first_k_dense_replace", default=0, least=0)},
+    sizes={"dense_layers": setting("first_k_dense_replace", default=0, least=0, nullable=False)},
     defaults={
+        "num_key_value_heads": None,
         "routed_scaling_factor": 1.0,
         "n_shared_experts": 2,
         "topk_method": "greedy",
@@ -125,6 +135,8 @@ DEEPSEEK_V32 = DEEPSEEK_V3.derive(
     "deepseek_v32",
     "DeepseekV32",
     sizes={
+        **STRICT_KV_HEADS,
+        "q_rank": setting("q_lora_rank", nullable=False),
         "index_heads": setting("index_n_heads"),
         "index_dim": setting("index_head_dim"),
         # This is `rope_interleaved` for the rotary rows at the start of each indexer head.

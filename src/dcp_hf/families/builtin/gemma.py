@@ -4,6 +4,8 @@ from dcp_hf.families.building_blocks import (
     FOUR_NORMS,
     HEAD_NORMS,
     SIDE_BY_SIDE,
+    STRICT_HEAD_DIM,
+    STRICT_KV_HEADS,
     multimodal,
     norm,
     towers,
@@ -15,6 +17,7 @@ from dcp_hf.model_config import setting
 GEMMA2 = LLAMA.derive(
     "gemma2",
     "Gemma2",
+    sizes=STRICT_KV_HEADS | STRICT_HEAD_DIM,
     roles={
         "post_attention_norm": norm("{block}post_attention_layernorm"),
         "mlp_norm": norm("{block}pre_feedforward_layernorm"),
@@ -22,6 +25,7 @@ GEMMA2 = LLAMA.derive(
     },
     defaults={
         "tie_word_embeddings": True,
+        "num_key_value_heads": 4,
         "head_dim": 256,
         "hidden_activation": "gelu_pytorch_tanh",
         "query_pre_attn_scalar": 256,
@@ -40,7 +44,7 @@ GEMMA3_TEXT = GEMMA2.derive(
     "gemma3_text",
     "Gemma3Text",
     generator="Gemma3ForCausalLM",
-    sizes={"full_step": setting("sliding_window_pattern", default=6)},
+    sizes={"full_step": setting("sliding_window_pattern", default=6, nullable=False)},
     roles=HEAD_NORMS,
     # The published multimodal files leave out every size that is the default.
     defaults={
@@ -49,7 +53,6 @@ GEMMA3_TEXT = GEMMA2.derive(
         "intermediate_size": 9216,
         "num_hidden_layers": 26,
         "num_attention_heads": 8,
-        "num_key_value_heads": 4,
         "max_position_embeddings": 131072,
         "rope_theta": 1e6,
         "rope_local_base_freq": 1e4,

@@ -1,6 +1,13 @@
 """This module declares GLM-4, its successors with experts, and GLM-4.5V."""
 
-from dcp_hf.families.building_blocks import FOUR_NORMS, FUSED_GATE_UP, HEAD_NORMS, multimodal, norm
+from dcp_hf.families.building_blocks import (
+    FOUR_NORMS,
+    FUSED_GATE_UP,
+    HEAD_NORMS,
+    STRICT_KV_HEADS,
+    multimodal,
+    norm,
+)
 from dcp_hf.families.builtin.deepseek import (
     DEEPSEEK_V3,
     DEEPSEEK_V32,
@@ -16,13 +23,22 @@ _MOE = {"rms_norm_eps": 1e-5, "n_group": 1, "topk_group": 1}
 GLM4 = LLAMA.derive(
     "glm4",
     "Glm4",
-    sizes={"head_dim": setting("head_dim", default=128), "rope_interleaved": lambda s: 1},
+    sizes={
+        **STRICT_KV_HEADS,
+        "head_dim": setting("head_dim", default=128, nullable=False),
+        "rope_interleaved": lambda s: 1,
+    },
     roles={
         **FUSED_GATE_UP,
         "post_attention_norm": norm("{block}post_self_attn_layernorm"),
         "post_mlp_norm": norm("{block}post_mlp_layernorm"),
     },
-    defaults={"rms_norm_eps": 1.5625e-7, "partial_rotary_factor": 0.5, "attention_bias": True},
+    defaults={
+        "num_key_value_heads": 2,
+        "rms_norm_eps": 1.5625e-7,
+        "partial_rotary_factor": 0.5,
+        "attention_bias": True,
+    },
     norms=FOUR_NORMS,
     biased=roles_if(attention_bias=QKV),
 )
@@ -30,8 +46,9 @@ GLM4 = LLAMA.derive(
 GLM4_MOE = with_deepseek_experts(LLAMA, dense_layers=1).derive(
     "glm4_moe",
     "Glm4Moe",
+    sizes=STRICT_KV_HEADS,
     roles=HEAD_NORMS,
-    defaults=_MOE | {"partial_rotary_factor": 0.5},
+    defaults=_MOE | {"num_key_value_heads": 8, "partial_rotary_factor": 0.5},
     attention=lambda s, layer: NORMED_QKVO if s.config.get("use_qk_norm") else QKVO,
     biased=roles_if(attention_bias=QKV),
 )
@@ -48,8 +65,8 @@ GLM4V_MOE = multimodal(
 GLM4_MOE_LITE = DEEPSEEK_V3.derive(
     "glm4_moe_lite",
     "Glm4MoeLite",
-    sizes={"dense_layers": GLM4_MOE.sizes["dense_layers"]},
-    defaults=_MOE | {"routed_scaling_factor": 1.8},
+    sizes={**STRICT_KV_HEADS, "dense_layers": GLM4_MOE.sizes["dense_layers"]},
+    defaults=_MOE | {"num_key_value_heads": 20, "q_lora_rank": 768, "routed_scaling_factor": 1.8},
 )
 
 
@@ -69,6 +86,6 @@ GLM_MOE_DSA = DEEPSEEK_V32.derive(
         "index_step": setting("index_topk_freq", default=1, least=0),
         "index_offset": setting("index_skip_topk_offset", default=2, least=0),
     },
-    defaults=_MOE,
+    defaults=_MOE | {"num_key_value_heads": 64, "q_lora_rank": 2048},
     attention=latent_attention(by_layer("indexer_types", "full", _has_indexer)),
 )

@@ -1,6 +1,13 @@
 """This module declares gpt-oss, with attention sinks, biases, and alternating gate and up rows."""
 
-from dcp_hf.families.building_blocks import ATTENTION, PLAIN_EXPERT_SIZES, router, stacked_experts
+from dcp_hf.families.building_blocks import (
+    ATTENTION,
+    PLAIN_EXPERT_SIZES,
+    STRICT_HEAD_DIM,
+    STRICT_KV_HEADS,
+    router,
+    stacked_experts,
+)
 from dcp_hf.families.builtin.llama import LLAMA
 from dcp_hf.families.family import EXPERT_MLP, QKVO, Weight, always, roles_if, sliding
 
@@ -9,13 +16,14 @@ _attention_biases = roles_if(attention_bias=QKVO)
 GPT_OSS = LLAMA.derive(
     "gpt_oss",
     "GptOss",
-    sizes=PLAIN_EXPERT_SIZES,
+    sizes=PLAIN_EXPERT_SIZES | STRICT_KV_HEADS | STRICT_HEAD_DIM,
     roles={
         "sinks": Weight(ATTENTION + "sinks", lambda s: (s.heads,)),
         **router("{block}mlp.router"),
         **stacked_experts(gate_up_groups=lambda s: s.expert_ffn, transposed=True),
     },
     defaults={
+        "num_key_value_heads": 8,
         "head_dim": 64,
         "rms_norm_eps": 1e-5,
         "rope_theta": 1.5e5,

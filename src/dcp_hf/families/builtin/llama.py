@@ -1,6 +1,15 @@
 """This module declares Llama, from which every other family derives, and Mistral and Phi-3."""
 
-from dcp_hf.families.building_blocks import ATTENTION, FUSED_GATE_UP, gated_mlp, mtp_roles, norm
+from dcp_hf.families.building_blocks import (
+    ATTENTION,
+    FUSED_GATE_UP,
+    NULLABLE_HEAD_DIM,
+    NULLABLE_KV_HEADS,
+    STRICT_KV_HEADS,
+    gated_mlp,
+    mtp_roles,
+    norm,
+)
 from dcp_hf.families.family import MLP, QKV, QKVO, Family, Weight, always, fused, roles_if, sliding
 from dcp_hf.model_config import MTP_COUNT_KEYS, Sizes, setting
 
@@ -21,10 +30,12 @@ LLAMA = Family(
         "hidden": setting("hidden_size"),
         "ffn": setting("intermediate_size"),
         "layers": setting("num_hidden_layers", least=0),
+        # Some config classes default to 1, but transformers leaves MTP layers out of the model.
+        # A file that does not count them is therefore taken to have none.
         "mtp_layers": setting(*MTP_COUNT_KEYS, default=0, least=0),
         "heads": setting("num_attention_heads"),
-        "kv_heads": setting("num_key_value_heads", default=lambda s: s.heads),
-        "head_dim": setting("head_dim", default=lambda s: s.hidden // s.heads),
+        **NULLABLE_KV_HEADS,
+        **NULLABLE_HEAD_DIM,
         # The size of a value head, which differs from `head_dim` in latent attention.
         "v_dim": lambda s: s.head_dim,
         # The number of experts that the router chooses for each token.
@@ -55,7 +66,8 @@ LLAMA = Family(
 MISTRAL = LLAMA.derive(
     "mistral",
     "Mistral",
-    defaults={"sliding_window": 4096},
+    sizes=STRICT_KV_HEADS,
+    defaults={"num_key_value_heads": 8, "sliding_window": 4096},
     windowed=sliding(always),
     biased=lambda s: (),
 )

@@ -3,6 +3,8 @@
 from dcp_hf.families.building_blocks import (
     PLAIN_EXPERT_SIZES,
     SIDE_BY_SIDE,
+    STRICT_HEAD_DIM,
+    STRICT_KV_HEADS,
     gated_mlp,
     multimodal,
     one_of,
@@ -29,10 +31,12 @@ LLAMA4_TEXT = LLAMA.derive(
     generator="Llama4ForCausalLM",
     sizes={
         **PLAIN_EXPERT_SIZES,
+        **STRICT_KV_HEADS,
+        **STRICT_HEAD_DIM,
         "ffn": setting("intermediate_size_mlp"),
         "shared_ffn": lambda s: s.expert_ffn,
-        "sparse_step": setting("interleave_moe_layer_step", default=1),
-        "full_step": setting("no_rope_layer_interval", default=4),
+        "sparse_step": setting("interleave_moe_layer_step", default=1, nullable=False),
+        "full_step": setting("no_rope_layer_interval", default=4, nullable=False),
         "rope_interleaved": lambda s: 1,
     },
     roles={
@@ -43,6 +47,7 @@ LLAMA4_TEXT = LLAMA.derive(
         **shared_expert(_MLP + "shared_expert"),
     },
     defaults={
+        "num_key_value_heads": 8,
         "head_dim": 128,
         "rms_norm_eps": 1e-5,
         "rope_theta": 5e5,

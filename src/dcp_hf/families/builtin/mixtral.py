@@ -4,6 +4,8 @@ from dcp_hf.families.building_blocks import (
     ATTENTION,
     PLAIN_EXPERT_SIZES,
     ROUTED_EXPERTS,
+    STRICT_HEAD_DIM,
+    STRICT_KV_HEADS,
     norm,
     one_of,
     router,
@@ -24,12 +26,12 @@ _WIDE_NORMS = {
 MIXTRAL = LLAMA.derive(
     "mixtral",
     "Mixtral",
-    sizes=PLAIN_EXPERT_SIZES,
+    sizes=PLAIN_EXPERT_SIZES | STRICT_KV_HEADS,
     roles=one_of(
         router(_SPARSE + ".gate") | separate_experts(_SPARSE + ".", names=("w1", "w3", "w2")),
         router() | stacked_experts(),
     ),
-    defaults={"rms_norm_eps": 1e-5, "rope_theta": 1e6},
+    defaults={"num_key_value_heads": 8, "rms_norm_eps": 1e-5, "rope_theta": 1e6},
     constants={"norm_topk_prob": True},
     irregular=True,
     routed=always,
@@ -40,6 +42,7 @@ MIXTRAL = LLAMA.derive(
 MINIMAX_M2 = MIXTRAL.derive(
     "minimax_m2",
     "MiniMaxM2",
+    sizes=STRICT_HEAD_DIM,
     roles=_WIDE_NORMS | one_of(router_bias(_SPARSE), router_bias("{block}mlp")),
     defaults={
         "head_dim": 128,

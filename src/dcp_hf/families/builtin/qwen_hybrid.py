@@ -4,6 +4,7 @@ from dcp_hf.families.building_blocks import (
     ATTENTION,
     NESTED,
     ROUTED_EXPERTS,
+    STRICT_KV_HEADS,
     mtp_roles,
     multimodal,
     norm,
@@ -42,13 +43,14 @@ QWEN3_NEXT = QWEN3.derive(
     "qwen3_next",
     "Qwen3Next",
     sizes={
-        "head_dim": setting("head_dim", default=256),
-        "full_step": setting("full_attention_interval", default=4),
+        **STRICT_KV_HEADS,
+        "head_dim": setting("head_dim", default=256, nullable=False),
+        "full_step": setting("full_attention_interval", default=4, nullable=False),
         "key_heads": setting("linear_num_key_heads"),
         "value_heads": setting("linear_num_value_heads"),
         "key_dim": setting("linear_key_head_dim"),
         "value_dim": setting("linear_value_head_dim"),
-        "kernel": setting("linear_conv_kernel_dim", default=4),
+        "kernel": setting("linear_conv_kernel_dim", default=4, nullable=False),
         "delta_keys": lambda s: s.key_heads * s.key_dim,
         "delta_values": lambda s: s.value_heads * s.value_dim,
         **GATED_SHARED_SIZES,
@@ -81,7 +83,7 @@ QWEN3_NEXT = QWEN3.derive(
         **GATED_SHARED_ROLES,
         **mtp_roles("mtp.pre_fc_norm_embedding", "mtp.pre_fc_norm_hidden", "mtp.fc", "mtp.norm"),
     },
-    defaults={"partial_rotary_factor": 0.25, "norm_topk_prob": True},
+    defaults={"num_key_value_heads": 2, "partial_rotary_factor": 0.25, "norm_topk_prob": True},
     mtp_block="mtp.layers.{layer}.",
     attention=lambda s, layer: (
         _DELTA_ROLES if _is_delta_layer(s, layer) else (*NORMED_QKVO, "q_gate")
@@ -102,6 +104,7 @@ QWEN3_5_TEXT = QWEN3_NEXT.derive(
         "delta_beta": Weight(_DELTA + "in_proj_b.{param}", lambda s: (s.value_heads, s.hidden)),
         "delta_alpha": Weight(_DELTA + "in_proj_a.{param}", lambda s: (s.value_heads, s.hidden)),
     },
+    defaults={"num_key_value_heads": 4},
     prefixes=(Prefixes("model."), Prefixes(""), *NESTED),
     routed=never,
 )
@@ -111,6 +114,7 @@ QWEN3_5_MOE_TEXT = QWEN3_5_TEXT.derive(
     "Qwen3_5MoeText",
     generator="Qwen3_5MoeForCausalLM",
     roles=one_of(stacked_experts(), separate_experts()),
+    defaults={"num_key_value_heads": 2},
     constants={"norm_topk_prob": True},
     routed=always,
 )

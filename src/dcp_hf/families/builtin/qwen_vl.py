@@ -19,7 +19,7 @@ _BLOCK = _VISUAL + "blocks.{layer}."
 
 
 def _vision(*keys: str, default: int) -> Size:
-    return setting(*keys, default=default, within="vision_config")
+    return setting(*keys, default=default, within="vision_config", nullable=False)
 
 
 def _linear(module: str, rows: Size, columns: Size) -> Weight:
@@ -35,7 +35,7 @@ QWEN2_5_VL = multimodal(
     "Qwen2_5_VL",
     "visual",
     sizes={
-        "window_edge": setting("max_window_layers", default=80, least=0),
+        "window_edge": setting("max_window_layers", default=80, least=0, nullable=False),
         "tower_layers": _vision("depth", default=32),
         "tower_hidden": _width,
         "tower_heads": _vision("num_heads", default=16),
@@ -66,7 +66,12 @@ QWEN2_5_VL = multimodal(
         "merger_in": _linear(_VISUAL + "merger.mlp.0", lambda s: s.merged, lambda s: s.merged),
         "merger_out": _linear(_VISUAL + "merger.mlp.2", lambda s: s.tower_out, lambda s: s.merged),
     },
-    defaults={"rms_norm_eps": 1e-5, "rope_theta": 1e6, "mrope_section": [16, 24, 24]},
+    defaults={
+        "num_key_value_heads": 8,
+        "rms_norm_eps": 1e-5,
+        "rope_theta": 1e6,
+        "mrope_section": [16, 24, 24],
+    },
     prefixes=(Prefixes("model."), *NESTED),
     tied_by_text=True,
 )
@@ -82,7 +87,7 @@ QWEN3_VL_MOE = multimodal(
     "visual",
     # Published files have [in, out]; transformers 5 can also save [out, in].
     roles=one_of(stacked_experts(transposed=True, either=True), separate_experts()),
-    defaults=_QWEN3_VL,
+    defaults=_QWEN3_VL | {"num_key_value_heads": 16},
     constants={"norm_topk_prob": True},
     windowed=never,
 )
