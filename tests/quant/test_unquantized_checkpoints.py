@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from dcp_hf.planners.load import plan
+from dcp_hf.planners.load import local_plan as load_plan
 from dcp_hf.planners.save import global_plan, local_plan
 from dcp_hf.quant import decoded
 from tests.support import fp8
@@ -22,8 +22,8 @@ def test_a_plain_load_and_save_consult_no_scheme_and_plan_no_quantization(
     folder, tmp_path, monkeypatch
 ):
     monkeypatch.delattr(decoded, "scheme_of")
-    monkeypatch.delattr(plan, "QuantizedLoad")
-    monkeypatch.delattr(plan, "copy_quantized")
+    monkeypatch.delattr(load_plan, "QuantizedLoad")
+    monkeypatch.delattr(load_plan, "copy_quantized")
     monkeypatch.delattr(local_plan, "add_quantized")
     monkeypatch.delattr(global_plan, "plan_quantized_save")
     state = {"a.weight": torch.zeros(8, 4)}
