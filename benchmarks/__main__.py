@@ -8,7 +8,18 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import cases, checkpoints, conversions, cuda, quantized, remote, saves, scale, sync
+from benchmarks import (
+    cases,
+    checkpoints,
+    conversions,
+    cuda,
+    quantized,
+    remote,
+    saves,
+    scale,
+    small_tensors,
+    sync,
+)
 from benchmarks.race import show
 from harness import worlds
 
@@ -69,6 +80,7 @@ def main():
             "benchmarks.remote",
             "benchmarks.saves",
             "benchmarks.scale",
+            "benchmarks.small_tensors",
             "benchmarks.sync",
         ]
     )
@@ -80,6 +92,7 @@ def main():
             return
         loads(options, scratch)
         saves.report(options, Path(scratch))
+        small_tensors.report(options, Path(scratch))
         quantized.report(options, Path(scratch))
         conversions.report(options, Path(scratch))
         sync.report(options)

@@ -1,0 +1,111 @@
+"""This module times what each tensor costs, on a model whose tensors have almost no bytes.
+
+The model has the 18,867 tensors of Qwen3-30B-A3B, at a hidden size of 32. Each turn is a fresh
+process that has built the model, so a first load or save finds nothing cached.
+"""
+
+import shutil
+import statistics
+import time
+from functools import partial
+
+import torch
+import torch.distributed.checkpoint as dcp
+import transformers
+from safetensors import safe_open
+from safetensors.torch import load_file, save_file
+
+import dcp_hf
+from harness import worlds
+
+CONFIG = transformers.Qwen3MoeConfig(
+    num_hidden_layers=48,
+    num_experts=128,
+    hidden_size=32,
+    moe_intermediate_size=16,
+    num_attention_heads=4,
+    num_key_value_heads=2,
+    head_dim=8,
+    vocab_size=128,
+    tie_word_embeddings=False,
+)
+FILE = "model.safetensors"
+
+
+def write(folder):
+    """Has transformers write the checkpoint, with every weight random."""
+    torch.manual_seed(0)
+    model = transformers.AutoModelForCausalLM.from_config(CONFIG, dtype=torch.bfloat16)
+    for weight in model.parameters():
+        weight.data.normal_()
+    model.save_pretrained(folder)
+    return folder
+
+
+def _transformers(folder):
+    model = transformers.AutoModelForCausalLM.from_config(CONFIG, dtype=torch.bfloat16)
+    return model.state_dict()
+
+
+def _megatron(folder):
+    from harness import cpu_megatron
+
+    parallel = cpu_megatron.Parallel(config={"params_dtype": torch.bfloat16, "bf16": True})
+    (model,) = cpu_megatron.build(folder, parallel)
+    return dcp_hf.megatron.state_dict(model.bfloat16())
+
+
+MODELS = {"transformers": _transformers, "Megatron": _megatron}
+
+
+def _seconds(call):
+    started = time.perf_counter()
+    call()
+    return time.perf_counter() - started
+
+
+def _bare_load(folder, tensors):
+    with safe_open(folder / FILE, "pt") as file:
+        for name, tensor in tensors.items():
+            tensor.copy_(file.get_tensor(name))
+
+
+def load(state, folder):
+    dcp.load(state, storage_reader=dcp_hf.HFReader(folder, progress=False))
+
+
+def save(state, folder, out):
+    dcp.save(state, storage_writer=dcp_hf.HFWriter(out, source=folder, progress=False))
+
+
+def turn(kind, folder, out):
+    """Returns the seconds of each call, with those of its bare counterpart."""
+    state = MODELS[kind](folder)
+    tensors = {name: tensor.clone() for name, tensor in load_file(folder / FILE).items()}
+    out.mkdir()
+    bare_load = _seconds(partial(_bare_load, folder, tensors))
+    times = {"first load": (_seconds(partial(load, state, folder)), bare_load)}
+    for label in ("first save", "next save"):
+        bare_save = _seconds(partial(save_file, tensors, out / f"{label}.safetensors"))
+        times[label] = _seconds(partial(save, state, folder, out / label)), bare_save
+        for file in (out / label).glob("*.safetensors"):
+            saved = load_file(file)
+            assert saved.keys() == tensors.keys()
+            assert all(torch.equal(saved[name], tensor) for name, tensor in tensors.items())
+    shutil.rmtree(out)
+    return times
+
+
+def report(options, scratch):
+    folder = scratch / "small tensors"
+    for kind in MODELS:
+        if options.only not in (label := f"small tensors, {kind}"):
+            continue
+        if not folder.exists():
+            write(folder)
+        run = partial(worlds.run, 1, turn, kind, folder, scratch / "small out", seconds=None)
+        turns = [run()[0] for _ in range(min(options.rounds, 5))]
+        print(f"\n{label}")
+        for call in turns[0]:
+            ours, bare = map(statistics.median, zip(*(each[call] for each in turns), strict=True))
+            print(f"  {call:<12}{ours:6.2f} s  {ours / bare:5.2f} x the bare {bare:.2f} s")
