@@ -14,7 +14,7 @@ from torch.distributed import distributed_c10d as c10d
 from torch.distributed.checkpoint.state_dict_saver import AsyncCheckpointerType
 
 import dcp_hf
-from dcp_hf.sync.ranks import Ranks
+from dcp_hf.collectives.ranks import Ranks
 from harness import worlds
 from tests.support import models
 from tests.support.dtensors import shard_model

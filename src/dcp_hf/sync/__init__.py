@@ -23,8 +23,7 @@ A `Resharder` (`resharder.py`) plans once, and keeps no tensor of either model:
    runs its rounds with point-to-point messages (`rounds.py`).
 
 Before any weight is sent, both compare replicas, exchange the LoRA factors that a merge needs, and
-check tied weights (`ties.py`). `ranks.py` has the collectives, and turns an error on one rank into
-an error on all. `groups.py` checks the process group, and chooses the device of the messages.
+check tied weights (`ties.py`). The collectives are those of `collectives/`.
 
 The memory for tensor data does not grow with the number of tensors:
 

@@ -8,13 +8,13 @@ from typing import NamedTuple
 import torch
 
 from dcp_hf.catalog import TensorInfo
+from dcp_hf.collectives.ranks import Message, Ranks
 from dcp_hf.engine.buffers import aligned, allocate
 from dcp_hf.engine.casts import cast_into
 from dcp_hf.errors import Error, listing
 from dcp_hf.quant.encoding import encode_weight
 from dcp_hf.quant.weights import QuantizedWeight
 from dcp_hf.sync.global_plan import GlobalSendPlan
-from dcp_hf.sync.ranks import Message, Ranks
 from dcp_hf.sync.sending import SendTensors
 from dcp_hf.tensors.copy import Copy
 

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
+from dcp_hf.collectives.ranks import Ranks
 from dcp_hf.dcp.reader import HFReader
 from dcp_hf.dcp.save_planner import HFSavePlanner
 from dcp_hf.engine.exchange import ExchangePlan
@@ -18,7 +19,6 @@ from dcp_hf.planners.save.vocabulary import rows_in_use
 from dcp_hf.storage.options import parse_size
 from dcp_hf.sync.buckets import BucketGather, ExportedTensor, plan_buckets
 from dcp_hf.sync.global_plan import GlobalSendPlan
-from dcp_hf.sync.ranks import Ranks
 from dcp_hf.sync.sending import Sender, SendTensors, host
 from dcp_hf.sync.state import State, as_dict
 from dcp_hf.sync.ties import TieChecks

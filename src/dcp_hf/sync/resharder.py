@@ -10,6 +10,7 @@ import torch.distributed as dist
 
 from dcp_hf import model_config
 from dcp_hf.catalog import Listed
+from dcp_hf.collectives.ranks import Message, Ranks
 from dcp_hf.dcp.load_planner import HFLoadPlanner
 from dcp_hf.dcp.reader import HFReader
 from dcp_hf.dcp.save_planner import HFSavePlanner
@@ -23,7 +24,6 @@ from dcp_hf.planners.save.vocabulary import rows_in_use
 from dcp_hf.saving.planning import saves_adapter
 from dcp_hf.storage.options import parse_budget
 from dcp_hf.sync.global_plan import GlobalSendPlan
-from dcp_hf.sync.ranks import Message, Ranks
 from dcp_hf.sync.receiving import AdapterCatalog, ReceivePlan, Receiver, token_counts
 from dcp_hf.sync.rounds import Round, RoundExecutor
 from dcp_hf.sync.routes import Transfer, plan_routes

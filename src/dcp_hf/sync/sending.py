@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from dcp_hf.collectives.ranks import Message, Ranks
 from dcp_hf.dcp.reader import source_reader
 from dcp_hf.dcp.save_planner import HFSavePlanner, items_without_dcp, with_planner_options
 from dcp_hf.engine.buffers import wait_for_devices
@@ -20,7 +21,6 @@ from dcp_hf.planners.save.regions import EXTRA_ROWS, LocalSavePlan, Region
 from dcp_hf.saving.planning import options_digest, plan_local
 from dcp_hf.state_dict.megatron import check_gathered
 from dcp_hf.state_dict.signature import Items, Signature
-from dcp_hf.sync.ranks import Message, Ranks
 from dcp_hf.sync.state import CHANGED, State
 from dcp_hf.tensors.copy import Copy
 from dcp_hf.tensors.local import (

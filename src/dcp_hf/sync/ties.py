@@ -6,10 +6,10 @@ depend on how a tensor is sharded. Only the sums travel.
 
 from typing import NamedTuple
 
+from dcp_hf.collectives.ranks import Ranks
 from dcp_hf.engine.buffers import BufferPool
 from dcp_hf.engine.checksums import weighted_sum
 from dcp_hf.errors import Problems
-from dcp_hf.sync.ranks import Ranks
 from dcp_hf.sync.sending import SendTensors
 from dcp_hf.tensors.copy import Copy
 

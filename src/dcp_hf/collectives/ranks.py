@@ -1,4 +1,4 @@
-"""This module has a sync's collectives, and turns an error on one rank into one on all."""
+"""This module has a group's collectives, and turns an error on one rank into one on all."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -7,9 +7,9 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 import torch.distributed as dist
 
+from dcp_hf.collectives import groups
 from dcp_hf.errors import Error
 from dcp_hf.storage import wire
-from dcp_hf.sync import groups
 
 _Result = TypeVar("_Result")
 
@@ -27,17 +27,17 @@ class Message(NamedTuple):
 
 
 class Ranks:
-    """`Ranks` is the process group of a sync. Without `torch.distributed` it has one rank.
+    """`Ranks` is a process group. Without `torch.distributed` it has one rank.
 
     Ranks are numbered within the group. `own` is this rank's number, and `count` the group's size.
     """
 
-    def __init__(self, group: "dist.ProcessGroup | None") -> None:
-        self._group, resolved = group, groups.resolve(group)
+    def __init__(self, group: "dist.ProcessGroup | None", argument: str = "group") -> None:
+        self._group, resolved = group, groups.resolve(group, argument)
         # `dist.get_rank(group)` uses the rank in this job, which is wrong in a group of two jobs.
         self.own, self.count = (resolved.rank(), resolved.size()) if resolved else (0, 1)
         # The backend sends from, and receives into, the memory of this device.
-        self.device = groups.message_device(resolved)
+        self.device = groups.message_device(resolved, argument)
         self._failure: Exception | None = None
 
     @property

@@ -1,4 +1,4 @@
-"""This module checks a sync's process group, and chooses the device for its messages."""
+"""This module checks a process group, and chooses the device for its messages."""
 
 from collections import Counter
 from uuid import uuid4
@@ -14,8 +14,8 @@ _HOST = torch.device("cpu")
 _OBSTACLES: "WeakKeyDictionary[dist.ProcessGroup, str]" = WeakKeyDictionary()
 
 
-def resolve(group: "dist.ProcessGroup | None") -> "dist.ProcessGroup | None":
-    """Returns the group that a `group=` argument means, or None if there is only this process."""
+def resolve(group: "dist.ProcessGroup | None", argument: str) -> "dist.ProcessGroup | None":
+    """Returns the group that the caller's `argument` means, or None if there is only this process."""
     if group is None:
         return dist.group.WORLD if dist.is_available() and dist.is_initialized() else None
     # This is what `dist.new_group` returns on the ranks that it leaves out.
@@ -23,9 +23,9 @@ def resolve(group: "dist.ProcessGroup | None") -> "dist.ProcessGroup | None":
         raise Error("This rank is not in the group: make the call only on the ranks that are.")
     if not (isinstance(group, dist.ProcessGroup) and is_registered(group)):
         raise Error(
-            f"group must be a live process group that torch.distributed has registered, and this "
-            f"{type(group).__name__} is not. Make it with dist.new_group, or between two jobs with "
-            "a helper such as SGLang's init_custom_process_group."
+            f"{argument} must be a live process group that torch.distributed has registered, and "
+            f"this {type(group).__name__} is not. Make it with dist.new_group, or between two jobs "
+            "with a helper such as SGLang's init_custom_process_group."
         )
     return group
 
@@ -39,7 +39,7 @@ def is_registered(group: "dist.ProcessGroup | None") -> bool:
     return True
 
 
-def message_device(group: "dist.ProcessGroup | None") -> torch.device:
+def message_device(group: "dist.ProcessGroup | None", argument: str) -> torch.device:
     """Returns the device whose memory the group sends. All of its ranks must call this.
 
     gloo sends only from the host. NCCL and its like send only from the current device, and need
@@ -59,7 +59,7 @@ def message_device(group: "dist.ProcessGroup | None") -> torch.device:
         raise Error(
             f"{obstacle}, but {backends[kinds[0]]} needs one for each rank. Call "
             f"torch.{kinds[0]}.set_device first; or if that is meant, pass a gloo group, such as "
-            'group=dist.new_group(backend="gloo").'
+            f'{argument}=dist.new_group(backend="gloo").'
         )
     return _HOST if obstacle or device is None else device
 
