@@ -1,49 +1,51 @@
 """This module runs one rank's `WritePlan`: it casts tensors, checksums them and writes them.
 
-`TensorWriter.run` is the entry. Each chunk of the plan is split into tiles of a few megabytes.
-`TensorWriter.make_tile` brings a tile to the host, casts it and checksums it. `_InPlaceFile` then
-writes it into a file that other ranks may be writing too. Where that is not possible, as on an
-object store, `assembly.py` takes the tiles instead.
+`TensorWriter.run` is the entry. Large chunks of the plan are split into tiles of a few megabytes,
+and small ones are joined into batches of that size (`batches.py`). `TensorWriter._make` brings a
+batch to the host, casts it and checksums it. `in_place.py` then writes it into a file that other
+ranks may be writing too. Where that is not possible, as on an object store, `assembly.py` takes the
+tiles instead.
 """
 
-import mmap
 import os
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
+from itertools import pairwise
 from typing import NamedTuple
 
 import torch
 
 from dcp_hf.catalog import Cast, cast_between
 from dcp_hf.engine.assembly import Assembler
-from dcp_hf.engine.buffers import BufferPool, aligned, allocate, wait_for_devices
+from dcp_hf.engine.batches import Batch, placement_of, schedule
+from dcp_hf.engine.buffers import BufferPool, allocate, wait_for_devices
 from dcp_hf.engine.carried import SourceReader, SourceReads
 from dcp_hf.engine.casts import cast_into
 from dcp_hf.engine.checksums import crc_term
+from dcp_hf.engine.in_place import InPlaceFile
 from dcp_hf.engine.quantize import Quantizer
 from dcp_hf.engine.tiles import Bytes, Tile
+from dcp_hf.errors import Error
 from dcp_hf.pieces import Window
+from dcp_hf.planners.gc_pause import gc_paused
 from dcp_hf.planners.save.files import WriteChunk
 from dcp_hf.planners.save.write_plan import InPlaceWrite, WritePlan
 from dcp_hf.quant.decoding import scale_values
 from dcp_hf.quant.encoding import check_exponents, stored_scales
 from dcp_hf.storage.checkpoint import Checkpoint
 from dcp_hf.storage.commit.workspace import Workspace
-from dcp_hf.storage.stores.posix import start_writeback
 from dcp_hf.storage.stores.store import Store
 from dcp_hf.storage.threads import share_out
 from dcp_hf.tensors.copy import Copy
 from dcp_hf.tensors.local import LocalTensors
 
-# For shorter runs, a system call each costs more than mapping the file does.
-_MAPPED_RUN = 64 << 10
-# A huge page that a mapping covers only in part takes a fault for each of its small pages.
-_HUGE_PAGE = 2 << 20
-# The kernel is told to start flushing a contiguous tile to disk if it is at least this large.
-_WRITEBACK_BYTES = 1 << 20
 _WIDEN_THE_FILE = "save with a wider dtype"
+_HOST = torch.device("cpu")
+
+# These are the batches of each file of one `WritePlan`, with all else that they depend on.
+Schedules = dict[int, tuple[object, list[Batch | WriteChunk]]]
 
 
 class Destination(NamedTuple):
@@ -69,6 +71,8 @@ class TensorWriter:
         tensors: The rank's local tensors. Their devices are synchronized here.
         source: The checkpoint from which the plan carries over tensors, if it does.
         budget: The most host memory that buffers may take, in bytes.
+        schedules: What earlier writers of this plan and these copies have worked out. The writer
+            adds to it.
 
     Attributes:
         bytes_needed, bytes_moved, bytes_staged, requests, inexact: Totals so far, as in `Report`.
@@ -82,11 +86,14 @@ class TensorWriter:
         tensors: LocalTensors,
         source: Checkpoint | None,
         budget: int,
+        schedules: Schedules,
     ) -> None:
         self.bytes_needed = self.bytes_moved = self.bytes_staged = self.requests = 0
         self.inexact = {encoding.weight.name for encoding in plan.encodings}
         self.receipts: dict[tuple[int, int], str] = {}
         self._plan, self._copies, self._tensors, self._source = plan, copies, tensors, source
+        self._memory = [local.tensor for local in tensors]
+        self._placements, self._schedules = list(map(placement_of, tensors)), schedules
         self._pool = BufferPool(budget)
         self._limits = limits = self._pool.for_writes()
         self.tile_bytes = limits.tile_bytes
@@ -95,15 +102,15 @@ class TensorWriter:
         if plan.encodings:
             sizes = limits.quantized_elements, limits.cached_scales
             self._quantizer = Quantizer(plan.encodings, copies, tensors, self._open_source, *sizes)
-        # The terms are kept by tile, so that one which is made again for a retry counts once.
-        self._terms: dict[tuple[str, str, int], int] = {}
+        # The terms are kept by batch, so that one which is made again for a retry counts once.
+        self._terms: dict[tuple[str, str, int], list[tuple[str, int]]] = {}
         self._advance: Callable[[int], object] = lambda size: None
         self._lock = threading.Lock()
         # The optimizer's kernels may still be queued, on any stream.
-        self._pinned = wait_for_devices(local.tensor for local in tensors)
+        self._pinned = wait_for_devices(self._memory)
 
     def run(self, destination: Destination, advance: Callable[[int], object]) -> None:
-        """Writes all that the plan has. `advance` is called, under a lock, with each tile's size.
+        """Writes all that the plan has. `advance` is called, under a lock, with each batch's size.
 
         A rank stages what other ranks need before it waits for theirs, so ranks cannot deadlock.
         """
@@ -135,8 +142,9 @@ class TensorWriter:
         the tied weight in the model that was only checksummed.
         """
         terms: defaultdict[tuple[str, str], int] = defaultdict(int)
-        for (name, tied, _), term in self._terms.items():
-            terms[name, tied] ^= term
+        for (_, tied, _), of_batch in self._terms.items():
+            for name, term in of_batch:
+                terms[name, tied] ^= term
         return terms
 
     def source_reads(self) -> SourceReads | None:
@@ -168,31 +176,73 @@ class TensorWriter:
             for start in range(window.start[0] // step * step, window.last(0) + 1, step):
                 yield from window.clip(0, start, start + step)
 
-    @torch.inference_mode()
     def make_tile(self, chunk: WriteChunk, window: Window) -> Tile:
         """Returns the bytes to store for a window, and adds them to their tensor's checksum.
 
         The tile is valid until this thread makes the next one.
         """
-        values, shift, inexact = self._values(chunk, window)
-        inexact |= bool(shift) or cast_between(values.dtype, chunk.dtype) is Cast.ROUNDED
-        if not (values.is_cpu and values.is_contiguous()) or values.dtype != chunk.dtype or shift:
-            values = self._cast_to_host(chunk, values, shift)
-        data = values.as_strided([values.numel()], [1]).view(torch.uint8).numpy()
-        tile = Tile(window, chunk.dtype.itemsize, data)
-        term = crc_term(tile, chunk.numel * tile.itemsize)
+        return Tile(window, chunk.dtype.itemsize, self._make(self._batch_of(chunk, window)))
+
+    def _batch_of(self, chunk: WriteChunk, window: Window) -> Batch:
+        """Returns the batch that has only this tile."""
+        if chunk.region is None or self._quantizer_of(chunk):
+            return Batch.of(chunk, window)
+        copy = self._copies[chunk.region]
+        as_is = self._placements[copy.tensor] and not (copy.shift or copy.scales)
+        return Batch.of(chunk, window, copy.tensor if as_is else None)
+
+    def _make(self, batch: Batch) -> Bytes:
+        """Returns a batch's bytes, checksummed. They are valid until this thread's next batch."""
+        tensors, inexact = self._memory, False
+        if not batch.sources or self._placements[batch.sources[0][0]] != (_HOST, batch.dtype):
+            data, inexact = self._converted(batch)
+        elif (own := batch.in_memory(tensors)) is not None:
+            data = own
+        elif len(batch.tiles) == 1:
+            data, inexact = self._converted(batch)
+        else:
+            data = self._scratch().numpy()[: batch.edges[-1]]
+            batch.pack(tensors, data)
+        terms = self._checksum(batch, data)
+        chunk, window = batch.tiles[0]
         with self._lock:
             key = (chunk.name, chunk.tied_origin, window.start[0])
             if not chunk.tied_origin and key not in self._terms:
                 if inexact:
-                    self.inexact.add(chunk.name)
+                    self.inexact.update(chunk.name for chunk, _ in batch.tiles)
                 self.bytes_needed += len(data)
                 self._advance(len(data))
-            self._terms[key] = term
-        return tile
+            self._terms[key] = terms
+        return data
 
-    def _values(self, chunk: WriteChunk, window: Window) -> tuple[torch.Tensor, float, bool]:
-        """Returns a window's values, what is to be added to them, and whether they are computed."""
+    def _checksum(self, batch: Batch, data: Bytes) -> list[tuple[str, int]]:
+        """Returns the name of each tile's tensor, with the tile's term in that tensor's CRC."""
+        itemsize, terms = batch.dtype.itemsize, []
+        for (chunk, window), (start, stop) in zip(batch.tiles, pairwise(batch.edges), strict=True):
+            tile = Tile(window, itemsize, data[start:stop])
+            terms.append((chunk.name, crc_term(tile, chunk.numel * itemsize)))
+        return terms
+
+    @torch.inference_mode()
+    def _converted(self, batch: Batch) -> tuple[Bytes, bool]:
+        """Returns a batch's bytes by way of torch, and whether they are rounded or computed."""
+        values, shift, inexact = self._values(batch)
+        inexact |= bool(shift) or cast_between(values.dtype, batch.dtype) is Cast.ROUNDED
+        if not (values.is_cpu and values.is_contiguous()) or values.dtype != batch.dtype or shift:
+            try:
+                values = self._to_host(batch, values, shift)
+            except Error:
+                # A value does not fit. Only a batch of one tile can say which tensor has it.
+                for tile in batch.tiles if len(batch.tiles) > 1 else ():
+                    self._converted(self._batch_of(*tile))
+                raise
+        return values.as_strided([values.numel()], [1]).view(torch.uint8).numpy(), inexact
+
+    def _values(self, batch: Batch) -> tuple[torch.Tensor, float, bool]:
+        """Returns a batch's values, what is to be added to them, and whether they are computed."""
+        if batch.sources:
+            return batch.values(self._memory), 0.0, False
+        ((chunk, window),) = batch.tiles
         if quantizer := self._quantizer_of(chunk):
             return quantizer.read(chunk.name, window), 0.0, False
         if chunk.region is None:
@@ -207,17 +257,20 @@ class TensorWriter:
             values = stored_scales(chunk.name, scales, chunk.dtype)
         return values, copy.shift, self._tensors[copy.tensor].computed
 
-    def _cast_to_host(self, chunk: WriteChunk, values: torch.Tensor, shift: float) -> torch.Tensor:
+    def _to_host(self, batch: Batch, values: torch.Tensor, shift: float) -> torch.Tensor:
         """Returns `values + shift` in the stored dtype, contiguous in this thread's buffer."""
-        buffer = self._pool.thread_scratch(self.tile_bytes, pinned=self._pinned).buffer
-        out = buffer[: values.numel() * chunk.dtype.itemsize].view(chunk.dtype).view(values.shape)
+        name, dtype = batch.tiles[0][0].name, batch.dtype
+        out = self._scratch()[: batch.edges[-1]].view(dtype).view(values.shape)
         if values.is_cpu:
-            cast_into(chunk.name, values, out, shift, _WIDEN_THE_FILE)
+            cast_into(name, values, out, shift, _WIDEN_THE_FILE)
             return out
         # The device reorders and casts, so that the stored bytes cross the bus in one piece.
-        on_device = allocate(values.shape, chunk.dtype, values.device)
-        cast_into(chunk.name, values, on_device, shift, _WIDEN_THE_FILE)
+        on_device = allocate(values.shape, dtype, values.device)
+        cast_into(name, values, on_device, shift, _WIDEN_THE_FILE)
         return out.copy_(on_device)
+
+    def _scratch(self) -> torch.Tensor:
+        return self._pool.thread_scratch(self.tile_bytes, pinned=self._pinned).buffer
 
     def _quantizer_of(self, chunk: WriteChunk) -> Quantizer | None:
         """Returns the quantizer, if it has to make the chunk's quantized data or scales."""
@@ -235,94 +288,39 @@ class TensorWriter:
         store, workspace = destination.store, destination.workspace
         workspace.check(store)
 
-        def windows() -> Iterator[tuple[WriteChunk, Window]]:
-            # Strided chunks share their pages with other ranks, and flushing those early would
-            # send them out twice. They go last, while the disk is busy with the others.
-            for chunk in sorted(write.chunks, key=lambda chunk: chunk.strided):
-                for window in self.windows(chunk):
-                    workspace.check_periodically(store)
-                    yield chunk, window
+        def batches() -> Iterator[Batch]:
+            for step in self._schedule(write):
+                if isinstance(step, Batch):
+                    yield step
+                else:
+                    yield from (self._batch_of(step, window) for window in self.windows(step))
 
-        def work(assigned: Iterator[tuple[WriteChunk, Window]]) -> None:
-            for chunk, window in assigned:
-                tile = self.make_tile(chunk, window)
-                self.count(len(tile.data), file.write(chunk, tile))
+        def work(assigned: Iterator[Batch]) -> None:
+            for batch in assigned:
+                workspace.check_periodically(store)
+                data = self._make(batch)
+                self.count(len(data), file.write(batch, data))
 
         with ExitStack() as stack:
             path = workspace.shard(destination.names[write.file])
             descriptor = synchronous = stack.enter_context(store.opened(path))
             if write.contested:
                 synchronous = stack.enter_context(store.opened(path, os.O_DSYNC))
-            file = _InPlaceFile(
+            file = InPlaceFile(
                 descriptor,
                 synchronous,
                 write.contested,
                 self._plan.page_size,
                 destination.mappable,
             )
-            share_out(windows(), work, self._limits.threads)
+            share_out(batches(), work, self._limits.threads)
 
-
-class _InPlaceFile:
-    """An `_InPlaceFile` writes tiles at their positions in an open file, from any thread.
-
-    `shared_pages` are the numbers of the pages that another host writes too. They are written
-    through the descriptor `synchronous`, because NFS widens any other write to whole pages.
-    """
-
-    def __init__(
-        self,
-        descriptor: int,
-        synchronous: int,
-        shared_pages: frozenset[int],
-        page_size: int,
-        mappable: bool,
-    ) -> None:
-        self._descriptor, self._synchronous = descriptor, synchronous
-        self._shared_pages, self._page_size = shared_pages, page_size
-        self._mappable = mappable and not shared_pages
-        self._size = os.fstat(descriptor).st_size
-
-    def write(self, chunk: WriteChunk, tile: Tile) -> int:
-        """Writes a tile of the chunk, and returns the number of requests that this took."""
-        if self._mappable and tile.run_length < min(len(tile.data), _MAPPED_RUN):
-            self._write_through_mapping(chunk.position, tile)
-            requests = 1
-        else:
-            starts, rows = tile.runs()
-            requests = sum(map(self._write_run, (starts + chunk.position).tolist(), rows))
-        if not chunk.strided and len(tile.data) >= _WRITEBACK_BYTES:
-            start_writeback(self._descriptor, chunk.position + tile.start, len(tile.data))
-        return requests
-
-    def _write_through_mapping(self, tensor_start: int, tile: Tile) -> None:
-        """Maps the file for this tile alone, since mapped pages count as the process's memory."""
-        first = tensor_start + tile.start
-        start = first - first % _HUGE_PAGE
-        stop = min(aligned(tensor_start + tile.end, _HUGE_PAGE), self._size)
-        with mmap.mmap(self._descriptor, stop - start, offset=start) as mapping:
-            with suppress(OSError):
-                mapping.madvise(mmap.MADV_HUGEPAGE)
-            tile.scatter(mapping, first - start)
-
-    def _write_run(self, position: int, data: Bytes) -> int:
-        """Writes contiguous bytes, and returns the number of system calls that this took."""
-        head, tail, page = 0, len(data), self._page_size
-        if position // page in self._shared_pages:
-            head = min(tail, page - position % page)
-        if (last := (position + len(data) - 1) // page) in self._shared_pages:
-            tail = max(head, last * page - position)
-        return (
-            _pwrite(self._synchronous, position, data[:head])
-            + _pwrite(self._descriptor, position + head, data[head:tail])
-            + _pwrite(self._synchronous, position + tail, data[tail:])
-        )
-
-
-def _pwrite(descriptor: int, position: int, data: Bytes) -> int:
-    """Writes all of `data`, and returns the number of system calls that this took."""
-    calls = done = 0
-    while done < len(data):
-        done += os.pwrite(descriptor, data[done:].data, position + done)
-        calls += 1
-    return calls
+    def _schedule(self, write: InPlaceWrite) -> list[Batch | WriteChunk]:
+        """Returns the batches of one file, unless an earlier save has left them."""
+        form, known = (self.tile_bytes, self._placements), self._schedules.get(write.file)
+        if known is None or known[0] != form:
+            computed = self._quantizer.stored if self._quantizer else ()
+            with gc_paused():
+                steps = schedule(write.chunks, self._copies, form[1], computed, self.tile_bytes)
+            known = self._schedules[write.file] = form, steps
+        return known[1]

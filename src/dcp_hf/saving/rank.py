@@ -9,14 +9,16 @@ from pathlib import Path
 from typing import NamedTuple
 
 from dcp_hf.cache import RecentCache
+from dcp_hf.engine.exchange import ExchangePlan
 from dcp_hf.engine.report import Report
 from dcp_hf.engine.samples import Samples, keys_of, take_samples
 from dcp_hf.engine.snapshots import FailedSnapshot, Snapshot
-from dcp_hf.engine.write import Destination, TensorWriter
+from dcp_hf.engine.write import Destination, Schedules, TensorWriter
 from dcp_hf.errors import Error
 from dcp_hf.planners.gc_pause import gc_paused
 from dcp_hf.planners.save.options import SaveOptions
 from dcp_hf.planners.save.regions import LocalSavePlan
+from dcp_hf.planners.save.write_plan import WritePlan
 from dcp_hf.saving.coordinator import LocalPlanMessage, WriteOutcome, WritePlanMessage
 from dcp_hf.saving.planning import cache_key, key_covers_source, options_digest, plan_local
 from dcp_hf.state_dict.megatron import check_gathered
@@ -39,6 +41,8 @@ class _ReusablePlan(NamedTuple):
     options_digest: bytes
     # The keys by which regions are matched with their replicas. A single rank needs none.
     replica_keys: list[int]
+    # The last write plan that the coordinator has answered with, by its compressed form.
+    writes: dict[bytes, tuple[WritePlan, ExchangePlan | None, Schedules]]
 
 
 # Each plan comes with the places of its tensors in the state dict's `Signature`.
@@ -102,14 +106,14 @@ class RankSave:
         plan, copies, self._tensors, self._merge = plan_local(options, items)
         replica_keys = keys_of(plan) if world_size() > 1 else []
         digest = options_digest(options)
-        self._planned = _ReusablePlan(plan, copies, packed(plan), digest, replica_keys)
+        self._planned = _ReusablePlan(plan, copies, packed(plan), digest, replica_keys, {})
         reusable = signature and not self._merge and key_covers_source(options)
         if signature and reusable and (places := signature.places(self._tensors)) is not None:
             LOCAL_PLANS.put(key, (self._planned, places))
 
     def _take_samples(self) -> Samples:
         """Samples the present values. Unlike a plan, samples are never reused."""
-        plan, copies, _, _, keys = self._planned
+        plan, copies, _, _, keys, _ = self._planned
         factors = self._merge.local_factors() if self._merge else ()
         return take_samples(plan, keys, copies, self._tensors, factors)
 
@@ -136,7 +140,7 @@ class RankSave:
         self, message: WritePlanMessage, real_items: Callable[[], Items] | None
     ) -> WriteOutcome:
         options, store, rank, workspace = self.options, self._store, self._rank, message.workspace
-        plan, factors = unpacked(message.write_plan)
+        plan, factors, schedules = self._unpacked(message.write_plan)
         stages = workspace.exchanges_data and workspace.roster.expects(rank, "begun")
         if stages or plan.files or (factors and factors.received):
             workspace.join(store)
@@ -149,10 +153,10 @@ class RankSave:
             options.checkpoint and options.checkpoint.tensor_source(),
             self._planned.copies,
         )
-        writer = TensorWriter(plan, copies, self._tensors, source, options.memory_budget)
-        merge = self._merge if factors else None
-        if merge and (sent := merge.exchange_through_store(factors, store, workspace, rank)):
-            writer.count(sent, staged=True)
+        writer = TensorWriter(plan, copies, self._tensors, source, options.memory_budget, schedules)
+        if factors and self._merge:
+            sent = self._merge.exchange_through_store(factors, store, workspace, rank)
+            writer.count(sent, bool(sent), staged=True)
         files = message.names, message.uploads, message.mappable
         with progress_bar(options.progress, "Saving", [plan.size]) as advance:
             writer.run(Destination(store, workspace, rank, *files), advance)
@@ -171,6 +175,16 @@ class RankSave:
         )
         reads = writer.source_reads()
         return WriteOutcome(report, writer.terms, writer.receipts, reads, fingerprints)
+
+    @gc_paused()
+    def _unpacked(self, write_plan: bytes) -> tuple[WritePlan, ExchangePlan | None, Schedules]:
+        """Returns the write plan, the exchange of LoRA factors, and the schedules made so far."""
+        writes = self._planned.writes
+        if (known := writes.get(write_plan)) is None:
+            writes.clear()
+            plan, factors = unpacked(write_plan)
+            known = writes[write_plan] = plan, factors, {}
+        return known
 
     def _bind_real_tensors(self, items: Items) -> bytes:
         """Replaces the placeholders, and returns the fingerprints that they could not give."""
