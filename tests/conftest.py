@@ -1,6 +1,7 @@
 import functools
 import gc
 import os
+from pathlib import Path
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 
@@ -93,12 +94,18 @@ def reference(tmp_path_factory):
     base = tmp_path_factory.getbasetemp()
     # pytest-xdist's workers share the folder above their own, and the first to come fills it.
     root = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "references"
-    with FileLock(root.with_suffix(".lock")):
-        if not root.exists():
-            references.generate(tmp_path_factory.mktemp("generated")).rename(root)
+    # scripts/gpu runs without those libraries, and brings some cases ready-made.
+    if packed := os.environ.get("DCP_HF_REFERENCES"):
+        root = Path(packed)
+    else:
+        with FileLock(root.with_suffix(".lock")):
+            if not root.exists():
+                references.generate(tmp_path_factory.mktemp("generated")).rename(root)
 
     @functools.cache
     def case(name):
+        if packed and not (root / name).exists():
+            pytest.skip("`scripts/gpu --pack` has not written this format's checkpoint")
         return root / name / "checkpoint", load_file(root / name / "expected.safetensors")
 
     return case

@@ -16,8 +16,11 @@ REAL = imports.real()
 if not REAL:
     imports.without_extension()
 
+from transformer_engine.pytorch import constants  # noqa: E402
 from transformer_engine.pytorch import tensor as engine  # noqa: E402
-from transformer_engine.pytorch.constants import DType  # noqa: E402
+
+# Earlier releases have this enum only in their extension.
+DType = getattr(constants, "DType", None) or constants.tex.DType
 
 RECIPES = ("blockwise", "blockwise-fp32", "blockwise-1d", "current", "delayed", "mxfp8")
 _LINEAR_WEIGHT = re.compile(r"(.*\.linear_\w+)\.(weight\d*)")

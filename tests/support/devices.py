@@ -1,7 +1,7 @@
 """This module lists the devices to parametrize over. The CUDA case is skipped without a GPU."""
 
 import pytest
-import torch
 
-cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+# scripts/gpu collects only the files that import from this module.
+cuda = pytest.mark.gpu
 DEVICES = ["cpu", pytest.param("cuda", marks=cuda)]

@@ -1,8 +1,9 @@
 """Derives each test's markers, among them `quick`, which `scripts/test --quick` selects.
 
 A test is `quick` unless it is `multiprocess`, `server` or `slow`. The first two are derived here,
-and so is `slow` for a test that needs a costly fixture. Two markers are written by hand:
+and so is `slow` for a test that needs a costly fixture. Three markers are written by hand:
 
+    @cuda, from `devices.py`               the test is marked `gpu`, and skipped without one
     @pytest.mark.slow                      the test is not quick
     @pytest.mark.representative            the test is quick, whatever its other markers
     @pytest.mark.representative("a", "b")  the cases with these ids are quick, and no others
@@ -10,6 +11,9 @@ and so is `slow` for a test that needs a costly fixture. Two markers are written
 
 import inspect
 import subprocess
+
+import pytest
+import torch
 
 from harness import worlds
 from tests.support.servers import require
@@ -33,6 +37,8 @@ def derive(item):
         item.add_marker("server")
     if SLOW_FIXTURES & fixtures:
         item.add_marker("slow")
+    if item.get_closest_marker("gpu"):
+        item.add_marker(pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"))
     if _is_quick(item):
         item.add_marker("quick")
 

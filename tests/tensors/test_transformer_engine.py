@@ -11,6 +11,7 @@ import torch.distributed.checkpoint as dcp
 import dcp_hf
 from harness import cpu_engine, worlds
 from tests.support import fp8, models
+from tests.support.devices import cuda
 from tests.support.fp8 import same_bits, write
 from tests.support.loading import load, stored
 from tests.support.saving import assert_stores, pretrained, read_json, refused, save
@@ -20,7 +21,8 @@ DEVICES = [
         "cpu", marks=pytest.mark.skipif(cpu_engine.REAL, reason="the real library is here")
     ),
     pytest.param(
-        "cuda", marks=pytest.mark.skipif(not cpu_engine.REAL, reason="no Transformer Engine")
+        "cuda",
+        marks=[cuda, pytest.mark.skipif(not cpu_engine.REAL, reason="no Transformer Engine")],
     ),
 ]
 # Five blocks by three, so that both grids of scales are padded.
