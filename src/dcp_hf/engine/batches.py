@@ -73,7 +73,7 @@ class Batch(NamedTuple):
         (number, offset, _, axes), *others = self.sources
         if others or axes:
             return None
-        return np.asarray(_memory(tensors[number], offset, self.edges[-1], self.dtype.itemsize))
+        return np.asarray(host_bytes(tensors[number], offset, self.edges[-1], self.dtype.itemsize))
 
     def pack(self, tensors: Sequence[torch.Tensor], out: Bytes) -> None:
         """Copies the bytes of sources on the host, which have the stored dtype, into `out`.
@@ -86,7 +86,7 @@ class Batch(NamedTuple):
             tensor, size = tensors[number], numel * itemsize
             if axes:
                 tensor, offset = _view(tensor, source).contiguous(), 0
-            packed[at : at + size] = _memory(tensor, offset, size, itemsize)
+            packed[at : at + size] = host_bytes(tensor, offset, size, itemsize)
             at += size
 
 
@@ -163,7 +163,7 @@ def _strided(axes: tuple[Axis, ...]) -> tuple[Axis, ...]:
     return ()
 
 
-def _memory(tensor: torch.Tensor, offset: int, size: int, itemsize: int) -> memoryview:
+def host_bytes(tensor: torch.Tensor, offset: int, size: int, itemsize: int) -> memoryview:
     """Returns `size` bytes of a tensor on the host, from the element `offset` past its first."""
     storage, start = tensor.untyped_storage(), (int(tensor.storage_offset()) + offset) * itemsize
     if start + size > storage.nbytes():

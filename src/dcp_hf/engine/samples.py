@@ -13,9 +13,12 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from zlib_ng.zlib_ng import crc32
 
+from dcp_hf.engine.batches import host_bytes
 from dcp_hf.engine.buffers import wait_for_devices
 from dcp_hf.engine.checksums import as_integers
 from dcp_hf.errors import Error, listing
@@ -101,14 +104,12 @@ def check_replicas(
     rank_of = {each: rank for rank, each in reversed(list(enumerate(fingerprints))) if each}
     if len(rank_of) < 2:
         return
-    pairs = torch.frombuffer(bytearray().join(rank_of), dtype=torch.int64).view(-1, 2)
-    keys, order = pairs[:, 0].sort()
-    sums = pairs[order, 1]
-    if not (clashes := ((keys[1:] == keys[:-1]) & (sums[1:] != sums[:-1])).nonzero()[:, 0]).numel():
+    pairs = np.frombuffer(b"".join(rank_of), np.int64).reshape(-1, 2)
+    order = pairs[:, 0].argsort()
+    keys, sums = pairs[order].T
+    if not (clashes := np.flatnonzero((keys[1:] == keys[:-1]) & (sums[1:] != sums[:-1]))).size:
         return
-    ranks = torch.tensor(list(rank_of.values()), device="cpu").repeat_interleave(
-        torch.tensor([len(each) // 16 for each in rank_of], device="cpu")
-    )[order]
+    ranks = np.repeat(list(rank_of.values()), [len(each) // 16 for each in rank_of])[order]
 
     @lru_cache(maxsize=4)
     def names(rank: int) -> dict[int, str]:
@@ -191,6 +192,13 @@ def _fingerprints(shards: Iterable[_KeyedShard]) -> bytes:
 
     for key, tensor, window in shards:
         offsets, span = _sampled_offsets(window.axes, device := tensor.device)
+        if tensor.is_cpu:
+            # An async save samples beside the training loop, and torch's calls would hold that up.
+            itemsize = tensor.itemsize
+            memory = host_bytes(tensor, window.offset, span * itemsize, itemsize)
+            elements = np.frombuffer(memory, f"V{itemsize}")
+            pairs.extend((key, crc32(elements.take(_on_host(window.axes)).tobytes())))
+            continue
         flat = tensor.as_strided((span,), (1,), tensor.storage_offset() + window.offset)
         batches[device][key] = as_integers(flat).index_select(0, offsets).view(torch.uint8)
         if len(batches[device]) == _SHARDS_PER_COPY:
@@ -198,6 +206,11 @@ def _fingerprints(shards: Iterable[_KeyedShard]) -> bytes:
     for batch in filter(None, batches.values()):
         flush(batch)
     return pairs.tobytes()
+
+
+@lru_cache(maxsize=128)
+def _on_host(axes: tuple[Axis, ...]) -> NDArray[np.int64]:
+    return _sampled_offsets(axes, torch.device("cpu"))[0].numpy()
 
 
 @lru_cache(maxsize=128)

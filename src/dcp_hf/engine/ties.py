@@ -42,13 +42,19 @@ def check_ties(
     return reader
 
 
-def distinct_mtp_tensors(source: Checkpoint, mtp: MtpNames, names: Iterable[str]) -> set[str]:
+def distinct_mtp_tensors(
+    source: Checkpoint,
+    mtp: MtpNames,
+    names: Iterable[str],
+    catalog: DequantizedCatalog | None = None,
+) -> set[str]:
     """Returns the MTP embeddings and heads among `names` that differ from the main model's.
 
     When an MTP layer is carried over from the source, a tensor that differs is carried over with
-    it, while a mere duplicate follows the live model.
+    it, while a mere duplicate follows the live model. `catalog` is that of `source`, if the caller
+    has it already.
     """
-    catalog, distinct = DequantizedCatalog(source), set[str]()
+    catalog, distinct = catalog or DequantizedCatalog(source), set[str]()
     reader = scan_reader(source, _SAMPLING_BUDGET)
     for name in names:
         if (original := mtp.original(name)) is None or original not in catalog.names:

@@ -139,7 +139,9 @@ def _without_own_mtp_tensors(options: SaveOptions, local_plans: LocalPlans) -> L
     ]
     if not (candidates and options.checkpoint):
         return local_plans
-    own = distinct_mtp_tensors(options.checkpoint.tensor_source(), output.mtp, candidates)
+    source = options.checkpoint.tensor_source()
+    catalog = options.source if source is options.checkpoint else None
+    own = distinct_mtp_tensors(source, output.mtp, candidates, catalog)
     return [(_without_fallbacks(plan, own), ranks) for plan, ranks in local_plans]
 
 

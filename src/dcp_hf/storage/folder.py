@@ -41,7 +41,12 @@ class NoWeights(Error):
 
 def encode_json(content: Mapping[str, Any]) -> bytes:
     """Encodes a config or an index as it is written to a file."""
-    return (json.dumps(content, indent=2) + "\n").encode()
+    if not (content.get("weight_map") and list(content) == ["metadata", "weight_map"]):
+        return (json.dumps(content, indent=2) + "\n").encode()
+    # With `indent`, Python 3.11 encodes in Python code. These separators give the same text.
+    files = json.dumps(content["weight_map"], separators=(",\n    ", ": "))[1:-1]
+    head = json.dumps({"metadata": content["metadata"]}, indent=2).removesuffix("\n}")
+    return f'{head},\n  "weight_map": {{\n    {files}\n  }}\n}}\n'.encode()
 
 
 def limit_of(name: str) -> int:

@@ -3,7 +3,6 @@
 The file is 8 bytes that give the header's length, then the header's JSON, then the tensors' bytes.
 """
 
-import json
 import math
 from collections.abc import Iterable, Mapping
 from functools import lru_cache
@@ -130,14 +129,22 @@ def check_storable(tensors: Mapping[str, TensorInfo]) -> None:
 
 def encode_header(tensors: Mapping[str, TensorInfo]) -> bytes:
     """Returns the header for these tensors in this order, with its length and its padding."""
-    entries: dict[str, object] = {_METADATA: {"format": "pt"}}
-    end = 0
-    for name, (shape, dtype) in tensors.items():
-        begin, end = end, end + math.prod(shape) * dtype.itemsize
-        entries[name] = {"dtype": _CODES[dtype], "shape": shape, "data_offsets": (begin, end)}
-    text = json.dumps(entries, separators=(",", ":")).encode()
+    entries, end = [f'"{_METADATA}":{{"format":"pt"}}'], 0
+    for name, info in tensors.items():
+        fields, size = _described(info)
+        key, begin, end = encode_basestring_ascii(name), end, end + size
+        entries.append(f'{key}:{{{fields},"data_offsets":[{begin},{end}]}}')
+    text = f"{{{','.join(entries)}}}".encode()
     text += b" " * (-(8 + len(text)) % _alignment(end))
     return len(text).to_bytes(8, "little") + text
+
+
+@lru_cache(maxsize=1024)
+def _described(info: TensorInfo) -> tuple[str, int]:
+    """Returns a tensor's dtype and shape as a header has them, and its number of bytes."""
+    shape, dtype = info
+    fields = f'"dtype":"{_CODES[dtype]}","shape":[{",".join(map(str, shape))}]'
+    return fields, math.prod(shape) * dtype.itemsize
 
 
 def header_bound(name: str, shape: Shape) -> int:

@@ -7,11 +7,11 @@ are split between hosts, because on NFS two hosts must not write one page withou
 
 import math
 import re
-from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from operator import attrgetter
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
@@ -19,6 +19,7 @@ from dcp_hf.pieces import View, Window
 from dcp_hf.planners.save.global_plan import GlobalSavePlan
 from dcp_hf.storage.header import MAX_HEADER_BYTES, encode_header, header_bound, padded_size
 from dcp_hf.storage.stores.store import PartSizes
+from dcp_hf.storage.wire import Table
 
 # A rank gets files of its own if it has this much to put in them, or a quarter of an even share.
 _OWN_FILE_BYTES = 64 << 20
@@ -126,22 +127,27 @@ def plan_files(plan: GlobalSavePlan, hosts: Sequence[str], limits: FileLimits) -
     sizes = {n: math.prod(shape) * dtype.itemsize for n, (shape, dtype) in plan.tensors.items()}
     if plan.single_file:
         in_place = limits.seeks and not any(_interleaved(plan, hosts, name) for name in sizes)
-        return [_lay_out(plan, sorted(sizes, key=natural_order), sizes, set(), in_place=in_place)]
+        return [_lay_out(plan, _in_natural_order(sizes), sizes, set(), in_place=in_place)]
 
-    writers = {name: {c.rank for c in chunks.written} for name, chunks in plan.chunks.items()}
-    own_bytes: Counter[int] = Counter()
-    for name, ranks in writers.items():
-        if len(ranks) == 1:
-            own_bytes[min(ranks)] += sizes[name]
+    # These have the tensors that one rank writes alone, and those whose file must be assembled.
+    writer_of, interleaved, own_bytes = dict[str, int](), set[str](), defaultdict[int, int](int)
+    for name, (written, _, _) in plan.chunks.items():
+        if len(written) == 1 or len({chunk.rank for chunk in written}) == 1:
+            writer_of[name] = rank = written[0].rank
+            own_bytes[rank] += sizes[name]
+        elif _interleaved(plan, hosts, name):
+            interleaved.add(name)
+    # An empty tensor has no writer, and should not take a file to itself.
+    busiest = max(own_bytes, key=own_bytes.__getitem__, default=0)
+    writer_of |= {name: busiest for name, size in sizes.items() if not size}
     enough = min(_OWN_FILE_BYTES, sum(sizes.values()) // (4 * len(hosts)))
 
     # The keys are the rank that writes the tensors alone, or -1, and whether they are assembled.
     groups: defaultdict[tuple[int, bool], list[str]] = defaultdict(list)
-    for name in sorted(sizes, key=natural_order):
-        # An empty tensor has no writer, and should not take a file to itself.
-        ranks = writers[name] or {max(own_bytes, key=own_bytes.__getitem__, default=0)}
-        owner = min(ranks) if len(ranks) == 1 and own_bytes[min(ranks)] >= enough else -1
-        groups[owner, _interleaved(plan, hosts, name) or not limits.seeks].append(name)
+    for name in _in_natural_order(sizes):
+        rank = writer_of.get(name, -1)
+        owner = rank if own_bytes[rank] >= enough else -1
+        groups[owner, name in interleaved or not limits.seeks].append(name)
 
     qdata = {encoding.weight.qdata.name for own in plan.encodings.values() for encoding in own}
     files: list[ShardFile] = []
@@ -155,11 +161,14 @@ def plan_files(plan: GlobalSavePlan, hosts: Sequence[str], limits: FileLimits) -
     return files
 
 
-def natural_order(name: str) -> list[str | int]:
-    """Returns a sort key that puts layer 2 before layer 10."""
-    parts: list[Any] = _NUMBER.split(name)
-    parts[1::2] = map(int, parts[1::2])
-    return parts
+def _in_natural_order(names: Collection[str]) -> list[str]:
+    """Sorts printable names so that layer 2 comes before layer 10."""
+    # All keys are made at once. In them, each number has one width, and sorts before any letter.
+    parts = _NUMBER.split("\n".join(names))
+    padded = {number: f"\0{number:0>18}" for number in set(parts[1::2])}
+    parts[1::2] = map(padded.__getitem__, parts[1::2])
+    keys = dict(zip(names, "".join(parts).split("\n"), strict=False))
+    return sorted(names, key=keys.__getitem__)
 
 
 def _interleaved(plan: GlobalSavePlan, hosts: Sequence[str], name: str) -> bool:
@@ -207,13 +216,16 @@ def _lay_out(
     """Returns the file that holds these tensors. `qdata` names those that the save quantizes."""
     # The widest dtypes go first, so that every tensor is aligned to its element. Quantized data
     # goes before even those if that keeps the alignment, since its scales are found as it is made.
-    early = {name for name in names if name in qdata and sizes[name] % 8 == 0}
-    names = sorted(names, key=lambda n: (n not in early, -plan.tensors[n].dtype.itemsize))
-    header = encode_header({name: plan.tensors[name] for name in names})
-    position, chunks = len(header), list[WriteChunk]()
-    for name in names:
-        shape, dtype = plan.tensors[name]
-        numel, written = math.prod(shape), sorted(plan.chunks[name].written, key=_first_element)
-        chunks += [WriteChunk(name, dtype, numel, position, *chunk) for chunk in written]
+    early = {name for name in qdata.intersection(names) if sizes[name] % 8 == 0}
+    tensors = {name: plan.tensors[name] for name in names}
+    if early or len({dtype for _, dtype in tensors.values()}) > 1:
+        names = sorted(names, key=lambda n: (n not in early, -tensors[n].dtype.itemsize))
+        tensors = {name: tensors[name] for name in names}
+    header = encode_header(tensors)
+    position, chunks = len(header), Table[WriteChunk]()
+    for name, (shape, dtype) in tensors.items():
+        numel, written = math.prod(shape), plan.chunks[name].written
+        for rank, region, view in sorted(written, key=_first_element) if written[1:] else written:
+            chunks.append(WriteChunk(name, dtype, numel, position, rank, region, view))
         position += sizes[name]
     return ShardFile(header, position, names, chunks, in_place)

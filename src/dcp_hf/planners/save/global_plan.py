@@ -22,7 +22,7 @@ from dcp_hf.planners.save.replicas import ReplicaMap, TensorChunks
 from dcp_hf.quant.schemes import settings_in
 from dcp_hf.quant.weights import FP8
 
-_EXPERT_NUMBER = re.compile(r"(?<=\.experts\.)[0-9]+")
+_EXPERT_NUMBER = re.compile(r"\.experts\.[0-9]+")
 _ABSENT = (
     "No rank holds these tensors of the checkpoint. Pass every rank's whole state dict, with all "
     "virtual-pipeline chunks and without no_dist=True; or name them in HFSavePlanner(carry=[...]) "
@@ -68,15 +68,19 @@ def plan_global_save(
     if not replicas.tensors and not (source and options.carry):
         raise Error("The state dict has no tensor to save: pass model.state_dict().")
     dropped = {name for plan, _ in local_plans for name in plan.dropped}
-    dropped.update(name for name in output.names if options.drop and matches(name, options.drop))
+    if options.drop:
+        dropped.update(name for name in output.names if matches(name, options.drop))
+    unheld = [name for name in output.names if name not in replicas.tensors]
     if source and source.quantized_weights:
         # A model without biases leaves out the all-zero ones that GPTQ exporters store.
-        biases = (f"{name.removesuffix('weight')}bias" for name in replicas.tensors)
-        dropped |= source.zero_biases(name for name in biases if name not in replicas.tensors)
+        held = replicas.tensors
+        dropped |= source.zero_biases(
+            n for n in unheld if f"{n.removesuffix('bias')}weight" in held
+        )
     unquantized = (info for name, info in replicas.tensors.items() if name not in replicas.paired)
     main_dtype = options.dtype or commonest_float(unquantized)
 
-    carried = _carried_tensors(output, replicas, dropped)
+    carried = _carried_tensors(output, replicas, [n for n in unheld if n not in dropped])
     for name, info in carried.items():
         replicas.add_carried(name, info, len(hosts))
     tensors = _in_stored_dtypes(output, replicas, main_dtype, carried.keys())
@@ -124,20 +128,19 @@ def _involves_quantization(options: SaveOptions, replicas: ReplicaMap) -> bool:
 
 
 def _carried_tensors(
-    output: OutputMetadata, replicas: ReplicaMap, dropped: Set[str]
+    output: OutputMetadata, replicas: ReplicaMap, absent: list[str]
 ) -> dict[str, TensorInfo]:
-    """Returns the tensors that no rank holds and that are copied from the source.
+    """Returns the `absent` tensors, which no rank holds, if they are copied from the source.
 
     Only whole optional parts, such as a vision tower, are carried without being asked for, so that
     a forgotten pipeline chunk does not go unnoticed.
     """
     source, asked = output.options.source, output.options.carry
-    absent = [name for name in output.names if name not in replicas.tensors and name not in dropped]
     refused = [name for name in absent if not (source and matches(name, asked))]
     _check_towers(output, replicas, refused)
     if refused and source:
         # A layer's experts all belong to one part, so one of them stands for the rest.
-        live = {_EXPERT_NUMBER.sub("", name): name for name in replicas.live}.values()
+        live = {_EXPERT_NUMBER.sub(".experts.", name): name for name in replicas.live}.values()
         required = {_optional_part(output, name) for name in live} | {None}
         refused = [name for name in refused if _optional_part(output, name) in required]
     if refused:

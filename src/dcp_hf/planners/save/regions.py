@@ -1,9 +1,8 @@
 """This module defines the `LocalSavePlan`, which lists the regions that one rank can supply."""
 
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from itertools import islice
+from itertools import chain, islice
 from typing import Literal, NamedTuple
 
 import torch
@@ -13,9 +12,10 @@ from dcp_hf.errors import Problems
 from dcp_hf.layouts.layout import Binding, Layout
 from dcp_hf.layouts.live import RankLayout
 from dcp_hf.names import matches
-from dcp_hf.pieces import Stored, View
+from dcp_hf.pieces import Shape, Stored, View, Window
 from dcp_hf.planners.save.options import OutputMetadata, StateDictSummary
 from dcp_hf.quant.encoding import QuantFormat
+from dcp_hf.storage.wire import Table
 from dcp_hf.tensors.copy import Copy
 from dcp_hf.tensors.local import LocalTensor, LocalTensors, Shard
 
@@ -62,7 +62,7 @@ class LocalSavePlan:
     summary: StateDictSummary
     # The stored tensors of which the rank holds any part, in the model's dtypes.
     tensors: dict[str, TensorInfo] = field(default_factory=dict)
-    regions: list[Region] = field(default_factory=list)
+    regions: list[Region] = field(default_factory=Table)
     # The names of the rank's tensors that the caller has asked to leave out.
     dropped: list[str] = field(default_factory=list)
     # The weights that the rank holds quantized, with the format in which they would be saved. The
@@ -95,10 +95,12 @@ class RegionCollector:
         # transformers never pads a vocabulary.
         pads = output.summary.megatron or isinstance(self.options.layout, RankLayout)
         self._extra_kind: RegionKind = "padding" if pads else "added"
-        self._counts = Counter[Region]()
+        self._counts: dict[Region, int] = {}
         # All layers are sharded alike. If equal values are one object, pickle sends them once.
         self._views: dict[View, View] = {}
-        self._infos: dict[TensorInfo, TensorInfo] = {}
+        self._infos: dict[tuple[Shape, torch.dtype], TensorInfo] = {}
+        # Each piece's flat window and view, by its window's start and axes and its tensor's shape.
+        self._flat: dict[object, tuple[Window, View]] = {}
 
     def bind(self, layout: Layout, name: str, shard: Shard) -> Binding | None:
         """Returns the model's tensor `name` as an expression over stored tensors.
@@ -138,49 +140,54 @@ class RegionCollector:
             # rank's shard that is empty, one declared tensor is enough to notice absent ranks.
             for stored in islice(expr.sources(), None if 0 in shard.shape else 1):
                 self.declare(stored, dtype)
-        for source, window in (piece for held in shard.windows for piece in expr.pieces(held)):
+        origin, slot, shift, number = str(shard.name), shard.slot, -binding.shift, None
+        duplicates = self.output.duplicates
+        for source, window in chain.from_iterable(map(expr.pieces, shard.windows)):
             kind: RegionKind = ""
             if source is None:
                 if (source := self._vocabulary_tensor(binding)) is None:
                     continue
                 window, kind = window.moved(0, source.shape[0]), self._extra_kind
-            copy = Copy(source, window.flat(source.shape), 0, shard.slot, -binding.shift)
-            duplicates = self.output.duplicates.get(source.name, ())
-            for name, required in ((source.name, True), *duplicates):
-                if self.declare(Stored(name, source.shape), dtype):
-                    origin = str(shard.name)
-                    self.add_region(name, origin, local, copy, fallback=not required, kind=kind)
+            (start, axes, offset), name, shape = window, source.name, source.shape
+            if (known := self._flat.get((start, axes, shape))) is None:
+                flat = window.flat(shape)
+                known = self._flat[start, axes, shape] = flat, self._view(flat)
+            (start, axes, _), view = known
+            for each, required in ((name, True), *duplicates.get(name, ())):
+                if self.declare(source if each is name else Stored(each, shape), dtype):
+                    number = self.tensors.add(local) if number is None else number
+                    copy = Copy(source, Window(start, axes, offset), number, slot, shift)
+                    self._append(Region(each, origin, view, not required, kind), copy)
 
     def add_region(
-        self,
-        name: str,
-        origin: str,
-        local: LocalTensor,
-        copy: Copy,
-        *,
-        fallback: bool = False,
-        kind: RegionKind = "",
+        self, name: str, origin: str, local: LocalTensor, copy: Copy, *, kind: RegionKind
     ) -> None:
         """Adds the region that `copy` takes from `local`, and gives the copy its tensor number."""
-        flat = copy.window
+        numbered = Copy(copy.stored, copy.window, self.tensors.add(local), *copy[3:])
+        self._append(Region(name, origin, self._view(copy.window), False, kind), numbered)
+
+    def _view(self, flat: Window) -> View:
+        """Returns the elements of the stored tensor that a flat window has."""
         view = View(flat.start[0], tuple((axis.size, axis.step) for axis in flat.axes)).merged()
-        region = Region(name, origin, self._views.setdefault(view, view), fallback, kind)
-        self._counts[region] += 1
+        return self._views.setdefault(view, view)
+
+    def _append(self, region: Region, copy: Copy) -> None:
+        count = self._counts[region] = self._counts.get(region, 0) + 1
         # Unlike replicas, two values under one name are not known to be equal.
-        if (count := self._counts[region]) > 1:
-            region = region._replace(origin=f"{origin} (value {count})")
-        if kind in EXTRA_ROWS:
+        if count > 1:
+            region = region._replace(origin=f"{region.origin} (value {count})")
+        if region.kind in EXTRA_ROWS:
             self.plan.extra_rows.append(len(self.copies))
         self.plan.regions.append(region)
-        self.copies.append(Copy(copy.stored, copy.window, self.tensors.add(local), *copy[3:]))
+        self.copies.append(copy)
 
     def declare(self, stored: Stored, dtype: torch.dtype) -> bool:
         """Lists a stored tensor in the plan. It returns False instead if the tensor is dropped."""
-        if self._drops(stored.name):
+        if self.options.drop and self._drops(stored.name):
             return False
-        info = TensorInfo(stored.shape, dtype)
-        info = self._infos.setdefault(info, info)
-        if self.plan.tensors.setdefault(stored.name, info) != info:
+        if (info := self._infos.get((stored.shape, dtype))) is None:
+            info = self._infos[stored.shape, dtype] = TensorInfo(stored.shape, dtype)
+        if self.plan.tensors.setdefault(stored.name, info) is not info:
             self.problems.add(INCONSISTENT, stored.name)
         return True
 

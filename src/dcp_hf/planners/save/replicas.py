@@ -8,6 +8,7 @@ from collections import defaultdict
 from collections.abc import Container, Mapping, Sequence
 from functools import lru_cache
 from itertools import pairwise
+from operator import itemgetter
 from typing import NamedTuple
 
 from dcp_hf.catalog import TensorInfo
@@ -51,6 +52,9 @@ class TensorChunks(NamedTuple):
     origin: str = ""
 
 
+# A region of a stored tensor in one local plan: the model's name for the tensor, the view, the
+# plan's ranks in ascending order, and the region's number in that plan.
+_Held = tuple[str, View, Sequence[int], int | None]
 # The ranks that hold one region, in groups whose local plans give it the same number.
 _Holders = list[tuple[Sequence[int], int | None]]
 # The holders of a stored tensor's regions, by the model's name for the tensor and then by view.
@@ -73,9 +77,8 @@ class ReplicaMap:
         self.quantized: dict[str, QuantFormat | None] = {}
         self.stored: dict[str, TensorInfo] = {}
         self.paired = {name for plan, _ in local_plans for name in plan.paired}
-        self._values: defaultdict[str, _Regions] = defaultdict(dict)
-        self._other_kinds: defaultdict[tuple[str, RegionKind], _Regions] = defaultdict(dict)
-        fallbacks: defaultdict[str, _Regions] = defaultdict(dict)
+        values, fallbacks = defaultdict[str, list[_Held]](list), defaultdict[str, list[_Held]](list)
+        self._other_kinds: defaultdict[tuple[str, RegionKind], list[_Held]] = defaultdict(list)
         problems = Problems()
         for plan, ranks in local_plans:
             for name, info in plan.tensors.items():
@@ -88,19 +91,25 @@ class ReplicaMap:
                 if self.stored.setdefault(name, info) != info:
                     problems.add(INCONSISTENT, name)
             for number, (name, origin, view, fallback, kind) in enumerate(plan.regions):
-                values = fallbacks if fallback else self._values
-                regions = self._other_kinds[name, kind] if kind else values[name]
-                regions.setdefault(origin, {}).setdefault(view, []).append((ranks, number))
+                if kind:
+                    self._other_kinds[name, kind].append((origin, view, ranks, number))
+                else:
+                    (fallbacks if fallback else values)[name].append((origin, view, ranks, number))
         problems.raise_any()
-        self.live = self.tensors.keys() - (fallbacks.keys() - self._values.keys())
-        self._values = defaultdict(dict, fallbacks | self._values)
-        for name in (name for name in self._values if name.endswith(STATISTICS)):
-            for holders in (h for views in self._values[name].values() for h in views.values()):
-                holders[:] = [min(([min(ranks)], number) for ranks, number in holders)]
+        only_duplicates = fallbacks.keys() - values.keys()
+        self.live = self.tensors.keys() - only_duplicates
+        values.update((name, fallbacks[name]) for name in only_duplicates)
+        for name in [name for name in values if name.endswith(STATISTICS)]:
+            values[name] = [
+                (origin, view, *min(([min(ranks)], number) for ranks, number in holders))
+                for origin, views in _grouped(values[name]).items()
+                for view, holders in views.items()
+            ]
+        self._values = values
 
     def origin(self, name: str) -> str:
         """Returns the model's name for a stored tensor."""
-        return next(iter(self._values[name]), name)
+        return next((origin for origin, *_ in self._values[name]), name)
 
     def coverings(self, name: str) -> list[_Covering]:
         """Returns each set of regions that covers the tensor, with the holders of each region."""
@@ -116,24 +125,39 @@ class ReplicaMap:
             hosts: The host of each rank.
             unsplit: The tensors whose regions must not be split among their replicas.
         """
-        load = [0] * len(hosts)
-        total = sum(math.prod(shape) * itemsizes[name] for name, (shape, _) in self.tensors.items())
-        split_bytes = max(_MIN_SPLIT_BYTES, total // (_SPLITS * len(hosts)))
-        coverings = {n: _coverings(self._values[n], info) for n, info in self.tensors.items()}
-        if uncovered := [name for name, covering in coverings.items() if not covering]:
+        load, values = [0] * len(hosts), self._values
+        # The last item of an entry is None for a tensor that one local plan has whole, and no other
+        # has at all. Nearly all of a model's experts are such, and that proves their coverage.
+        queue: list[tuple[int, int, str, list[_Covering] | None]] = []
+        total, uncovered = 0, []
+        for name, info in self.tensors.items():
+            held, numel = values[name], math.prod(info.shape)
+            total += numel * itemsizes[name]
+            if len(held) == 1 and held[0][1] == _whole(numel):
+                queue.append((len(held[0][2]), -numel, name, None))
+            elif coverings := _coverings(held, info):
+                holders = next((each for _, regions in coverings for _, each in regions), [])
+                queue.append((sum(len(ranks) for ranks, _ in holders), -numel, name, coverings))
+            else:
+                uncovered.append(name)
+        if uncovered:
             raise Error(listing(_UNCOVERED, uncovered))
+        # Tensors with the fewest replicas go first, and the small ones then level the load.
+        queue.sort(key=itemgetter(0, 1))
 
-        def priority(name: str) -> tuple[int, int]:
-            """Tensors with the fewest replicas go first, and the small ones then level the load."""
-            holders = next((held for _, regions in coverings[name] for _, held in regions), [])
-            return sum(len(ranks) for ranks, _ in holders), -math.prod(self.tensors[name].shape)
-
-        chunks = {}
-        for name in sorted(self.tensors, key=priority):
-            (origin, regions), *others = coverings[name]
-            max_numel = 0 if name in unsplit else split_bytes // itemsizes[name]
+        chunks, split_bytes = {}, max(_MIN_SPLIT_BYTES, total // (_SPLITS * len(hosts)))
+        for _, negated, name, proved in queue:
+            itemsize = itemsizes[name]
+            if proved is None and (size := -negated * itemsize) <= split_bytes:
+                ((origin, view, ranks, number),) = values[name]
+                rank = min(ranks, key=load.__getitem__) if len(ranks) > 1 else ranks[0]
+                load[rank] += size
+                chunks[name] = TensorChunks([RankChunk(rank, number, view)], {}, origin)
+                continue
+            (origin, regions), *others = proved or self.coverings(name)
+            max_numel = 0 if name in unsplit else split_bytes // itemsize
             chunks[name] = TensorChunks(
-                _choose_replicas(regions, load, hosts, itemsizes[name], max_numel),
+                _choose_replicas(regions, load, hosts, itemsize, max_numel),
                 {other: _choose_replicas(tied, load, hosts, 0, 0) for other, tied in others},
                 origin,
             )
@@ -143,7 +167,7 @@ class ReplicaMap:
         """Adds a tensor that any rank can read from the source."""
         self.tensors[name] = info
         if numel := math.prod(info.shape):
-            self._values[name] = {name: {_whole(numel): [(range(world_size), None)]}}
+            self._values[name] = [(name, _whole(numel), range(world_size), None)]
 
     def covers(self, name: str, kind: RegionKind, info: TensorInfo) -> bool:
         """Returns whether a weight's regions of that kind cover a tensor of that shape."""
@@ -158,9 +182,16 @@ class ReplicaMap:
         self._values.pop(name, None)
 
 
-def _coverings(regions: _Regions, info: TensorInfo) -> list[_Covering]:
+def _grouped(held: list[_Held]) -> _Regions:
+    regions: _Regions = {}
+    for origin, view, ranks, number in held:
+        regions.setdefault(origin, {}).setdefault(view, []).append((ranks, number))
+    return regions
+
+
+def _coverings(held: list[_Held], info: TensorInfo) -> list[_Covering]:
     """Returns the sets of regions that each cover a tensor: usually one, and none if any fails."""
-    whole = _whole(math.prod(info.shape))
+    regions, whole = _grouped(held), _whole(math.prod(info.shape))
     together = [region for views in regions.values() for region in views.items()]
     if _cached_covers_once(tuple(view for view, _ in together), whole):
         return [(next(iter(regions), ""), together)]

@@ -17,6 +17,7 @@ from dcp_hf.planners.quantized.encode_plan import Encoding
 from dcp_hf.planners.save.files import ShardFile, WriteChunk, sweep
 from dcp_hf.planners.save.global_plan import GlobalSavePlan
 from dcp_hf.storage.stores.store import PartSizes
+from dcp_hf.storage.wire import Table
 
 # A rank that holds more than this share of a part assembles it, which saves the most staging.
 _MAJORITY = 0.6
@@ -131,8 +132,11 @@ def plan_writes(
     shared = [len({chunk.rank for chunk in file.chunks}) > 1 for file in files]
     for index in sorted(range(len(files)), key=lambda n: (shared[n], -files[n].size)):
         file = files[index]
-        for chunk in file.chunks:
-            writes[chunk.rank].size += chunk.size
+        if shared[index]:
+            for chunk in file.chunks:
+                writes[chunk.rank].size += chunk.size
+        elif file.chunks:
+            writes[file.chunks[0].rank].size += file.size - len(file.header)
         if file.in_place:
             _add_in_place(writes, index, file, hosts, page_size)
         elif file.chunks and not shared[index]:
@@ -142,8 +146,8 @@ def plan_writes(
             spans = list(_part_spans(file, part_sizes, at_rank_edges=True))
             _add_parts(writes, load, index, file, spans)
     for name, chunks in plan.chunks.items():
-        shape, dtype = plan.tensors[name]
         for origin, tied in chunks.tied.items():
+            shape, dtype = plan.tensors[name]
             for held in tied:
                 check = WriteChunk(name, dtype, math.prod(shape), 0, *held, origin)
                 writes[held.rank].tied_checks.append(check)
@@ -154,7 +158,7 @@ def _add_in_place(
     writes: list[WritePlan], index: int, file: ShardFile, hosts: Sequence[str], page_size: int
 ) -> None:
     """Gives each rank its chunks of a file that is written in place, and its contested pages."""
-    by_rank: defaultdict[int, list[WriteChunk]] = defaultdict(list)
+    by_rank: defaultdict[int, list[WriteChunk]] = defaultdict(Table)
     for chunk in file.chunks:
         by_rank[chunk.rank].append(chunk)
     # Chunks of different hosts do not interleave, so hosts meet only at the ends of chunks.
