@@ -1,22 +1,25 @@
-"""`dcp-hf plan`, against what real megatron-core ranks then read and write."""
+"""`dcp-hf plan`, against what real megatron-core and FSDP2 ranks then read and write."""
 
 import fsspec
 import pytest
 import torch
+import transformers
 
 import dcp_hf
 from dcp_hf.cli import main
 from harness import worlds
 from tests.support import fp8
 from tests.support.commands import run
+from tests.support.dtensors import shard_model
 from tests.support.loading import load, rewrite
+from tests.support.mtp import with_mtp
 from tests.support.saving import files_of, save
 
 EXPERTS = {"tp": 2, "dp": 2, "ep": 2, "etp": 2}
 
 
 def flags(sizes):
-    return [each for name, size in sizes.items() for each in (f"--{name}", size)]
+    return [each for name, size in sizes.items() for each in (f"--{name}".replace("_", "-"), size)]
 
 
 def really(jobs):
@@ -24,13 +27,33 @@ def really(jobs):
 
     results = []
     for path, source, options, sizes, out in jobs:
+        sizes = dict(sizes)
+        config = {"mtp_num_layers": sizes.pop("mtp_layers", None)}
         # With a cast, the reads are those of a GPU's parameters.
-        wide = cpu_megatron.Parallel(**sizes, config={"params_dtype": torch.float16})
+        wide = cpu_megatron.Parallel(**sizes, config=config | {"params_dtype": torch.float16})
         chunks = cpu_megatron.build(path, wide)
         loaded = load(dcp_hf.megatron.state_dict(chunks), source, storage_options=options)
-        (model,) = cpu_megatron.build(path, cpu_megatron.Parallel(**sizes))
-        load(state := dcp_hf.megatron.state_dict(model), path)
-        memory = sum(tensor.nbytes for tensor in cpu_megatron.weights([model]).values())
+        chunks = cpu_megatron.build(path, cpu_megatron.Parallel(**sizes, config=config))
+        load(state := dcp_hf.megatron.state_dict(chunks), path)
+        memory = sum(tensor.nbytes for tensor in cpu_megatron.weights(chunks).values())
+        results.append((loaded, memory, save(state, out, source=path, max_shard_size="40KB")))
+    return results
+
+
+def really_with_fsdp(jobs):
+    results = []
+    for path, source, options, sizes, out in jobs:
+        config = transformers.AutoConfig.from_pretrained(path)
+        vars(config).pop("quantization_config", None)
+        mesh = {"dp": sizes.get("dp", 4) // sizes["fsdp"], "fsdp": sizes["fsdp"]}
+        wide, model = (
+            shard_model(transformers.AutoModelForCausalLM.from_config(config).to(dtype), mesh)
+            for dtype in (torch.float16, torch.float32)
+        )
+        loaded = load(wide.state_dict(), source, storage_options=options)
+        load(state := model.state_dict(), path)
+        memory = sum(parameter.to_local().nbytes for parameter in model.parameters())
+        memory += sum(buffer.nbytes for name, buffer in model.named_buffers() if name in state)
         results.append((loaded, memory, save(state, out, source=path, max_shard_size="40KB")))
     return results
 
@@ -43,6 +66,10 @@ def test_it_tells_what_each_rank_then_does(saved, specimen, place, tmp_path, mon
     for name, content in files_of(quantized).items():
         place.put(name, content)
     monkeypatch.setitem(fsspec.config.conf, place.scheme, place.options)
+
+    def predicting(family):
+        return with_mtp(family, specimen(family), tmp_path / family)[0]
+
     cases = [
         (saved("qwen2", tie_word_embeddings=True).path, {"tp": 2, "pp": 2}),
         (saved("llama").path, {"tp": 4}),
@@ -51,12 +78,37 @@ def test_it_tells_what_each_rank_then_does(saved, specimen, place, tmp_path, mon
         (specimen("qwen3_next").path, {"tp": 2, "dp": 2, "ep": 4, "etp": 1}),
         (specimen("gpt_oss").path, {"tp": 2, "pp": 2, "ep": 2, "etp": 1}),
         (quantized, EXPERTS),
+        (saved("qwen2", tie_word_embeddings=True).path, {"tp": 2, "pp": 2, "vpp": 2}),
+        (predicting("glm4_moe"), {"tp": 2, "pp": 2, "vpp": 2, "ep": 2, "mtp_layers": 1, "etp": 1}),
+        (predicting("qwen3_next"), {"pp": 4, "mtp_layers": 1}),
     ]
     jobs = [(path, path, None, sizes, tmp_path / str(n)) for n, (path, sizes) in enumerate(cases)]
     jobs.append((quantized, place.url, place.options, EXPERTS, tmp_path / "last"))
 
-    ranks = worlds.run(4, really, jobs)
+    assert_planned(jobs, worlds.run(4, really, jobs))
 
+
+@pytest.mark.parametrize("place", ["moto"], indirect=True)
+def test_it_tells_what_each_rank_of_fsdp2_then_does(saved, place, tmp_path, monkeypatch):
+    quantized, _ = fp8.quantized_and_plain(
+        saved("qwen3_moe").path, tmp_path, (8, 8), dtype="float32"
+    )
+    for name, content in files_of(quantized).items():
+        place.put(name, content)
+    monkeypatch.setitem(fsspec.config.conf, place.scheme, place.options)
+    cases = [
+        (saved("qwen2", tie_word_embeddings=True).path, {"fsdp": 4}),
+        # Its routers have buffers, and two of the ranks get no expert.
+        (saved("deepseek_v3", n_routed_experts=2, n_group=1, topk_group=1).path, {"fsdp": 4}),
+        (saved("qwen3_moe").path, {"fsdp": 2, "dp": 4}),
+    ]
+    jobs = [(path, path, None, sizes, tmp_path / str(n)) for n, (path, sizes) in enumerate(cases)]
+    jobs.append((quantized, place.url, place.options, {"fsdp": 4}, tmp_path / "last"))
+
+    assert_planned(jobs, worlds.run(4, really_with_fsdp, jobs))
+
+
+def assert_planned(jobs, ranks):
     for (_, source, options, sizes, out), *results in zip(jobs, *ranks, strict=True):
         status, found, text = run(
             "plan", source, *flags(sizes), "--save", "--max-shard-size", "40KB"
@@ -71,7 +123,7 @@ def test_it_tells_what_each_rank_then_does(saved, specimen, place, tmp_path, mon
         if not options:
             assert found["save"]["files"] == [
                 f.stat().st_size for f in sorted(out.glob("*.safetensors"))
-            ]
+            ], sizes
             assert found["save"]["written"] == [saved.bytes_moved for *_, saved in results]
 
 
@@ -107,6 +159,19 @@ def test_it_names_the_weights_whose_fp8_blocks_are_cut(saved, tmp_path):
     assert cut == [f"model.layers.0.{each}_proj.weight" for each in modules]
 
 
+def test_virtual_stages_go_round_the_ranks(saved):
+    def memory(*arguments):
+        ranks = run("plan", saved("llama").path, "--pp", 2, *arguments)[1]["ranks"]
+        return [rank["memory"] for rank in ranks]
+
+    assert memory("--vpp", 2, "--stage-layers", 1, 1, 2, 0) == memory("--stage-layers", 3, 1)
+
+
+def test_mtp_layers_that_the_checkpoint_lacks_are_missing(specimen):
+    status, found, _ = run("plan", specimen("glm4_moe").path, "--mtp-layers", 1)
+    assert status == 1 and "model.layers.4.eh_proj.weight" in found["missing"]
+
+
 def test_many_ranks_share_the_rows_of_the_chart(saved):
     _, found, text = run("plan", saved("qwen3_moe").path, "--pp", 3, "--ep", 4, "--dp", 64)
     assert found["stage_layers"] == [1, 2, 1] and len(found["ranks"]) == 192
@@ -130,6 +195,15 @@ def test_many_ranks_share_the_rows_of_the_chart(saved):
         ("llama", {"model_type": None}, "", "needs a whole model"),
         ("llama", {}, "--pp 100", "cannot fill 100 stages"),
         ("qwen3_moe", {}, "--ep 65536 --etp 65536", "choose another --ep"),
+        ("llama", {}, "--vpp 2", "need a pipeline"),
+        ("llama", {}, "--pp 2 --vpp 4", "cannot fill 8 stages"),
+        ("llama", {}, "--pp 2 --vpp 2 --stage-layers 2 2", "each of 4 stages"),
+        ("llama", {}, "--mtp-layers -1", "from 0 to 4"),
+        ("llama", {}, "--fsdp 0", "from 1 to"),
+        ("llama", {}, "--fsdp 2 --tp 2", "leave out --tp"),
+        ("llama", {}, "--fsdp 2 --dp 3", "multiple of --fsdp"),
+        ("llama", {"model_type": None}, "--fsdp 2", "needs a whole model"),
+        ("llama", {"model_type": "unheard", "architectures": []}, "--fsdp 2", "needs transformers"),
         ("qwen3_moe", {}, "--etp 8", "choose another --etp"),
     ],
 )

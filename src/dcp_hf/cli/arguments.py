@@ -79,7 +79,9 @@ def parser() -> Parser:
 
     summary = "show a checkpoint's family, dtypes, sizes, files and problems, from its headers"
     command("inspect", summary, "path")
-    summary = "show what each rank of a Megatron job would read and write, from the headers"
+    summary = (
+        "show what each rank of a Megatron or FSDP2 job would read and write, from the headers"
+    )
     _add_plan_arguments(command("plan", summary, "path"))
     summary = "write a checkpoint in another layout, dtype or quantization; torchrun spreads it"
     _add_convert_arguments(command("convert", summary, "src"))

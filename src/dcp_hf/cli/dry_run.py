@@ -1,4 +1,4 @@
-"""This module works out what each rank of a Megatron job would read and write, from headers alone.
+"""This module works out what each rank of a job would read and write, from headers alone.
 
 It calls the planners that a real load and save call, with a simulated model on the meta device.
 """
@@ -26,6 +26,7 @@ from dcp_hf.quant.weights import FP8, WHOLE
 from dcp_hf.saving.planning import group_replicas, roster_of
 from dcp_hf.state_dict.detect import Detector
 from dcp_hf.state_dict.simulated import RankCoordinates, SimulatedModel
+from dcp_hf.state_dict.simulated_fsdp import SimulatedFSDP
 from dcp_hf.storage.commit.workspace import polls_per_second
 from dcp_hf.storage.options import progress_bar
 from dcp_hf.storage.stores.objects import part_sizes
@@ -43,6 +44,7 @@ class Rank:
     tp_rank: int
     ep_rank: int
     etp_rank: int
+    fsdp_rank: int
     # The bytes that its parameters take.
     memory: int
     bytes_needed: int
@@ -80,7 +82,9 @@ class Plan:
     path: str
     family: str
     sizes: dict[str, int]
+    # The layers on each pipeline stage, virtual ones included. It is empty for FSDP2.
     stage_layers: list[int]
+    mtp_layers: int
     store: str
     memory_budget: int
     ranks: list[Rank] = field(default_factory=list)
@@ -101,16 +105,11 @@ class DryRun:
         self._catalog = catalog = DequantizedCatalog(self._checkpoint)
         catalog.check_decodable("Plan with a checkpoint in another format.")
         self._checkpoint.prefetch_headers(self._checkpoint.names)
-        self.model = model = SimulatedModel(catalog, parallel)
+        simulate = SimulatedFSDP if parallel.fsdp else SimulatedModel
+        self.model = model = simulate(catalog, parallel)
         self._coordinates = [model.coordinates(rank) for rank in range(model.world)]
         self._store = store or ("s3" if self._checkpoint.folder.is_remote else "disk")
-        self._sizes = {
-            "tp": parallel.tp,
-            "pp": parallel.pp,
-            "ep": parallel.ep,
-            "etp": model.etp,
-            "dp": model.dp,
-        }
+        self._mtp_layers = parallel.mtp_layers
 
     @gc_paused()
     def load(self) -> Plan:
@@ -118,7 +117,9 @@ class DryRun:
         catalog, model = self._catalog, self.model
         path, family = str(self._checkpoint.source.path), str(catalog.config["model_type"])
         layers = list(map(len, model.stages))
-        result = Plan(path, family, self._sizes, layers, self._store, self._budget)
+        result = Plan(
+            path, family, model.sizes, layers, self._mtp_layers, self._store, self._budget
+        )
         used, missing, cut, figures = set[str](), set[str](), set[str](), {}
         detector, distinct = Detector(catalog), dict.fromkeys(self._coordinates)
         with progress_bar(None, "Planning", [len(distinct)], unit="rank") as advance:
@@ -128,8 +129,9 @@ class DryRun:
                 used |= plan.used
                 missing |= plan.missing
                 cut |= _cut_blocks(plan)
-                memory = sum(t.tensor.nbytes for group in groups for t in group.local_tensors)
-                figures[coordinates] = memory, *self._reads(plan, tensors)
+                # Tied weights are counted once.
+                held = {t.identity: t.tensor.nbytes for g in groups for t in g.local_tensors}
+                figures[coordinates] = sum(held.values()), *self._reads(plan, tensors)
                 advance(1)
         result.ranks = [Rank(rank, *at, *figures[at]) for rank, at in enumerate(self._coordinates)]
         result.missing, result.cut_blocks = sorted(missing), sorted(cut)

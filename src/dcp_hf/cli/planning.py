@@ -48,7 +48,7 @@ def render(result: Plan) -> str:
     lines = labeled_lines(
         [
             ("Path", result.path),
-            ("Model", f"{result.family}, with {result.stage_layers} layers on its stages"),
+            ("Model", _model(result)),
             ("Ranks", f"{len(ranks):,}: {sizes}"),
             (
                 "Load",
@@ -81,6 +81,13 @@ def render(result: Plan) -> str:
     if result.missing or result.unused:
         return "\n".join([*lines, "", "The load would fail, and so no save is planned."])
     return "\n".join([*lines, "", "No tensor is missing or unused."])
+
+
+def _model(result: Plan) -> str:
+    if not result.stage_layers:
+        return f"{result.family}, as transformers builds it"
+    mtp = f", and {result.mtp_layers} for MTP on the last" if result.mtp_layers else ""
+    return f"{result.family}, with {result.stage_layers} layers on its stages{mtp}"
 
 
 def _save_lines(save: Save) -> list[str]:

@@ -7,7 +7,8 @@ planners start from the groups.
 
 `megatron.py` makes the values of `dcp_hf.megatron.state_dict`, and `envelope.py` carries such
 values through DCP's default save planner. `signature.py` shows whether a cached plan still fits a
-later state dict. `simulated.py` makes up any Megatron rank's state dict, for `dcp-hf plan`.
+later state dict. For `dcp-hf plan`, `simulated.py` makes up any Megatron rank's state dict, and
+`simulated_fsdp.py` any FSDP2 rank's.
 
 Nothing here reads or copies tensor data. Memory grows with the number of the rank's tensors.
 """

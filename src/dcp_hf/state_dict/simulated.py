@@ -31,24 +31,37 @@ from dcp_hf.tensors.local import LocalTensor, Shard
 class RankCoordinates(NamedTuple):
     """`RankCoordinates` place a rank in the model. Ranks with equal ones are replicas."""
 
-    pp_rank: int
-    tp_rank: int
-    ep_rank: int
-    etp_rank: int
+    pp_rank: int = 0
+    tp_rank: int = 0
+    ep_rank: int = 0
+    etp_rank: int = 0
+    fsdp_rank: int = 0
+
+
+def check_whole_model(catalog: Catalog) -> None:
+    """Raises unless the checkpoint says which model it is."""
+    if not catalog.config.get("model_type"):
+        raise Error(
+            "A plan needs a whole model, whose config.json has its model_type. For an adapter, "
+            "give its base."
+        )
+
+
+def check_world(ranks: int) -> None:
+    """Raises if a job has too many ranks to plan."""
+    if ranks > MAX_SIZE:
+        raise Error(f"{ranks:,} ranks are over the limit of {MAX_SIZE:,}: choose fewer.")
 
 
 class SimulatedModel:
     """A `SimulatedModel` is a checkpoint's language model, sharded at given parallel sizes.
 
-    It has no MTP layers and no towers. Its dtypes are those of the checkpoint after dequantization.
+    Its MTP layers are on the last stage, and it has no towers. Its dtypes are those of the
+    checkpoint after dequantization.
     """
 
     def __init__(self, catalog: Catalog, parallel: ParallelSizes) -> None:
-        if not catalog.config.get("model_type"):
-            raise Error(
-                "A plan needs a whole model, whose config.json has its model_type. For an adapter, "
-                "give its base."
-            )
+        check_whole_model(catalog)
         self._architecture = architecture = require_architecture(catalog)
         family, sizes, self._parallel = architecture.family, architecture.sizes, parallel
         self.etp = parallel.etp or (parallel.tp if "router" in family.roles else 1)
@@ -56,29 +69,37 @@ class SimulatedModel:
         self.dp = parallel.dp or group // math.gcd(group, parallel.tp)
         self.world = parallel.tp * parallel.pp * self.dp
         self._check()
+        self.sizes = {"tp": parallel.tp, "pp": parallel.pp}
+        self.sizes |= {"vpp": parallel.vpp} if parallel.vpp > 1 else {}
+        self.sizes |= {"ep": parallel.ep, "etp": self.etp, "dp": self.dp}
         self._model_settings = MegatronSettings(
             layers=sizes.layers,
-            mtp_layers=0,
+            mtp_layers=parallel.mtp_layers,
             zero_centered_norms=family.centred("attention_norm"),
             row_order=RowOrder(False, False, (True, bool(getattr(sizes, "index_interleaved", 0)))),
             tied=architecture.tied,
         )
         self.layout = MegatronLayout(catalog, self._model_settings)
-        self.stages = stages(
-            parallel.stage_layers or self._even_stages(), parallel.pp, sizes.layers, "stage_layers"
-        )
-        stage_of = {layer: stage for stage, layers in enumerate(self.stages) for layer in layers}
-        # The keys are the stage and the expert-parallel rank, which is None outside the experts.
+        # The stages are in the order of their layers. Virtual ones go round the pipeline's ranks.
+        counts, last = parallel.stage_layers or self._even_stages(), parallel.pp - 1
+        self.stages = stages(counts, parallel.pp * parallel.vpp, sizes.layers, "stage_layers")
+        pp_rank_of = {n: at % parallel.pp for at, layers in enumerate(self.stages) for n in layers}
+        # The keys are `pp_rank` and `ep_rank`, which is None outside the experts.
         self._names = defaultdict[tuple[int, int | None], list[str]](list)
-        for key in (
-            key for key in ShardedKeys(architecture, DistOptions(), 0) if not key.is_object
-        ):
-            _, layer, expert, _ = _rule_of(key.name)[1]
-            end_stage = 0 if key.name == EMBEDDING else parallel.pp - 1
+        keys = ShardedKeys(architecture, DistOptions(), parallel.mtp_layers)
+        names = [key.name for key in keys if not key.is_object]
+        # Megatron lists an MTP layer's final norm last, and the order decides which replica saves.
+        names.sort(key=lambda name: name.startswith("mtp.") and "final_layernorm" in name)
+        for name in names:
+            _, layer, expert, stack = _rule_of(name)[1]
+            pp_rank = 0 if name == EMBEDDING else last
+            if layer is not None and stack == "decoder":
+                pp_rank = pp_rank_of[layer]
             ep_rank = None if expert is None else expert * parallel.ep // sizes.experts
-            self._names[end_stage if layer is None else stage_of[layer], ep_rank].append(key.name)
-        if architecture.tied and parallel.pp > 1:
-            self._names[parallel.pp - 1, None].append(EMBEDDING)
+            self._names[pp_rank, ep_rank].append(name)
+        # A tied head and MTP layers need a copy of the embedding on the last stage.
+        if last and (architecture.tied or parallel.mtp_layers):
+            self._names[last, None].append(EMBEDDING)
         # The experts' values are not kept, since few ranks share them.
         self._values: dict[tuple[str, int], Resolved] = {}
 
@@ -123,22 +144,26 @@ class SimulatedModel:
                 f"tp * dp is {parallel.tp * self.dp}, but must be a multiple of etp * ep, which is "
                 f"{self.etp * parallel.ep}: choose other sizes."
             )
-        if self.world > MAX_SIZE:
-            raise Error(f"{self.world:,} ranks are over the limit of {MAX_SIZE:,}: choose fewer.")
-        if parallel.pp > sizes.layers and not parallel.stage_layers:
+        check_world(self.world)
+        if parallel.vpp > 1 and parallel.pp == 1:
+            raise Error("Virtual stages need a pipeline: choose a pp over 1, or leave out vpp.")
+        if (count := parallel.pp * parallel.vpp) > sizes.layers and not parallel.stage_layers:
+            options = "pp or vpp" if parallel.vpp > 1 else "pp"
             raise Error(
-                f"{sizes.layers} layers cannot fill {parallel.pp} stages: choose another pp."
+                f"{sizes.layers} layers cannot fill {count} stages: choose another {options}."
             )
+        if not 0 <= parallel.mtp_layers <= sizes.layers:
+            raise Error(f"mtp_layers must be from 0 to {sizes.layers}, not {parallel.mtp_layers}.")
 
     def _even_stages(self) -> list[int]:
         """Returns the number of layers on each stage.
 
         Layers that are left over go to the middle stages, since the ends have the vocabulary.
         """
-        pp = self._parallel.pp
-        each, left = divmod(self._architecture.sizes.layers, pp)
-        first = (pp - left + 1) // 2
-        return [each + (first <= stage < first + left) for stage in range(pp)]
+        count = self._parallel.pp * self._parallel.vpp
+        each, left = divmod(self._architecture.sizes.layers, count)
+        first = (count - left + 1) // 2
+        return [each + (first <= stage < first + left) for stage in range(count)]
 
     def _whole_tensor(self, name: str) -> TensorInfo:
         """Returns the shape and dtype of a whole tensor, with the vocabulary's padding."""

@@ -100,6 +100,10 @@ class ReferenceModel:
     def config_class(self) -> type:
         return type(self._model.config)
 
+    def parameter_names(self) -> set[str]:
+        """Returns the names in `tensors` that are not those of buffers."""
+        return {name for name, _ in self._model.named_parameters(remove_duplicate=False)}
+
     def count_extra(self, names: Iterable[str]) -> int:
         """Returns how many tensors the model has besides `names` and its tied tensors."""
         return len(self.tensors.keys() - self._tied_to.keys() - set(names))
