@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 import torch
 
-from dcp_hf.pieces import View, Window
+from dcp_hf.pieces import Shape, View, Window
 from dcp_hf.planners.save.global_plan import GlobalSavePlan
 from dcp_hf.storage.header import MAX_HEADER_BYTES, encode_header, header_bound, padded_size
 from dcp_hf.storage.stores.store import PartSizes
@@ -46,7 +46,7 @@ class WriteChunk(NamedTuple):
     # These three describe the whole tensor.
     name: str
     dtype: torch.dtype
-    numel: int
+    shape: Shape
     # The offset in the file of the whole tensor's first byte.
     position: int
     # These three are the fields of `RankChunk`.
@@ -55,6 +55,11 @@ class WriteChunk(NamedTuple):
     view: View
     # If the chunk is only checksummed, for a tied-weight check, the model's name for its tensor.
     tied_origin: str = ""
+
+    @property
+    def numel(self) -> int:
+        """The number of elements in the whole tensor."""
+        return math.prod(self.shape)
 
     @property
     def size(self) -> int:
@@ -224,8 +229,8 @@ def _lay_out(
     header = encode_header(tensors)
     position, chunks = len(header), Table[WriteChunk]()
     for name, (shape, dtype) in tensors.items():
-        numel, written = math.prod(shape), plan.chunks[name].written
+        written = plan.chunks[name].written
         for rank, region, view in sorted(written, key=_first_element) if written[1:] else written:
-            chunks.append(WriteChunk(name, dtype, numel, position, rank, region, view))
+            chunks.append(WriteChunk(name, dtype, shape, position, rank, region, view))
         position += sizes[name]
     return ShardFile(header, position, names, chunks, in_place)

@@ -6,7 +6,6 @@ store the parts of an upload. The other ranks *stage* their chunks of a part in 
 where the assembling rank reads them.
 """
 
-import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -149,7 +148,7 @@ def plan_writes(
         for origin, tied in chunks.tied.items():
             shape, dtype = plan.tensors[name]
             for held in tied:
-                check = WriteChunk(name, dtype, math.prod(shape), 0, *held, origin)
+                check = WriteChunk(name, dtype, shape, 0, *held, origin)
                 writes[held.rank].tied_checks.append(check)
     return writes
 
