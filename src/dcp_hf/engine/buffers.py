@@ -117,6 +117,10 @@ class BufferPool:
         threads = max(1, min(_DISK_READ_THREADS, self.budget >> 20))
         return ReadLimits(threads, min(_SCRATCH_BYTES, self.budget // (2 * threads)))
 
+    def for_direct_io(self) -> int:
+        """Returns how much the buffers for direct I/O may take, out of the half for casts."""
+        return self.budget // 8
+
     def for_remote_reads(self, in_flight: int, *, streams: bool) -> ReadLimits:
         """Divides the budget among at most `in_flight` requests.
 

@@ -17,6 +17,7 @@ from typing import NamedTuple
 import torch
 
 from dcp_hf.engine.buffers import CACHED_READ_THREADS, BufferPool, ReadLimits, aligned
+from dcp_hf.engine.direct_io import BUFFER_BYTES, MIN_LOAD_BYTES, MIN_RUN, DirectIO
 from dcp_hf.engine.scatter import MAX_GAP, Rows
 from dcp_hf.pieces import Window, contiguous_strides
 from dcp_hf.storage.checkpoint import Checkpoint
@@ -179,6 +180,8 @@ class Schedule(NamedTuple):
     threads: int
     # The size of each thread's scratch buffer, which holds any batch's indirect extents.
     scratch_bytes: int
+    # This is given if some files are to be read without the page cache.
+    direct_io: DirectIO | None = None
 
 
 class ReadScheduler:
@@ -192,6 +195,7 @@ class ReadScheduler:
         self, checkpoint: Checkpoint, pool: BufferPool, ranks: int, medium: Medium | None = None
     ) -> None:
         self._checkpoint, self._pool, self._medium = checkpoint, pool, medium
+        self._ranks = ranks
         self._in_flight = max(_MIN_REQUESTS_PER_RANK, min(REQUESTS, _REQUESTS_PER_JOB // ranks))
 
     def extents(self, copies: Iterable[BoundCopy]) -> list[Extent]:
@@ -214,7 +218,8 @@ class ReadScheduler:
             return Schedule(requests, min(limits.threads, len(requests)), limits.scratch_bytes)
 
         most_threads, scratch_bytes, _ = self._pool.for_disk_reads()
-        needed = sum(extent.size for extent in extents)
+        sizes = [extent.size for extent in extents]
+        needed = sum(sizes)
         threads = max(1, min(most_threads, needed >> 20))
         if needed <= _MIN_BATCH_BYTES and sum(e.read_size for e in extents) <= _MIN_BATCH_BYTES:
             threads = 1
@@ -223,7 +228,8 @@ class ReadScheduler:
         even_share = needed // (_BATCHES_PER_THREAD * threads)
         limit = min(_MAX_BATCH_BYTES, max(_MIN_BATCH_BYTES, even_share))
         limit = _VERIFIED_BATCH_BYTES if verified else limit
-        return Schedule(_disk_batches(extents, limit, scratch_bytes), threads, scratch_bytes)
+        batches = _disk_batches(extents, limit, scratch_bytes)
+        return Schedule(batches, threads, scratch_bytes, self._direct_io(extents, sizes, threads))
 
     def schedule_quantized(self, copies: Iterable[BoundCopy]) -> tuple[list[BoundCopy], int, int]:
         """Returns copies of quantized weights in file order, with a thread count and batch size."""
@@ -246,6 +252,23 @@ class ReadScheduler:
             return Schedule(_requests(extents, 1, limits), 1, limits.scratch_bytes)
         batches = _disk_batches(extents, _MAX_BATCH_BYTES, limits.scratch_bytes)
         return Schedule(batches, 1, limits.scratch_bytes)
+
+    def _direct_io(
+        self, extents: Sequence[Extent], sizes: Sequence[int], threads: int
+    ) -> DirectIO | None:
+        """Chooses the files to read with direct I/O. `sizes` has the size of each extent."""
+        needed, affordable = sum(sizes), threads * BUFFER_BYTES <= self._pool.for_direct_io()
+        if self._medium or needed < MIN_LOAD_BYTES or not affordable or max(sizes) < MIN_RUN:
+            return None
+        # Each file is probed in its largest extent, at another place than `_probes` uses.
+        largest = {
+            extents[n].chunk.file: extents[n].position + sizes[n] // 3
+            for n in sorted(range(len(sizes)), key=sizes.__getitem__)
+        }
+        if not (cold := [probe for probe in largest.items() if not in_page_cache(*probe)]):
+            return None
+        stored = sum(chunk.size for chunk in {extent.chunk for extent in extents})
+        return DirectIO.choose(cold, needed / stored, self._ranks)
 
     def _medium_of(self, file: File) -> Medium:
         return self._medium or Medium.of(file)

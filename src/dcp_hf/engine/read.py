@@ -16,6 +16,7 @@ from dcp_hf.engine.buffers import BufferPool, aligned, allocate, needs_pinning, 
 from dcp_hf.engine.casts import WIDEN_THE_MODEL, cast_into
 from dcp_hf.engine.checksums import PartialSums, Verifier, combine_partial_sums
 from dcp_hf.engine.dequantize import dequantize
+from dcp_hf.engine.direct_io import DirectIO
 from dcp_hf.engine.extents import BoundCopy, Extent, ReadScheduler
 from dcp_hf.engine.scatter import Rows, ScatterReader
 from dcp_hf.pieces import Expr, Stored, Window
@@ -105,8 +106,8 @@ class TensorReader:
         # The threads' streams do not wait for the zeroing, nor for the making of staging buffers.
         pinned = wait_for_devices(extent.tensor for extent in extents)
         verified = self._verifier is not None and any(map(self._verifier.wants, extents))
-        batches, threads, scratch_bytes = self._scheduler.schedule(extents, verified=verified)
-        work = partial(self._read_batches, scratch_bytes, pinned=pinned, staged=staged)
+        batches, threads, size, direct_io = self._scheduler.schedule(extents, verified=verified)
+        work = partial(self._read_batches, size, pinned=pinned, staged=staged, direct_io=direct_io)
         share_out(batches, work, threads)
 
         if quantized := [bound for bound in copies if bound[0].weight]:
@@ -118,20 +119,26 @@ class TensorReader:
     def _read_operands(self, batch_bytes: int, copies: Sequence[BoundCopy]) -> None:
         """Reads one batch of quantized data and scales as they are stored, on this thread."""
         extents = self._scheduler.extents(copies)
-        batches, _, scratch_bytes = self._scheduler.schedule_operands(extents, batch_bytes)
+        batches, _, scratch_bytes, _ = self._scheduler.schedule_operands(extents, batch_bytes)
         pinned = needs_pinning(extents[0].tensor)
         self._read_batches(scratch_bytes, batches, pinned=pinned, staged=True)
 
     @torch.inference_mode()
     def _read_batches(
-        self, scratch_bytes: int, batches: Iterable[list[Extent]], *, pinned: bool, staged: bool
+        self,
+        scratch_bytes: int,
+        batches: Iterable[list[Extent]],
+        *,
+        pinned: bool,
+        staged: bool,
+        direct_io: DirectIO | None = None,
     ) -> None:
         """Does one thread's work: it reads each batch, verifies it, and casts what needs a cast.
 
         `staged` says that the extents' tensors are themselves temporary buffers.
         """
         scratch, verifier = None, self._verifier
-        with ScatterReader() as files:
+        with ScatterReader(direct_io) as files:
             for batch in batches:
                 reads: list[Rows] = []
                 to_verify, to_cast, at = [], [], 0

@@ -2,7 +2,8 @@
 
 On a disk, one `preadv` serves hundreds of rows, and reads the short gaps between them into a
 throwaway buffer. It is called through ctypes because `os.preadv` needs a Python object for each
-row, and building those holds the GIL for much of the time that a cached read takes.
+row, and building those holds the GIL for much of the time that a cached read takes. Long
+runs of a cold file may instead be left to `direct_io.py`.
 
 From a remote store, one request fetches a range, and its rows are copied out as it arrives.
 """
@@ -19,6 +20,7 @@ from typing import NamedTuple, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from dcp_hf.engine.direct_io import MIN_RUN, DirectIO, DirectReader
 from dcp_hf.storage.files import File, reopened
 
 # Reading through a gap up to this long costs no more than another call, from cache or from disk.
@@ -60,10 +62,15 @@ class ScatterReader:
 
     It is a context manager that keeps the last local file open. Closing a file raises if the file
     has changed or was cut short. The caller keeps the memory at each address alive.
+
+    Args:
+        direct_io: If given, it says which files to read without the page cache.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, direct_io: DirectIO | None = None) -> None:
         self.bytes_moved = self.requests = 0
+        self._direct_io = direct_io
+        self._direct_reader: DirectReader | None = None
         self._file: File | None = None
         self._descriptor = -1
         self._open_file = ExitStack()
@@ -86,8 +93,30 @@ class ScatterReader:
         if file is not self._file:
             self._open_file.close()
             self._file, self._descriptor = file, self._open_file.enter_context(reopened(file))
+        if self._direct_io:
+            reads = [rows for rows in reads if not self._read_directly(self._direct_io, file, rows)]
         for iovecs, start, end in preadv_calls(reads, self._gaps_address):
             self._read_fully(iovecs, start, end)
+
+    def _read_directly(self, direct_io: DirectIO, file: File, rows: Rows) -> bool:
+        """Reads the rows with direct I/O, or returns False to leave them to the page cache."""
+        position, address, length, number, step, stride = rows
+        if length < MIN_RUN or not direct_io.serves(file):
+            return False
+        reader = self._direct_reader = self._direct_reader or DirectReader(direct_io)
+        try:
+            for row in range(number):
+                self.requests += reader.read(
+                    self._descriptor, position + row * step, address + row * stride, length
+                )
+        except OSError as cause:
+            # This is how a file system or a disk refuses direct I/O.
+            if cause.errno != errno.EINVAL:
+                raise
+            direct_io.stop()
+            return False
+        self.bytes_moved += number * length
+        return True
 
     def _read_fully(self, iovecs: "array[int]", start: int, end: int) -> None:
         """Calls `preadv` until it has read all. Raises `EOFError` if the file ends before that."""

@@ -5,12 +5,16 @@ its folder expire, after up to a minute. Opening the folder makes the client ask
 FUSE mounts of buckets have similar caches, which a listing of the folder updates.
 """
 
+import ctypes
 import os
 import re
+import sys
 import time
 from contextlib import suppress
 from pathlib import Path
 
+# These are statfs(2)'s numbers for some file systems.
+EXT4, XFS, TMPFS, FUSE = 0xEF53, 0x58465342, 0x01021994, 0x65735546
 # This is longer than NFS's `acdirmax` and mountpoint-s3's `--metadata-ttl` are by default.
 CACHE_SECONDS = 65
 # gcsfuse remembers an absent name for 5 s. Without `--implicit-dirs` it also lists folders that it
@@ -23,6 +27,15 @@ _CACHING = ("nfs", "fuse", "cifs", "smb", "virtiofs", "9p")
 _MAX_LINKS = 8
 # This allows for the caches, and for a server whose clock differs from this host's.
 _RECENT_SECONDS = 600
+
+_libc = ctypes.CDLL(None)
+
+
+def magic_number(path: Path) -> int | None:
+    """Returns the file system's type as statfs(2) numbers it, or None if that is unknown."""
+    status = (ctypes.c_ulong * 32)()
+    known = sys.platform == "linux" and _libc.statfs(os.fsencode(path), status) == 0
+    return status[0] if known else None
 
 
 def mount_type(path: Path) -> str:

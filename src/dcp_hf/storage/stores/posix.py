@@ -19,11 +19,11 @@ _libc = ctypes.CDLL(None, use_errno=True)
 _FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _UNSUPPORTED = (errno.EPERM, errno.EACCES, errno.ENOSYS, errno.EOPNOTSUPP)
 
-# These are statfs(2)'s numbers for ext4, XFS and tmpfs. They overwrite reserved blocks in place, so
-# a write through a mapping cannot run out of space, which would kill the process.
-_OVERWRITING = (0xEF53, 0x58465342, 0x01021994)
+# These file systems overwrite reserved blocks in place, so a write through a mapping cannot run out
+# of space, which would kill the process.
+_OVERWRITING = (mounts.EXT4, mounts.XFS, mounts.TMPFS)
 # What two hosts write into one file through a FUSE mount of an object store is not merged.
-_FUSE = 0x65735546
+_FUSE = mounts.FUSE
 _WRITEBACK_BYTES = 4 << 20
 # This is FALLOC_FL_KEEP_SIZE, so that a file whose writer died is too short and is seen to be.
 _KEEP_SIZE = 1
@@ -246,8 +246,7 @@ class PosixStore(Store):
 
     def _kind(self) -> int | None:
         """Returns the file system's type as statfs(2) numbers it, or None if that is unknown."""
-        status = (ctypes.c_ulong * 32)()
-        return status[0] if _LINUX and _call("statfs", os.fsencode(self.root), status) else None
+        return mounts.magic_number(self.root)
 
 
 def start_writeback(descriptor: int, position: int, length: int) -> None:
