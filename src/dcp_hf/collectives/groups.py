@@ -15,7 +15,7 @@ _OBSTACLES: "WeakKeyDictionary[dist.ProcessGroup, str]" = WeakKeyDictionary()
 
 
 def resolve(group: "dist.ProcessGroup | None", argument: str) -> "dist.ProcessGroup | None":
-    """Returns the group that the caller's `argument` means, or None if there is only this process."""
+    """Returns the group that `argument` means, or None if there is only this process."""
     if group is None:
         return dist.group.WORLD if dist.is_available() and dist.is_initialized() else None
     # This is what `dist.new_group` returns on the ranks that it leaves out.

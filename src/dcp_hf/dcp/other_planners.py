@@ -5,27 +5,54 @@ under their stored names. It should consult the metadata in `set_up_planner`, si
 an entry after that.
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 import torch
+import torch.distributed as dist
 from torch.distributed.checkpoint.default_planner import create_default_local_load_plan
 from torch.distributed.checkpoint.metadata import Metadata
 from torch.distributed.checkpoint.planner import LoadItemType, LoadPlanner, ReadItem
 from torch.distributed.tensor import DTensor
 
 from dcp_hf.catalog import FLOATS, Catalog
+from dcp_hf.collectives.ranks import Ranks
 from dcp_hf.dcp.default_planner import described
 from dcp_hf.engine.read import TensorReader
 from dcp_hf.errors import Error, Problems, listing
 from dcp_hf.layouts.layout import PlainLayout
 from dcp_hf.planners.load.local_plan import plan_load
-from dcp_hf.planners.load.plan import LocalLoadPlan
+from dcp_hf.planners.load.plan import LocalLoad, LocalLoadPlan
 from dcp_hf.planners.quantized.as_stored import SCALED_TWICE
 from dcp_hf.quant.decoded import DequantizedCatalog
 from dcp_hf.state_dict.detect import Group
 from dcp_hf.state_dict.megatron import MegatronWeight
 from dcp_hf.tensors.local import check_allocated
 from dcp_hf.tensors.pytorch import from_box, from_torch
+
+
+def plan_together(
+    group: "dist.ProcessGroup", planner: LoadPlanner, plan: Callable[[], LocalLoad | None]
+) -> tuple[Ranks, LocalLoad]:
+    """Returns a shared load's ranks and this one's `plan()`, or raises on all of them.
+
+    A caller's own planner is refused, since its items are served one at a time.
+    """
+    refusal = Error(
+        f"{type(planner).__name__} cannot be used with share=, since it overrides DCP's planning "
+        "hooks. Use HFLoadPlanner, with rename= or layout= for other names; or leave out share=."
+    )
+    # DCP calls this hook between its collectives. A rank on which it has failed never gets here,
+    # so the others must not wait for it.
+    if not getattr(planner.finish_plan, "__module__", "").startswith(("torch.", "dcp_hf.")):
+        raise refusal
+
+    def plan_or_refuse() -> LocalLoad:
+        if (load := plan()) is None:
+            raise refusal
+        return load
+
+    ranks = Ranks(group, "share")
+    return ranks, ranks.run_step(plan_or_refuse)
 
 
 def serve(

@@ -5,8 +5,10 @@ import time
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
+import torch.distributed as dist
 from torch.distributed.checkpoint.metadata import Metadata
 from torch.distributed.checkpoint.planner import LoadPlan, LoadPlanner
 from torch.distributed.checkpoint.storage import StorageReader
@@ -25,11 +27,14 @@ from dcp_hf.planners.load.local_plan import plan_load
 from dcp_hf.planners.load.plan import LocalLoad
 from dcp_hf.planners.load.usage import Usage, judge_unused
 from dcp_hf.quant.decoded import DequantizedCatalog
+from dcp_hf.sharing.load import SharedLoad
+from dcp_hf.sharing.terms import Terms, agree, check_share, sharing_group
 from dcp_hf.state_dict.detect import Detector
 from dcp_hf.storage.checkpoint import Checkpoint
 from dcp_hf.storage.kept_source import KeptSource, SourceHistory
 from dcp_hf.storage.options import check_path, own_rank, parse_budget, progress_bar, world_size
 from dcp_hf.storage.versions import Version, check_same_version
+from dcp_hf.tensors.copy import stored_sizes
 from dcp_hf.tensors.local import check_allocated
 
 
@@ -57,6 +62,8 @@ class HFReader(StorageReader):
             that it reads.
         storage_options: For the fsspec file system of a URL, such as credentials and an endpoint.
         revision: A branch, tag or commit, for a Hub id.
+        share: Whether the ranks divide the reading, and send each other what they need, so that
+            each stored byte is read once. True means all ranks, and a process group means its own.
         memory_budget: The most host memory that buffers may take, in bytes or as in "64MiB".
         progress: Whether rank 0 shows a progress bar. None means: on a terminal.
 
@@ -73,11 +80,13 @@ class HFReader(StorageReader):
         verify: bool = True,
         storage_options: Mapping[str, Any] | None = None,
         revision: str | None = None,
+        share: "bool | dist.ProcessGroup" = False,
         memory_budget: int | str = "256MiB",
         progress: bool | None = None,
     ) -> None:
         check_path("HFReader's path", path, "a path, a URL or a Hub id")
-        self.path, self.revision, self.progress = path, revision, progress
+        check_share(share)
+        self.path, self.revision, self.progress, self.share = path, revision, progress, share
         self.storage_options, self.verify = storage_options, verify
         self.overrides = () if config is None else (Overrides.of(config),)
         self.source = None if source is None else as_reader(source)
@@ -87,13 +96,13 @@ class HFReader(StorageReader):
         self._history: SourceHistory | None = SourceHistory()
 
     def __getstate__(self) -> dict[str, Any]:
-        """Leaves out what belongs to one load."""
+        """Leaves out what belongs to one load, and a process group, which cannot be pickled."""
         if self._history and self._history.destinations:
             # An async save in another process cannot hand back what it has kept of the source.
             with suppress(Error):
                 self._open_as_source()
         public = {name: value for name, value in vars(self).items() if not name.startswith("_")}
-        return public | {"_history": self._history}
+        return public | {"_history": self._history, "share": self.share is True}
 
     def reset(self, checkpoint_id: str | os.PathLike[str] | None = None) -> None:
         self.path = checkpoint_id or self.path
@@ -116,6 +125,7 @@ class HFReader(StorageReader):
         self._tensor_reader = TensorReader(self._checkpoint, self.memory_budget, world_size())
         self._detector = Detector(self._catalog)
         self._planned: LocalLoad | None = None
+        self._group = sharing_group(self.share)
         if not self._checkpoint.names:
             raise Error(f"{self._checkpoint.roots[0]} lists no tensors: fetch it again.")
         self._empty = default_planner.make_permissive(metadata, self._detector.keeps_name).empty
@@ -133,58 +143,59 @@ class HFReader(StorageReader):
                 names = base_weight_names(self._catalog, names)
             used = self._detector.guess_used(names)
         usage = Usage.of(self._catalog.names, used, self._checkpoint.version)
-        storage_data = usage, Version.of(self._checkpoint)
+        group, checkpoint = self._group, self._checkpoint
+        terms = (
+            Terms.of(group, checkpoint, self.memory_budget, verify=self.verify) if group else None
+        )
+        storage_data = usage, Version.of(checkpoint), terms
         return replace(
             plan, items=default_planner.compact_items(plan.items), storage_data=storage_data
         )
 
     def prepare_global_plan(self, plans: list[LoadPlan]) -> list[LoadPlan]:
-        """Checks that all ranks have opened one version, and joins what they use."""
-        usages, versions = zip(*(plan.storage_data for plan in plans), strict=True)
+        """Checks that all ranks have opened one version and can share, and joins what they use."""
+        usages, versions, terms = zip(*(plan.storage_data for plan in plans), strict=True)
         usage, own = Usage.union(usages), Version.of(self._checkpoint)
         if any(version.signature != own.signature for version in versions):
             own = Version.sampled(self._checkpoint)
             check_same_version(own, dict(enumerate(versions)))
         everyone = len(plans) == world_size()
-        storage_data = self._with_zero_biases(usage) if everyone else None, own
-        return [replace(plan, storage_data=storage_data) for plan in plans]
+        common = self._with_zero_biases(usage) if everyone else None, own
+        return [
+            replace(plan, storage_data=(*common, budget))
+            for plan, budget in zip(plans, agree(terms), strict=True)
+        ]
 
     def read_data(self, plan: LoadPlan, planner: LoadPlanner) -> Future[None]:
         """Fills this rank's tensors. With DCP's default planner, it plans the load first."""
-        catalog, tensor_reader, load = self._catalog, self._tensor_reader, self._planned
-        usage, agreed = plan.storage_data
+        catalog, tensor_reader, shared = self._catalog, self._tensor_reader, None
+        usage, agreed, shared_budget = plan.storage_data
         unused = usage and usage.unused(catalog.names)
-        # The reader may outlive the model, and must not keep it or its meta-device copy alive.
-        detector, self._planned = self._detector, None
-        del self._detector
-        if agreed.signature != self._checkpoint.signature:
-            check_same_version(agreed, {own_rank(): Version.sampled(self._checkpoint)})
-
-        if load is None and (items := default_planner.default_items(planner)) is not None:
-            partial = getattr(planner, "allow_partial_load", False)
-            with gc_paused():
-                wrapped = may_have_adapter(items)
-                groups = base_weight_groups(detector, items) if wrapped else detector.groups(items)
-                load = plan_load(catalog, groups, ["*"] if partial else [])
-            self._check(load)
-        if load is None:
+        finish_planning = partial(self._finish_planning, planner, agreed, unused)
+        if self._group:
+            ranks, load = other_planners.plan_together(self._group, planner, finish_planning)
+            done, shared = load.plan, SharedLoad(ranks, self._checkpoint, catalog, shared_budget)
+            shared.run(load, self.progress)
+        elif alone := finish_planning():
+            done = alone.plan
+            self._load(alone)
+        else:
             tensor_reader.start_verifying()
             with progress_bar(self.progress, "Loading", ()) as tensor_reader.advance:
                 done = other_planners.serve(catalog, tensor_reader, plan.items, planner)
             tensor_reader.finish_verifying()
             # What another planner does with its items, on other ranks, is not known.
             unused = None
-        else:
-            done = load.plan
-            self._load(load, unused, getattr(planner, "allow_unused", ()))
 
         if self._history:
             self._history.record_load(self._checkpoint, self.path, self.revision)
+        read = shared.reader if shared else tensor_reader
         self.report = Report(
-            bytes_needed=tensor_reader.bytes_needed,
-            bytes_moved=tensor_reader.bytes_moved,
-            bytes_staged=tensor_reader.bytes_staged,
-            requests=tensor_reader.requests,
+            bytes_needed=(shared or read).bytes_needed,
+            bytes_moved=read.bytes_moved,
+            bytes_received=shared.bytes_received if shared else 0,
+            bytes_staged=shared.bytes_needed if shared else read.bytes_staged,
+            requests=read.requests,
             seconds=time.perf_counter() - self._started,
             missing=sorted(done.missing),
             unused=None if unused is None else sorted(unused),
@@ -224,7 +235,8 @@ class HFReader(StorageReader):
         plan, tensors = load
         check_allocated(tensors)
         self._tensor_reader.start_verifying(plan.copies)
-        if plan.ties:
+        # A shared load compares them as they pass.
+        if plan.ties and not self._group:
             comparing = check_ties(self._checkpoint, self._catalog, plan.ties, self.memory_budget)
             self._tensor_reader.bytes_moved += comparing.bytes_moved
             self._tensor_reader.requests += comparing.requests
@@ -238,21 +250,38 @@ class HFReader(StorageReader):
             return usage
         return Usage.union([usage, Usage.of(catalog.names, zero, self._checkpoint.version)])
 
-    def _load(self, load: LocalLoad, unused: list[str] | None, allowed: tuple[str, ...]) -> None:
-        """Refuses or warns of unused tensors, and then has the engine run the plan."""
-        plan, tensors = load
-        if self._catalog.quantized_weights and (unused is None or len(plan.parts) > 1):
+    def _finish_planning(
+        self, planner: LoadPlanner, agreed: Version, unused: list[str] | None
+    ) -> LocalLoad | None:
+        """Returns the load, or None for a caller's own planner. It judges unused tensors too."""
+        catalog, load = self._catalog, self._planned
+        # The reader may outlive the model, and must not keep it or its meta-device copy alive.
+        detector, self._planned = self._detector, None
+        del self._detector
+        if agreed.signature != self._checkpoint.signature:
+            check_same_version(agreed, {own_rank(): Version.sampled(self._checkpoint)})
+        if load is None:
+            if (items := default_planner.default_items(planner)) is None:
+                return None
+            allow_missing = ["*"] if getattr(planner, "allow_partial_load", False) else []
+            with gc_paused():
+                wrapped = may_have_adapter(items)
+                groups = base_weight_groups(detector, items) if wrapped else detector.groups(items)
+                load = plan_load(catalog, groups, allow_missing)
+            self._check(load)
+
+        plan, allowed = load.plan, getattr(planner, "allow_unused", ())
+        if catalog.quantized_weights and (unused is None or len(plan.parts) > 1):
             # This rank then also judges by itself what its models leave unused.
             biases = {f"{name.removesuffix('weight')}bias" for name in plan.used} - plan.used
-            allowed = (*allowed, *self._catalog.zero_biases(biases))
+            allowed = (*allowed, *catalog.zero_biases(biases))
         judge_unused(plan, unused, allowed, warn=self._is_coordinator)
-        sizes = (
-            weight.stored_size(window.bounds)
-            if weight
-            else window.numel * self._checkpoint.info(source.name).dtype.itemsize
-            for source, window, _, _, _, weight, _ in plan.copies
-            if source
-        )
+        return load
+
+    def _load(self, load: LocalLoad) -> None:
+        """Has the engine run the plan."""
+        plan, tensors = load
+        sizes = stored_sizes(self._checkpoint, plan.copies)
         with progress_bar(self.progress, "Loading", sizes) as self._tensor_reader.advance:
             self._tensor_reader.fill(plan.copies, tensors)
         self._tensor_reader.finish_verifying()

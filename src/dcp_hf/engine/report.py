@@ -13,6 +13,7 @@ class Report:
         bytes_needed: The stored size of this rank's shards, or of those that it had to save.
         bytes_moved: The tensor bytes that were written or read. Reads include the short gaps that
             were read through.
+        bytes_received: The bytes that other ranks sent to this one, in a load with `share=`.
         bytes_staged: The part of `bytes_needed` that passed through a buffer as it was loaded, or
             through the store as it was saved.
         requests: The number of read or write calls for tensor bytes.
@@ -26,6 +27,7 @@ class Report:
 
     bytes_needed: int
     bytes_moved: int
+    bytes_received: int = 0
     bytes_staged: int
     requests: int
     seconds: float

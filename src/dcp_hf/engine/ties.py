@@ -37,7 +37,7 @@ def check_ties(
     reader, problems = scan_reader(checkpoint, budget), Problems()
     for tie in ties:
         if not _is_equal(tie, catalog, reader, budget):
-            problems.add(tie.cause or _TIED, " and ".join(dict.fromkeys(_names(tie))))
+            note_unequal(tie, problems)
     problems.raise_any()
     return reader
 
@@ -66,20 +66,30 @@ def distinct_mtp_tensors(
     return distinct
 
 
-def _is_equal(tie: Tie, catalog: DequantizedCatalog, reader: TensorReader, budget: int) -> bool:
-    """Returns whether the tie's two tensors are equal in its rows, reading a tile at a time."""
-    first, second, rows, _ = tie
+def compared_elements(tie: Tie, catalog: DequantizedCatalog) -> tuple[torch.dtype, range]:
+    """Returns the dtype in which a tie is compared, and which elements of the flattened tensors."""
     # One of the two may have been rounded, so both are read in the narrower dtype.
     dtype = min((catalog.info(name).dtype for name in _names(tie)), key=lambda each: each.itemsize)
-    width = math.prod(first.shape[1:])
+    shape, width = tie.first.shape, math.prod(tie.first.shape[1:])
+    return dtype, range(tie.rows.start * width, min(tie.rows.stop * width, math.prod(shape)))
+
+
+def same_bytes(one: torch.Tensor, other: torch.Tensor) -> bool:
+    """Compares two vectors as bytes, so that a NaN equals itself."""
+    return torch.equal(one.view(torch.uint8), other.view(torch.uint8))
+
+
+def note_unequal(tie: Tie, problems: Problems) -> None:
+    """Adds to `problems` a tie whose tensors differ."""
+    problems.add(tie.cause or _TIED, " and ".join(dict.fromkeys(_names(tie))))
+
+
+def _is_equal(tie: Tie, catalog: DequantizedCatalog, reader: TensorReader, budget: int) -> bool:
+    """Returns whether the tie's two tensors are equal in its rows, reading a tile at a time."""
+    (first, second, _, _), (dtype, elements) = tie, compared_elements(tie, catalog)
     length = BufferPool(budget).for_scan_tiles(2) // dtype.itemsize
-    elements = range(rows.start * width, min(rows.stop * width, math.prod(first.shape)))
     tiles = (reader.tiles(expr, dtype, elements, length, catalog) for expr in (first, second))
-    # They are compared as bytes, so that a NaN equals itself.
-    return first.shape == second.shape and all(
-        torch.equal(one.view(torch.uint8), other.view(torch.uint8))
-        for one, other in zip(*tiles, strict=True)
-    )
+    return first.shape == second.shape and all(map(same_bytes, *tiles))
 
 
 def _names(tie: Tie) -> list[str]:

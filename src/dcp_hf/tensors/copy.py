@@ -1,7 +1,9 @@
 """This module defines `Copy`, the unit of every plan that moves tensor data."""
 
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
+from dcp_hf.catalog import Catalog
 from dcp_hf.pieces import Stored, Window
 from dcp_hf.quant.decoded import DequantizedCatalog
 from dcp_hf.quant.encoding import QuantFormat
@@ -34,3 +36,12 @@ class Copy(NamedTuple):
         """Returns the copy with `weight` set, if `catalog` decodes it. This may read a header."""
         weight = self.stored and catalog.quantized(self.stored.name)
         return self._replace(weight=weight) if weight else self
+
+
+def stored_sizes(stored: Catalog, copies: Iterable[Copy]) -> Iterator[int]:
+    """Yields the number of stored bytes that each copy of a load needs. Padding needs none."""
+    for copy in copies:
+        if copy.weight:
+            yield copy.weight.stored_size(copy.window.bounds)
+        elif copy.stored:
+            yield copy.window.numel * stored.info(copy.stored.name).dtype.itemsize

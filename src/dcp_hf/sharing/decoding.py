@@ -1,0 +1,64 @@
+"""This module decodes quantized weights whose stored elements have come from another rank."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from functools import partial
+from typing import NamedTuple
+
+import torch
+
+from dcp_hf.engine.buffers import BufferPool
+from dcp_hf.engine.dequantize import _area, _decode, _Task, _tasks
+from dcp_hf.pieces import Box
+from dcp_hf.quant.decoding import OperandData, ScratchBuffer
+from dcp_hf.quant.weights import Role, part_of
+from dcp_hf.storage.threads import one_core, share_out
+from dcp_hf.tensors.copy import Copy
+
+# This has, by its name, some elements of each stored tensor, and the box that they are.
+Held = Mapping[str, tuple[torch.Tensor, Box]]
+
+# Tasks have this size, so that the few megabytes of a round keep several threads busy.
+_TASK_BYTES = 2 << 20
+
+
+class HeldCopy(NamedTuple):
+    """A `HeldCopy` is a copy of a quantized weight into `tensor`, with the elements to decode."""
+
+    copy: Copy
+    tensor: torch.Tensor
+    held: Held
+
+
+def dequantize_held(copies: Iterable[HeldCopy], budget: int) -> None:
+    """Runs the copies, each on the device of its tensor."""
+    by_device: defaultdict[torch.device, list[tuple[_Task, Held]]] = defaultdict(list)
+    for copy, tensor, held in copies:
+        tasks = _tasks(copy, tensor, min(_TASK_BYTES, budget // 4))
+        by_device[tensor.device] += ((task, held) for task in tasks)
+    for device, jobs in by_device.items():
+        # Only this thread's stream is in order with the messages.
+        wanted = sum(task.size for task, _ in jobs) // _TASK_BYTES if device.type == "cpu" else 1
+        threads, tile_elements = BufferPool(budget).for_decoding(max(1, wanted), device)
+        tile_elements = min(tile_elements, max(_area(task) for task, _ in jobs))
+        share_out(jobs, partial(_decode_all, device, tile_elements), threads)
+
+
+@torch.inference_mode()
+@one_core()
+def _decode_all(
+    device: torch.device, tile_elements: int, jobs: Iterable[tuple[_Task, Held]]
+) -> None:
+    """Does one thread's work."""
+    decode_buffer = ScratchBuffer(tile_elements, device)
+    for task, held in jobs:
+        fetched = dict[Role, OperandData]()
+        for role, operand, box in task.operands:
+            values, whole = held[operand.name]
+            # A single scale may serve a whole stack of matrices.
+            stack = zip(task.window.start[:-2], operand.shape, whole, strict=False)
+            matrix = values[tuple(min(at, size - 1) - span.start for at, size, span in stack)]
+            if operand.transposed:
+                matrix, whole = matrix.T, (whole[-1], whole[-2])
+            fetched[role] = OperandData(operand, part_of(matrix, whole[-2:], box).to(device), box)
+        _decode(task, fetched, decode_buffer, tile_elements)
