@@ -93,8 +93,11 @@ def plan_quantized_save(
 
 def _incomplete(source: DequantizedCatalog | None, replicas: ReplicaMap) -> Iterator[str]:
     """Yields the weights whose quantized data the ranks hold without all that decodes it."""
+    quantized_weights = source.quantized_weights if source else {}
     for name, (shape, dtype) in replicas.tensors.items():
-        encoded = source and name in source.quantized_weights
+        if dtype in FLOATS and name not in replicas.quantized:
+            continue
+        encoded = name in quantized_weights
         if source and encoded and _held_as_stored(replicas, name):
             weight = source.quantized(name)
             if weight and any(o.name not in replicas.stored for o in weight.operands.values()):

@@ -1,7 +1,6 @@
 """This module makes the `GlobalSavePlan`: every stored tensor, who writes it, and `config.json`."""
 
 import math
-import re
 from collections.abc import Mapping, Sequence, Set
 from typing import Any, NamedTuple
 
@@ -22,7 +21,6 @@ from dcp_hf.planners.save.replicas import ReplicaMap, TensorChunks
 from dcp_hf.quant.schemes import settings_in
 from dcp_hf.quant.weights import FP8
 
-_EXPERT_NUMBER = re.compile(r"\.experts\.[0-9]+")
 _ABSENT = (
     "No rank holds these tensors of the checkpoint. Pass every rank's whole state dict, with all "
     "virtual-pipeline chunks and without no_dist=True; or name them in HFSavePlanner(carry=[...]) "
@@ -140,7 +138,7 @@ def _carried_tensors(
     _check_towers(output, replicas, refused)
     if refused and source:
         # A layer's experts all belong to one part, so one of them stands for the rest.
-        live = {_EXPERT_NUMBER.sub(".experts.", name): name for name in replicas.live}.values()
+        live = {name.partition(".experts.")[:2]: name for name in replicas.live}.values()
         required = {_optional_part(output, name) for name in live} | {None}
         refused = [name for name in refused if _optional_part(output, name) in required]
     if refused:

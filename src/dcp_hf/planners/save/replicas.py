@@ -150,7 +150,8 @@ class ReplicaMap:
             itemsize = itemsizes[name]
             if proved is None and (size := -negated * itemsize) <= split_bytes:
                 ((origin, view, ranks, number),) = values[name]
-                rank = min(ranks, key=load.__getitem__) if len(ranks) > 1 else ranks[0]
+                everyone = len(ranks) == len(load)
+                rank = load.index(min(load)) if everyone else min(ranks, key=load.__getitem__)
                 load[rank] += size
                 chunks[name] = TensorChunks([RankChunk(rank, number, view)], {}, origin)
                 continue
