@@ -22,6 +22,8 @@ _LFS_POINTER_BYTES = 1024
 ReadRange = Callable[[int, int], bytes]
 # A function that is given the position and the bytes of each piece of a range, in order and once.
 Sink = Callable[[int, memoryview], object]
+# A function that passes a response's next bytes, up to a position in the file, to a sink.
+Receive = Callable[[int, Sink], None]
 
 
 class File(NamedTuple):
@@ -133,6 +135,10 @@ class StorePath(ABC):
 
     def fetch(self, start: int, end: int, sink: Sink) -> None:
         """Passes a range of a remote file to `sink` as it arrives. Local ones are `reopened`."""
+        raise NotImplementedError
+
+    def open_response(self, start: int, end: int) -> AbstractContextManager[Receive]:
+        """Works like `fetch`, but lets the caller take the one response in several steps."""
         raise NotImplementedError
 
     @abstractmethod

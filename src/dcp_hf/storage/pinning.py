@@ -6,8 +6,8 @@ two versions. Listings and failures are remembered too, so that no request is ma
 """
 
 import hashlib
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import PurePosixPath
@@ -15,7 +15,7 @@ from typing import Any
 
 from dcp_hf.errors import Error
 from dcp_hf.storage import faults
-from dcp_hf.storage.files import File, ReadRange, Sink, StorePath, changed, check_size
+from dcp_hf.storage.files import File, ReadRange, Receive, Sink, StorePath, changed, check_size
 from dcp_hf.storage.stores.store import REQUESTS, Entry, FileVersion, Store
 from dcp_hf.storage.threads import share_out
 
@@ -120,47 +120,8 @@ class PinnedStore:
 
     def fetch(self, name: str, start: int, end: int, sink: Sink) -> None:
         """Reads as `read` does, but piece by piece. A body that breaks off is resumed there."""
-        pin, position = self._pins.get(name), start
-        if pin:
-            end = min(end, pin.size)
-        elif name in self._failures:
-            raise type(self._failures[name])(str(self._failures[name]))
-
-        def attempt() -> None:
-            nonlocal position
-            pinned = self._pins.get(name)
-            # A connection may also break after its last byte.
-            if pinned and position >= min(end, pinned.size):
-                return
-            try:
-                with self.store.request_range(name, position, end, pinned) as (version, pieces):
-                    self._pin(name, version)
-                    last = min(end, version.size)
-                    for piece in _interruptible(pieces):
-                        view = memoryview(piece)[: last - position]
-                        sink(position, view)
-                        position += len(view)
-                        # A body is read to its end, which keeps the connection, unless it runs on.
-                        if len(view) < len(piece):
-                            break
-                    if position < last:
-                        missing = last - position
-                        raise faults.Interrupted(f"the answer ended {missing:,} bytes early")
-            except Exception as cause:
-                if faults.http_status(cause) != 416:
-                    raise
-                # No range of an empty file can be served, and nor can one of a file that shrank.
-                self._pin(name, FileVersion(0, ""))
-
-        try:
-            if start < end:
-                with self._explained(name):
-                    self.store.retrying(attempt)
-        except (NotFound, AccessDenied) as failure:
-            if pin and isinstance(failure, NotFound):
-                raise changed(self.store.url(name), "was removed (404)") from None
-            self._failures[name] = failure
-            raise
+        with closing(_Range(self, name, start, end)) as opened:
+            opened.receive(end, sink)
 
     def _pin(self, name: str, version: FileVersion) -> None:
         if self._pins.setdefault(name, version).differs_from(version):
@@ -183,6 +144,80 @@ class PinnedStore:
                 f"{self.store.url(name)} cannot be read ({cause.strerror}): check the endpoint and "
                 "the network, and try again."
             ) from None
+
+
+class _Range:
+    """A `_Range` is one request for a range of a file, whose body is taken as it is asked for."""
+
+    def __init__(self, pinned: PinnedStore, name: str, start: int, end: int) -> None:
+        self._pinned, self._name, self._position = pinned, name, start
+        self._pin = pinned._pins.get(name)
+        self._end = min(end, self._pin.size) if self._pin else end
+        if not self._pin and (failure := pinned._failures.get(name)):
+            raise type(failure)(str(failure))
+        self._body: Generator[memoryview, None, None] | None = None
+        # This is what has arrived beyond `_position`.
+        self._rest = memoryview(b"")
+
+    def receive(self, stop: int, sink: Sink) -> None:
+        """Passes the bytes from where the last call stopped up to `stop` to `sink`."""
+        pinned, name = self._pinned, self._name
+        try:
+            if self._position < self._end:
+                with pinned._explained(name):
+                    pinned.store.retrying(partial(self._attempt, stop, sink))
+        except (NotFound, AccessDenied) as failure:
+            if self._pin and isinstance(failure, NotFound):
+                raise changed(pinned.store.url(name), "was removed (404)") from None
+            pinned._failures[name] = failure
+            raise
+
+    def close(self) -> None:
+        """Drops the response. A later `receive` requests the rest of the range."""
+        body, self._body, self._rest = self._body, None, memoryview(b"")
+        if body:
+            body.close()
+
+    def _attempt(self, stop: int, sink: Sink) -> None:
+        body = self._body = self._body or self._request(self._position)
+        try:
+            # A body is read to its end, which keeps the connection.
+            while self._position < stop or stop >= self._end:
+                if (piece := self._rest or next(body, None)) is None:
+                    return
+                wanted = stop - self._position
+                view, self._rest = piece[:wanted], piece[wanted:]
+                sink(self._position, view)
+                self._position += len(view)
+        except BaseException:
+            self.close()
+            raise
+
+    def _request(self, position: int) -> Generator[memoryview, None, None]:
+        """Requests the range from `position` on, and yields its pieces if the version is right."""
+        pinned, name, end = self._pinned, self._name, self._end
+        pin = pinned._pins.get(name)
+        # A connection may also break after its last byte.
+        if pin and position >= min(end, pin.size):
+            return
+        try:
+            with pinned.store.request_range(name, position, end, pin) as (version, pieces):
+                pinned._pin(name, version)
+                last = min(end, version.size)
+                for piece in _interruptible(pieces):
+                    view = memoryview(piece)[: last - position]
+                    yield view
+                    position += len(view)
+                    # The body runs on beyond the range.
+                    if len(view) < len(piece):
+                        break
+                if position < last:
+                    raise faults.Interrupted(f"the answer ended {last - position:,} bytes early")
+        except Exception as cause:
+            if faults.http_status(cause) != 416:
+                raise
+            # No range of an empty file can be served, and nor can one of a file that shrank.
+            pinned._pin(name, FileVersion(0, ""))
 
 
 @dataclass(frozen=True, repr=False)
@@ -256,6 +291,11 @@ class RemotePath(StorePath):
 
     def fetch(self, start: int, end: int, sink: Sink) -> None:
         self.pinned.fetch(self.key, start, end, sink)
+
+    @contextmanager
+    def open_response(self, start: int, end: int) -> Iterator[Receive]:
+        with closing(_Range(self.pinned, self.key, start, end)) as opened:
+            yield opened.receive
 
     def current_version(self) -> File:
         return File(self, 0)
