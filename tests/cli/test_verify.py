@@ -12,7 +12,7 @@ from safetensors.torch import save_file
 
 from dcp_hf import HFWriter
 from dcp_hf.cli.verification import verify
-from dcp_hf.engine import checksums
+from dcp_hf.engine import crc
 from dcp_hf.storage.checkpoint import Checkpoint
 from tests.support.checksums import INDEX, SUMS, flip, seal, spans
 from tests.support.commands import as_json, run
@@ -92,8 +92,8 @@ def test_padding_that_is_still_valid_json_is_checked_too(folder):
 @pytest.mark.parametrize("seed", range(10))
 def test_sums_do_not_depend_on_how_the_reading_is_shared_out(tmp_path, monkeypatch, seed):
     rng = random.Random(seed)
-    monkeypatch.setattr(checksums, "_SCAN_BATCH_BYTES", rng.randint(20, 400))
-    monkeypatch.setattr(checksums, "_SCAN_BUFFER_BYTES", rng.randint(1, 100))
+    monkeypatch.setattr(crc, "_SCAN_BATCH_BYTES", rng.randint(20, 400))
+    monkeypatch.setattr(crc, "_SCAN_BUFFER_BYTES", rng.randint(1, 100))
     sizes = [rng.choice([0, 1, 30, 1000]) for _ in range(12)]
     values = (torch.tensor(list(rng.randbytes(size)), dtype=torch.uint8) for size in sizes)
     save_file({f"w{at}": each for at, each in enumerate(values)}, tmp_path / "s.safetensors")
@@ -120,7 +120,7 @@ def test_sums_do_not_depend_on_how_the_reading_is_shared_out(tmp_path, monkeypat
             "'w2' is in the file, but not in the checksums",
         ),
         (SUMS, lambda c: c.update(crc32={}), "puts 'w0' in s0.safetensors"),
-        (SUMS, lambda c: c.update(version=2), "has version 2"),
+        (SUMS, lambda c: c.update(version=3), "has version 3"),
     ],
 )
 def test_the_index_the_files_and_the_sums_must_agree(folder, file, change, message):

@@ -19,7 +19,7 @@ from safetensors.torch import load_file, save_file
 
 import dcp_hf
 from dcp_hf.cli import main
-from dcp_hf.engine import checksums, extents, scatter
+from dcp_hf.engine import checksums, crc, extents, scatter
 from dcp_hf.engine.read import TensorReader, verify_across_ranks
 from dcp_hf.pieces import Stored, Window
 from dcp_hf.planners.save import replicas
@@ -60,7 +60,7 @@ def test_any_pieces_pass_if_sound_and_fail_if_damaged(shard, budget, min_run, lo
     copies = [Copy(*piece) for piece in expr.pieces(window)]
 
     def read(path):
-        checkpoint, verifier = Checkpoint(path, verify=True), checksums.Verifier()
+        verifier = checksums.Verifier.of(checkpoint := Checkpoint(path, verify=True))
         TensorReader(checkpoint, budget, 1, verifier).fill(copies, LocalTensors.wrapping(local))
         verify_across_ranks(checkpoint, [verifier.unfinished()], 1024)
 
@@ -68,7 +68,7 @@ def test_any_pieces_pass_if_sound_and_fail_if_damaged(shard, budget, min_run, lo
         tempfile.TemporaryDirectory() as name,
         mock.patch.multiple(extents, _MIN_RUN=min_run, MAX_GAP=40),
         mock.patch.multiple(scatter, MAX_GAP=40),
-        mock.patch.multiple(checksums, _LONG_ROW=long_row, _SPAN_BYTES=100),
+        mock.patch.multiple(crc, _LONG_ROW=long_row, _SPAN_BYTES=100),
     ):
         file = Path(name) / "a.safetensors"
         save_file({key: tensor.contiguous() for key, tensor in sources.items()}, file)
@@ -112,7 +112,7 @@ def test_column_shards_add_up_to_their_tensor(tmp_path, width, dtype):
     save({"w": whole}, tmp_path)
 
     def read():
-        checkpoint, verifier = Checkpoint(tmp_path, verify=True), checksums.Verifier()
+        verifier = checksums.Verifier.of(checkpoint := Checkpoint(tmp_path, verify=True))
         for first in (2 * width, 0, 0, width):
             local = torch.empty(40, width + 5, dtype=dtype)[:, :width]
             (window,) = Window.box([0, first], local.shape, local.stride())

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 import dcp_hf
 from benchmarks.race import peak_growth
-from dcp_hf.engine.checksums import crc_of_terms, crc_term
+from dcp_hf.engine.crc import crc_of_terms, crc_term
 from dcp_hf.engine.tiles import Tile
 from dcp_hf.pieces import Window
 from harness import worlds

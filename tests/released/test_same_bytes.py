@@ -7,15 +7,12 @@ from fnmatch import fnmatch
 import pytest
 
 from tests.released import cases
+from tests.support.block_sums import read_sections
 
 # What has changed on purpose since each release. "Formats" in CHANGELOG.md announces all of these.
 NEW_FILES = {"c9ec5e5": {"megatron": ["release/run_config.yaml", "ms-swift/*"]}}
-NEW_KEYS = {
-    "c9ec5e5": {
-        "model.checksums.json": ["source_tokenizers", "config"],
-        "dcp_hf_layout.json": ["notes"],
-    }
-}
+NEW_KEYS = {"c9ec5e5": {"dcp_hf_layout.json": ["notes"]}}
+SUMS = "model.checksums.json"
 
 
 @pytest.mark.parametrize("case", cases.CASES)
@@ -29,6 +26,13 @@ def test_a_save_or_conversion_writes_the_bytes_that_the_release_wrote(release, c
     added = {name for name in written if any(fnmatch(name, each) for each in patterns)}
     assert written.keys() - added == expected.keys()
 
+    if SUMS in expected and (old := json.loads(expected[SUMS]))["version"] == 1:
+        # Version 2 has other sums, but of the same headers and tensors.
+        sections = read_sections(tmp_path / SUMS)
+        found = {file: (header, list(tensors)) for file, (header, tensors) in sections.items()}
+        assert found == {f: (e["header"], list(e["tensors"])) for f, e in old["crc32"].items()}
+        assert json.loads(written[SUMS])["copied"] == old["copied"]
+        del expected[SUMS]
     extended = {n: keys for n, keys in NEW_KEYS.get(release.name, {}).items() if n in expected}
     for name, keys in extended.items():
         old, new = json.loads(expected.pop(name)), json.loads(written[name])

@@ -1,7 +1,6 @@
 """This module has shorthand for saves that should work or fail, and for reading the result."""
 
 import json
-import zlib
 
 import pytest
 import torch
@@ -9,6 +8,7 @@ import torch.distributed.checkpoint as dcp
 import transformers
 
 import dcp_hf
+from tests.support.block_sums import block_sums, read_sections
 from tests.support.loading import stored
 
 INDEX = "model.safetensors.index.json"
@@ -57,7 +57,7 @@ def raw(tensor):
 
 
 def assert_stores(folder, expected):
-    """Checks with safetensors and zlib that the folder has these exact tensors, with an index and
+    """Checks with safetensors that the folder has these exact tensors, with an index and
     checksums.
     """
     found = stored(folder)
@@ -69,9 +69,10 @@ def assert_stores(folder, expected):
     assert index["weight_map"].keys() == expected.keys()
     assert set(index["weight_map"].values()) == {f.name for f in folder.glob("*.safetensors")}
     assert index["metadata"]["total_size"] == sum(tensor.nbytes for tensor in expected.values())
-    sums = read_json(folder / index["metadata"]["dcp_hf_checksums"])["crc32"]
+    sections = read_sections(folder / index["metadata"]["dcp_hf_checksums"])
     for name, file in index["weight_map"].items():
-        assert sums[file]["tensors"][name] == zlib.crc32(raw(expected[name])), name
+        kind, sums = sections[file].tensors[name]
+        assert sums == block_sums(raw(expected[name]), kind), name
     assert not list(folder.glob(".*"))
 
 

@@ -5,12 +5,14 @@ from dataclasses import dataclass, field
 
 from dcp_hf.cli.findings import collect_errors, labeled_lines, section
 from dcp_hf.cli.inspection import inspect
-from dcp_hf.engine.checksums import crc_of_spans
+from dcp_hf.engine.checksums import Verifier
+from dcp_hf.engine.crc import crc_of_spans
 from dcp_hf.errors import Error
-from dcp_hf.storage import checksums
+from dcp_hf.storage.block_sums import Section
 from dcp_hf.storage.checkpoint import Checkpoint
-from dcp_hf.storage.checksums import FileSums
+from dcp_hf.storage.checksums import ChecksumFile, Crcs, FileSums, altered, names_in
 from dcp_hf.storage.files import File, StorePath
+from dcp_hf.storage.header import Chunk
 
 _MIXED = "one of the two is damaged or from another save; fetch both again."
 _RESTORE = "Restore the file from another copy; if that does not help, the checksum file too."
@@ -38,7 +40,7 @@ def verify(checkpoint: Checkpoint) -> Verification:
     result, problems = Verification(inspection.path), dict.fromkeys(inspection.problems)
     with collect_errors(problems):
         path = checkpoint.checksum_file
-        sums = checksums.read(path, checkpoint.locate) if path else None
+        sums = ChecksumFile(path, checkpoint.locate).read_all() if path else None
         result.checksums = sums is not None
         if sums is not None:
             for file, file_sums in sums.items():
@@ -74,23 +76,37 @@ def _check_bytes(
     chunks = sorted(checkpoint.header(file).items(), key=lambda entry: entry[1].position)
     sizes = [chunk.size for _, chunk in chunks]
     version = chunks[0][1].file if chunks else _version(file)
-    header, *tensors = crc_of_spans(version, [version.size - sum(sizes), *sizes])
-    actual = {name: crc for (name, _), crc in zip(chunks, tensors, strict=True)}
+    if isinstance(sums, Crcs):
+        header, *crcs = crc_of_spans(version, [version.size - sum(sizes), *sizes])
+        pairs = zip(chunks, crcs, strict=True)
+        damaged = {name for (name, _), crc in pairs if crc != sums.tensors.get(name)}
+    else:
+        (header,) = crc_of_spans(version, [version.size - sum(sizes)])
+        damaged = _damaged_blocks(version, dict(chunks), sums)
+    summed = names_in(sums)
 
     causes = []
     if header != sums.header:
         causes.append(f"the header does not match its checksum. {_RESTORE}")
-    for name, crc in actual.items():
-        if name not in sums.tensors:
+    for name, _ in chunks:
+        if name not in summed:
             causes.append(f"{name!r} is in the file, but not in the checksums: {_MIXED}")
-        elif crc != sums.tensors[name]:
+        elif name in damaged:
             causes.append(f"{name!r} does not match its checksum. {_RESTORE}")
             result.damaged.append(name)
         else:
             result.intact += 1
-    for name in sorted(sums.tensors.keys() - actual.keys()):
+    for name in sorted(summed - checkpoint.header(file).keys()):
         causes.append(f"{name!r} is in the checksums, but not in the file: {_MIXED}")
     problems |= dict.fromkeys(str(Error(f"{file}: {cause}")) for cause in causes)
+
+
+def _damaged_blocks(file: File, header: dict[str, Chunk], sums: Section) -> set[str]:
+    """Returns the tensors of a file that do not match the sums of their blocks."""
+    damaged = set(changed := altered(header, sums))
+    verifier = Verifier(lambda _: (header, sums), set(changed), damaged.add)
+    verifier.scan(file, file.size - sum(chunk.size for chunk in header.values()))
+    return damaged
 
 
 def _version(file: StorePath) -> File:
@@ -106,7 +122,7 @@ def _against_index(checkpoint: Checkpoint, sums: Mapping[StorePath, FileSums]) -
     """
     index = checkpoint.roots[0]
     listed = {(file, name) for name, files in checkpoint.names.items() for file in files}
-    summed = {(file, name) for file, file_sums in sums.items() for name in file_sums.tensors}
+    summed = {(file, name) for file, file_sums in sums.items() for name in names_in(file_sums)}
     for file, name in sorted(listed - summed):
         yield Error(f"{index} puts {name!r} in {file.name}, but the checksums do not: {_MIXED}")
     for file, name in sorted(summed - listed):

@@ -64,7 +64,7 @@ class Exporter:
         self._files = framework.files()
         self._own_files = self._files[own_rank() :: world_size()]
         self._transaction: ConversionTransaction | None = None
-        self._verifier = Verifier()
+        self._verifier: Verifier | None = None
 
     def run(self, *, overwrite: bool, progress: bool | None) -> Report:
         """Checks, writes and commits the files. All ranks must call it together."""
@@ -78,7 +78,7 @@ class Exporter:
             workspace = ranks.on_first(lambda: self._begin(usage, overwrite=overwrite))
             results = ranks.on_each(lambda: self._write(workspace, progress))
             sizes = {name: size for result in results for name, size in result.sizes.items()}
-            sums = ranks.on_each(self._verifier.unfinished)
+            sums = ranks.on_each(lambda: self._verifier.unfinished() if self._verifier else {})
             ranks.on_first(lambda: verify_across_ranks(self._checkpoint, sums, self._budget))
             ranks.on_first(lambda: self._publish(sizes))
         except BaseException:
@@ -173,6 +173,7 @@ class Exporter:
 
         expected = (total_size([file]) for file in self._own_files)
         try:
+            self._verifier = Verifier.of(self._checkpoint)
             deliver_interrupt()
             with (
                 progress_bar(progress, "Converting", expected) as advance,

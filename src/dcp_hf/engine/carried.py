@@ -31,7 +31,7 @@ class SourceReader:
 
     def __init__(self, source: Checkpoint, budget: int) -> None:
         self._source, self._decoded, self._budget = source, DequantizedCatalog(source), budget
-        self._lock, self._verifier = threading.Lock(), Verifier()
+        self._lock, self._verifier = threading.Lock(), Verifier.of(source)
         # The name, the range and the values of the last read of a tensor that is stored transposed.
         self._read_ahead = "", range(0), allocate(0)
 
@@ -64,7 +64,8 @@ class SourceReader:
     def summary(self) -> SourceReads:
         """Describes the reads so far."""
         describe = Version.sampled if world_size() > 1 else Version.of
-        return SourceReads(describe(self._source), self._verifier.unfinished())
+        sums = self._verifier.unfinished() if self._verifier else {}
+        return SourceReads(describe(self._source), sums)
 
     def _reader(self) -> TensorReader:
         return TensorReader(self._source, self._budget, verifier=self._verifier)

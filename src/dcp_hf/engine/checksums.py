@@ -1,306 +1,306 @@
-"""This module computes the checksums of the tensor data that the engine reads and writes.
+"""This module checks what a rank reads against the checksums that a save has recorded.
 
-A checkpoint records the CRC-32 of each tensor (see `storage/checksums.py`). Without its initial and
-final inversion, a CRC is linear. So the *term* of a tile is defined as the CRC of a tensor that is
-zero outside the tile, and the terms of all tiles XOR to the CRC of the whole. Tiles can therefore
-be checksummed in any order, on any thread and on any rank, while they are in the CPU's cache.
-
-A save sends its terms to the coordinator. A load gives its reads to a `Verifier`. Ranks that each
-read a part of a tensor pass on their `PartialSums`, and one of them combines those.
+A reading thread gives each batch to the `Verifier` while it is still in the CPU's cache. A tensor
+that has been read whole is checked at once. For the others there is a *partial sum*: of blocks
+(`partial_blocks.py`), or in a folder of version 1 of a CRC (`crc.py`). After a load, `finish` reads
+the rest of the blocks that the rank has begun, and checks those. The ranks of a conversion pass on
+their `PartialSums` instead, and one of them combines those.
 """
 
+import ctypes
 import math
 import threading
-from bisect import bisect_left, bisect_right
-from collections.abc import Container, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
-from functools import partial, reduce
-from io import BufferedReader, FileIO
-from operator import xor
-from typing import NamedTuple
+from bisect import bisect_right
+from collections import defaultdict
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from zlib_ng.zlib_ng import crc32, crc32_combine
+from zlib_ng.zlib_ng import crc32
 
-from dcp_hf.engine.buffers import allocate_bytes
-from dcp_hf.engine.extents import Extent
-from dcp_hf.engine.scatter import Rows
-from dcp_hf.engine.tiles import Bytes, Tile
-from dcp_hf.pieces import View, Window, covers_once
-from dcp_hf.storage.checksums import damaged
-from dcp_hf.storage.files import File, reopened
-from dcp_hf.storage.threads import thread_pool
+from dcp_hf.engine.buffers import allocate
+from dcp_hf.engine.crc import PartialCrc
+from dcp_hf.engine.partial_blocks import Gap, PartialBlocks
+from dcp_hf.engine.scatter import Rows, ScatterReader
+from dcp_hf.pieces import Window
+from dcp_hf.storage.block_sums import Section
+from dcp_hf.storage.blocks import GATHERED_BYTES, sums_of_small
+from dcp_hf.storage.checkpoint import Checkpoint
+from dcp_hf.storage.checksums import Crcs, FileSums, damaged
+from dcp_hf.storage.files import File
+from dcp_hf.storage.header import Chunk
+from dcp_hf.storage.threads import share_out
 from dcp_hf.tensors.copy import Copy
 
-_ONES = 0xFFFFFFFF
-# Shorter runs are cheaper to scatter over zeros than to checksum with a call each.
-_MIN_RUN = 2048
-# Rows of this length are checksummed where they lie. Shorter ones are packed, which saves calls.
-_LONG_ROW = 64 << 10
-# The term of rows with gaps between them may allocate their whole span, so they go in groups.
-_SPAN_BYTES = 1 << 20
-
-# A scan of a whole file needs several requests in flight, however few cores there are.
-_SCAN_THREADS = 8
-# A thread's batch is large enough to repay opening the file, and still divides a large tensor.
-_SCAN_BATCH_BYTES = 16 << 20
-# What has been read should still be in the CPU's cache when it is checksummed.
-_SCAN_BUFFER_BYTES = 1 << 20
-# Small tensors share a read of this size, since the kernel is told not to read ahead.
-_SCAN_MIN_READ = 128 << 10
+# To complete blocks, a load may read this fraction of what it needs, or this much if that is more.
+_EXTRA_FRACTION, _EXTRA_BYTES = 1 / 8, 128 << 20
+# A read counts as at least this long, from a disk and from a remote store.
+_LEAST_READ, _LEAST_REQUEST = 4 << 10, 256 << 10
+# Each thread's buffer for those reads is within these bounds, and has all of an ordinary block.
+_MIN_BUFFER_BYTES, _MAX_BUFFER_BYTES = 64 << 10, 2 << 20
+# A disk or a store needs several reads in flight, however few cores there are.
+_THREADS = 16
+# This gives a scan of a whole file eight threads.
+_SCAN_BUDGET = 64 << 20
 
 # An odd number with well-mixed bits, which turns a position into its weight in `weighted_sum`.
 _MIXER = 0x2545F4914F6CDD1D
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
-
-def crc_term(tile: Tile, size: int) -> int:
-    """Returns the term of a tile in a tensor of `size` bytes."""
-    state = _ONES
-    if tile.run_length == len(tile.data):
-        state = crc32(tile.data, state)
-    elif tile.run_length >= _MIN_RUN and (gaps := _gaps_before_runs(tile)) and min(gaps) >= 0:
-        for gap, row in zip(gaps, tile.runs()[1], strict=True):
-            state = crc32(row, crc32_combine(state ^ _ONES, _ONES, gap))
-    else:
-        padded = np.zeros(tile.end - tile.start, np.uint8)
-        tile.scatter(padded, 0)
-        state = crc32(padded, state)
-    return crc32_combine(state ^ _ONES, 0, size - tile.end)
+# The keys are the tensors' names. One checkpoint's are all of one type.
+PartialSums = dict[str, PartialBlocks | PartialCrc]
 
 
-def crc_of_terms(terms: int, size: int) -> int:
-    """Returns what `zlib.crc32` gives for the tensor of `size` bytes whose terms XOR to `terms`."""
-    return terms ^ crc32_combine(_ONES, _ONES, size)
+class _Contents(NamedTuple):
+    """`_Contents` lists the tensors of one file that have bytes, in the order of those."""
 
-
-def _gaps_before_runs(tile: Tile) -> list[int]:
-    return [0, *(np.diff(tile.runs()[0]) - tile.run_length).tolist()]
-
-
-@dataclass
-class PartialSum:
-    """A `PartialSum` has the terms of those parts of one stored tensor that have been read."""
-
-    file: str
-    size: int
-    # The CRC that was saved with the tensor.
-    expected: int
-    # Each term's key is the bytes of the tensor that it covers.
-    terms: dict[View, int] = field(default_factory=dict)
-
-    def check(self, name: str) -> bool:
-        """Returns whether the parts make up the tensor. Raises if they do and it is damaged."""
-        if not covers_once(self.terms, View(0, ((self.size, 1),))):
-            return False
-        if crc_of_terms(reduce(xor, self.terms.values()), self.size) != self.expected:
-            raise damaged(self.file, name)
-        return True
-
-
-# The keys are the tensors' names.
-PartialSums = dict[str, PartialSum]
+    file: File
+    names: list[str]
+    starts: list[int]
+    # The last tensor ends with the file.
+    ends: list[int]
+    sums: FileSums | None
 
 
 class Verifier:
     """A `Verifier` checks what one rank reads against the saved checksums, on any thread.
 
-    It ignores the tensors that are named in `skipped`.
+    Bytes that are read again are checked only the first time.
+
+    Args:
+        contents: Gives a weight file's tensors and their sums.
+        skipped: The tensors to ignore.
+        on_damage: If given, it is called with the name of each damaged tensor, and nothing raises.
+
+    Attributes:
+        unchecked: The tensors that were read, but were skipped or have no sums.
+        bytes_moved, requests: What `finish` has read.
     """
 
-    def __init__(self, skipped: Container[str] = ()) -> None:
-        self._skipped = skipped
-        self._verified: set[str] = set()
-        self._begun: dict[str, tuple[PartialSum, _Coverage]] = {}
+    def __init__(
+        self,
+        contents: Callable[[File], tuple[dict[str, Chunk], FileSums | None]],
+        skipped: Container[str] = (),
+        on_damage: Callable[[str], object] | None = None,
+    ) -> None:
+        self.unchecked: set[str] = set()
+        self.bytes_moved = self.requests = 0
+        self._read_contents, self._skipped, self._on_damage = contents, skipped, on_damage
+        self._contents: dict[File, _Contents] = {}
+        self._checked: set[str] = set()
+        self._begun: PartialSums = {}
+        # The file of each tensor that has been begun, and its first byte there.
+        self._places: dict[str, tuple[File, int]] = {}
         self._lock = threading.Lock()
 
     @classmethod
-    def for_whole_tensors(cls, copies: Iterable[Copy]) -> "Verifier":
-        """Returns a verifier that skips the tensors of which these copies read only a part."""
-        unread: dict[str, int] = {}
-        for copy in copies:
-            if stored := copy.stored:
-                name = copy.weight.qdata.name if copy.weight else stored.name
-                unread[name] = unread.get(name, math.prod(stored.shape)) - copy.window.numel
-        return cls({name for name, count in unread.items() if count > 0})
+    def of(cls, checkpoint: Checkpoint, copies: Iterable[Copy] = ()) -> "Verifier | None":
+        """Returns a verifier, or None if the checkpoint has no sums or is not to be verified.
 
-    def wants(self, extent: Extent) -> bool:
-        """Returns whether the extent's tensor has a checksum that is still to be checked."""
-        if extent.chunk.crc32 is None:
-            return False
-        return extent.name not in self._skipped and extent.name not in self._verified
+        If it has only CRCs, the verifier skips the tensors of which `copies` read only a part.
+        """
+        if not checkpoint.sums:
+            return None
+        return cls(
+            lambda file: (checkpoint.header(file.path), checkpoint.sums_of(file.path)),
+            () if checkpoint.sums.has_blocks else _read_in_part(copies),
+        )
 
-    def add(self, extents: Iterable[tuple[Extent, list[Rows]]]) -> None:
-        """Checksums what was read for each extent, and checks its tensor if that is complete."""
-        for extent, reads in extents:
-            self._add(extent, reads)
+    def add(self, file: File, reads: Iterable[Rows]) -> None:
+        """Checksums rows that have been read from a file, and checks each tensor they complete."""
+        contents = self._contents.get(file) or self._list(file)
+        _, names, starts, ends, sums = contents
+        # The small tensors that were read whole are checked together, by their kinds.
+        small: defaultdict[int, list[tuple[int, int]]] = defaultdict(list)
+        blocks = sums.sums if isinstance(sums, Section) else None
+        is_small = [kind.grid.is_small for kind in blocks.kinds] if blocks else []
+        for at, position, address, length, number, step, stride in _by_tensor(reads, starts, ends):
+            name, is_whole = names[at], length == ends[at] - starts[at]
+            if name in self._checked:
+                continue
+            if name in self._skipped:
+                self.unchecked.add(name)
+                continue
+            if blocks and (own := blocks.numbers.get(name)) is not None:
+                if is_whole and is_small[kind := blocks.kind_numbers[own]]:
+                    small[kind].append((own, address))
+                    continue
+            elif not isinstance(sums, Crcs) or name not in sums.tensors:
+                self.unchecked.add(name)
+                continue
+            elif is_whole:
+                found = crc32(Rows(position, address, length).memory()[0])
+                self._conclude(file, name, intact=found == sums.tensors[name])
+                continue
+            self._add_part(contents, at, Rows(position, address, length, number, step, stride))
+        for kind, tensors in small.items():
+            self._check_small(contents, kind, tensors)
 
     def unfinished(self) -> PartialSums:
         """Returns the partial sums of the tensors whose parts have not made up the whole."""
-        return {name: partial_sum for name, (partial_sum, _) in self._begun.items()}
+        return dict(self._begun)
 
-    def overlapping(self) -> list[str]:
-        """Returns the tensors that may have been read whole, but in parts that overlap."""
-        return [
-            name
-            for name, (partial_sum, coverage) in self._begun.items()
-            if coverage.summed >= partial_sum.size
-        ]
+    def finish(self, bytes_needed: int, budget: int) -> set[str]:
+        """Reads what it takes to check the tensors that were read in part, and checks them.
 
-    def _add(self, extent: Extent, reads: list[Rows]) -> None:
-        name, chunk, size = extent.name, extent.chunk, extent.chunk.size
-        assert chunk.crc32 is not None
-        if reads[0].length == size:
-            if crc32(reads[0].memory()[0]) != chunk.crc32:
-                raise damaged(chunk.file.path, name)
-            return
-        with self._lock:
-            if name in self._verified:
-                return
-            if name not in self._begun:
-                self._begun[name] = PartialSum(str(chunk.file.path), size, chunk.crc32), _Coverage()
-            partial_sum, coverage = self._begun[name]
-            parts = (part for rows in reads for part in _parts_of(rows, chunk.position))
-            claimed = [new for part in parts for new in coverage.claim(*part)]
-        terms = {
-            view: crc_term(Tile(Window.of(view), 1, np.ascontiguousarray(data).ravel()), size)
-            for view, data in claimed
-        }
-        with self._lock:
-            partial_sum.terms |= terms
-            coverage.summed += sum(view.numel for view in terms)
-            if terms and coverage.summed == size and partial_sum.check(name):
-                self._verified.add(name)
+        The tensors that take the least go first, until the allowance for a load of `bytes_needed`
+        is spent. It returns the tensors of which some bytes were read but not checked.
+        """
+        allowance = max(_EXTRA_BYTES, _EXTRA_FRACTION * bytes_needed)
+        costs = []
+        for name, begun in list(self._begun.items()):
+            if isinstance(begun, PartialBlocks):
+                remote = self._places[name][0].path.is_remote
+                costs.append((*begun.gaps(_LEAST_REQUEST if remote else _LEAST_READ), name))
+            elif begun.summed >= begun.size:
+                # All of it may have been read, but in parts that overlap. It is read again.
+                costs.append((0, (Gap(0, begun.size, 1, 0),), name))
                 del self._begun[name]
+        wanted, unverified = [], set()
+        for cost, gaps, name in sorted(costs, key=lambda entry: entry[0]):
+            if (allowance := allowance - cost) >= 0:
+                wanted += [(*self._places[name], gap) for gap in gaps]
+            else:
+                unverified.add(name)
+        self._read_gaps(wanted, budget)
+        for name, begun in list(self._begun.items()):
+            if (intact := begun.check()) is None:
+                unverified.add(name)
+            elif not intact:
+                self._conclude(self._places[name][0], name, intact=False)
+        return unverified | self.unchecked
+
+    def scan(self, file: File, start: int) -> None:
+        """Reads a file from its first tensor, which is at `start`, only to check it."""
+        if start < file.size:
+            self._read_gaps([(file, start, Gap(0, file.size - start, 1, 0))], _SCAN_BUDGET)
+
+    def _list(self, file: File) -> _Contents:
+        header, sums = self._read_contents(file)
+        # An empty tensor comes before the one that has its position, and is dropped.
+        by_start = {chunk.position: name for name, chunk in header.items() if 0 not in chunk.shape}
+        starts = sorted(by_start)
+        names = [by_start[start] for start in starts]
+        contents = _Contents(file, names, starts, [*starts[1:], file.size], sums)
+        return self._contents.setdefault(file, contents)
+
+    def _add_part(self, contents: _Contents, at: int, rows: Rows) -> None:
+        file, names, starts, ends, sums = contents
+        name, start, size = names[at], starts[at], ends[at] - starts[at]
+        with self._lock:
+            if name in self._checked:
+                return
+            if (begun := self._begun.get(name)) is None:
+                if isinstance(sums, Section):
+                    grid = sums.sums.kind(name).grid
+                    begun = PartialBlocks(str(file.path), grid, sums.sums.of(name))
+                else:
+                    assert sums is not None
+                    begun = PartialCrc(str(file.path), size, sums.tensors[name])
+                self._begun[name], self._places[name] = begun, (file, start)
+        begun.add(rows.position - start, rows.step, rows.memory(), self._lock)
+        if begun.summed == size:
+            with self._lock:
+                if name in self._begun and (intact := begun.check()) is not None:
+                    self._conclude(file, name, intact=intact)
+
+    def _check_small(self, contents: _Contents, kind: int, tensors: list[tuple[int, int]]) -> None:
+        """Checks whole tensors of one kind, given by their numbers in the sums and by address."""
+        assert isinstance(contents.sums, Section)
+        sums = contents.sums.sums
+        grid = sums.kinds[kind].grid
+        together = GATHERED_BYTES // grid.size
+        for first in range(0, len(tensors), together):
+            numbers, addresses = zip(*tensors[first : first + together], strict=True)
+            data = b"".join([ctypes.string_at(address, grid.size) for address in addresses])
+            found = sums_of_small(grid, np.frombuffer(data, np.uint8).reshape(-1, grid.size))
+            places = np.add.outer([sums.starts[n] for n in numbers], np.arange(grid.blocks))
+            for wrong in np.flatnonzero((found != sums.values[places]).any(1)):
+                self._conclude(contents.file, sums.names[numbers[wrong]], intact=False)
+            names = [sums.names[number] for number in numbers]
+            with self._lock:
+                self._checked.update(names)
+                for name in self._begun.keys() & names if self._begun else ():
+                    del self._begun[name]
+
+    def _conclude(self, file: File, name: str, *, intact: bool) -> None:
+        if not intact:
+            if self._on_damage is None:
+                raise damaged(file.path, name)
+            self._on_damage(name)
+        self._checked.add(name)
+        self._begun.pop(name, None)
+
+    def _read_gaps(self, gaps: list[tuple[File, int, Gap]], budget: int) -> None:
+        """Reads parts of tensors, each given with its file and its tensor's first byte."""
+        if not gaps:
+            return
+        gaps.sort(key=lambda entry: (id(entry[0]), entry[1], entry[2]))
+        # A store's client may hold two more copies of a response.
+        limit = max(_MIN_BUFFER_BYTES, min(_MAX_BUFFER_BYTES, budget // 4))
+        reads = sum(-(-gap.span // limit) for _, _, gap in gaps)
+        threads = max(1, min(_THREADS, reads, budget // (4 * limit)))
+        parts = ((file, start, part) for file, start, gap in gaps for part in gap.split(limit))
+        share_out(parts, partial(self._read_parts, limit), threads)
+
+    def _read_parts(self, limit: int, parts: Iterator[tuple[File, int, Gap]]) -> None:
+        buffer = allocate(limit)
+        with ScatterReader() as files:
+            for file, start, (offset, length, number, step) in parts:
+                reads = [Rows(start + offset, buffer.data_ptr(), length, number, step, length)]
+                files.read(file, reads)
+                self.add(file, reads)
+        with self._lock:
+            self.bytes_moved += files.bytes_moved
+            self.requests += files.requests
 
 
 def combine_partial_sums(ranks: Iterable[PartialSums]) -> list[str]:
-    """Checks the tensors that the ranks' parts make up, and returns the names of the others."""
-    combined: PartialSums = {}
+    """Checks what the ranks' parts make up, and returns the tensors that this leaves unverified."""
+    combined: dict[str, Any] = {}
     for partial_sums in ranks:
         for name, part in partial_sums.items():
-            whole = combined.setdefault(name, PartialSum(part.file, part.size, part.expected))
-            whole.terms |= part.terms
-    return [name for name, whole in combined.items() if not whole.check(name)]
+            if (whole := combined.setdefault(name, part)) is not part:
+                whole.merge(part)
+    verdicts = {name: whole.check() for name, whole in combined.items()}
+    for name, intact in verdicts.items():
+        if intact is False:
+            raise damaged(combined[name].file, name)
+    return [name for name, intact in verdicts.items() if intact is None]
 
 
-class _Coverage:
-    """A `_Coverage` records which bytes of one tensor some thread has undertaken to checksum."""
-
-    def __init__(self) -> None:
-        # The number of bytes whose terms are done.
-        self.summed = 0
-        # The start and the end of each contiguous range in turn, in ascending order.
-        self._edges: list[int] = []
-        self._strided: set[View] = set()
-
-    def claim(self, view: View, data: Bytes) -> list[tuple[View, Bytes]]:
-        """Returns what is new in a part. Scales, for example, are often read several times."""
-        if len(view.axes) > 1:
-            known = view in self._strided
-            self._strided.add(view)
-            return [] if known else [(view, data)]
-        start, end, edges = view.offset, view.offset + view.numel, self._edges
-        first, last = bisect_left(edges, start), bisect_right(edges, end)
-        # An odd position in the list lies within a range.
-        before, after = [start] * (1 - first % 2), [end] * (1 - last % 2)
-        gaps = [*before, *edges[first:last], *after]
-        edges[first:last] = [*before, *after]
-        if gaps == [start, end]:
-            return [(view, data)]
-        return [
-            (View(low, ((high - low, 1),)), data.ravel()[low - start : high - start])
-            for low, high in zip(gaps[::2], gaps[1::2], strict=True)
-            if low < high
-        ]
+def _by_tensor(
+    reads: Iterable[Rows], starts: Sequence[int], ends: Sequence[int]
+) -> Iterator[tuple[int, int, int, int, int, int, int]]:
+    """Cuts reads where tensors end. Yields a tensor's number, and then the fields of `Rows`."""
+    for position, address, length, number, step, stride in reads:
+        if number > 1 and step == length == stride:
+            length, number = length * number, 1
+        while number and length:
+            at = bisect_right(starts, position) - 1
+            if (room := ends[at] - position - length) >= 0:
+                taken = min(number, room // step + 1) if number > 1 and step else number
+                yield at, position, address, length, taken, step, stride
+            else:
+                taken, done = 1, 0
+                while done < length:
+                    part = min(length - done, ends[at] - position - done)
+                    yield at, position + done, address + done, part, 1, 0, 0
+                    at, done = at + 1, done + part
+            position, address = position + taken * step, address + taken * stride
+            number -= taken
 
 
-def _parts_of(rows: Rows, tensor_start: int) -> Iterator[tuple[View, Bytes]]:
-    """Splits a read into parts to checksum, each with the bytes of the tensor that it covers."""
-    position, _, length, number, step, stride = rows
-    if number > 1 and step == length == stride:
-        together = number
-    elif number == 1 or length >= _LONG_ROW or step < length:
-        together = 1
-    else:
-        together = math.ceil(_SPAN_BYTES / step)
-    memory = rows.memory()
-    for first in range(0, number, together):
-        data, offset = memory[first : first + together], position - tensor_start + first * step
-        dense = len(data) == 1 or step == length
-        yield View(offset, ((data.size, 1),) if dense else ((length, 1), (len(data), step))), data
-
-
-class _SpanPart(NamedTuple):
-    """A `_SpanPart` is the part of the span with the number `span` that lies in one batch."""
-
-    span: int
-    position: int
-    size: int
-
-
-def crc_of_spans(file: File, sizes: Sequence[int]) -> list[int]:
-    """Returns the CRC-32 of each of the spans that follow one another from a file's first byte.
-
-    It scans the file with several threads, which have one small buffer each.
-    """
-    crcs, batches = [0] * len(sizes), list(_scan_batches(sizes))
-    scan = _scan_remote if file.path.is_remote else _scan_local
-    with thread_pool(_SCAN_THREADS) as pool:
-        for batch, found in zip(batches, pool.map(partial(scan, file), batches), strict=True):
-            for part, crc in zip(batch, found, strict=True):
-                crcs[part.span] = crc32_combine(crcs[part.span], crc, part.size)
-    return crcs
-
-
-def _scan_batches(sizes: Sequence[int]) -> Iterator[list[_SpanPart]]:
-    batch, position = [], 0
-    for span, size in enumerate(sizes):
-        end = position + size
-        while position < end:
-            taken = min(end - position, _SCAN_BATCH_BYTES - position % _SCAN_BATCH_BYTES)
-            batch.append(_SpanPart(span, position, taken))
-            position += taken
-            if position % _SCAN_BATCH_BYTES == 0:
-                yield batch
-                batch = []
-    if batch:
-        yield batch
-
-
-def _scan_local(file: File, batch: list[_SpanPart]) -> list[int]:
-    """Returns the CRC of each part of a batch in a local file."""
-    buffer, crcs = allocate_bytes(_SCAN_BUFFER_BYTES), []
-    with reopened(file) as descriptor:
-        stream = BufferedReader(FileIO(descriptor, closefd=False), _SCAN_MIN_READ)
-        stream.seek(batch[0].position)
-        for part in batch:
-            crc = 0
-            for done in range(0, part.size, _SCAN_BUFFER_BYTES):
-                view = buffer[: part.size - done]
-                if stream.readinto(view) != len(view):
-                    raise EOFError
-                crc = crc32(view, crc)
-            crcs.append(crc)
-    return crcs
-
-
-def _scan_remote(file: File, batch: list[_SpanPart]) -> list[int]:
-    """Returns the CRC of each part of a batch, which is one request, computed as it arrives."""
-    crcs, current = [0] * len(batch), 0
-
-    def receive(position: int, piece: memoryview) -> None:
-        nonlocal current
-        while piece:
-            left = batch[current].position + batch[current].size - position
-            taken, piece = piece[:left], piece[left:]
-            crcs[current] = crc32(taken, crcs[current])
-            position += len(taken)
-            current += len(taken) == left
-
-    file.path.fetch(batch[0].position, batch[-1].position + batch[-1].size, receive)
-    return crcs
+def _read_in_part(copies: Iterable[Copy]) -> set[str]:
+    """Returns the stored tensors of which these copies read only a part."""
+    unread: dict[str, int] = {}
+    for copy in copies:
+        if stored := copy.stored:
+            name = copy.weight.qdata.name if copy.weight else stored.name
+            unread[name] = unread.get(name, math.prod(stored.shape)) - copy.window.numel
+    return {name for name, count in unread.items() if count > 0}
 
 
 def as_integers(values: torch.Tensor) -> torch.Tensor:

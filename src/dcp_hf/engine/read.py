@@ -82,18 +82,25 @@ class TensorReader:
             self.fill(copies, LocalTensors.wrapping(tile))
             yield tile
 
-    def start_verifying(self, copies: Iterable[Copy] = ()) -> None:
-        """Turns on checksum checks, and skips the tensors that `copies` read only in part.
+    def start_verifying(self, copies: Iterable[Copy] = (), names: Iterable[str] = ()) -> None:
+        """Turns on checksum checks for `copies`, and reads ahead the sums of the tensors `names`.
 
         It does nothing if the checkpoint has no checksums.
         """
-        if self._checkpoint.sums:
-            self._verifier = Verifier.for_whole_tensors(copies)
+        self._verifier = Verifier.of(self._checkpoint, copies)
+        self._checkpoint.prefetch_sums(names)
 
-    def finish_verifying(self) -> None:
-        """Reads again, to verify them, the tensors that a load has read in overlapping parts."""
-        if self._verifier:
-            verify_whole(self._checkpoint, self._verifier.overlapping(), self._pool.budget)
+    def finish_verifying(self) -> set[str] | None:
+        """Checks the tensors that were read in part, for which it may have to read some more.
+
+        It returns those that are left unverified, or None if there are no checksums.
+        """
+        if (verifier := self._verifier) is None:
+            return None
+        unverified = verifier.finish(self.bytes_needed, self._pool.budget)
+        self.bytes_moved += verifier.bytes_moved
+        self.requests += verifier.requests
+        return unverified
 
     def _run(self, copies: Sequence[BoundCopy], *, staged: bool) -> None:
         """Runs plain copies and then quantized ones, so that each kind has the whole budget."""
@@ -105,7 +112,7 @@ class TensorReader:
         extents = self._scheduler.extents(bound for bound in copies if not bound[0].weight)
         # The threads' streams do not wait for the zeroing, nor for the making of staging buffers.
         pinned = wait_for_devices(extent.tensor for extent in extents)
-        verified = self._verifier is not None and any(map(self._verifier.wants, extents))
+        verified = self._verifier is not None
         batches, threads, size, direct_io = self._scheduler.schedule(extents, verified=verified)
         work = partial(self._read_batches, size, pinned=pinned, staged=staged, direct_io=direct_io)
         share_out(batches, work, threads)
@@ -141,9 +148,8 @@ class TensorReader:
         with ScatterReader(direct_io) as files:
             for batch in batches:
                 reads: list[Rows] = []
-                to_verify, to_cast, at = [], [], 0
+                to_cast, at = [], 0
                 for extent in batch:
-                    first = len(reads)
                     if extent.direct:
                         reads += extent.rows_into_tensor()
                     else:
@@ -151,12 +157,10 @@ class TensorReader:
                         reads += extent.rows_into_scratch(scratch.buffer.data_ptr() + at)
                         to_cast.append((extent, scratch, at))
                         at += aligned(extent.read_size)
-                    if verifier and verifier.wants(extent):
-                        to_verify.append((extent, reads[first:]))
 
                 files.read(batch[0].chunk.file, reads)
                 if verifier:
-                    verifier.add(to_verify)
+                    verifier.add(batch[0].chunk.file, reads)
                 for extent, buffer, start in to_cast:
                     (size, strides), out = extent.scratch_layout(), extent.destination()
                     # The stored bytes cross the bus in one piece. The device reorders and casts.
@@ -218,7 +222,7 @@ def verify_across_ranks(checkpoint: Checkpoint, ranks: Iterable[PartialSums], bu
 
 def verify_whole(checkpoint: Checkpoint, names: Iterable[str], budget: int) -> None:
     """Reads tensors only to verify them, because earlier reads overlapped or left gaps."""
-    reader = scan_reader(checkpoint, budget, Verifier())
+    reader = scan_reader(checkpoint, budget, Verifier.of(checkpoint))
     tile_bytes = BufferPool(budget).for_scan_tiles(1)
     for name in names:
         shape, dtype = checkpoint.info(name)

@@ -9,10 +9,8 @@ tiles instead.
 
 import os
 import threading
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
-from itertools import pairwise
 from typing import NamedTuple
 
 import torch
@@ -23,9 +21,9 @@ from dcp_hf.engine.batches import Batch, placement_of, schedule
 from dcp_hf.engine.buffers import BufferPool, allocate, wait_for_devices
 from dcp_hf.engine.carried import SourceReader, SourceReads
 from dcp_hf.engine.casts import cast_into
-from dcp_hf.engine.checksums import crc_term
 from dcp_hf.engine.in_place import InPlaceFile
 from dcp_hf.engine.quantize import Quantizer
+from dcp_hf.engine.terms import TermCollector, Terms
 from dcp_hf.engine.tiles import Bytes, Tile
 from dcp_hf.errors import Error
 from dcp_hf.pieces import Window
@@ -102,8 +100,7 @@ class TensorWriter:
         if plan.encodings:
             sizes = limits.quantized_elements, limits.cached_scales
             self._quantizer = Quantizer(plan.encodings, copies, tensors, self._open_source, *sizes)
-        # The terms are kept by batch, so that one which is made again for a retry counts once.
-        self._terms: dict[tuple[str, str, int], list[tuple[str, int]]] = {}
+        self._collector = TermCollector()
         self._advance: Callable[[int], object] = lambda size: None
         self._lock = threading.Lock()
         # The optimizer's kernels may still be queued, on any stream.
@@ -135,17 +132,9 @@ class TensorWriter:
             self.receipts = assembler.assemble(parts, uploads)
 
     @property
-    def terms(self) -> dict[tuple[str, str], int]:
-        """This rank's term of each tensor's CRC, for `checksums.crc_of_terms`.
-
-        A key is the stored tensor's name, with "" for what was written, or else with the name of
-        the tied weight in the model that was only checksummed.
-        """
-        terms: defaultdict[tuple[str, str], int] = defaultdict(int)
-        for (_, tied, _), of_batch in self._terms.items():
-            for name, term in of_batch:
-                terms[name, tied] ^= term
-        return terms
+    def terms(self) -> dict[str, Terms]:
+        """This rank's terms of the checksums; see `TermCollector.terms`."""
+        return self._collector.terms()
 
     def source_reads(self) -> SourceReads | None:
         """Describes what this rank has read from the source, or returns None if nothing."""
@@ -203,25 +192,13 @@ class TensorWriter:
         else:
             data = self._scratch().numpy()[: batch.edges[-1]]
             batch.pack(tensors, data)
-        terms = self._checksum(batch, data)
-        chunk, window = batch.tiles[0]
-        with self._lock:
-            key = (chunk.name, chunk.tied_origin, window.start[0])
-            if not chunk.tied_origin and key not in self._terms:
+        if self._collector.add(batch, data) and not batch.tiles[0][0].tied_origin:
+            with self._lock:
                 if inexact:
                     self.inexact.update(chunk.name for chunk, _ in batch.tiles)
                 self.bytes_needed += len(data)
                 self._advance(len(data))
-            self._terms[key] = terms
         return data
-
-    def _checksum(self, batch: Batch, data: Bytes) -> list[tuple[str, int]]:
-        """Returns the name of each tile's tensor, with the tile's term in that tensor's CRC."""
-        itemsize, terms = batch.dtype.itemsize, []
-        for (chunk, window), (start, stop) in zip(batch.tiles, pairwise(batch.edges), strict=True):
-            tile = Tile(window, itemsize, data[start:stop])
-            terms.append((chunk.name, crc_term(tile, chunk.numel * itemsize)))
-        return terms
 
     @torch.inference_mode()
     def _converted(self, batch: Batch) -> tuple[Bytes, bool]:

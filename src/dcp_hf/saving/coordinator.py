@@ -11,17 +11,18 @@ import zlib
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
 from dcp_hf.cache import RecentCache
 from dcp_hf.config_overrides import generation
 from dcp_hf.engine.buffers import SCAN_TILE_BYTES
 from dcp_hf.engine.carried import SourceReads
-from dcp_hf.engine.checksums import crc_of_terms
 from dcp_hf.engine.exchange import ExchangePlan
 from dcp_hf.engine.read import verify_across_ranks
 from dcp_hf.engine.report import Report
 from dcp_hf.engine.samples import Samples, check_replicas
+from dcp_hf.engine.terms import Terms, add_up, matches
 from dcp_hf.errors import Error, listing
 from dcp_hf.planners.gc_pause import gc_paused
 from dcp_hf.planners.quantized.selection import modules_of
@@ -33,7 +34,7 @@ from dcp_hf.planners.save.write_plan import plan_writes
 from dcp_hf.quant.schemes import modelopt
 from dcp_hf.saving import planning
 from dcp_hf.saving.folder_config import FolderConfig
-from dcp_hf.storage.checksums import FileSums
+from dcp_hf.storage.block_sums import Section
 from dcp_hf.storage.commit.adapter import AdapterTransaction
 from dcp_hf.storage.commit.marks import Roster
 from dcp_hf.storage.commit.model import ModelTransaction
@@ -89,8 +90,8 @@ class WriteOutcome(NamedTuple):
     """A `WriteOutcome` tells the coordinator what a rank has written, or why it has failed."""
 
     result: Report | BaseException
-    # The rank's terms of the checksums, by tensor name and `WriteChunk.tied_origin`.
-    terms: dict[tuple[str, str], int]
+    # The rank's terms of the checksums, by `WriteChunk.tied_origin`.
+    terms: dict[str, Terms]
     # The store's receipt for each uploaded part, by the numbers of the file and the part.
     receipts: dict[tuple[int, int], str]
     source_reads: SourceReads | None = None
@@ -350,32 +351,32 @@ class Coordinator:
             check_same_version(Version.sampled(source), versions)
         verify_across_ranks(source, (read.sums for read in reads.values()), SCAN_TILE_BYTES)
 
-    def _checksums(self, outcomes: Sequence[WriteOutcome]) -> dict[str, FileSums]:
+    def _checksums(self, outcomes: Sequence[WriteOutcome]) -> dict[str, Section]:
         """Combines the ranks' terms into each file's checksums, and checks the tied weights."""
-        terms: defaultdict[tuple[str, str], int] = defaultdict(int)
+        tensors = self._plans.plan.tensors
+        terms: defaultdict[str, list[Terms]] = defaultdict(list)
         for outcome in outcomes:
-            for key, term in outcome.terms.items():
-                terms[key] ^= term
+            for origin, own in outcome.terms.items():
+                terms[origin].append(own)
+        in_order = {name: tensors[name] for file in self._plans.files for name in file.tensors}
+        sums = add_up(in_order, terms[""])
         if unequal := [
             f"{name} is both {origin} and {other}"
             for name, origin, other in self._plans.tied_checks
-            if terms[name, other] != terms[name, ""]
+            if not matches(sums, name, terms[other])
         ]:
             raise Error(listing(_TIED_DIFFER, unequal))
 
-        def crc(name: str) -> int:
-            shape, dtype = self._plans.plan.tensors[name]
-            return crc_of_terms(terms[name, ""], math.prod(shape) * dtype.itemsize)
-
         tied = self._folder_config and self._folder_config.tied
-        if tied and crc(tied[0]) != crc(tied[1]):
+        if tied and sums.of(tied[0]).tobytes() != sums.of(tied[1]).tobytes():
             raise Error(
                 f"The config.json in {self._store.label} ties {tied[1]} to {tied[0]}, but they "
                 "differ: set its tie_word_embeddings to false."
             )
+        edges = pairwise([0, *accumulate(len(file.tensors) for file in self._plans.files)])
         return {
-            name: FileSums(zlib.crc32(file.header), {n: crc(n) for n in file.tensors})
-            for name, file in self._files.items()
+            name: Section(zlib.crc32(file.header), sums.part(*own))
+            for (name, file), own in zip(self._files.items(), edges, strict=True)
         }
 
     def _index(self) -> dict[str, dict[str, object]]:

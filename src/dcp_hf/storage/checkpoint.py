@@ -6,7 +6,6 @@ needs. The weight files are pinned when the names are read, and no other version
 
 import hashlib
 import os
-import zlib
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property, partial
@@ -39,6 +38,7 @@ from dcp_hf.storage.stores.store import REQUESTS
 _PLANNED_FROM = (".safetensors", ".json")
 # This is several times the size of the largest tokenizer.
 _MAX_SIDE_BYTES = 200_000_000
+_UNVERIFIED = "\nTo do without checksums, use HFReader(path, verify=False)."
 
 
 class ConfigOverrides(Protocol):
@@ -95,7 +95,7 @@ class Checkpoint(Catalog):
         self._has_adopted_config = self._has_missed_header = False
         # These are the weight files as they were when the names were read.
         self._pinned: dict[StorePath, File] | None = None
-        self._crcs: dict[StorePath, Mapping[str, int]] = {}
+        self._file_sums: dict[StorePath, checksums.FileSums | None] = {}
         self._headers: dict[StorePath, dict[str, Chunk] | Error] = {}
         self._tensors: dict[str, tuple[TensorInfo, list[Chunk]]] = {}
 
@@ -404,11 +404,8 @@ class Checkpoint(Catalog):
         return False
 
     def locate_window(self, name: str, window: Window) -> Iterable[StoredWindow]:
-        """Returns where a window of a tensor is stored, with any checksum to be verified."""
-        chunks = self.chunks(name)
-        if self.sums:
-            chunks = [c._replace(crc32=self._crcs_in(c.file.path).get(name)) for c in chunks]
-        return (StoredWindow(chunks, window),)
+        """Returns where a window of a tensor is stored."""
+        return (StoredWindow(self.chunks(name), window),)
 
     def integers(self, name: str) -> tuple[int, ...]:
         return tuple(self._values(name, self.chunks(name)[0]).tolist())
@@ -431,8 +428,8 @@ class Checkpoint(Catalog):
             if file != chunk.file:
                 raise changed(file.path)
             content = bytearray(read(chunk.position, chunk.position + chunk.size))
-        if self._crcs_in(file.path).get(name) not in (None, zlib.crc32(content)):
-            raise checksums.damaged(file.path, name)
+        if sums := self.sums_of(file.path):
+            checksums.check_tensor(file.path, name, content, sums)
         return torch.frombuffer(content, dtype=chunk.dtype)
 
     def _tensor(self, name: str) -> tuple[TensorInfo, list[Chunk]]:
@@ -471,10 +468,10 @@ class Checkpoint(Catalog):
         return self.locate(metadata[checksums.KEY], index)
 
     @cached_property
-    def sums(self) -> Mapping[StorePath, checksums.FileSums]:
-        """The checksums that reads are verified against, by file. There may be none."""
+    def sums(self) -> checksums.ChecksumFile | None:
+        """The checksums that reads are verified against, if there are any."""
         if not self._verify:
-            return {}
+            return None
         try:
             path, given = self.checksum_file, self.source.path
             # One local shard that is read by itself is still covered by its folder's checksums.
@@ -482,21 +479,28 @@ class Checkpoint(Catalog):
             if is_one_shard and (index := self.folder / folder.INDEX).exists():
                 path = self._checksum_file_of(index)
             if path is None:
-                return {}
+                return None
             path.mark_optional()
-            return checksums.read(path, self.locate) if path.exists() else {}
+            return checksums.ChecksumFile(path, self.locate, _UNVERIFIED) if path.exists() else None
         except Error as cause:
-            raise Error(
-                f"{cause}\nTo do without checksums, use HFReader(path, verify=False)."
-            ) from None
+            raise Error(f"{cause}{_UNVERIFIED}") from None
 
-    def _crcs_in(self, file: StorePath) -> Mapping[str, int]:
+    def prefetch_sums(self, names: Iterable[str]) -> None:
+        """Reads the checksums of the files that hold these tensors, and checks their headers."""
+        if self.sums:
+            holders = {id(files): files for files in map(self.names.get, names) if files}
+            files = sorted({file for files in holders.values() for file in files})
+            self.sums.fetch(files)
+            for file in files:
+                self.sums_of(file)
+
+    def sums_of(self, file: StorePath) -> checksums.FileSums | None:
         """Returns the checksums of a file's tensors, once its header has passed its own."""
-        if (crcs := self._crcs.get(file)) is None:
-            if recorded := self.sums.get(file):
+        if file not in self._file_sums:
+            if recorded := self.sums.of(file) if self.sums else None:
                 checksums.check_header(file, self.header(file), recorded)
-            crcs = self._crcs[file] = recorded.tensors if recorded else {}
-        return crcs
+            self._file_sums[file] = recorded
+        return self._file_sums[file]
 
 
 def _is_index(path: StorePath) -> bool:

@@ -57,7 +57,6 @@ class Chunk(NamedTuple):
 
     Attributes:
         start: Where the chunk lies in a larger tensor, if it is one rank's box of one.
-        crc32: The checksum to verify. It is set only when the bytes are about to be read.
     """
 
     file: File
@@ -65,7 +64,6 @@ class Chunk(NamedTuple):
     shape: Shape
     dtype: torch.dtype
     start: Shape | None = None
-    crc32: int | None = None
 
     @property
     def size(self) -> int:

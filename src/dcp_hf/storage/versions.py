@@ -14,12 +14,10 @@ from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
-from zlib_ng.zlib_ng import crc32
-
 from dcp_hf.errors import Error, listing
 from dcp_hf.storage.checkpoint import Checkpoint
+from dcp_hf.storage.checksums import ChecksumFile
 from dcp_hf.storage.files import reopened
-from dcp_hf.storage.folder import MAX_INDEX_BYTES
 
 # Two steps of a run differ nearly everywhere, so a few small reads tell them apart.
 _SAMPLES, _SAMPLE_BYTES = 32, 256
@@ -37,7 +35,7 @@ class Version(NamedTuple):
         place: A digest that is equal on ranks that were given one path in one file system.
         signature: The checkpoint's `signature`.
         sample: A digest of a few bytes from across the weight files.
-        sums: The CRC-32 of the checksum file, which covers every byte.
+        sums: The checksum file's fingerprint, which depends on every byte.
         replaced: Whether the path has come to name other files since the rank opened it.
     """
 
@@ -99,10 +97,10 @@ def _sample(checkpoint: Checkpoint) -> bytes:
 
 
 def _sums(checkpoint: Checkpoint) -> int | None:
-    """Returns the CRC-32 of a local checkpoint's checksum file, if it has one."""
+    """Returns the fingerprint of a local checkpoint's checksum file, if it has one."""
     with suppress(Error):
         if (path := checkpoint.checksum_file) and not path.is_remote:
-            return int(crc32(path.read_all(MAX_INDEX_BYTES)))
+            return ChecksumFile(path, checkpoint.locate).fingerprint
     return None
 
 

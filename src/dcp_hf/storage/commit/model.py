@@ -24,7 +24,7 @@ from typing import Any, Protocol
 
 from dcp_hf.errors import Error
 from dcp_hf.names import ADAPTER_CONFIG
-from dcp_hf.storage import checksums
+from dcp_hf.storage import block_sums, checksums
 from dcp_hf.storage.commit.listing import (
     FolderListing,
     check_no_adapter,
@@ -130,7 +130,7 @@ class ModelTransaction(SaveTransaction):
             store.each(self._stage, small_files)
 
     def publish(
-        self, receipts: Receipts, index: dict[str, Any], sums: Mapping[str, checksums.FileSums]
+        self, receipts: Receipts, index: dict[str, Any], sums: Mapping[str, block_sums.Section]
     ) -> None:
         """Commits the model, once all ranks have written their parts."""
         store, workspace = self._store, self.workspace
@@ -138,7 +138,7 @@ class ModelTransaction(SaveTransaction):
         with self._committing(uploads=self._shards):
             store.together(lambda: workspace.check(store), self._review_folder)
             index["metadata"][checksums.KEY] = self._checksum_file
-            self._stage(SideFile.of(self._checksum_file, checksums.encode(sums, self._provenance)))
+            self._stage(SideFile.of(self._checksum_file, block_sums.encode(sums, self._provenance)))
             self._stage(SideFile.of(INDEX, encode_json(index)))
             store.sync(workspace.file(""))
             self._check_still_running()
