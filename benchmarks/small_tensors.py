@@ -78,8 +78,46 @@ def save(state, folder, out):
     dcp.save(state, storage_writer=dcp_hf.HFWriter(out, source=folder, progress=False))
 
 
+def _train(done):
+    """Makes small torch calls, as a training loop does. Returns their rate and the seconds."""
+    tensor, calls, started = torch.zeros(8), 0, time.perf_counter()
+    while not done():
+        for _ in range(100):
+            tensor.add_(1)
+        calls += 100
+    seconds = time.perf_counter() - started
+    return calls / seconds, seconds
+
+
+def _beside_async_save(state, folder, out):
+    """Returns the loop's rate during the next async save over its rate alone, and the seconds."""
+
+    def start(path):
+        writer = dcp_hf.HFWriter(path, source=folder, progress=False)
+        return dcp.async_save(state, storage_writer=writer)
+
+    start(out / "first async").result()
+    end = time.perf_counter() + 0.3
+    alone, _ = _train(lambda: time.perf_counter() > end)
+    future = start(out / "next async")
+    beside, seconds = _train(future.done)
+    future.result()
+    return beside / alone, seconds
+
+
+def _check(out, tensors):
+    (file,) = out.glob("*.safetensors")
+    saved = load_file(file)
+    assert saved.keys() == tensors.keys()
+    assert all(torch.equal(saved[name], tensor) for name, tensor in tensors.items())
+
+
 def turn(kind, folder, out):
-    """Returns the seconds of each call, with those of its bare counterpart."""
+    """Returns the seconds of each call, with those of its bare counterpart.
+
+    With them comes the result of `_beside_async_save`. DCP logs each top-level key of a state dict
+    before it calls any writer, so the next saves are also timed with the model under one key.
+    """
     state = MODELS[kind](folder)
     tensors = {name: tensor.clone() for name, tensor in load_file(folder / FILE).items()}
     out.mkdir()
@@ -88,12 +126,17 @@ def turn(kind, folder, out):
     for label in ("first save", "next save"):
         bare_save = _seconds(partial(save_file, tensors, out / f"{label}.safetensors"))
         times[label] = _seconds(partial(save, state, folder, out / label)), bare_save
-        for file in (out / label).glob("*.safetensors"):
-            saved = load_file(file)
-            assert saved.keys() == tensors.keys()
-            assert all(torch.equal(saved[name], tensor) for name, tensor in tensors.items())
+        _check(out / label, tensors)
+    nested = {"model": state}
+    save(nested, folder, out / "first nested")
+    times["next, nested"] = _seconds(partial(save, nested, folder, out / "nested")), bare_save
+    loops = {
+        "async save": _beside_async_save(state, folder, out / "flat"),
+        "async, nested": _beside_async_save(nested, folder, out),
+    }
+    _check(out / "next async", tensors)
     shutil.rmtree(out)
-    return times
+    return times, loops
 
 
 def report(options, scratch):
@@ -104,8 +147,15 @@ def report(options, scratch):
         if not folder.exists():
             write(folder)
         run = partial(worlds.run, 1, turn, kind, folder, scratch / "small out", seconds=None)
-        turns = [run()[0] for _ in range(min(options.rounds, 5))]
+        turns, loops = zip(*(run()[0] for _ in range(min(options.rounds, 5))), strict=True)
         print(f"\n{label}")
         for call in turns[0]:
             ours, bare = map(statistics.median, zip(*(each[call] for each in turns), strict=True))
-            print(f"  {call:<12}{ours:6.2f} s  {ours / bare:5.2f} x the bare {bare:.2f} s")
+            print(f"  {call:<14}{ours:6.2f} s  {ours / bare:5.2f} x the bare {bare:.2f} s")
+        for call in loops[0]:
+            rate, took = map(statistics.median, zip(*(each[call] for each in loops), strict=True))
+            lost = took * (1 - rate)
+            print(
+                f"  {call:<14}{took:6.2f} s, with the loop at {rate:.0%} of its rate: it loses "
+                f"{lost:.2f} s, {lost / bare:.2f} x the bare save"
+            )

@@ -191,16 +191,11 @@ def _fingerprints(shards: Iterable[_KeyedShard]) -> bytes:
         batch.clear()
 
     for key, tensor, window in shards:
-        offsets, span = _sampled_offsets(window.axes, device := tensor.device)
         if tensor.is_cpu:
-            # An async save samples beside the training loop, and torch's calls would hold that up.
-            itemsize = tensor.itemsize
-            memory = host_bytes(tensor, window.offset, span * itemsize, itemsize)
-            elements = np.frombuffer(memory, f"V{itemsize}")
-            pairs.extend((key, crc32(elements.take(_on_host(window.axes)).tobytes())))
+            pairs.extend((key, crc32(_sample_on_host(tensor, window))))
             continue
-        flat = tensor.as_strided((span,), (1,), tensor.storage_offset() + window.offset)
-        batches[device][key] = as_integers(flat).index_select(0, offsets).view(torch.uint8)
+        device = tensor.device
+        batches[device][key] = _sample_on_device(tensor, window)
         if len(batches[device]) == _SHARDS_PER_COPY:
             flush(batches[device])
     for batch in filter(None, batches.values()):
@@ -208,9 +203,24 @@ def _fingerprints(shards: Iterable[_KeyedShard]) -> bytes:
     return pairs.tobytes()
 
 
+def _sample_on_device(tensor: torch.Tensor, window: Window) -> torch.Tensor:
+    """Returns the bytes of a shard's sampled elements, on its own device."""
+    offsets, span = _sampled_offsets(window.axes, tensor.device)
+    flat = tensor.as_strided((span,), (1,), tensor.storage_offset() + window.offset)
+    return as_integers(flat).index_select(0, offsets).view(torch.uint8)
+
+
+def _sample_on_host(tensor: torch.Tensor, window: Window) -> bytes:
+    """Returns the same bytes without torch's calls, which would hold up a training loop."""
+    (offsets, span), itemsize = _offsets_on_host(window.axes), tensor.itemsize
+    memory = host_bytes(tensor, window.offset, span * itemsize, itemsize)
+    return np.frombuffer(memory, f"V{itemsize}").take(offsets).tobytes()
+
+
 @lru_cache(maxsize=128)
-def _on_host(axes: tuple[Axis, ...]) -> NDArray[np.int64]:
-    return _sampled_offsets(axes, torch.device("cpu"))[0].numpy()
+def _offsets_on_host(axes: tuple[Axis, ...]) -> tuple[NDArray[np.int64], int]:
+    offsets, span = _sampled_offsets(axes, torch.device("cpu"))
+    return offsets.numpy(), span
 
 
 @lru_cache(maxsize=128)

@@ -7,6 +7,7 @@ them in memory, spread over ranks, and compare checksums instead (see `checksums
 import math
 from collections.abc import Iterable
 
+import numpy as np
 import torch
 
 from dcp_hf.engine.buffers import BufferPool
@@ -76,7 +77,11 @@ def compared_elements(tie: Tie, catalog: DequantizedCatalog) -> tuple[torch.dtyp
 
 def same_bytes(one: torch.Tensor, other: torch.Tensor) -> bool:
     """Compares two vectors as bytes, so that a NaN equals itself."""
-    return torch.equal(one.view(torch.uint8), other.view(torch.uint8))
+    one, other = one.view(torch.uint8), other.view(torch.uint8)
+    # On the host, torch compares one element at a time.
+    if one.is_cpu and other.is_cpu:
+        return np.array_equal(one.numpy(), other.numpy())
+    return torch.equal(one, other)
 
 
 def note_unequal(tie: Tie, problems: Problems) -> None:
