@@ -57,9 +57,8 @@ class HFReader(StorageReader):
         config: A dict of fields that override those of `config.json`, or a transformers config to
             replace them. The model is checked against the result, and `megatron.config` and a save
             with this reader as its source follow it.
-        verify: Whether to check what is read against the checksums of a folder that has them. A
-            load checks the tensors that a rank reads whole, and a conversion or a save checks all
-            that it reads.
+        verify: Whether to check what is read against the checksums of a folder that has them.
+            After a load, `report.unverified` lists what was not checked.
         storage_options: For the fsspec file system of a URL, such as credentials and an endpoint.
         revision: A branch, tag or commit, for a Hub id.
         share: Whether the ranks divide the reading, and send each other what they need, so that
@@ -172,18 +171,21 @@ class HFReader(StorageReader):
         usage, agreed, shared_budget = plan.storage_data
         unused = usage and usage.unused(catalog.names)
         finish_planning = partial(self._finish_planning, planner, agreed, unused)
+        unverified: set[str] | None = None
         if self._group:
             ranks, load = other_planners.plan_together(self._group, planner, finish_planning)
             done, shared = load.plan, SharedLoad(ranks, self._checkpoint, catalog, shared_budget)
             shared.run(load, self.progress)
         elif alone := finish_planning():
             done = alone.plan
-            self._load(alone)
+            unverified = self._load(alone)
         else:
-            tensor_reader.start_verifying()
+            asked = catalog.names.keys() & {item.storage_index.fqn for item in plan.items}
+            tensor_reader.start_verifying(names=asked)
             with progress_bar(self.progress, "Loading", ()) as tensor_reader.advance:
                 done = other_planners.serve(catalog, tensor_reader, plan.items, planner)
-            tensor_reader.finish_verifying()
+            if (unverified := tensor_reader.finish_verifying()) is None:
+                unverified = self._with_scales(asked)
             # What another planner does with its items, on other ranks, is not known.
             unused = None
 
@@ -200,6 +202,7 @@ class HFReader(StorageReader):
             missing=sorted(done.missing),
             unused=None if unused is None else sorted(unused),
             inexact=sorted(done.inexact),
+            unverified=sorted(self._with_scales(done.used) if unverified is None else unverified),
         )
         future: Future[None] = Future()
         future.set_result(None)
@@ -234,7 +237,7 @@ class HFReader(StorageReader):
         """Makes the checks that need more than metadata, before any tensor is changed."""
         plan, tensors = load
         check_allocated(tensors)
-        self._tensor_reader.start_verifying(plan.copies)
+        self._tensor_reader.start_verifying(plan.copies, plan.used)
         # A shared load compares them as they pass.
         if plan.ties and not self._group:
             comparing = check_ties(self._checkpoint, self._catalog, plan.ties, self.memory_budget)
@@ -278,15 +281,22 @@ class HFReader(StorageReader):
         judge_unused(plan, unused, allowed, warn=self._is_coordinator)
         return load
 
-    def _load(self, load: LocalLoad) -> None:
-        """Has the engine run the plan."""
+    def _load(self, load: LocalLoad) -> set[str] | None:
+        """Has the engine run the plan. Returns what is left unverified, if there are checksums."""
         plan, tensors = load
         sizes = stored_sizes(self._checkpoint, plan.copies)
         with progress_bar(self.progress, "Loading", sizes) as self._tensor_reader.advance:
             self._tensor_reader.fill(plan.copies, tensors)
-        self._tensor_reader.finish_verifying()
+        unverified = self._tensor_reader.finish_verifying()
         for update in tensors.after_load:
             update()
+        return unverified
+
+    def _with_scales(self, names: set[str]) -> set[str]:
+        """Returns the stored tensors behind these: a quantized weight has several."""
+        quantized = self._catalog.quantized_weights
+        weights = quantized.keys() & names
+        return (names - weights).union(*(quantized[name].values() for name in weights))
 
 
 def as_reader(given: str | os.PathLike[str] | HFReader, argument: str = "source") -> HFReader:

@@ -12,7 +12,7 @@ class Report:
     Attributes:
         bytes_needed: The stored size of this rank's shards, or of those that it had to save.
         bytes_moved: The tensor bytes that were written or read. Reads include the short gaps that
-            were read through.
+            were read through, and the rest of the checksums' blocks at the edges of a shard.
         bytes_received: The bytes that other ranks sent to this one, in a load with `share=`.
         bytes_staged: The part of `bytes_needed` that passed through a buffer as it was loaded, or
             through the store as it was saved.
@@ -23,6 +23,8 @@ class Report:
             After a save, the tensors that it dropped.
         carried: The tensors that a save copied from its source.
         inexact: The tensors that went through a step which may round.
+        unverified: After a load, the stored tensors of which this rank took bytes that no checksum
+            was checked for. Without checksums these are all that it uses. It is None otherwise.
     """
 
     bytes_needed: int
@@ -35,3 +37,4 @@ class Report:
     unused: list[str] | None
     inexact: list[str]
     carried: list[str] = field(default_factory=list)
+    unverified: list[str] | None = None

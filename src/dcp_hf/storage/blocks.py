@@ -154,9 +154,8 @@ class Term(NamedTuple):
             height = grid.bands // grid.groups
             starts = [0, *range(height - band % height, len(cells), height)]
             crossings = sums[grid.bands :].reshape(grid.groups, grid.strips)[band // height :]
-            crossings[: len(starts), strip : strip + cells.shape[1]] += np.add.reduceat(
-                cells, starts
-            )
+            by_group = np.add.reduceat(cells, starts)
+            crossings[: len(starts), strip : strip + cells.shape[1]] += by_group
 
 
 def patches(width: int, offset: int, step: int, runs: Bytes) -> Iterator[Patch]:
