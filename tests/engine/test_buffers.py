@@ -1,27 +1,25 @@
-"""One module divides the memory budget, pins memory and calls CUDA."""
+"""One module divides the memory budget, and one pins memory and calls devices."""
 
 import ast
-from contextlib import nullcontext
 from pathlib import Path
-from unittest import mock
 
 import pytest
 import torch
 
 import dcp_hf
-from dcp_hf.engine.buffers import BufferPool
+from dcp_hf.engine.buffers import BufferPool, PinnedPool
 
 PACKAGE = Path(dcp_hf.__file__).parent
 DEVICE_NAMES = {
     *("cuda", "is_cuda", "accelerator", "get_device_module", "Stream", "Event"),
     *("pin_memory", "non_blocking", "fork_rng"),
 }
-# What may be used outside engine/buffers.py. None of it allocates, copies or waits.
+# What may be used outside engine/devices.py. None of it allocates, copies or waits.
 EXCEPTIONS = {
     # The GPU's compute capability decides which scales Transformer Engine makes.
     "tensors/transformer_engine.py": {"cuda", "is_cuda"},
     # A process group's backend decides which device its messages are sent from.
-    "sync/": {"get_device_module"},
+    "collectives/": {"get_device_module"},
     # Building a reference model forks the CPU's generator alone, with devices=[].
     "layouts/transformers/": {"fork_rng"},
 }
@@ -43,14 +41,15 @@ def device_names(path):
     return names & DEVICE_NAMES
 
 
-def test_only_the_buffers_module_pins_memory_or_calls_cuda():
+def test_only_one_module_pins_memory_or_calls_a_device():
     used = {}
     for path in PACKAGE.rglob("*.py"):
         name = path.relative_to(PACKAGE).as_posix()
         if names := device_names(path):
             place = next((prefix for prefix in EXCEPTIONS if name.startswith(prefix)), name)
             used.setdefault(place, set()).update(names)
-    assert used.pop("engine/buffers.py") >= {"cuda", "pin_memory", "non_blocking"}
+    assert used.pop("engine/buffers.py") == {"pin_memory"}
+    assert used.pop("engine/devices.py") >= {"accelerator", "pin_memory", "non_blocking"}
     assert used == EXCEPTIONS
 
 
@@ -68,33 +67,22 @@ def test_reading_and_decoding_quantized_weights_fits_in_the_budget(budget, in_fl
     pool = BufferPool(budget)
     threads, batch = pool.for_quantized_batches(in_flight, cached=False)
     reads = pool.for_quantized_reads(batch, remote=bool(in_flight), streams=True, on_cpu=True)
-    decoders, elements = pool.for_decoding(threads, torch.device("cpu"))
+    decoders, elements = pool.for_decoding(threads)
     assert 0 < threads * (batch + reads.scratch_bytes) + decoders * elements * 14 <= budget
 
 
-def test_a_device_is_given_its_own_copy_of_the_scratch_buffer():
-    scratch = BufferPool(1024).scratch(100, pinned=False)
-    with scratch.on_device(16, 32, torch.device("cpu")) as data:
-        assert (data.data_ptr(), len(data)) == (scratch.buffer.data_ptr() + 16, 32)
-    with scratch.on_device(16, 32, torch.device("meta")) as data:
-        assert data.is_meta and len(data) == 32
-
-
-@pytest.mark.parametrize("fails", [False, True])
-def test_a_thread_waits_for_its_stream_before_its_buffer_can_be_refilled(fails):
-    scratch, cuda = BufferPool(1024).scratch(64, pinned=False), mock.MagicMock()
-    stream = cuda.Stream.return_value
-    scratch.buffer[:] = torch.arange(64)
-    with (
-        mock.patch("torch.cuda", cuda),
-        mock.patch("dcp_hf.engine.buffers.allocate", lambda size, device: torch.zeros(size).byte()),
-        pytest.raises(OverflowError) if fails else nullcontext(),
-        scratch.on_device(16, 8, torch.device("cuda", 0)) as data,
-    ):
-        assert data.tolist() == list(range(16, 24))
-        stream.wait_stream.assert_called_once_with(cuda.current_stream.return_value)
-        cuda.stream.assert_called_once_with(stream)
-        stream.synchronize.assert_not_called()
-        if fails:
-            raise OverflowError
-    stream.synchronize.assert_called_once_with()
+@pytest.mark.parametrize("budget", [*BUDGETS, 10**8, 5 * 10**9])
+@pytest.mark.parametrize("remote", [False, True])
+def test_a_ring_fits_in_the_budget_although_torch_rounds_pinned_memory_up(budget, remote):
+    pool = PinnedPool(budget, remote=remote)
+    plain = pool.for_remote_reads(32, streams=True) if remote else pool.for_disk_reads()
+    quantized = pool.for_quantized_batches(32 if remote else None, cached=False)
+    sizes = set()
+    for threads, size in (plain[:2], quantized):
+        ring = pool.ring(torch.device("meta"), threads, size)
+        assert ring.slot_bytes >= size and ring.slot_bytes.bit_count() == 1
+        assert ring.slots >= threads
+        assert ring.slots * ring.slot_bytes <= (budget / 2 if remote else budget * 3 / 4)
+        sizes.add(ring.slot_bytes)
+    # The second ring can then reuse the memory that torch keeps from the first.
+    assert len(sizes) == 1

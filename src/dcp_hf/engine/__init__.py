@@ -2,7 +2,8 @@
 
 A load calls `read.TensorReader.fill` with its copies. `extents.py` turns them into batches of file
 ranges. Threads then read each batch (`scatter.py`), verify it (`checksums.py`), and cast it where
-that is needed (`casts.py`). Bytes that need no cast go straight into a CPU tensor. Quantized
+that is needed (`casts.py`). Bytes that need no cast go straight into a CPU tensor, and the others
+pass through a scratch buffer, or through a pinned slot to a device (`staging.py`). Quantized
 weights are read as they are stored, and `dequantize.py` decodes them on the tensor's device.
 `ties.py` compares stored tensors that the model ties. `forecast.py` counts the reads for a dry run.
 
@@ -19,13 +20,14 @@ Tied weights are compared where their values are. A load compares the stored byt
 save compares CRCs, since the two may be on different ranks. A sync compares
 `checksums.weighted_sum`, since its values need not come to the host.
 
-`buffers.py` divides `memory_budget`, allocates the buffers, and makes every call to CUDA. Memory
+`buffers.py` divides `memory_budget`, and `devices.py` makes every call to an accelerator. Memory
 does not grow with the model's size:
 
 - A load has a scratch buffer of at most 4 MiB for each thread, or 16 MiB from a remote store. They
   take at most half of the budget, and the rest is left for casts and for the store's client.
 - Quantized weights are read after the others, and so have the whole budget.
 - A save has at most 4 threads, each of which may use 8 times a tile of at most 4 MiB.
-- For a CUDA tensor the scratch buffers are pinned, and a load has one of each on the device too.
+- For a device, a ring of pinned slots takes the place of the scratch buffers. From a disk it has up
+  to three quarters of the budget, in slots of at most 8 MiB. The device holds two slots' worth.
 - Outside the budget are the staging buffers of one or two tensors, and an async save's snapshot.
 """

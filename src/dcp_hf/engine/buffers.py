@@ -1,19 +1,20 @@
-"""This module owns the memory that tensor data passes through, and all calls to CUDA.
+"""This module decides how much memory tensor data may pass through.
 
-`BufferPool` divides `memory_budget` among threads and their buffers. `Scratch` is one thread's
-buffer, with the streams that copy it to devices. `lease_snapshot_buffer` provides the memory for an
-async save's snapshot, which is the only buffer that lies outside the budget.
+`BufferPool` divides `memory_budget` among threads and their buffers, and `PinnedPool` does so for a
+load onto a device. `lease_snapshot_buffer` provides the memory for an async save's snapshot, which
+is the only buffer that lies outside the budget.
 """
 
 import os
 import threading
 import weakref
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 
+from dcp_hf.engine.devices import STREAMS, PinnedRing
+from dcp_hf.engine.devices import wait_for_devices as wait_for_devices
 from dcp_hf.errors import Error
 
 # Values start at a multiple of this within a buffer, so that they can be viewed in any dtype.
@@ -27,6 +28,8 @@ CACHED_READ_THREADS = min(16, os.cpu_count() or 1)
 _DISK_READ_THREADS = max(8, CACHED_READ_THREADS)
 # What is read into a scratch buffer should still be in the CPU's cache when it is copied out.
 _SCRATCH_BYTES = 4 << 20
+# A slot should take longer to cross the bus than Python takes to plan and queue its copies.
+_SLOT_BYTES = 8 << 20
 # Each request in flight needs this much. Half is scratch, and obstore's buffers take about as much.
 _BYTES_PER_REQUEST = 8 << 20
 _LONGEST_REQUEST = 16 << 20
@@ -37,8 +40,8 @@ _DECODE_BATCH_BYTES = 9 << 20
 _DECODE_TILE_ELEMENTS = 1 << 20
 # The most memory that an element takes while it is unpacked, decoded and checked.
 _DECODE_BYTES_PER_ELEMENT = 14
-# More threads that decode at once would only queue for the GIL, or for the device.
-_CPU_DECODERS, _DEVICE_DECODERS = min(8, os.cpu_count() or 1), 2
+# More threads that decode at once would only queue for the GIL.
+_DECODERS = min(8, os.cpu_count() or 1)
 
 # A tile is small enough to be still in the CPU's cache when it is written, after its checksum.
 _WRITE_TILE_BYTES = 4 << 20
@@ -94,6 +97,12 @@ class SyncLimits(NamedTuple):
     summed_elements: int
 
 
+class Scratch(NamedTuple):
+    """A `Scratch` is one thread's host buffer."""
+
+    buffer: torch.Tensor
+
+
 class BufferPool:
     """A `BufferPool` divides one `memory_budget` among threads, and gives them their buffers."""
 
@@ -101,14 +110,10 @@ class BufferPool:
         self.budget = budget
         self._thread = threading.local()
 
-    def scratch(self, size: int, *, pinned: bool) -> "Scratch":
-        """Returns a scratch buffer that the calling thread uses until it drops the buffer."""
-        return Scratch(aligned(size), pinned=pinned)
-
-    def thread_scratch(self, size: int, *, pinned: bool) -> "Scratch":
+    def thread_scratch(self, size: int, *, pinned: object) -> Scratch:
         """Returns the calling thread's own scratch buffer, which its first call allocates."""
         if not hasattr(self._thread, "scratch"):
-            self._thread.scratch = Scratch(size, pinned=pinned)
+            self._thread.scratch = Scratch(_host_buffer(size, pinned=bool(pinned)))
         scratch: Scratch = self._thread.scratch
         return scratch
 
@@ -154,12 +159,11 @@ class BufferPool:
         scratch_bytes = min(_SCRATCH_BYTES, batch_bytes // 2) if small else batch_bytes
         return ReadLimits(1, scratch_bytes, 4 * batch_bytes if streams else batch_bytes)
 
-    def for_decoding(self, threads: int, device: torch.device) -> tuple[int, int]:
+    def for_decoding(self, threads: int) -> tuple[int, int]:
         """Returns how many of the threads may decode at once, and the elements in a tile."""
-        on_cpu = device.type == "cpu"
-        decoders = min(threads, _CPU_DECODERS if on_cpu else _DEVICE_DECODERS)
+        decoders = min(threads, _DECODERS)
         elements = max(1, self.budget // 4 // (_DECODE_BYTES_PER_ELEMENT * decoders))
-        return decoders, min(elements, _DECODE_TILE_ELEMENTS) if on_cpu else elements
+        return decoders, min(elements, _DECODE_TILE_ELEMENTS)
 
     def for_writes(self) -> WriteLimits:
         """Divides the budget among the threads of a save."""
@@ -210,48 +214,50 @@ class BufferPool:
         return SyncLimits(self.budget // 2, self.budget // 8, summed)
 
 
-class Scratch:
-    """A `Scratch` is one thread's host buffer, which is pinned if it serves a CUDA device.
+class PinnedPool(BufferPool):
+    """A `PinnedPool` divides the budget of a load onto a device, whose buffers form a pinned ring.
 
-    Each thread copies to a device on a stream of its own and then waits for that stream. So one
-    thread's copy overlaps the others' reads, and no buffer is refilled while it is being copied.
+    torch rounds pinned memory up to a power of two and keeps it for reuse. So the slots have such a
+    size, which is the same for plain and for quantized weights. `remote` says where the files are.
     """
 
-    def __init__(self, size: int, *, pinned: bool) -> None:
-        self.buffer = _host_buffer(size, pinned=pinned)
-        self._device_buffers: dict[torch.device, torch.Tensor] = {}
-        self._streams: dict[torch.device, torch.cuda.Stream] = {}
+    def __init__(self, budget: int, *, remote: bool) -> None:
+        super().__init__(budget)
+        self._remote = remote
+        # Casts take no host memory. What is left is for narrow reads, or for the store's client.
+        self._ring_bytes = budget // 2 if remote else budget * 3 // 4
 
-    @contextmanager
-    def on_device(self, start: int, size: int, device: torch.device) -> Iterator[torch.Tensor]:
-        """Yields some of the buffer's bytes on `device`, where they have gone in one copy.
+    def for_disk_reads(self) -> ReadLimits:
+        """Leaves room for half as many spare slots as threads, which are copied meanwhile."""
+        threads = super().for_disk_reads().threads
+        share = self._ring_bytes // (threads + -(-threads // 2))
+        return ReadLimits(threads, _round_down(min(_SLOT_BYTES, share)))
 
-        What the caller does with them is queued behind that copy, and has finished on exit.
-        """
-        data = self.buffer[start : start + size]
-        if device.type == "cpu":
-            yield data
-            return
-        if device not in self._device_buffers:
-            # On this thread's stream, the caching allocator would reserve the memory for good.
-            self._device_buffers[device] = allocate(len(self.buffer), device=device)
-        with self._own_stream(device):
-            yield copy_async(data, self._device_buffers[device][:size])
+    def for_remote_reads(self, in_flight: int, *, streams: bool) -> ReadLimits:
+        limits = super().for_remote_reads(in_flight, streams=streams)
+        return limits._replace(scratch_bytes=_round_down(limits.scratch_bytes))
 
-    @contextmanager
-    def _own_stream(self, device: torch.device) -> Iterator[None]:
-        if device.type != "cuda":
-            yield
-            return
-        if device not in self._streams:
-            self._streams[device] = torch.cuda.Stream(device)
-        # The allocator may have handed out memory that queued kernels still use.
-        self._streams[device].wait_stream(torch.cuda.current_stream(device))
-        with torch.cuda.device(device), torch.cuda.stream(self._streams[device]):
-            try:
-                yield
-            finally:
-                self._streams[device].synchronize()
+    def for_quantized_batches(self, in_flight: int | None, *, cached: bool) -> tuple[int, int]:
+        """Keeps a batch a little below a slot's size, since the size of a batch is approximate."""
+        threads, batch_bytes = super().for_quantized_batches(in_flight, cached=cached)
+        slot_bytes = _round_down(batch_bytes) if in_flight else self.for_disk_reads().scratch_bytes
+        return threads, slot_bytes * 15 // 16
+
+    def for_decoding(self, threads: int) -> tuple[int, int]:
+        """Gives each stream a decode buffer. Together they take most of a budget on the device."""
+        return STREAMS, max(1, self.budget * 7 // 8 // (_DECODE_BYTES_PER_ELEMENT * STREAMS))
+
+    def ring(self, device: torch.device, threads: int, size: int) -> PinnedRing:
+        """Returns a ring for so many threads, whose slots hold at least `size` bytes."""
+        slot_bytes = _round_down(2 * size - 1)
+        # A copy takes no time beside a request, so a remote load needs no spare slots.
+        wanted = threads if self._remote else 2 * threads
+        return PinnedRing(device, max(1, min(wanted, self._ring_bytes // slot_bytes)), slot_bytes)
+
+
+def _round_down(size: int) -> int:
+    """Returns the largest power of two up to `size`, but at least `ALIGNMENT`."""
+    return 1 << max(size, ALIGNMENT).bit_length() - 1
 
 
 def aligned(size: int, alignment: int = ALIGNMENT) -> int:
@@ -263,7 +269,9 @@ def allocate(
     shape: int | Sequence[int], dtype: torch.dtype = torch.uint8, device: torch.device | str = "cpu"
 ) -> torch.Tensor:
     """Returns an uninitialized buffer that is not pinned, whatever torch's default device is."""
-    return torch.empty((shape,) if isinstance(shape, int) else shape, dtype=dtype, device=device)
+    return torch.empty(
+        shape if isinstance(shape, int) else tuple(shape), dtype=dtype, device=device
+    )
 
 
 def allocate_bytes(size: int) -> memoryview:
@@ -273,24 +281,6 @@ def allocate_bytes(size: int) -> memoryview:
 
 def _host_buffer(size: int, *, pinned: bool) -> torch.Tensor:
     return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=pinned)
-
-
-def needs_pinning(tensor: torch.Tensor) -> bool:
-    """Returns whether the host buffers that exchange data with `tensor` should be pinned."""
-    return tensor.is_cuda
-
-
-def copy_async(values: torch.Tensor, out: torch.Tensor) -> torch.Tensor:
-    """Copies `values` into `out`, and returns that. A copy to or from CUDA is only queued."""
-    return out.copy_(values, non_blocking=values.is_cuda or out.is_cuda)
-
-
-def wait_for_devices(tensors: Iterable[torch.Tensor]) -> bool:
-    """Waits for all streams of the tensors' CUDA devices, and returns whether there are any."""
-    devices = {tensor.device for tensor in tensors if tensor.is_cuda}
-    for device in devices:
-        torch.cuda.synchronize(device)
-    return bool(devices)
 
 
 class Lease:

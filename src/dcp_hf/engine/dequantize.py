@@ -1,12 +1,14 @@
 """This module fills tensors from quantized weights. Each thread reads a batch, and decodes it.
 
 A *task* is a box of one matrix, with its *operands*: the quantized data, scales and zero points
-under the box. A *batch* of tasks is read into a buffer on the device of the tensors that it fills,
-so only packed bytes cross the bus. It is then decoded a tile at a time, in a decode buffer. There
-are only as many decode buffers as can be kept busy, and the threads take turns with them.
+under the box. A *batch* of tasks is read into a host buffer, and is then decoded a tile at a time,
+in a decode buffer. There are only as many decode buffers as can be kept busy, and the threads take
+turns with them.
+
+For a device, the host buffer is a slot of a pinned ring, and each of the ring's streams has a
+decode buffer. Only packed bytes cross the bus, in one copy for each batch.
 """
 
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from queue import LifoQueue
@@ -14,8 +16,9 @@ from typing import NamedTuple
 
 import torch
 
-from dcp_hf.engine.buffers import BufferPool, aligned, allocate, wait_for_devices
+from dcp_hf.engine.buffers import BufferPool, PinnedPool, aligned, allocate
 from dcp_hf.engine.casts import WIDEN_THE_MODEL, cast_into
+from dcp_hf.engine.devices import PinnedRing
 from dcp_hf.engine.extents import BoundCopy
 from dcp_hf.pieces import Box, Stored, Window, contiguous_strides
 from dcp_hf.quant.decoding import Decoder, OperandData, ScratchBuffer
@@ -26,7 +29,7 @@ from dcp_hf.storage.threads import one_core, share_out
 from dcp_hf.tensors.copy import Copy
 from dcp_hf.tensors.local import local_view
 
-# This reads stored tensors as they are, on the calling thread.
+# This reads stored tensors as they are, into host memory and on the calling thread.
 _Read = Callable[[Sequence[BoundCopy]], object]
 
 
@@ -46,20 +49,25 @@ class _Task(NamedTuple):
 def dequantize(
     copies: Iterable[BoundCopy], read: _Read, pool: BufferPool, threads: int, batch_bytes: int
 ) -> None:
-    """Runs copies of quantized weights, given in file order, in batches of about `batch_bytes`."""
-    by_device: defaultdict[torch.device, list[_Task]] = defaultdict(list)
-    for copy, tensor in copies:
-        by_device[tensor.device] += _tasks(copy, tensor, batch_bytes)
-    for device, tasks in by_device.items():
-        batches = list(_batches(tasks, batch_bytes))
-        workers = min(threads, len(batches))
-        decoders, tile_elements = pool.for_decoding(workers, device)
-        tile_elements = min(tile_elements, max(map(_area, tasks)))
-        idle: LifoQueue[ScratchBuffer] = LifoQueue()
-        for _ in range(decoders):
-            idle.put(ScratchBuffer(tile_elements, device))
-        size = max(sum(task.size for task in batch) for batch in batches)
-        share_out(batches, partial(_decode_batches, read, idle, size, tile_elements), workers)
+    """Runs copies of quantized weights, given in file order, in batches of about `batch_bytes`.
+
+    Their tensors are on one device, or on the CPU unless `pool` is a `PinnedPool`.
+    """
+    tasks = [task for copy, tensor in copies for task in _tasks(copy, tensor, batch_bytes)]
+    batches, device = list(_batches(tasks, batch_bytes)), tasks[0].tensor.device
+    workers = min(threads, len(batches))
+    decoders, tile_elements = pool.for_decoding(workers)
+    tile_elements = min(tile_elements, max(map(_area, tasks)))
+    buffers = [ScratchBuffer(tile_elements, device) for _ in range(decoders)]
+    size = max(sum(task.size for task in batch) for batch in batches)
+    if isinstance(pool, PinnedPool):
+        with pool.ring(device, workers, max(size, batch_bytes)) as ring:
+            share_out(batches, partial(_queue_batches, read, ring, buffers, tile_elements), workers)
+        return
+    idle: LifoQueue[ScratchBuffer] = LifoQueue()
+    for buffer in buffers:
+        idle.put(buffer)
+    share_out(batches, partial(_decode_batches, read, idle, size, tile_elements), workers)
 
 
 def operand_copies(copies: Iterable[BoundCopy], batch_bytes: int) -> Iterator[list[BoundCopy]]:
@@ -112,17 +120,45 @@ def _decode_batches(
     buffer = None
     for batch in batches:
         if buffer is None:
-            buffer = allocate(buffer_bytes, device=batch[0].tensor.device)
+            buffer = allocate(buffer_bytes)
         copies, operands = _place_operands(batch, buffer)
         read(copies)
         decode_buffer = idle.get()
         try:
             for task, fetched in zip(batch, operands, strict=True):
                 _decode(task, fetched, decode_buffer, tile_elements)
-            # The batch's buffer is about to be filled again, on another stream.
-            wait_for_devices([buffer])
         finally:
             idle.put(decode_buffer)
+
+
+@torch.inference_mode()
+@one_core()
+def _queue_batches(
+    read: _Read,
+    ring: PinnedRing,
+    decode_buffers: list[ScratchBuffer],
+    tile_elements: int,
+    batches: Iterable[list[_Task]],
+) -> None:
+    """Does one thread's work for a device: it reads each batch, and queues its decoding."""
+    for batch in batches:
+        with ring.slot() as slot:
+            copies, operands = _place_operands(batch, slot.buffer)
+            read(copies)
+            with ring.stream(slot) as stream:
+                data = slot.upload(0, stream.buffer[: sum(task.size for task in batch)])
+                for task, on_host in zip(batch, operands, strict=True):
+                    fetched = {role: _within(data, held) for role, held in on_host.items()}
+                    _decode(task, fetched, decode_buffers[stream.number], tile_elements, on_host)
+
+
+def _within(data: torch.Tensor, held: OperandData) -> OperandData:
+    """Returns an operand's place in `data`, which is a copy of the buffer that holds it."""
+    tensor = held.tensor
+    moved = data.view(tensor.dtype).as_strided(
+        tensor.shape, tensor.stride(), tensor.storage_offset()
+    )
+    return held._replace(tensor=moved)
 
 
 def _place_operands(
@@ -156,14 +192,18 @@ def _copies_of(task: _Task, operand: Operand, box: Box) -> Iterator[Copy]:
 
 
 def _decode(
-    task: _Task, fetched: dict[Role, OperandData], decode_buffer: ScratchBuffer, tile_elements: int
+    task: _Task,
+    fetched: dict[Role, OperandData],
+    decode_buffer: ScratchBuffer,
+    tile_elements: int,
+    on_host: dict[Role, OperandData] | None = None,
 ) -> None:
-    """Decodes a task's operands, and casts the values into its tensor."""
+    """Decodes a task's operands, and casts the values into its tensor. See `Decoder`."""
     weight, whole = task.weight, task.window
     # The decoder transposes if neighbors in the tensor's memory are in one column of the weight.
     fastest = min(whole.axes, key=lambda axis: axis.stride, default=None)
     flipped = fastest is not None and fastest.dim == len(whole.start) - 2
-    decoder = Decoder(weight, whole.bounds[-2:], fetched, flipped=flipped)
+    decoder = Decoder(weight, whole.bounds[-2:], fetched, flipped=flipped, on_host=on_host)
     for window in _split(weight, whole, tile_elements):
         box = window.bounds[-2:]
         values = window_view(decoder.values(box, decode_buffer), box, window)

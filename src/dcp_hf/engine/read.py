@@ -1,7 +1,7 @@
 """This module runs a list of copies: it reads stored tensors, verifies them and casts them.
 
 `TensorReader.fill` is the entry, and `TensorReader._read_batches` is where the bytes move. Bytes
-that can go straight into a tensor do so. The others pass through one scratch buffer per thread.
+that can go straight into a tensor do so. The others are staged: see `staging.py`.
 """
 
 import math
@@ -12,19 +12,22 @@ from functools import partial
 
 import torch
 
-from dcp_hf.engine.buffers import BufferPool, aligned, allocate, needs_pinning, wait_for_devices
-from dcp_hf.engine.casts import WIDEN_THE_MODEL, cast_into
+from dcp_hf.engine.buffers import BufferPool, PinnedPool, allocate
 from dcp_hf.engine.checksums import PartialSums, Verifier, combine_partial_sums
 from dcp_hf.engine.dequantize import dequantize
+from dcp_hf.engine.devices import wait_for_devices
 from dcp_hf.engine.direct_io import DirectIO
 from dcp_hf.engine.extents import BoundCopy, Extent, ReadScheduler
 from dcp_hf.engine.scatter import Rows, ScatterReader
+from dcp_hf.engine.staging import HostStaging, Staging, staging_for
 from dcp_hf.pieces import Expr, Stored, Window
 from dcp_hf.quant.decoded import DequantizedCatalog
 from dcp_hf.storage.checkpoint import Checkpoint
 from dcp_hf.storage.threads import share_out
 from dcp_hf.tensors.copy import Copy
 from dcp_hf.tensors.local import LocalTensors, local_view
+
+_HOST = torch.device("cpu")
 
 
 class TensorReader:
@@ -47,9 +50,9 @@ class TensorReader:
     ) -> None:
         self.advance: Callable[[int], object] = lambda size: None
         self.bytes_needed = self.bytes_moved = self.bytes_staged = self.requests = 0
-        self._checkpoint, self._verifier = checkpoint, verifier
+        self._checkpoint, self._ranks, self._verifier = checkpoint, ranks, verifier
         self._pool = BufferPool(budget)
-        self._scheduler = ReadScheduler(checkpoint, self._pool, ranks)
+        self._pinned_pool = PinnedPool(budget, remote=checkpoint.folder.is_remote)
         self._lock = threading.Lock()
 
     @torch.inference_mode(False)
@@ -57,10 +60,12 @@ class TensorReader:
     def fill(self, copies: Iterable[Copy], tensors: LocalTensors) -> None:
         """Runs the copies. When it returns, their values are in the tensors, on any device."""
         # Kernels that initialize the tensors may still be queued, on any stream.
-        wait_for_devices(local.tensor for local in tensors)
+        devices = wait_for_devices(local.tensor for local in tensors)
         for group in group_by_staging(copies, tensors):
             staged = tensors[group[0].tensor].staged
-            self._run([(copy, tensors.destination(copy)) for copy in group], staged=staged)
+            bound = [(copy, tensors.destination(copy)) for copy in group]
+            # A staged tensor's buffers need not be on its own device.
+            self._run(bound, staged=staged, devices=staged or bool(devices))
         tensors.flush()
 
     def tiles(
@@ -102,74 +107,76 @@ class TensorReader:
         self.requests += verifier.requests
         return unverified
 
-    def _run(self, copies: Sequence[BoundCopy], *, staged: bool) -> None:
-        """Runs plain copies and then quantized ones, so that each kind has the whole budget."""
+    def _run(self, copies: Sequence[BoundCopy], *, staged: bool, devices: bool) -> None:
+        """Zeroes padding, and runs the other copies. Unless `devices`, all are for the CPU."""
         for copy, tensor in copies:
             if copy.stored is None:
                 with torch.inference_mode():
                     local_view(tensor, copy.window).zero_()
 
-        extents = self._scheduler.extents(bound for bound in copies if not bound[0].weight)
-        # The threads' streams do not wait for the zeroing, nor for the making of staging buffers.
-        pinned = wait_for_devices(extent.tensor for extent in extents)
-        verified = self._verifier is not None
-        batches, threads, size, direct_io = self._scheduler.schedule(extents, verified=verified)
-        work = partial(self._read_batches, size, pinned=pinned, staged=staged, direct_io=direct_io)
-        share_out(batches, work, threads)
+        if not devices:
+            self._run_on(_HOST, copies, staged=staged)
+            return
+        by_device: defaultdict[torch.device, list[BoundCopy]] = defaultdict(list)
+        for bound in copies:
+            by_device[bound[1].device].append(bound)
+        for device, own in by_device.items():
+            self._run_on(device, own, staged=staged)
+
+    def _run_on(self, device: torch.device, copies: Sequence[BoundCopy], *, staged: bool) -> None:
+        """Runs plain copies and then quantized ones, so that each kind has the whole budget."""
+        pool = self._pool if device == _HOST else self._pinned_pool
+        scheduler = ReadScheduler(self._checkpoint, pool, self._ranks)
+        if extents := scheduler.extents(bound for bound in copies if not bound[0].weight):
+            verified = self._verifier is not None
+            batches, threads, size, direct_io = scheduler.schedule(extents, verified=verified)
+            with staging_for(device, pool, threads, size) as new_staging:
+                work = partial(self._read_batches, new_staging, staged=staged, direct_io=direct_io)
+                share_out(batches, work, threads)
 
         if quantized := [bound for bound in copies if bound[0].weight]:
-            quantized, threads, batch_bytes = self._scheduler.schedule_quantized(quantized)
-            wait_for_devices(tensor for _, tensor in quantized)
-            read = partial(self._read_operands, batch_bytes)
-            dequantize(quantized, read, self._pool, threads, batch_bytes)
+            quantized, threads, batch_bytes = scheduler.schedule_quantized(quantized)
+            read = partial(self._read_operands, scheduler, batch_bytes)
+            dequantize(quantized, read, pool, threads, batch_bytes)
 
-    def _read_operands(self, batch_bytes: int, copies: Sequence[BoundCopy]) -> None:
-        """Reads one batch of quantized data and scales as they are stored, on this thread."""
-        extents = self._scheduler.extents(copies)
-        batches, _, scratch_bytes, _ = self._scheduler.schedule_operands(extents, batch_bytes)
-        pinned = needs_pinning(extents[0].tensor)
-        self._read_batches(scratch_bytes, batches, pinned=pinned, staged=True)
+    def _read_operands(
+        self, scheduler: ReadScheduler, batch_bytes: int, copies: Sequence[BoundCopy]
+    ) -> None:
+        """Reads one batch of quantized data and scales into host memory, on this thread."""
+        extents = scheduler.extents(copies)
+        batches, _, scratch_bytes, _ = scheduler.schedule_operands(extents, batch_bytes)
+        self._read_batches(partial(HostStaging, scratch_bytes), batches, staged=True)
 
     @torch.inference_mode()
     def _read_batches(
         self,
-        scratch_bytes: int,
+        new_staging: Callable[[], Staging],
         batches: Iterable[list[Extent]],
         *,
-        pinned: bool,
         staged: bool,
         direct_io: DirectIO | None = None,
     ) -> None:
-        """Does one thread's work: it reads each batch, verifies it, and casts what needs a cast.
+        """Does one thread's work: it reads each batch, verifies it, and hands it on to be cast.
 
         `staged` says that the extents' tensors are themselves temporary buffers.
         """
-        scratch, verifier = None, self._verifier
+        staging, verifier = new_staging(), self._verifier
         with ScatterReader(direct_io) as files:
             for batch in batches:
-                reads: list[Rows] = []
-                to_cast, at = [], 0
-                for extent in batch:
-                    if extent.direct:
-                        reads += extent.rows_into_tensor()
-                    else:
-                        scratch = scratch or self._pool.scratch(scratch_bytes, pinned=pinned)
-                        reads += extent.rows_into_scratch(scratch.buffer.data_ptr() + at)
-                        to_cast.append((extent, scratch, at))
-                        at += aligned(extent.read_size)
+                with staging.stage(batch) as addresses:
+                    reads: list[Rows] = []
+                    for extent, address in zip(batch, addresses, strict=True):
+                        if extent.direct:
+                            reads += extent.rows_into_tensor()
+                        else:
+                            reads += extent.rows_into_scratch(address)
 
-                files.read(batch[0].chunk.file, reads)
-                if verifier:
-                    verifier.add(batch[0].chunk.file, reads)
-                for extent, buffer, start in to_cast:
-                    (size, strides), out = extent.scratch_layout(), extent.destination()
-                    # The stored bytes cross the bus in one piece. The device reorders and casts.
-                    with buffer.on_device(start, size, out.device) as data:
-                        values = data.view(extent.chunk.dtype).as_strided(out.shape, strides)
-                        cast_into(extent.name, values, out, extent.shift, WIDEN_THE_MODEL)
+                    files.read(batch[0].chunk.file, reads)
+                    if verifier:
+                        verifier.add(batch[0].chunk.file, reads)
 
                 needed = sum(extent.size for extent in batch)
-                buffered = needed if staged else sum(extent.size for extent, _, _ in to_cast)
+                buffered = needed if staged else sum(e.size for e in batch if not e.direct)
                 with self._lock:
                     self.bytes_needed += needed
                     self.bytes_staged += buffered

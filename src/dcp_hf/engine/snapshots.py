@@ -9,14 +9,8 @@ from typing import Any, NoReturn
 
 import torch
 
-from dcp_hf.engine.buffers import (
-    CACHE_LINE,
-    Lease,
-    aligned,
-    copy_async,
-    lease_snapshot_buffer,
-    wait_for_devices,
-)
+from dcp_hf.engine.buffers import CACHE_LINE, Lease, aligned, lease_snapshot_buffer
+from dcp_hf.engine.devices import copy_async, wait_for_devices
 from dcp_hf.state_dict.megatron import check_gathered
 from dcp_hf.state_dict.values import Resolved, Resolver, flatten, is_megatron
 from dcp_hf.tensors.fp8 import DequantizedTensor
@@ -98,7 +92,7 @@ def _copy_to_host(tensors: list[LocalTensor]) -> tuple[dict[LocalTensor, LocalTe
     """Returns the copy of each tensor, and the lease on the buffer that holds them all."""
     check_allocated(tensors)
     distinct = {_content_key(local): local for local in tensors}
-    pinned = wait_for_devices(local.tensor for local in distinct.values())
+    pinned = bool(wait_for_devices(local.tensor for local in distinct.values()))
     buffer, lease = lease_snapshot_buffer(sum(map(_size, distinct.values())), pinned=pinned)
     memory, at = {}, 0
     for key, local in distinct.items():

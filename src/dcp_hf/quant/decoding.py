@@ -5,6 +5,7 @@ The arithmetic is done in fp32, on the device that holds those elements.
 
 import math
 from collections.abc import Callable, Iterator, Mapping
+from functools import cache
 from typing import NamedTuple
 
 import torch
@@ -77,85 +78,33 @@ class _Grid(NamedTuple):
     groups: torch.Tensor | None = None
 
 
-class Decoder:
-    """A `Decoder` computes the values of a box, tile by tile, from operands that have been read.
+class _Operands:
+    """`_Operands` has all operands under one box, transposed if `flipped`, and unpacks them.
 
-    The constructor does all the work that does not depend on the tile. If `flipped` is set, it
-    computes the transpose and returns a transposed view of that, because packed data is cheaper to
-    transpose than values are. No value's magnitude exceeds `bound`, which may be infinite or NaN.
+    `checked` says that the group indices have been checked in another copy of the operands.
     """
 
     def __init__(
-        self,
-        weight: QuantizedWeight,
-        box: Box,
-        operands: Mapping[Role, OperandData],
-        *,
-        flipped: bool,
+        self, data: Mapping[Role, OperandData], box: Box, *, flipped: bool, checked: bool = False
     ) -> None:
-        self._flipped, self.bound = flipped, math.inf
-        self._box = box = box[::-1] if flipped else box
-        self._operands = operands = {r: f.flipped() if flipped else f for r, f in operands.items()}
-        self._steps: list[tuple[Update, _Grid]] = []
-        if "scale" not in operands:
-            self._convert: _Convert = lambda stored, _: scale_values(stored)
-            return
-        self._convert, unit, largest_qdata = _conversion(operands["qdata"])
-        if "zero" in operands:
-            zero = self._grid("zero")
-            points = zero.numbers.float() + weight.zero
-            if packing := operands["zero"].operand.packing:
-                points %= 2**packing.bits
-            self._add(torch.Tensor.sub_, zero, points / unit)
-        elif weight.zero:
-            self._add_constant(torch.Tensor.sub_, weight.zero)
+        self._checked = checked
+        self.data = {role: held.flipped() for role, held in data.items()} if flipped else data
+        self.box, self.flipped = box[::-1] if flipped else box, flipped
 
-        grid = self._grid("scale")
+    def scales(self) -> _Grid:
+        """Returns the scales for the whole box, in fp32."""
+        grid = self.grid("scale")
         scale = scale_values(grid.numbers)
         # The two scales of NVFP4 are combined first, as its libraries do.
-        if "factor" in operands:
-            scale = scale * self._numbers("factor", box).float()
-        if "divisor" in operands:
-            scale = scale / self._numbers("divisor", box).float()
-        largest = float(torch.linalg.vector_norm(scale, math.inf))
-        if not (folded := largest < _FOLDABLE_SCALE):
-            self._add_constant(torch.Tensor.mul_, unit)
-        self._add(torch.Tensor.mul_, grid, scale * unit if folded else scale)
-        if "column_factor" in operands:
-            columns = self._grid("column_factor")
-            self._add(torch.Tensor.mul_, columns, columns.numbers.float())
-        else:
-            self.bound = 2 * largest_qdata * largest
+        if "factor" in self.data:
+            scale = scale * self.numbers("factor", self.box).float()
+        if "divisor" in self.data:
+            scale = scale / self.numbers("divisor", self.box).float()
+        return grid._replace(numbers=scale)
 
-    def values(self, box: Box, scratch: ScratchBuffer) -> torch.Tensor:
-        """Returns the values of a tile. They are valid until `scratch` is used again."""
-        box = box[::-1] if self._flipped else box
-        values = self._convert(self._numbers("qdata", box), scratch)
-        for update, (numbers, blocks, block_shape, index) in self._steps:
-            wanted = blocks_under(box, block_shape)
-            if index is None:
-                by_block(update, values, box, part_of(numbers, blocks, wanted), block_shape)
-                continue
-            dim = int(not self._flipped)
-            rows = part_of(
-                numbers, blocks, (wanted[0], blocks[1]) if dim else (blocks[0], wanted[1])
-            )
-            chosen = rows.index_select(dim, part_of(index, (self._box[dim],), (box[dim],)))
-            by_block(
-                update, values, box, chosen, (block_shape[0], 1) if dim else (1, block_shape[1])
-            )
-        return values.T if self._flipped else values
-
-    def _add(self, update: Update, grid: _Grid, numbers: torch.Tensor) -> None:
-        self._steps.append((update, grid._replace(numbers=numbers.contiguous())))
-
-    def _add_constant(self, update: Update, number: float) -> None:
-        numbers = self._operands["qdata"].tensor.new_full((1, 1), number, dtype=torch.float32)
-        self._steps.append((update, _Grid(numbers, (range(1), range(1)), TENSOR)))
-
-    def _numbers(self, role: Role, box: Box) -> torch.Tensor:
+    def numbers(self, role: Role, box: Box) -> torch.Tensor:
         """Returns an operand's number for each of its blocks under a box, unpacked."""
-        operand, tensor, stored_box = self._operands[role]
+        operand, tensor, stored_box = self.data[role]
         stored = blocks_under(box, operand.span)
         numbers = part_of(tensor, stored_box, stored)
         if (packing := operand.packing) is None:
@@ -165,27 +114,107 @@ class Decoder:
         first = wanted.start - stored[dim].start * count
         return unpacked(numbers.contiguous(), packing).narrow(dim, first, len(wanted))
 
-    def _grid(self, role: Role) -> _Grid:
-        """Returns an operand's numbers for the decoder's whole box."""
-        operand, _, stored_box = self._operands[role]
-        box, block_shape, index = list(self._box), operand.block_shape, None
-        if "groups" in self._operands:
-            dim = int(not self._flipped)
+    def grid(self, role: Role) -> _Grid:
+        """Returns an operand's numbers for the whole box."""
+        operand, _, stored_box = self.data[role]
+        box, block_shape, index = list(self.box), operand.block_shape, None
+        if "groups" in self.data:
+            dim = int(not self.flipped)
             box[dim] = range(
                 stored_box[dim].start * block_shape[dim], stored_box[dim].stop * block_shape[dim]
             )
-            index = self._numbers("groups", self._box).flatten().long() - stored_box[dim].start
-            if not 0 <= int(index.min()) <= int(index.max()) < len(stored_box[dim]):
+            index = self.numbers("groups", self.box).flatten().long() - stored_box[dim].start
+            if not self._checked and not 0 <= index.min() <= index.max() < len(stored_box[dim]):
                 raise Error(
-                    f"{self._operands['groups'].operand.name} names groups that its scales, or the "
+                    f"{self.data['groups'].operand.name} names groups that its scales, or the "
                     "quantization_config of config.json, do not allow: fetch the checkpoint again."
                 )
         return _Grid(
-            self._numbers(role, tuple(box)),
+            self.numbers(role, tuple(box)),
             blocks_under(tuple(box), block_shape),
             block_shape,
             index,
         )
+
+
+class Decoder:
+    """A `Decoder` computes the values of a box, tile by tile, from operands that have been read.
+
+    The constructor does all the work that does not depend on the tile. If `flipped` is set, it
+    computes the transpose and returns a transposed view of that, because packed data is cheaper to
+    transpose than values are. No value's magnitude exceeds `bound`, which may be infinite or NaN.
+
+    If operands on a device come with their copies `on_host`, nothing has to be read back.
+    """
+
+    def __init__(
+        self,
+        weight: QuantizedWeight,
+        box: Box,
+        operands: Mapping[Role, OperandData],
+        *,
+        flipped: bool,
+        on_host: Mapping[Role, OperandData] | None = None,
+    ) -> None:
+        self._flipped, self.bound = flipped, math.inf
+        self._operands = held = _Operands(operands, box, flipped=flipped, checked=bool(on_host))
+        self._steps: list[tuple[Update, _Grid]] = []
+        if "scale" not in operands:
+            self._convert: _Convert = lambda stored, _: scale_values(stored)
+            return
+        grid = (
+            held.scales() if on_host is None else _Operands(on_host, box, flipped=flipped).scales()
+        )
+        largest = float(torch.linalg.vector_norm(grid.numbers, math.inf))
+        if on_host is not None:
+            grid = held.scales()
+
+        self._convert, unit, largest_qdata = _conversion(held.data["qdata"])
+        if "zero" in operands:
+            zero = held.grid("zero")
+            points = zero.numbers.float() + weight.zero
+            if packing := operands["zero"].operand.packing:
+                points %= 2**packing.bits
+            self._add(torch.Tensor.sub_, zero, points / unit)
+        elif weight.zero:
+            self._add_constant(torch.Tensor.sub_, weight.zero)
+
+        if not (folded := largest < _FOLDABLE_SCALE):
+            self._add_constant(torch.Tensor.mul_, unit)
+        self._add(
+            torch.Tensor.mul_, grid, grid.numbers * unit if folded and unit != 1 else grid.numbers
+        )
+        if "column_factor" in operands:
+            columns = held.grid("column_factor")
+            self._add(torch.Tensor.mul_, columns, columns.numbers.float())
+        else:
+            self.bound = 2 * largest_qdata * largest
+
+    def values(self, box: Box, scratch: ScratchBuffer) -> torch.Tensor:
+        """Returns the values of a tile. They are valid until `scratch` is used again."""
+        box = box[::-1] if self._flipped else box
+        values = self._convert(self._operands.numbers("qdata", box), scratch)
+        for update, (numbers, blocks, block_shape, index) in self._steps:
+            wanted = blocks_under(box, block_shape)
+            if index is None:
+                by_block(update, values, box, part_of(numbers, blocks, wanted), block_shape)
+                continue
+            dim = int(not self._flipped)
+            rows = part_of(
+                numbers, blocks, (wanted[0], blocks[1]) if dim else (blocks[0], wanted[1])
+            )
+            chosen = rows.index_select(dim, part_of(index, (self._operands.box[dim],), (box[dim],)))
+            by_block(
+                update, values, box, chosen, (block_shape[0], 1) if dim else (1, block_shape[1])
+            )
+        return values.T if self._flipped else values
+
+    def _add(self, update: Update, grid: _Grid, numbers: torch.Tensor) -> None:
+        self._steps.append((update, grid._replace(numbers=numbers.contiguous())))
+
+    def _add_constant(self, update: Update, number: float) -> None:
+        numbers = self._operands.data["qdata"].tensor.new_full((1, 1), number, dtype=torch.float32)
+        self._steps.append((update, _Grid(numbers, (range(1), range(1)), TENSOR)))
 
 
 def scale_values(stored: torch.Tensor) -> torch.Tensor:
@@ -278,6 +307,12 @@ def unpacked(words: torch.Tensor, packing: Packing) -> torch.Tensor:
         pairs = pairs.bitwise_or_(pairs * 16).bitwise_and_(0x0F0F)
         return pairs.view(-1).view(torch.uint8).view(len(words), -1)
     order = slots or range(8 * words.element_size() // bits)
-    shifts = torch.tensor([slot * bits for slot in order], dtype=words.dtype, device=words.device)
+    shifts = _shifts(tuple(slot * bits for slot in order), words.dtype, words.device)
     spread = words.unsqueeze(dim + 1) >> (shifts[:, None] if dim == 0 else shifts)
     return spread.bitwise_and_((1 << bits) - 1).flatten(dim, dim + 1)
+
+
+@cache
+def _shifts(shifts: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    """Returns the shifts as a tensor. It is kept, since making one waits for the device."""
+    return torch.tensor(shifts, dtype=dtype, device=device)

@@ -10,10 +10,10 @@ from typing import NamedTuple
 
 import torch
 
-from dcp_hf.errors import Error
 from dcp_hf.pieces import Box
 from dcp_hf.quant.decoding import by_block
 from dcp_hf.quant.tiles import block_row_tiles
+from dcp_hf.quant.value_checks import require
 from dcp_hf.quant.weights import (
     E4M3,
     EXPONENTS,
@@ -112,8 +112,8 @@ class TileEncoder(NamedTuple):
         Scales are rounded up to what the format can store, so that no value is clipped.
         """
         name, format = self.name, self.format
-        if not amax.isfinite().all():
-            raise Error(f"{name} holds a NaN or an infinity, which cannot be quantized: check it.")
+        message = f"{name} holds a NaN or an infinity, which cannot be quantized: check it."
+        require(amax.isfinite(), message)
         # CUDA would multiply by the reciprocal of a Python number, which rounds differently.
         scales = (amax / amax.new_full((1,), format.largest)).clamp_(min=_SMALLEST_SCALE)
         scales.masked_fill_(amax == 0, 1.0)
@@ -124,10 +124,8 @@ class TileEncoder(NamedTuple):
             return scales
         narrow = scales.to(format.scale_dtype)
         narrow = (narrow.view(torch.int16) + (narrow.float() < scales)).view(format.scale_dtype)
-        if not narrow.isfinite().all():
-            raise Error(
-                f"{name} holds values too large for scales of {format.scale_dtype}: check it."
-            )
+        message = f"{name} holds values too large for scales of {format.scale_dtype}: check it."
+        require(narrow.isfinite(), message)
         return narrow.float()
 
     def qdata(self, values: torch.Tensor, box: Box, scales: torch.Tensor) -> torch.Tensor:
@@ -186,8 +184,8 @@ def stored_scales(name: str, scales: torch.Tensor, dtype: torch.dtype) -> torch.
 def check_exponents(name: str, scales: torch.Tensor) -> None:
     """Raises unless each of these fp32 scales is a power of two."""
     # The smallest exponent, 2^-127, is a subnormal number in fp32.
-    if (((scales.view(torch.int32) & ~0x7F800000) != 0) & (scales != 2.0**-127)).any():
-        raise Error(
-            f"The scales of {name} are said to be powers of two (ue8m0), and are not. Correct "
-            'scale_fmt in config.json, or save with quantize="fp8".'
-        )
+    require(
+        ((scales.view(torch.int32) & ~0x7F800000) == 0) | (scales == 2.0**-127),
+        f"The scales of {name} are said to be powers of two (ue8m0), and are not. Correct "
+        'scale_fmt in config.json, or save with quantize="fp8".',
+    )

@@ -39,7 +39,7 @@ def dequantize_held(copies: Iterable[HeldCopy], budget: int) -> None:
     for device, jobs in by_device.items():
         # Only this thread's stream is in order with the messages.
         wanted = sum(task.size for task, _ in jobs) // _TASK_BYTES if device.type == "cpu" else 1
-        threads, tile_elements = BufferPool(budget).for_decoding(max(1, wanted), device)
+        threads, tile_elements = BufferPool(budget).for_decoding(max(1, wanted))
         tile_elements = min(tile_elements, max(_area(task) for task, _ in jobs))
         share_out(jobs, partial(_decode_all, device, tile_elements), threads)
 

@@ -12,8 +12,9 @@ from typing import NamedTuple
 import torch
 
 from dcp_hf.collectives.ranks import Message, Ranks
-from dcp_hf.engine.buffers import allocate, wait_for_devices
+from dcp_hf.engine.buffers import allocate
 from dcp_hf.engine.checksums import Verifier, as_integers, combine_partial_sums
+from dcp_hf.engine.devices import wait_for_devices
 from dcp_hf.engine.read import TensorReader
 from dcp_hf.errors import Problems
 from dcp_hf.planners.gc_pause import gc_paused
@@ -81,7 +82,7 @@ class SharedLoad:
     ) -> None:
         self._ranks, self._checkpoint, self._catalog = ranks, checkpoint, catalog
         self._budget, self._limits = budget, Limits.of(budget)
-        self._verifier = Verifier()
+        self._verifier = Verifier.of(checkpoint)
         self.reader = TensorReader(checkpoint, self._limits.reading, world_size(), self._verifier)
         self.bytes_needed = self.bytes_received = 0
         self._fill_failure: Exception | None = None
@@ -161,7 +162,7 @@ class SharedLoad:
 
     def _verify(self) -> None:
         """Checks the checksums of the tensors that several ranks have read between them."""
-        sums = self._ranks.gather(0, self._verifier.unfinished())
+        sums = self._ranks.gather(0, self._verifier.unfinished() if self._verifier else {})
         self._ranks.run_step(partial(combine_partial_sums, sums))
 
 
