@@ -116,6 +116,25 @@ def test_a_published_model_comes_back_bit_for_bit(published, tmp_path):
     assert (tmp_path / "tokenizer.json").read_bytes() == (path / "tokenizer.json").read_bytes()
 
 
+def save_after_changes(checkpoint, folder):
+    (model,) = loaded(checkpoint)
+    state, options = dcp_hf.megatron.state_dict(model), {"source": checkpoint.path}
+    save(state, folder / "before", **options)
+    for weight in model.parameters():
+        weight.data = (2 * weight.data).t().contiguous().t()
+    save(state, folder / "after", **options)
+    norm = model.decoder.final_layernorm.weight
+    norm.data = norm.data[1:]
+    return refused(state, folder / "resized", **options)
+
+
+def test_a_dict_that_is_kept_follows_its_parameters_to_other_strides(saved, tmp_path):
+    checkpoint = saved("qwen3_moe")
+    (message,) = worlds.run(1, save_after_changes, checkpoint, tmp_path)
+    assert_stores(tmp_path / "after", {n: 2 * t for n, t in stored(checkpoint.path).items()})
+    assert "has changed shape" in message
+
+
 def save_mistakenly(checkpoint, folder):
     chunks = loaded(checkpoint, {"tp": 2, "pp": 2, "vpp": 2})
     state, options = dcp_hf.megatron.state_dict(chunks), {"source": checkpoint.path}

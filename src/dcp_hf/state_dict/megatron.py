@@ -5,8 +5,8 @@ travels inside a tensor subclass that has no data of its own.
 """
 
 from collections.abc import Iterable
-from dataclasses import replace
-from typing import Any, NamedTuple, NoReturn
+from dataclasses import dataclass, replace
+from typing import Any, NoReturn
 
 import torch
 from torch.distributed.checkpoint.planner import WriteItem
@@ -14,7 +14,8 @@ from torch.distributed.checkpoint.planner import WriteItem
 from dcp_hf.errors import Error
 from dcp_hf.layouts.megatron.model import MegatronSettings, chunks_of, wrapper_chains
 from dcp_hf.state_dict.envelope import Envelope
-from dcp_hf.tensors.local import LocalTensor
+from dcp_hf.tensors.local import LocalTensor, Shard, addressable
+from dcp_hf.tensors.megatron.loaded_rows import loaded_rows
 from dcp_hf.tensors.megatron.owners import Owner, Owners
 from dcp_hf.tensors.megatron.shards import (
     check_unpadded,
@@ -24,16 +25,28 @@ from dcp_hf.tensors.megatron.shards import (
 )
 
 
-class ShardedEntry(NamedTuple):
+@dataclass(eq=False)
+class ShardedEntry:
     """A `ShardedEntry` is an entry of a sharded state dict, with the module that has its data."""
 
     entry: Any
     owner: Owner
+    # The shape, strides and dtype that the tensor last had, with the shards that follow from them.
+    # Splitting an entry anew takes longer than all the rest that a save does for it.
+    _known: tuple[object, list[Shard]] | None = None
 
     def local(self) -> LocalTensor:
         """Returns the local tensor for the parameter that the module has now."""
-        owner = self.owner
-        return from_megatron(self.entry, owner.tensor(), getattr(owner.module, owner.attribute))
+        owner, tensor = self.owner, self.owner.tensor()
+        parameter = getattr(owner.module, owner.attribute) if owner.view else tensor
+        plain = addressable(tensor) and tensor.layout == torch.strided and not tensor.is_nested
+        form = (tensor.shape, tensor.stride(), tensor.dtype) if plain else None
+        if self._known and self._known[0] == form:
+            rows = loaded_rows(parameter)
+            return LocalTensor(self.entry.key, tensor, self._known[1], parameter, rows)
+        local = from_megatron(self.entry, tensor, parameter)
+        self._known = None if local.staged else (form, local.shards)
+        return local
 
 
 class MegatronWeight(torch.Tensor):

@@ -104,12 +104,11 @@ class LocalTensor:
     def unallocated(self) -> bool:
         """Whether the tensor is on the meta device, or offloading has released its storage."""
         tensor = self.tensor
-        if tensor.numel() == 0 or not addressable(tensor):
+        if (span := tensor.numel()) == 0 or not addressable(tensor):
             return tensor.is_meta
-        reach = sum(
-            (n - 1) * stride for n, stride in zip(tensor.shape, tensor.stride(), strict=True)
-        )
-        end = (tensor.storage_offset() + reach + 1) * tensor.element_size()
+        if not tensor.is_contiguous():
+            span = View.of(tensor.shape, tensor.stride()).last + 1
+        end = (tensor.storage_offset() + span) * tensor.element_size()
         return tensor.is_meta or tensor.untyped_storage().nbytes() < end
 
 

@@ -25,8 +25,8 @@ class Owner:
     def tensor(self) -> torch.Tensor:
         """Returns the tensor that the module holds now."""
         # A cast of the model narrows the router's bias, which Megatron widens again before use.
-        if widen := getattr(self.module, "_maintain_float32_expert_bias", None):
-            widen()
+        if widen := getattr(type(self.module), "_maintain_float32_expert_bias", None):
+            widen(self.module)
         whole: torch.Tensor = getattr(self.module, self.attribute)
         if self.view is None:
             return whole
