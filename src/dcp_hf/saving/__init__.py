@@ -18,6 +18,7 @@ coordinator as a result, so that it can remove what the save has written.
 
 Local plans travel compressed and replicas' are equal, so the coordinator unpacks each distinct plan
 once. A training loop makes a new writer for each save, so both sides cache their last few plans in
-the process, keyed by all that went into them. No cached plan holds a tensor. Tensor data passes
-only through the engine's buffers, which `memory_budget` bounds.
+the process, keyed by all that went into them. With its local plan, a rank keeps its `WritePlan` and
+the engine's batches. No cached plan holds a tensor. Tensor data passes only through the engine's
+buffers, which `memory_budget` bounds.
 """

@@ -8,7 +8,7 @@ import math
 import os
 import time
 import zlib
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import accumulate, pairwise
@@ -381,14 +381,14 @@ class Coordinator:
 
     def _index(self) -> dict[str, dict[str, object]]:
         """Returns the contents of `model.safetensors.index.json`."""
-        tensors = self._plans.plan.tensors.values()
+        counts = Counter(self._plans.plan.tensors.values()).items()
         files = {tensor: name for name, file in self._files.items() for tensor in file.tensors}
         return {
             "metadata": {
-                "total_parameters": sum(math.prod(shape) for shape, _ in tensors),
-                "total_size": sum(math.prod(shape) * dtype.itemsize for shape, dtype in tensors),
+                "total_parameters": sum(math.prod(info.shape) * count for info, count in counts),
+                "total_size": sum(file.size - len(file.header) for file in self._plans.files),
             },
-            "weight_map": dict(sorted(files.items())),
+            "weight_map": {tensor: files[tensor] for tensor in sorted(files)},
         }
 
 
