@@ -22,6 +22,10 @@ def flags(sizes):
     return [each for name, size in sizes.items() for each in (f"--{name}".replace("_", "-"), size)]
 
 
+def both_ways(state, source, options):
+    return [load(state, source, storage_options=options, share=share) for share in (False, True)]
+
+
 def really(jobs):
     from harness import cpu_megatron
 
@@ -32,7 +36,7 @@ def really(jobs):
         # With a cast, the reads are those of a GPU's parameters.
         wide = cpu_megatron.Parallel(**sizes, config=config | {"params_dtype": torch.float16})
         chunks = cpu_megatron.build(path, wide)
-        loaded = load(dcp_hf.megatron.state_dict(chunks), source, storage_options=options)
+        loaded = both_ways(dcp_hf.megatron.state_dict(chunks), source, options)
         chunks = cpu_megatron.build(path, cpu_megatron.Parallel(**sizes, config=config))
         load(state := dcp_hf.megatron.state_dict(chunks), path)
         memory = sum(tensor.nbytes for tensor in cpu_megatron.weights(chunks).values())
@@ -50,7 +54,7 @@ def really_with_fsdp(jobs):
             shard_model(transformers.AutoModelForCausalLM.from_config(config).to(dtype), mesh)
             for dtype in (torch.float16, torch.float32)
         )
-        loaded = load(wide.state_dict(), source, storage_options=options)
+        loaded = both_ways(wide.state_dict(), source, options)
         load(state := model.state_dict(), path)
         memory = sum(parameter.to_local().nbytes for parameter in model.parameters())
         memory += sum(buffer.nbytes for name, buffer in model.named_buffers() if name in state)
@@ -115,11 +119,14 @@ def assert_planned(jobs, ranks):
         )
         assert status == 0 and "No tensor is missing or unused." in text
         assert found["store"] == ("s3" if options else "disk")
-        for planned, (loaded, memory, _) in zip(found["ranks"], results, strict=True):
+        for planned, ((loaded, shared), memory, _) in zip(found["ranks"], results, strict=True):
             assert planned["bytes_needed"] == loaded.bytes_needed, source
             assert planned["bytes_moved"] == loaded.bytes_moved, source
             assert planned["requests"] == loaded.requests, source
             assert planned["memory"] == memory, source
+            for figure in ("bytes_moved", "bytes_received", "requests"):
+                assert planned[f"shared_{figure}"] == getattr(shared, figure), (source, figure)
+        assert "share=True" in text
         if not options:
             assert found["save"]["files"] == [
                 f.stat().st_size for f in sorted(out.glob("*.safetensors"))

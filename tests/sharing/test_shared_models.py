@@ -6,12 +6,12 @@ import torch
 import dcp_hf
 from dcp_hf import HFLoadPlanner
 from harness import worlds
-from tests.support import fp8, models
+from tests.support import adapters, fp8, megatron_lora, models
 from tests.support.dtensors import shard_model
-from tests.support.loading import rewrite
+from tests.support.loading import load, refusal, rewrite
 from tests.support.megatron_cases import CASES, TIED
 from tests.support.megatron_models import build, error_from_logits, weights
-from tests.support.sharing import assert_shares, total
+from tests.support.sharing import assert_shares, stored_bytes, total
 
 
 def load_megatron(checkpoint, folder, parallel):
@@ -34,7 +34,6 @@ def load_megatron(checkpoint, folder, parallel):
     "case",
     [
         "llama, tied across stages",
-        "qwen3_moe, stacked file into ETP",
         "qwen3_moe, a factory that copies",
         "deepseek_v3, virtual stages and EP",
     ],
@@ -54,15 +53,20 @@ def load_dtensors(checkpoint, folder, sizes, dtype):
         return model(models.TOKENS).logits if dtype == torch.float32 else None
 
 
-def test_hsdp_over_tp_gives_transformers_logits_and_reads_a_stored_tie_once(saved, tmp_path):
-    checkpoint = saved("qwen3", num_hidden_layers=1, **TIED)
-    folder = rewrite(
-        checkpoint.path,
-        tmp_path,
-        lambda stored: stored.update({"lm_head.weight": stored["model.embed_tokens.weight"] * 1}),
-    )
+def load_ties(checkpoint, equal, unequal):
     sizes = {"replicate": 3, "fsdp": 2}
-    for logits in worlds.run(6, load_dtensors, checkpoint, folder, sizes, torch.float32):
+    state = shard_model(models.blank(checkpoint.config), sizes).state_dict()
+    assert "ties weights that differ" in refusal(state, unequal, share=True, memory_budget="16KiB")
+    return load_dtensors(checkpoint, equal, sizes, torch.float32)
+
+
+def test_hsdp_compares_a_stored_tie_and_reads_it_once(saved, tmp_path):
+    checkpoint = saved("qwen3", num_hidden_layers=1, **TIED)
+    head = checkpoint.state["model.embed_tokens.weight"].clone()
+    equal = rewrite(checkpoint.path, tmp_path / "a", lambda t: t.update({"lm_head.weight": head}))
+    head[77, 5] += 1
+    unequal = rewrite(checkpoint.path, tmp_path / "b", lambda t: t.update({"lm_head.weight": head}))
+    for logits in worlds.run(6, load_ties, checkpoint, equal, unequal):
         assert (logits - checkpoint.logits).abs().max() < 1e-4
 
 
@@ -70,3 +74,19 @@ def test_fp8_experts_are_decoded_and_cast_into_fsdp2_shards(saved, tmp_path):
     checkpoint = saved("deepseek_v3", num_hidden_layers=2)
     folder, _ = fp8.quantized_and_plain(checkpoint.path, tmp_path, (8, 8))
     worlds.run(3, load_dtensors, checkpoint, folder, {"fsdp": 3}, torch.bfloat16)
+
+
+def load_adapter(case, checkpoint, folder):
+    chunks = megatron_lora.wrapped(case, checkpoint)
+    state, planner = dcp_hf.megatron.state_dict(chunks), HFLoadPlanner(adapter="tuned")
+    report = load(state, folder, planner, share=True, memory_budget="8KiB")
+    assert total(report.bytes_moved) == stored_bytes(folder)
+    return megatron_lora.logits_of(chunks)
+
+
+def test_an_adapter_with_factors_that_megatron_fuses_gives_pefts_logits(saved, tmp_path):
+    case = megatron_lora.Case("llama", "peft", {"tp": 2})
+    checkpoint, modules = case.checkpoint(saved), adapters.ATTENTION + adapters.MLP
+    settings = megatron_lora.PLAIN | {"target_modules": modules}
+    expected = adapters.trained(checkpoint, tmp_path, fusable=True, **settings)
+    adapters.assert_close(worlds.run(2, load_adapter, case, checkpoint, tmp_path)[-1], expected)

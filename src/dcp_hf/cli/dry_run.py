@@ -24,6 +24,7 @@ from dcp_hf.planners.save.write_plan import WritePlan, plan_writes
 from dcp_hf.quant.decoded import DequantizedCatalog
 from dcp_hf.quant.weights import FP8, WHOLE
 from dcp_hf.saving.planning import group_replicas, roster_of
+from dcp_hf.sharing.forecast import ShareForecast
 from dcp_hf.state_dict.detect import Detector
 from dcp_hf.state_dict.simulated import RankCoordinates, SimulatedModel
 from dcp_hf.state_dict.simulated_fsdp import SimulatedFSDP
@@ -52,6 +53,10 @@ class Rank:
     # The requests for tensor data. A load from an object store makes one more for each file.
     requests: int
     files: int
+    # What it would read and receive with `HFReader(share=True)`.
+    shared_bytes_moved: int
+    shared_bytes_received: int
+    shared_requests: int
 
 
 @dataclass
@@ -122,10 +127,12 @@ class DryRun:
         )
         used, missing, cut, figures = set[str](), set[str](), set[str](), {}
         detector, distinct = Detector(catalog), dict.fromkeys(self._coordinates)
+        sharing = ShareForecast(self._checkpoint, catalog, self._budget)
         with progress_bar(None, "Planning", [len(distinct)], unit="rank") as advance:
             for coordinates in distinct:
                 groups = detector.groups(model.items(coordinates))
-                plan, tensors = plan_load(catalog, groups, ["*"])
+                plan, tensors = load = plan_load(catalog, groups, ["*"])
+                sharing.add(coordinates, load)
                 used |= plan.used
                 missing |= plan.missing
                 cut |= _cut_blocks(plan)
@@ -133,7 +140,12 @@ class DryRun:
                 held = {t.identity: t.tensor.nbytes for g in groups for t in g.local_tensors}
                 figures[coordinates] = sum(held.values()), *self._reads(plan, tensors)
                 advance(1)
-        result.ranks = [Rank(rank, *at, *figures[at]) for rank, at in enumerate(self._coordinates)]
+        shared = sharing.figures(self._coordinates, remote=self._store != "disk")
+        for rank, at in enumerate(self._coordinates):
+            _, _, moved, requests, _ = figures[at]
+            # A single rank has nobody to share with.
+            own = shared[rank] if model.world > 1 else (moved, 0, requests)
+            result.ranks.append(Rank(rank, *at, *figures[at], *own))
         result.missing, result.cut_blocks = sorted(missing), sorted(cut)
         for name in sorted(catalog.names.keys() - used):
             (result.optional if model.layout.optional(name) else result.unused).append(name)

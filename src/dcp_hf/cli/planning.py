@@ -69,6 +69,7 @@ def render(result: Plan) -> str:
 
     pairs = [(rank.bytes_needed, rank.bytes_moved) for rank in ranks]
     lines += _bars(pairs, ["Needed #", "Fetched +", "Memory", "Requests"], figures)
+    lines += _shared_lines(ranks, remote=remote) if len(ranks) > 1 else []
     lines += _save_lines(result.save) if result.save else []
     if left := len(result.optional):
         lines += ["", f"Not loaded, as MTP layers and towers need not be: {left:,} tensors."]
@@ -88,6 +89,22 @@ def _model(result: Plan) -> str:
         return f"{result.family}, as transformers builds it"
     mtp = f", and {result.mtp_layers} for MTP on the last" if result.mtp_layers else ""
     return f"{result.family}, with {result.stage_layers} layers on its stages{mtp}"
+
+
+def _shared_lines(ranks: list[Rank], *, remote: bool) -> list[str]:
+    """Returns the lines that describe the same load with `share=True`."""
+    moved = [rank.shared_bytes_moved for rank in ranks]
+    received = [rank.shared_bytes_received for rank in ranks]
+    # Each rank still fetches the headers of its own tensors.
+    requests = sum(rank.shared_requests + (rank.files + 2) * remote for rank in ranks)
+    sizes = f"{human_size(sum(moved))} fetched, {human_size(sum(received))} sent between ranks"
+    busiest = f"{_imbalance(moved, 'fetches')}, and one receives {human_size(max(received))}"
+    rows = [
+        ("share=True", sizes),
+        ("Requests", _rate(requests, _READS) if remote else f"{requests:,}"),
+        ("Imbalance", busiest),
+    ]
+    return ["", *labeled_lines(rows)]
 
 
 def _save_lines(save: Save) -> list[str]:

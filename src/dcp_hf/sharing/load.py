@@ -62,7 +62,6 @@ def find_wanted(
     for tile, own in tie_tiles(catalog, load.plan.ties, problems, tile_bytes, device):
         copies += (copy._replace(tensor=len(tensors)) for copy in own)
         tensors.append(tile)
-    problems.raise_any()
     staged = {number for number, local in enumerate(tensors) if local.staged}
     return Wanted(tensors, copies, *find_needs(checkpoint, copies, staged), problems)
 

@@ -60,6 +60,12 @@ class Round:
     # Likewise for the boxes that no other rank needs, and which it takes straight from its slabs.
     kept: list[tuple[Box, Placed]] = field(default_factory=list)
 
+    def add_slab(self, source: Source, box: Box) -> Placed:
+        """Adds a slab for this rank to read, and returns it."""
+        self.slabs.append(slab := Placed(source, box, source.form.placement(box), self.read_size))
+        self.read_size += slab.placement.size
+        return slab
+
     def received(self, rank: int) -> int:
         """Returns the bytes that other ranks send to `rank`, whose round this is."""
         spans = (span for step in self.steps for _, receiver, span in step if receiver == rank)
@@ -109,9 +115,7 @@ def plan_rounds(plan: SharePlan, sources: Sequence[Source], own: int) -> list[Ro
         for _, source_number, key, reader in rows:
             source, (box, parts), slab = sources[source_number], plan.slabs[key], None
             if reads := reader == own:
-                slab = Placed(source, box, source.form.placement(box), current.read_size)
-                current.slabs.append(slab)
-                current.read_size += slab.placement.size
+                slab = current.add_slab(source, box)
             if (key, reads) not in known:
                 known[key, reads] = [
                     (need, replicas, part := clipped(need, box), source.form.placement(part))
