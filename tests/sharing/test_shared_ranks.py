@@ -20,7 +20,7 @@ from dcp_hf.engine.read import TensorReader
 from harness import proxy, worlds
 from harness.references import CASES
 from tests.support import fp8
-from tests.support.checksums import flip, spans
+from tests.support.checksums import flip, seal, spans
 from tests.support.fp8 import same_bits, write
 from tests.support.loading import assert_same, blanks, load, refusal
 from tests.support.saving import save
@@ -162,7 +162,7 @@ def fail_in_every_way(folders):
     whole = blanks(TENSORS)
     assert "same share=" in refusal(whole, good, share=rank > 0)
     assert "with no_dist" in refusal(whole, good, share=True, no_dist=True)
-    assert "verify=" in refusal(whole, good, share=True, verify=rank > 0)
+    assert "verify=" in refusal(whole, folders["summed"], share=True, verify=rank > 0)
     assert "give share= a group" in refusal(whole, folders["copy"] if rank else good, share=True)
     everywhere("leave out share=", failures(whole, good, Resolving() if rank == 1 else None))
     found = failures(whole, good, Finishing())
@@ -187,7 +187,17 @@ def fail_in_every_way(folders):
     narrow = columns(torch.float16 if rank == 1 else torch.float32)[0]
     everywhere("cannot represent", failures(narrow, folders["huge"], plain()))
     everywhere("checksum", failures(columns()[0], folders["damaged"], plain()))
-    assert total(load_columns(folders["summed"]).bytes_moved) == stored_bytes(good)
+    everywhere("checksum", failures(columns()[0], folders["version 1"], plain()))
+    report = load_columns(folders["summed"])
+    assert (total(report.bytes_moved), report.unverified) == (stored_bytes(good), [])
+    assert load_columns(good).unverified == list(TENSORS)
+
+    # The damage is in row 39, and the group needs only a part of the block that has it.
+    state = shard("b", rows := torch.zeros(3, 64), (96, 64), (38, 0))
+    everywhere("checksum", failures(state, folders["damaged"], plain(), memory_budget="4KiB"))
+    assert load(state, folders["summed"], plain(), **SMALL).unverified == []
+    assert torch.equal(rows, TENSORS["b"][38:41])
+    assert load(state, folders["version 1"], plain(), **SMALL).unverified == ["b"]
 
 
 @pytest.mark.representative
@@ -198,8 +208,13 @@ def test_a_failure_on_one_rank_fails_all_and_leaves_the_group_usable(tmp_path):
     for name, tensors in (("good", TENSORS), ("copy", TENSORS), ("huge", huge)):
         write(folders[name], tensors)
     save(TENSORS, folders["summed"])
-    (file,) = shutil.copytree(folders["summed"], folders["damaged"]).glob("*.safetensors")
-    flip(file, spans(file)[1]["b"][10_000])
+    shutil.copytree(folders["summed"], folders["damaged"])
+    folders["version 1"] = old = write(tmp_path / "version 1", TENSORS)
+    (old / "model.safetensors").rename(old / "model-1.safetensors")
+    seal(old)
+    for name in ("damaged", "version 1"):
+        (file,) = folders[name].glob("*.safetensors")
+        flip(file, spans(file)[1]["b"][10_000])
     worlds.run(3, fail_in_every_way, folders)
 
 

@@ -143,9 +143,7 @@ class HFReader(StorageReader):
             used = self._detector.guess_used(names)
         usage = Usage.of(self._catalog.names, used, self._checkpoint.version)
         group, checkpoint = self._group, self._checkpoint
-        terms = (
-            Terms.of(group, checkpoint, self.memory_budget, verify=self.verify) if group else None
-        )
+        terms = Terms.of(group, checkpoint, self.memory_budget) if group else None
         storage_data = usage, Version.of(checkpoint), terms
         return replace(
             plan, items=default_planner.compact_items(plan.items), storage_data=storage_data
@@ -176,6 +174,7 @@ class HFReader(StorageReader):
             ranks, load = other_planners.plan_together(self._group, planner, finish_planning)
             done, shared = load.plan, SharedLoad(ranks, self._checkpoint, catalog, shared_budget)
             shared.run(load, self.progress)
+            unverified = shared.unverified
         elif alone := finish_planning():
             done = alone.plan
             unverified = self._load(alone)

@@ -142,6 +142,10 @@ class Verifier:
         """Returns the partial sums of the tensors whose parts have not made up the whole."""
         return dict(self._begun)
 
+    def resume(self, sums: PartialSums) -> None:
+        """Leaves `finish` only these of the unfinished tensors, with other ranks' parts added."""
+        self._begun = sums
+
     def finish(self, bytes_needed: int, budget: int) -> set[str]:
         """Reads what it takes to check the tensors that were read in part, and checks them.
 
@@ -258,7 +262,10 @@ class Verifier:
 
 
 def combine_partial_sums(ranks: Iterable[PartialSums]) -> list[str]:
-    """Checks what the ranks' parts make up, and returns the tensors that this leaves unverified."""
+    """Checks what the ranks' parts make up, and returns the tensors that this leaves unverified.
+
+    Each tensor's parts are added into the first rank's that has any.
+    """
     combined: dict[str, Any] = {}
     for partial_sums in ranks:
         for name, part in partial_sums.items():

@@ -300,7 +300,8 @@ def unpacked(words: torch.Tensor, packing: Packing) -> torch.Tensor:
     dim, bits, _, slots = packing
     if dim == 1 and not slots and bits >= 4:
         # Memory is little-endian, so a word's bytes are already in the order of their numbers.
-        raw = words.view(-1).view(torch.uint8).view(len(words), -1)
+        # A single word counts as contiguous whatever its strides, so they are set here.
+        raw = words.as_strided((words.numel(),), (1,)).view(torch.uint8).view(len(words), -1)
         if bits == 8:
             return raw
         pairs = raw.to(torch.int16)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-from dcp_hf.engine.buffers import BufferPool
+from dcp_hf.engine.buffers import BufferPool, PinnedPool
 from dcp_hf.engine.dequantize import _area, _decode, _Task, _tasks
 from dcp_hf.pieces import Box
 from dcp_hf.quant.decoding import OperandData, ScratchBuffer
@@ -18,7 +18,7 @@ from dcp_hf.tensors.copy import Copy
 # This has, by its name, some elements of each stored tensor, and the box that they are.
 Held = Mapping[str, tuple[torch.Tensor, Box]]
 
-# Tasks have this size, so that the few megabytes of a round keep several threads busy.
+# On a CPU, tasks have this size, so that the few megabytes of a round keep threads busy.
 _TASK_BYTES = 2 << 20
 
 
@@ -34,12 +34,15 @@ def dequantize_held(copies: Iterable[HeldCopy], budget: int) -> None:
     """Runs the copies, each on the device of its tensor."""
     by_device: defaultdict[torch.device, list[tuple[_Task, Held]]] = defaultdict(list)
     for copy, tensor, held in copies:
-        tasks = _tasks(copy, tensor, min(_TASK_BYTES, budget // 4))
+        tasks = _tasks(copy, tensor, min(budget // 4, _TASK_BYTES if tensor.is_cpu else budget))
         by_device[tensor.device] += ((task, held) for task in tasks)
     for device, jobs in by_device.items():
-        # Only this thread's stream is in order with the messages.
-        wanted = sum(task.size for task, _ in jobs) // _TASK_BYTES if device.type == "cpu" else 1
-        threads, tile_elements = BufferPool(budget).for_decoding(max(1, wanted))
+        if device.type == "cpu":
+            wanted = sum(task.size for task, _ in jobs) // _TASK_BYTES
+            threads, tile_elements = BufferPool(budget).for_decoding(max(1, wanted))
+        else:
+            # Only this thread's stream is in order with the messages.
+            threads, tile_elements = 1, PinnedPool(budget, remote=False).for_decoding(1)[1]
         tile_elements = min(tile_elements, max(_area(task) for task, _ in jobs))
         share_out(jobs, partial(_decode_all, device, tile_elements), threads)
 
@@ -60,5 +63,13 @@ def _decode_all(
             matrix = values[tuple(min(at, size - 1) - span.start for at, size, span in stack)]
             if operand.transposed:
                 matrix, whole = matrix.T, (whole[-1], whole[-2])
-            fetched[role] = OperandData(operand, part_of(matrix, whole[-2:], box).to(device), box)
-        _decode(task, fetched, decode_buffer, tile_elements)
+            fetched[role] = OperandData(operand, part_of(matrix, whole[-2:], box), box)
+        # The decoder checks scales and groups on the host.
+        scales = dict(fetched)
+        del scales["qdata"]
+        on_host = None if device.type == "cpu" else _moved(scales, "cpu")
+        _decode(task, _moved(fetched, device), decode_buffer, tile_elements, on_host)
+
+
+def _moved(data: dict[Role, OperandData], device: torch.device | str) -> dict[Role, OperandData]:
+    return {role: held._replace(tensor=held.tensor.to(device)) for role, held in data.items()}

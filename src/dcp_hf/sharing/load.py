@@ -13,14 +13,16 @@ import torch
 
 from dcp_hf.collectives.ranks import Message, Ranks
 from dcp_hf.engine.buffers import allocate
-from dcp_hf.engine.checksums import Verifier, as_integers, combine_partial_sums
-from dcp_hf.engine.devices import wait_for_devices
+from dcp_hf.engine.checksums import Verifier, as_integers
+from dcp_hf.engine.devices import host_buffer, wait_for_devices
 from dcp_hf.engine.read import TensorReader
 from dcp_hf.errors import Problems
 from dcp_hf.planners.gc_pause import gc_paused
 from dcp_hf.planners.load.plan import LocalLoad
 from dcp_hf.quant.decoded import DequantizedCatalog
+from dcp_hf.quant.value_checks import DeferredChecks
 from dcp_hf.quant.weights import part_of
+from dcp_hf.sharing.checksums import verify_together
 from dcp_hf.sharing.filling import Filler
 from dcp_hf.sharing.global_plan import SharePlan, plan_share
 from dcp_hf.sharing.needs import Limits, Needs, Source, find_needs
@@ -74,6 +76,7 @@ class SharedLoad:
     Attributes:
         reader: The reader of this rank's slabs, which counts what it has read.
         bytes_needed, bytes_received: As in `Report`.
+        unverified: This rank's stored tensors that nobody has verified, or None without checksums.
     """
 
     def __init__(
@@ -84,6 +87,7 @@ class SharedLoad:
         self._verifier = Verifier.of(checkpoint)
         self.reader = TensorReader(checkpoint, self._limits.reading, world_size(), self._verifier)
         self.bytes_needed = self.bytes_received = 0
+        self.unverified: set[str] | None = None
         self._fill_failure: Exception | None = None
 
     @torch.inference_mode(False)
@@ -108,6 +112,8 @@ class SharedLoad:
                     advance(needed * (number + 1) // plan.rounds - needed * number // plan.rounds)
         self._raise_failures(last=True)
         ranks.run_step(wanted.problems.raise_any)
+        if self.unverified:
+            self.unverified &= {name for source in wanted.sources for name in source.stored}
         # This also completes the writes, as in any other load.
         self.reader.fill(self._filler.padding, load.tensors)
         wait_for_devices(local.tensor for local in load.tensors)
@@ -121,7 +127,7 @@ class SharedLoad:
         batches = batches_of(rounds, self._limits.round_bytes)
         size = max(map(batch_size, batches), default=0)
         # The reading thread touches no device, so it cannot hold up the backend's kernels.
-        buffers = [allocate(size) for _ in batches[:2]]
+        buffers = [host_buffer(size, device)[0] for _ in batches[:2]]
         self._slab_reader = SlabReader(self._checkpoint, self.reader, batches, buffers)
         self._device_slabs = None if device.type == "cpu" else allocate(size, device=device)
         self._buffer = allocate(max((each.size for each in rounds), default=0), device=device)
@@ -138,6 +144,7 @@ class SharedLoad:
             if current.slabs:
                 slabs = next(read)
                 if self._device_slabs is not None:
+                    # This copy blocks, so the host buffer may be filled again once it returns.
                     slabs = self._device_slabs[: len(slabs)].copy_(slabs)
                 _pack(current, slabs, buffer)
         for step in current.steps:
@@ -148,21 +155,22 @@ class SharedLoad:
             return
         try:
             arrived = [(need, placed, buffer) for need, placed in current.arrived]
-            self._filler.fill([*arrived, *((need, slab, slabs) for need, slab in current.kept)])
+            arrived += ((need, slab, slabs) for need, slab in current.kept)
+            with (checks := DeferredChecks()).collecting():
+                self._filler.fill(arrived)
+            checks.run()
         except Exception as failure:
             self._fill_failure = failure
 
     def _raise_failures(self, *, last: bool = False) -> None:
         """Raises on all ranks if any has failed. Reads go first, as bad bytes may fail a cast."""
         self._ranks.run_step(partial(_raise_if, self._slab_reader.failure))
-        if last:
-            self._verify()
+        if last and (verifier := self._verifier):
+            read, budget = self.reader.bytes_moved, self._limits.reading
+            self.unverified = verify_together(self._ranks, verifier, read, budget)
+            self.reader.bytes_moved += verifier.bytes_moved
+            self.reader.requests += verifier.requests
         self._ranks.run_step(partial(_raise_if, self._fill_failure))
-
-    def _verify(self) -> None:
-        """Checks the checksums of the tensors that several ranks have read between them."""
-        sums = self._ranks.gather(0, self._verifier.unfinished() if self._verifier else {})
-        self._ranks.run_step(partial(combine_partial_sums, sums))
 
 
 def _pack(current: Round, slabs: torch.Tensor, buffer: torch.Tensor) -> None:

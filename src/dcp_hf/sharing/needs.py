@@ -44,8 +44,9 @@ class Limits(NamedTuple):
 
     @classmethod
     def of(cls, budget: int) -> "Limits":
-        round_bytes = min(_MAX_ROUND_BYTES, budget // 8)
-        return cls(round_bytes, min(_MAX_SLAB_BYTES, budget // 16), budget // 4, budget // 4)
+        # torch would round pinned buffers up to a power of two.
+        round_bytes = min(_MAX_ROUND_BYTES, 1 << (budget // 8).bit_length() - 1)
+        return cls(round_bytes, min(_MAX_SLAB_BYTES, round_bytes // 2), budget // 4, budget // 4)
 
 
 class Grid(NamedTuple):

@@ -22,22 +22,21 @@ class Terms(NamedTuple):
         group: A digest that tells the process group from others.
         size: The number of ranks in that group.
         signature, path: The checkpoint's `signature`, and a digest of the path to it.
+        verifies: Whether the checkpoint has checksums, and the rank is to check them.
     """
 
     group: bytes
     size: int
     signature: bytes
     path: bytes
-    verify: bool
+    verifies: bool
     budget: int
 
     @classmethod
-    def of(
-        cls, group: "dist.ProcessGroup", checkpoint: Checkpoint, budget: int, *, verify: bool
-    ) -> "Terms":
+    def of(cls, group: "dist.ProcessGroup", checkpoint: Checkpoint, budget: int) -> "Terms":
         name = _digest((group.group_name, dist.get_process_group_ranks(group)))
         path = _digest(checkpoint.given_path)
-        return cls(name, group.size(), checkpoint.signature, path, verify, budget)
+        return cls(name, group.size(), checkpoint.signature, path, bool(checkpoint.sums), budget)
 
 
 def check_share(share: object) -> None:
@@ -77,8 +76,11 @@ def agree(ranks: Sequence[Terms | None]) -> list[int]:
                 "Ranks that share their reads have opened different checkpoints. Give them all "
                 "the same path, or give share= a group for each checkpoint."
             )
-        if len({each.verify for each in members}) > 1:
-            raise Error("Ranks that share their reads differ in verify=: give them all the same.")
+        if len({each.verifies for each in members}) > 1:
+            raise Error(
+                "Only some of the ranks that share their reads would verify checksums. Give them "
+                "all the same verify=, and each host's copy of the checkpoint its checksum file."
+            )
     budgets = {group: min(each.budget for each in members) for group, members in by_group.items()}
     return [budgets[terms.group] if terms else 0 for terms in ranks]
 
