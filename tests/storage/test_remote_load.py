@@ -24,7 +24,7 @@ from safetensors.torch import save, save_file
 
 import dcp_hf
 from dcp_hf import HFLoadPlanner, HFReader, HFWriter
-from dcp_hf.engine import extents
+from dcp_hf.engine import extents, requests
 from dcp_hf.engine.read import TensorReader
 from dcp_hf.storage import outages
 from dcp_hf.storage.checkpoint import Checkpoint
@@ -149,7 +149,7 @@ def test_any_piece_is_fetched_as_torch_would_index_it(shard, dtype, budget, max_
 
     # Thresholds are lowered so that tiny tensors take every path that large ones do.
     with (
-        mock.patch.object(extents, "_MAX_REMOTE_GAP", max_gap),
+        mock.patch.object(requests, "_MAX_GAP", max_gap),
         mock.patch.object(extents, "_MIN_RUN", 1),
         mock.patch.object(generic, "RangeResponse", in_pieces),
     ):
@@ -206,11 +206,11 @@ def test_only_needed_bytes_are_fetched_but_column_shards_read_through(place):
             assert transfer.bytes_moved <= most * local.nbytes
             assert 1 < transfer.requests < 32
 
-        for wanted, requests in ((list(experts)[:8], 1), (list(experts)[::4], 16)):
+        for wanted, count in ((list(experts)[:8], 1), (list(experts)[::4], 16)):
             state = blanks({name: experts[name] for name in wanted})
             report = load(state, counted.url, storage_options=counted.options)
             assert_same(state, {name: experts[name] for name in wanted})
-            assert (report.bytes_moved, report.requests) == (report.bytes_needed, requests)
+            assert (report.bytes_moved, report.requests) == (report.bytes_needed, count)
 
 
 def test_a_short_gap_costs_no_request():

@@ -10,7 +10,7 @@ decode buffer. Only packed bytes cross the bus, in one copy for each batch.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import partial
+from functools import cached_property, partial
 from queue import LifoQueue
 from typing import NamedTuple
 
@@ -19,13 +19,15 @@ import torch
 from dcp_hf.engine.buffers import BufferPool, PinnedPool, aligned, allocate
 from dcp_hf.engine.casts import WIDEN_THE_MODEL, cast_into
 from dcp_hf.engine.devices import PinnedRing
-from dcp_hf.engine.extents import BoundCopy
+from dcp_hf.engine.extents import BoundCopy, Extent, ReadScheduler
+from dcp_hf.engine.requests import Job, divide, plan_job, request_length
+from dcp_hf.engine.responses import Responses
 from dcp_hf.pieces import Box, Stored, Window, contiguous_strides
 from dcp_hf.quant.decoding import Decoder, OperandData, ScratchBuffer
 from dcp_hf.quant.encoding import check_exponents, stored_scales
 from dcp_hf.quant.tiles import cut_tiles, window_view
 from dcp_hf.quant.weights import BLOCK, EXPONENTS, Operand, QuantizedWeight, Role
-from dcp_hf.storage.threads import one_core, share_out
+from dcp_hf.storage.threads import one_core
 from dcp_hf.tensors.copy import Copy
 from dcp_hf.tensors.local import local_view
 
@@ -46,36 +48,87 @@ class _Task(NamedTuple):
     size: int
 
 
+class DecodeSchedule:
+    """A `DecodeSchedule` cuts copies of quantized weights into batches, and groups those in jobs.
+
+    Attributes:
+        limits: The limits within which one thread reads a batch.
+    """
+
+    def __init__(self, copies: Iterable[BoundCopy], scheduler: ReadScheduler) -> None:
+        groups, threads, self.batch_bytes, self.limits, self._held_bytes = (
+            scheduler.schedule_quantized(copies)
+        )
+        self._scheduler = scheduler
+        tasks = [[t for bound in own for t in _tasks(*bound, self.batch_bytes)] for own in groups]
+        by_group = [list(_batches(own, self.batch_bytes)) for own in tasks]
+        self.batches = [batch for own in by_group for batch in own]
+        self.buffer_bytes = max(sum(task.size for task in batch) for batch in self.batches)
+        self._jobs = [[batch] for batch in self.batches]
+        if self._held_bytes:
+            spans = [[sum(map(_span, batch)) for batch in own] for own in by_group]
+            length = request_length(sum(map(sum, spans)), threads, scheduler.ranks)
+            self._jobs = [
+                job
+                for own, sizes in zip(by_group, spans, strict=True)
+                for job in divide(own, sizes, min(length, self._longest_job(own)))
+            ]
+        self.threads = min(threads, len(self._jobs))
+
+    def jobs(self) -> Iterator[Job[list[_Task]]]:
+        """Yields the jobs. Each one's requests are planned only when a thread takes it."""
+        if not self._held_bytes:
+            return map(Job, self._jobs)
+        planned = zip(self._jobs, self.jobs_of_reads(), strict=True)
+        return (Job(batches, job.streamed, job.held) for batches, job in planned)
+
+    def jobs_of_reads(self) -> Iterator[Job[list[Extent]]]:
+        """Yields the same jobs, with the reads that their batches will make in place of those."""
+        for reads in map(self._reads, self._jobs):
+            yield plan_job(reads, self._held_bytes) if self._held_bytes else Job(reads)
+
+    def _reads(self, batches: Iterable[list[_Task]]) -> list[list[Extent]]:
+        reads: list[list[Extent]] = []
+        for batch in batches:
+            copies, _ = _place_operands(batch, self._stand_in)
+            reads += self._scheduler.operand_batches(copies, self.limits)
+        return reads
+
+    @cached_property
+    def _stand_in(self) -> torch.Tensor:
+        """A buffer to plan reads into. It takes no memory, since it is never written."""
+        return allocate(self.buffer_bytes)
+
+    def _longest_job(self, batches: list[list[_Task]]) -> int:
+        """Returns a length of job at which the scales and zero points can still be held."""
+        tasks = [task for batch in batches for task in batch]
+        total = sum(task.size for task in tasks)
+        scales = total - sum(max(_size(*each[1:]) for each in task.operands) for task in tasks)
+        # A job may come out at up to twice its length.
+        return max(1, self._held_bytes * total // (2 * scales or 1))
+
+
 def dequantize(
-    copies: Iterable[BoundCopy], read: _Read, pool: BufferPool, threads: int, batch_bytes: int
+    schedule: DecodeSchedule, read: _Read, pool: BufferPool, responses: Responses
 ) -> None:
-    """Runs copies of quantized weights, given in file order, in batches of about `batch_bytes`.
+    """Runs the schedule's copies. `read` must take what it can from `responses`.
 
     Their tensors are on one device, or on the CPU unless `pool` is a `PinnedPool`.
     """
-    tasks = [task for copy, tensor in copies for task in _tasks(copy, tensor, batch_bytes)]
-    batches, device = list(_batches(tasks, batch_bytes)), tasks[0].tensor.device
-    workers = min(threads, len(batches))
+    tasks = [task for batch in schedule.batches for task in batch]
+    device, workers, size = tasks[0].tensor.device, schedule.threads, schedule.buffer_bytes
     decoders, tile_elements = pool.for_decoding(workers)
     tile_elements = min(tile_elements, max(map(_area, tasks)))
     buffers = [ScratchBuffer(tile_elements, device) for _ in range(decoders)]
-    size = max(sum(task.size for task in batch) for batch in batches)
+    run = partial(responses.share_out, schedule.jobs(), threads=workers)
     if isinstance(pool, PinnedPool):
-        with pool.ring(device, workers, max(size, batch_bytes)) as ring:
-            share_out(batches, partial(_queue_batches, read, ring, buffers, tile_elements), workers)
+        with pool.ring(device, workers, max(size, schedule.batch_bytes)) as ring:
+            run(partial(_queue_batches, read, ring, buffers, tile_elements))
         return
     idle: LifoQueue[ScratchBuffer] = LifoQueue()
     for buffer in buffers:
         idle.put(buffer)
-    share_out(batches, partial(_decode_batches, read, idle, size, tile_elements), workers)
-
-
-def operand_copies(copies: Iterable[BoundCopy], batch_bytes: int) -> Iterator[list[BoundCopy]]:
-    """Yields what `dequantize` would read for each batch, into a buffer on the meta device."""
-    tasks = [task for copy, tensor in copies for task in _tasks(copy, tensor, batch_bytes)]
-    buffer = allocate(sum(task.size for task in tasks), device="meta")
-    for batch in _batches(tasks, batch_bytes):
-        yield _place_operands(batch, buffer)[0]
+    run(partial(_decode_batches, read, idle, size, tile_elements))
 
 
 def _tasks(copy: Copy, tensor: torch.Tensor, batch_bytes: int) -> Iterator[_Task]:
@@ -222,6 +275,12 @@ def _decode(
 def _area(task: _Task) -> int:
     rows, columns = task.window.bounds[-2:]
     return len(rows) * len(columns)
+
+
+def _span(task: _Task) -> int:
+    """Returns about how much of a file a task spans, which is its stored rows in whole."""
+    across = -2 if task.weight.qdata.transposed else -1
+    return task.size * task.weight.shape[across] // len(task.window.bounds[across])
 
 
 def _size(operand: Operand, box: Box) -> int:

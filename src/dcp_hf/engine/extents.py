@@ -1,29 +1,31 @@
 """This module decides which bytes of which files are read together. It reads no tensor data.
 
 A copy becomes one or more *extents*: strided parts of one file, each tied to a part of a tensor.
-`ReadScheduler` puts the extents in file order and groups them into *batches*, which are the units
-of work that threads take.
-
-From a remote store, a batch is one request. A request has a single range, so the gaps in a batch
-are fetched and discarded. The gaps inside an extent, as between the rows of a column shard, are
-unavoidable. Those between extents are bridged, shortest first, within a small allowance.
+`ReadScheduler` puts the extents in file order and groups them into *batches*, which a thread reads
+at once. Threads take *jobs*. On a disk each is one batch, and `requests.py` makes the remote ones.
 """
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from itertools import product, starmap
+from itertools import groupby, product, starmap
 from typing import NamedTuple
 
 import torch
 
 from dcp_hf.engine.buffers import CACHED_READ_THREADS, BufferPool, ReadLimits, aligned
 from dcp_hf.engine.direct_io import BUFFER_BYTES, MIN_LOAD_BYTES, MIN_RUN, DirectIO
+from dcp_hf.engine.requests import (
+    Job,
+    remote_batches,
+    request_length,
+    requests_in_flight,
+    streamed_jobs,
+)
 from dcp_hf.engine.scatter import MAX_GAP, Rows
 from dcp_hf.pieces import Window, contiguous_strides
 from dcp_hf.storage.checkpoint import Checkpoint
 from dcp_hf.storage.files import File, in_page_cache
 from dcp_hf.storage.header import Chunk
-from dcp_hf.storage.stores.store import REQUESTS
 from dcp_hf.tensors.copy import Copy
 
 # Shorter runs are cheaper to read with their gaps than to hand to the kernel one by one.
@@ -32,23 +34,9 @@ _MIN_RUN = 256
 # Each batch costs a handover of the GIL, so fewer are better, as long as every thread gets enough
 # of them for all threads to finish together.
 _MIN_BATCH_BYTES, _MAX_BATCH_BYTES = 4 << 20, 32 << 20
-_BATCHES_PER_THREAD, _REQUESTS_PER_THREAD = 8, 2
+_BATCHES_PER_THREAD = 8
 # A batch whose checksum is verified should still be in the CPU's cache after it has been read.
 _VERIFIED_BATCH_BYTES = 4 << 20
-
-# S3 serves about 5,500 requests a second under a prefix, which this many in flight already exceed.
-# The ranks of a large job therefore each keep fewer in flight, and make them longer.
-_REQUESTS_PER_JOB, _MIN_REQUESTS_PER_RANK = 2048, 8
-# Requests are made short enough to keep every thread busy, within these bounds.
-_MIN_REQUEST_BYTES, _MAX_REQUEST_BYTES = 1 << 20, 16 << 20
-# A connection carries about this much while another request would wait for its first byte.
-_MAX_REMOTE_GAP = 1 << 20
-# A run this long is worth a request of its own, however short the gap after it.
-_LONG_RUN = 256 << 10
-# Bridging gaps may add this fraction to the bytes that are fetched.
-_GAP_ALLOWANCE = 0.03
-# This many extents that need scratch space can interleave in the file and still share a request.
-_MAX_INTERLEAVED = 4
 
 # A copy, together with the memory that it fills.
 BoundCopy = tuple[Copy, torch.Tensor]
@@ -174,14 +162,27 @@ class Medium(NamedTuple):
 
 
 class Schedule(NamedTuple):
-    """A `Schedule` has the batches to read, in file order, and the resources to read them with."""
+    """A `Schedule` has the jobs to read, in file order, and the resources to read them with."""
 
-    batches: Iterable[list[Extent]]
+    jobs: Iterable[Job[list[Extent]]]
     threads: int
     # The size of each thread's scratch buffer, which holds any batch's indirect extents.
     scratch_bytes: int
     # This is given if some files are to be read without the page cache.
     direct_io: DirectIO | None = None
+
+
+class QuantizedSchedule(NamedTuple):
+    """A `QuantizedSchedule` has copies of quantized weights, and the resources to read them."""
+
+    # The copies are in file order. No batch is to mix those of two groups.
+    groups: list[list[BoundCopy]]
+    threads: int
+    batch_bytes: int
+    # The limits within which one thread reads a batch.
+    limits: ReadLimits
+    # The most that a job may hold besides its batch. It is 0 unless responses stream.
+    held_bytes: int
 
 
 class ReadScheduler:
@@ -195,8 +196,7 @@ class ReadScheduler:
         self, checkpoint: Checkpoint, pool: BufferPool, ranks: int, medium: Medium | None = None
     ) -> None:
         self._checkpoint, self._pool, self._medium = checkpoint, pool, medium
-        self._ranks = ranks
-        self._in_flight = max(_MIN_REQUESTS_PER_RANK, min(REQUESTS, _REQUESTS_PER_JOB // ranks))
+        self.ranks, self._in_flight = ranks, requests_in_flight(ranks)
 
     def extents(self, copies: Iterable[BoundCopy]) -> list[Extent]:
         """Returns the extents of copies that need no decoding, in file order. Padding has none."""
@@ -214,8 +214,10 @@ class ReadScheduler:
             return Schedule((), 1, 0)
         if (medium := self._medium_of(extents[0].chunk.file)).remote:
             limits = self._pool.for_remote_reads(self._in_flight, streams=medium.streams)
-            requests = _requests(extents, _REQUESTS_PER_THREAD * limits.threads, limits)
-            return Schedule(requests, min(limits.threads, len(requests)), limits.scratch_bytes)
+            length = request_length(sum(e.span for e in extents), limits.threads, self.ranks)
+            batches = remote_batches(extents, length, limits)
+            jobs = streamed_jobs(batches, length) if medium.streams else [Job([b]) for b in batches]
+            return Schedule(jobs, min(limits.threads, len(jobs)), limits.scratch_bytes)
 
         most_threads, scratch_bytes, _ = self._pool.for_disk_reads()
         sizes = [extent.size for extent in extents]
@@ -228,30 +230,35 @@ class ReadScheduler:
         even_share = needed // (_BATCHES_PER_THREAD * threads)
         limit = min(_MAX_BATCH_BYTES, max(_MIN_BATCH_BYTES, even_share))
         limit = _VERIFIED_BATCH_BYTES if verified else limit
-        batches = _disk_batches(extents, limit, scratch_bytes)
-        return Schedule(batches, threads, scratch_bytes, self._direct_io(extents, sizes, threads))
+        each = (Job([batch]) for batch in _disk_batches(extents, limit, scratch_bytes))
+        return Schedule(each, threads, scratch_bytes, self._direct_io(extents, sizes, threads))
 
-    def schedule_quantized(self, copies: Iterable[BoundCopy]) -> tuple[list[BoundCopy], int, int]:
-        """Returns copies of quantized weights in file order, with a thread count and batch size."""
+    def schedule_quantized(self, copies: Iterable[BoundCopy]) -> QuantizedSchedule:
+        """Puts copies of quantized weights in file order, and chooses how they are to be read."""
         ordered = sorted(copies, key=self._place_of_qdata)
-        middle = ordered[len(ordered) // 2][0].weight
-        assert middle is not None
-        chunk = self._checkpoint.chunks(middle.qdata.name)[0]
-        remote, _, is_cached = self._medium_of(chunk.file)
+        chunk = self._qdata_of(ordered[len(ordered) // 2])
+        remote, streams, is_cached = self._medium_of(chunk.file)
         cached = not remote and is_cached(chunk.file, chunk.position + chunk.size // 2)
         in_flight = self._in_flight if remote else None
-        return ordered, *self._pool.for_quantized_batches(in_flight, cached=cached)
-
-    def schedule_operands(self, extents: Sequence[Extent], batch_bytes: int) -> Schedule:
-        """Schedules, for a single thread, the quantized data and scales of one batch to decode."""
-        remote, streams, _ = self._medium_of(extents[0].chunk.file)
+        threads, batch_bytes = self._pool.for_quantized_batches(in_flight, cached=cached)
         limits = self._pool.for_quantized_reads(
-            batch_bytes, remote=remote, streams=streams, on_cpu=extents[0].tensor.is_cpu
+            batch_bytes, remote=remote, streams=streams, on_cpu=True
         )
-        if remote:
-            return Schedule(_requests(extents, 1, limits), 1, limits.scratch_bytes)
-        batches = _disk_batches(extents, _MAX_BATCH_BYTES, limits.scratch_bytes)
-        return Schedule(batches, 1, limits.scratch_bytes)
+        if not streams:
+            return QuantizedSchedule([ordered], threads, batch_bytes, limits, 0)
+        by_file = groupby(ordered, lambda bound: id(self._qdata_of(bound).file))
+        half = limits.scratch_bytes // 2
+        limits = limits._replace(scratch_bytes=half)
+        return QuantizedSchedule([[*own] for _, own in by_file], threads, batch_bytes, limits, half)
+
+    def operand_batches(
+        self, copies: Iterable[BoundCopy], limits: ReadLimits
+    ) -> Iterable[list[Extent]]:
+        """Returns the reads by which one thread gets the quantized data and scales to decode."""
+        extents = self.extents(copies)
+        if self._medium_of(extents[0].chunk.file).remote:
+            return remote_batches(extents, limits.request_bytes, limits)
+        return _disk_batches(extents, _MAX_BATCH_BYTES, limits.scratch_bytes)
 
     def _direct_io(
         self, extents: Sequence[Extent], sizes: Sequence[int], threads: int
@@ -268,15 +275,19 @@ class ReadScheduler:
         if not (cold := [probe for probe in largest.items() if not in_page_cache(*probe)]):
             return None
         stored = sum(chunk.size for chunk in {extent.chunk for extent in extents})
-        return DirectIO.choose(cold, needed / stored, self._ranks)
+        return DirectIO.choose(cold, needed / stored, self.ranks)
 
     def _medium_of(self, file: File) -> Medium:
         return self._medium or Medium.of(file)
 
-    def _place_of_qdata(self, bound: BoundCopy) -> list[tuple[str, int]]:
+    def _qdata_of(self, bound: BoundCopy) -> Chunk:
         weight = bound[0].weight
-        chunks = self._checkpoint.chunks(weight.qdata.name) if weight else []
-        return [(str(chunk.file.path), chunk.position) for chunk in chunks]
+        assert weight is not None
+        return self._checkpoint.chunks(weight.qdata.name)[0]
+
+    def _place_of_qdata(self, bound: BoundCopy) -> tuple[str, int]:
+        chunk = self._qdata_of(bound)
+        return str(chunk.file.path), chunk.position
 
 
 def _extents_of(
@@ -357,77 +368,3 @@ def _disk_batches(
             total, in_scratch = total + read_size, in_scratch + space
     if batch:
         yield batch
-
-
-def _requests(extents: Sequence[Extent], wanted: int, limits: ReadLimits) -> list[list[Extent]]:
-    """Groups extents into requests to a remote store, which each keep within `limits`.
-
-    There are at least `wanted` requests, if the usual bounds on their length allow that.
-    """
-    _, scratch_bytes, request_bytes = limits
-    even_share = sum(extent.span for extent in extents) // wanted
-    # The limit is half of what is allowed, so that interleaved extents can share a longer request.
-    limit = min(request_bytes // 2, _MAX_REQUEST_BYTES, max(_MIN_REQUEST_BYTES, even_share))
-    indirect_limit = min(limit, scratch_bytes // _MAX_INTERLEAVED)
-    parts = _in_file_order(
-        part
-        for extent in extents
-        for part in _split_for_requests(extent, limit if extent.direct else indirect_limit)
-    )
-    gaps = list(_gaps_before(parts))
-    bridged = _gaps_to_bridge(gaps, _GAP_ALLOWANCE * sum(part.span for part in parts))
-
-    requests: list[list[Extent]] = []
-    start = in_scratch = 0
-    for number, (part, gap) in enumerate(zip(parts, gaps, strict=True)):
-        space = 0 if part.direct else aligned(part.read_size)
-        if (
-            gap is None
-            or (gap > 0 and number not in bridged)
-            or part.position + part.span - start > (2 * limit if gap < 0 else limit)
-            or in_scratch + space > scratch_bytes
-        ):
-            requests.append([])
-            start, in_scratch = part.position, 0
-        requests[-1].append(part)
-        in_scratch += space
-    return requests
-
-
-def _split_for_requests(extent: Extent, limit: int) -> Iterator[Extent]:
-    """Yields parts of at most `limit` bytes, none of which has a gap that is better skipped."""
-    itemsize = extent.chunk.dtype.itemsize
-    run, short_gaps = itemsize, True
-    for size, step, _ in reversed(extent.dims):
-        longest = _MAX_REMOTE_GAP if run < _LONG_RUN else min(_MAX_REMOTE_GAP, _GAP_ALLOWANCE * run)
-        short_gaps &= step * itemsize - run <= longest
-        run += (size - 1) * step * itemsize
-    length = max(run, extent.read_size)
-    if not extent.dims or (short_gaps and length <= limit):
-        yield extent
-        return
-    for part in extent.slices(max(1, extent.dims[0].size * limit // length) if short_gaps else 1):
-        yield from _split_for_requests(part, limit)
-
-
-def _gaps_before(extents: Iterable[Extent]) -> Iterator[int | None]:
-    """Yields the bytes before each extent that no earlier one spans, or None in a new file."""
-    file, end = None, 0
-    for extent in extents:
-        if extent.chunk.file is file:
-            yield extent.position - end
-        else:
-            file, end = extent.chunk.file, 0
-            yield None
-        end = max(end, extent.position + extent.span)
-
-
-def _gaps_to_bridge(gaps: Sequence[int | None], allowance: float) -> set[int]:
-    """Returns the numbers of the shortest gaps, as many as add up to `allowance` bytes."""
-    short = ((gap, n) for n, gap in enumerate(gaps) if gap and 0 < gap <= _MAX_REMOTE_GAP)
-    chosen = set()
-    for gap, number in sorted(short):
-        if (allowance := allowance - gap) < 0:
-            break
-        chosen.add(number)
-    return chosen

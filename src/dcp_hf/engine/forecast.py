@@ -3,10 +3,11 @@
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from dcp_hf.engine.buffers import BufferPool
-from dcp_hf.engine.dequantize import operand_copies
+from dcp_hf.engine.buffers import PinnedPool
+from dcp_hf.engine.dequantize import DecodeSchedule
 from dcp_hf.engine.extents import BoundCopy, Extent, Medium, ReadScheduler
 from dcp_hf.engine.read import group_by_staging
+from dcp_hf.engine.requests import Job
 from dcp_hf.engine.scatter import preadv_calls
 from dcp_hf.storage.checkpoint import Checkpoint
 from dcp_hf.tensors.copy import Copy
@@ -35,31 +36,30 @@ def forecast_reads(
     The tensors are on the meta device, and so are scheduled as those on a GPU are.
     """
     medium = Medium(remote, streams=remote, is_cached=lambda file, position: False)
-    scheduler = ReadScheduler(checkpoint, BufferPool(budget), ranks, medium)
-    needed = moved = requests = 0
+    scheduler = ReadScheduler(checkpoint, PinnedPool(budget, remote=remote), ranks, medium)
+    needed, lengths = 0, list[int]()
     for group in group_by_staging(copies, tensors):
-        for batch in _batches(scheduler, [(copy, tensors.destination(copy)) for copy in group]):
-            lengths = [_request_length(batch)] if remote else _preadv_lengths(batch)
-            needed += sum(extent.size for extent in batch)
-            moved += sum(lengths)
-            requests += len(lengths)
-    return Forecast(needed, moved, requests)
+        for job in _jobs(scheduler, [(copy, tensors.destination(copy)) for copy in group]):
+            needed += sum(extent.size for batch in job.batches for extent in batch)
+            if remote:
+                lengths += (request.size for request in (*job.held, *job.streamed))
+            else:
+                lengths += (length for batch in job.batches for length in _preadv_lengths(batch))
+    return Forecast(needed, sum(lengths), len(lengths))
 
 
-def _batches(scheduler: ReadScheduler, copies: list[BoundCopy]) -> Iterator[list[Extent]]:
+def _jobs(scheduler: ReadScheduler, copies: list[BoundCopy]) -> Iterator[Job[list[Extent]]]:
+    """Yields the jobs of a load, each with its reads for batches."""
     plain = scheduler.extents(bound for bound in copies if not bound[0].weight)
-    yield from scheduler.schedule(plain).batches
+    yield from scheduler.schedule(plain).jobs
     if quantized := [bound for bound in copies if bound[0].weight]:
-        quantized, _, batch_bytes = scheduler.schedule_quantized(quantized)
-        for operands in operand_copies(quantized, batch_bytes):
-            yield from scheduler.schedule_operands(scheduler.extents(operands), batch_bytes).batches
-
-
-def _request_length(batch: list[Extent]) -> int:
-    end = max(extent.position + extent.span for extent in batch)
-    return end - min(extent.position for extent in batch)
+        yield from DecodeSchedule(quantized, scheduler).jobs_of_reads()
 
 
 def _preadv_lengths(batch: list[Extent]) -> list[int]:
-    reads = (rows for extent in batch for rows in extent.rows_into_scratch(0))
+    reads = (
+        rows
+        for extent in batch
+        for rows in (extent.rows_into_tensor() if extent.direct else extent.rows_into_scratch(0))
+    )
     return [end - start for _, start, end in preadv_calls(reads, 0)]

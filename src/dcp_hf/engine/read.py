@@ -12,18 +12,18 @@ from functools import partial
 
 import torch
 
-from dcp_hf.engine.buffers import BufferPool, PinnedPool, allocate
+from dcp_hf.engine.buffers import BufferPool, PinnedPool, ReadLimits, allocate
 from dcp_hf.engine.checksums import PartialSums, Verifier, combine_partial_sums
-from dcp_hf.engine.dequantize import dequantize
+from dcp_hf.engine.dequantize import DecodeSchedule, dequantize
 from dcp_hf.engine.devices import wait_for_devices
 from dcp_hf.engine.direct_io import DirectIO
 from dcp_hf.engine.extents import BoundCopy, Extent, ReadScheduler
+from dcp_hf.engine.responses import Responses
 from dcp_hf.engine.scatter import Rows, ScatterReader
 from dcp_hf.engine.staging import HostStaging, Staging, staging_for
 from dcp_hf.pieces import Expr, Stored, Window
 from dcp_hf.quant.decoded import DequantizedCatalog
 from dcp_hf.storage.checkpoint import Checkpoint
-from dcp_hf.storage.threads import share_out
 from dcp_hf.tensors.copy import Copy
 from dcp_hf.tensors.local import LocalTensors, local_view
 
@@ -53,7 +53,7 @@ class TensorReader:
         self._checkpoint, self._ranks, self._verifier = checkpoint, ranks, verifier
         self._pool = BufferPool(budget)
         self._pinned_pool = PinnedPool(budget, remote=checkpoint.folder.is_remote)
-        self._lock = threading.Lock()
+        self._responses, self._lock = Responses(), threading.Lock()
 
     @torch.inference_mode(False)
     @torch.no_grad()
@@ -114,6 +114,9 @@ class TensorReader:
                 with torch.inference_mode():
                     local_view(tensor, copy.window).zero_()
 
+        if self._verifier and self._checkpoint.folder.is_remote:
+            # A thread that has a response open must not wait for a second connection.
+            self._checkpoint.prefetch_sums(name for copy, _ in copies for name in _names_read(copy))
         if not devices:
             self._run_on(_HOST, copies, staged=staged)
             return
@@ -129,23 +132,22 @@ class TensorReader:
         scheduler = ReadScheduler(self._checkpoint, pool, self._ranks)
         if extents := scheduler.extents(bound for bound in copies if not bound[0].weight):
             verified = self._verifier is not None
-            batches, threads, size, direct_io = scheduler.schedule(extents, verified=verified)
+            jobs, threads, size, direct_io = scheduler.schedule(extents, verified=verified)
             with staging_for(device, pool, threads, size) as new_staging:
                 work = partial(self._read_batches, new_staging, staged=staged, direct_io=direct_io)
-                share_out(batches, work, threads)
+                self._responses.share_out(jobs, work, threads)
 
         if quantized := [bound for bound in copies if bound[0].weight]:
-            quantized, threads, batch_bytes = scheduler.schedule_quantized(quantized)
-            read = partial(self._read_operands, scheduler, batch_bytes)
-            dequantize(quantized, read, pool, threads, batch_bytes)
+            schedule = DecodeSchedule(quantized, scheduler)
+            read = partial(self._read_operands, scheduler, schedule.limits)
+            dequantize(schedule, read, pool, self._responses)
 
     def _read_operands(
-        self, scheduler: ReadScheduler, batch_bytes: int, copies: Sequence[BoundCopy]
+        self, scheduler: ReadScheduler, limits: ReadLimits, copies: Sequence[BoundCopy]
     ) -> None:
         """Reads one batch of quantized data and scales into host memory, on this thread."""
-        extents = scheduler.extents(copies)
-        batches, _, scratch_bytes, _ = scheduler.schedule_operands(extents, batch_bytes)
-        self._read_batches(partial(HostStaging, scratch_bytes), batches, staged=True)
+        batches = scheduler.operand_batches(copies, limits)
+        self._read_batches(partial(HostStaging, limits.scratch_bytes), batches, staged=True)
 
     @torch.inference_mode()
     def _read_batches(
@@ -161,7 +163,7 @@ class TensorReader:
         `staged` says that the extents' tensors are themselves temporary buffers.
         """
         staging, verifier = new_staging(), self._verifier
-        with ScatterReader(direct_io) as files:
+        with ScatterReader(direct_io, self._responses) as files:
             for batch in batches:
                 with staging.stage(batch) as addresses:
                     reads: list[Rows] = []
@@ -184,6 +186,12 @@ class TensorReader:
         with self._lock:
             self.bytes_moved += files.bytes_moved
             self.requests += files.requests
+
+
+def _names_read(copy: Copy) -> list[str]:
+    if copy.weight:
+        return [operand.name for operand in copy.weight.operands.values()]
+    return [copy.stored.name] if copy.stored else []
 
 
 def group_by_staging(copies: Iterable[Copy], tensors: LocalTensors) -> list[list[Copy]]:

@@ -5,7 +5,7 @@ throwaway buffer. It is called through ctypes because `os.preadv` needs a Python
 row, and building those holds the GIL for much of the time that a cached read takes. Long
 runs of a cold file may instead be left to `direct_io.py`.
 
-From a remote store, one request fetches a range, and its rows are copied out as it arrives.
+From a remote store, the rows are copied out of one range as it arrives.
 """
 
 import ctypes
@@ -21,6 +21,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dcp_hf.engine.direct_io import MIN_RUN, DirectIO, DirectReader
+from dcp_hf.engine.requests import Range
+from dcp_hf.engine.responses import Responses
 from dcp_hf.storage.files import File, reopened
 
 # Reading through a gap up to this long costs no more than another call, from cache or from disk.
@@ -65,11 +67,14 @@ class ScatterReader:
 
     Args:
         direct_io: If given, it says which files to read without the page cache.
+        responses: If given, remote reads are served from its requests where they can be.
     """
 
-    def __init__(self, direct_io: DirectIO | None = None) -> None:
+    def __init__(
+        self, direct_io: DirectIO | None = None, responses: Responses | None = None
+    ) -> None:
         self.bytes_moved = self.requests = 0
-        self._direct_io = direct_io
+        self._direct_io, self._responses = direct_io, responses or Responses()
         self._direct_reader: DirectReader | None = None
         self._file: File | None = None
         self._descriptor = -1
@@ -145,9 +150,9 @@ class ScatterReader:
                 if low < piece_end and high > position:
                     _copy_rows(data, low - position, rows)
 
-        file.path.fetch(start, end, receive)
-        self.bytes_moved += end - start
-        self.requests += 1
+        made = self._responses.read(Range(file, start, end), receive)
+        self.bytes_moved += sum(request.size for request in made)
+        self.requests += len(made)
 
 
 def preadv_calls(

@@ -183,7 +183,8 @@ class _Range:
         try:
             # A body is read to its end, which keeps the connection.
             while self._position < stop or stop >= self._end:
-                if (piece := self._rest or next(body, None)) is None:
+                piece: memoryview | None = next(body, None) if not self._rest else self._rest
+                if piece is None:
                     return
                 wanted = stop - self._position
                 view, self._rest = piece[:wanted], piece[wanted:]
