@@ -12,7 +12,7 @@ from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
 from torch.distributed.checkpoint.state_dict_saver import AsyncCheckpointerType
 
 import dcp_hf
-from dcp_hf.engine.buffers import _snapshot_buffers
+from dcp_hf.engine import leases
 from harness import worlds
 from tests.support import models
 from tests.support.dtensors import shard_model
@@ -23,7 +23,7 @@ from tests.support.saving import assert_stores, awkward_tensors, message_of
 
 
 def buffers():
-    return [id(buffer) for buffer, _ in _snapshot_buffers]
+    return [id(buffer) for buffer in leases._buffers]
 
 
 @pytest.fixture(autouse=True)
@@ -62,7 +62,7 @@ def test_a_buffer_is_used_again_but_never_while_its_save_is_under_way(tmp_path):
         futures.append(start({"a": weight, "tied": weight}, tmp_path / str(step), planner))
         weight += 1
     both = buffers()
-    assert len(both) == 2 and len(_snapshot_buffers[0][0]) < 1.1 * weight.nbytes
+    assert len(both) == 2 and sum(map(len, leases._buffers[0].blocks)) < 1.1 * weight.nbytes
     for planner, future in zip(planners, futures, strict=True):
         planner.go.set()
         future.result()

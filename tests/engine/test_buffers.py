@@ -48,7 +48,6 @@ def test_only_one_module_pins_memory_or_calls_a_device():
         if names := device_names(path):
             place = next((prefix for prefix in EXCEPTIONS if name.startswith(prefix)), name)
             used.setdefault(place, set()).update(names)
-    assert used.pop("engine/buffers.py") == {"pin_memory"}
     assert used.pop("engine/devices.py") >= {"accelerator", "pin_memory", "non_blocking"}
     assert used == EXCEPTIONS
 

@@ -18,7 +18,7 @@ from torch.futures import Future
 from dcp_hf.dcp.reader import HFReader, source_reader
 from dcp_hf.dcp.save_planner import HFSavePlanner, HFStorageMeta, with_planner_options
 from dcp_hf.dcp.write_items import WriteItems
-from dcp_hf.engine.buffers import release_snapshot_buffers
+from dcp_hf.engine.leases import release_snapshot_buffers
 from dcp_hf.engine.report import Report
 from dcp_hf.engine.snapshots import snapshot
 from dcp_hf.errors import Error

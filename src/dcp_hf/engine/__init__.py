@@ -10,8 +10,9 @@ weights are read as they are stored, and `dequantize.py` decodes them on the ten
 A save calls `write.TensorWriter.run` with its `WritePlan`. Threads cut the plan's chunks into tiles
 (`tiles.py`), cast and checksum each tile, and write it in place. Where ranks cannot share a file,
 `assembly.py` passes tiles to one writer through the store. A tile's values come from the model,
-from `quantize.py`, or from the source checkpoint (`carried.py`). Before that, `samples.py` shows
-that replicas are equal, and for an async save `snapshots.py` copies the state dict.
+from `quantize.py`, or from the source checkpoint (`carried.py`). From a device they come through
+`downloads.py`. Before that, `samples.py` shows that replicas are equal, and for an async save
+`snapshots.py` copies the state dict into memory from `leases.py`.
 
 `exchange.py` passes ranks the little that they need of each other's values: LoRA factors and amax.
 Conversions and syncs use the same reader, cast and buffers.

@@ -13,6 +13,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from dcp_hf.engine.casts import WIDEN_THE_FILE, Names, cast_into
 from dcp_hf.engine.tiles import Bytes
 from dcp_hf.errors import Error
 from dcp_hf.pieces import Axis, Window
@@ -88,6 +89,13 @@ class Batch(NamedTuple):
                 tensor, offset = _view(tensor, source).contiguous(), 0
             packed[at : at + size] = host_bytes(tensor, offset, size, itemsize)
             at += size
+
+
+def cast_batch(batch: Batch, values: torch.Tensor, out: torch.Tensor, shift: float) -> torch.Tensor:
+    """Sets `out` to a batch's `values + shift`, and returns it. An error names the right tile."""
+    names: Names = ((chunk.name, window.numel) for chunk, window in batch.tiles)
+    cast_into(names, values, out, shift, WIDEN_THE_FILE)
+    return out
 
 
 def placement_of(local: LocalTensor) -> Placement:

@@ -1,21 +1,17 @@
 """This module decides how much memory tensor data may pass through.
 
 `BufferPool` divides `memory_budget` among threads and their buffers, and `PinnedPool` does so for a
-load onto a device. `lease_snapshot_buffer` provides the memory for an async save's snapshot, which
-is the only buffer that lies outside the budget.
+load onto a device.
 """
 
 import os
 import threading
-import weakref
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 
 from dcp_hf.engine.devices import STREAMS, PinnedRing
-from dcp_hf.engine.devices import wait_for_devices as wait_for_devices
-from dcp_hf.errors import Error
 
 # Values start at a multiple of this within a buffer, so that they can be viewed in any dtype.
 ALIGNMENT = 16
@@ -48,7 +44,7 @@ _WRITE_TILE_BYTES = 4 << 20
 # The kernel takes one write to a file at a time, so more threads would only queue.
 _WRITE_THREADS = min(4, os.cpu_count() or 1)
 # A thread needs this many times a tile's size: for the tile, a zero-padded copy for the checksum,
-# the mapped pages of the file, and the temporaries of a cast.
+# the mapped pages of the file, and the temporaries of a cast or else two pinned slots.
 _TILES_PER_WRITE_THREAD = 8
 
 # A scan's tile is large enough to keep several reads in flight, and negligible beside a model.
@@ -97,12 +93,6 @@ class SyncLimits(NamedTuple):
     summed_elements: int
 
 
-class Scratch(NamedTuple):
-    """A `Scratch` is one thread's host buffer."""
-
-    buffer: torch.Tensor
-
-
 class BufferPool:
     """A `BufferPool` divides one `memory_budget` among threads, and gives them their buffers."""
 
@@ -110,11 +100,11 @@ class BufferPool:
         self.budget = budget
         self._thread = threading.local()
 
-    def thread_scratch(self, size: int, *, pinned: object) -> Scratch:
+    def thread_scratch(self, size: int) -> torch.Tensor:
         """Returns the calling thread's own scratch buffer, which its first call allocates."""
         if not hasattr(self._thread, "scratch"):
-            self._thread.scratch = Scratch(_host_buffer(size, pinned=bool(pinned)))
-        scratch: Scratch = self._thread.scratch
+            self._thread.scratch = allocate(size)
+        scratch: torch.Tensor = self._thread.scratch
         return scratch
 
     def for_disk_reads(self) -> ReadLimits:
@@ -165,10 +155,10 @@ class BufferPool:
         elements = max(1, self.budget // 4 // (_DECODE_BYTES_PER_ELEMENT * decoders))
         return decoders, min(elements, _DECODE_TILE_ELEMENTS)
 
-    def for_writes(self) -> WriteLimits:
-        """Divides the budget among the threads of a save."""
+    def for_writes(self, devices: int = 0) -> WriteLimits:
+        """Divides the budget among the threads of a save, which have slots for each device."""
         threads = max(1, min(_WRITE_THREADS, self.budget // (_TILES_PER_WRITE_THREAD << 20)))
-        share = self.budget // (_TILES_PER_WRITE_THREAD * threads)
+        share = self.budget // (_TILES_PER_WRITE_THREAD * threads * max(1, devices))
         tile_bytes = min(_WRITE_TILE_BYTES, share) // 8 * 8
         # Quantizing allocates about 16 bytes for each element, and a cached scale takes 4.
         return WriteLimits(
@@ -231,16 +221,16 @@ class PinnedPool(BufferPool):
         """Leaves room for half as many spare slots as threads, which are copied meanwhile."""
         threads = super().for_disk_reads().threads
         share = self._ring_bytes // (threads + -(-threads // 2))
-        return ReadLimits(threads, _round_down(min(_SLOT_BYTES, share)))
+        return ReadLimits(threads, round_down(min(_SLOT_BYTES, share)))
 
     def for_remote_reads(self, in_flight: int, *, streams: bool) -> ReadLimits:
         limits = super().for_remote_reads(in_flight, streams=streams)
-        return limits._replace(scratch_bytes=_round_down(limits.scratch_bytes))
+        return limits._replace(scratch_bytes=round_down(limits.scratch_bytes))
 
     def for_quantized_batches(self, in_flight: int | None, *, cached: bool) -> tuple[int, int]:
         """Keeps a batch a little below a slot's size, since the size of a batch is approximate."""
         threads, batch_bytes = super().for_quantized_batches(in_flight, cached=cached)
-        slot_bytes = _round_down(batch_bytes) if in_flight else self.for_disk_reads().scratch_bytes
+        slot_bytes = round_down(batch_bytes) if in_flight else self.for_disk_reads().scratch_bytes
         return threads, slot_bytes * 15 // 16
 
     def for_decoding(self, threads: int) -> tuple[int, int]:
@@ -249,15 +239,20 @@ class PinnedPool(BufferPool):
 
     def ring(self, device: torch.device, threads: int, size: int) -> PinnedRing:
         """Returns a ring for so many threads, whose slots hold at least `size` bytes."""
-        slot_bytes = _round_down(2 * size - 1)
+        slot_bytes = round_up(size)
         # A copy takes no time beside a request, so a remote load needs no spare slots.
         wanted = threads if self._remote else 2 * threads
         return PinnedRing(device, max(1, min(wanted, self._ring_bytes // slot_bytes)), slot_bytes)
 
 
-def _round_down(size: int) -> int:
+def round_down(size: int) -> int:
     """Returns the largest power of two up to `size`, but at least `ALIGNMENT`."""
     return 1 << max(size, ALIGNMENT).bit_length() - 1
+
+
+def round_up(size: int) -> int:
+    """Returns the smallest power of two from `size` on, but at least `ALIGNMENT`."""
+    return round_down(2 * size - 1)
 
 
 def aligned(size: int, alignment: int = ALIGNMENT) -> int:
@@ -277,71 +272,3 @@ def allocate(
 def allocate_bytes(size: int) -> memoryview:
     """Returns zeroed host memory, for data that goes to or from a store without being a tensor."""
     return memoryview(bytearray(size))
-
-
-def _host_buffer(size: int, *, pinned: bool) -> torch.Tensor:
-    return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=pinned)
-
-
-class Lease:
-    """A `Lease` reserves a snapshot buffer for one async save.
-
-    The buffer starts with the number of its latest lease, and that of the latest to have ended.
-    They are kept there because a save in another process shares nothing else with this one.
-    """
-
-    # The bytes at the start of the buffer that are set aside for those two numbers.
-    RESERVED = CACHE_LINE
-
-    def __init__(self, buffer: torch.Tensor) -> None:
-        self._counts = buffer[:16].view(torch.int64)
-        self._counts[0] += 1
-        self._number = int(self._counts[0])
-
-    @property
-    def ended(self) -> bool:
-        return int(self._counts[1]) >= self._number
-
-    def end(self) -> None:
-        """Frees the buffer for the next save. Raises if another save has used it meanwhile."""
-        if int(self._counts[0]) != self._number:
-            raise Error("A staged state dict was saved after its memory was reused: stage it anew.")
-        self._counts[1] = self._number
-
-
-_snapshot_lock = threading.Lock()
-# A lease that nothing refers to belongs to a save that failed before it could end the lease.
-_snapshot_buffers: list[tuple[torch.Tensor, weakref.ref[Lease]]] = []
-
-
-def lease_snapshot_buffer(size: int, *, pinned: bool) -> tuple[torch.Tensor, Lease]:
-    """Returns at least `size` bytes of host memory, and the lease that reserves them.
-
-    It reuses the buffer of an earlier save if that is large enough, and frees other idle buffers.
-    """
-    size += Lease.RESERVED
-    with _snapshot_lock:
-        idle = [b for b, lease in _snapshot_buffers if not _in_use(lease) and len(b) >= size]
-        _drop_idle_buffers()
-        if idle:
-            buffer = idle[0]
-        else:
-            buffer = _host_buffer(size, pinned=pinned)
-            buffer[: Lease.RESERVED] = 0
-        lease = Lease(buffer)
-        _snapshot_buffers.append((buffer, weakref.ref(lease)))
-        return buffer[Lease.RESERVED :], lease
-
-
-def release_snapshot_buffers() -> None:
-    """Frees the snapshot buffers that no save is using."""
-    with _snapshot_lock:
-        _drop_idle_buffers()
-
-
-def _drop_idle_buffers() -> None:
-    _snapshot_buffers[:] = [entry for entry in _snapshot_buffers if _in_use(entry[1])]
-
-
-def _in_use(reference: weakref.ref[Lease]) -> bool:
-    return (lease := reference()) is not None and not lease.ended

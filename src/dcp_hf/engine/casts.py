@@ -1,9 +1,7 @@
 """This module has the one cast that loads, saves, conversions and syncs all use."""
 
 import math
-from bisect import bisect_right
-from collections.abc import Sequence
-from itertools import accumulate
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -14,6 +12,7 @@ from dcp_hf.quant.value_checks import check_later
 
 # What an error tells the user to do if a value does not fit.
 WIDEN_THE_MODEL = "give the model's tensor a wider dtype"
+WIDEN_THE_FILE = "save with a wider dtype"
 
 # Rows that lie a multiple of this many bytes apart fall into a few sets of the CPU's cache.
 _CONFLICTING_STRIDE = 1024
@@ -22,16 +21,17 @@ _BAND_ROWS = 16
 _SIGNED = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 # The tensors whose values follow one another in a vector: each one's name and number of values.
-Names = Sequence[tuple[str, int]]
+# They are gone through only for an error, and so can be given as a generator.
+Names = Iterable[tuple[str, int]]
 
 
 def cast_into(
-    name: str, values: torch.Tensor, out: torch.Tensor, shift: float, remedy: str
+    name: str | Names, values: torch.Tensor, out: torch.Tensor, shift: float, remedy: str
 ) -> None:
     """Sets `out` to `values + shift`, rounding once. Raises if a value does not fit its dtype.
 
-    The error names the tensor `name` and suggests `remedy`. On a device it comes later if checks
-    are being deferred, as they are on the streams of a `PinnedRing`.
+    The error names the tensor, which is `name` or one of several `Names`, and suggests `remedy`. On
+    a device it comes later if checks are being deferred, as they are within a `PinnedRing`.
     """
     given = values.dtype
     if given != out.dtype:
@@ -40,7 +40,9 @@ def cast_into(
     values = _shifted(values, shift)
     _copy(values, out)
     if given != out.dtype:
-        _check([(name, values.numel())], values, out, given, remedy)
+        _check(
+            [(name, values.numel())] if isinstance(name, str) else name, values, out, given, remedy
+        )
 
 
 def cast_into_each(
@@ -74,9 +76,9 @@ class _Refusal(NamedTuple):
     remedy: str
 
     def error(self, names: Names, index: int, value: object) -> Error:
-        ends = list(accumulate(count for _, count in names))
+        name = next(name for name, count in names if (index := index - count) < 0)
         return Error(
-            f"{names[bisect_right(ends, index)][0]} holds {value}, which {dtype_name(self.dtype)} "
+            f"{name} holds {value}, which {dtype_name(self.dtype)} "
             f"cannot represent: {self.remedy}, such as {dtype_name(self.given)}."
         )
 

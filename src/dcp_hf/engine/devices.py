@@ -10,13 +10,16 @@ Tensor data crosses the bus through a `PinnedRing`. Three rules keep that free o
 - The streams start behind the caller's stream, and have finished before the ring is closed.
 """
 
+import mmap
+import os
 import threading
+import weakref
 from collections import deque
 from collections.abc import Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import cache
 from queue import SimpleQueue
-from typing import Self
+from typing import Any, Self
 
 import torch
 
@@ -25,6 +28,8 @@ from dcp_hf.quant.value_checks import DeferredChecks
 # While one stream copies, the other can cast or decode. More would only queue for the bus, and the
 # caching allocator keeps separate memory for each.
 STREAMS = 2
+# This is `cudaHostRegisterPortable`.
+_ALL_DEVICES = 1
 
 
 def wait_for_devices(tensors: Iterable[torch.Tensor]) -> list[torch.device]:
@@ -50,9 +55,55 @@ def host_buffer(size: int, device: torch.device) -> tuple[torch.Tensor, bool]:
     return torch.empty(size, dtype=torch.uint8, device="cpu"), False
 
 
-def copy_async(values: torch.Tensor, out: torch.Tensor) -> torch.Tensor:
-    """Copies `values` into `out`, and returns that. A copy to or from CUDA is only queued."""
-    return out.copy_(values, non_blocking=values.is_cuda or out.is_cuda)
+def copy_to_host(values: torch.Tensor, out: torch.Tensor) -> None:
+    """Copies `values` into host memory, where they are once `wait_for_devices` has returned."""
+    out.copy_(values, non_blocking=not values.is_cpu and bool(_side_streams(values.device)))
+
+
+class RegisteredMemory:
+    """`RegisteredMemory` is a host buffer that is pinned at its exact size, until it is dropped."""
+
+    def __init__(self, size: int, device: torch.device, runtime: Any) -> None:
+        self._device, self._runtime = device, runtime
+        # The mapping is a shared one, since a fork would copy private pages that are pinned.
+        mapping = mmap.mmap(-1, size, mmap.MAP_SHARED | getattr(mmap, "MAP_POPULATE", 0))
+        self.buffer = torch.frombuffer(mapping, dtype=torch.uint8)
+        self._register(mapping)
+
+    @classmethod
+    def of(cls, size: int, device: torch.device) -> "RegisteredMemory | None":
+        """Returns such memory, or None if the device's backend cannot or will not pin it."""
+        runtime = getattr(getattr(torch, device.type, None), "cudart", None)
+        if not (size and runtime and _side_streams(device)):
+            return None
+        memory = cls(size, device, runtime())
+        return memory if memory._unregister.alive else None
+
+    def renew(self) -> None:
+        """Pins the buffer again if torch has moved it, as it does to share it with a process."""
+        if self.buffer.data_ptr() != self._address:
+            self._unregister()
+            self._register(self.buffer)
+
+    def _register(self, owner: object) -> None:
+        """Pins the buffer, and keeps the `owner` of its memory alive while it is pinned."""
+        self._address = address = self.buffer.data_ptr()
+        device, runtime, process = self._device, self._runtime, os.getpid()
+
+        def unregister(owner: object) -> None:
+            if os.getpid() == process:
+                with _selected(device):
+                    runtime.cudaHostUnregister(address)
+
+        with _selected(device):
+            failed = int(runtime.cudaHostRegister(address, len(self.buffer), _ALL_DEVICES))
+        self._unregister = weakref.finalize(self, unregister, owner)
+        self._unregister.atexit = False
+        if failed:
+            self._unregister.detach()
+            # The runtime keeps the error for the next kernel, which must not be the model's.
+            with suppress(RuntimeError):
+                torch.ones(1, device=device)
 
 
 class Slot:
@@ -108,24 +159,27 @@ class PinnedRing:
     allocated only when no idle one is ready.
 
     The ring is a context manager. Its streams see what the calling thread had queued on entry. On
-    exit they have finished, and the checks of values that were deferred on them have run.
+    exit they have finished, and the checks of values that were deferred on them have run. Without
+    `side_streams`, its only stream is the calling thread's.
     """
 
-    def __init__(self, device: torch.device, slots: int, slot_bytes: int) -> None:
+    def __init__(
+        self, device: torch.device, slots: int, slot_bytes: int, *, side_streams: bool = True
+    ) -> None:
         self.device, self.slots, self.slot_bytes = device, slots, slot_bytes
         self._unallocated = slots
         self._idle_slots: deque[Slot] = deque()
         self._released = threading.Condition()
-        self._side_streams = _side_streams(device)
-        streams = self._side_streams or [None]
-        self._streams = [RingStream(n, s, slot_bytes, device) for n, s in enumerate(streams)]
+        self._streams = _side_streams(device)
+        if self._streams and not side_streams:
+            self._streams = (torch.accelerator.current_stream(device),)
         self._idle_streams: SimpleQueue[RingStream] = SimpleQueue()
-        for stream in self._streams:
-            self._idle_streams.put(stream)
+        for number, stream in enumerate(self._streams or [None]):
+            self._idle_streams.put(RingStream(number, stream, slot_bytes, device))
 
     def __enter__(self) -> Self:
         with _selected(self.device):
-            for stream in self._side_streams:
+            for stream in self._streams:
                 # This also covers the last users of the memory that the allocator has handed out.
                 stream.wait_stream(torch.accelerator.current_stream(self.device))
         return self
@@ -133,12 +187,8 @@ class PinnedRing:
     def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
         # After a failure too, nothing may still be queued when the buffers are freed.
         self._wait_for_streams()
-        if failure is None:
-            self.run_checks()
-
-    def run_checks(self) -> None:
-        """Runs the checks that have been deferred so far. No thread may be using a stream."""
-        for own in self._streams:
+        while failure is None and not self._idle_streams.empty():
+            own = self._idle_streams.get()
             with _current(own.stream):
                 own.checks.run()
 
@@ -194,10 +244,10 @@ class PinnedRing:
             self._idle_streams.put(own)
 
     def _wait_for_streams(self) -> None:
-        if not self._side_streams:
+        if not self._streams:
             _synchronize(self.device)
         with _selected(self.device):
-            for stream in self._side_streams:
+            for stream in self._streams:
                 stream.synchronize()
 
 

@@ -8,7 +8,7 @@ import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from itertools import product
-from typing import Literal, cast
+from typing import Literal, NamedTuple, cast
 
 import torch
 
@@ -21,7 +21,6 @@ from dcp_hf.quant.encoding import TileEncoder, stored_scales
 from dcp_hf.quant.tiles import cut_tiles, window_view
 from dcp_hf.quant.weights import (
     Operand,
-    QuantizedWeight,
     blocks_under,
     clamp_block_shape,
     elements_of,
@@ -37,12 +36,22 @@ from dcp_hf.tensors.local import LocalTensors, local_view
 _Key = tuple[str, Literal["amax", "values"]]
 
 
+class _CachedScales(NamedTuple):
+    """`_CachedScales` has room for some scales, and says on the host which have been computed."""
+
+    scales: torch.Tensor
+    known: torch.Tensor
+
+
 class Quantizer:
     """A `Quantizer` produces any part of the quantized data and scales that this rank writes.
 
     `exchange` has to be called first. After that, `read` is safe from several threads, each of
     which holds up to `limit` values at a time, unless one block has more. A scale is needed twice,
     for the data and for itself, so up to `cached_scales` of them are kept.
+
+    A weight is quantized on its own device, with no read-back. There the threads take turns on one
+    stream, and so each may hold up to `device_limit` values.
 
     Attributes:
         stored: The encoding and the operand behind each stored tensor that it produces, by name.
@@ -55,14 +64,16 @@ class Quantizer:
         tensors: LocalTensors,
         source: Callable[[], SourceReader],
         limit: int,
+        device_limit: int,
         cached_scales: int,
     ) -> None:
         self._encodings, self._limit = {e.weight.name: e for e in encodings}, limit
+        self._device_limit = device_limit
         self._copies, self._tensors, self._source = copies, tensors, source
         self.stored = {o.name: (e, o) for e in encodings for o in e.weight.operands.values()}
         self._received: defaultdict[_Key, dict[Box, torch.Tensor]] = defaultdict(dict)
         # All scales of a matrix, by the weight's name and the matrix's place in its stack.
-        self._cache: dict[tuple[str, Box], torch.Tensor] = {}
+        self._cache: dict[tuple[str, Box], _CachedScales] = {}
         self._cache_room, self._lock = cached_scales, threading.Lock()
 
     def exchange(self, store: Store, workspace: Workspace, rank: int) -> int:
@@ -89,12 +100,17 @@ class Quantizer:
         )
         return max(1, rows) * operand.shape[-1]
 
+    def device_of(self, name: str) -> torch.device:
+        """Returns the device on which a stored tensor's elements are computed."""
+        return self._device(self.stored[name][0])
+
     def read(self, name: str, window: Window) -> torch.Tensor:
-        """Returns the elements under a flat window onto a stored tensor, in host memory."""
+        """Returns the elements under a flat window onto a stored tensor, on `device_of` it."""
         encoding, operand = self.stored[name]
         weight, result = encoding.weight, None
         span = clamp_block_shape(operand.span, weight.shape)
-        limit = max(1, self._limit // math.prod(span))
+        most = self._limit if self._device(encoding).type == "cpu" else self._device_limit
+        limit = max(1, most // math.prod(span))
         # This is the shape of a block, counted in stored elements.
         height, width = (
             max(1, a // b) for a, b in zip(weight.scale.block_shape, span, strict=True)
@@ -118,8 +134,8 @@ class Quantizer:
             tile = stored_scales(weight.name, scales, encoder.format.scale_dtype)
         else:
             values = self._values(encoding, box) if values is None else values
-            tile = encoder.qdata(values, box[-2:], scales.to(values.device))
-        tile = tile.cpu().view(operand.info.dtype)
+            tile = encoder.qdata(values, box[-2:], scales)
+        tile = tile.view(operand.info.dtype)
         return tile.T if operand.transposed else tile
 
     def _scales(
@@ -128,26 +144,25 @@ class Quantizer:
         """Returns the scales under a box, and the box's values if it had to fetch them for that."""
         weight, block_shape = encoding.weight, encoder.format.block_shape
         blocks = blocks_under(box, block_shape)
-        cached = self._cached_scales(weight, blocks)
-        if cached is not None and cached.all():
-            return cached, None
+        cached = self._cached_scales(encoding, blocks)
+        if cached and cached.known.all():
+            return cached.scales, None
         whole_blocks = elements_of(blocks, block_shape, weight.shape)
         values = self._values(encoding, whole_blocks)
         amax = encoder.amax(values)
         for part, received in self._received_in((weight.name, "amax"), blocks):
             own = part_of(amax, blocks[-2:], part)
-            own.copy_(torch.maximum(own, received.to(own.device)))
+            own.copy_(torch.maximum(own, received))
         scales = encoder.scales(amax)
-        if cached is not None:
+        if cached:
             with self._lock:
-                cached.copy_(scales)
+                cached.scales.copy_(scales)
+                cached.known.fill_(True)
         return scales, part_of(values, whole_blocks[-2:], box[-2:])
 
-    def _cached_scales(self, weight: QuantizedWeight, blocks: Box) -> torch.Tensor | None:
-        """Returns the cache's memory for these blocks, with zeros for scales not yet computed.
-
-        Returns None if the cache has no room for their matrix.
-        """
+    def _cached_scales(self, encoding: Encoding, blocks: Box) -> _CachedScales | None:
+        """Returns the cache's memory for these blocks, or None if their matrix does not fit."""
+        weight = encoding.weight
         grid = blocks_under(tuple(map(range, weight.shape[-2:])), weight.scale.block_shape)
         key, size = (weight.name, blocks[:-2]), math.prod(map(len, grid))
         with self._lock:
@@ -156,8 +171,15 @@ class Quantizer:
                 if size > self._cache_room:
                     return None
                 self._cache_room -= size
-                self._cache[key] = allocate(list(map(len, grid)), torch.float32).zero_()
-            return part_of(self._cache[key], grid, blocks[-2:])
+                shape = list(map(len, grid))
+                scales = allocate(shape, torch.float32, self._device(encoding))
+                self._cache[key] = _CachedScales(scales, allocate(shape, torch.bool).zero_())
+            return _CachedScales(*(part_of(whole, grid, blocks[-2:]) for whole in self._cache[key]))
+
+    def _device(self, encoding: Encoding) -> torch.device:
+        if encoding.regions is None:
+            return torch.device("cpu")
+        return self._tensors[self._copies[encoding.regions[0]].tensor].tensor.device
 
     def _values(self, encoding: Encoding, box: Box) -> torch.Tensor:
         """Returns `_own_values`, with the values of other ranks that complete this rank's bytes."""
@@ -178,8 +200,7 @@ class Quantizer:
             for window in unflattened(copy.window, weight.shape)
             for part in window.within(box)
         ]
-        device = self._tensors[copies[0].tensor].tensor.device
-        values = allocate([len(span) for span in box[-2:]], torch.float32, device)
+        values = allocate([len(span) for span in box[-2:]], torch.float32, self._device(encoding))
         if sum(part.numel for _, part in parts) < values.numel():
             values.zero_()
         for copy, part in parts:
@@ -205,8 +226,10 @@ class Quantizer:
 
     def _receive(self, shared: SharedBox, numbers: torch.Tensor) -> None:
         """Keeps another rank's box. Where several ranks send the same box, it keeps the maximum."""
+        key = cast(_Key, shared.key)
+        numbers = numbers.to(self._device(self._encodings[key[0]]))
         with self._lock:
-            boxes = self._received[cast(_Key, shared.key)]
+            boxes = self._received[key]
             # This also makes a copy, so that the rest of the request's bytes can be freed.
             boxes[shared.box] = torch.maximum(boxes.get(shared.box, numbers), numbers)
 

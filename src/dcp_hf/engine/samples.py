@@ -19,8 +19,8 @@ from numpy.typing import NDArray
 from zlib_ng.zlib_ng import crc32
 
 from dcp_hf.engine.batches import host_bytes
-from dcp_hf.engine.buffers import wait_for_devices
 from dcp_hf.engine.checksums import as_integers
+from dcp_hf.engine.devices import wait_for_devices
 from dcp_hf.errors import Error, listing
 from dcp_hf.pieces import Axis, Window
 from dcp_hf.planners.save.regions import LocalSavePlan

@@ -1,18 +1,20 @@
 """This module copies a state dict to host memory for an async save, so that training can go on.
 
-All tensors go into one buffer, which the next save uses again (see `buffers.py`).
+All tensors go into one buffer, which the next save uses again (see `leases.py`).
 """
 
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
 import torch
 
-from dcp_hf.engine.buffers import CACHE_LINE, Lease, aligned, lease_snapshot_buffer
-from dcp_hf.engine.devices import copy_async, wait_for_devices
+from dcp_hf.engine.buffers import CACHE_LINE, aligned
+from dcp_hf.engine.devices import copy_to_host, wait_for_devices
+from dcp_hf.engine.leases import Lease, lease_snapshot_buffer
 from dcp_hf.state_dict.megatron import check_gathered
-from dcp_hf.state_dict.values import Resolved, Resolver, flatten, is_megatron
+from dcp_hf.state_dict.values import Path, Resolved, Resolver, flatten, is_megatron
 from dcp_hf.tensors.fp8 import DequantizedTensor
 from dcp_hf.tensors.local import LocalTensor, check_allocated, local_view
 from dcp_hf.tensors.megatron.shards import is_bookkeeping
@@ -65,11 +67,20 @@ def _snapshot(
         for path, value in items
         if isinstance(value, torch.Tensor) or is_megatron(value)
     }
-    copies, lease = _copy_to_host(
-        list(dict.fromkeys(local for value in resolved.values() for local in value.local_tensors))
-    )
-    adapters = describe_adapters([value for _, value in items])
+    tensors = dict.fromkeys(local for value in resolved.values() for local in value.local_tensors)
+    with _copying_to_host(list(tensors)) as (copies, lease):
+        adapters = describe_adapters([value for _, value in items])
+        return _nested(items, resolved, copies, lease, adapters)
 
+
+def _nested(
+    items: list[tuple[Path, Any]],
+    resolved: Mapping[Path, Resolved],
+    copies: Mapping[LocalTensor, LocalTensor],
+    lease: Lease,
+    adapters: object,
+) -> dict[str, Any]:
+    """Returns the snapshots of a flattened state dict's values, in the dict's own nesting."""
     result: dict[str, Any] = {}
     for path, value in items:
         if (original := resolved.get(path)) or not is_bookkeeping(path[-1], value):
@@ -88,18 +99,33 @@ def _snapshot(
     return result
 
 
-def _copy_to_host(tensors: list[LocalTensor]) -> tuple[dict[LocalTensor, LocalTensor], Lease]:
-    """Returns the copy of each tensor, and the lease on the buffer that holds them all."""
+@contextmanager
+def _copying_to_host(
+    tensors: list[LocalTensor],
+) -> Iterator[tuple[dict[LocalTensor, LocalTensor], Lease]]:
+    """Yields the copy of each tensor, and the lease on the buffer that holds them all.
+
+    Copies from devices are all queued on entry, and are waited for only on exit.
+    """
     check_allocated(tensors)
-    distinct = {_content_key(local): local for local in tensors}
-    pinned = bool(wait_for_devices(local.tensor for local in distinct.values()))
-    buffer, lease = lease_snapshot_buffer(sum(map(_size, distinct.values())), pinned=pinned)
-    memory, at = {}, 0
-    for key, local in distinct.items():
-        memory[key] = buffer[at : (at := at + _size(local))]
-        _queue_copy(local, _placed_in(memory[key], local))
-    wait_for_devices(local.tensor for local in distinct.values())
-    return {local: _placed_in(memory[_content_key(local)], local) for local in tensors}, lease
+    keys = list(map(_content_key, tensors))
+    distinct = dict(zip(keys, tensors, strict=True))
+    sources = [local.tensor for local in distinct.values()]
+    # The optimizer's kernels may still be queued, on any stream.
+    devices = wait_for_devices(sources)
+    sizes = list(map(_size, distinct.values()))
+    parts, lease = lease_snapshot_buffer(sizes, devices[0] if devices else None)
+    memory, copies = dict(zip(distinct, parts, strict=True)), {}
+    try:
+        for key, local in distinct.items():
+            copies[local] = _placed_in(memory[key], local)
+            _queue_copy(local, copies[local])
+        for key, local in zip(keys, tensors, strict=True):
+            if local not in copies:
+                copies[local] = _placed_in(memory[key], local)
+        yield copies, lease
+    finally:
+        wait_for_devices(sources)
 
 
 def _content_key(local: LocalTensor) -> Hashable:
@@ -143,9 +169,9 @@ def _queue_copy(local: LocalTensor, placed: LocalTensor) -> None:
     """Copies the values of `local` into `placed`. It does not wait for a device."""
     if (fp8 := local.quantized()) and (out := placed.quantized()):
         for tensor, destination in zip(fp8.tensors, out.tensors, strict=True):
-            copy_async(tensor, destination)
+            copy_to_host(tensor, destination)
         return
     buffers = local.read()
     for shard, placed_shard in zip(local.shards, placed.shards, strict=True):
         for window, place in zip(shard.windows, placed_shard.windows, strict=True):
-            copy_async(local_view(buffers[shard.slot], window), local_view(placed.tensor, place))
+            copy_to_host(local_view(buffers[shard.slot], window), local_view(placed.tensor, place))

@@ -12,7 +12,6 @@ from functools import partial
 
 import torch
 
-from dcp_hf.catalog import Cast, cast_between
 from dcp_hf.engine.buffers import BufferPool, PinnedPool, aligned, allocate
 from dcp_hf.engine.casts import WIDEN_THE_MODEL, cast_into, cast_into_each
 from dcp_hf.engine.devices import PinnedRing
@@ -173,9 +172,7 @@ def _cast_runs(batch: Sequence[Extent], runs: list[_Run], data: torch.Tensor, st
     """Casts a group of runs, which lie in `data` from `start`, into their tensors."""
     first, itemsize = batch[runs[0].extents[0][0]], runs[0].itemsize
     values = data[start : start + sum(run.size for run in runs)].view(first.chunk.dtype)
-    names = []
-    if cast_between(values.dtype, first.tensor.dtype) is not Cast.EXACT:
-        names = [(batch[n].name, size // itemsize) for run in runs for n, size in run.extents]
+    names = ((batch[n].name, size // itemsize) for run in runs for n, size in run.extents)
     outs = [run.destination() for run in runs]
     cast_into_each(names, values, outs, first.shift, WIDEN_THE_MODEL)
 

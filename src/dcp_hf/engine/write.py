@@ -1,10 +1,10 @@
 """This module runs one rank's `WritePlan`: it casts tensors, checksums them and writes them.
 
 `TensorWriter.run` is the entry. Large chunks of the plan are split into tiles of a few megabytes,
-and small ones are joined into batches of that size (`batches.py`). `TensorWriter._make` brings a
-batch to the host, casts it and checksums it. `in_place.py` then writes it into a file that other
-ranks may be writing too. Where that is not possible, as on an object store, `assembly.py` takes the
-tiles instead.
+and small ones are joined into batches of that size (`batches.py`). `TensorWriter._make` casts a
+batch and checksums it, after `downloads.py` has brought it from its device, if it is on one.
+`in_place.py` then writes it into a file that other ranks may be writing too. Where that is not
+possible, as on an object store, `assembly.py` takes the tiles instead.
 """
 
 import os
@@ -17,16 +17,16 @@ import torch
 
 from dcp_hf.catalog import Cast, cast_between
 from dcp_hf.engine.assembly import Assembler
-from dcp_hf.engine.batches import Batch, placement_of, schedule
-from dcp_hf.engine.buffers import BufferPool, allocate, wait_for_devices
+from dcp_hf.engine.batches import Batch, cast_batch, placement_of, schedule
+from dcp_hf.engine.buffers import BufferPool
 from dcp_hf.engine.carried import SourceReader, SourceReads
-from dcp_hf.engine.casts import cast_into
+from dcp_hf.engine.devices import wait_for_devices
 from dcp_hf.engine.direct_writes import direct_writer
+from dcp_hf.engine.downloads import Downloaded, Downloader, Values
 from dcp_hf.engine.in_place import InPlaceFile
 from dcp_hf.engine.quantize import Quantizer
 from dcp_hf.engine.terms import TermCollector, Terms
 from dcp_hf.engine.tiles import Bytes, Tile
-from dcp_hf.errors import Error
 from dcp_hf.pieces import Window
 from dcp_hf.planners.gc_pause import gc_paused
 from dcp_hf.planners.save.files import WriteChunk
@@ -40,7 +40,6 @@ from dcp_hf.storage.threads import share_out
 from dcp_hf.tensors.copy import Copy
 from dcp_hf.tensors.local import LocalTensors
 
-_WIDEN_THE_FILE = "save with a wider dtype"
 _HOST = torch.device("cpu")
 
 # These are the batches of each file of one `WritePlan`, with all else that they depend on.
@@ -94,26 +93,32 @@ class TensorWriter:
         self._memory = [local.tensor for local in tensors]
         self._placements, self._schedules = list(map(placement_of, tensors)), schedules
         self._pool = BufferPool(budget)
-        self._limits = limits = self._pool.for_writes()
+        # The optimizer's kernels may still be queued, on any stream.
+        devices = wait_for_devices(self._memory)
+        self._limits = limits = self._pool.for_writes(len(devices))
+        self._downloader = Downloader(devices, limits)
         self.tile_bytes = limits.tile_bytes
         self._source_reader: SourceReader | None = None
         self._quantizer: Quantizer | None = None
         if plan.encodings:
-            sizes = limits.quantized_elements, limits.cached_scales
+            elements = limits.quantized_elements
+            sizes = elements, elements * limits.threads, limits.cached_scales
             self._quantizer = Quantizer(plan.encodings, copies, tensors, self._open_source, *sizes)
         self._collector = TermCollector()
         self._advance: Callable[[int], object] = lambda size: None
         self._lock = threading.Lock()
-        # The optimizer's kernels may still be queued, on any stream.
-        self._pinned = wait_for_devices(self._memory)
 
     def run(self, destination: Destination, advance: Callable[[int], object]) -> None:
         """Writes all that the plan has. `advance` is called, under a lock, with each batch's size.
 
         A rank stages what other ranks need before it waits for theirs, so ranks cannot deadlock.
         """
-        plan, (store, workspace, rank, names, uploads, *_) = self._plan, destination
         self._advance = advance
+        with self._downloader.open():
+            self._write_all(destination)
+
+    def _write_all(self, destination: Destination) -> None:
+        plan, (store, workspace, rank, names, uploads, *_) = self._plan, destination
         if self._quantizer and (sent := self._quantizer.exchange(store, workspace, rank)):
             self.count(sent, staged=True)
         # These are not written. The coordinator compares their checksums with the written ones.
@@ -171,7 +176,13 @@ class TensorWriter:
 
         The tile is valid until this thread makes the next one.
         """
-        return Tile(window, chunk.dtype.itemsize, self._make(self._batch_of(chunk, window)))
+        for batch, downloaded in self._downloader.fetch([self._batch_of(chunk, window)], self):
+            data = self._make(batch, downloaded)
+            if downloaded:
+                # An assembler has more threads than the ring has slots, so none may keep one.
+                data = self._scratch().numpy()[: len(data)]
+                data[:] = downloaded.data
+        return Tile(window, chunk.dtype.itemsize, data)
 
     def _batch_of(self, chunk: WriteChunk, window: Window) -> Batch:
         """Returns the batch that has only this tile."""
@@ -181,10 +192,12 @@ class TensorWriter:
         as_is = self._placements[copy.tensor] and not (copy.shift or copy.scales)
         return Batch.of(chunk, window, copy.tensor if as_is else None)
 
-    def _make(self, batch: Batch) -> Bytes:
+    def _make(self, batch: Batch, downloaded: Downloaded | None) -> Bytes:
         """Returns a batch's bytes, checksummed. They are valid until this thread's next batch."""
         tensors, inexact = self._memory, False
-        if not batch.sources or self._placements[batch.sources[0][0]] != (_HOST, batch.dtype):
+        if downloaded:
+            data, inexact = downloaded
+        elif not batch.sources or self._placements[batch.sources[0][0]] != (_HOST, batch.dtype):
             data, inexact = self._converted(batch)
         elif (own := batch.in_memory(tensors)) is not None:
             data = own
@@ -203,18 +216,27 @@ class TensorWriter:
 
     @torch.inference_mode()
     def _converted(self, batch: Batch) -> tuple[Bytes, bool]:
-        """Returns a batch's bytes by way of torch, and whether they are rounded or computed."""
-        values, shift, inexact = self._values(batch)
-        inexact |= bool(shift) or cast_between(values.dtype, batch.dtype) is Cast.ROUNDED
+        """Returns a batch's bytes by way of torch on the host, and `Values.inexact`."""
+        values, shift, inexact = self.values_of(batch)
         if not (values.is_cpu and values.is_contiguous()) or values.dtype != batch.dtype or shift:
-            try:
-                values = self._to_host(batch, values, shift)
-            except Error:
-                # A value does not fit. Only a batch of one tile can say which tensor has it.
-                for tile in batch.tiles if len(batch.tiles) > 1 else ():
-                    self._converted(self._batch_of(*tile))
-                raise
+            out = self._scratch()[: batch.edges[-1]].view(batch.dtype).view(values.shape)
+            values = cast_batch(batch, values, out, shift)
         return values.as_strided([values.numel()], [1]).view(torch.uint8).numpy(), inexact
+
+    def device_of(self, batch: Batch) -> torch.device:
+        """Returns the device on which a batch's values are, or are computed."""
+        chunk = batch.tiles[0][0]
+        if quantizer := self._quantizer_of(chunk):
+            return quantizer.device_of(chunk.name)
+        if chunk.region is None:
+            return _HOST
+        return self._memory[self._copies[chunk.region].tensor].device
+
+    def values_of(self, batch: Batch) -> Values:
+        """Returns a batch's values. On a device, the kernels that compute them are only queued."""
+        values, shift, computed = self._values(batch)
+        rounded = bool(shift) or cast_between(values.dtype, batch.dtype) is Cast.ROUNDED
+        return Values(values, shift, computed or rounded)
 
     def _values(self, batch: Batch) -> tuple[torch.Tensor, float, bool]:
         """Returns a batch's values, what is to be added to them, and whether they are computed."""
@@ -235,20 +257,8 @@ class TensorWriter:
             values = stored_scales(chunk.name, scales, chunk.dtype)
         return values, copy.shift, self._tensors[copy.tensor].computed
 
-    def _to_host(self, batch: Batch, values: torch.Tensor, shift: float) -> torch.Tensor:
-        """Returns `values + shift` in the stored dtype, contiguous in this thread's buffer."""
-        name, dtype = batch.tiles[0][0].name, batch.dtype
-        out = self._scratch()[: batch.edges[-1]].view(dtype).view(values.shape)
-        if values.is_cpu:
-            cast_into(name, values, out, shift, _WIDEN_THE_FILE)
-            return out
-        # The device reorders and casts, so that the stored bytes cross the bus in one piece.
-        on_device = allocate(values.shape, dtype, values.device)
-        cast_into(name, values, on_device, shift, _WIDEN_THE_FILE)
-        return out.copy_(on_device)
-
     def _scratch(self) -> torch.Tensor:
-        return self._pool.thread_scratch(self.tile_bytes, pinned=self._pinned).buffer
+        return self._pool.thread_scratch(self.tile_bytes)
 
     def _quantizer_of(self, chunk: WriteChunk) -> Quantizer | None:
         """Returns the quantizer, if it has to make the chunk's quantized data or scales."""
@@ -274,9 +284,9 @@ class TensorWriter:
                     yield from (self._batch_of(step, window) for window in self.windows(step))
 
         def work(assigned: Iterator[Batch]) -> None:
-            for batch in assigned:
+            for batch, downloaded in self._downloader.fetch(assigned, self):
                 workspace.check_periodically(store)
-                data = self._make(batch)
+                data = self._make(batch, downloaded)
                 self.count(len(data), file.write(batch, data))
 
         with ExitStack() as stack:

@@ -9,7 +9,7 @@ import torch
 from dcp_hf.catalog import Catalog, Listed, TensorInfo
 from dcp_hf.dcp.load_planner import HFLoadPlanner, plan_without_dcp
 from dcp_hf.dcp.planner_options import megatron_model
-from dcp_hf.engine.buffers import wait_for_devices
+from dcp_hf.engine.devices import wait_for_devices
 from dcp_hf.errors import Error, listing
 from dcp_hf.layouts.transformers.layout import VOCABULARY
 from dcp_hf.lora.load import base_weight_groups

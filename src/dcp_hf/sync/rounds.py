@@ -7,8 +7,9 @@ from typing import NamedTuple
 import torch
 
 from dcp_hf.collectives.ranks import Message, Ranks
-from dcp_hf.engine.buffers import aligned, allocate, wait_for_devices
+from dcp_hf.engine.buffers import aligned, allocate
 from dcp_hf.engine.casts import cast_into
+from dcp_hf.engine.devices import wait_for_devices
 from dcp_hf.sync.routes import Transfer
 from dcp_hf.sync.sending import SendTensors
 from dcp_hf.tensors.copy import Copy

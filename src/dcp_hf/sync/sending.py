@@ -11,7 +11,7 @@ import torch
 from dcp_hf.collectives.ranks import Message, Ranks
 from dcp_hf.dcp.reader import source_reader
 from dcp_hf.dcp.save_planner import HFSavePlanner, items_without_dcp, with_planner_options
-from dcp_hf.engine.buffers import wait_for_devices
+from dcp_hf.engine.devices import wait_for_devices
 from dcp_hf.engine.exchange import ExchangePlan
 from dcp_hf.engine.samples import Samples, keys_of, take_samples
 from dcp_hf.errors import Error, listing
