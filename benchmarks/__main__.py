@@ -12,7 +12,6 @@ from benchmarks import (
     cases,
     checkpoints,
     conversions,
-    cuda,
     quantized,
     remote,
     saves,
@@ -71,7 +70,6 @@ def main():
     )
     parser.add_argument("--rounds", type=int, default=15, help="turns of each contender")
     parser.add_argument("--only", default="", help="run the cases whose label contains this")
-    parser.add_argument("--device", help="such as cuda: time that device's loads and saves instead")
     options = parser.parse_args()
     options.folder.mkdir(exist_ok=True)
     worlds.preload(
@@ -87,9 +85,6 @@ def main():
     print(f"torch {torch.__version__}, {len(os.sched_getaffinity(0))} cores; medians")
 
     with tempfile.TemporaryDirectory(dir=options.folder) as scratch:
-        if options.device:
-            cuda.report(options, Path(scratch))
-            return
         loads(options, scratch)
         saves.report(options, Path(scratch))
         small_tensors.report(options, Path(scratch))
