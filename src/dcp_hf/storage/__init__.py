@@ -6,7 +6,8 @@ A load starts from `Checkpoint` (`checkpoint.py`), which says where each tensor'
    paths are in `files.py`, and paths into any other store in `pinning.py`.
 2. `folder.py` chooses the index and the weight files. `header.py` parses a file's header when one
    of its tensors is first asked for, and `per_rank.py` joins the files of torch's own writer.
-3. `engine/` reads the bytes, and verifies them against the file that `checksums.py` defines.
+3. `engine/` reads the bytes, and verifies them against the file that `checksums.py` reads.
+   `block_sums.py` has that file's present format, and `blocks.py` its arithmetic.
 
 A load uses one version of each file, and `versions.py` checks that all ranks have the same one.
 `kept_source.py` remembers that version, so that it can be the source of a save hours later.
