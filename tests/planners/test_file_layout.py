@@ -13,11 +13,19 @@ from hypothesis import strategies as st
 from tests.support.hosts import save_as, states_of
 from tests.support.saving import INDEX, assert_stores, save
 
-names = st.lists(st.sampled_from(["a", "é", '"', "\\", ".", " ", "0", "1", "9", "10"]), min_size=1)
+names = st.lists(
+    st.sampled_from(["a", "é", '"', "\\", ".", " ", "0", "1", "10", ".experts."]), min_size=1
+)
 
 
 @settings(max_examples=25)
-@given(st.lists(names.map("".join).filter(lambda name: len(name) < 18), min_size=1, unique=True))
+@given(
+    st.lists(
+        names.map("".join).filter(lambda name: not re.search(r"\d{18}", name)),
+        min_size=1,
+        unique=True,
+    )
+)
 def test_a_file_is_in_natural_order_and_its_text_is_what_json_would_write(names):
     def natural(name):
         return [int(part) if at % 2 else part for at, part in enumerate(re.split(r"(\d+)", name))]

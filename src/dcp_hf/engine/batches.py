@@ -8,6 +8,7 @@ the next save uses it again.
 
 import ctypes
 from collections.abc import Container, Iterable, Sequence
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
@@ -100,7 +101,13 @@ def cast_batch(batch: Batch, values: torch.Tensor, out: torch.Tensor, shift: flo
 
 def placement_of(local: LocalTensor) -> Placement:
     """Returns all that a schedule depends on about a local tensor."""
-    return None if local.staged else (local.tensor.device, local.tensor.dtype)
+    return None if local.staged else _shared(local.tensor.device, local.tensor.dtype)
+
+
+@cache
+def _shared(device: torch.device, dtype: torch.dtype) -> Placement:
+    """Returns one object for equal placements. Thousands would set off the cycle collector."""
+    return device, dtype
 
 
 def schedule(

@@ -8,8 +8,9 @@ are split between hosts, because on NFS two hosts must not write one page withou
 import math
 import re
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from operator import attrgetter
 from typing import NamedTuple
 
@@ -25,7 +26,7 @@ from dcp_hf.storage.wire import Table
 _OWN_FILE_BYTES = 64 << 20
 # Files that must be assembled are made small enough to keep this many ranks busy.
 _ASSEMBLERS = 64
-_NUMBER = re.compile(r"([0-9]{1,18})")
+_NUMBER = re.compile(r"[0-9]{1,18}")
 _first_element = attrgetter("view.offset")
 
 
@@ -132,7 +133,7 @@ def plan_files(plan: GlobalSavePlan, hosts: Sequence[str], limits: FileLimits) -
     sizes = {n: math.prod(shape) * dtype.itemsize for n, (shape, dtype) in plan.tensors.items()}
     if plan.single_file:
         in_place = limits.seeks and not any(_interleaved(plan, hosts, name) for name in sizes)
-        return [_lay_out(plan, _in_natural_order(sizes), sizes, set(), in_place=in_place)]
+        return [_lay_out(plan, sorted(sizes, key=_natural_order), sizes, set(), in_place=in_place)]
 
     # These have the tensors that one rank writes alone, and those whose file must be assembled.
     writer_of, interleaved, own_bytes = dict[str, int](), set[str](), defaultdict[int, int](int)
@@ -149,7 +150,7 @@ def plan_files(plan: GlobalSavePlan, hosts: Sequence[str], limits: FileLimits) -
 
     # The keys are the rank that writes the tensors alone, or -1, and whether they are assembled.
     groups: defaultdict[tuple[int, bool], list[str]] = defaultdict(list)
-    for name in _in_natural_order(sizes):
+    for name in sorted(sizes, key=_natural_order):
         rank = writer_of.get(name, -1)
         owner = rank if own_bytes[rank] >= enough else -1
         groups[owner, name in interleaved or not limits.seeks].append(name)
@@ -166,14 +167,17 @@ def plan_files(plan: GlobalSavePlan, hosts: Sequence[str], limits: FileLimits) -
     return files
 
 
-def _in_natural_order(names: Collection[str]) -> list[str]:
-    """Sorts printable names so that layer 2 comes before layer 10."""
-    # All keys are made at once. In them, each number has one width, and sorts before any letter.
-    parts = _NUMBER.split("\n".join(names))
-    padded = {number: f"\0{number:0>18}" for number in set(parts[1::2])}
-    parts[1::2] = map(padded.__getitem__, parts[1::2])
-    keys = dict(zip(names, "".join(parts).split("\n"), strict=False))
-    return sorted(names, key=keys.__getitem__)
+def _natural_order(name: str) -> str:
+    """Returns a sort key that puts layer 2 before layer 10."""
+    # A model has tens of thousands of names, but few that differ on each side of this word.
+    layer, word, expert = name.partition(".experts.")
+    return _with_padded_numbers(layer) + word + _with_padded_numbers(expert)
+
+
+@lru_cache(maxsize=8192)
+def _with_padded_numbers(text: str) -> str:
+    """Gives all numbers one width, and makes them sort before any printable character."""
+    return _NUMBER.sub(lambda number: f"\0{number[0]:0>18}", text)
 
 
 def _interleaved(plan: GlobalSavePlan, hosts: Sequence[str], name: str) -> bool:
@@ -193,6 +197,13 @@ def _pack(
 
     No file exceeds `max_size`, unless a single tensor does.
     """
+    # In a large job, all that a rank writes usually fits into one file.
+    data, shapes = sum(map(sizes.__getitem__, names)), {plan.tensors[name].shape for name in names}
+    longest = max(header_bound("", shape) for shape in shapes)
+    header = header_bound("".join(names), ()) + len(names) * longest
+    if data <= target_size and _fits(header, data, max_size):
+        return [names]
+
     files: list[list[str]] = []
     data = header = 0
     for name in names:
@@ -200,14 +211,18 @@ def _pack(
         if (
             not files
             or (data >= target_size and sizes[name])
-            or padded_size(header + entry, data + sizes[name]) > max_size
-            or header + entry > MAX_HEADER_BYTES // 2
+            or not _fits(header + entry, data + sizes[name], max_size)
         ):
             files.append([])
             data = header = 0
         files[-1].append(name)
         data, header = data + sizes[name], header + entry
     return files
+
+
+def _fits(header: int, data: int, max_size: int) -> bool:
+    """Returns whether a file has room for header entries and tensors of so many bytes."""
+    return padded_size(header, data) <= max_size and header <= MAX_HEADER_BYTES // 2
 
 
 def _lay_out(
