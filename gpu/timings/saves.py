@@ -29,7 +29,9 @@ def _state(model: Model) -> dict[str, torch.Tensor]:
 def _emptied(model: Model, name: str) -> Path:
     shutil.rmtree(folder := model.folder.with_name(name), ignore_errors=True)
     folder.mkdir()
-    os.sync()  # The next turn would otherwise pay for this deletion.
+    # The next turn would otherwise pay for this deletion.
+    os.fsync(descriptor := os.open(folder.parent, os.O_RDONLY))
+    os.close(descriptor)
     return folder
 
 
