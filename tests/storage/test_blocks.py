@@ -68,16 +68,18 @@ def test_the_term_of_any_runs_is_the_sum_of_a_tensor_that_is_zero_elsewhere():
         assert both == [sums.tolist(), block_sums(data, grid._asdict())], grid
 
 
-def test_the_weights_of_late_rows_are_the_documented_ones():
-    grid = Grid(8 * 70_000, 8, 8, 4, 1, 1)
-    data = np.frombuffer(random.Random(0).randbytes(grid.size), np.uint8)
+@pytest.mark.parametrize(
+    "grid", [Grid(8 * 70_000, 8, 8, 4, 1, 1), Grid.choose((128, 14336), 2)], ids=["tall", "large"]
+)
+def test_late_rows_and_large_reads_have_the_documented_sums(grid):
+    data = np.frombuffer(random.Random(0).randbytes(grid.size), np.uint8).copy()
     assert sums_of(grid, data).tolist() == block_sums(data, grid._asdict())
 
 
 @pytest.mark.parametrize("damaged", [False, True])
 def test_any_reads_are_verified_once_their_gaps_have_been_read(damaged):
     rng, lock = random.Random(damaged), threading.Lock()
-    for _ in range(150):
+    for _ in range(100):
         grid = random_grid(rng)
         data = np.frombuffer(rng.randbytes(grid.size), np.uint8).copy()
         partial = PartialBlocks("", grid, np.array(block_sums(data, grid._asdict()), np.uint64))

@@ -17,8 +17,11 @@ from `quantize.py`, or from the source checkpoint (`carried.py`). From a device 
 `exchange.py` passes ranks the little that they need of each other's values: LoRA factors and amax.
 Conversions and syncs use the same reader, cast and buffers.
 
+A load's checksums are in `checksums.py`, which follows a partly read tensor with
+`partial_blocks.py`, or with `crc.py` in a folder of version 1. A save's are in `terms.py`.
+
 Tied weights are compared where their values are. A load compares the stored bytes (`ties.py`). A
-save compares CRCs, since the two may be on different ranks. A sync compares
+save compares checksums, since the two may be on different ranks. A sync compares
 `checksums.weighted_sum`, since its values need not come to the host.
 
 `buffers.py` divides `memory_budget`, and `devices.py` makes every call to an accelerator. Memory

@@ -3,7 +3,7 @@
 A tensor's bytes are taken as rows, and each row as *segments* of about a kilobyte. A segment's
 64-bit words are added up, and the result is multiplied by one odd weight for its row and another
 for its place in the row. A block's sum is the sum of these products, modulo 2**64. Adding words is
-twice as fast as a CRC, and takes one numpy call for any number of rows.
+up to twice as fast as a CRC, and takes one numpy call for any number of rows.
 
 The sum is linear in every byte. So the *term* of any part of a tensor is the sum of a tensor that
 is zero outside that part, and terms add up in any order, on any thread and on any rank.
@@ -263,17 +263,19 @@ def _sum_words(data: Bytes, skew: int) -> Sums:
 def _weighted(grid: Grid, row: int, step: int, strip: int, sums: Sums) -> Term:
     """Returns the term of the sums of whole strips' segments, in rows that are `step` apart."""
     count, rows, bands = len(sums), grid.rows, grid.bands
-    each = grid.segments // grid.strips
-    weights = _weights(2 * strip * each + 1, 2, sums.shape[1]).reshape(-1, each)
-    by_strip = np.einsum("rsk,sk->rs", sums.reshape(count, -1, each), weights)
-    by_strip *= _weights(2 * row, 2 * step, count)[:, None]
+    sums *= _weights(2 * row, 2 * step, count)[:, None]
     first, last = row * bands // rows, (row + (count - 1) * step) * bands // rows
     if step == 1:
         starts = [0, *(-(band * -rows // bands) - row for band in range(first + 1, last + 1))]
-        return Term(first, strip, np.add.reduceat(by_strip, starts))
-    cells = np.zeros((last + 1 - first, by_strip.shape[1]), WORD)
-    np.add.at(cells, (row + step * np.arange(count)) * bands // rows - first, by_strip)
-    return Term(first, strip, cells)
+        by_band = np.add.reduceat(sums, starts)
+    else:
+        by_band = np.zeros((last + 1 - first, sums.shape[1]), WORD)
+        np.add.at(by_band, (row + step * np.arange(count)) * bands // rows - first, sums)
+    each = grid.segments // grid.strips
+    by_band *= _weights(2 * strip * each + 1, 2, sums.shape[1])
+    if each > 1:
+        by_band = np.add.reduce(by_band.reshape(len(by_band), -1, each), 2)
+    return Term(first, strip, by_band)
 
 
 def _weights(first: int, step: int, count: int) -> Sums:
