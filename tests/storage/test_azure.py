@@ -9,6 +9,7 @@ import signal
 import sys
 import warnings
 import weakref
+from io import BytesIO
 from unittest import mock
 
 import pytest
@@ -122,11 +123,11 @@ def test_a_file_of_zeros_can_be_overwritten(place, tmp_path):
 def test_an_abort_spares_a_committed_blob_and_another_writers_blocks(place):
     store = store_at(place)
     first, second = store.begin_upload("file", ""), store.begin_upload("file", "")
-    store.put_part("file", first, 1, bytearray(b"first"))
-    receipts = [store.put_part("file", second, 1, bytearray(b"second"))]
+    store.put_part("file", first, 1, BytesIO(b"first"))
+    receipts = [store.put_part("file", second, 1, BytesIO(b"second"))]
     store.abort("file", first)
     store.complete("file", second, receipts)
-    store.put_part("file", first, 2, bytearray(b"late"))
+    store.put_part("file", first, 2, BytesIO(b"late"))
     store.abort("file", first)
     store.abort("file", second)
     assert place.get("file") == b"second"

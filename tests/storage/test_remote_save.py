@@ -99,7 +99,7 @@ class Parted(objects.ObjectStore):
         return f"{scratch}/{name}"
 
     def put_part(self, name, upload, number, data):
-        self.put(f"{upload}.{number}", bytes(data))
+        self.put(f"{upload}.{number}", data.getvalue())
         return f"{upload}.{number}"
 
     def complete(self, name, upload, receipts):

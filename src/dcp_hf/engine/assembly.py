@@ -8,6 +8,7 @@ first *stage* their chunks in the save's workspace, in one file for each rank an
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
+from io import BytesIO
 
 import numpy as np
 
@@ -59,8 +60,7 @@ class Assembler:
             group = [part for part in parts if bool(part.suppliers) == needs_others]
             self._workspace.wait_for(store, {rank for part in group for rank in part.suppliers})
             if store.part_sizes:
-                work = partial(self._upload, uploads, store.part_sizes.best)
-                share_out(group, work, store.in_flight)
+                share_out(group, partial(self._upload, uploads), store.in_flight)
             else:
                 for part in group:
                     self._stream(part)
@@ -72,22 +72,24 @@ class Assembler:
             for window in self._tiles.windows(chunk, span):
                 yield self._tiles.make_tile(chunk, window).data.data
 
-    def _upload(self, uploads: Mapping[int, str], usual_size: int, parts: Iterator[Part]) -> None:
-        """Does one thread's work: it assembles each part in memory and sends it in one request."""
-        store, buffer = self._store, allocate_bytes(0)
+    def _upload(self, uploads: Mapping[int, str], parts: Iterator[Part]) -> None:
+        """Does one thread's work, which is to upload one part at a time."""
         for part in parts:
-            self._workspace.check_periodically(store)
-            if len(buffer) < len(part.span):
-                buffer = allocate_bytes(max(len(part.span), usual_size))
-            data, name = buffer[: len(part.span)], self._workspace.shard(self._names[part.file])
-            data[: len(part.header)] = part.header
-            self._fill(data, part, part.span, list(part.chunks))
-            if part.number:
-                receipt = store.put_part(name, uploads[part.file], part.number, data)
-                self._receipts[part.file, part.number] = receipt
-            else:
-                store.stream(name, len(data), partial(iter, [data]))
-            self._tiles.count(len(data) - len(part.header))
+            self._workspace.check_periodically(self._store)
+            self._upload_part(uploads, part)
+            self._tiles.count(len(part.span) - len(part.header))
+
+    def _upload_part(self, uploads: Mapping[int, str], part: Part) -> None:
+        """Assembles a part in memory, and sends it in one request."""
+        store, name = self._store, self._workspace.shard(self._names[part.file])
+        data = BytesIO(bytes(len(part.span)))
+        data.write(part.header)
+        self._fill(data.getbuffer(), part, part.span, list(part.chunks))
+        if part.number:
+            receipt = store.put_part(name, uploads[part.file], part.number, data)
+            self._receipts[part.file, part.number] = receipt
+        else:
+            store.stream(name, len(part.span), partial(iter, [data.getbuffer()]))
 
     def _stream(self, part: Part) -> None:
         """Writes a part that is a whole file, and removes what was staged for it."""

@@ -287,7 +287,7 @@ class ModelTransaction(SaveTransaction):
             index = {"metadata": {PROVISIONAL: workspace.name}, "weight_map": weight_map}
             self._stage(SideFile.of(INDEX, encode_json(index)))
             self._check_still_running()
-            self._publish([INDEX])
+            store.together(lambda: self._publish([INDEX]), self._begin_uploads)
 
     def _provisional_weight_map(self) -> dict[str, str]:
         """Returns a map that names an old `model.safetensors`, or else a file that is not there."""

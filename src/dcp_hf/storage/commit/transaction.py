@@ -353,20 +353,26 @@ class SaveTransaction(Transaction):
         """
         store, workspace = self._store, self.workspace
         self._shards = dict(zip(names, shards, strict=True))
-        multipart = [number for number, shard in enumerate(shards) if shard.multipart]
-
-        def begin_upload(number: int) -> None:
-            self._uploads[number] = store.begin_upload(names[number], workspace.parts)
-
+        multipart = any(shard.multipart for shard in shards)
         # What ranks stage for each other is read back too.
-        needs = Needs(copies or workspace.exchanges_data, removes, bool(multipart))
+        needs = Needs(copies or workspace.exchanges_data, removes, multipart)
         with store.preflight(workspace.name, needs):
             yield
             for name, shard in self._shards.items():
                 if shard.in_place:
                     self._mappable &= store.reserve(workspace.shard(name), shard.header, shard.size)
-            if multipart:
-                store.each(begin_upload, multipart)
+            self._begin_uploads()
+
+    def _begin_uploads(self) -> None:
+        """Begins the shards' uploads, if that is still to do. Nothing shows of them in a folder."""
+        store, names = self._store, list(self._shards)
+
+        def begin(number: int) -> None:
+            self._uploads[number] = store.begin_upload(names[number], self.workspace.parts)
+
+        multipart = (n for n, shard in enumerate(self._shards.values()) if shard.multipart)
+        if numbers := [number for number in multipart if number not in self._uploads]:
+            store.each(begin, numbers)
 
     def _complete_shards(self, receipts: Receipts) -> None:
         """Makes the shards durable, now that all ranks have written their parts."""

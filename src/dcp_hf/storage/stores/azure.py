@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
+from io import BytesIO
 from typing import Any
 from uuid import uuid4
 
@@ -138,10 +139,11 @@ class AzureStore(ObjectStore):
     def begin_upload(self, name: str, scratch: str) -> str:
         return uuid4().hex
 
-    def put_part(self, name: str, upload: str, number: int, data: bytearray | memoryview) -> str:
+    def put_part(self, name: str, upload: str, number: int, data: BytesIO) -> str:
         # The ids of a blob's blocks must all have one length.
         block = f"{upload}{number:05}"
-        self._sending(partial(self._container.stage, name, block, bytes(data), deadline(len(data))))
+        body = data.getvalue()
+        self._sending(partial(self._container.stage, name, block, body, deadline(len(body))))
         return block
 
     def complete(self, name: str, upload: str, receipts: Sequence[str]) -> None:

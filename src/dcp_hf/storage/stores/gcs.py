@@ -11,6 +11,7 @@ import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
+from io import BytesIO
 from typing import Any, TypeVar
 from uuid import uuid4
 
@@ -158,11 +159,11 @@ class GCSStore(ObjectStore):
     def begin_upload(self, name: str, scratch: str) -> str:
         return f"{scratch}/{name}"
 
-    def put_part(self, name: str, upload: str, number: int, data: bytearray | memoryview) -> str:
+    def put_part(self, name: str, upload: str, number: int, data: BytesIO) -> str:
         # If only the response was lost, a retry must not replace the part, or both would be
         # billed.
         with suppress(FileExistsError):
-            self._upload(f"{upload}.{number}", data, ifGenerationMatch="0")
+            self._upload(f"{upload}.{number}", data.getvalue(), ifGenerationMatch="0")
         return f"{upload}.{number}"
 
     def complete(self, name: str, upload: str, receipts: Sequence[str]) -> None:

@@ -4,6 +4,7 @@ from abc import abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
+from io import BytesIO
 from typing import TypeVar
 
 from dcp_hf.errors import Error
@@ -125,7 +126,7 @@ class ObjectStore(FsspecStore):
 
         def send(parts: Iterator[tuple[int, bytearray]]) -> None:
             for number, data in parts:
-                receipts[number] = self.put_part(name, upload, number, data)
+                receipts[number] = self.put_part(name, upload, number, BytesIO(data))
 
         try:
             share_out(enumerate(pieces, 1), send, self.in_flight)

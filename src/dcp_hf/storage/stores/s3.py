@@ -12,8 +12,9 @@ import json
 import math
 import secrets
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from functools import cached_property, partial
+from io import BytesIO
 from itertools import islice
 from typing import Any
 
@@ -53,6 +54,35 @@ _CHECKSUM_SETTING = "request_checksum_calculation"
 # After this many failures in a row, obstore is taken to lack something that s3fs has, such as the
 # bucket's region or renewed credentials.
 _OBSTORE_FAILURES = 4
+
+
+class _PartBody:
+    """A `_PartBody` holds a part once, however often it is sent.
+
+    aiohttp sends a stream in small pieces. It would copy `bytes` whole before that, and anything
+    else would pass whole through asyncio's buffer.
+    """
+
+    def __init__(self, data: BytesIO) -> None:
+        self._data, self._is_used = data, False
+
+    def view(self) -> memoryview:
+        return self._data.getbuffer()
+
+    def stream(self) -> BytesIO:
+        """Returns a stream for one request. An abandoned one may still be reading the last."""
+        if self._is_used:
+            content = self._data.getvalue()
+            self.close()
+            self._data = BytesIO(content)
+        self._is_used = True
+        self._data.seek(0)
+        return self._data
+
+    def close(self) -> None:
+        """Frees the memory now, unless a traceback has a view of it."""
+        with suppress(BufferError):
+            self._data.close()
 
 
 class S3Store(ObjectStore):
@@ -194,10 +224,9 @@ class S3Store(ObjectStore):
         self._marks[upload := self._sending(attempt)] = mark
         return upload
 
-    def put_part(self, name: str, upload: str, number: int, data: bytearray | memoryview) -> str:
+    def put_part(self, name: str, upload: str, number: int, data: BytesIO) -> str:
         """Uploads a part. Its receipt is its entry in the request that joins them, in JSON."""
-        # botocore sends bytes in small pieces. Anything else passes whole through asyncio's buffer.
-        body = bytes(data)
+        body = _PartBody(data)
 
         def attempt() -> str:
             response = self._send_body(
@@ -208,7 +237,8 @@ class S3Store(ObjectStore):
                 receipt[field] = response[field]
             return json.dumps(receipt)
 
-        return self._sending(attempt)
+        with closing(body):
+            return self._sending(attempt)
 
     def complete(self, name: str, upload: str, receipts: Sequence[str]) -> None:
         """Joins the parts. S3 sends its 200 before it does, so only the body shows success."""
@@ -275,21 +305,31 @@ class S3Store(ObjectStore):
         """Makes one attempt to write an object, and returns its version."""
         return bare_etag(_field(self._send_body("put_object", name, body, **condition), "ETag"))
 
-    def _send_body(self, method: str, name: str, body: bytes | bytearray, **arguments: Any) -> Any:
+    def _send_body(
+        self, method: str, name: str, body: bytes | bytearray | _PartBody, **arguments: Any
+    ) -> Any:
         """Sends a body with its CRC-32, or with its MD5 to a store that refuses that header."""
-        send = partial(self._send, method, name, Body=body, timeout=deadline(len(body)))
+
+        def content() -> bytes | bytearray | memoryview:
+            return body.view() if isinstance(body, _PartBody) else body
+
+        def send(**more: Any) -> Any:
+            timeout = deadline(len(content()))
+            sent = body.stream() if isinstance(body, _PartBody) else body
+            return self._send(method, name, Body=sent, timeout=timeout, **more)
+
         if not self._adds_checksums:
             return send(**arguments)
         damaged = False
         if self._capabilities.takes_crc32:
             try:
-                return send(ChecksumCRC32=_base64(crc32(body).to_bytes(4)), **arguments)
+                return send(ChecksumCRC32=_base64(crc32(content()).to_bytes(4)), **arguments)
             except S3Error as error:
                 # Stores word this refusal in many ways, so only another request can tell.
                 if not error.is_refusal:
                     raise
                 damaged = error.code == "XAmzContentChecksumMismatch"
-        digest = hashlib.md5(body, usedforsecurity=False).digest()
+        digest = hashlib.md5(content(), usedforsecurity=False).digest()
         response = send(ContentMD5=_base64(digest), **arguments)
         self._capabilities.takes_crc32 = damaged
         return response

@@ -8,6 +8,7 @@ for the permission to delete.
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
+from io import BytesIO
 from threading import Event
 
 from dcp_hf.errors import Error
@@ -110,7 +111,7 @@ class Preflight:
         store, name = self._store, f"{self._name}.parts"
         upload = store.begin_upload(name, "")
         try:
-            store.complete(name, upload, [store.put_part(name, upload, 1, bytearray(1))])
+            store.complete(name, upload, [store.put_part(name, upload, 1, BytesIO(b"0"))])
         except BaseException:
             with suppress(OSError):
                 store.abort(name, upload)

@@ -4,6 +4,7 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence, Set
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from io import BytesIO
 from typing import Any, NamedTuple, TypeVar
 
 from dcp_hf.errors import Error
@@ -308,8 +309,12 @@ class Store(ABC):
         """Returns the id of a new upload. The store may keep its parts in the folder `scratch`."""
         raise NotImplementedError
 
-    def put_part(self, name: str, upload: str, number: int, data: bytearray | memoryview) -> str:
-        """Uploads one part, and returns its receipt. Parts are numbered from 1."""
+    def put_part(self, name: str, upload: str, number: int, data: BytesIO) -> str:
+        """Uploads one part, and returns its receipt. Parts are numbered from 1.
+
+        The part is all of `data`, which the caller gives up. It comes as a stream because that is
+        the only form which botocore sends without a copy.
+        """
         raise NotImplementedError
 
     def complete(self, name: str, upload: str, receipts: Sequence[str]) -> None:
