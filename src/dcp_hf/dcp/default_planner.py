@@ -31,6 +31,7 @@ from torch.distributed.checkpoint.planner import LoadPlanner, ReadItem
 
 from dcp_hf.catalog import Catalog, TensorInfo
 from dcp_hf.errors import Error
+from dcp_hf.planners.gc_pause import gc_paused
 from dcp_hf.quant.decoded import DequantizedCatalog
 from dcp_hf.state_dict.values import Path
 from dcp_hf.storage import wire
@@ -91,8 +92,12 @@ class PermissiveTensors(_StoredTensors):
     def _info(self, name: str) -> TensorInfo | None:
         decoded = self._decoded
         # A model may hold a quantized weight's values or its data, and scales of another shape.
-        if name in decoded.quantized_weights or not self._keeps_name(name):
+        if name not in decoded.names or name in decoded.quantized_weights:
             return None
+        # The first call builds a reference model, and renames every stored tensor.
+        with gc_paused():
+            if not self._keeps_name(name):
+                return None
         info = decoded.info(name)
         return None if decoded.unsupported_reason and not info.dtype.is_floating_point else info
 

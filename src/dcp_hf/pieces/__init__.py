@@ -7,6 +7,8 @@
   elements a rank holds, and where. Each `Axis` of it is one loop over both sides.
 - A `Piece` is a window onto one stored tensor. `expr.pieces(window)` pushes a window down through
   an expression, and yields the pieces that make it up.
+- A `Template` (`template.py`) repeats an expression over other stored tensors, so that the pieces
+  of one layer or expert serve for all.
 
 For example, a model fuses two stored 4 x 8 matrices, and a rank holds rows 2 to 5 of the result
 in a contiguous buffer:
@@ -28,6 +30,7 @@ number of pieces, which depends on the expression and the sharding but not on th
 
 from dcp_hf.pieces.coverage import View, covers_once
 from dcp_hf.pieces.expr import Expr, Piece, Stored, Zeros, concat, stack, unflattened
+from dcp_hf.pieces.template import Template
 from dcp_hf.pieces.window import Axis, Box, Shape, Window, contiguous_strides, intersect
 
 __all__ = [
@@ -37,6 +40,7 @@ __all__ = [
     "Piece",
     "Shape",
     "Stored",
+    "Template",
     "View",
     "Window",
     "Zeros",

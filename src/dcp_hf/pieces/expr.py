@@ -39,6 +39,10 @@ class Expr(ABC):
     def sources(self) -> "Iterator[Stored]":
         """Yields the stored tensors that the expression mentions."""
 
+    def names(self) -> list[str]:
+        """Returns the names of `sources`."""
+        return [source.name for source in self.sources()]
+
     def narrow(self, dim: int, start: int, length: int) -> "Expr":
         """Returns `length` indices of a dimension, beginning at `start`."""
         if not 0 <= start <= start + length <= self.shape[dim]:
@@ -131,6 +135,9 @@ class Stored(Expr):
 
     def sources(self) -> "Iterator[Stored]":
         yield self
+
+    def names(self) -> list[str]:
+        return [self.name]
 
 
 @dataclass(frozen=True, slots=True)

@@ -91,7 +91,8 @@ class Detector:
         resolver = Resolver()
         for path, value in items:
             # Megatron's own keys have dots. Below one there may be a factory's list of parts.
-            key, outer = path[-1], tuple(takewhile(lambda each: "." not in each, path[:-1]))
+            key, outer = path[-1], path[:-1]
+            outer = outer and tuple(takewhile(lambda each: "." not in each, outer))
             if is_bookkeeping(key, value) and not self._stores_tensor(path, value):
                 continue
             if not is_megatron(value):
@@ -138,12 +139,11 @@ class Detector:
         megatron: dict[str, list[str]] = {}
         unexplained = []
         for name in flattened:
-            spellings = suffixes(name)
-            known = None if name in stored else next(filter(rule_for, spellings), None)
+            known = None if name in stored else _global_name(name)
             if known and (sources := self._megatron_sources(known)):
                 megatron[known] = sources
             else:
-                unexplained.append(spellings)
+                unexplained.append(suffixes(name))
         used = {source for sources in megatron.values() for source in sources}
         if megatron:
             ties = self._megatron_by_config.ties(megatron.keys())
@@ -277,6 +277,11 @@ class Detector:
         return prefixes[best] if 2 * sum(found[best]) > len(found[best]) else ""
 
 
+def _global_name(flattened: str) -> str | None:
+    """Returns the longest ending of a flattened name that one of Megatron's rules covers."""
+    return flattened if rule_for(flattened) else next(filter(rule_for, suffixes(flattened)), None)
+
+
 def _is_megatron_linear(name: str) -> bool:
     return ".linear_" in name and any(map(rule_for, suffixes(name)))
 
@@ -292,6 +297,8 @@ def _local_tensors(name: str, value: torch.Tensor | Resolved) -> list[LocalTenso
 
 
 def _renamed(local: LocalTensor, rename: Callable[[str], str | None]) -> LocalTensor:
+    if all(shard.name is None or rename(shard.name) == shard.name for shard in local.shards):
+        return local
     return replace(local, shards=[s._replace(name=s.name and rename(s.name)) for s in local.shards])
 
 

@@ -6,7 +6,9 @@ The file is 8 bytes that give the header's length, then the header's JSON, then 
 import math
 from collections.abc import Iterable, Mapping
 from functools import lru_cache
+from itertools import chain, repeat
 from json.encoder import encode_basestring_ascii
+from operator import itemgetter, mul, sub
 from typing import Any, NamedTuple
 
 import torch
@@ -50,6 +52,8 @@ DTYPES = {
     "F8_E8M0": torch.float8_e8m0fnu,
 }
 _CODES = {dtype: code for code, dtype in DTYPES.items()}
+_ITEMSIZES = {code: dtype.itemsize for code, dtype in DTYPES.items()}
+_FIELDS = itemgetter("dtype", "shape", "data_offsets")
 
 
 class Chunk(NamedTuple):
@@ -101,8 +105,9 @@ def parse_header(file: File, text: bytes) -> dict[str, Chunk]:
     entries = parse_object(text, f"The header of {path}")
     metadata = entries.pop(_METADATA, None)
     check_count(len(entries), path)
-    chunks = {name: _chunk(file, 8 + length, name, entry) for name, entry in entries.items()}
-    _check_layout(file, 8 + length, chunks)
+    if (chunks := _sound_chunks(file, 8 + length, entries)) is None:
+        chunks = {name: _chunk(file, 8 + length, name, entry) for name, entry in entries.items()}
+        _check_layout(file, 8 + length, chunks)
     if isinstance(metadata, dict) and isinstance(sharding := metadata.get(_SHARDING), str):
         starts = parse_object(sharding, f"{_SHARDING} in {path}")
         return {name: _placed(name, chunk, starts.get(name)) for name, chunk in chunks.items()}
@@ -177,6 +182,36 @@ def check_count(tensors: int, path: StorePath | str) -> None:
             f"{path} lists {tensors:,} tensors, over the limit of {MAX_TENSORS:,}: "
             "split the checkpoint."
         )
+
+
+def _sound_chunks(file: File, data: int, entries: dict[str, Any]) -> dict[str, Chunk] | None:
+    """Makes the checks of `_chunk` and `_check_layout` on all entries at once.
+
+    It returns None if any fails, and leaves it to those two to say which entry is at fault.
+    """
+    try:
+        codes, lists, offsets = zip(*map(_FIELDS, entries.values()), strict=True)
+        begins, ends = zip(*offsets, strict=True)
+        # Types come first, since 1.0 and true are equal to 1.
+        if {*map(type, lists)} != {list} or {*map(type, chain(begins, ends, *lists))} != {int}:
+            return None
+        shapes = list(map(tuple, lists))
+        dtypes = list(map(DTYPES.__getitem__, codes))
+    except (TypeError, KeyError, ValueError):
+        return None
+    counts = dict.fromkeys(shapes, 0)
+    for shape in counts:
+        if len(shape) > MAX_DIMS or not _are_counts(list(shape)):
+            return None
+        counts[shape] = math.prod(shape)
+    sizes = map(mul, map(counts.__getitem__, shapes), map(_ITEMSIZES.__getitem__, codes))
+    if list(sizes) != list(map(sub, ends, begins)):
+        return None
+    firsts, lasts = zip(*sorted(offsets), strict=True)
+    if (*firsts, file.size - data) != (0, *lasts):
+        return None
+    fields = zip(repeat(file), map(data.__add__, begins), shapes, dtypes, repeat(None))
+    return dict(zip(entries, map(tuple.__new__, repeat(Chunk), fields), strict=True))
 
 
 def _chunk(file: File, data: int, name: str, entry: Any) -> Chunk:

@@ -9,6 +9,7 @@ from dcp_hf.errors import Error, listing
 from dcp_hf.families import Architecture, Place, architecture_of, require_architecture
 from dcp_hf.layouts.layout import Binding, PlainLayout
 from dcp_hf.layouts.megatron.arrangements import RoleTensors, RowOrder
+from dcp_hf.layouts.megatron.experts import ExpertBindings
 from dcp_hf.layouts.megatron.model import MegatronSettings
 from dcp_hf.layouts.megatron.rules import EMBEDDING, FINAL_NORM, HEAD, Rule, rule_for, within_model
 from dcp_hf.layouts.megatron.settings import comparison
@@ -49,6 +50,7 @@ class MegatronLayout(PlainLayout):
         self._model_settings, self._shapes = model_settings, shapes or {}
         self._row_order = model_settings.row_order if model_settings else RowOrder()
         self._towers = _TowerNames(self._architecture, catalog.names)
+        self._experts = ExpertBindings(catalog.names)
         if model_settings is None:
             return
         if contradictions := list(_contradictions(self._architecture, model_settings)):
@@ -58,6 +60,8 @@ class MegatronLayout(PlainLayout):
             comparison.check_model(catalog.config, model_settings.compute)
 
     def bind(self, name: str) -> Binding | None:
+        if repeated := self._experts.binding(name):
+            return repeated
         if (found := self._rule_for(name)) is None:
             return self._bind_without_rule(name)
         rule, place = found
@@ -74,15 +78,21 @@ class MegatronLayout(PlainLayout):
                 "build it with the checkpoint's sizes."
             )
         shift = self._norm_shift(rule.roles[0]) if rule.is_norm and place.param == "weight" else 0.0
-        return Binding(expr, shift, rule.padded)
+        self._experts.record(name, binding := Binding(expr, shift, rule.padded))
+        return binding
 
     def sources(self, name: str) -> list[str]:
         """Returns the stored tensors that a name may stand for, whatever the model's settings."""
+        if repeated := self._experts.binding(name):
+            return repeated.expr.names()
         if (found := self._rule_for(name)) is None:
             return list(filter(None, [self._towers.stored_name(name)]))
         rule, place = found
         expr = self._arrange(name, rule, place, _ANY_ROW_ORDER)
-        names = [source.name for source in expr.sources()] if expr else []
+        if expr and place.layer is not None and place.layer < self._architecture.sizes.layers:
+            # No row order or shift applies to an expert, so this is what `bind` would give.
+            self._experts.record(name, Binding(expr))
+        names = expr.names() if expr else []
         is_head = within_model(name).startswith("output_layer.")
         return names + [self._architecture.name("score", place)] * is_head
 
@@ -101,9 +111,11 @@ class MegatronLayout(PlainLayout):
 
     def ties(self, names: Set[str]) -> Iterator[tuple[str, Expr, Expr]]:
         # A last stage that has no head of its own computes logits with the embedding.
-        architecture, full_names = self._architecture, {within_model(name): name for name in names}
+        if not (architecture := self._architecture).tied:
+            return
+        full_names = {within_model(name): name for name in names}
         lacks_head = {EMBEDDING, FINAL_NORM} <= full_names.keys() and HEAD not in full_names
-        if architecture.tied and lacks_head:
+        if lacks_head:
             embedding, head = architecture.tensor("embedding"), architecture.tensor("head")
             yield full_names[EMBEDDING], embedding, head
 

@@ -6,6 +6,7 @@ It is read in both directions: `rule_for` finds the rule for one of Megatron's n
 
 import re
 from collections.abc import Iterable, Iterator, Mapping
+from functools import lru_cache
 from typing import Any, Literal, NamedTuple
 
 from dcp_hf.families import Place
@@ -253,6 +254,32 @@ def within_model(name: str) -> str:
 
 def rule_for(name: str) -> tuple[Rule, Place] | None:
     """Returns the rule for a global name, and the layer, expert and parameter that it names."""
+    before, expert, after = split_at_expert(name)
+    if not expert:
+        return _parse(name)
+    if (found := _parse_expert(before, after)) is None:
+        return None
+    rule, (param, layer, _, stack) = found
+    return rule, Place(param, layer, int(expert), stack)
+
+
+def split_at_expert(name: str) -> tuple[str, str, str]:
+    """Returns what precedes `.experts.experts.`, the number after it, and what follows the number.
+
+    The number is empty if the name is not an expert's.
+    """
+    before, marker, rest = name.rpartition(".experts.experts.")
+    number, dot, after = rest.partition(".")
+    valid = marker and dot and len(number) < 10 and number.isascii() and number.isdigit()
+    return before, number if valid else "", after
+
+
+@lru_cache(maxsize=64)
+def _parse_expert(before: str, after: str) -> tuple[Rule, Place] | None:
+    return _parse(f"{before}.experts.experts.0.{after}")
+
+
+def _parse(name: str) -> tuple[Rule, Place] | None:
     match = _GLOBAL_NAME.fullmatch(within_model(name))
     parts = match.groupdict("") if match else {}
     place, rules = _RULES_BY_PREFIX.get(parts["tower"] + parts["stack"], (Place(), {}))

@@ -3,8 +3,9 @@
 import copy
 import re
 from collections import defaultdict
-from collections.abc import Iterable
-from functools import cache, cached_property, partial
+from collections.abc import Hashable, Iterable, Mapping
+from functools import cached_property, partial
+from operator import itemgetter
 from typing import Any
 
 import torch
@@ -12,15 +13,13 @@ import torch
 from dcp_hf.catalog import Catalog, TensorInfo
 from dcp_hf.errors import Error
 from dcp_hf.layouts.transformers.initial import Attribute, initial_values
+from dcp_hf.layouts.transformers.renaming import Group, conversion_groups
 from dcp_hf.layouts.transformers.tracing import Traced
-from dcp_hf.pieces import Expr, Stored
+from dcp_hf.pieces import Expr, Stored, Template
 
 _NUMBER = re.compile(r"(?<![^.])[0-9]+(?![^.])")
-# transformers' patterns take quadratic time, and its sort fails on digits that are not ASCII.
-_PLAUSIBLE = re.compile(r"[ -~]{1,512}")
-
-# A group is the stored tensors of one conversion, each with the pattern that it matched, if any.
-_Group = list[tuple[str, str | None]]
+# These operations do the same in every layer, whatever its name and its config.
+_JOINING = {"MergeModulelist", "Concatenate"}
 
 
 class ReferenceModel:
@@ -43,6 +42,7 @@ class ReferenceModel:
             transform for transform in transforms if not isinstance(transform, WeightConverter)
         ]
         self._converted: dict[str, dict[str, Expr]] = {}
+        self._templates: dict[Hashable, Template] = {}
 
         self._ties: defaultdict[str, list[str]] = defaultdict(list)
         self._tied_to: dict[str, str] = model.get_expanded_tied_weights_keys(all_submodels=True)
@@ -132,9 +132,7 @@ class ReferenceModel:
     def sources(self, name: str) -> list[str]:
         """Returns the stored names behind one of the model's tensors. It reads no header."""
         provided = self._provided_name(name)
-        return (
-            [stored for stored, _ in self._groups[self._group_keys[provided]]] if provided else []
-        )
+        return [*map(itemgetter(0), self._groups[self._group_keys[provided]])] if provided else []
 
     def expr(self, name: str) -> Expr | None:
         """Returns one of the model's tensors in terms of stored ones, or None if none is stored."""
@@ -179,21 +177,10 @@ class ReferenceModel:
         return bool(halves) and not getattr(module, "is_transposed", True)
 
     @cached_property
-    def _groups(self) -> dict[str, _Group]:
+    def _groups(self) -> dict[str, Group]:
         """The stored tensors of each conversion, by the model's name for its first output."""
-        from transformers.core_model_loading import dot_natural_key, rename_source_key
-
         rules = (self._renamings, self._converters, self._model.base_model_prefix, self.tensors)
-        groups: dict[str, _Group] = {}
-        # Experts are stacked in this order, and some renamings depend on the names before.
-        names, of_part = filter(_PLAUSIBLE.fullmatch, self._catalog.names), cache(dot_natural_key)
-        for stored in sorted(names, key=lambda name: [*map(of_part, name.split("."))]):
-            name, pattern = rename_source_key(stored, *rules)
-            if name not in self.tensors and stored in self.tensors:
-                name, pattern = stored, None
-            if name in self.tensors:
-                groups.setdefault(name, []).append((stored, pattern))
-        return groups
+        return conversion_groups(self._catalog.names, *rules)
 
     @cached_property
     def _group_keys(self) -> dict[str, str]:
@@ -211,14 +198,14 @@ class ReferenceModel:
         candidates = (name, root, *self._ties.get(root, ()))
         return next((other for other in candidates if other in self._group_keys), None)
 
-    def _converter(self, group: _Group) -> Any:
+    def _converter(self, group: Group) -> Any:
         """Returns the group's converter. Of several that match, transformers uses the last."""
         return next(c for c in reversed(self._converters) if group[0][1] in c.source_patterns)
 
     def _convert(self, group_key: str) -> dict[str, Expr]:
-        """Traces one conversion, and returns an expression for each of its outputs."""
+        """Returns an expression for each output of one conversion."""
         group = self._groups[group_key]
-        if len(group) > 1 and not all(pattern for _, pattern in group):
+        if len(group) > 1 and not all(map(itemgetter(1), group)):
             raise Error(
                 f"{group[0][0]} and {group[1][0]} both stand for {group_key}: remove the stale one "
                 "from the checkpoint."
@@ -226,14 +213,34 @@ class ReferenceModel:
         if group[0][1] is None:
             return {group_key: Stored(group[0][0], self._catalog.info(group[0][0]).shape)}
 
+        converter, by_pattern = self._converter(group), defaultdict(list)
+        for stored, pattern in group:
+            by_pattern[pattern].append(stored)
+        for members in by_pattern.values():
+            _check_numbering(members)
+        operations = [type(operation).__name__ for operation in converter.operations]
+        if operations[0] != "MergeModulelist" or not _JOINING.issuperset(operations):
+            return self._trace(group_key, by_pattern)
+
+        # Layers whose experts have the same number and shapes share one trace.
+        names = [stored for members in by_pattern.values() for stored in members]
+        forms = [(p, len(each), self._catalog.info(each[0])) for p, each in by_pattern.items()]
+        if (key := (id(converter), *forms)) not in self._templates:
+            exprs = self._trace(group_key, by_pattern)
+            if exprs.keys() != {group_key}:
+                return exprs
+            self._templates[key] = Template(exprs[group_key], names)
+        return {group_key: self._templates[key].on(names)}
+
+    def _trace(self, group_key: str, by_pattern: Mapping[Any, list[str]]) -> dict[str, Expr]:
+        """Runs a group's converter on its stored tensors, which are given by their patterns."""
+        group = self._groups[group_key]
         converter = copy.copy(self._converter(group))
         converter.collected_tensors, converter.layer_targets = defaultdict(list), defaultdict(set)
-        for pattern in dict.fromkeys(pattern for _, pattern in group):
-            members = [stored for stored, matched in group if matched == pattern]
-            _check_numbering(members)
-            # Experts share a shape, so only the first one's header is read. The planner checks
-            # those that this rank goes on to use.
-            alike = type(converter.operations[0]).__name__ == "MergeModulelist"
+        # Experts share a shape, so only the first one's header is read. The planner checks those
+        # that this rank goes on to use.
+        alike = type(converter.operations[0]).__name__ == "MergeModulelist"
+        for pattern, members in by_pattern.items():
             for stored in members:
                 shape, dtype = self._catalog.info(members[0] if alike else stored)
                 traced = partial(Traced.of, Stored(stored, shape), dtype)
@@ -281,7 +288,8 @@ class ReferenceModel:
 
 def _check_numbering(members: list[str]) -> None:
     """Raises on a gap in the experts' numbers, which would shift them in transformers' stack."""
-    if len(members) < 2:
+    before, _, after = members[0].rpartition(".0.")
+    if len(members) < 2 or members == [f"{before}.{n}.{after}" for n in range(len(members))]:
         return
     numbers = [[int(number) for number in _NUMBER.findall(member)] for member in members]
     for column in zip(*numbers, strict=False):

@@ -1,6 +1,7 @@
 """This module binds a load's shards to stored tensors, and notes whatever does not fit."""
 
 from collections.abc import Iterable, Sequence
+from functools import cache
 
 import torch
 
@@ -48,6 +49,11 @@ UNCOVERED = (
 )
 
 
+@cache
+def _to_fill(local: torch.dtype) -> str:
+    return f"is to fill {dtype_name(local)}"
+
+
 class Binder:
     """A `Binder` builds a load's plan, and collects its problems so that one error lists them all.
 
@@ -58,7 +64,7 @@ class Binder:
         self, catalog: DequantizedCatalog, allow_missing: Sequence[str], pad_vocabulary: bool
     ) -> None:
         self.plan, self.problems = LocalLoadPlan(stored=catalog.names), Problems()
-        self.tensors = LocalTensors()
+        self.tensors, self._stored_info = LocalTensors(), catalog.stored.info
         self._catalog, self._allow_missing, self._pad_vocabulary = (
             catalog,
             allow_missing,
@@ -84,8 +90,8 @@ class Binder:
                 self._unbound.append(shard.name)
                 self.lacks(shard.name)
             return None
-        names = [source.name for source in binding.expr.sources()]
-        present = [name for name in names if name in self._catalog.names]
+        names = binding.expr.names()
+        present = list(filter(self._catalog.names.__contains__, names))
         self.plan.parts[-1].used.update(present)
         if len(present) < len(names):
             for name in names:
@@ -167,16 +173,20 @@ class Binder:
     def check(self, catalog: Catalog, sources: list[Stored], local: torch.dtype) -> bool:
         """Returns whether the headers give `sources` their expected shapes, and castable dtypes."""
         found = []
+        quantized = self._catalog.quantized_weights if catalog is self._catalog else {}
+        describe = catalog.info if quantized or catalog is not self._catalog else self._stored_info
         for source in sources:
             try:
-                shape, dtype = catalog.info(source.name)
+                shape, dtype = describe(source.name)
             except Error as error:
                 found.append((UNREADABLE, str(error)))
                 continue
             if shape != source.shape:
                 found.append((_CONTRADICTED, f"{source.name} is {shape}, not {source.shape}"))
-            cast, wanted = cast_between(dtype, local), f"is to fill {dtype_name(local)}"
-            if catalog is self._catalog and source.name in self._catalog.quantized_weights:
+            if dtype is local and source.name not in quantized:
+                continue
+            cast, wanted = cast_between(dtype, local), _to_fill(local)
+            if source.name in quantized:
                 found += [] if local in FLOATS else [(_UNSCALED, f"{source.name} {wanted}")]
             elif cast is Cast.REFUSED:
                 found.append((_UNCASTABLE, f"{source.name} is {dtype_name(dtype)}, and {wanted}"))

@@ -3,12 +3,13 @@
 import re
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Sequence
-from functools import partial
+from functools import cache, partial
+from itertools import chain
 
 from dcp_hf.errors import Error
 from dcp_hf.layouts.layout import Binding, Layout, PlainLayout
 from dcp_hf.layouts.transformers.layout import TransformersLayout
-from dcp_hf.pieces import View, covers_once
+from dcp_hf.pieces import Stored, View, Window, covers_once
 from dcp_hf.planners.load.binder import UNCOVERED, UNREADABLE, Binder
 from dcp_hf.planners.load.plan import LocalLoad, ModelPart
 from dcp_hf.planners.quantized.load import QuantizedLoad, copy_quantized
@@ -20,6 +21,9 @@ from dcp_hf.tensors.copy import Copy
 from dcp_hf.tensors.local import LocalTensor, assign
 from dcp_hf.tensors.megatron.loaded_rows import record_loaded_rows
 from dcp_hf.tensors.megatron.masters import update_masters
+
+# This is a piece, with the slot and the shift that its copy will have.
+_LocalPiece = tuple[Stored | None, Window, int, float]
 
 
 def plan_load(
@@ -65,11 +69,13 @@ class _Planning:
     def __init__(self, catalog: DequantizedCatalog, binder: Binder) -> None:
         self._catalog, self._binder = catalog, binder
         self._quantized: list[QuantizedLoad] = []
-        # The copies that have yet to be checked against the headers.
-        self._fills: list[tuple[LocalTensor, list[Copy], list[Binding | None]]] = []
+        # The pieces that have yet to be checked against the headers.
+        self._fills: list[tuple[LocalTensor, list[_LocalPiece], list[Binding | None]]] = []
+        # Most layers and experts have the same windows as the one before, and so the same proof.
+        self._covers_once = cache(_covers_once)
 
     def add(self, group: Group) -> None:
-        """Binds the tensors of one model, and works out their copies."""
+        """Binds the tensors of one model, and works out their pieces."""
         layout, catalog = group.layout, self._catalog
         if type(layout) is not PlainLayout:
             catalog.check_decodable(
@@ -105,33 +111,37 @@ class _Planning:
             self._binder.tie(first, second, holder)
 
     def check_sources(self) -> None:
-        """Checks the copies against the headers, and adds those that pass to the plan."""
+        """Checks the pieces against the headers, and adds copies of those that pass to the plan."""
         catalog, plan = self._catalog, self._binder.plan
-        sources = [c.stored for _, copies, _ in self._fills for c in copies if c.stored]
-        sources += (source for quantized in self._quantized for source in quantized.sources)
-        catalog.prefetch_headers(source.name for source in sources)
-        for local, copies, bindings in self._fills:
-            sources, computed = [copy.stored for copy in copies if copy.stored], local.computed
+        decodes = bool(catalog.quantized_weights)
+        plain = (source for _, pieces, _ in self._fills for source, _, _, _ in pieces if source)
+        paired = (source for quantized in self._quantized for source in quantized.sources)
+        catalog.prefetch_headers(source.name for source in chain(plain, paired))
+        for local, pieces, bindings in self._fills:
+            sources, computed = [piece[0] for piece in pieces if piece[0]], local.computed
             if not self._binder.check(catalog, sources, local.dtype):
                 continue
             if computed and copy_quantized(catalog, self._binder, local, bindings):
                 continue
-            if catalog.quantized_weights:
-                copies = [copy.decoding(catalog) for copy in copies]
-            self._binder.fill(local, copies)
-            rounded = (c.stored for c in copies if computed or c.weight or c.shift)
-            plan.inexact.update(stored.name for stored in rounded if stored)
+            number = self._binder.tensors.add(local)
+            for source, window, slot, shift in pieces:
+                weight = catalog.quantized(source.name) if decodes and source else None
+                plan.copies.append(Copy(source, window, number, slot, shift, weight))
+                if source and (computed or weight or shift):
+                    plan.inexact.add(source.name)
         for quantized in self._quantized:
             quantized.finish()
 
     def _fill(self, layout: Layout, local: LocalTensor) -> None:
         """Pushes a local tensor's windows through its bindings, and checks that they cover it."""
-        copies: list[Copy] = []
-        covered: list[list[View]] = [[] for _ in local.slots]
-        bindings = [self._binder.bind(layout, shard) for shard in local.shards]
-        for shard, binding in zip(local.shards, bindings, strict=True):
+        pieces: list[_LocalPiece] = []
+        slots, stored, bindings = local.slots, self._catalog.names, []
+        covered: list[list[Window]] = [[] for _ in slots]
+        for shard in local.shards:
+            bindings.append(binding := self._binder.bind(layout, shard))
+            slot = shard.slot
             if binding is None:
-                covered[shard.slot] += (window.local for window in shard.windows)
+                covered[slot] += shard.windows
                 continue
             if binding.padded and local.parameter is not None:
                 rows = next(binding.expr.sources()).shape[0]
@@ -139,16 +149,20 @@ class _Planning:
                     partial(record_loaded_rows, local.parameter, rows)
                 )
             for window in shard.windows:
-                for piece in binding.expr.pieces(window):
-                    covered[shard.slot].append(piece.window.local)
-                    if piece.source is None:
-                        copies.append(Copy(*piece, slot=shard.slot))
-                    elif piece.source.name in self._catalog.names:
-                        copies.append(Copy(*piece, slot=shard.slot, shift=binding.shift))
-        if not all(map(covers_once, covered, local.slots)):
+                for source, part in binding.expr.pieces(window):
+                    covered[slot].append(part)
+                    if source is None:
+                        pieces.append((None, part, slot, 0.0))
+                    elif source.name in stored:
+                        pieces.append((source, part, slot, binding.shift))
+        if not all(map(self._covers_once, map(tuple, covered), slots)):
             self._binder.problems.add(UNCOVERED, local.label)
         value = self._binder.rebuilt.get(str(local.shards[0].name)) if local.shards else None
         if value is not None and not local.unallocated:
             self._binder.tensors.after_load.append(partial(assign, local, value))
-        if copies:
-            self._fills.append((local, copies, bindings))
+        if pieces:
+            self._fills.append((local, pieces, bindings))
+
+
+def _covers_once(windows: tuple[Window, ...], slot: View) -> bool:
+    return covers_once((window.local for window in windows), slot)
