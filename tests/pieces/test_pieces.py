@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import dcp_hf.pieces
-from dcp_hf.pieces import Stored, View, Window, concat, covers_once, stack
+from dcp_hf.pieces import Stored, Template, View, Window, concat, covers_once, stack
 from tests.support.algebra import shards
 
 
@@ -46,6 +46,22 @@ def test_pieces_put_each_element_where_torch_does_exactly_once(shard):
     assert covers_once(
         (piece.window.local for piece in pieces), View.of(local.shape, local.stride())
     )
+
+
+@given(shards())
+def test_a_template_puts_other_tensors_where_torch_puts_the_first(shard):
+    sources, expr, window, local, expected = shard
+    template, memory = Template(expr, list(sources)), local.as_strided([local.numel()], [1])
+    for factor in (2, 3):
+        others = {f"{factor} {name}": factor * tensor for name, tensor in sources.items()}
+        instance = template.on(list(others))
+        for source, part in instance.pieces(window):
+            for index, address in walk(part):
+                memory[address] = others[source.name][index] if source else 0
+
+        assert torch.equal(local, factor * expected)
+        assert instance.names() == [f"{factor} {name}" for name in expr.names()]
+        assert all(source.shape == others[source.name].shape for source in instance.sources())
 
 
 @given(shards(), st.data())

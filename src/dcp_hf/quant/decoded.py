@@ -135,10 +135,13 @@ class DequantizedCatalog(Catalog):
             return _Contents(stored, {}, set())
         scheme, suffixes = self.scheme, tuple(self.scheme.suffixes)
         candidates: defaultdict[str, dict[str, str]] = defaultdict(dict)
-        for name in stored:
-            if name.endswith(suffixes) and (split := scheme.split(name)):
+        special, activations = (*suffixes, *ACTIVATIONS), ACTIVATIONS if scheme.settings else ()
+        extras = set()
+        for name in [name for name in stored if name.endswith(special)]:
+            if split := scheme.split(name):
                 candidates[split[0]][split[1]] = name
-        extras = {n for n in stored if n.endswith(ACTIVATIONS)} if scheme.settings else set()
+            if name.endswith(activations):
+                extras.add(name)
         weights = {}
         for name, names in candidates.items():
             if name in stored:
@@ -150,5 +153,5 @@ class DequantizedCatalog(Catalog):
         if not (weights or extras):
             return _Contents(stored, {}, set())
         weight_of = {part: name for name, names in weights.items() for part in names.values()}
-        shown = (weight_of.get(name, name) for name in stored if name not in extras)
-        return _Contents(dict.fromkeys(shown), weights, extras)
+        kept = [name for name in stored if name not in extras] if extras else stored
+        return _Contents(dict.fromkeys(map(weight_of.get, kept, kept)), weights, extras)

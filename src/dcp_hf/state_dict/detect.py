@@ -10,7 +10,8 @@ from contextlib import suppress
 from copy import copy
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from itertools import takewhile
+from itertools import groupby, takewhile
+from operator import itemgetter
 
 import torch
 
@@ -112,8 +113,9 @@ class Detector:
                         self._owners.find(key, local.tensor)
 
         megatron: defaultdict[_Model, list[LocalTensor]] = defaultdict(list)
-        for local, model, names in held.values():
-            megatron[model].append(_renamed(local, names.get))
+        # Settings are slow to hash, and neighbors nearly always have the same.
+        for model, run in groupby(held.values(), itemgetter(1)):
+            megatron[model] += (_renamed(local, names.get) for local, _, names in run)
         groups = [
             self._megatron_group(model_settings, found)
             for (_, model_settings), found in megatron.items()

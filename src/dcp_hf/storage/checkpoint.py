@@ -286,14 +286,16 @@ class Checkpoint(Catalog):
     def names(self) -> Mapping[str, Sequence[StorePath]]:
         """The files that hold each tensor. There is one, unless DCP wrote a file per rank."""
         if _is_index(self.roots[0]):
-            index = folder.read_index(self.roots[0], self.locate)
-            # Paths are told apart by identity, since they are slow to hash.
-            files = {id(file): (file,) for file in index.values()}
-            self._pin({file for (file,) in files.values()})
-            return {name: files[id(file)] for name, file in index.items()}
+            index, files = folder.read_weight_map(self.roots[0], self.locate)
+            self._pin(set(files.values()))
+            # A file's tensors share one tuple. Paths are slow to hash, so callers go by identity.
+            alone = {name: (file,) for name, file in files.items()}
+            return dict(zip(index, map(alone.__getitem__, index.values()), strict=True))
 
         self._pin(set(self.roots))
         self._fetch_headers(self.roots)
+        if len(self.roots) == 1:
+            return dict.fromkeys(self.header(self.roots[0]), tuple(self.roots))
         holders: dict[str, list[StorePath]] = {}
         for file in self.roots:
             for name in self.header(file):
@@ -354,7 +356,7 @@ class Checkpoint(Catalog):
 
     def header(self, file: StorePath) -> dict[str, Chunk]:
         """Returns the tensors in one weight file, and reads its header if that is still to do."""
-        if file not in self._headers:
+        if (header := self._headers.get(file)) is None:
             if not file.is_remote:
                 self._read_header(file)
             elif self._has_missed_header:
@@ -367,7 +369,8 @@ class Checkpoint(Catalog):
             else:
                 self._has_missed_header = True
                 self._fetch_headers([file])
-        if isinstance(header := self._headers[file], Error):
+            header = self._headers[file]
+        if isinstance(header, Error):
             raise Error(str(header))
         return header
 

@@ -97,17 +97,25 @@ def read_index(
     path: StorePath, locate: Callable[[str, StorePath], StorePath] | None = None
 ) -> dict[str, StorePath]:
     """Returns each tensor's file, which lies beside the index unless `locate` says otherwise."""
+    weight_map, files = read_weight_map(path, locate)
+    return {tensor: files[name] for tensor, name in weight_map.items()}
+
+
+def read_weight_map(
+    path: StorePath, locate: Callable[[str, StorePath], StorePath] | None = None
+) -> tuple[dict[str, str], dict[str, StorePath]]:
+    """Returns the name of each tensor's file, and the file that each of those names stands for."""
     weight_map = read_json(path, MAX_INDEX_BYTES).get("weight_map")
     if weight_map == UNFINISHED:
         raise _unfinished(path.parent)
-    if not isinstance(weight_map, dict) or not all(type(f) is str for f in weight_map.values()):
+    if not isinstance(weight_map, dict) or not {*map(type, weight_map.values())} <= {str}:
         raise Error(f"{path} has no weight_map from tensor names to file names: fetch it again.")
     check_count(len(weight_map), path)
     files = {
         name: locate(name, path) if locate else inside(path.parent, name, path)
         for name in set(weight_map.values())
     }
-    return {tensor: files[name] for tensor, name in weight_map.items()}
+    return weight_map, files
 
 
 def check_present(index: StorePath, files: set[StorePath]) -> None:

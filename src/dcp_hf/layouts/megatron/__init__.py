@@ -16,6 +16,7 @@ A load or a save goes through these steps:
    everything else that affects the logits.
 4. `layout.py` looks each name up in the table, and `arrangements.py` orders the rows of its roles.
    The result is an expression over stored tensors, from which the planner cuts each rank's shard.
+   `experts.py` repeats the result for one of a layer's experts for the others.
 
 `torch_dist/` writes Megatron's own checkpoint format, and `options.py` has the parallel sizes of
 `dcp-hf plan`. Nothing here reads or holds the data of a weight.

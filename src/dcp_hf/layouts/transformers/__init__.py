@@ -8,7 +8,9 @@ through a *reference model*, which is the model's class built on the meta device
   and transformers converts nothing, it needs no reference model.
 - `classes.py` finds the class that has the state dict's names, and builds it safely.
 - `reference.py` asks that model which stored tensors make up each of its own.
-- `tracing.py` runs transformers' conversions on expressions in place of data.
+- `renaming.py` runs transformers' renaming rules on the stored names.
+- `tracing.py` runs transformers' conversions on expressions in place of data. Layers that stack
+  their experts alike share one trace.
 - `experts.py` finds a single expert in a checkpoint that stores its experts stacked.
 - `unused.py` finds the stored tensors that a whole model should have used, and has not.
 

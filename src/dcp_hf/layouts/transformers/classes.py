@@ -22,6 +22,7 @@ from typing import Any
 
 import torch
 from torch.nn.modules.module import register_module_parameter_registration_hook
+from torch.overrides import TorchFunctionMode
 
 from dcp_hf.catalog import Catalog
 from dcp_hf.layouts.transformers.reference import ReferenceModel
@@ -310,9 +311,21 @@ def _build(cls: Any, config: Any, stored_tensors: int) -> Any:
     # In an async save's thread, putting the generator back would rewind it under the training loop.
     in_main_thread = threading.current_thread() is threading.main_thread()
     same_rng = torch.random.fork_rng(devices=[], enabled=in_main_thread)
-    with _quiet(), _limit_parameters(budget), same_rng, torch.device("meta"):
+    with _quiet(), _limit_parameters(budget), same_rng, torch.device("meta"), _NoInit():
         # Some classes edit the config that they are given.
         return cls._from_config(copy.deepcopy(config), attn_implementation="eager")
+
+
+class _NoInit(TorchFunctionMode):
+    """`_NoInit` skips, in this thread, the random start of a linear layer on the meta device.
+
+    That sets no value there, and takes a third of a build's time.
+    """
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        tensor = kwargs.get("tensor") if func is torch.nn.init.kaiming_uniform_ else None
+        return tensor if tensor is not None and tensor.is_meta else func(*args, **kwargs)
 
 
 def _modeling_module(config_class: type) -> str:

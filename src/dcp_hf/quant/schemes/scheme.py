@@ -43,6 +43,8 @@ class WeightTensors:
     The tensor that has the weight's own name has the empty suffix.
     """
 
+    __slots__ = ("catalog", "name", "names")
+
     def __init__(self, catalog: Catalog, name: str, names: Mapping[str, str]) -> None:
         self.catalog, self.name, self.names = catalog, name, names
 
