@@ -3,7 +3,7 @@
 import os
 import time
 from collections.abc import Mapping
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -252,6 +252,7 @@ class HFReader(StorageReader):
             return usage
         return Usage.union([usage, Usage.of(catalog.names, zero, self._checkpoint.version)])
 
+    @gc_paused()
     def _finish_planning(
         self, planner: LoadPlanner, agreed: Version, unused: list[str] | None
     ) -> LocalLoad | None:
@@ -266,10 +267,9 @@ class HFReader(StorageReader):
             if (items := default_planner.default_items(planner)) is None:
                 return None
             allow_missing = ["*"] if getattr(planner, "allow_partial_load", False) else []
-            with gc_paused():
-                wrapped = may_have_adapter(items)
-                groups = base_weight_groups(detector, items) if wrapped else detector.groups(items)
-                load = plan_load(catalog, groups, allow_missing)
+            wrapped = may_have_adapter(items)
+            groups = base_weight_groups(detector, items) if wrapped else detector.groups(items)
+            load = plan_load(catalog, groups, allow_missing)
             self._check(load)
 
         plan, allowed = load.plan, getattr(planner, "allow_unused", ())
@@ -284,7 +284,12 @@ class HFReader(StorageReader):
         """Has the engine run the plan. Returns what is left unverified, if there are checksums."""
         plan, tensors = load
         sizes = stored_sizes(self._checkpoint, plan.copies)
-        with progress_bar(self.progress, "Loading", sizes) as self._tensor_reader.advance:
+        # A store's client and a tensor subclass may leave buffers in cycles. Our own code does not.
+        foreign = self._checkpoint.folder.is_remote or any(local.staged for local in tensors)
+        with (
+            nullcontext() if foreign else gc_paused(),
+            progress_bar(self.progress, "Loading", sizes) as self._tensor_reader.advance,
+        ):
             self._tensor_reader.fill(plan.copies, tensors)
         unverified = self._tensor_reader.finish_verifying()
         for update in tensors.after_load:

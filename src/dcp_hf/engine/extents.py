@@ -7,6 +7,7 @@ at once. Threads take *jobs*. On a disk each is one batch, and `requests.py` mak
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import lru_cache
 from itertools import groupby, product, starmap
 from typing import NamedTuple
 
@@ -22,7 +23,7 @@ from dcp_hf.engine.requests import (
     streamed_jobs,
 )
 from dcp_hf.engine.scatter import MAX_GAP, Rows
-from dcp_hf.pieces import Window, contiguous_strides
+from dcp_hf.pieces import Axis, Shape, Window, contiguous_strides
 from dcp_hf.storage.checkpoint import Checkpoint
 from dcp_hf.storage.files import File, in_page_cache
 from dcp_hf.storage.header import Chunk
@@ -71,7 +72,10 @@ class Extent(NamedTuple):
     @property
     def size(self) -> int:
         """The number of bytes that are needed."""
-        return math.prod(dim.size for dim in self.dims) * self.chunk.dtype.itemsize
+        size = self.chunk.dtype.itemsize
+        for count, _, _ in self.dims:
+            size *= count
+        return size
 
     @property
     def read_size(self) -> int:
@@ -109,41 +113,30 @@ class Extent(NamedTuple):
                 offset=self.offset + first * stride,
             )
 
-    def rows_into_tensor(self) -> Iterator[Rows]:
-        """Yields the reads that put a direct extent into its tensor."""
+    def rows_into_tensor(self) -> Iterable[Rows]:
+        """Returns the reads that put a direct extent into its tensor."""
         itemsize, dims = self.chunk.dtype.itemsize, self.dims
-        run, outer = (dims[-1].size, dims[:-1]) if dims else (1, ())
         address = self.tensor.data_ptr() + self.offset * itemsize
-        return _rows(self.position, address, run, outer, itemsize)
+        if len(dims) < 2:
+            return (Rows(self.position, address, dims[0].size * itemsize if dims else itemsize),)
+        return _rows(self.position, address, dims[-1].size, dims[:-1], itemsize)
 
     def rows_into_scratch(self, address: int) -> Iterator[Rows]:
         """Yields the reads that pack the extent at `address`, in at most `read_size` bytes."""
-        run, outer, _ = self._packing()
-        return _rows(self.position, address, run, outer, self.chunk.dtype.itemsize)
+        itemsize = self.chunk.dtype.itemsize
+        run, outer, _ = _packing(self.dims, itemsize)
+        return _rows(self.position, address, run, outer, itemsize)
 
     def scratch_layout(self) -> tuple[int, list[int]]:
         """Returns the bytes that `rows_into_scratch` fills, and the elements' strides there."""
-        run, outer, strides = self._packing()
-        return run * math.prod(dim.size for dim in outer) * self.chunk.dtype.itemsize, strides
+        itemsize = self.chunk.dtype.itemsize
+        run, outer, strides = _packing(self.dims, itemsize)
+        return run * math.prod(dim.size for dim in outer) * itemsize, list(strides)
 
     def destination(self) -> torch.Tensor:
         """Returns the part of the tensor that the extent fills."""
         shape, strides = [dim.size for dim in self.dims], [dim.stride for dim in self.dims]
         return self.tensor.as_strided(shape, strides, self.tensor.storage_offset() + self.offset)
-
-    def _packing(self) -> tuple[int, list[Dim], list[int]]:
-        """Returns the length of a run in scratch, the dimensions over the runs, and all strides."""
-        itemsize, run, outer = self.chunk.dtype.itemsize, 1, list(self.dims)
-        strides: list[int] = []
-        while outer:
-            size, step, _ = outer[-1]
-            if step != run and (run * itemsize >= _MIN_RUN or (step - run) * itemsize > MAX_GAP):
-                break
-            run += (size - 1) * step
-            strides.insert(0, outer.pop().step)
-        dense = contiguous_strides([*(dim.size for dim in outer), run])[:-1]
-        outer = [dim._replace(stride=stride) for dim, stride in zip(outer, dense, strict=True)]
-        return run, outer, [*dense, *strides]
 
 
 class Medium(NamedTuple):
@@ -202,10 +195,19 @@ class ReadScheduler:
         """Returns the extents of copies that need no decoding, in file order. Padding has none."""
         extents: list[Extent] = []
         for copy, tensor in copies:
-            if copy.stored:
-                name = copy.stored.name
-                for chunks, window, shift in self._checkpoint.locate_window(name, copy.window):
-                    extents += _extents_of(name, chunks, window, tensor, copy.shift - shift)
+            if copy.stored is None:
+                continue
+            name, as_is = copy.stored.name, tensor.dtype if tensor.is_cpu else None
+            for chunks, window, added in self._checkpoint.locate_window(name, copy.window):
+                shift = copy.shift - added
+                for chunk in chunks:
+                    _, begin, shape, dtype, placed = chunk
+                    for start, axes, offset in _within_chunk(window, chunk) if placed else [window]:
+                        first, dims, suited = _in_chunk(start, axes, shape, dtype.itemsize)
+                        direct = suited and dtype is as_is and not shift
+                        extents.append(
+                            Extent(begin + first, chunk, dims, tensor, offset, direct, name, shift)
+                        )
         return _in_file_order(extents)
 
     def schedule(self, extents: Sequence[Extent], *, verified: bool = False) -> Schedule:
@@ -290,30 +292,43 @@ class ReadScheduler:
         return str(chunk.file.path), chunk.position
 
 
-def _extents_of(
-    name: str, chunks: Sequence[Chunk], window: Window, tensor: torch.Tensor, shift: float
-) -> Iterator[Extent]:
-    """Yields the extents that bring `window` of the stored tensor `name` into `tensor`."""
-    for chunk in chunks:
-        parts = [window]
-        for dim, low in enumerate(chunk.start or ()):
-            high = low + chunk.shape[dim]
-            parts = [
-                part.moved(dim, -low) for whole in parts for part in whole.clip(dim, low, high)
-            ]
-        itemsize = chunk.dtype.itemsize
-        for part in parts:
-            (first,), axes, _ = part.flat(chunk.shape)
-            dims = tuple(Dim(axis.size, axis.step, axis.stride) for axis in axes)
-            direct = (
-                chunk.dtype == tensor.dtype
-                and tensor.is_cpu
-                and not shift
-                and (not dims or dims[-1][1:] == (1, 1))
-                and (len(dims) < 2 or dims[-1].size * itemsize >= _MIN_RUN)
-            )
-            position = chunk.position + first * itemsize
-            yield Extent(position, chunk, dims, tensor, part.offset, direct, name, shift)
+def _within_chunk(window: Window, chunk: Chunk) -> list[Window]:
+    """Returns the parts of a window that lie in one rank's chunk, in the chunk's coordinates."""
+    parts = [window]
+    for dim, low in enumerate(chunk.start or ()):
+        high = low + chunk.shape[dim]
+        parts = [part.moved(dim, -low) for whole in parts for part in whole.clip(dim, low, high)]
+    return parts
+
+
+@lru_cache(maxsize=256)
+def _in_chunk(
+    start: Shape, axes: tuple[Axis, ...], shape: Shape, itemsize: int
+) -> tuple[int, tuple[Dim, ...], bool]:
+    """Returns a window's first byte in a chunk, its dims, and whether they suit a direct read.
+
+    Layers and experts repeat the same few windows, at other offsets in their tensors.
+    """
+    (first,), axes, _ = Window(start, axes, 0).flat(shape)
+    dims = tuple(Dim(axis.size, axis.step, axis.stride) for axis in axes)
+    long_runs = len(dims) < 2 or dims[-1].size * itemsize >= _MIN_RUN
+    return first * itemsize, dims, long_runs and (not dims or dims[-1][1:] == (1, 1))
+
+
+@lru_cache(maxsize=256)
+def _packing(dims: tuple[Dim, ...], itemsize: int) -> tuple[int, tuple[Dim, ...], Shape]:
+    """Returns the length of a run in scratch, the dimensions over the runs, and all strides."""
+    run, outer = 1, list(dims)
+    strides: list[int] = []
+    while outer:
+        size, step, _ = outer[-1]
+        if step != run and (run * itemsize >= _MIN_RUN or (step - run) * itemsize > MAX_GAP):
+            break
+        run += (size - 1) * step
+        strides.insert(0, outer.pop().step)
+    dense = contiguous_strides([*(dim.size for dim in outer), run])[:-1]
+    outer = [dim._replace(stride=stride) for dim, stride in zip(outer, dense, strict=True)]
+    return run, tuple(outer), (*dense, *strides)
 
 
 def _rows(
@@ -354,8 +369,9 @@ def _disk_batches(
     batch: list[Extent] = []
     total = in_scratch = 0
     for whole in extents:
-        for extent in whole.split(limit if whole.direct else scratch_bytes):
-            read_size = extent.read_size
+        most, whole_size = limit if whole.direct else scratch_bytes, whole.read_size
+        for extent in whole.split(most) if whole_size > most else (whole,):
+            read_size = whole_size if extent is whole else extent.read_size
             space = 0 if extent.direct else aligned(read_size)
             if batch and (
                 total + read_size > limit

@@ -165,6 +165,12 @@ def preadv_calls(
     """
     iovecs, start, end = array("Q"), 0, 0
     for position, address, length, number, step, stride in reads:
+        # Whole tensors that are neighbors in the file come by the thousand.
+        if number == 1 and position == end > start and len(iovecs) < 2 * _MAX_BUFFERS:
+            iovecs.append(address)
+            iovecs.append(length)
+            end += length
+            continue
         gap = step - length
         together = _MAX_BUFFERS // 2 if 0 <= gap <= MAX_GAP else 1
         for first in range(0, number, together):

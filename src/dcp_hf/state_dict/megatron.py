@@ -62,6 +62,10 @@ class MegatronWeight(torch.Tensor):
     # This is the model as the caller gave it, wrappers included.
     model: object
 
+    # DCP asks twice of every value whether it is `Stateful`. That takes half of the time if the
+    # first class in which it looks has the answer.
+    state_dict = load_state_dict = None
+
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     @classmethod
