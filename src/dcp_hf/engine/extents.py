@@ -37,7 +37,8 @@ _MIN_RUN = 256
 _MIN_BATCH_BYTES, _MAX_BATCH_BYTES = 4 << 20, 32 << 20
 _BATCHES_PER_THREAD = 8
 # A batch whose checksum is verified should still be in the CPU's cache after it has been read.
-_VERIFIED_BATCH_BYTES = 4 << 20
+# Smaller ones lose more to the calls that sum each than they gain.
+_VERIFIED_BATCH_BYTES = 8 << 20
 
 # A copy, together with the memory that it fills.
 BoundCopy = tuple[Copy, torch.Tensor]
@@ -231,7 +232,7 @@ class ReadScheduler:
             threads = CACHED_READ_THREADS
         even_share = needed // (_BATCHES_PER_THREAD * threads)
         limit = min(_MAX_BATCH_BYTES, max(_MIN_BATCH_BYTES, even_share))
-        limit = _VERIFIED_BATCH_BYTES if verified else limit
+        limit = min(limit, _VERIFIED_BATCH_BYTES) if verified else limit
         each = (Job([batch]) for batch in _disk_batches(extents, limit, scratch_bytes))
         return Schedule(each, threads, scratch_bytes, self._direct_io(extents, sizes, threads))
 
