@@ -21,11 +21,9 @@ import threading
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
-from pathlib import Path
 from typing import Self
 
 import numpy as np
-from numpy.typing import NDArray
 
 from dcp_hf.storage import mounts
 from dcp_hf.storage.files import File, reopened
@@ -76,7 +74,7 @@ class DirectIO:
         ranks = _ranks_on_host(world_size)
         if share * ranks > _MAX_OVERLAP:
             return None
-        positions = {file: at for file, at in probes if allows_direct_io(file.path.local)}
+        positions = {file: position for file, position in probes if _allows_direct_io(file)}
         for file, position in positions.items():
             with reopened(file) as descriptor:
                 os.posix_fadvise(descriptor, position, 1, os.POSIX_FADV_WILLNEED)
@@ -116,7 +114,15 @@ class DirectReader:
     """A `DirectReader` makes one thread's direct reads, through its buffer."""
 
     def __init__(self, choice: DirectIO) -> None:
-        self._choice, self._buffer = choice, huge_page()
+        self._choice = choice
+        # Only the aligned half of this is ever touched, so only that half takes memory.
+        memory = mmap.mmap(-1, 2 * BUFFER_BYTES, mmap.MAP_PRIVATE)
+        whole = np.frombuffer(memory, np.uint8)
+        start = -whole.ctypes.data % BUFFER_BYTES
+        with suppress(OSError):
+            memory.madvise(mmap.MADV_HUGEPAGE, start, BUFFER_BYTES)
+        self._buffer = memoryview(memory)[start : start + BUFFER_BYTES]
+        self._address = whole.ctypes.data + start
 
     def read(self, descriptor: int, position: int, address: int, length: int) -> int:
         """Reads a run into memory, and returns the number of requests that this took.
@@ -139,10 +145,10 @@ class DirectReader:
         skipped = position % _ALIGNMENT
         size = min(BUFFER_BYTES, skipped + length + -(skipped + length) % _ALIGNMENT)
         with self._choice.timing(size):
-            filled = os.preadv(descriptor, [self._buffer[:size].data], position - skipped)
+            filled = os.preadv(descriptor, [self._buffer[:size]], position - skipped)
         if (done := min(length, filled - skipped)) <= 0:
             raise EOFError
-        ctypes.memmove(address, self._buffer.ctypes.data + skipped, done)
+        ctypes.memmove(address, self._address + skipped, done)
         return done
 
 
@@ -152,17 +158,7 @@ def _ranks_on_host(world_size: int) -> int:
     return min(world_size, int(told) or world_size) if told.isdecimal() else world_size
 
 
-def allows_direct_io(path: Path | None) -> bool:
-    """Tells whether a path is on a local disk whose file system has direct I/O."""
+def _allows_direct_io(file: File) -> bool:
+    """Tells whether a file is on a local disk whose file system also says what is cached."""
+    path = file.path.local
     return path is not None and mounts.magic_number(path) in (mounts.EXT4, mounts.XFS)
-
-
-def huge_page() -> NDArray[np.uint8]:
-    """Returns an aligned buffer for direct I/O. It is one huge page, if the kernel has any."""
-    # Only the aligned half of this is ever touched, so only that half takes memory.
-    memory = mmap.mmap(-1, 2 * BUFFER_BYTES, mmap.MAP_PRIVATE)
-    whole = np.frombuffer(memory, np.uint8)
-    start = -whole.ctypes.data % BUFFER_BYTES
-    with suppress(OSError):
-        memory.madvise(mmap.MADV_HUGEPAGE, start, BUFFER_BYTES)
-    return whole[start : start + BUFFER_BYTES]

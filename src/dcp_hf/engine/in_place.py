@@ -6,7 +6,6 @@ from contextlib import suppress
 
 from dcp_hf.engine.batches import Batch
 from dcp_hf.engine.buffers import aligned
-from dcp_hf.engine.direct_writes import DirectWriter
 from dcp_hf.engine.tiles import Bytes, Tile
 from dcp_hf.storage.stores.posix import start_writeback
 
@@ -23,7 +22,6 @@ class InPlaceFile:
 
     `shared_pages` are the numbers of the pages that another host writes too. They are written
     through the descriptor `synchronous`, because NFS widens any other write to whole pages.
-    `direct` is given if it writes some parts of the file, in which case no page is shared.
     """
 
     def __init__(
@@ -33,36 +31,22 @@ class InPlaceFile:
         shared_pages: frozenset[int],
         page_size: int,
         mappable: bool,
-        direct: DirectWriter | None = None,
     ) -> None:
         self._descriptor, self._synchronous = descriptor, synchronous
         self._shared_pages, self._page_size = shared_pages, page_size
         self._mappable = mappable and not shared_pages
-        self._direct = direct
         self._size = os.fstat(descriptor).st_size
 
     def write(self, batch: Batch, data: Bytes) -> int:
         """Writes the bytes of a batch, and returns the number of requests that this took."""
         chunk, window = batch.tiles[0]
         if not batch.runs:
-            tile = Tile(window, chunk.dtype.itemsize, data)
-            if chunk.strided or not self._direct:
-                return self._write_strided(chunk.position, tile)
-            # The direct writer counts on every byte of a contiguous chunk.
-            starts, rows = tile.runs()
-            return sum(map(self._write_owned, (starts + chunk.position).tolist(), rows))
-        write = self._write_run if chunk.strided else self._write_owned
-        return sum(write(position, data[start:stop]) for position, start, stop in batch.runs)
-
-    def _write_owned(self, position: int, data: Bytes) -> int:
-        """Writes contiguous bytes of a contiguous chunk, and sends them on to the disk early."""
-        left, requests = (
-            self._direct.take(position, data) if self._direct else ([(0, len(data))], 0)
-        )
-        for start, stop in left:
-            requests += self._write_run(position + start, data[start:stop])
-            if stop - start >= _WRITEBACK_BYTES:
-                start_writeback(self._descriptor, position + start, stop - start)
+            return self._write_strided(chunk.position, Tile(window, chunk.dtype.itemsize, data))
+        requests = 0
+        for position, start, stop in batch.runs:
+            requests += self._write_run(position, data[start:stop])
+            if stop - start >= _WRITEBACK_BYTES and not chunk.strided:
+                start_writeback(self._descriptor, position, stop - start)
         return requests
 
     def _write_strided(self, tensor_start: int, tile: Tile) -> int:

@@ -21,7 +21,6 @@ from dcp_hf.engine.batches import Batch, cast_batch, placement_of, schedule
 from dcp_hf.engine.buffers import BufferPool
 from dcp_hf.engine.carried import SourceReader, SourceReads
 from dcp_hf.engine.devices import wait_for_devices
-from dcp_hf.engine.direct_writes import direct_writer
 from dcp_hf.engine.downloads import Downloaded, Downloader, Values
 from dcp_hf.engine.in_place import InPlaceFile
 from dcp_hf.engine.quantize import Quantizer
@@ -56,7 +55,7 @@ class Destination(NamedTuple):
     names: Mapping[int, str]
     # The id of the multipart upload of each file that has several parts.
     uploads: Mapping[int, str]
-    # Whether the files may be written through memory mappings, or with direct I/O.
+    # Whether the files may be written through memory mappings.
     mappable: bool
 
 
@@ -294,17 +293,12 @@ class TensorWriter:
             descriptor = synchronous = stack.enter_context(store.opened(path))
             if write.contested:
                 synchronous = stack.enter_context(store.opened(path, os.O_DSYNC))
-            direct = None
-            if destination.mappable and not write.contested:
-                steps, budget = self._schedule(write), self._pool.for_direct_io()
-                direct = stack.enter_context(direct_writer(store, path, descriptor, steps, budget))
             file = InPlaceFile(
                 descriptor,
                 synchronous,
                 write.contested,
                 self._plan.page_size,
                 destination.mappable,
-                direct,
             )
             share_out(batches(), work, self._limits.threads)
 
