@@ -24,12 +24,15 @@ from harness import worlds
 
 LAYERS = 5
 run = partial(worlds.run, seconds=None)
-# Label: the number of shards, whether all are cut by rows, and whether the cache is cold.
+# Label: the number of shards, whether all are cut by rows, and the state of the page cache. The
+# cases that need it as written come first, since the others evict it.
 ONE_RANK = {
-    "warm, TP=1": (1, False, False),
-    "warm, TP=2": (2, False, False),
-    "cold, 16-way rows": (16, True, True),
-    "cold, one rank of TP=8": (8, False, True),
+    "warm, TP=1": (1, False, "as written"),
+    "warm, TP=2": (2, False, "as written"),
+    "warm, TP=2, read back": (2, False, "read back"),
+    "cold, 16-way rows": (16, True, "cold"),
+    "cold, 100 MB of rows": (22, True, "cold"),
+    "cold, one rank of TP=8": (8, False, "cold"),
 }
 # Label: the number of shards, the model's dtype, and whether the cache is cold.
 VERIFIED = {

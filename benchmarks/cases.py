@@ -1,5 +1,6 @@
 """This module has the loads that are measured. Each function runs in a process of its own."""
 
+import math
 import os
 import warnings
 from functools import partial
@@ -14,7 +15,7 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import dcp_hf
 from benchmarks import checkpoints
-from benchmarks.floor import floors
+from benchmarks.floor import direct_floors, floors
 from benchmarks.race import peak_growth, race
 
 warnings.filterwarnings("ignore", "torch.distributed is disabled|Apex is not installed")
@@ -29,13 +30,14 @@ def _play_rank(layers, ways, rows_only=False, dtype=torch.bfloat16):
     mesh, state, shards = init_device_mesh("cpu", (ways,)), {}, {}
     for name, (shape, dim) in checkpoints.tensors(layers).items():
         dim = 0 if rows_only else dim
-        box = [
-            slice(rank * size // ways, (rank + 1) * size // ways) if d == dim else slice(0, size)
-            for d, size in enumerate(shape)
-        ]
+        box = [slice(0, size) for size in shape]
+        if dim is not None:
+            length = math.ceil(shape[dim] / ways)
+            box[dim] = slice(rank * length, (rank + 1) * length)
         local = torch.ones([part.stop - part.start for part in box], dtype=dtype)
         placement = Replicate() if dim is None else Shard(dim)
-        state[name] = DTensor.from_local(local, mesh, [placement]) if ways > 1 else local
+        whole = {"shape": torch.Size(shape), "stride": torch.empty(shape, device="meta").stride()}
+        state[name] = DTensor.from_local(local, mesh, [placement], **whole) if ways > 1 else local
         shards[name] = local, tuple(box), 0 if dim is None else rank
     return state, shards
 
@@ -47,9 +49,11 @@ def _verify(folder, shards):
             assert torch.equal(local, stored.get_slice(name)[box].to(local.dtype)), name
 
 
-def one_rank(folder, layers, ways, rows_only, cold, rounds):
-    """Times one rank's load with the machine to itself. Returns the results and the bytes
-    needed.
+def one_rank(folder, layers, ways, rows_only, cache, rounds):
+    """Times one rank's load with the machine to itself. Returns the results and the bytes needed.
+
+    `cache` is "as written", "read back" or "cold". A kernel may cache a file that has just been
+    written in huge pages. One that is read back as a cold load reads it is in small pages.
     """
     state, shards = _play_rank(layers, ways, rows_only)
     extents = checkpoints.extents(folder)
@@ -66,10 +70,16 @@ def one_rank(folder, layers, ways, rows_only, cold, rounds):
     contenders["torch, thread_count=4"] = partial(
         load, partial(dcp.HuggingFaceStorageReader, thread_count=4)
     )
+    evict, cold = partial(checkpoints.evict, folder), cache == "cold"
+    if cache != "as written":
+        evict()
+    if cold:
+        contenders |= direct_floors(reads)
+    else:
+        checkpoints.warm(folder, read_ahead=False)
     contenders["dcp-hf"]()
     _verify(folder, shards)
-    checkpoints.warm(folder)
-    results = race(contenders, rounds, partial(checkpoints.evict, folder) if cold else lambda: None)
+    results = race(contenders, rounds, evict if cold else lambda: None)
     return results, sum(local.nbytes for local, _, _ in shards.values())
 
 

@@ -92,9 +92,12 @@ def evict(folder):
             os.posix_fadvise(handle.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
-def warm(folder):
+def warm(folder, read_ahead=True):
+    """Reads the files. What is read without read-ahead is cached in small pages, not huge ones."""
     buffer = bytearray(16 << 20)
     for file in folder.iterdir():
         with file.open("rb", buffering=0) as handle:
+            if not read_ahead:
+                os.posix_fadvise(handle.fileno(), 0, 0, os.POSIX_FADV_RANDOM)
             while handle.readinto(buffer):
                 pass

@@ -15,6 +15,7 @@ from torch.distributed.tensor import DTensor, Replicate, Shard
 
 import dcp_hf
 from benchmarks import checkpoints
+from benchmarks.floor import direct_write_floors
 from benchmarks.race import peak_growth, race
 from dcp_hf.storage.stores.posix import start_writeback
 from harness import worlds
@@ -105,15 +106,16 @@ def _gathered(state, out):
 def timed(kind, source, out, rounds):
     """Times each contender's save until both ranks are done."""
     state, tensors = MODELS[kind](source)
+    _clear(out)
     contenders = {
         "floor": partial(_own_file, tensors, out, eager=False),
         "eager floor": partial(_own_file, tensors, out, eager=True),
         "dcp-hf": lambda: dcp.save(state(), storage_writer=_writer(source, out)),
     }
     if kind == "DTensor":
+        contenders |= direct_write_floors(tensors, out / str(dist.get_rank()))
         contenders["torch, consolidated"] = partial(_consolidated, state(), out)
         contenders["gather to rank 0"] = partial(_gathered, state(), out)
-    _clear(out)
     contenders["dcp-hf"]()
     _verify(source, out)
     return race(contenders, rounds, partial(_clear, out), dist.barrier, "write_bytes")

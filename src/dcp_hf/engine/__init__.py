@@ -5,6 +5,7 @@ ranges. Threads then read each batch (`scatter.py`), verify it (`checksums.py`),
 that is needed (`casts.py`). Bytes that need no cast go straight into a CPU tensor, and the others
 pass through a scratch buffer, or through a pinned slot to a device (`staging.py`). Quantized
 weights are read as they are stored, and `dequantize.py` decodes them on the tensor's device.
+A cold file that no other rank of the host needs is read without the page cache (`direct_io.py`).
 `ties.py` compares stored tensors that the model ties. `forecast.py` counts the reads for a dry run.
 
 A save calls `write.TensorWriter.run` with its `WritePlan`. Threads cut the plan's chunks into tiles
@@ -29,6 +30,7 @@ does not grow with the model's size:
 
 - A load has a scratch buffer of at most 4 MiB for each thread, or 16 MiB from a remote store. They
   take at most half of the budget, and the rest is left for casts and for the store's client.
+- Direct I/O adds 2 MiB for each thread, if that is at most an eighth of the budget.
 - Quantized weights are read after the others, and so have the whole budget.
 - A save has at most 4 threads, each of which may use 8 times a tile of at most 4 MiB.
 - For a device, a ring of pinned slots takes the place of the scratch buffers. From a disk it has up
