@@ -1,6 +1,7 @@
 """Small tensors that share a buffer and a write reach the file as they would one by one."""
 
 import tempfile
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
@@ -12,6 +13,7 @@ import dcp_hf
 from dcp_hf.engine import samples
 from dcp_hf.pieces import Window
 from tests.support.hosts import save_as
+from tests.support.mounts import sequential_only
 from tests.support.saving import assert_stores, files_of, refused, save
 
 DTYPES = [torch.bfloat16, torch.float32, torch.float64, torch.uint8]
@@ -38,20 +40,26 @@ def in_flat_buffers(described, seed):
     return state
 
 
-@settings(max_examples=25)
+@settings(max_examples=40)
 @given(
     described=st.lists(views, min_size=2, max_size=30),
     dtype=st.sampled_from([None, torch.bfloat16]),
+    sequential=st.booleans(),
     budgets=st.lists(st.sampled_from(["4KiB", "32MiB"]), min_size=2, max_size=2),
 )
-def test_each_save_stores_its_own_values_whatever_the_last_one_left(described, dtype, budgets):
+def test_each_save_stores_its_own_values_whatever_the_last_one_left(
+    described, dtype, sequential, budgets
+):
     for seed, budget in enumerate(budgets):
         state = in_flat_buffers(described, seed)
         expected = {
             n: t.to(dtype) if dtype and t.is_floating_point() else t for n, t in state.items()
         }
         with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
-            report = save(state, folder, dcp_hf.HFSavePlanner(), dtype=dtype, memory_budget=budget)
+            with sequential_only() if sequential else nullcontext():
+                report = save(
+                    state, folder, dcp_hf.HFSavePlanner(), dtype=dtype, memory_budget=budget
+                )
             assert_stores(Path(folder), expected)
         assert report.inexact == sorted(n for n in state if state[n].dtype != expected[n].dtype)
         assert report.bytes_needed == sum(tensor.nbytes for tensor in expected.values())

@@ -111,17 +111,17 @@ class Assembler:
 
     def _fill(self, buffer: memoryview, part: Part, span: range, chunks: list[WriteChunk]) -> None:
         """Fills `buffer` with the tensor data that lies in `span` of the part's file."""
+        own: list[WriteChunk] = []
         by_rank: defaultdict[int, list[_StagedWindow]] = defaultdict(list)
         for chunk in chunks:
             if (staged_at := part.chunks[chunk]) is None:
-                for window in self._tiles.windows(chunk, span):
-                    tile = self._tiles.make_tile(chunk, window)
-                    tile.scatter(buffer, chunk.position + tile.start - span.start)
+                own.append(chunk)
             else:
                 for window in chunk.packed(span):
                     start = staged_at + window.offset * chunk.dtype.itemsize
                     staged = range(start, start + window.numel * chunk.dtype.itemsize)
                     by_rank[chunk.rank].append((chunk, window, staged))
+        self._tiles.fill(buffer, span, own)
 
         def fetch(rank: int) -> None:
             for chunk, tile in self._fetch(

@@ -9,10 +9,11 @@ possible, as on an object store, `assembly.py` takes the tiles instead.
 
 import os
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from typing import NamedTuple
 
+import numpy as np
 import torch
 
 from dcp_hf.catalog import Cast, cast_between
@@ -39,6 +40,8 @@ from dcp_hf.storage.threads import share_out
 from dcp_hf.tensors.copy import Copy
 from dcp_hf.tensors.local import LocalTensors
 
+# An upload has many threads, whose parts already take the budget. So their batches are small.
+_ASSEMBLED_BATCH_BYTES = 256 << 10
 _HOST = torch.device("cpu")
 
 # These are the batches of each file of one `WritePlan`, with all else that they depend on.
@@ -175,13 +178,46 @@ class TensorWriter:
 
         The tile is valid until this thread makes the next one.
         """
-        for batch, downloaded in self._downloader.fetch([self._batch_of(chunk, window)], self):
+        return Tile(window, chunk.dtype.itemsize, self._make_alone(self._batch_of(chunk, window)))
+
+    def fill(self, buffer: memoryview, span: range, chunks: list[WriteChunk]) -> None:
+        """Puts the chunks' bytes that lie in `span` of their file into a buffer of that span."""
+        inside, at_edges = list[WriteChunk](), list[WriteChunk]()
+        for chunk in chunks:
+            reach = chunk.reach
+            (inside if span.start <= reach.start and reach.stop <= span.stop else at_edges).append(
+                chunk
+            )
+        steps = self._steps(inside, min(self.tile_bytes, _ASSEMBLED_BATCH_BYTES))
+        out = np.frombuffer(buffer, np.uint8)
+        for batch in self._batches([*steps, *at_edges], span):
+            data = self._make_alone(batch)
+            for position, start, stop in batch.runs:
+                out[position - span.start :][: stop - start] = data[start:stop]
+            if not batch.runs:
+                ((chunk, window),) = batch.tiles
+                tile = Tile(window, chunk.dtype.itemsize, data)
+                tile.scatter(buffer, chunk.position + tile.start - span.start)
+
+    def _make_alone(self, batch: Batch) -> Bytes:
+        """Returns the result of `_make` for a batch, without fetching any other ahead."""
+        for _, downloaded in self._downloader.fetch([batch], self):
             data = self._make(batch, downloaded)
             if downloaded:
                 # An assembler has more threads than the ring has slots, so none may keep one.
                 data = self._scratch().numpy()[: len(data)]
                 data[:] = downloaded.data
-        return Tile(window, chunk.dtype.itemsize, data)
+        return data
+
+    def _batches(
+        self, steps: Iterable[Batch | WriteChunk], span: range | None = None
+    ) -> Iterator[Batch]:
+        """Yields the batches of a schedule, and the tiles of its chunks that lie in `span`."""
+        for step in steps:
+            if isinstance(step, Batch):
+                yield step
+            else:
+                yield from (self._batch_of(step, window) for window in self.windows(step, span))
 
     def _batch_of(self, chunk: WriteChunk, window: Window) -> Batch:
         """Returns the batch that has only this tile."""
@@ -275,13 +311,6 @@ class TensorWriter:
         store, workspace = destination.store, destination.workspace
         workspace.check(store)
 
-        def batches() -> Iterator[Batch]:
-            for step in self._schedule(write):
-                if isinstance(step, Batch):
-                    yield step
-                else:
-                    yield from (self._batch_of(step, window) for window in self.windows(step))
-
         def work(assigned: Iterator[Batch]) -> None:
             for batch, downloaded in self._downloader.fetch(assigned, self):
                 workspace.check_periodically(store)
@@ -300,14 +329,17 @@ class TensorWriter:
                 self._plan.page_size,
                 destination.mappable,
             )
-            share_out(batches(), work, self._limits.threads)
+            share_out(self._batches(self._schedule(write)), work, self._limits.threads)
 
     def _schedule(self, write: InPlaceWrite) -> list[Batch | WriteChunk]:
         """Returns the batches of one file, unless an earlier save has left them."""
         form, known = (self.tile_bytes, self._placements), self._schedules.get(write.file)
         if known is None or known[0] != form:
-            computed = self._quantizer.stored if self._quantizer else ()
             with gc_paused():
-                steps = schedule(write.chunks, self._copies, form[1], computed, self.tile_bytes)
+                steps = self._steps(write.chunks, self.tile_bytes)
             known = self._schedules[write.file] = form, steps
         return known[1]
+
+    def _steps(self, chunks: list[WriteChunk], batch_bytes: int) -> list[Batch | WriteChunk]:
+        computed = self._quantizer.stored if self._quantizer else ()
+        return schedule(chunks, self._copies, self._placements, computed, batch_bytes)
