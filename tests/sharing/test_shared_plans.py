@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter, defaultdict, deque
+from itertools import groupby
 
 import pytest
 import torch
@@ -127,6 +128,19 @@ def test_stages_that_need_different_tensors_run_side_by_side(checkpoint):
     first, second = ([(n, tuple(map(range, SHAPES[n])))] for n in ("tall", "wide"))
     needs = [needs_of(checkpoint, boxes)[0] for boxes in (first, second)]
     assert plan_share(needs, 8 << 10)[0].rounds == plan_share(needs[:1], 8 << 10)[0].rounds > 10
+
+
+def test_the_sources_of_a_staged_tensor_come_together_and_at_one_pace(checkpoint):
+    whole = {name: (name, tuple(map(range, shape))) for name, shape in SHAPES.items()}
+    staged = needs_of(checkpoint, [whole["stack"], whole["wide"]], {0})[0]
+    plain = needs_of(checkpoint, [whole["stack"], whole["tall"], whole["wide"]])[0]
+
+    def order(needs):
+        rows = plan_share(needs, 8 << 10)[-1].schedule
+        return "".join(name[0] for name, _ in groupby(plain.names[n][0] for n in rows[:, 1]))
+
+    assert order([plain]) == "stw"
+    assert order([staged, plain]).startswith("swswswsw") and order([staged, plain]).endswith("t")
 
 
 def test_ranks_that_see_a_tensor_differently_are_refused(checkpoint, tmp_path):

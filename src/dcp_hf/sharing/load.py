@@ -6,6 +6,7 @@ intervals.
 """
 
 from collections.abc import Iterator
+from contextlib import ExitStack
 from functools import partial
 from typing import NamedTuple
 
@@ -99,9 +100,12 @@ class SharedLoad:
             partial(find_wanted, self._checkpoint, self._catalog, load, budget, ranks.device)
         )
         plan = ranks.plan_on_coordinator(0, wanted.needs, partial(plan_share, budget=budget))
-        rounds = ranks.run_step(partial(self._prepare, plan, wanted))
-        self.bytes_needed = needed = sum(stored_sizes(self._checkpoint, load.plan.copies))
-        with thread_pool(1) as thread, progress_bar(progress, "Loading", [needed]) as advance:
+        with thread_pool(1) as thread, ExitStack() as stack:
+            with ranks.deferring_errors():
+                rounds = self._prepare(plan, wanted)
+                self.bytes_needed = needed = sum(stored_sizes(self._checkpoint, load.plan.copies))
+                advance = stack.enter_context(progress_bar(progress, "Loading", [needed]))
+            ranks.raise_deferred()
             slabs = self._slab_reader.slabs(thread)
             for number in range(plan.rounds):
                 if number in rounds:
