@@ -16,6 +16,7 @@ from benchmarks import (
     remote,
     saves,
     scale,
+    share,
     small_tensors,
     sync,
 )
@@ -81,6 +82,7 @@ def main():
             "benchmarks.remote",
             "benchmarks.saves",
             "benchmarks.scale",
+            "benchmarks.share",
             "benchmarks.small_tensors",
             "benchmarks.sync",
         ]
@@ -95,6 +97,7 @@ def main():
         conversions.report(options, Path(scratch))
         sync.report(options)
         scale.report(options, Path(scratch))
+        share.report(options, Path(scratch))
         remote.report(options, Path(scratch))
 
 

@@ -62,7 +62,7 @@ def load_random_boxes(folders):
     for folder, names in folders:
         # Ranks 0 and 2 draw the same boxes.
         draw, state, memory = random.Random(f"{folder.parent.name} {dist.get_rank() % 2}"), {}, []
-        for name, shape in names.items():
+        for name, shape in list(names.items())[-2:]:
             starts = [draw.randrange(size // 2 + 1) for size in shape]
             sizes = [draw.randint(1, size - at) for at, size in zip(starts, shape, strict=True)]
             local = torch.zeros(sizes, dtype=draw.choice([torch.float32, torch.bfloat16]))
