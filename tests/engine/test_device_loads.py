@@ -72,12 +72,49 @@ def test_every_kind_of_tensor_arrives_exactly(accelerator, remote, tmp_path):
 
 @pytest.mark.parametrize("transposed", [False, True])
 def test_fp8_is_decoded_on_the_device(accelerator, transposed, tmp_path):
-    folder, expected = fp8_folder(tmp_path, (520, 130))
+    folder, expected = fp8_folder(tmp_path, (520, 256))
     state = blank(expected, accelerator)
     if transposed:
         state["a.weight"] = state["a.weight"].T.contiguous().T
-    load(state, folder, memory_budget="128KiB")
+    load(state, folder, memory_budget="256KiB")
     assert_same(to_host(state), expected)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
+@pytest.mark.parametrize(
+    ("block", "scale_dtype"),
+    [((128, 128), torch.float32), ((1, 256), torch.bfloat16), ((256, 256), torch.float16)],
+    ids=["blocks", "channels", "tensor"],
+)
+def test_whole_fp8_blocks_take_two_kernels_and_give_the_same_bits(
+    block, scale_dtype, dtype, tmp_path
+):
+    qdata, scales = fp8.quantize(fp8.uneven(256, 256), block)
+    pair = {"a.weight": qdata, "a.weight_scale_inv": scales.to(scale_dtype)}
+    fp8.write(tmp_path, pair, fp8.settings(block))
+    expected = fp8.dequantize(*pair.values(), block).to(dtype)
+    for columns in (slice(0, 256), slice(128, 256), slice(130, 200), slice(100, 200)):
+        with simulate(columns.start) as device:
+            canvas = torch.zeros(256, 256, dtype=dtype, device=SIMULATED)
+            box = from_box("a.weight", canvas[:, columns], (256, 256), (0, columns.start))
+            device.counts = counts = Counts()
+            load({"a.weight": Resolved([box])}, tmp_path, HFLoadPlanner())
+            # A narrow scale is widened first. The last shard has parts of two blocks.
+            fused = counts.kernels == 2 + (scale_dtype != torch.float32)
+            assert fused or (columns.start == 100 and block[1] == 128)
+            assert fp8.same_bits(canvas.cpu()[:, columns], expected[:, columns])
+
+
+def test_an_fp8_pair_is_quantized_with_no_read_back_for_each_tensor(tmp_path):
+    weights = {f"{n}.weight": fp8.uneven(130, 130, seed=n) for n in range(3)}
+    expected = {}
+    for name, weight in weights.items():
+        expected[name], expected[f"{name}_scale_inv"] = fp8.quantize(weight)
+    with simulate() as device:
+        state = {name: torch.empty_like(t, device=SIMULATED) for name, t in expected.items()}
+        load(state, fp8.write(tmp_path, weights), HFLoadPlanner())
+        assert device.counts.read_backs == 1
+        assert all(fp8.same_bits(t, expected[name]) for name, t in to_host(state).items())
 
 
 @pytest.mark.parametrize("case", ["awq", "gptq-desc-act", "modelopt-nvfp4"])

@@ -10,20 +10,21 @@ decode buffer. Only packed bytes cross the bus, in one copy for each batch.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import cached_property, partial
+from functools import cached_property, lru_cache, partial
 from queue import LifoQueue
 from typing import NamedTuple
 
 import torch
 
+from dcp_hf.catalog import FLOATS
 from dcp_hf.engine.buffers import BufferPool, PinnedPool, aligned, allocate
 from dcp_hf.engine.casts import WIDEN_THE_MODEL, cast_into
 from dcp_hf.engine.devices import PinnedRing
 from dcp_hf.engine.extents import BoundCopy, Extent, ReadScheduler
 from dcp_hf.engine.requests import Job, divide, plan_job, request_length
 from dcp_hf.engine.responses import Responses
-from dcp_hf.pieces import Box, Stored, Window, contiguous_strides
-from dcp_hf.quant.decoding import Decoder, OperandData, ScratchBuffer
+from dcp_hf.pieces import Box, Shape, Stored, Window, contiguous_strides
+from dcp_hf.quant.decoding import Decoder, OperandData, ScratchBuffer, decode_fp8_blocks
 from dcp_hf.quant.encoding import check_exponents, stored_scales
 from dcp_hf.quant.tiles import cut_tiles, window_view
 from dcp_hf.quant.weights import BLOCK, EXPONENTS, Operand, QuantizedWeight, Role
@@ -200,9 +201,23 @@ def _queue_batches(
             read(copies)
             with ring.stream(slot) as stream:
                 data = slot.upload(0, stream.buffer[: sum(task.size for task in batch)])
+                buffer = decode_buffers[stream.number]
                 for task, on_host in zip(batch, operands, strict=True):
-                    fetched = {role: _within(data, held) for role, held in on_host.items()}
-                    _decode(task, fetched, decode_buffers[stream.number], tile_elements, on_host)
+                    out = _fp8_matrix(task, tile_elements)
+                    if out is None or not decode_fp8_blocks(on_host, data, out, buffer):
+                        fetched = {role: _within(data, held) for role, held in on_host.items()}
+                        _decode(task, fetched, buffer, tile_elements, on_host)
+
+
+def _fp8_matrix(task: _Task, tile_elements: int) -> torch.Tensor | None:
+    """Returns the matrix that a task fills, if that is one tile of an FP8 pair, row by row."""
+    weight, window, dims = task.weight, task.window, len(task.window.start)
+    if not weight.is_fp8_pair or weight.zero or task.shift or task.tensor.dtype not in FLOATS:
+        return None
+    is_box = [(axis.dim, axis.step) for axis in window.axes] == [(dims - 2, 1), (dims - 1, 1)]
+    if not is_box or window.axes[-1].stride != 1 or window.numel > tile_elements:
+        return None
+    return local_view(task.tensor, window)
 
 
 def _within(data: torch.Tensor, held: OperandData) -> OperandData:
@@ -236,12 +251,18 @@ def _copies_of(task: _Task, operand: Operand, box: Box) -> Iterator[Copy]:
     """Yields the copies that put `box` of an operand into a contiguous buffer."""
     # A single scale may serve a whole stack of matrices.
     stack = zip(task.window.start[:-2], operand.shape, strict=False)
-    index = [min(at, size - 1) for at, size in stack]
-    spans = box[::-1] if operand.transposed else box
+    index = tuple(min(at, size - 1) for at, size in stack)
+    spans, stored = box[::-1] if operand.transposed else box, operand.info.shape
+    windows = _stored_windows(stored, operand.shape, index, spans)
+    return (Copy(Stored(operand.name, stored), window) for window in windows)
+
+
+@lru_cache(maxsize=256)
+def _stored_windows(stored: Shape, grid: Shape, index: Shape, spans: Box) -> tuple[Window, ...]:
+    """Returns windows onto a stored tensor for a box of its `grid`. Experts all have the same."""
     shape = (*(1 for _ in index), *map(len, spans))
     (window,) = Window.box((*index, *(s.start for s in spans)), shape, contiguous_strides(shape))
-    stored = Stored(operand.name, operand.info.shape).reshape(operand.shape)
-    return (Copy(*piece) for piece in stored.pieces(window))
+    return tuple(part for _, part in Stored("", stored).reshape(grid).pieces(window))
 
 
 def _decode(

@@ -23,6 +23,7 @@ from dcp_hf.engine.scatter import Rows, ScatterReader
 from dcp_hf.engine.staging import HostStaging, Staging, staging_for
 from dcp_hf.pieces import Expr, Stored, Window
 from dcp_hf.quant.decoded import DequantizedCatalog
+from dcp_hf.quant.value_checks import DeferredChecks
 from dcp_hf.storage.checkpoint import Checkpoint
 from dcp_hf.tensors.copy import Copy
 from dcp_hf.tensors.local import LocalTensors, local_view
@@ -61,12 +62,15 @@ class TensorReader:
         """Runs the copies. When it returns, their values are in the tensors, on any device."""
         # Kernels that initialize the tensors may still be queued, on any stream.
         devices = wait_for_devices(local.tensor for local in tensors)
-        for group in group_by_staging(copies, tensors):
-            staged = tensors[group[0].tensor].staged
-            bound = [(copy, tensors.destination(copy)) for copy in group]
-            # A staged tensor's buffers need not be on its own device.
-            self._run(bound, staged=staged, devices=staged or bool(devices))
-        tensors.flush()
+        # A staged FP8 tensor checks each tile that it quantizes.
+        with (checks := DeferredChecks()).collecting():
+            for group in group_by_staging(copies, tensors):
+                staged = tensors[group[0].tensor].staged
+                bound = [(copy, tensors.destination(copy)) for copy in group]
+                # A staged tensor's buffers need not be on its own device.
+                self._run(bound, staged=staged, devices=staged or bool(devices))
+            tensors.flush()
+        checks.run()
 
     def tiles(
         self,

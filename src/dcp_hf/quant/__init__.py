@@ -22,6 +22,7 @@ Both:
 - `tiles.py` cuts a window onto a weight into tiles of bounded size.
 - `alignment.py` finds out whether a model's scale blocks line up with the checkpoint's, in which
   case FP8 data and scales are copied bit for bit.
+- `value_checks.py` lets the checks of a device's values be read back together. Casts use it too.
 
 The arithmetic is done in fp32 on the device of its inputs. The caller chooses the size of a tile,
 and so bounds the memory: an element takes up to 14 bytes to decode, and about 16 to encode.

@@ -20,7 +20,7 @@ _collecting: "ContextVar[DeferredChecks | None]" = ContextVar("deferred_checks",
 
 
 class DeferredChecks:
-    """`DeferredChecks` holds checks whose numbers are computed on one stream."""
+    """`DeferredChecks` holds checks whose numbers are computed on one stream of a device."""
 
     def __init__(self) -> None:
         self._pending: list[tuple[Callable[..., object], tuple[torch.Tensor, ...]]] = []
@@ -43,13 +43,13 @@ class DeferredChecks:
     def run(self) -> None:
         """Runs the pending checks, with one read-back for each dtype. Their stream is current."""
         pending, self._pending = self._pending, []
-        by_dtype: defaultdict[torch.dtype, list[torch.Tensor]] = defaultdict(list)
+        by_kind: defaultdict[object, list[torch.Tensor]] = defaultdict(list)
         for _, numbers in pending:
             for number in numbers:
-                by_dtype[number.dtype].append(number)
-        read = {dtype: iter(torch.stack(same).tolist()) for dtype, same in by_dtype.items()}
+                by_kind[number.device, number.dtype].append(number)
+        read = {kind: iter(torch.stack(same).tolist()) for kind, same in by_kind.items()}
         for check, numbers in pending:
-            check(*(next(read[number.dtype]) for number in numbers))
+            check(*(next(read[number.device, number.dtype]) for number in numbers))
 
 
 def check_later(check: Callable[..., object], *numbers: torch.Tensor) -> None:
