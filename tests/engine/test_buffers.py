@@ -79,9 +79,10 @@ def test_a_ring_fits_in_the_budget_although_torch_rounds_pinned_memory_up(budget
     sizes = set()
     for threads, size in (plain[:2], quantized):
         ring = pool.ring(torch.device("meta"), threads, size)
-        assert ring.slot_bytes >= size and ring.slot_bytes.bit_count() == 1
+        assert ring.block_bytes >= ring.slot_bytes >= size and ring.block_bytes.bit_count() == 1
         assert ring.slots >= threads
-        assert ring.slots * ring.slot_bytes <= (budget / 2 if remote else budget * 3 / 4)
-        sizes.add(ring.slot_bytes)
+        blocks = -(-ring.slots * ring.slot_bytes // ring.block_bytes)
+        assert blocks * ring.block_bytes <= (budget / 2 if remote else budget * 3 / 4)
+        sizes.add(ring.block_bytes)
     # The second ring can then reuse the memory that torch keeps from the first.
     assert len(sizes) == 1

@@ -70,6 +70,15 @@ def test_every_kind_of_tensor_arrives_exactly(accelerator, remote, tmp_path):
     assert_same(to_host(state), expected)
 
 
+def test_every_bit_pattern_arrives_unchanged(accelerator, tmp_path):
+    bits = torch.arange(-(2**15), 2**15, dtype=torch.int16)
+    tensors = {str(dtype): bits.clone().view(dtype) for dtype in (torch.float16, torch.bfloat16)}
+    tensors["fp8"] = bits.clone().view(fp8.E4M3)
+    state = {name: torch.empty_like(t, device=accelerator) for name, t in tensors.items()}
+    load(state, fp8.write(tmp_path, tensors))
+    assert all(fp8.same_bits(t, tensors[name]) for name, t in to_host(state).items())
+
+
 @pytest.mark.parametrize("transposed", [False, True])
 def test_fp8_is_decoded_on_the_device(accelerator, transposed, tmp_path):
     folder, expected = fp8_folder(tmp_path, (520, 256))
@@ -210,7 +219,7 @@ def test_casts_are_checked_with_no_read_back_for_each_block(tmp_path):
 
 
 def test_fp8_is_decoded_with_no_wait_for_each_block(tmp_path):
-    counts = counts_of_load(*fp8_folder(tmp_path, (2560, 128)), 100_000)
+    counts = counts_of_load(*fp8_folder(tmp_path, (2560, 128)), 50_000)
     assert counts.uploads >= 10 and (counts.read_backs, counts.stream_waits) == (0, 3)
 
 

@@ -10,10 +10,13 @@ import torch.distributed.checkpoint as dcp
 import dcp_hf
 from dcp_hf.engine import leases
 from dcp_hf.engine.devices import RegisteredMemory
+from dcp_hf.state_dict.values import Resolved
+from dcp_hf.tensors.pytorch import from_box
 from harness.simulated_device import SIMULATED, Counts, simulate
 from tests.support import fp8
 from tests.support.accelerators import noise, to_device
 from tests.support.devices import cuda
+from tests.support.hosts import save_as
 from tests.support.loading import stored
 from tests.support.mounts import sequential_only
 from tests.support.saving import assert_stores, refused, save
@@ -59,6 +62,18 @@ def test_weights_are_quantized_on_the_device(accelerator, tmp_path):
     weight = fp8.uneven(300, 130).bfloat16()
     state = to_device({"a.weight": weight}, accelerator)
     save(state, tmp_path, quantize="fp8", memory_budget="1MiB")
+    qdata, scales = fp8.quantize(weight)
+    assert_stores(tmp_path, {"a.weight": qdata, "a.weight_scale_inv": scales})
+
+
+def test_hosts_that_share_a_block_agree_on_its_scale(accelerator, tmp_path):
+    weight = fp8.uneven(200, 130).bfloat16()
+    parts = {start: weight[start : start + 100].to(accelerator) for start in (0, 100)}
+    states = [
+        {"a.weight": Resolved([from_box("a.weight", part, (200, 130), (start, 0))])}
+        for start, part in parts.items()
+    ]
+    save_as(states, "aa", tmp_path, quantize="fp8")
     qdata, scales = fp8.quantize(weight)
     assert_stores(tmp_path, {"a.weight": qdata, "a.weight_scale_inv": scales})
 

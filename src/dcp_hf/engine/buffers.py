@@ -96,6 +96,9 @@ class SyncLimits(NamedTuple):
 class BufferPool:
     """A `BufferPool` divides one `memory_budget` among threads, and gives them their buffers."""
 
+    # A batch of quantized data is this many times the size of the buffer for its narrow reads.
+    _batches_per_scratch = 2
+
     def __init__(self, budget: int) -> None:
         self.budget = budget
         self._thread = threading.local()
@@ -144,9 +147,7 @@ class BufferPool:
         self, batch_bytes: int, *, remote: bool, streams: bool, on_cpu: bool
     ) -> ReadLimits:
         """Returns the limits within which one thread reads its batch of quantized data."""
-        # A batch for a device lies on that device, which frees its share of the host's memory.
-        small = on_cpu or not remote
-        scratch_bytes = min(_SCRATCH_BYTES, batch_bytes // 2) if small else batch_bytes
+        scratch_bytes = min(_SCRATCH_BYTES, batch_bytes // self._batches_per_scratch)
         return ReadLimits(1, scratch_bytes, 4 * batch_bytes if streams else batch_bytes)
 
     def for_decoding(self, threads: int) -> tuple[int, int]:
@@ -207,8 +208,9 @@ class BufferPool:
 class PinnedPool(BufferPool):
     """A `PinnedPool` divides the budget of a load onto a device, whose buffers form a pinned ring.
 
-    torch rounds pinned memory up to a power of two and keeps it for reuse. So the slots have such a
-    size, which is the same for plain and for quantized weights. `remote` says where the files are.
+    torch rounds pinned memory up to a power of two and keeps it for reuse. So slots are cut from
+    blocks of such a size, which is the same for plain and for quantized weights. `remote` says
+    where the files are.
     """
 
     def __init__(self, budget: int, *, remote: bool) -> None:
@@ -216,6 +218,7 @@ class PinnedPool(BufferPool):
         self._remote = remote
         # Casts take no host memory. What is left is for narrow reads, or for the store's client.
         self._ring_bytes = budget // 2 if remote else budget * 3 // 4
+        self._batches_per_scratch = 2 if remote else 4
 
     def for_disk_reads(self) -> ReadLimits:
         """Leaves room for half as many spare slots as threads, which are copied meanwhile."""
@@ -228,10 +231,15 @@ class PinnedPool(BufferPool):
         return limits._replace(scratch_bytes=round_down(limits.scratch_bytes))
 
     def for_quantized_batches(self, in_flight: int | None, *, cached: bool) -> tuple[int, int]:
-        """Keeps a batch a little below a slot's size, since the size of a batch is approximate."""
+        """Takes a whole block for a batch from a disk, since queuing its decoding takes long.
+
+        A batch stays a little below the size of its slot, because its own size is approximate.
+        """
         threads, batch_bytes = super().for_quantized_batches(in_flight, cached=cached)
-        slot_bytes = round_down(batch_bytes) if in_flight else self.for_disk_reads().scratch_bytes
-        return threads, slot_bytes * 15 // 16
+        if in_flight:
+            return threads, round_down(batch_bytes) * 15 // 16
+        block = self._block_bytes()
+        return max(1, min(threads, self._ring_bytes // block * 5 // 6)), block * 15 // 16
 
     def for_decoding(self, threads: int) -> tuple[int, int]:
         """Gives each stream a decode buffer. Together they take most of a budget on the device."""
@@ -240,9 +248,14 @@ class PinnedPool(BufferPool):
     def ring(self, device: torch.device, threads: int, size: int) -> PinnedRing:
         """Returns a ring for so many threads, whose slots hold at least `size` bytes."""
         slot_bytes = round_up(size)
+        block = max(slot_bytes, 0 if self._remote else self._block_bytes())
         # A copy takes no time beside a request, so a remote load needs no spare slots.
         wanted = threads if self._remote else 2 * threads
-        return PinnedRing(device, max(1, min(wanted, self._ring_bytes // slot_bytes)), slot_bytes)
+        slots = min(wanted, max(1, self._ring_bytes // block) * block // slot_bytes)
+        return PinnedRing(device, slots, slot_bytes, block_bytes=block)
+
+    def _block_bytes(self) -> int:
+        return 2 * self.for_disk_reads().scratch_bytes
 
 
 def round_down(size: int) -> int:

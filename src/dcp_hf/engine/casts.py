@@ -54,11 +54,14 @@ def cast_into_each(
     """
     given, dtype = values.dtype, outs[0].dtype
     values = _shifted(values, shift)
+    if as_bytes := given == dtype and not shift:
+        # CUDA's fused copy takes floats through fp32, which would change the bits of a NaN.
+        values, outs = values.view(torch.uint8), [out.view(torch.uint8) for out in outs]
     parts = values.split_with_sizes([out.numel() for out in outs])
-    if given in FLOATS:
+    if as_bytes or given in FLOATS:
         torch._foreach_copy_(list(outs), parts)
     else:
-        # The fused kernel lacks some dtypes, such as e8m0.
+        # The fused kernel lacks most unsigned dtypes.
         for out, part in zip(outs, parts, strict=True):
             out.copy_(part)
     match cast_between(given, dtype):

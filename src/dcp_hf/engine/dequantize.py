@@ -203,30 +203,31 @@ def _queue_batches(
                 data = slot.upload(0, stream.buffer[: sum(task.size for task in batch)])
                 buffer = decode_buffers[stream.number]
                 for task, on_host in zip(batch, operands, strict=True):
-                    out = _fp8_matrix(task, tile_elements)
-                    if out is None or not decode_fp8_blocks(on_host, data, out, buffer):
-                        fetched = {role: _within(data, held) for role, held in on_host.items()}
+                    out = _fp8_matrix(task, 2 * tile_elements)
+                    fetched = {
+                        role: _moved(held, slot.buffer, data) for role, held in on_host.items()
+                    }
+                    if out is None or not decode_fp8_blocks(fetched, on_host, out, buffer):
                         _decode(task, fetched, buffer, tile_elements, on_host)
 
 
-def _fp8_matrix(task: _Task, tile_elements: int) -> torch.Tensor | None:
-    """Returns the matrix that a task fills, if that is one tile of an FP8 pair, row by row."""
+def _fp8_matrix(task: _Task, limit: int) -> torch.Tensor | None:
+    """Returns the matrix that a task fills, if that has up to `limit` values of an FP8 pair."""
     weight, window, dims = task.weight, task.window, len(task.window.start)
     if not weight.is_fp8_pair or weight.zero or task.shift or task.tensor.dtype not in FLOATS:
         return None
     is_box = [(axis.dim, axis.step) for axis in window.axes] == [(dims - 2, 1), (dims - 1, 1)]
-    if not is_box or window.axes[-1].stride != 1 or window.numel > tile_elements:
+    if not is_box or window.axes[-1].stride != 1 or window.numel > limit:
         return None
     return local_view(task.tensor, window)
 
 
-def _within(data: torch.Tensor, held: OperandData) -> OperandData:
-    """Returns an operand's place in `data`, which is a copy of the buffer that holds it."""
-    tensor = held.tensor
-    moved = data.view(tensor.dtype).as_strided(
-        tensor.shape, tensor.stride(), tensor.storage_offset()
-    )
-    return held._replace(tensor=moved)
+def _moved(held: OperandData, buffer: torch.Tensor, data: torch.Tensor) -> OperandData:
+    """Returns an operand that lies in `buffer` as a view of `data`, which is a copy of that."""
+    operand, tensor, box = held
+    offset = (tensor.data_ptr() - buffer.data_ptr()) // tensor.element_size()
+    moved = data.view(tensor.dtype).as_strided(tensor.shape, tensor.stride(), offset)
+    return OperandData(operand, moved, box)
 
 
 def _place_operands(

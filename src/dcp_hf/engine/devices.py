@@ -109,9 +109,8 @@ class RegisteredMemory:
 class Slot:
     """A `Slot` is one host buffer of a ring, with the event that follows its last copy."""
 
-    def __init__(self, size: int, device: torch.device) -> None:
-        self.buffer, self._pinned = host_buffer(size, device)
-        self._device = device
+    def __init__(self, buffer: torch.Tensor, pinned: bool, device: torch.device) -> None:
+        self.buffer, self._pinned, self._device = buffer, pinned, device
         self._event = torch.Event(device) if _side_streams(device) else None
 
     def upload(self, start: int, out: torch.Tensor) -> torch.Tensor:
@@ -130,9 +129,8 @@ class Slot:
             self._event.record(stream)
 
     def ready(self) -> bool:
-        """Returns whether the slot's copies have finished."""
-        with _selected(self._device):
-            return self._event is None or self._event.query()
+        """Returns whether the slot's copies have finished. Its device has to be current."""
+        return self._event is None or self._event.query()
 
     def wait(self) -> None:
         """Waits until the slot's copies have finished."""
@@ -156,7 +154,8 @@ class PinnedRing:
 
     A thread takes a slot, queues its copies and casts within `stream`, and releases the slot at
     once. It waits only if the slot that has been idle longest is still being copied. A slot is
-    allocated only when no idle one is ready.
+    allocated only when no idle one is ready. If `block_bytes` is given, slots are cut from blocks
+    of that size, so that rings with different slots can reuse the same pinned memory.
 
     The ring is a context manager. Its streams see what the calling thread had queued on entry. On
     exit they have finished, and the checks of values that were deferred on them have run. Without
@@ -164,10 +163,18 @@ class PinnedRing:
     """
 
     def __init__(
-        self, device: torch.device, slots: int, slot_bytes: int, *, side_streams: bool = True
+        self,
+        device: torch.device,
+        slots: int,
+        slot_bytes: int,
+        *,
+        block_bytes: int = 0,
+        side_streams: bool = True,
     ) -> None:
         self.device, self.slots, self.slot_bytes = device, slots, slot_bytes
-        self._unallocated = slots
+        self.block_bytes = max(block_bytes, slot_bytes)
+        self._unallocated, self._allocating = slots, threading.Lock()
+        self._spare: list[tuple[torch.Tensor, bool]] = []
         self._idle_slots: deque[Slot] = deque()
         self._released = threading.Condition()
         self._streams = _side_streams(device)
@@ -178,6 +185,8 @@ class PinnedRing:
             self._idle_streams.put(RingStream(number, stream, slot_bytes, device))
 
     def __enter__(self) -> Self:
+        if not self._streams:
+            _synchronize(self.device)
         with _selected(self.device):
             for stream in self._streams:
                 # This also covers the last users of the memory that the allocator has handed out.
@@ -186,7 +195,11 @@ class PinnedRing:
 
     def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
         # After a failure too, nothing may still be queued when the buffers are freed.
-        self._wait_for_streams()
+        with _selected(self.device):
+            for stream in self._streams:
+                stream.synchronize()
+            # Whichever thread destroys an event would initialize its own current device.
+            self._idle_slots.clear()
         while failure is None and not self._idle_streams.empty():
             own = self._idle_streams.get()
             with _current(own.stream):
@@ -194,22 +207,22 @@ class PinnedRing:
 
     def take(self) -> Slot:
         """Returns a slot that no copy is using. The caller has to `release` it."""
-        with self._released:
-            self._released.wait_for(lambda: self._idle_slots or self._unallocated)
-            idle = self._idle_slots
-            if idle and (not self._unallocated or idle[0].ready()):
-                slot = idle.popleft()
-            else:
-                slot, self._unallocated = None, self._unallocated - 1
-        try:
-            slot = slot or Slot(self.slot_bytes, self.device)
-            slot.wait()
-        except BaseException:
-            # The other threads must not wait for a slot that will never be released.
+        with _selected(self.device):
             with self._released:
-                self._unallocated += 1
-                self._released.notify()
-            raise
+                self._released.wait_for(lambda: self._idle_slots or self._unallocated)
+                if self._idle_slots and self._idle_slots[0].ready():
+                    return self._idle_slots.popleft()
+                oldest = None if self._unallocated else self._idle_slots.popleft()
+                self._unallocated -= oldest is None
+            try:
+                slot = oldest or self._new_slot()
+                slot.wait()
+            except BaseException:
+                # The other threads must not wait for a slot that will never be released.
+                with self._released:
+                    self._unallocated += 1
+                    self._released.notify()
+                raise
         return slot
 
     def release(self, slot: Slot) -> None:
@@ -240,15 +253,18 @@ class PinnedRing:
                     yield own
                 finally:
                     slot.record(own.stream)
+                    if own.stream is None:
+                        # Nothing else orders this work before that of the next thread.
+                        _synchronize(self.device)
         finally:
             self._idle_streams.put(own)
 
-    def _wait_for_streams(self) -> None:
-        if not self._streams:
-            _synchronize(self.device)
-        with _selected(self.device):
-            for stream in self._streams:
-                stream.synchronize()
+    def _new_slot(self) -> Slot:
+        with self._allocating:
+            if not self._spare:
+                block, pinned = host_buffer(self.block_bytes, self.device)
+                self._spare += ((part, pinned) for part in block.split(self.slot_bytes))
+            return Slot(*self._spare.pop(), self.device)
 
 
 def _is_accelerator(device: torch.device) -> bool:
@@ -277,6 +293,8 @@ def _side_streams(device: torch.device) -> tuple[torch.Stream, ...]:
         with torch.accelerator.device_index(device.index):
             streams = tuple(torch.Stream(device) for _ in range(STREAMS))
             torch.Event(device).record(streams[0])
+    except (torch.OutOfMemoryError, torch.AcceleratorError):
+        raise
     except RuntimeError:
         return ()
     return streams

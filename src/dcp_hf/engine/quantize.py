@@ -89,6 +89,9 @@ class Quantizer:
         exchange = StoreExchange(plan, store, workspace, workspace.amax_file, "amax")
         size = exchange.run(rank, self._numbers_to_share)
         exchange.read_all(self._receive)
+        for (name, _), boxes in self._received.items():
+            device = self._device(self._encodings[name])
+            boxes.update({box: numbers.to(device) for box, numbers in boxes.items()})
         return size
 
     def block_row_size(self, name: str) -> int:
@@ -226,10 +229,8 @@ class Quantizer:
 
     def _receive(self, shared: SharedBox, numbers: torch.Tensor) -> None:
         """Keeps another rank's box. Where several ranks send the same box, it keeps the maximum."""
-        key = cast(_Key, shared.key)
-        numbers = numbers.to(self._device(self._encodings[key[0]]))
         with self._lock:
-            boxes = self._received[key]
+            boxes = self._received[cast(_Key, shared.key)]
             # This also makes a copy, so that the rest of the request's bytes can be freed.
             boxes[shared.box] = torch.maximum(boxes.get(shared.box, numbers), numbers)
 

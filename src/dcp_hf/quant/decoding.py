@@ -62,8 +62,8 @@ class ScratchBuffer:
         return self._views
 
     def as_bf16(self, shape: tuple[int, ...], strides: tuple[int, ...]) -> torch.Tensor:
-        """Returns a view of the 16-bit memory as bf16."""
-        return self._bits.view(torch.bfloat16).as_strided(shape, strides)
+        """Returns a view of the memory as bf16, with room for twice a tile's elements."""
+        return self._values.view(torch.bfloat16).as_strided(shape, strides)
 
 
 # Converts quantized data to fp32 in a scratch buffer. The result is in the conversion's own unit.
@@ -222,33 +222,29 @@ class Decoder:
 
 
 def decode_fp8_blocks(
+    operands: Mapping[Role, OperandData],
     on_host: Mapping[Role, OperandData],
-    data: torch.Tensor,
     out: torch.Tensor,
     scratch: ScratchBuffer,
 ) -> bool:
     """Decodes an FP8 pair into the matrix `out` with two kernels, and returns whether it could.
 
     It gives what a `Decoder` would, with a fraction of the calls and the memory traffic, but only
-    for blocks of one size whose values cannot overflow. `data` is a device's copy of the buffer
-    that the operands lie in.
+    for blocks of one size whose values cannot overflow. The operands are contiguous.
     """
-    (stored, qdata, box), (grid, scales, _) = on_host["qdata"], on_host["scale"]
+    (stored, qdata, box), (grid, scales, _) = operands["qdata"], operands["scale"]
     down, across = (list(_runs(*each)) for each in zip(box, grid.block_shape, strict=True))
     if len(down) > 1 or len(across) > 1 or stored.transposed or grid.transposed:
         return False
-    largest = float(torch.linalg.vector_norm(scale_values(scales), math.inf))
+    largest = float(torch.linalg.vector_norm(scale_values(on_host["scale"].tensor), math.inf))
     if not 2 * torch.finfo(qdata.dtype).max * largest < torch.finfo(out.dtype).max:
         return False
     (*_, rows, height), (*_, columns, width) = down[0], across[0]
     shape, row, (below, beside) = (rows, height, columns, width), columns * width, out.stride()
     strides = height * row, row, width, 1
-    codes = data.view(qdata.dtype).as_strided(shape, strides, qdata.storage_offset())
-    factors = data.view(scales.dtype).as_strided(
-        (rows, 1, columns, 1), (columns, 0, 1, 0), scales.storage_offset()
-    )
+    factors = scales.view(rows, 1, columns, 1)
     # bf16 holds every FP8 number, and the product with an fp32 scale is computed in fp32.
-    numbers = scratch.as_bf16(shape, strides).copy_(codes)
+    numbers = scratch.as_bf16(shape, strides).copy_(qdata.as_strided(shape, strides))
     blocks = out.as_strided(shape, (height * below, below, width * beside, beside))
     torch.mul(numbers, scale_values(factors), out=blocks)
     return True
