@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
 
-from benchmarks.remote import cases, models
+from benchmarks.remote import cases, counts, models
 from harness import stores, worlds
 from harness.proxy import proxied
 
@@ -55,14 +55,14 @@ def _show_fetched(who, log, needed):
 
 def _fetched(kind, prepared, _rounds):
     folder, place = prepared(models.MODELS[kind].checkpoint)
-    for rank, counts in enumerate(run(2, cases.counted_load, kind, folder, place)):
-        _show_fetched(f"rank {rank}", *counts)
+    for rank, fetched in enumerate(run(2, cases.counted_load, kind, folder, place)):
+        _show_fetched(f"rank {rank}", *fetched)
 
 
 def _fetched_columns(prepared, _rounds):
     for ways in (2, 8):
-        (counts,) = run(1, cases.counted_columns, *prepared(models.dense), ways)
-        _show_fetched(f"one rank of TP={ways}", *counts)
+        (fetched,) = run(1, cases.counted_columns, *prepared(models.dense), ways)
+        _show_fetched(f"one rank of TP={ways}", *fetched)
 
 
 def _save_time(latency, prepared, rounds):
@@ -114,6 +114,8 @@ CASES = {
 
 
 def report(options, scratch):
+    if options.only in counts.LABEL:
+        counts.report(scratch)
     wanted = {label: case for label, case in CASES.items() if options.only in label}
     if not wanted:
         return

@@ -50,13 +50,18 @@ class Rank:
     memory: int
     bytes_needed: int
     bytes_moved: int
-    # The requests for tensor data. A load from an object store makes one more for each file.
+    # The requests for tensor data. An object store also gets `metadata_requests`.
     requests: int
     files: int
     # What it would read and receive with `HFReader(share=True)`.
     shared_bytes_moved: int
     shared_bytes_received: int
     shared_requests: int
+
+    @property
+    def metadata_requests(self) -> int:
+        """The remote requests for its headers, the listing, the config and the index."""
+        return self.files + 3
 
 
 @dataclass
@@ -92,6 +97,8 @@ class Plan:
     mtp_layers: int
     store: str
     memory_budget: int
+    # All requests of all ranks' loads. From an object store, that includes those for metadata.
+    requests: int = 0
     ranks: list[Rank] = field(default_factory=list)
     missing: list[str] = field(default_factory=list)
     unused: list[str] = field(default_factory=list)
@@ -146,6 +153,8 @@ class DryRun:
             # A single rank has nobody to share with.
             own = shared[rank] if model.world > 1 else (moved, 0, requests)
             result.ranks.append(Rank(rank, *at, *figures[at], *own))
+        remote = self._store != "disk"
+        result.requests = sum(r.requests + r.metadata_requests * remote for r in result.ranks)
         result.missing, result.cut_blocks = sorted(missing), sorted(cut)
         for name in sorted(catalog.names.keys() - used):
             (result.optional if model.layout.optional(name) else result.unused).append(name)

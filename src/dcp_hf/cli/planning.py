@@ -43,8 +43,7 @@ def render(result: Plan) -> str:
     needed, moved = (
         sum(getattr(r, name) for r in ranks) for name in ("bytes_needed", "bytes_moved")
     )
-    # Each rank also fetches the config and the index.
-    requests = sum(rank.requests + (rank.files + 2) * remote for rank in ranks)
+    requests = result.requests
     lines = labeled_lines(
         [
             ("Path", result.path),
@@ -96,7 +95,7 @@ def _shared_lines(ranks: list[Rank], *, remote: bool) -> list[str]:
     moved = [rank.shared_bytes_moved for rank in ranks]
     received = [rank.shared_bytes_received for rank in ranks]
     # Each rank still fetches the headers of its own tensors.
-    requests = sum(rank.shared_requests + (rank.files + 2) * remote for rank in ranks)
+    requests = sum(rank.shared_requests + rank.metadata_requests * remote for rank in ranks)
     sizes = f"{human_size(sum(moved))} fetched, {human_size(sum(received))} sent between ranks"
     busiest = f"{_imbalance(moved, 'fetches')}, and one receives {human_size(max(received))}"
     rows = [

@@ -6,6 +6,7 @@ that is needed (`casts.py`). Bytes that need no cast go straight into a CPU tens
 pass through a scratch buffer, or through a pinned slot to a device (`staging.py`). Quantized
 weights are read as they are stored, and `dequantize.py` decodes them on the tensor's device.
 A cold file that no other rank of the host needs is read without the page cache (`direct_io.py`).
+From a remote store, `requests.py` joins batches into requests, and `responses.py` serves them.
 `ties.py` compares stored tensors that the model ties. `forecast.py` counts the reads for a dry run.
 
 A save calls `write.TensorWriter.run` with its `WritePlan`. Threads cut the plan's chunks into tiles

@@ -146,26 +146,28 @@ def plan_job(reads: "Sequence[list[Extent]]", held_bytes: int) -> "Job[list[Exte
     order = _file_order(ranges)
     gaps = _gaps([ranges[n] for n in order], _allowance_left(reads, ranges))
     runs: list[list[int]] = []
+    # This has each read that may continue the request of another, with that other.
+    continues: dict[int, int] = {}
     for number, gap in zip(order, gaps, strict=True):
         if gap is None:
             runs.append([])
+        elif 0 <= gap == ranges[number].start - ranges[runs[-1][-1]].end:
+            continues[number] = runs[-1][-1]
         runs[-1].append(number)
 
     held: list[Range] = []
-    # This has each read that is not held, with the read that ends before it in its run.
-    before: dict[int, int | None] = {}
+    others: list[int] = []
     spans = [_spanning([ranges[n] for n in run]) for run in runs]
     for span, run in sorted(zip(spans, runs, strict=True), key=lambda pair: pair[0].size):
         if span.size <= held_bytes:
             held.append(span)
             held_bytes -= span.size
         else:
-            before[run[0]] = None
-            before |= {b: a if ranges[a].end <= ranges[b].start else None for a, b in pairwise(run)}
+            others += run
 
     streamed: list[Range] = []
-    for last, number in pairwise([-1, *sorted(before)]):
-        follows = before[number] == last
+    for last, number in pairwise([-1, *sorted(others)]):
+        follows = continues.get(number) == last
         streamed.append(_spanning([streamed.pop(), ranges[number]]) if follows else ranges[number])
     return Job(reads, streamed, held)
 
