@@ -35,6 +35,7 @@ does not grow with the model's size:
 - Quantized weights are read after the others, and so have the whole budget.
 - A save has at most 4 threads, each of which may use 8 times a tile of at most 4 MiB.
 - For a device, a ring of pinned slots takes the place of the scratch buffers. From a disk it has up
-  to three quarters of the budget, in slots of at most 8 MiB. The device holds two slots' worth.
+  to three quarters of the budget, in slots of at most 16 MiB. The device holds two slots' worth,
+  and about one budget while it decodes. A save has two slots of a tile's size for each thread.
 - Outside the budget are the staging buffers of one or two tensors, and an async save's snapshot.
 """
