@@ -65,7 +65,7 @@ def test_the_scratch_buffers_of_a_load_take_at_most_half_of_the_budget(budget):
 def test_reading_and_decoding_quantized_weights_fits_in_the_budget(budget, in_flight):
     pool = BufferPool(budget)
     threads, batch = pool.for_quantized_batches(in_flight, cached=False)
-    reads = pool.for_quantized_reads(batch, remote=bool(in_flight), streams=True, on_cpu=True)
+    reads = pool.for_quantized_reads(batch, streams=True)
     decoders, elements = pool.for_decoding(threads)
     assert 0 < threads * (batch + reads.scratch_bytes) + decoders * elements * 14 <= budget
 

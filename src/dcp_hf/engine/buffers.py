@@ -143,9 +143,7 @@ class BufferPool:
         largest = _LONGEST_REQUEST if in_flight else _DECODE_BATCH_BYTES
         return threads, min(largest, self.budget // (2 * threads))
 
-    def for_quantized_reads(
-        self, batch_bytes: int, *, remote: bool, streams: bool, on_cpu: bool
-    ) -> ReadLimits:
+    def for_quantized_reads(self, batch_bytes: int, *, streams: bool) -> ReadLimits:
         """Returns the limits within which one thread reads its batch of quantized data."""
         scratch_bytes = min(_SCRATCH_BYTES, batch_bytes // self._batches_per_scratch)
         return ReadLimits(1, scratch_bytes, 4 * batch_bytes if streams else batch_bytes)

@@ -244,9 +244,7 @@ class ReadScheduler:
         cached = not remote and is_cached(chunk.file, chunk.position + chunk.size // 2)
         in_flight = self._in_flight if remote else None
         threads, batch_bytes = self._pool.for_quantized_batches(in_flight, cached=cached)
-        limits = self._pool.for_quantized_reads(
-            batch_bytes, remote=remote, streams=streams, on_cpu=True
-        )
+        limits = self._pool.for_quantized_reads(batch_bytes, streams=streams)
         if not streams:
             return QuantizedSchedule([ordered], threads, batch_bytes, limits, 0)
         by_file = groupby(ordered, lambda bound: id(self._qdata_of(bound).file))
