@@ -35,12 +35,16 @@ ONE_RANK = {
     "cold, 100 MB of rows": (22, True, "cold"),
     "cold, one rank of TP=8": (8, False, "cold"),
 }
-# Label: the number of shards, the model's dtype, and whether the cache is cold.
+# Label: the number of shards, whether all are of rows, the model's dtype, and whether the cache is
+# cold. At 256 ranks, the attention's shards are thinner than a block.
 VERIFIED = {
-    "warm, TP=1": (1, torch.bfloat16, False),
-    "warm, TP=1, into fp32": (1, torch.float32, False),
-    "warm, TP=2": (2, torch.bfloat16, False),
-    "cold, TP=1": (1, torch.bfloat16, True),
+    "warm, TP=1": (1, False, torch.bfloat16, False),
+    "warm, TP=1, into fp32": (1, False, torch.float32, False),
+    "warm, TP=2": (2, False, torch.bfloat16, False),
+    "warm, TP=8": (8, False, torch.bfloat16, False),
+    "warm, FSDP=8": (8, True, torch.bfloat16, False),
+    "warm, FSDP=256": (256, True, torch.bfloat16, False),
+    "cold, TP=1": (1, False, torch.bfloat16, True),
 }
 
 

@@ -83,13 +83,14 @@ def one_rank(folder, layers, ways, rows_only, cache, rounds):
     return results, sum(local.nbytes for local, _, _ in shards.values())
 
 
-def verified(folder, layers, ways, dtype, cold, rounds):
+def verified(folder, layers, ways, rows_only, dtype, cold, rounds):
     """Times one rank's load of a folder that has checksums, with and without verifying them."""
-    state, shards = _play_rank(layers, ways, dtype=dtype)
+    state, shards = _play_rank(layers, ways, rows_only, dtype)
 
     def load(verify):
         reader = dcp_hf.HFReader(folder, verify=verify, progress=False)
         dcp.load(state, storage_reader=reader, no_dist=True)
+        assert not (verify and reader.report.unverified)
 
     load(verify=True)
     _verify(folder, shards)
