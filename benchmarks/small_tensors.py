@@ -74,6 +74,28 @@ def load(state, folder):
     dcp.load(state, storage_reader=dcp_hf.HFReader(folder, progress=False))
 
 
+def _load_nested(state, folder):
+    """Loads so that neither DCP nor its default planner goes through the model's keys."""
+    reader = dcp_hf.HFReader(folder, progress=False)
+    dcp.load({"model": state}, storage_reader=reader, planner=dcp_hf.HFLoadPlanner())
+
+
+class _IdleReader(dcp.FileSystemReader):
+    """`_IdleReader` opens and reads nothing, so a load with it takes only DCP's own time."""
+
+    def __init__(self, names):
+        super().__init__("")
+        self._entries = dict.fromkeys(names, dcp.BytesStorageMetadata())
+
+    def read_metadata(self):
+        return dcp.Metadata(self._entries, storage_data={})
+
+    def read_data(self, plan, planner):
+        done = torch.futures.Future()
+        done.set_result(None)
+        return done
+
+
 def save(state, folder, out):
     dcp.save(state, storage_writer=dcp_hf.HFWriter(out, source=folder, progress=False))
 
@@ -123,6 +145,9 @@ def turn(kind, folder, out):
     out.mkdir()
     bare_load = _seconds(partial(_bare_load, folder, tensors))
     times = {"first load": (_seconds(partial(load, state, folder)), bare_load)}
+    idle = partial(dcp.load, state, storage_reader=_IdleReader(state))
+    times["DCP's share"] = _seconds(idle), bare_load
+    times["load, nested"] = _seconds(partial(_load_nested, state, folder)), bare_load
     for label in ("first save", "next save"):
         bare_save = _seconds(partial(save_file, tensors, out / f"{label}.safetensors"))
         times[label] = _seconds(partial(save, state, folder, out / label)), bare_save

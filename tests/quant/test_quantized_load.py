@@ -1,9 +1,11 @@
 """Loading with dequantization. Expected values come from each format's own library."""
 
+import gc
 import json
 import math
 import shutil
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
@@ -55,6 +57,27 @@ def test_every_format_decodes_as_its_library_does(case, device, reference, recwa
     floats = {name for name, tensor in stored(folder).items() if tensor.element_size() > 1}
     assert report.inexact == sorted(expected.keys() - floats) != []
     assert not [each for each in recwarn if "checkpoint" in str(each.message)]
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_no_buffer_of_a_load_waits_for_the_cycle_collector(device, reference):
+    """The collector is paused while local files are read, so such a buffer would stay."""
+    folder, expected = reference(next(iter(CASES)))
+    state = {
+        n: torch.empty_like(t, dtype=torch.float16, device=device) for n, t in expected.items()
+    }
+    gc.collect()
+    gc.set_debug(gc.DEBUG_SAVEALL)
+    try:
+        load(state, folder, dcp_hf.HFLoadPlanner(layout="plain"))
+        assert gc.isenabled()
+        gc.collect()
+        left = [*gc.garbage, *gc.get_referents(*gc.garbage)]
+    finally:
+        gc.set_debug(0)
+        gc.garbage.clear()
+    own = set(map(id, state.values()))
+    assert not [x for x in left if type(x) in (torch.Tensor, np.ndarray) and id(x) not in own]
 
 
 @pytest.mark.parametrize("device", DEVICES)

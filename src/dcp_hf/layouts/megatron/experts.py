@@ -32,11 +32,24 @@ class ExpertBindings:
 
     def binding(self, name: str) -> Binding | None:
         """Returns the binding of a global name, if that follows from a recorded one."""
+        if (found := self._find(name)) is None:
+            return None
+        (_, shift, padded), template, names = found
+        return Binding(template.on(names), shift, padded)
+
+    def sources(self, name: str) -> list[str] | None:
+        """Returns the stored tensors that `binding` would mention."""
+        found = self._find(name)
+        return found[2] if found else None
+
+    def _find(self, name: str) -> tuple[Binding, Template, list[str]] | None:
+        """Returns the recorded binding with its template, and this expert's stored names."""
         before, number, after = split_at_expert(name)
         if not number or (known := self._known.get((before, after))) is None:
             return None
-        (_, shift, padded), template, around = known
-        names = [first + number + last for first, last in around]
-        if not all(map(self._stored.__contains__, names)):
-            return None
-        return Binding(template.on(names), shift, padded)
+        names = []
+        for first, last in known[2]:
+            if (stored := first + number + last) not in self._stored:
+                return None
+            names.append(stored)
+        return known[0], known[1], names

@@ -83,8 +83,8 @@ class MegatronLayout(PlainLayout):
 
     def sources(self, name: str) -> list[str]:
         """Returns the stored tensors that a name may stand for, whatever the model's settings."""
-        if repeated := self._experts.binding(name):
-            return repeated.expr.names()
+        if repeated := self._experts.sources(name):
+            return repeated
         if (found := self._rule_for(name)) is None:
             return list(filter(None, [self._towers.stored_name(name)]))
         rule, place = found
