@@ -4,6 +4,7 @@ The model has the 18,867 tensors of Qwen3-30B-A3B, at a hidden size of 32. Each 
 process that has built the model, so a first load or save finds nothing cached.
 """
 
+import gc
 import shutil
 import statistics
 import time
@@ -59,6 +60,9 @@ MODELS = {"transformers": _transformers, "Megatron": _megatron}
 
 
 def _seconds(call):
+    # A full collection takes as long as a call. One that earlier work has made due would be charged
+    # to whichever side comes next.
+    gc.collect()
     started = time.perf_counter()
     call()
     return time.perf_counter() - started
@@ -119,6 +123,7 @@ def _beside_async_save(state, folder, out):
         return dcp.async_save(state, storage_writer=writer)
 
     start(out / "first async").result()
+    gc.collect()
     end = time.perf_counter() + 0.3
     alone, _ = _train(lambda: time.perf_counter() > end)
     future = start(out / "next async")

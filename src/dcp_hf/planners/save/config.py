@@ -150,7 +150,8 @@ def review_config(output: OutputMetadata, saved: Catalog, dropped: Set[str]) -> 
         unnamed = {key: value for key, value in saved.config.items() if key != "architectures"}
         if config := _with_fitting_class(output, saved, unnamed, dropped):
             return config
-    new = [name for name in saved.names if not source or name not in source.names]
+    old = source.names if source else {}
+    new = [name for name in saved.names if name not in old]
     same_as_source = source and not (output.amended or new or dropped)
     if same_as_source or output.options.layout == "plain":
         return dict(saved.config)

@@ -138,7 +138,7 @@ def _carried_tensors(
     _check_towers(output, replicas, refused)
     if refused and source:
         # A layer's experts all belong to one part, so one of them stands for the rest.
-        live = {name.partition(".experts.")[:2]: name for name in replicas.live}.values()
+        live = {name.partition(".experts.")[0]: name for name in replicas.live}.values()
         required = {_optional_part(output, name) for name in live} | {None}
         refused = [name for name in refused if _optional_part(output, name) in required]
     if refused:
