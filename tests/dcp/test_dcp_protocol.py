@@ -15,6 +15,8 @@ from torch.distributed.tensor import DTensor, Shard
 from torch.distributed.tensor.placement_types import _StridedShard
 
 from dcp_hf import HFLoadPlanner, HFReader
+from dcp_hf.catalog import TensorInfo
+from dcp_hf.dcp.default_planner import compact_items, described
 from harness import worlds
 from tests.support.loading import assert_same, blanks, load, refusal
 
@@ -158,3 +160,16 @@ def test_unused_means_unused_by_every_rank_and_only_rank_0_draws_the_bar(path):
     assert worlds.run(2, load_one_name_each, path, path / "screen") == [([], None)] * 2
     assert "Loading" in (path / "screen.a").read_text()
     assert "Loading" not in (path / "screen.b").read_text()
+
+
+def test_read_items_are_the_same_after_their_way_between_ranks():
+    entries = {"a": dcp.BytesStorageMetadata(), "b": described(TensorInfo((2,), torch.float32))}
+    planner = dcp.DefaultLoadPlanner()
+    planner.set_up_planner({"a": torch.ones(2), "b": torch.ones(2)}, dcp.Metadata(entries))
+    items = planner.create_local_plan().items
+    changes = [{"lengths": torch.Size([3])}, {"storage_index": items[1].storage_index}]
+    items += [replace(items[0], **change) for change in changes]
+
+    once = pickle.loads(pickle.dumps(compact_items(items)))
+
+    assert list(pickle.loads(pickle.dumps(once))) == list(once) == items

@@ -24,10 +24,11 @@ from torch.distributed.checkpoint.metadata import (
     BytesStorageMetadata,
     ChunkStorageMetadata,
     Metadata,
+    MetadataIndex,
     TensorProperties,
     TensorStorageMetadata,
 )
-from torch.distributed.checkpoint.planner import LoadPlanner, ReadItem
+from torch.distributed.checkpoint.planner import LoadItemType, LoadPlanner, ReadItem
 
 from dcp_hf.catalog import Catalog, TensorInfo
 from dcp_hf.errors import Error
@@ -46,6 +47,7 @@ _PLANNING = (
     "lookup_tensor",
     "transform_tensor",
 )
+_ZERO = torch.Size([0])
 
 
 class _StoredTensors(Mapping[str, STORAGE_TYPES]):
@@ -149,10 +151,28 @@ class _Packed(UserList[ReadItem]):
 
     @cached_property
     def data(self) -> list[ReadItem]:  # type: ignore[override]
-        return cast("list[ReadItem]", wire.unpacked(self._packed))
+        return [_placeholder(i) if isinstance(i, str) else i for i in wire.unpacked(self._packed)]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _Packed, (None, wire.packed(self.data) if "data" in vars(self) else self._packed)
+        if "data" not in vars(self):
+            return _Packed, (None, self._packed)
+        return _Packed, (None, wire.packed(list(map(_shortened, self.data))))
+
+
+def _placeholder(name: str) -> ReadItem:
+    """Returns the item that DCP's default planner makes for a placeholder."""
+    index = MetadataIndex(name)
+    return ReadItem(LoadItemType.BYTE_IO, index, _ZERO, index, _ZERO, _ZERO)
+
+
+def _shortened(item: ReadItem) -> ReadItem | str:
+    """Returns just the name if `_placeholder` gives the item back. A name pickles far faster."""
+    if type(item) is not ReadItem or item.type is not LoadItemType.BYTE_IO:
+        return item
+    ours, theirs = item.dest_index, item.storage_index
+    bare = (ours.offset, ours.index, theirs.offset, theirs.index) == (None,) * 4
+    empty = item.dest_offsets == item.storage_offsets == item.lengths == _ZERO
+    return ours.fqn if bare and empty and ours.fqn == theirs.fqn else item
 
 
 def compact_items(items: list[ReadItem]) -> list[ReadItem]:
