@@ -94,6 +94,9 @@ class _IdleReader(dcp.FileSystemReader):
     def read_metadata(self):
         return dcp.Metadata(self._entries, storage_data={})
 
+    def prepare_local_plan(self, plan):
+        return dcp.LoadPlan([])
+
     def read_data(self, plan, planner):
         done = torch.futures.Future()
         done.set_result(None)
