@@ -36,7 +36,7 @@ from typing import NamedTuple
 
 from dcp_hf.errors import Error, human_size, listing
 from dcp_hf.names import ADAPTER_WEIGHTS
-from dcp_hf.storage.commit.workspace import Workspace, discard, workspaces_in
+from dcp_hf.storage.commit.workspace import RUNNING, Workspace, discard, workspaces_in
 from dcp_hf.storage.folder import INDEX, LAYOUT_MANIFEST, WORKSPACE
 from dcp_hf.storage.record import Record
 from dcp_hf.storage.side_files.search import SideFile
@@ -80,6 +80,8 @@ class Transaction(ABC):
         self._in_source: dict[str, SideFile] = {}
         # The files other than markers that have been published from memory.
         self._written: list[str] = []
+        # The lists of files that have been written to the workspace.
+        self._declared: set[str] = set()
 
     def abort(self) -> None:
         """Rolls back what can be rolled back, and leaves the rest to the next writer."""
@@ -157,6 +159,7 @@ class Transaction(ABC):
         """Lists files that will be written outside the workspace, so that they can be removed."""
         content = json.dumps({"files": list(names)}).encode()
         self._write_durably(file_list, content)
+        self._declared.add(file_list)
 
     def _write_durably(self, name: str, content: bytes) -> None:
         """Writes a file that recovery depends on to the top of the workspace."""
@@ -223,7 +226,7 @@ class Transaction(ABC):
                     message = f"{left}, {staged}. To avoid that, {_ALLOW_DELETE}."
                     warnings.warn(message, stacklevel=1)
             elif uploads:
-                discard(store, workspace.name, uploads)
+                discard(store, workspace.name, uploads, [RUNNING, *self._declared])
             else:
                 store.remove_folder(workspace.name)
         except OSError as cause:

@@ -22,7 +22,7 @@ temporary folder instead. Through a mounted bucket, its bytes would go up and co
 import shutil
 import tempfile
 import time
-from collections.abc import Collection, Iterable, Mapping, Set
+from collections.abc import Collection, Iterable, Mapping, Sequence, Set
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -298,15 +298,16 @@ def workspaces_in(entries: Mapping[str, Entry], prefix: str) -> list[str]:
     return sorted(n for n, entry in entries.items() if entry.size is None and n.startswith(prefix))
 
 
-def discard(store: Store, workspace: str, shards: Iterable[str]) -> None:
+def discard(store: Store, workspace: str, shards: Iterable[str], files: Sequence[str] = ()) -> None:
     """Removes a workspace, with any unfinished uploads into it or of these shards.
 
-    A lost response leaves such an upload behind even in a save that succeeds.
+    A lost response leaves such an upload behind even in a save that succeeds. `files` names
+    what the workspace is known to hold.
     """
     names = set(shards)
     store.together(
         lambda: store.abort_uploads(lambda n: n in names or n.startswith(f"{workspace}/")),
-        lambda: store.remove_folder(workspace),
+        lambda: store.remove_known_folder(workspace, files),
     )
 
 

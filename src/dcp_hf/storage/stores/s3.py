@@ -196,9 +196,17 @@ class S3Store(ObjectStore):
             self._call("delete_object", name)
 
     def remove_folder(self, name: str) -> None:
-        for page in self._bucket.pages(name, self._call):
-            if keys := [item["Key"] for item in page.get("Contents", ())]:
-                self._remove_keys(keys)
+        self._remove_listed(name)
+        self._remove_empty_folders(name)
+
+    def remove_known_folder(self, name: str, files: Sequence[str]) -> None:
+        """Removes these files while the folder is being listed, which can save a round trip."""
+        keys = [self._bucket.key_of(name) + file for file in files]
+        if keys and self._preflight:
+            inside = (each for each in self._preflight.written if each.startswith(f"{name}/"))
+            keys += (self._bucket.prefix + each for each in inside)
+        known = [partial(self._remove_keys, keys)] if keys else []
+        self.together(*known, partial(self._remove_listed, name, keys))
         self._remove_empty_folders(name)
 
     def prune(self, names: Iterable[str]) -> None:
@@ -350,6 +358,12 @@ class S3Store(ObjectStore):
             return False
         marks = {key.lower(): value for key, value in metadata.items()}
         return bool(marks.get(_UPLOAD_MARK) == self._marks[upload])
+
+    def _remove_listed(self, folder: str, skipped: Sequence[str] = ()) -> None:
+        for page in self._bucket.pages(folder, self._call):
+            listed = (item["Key"] for item in page.get("Contents", ()))
+            if keys := [key for key in listed if key not in skipped]:
+                self._remove_keys(keys)
 
     def _remove_keys(self, keys: Sequence[str]) -> None:
         """Removes one by one what the store does not remove in a single request.

@@ -24,6 +24,9 @@ class Preflight:
     Args:
         try_condition: Writes the object of that name, under a condition that it is not there or
             has a version that it cannot have.
+
+    Attributes:
+        written: The scratch objects that the tests have most likely left.
     """
 
     def __init__(
@@ -35,6 +38,7 @@ class Preflight:
     ) -> None:
         self._store, self._capabilities, self._try_condition = store, capabilities, try_condition
         self._name = f"{scratch}/preflight"
+        self.written: list[str] = []
         self._tested: dict[Condition, Event] = {"IfNoneMatch": Event(), "IfMatch": Event()}
 
     def tests(self, needs: Needs) -> list[Callable[[], None]]:
@@ -69,6 +73,8 @@ class Preflight:
                 then.append(self._test_if_match)
             if then and not exists:
                 store.put(self._name, b"")
+            if then or exists:
+                self.written.append(self._name)
             store.together(*then)
         finally:
             for event in self._tested.values():
@@ -116,4 +122,5 @@ class Preflight:
             with suppress(OSError):
                 store.abort(name, upload)
             raise
+        self.written.append(name)
         self._capabilities.has_completed_upload = True

@@ -284,6 +284,10 @@ class Store(ABC):
         """Removes a folder with everything in it."""
         raise NotImplementedError
 
+    def remove_known_folder(self, name: str, files: Sequence[str]) -> None:
+        """Works like `remove_folder`, and may be quicker if the folder has only these files."""
+        self.remove_folder(name)
+
     def prune(self, names: Iterable[str]) -> None:  # noqa: B027
         """Removes the subfolders that are empty now that these files are gone."""
 
