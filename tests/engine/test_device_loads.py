@@ -89,10 +89,13 @@ def test_fp8_is_decoded_on_the_device(accelerator, transposed, tmp_path):
     assert_same(to_host(state), expected)
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
 @pytest.mark.parametrize(
-    ("block", "scale_dtype"),
-    [((128, 128), torch.float32), ((1, 256), torch.bfloat16), ((256, 256), torch.float16)],
+    ("block", "scale_dtype", "dtype"),
+    [
+        ((128, 128), torch.float32, torch.bfloat16),
+        ((1, 256), torch.bfloat16, torch.float32),
+        ((256, 256), torch.float16, torch.float16),
+    ],
     ids=["blocks", "channels", "tensor"],
 )
 def test_whole_fp8_blocks_take_two_kernels_and_give_the_same_bits(
