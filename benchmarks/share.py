@@ -93,25 +93,28 @@ def _show(label, ranks):
         )
 
 
-def _llama_70b(folder):
-    """Writes Llama 70B's headers, in one sparse file."""
-    sizes = {checkpoints.HIDDEN: 8192, checkpoints.FFN: 28672}
-    tensors = checkpoints.tensors(80)
-    shapes = {name: [sizes.get(n, n) for n in shape] for name, (shape, _) in tensors.items()}
-    shapes["model.embed_tokens.weight"] = shapes["lm_head.weight"] = [128256, 8192]
+def _sparse(folder, config, shapes):
+    """Writes a checkpoint of zeros, in one sparse file."""
     header, end = {}, 0
     for name, shape in shapes.items():
         start, end = end, end + 2 * math.prod(shape)
         header[name] = {"dtype": "BF16", "shape": shape, "data_offsets": [start, end]}
-    config = checkpoints.config(80)
-    config.update({"hidden_size": 8192, "intermediate_size": 28672, "num_attention_heads": 64})
-    config.update({"vocab_size": 128256, "tie_word_embeddings": False})
     config.save_pretrained(folder)
     text = json.dumps(header).encode()
     with (folder / "model.safetensors").open("wb") as out:
         out.write(len(text).to_bytes(8, "little") + text)
         out.truncate(8 + len(text) + end)
     return folder
+
+
+def _llama_70b(folder):
+    sizes, tensors = {checkpoints.HIDDEN: 8192, checkpoints.FFN: 28672}, checkpoints.tensors(80)
+    shapes = {name: [sizes.get(n, n) for n in shape] for name, (shape, _) in tensors.items()}
+    shapes["model.embed_tokens.weight"] = shapes["lm_head.weight"] = [128256, 8192]
+    config = checkpoints.config(80)
+    config.update({"hidden_size": 8192, "intermediate_size": 28672, "num_attention_heads": 64})
+    config.update({"vocab_size": 128256, "tie_word_embeddings": False})
+    return _sparse(folder, config, shapes)
 
 
 @gc_paused()
@@ -164,19 +167,21 @@ def _report_s3(cases, folder, scratch, rounds):
 
 
 def report(options, scratch):
-    folder = cache(lambda layers: checkpoints.write(scratch / f"shared {layers}", layers))
+    folder = cache(lambda: checkpoints.write(scratch / "shared", 1))
     # A turn of four ranks takes a second or so.
     rounds = -(-options.rounds // 4)
     for name, ranks in MESHES.items():
         if options.only in (label := f"share, warm disk, {name}"):
-            _show(label, run(WORLD, timed, folder(1), None, ranks, rounds))
+            _show(label, run(WORLD, timed, folder(), None, ranks, rounds))
     remote = {f"share, S3 at 30 ms, {name}": ranks for name, ranks in MESHES.items()}
     if wanted := {label: ranks for label, ranks in remote.items() if options.only in label}:
-        _report_s3(wanted, folder(1), scratch, rounds)
+        _report_s3(wanted, folder(), scratch, rounds)
     if options.only in (label := 'share, memory beyond the parameters, memory_budget="64MiB"'):
         print(f"\n{label}")
         for layers in (1, 10):
-            growth = max(run(WORLD, growth_of, folder(layers), layers))
+            shapes = {name: shape for name, (shape, _) in checkpoints.tensors(layers).items()}
+            zeros = _sparse(scratch / f"shared {layers}", checkpoints.config(layers), shapes)
+            growth = max(run(WORLD, growth_of, zeros, layers))
             print(f"  {_size(layers) / 1e6:6,.0f} MB of parameters: {growth / 1e6:.0f} MB")
 
     @cache
