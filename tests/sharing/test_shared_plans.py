@@ -124,6 +124,14 @@ def test_128_replicas_are_planned_once_and_no_rank_sends_to_many(checkpoint):
             assert len({each.receiver for each in sent}) <= 7 + 7
 
 
+def test_a_small_tensor_in_many_row_shards_is_not_sent_by_one_rank(checkpoint):
+    found = [needs_of(checkpoint, [("vector", (range(at, at + 1),))]) for at in range(300)]
+    plans = plan_share([needs for needs, _ in found], 1 << 30)
+    for rank, (_, sources) in enumerate(found):
+        (current,) = plan_rounds(plans[rank], sources, rank)
+        assert sum(map(len, current.steps)) < 32
+
+
 def test_stages_that_need_different_tensors_run_side_by_side(checkpoint):
     first, second = ([(n, tuple(map(range, SHAPES[n])))] for n in ("tall", "wide"))
     needs = [needs_of(checkpoint, boxes)[0] for boxes in (first, second)]

@@ -36,8 +36,8 @@ from dcp_hf.tensors.local import local_view
 _Read = Callable[[Sequence[BoundCopy]], object]
 
 
-class _Task(NamedTuple):
-    """A `_Task` decodes `window` of a quantized weight into `tensor`."""
+class Task(NamedTuple):
+    """A `Task` decodes `window` of a quantized weight into `tensor`."""
 
     weight: QuantizedWeight
     window: Window
@@ -61,7 +61,9 @@ class DecodeSchedule:
             scheduler.schedule_quantized(copies)
         )
         self._scheduler = scheduler
-        tasks = [[t for bound in own for t in _tasks(*bound, self.batch_bytes)] for own in groups]
+        tasks = [
+            [t for bound in own for t in cut_tasks(*bound, self.batch_bytes)] for own in groups
+        ]
         by_group = [list(_batches(own, self.batch_bytes)) for own in tasks]
         self.batches = [batch for own in by_group for batch in own]
         self.buffer_bytes = max(sum(task.size for task in batch) for batch in self.batches)
@@ -76,7 +78,7 @@ class DecodeSchedule:
             ]
         self.threads = min(threads, len(self._jobs))
 
-    def jobs(self) -> Iterator[Job[list[_Task]]]:
+    def jobs(self) -> Iterator[Job[list[Task]]]:
         """Yields the jobs. Each one's requests are planned only when a thread takes it."""
         if not self._held_bytes:
             return map(Job, self._jobs)
@@ -88,7 +90,7 @@ class DecodeSchedule:
         for reads in map(self._reads, self._jobs):
             yield plan_job(reads, self._held_bytes) if self._held_bytes else Job(reads)
 
-    def _reads(self, batches: Iterable[list[_Task]]) -> list[list[Extent]]:
+    def _reads(self, batches: Iterable[list[Task]]) -> list[list[Extent]]:
         reads: list[list[Extent]] = []
         for batch in batches:
             copies, _ = _place_operands(batch, self._stand_in)
@@ -100,7 +102,7 @@ class DecodeSchedule:
         """A buffer to plan reads into. It takes no memory, since it is never written."""
         return allocate(self.buffer_bytes)
 
-    def _longest_job(self, batches: list[list[_Task]]) -> int:
+    def _longest_job(self, batches: list[list[Task]]) -> int:
         """Returns a length of job at which the scales and zero points can still be held."""
         tasks = [task for batch in batches for task in batch]
         total = sum(task.size for task in tasks)
@@ -119,7 +121,7 @@ def dequantize(
     tasks = [task for batch in schedule.batches for task in batch]
     device, workers, size = tasks[0].tensor.device, schedule.threads, schedule.buffer_bytes
     decoders, tile_elements = pool.for_decoding(workers)
-    tile_elements = min(tile_elements, max(map(_area, tasks)))
+    tile_elements = min(tile_elements, max(map(task_area, tasks)))
     buffers = [ScratchBuffer(tile_elements, device) for _ in range(decoders)]
     run = partial(responses.share_out, schedule.jobs(), threads=workers)
     if isinstance(pool, PinnedPool):
@@ -132,7 +134,7 @@ def dequantize(
     run(partial(_decode_batches, read, idle, size, tile_elements))
 
 
-def _tasks(copy: Copy, tensor: torch.Tensor, batch_bytes: int) -> Iterator[_Task]:
+def cut_tasks(copy: Copy, tensor: torch.Tensor, batch_bytes: int) -> Iterator[Task]:
     """Splits a copy into tasks whose operands each take about `batch_bytes` at most."""
     weight = copy.weight
     assert weight is not None
@@ -141,7 +143,7 @@ def _tasks(copy: Copy, tensor: torch.Tensor, batch_bytes: int) -> Iterator[_Task
     for window in _split(weight, copy.window, limit):
         operands = list(weight.needs(window.bounds[-2:]))
         size = sum(aligned(_size(operand, part)) for _, operand, part in operands)
-        yield _Task(weight, window, tensor, copy.shift, operands, size)
+        yield Task(weight, window, tensor, copy.shift, operands, size)
 
 
 def _split(weight: QuantizedWeight, window: Window, limit: int) -> Iterator[Window]:
@@ -149,8 +151,8 @@ def _split(weight: QuantizedWeight, window: Window, limit: int) -> Iterator[Wind
     return cut_tiles(window, limit, int(weight.qdata.transposed), BLOCK)
 
 
-def _batches(tasks: list[_Task], batch_bytes: int) -> Iterator[list[_Task]]:
-    batch: list[_Task] = []
+def _batches(tasks: list[Task], batch_bytes: int) -> Iterator[list[Task]]:
+    batch: list[Task] = []
     total = 0
     for task in tasks:
         if batch and total + task.size > batch_bytes:
@@ -168,7 +170,7 @@ def _decode_batches(
     idle: LifoQueue[ScratchBuffer],
     buffer_bytes: int,
     tile_elements: int,
-    batches: Iterable[list[_Task]],
+    batches: Iterable[list[Task]],
 ) -> None:
     """Does one thread's work: it reads each batch, and decodes it once a decode buffer is idle."""
     buffer = None
@@ -180,7 +182,7 @@ def _decode_batches(
         decode_buffer = idle.get()
         try:
             for task, fetched in zip(batch, operands, strict=True):
-                _decode(task, fetched, decode_buffer, tile_elements)
+                decode_task(task, fetched, decode_buffer, tile_elements)
         finally:
             idle.put(decode_buffer)
 
@@ -192,7 +194,7 @@ def _queue_batches(
     ring: PinnedRing,
     decode_buffers: list[ScratchBuffer],
     tile_elements: int,
-    batches: Iterable[list[_Task]],
+    batches: Iterable[list[Task]],
 ) -> None:
     """Does one thread's work for a device: it reads each batch, and queues its decoding."""
     for batch in batches:
@@ -208,10 +210,10 @@ def _queue_batches(
                         role: _moved(held, slot.buffer, data) for role, held in on_host.items()
                     }
                     if out is None or not decode_fp8_blocks(fetched, on_host, out, buffer):
-                        _decode(task, fetched, buffer, tile_elements, on_host)
+                        decode_task(task, fetched, buffer, tile_elements, on_host)
 
 
-def _fp8_matrix(task: _Task, limit: int) -> torch.Tensor | None:
+def _fp8_matrix(task: Task, limit: int) -> torch.Tensor | None:
     """Returns the matrix that a task fills, if that has up to `limit` values of an FP8 pair."""
     weight, window, dims = task.weight, task.window, len(task.window.start)
     if not weight.is_fp8_pair or weight.zero or task.shift or task.tensor.dtype not in FLOATS:
@@ -231,7 +233,7 @@ def _moved(held: OperandData, buffer: torch.Tensor, data: torch.Tensor) -> Opera
 
 
 def _place_operands(
-    batch: list[_Task], buffer: torch.Tensor
+    batch: list[Task], buffer: torch.Tensor
 ) -> tuple[list[BoundCopy], list[dict[Role, OperandData]]]:
     """Returns the copies that read a batch into `buffer`, and each task's operands as views."""
     at, operands = 0, []
@@ -248,7 +250,7 @@ def _place_operands(
     return copies, operands
 
 
-def _copies_of(task: _Task, operand: Operand, box: Box) -> Iterator[Copy]:
+def _copies_of(task: Task, operand: Operand, box: Box) -> Iterator[Copy]:
     """Yields the copies that put `box` of an operand into a contiguous buffer."""
     # A single scale may serve a whole stack of matrices.
     stack = zip(task.window.start[:-2], operand.shape, strict=False)
@@ -266,8 +268,8 @@ def _stored_windows(stored: Shape, grid: Shape, index: Shape, spans: Box) -> tup
     return tuple(part for _, part in Stored("", stored).reshape(grid).pieces(window))
 
 
-def _decode(
-    task: _Task,
+def decode_task(
+    task: Task,
     fetched: dict[Role, OperandData],
     decode_buffer: ScratchBuffer,
     tile_elements: int,
@@ -294,12 +296,13 @@ def _decode(
             cast_into(weight.name, values, out, task.shift, WIDEN_THE_MODEL)
 
 
-def _area(task: _Task) -> int:
+def task_area(task: Task) -> int:
+    """Returns the number of elements in the box of a task."""
     rows, columns = task.window.bounds[-2:]
     return len(rows) * len(columns)
 
 
-def _span(task: _Task) -> int:
+def _span(task: Task) -> int:
     """Returns about how much of a file a task spans, which is its stored rows in whole."""
     across = -2 if task.weight.qdata.transposed else -1
     return task.size * task.weight.shape[across] // len(task.window.bounds[across])

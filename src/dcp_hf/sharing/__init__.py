@@ -10,7 +10,8 @@ Only stored bytes travel. Each rank casts and decodes for itself, as it does in 
 4. Each rank works out its messages (`rounds.py`). A reader sends each needed part of a slab to just
    one of the ranks that need that same part, and those ranks then all-gather what they have.
 5. The rounds run (`load.py`). One thread reads slabs ahead (`reading.py`), while the caller's
-   exchanges them and fills the tensors (`filling.py`). `ties.py` compares tied tensors on the way.
+   exchanges them and fills the tensors (`filling.py`, `decoding.py`). `ties.py` compares tied
+   tensors on the way, and `checksums.py` completes the checksums at the end.
 
 Steps 2 to 4 are pure, so `forecast.py` can count the reads and messages of any job for a dry run.
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 
 from dcp_hf.engine.buffers import BufferPool, PinnedPool
-from dcp_hf.engine.dequantize import _area, _decode, _Task, _tasks
+from dcp_hf.engine.dequantize import Task, cut_tasks, decode_task, task_area
 from dcp_hf.pieces import Box
 from dcp_hf.quant.decoding import OperandData, ScratchBuffer
 from dcp_hf.quant.weights import Role, part_of
@@ -32,9 +32,9 @@ class HeldCopy(NamedTuple):
 
 def dequantize_held(copies: Iterable[HeldCopy], budget: int) -> None:
     """Runs the copies, each on the device of its tensor."""
-    by_device: defaultdict[torch.device, list[tuple[_Task, Held]]] = defaultdict(list)
+    by_device: defaultdict[torch.device, list[tuple[Task, Held]]] = defaultdict(list)
     for copy, tensor, held in copies:
-        tasks = _tasks(copy, tensor, min(budget // 4, _TASK_BYTES if tensor.is_cpu else budget))
+        tasks = cut_tasks(copy, tensor, min(budget // 4, _TASK_BYTES if tensor.is_cpu else budget))
         by_device[tensor.device] += ((task, held) for task in tasks)
     for device, jobs in by_device.items():
         if device.type == "cpu":
@@ -43,14 +43,14 @@ def dequantize_held(copies: Iterable[HeldCopy], budget: int) -> None:
         else:
             # Only this thread's stream is in order with the messages.
             threads, tile_elements = 1, PinnedPool(budget, remote=False).for_decoding(1)[1]
-        tile_elements = min(tile_elements, max(_area(task) for task, _ in jobs))
+        tile_elements = min(tile_elements, max(task_area(task) for task, _ in jobs))
         share_out(jobs, partial(_decode_all, device, tile_elements), threads)
 
 
 @torch.inference_mode()
 @one_core()
 def _decode_all(
-    device: torch.device, tile_elements: int, jobs: Iterable[tuple[_Task, Held]]
+    device: torch.device, tile_elements: int, jobs: Iterable[tuple[Task, Held]]
 ) -> None:
     """Does one thread's work."""
     decode_buffer = ScratchBuffer(tile_elements, device)
@@ -68,7 +68,7 @@ def _decode_all(
         scales = dict(fetched)
         del scales["qdata"]
         on_host = None if device.type == "cpu" else _moved(scales, "cpu")
-        _decode(task, _moved(fetched, device), decode_buffer, tile_elements, on_host)
+        decode_task(task, _moved(fetched, device), decode_buffer, tile_elements, on_host)
 
 
 def _moved(data: dict[Role, OperandData], device: torch.device | str) -> dict[Role, OperandData]:

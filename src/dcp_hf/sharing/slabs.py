@@ -14,6 +14,8 @@ from dcp_hf.sharing.needs import Form
 
 # A slab is not cut below this size just to follow the shards, since reads would get too short.
 _MIN_SLAB_BYTES = 1 << 20
+# It is cut all the same if it has more parts than this, since NCCL keeps buffers for each peer.
+_MAX_PARTS = 32
 
 
 class Part(NamedTuple):
@@ -64,7 +66,7 @@ def _halves(form: Form, slab: Slab, dim: int, limit: int) -> list[Slab]:
     too_large = placement.size > limit or (
         len(parts) > 1 and sum(form.placement(clipped(p.need, box)).size for p in parts) > limit
     )
-    if not too_large and placement.size < 2 * _MIN_SLAB_BYTES:
+    if not too_large and placement.size < 2 * _MIN_SLAB_BYTES and len(parts) <= _MAX_PARTS:
         return []
     start, stop = box[dim].start, box[dim].stop
     spans = [grid.spans[dim] or 1 for grid in form.grids]
