@@ -7,6 +7,7 @@ missed, and 3 if neither happened but something was not run or not judged.
 import argparse
 import os
 import re
+import signal
 import subprocess
 import sys
 import tempfile
@@ -93,6 +94,9 @@ def main() -> int:
         print(f"{packages.PACK} has {size / 2**20:.1f} MiB. Copy it along with this clone.")
         return 0
 
+    # The parts have process groups of their own, which must be ended with this one.
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, signal.default_int_handler)
     for folder in (options.folder, options.log.parent):
         folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=options.folder.resolve()) as scratch:

@@ -87,9 +87,8 @@ def transformer_engine_checks(device: str) -> list[Part]:
     building, installed = build(device), packages.has("transformer-engine", sys.path)
     environment = _environment(OMP_NUM_THREADS="2")
     if not installed:
-        inherited = filter(None, [os.environ.get("LD_LIBRARY_PATH")])
-        libraries = os.pathsep.join(map(str, [*transformer_engine.library_folders(), *inherited]))
-        environment |= _environment(transformer_engine.SITE, LD_LIBRARY_PATH=libraries)
+        loader = transformer_engine.loader_environment()
+        environment |= _environment(transformer_engine.SITE, **loader)
     impossible = None
     if device == "cpu":
         impossible = "it needs a GPU"

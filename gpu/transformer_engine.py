@@ -25,6 +25,12 @@ SITE = packages.INSTALLED / "transformer_engine"
 ARCHIVE = packages.PACK / "transformer_engine.tar.xz"
 _LIBRARIES = Path("transformer_engine", "wheel_lib")
 EXTENSION = SITE / _LIBRARIES / "transformer_engine_torch.so"
+# The core links to a function that the cuBLAS of torch 2.11 lacks, and so cannot be loaded unless
+# another library defines it. It serves a grouped product for Blackwell, so a call to it aborts.
+_PLACEHOLDER = SITE / "cublas_placeholder.so"
+_PLACEHOLDER_SOURCE = (
+    b'extern "C" void cublasLtGroupedMatrixLayoutInit_internal() { __builtin_abort(); }'
+)
 _PACKAGE = f"transformer-engine=={VERSION}"
 # pydantic needs this very release of its core, so these are installed all or none.
 _PYDANTIC = [
@@ -75,9 +81,23 @@ def keep_hopper_kernels(library: mmap.mmap) -> None:
                 library[entry - size : entry] = bytes(size)
 
 
-def library_folders() -> list[Path]:
+def _library_folders() -> list[Path]:
     """Returns the folders of the CUDA libraries that came with torch, which the core links to."""
     return sorted(Path(sysconfig.get_path("purelib")).glob("nvidia/*/lib"))
+
+
+def loader_environment() -> dict[str, str]:
+    """Returns the environment variables with which the built library can be loaded."""
+    own = {"LD_LIBRARY_PATH": _library_folders(), "LD_PRELOAD": [_PLACEHOLDER]}
+    return {
+        name: os.pathsep.join(map(str, filter(None, [*paths, os.environ.get(name)])))
+        for name, paths in own.items()
+    }
+
+
+def _build_placeholder() -> None:
+    command = ["g++", "-shared", "-fPIC", "-x", "c++", "-", "-o", _PLACEHOLDER]
+    subprocess.run(command, input=_PLACEHOLDER_SOURCE, check=True)
 
 
 def build() -> None:
@@ -96,6 +116,7 @@ def build() -> None:
         raise SystemExit("Transformer Engine's wheels are missing: run `scripts/gpu --pack` again.")
     with tarfile.open(ARCHIVE) as archive:
         archive.extractall(SITE, filter="data")
+    _build_placeholder()
 
     source, toolkit = SITE / "source", Path(os.environ.get("CUDA_HOME", "/usr/local/cuda"))
     headers = source / "common_headers"
@@ -103,7 +124,7 @@ def build() -> None:
         *(source / "csrc", headers, headers / "common", headers / "common" / "include"),
         *cpp_extension.include_paths(),
         *(toolkit / "include", toolkit / "include" / "cccl", sysconfig.get_path("include")),
-        *(folder.with_name("include") for folder in library_folders()),
+        *(folder.with_name("include") for folder in _library_folders()),
     ]
     # The extension only calls the core's kernels, so optimizing it would gain nothing here.
     compiler = ["g++", "-std=c++17", "-O0", "-w", "-fPIC", "-fvisibility=hidden"]

@@ -71,10 +71,12 @@ def test_each_function_of_the_checks_passes_on_two_cpu_ranks(tmp_path):
         assert "the weights moved" in notes["megatron train local dense"]
 
 
-def test_the_files_of_gpu_tests_are_found():
+def test_every_file_with_a_gpu_test_is_found(request):
     plain, engine = ({Path(f).name for f in suite.files(each)} for each in (False, True))
     assert "test_quantized_load.py" in plain - engine
     assert "test_transformer_engine.py" in engine - plain
+    marked = {item.path.name for item in request.session.items if item.get_closest_marker("gpu")}
+    assert marked <= plain | engine, "such a file must import from tests.support.devices"
 
 
 CASES = """
