@@ -180,6 +180,26 @@ class TestTies:
         save(state, tmp_path, source=source.path, config={"tie_word_embeddings": False})
         assert_same(pretrained(tmp_path).state_dict(), state)
 
+    @pytest.mark.filterwarnings("ignore:.*config.json is kept")
+    @pytest.mark.parametrize("change", ["words swapped", "changes that cancel"])
+    @pytest.mark.parametrize("tied_by", ["source", "folder"])
+    def test_a_head_with_the_embedding_s_block_sums_is_not_lost(
+        self, saved, tmp_path, tied_by, change
+    ):
+        source = saved("llama", tie_word_embeddings=True)
+        state = source.state | {HEAD: source.state[EMBEDDING].clone()}
+        options = {"source": source.path} if tied_by == "source" else {"overwrite": True}
+        if tied_by == "folder":
+            (tmp_path / "config.json").write_bytes((source.path / "config.json").read_bytes())
+        before, words = files_of(tmp_path), state[HEAD].view(torch.int64)[57]
+        words[:2] = (
+            words[[1, 0]] if change == "words swapped" else words[:2] + torch.tensor([1, -1])
+        )
+
+        assert "tie_word_embeddings" in refused(state, tmp_path, **options)
+        assert files_of(tmp_path) == before
+        save(state | {HEAD: state[EMBEDDING].clone()}, tmp_path, **options)
+
     def test_two_models_in_one_dict_are_refused(self, saved, tmp_path):
         state = saved("llama").state
         other = {name: tensor + 1 for name, tensor in state.items()}

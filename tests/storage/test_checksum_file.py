@@ -203,4 +203,4 @@ def test_a_rank_sends_only_the_terms_of_its_own_blocks_and_a_retry_counts_once()
 
     assert pickle.dumps(collector.terms()) == once
     # One rank of 1,024 has two bands, and a share in one group's 16 strips.
-    assert len(collector.terms()[""].values) == 2 + 16 and len(once) < 1000
+    assert len(collector.terms().values) == 2 + 16 and len(once) < 1000

@@ -23,7 +23,7 @@ A load's checksums are in `checksums.py`, which follows a partly read tensor wit
 `partial_blocks.py`, or with `crc.py` in a folder of version 1. A save's are in `terms.py`.
 
 Tied weights are compared where their values are. A load compares the stored bytes (`ties.py`). A
-save compares checksums, since the two may be on different ranks. A sync compares
+save compares CRCs (`terms.py`), since the two may be on different ranks. A sync compares
 `checksums.weighted_sum`, since its values need not come to the host.
 
 `buffers.py` divides `memory_budget`, and `devices.py` makes every call to an accelerator. Memory

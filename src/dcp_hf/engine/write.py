@@ -73,6 +73,7 @@ class TensorWriter:
         budget: The most host memory that buffers may take, in bytes.
         schedules: What earlier writers of this plan and these copies have worked out. The writer
             adds to it.
+        compared: The stored tensors whose CRCs the coordinator compares with others.
 
     Attributes:
         bytes_needed, bytes_moved, bytes_staged, requests, inexact: Totals so far, as in `Report`.
@@ -87,6 +88,7 @@ class TensorWriter:
         source: Checkpoint | None,
         budget: int,
         schedules: Schedules,
+        compared: Iterable[str],
     ) -> None:
         self.bytes_needed = self.bytes_moved = self.bytes_staged = self.requests = 0
         self.inexact = {encoding.weight.name for encoding in plan.encodings}
@@ -106,7 +108,7 @@ class TensorWriter:
             elements = limits.quantized_elements
             sizes = elements, elements * limits.threads, limits.cached_scales
             self._quantizer = Quantizer(plan.encodings, copies, tensors, self._open_source, *sizes)
-        self._collector = TermCollector()
+        self._collector = TermCollector(compared)
         self._advance: Callable[[int], object] = lambda size: None
         self._lock = threading.Lock()
 
@@ -123,7 +125,7 @@ class TensorWriter:
         plan, (store, workspace, rank, names, uploads, *_) = self._plan, destination
         if self._quantizer and (sent := self._quantizer.exchange(store, workspace, rank)):
             self.count(sent, staged=True)
-        # These are not written. The coordinator compares their checksums with the written ones.
+        # These are not written. The coordinator compares their CRCs with those of the written ones.
         for chunk in plan.tied_checks:
             for window in self.windows(chunk):
                 self.make_tile(chunk, window)
@@ -140,8 +142,8 @@ class TensorWriter:
             self.receipts = assembler.assemble(parts, uploads)
 
     @property
-    def terms(self) -> dict[str, Terms]:
-        """This rank's terms of the checksums; see `TermCollector.terms`."""
+    def terms(self) -> Terms:
+        """This rank's terms of the checksums."""
         return self._collector.terms()
 
     def source_reads(self) -> SourceReads | None:

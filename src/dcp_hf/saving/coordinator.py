@@ -8,7 +8,7 @@ import math
 import os
 import time
 import zlib
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import accumulate, pairwise
@@ -22,7 +22,7 @@ from dcp_hf.engine.exchange import ExchangePlan
 from dcp_hf.engine.read import verify_across_ranks
 from dcp_hf.engine.report import Report
 from dcp_hf.engine.samples import Samples, check_replicas
-from dcp_hf.engine.terms import Terms, add_up, matches
+from dcp_hf.engine.terms import Terms, add_up, add_up_crcs
 from dcp_hf.errors import Error, listing
 from dcp_hf.planners.gc_pause import gc_paused
 from dcp_hf.planners.quantized.selection import modules_of
@@ -84,14 +84,16 @@ class WritePlanMessage(NamedTuple):
     mappable: bool
     # The two lists of names for the rank's report, compressed.
     carried_and_dropped: bytes
+    # The stored tensors that must be equal to some other, as tied weights must.
+    compared: list[str]
 
 
 class WriteOutcome(NamedTuple):
     """A `WriteOutcome` tells the coordinator what a rank has written, or why it has failed."""
 
     result: Report | BaseException
-    # The rank's terms of the checksums, by `WriteChunk.tied_origin`.
-    terms: dict[str, Terms]
+    # The rank's terms of the checksums, unless it has failed.
+    terms: Terms | None
     # The store's receipt for each uploaded part, by the numbers of the file and the part.
     receipts: dict[tuple[int, int], str]
     source_reads: SourceReads | None = None
@@ -207,6 +209,7 @@ class Coordinator:
                 raise
         names, upload_ids, mappable = transaction.shards
         carried_and_dropped = packed((plans.plan.carried, plans.plan.dropped))
+        compared = [*(name for name, _, _ in plans.tied_checks), *self._tied_by_folder]
         return [
             WritePlanMessage(
                 workspace,
@@ -215,6 +218,7 @@ class Coordinator:
                 {file: upload_ids[file] for file in uploads},
                 mappable,
                 carried_and_dropped,
+                compared,
             )
             for write_plan, files, uploads in plans.write_plans
         ]
@@ -315,7 +319,9 @@ class Coordinator:
                         [late.fingerprints or early.samples.fingerprints for late, early in pairs]
                     )
                 self._check_source_reads(outcomes)
-                checksums = self._checksums(outcomes)
+                terms = [outcome.terms for outcome in outcomes if outcome.terms]
+                self._check_ties(terms)
+                checksums = self._checksums(terms)
                 receipts = {key: r for outcome in outcomes for key, r in outcome.receipts.items()}
                 if isinstance(self._transaction, ModelTransaction):
                     self._transaction.publish(receipts, self._index(), checksums)
@@ -351,28 +357,31 @@ class Coordinator:
             check_same_version(Version.sampled(source), versions)
         verify_across_ranks(source, (read.sums for read in reads.values()), SCAN_TILE_BYTES)
 
-    def _checksums(self, outcomes: Sequence[WriteOutcome]) -> dict[str, Section]:
-        """Combines the ranks' terms into each file's checksums, and checks the tied weights."""
-        tensors = self._plans.plan.tensors
-        terms: defaultdict[str, list[Terms]] = defaultdict(list)
-        for outcome in outcomes:
-            for origin, own in outcome.terms.items():
-                terms[origin].append(own)
-        in_order = {name: tensors[name] for file in self._plans.files for name in file.tensors}
-        sums = add_up(in_order, terms[""])
+    @property
+    def _tied_by_folder(self) -> tuple[str, ...]:
+        """The two stored tensors that the folder's own config ties, if it does."""
+        return (self._folder_config and self._folder_config.tied) or ()
+
+    def _check_ties(self, terms: list[Terms]) -> None:
+        """Raises if tensors differ that the model or the folder's config takes for one."""
+        crcs = add_up_crcs(terms)
         if unequal := [
             f"{name} is both {origin} and {other}"
             for name, origin, other in self._plans.tied_checks
-            if not matches(sums, name, terms[other])
+            if crcs[name, other] != crcs[name, ""]
         ]:
             raise Error(listing(_TIED_DIFFER, unequal))
-
-        tied = self._folder_config and self._folder_config.tied
-        if tied and sums.of(tied[0]).tobytes() != sums.of(tied[1]).tobytes():
+        if (tied := self._tied_by_folder) and crcs[tied[0], ""] != crcs[tied[1], ""]:
             raise Error(
                 f"The config.json in {self._store.label} ties {tied[1]} to {tied[0]}, but they "
                 "differ: set its tie_word_embeddings to false."
             )
+
+    def _checksums(self, terms: list[Terms]) -> dict[str, Section]:
+        """Combines the ranks' terms into each file's checksums."""
+        tensors = self._plans.plan.tensors
+        in_order = {name: tensors[name] for file in self._plans.files for name in file.tensors}
+        sums = add_up(in_order, terms)
         edges = pairwise([0, *accumulate(len(file.tensors) for file in self._plans.files)])
         return {
             name: Section(zlib.crc32(file.header), sums.part(*own))

@@ -133,7 +133,7 @@ class RankSave:
         except BaseException as failure:
             with suppress(OSError):
                 message.workspace.stop(self._store)
-            return WriteOutcome(_picklable(failure), {}, {})
+            return WriteOutcome(_picklable(failure), None, {})
         return outcome
 
     def _write(
@@ -153,7 +153,8 @@ class RankSave:
             options.checkpoint and options.checkpoint.tensor_source(),
             self._planned.copies,
         )
-        writer = TensorWriter(plan, copies, self._tensors, source, options.memory_budget, schedules)
+        budget, compared = options.memory_budget, message.compared
+        writer = TensorWriter(plan, copies, self._tensors, source, budget, schedules, compared)
         if factors and self._merge:
             sent = self._merge.exchange_through_store(factors, store, workspace, rank)
             writer.count(sent, bool(sent), staged=True)
