@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -63,6 +64,23 @@ def test_each_save_stores_its_own_values_whatever_the_last_one_left(
             assert_stores(Path(folder), expected)
         assert report.inexact == sorted(n for n in state if state[n].dtype != expected[n].dtype)
         assert report.bytes_needed == sum(tensor.nbytes for tensor in expected.values())
+
+
+@pytest.mark.parametrize("planner", [dcp.DefaultSavePlanner, dcp_hf.HFSavePlanner])
+@pytest.mark.parametrize("size", [8, 256], ids=["packed", "alone"])
+def test_a_save_follows_strides_and_ties_that_have_changed_since_the_last(tmp_path, planner, size):
+    """The default planner shows neither at first, so its saves begin with the same plan."""
+    for number, form in enumerate(["tied", "whole", "transposed", "padded", "whole", "tied"]):
+        first, second = torch.randn(size, size), torch.randn(size, size)
+        changed = {
+            "whole": second,
+            "tied": first,
+            "transposed": second.T,
+            "padded": torch.randn(size, 2 * size)[:, :size],
+        }
+        state = {"a": first, "b": changed[form], "c": torch.randn(size, size)}
+        save(state, tmp_path / str(number), planner())
+        assert_stores(tmp_path / str(number), state)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

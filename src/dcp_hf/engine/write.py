@@ -71,8 +71,7 @@ class TensorWriter:
         tensors: The rank's local tensors. Their devices are synchronized here.
         source: The checkpoint from which the plan carries over tensors, if it does.
         budget: The most host memory that buffers may take, in bytes.
-        schedules: What earlier writers of this plan and these copies have worked out. The writer
-            adds to it.
+        schedules: What earlier writers of this plan have worked out. The writer adds to it.
         compared: The stored tensors whose CRCs the coordinator compares with others.
 
     Attributes:
@@ -335,7 +334,10 @@ class TensorWriter:
 
     def _schedule(self, write: InPlaceWrite) -> list[Batch | WriteChunk]:
         """Returns the batches of one file, unless an earlier save has left them."""
-        form, known = (self.tile_bytes, self._placements), self._schedules.get(write.file)
+        # One write plan can come with other copies, as DCP's default planner hides strides and ties
+        # until after planning.
+        form = self.tile_bytes, self._placements, self._copies
+        known = self._schedules.get(write.file)
         if known is None or known[0] != form:
             with gc_paused():
                 steps = self._steps(write.chunks, self.tile_bytes)
