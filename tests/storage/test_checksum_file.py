@@ -148,9 +148,32 @@ def test_every_flipped_bit_and_every_cut_is_blamed_on_the_checksum_file(tmp_path
                 Checkpoint(tmp_path, verify=True).prefetch_sums(["w"])
 
 
-def test_a_reformatted_file_is_refused(tmp_path, foreign):
-    (tmp_path / SUMS).write_text(json.dumps(json.loads((tmp_path / SUMS).read_text()), indent=2))
-    assert "has been reformatted" in refusal({"w": noise(30, 50)}, tmp_path)
+REFORMATTED = {
+    "indented": lambda content: json.dumps(content, indent=2, ensure_ascii=False).encode(),
+    "sorted": lambda content: json.dumps(content, sort_keys=True).encode(),
+    "CRLF": lambda content: json.dumps(content, indent=4).replace("\n", "\r\n").encode(),
+    "BOM": lambda content: json.dumps(content, separators=(",", ":")).encode("utf-8-sig"),
+    "UTF-16": lambda content: json.dumps(content).encode("utf-16"),
+    "last line": lambda content: json.dumps(content, separators=(",", ":")).encode() + b"\r\n",
+}
+
+
+@pytest.mark.parametrize("how", REFORMATTED)
+def test_a_reformatted_file_verifies_as_before(tmp_path, how):
+    save(state := {"é": noise(64, 512), "w": noise(30, 50)}, tmp_path, max_shard_size="66kB")
+    fingerprint = Checkpoint(tmp_path, verify=True).sums.fingerprint
+    content = json.loads((path := tmp_path / SUMS).read_bytes())
+    path.write_bytes(REFORMATTED[how](content))
+
+    assert load(blanks(state), tmp_path).unverified == []
+    assert as_json("verify", tmp_path)[1]["intact"] == 2
+    # Ranks compare this, and only some hosts' copies may have been reformatted.
+    assert Checkpoint(tmp_path, verify=True).sums.fingerprint == fingerprint
+    flip(file := max(tmp_path.glob("*.safetensors")), file.stat().st_size - 1)
+    assert "does not match the checksum" in refusal(state, tmp_path)
+    content["sections"][0]["header"] ^= 1
+    path.write_bytes(REFORMATTED[how](content))
+    assert f"{SUMS} is damaged or has been edited" in refusal(state, tmp_path)
 
 
 @pytest.mark.parametrize("place", ["moto"], indirect=True)

@@ -26,6 +26,9 @@ START, END_OF_FRONT = b'{"version":2,"files":', b',"sections":['
 _FILES_CRC = b',"files_crc32":'
 _CODES = {dtype: code for code, dtype in DTYPES.items()}
 _GRID_KEYS = Grid._fields[1:]
+# These are in the order in which a save writes them.
+_SECTION_KEYS = "header", "kinds", "names", "kind", "sums"
+_KIND_KEYS = "dtype", "shape", *_GRID_KEYS
 # What any of the parsers raises for text that is not what the format says.
 MALFORMED = (ValueError, TypeError, KeyError, IndexError, RecursionError)
 
@@ -111,6 +114,19 @@ def _encode_section(header: int, sums: BlockSums) -> bytes:
     fields = {"header": header, "kinds": kinds, "names": sums.names, "kind": sums.kind_numbers}
     values = binascii.b2a_base64(sums.values.tobytes(), newline=False)
     return b'%b,"sums":"%b"}' % (_json(fields)[:-1], values)
+
+
+def unformatted(content: Any) -> bytes:
+    """Returns a reformatted file's front and sections as a save wrote them. See `MALFORMED`.
+
+    It computes no CRC anew, so the recorded ones still show whether a value has changed.
+    """
+    sections = []
+    for fields in content["sections"]:
+        kinds = [{key: kind[key] for key in _KIND_KEYS} for kind in fields["kinds"]]
+        sections.append({key: fields[key] for key in _SECTION_KEYS} | {"kinds": kinds})
+    front = {key: content[key] for key in ("version", "files", "files_crc32")}
+    return _json(front | {"sections": sections})
 
 
 def _json(value: object) -> bytes:

@@ -1,7 +1,7 @@
 """This module reads the file in which a save records checksums, in either of its versions.
 
-Version 2 has the sums of blocks (`block_sums.py`), and is read in part. Version 1, which is no
-longer written, has the CRC-32 of each tensor:
+Version 2 has the sums of blocks (`block_sums.py`), and is read in part unless it has been
+reformatted. Version 1, which is no longer written, has the CRC-32 of each tensor:
 
     {"version": 1, "crc32": {"<file>": {"header": 123, "tensors": {"<name>": 456}}}}
 
@@ -80,13 +80,19 @@ class ChecksumFile:
         with path.open_ranges(_FIRST_READ) as (read, self._file):
             self._first = read(0, _FIRST_READ)
             refuse_lfs_pointer(path, self._first)
+            self._size, content = self._file.size, {}
+            if not self._first.startswith(block_sums.START):
+                content = parse_object(text := self._read_all(read), str(path))
+                if content.get("version") == 2:
+                    self._undo_formatting(content)
             self.has_blocks = self._first.startswith(block_sums.START)
-            text = self._read_front(read) if self.has_blocks else self._read_all(read)
+            if self.has_blocks:
+                text = self._read_front(read)
         self.fingerprint = zlib.crc32(text)
         if self.has_blocks:
             self._places = {locate(file, path): at for file, at in self._parse_front(text).items()}
         else:
-            self._sums = {locate(file, path): crcs for file, crcs in self._parse_crcs(text).items()}
+            self._sums = {locate(f, path): crcs for f, crcs in self._parse_crcs(content).items()}
 
     def of(self, file: StorePath) -> FileSums | None:
         """Returns the sums of a weight file, if it has any."""
@@ -144,7 +150,7 @@ class ChecksumFile:
 
     def _read_front(self, read: ReadRange) -> bytes:
         while (at := self._first.find(block_sums.END_OF_FRONT)) < 0:
-            if (known := len(self._first)) >= min(self._file.size, _MAX_FRONT_BYTES):
+            if (known := len(self._first)) >= min(self._size, _MAX_FRONT_BYTES):
                 raise self._damaged()
             if not (more := read(known, 4 * known)):
                 raise changed(self._path)
@@ -156,23 +162,25 @@ class ChecksumFile:
         text, self._first = self._first, b""
         return text + read(len(text), self._file.size)
 
+    def _undo_formatting(self, content: dict[str, Any]) -> None:
+        """Takes the bytes that a save wrote in place of those that an editor has made of them."""
+        try:
+            self._first = block_sums.unformatted(content)
+        except block_sums.MALFORMED:
+            raise self._damaged() from None
+        self._size = len(self._first)
+
     def _parse_front(self, front: bytes) -> dict[str, Place]:
         try:
             places = block_sums.parse_front(front)
         except block_sums.MALFORMED:
             raise self._damaged() from None
-        if any(place.end >= self._file.size for place in places.values()):
+        if any(place.end >= self._size for place in places.values()):
             raise self._damaged()
         return places
 
-    def _parse_crcs(self, text: bytes) -> dict[str, Crcs]:
-        content = parse_object(text, str(self._path))
-        if (version := content.get("version")) == 2:
-            raise Error(
-                f"{self._path} has version 2, whose bytes have fixed places, but it is damaged or "
-                "has been reformatted: fetch it again."
-            )
-        if version != 1:
+    def _parse_crcs(self, content: dict[str, Any]) -> dict[str, Crcs]:
+        if (version := content.get("version")) != 1:
             raise Error(
                 f"{self._path} has version {version!r:.40}, and this dcp-hf reads versions 1 and "
                 "2: upgrade it, or fetch the file again."
@@ -183,7 +191,7 @@ class ChecksumFile:
         return {file: Crcs(entry["header"], entry["tensors"]) for file, entry in files.items()}
 
     def _damaged(self) -> Error:
-        return Error(f"{self._path} is damaged: fetch it again.")
+        return Error(f"{self._path} is damaged or has been edited: fetch it again.")
 
 
 def names_in(sums: FileSums) -> KeysView[str]:
