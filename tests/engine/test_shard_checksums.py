@@ -6,9 +6,11 @@ Damage is a flipped bit in the weight file.
 import json
 import random
 import tempfile
+import tracemalloc
 from pathlib import Path
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
@@ -131,6 +133,29 @@ def test_damage_under_any_pieces_is_found(shard, budget, min_run, dtype, data):
             flip(file, spans(file)[1][victim.stored.name][element * dtype.itemsize])
             with pytest.raises(dcp_hf.Error, match=f"'{victim.stored.name}' does not match"):
                 verified(folder)
+
+
+@pytest.mark.parametrize("width", [64, 65])
+@pytest.mark.parametrize("every", [1, 2])
+def test_summing_a_batch_of_short_rows_takes_little_memory(monkeypatch, width, every):
+    grid = blocks.Grid.choose((1 << 20, width), 1)
+    rows = np.frombuffer(random.Random(0).randbytes(width << 17), np.uint8).reshape(-1, width)
+
+    def summed():
+        sums = np.zeros(grid.blocks, blocks.WORD)
+        for term in blocks.terms_of(grid, 3 * width, every * width, rows):
+            term.add_to(sums, grid)
+        return sums.tolist()
+
+    with monkeypatch.context() as patched:
+        patched.setattr(blocks, "_SEGMENTS_AT_ONCE", len(rows) * 2)
+        in_one_pass = summed()
+    tracemalloc.start()
+    try:
+        assert summed() == in_one_pass
+        assert tracemalloc.get_traced_memory()[1] < 1 << 20
+    finally:
+        tracemalloc.stop()
 
 
 def test_a_read_may_span_several_tensors(tmp_path):

@@ -43,6 +43,8 @@ _GROUPED_BYTES = 32 << 20
 _MIN_SEGMENT, _MAX_SEGMENT = 64, 1024
 # A dozen numpy calls cost more than copying a tensor of this size, so such tensors are gathered.
 _SMALL_BYTES, GATHERED_BYTES = 128 << 10, 256 << 10
+# Each segment takes a few words of temporary memory, so no more than these are summed in one pass.
+_SEGMENTS_AT_ONCE = 1 << 14
 # The weights of this many rows are computed once.
 _KEPT_WEIGHTS = 1 << 16
 
@@ -190,6 +192,14 @@ def terms_of(grid: Grid, offset: int, step: int, runs: Bytes) -> list[Term]:
     """Returns the terms of runs of a tensor's bytes, as `patches` takes them."""
     width, segment = grid.width, grid.segment
     contiguous = len(runs) == 1 or (step == runs.shape[1] and runs.flags.c_contiguous)
+    if runs.size > (limit := _SEGMENTS_AT_ONCE * segment):
+        if contiguous:
+            run = runs.reshape(1, -1)
+            parts = [(at, run[:, at : at + limit]) for at in range(0, runs.size, limit)]
+        else:
+            count = max(1, limit // runs.shape[1])
+            parts = [(at * step, runs[at : at + count]) for at in range(0, len(runs), count)]
+        return [term for at, part in parts for term in terms_of(grid, offset + at, step, part)]
     if not contiguous or width % segment or runs.size < width:
         return [term_of(grid, patch) for patch in patches(width, offset, step, runs)]
     # The rows at either end need no patches of their own, since no segment spans two rows.
