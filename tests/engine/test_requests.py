@@ -1,6 +1,9 @@
 """Requests that serve several batches: what they deliver, what they cost, and their dry run."""
 
 import random
+import threading
+import time
+from concurrent.futures import Future
 from contextlib import contextmanager
 from itertools import count
 from types import SimpleNamespace
@@ -15,7 +18,7 @@ from hypothesis import strategies as st
 import dcp_hf
 from dcp_hf.engine.forecast import forecast_reads
 from dcp_hf.engine.read import TensorReader
-from dcp_hf.engine.requests import Range, plan_job
+from dcp_hf.engine.requests import Job, Range, plan_job
 from dcp_hf.engine.responses import Responses
 from dcp_hf.planners.load.local_plan import plan_load
 from dcp_hf.quant.decoded import DequantizedCatalog
@@ -177,3 +180,23 @@ def test_a_file_that_is_replaced_while_a_response_is_broken_off_is_an_error(expe
         web.fault = fault
         with pytest.raises(dcp_hf.Error, match="changed while it was being loaded"):
             TensorReader(checkpoint, MIB, 1024).fill(*plan)
+
+
+def test_ctrl_c_stops_a_long_job_after_the_callers_thread_has_run_out_of_work(monkeypatch):
+    begun, done = threading.Event(), []
+
+    def work(batches):
+        if threading.current_thread() is threading.main_thread():
+            begun.wait(10)
+        for batch in batches:
+            begun.set()
+            done.append(batch)
+            time.sleep(0.01)
+
+    def interrupted(future):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(Future, "result", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        Responses().share_out([Job(range(500))], work, 2)
+    assert 0 < len(done) < 500

@@ -32,17 +32,13 @@ class Responses(threading.local):
         self, jobs: Iterable[Job[_Batch]], work: Callable[[Iterator[_Batch]], object], threads: int
     ) -> None:
         """Works like `threads.share_out` on the jobs' batches, but gives a thread whole jobs."""
-        failed = threading.Event()
+        stop = threading.Event()
 
         def run(taken: Iterator[Job[_Batch]]) -> None:
-            try:
-                with closing(self._batches(taken, failed)) as batches:
-                    work(batches)
-            except BaseException:
-                failed.set()
-                raise
+            with closing(self._batches(taken, stop)) as batches:
+                work(batches)
 
-        share_out(jobs, run, threads)
+        share_out(jobs, run, threads, stop)
 
     def read(self, wanted: Range, sink: Sink) -> list[Range]:
         """Passes pieces that include `wanted` to `sink`, and returns the requests that it made."""
@@ -71,14 +67,14 @@ class Responses(threading.local):
         return made
 
     def _batches(
-        self, jobs: Iterable[Job[_Batch]], failed: threading.Event
+        self, jobs: Iterable[Job[_Batch]], stop: threading.Event
     ) -> Generator[_Batch, None, None]:
-        """Yields the batches of the calling thread's jobs, until any thread has failed."""
+        """Yields the batches of the calling thread's jobs, until `stop` is set."""
         try:
             for job in jobs:
                 self._expect(job)
                 for batch in job.batches:
-                    if failed.is_set():
+                    if stop.is_set():
                         return
                     yield batch
         finally:

@@ -28,13 +28,19 @@ def thread_pool(threads: int) -> Iterator[ThreadPoolExecutor]:
             raise
 
 
-def share_out(jobs: Iterable[_Job], work: Callable[[Iterator[_Job]], object], threads: int) -> None:
+def share_out(
+    jobs: Iterable[_Job],
+    work: Callable[[Iterator[_Job]], object],
+    threads: int,
+    stop: threading.Event | None = None,
+) -> None:
     """Calls `work` once on each of `threads` threads, of which the caller's is one.
 
     Each call is given an iterator that takes the next job that no other thread has taken, so it can
-    keep a buffer from one job to the next. After a failure, no thread is given another job.
+    keep a buffer from one job to the next. After a failure or Ctrl-C, no thread is given another
+    job, and `stop` is set, so that `work` can leave a long job unfinished.
     """
-    pending, lock, stop = iter(jobs), threading.Lock(), threading.Event()
+    pending, lock, stop = iter(jobs), threading.Lock(), stop or threading.Event()
 
     def take() -> _Job | None:
         with lock:
