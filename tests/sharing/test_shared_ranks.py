@@ -7,6 +7,7 @@ left behind in a collective.
 import pickle
 import random
 import shutil
+import signal
 from unittest import mock
 
 import pytest
@@ -16,7 +17,10 @@ import torch.distributed.checkpoint as dcp
 
 import dcp_hf
 from dcp_hf import HFLoadPlanner, HFReader
+from dcp_hf.collectives.ranks import Ranks
+from dcp_hf.dcp import other_planners
 from dcp_hf.engine.read import TensorReader
+from dcp_hf.storage import outages
 from harness import proxy, worlds
 from harness.references import CASES
 from tests.support import fp8
@@ -165,7 +169,12 @@ def fail_in_every_way(folders):
     assert "verify=" in refusal(whole, folders["summed"], share=True, verify=rank > 0)
     assert "give share= a group" in refusal(whole, folders["copy"] if rank else good, share=True)
     everywhere("leave out share=", failures(whole, good, Resolving() if rank == 1 else None))
-    found = failures(whole, good, Finishing())
+    # This hook would fail on rank 1 and not on rank 2, while the other ranks could share.
+    for odd in (1, 2):
+        found = failures(whole, good, Finishing() if rank == odd else None)
+        assert found.keys() == {odd} and "leave out share=" in found[odd]
+    with mock.patch.object(other_planners, "check_calling_planner"):
+        found = failures(whole, good, Finishing())
     assert "no plan" in found[1] and "leave out share=" in found[0]
     # With no planner, a rank plans only after DCP's own collectives.
     everywhere("absent", failures(whole | ({"absent": torch.zeros(3)} if rank == 2 else {}), good))
@@ -216,6 +225,48 @@ def test_a_failure_on_one_rank_fails_all_and_leaves_the_group_usable(tmp_path):
         (file,) = folders[name].glob("*.safetensors")
         flip(file, spans(file)[1]["b"][10_000])
     worlds.run(3, fail_in_every_way, folders)
+
+
+def interrupt_one_rank(folder):
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+
+    def interrupted(method, on_call):
+        original, calls = getattr(Ranks, method), []
+
+        def interrupting(self, *arguments):
+            calls.append(None)
+            if dist.get_rank() == 1 and len(calls) == on_call:
+                signal.raise_signal(signal.SIGINT)
+            return original(self, *arguments)
+
+        patched = mock.patch.object(Ranks, method, interrupting)
+        with patched, pytest.raises(dcp.CheckpointException) as caught:
+            load(columns()[0], folder, plain(), **SMALL)
+        assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+        return {rank: error for rank, (error, _) in caught.value.failures.items()}
+
+    try:
+        for method, on_call in (("run_step", 1), ("gather", 1), ("exchanging", 3)):
+            found = interrupted(method, on_call)
+            assert isinstance(found[1], KeyboardInterrupt)
+            assert all("On rank 1: KeyboardInterrupt" in str(found[rank]) for rank in (0, 2))
+        load_columns(folder)
+
+        # It is not lost if no check follows, and a second one is not held back.
+        for presses in (1, 2):
+            survived = 0
+            with pytest.raises(KeyboardInterrupt), Ranks(None).deferring_interrupt():
+                for _ in range(presses):
+                    signal.raise_signal(signal.SIGINT)
+                    survived += 1
+            assert survived == 1
+    finally:
+        signal.signal(signal.SIGINT, handler)
+        outages.resume_waiting()
+
+
+def test_ctrl_c_on_one_rank_fails_all_and_leaves_the_group_usable(tmp_path):
+    worlds.run(3, interrupt_one_rank, write(tmp_path, TENSORS))
 
 
 def load_from_s3(url, options):

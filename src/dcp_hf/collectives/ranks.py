@@ -1,7 +1,10 @@
 """This module has a group's collectives, and turns an error on one rank into one on all."""
 
+import signal
+import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from types import FrameType
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -9,7 +12,7 @@ import torch.distributed as dist
 
 from dcp_hf.collectives import groups
 from dcp_hf.errors import Error
-from dcp_hf.storage import wire
+from dcp_hf.storage import outages, wire
 
 _Result = TypeVar("_Result")
 
@@ -38,7 +41,7 @@ class Ranks:
         self.own, self.count = (resolved.rank(), resolved.size()) if resolved else (0, 1)
         # The backend sends from, and receives into, the memory of this device.
         self.device = groups.message_device(resolved, argument)
-        self._failure: Exception | None = None
+        self._failure: BaseException | None = None
 
     @property
     def connected(self) -> bool:
@@ -52,6 +55,35 @@ class Ranks:
             yield
         except Exception as failure:
             self._failure = self._failure or failure
+
+    @contextmanager
+    def deferring_interrupt(self) -> Iterator[None]:
+        """Keeps the first Ctrl-C for `raise_deferred`. A second one is raised at once.
+
+        Python cannot interrupt a rank that waits for a message, so its sender must not leave early.
+        """
+        handler = signal.getsignal(signal.SIGINT)
+        if threading.current_thread() is not threading.main_thread() or not callable(handler):
+            yield
+            return
+
+        def defer(number: int, frame: FrameType | None) -> None:
+            signal.signal(signal.SIGINT, handler)
+            try:
+                handler(number, frame)
+            except BaseException as interrupt:
+                self._failure = interrupt
+                outages.stop_waiting()
+
+        signal.signal(signal.SIGINT, defer)
+        try:
+            yield
+        finally:
+            if signal.getsignal(signal.SIGINT) is defer:
+                signal.signal(signal.SIGINT, handler)
+            # It has come after the last check.
+            if isinstance(self._failure, KeyboardInterrupt | SystemExit):
+                raise self._failure
 
     def raise_deferred(self) -> None:
         """Raises on every rank if any has deferred an error. All ranks must call this."""
@@ -142,5 +174,5 @@ class Ranks:
             work.wait()
 
 
-def _cause(failure: Exception) -> str:
+def _cause(failure: BaseException) -> str:
     return str(failure) if isinstance(failure, Error) else f"{type(failure).__name__}: {failure}"

@@ -5,10 +5,14 @@ under their stored names. It should consult the metadata in `set_up_planner`, si
 an entry after that.
 """
 
-from collections.abc import Callable, Iterable
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from traceback import walk_stack
 
 import torch
 import torch.distributed as dist
+from torch.distributed.checkpoint import state_dict_loader
 from torch.distributed.checkpoint.default_planner import create_default_local_load_plan
 from torch.distributed.checkpoint.metadata import Metadata
 from torch.distributed.checkpoint.planner import LoadItemType, LoadPlanner, ReadItem
@@ -30,29 +34,52 @@ from dcp_hf.tensors.local import check_allocated
 from dcp_hf.tensors.pytorch import from_box, from_torch
 
 
-def plan_together(
-    group: "dist.ProcessGroup", planner: LoadPlanner, plan: Callable[[], LocalLoad | None]
-) -> tuple[Ranks, LocalLoad]:
-    """Returns a shared load's ranks and this one's `plan()`, or raises on all of them.
+def check_calling_planner() -> None:
+    """Refuses the planner of the `dcp.load` that is under way, if it could leave ranks waiting.
 
-    A caller's own planner is refused, since its items are served one at a time.
+    A reader must know this before DCP's first collective, which then tells all ranks. No hook gives
+    it the planner that early, so this looks in the frames of its callers.
     """
-    refusal = Error(
-        f"{type(planner).__name__} cannot be used with share=, since it overrides DCP's planning "
-        "hooks. Use HFLoadPlanner, with rename= or layout= for other names; or leave out share=."
-    )
-    # DCP calls this hook between its collectives. A rank on which it has failed never gets here,
-    # so the others must not wait for it.
-    if not getattr(planner.finish_plan, "__module__", "").startswith(("torch.", "dcp_hf.")):
-        raise refusal
+    for frame, _ in walk_stack(sys._getframe()):
+        is_dcp = frame.f_globals.get("__name__") == state_dict_loader.__name__
+        if is_dcp and isinstance(planner := frame.f_locals.get("planner"), LoadPlanner):
+            _check_finish_plan(planner)
+            return
+
+
+@contextmanager
+def planned_together(
+    group: "dist.ProcessGroup", planner: LoadPlanner, plan: Callable[[], LocalLoad | None]
+) -> Iterator[tuple[Ranks, LocalLoad]]:
+    """Yields a shared load's ranks and this one's `plan()`, or raises on all of them.
+
+    A caller's own planner is refused, since its items are served one at a time. Until the block
+    ends, Ctrl-C counts as a failure of this rank.
+    """
+    # `check_calling_planner` finds no planner if something other than `dcp.load` calls the hooks.
+    _check_finish_plan(planner)
 
     def plan_or_refuse() -> LocalLoad:
         if (load := plan()) is None:
-            raise refusal
+            raise _cannot_share(planner)
         return load
 
     ranks = Ranks(group, "share")
-    return ranks, ranks.run_step(plan_or_refuse)
+    with ranks.deferring_interrupt():
+        yield ranks, ranks.run_step(plan_or_refuse)
+
+
+def _check_finish_plan(planner: LoadPlanner) -> None:
+    """Refuses a caller's own `finish_plan`. If it failed, that rank would never join the others."""
+    if not getattr(planner.finish_plan, "__module__", "").startswith(("torch.", "dcp_hf.")):
+        raise _cannot_share(planner)
+
+
+def _cannot_share(planner: LoadPlanner) -> Error:
+    return Error(
+        f"{type(planner).__name__} cannot be used with share=, since it overrides DCP's planning "
+        "hooks. Use HFLoadPlanner, with rename= or layout= for other names; or leave out share=."
+    )
 
 
 def serve(

@@ -125,6 +125,8 @@ class HFReader(StorageReader):
         self._detector = Detector(self._catalog)
         self._planned: LocalLoad | None = None
         self._group = sharing_group(self.share)
+        if self._group:
+            other_planners.check_calling_planner()
         if not self._checkpoint.names:
             raise Error(f"{self._checkpoint.roots[0]} lists no tensors: fetch it again.")
         self._empty = default_planner.make_permissive(metadata, self._detector.keeps_name).empty
@@ -171,10 +173,11 @@ class HFReader(StorageReader):
         finish_planning = partial(self._finish_planning, planner, agreed, unused)
         unverified: set[str] | None = None
         if self._group:
-            ranks, load = other_planners.plan_together(self._group, planner, finish_planning)
-            done, shared = load.plan, SharedLoad(ranks, self._checkpoint, catalog, shared_budget)
-            shared.run(load, self.progress)
-            unverified = shared.unverified
+            together = other_planners.planned_together(self._group, planner, finish_planning)
+            with together as (ranks, load):
+                shared = SharedLoad(ranks, self._checkpoint, catalog, shared_budget)
+                shared.run(load, self.progress)
+            done, unverified = load.plan, shared.unverified
         elif alone := finish_planning():
             done = alone.plan
             unverified = self._load(alone)
