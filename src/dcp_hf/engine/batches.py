@@ -127,6 +127,7 @@ def schedule(
     # The batch that is being filled, for each placement and stored dtype.
     filling: dict[tuple[Placement, torch.dtype], Batch] = {}
     for chunk in chunks:
+        # This loop runs for every stored tensor, and unpacking is faster than naming each field.
         name, dtype, _, position, _, region, (first, file_axes), _ = chunk
         if file_axes and (len(file_axes) > 1 or file_axes[0][1] > 1):
             strided.append(chunk)
@@ -154,13 +155,14 @@ def schedule(
         at, position, axes = edges[-1], position + first * itemsize, _strided(axes)
         tiles.append((chunk, window))
         edges.append(at + size)
-        if (run := runs[-1])[0] + at - run[1] == position:
-            runs[-1] = run[0], run[1], at + size
+        run_position, run_start, _ = runs[-1]
+        if run_position + at - run_start == position:
+            runs[-1] = run_position, run_start, at + size
         else:
             runs.append((position, at, at + size))
-        last = sources[-1]
-        if last[0] == tensor and last[1] + last[2] == offset and not (axes or last[3]):
-            sources[-1] = tensor, last[1], last[2] + numel, ()
+        last_tensor, last_offset, last_numel, last_axes = sources[-1]
+        if last_tensor == tensor and last_offset + last_numel == offset and not (axes or last_axes):
+            sources[-1] = tensor, last_offset, last_numel + numel, ()
         else:
             sources.append((tensor, offset, numel, axes))
     # Strided chunks share their pages with other ranks, and flushing those early would send them

@@ -11,10 +11,12 @@ def gc_paused() -> Iterator[None]:
 
     A plan has up to millions of tuples and no cycles, and searching them would double its time.
     """
-    enabled = gc.isenabled()
+    # Only a call that finds it running may touch it, or two threads could leave it off for good.
+    if not gc.isenabled():
+        yield
+        return
     gc.disable()
     try:
         yield
     finally:
-        if enabled:
-            gc.enable()
+        gc.enable()

@@ -39,17 +39,19 @@ class ExpertBindings:
 
     def sources(self, name: str) -> list[str] | None:
         """Returns the stored tensors that `binding` would mention."""
-        found = self._find(name)
-        return found[2] if found else None
+        if (found := self._find(name)) is None:
+            return None
+        _, _, names = found
+        return names
 
     def _find(self, name: str) -> tuple[Binding, Template, list[str]] | None:
         """Returns the recorded binding with its template, and this expert's stored names."""
         before, number, after = split_at_expert(name)
         if not number or (known := self._known.get((before, after))) is None:
             return None
-        names = []
-        for first, last in known[2]:
+        (binding, template, around_number), names = known, []
+        for first, last in around_number:
             if (stored := first + number + last) not in self._stored:
                 return None
             names.append(stored)
-        return known[0], known[1], names
+        return binding, template, names

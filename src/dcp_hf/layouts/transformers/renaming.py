@@ -18,7 +18,7 @@ _EXPERTS = ".experts."
 # transformers' patterns take quadratic time, and its sort fails on digits that are not ASCII.
 _MAX_NAME = 512
 # A pattern may tell numbers apart if it has a digit that does not end a word as that of `w1` does,
-# or if it refers back to what it has matched.
+# or if it refers back to what it has matched. `experts\.0\.` and `[0-3]` do, and `\d+` does not.
 _SELECTS_NUMBER = re.compile(r"(?<![A-Za-z_0-9])[0-9]|\\[A-Za-z][0-9]|\[[^\]]*[0-9]|\(\?P=")
 # A target like this makes a number the end of a word, which a later pattern may select.
 _JOINS_NUMBER = re.compile(r"\w\\1")
@@ -55,22 +55,21 @@ def conversion_groups(
         endings.append(ending)
 
     repeats = all(map(_ignores_numbers, (*renamings, *converters)))
+
+    def common(first: str, last: str) -> tuple[str, str | None] | None:
+        """Returns the renaming of a whole series, if both its ends go into one model tensor."""
+        if not repeats or first == last:
+            return None
+        found = rename(first)
+        return found if found[0] in tensors and found == rename(last) else None
+
     arrange = cache(lambda endings: _arranged(endings, order))
     groups: defaultdict[str, Group] = defaultdict(list)
     # Experts are stacked in this order, and some renamings depend on the names before.
     for module in sorted(modules, key=order):
         members, endings = modules[module]
         places, ends = arrange(tuple(endings))
-        # This has the outcome of each series whose two ends go into one tensor of the model.
-        shared = [
-            found
-            if repeats
-            and first != last
-            and (found := rename(members[first]))[0] in tensors
-            and found == rename(members[last])
-            else None
-            for first, last in ends
-        ]
+        shared = [common(members[first], members[last]) for first, last in ends]
         for at, series in places:
             name, pattern = shared[series] or rename(members[at])
             groups[name].append((members[at], pattern))

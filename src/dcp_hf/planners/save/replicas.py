@@ -126,8 +126,9 @@ class ReplicaMap:
             unsplit: The tensors whose regions must not be split among their replicas.
         """
         load, values = [0] * len(hosts), self._values
-        # The last item of an entry is None for a tensor that one local plan has whole, and no other
-        # has at all. Nearly all of a model's experts are such, and that proves their coverage.
+        # An entry has a tensor's number of replicas, its negated size, its name and its coverings.
+        # Those are None if one local plan has the tensor whole, and no other has it at all. That
+        # is so for nearly all experts, and needs no further proof of coverage.
         queue: list[tuple[int, int, str, list[_Covering] | None]] = []
         total, uncovered = 0, []
         for name, info in self.tensors.items():
@@ -146,16 +147,16 @@ class ReplicaMap:
         queue.sort(key=itemgetter(0, 1))
 
         chunks, split_bytes = {}, max(_MIN_SPLIT_BYTES, total // (_SPLITS * len(hosts)))
-        for _, negated, name, proved in queue:
+        for _, negated, name, known_coverings in queue:
             itemsize = itemsizes[name]
-            if proved is None and (size := -negated * itemsize) <= split_bytes:
+            if known_coverings is None and (size := -negated * itemsize) <= split_bytes:
                 ((origin, view, ranks, number),) = values[name]
                 everyone = len(ranks) == len(load)
                 rank = load.index(min(load)) if everyone else min(ranks, key=load.__getitem__)
                 load[rank] += size
                 chunks[name] = TensorChunks([RankChunk(rank, number, view)], {}, origin)
                 continue
-            (origin, regions), *others = proved or self.coverings(name)
+            (origin, regions), *others = known_coverings or self.coverings(name)
             max_numel = 0 if name in unsplit else split_bytes // itemsize
             chunks[name] = TensorChunks(
                 _choose_replicas(regions, load, hosts, itemsize, max_numel),
