@@ -249,4 +249,7 @@ def test_no_tensor_passes_through_the_process_group(saved, tmp_path, sequential)
     size = sum(tensor.nbytes for tensor in stored(tmp_path / "512").values())
     for few, many in zip(small, large, strict=True):
         assert [name for name, _ in few] == [name for name, _ in many] != []
-        assert 0 < sum(numel for _, numel in many) < min(size / 500, 1.5 * sum(n for _, n in few))
+        sent, sent_for_few = (sum(numel for _, numel in calls) for calls in (many, few))
+        assert 0 < sent < size / 500
+        # Only the terms of the checksums grow with a tensor, by 8 bytes for each block.
+        assert sent - sent_for_few < size / 4000
