@@ -232,6 +232,48 @@ def test_merged_kv_cache_scales_are_given_as_the_reason_for_a_refusal(reference,
     assert "does not know" not in str(refusal.value)
 
 
+@pytest.mark.parametrize("dropped", ["cache", "inputs"])
+def test_the_way_back_promises_no_scale_that_the_rank_files_dropped(reference, tmp_path, dropped):
+    source, values = reference("ct-fp8-channel")
+    settings = read_json(source / "config.json")["quantization_config"]
+    static = {"num_bits": 8, "type": "float", "strategy": "tensor", "dynamic": False}
+    modules = [n.removesuffix(".weight_scale") for n in stored(source) if n.endswith("_scale")]
+    if dropped == "cache":
+        settings["kv_cache_scheme"], options = static, {"kv_cache": "float"}
+        names = [f"{m[:-5]}_scale" for m in modules if m.endswith(("k_proj", "v_proj"))]
+    else:
+        settings["config_groups"]["group_0"]["input_activations"], options = static, {}
+        names = [f"{module}.input_scale" for module in modules]
+    added = {name: torch.tensor([0.25]) for name in names}
+    hf = rewrite(source, tmp_path / "hf", lambda t: t.update(added), quantization_config=settings)
+    assert convert(hf, tmp_path / "trt", **options)["quant_algo"] == ROWWISE
+
+    dcp_hf.convert(tmp_path / "trt", tmp_path / "back")
+    assert_transformers_loads(tmp_path / "back", values)
+    found = read_json(tmp_path / "back/config.json")["quantization_config"]
+    inputs = found["config_groups"]["group_0"]["input_activations"]
+    assert (found["kv_cache_scheme"], inputs["dynamic"], inputs["strategy"]) == (
+        None,
+        True,
+        "token",
+    )
+
+
+def test_modelopts_own_file_promises_no_dropped_scale_either(reference, tmp_path):
+    source = shutil.copytree(reference("modelopt-fp8-channel")[0], tmp_path / "hf")
+    stated = read_json(source / "hf_quant_config.json")
+    stated["quantization"] |= {"quant_algo": "FP8", "kv_cache_quant_algo": "FP8"}
+    (source / "hf_quant_config.json").write_text(json.dumps(stated))
+    config = read_json(source / "config.json")
+    del config["quantization_config"]
+    (source / "config.json").write_text(json.dumps(config))
+    convert(source, tmp_path / "trt", kv_cache="float")
+    dcp_hf.convert(tmp_path / "trt", tmp_path / "back")
+    found = read_json(tmp_path / "back/hf_quant_config.json")
+    changed = {"quant_algo": ROWWISE, "kv_cache_quant_algo": None}
+    assert found["quantization"] == stated["quantization"] | changed
+
+
 def test_a_tensors_scale_that_was_repeated_for_each_row_does_not_convert_back(reference, tmp_path):
     assert convert(reference("fp8-tensor")[0], tmp_path / "trt")["quant_algo"] == ROWWISE
     with pytest.raises(dcp_hf.Error, match="do not keep these weights or scales"):

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import islice, product
 from typing import Any
 
@@ -22,7 +22,7 @@ from dcp_hf.planners.load.plan import Tie
 from dcp_hf.planners.save.vocabulary import rows_in_use, rows_to_keep
 from dcp_hf.quant.decoded import DequantizedCatalog
 from dcp_hf.quant.schemes import modelopt
-from dcp_hf.quant.schemes.exclusions import config_excluding, settings_excluding
+from dcp_hf.quant.schemes.editing import Edit, config_edited, settings_excluding
 from dcp_hf.storage.checkpoint import Checkpoint, StoredWindow
 from dcp_hf.storage.files import StorePath, parse_object
 from dcp_hf.storage.folder import encode_json
@@ -71,6 +71,7 @@ class ImportedCheckpoint(Checkpoint):
         self.dequantized: torch.dtype | None = None
         # These modules are in float, though the stored quantization settings may not say so.
         self._in_float: set[str] = set()
+        self._edit: Edit = dict
         self._complete()
 
     @property
@@ -100,21 +101,24 @@ class ImportedCheckpoint(Checkpoint):
         if not (decoded.quantized_weights or decoded.extras or decoded.unsupported_reason):
             return [file for file in files if file.name not in QUANTIZATION_FILES]
         for index, file in enumerate(files):
-            if file.name == modelopt.SIDE_FILE and self._in_float:
+            if file.name == modelopt.SIDE_FILE:
                 stated = parse_object(file.read(), file.name)
-                settings = settings_excluding(stated, modelopt.ModelOpt.exclusions, self._in_float)
-                files[index] = SideFile.of(file.name, encode_json(settings))
+                if (settings := self._restated(modelopt.ModelOpt.exclusions, stated)) != stated:
+                    files[index] = SideFile.of(file.name, encode_json(settings))
         return files
 
-    def list_as_unquantized(self, weights: Iterable[str]) -> None:
-        """Makes the quantization settings exclude these weights, and others known to be in float.
+    def restate_quantization(self, in_float: Iterable[str], edit: Edit) -> None:
+        """Makes the quantization settings true of the files, since other loaders decide by them.
 
-        Other loaders decide by the settings, and would look for the scales of these weights.
+        They get the framework's `edit`, and exclude the weights `in_float` and others known to be.
         """
-        self._in_float |= {name.removesuffix(".weight") for name in weights}
-        if self._in_float:
-            keys = DequantizedCatalog(self).scheme.exclusions
-            self.config = config_excluding(self.config, keys, self._in_float)
+        self._in_float |= {name.removesuffix(".weight") for name in in_float}
+        self._edit, keys = edit, DequantizedCatalog(self).scheme.exclusions
+        self.config = config_edited(self.config, partial(self._restated, keys))
+
+    def _restated(self, keys: tuple[str, ...], settings: Mapping[str, Any]) -> dict[str, Any]:
+        edited = self._edit(settings)
+        return settings_excluding(edited, keys, self._in_float) if self._in_float else edited
 
     def prefetch_headers(self, names: Iterable[str]) -> None:
         if self._original:

@@ -25,6 +25,7 @@ from dcp_hf.layouts.registry import framework_named, options_of
 from dcp_hf.pieces import Window, contiguous_strides
 from dcp_hf.quant.decoded import DequantizedCatalog
 from dcp_hf.quant.schemes import unquantized, with_settings_of
+from dcp_hf.quant.schemes.editing import Edit
 from dcp_hf.storage import folder
 from dcp_hf.storage.checkpoint import Checkpoint
 from dcp_hf.storage.files import StorePath
@@ -133,6 +134,7 @@ def open_as_hf(
         )
     check_config(DequantizedCatalog(catalog), tensors=record is not None)
     in_float: list[str] = []
+    edit: Edit = dict
     if reader := _READERS.get(framework_class.name):
         piece_map = reader(files, catalog, options)
     else:
@@ -141,7 +143,7 @@ def open_as_hf(
         )
         framework = framework_class(source, options)
         piece_map = _map_declared_files(framework, files, record.tensors if record else ())
-        in_float = framework.dequantized()
+        in_float, edit = framework.dequantized(), framework.restated
     dtypes = None
     # A job may have saved its own iterations beside the conversion that it started from.
     if record and latest_iteration(files.folder) in (files.folder, files.folder / RELEASE):
@@ -151,7 +153,7 @@ def open_as_hf(
         # The parts that the original supplies are decoded by its quantization settings.
         config = with_settings_of(config, original.config)
     imported = ImportedCheckpoint(files, config, piece_map, original, dtypes)
-    imported.list_as_unquantized(in_float)
+    imported.restate_quantization(in_float, edit)
     if not record:
         imported.compare_heads(piece_map, budget)
     # Only a training job's replicas can have drifted apart.

@@ -183,6 +183,13 @@ class Framework(ABC):
         """
         return []
 
+    def restated(self, settings: Mapping[str, Any]) -> dict[str, Any]:
+        """Returns quantization settings without the scales of activations that the files drop.
+
+        A conversion back writes these, since other loaders would leave such scales unset.
+        """
+        return dict(settings)
+
     def next_part(self, file: str) -> str | None:
         """Returns the file in which the framework's own writer would continue this one, if any."""
         return None

@@ -28,11 +28,11 @@ class KvCache:
                 "kv_cache to fp8 or float."
             )
         # Scales that were found for another type would be wrong.
-        self._calibrated = self.algorithm == stated
+        self.calibrated = self.algorithm == stated
 
     def scale(self, layer: int) -> ComputedEntry:
         """Returns the entry of a layer's scale, which is the larger of the keys' and values'."""
-        names = self._stored(layer) if self._calibrated else []
+        names = self._stored(layer) if self.calibrated else []
         if not names and self.algorithm != "FP8":
             raise Error(
                 f"Layer {layer} lacks the scales that an {self.algorithm} KV cache needs: set "

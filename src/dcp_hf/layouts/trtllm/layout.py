@@ -1,6 +1,6 @@
 """This module declares the files of a TensorRT-LLM checkpoint."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -36,6 +36,7 @@ from dcp_hf.layouts.trtllm.sharding import (
     rounded_up,
 )
 from dcp_hf.pieces import Expr
+from dcp_hf.quant.schemes.editing import with_dynamic_inputs, with_float_cache
 
 _FLOATS = {FP8: floats.fp8, ROWWISE: floats.rowwise, NVFP4: floats.nvfp4}
 _NORMS = {"input_layernorm": "attention_norm", "post_layernorm": "mlp_norm"}
@@ -105,6 +106,11 @@ class Trtllm(Framework):
 
     def dequantized(self) -> list[str]:
         return self._quantization.dequantized()
+
+    def restated(self, settings: Mapping[str, Any]) -> dict[str, Any]:
+        if QuantAlgorithm(ROWWISE) in self._quantization.algorithms:
+            settings = with_dynamic_inputs(settings)
+        return dict(settings) if self._cache.calibrated else with_float_cache(settings)
 
     def _choose_dtype(self) -> torch.dtype:
         """Returns the engine's one floating-point dtype. Its integer kernels compute in 16 bits."""

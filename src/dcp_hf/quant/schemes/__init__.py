@@ -3,7 +3,7 @@
 `scheme_of` picks a class from `SCHEMES` by the config's `quant_method`, and has it check the
 settings. For each weight, the scheme then checks the shapes and dtypes of its stored tensors, and
 describes them as a `QuantizedWeight`, which `../decoding.py` decodes. `scheme.py` is the interface,
-`exclusions.py` edits settings, and every other file is one format or a few related ones.
+`editing.py` edits settings, and every other file is one format or a few related ones.
 
 No tensor data is read or held here. The functions in this module look only at configs and at tensor
 names, so they read no header either.
