@@ -74,7 +74,12 @@ class Quantizer:
         self._received: defaultdict[_Key, dict[Box, torch.Tensor]] = defaultdict(dict)
         # All scales of a matrix, by the weight's name and the matrix's place in its stack.
         self._cache: dict[tuple[str, Box], _CachedScales] = {}
-        self._cache_room, self._lock = cached_scales, threading.Lock()
+        # The matrices are cut from one block for each device. Many small allocations that outlive
+        # the tiles would keep malloc from reusing those, and memory would grow with the model.
+        self._blocks: dict[torch.device, _CachedScales] = {}
+        all_scales = sum(math.prod(e.weight.scale.shape) for e in encodings)
+        self._cache_size, self._cache_used = min(cached_scales, all_scales), 0
+        self._lock = threading.Lock()
 
     def exchange(self, store: Store, workspace: Workspace, rank: int) -> int:
         """Trades partial amax values with the ranks that share blocks. Returns the bytes staged."""
@@ -171,12 +176,15 @@ class Quantizer:
         with self._lock:
             if key not in self._cache:
                 # Nothing is evicted, since the oldest entry would go just before it was needed.
-                if size > self._cache_room:
+                if (start := self._cache_used) + size > self._cache_size:
                     return None
-                self._cache_room -= size
+                self._cache_used += size
+                if (device := self._device(encoding)) not in self._blocks:
+                    scales = allocate(self._cache_size, torch.float32, device)
+                    self._blocks[device] = _CachedScales(scales, allocate(len(scales), torch.bool))
                 shape = list(map(len, grid))
-                scales = allocate(shape, torch.float32, self._device(encoding))
-                self._cache[key] = _CachedScales(scales, allocate(shape, torch.bool).zero_())
+                scales, known = (b[start : start + size].view(shape) for b in self._blocks[device])
+                self._cache[key] = _CachedScales(scales, known.zero_())
             return _CachedScales(*(part_of(whole, grid, blocks[-2:]) for whole in self._cache[key]))
 
     def _device(self, encoding: Encoding) -> torch.device:
