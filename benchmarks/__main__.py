@@ -30,6 +30,7 @@ run = partial(worlds.run, seconds=None)
 ONE_RANK = {
     "warm, TP=1": (1, False, "as written"),
     "warm, TP=2": (2, False, "as written"),
+    "warm, TP=8": (8, False, "as written"),
     "warm, TP=2, read back": (2, False, "read back"),
     "cold, 16-way rows": (16, True, "cold"),
     "cold, 100 MB of rows": (22, True, "cold"),
