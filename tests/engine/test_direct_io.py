@@ -18,6 +18,7 @@ from dcp_hf.engine.read import TensorReader
 from dcp_hf.pieces import Stored, Window
 from dcp_hf.storage import mounts
 from dcp_hf.storage.checkpoint import Checkpoint
+from dcp_hf.storage.files import LocalPath, in_page_cache
 from dcp_hf.tensors.copy import Copy
 from dcp_hf.tensors.local import LocalTensors
 from tests.support.algebra import read_box
@@ -135,6 +136,14 @@ def test_replicas_on_a_host_share_the_page_cache(disk, monkeypatch, ranks, on_ho
 
 def test_column_shards_share_the_page_cache(disk):
     assert not disk.read(slice(0, ROWS), slice(0, 1000), ranks=2)
+
+
+def test_a_probe_does_not_take_its_own_read_for_a_cached_page(disk):
+    file = LocalPath(disk.path).current_version()
+    positions = range(0, file.size, 2 * mmap.PAGESIZE)
+    assert not any(in_page_cache(file, position) for position in positions)
+    disk.path.read_bytes()
+    assert all(in_page_cache(file, position) for position in positions)
 
 
 def test_a_cached_file_is_not_read_from_the_disk(disk):

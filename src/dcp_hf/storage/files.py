@@ -6,6 +6,7 @@ other kind of store. Whatever goes wrong becomes an `Error` that names the file.
 
 import json
 import os
+import resource
 import stat
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
@@ -232,7 +233,10 @@ def reopened(file: File) -> Iterator[int]:
 def in_page_cache(file: File, position: int) -> bool:
     """Tells whether a byte of a local file is known to be cached. Some systems cannot say."""
     with _opened(file.path) as (descriptor, _), suppress(OSError, AttributeError):
-        return os.preadv(descriptor, [bytearray(1)], position, os.RWF_NOWAIT) == 1
+        # The call starts a read of a missing page, which a fast disk may complete before it ends.
+        blocks_read = resource.getrusage(resource.RUSAGE_THREAD).ru_inblock
+        found = os.preadv(descriptor, [bytearray(1)], position, os.RWF_NOWAIT) == 1
+        return found and resource.getrusage(resource.RUSAGE_THREAD).ru_inblock == blocks_read
     return False
 
 
