@@ -80,14 +80,13 @@ def counted_columns(folder, place, ways):
     """Works like `counted_load`, for only the tensors that tensor parallelism cuts by columns."""
     state, shards = cases._play_rank(models.LAYERS, ways)
     names = [name for name, (_, dim) in checkpoints.tensors(models.LAYERS).items() if dim == 1]
-    partly = {"allow_unused": ["*"]}
+    planner = partial(dcp_hf.HFLoadPlanner, allow_unused=["*"])
     with proxied(place) as counted:
-        columns = {name: state[name] for name in names}
-        _load(columns, counted, planner=dcp_hf.HFLoadPlanner(**partly), no_dist=True)
+        _load({name: state[name] for name in names}, counted, planner=planner(), no_dist=True)
         log = counted.log()
     rest = {name: tensor for name, tensor in state.items() if name not in names}
-    reader, planner = dcp_hf.HFReader(folder, progress=False), dcp_hf.HFLoadPlanner(**partly)
-    dcp.load(rest, storage_reader=reader, planner=planner, no_dist=True)
+    reader = dcp_hf.HFReader(folder, progress=False)
+    dcp.load(rest, storage_reader=reader, planner=planner(), no_dist=True)
     cases._verify(folder, shards)
     return log, sum(shards[name][0].nbytes for name in names)
 

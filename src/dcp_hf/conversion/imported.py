@@ -22,7 +22,7 @@ from dcp_hf.planners.load.plan import Tie
 from dcp_hf.planners.save.vocabulary import rows_in_use, rows_to_keep
 from dcp_hf.quant.decoded import DequantizedCatalog
 from dcp_hf.quant.schemes import modelopt
-from dcp_hf.quant.schemes.editing import Edit, config_edited, settings_excluding
+from dcp_hf.quant.schemes.editing import Edit, config_edited, settings_edited
 from dcp_hf.storage.checkpoint import Checkpoint, StoredWindow
 from dcp_hf.storage.files import StorePath, parse_object
 from dcp_hf.storage.folder import encode_json
@@ -117,8 +117,7 @@ class ImportedCheckpoint(Checkpoint):
         self.config = config_edited(self.config, partial(self._restated, keys))
 
     def _restated(self, keys: tuple[str, ...], settings: Mapping[str, Any]) -> dict[str, Any]:
-        edited = self._edit(settings)
-        return settings_excluding(edited, keys, self._in_float) if self._in_float else edited
+        return settings_edited(settings, self._edit, keys, self._in_float)
 
     def prefetch_headers(self, names: Iterable[str]) -> None:
         if self._original:

@@ -1,6 +1,6 @@
 """This module edits quantization settings, so that they promise no scale that the files lack."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -10,13 +10,23 @@ from dcp_hf.quant.schemes import settings_in
 Edit = Callable[[Mapping[str, Any]], dict[str, Any]]
 
 
-def settings_excluding(
-    settings: Mapping[str, Any], keys: tuple[str, ...], modules: Iterable[str]
+def settings_edited(
+    settings: Mapping[str, Any], edit: Edit, keys: tuple[str, ...], in_float: Collection[str]
 ) -> dict[str, Any]:
-    """Returns the settings with `modules` listed too. `keys` are the scheme's `exclusions`."""
+    """Returns the settings after `edit`, with the modules `in_float` listed as not quantized.
+
+    `keys` are the scheme's `exclusions`.
+    """
     if isinstance(inner := settings.get("quantization"), dict):
         # This is ModelOpt's older form, whose own key is the last of its scheme's.
-        return {**settings, "quantization": settings_excluding(inner, keys[::-1], modules)}
+        return {**settings, "quantization": settings_edited(inner, edit, keys[::-1], in_float)}
+    return _excluding(edit(settings), keys, in_float) if in_float else edit(settings)
+
+
+def _excluding(
+    settings: Mapping[str, Any], keys: tuple[str, ...], modules: Collection[str]
+) -> dict[str, Any]:
+    """Returns the settings with `modules` added to the list under one of `keys`."""
     present = [key for key in keys if isinstance(settings.get(key), list)]
     amended, names = dict(settings), sorted(modules)
     for key in present or keys[:1]:
@@ -32,16 +42,12 @@ def settings_excluding(
 
 def with_float_cache(settings: Mapping[str, Any]) -> dict[str, Any]:
     """Returns the settings without their scheme for the KV cache."""
-    if isinstance(inner := settings.get("quantization"), dict):
-        return {**settings, "quantization": with_float_cache(inner)}
     keys = ("kv_cache_scheme", "kv_cache_quant_algo")
     return {key: None if key in keys else value for key, value in settings.items()}
 
 
 def with_dynamic_inputs(settings: Mapping[str, Any]) -> dict[str, Any]:
     """Returns the settings with each token's scale computed, where inputs had a stored one."""
-    if isinstance(inner := settings.get("quantization"), dict):
-        return {**settings, "quantization": with_dynamic_inputs(inner)}
     amended = dict(settings)
     if settings.get("quant_algo") == "FP8":
         amended["quant_algo"] = "FP8_PER_CHANNEL_PER_TOKEN"
