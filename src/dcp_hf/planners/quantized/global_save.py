@@ -75,10 +75,8 @@ def plan_quantized_save(
     for name in extras:
         _add_source_tensor(options.source, replicas, name, len(hosts))
 
-    tensors = {
-        name: info if name in weights else values.get(name, info)
-        for name, info in replicas.tensors.items()
-    }
+    plain = {n: info for n, info in values.items() if n not in weights} if weights else values
+    tensors = {**replicas.tensors, **plain}
     itemsizes = {n: 1 if n in to_encode else info.dtype.itemsize for n, info in tensors.items()}
     chunks = replicas.choose_writers(itemsizes, hosts, unsplit=to_encode)
     if tied := [name for name in to_encode if chunks[name].tied]:

@@ -10,7 +10,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 from operator import attrgetter
 from typing import NamedTuple
 
@@ -18,7 +18,13 @@ import torch
 
 from dcp_hf.pieces import Shape, View, Window
 from dcp_hf.planners.save.global_plan import GlobalSavePlan
-from dcp_hf.storage.header import MAX_HEADER_BYTES, encode_header, header_bound, padded_size
+from dcp_hf.storage.header import (
+    MAX_DIMS,
+    MAX_HEADER_BYTES,
+    encode_header,
+    header_bound,
+    padded_size,
+)
 from dcp_hf.storage.stores.store import PartSizes
 from dcp_hf.storage.wire import Table
 
@@ -26,6 +32,8 @@ from dcp_hf.storage.wire import Table
 _OWN_FILE_BYTES = 64 << 20
 # Files that must be assembled are made small enough to keep this many ranks busy.
 _ASSEMBLERS = 64
+# This is the most that a tensor adds to a header, apart from its name.
+_LONGEST_ENTRY = header_bound("", (2**63,) * MAX_DIMS)
 _NUMBER = re.compile(r"[0-9]{1,18}")
 _first_element = attrgetter("view.offset")
 
@@ -89,16 +97,35 @@ class WriteChunk(NamedTuple):
 
     def staged(self, span: range) -> range:
         """Returns which of its bytes, counted without gaps, lie in those bytes of the file."""
+        start, stop = (reach := self.reach).start, reach.stop
+        if span.start <= start and stop <= span.stop:
+            return range(self.size)
         if not self.strided:
-            start, stop = (reach := self.reach).start, reach.stop
             return range(max(start, span.start) - start, min(stop, span.stop) - start)
-        windows, itemsize = self.packed(span), self.dtype.itemsize
-        if not windows:
-            return range(0)
-        first, stop = windows[0].offset, windows[-1].local.last + 1
+        itemsize = self.dtype.itemsize
+        low, high = ((at - self.position) // itemsize for at in (span.start, span.stop))
+        first, end = _count_below(self.view, low), _count_below(self.view, high)
+        return range(first * itemsize, end * itemsize) or range(0)
+
+
+def _count_below(view: View, address: int) -> int:
+    """Returns how many of a merged view's addresses are lower than `address`."""
+    reach = 0
+    for size, stride in view.axes:
         # Reshapes and permutations nest their axes, so a span is one range of what is staged.
-        assert stop - first == sum(window.numel for window in windows)
-        return range(first * itemsize, stop * itemsize)
+        assert stride > reach
+        reach += (size - 1) * stride
+    count, inner, rest = 0, view.numel, max(0, address - view.offset)
+    for size, stride in reversed(view.axes):
+        if rest >= size * stride:
+            return count + inner
+        inner //= size
+        count, rest = count + rest // stride * inner, rest % stride
+    return count + (rest > 0)
+
+
+# This takes all fields as one tuple, and is twice as fast as the class's own constructor.
+_write_chunk = partial(tuple.__new__, WriteChunk)
 
 
 @dataclass
@@ -145,12 +172,13 @@ def plan_files(plan: GlobalSavePlan, hosts: Sequence[str], limits: FileLimits) -
             interleaved.add(name)
     # An empty tensor has no writer, and should not take a file to itself.
     busiest = max(own_bytes, key=own_bytes.__getitem__, default=0)
-    writer_of |= {name: busiest for name, size in sizes.items() if not size}
+    if not all(sizes.values()):
+        writer_of |= {name: busiest for name, size in sizes.items() if not size}
     enough = min(_OWN_FILE_BYTES, sum(sizes.values()) // (4 * len(hosts)))
 
     # The keys are the rank that writes the tensors alone, or -1, and whether they are assembled.
     groups: defaultdict[tuple[int, bool], list[str]] = defaultdict(list)
-    for name in sorted(sizes, key=_natural_order):
+    for name in sizes:
         rank = writer_of.get(name, -1)
         owner = rank if own_bytes[rank] >= enough else -1
         groups[owner, name in interleaved or not limits.seeks].append(name)
@@ -158,6 +186,7 @@ def plan_files(plan: GlobalSavePlan, hosts: Sequence[str], limits: FileLimits) -
     qdata = {encoding.weight.qdata.name for own in plan.encodings.values() for encoding in own}
     files: list[ShardFile] = []
     for (owner, assembled), members in sorted(groups.items()):
+        members.sort(key=_natural_order)
         target_size = limits.max_size
         if assembled and owner < 0 and not limits.part_sizes:
             # One rank assembles a whole file, so more files spread the work.
@@ -198,9 +227,8 @@ def _pack(
     No file exceeds `max_size`, unless a single tensor does.
     """
     # In a large job, all that a rank writes usually fits into one file.
-    data, shapes = sum(map(sizes.__getitem__, names)), {plan.tensors[name].shape for name in names}
-    longest = max(header_bound("", shape) for shape in shapes)
-    header = header_bound("".join(names), ()) + len(names) * longest
+    data = sum(map(sizes.__getitem__, names))
+    header = header_bound("".join(names), ()) + len(names) * _LONGEST_ENTRY
     if data <= target_size and _fits(header, data, max_size):
         return [names]
 
@@ -236,7 +264,7 @@ def _lay_out(
     """Returns the file that holds these tensors. `qdata` names those that the save quantizes."""
     # The widest dtypes go first, so that every tensor is aligned to its element. Quantized data
     # goes before even those if that keeps the alignment, since its scales are found as it is made.
-    early = {name for name in qdata.intersection(names) if sizes[name] % 8 == 0}
+    early = {name for name in qdata.intersection(names) if sizes[name] % 8 == 0} if qdata else ()
     tensors = {name: plan.tensors[name] for name in names}
     if early or len({dtype for _, dtype in tensors.values()}) > 1:
         names = sorted(names, key=lambda n: (n not in early, -tensors[n].dtype.itemsize))
@@ -245,7 +273,9 @@ def _lay_out(
     position, chunks = len(header), Table[WriteChunk]()
     for name, (shape, dtype) in tensors.items():
         written = plan.chunks[name].written
-        for rank, region, view in sorted(written, key=_first_element) if written[1:] else written:
-            chunks.append(WriteChunk(name, dtype, shape, position, rank, region, view))
+        if len(written) > 1:
+            written = sorted(written, key=_first_element)
+        for rank, region, view in written:
+            chunks.append(_write_chunk((name, dtype, shape, position, rank, region, view, "")))
         position += sizes[name]
     return ShardFile(header, position, names, chunks, in_place)

@@ -1,7 +1,8 @@
 """This module makes the `GlobalSavePlan`: every stored tensor, who writes it, and `config.json`."""
 
 import math
-from collections.abc import Mapping, Sequence, Set
+from collections.abc import Iterable, Mapping, Sequence, Set
+from itertools import filterfalse
 from typing import Any, NamedTuple
 
 import torch
@@ -68,14 +69,16 @@ def plan_global_save(
     dropped = {name for plan, _ in local_plans for name in plan.dropped}
     if options.drop:
         dropped.update(name for name in output.names if matches(name, options.drop))
-    unheld = [name for name in output.names if name not in replicas.tensors]
+    unheld = list(filterfalse(replicas.tensors.__contains__, output.names))
     if source and source.quantized_weights:
         # A model without biases leaves out the all-zero ones that GPTQ exporters store.
         held = replicas.tensors
         dropped |= source.zero_biases(
             n for n in unheld if f"{n.removesuffix('bias')}weight" in held
         )
-    unquantized = (info for name, info in replicas.tensors.items() if name not in replicas.paired)
+    unquantized: Iterable[TensorInfo] = replicas.tensors.values()
+    if replicas.paired:
+        unquantized = (info for n, info in replicas.tensors.items() if n not in replicas.paired)
     main_dtype = options.dtype or commonest_float(unquantized)
 
     carried = _carried_tensors(output, replicas, [n for n in unheld if n not in dropped])
@@ -190,15 +193,15 @@ def _in_stored_dtypes(
 
     Carried and dequantized tensors have no dtype in the model, and get its main one.
     """
-    options, tensors = output.options, {}
+    options, tensors = output.options, replicas.tensors.copy()
     # In a format that is not decoded, a floating-point tensor may be a scale.
     opaque = options.source and options.source.unsupported_reason
     without_dtype = set[str]() if opaque else carried | replicas.paired
-    for name, info in replicas.tensors.items():
-        wanted = options.dtype or (main_dtype if name in without_dtype else None)
+    wanted = options.dtype or main_dtype
+    for name in replicas.tensors if options.dtype else without_dtype & tensors.keys():
+        info = tensors[name]
         if wanted and info.dtype in FLOATS and not _stays_fp32(output, replicas, name, wanted):
-            info = TensorInfo(info.shape, wanted)
-        tensors[name] = info
+            tensors[name] = TensorInfo(info.shape, wanted)
     return tensors
 
 

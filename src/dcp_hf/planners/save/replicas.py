@@ -3,19 +3,18 @@
 Where several ranks hold the same region, they are replicas, and the least busy one writes it.
 """
 
+import heapq
 import math
 from collections import defaultdict
 from collections.abc import Container, Mapping, Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import pairwise
-from operator import itemgetter
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from dcp_hf.catalog import TensorInfo
 from dcp_hf.errors import Error, Problems, listing
 from dcp_hf.pieces import View, covers_once
 from dcp_hf.planners.save.regions import INCONSISTENT, LocalPlans, RegionKind
-from dcp_hf.quant.encoding import QuantFormat
 
 _UNCOVERED = (
     "The ranks' shards do not make up these tensors exactly once. Every rank must call the save, "
@@ -47,10 +46,17 @@ class TensorChunks(NamedTuple):
     # The model may have several tensors for one stored tensor, as with a tied head. The chunks of
     # the others are listed here, by their names in the model. They are only checksummed, and each
     # checksum must equal that of the written tensor.
-    tied: dict[str, list[RankChunk]]
+    tied: Mapping[str, list[RankChunk]]
     # The model's name for the tensor that is written.
     origin: str = ""
 
+
+# These take all fields as one tuple, and are twice as fast as the classes' own constructors.
+_rank_chunk, _tensor_chunks = (
+    partial(tuple.__new__, RankChunk),
+    partial(tuple.__new__, TensorChunks),
+)
+_UNTIED: Mapping[str, list[RankChunk]] = {}
 
 # A region of a stored tensor in one local plan: the model's name for the tensor, the view, the
 # plan's ranks in ascending order, and the region's number in that plan.
@@ -61,6 +67,7 @@ _Holders = list[tuple[Sequence[int], int | None]]
 _Regions = dict[str, dict[View, _Holders]]
 # A set of regions that covers a tensor exactly once, with the model's name for the tensor.
 _Covering = tuple[str, list[tuple[View, _Holders]]]
+_Value = TypeVar("_Value")
 
 
 class ReplicaMap:
@@ -73,31 +80,25 @@ class ReplicaMap:
     """
 
     def __init__(self, local_plans: LocalPlans) -> None:
-        self.tensors: dict[str, TensorInfo] = {}
-        self.quantized: dict[str, QuantFormat | None] = {}
-        self.stored: dict[str, TensorInfo] = {}
+        problems = Problems()
+        self.tensors = _agreed([plan.tensors for plan, _ in local_plans], problems)
+        self.quantized = _agreed([plan.quantized for plan, _ in local_plans], problems)
+        self.stored = _agreed([plan.stored for plan, _ in local_plans], problems)
+        problems.raise_any()
         self.paired = {name for plan, _ in local_plans for name in plan.paired}
         values, fallbacks = defaultdict[str, list[_Held]](list), defaultdict[str, list[_Held]](list)
         self._other_kinds: defaultdict[tuple[str, RegionKind], list[_Held]] = defaultdict(list)
-        problems = Problems()
         for plan, ranks in local_plans:
-            for name, info in plan.tensors.items():
-                if self.tensors.setdefault(name, info) != info:
-                    problems.add(INCONSISTENT, name)
-            for name, form in plan.quantized.items():
-                if self.quantized.setdefault(name, form) != form:
-                    problems.add(INCONSISTENT, name)
-            for name, info in plan.stored.items():
-                if self.stored.setdefault(name, info) != info:
-                    problems.add(INCONSISTENT, name)
             for number, (name, origin, view, fallback, kind) in enumerate(plan.regions):
                 if kind:
                     self._other_kinds[name, kind].append((origin, view, ranks, number))
                 else:
                     (fallbacks if fallback else values)[name].append((origin, view, ranks, number))
-        problems.raise_any()
-        only_duplicates = fallbacks.keys() - values.keys()
-        self.live = self.tensors.keys() - only_duplicates
+        only_duplicates = {name for name in fallbacks if name not in values}
+        live = self.tensors.copy()
+        for name in only_duplicates:
+            live.pop(name, None)
+        self.live = live.keys()
         values.update((name, fallbacks[name]) for name in only_duplicates)
         for name in [name for name in values if name.endswith(STATISTICS)]:
             values[name] = [
@@ -126,43 +127,56 @@ class ReplicaMap:
             unsplit: The tensors whose regions must not be split among their replicas.
         """
         load, values = [0] * len(hosts), self._values
-        # An entry has a tensor's number of replicas, its negated size, its name and its coverings.
-        # Those are None if one local plan has the tensor whole, and no other has it at all. That
-        # is so for nearly all experts, and needs no further proof of coverage.
-        queue: list[tuple[int, int, str, list[_Covering] | None]] = []
+        # The queue has the tensors by their number of replicas and their negated size. Each comes
+        # with its coverings, or with its only region if one local plan has it whole and no other
+        # has it at all. That is so for nearly all experts, and needs no further proof of coverage.
+        queue = defaultdict[tuple[int, int], list[tuple[str, _Held | list[_Covering]]]](list)
         total, uncovered = 0, []
         for name, info in self.tensors.items():
             held, numel = values[name], math.prod(info.shape)
             total += numel * itemsizes[name]
-            if len(held) == 1 and held[0][1] == _whole(numel):
-                queue.append((len(held[0][2]), -numel, name, None))
+            if len(held) == 1 and (only := held[0])[1] == _whole(numel):
+                queue[len(only[2]), -numel].append((name, only))
             elif coverings := _coverings(held, info):
                 holders = next((each for _, regions in coverings for _, each in regions), [])
-                queue.append((sum(len(ranks) for ranks, _ in holders), -numel, name, coverings))
+                queue[sum(len(ranks) for ranks, _ in holders), -numel].append((name, coverings))
             else:
                 uncovered.append(name)
         if uncovered:
             raise Error(listing(_UNCOVERED, uncovered))
-        # Tensors with the fewest replicas go first, and the small ones then level the load.
-        queue.sort(key=itemgetter(0, 1))
 
         chunks, split_bytes = {}, max(_MIN_SPLIT_BYTES, total // (_SPLITS * len(hosts)))
-        for _, negated, name, known_coverings in queue:
-            itemsize = itemsizes[name]
-            if known_coverings is None and (size := -negated * itemsize) <= split_bytes:
-                ((origin, view, ranks, number),) = values[name]
-                everyone = len(ranks) == len(load)
-                rank = load.index(min(load)) if everyone else min(ranks, key=load.__getitem__)
-                load[rank] += size
-                chunks[name] = TensorChunks([RankChunk(rank, number, view)], {}, origin)
-                continue
-            (origin, regions), *others = known_coverings or self.coverings(name)
-            max_numel = 0 if name in unsplit else split_bytes // itemsize
-            chunks[name] = TensorChunks(
-                _choose_replicas(regions, load, hosts, itemsize, max_numel),
-                {other: _choose_replicas(tied, load, hosts, 0, 0) for other, tied in others},
-                origin,
-            )
+        # This is a heap of all ranks by their load, kept while tensors that all hold are in turn.
+        idlest: list[tuple[int, int]] = []
+        # Tensors with the fewest replicas go first, and the small ones then level the load.
+        for (replicas, negated), entries in sorted(queue.items()):
+            for name, found in entries:
+                itemsize = itemsizes[name]
+                if isinstance(found, tuple) and (size := -negated * itemsize) <= split_bytes:
+                    origin, view, ranks, number = found
+                    if replicas == len(load):
+                        idlest = idlest or sorted(zip(load, range(len(load)), strict=True))
+                        least, rank = idlest[0]
+                        heapq.heapreplace(idlest, (least + size, rank))
+                    else:
+                        rank = ranks[0]
+                        for other_rank in ranks:
+                            if load[other_rank] < load[rank]:
+                                rank = other_rank
+                    load[rank] += size
+                    written = [_rank_chunk((rank, number, view))]
+                    chunks[name] = _tensor_chunks((written, _UNTIED, origin))
+                    continue
+                idlest = []
+                (origin, regions), *others = (
+                    self.coverings(name) if isinstance(found, tuple) else found
+                )
+                max_numel = 0 if name in unsplit else split_bytes // itemsize
+                chunks[name] = TensorChunks(
+                    _choose_replicas(regions, load, hosts, itemsize, max_numel),
+                    {other: _choose_replicas(tied, load, hosts, 0, 0) for other, tied in others},
+                    origin,
+                )
         return chunks
 
     def add_carried(self, name: str, info: TensorInfo, world_size: int) -> None:
@@ -184,10 +198,25 @@ class ReplicaMap:
         self._values.pop(name, None)
 
 
+def _agreed(by_plan: list[dict[str, _Value]], problems: Problems) -> dict[str, _Value]:
+    """Returns the union of the plans' dicts, and adds the names on which they differ."""
+    union: dict[str, _Value] = {}
+    for own in by_plan:
+        union.update(own)
+    for own in by_plan:
+        if not own.items() <= union.items():
+            for name in (name for name, value in own.items() if union[name] != value):
+                problems.add(INCONSISTENT, name)
+    return union
+
+
 def _grouped(held: list[_Held]) -> _Regions:
     regions: _Regions = {}
     for origin, view, ranks, number in held:
-        regions.setdefault(origin, {}).setdefault(view, []).append((ranks, number))
+        try:
+            regions[origin][view].append((ranks, number))
+        except KeyError:
+            regions.setdefault(origin, {})[view] = [(ranks, number)]
     return regions
 
 
