@@ -36,10 +36,11 @@ def assert_grouped_as_by_transformers(make_rules):
     rules, expected = divided(), {}
     for stored in sorted(NAMES, key=loading.dot_natural_key):
         name, pattern = loading.rename_source_key(stored, *rules)
-        expected.setdefault(name, []).append((stored, pattern))
+        expected.setdefault(name, {}).setdefault(pattern, []).append(stored)
     shuffled = random.Random(0).sample(NAMES, len(NAMES))
     found = conversion_groups(shuffled, *divided(), "absent", dict.fromkeys(expected, 0))
     assert list(found.items()) == list(expected.items())
+    assert list(map(list, found.values())) == list(map(list, expected.values()))
 
 
 def stacking(pattern):

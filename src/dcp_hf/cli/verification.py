@@ -101,7 +101,7 @@ def _check_bytes(
     problems |= dict.fromkeys(str(Error(f"{file}: {cause}")) for cause in causes)
 
 
-def _damaged_blocks(file: File, header: dict[str, Chunk], sums: Section) -> set[str]:
+def _damaged_blocks(file: File, header: Mapping[str, Chunk], sums: Section) -> set[str]:
     """Returns the tensors of a file that do not match the sums of their blocks."""
     damaged = set(changed := altered(header, sums))
     verifier = Verifier(lambda _: (header, sums), set(changed), damaged.add)

@@ -230,7 +230,7 @@ def _map_declared_files(
 
 def _locate_tensors(
     path: StorePath, file_format: FileFormat, tensors: FileEntries
-) -> dict[str, Chunk]:
+) -> Mapping[str, Chunk]:
     """Returns where each tensor lies in a file that is not safetensors.
 
     Every byte between the tensors must be just as the file format would write it.

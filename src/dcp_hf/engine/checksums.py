@@ -12,7 +12,7 @@ import math
 import threading
 from bisect import bisect_right
 from collections import defaultdict
-from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -81,7 +81,7 @@ class Verifier:
 
     def __init__(
         self,
-        contents: Callable[[File], tuple[dict[str, Chunk], FileSums | None]],
+        contents: Callable[[File], tuple[Mapping[str, Chunk], FileSums | None]],
         skipped: Container[str] = (),
         on_damage: Callable[[str], object] | None = None,
     ) -> None:

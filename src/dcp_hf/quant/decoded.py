@@ -1,8 +1,8 @@
 """This module has the catalog that shows a checkpoint as if it were not quantized."""
 
-from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from functools import cached_property
+from itertools import filterfalse
 from typing import Any, NamedTuple
 
 import torch
@@ -18,8 +18,47 @@ class _Contents(NamedTuple):
     """`_Contents` sorts a checkpoint's names. `DequantizedCatalog` explains the fields."""
 
     names: Mapping[str, object]
-    quantized_weights: dict[str, dict[str, str]]
+    quantized_weights: Mapping[str, Mapping[str, str]]
     extras: set[str]
+
+
+class _WeightParts(Mapping[str, Mapping[str, str]]):
+    """`_WeightParts` maps each of `weights` to the names of its stored tensors, by their suffixes.
+
+    It finds them on demand, since a rank asks about few of an MoE model's weights. `suffixes` are
+    those of the scheme that occur in `stored`.
+    """
+
+    def __init__(
+        self,
+        weights: Collection[str],
+        stored: Collection[str],
+        scheme: Scheme,
+        suffixes: Collection[str],
+    ) -> None:
+        self._weights, self._stored = weights, stored
+        self._scheme, self._suffixes = scheme, suffixes
+
+    def __getitem__(self, weight: str) -> Mapping[str, str]:
+        if weight not in self._weights:
+            raise KeyError(weight)
+        parts = {}
+        for suffix in self._suffixes:
+            name = weight.removesuffix(self._scheme.suffixes[suffix]) + suffix
+            if name in self._stored and self._scheme.split(name) == (weight, suffix):
+                parts[suffix] = name
+        if weight in self._stored:
+            parts[""] = weight
+        return parts
+
+    def __contains__(self, weight: object) -> bool:
+        return weight in self._weights
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._weights)
+
+    def __len__(self) -> int:
+        return len(self._weights)
 
 
 class DequantizedCatalog(Catalog):
@@ -88,8 +127,9 @@ class DequantizedCatalog(Catalog):
     def quantized(self, name: str) -> QuantizedWeight | None:
         """Describes a weight, or returns None if it is not quantized. This may read headers."""
         if name not in self._weights:
-            if (names := self.quantized_weights.get(name)) is None:
+            if name not in self.quantized_weights:
                 return None
+            names = self.quantized_weights[name]
             self.stored.prefetch_headers(names.values())
             self._weights[name] = self.scheme.weight(WeightTensors(self.stored, name, names))
         return self._weights[name]
@@ -133,25 +173,47 @@ class DequantizedCatalog(Catalog):
         stored = self.stored.names
         if not self.may_be_quantized:
             return _Contents(stored, {}, set())
-        scheme, suffixes = self.scheme, tuple(self.scheme.suffixes)
-        candidates: defaultdict[str, dict[str, str]] = defaultdict(dict)
-        special, activations = (*suffixes, *ACTIVATIONS), ACTIVATIONS if scheme.settings else ()
-        extras = set()
-        for name in [name for name in stored if name.endswith(special)]:
-            if split := scheme.split(name):
-                candidates[split[0]][split[1]] = name
-            if name.endswith(activations):
-                extras.add(name)
-        weights = {}
-        for name, names in candidates.items():
-            if name in stored:
-                names[""] = name
-            if not scheme.has_qdata:
-                extras.update(set(names.values()) - {name})
-            elif scheme.recognizes(WeightTensors(self.stored, name, names)):
-                weights[name] = names
+        scheme = self.scheme
+        activations = ACTIVATIONS if scheme.settings else ()
+        special = (*scheme.suffixes, *activations)
+        marked = [name for name in stored if name.endswith(special)]
+        extras = {name for name in marked if name.endswith(activations)}
+        by_suffix = scheme.split_all(marked)
+        weight_of = _merged(marked, by_suffix.values())
+        if not scheme.has_qdata:
+            extras.update(weight_of)
+            weight_of = {}
+        weights = dict.fromkeys(weight_of.values())
+        parts = _WeightParts(weights, stored, scheme, list(by_suffix))
+        for name in self._in_doubt(weights, by_suffix):
+            if not scheme.recognizes(WeightTensors(self.stored, name, own := parts[name])):
+                del weights[name]
+                for part in set(own.values()) - {name}:
+                    del weight_of[part]
         if not (weights or extras):
             return _Contents(stored, {}, set())
-        weight_of = {part: name for name, names in weights.items() for part in names.values()}
         kept = [name for name in stored if name not in extras] if extras else stored
-        return _Contents(dict.fromkeys(map(weight_of.get, kept, kept)), weights, extras)
+        return _Contents(dict.fromkeys(map(weight_of.get, kept, kept)), parts, extras)
+
+    def _in_doubt(
+        self, weights: Collection[str], by_suffix: Mapping[str, Mapping[str, str]]
+    ) -> list[str]:
+        """Returns those of the possible weights that their names do not show to be quantized."""
+        scheme, is_stored = self.scheme, self.stored.names.__contains__
+        doubted = set[str]()
+        for suffix, own in by_suffix.items():
+            if suffix in scheme.ambiguous:
+                doubted.update(own.values())
+            elif suffix not in scheme.packed:
+                doubted.update(filterfalse(is_stored, own.values()))
+        for suffix in by_suffix.keys() & scheme.packed:
+            doubted.difference_update(by_suffix[suffix].values())
+        return [name for name in weights if name in doubted] if doubted else []
+
+
+def _merged(order: list[str], mappings: Collection[dict[str, str]]) -> dict[str, str]:
+    """Returns the union of mappings that share no key, with its keys in that order."""
+    if len(mappings) == 1:
+        return dict(*mappings)
+    union = {key: value for mapping in mappings for key, value in mapping.items()}
+    return {key: union[key] for key in order if key in union}

@@ -96,7 +96,7 @@ class Checkpoint(Catalog):
         # These are the weight files as they were when the names were read.
         self._pinned: dict[StorePath, File] | None = None
         self._file_sums: dict[StorePath, checksums.FileSums | None] = {}
-        self._headers: dict[StorePath, dict[str, Chunk] | Error] = {}
+        self._headers: dict[StorePath, Mapping[str, Chunk] | Error] = {}
         self._tensors: dict[str, tuple[TensorInfo, list[Chunk]]] = {}
 
     # Where the checkpoint is
@@ -290,7 +290,10 @@ class Checkpoint(Catalog):
             self._pin(set(files.values()))
             # A file's tensors share one tuple. Paths are slow to hash, so callers go by identity.
             alone = {name: (file,) for name, file in files.items()}
-            return dict(zip(index, map(alone.__getitem__, index.values()), strict=True))
+            # A copy has room for all names, and so is filled faster than a new dict.
+            indexed: dict[str, Any] = index.copy()
+            indexed.update(zip(index, map(alone.__getitem__, index.values()), strict=True))
+            return indexed
 
         self._pin(set(self.roots))
         self._fetch_headers(self.roots)
@@ -354,7 +357,7 @@ class Checkpoint(Catalog):
         if self.folder.is_remote:
             self._fetch_headers({file for name in names for file in self.names.get(name, ())})
 
-    def header(self, file: StorePath) -> dict[str, Chunk]:
+    def header(self, file: StorePath) -> Mapping[str, Chunk]:
         """Returns the tensors in one weight file, and reads its header if that is still to do."""
         if (header := self._headers.get(file)) is None:
             if not file.is_remote:

@@ -4,9 +4,9 @@ The file is 8 bytes that give the header's length, then the header's JSON, then 
 """
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
-from itertools import chain, repeat
+from itertools import chain
 from json.encoder import encode_basestring_ascii
 from operator import itemgetter, mul, sub
 from typing import Any, NamedTuple
@@ -74,7 +74,37 @@ class Chunk(NamedTuple):
         return math.prod(self.shape) * self.dtype.itemsize
 
 
-def read_header(path: StorePath, expected: int = _USUAL_HEADER_BYTES) -> dict[str, Chunk]:
+class _Chunks(Mapping[str, Chunk]):
+    """`_Chunks` keeps a checked header in columns, and makes a `Chunk` when it is asked for one.
+
+    A rank of a large job uses a few of the tensors in each file that it opens.
+    """
+
+    def __init__(
+        self,
+        file: File,
+        data: int,
+        names: Iterable[str],
+        begins: Sequence[int],
+        shapes: Sequence[Shape],
+        dtypes: Sequence[torch.dtype],
+    ) -> None:
+        self._file, self._data = file, data
+        self._numbers = dict(zip(names, range(len(begins)), strict=True))
+        self._begins, self._shapes, self._dtypes = begins, shapes, dtypes
+
+    def __getitem__(self, name: str) -> Chunk:
+        at = self._numbers[name]
+        return Chunk(self._file, self._data + self._begins[at], self._shapes[at], self._dtypes[at])
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._numbers)
+
+    def __len__(self) -> int:
+        return len(self._numbers)
+
+
+def read_header(path: StorePath, expected: int = _USUAL_HEADER_BYTES) -> Mapping[str, Chunk]:
     """Returns a file's tensors. A remote header takes one request if `expected` bytes hold it."""
     return parse_header(*read_header_text(path, expected))
 
@@ -99,7 +129,7 @@ def read_header_text(path: StorePath, expected: int = _USUAL_HEADER_BYTES) -> tu
         return file, read(8, 8 + length)
 
 
-def parse_header(file: File, text: bytes) -> dict[str, Chunk]:
+def parse_header(file: File, text: bytes) -> Mapping[str, Chunk]:
     """Returns the tensors that a header describes, and checks that they fill the file exactly."""
     path, length = file.path, len(text)
     entries = parse_object(text, f"The header of {path}")
@@ -117,7 +147,12 @@ def parse_header(file: File, text: bytes) -> dict[str, Chunk]:
 def check_storable(tensors: Mapping[str, TensorInfo]) -> None:
     """Raises if safetensors cannot hold some of these tensors."""
     problems = Problems()
-    for name, (shape, dtype) in tensors.items():
+    sound = (
+        _METADATA not in tensors
+        and "".join(tensors).isprintable()
+        and all(dtype in _CODES and len(shape) <= MAX_DIMS for shape, dtype in {*tensors.values()})
+    )
+    for name, (shape, dtype) in () if sound else tensors.items():
         if dtype not in _CODES:
             problems.add(
                 "safetensors has no such dtype. Cast these:", f"{name} ({dtype_name(dtype)})"
@@ -184,7 +219,7 @@ def check_count(tensors: int, path: StorePath | str) -> None:
         )
 
 
-def _sound_chunks(file: File, data: int, entries: dict[str, Any]) -> dict[str, Chunk] | None:
+def _sound_chunks(file: File, data: int, entries: dict[str, Any]) -> Mapping[str, Chunk] | None:
     """Makes the checks of `_chunk` and `_check_layout` on all entries at once.
 
     It returns None if any fails, and leaves it to those two to say which entry is at fault.
@@ -210,8 +245,9 @@ def _sound_chunks(file: File, data: int, entries: dict[str, Any]) -> dict[str, C
     firsts, lasts = zip(*sorted(offsets), strict=True)
     if (*firsts, file.size - data) != (0, *lasts):
         return None
-    fields = zip(repeat(file), map(data.__add__, begins), shapes, dtypes, repeat(None))
-    return dict(zip(entries, map(tuple.__new__, repeat(Chunk), fields), strict=True))
+    # Equal shapes become one object.
+    distinct = {shape: shape for shape in counts}
+    return _Chunks(file, data, entries, begins, list(map(distinct.__getitem__, shapes)), dtypes)
 
 
 def _chunk(file: File, data: int, name: str, entry: Any) -> Chunk:
@@ -233,7 +269,7 @@ def _chunk(file: File, data: int, name: str, entry: Any) -> Chunk:
     return chunk
 
 
-def _check_layout(file: File, data: int, chunks: dict[str, Chunk]) -> None:
+def _check_layout(file: File, data: int, chunks: Mapping[str, Chunk]) -> None:
     """Checks that the tensors follow one another to the file's end, as safetensors demands."""
     end = data
     for position, size, name in sorted((c.position, c.size, n) for n, c in chunks.items()):

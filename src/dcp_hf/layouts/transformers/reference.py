@@ -3,9 +3,9 @@
 import copy
 import re
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Mapping
-from functools import cached_property, partial
-from operator import itemgetter
+from collections.abc import Hashable, Iterable
+from functools import cached_property, lru_cache, partial
+from itertools import chain
 from typing import Any
 
 import torch
@@ -67,7 +67,7 @@ class ReferenceModel:
     @cached_property
     def loaded(self) -> set[str]:
         """The stored names that the model loads."""
-        return {stored for group in self._groups.values() for stored, _ in group}
+        return {stored for group in self._groups.values() for stored in _members(group)}
 
     @cached_property
     def linear_modules(self) -> dict[str, tuple[list[str], bool]]:
@@ -132,7 +132,7 @@ class ReferenceModel:
     def sources(self, name: str) -> list[str]:
         """Returns the stored names behind one of the model's tensors. It reads no header."""
         provided = self._provided_name(name)
-        return [*map(itemgetter(0), self._groups[self._group_keys[provided]])] if provided else []
+        return _members(self._groups[self._group_keys[provided]]) if provided else []
 
     def expr(self, name: str) -> Expr | None:
         """Returns one of the model's tensors in terms of stored ones, or None if none is stored."""
@@ -146,7 +146,7 @@ class ReferenceModel:
 
     def keeps(self, stored: str) -> bool:
         """Returns whether a model tensor with this name, if any, is the stored one unchanged."""
-        return stored not in self._group_keys or self._groups.get(stored) == [(stored, None)]
+        return stored not in self._group_keys or self._groups.get(stored) == {None: [stored]}
 
     def ignores(self, stored: str) -> bool:
         return self.ignored_by(stored) is not None
@@ -187,7 +187,7 @@ class ReferenceModel:
         """The key in `_groups` of the conversion that yields each of the model's tensors."""
         keys = {name: name for name in self._groups}
         for name, group in self._groups.items():
-            targets = self._converter(group).target_patterns if group[0][1] else []
+            targets = self._converter(group).target_patterns if _pattern(group) else []
             for target in targets[1:]:
                 keys.setdefault(name.replace(targets[0], target), name)
         return keys
@@ -200,47 +200,45 @@ class ReferenceModel:
 
     def _converter(self, group: Group) -> Any:
         """Returns the group's converter. Of several that match, transformers uses the last."""
-        return next(c for c in reversed(self._converters) if group[0][1] in c.source_patterns)
+        return next(c for c in reversed(self._converters) if _pattern(group) in c.source_patterns)
 
     def _convert(self, group_key: str) -> dict[str, Expr]:
         """Returns an expression for each output of one conversion."""
         group = self._groups[group_key]
-        if len(group) > 1 and not all(map(itemgetter(1), group)):
+        names = _members(group)
+        if len(names) > 1 and not all(group):
             raise Error(
-                f"{group[0][0]} and {group[1][0]} both stand for {group_key}: remove the stale one "
+                f"{names[0]} and {names[1]} both stand for {group_key}: remove the stale one "
                 "from the checkpoint."
             )
-        if group[0][1] is None:
-            return {group_key: Stored(group[0][0], self._catalog.info(group[0][0]).shape)}
+        if None in group:
+            return {group_key: Stored(names[0], self._catalog.info(names[0]).shape)}
 
-        converter, by_pattern = self._converter(group), defaultdict(list)
-        for stored, pattern in group:
-            by_pattern[pattern].append(stored)
-        for members in by_pattern.values():
+        converter = self._converter(group)
+        for members in group.values():
             _check_numbering(members)
         operations = [type(operation).__name__ for operation in converter.operations]
         if operations[0] != "MergeModulelist" or not _JOINING.issuperset(operations):
-            return self._trace(group_key, by_pattern)
+            return self._trace(group_key)
 
         # Layers whose experts have the same number and shapes share one trace.
-        names = [stored for members in by_pattern.values() for stored in members]
-        forms = [(p, len(each), self._catalog.info(each[0])) for p, each in by_pattern.items()]
+        forms = [(p, len(each), self._catalog.info(each[0])) for p, each in group.items()]
         if (key := (id(converter), *forms)) not in self._templates:
-            exprs = self._trace(group_key, by_pattern)
+            exprs = self._trace(group_key)
             if exprs.keys() != {group_key}:
                 return exprs
             self._templates[key] = Template(exprs[group_key], names)
         return {group_key: self._templates[key].on(names)}
 
-    def _trace(self, group_key: str, by_pattern: Mapping[Any, list[str]]) -> dict[str, Expr]:
-        """Runs a group's converter on its stored tensors, which are given by their patterns."""
+    def _trace(self, group_key: str) -> dict[str, Expr]:
+        """Runs a group's converter on its stored tensors."""
         group = self._groups[group_key]
         converter = copy.copy(self._converter(group))
         converter.collected_tensors, converter.layer_targets = defaultdict(list), defaultdict(set)
         # Experts share a shape, so only the first one's header is read. The planner checks those
         # that this rank goes on to use.
         alike = type(converter.operations[0]).__name__ == "MergeModulelist"
-        for pattern, members in by_pattern.items():
+        for pattern, members in group.items():
             for stored in members:
                 shape, dtype = self._catalog.info(members[0] if alike else stored)
                 traced = partial(Traced.of, Stored(stored, shape), dtype)
@@ -251,8 +249,9 @@ class ReferenceModel:
             exprs = {n: (t[0] if isinstance(t, list) else t).expr for n, t in outputs.items()}
         except Exception as cause:
             raise Error(
-                f"transformers' conversion of {group[0][0]} into {group_key} cannot be followed "
-                f"({cause}). If the checkpoint is whole, load this model with from_pretrained."
+                f"transformers' conversion of {_members(group)[0]} into {group_key} cannot be "
+                f"followed ({cause}). If the checkpoint is whole, load this model with "
+                "from_pretrained."
             ) from None
         if (axes := self._undecided_axes(group_key)) and self._neighbor_is_transposed(group_key):
             return {name: expr.transpose(*axes) for name, expr in exprs.items()}
@@ -261,7 +260,7 @@ class ReferenceModel:
     def _guessed_axes(self, name: str) -> tuple[int, int] | None:
         """Returns the axes that transformers swaps if the stored shape is not the parameter's."""
         group = self._groups[name]
-        operations = self._converter(group).operations if group[0][1] else ()
+        operations = self._converter(group).operations if _pattern(group) else ()
         guesses = ((op.dim0, op.dim1) for op in operations if getattr(op, "check_dims", False))
         return next(guesses, None)
 
@@ -279,17 +278,26 @@ class ReferenceModel:
         for other, group in self._groups.items():
             beside = other.rpartition(".")[0] == module
             if beside and self._guessed_axes(other) and not self._undecided_axes(other):
-                return self._catalog.info(group[0][0]).shape != self.tensors[other].shape
+                return self._catalog.info(_members(group)[0]).shape != self.tensors[other].shape
         raise Error(
             f"{name} is square, and nothing tells whether the checkpoint holds it transposed. If "
             'it does not, load with HFLoadPlanner(layout="plain").'
         )
 
 
+def _members(group: Group) -> list[str]:
+    return list(chain.from_iterable(group.values()))
+
+
+def _pattern(group: Group) -> str | None:
+    """Returns the pattern that the group's first stored tensor has matched, if any."""
+    return next(iter(group))
+
+
 def _check_numbering(members: list[str]) -> None:
     """Raises on a gap in the experts' numbers, which would shift them in transformers' stack."""
     before, _, after = members[0].rpartition(".0.")
-    if len(members) < 2 or members == [f"{before}.{n}.{after}" for n in range(len(members))]:
+    if len(members) < 2 or members == [f"{before}.{n}.{after}" for n in _numerals(len(members))]:
         return
     numbers = [[int(number) for number in _NUMBER.findall(member)] for member in members]
     for column in zip(*numbers, strict=False):
@@ -298,6 +306,11 @@ def _check_numbering(members: list[str]) -> None:
                 f"The checkpoint's tensors {members[0]} to {members[-1]} are not numbered from 0 "
                 "without a gap: it is incomplete; fetch it again."
             )
+
+
+@lru_cache(maxsize=4)
+def _numerals(count: int) -> list[str]:
+    return list(map(str, range(count)))
 
 
 def _matches_any(patterns: Iterable[str] | None, name: str) -> bool:

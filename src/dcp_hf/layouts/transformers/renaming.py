@@ -11,12 +11,13 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from functools import cache
 from typing import Any
 
-# A group is the stored tensors of one conversion, each with the pattern that it matched, if any.
-Group = list[tuple[str, str | None]]
+# A group is the stored tensors of one conversion, by the pattern that they have matched, if any.
+Group = dict[str | None, list[str]]
 
 _EXPERTS = ".experts."
 # transformers' patterns take quadratic time, and its sort fails on digits that are not ASCII.
 _MAX_NAME = 512
+_PRINTABLE = bytes(range(0x20, 0x7F))
 # A pattern may tell numbers apart if it has a digit that does not end a word as that of `w1` does,
 # or if it refers back to what it has matched. `experts\.0\.` and `[0-3]` do, and `\d+` does not.
 _SELECTS_NUMBER = re.compile(r"(?<![A-Za-z_0-9])[0-9]|\\[A-Za-z][0-9]|\[[^\]]*[0-9]|\(\?P=")
@@ -64,22 +65,28 @@ def conversion_groups(
         return found if found[0] in tensors and found == rename(last) else None
 
     arrange = cache(lambda endings: _arranged(endings, order))
-    groups: defaultdict[str, Group] = defaultdict(list)
+    groups: defaultdict[str, Group] = defaultdict(dict)
     # Experts are stacked in this order, and some renamings depend on the names before.
     for module in sorted(modules, key=order):
         members, endings = modules[module]
         places, ends = arrange(tuple(endings))
         shared = [common(members[first], members[last]) for first, last in ends]
+        # A series with a shared renaming goes into one list, which is looked up once.
+        lists: list[list[str] | None] = [None] * len(ends)
         for at, series in places:
-            name, pattern = shared[series] or rename(members[at])
-            groups[name].append((members[at], pattern))
+            if (own := lists[series]) is None:
+                name, pattern = shared[series] or rename(members[at])
+                own = groups[name].setdefault(pattern, [])
+                lists[series] = own if shared[series] else None
+            own.append(members[at])
     return {name: group for name, group in groups.items() if name in tensors}
 
 
 def _plausible(names: Collection[str]) -> Iterable[str]:
     """Leaves out the names that are empty, overlong or not printable ASCII."""
     text = "".join(names)
-    if text.isascii() and text.isprintable() and max(map(len, names), default=0) <= _MAX_NAME:
+    printable = text.isascii() and not text.encode().translate(None, _PRINTABLE)
+    if printable and max(map(len, names), default=0) <= _MAX_NAME:
         return filter(None, names)
     return (n for n in names if 0 < len(n) <= _MAX_NAME and n.isascii() and n.isprintable())
 

@@ -47,7 +47,7 @@ class LocalLoadPlan:
     @property
     def used(self) -> set[str]:
         """The stored tensors behind this rank's names, even where its shard of one is empty."""
-        return {name for part in self.parts for name in part.used}
+        return set[str]().union(*(part.used for part in self.parts))
 
 
 class LocalLoad(NamedTuple):

@@ -38,6 +38,7 @@ class Fp8(Scheme):
     """In this scheme the FP8 data has the weight's name, and is multiplied by a scale beside it."""
 
     suffixes: ClassVar = _SCALES | _FOREIGN
+    ambiguous: ClassVar[tuple[str, ...]] = (".scale",)
     exclusions = ("modules_to_not_convert", "ignored_layers")
 
     def __init__(self, settings: Mapping[str, Any]) -> None:
@@ -74,6 +75,8 @@ class Fp8(Scheme):
 
 class Undeclared(Fp8):
     """This is the scheme of a checkpoint with no settings, where only FP8 data marks a weight."""
+
+    ambiguous = tuple(Fp8.suffixes)
 
     def recognizes(self, tensors: WeightTensors) -> bool:
         return "" in tensors and tensors.catalog.info(tensors.name).dtype in FP8

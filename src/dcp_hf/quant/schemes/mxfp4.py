@@ -15,6 +15,7 @@ class Mxfp4(Scheme):
 
     suffixes: ClassVar = {"_blocks": "", "_scales": ""}
     packed = ("_blocks",)
+    ambiguous = ("_scales",)
 
     def recognizes(self, tensors: WeightTensors) -> bool:
         return "_blocks" in tensors

@@ -121,6 +121,9 @@ class Scheme:
     suffixes: ClassVar[Mapping[str, str]] = {}
     # The suffixes of quantized data that is not stored under the weight's own name.
     packed: ClassVar[tuple[str, ...]] = ()
+    # Any other suffix shows that a tensor of the weight's own name is quantized. These do not, so
+    # `recognizes` has to decide.
+    ambiguous: ClassVar[tuple[str, ...]] = ()
     # The keys under which settings may list the unquantized modules. The first one present counts.
     exclusions: ClassVar[tuple[str, ...]] = ("modules_to_not_convert",)
     # False if the weights are stored unquantized, with scales for a later quantization beside them.
@@ -141,11 +144,25 @@ class Scheme:
                 return name.removesuffix(suffix) + replacement, suffix
         return None
 
+    @classmethod
+    def split_all(cls, names: list[str]) -> dict[str, dict[str, str]]:
+        """Returns the weight that `split` gives each name, for each suffix that occurs."""
+        found = {}
+        for suffix, replacement in cls.suffixes.items():
+            cut = -len(suffix)
+            if own := {name: name[:cut] + replacement for name in names if name.endswith(suffix)}:
+                found[suffix] = own
+                names = [] if len(own) == len(names) else [n for n in names if n not in own]
+        return found
+
     def check(self, names: Collection[str]) -> None:
         """Raises `UnsupportedSettings` for a tensor without which the weights would be wrong."""
 
     def recognizes(self, tensors: WeightTensors) -> bool:
-        """Returns whether these are a quantized weight. A scale alone is an ordinary tensor."""
+        """Returns whether these are a quantized weight. A scale alone is an ordinary tensor.
+
+        It is not asked where `packed` or `ambiguous` settles that they are one.
+        """
         return any(suffix in tensors for suffix in ("", *self.packed))
 
     def weight(self, tensors: WeightTensors) -> QuantizedWeight:
