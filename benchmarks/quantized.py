@@ -15,7 +15,7 @@ from safetensors.torch import load_file, save_file
 import dcp_hf
 from benchmarks import checkpoints
 from benchmarks.floor import floors
-from benchmarks.race import peak_growth, race
+from benchmarks.race import counter, peak_growth, race
 from dcp_hf.cli import main
 from harness import worlds
 
@@ -126,21 +126,34 @@ def bit_for_bit(folder, threads, rounds):
     return race(floors(reads) | {"dcp-hf": partial(_load, state, folder)}, rounds)
 
 
+def _memory(call):
+    """Returns how far the call lifts the peak resident set, and how much of that is pages of files.
+
+    Those are the code of torch and other libraries, which is paged in once and is not a buffer.
+    """
+    before = counter("status", "RssFile")
+    return peak_growth(call), 1024 * (counter("status", "RssFile") - before)
+
+
+def _in_megabytes(grown, code):
+    return f"{grown / 1e6:.0f} MB, of which library code is {code / 1e6:.0f} MB"
+
+
 def load_memory(folder, threads):
     torch.set_num_threads(threads)
     state, reader = _values(folder), partial(dcp_hf.HFReader, memory_budget="32MiB", progress=False)
     checkpoints.evict(folder)
-    return peak_growth(partial(_load, state, folder, reader))
+    return _memory(partial(_load, state, folder, reader))
 
 
 def convert_memory(source, out, flag, value):
-    """Returns how far a conversion lifts the peak resident set, and the seconds that it takes."""
+    """Returns the `_memory` of a conversion, and the seconds that it takes."""
     shutil.rmtree(out, ignore_errors=True)
     report = out.with_suffix(".json")
     with report.open("w") as file:
         os.dup2(file.fileno(), 1)
     arguments = ["convert", str(source), str(out), flag, value, "--memory-budget=32MiB", "--json"]
-    return peak_growth(partial(main, arguments)), json.loads(report.read_text())["seconds"]
+    return _memory(partial(main, arguments)), json.loads(report.read_text())["seconds"]
 
 
 def report(options, scratch):
@@ -175,11 +188,12 @@ def report(options, scratch):
         print(f"\n{label}")
         for kind in ("fp8", "mxfp4"):
             grown = (run(load_memory, folder(kind), threads)[0] for threads in (cores, 1))
-            print(f"  load {kind} to bf16: {max(grown) / 1e6:.0f} MB")
+            print(f"  load {kind} to bf16: {_in_megabytes(*max(grown))}")
         plain, out = scratch / "bf16", scratch / "converted"
         steps = [(plain, out, "--quantize", scheme) for scheme in ("fp8", "fp8-channel", "mxfp4")]
         for step in [(folder("fp8"), plain, "--dtype", "bf16"), *steps]:
             ((grown, seconds),) = run(convert_memory, *step)
             print(
-                f"  convert {' '.join(step[2:])}: {grown / 1e6:.0f} MB, {seconds:.1f} s", flush=True
+                f"  convert {' '.join(step[2:])}: {_in_megabytes(*grown)}; {seconds:.1f} s",
+                flush=True,
             )

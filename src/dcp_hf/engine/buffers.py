@@ -1,17 +1,20 @@
 """This module decides how much memory tensor data may pass through.
 
 `BufferPool` divides `memory_budget` among threads and their buffers, and `PinnedPool` does so for a
-load onto a device.
+load onto a device. `SpareBuffers` passes buffers on from one tile to the next.
 """
 
 import os
 import threading
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import NamedTuple
 
 import torch
 
 from dcp_hf.engine.devices import STREAMS, PinnedRing
+from dcp_hf.quant.tile_buffers import TileBuffers
 
 # Values start at a multiple of this within a buffer, so that they can be viewed in any dtype.
 ALIGNMENT = 16
@@ -93,6 +96,26 @@ class SyncLimits(NamedTuple):
     summed_elements: int
 
 
+class SpareBuffers:
+    """`SpareBuffers` lends buffers to threads, and keeps as many as were ever in use at once."""
+
+    def __init__(self) -> None:
+        self._idle: defaultdict[str, list[TileBuffers]] = defaultdict(list)
+        self._lock = threading.Lock()
+
+    @contextmanager
+    def borrow(self, step: str) -> Iterator[TileBuffers]:
+        """Yields buffers that an earlier `step` has given back, or else new ones."""
+        with self._lock:
+            idle = self._idle[step]
+            buffers = idle.pop() if idle else TileBuffers()
+        try:
+            yield buffers
+        finally:
+            with self._lock:
+                idle.append(buffers)
+
+
 class BufferPool:
     """A `BufferPool` divides one `memory_budget` among threads, and gives them their buffers."""
 
@@ -103,12 +126,16 @@ class BufferPool:
         self.budget = budget
         self._thread = threading.local()
 
+    def thread_buffers(self) -> TileBuffers:
+        """Returns the calling thread's own buffers."""
+        if not hasattr(self._thread, "buffers"):
+            self._thread.buffers = TileBuffers()
+        buffers: TileBuffers = self._thread.buffers
+        return buffers
+
     def thread_scratch(self, size: int) -> torch.Tensor:
         """Returns the calling thread's own scratch buffer, which its first call allocates."""
-        if not hasattr(self._thread, "scratch"):
-            self._thread.scratch = allocate(size)
-        scratch: torch.Tensor = self._thread.scratch
-        return scratch
+        return self.thread_buffers().take("scratch", [size])
 
     def for_disk_reads(self) -> ReadLimits:
         """Gives half of the budget to scratch buffers, and leaves half for casts and checks."""
@@ -135,13 +162,15 @@ class BufferPool:
     def for_quantized_batches(self, in_flight: int | None, *, cached: bool) -> tuple[int, int]:
         """Returns how many threads read quantized data, and the bytes in each one's batch.
 
-        The batches take half of the budget. A quarter is left to read them and a quarter to decode
-        them. `in_flight` is the most requests to a remote store, or None for a disk.
+        The batches take half of the budget, or a third from a disk, where they need not be long. A
+        quarter is left to read them and a quarter to decode them. `in_flight` is the most requests
+        to a remote store, or None for a disk.
         """
         wanted = in_flight or (CACHED_READ_THREADS if cached else _DISK_READ_THREADS)
         threads = max(1, min(wanted, self.budget // _BYTES_PER_REQUEST))
-        largest = _LONGEST_REQUEST if in_flight else _DECODE_BATCH_BYTES
-        return threads, min(largest, self.budget // (2 * threads))
+        if in_flight:
+            return threads, min(_LONGEST_REQUEST, self.budget // (2 * threads))
+        return threads, min(_DECODE_BATCH_BYTES, self.budget // (3 * threads))
 
     def for_quantized_reads(self, batch_bytes: int, *, streams: bool) -> ReadLimits:
         """Returns the limits within which one thread reads its batch of quantized data."""
@@ -159,7 +188,7 @@ class BufferPool:
         threads = max(1, min(_WRITE_THREADS, self.budget // (_TILES_PER_WRITE_THREAD << 20)))
         share = self.budget // (_TILES_PER_WRITE_THREAD * threads * max(1, devices))
         tile_bytes = min(_WRITE_TILE_BYTES, share) // 8 * 8
-        # Quantizing allocates about 16 bytes for each element, and a cached scale takes 4.
+        # A value takes about 5 bytes while it is quantized, and so does a cached scale.
         return WriteLimits(
             threads, tile_bytes, self.budget // (2 * threads), tile_bytes // 4, self.budget // 32
         )

@@ -10,6 +10,7 @@ decode buffer. Only packed bytes cross the bus, in one copy for each batch.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack
 from functools import cached_property, lru_cache, partial
 from queue import LifoQueue
 from typing import NamedTuple
@@ -17,7 +18,7 @@ from typing import NamedTuple
 import torch
 
 from dcp_hf.catalog import FLOATS
-from dcp_hf.engine.buffers import BufferPool, PinnedPool, aligned, allocate
+from dcp_hf.engine.buffers import BufferPool, PinnedPool, SpareBuffers, aligned, allocate
 from dcp_hf.engine.casts import WIDEN_THE_MODEL, cast_into
 from dcp_hf.engine.devices import PinnedRing
 from dcp_hf.engine.extents import BoundCopy, Extent, ReadScheduler
@@ -112,7 +113,11 @@ class DecodeSchedule:
 
 
 def dequantize(
-    schedule: DecodeSchedule, read: _Read, pool: BufferPool, responses: Responses
+    schedule: DecodeSchedule,
+    read: _Read,
+    pool: BufferPool,
+    spares: SpareBuffers,
+    responses: Responses,
 ) -> None:
     """Runs the schedule's copies. `read` must take what it can from `responses`.
 
@@ -122,16 +127,18 @@ def dequantize(
     device, workers, size = tasks[0].tensor.device, schedule.threads, schedule.buffer_bytes
     decoders, tile_elements = pool.for_decoding(workers)
     tile_elements = min(tile_elements, max(map(task_area, tasks)))
-    buffers = [ScratchBuffer(tile_elements, device) for _ in range(decoders)]
     run = partial(responses.share_out, schedule.jobs(), threads=workers)
     if isinstance(pool, PinnedPool):
+        buffers = [ScratchBuffer(tile_elements, device) for _ in range(decoders)]
         with pool.ring(device, workers, max(size, schedule.batch_bytes)) as ring:
             run(partial(_queue_batches, read, ring, buffers, tile_elements))
         return
     idle: LifoQueue[ScratchBuffer] = LifoQueue()
-    for buffer in buffers:
-        idle.put(buffer)
-    run(partial(_decode_batches, read, idle, size, tile_elements))
+    with ExitStack() as stack:
+        for _ in range(decoders):
+            memory = stack.enter_context(spares.borrow("decode"))
+            idle.put(ScratchBuffer(tile_elements, device, memory))
+        run(partial(_decode_batches, read, idle, spares, size, tile_elements))
 
 
 def cut_tasks(copy: Copy, tensor: torch.Tensor, batch_bytes: int) -> Iterator[Task]:
@@ -168,23 +175,22 @@ def _batches(tasks: list[Task], batch_bytes: int) -> Iterator[list[Task]]:
 def _decode_batches(
     read: _Read,
     idle: LifoQueue[ScratchBuffer],
+    spares: SpareBuffers,
     buffer_bytes: int,
     tile_elements: int,
     batches: Iterable[list[Task]],
 ) -> None:
     """Does one thread's work: it reads each batch, and decodes it once a decode buffer is idle."""
-    buffer = None
     for batch in batches:
-        if buffer is None:
-            buffer = allocate(buffer_bytes)
-        copies, operands = _place_operands(batch, buffer)
-        read(copies)
-        decode_buffer = idle.get()
-        try:
-            for task, fetched in zip(batch, operands, strict=True):
-                decode_task(task, fetched, decode_buffer, tile_elements)
-        finally:
-            idle.put(decode_buffer)
+        with spares.borrow("read operands") as buffers:
+            copies, operands = _place_operands(batch, buffers.take("batch", [buffer_bytes]))
+            read(copies)
+            decode_buffer = idle.get()
+            try:
+                for task, fetched in zip(batch, operands, strict=True):
+                    decode_task(task, fetched, decode_buffer, tile_elements)
+            finally:
+                idle.put(decode_buffer)
 
 
 @torch.inference_mode()
@@ -280,10 +286,12 @@ def decode_task(
     # The decoder transposes if neighbors in the tensor's memory are in one column of the weight.
     fastest = min(whole.axes, key=lambda axis: axis.stride, default=None)
     flipped = fastest is not None and fastest.dim == len(whole.start) - 2
-    decoder = Decoder(weight, whole.bounds[-2:], fetched, flipped=flipped, on_host=on_host)
+    decoder = Decoder(
+        weight, whole.bounds[-2:], fetched, decode_buffer, flipped=flipped, on_host=on_host
+    )
     for window in _split(weight, whole, tile_elements):
         box = window.bounds[-2:]
-        values = window_view(decoder.values(box, decode_buffer), box, window)
+        values = window_view(decoder.values(box), box, window)
         out = local_view(task.tensor, window)
         if weight.power_of_two and "scale" not in weight.operands:
             check_exponents(weight.name, values)

@@ -12,14 +12,16 @@ from typing import Literal, NamedTuple, cast
 
 import torch
 
-from dcp_hf.engine.buffers import allocate
+from dcp_hf.engine.buffers import SpareBuffers, allocate
 from dcp_hf.engine.carried import SourceReader
 from dcp_hf.engine.exchange import ExchangePlan, SharedBox, StoreExchange
 from dcp_hf.pieces import Box, Stored, Window, unflattened
 from dcp_hf.planners.quantized.encode_plan import Boundary, Encoding, shared_boxes
 from dcp_hf.quant.encoding import TileEncoder, stored_scales
+from dcp_hf.quant.tile_buffers import TileBuffers
 from dcp_hf.quant.tiles import cut_tiles, window_view
 from dcp_hf.quant.weights import (
+    BlockShape,
     Operand,
     blocks_under,
     clamp_block_shape,
@@ -47,8 +49,9 @@ class Quantizer:
     """A `Quantizer` produces any part of the quantized data and scales that this rank writes.
 
     `exchange` has to be called first. After that, `read` is safe from several threads, each of
-    which holds up to `limit` values at a time, unless one block has more. A scale is needed twice,
-    for the data and for itself, so up to `cached_scales` of them are kept.
+    which holds up to `limit` values at a time, unless one row has more, in buffers that serve tile
+    after tile. A scale is needed twice, for the data and for itself, so up to `cached_scales` of
+    them are kept.
 
     A weight is quantized on its own device, with no read-back. There the threads take turns on one
     stream, and so each may hold up to `device_limit` values.
@@ -79,7 +82,7 @@ class Quantizer:
         self._blocks: dict[torch.device, _CachedScales] = {}
         all_scales = sum(math.prod(e.weight.scale.shape) for e in encodings)
         self._cache_size, self._cache_used = min(cached_scales, all_scales), 0
-        self._lock = threading.Lock()
+        self._lock, self._spares = threading.Lock(), SpareBuffers()
 
     def exchange(self, store: Store, workspace: Workspace, rank: int) -> int:
         """Trades partial amax values with the ranks that share blocks. Returns the bytes staged."""
@@ -112,52 +115,62 @@ class Quantizer:
         """Returns the device on which a stored tensor's elements are computed."""
         return self._device(self.stored[name][0])
 
-    def read(self, name: str, window: Window) -> torch.Tensor:
-        """Returns the elements under a flat window onto a stored tensor, on `device_of` it."""
+    def read(self, name: str, window: Window, out: TileBuffers) -> torch.Tensor:
+        """Returns the elements under a flat window onto a stored tensor, on `device_of` it.
+
+        The result lies in `out`.
+        """
         encoding, operand = self.stored[name]
-        weight, result = encoding.weight, None
+        weight = encoding.weight
+        result = out.take("tile", [window.numel], operand.info.dtype, self._device(encoding))
         span = clamp_block_shape(operand.span, weight.shape)
-        most = self._limit if self._device(encoding).type == "cpu" else self._device_limit
-        limit = max(1, most // math.prod(span))
+        limit = max(1, self._limit_of(encoding) // math.prod(span))
         # This is the shape of a block, counted in stored elements.
         height, width = (
             max(1, a // b) for a, b in zip(weight.scale.block_shape, span, strict=True)
         )
         block_shape = (width, height) if operand.transposed else (height, width)
-        for whole in unflattened(window.packed(), operand.shape):
-            for part in cut_tiles(whole, limit, 0, block_shape):
-                tile = self._encode(encoding, operand, part.bounds)
-                result = tile.new_empty(window.numel) if result is None else result
-                local_view(result, part).copy_(window_view(tile, part.bounds[-2:], part))
-        assert result is not None
+        with self._spares.borrow("encode") as buffers:
+            for whole in unflattened(window.packed(), operand.shape):
+                for part in cut_tiles(whole, limit, 0, block_shape):
+                    tile = self._encode(encoding, operand, part.bounds, buffers)
+                    local_view(result, part).copy_(window_view(tile, part.bounds[-2:], part))
         return result.view([axis.size for axis in window.axes])
 
-    def _encode(self, encoding: Encoding, operand: Operand, stored: Box) -> torch.Tensor:
+    def _encode(
+        self, encoding: Encoding, operand: Operand, stored: Box, buffers: TileBuffers
+    ) -> torch.Tensor:
         """Returns a box of one matrix of a stored tensor."""
         weight, encoder = encoding.weight, TileEncoder.of(encoding.weight)
         oriented = (*stored[:-2], stored[-1], stored[-2]) if operand.transposed else stored
         box = elements_of(oriented, operand.span, weight.shape)
-        scales, values = self._scales(encoding, encoder, box)
+        scales, values = self._scales(encoding, encoder, box, buffers)
         if operand is weight.scale:
             tile = stored_scales(weight.name, scales, encoder.format.scale_dtype)
         else:
-            values = self._values(encoding, box) if values is None else values
-            tile = encoder.qdata(values, box[-2:], scales)
+            values = self._values(encoding, box, buffers) if values is None else values
+            tile = encoder.qdata(values, box[-2:], scales, buffers)
         tile = tile.view(operand.info.dtype)
         return tile.T if operand.transposed else tile
 
     def _scales(
-        self, encoding: Encoding, encoder: TileEncoder, box: Box
+        self, encoding: Encoding, encoder: TileEncoder, box: Box, buffers: TileBuffers
     ) -> tuple[torch.Tensor, torch.Tensor | None]:
-        """Returns the scales under a box, and the box's values if it had to fetch them for that."""
+        """Returns the scales under a box, and the box's values if they are at hand after that."""
         weight, block_shape = encoding.weight, encoder.format.block_shape
         blocks = blocks_under(box, block_shape)
         cached = self._cached_scales(encoding, blocks)
         if cached and cached.known.all():
             return cached.scales, None
         whole_blocks = elements_of(blocks, block_shape, weight.shape)
-        values = self._values(encoding, whole_blocks)
-        amax = encoder.amax(values)
+        if math.prod(map(len, whole_blocks)) <= self._limit_of(encoding):
+            values = self._values(encoding, whole_blocks, buffers)
+            amax, at_hand = (
+                encoder.amax(values, buffers),
+                part_of(values, whole_blocks[-2:], box[-2:]),
+            )
+        else:
+            amax, at_hand = self._amax_by_bands(encoding, encoder, blocks, buffers), None
         for part, received in self._received_in((weight.name, "amax"), blocks):
             own = part_of(amax, blocks[-2:], part)
             own.copy_(torch.maximum(own, received))
@@ -166,7 +179,20 @@ class Quantizer:
             with self._lock:
                 cached.scales.copy_(scales)
                 cached.known.fill_(True)
-        return scales, part_of(values, whole_blocks[-2:], box[-2:])
+        return scales, at_hand
+
+    def _amax_by_bands(
+        self, encoding: Encoding, encoder: TileEncoder, blocks: Box, buffers: TileBuffers
+    ) -> torch.Tensor:
+        """Returns the amax of blocks whose values are too many to hold at once."""
+        block_shape, device = encoder.format.block_shape, self._device(encoding)
+        amax = allocate([len(span) for span in blocks[-2:]], torch.float32, device).zero_()
+        whole_blocks = elements_of(blocks, block_shape, encoding.weight.shape)
+        for band in _bands(whole_blocks, block_shape, self._limit_of(encoding)):
+            found = encoder.amax(self._values(encoding, band, buffers), buffers)
+            so_far = part_of(amax, blocks[-2:], blocks_under(band[-2:], block_shape))
+            so_far.copy_(torch.maximum(so_far, found))
+        return amax
 
     def _cached_scales(self, encoding: Encoding, blocks: Box) -> _CachedScales | None:
         """Returns the cache's memory for these blocks, or None if their matrix does not fit."""
@@ -192,18 +218,26 @@ class Quantizer:
             return torch.device("cpu")
         return self._tensors[self._copies[encoding.regions[0]].tensor].tensor.device
 
-    def _values(self, encoding: Encoding, box: Box) -> torch.Tensor:
+    def _limit_of(self, encoding: Encoding) -> int:
+        """Returns how many of a weight's values a thread may hold."""
+        if self._device(encoding).type != "cpu":
+            return self._device_limit
+        twice = TileEncoder.of(encoding.weight).format.needs_second_tile
+        return max(1, self._limit // 2) if twice else self._limit
+
+    def _values(self, encoding: Encoding, box: Box, buffers: TileBuffers) -> torch.Tensor:
         """Returns `_own_values`, with the values of other ranks that complete this rank's bytes."""
-        values = self._own_values(encoding, box)
+        values = self._own_values(encoding, box, buffers)
         for part, received in self._received_in((encoding.weight.name, "values"), box):
             part_of(values, box[-2:], part).copy_(received)
         return values
 
-    def _own_values(self, encoding: Encoding, box: Box) -> torch.Tensor:
-        """Returns a box of one matrix in new fp32 memory, with zeros where other ranks have it."""
-        weight = encoding.weight
+    def _own_values(self, encoding: Encoding, box: Box, buffers: TileBuffers) -> torch.Tensor:
+        """Returns a box of one matrix in fp32, with zeros where other ranks have it."""
+        weight, shape = encoding.weight, [len(span) for span in box[-2:]]
+        values = buffers.take("values", shape, torch.float32, self._device(encoding))
         if encoding.regions is None:
-            return self._source().read_box(Stored(weight.name, weight.shape), box)
+            return self._source().read_box(Stored(weight.name, weight.shape), box, values)
         copies = [self._copies[region] for region in encoding.regions]
         parts = [
             (copy, part)
@@ -211,7 +245,6 @@ class Quantizer:
             for window in unflattened(copy.window, weight.shape)
             for part in window.within(box)
         ]
-        values = allocate([len(span) for span in box[-2:]], torch.float32, self._device(encoding))
         if sum(part.numel for _, part in parts) < values.numel():
             values.zero_()
         for copy, part in parts:
@@ -227,13 +260,16 @@ class Quantizer:
         encoding = self._encodings[name]
         if kind == "values":
             for tile in _row_major_tiles(shared.box, self._limit):
-                yield self._own_values(encoding, tile)
+                yield self._own_values(encoding, tile, TileBuffers())
             return
         encoder, shape = TileEncoder.of(encoding.weight), encoding.weight.shape
         block_shape = encoder.format.block_shape
         limit = max(1, self._limit // math.prod(clamp_block_shape(block_shape, shape)))
         for blocks in _row_major_tiles(shared.box, limit):
-            yield encoder.amax(self._own_values(encoding, elements_of(blocks, block_shape, shape)))
+            box = elements_of(blocks, block_shape, shape)
+            with self._spares.borrow("encode") as buffers:
+                amax = encoder.amax(self._own_values(encoding, box, buffers), buffers).clone()
+            yield amax
 
     def _receive(self, shared: SharedBox, numbers: torch.Tensor) -> None:
         """Keeps another rank's box. Where several ranks send the same box, it keeps the maximum."""
@@ -258,6 +294,20 @@ def _shared(encoding: Encoding, boundaries: list[Boundary]) -> Iterator[SharedBo
         yield amax
         if elements:
             yield SharedBox((name, "values"), elements, boundary.rank, amax.stop)
+
+
+def _bands(box: Box, block_shape: BlockShape, limit: int) -> Iterator[Box]:
+    """Cuts whole blocks into bands of rows, with at most `limit` elements unless one row has more.
+
+    A band either lies within one row of blocks, or consists of whole ones.
+    """
+    *matrix, rows, columns = box
+    height = max(1, limit // len(columns))
+    group = max(1, height // block_shape[0]) * block_shape[0]
+    for first in range(0, len(rows), group):
+        grouped = rows[first : first + group]
+        for row in range(0, len(grouped), height):
+            yield (*matrix, grouped[row : row + height], columns)
 
 
 def _row_major_tiles(box: Box, limit: int) -> Iterator[Box]:

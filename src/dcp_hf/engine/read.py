@@ -12,7 +12,7 @@ from functools import partial
 
 import torch
 
-from dcp_hf.engine.buffers import BufferPool, PinnedPool, ReadLimits, allocate
+from dcp_hf.engine.buffers import BufferPool, PinnedPool, ReadLimits, SpareBuffers, allocate
 from dcp_hf.engine.checksums import PartialSums, Verifier, combine_partial_sums
 from dcp_hf.engine.dequantize import DecodeSchedule, dequantize
 from dcp_hf.engine.devices import wait_for_devices
@@ -40,6 +40,8 @@ class TensorReader:
         ranks: The number of ranks that read at the same time.
         verifier: If given, it checks what is read of tensors that have checksums. Several readers
             may share one.
+        spares: If given, buffers come from there and outlive each `fill`, for a caller that reads
+            a tile at a time.
 
     Attributes:
         advance: A function that is called, under a lock, with the needed bytes of each batch.
@@ -47,12 +49,17 @@ class TensorReader:
     """
 
     def __init__(
-        self, checkpoint: Checkpoint, budget: int, ranks: int = 1, verifier: Verifier | None = None
+        self,
+        checkpoint: Checkpoint,
+        budget: int,
+        ranks: int = 1,
+        verifier: Verifier | None = None,
+        spares: SpareBuffers | None = None,
     ) -> None:
         self.advance: Callable[[int], object] = lambda size: None
         self.bytes_needed = self.bytes_moved = self.bytes_staged = self.requests = 0
         self._checkpoint, self._ranks, self._verifier = checkpoint, ranks, verifier
-        self._pool = BufferPool(budget)
+        self._pool, self._spares = BufferPool(budget), spares
         self._pinned_pool = PinnedPool(budget, remote=checkpoint.folder.is_remote)
         self._responses, self._lock = Responses(), threading.Lock()
 
@@ -135,23 +142,40 @@ class TensorReader:
         pool = self._pool if device == _HOST else self._pinned_pool
         scheduler = ReadScheduler(self._checkpoint, pool, self._ranks)
         if extents := scheduler.extents(bound for bound in copies if not bound[0].weight):
-            verified = self._verifier is not None
-            jobs, threads, size, direct_io = scheduler.schedule(extents, verified=verified)
-            with staging_for(device, pool, threads, size) as new_staging:
-                work = partial(self._read_batches, new_staging, staged=staged, direct_io=direct_io)
-                self._responses.share_out(jobs, work, threads)
+            self._run_plain(device, pool, scheduler, extents, staged=staged)
 
         if quantized := [bound for bound in copies if bound[0].weight]:
             schedule = DecodeSchedule(quantized, scheduler)
-            read = partial(self._read_operands, scheduler, schedule.limits)
-            dequantize(schedule, read, pool, self._responses)
+            spares = self._spares or SpareBuffers()
+            read = partial(self._read_operands, scheduler, schedule.limits, spares)
+            dequantize(schedule, read, pool, spares, self._responses)
+
+    def _run_plain(
+        self,
+        device: torch.device,
+        pool: BufferPool,
+        scheduler: ReadScheduler,
+        extents: list[Extent],
+        *,
+        staged: bool,
+    ) -> None:
+        """Reads extents that need no decoding. Its own scratch buffers are freed on return."""
+        verified, spares = self._verifier is not None, self._spares or SpareBuffers()
+        jobs, threads, size, direct_io = scheduler.schedule(extents, verified=verified)
+        with staging_for(device, pool, threads, size, spares) as new_staging:
+            work = partial(self._read_batches, new_staging, staged=staged, direct_io=direct_io)
+            self._responses.share_out(jobs, work, threads)
 
     def _read_operands(
-        self, scheduler: ReadScheduler, limits: ReadLimits, copies: Sequence[BoundCopy]
+        self,
+        scheduler: ReadScheduler,
+        limits: ReadLimits,
+        spares: SpareBuffers,
+        copies: Sequence[BoundCopy],
     ) -> None:
         """Reads one batch of quantized data and scales into host memory, on this thread."""
         batches = scheduler.operand_batches(copies, limits)
-        self._read_batches(partial(HostStaging, limits.scratch_bytes), batches, staged=True)
+        self._read_batches(partial(HostStaging, limits.scratch_bytes, spares), batches, staged=True)
 
     @torch.inference_mode()
     def _read_batches(

@@ -12,7 +12,7 @@ from functools import partial
 
 import torch
 
-from dcp_hf.engine.buffers import BufferPool, PinnedPool, aligned, allocate
+from dcp_hf.engine.buffers import BufferPool, PinnedPool, SpareBuffers, aligned
 from dcp_hf.engine.casts import WIDEN_THE_MODEL, cast_into, cast_into_each
 from dcp_hf.engine.devices import PinnedRing
 from dcp_hf.engine.extents import Extent
@@ -22,26 +22,27 @@ _OWN_COPY_BYTES = 256 << 10
 
 
 class HostStaging:
-    """A `HostStaging` has one thread's scratch buffer, for extents that cannot be read directly."""
+    """A `HostStaging` borrows a scratch buffer for extents that cannot be read directly."""
 
-    def __init__(self, scratch_bytes: int) -> None:
-        self._scratch_bytes = aligned(scratch_bytes)
-        self._scratch: torch.Tensor | None = None
+    def __init__(self, scratch_bytes: int, spares: SpareBuffers) -> None:
+        self._scratch_bytes, self._spares = aligned(scratch_bytes), spares
 
     @contextmanager
     def stage(self, batch: Sequence[Extent]) -> Iterator[list[int]]:
         """Yields the address at which to pack each extent, or 0 if it is direct. Casts on exit."""
         addresses, placed, at = [0] * len(batch), [], 0
-        for number, extent in enumerate(batch):
-            if not extent.direct:
-                if self._scratch is None:
-                    self._scratch = allocate(self._scratch_bytes)
-                addresses[number] = self._scratch.data_ptr() + at
-                placed.append((extent, self._scratch, at))
-                at += aligned(extent.read_size)
-        yield addresses
-        for extent, scratch, start in placed:
-            _cast_extent(extent, scratch, start)
+        scratch = None
+        with self._spares.borrow("stage") as buffers:
+            for number, extent in enumerate(batch):
+                if not extent.direct:
+                    if scratch is None:
+                        scratch = buffers.take("scratch", [self._scratch_bytes])
+                    addresses[number] = scratch.data_ptr() + at
+                    placed.append((extent, scratch, at))
+                    at += aligned(extent.read_size)
+            yield addresses
+            for extent, data, start in placed:
+                _cast_extent(extent, data, start)
 
 
 class DeviceStaging:
@@ -73,14 +74,14 @@ Staging = HostStaging | DeviceStaging
 
 @contextmanager
 def staging_for(
-    device: torch.device, pool: BufferPool, threads: int, scratch_bytes: int
+    device: torch.device, pool: BufferPool, threads: int, scratch_bytes: int, spares: SpareBuffers
 ) -> Iterator[Callable[[], Staging]]:
     """Yields a function that gives each thread its staging. On exit all values have arrived."""
     if isinstance(pool, PinnedPool):
         with pool.ring(device, threads, scratch_bytes) as ring:
             yield partial(DeviceStaging, ring)
     else:
-        yield partial(HostStaging, scratch_bytes)
+        yield partial(HostStaging, scratch_bytes, spares)
 
 
 @dataclass(slots=True)

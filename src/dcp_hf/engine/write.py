@@ -280,9 +280,11 @@ class TensorWriter:
             return batch.values(self._memory), 0.0, False
         ((chunk, window),) = batch.tiles
         if quantizer := self._quantizer_of(chunk):
-            return quantizer.read(chunk.name, window), 0.0, False
+            return quantizer.read(chunk.name, window, self._pool.thread_buffers()), 0.0, False
         if chunk.region is None:
-            values, dequantized = self._open_source().read(chunk, window)
+            values, dequantized = self._open_source().read(
+                chunk, window, self._pool.thread_buffers()
+            )
             return values, 0.0, dequantized
         copy = self._copies[chunk.region]
         values = self._tensors.read(copy, window)

@@ -20,10 +20,11 @@ Writing:
 Both:
 
 - `tiles.py` cuts a window onto a weight into tiles of bounded size.
+- `tile_buffers.py` keeps the memory of a tile's temporaries for the next tile.
 - `alignment.py` finds out whether a model's scale blocks line up with the checkpoint's, in which
   case FP8 data and scales are copied bit for bit.
 - `value_checks.py` lets the checks of a device's values be read back together. Casts use it too.
 
 The arithmetic is done in fp32 on the device of its inputs. The caller chooses the size of a tile,
-and so bounds the memory: an element takes up to 14 bytes to decode, and about 16 to encode.
+and so bounds the memory: an element takes up to 14 bytes to decode, and up to 9 to encode.
 """

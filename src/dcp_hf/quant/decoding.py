@@ -5,13 +5,14 @@ The arithmetic is done in fp32, on the device that holds those elements.
 
 import math
 from collections.abc import Callable, Iterator, Mapping
-from functools import cache
+from functools import cache, partial
 from typing import NamedTuple
 
 import torch
 
 from dcp_hf.errors import Error
 from dcp_hf.pieces import Box
+from dcp_hf.quant.tile_buffers import TileBuffers
 from dcp_hf.quant.weights import (
     E4M3,
     EXPONENTS,
@@ -47,11 +48,17 @@ class ScratchBuffer:
     """A `ScratchBuffer` is the memory in which one tile at a time is decoded.
 
     It is reused because memory from the allocator would be out of the cache, or not yet mapped.
+
+    Attributes:
+        buffers: Where its memory comes from. They also hold unpacked data and fp32 scales.
     """
 
-    def __init__(self, elements: int, device: torch.device) -> None:
-        self._bits = torch.empty(elements, dtype=torch.int16, device=device)
-        self._values = torch.empty(elements, dtype=torch.float32, device=device)
+    def __init__(
+        self, elements: int, device: torch.device, buffers: TileBuffers | None = None
+    ) -> None:
+        self.buffers = buffers or TileBuffers()
+        self._bits = self.buffers.take("bits", [elements], torch.int16, device)
+        self._values = self.buffers.take("values", [elements], torch.float32, device)
         self._views: tuple[torch.Tensor, ...] = ()
 
     def views(self, like: torch.Tensor) -> tuple[torch.Tensor, ...]:
@@ -95,10 +102,11 @@ class _Operands:
         self.data = {role: held.flipped() for role, held in data.items()} if flipped else data
         self.box, self.flipped = box[::-1] if flipped else box, flipped
 
-    def scales(self) -> _Grid:
-        """Returns the scales for the whole box, in fp32."""
+    def scales(self, buffers: TileBuffers) -> _Grid:
+        """Returns the scales for the whole box, as a contiguous copy in fp32."""
         grid = self.grid("scale")
-        scale = scale_values(grid.numbers)
+        stored = _as_numbers(grid.numbers)
+        scale = buffers.take("scales", stored.shape, torch.float32, stored.device).copy_(stored)
         # The two scales of NVFP4 are combined first, as its libraries do.
         if "factor" in self.data:
             scale = scale * self.numbers("factor", self.box).float()
@@ -106,7 +114,7 @@ class _Operands:
             scale = scale / self.numbers("divisor", self.box).float()
         return grid._replace(numbers=scale)
 
-    def numbers(self, role: Role, box: Box) -> torch.Tensor:
+    def numbers(self, role: Role, box: Box, buffers: TileBuffers | None = None) -> torch.Tensor:
         """Returns an operand's number for each of its blocks under a box, unpacked."""
         operand, tensor, stored_box = self.data[role]
         stored = blocks_under(box, operand.span)
@@ -116,7 +124,7 @@ class _Operands:
         dim, count = packing.dim, 8 * tensor.element_size() // packing.bits
         wanted = blocks_under(box, operand.block_shape)[dim]
         first = wanted.start - stored[dim].start * count
-        return unpacked(numbers.contiguous(), packing).narrow(dim, first, len(wanted))
+        return unpacked(numbers, packing, buffers).narrow(dim, first, len(wanted))
 
     def grid(self, role: Role) -> _Grid:
         """Returns an operand's numbers for the whole box."""
@@ -148,7 +156,8 @@ class Decoder:
     computes the transpose and returns a transposed view of that, because packed data is cheaper to
     transpose than values are. No value's magnitude exceeds `bound`, which may be infinite or NaN.
 
-    If operands on a device come with their copies `on_host`, nothing has to be read back.
+    If operands on a device come with their copies `on_host`, nothing has to be read back. The
+    decoder needs `scratch` to itself until its last tile.
     """
 
     def __init__(
@@ -156,22 +165,22 @@ class Decoder:
         weight: QuantizedWeight,
         box: Box,
         operands: Mapping[Role, OperandData],
+        scratch: ScratchBuffer,
         *,
         flipped: bool,
         on_host: Mapping[Role, OperandData] | None = None,
     ) -> None:
-        self._flipped, self.bound = flipped, math.inf
+        self._scratch, self._flipped, self.bound = scratch, flipped, math.inf
         self._operands = held = _Operands(operands, box, flipped=flipped, checked=bool(on_host))
         self._steps: list[tuple[Update, _Grid]] = []
         if "scale" not in operands:
             self._convert: _Convert = lambda stored, _: scale_values(stored)
             return
-        grid = (
-            held.scales() if on_host is None else _Operands(on_host, box, flipped=flipped).scales()
-        )
+        readable = held if on_host is None else _Operands(on_host, box, flipped=flipped)
+        grid = readable.scales(scratch.buffers)
         largest = float(torch.linalg.vector_norm(grid.numbers, math.inf))
         if on_host is not None:
-            grid = held.scales()
+            grid = held.scales(scratch.buffers)
 
         self._convert, unit, largest_qdata = _conversion(held.data["qdata"])
         if "zero" in operands:
@@ -186,7 +195,9 @@ class Decoder:
         if not (folded := largest < _FOLDABLE_SCALE):
             self._add_constant(torch.Tensor.mul_, unit)
         self._add(
-            torch.Tensor.mul_, grid, grid.numbers * unit if folded and unit != 1 else grid.numbers
+            torch.Tensor.mul_,
+            grid,
+            grid.numbers.mul_(unit) if folded and unit != 1 else grid.numbers,
         )
         if "column_factor" in operands:
             columns = held.grid("column_factor")
@@ -194,10 +205,10 @@ class Decoder:
         else:
             self.bound = 2 * largest_qdata * largest
 
-    def values(self, box: Box, scratch: ScratchBuffer) -> torch.Tensor:
-        """Returns the values of a tile. They are valid until `scratch` is used again."""
-        box = box[::-1] if self._flipped else box
-        values = self._convert(self._operands.numbers("qdata", box), scratch)
+    def values(self, box: Box) -> torch.Tensor:
+        """Returns the values of a tile. They are valid until the next one is decoded."""
+        box, scratch = box[::-1] if self._flipped else box, self._scratch
+        values = self._convert(self._operands.numbers("qdata", box, scratch.buffers), scratch)
         for update, (numbers, blocks, block_shape, index) in self._steps:
             wanted = blocks_under(box, block_shape)
             if index is None:
@@ -252,7 +263,11 @@ def decode_fp8_blocks(
 
 def scale_values(stored: torch.Tensor) -> torch.Tensor:
     """Returns stored scales in fp32."""
-    return (stored.view(EXPONENTS[0]) if stored.dtype in EXPONENTS else stored).float()
+    return _as_numbers(stored).float()
+
+
+def _as_numbers(scales: torch.Tensor) -> torch.Tensor:
+    return scales.view(EXPONENTS[0]) if scales.dtype in EXPONENTS else scales
 
 
 def by_block(
@@ -328,21 +343,30 @@ def _from_e4m3(qdata: torch.Tensor, scratch: ScratchBuffer) -> torch.Tensor:
     return values.copy_(halves)
 
 
-def unpacked(words: torch.Tensor, packing: Packing) -> torch.Tensor:
-    """Returns the numbers that are packed into `words`, one in each element."""
+def unpacked(
+    words: torch.Tensor, packing: Packing, buffers: TileBuffers | None = None
+) -> torch.Tensor:
+    """Returns the numbers that are packed into a matrix of `words`, one in each element."""
     dim, bits, _, slots = packing
+    take = partial((buffers or TileBuffers()).take, device=words.device)
+    if not words.is_contiguous():
+        words = take("words", words.shape, words.dtype).copy_(words)
     if dim == 1 and not slots and bits >= 4:
         # Memory is little-endian, so a word's bytes are already in the order of their numbers.
         # A single word counts as contiguous whatever its strides, so they are set here.
         raw = words.as_strided((words.numel(),), (1,)).view(torch.uint8).view(len(words), -1)
         if bits == 8:
             return raw
-        pairs = raw.to(torch.int16)
-        pairs = pairs.bitwise_or_(pairs * 16).bitwise_and_(0x0F0F)
+        pairs = take("unpacked", raw.shape, torch.int16).copy_(raw)
+        shifted = torch.mul(pairs, 16, out=take("words", raw.shape, torch.int16))
+        pairs.bitwise_or_(shifted).bitwise_and_(0x0F0F)
         return pairs.view(-1).view(torch.uint8).view(len(words), -1)
     order = slots or range(8 * words.element_size() // bits)
     shifts = _shifts(tuple(slot * bits for slot in order), words.dtype, words.device)
-    spread = words.unsqueeze(dim + 1) >> (shifts[:, None] if dim == 0 else shifts)
+    shape = (*words.shape[: dim + 1], len(order), *words.shape[dim + 1 :])
+    spread = take("unpacked", shape, words.dtype)
+    shifts = shifts[:, None] if dim == 0 else shifts
+    torch.bitwise_right_shift(words.unsqueeze(dim + 1), shifts, out=spread)
     return spread.bitwise_and_((1 << bits) - 1).flatten(dim, dim + 1)
 
 

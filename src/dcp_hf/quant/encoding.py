@@ -5,6 +5,8 @@ on its value and its block's scale. So the bytes are the same however the weight
 and whichever device computes them.
 """
 
+import math
+from collections.abc import Callable
 from itertools import product
 from typing import NamedTuple
 
@@ -12,6 +14,7 @@ import torch
 
 from dcp_hf.pieces import Box
 from dcp_hf.quant.decoding import by_block
+from dcp_hf.quant.tile_buffers import TileBuffers
 from dcp_hf.quant.tiles import block_row_tiles
 from dcp_hf.quant.value_checks import require
 from dcp_hf.quant.weights import (
@@ -26,6 +29,8 @@ from dcp_hf.quant.weights import (
 
 _FP4_MAX = 6.0
 _SMALLEST_SCALE = 2.0**-126
+# Reducing blocks of up to this many elements is slow, so it is done once, over absolute values.
+_SMALL_BLOCK = 128
 
 
 class QuantFormat(NamedTuple):
@@ -56,6 +61,11 @@ class QuantFormat(NamedTuple):
         return self.qdata_dtype == torch.uint8
 
     @property
+    def needs_second_tile(self) -> bool:
+        """Whether encoding a tile takes a temporary of its size in fp32."""
+        return self.is_fp4 or math.prod(self.block_shape) <= _SMALL_BLOCK
+
+    @property
     def largest(self) -> float:
         """The largest number that the quantized data can hold."""
         return _FP4_MAX if self.is_fp4 else torch.finfo(self.qdata_dtype).max
@@ -66,7 +76,7 @@ class TileEncoder(NamedTuple):
 
     `encode` does all the work for a tile of whole blocks. A caller that has only part of a block,
     or that wants the scales and the data at different times, takes the steps one by one: `amax`,
-    `scales` and `qdata`.
+    `scales` and `qdata`. Their temporaries come from `buffers`.
     """
 
     name: str
@@ -81,30 +91,40 @@ class TileEncoder(NamedTuple):
         assert format is not None
         return cls(weight.name, format, packing.dim if packing else 1)
 
-    def encode(self, values: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    def encode(
+        self, values: torch.Tensor, buffers: TileBuffers | None = None
+    ) -> tuple[torch.Tensor, torch.Tensor]:
         """Returns the quantized data and the scales, in their stored dtypes.
 
         The tile must start at the corner of a block. Its values are overwritten.
         """
-        scales = self.scales(self.amax(values))
-        qdata = self.qdata(values, tuple(map(range, values.shape)), scales)
+        buffers = buffers or TileBuffers()
+        scales = self.scales(self.amax(values, buffers))
+        qdata = self.qdata(values, tuple(map(range, values.shape)), scales, buffers)
         return qdata, stored_scales(self.name, scales, self.format.scale_dtype)
 
-    def amax(self, values: torch.Tensor) -> torch.Tensor:
+    def amax(self, values: torch.Tensor, buffers: TileBuffers) -> torch.Tensor:
         """Returns the amax of each block of a tile that starts at the corner of a block.
 
-        The amax of a block that holds a NaN is NaN.
+        The amax of a block that holds a NaN is NaN. The result may lie in `buffers`.
         """
-        amax = values.abs()
+        if self.format.needs_second_tile:
+            sizes = torch.abs(values, out=buffers.take_like("temporary", values, values.dtype))
+            return self._reduced(torch.amax, sizes)
+        highest, lowest = (self._reduced(reduce, values) for reduce in (torch.amax, torch.amin))
+        return torch.maximum(highest.abs(), lowest.abs())
+
+    def _reduced(self, reduce: Callable[..., torch.Tensor], values: torch.Tensor) -> torch.Tensor:
+        """Returns one number for each block of a tile."""
         # It is faster to reduce the dimension that is not contiguous first.
-        for dim in (0, 1) if amax.stride(0) >= amax.stride(1) else (1, 0):
-            size = min(self.format.block_shape[dim], amax.shape[dim])
+        for dim in (0, 1) if values.stride(0) >= values.stride(1) else (1, 0):
+            size = min(self.format.block_shape[dim], values.shape[dim])
             if size > 1:
-                whole, rest = amax.tensor_split([amax.shape[dim] // size * size], dim)
-                parts = [whole.unflatten(dim, (-1, size)).amax(dim + 1)]
-                parts += [rest.amax(dim, keepdim=True)] if rest.numel() else []
-                amax = torch.cat(parts, dim)
-        return amax
+                whole, rest = values.tensor_split([values.shape[dim] // size * size], dim)
+                parts = [reduce(whole.unflatten(dim, (-1, size)), dim + 1)]
+                parts += [reduce(rest, dim, keepdim=True)] if rest.numel() else []
+                values = torch.cat(parts, dim) if len(parts) > 1 else parts[0]
+        return values
 
     def scales(self, amax: torch.Tensor) -> torch.Tensor:
         """Returns the fp32 scale for each amax.
@@ -128,25 +148,37 @@ class TileEncoder(NamedTuple):
         require(narrow.isfinite(), message)
         return narrow.float()
 
-    def qdata(self, values: torch.Tensor, box: Box, scales: torch.Tensor) -> torch.Tensor:
+    def qdata(
+        self, values: torch.Tensor, box: Box, scales: torch.Tensor, buffers: TileBuffers
+    ) -> torch.Tensor:
         """Returns the quantized data of the tile `box`, given the scales of the blocks under it.
 
-        It rounds to the nearest number, with ties to even. The tile's values are overwritten.
+        It rounds to the nearest number, with ties to even. The tile's values are overwritten, and
+        the result lies in `buffers`.
         """
         format = self.format
         by_block(torch.Tensor.div_, values, box, scales, format.block_shape)
         values.clamp_(-format.largest, format.largest)
-        return _to_fp4(values, self.packed_dim) if format.is_fp4 else values.to(format.qdata_dtype)
+        if format.is_fp4:
+            return _to_fp4(values, self.packed_dim, buffers)
+        return buffers.take_like("temporary", values, format.qdata_dtype).copy_(values)
 
 
-def _to_fp4(values: torch.Tensor, dim: int) -> torch.Tensor:
+def _to_fp4(values: torch.Tensor, dim: int, buffers: TileBuffers) -> torch.Tensor:
     """Rounds to FP4, and packs two neighbors along `dim` into a byte, the first in the low half."""
-    sizes = values.abs()
-    # FP4 has steps of a half below 2, of one below 4, and of two from there.
-    numbers = torch.minimum((sizes * 2).round_(), sizes.round().add_(2))
-    numbers = torch.minimum(numbers, sizes.mul_(0.5).round_().add_(4)).to(torch.uint8)
-    pairs: torch.Tensor = numbers.add_(values.signbit(), alpha=8).unflatten(dim, (-1, 2))
-    return pairs.select(dim + 1, 0).add(pairs.select(dim + 1, 1), alpha=16)
+    signs = torch.signbit(values, out=buffers.take_like("bytes", values, torch.bool))
+    # From 2^e on, FP4 has steps of 2^(e-1), and a number's code is its count of steps plus 2e.
+    # Below 1 it is as if e were 0.
+    powers = buffers.take_like("temporary", values, values.dtype)
+    exponents = torch.clamp(values.abs_(), min=1, out=powers).view(torch.int32)
+    exponents.bitwise_and_(0x7F800000)
+    # The last bit of this sum is worth one step, so its low bits are the rounded count.
+    steps = values.add_(powers, alpha=2**22).view(torch.int32).bitwise_and_(7)
+    codes = steps.add_(exponents.bitwise_right_shift_(22)).sub_(2 * 127)
+    numbers = buffers.take_like("temporary", values, torch.uint8).copy_(codes)
+    pairs = numbers.add_(signs.view(torch.uint8), alpha=8).unflatten(dim, (-1, 2))
+    low, high = pairs.select(dim + 1, 0), pairs.select(dim + 1, 1)
+    return torch.add(low, high, alpha=16, out=buffers.take_like("bytes", low, torch.uint8))
 
 
 def encode_weight(
@@ -160,11 +192,14 @@ def encode_weight(
     encoder, operands = TileEncoder.of(weight), (weight.qdata, weight.scale)
     block_shape, whole = weight.scale.block_shape, tuple(map(range, weight.shape))
     stored = [values.new_empty(grid_of(weight.shape, o.span), dtype=o.info.dtype) for o in operands]
+    buffers = TileBuffers()
     for index in product(*whole[:-2]):
         blocks = blocks_under(whole[-2:], block_shape)
         for box in block_row_tiles(blocks, block_shape, weight.shape, limit):
-            tile = part_of(values[index], whole[-2:], box).to(torch.float32, copy=True)
-            for operand, tensor, part in zip(operands, stored, encoder.encode(tile), strict=True):
+            given = part_of(values[index], whole[-2:], box)
+            tile = buffers.take_like("values", given, torch.float32).copy_(given)
+            encoded = encoder.encode(tile, buffers)
+            for operand, tensor, part in zip(operands, stored, encoded, strict=True):
                 rows = blocks_under(box, operand.span)[0]
                 tensor[index][rows.start : rows.stop] = part.view(tensor.dtype)
     return [
