@@ -1,8 +1,10 @@
 """This module times saves of about 1 GB by two real ranks at TP=2, synced to disk."""
 
+import math
 import os
 import shutil
 from functools import partial
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -17,6 +19,7 @@ import dcp_hf
 from benchmarks import checkpoints
 from benchmarks.floor import direct_write_floors
 from benchmarks.race import peak_growth, race
+from dcp_hf.engine import write
 from dcp_hf.storage.stores.posix import start_writeback
 from harness import worlds
 
@@ -82,6 +85,11 @@ def _own_file(tensors, out, *, eager):
         os.fsync(file.fileno())
 
 
+def _without_direct_io(state, source, out):
+    with mock.patch.object(write, "MIN_SAVE_BYTES", math.inf):
+        dcp.save(state(), storage_writer=_writer(source, out))
+
+
 def _sync_folder(out):
     for path in out.rglob("*.safetensors") if dist.get_rank() == 0 else ():
         with path.open("rb") as file:
@@ -111,6 +119,7 @@ def timed(kind, source, out, rounds):
         "floor": partial(_own_file, tensors, out, eager=False),
         "eager floor": partial(_own_file, tensors, out, eager=True),
         "dcp-hf": lambda: dcp.save(state(), storage_writer=_writer(source, out)),
+        "dcp-hf, no direct I/O": partial(_without_direct_io, state, source, out),
     }
     if kind == "DTensor":
         contenders |= direct_write_floors(tensors, out / str(dist.get_rank()))

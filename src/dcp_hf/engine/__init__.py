@@ -5,7 +5,8 @@ ranges. Threads then read each batch (`scatter.py`), verify it (`checksums.py`),
 that is needed (`casts.py`). Bytes that need no cast go straight into a CPU tensor, and the others
 pass through a scratch buffer, or through a pinned slot to a device (`staging.py`). Quantized
 weights are read as they are stored, and `dequantize.py` decodes them on the tensor's device.
-A cold file that no other rank of the host needs is read without the page cache (`direct_io.py`).
+A cold file that no other rank of the host needs is read without the page cache (`direct_io.py`),
+and the bulk of a large save is written so.
 From a remote store, `requests.py` joins batches into requests, and `responses.py` serves them.
 `ties.py` compares stored tensors that the model ties. `forecast.py` counts the reads for a dry run.
 

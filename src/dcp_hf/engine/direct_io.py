@@ -1,4 +1,4 @@
-"""This module reads cold files with direct I/O, which bypasses the page cache.
+"""This module reads cold files and writes large ones with direct I/O, past the page cache.
 
 Filling the page cache costs more than a fast disk's own transfer. But a direct read leaves nothing
 for other ranks or for a later load, so a file is read directly only if all of this holds:
@@ -9,29 +9,39 @@ for other ranks or for a later load, so a file is read directly only if all of t
   The next load finds that page and fills the cache, so a file in repeated use does end up cached.
 - The disk proves fast enough for the page cache to be the bottleneck.
 
-Direct reads must be aligned in the file and in memory, and tensors are neither. Each thread
-therefore reads into one huge page of its own, and copies from there.
+A save writes only *whole huge pages* of a file directly: aligned ranges of 2 MiB that one tile
+fills. The other bytes go through the page cache, whose pages may be that large. If one of those
+overlapped a direct write, flushing it could put old bytes over the new ones.
+
+Direct I/O must be aligned in the file and in memory, and tensors are neither. Each thread therefore
+copies through one huge page of its own.
 """
 
 import ctypes
+import errno
 import fcntl
 import mmap
 import os
 import threading
 import time
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
+from pathlib import Path
+from queue import Empty, LifoQueue
 from typing import Self
 
 import numpy as np
 
+from dcp_hf.engine.tiles import Bytes
 from dcp_hf.storage import mounts
 from dcp_hf.storage.files import File, reopened
+from dcp_hf.storage.stores.store import Store
 
 # A buffer is one huge page, which the disk fills as a single segment.
 BUFFER_BYTES = 2 << 20
 # For less than this, allocating the buffers takes about as long as they save.
-MIN_LOAD_BYTES = 32 << 20
+MIN_LOAD_BYTES = MIN_SAVE_BYTES = 32 << 20
 # Shorter runs go through the page cache, which lets one call serve many of them.
 MIN_RUN = 256 << 10
 # This is a multiple of the usual disks' block sizes. A disk with larger blocks refuses the read.
@@ -45,52 +55,27 @@ _TRIAL_SECONDS = 0.25
 # A launcher need not say how many ranks a host has, and few hosts have more than this.
 _MOST_RANKS_PER_DISK = 8
 
+# This writes the whole huge pages of a run at a position, and returns which of its bytes those are.
+WriteDirectly = Callable[[int, Bytes], range]
 
-class DirectIO:
-    """A `DirectIO` tells the threads of one load which files to read directly.
 
-    It withdraws them all if the disk turns out to be slow, or if a read is refused.
-    """
+class _RateTrial:
+    """A `_RateTrial` times one rank's direct I/O, and stops it if the disk proves slow."""
 
-    def __init__(self, files: Iterable[File], ranks: int) -> None:
-        self._files = frozenset(files)
+    def __init__(self, ranks: int) -> None:
+        self.stopped = False
         self._min_rate = _MIN_RATE / min(ranks, _MOST_RANKS_PER_DISK)
         self._lock = threading.Lock()
         self._in_flight = self._bytes = 0
         self._busy_seconds = self._updated = 0.0
 
-    @classmethod
-    def choose(
-        cls, probes: Iterable[tuple[File, int]], share: float, world_size: int
-    ) -> Self | None:
-        """Returns the choice for a load, or None if it should read only through the page cache.
-
-        Args:
-            probes: Each file that is not cached, with the position that showed this. The same load
-                must probe the same positions again.
-            share: The fraction that this rank needs of the stored tensors that it reads from.
-            world_size: The number of ranks that load at the same time.
-        """
-        ranks = _ranks_on_host(world_size)
-        if share * ranks > _MAX_OVERLAP:
-            return None
-        positions = {file: position for file, position in probes if _allows_direct_io(file)}
-        for file, position in positions.items():
-            with reopened(file) as descriptor:
-                os.posix_fadvise(descriptor, position, 1, os.POSIX_FADV_WILLNEED)
-        return cls(positions, ranks) if positions else None
-
-    def serves(self, file: File) -> bool:
-        """Tells whether the next read of the file is to be direct."""
-        return file in self._files
-
     def stop(self) -> None:
-        """Leaves the rest of the load to the page cache."""
-        self._files = frozenset()
+        """Leaves the rest of the load or the save to the page cache."""
+        self.stopped = True
 
     @contextmanager
     def timing(self, size: int) -> Iterator[None]:
-        """Counts a read of `size` bytes toward the disk's rate, which leaves out idle time."""
+        """Counts a request of `size` bytes toward the disk's rate, which leaves out idle time."""
         self._update(1, 0)
         try:
             yield
@@ -110,19 +95,47 @@ class DirectIO:
                 self.stop()
 
 
+class DirectIO(_RateTrial):
+    """A `DirectIO` tells the threads of one load which files to read directly.
+
+    It withdraws them all if the disk turns out to be slow, or if a read is refused.
+    """
+
+    def __init__(self, files: Iterable[File], ranks: int) -> None:
+        super().__init__(ranks)
+        self._files = frozenset(files)
+
+    @classmethod
+    def choose(
+        cls, probes: Iterable[tuple[File, int]], share: float, world_size: int
+    ) -> Self | None:
+        """Returns the choice for a load, or None if it should read only through the page cache.
+
+        Args:
+            probes: Each file that is not cached, with the position that showed this. The same load
+                must probe the same positions again.
+            share: The fraction that this rank needs of the stored tensors that it reads from.
+            world_size: The number of ranks that load at the same time.
+        """
+        ranks = _ranks_on_host(world_size)
+        if share * ranks > _MAX_OVERLAP:
+            return None
+        positions = {file: at for file, at in probes if _allows_direct_io(file.path.local)}
+        for file, position in positions.items():
+            with reopened(file) as descriptor:
+                os.posix_fadvise(descriptor, position, 1, os.POSIX_FADV_WILLNEED)
+        return cls(positions, ranks) if positions else None
+
+    def serves(self, file: File) -> bool:
+        """Tells whether the next read of the file is to be direct."""
+        return not self.stopped and file in self._files
+
+
 class DirectReader:
     """A `DirectReader` makes one thread's direct reads, through its buffer."""
 
     def __init__(self, choice: DirectIO) -> None:
-        self._choice = choice
-        # Only the aligned half of this is ever touched, so only that half takes memory.
-        memory = mmap.mmap(-1, 2 * BUFFER_BYTES, mmap.MAP_PRIVATE)
-        whole = np.frombuffer(memory, np.uint8)
-        start = -whole.ctypes.data % BUFFER_BYTES
-        with suppress(OSError):
-            memory.madvise(mmap.MADV_HUGEPAGE, start, BUFFER_BYTES)
-        self._buffer = memoryview(memory)[start : start + BUFFER_BYTES]
-        self._address = whole.ctypes.data + start
+        self._choice, self._buffer = choice, _huge_page()
 
     def read(self, descriptor: int, position: int, address: int, length: int) -> int:
         """Reads a run into memory, and returns the number of requests that this took.
@@ -145,11 +158,86 @@ class DirectReader:
         skipped = position % _ALIGNMENT
         size = min(BUFFER_BYTES, skipped + length + -(skipped + length) % _ALIGNMENT)
         with self._choice.timing(size):
-            filled = os.preadv(descriptor, [self._buffer[:size]], position - skipped)
+            filled = os.preadv(descriptor, [self._buffer[:size].data], position - skipped)
         if (done := min(length, filled - skipped)) <= 0:
             raise EOFError
-        ctypes.memmove(address, self._address + skipped, done)
+        ctypes.memmove(address, self._buffer.ctypes.data + skipped, done)
         return done
+
+
+class DirectWriter(_RateTrial):
+    """A `DirectWriter` makes the direct writes of one rank's save, from any thread."""
+
+    def __init__(self, world_size: int) -> None:
+        super().__init__(_ranks_on_host(world_size))
+        self._buffers = LifoQueue[Bytes]()
+
+    @contextmanager
+    def opened(self, store: Store, name: str) -> Iterator[WriteDirectly | None]:
+        """Gives the function that writes to a file, or None to leave that to the page cache.
+
+        The file must have its space reserved, and be written only from this host.
+        """
+        with ExitStack() as stack:
+            with self._stopping_if_refused():
+                descriptor = stack.enter_context(store.opened(name, os.O_DIRECT))
+                on_disk = _allows_direct_io(Path(f"/proc/self/fd/{descriptor}"))
+                # Where pages are larger than 4 KiB, the huge ones are larger than a buffer.
+                if not on_disk or mmap.PAGESIZE != _ALIGNMENT:
+                    self.stop()
+            yield None if self.stopped else partial(self._write, descriptor)
+
+    def _write(self, descriptor: int, position: int, data: Bytes) -> range:
+        start = done = -position % BUFFER_BYTES
+        with self._stopping_if_refused():
+            while not self.stopped and done + BUFFER_BYTES <= len(data):
+                with self._buffer() as buffer:
+                    buffer[:] = data[done : done + BUFFER_BYTES]
+                    with self.timing(BUFFER_BYTES):
+                        written = os.pwrite(descriptor, buffer.data, position + done)
+                if written < BUFFER_BYTES:
+                    # The caller writes this page again, and meets the error if there is one.
+                    break
+                done += written
+        return range(start, done) if done > start else range(0)
+
+    @contextmanager
+    def _buffer(self) -> Iterator[Bytes]:
+        """Lends a buffer. Each file has new threads, so the buffers do not belong to them."""
+        try:
+            buffer = self._buffers.get_nowait()
+        except Empty:
+            buffer = _huge_page()
+        yield buffer
+        self._buffers.put(buffer)
+
+    @contextmanager
+    def _stopping_if_refused(self) -> Iterator[None]:
+        """Swallows the error by which a file system or a disk refuses direct I/O."""
+        try:
+            yield
+        except OSError as cause:
+            if cause.errno != errno.EINVAL:
+                raise
+            self.stop()
+
+
+def huge_page_spans(reach: range, limit: int) -> Iterator[range]:
+    """Covers a range of a file with spans of whole huge pages, of at most `limit` bytes each."""
+    step = limit // BUFFER_BYTES * BUFFER_BYTES
+    first = reach.start // BUFFER_BYTES * BUFFER_BYTES
+    return (range(at, at + step) for at in range(first, reach.stop, step))
+
+
+def _huge_page() -> Bytes:
+    """Returns an aligned buffer. It is one huge page, if the kernel has any."""
+    # Only the aligned half of this is ever touched, so only that half takes memory.
+    memory = mmap.mmap(-1, 2 * BUFFER_BYTES, mmap.MAP_PRIVATE)
+    whole = np.frombuffer(memory, np.uint8)
+    start = -whole.ctypes.data % BUFFER_BYTES
+    with suppress(OSError):
+        memory.madvise(mmap.MADV_HUGEPAGE, start, BUFFER_BYTES)
+    return whole[start : start + BUFFER_BYTES]
 
 
 def _ranks_on_host(world_size: int) -> int:
@@ -158,7 +246,6 @@ def _ranks_on_host(world_size: int) -> int:
     return min(world_size, int(told) or world_size) if told.isdecimal() else world_size
 
 
-def _allows_direct_io(file: File) -> bool:
+def _allows_direct_io(path: Path | None) -> bool:
     """Tells whether a file is on a local disk whose file system also says what is cached."""
-    path = file.path.local
     return path is not None and mounts.magic_number(path) in (mounts.EXT4, mounts.XFS)

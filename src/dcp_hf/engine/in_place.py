@@ -6,6 +6,7 @@ from contextlib import suppress
 
 from dcp_hf.engine.batches import Batch
 from dcp_hf.engine.buffers import aligned
+from dcp_hf.engine.direct_io import BUFFER_BYTES, WriteDirectly
 from dcp_hf.engine.tiles import Bytes, Tile
 from dcp_hf.storage.stores.posix import start_writeback
 
@@ -22,6 +23,7 @@ class InPlaceFile:
 
     `shared_pages` are the numbers of the pages that another host writes too. They are written
     through the descriptor `synchronous`, because NFS widens any other write to whole pages.
+    `direct` is given if the bulk of the tensors that are in memory is to bypass the page cache.
     """
 
     def __init__(
@@ -31,10 +33,12 @@ class InPlaceFile:
         shared_pages: frozenset[int],
         page_size: int,
         mappable: bool,
+        direct: WriteDirectly | None = None,
     ) -> None:
         self._descriptor, self._synchronous = descriptor, synchronous
         self._shared_pages, self._page_size = shared_pages, page_size
         self._mappable = mappable and not shared_pages
+        self._direct = direct
         self._size = os.fstat(descriptor).st_size
 
     def write(self, batch: Batch, data: Bytes) -> int:
@@ -42,11 +46,24 @@ class InPlaceFile:
         chunk, window = batch.tiles[0]
         if not batch.runs:
             return self._write_strided(chunk.position, Tile(window, chunk.dtype.itemsize, data))
-        requests = 0
+        requests, direct = 0, self._direct if batch.sources else None
         for position, start, stop in batch.runs:
-            requests += self._write_run(position, data[start:stop])
-            if stop - start >= _WRITEBACK_BYTES and not chunk.strided:
-                start_writeback(self._descriptor, position, stop - start)
+            run = data[start:stop]
+            if chunk.strided:
+                requests += self._write_run(position, run)
+            elif direct and len(run) >= BUFFER_BYTES and (done := direct(position, run)):
+                requests += len(done) // BUFFER_BYTES
+                requests += self._write_and_flush(position, run[: done.start])
+                requests += self._write_and_flush(position + done.stop, run[done.stop :])
+            else:
+                requests += self._write_and_flush(position, run)
+        return requests
+
+    def _write_and_flush(self, position: int, data: Bytes) -> int:
+        """Works like `_write_run`, and has the kernel start flushing the bytes if they are many."""
+        requests = self._write_run(position, data)
+        if len(data) >= _WRITEBACK_BYTES:
+            start_writeback(self._descriptor, position, len(data))
         return requests
 
     def _write_strided(self, tensor_start: int, tile: Tile) -> int:

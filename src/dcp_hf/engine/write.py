@@ -22,6 +22,7 @@ from dcp_hf.engine.batches import Batch, cast_batch, placement_of, schedule
 from dcp_hf.engine.buffers import BufferPool
 from dcp_hf.engine.carried import SourceReader, SourceReads
 from dcp_hf.engine.devices import wait_for_devices
+from dcp_hf.engine.direct_io import BUFFER_BYTES, MIN_SAVE_BYTES, DirectWriter, huge_page_spans
 from dcp_hf.engine.downloads import Downloaded, Downloader, Values
 from dcp_hf.engine.in_place import InPlaceFile
 from dcp_hf.engine.quantize import Quantizer
@@ -35,6 +36,7 @@ from dcp_hf.quant.decoding import scale_values
 from dcp_hf.quant.encoding import check_exponents, stored_scales
 from dcp_hf.storage.checkpoint import Checkpoint
 from dcp_hf.storage.commit.workspace import Workspace
+from dcp_hf.storage.options import world_size
 from dcp_hf.storage.stores.store import Store
 from dcp_hf.storage.threads import share_out
 from dcp_hf.tensors.copy import Copy
@@ -58,7 +60,7 @@ class Destination(NamedTuple):
     names: Mapping[int, str]
     # The id of the multipart upload of each file that has several parts.
     uploads: Mapping[int, str]
-    # Whether the files may be written through memory mappings.
+    # Whether the files may be written through memory mappings, or with direct I/O.
     mappable: bool
 
 
@@ -133,8 +135,11 @@ class TensorWriter:
         assembler = Assembler(self, store, workspace, names) if plan.staged or parts else None
         if assembler:
             assembler.stage(rank, plan.staged)
+        # With tiles this large, a buffer for each thread takes at most an eighth of the budget.
+        large = plan.size >= MIN_SAVE_BYTES and self.tile_bytes >= BUFFER_BYTES
+        direct = DirectWriter(world_size()) if large and destination.mappable else None
         for write in plan.in_place:
-            self._write_in_place(destination, write)
+            self._write_in_place(destination, write, direct)
         if plan.in_place and plan.several_hosts:
             store.sync_files(workspace.shard(names[write.file]) for write in plan.in_place)
         if assembler:
@@ -220,13 +225,26 @@ class TensorWriter:
             else:
                 yield from (self._batch_of(step, window) for window in self.windows(step, span))
 
+    def _aligned_batches(self, steps: Iterable[Batch | WriteChunk]) -> Iterator[Batch]:
+        """Works like `_batches`, but ends tiles where the file's huge pages do, for direct I/O."""
+        for step in steps:
+            if isinstance(step, Batch) or step.strided or self._tensor_of(step) is None:
+                yield from self._batches([step])
+            else:
+                for span in huge_page_spans(step.reach, self.tile_bytes):
+                    yield from self._batches([step], span)
+
     def _batch_of(self, chunk: WriteChunk, window: Window) -> Batch:
         """Returns the batch that has only this tile."""
+        return Batch.of(chunk, window, self._tensor_of(chunk))
+
+    def _tensor_of(self, chunk: WriteChunk) -> int | None:
+        """Returns the number of the local tensor that holds a chunk's values as they are."""
         if chunk.region is None or self._quantizer_of(chunk):
-            return Batch.of(chunk, window)
+            return None
         copy = self._copies[chunk.region]
         as_is = self._placements[copy.tensor] and not (copy.shift or copy.scales)
-        return Batch.of(chunk, window, copy.tensor if as_is else None)
+        return copy.tensor if as_is else None
 
     def _make(self, batch: Batch, downloaded: Downloaded | None) -> Bytes:
         """Returns a batch's bytes, checksummed. They are valid until this thread's next batch."""
@@ -309,7 +327,9 @@ class TensorWriter:
                 self._source_reader = SourceReader(self._source, self._limits.source_budget)
             return self._source_reader
 
-    def _write_in_place(self, destination: Destination, write: InPlaceWrite) -> None:
+    def _write_in_place(
+        self, destination: Destination, write: InPlaceWrite, direct: DirectWriter | None
+    ) -> None:
         """Writes this rank's chunks straight to their places in one file. It does not sync it."""
         store, workspace = destination.store, destination.workspace
         workspace.check(store)
@@ -325,14 +345,17 @@ class TensorWriter:
             descriptor = synchronous = stack.enter_context(store.opened(path))
             if write.contested:
                 synchronous = stack.enter_context(store.opened(path, os.O_DSYNC))
+            write_directly = stack.enter_context(direct.opened(store, path)) if direct else None
             file = InPlaceFile(
                 descriptor,
                 synchronous,
                 write.contested,
                 self._plan.page_size,
                 destination.mappable,
+                write_directly,
             )
-            share_out(self._batches(self._schedule(write)), work, self._limits.threads)
+            cut = self._aligned_batches if write_directly else self._batches
+            share_out(cut(self._schedule(write)), work, self._limits.threads)
 
     def _schedule(self, write: InPlaceWrite) -> list[Batch | WriteChunk]:
         """Returns the batches of one file, unless an earlier save has left them."""
