@@ -20,7 +20,8 @@ SOURCE = ROOT / "src" / "dcp_hf"
 LAYERS = [
     *("pieces", "errors", "names", "requirements", "cache", "catalog", "model_config", "quant"),
     *("storage", "families", "config_overrides", "tensors", "layouts", "state_dict", "planners"),
-    *("engine", "collectives", "sharing", "lora", "saving", "dcp", "sync", "conversion", "cli"),
+    *("engine", "collectives", "sharing", "lora", "saving", "dcp", "training", "sync"),
+    *("conversion", "cli", "integrations"),
 ]
 
 USE = """

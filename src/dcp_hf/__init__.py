@@ -15,6 +15,7 @@ from dcp_hf.requirements import check_version
 
 __version__ = "0.1.0"
 __all__ = [
+    "Checkpointer",
     "Error",
     "HFLoadPlanner",
     "HFReader",
@@ -32,6 +33,7 @@ __all__ = [
 # The imports wait until a name is used, so that `dcp-hf --help` does not wait seconds for torch.
 if TYPE_CHECKING:
     from dcp_hf._api import (
+        Checkpointer,
         Error,
         HFLoadPlanner,
         HFReader,

@@ -12,8 +12,10 @@ from dcp_hf.errors import Error
 from dcp_hf.layouts.live import rank_layout
 from dcp_hf.sync.export import export_weights
 from dcp_hf.sync.resharder import Resharder
+from dcp_hf.training.checkpointer import Checkpointer
 
 __all__ = [
+    "Checkpointer",
     "Error",
     "HFLoadPlanner",
     "HFReader",

@@ -5,8 +5,8 @@ from typing import Generic, TypeVar
 
 _Value = TypeVar("_Value")
 
-# This is enough for the saves of an actor, a critic and their moving averages.
-_MAX_ENTRIES = 4
+# This is enough for an actor and a critic, each with its master weights and two moments.
+_MAX_ENTRIES = 8
 
 
 class RecentCache(Generic[_Value]):

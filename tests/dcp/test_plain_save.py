@@ -527,7 +527,7 @@ class TestMisuse:
         state = optimizer.state_dict()
         for extra in ({"optimizer": state}, {"moments": state["state"]}, {"step": 7}):
             message = refused({"model": model.state_dict(), **extra}, tmp_path, planner())
-            assert "ordinary DCP checkpoint" in message and next(iter(extra)) in message
+            assert "dcp_hf.Checkpointer" in message and next(iter(extra)) in message
         assert files_of(tmp_path) == {}
 
     @planners

@@ -110,7 +110,7 @@ def test_a_save_in_a_thread_leaves_the_generator_and_the_default_dtype_alone(sav
 
 def test_a_failed_save_raises_from_its_future_and_gives_its_buffer_back(tmp_path):
     for state, named in [
-        ({"a": torch.ones(9), "step": 3}, "ordinary DCP checkpoint"),
+        ({"a": torch.ones(9), "step": 3}, "dcp_hf.Checkpointer"),
         ({"a": torch.ones(9, device="meta")}, "no memory"),
     ]:
         assert named in message_of(start(state, tmp_path).exception())

@@ -65,7 +65,7 @@ def _snapshot(
     resolved = {
         path: resolver.resolve(path[-1], value)
         for path, value in items
-        if isinstance(value, torch.Tensor) or is_megatron(value)
+        if isinstance(value, torch.Tensor | Resolved) or is_megatron(value)
     }
     tensors = dict.fromkeys(local for value in resolved.values() for local in value.local_tensors)
     with _copying_to_host(list(tensors)) as (copies, lease):

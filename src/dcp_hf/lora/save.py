@@ -157,6 +157,7 @@ def plan_global_adapter_save(
         encodings={},
         quantized_like_source=False,
         single_file=True,
+        header_metadata=options.metadata,
     )
 
 

@@ -396,6 +396,7 @@ class Coordinator:
             "metadata": {
                 "total_parameters": sum(math.prod(info.shape) * count for info, count in counts),
                 "total_size": sum(file.size - len(file.header) for file in self._plans.files),
+                **self._options.metadata,
             },
             "weight_map": {tensor: files[tensor] for tensor in sorted(files)},
         }

@@ -134,19 +134,29 @@ def check_gathered(values: Iterable[object], model: object = None) -> None:
     """
     models = {id(v.model): v.model for v in values if isinstance(v, MegatronWeight)}
     if any(
-        _pending(group)
+        _is_stale(wrapper)
         for each in (model, *models.values())
         if each is not None
         for chain in wrapper_chains(each)
         for wrapper in chain
-        for kind in ("bucket_groups", "expert_parallel_bucket_groups")
-        for group in getattr(wrapper, kind, ())
     ):
         raise Error(
             "The model has overlap_param_gather set, and the weights of the last step have not "
             "been gathered yet, so stale ones would be saved. On every rank, first call "
             "start_param_sync(force_sync=True) on each DDP-wrapped chunk."
         )
+
+
+def finish_gathering(model: object) -> None:
+    """Has Megatron's DDP gather the last step's weights now. All ranks must call this."""
+    for wrapper in (wrapper for chain in wrapper_chains(model) for wrapper in chain):
+        if _is_stale(wrapper):
+            wrapper.start_param_sync(force_sync=True)
+
+
+def _is_stale(wrapper: object) -> bool:
+    kinds = ("bucket_groups", "expert_parallel_bucket_groups")
+    return any(_pending(group) for kind in kinds for group in getattr(wrapper, kind, ()))
 
 
 def _pending(group: Any) -> bool:

@@ -3,6 +3,7 @@
 The file is 8 bytes that give the header's length, then the header's JSON, then the tensors' bytes.
 """
 
+import json
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
@@ -165,9 +166,10 @@ def check_storable(tensors: Mapping[str, TensorInfo]) -> None:
     check_count(len(tensors), "The state dict")
 
 
-def encode_header(tensors: Mapping[str, TensorInfo]) -> bytes:
+def encode_header(tensors: Mapping[str, TensorInfo], metadata: Mapping[str, str] = {}) -> bytes:
     """Returns the header for these tensors in this order, with its length and its padding."""
-    entries, end = [f'"{_METADATA}":{{"format":"pt"}}'], 0
+    described = json.dumps({"format": "pt", **metadata}, separators=(",", ":"))
+    entries, end = [f'"{_METADATA}":{described}'], 0
     for name, info in tensors.items():
         fields, size = _described(info)
         key, begin, end = encode_basestring_ascii(name), end, end + size

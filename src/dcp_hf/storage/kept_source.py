@@ -282,6 +282,12 @@ class SourceHistory:
         self._loaded: _LoadedVersion | None = None
         self._kept: _KeptMetadata | None = None
 
+    @property
+    def loaded_folder(self) -> str | None:
+        """The local folder that was loaded, wherever a link to it may lead by now."""
+        path = self._loaded and self._loaded.path
+        return str(path) if isinstance(path, Path) else None
+
     def record_destination(self, path: _Path) -> None:
         """Records that a save with this reader as its source goes to `path`."""
         text = os.fspath(path)

@@ -66,6 +66,11 @@ def from_torch(name: str, value: torch.Tensor) -> list[LocalTensor]:
     return [from_box(name, value, shape, (0,) * len(shape))]
 
 
+def local_part(value: torch.Tensor) -> torch.Tensor:
+    """Returns the tensor in which this rank holds its part of a value."""
+    return value._local_tensor if isinstance(value, DTensor) else value
+
+
 def _boxes_within(name: str, value: Any) -> list[LocalTensor]:
     """Returns the boxes that the attributes of a DCP `CheckpointableTensor` describe."""
     boxes = zip(value.global_offsets, value.local_offsets, value.local_sizes, strict=True)

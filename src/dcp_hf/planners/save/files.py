@@ -269,7 +269,7 @@ def _lay_out(
     if early or len({dtype for _, dtype in tensors.values()}) > 1:
         names = sorted(names, key=lambda n: (n not in early, -tensors[n].dtype.itemsize))
         tensors = {name: tensors[name] for name in names}
-    header = encode_header(tensors)
+    header = encode_header(tensors, plan.header_metadata)
     position, chunks = len(header), Table[WriteChunk]()
     for name, (shape, dtype) in tensors.items():
         written = plan.chunks[name].written

@@ -52,6 +52,8 @@ class GlobalSavePlan(NamedTuple):
     quantized_like_source: bool
     # Whether the format has no shards, so that all tensors go into one file of any size.
     single_file: bool = False
+    # Such a format has no index either, so its file's header takes `SaveOptions.metadata`.
+    header_metadata: Mapping[str, str] = {}
 
 
 def plan_global_save(

@@ -23,9 +23,8 @@ from dcp_hf.tensors.local import LocalTensors
 
 _NOT_WEIGHTS = (
     "A Hugging Face folder holds a model's weights and nothing else. Optimizer state, schedulers, "
-    "counters and random states belong in an ordinary DCP checkpoint beside it, as in "
-    "dcp.save(training_state, checkpoint_id=other_folder). Leave these out, or if they are weights "
-    'after all, pass HFSavePlanner(layout="plain"):'
+    "counters and random states are saved with it by dcp_hf.Checkpointer. Leave these out, or if "
+    'they are weights after all, pass HFSavePlanner(layout="plain"):'
 )
 # These are the names that torch's and Megatron's optimizers give their state.
 _OPTIMIZER_STATE = {"exp_avg", "exp_avg_sq", "momentum_buffer", "fp32_param", "param_groups"}

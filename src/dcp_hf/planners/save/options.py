@@ -68,6 +68,8 @@ class SaveOptions:
     overwrite: bool = field(default=False, compare=False)
     memory_budget: int = field(default=256 << 20, compare=False)
     progress: bool | None = field(default=None, compare=False)
+    # Entries for the metadata of the index, which are committed together with the weights.
+    metadata: Mapping[str, str] = field(default_factory=dict, compare=False)
 
     # The last result of `output`. The coordinator can often reuse the one that it made as a rank,
     # for which the model's class has already been found.

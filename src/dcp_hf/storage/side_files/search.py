@@ -88,7 +88,7 @@ TOP_BOOKKEEPING = (
 _OTHER_FOLDERS = (
     *(".*", "__pycache__", "original", "onnx", "openvino", "coreml", "metal", "gguf", "release"),
     *("checkpoint*", "ckpt*", "global_step*", "step[-_0-9]*", "epoch[-_0-9]*", "iter_*"),
-    *("runs", "logs", "wandb", "tensorboard", "mlruns", "lightning_logs"),
+    *("runs", "logs", "wandb", "tensorboard", "mlruns", "lightning_logs", "training_state*"),
 )
 
 _BLOCK_BYTES = 8 << 20

@@ -1,0 +1,176 @@
+"""This module gives access to the state of torch's optimizers, and of their subclasses."""
+
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch.distributed import tensor as dtensor
+from torch.distributed.tensor import DTensor, Replicate, Shard
+
+from dcp_hf.catalog import FLOATS
+from dcp_hf.tensors.local import addressable
+from dcp_hf.tensors.pytorch import local_part
+from dcp_hf.training.manifest import DTENSORS, FOLDER_NAME, MASTER
+from dcp_hf.training.optimizers.base import OptimizerState, ParameterState, algorithm_of
+from dcp_hf.training.values import Sharded
+
+# These entries of a group say which parameters it has, or which kernels run on this machine.
+_NOT_SETTINGS = ("params", "param_names", "foreach", "fused", "capturable", "differentiable")
+# Apex's and Transformer Engine's Adam count the steps for each group, and not for each parameter.
+_COUNTS_BY_GROUP = "FusedAdam"
+
+
+class TorchOptimizers(OptimizerState):
+    """A `TorchOptimizers` gives access to one or more `torch.optim.Optimizer`s."""
+
+    def __init__(self, optimizers: Sequence[Any], in_model: Container[int]) -> None:
+        super().__init__(in_model)
+        self._optimizers = optimizers
+        # `ZeroRedundancyOptimizer` keeps this rank's state in another optimizer.
+        self._parameters = [
+            (parameter, inner, group)
+            for inner in (getattr(each, "optim", each) for each in optimizers)
+            for group in inner.param_groups
+            for parameter in group["params"]
+        ]
+        self._numbers = {id(each[0]): n for n, each in reversed(list(enumerate(self._parameters)))}
+
+    def states(self) -> Iterator[ParameterState]:
+        mapped = (n for n in range(len(self._parameters)) if self._is_mapped(n))
+        return (self._split(number)[0] for number in mapped)
+
+    def _is_mapped(self, number: int) -> bool:
+        key = id(self._parameters[number][0])
+        return key in self._in_model and self._numbers[key] == number
+
+    def _split(self, number: int) -> tuple[ParameterState, dict[Any, Any]]:
+        """Returns the state of a parameter that has coordinates, and the rest of it."""
+        parameter, optimizer, group = self._parameters[number]
+        moments, scalars, rest = {}, {}, {}
+        for name, value in optimizer.state.get(parameter, {}).items():
+            named = isinstance(name, str) and self._is_mapped(number)
+            if named and _is_moment(name, value, parameter):
+                moments[name] = local_part(value).detach()
+            elif named and _is_scalar(value):
+                scalars[name] = value
+            else:
+                rest[name] = value
+        if moments and "step" not in scalars and _is_scalar(group.get("step")):
+            scalars["step"] = group["step"]
+        elements = range(local_part(parameter).numel())
+        algorithm = algorithm_of(optimizer)
+        return ParameterState(parameter, elements, algorithm, moments, None, scalars), rest
+
+    def prepare(
+        self, state: ParameterState, moments: Mapping[str, torch.dtype], scalars: Mapping[str, Any]
+    ) -> ParameterState:
+        parameter, optimizer, group = self._parameters[self._numbers[id(state.parameter)]]
+        old, new = optimizer.state.pop(parameter, {}), {}
+        is_torchs = type(optimizer).step.__module__.startswith("torch.optim.")
+        for name, value in scalars.items():
+            if name == "step" and type(optimizer).__name__ == _COUNTS_BY_GROUP:
+                group[name] = value if isinstance(value, torch.Tensor) else int(value)
+                continue
+            if is_torchs and not isinstance(value, torch.Tensor):
+                value = torch.tensor(float(value), dtype=torch.float32, device="cpu")
+            on_device = group.get("capturable") or group.get("fused")
+            new[name] = value.to(parameter.device) if on_device and is_torchs else value
+        for name, dtype in moments.items():
+            if name in state.moments:
+                new[name] = old[name]
+            else:
+                # torch's own kernels need moments of the parameter's dtype.
+                dtype = parameter.dtype if is_torchs else dtype
+                new[name] = torch.empty_like(parameter.detach(), dtype=dtype)
+        if new:
+            optimizer.state[parameter] = new
+        return state._replace(moments={name: local_part(new[name]).detach() for name in moments})
+
+    def settings(self) -> Any:
+        return {
+            "algorithms": list(map(algorithm_of, self._optimizers)),
+            "groups": [
+                [{k: v for k, v in group.items() if k not in _NOT_SETTINGS} for group in groups]
+                for groups in (each.param_groups for each in self._optimizers)
+            ],
+        }
+
+    def restore_settings(self, saved: Any) -> bool:
+        own = self.settings()
+        if saved.get("algorithms") != own["algorithms"]:
+            return False
+        if list(map(len, saved["groups"])) != list(map(len, own["groups"])):
+            return False
+        for optimizer, groups in zip(self._optimizers, saved["groups"], strict=True):
+            for group, settings in zip(optimizer.param_groups, groups, strict=True):
+                group.update({k: v for k, v in settings.items() if k not in _NOT_SETTINGS})
+        return True
+
+    def own_state(self) -> dict[str, Any]:
+        own: dict[str, Any] = {}
+        for number in range(len(self._parameters)):
+            for name, value in self._split(number)[1].items():
+                own.setdefault(name, {})[number] = value, self._form(number)
+        # Some optimizers keep state that belongs to no parameter.
+        for number, optimizer in enumerate(self._optimizers):
+            for name, value in optimizer.state.items():
+                if isinstance(name, str):
+                    own.setdefault(name, {})[-1 - number] = value, None
+        return own
+
+    def _form(self, number: int) -> list[Any]:
+        """Returns what a parameter must have in common with one whose state it takes."""
+        parameter, optimizer, _ = self._parameters[number]
+        placements = str(getattr(parameter, "placements", ""))
+        return [algorithm_of(optimizer), len(self._parameters), list(parameter.shape), placements]
+
+    def fits_own_state(self, saved: dict[str, Any]) -> bool:
+        return all(
+            -len(self._optimizers) <= number < len(self._parameters)
+            and (number < 0 or form == self._form(number))
+            for entries in saved.values()
+            for number, (_, form) in entries.items()
+        )
+
+    def allocator(self) -> Callable[[Sharded], torch.Tensor]:
+        def allocate(stored: Sharded) -> torch.Tensor:
+            # The name ends with the parameter's number, and the place of the value in its pair.
+            number = int(stored.name.split("/")[-2])
+            parameter = self._parameters[number][0].detach()
+            if list(parameter.shape) == stored.shape:
+                return torch.empty_like(parameter, dtype=stored.dtype)
+            placements = [Replicate() if dim is None else Shard(dim) for dim in stored.dims]
+            mesh = parameter.device_mesh
+            return dtensor.empty(
+                *stored.shape, dtype=stored.dtype, device_mesh=mesh, placements=placements
+            )
+
+        return allocate
+
+    def restore_own_state(self, saved: dict[str, Any]) -> None:
+        for name, entries in saved.items():
+            for number, (value, _) in entries.items():
+                if number < 0:
+                    self._optimizers[-1 - number].state[name] = value
+                else:
+                    parameter, optimizer, _ = self._parameters[number]
+                    optimizer.state[parameter][name] = value
+
+
+def _is_moment(name: str, value: object, parameter: torch.Tensor) -> bool:
+    """Returns whether a value has an element for each of the parameter's, laid out alike."""
+    if name in ("step", MASTER, DTENSORS) or not FOLDER_NAME.fullmatch(name):
+        return False
+    if not isinstance(value, torch.Tensor) or value.shape != parameter.shape:
+        return False
+    if getattr(value, "placements", None) != getattr(parameter, "placements", None):
+        return False
+    local, weight = local_part(value), local_part(parameter)
+    alike = (local.is_contiguous() and weight.is_contiguous()) or local.stride() == weight.stride()
+    return local.dtype in FLOATS and addressable(local) and local.layout == torch.strided and alike
+
+
+def _is_scalar(value: object) -> bool:
+    if isinstance(value, torch.Tensor) and not isinstance(value, DTensor):
+        return value.dim() == 0 and not value.is_complex()
+    return type(value) in (int, float)

@@ -1,0 +1,273 @@
+"""This module defines `StepIO`, which saves and loads a step at any path."""
+
+import logging
+import os
+import warnings
+from collections.abc import Callable, Iterable, Mapping, MutableMapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, NamedTuple, TypeVar
+from urllib.parse import urlsplit
+
+import torch.distributed as dist
+from torch.distributed.checkpoint.state_dict_loader import load as dcp_load
+
+from dcp_hf.collectives import groups
+from dcp_hf.collectives.ranks import Ranks
+from dcp_hf.dcp.reader import HFReader, as_reader
+from dcp_hf.dcp.save_planner import HFSavePlanner
+from dcp_hf.dcp.writer import HFWriter
+from dcp_hf.errors import Error, listing
+from dcp_hf.names import globs
+from dcp_hf.state_dict.signature import Signature
+from dcp_hf.storage.locations import expand_user, is_url, open_store
+from dcp_hf.storage.options import check_path
+from dcp_hf.training.coordinates import Coordinates, find_coordinates
+from dcp_hf.training.load import ResumeReport, StepLoad
+from dcp_hf.training.model import Model, Weights
+from dcp_hf.training.options import StepOptions, planning_options, unwrapping_errors
+from dcp_hf.training.save import StepSave
+from dcp_hf.training.step_folder import Condition, Status, StepFolder
+
+_Result = TypeVar("_Result")
+_Path = str | os.PathLike[str]
+_logger = logging.getLogger("dcp_hf")
+
+
+class _Planned(NamedTuple):
+    """A `_Planned` is what one save has worked out for state dicts of this `form`."""
+
+    form: list[object]
+    coordinates: list[Coordinates]
+    layout: bytes
+
+
+class StepIO:
+    """A `StepIO` saves and loads steps at paths that its caller chooses, one at a time.
+
+    All ranks make the same calls. `Checkpointer` documents the arguments and the state.
+
+    Attributes:
+        source: The reader from which saves take the config, the side files and the names.
+        report: What the last load of a step has restored.
+    """
+
+    def __init__(
+        self,
+        *,
+        source: _Path | HFReader | None = None,
+        group: "dist.ProcessGroup | None" = None,
+        **options: Any,
+    ) -> None:
+        self.options = StepOptions(**options)
+        self.source = None if source is None else as_reader(source)
+        self._given_source = self.source
+        if self.source and self.source is not source:
+            self.source.progress, self.source.verify = self.options.progress, self.options.verify
+            self.source.memory_budget = self.options.budget
+        # This checks the writer's arguments now, and not at the first save.
+        self._writer = self.options.weights_writer("step", self.source)
+        self._source_is_path = self.source is not source
+        self.report: ResumeReport | None = None
+        self._group, self._own_group = group, False
+        self._ranks: Ranks | None = None
+        self._thread: ThreadPoolExecutor | None = None
+        self._pending: Future[None] | None = None
+        self._model: Model | None = None
+        self._planned: _Planned | None = None
+
+    @property
+    def ranks(self) -> Ranks:
+        """The ranks of the run. The first use makes a gloo group, unless one was given.
+
+        A save goes on beside training, so it cannot share a group with it.
+        """
+        if self._ranks is None:
+            world = groups.resolve(self._group, "group")
+            if self._group is None and world is not None and world.size() > 1:
+                self._group, self._own_group = dist.new_group(backend="gloo"), True
+            self._ranks = Ranks(self._group)
+            if self._ranks.device.type != "cpu":
+                raise Error('group must be a gloo group, such as dist.new_group(backend="gloo").')
+        return self._ranks
+
+    @property
+    def _dcp_options(self) -> dict[str, Any]:
+        return {"process_group": self._group, "no_dist": self.ranks.count == 1}
+
+    def on_coordinator(self, call: Callable[[], _Result]) -> _Result:
+        """Runs `call` on the first rank, and gives all ranks its result or its error."""
+
+        def attempt(ranks: list[None]) -> list[_Result]:
+            try:
+                return [call()] * len(ranks)
+            except OSError as cause:
+                raise Error(f"The run's folder cannot be read ({cause}): check its path.") from None
+
+        return self.ranks.plan_on_coordinator(0, None, attempt)
+
+    def share_storage_options(self, path: _Path) -> None:
+        """Gives a source in the same bucket as `path` the run's `storage_options`."""
+        urls = [os.fspath(each) for each in (path, self.source.path)] if self.source else []
+        same = urls and all(map(is_url, urls)) and len({urlsplit(url)[:2] for url in urls}) == 1
+        if same and self.source and self._source_is_path:
+            self.source.storage_options = self.options.storage_options
+
+    def live_sources(self) -> list[str]:
+        """Returns the folders whose files later saves or resumes may read."""
+        report = self._writer.report
+        needed = self.source is self._given_source or report is None or report.carried
+        if not (self.source and needed):
+            return []
+        path = os.fspath(self.source.path)
+        if is_url(path):
+            return [open_store(path, self.source.storage_options).label]
+        loaded = self.source._history.loaded_folder if self.source._history else None
+        return [str(expand_user(path)), *filter(None, [loaded])]
+
+    def status(self, path: _Path) -> Status:
+        """Returns what the folder holds, on all ranks."""
+        self.wait()
+        options = self.options.storage_options, self.options.budget
+        return self.on_coordinator(lambda: StepFolder(absolute(path), *options).status())
+
+    def load_source(self, state: Mapping[str, Any]) -> None:
+        """Fills the model with the source's weights, if the run has a source."""
+        self.wait()
+        model = self.ranks.run_step(lambda: self._model_of(state))
+        self.report = None
+        if source := self._given_source:
+            planner = self.options.load_planner(model, adapter=False, of_step=False)
+            with unwrapping_errors():
+                state_dict = {"model": model.state_dict()}
+                dcp_load(state_dict, storage_reader=source, planner=planner, **self._dcp_options)
+
+    def load(
+        self, path: _Path, state: MutableMapping[str, Any], *, allow_reset: Iterable[str] = ()
+    ) -> ResumeReport:
+        """Restores the state from the step at `path`."""
+        self.share_storage_options(path)
+        self.report, status = None, self.status(path)
+        if status.condition is Condition.FOREIGN:
+            raise Error(f"{status.detail} To start a run from its weights, make it the source.")
+        if status.condition is not Condition.COMPLETE:
+            raise Error(status.detail or "It is not there, or its save has not finished.")
+        ranks, source = self.ranks, self._given_source
+        model = ranks.run_step(lambda: self._model_of(state))
+        load = StepLoad(
+            absolute(path), status.detail, self.options, source, ranks, self._dcp_options
+        )
+        report = self.report = load.run(state, model, globs(allow_reset))
+        if not (source or model.adapter):
+            self.source, self._planned = load.reader, None
+            self._writer.report = None
+        if ranks.own == 0 and (report.reset or report.inexact):
+            lost = [*report.reset, *(f"the last bits of {name}" for name in report.inexact[:1])]
+            heading = f"The run goes on from step {report.step} without these:"
+            warnings.warn(listing(heading, lost), stacklevel=3)
+        return report
+
+    def save(
+        self,
+        path: _Path,
+        state: Mapping[str, Any],
+        *,
+        step: int = 0,
+        check: Callable[[Status], None] | None = None,
+        after: Callable[[], None] | None = None,
+    ) -> None:
+        """Copies the state, and starts to write it to `path`.
+
+        Args:
+            check: Is given the folder's status on the first rank, and raises to refuse the save. By
+                default, only `overwrite=True` replaces a checkpoint.
+            after: Runs on the first rank once the step is complete.
+        """
+        self.wait()
+        self.share_storage_options(path)
+        ranks, dcp_options = self.ranks, self._dcp_options
+        save = ranks.run_step(lambda: self._copy(absolute(path), state, step))
+
+        def check_vacant(status: Status) -> None:
+            if not (status.is_vacant or self.options.overwrite):
+                raise Error(
+                    f"Step {step}'s folder is in use: name another, or pass overwrite=True."
+                )
+
+        def write() -> None:
+            try:
+                save.write(self.options, ranks, dcp_options, check or check_vacant)
+                ranks.run_step(after if after and ranks.own == 0 else lambda: None)
+            except Exception as error:
+                error.add_note(f"This is from the save of step {step}.")
+                # The next call raises it, but that may be hours away or never come.
+                if ranks.own == 0:
+                    _logger.error("The save of step %d has failed: %s", step, error)
+                raise
+
+        self._thread = self._thread or ThreadPoolExecutor(1, "dcp-hf-save")
+        self._pending = self._thread.submit(write)
+
+    def _copy(self, path: str, state: Mapping[str, Any], step: int) -> StepSave:
+        model = self._model_of(state)
+        weights, planner = model.weights(), self.options.save_planner(model)
+        writer = self._writer = self.options.weights_writer(path, self.source)
+        _, coordinates, layout = self._plan(writer, planner, weights)
+        return StepSave(step, state, model, weights, coordinates, layout, writer, planner)
+
+    def _plan(self, writer: HFWriter, planner: HFSavePlanner, weights: Weights) -> _Planned:
+        form = Signature(weights.items).form
+        if self._planned is None or self._planned.form != form:
+            coordinates = find_coordinates(planning_options(writer, planner, weights), weights)
+            self._planned = _Planned(form, coordinates, weights.layout_digest())
+        return self._planned
+
+    def _model_of(self, state: Mapping[str, Any]) -> Model:
+        if not (isinstance(state, Mapping) and "model" in state):
+            raise Error(
+                'state must be a dict with the model under "model", such as {"model": model}.'
+            )
+        if keys := [repr(key) for key in state if not isinstance(key, str)]:
+            raise Error(listing("The keys of state must be strings:", keys))
+        model = Model(state["model"])
+        # Listing a Megatron model's weights is slow, so the last model's list is kept.
+        if not (self._model and self._model.megatron and self._model.is_like(model)):
+            self._model = model
+        return self._model
+
+    def wait(self) -> None:
+        """Waits for the save that is under way, and raises if it has failed."""
+        if self._pending:
+            # If Ctrl-C ends the wait, the save is still under way.
+            self._pending.exception()
+            pending, self._pending = self._pending, None
+            pending.result()
+
+    @property
+    def is_saving(self) -> bool:
+        """Whether this rank's part of a save is under way."""
+        return bool(self._pending and not self._pending.done())
+
+    def close(self) -> None:
+        """Waits like `wait`, and frees the copy of the state, the thread and the group."""
+        try:
+            self.wait()
+        finally:
+            if not self._pending:
+                self._release()
+
+    def _release(self) -> None:
+        if self._thread:
+            self._thread.shutdown()
+        self._writer.close()
+        if self._own_group:
+            if dist.is_initialized() and groups.is_registered(self._group):
+                dist.destroy_process_group(self._group)
+            self._group, self._own_group = None, False
+        self._thread = self._ranks = self._model = self._planned = None
+
+
+def absolute(path: _Path) -> str:
+    """Returns a URL, or a path that stays right if the program changes its directory."""
+    check_path("The path", path, "a path or a URL")
+    text = os.fspath(path)
+    return text if is_url(text) else open_store(text, None).label
