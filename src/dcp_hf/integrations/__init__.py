@@ -1,0 +1,5 @@
+"""This package has one module for each trainer, which calls `training/` from that trainer's hooks.
+
+Importing a module imports its trainer, and nothing else in dcp-hf imports these modules.
+`docs/trainers/` has a guide for each.
+"""
