@@ -1,11 +1,6 @@
-"""What the training examples share: options, the process group, data, and the folder of a run.
-
-RUN/step-20/hf          a standard Hugging Face folder, saved first
-RUN/step-20/optimizer   a DCP checkpoint, saved second, whose last file completes the step
-"""
+"""What the training examples share: options, the process group and data."""
 
 import argparse
-from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -16,7 +11,7 @@ BATCH, LENGTH = 6, 16
 def parser(description):
     options = argparse.ArgumentParser(description=description)
     options.add_argument("model", help="a Hugging Face folder or Hub id")
-    options.add_argument("run", type=Path, help="the folder to save in and to resume from")
+    options.add_argument("run", help="the folder or URL to save in and to resume from")
     options.add_argument("--steps", type=int, default=8, help="the step to stop after")
     options.add_argument("--save-every", type=int, default=4)
     options.add_argument("--lr", type=float, default=1e-5)
@@ -24,19 +19,7 @@ def parser(description):
 
 
 def start_process_group():
-    # By default a GPU job gets NCCL alone, and `dcp.async_save` needs a CPU backend beside it.
-    dist.init_process_group("cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo")
-
-
-def folder(run, step):
-    return run / f"step-{step}"
-
-
-def latest_step(run, last_file):
-    """The latest step whose optimizer checkpoint has its `last_file`, or 0 if there is none."""
-    # A process killed between creating that file and writing it leaves it empty.
-    files = [file for file in run.glob(f"step-*/optimizer/{last_file}") if file.stat().st_size]
-    return max((int(file.parts[-3].removeprefix("step-")) for file in files), default=0)
+    dist.init_process_group("nccl" if torch.cuda.is_available() else "gloo")
 
 
 def microbatches(step, rank, ranks):

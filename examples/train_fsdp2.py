@@ -1,4 +1,4 @@
-"""Trains a Hugging Face model under FSDP2, and resumes on any number of ranks.
+"""Trains a Hugging Face model under FSDP2, and resumes on any number of ranks or from Megatron.
 
 torchrun --nproc-per-node 2 examples/train_fsdp2.py HuggingFaceTB/SmolLM2-135M-Instruct run
 """
@@ -8,11 +8,6 @@ import os
 import runs
 import torch
 import torch.distributed as dist
-import torch.distributed.checkpoint as dcp
-from torch.distributed.checkpoint.state_dict import (
-    get_optimizer_state_dict,
-    set_optimizer_state_dict,
-)
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from transformers import AutoConfig, AutoModelForCausalLM
 
@@ -31,26 +26,6 @@ def build(options):
         fully_shard(module, mp_policy=policy)
     model.to_empty(device=DEVICE)
     return model, torch.optim.AdamW(model.parameters(), lr=options.lr)
-
-
-def load(model, path):
-    # With the model, the load also sets the RoPE table, which no checkpoint holds.
-    planner = dcp_hf.HFLoadPlanner(model=model)
-    dcp.load(model.state_dict(), storage_reader=dcp_hf.HFReader(path), planner=planner)
-
-
-def save(model, optimizer, folder, source):
-    # No dtype=: this folder is the only copy of the master weights. A killed run may have left one.
-    writer = dcp_hf.HFWriter(folder / "hf", source=source, overwrite=True)
-    dcp.save(model.state_dict(), storage_writer=writer, planner=dcp_hf.HFSavePlanner(model=model))
-    dcp.save(get_optimizer_state_dict(model, optimizer), checkpoint_id=folder / "optimizer")
-
-
-def resume(model, optimizer, folder):
-    load(model, folder / "hf")
-    state = get_optimizer_state_dict(model, optimizer)
-    dcp.load(state, checkpoint_id=folder / "optimizer")
-    set_optimizer_state_dict(model, optimizer, state)
 
 
 def train_step(model, optimizer, step):
@@ -74,18 +49,14 @@ def train_step(model, optimizer, step):
 def train(arguments=None):
     options = runs.parser(__doc__).parse_args(arguments)
     model, optimizer = build(options)
-    done = runs.latest_step(options.run, ".metadata")
-    if done:
-        resume(model, optimizer, runs.folder(options.run, done))
-    else:
-        load(model, options.model)
-
-    for step in range(done + 1, options.steps + 1):
-        loss = train_step(model, optimizer, step)
-        if dist.get_rank() == 0:
-            print(f"step {step} loss {loss:.6f}", flush=True)
-        if step % options.save_every == 0 or step == options.steps:
-            save(model, optimizer, runs.folder(options.run, step), options.model)
+    state = {"model": model, "optimizer": optimizer}
+    with dcp_hf.Checkpointer(options.run, source=options.model) as checkpoints:
+        for step in range(checkpoints.load(state) + 1, options.steps + 1):
+            loss = train_step(model, optimizer, step)
+            if dist.get_rank() == 0:
+                print(f"step {step} loss {loss:.6f}", flush=True)
+            if step % options.save_every == 0 or step == options.steps:
+                checkpoints.save(step, state)
 
 
 if __name__ == "__main__":

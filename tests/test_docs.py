@@ -24,14 +24,14 @@ import dcp_hf
 from dcp_hf import cli
 from dcp_hf.families import registry
 from harness import worlds
-from tests.support import adapters, models
+from tests.support import adapters, models, training
 from tests.support.loading import assert_same, stored
 from tests.support.models import TOKENS, VOCAB
 from tests.support.saving import assert_stores, pretrained
 
 ROOT = Path(__file__).parent.parent
 MANUAL = sorted(ROOT.glob("docs/*.md"))
-PAGES = [*sorted(ROOT.glob("*.md")), *MANUAL]
+PAGES = [*sorted(ROOT.glob("*.md")), *MANUAL, *sorted(ROOT.glob("docs/*/*.md"))]
 HUB_ID = r"(?:Qwen|deepseek-ai|HuggingFaceTB)/[\w.-]+"
 
 
@@ -86,7 +86,7 @@ def test_the_quickstart_trains_and_resumes_as_transformers_alone_trains(tmp_path
     assert [cli.main(command) for command in commands(page)] == [0]
     exec(reopen, scope := {})
 
-    expected = pretrained(tmp_path / "step-0" / "hf")
+    expected = pretrained(tmp_path / "tiny")
     untrained = expected(TOKENS).logits
     optimizer = torch.optim.AdamW(expected.parameters(), lr=1e-2)
     tokens = torch.arange(32).view(2, 16)
@@ -97,6 +97,20 @@ def test_the_quickstart_trains_and_resumes_as_transformers_alone_trains(tmp_path
     logits = scope["model"](TOKENS).logits
     assert (logits - expected(TOKENS).logits).abs().max() < 1e-4
     assert (logits - untrained).abs().max() > 0.1
+
+
+def test_the_example_of_a_run_resumes_where_it_has_stopped(saved, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    source, losses = saved("qwen3").path, []
+    for steps in (2, 4):
+        state = training.state_for(training.build(source))
+
+        def train_step(step, state=state):
+            losses.extend(training.train(state, step - 1, step))
+
+        follow("docs/training.md", None, source, steps=steps, train_step=train_step, **state)
+
+    assert losses == training.train(training.state_for(pretrained(source).train()), 0, 4)
 
 
 def follow_the_readme(checkpoint):
