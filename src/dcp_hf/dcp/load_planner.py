@@ -52,9 +52,9 @@ class HFLoadPlanner(LoadPlanner):
             lacks keeps its present values, or is initialized if `model` has never set it.
         allow_unused: Likewise, for checkpoint tensors that no rank loads.
         rename: From a state-dict name (for Megatron, a global name) to the one the layout expects.
-        layout: "megatron", "transformers", "plain" (names and shapes as on disk), "vllm" (in
-            one of its workers), a `dcp_hf.rank_layout`, or one of your own (see `dcp_hf.extend`).
-            By default it is detected.
+        layout: "megatron", "transformers", "torchtitan", "plain" (names and shapes as on disk),
+            "vllm" (in one of its workers), a `dcp_hf.rank_layout`, or one of your own (see
+            `dcp_hf.extend`). By default it is detected.
         adapter: The name of the model's LoRA adapter to fill from a folder in PEFT's format.
             Without it, a model that has adapters gets its base weights, and keeps its factors.
     """

@@ -53,8 +53,8 @@ class HFSavePlanner(SavePlanner):
         rename: A function from a state-dict name (for Megatron, a global name) to the one that the
             layout expects, as for `HFLoadPlanner`. It must be picklable for a save in another
             process.
-        layout: "megatron", "transformers", "plain" (names and shapes as in the state dict), "vllm"
-            (in one of its workers), a `dcp_hf.rank_layout`, or one of your own (see
+        layout: "megatron", "transformers", "torchtitan", "plain" (names and shapes as in the state
+            dict), "vllm" (in one of its workers), a `dcp_hf.rank_layout`, or one of your own (see
             `dcp_hf.extend`). By default it is detected.
         adapter: The name of a LoRA adapter, which is then saved by itself, in PEFT's format.
         merge_adapter: Whether to save the whole model instead, with that adapter, or its only one,

@@ -1,7 +1,7 @@
 """This module applies a family to one checkpoint: from a role to a name and shape, and back."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from fnmatch import fnmatchcase
 from functools import cached_property
 from typing import Literal, NamedTuple
@@ -186,6 +186,13 @@ class Architecture:
             return name
         modules = self.family.towers
         return next((m for m in modules if name.startswith(self.tower_prefixes(m))), None)
+
+    def unused_of_partly_loaded(self, unused: Sequence[str]) -> list[str]:
+        """Returns those of `unused` that belong to an optional part which is otherwise used."""
+        part_of, left = self.optional_part, set(unused)
+        parts = {name: part for name in unused if (part := part_of(name)) not in (None, name)}
+        begun = {part_of(name) for name in self._names if name not in left} if parts else ()
+        return [name for name, part in parts.items() if part in begun]
 
     def name_in_memory(self, name: str) -> str:
         """Gives a multimodal model's stored name the prefix that transformers uses in memory."""

@@ -4,7 +4,8 @@
 tensors. The same expression serves a load, a save and a sync. Layouts are written in the roles of
 `families/`, so a new family needs no change here.
 
-- `megatron/` and `transformers/` are the layouts of live models, which `state_dict/` detects.
+- `megatron/`, `transformers/` and `torchtitan/` are the layouts of live models, which `state_dict/`
+  detects.
 - `custom.py` runs the caller's own rules.
 - `vllm/`, `mindspeed/`, `trtllm/`, `mindformers/` and `megatron/torch_dist/` describe the files of
   each rank of another framework, for `conversion/`. `framework.py`, `rank.py` and `options.py` hold

@@ -24,6 +24,7 @@ from dcp_hf.layouts.megatron.hybrid import looks_hybrid
 from dcp_hf.layouts.megatron.layout import MegatronLayout
 from dcp_hf.layouts.megatron.model import MegatronSettings, check_model_given, chunks_of
 from dcp_hf.layouts.megatron.rules import rule_for
+from dcp_hf.layouts.torchtitan.layout import TorchtitanLayout, is_torchtitan
 from dcp_hf.layouts.transformers.classes import CandidateClasses
 from dcp_hf.layouts.transformers.layout import TransformersLayout
 from dcp_hf.pieces import Shape
@@ -158,6 +159,10 @@ class Detector:
             for spellings in unexplained
             if not is_bookkeeping(spellings[0], None) or not stored.keys().isdisjoint(spellings)
         ]
+        if self._is_torchtitan(name for spellings in weights for name in spellings):
+            sources = TorchtitanLayout(self.catalog).sources
+            found = (next(filter(None, map(sources, spellings)), ()) for spellings in weights)
+            return used.union(*found) & stored.keys()
         whole = weights_among([spellings[0] for spellings in weights])
         layout = TransformersLayout(self.catalog, self._classes, list(map(suffixes, whole)))
         for spellings in weights:
@@ -187,6 +192,11 @@ class Detector:
         return isinstance(value, torch.Tensor | Resolved) and any(
             n in self.catalog.names for n in names
         )
+
+    def _is_torchtitan(self, names: Iterable[str]) -> bool:
+        # A folder may hold a torchtitan model under its own names.
+        unstored = (name for name in names if name not in self.catalog.names)
+        return is_torchtitan(self._layout, self.catalog.config, unstored)
 
     @cached_property
     def _model_settings(self) -> MegatronSettings | None:
@@ -261,6 +271,8 @@ class Detector:
             layout = MegatronLayout(self.catalog, self._model_settings, _shapes(local_tensors))
         elif self._layout == "plain":
             layout = PlainLayout(self.catalog)
+        elif self._is_torchtitan(name for name, _ in tensors):
+            layout = TorchtitanLayout(self.catalog, _shapes(local_tensors))
         else:
             # model.state_dict() of a Megatron model numbers layers and experts from 0 on each rank.
             local = [n for n, _ in tensors if _is_megatron_linear(n) and n not in stored]

@@ -104,10 +104,7 @@ class MegatronLayout(PlainLayout):
         return self._architecture.optional(name)
 
     def unused_of_partly_loaded(self, unused: Sequence[str]) -> list[str]:
-        part_of, left = self._architecture.optional_part, set(unused)
-        parts = {name: part for name in unused if (part := part_of(name)) not in (None, name)}
-        begun = {part_of(name) for name in self.catalog.names if name not in left} if parts else ()
-        return [name for name, part in parts.items() if part in begun]
+        return self._architecture.unused_of_partly_loaded(unused)
 
     def ties(self, names: Set[str]) -> Iterator[tuple[str, Expr, Expr]]:
         # A last stage that has no head of its own computes logits with the embedding.

@@ -155,7 +155,7 @@ def review_config(output: OutputMetadata, saved: Catalog, dropped: Set[str]) -> 
     same_as_source = source and not (output.amended or new or dropped)
     if same_as_source or output.options.layout == "plain":
         return dict(saved.config)
-    fits = [] if output.summary.megatron else _class_fits(output, saved, new, bool(dropped))
+    fits = [] if output.summary.follows_family else _class_fits(output, saved, new, bool(dropped))
     if not fits and (architecture := architecture_of(saved)):
         fits = [_family_fit(architecture, saved, dropped)]
     if not fits:

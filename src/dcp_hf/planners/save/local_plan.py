@@ -7,6 +7,8 @@ import torch
 
 from dcp_hf.layouts.megatron.model import MegatronSettings
 from dcp_hf.layouts.megatron.rules import rule_for
+from dcp_hf.layouts.torchtitan.layout import is_torchtitan
+from dcp_hf.layouts.torchtitan.rules import count_mtp_layers
 from dcp_hf.layouts.transformers.layout import unwrapped
 from dcp_hf.names import matches
 from dcp_hf.planners.quantized.local_save import add_quantized
@@ -60,6 +62,8 @@ def _summarize(options: SaveOptions, items: Items) -> StateDictSummary:
     settings += [] if options.model is None else [MegatronSettings.of(options.model)]
     if options.layout != "megatron" and not any(is_megatron(value) for _, value in items):
         keys = [unwrapped(renamed(options.rename, path[-1])) for path, _ in items]
+        if is_torchtitan(options.layout, options.config, keys):
+            return StateDictSummary(False, None, [], count_mtp_layers(keys), torchtitan=True)
         return StateDictSummary(False, None, weights_among(keys))
     if not settings:
         places = (rule[1] for path, _ in items if (rule := rule_for(path[-1])))

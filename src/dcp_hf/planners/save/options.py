@@ -170,14 +170,20 @@ class StateDictSummary(NamedTuple):
     megatron: bool
     # Whether the Megatron model ties its head to its embedding, or None if that cannot be seen.
     tied: bool | None
-    # The names of the weights, unless the model is Megatron's.
+    # The names of the weights, unless the model is Megatron's or torchtitan's.
     keys: list[str]
-    # The number of multi-token prediction (MTP) layers that the Megatron model has.
+    # The number of multi-token prediction (MTP) layers that such a model has.
     mtp_layers: int = 0
     # The Megatron model's settings. Pipeline stages may each have their own.
     model_settings: tuple[MegatronSettings, ...] = ()
     # The coordinator sets this if added tokens use more rows than the config counts.
     vocab_size: int = 0
+    torchtitan: bool = False
+
+    @property
+    def follows_family(self) -> bool:
+        """Whether the layout is written in roles, so that no transformers class is asked."""
+        return self.megatron or self.torchtitan
 
     @classmethod
     def union(cls, summaries: "Sequence[StateDictSummary]") -> "StateDictSummary":
@@ -190,6 +196,7 @@ class StateDictSummary(NamedTuple):
             max((summary.mtp_layers for summary in summaries), default=0),
             tuple(dict.fromkeys(settings)),
             max((summary.vocab_size for summary in summaries), default=0),
+            any(summary.torchtitan for summary in summaries),
         )
 
 
@@ -300,7 +307,7 @@ class OutputMetadata(Catalog):
 
     def _closest_class(self, classes: CandidateClasses) -> ReferenceModel | None:
         layout = self.options.layout
-        if self.summary.megatron or layout == "plain" or isinstance(layout, RankLayout):
+        if self.summary.follows_family or layout == "plain" or isinstance(layout, RankLayout):
             return None
         return classes.closest(self.summary.keys)
 
