@@ -14,7 +14,7 @@ from dcp_hf.layouts.layout import Binding, Layout
 from dcp_hf.layouts.live import RankLayout, in_vllm_worker
 from dcp_hf.pieces import Expr, Stored
 
-BUILT_IN = ("megatron", "transformers", "torchtitan", "plain", "vllm")
+BUILT_IN = ("megatron", "transformers", "plain", "vllm", "torchtitan")
 
 
 class Checkpoint:

@@ -160,8 +160,8 @@ class Detector:
             if not is_bookkeeping(spellings[0], None) or not stored.keys().isdisjoint(spellings)
         ]
         if self._is_torchtitan(name for spellings in weights for name in spellings):
-            sources = TorchtitanLayout(self.catalog).sources
-            found = (next(filter(None, map(sources, spellings)), ()) for spellings in weights)
+            lookup = TorchtitanLayout(self.catalog).sources
+            found = (next(filter(None, map(lookup, spellings)), ()) for spellings in weights)
             return used.union(*found) & stored.keys()
         whole = weights_among([spellings[0] for spellings in weights])
         layout = TransformersLayout(self.catalog, self._classes, list(map(suffixes, whole)))
