@@ -26,7 +26,7 @@ from megatron.core.distributed import param_and_grad_buffer
 from megatron.core.optimizer import distrib_optimizer
 
 
-class _FusedAdam(torch.optim.Optimizer):
+class FusedAdam(torch.optim.Optimizer):
     """This is torch's AdamW with the state of Apex's FusedAdam, which counts steps for
     each group.
 
@@ -102,7 +102,7 @@ torch.Tensor.type = _cuda_type
 torch.cuda.set_device, torch.cuda.synchronize = (lambda *_: None), (lambda *_: None)
 torch.cuda.current_stream = lambda *_: None
 tensor_parallel.model_parallel_cuda_manual_seed = torch.manual_seed
-optimizer.Adam = distrib_optimizer.Adam = _FusedAdam
+optimizer.Adam = distrib_optimizer.Adam = FusedAdam
 optimizer.USING_PYTORCH_OPTIMIZER = False
 distrib_optimizer.HAVE_APEX_OR_TE = distrib_optimizer.USING_APEX_OPTIMIZER = True
 # Megatron's queue is served by a new process, which imports everything again and outlives a killed

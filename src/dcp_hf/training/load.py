@@ -340,7 +340,7 @@ class StepLoad:
             first, *others = map(records.get, stored)
             if any(other is not first for other in others):
                 offenders.append(f"{key}: {' and '.join(stored[:3])} are one parameter, but differ")
-            elif first and first.algorithm != state.algorithm:
+            elif first and state.algorithm not in (first.algorithm, ""):
                 offenders.append(f"{key}: {stored[0]} had {first.algorithm}, not {state.algorithm}")
         if offenders:
             self._refuse(key, _OTHER_OPTIMIZER, offenders)

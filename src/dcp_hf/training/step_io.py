@@ -24,6 +24,7 @@ from dcp_hf.storage.options import check_path
 from dcp_hf.training.coordinates import Coordinates, find_coordinates
 from dcp_hf.training.load import ResumeReport, StepLoad
 from dcp_hf.training.model import Model, Weights
+from dcp_hf.training.optimizers import state_of
 from dcp_hf.training.options import StepOptions, planning_options, unwrapping_errors
 from dcp_hf.training.save import StepSave
 from dcp_hf.training.step_folder import Condition, Status, StepFolder
@@ -134,6 +135,8 @@ class StepIO:
         """Fills the model with the source's weights, if the run has a source."""
         self.wait()
         model = self.ranks.run_step(lambda: self._model_of(state))
+        # An optimizer that cannot be saved is refused now, and not at the first save.
+        self.ranks.run_step(lambda: [state_of(value, ()) for value in state.values()])
         self.report = None
         if source := self._given_source:
             planner = self.options.load_planner(model, adapter=False, of_step=False)

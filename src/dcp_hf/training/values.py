@@ -247,8 +247,7 @@ def restore(current: Any, saved: Any) -> Any:
         state = restore(None, saved.state)
         if not _has_state(current):
             return state
-        is_generator = isinstance(current, torch.Generator)
-        current.set_state(state) if is_generator else current.load_state_dict(state)
+        _load_state(current, state)
         return current
     if isinstance(saved, torch.Tensor) and isinstance(current, torch.Tensor):
         if (current.shape, current.dtype) != (saved.shape, saved.dtype):
@@ -268,6 +267,19 @@ def restore(current: Any, saved: Any) -> Any:
         current[:] = inner.values()
         return current
     return type(saved)(inner.values())
+
+
+def _load_state(current: Any, state: Any) -> None:
+    if isinstance(current, torch.Generator):
+        current.set_state(state)
+    elif any(kind.__name__ == "OptimizerParamScheduler" for kind in type(current).__mro__):
+        # Megatron's scheduler adds the saved count to its own, and sets the groups' weight decay
+        # before it has loaded the schedule for that.
+        current.num_steps = 0
+        current.load_state_dict(state)
+        current.step(0)
+    else:
+        current.load_state_dict(state)
 
 
 def _has_state(value: object) -> bool:

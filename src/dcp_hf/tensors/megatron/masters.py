@@ -60,19 +60,19 @@ def _update_optimizers(loaded: Set[int]) -> None:
         gc.freeze()
     for optimizer in optimizers:
         held = vars(optimizer)
-        for parameter, master in _paired(held, "float16_groups", "fp32_from_float16_groups"):
+        for parameter, master in paired(held, "float16_groups", "fp32_from_float16_groups"):
             if _memory(parameter) in loaded:
                 _update(master, parameter)
-        masters = dict(_paired(held, "model_float16_groups", "shard_fp32_from_float16_groups"))
+        masters = dict(paired(held, "model_float16_groups", "shard_fp32_from_float16_groups"))
         for parameter, shard in chain(
-            _paired(held, "model_float16_groups", "shard_float16_groups"),
-            _paired(held, "model_fp32_groups", "shard_fp32_groups"),
+            paired(held, "model_float16_groups", "shard_float16_groups"),
+            paired(held, "model_fp32_groups", "shard_fp32_groups"),
         ):
             if _memory(parameter) in loaded:
                 _update_shard(optimizer, parameter, shard, masters.get(parameter))
 
 
-def _paired(held: dict[str, Any], *names: str) -> Iterator[tuple[Any, ...]]:
+def paired(held: dict[str, Any], *names: str) -> Iterator[tuple[Any, ...]]:
     """Yields the matching entries of two of an optimizer's lists of groups, if it has them."""
     return zip(*(chain(*held.get(name, ())) for name in names), strict=False)
 

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from dcp_hf.training.optimizers.base import OptimizerState, ParameterState
+from dcp_hf.training.optimizers.megatron import MegatronOptimizers, is_megatron_optimizer
 from dcp_hf.training.optimizers.pytorch import TorchOptimizers
 
 __all__ = ["OptimizerState", "ParameterState", "state_of"]
@@ -17,6 +18,9 @@ __all__ = ["OptimizerState", "ParameterState", "state_of"]
 
 def state_of(value: object, in_model: Container[int]) -> OptimizerState | None:
     """Returns access to the optimizers in one of the caller's values, or None if it has none."""
+    listed = value if isinstance(value, list | tuple) else [value]
+    if listed and all(map(is_megatron_optimizer, listed)):
+        return MegatronOptimizers(listed, in_model)
     optimizers = _torch_optimizers(value)
     return TorchOptimizers(optimizers, in_model) if optimizers else None
 

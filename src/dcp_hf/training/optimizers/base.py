@@ -10,7 +10,7 @@ from dcp_hf.training.values import Sharded
 
 # The optimizers whose state is Adam's: `exp_avg`, `exp_avg_sq` and `step`.
 ADAM = "Adam"
-_ADAMS = {"Adam", "AdamW", "FusedAdam"}
+_ALGORITHMS = dict.fromkeys(("Adam", "AdamW", "FusedAdam"), ADAM) | {"FusedSGD": "SGD"}
 
 
 class ParameterState(NamedTuple):
@@ -20,6 +20,7 @@ class ParameterState(NamedTuple):
     # The elements of the parameter's local memory that the tensors below stand for. The range is
     # empty if other ranks have them all.
     elements: range
+    # The result of `algorithm_of`, or "" if only the ranks that have elements know it.
     algorithm: str
     # Each tensor is the optimizer's own memory, and is dense. It has an element for each of
     # `elements`, in the same order in memory.
@@ -88,4 +89,4 @@ class OptimizerState(ABC):
 def algorithm_of(optimizer: object) -> str:
     """Returns a name that is equal for optimizers which can go on from each other's state."""
     names = [kind.__name__ for kind in type(optimizer).__mro__]
-    return names[0] if _ADAMS.isdisjoint(names) else ADAM
+    return next((_ALGORITHMS[name] for name in names if name in _ALGORITHMS), names[0])

@@ -16,8 +16,6 @@ from dcp_hf.training.values import Sharded
 
 # These entries of a group say which parameters it has, or which kernels run on this machine.
 _NOT_SETTINGS = ("params", "param_names", "foreach", "fused", "capturable", "differentiable")
-# Apex's and Transformer Engine's Adam count the steps for each group, and not for each parameter.
-_COUNTS_BY_GROUP = "FusedAdam"
 
 
 class TorchOptimizers(OptimizerState):
@@ -34,6 +32,8 @@ class TorchOptimizers(OptimizerState):
             for parameter in group["params"]
         ]
         self._numbers = {id(each[0]): n for n, each in reversed(list(enumerate(self._parameters)))}
+        # The loaded step of each group, by the group's id, where the groups count the steps.
+        self._steps: dict[int, int] = {}
 
     def states(self) -> Iterator[ParameterState]:
         mapped = (n for n in range(len(self._parameters)) if self._is_mapped(n))
@@ -55,7 +55,9 @@ class TorchOptimizers(OptimizerState):
                 scalars[name] = value
             else:
                 rest[name] = value
-        if moments and "step" not in scalars and _is_scalar(group.get("step")):
+        if moments and "step" in group and _counts_by_group(optimizer):
+            scalars["step"] = int(group["step"])
+        elif moments and "step" not in scalars and _is_scalar(group.get("step")):
             scalars["step"] = group["step"]
         elements = range(local_part(parameter).numel())
         algorithm = algorithm_of(optimizer)
@@ -68,8 +70,8 @@ class TorchOptimizers(OptimizerState):
         old, new = optimizer.state.pop(parameter, {}), {}
         is_torchs = type(optimizer).step.__module__.startswith("torch.optim.")
         for name, value in scalars.items():
-            if name == "step" and type(optimizer).__name__ == _COUNTS_BY_GROUP:
-                group[name] = value if isinstance(value, torch.Tensor) else int(value)
+            if name == "step" and _counts_by_group(optimizer):
+                self._steps[id(group)] = max(int(value), self._steps.get(id(group), 0))
                 continue
             if is_torchs and not isinstance(value, torch.Tensor):
                 value = torch.tensor(float(value), dtype=torch.float32, device="cpu")
@@ -89,10 +91,7 @@ class TorchOptimizers(OptimizerState):
     def settings(self) -> Any:
         return {
             "algorithms": list(map(algorithm_of, self._optimizers)),
-            "groups": [
-                [{k: v for k, v in group.items() if k not in _NOT_SETTINGS} for group in groups]
-                for groups in (each.param_groups for each in self._optimizers)
-            ],
+            "groups": [list(map(settings_of, each.param_groups)) for each in self._optimizers],
         }
 
     def restore_settings(self, saved: Any) -> bool:
@@ -103,7 +102,7 @@ class TorchOptimizers(OptimizerState):
             return False
         for optimizer, groups in zip(self._optimizers, saved["groups"], strict=True):
             for group, settings in zip(optimizer.param_groups, groups, strict=True):
-                group.update({k: v for k, v in settings.items() if k not in _NOT_SETTINGS})
+                group.update(settings_of(settings))
         return True
 
     def own_state(self) -> dict[str, Any]:
@@ -155,6 +154,24 @@ class TorchOptimizers(OptimizerState):
                 else:
                     parameter, optimizer, _ = self._parameters[number]
                     optimizer.state[parameter][name] = value
+
+    def finish_load(self) -> None:
+        mapped = (each for n, each in enumerate(self._parameters) if self._is_mapped(n))
+        for parameter, optimizer, group in {id(each[2]): each for each in mapped}.values():
+            if _counts_by_group(optimizer):
+                step = group["step"] = self._steps.get(id(group), 0)
+                if getattr(optimizer, "capturable", False):
+                    group["step"] = torch.tensor([step], dtype=torch.int, device=parameter.device)
+
+
+def settings_of(group: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the hyperparameters of a parameter group."""
+    return {name: value for name, value in group.items() if name not in _NOT_SETTINGS}
+
+
+def _counts_by_group(optimizer: object) -> bool:
+    """Returns whether it is Apex's or Transformer Engine's Adam, whose groups count the steps."""
+    return any(kind.__name__ == "FusedAdam" for kind in type(optimizer).__mro__)
 
 
 def _is_moment(name: str, value: object, parameter: torch.Tensor) -> bool:
