@@ -154,7 +154,6 @@ def save_mistakenly(checkpoint, folder):
         "no_dist=True": refused(state, folder, no_dist=True, **options),
         "HFSavePlanner(model=model)": refused(raw, folder, **options),
         "dcp_hf.megatron.state_dict(model)": refused(chunks[0].state_dict(), folder, **options),
-        "a source or a config": refused(state, folder),
         "num_attention_heads": refused(state, folder, config={"num_attention_heads": 4}, **options),
         "rank 3": refused(
             state, folder, dtype="bfloat16" if dist.get_rank() == 3 else None, **options

@@ -132,7 +132,7 @@ class StepIO:
         return self.on_coordinator(lambda: StepFolder(absolute(path), *options).status())
 
     def load_source(self, state: Mapping[str, Any]) -> None:
-        """Fills the model with the source's weights, if the run has a source."""
+        """Fills the model with the source's weights, or without a source calls `check`."""
         self.wait()
         model = self.ranks.run_step(lambda: self._model_of(state))
         # An optimizer that cannot be saved is refused now, and not at the first save.
@@ -143,6 +143,17 @@ class StepIO:
             with unwrapping_errors():
                 state_dict = {"model": model.state_dict()}
                 dcp_load(state_dict, storage_reader=source, planner=planner, **self._dcp_options)
+        else:
+            self.check(state)
+
+    def check(self, state: Mapping[str, Any]) -> None:
+        """Raises now, and not at the first save, if no config.json describes a Megatron model."""
+
+        def plan() -> None:
+            if (model := self._model_of(state)).megatron and not model.adapter:
+                self._plan(self._writer, self.options.save_planner(model), model.weights())
+
+        self.ranks.run_step(plan)
 
     def load(
         self, path: _Path, state: MutableMapping[str, Any], *, allow_reset: Iterable[str] = ()

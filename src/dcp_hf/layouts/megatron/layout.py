@@ -13,6 +13,7 @@ from dcp_hf.layouts.megatron.experts import ExpertBindings
 from dcp_hf.layouts.megatron.model import MegatronSettings
 from dcp_hf.layouts.megatron.rules import EMBEDDING, FINAL_NORM, HEAD, Rule, rule_for, within_model
 from dcp_hf.layouts.megatron.settings import comparison
+from dcp_hf.layouts.megatron.settings.new_config import new_config
 from dcp_hf.pieces import Expr, Shape, Stored
 
 _MEGATRON_MODULES = ("embedding.", "decoder.", "mtp.", "output_layer.", "vision_model.decoder.")
@@ -231,6 +232,14 @@ def config_for_model(
         return dict(config)
     distinct = dict.fromkeys(stage.compute for stage in stages if stage.compute)
     return comparison.describe_model(config, list(distinct), stated)
+
+
+def config_from_settings(stages: Sequence[MegatronSettings]) -> dict[str, Any]:
+    """Returns a config for a model that has no source, or nothing if its settings are unknown."""
+    if not (structure := next((stage.structure for stage in stages if stage.structure), None)):
+        return {}
+    distinct = dict.fromkeys(stage.compute for stage in stages if stage.compute)
+    return new_config(dict(structure), list(distinct))
 
 
 def _layers_of(names: Set[str]) -> set[tuple[str, int | None]]:

@@ -11,6 +11,7 @@ from dcp_hf.layouts.megatron.arrangements import RowOrder
 from dcp_hf.layouts.megatron.hybrid import gpt_model_name, is_hybrid
 from dcp_hf.layouts.megatron.rules import rule_for
 from dcp_hf.layouts.megatron.settings.live import STOCK_PACKAGES, ComputeSettings, read_settings
+from dcp_hf.layouts.megatron.settings.new_config import read_structure
 from dcp_hf.requirements import check_version
 
 # These settings arrange weights in ways that no rule describes.
@@ -78,6 +79,8 @@ class MegatronSettings:
     compute: ComputeSettings | None = None
     # Whether all this was read from a `TransformerConfig`, without the model.
     config_only: bool = False
+    # The settings from which a model without a source gets its config. Empty if they are unknown.
+    structure: tuple[tuple[str, Any], ...] = ()
 
     @classmethod
     def of(cls, model: object) -> "MegatronSettings":
@@ -123,6 +126,7 @@ class MegatronSettings:
             hybrid=hybrid,
             compute=read_settings(config, languages, hybrid=hybrid),
             config_only=not chunks,
+            structure=read_structure(config, languages[0]) if chunks and not hybrid else (),
         )
 
     def refreshed(self, model: object) -> "MegatronSettings":

@@ -14,12 +14,13 @@ import torch
 
 from dcp_hf import model_config
 from dcp_hf.catalog import FLOATS, Catalog, Listed, TensorInfo, commonest_float, dtype_name
+from dcp_hf.config_overrides.fields import overridden
 from dcp_hf.config_overrides.overrides import Overrides
 from dcp_hf.errors import Error
 from dcp_hf.families import Architecture, MtpNames, Place, registry
 from dcp_hf.layouts.custom import Choice
 from dcp_hf.layouts.live import RankLayout
-from dcp_hf.layouts.megatron.layout import config_for_model
+from dcp_hf.layouts.megatron.layout import config_for_model, config_from_settings
 from dcp_hf.layouts.megatron.model import MegatronSettings
 from dcp_hf.layouts.transformers.classes import CandidateClasses
 from dcp_hf.layouts.transformers.reference import ReferenceModel
@@ -316,6 +317,10 @@ def _with_summary(
     config: dict[str, Any], options: SaveOptions, summary: StateDictSummary
 ) -> dict[str, Any]:
     """Returns the config with the added tokens, and with a Megatron model's own settings."""
+    from_scratch = summary.megatron and not (options.source or "model_type" in config)
+    if from_scratch and options.writes_config and options.layout != "plain":
+        new = config_from_settings(summary.model_settings)
+        config = overridden(new, config) if new else config
     if config and summary.vocab_size:
         config = model_config.with_text(config, {"vocab_size": summary.vocab_size})
     family = registry.find(config.get("model_type")) if summary.megatron else None

@@ -39,6 +39,13 @@ def check_model(config: Config, settings: ComputeSettings) -> None:
     raise Error(f"{listing(_DIFFERS, differences)}\n{remedy}")
 
 
+def inexpressible(config: Config, stages: Sequence[ComputeSettings]) -> list[str]:
+    """Describes what the stages compute that no field of the config's family can say."""
+    models = (_ModelComparison(config, settings) for settings in stages)
+    lines = (line for model in models for line in model.amend(config, guess_absent=True)[2])
+    return list(dict.fromkeys(lines))
+
+
 def describe_model(
     config: Config, stages: Sequence[ComputeSettings], stated: Config
 ) -> dict[str, Any]:
