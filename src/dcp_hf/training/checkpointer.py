@@ -36,6 +36,7 @@ class Checkpointer:
         source: The checkpoint that the run starts from, as a path, a Hub id or an `HFReader`. It
             also gives each step its config, its tokenizer and its tensors' names.
         keep: How many steps to keep. By default all are.
+        keep_every: With `keep`, steps whose numbers are multiples of this are never removed.
         group: A gloo group of the run's ranks, which nothing else uses during a save. By default
             one of all ranks is made.
         options: `HFWriter`'s `config`, `dtype`, `quantize`, `max_shard_size`, `overwrite`,
@@ -49,11 +50,13 @@ class Checkpointer:
         *,
         source: str | os.PathLike[str] | HFReader | None = None,
         keep: int | None = None,
+        keep_every: int | None = None,
         group: "dist.ProcessGroup | None" = None,
         **options: Any,
     ) -> None:
         self._path = absolute(path)
         self._keep = None if keep is None else _count("keep", keep, least=1)
+        self._keep_every = None if keep_every is None else _count("keep_every", keep_every, least=1)
         self._io = StepIO(source=source, group=group, **options)
         self._io.share_storage_options(path)
         # The step that was loaded or saved last, and the steps that the caller has gone back from.
@@ -64,6 +67,11 @@ class Checkpointer:
     def report(self) -> ResumeReport | None:
         """What the last load has restored and reset, or None if it loaded no step."""
         return self._io.report
+
+    @property
+    def is_saving(self) -> bool:
+        """Whether this rank's part of a save is under way."""
+        return self._io.is_saving
 
     def folder(self, step: int) -> str:
         """Returns the path or URL of a step."""
@@ -134,7 +142,7 @@ class Checkpointer:
         run.supersede_after(newest)
         try:
             if self._keep:
-                run.prune(newest, self._keep)
+                run.prune(newest, self._keep, self._keep_every)
         except OSError as cause:
             message = f"step-{newest} is saved, but older steps cannot be removed ({cause})."
             warnings.warn(message, stacklevel=1)

@@ -96,8 +96,8 @@ class RunFolder:
             if status.condition is not Condition.FOREIGN and not status.superseded:
                 self.step(later).supersede()
 
-    def prune(self, newest: int, keep: int) -> None:
-        """Removes all but the last `keep` steps up to `newest`, which is complete."""
+    def prune(self, newest: int, keep: int, every: int | None = None) -> None:
+        """Removes all but the last `keep` steps up to `newest`, and the multiples of `every`."""
         kept = 1
         for number in (each for each in self.numbers if each < newest):
             status, name = (folder := self.step(number)).status(), f"step-{number}"
@@ -105,7 +105,8 @@ class RunFolder:
             # A link is the user's, and may lead to another run.
             is_folder = self._entries[name].size is None
             ours = complete or status.condition is Condition.UNFINISHED or not status.entries
-            if complete and not status.superseded and kept < keep:
+            lasting = every is not None and number % every == 0
+            if complete and not status.superseded and (kept < keep or lasting):
                 kept += 1
             elif ours and is_folder and not self._is_source(folder):
                 folder.remove(status)
