@@ -19,6 +19,7 @@ from benchmarks import (
     share,
     small_tensors,
     sync,
+    training,
 )
 from benchmarks.race import show
 from harness import worlds
@@ -90,6 +91,7 @@ def main():
             "benchmarks.share",
             "benchmarks.small_tensors",
             "benchmarks.sync",
+            "benchmarks.training",
         ]
     )
     print(f"torch {torch.__version__}, {len(os.sched_getaffinity(0))} cores; medians")
@@ -97,6 +99,7 @@ def main():
     with tempfile.TemporaryDirectory(dir=options.folder) as scratch:
         loads(options, scratch)
         saves.report(options, Path(scratch))
+        training.report(options, Path(scratch))
         small_tensors.report(options, Path(scratch))
         quantized.report(options, Path(scratch))
         conversions.report(options, Path(scratch))

@@ -4,6 +4,7 @@ page cache.
 
 import json
 import os
+from pathlib import Path
 
 import torch
 import transformers
@@ -87,7 +88,7 @@ def extents(folder):
 
 
 def evict(folder):
-    for file in folder.iterdir():
+    for file in filter(Path.is_file, folder.iterdir()):
         with file.open("rb") as handle:
             os.posix_fadvise(handle.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
@@ -95,7 +96,7 @@ def evict(folder):
 def warm(folder, read_ahead=True):
     """Reads the files. What is read without read-ahead is cached in small pages, not huge ones."""
     buffer = bytearray(16 << 20)
-    for file in folder.iterdir():
+    for file in filter(Path.is_file, folder.iterdir()):
         with file.open("rb", buffering=0) as handle:
             if not read_ahead:
                 os.posix_fadvise(handle.fileno(), 0, 0, os.POSIX_FADV_RANDOM)

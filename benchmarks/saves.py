@@ -55,7 +55,7 @@ def _writer(source, out, **options):
     return dcp_hf.HFWriter(out, source=source, progress=False, **options)
 
 
-def _clear(out):
+def clear(out):
     dist.barrier()
     if dist.get_rank() == 0:
         shutil.rmtree(out, ignore_errors=True)
@@ -71,7 +71,7 @@ def _verify(source, out):
             assert torch.equal(theirs.get_tensor(name), ours.get_tensor(name)), name
 
 
-def _own_file(tensors, out, *, eager):
+def own_file(tensors, out, *, eager):
     """Writes one file per rank, as the floor. If `eager`, it starts writeback after each chunk, as
     dcp-hf does.
     """
@@ -114,10 +114,10 @@ def _gathered(state, out):
 def timed(kind, source, out, rounds):
     """Times each contender's save until both ranks are done."""
     state, tensors = MODELS[kind](source)
-    _clear(out)
+    clear(out)
     contenders = {
-        "floor": partial(_own_file, tensors, out, eager=False),
-        "eager floor": partial(_own_file, tensors, out, eager=True),
+        "floor": partial(own_file, tensors, out, eager=False),
+        "eager floor": partial(own_file, tensors, out, eager=True),
         "dcp-hf": lambda: dcp.save(state(), storage_writer=_writer(source, out)),
         "dcp-hf, no direct I/O": partial(_without_direct_io, state, source, out),
     }
@@ -127,13 +127,13 @@ def timed(kind, source, out, rounds):
         contenders["gather to rank 0"] = partial(_gathered, state(), out)
     contenders["dcp-hf"]()
     _verify(source, out)
-    return race(contenders, rounds, partial(_clear, out), dist.barrier, "write_bytes")
+    return race(contenders, rounds, partial(clear, out), dist.barrier, "write_bytes")
 
 
 def memory(kind, source, out, dtype):
     """Returns how far a process's first save lifts its peak resident set."""
     state, _ = MODELS[kind](source)
-    _clear(out)
+    clear(out)
     writer = _writer(source, out, memory_budget="32MiB", dtype=dtype)
     return peak_growth(lambda: dcp.save(state(), storage_writer=writer))
 
@@ -153,7 +153,7 @@ def stalled(kind, source, out, rounds):
     def settle():
         while futures:
             futures.pop().result()
-        _clear(out)
+        clear(out)
 
     # The thread goes first, since a process moves the buffer into shared memory for good.
     results = {}

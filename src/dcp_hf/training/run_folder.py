@@ -73,6 +73,9 @@ class RunFolder:
 
     def check_save(self, number: int, replaceable: Sequence[int], *, overwrite: bool) -> None:
         """Raises if saving this step would replace another run's step, or come before one."""
+        folder = self.step(number)
+        if self._is_source(folder) and folder.status().condition is Condition.FOREIGN:
+            raise Error(f"{folder.store.label} is the run's source: save another step.")
         blocking = [
             f"step-{each}"
             for each, status in self.occupied([n for n in self.numbers if n >= number])
