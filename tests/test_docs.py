@@ -117,8 +117,9 @@ def follow_the_readme(checkpoint):
     from torch.distributed.fsdp import fully_shard
 
     model = fully_shard(models.blank(checkpoint.config))
-    (code,) = blocks("README.md", "python")
-    exec(re.sub(HUB_ID, str(checkpoint.path), code), {"model": model})
+    code = "".join(blocks("README.md", "python"))
+    scope = {"model": model, "optimizer": torch.optim.AdamW(model.parameters())}
+    exec(re.sub(HUB_ID, str(checkpoint.path), code), scope)
     return model(TOKENS).logits.detach()
 
 
@@ -128,7 +129,8 @@ def test_the_readme_loads_and_saves_a_sharded_model(saved, tmp_path, monkeypatch
     for logits in worlds.run(2, follow_the_readme, checkpoint):
         assert (logits - checkpoint.logits).abs().max() < 1e-4
     assert_stores(tmp_path / "out", stored(checkpoint.path))
-    assert torch.equal(pretrained(tmp_path / "out")(TOKENS).logits, checkpoint.logits)
+    for folder in ("out", "run/step-1"):
+        assert torch.equal(pretrained(tmp_path / folder)(TOKENS).logits, checkpoint.logits)
 
 
 def test_the_readme_plans_a_job(saved):
