@@ -6,6 +6,8 @@ from fnmatch import fnmatchcase
 # The two files of a LoRA adapter in PEFT's format.
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
+# These are the names that torch's and Megatron's optimizers give their state.
+OPTIMIZER_STATE = {"exp_avg", "exp_avg_sq", "momentum_buffer", "fp32_param", "param_groups"}
 
 
 def matches(name: str, globs: Iterable[str]) -> bool:

@@ -10,9 +10,11 @@ import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 from safetensors.torch import save_file
+from torch.distributed.checkpoint.state_dict import get_state_dict
 from torch.testing._internal.two_tensor import TwoTensor
 
 from dcp_hf import Error, HFLoadPlanner, HFReader
+from tests.support import models
 from tests.support.loading import assert_same, blanks, load, refusal
 
 GENERATOR = torch.Generator().manual_seed(0)
@@ -324,3 +326,15 @@ def test_arguments_that_cannot_be_honored_are_refused(write, tmp_path):
     dcp.save(TENSORS, checkpoint_id=tmp_path / "dcp")
     with pytest.raises(dcp.CheckpointException, match="only with storage_reader=HFReader"):
         dcp.load(blanks(TENSORS), checkpoint_id=tmp_path / "dcp", planner=HFLoadPlanner())
+
+
+@pytest.mark.parametrize("planner", [lambda: None, HFLoadPlanner])
+@pytest.mark.parametrize("optimizer", [torch.optim.AdamW, torch.optim.Adafactor])
+def test_optimizer_state_in_a_load_points_to_the_checkpointer(saved, optimizer, planner):
+    checkpoint = saved("qwen3_moe")
+    model = models.blank(checkpoint.config)
+    weights, moments = get_state_dict(model, optimizer(model.parameters()))
+    message = refusal({"app": {"model": weights, "optim": moments}}, checkpoint.path, planner())
+    assert "restored by dcp_hf.Checkpointer" in message
+    assert "app.optim.state.model.embed_tokens.weight.step" in message
+    assert "belong together" not in message

@@ -55,6 +55,8 @@ class Group:
     others: list[str] = field(default_factory=list)
     # The local tensors that a load is to account for, but not to fill.
     kept: set[LocalTensor] = field(default_factory=set)
+    # The keys that lead to the group's dict, if it is a plain one.
+    outer: Path = ()
 
 
 def suffixes(name: str) -> list[str]:
@@ -280,7 +282,7 @@ class Detector:
                 raise Error(listing(MEGATRON_REMEDY, local))
             weights = weights_among([name for name, _ in tensors])
             layout = TransformersLayout(self.catalog, self._classes, [[n] for n in weights])
-        return Group(layout, local_tensors, others)
+        return Group(layout, local_tensors, others, outer=outer)
 
     def _stored_prefix(self, outer: Path, keys: Iterable[str]) -> str:
         """Returns those of the outer keys that the checkpoint was saved with, as a prefix."""

@@ -9,7 +9,7 @@ from dcp_hf.catalog import FLOATS, Cast, Catalog, cast_between, dtype_name
 from dcp_hf.errors import Error, Problems, listing
 from dcp_hf.layouts.layout import Binding, Layout
 from dcp_hf.layouts.transformers.layout import TransformersLayout
-from dcp_hf.names import matches
+from dcp_hf.names import OPTIMIZER_STATE, matches
 from dcp_hf.pieces import Expr, Stored
 from dcp_hf.planners.load.plan import LocalLoadPlan, Tie
 from dcp_hf.quant.decoded import DequantizedCatalog
@@ -21,6 +21,10 @@ _MISSING = (
     "The model needs tensors that the checkpoint lacks. Check that the two belong together. Map "
     "other names with HFLoadPlanner(rename=...), or for new tensors keep their initial values "
     "with HFLoadPlanner(allow_missing=[...]):"
+)
+_OPTIMIZER = (
+    "A Hugging Face folder holds a model's weights and no optimizer state. That is saved and "
+    "restored by dcp_hf.Checkpointer. To load the weights alone, leave out:"
 )
 _UNAIDED = "If these are the names of a transformers model, only transformers can explain them:"
 _PREFIXED = (
@@ -74,6 +78,8 @@ class Binder:
         self.rebuilt: dict[str, torch.Tensor] = {}
         # The names of the current model that no rule explains.
         self._unbound: list[str] = []
+        # The keys of the state dict that lead to the names being bound.
+        self.outer: tuple[str, ...] = ()
 
     def bind(self, layout: Layout, shard: Shard) -> Binding | None:
         """Returns a shard's binding, padded to its shape, or None if there is nothing to load."""
@@ -87,7 +93,7 @@ class Binder:
                 self.plan.missing.add(shard.name)
                 self.rebuilt[shard.name] = value
             else:
-                self._unbound.append(shard.name)
+                self._unbound += [] if self._is_optimizers(shard.name) else [shard.name]
                 self.lacks(shard.name)
             return None
         names = binding.expr.names()
@@ -199,7 +205,11 @@ class Binder:
     def lacks(self, name: str, note: str = "") -> None:
         """Records a name that the checkpoint lacks, which is a problem unless it is allowed."""
         self.plan.missing.add(name)
-        if not matches(name, self._allow_missing):
+        if matches(name, self._allow_missing):
+            return
+        if self._is_optimizers(name):
+            self.problems.add(_OPTIMIZER, ".".join((*self.outer, name)))
+        else:
             self.problems.add(_MISSING, f"{name} ({note})" if note else name)
 
     def misshapen(self, shard: Shard, shape: tuple[int, ...], source: str) -> None:
@@ -209,6 +219,14 @@ class Binder:
             f"{shard.name} is {shard.shape} in the model but {shape} in the checkpoint"
             + ("" if source == shard.name else f" (from {source})"),
         )
+
+    def _is_optimizers(self, name: str) -> bool:
+        """Returns whether a name that the checkpoint lacks is a part of an optimizer's state."""
+        parts = ".".join((*self.outer, name)).split(".")
+        # Whatever an optimizer calls its state, it files that under the name of a weight.
+        per_weight = "state" in parts and not {"weight", "bias"}.isdisjoint(parts[-2:-1])
+        per_weight |= self.outer[-2:-1] == ("state",) and "." not in name
+        return per_weight or not OPTIMIZER_STATE.isdisjoint(parts)
 
     def _counted(self, name: str) -> bool:
         """Returns whether a header or the config counts the rows. Padding must hide no loss."""

@@ -83,6 +83,7 @@ class _Planning:
             )
         names = {shard.name for t in group.local_tensors for shard in t.shards if shard.name}
         self._binder.plan.parts.append(ModelPart(layout, names, set()))
+        self._binder.outer = group.outer
         for name in group.others:
             self._binder.lacks(name, "not a tensor")
         local_tensors = group.local_tensors

@@ -10,7 +10,7 @@ from dcp_hf.layouts.megatron.rules import rule_for
 from dcp_hf.layouts.torchtitan.layout import is_torchtitan
 from dcp_hf.layouts.torchtitan.rules import count_mtp_layers
 from dcp_hf.layouts.transformers.layout import unwrapped
-from dcp_hf.names import matches
+from dcp_hf.names import OPTIMIZER_STATE, matches
 from dcp_hf.planners.quantized.local_save import add_quantized
 from dcp_hf.planners.save.options import SaveOptions, StateDictSummary
 from dcp_hf.planners.save.regions import LocalSavePlan, RegionCollector
@@ -28,10 +28,8 @@ _NOT_WEIGHTS = (
     "counters and random states are saved with it by dcp_hf.Checkpointer. Leave these out, or if "
     'they are weights after all, pass HFSavePlanner(layout="plain"):'
 )
-# These are the names that torch's and Megatron's optimizers give their state.
-_OPTIMIZER_STATE = {"exp_avg", "exp_avg_sq", "momentum_buffer", "fp32_param", "param_groups"}
 # These are the names that trainers give the rest of theirs, at the top of a state dict.
-_TRAINING_STATE = re.compile(
+TRAINING_STATE = re.compile(
     r"((global|current|train|num|n)_)?(step|iter|iteration|epoch)s?"
     r"|(\w+_)?(rng|random_state|generator_state|seed)(_\w+)?"
     r"|(lr_)?schedulers?|lr|learning_rate|(grad_)?scaler|(best_)?loss(_scale)?"
@@ -47,7 +45,7 @@ def plan_local_save(
     It returns the plan for the coordinator, a copy for each of the plan's regions, and the tensors
     that those copies refer to.
     """
-    collector = RegionCollector(options.output(_summarize(options, items)))
+    collector = RegionCollector(options.output(summarize(options, items)))
     _check_only_weights(collector, items)
     for group in collector.output.detector.groups(items):
         _add_group(collector, group)
@@ -55,7 +53,8 @@ def plan_local_save(
     return collector.plan, collector.copies, collector.tensors
 
 
-def _summarize(options: SaveOptions, items: Items) -> StateDictSummary:
+def summarize(options: SaveOptions, items: Items) -> StateDictSummary:
+    """Returns what a flattened state dict shows before any of its names is mapped."""
     by_model = {id(v.model_settings): v for _, v in items if isinstance(v, MegatronWeight)}
     settings = [weight.model_settings.refreshed(weight.model) for weight in by_model.values()]
     settings += [v.model_settings for _, v in items if isinstance(v, Resolved) and v.model_settings]
@@ -93,7 +92,7 @@ def _check_only_weights(collector: RegionCollector, items: Items) -> None:
     """Raises if the state dict holds training state that the caller has not asked to drop."""
     options, output = collector.options, collector.output
     names = (".".join(path) for path, _ in items)
-    offenders = [name for name in names if not _OPTIMIZER_STATE.isdisjoint(name.split("."))]
+    offenders = [name for name in names if not OPTIMIZER_STATE.isdisjoint(name.split("."))]
     if options.layout != "plain":
         plain = [(path, value) for path, value in items if not is_megatron(value)]
         named = [((*path[:-1], renamed(options.rename, path[-1])), value) for path, value in plain]
@@ -125,7 +124,7 @@ def _training_state(plain: Items, items: Items, stored: Container[str]) -> Itera
         top, *inner = key.split(".")
         words = [*outer, top, *(inner if stored and not dtype.is_floating_point else ())]
         if (
-            any(map(_TRAINING_STATE.fullmatch, words))
+            any(map(TRAINING_STATE.fullmatch, words))
             or (outside_model and not ndim)
             or ((outside_model or atop_model) and not dtype.is_floating_point)
         ):
