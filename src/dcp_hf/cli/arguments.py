@@ -8,6 +8,7 @@ from dataclasses import Field, fields
 from typing import Any, NoReturn
 
 from dcp_hf import __version__
+from dcp_hf.conversion.dcp.options import DCP, DcpOptions
 from dcp_hf.layouts.megatron.options import ParallelSizes
 from dcp_hf.layouts.megatron.torch_dist.options import DistOptions
 from dcp_hf.layouts.mindformers.options import MindFormersOptions
@@ -93,7 +94,7 @@ def parser() -> Parser:
 def layout_options() -> dict[str, tuple[Field[Any], list[str]]]:
     """Returns every option of a layout by name, with the layouts that have it."""
     by_name: dict[str, tuple[Field[Any], list[str]]] = {}
-    for name, options in LAYOUTS.items():
+    for name, options in {**LAYOUTS, DCP: DcpOptions}.items():
         for field in fields(options):
             by_name.setdefault(field.name, (field, []))[1].append(name)
     return by_name
@@ -115,7 +116,10 @@ def _add_convert_arguments(command: Parser) -> None:
     command.add_argument("dst", metavar="DST", help="a folder, or a URL of one")
     command.add_argument("--to", choices=layouts, default="hf", help="the layout to write (hf)")
     command.add_argument(
-        "--from", dest="layout", choices=layouts, help="SRC's layout, if another program wrote it"
+        "--from",
+        dest="layout",
+        choices=[*layouts, DCP],
+        help="SRC's layout, if another program wrote it",
     )
     command.add_argument(
         "--source", metavar="PATH", help="the Hugging Face checkpoint that SRC came from"

@@ -3,13 +3,14 @@
 import os
 import time
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import fields, replace
 from typing import Any
 
 import torch
 
 from dcp_hf.conversion import ranks
 from dcp_hf.conversion.checks import check_config
+from dcp_hf.conversion.dcp.options import DcpOptions
 from dcp_hf.conversion.export import Exporter
 from dcp_hf.conversion.imported import ImportedCheckpoint
 from dcp_hf.conversion.importing import open_as_hf
@@ -59,6 +60,7 @@ def convert(
         dst: A folder, or an fsspec URL, to which `storage_options` apply.
         to: The layout to write: "hf", "megatron", "vllm", "mindspeed", "trtllm" or "mindformers".
         layout: The layout of `src`, if another program wrote it. It then needs a `source`.
+            An ordinary DCP checkpoint, which is "dcp", is recognized without it.
         source: The Hugging Face checkpoint that such files came from. It supplies the config, the
             side files, and the optional parts that the files lack.
         options: The parallel sizes (`tp`, `pp`, `ep`, ...) and other options of `to`; or, when
@@ -78,6 +80,9 @@ def convert(
         progress=progress,
     )
     budget = settings.memory_budget
+    # Nothing is converted to DCP's format, so its options are always those of `src`.
+    of_src = list(options) if to == "hf" else [field.name for field in fields(DcpOptions)]
+    src_options = {name: options.pop(name) for name in of_src if name in options}
 
     def open_src() -> Checkpoint:
         """Opens `src` as a Hugging Face checkpoint, whatever its layout."""
@@ -89,7 +94,7 @@ def convert(
             verify=given.verify,
         )
         origin = original._open() if original else None
-        opened = open_as_hf(files, layout, options if to == "hf" else {}, origin, budget)
+        opened = open_as_hf(files, layout, src_options, origin, budget)
         # A save would take a folder with only a config for a source, and find nothing to carry.
         _ = opened.names
         return opened
@@ -100,9 +105,11 @@ def convert(
         check_same_version(versions[0], dict(enumerate(versions)))
     if isinstance(checkpoint, ImportedCheckpoint) and not quantize:
         settings = replace(settings, dtype=settings.dtype or checkpoint.dequantized)
+    left_out = checkpoint.left_out if isinstance(checkpoint, ImportedCheckpoint) else []
     if to == "hf":
         store = ranks.locally(lambda: open_store(dst, storage_options, budget))
-        return _carry_over(replace(settings, checkpoint=checkpoint, carry=("*",)), store)
+        report = _carry_over(replace(settings, checkpoint=checkpoint, carry=("*",)), store)
+        return replace(report, unused=[*(report.unused or ()), *left_out])
     framework_class = framework_named(to)
     if quantize:
         raise Error(f"quantize is for Hugging Face's layout: quantize first, then convert to {to}.")
@@ -119,7 +126,8 @@ def convert(
         store = open_store(dst, storage_options, budget // 2)
         return Exporter(checkpoint, framework, store, budget)
 
-    return ranks.locally(prepare).run(overwrite=overwrite, progress=progress)
+    report = ranks.locally(prepare).run(overwrite=overwrite, progress=progress)
+    return replace(report, unused=[*(report.unused or ()), *left_out])
 
 
 def _carry_over(options: SaveOptions, store: Store) -> Report:

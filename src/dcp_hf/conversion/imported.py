@@ -72,7 +72,11 @@ class ImportedCheckpoint(Checkpoint):
         # These modules are in float, though the stored quantization settings may not say so.
         self._in_float: set[str] = set()
         self._edit: Edit = dict
-        self._complete()
+        self.left_out = piece_map.left_out
+        if piece_map.carried is None:
+            self._complete()
+        else:
+            self._carry(piece_map.carried)
 
     @property
     def version(self) -> str:
@@ -152,7 +156,7 @@ class ImportedCheckpoint(Checkpoint):
 
         Files that keep a head beside the embedding do not say whether their model tied the two.
         """
-        for name, by_view in piece_map.heads.items():
+        for (name, _), by_view in piece_map.heads.items():
             pieces, shape = list(by_view.values()), self._shapes[name]
             if pieces == self._pieces[name] or not covers_once(
                 by_view, View(0, ((math.prod(shape), 1),))
@@ -160,7 +164,7 @@ class ImportedCheckpoint(Checkpoint):
                 continue
             label = f"the files' {pieces[0].framework_name}"
             with self._as_tensor(label, pieces, shape) as head:
-                tie = Tie(Stored(name, shape), head, range(shape[0]), _UNTIED)
+                tie = Tie(Stored(name, shape), head, range(shape[0] if shape else 1), _UNTIED)
                 check_ties(self, DequantizedCatalog(self), [tie], budget)
 
     def compare_replicas(self, piece_map: PieceMap, budget: int) -> None:
@@ -244,6 +248,15 @@ class ImportedCheckpoint(Checkpoint):
         biases = (f"{name.removesuffix('weight')}bias" for name in in_files)
         replaced |= decoded.zero_biases(name for name in biases if name not in self._pieces)
         return [name for name in self._original.names if name not in replaced]
+
+    def _carry(self, weights: list[str]) -> None:
+        """Adds these weights of the original, with the scales of those that are quantized."""
+        if weights and self._original:
+            quantized = DequantizedCatalog(self._original).quantized_weights
+            operands = (name for each in weights for name in quantized.get(each, {}).values())
+            wanted = {*weights, *operands}
+            carried = filter(wanted.__contains__, self._supplied_by_original())
+            self.names = dict.fromkeys((*self.names, *carried), ())
 
     def _complete(self) -> None:
         """Adds the copies of the embedding and head, and the original's whole optional parts.

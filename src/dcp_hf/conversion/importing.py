@@ -1,11 +1,15 @@
 """This module opens another framework's files as the Hugging Face checkpoint that they hold."""
 
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import fields
 from typing import Any
 
 from dcp_hf.catalog import FLOATS, Catalog, Listed, TensorInfo
 from dcp_hf.conversion import manifest
 from dcp_hf.conversion.checks import check_config
+from dcp_hf.conversion.dcp.folders import is_dcp, model_folder
+from dcp_hf.conversion.dcp.options import DCP, DcpOptions
+from dcp_hf.conversion.dcp.reader import read_dcp
 from dcp_hf.conversion.imported import ImportedCheckpoint
 from dcp_hf.conversion.manifest import Manifest
 from dcp_hf.conversion.megatron.mindspeed import read_mindspeed
@@ -21,6 +25,7 @@ from dcp_hf.layouts.framework import (
     entries_of,
 )
 from dcp_hf.layouts.megatron.torch_dist.files import RELEASE, TRACKER
+from dcp_hf.layouts.options import check_known
 from dcp_hf.layouts.registry import framework_named, options_of
 from dcp_hf.pieces import Window, contiguous_strides
 from dcp_hf.quant.decoded import DequantizedCatalog
@@ -103,13 +108,15 @@ def open_as_hf(
     if record:
         layout, given = record.layout, _merged_options(record, given)
         catalog: Catalog = _Recorded(record, files)
+    elif layout is None and (name := _first_present(files, _TYPICAL_FILES)):
+        raise Error(
+            f"{files.folder} has {name}, as in the {_TYPICAL_FILES[name]} layout, and no "
+            f"{manifest.NAME}. Name its layout (--from), which may be hf, and for any other "
+            "the Hugging Face checkpoint that it came from (--source)."
+        )
+    elif layout == DCP or (layout is None and is_dcp(files)):
+        return _open_dcp(files, given, original, budget)
     elif layout is None or layout == "hf":
-        if layout is None and (name := _first_present(files, _TYPICAL_FILES)):
-            raise Error(
-                f"{files.folder} has {name}, as in the {_TYPICAL_FILES[name]} layout, and no "
-                f"{manifest.NAME}. Name its layout (--from), which may be hf, and for any other "
-                "the Hugging Face checkpoint that it came from (--source)."
-            )
         if original or given:
             named = " and ".join(given) or "source"
             raise Error(f"{named} is for other layouts, but {files.folder} is in Hugging Face's.")
@@ -160,6 +167,29 @@ def open_as_hf(
     if reader and dtypes is None:
         imported.compare_replicas(piece_map, budget)
     imported.keep_added_tokens(piece_map, budget)
+    return imported
+
+
+def _open_dcp(
+    files: Checkpoint, given: Mapping[str, Any], original: Checkpoint | None, budget: int
+) -> Checkpoint:
+    """Returns the model in an ordinary DCP checkpoint. Its own folder may serve as `original`."""
+    check_known(DCP, given, [field.name for field in fields(DcpOptions)])
+    place = model_folder(files.folder)
+    if original is None and not files.stored_config:
+        raise Error(
+            f"{files.folder} is a DCP checkpoint, which does not say what model it holds: give as "
+            "source the Hugging Face checkpoint that the run started from, or a folder with the "
+            "model's config.json."
+        )
+    original = original or files
+    piece_map = read_dcp(place, original, DcpOptions(**given))
+    config = files.overridden(piece_map.config or {})
+    if piece_map.carried:
+        # The parts that the original supplies are decoded by its quantization settings.
+        config = with_settings_of(config, original.config)
+    imported = ImportedCheckpoint(files, config, piece_map, original)
+    imported.compare_heads(piece_map, budget)
     return imported
 
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 from dcp_hf.errors import Error, listing
-from dcp_hf.pieces import Expr, Piece, Shape, View, Window, covers_once
+from dcp_hf.pieces import Expr, Piece, Shape, Stored, View, Window, covers_once
 from dcp_hf.storage.header import Chunk
 
 _HEADS = ("lm_head.weight", "output_layer.weight")
@@ -34,9 +34,13 @@ class PieceMap:
         self.shapes: dict[str, Shape] = {}
         # Each tensor's pieces are filed under the elements that they cover.
         self.pieces: defaultdict[str, dict[View, FilePiece]] = defaultdict(dict)
-        # The pieces of the framework's head are kept here too, even if they pass for replicas of
-        # the embedding's.
-        self.heads: defaultdict[str, dict[View, FilePiece]] = defaultdict(dict)
+        # The pieces of the framework's head, or of another tied tensor, are kept here even if they
+        # pass for replicas. They are filed under the Hugging Face name and the framework's.
+        self.heads: defaultdict[tuple[str, str], dict[View, FilePiece]] = defaultdict(dict)
+        # A reader that has proved the model whole lists here what the source is to supply.
+        self.carried: list[str] | None = None
+        # These are the framework's names for tensors that are not converted.
+        self.left_out: list[str] = []
         # Each replica has its tensor's name, the piece that is kept, and another for the same
         # elements.
         self.replicas: list[tuple[str, FilePiece, FilePiece]] = []
@@ -62,13 +66,30 @@ class PieceMap:
                 self.padding[next(expr.sources()).name].setdefault(window.start, piece)
             elif source:
                 self.shapes[source.name] = source.shape
-                (start,), axes, _ = window.flat(source.shape)
-                view = View(start, tuple((axis.size, axis.step) for axis in axes)).merged()
+                view = _view_of(source, window)
                 piece = FilePiece(chunk, window, shift, framework_name)
                 if (first := self.pieces[source.name].setdefault(view, piece)) is not piece:
                     self.replicas.append((source.name, first, piece))
                 if framework_name.endswith(_HEADS):
-                    self.heads[source.name].setdefault(view, piece)
+                    self.heads[source.name, framework_name].setdefault(view, piece)
+
+    def add_tied(
+        self, chunk: Chunk, pieces: Iterable[Piece], shift: float, framework_name: str
+    ) -> None:
+        """Adds pieces that supply nothing, but must equal those that do."""
+        for source, window in pieces:
+            if source:
+                piece = FilePiece(chunk, window, shift, framework_name)
+                self.heads[source.name, framework_name][_view_of(source, window)] = piece
+
+    def duplicate(self, original: str, name: str, *, must_equal: bool) -> None:
+        """Lets the tensor `name` repeat `original`, unless it has pieces of its own."""
+        if original not in self.pieces:
+            return
+        if name not in self.pieces:
+            self.pieces[name], self.shapes[name] = self.pieces[original], self.shapes[original]
+        elif must_equal:
+            self.heads[original, name] = self.pieces[name]
 
     def check(self, where: object) -> None:
         """Raises unless the pieces of every tensor cover it exactly once."""
@@ -96,3 +117,9 @@ class PieceMap:
                 self.pieces[name] = of_one
                 return True
         return False
+
+
+def _view_of(source: Stored, window: Window) -> View:
+    """Returns the elements of the flattened tensor that a window has."""
+    (start,), axes, _ = window.flat(source.shape)
+    return View(start, tuple((axis.size, axis.step) for axis in axes)).merged()

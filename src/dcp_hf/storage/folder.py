@@ -84,6 +84,11 @@ def choose_files(folder: StorePath, config: Mapping[str, Any]) -> list[StorePath
             raise _unfinished(folder)
         _check_series(files)
         return files
+    if any(path.suffix == ".distcp" for path in present):
+        raise NoWeights(
+            f"{folder} is a checkpoint in DCP's own format. Load it with dcp.load(state, "
+            "checkpoint_id=...), or make a Hugging Face folder of it with dcp-hf convert."
+        )
     if pickles := [path.name for path in present if path.suffix in _PICKLES]:
         raise NoWeights(
             f"{folder} has only pickled weights ({pickles[0]}), which are never opened because "

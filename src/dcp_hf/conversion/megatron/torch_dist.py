@@ -52,8 +52,8 @@ def read_torch_dist(files: Checkpoint, catalog: Catalog, options: DistOptions) -
     check_unquantized(catalog)
     architecture = require_architecture(catalog)
     family = architecture.family
-    chunks, objects = metadata.read_metadata(
-        iteration, lambda key: not _NOT_WEIGHTS.match(key), _COMMON_STATE.__eq__
+    chunks, objects = metadata.MetadataFile(iteration).read(
+        lambda key: not _NOT_WEIGHTS.match(key), _COMMON_STATE.__eq__
     )
     if not chunks:
         raise Error(f"{iteration} holds no weights of a model: check the path.")

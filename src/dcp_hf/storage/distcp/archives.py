@@ -6,9 +6,11 @@ import re
 import struct
 import zipfile
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
+
+import torch
 
 from dcp_hf.errors import Error
 from dcp_hf.pieces import Shape, contiguous_strides
@@ -26,6 +28,13 @@ _END_BYTES = 2048
 _MAX_READ = 64 << 20
 _REBUILD, _PARAMETER = "torch._utils._rebuild_tensor_v2", "torch._utils._rebuild_parameter"
 _DTYPES = {f"torch.{name}": dtype for dtype, name in STORAGES.items()}
+# Some models have buffers of these types. Bytes are left out, since they are quantized weights.
+_WITH_INTEGERS = _DTYPES | {
+    "torch.LongStorage": torch.int64,
+    "torch.IntStorage": torch.int32,
+    "torch.BoolStorage": torch.bool,
+}
+_Dtypes = Mapping[str, torch.dtype]
 _MODEL = re.compile(r"model[0-9]*")
 _UNREADABLE = (*MALFORMED, zipfile.BadZipFile, struct.error, NotImplementedError)
 
@@ -46,8 +55,8 @@ class _ParsedArchive(NamedTuple):
     tensor: ArchivedTensor
 
 
-def locate(boxes: Sequence[DcpChunk]) -> list[ArchivedTensor]:
-    """Finds each chunk's elements in its file.
+def locate(boxes: Sequence[DcpChunk], *, integers: bool = False) -> list[ArchivedTensor]:
+    """Finds each chunk's elements in its file. They must be floats, unless `integers` is set.
 
     From a remote store, one archive of each kind is read, and the others are taken to be like it.
     That is not done if the tensor is a view, whose place in its storage differs from chunk to
@@ -57,17 +66,18 @@ def locate(boxes: Sequence[DcpChunk]) -> list[ArchivedTensor]:
     for number, box in enumerate(boxes):
         kinds[box.kind].append(number)
     parsed: dict[int, _ParsedArchive] = {}
+    dtypes = _WITH_INTEGERS if integers else _DTYPES
 
     def work(taken: Iterator[list[int]]) -> None:
         for first, *others in taken:
-            sample = parsed[first] = _parse(boxes[first])
+            sample = parsed[first] = _parse(boxes[first], dtypes)
             shape = boxes[first].shape
             whole = sample.tensor.storage.shape == (math.prod(shape),)
             plain = whole and sample.tensor.strides == contiguous_strides(shape)
             for number in others:
                 box = boxes[number]
                 alike = (remote and plain) or _starts_with(box.byte_range, sample.front)
-                parsed[number] = sample if alike else _parse(box)
+                parsed[number] = sample if alike else _parse(box, dtypes)
 
     remote = any(box.byte_range.file.path.is_remote for box in boxes)
     share_out(kinds.values(), work, max(1, min(REQUESTS if remote else 4, len(kinds))))
@@ -108,31 +118,33 @@ def _starts_with(byte_range: ByteRange, front: bytes) -> bool:
         return read(byte_range.position, byte_range.position + len(front)) == front
 
 
-def _parse(box: DcpChunk) -> _ParsedArchive:
+def _parse(box: DcpChunk, dtypes: _Dtypes) -> _ParsedArchive:
     """Opens a chunk's archive, and checks that it holds a tensor of that shape."""
     file = box.byte_range.file
     with _archive(box.byte_range, box.key) as archive:
         pickled = unpickled(archive.content("data.pkl"), _describes_tensors, file.path)
-        tensor = _located(archive, pickled, box.key, file)
+        tensor = _located(archive, pickled, box.key, file, dtypes)
         if tensor.shape != box.shape:
             raise ValueError("not this chunk")
         return _ParsedArchive(archive.view.part(0, tensor.storage.position), tensor)
 
 
-def _located(archive: "_Archive", tensor: Any, key: str, file: File) -> ArchivedTensor:
+def _located(
+    archive: "_Archive", tensor: Any, key: str, file: File, dtypes: _Dtypes = _DTYPES
+) -> ArchivedTensor:
     """Finds a pickled tensor's storage, whose position counts from the start of the archive."""
     if type(tensor) is Record and tensor.name == _PARAMETER:
         tensor = tensor.arguments[0]
     if (
         type(tensor) is not Record
         or tensor.name != _REBUILD
-        or tensor.arguments[0].arguments[1].text not in _DTYPES
+        or tensor.arguments[0].arguments[1].text not in dtypes
     ):
         raise Error(f"{key} in {file.path} is no plain float tensor: save it unquantized.")
     storage, offset, shape, strides, *_ = tensor.arguments
     _, kind, record, _, count = storage.arguments
     (offset, count), shape, strides = counts((offset, count)), counts(shape), counts(strides)
-    (start, size), dtype = archive.span("data/" + record), _DTYPES[kind.text]
+    (start, size), dtype = archive.span("data/" + record), dtypes[kind.text]
     # torch gives any stride to an axis of one element.
     plain = zip(shape, strides, contiguous_strides(shape), strict=True)
     strides = tuple(stride if length > 1 else usual for length, stride, usual in plain)

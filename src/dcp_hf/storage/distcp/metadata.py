@@ -1,21 +1,28 @@
 """This module reads DCP's `.metadata`: each tensor's chunks, and the byte range of each chunk."""
 
+import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
+import torch
+
+from dcp_hf.catalog import TensorInfo
 from dcp_hf.errors import Error
 from dcp_hf.pieces import Shape
 from dcp_hf.storage import folder
 from dcp_hf.storage.distcp.pickles import MALFORMED, Record, damaged, unpickled
 from dcp_hf.storage.files import File, StorePath, refuse_lfs_pointer
-from dcp_hf.storage.header import DTYPES, MAX_DIMS, check_count
+from dcp_hf.storage.header import MAX_DIMS, check_count
 
 NAME = ".metadata"
 # A million chunks, with the plans that Megatron keeps beside them, take about 500 MB.
 MAX_BYTES = 1_000_000_000
 
 _DCP = "torch.distributed.checkpoint."
+_OBJECT = "BytesStorageMetadata"
+_DTYPES = {str(each): each for each in vars(torch).values() if isinstance(each, torch.dtype)}
 _NAMES = {
     *(
         f"{_DCP}metadata.{name}"
@@ -48,7 +55,7 @@ _NAMES = {
     *("torch.Size", "torch.serialization._get_layout", "collections.OrderedDict"),
     *("numpy.dtype", "numpy.core.multiarray.scalar", "numpy._core.multiarray.scalar"),
     "multistorageclient.pathlib.MultiStoragePath",
-    *map(str, DTYPES.values()),
+    *_DTYPES,
 }
 _MAX_KEY = 1000
 _NUMBER = re.compile(r"[0-9]+")
@@ -89,36 +96,61 @@ def is_expected(name: str) -> bool:
     return name in _NAMES
 
 
-def read_metadata(
-    place: StorePath, tensors: Callable[[str], bool], objects: Callable[[str], bool]
-) -> Metadata:
-    """Reads the chosen tensors and objects. Files that hold none of them need not be there."""
-    path = place / NAME
-    content = path.read_all(MAX_BYTES)
-    refuse_lfs_pointer(path, content)
-    parsed = unpickled(content, is_expected, path)
-    try:
-        described = items_of(parsed.state["state_dict_metadata"])
-        byte_ranges = _ByteRanges(path, items_of(parsed.state["storage_data"]))
+class MetadataFile:
+    """A `MetadataFile` is the parsed `.metadata` of the checkpoint in a folder."""
+
+    def __init__(self, place: StorePath) -> None:
+        self._path = path = place / NAME
+        content = path.read_all(MAX_BYTES)
+        refuse_lfs_pointer(path, content)
+        parsed = unpickled(content, is_expected, path)
+        with self._checked():
+            self._described = items_of(parsed.state["state_dict_metadata"])
+            self._byte_ranges = _ByteRanges(path, items_of(parsed.state["storage_data"]))
+
+    def tensors(self) -> dict[str, TensorInfo]:
+        """Returns the shape and dtype of every tensor, by its key. It opens no other file."""
+        tensors: dict[str, TensorInfo] = {}
+        with self._checked():
+            for key, entry in self._described.items():
+                if _key(key) and not entry.name.endswith(_OBJECT):
+                    check_count(len(tensors), self._path)
+                    dtype = _DTYPES[entry.state["properties"].state[0].text]
+                    shape = _size(entry.state["size"])
+                    counts([math.prod(filter(None, shape)) * dtype.itemsize])
+                    tensors[key] = TensorInfo(shape, dtype)
+        return tensors
+
+    def read(self, tensors: Callable[[str], bool], objects: Callable[[str], bool]) -> Metadata:
+        """Reads the chosen tensors and objects. Files that hold none of them need not be there."""
         metadata = Metadata([], {})
-        for key, entry in described.items():
-            if _key(key) and entry.name.endswith("BytesStorageMetadata"):
-                if objects(key):
-                    metadata.objects[key] = byte_ranges.of(key, ())
-            elif tensors(key):
-                check_count(len(metadata.boxes) + len(entry.state["chunks"]), path)
-                whole = _size(entry.state["size"])
-                for chunk in entry.state["chunks"]:
-                    start, shape = _size(chunk.state["offsets"]), _size(chunk.state["sizes"])
-                    if any(a + b > c for a, b, c in zip(start, shape, whole, strict=True)):
-                        raise damaged(path, f"a chunk of {key} lies outside it")
-                    if 0 not in shape:
-                        metadata.boxes.append(
-                            DcpChunk(key, whole, start, shape, byte_ranges.of(key, start))
-                        )
-    except MALFORMED:
-        raise damaged(path, "it does not describe a checkpoint") from None
-    return metadata
+        with self._checked():
+            for key, entry in self._described.items():
+                if _key(key) and entry.name.endswith(_OBJECT):
+                    if objects(key):
+                        metadata.objects[key] = self._byte_ranges.of(key, ())
+                elif tensors(key):
+                    check_count(len(metadata.boxes) + len(entry.state["chunks"]), self._path)
+                    metadata.boxes.extend(self._chunks(key, entry))
+        return metadata
+
+    def _chunks(self, key: str, entry: Record) -> Iterator[DcpChunk]:
+        whole = _size(entry.state["size"])
+        for chunk in entry.state["chunks"]:
+            start, shape = _size(chunk.state["offsets"]), _size(chunk.state["sizes"])
+            if 0 in shape:
+                continue
+            if any(a + b > c for a, b, c in zip(start, shape, whole, strict=True)):
+                raise damaged(self._path, f"a chunk of {key} lies outside it")
+            yield DcpChunk(key, whole, start, shape, self._byte_ranges.of(key, start))
+
+    @contextmanager
+    def _checked(self) -> Iterator[None]:
+        """Turns the failures of reading an unexpected structure into an `Error`."""
+        try:
+            yield
+        except MALFORMED:
+            raise damaged(self._path, "it does not describe a checkpoint") from None
 
 
 class _ByteRanges:
