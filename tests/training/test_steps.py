@@ -106,6 +106,38 @@ def test_a_run_without_a_source_keeps_the_tokenizer_of_the_step_that_it_prunes(s
     assert pretrained(run / "step-4").lm_head.weight.unique().tolist() == [4]
 
 
+def test_a_run_goes_on_after_its_source_is_gone(saved, tmp_path):
+    source = shutil.copytree(saved("llama").path, tmp_path / "source")
+    model = build(source)
+    run = saved_steps(tmp_path / "run", [1], model, source=source)
+    shutil.rmtree(source)
+
+    with pytest.warns(UserWarning, match="from the resumed step"):
+        saved_steps(run, [2], model, source=source)
+
+    assert pretrained(run / "step-2").lm_head.weight.unique().tolist() == [2]
+
+
+def test_a_step_or_a_model_in_the_place_of_the_run_is_no_fresh_start(saved, tmp_path):
+    with pytest.raises(dcp_hf.Error, match="is a step, and not a run"):
+        resumed(saved_steps(tmp_path, [1]) / "step-1")
+    with pytest.raises(dcp_hf.Error, match="make it the source"):
+        resumed(saved("llama").path)
+
+
+def test_a_refused_save_is_refused_again(tmp_path):
+    with dcp_hf.Checkpointer(tmp_path) as checkpoints:
+        checkpoints.save(1, state_at(1))
+        checkpoints.wait()
+        saved_steps(tmp_path, [2])
+        for _ in range(2):
+            with pytest.raises(dcp_hf.Error, match="already holds"):
+                checkpoints.save(2, state_at(7))
+                checkpoints.wait()
+
+    assert resumed(tmp_path) == (2, 2)
+
+
 def test_the_step_from_which_tensors_are_carried_is_not_pruned(saved, tmp_path):
     source = saved("llama").path
     run = saved_steps(tmp_path, [1], build(source), source=source)

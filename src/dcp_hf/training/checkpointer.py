@@ -59,8 +59,10 @@ class Checkpointer:
         self._keep_every = None if keep_every is None else _count("keep_every", keep_every, least=1)
         self._io = StepIO(source=source, group=group, **options)
         self._io.share_storage_options(path)
-        # The step that was loaded or saved last, and the steps that the caller has gone back from.
+        # The step of the last call. The first rank also knows the last one that has succeeded.
         self._last: int | None = None
+        self._own: int | None = None
+        # The steps that the caller has gone back from.
         self._abandoned: list[int] = []
 
     @property
@@ -105,6 +107,8 @@ class Checkpointer:
         """
         number = self.latest() if step is None else _count("step", step)
         if number is None:
+            has_source = self._io.source is not None
+            self._io.on_coordinator(lambda: self._run().check_new(has_source=has_source))
             self._io.load_source(state)
             return 0
         self._io.wait()
@@ -114,7 +118,7 @@ class Checkpointer:
             remedy = self._io.on_coordinator(lambda: self._run().remedy(number))
             message = f"{scrub(self.folder(number))} cannot be loaded. {error}"
             raise Error(message if isinstance(error, Refusal) else f"{message}\n{remedy}") from None
-        self._last = number
+        self._last = self._own = number
         if step is not None:
             numbers = self._io.on_coordinator(lambda: self._run().numbers)
             self._abandoned = [each for each in numbers if each > number]
@@ -124,7 +128,7 @@ class Checkpointer:
         """Copies the state, and returns while the copy is written. It waits for the last save."""
         number, io = _count("step", step), self._io
         io.wait()
-        replaceable = [*self._abandoned, *([number] if number == self._last else [])]
+        replaceable = [*self._abandoned, *([number] if number == self._own else [])]
 
         def check(status: object = None) -> None:
             self._run().check_save(number, replaceable, overwrite=io.options.overwrite)
@@ -138,7 +142,7 @@ class Checkpointer:
         self._last = number
 
     def _tidy(self, newest: int) -> None:
-        run = self._run()
+        run, self._own = self._run(), newest
         run.supersede_after(newest)
         try:
             if self._keep:

@@ -5,8 +5,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from dcp_hf.errors import Error, listing
+from dcp_hf.names import ADAPTER_WEIGHTS
+from dcp_hf.storage.folder import INDEX, SINGLE
 from dcp_hf.storage.locations import open_store
-from dcp_hf.training.step_folder import Condition, Status, StepFolder, child
+from dcp_hf.training.step_folder import Condition, Status, StepFolder, child, has_training_state
 
 _STEP = re.compile(r"step-(0|[1-9][0-9]{0,17})")
 
@@ -59,6 +61,19 @@ class RunFolder:
             found[number] = status
         # The steps that superseded these have been removed.
         return next(iter(found), None)
+
+    def check_new(self, *, has_source: bool) -> None:
+        """Raises if a folder without steps holds a checkpoint that the caller may have meant."""
+        label = self._store.label
+        if has_training_state(self._entries):
+            raise Error(
+                f"{label} is a step, and not a run. To resume it, name the folder above and pass "
+                "load(state, step=N). To start from its weights, make it the source."
+            )
+        if not has_source and not self._entries.keys().isdisjoint((INDEX, SINGLE, ADAPTER_WEIGHTS)):
+            raise Error(
+                f"{label} holds a model, and no steps. To start from it, make it the source."
+            )
 
     def remedy(self, number: int) -> str:
         """Says what to do about a step that cannot be loaded."""

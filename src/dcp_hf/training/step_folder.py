@@ -63,6 +63,11 @@ class Status(NamedTuple):
         return self.condition in (Condition.EMPTY, Condition.UNFINISHED)
 
 
+def has_training_state(entries: Mapping[str, Entry]) -> bool:
+    """Returns whether a folder with these entries holds a step, whole or not."""
+    return any(map(_STATE_FOLDER.fullmatch, entries))
+
+
 def child(folder: str, name: str) -> str:
     """Returns the path or URL of a name in a folder."""
     if not is_url(folder):
@@ -82,7 +87,7 @@ class StepFolder:
         """Looks at the folder. A failure of the store raises, and is not taken for a condition."""
         entries = self.store.list()
         marked = _UNFINISHED_MARKER in entries
-        if not any(map(_STATE_FOLDER.fullmatch, entries)):
+        if not has_training_state(entries):
             if marked and not {INDEX, ADAPTER_WEIGHTS} & entries.keys():
                 return Status(Condition.UNFINISHED, entries)
             # A tokenizer may be saved into the folder ahead of the step.

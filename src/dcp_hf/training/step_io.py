@@ -18,6 +18,7 @@ from dcp_hf.dcp.save_planner import HFSavePlanner
 from dcp_hf.dcp.writer import HFWriter
 from dcp_hf.errors import Error, listing
 from dcp_hf.names import globs
+from dcp_hf.planners.save.options import SaveOptions
 from dcp_hf.state_dict.signature import Signature
 from dcp_hf.storage.locations import expand_user, is_url, open_store
 from dcp_hf.storage.options import check_path
@@ -171,7 +172,7 @@ class StepIO:
             absolute(path), status.detail, self.options, source, ranks, self._dcp_options
         )
         report = self.report = load.run(state, model, globs(allow_reset))
-        if not (source or model.adapter):
+        if not (model.adapter or (source and self.on_coordinator(lambda: _opens(source)))):
             self.source, self._planned = load.reader, None
             self._writer.report = None
         if ranks.own == 0 and (report.reset or report.inexact):
@@ -278,6 +279,17 @@ class StepIO:
                 dist.destroy_process_group(self._group)
             self._group, self._own_group = None, False
         self._thread = self._ranks = self._model = self._planned = None
+
+
+def _opens(source: HFReader) -> bool:
+    """Returns whether a resumed run still has its source. If not, its first save would fail."""
+    try:
+        _ = SaveOptions(checkpoint=source._open_as_source()).source
+    except Error as cause:
+        message = f"Saves will take their config and tokenizer from the resumed step. {cause}"
+        warnings.warn(message, stacklevel=1)
+        return False
+    return True
 
 
 def absolute(path: _Path) -> str:
