@@ -41,18 +41,19 @@ class FusedAdam(torch.optim.Optimizer):
     @torch.no_grad()
     def step(self):
         for group in filter(lambda group: group["params"], self.param_groups):
-            weights, taken = group["params"], group.get("step", 0)
+            weights = [weight for weight in group["params"] if weight.grad is not None]
             states = [self.state[weight] for weight in weights]
             for weight, state in zip(weights, states, strict=True):
                 if not state:
                     state.update(
                         exp_avg=torch.zeros_like(weight), exp_avg_sq=torch.zeros_like(weight)
                     )
+            taken = group.get("step", 0)
             adamw(
-                weights,
-                [weight.grad for weight in weights],
-                [state["exp_avg"] for state in states],
-                [state["exp_avg_sq"] for state in states],
+                [_local(weight) for weight in weights],
+                [_local(weight.grad) for weight in weights],
+                [_local(state["exp_avg"]) for state in states],
+                [_local(state["exp_avg_sq"]) for state in states],
                 [],
                 [torch.tensor(float(taken)) for _ in weights],
                 amsgrad=False,
@@ -62,6 +63,10 @@ class FusedAdam(torch.optim.Optimizer):
                 **{name: group[name] for name in ("lr", "weight_decay", "eps")},
             )
             group["step"] = taken + 1
+
+
+def _local(tensor):
+    return getattr(tensor, "_local_tensor", tensor)
 
 
 def _on_cpu(factory):

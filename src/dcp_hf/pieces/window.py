@@ -150,6 +150,24 @@ class Window(NamedTuple):
             parts = [part for whole in parts for part in whole.clip(dim, span.start, span.stop)]
         return parts
 
+    def at_addresses(self, addresses: range) -> "Iterator[Window]":
+        """Yields the parts of a flat window that a slice of its buffer has, addressed in that."""
+        for part in self._reversed().clip(0, addresses.start, addresses.stop):
+            yield part.moved(0, -addresses.start)._reversed()
+
+    def _reversed(self) -> "Window":
+        """Returns the flat window in which the tensor and the buffer have changed places."""
+        axes = tuple(Axis(size, 0, stride, step) for size, _, step, stride in self.axes)
+        return Window((self.offset,), axes, self.start[0])
+
+    def shaped(self, shape: Shape) -> "tuple[Window, ...]":
+        """Returns the windows onto a tensor of this shape that make up a flat window."""
+        windows = [self] if shape else [self._replace(start=())]
+        for dim in range(len(shape) - 1):
+            width = math.prod(shape[dim + 1 :])
+            windows = [part for window in windows for part in window.unflatten(dim, width)]
+        return tuple(windows)
+
     def unflatten(self, dim: int, width: int) -> "Iterator[Window]":
         """Yields the same elements with `dim` split in two, the second of size `width`."""
         pending = [self]

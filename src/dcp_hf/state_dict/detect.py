@@ -14,6 +14,7 @@ from itertools import groupby, takewhile
 from operator import itemgetter
 
 import torch
+from torch.distributed.tensor import DTensor
 
 from dcp_hf.catalog import Catalog
 from dcp_hf.errors import Error, listing
@@ -265,8 +266,10 @@ class Detector:
 
         # DCP's default planner has replaced Megatron's descriptions with None.
         erased = [n for n, v in named if v is None and (rule_for(n) or n.endswith(".weight"))]
-        if erased:
-            raise Error(listing(MEGATRON_REMEDY, erased))
+        # Megatron-FSDP's DTensors have the whole shape, but gate and up alternate by TP rank.
+        interleaved = [n for n, v in tensors if _is_on_megatrons_mesh(v) and _is_megatron_linear(n)]
+        if erased or interleaved:
+            raise Error(listing(MEGATRON_REMEDY, erased or interleaved))
         local_tensors = [local for name, value in tensors for local in _local_tensors(name, value)]
         layout: Layout
         if self._layout == "megatron":
@@ -300,6 +303,10 @@ def _global_name(flattened: str) -> str | None:
 
 def _is_megatron_linear(name: str) -> bool:
     return ".linear_" in name and any(map(rule_for, suffixes(name)))
+
+
+def _is_on_megatrons_mesh(value: object) -> bool:
+    return isinstance(value, DTensor) and "dp_cp" in (value.device_mesh.mesh_dim_names or ())
 
 
 def _shapes(local_tensors: list[LocalTensor]) -> dict[str, Shape]:

@@ -15,6 +15,7 @@ from dcp_hf.errors import Error
 from dcp_hf.layouts.megatron.model import MegatronSettings, chunks_of, wrapper_chains
 from dcp_hf.state_dict.envelope import Envelope
 from dcp_hf.tensors.local import LocalTensor, Shard, addressable
+from dcp_hf.tensors.megatron import fsdp
 from dcp_hf.tensors.megatron.loaded_rows import loaded_rows
 from dcp_hf.tensors.megatron.owners import Owner, Owners
 from dcp_hf.tensors.megatron.shards import (
@@ -23,6 +24,7 @@ from dcp_hf.tensors.megatron.shards import (
     is_bookkeeping,
     is_sharded,
 )
+from dcp_hf.tensors.megatron_fsdp import FlatShard
 
 
 @dataclass(eq=False)
@@ -34,10 +36,15 @@ class ShardedEntry:
     # The shape, strides and dtype that the tensor last had, with the shards that follow from them.
     # Splitting an entry anew takes longer than all the rest that a save does for it.
     _known: tuple[object, list[Shard]] | None = None
+    # The same under FSDP, for the parameter's shape and this rank's elements of it.
+    _held: tuple[object, tuple[range, list[Shard]]] | None = None
 
     def local(self) -> LocalTensor:
         """Returns the local tensor for the parameter that the module has now."""
-        owner, tensor = self.owner, self.owner.tensor()
+        owner = self.owner
+        if shard := fsdp.flat_shard(self.entry.key, owner.module, owner.attribute):
+            return self._under_fsdp(shard)
+        tensor = owner.tensor()
         parameter = getattr(owner.module, owner.attribute) if owner.view else tensor
         plain = addressable(tensor) and tensor.layout == torch.strided and not tensor.is_nested
         form = (tensor.shape, tensor.stride(), tensor.dtype) if plain else None
@@ -47,6 +54,12 @@ class ShardedEntry:
         local = from_megatron(self.entry, tensor, parameter)
         self._known = None if local.staged else (form, local.shards)
         return local
+
+    def _under_fsdp(self, shard: FlatShard) -> LocalTensor:
+        form = shard.unsharded.shape, shard.elements
+        if not self._held or self._held[0] != form:
+            self._held = form, fsdp.held_part(self.entry, self.owner, shard)
+        return fsdp.from_flat_shard(self.entry.key, shard, *self._held[1])
 
 
 class MegatronWeight(torch.Tensor):
@@ -91,8 +104,9 @@ def weights_of(model: object) -> dict[str, torch.Tensor]:
         raise Error("dcp_hf.megatron.state_dict takes the model or its chunks, not its config.")
     weights: dict[str, MegatronWeight] = {}
     for chunk in chunks:
-        owners = Owners([chunk])
-        for key, entry in chunk.sharded_state_dict(metadata=_metadata(chunk)).items():
+        with fsdp.unsharded(chunk):
+            owners, entries = Owners([chunk]), chunk.sharded_state_dict(metadata=_metadata(chunk))
+        for key, entry in entries.items():
             if is_bookkeeping(key, entry):
                 continue
             if not is_sharded(entry):

@@ -7,6 +7,7 @@ tensor.
 
 - `pytorch.py` serves plain tensors, DTensors and torch's `ShardedTensor`.
 - `megatron/` serves megatron-core's `ShardedTensor` and its factories.
+- `megatron_fsdp.py` serves Megatron-FSDP's uneven shards, for both of those.
 - `fp8.py` serves FP8 weights with their scales, for `transformer_engine.py` and `fp8_pairs.py`.
 
 An ordinary tensor is read and written in its own memory. A tensor whose values are not simply its

@@ -31,6 +31,11 @@ class Shard(NamedTuple):
     # The number of the buffer, among those that `LocalTensor.read` returns.
     slot: int = 0
 
+    def within(self, addresses: range) -> "Shard":
+        """Returns the part that a slice of the buffer holds, with addresses in that slice."""
+        flat = (part for w in self.windows for part in w.flat(self.shape).at_addresses(addresses))
+        return self._replace(windows=tuple(w for part in flat for w in part.shaped(self.shape)))
+
 
 @dataclass(frozen=True, eq=False)
 class LocalTensor:
@@ -49,6 +54,8 @@ class LocalTensor:
     parameter: torch.Tensor | None = None
     # For a Megatron embedding or head, the number of rows that an earlier load has filled.
     loaded_rows: int = 0
+    # The DTensor whose local tensor this is, if any.
+    dtensor: torch.Tensor | None = None
 
     # Whether the buffers are temporary copies, and not the tensor's own memory.
     staged = False

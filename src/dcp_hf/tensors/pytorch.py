@@ -18,9 +18,10 @@ from torch.distributed.tensor import Shard as ShardPlacement
 from torch.distributed.tensor.placement_types import _StridedShard
 
 from dcp_hf.errors import Error
-from dcp_hf.pieces import Shape, Window
-from dcp_hf.tensors import transformer_engine
+from dcp_hf.pieces import Shape, Window, contiguous_strides
+from dcp_hf.tensors import megatron_fsdp, transformer_engine
 from dcp_hf.tensors.local import LocalTensor, Shard, StagedTensor, addressable
+from dcp_hf.tensors.megatron_fsdp import FlatShard
 from dcp_hf.tensors.transformer_engine import has_one_scale
 
 # The indices that a rank holds along one dimension, in local order.
@@ -43,6 +44,8 @@ def from_torch(name: str, value: torch.Tensor) -> list[LocalTensor]:
     if isinstance(value, DTensor):
         if value.device_mesh.get_coordinate() is None:
             return []
+        if (shard := megatron_fsdp.flat_shard(name, value)) is not None:
+            return [_from_flat_shard(name, shard)]
         local = value._local_tensor
     if hasattr(local, "__create_chunk_list__") and hasattr(local, "__get_tensor_shard__"):
         return [
@@ -64,6 +67,24 @@ def from_torch(name: str, value: torch.Tensor) -> list[LocalTensor]:
         wrapped.shards.append(Shard(name, shape, _windows(name, value, wrapped.strides)))
         return [wrapped]
     return [from_box(name, value, shape, (0,) * len(shape))]
+
+
+def _from_flat_shard(name: str, shard: FlatShard) -> LocalTensor:
+    """Returns Megatron-FSDP's part of a parameter, which torch's tensor parallelism may cut too."""
+    shape, whole = tuple(shard.sharded.shape), shard.unsharded
+    strides = contiguous_strides(local_part(whole).shape)
+    if isinstance(whole, DTensor):
+        windows = _windows(name, whole, strides)
+    elif whole.shape == shape:
+        windows = Window.box([0] * len(shape), shape, strides)
+    else:
+        raise Error(
+            f"{name} is cut by Megatron's tensor parallelism, in a way that the tensor does not "
+            "show. For a megatron-core model, pass dcp_hf.megatron.state_dict(model)."
+        )
+    local = wrap(name, local_part(shard.sharded), shard.sharded)
+    local.shards.append(Shard(name, shape, windows).within(shard.elements))
+    return local
 
 
 def local_part(value: torch.Tensor) -> torch.Tensor:
@@ -88,6 +109,9 @@ def _boxes_within(name: str, value: Any) -> list[LocalTensor]:
 def _windows(name: str, value: DTensor, strides: Sequence[int]) -> tuple[Window, ...]:
     """Returns the windows of the whole tensor that a DTensor's placements give this rank."""
     mesh, local = value.device_mesh, value._local_tensor
+    # Megatron-FSDP's `fully_shard` notes each uneven shard's place on its state dict's values.
+    if chunks := vars(local).get("__create_chunk_list__"):
+        return Window.box(chunks()[0].offsets, local.shape, strides)
     orders = getattr(value._spec, "shard_order", None) or ()
     if any(sorted(order.mesh_dims) != list(order.mesh_dims) for order in orders):
         raise Error(
@@ -121,7 +145,8 @@ def _windows(name: str, value: DTensor, strides: Sequence[int]) -> tuple[Window,
         raise Error(
             f"{name}: the placements {value.placements} of shape {tuple(value.shape)} do not tell "
             f"which part the local tensor of shape {tuple(local.shape)} is. Use sizes that the "
-            "mesh divides evenly."
+            "mesh divides evenly. Under Megatron-FSDP, pass dcp_hf.megatron.state_dict(model), or "
+            "for a transformers model, model.state_dict(keep_vars=True)."
         )
     placed = [zip(spans, accumulate(map(len, spans), initial=0), strict=False) for (spans,) in held]
     return tuple(
@@ -182,7 +207,7 @@ def _length(spans: Spans) -> int:
     return sum(map(len, spans))
 
 
-def wrap(label: str, tensor: torch.Tensor, owner: object = None) -> LocalTensor:
+def wrap(label: str, tensor: torch.Tensor, owner: torch.Tensor | None = None) -> LocalTensor:
     """Returns the kind of local tensor that suits `tensor`. The caller adds its shards.
 
     `owner` is the DTensor that it is the local part of, if any.
@@ -193,7 +218,7 @@ def wrap(label: str, tensor: torch.Tensor, owner: object = None) -> LocalTensor:
             "the model with ordinary parameters."
         )
     if addressable(tensor):
-        return LocalTensor(label, tensor, [])
+        return LocalTensor(label, tensor, [], dtensor=owner)
     if transformer_engine.is_quantized(tensor):
         transformer_engine.check_supported(label, tensor)
         owner = tensor if owner is None else owner

@@ -14,7 +14,7 @@ from typing import NamedTuple
 import torch
 
 from dcp_hf.errors import Error
-from dcp_hf.pieces import Axis, Shape, Window
+from dcp_hf.pieces import Shape, Window
 from dcp_hf.planners.gc_pause import gc_paused
 from dcp_hf.planners.save.options import SaveOptions
 from dcp_hf.planners.save.regions import EXTRA_ROWS
@@ -27,6 +27,9 @@ from dcp_hf.training.model import Weights
 UNMAPPED = "unmapped."
 # The rows of an embedding or head beyond the vocabulary are stored under its name and this suffix.
 EXTRA = ".extra_rows"
+
+# Most layers and experts have the same windows.
+_shaped = lru_cache(maxsize=4096)(Window.shaped)
 
 
 class Piece(NamedTuple):
@@ -43,8 +46,7 @@ class Piece(NamedTuple):
 
     def of_elements(self, elements: range) -> "Iterator[Piece]":
         """Yields the parts that lie in a range of the parameter, with addresses in that range."""
-        for part in _reversed(self.window).clip(0, elements.start, elements.stop):
-            yield self._replace(window=_reversed(part.moved(0, -elements.start)))
+        return (self._replace(window=part) for part in self.window.at_addresses(elements))
 
     def of_rows(self, start: float, stop: float) -> "Iterator[Piece]":
         """Yields the parts that lie in these rows of the stored tensor."""
@@ -72,7 +74,7 @@ class Piece(NamedTuple):
 
     def local(self, memory: torch.Tensor) -> LocalTensor:
         """Returns the piece's elements in `memory` as a local tensor, for a load or a save."""
-        windows = _unflattened(self.window._replace(offset=0), self.shape)
+        windows = _shaped(self.window._replace(offset=0), self.shape)
         return LocalTensor(self.name, self.view(memory), [Shard(self.name, self.shape, windows)])
 
 
@@ -171,19 +173,3 @@ def _of_owner(owner: torch.Tensor, parts: dict[LocalTensor, list[Piece]]) -> Coo
             "its optimizer state would be lost. Have `drop` match all of a parameter, or none."
         )
     return Coordinates(list(joined), names)
-
-
-def _reversed(flat: Window) -> Window:
-    """Returns the flat window in which the tensor and the buffer have changed places."""
-    axes = tuple(Axis(size, 0, stride, step) for size, _, step, stride in flat.axes)
-    return Window((flat.offset,), axes, flat.start[0])
-
-
-@lru_cache(maxsize=4096)
-def _unflattened(flat: Window, shape: Shape) -> tuple[Window, ...]:
-    """Returns the windows onto a tensor of this shape that make up a flat window."""
-    windows = [flat] if shape else [flat._replace(start=())]
-    for dim in range(len(shape) - 1):
-        width = math.prod(shape[dim + 1 :])
-        windows = [part for window in windows for part in window.unflatten(dim, width)]
-    return tuple(windows)

@@ -19,6 +19,7 @@ from dcp_hf.planners.gc_pause import gc_paused
 from dcp_hf.tensors.local import addressable, writable
 from dcp_hf.tensors.megatron.loaded_rows import record_loaded_rows
 from dcp_hf.tensors.megatron.masters import update_masters
+from dcp_hf.tensors.megatron_fsdp import update_compute_weights
 from dcp_hf.tensors.pytorch import from_torch, local_part
 from dcp_hf.training import manifest as names
 from dcp_hf.training.coordinates import UNMAPPED, Coordinates, find_coordinates
@@ -387,6 +388,8 @@ class StepLoad:
         """Hands the values to their objects, now that their DTensors are filled."""
         if not self._optimizers and names.MASTER in self._manifest.folders:
             update_masters(list(weights.owners))
+        elif names.MASTER in self._manifest.folders:
+            update_compute_weights(weights.owners)
         if not self._manifest.padding_was_loaded:
             # Otherwise the next save would take the random rows for added tokens.
             for name in tensors.padding & self._padded.keys():

@@ -8,7 +8,13 @@ import torch
 from dcp_hf.layouts.transformers.initial import Attribute, is_pretrained
 from dcp_hf.requirements import check_version
 
-_PARALLEL_WRAPPERS = ("FSDPModule", "FullyShardedDataParallel", "DistributedDataParallel")
+_PARALLEL_WRAPPERS = (
+    "FSDPModule",
+    "FullyShardedDataParallel",
+    "DistributedDataParallel",
+    "MegatronFSDP",
+    "FsdpModule",
+)
 
 
 class Member(NamedTuple):

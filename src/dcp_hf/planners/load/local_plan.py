@@ -96,7 +96,8 @@ class _Planning:
             local_tensors = self._quantized[-1].remaining
         aliases: defaultdict[Hashable, list[LocalTensor]] = defaultdict(list)
         for local in local_tensors:
-            aliases[local.identity].append(local)
+            # The empty shards of a flat bucket all have one address.
+            aliases[local.identity if local.tensor.numel() else local].append(local)
         for tied in aliases.values():
             try:
                 local = self._binder.choose(layout, tied)

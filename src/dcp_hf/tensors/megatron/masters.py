@@ -2,13 +2,13 @@
 
 A mixed-precision optimizer copies the parameters when it is built, and each step writes its copies
 back over them. Without this update, the first step after a load would undo the load.
+Under Megatron-FSDP a load fills the masters themselves, and the compute weights follow.
 
 A state dict does not lead to everything that is needed. Only Megatron's distributed optimizer knows
 which range of a parameter its master stands for, and a detached tensor does not refer to its
 parameter. Those are found among the objects that the garbage collector lists.
 """
 
-import gc
 import sys
 from collections.abc import Iterator, Sequence, Set
 from itertools import chain
@@ -18,7 +18,10 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from dcp_hf.tensors import transformer_engine
+from dcp_hf.tensors.instances import instances_of
 from dcp_hf.tensors.local import LocalTensor, addressable
+from dcp_hf.tensors.megatron_fsdp import update_compute_weights
+from dcp_hf.tensors.pytorch import local_part
 
 # Half of the gap between neighboring FP8 (e4m3) values, and the least gap, relative to amax.
 _FP8_RELATIVE, _FP8_LEAST = 2.0**-4, 2.0**-17
@@ -34,7 +37,7 @@ def update_masters(local_tensors: Sequence[LocalTensor]) -> None:
             if getattr(parameter, "main_param_sharded", False):
                 search = True
             elif (master := getattr(parameter, "main_param", None)) is not None:
-                _update(master, parameter)
+                _update(local_part(master), local_part(parameter))
             elif not isinstance(parameter, torch.nn.Parameter) and local.parameter is None:
                 # These are a Megatron model's tensors, but as its state_dict() detaches them.
                 search |= "self_attention.linear_" in local.label
@@ -44,21 +47,14 @@ def update_masters(local_tensors: Sequence[LocalTensor]) -> None:
             _update_optimizers({_memory(local.tensor) for local in local_tensors})
         if quantized:
             _update_initial_values(quantized)
+        update_compute_weights(local_tensors)
 
 
 def _update_optimizers(loaded: Set[int]) -> None:
     """Updates the masters that Megatron's optimizers keep of the parameters in `loaded` memory."""
     if (module := sys.modules.get("megatron.core.optimizer.optimizer")) is None:
         return
-    kinds = [module.MixedPrecisionOptimizer]
-    for kind in kinds:
-        kinds += kind.__subclasses__()
-    if not (optimizers := _instances(set(kinds))) and gc.get_freeze_count():
-        # The collector lists frozen objects only once they are unfrozen.
-        gc.unfreeze()
-        optimizers = _instances(set(kinds))
-        gc.freeze()
-    for optimizer in optimizers:
+    for optimizer in instances_of([module.MixedPrecisionOptimizer]):
         held = vars(optimizer)
         for parameter, master in paired(held, "float16_groups", "fp32_from_float16_groups"):
             if _memory(parameter) in loaded:
@@ -100,7 +96,7 @@ def _update_shard(
 def _update_initial_values(tensors: Sequence[torch.Tensor]) -> None:
     """Updates the values that Transformer Engine keeps for an optimizer that is yet to be built."""
     loaded = {_memory(tensor) for tensor in tensors}
-    for parameter in _instances({DTensor, *map(type, tensors)}):
+    for parameter in instances_of({DTensor, *map(type, tensors)}):
         if (initial := getattr(parameter, "_high_precision_init_val", None)) is not None:
             local = getattr(parameter, "_local_tensor", parameter)
             if _memory(local) in loaded:
@@ -132,8 +128,3 @@ def _memory(tensor: Any) -> int:
         buffers = (getattr(tensor, name, None) for name in ("_data", "_rowwise_data"))
         return next((each.data_ptr() for each in buffers if each is not None), id(tensor))
     return tensor.untyped_storage().data_ptr() if addressable(tensor) else id(tensor)
-
-
-def _instances(kinds: Set[type]) -> list[Any]:
-    """Returns the live objects of exactly those types."""
-    return [each for each in gc.get_objects() if type(each) in kinds]

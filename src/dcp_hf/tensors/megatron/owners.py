@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 import torch
+from torch.distributed.tensor import DTensor
 
 from dcp_hf.errors import Error
 from dcp_hf.pieces import Shape
@@ -27,7 +28,10 @@ class Owner:
         # A cast of the model narrows the router's bias, which Megatron widens again before use.
         if widen := getattr(type(self.module), "_maintain_float32_expert_bias", None):
             widen(self.module)
-        whole: torch.Tensor = getattr(self.module, self.attribute)
+        return self.part_of(getattr(self.module, self.attribute))
+
+    def part_of(self, whole: torch.Tensor) -> torch.Tensor:
+        """Returns the owner's view of the attribute, or of a tensor that stands for it."""
         if self.view is None:
             return whole
         shape, strides, offset = self.view
@@ -56,10 +60,15 @@ class Owners:
                 if tensor.is_contiguous() and 0 <= offset < tensor.numel():
                     view = (tuple(data.shape), data.stride(), offset)
                     return Owner(owner.module, owner.attribute, view)
+        if any(isinstance(tensor, DTensor) for tensor, _ in self._held):
+            raise Error(
+                f"Under FSDP, sharded_state_dict() does not tell which part of {key} a rank holds: "
+                "pass dcp_hf.megatron.state_dict(model) in its place."
+            )
         raise Error(
             f"{key} in sharded_state_dict() is not the memory of a parameter or buffer of the "
             "model, so what is loaded into it would be lost, and what is saved from it stale. Make "
-            "the dict anew, do without FSDP, and have custom modules hand out their parameters."
+            "the dict anew, and have custom modules hand out their parameters."
         )
 
 

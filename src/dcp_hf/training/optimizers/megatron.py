@@ -13,6 +13,7 @@ import torch
 
 from dcp_hf.errors import Error
 from dcp_hf.tensors.megatron.masters import paired
+from dcp_hf.tensors.pytorch import local_part
 from dcp_hf.training.optimizers.base import OptimizerState, ParameterState, algorithm_of
 from dcp_hf.training.optimizers.pytorch import TorchOptimizers, settings_of
 
@@ -71,7 +72,7 @@ class MegatronOptimizers(OptimizerState):
                 yield state._replace(
                     parameter=parameter,
                     elements=state.elements if elements is None else elements,
-                    master=tensor.detach() if has_master else None,
+                    master=local_part(tensor).detach() if has_master else None,
                 )
 
     def prepare(
