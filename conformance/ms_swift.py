@@ -1,6 +1,11 @@
-"""The checks of `megatron_trainers.py`, for ms-swift, which needs an older megatron-core."""
+"""The checks of `megatron_trainers.py`, for ms-swift, which needs an older megatron-core.
 
+Those of `ms_swift_bridge.py` follow, in a process of their own since they patch more.
+"""
+
+import subprocess
 import sys
+from pathlib import Path
 
 from megatron_trainers import FAMILIES, SIZES, WITHOUT_KERNELS, logits_of, main
 
@@ -38,4 +43,6 @@ def swift(source, start, out, sizes, changes, flag):
 
 if __name__ == "__main__":
     trainers = {"ms-swift": (swift, ("mcore_model", "mcore_model"), FAMILIES)}
-    sys.exit(main(trainers, "swift.megatron.arguments"))
+    failed = main(trainers, "swift.megatron.arguments")
+    bridge = [sys.executable, Path(__file__).with_name("ms_swift_bridge.py"), *sys.argv[1:]]
+    sys.exit(subprocess.call(bridge) or failed)

@@ -86,7 +86,7 @@ class RankSave:
         if not placeholders:
             check_allocated(self._tensors)
         self.message = LocalPlanMessage(
-            _host_id(),
+            host_id(),
             mmap.PAGESIZE,
             self._planned.options_digest,
             self._planned.packed_plan,
@@ -200,7 +200,7 @@ class RankSave:
         return self._take_samples().fingerprints
 
 
-def _host_id() -> str:
+def host_id() -> str:
     """Identifies this machine. Containers on two machines may share a name, but not a kernel."""
     boot = Path("/proc/sys/kernel/random/boot_id")
     return socket.gethostname() + (boot.read_text() if boot.exists() else "")
