@@ -43,11 +43,17 @@ def build_config(
     """Returns the config and the arguments, with the caller's `given` fields applied."""
     check_version("megatron.core")
     given = _with_field_names(given)
-    result = translate(catalog.config)
+    result = checked_translation(catalog.config, strict=strict)
     result.fields |= _precision(catalog, given)
     result.fields["activation_func"] = activations.function_named(result.fields["activation_func"])
     tp = given.get("tensor_model_parallel_size", 1)
     result.arguments["vocab_size"] = -(-result.sizes.vocab // tp) * tp
+    return _transformer_config(result, given), result.arguments
+
+
+def checked_translation(config: model_config.Config, *, strict: bool) -> Translation:
+    """Translates the config, and raises or warns where megatron-core would compute otherwise."""
+    result = translate(config)
     mismatches, caveats = result.mismatches, result.caveats
     if result.latent and not result.sizes.q_rank and find_spec(_QUERY_NORM):
         text = "it has no norm before its query projection, where this release puts one"
@@ -64,8 +70,8 @@ def build_config(
             heading = f"max_sequence_length is cut to {exact}. {heading}"
     for message, found in ((_MISMATCHES, mismatches), (heading, caveats)):
         if found:
-            warnings.warn(listing(message.format(name), (m.text for m in found)), stacklevel=3)
-    return _transformer_config(result, given), result.arguments
+            warnings.warn(listing(message.format(name), (m.text for m in found)), stacklevel=4)
+    return result
 
 
 def _with_field_names(given: Mapping[str, Any]) -> dict[str, Any]:
