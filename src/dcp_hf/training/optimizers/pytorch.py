@@ -162,6 +162,10 @@ class TorchOptimizers(OptimizerState):
                 step = group["step"] = self._steps.get(id(group), 0)
                 if getattr(optimizer, "capturable", False):
                     group["step"] = torch.tensor([step], dtype=torch.int, device=parameter.device)
+        # `load_state_dict` ends with these, which may give the moments another dtype.
+        for optimizer in self._optimizers:
+            for hook in optimizer._optimizer_load_state_dict_post_hooks.values():
+                hook(optimizer)
 
 
 def settings_of(group: Mapping[str, Any]) -> dict[str, Any]:
