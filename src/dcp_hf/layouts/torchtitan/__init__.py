@@ -2,6 +2,8 @@
 
 - `rules.py` spells each of torchtitan's modules in the roles of `families/`.
 - `layout.py` applies those rules to one checkpoint.
+- `description.py` describes a torchtitan model as a `config.json`.
+- `comparison.py` checks that a checkpoint's `config.json` says the same.
 
 Nothing here imports torchtitan. The names are those of its release 0.4.
 """
