@@ -33,3 +33,8 @@ def microbatches(step, rank, ranks):
     # Above the special tokens that open many vocabularies.
     starts = torch.randint(20, 84, (BATCH, 1, 1), generator=torch.Generator().manual_seed(step))
     return list(starts + torch.arange(LENGTH + 1))[rank::ranks]
+
+
+def sequences(steps=4):
+    """The sequences of that many steps, as a dataset for a trainer's own loader."""
+    return [tokens[0] for step in range(steps) for tokens in microbatches(step, 0, 1)]

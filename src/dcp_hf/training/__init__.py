@@ -16,6 +16,8 @@ covers both.
 These turn the caller's objects into what is stored:
 
     model.py         the model's state dict and its parameters
+    modules.py       the modules that a trainer holds: memory for meta ones, and the tensors beside
+                     the model
     coordinates.py   where each element of a parameter lies in the Hugging Face tensors
     optimizers/      the state that torch's and Megatron's optimizers keep for each parameter
     values.py        `Stateful` objects and plain data, as JSON and tensors

@@ -24,7 +24,7 @@ from dcp_hf.tensors.pytorch import from_torch, local_part
 from dcp_hf.training import manifest as names
 from dcp_hf.training.coordinates import UNMAPPED, Coordinates, find_coordinates
 from dcp_hf.training.manifest import Manifest, ParameterRecord
-from dcp_hf.training.model import Model, Weights
+from dcp_hf.training.model import BESIDE, Model, Weights
 from dcp_hf.training.optimizers import OptimizerState, ParameterState, state_of
 from dcp_hf.training.options import StepOptions, planning_options, unwrapping_errors
 from dcp_hf.training.random_state import set_random_state
@@ -122,7 +122,7 @@ class StepLoad:
         ranks.run_step(lambda: self._decode_values(state, model))
         self._raise_refusals()
 
-        self._load_weights(model)
+        self._load_weights(model.without_beside())
         # A load may tie parameters, so they are looked up again.
         weights = ranks.run_step(model.weights)
         tensors = ranks.run_step(lambda: self._plan(state, model, weights))
@@ -140,6 +140,13 @@ class StepLoad:
             unused=sorted(set(keys) - set(self._combined(list(state), _union))),
             inexact=self._combined(tensors.inexact, _union),
         )
+
+    def read(self, key: str) -> Any:
+        """Returns a value without DTensors: this rank's, or on other ranks the first rank's."""
+        self._manifest = self._read_manifest()
+        self._same_layout = self._manifest.ranks == self._ranks.count
+        name = names.VALUE + key
+        return restore(None, self._decode(name)) if self._has(name) else None
 
     def _combined(self, value: Any, combine: Callable[[list[Any]], Any]) -> Any:
         """Returns, on every rank, the result of `combine` for all ranks' values."""
@@ -298,6 +305,10 @@ class StepLoad:
         owners = {id(o): (o, c) for o, c in zip(weights.owners.values(), found, strict=True)}
         for owner, coordinates in owners.values():
             self._plan_weight(tensors, owner, coordinates)
+        kept = tensors.catalog(names.MASTER).names if names.MASTER in manifest.folders else ()
+        for name in (name for each in found for name in each.names if name not in kept):
+            if name.startswith(UNMAPPED + BESIDE):
+                self._refuse(key := name.removeprefix(UNMAPPED), _ABSENT, [key])
 
         records = {name: record for record in manifest.parameters for name in record.names}
         unclaimed = {key for key, (_, coordinates) in owners.items() if coordinates.names}

@@ -23,6 +23,21 @@ _NOT_IN_STATE_DICT = (
 )
 
 
+# The names of a `Beside`'s tensors start with this.
+BESIDE = "beside."
+
+
+class Beside(torch.nn.Module):
+    """A `Beside` follows a model in a list of stages, and holds a trainer's other tensors.
+
+    The step's weights leave those out, so its training state keeps them, with their moments.
+    """
+
+    def __init__(self, holders: torch.nn.ModuleDict) -> None:
+        super().__init__()
+        self.beside = holders
+
+
 class Weights(NamedTuple):
     """`Weights` is a model's state dict at one moment, with the memory behind it."""
 
@@ -53,6 +68,10 @@ class Model:
     def is_like(self, other: "Model") -> bool:
         """Returns whether both have the same stages, with the same parameters."""
         return self.stages == other.stages and self._parameter_ids == other._parameter_ids
+
+    def without_beside(self) -> "Model":
+        """Returns the model that the step's weights are those of."""
+        return Model(self.stages[:-1]) if isinstance(self.stages[-1], Beside) else self
 
     @property
     def for_planner(self) -> object:

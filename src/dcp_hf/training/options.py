@@ -17,7 +17,7 @@ from dcp_hf.layouts.custom import Choice
 from dcp_hf.names import globs
 from dcp_hf.planners.save.options import SaveOptions
 from dcp_hf.storage.options import parse_budget
-from dcp_hf.training.model import Model, Weights
+from dcp_hf.training.model import BESIDE, Beside, Model, Weights
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -76,7 +76,7 @@ class StepOptions:
         )
         return HFSavePlanner(
             model=model.for_planner,
-            drop=self.drop,
+            drop=[*self.drop, *(f"{BESIDE}*" for each in model.stages if isinstance(each, Beside))],
             rename=self.rename,
             adapter=model.adapter,
             **whole,

@@ -10,7 +10,7 @@ from dcp_hf.storage.folder import INDEX, SINGLE
 from dcp_hf.storage.locations import open_store
 from dcp_hf.training.step_folder import Condition, Status, StepFolder, child, has_training_state
 
-_STEP = re.compile(r"step-(0|[1-9][0-9]{0,17})")
+_NUMBER = "(0|[1-9][0-9]{0,17})"
 
 
 class RunFolder:
@@ -19,6 +19,7 @@ class RunFolder:
     Args:
         sources: The folders that the run's saves read. No step among them counts as foreign or is
             removed.
+        prefix: What a trainer calls its folders in place of `step-`.
     """
 
     def __init__(
@@ -27,17 +28,18 @@ class RunFolder:
         storage_options: Mapping[str, Any] | None,
         budget: int,
         sources: Sequence[str] = (),
+        prefix: str = "step-",
     ) -> None:
         self._path, self._options, self._budget = path, storage_options, budget
         self._store, self._sources = open_store(path, storage_options, budget), sources
         if not self._store.can_list:
             raise Error(f"{self._store.label} cannot be listed, so it cannot hold a run.")
-        self._entries = self._store.list()
-        matches = filter(None, map(_STEP.fullmatch, self._entries))
+        self._entries, self._prefix = self._store.list(), prefix
+        matches = filter(None, map(re.compile(prefix + _NUMBER).fullmatch, self._entries))
         self.numbers = sorted((int(match[1]) for match in matches), reverse=True)
 
     def step(self, number: int) -> StepFolder:
-        return StepFolder(child(self._path, f"step-{number}"), self._options, self._budget)
+        return StepFolder(child(self._path, f"{self._prefix}{number}"), self._options, self._budget)
 
     def occupied(self, numbers: Sequence[int]) -> Iterator[tuple[int, Status]]:
         """Yields those of the steps that hold something, apart from a source from elsewhere."""
@@ -118,7 +120,7 @@ class RunFolder:
         """Removes all but the last `keep` steps up to `newest`, and the multiples of `every`."""
         kept = 1
         for number in (each for each in self.numbers if each < newest):
-            status, name = (folder := self.step(number)).status(), f"step-{number}"
+            status, name = (folder := self.step(number)).status(), f"{self._prefix}{number}"
             complete = status.condition is Condition.COMPLETE
             # A link is the user's, and may lead to another run.
             is_folder = self._entries[name].size is None

@@ -26,7 +26,7 @@ from dcp_hf.tensors.pytorch import local_part
 from dcp_hf.training import manifest as names
 from dcp_hf.training.coordinates import EXTRA, UNMAPPED, Coordinates, Piece
 from dcp_hf.training.manifest import Manifest, ParameterRecord, ValueRecord
-from dcp_hf.training.model import Model, Weights
+from dcp_hf.training.model import BESIDE, Model, Weights
 from dcp_hf.training.optimizers import ParameterState, state_of
 from dcp_hf.training.options import StepOptions, unwrapping_errors
 from dcp_hf.training.random_state import get_random_state
@@ -158,7 +158,9 @@ class StepSave:
         if found.names[0].startswith(UNMAPPED):
             # The frozen weights beneath an adapter are the source's.
             is_buffer = not isinstance(owner, torch.nn.Parameter) and memory.dtype in FLOATS
-            pieces = found.pieces if not self._adapter or owner.requires_grad or is_buffer else []
+            is_beside = found.names[0].startswith(UNMAPPED + BESIDE)
+            is_own = not self._adapter or owner.requires_grad or is_buffer or is_beside
+            pieces = found.pieces if is_own else []
         elif memory.dtype in FLOATS and (
             self._adapter
             or options.quantize

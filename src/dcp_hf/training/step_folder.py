@@ -24,6 +24,7 @@ from dcp_hf.storage.header import read_header_text
 from dcp_hf.storage.locations import expand_user, is_url, open_store
 from dcp_hf.storage.side_files.search import is_tokenizer
 from dcp_hf.storage.stores.store import Entry
+from dcp_hf.training.manifest import MANIFEST, Manifest
 
 # Under this key, the metadata of the index or of an adapter's file names the training state.
 STATE_KEY = "dcp_hf_training_state"
@@ -101,6 +102,13 @@ class StepFolder:
                 return Status(Condition.UNFINISHED, entries)
             return Status(Condition.DAMAGED, entries, str(cause))
 
+    def step(self) -> int | None:
+        """Returns the number under which the step was saved, or None if it is not complete."""
+        if (status := self.status()).condition is not Condition.COMPLETE:
+            return None
+        name = f"{status.detail}/{MANIFEST}"
+        return Manifest.parse(self.store.read(name), self.store.url(name)).step
+
     def _committed_state(self, entries: Mapping[str, Entry]) -> str:
         """Returns the training state that the committed weights name."""
         checkpoint = Checkpoint(self.path, None, self._options)
@@ -161,6 +169,15 @@ class StepFolder:
             store.remove_folder(name)
         store.sync()
         store.remove(_UNFINISHED_MARKER)
+
+    def discard(self) -> None:
+        """Removes the step if there is one, and then its folder. A link is left as it is."""
+        if self.store.is_local and os.path.islink(self.path):  # noqa: PTH114
+            return
+        if (status := self.status()).entries:
+            self.remove(status)
+        if self.store.is_local:
+            self.store.remove_folder("")
 
     def is_at(self, path: str) -> bool:
         """Returns whether `path` is this folder, or lies in it."""

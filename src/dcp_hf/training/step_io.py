@@ -5,11 +5,13 @@ import os
 import warnings
 from collections.abc import Callable, Iterable, Mapping, MutableMapping
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
 from typing import Any, NamedTuple, TypeVar
 from urllib.parse import urlsplit
 
 import torch.distributed as dist
 from torch.distributed.checkpoint.state_dict_loader import load as dcp_load
+from torch.distributed.checkpoint.state_dict_saver import save as dcp_save
 
 from dcp_hf.collectives import groups
 from dcp_hf.collectives.ranks import Ranks
@@ -160,17 +162,9 @@ class StepIO:
         self, path: _Path, state: MutableMapping[str, Any], *, allow_reset: Iterable[str] = ()
     ) -> ResumeReport:
         """Restores the state from the step at `path`."""
-        self.share_storage_options(path)
-        self.report, status = None, self.status(path)
-        if status.condition is Condition.FOREIGN:
-            raise Error(f"{status.detail} To start a run from its weights, make it the source.")
-        if status.condition is not Condition.COMPLETE:
-            raise Error(status.detail or "It is not there, or its save has not finished.")
-        ranks, source = self.ranks, self._given_source
+        self.report = None
+        load, ranks, source = self._open(path), self.ranks, self._given_source
         model = ranks.run_step(lambda: self._model_of(state))
-        load = StepLoad(
-            absolute(path), status.detail, self.options, source, ranks, self._dcp_options
-        )
         report = self.report = load.run(state, model, globs(allow_reset))
         if not (model.adapter or (source and self.on_coordinator(lambda: _opens(source)))):
             self.source, self._planned = load.reader, None
@@ -180,6 +174,51 @@ class StepIO:
             heading = f"The run goes on from step {report.step} without these:"
             warnings.warn(listing(heading, lost), stacklevel=3)
         return report
+
+    def read(self, path: _Path, key: str) -> Any:
+        """Returns one plain value of the step at `path`, or None if it lacks the key.
+
+        On another number of ranks, all get the first rank's value.
+        """
+        load = self._open(path)
+        return self.ranks.run_step(lambda: load.read(key))
+
+    def _open(self, path: _Path) -> StepLoad:
+        self.share_storage_options(path)
+        status = self.status(path)
+        if status.condition is Condition.FOREIGN:
+            raise Error(f"{status.detail} To start a run from its weights, make it the source.")
+        if status.condition is not Condition.COMPLETE:
+            raise Error(status.detail or "It is not there, or its save has not finished.")
+        source, ranks = self._given_source, self.ranks
+        return StepLoad(
+            absolute(path), status.detail, self.options, source, ranks, self._dcp_options
+        )
+
+    def export(
+        self, path: _Path, state: Mapping[str, Any], *, alone: bool = False, plain: bool = False
+    ) -> None:
+        """Saves only the model, in place of any at `path`, and returns once that is complete.
+
+        Args:
+            alone: Whether this rank holds the whole model, and saves it without the others.
+            plain: Whether to keep the state dict's own names, and leave the source out.
+        """
+        if not alone:
+            self.wait()
+        elif self._pending:
+            # All ranks are to raise its failure together, at a later call.
+            self._pending.exception()
+        model, options = self._model_of(state), self.options
+        if plain:
+            writer, planner = options.writer(absolute(path)), HFSavePlanner(layout="plain")
+        else:
+            writer = options.weights_writer(absolute(path), self.source)
+            planner = options.save_planner(model)
+        writer.options = replace(writer.options, overwrite=True)
+        dcp_options: dict[str, Any] = {"no_dist": True} if alone else self._dcp_options
+        with unwrapping_errors():
+            dcp_save(model.state_dict(), storage_writer=writer, planner=planner, **dcp_options)
 
     def save(
         self,
