@@ -7,16 +7,20 @@ import signal
 import sys
 from pathlib import Path
 
-from harness import cpu_pretrain, pretrain_jobs
+from harness import cpu_pretrain, cpu_trainers, pretrain_jobs
 
 # isort: split
 import torch
 from megatron.bridge import AutoBridge
+from megatron.bridge.models.conversion.param_mapping import AutoMapping
+from megatron.bridge.peft import utils as peft_utils
+from megatron.bridge.peft.lora import LoRA
 from megatron.bridge.training import config, initialize, setup, train
 from megatron.bridge.training.callbacks import Callback
 from megatron.bridge.training.finetune import finetune
 from megatron.bridge.training.gpt_step import forward_step
 from megatron.bridge.training.pretrain import pretrain
+from megatron.bridge.training.state import GlobalState
 
 from conformance.megatron_trainers import WITHOUT_KERNELS
 from dcp_hf.integrations.megatron_bridge import MANAGER
@@ -33,12 +37,19 @@ class Announcer(Callback):
         print("on_checkpoint_save", *steps_in(Path(context.state.cfg.checkpoint.save)), flush=True)
 
 
-def launch(checkpoint, model, exit_interval, entry):
+def launch(checkpoint, model, exit_interval, entry, peft):
     setup.initialize_megatron = cpu_pretrain.without_gpus(
         setup.initialize_megatron, allow_no_cuda=True
     )
     setup.set_jit_fusion_options = initialize.compile_helpers = cpu_pretrain.nothing
     train.get_tensor_shapes_adjust_fn_for_distillation = cpu_pretrain.nothing
+    # This worker needs nvidia-resiliency-ext, and only Bridge's own saves use it.
+    GlobalState.initialize_async_checkpoint_worker = cpu_pretrain.nothing
+    # Bridge loads an adapter's base itself, and knows Transformer Engine's layers by their names.
+    cpu_trainers._NormedColumn.__name__ = "TELayerNormColumnParallelLinear"
+    for name, kind in {"_Column": "column", "_Row": "row", "_Norm": "replicated"}.items():
+        AutoMapping.register_module_type(name, kind)
+    peft_utils.HAVE_TE = False
     provider = AutoBridge.from_hf_pretrained("model").to_megatron_provider(load_weights=False)
     fields = {"seq_length": 16, "bf16": False, "params_dtype": torch.float32}
     fields |= {"pipeline_dtype": torch.float32, "cross_entropy_loss_fusion": False}
@@ -56,6 +67,7 @@ def launch(checkpoint, model, exit_interval, entry):
     )
     whole = config.ConfigContainer(
         model=provider,
+        peft=peft and LoRA(**peft),
         dataset=dataset,
         train=config.TrainingConfig(
             micro_batch_size=2, global_batch_size=4, train_iters=6, exit_interval=exit_interval
@@ -74,8 +86,10 @@ def launch(checkpoint, model, exit_interval, entry):
     entry(whole, forward_step, callbacks=[Announcer()])
 
 
-def job(checkpoint, model=None, ranks=1, *, exit_interval=None, entry=pretrain, **options):
-    arguments = checkpoint, model or {}, exit_interval, entry
+def job(
+    checkpoint, model=None, ranks=1, *, exit_interval=None, entry=pretrain, peft=None, **options
+):
+    arguments = checkpoint, model or {}, exit_interval, entry, peft
     return pretrain_jobs.run(ranks, "megatron.bridge.training.train", launch, *arguments, **options)
 
 
@@ -96,7 +110,7 @@ def resumed_at_other_layouts(root):
     models.save(root / "model", "llama", **SMALL)
     unbroken = job({"load": "model"})
     assert_close(unbroken.losses[0], loss_in_transformers("model", unbroken.batches[0]))
-    run = {"load": "model", "save": f"file://{root}/run"}
+    run = {"load": "model", "save": f"file://{root}/run", "async_save": True}
     first = job(run, TP, 2, exit_interval=3, entry=finetune)
     assert_close(first.losses + job(run, PP, 2, entry=finetune).losses, unbroken.losses)
     assert_close(unbroken.losses[4], loss_in_transformers("run/step-4", unbroken.batches[4]))
@@ -113,6 +127,21 @@ def from_scratch_and_from_bridges_own_format(root):
         assert_close(native.losses[4], loss_in_transformers(f"{name}/step-4", native.batches[4]))
 
 
+def an_adapter(root):
+    models.save(root / "model", "llama", **SMALL)
+    run = {"pretrained_checkpoint": "model", "save": "run"}
+    options = {
+        "entry": finetune,
+        "peft": {"dim": 4, "target_modules": ["linear_proj", "linear_fc2"]},
+    }
+    unbroken = job({"pretrained_checkpoint": "model"}, **options)
+    assert_close(unbroken.losses[0], loss_in_transformers("model", unbroken.batches[0]))
+    first = job(run, exit_interval=3, **options)
+    assert_close(first.losses + job(run, TP, 2, **options).losses, unbroken.losses)
+    assert (root / "run/step-4/adapter_config.json").exists()
+    assert_close(unbroken.losses[4], loss_in_transformers("run/step-4", unbroken.batches[4]))
+
+
 def refusals(root):
     models.save(root / "model", "llama", **SMALL)
     for checkpoint, model, entry, named in [
@@ -127,7 +156,7 @@ def refusals(root):
 
 CHECKS = [
     *(killed_and_resumed, resumed_at_other_layouts),
-    *(from_scratch_and_from_bridges_own_format, refusals),
+    *(from_scratch_and_from_bridges_own_format, an_adapter, refusals),
 ]
 
 if __name__ == "__main__":

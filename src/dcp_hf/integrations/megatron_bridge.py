@@ -18,7 +18,7 @@ from megatron.bridge.utils.instantiate_utils import register_allowed_target_pref
 
 from dcp_hf.errors import Error, listing
 from dcp_hf.integrations.megatron_run.run import MegatronRun, Trainer
-from dcp_hf.integrations.megatron_run.start import Kind, Settings, choose_start
+from dcp_hf.integrations.megatron_run.start import Choice, Kind, Settings, choose_start
 
 __all__ = ["MANAGER", "HFCheckpointManager"]
 
@@ -57,12 +57,16 @@ class HFCheckpointManager:
         self.checkpointing_context = {
             "local_checkpoint_manager": SimpleNamespace(find_latest=lambda: 0)
         }
+        # With PEFT it looks only at `load`, which must not be spelled as the base is. This holds
+        # until the load.
+        if config.pretrained_checkpoint:
+            config.load = f"{config.pretrained_checkpoint}/"
 
     def load(self, ctx: Any) -> tuple[int, int]:
         """Loads the run's latest step or its origin, and returns the iteration and the FLOPs."""
         config, progress = ctx.state.cfg, ctx.state.train_state
-        start = self._run.choice.start
-        _refuse_unsupported(config, start.kind)
+        start, self.checkpoint_config.load = self._run.choice.start, self._run.settings.load
+        _refuse_unsupported(config, self._run.choice)
         step, flops = self._run.load(
             _trainer(ctx),
             load_native=lambda: DefaultCheckpointManager(self.checkpoint_config).load(ctx),
@@ -104,11 +108,15 @@ def _trainer(ctx: Any) -> Trainer:
     return Trainer(ctx.model, ctx.optimizer, ctx.opt_param_scheduler, ctx.state.train_state)
 
 
-def _refuse_unsupported(config: Any, start: Kind) -> None:
+def _refuse_unsupported(config: Any, choice: Choice) -> None:
     """Raises for what only the whole config shows."""
-    checkpoint = config.checkpoint
+    checkpoint, start = config.checkpoint, choice.start.kind
+    # Bridge has loaded an adapter's base from there, and a resume must find the same weights.
+    has_base = choice.origin == (Kind.WEIGHTS, checkpoint.pretrained_checkpoint, None)
     found = {
-        "peft": config.peft is not None,
+        "peft, unless the run starts from a Hugging Face pretrained_checkpoint": (
+            config.peft is not None and not has_base
+        ),
         "dataset, if it is Energon's": "Energon" in type(config.dataset).__name__,
         "checkpoint.load_main_params_from_ckpt": checkpoint.load_main_params_from_ckpt
         and start is Kind.WEIGHTS,

@@ -14,6 +14,7 @@ from dcp_hf.errors import Error
 from dcp_hf.integrations.megatron_run.start import Choice, Kind, Settings
 from dcp_hf.storage.credentials import scrub
 from dcp_hf.training.checkpointer import Checkpointer
+from dcp_hf.training.model import Model
 from dcp_hf.training.random_state import get_random_state, set_random_state
 from dcp_hf.training.step_io import StepIO
 
@@ -59,7 +60,9 @@ class MegatronRun:
         """
         settings, start, own = self.settings, self.choice.start, self.choice.own
         if own:
-            run, step = self._open(None), start.number if self.choice.pinned else None
+            # A step has all that later ones need, unless it holds only an adapter.
+            base = HFReader(self.choice.origin.path) if Model(trainer.model).adapter else None
+            run, step = self._open(base), start.number if self.choice.pinned else None
             return self._resume(
                 trainer, batch_size, lambda state, reset: run.load(state, step, allow_reset=reset)
             )
