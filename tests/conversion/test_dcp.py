@@ -150,6 +150,8 @@ def test_torchtitans_names_convert_with_its_assets_folder(saved, family, tmp_pat
 def test_a_config_alone_serves_as_the_source_also_in_the_same_folder(saved, tmp_path):
     model = tuned(saved("qwen3_moe").path)
     step = written({"model": model.state_dict()}, tmp_path)
+    # A config that was made for a run from scratch names no class.
+    model.config.architectures = None
     model.config.save_pretrained(step)
     (step / "tokenizer.json").write_text("{}")
     assert_converts(step, None, model, layout="dcp")

@@ -87,9 +87,10 @@ def _known_names(save: SaveOptions) -> Callable[[str], bool]:
     if not isinstance(save.config.get("model_type"), str):
         raise Error(f"The source has no config.json with a model_type. {_OWN_SOURCE}.")
     catalog = save.source or Listed({}, unquantized(save.config))
-    names, reference = set(catalog.names), CandidateClasses(catalog).likeliest
-    if reference:
-        names.update(reference.tensors)
+    names, classes = set(catalog.names), CandidateClasses(catalog)
+    # The config need not name the class that was trained, or any class.
+    if references := list(filter(classes.is_whole, classes.references())):
+        names.update(name for reference in references for name in reference.tensors)
     elif architecture := architecture_of(catalog):
         names.update(stored.name for stored in architecture.expected_tensors())
     elif problem := unusable("transformers"):
