@@ -11,6 +11,7 @@ import transformers
 
 import dcp_hf
 
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TOLERANCE = 1e-3
 
 
@@ -51,13 +52,17 @@ def logits_of(model, tokens):
     return model(tokens.to(device), positions, None).cpu()
 
 
-def main():
+def parse():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("model", nargs="?", default=MODEL)
     parser.add_argument("--prompt", default="In one sentence, why is the sky blue?")
     parser.add_argument("--out", default=".demo", help="the folder to save to, or to overwrite")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
-    options = parser.parse_args()
+    return parser.parse_args()
+
+
+def main():
+    options = parse()
     transformers.logging.disable_progress_bar()
     if cuda := options.device == "cuda":
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))

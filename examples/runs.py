@@ -15,6 +15,7 @@ def parser(description):
     options.add_argument("--steps", type=int, default=8, help="the step to stop after")
     options.add_argument("--save-every", type=int, default=4)
     options.add_argument("--lr", type=float, default=1e-5)
+    options.add_argument("--fp32", action="store_true", help="compute in fp32 instead of bf16")
     return options
 
 

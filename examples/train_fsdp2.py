@@ -21,7 +21,8 @@ def build(options):
     # The sharded parameters are the fp32 master weights. FSDP2 gathers bf16 copies to compute with.
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(config, dtype=torch.float32)
-    policy = MixedPrecisionPolicy(param_dtype=torch.bfloat16, reduce_dtype=torch.float32)
+    dtype = torch.float32 if options.fp32 else torch.bfloat16
+    policy = MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=torch.float32)
     for module in [*model.model.layers, model]:
         fully_shard(module, mp_policy=policy)
     model.to_empty(device=DEVICE)

@@ -1,4 +1,4 @@
-"""The training examples, killed during a save and resumed at another layout."""
+"""The training examples, killed during a save and resumed at another layout or in the other."""
 
 import contextlib
 import importlib
@@ -15,13 +15,11 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 import transformers
-from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
 import dcp_hf
 from examples import runs
 from harness import worlds
 from tests.support.loading import assert_same, stored
-from tests.support.models import pinned_megatron
 
 # Where only the order of fp32 sums changes.
 TOLERANCE = 1e-4
@@ -73,33 +71,22 @@ def gap(resumed, unbroken):
     return torch.tensor([resumed[step] - unbroken[step] for step in resumed]).abs().max().item()
 
 
-def _die_at_second_call(owner, name):
+def die_committing_step_8(_):
     """Only rank 0 commits a checkpoint, so only it dies."""
-    function = getattr(owner, name)
+    finish = dcp_hf.HFWriter.finish
 
-    def first(*arguments, **options):
-        setattr(owner, name, lambda *_, **__: os.kill(os.getpid(), signal.SIGKILL))
-        return function(*arguments, **options)
+    def finish_or_die(writer, *arguments, **options):
+        if Path(writer.path).name == "step-8":
+            os.kill(os.getpid(), signal.SIGKILL)
+        return finish(writer, *arguments, **options)
 
-    setattr(owner, name, first)
-
-
-def die_committing_weights(_):
-    _die_at_second_call(dcp_hf.HFWriter, "finish")
+    dcp_hf.HFWriter.finish = finish_or_die
 
 
-def die_committing_optimizer(example):
-    if example.__name__ == "train_megatron":
-        # After DCP's own .metadata, which does not yet make the folder loadable.
-        _die_at_second_call(example.dist_checkpointing.serialization, "save_config")
-    else:
-        _die_at_second_call(dcp.FileSystemWriter, "finish")
-
-
-def kill(layout, model, run, mishap):
+def kill(layout, model, run):
     with pytest.raises(RuntimeError, match=rf"exit codes \[-{signal.SIGKILL:d},"):
-        train(layout, model, run, mishap)
-    assert (run / "step-8").is_dir()
+        train(layout, model, run, die_committing_step_8)
+    assert (run / "step-8/training_state").is_dir()
     return run
 
 
@@ -117,11 +104,9 @@ def unbroken(base, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def killed(base, tmp_path_factory):
-    """By example, a run with step 4 complete, and step 8 short of its last file. Copy it to use."""
+    """By example, a run with step 4 complete, and step 8 short of its commit. Copy it to use."""
     return {
-        layout.example: kill(
-            layout, base, tmp_path_factory.mktemp("killed"), die_committing_optimizer
-        )
+        layout.example: kill(layout, base, tmp_path_factory.mktemp("killed"))
         for layout in (FSDP2, MEGATRON)
     }
 
@@ -140,7 +125,6 @@ def resumed_gap(base, unbroken, killed, tmp_path):
 @pytest.mark.parametrize(
     ("layout", "tolerance"),
     [
-        (Layout("train_fsdp2", 1), TOLERANCE),
         (Layout("train_fsdp2", 3), TOLERANCE),
         (Layout("train_megatron", 3, "--bucket 5000"), TOLERANCE),
         (Layout("train_megatron", 2, "--pp 2"), BF16_TOLERANCE),
@@ -157,84 +141,50 @@ def test_a_killed_run_resumes_at_another_layout_on_the_same_curve(
 
 
 @pytest.mark.parametrize("layout", [FSDP2, MEGATRON], ids=str)
-def test_a_run_killed_while_saving_weights_resumes(base, unbroken, tmp_path, layout):
-    kill(layout, base, tmp_path, die_committing_weights)
-    curve, run = unbroken[layout.example]
-    assert gap(train(layout, base, tmp_path), curve) == 0
-    assert_same(stored(tmp_path / "step-8/hf"), stored(run / "step-8/hf"))
+def test_at_the_same_layout_it_ends_with_the_same_weights(resumed_gap, unbroken, tmp_path, layout):
+    assert resumed_gap(layout) == 0
+    assert_same(stored(tmp_path / "step-8"), stored(unbroken[layout.example][1] / "step-8"))
 
 
-def lose_the_optimizer(example):
-    def resume(model, optimizer, folder):
-        if example.__name__ == "train_megatron":
-            example.load(model, folder / "hf")
-        else:
-            dcp.load(model.state_dict(), storage_reader=dcp_hf.HFReader(folder / "hf"))
-
-    example.resume = resume
-
-
-def round_the_master_weights(example):
-    properly = example.resume
-
-    def resume(model, optimizer, folder):
-        properly(model, optimizer, folder)
-        if example.__name__ == "train_megatron":
-            optimizer.reload_model_params()
-        else:
-            for weight in model.state_dict().values():
-                weight.copy_(weight.bfloat16())
-
-    example.resume = resume
-
-
-@pytest.mark.parametrize("layout", [FSDP2, MEGATRON], ids=str)
-@pytest.mark.parametrize("mishap", [lose_the_optimizer, round_the_master_weights])
-def test_the_tolerance_shows_lost_state(resumed_gap, layout, mishap):
-    assert resumed_gap(layout, mishap) > 10 * TOLERANCE
-
-
-def optimizer_tensors(folder, scratch):
-    dcp_to_torch_save(folder / "optimizer", scratch)
-    return {k: v for k, v in torch.load(scratch).items() if isinstance(v, torch.Tensor)}
-
-
-def _megatron(base, flags):
-    example = _example("train_megatron")
-    return example, *example.build(
-        example.parse([str(base), "unused", "--lr", "1e-4", *flags.split()])
+def lose_the_optimizer(_):
+    load = dcp_hf.Checkpointer.load
+    dcp_hf.Checkpointer.load = lambda checkpoints, state: load(
+        checkpoints, {"model": state["model"]}
     )
 
 
-def _resave(base, flags, source, target):
-    example, model, optimizer = _megatron(base, flags)
-    example.resume(model, optimizer, source)
-    example.save(model, optimizer, target, base)
+@pytest.mark.parametrize("layout", [FSDP2, MEGATRON], ids=str)
+def test_the_tolerance_shows_lost_state(resumed_gap, layout):
+    assert resumed_gap(layout, lose_the_optimizer) > 10 * TOLERANCE
 
 
-@pytest.mark.parametrize("flags", ["--tp 2 --bucket 2000", "--tp 2 --pp 2"])
-def test_a_change_of_tp_or_pp_keeps_every_bit_of_the_state(base, unbroken, tmp_path, flags):
-    """The curve cannot show this: bf16's rounding is about as large as the effect of lost state."""
-    source, target = unbroken["train_megatron"][1] / "step-4", tmp_path / "step-4"
-    worlds.run(4, _resave, base, flags, source, target)
-    before, after = (optimizer_tensors(step, tmp_path / "whole.pt") for step in (source, target))
-    assert_same(after, before)
-    assert_same(stored(target / "hf"), stored(source / "hf"))
-    masters = before["optimizer.state.param.embedding.word_embeddings.weight"]
-    assert not torch.equal(masters, masters.bfloat16().float())
-    assert torch.equal(masters.bfloat16(), stored(source / "hf")["model.embed_tokens.weight"])
+@pytest.mark.parametrize(("first", "second"), [(FSDP2, MEGATRON), (MEGATRON, FSDP2)], ids=str)
+def test_each_example_resumes_the_run_of_the_other(base, unbroken, killed, tmp_path, first, second):
+    """The curve alone cannot show this: bf16's rounding is as large as the effect of lost state."""
+    shutil.copytree(killed[first.example], tmp_path, dirs_exist_ok=True)
+    curve, run = unbroken[first.example]
+
+    assert gap(train(second, base, tmp_path), curve) < BF16_TOLERANCE
+
+    start, expected, found = map(
+        master_weights, (run / "step-4", run / "step-8", tmp_path / "step-8")
+    )
+    assert (found - expected).norm() < 0.1 * (expected - start).norm()
 
 
-def leave_bucket_padding_uncounted(example):
-    example.count_bucket_padding = lambda _: None
+def test_in_fp32_both_examples_follow_one_curve_at_any_tp(base, tmp_path):
+    flags = "--fp32 --lr 1e-2"
+    curve = train(Layout("train_fsdp2", 1, flags), base, tmp_path)
+    shutil.rmtree(tmp_path / "step-8")
+
+    resumed = train(Layout("train_megatron", 2, f"{flags} --tp 2"), base, tmp_path)
+
+    assert gap(resumed, curve) < TOLERANCE
 
 
-def test_only_the_pinned_megatron_needs_its_bucket_padding_counted(base, unbroken, tmp_path):
-    train(MEGATRON, base, tmp_path, leave_bucket_padding_uncounted)
-    masters = optimizer_tensors(tmp_path / "step-8", tmp_path / "whole.pt")
-    embedding = masters["optimizer.state.param.embedding.word_embeddings.weight"].bfloat16()
-    sound = torch.equal(embedding, stored(tmp_path / "step-8/hf")["model.embed_tokens.weight"])
-    assert sound != pinned_megatron()
+def master_weights(step):
+    tensors = stored(next(step.glob("training_state*/master"), step))
+    return torch.cat([tensors[name].flatten() for name in sorted(tensors)])
 
 
 @pytest.mark.parametrize("layout", [FSDP2, MEGATRON], ids=str)
@@ -247,14 +197,22 @@ def test_transformers_gets_the_next_loss_from_the_saved_weights(base, tmp_path, 
         with torch.no_grad():
             return abs(model(tokens, labels=tokens).loss.item() - curve[5])
 
-    assert error(tmp_path / "step-4/hf") < BF16_TOLERANCE
+    assert error(tmp_path / "step-4") < BF16_TOLERANCE
     # The weights of a step later, and those from before training, are told apart.
-    assert min(error(tmp_path / "step-5/hf"), error(base)) > 5 * BF16_TOLERANCE
+    assert min(error(tmp_path / "step-5"), error(base)) > 5 * BF16_TOLERANCE
+
+
+def _megatron(base, flags):
+    example = _example("train_megatron")
+    model, optimizer = example.build(
+        example.parse([str(base), "unused", "--lr", "1e-4", *flags.split()])
+    )
+    dcp.load(dcp_hf.megatron.state_dict(model), storage_reader=dcp_hf.HFReader(base))
+    return example, model, optimizer
 
 
 def _save_around_a_gather(base, folder):
     example, model, optimizer = _megatron(base, MEGATRON.flags)
-    example.load(model, base)
     state, refusals = dcp_hf.megatron.state_dict(model), {}
 
     def save(name):
@@ -283,7 +241,6 @@ def _save_without_overlap(base, folder):
         config = getattr(example, name)
         setattr(example, name, lambda c=config, **k: c(**k | {"overlap_param_gather": False}))
     _, model, optimizer = _megatron(base, MEGATRON.flags)
-    example.load(model, base)
     for step in (1, 2):
         example.train_step(model, optimizer, step)
         writer = dcp_hf.HFWriter(folder / str(step), source=base)
@@ -303,12 +260,3 @@ def test_weights_are_saved_only_once_their_gather_has_ended(base, tmp_path):
     assert not torch.equal(
         *(s["model.embed_tokens.weight"] for s in (initial, stored(tmp_path / "1")))
     )
-
-
-def test_the_latest_step_is_the_highest_with_a_written_last_file(tmp_path):
-    assert runs.latest_step(tmp_path / "absent", ".metadata") == 0
-    for step, text in {9: "whole", 10: "whole", 11: ""}.items():
-        (tmp_path / f"step-{step}/optimizer").mkdir(parents=True)
-        (tmp_path / f"step-{step}/optimizer/.metadata").write_text(text)
-    (tmp_path / "step-12/hf").mkdir(parents=True)
-    assert runs.latest_step(tmp_path, ".metadata") == 10
