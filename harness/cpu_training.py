@@ -33,13 +33,13 @@ class FusedAdam(torch.optim.Optimizer):
     Megatron's own fallback, `torch.optim.AdamW`, cannot load a distributed optimizer's checkpoint.
     """
 
-    def __init__(self, params, *, adam_w_mode, **defaults):
+    def __init__(self, params, *, adam_w_mode=True, **defaults):
         if not adam_w_mode:
             raise ValueError("Only decoupled weight decay is implemented.")
         super().__init__(params, defaults)
 
     @torch.no_grad()
-    def step(self):
+    def step(self, closure=None):
         for group in filter(lambda group: group["params"], self.param_groups):
             weights = [weight for weight in group["params"] if weight.grad is not None]
             states = [self.state[weight] for weight in weights]

@@ -3,6 +3,7 @@
 import contextlib
 import warnings
 from dataclasses import dataclass, field
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -29,6 +30,8 @@ class Job:
     optimizer: dict = field(default_factory=dict)
     # Whether torch's AdamW is inside, as it is where neither Apex nor Transformer Engine is.
     torch_adam: bool = False
+    # Whether whole parameters are dealt to the ranks, with torch's Muon for the layers' matrices.
+    layer_wise: bool = False
     # "peft" or "bridge".
     lora: str = ""
     # Whether the weights, and so the vocabulary's padding, start at random values.
@@ -114,16 +117,41 @@ def _precision(job):
 
 
 def _optimizer(model, job):
-    from unittest import mock
-
     from megatron.core import optimizer
+
+    from harness.cpu_offloading import offloading_on_cpu
 
     settings = {"lr": ADAM["lr"], "min_lr": 1e-3, "adam_eps": ADAM["eps"], "clip_grad": 0.0}
     settings |= {"adam_beta1": ADAM["betas"][0], "adam_beta2": ADAM["betas"][1]}
     settings |= {"weight_decay": ADAM["weight_decay"], "use_distributed_optimizer": job.distributed}
-    config = optimizer.OptimizerConfig(**settings | _precision(job) | job.optimizer)
-    with mock.patch.object(optimizer, "USING_PYTORCH_OPTIMIZER", job.torch_adam):
-        return optimizer.get_megatron_optimizer(config, model, use_gloo_process_groups=False)
+    settings |= _precision(job) | job.optimizer
+    if job.layer_wise:
+        return _layer_wise(model, optimizer.OptimizerConfig(**settings))
+    offloading = (
+        offloading_on_cpu if "optimizer_cpu_offload" in settings else contextlib.nullcontext
+    )
+    with mock.patch.object(optimizer, "USING_PYTORCH_OPTIMIZER", job.torch_adam), offloading():
+        config = optimizer.OptimizerConfig(**settings)
+        built = optimizer.get_megatron_optimizer(config, model, use_gloo_process_groups=False)
+    # Only a scheduler would apply the multipliers.
+    for group in built.param_groups:
+        group["weight_decay"] *= group["wd_mult"]
+    return built
+
+
+def _layer_wise(model, config):
+    from megatron.core.optimizer.layer_wise_optimizer import LayerWiseDistributedOptimizer
+    from megatron.core.process_groups_config import ProcessGroupCollection
+
+    named = [each for chunk in model for each in chunk.named_parameters()]
+    matrices = [each for name, each in named if ".linear_" in name]
+    others = [each for name, each in named if ".linear_" not in name]
+    inner = [torch.optim.Muon(matrices), torch.optim.AdamW(others, **ADAM)]
+    groups = ProcessGroupCollection.use_mpu_process_groups()
+    optimizer = LayerWiseDistributedOptimizer(inner, config, groups)
+    # gloo cannot gather tensors of different sizes.
+    optimizer.allgather_params = optimizer.broadcast_params
+    return optimizer
 
 
 def _seed(seed):

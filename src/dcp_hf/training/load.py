@@ -409,7 +409,8 @@ class StepLoad:
             if not optimizer.restore_settings(self._values[names.SETTINGS + key]):
                 self._reset.append(f"hyperparameters of {key}")
             optimizer.restore_own_state(restore(None, self._values.get(names.OWN_STATE + key, {})))
-            optimizer.finish_load()
+            if not optimizer.finish_load():
+                self._reset.append(f"step counts of {key}")
         for key in list(state):
             if names.VALUE + key in self._values:
                 state[key] = restore(state[key], self._values[names.VALUE + key])

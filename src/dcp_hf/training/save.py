@@ -96,7 +96,11 @@ class StepSave:
         self._kept: list[_Kept] = []
         self._values: dict[str, Encoded] = {}
         self._parameters = defaultdict[str, list[str]](list)
-        self._padding_was_loaded = any(local.loaded_rows for local in weights.owners)
+        # A rank that holds no padding does not learn from a load that it is random.
+        self._padding_was_loaded = any(
+            local.loaded_rows and any(piece.vocabulary for piece in found.pieces)
+            for local, found in zip(weights.owners, coordinates, strict=True)
+        )
         # An adapter's own file has no checksums.
         self._exact_weights = bool(model.adapter or writer.options.quantize or writer.options.dtype)
 

@@ -38,6 +38,9 @@ def update_masters(local_tensors: Sequence[LocalTensor]) -> None:
                 search = True
             elif (master := getattr(parameter, "main_param", None)) is not None:
                 _update(local_part(master), local_part(parameter))
+            elif hasattr(parameter, "main_grad") and parameter.dtype == torch.float32:
+                # It has no master, but an offloading optimizer has a copy of it.
+                search = True
             elif not isinstance(parameter, torch.nn.Parameter) and local.parameter is None:
                 # These are a Megatron model's tensors, but as its state_dict() detaches them.
                 search |= "self_attention.linear_" in local.label
@@ -54,11 +57,14 @@ def _update_optimizers(loaded: Set[int]) -> None:
     """Updates the masters that Megatron's optimizers keep of the parameters in `loaded` memory."""
     if (module := sys.modules.get("megatron.core.optimizer.optimizer")) is None:
         return
-    for optimizer in instances_of([module.MixedPrecisionOptimizer]):
+    for optimizer in instances_of([module.MegatronOptimizer]):
         held = vars(optimizer)
         for parameter, master in paired(held, "float16_groups", "fp32_from_float16_groups"):
             if _memory(parameter) in loaded:
                 _update(master, parameter)
+        for tensor, copy in getattr(held.get("optimizer"), "param_to_inner_param", {}).items():
+            if isinstance(tensor, torch.nn.Parameter) and _memory(tensor) in loaded:
+                _update(copy, tensor)
         masters = dict(paired(held, "model_float16_groups", "shard_fp32_from_float16_groups"))
         for parameter, shard in chain(
             paired(held, "model_float16_groups", "shard_float16_groups"),

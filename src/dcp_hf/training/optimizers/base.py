@@ -82,11 +82,18 @@ class OptimizerState(ABC):
     def restore_own_state(self, saved: dict[str, Any]) -> None:  # noqa: B027
         """Takes an `own_state` that fits."""
 
-    def finish_load(self) -> None:  # noqa: B027
-        """Updates whatever is derived from the tensors of `prepare`, once they are filled."""
+    def finish_load(self) -> bool:
+        """Updates whatever is derived from the tensors of `prepare`, once they are filled.
+
+        It returns False if parameters that share a step count were given different ones. They then
+        have the largest.
+        """
+        return True
 
 
 def algorithm_of(optimizer: object) -> str:
     """Returns a name that is equal for optimizers which can go on from each other's state."""
-    names = [kind.__name__ for kind in type(optimizer).__mro__]
+    # Megatron's offloading optimizer runs one algorithm, in several optimizers.
+    runs = getattr(optimizer, "cpu_optimizer_cls", type(optimizer))
+    names = [kind.__name__ for kind in runs.__mro__]
     return next((_ALGORITHMS[name] for name in names if name in _ALGORITHMS), names[0])

@@ -2,7 +2,7 @@
 
 Each of them wraps a torch optimizer, and gives it a tensor in the place of each parameter: the
 parameter itself or its fp32 master, whole or as one range of its elements. The moments are those of
-that tensor.
+that tensor. With CPU offloading there are several torch optimizers, which may have copies of those.
 """
 
 from collections.abc import Container, Iterator, Mapping, Sequence
@@ -15,15 +15,21 @@ from dcp_hf.errors import Error
 from dcp_hf.tensors.megatron.masters import paired
 from dcp_hf.tensors.pytorch import local_part
 from dcp_hf.training.optimizers.base import OptimizerState, ParameterState, algorithm_of
-from dcp_hf.training.optimizers.pytorch import TorchOptimizers, settings_of
+from dcp_hf.training.optimizers.pytorch import (
+    TorchOptimizers,
+    counts_by_group,
+    set_step,
+    settings_of,
+)
 
 # These entries tell groups apart. Which groups hold experts changes with the layout.
 _IDENTITY = ("wd_mult", "lr_mult", "is_decoupled_lr", "max_lr", "min_lr", "start_wd", "end_wd")
 _IDENTITY_FLAGS = ("is_dsa_indexer",)
 _EXPERT = "is_expert_parallel"
-# The options with which an optimizer keeps masters or moments in Transformer Engine's own formats.
-_UNSUPPORTED = ("use_precision_aware_optimizer", "optimizer_cpu_offload")
-_UNSUPPORTED_IN_DDP = ("fp8_param_gather", "fp4_param_gather")
+# With these options, parameters are kept only in Transformer Engine's quantized formats.
+_QUANTIZED = ("fp8_param_gather", "fp4_param_gather")
+# With this one, its Adam keeps scaled moments and partial masters, unless they are offloaded.
+_PRECISION_AWARE = "use_precision_aware_optimizer"
 _LEAVE_OUT = "or leave it out of the state and save it with Megatron's dist_checkpointing."
 
 
@@ -36,7 +42,6 @@ class _Share(NamedTuple):
     # The range of the parameter's elements, or None for all of them.
     elements: range | None
     has_master: bool
-    algorithm: str
 
 
 class MegatronOptimizers(OptimizerState):
@@ -53,7 +58,11 @@ class MegatronOptimizers(OptimizerState):
         own = [share for optimizer in self._optimizers for share in _own_shares(optimizer)]
         others = [share for optimizer in everyone for share in _other_shares(optimizer)]
         self._shares = {id(share.parameter): share for share in chain(others, own)}
-        self._torch = TorchOptimizers(self._inner, {id(share.tensor) for share in own})
+        self._leaves = [
+            leaf for inner in self._inner for leaf in getattr(inner, "sub_optimizers", [inner])
+        ]
+        self._torch = TorchOptimizers(self._leaves, {id(share.tensor) for share in own})
+        self._steps: set[int] = set()
 
     def states(self) -> Iterator[ParameterState]:
         if outside := sum(key not in self._in_model for key in self._shares):
@@ -63,21 +72,26 @@ class MegatronOptimizers(OptimizerState):
                 "optimizer once."
             )
         held = {id(state.parameter): state for state in self._torch.states()}
-        for parameter, tensor, elements, has_master, algorithm in self._shares.values():
+        for parameter, tensor, elements, has_master in self._shares.values():
             if tensor is None:
                 master = torch.empty(0, device="cpu") if has_master else None
-                yield ParameterState(parameter, range(0), algorithm, {}, master, {})
+                yield ParameterState(parameter, range(0), "", {}, master, {})
             else:
                 state = held[id(tensor)]
+                # One rank's part may be offloaded to an Adam that keeps its count in a tensor.
+                step = {"step": int(state.scalars["step"])} if "step" in state.scalars else {}
                 yield state._replace(
                     parameter=parameter,
                     elements=state.elements if elements is None else elements,
                     master=local_part(tensor).detach() if has_master else None,
+                    scalars=state.scalars | step,
                 )
 
     def prepare(
         self, state: ParameterState, moments: Mapping[str, torch.dtype], scalars: Mapping[str, Any]
     ) -> ParameterState:
+        if "step" in scalars:
+            self._steps.add(int(scalars["step"]))
         if (tensor := self._shares[id(state.parameter)].tensor) is None:
             return state
         # The fused kernels need moments of the master's dtype, whichever was stored.
@@ -88,7 +102,7 @@ class MegatronOptimizers(OptimizerState):
     def settings(self) -> Any:
         # `step` is stored with each parameter, since a group that is empty here does not count.
         groups = [
-            {k: v for k, v in settings_of(group).items() if k != "step"}
+            {k: v for k, v in settings_of(group).items() if k != "step" and not callable(v)}
             | {"algorithm": algorithm_of(inner)}
             for inner in self._inner
             for group in inner.param_groups
@@ -131,8 +145,22 @@ class MegatronOptimizers(OptimizerState):
     def restore_own_state(self, saved: dict[str, Any]) -> None:
         self._torch.restore_own_state(saved)
 
-    def finish_load(self) -> None:
+    def finish_load(self) -> bool:
         self._torch.finish_load()
+        # Megatron needs one count for all groups, also on the ranks that have other parts of them.
+        counting = list(filter(counts_by_group, self._leaves))
+        for leaf in counting:
+            for group in filter(lambda group: group["params"], leaf.param_groups):
+                set_step(leaf, group, max(self._steps, default=0))
+        masters = {id(share.tensor) for share in self._shares.values() if share.has_master}
+        for inner in filter(_copies, self._inner):
+            for tensor, copy in _copies(inner).items():
+                if id(copy) not in masters:
+                    copy.detach().copy_(tensor.detach())
+                elif tensor.dtype == copy.dtype:
+                    tensor.detach().copy_(copy.detach())
+            inner._sync_sub_optimizers_state_to_hdo()
+        return len(self._steps) <= 1 or not counting
 
 
 def is_megatron_optimizer(value: object) -> bool:
@@ -153,8 +181,9 @@ def _check_supported(optimizer: Any) -> None:
             f"be found. Pass a list of the optimizers in it, {_LEAVE_OUT}"
         )
     config, ddp = optimizer.config, getattr(optimizer, "ddp_config", None)
-    used = [name for name in _UNSUPPORTED if getattr(config, name, False)]
-    used += [name for name in _UNSUPPORTED_IN_DDP if getattr(ddp, name, False)]
+    used = [name for name in _QUANTIZED if getattr(ddp, name, False)]
+    if getattr(config, _PRECISION_AWARE, False) and not config.optimizer_cpu_offload:
+        used.append(_PRECISION_AWARE)
     if used:
         raise Error(
             f"The state of a Megatron optimizer with {' and '.join(used)} cannot be saved or "
@@ -162,37 +191,41 @@ def _check_supported(optimizer: Any) -> None:
         )
 
 
+def _copies(inner: object) -> dict[torch.Tensor, torch.Tensor]:
+    """Returns, for an offloading optimizer, the fp32 tensor that it updates for each of its own."""
+    return getattr(inner, "param_to_inner_param", {})
+
+
 def _own_shares(optimizer: Any) -> Iterator[_Share]:
     """Yields a share for each tensor of the torch optimizer inside `optimizer`."""
     if (inner := optimizer.optimizer) is None:
         return
-    held, algorithm, replaced = vars(optimizer), algorithm_of(inner), {}
+    held, replaced = vars(optimizer), {}
     for parameter, master in paired(held, "float16_groups", "fp32_from_float16_groups"):
-        replaced[id(master)] = _Share(parameter, master, None, True, algorithm)
-    for names, has_master in (
-        (("model_float16_groups", "shard_fp32_from_float16_groups"), True),
-        (("model_fp32_groups", "shard_fp32_groups"), False),
+        replaced[id(master)] = _Share(parameter, master, None, True)
+    for parameter, shard in chain(
+        paired(held, "model_float16_groups", "shard_fp32_from_float16_groups"),
+        paired(held, "model_float16_groups", "shard_float16_groups"),
+        paired(held, "model_fp32_groups", "shard_fp32_groups"),
     ):
-        for parameter, shard in paired(held, *names):
-            owned = optimizer._get_model_param_range_map(parameter)["param"]
-            elements = range(owned.start, owned.end)
-            replaced[id(shard)] = _Share(parameter, shard, elements, has_master, algorithm)
+        owned = optimizer._get_model_param_range_map(parameter)["param"]
+        elements = range(owned.start, owned.end)
+        replaced[id(shard)] = _Share(parameter, shard, elements, parameter.dtype != torch.float32)
     for tensor in (tensor for group in inner.param_groups for tensor in group["params"]):
-        yield replaced.get(id(tensor)) or _Share(tensor, tensor, None, False, algorithm)
+        share = replaced.get(id(tensor)) or _Share(tensor, tensor, None, False)
+        yield share._replace(tensor=_copies(inner).get(tensor, tensor))
 
 
 def _other_shares(optimizer: Any) -> Iterator[_Share]:
     """Yields an empty share of each parameter that the data-parallel ranks divide among them."""
     held = vars(optimizer)
-    for buffer in held.get("buffers", ()):
-        for parameter in buffer.params:
-            has_master = parameter.dtype != torch.float32
-            yield _Share(parameter, None, range(0), has_master, algorithm_of(optimizer.optimizer))
-    # The layer-wise optimizer gives whole parameters to ranks, and forgets their algorithms.
+    for parameter in (each for buffer in held.get("buffers", ()) for each in buffer.params):
+        yield _Share(parameter, None, range(0), parameter.dtype != torch.float32)
+    # The layer-wise optimizer gives whole parameters to ranks.
+    mixed = any(hasattr(each, "float16_groups") for each in held.get("chained_optimizers", ()))
     for name in ("dp_cp_params_list", "expt_dp_params_list"):
         for parameter in chain(*held.get(name) or ()):
-            mixed = any(hasattr(each, "float16_groups") for each in optimizer.chained_optimizers)
-            yield _Share(parameter, None, range(0), mixed and parameter.dtype != torch.float32, "")
+            yield _Share(parameter, None, range(0), mixed and parameter.dtype != torch.float32)
 
 
 def _matched(own: list[dict[str, Any]], saved: list[dict[str, Any]]) -> list[dict[str, Any]] | None:

@@ -1,5 +1,6 @@
 """This module gives access to the state of torch's optimizers, and of their subclasses."""
 
+from collections import defaultdict
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -32,8 +33,8 @@ class TorchOptimizers(OptimizerState):
             for parameter in group["params"]
         ]
         self._numbers = {id(each[0]): n for n, each in reversed(list(enumerate(self._parameters)))}
-        # The loaded step of each group, by the group's id, where the groups count the steps.
-        self._steps: dict[int, int] = {}
+        # The loaded steps of each group's parameters, by its id, where the groups count the steps.
+        self._steps = defaultdict[int, set[int]](set)
 
     def states(self) -> Iterator[ParameterState]:
         mapped = (n for n in range(len(self._parameters)) if self._is_mapped(n))
@@ -48,6 +49,9 @@ class TorchOptimizers(OptimizerState):
         parameter, optimizer, group = self._parameters[number]
         moments, scalars, rest = {}, {}, {}
         for name, value in optimizer.state.get(parameter, {}).items():
+            # Megatron's offloading optimizer lists a tensor as its own master.
+            if value is parameter:
+                continue
             named = isinstance(name, str) and self._is_mapped(number)
             if named and _is_moment(name, value, parameter):
                 moments[name] = local_part(value).detach()
@@ -55,7 +59,7 @@ class TorchOptimizers(OptimizerState):
                 scalars[name] = value
             else:
                 rest[name] = value
-        if moments and "step" in group and _counts_by_group(optimizer):
+        if moments and "step" in group and counts_by_group(optimizer):
             scalars["step"] = int(group["step"])
         elif moments and "step" not in scalars and _is_scalar(group.get("step")):
             scalars["step"] = group["step"]
@@ -70,8 +74,8 @@ class TorchOptimizers(OptimizerState):
         old, new = optimizer.state.pop(parameter, {}), {}
         is_torchs = type(optimizer).step.__module__.startswith("torch.optim.")
         for name, value in scalars.items():
-            if name == "step" and _counts_by_group(optimizer):
-                self._steps[id(group)] = max(int(value), self._steps.get(id(group), 0))
+            if name == "step" and counts_by_group(optimizer):
+                self._steps[id(group)].add(int(value))
                 continue
             if is_torchs and not isinstance(value, torch.Tensor):
                 value = torch.tensor(float(value), dtype=torch.float32, device="cpu")
@@ -155,17 +159,16 @@ class TorchOptimizers(OptimizerState):
                     parameter, optimizer, _ = self._parameters[number]
                     optimizer.state[parameter][name] = value
 
-    def finish_load(self) -> None:
-        mapped = (each for n, each in enumerate(self._parameters) if self._is_mapped(n))
-        for parameter, optimizer, group in {id(each[2]): each for each in mapped}.values():
-            if _counts_by_group(optimizer):
-                step = group["step"] = self._steps.get(id(group), 0)
-                if getattr(optimizer, "capturable", False):
-                    group["step"] = torch.tensor([step], dtype=torch.int, device=parameter.device)
+    def finish_load(self) -> bool:
+        mapped = (each[1:] for n, each in enumerate(self._parameters) if self._is_mapped(n))
+        for optimizer, group in {id(each[1]): each for each in mapped}.values():
+            if counts_by_group(optimizer):
+                set_step(optimizer, group, max(self._steps[id(group)], default=0))
         # `load_state_dict` ends with these, which may give the moments another dtype.
         for optimizer in self._optimizers:
             for hook in optimizer._optimizer_load_state_dict_post_hooks.values():
                 hook(optimizer)
+        return all(len(steps) <= 1 for steps in self._steps.values())
 
 
 def settings_of(group: Mapping[str, Any]) -> dict[str, Any]:
@@ -173,9 +176,16 @@ def settings_of(group: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in group.items() if name not in _NOT_SETTINGS}
 
 
-def _counts_by_group(optimizer: object) -> bool:
+def counts_by_group(optimizer: object) -> bool:
     """Returns whether it is Apex's or Transformer Engine's Adam, whose groups count the steps."""
     return any(kind.__name__ == "FusedAdam" for kind in type(optimizer).__mro__)
+
+
+def set_step(optimizer: object, group: dict[str, Any], step: int) -> None:
+    """Sets the count of a group that has parameters, in an optimizer that `counts_by_group`."""
+    group["step"] = step
+    if getattr(optimizer, "capturable", False):
+        group["step"] = torch.tensor([step], dtype=torch.int, device=group["params"][0].device)
 
 
 def _is_moment(name: str, value: object, parameter: torch.Tensor) -> bool:
