@@ -15,7 +15,8 @@ from torch.distributed import DeviceMesh
 from harness import cpu_training  # noqa: F401
 
 # isort: split
-from megatron.core.distributed.fsdp.src import megatron_fsdp  # noqa: F401
+from megatron.core import optimizer
+from megatron.core.distributed.fsdp.src import megatron_fsdp
 
 
 class _Done:
@@ -79,3 +80,16 @@ for _name, _module in list(sys.modules.items()):
         # It collects garbage to release GPU memory, which takes longer than a test's steps.
         if hasattr(_module, "gc"):
             _module.gc = types.SimpleNamespace(collect=lambda: None)
+
+
+def _context_on_cpu(context, device=None, **options):
+    _init_context(context, device=torch.device("cuda"), **options)
+
+
+# Version 2 checks the kind of device, and asks for the version of an absent Transformer Engine.
+if _context := getattr(
+    sys.modules.get(f"{megatron_fsdp.__name__}.experimental"), "FsdpContext", None
+):
+    _init_context, _context.__init__ = _context.__init__, _context_on_cpu
+    for _module in (optimizer, optimizer.fully_sharded_optimizer):
+        _module.is_te_min_version = lambda *_: False

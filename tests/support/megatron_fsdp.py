@@ -1,7 +1,10 @@
 """This module wraps tiny models in Megatron-FSDP, or in Megatron's wrapper of FSDP2."""
 
 from dataclasses import replace
+from functools import partial
+from unittest import mock
 
+import pytest
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
@@ -9,11 +12,24 @@ from torch.distributed.tensor import Replicate
 from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
 
 from tests.support import megatron_training, training
+from tests.support.models import pinned_megatron
 
 FULL = "optim_grads_params"
 STRATEGIES = ["no_shard", "optim", "optim_grads", FULL]
-# In the place of a strategy, this chooses `TorchFullyShardedDataParallel`.
-FSDP2 = "fsdp2"
+# In the place of a strategy, these choose `TorchFullyShardedDataParallel`, full sharding over two
+# groups of replicas, and the second version of Megatron-FSDP.
+FSDP2, HYBRID, VERSION_2 = "fsdp2", "hybrid", "version 2"
+_FIELDS = {
+    HYBRID: {"num_distributed_optimizer_instances": 2, "outer_dp_sharding_strategy": "optim"},
+    VERSION_2: {"megatron_fsdp_version": 2},
+}
+
+
+def with_newest(*values):
+    """Returns a case for `scripts/newest` alone: it needs a later release, or is slow for CI."""
+    return pytest.param(
+        *values, marks=pytest.mark.skipif(pinned_megatron(), reason="scripts/newest runs it")
+    )
 
 
 def build(hf, job, strategy=FULL, frozen=()):
@@ -21,10 +37,15 @@ def build(hf, job, strategy=FULL, frozen=()):
     from harness import cpu_fsdp  # noqa: F401
 
     # isort: split
-    from megatron.core import distributed
+    from megatron.core import distributed, parallel_state
     from megatron.core.process_groups_config import ProcessGroupCollection
 
-    (chunk,) = megatron_training._chunks(hf, job, 0)
+    instances = _FIELDS.get(strategy, {}).get("num_distributed_optimizer_instances", 1)
+    start = partial(
+        parallel_state.initialize_model_parallel, num_distributed_optimizer_instances=instances
+    )
+    with mock.patch.object(parallel_state, "initialize_model_parallel", start):
+        (chunk,) = megatron_training._chunks(hf, job, 0)
     for name, parameter in chunk.named_parameters():
         parameter.requires_grad_(not any(part in name for part in frozen))
     if strategy == FSDP2:
@@ -33,9 +54,11 @@ def build(hf, job, strategy=FULL, frozen=()):
         # It has nothing to do, and in 0.16 lacks an argument that the schedules pass.
         model.finish_grad_sync = lambda **_: None
     else:
-        job = replace(job, distributed=job.ddp.get("megatron_fsdp_version") != 2)
-        fields = {"use_megatron_fsdp": True, "data_parallel_sharding_strategy": strategy}
-        fields |= {"use_distributed_optimizer": job.distributed, "grad_reduce_in_fp32": True}
+        job = replace(job, distributed=strategy != VERSION_2)
+        sharding = FULL if strategy in _FIELDS else strategy
+        fields = {"use_megatron_fsdp": True, "data_parallel_sharding_strategy": sharding}
+        fields |= _FIELDS.get(strategy, {})
+        fields |= {"use_distributed_optimizer": job.distributed}
         fields |= {
             "overlap_grad_reduce": True,
             "overlap_param_gather": True,

@@ -9,9 +9,9 @@ import dcp_hf
 from harness import worlds
 from tests.support import megatron_fsdp, megatron_training, training
 from tests.support.loading import load, refusal, rewrite, stored
-from tests.support.megatron_fsdp import FSDP2, FULL, STRATEGIES
+from tests.support.megatron_fsdp import FSDP2, FULL, HYBRID, STRATEGIES, VERSION_2, with_newest
 from tests.support.megatron_training import Job
-from tests.support.models import TOKENS, pinned_megatron
+from tests.support.models import TOKENS, has_grouped, pinned_megatron
 from tests.support.saving import assert_stores, refused, save
 
 # Two ranks divide this vocabulary, so that no padding takes part in the loss.
@@ -43,6 +43,8 @@ def load_train_save(checkpoint, job, strategies, folder):
         load(state, checkpoint.path)
         save(state, out / "loaded", source=checkpoint.path)
         logits = [logits_of(model)]
+        # Experts under TP need sequence parallelism in training mode, and torch's norms lack it.
+        model.train("etp" not in job.parallel)
         losses = megatron_training.train(run, 0, 1)
         save(state, out / "trained", source=checkpoint.path)
         losses += megatron_training.train(run, 1, 2)
@@ -54,14 +56,16 @@ def load_train_save(checkpoint, job, strategies, folder):
 
 CASES = {
     "DP": ("llama", {}, 2, {}, STRATEGIES),
+    "TP and EP": ("qwen3_moe", {}, 4, {"tp": 2, "ep": 2, "etp": 1}, [FULL]),
     "tied": ("qwen2", {"tie_word_embeddings": True}, 4, {}, [FULL]),
     "TP": ("qwen3", {}, 4, {"tp": 2}, ["optim", FULL, FSDP2]),
+    "hybrid": ("llama", {}, 4, {}, [HYBRID]),
+    "version 2": ("qwen3_moe", {}, 4, {"ep": 2}, [VERSION_2]),
     "EP": ("deepseek_v3", {}, 4, {"ep": 2}, [FULL]),
-    "TP and EP": ("qwen3_moe", {}, 4, {"tp": 2, "ep": 2, "etp": 1}, [FULL]),
 }
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", [*list(CASES)[:2], *map(with_newest, list(CASES)[2:])])
 def test_loads_and_saves_agree_with_transformers(case, saved, tmp_path):
     family, settings, world, parallel, strategies = CASES[case]
     checkpoint = saved(family, **SMALL | settings)
@@ -78,18 +82,24 @@ def test_loads_and_saves_agree_with_transformers(case, saved, tmp_path):
 def reload_in_bf16(checkpoint, other, folder):
     """Trains from other weights first, so that both kinds of weights must change."""
     variants = {
-        "main weights": (FULL, {}, ()),
+        "synced": (FULL, {}, ()),
         # megatron-core 0.16 cannot wrap a frozen parameter.
         "gathered": ("optim", {"overlap_param_gather": False}, () if pinned_megatron() else FROZEN),
         "FSDP2": (FSDP2, {}, ()),
     }
+    if pinned_megatron():
+        variants["no main weights"] = ("optim_grads", {"preserve_fp32_weights": False}, ())
     for name, (strategy, ddp, frozen) in variants.items():
         job = Job(dtype=torch.bfloat16, vocab=WIDTH, ddp=ddp)
         run = megatron_fsdp.build(checkpoint.config, job, strategy, frozen)
         state = dcp_hf.megatron.state_dict(run["model"])
         load(state, other)
         megatron_training.train(run, 0, 1)
-        load(state, checkpoint.path)
+        if name == "synced":
+            sides = {"send": checkpoint.state, "receive": state}
+            dcp_hf.Resharder(**sides, source=checkpoint.path).sync(**sides)
+        else:
+            load(state, checkpoint.path)
         for group in run["optimizer"].param_groups:
             group["lr"] = 0.0
         losses = megatron_training.train(run, 1, 3)
@@ -127,8 +137,25 @@ def raw_refusals(checkpoint, folder):
     return messages
 
 
+def refuse_unknown_places(dense, sparse, folder):
+    detached = megatron_fsdp.around_transformers(dense.path)["model"].module.state_dict()
+    assert "keep_vars=True" in refusal(detached, dense.path)
+    assert "keep_vars=True" in refused(detached, folder, dcp_hf.HFSavePlanner(), source=dense.path)
+    refused(detached, folder, source=dense.path)
+    if has_grouped():
+        job = Job(config={"moe_grouped_gemm": True, "moe_use_legacy_grouped_gemm": True})
+        with pytest.raises(dcp_hf.Error, match="GroupedMLP"):
+            dcp_hf.megatron.state_dict(megatron_fsdp.build(sparse.config, job)["model"])
+
+
+def test_shards_whose_place_is_unknown_are_refused(saved, tmp_path):
+    dense, sparse = saved("llama", **SMALL), saved("qwen3_moe", **SMALL)
+    worlds.run(2, refuse_unknown_places, dense, sparse, tmp_path / "out")
+    assert not (tmp_path / "out" / "config.json").exists()
+
+
 def test_megatrons_own_state_dicts_are_refused_with_the_remedy(saved, tmp_path):
-    for message in worlds.run(4, raw_refusals, saved("llama", **SMALL), tmp_path / "out")[0]:
+    for message in worlds.run(2, raw_refusals, saved("llama", **SMALL), tmp_path / "out")[0]:
         assert "dcp_hf.megatron.state_dict(model)" in message
     assert not (tmp_path / "out").exists()
 
@@ -158,7 +185,9 @@ def load_around_transformers(checkpoint, tp, folder):
     return results
 
 
-@pytest.mark.parametrize(("world", "tp", "tied"), [(3, 1, True), (4, 2, False)])
+@pytest.mark.parametrize(
+    ("world", "tp", "tied"), [(2, 1, True), with_newest(3, 1, True), with_newest(4, 2, False)]
+)
 def test_a_transformers_model_loads_in_place_and_saves(world, tp, tied, saved, tmp_path):
     checkpoint = saved("qwen2", **SMALL, tie_word_embeddings=tied)
     reference = transformers.AutoModelForCausalLM.from_pretrained(checkpoint.path)

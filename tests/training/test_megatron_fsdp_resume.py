@@ -5,7 +5,7 @@ import torch
 
 from harness import worlds
 from tests.support import megatron_fsdp, megatron_training, training
-from tests.support.megatron_fsdp import FSDP2, FULL
+from tests.support.megatron_fsdp import FSDP2, FULL, VERSION_2, with_newest
 from tests.support.megatron_training import Job
 
 SMALL = {"num_hidden_layers": 2, "vocab_size": 102}
@@ -29,10 +29,13 @@ SAME = {
     "padded, in bf16": ("qwen2", 4, Job({"tp": 2}, torch.bfloat16), FULL),
     "experts": ("qwen3_moe", 4, Job({"ep": 2}), "optim_grads"),
     "FSDP2": ("llama", 2, Job(dtype=torch.bfloat16), FSDP2),
+    "version 2": ("llama", 2, Job(dtype=torch.bfloat16), VERSION_2),
 }
 
 
-@pytest.mark.parametrize("case", SAME)
+@pytest.mark.parametrize(
+    "case", ["padded, in bf16", "FSDP2", with_newest("experts"), with_newest("version 2")]
+)
 def test_the_same_layout_repeats_the_unbroken_runs_losses_exactly(case, saved, tmp_path):
     family, world, job, strategy = SAME[case]
     plans = [(job, strategy)] * 2
@@ -43,7 +46,7 @@ def test_the_same_layout_repeats_the_unbroken_runs_losses_exactly(case, saved, t
     assert (report.step, report.same_layout, report.reset) == (2, True, [])
 
 
-@pytest.mark.parametrize("first", [FULL, DDP])
+@pytest.mark.parametrize("first", [with_newest(FULL), with_newest(DDP)])
 def test_another_layout_goes_on_with_the_same_losses(first, saved, tmp_path):
     plain = Job(distributed=True, scheduled=False)
     plans = [
@@ -72,9 +75,10 @@ def twice_around_transformers(source, folder):
     ]
 
 
-def test_a_transformers_model_resumes_with_and_without_the_wrapper(saved, tmp_path):
+@pytest.mark.parametrize("world", [2, with_newest(3)])
+def test_a_transformers_model_resumes_with_and_without_the_wrapper(world, saved, tmp_path):
     source = saved("qwen2", **SMALL, tie_word_embeddings=True).path
-    unbroken, resumed = worlds.run(3, twice_around_transformers, source, tmp_path)[0]
+    unbroken, resumed = worlds.run(world, twice_around_transformers, source, tmp_path)[0]
     assert resumed == unbroken[2:]
     plain, _ = training.run(tmp_path, source, training.state_for(training.build(source)), 4)
     assert plain == pytest.approx(unbroken[2:], abs=1e-5)
