@@ -406,4 +406,4 @@ if __name__ == "__main__":
     warnings.simplefilter("ignore")
     worlds.preload(["conformance.lightning_and_trl", "transformers.models.llama.modeling_llama"])
     options = ["--noconftest", "-p", "no:cacheprovider", "--disable-warnings", *sys.argv[1:]]
-    sys.exit(pytest.main([__file__, *options]))
+    sys.exit(pytest.main([__file__, __file__.replace("_and_trl.py", "_dcp.py"), *options]))

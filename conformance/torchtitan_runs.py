@@ -411,4 +411,15 @@ def test_the_config_refuses_what_is_not_honored_and_logs_no_credentials():
 
 
 if __name__ == "__main__":
-    sys.exit(pytest.main([__file__, "-q", "-p", "no:cacheprovider", *sys.argv[1:]]))
+    sys.exit(
+        pytest.main(
+            [
+                __file__,
+                __file__.replace("_runs.py", "_dcp.py"),
+                "-q",
+                "-p",
+                "no:cacheprovider",
+                *sys.argv[1:],
+            ]
+        )
+    )

@@ -14,6 +14,7 @@ from dcp_hf.errors import Error, Problems, listing
 from dcp_hf.families import architecture_of
 from dcp_hf.layouts.layout import Binding, Layout
 from dcp_hf.layouts.torchtitan import rules as torchtitan
+from dcp_hf.layouts.torchtitan.layout import TOWER
 from dcp_hf.layouts.transformers.classes import CandidateClasses
 from dcp_hf.layouts.transformers.layout import STALE_BUFFERS, VOCABULARY
 from dcp_hf.pieces import Stored, Window
@@ -97,8 +98,15 @@ def _known_names(save: SaveOptions) -> Callable[[str], bool]:
         raise Error(f"Only transformers can explain the names of this model's tensors. {problem}")
     # The base model's names lack the first part.
     names.update([name.partition(".")[2] for name in names if name.count(".") > 1])
-    in_torchtitan = save.config["model_type"] in torchtitan.ADJACENT_PAIRS
-    return lambda name: name in names or (in_torchtitan and bool(torchtitan.rule_for(name)))
+    if save.config["model_type"] not in torchtitan.ADJACENT_PAIRS:
+        return names.__contains__
+    return lambda name: name in names or _is_torchtitans(name)
+
+
+def _is_torchtitans(name: str) -> bool:
+    # The tower has no rules. An optimizer's keys start with a weight's name, and then go on.
+    in_tower = name.startswith(TOWER) and name.endswith((".weight", ".bias"))
+    return in_tower or torchtitan.rule_for(name) is not None
 
 
 def _state_dict(infos: Mapping[str, TensorInfo]) -> Items:

@@ -14,7 +14,7 @@ from dcp_hf.layouts.transformers.layout import unwrapped
 from dcp_hf.model_config import Config, setting
 from dcp_hf.pieces import Expr, Shape, Stored
 
-_TOWER = "vision_encoder."
+TOWER = "vision_encoder."
 _TOWER_MODULES = {
     "layers.": "blocks.",
     "patch_embed.": "patch_embed.proj.",
@@ -95,7 +95,7 @@ class TorchtitanLayout(PlainLayout):
 
     def own_name(self, name: str) -> str | None:
         name = unwrapped(name)
-        return None if name.startswith(("layers.", "mtp_layers.", _TOWER)) else name
+        return None if name.startswith(("layers.", "mtp_layers.", TOWER)) else name
 
     def optional(self, name: str) -> bool:
         return self._architecture.optional(name)
@@ -111,9 +111,9 @@ class TorchtitanLayout(PlainLayout):
     def _tower_name(self, name: str) -> str | None:
         """Returns the checkpoint's name for a tensor, if it is in Qwen3.5's vision tower."""
         name = unwrapped(name)
-        if not (name.startswith(_TOWER) and "visual" in self._architecture.family.towers):
+        if not (name.startswith(TOWER) and "visual" in self._architecture.family.towers):
             return None
-        inner = _TOWER_QKV.sub("qkv", name.removeprefix(_TOWER))
+        inner = _TOWER_QKV.sub("qkv", name.removeprefix(TOWER))
         if (module := next(filter(inner.startswith, _TOWER_MODULES), None)) is None:
             return None
         inner = _TOWER_MODULES[module] + inner.removeprefix(module)
