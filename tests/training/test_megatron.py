@@ -11,7 +11,7 @@ from harness import worlds
 from tests.support import megatron_training, training
 from tests.support.loading import assert_same, stored
 from tests.support.megatron_training import OVERLAPPED, Job, build, run, train
-from tests.support.models import SETTINGS, VOCAB
+from tests.support.models import SETTINGS, VOCAB, pinned_megatron
 from tests.support.mtp import with_mtp
 from tests.support.saving import pretrained, read_json
 
@@ -110,6 +110,8 @@ def _broken_twice(source, folder, case):
 @pytest.mark.parametrize("name", SAME_LAYOUT)
 def test_at_the_same_layout_the_losses_are_those_of_an_unbroken_run(source_of, tmp_path, name):
     case, folder = SAME_LAYOUT[name], tmp_path / "run"
+    if case.job.optimizer == OFFLOADED and not pinned_megatron():
+        pytest.skip("this megatron-core offloads only the precision-aware optimizer")
 
     unbroken, resumed, report = worlds.run(
         case.ranks, _broken_twice, source_of(case), folder, case
