@@ -3,6 +3,8 @@
 python examples/train_with_lightning.py HuggingFaceTB/SmolLM2-135M-Instruct run --devices 2
 """
 
+import math
+
 import lightning
 import runs
 import torch
@@ -40,12 +42,12 @@ def train(arguments=None):
     parser = runs.parser(__doc__)
     parser.add_argument("--devices", type=int, default=2)
     options = parser.parse_args(arguments)
-    # An epoch ends at each save, since Lightning starts a DataLoader from its beginning.
+    # The run saves and stops only after an epoch, since a resume starts a DataLoader again.
     data = runs.sequences(options.save_every)
     trainer = lightning.Trainer(
         strategy=ModelParallelStrategy(options.devices, 1, source=options.model),
         devices=options.devices,
-        max_steps=options.steps,
+        max_epochs=math.ceil(options.steps / options.save_every),
         callbacks=[ModelCheckpoint(options.run, save_last=True)],
         logger=False,
         enable_progress_bar=False,

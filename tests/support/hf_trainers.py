@@ -19,6 +19,7 @@ from tests.support.models import VOCAB
 BATCH = 4
 SEQUENCES = torch.randint(VOCAB, (16, 9), generator=torch.Generator().manual_seed(0))
 DATA = [{"input_ids": each, "labels": each} for each in SEQUENCES]
+_DECISIVE = ("*", "*/.unfinished", "*/*.index.json", "*/trainer_state.json", "*/training_state*")
 _CHANGES = {"os.rename", "os.remove", "os.rmdir", "os.mkdir", "os.link", "os.symlink"}
 
 
@@ -90,20 +91,22 @@ def killed_at(*parts):
 
 
 def copying_each_moment(run, copies):
-    """Copies the run before each change to it. Each copy is what a kill would leave then."""
+    """Copies the run whenever a file that decides about a resume has changed, as a kill would leave
+    it. The tests of `Checkpointer` cover the moments in between.
+    """
     copies.mkdir()
-    seen = set()
+    seen = [None]
 
     def copy(event, paths):
-        if run.exists():
-            try:
-                state = frozenset((str(each), each.lstat().st_size) for each in run.rglob("*"))
-                if state not in seen:
-                    seen.add(state)
-                    shutil.copytree(run, copies / "partial", symlinks=True)
-                    Path(copies, "partial").rename(copies / f"{len(seen):04}")
-            except OSError:  # Another thread of the save has moved a file meanwhile.
-                shutil.rmtree(copies / "partial", ignore_errors=True)
+        try:
+            files = [each for pattern in _DECISIVE for each in run.glob(pattern)]
+            state = {(each, each.is_file() and each.stat().st_size) for each in files}
+            if files and state != seen[-1]:
+                shutil.copytree(run, copies / "partial", symlinks=True)
+                seen.append(state)
+                Path(copies, "partial").rename(copies / f"{len(seen):04}")
+        except OSError:  # Another thread of the save has moved a file meanwhile.
+            shutil.rmtree(copies / "partial", ignore_errors=True)
 
     return before_each_change(copy)
 
