@@ -21,7 +21,7 @@ LAYERS = [
     *("pieces", "errors", "names", "requirements", "cache", "catalog", "model_config", "quant"),
     *("storage", "families", "config_overrides", "tensors", "layouts", "state_dict", "planners"),
     *("engine", "collectives", "sharing", "lora", "saving", "dcp", "training", "sync"),
-    *("conversion", "cli", "integrations"),
+    *("megatron", "conversion", "cli", "integrations"),
 ]
 
 USE = """
@@ -51,7 +51,7 @@ def test_each_folder_imports_only_from_those_above_it():
         )
     ]
     assert len(imports) > 50
-    assert {path.stem for path in SOURCE.glob("[a-z]*")} - {*LAYERS} == {"extend", "megatron", "py"}
+    assert {path.stem for path in SOURCE.glob("[a-z]*")} - {*LAYERS} == {"extend", "py"}
     assert [each for each in imports if LAYERS.index(each[2]) > LAYERS.index(each[0])] == []
 
 
