@@ -145,6 +145,8 @@ def test_a_checkpoint_has_trainers_files_and_the_weights_once(source, tmp_path):
 
 def test_a_run_of_transformers_own_trainer_goes_on_and_keeps_its_checkpoints(source, tmp_path):
     expected = losses(stock(tmp_path, source), False)
+    with pytest.raises(dcp_hf.Error, match=r"(?s)did not write.*checkpoint-6"):
+        make(tmp_path, source).train(str(tmp_path / "checkpoint-4"))
     shutil.rmtree(tmp_path / "checkpoint-6")
 
     assert losses(make(tmp_path, source, save_total_limit=1)) == expected[4:]
@@ -159,6 +161,12 @@ def test_no_checkpoint_is_lost_to_a_mistake(source, tmp_path):
         make(tmp_path, source).train(str(tmp_path / "checkpoint-3"))
     with pytest.raises(dcp_hf.Error, match="took 4 samples in a step, and this run takes 8"):
         make(tmp_path, source, gradient_accumulation_steps=2).train(True)
+    with pytest.raises(dcp_hf.Error, match="checkpoint-4 is a checkpoint"):
+        make(tmp_path, source).save_model(tmp_path / "checkpoint-4")
+    state = (tmp_path / "checkpoint-4" / "training_state").rename(tmp_path / "state")
+    with pytest.raises(dcp_hf.Error, match="has neither training_state nor"):
+        make(tmp_path, source).train(True)
+    state.rename(tmp_path / "checkpoint-4" / "training_state")
     (tmp_path / "checkpoint-4" / "model.safetensors.index.json").unlink()
     with pytest.raises(dcp_hf.Error, match="checkpoint-4 cannot be loaded"):
         make(tmp_path, source).train(True)
@@ -169,6 +177,27 @@ def test_no_checkpoint_is_lost_to_a_mistake(source, tmp_path):
     with pytest.warns(UserWarning, match="checkpoint-4 is unfinished"):
         assert losses(trainer, str(tmp_path / "checkpoint-4")) == expected[2:]
     assert names_in(tmp_path) == ["checkpoint-2", "checkpoint-4"]
+
+
+def test_a_run_that_branches_from_another_changes_nothing_there_and_keeps_its_last(
+    source, tmp_path
+):
+    first, second = tmp_path / "first", tmp_path / "second"
+    settings = {"eval_strategy": "steps", "eval_steps": 2, "metric_for_best_model": "loss"}
+    # The highest loss counts as the best, so that it is the first run's.
+    settings |= {"greater_is_better": True, "max_steps": 4}
+    losses(make(first, source, **settings))
+    before = loss_of(first / "checkpoint-4", SEQUENCES)
+    second.mkdir()
+    (second / "checkpoint-4").symlink_to(first / "checkpoint-4")
+
+    options = {"checkpoint_options": {"overwrite": True}}
+    trainer = make(second, source, "", None, options, save_total_limit=1, seed=1, **settings)
+    trainer.train(str(first / "checkpoint-2"))
+
+    assert trainer.state.best_model_checkpoint == str(first / "checkpoint-2")
+    assert loss_of(first / "checkpoint-4", SEQUENCES) == before
+    assert loss_of(second / "checkpoint-4", SEQUENCES) != before
 
 
 def test_the_mixin_keeps_what_a_subclass_adds_to_a_checkpoint(source, tmp_path):

@@ -15,7 +15,7 @@ import torch
 import transformers
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
-from transformers.trainer import TRAINER_STATE_NAME, TRAINING_ARGS_NAME
+from transformers.trainer import SCHEDULER_NAME, TRAINER_STATE_NAME, TRAINING_ARGS_NAME
 
 from dcp_hf.dcp.reader import HFReader
 from dcp_hf.errors import Error, listing
@@ -54,10 +54,18 @@ class _Checkpoints:
         number = run.latest()
         return None if number is None else run.step(number).path
 
-    def check_start(self, resumed: str | None) -> None:
-        """Raises if the run would save over the checkpoints of another."""
+    def check_start(self, resumed: str | None, step: int) -> None:
+        """Raises if a run that starts at `step` would save over the checkpoints of another."""
         run = self._run()
-        held = [run.step(number) for number, _ in run.occupied(run.numbers)]
+        found = dict(run.occupied(run.numbers))
+        if ahead := [n for n, s in found.items() if n > step and s.condition is Condition.FOREIGN]:
+            heading = (
+                f"The run starts at step {step}, and {self._path} has later checkpoints that "
+                "dcp-hf did not write. It would replace them, or a resume would take them for the "
+                "latest. Move them away, or name a new output_dir:"
+            )
+            raise Error(listing(heading, [f"{_PREFIX}{number}" for number in ahead]))
+        held = [] if self._io.options.overwrite else list(map(run.step, found))
         if held and not (resumed and any(each.is_at(resumed) for each in held)):
             heading = (
                 f"{self._path} already holds these checkpoints. Pass resume_from_checkpoint=True, "
@@ -76,6 +84,9 @@ class _Checkpoints:
                 return True
             if any(map(folder.is_at, self._io.live_sources())):
                 raise Error(f"{folder.path} is the run's source: name another output_dir.")
+            # A link may lead to the checkpoint of another run.
+            if (link := Path(folder.path)).is_symlink():
+                link.unlink()
             if (status := folder.status()).entries:
                 folder.remove(status)
             folder.begin(folder.status())
@@ -95,6 +106,9 @@ class _Checkpoints:
     def keep_only(self, best: str) -> None:
         """Removes the other checkpoints, as Trainer does after a run with `save_total_limit=1`."""
         run, protected = self._run(), [*self._io.live_sources(), best]
+        # If the best is in another folder, from which the run has resumed, the last one stays.
+        if not any(run.step(number).is_at(best) for number in run.numbers):
+            return
         with _warning_of_leftovers():
             for folder in map(run.step, run.complete()):
                 if not any(map(folder.is_at, protected)):
@@ -263,6 +277,15 @@ class TrainerMixin(transformers.Trainer):  # type: ignore[misc]
             raise self._unloadable(path, Error(status.detail))
         if path and status and TRAINER_STATE_NAME not in status.entries:
             raise self._unloadable(path, Error(f"It has no {TRAINER_STATE_NAME}."))
+        if path and status and self._resumes_stock and not self.args.save_only_model:
+            # Without either of these, Trainer starts both afresh and says nothing.
+            has_optimizer = any(name.startswith("optimizer") for name in status.entries)
+            if not (has_optimizer and SCHEDULER_NAME in status.entries):
+                raise Error(
+                    f"{path} has neither training_state nor Trainer's own optimizer and scheduler. "
+                    "Restore them, or remove it to resume from the one before. To start a run from "
+                    "its weights alone, make it the source."
+                )
         return path
 
     def _unloadable(self, path: str, error: Error) -> Error:
@@ -277,11 +300,12 @@ class TrainerMixin(transformers.Trainer):  # type: ignore[misc]
         self, max_steps: int, steps_per_epoch: int, epochs: int, resumed: str | None, trial: Any
     ) -> Any:
         io, saves = self._step_io, self.args.save_strategy != "no"
+        position = super()._init_training_state(max_steps, steps_per_epoch, epochs, resumed, trial)
         # `auto_find_batch_size` starts again in a folder that the run has saved in.
-        if saves and self._last_step is None and not io.options.overwrite:
+        if saves and self._last_step is None:
             run = _Checkpoints(io, self._get_output_dir(trial))
-            io.on_coordinator(lambda: run.check_start(resumed))
-        return super()._init_training_state(max_steps, steps_per_epoch, epochs, resumed, trial)
+            io.on_coordinator(lambda: run.check_start(resumed, self.state.global_step))
+        return position
 
     def _prepare_for_training(
         self, max_steps: int, train_dataloader: Any, resume_from_checkpoint: str | None
@@ -414,6 +438,12 @@ class TrainerMixin(transformers.Trainer):  # type: ignore[misc]
         plain = state["model"] is not self._inner()
 
         def prepare() -> None:
+            status = StepFolder(absolute(path), None, io.options.budget).status()
+            if status.condition not in (Condition.EMPTY, Condition.FOREIGN):
+                raise Error(
+                    f"{path} is a checkpoint, which could not be resumed with other weights. It "
+                    "already opens with from_pretrained: give save_model another folder."
+                )
             self._save_side_files(path)
             modules.use_live_config(io, self._inner())
 
