@@ -59,8 +59,8 @@ def source(tmp_path_factory):
 class Batches:
     """A loader that keeps its position, and gives a rank its share of each batch."""
 
-    def __init__(self):
-        self.taken = 0
+    def __init__(self, taken=0):
+        self.taken = taken
 
     def __len__(self):
         return len(SEQUENCES) // BATCH
@@ -124,15 +124,17 @@ class Module(lightning.LightningModule):
         return [optimizer], [{"scheduler": scheduler, "interval": "step"}]
 
 
-def lightning_trainer(run, source, parallel, callbacks=(), steps=8, **saving):
+def lightning_trainer(run, source, parallel, callbacks=(), steps=8, allow_reset=(), **saving):
     ranks = hf_trainers.world_size()
     if ranks > 1:
         os.environ["LOCAL_RANK"] = str(dist.get_rank())
     if parallel == "fsdp":
-        strategy = strategies.ModelParallelStrategy(ranks, 1, source=source)
+        strategy = strategies.ModelParallelStrategy(
+            ranks, 1, source=source, allow_reset=allow_reset
+        )
     else:
         kind = strategies.DDPStrategy if parallel else strategies.SingleDeviceStrategy
-        strategy = kind(source=source)
+        strategy = kind(source=source, allow_reset=allow_reset)
     saving = {"every_n_train_steps": 3, "save_last": True, "filename": "{step}"} | saving
     return lightning.Trainer(
         accelerator="cpu",
@@ -148,13 +150,15 @@ def lightning_trainer(run, source, parallel, callbacks=(), steps=8, **saving):
     )
 
 
-def fit(run, source, parallel="", kill=(), dropout=0.0, lora=False, saving=None, path="last"):
+def fit(
+    run, source, parallel="", kill=(), dropout=0.0, lora=False, saving=None, path="last", taken=0
+):
     # A resumed run starts from other random values, which its checkpoint must replace.
     torch.manual_seed(any(run.glob("*.ckpt/config.json")) or any(run.glob("*/adapter_config.json")))
     module = Module(source, argparse.Namespace(dropout=dropout, lora=lora, kind=torch.nn.ReLU))
     trainer = lightning_trainer(run, source, parallel, **saving or {})
     with hf_trainers.killed_at(*kill):
-        trainer.fit(module, Batches(), ckpt_path=path)
+        trainer.fit(module, Batches(taken), ckpt_path=path)
     return module.losses
 
 
@@ -179,7 +183,12 @@ def test_lightning_resumes_at_another_layout(source, tmp_path, ranks, parallel):
     step = tmp_path / "step=3.ckpt"
     assert unbroken[3][1] == pytest.approx(loss_of(step, SEQUENCES[12:]), abs=1e-5)
 
-    options = (tmp_path / "other", source, parallel, (), 0.0, False, None, step)
+    if ranks == 1:
+        with pytest.raises(dcp_hf.Error, match="would repeat or skip data"):
+            fit(tmp_path / "other", source, path=step)
+    # On as many ranks, the loader's state is restored in any case.
+    reset, taken = {"allow_reset": ["loader"]}, 0 if ranks == 2 else 3
+    options = (tmp_path / "other", source, parallel, (), 0.0, False, reset, step, taken)
     resumed = worlds.run(ranks, fit, *options)[0]
     torch.testing.assert_close(resumed, unbroken[3:], atol=1e-4, rtol=0)
 
@@ -210,6 +219,11 @@ def test_lightning_starts_again_after_a_kill_in_its_only_save(source, tmp_path):
     saving = {"save_top_k": 0}
     with pytest.raises(RuntimeError, match="-9"):
         worlds.run(1, fit, tmp_path, source, "", ("exp_avg_sq",), 0.0, False, saving)
+
+    (tmp_path / "step=1.ckpt" / "training_state").mkdir(parents=True)
+    with pytest.raises(dcp_hf.Error, match=r"step=1\.ckpt is damaged"):
+        fit(tmp_path, source, saving=saving)
+    shutil.rmtree(tmp_path / "step=1.ckpt")
 
     with pytest.warns(UserWarning, match="last.ckpt is unfinished. The run starts"):
         resumed = fit(tmp_path, source, saving=saving)

@@ -9,7 +9,7 @@ import argparse
 import os
 import warnings
 import weakref
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -20,10 +20,12 @@ from lightning.pytorch.trainer.states import TrainerFn
 
 from dcp_hf.dcp.reader import HFReader
 from dcp_hf.errors import Error, listing
+from dcp_hf.names import globs, matches
 from dcp_hf.storage.credentials import scrub
 from dcp_hf.storage.locations import is_url
 from dcp_hf.tensors.pytorch import local_part
 from dcp_hf.training import modules
+from dcp_hf.training.load import Refusal
 from dcp_hf.training.random_state import get_random_state, set_random_state
 from dcp_hf.training.step_folder import Condition, Status, StepFolder
 from dcp_hf.training.step_io import StepIO, absolute
@@ -32,6 +34,8 @@ from dcp_hf.training.values import Encoded
 __all__ = ["DDPStrategy", "ModelParallelStrategy", "SingleDeviceStrategy", "read_checkpoint"]
 
 _KEY = "lightning"
+# This value has the number of ranks, and of those that take different data.
+_RANKS = "lightning_ranks"
 _Path = str | os.PathLike[str]
 
 
@@ -80,6 +84,7 @@ class _Steps(strategies.Strategy):  # type: ignore[misc]
         *args: Any,
         source: _Path | HFReader | None = None,
         model_name: str | None = None,
+        allow_reset: Iterable[str] = (),
         checkpoint_options: Mapping[str, Any] | None = None,
         **kwargs: Any,
     ) -> None:
@@ -94,6 +99,7 @@ class _Steps(strategies.Strategy):  # type: ignore[misc]
             )
         self._io = StepIO(source=source, **checkpoint_options or {})
         self._has_source, self._model_name = source is not None, model_name
+        self._allow_reset = globs(allow_reset)
         self._loaded = weakref.WeakSet[torch.nn.Module]()
         # The checkpoint that `setup` is to load, and the entries of its state dict that are neither
         # parameters nor buffers.
@@ -134,8 +140,28 @@ class _Steps(strategies.Strategy):  # type: ignore[misc]
             raise Error(
                 f"{path} was saved with weights only. To start from those, make it the source."
             )
+        if fitting and self._io.read(path, _RANKS) != self._rank_counts():
+            self._reset_loaders(path, checkpoint["loops"]["fit_loop"]["state_dict"])
         self._resumed = path, {}
         return checkpoint
+
+    def _rank_counts(self) -> list[int]:
+        sampler = getattr(self, "distributed_sampler_kwargs", {})
+        return [self._io.ranks.count, sampler.get("num_replicas", 1)]
+
+    def _reset_loaders(self, path: _Path, loop: dict[str, Any]) -> None:
+        """Drops the loaders' states, which on other ranks would repeat or skip data, or raises."""
+        if not loop.pop("combined_loader", None):
+            return
+        label = scrub(os.fspath(path))
+        if not matches("loader", self._allow_reset):
+            raise Error(
+                f"{label} has the data loaders' positions on other ranks, and here those would "
+                "repeat or skip data. Resume with the same ranks, or to start the loaders afresh, "
+                'give the strategy allow_reset=["loader"].'
+            )
+        if self.is_global_zero:
+            warnings.warn(f"The run goes on from {label} without: loader.", stacklevel=1)
 
     def _folder(self, path: _Path) -> StepFolder:
         return StepFolder(absolute(path), self._io.options.storage_options, self._io.options.budget)
@@ -152,6 +178,12 @@ class _Steps(strategies.Strategy):  # type: ignore[misc]
             for each, entry in self._folder(parent).store.list().items()
             if entry.size is None and Path(each).suffix == Path(name).suffix
         ]
+        for each in beside:
+            if (other := each.status()).condition is Condition.DAMAGED:
+                raise Error(
+                    f"{scrub(folder.path)} is unfinished, and {scrub(each.path)} is damaged. "
+                    f"{other.detail} Restore it or remove it, or name a checkpoint as ckpt_path."
+                )
         steps = {each.path: step for each in beside if (step := each.step()) is not None}
         latest = max(steps, key=steps.__getitem__, default=None)
         outcome = (
@@ -186,9 +218,12 @@ class _Steps(strategies.Strategy):  # type: ignore[misc]
         if resumed:
             fitting = trainer.state.fn == TrainerFn.FITTING
             try:
-                report = self._io.load(resumed[0], self._state(optimizers=fitting))
+                state = self._state(optimizers=fitting)
+                report = self._io.load(resumed[0], state, allow_reset=self._allow_reset)
             except Error as error:
-                raise Error(f"{scrub(os.fspath(resumed[0]))} cannot be loaded. {error}") from None
+                hint = "\nIn Lightning, allow_reset is an argument of the strategy."
+                message = f"{scrub(os.fspath(resumed[0]))} cannot be loaded. {error}"
+                raise Error(message + hint * isinstance(error, Refusal)) from None
             if resumed[1]:
                 root.load_state_dict(resumed[1], strict=False)
             self._random_state = get_random_state() if fitting and report.same_layout else None
@@ -221,6 +256,7 @@ class _Steps(strategies.Strategy):  # type: ignore[misc]
             raise Error("Give storage_options to the strategy, among its checkpoint_options.")
         io, path = self._io, self.broadcast(os.fspath(filepath))
         state = self._state(optimizers="optimizer_states" in checkpoint)
+        state[_RANKS] = self._rank_counts()
         state[_KEY] = io.ranks.run_step(lambda: self._as_value(checkpoint))
         io.ranks.run_step(lambda: modules.use_live_config(io, self._transformers_model()))
 
@@ -349,6 +385,8 @@ class ModelParallelStrategy(_Steps, strategies.ModelParallelStrategy):  # type: 
         source: The checkpoint that the model's weights are loaded from, unless the run resumes. The
             model may then be on the meta device.
         model_name: The attribute that holds the transformers model, if the module has several.
+        allow_reset: Globs over "loader", "optimizer" and "beside.*". What matches starts afresh if
+            a resume cannot restore it.
         checkpoint_options: Those of `Checkpointer`'s options that concern reading and writing.
     """
 
