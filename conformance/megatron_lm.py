@@ -165,6 +165,9 @@ def from_megatrons_own_format(root):
     )
     assert_close(native.losses[4], loss_in_transformers("run/step-4", native.batches[4]))
     assert "no checkpoint that Megatron finds" in refusal(f"{flags} --load native/iter_0000002")
+    tuned = job(f"{flags} --pretrained-checkpoint native --exit-interval 1")
+    assert tuned.losses == job(f"{flags} --load native --finetune --exit-interval 1").losses
+    assert len(tuned.losses) == 1
 
 
 def from_another_trainer(root):

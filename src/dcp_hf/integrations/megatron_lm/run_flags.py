@@ -90,6 +90,8 @@ def take_over(args: Any, stated: Mapping[str, str], choice: Choice) -> None:
         flags := [stated[name] for name in _NATIVE_ONLY if name in stated]
     ):
         raise Error(listing("These apply only to a checkpoint in Megatron's own format:", flags))
-    args.load = args.load or args.save or args.pretrained_checkpoint
+    # Megatron loads if either is set. It would resume, and not fine-tune, from what `load` names.
+    if not args.pretrained_checkpoint:
+        args.load = args.load or args.save
     args.async_save = False
     args.use_checkpoint_args &= choice.origin.kind is Kind.NATIVE
