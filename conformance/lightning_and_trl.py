@@ -397,6 +397,17 @@ def test_accelerate_resumes_a_stateful_loader(tmp_path, kind):
         assert batches(1, start) == unbroken[start:]
 
 
+def test_persistent_workers_do_not_change_a_resumed_epochs_order(tmp_path, monkeypatch):
+    def make():
+        workers = {"num_workers": 1, "persistent_workers": True}
+        return DataLoader(range(11), 3, True, generator=torch.Generator(), **workers)
+
+    monkeypatch.setitem(with_accelerate.LOADERS, "persistent", (make, {}))
+    unbroken = with_accelerate.batches(tmp_path, "persistent", seed=0)
+
+    assert with_accelerate.batches(tmp_path, "persistent", seed=1, start=7) == unbroken[7:]
+
+
 def run_example(name, *arguments):
     sys.path.insert(0, str(Path(__file__).parent.parent / "examples"))
     hf_trainers.set_up_accelerate()

@@ -152,6 +152,24 @@ def test_a_loader_goes_on_within_an_epoch_and_after_one(tmp_path, kind):
         assert batches(tmp_path, kind, seed=1, start=start) == unbroken[start:]
 
 
+def test_what_is_prepared_after_a_resume_is_refused(tmp_path):
+    def train(**options):
+        accelerator = accelerator_for()
+        with Checkpointer(accelerator, tmp_path) as checkpoints:
+            checkpoints.prepare(torch.nn.Linear(1, 1))
+            step = checkpoints.load(**options)
+            checkpoints.prepare(DataLoader(range(4)))
+            accelerator.register_for_checkpointing(Count())
+            checkpoints.save(step + 1)
+
+    train()
+    with pytest.raises(dcp_hf.Error, match=r"after load(.|\n)*loader"):
+        train()
+    with pytest.raises(dcp_hf.Error, match=r"after load(.|\n)*registered"):
+        train(allow_reset=["loader"])
+    train(allow_reset=["loader", "registered"])
+
+
 def test_a_second_model_resumes_with_its_moments(source, tmp_path):
     def run(seed, start):
         accelerator, taken, state = accelerator_for(), [], {"seen": 0}

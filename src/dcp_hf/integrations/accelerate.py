@@ -9,9 +9,10 @@ import torch
 from accelerate import DistributedType
 from torch.distributed.fsdp import CPUOffloadPolicy
 
-from dcp_hf.errors import Error
+from dcp_hf.errors import Error, listing
 from dcp_hf.integrations.accelerate_loaders import LoaderPosition, position_of
 from dcp_hf.layouts.transformers.live import transformers_models
+from dcp_hf.names import globs, matches
 from dcp_hf.training import checkpointer, modules
 
 __all__ = ["Checkpointer"]
@@ -76,6 +77,8 @@ class Checkpointer(checkpointer.Checkpointer):
         self._model_name = model_name
         # The models that `prepare` has given memory, and that are still to be loaded.
         self._empty: set[torch.nn.Module] = set()
+        # The keys of the resumed step for which the accelerator had no object at the load.
+        self._unclaimed: set[str] = set()
 
     def prepare(self, *objects: Any, **options: Any) -> Any:
         """Calls `accelerator.prepare`, and also takes a model on the meta device."""
@@ -85,7 +88,7 @@ class Checkpointer(checkpointer.Checkpointer):
                 self._empty.update([model] if modules.is_meta(model) else [])
                 ready_for_prepare(self._accelerator, root, model)
         prepared = self._accelerator.prepare(*objects, **options)
-        self._positions()
+        self._check_none_is_late(self._objects())
         return prepared
 
     def load(
@@ -108,13 +111,17 @@ class Checkpointer(checkpointer.Checkpointer):
             raise Error("The source fills only the first model: build the others with memory.")
         allocate(accelerator, root, model)
         self._empty.clear()
+        self._unclaimed.clear()
         self._positions()
         if not resumes:
             self._io.on_coordinator(lambda: self._run().check_new(has_source=self._has_source))
             self._io.load_source({"model": model})
             return 0
-        whole = self._state(state or {})
+        whole, allow_reset = self._state(state or {}), globs(allow_reset)
         number = super().load(whole, step, allow_reset=[*allow_reset, "scaler", "epoch_random"])
+        # Loaders after the first may be those of evaluations, which are prepared when needed.
+        harmless, unused = [*allow_reset, "loader_*"], self.report.unused if self.report else []
+        self._unclaimed = {key for key in unused if not matches(key, harmless)}
         for key in state or ():
             state[key] = whole[key]  # type: ignore[index]
         accelerator.step = whole["accelerator"]["accumulated"]
@@ -136,7 +143,16 @@ class Checkpointer(checkpointer.Checkpointer):
         """Copies the accelerator's state and `state`, and returns while the copy is written."""
         self._io.wait()
         self._io.ranks.run_step(lambda: modules.use_live_config(self._io, self._models()[0]))
+        self._io.ranks.run_step(lambda: self._check_none_is_late(self._objects()))
         super().save(step, self._state(state or {}))
+
+    def _check_none_is_late(self, keys: Iterable[str]) -> None:
+        if late := sorted(self._unclaimed.intersection(keys)):
+            heading = (
+                "These were prepared or registered after load, and so have not been restored. Do "
+                "that before load, or to start them afresh, name them in load(allow_reset=[...]):"
+            )
+            raise Error(listing(heading, late))
 
     def _models(self) -> tuple[torch.nn.Module, torch.nn.Module]:
         """Returns the model whose weights are the step's, and a module of all that are prepared."""
@@ -157,6 +173,22 @@ class Checkpointer(checkpointer.Checkpointer):
         accelerator = self._accelerator
         return [position_of(each, accelerator._optimizers) for each in accelerator._dataloaders]
 
+    def _objects(self) -> dict[str, Any]:
+        """Returns what the accelerator has besides its models, by the keys of a step."""
+        accelerator = self._accelerator
+        kinds = {
+            "optimizer": accelerator._optimizers,
+            "scheduler": [each.scheduler for each in accelerator._schedulers],
+            "loader": self._positions(),
+            "scaler": [accelerator.scaler] if accelerator.scaler else [],
+            "registered": accelerator._custom_objects,
+        }
+        return {
+            f"{kind}_{n}" if n else kind: each
+            for kind, objects in kinds.items()
+            for n, each in enumerate(objects)
+        }
+
     def _state(self, extra: Mapping[str, Any]) -> dict[str, Any]:
         accelerator, (model, root) = self._accelerator, self._models()
         state = {
@@ -167,15 +199,7 @@ class Checkpointer(checkpointer.Checkpointer):
             },
             "epoch_random": [position.random for position in self._positions()],
         }
-        kinds = {
-            "optimizer": accelerator._optimizers,
-            "scheduler": [each.scheduler for each in accelerator._schedulers],
-            "loader": self._positions(),
-            "scaler": [accelerator.scaler] if accelerator.scaler else [],
-            "registered": accelerator._custom_objects,
-        }
-        for kind, objects in kinds.items():
-            state |= {f"{kind}_{n}" if n else kind: each for n, each in enumerate(objects)}
+        state |= self._objects()
         if taken := sorted(state.keys() & extra.keys()):
             raise Error(
                 f"The accelerator's own state has the keys {taken}: leave them out of state."

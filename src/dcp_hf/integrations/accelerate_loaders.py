@@ -68,6 +68,10 @@ class LoaderPosition:
             # accelerate does this on several ranks, and one rank is to have the same order.
             seed = int(torch.empty((), dtype=torch.int64).random_())
             self._sampler.generator = torch.Generator().manual_seed(seed)
+        if loader.persistent_workers and loader.generator is not None:
+            # Such workers draw their seed only in a process's first epoch. If that came from the
+            # sampler's generator, a resumed epoch would have another order.
+            loader.base_dataloader.generator = loader.generator.clone_state()
         if loader.use_stateful_dataloader:
             # torchdata would begin with an iterator that it has made before the states were noted.
             loader.base_dataloader._initial_iter_for_state_dict = False
