@@ -24,13 +24,11 @@ from dcp_hf.lora.wrappers import is_peft
 from dcp_hf.training import modules
 from dcp_hf.training.load import Refusal
 from dcp_hf.training.random_state import get_random_state, set_random_state
-from dcp_hf.training.run_folder import RunFolder
+from dcp_hf.training.run_folder import TRAINER_PREFIX, RunFolder
 from dcp_hf.training.step_folder import Condition, StepFolder
 from dcp_hf.training.step_io import StepIO, absolute
 
 __all__ = ["Trainer", "TrainerMixin"]
-
-_PREFIX = "checkpoint-"
 
 
 class _Checkpoints:
@@ -44,7 +42,7 @@ class _Checkpoints:
 
     def _run(self, *protected: str | None) -> RunFolder:
         sources = [*self._io.live_sources(), *filter(None, protected)]
-        return RunFolder(self._path, None, self._io.options.budget, sources, _PREFIX)
+        return RunFolder(self._path, None, self._io.options.budget, sources, TRAINER_PREFIX)
 
     def latest(self, before: int | None = None) -> str | None:
         """Returns the checkpoint to resume from, which may be damaged or transformers' own."""
@@ -64,7 +62,7 @@ class _Checkpoints:
                 "dcp-hf did not write. It would replace them, or a resume would take them for the "
                 "latest. Move them away, or name a new output_dir:"
             )
-            raise Error(listing(heading, [f"{_PREFIX}{number}" for number in ahead]))
+            raise Error(listing(heading, [f"{TRAINER_PREFIX}{number}" for number in ahead]))
         held = [] if self._io.options.overwrite else list(map(run.step, found))
         if held and not (resumed and any(each.is_at(resumed) for each in held)):
             heading = (
@@ -260,7 +258,7 @@ class TrainerMixin(transformers.Trainer):  # type: ignore[misc]
         elif path and io.status(path).is_vacant:
             # transformers' `get_last_checkpoint` names the folder that a killed save has left.
             folder = Path(path)
-            number = folder.name.removeprefix(_PREFIX)
+            number = folder.name.removeprefix(TRAINER_PREFIX)
             if not (number.isdecimal() and folder.is_dir()):
                 raise Error(
                     f"{path} holds no checkpoint. resume_from_checkpoint=True finds the last."
@@ -377,7 +375,7 @@ class TrainerMixin(transformers.Trainer):  # type: ignore[misc]
     def _save_checkpoint(self, model: torch.nn.Module, trial: Any) -> None:
         io, step, limit = self._step_io, self.state.global_step, self.args.save_total_limit
         directory = self._get_output_dir(trial=trial)
-        run, path = _Checkpoints(io, directory), os.path.join(directory, f"{_PREFIX}{step}")  # noqa: PTH118
+        run, path = _Checkpoints(io, directory), os.path.join(directory, f"{TRAINER_PREFIX}{step}")  # noqa: PTH118
         io.wait()
         has_files = io.on_coordinator(lambda: run.begin(step, again=step == self._last_step))
         if not has_files:

@@ -117,7 +117,8 @@ class Checkpointer:
         except Error as error:
             remedy = self._io.on_coordinator(lambda: self._run().remedy(number))
             message = f"{scrub(self.folder(number))} cannot be loaded. {error}"
-            raise Error(message if isinstance(error, Refusal) else f"{message}\n{remedy}") from None
+            message += "" if isinstance(error, Refusal) else f"\n{remedy}"
+            raise Error(message) from error.__cause__
         self._last = self._own = number
         if step is not None:
             numbers = self._io.on_coordinator(lambda: self._run().numbers)

@@ -5,7 +5,7 @@ import zlib
 from collections.abc import Callable, Iterable, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass
 from functools import cache
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch.distributed.checkpoint.state_dict_loader import load as dcp_load
@@ -13,7 +13,7 @@ from torch.distributed.checkpoint.state_dict_loader import load as dcp_load
 from dcp_hf.catalog import FLOATS
 from dcp_hf.collectives.ranks import Ranks
 from dcp_hf.dcp.reader import HFReader
-from dcp_hf.errors import Error, Problems
+from dcp_hf.errors import Error, Problems, listing
 from dcp_hf.names import matches
 from dcp_hf.planners.gc_pause import gc_paused
 from dcp_hf.tensors.local import addressable, writable
@@ -39,6 +39,7 @@ from dcp_hf.training.values import (
     restore,
 )
 
+_Result = TypeVar("_Result")
 _ALLOW = "To start them afresh, name their keys in load(state, allow_reset=[...]):"
 _ABSENT = f"The step does not hold these. {_ALLOW}"
 _OTHER_LAYOUT = (
@@ -50,6 +51,10 @@ _OTHER_CLASS = (
     f"dict. {_ALLOW}"
 )
 _OTHER_OPTIMIZER = f"The optimizer cannot go on from the state of these tensors. {_ALLOW}"
+_NO_BASE = (
+    "The run took its base weights from a source, so pass that as source= again. The step holds "
+    "only this adapter:"
+)
 
 
 class Refusal(Error):
@@ -109,26 +114,31 @@ class StepLoad:
         self._dtensors: dict[str, torch.Tensor] = {}
         self._optimizers: dict[str, OptimizerState] = {}
         self._padded: dict[str, torch.Tensor] = {}
+        # The optimizers' keys and group numbers, and whether a parameter had that number before.
+        self._memberships = set[tuple[str, int, bool]]()
 
     def run(
         self, state: MutableMapping[str, Any], model: Model, allow_reset: Sequence[str]
     ) -> ResumeReport:
         """Fills the caller's objects. It fails on all ranks or on none."""
-        ranks, self._allow_reset = self._ranks, allow_reset
-        manifest = self._manifest = ranks.run_step(self._read_manifest)
-        digest = ranks.run_step(lambda: model.weights().layout_digest())
+        self._allow_reset = allow_reset
+        manifest = self._manifest = self._run_step(self._read_manifest)
+        if len(steps := self._combined([f"step {manifest.step}"], _union)) > 1:
+            raise Refusal(listing("The ranks load different steps. Pass the same on all:", steps))
+        digest = self._run_step(lambda: model.weights().layout_digest())
         layout = self._combined(digest, lambda all: hashlib.sha256(b"".join(all)).hexdigest())
         self._same_layout = layout == manifest.layout
-        ranks.run_step(lambda: self._decode_values(state, model))
+        self._run_step(lambda: self._decode_values(state, model))
         self._raise_refusals()
 
         self._load_weights(model.without_beside())
         # A load may tie parameters, so they are looked up again.
-        weights = ranks.run_step(model.weights)
-        tensors = ranks.run_step(lambda: self._plan(state, model, weights))
+        weights = self._run_step(model.weights)
+        tensors = self._run_step(lambda: self._plan(state, model, weights))
         self._raise_refusals()
         tensors.read(self._combined(tensors.folders, _union), self._dcp_options)
-        ranks.run_step(lambda: self._restore(state, model, weights, tensors))
+        regrouped = self._combined(self._memberships, _regrouped)
+        self._run_step(lambda: self._restore(state, model, weights, tensors, regrouped))
 
         lost = self._padding_lost(self._combined(tensors.padding, _union), tensors)
         prefixes = (names.VALUE, names.SETTINGS)
@@ -147,6 +157,22 @@ class StepLoad:
         self._same_layout = self._manifest.ranks == self._ranks.count
         name = names.VALUE + key
         return restore(None, self._decode(name)) if self._has(name) else None
+
+    def _run_step(self, call: Callable[[], _Result]) -> _Result:
+        """Runs `call`, and raises an `Error` on every rank if it has failed on any.
+
+        The caller's objects may raise anything, but all ranks must take the same `except` clause.
+        """
+
+        def attempt() -> _Result:
+            try:
+                return call()
+            except Error:
+                raise
+            except Exception as cause:
+                raise Error(f"{type(cause).__name__}: {cause}") from cause
+
+        return self._ranks.run_step(attempt)
 
     def _combined(self, value: Any, combine: Callable[[list[Any]], Any]) -> Any:
         """Returns, on every rank, the result of `combine` for all ranks' values."""
@@ -217,6 +243,8 @@ class StepLoad:
             raise Error("It holds a LoRA adapter: wrap the model as the run did.")
         if model.adapter and not self._manifest.adapter:
             raise Error("It holds no adapter. To train one on its weights, make it the source.")
+        if self._manifest.base_from_source and not self._source:
+            self._problems.add(_NO_BASE, str(self._manifest.adapter))
         for key, value in state.items():
             if key != "model":
                 optimizer = state_of(value, ())
@@ -322,6 +350,8 @@ class StepLoad:
                 for each, coordinates in states:
                     record = records.get(coordinates.names[0])
                     self._plan_state(tensors, optimizer, each, coordinates, record)
+                    if record and record.group is not None and each.group is not None:
+                        self._memberships.add((key, each.group, each.group == record.group))
         for name, tensor in self._dtensors.items():
             tensors.add(names.DTENSORS, from_torch(name, tensor))
         return tensors
@@ -350,7 +380,7 @@ class StepLoad:
         offenders = []
         for state, (_, stored) in ((s, (c.pieces, c.names)) for s, c in states):
             first, *others = map(records.get, stored)
-            if any(other is not first for other in others):
+            if any(other != first for other in others):
                 offenders.append(f"{key}: {' and '.join(stored[:3])} are one parameter, but differ")
             elif first and state.algorithm not in (first.algorithm, ""):
                 offenders.append(f"{key}: {stored[0]} had {first.algorithm}, not {state.algorithm}")
@@ -394,7 +424,12 @@ class StepLoad:
                         piece.view(state.master).copy_(piece.view(elements))
 
     def _restore(
-        self, state: MutableMapping[str, Any], model: Model, weights: Weights, tensors: StateReader
+        self,
+        state: MutableMapping[str, Any],
+        model: Model,
+        weights: Weights,
+        tensors: StateReader,
+        regrouped: Sequence[str],
     ) -> None:
         """Hands the values to their objects, now that their DTensors are filled."""
         if not self._optimizers and names.MASTER in self._manifest.folders:
@@ -406,7 +441,8 @@ class StepLoad:
             for name in tensors.padding & self._padded.keys():
                 record_loaded_rows(self._padded[name], 0)
         for key, optimizer in self._optimizers.items():
-            if not optimizer.restore_settings(self._values[names.SETTINGS + key]):
+            settings = self._values[names.SETTINGS + key]
+            if key in regrouped or not optimizer.restore_settings(settings):
                 self._reset.append(f"hyperparameters of {key}")
             optimizer.restore_own_state(restore(None, self._values.get(names.OWN_STATE + key, {})))
             if not optimizer.finish_load():
@@ -426,6 +462,12 @@ class StepLoad:
             for name, (_, end) in self._manifest.extra_rows.items()
             if name not in restored and name in stored.names and stored.info(name).shape[0] < end
         ]
+
+
+def _regrouped(ranks: Iterable[Iterable[tuple[str, int, bool]]]) -> list[str]:
+    """Returns the keys of the optimizers in which a group has only other groups' parameters."""
+    found = {each for memberships in ranks for each in memberships}
+    return sorted({key for key, group, _ in found if (key, group, True) not in found})
 
 
 def _union(lists: Iterable[Iterable[str]]) -> list[str]:

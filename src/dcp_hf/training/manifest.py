@@ -35,7 +35,9 @@ class ParameterRecord:
     # Numbers such as `step`. One that the optimizer held in a tensor has its dtype in `dtypes`.
     scalars: dict[str, float]
     dtypes: dict[str, str]
-    names: list[str] = field(default_factory=list)
+    # The number of their parameter group in a torch optimizer.
+    group: int | None = field(default=None, compare=False)
+    names: list[str] = field(default_factory=list, compare=False)
 
 
 @dataclass
@@ -71,6 +73,8 @@ class Manifest:
     values: dict[str, ValueRecord]
     # The size and the CRC-32 of each rank's file, by its name.
     files: dict[str, list[int]]
+    # Whether the weights beneath the adapter were those of the run's source.
+    base_from_source: bool = False
 
     def encode(self) -> bytes:
         content = {"version": VERSION, **asdict(self)}

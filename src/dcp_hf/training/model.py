@@ -21,7 +21,10 @@ _NOT_IN_STATE_DICT = (
     "The model's state dict does not hold these parameters themselves, so a load would not reach "
     "them. Use FSDP2 in place of FSDP1, and no state-dict hook that copies or omits them:"
 )
-
+_REPEATED = (
+    'Several stages of state["model"] have their own tensors under these names, and a step holds '
+    "only one. Give each stage the whole model's names, and a second model a key of its own:"
+)
 
 # The names of a `Beside`'s tensors start with this.
 BESIDE = "beside."
@@ -96,12 +99,14 @@ class Model:
         if self.megatron:
             finish_gathering(self.value)
             return dict(self._megatron_weights)
-        return {
-            key: value
-            for stage in self.stages
-            for key, value in stage.state_dict(keep_vars=True).items()
-            if not is_bookkeeping(key, value)
-        }
+        joined, repeated = dict[str, Any](), []
+        for stage in self.stages:
+            for key, value in stage.state_dict(keep_vars=True).items():
+                if not is_bookkeeping(key, value) and joined.setdefault(key, value) is not value:
+                    repeated.append(key)
+        if repeated:
+            raise Error(listing(_REPEATED, repeated))
+        return joined
 
     def weights(self) -> Weights:
         """Returns the state dict with its local tensors. All ranks must call this."""

@@ -11,6 +11,8 @@ from dcp_hf.storage.locations import open_store
 from dcp_hf.training.step_folder import Condition, Status, StepFolder, child, has_training_state
 
 _NUMBER = "(0|[1-9][0-9]{0,17})"
+# transformers' Trainer has this in place of `step-`.
+TRAINER_PREFIX = "checkpoint-"
 
 
 class RunFolder:
@@ -72,6 +74,14 @@ class RunFolder:
                 f"{label} is a step, and not a run. To resume it, name the folder above and pass "
                 "load(state, step=N). To start from its weights, make it the source."
             )
+        trainers = RunFolder(self._path, self._options, self._budget, self._sources, TRAINER_PREFIX)
+        for number in reversed(trainers.complete()):
+            if not self._is_source(trainers.step(number)):
+                raise Error(
+                    f"{label} holds a run of transformers' Trainer. To resume it here, rename "
+                    f"{TRAINER_PREFIX}{number} to {self._prefix}{number}. To start anew, name "
+                    "another folder."
+                )
         if not has_source and not self._entries.keys().isdisjoint((INDEX, SINGLE, ADAPTER_WEIGHTS)):
             raise Error(
                 f"{label} holds a model, and no steps. To start from it, make it the source."

@@ -151,6 +151,7 @@ class StepSave:
             sorted(state.moments),
             state.scalars | {name: value.item() for name, value in held.items()},
             {name: dtype_name(value.dtype) for name, value in held.items()},
+            state.group,
         )
         self._parameters[json.dumps(record, sort_keys=True)] += coordinates.names
 
@@ -288,6 +289,7 @@ class StepSave:
             parameters=_parameter_records(summaries),
             values=values,
             files={},
+            base_from_source=bool(self._adapter and self._writer.source),
         )
         with folder.store.translating_errors():
             check(status := folder.status())
@@ -354,16 +356,20 @@ def _local_tensors(kept: _Kept) -> Iterator[LocalTensor]:
 def _parameter_records(summaries: Sequence[_Summary]) -> list[ParameterRecord]:
     """Joins the ranks' records, and raises if they disagree about a tensor."""
     record_of, conflicts = dict[str, str](), []
+    texts = sorted({text for summary in summaries for text in summary.parameters})
+    records = {text: ParameterRecord(*json.loads(text)) for text in texts}
     for summary in summaries:
-        for record, held in summary.parameters.items():
-            conflicts += [name for name in held if record_of.setdefault(name, record) != record]
+        for text, held in summary.parameters.items():
+            for name in held:
+                first = record_of.setdefault(name, text)
+                if first != text and records[first] != records[text]:
+                    conflicts.append(name)
     if conflicts:
         heading = (
             "The parts of these tensors have taken different numbers of steps, or have different "
             "optimizers. Give every part a gradient in each step, and one optimizer:"
         )
         raise Error(listing(heading, conflicts))
-    records = {text: ParameterRecord(*json.loads(text)) for text in sorted({*record_of.values()})}
     for name in sorted(record_of):
         records[record_of[name]].names.append(name)
-    return list(records.values())
+    return [record for record in records.values() if record.names]

@@ -2,10 +2,12 @@
 
 import logging
 import os
+import threading
 import warnings
 from collections.abc import Callable, Iterable, Mapping, MutableMapping
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import replace
+from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 from urllib.parse import urlsplit
 
@@ -36,6 +38,12 @@ _Result = TypeVar("_Result")
 _Path = str | os.PathLike[str]
 _logger = logging.getLogger("dcp_hf")
 
+# These saves are under way. An exiting interpreter refuses work to thread pools before it joins
+# threads or runs `atexit`, so only this hook can let them finish. A forked child has none.
+_saves: set[Future[None]] = set()
+threading._register_atexit(lambda: wait(_saves.copy()))  # type: ignore[attr-defined]
+os.register_at_fork(after_in_child=_saves.clear)
+
 
 class _Planned(NamedTuple):
     """A `_Planned` is what one save has worked out for state dicts of this `form`."""
@@ -65,7 +73,14 @@ class StepIO:
         self.options = StepOptions(**options)
         self.source = None if source is None else as_reader(source)
         self._given_source = self.source
+        # The program may change its directory, after which a relative path names something else.
+        given = os.fspath(self.source.path) if self.source else ""
+        local = given and not is_url(given) and expand_user(given).absolute()
+        self._source_folder = str(local) if local and os.path.lexists(local) else None
         if self.source and self.source is not source:
+            self.source.path = (
+                Path(self._source_folder) if self._source_folder else self.source.path
+            )
             self.source.progress, self.source.verify = self.options.progress, self.options.verify
             self.source.memory_budget = self.options.budget
         # This checks the writer's arguments now, and not at the first save.
@@ -126,7 +141,7 @@ class StepIO:
         if is_url(path):
             return [open_store(path, self.source.storage_options).label]
         loaded = self.source._history.loaded_folder if self.source._history else None
-        return [str(expand_user(path)), *filter(None, [loaded])]
+        return [str(expand_user(path)), *filter(None, [loaded, self._source_folder])]
 
     def status(self, path: _Path) -> Status:
         """Returns what the folder holds, on all ranks."""
@@ -260,6 +275,8 @@ class StepIO:
 
         self._thread = self._thread or ThreadPoolExecutor(1, "dcp-hf-save")
         self._pending = self._thread.submit(write)
+        _saves.add(self._pending)
+        self._pending.add_done_callback(_saves.discard)
 
     def _copy(self, path: str, state: Mapping[str, Any], step: int) -> StepSave:
         model = self._model_of(state)

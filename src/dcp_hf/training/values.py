@@ -235,6 +235,10 @@ def mismatches(current: Any, saved: Any, name: str) -> Iterator[str]:
         if not isinstance(saved, SavedState) or saved.class_name != type(current).__name__:
             was = saved.class_name if isinstance(saved, SavedState) else type(saved).__name__
             yield f"{name} is a {type(current).__name__}, and was saved from a {was}"
+    elif isinstance(current, torch.nn.Parameter):
+        # A module or an optimizer holds it, so it cannot be replaced.
+        if not isinstance(saved, torch.Tensor) or saved.shape != current.shape:
+            yield f"{name} is a parameter of shape {list(current.shape)}, unlike the saved value"
     elif isinstance(current, Mapping | list | tuple):
         stored = dict(_children(saved))
         for key, inner in _children(current):
@@ -250,10 +254,12 @@ def restore(current: Any, saved: Any) -> Any:
         _load_state(current, state)
         return current
     if isinstance(saved, torch.Tensor) and isinstance(current, torch.Tensor):
-        if (current.shape, current.dtype) != (saved.shape, saved.dtype):
+        alike = (current.shape, current.dtype) == (saved.shape, saved.dtype)
+        if not (alike or isinstance(current, torch.nn.Parameter)):
             return saved
         with writable(current):
-            return current.copy_(saved)
+            current.copy_(saved)
+        return current
     if not isinstance(saved, dict | list | tuple):
         return saved
     present = dict(_children(current))

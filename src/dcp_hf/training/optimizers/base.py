@@ -28,6 +28,8 @@ class ParameterState(NamedTuple):
     master: torch.Tensor | None
     # Numbers such as `step`, as Python's or as tensors without dimensions.
     scalars: dict[str, Any]
+    # The number of its parameter group, where `settings` tell the groups apart only by their order.
+    group: int | None = None
 
 
 class OptimizerState(ABC):

@@ -85,6 +85,7 @@ class MegatronOptimizers(OptimizerState):
                     elements=state.elements if elements is None else elements,
                     master=local_part(tensor).detach() if has_master else None,
                     scalars=state.scalars | step,
+                    group=None,
                 )
 
     def prepare(

@@ -9,7 +9,8 @@ from torch.distributed import tensor as dtensor
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from dcp_hf.catalog import FLOATS
-from dcp_hf.tensors.local import addressable
+from dcp_hf.errors import Error
+from dcp_hf.tensors.local import addressable, writable
 from dcp_hf.tensors.pytorch import local_part
 from dcp_hf.training.manifest import DTENSORS, FOLDER_NAME, MASTER
 from dcp_hf.training.optimizers.base import OptimizerState, ParameterState, algorithm_of
@@ -17,6 +18,8 @@ from dcp_hf.training.values import Sharded
 
 # These entries of a group say which parameters it has, or which kernels run on this machine.
 _NOT_SETTINGS = ("params", "param_names", "foreach", "fused", "capturable", "differentiable")
+# This one tells Adam from AdamW, which is for the caller's class to say.
+_DECOUPLED = "decoupled_weight_decay"
 
 
 class TorchOptimizers(OptimizerState):
@@ -26,12 +29,20 @@ class TorchOptimizers(OptimizerState):
         super().__init__(in_model)
         self._optimizers = optimizers
         # `ZeroRedundancyOptimizer` keeps this rank's state in another optimizer.
+        self._inner = [getattr(each, "optim", each) for each in optimizers]
         self._parameters = [
             (parameter, inner, group)
-            for inner in (getattr(each, "optim", each) for each in optimizers)
+            for inner in self._inner
             for group in inner.param_groups
             for parameter in group["params"]
         ]
+        if any(parameter.is_meta for parameter, _, _ in self._parameters):
+            raise Error(
+                "The optimizer has parameters on the meta device, so it would not train the model. "
+                "Call the model's to_empty first, which replaces them, and then build it."
+            )
+        groups = (group for inner in self._inner for group in inner.param_groups)
+        self._group_numbers = {id(group): number for number, group in enumerate(groups)}
         self._numbers = {id(each[0]): n for n, each in reversed(list(enumerate(self._parameters)))}
         # The loaded steps of each group's parameters, by its id, where the groups count the steps.
         self._steps = defaultdict[int, set[int]](set)
@@ -64,8 +75,8 @@ class TorchOptimizers(OptimizerState):
         elif moments and "step" not in scalars and _is_scalar(group.get("step")):
             scalars["step"] = group["step"]
         elements = range(local_part(parameter).numel())
-        algorithm = algorithm_of(optimizer)
-        return ParameterState(parameter, elements, algorithm, moments, None, scalars), rest
+        algorithm, place = algorithm_of(optimizer), self._group_numbers[id(group)]
+        return ParameterState(parameter, elements, algorithm, moments, None, scalars, place), rest
 
     def prepare(
         self, state: ParameterState, moments: Mapping[str, torch.dtype], scalars: Mapping[str, Any]
@@ -94,7 +105,7 @@ class TorchOptimizers(OptimizerState):
 
     def settings(self) -> Any:
         return {
-            "algorithms": list(map(algorithm_of, self._optimizers)),
+            "algorithms": list(map(algorithm_of, self._inner)),
             "groups": [list(map(settings_of, each.param_groups)) for each in self._optimizers],
         }
 
@@ -104,9 +115,21 @@ class TorchOptimizers(OptimizerState):
             return False
         if list(map(len, saved["groups"])) != list(map(len, own["groups"])):
             return False
+        # Groups may share a tensor, which can take only one value.
+        filled = dict[int, float]()
         for optimizer, groups in zip(self._optimizers, saved["groups"], strict=True):
             for group, settings in zip(optimizer.param_groups, groups, strict=True):
-                group.update(settings_of(settings))
+                for name, value in settings_of(settings).items():
+                    held = group.get(name)
+                    in_place = isinstance(held, torch.Tensor) and all(
+                        map(_is_scalar, (held, value))
+                    )
+                    if in_place and filled.setdefault(id(held), float(value)) == float(value):
+                        # A CUDA graph or a compiled step has the address of this tensor.
+                        with writable(held):
+                            held.fill_(value)
+                    elif name != _DECOUPLED:
+                        group[name] = value
         return True
 
     def own_state(self) -> dict[str, Any]:
@@ -151,6 +174,10 @@ class TorchOptimizers(OptimizerState):
         return allocate
 
     def restore_own_state(self, saved: dict[str, Any]) -> None:
+        # A live run may go back to before a parameter's first gradient.
+        for parameter, optimizer, _ in self._parameters:
+            if id(parameter) not in self._in_model:
+                optimizer.state.pop(parameter, None)
         for name, entries in saved.items():
             for number, (value, _) in entries.items():
                 if number < 0:
