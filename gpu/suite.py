@@ -4,12 +4,15 @@ Only the files that can have such tests are collected. Others import the clients
 or patch torch so that megatron-core runs on CPUs.
 """
 
+import re
 import sys
 
 import pytest
 
 from gpu import packages, results
 from gpu.results import FAILED, NOT_RUN, PASSED, Result
+
+_TAKES_ACCELERATOR = re.compile(r"^def test_\w+\([^)]*\baccelerator\b", re.MULTILINE)
 
 
 def files(transformer_engine: bool) -> list[str]:
@@ -18,7 +21,7 @@ def files(transformer_engine: bool) -> list[str]:
     return [
         str(file)
         for file, text in texts.items()
-        if "\nfrom tests.support.devices import" in text
+        if ("\nfrom tests.support.devices import" in text or _TAKES_ACCELERATOR.search(text))
         and ("\nfrom harness import cpu_engine" in text) == transformer_engine
     ]
 

@@ -14,7 +14,7 @@ DEVICE_NAMES = {
     *("cuda", "is_cuda", "accelerator", "get_device_module", "Stream", "Event"),
     *("pin_memory", "non_blocking", "fork_rng"),
 }
-# What may be used outside engine/devices.py. None of it allocates, copies or waits.
+# What may be used outside engine/devices.py. None of it moves a weight.
 EXCEPTIONS = {
     # The GPU's compute capability decides which scales Transformer Engine makes.
     "tensors/transformer_engine.py": {"cuda", "is_cuda"},
@@ -22,6 +22,10 @@ EXCEPTIONS = {
     "collectives/": {"get_device_module"},
     # Building a reference model forks the CPU's generator alone, with devices=[].
     "layouts/transformers/": {"fork_rng"},
+    # A run keeps the state of the device's generator, and the device of the caller's own tensors.
+    "training/": {"accelerator", "get_device_module"},
+    # Megatron's ranks agree over its own NCCL group. The other is accelerate's `Accelerator`.
+    "integrations/": {"cuda", "accelerator"},
 }
 BUDGETS = [2**10, 2**16, 3 * 2**20, 2**25, 2**28, 2**34]
 

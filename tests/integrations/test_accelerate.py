@@ -203,3 +203,25 @@ def test_a_meta_model_needs_a_source(source, tmp_path):
         checkpoints.prepare(meta_model(source))
         with pytest.raises(dcp_hf.Error, match="built on the meta device, and has no weights"):
             checkpoints.load()
+
+
+def _with_prepared_scheduler(run, allow_reset=()):
+    hf_trainers.set_up_accelerate()
+    accelerator, model = accelerate.Accelerator(cpu=True), torch.nn.Linear(2, 2)
+    optimizer = torch.optim.SGD(model.parameters())
+    scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+    with Checkpointer(accelerator, run) as checkpoints:
+        checkpoints.prepare(model, optimizer, scheduler)
+        try:
+            step = checkpoints.load(allow_reset=allow_reset)
+        except dcp_hf.Error as error:
+            return str(error)
+        checkpoints.save(step + 1)
+    return step
+
+
+def test_a_scheduler_that_would_change_pace_on_other_ranks_is_refused(tmp_path):
+    worlds.run(2, _with_prepared_scheduler, tmp_path)
+
+    assert "Resume on 2 processes" in worlds.run(1, _with_prepared_scheduler, tmp_path)[0]
+    assert worlds.run(1, _with_prepared_scheduler, tmp_path, ["scheduler"]) == [1]

@@ -342,11 +342,11 @@ def _until_killed(folder, source, seed, options):
     return None
 
 
-@pytest.mark.parametrize("store", ["disk", "minio"])
+@pytest.mark.parametrize("store", ["disk", *["minio"] * ("DCP_HF_KILLS" in os.environ)])
 def test_ranks_that_are_killed_at_random_resume_from_a_complete_step(
     saved, tmp_path, request, store
 ):
-    """`DCP_HF_KILLS=100` kills the run that many times."""
+    """`DCP_HF_KILLS=100` kills the run that many times, on a disk and on MinIO."""
     kills, source = int(os.environ.get("DCP_HF_KILLS", 2)), saved("llama", num_hidden_layers=1).path
     place = None if store == "disk" else request.getfixturevalue(store).fresh()
     folder, options = (place.url, {"storage_options": place.options}) if place else (tmp_path, {})

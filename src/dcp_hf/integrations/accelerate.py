@@ -1,7 +1,6 @@
 """This module defines a `Checkpointer` that takes its state from an accelerate `Accelerator`."""
 
 import os
-import warnings
 from collections.abc import Iterable, Mapping, MutableMapping
 from typing import Any
 
@@ -130,12 +129,14 @@ class Checkpointer(checkpointer.Checkpointer):
         multiplies = any(
             s.step_with_optimizer and not s.split_batches for s in accelerator._schedulers
         )
-        if multiplies and whole["accelerator"]["processes"] != accelerator.num_processes:
-            warnings.warn(
-                "A prepared scheduler takes a step for each process, and their number has changed, "
-                "so the schedule goes on at another pace. With "
-                "Accelerator(step_scheduler_with_optimizer=False) it does not depend on them.",
-                stacklevel=2,
+        before = whole["accelerator"]["processes"]
+        moved = multiplies and before != accelerator.num_processes
+        if moved and not matches("scheduler", allow_reset):
+            raise Error(
+                "A prepared scheduler takes a step for each process, so it would go on at another "
+                f"pace. Resume on {before} processes; or pass load(allow_reset=['scheduler']), and "
+                "then set its position for this number. A run that has "
+                "Accelerator(step_scheduler_with_optimizer=False) does not depend on it."
             )
         return number
 

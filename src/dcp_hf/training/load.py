@@ -140,15 +140,18 @@ class StepLoad:
         regrouped = self._combined(self._memberships, _regrouped)
         self._run_step(lambda: self._restore(state, model, weights, tensors, regrouped))
 
-        lost = self._padding_lost(self._combined(tensors.padding, _union), tensors)
+        own = tensors.padding, self._reset, list(state), tensors.inexact
+        padding, reset, asked, inexact = self._combined(
+            own, lambda all: list(map(_union, zip(*all, strict=True)))
+        )
         prefixes = (names.VALUE, names.SETTINGS)
         keys = [name.partition("/")[2] for name in manifest.values if name.startswith(prefixes)]
         return ResumeReport(
             step=manifest.step,
             same_layout=self._same_layout,
-            reset=self._combined([*self._reset, *lost], _union),
-            unused=sorted(set(keys) - set(self._combined(list(state), _union))),
-            inexact=self._combined(tensors.inexact, _union),
+            reset=_union([reset, self._padding_lost(padding, tensors)]),
+            unused=sorted(set(keys) - set(asked)),
+            inexact=inexact,
         )
 
     def read(self, key: str) -> Any:
