@@ -14,7 +14,7 @@ from hypothesis import settings
 from safetensors.torch import load_file
 
 from harness import azurite, references, stores, worlds
-from tests.support import markers, models, zoo
+from tests.support import long_cases, markers, models, zoo
 from tests.support.servers import require
 
 settings.register_profile(
@@ -39,10 +39,16 @@ worlds.preload(
 )
 
 
+def pytest_addoption(parser):
+    parser.addoption("--all", action="store_true", help="also run tests/support/long_cases.py")
+
+
 @pytest.hookimpl(tryfirst=True)  # So that `-m` sees the derived markers.
 def pytest_collection_modifyitems(config, items):
     for item in items:
         markers.derive(item)
+        if long_cases.is_long(item.name) and not config.getoption("all"):
+            item.add_marker(pytest.mark.skip(reason="scripts/test --all runs it"))
     # A renamed case would otherwise drop out of the quick tests unnoticed.
     whole_files = not any("::" in each for each in config.args)
     if config.option.markexpr == "quick" and whole_files and (ids := markers.unknown_cases(items)):
