@@ -4,8 +4,6 @@ from contextlib import closing
 from dataclasses import replace
 
 import pytest
-import torch
-from torch.distributed.tensor import DTensor, distribute_tensor
 
 import dcp_hf
 from conformance.torchtitan_runs import assert_same_logits, assets, source  # noqa: F401
@@ -18,14 +16,8 @@ def train_with_the_stock_manager(job):
     from torchtitan.components.checkpointer import CheckpointManager
 
     manager = CheckpointManager.Config(interval=1, last_save_model_only=False)
-    generator = torch.Generator().manual_seed(1)
     with closing(replace(job.config(), checkpointer=manager).build()) as trainer:
-        for name, tensor in trainer.engine.model_parts[0].state_dict().items():
-            noise = torch.randn(tensor.shape, generator=generator)
-            value = 1 + 0.3 * noise if "norm" in name else 0.2 * noise
-            if isinstance(tensor, DTensor):
-                value = distribute_tensor(value, tensor.device_mesh, tensor.placements)
-            tensor.copy_(value)
+        jobs.randomize(trainer.engine.model_parts[0])
         if job.model == "qwen3_5":
             # Its layers have no CPU kernel for packed texts, so it is saved untrained.
             trainer.engine.save_checkpoint(last_step=True)

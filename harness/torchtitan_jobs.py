@@ -202,16 +202,21 @@ def picture_after_load(job, pixels, grid):
             return trainer.engine.model_parts[0].vision_encoder(pixels, grid_thw=grid)
 
 
+def randomize(model):
+    """Makes every weight random, and the same at any layout."""
+    generator = torch.Generator().manual_seed(1)
+    for name, tensor in model.state_dict().items():
+        noise = torch.randn(tensor.shape, generator=generator)
+        value = 1 + 0.3 * noise if "norm" in name else 0.2 * noise
+        if isinstance(tensor, DTensor):
+            value = distribute_tensor(value, tensor.device_mesh, tensor.placements)
+        tensor.copy_(value)
+
+
 def logits_before_save(job):
     """Makes every weight of a new model random, saves step 0, and returns the model's logits."""
-    generator = torch.Generator().manual_seed(1)
     with closing(job.config().build()) as trainer:
-        for name, tensor in trainer.engine.model_parts[0].state_dict().items():
-            noise = torch.randn(tensor.shape, generator=generator)
-            value = 1 + 0.3 * noise if "norm" in name else 0.2 * noise
-            if isinstance(tensor, DTensor):
-                value = distribute_tensor(value, tensor.device_mesh, tensor.placements)
-            tensor.copy_(value)
+        randomize(trainer.engine.model_parts[0])
         trainer.engine.save_checkpoint(last_step=True)
         return _logits(trainer.engine)
 

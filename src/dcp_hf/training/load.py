@@ -16,6 +16,7 @@ from dcp_hf.dcp.reader import HFReader
 from dcp_hf.errors import Error, Problems, listing
 from dcp_hf.names import matches
 from dcp_hf.planners.gc_pause import gc_paused
+from dcp_hf.storage.locations import open_store
 from dcp_hf.tensors.local import addressable, writable
 from dcp_hf.tensors.megatron.loaded_rows import record_loaded_rows
 from dcp_hf.tensors.megatron.masters import update_masters
@@ -29,7 +30,7 @@ from dcp_hf.training.optimizers import OptimizerState, ParameterState, state_of
 from dcp_hf.training.options import StepOptions, planning_options, unwrapping_errors
 from dcp_hf.training.random_state import set_random_state
 from dcp_hf.training.state_reader import WEIGHTS, StateReader
-from dcp_hf.training.step_folder import StepFolder, child
+from dcp_hf.training.step_folder import child
 from dcp_hf.training.values import (
     DTYPES,
     Encoded,
@@ -190,9 +191,7 @@ class StepLoad:
     # Reading the manifest and the values.
 
     def _read_manifest(self) -> Manifest:
-        self._store = StepFolder(
-            self._path, self._options.storage_options, self._options.budget
-        ).store
+        self._store = open_store(self._path, self._options.storage_options, self._options.budget)
         name = f"{self._state_folder}/{names.MANIFEST}"
         try:
             return Manifest.parse(self._store.read(name), self._store.url(name))
@@ -249,11 +248,12 @@ class StepLoad:
         if self._manifest.base_from_source and not self._source:
             self._problems.add(_NO_BASE, str(self._manifest.adapter))
         for key, value in state.items():
-            if key != "model":
-                optimizer = state_of(value, ())
-                self._decode_optimizer(key, optimizer) if optimizer else self._decode_value(
-                    key, value
-                )
+            if key == "model":
+                continue
+            if optimizer := state_of(value, ()):
+                self._decode_optimizer(key, optimizer)
+            else:
+                self._decode_value(key, value)
         for name, label in ((names.RANDOM, "random states"), (names.EXTRA_STATE, "extra state")):
             if self._has(name) and self._fits_layout(name):
                 self._values[name] = self._decode(name)
@@ -381,7 +381,8 @@ class StepLoad:
     ) -> bool:
         """Returns whether an optimizer can take its parameters' records, or else refuses it."""
         offenders = []
-        for state, (_, stored) in ((s, (c.pieces, c.names)) for s, c in states):
+        for state, coordinates in states:
+            stored = coordinates.names
             first, *others = map(records.get, stored)
             if any(other != first for other in others):
                 offenders.append(f"{key}: {' and '.join(stored[:3])} are one parameter, but differ")
