@@ -23,7 +23,7 @@ import dcp_hf
 
 with warnings.catch_warnings():
     warnings.simplefilter("ignore")  # One for each GPU library that is absent.
-    from megatron.core import parallel_state
+    from megatron.core import parallel_state, process_groups_config
     from megatron.core.models.common.embeddings import rotary_pos_embedding
     from megatron.core.models.gpt import GPTModel
     from megatron.core.models.gpt.gpt_layer_specs import (
@@ -64,6 +64,8 @@ def _group(ranks):
 
 warnings.filterwarnings("ignore", module=r"megatron\.")
 warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated")
+# In 0.21 this passes `warnings.warn` an argument that Python 3.11 lacks.
+process_groups_config.warn_process_group_deprecation = lambda *_, **__: None
 torch.cuda.current_device = lambda: str(torch.get_default_device())
 torch.Tensor.cuda = lambda tensor, *_, **__: tensor
 CudaRNGStatesTracker.fork = lambda *_, **__: contextlib.nullcontext()

@@ -10,7 +10,6 @@ import importlib.machinery
 import os
 import sys
 import types
-import typing
 from unittest.mock import MagicMock
 
 os.environ |= {
@@ -21,12 +20,7 @@ os.environ |= {
     "LOG_LEVEL": "ERROR",
 }
 
-# ruff: noqa: E402
 import torch
-import typing_extensions
-
-# The trainers declare Python 3.12, and this is all that they need of it.
-vars(typing).setdefault("override", typing_extensions.override)
 
 # These must see that the packages below are absent.
 from harness import cpu_megatron, cpu_training, layers

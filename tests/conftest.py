@@ -1,6 +1,7 @@
 import functools
 import gc
 import os
+import sys
 from pathlib import Path
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
@@ -40,15 +41,28 @@ worlds.preload(
 
 
 def pytest_addoption(parser):
-    parser.addoption("--all", action="store_true", help="also run tests/support/long_cases.py")
+    parser.addoption("--all", action="store_true", help="also run the long tests")
+    parser.addoption(
+        "--megatron", choices=["0.21"], help="use this megatron-core, from scripts/env"
+    )
+
+
+def pytest_configure(config):
+    if release := config.getoption("megatron"):
+        folder = str(Path(sys.prefix, f"megatron-{release}"))
+        sys.path.insert(0, folder)
+        os.environ["PYTHONPATH"] = os.pathsep.join([folder, os.environ.get("PYTHONPATH", ".")])
 
 
 @pytest.hookimpl(tryfirst=True)  # So that `-m` sees the derived markers.
 def pytest_collection_modifyitems(config, items):
     for item in items:
         markers.derive(item)
-        if long_cases.is_long(item.name) and not config.getoption("all"):
+        is_long = item.get_closest_marker("long") or long_cases.is_long(item.name)
+        if is_long and not config.getoption("all"):
             item.add_marker(pytest.mark.skip(reason="scripts/test --all runs it"))
+        if item.get_closest_marker("newer_megatron") and models.pinned_megatron():
+            item.add_marker(pytest.mark.skip(reason="pytest --megatron=0.21 runs it"))
     # A renamed case would otherwise drop out of the quick tests unnoticed.
     whole_files = not any("::" in each for each in config.args)
     if config.option.markexpr == "quick" and whole_files and (ids := markers.unknown_cases(items)):

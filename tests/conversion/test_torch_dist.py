@@ -22,11 +22,9 @@ from tests.support.models import SETTINGS, TOKENS, VOCAB, has_grouped, pinned_me
 from tests.support.mtp import with_mtp
 from tests.support.saving import assert_stores, files_of, read_json
 
-REFUSED = {
-    **dict.fromkeys(("gemma2", "gemma3_text", "gemma3", "glm4"), "more than two norms"),
-    **dict.fromkeys(("olmoe", "minimax_m2"), "span all heads"),
-    "ernie4_5_moe": "bias to softmax scores",
-}
+REFUSED = {family: each.refused for family, each in zoo.ZOO.items() if each.refused}
+# The families whose `GPTModel` every supported release of megatron-core builds.
+GPT = [f for f, each in zoo.ZOO.items() if each.builder == "cpu_megatron" and not each.newer]
 LOCAL = {"transformer_impl": "local"}
 EXPERTS = {"ep": 2, "etp": 1}
 LAST_NORM = "decoder.final_layernorm._extra_state"
@@ -129,7 +127,7 @@ def of_family(family):
 
 ALL_ROUTED = {"first_k_dense_replace": 0}
 TWO_RANKS = {
-    **{family: of_family(family) for family in (*SETTINGS, *zoo.ZOO) if family not in REFUSED},
+    **{family: of_family(family) for family in (*SETTINGS, *GPT) if family not in REFUSED},
     "local, dense": Case("qwen3", options=LOCAL),
     "local, biases": Case("gpt_oss", {"tp": 2, **EXPERTS}, LOCAL),
     "local, latent": Case("deepseek_v3", {"dp": 2, "ep": 2}, LOCAL),

@@ -1,5 +1,6 @@
 """Each family, in real sharded megatron-core and FSDP2 models, against transformers."""
 
+import importlib
 import json
 from dataclasses import replace
 
@@ -47,7 +48,8 @@ def through_megatron(family, checkpoint, folder):
 
     routed = any("experts" in name for name in checkpoint.state)
     parallel = cpu_megatron.Parallel(tp=2, pp=2, **{"ep": 2, "etp": 1} if routed else {})
-    (model,) = chunks = cpu_megatron.build(checkpoint.path, parallel, vocab=128)
+    builder = importlib.import_module(f"harness.{ZOO[family].builder}")
+    (model,) = chunks = builder.build(checkpoint.path, parallel, vocab=128)
     held = towers_of(family, checkpoint) if ZOO[family].towers and model.pre_process else {}
     if ZOO[family].towers:
         model = towers.Multimodal(model, held, gathered=len(family) % 2)
@@ -67,7 +69,7 @@ def through_megatron(family, checkpoint, folder):
 
 
 @pytest.mark.representative("gemma3_text")
-@pytest.mark.parametrize("family", ZOO)
+@pytest.mark.parametrize("family", zoo.with_megatron_models())
 def test_megatron_gives_transformers_logits_and_saves_what_it_loaded(family, specimen, tmp_path):
     checkpoint = specimen(family)
     original, extra = stored(checkpoint.path), ZOO[family].extra

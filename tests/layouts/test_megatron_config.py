@@ -86,32 +86,18 @@ def configured(*cases):
     return worlds.run(1, configure, cases)[0]
 
 
-GAPS = {
-    "gemma2": "softcapping",
-    "gemma3_text": "RoPE of their own",
-    "gemma3": "square root",
-    "glm4": "a norm follows",
-    "olmoe": "span all heads",
-    "minimax_m2": "span all heads",
-    "ernie4_5_moe": "bias to softmax",
-    "llama4_text": "only in the layers with RoPE",
-}
+GAPS = {family: each.gap for family, each in zoo.ZOO.items() if each.gap}
 if find_spec("megatron.core.transformer.mla_qk_norm_config"):
     GAPS["kimi_vl"] = "no norm before its query"
-LIMITS = {
-    "llama4": "chunks of 8192",
-    "deepseek_v32": "q_layernorm",
-    "glm_moe_dsa": "q_layernorm",
-    **dict.fromkeys(
-        ["qwen3_5", "qwen3_5_moe", "qwen3_vl", "qwen3_vl_moe", "qwen3_omni_moe"], "text only"
-    ),
-}
+LIMITS = {family: each.limit for family, each in zoo.ZOO.items() if each.limit}
+# The families for which the installed megatron-core has the config's fields.
+BUILT = [f for f, each in zoo.ZOO.items() if not (each.newer and models.pinned_megatron())]
 
 
 def test_it_says_just_which_families_stock_megatron_cannot_express(specimen):
-    cases = [(specimen(f).path, {"strict": strict}) for f in zoo.ZOO for strict in (True, False)]
+    cases = [(specimen(f).path, {"strict": strict}) for f in BUILT for strict in (True, False)]
     results = iter(configured(*cases))
-    for family in zoo.ZOO:
+    for family in BUILT:
         (strictly, _), (leniently, warned) = next(results), next(results)
         assert leniently["num_layers"] == 4
         if family in GAPS:

@@ -1,7 +1,5 @@
 """megatron-core's `HybridModel`, which counts a layer's attention and its MLP as a layer each."""
 
-from importlib.util import find_spec
-
 import pytest
 
 import dcp_hf
@@ -13,9 +11,7 @@ from tests.support.models import SETTINGS, TOKENS, VOCAB
 from tests.support.mtp import with_mtp
 from tests.support.saving import assert_stores, save
 
-newer = pytest.mark.skipif(
-    not find_spec("megatron.core.models.hybrid"), reason="needs HybridModel; see scripts/newest"
-)
+newer = pytest.mark.newer_megatron
 EXPERTS = {"ep": 2, "etp": 1}
 
 

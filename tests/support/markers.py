@@ -1,10 +1,12 @@
 """Derives each test's markers, among them `quick`, which `scripts/test --quick` selects.
 
 A test is `quick` unless it is `multiprocess`, `server` or `slow`. The first two are derived here,
-and so is `slow` for a test that needs a costly fixture. Three markers are written by hand:
+and so is `slow` for a test that needs a costly fixture. These markers are written by hand:
 
     @cuda, from `devices.py`               the test is marked `gpu`, and skipped without one
     @pytest.mark.slow                      the test is not quick
+    @pytest.mark.long                      the test runs only with `--all`
+    @pytest.mark.newer_megatron            the test runs only with `--megatron=0.21`
     @pytest.mark.representative            the test is quick, whatever its other markers
     @pytest.mark.representative("a", "b")  the cases with these ids are quick, and no others
 """
@@ -65,7 +67,7 @@ def _names_in(code):
 def _is_quick(item):
     if chosen := item.get_closest_marker("representative"):
         return not chosen.args or item.callspec.id in chosen.args
-    return not any(map(item.get_closest_marker, ("multiprocess", "server", "slow")))
+    return not any(map(item.get_closest_marker, ("multiprocess", "server", "slow", "long")))
 
 
 def unknown_cases(items):

@@ -1,7 +1,7 @@
 """This module simulates any rank's state dict of a `GPTModel`, without memory or Megatron.
 
 The shards are those of megatron-core's layer specs for Transformer Engine, in its default order of
-ranks. Their names and their tensor-parallel dimensions come from `layouts/megatron/rules.py`.
+ranks. Their names and their tensor-parallel dimensions come from `layouts/megatron/modules/`.
 """
 
 import math
@@ -16,8 +16,9 @@ from dcp_hf.families import Place, require_architecture
 from dcp_hf.layouts.megatron.arrangements import RowOrder
 from dcp_hf.layouts.megatron.layout import MegatronLayout
 from dcp_hf.layouts.megatron.model import MegatronSettings
+from dcp_hf.layouts.megatron.modules.rule import Rule
 from dcp_hf.layouts.megatron.options import ParallelSizes
-from dcp_hf.layouts.megatron.rules import EMBEDDING, Rule, rule_for
+from dcp_hf.layouts.megatron.rules import EMBEDDING, rule_for
 from dcp_hf.layouts.megatron.torch_dist.keys import ShardedKeys
 from dcp_hf.layouts.megatron.torch_dist.options import DistOptions
 from dcp_hf.layouts.options import MAX_SIZE, stages

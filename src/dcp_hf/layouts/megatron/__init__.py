@@ -3,9 +3,10 @@
 Megatron's objects are recognized by their attributes, so only `dcp_hf.megatron.config` imports
 Megatron. Everything is written in a family's roles and settings, and nothing asks for a model type.
 
-`rules.py` has the one table of Megatron's modules: each one's name, the roles that it holds, and
-the dimension that tensor parallelism splits. A rule has no direction, so it serves loads and saves.
-The keys of a `torch_dist` checkpoint and the shards that `dcp-hf plan` simulates come from it too.
+`modules/` has the one table of Megatron's modules, which `rules.py` looks up: each one's name, the
+roles that it holds, and the dimension that tensor parallelism splits. A rule has no direction, so
+it serves loads and saves. The keys of a `torch_dist` checkpoint and the shards that `dcp-hf plan`
+simulates come from it too.
 
 A load or a save goes through these steps:
 

@@ -11,7 +11,8 @@ from dcp_hf.layouts.layout import Binding, PlainLayout
 from dcp_hf.layouts.megatron.arrangements import RoleTensors, RowOrder
 from dcp_hf.layouts.megatron.experts import ExpertBindings
 from dcp_hf.layouts.megatron.model import MegatronSettings
-from dcp_hf.layouts.megatron.rules import EMBEDDING, FINAL_NORM, HEAD, Rule, rule_for, within_model
+from dcp_hf.layouts.megatron.modules.rule import Rule
+from dcp_hf.layouts.megatron.rules import EMBEDDING, FINAL_NORM, HEAD, rule_for, within_model
 from dcp_hf.layouts.megatron.settings import comparison
 from dcp_hf.layouts.megatron.settings.new_config import new_config
 from dcp_hf.pieces import Expr, Shape, Stored
@@ -147,8 +148,8 @@ class MegatronLayout(PlainLayout):
 
         Such a tower can only be transformers' own module.
         """
-        found = rule_for(name)
-        has_roles = "tower_patches" in self._architecture.family.roles
+        found = rule_for(name, roles := self._architecture.family.roles)
+        has_roles = "tower_patches" in roles
         return None if found and found[1].stack == "tower" and not has_roles else found
 
     def _bind_without_rule(self, name: str) -> Binding | None:

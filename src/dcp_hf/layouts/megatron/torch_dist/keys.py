@@ -7,15 +7,9 @@ from dcp_hf.errors import Error, listing
 from dcp_hf.families import Architecture, Family, Place
 from dcp_hf.families.family import EXPERT_MLP, MLP
 from dcp_hf.layouts.megatron.arrangements import RowOrder
-from dcp_hf.layouts.megatron.rules import (
-    EMBEDDING,
-    EXPERTS,
-    FINAL_NORM,
-    HEAD,
-    MTP_LAYER,
-    Rule,
-    stock_rules,
-)
+from dcp_hf.layouts.megatron.modules.gpt import MTP_LAYER
+from dcp_hf.layouts.megatron.modules.rule import EXPERTS, Rule
+from dcp_hf.layouts.megatron.rules import EMBEDDING, FINAL_NORM, HEAD, stock_rules
 from dcp_hf.layouts.megatron.settings.translation import Translation
 from dcp_hf.layouts.megatron.torch_dist.options import (
     INDEXER_ORDERS,

@@ -1,0 +1,13 @@
+"""This package has the rows of the table of Megatron's modules, in one file for each mechanism.
+
+`rules.py` imports every file here, and takes the tuples of `Rule` that have these names:
+
+    MODEL         modules outside the layers, by their whole names
+    LAYER         modules of a decoder layer, by their names within it
+    MTP_LAYER     modules that an MTP layer has around its decoder layer
+    TOWER         modules of a vision tower that is built from Megatron's layers, and
+    TOWER_LAYER   of its layers
+
+Several rows may have the same name, since models reuse names such as `linear_qkv` for other
+contents. Of those whose roles the family has, the row with the most roles applies.
+"""
