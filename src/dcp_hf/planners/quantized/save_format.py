@@ -13,7 +13,13 @@ from dcp_hf.planners.save.options import OutputMetadata
 from dcp_hf.quant import formats
 from dcp_hf.quant.decoded import DequantizedCatalog
 from dcp_hf.quant.encoding import QuantFormat
-from dcp_hf.quant.schemes import CONFIG_KEY, settings_in, unquantized, with_settings_of
+from dcp_hf.quant.schemes import (
+    CONFIG_KEY,
+    EXPERT_DTYPE,
+    settings_in,
+    unquantized,
+    with_settings_of,
+)
 from dcp_hf.quant.weights import TENSOR, QuantizedWeight, clamp_block_shape
 
 _ONLY_AS_STORED = (
@@ -94,7 +100,10 @@ def choose_format(
         chosen = [*held, *selector.storable(quantizable)]
     else:
         return _unquantized_format(output, tensors, config)
-    settings = {CONFIG_KEY: formats.settings_for(format, selector.excluded_modules(set(chosen)))}
+    scheme = formats.settings_for(format, selector.excluded_modules(set(chosen)))
+    settings: dict[str, Any] = {CONFIG_KEY: scheme}
+    if EXPERT_DTYPE in output.options.source_config and scheme["quant_method"] == "fp8":
+        settings[EXPERT_DTYPE] = "fp8"
     return SaveFormat(_describe_weights(tensors, chosen, format, settings), {**config, **settings})
 
 

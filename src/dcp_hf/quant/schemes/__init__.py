@@ -31,6 +31,8 @@ SCHEMES: dict[str, type[Scheme]] = {
 }
 CONFIG_KEY = "quantization_config"
 _KEYS = (CONFIG_KEY, "compression_config")
+# DeepSeek-V4 states this setting beside `quantization_config`, and its successors within it.
+EXPERT_DTYPE = "expert_dtype"
 # Older exports keep their settings in a file of their own. Each such file is listed with its
 # method, and with a suffix that only the tensors of such a checkpoint have.
 SIDE_FILES = {
@@ -53,6 +55,8 @@ def scheme_of(catalog: Catalog) -> Scheme:
         mxfp4 = any(f"{stack}_scales" in catalog.names for stack in stacks)
         return Mxfp4({"quant_method": "mxfp4"}) if mxfp4 else Undeclared({})
     settings = settings if isinstance(settings, dict) else {"quant_method": settings}
+    if EXPERT_DTYPE in catalog.config:
+        settings = {EXPERT_DTYPE: catalog.config[EXPERT_DTYPE], **settings}
     modelopt = "quant_algo" in settings or "quantization" in settings
     method = settings.get("quant_method", "modelopt" if modelopt else None)
     try:
@@ -77,7 +81,7 @@ def unquantized(config: Mapping[str, Any]) -> dict[str, Any]:
     return {
         key: unquantized(value) if key == "text_config" and isinstance(value, dict) else value
         for key, value in config.items()
-        if key not in _KEYS
+        if key not in (*_KEYS, EXPERT_DTYPE)
     }
 
 
@@ -87,6 +91,8 @@ def with_settings_of(config: Mapping[str, Any], other: Mapping[str, Any]) -> dic
     They go where `other` has them, or to the top level if `config` has no `text_config`.
     """
     merged = {**config, **{key: other[key] for key in _KEYS if other.get(key)}}
+    if EXPERT_DTYPE in other and settings_in(other):
+        merged[EXPERT_DTYPE] = other[EXPERT_DTYPE]
     if isinstance(other_text := other.get("text_config"), dict):
         if not isinstance(text := config.get("text_config"), dict):
             return with_settings_of(merged, other_text)
