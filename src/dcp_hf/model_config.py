@@ -108,6 +108,12 @@ class Sizes:
         setattr(self, name, value)
         return value
 
+    def replaced(self, sizes: Mapping[str, int]) -> "Sizes":
+        """Returns a copy with other values for some sizes, and for those computed from them."""
+        copy = Sizes(self._readers, self.config, self.whole)
+        vars(copy).update(sizes)
+        return copy
+
     def listed(self, key: str) -> list[Any] | None:
         """Returns the list that the config has under `key`, or None if it is not set."""
         value = self.config.get(key)

@@ -103,6 +103,7 @@ class Architecture:
         self.tied = any(stated) if family.tied_by_text or headless else stated[0]
         self._decoder_layer = re.compile(self._pattern(_DECODER_BLOCK))
         self._mtp_trails = "{beyond}" in family.mtp_block
+        self._sizes_by_layer: dict[int, Sizes] = {}
 
     # From a role to its stored tensor.
 
@@ -124,12 +125,27 @@ class Architecture:
         if place.param == "weight" and self._is_transposed(weight, place):
             tensor = tensor.transpose(0, 1)
         try:
-            return weight.take(self.sizes, tensor) if weight.take else tensor
+            return weight.take(self.sizes_at(place), tensor) if weight.take else tensor
         except ValueError as cause:
             raise Error(
                 f"The sizes in config.json do not divide {name} into its parts ({cause}): "
                 "restore the model's own config.json."
             ) from None
+
+    def sizes_at(self, place: Place) -> Sizes:
+        """Returns the sizes of one layer, which in most families are the model's."""
+        if not self.family.layer_sizes or (layer := self._layer_number(place)) is None:
+            return self.sizes
+        if layer not in self._sizes_by_layer:
+            own = self.family.layer_sizes(self.sizes, layer)
+            self._sizes_by_layer[layer] = self.sizes.replaced(own)
+        return self._sizes_by_layer[layer]
+
+    def borrowed(self, place: Place) -> tuple[str, ...]:
+        """Returns the roles that a layer lacks because it reuses another tensor's result."""
+        if not self.family.borrowed or (layer := self._layer_number(place)) is None:
+            return ()
+        return self.family.borrowed(self.sizes, layer)
 
     def tower_prefixes(self, module: str) -> tuple[str, ...]:
         """Returns the prefixes under which this checkpoint may store a tower's tensors."""
@@ -180,6 +196,10 @@ class Architecture:
             return name
         if (place := self.place_of(name)) and place.stack == "mtp":
             return name if self.mtp.original(name) else "MTP"
+        # Published files may have keys and values for a layer that reuses another layer's.
+        borrowed = self.borrowed(place) if place else ()
+        if "k" in borrowed and (found := self._role_of(name)) and found[0] in borrowed:
+            return name
         if not self._mtp_trails and name.startswith(_MTP_PREFIX):
             return "MTP"
         if self.tied and name == self.name("head"):
@@ -265,6 +285,12 @@ class Architecture:
     def _is_classifier(self) -> bool:
         return bool(re.search("For(?:Sequence|Token)Classification", self._class_names))
 
+    def _layer_number(self, place: Place) -> int | None:
+        """Returns a layer's number in the language model, where MTP layers follow the others."""
+        if place.layer is None or place.stack == "tower":
+            return None
+        return place.layer + (self.sizes.layers if place.stack == "mtp" else 0)
+
     def _choose_prefixes(self) -> Prefixes:
         """Returns the prefixes under which the checkpoint has its embedding or its final norm."""
         candidates = self.family.prefixes
@@ -286,7 +312,7 @@ class Architecture:
         return preferred, name
 
     def _shape(self, weight: Weight, place: Place) -> Shape:
-        shape = weight.shape(self.sizes)
+        shape = weight.shape(self.sizes_at(place))
         if place.param == "bias":
             shape = shape[:1]
         elif self._is_transposed(weight, place):

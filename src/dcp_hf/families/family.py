@@ -171,6 +171,10 @@ class Family:
         windowed: A function like `routed` that tells whether a layer applies `sliding_window`.
         rotated: A function like `routed` that tells whether a layer applies RoPE.
         biased: A function of the sizes that returns the roles which have a bias.
+        layer_sizes: A function of the sizes and a layer's number that returns the sizes in which
+            that layer differs, such as `{"heads": 96}`. MTP layers are numbered on from the others.
+        borrowed: A function like `attention` that returns the roles which a layer lacks because it
+            reuses another tensor's result, as when its keys are also its values.
         centred: A function that tells whether the norm with a given role is zero-centered, so that
             the model computes with `1 + weight`.
         optional: Globs of the stored tensors that a complete model need not load.
@@ -199,6 +203,8 @@ class Family:
     windowed: LayerTest = never
     rotated: LayerTest = always
     biased: Callable[[Sizes], tuple[str, ...]] = lambda sizes: ()
+    layer_sizes: Callable[[Sizes, int], Mapping[str, int]] | None = None
+    borrowed: Callable[[Sizes, int], tuple[str, ...]] | None = None
     centred: Callable[[str], bool] = lambda role: False
     optional: tuple[str, ...] = ()
     fp32: tuple[str, ...] = ()

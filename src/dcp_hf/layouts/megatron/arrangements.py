@@ -5,7 +5,7 @@ from typing import NamedTuple, TypeVar
 
 from dcp_hf.errors import Error
 from dcp_hf.families import Architecture, Place
-from dcp_hf.pieces import Expr, concat
+from dcp_hf.pieces import Expr, Zeros, concat
 
 _T = TypeVar("_T")
 
@@ -23,20 +23,26 @@ class RowOrder(NamedTuple):
     delta_as_stored: bool | None = None
     # Whether an indexer's head starts with its rotary rows, and whether their pairs are adjacent.
     indexer_rope: tuple[bool, bool] | None = None
+    # Whether a fused tensor leaves out the roles that its layer borrows, as mcore-bridge's does.
+    # Otherwise it has rows for them that are never used.
+    omits_borrowed: bool = False
 
 
 class RoleTensors:
     """A `RoleTensors` gives a family's tensors at one place, by role.
 
-    A role that the family lacks is a `KeyError`.
+    A role that the family lacks is a `KeyError`. One that the layer borrows is given as zeros, so a
+    load clears any rows that the model has for it, and a save leaves them out.
     """
 
     def __init__(self, architecture: Architecture, place: Place, row_order: RowOrder) -> None:
-        self.sizes, self.row_order = architecture.sizes, row_order
+        self.sizes, self.row_order = architecture.sizes_at(place), row_order
+        self.borrowed = architecture.borrowed(place)
         self._architecture, self._place = architecture, place
 
     def __getitem__(self, role: str) -> Expr:
-        return self._architecture.tensor(role, self._place)
+        tensor = self._architecture.tensor(role, self._place)
+        return Zeros(tensor.shape) if role in self.borrowed else tensor
 
     def __contains__(self, role: str) -> bool:
         return role in self._architecture.family.roles
@@ -66,7 +72,9 @@ def by_query_group(tensors: RoleTensors, roles: Sequence[str]) -> Expr:
         queries.append(tensors["q_gate"])
         if _known(tensors.row_order.gate_by_head, "its attention's gates"):
             queries = [_interleave(queries, tensors.sizes.heads)]
-    return _interleave([*queries, tensors[key], tensors[value]], tensors.sizes.kv_heads)
+    omitted = tensors.borrowed if tensors.row_order.omits_borrowed else ()
+    others = [tensors[role] for role in (key, value) if role not in omitted]
+    return _interleave([*queries, *others], tensors.sizes.kv_heads)
 
 
 def delta_convolution(tensors: RoleTensors, roles: Sequence[str]) -> Expr:

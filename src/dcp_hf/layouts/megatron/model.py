@@ -241,6 +241,7 @@ def _row_order(config: Any, chunks: Sequence[torch.nn.Module]) -> RowOrder:
         gate_by_head=any(cls.__name__ in _GATED_BY_HEAD for cls in classes),
         delta_as_stored=any(cls.__module__.startswith("transformers.") for cls in classes),
         indexer_rope=rope,
+        omits_borrowed=any(cls.__module__.startswith("mcore_bridge.") for cls in classes),
     )
 
 

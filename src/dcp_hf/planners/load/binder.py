@@ -103,7 +103,7 @@ class Binder:
             for name in names:
                 if name not in self._catalog.names:
                     self.lacks(name, f"for {shard.name}")
-        if not present:
+        if names and not present:
             return None
         shape = binding.expr.shape
         if shape == shard.shape:
@@ -116,7 +116,7 @@ class Binder:
             and self._counted(present[0])
         ):
             return binding._replace(expr=binding.expr.padded(shard.shape[0]))
-        self.misshapen(shard, shape, present[0])
+        self.misshapen(shard, shape, present[0] if present else shard.name)
         return None
 
     def fill(self, local: LocalTensor, copies: Iterable[Copy]) -> None:
