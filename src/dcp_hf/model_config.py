@@ -1,9 +1,10 @@
 """Reads and updates a model's `config.json`.
 
 A text model keeps its settings at the top of the file. A multimodal model nests the language
-model's settings under `text_config`, and Qwen3-Omni nests that again under `thinker_config`. Each
-of these nested objects is called a *level*. The functions here find the right level, and those
-named `with_*` return a changed copy. `Sizes` reads and validates the numbers that shape weights.
+model's settings under `text_config` or `llm_config`, and some nest that again under
+`thinker_config`. Each of these nested objects is called a *level*. The functions here find the
+right level, and those named `with_*` return a changed copy. `Sizes` reads and validates the numbers
+that shape weights.
 """
 
 from collections.abc import Callable, Mapping
@@ -19,7 +20,7 @@ Config = Mapping[str, Any]
 # The keys under which configs give the number of multi-token prediction (MTP) layers.
 MTP_COUNT_KEYS = ("num_nextn_predict_layers", "num_mtp_layers", "mtp_num_hidden_layers")
 
-_INNER_KEYS = ("thinker_config", "text_config")
+_INNER_KEYS = ("thinker_config", "text_config", "llm_config")
 _DTYPE_KEYS = ("dtype", "torch_dtype")
 _TIED = "tie_word_embeddings"
 # Planning loops over these counts, so a damaged config must not make them huge. The limits are

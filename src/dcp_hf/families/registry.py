@@ -7,9 +7,13 @@ from collections.abc import Iterable
 from functools import cache
 from importlib.metadata import entry_points
 
+from dcp_hf import model_config
+from dcp_hf.catalog import Catalog
 from dcp_hf.errors import Error
 from dcp_hf.families import builtin
 from dcp_hf.families.family import Family
+from dcp_hf.families.wrapper import Wrapper
+from dcp_hf.model_config import Config
 
 
 def _built_in_families() -> dict[str, Family]:
@@ -54,6 +58,10 @@ def check_registered(names: Iterable[str]) -> None:
 
 def is_built_in(family: Family) -> bool:
     """Tells whether the family is built in, so that it declares every setting that it reads."""
+    if isinstance(family, Wrapper) and family.declared:
+        text, declared = family.texts[0], family.declared
+        known = is_built_in(text) or any(text is each for each in declared.texts)
+        return known and is_built_in(declared)
     return _BUILT_IN.get(family.name) is family
 
 
@@ -62,6 +70,33 @@ def find(model_type: object) -> Family | None:
     if not isinstance(model_type, str):
         return None
     return FAMILIES.get(model_type) or _from_entry_point(model_type)
+
+
+def find_for(config: Config) -> Family | None:
+    """Returns the family that describes a config, or None if there is none.
+
+    A `Wrapper` is put around the language model that the nested config names.
+    """
+    outer = find(config.get("model_type"))
+    if not isinstance(outer, Wrapper):
+        return outer
+    nested = model_config.text_of(config).get("model_type", outer.name)
+    if nested == outer.name:
+        return outer
+    text = find(nested) or next((each for each in outer.texts if each.name == nested), None)
+    return outer.around(text) if text and not text.towers else None
+
+
+def require_for(catalog: Catalog) -> Family:
+    """Returns the family that describes a checkpoint. Raises `Error` if there is none."""
+    config = catalog.config
+    if found := find_for(config):
+        return found
+    outer, nested = family(config.get("model_type")), model_config.text_of(config)["model_type"]
+    raise Error(
+        f"No family is declared for {nested!r} as the language model of {outer.name}: see "
+        "docs/families.md."
+    )
 
 
 def family(model_type: object) -> Family:
