@@ -51,7 +51,7 @@ _OWN_TO_EACH_LEVEL = ("model_type", "architectures")
 
 def overridden(config: Config, fields: Config) -> dict[str, Any]:
     """Returns `config` with `fields` set. Raises for a field that could not take effect."""
-    family = registry.find(fields.get("model_type", config.get("model_type")))
+    family = registry.find_for({**config, **fields} if "model_type" in fields else config)
     if not config:
         check_spelling(fields, (), family, fields.get("model_type"))
         rope.check_one_rope_theta(model_config.text_of(fields))
@@ -100,7 +100,7 @@ def _with_fields(config: Config, fields: Config, family: Family | None) -> dict[
 def _set_at_level(config: Config, fields: Config, family: Family | None) -> dict[str, Any]:
     """Sets fields that all belong to this level of the config."""
     defaults = family.defaults if family else {}
-    fields = _with_aliases(config, fields, family)
+    fields = _with_aliases(config, _respelled(config, fields, family), family)
     fields |= _partial_rotary_factor(config, fields, defaults)
     result = dict(config)
     for name, value in fields.items():
@@ -121,6 +121,17 @@ def _set_at_level(config: Config, fields: Config, family: Family | None) -> dict
     changed = {name for name in fields if result.get(name) != {**defaults, **config}.get(name)}
     _check_window(result, fields, changed)
     return _update_derived(result, {**defaults, **config}, fields, changed)
+
+
+def _respelled(config: Config, fields: Config, family: Family | None) -> dict[str, Any]:
+    """Moves each field to the keys under which the family's configs give that setting."""
+    result = dict(fields)
+    for usual, keys in family.spellings.items() if family else ():
+        if given := [key for key in (*keys, usual) if key in fields]:
+            value = fields[given[0]]
+            result.pop(usual, None)
+            result |= dict.fromkeys([key for key in keys if key in config] or keys[:1], value)
+    return result
 
 
 def _with_aliases(config: Config, fields: Config, family: Family | None) -> dict[str, Any]:

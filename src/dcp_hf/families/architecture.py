@@ -95,7 +95,7 @@ class Architecture:
 
     def __init__(self, family: Family, config: Config, catalog: Catalog) -> None:
         self.family, self._catalog, self._names = family, catalog, catalog.names
-        settings = {**family.defaults, **model_config.text_of(config), **family.constants}
+        settings = family.settings(model_config.text_of(config))
         self.sizes = Sizes(family.sizes, settings, config)
         self._prefixes = self._choose_prefixes()._asdict()
         stated = model_config.ties(config) or [bool(settings.get("tie_word_embeddings"))]
@@ -381,10 +381,10 @@ class Architecture:
 
 def architecture_of(catalog: Catalog) -> Architecture | None:
     """Returns the checkpoint's architecture, or None if it has no config or no known family."""
-    family = registry.find(catalog.config.get("model_type"))
+    family = registry.find_for(catalog.config)
     return Architecture(family, catalog.config, catalog) if family else None
 
 
 def require_architecture(catalog: Catalog) -> Architecture:
     """Returns the checkpoint's architecture. Raises if no family is declared for its type."""
-    return Architecture(registry.family(catalog.config.get("model_type")), catalog.config, catalog)
+    return Architecture(registry.require_for(catalog), catalog.config, catalog)

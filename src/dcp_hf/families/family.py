@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple
 
-from dcp_hf.model_config import Size, Sizes
+from dcp_hf.model_config import Config, Size, Sizes
 from dcp_hf.pieces import Expr, Shape
 
 # A function that tells whether something is true of the layer with a given number.
@@ -153,6 +153,9 @@ class Family:
             that is null in the file stays null, and its entry in `sizes` says what that means.
         constants: The settings that apply whatever `config.json` says, because the model's code
             fixes them. An example is `{"scoring_func": "sigmoid"}`.
+        spellings: The keys under which `config.json` gives a setting, where they are not its usual
+            name, as in `{"rms_norm_eps": ("norm_eps",)}`. The first that is present is read.
+            `defaults` and `constants` have the usual names.
         prefixes: The `Prefixes` that checkpoints use, starting with those of the published ones.
             The default covers a model with a head, and a base model without one.
         towers: The parts beside the language model, by the name of their module in transformers.
@@ -191,6 +194,7 @@ class Family:
     roles: Mapping[str, Weight] = field(default_factory=dict)
     defaults: Mapping[str, Any] = field(default_factory=dict)
     constants: Mapping[str, Any] = field(default_factory=dict)
+    spellings: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     prefixes: tuple[Prefixes, ...] = (Prefixes("model."), Prefixes(""))
     towers: Mapping[str, Tower] = field(default_factory=dict)
     tied_by_text: bool = False
@@ -223,6 +227,14 @@ class Family:
             changes[merged] = {**getattr(self, merged), **changes[merged]}
         changes.setdefault("generator", None)
         return replace(self, name=name, stem=stem, **changes)
+
+    def settings(self, text: Config) -> dict[str, Any]:
+        """Returns a language model's settings under their usual names, given its config."""
+        stated = {key: value for key, value in text.items() if key not in self.spellings}
+        for usual, keys in self.spellings.items():
+            if present := [key for key in keys if key in text]:
+                stated[usual] = text[present[0]]
+        return {**self.defaults, **stated, **self.constants}
 
 
 def fused(

@@ -243,7 +243,7 @@ class OutputMetadata(Catalog):
 
     @cached_property
     def architecture(self) -> Architecture | None:
-        family = registry.find(self.config.get("model_type"))
+        family = registry.find_for(self.config)
         return Architecture(family, self.config, self._basis) if family else None
 
     @cached_property
@@ -323,7 +323,7 @@ def _with_summary(
         config = overridden(new, config) if new else config
     if config and summary.vocab_size:
         config = model_config.with_text(config, {"vocab_size": summary.vocab_size})
-    family = registry.find(config.get("model_type")) if summary.megatron else None
+    family = registry.find_for(config) if summary.megatron else None
     if family is None:
         return config
     if options.writes_config:
