@@ -83,7 +83,8 @@ def find_for(config: Config) -> Family | None:
     nested = model_config.text_of(config).get("model_type", outer.name)
     if nested == outer.name:
         return outer
-    text = find(nested) or next((each for each in outer.texts if each.name == nested), None)
+    own = (each for each in outer.texts if each.name == nested and nested not in REGISTRATIONS)
+    text = next(own, None) or find(nested)
     return outer.around(text) if text and not text.towers else None
 
 

@@ -15,7 +15,7 @@ class Wrapper(Family):
     Its own fields describe it around its usual language model. Make one with `wrapper`.
 
     Args:
-        texts: The usual language model, followed by any whose type occurs only in nested configs.
+        texts: The usual language model, and any others that take the place of built-in families.
         changes: The arguments of each `derive` that led from the language model to this family.
         declared: The wrapper as it was declared, if this is one around another language model.
     """
