@@ -4,7 +4,7 @@ import pytest
 
 import dcp_hf
 from dcp_hf import HFLoadPlanner, HFSavePlanner
-from dcp_hf.layouts.megatron.hybrid import gpt_model_name
+from dcp_hf.layouts.megatron.hybrid import gpt_model_name, paired_key, unpaired_key, unpaired_name
 from harness import worlds
 from tests.support.loading import load, refusal, stored
 from tests.support.models import SETTINGS, TOKENS, VOCAB
@@ -119,3 +119,35 @@ def test_halves_are_never_taken_for_layers(saved):
 )
 def test_only_the_language_models_layers_are_paired(name, expected):
     assert gpt_model_name(name) == (expected or name)
+
+
+@pytest.mark.parametrize(
+    ("key", "name"),
+    [
+        ("decoder.layers.6.inner_layer.self_attention.x", "decoder.layers.3.self_attention.x"),
+        (
+            "decoder.layers.6.hyper_connection.x",
+            "decoder.layers.3.self_attention_hyper_connection.x",
+        ),
+        (
+            "mtp.layers.1.mtp_model_layer.layers.1.hyper_connection.x",
+            "mtp.layers.1.mtp_model_layer.mlp_hyper_connection.x",
+        ),
+        ("decoder.final_norm.weight", "decoder.final_layernorm.weight"),
+    ],
+)
+def test_the_wrappers_of_hyper_connections_are_no_part_of_a_global_name(key, name):
+    assert (gpt_model_name(key), paired_key(name, wrapped=True)) == (name, key)
+
+
+@pytest.mark.parametrize(
+    ("key", "name"),
+    [
+        ("decoder.layers.7.mixer.D", "decoder.layers.7.mixer.D"),
+        ("mtp.layers.1.enorm.weight", "mtp.layers.3.enorm.weight"),
+        ("mtp.layers.1.mtp_model_layer.layers.1.mlp.x", "mtp.layers.4.mtp_model_layer.mlp.x"),
+        ("mtp.layers.1.final_layernorm.weight", "mtp.layers.5.final_layernorm.weight"),
+    ],
+)
+def test_the_layers_within_mtp_layers_are_numbered_through(key, name):
+    assert (unpaired_name(key, 3), unpaired_key(name, 3)) == (name, key)

@@ -10,7 +10,7 @@ from dcp_hf import model_config
 from dcp_hf.catalog import Catalog
 from dcp_hf.errors import Error
 from dcp_hf.families import registry
-from dcp_hf.families.family import EXPERT_MLP, MLP, Family, Prefixes, RoleKind, Weight
+from dcp_hf.families.family import EXPERT_MLP, Family, Prefixes, RoleKind, Weight
 from dcp_hf.model_config import Config, Sizes
 from dcp_hf.pieces import Expr, Shape, Stored
 
@@ -157,6 +157,11 @@ class Architecture:
         head = self.name("embedding" if self.tied else "head")
         return MtpNames(self.sizes.layers, self._prefixes["base"], head, self._mtp_trails)
 
+    @property
+    def mtp_span(self) -> int:
+        """The number of stored layers that make up one MTP layer."""
+        return self.sizes.mtp_span if "mtp_span" in self.family.sizes else 1
+
     # From a stored tensor's name to what the family knows about it.
 
     def place_of(self, name: str) -> Place | None:
@@ -270,12 +275,11 @@ class Architecture:
 
     def _roles_in(self, layer: int) -> Iterator[tuple[str, int | None]]:
         """Yields each role of a layer, with the expert's number if it is an expert's."""
-        family, sizes = self.family, self.sizes
-        routed = family.routed(sizes, layer)
-        mlp = ("router", *family.beside_experts(sizes)) if routed else MLP
-        yield from ((role, None) for role in (*family.norms, *family.attention(sizes, layer), *mlp))
-        for expert in range(sizes.experts if routed else 0):
-            yield from ((role, expert) for role in EXPERT_MLP)
+        roles = self.family.layer_roles(self.sizes, layer)
+        of_experts = [role for role in roles if role in EXPERT_MLP]
+        yield from ((role, None) for role in roles if role not in EXPERT_MLP)
+        for expert in range(self.sizes.experts if of_experts else 0):
+            yield from ((role, expert) for role in of_experts)
 
     @cached_property
     def _class_names(self) -> str:

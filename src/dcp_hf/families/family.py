@@ -27,6 +27,8 @@ NORMED_QKVO = (*QKVO, "q_norm", "k_norm")
 MLP = ("gate", "up", "down")
 EXPERT_MLP = ("expert_gate", "expert_up", "expert_down")
 SHARED_MLP = ("shared_gate", "shared_up", "shared_down")
+MAMBA_INPUTS = ("mamba_z", "mamba_x", "mamba_b", "mamba_c", "mamba_dt")
+MAMBA_CONVOLUTION = ("conv_x", "conv_b", "conv_c")
 
 
 def _kind(kind: RoleKind, *roles: str) -> dict[str, RoleKind]:
@@ -53,6 +55,11 @@ ROLE_KINDS: Mapping[str, RoleKind] = {
     **_kind("linear", "delta_q", "delta_k", "delta_v", "delta_z", "delta_out"),
     **_kind("unscaled", "delta_beta", "delta_alpha"),
     **_kind("other", "conv_q", "conv_k", "conv_v", "delta_decay", "delta_step", "delta_norm"),
+    # Mamba-2, in which "mamba_decay" is `A_log`, "mamba_step" `dt_bias` and "mamba_skip" `D`.
+    **_kind("linear", *MAMBA_INPUTS, "mamba_out"),
+    **_kind("other", *MAMBA_CONVOLUTION, "mamba_decay", "mamba_step", "mamba_skip", "mamba_norm"),
+    # The projections into and out of the narrower space in which some families' experts work.
+    **_kind("linear", "latent_down", "latent_up"),
     # The dense MLP, the routed experts and the shared expert, whose gate is "shared_router".
     **_kind("linear", *MLP, *EXPERT_MLP, *SHARED_MLP),
     **_kind("unscaled", "router", "shared_router"),
@@ -168,6 +175,9 @@ class Family:
         norms: The roles of the norms that every layer has around its attention and its MLP.
         attention: A function of the sizes and a layer's number that returns the roles of that
             layer's attention.
+        dense_mlp: A function like `attention` for the MLP of a layer without experts. Either may
+            return no roles, and the layer then also lacks the norm before that part. MLPs and
+            experts are ungated if the family has no role for their gate.
         beside_experts: A function of the sizes that returns the roles which an MoE layer has in
             addition to its router and routed experts, such as those of a shared expert.
         routed: A function of the sizes and a layer's number that tells whether it has experts.
@@ -202,6 +212,7 @@ class Family:
     mtp_block: str = "{base}layers.{beyond}."
     norms: tuple[str, ...] = ("attention_norm", "mlp_norm")
     attention: Callable[[Sizes, int], tuple[str, ...]] = lambda sizes, layer: QKVO
+    dense_mlp: Callable[[Sizes, int], tuple[str, ...]] = lambda sizes, layer: MLP
     beside_experts: Callable[[Sizes], tuple[str, ...]] = lambda sizes: ()
     routed: LayerTest = never
     windowed: LayerTest = never
@@ -213,6 +224,19 @@ class Family:
     optional: tuple[str, ...] = ()
     fp32: tuple[str, ...] = ()
     kinds: Mapping[str, RoleKind] = field(default_factory=lambda: dict(ROLE_KINDS))
+
+    def mlp_roles(self, sizes: Sizes, layer: int) -> tuple[str, ...]:
+        """Returns the roles of a layer's MLP, or of its mixture of experts."""
+        if not self.routed(sizes, layer):
+            return self.dense_mlp(sizes, layer)
+        experts = (role for role in EXPERT_MLP if role in self.roles)
+        return ("router", *experts, *self.beside_experts(sizes))
+
+    def layer_roles(self, sizes: Sizes, layer: int) -> tuple[str, ...]:
+        """Returns all of a layer's roles."""
+        attention, mlp = self.attention(sizes, layer), self.mlp_roles(sizes, layer)
+        lacking = ["attention_norm"] * (not attention) + ["mlp_norm"] * (not mlp)
+        return (*(role for role in self.norms if role not in lacking), *attention, *mlp)
 
     def derive(self, name: str, stem: str, **changes: Any) -> "Family":
         """Returns a new family that is like this one, except for `changes`.

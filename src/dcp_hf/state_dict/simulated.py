@@ -1,4 +1,4 @@
-"""This module simulates any rank's state dict of a `GPTModel`, without memory or Megatron.
+"""This module simulates any rank's state dict of a model, without memory or Megatron.
 
 The shards are those of megatron-core's layer specs for Transformer Engine, in its default order of
 ranks. Their names and their tensor-parallel dimensions come from `layouts/megatron/modules/`.
@@ -92,7 +92,7 @@ class SimulatedModel:
         # Megatron lists an MTP layer's final norm last, and the order decides which replica saves.
         names.sort(key=lambda name: name.startswith("mtp.") and "final_layernorm" in name)
         for name in names:
-            _, layer, expert, stack = _rule_of(name)[1]
+            _, layer, expert, stack = self._rule_of(name)[1]
             pp_rank = 0 if name == EMBEDDING else last
             if layer is not None and stack == "decoder":
                 pp_rank = pp_rank_of[layer]
@@ -137,6 +137,8 @@ class SimulatedModel:
             check_heads(sizes.kv_heads, parallel.tp, "KV heads")
         if "delta_q" in family.roles:
             check_heads(sizes.key_heads, parallel.tp, "linear-attention key heads")
+        if "mamba_x" in family.roles:
+            check_heads(sizes.mamba_groups, parallel.tp, "groups of Mamba heads")
         if (experts or 1) % parallel.ep:
             has = experts or "no"
             raise Error(f"The model has {has} experts, for {parallel.ep} ranks: choose another ep.")
@@ -179,7 +181,7 @@ class SimulatedModel:
     def _value(self, name: str, count: int, index: int, option: str) -> Resolved:
         """Returns shard `index` of `count` of a tensor. `option` names the size that splits it."""
         shape, dtype = self._whole_tensor(name)
-        rule, _ = _rule_of(name)
+        rule, _ = self._rule_of(name)
         dim, runs = rule.tp_dim, len(rule.roles) if rule.split_by_role else 1
         # A bias has no columns, so it is whole where its weight is split by columns.
         if dim is None or dim >= len(shape):
@@ -196,8 +198,7 @@ class SimulatedModel:
         local = LocalTensor(name, tensor, [Shard(name, shape, tuple(windows))])
         return Resolved([local], True, self._model_settings, name)
 
-
-def _rule_of(name: str) -> tuple[Rule, Place]:
-    found = rule_for(name)
-    assert found, f"{name} comes from the table, and so must have a rule"
-    return found
+    def _rule_of(self, name: str) -> tuple[Rule, Place]:
+        found = rule_for(name, self._architecture.family.roles)
+        assert found, f"{name} comes from the table, and so must have a rule"
+        return found

@@ -66,8 +66,9 @@ def read_torch_dist(files: Checkpoint, catalog: Catalog, options: DistOptions) -
             "they order their rows. Load it into its model, and save that with HFWriter."
         )
     common = _common_file(iteration) or objects.get(_COMMON_STATE)
-    hybrid = any(HYBRID_FINAL_NORM in chunk.key for chunk in chunks)
-    model_settings = saved_model_settings(common, family, options, iteration, hybrid=hybrid)
+    paired = "mamba_x" not in family.roles and any(HYBRID_FINAL_NORM in c.key for c in chunks)
+    model_settings = saved_model_settings(common, family, options, iteration, hybrid=paired)
+    model_settings = replace(model_settings, mtp_span=architecture.mtp_span)
 
     located = list(zip(chunks, locate(chunks), strict=True))
     shapes: dict[str, Shape] = {}

@@ -257,6 +257,9 @@ def _contradictions(architecture: Architecture, model_settings: MegatronSettings
             yield f"{field} is {value}, but config.json gives {expected}"
     if model_settings.rotary_interleaved not in (None, needed := bool(sizes.rope_interleaved)):
         yield f"rotary_interleaved is {not needed}, but this family's weights need {needed}"
-    if model_settings.mtp_layers > 1 and not architecture.mtp.trailing:
+    first, second = (
+        architecture.name("mtp_projection", Place(layer=n, stack="mtp")) for n in (0, 1)
+    )
+    if model_settings.mtp_layers > 1 and first == second:
         count = model_settings.mtp_layers
         yield f"mtp_num_layers is {count}, but the files have one MTP projection"

@@ -8,7 +8,13 @@ import torch
 
 from dcp_hf.errors import Error
 from dcp_hf.layouts.megatron.arrangements import RowOrder
-from dcp_hf.layouts.megatron.hybrid import gpt_model_name, is_hybrid
+from dcp_hf.layouts.megatron.hybrid import (
+    gpt_model_name,
+    is_hybrid,
+    is_paired,
+    mtp_span_of,
+    unpaired_name,
+)
 from dcp_hf.layouts.megatron.rules import rule_for
 from dcp_hf.layouts.megatron.settings.live import STOCK_PACKAGES, ComputeSettings, read_settings
 from dcp_hf.layouts.megatron.settings.new_config import read_structure
@@ -75,6 +81,8 @@ class MegatronSettings:
     sizes: tuple[tuple[str, str, int], ...] = ()
     # Whether the model counts a layer's attention and its MLP as one layer each.
     hybrid: bool = False
+    # Otherwise, the number of layers within each of its MTP layers.
+    mtp_span: int = 1
     # The settings that change the logits but no weight's shape. None if they are not to be checked.
     compute: ComputeSettings | None = None
     # Whether all this was read from a `TransformerConfig`, without the model.
@@ -98,7 +106,7 @@ class MegatronSettings:
             )
         if chunks:
             check_version("megatron.core")
-            hybrid = is_hybrid(languages[0])
+            hybrid = is_paired(languages[0])
             tied = getattr(languages[0], "share_embeddings_and_output_weights", None)
         else:
             hybrid, tied = bool(getattr(config, "is_hybrid_model", None)), None
@@ -112,6 +120,7 @@ class MegatronSettings:
         if getattr(config, "mtp_use_repeated_layer", None):
             mtp_layers = min(mtp_layers, 1)
         latent = config.multi_latent_attention
+        is_gpt_model = bool(chunks) and not is_hybrid(languages[0])
         return cls(
             layers=-(-config.num_layers // 2) if hybrid else config.num_layers,
             mtp_layers=mtp_layers,
@@ -124,9 +133,10 @@ class MegatronSettings:
             rotary_interleaved=None if latent else bool(config.rotary_interleaved),
             sizes=_sizes(config, layer_configs, chunks),
             hybrid=hybrid,
+            mtp_span=mtp_span_of(languages[0]) if chunks else 1,
             compute=read_settings(config, languages, hybrid=hybrid),
             config_only=not chunks,
-            structure=read_structure(config, languages[0]) if chunks and not hybrid else (),
+            structure=read_structure(config, languages[0]) if is_gpt_model else (),
         )
 
     def refreshed(self, model: object) -> "MegatronSettings":
@@ -137,7 +147,7 @@ class MegatronSettings:
 
     def gpt_name(self, name: str) -> str:
         """Returns the name that a `GPTModel` has for one of this model's tensors."""
-        return gpt_model_name(name) if self.hybrid else name
+        return gpt_model_name(name) if self.hybrid else unpaired_name(name, self.mtp_span)
 
     def is_zero_centered(self, role: str) -> bool | None:
         """Tells whether the model's norm with this role computes with `1 + weight`.
@@ -251,7 +261,7 @@ def _zero_centered_by_role(
     """Returns for each role whether its norms compute with `1 + weight`, or None if unknown."""
     by_role: dict[str, bool | None] = {}
     for name, module in _vector_weights(chunks):
-        found = rule_for(gpt_model_name(name, local=True) if hybrid else name)
+        found = rule_for(gpt_model_name(name, local=True) if hybrid else unpaired_name(name, 1))
         if not (found and found[0].is_norm):
             continue
         role, centered = found[0].roles[0], _is_zero_centered(module)

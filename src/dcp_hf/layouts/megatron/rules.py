@@ -1,7 +1,7 @@
 """This module looks up the table of Megatron's modules, whose rows are in `modules/`.
 
 It is read in both directions: `rule_for` finds the rule for one of Megatron's names, and
-`stock_rules` finds the module in which megatron-core keeps a role.
+`layer_rules` finds the module in which a layer keeps a role.
 """
 
 import importlib
@@ -13,7 +13,7 @@ from functools import lru_cache
 from dcp_hf.families import Place
 from dcp_hf.families.family import ROLE_KINDS
 from dcp_hf.layouts.megatron import modules
-from dcp_hf.layouts.megatron.modules.gpt import LATENT_LAYER, STOCK_LAYER
+from dcp_hf.layouts.megatron.modules.gpt import LATENT_LAYER
 from dcp_hf.layouts.megatron.modules.rule import Rule
 
 EMBEDDING = "embedding.word_embeddings.weight"
@@ -24,10 +24,33 @@ HEAD = "output_layer.weight"
 _Candidates = tuple[tuple[Rule, str], ...]
 
 
-def stock_rules(*, latent: bool) -> dict[str, Rule]:
-    """Returns the modules of megatron-core's own decoder layers, each under its first role."""
-    rules = (*STOCK_LAYER, *LATENT_LAYER) if latent else (*LATENT_LAYER, *STOCK_LAYER)
-    return {rule.roles[0]: rule for rule in rules}
+def _rows(table: str) -> list[Rule]:
+    """Gathers one table from all of `modules/`."""
+    files = (file.name for file in pkgutil.iter_modules(modules.__path__))
+    imported = (importlib.import_module(f"{modules.__name__}.{file}") for file in files)
+    return [row for module in imported for row in getattr(module, table, ())]
+
+
+_LAYER_RULES = _rows("LAYER")
+# The rules for the modules that megatron-core's own layer specs build.
+STOCK_RULES = frozenset((*_rows("STOCK_LAYER"), *LATENT_LAYER))
+
+
+def layer_rules(roles: Container[str], *, latent: bool) -> dict[str, Rule]:
+    """Returns the modules for a family with these `roles`, each under its first role.
+
+    They are megatron-core's own, wherever it has one.
+    """
+    usable = (
+        rule
+        for rule in _LAYER_RULES
+        if all(role in roles for role in rule.roles)
+        and (rule.roles[0] != "q" or (rule in LATENT_LAYER) == latent)
+    )
+    # In both dicts, a later rule replaces an earlier one.
+    by_name = {rule.name: rule for rule in sorted(usable, key=lambda rule: len(rule.roles))}
+    ranked = sorted(by_name.values(), key=lambda rule: (rule in STOCK_RULES, len(rule.roles)))
+    return {rule.roles[0]: rule for rule in ranked}
 
 
 def _spellings(rule: Rule) -> Iterator[tuple[str, Rule]]:
@@ -42,12 +65,9 @@ def _spellings(rule: Rule) -> Iterator[tuple[str, Rule]]:
 
 
 def _by_name(table: str) -> dict[str, _Candidates]:
-    """Gathers one table from all of `modules/`, by name. A name without `{}` is a weight."""
-    files = (file.name for file in pkgutil.iter_modules(modules.__path__))
-    imported = (importlib.import_module(f"{modules.__name__}.{file}") for file in files)
-    rows = (row for module in imported for row in getattr(module, table, ()))
+    """Returns one table by name. A name without `{}` is a weight."""
     found: dict[str, _Candidates] = {}
-    for name, rule in (spelling for row in rows for spelling in _spellings(row)):
+    for name, rule in (spelling for row in _rows(table) for spelling in _spellings(row)):
         for param in ("weight", "bias") if "{}" in name else ("weight",):
             candidates = (*found.get(name.format(param), ()), (rule, param))
             found[name.format(param)] = tuple(sorted(candidates, key=lambda c: len(c[0].roles)))

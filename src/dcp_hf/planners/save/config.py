@@ -96,7 +96,8 @@ def _stated_dtype(options: SaveOptions) -> torch.dtype | None:
 def _check_mtp(output: OutputMetadata, saved_or_dropped: Set[str]) -> None:
     """Raises if the Megatron model has MTP layers that no rank holds."""
     if architecture := output.architecture:
-        layers = (Place(layer=layer, stack="mtp") for layer in range(output.summary.mtp_layers))
+        firsts = (layer * architecture.mtp_span for layer in range(output.summary.mtp_layers))
+        layers = (Place(layer=first, stack="mtp") for first in firsts)
         needed = [architecture.name("mtp_projection", place) for place in layers]
         needed += output.new_mtp_duplicates
         if missing := [name for name in needed if name not in saved_or_dropped]:

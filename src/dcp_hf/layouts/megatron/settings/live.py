@@ -98,6 +98,7 @@ class _SettingsReader:
     def read(self, models: Sequence[Any]) -> None:
         decoders = _children(models, "decoder")
         layers = [layer for each in _children(decoders, "layers") for layer in each]
+        layers += _children(layers, "inner_layer")
         mixers, mlps = _children(layers, "self_attention"), _children(layers, "mlp")
         attentions = [each for each in mixers if _children([each], "core_attention")]
         if type(length := getattr(models[0], "max_sequence_length", None)) is int:
@@ -105,7 +106,7 @@ class _SettingsReader:
         self.take("scales")
         self._read_norms(
             *_children(decoders, "final_layernorm", "final_norm"),
-            *_children(layers, "input_layernorm", "pre_mlp_layernorm"),
+            *_children(layers, "input_layernorm", "pre_mlp_layernorm", "norm"),
             *_children(attentions, "linear_qkv"),
             *_children(mlps, "linear_fc1"),
         )

@@ -46,6 +46,9 @@ class Translation:
         attention: The roles of each layer's attention.
         roles: The roles of all layers' attention together.
         latent: Whether the model has multi-head latent attention.
+        mlps: The roles of each layer's MLP or experts.
+        paired: Whether every layer has both an attention and an MLP.
+        hybrid: Whether megatron-core builds it as a `HybridModel`, and not as a `GPTModel`.
         fields: The arguments for `TransformerConfig`.
         attributes: What megatron-core reads from a `TransformerConfig` that is not a field of it.
         arguments: The arguments for `GPTModel`.
@@ -67,6 +70,9 @@ class Translation:
         self.attention = [self.family.attention(self.sizes, layer) for layer in layers]
         self.roles = {role for roles in self.attention for role in roles}
         self.latent = "kv_down" in self.roles
+        self.mlps = [self.family.mlp_roles(self.sizes, layer) for layer in layers]
+        self.paired = all(self.attention) and all(self.mlps)
+        self.hybrid = not self.paired
         self.fields: dict[str, Any] = {}
         self.attributes: dict[str, Any] = {}
         self.arguments: dict[str, Any] = {}
@@ -199,7 +205,7 @@ class Translation:
         dense = not all(self.by_layer(self.family.routed))
         self.fields |= {
             "ffn_hidden_size": self.sizes.ffn if dense else self.sizes.expert_ffn,
-            "gated_linear_unit": True,
+            "gated_linear_unit": "gate" in self.family.roles,
             "activation_func": name,
             "hidden_dropout": 0.0,
         }
@@ -215,10 +221,7 @@ class Translation:
         """Translates the biases. Megatron has none, only Q, K and V's, or every linear layer's."""
         family, routed = self.family, self.by_layer(self.family.routed)
         linear = self.roles & {*QKV, "o", "q_down", "q_up", "kv_down", "kv_up"}
-        linear |= set() if all(routed) else set(MLP)
-        if any(routed):
-            shared = set(SHARED_MLP).intersection(family.beside_experts(self.sizes))
-            linear |= {"router", *EXPERT_MLP, *shared}
+        linear |= {*MLP, "router", *EXPERT_MLP, *SHARED_MLP} & set().union(*self.mlps)
         biased = linear.intersection(family.biased(self.sizes))
         self.fields |= {"add_bias_linear": biased == linear, "add_qkv_bias": biased >= set(QKV)}
         if biased not in (set(), set(QKV), linear):
@@ -248,6 +251,8 @@ class Translation:
             "moe_shared_expert_gate": "shared_router" in beside,
             "moe_apply_probs_on_input": bool(config.get("weigh_expert_inputs")),
         }
+        if "latent_down" in beside:
+            self.fields["moe_latent_size"] = sizes.expert_hidden
         if "router_bias" in beside:
             # The bias moves in steps that bf16 scores would not show.
             self.fields["moe_router_dtype"] = "fp32"

@@ -1,15 +1,16 @@
-"""This module lists the keys of a stock `GPTModel`'s sharded state dict, from a family's roles."""
+"""This module lists the keys of a stock model's sharded state dict, from a family's roles."""
 
 from collections.abc import Container, Iterator, Sequence
 from typing import NamedTuple
 
 from dcp_hf.errors import Error, listing
 from dcp_hf.families import Architecture, Family, Place
-from dcp_hf.families.family import EXPERT_MLP, MLP
+from dcp_hf.families.family import MLP
+from dcp_hf.layouts.megatron import hybrid
 from dcp_hf.layouts.megatron.arrangements import RowOrder
 from dcp_hf.layouts.megatron.modules.gpt import MTP_LAYER
 from dcp_hf.layouts.megatron.modules.rule import EXPERTS, Rule
-from dcp_hf.layouts.megatron.rules import EMBEDDING, FINAL_NORM, HEAD, stock_rules
+from dcp_hf.layouts.megatron.rules import EMBEDDING, FINAL_NORM, HEAD, STOCK_RULES, layer_rules
 from dcp_hf.layouts.megatron.settings.translation import Translation
 from dcp_hf.layouts.megatron.torch_dist.options import (
     INDEXER_ORDERS,
@@ -51,7 +52,8 @@ class ShardedKeys:
     def __init__(self, architecture: Architecture, options: DistOptions, mtp_layers: int) -> None:
         self._model = model = Translation(architecture)
         self._tied, self._mtp_layers = architecture.tied, mtp_layers
-        self._rules = stock_rules(latent=model.latent)
+        self._mtp_span = architecture.mtp_span
+        self._rules = layer_rules(model.family.roles, latent=model.latent)
         self._uses_te = options.transformer_impl == TRANSFORMER_ENGINE
         # From 0.19 the indexer is given the normalized query, so that norm is a module again.
         self._folds_latent_norms = self._uses_te and options.indexer_rope in (None, "last")
@@ -62,7 +64,7 @@ class ShardedKeys:
         listed = "dense_layers" in model.family.sizes
         differ = len(set(self._routed)) > 1 or "delta_q" in model.roles
         # Whether each layer has keys of its own, and is not part of a stack.
-        self.numbered = options.non_homogeneous_layers or listed or differ
+        self.numbered = options.non_homogeneous_layers or listed or differ or model.hybrid
 
     def check_stock(self) -> None:
         """Raises unless megatron-core can build the model. The keys would be guesses otherwise."""
@@ -73,13 +75,23 @@ class ShardedKeys:
                 "keys depend on your layer spec. Load it into your model with HFReader instead:"
             )
             raise Error(listing(heading, reasons))
-        if not self._uses_te and model.roles & {"delta_q", "index_q"}:
+        if not self._uses_te and (model.hybrid or model.roles & {"delta_q", "index_q"}):
             raise Error(
-                f"megatron-core builds a {model.family.name} model's attention only with "
+                f"megatron-core builds a {model.family.name} model's layers only with "
                 "Transformer Engine: leave transformer_impl out."
             )
 
     def __iter__(self) -> Iterator[ShardedKey]:
+        keys = self._gpt_keys()
+        if not self._model.hybrid:
+            return keys
+        if not self._model.paired:
+            return (k._replace(key=hybrid.unpaired_key(k.key, self._mtp_span)) for k in keys)
+        wrapped = any("hyper_connection." in name for name in self._names_in_layer(0))
+        return (k._replace(key=hybrid.paired_key(k.key, wrapped=wrapped)) for k in keys)
+
+    def _gpt_keys(self) -> Iterator[ShardedKey]:
+        """Yields the keys with the checkpoint's layer numbers, as a `GPTModel` spells them."""
         layers = self._model.sizes.layers
         yield ShardedKey(EMBEDDING, EMBEDDING)
         for layer in range(layers):
@@ -89,13 +101,17 @@ class ShardedKeys:
         # If Transformer Engine is installed, the final norm may be its class whatever the spec.
         names = [FINAL_NORM, FINAL_NORM.replace("weight", _EXTRA_STATE)]
         yield from (ShardedKey(name, name) for name in (*names, *(() if self._tied else [HEAD])))
-        for layer in range(self._mtp_layers):
-            prefix = f"mtp.layers.{layer}."
+        span = self._mtp_span
+        for first in range(0, self._mtp_layers * span, span):
             for rule in MTP_LAYER:
+                prefix = f"mtp.layers.{first + (span - 1) * ('mtp_final_norm' in rule.roles)}."
                 names = [prefix + name for name in self._names_in_module(rule, ["weight"])]
                 yield from (ShardedKey(name, name) for name in names)
-            prefix += "transformer_layer."
-            yield from self._layer(ShardedKey(prefix, prefix), layers - 1)
+            inner = "mtp_model_layer" if self._model.hybrid else "transformer_layer"
+            for layer in range(first, first + span):
+                prefix = f"mtp.layers.{layer}.{inner}."
+                like = layers - 1 if self._model.paired else layers + layer
+                yield from self._layer(ShardedKey(prefix, prefix), like)
 
     def _layer(self, prefix: ShardedKey, layer: int) -> Iterator[ShardedKey]:
         """Yields the keys under `prefix` of a layer that has the modules of the layer `layer`."""
@@ -113,20 +129,26 @@ class ShardedKeys:
                 yield ShardedKey(key + name, numbered, (*start, expert), (*axes, count))
 
     def _names_in_layer(self, layer: int) -> Iterator[str]:
-        family, sizes = self._model.family, self._model.sizes
-        mlp = ("router", *EXPERT_MLP, *family.beside_experts(sizes)) if self._routed[layer] else MLP
         folded = self._folded_norms(layer)
-        for role in (*family.norms, *self._model.attention[layer], *mlp):
+        for role in self._first_roles(layer):
             params = ["weight", "bias"] if role in self._biased else ["weight"]
             if role in folded:
                 yield from map(folded[role].folded_norm_name.format, params)
-            # A module that fuses several roles is listed under the first of them only.
             elif role in self._rules:
                 yield from self._names_in_module(self._rules[role], params)
 
+    def _first_roles(self, layer: int) -> list[str]:
+        """Returns a layer's roles, with only the first of those that one module fuses."""
+        roles = self._model.family.layer_roles(self._model.sizes, layer)
+        rules = (self._rules[role] for role in roles if role in self._rules)
+        # `linear_qkv` also holds the queries' gates, if there are any.
+        fused = {"q_gate", *(role for rule in rules for role in rule.roles[1:])}
+        return [role for role in roles if role not in fused]
+
     def _names_in_module(self, rule: Rule, params: Sequence[str]) -> Iterator[str]:
         if rule.sections:
-            yield from (f"{rule.name.format('weight')}.{section}" for section in rule.sections)
+            for name in map(rule.name.format, params):
+                yield from (f"{name}.{section}" for section in rule.sections)
         else:
             yield from dict.fromkeys(map(rule.name.format, params))
         if rule.extra_state == "always" or (self._uses_te and rule.extra_state != "never"):
@@ -134,10 +156,10 @@ class ShardedKeys:
 
     def _folded_norms(self, layer: int) -> dict[str, Rule]:
         """Returns the norms that are keyed as part of the next linear layer, with that layer."""
-        latent = self._model.latent
-        roles = [*self._model.attention[layer]] if self._folds_latent_norms or not latent else []
+        family, sizes, latent = self._model.family, self._model.sizes, self._model.latent
+        roles = [*family.attention(sizes, layer)] if self._folds_latent_norms or not latent else []
         # The local spec takes a dense layer's keys from Transformer Engine's, even for experts.
-        if not (self._routed[layer] if self._uses_te else latent):
+        if not (family.routed(sizes, layer) if self._uses_te else latent):
             roles += MLP
         rules = (self._rules[role] for role in roles if role in self._rules)
         return {rule.folded_norm: rule for rule in rules if rule.folded_norm}
@@ -154,6 +176,11 @@ class ShardedKeys:
         has_router_bias = any(self._routed) and "router_bias" in family.beside_experts(sizes)
         if has_router_bias and model.config.get("scoring_func") != "sigmoid":
             yield "its router adds a bias to softmax scores"
+        if any({"q", "mamba_x"} <= set(roles) for roles in model.attention):
+            yield "its layers have attention and a Mamba mixer side by side"
+        roles = {role for layer in range(sizes.layers) for role in self._first_roles(layer)}
+        if lacking := sorted(role for role in roles if self._rules.get(role) not in STOCK_RULES):
+            yield f"its layers have weights for {', '.join(lacking)}"
         model.add_biases()
         yield from (mismatch.text for mismatch in model.mismatches)
 
@@ -162,7 +189,8 @@ def mtp_layers_in(architecture: Architecture, names: Container[str]) -> int:
     """Counts the stored MTP layers. Some configs count layers that are absent, and some none."""
     count = 0
     while True:
-        name = architecture.name("attention_norm", Place(layer=count, stack="mtp"))
+        first = count * architecture.mtp_span
+        name = architecture.name("attention_norm", Place(layer=first, stack="mtp"))
         place = architecture.place_of(name)
         if name not in names or not place or place.stack != "mtp":
             return count
