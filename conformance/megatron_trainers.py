@@ -24,6 +24,7 @@ from safetensors.torch import load_file
 
 import dcp_hf
 from harness import cpu_megatron, worlds
+from harness.cpu_trainers import WITHOUT_KERNELS
 from tests.support import models, zoo
 from tests.support.models import TOKENS
 
@@ -33,13 +34,6 @@ DENSE, MOE = [(2, 1, 1), (1, 2, 1)], [(2, 1, 1), (1, 1, 2)]
 SIZES = ("tensor_model_parallel_size", "pipeline_model_parallel_size", "expert_model_parallel_size")
 # Settings of a run that shape no weight, by megatron-core's names.
 CHANGED = {"rotary_base": 500, "layernorm_epsilon": 1e-7}
-WITHOUT_KERNELS = {
-    **dict.fromkeys(("apply_rope_fusion", "bias_activation_fusion", "bias_dropout_fusion"), False),
-    **dict.fromkeys(("gradient_accumulation_fusion", "masked_softmax_fusion"), False),
-    **dict.fromkeys(("moe_grouped_gemm", "moe_permute_fusion", "moe_shared_expert_overlap"), False),
-    "use_cpu_initialization": True,
-    "moe_token_dispatcher_type": "allgather",
-}
 
 
 def logits_of(chunks):

@@ -25,6 +25,7 @@ with warnings.catch_warnings():
     warnings.simplefilter("ignore")  # One for each GPU library that is absent.
     from megatron.core import parallel_state, process_groups_config
     from megatron.core.models.common.embeddings import rotary_pos_embedding
+    from megatron.core.models.common.language_module import language_module
     from megatron.core.models.gpt import GPTModel
     from megatron.core.models.gpt.gpt_layer_specs import (
         get_gpt_decoder_block_spec,
@@ -64,7 +65,8 @@ def _group(ranks):
 
 warnings.filterwarnings("ignore", module=r"megatron\.")
 warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated")
-# In 0.21 this passes `warnings.warn` an argument that Python 3.11 lacks.
+# In 0.21 these pass `warnings.warn` an argument that Python 3.11 lacks.
+language_module.warnings = types.SimpleNamespace(warn=lambda *_, **__: None)
 process_groups_config.warn_process_group_deprecation = lambda *_, **__: None
 torch.cuda.current_device = lambda: str(torch.get_default_device())
 torch.Tensor.cuda = lambda tensor, *_, **__: tensor

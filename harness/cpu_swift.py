@@ -16,8 +16,6 @@ from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinea
 from megatron.core.transformer.utils import make_sharded_tensors_for_checkpoint
 
 # ruff: noqa: E402
-for _name in ("TEColumnParallelGroupedLinear", "TERowParallelGroupedLinear"):
-    setattr(engine, _name, type(_name, (engine.TEGroupedLinear,), {}))
 torch.cuda.current_stream = torch.cuda.stream = MagicMock()
 # The trainer imports this function, which would ask a hub for a newer model.
 modelscope.check_local_model_is_latest = None

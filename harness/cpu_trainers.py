@@ -23,7 +23,7 @@ os.environ |= {
 import torch
 
 # These must see that the packages below are absent.
-from harness import cpu_megatron, cpu_training, layers
+from harness import cpu_megatron, cpu_training, grouped, layers
 
 # isort: split
 import peft  # noqa: F401
@@ -35,6 +35,14 @@ from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinea
 from megatron.core.transformer.utils import make_sharded_tensors_for_checkpoint
 from megatron.training import training
 
+# The fields with which a trainer's model needs no GPU kernel.
+WITHOUT_KERNELS = {
+    **dict.fromkeys(("apply_rope_fusion", "bias_activation_fusion", "bias_dropout_fusion"), False),
+    **dict.fromkeys(("gradient_accumulation_fusion", "masked_softmax_fusion"), False),
+    **dict.fromkeys(("moe_grouped_gemm", "moe_permute_fusion", "moe_shared_expert_overlap"), False),
+    "use_cpu_initialization": True,
+    "moe_token_dispatcher_type": "allgather",
+}
 _ABSENT = {
     *("transformer_engine", "modelopt", "fla", "diffusers", "torchvision", "webdataset"),
     *("datasets", "trl", "pandas"),
@@ -132,6 +140,8 @@ _REPLACEMENTS = {
     "TERowParallelLinear": _Row,
     "TELayerNormColumnParallelLinear": _NormedColumn,
     "TEDotProductAttention": _Attention,
+    "TEColumnParallelGroupedLinear": grouped.TEColumnParallelGroupedLinear,
+    "TERowParallelGroupedLinear": grouped.TERowParallelGroupedLinear,
 }
 _require = getattr(backends, "require", object())
 for _name, _module in list(sys.modules.items()):
@@ -142,7 +152,7 @@ for _name, _module in list(sys.modules.items()):
             _module.require = lambda *_, **__: None
         if _name.endswith("transformer_engine_spec_provider"):
             _module.is_te_min_version = lambda *_: True
-engine.TEGroupedLinear = type("TEGroupedLinear", (torch.nn.Module,), {})
+engine.TEGroupedLinear = grouped.GroupedLinear
 
 torch.empty_like = cpu_training._on_cpu(torch.empty_like)
 torch.nn.Module.cuda = lambda module, *_, **__: module

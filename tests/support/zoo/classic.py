@@ -20,6 +20,7 @@ from tests.support.zoo.specimen import (
     SHARED,
     SIDE_BY_SIDE,
     VISUAL,
+    Bridged,
     Specimen,
     axes,
     seeing,
@@ -75,6 +76,13 @@ SPECIMENS = {
     "glm4_moe": Specimen(
         HEADS | GROUPED | {"use_qk_norm": True, "attention_bias": True},
         (LAYER + "mlp.gate.e_score_correction_bias", LAYER + "mlp.shared_experts.up_proj.weight"),
+        bridges=dict.fromkeys(
+            ("megatron-bridge", "mcore-bridge"),
+            Bridged(
+                ((2, 1, 1), (1, 2, 2)),
+                settings={"n_shared_experts": 1, "num_nextn_predict_layers": 0},
+            ),
+        ),
     ),
     "ernie4_5_moe": Specimen(
         DENSE | {"moe_intermediate_size": 20, "moe_num_experts": 4, "moe_k": 2},

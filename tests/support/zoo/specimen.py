@@ -6,6 +6,24 @@ from tests.support.models import SETTINGS
 
 
 @dataclass(frozen=True)
+class Bridged:
+    """A `Bridged` says how `conformance/bridge_families.py` builds one of a bridge's models."""
+
+    # The tensor, pipeline and expert-parallel sizes of each run, on as many ranks as they need.
+    sizes: tuple = ((2, 1, 1), (1, 2, 1))
+    # Fields to set on the model's config.
+    fields: dict = field(default_factory=dict)
+    # Changes to the specimen's settings, where the bridge builds only some of the family's models.
+    settings: dict = field(default_factory=dict)
+    # The modules of `harness` that replace GPU kernels, which each rank imports first.
+    patches: tuple = ()
+    # Whether the model's forward pass runs on CPUs, so that its logits can be compared.
+    forward: bool = True
+    # Settings, as fields of the model's config, with each of which a load must be refused.
+    wrong: dict = field(default_factory=lambda: {"layernorm_epsilon": 0.25})
+
+
+@dataclass(frozen=True)
 class Specimen:
     settings: dict
     # Some of the names in the published checkpoints' indexes.
@@ -28,8 +46,7 @@ class Specimen:
     builder: str | None = "cpu_megatron"
     # Whether that model needs megatron-core 0.21.
     newer: bool = False
-    # The bridges with whose own model and loader `conformance/bridge_families.py` compares ours:
-    # "megatron-bridge" or "mcore-bridge", each with the fields to set on its model's config.
+    # A `Bridged` for "megatron-bridge" or "mcore-bridge", if its own model and loader are checked.
     bridges: dict = field(default_factory=dict)
 
 
