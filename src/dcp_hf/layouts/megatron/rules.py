@@ -9,12 +9,13 @@ import pkgutil
 import re
 from collections.abc import Container, Iterator, Mapping
 from functools import lru_cache
+from typing import Any
 
 from dcp_hf.families import Place
 from dcp_hf.families.family import ROLE_KINDS
 from dcp_hf.layouts.megatron import modules
 from dcp_hf.layouts.megatron.modules.gpt import LATENT_LAYER
-from dcp_hf.layouts.megatron.modules.rule import Rule
+from dcp_hf.layouts.megatron.modules.rule import Rule, Setting
 
 EMBEDDING = "embedding.word_embeddings.weight"
 FINAL_NORM = "decoder.final_layernorm.weight"
@@ -24,14 +25,15 @@ HEAD = "output_layer.weight"
 _Candidates = tuple[tuple[Rule, str], ...]
 
 
-def _rows(table: str) -> list[Rule]:
+def _rows(table: str) -> list[Any]:
     """Gathers one table from all of `modules/`."""
     files = (file.name for file in pkgutil.iter_modules(modules.__path__))
     imported = (importlib.import_module(f"{modules.__name__}.{file}") for file in files)
     return [row for module in imported for row in getattr(module, table, ())]
 
 
-_LAYER_RULES = _rows("LAYER")
+SETTINGS: list[Setting] = _rows("SETTINGS")
+_LAYER_RULES: list[Rule] = _rows("LAYER")
 # The rules for the modules that megatron-core's own layer specs build.
 STOCK_RULES = frozenset((*_rows("STOCK_LAYER"), *LATENT_LAYER))
 

@@ -11,4 +11,7 @@
 
 Several rows may have the same name, since models reuse names such as `linear_qkv` for other
 contents. Of those whose roles the family has, the row with the most roles applies.
+
+A file may also have `SETTINGS`, a tuple of `Setting`, for the fields that a bridge adds to its
+model's config. They are compared with `config.json` as megatron-core's own settings are.
 """

@@ -1,7 +1,9 @@
 """This module has the type of a row in the table of Megatron's modules, and its usual forms."""
 
+from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
+from dcp_hf.families import Sizes
 from dcp_hf.layouts.megatron.arrangements import Arrangement, concatenated
 
 # In a global name, the expert's number follows this.
@@ -35,6 +37,20 @@ class Rule(NamedTuple):
     @property
     def folded_norm_name(self) -> str:
         return self.name.format("layer_norm_{}")
+
+
+class Setting(NamedTuple):
+    """A `Setting` pairs a field that a bridge's modules read with its source in `config.json`.
+
+    It applies if the model's config has the field, and the family has `key` among its `defaults`,
+    `constants` or `sizes`.
+    """
+
+    # An attribute of the model's `TransformerConfig`. It may be a dotted path.
+    field: str
+    key: str
+    # Computes the field's value, if it is not that of `key`. A save then cannot write it back.
+    value: Callable[[Sizes], Any] | None = None
 
 
 def linear(module: str, *roles: str, **fields: Any) -> Rule:

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from dcp_hf.layouts.megatron.settings import activations, rope
+from dcp_hf.layouts.megatron.settings import activations, added_fields, rope
 from dcp_hf.layouts.megatron.settings.rope import LLAMA3
 
 STOCK_PACKAGES = ("megatron.core.", "transformer_engine.")
@@ -70,6 +70,7 @@ class ComputeSettings:
 def read_settings(config: Any, models: Sequence[Any], *, hybrid: bool) -> ComputeSettings:
     """Reads the settings of the language model's chunks, or of the config if there are none."""
     reader = _SettingsReader(config)
+    reader.values |= added_fields.read(config)
     if models:
         reader.read(models)
     else:

@@ -11,6 +11,7 @@ from dcp_hf.catalog import Listed
 from dcp_hf.errors import Error
 from dcp_hf.families import Architecture, registry, require_architecture
 from dcp_hf.families.family import EXPERT_MLP, MLP, QKV, SHARED_MLP, LayerTest
+from dcp_hf.layouts.megatron.settings import added_fields
 from dcp_hf.layouts.megatron.settings.rope import LLAMA3
 from dcp_hf.model_config import Config
 
@@ -408,6 +409,7 @@ def translate(config: Config) -> Translation:
         "max_sequence_length": result.number("max_position_embeddings") or 2048,
         "share_embeddings_and_output_weights": architecture.tied,
     }
+    result.implied |= added_fields.expected(result.family, result.sizes)
     result.add_attention()
     result.add_norms()
     result.add_mlp()
