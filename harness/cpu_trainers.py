@@ -96,7 +96,7 @@ class _Norm(_ExtraState, torch.nn.RMSNorm):
 
 
 class _Linear(_ExtraState, layers.Duplicated):
-    pass
+    parallel_mode = "duplicated"
 
 
 class _Column(ColumnParallelLinear):
@@ -143,6 +143,9 @@ _REPLACEMENTS = {
     "TEColumnParallelGroupedLinear": grouped.TEColumnParallelGroupedLinear,
     "TERowParallelGroupedLinear": grouped.TERowParallelGroupedLinear,
 }
+# Megatron-Bridge tells how a module is sharded by the name of its class.
+for _name, _kind in reversed(_REPLACEMENTS.items()):
+    _kind.__name__ = _name
 _require = getattr(backends, "require", object())
 for _name, _module in list(sys.modules.items()):
     if _name.startswith("megatron."):
