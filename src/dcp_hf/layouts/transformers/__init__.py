@@ -12,6 +12,7 @@ through a *reference model*, which is the model's class built on the meta device
 - `tracing.py` runs transformers' conversions on expressions in place of data. Layers that stack
   their experts alike share one trace.
 - `experts.py` finds a single expert in a checkpoint that stores its experts stacked.
+- `quantizers.py` asks which of that model's layers transformers can load quantized.
 - `unused.py` finds the stored tensors that a whole model should have used, and has not.
 
 Three more files serve a planner that is given `model=`. `live.py` finds the transformers models

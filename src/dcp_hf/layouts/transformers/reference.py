@@ -32,7 +32,7 @@ class ReferenceModel:
         from transformers.conversion_mapping import get_model_conversion_mapping
         from transformers.core_model_loading import WeightConverter
 
-        self._catalog, self._model = catalog, model
+        self._catalog, self.model = catalog, model
         self.tensors: dict[str, torch.Tensor] = model.state_dict()
         transforms = get_model_conversion_mapping(model)
         self._converters = [
@@ -57,7 +57,7 @@ class ReferenceModel:
     @property
     def label(self) -> str:
         """The name of the model's class."""
-        return type(self._model).__name__
+        return type(self.model).__name__
 
     @cached_property
     def renamed(self) -> set[str]:
@@ -69,40 +69,13 @@ class ReferenceModel:
         """The stored names that the model loads."""
         return {stored for group in self._groups.values() for stored in _members(group)}
 
-    @cached_property
-    def linear_modules(self) -> dict[str, tuple[list[str], bool]]:
-        """The linear layers and stacks of experts that transformers' quantizers might replace.
-
-        Each module's name maps to its stored weights, and to whether every quantizer would replace
-        it.
-        """
-        tied, modules = {*self._tied_to, *self._tied_to.values()}, {}
-        for name, module in self._model.named_modules():
-            if isinstance(module, torch.nn.Linear):
-                weights, usual = [f"{name}.weight"], type(module) is torch.nn.Linear
-            elif name.endswith(".experts"):
-                stacks = module.named_parameters(name, recurse=False)
-                weights = [key for key, tensor in stacks if tensor.dim() == 3]
-                unusual = getattr(module, "is_transposed", True) or getattr(
-                    module, "has_bias", True
-                )
-                usual = not unusual
-            else:
-                continue
-            kept = any(w in tied or self.keeps_in_fp32(w, torch.float16) for w in weights)
-            modules[name] = (
-                [s for weight in weights for s in self.sources(weight)],
-                usual and not kept,
-            )
-        return modules
-
     @property
     def config_class(self) -> type:
-        return type(self._model.config)
+        return type(self.model.config)
 
     def parameter_names(self) -> set[str]:
         """Returns the names in `tensors` that are not those of buffers."""
-        return {name for name, _ in self._model.named_parameters(remove_duplicate=False)}
+        return {name for name, _ in self.model.named_parameters(remove_duplicate=False)}
 
     def count_extra(self, names: Iterable[str]) -> int:
         """Returns how many tensors the model has besides `names` and its tied tensors."""
@@ -112,16 +85,16 @@ class ReferenceModel:
         """Returns the shape and dtype of each tensor that `save_pretrained` would store."""
         from transformers.core_model_loading import revert_weight_conversion
 
-        omitted = {*self._tied_to, *(self._model._keys_to_ignore_on_save or ())}
+        omitted = {*self._tied_to, *(self.model._keys_to_ignore_on_save or ())}
         kept = {name: tensor for name, tensor in self.tensors.items() if name not in omitted}
-        stored = revert_weight_conversion(self._model, kept)
+        stored = revert_weight_conversion(self.model, kept)
         return {name: TensorInfo(tuple(value.shape), value.dtype) for name, value in stored.items()}
 
     def keeps_in_fp32(self, name: str, dtype: torch.dtype) -> bool:
         """Returns whether `from_pretrained(dtype=dtype)` leaves the model's tensor in fp32."""
         always, in_half = (
-            self._model._keep_in_fp32_modules_strict,
-            self._model._keep_in_fp32_modules,
+            self.model._keep_in_fp32_modules_strict,
+            self.model._keep_in_fp32_modules,
         )
         modules = [*always, *(in_half if dtype == torch.float16 else ())]
         return _matches_any((module.replace("*", ".*") for module in modules), name)
@@ -148,38 +121,48 @@ class ReferenceModel:
         """Returns whether a model tensor with this name, if any, is the stored one unchanged."""
         return stored not in self._group_keys or self._groups.get(stored) == {None: [stored]}
 
+    def rearrangements(self, name: str) -> set[str]:
+        """Returns the operations of a tensor's conversion that do more than join stored tensors."""
+        provided = self._provided_name(name)
+        group = self._groups[self._group_keys[provided]] if provided else {None: []}
+        operations = self._converter(group).operations if _pattern(group) else ()
+        return {type(operation).__name__ for operation in operations} - _JOINING
+
+    def is_tied(self, name: str) -> bool:
+        return name in self._tied_to or name in self._ties
+
     def ignores(self, stored: str) -> bool:
         return self.ignored_by(stored) is not None
 
     def ignored_by(self, stored: str) -> str | None:
         """Returns the pattern, if any, by which the class leaves a stored tensor unread."""
-        patterns = sorted(self._model._keys_to_ignore_on_load_unexpected or ())
+        patterns = sorted(self.model._keys_to_ignore_on_load_unexpected or ())
         return next((pattern for pattern in patterns if re.search(pattern, stored)), None)
 
     def rebuilds(self, name: str) -> bool:
         """Returns whether the class expects checkpoints to omit this tensor."""
-        return _matches_any(self._model._keys_to_ignore_on_load_missing, name)
+        return _matches_any(self.model._keys_to_ignore_on_load_missing, name)
 
     def rebuilt(self, name: str) -> torch.Tensor | None:
         """Returns the value that `from_pretrained` gives a tensor that checkpoints may omit."""
         if not (self.has(name) and self.rebuilds(name)):
             return None
         module, _, leaf = self._tied_to.get(name, name).rpartition(".")
-        attribute = Attribute(self._model.get_submodule(module), leaf)
-        return initial_values(self._model, [attribute]).get(attribute)
+        attribute = Attribute(self.model.get_submodule(module), leaf)
+        return initial_values(self.model, [attribute]).get(attribute)
 
     def stacks_plainly(self, stored: str) -> bool:
         """Returns whether a stored stack of experts is [expert, out, in], with gate before up."""
         if not (self.has(stored) and self.keeps(stored)):
             return False
-        module = self._model.get_submodule(stored.rpartition(".")[0])
+        module = self.model.get_submodule(stored.rpartition(".")[0])
         halves = getattr(module, "is_concatenated", False)
         return bool(halves) and not getattr(module, "is_transposed", True)
 
     @cached_property
     def _groups(self) -> dict[str, Group]:
         """The stored tensors of each conversion, by the model's name for its first output."""
-        rules = (self._renamings, self._converters, self._model.base_model_prefix, self.tensors)
+        rules = (self._renamings, self._converters, self.model.base_model_prefix, self.tensors)
         return conversion_groups(self._catalog.names, *rules)
 
     @cached_property
@@ -245,7 +228,7 @@ class ReferenceModel:
                 converter.add_tensor(group_key, stored, pattern, traced)
         try:
             with torch.inference_mode(False):
-                outputs = converter.convert(group_key, model=self._model, config=self._model.config)
+                outputs = converter.convert(group_key, model=self.model, config=self.model.config)
             exprs = {n: (t[0] if isinstance(t, list) else t).expr for n, t in outputs.items()}
         except Exception as cause:
             raise Error(

@@ -9,15 +9,19 @@ import re
 import warnings
 from collections.abc import Iterable, Mapping, Set
 from functools import cached_property
+from typing import Any
 
+from dcp_hf import model_config
 from dcp_hf.catalog import FLOATS, TensorInfo
 from dcp_hf.errors import Error, listing
 from dcp_hf.families import Architecture
 from dcp_hf.families.family import RoleKind
+from dcp_hf.layouts.transformers.quantizers import Quantizers, Replaceable, fp8_settings
 from dcp_hf.layouts.transformers.reference import ReferenceModel
 from dcp_hf.planners.save.options import OutputMetadata
 from dcp_hf.quant import formats
 from dcp_hf.quant.encoding import QuantFormat
+from dcp_hf.quant.weights import BLOCK
 
 # These are linear layers that models' own FP8 releases do not quantize. Inference engines build
 # most of them without a scale, so they would take quantized data for plain values.
@@ -29,6 +33,8 @@ _UNSCALED_MODULES = "|".join(
         r"eh_proj|mtp\.fc\w*|mtp_linear_proj\.[0-9]+|mtp_layers\.[0-9]+\.input_proj",
         # The decay, step and gates of linear attention, which have few outputs or a low rank.
         r"in_proj_(?:a|b|ba)|(?:[fg]_)?[ab]_proj|self_attn\.g_proj",
+        # Mamba's step and state, whose weights its kernels read directly.
+        r"dt_proj|x_proj",
         # The layers that weight an indexer's heads, compress keys, or mix residual streams.
         r"weights_proj|compressor\.\w+|\w*hyper_connection\w*\.\w+|\w+_res_proj",
     ]
@@ -46,9 +52,29 @@ _OTHER = re.compile(
 _EXPERT = re.compile(r"(.*\.experts)\.[0-9]+\.")
 # transformers holds Llama 4's stacks transposed, and its FP8 layers cannot take them that way.
 _LLAMA4_STACK = re.compile(r"\.feed_forward\.experts\.(?:gate_up|down)_proj$")
+# Inference engines fuse these, and need all parts quantized or none.
+_FUSED = re.compile(r"(?<=\.)(?:[qkv]_proj|in_proj_(?:qkv|z))(?=\.weight$)")
+# DeepSeek's releases quantize this layer although its last block is partial, and engines expect so.
+_PARTIAL_IN_RELEASES = ".kv_a_proj_with_mqa.weight"
+_UNLOADABLE = (
+    "transformers cannot load a quantized {}, since it splits fused weights as it loads them ({}). "
+    "Leave out quantize."
+)
+_LOST_UNDER_FP8 = (
+    "transformers takes these tensors of an FP8 checkpoint for scales, and would load the model "
+    'without them. Choose quantize="fp8-channel":'
+)
+_MISFIT_EXPERTS = (
+    "transformers' FP8 layers do not have the shapes of these experts, which are most of the "
+    'model. Choose quantize="fp8-channel" if each expert is stored apart, or leave it out:'
+)
 _UNSUPPORTED_STACKS = (
     "The format has no place for these stacks of experts, which are most of the model. Stacks take "
     '"fp8", or "mxfp4" if they are gpt-oss\'s, and Llama 4\'s take neither:'
+)
+_LEFT_STACKS = (
+    "These stacks of experts stay unquantized, since transformers 5.27 would ignore their scales "
+    "on a CPU. They are quantized if the source has them in FP8, or the model type has a family:"
 )
 _MISREAD_STACKS = (
     "Where it has to dequantize, as on a CPU, transformers 5.27 ignores the scales of stacked "
@@ -72,12 +98,17 @@ class QuantizationSelector:
         stacks = {
             name for name, info in self._tensors.items() if formats.is_stack(name, info.shape)
         }
-        if unsupported := sorted(stacks.difference(chosen)):
+        if unsupported := sorted(stacks.difference(chosen, self._left_stacks)):
             raise Error(listing(_UNSUPPORTED_STACKS, unsupported))
         if not chosen:
             needs = " with inputs in multiples of 32" * self._format.power_of_two
             raise Error(f"quantize finds no weight of a linear layer{needs}: leave it out.")
-        if not self._format.power_of_two and (misread := sorted(stacks - already_quantized)):
+        if self._output.options.writes_config:
+            self._check_loadable(set(chosen))
+        if left := sorted(self._left_stacks.difference(chosen)):
+            warnings.warn(listing(_LEFT_STACKS, left), stacklevel=1)
+        misread = sorted(stacks.intersection(chosen) - already_quantized)
+        if misread and not self._format.power_of_two:
             warnings.warn(listing(_MISREAD_STACKS, misread), stacklevel=1)
         return chosen
 
@@ -90,7 +121,10 @@ class QuantizationSelector:
             return False
         if f"{name}_bias" in self._tensors:
             return self._format == formats.MXFP4_STACKS
-        return name not in self._left_by_transformers and not self._is_left_by_source(name)
+        left = self._left_by_transformers, self._left_for_partial_blocks, self._left_stacks
+        if any(name in names for names in left):
+            return False
+        return not self._is_left_by_source(name)
 
     def storable(self, names: Iterable[str]) -> list[str]:
         """Returns those of `names` that the format can store.
@@ -108,10 +142,68 @@ class QuantizationSelector:
         """
         modules = {*modules_of(self._tensors, self._tensors.keys() - chosen)}
         modules |= set() if "lm_head.weight" in chosen else {"lm_head"}
-        modules |= {n for n, (stored, _) in self._replaceable.items() if chosen.isdisjoint(stored)}
+        left = [n for n, (stored, _) in self._replaceable.items() if chosen.isdisjoint(stored)]
+        modules.update(left)
+        if self._quantizers and self._is_fp8_method:
+            modules.update(*map(self._quantizers.as_exclusions, left))
         if self._reference is None and (architecture := self._output.architecture):
             modules |= set(map(architecture.name_in_memory, modules))
         return sorted(modules)
+
+    def with_loader_settings(self, config: Mapping[str, Any]) -> Mapping[str, Any]:
+        """Returns the model's config, with the settings that only its quantized layers read."""
+        added = fp8_settings(model_config.text_of(config)) if self._is_fp8_method else {}
+        return model_config.with_text(config, added) if added else config
+
+    def _check_loadable(self, chosen: Set[str]) -> None:
+        """Refuses a checkpoint that transformers would fail to load, or load as another model."""
+        if not (self._reference and (quantizers := self._quantizers)):
+            return
+        if cause := quantizers.unloadable:
+            raise Error(_UNLOADABLE.format(self._reference.label, cause))
+        if not self._is_fp8_method:
+            return
+        if lost := quantizers.lost_under_fp8():
+            raise Error(listing(_LOST_UNDER_FP8, lost))
+        misfits = quantizers.misfit_fp8_experts()
+        if misfit := [n for n in misfits if not chosen.isdisjoint(self._replaceable[n].stored)]:
+            raise Error(listing(_MISFIT_EXPERTS, misfit))
+
+    @cached_property
+    def _is_fp8_method(self) -> bool:
+        return bool(formats.settings_for(self._format, [])["quant_method"] == "fp8")
+
+    @cached_property
+    def _left_stacks(self) -> Set[str]:
+        """The stacks of experts that are left, since transformers is the only loader known."""
+        known = self._output.architecture or self._source_has_same_qdata
+        if known or not (self._reference and self._is_fp8_method):
+            return set()
+        return {name for name, info in self._tensors.items() if formats.is_stack(name, info.shape)}
+
+    @cached_property
+    def _left_for_partial_blocks(self) -> Set[str]:
+        """The odd weights that end in a partial block, which transformers misreads on a CPU.
+
+        Experts are not among them, and nothing is if the model's own width is no multiple of the
+        block, since little would remain to quantize. An FP8 source has made its own choice.
+        """
+        width = model_config.text_of(self._output.config).get("hidden_size")
+        regular = isinstance(width, int) and width % BLOCK[1] == 0
+        if self._format.block_shape != BLOCK or not regular or self._source_has_same_qdata:
+            return set()
+        matrices = {
+            name: info.shape
+            for name, info in self._tensors.items()
+            if ".experts." not in name and len(info.shape) == 2
+        }
+        partial = {
+            _FUSED.sub("", name)
+            for name, shape in matrices.items()
+            if any(size > block and size % block for size, block in zip(shape, BLOCK, strict=True))
+            and not name.endswith(_PARTIAL_IN_RELEASES)
+        }
+        return {name for name in matrices if _FUSED.sub("", name) in partial}
 
     def _is_left_by_source(self, name: str) -> bool:
         """Tells whether the source is quantized to the same dtype, and leaves this tensor."""
@@ -127,9 +219,13 @@ class QuantizationSelector:
         return first is not None and first.qdata.info.dtype == self._format.qdata_dtype
 
     @cached_property
-    def _replaceable(self) -> Mapping[str, tuple[list[str], bool]]:
+    def _replaceable(self) -> Mapping[str, Replaceable]:
         """The modules that transformers' quantizers might replace, as the reference lists them."""
-        return self._reference.linear_modules if self._reference else {}
+        return self._quantizers.modules if self._quantizers else {}
+
+    @cached_property
+    def _quantizers(self) -> Quantizers | None:
+        return Quantizers(self._reference) if self._reference else None
 
     @cached_property
     def _left_by_transformers(self) -> Set[str]:

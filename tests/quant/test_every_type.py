@@ -1,0 +1,153 @@
+"""A quantized save of any type of generator loads in transformers, or is refused.
+
+transformers has two ways to load FP8. On a CPU it dequantizes. On a GPU it replaces the layers with
+its own, which is done here too, with a plain product in place of the kernel.
+"""
+
+import re
+import shutil
+import warnings
+from contextlib import contextmanager, suppress
+from unittest import mock
+
+import pytest
+import torch
+import transformers
+from transformers.integrations import finegrained_fp8
+from transformers.quantizers.quantizer_finegrained_fp8 import FineGrainedFP8HfQuantizer
+
+import dcp_hf
+from tests.support import fp8
+from tests.support.every_type import CLASSES, UNBUILT, small_model
+from tests.support.loading import rewrite, stored
+from tests.support.models import TOKENS
+
+pytestmark = pytest.mark.filterwarnings("ignore:You passed `quantization_config`")
+
+# These are the reasons for which a whole model may be refused.
+REFUSALS = (
+    "finds no weight|stacks of experts|splits fused weights|for scales|shapes of these experts"
+)
+# Each of these needs a rule of its own.
+DEFAULT = {"inkling2_text", "lara_mini", "mamba", "nemotron_h"}
+
+
+def loaded(cls, folder, **options):
+    model, info = cls.from_pretrained(
+        folder,
+        dtype=torch.float32,
+        output_loading_info=True,
+        experts_implementation="eager",
+        **options,
+    )
+    return model.eval(), {kind: sorted(map(str, names)) for kind, names in info.items() if names}
+
+
+def logits_of(model):
+    with torch.no_grad():
+        return getattr(model, "thinker", model)(input_ids=TOKENS, use_cache=False).logits
+
+
+def scaled(qdata, scales):
+    rows, columns = qdata.shape[-2:]
+    spread = scales.repeat_interleave(128, -2).repeat_interleave(128, -1)
+    return qdata.float() * spread[..., :rows, :columns]
+
+
+def dequantize(tensors):
+    for name in [name for name, tensor in tensors.items() if tensor.dtype == fp8.E4M3]:
+        if f"{name}_scale" in tensors:
+            tensors[name] = tensors[name].float() * tensors.pop(f"{name}_scale")
+        else:
+            tensors[name] = scaled(tensors[name], tensors.pop(f"{name}_scale_inv"))
+    return tensors
+
+
+@contextmanager
+def as_on_a_gpu():
+    def linear(inputs, qdata, scales, block, bias=None, *_, **__):
+        return torch.nn.functional.linear(inputs, scaled(qdata, scales), bias)
+
+    with (
+        mock.patch.object(FineGrainedFP8HfQuantizer, "validate_environment"),
+        mock.patch.object(finegrained_fp8, "fp8_linear", linear),
+    ):
+        yield
+
+
+def assert_same_weights(state, expected):
+    assert not [n for n, t in expected.items() if n not in state or not torch.equal(state[n], t)]
+
+
+def assert_loads(cls, folder, quantize):
+    out = folder / quantize
+    with warnings.catch_warnings(record=True, action="always") as warned:
+        dcp_hf.convert(folder / "in", out, quantize=quantize)
+    model, report = loaded(
+        cls, rewrite(out, folder / "plain", dequantize, quantization_config=None)
+    )
+    if "missing_keys" in report:
+        pytest.skip("transformers cannot load what it has saved")
+    expected, logits = model.state_dict(), None
+    # Some models need images or sound, or other rotary sections than a small head has.
+    with suppress(Exception):
+        logits = logits_of(model)
+
+    if quantize == "fp8":
+        with as_on_a_gpu():
+            model, found = loaded(cls, out)
+            assert found == report
+            assert_same_weights(dequantize(model.state_dict()), expected)
+            if logits is not None:
+                torch.testing.assert_close(logits_of(model), logits, atol=1e-3, rtol=1e-3)
+    if not any("It reads them on a GPU" in str(each.message) for each in warned):
+        config = transformers.CompressedTensorsConfig(dequantize=True)
+        model, found = loaded(cls, out, quantization_config=None if quantize == "fp8" else config)
+        assert found == report
+        assert_same_weights(model.state_dict(), expected)
+
+
+def saved_model(folder, model_type, **changes):
+    if model_type not in CLASSES or model_type in UNBUILT:
+        pytest.skip(UNBUILT.get(model_type, "this transformers lacks the type"))
+    model = small_model(model_type, **changes)
+    model.save_pretrained(folder / "in")
+    return type(model)
+
+
+@pytest.mark.parametrize(
+    "model_type",
+    [pytest.param(each, marks=() if each in DEFAULT else pytest.mark.long) for each in CLASSES],
+)
+def test_a_save_loads_in_transformers_or_is_refused(model_type, tmp_path):
+    cls = saved_model(tmp_path, model_type)
+    for quantize in ("fp8", "fp8-channel"):
+        try:
+            assert_loads(cls, tmp_path, quantize)
+        except dcp_hf.Error as error:
+            if (model_type in DEFAULT and quantize == "fp8") or not re.search(REFUSALS, str(error)):
+                raise
+            assert not list(tmp_path.glob(f"{quantize}/*"))
+    shutil.rmtree(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "changes", "cause"),
+    [("ergo", {}, "for scales"), ("nemotron_h", {"moe_latent_size": 64}, "shapes of these")],
+)
+def test_what_only_the_fp8_method_misreads_is_refused_with_a_remedy(
+    model_type, changes, cause, tmp_path
+):
+    cls = saved_model(tmp_path, model_type, **changes)
+    with pytest.raises(dcp_hf.Error, match=f"{cause}.*fp8-channel"):
+        assert_loads(cls, tmp_path, "fp8")
+    assert_loads(cls, tmp_path, "fp8-channel")
+
+
+def test_a_weight_with_a_partial_block_is_left_with_those_that_engines_fuse_it_with(tmp_path):
+    cls = saved_model(
+        tmp_path, "llama", num_key_value_heads=3, num_attention_heads=6, hidden_size=384
+    )
+    assert_loads(cls, tmp_path, "fp8")
+    scaled = {name.split(".")[-2] for name in stored(tmp_path / "fp8") if "scale" in name}
+    assert scaled == {"o_proj", "gate_proj", "up_proj", "down_proj"}
