@@ -104,6 +104,7 @@ def choose_format(
     settings: dict[str, Any] = {CONFIG_KEY: scheme}
     if EXPERT_DTYPE in output.options.source_config and scheme["quant_method"] == "fp8":
         settings[EXPERT_DTYPE] = "fp8"
+    config = selector.with_loader_settings(config)
     return SaveFormat(_describe_weights(tensors, chosen, format, settings), {**config, **settings})
 
 
