@@ -52,6 +52,9 @@ class MtpNames(NamedTuple):
     base: str = "model."
     head: str = "lm_head.weight"
     trailing: bool = True
+    # The names within a trailing layer of its copies. An empty name means that it has no such copy.
+    embedding_copy: str = _MTP_EMBEDDING
+    head_copy: str = _MTP_HEAD
 
     @classmethod
     def guessed(cls, config: Config) -> "MtpNames":
@@ -61,18 +64,20 @@ class MtpNames(NamedTuple):
 
     def holds(self, name: str) -> bool:
         """Tells whether the stored tensor belongs to an MTP layer."""
-        return name.startswith(_MTP_PREFIX) or self._within_trailing_layer(name) is not None
+        apart = name.startswith((_MTP_PREFIX, self.base + _MTP_PREFIX))
+        return apart or self._within_trailing_layer(name) is not None
 
     def original(self, name: str) -> str | None:
         """Returns the name of the embedding or head, if the stored tensor is a copy of it."""
-        if not name.endswith((_MTP_EMBEDDING, _MTP_HEAD)):
+        if not name.endswith((_MTP_EMBEDDING, self.head_copy)):
             return None
-        originals = {_MTP_EMBEDDING: self.base + _MTP_EMBEDDING, _MTP_HEAD: self.head}
-        return originals.get(self._within_trailing_layer(name) or "")
+        originals = {self.embedding_copy: self.base + _MTP_EMBEDDING, self.head_copy: self.head}
+        within = self._within_trailing_layer(name)
+        return originals.get(within) if within else None
 
     def copies_in(self, layer: int) -> Iterator[str]:
         """Yields the names of the copies of the embedding and the head in one MTP layer."""
-        for copy in (_MTP_EMBEDDING, _MTP_HEAD) if self.trailing else ():
+        for copy in filter(None, (self.embedding_copy, self.head_copy)) if self.trailing else ():
             yield f"{self.base}layers.{(self.layers or 0) + layer}.{copy}"
 
     def _within_trailing_layer(self, name: str) -> str | None:
@@ -155,7 +160,11 @@ class Architecture:
     @cached_property
     def mtp(self) -> MtpNames:
         head = self.name("embedding" if self.tied else "head")
-        return MtpNames(self.sizes.layers, self._prefixes["base"], head, self._mtp_trails)
+        names = MtpNames(self.sizes.layers, self._prefixes["base"], head, self._mtp_trails)
+        if copy := self.family.roles.get("mtp_head"):
+            within = copy.name.format(block="", param="weight")
+            return names._replace(embedding_copy="", head_copy=within)
+        return names
 
     @property
     def mtp_span(self) -> int:
@@ -249,7 +258,7 @@ class Architecture:
         family, sizes = self.family, self.sizes
         generates = re.search("ForCausalLM|ForConditionalGeneration", self._class_names)
         heads = ["head"] if generates else ["score"] if self._is_classifier else []
-        for role in ("embedding", "final_norm", *heads):
+        for role in ("embedding", "final_norm", *heads, *family.beside_layers(sizes)):
             yield from self.tensor(role).sources()
         if "ForTokenClassification" in self._class_names:
             yield from self.tensor("score", Place("bias")).sources()
@@ -308,7 +317,7 @@ class Architecture:
     def _stored_as(self, role: str, place: Place) -> tuple[Weight, str]:
         """Returns the alternative that this checkpoint uses for a role, and the tensor's name."""
         preferred = self.family.roles[role]
-        name = self._format(preferred.name, place)
+        name = self._format((place.stack == "mtp" and preferred.in_mtp) or preferred.name, place)
         if preferred.otherwise and name not in self._names:
             for weight in preferred.otherwise.alternatives():
                 if (other := self._format(weight.name, place)) in self._names:
@@ -365,7 +374,8 @@ class Architecture:
             (role, weight, re.compile(self._pattern(template)))
             for role, preferred in self.family.roles.items()
             for weight in preferred.alternatives()
-            for template in {weight.name.replace("{block}", block) for block in blocks}
+            for name in filter(None, (weight.name, weight.in_mtp))
+            for template in {name.replace("{block}", block) for block in blocks}
         ]
 
     @cached_property

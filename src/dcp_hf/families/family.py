@@ -67,6 +67,8 @@ ROLE_KINDS: Mapping[str, RoleKind] = {
     # What a multi-token prediction (MTP) layer has in addition to a decoder layer's roles.
     **_kind("unscaled", "mtp_projection"),
     **_kind("other", "mtp_embedding_norm", "mtp_hidden_norm", "mtp_final_norm"),
+    # An MTP layer's copy of the head, in a family that stores no copy of the embedding beside it.
+    **_kind("other", "mtp_head"),
     # A vision tower that layouts can shard, and the merger that follows it.
     **_kind("other", "tower_patches", "tower_attention_norm", "tower_mlp_norm", "tower_final_norm"),
     **_kind("other", *(f"tower_{role}" for role in (*QKVO, *MLP)), "merger_in", "merger_out"),
@@ -106,6 +108,7 @@ class Weight:
             `transposed` applies only to a checkpoint that is saved without a source.
         otherwise: Another way to store the role. It is used for a checkpoint that has its name and
             lacks this one's.
+        in_mtp: The stored tensor's name in an MTP layer, if that is not `name`.
     """
 
     name: str
@@ -115,6 +118,7 @@ class Weight:
     transposed: bool = False
     either: bool = False
     otherwise: "Weight | None" = None
+    in_mtp: str | None = None
 
     def alternatives(self) -> "list[Weight]":
         """Returns this way to store the role, followed by the others in order of preference."""
@@ -163,6 +167,8 @@ class Family:
         spellings: The keys under which `config.json` gives a setting, where they are not its usual
             name, as in `{"rms_norm_eps": ("norm_eps",)}`. The first that is present is read.
             `defaults` and `constants` have the usual names.
+        derived: A function that is given the settings, and returns those that the model's config
+            class computes from them, such as `rope_parameters` from older keys.
         prefixes: The `Prefixes` that checkpoints use, starting with those of the published ones.
             The default covers a model with a head, and a base model without one.
         towers: The parts beside the language model, by the name of their module in transformers.
@@ -180,6 +186,8 @@ class Family:
             experts are ungated if the family has no role for their gate.
         beside_experts: A function of the sizes that returns the roles which an MoE layer has in
             addition to its router and routed experts, such as those of a shared expert.
+        beside_layers: A function of the sizes that returns the roles which the model has outside
+            its layers, in addition to its embedding, final norm and head.
         routed: A function of the sizes and a layer's number that tells whether it has experts.
         windowed: A function like `routed` that tells whether a layer applies `sliding_window`.
         rotated: A function like `routed` that tells whether a layer applies RoPE.
@@ -205,6 +213,7 @@ class Family:
     defaults: Mapping[str, Any] = field(default_factory=dict)
     constants: Mapping[str, Any] = field(default_factory=dict)
     spellings: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    derived: Callable[[Config], Config] = lambda settings: {}
     prefixes: tuple[Prefixes, ...] = (Prefixes("model."), Prefixes(""))
     towers: Mapping[str, Tower] = field(default_factory=dict)
     tied_by_text: bool = False
@@ -214,6 +223,7 @@ class Family:
     attention: Callable[[Sizes, int], tuple[str, ...]] = lambda sizes, layer: QKVO
     dense_mlp: Callable[[Sizes, int], tuple[str, ...]] = lambda sizes, layer: MLP
     beside_experts: Callable[[Sizes], tuple[str, ...]] = lambda sizes: ()
+    beside_layers: Callable[[Sizes], tuple[str, ...]] = lambda sizes: ()
     routed: LayerTest = never
     windowed: LayerTest = never
     rotated: LayerTest = always
@@ -258,7 +268,8 @@ class Family:
         for usual, keys in self.spellings.items():
             if present := [key for key in keys if key in text]:
                 stated[usual] = text[present[0]]
-        return {**self.defaults, **stated, **self.constants}
+        settings = {**self.defaults, **stated, **self.constants}
+        return {**settings, **self.derived(settings)}
 
 
 def fused(

@@ -87,9 +87,9 @@ def read_torch_dist(files: Checkpoint, catalog: Catalog, options: DistOptions) -
     piece_map, filled, problems = PieceMap(), Counter[str](), Problems()
     for chunk, where in located:
         for shard in _shards(chunk, where, model_settings):
-            expr, shift, _ = bindings[str(shard.name)]
+            expr, shift, padded = bindings[str(shard.name)]
             pieces = [piece for window in shard.windows for piece in expr.pieces(window)]
-            piece_map.add(where.storage, pieces, shift, expr=expr)
+            piece_map.add(where.storage, pieces, shift, expr=expr if padded else None)
             for source, window in pieces:
                 filled[source.name if source else ""] += window.numel
     # The map would take a second tensor with the same elements for a replica.

@@ -26,6 +26,8 @@ class RowOrder(NamedTuple):
     # Whether a fused tensor leaves out the roles that its layer borrows, as mcore-bridge's does.
     # Otherwise it has rows for them that are never used.
     omits_borrowed: bool = False
+    # Whether a gate that is one number for each head has one row, after all of `linear_qkv`'s.
+    gates_last: bool = False
 
 
 class RoleTensors:
@@ -44,6 +46,11 @@ class RoleTensors:
         tensor = self._architecture.tensor(role, self._place)
         return Zeros(tensor.shape) if role in self.borrowed else tensor
 
+    @property
+    def routed(self) -> bool:
+        """Whether the layer has experts."""
+        return self._architecture.family.routed(self.sizes, self._place.layer or 0)
+
     def __contains__(self, role: str) -> bool:
         return role in self._architecture.family.roles
 
@@ -59,7 +66,7 @@ def concatenated(tensors: RoleTensors, roles: Sequence[str]) -> Expr:
 
 def grouped_by(size: str) -> Arrangement:
     """Returns the arrangement in `sizes.<size>` groups, each with its share of every role."""
-    return lambda tensors, roles: _interleave(
+    return lambda tensors, roles: interleave(
         [tensors[role] for role in roles], getattr(tensors.sizes, size)
     )
 
@@ -71,17 +78,17 @@ def by_query_group(tensors: RoleTensors, roles: Sequence[str]) -> Expr:
     if "q_gate" in tensors:
         queries.append(tensors["q_gate"])
         if _known(tensors.row_order.gate_by_head, "its attention's gates"):
-            queries = [_interleave(queries, tensors.sizes.heads)]
+            queries = [interleave(queries, tensors.sizes.heads)]
     omitted = tensors.borrowed if tensors.row_order.omits_borrowed else ()
     others = [tensors[role] for role in (key, value) if role not in omitted]
-    return _interleave([*queries, *others], tensors.sizes.kv_heads)
+    return interleave([*queries, *others], tensors.sizes.kv_heads)
 
 
 def delta_convolution(tensors: RoleTensors, roles: Sequence[str]) -> Expr:
     """Groups the rows by key head, unless the module is transformers' own."""
     parts = [tensors[role] for role in roles]
     as_stored = _known(tensors.row_order.delta_as_stored, "Gated DeltaNet's convolution")
-    return _interleave(parts, 1 if as_stored else tensors.sizes.key_heads)
+    return interleave(parts, 1 if as_stored else tensors.sizes.key_heads)
 
 
 def latent_query(tensors: RoleTensors, roles: Sequence[str]) -> Expr:
@@ -121,7 +128,8 @@ def _with_adjacent_pairs(tensors: RoleTensors, roles: Sequence[str], *, per_head
     return concat([heads.narrow(1, 0, plain), rotary], 1).flatten(0, 1)
 
 
-def _interleave(tensors: list[Expr], groups: int) -> Expr:
+def interleave(tensors: list[Expr], groups: int) -> Expr:
+    """Returns `groups` groups of rows, each with its share of every tensor in turn."""
     return concat([tensor.unflatten(0, (groups, -1)) for tensor in tensors], 1).flatten(0, 1)
 
 

@@ -10,6 +10,7 @@ from dcp_hf.families import Architecture, Place, architecture_of, require_archit
 from dcp_hf.layouts.layout import Binding, PlainLayout
 from dcp_hf.layouts.megatron.arrangements import RoleTensors, RowOrder
 from dcp_hf.layouts.megatron.experts import ExpertBindings
+from dcp_hf.layouts.megatron.layer_kinds import numbered_among_all
 from dcp_hf.layouts.megatron.model import MegatronSettings
 from dcp_hf.layouts.megatron.modules.rule import Rule
 from dcp_hf.layouts.megatron.rules import EMBEDDING, FINAL_NORM, HEAD, rule_for, within_model
@@ -148,6 +149,8 @@ class MegatronLayout(PlainLayout):
 
         Such a tower can only be transformers' own module.
         """
+        if "self_attention_" in name:
+            name = numbered_among_all(name, self._architecture)
         found = rule_for(name, roles := self._architecture.family.roles)
         has_roles = "tower_patches" in roles
         return None if found and found[1].stack == "tower" and not has_roles else found

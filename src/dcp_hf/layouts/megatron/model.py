@@ -206,6 +206,8 @@ def _unsupported_settings(
         yield from (field for field in fields if getattr(each, field, None))
         differing = (f for f in _SAME_IN_ALL_LAYERS if getattr(each, f) != getattr(config, f))
         yield from (f"{field} by layer" for field in differing)
+    if _has_scalar_gates(config) and config.tensor_model_parallel_size > 1:
+        yield "head_wise_attn_gate with tensor parallelism"
     classes = {type(module) for chunk in chunks for module in chunk.modules()}
     if any(base.__name__ == _INTERLEAVED_MLP for cls in classes for base in cls.__mro__):
         yield _UNSUPPORTED[-1]
@@ -252,7 +254,13 @@ def _row_order(config: Any, chunks: Sequence[torch.nn.Module]) -> RowOrder:
         delta_as_stored=any(cls.__module__.startswith("transformers.") for cls in classes),
         indexer_rope=rope,
         omits_borrowed=any(cls.__module__.startswith("mcore_bridge.") for cls in classes),
+        gates_last=_has_scalar_gates(config),
     )
+
+
+def _has_scalar_gates(config: Any) -> bool:
+    """Tells whether attention has one row for each head's gate, as no release of Megatron has."""
+    return bool(getattr(config, "head_wise_attn_gate", None) and not config.attention_output_gate)
 
 
 def _zero_centered_by_role(

@@ -86,13 +86,15 @@ _MTP_NAMES = _by_name("MTP_LAYER") | {
 _RULES_BY_PREFIX: Mapping[str, tuple[Place, Mapping[str, _Candidates]]] = {
     "": (Place(), _by_name("MODEL")),
     "decoder.layers.": (Place(), _LAYER_NAMES),
+    "lightning_indexers.": (Place(), _by_name("BESIDE_LAYER")),
     "mtp.layers.": (Place(stack="mtp"), _MTP_NAMES),
     "vision_model.": (Place(stack="tower"), _by_name("TOWER")),
     "vision_model.decoder.layers.": (Place(stack="tower"), _by_name("TOWER_LAYER")),
 }
 _OUTER_MODEL = re.compile(r"(?:thinker\.)?(?:language_model\.)?")
 _GLOBAL_NAME = re.compile(
-    r"(?P<tower>vision_model\.)?(?:(?P<stack>(?:decoder|mtp)\.layers\.)(?P<layer>[0-9]{1,9})\.)?"
+    r"(?P<tower>vision_model\.)?"
+    r"(?:(?P<stack>(?:decoder|mtp)\.layers\.|lightning_indexers\.)(?P<layer>[0-9]{1,9})\.)?"
     r"(?:(?P<experts>.*\.experts\.experts\.)(?P<expert>[0-9]{1,9})\.)?(?P<rest>.*)",
     re.DOTALL,
 )

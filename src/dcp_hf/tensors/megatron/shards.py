@@ -26,6 +26,9 @@ from dcp_hf.tensors.megatron.loaded_rows import loaded_rows
 from dcp_hf.tensors.pytorch import wrap
 
 _UNNUMBERED = re.compile(r"(?:(?<=\blayers\.)|(?<=\bexperts\.experts\.))(?![0-9]+\.)")
+# Megatron-Bridge stacks the attention of Gemma 4's two kinds of layers apart. A key that has its
+# layer's number is in no stack, and does not need the kind.
+_LAYER_KIND = re.compile(r"(?<=[0-9]\.self_attention)_(?:sliding|global)\b")
 _GLU_HALF = re.compile(r"(.*\.linear_fc1\.(?:weight|bias))_([wv])")
 
 
@@ -143,7 +146,7 @@ def _shards(part: Any, strides: Sequence[int], offset: int, slot: int) -> Iterat
     if getattr(part, "flattened_range", None) is not None:
         raise Error(f"{part.key} is flattened optimizer state: pass the model's weights only.")
     check_unpadded(part)
-    key: str = part.key
+    key = _LAYER_KIND.sub("", part.key) if "self_attention_" in part.key else part.key
     sizes = (1,) * part.prepend_axis_num + tuple(part.local_shape)
     strides = (0,) * part.prepend_axis_num + tuple(strides)
     # Megatron-Bridge's one adapter for a rank's grouped experts has their key, but not their axis.

@@ -5,6 +5,7 @@
     MODEL         modules outside the layers, by their whole names
     LAYER         modules of a decoder layer, by their names within it
     STOCK_LAYER   those of LAYER that megatron-core's own layer specs build
+    BESIDE_LAYER  a layer's indexer that Megatron-Bridge keeps apart, in `lightning_indexers`
     MTP_LAYER     modules that an MTP layer has around its decoder layer
     TOWER         modules of a vision tower that is built from Megatron's layers, and
     TOWER_LAYER   of its layers

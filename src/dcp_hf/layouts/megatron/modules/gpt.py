@@ -1,7 +1,10 @@
 """This module has the rules for the modules of megatron-core's `GPTModel`."""
 
+from collections.abc import Sequence
+
 from dcp_hf.families.family import QKV
 from dcp_hf.layouts.megatron.arrangements import (
+    RoleTensors,
     by_query_group,
     delta_convolution,
     grouped_by,
@@ -10,6 +13,7 @@ from dcp_hf.layouts.megatron.arrangements import (
     latent_query,
 )
 from dcp_hf.layouts.megatron.modules.rule import ATTENTION, EXPERTS, Rule, linear, mlp, norm
+from dcp_hf.pieces import Expr
 
 _INDEXER = ATTENTION + "core_attention.indexer."
 _DELTA_ROLES = ("delta_q", "delta_k", "delta_v", "delta_z", "delta_beta", "delta_alpha")
@@ -29,6 +33,11 @@ def _delta_projection(module: str, parts: slice, folded_norm: str | None = None)
         folded_norm=folded_norm,
         sections=_DELTA_SECTIONS[parts],
     )
+
+
+def _by_tower_group(tensors: RoleTensors, roles: Sequence[str]) -> Expr:
+    grouped = hasattr(tensors.sizes, "tower_kv_heads")
+    return grouped_by("tower_kv_heads" if grouped else "tower_heads")(tensors, roles)
 
 
 MODEL = (
@@ -117,9 +126,13 @@ MTP_LAYER = (
 # A vision tower that is built from Megatron's layers has these.
 TOWER = (
     Rule("patch_embed.proj.{}", ("tower_patches",)),
-    norm("decoder.final_layernorm", "tower_final_norm"),
-    linear("projection.encoder.linear_fc1", "merger_in", tp_dim=0),
-    linear("projection.encoder.linear_fc2", "merger_out", tp_dim=1),
+    norm("decoder.final_layernorm", "tower_final_norm", "merger.patch_norm"),
+    linear(
+        "projection.encoder.linear_fc1", "merger_in", tp_dim=0, aliases=("merger.linear_fc1.{}",)
+    ),
+    linear(
+        "projection.encoder.linear_fc2", "merger_out", tp_dim=1, aliases=("merger.linear_fc2.{}",)
+    ),
 )
 TOWER_LAYER = (
     norm("input_layernorm", "tower_attention_norm"),
@@ -128,7 +141,7 @@ TOWER_LAYER = (
         ATTENTION + "linear_qkv",
         *("tower_q", "tower_k", "tower_v"),
         tp_dim=0,
-        arrange=grouped_by("tower_heads"),
+        arrange=_by_tower_group,
         folded_norm="tower_attention_norm",
     ),
     linear(ATTENTION + "linear_proj", "tower_o", tp_dim=1),

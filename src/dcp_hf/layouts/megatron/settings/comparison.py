@@ -7,7 +7,7 @@ from typing import Any
 
 from dcp_hf.config_overrides.fields import overridden
 from dcp_hf.errors import Error, listing
-from dcp_hf.layouts.megatron.settings import activations
+from dcp_hf.layouts.megatron.settings import activations, by_layer
 from dcp_hf.layouts.megatron.settings.components import COMPONENTS, Fields
 from dcp_hf.layouts.megatron.settings.live import ComputeSettings
 from dcp_hf.layouts.megatron.settings.rope import Rope
@@ -114,7 +114,8 @@ class _ModelComparison:
     def differences(self, translation: Translation) -> list[str]:
         """Describes each way in which the stage differs from a translated config."""
         present = (name for name in self._components if name not in self._settings.absent)
-        return [line for name in present for line in self._differences_in(name, translation)]
+        lines = [line for name in present for line in self._differences_in(name, translation)]
+        return [*lines, *by_layer.differences(translation, self._settings.layers)]
 
     def amend(
         self, config: Config, *, guess_absent: bool = False

@@ -5,12 +5,13 @@ Engine's. Nothing shows what a caller's own module computes, so its settings are
 """
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
 from dcp_hf.layouts.megatron.settings import activations, added_fields, rope
+from dcp_hf.layouts.megatron.settings.live_layers import LayerSettings, read_layers
 from dcp_hf.layouts.megatron.settings.rope import LLAMA3
 
 STOCK_PACKAGES = ("megatron.core.", "transformer_engine.")
@@ -48,6 +49,8 @@ class ComputeSettings:
     stock: tuple[str, ...] = ()
     # The components for which this pipeline stage has no module, though another stage may.
     absent: tuple[str, ...] = ()
+    # The settings of each layer that has its own.
+    layers: tuple[LayerSettings, ...] = ()
 
     @classmethod
     def of(
@@ -79,7 +82,8 @@ def read_settings(config: Any, models: Sequence[Any], *, hybrid: bool) -> Comput
     if callable(function := reader.values.pop("activation_func", None)):
         name = activations.name_of(function)
         reader.values |= {"activation_func": name} if name else {}
-    return ComputeSettings.of(reader.values, reader.stock, reader.absent, hybrid=hybrid)
+    settings = ComputeSettings.of(reader.values, reader.stock, reader.absent, hybrid=hybrid)
+    return settings if hybrid else replace(settings, layers=tuple(read_layers(models, _is_stock)))
 
 
 class _SettingsReader:
@@ -200,6 +204,8 @@ class _SettingsReader:
         """Reads RoPE's settings. `callers` are the modules that could change how it applies."""
         config, latent = self.config, bool(self.config.multi_latent_attention)
         modules = _children(attentions if latent else [model], "rotary_pos_emb")
+        if not latent and _children(attentions, "rotary_pos_emb"):
+            return  # Each layer has its own, which `read_layers` reads.
         if not attentions:
             self.absent.add("rope")
         untouched = all(
@@ -286,6 +292,10 @@ def _runs_stock(module: Any, *methods: str) -> bool:
         if name in vars(module) or not (owner is None or _is_from(owner, STOCK_PACKAGES)):
             return False
     return True
+
+
+def _is_stock(module: Any, method: str) -> bool:
+    return _runs_stock(module, method) and not _is_hooked(module)
 
 
 def _derives_from_stock(module: Any) -> bool:

@@ -12,6 +12,7 @@ from dcp_hf.errors import Error
 from dcp_hf.families import Architecture, registry, require_architecture
 from dcp_hf.families.family import EXPERT_MLP, MLP, QKV, SHARED_MLP, LayerTest
 from dcp_hf.layouts.megatron.settings import added_fields
+from dcp_hf.layouts.megatron.settings.by_layer import lacking_in_stock
 from dcp_hf.layouts.megatron.settings.rope import LLAMA3
 from dcp_hf.model_config import Config
 
@@ -181,6 +182,9 @@ class Translation:
         if (chunk := self.number("attention_chunk_size")) and "chunked_attention" in kinds:
             text = f"its attention keeps within chunks of {chunk} tokens"
             self._caveat(text, "window", int(chunk))
+        if "block_index_q" in self.roles:
+            seen = self.sizes.index_block * self.sizes.index_blocks
+            self._caveat(f"its indexer lets a query see {seen} tokens", "window", seen)
         if config.get("attn_temperature_tuning") and not all(self.by_layer(self.family.rotated)):
             first = self.number("floor_scale") or 1
             text = f"it scales queries from position {first} on"
@@ -416,4 +420,5 @@ def translate(config: Config) -> Translation:
     result.add_biases()
     result.add_routing()
     result.add_rope()
+    result.mismatches += map(Mismatch, lacking_in_stock(result))
     return result

@@ -11,6 +11,7 @@ from dcp_hf.layouts.megatron.arrangements import RowOrder
 from dcp_hf.layouts.megatron.modules.gpt import MTP_LAYER
 from dcp_hf.layouts.megatron.modules.rule import EXPERTS, Rule
 from dcp_hf.layouts.megatron.rules import EMBEDDING, FINAL_NORM, HEAD, STOCK_RULES, layer_rules
+from dcp_hf.layouts.megatron.settings.by_layer import lacking_in_stock
 from dcp_hf.layouts.megatron.settings.translation import Translation
 from dcp_hf.layouts.megatron.torch_dist.options import (
     INDEXER_ORDERS,
@@ -169,6 +170,8 @@ class ShardedKeys:
         model, family, sizes = self._model, self._model.family, self._model.sizes
         if len(family.norms) > 2:
             yield "it has more than two norms in a layer"
+        elif "post_attention_norm" in family.norms:
+            yield "its norms follow its attention and its MLP"
         if "k_norm" in model.roles and family.roles["q_norm"].shape(sizes) != (sizes.head_dim,):
             yield "its query and key norms span all heads"
         if len({"index_q" in roles for roles in model.attention}) > 1:
@@ -181,6 +184,7 @@ class ShardedKeys:
         roles = {role for layer in range(sizes.layers) for role in self._first_roles(layer)}
         if lacking := sorted(role for role in roles if self._rules.get(role) not in STOCK_RULES):
             yield f"its layers have weights for {', '.join(lacking)}"
+        yield from lacking_in_stock(model)
         model.add_biases()
         yield from (mismatch.text for mismatch in model.mismatches)
 
@@ -190,7 +194,7 @@ def mtp_layers_in(architecture: Architecture, names: Container[str]) -> int:
     count = 0
     while True:
         first = count * architecture.mtp_span
-        name = architecture.name("attention_norm", Place(layer=first, stack="mtp"))
+        name = architecture.name(architecture.family.norms[0], Place(layer=first, stack="mtp"))
         place = architecture.place_of(name)
         if name not in names or not place or place.stack != "mtp":
             return count
