@@ -32,6 +32,19 @@ class Multimodal(MegatronModule):
             self.add_module(name, cpu_megatron.blanked(tower))
 
 
+def holder(tensors, prefix):
+    """Returns a module that only has parameters, named and shaped like those under `prefix`."""
+    root = torch.nn.Module()
+    for name, tensor in tensors.items():
+        if name.startswith(prefix + "."):
+            *path, last = name.removeprefix(prefix + ".").split(".")
+            module = root
+            for step in path:
+                module = module._modules.setdefault(step, torch.nn.Module())
+            module.register_parameter(last, torch.nn.Parameter(torch.empty_like(tensor)))
+    return root
+
+
 class QwenTower(MegatronModule):
     """This is Qwen2.5-VL's tower in megatron-core's layers, for an image of one attention
     window.

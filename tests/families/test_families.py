@@ -30,12 +30,10 @@ def test_every_family_has_a_specimen():
 
 def towers_of(family, checkpoint):
     """Fresh modules of transformers' own; or, where it has none, bare holders of the tensors."""
-    if ZOO[family].like:
-        towers = {name: torch.nn.ModuleDict() for name in ZOO[family].towers}
-        for name, shape in ZOO[family].extra.items() if towers else ():
-            tower, module, _ = name.split(".")
-            towers[tower][module] = torch.nn.ParameterDict({"weight": torch.empty(shape)})
-        return towers
+    from harness import towers
+
+    if ZOO[family].like or ZOO[family].own_towers:
+        return {name: towers.holder(stored(checkpoint.path), name) for name in ZOO[family].towers}
     model = zoo.model_class(checkpoint.config)._from_config(checkpoint.config)
     holder = getattr(model, "thinker", model)
     if not hasattr(holder, ZOO[family].towers[0]):
@@ -79,7 +77,7 @@ def test_megatron_gives_transformers_logits_and_saves_what_it_loaded(family, spe
     for *_, logits in results[2:]:
         assert (logits[..., :VOCAB] - checkpoint.logits).abs().max() < 1e-4
     towers = results[0][2]
-    expected = original if ZOO[family].like else checkpoint.state
+    expected = original if ZOO[family].like or ZOO[family].own_towers else checkpoint.state
     assert bool(towers) == bool(ZOO[family].towers)
     for name, tensor in towers.items():
         (own,) = (t for n, t in expected.items() if f".{n}".endswith(f".{name}"))

@@ -14,7 +14,7 @@ from dcp_hf.families.family import EXPERT_MLP, Family, Prefixes, RoleKind, Weigh
 from dcp_hf.model_config import Config, Sizes
 from dcp_hf.pieces import Expr, Shape, Stored
 
-_DECODER_BLOCK = "{base}layers.{layer}."
+_DECODER_BLOCK = "{base}{layers}.{layer}."
 _NUMBER = "[0-9]{1,9}"
 # Planning loops over every expert of every layer, so a damaged config must not make them countless.
 _MAX_EXPERTS = 500_000
@@ -311,8 +311,17 @@ class Architecture:
             template = self.family.roles[role].name
             for prefixes in candidates:
                 if template.format(**prefixes._asdict(), param="weight") in self._names:
-                    return prefixes
-        return candidates[0]
+                    return self._with_stored_layers(prefixes)
+        return next((each for each in candidates if each.key in self.sizes.whole), candidates[0])
+
+    def _with_stored_layers(self, first: Prefixes) -> Prefixes:
+        """Returns `first`, or prefixes with its base whose name for the layers the tensors have."""
+        for other in self.family.prefixes:
+            if other.base == first.base and other.layers != first.layers:
+                start = f"{other.base}{other.layers}."
+                if any(name.startswith(start) for name in self._names):
+                    return other
+        return first
 
     def _stored_as(self, role: str, place: Place) -> tuple[Weight, str]:
         """Returns the alternative that this checkpoint uses for a role, and the tensor's name."""
@@ -353,7 +362,7 @@ class Architecture:
         if stack == "mtp":
             block = self.family.mtp_block.format(**fields, beyond=self.sizes.layers + (layer or 0))
         else:
-            block = f"{self._prefixes['base']}layers.{layer}."
+            block = f"{self._prefixes['base']}{self._prefixes['layers']}.{layer}."
         suffix = "_bias" if param == "bias" else ""
         name = template.format(**fields, block=block, expert=expert, param=param, _bias=suffix)
         # A template without a placeholder for the bias must not give the weight's name for it.

@@ -131,6 +131,10 @@ class Prefixes(NamedTuple):
     base: str
     top: str = ""
     towers: str = ""
+    # The name of the list of layers, within `base`.
+    layers: str = "layers"
+    # A key of `config.json`. A new checkpoint gets these prefixes if its config has the key.
+    key: str = ""
 
 
 class Tower(NamedTuple):
@@ -178,6 +182,8 @@ class Family:
             under which names. That is so if it renames modules or the model has towers.
         mtp_block: The value of `{block}` for an MTP layer. In it, `{layer}` counts the MTP layers
             from 0, and `{beyond}` continues the count of the decoder's layers.
+        mtp_copies: Whether an MTP layer that follows the decoder's has a copy of the embedding and
+            of the head.
         norms: The roles of the norms that every layer has around its attention and its MLP.
         attention: A function of the sizes and a layer's number that returns the roles of that
             layer's attention.
@@ -218,7 +224,8 @@ class Family:
     towers: Mapping[str, Tower] = field(default_factory=dict)
     tied_by_text: bool = False
     irregular: bool = False
-    mtp_block: str = "{base}layers.{beyond}."
+    mtp_block: str = "{base}{layers}.{beyond}."
+    mtp_copies: bool = True
     norms: tuple[str, ...] = ("attention_norm", "mlp_norm")
     attention: Callable[[Sizes, int], tuple[str, ...]] = lambda sizes, layer: QKVO
     dense_mlp: Callable[[Sizes, int], tuple[str, ...]] = lambda sizes, layer: MLP

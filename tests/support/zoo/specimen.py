@@ -34,6 +34,8 @@ class Specimen:
     like: str | None = None
     # The modules beside the language model.
     towers: tuple = ()
+    # Whether the bridges build them from the checkpoint's own code, which has the stored names.
+    own_towers: bool = False
     # Tensors that transformers would not write, with their shapes.
     extra: dict = field(default_factory=dict)
     # Words from the error of `megatron.config`, if stock megatron-core cannot express the model.

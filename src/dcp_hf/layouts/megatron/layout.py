@@ -19,6 +19,8 @@ from dcp_hf.layouts.megatron.settings.new_config import new_config
 from dcp_hf.pieces import Expr, Shape, Stored
 
 _MEGATRON_MODULES = ("embedding.", "decoder.", "mtp.", "output_layer.", "vision_model.decoder.")
+# Megatron-Bridge has its own names for Qwen's towers.
+_BRIDGE_TOWERS = {"vision_model": "visual", "audio_model": "audio_tower"}
 # The order of a tensor's rows never changes which stored tensors they come from.
 _ANY_ROW_ORDER = RowOrder(False, False, (True, True))
 
@@ -207,9 +209,7 @@ class _TowerNames:
     def __init__(self, architecture: Architecture, names: Container[str]) -> None:
         self._architecture, self._names = architecture, names
         self._modules = {module: module for module in architecture.family.towers}
-        if "visual" in self._modules:
-            # This is Megatron-Bridge's name for Qwen3-VL's tower.
-            self._modules["vision_model"] = "visual"
+        self._modules |= {own: m for own, m in _BRIDGE_TOWERS.items() if m in self._modules}
         modules = "|".join(map(re.escape, self._modules)) or "(?!)"
         # mcore-bridge gathers all towers under `visual`.
         self._pattern = re.compile(rf"(?:thinker\.)?(?:visual\.)?({modules})\.(.+)")

@@ -281,6 +281,7 @@ class Translation:
         """Translates `rope_parameters`, or the older `rope_scaling` and `rope_theta`."""
         rope = self._rope_parameters()
         kind = rope.get("rope_type") or rope.get("type") or "default"
+        kind = "yarn" if kind == "deepseek_yarn" else kind
         base = self.number("rope_theta", rope)
         self.arguments |= {"position_embedding_type": "rope", "rotary_base": base}
         if self.latent:
@@ -311,6 +312,9 @@ class Translation:
                 )
         elif kind not in ("default", "mrope"):
             self._mismatch(f"its RoPE scaling is {kind}", "rope")
+        if self.number("llama_4_scaling_beta", rope):
+            first = int(self._required("original_max_position_embeddings", rope))
+            self._caveat(f"it scales queries from position {first} on", "window", first)
         self._add_multimodal_rope(rope, scaled=kind in ("yarn", "llama3"))
 
     def _rope_parameters(self) -> Config:
@@ -384,7 +388,7 @@ class Translation:
     def _add_multimodal_rope(self, rope: Config, *, scaled: bool) -> None:
         """Translates the axes for time, height and width. For text, the three are equal."""
         sections = rope.get("mrope_section") or self.config.get("mrope_section")
-        if not sections or not self.family.towers:
+        if not sections or not self.family.towers or self.config.get("one_position_axis"):
             return
         if not isinstance(sections, list):
             raise Error(
