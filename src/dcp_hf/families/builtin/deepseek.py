@@ -20,11 +20,13 @@ from dcp_hf.families.family import (
     SHARED_MLP,
     Family,
     LayerTest,
+    Prefixes,
     Weight,
     always,
     by_layer,
     roles_if,
 )
+from dcp_hf.families.wrapper import wrapper
 from dcp_hf.model_config import Sizes, setting
 
 _INDEXER = ATTENTION + "indexer."
@@ -162,4 +164,14 @@ KIMI_K2 = DEEPSEEK_V3.derive("kimi_k2", "DeepseekV3")
 
 KIMI_VL = multimodal(
     DEEPSEEK_V3, "kimi_vl", "KimiVL", "vision_tower", "multi_modal_projector", prefixes=SIDE_BY_SIDE
+)
+
+KIMI_K25 = wrapper(
+    DEEPSEEK_V3,
+    "kimi_k25",
+    "Kimi_K25",
+    "vision_tower",
+    "mm_projector",
+    # transformers saves the language model's layers under the name that its tower's have.
+    prefixes=(*SIDE_BY_SIDE, Prefixes("language_model.model.", "language_model.", layers="blocks")),
 )

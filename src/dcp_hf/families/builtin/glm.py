@@ -1,9 +1,11 @@
-"""This module declares GLM-4, its successors with experts, and GLM-4.5V."""
+"""This module declares GLM-4, its successors with experts, and those that see."""
 
 from dcp_hf.families.building_blocks import (
     FOUR_NORMS,
     FUSED_GATE_UP,
     HEAD_NORMS,
+    NULLABLE_HEAD_DIM,
+    NULLABLE_KV_HEADS,
     STRICT_KV_HEADS,
     multimodal,
     norm,
@@ -41,6 +43,17 @@ GLM4 = LLAMA.derive(
     },
     norms=FOUR_NORMS,
     biased=roles_if(attention_bias=QKV),
+)
+
+GLM4V = multimodal(
+    GLM4,
+    "glm4v",
+    "Glm4v",
+    "visual",
+    sizes=NULLABLE_KV_HEADS | NULLABLE_HEAD_DIM,
+    defaults={"rms_norm_eps": 1e-5, "partial_rotary_factor": 1.0, "mrope_section": [8, 12, 12]},
+    tied_by_text=True,
+    biased=lambda s: QKV,
 )
 
 GLM4_MOE = with_deepseek_experts(LLAMA, dense_layers=1).derive(

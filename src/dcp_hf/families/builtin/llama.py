@@ -1,4 +1,4 @@
-"""This module declares Llama, from which every other family derives, and Mistral and Phi-3."""
+"""This module declares Llama, from which every other family derives, and its close relatives."""
 
 from dcp_hf.families.building_blocks import (
     ATTENTION,
@@ -61,6 +61,13 @@ LLAMA = Family(
     biased=roles_if(attention_bias=QKVO, mlp_bias=MLP),
     optional=("*.rotary_emb.inv_freq",),
     fp32=("*.e_score_correction_bias",),
+)
+
+INTERNLM3 = LLAMA.derive(
+    "internlm3",
+    "InternLM3",
+    defaults={"num_key_value_heads": 2, "head_dim": 128, "rms_norm_eps": 1e-5},
+    spellings={"attention_bias": ("qkv_bias", "attention_bias"), "mlp_bias": ("bias", "mlp_bias")},
 )
 
 MISTRAL = LLAMA.derive(

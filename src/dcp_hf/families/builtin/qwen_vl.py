@@ -1,4 +1,4 @@
-"""This module declares Qwen2.5-VL, Qwen3-VL and Qwen3-Omni."""
+"""This module declares Qwen2-VL and its successors, and the Omni models."""
 
 from dcp_hf.families.building_blocks import (
     NESTED,
@@ -27,15 +27,26 @@ def _linear(module: str, rows: Size, columns: Size) -> Weight:
 
 
 _width = _vision("hidden_size", default=3584)
+_QWEN2_VL = {"rope_theta": 1e6, "mrope_section": [16, 24, 24]}
+
+QWEN2_VL = multimodal(
+    QWEN2,
+    "qwen2_vl",
+    "Qwen2VL",
+    "visual",
+    sizes={"window_edge": setting("max_window_layers", default=80, least=0, nullable=False)},
+    defaults=_QWEN2_VL | {"num_key_value_heads": 8, "rms_norm_eps": 1e-5},
+    prefixes=(Prefixes("model."), *NESTED),
+    tied_by_text=True,
+)
 
 # This family's vision tower has roles, so that a layout can shard it.
 QWEN2_5_VL = multimodal(
-    QWEN2,
+    QWEN2_VL,
     "qwen2_5_vl",
     "Qwen2_5_VL",
     "visual",
     sizes={
-        "window_edge": setting("max_window_layers", default=80, least=0, nullable=False),
         "tower_layers": _vision("depth", default=32),
         "tower_hidden": _width,
         "tower_heads": _vision("num_heads", default=16),
@@ -66,14 +77,7 @@ QWEN2_5_VL = multimodal(
         "merger_in": _linear(_VISUAL + "merger.mlp.0", lambda s: s.merged, lambda s: s.merged),
         "merger_out": _linear(_VISUAL + "merger.mlp.2", lambda s: s.tower_out, lambda s: s.merged),
     },
-    defaults={
-        "num_key_value_heads": 8,
-        "rms_norm_eps": 1e-5,
-        "rope_theta": 1e6,
-        "mrope_section": [16, 24, 24],
-    },
-    prefixes=(Prefixes("model."), *NESTED),
-    tied_by_text=True,
+    prefixes=QWEN2_VL.prefixes,
 )
 
 _QWEN3_VL = {"rope_theta": 5e5, "mrope_section": [24, 20, 20], "mrope_interleaved": True}
@@ -92,19 +96,33 @@ QWEN3_VL_MOE = multimodal(
     windowed=never,
 )
 
+_THINKER = (
+    Prefixes("thinker.model.", top="thinker.", towers="thinker."),
+    Prefixes("thinker.model.language_model.", top="thinker.", towers="thinker.model."),
+)
+
+
+def _omni_towers(*speech: str) -> dict[str, Tower]:
+    """Returns the thinker's towers, and the modules beside it that generate speech."""
+    generators = {module: Tower((module + ".",), switch="enable_audio_output") for module in speech}
+    return towers("visual", "audio_tower") | generators
+
+
+QWEN2_5_OMNI = multimodal(
+    QWEN2,
+    "qwen2_5_omni",
+    "Qwen2_5Omni",
+    defaults=_QWEN2_VL | {"num_key_value_heads": 4, "sliding_window": 32768},
+    prefixes=_THINKER,
+    towers=_omni_towers("talker", "token2wav"),
+)
+
 QWEN3_OMNI_MOE = multimodal(
     QWEN3_MOE,
     "qwen3_omni_moe",
     "Qwen3OmniMoe",
     defaults=_QWEN3_VL | {"rope_theta": 1e6, "norm_topk_prob": True},
-    prefixes=(
-        Prefixes("thinker.model.", top="thinker.", towers="thinker."),
-        Prefixes("thinker.model.language_model.", top="thinker.", towers="thinker.model."),
-    ),
-    towers={
-        **towers("visual", "audio_tower"),
-        "talker": Tower(("talker.",), switch="enable_audio_output"),
-        "code2wav": Tower(("code2wav.",), switch="enable_audio_output"),
-    },
+    prefixes=_THINKER,
+    towers=_omni_towers("talker", "code2wav"),
     windowed=never,
 )
