@@ -120,7 +120,7 @@ class Additions:
 
     def to_spec(self, layer):
         attention = layer.self_attention.submodules
-        if self.kind.startswith("gemma") or self.kind == "glm4":
+        if self.kind.startswith("gemma") or self.kind in ("glm4", "glm4v"):
             attention.linear_proj = parts_of(layer.mlp).linear_fc2 = _Normed
         if self.kind in ("olmoe", "minimax_m2"):
             attention.q_layernorm = ModuleSpec(_WideNorm, {"heads": "num_attention_heads"})

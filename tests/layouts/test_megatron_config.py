@@ -88,7 +88,7 @@ def configured(*cases):
 
 GAPS = {family: each.gap for family, each in zoo.ZOO.items() if each.gap}
 if find_spec("megatron.core.transformer.mla_qk_norm_config"):
-    GAPS["kimi_vl"] = "no norm before its query"
+    GAPS |= dict.fromkeys(("kimi_vl", "sarvam_mla"), "no norm before its query")
 LIMITS = {family: each.limit for family, each in zoo.ZOO.items() if each.limit}
 # The families for which the installed megatron-core has the config's fields.
 BUILT = [f for f, each in zoo.ZOO.items() if not (each.newer and models.pinned_megatron())]
@@ -227,6 +227,8 @@ def tiny_config(family):
     config = filled_in(family, TINY[family])
     text = model_config.text_of(config)
     text |= {"hidden_size": 336, "num_attention_heads": 42, "num_key_value_heads": 7}
+    if "out_hidden_size" in config.get("vision_config", {}):
+        config["vision_config"]["out_hidden_size"] = text["hidden_size"]
     return filled_in(family, config)
 
 

@@ -157,6 +157,7 @@ SPECIMENS = {
     "llava_onevision1_5": Specimen(
         seeing(_QWEN3, QWEN_TOWER),
         (LAYER + "self_attn.q_norm.weight", "visual.class_embedding"),
+        {r"^model\.model\.": "model."},
         towers=VISUAL,
         own_towers=True,
     ),

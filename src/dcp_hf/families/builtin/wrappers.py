@@ -47,7 +47,8 @@ LLAVA_ONEVISION1_5 = wrapper(
     "llava_onevision1_5",
     "LlavaOnevision15",
     "visual",
-    prefixes=(Prefixes("model."), *NESTED),
+    # transformers saves a model that it built from a config with the last of these.
+    prefixes=(Prefixes("model."), *NESTED, Prefixes("model.model.")),
 )
 
 OVIS2_5 = wrapper(
