@@ -34,7 +34,9 @@ modeling_deepseek_v2.DeepseekV2Moe.num_experts = LATENT["n_routed_experts"]
 def with_megatron_models():
     """Returns a test's cases for the families whose megatron-core model `harness` can build."""
     return [
-        pytest.param(family, marks=[pytest.mark.newer_megatron] * each.newer)
+        pytest.param(
+            family, marks=[pytest.mark.newer_megatron] * each.newer + [pytest.mark.long] * each.long
+        )
         for family, each in ZOO.items()
         if each.builder
     ]

@@ -1,5 +1,7 @@
 """This module has the specimens that differ from others only in names, prefixes or towers."""
 
+from dataclasses import replace
+
 import transformers
 
 from tests.support.zoo.specimen import (
@@ -47,7 +49,7 @@ def _hearing(text, tower):
     return {"text_config": text, "audio_config": tower, "tie_word_embeddings": False}
 
 
-SPECIMENS = {
+_ALL = {
     "internlm3": Specimen(
         HEADS | {"qkv_bias": True, "bias": True}, (LAYER + "self_attn.q_proj.weight",)
     ),
@@ -162,3 +164,5 @@ SPECIMENS = {
         own_towers=True,
     ),
 }
+_ALWAYS = ("hy_v3", "sarvam_moe", "kimi_k25", "ovis2_5")
+SPECIMENS = {family: replace(each, long=family not in _ALWAYS) for family, each in _ALL.items()}

@@ -48,6 +48,8 @@ class Specimen:
     builder: str | None = "cpu_megatron"
     # Whether that model needs megatron-core 0.21.
     newer: bool = False
+    # Whether it is compared with transformers only with `--all`, since a close relative always is.
+    long: bool = False
     # A `Bridged` for "megatron-bridge" or "mcore-bridge", if its own model and loader are checked.
     bridges: dict = field(default_factory=dict)
 

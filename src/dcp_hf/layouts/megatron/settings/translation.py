@@ -395,8 +395,9 @@ class Translation:
             raise Error(
                 f"config.json's mrope_section is {sections!r}, not a list: correct the file."
             )
-        if scaled or self.config.get("mrope_interleaved"):
-            how = "is scaled" if scaled else "interleaves its axes"
+        # megatron-core's multimodal RoPE fails with `rotary_interleaved`.
+        if scaled or self.config.get("mrope_interleaved") or self.sizes.rope_interleaved:
+            how = "is scaled" if scaled else "interleaves its axes or its pairs"
             self._caveat(f"its multimodal RoPE {how}; the plain RoPE given here suits text only")
         else:
             self.fields["mrope_section"] = list(sections)
