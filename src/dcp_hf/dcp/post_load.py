@@ -253,7 +253,8 @@ class PostLoadInit:
                     torch.nn.init.kaiming_uniform_(value, a=math.sqrt(5))
                 elif _starts_random(member):
                     value.normal_()
-            tensors.after_load += (
+            # This comes first, since DoRA's magnitudes are derived only for untrained factors.
+            tensors.after_load[:0] = (
                 partial(assign, t, value) for t in from_torch(member.name, tensor)
             )
         tensors.after_load.append(partial(_record, [member.attribute for member in emptied]))

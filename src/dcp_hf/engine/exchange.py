@@ -1,11 +1,11 @@
 """This module passes boxes of fp32 values between ranks.
 
 Tensor data normally never leaves its rank. Two features need a little of it from other ranks: a
-LoRA merge needs their shards of the factors, and quantization needs their partial amax of each
-scale block that spans ranks. Both describe that need in an `ExchangePlan`, and one of two
-transports carries it out. `StoreExchange` goes through the workspace of a save, which has no
-process group. `GroupExchange` prepares point-to-point messages for a weight sync, which has no
-store.
+LoRA merge needs their shards of the factors (and for DoRA, their parts of each row's norm), and
+quantization needs their partial amax of each scale block that spans ranks. Both describe that need
+in an `ExchangePlan`, and one of two transports carries it out. `StoreExchange` goes through the
+workspace of a save, which has no process group. `GroupExchange` prepares point-to-point messages
+for a weight sync, which has no store.
 """
 
 import math
@@ -52,6 +52,8 @@ class ExchangePlan:
     received: dict[Hashable, list[SharedBox]] = field(default_factory=dict)
     # Its own boxes again, by the rank that needs them. Only `add_receivers` fills this in.
     receivers: dict[int, list[SharedBox]] = field(default_factory=dict)
+    # A second exchange, of values that follow from this one's. All ranks have one, or none has.
+    then: "ExchangePlan | None" = None
 
     def by_sender(self) -> dict[int, list[SharedBox]]:
         """Returns the boxes that this rank needs, by the rank that has them."""
@@ -135,6 +137,8 @@ def add_receivers(plans: Sequence[ExchangePlan]) -> None:
     for receiver, plan in enumerate(plans):
         for sender, boxes in plan.by_sender().items():
             plans[sender].receivers[receiver] = boxes
+    if later := [plan.then for plan in plans if plan.then]:
+        add_receivers(later)
 
 
 class GroupExchange:

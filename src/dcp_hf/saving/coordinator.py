@@ -181,7 +181,7 @@ class Coordinator:
                 for rank, write in enumerate(writes)
             ],
             [(name, c.origin, other) for name, c in plan.chunks.items() for other in c.tied],
-            planning.roster_of(writes, (rank for rank, own in enumerate(factors) if own.sent)),
+            planning.roster_of(writes, factors),
             sum(staged.size for write in writes for staged in write.staged.values()),
         )
         if self._options_key and planning.key_covers_source(self._options):

@@ -35,7 +35,7 @@ from dcp_hf.planners.save.regions import LocalPlans, LocalSavePlan
 from dcp_hf.planners.save.vocabulary import with_added_tokens
 from dcp_hf.planners.save.write_plan import WritePlan
 from dcp_hf.state_dict.signature import Items
-from dcp_hf.storage.commit.marks import Roster, bits_of
+from dcp_hf.storage.commit.marks import Roster, State, bits_of
 from dcp_hf.storage.side_files.tokenizer import tokenizer_size
 from dcp_hf.storage.stores.store import Store
 from dcp_hf.storage.wire import unpacked
@@ -160,10 +160,11 @@ def _without_fallbacks(plan: LocalSavePlan, names: Set[str]) -> LocalSavePlan:
     )
 
 
-def roster_of(writes: Sequence[WritePlan], factor_senders: Iterable[int] = ()) -> Roster:
-    """Returns which ranks will stage data for others. `factor_senders` stage LoRA factors."""
-    states = {
-        "factors": list(factor_senders),
+def roster_of(writes: Sequence[WritePlan], factors: Sequence[ExchangePlan] = ()) -> Roster:
+    """Returns which ranks will stage data for others. `factors` is from `plan_factors`."""
+    states: dict[State, list[int]] = {
+        "factors": [rank for rank, plan in enumerate(factors) if plan.sent],
+        "norms": [rank for rank, plan in enumerate(factors) if plan.then and plan.then.sent],
         "amax": [
             r for r, plan in enumerate(writes) if any(e.boundaries.own for e in plan.encodings)
         ],
@@ -171,9 +172,8 @@ def roster_of(writes: Sequence[WritePlan], factor_senders: Iterable[int] = ()) -
     }
     if not any(states.values()):
         return Roster(len(writes))
-    factors, amax, done = map(bits_of, states.values())
-    begun = factors | amax | done
-    return Roster(len(writes), {"begun": begun, "factors": factors, "amax": amax, "done": done})
+    states["begun"] = [rank for ranks in states.values() for rank in ranks]
+    return Roster(len(writes), {state: bits_of(ranks) for state, ranks in states.items()})
 
 
 def saves_adapter(options: SaveOptions) -> bool:

@@ -142,7 +142,7 @@ class RankSave:
         options, store, rank, workspace = self.options, self._store, self._rank, message.workspace
         plan, factors, schedules = self._unpacked(message.write_plan)
         stages = workspace.exchanges_data and workspace.roster.expects(rank, "begun")
-        if stages or plan.files or (factors and factors.received):
+        if stages or plan.files or (factors and (factors.received or factors.then)):
             workspace.join(store)
         if stages:
             workspace.check(store)

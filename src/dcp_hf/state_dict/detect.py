@@ -58,6 +58,8 @@ class Group:
     kept: set[LocalTensor] = field(default_factory=set)
     # The keys that lead to the group's dict, if it is a plain one.
     outer: Path = ()
+    # A load calls these once the tensors are filled, to update what is derived from them.
+    after_load: list[Callable[[], None]] = field(default_factory=list)
 
 
 def suffixes(name: str) -> list[str]:

@@ -19,7 +19,7 @@ from dcp_hf.planners.save.vocabulary import rows_in_use
 from dcp_hf.storage.options import parse_size
 from dcp_hf.sync.buckets import BucketGather, ExportedTensor, plan_buckets
 from dcp_hf.sync.global_plan import GlobalSendPlan
-from dcp_hf.sync.sending import Sender, SendTensors, host
+from dcp_hf.sync.sending import Sender, SendTensors, exchange_norms, host
 from dcp_hf.sync.state import State, as_dict
 from dcp_hf.sync.ties import TieChecks
 
@@ -133,6 +133,7 @@ def export_weights(
     )
     with ranks.exchanging(factors):
         pass
+    exchange_norms(ranks, send_tensors, rank_plan.factors)
     rank_plan.tie_checks.check(ranks, send_tensors, limit)
     buckets = _buckets(ranks, send_tensors, rank_plan.buckets, rank)
     # A generator that has not started would not notice that it is dropped.

@@ -27,7 +27,7 @@ from dcp_hf.sync.global_plan import GlobalSendPlan
 from dcp_hf.sync.receiving import AdapterCatalog, ReceivePlan, Receiver, token_counts
 from dcp_hf.sync.rounds import Round, RoundExecutor
 from dcp_hf.sync.routes import Transfer, plan_routes
-from dcp_hf.sync.sending import Sender, SendTensors, host
+from dcp_hf.sync.sending import Sender, SendTensors, exchange_norms, host
 from dcp_hf.sync.state import CHANGED, State, as_dict
 from dcp_hf.sync.ties import TieChecks
 from dcp_hf.tensors.local import LocalTensors
@@ -141,6 +141,7 @@ class Resharder:
         ranks.run_step(lambda: self._check_samples(gathered) if gathered else None)
         with ranks.exchanging(factors):
             pass
+        exchange_norms(ranks, send_tensors, rank_plan.factors)
         rank_plan.tie_checks.check(ranks, send_tensors, self._budget)
         receiver = self._receiver
         padding = receiver.padding if receiver else ()

@@ -62,6 +62,16 @@ class SendTensors(NamedTuple):
         return [Message(*message) for message in messages]
 
 
+def exchange_norms(ranks: Ranks, tensors: SendTensors | None, plan: ExchangePlan | None) -> None:
+    """Passes the parts of DoRA's norms, once the factors have passed. All ranks must call this."""
+    if plan and plan.then:
+        messages = ranks.run_step(
+            lambda: tensors.factor_messages(ranks, plan.then) if tensors else []
+        )
+        with ranks.exchanging(messages):
+            pass
+
+
 def _ready_to_send(tensors: LocalTensors, merge: Merge | None) -> SendTensors:
     """Returns the tensors once they are known to have memory, and their values are final."""
     check_allocated(tensors)

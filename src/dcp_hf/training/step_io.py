@@ -168,7 +168,7 @@ class StepIO:
         """Raises now, and not at the first save, if no config.json describes a Megatron model."""
 
         def plan() -> None:
-            if (model := self._model_of(state)).megatron and not model.adapter:
+            if not (model := self._model_of(state)).adapter and model.megatron:
                 self._plan(self._writer, self.options.save_planner(model), model.weights())
 
         self.ranks.run_step(plan)

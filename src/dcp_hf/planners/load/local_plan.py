@@ -47,6 +47,7 @@ def plan_load(
     planning.check_sources()
     binder.problems.raise_any()
     local_tensors = [local for group in groups for local in group.local_tensors]
+    binder.tensors.after_load += (update for group in groups for update in group.after_load)
     binder.tensors.after_load.append(partial(update_masters, local_tensors))
     return LocalLoad(binder.plan, binder.tensors)
 

@@ -20,11 +20,17 @@ from typing import Literal, NamedTuple
 
 from dcp_hf.storage.stores.store import Store
 
-# A rank has "begun", or has staged for others its LoRA "factors", its partial "amax" values, or its
-# chunks ("done").
-State = Literal["begun", "factors", "amax", "done"]
+# A rank has "begun", or has staged for others its LoRA "factors", its parts of DoRA's "norms", its
+# partial "amax" values, or its chunks ("done").
+State = Literal["begun", "factors", "norms", "amax", "done"]
 # These are the suffixes of the marks' file names, which are part of the stored format.
-_SUFFIXES: dict[State, str] = {"begun": "begun", "factors": "lent", "amax": "noted", "done": "done"}
+_SUFFIXES: dict[State, str] = {
+    "begun": "begun",
+    "factors": "lent",
+    "norms": "norms",
+    "amax": "noted",
+    "done": "done",
+}
 # More ranks to a folder make each listing longer. Fewer add two round trips for each further level.
 FAN_OUT = 16
 # In a small job, the pauses between polls grow from the first of these to the second.

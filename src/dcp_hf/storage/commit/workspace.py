@@ -106,6 +106,10 @@ class Workspace:
         """Returns the path of the LoRA factors that a rank stages."""
         return f"{self.name}/staged/{rank}.factors"
 
+    def norms_file(self, rank: int) -> str:
+        """Returns the path of a rank's parts of DoRA's norms, for rows that span ranks."""
+        return f"{self.name}/staged/{rank}.norms"
+
     @property
     def parts(self) -> str:
         """The folder in which a store may keep the parts of unfinished uploads."""
