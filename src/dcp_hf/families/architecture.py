@@ -183,6 +183,9 @@ class Architecture:
             return Place(layer=layer)
         if not self._mtp_trails and (match := self._mtp_layer.match(name)):
             return Place(layer=int(match["layer"]), stack="mtp")
+        for pattern, offset in self._numbered_outside_layers:
+            if match := pattern.fullmatch(name):
+                return Place(layer=int(match["layer"]) + offset)
         return None
 
     def shape_of(self, name: str) -> Shape | None:
@@ -285,8 +288,8 @@ class Architecture:
     def _roles_in(self, layer: int) -> Iterator[tuple[str, int | None]]:
         """Yields each role of a layer, with the expert's number if it is an expert's."""
         roles = self.family.layer_roles(self.sizes, layer)
-        of_experts = [role for role in roles if role in EXPERT_MLP]
-        yield from ((role, None) for role in roles if role not in EXPERT_MLP)
+        of_experts = [role for role in roles if role.endswith(EXPERT_MLP)]
+        yield from ((role, None) for role in roles if role not in of_experts)
         for expert in range(self.sizes.experts if of_experts else 0):
             yield from ((role, expert) for role in of_experts)
 
@@ -363,6 +366,10 @@ class Architecture:
             block = self.family.mtp_block.format(**fields, beyond=self.sizes.layers + (layer or 0))
         else:
             block = f"{self._prefixes['base']}{self._prefixes['layers']}.{layer}."
+        if "{previous}" in template:
+            fields["previous"] = (layer or 0) - 1
+        elif "{second_pool}" in template:
+            fields["second_pool"] = self.sizes.experts + (expert or 0)
         suffix = "_bias" if param == "bias" else ""
         name = template.format(**fields, block=block, expert=expert, param=param, _bias=suffix)
         # A template without a placeholder for the bias must not give the weight's name for it.
@@ -372,19 +379,34 @@ class Architecture:
         """Returns a stored tensor's first role, its `Weight`, and "weight" or "bias"."""
         for role, weight, pattern in self._role_patterns:
             if (match := pattern.fullmatch(name)) and (role != "score" or self._is_classifier):
-                is_bias = "bias" in (match.groupdict().get("param") or "")
+                found = match.groupdict()
+                if "second_pool" in found and int(found["second_pool"]) < self.sizes.experts:
+                    continue
+                is_bias = "bias" in (found.get("param") or "")
                 return role, weight, "bias" if is_bias else "weight"
         return None
 
     @cached_property
     def _role_patterns(self) -> list[tuple[str, Weight, re.Pattern[str]]]:
         blocks = [_DECODER_BLOCK, *(() if self._mtp_trails else [self.family.mtp_block])]
+        # The names of a second pool's experts also match the first pool's patterns.
+        roles = sorted(self.family.roles.items(), key=lambda r: "{second_pool}" not in r[1].name)
         return [
             (role, weight, re.compile(self._pattern(template)))
-            for role, preferred in self.family.roles.items()
+            for role, preferred in roles
             for weight in preferred.alternatives()
             for name in filter(None, (weight.name, weight.in_mtp))
             for template in {name.replace("{block}", block) for block in blocks}
+        ]
+
+    @cached_property
+    def _numbered_outside_layers(self) -> list[tuple[re.Pattern[str], int]]:
+        """The patterns of layers' tensors that are stored apart, with their numbers' offsets."""
+        templates = (weight.name for weight in self.family.roles.values())
+        return [
+            (re.compile(self._pattern(template)), int("{previous}" in template))
+            for template in templates
+            if template.startswith("{base}") and template.endswith(("{layer}", "{previous}"))
         ]
 
     @cached_property
@@ -395,7 +417,8 @@ class Architecture:
         """Returns a regular expression for all the names that a template can give."""
         return template.replace(".", r"\.").format(
             **{key: re.escape(prefix) for key, prefix in self._prefixes.items()},
-            layer=f"(?P<layer>{_NUMBER})",
+            **dict.fromkeys(("layer", "previous"), f"(?P<layer>{_NUMBER})"),
+            second_pool=f"(?P<second_pool>{_NUMBER})",
             expert=_NUMBER,
             param="(?P<param>weight|bias)",
             _bias="(?P<param>_bias)?",

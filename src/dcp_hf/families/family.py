@@ -95,6 +95,8 @@ class Weight:
             `{base}` is the prefix of the language model's body, such as "model.".
             `{top}` and `{towers}` are the prefixes of its head and its towers, and often empty.
             `{layer}` and `{expert}` are the layer's and the expert's number.
+            `{previous}` is one less than `{layer}`.
+            `{second_pool}` is `{expert}` plus the number of experts.
             `{param}` is "weight" or "bias".
             `{_bias}` is empty for the weight, and "_bias" for the bias.
         shape: A function from the model's sizes to the stored weight's shape. Give it as
@@ -147,6 +149,9 @@ class Tower(NamedTuple):
     prefixes: tuple[str, ...]
     # A key of `config.json` that is false for a model without this tower.
     switch: str | None = None
+    # Where transformers' module names a tensor otherwise than the files do, the regular expressions
+    # and replacements that give its stored name. They apply in turn, to what follows the prefix.
+    renames: tuple[tuple[str, str], ...] = ()
 
 
 @dataclass(frozen=True)

@@ -19,8 +19,8 @@ from dcp_hf.layouts.megatron.settings.new_config import new_config
 from dcp_hf.pieces import Expr, Shape, Stored
 
 _MEGATRON_MODULES = ("embedding.", "decoder.", "mtp.", "output_layer.", "vision_model.decoder.")
-# Megatron-Bridge has its own names for Qwen's towers.
-_BRIDGE_TOWERS = {"vision_model": "visual", "audio_model": "audio_tower"}
+# Megatron-Bridge has its own names for some towers.
+_BRIDGE_TOWERS = {"vision_model": "visual", "audio_model": "audio_tower", "vision": "vision_tower"}
 # The order of a tensor's rows never changes which stored tensors they come from.
 _ANY_ROW_ORDER = RowOrder(False, False, (True, True))
 
@@ -218,8 +218,11 @@ class _TowerNames:
         """Returns the name that the checkpoint has or would have for it, if it is a tower's."""
         if not (match := self._pattern.fullmatch(name)):
             return None
-        prefixes = self._architecture.tower_prefixes(self._modules[match[1]])
-        candidates = [prefix + match[2] for prefix in prefixes]
+        module, renamed = self._modules[match[1]], match[2]
+        for pattern, replacement in self._architecture.family.towers[module].renames:
+            renamed = re.sub(pattern, replacement, renamed)
+        prefixes = self._architecture.tower_prefixes(module)
+        candidates = [prefix + within for within in (match[2], renamed) for prefix in prefixes]
         return next((stored for stored in candidates if stored in self._names), candidates[-1])
 
 

@@ -46,11 +46,11 @@ def layer_rules(roles: Container[str], *, latent: bool) -> dict[str, Rule]:
     usable = (
         rule
         for rule in _LAYER_RULES
-        if all(role in roles for role in rule.roles)
+        if all(role in roles for role in rule.required)
         and (rule.roles[0] != "q" or (rule in LATENT_LAYER) == latent)
     )
     # In both dicts, a later rule replaces an earlier one.
-    by_name = {rule.name: rule for rule in sorted(usable, key=lambda rule: len(rule.roles))}
+    by_name = {rule.name: rule for rule in sorted(usable, key=lambda rule: len(rule.required))}
     ranked = sorted(by_name.values(), key=lambda rule: (rule in STOCK_RULES, len(rule.roles)))
     return {rule.roles[0]: rule for rule in ranked}
 
@@ -72,7 +72,7 @@ def _by_name(table: str) -> dict[str, _Candidates]:
     for name, rule in (spelling for row in _rows(table) for spelling in _spellings(row)):
         for param in ("weight", "bias") if "{}" in name else ("weight",):
             candidates = (*found.get(name.format(param), ()), (rule, param))
-            found[name.format(param)] = tuple(sorted(candidates, key=lambda c: len(c[0].roles)))
+            found[name.format(param)] = tuple(sorted(candidates, key=lambda c: len(c[0].required)))
     return found
 
 
@@ -117,7 +117,7 @@ def rule_for(name: str, roles: Container[str] = ROLE_KINDS) -> tuple[Rule, Place
     candidates, (_, layer, _, stack) = found
     rule, param = candidates[0]
     if candidates[1:]:
-        usable = (c for c in reversed(candidates) if all(role in roles for role in c[0].roles))
+        usable = (c for c in reversed(candidates) if all(role in roles for role in c[0].required))
         rule, param = next(usable, candidates[0])
     return rule, Place(param, layer, int(expert) if expert else found[1].expert, stack)
 

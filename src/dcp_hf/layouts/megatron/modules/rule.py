@@ -33,6 +33,13 @@ class Rule(NamedTuple):
     sections: tuple[str, ...] = ()
     # When the module has an `_extra_state` entry in the sharded state dict.
     extra_state: Literal["always", "with_transformer_engine", "never"] = "never"
+    # Further roles that a family must have, where other families use the name for something else.
+    only_with: tuple[str, ...] = ()
+
+    @property
+    def required(self) -> tuple[str, ...]:
+        """The roles that a family must have for the rule to apply."""
+        return self.roles + self.only_with
 
     @property
     def folded_norm_name(self) -> str:
