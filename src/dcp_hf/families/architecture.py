@@ -1,6 +1,7 @@
 """This module applies a family to one checkpoint: from a role to a name and shape, and back."""
 
 import re
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from fnmatch import fnmatchcase
 from functools import cached_property
@@ -21,6 +22,7 @@ _MAX_EXPERTS = 500_000
 
 _MTP_PREFIX = "mtp."
 _LAYER_AND_REST = re.compile(rf"layers\.({_NUMBER})\.(.*)")
+_MTP_LAYER_AND_REST = re.compile(rf"mtp\.{_NUMBER}\.(.*)")
 # The names of the copies that a trailing MTP layer has, within that layer.
 _MTP_EMBEDDING, _MTP_HEAD = "embed_tokens.weight", "shared_head.head.weight"
 
@@ -44,7 +46,7 @@ class MtpNames(NamedTuple):
 
     Checkpoints store such layers in two ways. *Trailing* ones are numbered on from the decoder's
     layers, and each has a copy of the embedding and of the head. The others are stored under
-    `mtp.`, without copies. The defaults here serve a model type that has no family.
+    `mtp.`, mostly without copies. The defaults here serve a model type that has no family.
     """
 
     # The number of the decoder's layers, if it is known.
@@ -55,6 +57,8 @@ class MtpNames(NamedTuple):
     # The names within a trailing layer of its copies. An empty name means that it has no such copy.
     embedding_copy: str = _MTP_EMBEDDING
     head_copy: str = _MTP_HEAD
+    # The name of the embedding, after `base`.
+    embedding: str = _MTP_EMBEDDING
 
     @classmethod
     def guessed(cls, config: Config) -> "MtpNames":
@@ -69,10 +73,11 @@ class MtpNames(NamedTuple):
 
     def original(self, name: str) -> str | None:
         """Returns the name of the embedding or head, if the stored tensor is a copy of it."""
-        if not name.endswith((_MTP_EMBEDDING, self.head_copy)):
+        if not name.endswith((self.embedding_copy, self.head_copy)):
             return None
-        originals = {self.embedding_copy: self.base + _MTP_EMBEDDING, self.head_copy: self.head}
-        within = self._within_trailing_layer(name)
+        originals = {self.embedding_copy: self.base + self.embedding, self.head_copy: self.head}
+        apart = _MTP_LAYER_AND_REST.match(name)
+        within = apart[1] if apart else self._within_trailing_layer(name)
         return originals.get(within) if within else None
 
     def copies_in(self, layer: int) -> Iterator[str]:
@@ -161,10 +166,14 @@ class Architecture:
     def mtp(self) -> MtpNames:
         head = self.name("embedding" if self.tied else "head")
         names = MtpNames(self.sizes.layers, self._prefixes["base"], head, self._mtp_trails)
-        if copy := self.family.roles.get("mtp_head"):
-            within = copy.name.format(block="", param="weight")
-            return names._replace(embedding_copy="", head_copy=within)
-        return names
+        names = names._replace(embedding=self.name("embedding").removeprefix(names.base))
+        if "mtp_head" not in (roles := self.family.roles):
+            return names
+        embedding, head = (
+            roles[role].name.format(block="", param="weight") if role in roles else ""
+            for role in ("mtp_embedding", "mtp_head")
+        )
+        return names._replace(embedding_copy=embedding, head_copy=head)
 
     @property
     def mtp_span(self) -> int:
@@ -376,15 +385,34 @@ class Architecture:
         return name if "bias" in name or not suffix else f"{name}.bias"
 
     def _role_of(self, name: str) -> tuple[str, Weight, str] | None:
-        """Returns a stored tensor's first role, its `Weight`, and "weight" or "bias"."""
+        """Returns a stored tensor's first role, its `Weight`, and "weight" or "bias".
+
+        Where layers of different kinds use one name, it is a role that the tensor's layer has.
+        """
+        first = None
         for role, weight, pattern in self._role_patterns:
             if (match := pattern.fullmatch(name)) and (role != "score" or self._is_classifier):
-                found = match.groupdict()
-                if "second_pool" in found and int(found["second_pool"]) < self.sizes.experts:
+                fields = match.groupdict()
+                if "second_pool" in fields and int(fields["second_pool"]) < self.sizes.experts:
                     continue
-                is_bias = "bias" in (found.get("param") or "")
-                return role, weight, "bias" if is_bias else "weight"
-        return None
+                is_bias = "bias" in (fields.get("param") or "")
+                found = role, weight, "bias" if is_bias else "weight"
+                if weight.name not in self._reused_names or self._layer_has(role, name):
+                    return found
+                first = first or found
+        return first
+
+    def _layer_has(self, role: str, name: str) -> bool:
+        """Tells whether the layer that a stored tensor belongs to has a role."""
+        layer = self._layer_number(self.place_of(name) or Place())
+        return layer is not None and role in self.family.layer_roles(self.sizes, layer)
+
+    @cached_property
+    def _reused_names(self) -> set[str]:
+        """The templates that name different tensors. Roles that share a tensor share its shape."""
+        weights = (each for first in self.family.roles.values() for each in first.alternatives())
+        counts = Counter(name for name, _ in {(each.name, each.shape) for each in weights})
+        return {name for name, count in counts.items() if count > 1}
 
     @cached_property
     def _role_patterns(self) -> list[tuple[str, Weight, re.Pattern[str]]]:

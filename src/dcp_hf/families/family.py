@@ -63,12 +63,12 @@ ROLE_KINDS: Mapping[str, RoleKind] = {
     # The dense MLP, the routed experts and the shared expert, whose gate is "shared_router".
     **_kind("linear", *MLP, *EXPERT_MLP, *SHARED_MLP),
     **_kind("unscaled", "router", "shared_router"),
-    **_kind("other", "router_bias"),
+    **_kind("other", "router_bias", "router_table"),
     # What a multi-token prediction (MTP) layer has in addition to a decoder layer's roles.
     **_kind("unscaled", "mtp_projection"),
     **_kind("other", "mtp_embedding_norm", "mtp_hidden_norm", "mtp_final_norm"),
-    # An MTP layer's copy of the head, in a family that stores no copy of the embedding beside it.
-    **_kind("other", "mtp_head"),
+    # An MTP layer's copies of the head and of the embedding, if any, under other names than usual.
+    **_kind("other", "mtp_head", "mtp_embedding"),
     # A vision tower that layouts can shard, and the merger that follows it.
     **_kind("other", "tower_patches", "tower_attention_norm", "tower_mlp_norm", "tower_final_norm"),
     **_kind("other", *(f"tower_{role}" for role in (*QKVO, *MLP)), "merger_in", "merger_out"),
@@ -200,6 +200,8 @@ class Family:
         beside_layers: A function of the sizes that returns the roles which the model has outside
             its layers, in addition to its embedding, final norm and head.
         routed: A function of the sizes and a layer's number that tells whether it has experts.
+        hashed: A function like `routed` that tells whether a layer looks up each token's experts in
+            "router_table". It then has no "router_bias".
         windowed: A function like `routed` that tells whether a layer applies `sliding_window`.
         rotated: A function like `routed` that tells whether a layer applies RoPE.
         biased: A function of the sizes that returns the roles which have a bias.
@@ -237,6 +239,7 @@ class Family:
     beside_experts: Callable[[Sizes], tuple[str, ...]] = lambda sizes: ()
     beside_layers: Callable[[Sizes], tuple[str, ...]] = lambda sizes: ()
     routed: LayerTest = never
+    hashed: LayerTest = never
     windowed: LayerTest = never
     rotated: LayerTest = always
     biased: Callable[[Sizes], tuple[str, ...]] = lambda sizes: ()
@@ -252,7 +255,10 @@ class Family:
         if not self.routed(sizes, layer):
             return self.dense_mlp(sizes, layer)
         experts = (role for role in EXPERT_MLP if role in self.roles)
-        return ("router", *experts, *self.beside_experts(sizes))
+        beside = self.beside_experts(sizes)
+        if self.hashed(sizes, layer):
+            beside = ("router_table", *(role for role in beside if role != "router_bias"))
+        return ("router", *experts, *beside)
 
     def layer_roles(self, sizes: Sizes, layer: int) -> tuple[str, ...]:
         """Returns all of a layer's roles."""
