@@ -7,7 +7,7 @@ import signal
 import sys
 from pathlib import Path
 
-from harness import cpu_pretrain, cpu_trainers, pretrain_jobs
+from harness import cpu_pretrain, cpu_trainers, pretrain_jobs  # noqa: F401
 
 # isort: split
 import torch
@@ -46,7 +46,6 @@ def launch(checkpoint, model, exit_interval, entry, peft):
     # This worker needs nvidia-resiliency-ext, and only Bridge's own saves use it.
     GlobalState.initialize_async_checkpoint_worker = cpu_pretrain.nothing
     # Bridge loads an adapter's base itself, and knows Transformer Engine's layers by their names.
-    cpu_trainers._NormedColumn.__name__ = "TELayerNormColumnParallelLinear"
     for name, kind in {"_Column": "column", "_Row": "row", "_Norm": "replicated"}.items():
         AutoMapping.register_module_type(name, kind)
     peft_utils.HAVE_TE = False

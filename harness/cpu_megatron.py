@@ -257,7 +257,7 @@ def block_spec(config, stage, additions, **position):
 
 def blanked(module):
     for tensor in weights([module]).values():
-        tensor.fill_(torch.nan)
+        tensor.fill_(torch.nan if tensor.is_floating_point() else -1)
     return module.eval()
 
 
@@ -271,6 +271,14 @@ def weights(chunks):
     }
 
 
+def _shape_between_stages(config, tokens):
+    (batch, length), width = tokens.shape, config.hidden_size
+    length //= config.tensor_model_parallel_size if config.sequence_parallel else 1
+    if getattr(config, "enable_mhc_connections", False):
+        width *= config.mhc_num_residual_streams
+    return length, batch, width
+
+
 @torch.no_grad()
 def logits(chunks, tokens, positions=None, **options):
     """Runs the pipeline stage by stage. Only the last stage gets [batch, sequence, vocabulary]."""
@@ -281,7 +289,7 @@ def logits(chunks, tokens, positions=None, **options):
             positions = positions.expand(3, -1, -1)
     for chunk in chunks:
         if not chunk.pre_process:
-            hidden = torch.empty(*tokens.T.shape, chunk.config.hidden_size)
+            hidden = torch.empty(_shape_between_stages(chunk.config, tokens))
             dist.recv(hidden, parallel_state.get_pipeline_model_parallel_prev_rank())
             chunk.set_input_tensor(hidden)
         output = chunk(tokens, positions, None, **options)

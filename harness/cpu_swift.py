@@ -6,7 +6,7 @@ expect of Transformer Engine's linear layers.
 
 from unittest.mock import MagicMock
 
-from harness import cpu_trainers
+from harness import cpu_trainers, engine_layers  # noqa: F401
 
 # isort: split
 import modelscope
@@ -59,4 +59,4 @@ engine.TELinear.__repr__ = torch.nn.Linear.__repr__
 engine.TELinear.sharded_state_dict = _replicated
 RowParallelLinear.__init__ = _row_without_bias_add
 lora.LoraParallelLinear._get_in_out_features = _features
-cpu_trainers._NormedColumn.forward = _forward_with_norm
+engine_layers._NormedColumn.forward = _forward_with_norm

@@ -23,16 +23,11 @@ os.environ |= {
 import torch
 
 # These must see that the packages below are absent.
-from harness import cpu_megatron, cpu_training, grouped, layers
+from harness import cpu_training, engine_layers
 
 # isort: split
 import peft  # noqa: F401
 from megatron.core import tensor_parallel
-from megatron.core.extensions import transformer_engine as engine
-from megatron.core.extensions.transformer_engine_spec_provider import TESpecProvider
-from megatron.core.models import backends
-from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear
-from megatron.core.transformer.utils import make_sharded_tensors_for_checkpoint
 from megatron.training import training
 
 # The fields with which a trainer's model needs no GPU kernel.
@@ -77,86 +72,7 @@ class _Finder(importlib.abc.MetaPathFinder, importlib.abc.Loader):
         pass
 
 
-class _ExtraState:
-    def get_extra_state(self):
-        return None
-
-    def set_extra_state(self, state):
-        pass
-
-
-class _Norm(_ExtraState, torch.nn.RMSNorm):
-    def __init__(self, config, hidden_size, eps=1e-5, **_):
-        super().__init__(hidden_size, eps, dtype=config.params_dtype)
-        self.zero_centered_gamma = config.layernorm_zero_centered_gamma
-
-    def forward(self, hidden):
-        scale = self.weight + self.zero_centered_gamma
-        return torch.rms_norm(hidden, self.normalized_shape, scale, self.eps)
-
-
-class _Linear(_ExtraState, layers.Duplicated):
-    parallel_mode = "duplicated"
-
-
-class _Column(ColumnParallelLinear):
-    pass
-
-
-class _Row(RowParallelLinear):
-    pass
-
-
-class _NormedColumn(ColumnParallelLinear):
-    def __init__(self, input_size, output_size, *, config, **options):
-        super().__init__(input_size, output_size, config=config, **options)
-        self.layer_norm_weight = torch.nn.Parameter(
-            torch.ones(input_size, dtype=config.params_dtype)
-        )
-
-    def forward(self, hidden):
-        scale = self.layer_norm_weight + self.config.layernorm_zero_centered_gamma
-        normed = torch.rms_norm(hidden, scale.shape, scale, self.config.layernorm_epsilon)
-        return super().forward(normed)
-
-    def sharded_state_dict(self, prefix="", sharded_offsets=(), metadata=None):
-        state, axes = self.state_dict(keep_vars=True), {"weight": 0, "bias": 0}
-        return make_sharded_tensors_for_checkpoint(state, prefix, axes, sharded_offsets)
-
-
-class _Attention(cpu_megatron._Attention):
-    def __init__(self, *arguments, **options):
-        super().__init__(*arguments, **options)
-        # The trainers leave `kv_channels` alone for latent attention, whose values are wider.
-        self.hidden_size_per_partition = -1
-
-
-_REPLACEMENTS = {
-    "TESpecProvider": TESpecProvider,
-    "TENorm": _Norm,
-    "LayerNormImpl": _Norm,
-    "TELinear": _Linear,
-    "TEColumnParallelLinear": _Column,
-    "TERowParallelLinear": _Row,
-    "TELayerNormColumnParallelLinear": _NormedColumn,
-    "TEDotProductAttention": _Attention,
-    "TEColumnParallelGroupedLinear": grouped.TEColumnParallelGroupedLinear,
-    "TERowParallelGroupedLinear": grouped.TERowParallelGroupedLinear,
-}
-# Megatron-Bridge tells how a module is sharded by the name of its class.
-for _name, _kind in reversed(_REPLACEMENTS.items()):
-    _kind.__name__ = _name
-_require = getattr(backends, "require", object())
-for _name, _module in list(sys.modules.items()):
-    if _name.startswith("megatron."):
-        _held = vars(_module)
-        _held.update({name: kind for name, kind in _REPLACEMENTS.items() if name in _held})
-        if _held.get("require") is _require:
-            _module.require = lambda *_, **__: None
-        if _name.endswith("transformer_engine_spec_provider"):
-            _module.is_te_min_version = lambda *_: True
-engine.TEGroupedLinear = grouped.GroupedLinear
-
+engine_layers.install()
 torch.empty_like = cpu_training._on_cpu(torch.empty_like)
 torch.nn.Module.cuda = lambda module, *_, **__: module
 torch.cuda.Stream = MagicMock()

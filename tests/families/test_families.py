@@ -45,7 +45,8 @@ def through_megatron(family, checkpoint, folder):
     from harness import cpu_megatron, towers
 
     routed = any("experts" in name for name in checkpoint.state)
-    parallel = cpu_megatron.Parallel(tp=2, pp=2, **{"ep": 2, "etp": 1} if routed else {})
+    tp, experts = ZOO[family].tp, {"ep": 2, "etp": 1} if routed else {}
+    parallel = cpu_megatron.Parallel(tp=tp, pp=2, dp=2 // tp, **experts)
     builder = importlib.import_module(f"harness.{ZOO[family].builder}")
     (model,) = chunks = builder.build(checkpoint.path, parallel, vocab=128)
     held = towers_of(family, checkpoint) if ZOO[family].towers and model.pre_process else {}
@@ -93,7 +94,8 @@ def test_megatron_gives_transformers_logits_and_saves_what_it_loaded(family, spe
     carried = sorted(name for name in extra if name not in towers)
     assert results[0][0].unused == results[0][1].carried == carried
 
-    assert main(["plan", str(checkpoint.path), "--tp", "2", "--pp", "2", "--save"]) == 0
+    tp = str(ZOO[family].tp)
+    assert main(["plan", str(checkpoint.path), "--tp", tp, "--pp", "2", "--save"]) == 0
 
     fresh = stored(tmp_path / "fresh")
     assert fresh.keys() == original.keys() - set(carried) or family == "gemma3"

@@ -68,6 +68,11 @@ def randomize(model, seed=0):
         if tensor is not None and tensor.is_floating_point():
             noise = torch.randn(tensor.shape, generator=generator)
             tensor.copy_(1 + 0.3 * noise if "norm" in name else 0.2 * noise)
+        elif name.endswith("tid2eid"):
+            # Each token has distinct experts, of the router that is beside this table.
+            experts = len(model.get_parameter(name.replace("tid2eid", "weight")))
+            order = torch.rand(len(tensor), experts, generator=generator).argsort()
+            tensor.copy_(order[:, : tensor.shape[1]])
     return model.eval()
 
 

@@ -50,6 +50,8 @@ class Specimen:
     newer: bool = False
     # Whether it is compared with transformers only with `--all`, since a close relative always is.
     long: bool = False
+    # The tensor-parallel size at which it is tested. It is 1 if megatron-core allows no other.
+    tp: int = 2
     # A `Bridged` for "megatron-bridge" or "mcore-bridge", if its own model and loader are checked.
     bridges: dict = field(default_factory=dict)
 
