@@ -3,7 +3,6 @@
 """
 
 import copy
-import functools
 from importlib.util import find_spec
 
 from harness import cpu_megatron, layers
@@ -24,12 +23,28 @@ else:
 
     mamba_block.TENorm = WrappedTorchNorm
 
-_SPECS = {"*": "attention", "G": "gdn", "+": "mla", "D": "dsa", "-": "mlp", "E": "moe"}
+_SPECS = {
+    "M": "mamba",
+    "*": "attention",
+    "G": "gdn",
+    "+": "mla",
+    "D": "dsa",
+    "-": "mlp",
+    "E": "moe",
+}
 
 
-def _half(layer, *modules):
+def half(layer, symbol):
+    """Returns the spec of the attention or the MLP of a `GPTModel`'s layer, as a layer."""
+    modules = ("pre_mlp_layernorm", "mlp", "mlp_bda")
+    if symbol not in "-E":
+        modules = ("input_layernorm", "self_attention", "self_attn_bda")
     kept = {name: getattr(layer.submodules, name) for name in modules}
     return ModuleSpec(TransformerLayer, submodules=TransformerLayerSubmodules(**kept))
+
+
+def symbols_of(pattern):
+    return pattern.partition("/")[0].replace("|", "")
 
 
 def build(hf, parallel, pattern):
@@ -39,37 +54,36 @@ def build(hf, parallel, pattern):
     unstaged = copy.copy(config)
     unstaged.pipeline_model_parallel_size = 1
     block = cpu_megatron.block_spec(unstaged, None, layers.Additions(hf), pp_rank=0)
-    symbols, specs = pattern.partition("/")[0].replace("|", ""), {}
-    for layer, first, second in zip(block.layer_specs, symbols[::2], symbols[1::2], strict=True):
-        for symbol in (first, second):
-            modules = ("pre_mlp_layernorm", "mlp", "mlp_bda")
-            if symbol not in "-E":
-                modules = ("input_layernorm", "self_attention", "self_attn_bda")
-            specs[f"{_SPECS[symbol]}_layer"] = _half(layer, *modules)
-    if config.mtp_num_layers:
-        specs["mtp_block_spec"] = _mtp_spec(unstaged, block)
+    symbols, specs = symbols_of(pattern), {}
+    for layer, *pair in zip(block.layer_specs, symbols[::2], symbols[1::2], strict=True):
+        specs |= {symbol: half(layer, symbol) for symbol in pair}
+    mtp = mtp_spec(unstaged, block) if config.mtp_num_layers else None
     config.num_layers = len(symbols)
-    if HAS_HYBRID:
-        parts = HybridStackSubmodules(**specs, final_norm=WrappedTorchNorm)
-        spec = ModuleSpec(HybridStack, submodules=parts)
-        make = functools.partial(HybridModel, hybrid_layer_pattern=pattern)
-    else:
-        parts = mamba_block.MambaStackSubmodules(**specs)
-        spec = ModuleSpec(mamba_block.MambaStack, submodules=parts)
-        make = functools.partial(MambaModel, hybrid_override_pattern=symbols)
     taken = {name: value for name, value in arguments.items() if "rope_scaling" not in name}
-    model = make(
-        config,
-        spec,
-        pre_process=parallel_state.is_pipeline_first_stage(),
-        post_process=parallel_state.is_pipeline_last_stage(),
-        parallel_output=False,
-        **taken | {"vocab_size": 128},
+    taken |= (
+        {"hybrid_layer_pattern": pattern} if HAS_HYBRID else {"hybrid_override_pattern": symbols}
     )
-    return [cpu_megatron.blanked(model)]
+    return [model(config, specs, mtp, None, taken | {"vocab_size": 128})]
 
 
-def _mtp_spec(config, block):
+def model(config, specs, mtp, stage, arguments):
+    """Returns one chunk of the model that has a spec in `specs` for each symbol."""
+    named = {f"{_SPECS[symbol]}_layer": spec for symbol, spec in specs.items()}
+    position = {"ignore_virtual": False, "vp_stage": stage}
+    arguments = arguments | {
+        "pre_process": parallel_state.is_pipeline_first_stage(**position),
+        "post_process": parallel_state.is_pipeline_last_stage(**position),
+        "parallel_output": False,
+    }
+    if HAS_HYBRID:
+        parts = HybridStackSubmodules(**named, mtp_block_spec=mtp, final_norm=WrappedTorchNorm)
+        spec = ModuleSpec(HybridStack, submodules=parts)
+        return cpu_megatron.blanked(HybridModel(config, spec, vp_stage=stage, **arguments))
+    spec = ModuleSpec(mamba_block.MambaStack, submodules=mamba_block.MambaStackSubmodules(**named))
+    return cpu_megatron.blanked(MambaModel(config, spec, **arguments))
+
+
+def mtp_spec(config, block):
     from megatron.core.transformer.multi_token_prediction import MultiTokenPredictionBlock
 
     parts = get_gpt_mtp_block_spec(config, block, False, pp_rank=0)

@@ -26,6 +26,9 @@ def config(
         config, arguments = dcp_hf.megatron.config("Qwen/Qwen3-30B-A3B", tp=2, ep=8)
         model = GPTModel(config, get_gpt_decoder_block_spec(config, True), **arguments)
 
+    For a model whose layers are not pairs of attention and an MLP, such as Nemotron-H, they are the
+    arguments of `HybridModel`, or of `MambaModel` in a megatron-core that lacks it.
+
     Args:
         path: As for `HFReader`; or an `HFReader`, whose `config` is followed; or the config as a
             dict or as transformers'.

@@ -119,7 +119,7 @@ def test_settings_that_megatron_has_no_field_for_or_that_are_damaged_are_named(s
         "lacks factor": llama | {"rope_scaling": {"type": "linear"}},
         "rms_norm_eps to '1e-6'": llama | {"rms_norm_eps": "1e-6"},
         "RoPE settings are 'yarn'": llama | {"rope_scaling": "yarn"},
-        "'relu2'": llama | {"hidden_act": "relu2"},
+        "'mish'": llama | {"hidden_act": "mish"},
         "limit of 2,000": llama | {"num_hidden_layers": 10**12},
         "docs/families.md": llama | {"model_type": "novel"},
         "has a model_type": {},
@@ -187,9 +187,16 @@ TINY["qwen3_5_moe_text"] = TINY["qwen3_5_moe"]["text_config"]
 NULLABLE = {"head_dim", "q_lora_rank", "n_shared_experts", *model_config.MTP_COUNT_KEYS}
 
 
+def decoded(config):
+    """Returns a copy as transformers reads a file, which has an object in place of infinity."""
+    return json.loads(
+        json.dumps(config), object_hook=lambda o: float(o["__float__"]) if "__float__" in o else o
+    )
+
+
 def filled_in(family, config):
     """Returns the config with every setting that transformers' class gives it."""
-    made = transformers.CONFIG_MAPPING[family].from_dict(copy.deepcopy(config))
+    made = transformers.CONFIG_MAPPING[family].from_dict(decoded(config))
     return json.loads(made.to_json_string(use_diff=False))
 
 
@@ -280,7 +287,7 @@ def compare_defaults(pairs):
     differences = []
     for family, key, config in pairs:
         try:
-            filled = transformers.CONFIG_MAPPING[family].from_dict(json.loads(json.dumps(config)))
+            filled = transformers.CONFIG_MAPPING[family].from_dict(decoded(config))
         except Exception:
             continue
         (ours, _), (theirs, _) = configure([(each, {"strict": False}) for each in (config, filled)])

@@ -1,6 +1,7 @@
 """This module trains tiny megatron-core models with Megatron's DDP, optimizers and schedules."""
 
 import contextlib
+import importlib
 import warnings
 from dataclasses import dataclass, field
 from unittest import mock
@@ -37,6 +38,8 @@ class Job:
     # Whether the weights, and so the vocabulary's padding, start at random values.
     from_scratch: bool = False
     scheduled: bool = True
+    # The module of `harness` that builds the model.
+    builder: str = "cpu_megatron"
 
 
 def batch(step):
@@ -82,7 +85,7 @@ def _chunks(hf, job, seed):
     fields = _precision(job) | {"pipeline_dtype": job.dtype} | job.config
     fields |= {"finalize_model_grads_func": finalize_model_grads, "batch_p2p_sync": False}
     parallel = cpu_megatron.Parallel(**job.parallel, config=fields)
-    chunks = cpu_megatron.build(hf, parallel, vocab=job.vocab)
+    chunks = importlib.import_module(f"harness.{job.builder}").build(hf, parallel, vocab=job.vocab)
     for chunk in chunks:
         chunk.parallel_output = True
         if hasattr(chunk, "output_layer"):

@@ -59,6 +59,8 @@ class MtpNames(NamedTuple):
     head_copy: str = _MTP_HEAD
     # The name of the embedding, after `base`.
     embedding: str = _MTP_EMBEDDING
+    # The prefix of the language model's head, which a multimodal model also puts before `mtp.`.
+    top: str = ""
 
     @classmethod
     def guessed(cls, config: Config) -> "MtpNames":
@@ -68,7 +70,7 @@ class MtpNames(NamedTuple):
 
     def holds(self, name: str) -> bool:
         """Tells whether the stored tensor belongs to an MTP layer."""
-        apart = name.startswith((_MTP_PREFIX, self.base + _MTP_PREFIX))
+        apart = name.startswith((_MTP_PREFIX, self.base + _MTP_PREFIX, self.top + _MTP_PREFIX))
         return apart or self._within_trailing_layer(name) is not None
 
     def original(self, name: str) -> str | None:
@@ -166,7 +168,8 @@ class Architecture:
     def mtp(self) -> MtpNames:
         head = self.name("embedding" if self.tied else "head")
         names = MtpNames(self.sizes.layers, self._prefixes["base"], head, self._mtp_trails)
-        names = names._replace(embedding=self.name("embedding").removeprefix(names.base))
+        embedding = self.name("embedding").removeprefix(names.base)
+        names = names._replace(embedding=embedding, top=self._prefixes["top"])
         if "mtp_head" not in (roles := self.family.roles):
             return names
         embedding, head = (
@@ -268,7 +271,8 @@ class Architecture:
     def expected_tensors(self) -> Iterator[Stored]:
         """Yields the language model's tensors according to the config, a fused one repeatedly."""
         family, sizes = self.family, self.sizes
-        generates = re.search("ForCausalLM|ForConditionalGeneration", self._class_names)
+        generators = ("ForCausalLM", "ForConditionalGeneration", family.generator)
+        generates = any(name and name in self._class_names for name in generators)
         heads = ["head"] if generates else ["score"] if self._is_classifier else []
         for role in ("embedding", "final_norm", *heads, *family.beside_layers(sizes)):
             yield from self.tensor(role).sources()

@@ -148,7 +148,7 @@ def megatron_settings(arguments: Arguments, *, hybrid: bool) -> ComputeSettings:
         values = {
             name: value for name, value in values.items() if value not in (None, False, "none")
         }
-    parts = ["router", "window", "mlp"] + ["rope"] * (_HF_SCALING not in values)
+    parts = ["router", "window", "mlp", "mamba"] + ["rope"] * (_HF_SCALING not in values)
     return ComputeSettings.of(values, parts * stock, hybrid=hybrid)
 
 

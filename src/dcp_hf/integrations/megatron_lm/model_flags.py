@@ -88,9 +88,9 @@ def _flags(translation: Translation) -> dict[str, Any]:
         "multi_latent_attention": translation.latent,
         "swiglu": activation == "silu",
         "quick_geglu": activation == "quick_gelu",
-        "squared_relu": False,
+        "squared_relu": activation == "relu2",
     }
-    if not (flags["swiglu"] or flags["quick_geglu"]):
+    if not (flags["swiglu"] or flags["quick_geglu"] or flags["squared_relu"]):
         flags |= {"activation_func": activations.function_named(name), "bias_gelu_fusion": False}
     if not translation.latent:
         flags["group_query_attention"] = True

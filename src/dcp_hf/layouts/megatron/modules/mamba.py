@@ -5,7 +5,7 @@ sharded state dict therefore has `in_proj` and `conv1d` in sections, which are e
 """
 
 from dcp_hf.families.family import MAMBA_CONVOLUTION, MAMBA_INPUTS
-from dcp_hf.layouts.megatron.modules.rule import Rule, linear, norm
+from dcp_hf.layouts.megatron.modules.rule import Rule, Setting, linear, norm
 
 _SECTIONS = ("z", "x", "B", "C", "dt")
 
@@ -32,3 +32,11 @@ def _mixer(module: str) -> tuple[Rule, ...]:
 STOCK_LAYER = _mixer("mixer.")
 # A layer's norm is `norm` where it is not folded. Megatron-Bridge's Falcon-H1 has `mamba_mixer`.
 LAYER = (*STOCK_LAYER, norm("norm", "attention_norm"), *_mixer("mamba_mixer."))
+
+# Megatron-Bridge's Falcon-H1 has these fields, under the names that they have in config.json.
+_MULTIPLIERS = (
+    *("embedding_multiplier", "lm_head_multiplier", "key_multiplier", "mlp_multipliers"),
+    *("attention_in_multiplier", "attention_out_multiplier"),
+    *("ssm_in_multiplier", "ssm_out_multiplier", "ssm_multipliers"),
+)
+SETTINGS = tuple(Setting(name, name) for name in _MULTIPLIERS)

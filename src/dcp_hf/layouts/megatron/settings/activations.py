@@ -38,7 +38,7 @@ def canonical_name(name: str) -> str:
 
 def function_named(name: str) -> Callable[[torch.Tensor], torch.Tensor]:
     """Returns the function object that megatron-core's fused kernels recognize."""
-    from megatron.core.activations import fast_gelu
+    from megatron.core.activations import fast_gelu, squared_relu
     from megatron.core.fusions.fused_bias_geglu import quick_gelu
 
     functions: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
@@ -46,6 +46,7 @@ def function_named(name: str) -> Callable[[torch.Tensor], torch.Tensor]:
         "gelu": functional.gelu,
         TANH_GELU: fast_gelu,
         "quick_gelu": quick_gelu,
+        "relu2": squared_relu,
     }
     if canonical_name(name) not in functions:
         raise Error(f"config.json's activation {name!r} is none of {', '.join(functions)}.")

@@ -14,6 +14,7 @@ from dcp_hf.catalog import FLOATS, Catalog
 from dcp_hf.errors import Error, listing
 from dcp_hf.families import architecture_of
 from dcp_hf.layouts.megatron.settings import activations
+from dcp_hf.layouts.megatron.settings.layer_pattern import add_layer_pattern
 from dcp_hf.layouts.megatron.settings.translation import Mismatch, Translation, translate
 from dcp_hf.requirements import check_version
 
@@ -46,6 +47,8 @@ def build_config(
     result = checked_translation(catalog.config, strict=strict)
     result.fields |= _precision(catalog, given)
     result.fields["activation_func"] = activations.function_named(result.fields["activation_func"])
+    if result.hybrid:
+        add_layer_pattern(result, given)
     tp = given.get("tensor_model_parallel_size", 1)
     result.arguments["vocab_size"] = -(-result.sizes.vocab // tp) * tp
     return _transformer_config(result, given), result.arguments

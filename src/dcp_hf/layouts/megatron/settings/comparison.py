@@ -164,6 +164,9 @@ def _rope_differences(model: Rope, expected: Rope, translation: Translation) -> 
     if not model.width:
         yield "position_embedding_type gives no RoPE, but config.json does"
         return
+    if not expected.width:
+        yield "position_embedding_type gives RoPE, but the model in config.json has none"
+        return
     if model.table is not None:
         yield f"RoPE's inv_freq is not that of rope_theta {expected.base} and its scaling"
         return

@@ -9,7 +9,7 @@ forms are compared. Each component has two functions: `_<component>` returns tha
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
-from dcp_hf.layouts.megatron.settings import activations, added_fields
+from dcp_hf.layouts.megatron.settings import activations, added_fields, mamba
 from dcp_hf.layouts.megatron.settings.rope import Rope, yarn_scale
 from dcp_hf.layouts.megatron.settings.translation import LATENT_EPSILON, Translation
 
@@ -237,6 +237,7 @@ COMPONENTS = {
     "window": Component(_window, _window_fields),
     "softmax": Component(_softmax, _softmax_fields),
     "scales": Component(_scales),
+    "mamba": Component(mamba.canonical),
     "added fields": Component(
         added_fields.canonical,
         lambda form, each: added_fields.proposals(form, each.family, each.sizes),

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from dcp_hf.layouts.megatron.settings import activations, added_fields, rope
+from dcp_hf.layouts.megatron.settings import activations, added_fields, mamba, rope
 from dcp_hf.layouts.megatron.settings.live_layers import LayerSettings, read_layers
 from dcp_hf.layouts.megatron.settings.rope import LLAMA3
 
@@ -30,6 +30,7 @@ FIELDS = {
     "window": ("window_size", "window_attn_skip_freq"),
     "softmax": ("softmax_scale", "softmax_type", "attn_logit_softcapping", "dsa_indexer_topk"),
     "rotated": ("no_rope_freq",),
+    "mamba": mamba.FIELDS,
     "scales": ("use_mup", "mup_embedding_mult", "mup_output_mult"),
 }
 _YARN = ("original_max_position_embeddings", "beta_fast", "beta_slow")
@@ -115,6 +116,7 @@ class _SettingsReader:
             *_children(attentions, "linear_qkv"),
             *_children(mlps, "linear_fc1"),
         )
+        self._read_mamba(_children(layers, "mixer", "mamba_mixer"))
         dense = _children(mlps, "experts") + [m for m in mlps if _children([m], "linear_fc1")]
         self._take_if_stock("mlp", dense, "forward")
         moes = [each for each in mlps if _runs_stock(each, "forward")]
@@ -153,6 +155,11 @@ class _SettingsReader:
             self.values["layernorm_epsilon"] = _single(sorted(epsilons))
         elif not modules:
             self._take_if_stock("norm", modules)
+
+    def _read_mamba(self, mixers: Sequence[Any]) -> None:
+        norms = _children(self._take_if_stock("mamba", mixers, "forward"), "norm")
+        if epsilons := {eps for each in norms if type(eps := vars(each).get("eps")) is float}:
+            self.values[mamba.EPSILON] = _single(sorted(epsilons))
 
     def _read_l2_norms(self, attentions: Sequence[Any]) -> None:
         """Reads whether queries have an L2 norm. The layer spec decides that, not the config."""

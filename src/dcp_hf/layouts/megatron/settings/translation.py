@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 from dcp_hf.catalog import Listed
 from dcp_hf.errors import Error
 from dcp_hf.families import Architecture, registry, require_architecture
-from dcp_hf.families.family import EXPERT_MLP, MLP, QKV, SHARED_MLP, LayerTest
-from dcp_hf.layouts.megatron.settings import added_fields
+from dcp_hf.families.family import EXPERT_MLP, MLP, QKV, SHARED_MLP, LayerTest, never
+from dcp_hf.layouts.megatron.settings import added_fields, mamba
 from dcp_hf.layouts.megatron.settings.by_layer import lacking_in_stock
 from dcp_hf.layouts.megatron.settings.rope import LLAMA3
 from dcp_hf.model_config import Config
@@ -280,6 +280,10 @@ class Translation:
 
     def add_rope(self) -> None:
         """Translates `rope_parameters`, or the older `rope_scaling` and `rope_theta`."""
+        if self.family.rotated is never:
+            self.arguments["position_embedding_type"] = "none"
+            self.implied["rotary_base"] = 10_000
+            return
         rope = self._rope_parameters()
         kind = rope.get("rope_type") or rope.get("type") or "default"
         kind = "yarn" if kind == "deepseek_yarn" else kind
@@ -421,6 +425,7 @@ def translate(config: Config) -> Translation:
     }
     result.implied |= added_fields.expected(result.family, result.sizes)
     result.add_attention()
+    mamba.add_mamba(result)
     result.add_norms()
     result.add_mlp()
     result.add_biases()

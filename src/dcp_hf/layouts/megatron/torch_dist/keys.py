@@ -101,6 +101,8 @@ class ShardedKeys:
             yield from self._layer(ShardedKey(prefix, prefix) if self.numbered else stacked, layer)
         # If Transformer Engine is installed, the final norm may be its class whatever the spec.
         names = [FINAL_NORM, FINAL_NORM.replace("weight", _EXTRA_STATE)]
+        # Only a `GPTModel` drops this from its sharded state dict.
+        names += [HEAD.replace("weight", _EXTRA_STATE)] * self._model.hybrid
         yield from (ShardedKey(name, name) for name in (*names, *(() if self._tied else [HEAD])))
         span = self._mtp_span
         for first in range(0, self._mtp_layers * span, span):
