@@ -5,8 +5,8 @@
 - `OUT/<case>/checkpoint/`, a Hugging Face folder as the library writes it;
 - `OUT/<case>/expected.safetensors`, every tensor of the unquantized model in float32.
 
-Every decoder runs in float32, on the stored tensors. The exception is `modelopt-w4a16-awq`, which
-ModelOpt cannot unpack: its values are those that ModelOpt simulates, right to a relative 1e-6.
+Every decoder runs in float32, on the stored tensors. The exception is ModelOpt's INT4, which it
+cannot unpack: its values are those that ModelOpt simulates, right to a relative 1e-6.
 
 The libraries run in a process of their own, because they patch torch and transformers.
 `DCP_HF_REFERENCE_PYTHON` names its interpreter, if this one's packages are too old for them.
@@ -69,6 +69,7 @@ LIBRARIES = {
         "modelopt-nvfp4",
         "modelopt-mxfp8",
         "modelopt-w4a16-awq",
+        "modelopt-w4a8-awq",
         "modelopt-mixed",
     ),
 }

@@ -44,7 +44,7 @@ def _decode(state, shape, spy):
     def decode(kind, **arguments):
         return kind(shape, torch.float32, qdata).dequantize(**arguments)
 
-    if "weight_scale_2" in state:
+    if scale.dtype == torch.float8_e4m3fn:
         double_scale = state["weight_scale_2"]
         return decode(NVFP4QTensor, scale=scale, double_scale=double_scale, block_sizes={-1: 16})
     if qdata.dtype == torch.uint8:
@@ -106,5 +106,6 @@ WRITERS = {
     "modelopt-mxfp8": partial(write, recipe=mtq.MXFP8_DEFAULT_CFG),
     # In bfloat16 many weights lie halfway between steps, where simulation and export disagree.
     "modelopt-w4a16-awq": partial(write, recipe=mtq.INT4_AWQ_CFG, dtype=torch.float32),
+    "modelopt-w4a8-awq": partial(write, recipe=mtq.W4A8_AWQ_BETA_CFG, dtype=torch.float32),
     "modelopt-mixed": partial(write, recipe=MIXED, num_hidden_layers=2),
 }

@@ -32,7 +32,7 @@ DOWN = "model.layers.0.mlp.down_proj"
 
 def assert_decoded(case, actual, expected):
     """ModelOpt cannot unpack its INT4, so that case has the values from before the packing."""
-    if case == "modelopt-w4a16-awq":
+    if case in ("modelopt-w4a16-awq", "modelopt-w4a8-awq"):
         tolerance = 2 * torch.finfo(actual.dtype).eps + 1e-6
         torch.testing.assert_close(actual.float(), expected, rtol=tolerance, atol=1e-7)
     else:

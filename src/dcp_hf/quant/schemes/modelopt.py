@@ -31,7 +31,7 @@ _SCALE, _GLOBAL, _COLUMNS = ".weight_scale", ".weight_scale_2", ".pre_quant_scal
 _ALGORITHMS = {
     *("NONE", "MIXED_PRECISION", "FP8", "FP8_PER_CHANNEL_PER_TOKEN", "FP8_PB_WO", "MXFP8"),
     *("W8A16", "W8A8_SQ_PER_CHANNEL", "W4A16_AWQ", "MXFP4", "W4A16_MXFP4", "W4A8_MXFP4_FP8"),
-    *("NVFP4", "NVFP4_AWQ", "W4A16_NVFP4", "W4A8_NVFP4_FP8"),
+    *("NVFP4", "NVFP4_AWQ", "W4A16_NVFP4", "W4A8_NVFP4_FP8", "W4A8_AWQ"),
 }
 SIDE_FILE = "hf_quant_config.json"
 
@@ -78,13 +78,19 @@ class ModelOpt(Scheme):
             "qdata": tensors.grid("", shape, [ELEMENT], [dtype], packing=packing),
             "scale": tensors.grid(_SCALE, shape, block_shapes, [scales]),
         }
+        others: tuple[str, ...] = ()
         if scales == E4M3:
             operands["factor"] = tensors.grid(_GLOBAL, shape, [TENSOR], FLOATS)
+        elif packing and packing.kind == "signed" and _GLOBAL in tensors:
+            # In W4A8 this scale takes the decoded weight on to FP8, within the kernel.
+            others = (tensors.grid(_GLOBAL, shape, [TENSOR], FLOATS).name,)
         else:
             tensors.refuse_others("", _SCALE, _COLUMNS)
         if _COLUMNS in tensors:
             operands["column_factor"] = tensors.grid(_COLUMNS, shape, [(WHOLE, 1)], FLOATS)
-        return QuantizedWeight(tensors.name, shape, operands, power_of_two=scales in EXPONENTS)
+        return QuantizedWeight(
+            tensors.name, shape, operands, power_of_two=scales in EXPONENTS, others=others
+        )
 
 
 def excluding(settings: Mapping[str, Any], modules: list[str]) -> dict[str, Any]:
