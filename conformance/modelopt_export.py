@@ -9,6 +9,9 @@ data a second time, and each value may be the neighbor of ModelOpt's.
 
 Under AWQ only the Hugging Face export has an expert's w1 and w3 share their groups' scales. The two
 are then compared by value, and may differ by half a step of each.
+
+ModelOpt has no Hugging Face export of an INT8 KV cache, so those calibrated ranges are added to the
+export by hand, as multiples of 127. Its rank files have multiples of 448, which is FP8's range.
 """
 
 import copy
@@ -18,6 +21,7 @@ import sys
 import tempfile
 import warnings
 from pathlib import Path
+from unittest import mock
 
 os.environ["HF_HUB_OFFLINE"] = os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 warnings.simplefilter("ignore")
@@ -27,8 +31,13 @@ import torch  # noqa: E402
 import transformers  # noqa: E402
 from modelopt.torch.export import export_hf_checkpoint  # noqa: E402
 from modelopt.torch.export.quant_utils import preprocess_linear_fusion  # noqa: E402
-from modelopt.torch.export.trtllm import export_tensorrt_llm_checkpoint  # noqa: E402
-from safetensors.torch import load_file  # noqa: E402
+from modelopt.torch.export.trtllm import (  # noqa: E402
+    export_tensorrt_llm_checkpoint,
+    model_config_export,
+)
+from modelopt.torch.quantization.nn import TensorQuantizer  # noqa: E402
+from safetensors.torch import load_file, save_file  # noqa: E402
+from transformers.models.llama.modeling_llama import LlamaAttention  # noqa: E402
 
 import dcp_hf  # noqa: E402
 
@@ -45,6 +54,7 @@ DENSE = {
 }
 # Every token goes to every expert: the two exports make up different scales for an unused one.
 MOE = {"num_experts": 4, "num_experts_per_tok": 4, "moe_intermediate_size": 256}
+GEMMA = DENSE | {"tie_word_embeddings": True, "num_hidden_layers": 4, "sliding_window": 16}
 MODELS = {
     "llama": DENSE,
     "qwen2": DENSE,
@@ -52,6 +62,8 @@ MODELS = {
     "mixtral": DENSE | {"num_local_experts": 4, "num_experts_per_tok": 4},
     "qwen2_moe": DENSE | MOE | {"num_attention_heads": 4, "shared_expert_intermediate_size": 768},
     "qwen3_moe": DENSE | MOE,
+    "gemma2": GEMMA,
+    "gemma3_text": GEMMA | {"sliding_window_pattern": 2},
 }
 
 
@@ -76,14 +88,25 @@ RECIPES = {
     "rowwise": mtq.FP8_PER_CHANNEL_PER_TOKEN_CFG,
     "nvfp4": mtq.NVFP4_DEFAULT_CFG,
     "awq": mtq.INT4_AWQ_CFG,
+    "w4a8": mtq.W4A8_AWQ_BETA_CFG,
+    "smoothquant": mtq.INT8_SMOOTHQUANT_CFG,
+    "int8-kv": extended(
+        mtq.INT8_SMOOTHQUANT_CFG,
+        {"quantizer_name": "*[kv]_bmm_quantizer", "cfg": {"num_bits": 8, "axis": None}},
+    ),
     "mixed": MIXED,
 }
 # Family, recipe, tp and pp.
 CASES = [
-    *((family, "float", 2, 2) for family in MODELS),
+    # Under PP, ModelOpt leaves Gemma's last stage without a head.
+    *((family, "float", 2, 1 if "gemma" in family else 2) for family in MODELS),
     ("llama", "float", 1, 1),
     ("llama", "float", 4, 1),
     *(("llama", recipe, 2, 2) for recipe in ("fp8", "fp8-kv", "rowwise", "nvfp4", "awq")),
+    *(("llama", recipe, 2, 2) for recipe in ("w4a8", "smoothquant", "int8-kv")),
+    *(("qwen2", recipe, 1, 1) for recipe in ("w4a8", "smoothquant")),
+    *(("gemma2", recipe, 2, 1) for recipe in ("fp8", "smoothquant")),
+    *(("gemma3_text", recipe, 1, 1) for recipe in ("float", "fp8")),
     ("llama", "mixed", 2, 1),
     ("qwen2", "fp8", 2, 1),
     ("qwen2", "fp8-apart", 2, 1),
@@ -97,12 +120,25 @@ SIZES = (
 )
 # The loader merges these into kv_cache_scaling_factor, which both sides have.
 REDUNDANT = (".k_cache_scaling_factor", ".v_cache_scaling_factor")
+TO_CONFIG = model_config_export.convert_to_tensorrt_llm_config
+
+
+class CachingAttention(LlamaAttention):
+    """ModelOpt gives attention the KV cache's quantizers by itself only with transformers 5."""
+
+    def _setup(self):
+        self.k_bmm_quantizer, self.v_bmm_quantizer = TensorQuantizer(), TensorQuantizer()
+        self.k_proj.register_forward_hook(lambda _, __, keys: self.k_bmm_quantizer(keys))
+        self.v_proj.register_forward_hook(lambda _, __, values: self.v_bmm_quantizer(values))
+
+
+mtq.register(LlamaAttention, CachingAttention)
 
 
 def build(family, recipe):
     torch.manual_seed(0)
     # An odd vocabulary is padded. ModelOpt would change it in the config too under AWQ.
-    vocab = {} if recipe == "awq" else {"vocab_size": 101}
+    vocab = {} if recipe in ("awq", "w4a8") else {"vocab_size": 101}
     config = transformers.AutoConfig.for_model(family, **MODELS[family] | vocab)
     model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
     model.config.architectures = [type(model).__name__]
@@ -176,10 +212,16 @@ def compare(ours, theirs, *, exact):
     if files[0] != files[1] or not files[0]:
         yield f"the files are {files[0]}, and ModelOpt's {files[1]}"
         return
+    stated = json.loads((theirs / "config.json").read_text())["quantization"]
+    algorithm, cache = stated["quant_algo"] or "", stated["kv_cache_quant_algo"]
     for file in files[0]:
         found, expected = load_file(ours / file), load_file(theirs / file)
         expected = {name: each for name, each in expected.items() if not name.endswith(REDUNDANT)}
-        fold(expected)
+        if algorithm.endswith("AWQ"):
+            fold(expected)
+        for name in (name for name in expected if name.endswith("kv_cache_scaling_factor")):
+            if cache == "INT8" and torch.allclose(found[name] * 127, expected[name] * 448):
+                expected[name] = found[name]
         for name in [n for n, t in found.items() if n.endswith("fc.weight") and t.dim() == 3]:
             if found[name].dtype == torch.int8:
                 (first, step), (second, other) = (int4_values(e, name) for e in (found, expected))
@@ -211,28 +253,60 @@ def compare(ours, theirs, *, exact):
             yield f"quant_cfg.json is {found}, and ModelOpt's {expected}"
 
 
+def export_with_int8_cache(model, hf):
+    scales = {}
+    for name, module in model.named_modules():
+        if name.endswith(("k_bmm_quantizer", "v_bmm_quantizer")):
+            kind = name.removesuffix("_bmm_quantizer")
+            scales[f"{kind}_proj.{kind[-1]}_scale"] = module.amax.float() / module.maxbound
+            module.reset_amax()
+            module.disable()
+    export_hf_checkpoint(model, export_dir=hf)
+    save_file(load_file(hf / "model.safetensors") | scales, hf / "model.safetensors")
+    config = json.loads((hf / "config.json").read_text())
+    config["quantization_config"]["kv_cache_scheme"] = "INT8"
+    (hf / "config.json").write_text(json.dumps(config))
+
+
+def config_as_of_gemma_1(model_config, *args, **kwargs):
+    """ModelOpt writes the config of a later Gemma only through TensorRT-LLM."""
+    for layer in model_config.layers:
+        layer.decoder_type = layer.decoder_type.rstrip("23")
+    return TO_CONFIG(model_config, *args, **kwargs)
+
+
+@mock.patch.object(model_config_export, "convert_to_tensorrt_llm_config", config_as_of_gemma_1)
+def export_ranks(model, family, folder, tp, pp):
+    kind = next((kind for kind in ("qwen", "gemma2", "gemma3") if family.startswith(kind)), "llama")
+    sizes = {"inference_tensor_parallel": tp, "inference_pipeline_parallel": pp}
+    export_tensorrt_llm_checkpoint(model, kind, torch.bfloat16, folder, **sizes)
+
+
 def check(folder, family, recipe, tp, pp):
     model, hf = build(family, recipe), folder / "hf"
     if RECIPES[recipe]:
-        export_hf_checkpoint(model, export_dir=hf)
+        if recipe == "int8-kv":
+            export_with_int8_cache(model, hf)
+        else:
+            export_hf_checkpoint(model, export_dir=hf)
         model = build(family, recipe)
     else:
         model.save_pretrained(hf)
-    export_tensorrt_llm_checkpoint(
-        model,
-        "qwen" if family.startswith("qwen") else "llama",
-        torch.bfloat16,
-        folder / "theirs",
-        inference_tensor_parallel=tp,
-        inference_pipeline_parallel=pp,
-    )
+    export_ranks(model, family, folder / "theirs", tp, pp)
     options = {"tp": tp, "pp": pp, "split_embedding": "vocab"}
+    options["share_embedding"] = model.config.tie_word_embeddings
     dcp_hf.convert(hf, folder / "ours", to="trtllm", **options)
     yield from compare(folder / "ours", folder / "theirs", exact=recipe != "fp8-apart")
+    if recipe.endswith("-kv") and "kv_cache" not in str(
+        load_file(folder / "ours/rank0.safetensors")
+    ):
+        yield "neither side has scales for the KV cache"
     if not RECIPES[recipe]:
         dcp_hf.convert(folder / "theirs", folder / "back", layout="trtllm", source=hf, **options)
         back = {n: t for f in folder.glob("back/*.safetensors") for n, t in load_file(f).items()}
         for name, tensor in load_file(hf / "model.safetensors").items():
+            if family.startswith("gemma") and "norm" in name:
+                tensor = (tensor + 1) - 1
             if not torch.equal(back[name].float(), tensor.float()):
                 yield f"{name} does not come back from ModelOpt's files"
 

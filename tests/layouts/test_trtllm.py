@@ -1,6 +1,7 @@
 """The `trtllm` layout for float weights, against tests/support/trtllm.py."""
 
 from fnmatch import fnmatchcase
+from itertools import product
 
 import pytest
 import torch
@@ -96,6 +97,47 @@ def test_a_shared_embedding_stands_for_the_head(checkpoint, tmp_path):
     assert_stores(tmp_path / "back", stored(source))
 
 
+@pytest.mark.parametrize(
+    ("family", "options", "windows"),
+    [
+        ("gemma2", {"tp": 2, "pp": 2}, [3, 32, 3, 32]),
+        ("gemma3_text", {}, [3, 3, 32, 3]),
+        ("gemma3", {"tp": 2}, [3, 32, 3, 32]),
+    ],
+)
+def test_gemma_gets_plain_norms_and_its_windows(specimen, tmp_path, family, options, windows):
+    source = specimen(family).path
+    config = convert(source, tmp_path / "trt", **options)
+    hf = {
+        name.removeprefix("language_model."): tensor + 1 if "norm" in name else tensor
+        for name, tensor in stored(source).items()
+        if not name.startswith(("vision", "multi"))
+    }
+    ranks, stage = expected(hf, split="vocab", **options), 4 // options.get("pp", 1)
+    for index, rank in enumerate(ranks):
+        for layer, kind in product(range(stage), ("pre", "post")):
+            name, first = f"{kind}_feedforward_layernorm.weight", index // 2 * stage
+            rank[f"transformer.layers.{layer}.{name}"] = hf[f"model.layers.{first + layer}.{name}"]
+    assert_holds(tmp_path / "trt", ranks)
+    wanted = {
+        "architecture": f"Gemma{family[5]}ForCausalLM",
+        "hidden_act": "gelu",
+        "query_pre_attn_scalar": 12,
+        "use_parallel_embedding": "tp" in options,
+        "runtime_defaults": {"max_attention_window": windows},
+    }
+    if family == "gemma2":
+        wanted |= {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0}
+    else:
+        wanted |= {"rotary_base": 1e6, "rope_local_base_freq": 1e4, "sliding_window": 3}
+        wanted |= {"_sliding_window_pattern": windows.index(32) + 1}
+    assert {key: config[key] for key in wanted} == wanted
+
+    given = {"layout": "trtllm", "source": source, **options}
+    dcp_hf.convert(tmp_path / "trt", tmp_path / "back", **given)
+    torch.testing.assert_close(stored(tmp_path / "back"), stored(source), rtol=0, atol=2e-7)
+
+
 def test_the_config_describes_the_model(checkpoint, tmp_path):
     new = {"rope_parameters": LLAMA3 | {"rope_theta": 5e5}}
     old = {"rope_parameters": None, "rope_scaling": LLAMA3, "rope_theta": 5e5}
@@ -170,6 +212,10 @@ def test_what_tensorrt_llm_could_not_load_or_would_compute_wrongly_is_refused(
     llama, mixtral, out = checkpoint("llama"), checkpoint("mixtral"), tmp_path / "out"
     tied = checkpoint("llama", tie_word_embeddings=True)
     int8 = {"weight_only": "int8", "dtype": "float16"}
+    gemma, linear = specimen("gemma3_text").path, {"rope_type": "linear", "factor": 8.0}
+    kinds = ["full_attention", "sliding_attention"]
+    rowwise = tmp_path / "rowwise"
+    dcp_hf.convert(specimen("gemma2").path, rowwise, quantize="fp8-channel")
 
     def edited(source, **config):
         return rewrite(source, tmp_path / str(len(list(tmp_path.iterdir()))), **config)
@@ -196,6 +242,12 @@ def test_what_tensorrt_llm_could_not_load_or_would_compute_wrongly_is_refused(
         ("is deepseek_v3", mindformers.write(tmp_path / "v3", mindformers.weights()), {}),
         ("some have none", specimen("qwen2_moe").path, {}),
         ("sliding_window", edited(mixtral, sliding_window=8), {}),
+        ("within the pattern", gemma, {"pp": 2}),
+        ("evenly spaced", edited(gemma, layer_types=kinds * 2), {}),
+        ("engine has one", edited(gemma, rope_parameters=None, rope_scaling=linear), {}),
+        ("engine has one", edited(gemma, rope_parameters={"full_attention": linear}), {}),
+        ("bidirectional", edited(gemma, use_bidirectional_attention=True), {}),
+        ("a norm after them", rowwise, {}),
         ("is yarn", edited(llama, rope_parameters={"rope_type": "yarn", "factor": 2.0}), {}),
         ("is partial", edited(llama, partial_rotary_factor=0.5), {}),
         ("is gelu", edited(llama, hidden_act="gelu"), {}),

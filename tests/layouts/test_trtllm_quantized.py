@@ -15,7 +15,7 @@ from tests.support.loading import rewrite, stored
 from tests.support.saving import assert_stores, pretrained, read_json
 from tests.support.trtllm import FP4, decoded, expected, ranks_in
 
-ROWWISE = "FP8_PER_CHANNEL_PER_TOKEN"
+ROWWISE, SMOOTH_QUANT = "FP8_PER_CHANNEL_PER_TOKEN", "W8A8_SQ_PER_CHANNEL"
 LAYER, HF_LAYER = "transformer.layers.0.", "model.layers.0."
 # Half the step between FP8 numbers, at its widest.
 ROUNDING = 1 / 16
@@ -99,12 +99,18 @@ def test_fused_parts_get_their_largest_scale_and_reciprocals_are_turned(referenc
 
 @pytest.mark.parametrize(
     ("case", "zeros", "smoothed"),
-    [("modelopt-w4a16-awq", False, True), ("ct-int4-group", False, False), ("awq", True, False)],
+    [
+        ("modelopt-w4a16-awq", False, True),
+        ("modelopt-w4a8-awq", False, True),
+        ("ct-int4-group", False, False),
+        ("awq", True, False),
+    ],
 )
 def test_int4_is_repacked_and_its_mlp_padded(reference, tmp_path, case, zeros, smoothed):
     source, values = reference(case)
     settings = convert(source, tmp_path, tp=2)
-    wanted = {"quant_algo": "W4A16_AWQ", "has_zero_point": zeros, "pre_quant_scale": smoothed}
+    algorithm = "W4A8_AWQ" if "w4a8" in case else "W4A16_AWQ"
+    wanted = {"quant_algo": algorithm, "has_zero_point": zeros, "pre_quant_scale": smoothed}
     assert {key: settings[key] for key in wanted} == wanted
     ranks = expected(values, tp=2, multiple=settings["group_size"])
     config = read_json(tmp_path / "config.json")
@@ -118,6 +124,36 @@ def test_int4_is_repacked_and_its_mlp_padded(reference, tmp_path, case, zeros, s
             rounding = torch.finfo(getattr(torch, config["dtype"])).eps * (zeros or smoothed)
             limit = rounding * float(tensor.abs().max())
             torch.testing.assert_close(found[name], tensor, rtol=1e-6, atol=limit, msg=name)
+
+
+def test_w4a8_has_the_largest_second_scale_of_fused_parts(reference, tmp_path):
+    def spread(tensors):
+        tensors[f"{HF_LAYER}self_attn.k_proj.weight_scale_2"] *= 2
+        tensors[f"{HF_LAYER}self_attn.v_proj.input_scale"] *= 3
+
+    source = rewrite(reference("modelopt-w4a8-awq")[0], tmp_path / "hf", spread)
+    convert(source, tmp_path / "trt", tp=2)
+    hf, rank = stored(source), ranks_in(tmp_path / "trt")[1]
+    for module, parts in (("attention.qkv", QKV), ("mlp.proj", ("mlp.down_proj",))):
+        for kind, name in (
+            ("weight_scale_2", "weights_scaling_factor_2"),
+            ("input_scale", "activation_scaling_factor"),
+        ):
+            assert rank[f"{LAYER}{module}.{name}"].tolist() == [own(hf, *parts, kind=kind).max()]
+
+
+def test_smoothquant_keeps_its_integers_and_needs_a_symmetric_input_scale(reference, tmp_path):
+    source, values = reference("modelopt-int8-smoothquant")
+    assert convert(source, tmp_path / "trt", tp=4)["quant_algo"] == SMOOTH_QUANT
+    assert_decodes(tmp_path / "trt", expected(values, tp=4))
+    found = ranks_in(tmp_path / "trt")[3][f"{LAYER}attention.qkv.activation_scaling_factor"]
+    assert found.tolist() == [own(stored(source), *QKV, kind="input_scale").max()]
+
+    point = {f"{HF_LAYER}mlp.down_proj.input_zero_point": torch.ones(1, dtype=torch.int8)}
+    shifted = rewrite(source, tmp_path / "hf", lambda tensors: tensors.update(point))
+    for refused in (shifted, reference("modelopt-int8")[0]):
+        with pytest.raises(dcp_hf.Error, match=r"quantized otherwise(.|\n)*mlp.proj"):
+            convert(refused, tmp_path / "out")
 
 
 def test_mixed_precision_lists_its_layers_and_an_exclusion_dequantizes(reference, tmp_path):
@@ -311,6 +347,7 @@ def test_kv_cache_scales_are_merged_and_never_used_for_another_type(reference, t
         (floats, {"dtype": "float16", "kv_cache": "fp8"}, "FP8", [0.75]),
         (integers, {}, "INT8", [0.5]),
         (integers, {"kv_cache": "fp8"}, "FP8", [1.0]),
+        (integers, {"dtype": "float16", "kv_cache": "int8"}, "INT8", [0.5]),
     ):
         settings = convert(hf, tmp_path / "out", overwrite=True, **options)
         found = ranks_in(tmp_path / "out")[0].get(f"{LAYER}attention.kv_cache_scaling_factor", [])
@@ -321,6 +358,8 @@ def test_kv_cache_scales_are_merged_and_never_used_for_another_type(reference, t
     ):
         with pytest.raises(dcp_hf.Error, match=named):
             convert(hf, tmp_path / "refused")
+    with pytest.raises(dcp_hf.Error, match="calibrated for one"):
+        convert(floats, tmp_path / "refused", kv_cache="int8")
 
 
 def encode(algorithm, shape, generator):
@@ -337,6 +376,9 @@ def encode(algorithm, shape, generator):
         qdata = nibbles[::2] + 16 * nibbles[1::2]
         return {"weight": qdata, "weight_scale": scale, "pre_quant_scale": factors}, values
     whole, inputs = scales(), {"input_scale": scales()}
+    if algorithm == SMOOTH_QUANT:
+        qdata, scale = nibbles.to(torch.int8), scales(rows)
+        return {"weight": qdata, "weight_scale": scale, **inputs}, qdata * scale[:, None]
     if algorithm == "FP8":
         qdata = (100 * torch.randn(shape, generator=generator)).clamp(-448, 448).to(fp8.E4M3)
         return {"weight": qdata, "weight_scale": whole, **inputs}, qdata.float() * whole
@@ -416,6 +458,7 @@ def test_what_tensorrt_llm_has_no_kernel_for_is_refused(reference, specimen, tmp
         ("not quantized alike", rewrite(static, tmp_path / "b", dequantize_k), {}),
         ("without experts", rewrite(moe, tmp_path / "c", lacking("input_scale")), {}),
         ("config.json implies", rewrite(static, tmp_path / "d", intermediate_size=256), {}),
+        ("for routed experts", quantized_moe(specimen, tmp_path / "f", SMOOTH_QUANT)[0], {}),
         ("starts from float", static, {"weight_only": "int8"}),
         ("multiple of 128", reference("modelopt-w4a16-awq")[0], {"tp": 4}),
     ):

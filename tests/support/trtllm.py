@@ -125,6 +125,8 @@ def _weight(own):
         values = FP4[torch.stack([qdata % 16, qdata // 16], -1).flatten(-2).long()]
         scale = scale.float() * own["weights_scaling_factor_2"][..., None, None]
         return values * scale.repeat_interleave(16, -1)
+    if qdata.dtype == torch.int8 and scale.ndim == 1:
+        return qdata * scale[:, None] * own["prequant_scaling_factor"].float()
     if qdata.dtype == torch.int8:
         values = torch.stack([qdata << 4 >> 4, qdata >> 4], -2).flatten(-3, -2).float()
         group = values.shape[-1] // scale.shape[-1]

@@ -8,7 +8,7 @@
 - `algorithms.py` finds the quantization algorithm that can take a stored weight, and
   `quantization.py` chooses one for each module and states them in the config.
 - `qdata.py` finds the stored data and scales under a box. From those, `floats.py` declares FP8 and
-  NVFP4 modules, and `integers.py` declares INT4 modules. `kv_cache.py` has the cache's scales.
+  NVFP4 modules, and `integers.py` INT4 and INT8 ones. `kv_cache.py` has the cache's scales.
 
 Most tensors are plain copies. Fused scales and repacked integers are computed by small functions
 that the conversion runs later. Those take quantized data in slices of about 4 million elements

@@ -30,8 +30,8 @@ def fp8(source: ConversionSource, linear: LinearShard) -> FileEntries:
     """Returns the tensors of a module in FP8 with one scale for each matrix."""
     return {
         "weight": _rescaled(source, linear, "qdata", linear.columns),
-        "weights_scaling_factor": _weight_scales(source, linear, (*linear.stack, 1)),
-        "activation_scaling_factor": _input_scale(source, linear, (1,)),
+        "weights_scaling_factor": weight_scales(source, linear, (*linear.stack, 1)),
+        "activation_scaling_factor": input_scale(source, linear, (1,)),
     }
 
 
@@ -44,15 +44,21 @@ def nvfp4(source: ConversionSource, linear: LinearShard) -> FileEntries:
     return {
         "weight": qdata.copied(source, linear, "qdata", torch.uint8),
         "weights_scaling_factor": _rescaled(source, linear, "scale", linear.columns // NVFP4_GROUP),
-        "weights_scaling_factor_2": _weight_scales(source, linear, linear.stack),
-        "activation_scaling_factor": _input_scale(source, linear, (1,) * len(linear.stack)),
+        "weights_scaling_factor_2": weight_scales(source, linear, linear.stack),
+        "activation_scaling_factor": input_scale(source, linear, (1,) * len(linear.stack)),
     }
 
 
 def rowwise(source: ConversionSource, linear: LinearShard) -> FileEntries:
-    """Returns the tensors of a module in FP8 by row. A per-tensor scale is repeated for
-    each row.
-    """
+    """Returns the tensors of a module in FP8 by row."""
+    return {
+        "weight": qdata.copied(source, linear, "qdata", E4M3),
+        "per_channel_scale": row_scales(source, linear),
+    }
+
+
+def row_scales(source: ConversionSource, linear: LinearShard) -> CopiedEntry | ComputedEntry:
+    """Returns the entry that has a scale for each row. A per-tensor scale is repeated."""
 
     def repeated(part: WeightBox) -> ComputeStep:
         scales = qdata.grid(source, part, "scale", torch.float32)
@@ -62,14 +68,9 @@ def rowwise(source: ConversionSource, linear: LinearShard) -> FileEntries:
         return qdata.grid(source, part, "scale").expr.select(1, 0)
 
     weights = [qdata.weight_of(source, part.role, part.place) for part in linear.parts]
-    scales: CopiedEntry | ComputedEntry
     if any(weight.scale.block_shape == TENSOR for weight in weights):
-        scales = ComputedEntry((linear.rows,), torch.float32, list(map(repeated, linear.parts)))
-    else:
-        scales = CopiedEntry(
-            concat(list(map(column, linear.parts)), 0), torch.float32, as_stored=True
-        )
-    return {"weight": qdata.copied(source, linear, "qdata", E4M3), "per_channel_scale": scales}
+        return ComputedEntry((linear.rows,), torch.float32, list(map(repeated, linear.parts)))
+    return CopiedEntry(concat(list(map(column, linear.parts)), 0), torch.float32, as_stored=True)
 
 
 def _fused(linear: LinearShard) -> tuple[str, ...]:
@@ -97,9 +98,10 @@ def _tensor_scales(
     """Returns the per-tensor scales of `part` and of the weights that it is fused with."""
     stored = []
     for role in _fused(linear):
-        operands = qdata.weight_of(source, role, part.place).operands
+        weight = qdata.weight_of(source, role, part.place)
+        operands = weight.operands
         scale = operands.get("factor") or operands.get("divisor") or operands["scale"]
-        stored.append((scale.name, "divisor" in operands))
+        stored.append((qdata.second_scale_of(weight) or scale.name, "divisor" in operands))
     return _scalars(source, stored)
 
 
@@ -107,7 +109,7 @@ def _largest(scales: _Scales, stored: torch.Tensor) -> torch.Tensor:
     return scales(stored).max()
 
 
-def _weight_scales(
+def weight_scales(
     source: ConversionSource, linear: LinearShard, shape: tuple[int, ...]
 ) -> ComputedEntry:
     """Returns the entry that has the shared scale of each of the module's matrices."""
@@ -116,7 +118,7 @@ def _weight_scales(
     return ComputedEntry(shape, torch.float32, steps)
 
 
-def _input_scale(
+def input_scale(
     source: ConversionSource, linear: LinearShard, shape: tuple[int, ...]
 ) -> ComputedEntry:
     """Returns the entry of the input scale, which all experts on all ranks share."""

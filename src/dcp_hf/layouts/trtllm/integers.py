@@ -1,4 +1,4 @@
-"""This module declares the tensors of modules in INT4 with a scale for each group.
+"""This module declares the tensors of modules in INT4 by groups, and in INT8 by rows.
 
 TensorRT-LLM computes `(q * scale + zero) * prequant`. Its 4-bit values `q` are signed, and two
 neighboring rows share a byte.
@@ -16,7 +16,7 @@ from dcp_hf.layouts.framework import (
     CopiedEntry,
     FileEntries,
 )
-from dcp_hf.layouts.trtllm import qdata
+from dcp_hf.layouts.trtllm import floats, qdata
 from dcp_hf.layouts.trtllm.quantization import QuantizationSettings
 from dcp_hf.layouts.trtllm.sharding import LinearShard, WeightBox
 from dcp_hf.quant.decoding import unpacked
@@ -53,6 +53,39 @@ def awq(
             shape, dtype, [_input_factors(source, linear, dtype)]
         )
     return tensors
+
+
+def awq_fp8(
+    source: ConversionSource,
+    linear: LinearShard,
+    settings: QuantizationSettings,
+    dtype: torch.dtype,
+) -> FileEntries:
+    """Returns the tensors of a module for W4A8_AWQ, whose kernel multiplies in FP8.
+
+    The loader divides the groups' scales by the second scale, so fused parts can share the largest.
+    """
+    return {
+        **awq(source, linear, settings, dtype),
+        "weights_scaling_factor_2": floats.weight_scales(source, linear, (1,)),
+        "activation_scaling_factor": floats.input_scale(source, linear, (1,)),
+    }
+
+
+def smooth_quant(
+    source: ConversionSource,
+    linear: LinearShard,
+    settings: QuantizationSettings,
+    dtype: torch.dtype,
+) -> FileEntries:
+    """Returns the tensors of a module for W8A8_SQ_PER_CHANNEL, which always has input factors."""
+    factors = [_input_factors(source, linear, dtype)]
+    return {
+        "weight": qdata.copied(source, linear, "qdata", torch.int8),
+        "weights_scaling_factor": floats.row_scales(source, linear),
+        "activation_scaling_factor": floats.input_scale(source, linear, (1,)),
+        "prequant_scaling_factor": ComputedEntry((linear.columns,), dtype, factors),
+    }
 
 
 def _repacked(packing: Packing | None, words: torch.Tensor) -> torch.Tensor:

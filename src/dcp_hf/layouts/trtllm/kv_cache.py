@@ -21,7 +21,8 @@ class KvCache:
         self._source, stated = source, self._stated(source)
         if stated is None and any(map(self._stored, range(source.sizes.layers))):
             stated = "FP8"
-        self.algorithm = "FP8" if wanted == "fp8" else None if wanted or source.dtype else stated
+        usual = None if source.dtype else stated
+        self.algorithm = None if wanted == "float" else wanted.upper() if wanted else usual
         if self.algorithm not in (None, *_TYPES.values()):
             raise Error(
                 f"The checkpoint's KV cache is {stated}, for which this format has no scales: set "
@@ -35,8 +36,8 @@ class KvCache:
         names = self._stored(layer) if self.calibrated else []
         if not names and self.algorithm != "FP8":
             raise Error(
-                f"Layer {layer} lacks the scales that an {self.algorithm} KV cache needs: set "
-                "kv_cache to fp8 or float."
+                f"Layer {layer} lacks the scales that an {self.algorithm} KV cache needs: convert "
+                "a checkpoint that was calibrated for one, or set kv_cache to fp8 or float."
             )
         stored = [self._source.as_stored(name).expr for name in names]
         inputs = [

@@ -21,8 +21,17 @@ from dcp_hf.layouts.framework import (
     shard,
 )
 from dcp_hf.layouts.trtllm import floats, integers
-from dcp_hf.layouts.trtllm.algorithms import AWQ, FP8, NVFP4, ROWWISE, QuantAlgorithm
-from dcp_hf.layouts.trtllm.config import check_model, model_config
+from dcp_hf.layouts.trtllm.algorithms import (
+    AWQ,
+    AWQ_FP8,
+    AWQS,
+    FP8,
+    NVFP4,
+    ROWWISE,
+    SMOOTH_QUANT,
+    QuantAlgorithm,
+)
+from dcp_hf.layouts.trtllm.config import check_model, is_gemma, model_config
 from dcp_hf.layouts.trtllm.kv_cache import KvCache
 from dcp_hf.layouts.trtllm.modules import experts_of, has_shared_expert, layer_prefix, module_groups
 from dcp_hf.layouts.trtllm.options import EMBEDDING_DIMS, TrtllmOptions
@@ -39,7 +48,13 @@ from dcp_hf.pieces import Expr
 from dcp_hf.quant.schemes.editing import with_dynamic_inputs, with_float_cache
 
 _FLOATS = {FP8: floats.fp8, ROWWISE: floats.rowwise, NVFP4: floats.nvfp4}
+_INTEGERS = {AWQ: integers.awq, AWQ_FP8: integers.awq_fp8, SMOOTH_QUANT: integers.smooth_quant}
 _NORMS = {"input_layernorm": "attention_norm", "post_layernorm": "mlp_norm"}
+_GEMMA_NORMS = _NORMS | {
+    "post_layernorm": "post_attention_norm",
+    "pre_feedforward_layernorm": "mlp_norm",
+    "post_feedforward_layernorm": "post_mlp_norm",
+}
 _HEAD_NORMS = {"attention.q_layernorm": "q_norm", "attention.k_layernorm": "k_norm"}
 
 
@@ -53,8 +68,11 @@ class Trtllm(Framework):
     options: TrtllmOptions
 
     def __init__(self, source: ConversionSource, options: TrtllmOptions) -> None:
+        if is_gemma(source) and options.tp > 1 and not options.split_embedding:
+            # TensorRT-LLM splits Gemma's embedding whatever the config says.
+            options = replace(options, split_embedding="vocab")
         super().__init__(source, options)
-        check_model(source)
+        check_model(source, options)
         if options.share_embedding and not source.architecture.tied:
             raise Error("This model does not tie its head: leave share_embedding out.")
         source.catalog.prefetch_headers(source.catalog.names)
@@ -67,7 +85,7 @@ class Trtllm(Framework):
         self._config = model_config(source, self._split.widths)
         if options.exclude and not self._quantization.algorithms:
             # The manifest records these, and a conversion back finds nothing left to exclude.
-            cache = "fp8" if self._cache.algorithm == "FP8" else options.kv_cache
+            cache = self._cache.algorithm.lower() if self._cache.algorithm else options.kv_cache
             self.options = replace(options, exclude=(), weight_only=None, kv_cache=cache)
 
     def files(self) -> Sequence[FrameworkFile]:
@@ -117,7 +135,7 @@ class Trtllm(Framework):
         source = self.source
         dtype = source.entry(source.architecture.tensor("o", Place(layer=0))).dtype
         if dtype == torch.float32 and any(
-            each.name == AWQ for each in self._quantization.algorithms
+            each.name in AWQS for each in self._quantization.algorithms
         ):
             return torch.float16
         allowed = [torch.float16, torch.bfloat16, *[torch.float32] * (not self.options.weight_only)]
@@ -132,7 +150,7 @@ class Trtllm(Framework):
         """Returns the entries of the file of one rank, whose stage has `layers`."""
         options, tensor = self.options, self.source.architecture.tensor
         vocab = rounded_up(self.source.sizes.vocab, options.tp)
-        plain: dict[str, Expr] = {}
+        tensors: dict[str, CopiedEntry | ComputedEntry] = {}
         if layers.start == 0:
             embedding = (
                 tensor("embedding").padded(vocab) if options.by_vocab else tensor("embedding")
@@ -140,14 +158,12 @@ class Trtllm(Framework):
             if options.split_embedding:
                 dim = EMBEDDING_DIMS[options.split_embedding]
                 embedding = shard(embedding, dim, options.tp, rank)
-            plain["transformer.vocab_embedding.weight"] = embedding
+            tensors["transformer.vocab_embedding.weight"] = CopiedEntry(embedding, self._dtype)
         if layers.stop == self.source.sizes.layers:
-            plain["transformer.ln_f.weight"] = tensor("final_norm")
+            tensors["transformer.ln_f.weight"] = self._unsharded("final_norm", Place())
             if not options.share_embedding:
-                plain["lm_head.weight"] = shard(tensor("head").padded(vocab), 0, options.tp, rank)
-        tensors: dict[str, CopiedEntry | ComputedEntry] = {
-            n: CopiedEntry(e, self._dtype) for n, e in plain.items()
-        }
+                head = shard(tensor("head").padded(vocab), 0, options.tp, rank)
+                tensors["lm_head.weight"] = CopiedEntry(head, self._dtype)
         for index, layer in enumerate(layers):
             tensors |= {
                 layer_prefix(index) + n: entry for n, entry in self._layer(layer, rank).items()
@@ -156,19 +172,18 @@ class Trtllm(Framework):
 
     def _layer(self, layer: int, rank: int) -> FileEntries:
         """Returns a rank's entries for one layer, by their names within it."""
-        source = self.source
-        tensor = partial(source.architecture.tensor, place=Place(layer=layer))
-        unsharded = dict(_NORMS)
+        source, place = self.source, Place(layer=layer)
+        unsharded = dict(_GEMMA_NORMS if is_gemma(source) else _NORMS)
         unsharded |= _HEAD_NORMS if "q_norm" in source.family.attention(source.sizes, layer) else {}
         unsharded |= (
             {"mlp.shared_expert_gate": "shared_router"} if has_shared_expert(source) else {}
         )
         tensors: dict[str, CopiedEntry | ComputedEntry] = {
-            f"{name}.weight": CopiedEntry(tensor(role), self._dtype)
-            for name, role in unsharded.items()
+            f"{name}.weight": self._unsharded(role, place) for name, role in unsharded.items()
         }
         if experts_of(source):
-            tensors["mlp.router.weight"] = CopiedEntry(tensor("router"), torch.float32)
+            router = source.architecture.tensor("router", place)
+            tensors["mlp.router.weight"] = CopiedEntry(router, torch.float32)
         if self._cache.algorithm:
             tensors["attention.kv_cache_scaling_factor"] = self._cache.scale(layer)
         for group in module_groups(source):
@@ -177,6 +192,11 @@ class Trtllm(Framework):
                 entries = self._linear(linear, self._quantization.layers[layer][module.name])
                 tensors |= {f"{module.name}.{name}": entry for name, entry in entries.items()}
         return tensors
+
+    def _unsharded(self, role: str, place: Place) -> CopiedEntry:
+        """Returns the entry of a whole weight. The engine has no zero-centered norms."""
+        shift = float(role.endswith("_norm") and self.source.family.centred(role))
+        return CopiedEntry(self.source.architecture.tensor(role, place), self._dtype, shift)
 
     def _linear(self, linear: LinearShard, algorithm: QuantAlgorithm | None) -> FileEntries:
         """Returns the entries of one linear module, by their names within it."""
@@ -193,8 +213,8 @@ class Trtllm(Framework):
             tensors["bias"] = CopiedEntry(assembled(linear, bias), self._dtype)
         if algorithm:
             self._check_sizes(linear, algorithm)
-            if algorithm.name == AWQ:
-                return {**tensors, **integers.awq(source, linear, self._quantization, self._dtype)}
+            if declare := _INTEGERS.get(algorithm.name):
+                return {**tensors, **declare(source, linear, self._quantization, self._dtype)}
             if algorithm.name in _FLOATS:
                 return {**tensors, **_FLOATS[algorithm.name](source, linear)}
         # W8A16 and W4A16 are in an order that depends on the GPU, so the loader makes them.

@@ -22,7 +22,9 @@ class TrtllmOptions(Options):
     split_embedding: str | None = option(None, "cut the embedding along vocab or hidden")
     share_embedding: bool = option(False, "store no head for a model that ties it")
     weight_only: str | None = option(None, "have the engine quantize weights to int8 or int4")
-    kv_cache: str | None = option(None, "fp8 or float, in place of the source's KV cache type")
+    kv_cache: str | None = option(
+        None, "fp8, int8 or float KV cache, in place of the source's type"
+    )
     exclude: tuple[str, ...] = option((), "globs over the modules that are not to be quantized")
 
     def __post_init__(self) -> None:
@@ -32,7 +34,7 @@ class TrtllmOptions(Options):
         for name, choices in (
             ("split_embedding", tuple(EMBEDDING_DIMS)),
             ("weight_only", tuple(WEIGHT_ONLY)),
-            ("kv_cache", ("fp8", "float")),
+            ("kv_cache", ("fp8", "int8", "float")),
         ):
             if (value := getattr(self, name)) not in (None, *choices):
                 raise Error(f"{name} must be {' or '.join(choices)}, not {value!r}.")

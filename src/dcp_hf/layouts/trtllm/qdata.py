@@ -28,6 +28,16 @@ def input_scale_of(source: ConversionSource, weight: QuantizedWeight) -> str | N
     return next((name for name in names if name in source.catalog.stored.names), None)
 
 
+def has_input_zero_point(source: ConversionSource, weight: QuantizedWeight) -> bool:
+    """Returns whether calibration made the range of a weight's inputs asymmetric."""
+    return weight.name.removesuffix("weight") + "input_zero_point" in source.catalog.stored.names
+
+
+def second_scale_of(weight: QuantizedWeight) -> str | None:
+    """Returns the name of the scale with which W4A8 takes a decoded weight to FP8, if any."""
+    return next((name for name in weight.others if name.endswith(".weight_scale_2")), None)
+
+
 def grid(
     source: ConversionSource, part: WeightBox, role: Role, dtype: torch.dtype | None = None
 ) -> CopiedEntry:

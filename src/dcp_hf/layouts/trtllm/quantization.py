@@ -5,7 +5,14 @@ from typing import Any
 
 from dcp_hf.errors import Error, Problems, listing
 from dcp_hf.layouts.framework import ConversionSource
-from dcp_hf.layouts.trtllm.algorithms import AWQ, ROWWISE, QuantAlgorithm, algorithm_of
+from dcp_hf.layouts.trtllm.algorithms import (
+    AWQ_FP8,
+    AWQS,
+    ROWWISE,
+    SMOOTH_QUANT,
+    QuantAlgorithm,
+    algorithm_of,
+)
 from dcp_hf.layouts.trtllm.modules import ModuleGroup, experts_of, layer_prefix, module_groups
 from dcp_hf.layouts.trtllm.options import WEIGHT_ONLY, TrtllmOptions
 from dcp_hf.pieces import Stored
@@ -19,14 +26,17 @@ _BLOCK_NORMS = {"attention": "input_layernorm", "mlp": "post_layernorm"}
 
 _REMEDY = "Exclude them, or give a dtype to dequantize everything:"
 _UNKNOWN = (
-    "TensorRT-LLM takes FP8 by tensor or by row, NVFP4 with input scales, and INT4 in groups of 64 "
-    f"or 128, with a tensor for each expert. These modules are quantized otherwise. {_REMEDY}"
+    "TensorRT-LLM takes FP8 by tensor or by row, NVFP4 and symmetric INT8 with input scales, and "
+    "INT4 in groups of 64 or 128 (only 128 for W4A8), with a tensor for each expert. These modules "
+    f"are quantized otherwise. {_REMEDY}"
 )
 _UNEVEN = f"These modules join weights that are not quantized alike. {_REMEDY}"
 _NOT_ROWWISE = (
     "TensorRT-LLM has rowwise FP8, which uncalibrated FP8 needs too, only for whole attention and "
-    f"MLP blocks without experts or QK norms, and beside no other algorithm. {_REMEDY}"
+    "MLP blocks without experts, QK norms or a norm after them, and beside no other algorithm. "
+    f"{_REMEDY}"
 )
+_NOT_FOR_EXPERTS = f"This format has no {AWQ_FP8} or {SMOOTH_QUANT} for routed experts. {_REMEDY}"
 _SHARED = f"In mixed precision a shared expert must be quantized as the others are. {_REMEDY}"
 _CONTRADICTED = "These do not have the shapes that config.json implies. Restore the model's own:"
 
@@ -119,7 +129,7 @@ class QuantizationSettings:
         settings: dict[str, Any] = {"quant_algo": algorithm.name}
         if algorithm.group:
             settings["group_size"] = algorithm.group
-        if algorithm.name == AWQ:
+        if algorithm.name in AWQS:
             settings |= {
                 "has_zero_point": self.has_zero_points,
                 "pre_quant_scale": self.has_input_factors,
@@ -162,6 +172,8 @@ class QuantizationSettings:
                         algorithms.add(algorithm)
                         self.has_zero_points |= "zero" in weight.operands
                         self.has_input_factors |= "column_factor" in weight.operands
+                        # The loader folds W4A8's input scale into the factors.
+                        self.has_input_factors |= algorithm.name == AWQ_FP8
         if len(algorithms) > 1:
             self._problems.add(_UNEVEN, " and ".join(names))
         return next(iter(algorithms), None)
@@ -170,11 +182,15 @@ class QuantizationSettings:
         """Records a problem if one layer combines algorithms that TensorRT-LLM cannot."""
         source, layer = self._source, self.layers[index]
         normed = "q_norm" in source.family.attention(source.sizes, index)
-        for block, no_rowwise in (("attention", normed), ("mlp", bool(experts_of(source)))):
+        routed, normed_after = bool(experts_of(source)), "post_mlp_norm" in source.family.norms
+        if routed and layer["mlp.fc"] and layer["mlp.fc"].name in (AWQ_FP8, SMOOTH_QUANT):
+            self._problems.add(_NOT_FOR_EXPERTS, f"{layer_prefix(index)}mlp.fc")
+        for block, unusual in (("attention", normed), ("mlp", routed)):
             used = {each for name, each in layer.items() if name.startswith(block)}
+            no_rowwise = unusual or normed_after
             if QuantAlgorithm(ROWWISE) in used and (no_rowwise or self.mixed or len(used) > 1):
                 self._problems.add(_NOT_ROWWISE, f"{layer_prefix(index)}{block}.*")
-            elif block == "mlp" and no_rowwise and self.mixed and layer["mlp.fc"] and len(used) > 1:
+            elif block == "mlp" and routed and self.mixed and layer["mlp.fc"] and len(used) > 1:
                 self._problems.add(_SHARED, f"{layer_prefix(index)}{block}.*")
 
     def _by_local_index(self) -> list[_Layer]:
