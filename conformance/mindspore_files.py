@@ -1,4 +1,4 @@
-"""The `mindformers` layout's files, opened by MindSpore.
+"""The `mindformers` layout's files, opened by MindSpore, and MindSpore's, converted back.
 
 This proves the containers and the values. MindFormers itself, which alone could confirm the names,
 is not run.
@@ -12,6 +12,7 @@ from pathlib import Path
 import mindspore
 import numpy
 import torch
+from safetensors.torch import load_file
 
 import dcp_hf
 from tests.support import mindformers
@@ -56,6 +57,37 @@ def check(source, weights, variant, kind, dtype=None):
     return not found
 
 
+def check_reading(source, weights, variant, dtype, crc):
+    """MindSpore writes other values than the source's, beside the state of a training run."""
+    weights = {name: (tensor * 2).to(dtype) for name, tensor in weights.items()}
+    files = mindformers.expected(weights, variant).values()
+    tensors = {name: tensor for file in files for name, tensor in file.items()}
+    tensors["adam_v.model.norm_out.weight"] = tensors["model.norm_out.weight"] + 1
+    parameters = [
+        {"name": name, "data": mindspore.Tensor(tensor.float().numpy(), TYPES[tensor.dtype])}
+        for name, tensor in sorted(tensors.items())
+    ]
+    counters = {"epoch_num": 3, "loss_scale": 0.5, "finished": False, "comment": "a string"}
+    with tempfile.TemporaryDirectory() as folder:
+        file, out = Path(folder, "deepseek_rank_0-3_1.ckpt"), Path(folder, "out")
+        mindspore.save_checkpoint(parameters, str(file), append_dict=counters, crc_check=crc)
+        del parameters, tensors, files
+        options = {"layout": "mindformers", "source": source, "variant": variant}
+        report = dcp_hf.convert(file, out, **options)
+        back = {n: t for part in out.glob("*.safetensors") for n, t in load_file(part).items()}
+        found = [f"only one side has {name}" for name in back.keys() ^ weights.keys()]
+        found += [
+            f"{name} has other values"
+            for name in back.keys() & weights.keys()
+            if not torch.equal(back[name].float(), weights[name].float())
+        ]
+        if set(report.unused) != {*counters, "adam_v.model.norm_out.weight"}:
+            found.append(f"{report.unused} were left out")
+    title = f"MindSpore's {variant} in {dtype}, {'with' if crc else 'without'} a CRC"
+    print(f"{'DIFFERENT' if found else 'equal'}: {title}", *found[:20], sep="\n  ")
+    return not found
+
+
 def main():
     with tempfile.TemporaryDirectory() as folder:
         weights = mindformers.weights()
@@ -68,9 +100,18 @@ def main():
                 ("inference", torch.float16),
             )
         ]
+        results += [
+            check_reading(source, weights, variant, dtype, crc)
+            for variant, dtype, crc in (
+                ("grouped", torch.bfloat16, True),
+                ("ungrouped", torch.float32, False),
+                ("inference", torch.float16, True),
+            )
+        ]
         weights = mindformers.weights(LARGE_VOCAB, layers=3)
         source = mindformers.write(Path(folder, "large"), weights, vocab_size=LARGE_VOCAB)
         results.append(check(source, weights, "grouped", "ckpt", torch.float32))
+        results.append(check_reading(source, weights, "grouped", torch.float32, True))
     return int(not all(results))
 
 

@@ -1,5 +1,8 @@
 """The `mindformers` layout, against tests/support/mindformers.py and the protobuf library."""
 
+import random
+import zlib
+
 import pytest
 import torch
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
@@ -96,8 +99,8 @@ def test_inference_keeps_mtp_copies_that_differ_and_fills_in_absent_ones(tmp_pat
     assert_holds(tmp_path / "ms", expected(hf, "inference"))
 
 
-def records_of(path):
-    """As protobuf parses the file, given MindSpore's schema."""
+def checkpoint_message():
+    """Returns protobuf's class for MindSpore's schema."""
     field, schema = (
         descriptor_pb2.FieldDescriptorProto,
         descriptor_pb2.FileDescriptorProto(name="c"),
@@ -118,8 +121,73 @@ def records_of(path):
             declared.field.add(name=name, number=number, label=label, **typed)
     pool = descriptor_pool.DescriptorPool()
     pool.Add(schema)
-    checkpoint = message_factory.GetMessageClass(pool.FindMessageTypeByName("Checkpoint"))
-    return checkpoint.FromString(path.read_bytes()).values
+    return message_factory.GetMessageClass(pool.FindMessageTypeByName("Checkpoint"))
+
+
+TYPES = {torch.bfloat16: "BFloat16", torch.float32: "Float32", torch.int64: "Int64"}
+
+
+def write_ckpt(path, tensors, *, crc=True, seed=0):
+    """Has protobuf write the tensors in a random order, and split at random elements."""
+    draw, message = random.Random(seed), checkpoint_message()()
+    for name, tensor in draw.sample(sorted(tensors.items()), len(tensors)):
+        cuts = sorted(draw.sample(range(1, tensor.numel()), min(tensor.numel() - 1, seed % 4)))
+        for part in tensor.flatten().tensor_split(cuts):
+            described = {"dims": tensor.shape, "type": TYPES[tensor.dtype], "data": raw(part)}
+            message.values.add(tag=name, tensor=described)
+    content = message.SerializeToString()
+    path.write_bytes(content + (b"crc_num" + zlib.crc32(content).to_bytes(10, "big")) * crc)
+    return path
+
+
+def whole(hf, variant):
+    return {name: t for file in expected(hf, variant).values() for name, t in file.items()}
+
+
+@pytest.mark.parametrize(("variant", "seed"), [("grouped", 3), ("ungrouped", 0), ("inference", 2)])
+def test_a_ckpt_of_another_writer_is_read_without_its_training_state(tmp_path, variant, seed):
+    source, hf = write(tmp_path / "hf", {n: t * 0 for n, t in weights().items()}), weights()
+    state = {"adam_m.lm_head.weight": hf["lm_head.weight"] + 1, "step_num": torch.tensor(7)}
+    (tmp_path / "run").mkdir()
+    file = write_ckpt(
+        tmp_path / "run/v3-2.ckpt", whole(hf, variant) | state, crc=seed > 0, seed=seed
+    )
+    options = {"layout": "mindformers", "source": source, "variant": variant}
+    report = dcp_hf.convert(file if seed else file.parent, tmp_path / "back", **options)
+    assert set(report.unused) == state.keys()
+    back = stored(tmp_path / "back")
+    assert_same({n: t.float() for n, t in back.items()}, {n: t.float() for n, t in hf.items()})
+
+
+def test_a_ckpt_that_is_damaged_or_not_the_whole_model_is_refused(tmp_path):
+    source, out = write(tmp_path / "hf", weights()), tmp_path / "out"
+    tensors, head = whole(weights(), "grouped"), "lm_head.weight"
+    sound = write_ckpt(tmp_path / "a.ckpt", tensors, seed=1).read_bytes()
+    at = sound.index(raw(tensors[head])[-8:])
+    flipped = sound[:at] + bytes([sound[at] ^ 1]) + sound[at + 1 :]
+    for named, content in (
+        ("does not have the CRC", flipped),
+        ("it ends within", sound[:-18]),
+        ("two tensors named", sound[:-17] * 2),
+        ("a number is too large", b"\x0a" + b"\xff" * 20),
+        ("damaged or encrypted", random.Random(0).randbytes(5000)),
+        (f"{head} of shape .* is missing", {n: t for n, t in tensors.items() if n != head}),
+        (rf"{head} of shape .* is \(3, ", tensors | {head: tensors[head][:3]}),
+        ("in floating point", tensors | {head: tensors[head].long()}),
+        ("would be lost(.|\n)*value_head.bias", tensors | {"value_head.bias": torch.ones(1)}),
+    ):
+        file = tmp_path / "b.ckpt"
+        write_ckpt(file, content) if isinstance(content, dict) else file.write_bytes(content)
+        with pytest.raises(dcp_hf.Error, match=named):
+            dcp_hf.convert(file, out, layout="mindformers", source=source)
+        assert not out.exists()
+    with pytest.raises(dcp_hf.Error, match=r"several \.ckpt files"):
+        dcp_hf.convert(tmp_path, out, layout="mindformers", source=source)
+    with pytest.raises(dcp_hf.Error, match="--from mindformers"):
+        dcp_hf.convert(file, out)
+    file.write_bytes(flipped)
+    dcp_hf.convert(dcp_hf.HFReader(file, verify=False), out, layout="mindformers", source=source)
+    assert (stored(out)[head] != weights()[head]).sum() == 1
 
 
 def test_a_ckpt_has_large_tensors_in_several_records_and_converts_back(tmp_path, monkeypatch):
@@ -127,14 +195,13 @@ def test_a_ckpt_has_large_tensors_in_several_records_and_converts_back(tmp_path,
     hf, file = weights(), tmp_path / "ms/checkpoints.ckpt"
     convert(write(tmp_path / "hf", hf), tmp_path / "ms", ckpt=True, memory_budget="16KiB")
     found, previous = {}, None
-    for record in records_of(file):
+    for record in checkpoint_message().FromString(file.read_bytes()).values:
         assert 0 < len(record.tensor.data) <= 2000
         assert record.tag == previous or record.tag not in found
         key, previous = (record.tensor.type, tuple(record.tensor.dims)), record.tag
         found.setdefault(record.tag, {}).setdefault(key, bytearray()).extend(record.tensor.data)
-    types = {torch.bfloat16: "BFloat16", torch.float32: "Float32"}
     assert found == {
-        name: {(types[tensor.dtype], tuple(tensor.shape)): raw(tensor)}
+        name: {(TYPES[tensor.dtype], tuple(tensor.shape)): raw(tensor)}
         for tensors in expected(hf, "grouped").values()
         for name, tensor in tensors.items()
     }
@@ -143,7 +210,7 @@ def test_a_ckpt_has_large_tensors_in_several_records_and_converts_back(tmp_path,
     dcp_hf.convert(tmp_path / "ms", tmp_path / "back")
     assert_stores(tmp_path / "back", hf)
     content = file.read_bytes()
-    for damaged in (content[:-1], content + b"\0", content.replace(b"w1", b"w3")):
+    for damaged in (content[:-1], content + b"\0", content.replace(b"w1", b"w2")):
         file.write_bytes(damaged)
         with pytest.raises(dcp_hf.Error, match="is damaged"):
             dcp_hf.convert(tmp_path / "ms", tmp_path / "again")

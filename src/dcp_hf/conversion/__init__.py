@@ -7,7 +7,7 @@ or by the caller's word. A framework declares its tensors as expressions over Hu
 (`layouts/framework.py`), and their pieces have no direction. So `piece_map.py` can record which
 part of which file holds each part of each Hugging Face tensor. `imported.py` presents that map as
 an ordinary `Checkpoint`. `megatron/` makes the map for the checkpoints that Megatron's trainers
-save, and `dcp/` for ordinary DCP checkpoints.
+save, `mindformers.py` for MindSpore's `.ckpt` files, and `dcp/` for ordinary DCP checkpoints.
 
 *Writing.* To Hugging Face's layout, a conversion is a save that has no model and carries every
 tensor over from its source. To any other, `checks.py` compares the declared files with the source,

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import fields
 from typing import Any
 
-from dcp_hf.catalog import FLOATS, Catalog, Listed, TensorInfo
+from dcp_hf.catalog import FLOATS, Catalog, Listed
 from dcp_hf.conversion import manifest
 from dcp_hf.conversion.checks import check_config
 from dcp_hf.conversion.dcp.folders import is_dcp, model_folder
@@ -14,17 +14,17 @@ from dcp_hf.conversion.imported import ImportedCheckpoint
 from dcp_hf.conversion.manifest import Manifest
 from dcp_hf.conversion.megatron.mindspeed import read_mindspeed
 from dcp_hf.conversion.megatron.torch_dist import latest_iteration, read_torch_dist
+from dcp_hf.conversion.mindformers import SUFFIX, ckpt_in, map_ckpt
 from dcp_hf.conversion.piece_map import PieceMap
 from dcp_hf.errors import Error, Problems
 from dcp_hf.layouts.framework import (
     ConversionSource,
     CopiedEntry,
-    FileEntries,
-    FileFormat,
     Framework,
     entries_of,
 )
 from dcp_hf.layouts.megatron.torch_dist.files import RELEASE, TRACKER
+from dcp_hf.layouts.mindformers.layout import MindFormers
 from dcp_hf.layouts.options import check_known
 from dcp_hf.layouts.registry import framework_named, options_of
 from dcp_hf.pieces import Window, contiguous_strides
@@ -33,8 +33,7 @@ from dcp_hf.quant.schemes import unquantized, with_settings_of
 from dcp_hf.quant.schemes.editing import Edit
 from dcp_hf.storage import folder
 from dcp_hf.storage.checkpoint import Checkpoint
-from dcp_hf.storage.files import StorePath
-from dcp_hf.storage.header import Chunk, read_header
+from dcp_hf.storage.header import read_header
 
 # These layouts have readers of their own, since their files do not follow from their options. A
 # reader gets the files, the Hugging Face checkpoint that they stand for, and the options.
@@ -114,6 +113,11 @@ def open_as_hf(
             f"{manifest.NAME}. Name its layout (--from), which may be hf, and for any other "
             "the Hugging Face checkpoint that it came from (--source)."
         )
+    elif layout is None and (path := files.source.path).name.endswith(SUFFIX) and not path.is_dir():
+        raise Error(
+            f"{path} is not a safetensors file. If MindFormers wrote it, name that layout (--from "
+            "mindformers), and the Hugging Face checkpoint that it came from (--source)."
+        )
     elif layout == DCP or (layout is None and is_dcp(files)):
         return _open_dcp(files, given, original, budget)
     elif layout is None or layout == "hf":
@@ -149,7 +153,12 @@ def open_as_hf(
             DequantizedCatalog(catalog), None, record.shard_size if record else 1 << 62
         )
         framework = framework_class(source, options)
-        piece_map = _map_declared_files(framework, files, record.tensors if record else ())
+        if isinstance(framework, MindFormers) and (
+            ckpt := ckpt_in(files, stated=framework.options.ckpt)
+        ):
+            piece_map = map_ckpt(ckpt, framework.tensors(), verify=files._verify)
+        else:
+            piece_map = _map_declared_files(framework, files, record.tensors if record else ())
         in_float, edit = framework.dequantized(), framework.restated
     dtypes = None
     # A job may have saved its own iterations beside the conversion that it started from.
@@ -222,11 +231,7 @@ def _map_declared_files(
     declared, computed = {file.name: file for file in framework.files()}, set[str]()
     for file in declared.values():
         path, tensors = files.folder / file.name, file.tensors()
-        header = (
-            _locate_tensors(path, file.file_format, tensors)
-            if file.file_format
-            else read_header(path)
-        )
+        header = read_header(path)
         next_part = framework.next_part(file.name)
         while next_part and next_part not in declared and (files.folder / next_part).is_listed():
             header, next_part = (
@@ -256,28 +261,3 @@ def _map_declared_files(
         problems.add(_COMPUTED, name)
     problems.raise_any()
     return piece_map
-
-
-def _locate_tensors(
-    path: StorePath, file_format: FileFormat, tensors: FileEntries
-) -> Mapping[str, Chunk]:
-    """Returns where each tensor lies in a file that is not safetensors.
-
-    Every byte between the tensors must be just as the file format would write it.
-    """
-    infos = {name: TensorInfo(tensor.shape, tensor.dtype) for name, tensor in tensors.items()}
-    chunks, position, matches = {}, 0, True
-    with path.open_ranges(1) as (read, file):
-        for part in file_format(infos):
-            if isinstance(part, str):
-                chunks[part] = Chunk(file, position, *infos[part])
-                position += chunks[part].size
-                continue
-            start, position = position, position + len(part)
-            matches = matches and position <= file.size and read(start, position) == part
-    if not matches or position != file.size:
-        raise Error(
-            f"{path} is damaged, or was not written by dcp-hf with these options: fetch it again, "
-            "or have its program save it as safetensors."
-        )
-    return chunks

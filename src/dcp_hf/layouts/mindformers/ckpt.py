@@ -2,25 +2,19 @@
 
 A file is a sequence of protobuf records, each of which ends in a tensor's bytes. A tensor that is
 too large for one record takes several in a row, all with its name and its whole shape.
+`storage/mindspore.py` reads the format.
 """
 
 import math
 from collections.abc import Callable, Iterator, Mapping
 
-import torch
-
 from dcp_hf.catalog import TensorInfo, dtype_name
 from dcp_hf.errors import Error
 from dcp_hf.layouts.framework import CopiedEntry, FrameworkFile, size_of
+from dcp_hf.storage.mindspore import TYPES
 
 # This is MindSpore's own limit. A protobuf field must be under 2 GiB.
 RECORD_BYTES = 512 << 20
-_TYPES = {
-    torch.float16: b"Float16",
-    torch.bfloat16: b"BFloat16",
-    torch.float32: b"Float32",
-    torch.float64: b"Float64",
-}
 # The name of a record's entry has this between the tensor's name and the record's first row.
 _FROM_ROW = " from row "
 
@@ -33,7 +27,7 @@ def ckpt_file(name: str, whole: Callable[[], Mapping[str, CopiedEntry]]) -> Fram
 def _records(tensors: Mapping[str, CopiedEntry]) -> Iterator[tuple[str, CopiedEntry]]:
     """Splits each tensor by rows into entries that fit into a record."""
     for name, entry in tensors.items():
-        if entry.dtype not in _TYPES:
+        if entry.dtype not in TYPES:
             raise Error(f"{name} would be {dtype_name(entry.dtype)}: convert with a dtype.")
         rows = entry.shape[0]
         step = max(1, RECORD_BYTES * rows // size_of(entry))
@@ -51,7 +45,7 @@ def _file_format(records: Mapping[str, TensorInfo]) -> Iterator[bytes | str]:
     for record, (shape, dtype) in records.items():
         name, size = record.partition(_FROM_ROW)[0], math.prod(shape) * dtype.itemsize
         dims = b"".join(b"\x08" + _varint(n) for n in (rows[name], *shape[1:]))
-        tensor = dims + _field(2, _TYPES[dtype]) + _field(3, b"", size)
+        tensor = dims + _field(2, TYPES[dtype].encode()) + _field(3, b"", size)
         yield _field(1, _field(1, name.encode()) + _field(2, tensor, size), size)
         yield record
 

@@ -45,16 +45,21 @@ class MindFormers(Framework):
 
     def files(self) -> Sequence[FrameworkFile]:
         if self.options.ckpt:
-            return [ckpt_file(CKPT, self._everything)]
+            return [ckpt_file(CKPT, self.tensors)]
         return [FrameworkFile(name, contents) for name, contents in self._contents()]
 
     def documents(self) -> dict[str, bytes]:
-        files = [(CKPT, self._everything)] if self.options.ckpt else self._contents()
+        files = [(CKPT, self.tensors)] if self.options.ckpt else self._contents()
         return {
             self.commit_marker: json_document(
                 {name: file for file, contents in files for name in contents()}
             )
         }
+
+    def tensors(self) -> dict[str, CopiedEntry]:
+        """Returns all of the model's tensors, as a `.ckpt` file has them."""
+        layers = map(self._with_ends, range(self._rules.layers))
+        return {name: entry for layer in layers for name, entry in layer.items()}
 
     def omits(self, name: str) -> bool:
         return self.source.architecture.optional_part(name) == name
@@ -79,10 +84,6 @@ class MindFormers(Framework):
         rules = self._rules
         tensors = (rules.before_layers() if layer == 0 else {}) | rules.layer(layer)
         return tensors | (rules.after_layers() if layer == rules.layers - 1 else {})
-
-    def _everything(self) -> dict[str, CopiedEntry]:
-        layers = map(self._with_ends, range(self._rules.layers))
-        return {name: entry for layer in layers for name, entry in layer.items()}
 
     def _beside_experts(self, layer: int) -> dict[str, CopiedEntry]:
         return {n: entry for n, entry in self._rules.layer(layer).items() if EXPERTS not in n}
