@@ -11,7 +11,7 @@ import transformers
 import dcp_hf
 from dcp_hf.storage.record import Record
 from harness import references
-from tests.support import adapters, models, zoo
+from tests.support import adapters, mindformers, models, zoo
 from tests.support.saving import pretrained
 
 
@@ -26,6 +26,9 @@ def own_seeds(out):
         "mindspeed": {"pp": 2},
     }.items():
         dcp_hf.convert(source, out / f"converted {framework}", to=framework, **options)
+
+    deepseek = mindformers.write(out / "deepseek", mindformers.weights(layers=3))
+    dcp_hf.convert(deepseek, out / "ckpt", to="mindformers", ckpt=True)
 
     # A save that died as it replaced the checkpoint.
     waiting = shutil.copytree(out / "saved", out / "interrupted" / ".dcp-hf-0" / "files")

@@ -97,6 +97,7 @@ TARGETS = {
         ("adapter", ["*.safetensors"], [VERIFY, load_adapter]),
         ("converted *llm", ["*.safetensors"], BACK),
     ],
+    "ckpt": [("ckpt", ["*.ckpt"], [DECODE])],
     "index": [
         ("saved", ["*.index.json"], [*READERS, PLAN]),
         ("model [ld]*", ["*.index.json"], [*READERS, PLAN, *EXPORTS]),
