@@ -32,6 +32,14 @@ class Multimodal(MegatronModule):
             self.add_module(name, cpu_megatron.blanked(tower))
 
 
+class Thinking(MegatronModule):
+    """This model has another as its `thinker`, as Megatron-Bridge's Qwen models that hear do."""
+
+    def __init__(self, thinker):
+        super().__init__(thinker.config)
+        self.thinker, self.tp_group = thinker, thinker.tp_group
+
+
 def holder(tensors, prefix):
     """Returns a module that only has parameters, named and shaped like those under `prefix`."""
     root = torch.nn.Module()

@@ -22,9 +22,10 @@ A *layout* says how a model arranges them. It is a function that serves both loa
 Packages can offer either through the entry-point groups `dcp_hf.families` and `dcp_hf.layouts`.
 """
 
-from dcp_hf.families.family import Family, Weight, fused
+from dcp_hf.families.family import Family, Prefixes, Weight, fused
 from dcp_hf.families.registry import family
 from dcp_hf.families.registry import register as register_family
+from dcp_hf.families.wrapper import wrapper
 from dcp_hf.layouts.custom import Checkpoint
 from dcp_hf.layouts.custom import register as register_layout
 from dcp_hf.model_config import setting
@@ -34,6 +35,7 @@ __all__ = [
     "Checkpoint",
     "Expr",
     "Family",
+    "Prefixes",
     "Weight",
     "concat",
     "family",
@@ -42,4 +44,5 @@ __all__ = [
     "register_layout",
     "setting",
     "stack",
+    "wrapper",
 ]

@@ -77,6 +77,7 @@ def add_mtp(path, folder, glob):
     ("family", "glob", "count"),
     [
         ("glm4_moe", "model.layers.4.*", "num_nextn_predict_layers"),
+        ("hy_v3", "model.layers.4.*", "num_nextn_predict_layers"),
         ("qwen3_next", "mtp.*", "mtp_num_hidden_layers"),
     ],
 )

@@ -18,6 +18,8 @@ class Naming(NamedTuple):
     own: dict
     copies: dict
     count: dict
+    # Parts of names in transformers' layer, and what the disk has in their place.
+    names: dict = {}
 
 
 def trailing(base):
@@ -46,6 +48,11 @@ NAMINGS = {
     "glm4_moe": trailing("model."),
     "deepseek_v32": trailing("model."),
     "glm4v_moe": trailing("model.language_model."),
+    "hy_v3": trailing("model.")._replace(
+        own=trailing("model.").own | {"post_norm": "model.layers.4.final_layernorm"},
+        copies={},
+        names={"mlp.gate.": "mlp.router.gate.", "e_score_correction": "expert", "_experts": "_mlp"},
+    ),
     "qwen3_next": APART,
     "qwen3_5_moe": APART,
 }
@@ -71,6 +78,8 @@ def with_mtp(family, checkpoint, folder):
 
     tensors = {}
     for name, tensor in layer.state_dict().items():
+        for in_memory, on_disk in naming.names.items():
+            name = name.replace(in_memory, on_disk)
         module, _, rest = name.partition(".")
         if rest.endswith("gate_up_proj"):
             for index, (gate, up) in enumerate(expert.chunk(2) for expert in tensor):

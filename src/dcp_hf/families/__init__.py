@@ -6,7 +6,9 @@ family's names. transformers models load and save without a family.
 
 - `family.py` explains every field of `Family` and `Weight`, and lists the roles.
 - `builtin/` has the declarations, and `building_blocks.py` the parts that several of them share.
-- `registry.py` finds a family by its `model_type`.
+- `wrapper.py` declares a multimodal model whose language model follows its nested config.
+- `registry.py` finds a family by its `model_type`. For a type that has none, `nearest.py` finds the
+  most similar, and `unknown.py` writes the error.
 - `architecture.py` applies a family to one checkpoint. It reads the config and the tensors' names,
   and no tensor data.
 
@@ -64,9 +66,9 @@ from dcp_hf.families.architecture import (
     MtpNames,
     Place,
     architecture_of,
-    require_architecture,
 )
 from dcp_hf.families.family import Family
+from dcp_hf.families.unknown import require_architecture
 from dcp_hf.model_config import Sizes
 
 __all__ = [

@@ -461,8 +461,3 @@ def architecture_of(catalog: Catalog) -> Architecture | None:
     """Returns the checkpoint's architecture, or None if it has no config or no known family."""
     family = registry.find_for(catalog.config)
     return Architecture(family, catalog.config, catalog) if family else None
-
-
-def require_architecture(catalog: Catalog) -> Architecture:
-    """Returns the checkpoint's architecture. Raises if no family is declared for its type."""
-    return Architecture(registry.require_for(catalog), catalog.config, catalog)

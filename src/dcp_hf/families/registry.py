@@ -4,11 +4,11 @@ import importlib
 import pkgutil
 from collections import Counter
 from collections.abc import Iterable
+from difflib import get_close_matches
 from functools import cache
 from importlib.metadata import entry_points
 
 from dcp_hf import model_config
-from dcp_hf.catalog import Catalog
 from dcp_hf.errors import Error
 from dcp_hf.families import builtin
 from dcp_hf.families.family import Family
@@ -88,26 +88,14 @@ def find_for(config: Config) -> Family | None:
     return outer.around(text) if text and not text.towers else None
 
 
-def require_for(catalog: Catalog) -> Family:
-    """Returns the family that describes a checkpoint. Raises `Error` if there is none."""
-    config = catalog.config
-    if found := find_for(config):
-        return found
-    outer, nested = family(config.get("model_type")), model_config.text_of(config)["model_type"]
-    raise Error(
-        f"No family is declared for {nested!r} as the language model of {outer.name}: see "
-        "docs/families.md."
-    )
-
-
 def family(model_type: object) -> Family:
     """Returns the family of a `model_type`, such as "llama". Raises `Error` if there is none."""
     if found := find(model_type):
         return found
+    alike = ", ".join(get_close_matches(str(model_type)[:100], FAMILIES, cutoff=0))
     raise Error(
-        f"No family is declared for the model_type {model_type!r}. Declaring one takes a few lines "
-        "of your own code: see docs/families.md, or help(dcp_hf.extend). These are built in: "
-        f"{', '.join(sorted(FAMILIES))}."
+        f"No family is declared for the model_type {model_type!r}. The nearest names are {alike}, "
+        "and docs/families.md lists them all."
     )
 
 

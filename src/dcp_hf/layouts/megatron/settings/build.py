@@ -12,7 +12,7 @@ import torch
 from dcp_hf import model_config
 from dcp_hf.catalog import FLOATS, Catalog
 from dcp_hf.errors import Error, listing
-from dcp_hf.families import architecture_of
+from dcp_hf.families import architecture_of, registry, require_architecture
 from dcp_hf.layouts.megatron.settings import activations
 from dcp_hf.layouts.megatron.settings.layer_pattern import add_layer_pattern
 from dcp_hf.layouts.megatron.settings.translation import Mismatch, Translation, translate
@@ -44,6 +44,9 @@ def build_config(
     """Returns the config and the arguments, with the caller's `given` fields applied."""
     check_version("megatron.core")
     given = _with_field_names(given)
+    if not registry.find_for(catalog.config):
+        # The error can tell more from the tensors' names than from the config alone.
+        require_architecture(catalog)
     result = checked_translation(catalog.config, strict=strict)
     result.fields |= _precision(catalog, given)
     result.fields["activation_func"] = activations.function_named(result.fields["activation_func"])
