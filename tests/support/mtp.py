@@ -19,7 +19,7 @@ class Naming(NamedTuple):
     copies: dict
     count: dict
     # Parts of names in transformers' layer, and what the disk has in their place.
-    names: dict = {}
+    names: dict | None = None
 
 
 def trailing(base):
@@ -78,7 +78,7 @@ def with_mtp(family, checkpoint, folder):
 
     tensors = {}
     for name, tensor in layer.state_dict().items():
-        for in_memory, on_disk in naming.names.items():
+        for in_memory, on_disk in (naming.names or {}).items():
             name = name.replace(in_memory, on_disk)
         module, _, rest = name.partition(".")
         if rest.endswith("gate_up_proj"):

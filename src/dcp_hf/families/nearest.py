@@ -10,7 +10,6 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
-from difflib import SequenceMatcher
 from typing import Any, NamedTuple
 
 from dcp_hf import model_config
@@ -80,14 +79,15 @@ def nearest(catalog: Catalog, outer: Wrapper | None = None) -> Fit:
     class_names = str(text.get("architectures") or config.get("architectures"))
     model_type = str(text.get("model_type"))
 
-    def distance(fit: Fit) -> tuple[float, ...]:
+    def distance(fit: Fit) -> tuple[int, ...]:
         family = fit.family
         return (
             len(fit.misfits),
             family.name != model_type,
             f"'{family.stem}For" not in class_names,
             len(fit.unread) + fit.assumed,
-            -SequenceMatcher(None, family.name, model_type[:100]).ratio(),
+            -len(family.name) * model_type.startswith(family.name),
+            len(family.defaults),
         )
 
     fits = (
