@@ -13,7 +13,7 @@ from dcp_hf.errors import Error
 from dcp_hf.families import registry
 from dcp_hf.families.family import EXPERT_MLP, Family, Prefixes, RoleKind, Weight
 from dcp_hf.model_config import Config, Sizes
-from dcp_hf.pieces import Expr, Shape, Stored
+from dcp_hf.pieces import Expr, Shape, Stored, concat
 
 _DECODER_BLOCK = "{base}{layers}.{layer}."
 _NUMBER = "[0-9]{1,9}"
@@ -116,11 +116,12 @@ class Architecture:
         self._decoder_layer = re.compile(self._pattern(_DECODER_BLOCK))
         self._mtp_trails = "{beyond}" in family.mtp_block
         self._sizes_by_layer: dict[int, Sizes] = {}
+        self._known_parts: dict[tuple[str, Place], dict[str, Stored]] = {}
 
     # From a role to its stored tensor.
 
     def name(self, role: str, place: Place = _OUTSIDE_LAYERS) -> str:
-        """Returns the name of the stored tensor that holds a role."""
+        """Returns the name of the stored tensor that holds a role, or the first part of it."""
         return self._stored_as(role, place)[1]
 
     def tensor(self, role: str, place: Place = _OUTSIDE_LAYERS) -> Expr:
@@ -132,6 +133,8 @@ class Architecture:
             if role == "embedding" and self.name("head") in self._names:
                 return self.tensor("head")
         tensor: Expr = Stored(name, self._shape(weight, place))
+        if weight.parts:
+            tensor = concat(list(self._parts(weight, place).values()), 0)
         if weight.stacked:
             tensor = tensor.select(0, place.expert or 0)
         if place.param == "weight" and self._is_transposed(weight, place):
@@ -205,7 +208,11 @@ class Architecture:
         if (found := self._role_of(name)) is None:
             return None
         _, weight, param = found
-        return self._shape(weight, (self.place_of(name) or Place())._replace(param=param))
+        place = (self.place_of(name) or Place())._replace(param=param)
+        shape = self._shape(weight, place)
+        if not weight.parts:
+            return shape
+        return part.shape if (part := self._parts(weight, place).get(name)) else (0, *shape[1:])
 
     def kind_of(self, name: str) -> RoleKind | None:
         """Returns how a quantizing save treats a stored tensor, if the family says so."""
@@ -357,6 +364,18 @@ class Architecture:
             shape = shape[::-1]
         return (self.sizes.experts, *shape) if weight.stacked else shape
 
+    def _parts(self, weight: Weight, place: Place) -> dict[str, Stored]:
+        """Returns the stored parts of a weight by their names, in the order of their rows."""
+        if weight.parts and (weight.name, place) not in self._known_parts:
+            rows, *columns = self._shape(weight, place)
+            each = -(-rows // weight.parts(self.sizes))
+            parts = (
+                Stored(self._format(weight.name, place, n), (min(each, rows - first), *columns))
+                for n, first in enumerate(range(0, rows, each))
+            )
+            self._known_parts[weight.name, place] = {part.name: part for part in parts}
+        return self._known_parts[weight.name, place]
+
     def _is_transposed(self, weight: Weight, place: Place) -> bool:
         # A square tensor does not show its orientation. But a layer's tensors all have the same
         # one, and they cannot all be square, so the first that is not square decides.
@@ -371,10 +390,10 @@ class Architecture:
         declared = self.family.roles.values()
         return [weight for first in declared for weight in first.alternatives() if weight.either]
 
-    def _format(self, template: str, place: Place) -> str:
+    def _format(self, template: str, place: Place, part: int = 0) -> str:
         """Fills in the placeholders of a `Weight`'s name."""
         param, layer, expert, stack = place
-        fields = {**self._prefixes, "layer": layer}
+        fields = {**self._prefixes, "layer": layer, "part": part}
         if stack == "mtp":
             block = self.family.mtp_block.format(**fields, beyond=self.sizes.layers + (layer or 0))
         else:
@@ -452,6 +471,7 @@ class Architecture:
             **dict.fromkeys(("layer", "previous"), f"(?P<layer>{_NUMBER})"),
             second_pool=f"(?P<second_pool>{_NUMBER})",
             expert=_NUMBER,
+            part=_NUMBER,
             param="(?P<param>weight|bias)",
             _bias="(?P<param>_bias)?",
         )

@@ -97,6 +97,7 @@ class Weight:
             `{layer}` and `{expert}` are the layer's and the expert's number.
             `{previous}` is one less than `{layer}`.
             `{second_pool}` is `{expert}` plus the number of experts.
+            `{part}` is a part's number, if the tensor is stored in `parts`.
             `{param}` is "weight" or "bias".
             `{_bias}` is empty for the weight, and "_bias" for the bias.
         shape: A function from the model's sizes to the stored weight's shape. Give it as
@@ -110,6 +111,8 @@ class Weight:
             `transposed` applies only to a checkpoint that is saved without a source.
         otherwise: Another way to store the role. It is used for a checkpoint that has its name and
             lacks this one's.
+        parts: A function of the sizes that returns the number of stored tensors among which its
+            rows are divided, as `torch.chunk` divides them. `shape` is that of all together.
         in_mtp: The stored tensor's name in an MTP layer, if that is not `name`.
     """
 
@@ -120,6 +123,7 @@ class Weight:
     transposed: bool = False
     either: bool = False
     otherwise: "Weight | None" = None
+    parts: Size | None = None
     in_mtp: str | None = None
 
     def alternatives(self) -> "list[Weight]":
