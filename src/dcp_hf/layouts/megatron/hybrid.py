@@ -11,8 +11,9 @@ Without Mamba layers it is *paired*: two of its layers are one of the checkpoint
     mtp.layers.0.mtp_model_layer.layers.1.mlp...        mtp.layers.0.mtp_model_layer.mlp...
     decoder.final_norm.weight                           decoder.final_layernorm.weight
 
-With Mamba layers it counts as the checkpoint does. One MTP layer then *spans* several stored
-layers, which are numbered through. The first has its projection, and the last its final norm.
+With Mamba layers it counts as the checkpoint does, and so it does if a bridge gives each attention
+layer its MLP. One MTP layer then *spans* several stored layers, which are numbered through. The
+first has its projection, and the last its final norm.
 
     mtp.layers.1.eh_proj.weight                         mtp.layers.2.eh_proj.weight
     mtp.layers.1.mtp_model_layer.layers.1.mlp...        mtp.layers.3.mtp_model_layer.mlp...
@@ -125,9 +126,17 @@ def is_hybrid(model: object) -> bool:
 
 
 def is_paired(model: Any) -> bool:
-    """Tells whether the model is a `HybridModel` with no Mamba layer on any pipeline stage."""
+    """Tells whether the model is a `HybridModel` with two layers for each of the checkpoint's.
+
+    It is not if any pipeline stage has a Mamba layer, or if its attention layers hold their MLPs.
+    """
     if not is_hybrid(model):
         return False
+    halves = ("self_attention", "mlp")
+    for layer in model.decoder.layers:
+        held = (getattr(layer, half, None) for half in halves)
+        if all(each is not None and any(True for _ in each.parameters()) for each in held):
+            return False
     if configs := getattr(model, "hybrid_layer_config_list", None):
         return all(type(config).__name__ != "MambaLayerConfig" for config in configs)
     patterns = (getattr(model, f"hybrid_{each}_pattern", None) for each in ("layer", "override"))
