@@ -120,13 +120,12 @@ def through_fsdp(checkpoints, folder):
 
 
 @pytest.fixture(scope="module")
-def fsdp(specimen, tmp_path_factory):
+def fsdp(specimen, tmp_path_factory, request):
+    """Runs, in one world, the families for which this session has a test that is not skipped."""
     folder = tmp_path_factory.mktemp("fsdp")
-    checkpoints = {
-        family: replace(specimen(family), state=None, logits=None)
-        for family in ZOO
-        if family != "kimi_vl"
-    }
+    tests = (each for each in request.session.items if each.originalname.startswith("test_fsdp2_gi"))
+    families = [t.callspec.params["family"] for t in tests if not t.get_closest_marker("skip")]
+    checkpoints = {each: replace(specimen(each), state=None, logits=None) for each in families}
     return folder, worlds.run(2, through_fsdp, checkpoints, folder)
 
 
