@@ -23,9 +23,13 @@ from megatron.core.tensor_parallel.layers import (
     RowParallelLinear,
     VocabParallelEmbedding,
 )
+from megatron.core.tensor_parallel.mappings import gather_from_tensor_model_parallel_region
 from megatron.core.transformer.mlp import apply_swiglu_sharded_factory
 from megatron.core.transformer.moe.router import TopKRouter
-from megatron.core.transformer.utils import sharded_state_dict_default
+from megatron.core.transformer.utils import (
+    make_sharded_tensors_for_checkpoint,
+    sharded_state_dict_default,
+)
 
 _SHARDED = (ColumnParallelLinear, RowParallelLinear, VocabParallelEmbedding)
 
@@ -213,12 +217,46 @@ class BridgeLayer(torch.nn.Module):
         return self.to_wrap.sharded_state_dict(prefix, sharded_offsets, metadata) | own
 
 
-def wrap_with_bridge(chunks, target_modules, r, lora_alpha):
+class BridgeDoraLayer(BridgeLayer):
+    """This scales all that the layer returns first, by the norms of the rank's own columns.
+
+    The magnitude is described as one range of the rows, even where those are gate's and up's.
+    """
+
+    def __init__(self, base, dim, alpha):
+        super().__init__(base, dim, alpha)
+        self.adapter.weight_magnitude = torch.nn.Parameter(self._norms())
+
+    @torch.no_grad()
+    def _norms(self):
+        adapter = self.adapter
+        a, b = adapter.linear_in.weight, adapter.linear_out.weight
+        if isinstance(self.to_wrap, RowParallelLinear):
+            b = gather_from_tensor_model_parallel_region(b.T.contiguous()).T
+        else:
+            a = gather_from_tensor_model_parallel_region(a.T.contiguous()).T
+        return (self.to_wrap.weight + adapter.alpha / adapter.dim * b @ a).norm(dim=1)
+
+    def forward(self, *arguments, **options):
+        output, bias = self._forward(*arguments, **options)
+        return output * (self.adapter.weight_magnitude / self._norms()), bias
+
+    def sharded_state_dict(self, prefix="", sharded_offsets=(), metadata=None):
+        axes = {} if isinstance(self.to_wrap, RowParallelLinear) else {"weight_magnitude": 0}
+        own = {"weight_magnitude": self.adapter.weight_magnitude}
+        described = make_sharded_tensors_for_checkpoint(
+            own, f"{prefix}adapter.", axes, sharded_offsets
+        )
+        return super().sharded_state_dict(prefix, sharded_offsets, metadata) | described
+
+
+def wrap_with_bridge(chunks, target_modules, r, lora_alpha, use_dora=False):
     """Wraps layers in place as Megatron-Bridge does, with one adapter that has no name."""
     for chunk in chunks:
         for path, module in list(chunk.named_modules()):
             if any(f".{path}".endswith(f".{target}") for target in target_modules):
-                chunk.set_submodule(path, BridgeLayer(module, r, lora_alpha).eval())
+                kind = BridgeDoraLayer if use_dora else BridgeLayer
+                chunk.set_submodule(path, kind(module, r, lora_alpha).eval())
     return chunks
 
 
@@ -237,13 +275,16 @@ def randomize(chunks):
     """Moves each of the adapter's weights, alike on the ranks that are its replicas."""
     for (index, name), parameter in adapter_weights(chunks).items():
         place = [index, name, parallel_state.get_pipeline_model_parallel_rank()]
+        module = chunks[index].get_submodule(name.rpartition(".")[0])
         if ".experts." in name:
             place.append(parallel_state.get_expert_model_parallel_rank())
-        elif isinstance(chunks[index].get_submodule(name.rpartition(".")[0]), _SHARDED):
+        elif isinstance(module, _SHARDED) or name.endswith("weight_magnitude"):
             place.append(parallel_state.get_tensor_model_parallel_rank())
         generator = torch.Generator().manual_seed(zlib.crc32(repr(place).encode()))
         noise = 0.1 * torch.randn(parameter.shape, generator=generator)
         if ".modules_to_save." in name and parameter.dim() == 2:
             # Training does not part the rows of vocabulary padding, which a load leaves as zeros.
             noise *= parameter.any(1, keepdim=True)
+        if name.endswith("weight_magnitude"):
+            noise = 1 + 3 * noise
         parameter.copy_(parameter + noise if ".modules_to_save." in name else noise)

@@ -97,10 +97,6 @@ def test_nothing_is_loaded_under_a_merged_adapter_or_doras_magnitudes(llama, tmp
     fill(model, tmp_path, adapter="default")
     assert_close(logits_of(model), expected)
 
-    dora = wrapped(llama, use_dora=True).state_dict()
-    assert "DoRA" in refusal(dora, llama.path)
-    load({name: t for name, t in dora.items() if not adapters.is_adapters(name)}, llama.path)
-
 
 @pytest.mark.representative("{'modules_to_save': ['embed_tokens']}")
 @pytest.mark.filterwarnings("ignore:.*(tie_word_embeddings|save_embedding_layers)")

@@ -224,7 +224,7 @@ def test_base_weights_reach_the_copies_and_keep_the_factors(llama):
         ({"r": 2, "lora_alpha": 3}, "q_proj.lora_A.weight has 4 rows, not 2"),
         ({"target_modules": ATTENTION}, "no rank uses"),
         ({"modules_to_save": ["lm_head"]}, "base_model.model.lm_head.weight"),
-        ({"use_dora": True}, "(DoRA)"),
+        ({"use_dora": True}, "with the use_dora of"),
     ],
     ids=["alpha", "rsLoRA", "rank", "fewer layers", "an absent copy", "DoRA"],
 )
@@ -239,7 +239,8 @@ def test_a_model_that_is_wrapped_otherwise_is_refused_untouched(llama, tmp_path,
 @pytest.mark.parametrize(
     ("fields", "said"),
     [
-        ({"use_dora": True}, "use_dora (DoRA)"),
+        ({"use_dora": True}, "with the use_dora of"),
+        ({"lora_bias": True}, "lora_bias (a bias on B)"),
         ({"peft_type": "IA3"}, "only 'LORA'"),
         ({"init_lora_weights": "pissa"}, "changes the base weights"),
         ({"lora_alpha": "6"}, "must be a number"),
@@ -287,9 +288,9 @@ def test_saves_that_could_not_be_right_are_refused(llama, tmp_path):
     assert "add that adapter" in refused(state, out, merging, overwrite=True, **source)
     model.merge_adapter()
     assert "unmerge_adapter" in refused(state, tmp_path / "twice", merging, **source)
-    dora = fresh(llama, use_dora=True)
-    for planner in (saving(dora), saving(dora, merge_adapter=True)):
-        assert "(DoRA)" in refused(dora.state_dict(), tmp_path / "dora", planner, **source)
+    other = fresh(llama, lora_bias=True)
+    for planner in (saving(other), saving(other, merge_adapter=True)):
+        assert "(lora_bias)" in refused(other.state_dict(), tmp_path / "bias", planner, **source)
 
 
 @pytest.mark.parametrize("mount", [nullcontext, sequential_only])

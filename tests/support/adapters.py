@@ -51,6 +51,8 @@ def randomize(model, *, fusable=False):
             ]
             generator = torch.Generator().manual_seed(zlib.crc32(".".join(parts).encode()))
             noise = 0.1 * torch.randn(parameter.shape, generator=generator)
+            if "magnitude" in name:
+                noise = 1 + 3 * noise
             parameter.copy_(parameter + noise if ".modules_to_save." in name else noise)
     return model
 

@@ -1,4 +1,4 @@
-"""This package loads, saves and merges LoRA adapters, in PEFT's format.
+"""This package loads, saves and merges LoRA and DoRA adapters, in PEFT's format.
 
 No layout, planner or engine knows of adapters. This package turns a wrapped model into what they
 do know, which is local tensors and a layout, and the rest is an ordinary load or save. Callers
@@ -13,7 +13,9 @@ first ask `wrappers.py` whether there may be an adapter, and without one they ru
     expressions.py     derives a fused layer's factors from the expression of its base weight
     binding.py         joins the selection to the file, as a layout
     base_checks.py     refuses base weights that do not go with the adapter, as after PiSSA
-    merge.py           presents the base weights with `scale * B @ A` added
+    magnitudes.py      derives DoRA's untrained magnitudes from base weights as those are loaded
+    merge.py           presents the base weights with `scale * B @ A` added, and DoRA's rows scaled
+    merge_plan.py      plans which ranks send the factors and norms that others lack
     options.py         adds `adapter` and `merge_adapter` to the options of a save
     load.py            plans a load of an adapter, or of the base weights under one
     save.py            plans a save of an adapter, or of the merged model
@@ -22,5 +24,6 @@ An adapter by itself goes from selection to binding, and then needs no more memo
 save. A merge never changes the model. It makes an fp32 copy of a local tensor when that is read,
 of which `LocalTensors` keeps two at a time. Factors that other ranks hold come through
 `engine/exchange.py`: a save reads them from the store one layer at a time, and a weight sync keeps
-all that it has received until the step ends.
+all that it has received until the step ends. DoRA's norms of rows that span ranks follow in a
+second exchange, as one number from each rank for each row.
 """

@@ -1,8 +1,8 @@
 """This module checks that a model's base weights are the ones that its adapter goes with.
 
 PiSSA, OLoRA and similar methods move part of each base weight into the factors as they wrap a
-model, and DoRA takes its magnitudes from the base weights. Merging an adapter changes the base
-weights too. In each case, a load or a save of only one half would give a wrong model.
+model. Merging an adapter changes the base weights too. In each case, a load or a save of only one
+half would give a wrong model.
 """
 
 from collections.abc import Iterable, Sequence
@@ -46,13 +46,8 @@ def check_factors(items: Iterable[tuple[Path, object]], *, has_model: bool) -> N
     """
     layers: dict[tuple[str, str | None], dict[str, torch.Tensor]] = {}
     for path, value in items:
-        if not (name := parse_if_wrapped(key := ".".join(path))):
+        if not (name := parse_if_wrapped(".".join(path))):
             continue
-        if name.variant == "DoRA":
-            raise Error(
-                f"{key} is a DoRA magnitude, taken from the present base weights. {_LOAD_FIRST}; "
-                "if you load the adapter next, leave its tensors out of the state dict."
-            )
         if isinstance(value, torch.Tensor) and type(value) in (torch.Tensor, torch.nn.Parameter):
             layers.setdefault((name.owner, name.adapter), {})[name.kind] = value
     if has_model:

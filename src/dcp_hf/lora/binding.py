@@ -46,6 +46,14 @@ TIED_EMBEDDING = (
     "Megatron uses one tensor as embedding and head, which PEFT would adapt apart. Leave these "
     "out of the adapter, or start from a checkpoint that does not tie them:"
 )
+_NO_PLACE_FOR_MAGNITUDE = (
+    "PEFT has no DoRA for routers or stacks of experts. Leave these out of the adapter, or save "
+    "with merge_adapter=True:"
+)
+_SCALED_BIAS = (
+    "Megatron-Bridge's DoRA scales these layers' biases too, and PEFT's does not. Leave them out "
+    "of the adapter, or save with merge_adapter=True:"
+)
 _SAVED_EXPERTS = (
     "PEFT cannot load whole experts as modules_to_save. Give them LoRA factors instead, or save "
     "with merge_adapter=True:"
@@ -61,6 +69,8 @@ class AdapterTarget(NamedTuple):
     # This is None for a stack whose number of experts is not known.
     rank: int | None
     settings: LayerSettings | None
+    # Whether it has DoRA's magnitude too.
+    dora: bool = False
 
 
 class AdapterLayout(Layout):
@@ -140,7 +150,7 @@ def bind_peft(
 
 def _bind_peft_layer(layout: AdapterLayout, layer: AdaptedLayer, file: FileToLoad | None) -> None:
     ((weight, b),), settings, stored_names = layer.b.items(), layer.settings, []
-    for factor in (layer.a, b):
+    for factor in (layer.a, b, *layer.magnitudes.values()):
         _, shard, name = factor[0]
         suffix = name.stored.removeprefix(PEFT_PREFIX + name.owner)
         stored_names.append(file.module(name.owner) + suffix if file else name.stored)
@@ -153,7 +163,7 @@ def _bind_peft_layer(layout: AdapterLayout, layer: AdaptedLayer, file: FileToLoa
     else:
         stacked = layer.module.endswith(".experts")
         target = AdapterTarget(layer.module, False, None if stacked else rows, None)
-    layout.targets[target] = stored_names[0], rows
+    layout.targets[target._replace(dora=bool(layer.magnitudes))] = stored_names[0], rows
 
 
 def _bind_separate_experts(layout: AdapterLayout, layer: AdaptedLayer, file: FileToLoad) -> bool:
@@ -225,6 +235,9 @@ def bind_megatron(
     binder.problems.raise_any()
     for layer, of_layer in zip(selection.layers, weights, strict=True):
         _bind_megatron_layer(binder.layout, layer, of_layer, file, loaded)
+        if layer.magnitudes:
+            binder.add_magnitudes(layer, of_layer, file)
+    binder.problems.raise_any()
     return binder.layout
 
 
@@ -264,6 +277,19 @@ class _MegatronBinder:
                 else:
                     self.problems.add(_REARRANGED, name)
         return weights
+
+    def add_magnitudes(self, layer: AdaptedLayer, weights: _BaseWeights, file: AdapterFile) -> None:
+        """Binds DoRA's magnitudes, which have the rows of the base weights as B has."""
+        rank = layer.a[0].shard.shape[0]
+        if layer.scaled_bias:
+            self.problems.add(_SCALED_BIAS, layer.module)
+        for name, (expr, matrices) in weights.items():
+            stored = {m: each for m in matrices if (each := file.factors(m, rank).magnitude)}
+            if len(stored) < len(matrices) or layer.module.endswith(".router"):
+                self.problems.add(_NO_PLACE_FOR_MAGNITUDE, layer.module)
+            else:
+                binding = Binding(RowsOf((expr.shape[0], 1), expr, stored))
+                self.layout.add(layer.magnitudes[name], [binding])
 
     def add_saved_module(self, named: NamedShard, file: AdapterFile) -> None:
         """Binds a weight that the adapter has whole, as its base weight is but in `file`."""
@@ -317,7 +343,9 @@ def _bind_megatron_layer(
         # transformers' routers are not linear layers, so PEFT adapts their parameter.
         if layer.module.endswith(".router"):
             pair = pair._replace(parameter="weight")
-        target = AdapterTarget(pair.target, bool(pair.parameter), rank, layer.settings)
+        target = AdapterTarget(
+            pair.target, bool(pair.parameter), rank, layer.settings, bool(layer.magnitudes)
+        )
         layout.targets[target] = f"{pair.module}.lora_A.weight", pair.experts * rank
 
 

@@ -11,9 +11,8 @@ from dcp_hf.names import ADAPTER_CONFIG
 # The most repeats, and the most alternations, that a pattern in the config may have.
 _PATTERN_LIMIT = 6
 
-# With any of these set, the adapter is not `scale * B @ A` on the layers that its tensors name.
+# With any of these set, the adapter is neither LoRA nor DoRA on the layers that its tensors name.
 _VARIANTS = {
-    "use_dora": "DoRA",
     "lora_bias": "a bias on B",
     "alora_invocation_tokens": "activated LoRA",
     "use_qalora": "QA-LoRA",
@@ -83,7 +82,7 @@ class AdapterConfig:
                 raise self._invalid(key, fields[key], "true or false")
         if variants := [f"{key} ({name})" for key, name in _VARIANTS.items() if fields.get(key)]:
             raise Error(
-                f"{label} sets {' and '.join(variants)}, but only plain LoRA and rsLoRA are "
+                f"{label} sets {' and '.join(variants)}, but only LoRA, rsLoRA and DoRA are "
                 "supported: load and save this adapter with PEFT."
             )
         self._ranks = self._compile_patterns("r", "rank_pattern")
@@ -96,6 +95,10 @@ class AdapterConfig:
     @property
     def rslora(self) -> bool:
         return bool(self.fields.get("use_rslora"))
+
+    @property
+    def dora(self) -> bool:
+        return bool(self.fields.get("use_dora"))
 
     def rank(self, module: str) -> int | None:
         """Returns the module's LoRA rank, or None if the config states none."""

@@ -25,6 +25,10 @@ _NO_SCALING = (
 _CONTRADICTED = (
     "The config given to HFWriter is not the model's adapter's. Correct it, or leave it out:"
 )
+_NOT_ALL_DORA = (
+    "PEFT's use_dora holds for a whole adapter, and these layers have no magnitude. Pass the whole "
+    "state dict, give all layers one or none, or save with merge_adapter=True:"
+)
 _UNEVEN_EXPERTS = (
     "PEFT holds a layer's experts as stacks, each with one rank and scaling, and these have "
     "several. Adapt the experts alike, or save with merge_adapter=True:"
@@ -63,6 +67,10 @@ def build_adapter_config(
             rank, alpha, _ = stack.restated(stack.rank, rslora=fields["use_rslora"])
             fields["rank_pattern"] = {re.escape(_GATE_UP_STACK): rank}
             fields["alpha_pattern"] = {re.escape(_GATE_UP_STACK): alpha}
+    if given.get("use_dora") or any(target.dora for target in targets):
+        if plain := [target.name for target in targets if not target.dora]:
+            raise Error(listing(_NOT_ALL_DORA, plain))
+        fields["use_dora"] = True
     fields |= {key: given[key] for key in _PASSED_ON if given.get(key)}
     if base_name or "base_model_name_or_path" not in fields:
         fields["base_model_name_or_path"] = base_name
@@ -74,7 +82,7 @@ def _scalings(targets: Iterable[AdapterTarget], given: Mapping[str, Any]) -> dic
     """Returns each target's scaling, on which the model and the given config must agree."""
     config = AdapterConfig(given, "The config given to HFWriter")
     scalings, unknown, contradicted = {}, [], []
-    for name, _, rank, settings in targets:
+    for name, _, rank, settings, _ in targets:
         stated = config.scaling(name, rank) if rank else None
         if (scaling := settings.scaling if settings else stated) is None:
             unknown.append(name)

@@ -18,9 +18,10 @@ from dcp_hf.errors import Error, Problems, listing
 from dcp_hf.lora.base_checks import check_adapter_load, check_base_load, check_factors
 from dcp_hf.lora.binding import AdapterLayout, bind_megatron, bind_peft
 from dcp_hf.lora.config import AdapterConfig, base_changing_init
+from dcp_hf.lora.magnitudes import derive_magnitudes
 from dcp_hf.lora.model_adapters import ModelAdapters
 from dcp_hf.lora.peft_file import PER_TOKEN, FileToLoad
-from dcp_hf.lora.selection import check_glu_is_split, has_megatron, select_adapter
+from dcp_hf.lora.selection import check_glu_is_split, has_megatron, named_shards, select_adapter
 from dcp_hf.lora.wrappers import PEFT_PREFIX, parse_if_wrapped, parse_name
 from dcp_hf.names import ADAPTER_CONFIG
 from dcp_hf.planners.load.local_plan import plan_load
@@ -38,6 +39,10 @@ _WRONG_SCALING = (
     "The model would scale these layers' factors otherwise than the adapter was trained to. Wrap "
     f"it with the lora_alpha, alpha_pattern and use_rslora of {ADAPTER_CONFIG}:"
 )
+_WRONG_METHOD = (
+    "Either the model or the adapter has DoRA on these layers, and the other has plain LoRA. Wrap "
+    f"the model with the use_dora of {ADAPTER_CONFIG}:"
+)
 _NO_ALPHA = f"{ADAPTER_CONFIG} has no lora_alpha for these layers. Restore the adapter's own:"
 _NO_MODEL = (
     f"A state dict does not hold lora_alpha, so these layers' scaling cannot be checked against "
@@ -50,8 +55,9 @@ _UNEQUAL = (
 )
 
 # These are the weights that an adapter's file has filled besides the factors: its copies in
-# `modules_to_save`, its trained biases and its embeddings. A later load of base weights leaves them
-# alone. Megatron keeps many parameters in one storage, so each storage has a set of offsets.
+# `modules_to_save`, its trained biases, its embeddings and DoRA's magnitudes. A later load of base
+# weights leaves them alone. Megatron keeps many parameters in one storage, so each storage has a
+# set of offsets.
 _FILLED_BY_ADAPTER = WeakKeyDictionary[torch.UntypedStorage, set[int]]()
 
 
@@ -91,7 +97,7 @@ def plan_adapter_load(
     weights = [
         local
         for local in load.tensors
-        if not any(parse_name(str(shard.name)).added for shard in local.shards)
+        if not any(parse_name(str(shard.name)).kind in ("A", "B") for shard in local.shards)
     ]
     load.tensors.after_load.append(partial(_record_filled, weights))
     _require_equal_bindings(catalog, layout, load.plan)
@@ -104,7 +110,8 @@ def base_weight_groups(
     """Returns the groups for a load of base weights into a model that may have adapters.
 
     The factors are left as they are, and so is whatever else a load of the adapter has filled.
-    Until such a load, a copy in `modules_to_save` gets the values of its original.
+    Until such a load, a copy in `modules_to_save` gets the values of its original, and an
+    untrained magnitude the norms of its base weight.
     """
     names, adapters = _BaseNames(detector.catalog), ModelAdapters.of(model)
     base_items = [(path, value) for path, value in items if names.find(".".join(path))]
@@ -122,6 +129,10 @@ def base_weight_groups(
     if has_factors:
         for group in groups:
             group.kept.update(filter(_was_filled, group.local_tensors))
+    if has_factors and any(parse_name(".".join(path)).kind == "M" for path, _ in items):
+        plain = Detector(detector.catalog, rename=detector.rename, layout="plain")
+        shards = named_shards((detector if has_megatron(items) else plain).groups(items))
+        derive_magnitudes(groups, shards, adapters, detector.rename, _was_filled)
     if has_megatron(base_items):
         check_glu_is_split(local for group in groups for local in group.local_tensors)
     return groups
@@ -190,11 +201,13 @@ def _read_config(catalog: Catalog) -> AdapterConfig:
 def _check_scaling(catalog: Catalog, config: AdapterConfig, layout: AdapterLayout) -> None:
     """Raises unless the model has each layer at the rank and the scale that the adapter has."""
     problems = Problems()
-    for (target, _, rank, settings), (a, rows) in layout.targets.items():
+    for (target, _, rank, settings, dora), (a, rows) in layout.targets.items():
         if a not in catalog.names:
             continue
         if (found := catalog.info(a).shape[:1]) != (rows,):
             problems.add(_WRONG_RANK, f"{a} has {found[0] if found else 0} rows, not {rows}")
+        elif dora != config.dora:
+            problems.add(_WRONG_METHOD, target)
         elif settings is None or rank is None:
             problems.add(_NO_MODEL, target)
         elif (stated := config.scaling(target, rank)) is None:

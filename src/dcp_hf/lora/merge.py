@@ -3,11 +3,14 @@
 When a merged tensor is read, the rank adds `scale * B @ A` to a copy of its own shard. For that it
 needs the matching rows of B and columns of A. Whatever it does not hold of those comes from other
 ranks, through an exchange that `plan_factor_exchange` plans and `engine/exchange.py` carries out.
+
+DoRA then scales each row to the length that its magnitude gives. Where ranks share a row, they
+exchange their sums of its squares in a second round.
 """
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import NamedTuple, cast
 
@@ -15,17 +18,15 @@ import torch
 
 from dcp_hf.catalog import FLOATS
 from dcp_hf.engine.exchange import ExchangePlan, GroupExchange, Received, SharedBox, StoreExchange
-from dcp_hf.errors import Error, Problems, listing
+from dcp_hf.errors import Problems
+from dcp_hf.lora.merge_plan import NORMS, FactorBoxes, FactorKey, covers, squares_box
 from dcp_hf.lora.model_adapters import LayerSettings
 from dcp_hf.lora.selection import AdaptedLayer, AdapterSelection, NamedShard
 from dcp_hf.pieces import Box, Shape, Window
-from dcp_hf.quant.weights import overlap, part_of
+from dcp_hf.quant.weights import part_of
 from dcp_hf.storage.commit.workspace import Workspace
 from dcp_hf.storage.stores.store import Store
 from dcp_hf.tensors.local import LocalTensor, Shard, StagedTensor, local_view
-
-# A factor goes by the name of the base weight that it is added to, and by "A" or "B".
-FactorKey = tuple[str, str]
 
 _NO_SCALING = (
     "A merge takes each layer's scaling from the model, and none was found for these. Pass "
@@ -39,18 +40,6 @@ _NO_MATRIX = (
     "Only a floating-point matrix or stack of experts can have factors merged into it, and the "
     "state dict has none for these. Pass all of it, or save the adapter without merge_adapter:"
 )
-_UNCOVERED = (
-    "The ranks' shards do not make up these factors. Every rank must call the save, with its whole "
-    "state dict and without no_dist=True:"
-)
-
-
-class FactorBoxes(NamedTuple):
-    """`FactorBoxes` tells the coordinator which parts of the factors a rank has and lacks."""
-
-    held: dict[FactorKey, list[Box]]
-    # These are the boxes that its merge needs, and that it does not hold in full.
-    wanted: dict[FactorKey, list[Box]]
 
 
 class _Update(NamedTuple):
@@ -59,18 +48,41 @@ class _Update(NamedTuple):
     settings: LayerSettings
     # The shape of the base weight.
     shape: Shape
-    # This rank's shards of "A" and of "B".
+    # This rank's shards of "A" and of "B", and for DoRA of "M", as a matrix of one column.
     factors: dict[str, list[NamedShard]]
+    # The name of a bias that is scaled like the rows.
+    scaled_bias: str | None
+
+    def sides(self, box: Box) -> Box:
+        """Returns the outputs and the inputs of a box of the base weight."""
+        return (box[-1], box[-2]) if self.settings.transposed else (box[-2], box[-1])
 
     def boxes(self, window: Window) -> dict[str, Box]:
         """Returns the box of each factor that a box of the base weight depends on."""
-        *stack, outputs, inputs = window.bounds
-        if self.settings.transposed:
-            outputs, inputs = inputs, outputs
+        stack, (outputs, inputs) = window.bounds[:-2], self.sides(window.bounds)
         a_rows = self.factors["A"][0].shard.shape[0]
         rank, experts = a_rows // math.prod(self.shape[:-2]), stack[0] if stack else range(1)
         of_experts = range(experts.start * rank, experts.stop * rank)
-        return {"A": (of_experts, inputs), "B": (outputs, range(a_rows))}
+        boxes = {"A": (of_experts, inputs), "B": (outputs, range(a_rows)), "M": (outputs, range(1))}
+        return {kind: boxes[kind] for kind in self.factors}
+
+    def add(self, factors: Mapping[str, torch.Tensor], window: Window, out: torch.Tensor) -> None:
+        """Adds `scale * B @ A` to the values `out` of a box of the base weight."""
+        experts, scale = math.prod(self.shape[:-2]), self.settings.scaling.scale
+        a, b = factors["A"].unflatten(0, (experts, -1)), factors["B"].unflatten(1, (-1, experts))
+        rows, columns = map(_slice, self.sides(window.bounds))
+        out = out.mT if self.settings.transposed else out
+        matrices = zip(window.bounds[0], out, strict=True) if self.shape[2:] else [(0, out)]
+        for expert, matrix in matrices:
+            matrix.addmm_(b[rows, :, expert], a[expert, :, columns], alpha=scale)
+
+
+class _HeldBox(NamedTuple):
+    """A `_HeldBox` is where this rank has a box of a base weight."""
+
+    local: LocalTensor
+    slot: int
+    window: Window
 
 
 class Merge:
@@ -79,22 +91,43 @@ class Merge:
     If it needs other ranks' factors, one of the two exchanges must come before the first read.
     """
 
-    def __init__(self, updates: Mapping[str, _Update], shards: Iterable[Shard]) -> None:
-        self._received: Callable[[FactorKey], Received] = lambda key: ()
+    def __init__(
+        self, updates: Mapping[str, _Update], shards: Mapping[LocalTensor, list[Shard]]
+    ) -> None:
+        self._readers: dict[Hashable, Callable[[FactorKey], Received]] = {}
         self._updates = updates
+        # The weight whose rows each of these biases is scaled with.
+        self._biases = {u.scaled_bias: weight for weight, u in updates.items() if u.scaled_bias}
+        # The boxes of each weight under DoRA, by their outputs and inputs.
+        self._rows = defaultdict[str, dict[Box, _HeldBox]](dict)
         held = {
             (weight, kind): [window.bounds for named in factor for window in named.shard.windows]
             for weight, update in updates.items()
             for kind, factor in update.factors.items()
         }
         wanted: defaultdict[FactorKey, list[Box]] = defaultdict(list)
-        for shard in shards:
+        for local, shard in ((each, s) for each, of_tensor in shards.items() for s in of_tensor):
             if update := updates.get(weight := str(shard.name)):
                 for window in shard.windows:
+                    if "M" in update.factors:
+                        sides = update.sides(window.bounds)
+                        self._rows[weight][sides] = _HeldBox(local, shard.slot, window)
                     for kind, box in update.boxes(window).items():
-                        if not _covers(held[weight, kind], box):
+                        if not covers(held[weight, kind], box):
                             wanted[weight, kind].append(box)
         self.boxes = FactorBoxes(held, dict(wanted))
+        self.norm_boxes = FactorBoxes({}, {})
+        for weight, boxes in self._rows.items():
+            _, inputs = updates[weight].sides(tuple(map(range, updates[weight].shape)))
+            self.norm_boxes.held[weight, NORMS] = list(boxes)
+            if lacking := [
+                (rows, inputs) for rows, _ in boxes if not covers(boxes, (rows, inputs))
+            ]:
+                self.norm_boxes.wanted[weight, NORMS] = lacking
+
+    def changes(self, name: str | None) -> bool:
+        """Returns whether the merge changes the base tensor of that name."""
+        return name in self._updates or name in self._biases
 
     def local_factors(self) -> Iterator[tuple[tuple[FactorKey, Box], torch.Tensor]]:
         """Yields every box of a factor that this rank holds, for the comparison of replicas."""
@@ -104,20 +137,26 @@ class Merge:
     def exchange_through_store(
         self, plan: ExchangePlan, store: Store, workspace: Workspace, rank: int
     ) -> int:
-        """Stages the factors that this rank sends, and returns their size in bytes.
+        """Stages the factors and norms that this rank sends, and returns their size in bytes.
 
         Those that it receives stay in the store, and are read when their layer is merged.
         """
-        exchange = StoreExchange(plan, store, workspace, workspace.factors_file, "factors")
-        self._received = exchange.read
-        return exchange.run(rank, self._values_of)
+        exchanges = [StoreExchange(plan, store, workspace, workspace.factors_file, "factors")]
+        if plan.then:
+            exchanges += [StoreExchange(plan.then, store, workspace, workspace.norms_file, "norms")]
+        for exchange in exchanges:
+            self._readers |= dict.fromkeys(exchange.plan.received, exchange.read)
+        return sum(exchange.run(rank, self._values_of) for exchange in exchanges)
 
     def exchange_through_group(
         self, plan: ExchangePlan, rank: int, device: torch.device
     ) -> list[tuple[int, int, torch.Tensor]]:
-        """Returns the messages that the caller has to pass before it reads a merged tensor."""
+        """Returns the messages that the caller has to pass before it reads a merged tensor.
+
+        Once they have passed, the caller repeats this with `plan.then`, if there is one.
+        """
         exchange = GroupExchange(plan, rank, device, self._values_of)
-        self._received = exchange.read
+        self._readers |= dict.fromkeys(plan.received, exchange.read)
         return exchange.messages
 
     @torch.inference_mode()
@@ -131,20 +170,52 @@ class Merge:
             buffer.new_empty_strided(buffer.shape, buffer.stride(), dtype=dtype).copy_(buffer)
             for buffer in map(torch.Tensor.detach, base.read())
         ]
-        for name, shape, windows, slot in base.shards:
-            if not (windows and (update := self._updates.get(weight := str(name)))):
+        for name, _, windows, slot in base.shards:
+            weight = self._biases.get(str(name), str(name))
+            if not (windows and (update := self._updates.get(weight))):
                 continue
-            experts, scale = math.prod(shape[:-2]), update.settings.scaling.scale
-            a = self._assemble((weight, "A"), buffers[slot]).unflatten(0, (experts, -1))
-            b = self._assemble((weight, "B"), buffers[slot]).unflatten(1, (-1, experts))
+            factors = self._factors(weight, buffers[slot])
+            scales = self._row_scales(weight, factors) if "M" in factors else None
             for window in windows:
-                boxes, out = update.boxes(window), _box_of(buffers[slot], window)
-                rows, columns = (slice(r.start, r.stop) for r in (boxes["B"][0], boxes["A"][1]))
-                out = out.mT if update.settings.transposed else out
-                matrices = zip(window.bounds[0], out, strict=True) if shape[2:] else [(0, out)]
-                for expert, matrix in matrices:
-                    matrix.addmm_(b[rows, :, expert], a[expert, :, columns], alpha=scale)
+                out, outputs = _box_of(buffers[slot], window), window.bounds[0]
+                if weight == name:
+                    update.add(factors, window, out)
+                    outputs, _ = update.sides(window.bounds)
+                if scales is not None:
+                    by_output = out if update.settings.transposed or weight != name else out.mT
+                    by_output.mul_(scales[_slice(outputs)])
         return buffers
+
+    def _factors(self, weight: str, like: torch.Tensor) -> dict[str, torch.Tensor]:
+        return {
+            kind: self._assemble((weight, kind), like) for kind in self._updates[weight].factors
+        }
+
+    def _row_scales(self, weight: str, factors: Mapping[str, torch.Tensor]) -> torch.Tensor:
+        """Returns DoRA's magnitudes over the norms, which are set for the rows that are here."""
+        magnitudes = factors["M"][:, 0]
+        own = [(box, self._squares(weight, box, factors)) for box in self._rows[weight]]
+        squares = torch.zeros_like(magnitudes)
+        # All ranks that share a row add its parts in one order, and so get the same sum.
+        parts = (*self._received((weight, NORMS)), *own)
+        for (rows, _), part in sorted(parts, key=lambda each: each[0][1].start):
+            squares[_slice(rows)] += part.to(squares).flatten()
+        # Rows that only pad the vocabulary are zeros, and stay so.
+        return torch.where(squares == 0, 0, magnitudes / squares.sqrt())
+
+    @torch.inference_mode()
+    def _squares(
+        self, weight: str, box: Box, factors: Mapping[str, torch.Tensor] | None = None
+    ) -> torch.Tensor:
+        """Returns the sum of squares of each row in a box of the weight with `B @ A` added."""
+        update, (local, slot, window) = self._updates[weight], self._rows[weight][box]
+        dtype = torch.promote_types(local.tensor.dtype, torch.float32)
+        values = _box_of(local.read()[slot], window).to(dtype, copy=True)
+        update.add(factors or self._factors(weight, values), window, values)
+        return values.square_().sum(0 if update.settings.transposed else 1)
+
+    def _received(self, key: FactorKey) -> Received:
+        return self._readers[key](key) if key in self._readers else ()
 
     def _shards_of(self, key: FactorKey) -> list[NamedShard]:
         weight, kind = key
@@ -156,7 +227,12 @@ class Merge:
             yield from ((window.bounds, _box_of(buffer, window)) for window in shard.windows)
 
     def _values_of(self, shared: SharedBox) -> list[torch.Tensor]:
-        return [dict(self._local_boxes(cast(FactorKey, shared.key)))[shared.box]]
+        weight, kind = key = cast(FactorKey, shared.key)
+        if kind != NORMS:
+            return [dict(self._local_boxes(key))[shared.box]]
+        return [
+            self._squares(weight, b) for b in self._rows[weight] if squares_box(b) == shared.box
+        ]
 
     def _assemble(self, key: FactorKey, like: torch.Tensor) -> torch.Tensor:
         """Returns a tensor of the whole factor's shape, which is set where this rank needs it."""
@@ -189,7 +265,7 @@ class _MergedTensor(StagedTensor):
 def merged_model(selection: AdapterSelection) -> tuple[Merge, list[LocalTensor]]:
     """Returns a merge, and local tensors that stand for the merged model without its wrappers.
 
-    The merge does not refer to the tensors, since a cycle would keep the model's memory alive.
+    The merge does not refer to those tensors, since a cycle would keep the model's memory alive.
     """
     problems = Problems()
     updates = dict(update for layer in selection.layers for update in _updates_of(layer, problems))
@@ -202,51 +278,15 @@ def merged_model(selection: AdapterSelection) -> tuple[Merge, list[LocalTensor]]
             problems.add(_NO_MATRIX, name.base)
     problems.raise_any()
 
-    merge = Merge(updates, (shard for of_tensor in shards.values() for shard in of_tensor))
+    merge = Merge(updates, shards)
     tensors = []
     for wrapped, of_tensor in shards.items():
         local = replace(wrapped, shards=of_tensor)
-        if any(shard.name in updates for shard in of_tensor):
+        if any(merge.changes(shard.name) for shard in of_tensor):
             fields = local.label, local.tensor, local.shards, local.parameter, local.loaded_rows
             local = _MergedTensor(*fields, base=local, merge=merge)
         tensors.append(local)
     return merge, tensors
-
-
-def plan_factor_exchange(
-    replicas: Sequence[tuple[FactorBoxes, Sequence[int]]], world_size: int
-) -> list[ExchangePlan]:
-    """Returns each rank's part in the exchange, given each distinct set of boxes and its ranks.
-
-    A box has one sender and one offset, however many ranks hold it or need it.
-    """
-    senders = defaultdict[FactorKey, dict[Box, int]](dict)
-    for boxes, ranks in replicas:
-        for key, held in boxes.held.items():
-            senders[key] = dict.fromkeys(held, ranks[0]) | senders[key]
-
-    plans = [ExchangePlan() for _ in range(world_size)]
-    shared: dict[tuple[FactorKey, Box], SharedBox] = {}
-
-    def share(key: FactorKey, box: Box) -> SharedBox:
-        if (key, box) not in shared:
-            sent = plans[sender := senders[key][box]].sent
-            sent.append(SharedBox(key, box, sender, sent[-1].stop if sent else 0))
-            shared[key, box] = sent[-1]
-        return shared[key, box]
-
-    uncovered = []
-    for boxes, ranks in replicas:
-        for key, wanted in boxes.wanted.items():
-            if not all(_covers(senders[key], box) for box in wanted):
-                uncovered.append(f"{key[1]} of {key[0]}")
-            lacking = (box for box in senders[key] if box not in boxes.held[key])
-            received = [share(key, b) for b in lacking if any(overlap(b, w) for w in wanted)]
-            for rank in ranks:
-                plans[rank].received[key] = received
-    if uncovered:
-        raise Error(listing(_UNCOVERED, uncovered))
-    return plans
 
 
 def _updates_of(layer: AdaptedLayer, problems: Problems) -> Iterator[tuple[str, _Update]]:
@@ -258,20 +298,18 @@ def _updates_of(layer: AdaptedLayer, problems: Problems) -> Iterator[tuple[str, 
         shape, a_shape = layer.shapes.get(weight, ()), layer.a[0].shard.shape
         sides = shape[-2:][::-1] if layer.settings.transposed else shape[-2:]
         matrices = len(shape) <= 3 and len(a_shape) == 2
+        factors = {"A": layer.a, "B": b}
+        if m := layer.magnitudes.get(weight):
+            factors["M"] = [each.as_column() if len(each.shard.shape) == 1 else each for each in m]
+            matrices &= len(shape) == 2 and factors["M"][0].shard.shape == (*sides[:1], 1)
         if matrices and b and sides == (b[0].shard.shape[0], a_shape[1]):
-            yield weight, _Update(layer.settings, shape, {"A": layer.a, "B": b})
+            yield weight, _Update(layer.settings, shape, factors, layer.scaled_bias)
         else:
             problems.add(_NO_MATRIX, weight)
 
 
-def _covers(boxes: Iterable[Box], whole: Box) -> bool:
-    """Returns whether the boxes cover `whole`. They must be equal or disjoint, as shards are."""
-    parts = filter(None, (overlap(box, whole) for box in set(boxes)))
-    return sum(map(_volume, parts)) == _volume(whole)
-
-
-def _volume(box: Box) -> int:
-    return math.prod(map(len, box))
+def _slice(span: range) -> slice:
+    return slice(span.start, span.stop)
 
 
 def _box_of(buffer: torch.Tensor, window: Window) -> torch.Tensor:

@@ -10,6 +10,7 @@ import torch
 
 from dcp_hf.config_overrides.overrides import Overrides
 from dcp_hf.engine.snapshots import Snapshot
+from dcp_hf.errors import Error
 from dcp_hf.layouts.megatron.model import chunks_of
 from dcp_hf.layouts.transformers.live import stages_of
 from dcp_hf.lora.config import Scaling
@@ -29,7 +30,7 @@ class LayerSettings(NamedTuple):
 
     scaling: Scaling
     dropout: float = 0.0
-    # This is set if the layer computes something other than `scale * B @ A`.
+    # This is set if the layer computes something other than LoRA or DoRA.
     variant: str = ""
     # Whether the base weight has an adapter added to it at present.
     merged: bool = False
@@ -37,6 +38,8 @@ class LayerSettings(NamedTuple):
     parameter: str = ""
     # Whether the base weight is [in, out].
     transposed: bool = False
+    # Whether each row of the adapted weight is scaled to the length that a magnitude gives it.
+    dora: bool = False
 
 
 class ModelAdapters(NamedTuple):
@@ -112,6 +115,12 @@ def _peft_configs(chunks: list[torch.nn.Module]) -> dict[str, Mapping[str, Any]]
     """Returns the fields of each adapter's config, as PEFT would write them."""
     found = (vars(module).get("peft_config") for chunk in chunks for module in chunk.modules())
     configs: dict[str, Any] = next(filter(None, found), {})
+    for name, config in configs.items():
+        if (kind := getattr(config.peft_type, "value", config.peft_type)) != "LORA":
+            raise Error(
+                f"The model's {kind} adapter {name!r} is not supported: dcp-hf has only LoRA and "
+                "DoRA. Load the base weights before wrapping the model, and save it with PEFT."
+            )
     return {name: Overrides.of(config).fields for name, config in configs.items()}
 
 
@@ -129,6 +138,8 @@ def _adapters_on(module: Any) -> Iterator[tuple[str, object, LayerSettings]]:
 
 def _peft_settings(layer: Any, adapter: str) -> LayerSettings:
     variant = getattr(layer, "lora_variant", {}).get(adapter)
+    kind = type(variant).__name__ if variant else ""
+    dora = kind.startswith("Dora")
     parameter = vars(layer).get("parameter_name", "")
     transposed = getattr(layer, "fan_in_fan_out", False)
     if parameter and layer.get_param().dim() == 3:
@@ -136,10 +147,11 @@ def _peft_settings(layer: Any, adapter: str) -> LayerSettings:
     return LayerSettings(
         Scaling.from_scale(layer.scaling[adapter], layer.r[adapter], layer.lora_alpha[adapter]),
         dropout=getattr(layer.lora_dropout[adapter], "p", 0.0),
-        variant=type(variant).__name__ if variant else "",
+        variant="" if dora else kind,
         merged=bool(getattr(layer, "merged_adapters", ())),
         parameter=parameter,
         transposed=bool(transposed),
+        dora=dora,
     )
 
 
@@ -150,4 +162,5 @@ def _bridge_settings(adapter: Any) -> LayerSettings:
         Scaling(adapter.dim, adapter.alpha),
         dropout=getattr(getattr(adapter, "dropout", None), "p", 0.0),
         variant="" if linear else f"{type(activation).__name__} between the factors",
+        dora=hasattr(adapter, "weight_magnitude"),
     )

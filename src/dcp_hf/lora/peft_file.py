@@ -3,7 +3,8 @@
 A linear layer has `<module>.lora_A.weight` [rank, in] and `<module>.lora_B.weight` [out, rank].
 Experts are either such modules, or a stack with one pair for all of them: A [experts x rank, in]
 and B [out, rank x experts]. A module's last adapted stack is stored under the module's own name,
-and each stack before that under one more `.base_layer`.
+and each stack before that under one more `.base_layer`. DoRA adds `<module>.lora_magnitude_vector`
+[out] to a linear layer, and has nothing for a stack.
 
 PEFT names modules as transformers holds them in memory, which is not always as they are on disk.
 """
@@ -20,7 +21,7 @@ from dcp_hf.families import architecture_of
 from dcp_hf.layouts.transformers.classes import CandidateClasses
 from dcp_hf.layouts.transformers.experts import moe_renamed
 from dcp_hf.lora.expressions import Matrix
-from dcp_hf.lora.wrappers import PEFT_PREFIX
+from dcp_hf.lora.wrappers import MAGNITUDE, PEFT_PREFIX
 from dcp_hf.pieces import Expr, Shape, Stored, concat
 from dcp_hf.requirements import unusable
 
@@ -141,6 +142,15 @@ class MatrixFactors(NamedTuple):
     a: list[Expr]
     b: Expr
     pairs: list[StoredPair]
+
+    @property
+    def magnitude(self) -> Expr | None:
+        """DoRA's magnitude as a matrix of one column, or None if the file has no place for it."""
+        if any(pair.parameter for pair in self.pairs):
+            return None
+        rows = self.b.shape[0] // len(self.pairs)
+        parts = [Stored(f"{pair.module}.{MAGNITUDE}", (rows,)) for pair in self.pairs]
+        return concat([part.unflatten(0, (rows, 1)) for part in parts], 0)
 
 
 class AdapterFile(ABC):

@@ -28,7 +28,8 @@ from dcp_hf.lora.binding import (
 )
 from dcp_hf.lora.config import AdapterConfig
 from dcp_hf.lora.config_builder import build_adapter_config
-from dcp_hf.lora.merge import FactorBoxes, Merge, merged_model, plan_factor_exchange
+from dcp_hf.lora.merge import Merge, merged_model
+from dcp_hf.lora.merge_plan import FactorBoxes, plan_factor_exchange
 from dcp_hf.lora.model_adapters import ModelAdapters
 from dcp_hf.lora.options import LoraSaveOptions
 from dcp_hf.lora.peft_file import PER_TOKEN, ExpertPart
@@ -77,6 +78,8 @@ class LoraLocalPlan(LocalSavePlan):
     layers: list[int] = field(default_factory=list)
     # For a merge: the parts of the factors that the rank has and lacks.
     factors: FactorBoxes = field(default_factory=lambda: FactorBoxes({}, {}))
+    # The same for the base weights whose rows DoRA takes the norms of.
+    norms: FactorBoxes = field(default_factory=lambda: FactorBoxes({}, {}))
 
 
 def plan_local_adapter_save(
@@ -211,6 +214,7 @@ def plan_local_merged_save(
         saved_modules=sorted({named.name.owner for named in selection.saved_modules}),
         other_adapters=sorted(selection.other_adapters),
         factors=merge.boxes,
+        norms=merge.norm_boxes,
     )
     return plan, copies, tensors, merge
 
@@ -218,10 +222,14 @@ def plan_local_merged_save(
 def plan_merge_exchange(
     options: LoraSaveOptions, local_plans: LocalPlans, world_size: int
 ) -> list[ExchangePlan]:
-    """Returns the factors that each rank sends and receives for a merge."""
+    """Returns the factors, and then DoRA's norms, that each rank sends and receives for a merge."""
     replicas = [(plan, ranks) for plan, ranks in local_plans if isinstance(plan, LoraLocalPlan)]
     _check_adapter_exists(options.adapter, [plan for plan, _ in replicas])
-    return plan_factor_exchange([(plan.factors, ranks) for plan, ranks in replicas], world_size)
+    plans = plan_factor_exchange([(plan.factors, ranks) for plan, ranks in replicas], world_size)
+    if any(plan.norms.wanted for plan, _ in replicas):
+        norms = plan_factor_exchange([(plan.norms, ranks) for plan, ranks in replicas], world_size)
+        return [replace(plan, then=then) for plan, then in zip(plans, norms, strict=True)]
+    return plans
 
 
 def _select(

@@ -3,7 +3,8 @@
 Megatron-Bridge and mcore-bridge both describe some of their B factors as if each rank held one
 range of the whole layer's rows, when it holds a range of each part: of gate and of up, or of
 DeltaNet's six projections. What counts is the forward pass, which adds the layer's output and B's
-row by row. So B's rows are taken from the shards of the base weight.
+row by row. So B's rows are taken from the shards of the base weight, and so are those of DoRA's
+magnitude, which is then treated as a B of one column.
 """
 
 import re
@@ -29,14 +30,22 @@ from dcp_hf.tensors.local import LocalTensor, Shard
 # A Megatron factory may have split the weight into named parts.
 _WEIGHT = re.compile(r"(?P<module>.+)\.weight(?:\.\w+)?")
 _EXPERT_NUMBER = re.compile(r"(?<=\.experts\.experts\.)[0-9]+\.")
+# These layers return their bias apart, so that Megatron-Bridge's DoRA does not scale it.
+_BIAS_APART = (".linear_proj", ".linear_fc1", ".linear_fc2", ".out_proj")
 _COPIED_GLU = re.compile(
     r"linear_fc1\.(?:original_module|modules_to_save\.[^.]+)\.(?:weight|bias)$"
 )
 
 _VARIANT = (
-    "Only plain LoRA and rsLoRA are supported. Load and save these with the library that made them:"
+    "Only LoRA, rsLoRA and DoRA are supported. Load and save these with the library that made them:"
 )
 _ONE_FACTOR = "These layers have one LoRA factor without the other. Pass the whole state dict:"
+_NO_MAGNITUDE = "These DoRA layers lack their magnitudes. Pass the whole state dict:"
+_PARTIAL_NORMS = (
+    "Megatron-Bridge's DoRA scales the output of these row-parallel layers by the norms of each "
+    "rank's own columns, so the ranks compute different models. Leave them out of the adapter's "
+    "targets, or run without tensor parallelism:"
+)
 _NO_BASE_WEIGHT = (
     "The sharding of a Megatron adapter is taken from its layer's own weight, which these lack. "
     "Pass the whole state dict, and put no adapter on a head that is tied to the embedding:"
@@ -62,6 +71,13 @@ class NamedShard(NamedTuple):
     shard: Shard
     name: ParsedName
 
+    def as_column(self) -> "NamedShard":
+        """Returns a vector's shard as that of a matrix with one column."""
+        windows = tuple(w._replace(start=(*w.start, 0)) for w in self.shard.windows)
+        return self._replace(
+            shard=self.shard._replace(shape=(*self.shard.shape, 1), windows=windows)
+        )
+
 
 @dataclass
 class AdaptedLayer:
@@ -76,6 +92,10 @@ class AdaptedLayer:
     b: dict[str, list[NamedShard]]
     # The shapes of those base weights, as far as the state dict has them.
     shapes: dict[str, Shape]
+    # For DoRA, the magnitude's shards, by base weight as B's are.
+    magnitudes: dict[str, list[NamedShard]] = field(default_factory=dict)
+    # The name of the layer's bias, if DoRA scales that too.
+    scaled_bias: str | None = None
 
 
 @dataclass
@@ -117,17 +137,9 @@ def select_adapter(
     megatron = has_megatron(items)
     detector = Detector(base, model=model, rename=rename, layout=None if megatron else "plain")
     groups = detector.groups(items)
-    local_tensors = [local for group in groups for local in group.local_tensors]
-    # mcore-bridge lists a head's copy twice.
-    distinct = {(local.identity, shard): local for local in local_tensors for shard in local.shards}
-    shards = [
-        NamedShard(local, shard, parse_name(shard.name))
-        for (_, shard), local in distinct.items()
-        if shard.name
-    ]
-    layout = None
+    shards, layout = named_shards(groups), None
     if megatron:
-        check_glu_is_split(local_tensors)
+        check_glu_is_split(local for group in groups for local in group.local_tensors)
         shapes = {named.name.base: named.shard.shape for named in shards if not named.name.added}
         layout = MegatronLayout(base, megatron_settings(items, model), shapes)
     elif not rank_layout:
@@ -135,7 +147,7 @@ def select_adapter(
 
     selection = AdapterSelection(groups, layout, adapter or _only_adapter(shards))
     problems = Problems()
-    factors: defaultdict[str, dict[str, list[NamedShard]]] = defaultdict(lambda: {"A": [], "B": []})
+    factors = defaultdict[str, dict[str, list[NamedShard]]](lambda: {"A": [], "B": [], "M": []})
     for named in shards:
         name = named.name
         if name.kind == "base":
@@ -153,6 +165,17 @@ def select_adapter(
     _add_layers(selection, factors, adapters.by_owner(selection.adapter, detector.rename), problems)
     problems.raise_any()
     return selection
+
+
+def named_shards(groups: Iterable[Group]) -> list[NamedShard]:
+    """Returns each shard of the groups once. mcore-bridge lists a head's copy twice."""
+    local_tensors = (local for group in groups for local in group.local_tensors)
+    distinct = {(local.identity, shard): local for local in local_tensors for shard in local.shards}
+    return [
+        NamedShard(local, shard, parse_name(shard.name))
+        for (_, shard), local in distinct.items()
+        if shard.name
+    ]
 
 
 def has_megatron(items: Iterable[tuple[Path, object]]) -> bool:
@@ -220,28 +243,44 @@ def _add_layers(
     shapes = {named.name.base: named.shard.shape for named in selection.base}
     served = _layers_by_adapter_module(selection.base)
     for owner, pair in factors.items():
-        a, b = pair["A"], pair["B"]
+        a, b, m = pair["A"], pair["B"], pair["M"]
         if not (a and b):
             problems.add(_ONE_FACTOR, owner)
             continue
         module, settings = a[0].name.base, settings_by_owner.get(owner)
         if settings and settings.variant:
             problems.add(_VARIANT, f"{owner} ({settings.variant})")
+        elif settings and settings.dora and not m:
+            problems.add(_NO_MAGNITUDE, owner)
         elif not selection.megatron:
             weight = f"{module}.{(settings and settings.parameter) or 'weight'}"
             known = {weight: shapes[weight]} if weight in shapes else {}
-            selection.layers.append(AdaptedLayer(module, settings, a, {weight: b}, known))
+            magnitudes = {weight: m} if m else {}
+            selection.layers.append(
+                AdaptedLayer(module, settings, a, {weight: b}, known, magnitudes)
+            )
         elif module not in served:
             problems.add(_NO_BASE_WEIGHT, owner)
         elif f"{module}.post_layernorm.weight" in shapes:
             problems.add(_AFTER_NORM, owner)
         else:
-            for layer, base in served[module].items():
-                if aligned := _align_rows(b, base):
-                    known = {weight: shapes[weight] for weight in aligned}
-                    selection.layers.append(AdaptedLayer(layer, settings, a, aligned, known))
-                else:
+            for name, base in served[module].items():
+                aligned = _align_rows(b, base)
+                magnitudes = _align_rows([each.as_column() for each in m], base) if m else {}
+                if not aligned or magnitudes is None:
                     problems.add(_MISALIGNED, owner)
+                    continue
+                known = {weight: shapes[weight] for weight in aligned}
+                layer = AdaptedLayer(name, settings, a, aligned, known, magnitudes)
+                selection.layers.append(layer)
+                if m and any(map(_lacks_columns, base)):
+                    problems.add(_PARTIAL_NORMS, owner)
+                if m and f"{name}.bias" in shapes and not name.endswith(_BIAS_APART):
+                    layer.scaled_bias = f"{name}.bias"
+
+
+def _lacks_columns(weight: NamedShard) -> bool:
+    return any(len(window.bounds[1]) < weight.shard.shape[1] for window in weight.shard.windows)
 
 
 def _layers_by_adapter_module(base: list[NamedShard]) -> dict[str, dict[str, list[NamedShard]]]:
@@ -280,7 +319,8 @@ def _align_rows(b: list[NamedShard], base: list[NamedShard]) -> dict[str, list[N
             clipped = placed.clip(0, span.start, span.stop)
             if windows := tuple(w.moved(0, part.start[0] - span.start) for w in clipped):
                 suffix = weight.name.base.rpartition(".weight")[2]
-                name = str(named.shard.name).rpartition(".weight")[0] + ".weight" + suffix
+                stem = ".weight_magnitude" if named.name.kind == "M" else ".weight"
+                name = str(named.shard.name).rpartition(stem)[0] + stem + suffix
                 shape = (weight.shard.shape[0], named.shard.shape[1])
                 shard = Shard(name, shape, windows, named.shard.slot)
                 aligned[weight.name.base].append(named._replace(shard=shard))

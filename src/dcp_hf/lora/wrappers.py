@@ -4,6 +4,7 @@ They change the names of its tensors in these ways:
 
     base_model.model.<module>.base_layer.weight   the base weight; or <module>.to_wrap.weight
     <module>.lora_A.<adapter>.weight              a factor; or <module>.adapter.linear_in.weight
+    <module>.lora_magnitude_vector.<adapter>.weight   DoRA's; or <module>.adapter.weight_magnitude
     <module>.original_module.weight               a weight that an adapter replaces
     <module>.modules_to_save.<adapter>.weight     the adapter's copy of that weight
 
@@ -23,14 +24,16 @@ from dcp_hf.layouts.transformers.live import is_megatron_model, modules_in
 from dcp_hf.state_dict.values import Path
 
 PEFT_PREFIX = "base_model.model."
+MAGNITUDE = "lora_magnitude_vector"
 
-# A "copy" is in `modules_to_save`, and a "variant" belongs to a method other than plain LoRA.
+# A "copy" is in `modules_to_save`. "M" is DoRA's magnitude, which has a value for each output. A
+# "variant" belongs to a method other than LoRA and DoRA.
 # "unused" is one adapter's factor inside another adapter's copy, which is part of neither.
-Kind = Literal["base", "copy", "A", "B", "variant", "unused"]
+Kind = Literal["base", "copy", "A", "B", "M", "variant", "unused"]
 
 # Most names contain none of these, and need no closer look.
 _ANY_WRAPPER = re.compile(
-    r"base_model\.model\.|\.(?:base_layer|to_wrap|adapter|token_adapter)\.|\.lora_"
+    r"base_model\.model\.|\.(?:base_layer|to_wrap|adapter|token_adapter)\.|\.(?:lora|ia3)_"
     r"|original_module\.|modules_to_save\."
 )
 _PREFIX = re.compile(r"(?<![^.])base_model\.model\.")
@@ -47,11 +50,14 @@ _FACTORS = [
         r"adapter\.linear_(?P<kind>in|out)\." + _WEIGHT,
     )
 ]
+_MAGNITUDE = re.compile(
+    rf"(?P<module>.+)\.(?:{MAGNITUDE}(?:(?:\.(?P<adapter>[^.]+))?\.weight)?"
+    r"|adapter\.weight_magnitude(?:\.\w+)?)"
+)
 _VARIANTS = {
     re.compile(r".+\." + pattern): variant
     for pattern, variant in {
-        r"lora_magnitude_vector(?:\.(?P<adapter>[^.]+)\.weight|\.weight)?": "DoRA",
-        r"adapter\.weight_magnitude": "DoRA",
+        r"ia3_l(?:\.(?P<adapter>[^.]+))?": "IA3",
         r"lora_[AB]\.(?:(?P<adapter>[^.]+)\.)?bias": "lora_bias",
         r"lora_E(?:\.(?P<adapter>[^.]+))?": "AdaLoRA",
         r"trainable_tokens_\w+(?:\.(?P<adapter>[^.]+))?": "trainable_token_indices",
@@ -88,13 +94,13 @@ class ParsedName(NamedTuple):
     """A `ParsedName` says what one tensor of a wrapped model is."""
 
     kind: Kind
-    # The tensor's name before the model was wrapped. For a factor, it is the module's name.
+    # The tensor's name before the model was wrapped. For a factor or a magnitude, the module's.
     base: str
     # The tensor's name in PEFT's file.
     stored: str
     # This is None for a base weight, and with Megatron-Bridge, whose adapters have no names.
     adapter: str | None = None
-    # For a factor or a copy, the name of the module that holds it.
+    # For a factor, a magnitude or a copy, the name of the module that holds it.
     owner: str = ""
     # For a variant, what messages call it.
     variant: str = ""
@@ -130,6 +136,10 @@ def parse_name(name: str) -> ParsedName:
             stored = f"{PEFT_PREFIX}{module}.{attribute}{suffix}"
             base = _WRAPPED_LAYER.sub("", module + ".")[:-1]
             return ParsedName(kind, base, stored, groups.get("adapter"), module)
+    if match := _MAGNITUDE.fullmatch(name):
+        module = match["module"]
+        stored, base = f"{PEFT_PREFIX}{module}.{MAGNITUDE}", _WRAPPED_LAYER.sub("", module + ".")
+        return ParsedName("M", base[:-1], stored, match["adapter"], module)
     for pattern, variant in _VARIANTS.items():
         if match := pattern.fullmatch(name):
             adapter = match.groupdict().get("adapter")
