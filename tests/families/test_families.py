@@ -123,7 +123,9 @@ def through_fsdp(checkpoints, folder):
 def fsdp(specimen, tmp_path_factory, request):
     """Runs, in one world, the families for which this session has a test that is not skipped."""
     folder = tmp_path_factory.mktemp("fsdp")
-    tests = (each for each in request.session.items if each.originalname.startswith("test_fsdp2_gi"))
+    tests = (
+        each for each in request.session.items if each.originalname.startswith("test_fsdp2_gi")
+    )
     families = [t.callspec.params["family"] for t in tests if not t.get_closest_marker("skip")]
     checkpoints = {each: replace(specimen(each), state=None, logits=None) for each in families}
     return folder, worlds.run(2, through_fsdp, checkpoints, folder)

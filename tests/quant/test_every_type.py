@@ -44,6 +44,8 @@ def loaded(cls, folder, **options):
 
 
 def logits_of(model):
+    # A diffusion model draws its canvas.
+    torch.manual_seed(0)
     with torch.no_grad():
         return getattr(model, "thinker", model)(input_ids=TOKENS, use_cache=False).logits
 

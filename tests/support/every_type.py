@@ -103,6 +103,13 @@ def _shrunk(settings, cls, *, shallow):
             if part is transformers.AutoConfig or part is transformers.PreTrainedConfig:
                 part = transformers.CONFIG_MAPPING[value["model_type"]]
             value = _shrunk(value, part, shallow=shallow)
+        elif key == "per_layer_config" and value and kinds and shallow:
+            by_number = {int(layer): own for layer, own in value.items()}
+            value = {
+                at: _shrunk(by_number[layer], cls, shallow=True)
+                for at, layer in enumerate(kept)
+                if layer in by_number
+            }
         elif key in lists and kinds and shallow:
             value = [value[layer] for layer in kept]
         elif key.endswith(("token_id", "token_index")) and isinstance(value, int):

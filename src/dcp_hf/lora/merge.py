@@ -123,7 +123,7 @@ class Merge:
             if lacking := [
                 (rows, inputs) for rows, _ in boxes if not covers(boxes, (rows, inputs))
             ]:
-                self.norm_boxes.wanted[weight, NORMS] = lacking
+                self.norm_boxes.wanted[weight, NORMS] = [*lacking]
 
     def changes(self, name: str | None) -> bool:
         """Returns whether the merge changes the base tensor of that name."""

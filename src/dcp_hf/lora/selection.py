@@ -266,8 +266,8 @@ def _add_layers(
         else:
             for name, base in served[module].items():
                 aligned = _align_rows(b, base)
-                magnitudes = _align_rows([each.as_column() for each in m], base) if m else {}
-                if not aligned or magnitudes is None:
+                magnitudes = _align_rows([each.as_column() for each in m], base) or {} if m else {}
+                if not aligned or (m and not magnitudes):
                     problems.add(_MISALIGNED, owner)
                     continue
                 known = {weight: shapes[weight] for weight in aligned}

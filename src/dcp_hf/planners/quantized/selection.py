@@ -105,7 +105,7 @@ class QuantizationSelector:
             raise Error(f"quantize finds no weight of a linear layer{needs}: leave it out.")
         if self._output.options.writes_config:
             self._check_loadable(set(chosen))
-        if left := sorted(self._left_stacks.difference(chosen)):
+        if left := sorted(self._left_stacks - set(chosen)):
             warnings.warn(listing(_LEFT_STACKS, left), stacklevel=1)
         misread = sorted(stacks.intersection(chosen) - already_quantized)
         if misread and not self._format.power_of_two:
