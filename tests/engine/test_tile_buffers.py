@@ -16,7 +16,7 @@ from tests.support.saving import save
 BUDGET = 4 << 20
 # Anything smaller is a few numbers for each block of a tile.
 LARGE = 32 << 10
-SCHEMES = ["fp8", "fp8-channel", "mxfp4"]
+SCHEMES = ["fp8", "fp8-channel", "mxfp4", "nvfp4", "int4"]
 
 
 class Allocations(TorchDispatchMode):

@@ -26,7 +26,7 @@ LAYOUTS: dict[str, type[Options]] = {
     "trtllm": TrtllmOptions,
     "mindformers": MindFormersOptions,
 }
-SCHEMES = ("fp8", "fp8-channel", "mxfp4")
+SCHEMES = ("fp8", "fp8-channel", "mxfp8", "mxfp4", "nvfp4", "int4", "int4-g64", "int4-g32")
 DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
 _PATH = "a folder, a .safetensors file, a URL of either, or a Hub id"
 

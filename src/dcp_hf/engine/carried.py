@@ -71,6 +71,15 @@ class SourceReader:
         self._reader().fill([Copy(*piece).decoding(self._decoded)], LocalTensors.wrapping(values))
         return out
 
+    def require(self, name: str) -> None:
+        """Raises if the source's files are gone, and this tensor with them."""
+        self._source.tensor_source([name])
+
+    def read_range(self, name: str, elements: range) -> torch.Tensor:
+        """Returns a range of a flattened tensor as it is stored, in new memory."""
+        out = allocate(len(elements), self._source.info(name).dtype)
+        return self._read(name, elements.start, out, decodes=False)
+
     def summary(self) -> SourceReads:
         """Describes the reads so far."""
         describe = Version.sampled if world_size() > 1 else Version.of

@@ -165,9 +165,7 @@ def roster_of(writes: Sequence[WritePlan], factors: Sequence[ExchangePlan] = ())
     states: dict[State, list[int]] = {
         "factors": [rank for rank, plan in enumerate(factors) if plan.sent],
         "norms": [rank for rank, plan in enumerate(factors) if plan.then and plan.then.sent],
-        "amax": [
-            r for r, plan in enumerate(writes) if any(e.boundaries.own for e in plan.encodings)
-        ],
+        "amax": [r for r, plan in enumerate(writes) if any(e.shares for e in plan.encodings)],
         "done": [rank for rank, plan in enumerate(writes) if plan.staged],
     }
     if not any(states.values()):

@@ -27,7 +27,7 @@ from dcp_hf.layouts.transformers.reference import ReferenceModel
 from dcp_hf.layouts.transformers.settings import ModelConfig
 from dcp_hf.planners.save.live_config import check_sync_config, with_model_settings
 from dcp_hf.quant.decoded import DequantizedCatalog
-from dcp_hf.quant.formats import FORMATS
+from dcp_hf.quant.formats import check_scheme
 from dcp_hf.quant.schemes import scheme_of, unquantized
 from dcp_hf.quant.weights import BlockShape
 from dcp_hf.state_dict.detect import Detector
@@ -148,8 +148,7 @@ def parse_save_options(
     dtypes = {dtype_name(known): known for known in FLOATS}
     if dtype is not None and dtype not in FLOATS and dtype not in dtypes:
         raise Error(f"dtype must be one of {', '.join(dtypes)}, not {dtype!r}.")
-    if quantize not in (None, *FORMATS, "source"):
-        raise Error(f"quantize must be one of {', '.join(FORMATS)} or source, not {quantize!r}.")
+    check_scheme(quantize)
     if quantize == "source" and not has_source:
         raise Error('quantize="source" reproduces the scheme of a source: give one.')
     if not (shard_size := parse_size(max_shard_size)):
