@@ -97,7 +97,7 @@ def test_ranks_that_share_blocks_stage_only_their_amax(tmp_path):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("quantize", ["fp8", "fp8-channel", "mxfp4"])
+@pytest.mark.parametrize("quantize", ["fp8", "fp8-channel", "mxfp8", "mxfp4", "nvfp4", "int4-g32"])
 def test_ties_zeros_and_extremes(quantize, device, tmp_path):
     values = torch.zeros(4, 32)
     values[0, :16] = torch.tensor([6, 0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5]).repeat(2)
@@ -132,6 +132,9 @@ MOE = SIZES | {"moe_intermediate_size": 128}
         ("qwen3_moe", MOE, "fp8"),
         ("qwen3", SIZES | {"tie_word_embeddings": True}, "fp8-channel"),
         ("qwen3", SIZES, "mxfp4"),
+        ("qwen3", SIZES, "mxfp8"),
+        ("qwen3", SIZES, "int4"),
+        ("qwen3_moe", MOE, "int4-g32"),
     ],
 )
 @pytest.mark.filterwarnings("ignore:You passed `quantization_config`")
@@ -243,19 +246,22 @@ def test_a_config_that_is_kept_in_the_folder_follows_the_weights(saved, tmp_path
     assert (tmp_path / "quant_config.json").exists()
 
 
+SHARDED = ("fp8", "fp8-channel", "mxfp4", "nvfp4", "int4-g32")
+
+
 def from_megatron(config, source, out, options):
     from harness import cpu_megatron
 
     chunks = cpu_megatron.build(config, cpu_megatron.Parallel(tp=2, dp=2, ep=2, etp=2), vocab=128)
     load(state := dcp_hf.megatron.state_dict(chunks), source)
-    for quantize in ("fp8", "fp8-channel", "mxfp4"):
+    for quantize in SHARDED:
         save(state, f"{out}/{quantize}", source=source, quantize=quantize, **options)
 
 
 def from_fsdp(config, source, out, options):
     model = fully_shard(models.blank(config), mesh=init_device_mesh("cpu", (4,)))
     load(model.state_dict(), source)
-    for quantize in ("fp8", "fp8-channel", "mxfp4"):
+    for quantize in SHARDED:
         save(model.state_dict(), f"{out}/{quantize}", source=source, quantize=quantize, **options)
 
 
@@ -271,7 +277,7 @@ def test_real_ranks_write_the_same_bytes_to_a_disk_and_a_bucket(saved, tmp_path,
     options = {"storage_options": place.options}
     worlds.run(4, run, checkpoint.config, checkpoint.path, place.url, options)
 
-    for quantize in ("fp8", "fp8-channel", "mxfp4"):
+    for quantize in SHARDED:
         assert_stores(tmp_path / quantize, expected := quantized(stored(checkpoint.path), quantize))
         found = {name: torch.zeros_like(tensor) for name, tensor in expected.items()}
         load(found, f"{place.url}/{quantize}", dcp_hf.HFLoadPlanner(layout="plain"), **options)
@@ -361,11 +367,11 @@ def test_a_carried_layer_is_encoded_as_the_output_is(saved, tmp_path, quantize):
 
 def test_what_cannot_be_written_is_refused(reference, tmp_path):
     source, values = reference("awq")
-    assert "in another form" in refused(values, tmp_path, source=source, quantize="source")
+    assert "need calibration data" in refused(values, tmp_path, source=source, quantize="source")
     assert "multiples of 32" in refused({"a.weight": torch.ones(2, 33)}, tmp_path, quantize="mxfp4")
     for name in ("a.weight_scale_inv", "a.scale"):
         taken = {"a.weight": torch.ones(2, 2), name: torch.ones(1)}
         assert "needs these names" in refused(taken, tmp_path, quantize="fp8")
-    for options in ({"quantize": "int4"}, {"quantize": "source"}):
+    for options in ({"quantize": "int3"}, {"quantize": "source"}):
         with pytest.raises(dcp_hf.Error, match="quantize"):
             dcp_hf.HFWriter(tmp_path, **options)

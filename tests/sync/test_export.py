@@ -98,7 +98,6 @@ def test_the_sources_own_fp8_blocks_and_channels(saved, tmp_path):
     qdata, scales = fp8.quantize(values[name], (1, 20))
     assert fp8.same_bits(rows[name], qdata) and torch.equal(rows[f"{name}_scale"], scales)
     assert_same(whole(state, source=source), values)
-    assert "Only FP8" in error_of(whole, state, source=source, quantize="mxfp4")
 
 
 def test_a_model_that_holds_fp8_exports_its_values(saved, tmp_path):

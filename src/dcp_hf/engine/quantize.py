@@ -1,4 +1,4 @@
-"""This module quantizes a rank's weights during a save, a tile at a time as the writer asks.
+"""This module quantizes a rank's weights a tile at a time, as a save or a weight sync asks.
 
 It carries out the plan of `planners/quantized/encode_plan.py`. The arithmetic is `TileEncoder`'s.
 """
@@ -6,21 +6,23 @@ It carries out the plan of `planners/quantized/encode_plan.py`. The arithmetic i
 import math
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from itertools import product
-from typing import Literal, NamedTuple, cast
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import NamedTuple, cast
 
 import torch
 
 from dcp_hf.engine.buffers import SpareBuffers, allocate
 from dcp_hf.engine.carried import SourceReader
 from dcp_hf.engine.exchange import ExchangePlan, SharedBox, StoreExchange
-from dcp_hf.pieces import Box, Stored, Window, unflattened
-from dcp_hf.planners.quantized.encode_plan import Boundary, Encoding, shared_boxes
+from dcp_hf.engine.pools import PoolScales
+from dcp_hf.engine.weight_values import WeightValues, row_major_tiles
+from dcp_hf.pieces import Box, Window, unflattened
+from dcp_hf.planners.quantized.encode_plan import Boundary, Encoding, Pools, Shared, shared_boxes
 from dcp_hf.quant.encoding import TileEncoder, stored_scales
 from dcp_hf.quant.tile_buffers import TileBuffers
 from dcp_hf.quant.tiles import cut_tiles, window_view
 from dcp_hf.quant.weights import (
+    TENSOR,
     BlockShape,
     Operand,
     blocks_under,
@@ -34,8 +36,11 @@ from dcp_hf.storage.stores.store import Store
 from dcp_hf.tensors.copy import Copy
 from dcp_hf.tensors.local import LocalTensors, local_view
 
-# The key of a shared box: the name of a weight, and which kind of its numbers the box holds.
-_Key = tuple[str, Literal["amax", "values"]]
+# The key of a shared box: the name of a weight or of the first of some pools, and what it holds.
+_Key = tuple[str, Shared]
+# The amax of each of some blocks, and also their misfit if they may keep the source's scales.
+_Maxima = dict[Shared, torch.Tensor]
+_HOST = torch.device("cpu")
 
 
 class _CachedScales(NamedTuple):
@@ -46,12 +51,13 @@ class _CachedScales(NamedTuple):
 
 
 class Quantizer:
-    """A `Quantizer` produces any part of the quantized data and scales that this rank writes.
+    """A `Quantizer` produces any part of the stored tensors of the weights that this rank encodes.
 
-    `exchange` has to be called first. After that, `read` is safe from several threads, each of
-    which holds up to `limit` values at a time, unless one row has more, in buffers that serve tile
-    after tile. A scale is needed twice, for the data and for itself, so up to `cached_scales` of
-    them are kept.
+    The ranks first exchange what `exchange_plan` lists: by `exchange`, or by passing the results of
+    `numbers_to_share` to `receive`. After that, `read` is safe from several threads, each of which
+    holds up to `limit` values at a time, unless one row has more, in buffers that serve tile after
+    tile. A scale is needed twice, for the data and for itself, so up to `cached_scales` of them are
+    kept. If one thread reads the weights `in_order`, new scales take the place of the old ones.
 
     A weight is quantized on its own device, with no read-back. There the threads take turns on one
     stream, and so each may hold up to `device_limit` values.
@@ -69,38 +75,72 @@ class Quantizer:
         limit: int,
         device_limit: int,
         cached_scales: int,
+        *,
+        in_order: bool = False,
     ) -> None:
         self._encodings, self._limit = {e.weight.name: e for e in encodings}, limit
-        self._device_limit = device_limit
-        self._copies, self._tensors, self._source = copies, tensors, source
-        self.stored = {o.name: (e, o) for e in encodings for o in e.weight.operands.values()}
+        self._device_limit, self._in_order = device_limit, in_order
+        self._lock, self._spares = threading.Lock(), SpareBuffers()
+        self._values = WeightValues(copies, tensors, source, max(1, limit // 8))
+        self._pools = PoolScales(encodings, self._values, self._limit_of, self._spares)
+        self._shared_pools = _shared_pools(encodings)
+        self.stored = {o.name: (e, o) for e in encodings for o in e.weight.stored}
         self._received: defaultdict[_Key, dict[Box, torch.Tensor]] = defaultdict(dict)
         # All scales of a matrix, by the weight's name and the matrix's place in its stack.
         self._cache: dict[tuple[str, Box], _CachedScales] = {}
         # The matrices are cut from one block for each device. Many small allocations that outlive
         # the tiles would keep malloc from reusing those, and memory would grow with the model.
         self._blocks: dict[torch.device, _CachedScales] = {}
-        all_scales = sum(math.prod(e.weight.scale.shape) for e in encodings)
-        self._cache_size, self._cache_used = min(cached_scales, all_scales), 0
-        self._lock, self._spares = threading.Lock(), SpareBuffers()
+        sizes = [math.prod(e.weight.scale.shape) for e in encodings]
+        wanted = max(sizes, default=0) if in_order else sum(sizes)
+        self._cache_size, self._cache_used = min(cached_scales, wanted), 0
 
     def exchange(self, store: Store, workspace: Workspace, rank: int) -> int:
-        """Trades partial amax values with the ranks that share blocks. Returns the bytes staged."""
-        plan = ExchangePlan()
-        for encoding in self._encodings.values():
-            plan.sent += _shared(encoding, encoding.boundaries.own)
-            for shared in _shared(encoding, encoding.boundaries.others):
-                plan.received.setdefault(shared.key, []).append(shared)
+        """Trades numbers with other ranks through a save's workspace. Returns the bytes staged."""
+        plan = exchange_plan(self._encodings.values(), rank)
         if not plan.sent:
             return 0
-        plan.sent.sort(key=lambda shared: shared.start)
         exchange = StoreExchange(plan, store, workspace, workspace.amax_file, "amax")
-        size = exchange.run(rank, self._numbers_to_share)
-        exchange.read_all(self._receive)
-        for (name, _), boxes in self._received.items():
-            device = self._device(self._encodings[name])
-            boxes.update({box: numbers.to(device) for box, numbers in boxes.items()})
+        size = exchange.run(rank, self.numbers_to_share)
+        exchange.read_all(lambda shared, numbers: self.receive(shared.key, shared.box, numbers))
+        self.finish_exchange()
         return size
+
+    @torch.inference_mode()
+    def numbers_to_share(self, shared: SharedBox) -> Iterator[torch.Tensor]:
+        """Yields the numbers of one of this rank's shared boxes, a tile at a time."""
+        name, kind = cast(_Key, shared.key)
+        if kind == "pools":
+            rows = [self._pools.own(pool) for pool in self._shared_pools[name].names]
+            yield torch.cat([row.to(rows[0].device) for row in rows])
+            return
+        encoding = self._encodings[name]
+        weight, limit = encoding.weight, self._limit_of(encoding)
+        if kind != "values":
+            limit //= math.prod(clamp_block_shape(weight.scale.block_shape, weight.shape))
+        for box in row_major_tiles(shared.box, max(1, limit)):
+            with self._spares.borrow("encode") as buffers:
+                if kind == "values":
+                    numbers = self._values.box(encoding, box, buffers).clone()
+                else:
+                    numbers = self._own_maxima(encoding, box, buffers)[0][kind].clone()
+            yield numbers
+
+    def receive(self, key: object, box: Box, numbers: torch.Tensor) -> None:
+        """Keeps another rank's box. Where several ranks send the same box, it keeps the maximum."""
+        with self._lock:
+            boxes = self._received[cast(_Key, key)]
+            # This also makes a copy, so that the rest of the request's bytes can be freed.
+            boxes[box] = torch.maximum(boxes.get(box, numbers), numbers)
+
+    def finish_exchange(self) -> None:
+        """Puts what has been received where it is needed."""
+        for (name, kind), boxes in self._received.items():
+            if kind == "pools":
+                self._pools.receive(self._shared_pools[name].names, *boxes.values())
+            else:
+                device = self._values.device(self._encodings[name])
+                boxes.update({box: numbers.to(device) for box, numbers in boxes.items()})
 
     def block_row_size(self, name: str) -> int:
         """Returns the number of a stored tensor's elements that belong to one row of blocks."""
@@ -113,8 +153,10 @@ class Quantizer:
 
     def device_of(self, name: str) -> torch.device:
         """Returns the device on which a stored tensor's elements are computed."""
-        return self._device(self.stored[name][0])
+        encoding, operand = self.stored[name]
+        return _HOST if operand is encoding.weight.shape_record else self._values.device(encoding)
 
+    @torch.inference_mode()
     def read(self, name: str, window: Window, out: TileBuffers) -> torch.Tensor:
         """Returns the elements under a flat window onto a stored tensor, on `device_of` it.
 
@@ -122,7 +164,11 @@ class Quantizer:
         """
         encoding, operand = self.stored[name]
         weight = encoding.weight
-        result = out.take("tile", [window.numel], operand.info.dtype, self._device(encoding))
+        if operand is weight.shape_record:
+            record = torch.tensor(weight.shape, dtype=operand.info.dtype, device=_HOST)
+            return window_view(record, (range(len(record)),), window)
+        result = out.take("tile", [window.numel], operand.info.dtype, self.device_of(name))
+        encoder = self._pools.encoder(encoding)
         span = clamp_block_shape(operand.span, weight.shape)
         limit = max(1, self._limit_of(encoding) // math.prod(span))
         # This is the shape of a block, counted in stored elements.
@@ -133,22 +179,29 @@ class Quantizer:
         with self._spares.borrow("encode") as buffers:
             for whole in unflattened(window.packed(), operand.shape):
                 for part in cut_tiles(whole, limit, 0, block_shape):
-                    tile = self._encode(encoding, operand, part.bounds, buffers)
+                    tile = self._encode(encoding, encoder, operand, part.bounds, buffers)
                     local_view(result, part).copy_(window_view(tile, part.bounds[-2:], part))
         return result.view([axis.size for axis in window.axes])
 
     def _encode(
-        self, encoding: Encoding, operand: Operand, stored: Box, buffers: TileBuffers
+        self,
+        encoding: Encoding,
+        encoder: TileEncoder,
+        operand: Operand,
+        stored: Box,
+        buffers: TileBuffers,
     ) -> torch.Tensor:
         """Returns a box of one matrix of a stored tensor."""
-        weight, encoder = encoding.weight, TileEncoder.of(encoding.weight)
+        weight = encoding.weight
+        if operand is weight.tensor_scale:
+            return cast(torch.Tensor, encoder.tensor_scale)
         oriented = (*stored[:-2], stored[-1], stored[-2]) if operand.transposed else stored
         box = elements_of(oriented, operand.span, weight.shape)
         scales, values = self._scales(encoding, encoder, box, buffers)
         if operand is weight.scale:
             tile = stored_scales(weight.name, scales, encoder.format.scale_dtype)
         else:
-            values = self._values(encoding, box, buffers) if values is None else values
+            values = self._box(encoding, box, buffers) if values is None else values
             tile = encoder.qdata(values, box[-2:], scales, buffers)
         tile = tile.view(operand.info.dtype)
         return tile.T if operand.transposed else tile
@@ -160,39 +213,60 @@ class Quantizer:
         weight, block_shape = encoding.weight, encoder.format.block_shape
         blocks = blocks_under(box, block_shape)
         cached = self._cached_scales(encoding, blocks)
-        if cached and cached.known.all():
+        if cached and cached.known.view(torch.uint8).min():
             return cached.scales, None
-        whole_blocks = elements_of(blocks, block_shape, weight.shape)
-        if math.prod(map(len, whole_blocks)) <= self._limit_of(encoding):
-            values = self._values(encoding, whole_blocks, buffers)
-            amax, at_hand = (
-                encoder.amax(values, buffers),
-                part_of(values, whole_blocks[-2:], box[-2:]),
-            )
+        maxima: _Maxima
+        if block_shape == TENSOR:
+            amax = self._pools.of(encoding).amax
+            maxima, at_hand = {"amax": amax, "misfit": torch.zeros_like(amax)}, None
         else:
-            amax, at_hand = self._amax_by_bands(encoding, encoder, blocks, buffers), None
-        for part, received in self._received_in((weight.name, "amax"), blocks):
-            own = part_of(amax, blocks[-2:], part)
-            own.copy_(torch.maximum(own, received))
-        scales = encoder.scales(amax)
+            maxima, at_hand = self._own_maxima(encoding, blocks, buffers)
+        for kind, numbers in maxima.items():
+            for part, received in self._received_in((weight.name, kind), blocks):
+                own = part_of(numbers, blocks[-2:], part)
+                own.copy_(torch.maximum(own, received))
+        scales = encoder.scales(maxima["amax"], buffers)
+        if encoding.keeps_scales:
+            old = self._values.in_source(encoding, weight.scale, blocks, buffers)
+            keeps = encoder.keeps(old, maxima["amax"], maxima["misfit"])
+            if encoding.pools:
+                keeps &= self._pools.of(encoding).kept
+            torch.where(keeps, old, scales, out=scales)
         if cached:
             with self._lock:
                 cached.scales.copy_(scales)
                 cached.known.fill_(True)
+        if at_hand is not None:
+            whole_blocks = elements_of(blocks, block_shape, weight.shape)
+            at_hand = part_of(at_hand, whole_blocks[-2:], box[-2:])
         return scales, at_hand
 
-    def _amax_by_bands(
-        self, encoding: Encoding, encoder: TileEncoder, blocks: Box, buffers: TileBuffers
-    ) -> torch.Tensor:
-        """Returns the amax of blocks whose values are too many to hold at once."""
-        block_shape, device = encoder.format.block_shape, self._device(encoding)
-        amax = allocate([len(span) for span in blocks[-2:]], torch.float32, device).zero_()
-        whole_blocks = elements_of(blocks, block_shape, encoding.weight.shape)
-        for band in _bands(whole_blocks, block_shape, self._limit_of(encoding)):
-            found = encoder.amax(self._values(encoding, band, buffers), buffers)
-            so_far = part_of(amax, blocks[-2:], blocks_under(band[-2:], block_shape))
-            so_far.copy_(torch.maximum(so_far, found))
-        return amax
+    def _own_maxima(
+        self, encoding: Encoding, blocks: Box, buffers: TileBuffers
+    ) -> tuple[_Maxima, torch.Tensor | None]:
+        """Returns the maxima of the rank's values in some blocks, and those if they fit a tile."""
+        weight, limit = encoding.weight, self._limit_of(encoding)
+        encoder, block_shape = self._pools.source_encoder(encoding), weight.scale.block_shape
+
+        def examine(box: Box) -> tuple[_Maxima, torch.Tensor]:
+            values = self._box(encoding, box, buffers)
+            found: _Maxima = {"amax": encoder.amax(values, buffers)}
+            if encoding.keeps_scales:
+                under = blocks_under(box, block_shape)
+                old = self._values.in_source(encoding, weight.scale, under, buffers)
+                found["misfit"] = encoder.misfit(values, old, buffers)
+            return found, values
+
+        whole_blocks = elements_of(blocks, block_shape, weight.shape)
+        if math.prod(map(len, whole_blocks)) <= limit:
+            return examine(whole_blocks)
+        shape, device = [len(span) for span in blocks[-2:]], self._values.device(encoding)
+        maxima: _Maxima = defaultdict(lambda: allocate(shape, torch.float32, device).zero_())
+        for band in _bands(whole_blocks, block_shape, limit):
+            for kind, numbers in examine(band)[0].items():
+                so_far = part_of(maxima[kind], blocks[-2:], blocks_under(band[-2:], block_shape))
+                so_far.copy_(torch.maximum(so_far, numbers))
+        return maxima, None
 
     def _cached_scales(self, encoding: Encoding, blocks: Box) -> _CachedScales | None:
         """Returns the cache's memory for these blocks, or None if their matrix does not fit."""
@@ -201,11 +275,13 @@ class Quantizer:
         key, size = (weight.name, blocks[:-2]), math.prod(map(len, grid))
         with self._lock:
             if key not in self._cache:
-                # Nothing is evicted, since the oldest entry would go just before it was needed.
+                # A save evicts nothing, since the oldest entry would go just before it was needed.
+                if self._in_order and self._cache_used + size > self._cache_size:
+                    self._cache, self._cache_used = {}, 0
                 if (start := self._cache_used) + size > self._cache_size:
                     return None
                 self._cache_used += size
-                if (device := self._device(encoding)) not in self._blocks:
+                if (device := self._values.device(encoding)) not in self._blocks:
                     scales = allocate(self._cache_size, torch.float32, device)
                     self._blocks[device] = _CachedScales(scales, allocate(len(scales), torch.bool))
                 shape = list(map(len, grid))
@@ -213,70 +289,21 @@ class Quantizer:
                 self._cache[key] = _CachedScales(scales, known.zero_())
             return _CachedScales(*(part_of(whole, grid, blocks[-2:]) for whole in self._cache[key]))
 
-    def _device(self, encoding: Encoding) -> torch.device:
-        if encoding.regions is None:
-            return torch.device("cpu")
-        return self._tensors[self._copies[encoding.regions[0]].tensor].tensor.device
-
     def _limit_of(self, encoding: Encoding) -> int:
         """Returns how many of a weight's values a thread may hold."""
-        if self._device(encoding).type != "cpu":
-            return self._device_limit
-        twice = TileEncoder.of(encoding.weight).format.needs_second_tile
-        return max(1, self._limit // 2) if twice else self._limit
+        format = self._pools.source_encoder(encoding).format
+        # A misfit takes two more temporaries of a tile's size.
+        parts = 2 if encoding.keeps_scales and not format.is_fp8 else 1
+        if self._values.device(encoding).type != "cpu":
+            return max(1, self._device_limit // parts)
+        return max(1, self._limit // (2 * parts if format.needs_second_tile else 1))
 
-    def _values(self, encoding: Encoding, box: Box, buffers: TileBuffers) -> torch.Tensor:
-        """Returns `_own_values`, with the values of other ranks that complete this rank's bytes."""
-        values = self._own_values(encoding, box, buffers)
+    def _box(self, encoding: Encoding, box: Box, buffers: TileBuffers) -> torch.Tensor:
+        """Returns the rank's values in a box, with those of other ranks that complete its words."""
+        values = self._values.box(encoding, box, buffers)
         for part, received in self._received_in((encoding.weight.name, "values"), box):
             part_of(values, box[-2:], part).copy_(received)
         return values
-
-    def _own_values(self, encoding: Encoding, box: Box, buffers: TileBuffers) -> torch.Tensor:
-        """Returns a box of one matrix in fp32, with zeros where other ranks have it."""
-        weight, shape = encoding.weight, [len(span) for span in box[-2:]]
-        values = buffers.take("values", shape, torch.float32, self._device(encoding))
-        if encoding.regions is None:
-            return self._source().read_box(Stored(weight.name, weight.shape), box, values)
-        copies = [self._copies[region] for region in encoding.regions]
-        parts = [
-            (copy, part)
-            for copy in copies
-            for window in unflattened(copy.window, weight.shape)
-            for part in window.within(box)
-        ]
-        if sum(part.numel for _, part in parts) < values.numel():
-            values.zero_()
-        for copy, part in parts:
-            out = window_view(values, box[-2:], part).copy_(self._tensors.read(copy, part))
-            if copy.shift:
-                out.add_(copy.shift)
-        return values
-
-    @torch.inference_mode()
-    def _numbers_to_share(self, shared: SharedBox) -> Iterator[torch.Tensor]:
-        """Yields the numbers of one of this rank's shared boxes, a tile at a time."""
-        name, kind = cast(_Key, shared.key)
-        encoding = self._encodings[name]
-        if kind == "values":
-            for tile in _row_major_tiles(shared.box, self._limit):
-                yield self._own_values(encoding, tile, TileBuffers())
-            return
-        encoder, shape = TileEncoder.of(encoding.weight), encoding.weight.shape
-        block_shape = encoder.format.block_shape
-        limit = max(1, self._limit // math.prod(clamp_block_shape(block_shape, shape)))
-        for blocks in _row_major_tiles(shared.box, limit):
-            box = elements_of(blocks, block_shape, shape)
-            with self._spares.borrow("encode") as buffers:
-                amax = encoder.amax(self._own_values(encoding, box, buffers), buffers).clone()
-            yield amax
-
-    def _receive(self, shared: SharedBox, numbers: torch.Tensor) -> None:
-        """Keeps another rank's box. Where several ranks send the same box, it keeps the maximum."""
-        with self._lock:
-            boxes = self._received[cast(_Key, shared.key)]
-            # This also makes a copy, so that the rest of the request's bytes can be freed.
-            boxes[shared.box] = torch.maximum(boxes.get(shared.box, numbers), numbers)
 
     def _received_in(self, key: _Key, box: Box) -> Iterator[tuple[Box, torch.Tensor]]:
         """Yields what other ranks have sent of a box in one matrix, as parts of that matrix."""
@@ -285,15 +312,39 @@ class Quantizer:
                 yield part[-2:], part_of(numbers, whole, part).flatten(0, -2)
 
 
+def exchange_plan(encodings: Iterable[Encoding], rank: int) -> ExchangePlan:
+    """Returns what a rank shares for its encodings, and what it needs from the other ranks."""
+    encodings = list(encodings)
+    boxes = [
+        SharedBox((name, "pools"), pools.box, holder, start)
+        for name, pools in _shared_pools(encodings).items()
+        for holder, start in pools.starts.items()
+    ]
+    for encoding in encodings:
+        boxes += _shared(encoding, [*encoding.boundaries.own, *encoding.boundaries.others])
+    plan = ExchangePlan()
+    for shared in boxes:
+        if shared.rank == rank:
+            plan.sent.append(shared)
+        else:
+            plan.received.setdefault(shared.key, []).append(shared)
+    plan.sent.sort(key=lambda shared: shared.start)
+    return plan
+
+
+def _shared_pools(encodings: Iterable[Encoding]) -> dict[str, Pools]:
+    """Returns the pools that span ranks, under the first name of those with the same ranks."""
+    return {e.pools.names[0]: e.pools for e in encodings if e.pools and e.pools.starts}
+
+
 def _shared(encoding: Encoding, boundaries: list[Boundary]) -> Iterator[SharedBox]:
     """Yields the boxes that are shared for these boundaries of one weight."""
-    name = encoding.weight.name
+    weight = encoding.weight
     for boundary in boundaries:
-        blocks, elements = shared_boxes(encoding.weight, boundary.box)
-        amax = SharedBox((name, "amax"), blocks, boundary.rank, encoding.start(boundary))
-        yield amax
-        if elements:
-            yield SharedBox((name, "values"), elements, boundary.rank, amax.stop)
+        start = encoding.start(boundary)
+        for kind, box in shared_boxes(weight, boundary.box, encoding.keeps_scales).items():
+            yield (shared := SharedBox((weight.name, kind), box, boundary.rank, start))
+            start = shared.stop
 
 
 def _bands(box: Box, block_shape: BlockShape, limit: int) -> Iterator[Box]:
@@ -308,13 +359,3 @@ def _bands(box: Box, block_shape: BlockShape, limit: int) -> Iterator[Box]:
         grouped = rows[first : first + group]
         for row in range(0, len(grouped), height):
             yield (*matrix, grouped[row : row + height], columns)
-
-
-def _row_major_tiles(box: Box, limit: int) -> Iterator[Box]:
-    """Cuts a box into consecutive parts of one matrix each, with at most `limit` elements."""
-    *stack, rows, columns = box
-    height, width = max(1, limit // len(columns)), min(limit, len(columns))
-    starts = product(*stack, range(0, len(rows), height), range(0, len(columns), width))
-    for *index, row, column in starts:
-        matrix = (range(at, at + 1) for at in index)
-        yield (*matrix, rows[row : row + height], columns[column : column + width])

@@ -1,74 +1,121 @@
-"""This module quantizes values to FP8 or MXFP4, a tile at a time and on any device.
+"""This module quantizes values to FP8, FP4 or integers, a tile at a time and on any device.
 
-A block's scale depends only on its amax, the largest magnitude in it, and a quantized element only
-on its value and its block's scale. So the bytes are the same however the weight is cut into tiles,
-and whichever device computes them.
+A block's scale depends only on maxima, such as its amax, the largest magnitude in it. A quantized
+element depends only on its value and its block's scale. So the bytes are the same however the
+weight is cut into tiles, and whichever device computes them.
+
+NVFP4 also has a *tensor scale*: one fp32 number for the whole weight, which brings the scales of
+its blocks into the range of FP8.
+
+Values that were loaded from a quantized checkpoint do not reveal its scales, and under other scales
+they would be rounded a second time. So a block can keep the scale that it had, if its *misfit* is
+small: the largest distance of its values from the numbers that this scale can represent.
 """
 
 import math
 from collections.abc import Callable
-from itertools import product
 from typing import NamedTuple
 
 import torch
 
+from dcp_hf.catalog import FLOATS
 from dcp_hf.pieces import Box
 from dcp_hf.quant.decoding import by_block
+from dcp_hf.quant.rounding import fp4_codes, integer_codes, packed_pairs, round_sizes_
 from dcp_hf.quant.tile_buffers import TileBuffers
-from dcp_hf.quant.tiles import block_row_tiles
 from dcp_hf.quant.value_checks import require
-from dcp_hf.quant.weights import (
-    E4M3,
-    EXPONENTS,
-    BlockShape,
-    QuantizedWeight,
-    blocks_under,
-    grid_of,
-    part_of,
-)
+from dcp_hf.quant.weights import E4M3, EXPONENTS, FP8, TENSOR, BlockShape, QuantizedWeight
 
-_FP4_MAX = 6.0
+_FP4_MAX, _E4M3_MAX = 6.0, 448.0
+# NVFP4 maps a block's amax to this. Clipping it a little makes the other steps finer, which lowers
+# the squared error by 0.7% for normal and heavy-tailed weights alike.
+_NVFP4_AMAX = 6.0625
 _SMALLEST_SCALE = 2.0**-126
 # Reducing blocks of up to this many elements is slow, so it is done once, over absolute values.
 _SMALL_BLOCK = 128
+# A block keeps its scale up to this misfit, as a share of its amax. With 8 bits it is what rounding
+# to bf16 can cause. With 4 bits it is still below the mean error that a new scale would bring.
+_MISFIT_OF_8_BITS, _MISFIT_OF_4_BITS = 2.0**-8 * 1.01, 2.0**-5
+# A floating-point scale or number is not kept if the amax fills less of its range than this.
+_LEAST_FILL = 2.0**-8
 
 
 class QuantFormat(NamedTuple):
     """A `QuantFormat` says how a weight is quantized: its block shape and its two dtypes."""
 
     block_shape: BlockShape
-    # uint8 stands for FP4, with two numbers in each byte.
+    # Unless the data is integers, uint8 stands for FP4, with two numbers in each byte.
     qdata_dtype: torch.dtype = E4M3
+    # E4M3 stands for NVFP4, which has a tensor scale.
     scale_dtype: torch.dtype = torch.float32
     # Whether every scale is a power of two.
     power_of_two: bool = False
+    # The width of the data's integers, or 0 if it is floating-point.
+    integer_bits: int = 0
 
     @classmethod
     def of(cls, weight: QuantizedWeight) -> "QuantFormat | None":
-        """Returns the format of a stored weight, or None if `TileEncoder` cannot produce it.
-
-        That is so for integer data, and for a weight that has more than data and scales.
-        """
-        qdata, scale = weight.qdata, weight.scale
-        fp4 = qdata.packing and qdata.packing.kind == "fp4" and weight.power_of_two
-        if weight.is_fp8_pair or (fp4 and len(weight.operands) == 2):
-            dtype = torch.uint8 if fp4 else qdata.info.dtype
-            return cls(scale.block_shape, dtype, scale.info.dtype, weight.power_of_two)
-        return None
+        """Returns the format of a stored weight, or None if `obstacle_to_encoding` finds one."""
+        if not weight.is_fp8_pair and obstacle_to_encoding(weight):
+            return None
+        dtype, packing, scale = weight.qdata.info.dtype, weight.qdata.packing, weight.scale
+        if packing and packing.kind == "fp4":
+            dtype, bits = torch.uint8, 0
+        else:
+            bits = 0 if dtype in FP8 else packing.bits if packing else 8
+        return cls(scale.block_shape, dtype, scale.info.dtype, weight.power_of_two, bits)
 
     @property
-    def is_fp4(self) -> bool:
-        return self.qdata_dtype == torch.uint8
+    def is_fp8(self) -> bool:
+        return self.qdata_dtype in FP8
+
+    @property
+    def has_tensor_scale(self) -> bool:
+        return self.scale_dtype == E4M3
 
     @property
     def needs_second_tile(self) -> bool:
         """Whether encoding a tile takes a temporary of its size in fp32."""
-        return self.is_fp4 or math.prod(self.block_shape) <= _SMALL_BLOCK
+        return not self.is_fp8 or math.prod(self.block_shape) <= _SMALL_BLOCK
 
     @property
-    def largest(self) -> float:
-        """The largest number that the quantized data can hold."""
-        return _FP4_MAX if self.is_fp4 else torch.finfo(self.qdata_dtype).max
+    def bounds(self) -> tuple[float, float]:
+        """The smallest and the largest number that the quantized data can hold."""
+        if self.integer_bits:
+            half = 1 << (self.integer_bits - 1)
+            return -half, half - 1
+        largest = torch.finfo(self.qdata_dtype).max if self.is_fp8 else _FP4_MAX
+        return -largest, largest
+
+
+def obstacle_to_encoding(weight: QuantizedWeight) -> str | None:
+    """Says what keeps a save from computing a weight's stored tensors from its values alone."""
+    roles, qdata, scale = weight.operands.keys(), weight.qdata, weight.scale
+    packing, tensor_scale, record = qdata.packing, weight.tensor_scale, weight.shape_record
+    fp4 = packing is not None and packing.kind == "fp4"
+    if "column_factor" in roles:
+        return "scales of its inputs, from AWQ or SmoothQuant, which need calibration data"
+    if "groups" in roles or ("zero" in roles and qdata.transposed):
+        return "GPTQ or AWQ, which need calibration data"
+    if "zero" in roles:
+        return "zero points"
+    if packing and packing.bits < 4:
+        return f"integers of {packing.bits} bits"
+    if (tensor_scale or scale.info.dtype == E4M3) and not (
+        fp4 and tensor_scale and scale.info.dtype == E4M3
+    ):
+        return "two levels of scales, and not as in NVFP4"
+    if fp4 and not (tensor_scale or weight.power_of_two):
+        return "FP4 data, and not as in MXFP4 or NVFP4"
+    if scale.block_shape == TENSOR and qdata.info.dtype not in FP8:
+        return "one scale for all its integers"
+    if (tensor_scale or scale.block_shape == TENSOR) and len(weight.shape) > 2:
+        return "one scale for each matrix of a stack"
+    if any(max(sides) % min(sides) for sides in zip(scale.block_shape, qdata.span, strict=True)):
+        return "groups that end within a packed word"
+    if record and (record.info.shape != (len(weight.shape),) or record.info.dtype in FLOATS):
+        return "a weight_shape that is not a shape"
+    return None
 
 
 class TileEncoder(NamedTuple):
@@ -77,19 +124,28 @@ class TileEncoder(NamedTuple):
     `encode` does all the work for a tile of whole blocks. A caller that has only part of a block,
     or that wants the scales and the data at different times, takes the steps one by one: `amax`,
     `scales` and `qdata`. Their temporaries come from `buffers`.
+
+    Scales are passed as the numbers that are stored, in fp32. For NVFP4, the caller first sets
+    `tensor_scale`.
     """
 
     name: str
     format: QuantFormat
-    # For FP4, the dimension along which neighbors share a byte.
+    # The dimension along which neighbors share a stored element.
     packed_dim: int = 1
+    # This is added to integers before they are stored.
+    zero: int = 0
+    # compressed-tensors divides the scales by the tensor scale, and ModelOpt multiplies them.
+    divides: bool = False
+    tensor_scale: torch.Tensor | None = None
 
     @classmethod
     def of(cls, weight: QuantizedWeight) -> "TileEncoder":
         """Returns the encoder that produces the stored tensors of `weight`."""
         format, packing = QuantFormat.of(weight), weight.qdata.packing
         assert format is not None
-        return cls(weight.name, format, packing.dim if packing else 1)
+        dim, divides = packing.dim if packing else 1, "divisor" in weight.operands
+        return cls(weight.name, format, dim, weight.zero, divides)
 
     def encode(
         self, values: torch.Tensor, buffers: TileBuffers | None = None
@@ -99,7 +155,7 @@ class TileEncoder(NamedTuple):
         The tile must start at the corner of a block. Its values are overwritten.
         """
         buffers = buffers or TileBuffers()
-        scales = self.scales(self.amax(values, buffers))
+        scales = self.scales(self.amax(values, buffers), buffers)
         qdata = self.qdata(values, tuple(map(range, values.shape)), scales, buffers)
         return qdata, stored_scales(self.name, scales, self.format.scale_dtype)
 
@@ -110,9 +166,19 @@ class TileEncoder(NamedTuple):
         """
         if self.format.needs_second_tile:
             sizes = torch.abs(values, out=buffers.take_like("temporary", values, values.dtype))
-            return self._reduced(torch.amax, sizes)
+            return self._largest(sizes, "amax", buffers)
         highest, lowest = (self._reduced(reduce, values) for reduce in (torch.amax, torch.amin))
         return torch.maximum(highest.abs(), lowest.abs())
+
+    def _largest(self, sizes: torch.Tensor, purpose: str, buffers: TileBuffers) -> torch.Tensor:
+        """Returns the largest of each block's magnitudes, which may lie in the buffer `purpose`."""
+        # Magnitudes are ordered as their bits are, with NaN last, and integers reduce faster.
+        bits, (height, width) = sizes.view(torch.int32), self.format.block_shape
+        if height > 1 or bits.shape[1] % width:
+            return self._reduced(torch.amax, bits).view(torch.float32)
+        groups = bits.unflatten(1, (-1, width))
+        out = buffers.take(purpose, groups.shape[:2], torch.int32, bits.device)
+        return torch.amax(groups, 2, out=out).view(torch.float32)
 
     def _reduced(self, reduce: Callable[..., torch.Tensor], values: torch.Tensor) -> torch.Tensor:
         """Returns one number for each block of a tile."""
@@ -126,27 +192,87 @@ class TileEncoder(NamedTuple):
                 values = torch.cat(parts, dim) if len(parts) > 1 else parts[0]
         return values
 
-    def scales(self, amax: torch.Tensor) -> torch.Tensor:
-        """Returns the fp32 scale for each amax.
+    def scales(self, amax: torch.Tensor, buffers: TileBuffers) -> torch.Tensor:
+        """Returns the scale for each amax. The result may lie in `buffers`.
 
-        Scales are rounded up to what the format can store, so that no value is clipped.
+        For FP8 and MXFP4 it is rounded up to what the format can store, so that no value is
+        clipped. For integers and NVFP4, whose steps are coarse, it is rounded to the nearest.
         """
-        name, format = self.name, self.format
-        message = f"{name} holds a NaN or an infinity, which cannot be quantized: check it."
-        require(amax.isfinite(), message)
+        format, (least, largest) = self.format, self.format.bounds
+        self._check_finite(amax)
+        scales = buffers.take_like("scales", amax, torch.float32)
+        if format.has_tensor_scale:
+            unit = self._effective(amax.new_ones((1, 1)), buffers) * _NVFP4_AMAX
+            torch.div(amax, unit, out=scales).clamp_(2.0**-9, _E4M3_MAX)
+            return round_sizes_(scales, 3, 2.0**-6, buffers.take_like("grid", amax, amax.dtype))
         # CUDA would multiply by the reciprocal of a Python number, which rounds differently.
-        scales = (amax / amax.new_full((1,), format.largest)).clamp_(min=_SMALLEST_SCALE)
-        scales.masked_fill_(amax == 0, 1.0)
+        torch.div(amax, amax.new_full((1,), (largest - least) / 2), out=scales)
+        scales.clamp_(min=_SMALLEST_SCALE).masked_fill_(amax == 0, 1.0)
         if format.power_of_two:
             bits = scales.view(torch.int32).add_(0x7FFFFF).bitwise_and_(0x7F800000)
             return bits.view(torch.float32)
         if format.scale_dtype.itemsize != 2:
             return scales
         narrow = scales.to(format.scale_dtype)
-        narrow = (narrow.view(torch.int16) + (narrow.float() < scales)).view(format.scale_dtype)
-        message = f"{name} holds values too large for scales of {format.scale_dtype}: check it."
-        require(narrow.isfinite(), message)
-        return narrow.float()
+        if format.integer_bits:
+            narrow.view(torch.int16).clamp_(min=1)
+        else:
+            narrow.view(torch.int16).add_(narrow.float() < scales)
+        message = f"holds values too large for scales of {format.scale_dtype}: check it."
+        require(scales.copy_(narrow).max().isfinite(), f"{self.name} {message}")
+        return scales
+
+    def tensor_scale_for(self, amax: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+        """Returns the tensor scale under which `amax` needs the largest of all block scales."""
+        self._check_finite(amax)
+        whole = amax.new_full((1,), _FP4_MAX * _E4M3_MAX)
+        amax = torch.where(amax > 0, amax.clamp(min=2.0**-100), whole)
+        limits, scale = torch.finfo(dtype), whole / amax if self.divides else amax / whole
+        return scale.clamp_(limits.tiny, limits.max).to(dtype).float()
+
+    def fill(self, amax: torch.Tensor) -> torch.Tensor:
+        """Returns how much of the range that the tensor scale allows is taken by `amax`."""
+        return amax / self._effective(amax.new_full((1, 1), _FP4_MAX * _E4M3_MAX), TileBuffers())
+
+    @staticmethod
+    def keeps_tensor_scale(fill: torch.Tensor) -> torch.Tensor:
+        """Returns whether a tensor scale still serves, given its `fill`."""
+        return (fill >= _LEAST_FILL) & (fill <= 1 + _MISFIT_OF_4_BITS)
+
+    def misfit(
+        self, values: torch.Tensor, scales: torch.Tensor, buffers: TileBuffers
+    ) -> torch.Tensor:
+        """Returns the misfit of each block of a tile under `scales`, or NaN for an unusable scale.
+
+        The tile starts at the corner of a block. The result may lie in `buffers`. FP8 is equally
+        precise under any scale, so its values are not examined: `keeps` judges by the amax.
+        """
+        format, scales = self.format, self._effective(scales, buffers)
+        if format.is_fp8:
+            return scales * 0
+        exact = buffers.take_like("exact", values, torch.float32).copy_(values)
+        box, nearest = (
+            tuple(map(range, values.shape)),
+            buffers.take_like("near", exact, exact.dtype),
+        )
+        by_block(torch.Tensor.div_, exact, box, scales, format.block_shape)
+        if format.integer_bits:
+            torch.clamp(exact, *format.bounds, out=nearest).round_()
+        else:
+            torch.clamp(exact.abs_(), max=_FP4_MAX, out=nearest)
+            round_sizes_(nearest, 1, 1, buffers.take_like("temporary", exact, exact.dtype))
+        return self._largest(exact.sub_(nearest).abs_(), "misfit", buffers).mul_(scales).abs_()
+
+    def keeps(self, scales: torch.Tensor, amax: torch.Tensor, misfit: torch.Tensor) -> torch.Tensor:
+        """Returns whether each block keeps the scale under which it has that misfit."""
+        format = self.format
+        if not format.is_fp8:
+            share = _MISFIT_OF_8_BITS if format.integer_bits == 8 else _MISFIT_OF_4_BITS
+            return misfit <= amax * share
+        exact, largest = amax / scales, format.bounds[1]
+        nearest = exact.clamp(0, largest).to(format.qdata_dtype).float()
+        fits = (exact - nearest).abs_().add_(misfit) <= exact * _MISFIT_OF_8_BITS
+        return fits & ((exact >= largest * _LEAST_FILL) | (amax == 0))
 
     def qdata(
         self, values: torch.Tensor, box: Box, scales: torch.Tensor, buffers: TileBuffers
@@ -156,56 +282,37 @@ class TileEncoder(NamedTuple):
         It rounds to the nearest number, with ties to even. The tile's values are overwritten, and
         the result lies in `buffers`.
         """
-        format = self.format
-        by_block(torch.Tensor.div_, values, box, scales, format.block_shape)
-        values.clamp_(-format.largest, format.largest)
-        if format.is_fp4:
-            return _to_fp4(values, self.packed_dim, buffers)
-        return buffers.take_like("temporary", values, format.qdata_dtype).copy_(values)
+        format, dim = self.format, self.packed_dim
+        by_block(
+            torch.Tensor.div_, values, box, self._effective(scales, buffers), format.block_shape
+        )
+        values.clamp_(*format.bounds)
+        if format.is_fp8:
+            return buffers.take_like("temporary", values, format.qdata_dtype).copy_(values)
+        if not format.integer_bits:
+            return packed_pairs(fp4_codes(values, buffers), dim, buffers)
+        codes, in_word = (
+            integer_codes(values, self.zero, buffers),
+            8 * format.qdata_dtype.itemsize // format.integer_bits,
+        )
+        if dim == 1 and (spare := -codes.shape[1] % in_word):
+            # The last word of a row is not full.
+            codes = torch.nn.functional.pad(codes, (0, spare))
+        if format.integer_bits == 4:
+            codes = packed_pairs(codes if self.zero else codes.bitwise_and_(15), dim, buffers)
+        return codes.reshape(-1).view(format.qdata_dtype).view(len(codes), -1)
 
+    def _effective(self, scales: torch.Tensor, buffers: TileBuffers) -> torch.Tensor:
+        """Returns what a reader multiplies the data by, which is computed as a reader does."""
+        if self.tensor_scale is None:
+            return scales
+        combine = torch.div if self.divides else torch.mul
+        out = buffers.take_like("effective", scales, torch.float32)
+        return combine(scales, self.tensor_scale, out=out)
 
-def _to_fp4(values: torch.Tensor, dim: int, buffers: TileBuffers) -> torch.Tensor:
-    """Rounds to FP4, and packs two neighbors along `dim` into a byte, the first in the low half."""
-    signs = torch.signbit(values, out=buffers.take_like("bytes", values, torch.bool))
-    # From 2^e on, FP4 has steps of 2^(e-1), and a number's code is its count of steps plus 2e.
-    # Below 1 it is as if e were 0.
-    powers = buffers.take_like("temporary", values, values.dtype)
-    exponents = torch.clamp(values.abs_(), min=1, out=powers).view(torch.int32)
-    exponents.bitwise_and_(0x7F800000)
-    # The last bit of this sum is worth one step, so its low bits are the rounded count.
-    steps = values.add_(powers, alpha=2**22).view(torch.int32).bitwise_and_(7)
-    codes = steps.add_(exponents.bitwise_right_shift_(22)).sub_(2 * 127)
-    numbers = buffers.take_like("temporary", values, torch.uint8).copy_(codes)
-    pairs = numbers.add_(signs.view(torch.uint8), alpha=8).unflatten(dim, (-1, 2))
-    low, high = pairs.select(dim + 1, 0), pairs.select(dim + 1, 1)
-    return torch.add(low, high, alpha=16, out=buffers.take_like("bytes", low, torch.uint8))
-
-
-def encode_weight(
-    weight: QuantizedWeight, values: torch.Tensor, limit: int
-) -> list[tuple[str, torch.Tensor]]:
-    """Quantizes all values of a weight, on their device, and returns what a save would store.
-
-    The result has the name and the tensor of the quantized data, and then those of the scales. At
-    most `limit` values are held in fp32 at a time, unless one row of blocks has more.
-    """
-    encoder, operands = TileEncoder.of(weight), (weight.qdata, weight.scale)
-    block_shape, whole = weight.scale.block_shape, tuple(map(range, weight.shape))
-    stored = [values.new_empty(grid_of(weight.shape, o.span), dtype=o.info.dtype) for o in operands]
-    buffers = TileBuffers()
-    for index in product(*whole[:-2]):
-        blocks = blocks_under(whole[-2:], block_shape)
-        for box in block_row_tiles(blocks, block_shape, weight.shape, limit):
-            given = part_of(values[index], whole[-2:], box)
-            tile = buffers.take_like("values", given, torch.float32).copy_(given)
-            encoded = encoder.encode(tile, buffers)
-            for operand, tensor, part in zip(operands, stored, encoded, strict=True):
-                rows = blocks_under(box, operand.span)[0]
-                tensor[index][rows.start : rows.stop] = part.view(tensor.dtype)
-    return [
-        (o.name, (tensor.mT if o.transposed else tensor).contiguous().view(o.info.shape))
-        for o, tensor in zip(operands, stored, strict=True)
-    ]
+    def _check_finite(self, amax: torch.Tensor) -> None:
+        message = f"{self.name} holds a NaN or an infinity, which cannot be quantized: check it."
+        require(amax.max().isfinite(), message)
 
 
 def stored_scales(name: str, scales: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:

@@ -91,8 +91,8 @@ class QuantizedWeight:
     power_of_two: bool = False
     # Whether `groups` may give a column of the weight any column of scales, in no order.
     shuffled: bool = False
-    # Stored tensors that belong to the weight, but play no part in its values.
-    others: tuple[str, ...] = ()
+    # The stored tensor that records the weight's shape. It plays no part in the values.
+    shape_record: Operand | None = None
 
     @property
     def qdata(self) -> Operand:
@@ -108,13 +108,18 @@ class QuantizedWeight:
         return self.qdata.info.dtype in FP8 and len(self.operands) == 2
 
     @property
-    def stored(self) -> list[str]:
-        """The names of all of the weight's stored tensors."""
-        return [*(operand.name for operand in self.operands.values()), *self.others]
+    def tensor_scale(self) -> Operand | None:
+        """The one number by which all scales are multiplied or divided, as in NVFP4."""
+        return self.operands.get("factor") or self.operands.get("divisor")
+
+    @property
+    def stored(self) -> list[Operand]:
+        """All of the weight's stored tensors."""
+        return [*self.operands.values(), *([self.shape_record] if self.shape_record else [])]
 
     def same_as(self, other: "QuantizedWeight") -> bool:
         """Returns whether this weight's stored tensors can be saved as those of `other`."""
-        return self.operands == other.operands and (self.power_of_two or not other.power_of_two)
+        return self.stored == other.stored and (self.power_of_two or not other.power_of_two)
 
     def needs(self, box: Box) -> Iterator[tuple[Role, Operand, Box]]:
         """Yields the box of each operand that it takes to decode a box of one matrix.

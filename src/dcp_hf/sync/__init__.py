@@ -11,7 +11,7 @@ hold each part of each tensor.
 1. Each sender makes its `SendPlan`, and the coordinator makes the `GlobalSendPlan`.
 2. The coordinator groups the tensors into buckets, and picks each part's sender (`buckets.py`).
 3. For each bucket, every sender packs its parts into one message. The receivers assemble whole
-   tensors from the messages, and quantize them if that was asked for.
+   tensors from the messages.
 
 A `Resharder` (`resharder.py`) plans once, and keeps no tensor of either model:
 
@@ -25,12 +25,16 @@ A `Resharder` (`resharder.py`) plans once, and keeps no tensor of either model:
 Before any weight is sent, both compare replicas, exchange the LoRA factors that a merge needs, and
 check tied weights (`ties.py`). The collectives are those of `collectives/`.
 
+With `quantize`, a weight's stored tensors take its place in the `GlobalSendPlan`. The rank that
+holds a shard computes its part of those as they are sent (`quantized.py`), as it would in a save.
+
 The memory for tensor data does not grow with the number of tensors:
 
 - An export needs about twice `bucket_size`: once for a bucket's messages, and once for its tensors.
   A tensor that is larger has a bucket to itself, and needs twice its own size.
 - A `Resharder` has one buffer for a round, of at most half of `memory_budget`. The other half is
   left for casts, which handle one transfer of at most an eighth of the budget at a time.
+- Quantizing takes a quarter of a `Resharder`'s budget, and up to 60 MB in an export.
 - Outside these bounds are the LoRA factors of a merge, and the staging buffers of two tensors on
   the sending side and of one on the receiving side.
 """

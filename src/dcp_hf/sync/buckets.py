@@ -3,6 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Iterator
+from itertools import groupby
 from typing import NamedTuple
 
 import torch
@@ -11,17 +12,11 @@ from dcp_hf.catalog import TensorInfo
 from dcp_hf.collectives.ranks import Message, Ranks
 from dcp_hf.engine.buffers import aligned, allocate
 from dcp_hf.engine.casts import cast_into
-from dcp_hf.errors import Error, listing
-from dcp_hf.quant.encoding import encode_weight
-from dcp_hf.quant.weights import QuantizedWeight
 from dcp_hf.sync.global_plan import GlobalSendPlan
 from dcp_hf.sync.sending import SendTensors
 from dcp_hf.tensors.copy import Copy
 
-_NOT_FP8 = 'Only FP8 is exported, and these would be in another format. Pass quantize="fp8":'
 _REMEDY = "export with a wider dtype"
-# Quantizing holds this many values in fp32 at a time, unless one row of scale blocks has more.
-_TILE_ELEMENTS = 1 << 22
 
 
 class ExportedTensor(NamedTuple):
@@ -31,8 +26,6 @@ class ExportedTensor(NamedTuple):
     info: TensorInfo
     # Each part is given as the rank that sends it, and the copy that reads it there.
     parts: list[tuple[int, Copy]]
-    # This is set if the tensor is to be quantized.
-    weight: QuantizedWeight | None
 
 
 def plan_buckets(
@@ -40,22 +33,27 @@ def plan_buckets(
 ) -> list[list[ExportedTensor]]:
     """Returns the tensors in buckets of at most `limit` bytes, with a sender for each part.
 
-    A tensor that is larger than `limit` has a bucket to itself.
+    The stored tensors of a quantized weight stay together. A weight that is larger than `limit` has
+    a bucket to itself.
     """
-    if not_fp8 := [name for name, weight in global_plan.weights.items() if not weight.is_fp8_pair]:
-        raise Error(listing(_NOT_FP8, not_fp8))
     buckets, room = list[list[ExportedTensor]](), -1
-    for name, info in global_plan.tensors.items():
-        parts = []
-        for part in global_plan.parts[name]:
-            numel = next(iter(part.values())).window.numel
-            sender = global_plan.choose_sender(part, receiver, numel)
-            parts.append((sender, part[sender]))
-        if (size := math.prod(info.shape) * info.dtype.itemsize) > room:
+    for _, group in groupby(
+        global_plan.tensors.items(), lambda item: global_plan.weight_of(item[0])
+    ):
+        tensors = dict(group)
+        if (
+            size := sum(math.prod(shape) * dtype.itemsize for shape, dtype in tensors.values())
+        ) > room:
             buckets.append([])
             room = limit
         room -= size
-        buckets[-1].append(ExportedTensor(name, info, parts, global_plan.weights.get(name)))
+        for name, info in tensors.items():
+            parts = []
+            for part in global_plan.parts[name]:
+                numel = next(iter(part.values())).window.numel
+                sender = global_plan.choose_sender(part, receiver, numel)
+                parts.append((sender, part[sender]))
+            buckets[-1].append(ExportedTensor(name, info, parts))
     return buckets
 
 
@@ -78,7 +76,7 @@ class BucketGather:
         self._receives, own = receiver in (None, ranks.own), ranks.own
         # `_starts` has the offset of each part in its sender's message, by tensor name and number.
         sizes, self._starts = Counter[int](), dict[tuple[str, int], int]()
-        for name, info, parts, _ in bucket:
+        for name, info, parts in bucket:
             for number, (sender, copy) in enumerate(parts):
                 if ranks.count > 1 and sender != receiver and (self._receives or sender == own):
                     self._starts[name, number] = sizes[sender]
@@ -103,14 +101,11 @@ class BucketGather:
                     cast_into(exported.name, self._values(copy), out, copy.shift, _REMEDY)
                 else:
                     out.copy_(packed)
-            if exported.weight:
-                yield from encode_weight(exported.weight, tensor, _TILE_ELEMENTS)
-            else:
-                yield exported.name, tensor
+            yield exported.name, tensor
 
     def _values(self, copy: Copy) -> torch.Tensor:
         assert self._send_tensors is not None
-        return self._send_tensors.local.read(copy)
+        return self._send_tensors.read(copy)
 
     def _packed(self, exported: ExportedTensor, number: int) -> torch.Tensor | None:
         """Returns a part's place in its message, or None if no message of this rank has it."""

@@ -15,11 +15,13 @@ from dcp_hf.dcp.save_planner import HFSavePlanner
 from dcp_hf.engine.exchange import ExchangePlan
 from dcp_hf.engine.samples import Samples, check_replicas
 from dcp_hf.errors import Error
+from dcp_hf.planners.save.options import SaveOptions
 from dcp_hf.planners.save.vocabulary import rows_in_use
 from dcp_hf.storage.options import parse_size
 from dcp_hf.sync.buckets import BucketGather, ExportedTensor, plan_buckets
 from dcp_hf.sync.global_plan import GlobalSendPlan
-from dcp_hf.sync.sending import Sender, SendTensors, exchange_norms, host
+from dcp_hf.sync.quantized import EncodingPlan
+from dcp_hf.sync.sending import Sender, SendTensors, exchange_norms, host, with_quantizer
 from dcp_hf.sync.state import State, as_dict
 from dcp_hf.sync.ties import TieChecks
 
@@ -38,6 +40,7 @@ class _RankPlan(NamedTuple):
     config: dict[str, Any]
     factors: ExchangePlan | None
     tie_checks: TieChecks
+    encoding: EncodingPlan | None
 
 
 class Export(Iterator[Bucket]):
@@ -84,11 +87,11 @@ def export_weights(
         config: As for `HFWriter`.
         planner: The planner of a save, such as `HFSavePlanner(adapter="default")`.
         dtype: As for `HFWriter`. By default each tensor keeps the model's.
-        quantize: "fp8", "fp8-channel", or "source" if that is in FP8. Quantized data comes in
-            the same bucket as its scales.
+        quantize: As for `HFWriter`. Each rank quantizes its own shards before it sends them, and
+            a weight's data and scales come in one bucket.
         rank: The one rank of the group that gets the tensors, while the others get empty buckets.
             By default, all get them.
-        bucket_size: The most that a bucket's values may take, unless a single tensor is larger.
+        bucket_size: The most that a bucket's tensors may take, unless a single weight is larger.
         group: The process group. By default, the whole world.
     """
     ranks, limit = Ranks(group), parse_size(bucket_size)
@@ -124,7 +127,9 @@ def export_weights(
             [each.fingerprints for each in sampled], lambda rank: send_plans[rank].local_plan
         )
         buckets = plan_buckets(global_plan, rank, limit)
-        by_rank = zip(global_plan.factors, global_plan.tie_checks, strict=True)
+        by_rank = zip(
+            global_plan.factors, global_plan.tie_checks, global_plan.encodings, strict=True
+        )
         return [_RankPlan(buckets, global_plan.config, *each) for each in by_rank]
 
     rank_plan = ranks.plan_on_coordinator(coordinator, sender and sender.plan, plan)
@@ -134,6 +139,8 @@ def export_weights(
     with ranks.exchanging(factors):
         pass
     exchange_norms(ranks, send_tensors, rank_plan.factors)
+    budget = SaveOptions.memory_budget
+    send_tensors = with_quantizer(ranks, sender, send_tensors, rank_plan.encoding, budget)
     rank_plan.tie_checks.check(ranks, send_tensors, limit)
     buckets = _buckets(ranks, send_tensors, rank_plan.buckets, rank)
     # A generator that has not started would not notice that it is dropped.

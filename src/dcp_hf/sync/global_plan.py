@@ -2,20 +2,21 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-
-import torch
 
 from dcp_hf.catalog import TensorInfo
 from dcp_hf.engine.exchange import ExchangePlan, add_receivers
-from dcp_hf.pieces import Expr, Window, contiguous_strides
+from dcp_hf.engine.quantize import exchange_plan
+from dcp_hf.pieces import Expr, Stored, Window, contiguous_strides
+from dcp_hf.planners.quantized.encode_plan import plan_encodings
 from dcp_hf.planners.save.global_plan import GlobalSavePlan
 from dcp_hf.planners.save.options import SaveOptions
 from dcp_hf.planners.save.regions import LocalPlans, LocalSavePlan
-from dcp_hf.planners.save.replicas import ReplicaMap
+from dcp_hf.planners.save.replicas import ReplicaMap, TensorChunks
 from dcp_hf.saving import planning
 from dcp_hf.sync.overlaps import overlaps, reversed_window
+from dcp_hf.sync.quantized import ENCODED, EncodingPlan, encoded_copy
 from dcp_hf.sync.sending import SendPlan
 from dcp_hf.sync.ties import TIED, UNEQUAL, ChecksumTerm, TieChecks
 from dcp_hf.tensors.copy import Copy
@@ -32,12 +33,12 @@ class GlobalSendPlan:
     are known to belong to tokens.
 
     Attributes:
-        tensors: The shape and dtype of each tensor's unquantized values, in the order of layers.
+        tensors: The shape and dtype of each tensor that is sent, in the order of layers.
         parts: The parts of each tensor, each with the ranks that hold it.
         config: The `config.json` or `adapter_config.json` that describes the tensors.
-        weights: The tensors that the options ask to quantize, with their formats.
-        computed: The tensors that are dequantized or merged, and so have more bits than their
-            dtype holds.
+        weights: The weights that are quantized. Their stored tensors are sent in their place.
+        computed: The tensors that are quantized, dequantized or merged, and so are rounded.
+        encodings: Each rank's part in quantizing, or None if nothing is quantized.
         vocab_size: The number of vocabulary rows that are sent, if the config counts fewer.
         factors: Each rank's plan for the exchange of LoRA factors, or None without a merge.
         tie_checks: Each rank's part in the comparisons of tied tensors.
@@ -70,29 +71,59 @@ class GlobalSendPlan:
         save_plan = _plan_global_save(options, local_plans, hosts)
         replicas = ReplicaMap(local_plans)
         self.config = save_plan.config
-        self.weights = {e.weight.name: e.weight for es in save_plan.encodings.values() for e in es}
         self.computed = {
             name for ranks in alike.values() for name in self._plans[ranks[0]].computed
         }
-        self.tensors: dict[str, TensorInfo] = {}
-        for name in sorted(replicas.tensors, key=_natural_order):
-            info = replicas.tensors[name]
-            if name not in self.weights:
-                info = save_plan.tensors[name]
-            elif name in self.computed:
-                info = info._replace(dtype=torch.promote_types(info.dtype, torch.float32))
-            self.tensors[name] = info
+        encoded = self._plan_encodings(options, save_plan, replicas)
+        self._weight_of = {o.name: name for name, w in self.weights.items() for o in w.stored}
+        self.computed.update(self._weight_of)
 
+        self.tensors: dict[str, TensorInfo] = {}
         self.parts: dict[str, list[Replicas]] = {}
         self.tie_checks = [TieChecks([], []) for _ in hosts]
-        for name in self.tensors:
+        for name in sorted(replicas.tensors, key=_natural_order):
+            if weight := self.weights.get(name):
+                for operand in weight.stored:
+                    stored = Stored(operand.name, operand.info.shape)
+                    self.tensors[stored.name] = operand.info
+                    self.parts[stored.name] = [
+                        {rank: encoded_copy(stored, view)}
+                        for rank, _, view in encoded[stored.name].written
+                    ]
+                continue
             first, *others = (
                 [self._replicas(holders) for _, holders in parts]
                 for _, parts in replicas.coverings(name)
             )
-            self.parts[name] = first
+            self.tensors[name], self.parts[name] = save_plan.tensors[name], first
             for other in others:
                 self._add_tie_check(UNEQUAL, name, _any_replicas(first), _any_replicas(other))
+
+    def weight_of(self, name: str) -> str:
+        """Returns the quantized weight that a tensor is part of, or else the tensor's own name."""
+        return self._weight_of.get(name, name)
+
+    def _plan_encodings(
+        self, options: SaveOptions, save_plan: GlobalSavePlan, replicas: ReplicaMap
+    ) -> Mapping[str, TensorChunks]:
+        """Sets `weights` and `encodings`, and returns the chunks of the weights' stored tensors."""
+        chunks, by_rank, ranks = save_plan.chunks, save_plan.encodings, range(len(self._hosts))
+        planned = {each.weight.name: each.weight for own in by_rank.values() for each in own}
+        self.weights = {name: planned[name] for name in replicas.tensors if name in planned}
+        if len(self.weights) < len(planned):
+            # A save would also encode weights from the source's files, and these are not sent.
+            itemsizes = dict.fromkeys(replicas.tensors, 1)
+            values = replicas.choose_writers(itemsizes, self._hosts, unsplit=self.weights)
+            chunks, by_rank = plan_encodings(
+                [(weight, values[name]) for name, weight in self.weights.items()],
+                from_source=options.quantize == "source",
+            )
+        self.encodings: Sequence[EncodingPlan | None] = [None] * len(ranks)
+        if self.weights:
+            encodings = [by_rank.get(rank, []) for rank in ranks]
+            add_receivers(exchanges := list(map(exchange_plan, encodings, ranks)))
+            self.encodings = list(map(EncodingPlan, encodings, exchanges))
+        return chunks
 
     def choose_sender(self, part: Replicas, receiver: int | None, size: int) -> int:
         """Returns the rank that is to send a part, and adds `size` to that rank's load.
@@ -158,7 +189,7 @@ def _settled(send_plan: SendPlan, local_plan: LocalSavePlan) -> SendPlan:
 
 def _memory(parts: list[tuple[int, Copy]]) -> set[tuple[int, Copy]]:
     """Returns the memory that the parts come from, whichever stored tensor they are of."""
-    return {(rank, copy._replace(stored=None)) for rank, copy in parts}
+    return {(r, c if c.tensor == ENCODED else c._replace(stored=None)) for r, c in parts}
 
 
 def _any_replicas(parts: list[Replicas]) -> list[tuple[int, Copy]]:

@@ -1,6 +1,6 @@
 """This module plans one rank's receiving side as a load, and finds its tensors at each step."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -20,6 +20,7 @@ from dcp_hf.planners.load.local_plan import plan_load
 from dcp_hf.planners.load.plan import LocalLoad, LocalLoadPlan
 from dcp_hf.planners.load.usage import judge_unused
 from dcp_hf.quant.decoded import DequantizedCatalog
+from dcp_hf.quant.weights import QuantizedWeight
 from dcp_hf.state_dict.detect import Detector
 from dcp_hf.state_dict.signature import Signature
 from dcp_hf.state_dict.values import is_megatron
@@ -32,8 +33,9 @@ from dcp_hf.tensors.local import (
 from dcp_hf.tensors.megatron.masters import update_masters
 
 _QUANTIZED = (
-    "These would arrive as quantized data and have to be decoded, which a sync does not do. Give "
-    "the sending side its source, so that it sends values, or hold them here as the sender does:"
+    "These would arrive as quantized data and have to be decoded, which a sync does not do. Leave "
+    "out quantize and give the sending side its source, so that it sends values, or hold them here "
+    "as they are sent:"
 )
 
 
@@ -63,6 +65,22 @@ class AdapterCatalog(Listed):
 
     def adapted(self) -> Catalog:
         return self._base
+
+
+class QuantizedCatalog(Listed):
+    """A `QuantizedCatalog` describes the tensors that are sent, if some are quantized `weights`."""
+
+    def __init__(
+        self,
+        tensors: Mapping[str, TensorInfo],
+        config: Mapping[str, Any],
+        weights: Iterable[QuantizedWeight],
+    ) -> None:
+        super().__init__(tensors, config)
+        self._shapes = {w.shape_record.name: w.shape for w in weights if w.shape_record}
+
+    def integers(self, name: str) -> tuple[int, ...]:
+        return self._shapes[name]
 
 
 class Receiver:

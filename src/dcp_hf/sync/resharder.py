@@ -21,13 +21,21 @@ from dcp_hf.engine.samples import Samples, check_replicas
 from dcp_hf.errors import Error
 from dcp_hf.planners.save.options import OutputMetadata
 from dcp_hf.planners.save.vocabulary import rows_in_use
+from dcp_hf.quant.schemes import CONFIG_KEY, settings_in
 from dcp_hf.saving.planning import saves_adapter
 from dcp_hf.storage.options import parse_budget
 from dcp_hf.sync.global_plan import GlobalSendPlan
-from dcp_hf.sync.receiving import AdapterCatalog, ReceivePlan, Receiver, token_counts
+from dcp_hf.sync.quantized import EncodingPlan
+from dcp_hf.sync.receiving import (
+    AdapterCatalog,
+    QuantizedCatalog,
+    ReceivePlan,
+    Receiver,
+    token_counts,
+)
 from dcp_hf.sync.rounds import Round, RoundExecutor
 from dcp_hf.sync.routes import Transfer, plan_routes
-from dcp_hf.sync.sending import Sender, SendTensors, exchange_norms, host
+from dcp_hf.sync.sending import Sender, SendTensors, exchange_norms, host, with_quantizer
 from dcp_hf.sync.state import CHANGED, State, as_dict
 from dcp_hf.sync.ties import TieChecks
 from dcp_hf.tensors.local import LocalTensors
@@ -39,6 +47,7 @@ class _RankPlan(NamedTuple):
     rounds: list[list[Transfer]]
     factors: ExchangePlan | None
     tie_checks: TieChecks
+    encoding: EncodingPlan | None
     # No rank receives these tensors.
     unused: list[str]
     # This rank receives these tensors, and their sender computes or shifts the values.
@@ -61,6 +70,8 @@ class Resharder:
         receive: This rank's state dict of the model to fill in place: whatever a load takes.
         source: As for `HFWriter`, on the sending ranks. Its weights are not sent.
         config: As for `HFWriter`, on the sending ranks.
+        quantize: As for `HFWriter`, on the sending ranks. They then send quantized data and scales,
+            which `receive` must hold as a checkpoint of that scheme stores them.
         save_planner: The options for `send`.
         load_planner: The options for `receive`.
         group: The process group that has both sides. By default, the whole world.
@@ -74,6 +85,7 @@ class Resharder:
         receive: State | None = None,
         source: str | os.PathLike[str] | HFReader | None = None,
         config: Mapping[str, Any] | object = None,
+        quantize: str | None = None,
         save_planner: HFSavePlanner | None = None,
         load_planner: HFLoadPlanner | None = None,
         group: "dist.ProcessGroup | None" = None,
@@ -89,7 +101,9 @@ class Resharder:
         with ranks.deferring_errors():
             if state:
                 first = ranks.own == coordinator
-                sender = Sender(save_planner, source, config, ranks.count, is_coordinator=first)
+                sender = Sender(
+                    save_planner, source, config, ranks.count, None, quantize, is_coordinator=first
+                )
                 sender.make_plan(state)
         ranks.raise_deferred()
         first_receiver = ranks.first(bool(receive_state))
@@ -142,6 +156,9 @@ class Resharder:
         with ranks.exchanging(factors):
             pass
         exchange_norms(ranks, send_tensors, rank_plan.factors)
+        send_tensors = with_quantizer(
+            ranks, self._sender, send_tensors, rank_plan.encoding, self._budget // 4
+        )
         rank_plan.tie_checks.check(ranks, send_tensors, self._budget)
         receiver = self._receiver
         padding = receiver.padding if receiver else ()
@@ -200,6 +217,12 @@ def _receivers_tokens(sender: Sender, counts: Iterable[int]) -> int:
 
 def _catalog(sender: Sender, global_plan: GlobalSendPlan) -> Listed:
     """Returns the catalog of the checkpoint that a save would give, for the receivers to load."""
+    if global_plan.weights:
+        config, source = global_plan.config, sender.options.source
+        if source and not settings_in(config):
+            # The source has its settings in a file of their own.
+            config = {**config, CONFIG_KEY: dict(source.scheme.settings)}
+        return QuantizedCatalog(global_plan.tensors, config, global_plan.weights.values())
     if not saves_adapter(sender.options):
         return Listed(global_plan.tensors, global_plan.config)
     base = OutputMetadata(sender.options, sender.plan.local_plan.summary)
@@ -216,11 +239,17 @@ def _plan_ranks(
     for tie in dict.fromkeys(tie for each in receive_plans if each for tie in each.ties):
         global_plan.compare_at_each_step(*tie)
     used = {name for each in receive_plans if each for name in each.used}
-    unused = sorted(global_plan.tensors.keys() - used)
+    unused = sorted(set(map(global_plan.weight_of, global_plan.tensors)) - used)
     rank_plans = []
     for rank, rounds in enumerate(plan_routes(global_plan, receive_plans, budget)):
         received = (transfer for each in rounds for transfer in each if transfer.receiver == rank)
-        inexact = {t.name for t in received if t.shift or t.name in global_plan.computed}
+        inexact = {
+            global_plan.weight_of(t.name)
+            for t in received
+            if t.shift or t.name in global_plan.computed
+        }
         factors, tie_checks = global_plan.factors[rank], global_plan.tie_checks[rank]
-        rank_plans.append(_RankPlan(rounds, factors, tie_checks, unused, inexact))
+        rank_plans.append(
+            _RankPlan(rounds, factors, tie_checks, global_plan.encodings[rank], unused, inexact)
+        )
     return rank_plans

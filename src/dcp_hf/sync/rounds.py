@@ -10,6 +10,7 @@ from dcp_hf.collectives.ranks import Message, Ranks
 from dcp_hf.engine.buffers import aligned, allocate
 from dcp_hf.engine.casts import cast_into
 from dcp_hf.engine.devices import wait_for_devices
+from dcp_hf.sync.quantized import ENCODED
 from dcp_hf.sync.routes import Transfer
 from dcp_hf.sync.sending import SendTensors
 from dcp_hf.tensors.copy import Copy
@@ -156,7 +157,8 @@ class RoundExecutor:
             memory = None if self._staged(transfer) else self._destination(transfer)
         else:
             assert self._send_tensors is not None
-            changed = transfer.shift or self._send_tensors.local[transfer.sender_copy.tensor].staged
+            number = transfer.sender_copy.tensor
+            changed = transfer.shift or number == ENCODED or self._send_tensors.local[number].staged
             memory = None if changed else self._source(transfer)
         if memory is None or (memory.dtype, memory.device) != (transfer.dtype, self._ranks.device):
             return None
@@ -169,7 +171,7 @@ class RoundExecutor:
 
     def _source(self, transfer: Transfer) -> torch.Tensor:
         assert self._send_tensors is not None
-        return self._send_tensors.local.read(transfer.sender_copy)
+        return self._send_tensors.read(transfer.sender_copy)
 
     def _destination(self, transfer: Transfer) -> torch.Tensor:
         assert self._receive_tensors is not None

@@ -11,16 +11,19 @@ import torch
 from dcp_hf.collectives.ranks import Message, Ranks
 from dcp_hf.dcp.reader import source_reader
 from dcp_hf.dcp.save_planner import HFSavePlanner, items_without_dcp, with_planner_options
+from dcp_hf.engine.carried import SourceReader
 from dcp_hf.engine.devices import wait_for_devices
 from dcp_hf.engine.exchange import ExchangePlan
 from dcp_hf.engine.samples import Samples, keys_of, take_samples
 from dcp_hf.errors import Error, listing
 from dcp_hf.lora.merge import Merge
+from dcp_hf.pieces import Window
 from dcp_hf.planners.save.options import SaveOptions, parse_save_options
 from dcp_hf.planners.save.regions import EXTRA_ROWS, LocalSavePlan, Region
 from dcp_hf.saving.planning import options_digest, plan_local
 from dcp_hf.state_dict.megatron import check_gathered
 from dcp_hf.state_dict.signature import Items, Signature
+from dcp_hf.sync.quantized import ENCODED, EncodingPlan, SendQuantizer
 from dcp_hf.sync.state import CHANGED, State
 from dcp_hf.tensors.copy import Copy
 from dcp_hf.tensors.local import (
@@ -53,6 +56,15 @@ class SendTensors(NamedTuple):
     local: LocalTensors
     # This is set if a LoRA adapter is merged into the weights as they are read.
     merge: Merge | None
+    # `with_quantizer` sets this if the rank quantizes weights.
+    quantizer: SendQuantizer | None = None
+
+    def read(self, copy: Copy, window: Window | None = None) -> torch.Tensor:
+        """Returns what a copy sends, or `window` of it. The next call may overwrite that."""
+        if copy.tensor != ENCODED:
+            return self.local.read(copy, window)
+        assert self.quantizer is not None and copy.stored is not None
+        return self.quantizer.read(copy.stored, (window or copy.window).local)
 
     def factor_messages(self, ranks: Ranks, plan: ExchangePlan | None) -> list[Message]:
         """Returns the messages of LoRA factors that must pass before a merged tensor is read."""
@@ -151,6 +163,17 @@ class Sender:
             self.plan.local_plan, self._keys, self.plan.copies, send_tensors.local, factors
         )
 
+    def quantizer(
+        self, ranks: Ranks, plan: EncodingPlan, send_tensors: SendTensors, budget: int
+    ) -> SendQuantizer:
+        """Returns this step's quantizer, which has read what it shares with other ranks."""
+        copies, local = self.plan.copies, send_tensors.local
+        return SendQuantizer(ranks, plan, copies, local, self._open_source, budget)
+
+    def _open_source(self, budget: int) -> SourceReader:
+        assert self._source is not None
+        return SourceReader(self._source._open_as_source().tensor_source(), budget)
+
     def _items_of(self, state: State) -> tuple[HFSavePlanner | None, Items]:
         """Returns the planner and the state dict's leaves, as the planner's hooks leave them."""
         planner, items = items_without_dcp(
@@ -193,6 +216,29 @@ class Sender:
         local_plan = replace(local_plan, regions=regions, quantized={}, stored={}, extra_rows=extra)
         send_plan = SendPlan(options_digest(options), local_plan, renumbered, sorted(computed))
         return options, send_plan, LocalTensors(distinct.values()), merge
+
+
+def with_quantizer(
+    ranks: Ranks,
+    sender: Sender | None,
+    send_tensors: SendTensors | None,
+    plan: EncodingPlan | None,
+    budget: int,
+) -> SendTensors | None:
+    """Returns the tensors, ready to be read quantized.
+
+    Every rank calls it, after a merge's factors have arrived. `plan` is None on all ranks if
+    nothing is quantized.
+    """
+    if plan is None:
+        return send_tensors
+    quantizer = ranks.run_step(
+        lambda: sender and send_tensors and sender.quantizer(ranks, plan, send_tensors, budget)
+    )
+    with ranks.exchanging(quantizer.messages if quantizer else []):
+        pass
+    ranks.run_step(lambda: quantizer.finish_exchange() if quantizer else None)
+    return send_tensors and send_tensors._replace(quantizer=quantizer)
 
 
 def host() -> str:

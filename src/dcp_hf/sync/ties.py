@@ -63,7 +63,7 @@ class TieChecks(NamedTuple):
 def _checksum(send_tensors: SendTensors, copy: Copy, limit: int) -> int:
     total = 0
     for window in copy.window.split(limit):
-        values = send_tensors.local.read(copy, window)
+        values = send_tensors.read(copy, window)
         # A staging buffer may be in fp32 where the other tensor is not, so both are summed in fp32.
         values = values.float() + copy.shift if values.is_floating_point() else values
         total += weighted_sum(values, window)

@@ -1,22 +1,27 @@
 """This module divides among the ranks the encoding of weights that a save quantizes.
 
-Each rank encodes the elements that it holds. A scale, or a byte of two FP4 numbers, is written by
+Each rank encodes the elements that it holds. A scale, or a word of packed numbers, is written by
 the rank that holds its first element.
 
-A scale block may span ranks. The parts of a rank's box that lie in such blocks are its
+A scale block or a word may span ranks. The parts of a rank's box that lie in those are its
 *boundaries*. For each boundary the rank shares its partial amax of every block there, and reads
-those of the other ranks. If a boundary starts in the middle of a byte, the rank also shares the
-values of that first row or column. No other values pass between ranks.
+those of the other ranks. If a boundary starts in the middle of a word, the rank also shares its
+values in that word. No other values pass between ranks.
+
+A scale for a whole tensor needs the amax of a *pool*: of that weight, and in NVFP4 also of those
+that inference engines fuse with it. Each rank that holds a part of a pool shares two numbers.
 """
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import Literal, NamedTuple
 
 from dcp_hf.pieces import Box, Shape, View, Window, contiguous_strides, unflattened
 from dcp_hf.planners.save.replicas import RankChunk, TensorChunks
+from dcp_hf.quant.formats import fused_name
 from dcp_hf.quant.weights import (
+    TENSOR,
     BlockShape,
     Operand,
     QuantizedWeight,
@@ -27,6 +32,8 @@ from dcp_hf.quant.weights import (
 
 # A box of a weight, after the rank that holds it.
 _RankBox = tuple[int, Box]
+# What the numbers in a shared box are. `quant/encoding.py` explains the misfit.
+Shared = Literal["amax", "misfit", "values", "pools"]
 
 
 class Boundary(NamedTuple):
@@ -49,6 +56,20 @@ class Boundaries(NamedTuple):
     others: list[Boundary]
 
 
+class Pools(NamedTuple):
+    """`Pools` has the names of the pools that the same ranks hold parts of."""
+
+    names: list[str]
+    # For each of those ranks, the byte at which its numbers start in the file that it shares. It is
+    # empty if there is only one rank.
+    starts: dict[int, int]
+
+    @property
+    def box(self) -> Box:
+        """The numbers that each rank shares. `engine/pools.py` computes them."""
+        return range(len(self.names)), range(2)
+
+
 class Encoding(NamedTuple):
     """An `Encoding` is one rank's part in quantizing one weight."""
 
@@ -59,40 +80,58 @@ class Encoding(NamedTuple):
     boundaries: Boundaries
     # The position of this weight among those.
     number: int
+    # Whether its blocks keep the source's scales where their values still fit those.
+    keeps_scales: bool
+    # If the weight has a pool, these are all that are held by the same ranks, again as one object.
+    pools: Pools | None
 
     def start(self, boundary: Boundary) -> int:
         """Returns the byte at which this weight's numbers for a boundary start."""
         return boundary.start + self.number * boundary.size
 
+    @property
+    def shares(self) -> bool:
+        """Whether the rank shares numbers with other ranks."""
+        return bool(self.boundaries.own or (self.pools and self.pools.starts))
 
-def shared_boxes(weight: QuantizedWeight, boundary: Box) -> tuple[Box, Box | None]:
-    """Returns what a rank shares for a boundary, in the order in which it does.
 
-    The first box is the blocks of which it shares the amax. The second, if any, is the elements
-    whose values it shares, because they complete another rank's bytes.
-    """
+def pool_of(weight: QuantizedWeight) -> str | None:
+    """Returns the name of a weight's pool, or None if it has no scale for the whole tensor."""
+    if weight.tensor_scale:
+        return fused_name(weight.name)
+    return weight.name if weight.scale.block_shape == TENSOR else None
+
+
+def shared_boxes(weight: QuantizedWeight, boundary: Box, keeps_scales: bool) -> dict[Shared, Box]:
+    """Returns the boxes of blocks and of elements that a rank shares for a boundary, in order."""
     blocks, packing = blocks_under(boundary, weight.scale.block_shape), weight.qdata.packing
-    dim = packing.dim + len(boundary) - 2 if packing else None
-    if dim is None or boundary[dim].start % 2 == 0:
-        return blocks, None
-    return blocks, (*boundary[:dim], boundary[dim][:1], *boundary[dim + 1 :])
+    boxes: dict[Shared, Box] = {"amax": blocks}
+    if keeps_scales:
+        boxes["misfit"] = blocks
+    if packing:
+        dim, in_word = packing.dim + len(boundary) - 2, weight.qdata.span[packing.dim]
+        if head := boundary[dim][: -boundary[dim].start % in_word]:
+            boxes["values"] = (*boundary[:dim], head, *boundary[dim + 1 :])
+    return boxes
 
 
 def plan_encodings(
-    weights: Iterable[tuple[QuantizedWeight, TensorChunks]],
+    weights: Sequence[tuple[QuantizedWeight, TensorChunks]], *, from_source: bool
 ) -> tuple[dict[str, TensorChunks], dict[int, list[Encoding]]]:
     """Plans from the chunks of each weight's values, once for all weights that are sharded alike.
 
-    Returns the chunks of the weights' stored tensors, and each rank's encodings.
+    `from_source` says that the source has the same weights. Returns the chunks of the weights'
+    stored tensors, and each rank's encodings.
     """
     by_sharding: defaultdict[object, list[tuple[QuantizedWeight, TensorChunks]]] = defaultdict(list)
     for weight, values in weights:
-        grids = [(o.shape, o.span, o.transposed) for o in weight.operands.values()]
+        grids = [(o.shape, o.span, o.transposed) for o in weight.stored]
         views = [(chunk.rank, chunk.view) for chunk in values.written]
-        by_sharding[weight.shape, *grids, *views].append((weight, values))
+        by_sharding[weight.shape, weight.power_of_two, *grids, *views].append((weight, values))
 
     chunks: dict[str, TensorChunks] = {}
     encodings, file_sizes = defaultdict[int, list[Encoding]](list), Counter[int]()
+    pools = _place_pools(weights, file_sizes)
     for alike in by_sharding.values():
         first, values = alike[0]
         boxes = [
@@ -100,22 +139,52 @@ def plan_encodings(
             for rank, of_rank in _by_rank(values).items()
             for box in _boxes(of_rank, first.shape)
         ]
-        boundaries = _place_boundaries(first, boxes, len(alike), file_sizes)
-        written = {
-            role: [
+        # A new power of two is never coarser than the source's, and so holds the same values.
+        keeps = from_source and not first.power_of_two
+        boundaries = _place_boundaries(first, boxes, len(alike), keeps, file_sizes)
+        written = [
+            [
                 RankChunk(rank, None, view)
                 for rank, box in boxes
-                if not (view := _written_elements(operand, box)).empty
+                if not (view := _written_elements(first, operand, box)).empty
             ]
-            for role, operand in first.operands.items()
-        }
+            for operand in first.stored
+        ]
         for number, (weight, values) in enumerate(alike):
-            for role, operand in weight.operands.items():
-                chunks[operand.name] = TensorChunks(written[role], {})
+            for operand, parts in zip(weight.stored, written, strict=True):
+                chunks[operand.name] = TensorChunks(parts, {})
+            own_pools = pools.get(weight.name)
             for rank, of_rank in _by_rank(values).items():
                 regions = [chunk.region for chunk in of_rank if chunk.region is not None]
-                encodings[rank].append(Encoding(weight, regions or None, boundaries[rank], number))
+                encodings[rank].append(
+                    Encoding(weight, regions or None, boundaries[rank], number, keeps, own_pools)
+                )
     return chunks, encodings
+
+
+def _place_pools(
+    weights: Sequence[tuple[QuantizedWeight, TensorChunks]], file_sizes: Counter[int]
+) -> dict[str, Pools]:
+    """Returns the `Pools` of each weight that has a pool, and appends room to `file_sizes`."""
+    holders, pool_names = defaultdict[str, set[int]](set), {}
+    for weight, values in weights:
+        if pool := pool_of(weight):
+            holders[pool].update(chunk.rank for chunk in values.written)
+            pool_names[weight.name] = pool
+    by_ranks, by_name = dict[frozenset[int], Pools](), {}
+    for pool, ranks in holders.items():
+        by_name[pool] = by_ranks.setdefault(frozenset(ranks), Pools([], {}))
+        by_name[pool].names.append(pool)
+    for sharing, pools in by_ranks.items():
+        for rank in sharing if len(sharing) > 1 else ():
+            pools.starts[rank] = file_sizes[rank]
+            file_sizes[rank] += _size(pools.box)
+    return {name: by_name[pool] for name, pool in pool_names.items()}
+
+
+def _size(box: Box) -> int:
+    """Returns the bytes that a shared box takes."""
+    return 4 * math.prod(map(len, box))
 
 
 def _by_rank(values: TensorChunks) -> dict[int, list[RankChunk]]:
@@ -148,8 +217,10 @@ def _gapless_boxes(window: Window) -> Iterator[Box]:
     yield bounds
 
 
-def _written_elements(operand: Operand, box: Box) -> View:
+def _written_elements(weight: QuantizedWeight, operand: Operand, box: Box) -> View:
     """Returns the stored elements of an operand whose first element of the weight is in `box`."""
+    if operand is weight.shape_record:
+        return View.of([0 if any(span.start for span in box) else len(box)], [1], 0)
     sizes = zip(box, stacked_block_shape(operand.span, len(box)), strict=True)
     spans = [range(-(-span.start // size), -(-span.stop // size)) for span, size in sizes]
     spans[-2:] = spans[-2:][::-1] if operand.transposed else spans[-2:]
@@ -160,16 +231,22 @@ def _written_elements(operand: Operand, box: Box) -> View:
 
 
 def _place_boundaries(
-    weight: QuantizedWeight, boxes: list[_RankBox], count: int, file_sizes: Counter[int]
+    weight: QuantizedWeight,
+    boxes: list[_RankBox],
+    count: int,
+    keeps_scales: bool,
+    file_sizes: Counter[int],
 ) -> dict[int, Boundaries]:
     """Finds each rank's boundaries, and appends room for `count` weights to `file_sizes`."""
-    shape, block_shape = weight.shape, weight.scale.block_shape
-    edges = [(rank, e) for rank, box in boxes for e in _in_partial_blocks(box, shape, block_shape)]
-    neighbors = _neighbors(edges, block_shape, len(shape))
+    (height, width), word = weight.scale.block_shape, weight.qdata.span
+    # A word may have elements of two blocks. The pool serves a block that is the whole tensor.
+    unit = word if (height, width) == TENSOR else (max(height, word[0]), max(width, word[1]))
+    edges = [(rank, e) for rank, box in boxes for e in _in_partial_blocks(box, weight.shape, unit)]
+    neighbors = _neighbors(edges, unit, len(weight.shape))
     placed: dict[int, Boundary] = {}
     for number, (rank, box) in enumerate(edges):
         if neighbors[number]:
-            size = 4 * sum(math.prod(map(len, part)) for part in shared_boxes(weight, box) if part)
+            size = sum(map(_size, shared_boxes(weight, box, keeps_scales).values()))
             placed[number] = Boundary(rank, file_sizes[rank], size, box)
             file_sizes[rank] += count * size
     boundaries = {rank: Boundaries([], []) for rank, _ in boxes}

@@ -81,10 +81,13 @@ def plan_quantized_save(
     chunks = replicas.choose_writers(itemsizes, hosts, unsplit=to_encode)
     if tied := [name for name in to_encode if chunks[name].tied]:
         raise Error(listing(_TIED_AND_QUANTIZED, tied))
-    encoded, encodings = plan_encodings((w, chunks.pop(name)) for name, w in to_encode.items())
+    encoded, encodings = plan_encodings(
+        [(weight, chunks.pop(name)) for name, weight in to_encode.items()],
+        from_source=options.quantize == "source",
+    )
     for name, weight in to_encode.items():
         del tensors[name]
-        tensors |= {operand.name: operand.info for operand in weight.operands.values()}
+        tensors |= {operand.name: operand.info for operand in weight.stored}
     copied = [*carried, *(name for name in extras if name not in replicas.stored)]
     return QuantizedSave(tensors, chunks | encoded, config, copied, encodings, like_source)
 
@@ -125,8 +128,10 @@ def _use_ready_tensors(
     if _held_as_stored(replicas, name) or (in_source and in_source.same_as(weight)):
         replicas.remove(name)
         for stored in weight.stored:
-            _add_source_tensor(source, replicas, stored, world_size)
+            _add_source_tensor(source, replicas, stored.name, world_size)
         return True
+    if not weight.is_fp8_pair:
+        return False
     operands: dict[RegionKind, Operand] = {"qdata": weight.qdata, "scale": weight.scale}
     if not all(replicas.covers(name, kind, operand.info) for kind, operand in operands.items()):
         return False

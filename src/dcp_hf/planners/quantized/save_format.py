@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 import torch
 
 from dcp_hf.catalog import FLOATS, Listed, TensorInfo
-from dcp_hf.errors import Error, listing
+from dcp_hf.errors import Error, Problems, listing
 from dcp_hf.planners.quantized.selection import QuantizationSelector, is_never_scaled, modules_of
 from dcp_hf.planners.save.options import OutputMetadata
 from dcp_hf.quant import formats
 from dcp_hf.quant.decoded import DequantizedCatalog
-from dcp_hf.quant.encoding import QuantFormat
+from dcp_hf.quant.encoding import QuantFormat, obstacle_to_encoding
 from dcp_hf.quant.schemes import (
     CONFIG_KEY,
     EXPERT_DTYPE,
@@ -20,7 +20,7 @@ from dcp_hf.quant.schemes import (
     unquantized,
     with_settings_of,
 )
-from dcp_hf.quant.weights import TENSOR, QuantizedWeight, clamp_block_shape
+from dcp_hf.quant.weights import QuantizedWeight, clamp_block_shape
 
 _ONLY_AS_STORED = (
     "The state dict holds these weights as the source's quantized tensors, which can be saved only "
@@ -28,8 +28,11 @@ _ONLY_AS_STORED = (
     "quantize, and change the result with `dcp-hf convert`:"
 )
 _UNWRITABLE = (
-    'quantize="source" reproduces FP8 by block or by channel, and MXFP4, but the source has these '
-    'weights in another form or shape. Choose "fp8", "fp8-channel" or "mxfp4", or leave it out:'
+    'quantize="source" cannot reproduce these weights, since the source has each with {}. Name a '
+    'scheme, such as "int4" or "fp8", or leave quantize out:'
+)
+_UNGROUPED = (
+    'quantize="{}" needs inputs in multiples of {}, and these weights have others. Choose {}:'
 )
 _MIXED = (
     "No one quantization_config describes these FP8 weights together with the others. Pass "
@@ -87,6 +90,9 @@ def choose_format(
     if quantize and quantize != "source":
         format = formats.format_for(quantize, tensors)
         selector = QuantizationSelector(output, tensors, format)
+        # MXFP4 is used for some layers only, and leaves those that it cannot hold.
+        if quantize != "mxfp4":
+            _check_inputs(quantize, selector, tensors)
         chosen = selector.choose(held.keys())
     elif held:
         format, in_source = _common_format(tensors, held), source and source.quantized_weights
@@ -102,7 +108,7 @@ def choose_format(
         return _unquantized_format(output, tensors, config)
     scheme = formats.settings_for(format, selector.excluded_modules(set(chosen)))
     settings: dict[str, Any] = {CONFIG_KEY: scheme}
-    if EXPERT_DTYPE in output.options.source_config and scheme["quant_method"] == "fp8":
+    if EXPERT_DTYPE in {*config, *output.options.source_config} and scheme["quant_method"] == "fp8":
         settings[EXPERT_DTYPE] = "fp8"
     config = selector.with_loader_settings(config)
     return SaveFormat(_describe_weights(tensors, chosen, format, settings), {**config, **settings})
@@ -118,6 +124,23 @@ def with_current_settings(
     if settings or not _has_qdata(tensors, present):
         return {**unquantized(present), **settings}
     return present
+
+
+def _check_inputs(
+    quantize: str, selector: QuantizationSelector, tensors: Mapping[str, TensorInfo]
+) -> None:
+    """Raises for linear layers whose inputs do not make up whole groups of the scheme."""
+    multiples = {name: formats.input_multiple(each) for name, each in formats.FORMATS.items()}
+    inputs = {
+        name: shape[1]
+        for name, (shape, _) in tensors.items()
+        if len(shape) == 2 and shape[1] % multiples[quantize] and name.endswith(".weight")
+        if selector.is_quantizable(name)
+    }
+    if inputs:
+        fitting = [n for n, size in multiples.items() if not any(i % size for i in inputs.values())]
+        heading = _UNGROUPED.format(quantize, multiples[quantize], " or ".join(map(repr, fitting)))
+        raise Error(listing(heading, [f"{name} has {size}" for name, size in inputs.items()]))
 
 
 def _keeps_source(
@@ -154,21 +177,18 @@ def _source_format(
 ) -> SaveFormat:
     """Quantizes each weight as the source does, and lists new modules as not quantized."""
     source.prefetch_headers(tensors)
-    weights, unwritable = {}, []
+    weights, problems = {}, Problems()
     for name, (shape, _) in tensors.items():
         if (weight := source.quantized(name)) is None:
             continue
-        format = QuantFormat.of(weight)
-        # To find one scale for a whole tensor, a rank would have to hold all of it in fp32.
-        encodable = format and format.block_shape != TENSOR
-        if weight.shape != shape or not (encodable or name in held or name in carried):
-            unwritable.append(name)
+        obstacle = None if name in held or name in carried else obstacle_to_encoding(weight)
+        if obstacle := "another shape" if weight.shape != shape else obstacle:
+            problems.add(_UNWRITABLE.format(obstacle), name)
         if kept := held.get(name):
             scale = replace(weight.scale, info=weight.scale.info._replace(dtype=kept.scale_dtype))
             weight = replace(weight, operands={"qdata": weight.qdata, "scale": scale})
         weights[name] = weight
-    if unwritable:
-        raise Error(listing(_UNWRITABLE, unwritable))
+    problems.raise_any()
     config = with_settings_of(config, output.options.source_config)
     text = config.get("text_config")
     holder = config if CONFIG_KEY in config or not isinstance(text, dict) else text

@@ -78,10 +78,11 @@ def settings_in(config: Mapping[str, Any]) -> object:
 
 def unquantized(config: Mapping[str, Any]) -> dict[str, Any]:
     """Returns a copy of a config without its quantization settings."""
+    gone = (*_KEYS, EXPERT_DTYPE) if settings_in(config) else _KEYS
     return {
         key: unquantized(value) if key == "text_config" and isinstance(value, dict) else value
         for key, value in config.items()
-        if key not in (*_KEYS, EXPERT_DTYPE)
+        if key not in gone
     }
 
 

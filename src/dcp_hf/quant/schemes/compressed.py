@@ -135,7 +135,7 @@ class CompressedTensors(Scheme):
             zero=1 << (group.bits - 1) if offset else 0,
             power_of_two=scale.info.dtype in EXPONENTS,
             shuffled=_GROUPS in tensors,
-            others=(tensors.names[_SHAPE],) if _SHAPE in tensors else (),
+            shape_record=_shape_record(tensors),
         )
 
     def _qdata(self, group: _Group, tensors: WeightTensors) -> tuple[Operand, Shape] | None:
@@ -167,6 +167,13 @@ class CompressedTensors(Scheme):
                 raise tensors.error(f"{tensors.names[_SHAPE]} is not a shape")
             self._widths[key] = max(0, tensors.catalog.integers(tensors.names[_SHAPE])[-1])
         return self._widths[key]
+
+
+def _shape_record(tensors: WeightTensors) -> Operand | None:
+    if (name := tensors.names.get(_SHAPE)) is None:
+        return None
+    info = tensors.catalog.info(name)
+    return Operand(name, info, info.shape, TENSOR)
 
 
 def _table(settings: Mapping[str, Any], key: str) -> dict[str, Any]:
