@@ -109,9 +109,9 @@ class _Operands:
         scale = buffers.take("scales", stored.shape, torch.float32, stored.device).copy_(stored)
         # The two scales of NVFP4 are combined first, as its libraries do.
         if "factor" in self.data:
-            scale = scale * self.numbers("factor", self.box).float()
+            scale.mul_(self.numbers("factor", self.box).float())
         if "divisor" in self.data:
-            scale = scale / self.numbers("divisor", self.box).float()
+            scale.div_(self.numbers("divisor", self.box).float())
         return grid._replace(numbers=scale)
 
     def numbers(self, role: Role, box: Box, buffers: TileBuffers | None = None) -> torch.Tensor:
