@@ -216,8 +216,10 @@ class Architecture:
 
     def kind_of(self, name: str) -> RoleKind | None:
         """Returns how a quantizing save treats a stored tensor, if the family says so."""
-        found = self._role_of(name)
-        return self.family.kinds.get(found[0]) if found else None
+        if found := self._role_of(name):
+            return self.family.kinds.get(found[0])
+        in_tower = any(name.startswith(self.tower_prefixes(each)) for each in self.family.towers)
+        return "other" if in_tower else None
 
     def optional(self, name: str) -> bool:
         """Tells whether a complete model may leave this tensor unread."""
