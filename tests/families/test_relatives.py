@@ -15,7 +15,6 @@ from harness import worlds
 from tests.support import zoo
 from tests.support.loading import load, refusal, rewrite, stored
 from tests.support.models import SETTINGS, TOKENS, VOCAB
-from tests.support.mtp import pretrained_as
 from tests.support.saving import assert_stores, pretrained, read_json, save
 from tests.support.zoo import relatives
 from tests.support.zoo.specimen import HEADS
@@ -126,7 +125,11 @@ def test_the_configs_of_the_makers_own_code_are_read(specimen, tmp_path):
         ),
         (
             specimen("qwen3_asr"),
-            lambda config: {"model_type": config.pop("model_type"), "thinker_config": config},
+            lambda config: {
+                "model_type": config.pop("model_type"),
+                "dtype": "float32",
+                "thinker_config": config,
+            },
             as_first_asr,
         ),
     ]
@@ -151,7 +154,8 @@ def test_each_form_in_which_transformers_saves_is_read(family, specimen, tmp_pat
     built.load_state_dict(checkpoint.state)
     built.save_pretrained(tmp_path / "built")
     built.save_pretrained(tmp_path / "in_memory", save_original_format=False)
-    pretrained_as(checkpoint, checkpoint.path).save_pretrained(tmp_path / "loaded")
+    kind = type(built) if zoo.ZOO[family].towers else transformers.AutoModelForCausalLM
+    kind.from_pretrained(checkpoint.path).save_pretrained(tmp_path / "loaded")
     forms = ("built", "in_memory", "loaded")
     check({tmp_path / form: checkpoint.logits for form in forms}, tmp_path)
 

@@ -18,6 +18,7 @@ from tests.support.zoo.specimen import (
     QWEN_TOWER,
     TOWER,
     VISUAL,
+    Bridged,
     Specimen,
     axes,
     seeing,
@@ -102,7 +103,7 @@ _ALL = {
     ),
     "internvl": Specimen(
         seeing(DENSE, CLIP_TOWER),
-        (_BESIDE + "self_attn.q_proj.bias", "multi_modal_projector.linear_1.weight"),
+        (_BESIDE + "self_attn.q_proj.weight", "multi_modal_projector.linear_1.weight"),
         towers=_VISION,
     ),
     "qwen2_vl": Specimen(
@@ -161,8 +162,32 @@ _ALL = {
         (LAYER + "self_attn.q_norm.weight", "visual.class_embedding"),
         {r"^model\.model\.": "model."},
         towers=VISUAL,
-        own_towers=True,
     ),
 }
 _ALWAYS = ("hy_v3", "sarvam_moe", "kimi_k25", "ovis2_5")
-SPECIMENS = {family: replace(each, long=family not in _ALWAYS) for family, each in _ALL.items()}
+_ROUTED = Bridged(((2, 1, 1), (1, 2, 2)))
+_MINISTRAL3 = HEADS | {
+    "model_type": "ministral3",
+    "rope_parameters": FAR_SCALED | {"original_max_position_embeddings": 4},
+}
+_BRIDGES = {
+    "mcore-bridge": {
+        **dict.fromkeys(
+            ("internlm3", "qwen2_vl", "qwen2_5_omni", "glm4v", "internvl", "minicpmv4_6"), Bridged()
+        ),
+        "hy_v3": _ROUTED,
+    },
+    "megatron-bridge": {
+        **dict.fromkeys(("hy_v3", "sarvam_moe", "sarvam_mla"), _ROUTED),
+        **dict.fromkeys(("qwen2_audio", "qwen2_5_omni"), Bridged()),
+        "mistral3": Bridged(settings={"text_config": _MINISTRAL3}),
+    },
+}
+SPECIMENS = {
+    family: replace(
+        each,
+        long=family not in _ALWAYS,
+        bridges={bridge: cases[family] for bridge, cases in _BRIDGES.items() if family in cases},
+    )
+    for family, each in _ALL.items()
+}

@@ -21,6 +21,7 @@ from dcp_hf.families.family import (
     Family,
     LayerTest,
     Prefixes,
+    Tower,
     Weight,
     always,
     by_layer,
@@ -170,8 +171,8 @@ KIMI_K25 = wrapper(
     DEEPSEEK_V3,
     "kimi_k25",
     "Kimi_K25",
-    "vision_tower",
-    "mm_projector",
-    # transformers saves the language model's layers under the name that its tower's have.
+    # transformers saves the language model's layers as "blocks", and a few tensors of the towers
+    # under the prefix that they have in memory.
+    towers={m: Tower((f"model.{m}.", f"{{towers}}{m}.")) for m in ("vision_tower", "mm_projector")},
     prefixes=(*SIDE_BY_SIDE, Prefixes("language_model.model.", "language_model.", layers="blocks")),
 )

@@ -46,7 +46,7 @@ LLAVA_ONEVISION1_5 = wrapper(
     QWEN3,
     "llava_onevision1_5",
     "LlavaOnevision15",
-    "visual",
+    towers={"visual": Tower(("{towers}visual.",), renames=((r"^cls_embeddings\.", ""),))},
     # transformers saves a model that it built from a config with the last of these.
     prefixes=(Prefixes("model."), *NESTED, Prefixes("model.model.")),
 )
