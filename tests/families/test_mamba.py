@@ -25,7 +25,7 @@ SHARDED = {"tp": 2, "pp": 2, "ep": 2, "etp": 1}
 
 
 def layers(pattern):
-    return {"layers_block_type": [KINDS[symbol] for symbol in pattern]}
+    return {"layers_block_type": tuple(KINDS[symbol] for symbol in pattern)}
 
 
 def built(path, *, folded=False, **parallel):

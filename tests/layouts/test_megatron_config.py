@@ -185,6 +185,7 @@ TINY["qwen3_5_moe_text"] = TINY["qwen3_5_moe"]["text_config"]
 # These sizes have a meaning when they are null. Where a config class keeps any other as null,
 # transformers cannot build the model.
 NULLABLE = {"head_dim", "q_lora_rank", "n_shared_experts", *model_config.MTP_COUNT_KEYS}
+NULLABLE |= {"moe_latent_size"}
 
 
 def decoded(config):

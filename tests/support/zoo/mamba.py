@@ -43,8 +43,8 @@ SPECIMENS = {
         (
             "backbone.embeddings.weight",
             "backbone.layers.0.mixer.A_log",
-            "backbone.layers.2.mixer.experts.7.up_proj.weight",
-            "backbone.layers.2.mixer.fc1_latent_proj.weight",
+            "backbone.layers.0.mixer.conv1d.bias",
+            "backbone.layers.2.norm.weight",
         ),
         builder="cpu_mamba",
         bridges=_BOTH,
@@ -96,7 +96,7 @@ SPECIMENS = {
     ),
     "falcon_h1": Specimen(
         DENSE
-        | {"mamba_d_ssm": 48, "mamba_n_heads": 8, "mamba_n_groups": 2, "mamba_d_state": 5}
+        | {"mamba_d_ssm": 48, "mamba_n_heads": 6, "mamba_n_groups": 2, "mamba_d_state": 5}
         | {"mamba_chunk_size": 4, "mamba_rms_norm": True, "mamba_norm_before_gate": False}
         | {"embedding_multiplier": 1.7, "lm_head_multiplier": 0.8, "key_multiplier": 0.6}
         | {"attention_in_multiplier": 1.2, "attention_out_multiplier": 0.9}
