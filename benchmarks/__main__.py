@@ -11,6 +11,7 @@ import torch
 from benchmarks import (
     cases,
     checkpoints,
+    compression,
     conversions,
     quantized,
     remote,
@@ -102,6 +103,7 @@ def main():
         training.report(options, Path(scratch))
         small_tensors.report(options, Path(scratch))
         quantized.report(options, Path(scratch))
+        compression.report(options, Path(scratch))
         conversions.report(options, Path(scratch))
         sync.report(options)
         scale.report(options, Path(scratch))
