@@ -265,6 +265,7 @@ def verify_across_ranks(checkpoint: Checkpoint, ranks: Iterable[PartialSums], bu
 
 def verify_whole(checkpoint: Checkpoint, names: Iterable[str], budget: int) -> None:
     """Reads tensors only to verify them, because earlier reads overlapped or left gaps."""
+    checkpoint = checkpoint.as_summed
     reader = scan_reader(checkpoint, budget, Verifier.of(checkpoint))
     tile_bytes = BufferPool(budget).for_scan_tiles(1)
     for name in names:

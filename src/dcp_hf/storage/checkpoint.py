@@ -491,6 +491,11 @@ class Checkpoint(Catalog):
         except Error as cause:
             raise Error(f"{cause}{_UNVERIFIED}") from None
 
+    @property
+    def as_summed(self) -> "Checkpoint":
+        """The checkpoint whose tensors have the names and shapes that the checksums are for."""
+        return self
+
     def prefetch_sums(self, names: Iterable[str]) -> None:
         """Reads the checksums of the files that hold these tensors, and checks their headers."""
         if self.sums:
