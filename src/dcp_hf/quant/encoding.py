@@ -93,7 +93,7 @@ def obstacle_to_encoding(weight: QuantizedWeight) -> str | None:
     roles, qdata, scale = weight.operands.keys(), weight.qdata, weight.scale
     packing, tensor_scale, record = qdata.packing, weight.tensor_scale, weight.shape_record
     fp4 = packing is not None and packing.kind == "fp4"
-    if "column_factor" in roles:
+    if "column_factor" in roles or weight.kernel_scale:
         return "scales of its inputs, from AWQ or SmoothQuant, which need calibration data"
     if "groups" in roles or ("zero" in roles and qdata.transposed):
         return "GPTQ or AWQ, which need calibration data"

@@ -93,6 +93,8 @@ class QuantizedWeight:
     shuffled: bool = False
     # The stored tensor that records the weight's shape. It plays no part in the values.
     shape_record: Operand | None = None
+    # The scale with which a W4A8 kernel takes the values on to FP8. It plays no part in them.
+    kernel_scale: Operand | None = None
 
     @property
     def qdata(self) -> Operand:
@@ -115,7 +117,7 @@ class QuantizedWeight:
     @property
     def stored(self) -> list[Operand]:
         """All of the weight's stored tensors."""
-        return [*self.operands.values(), *([self.shape_record] if self.shape_record else [])]
+        return [*self.operands.values(), *filter(None, (self.shape_record, self.kernel_scale))]
 
     def same_as(self, other: "QuantizedWeight") -> bool:
         """Returns whether this weight's stored tensors can be saved as those of `other`."""

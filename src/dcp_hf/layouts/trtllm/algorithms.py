@@ -7,7 +7,7 @@ import torch
 from dcp_hf.catalog import FLOATS
 from dcp_hf.layouts.framework import ConversionSource
 from dcp_hf.layouts.trtllm.options import WEIGHT_ONLY
-from dcp_hf.layouts.trtllm.qdata import has_input_zero_point, input_scale_of, second_scale_of
+from dcp_hf.layouts.trtllm.qdata import has_input_zero_point, input_scale_of
 from dcp_hf.quant.weights import CHANNEL, E4M3, TENSOR, Packing, QuantizedWeight
 
 FP8, ROWWISE, NVFP4, AWQ = "FP8", "FP8_PER_CHANNEL_PER_TOKEN", "NVFP4", "W4A16_AWQ"
@@ -50,7 +50,7 @@ def algorithm_of(source: ConversionSource, weight: QuantizedWeight) -> QuantAlgo
         fits = scale.block_shape in (TENSOR, CHANNEL) and extras <= {"column_factor"}
         symmetric = calibrated and not has_input_zero_point(source, weight)
         return QuantAlgorithm(SMOOTH_QUANT) if fits and symmetric else None
-    name = AWQ_FP8 if calibrated and second_scale_of(weight) else AWQ
+    name = AWQ_FP8 if calibrated and weight.kernel_scale else AWQ
     nibbles = qdata.packing and qdata.packing.bits == 4
     grouped = scale.block_shape in [(1, size) for size in _AWQ_GROUPS[name]]
     zero = weight.operands.get("zero")

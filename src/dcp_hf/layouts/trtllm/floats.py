@@ -99,9 +99,8 @@ def _tensor_scales(
     stored = []
     for role in _fused(linear):
         weight = qdata.weight_of(source, role, part.place)
-        operands = weight.operands
-        scale = operands.get("factor") or operands.get("divisor") or operands["scale"]
-        stored.append((qdata.second_scale_of(weight) or scale.name, "divisor" in operands))
+        scale = weight.kernel_scale or weight.tensor_scale or weight.scale
+        stored.append((scale.name, "divisor" in weight.operands))
     return _scalars(source, stored)
 
 

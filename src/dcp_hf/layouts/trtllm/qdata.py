@@ -33,11 +33,6 @@ def has_input_zero_point(source: ConversionSource, weight: QuantizedWeight) -> b
     return weight.name.removesuffix("weight") + "input_zero_point" in source.catalog.stored.names
 
 
-def second_scale_of(weight: QuantizedWeight) -> str | None:
-    """Returns the name of the scale with which W4A8 takes a decoded weight to FP8, if any."""
-    return next((name for name in weight.others if name.endswith(".weight_scale_2")), None)
-
-
 def grid(
     source: ConversionSource, part: WeightBox, role: Role, dtype: torch.dtype | None = None
 ) -> CopiedEntry:

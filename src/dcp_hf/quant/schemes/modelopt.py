@@ -78,18 +78,21 @@ class ModelOpt(Scheme):
             "qdata": tensors.grid("", shape, [ELEMENT], [dtype], packing=packing),
             "scale": tensors.grid(_SCALE, shape, block_shapes, [scales]),
         }
-        others: tuple[str, ...] = ()
+        kernel_scale = None
         if scales == E4M3:
             operands["factor"] = tensors.grid(_GLOBAL, shape, [TENSOR], FLOATS)
         elif packing and packing.kind == "signed" and _GLOBAL in tensors:
-            # In W4A8 this scale takes the decoded weight on to FP8, within the kernel.
-            others = (tensors.grid(_GLOBAL, shape, [TENSOR], FLOATS).name,)
+            kernel_scale = tensors.grid(_GLOBAL, shape, [TENSOR], FLOATS)
         else:
             tensors.refuse_others("", _SCALE, _COLUMNS)
         if _COLUMNS in tensors:
             operands["column_factor"] = tensors.grid(_COLUMNS, shape, [(WHOLE, 1)], FLOATS)
         return QuantizedWeight(
-            tensors.name, shape, operands, power_of_two=scales in EXPONENTS, others=others
+            tensors.name,
+            shape,
+            operands,
+            power_of_two=scales in EXPONENTS,
+            kernel_scale=kernel_scale,
         )
 
 
