@@ -21,6 +21,7 @@ from tests.support.saving import assert_stores, pretrained, read_json, save
 from tests.support.training import ADAM
 
 KINDS = {"M": "linear_attention", "*": "full_attention", "E": "moe", "-": "mlp"}
+DECAY = "backbone.layers.0.mixer.A_log"
 SHARDED = {"tp": 2, "pp": 2, "ep": 2, "etp": 1}
 
 
@@ -86,6 +87,65 @@ def test_stages_may_be_uneven_and_the_config_in_its_published_spelling(
     results = worlds.run(4, load_and_save, path, tmp_path / "out", parallel)
     assert_logits(results, checkpoint.logits)
     assert_stores(tmp_path / "out", stored(path))
+
+
+@pytest.mark.long
+def test_a_model_without_mamba_layers_is_not_taken_for_pairs(specimen, tmp_path):
+    checkpoint = specimen("nemotron_h", **layers("*E*-"))
+    results = worlds.run(1, load_and_save, checkpoint.path, tmp_path, {})
+    assert_logits(results, checkpoint.logits)
+
+
+def decays_for_inference(path):
+    (model,) = built(path)
+    cache, state, found = (
+        model.decoder.layers[0].mixer._inference_cache,
+        dcp_hf.megatron.state_dict(model),
+        [],
+    )
+    load(state, path)
+    found.append(cache.A_neg_exp.clone())
+    tensors = stored(path)
+    resharder = dcp_hf.Resharder(send=tensors, receive=state, source=path)
+    for _ in range(2):
+        tensors[DECAY] += 1
+        resharder.sync(send=tensors, receive=state)
+        found.append(cache.A_neg_exp.clone())
+    return found
+
+
+@pytest.mark.newer_megatron
+def test_a_load_and_a_sync_renew_what_the_mixer_keeps_for_inference(specimen):
+    path = specimen("nemotron_h").path
+    (found,) = worlds.run(1, decays_for_inference, path)
+    torch.testing.assert_close(found, [-(stored(path)[DECAY] + n).exp() for n in range(3)])
+
+
+def adapt(path, folder, wrap):
+    from harness import cpu_lora, cpu_megatron
+
+    chunks = built(path, tp=2)
+    load(dcp_hf.megatron.state_dict(chunks), path)
+    settings = {"target_modules": ["in_proj", "out_proj"], "r": 4, "lora_alpha": 6}
+    if wrap == "bridge":
+        wrapped = cpu_lora.wrap_with_bridge(chunks, **settings)
+    else:
+        wrapped = cpu_lora.wrap_with_peft(chunks, default=settings)
+    for factor in cpu_lora.adapter_weights(wrapped).values():
+        factor.detach().zero_()
+    cpu_lora.randomize(wrapped)
+    save(dcp_hf.megatron.state_dict(wrapped), folder, source=path, merge_adapter=True)
+    return cpu_megatron.logits(chunks, TOKENS)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("wrap", ["bridge", "peft"])
+def test_an_adapter_on_the_mixer_merges_into_the_rows_that_it_changed(wrap, specimen, tmp_path):
+    checkpoint = specimen("nemotron_h")
+    results = worlds.run(2, adapt, checkpoint.path, tmp_path, wrap)
+    merged = zoo.logits_of(pretrained(tmp_path))
+    assert_logits(results, merged)
+    assert (merged - checkpoint.logits).abs().max() > 1e-2
 
 
 def with_mtp(checkpoint, folder, pattern, depth):

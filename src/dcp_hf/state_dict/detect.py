@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from copy import copy
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import groupby, takewhile
 from operator import itemgetter
 
@@ -30,6 +30,7 @@ from dcp_hf.layouts.transformers.classes import CandidateClasses
 from dcp_hf.layouts.transformers.layout import TransformersLayout
 from dcp_hf.pieces import Shape
 from dcp_hf.quant.schemes import weight_of, weights_among
+from dcp_hf.state_dict.megatron import refresh_caches
 from dcp_hf.state_dict.values import Path, Resolved, Resolver, is_megatron
 from dcp_hf.tensors.local import LocalTensor
 from dcp_hf.tensors.megatron.owners import Owners
@@ -95,7 +96,7 @@ class Detector:
         # This has each Megatron tensor, with its model and the new names of its wanted shards.
         held: dict[tuple[int, Path], tuple[LocalTensor, _Model, dict[str, str]]] = {}
         plain: defaultdict[Path, dict[str, object]] = defaultdict(dict)
-        resolver = Resolver()
+        resolver, values = Resolver(), []
         for path, value in items:
             # Megatron's own keys have dots. Below one there may be a factory's list of parts.
             key, outer = path[-1], path[:-1]
@@ -106,6 +107,7 @@ class Detector:
                 plain[path[:-1]][key] = value
                 continue
             resolved = resolver.resolve(key, value)
+            values.append(value)
             for local in resolved.local_tensors:
                 model: _Model = (outer, resolved.model_settings or self._model_settings)
                 names = held.setdefault((id(local), outer), (local, model, {}))[2]
@@ -126,7 +128,9 @@ class Detector:
             self._megatron_group(model_settings, found)
             for (_, model_settings), found in megatron.items()
         ]
-        groups += (self._plain_group(outer, values) for outer, values in plain.items())
+        for group in groups[:1]:
+            group.after_load.append(partial(refresh_caches, values, self._model))
+        groups += (self._plain_group(outer, within) for outer, within in plain.items())
         if rules := self._rules:
             return [
                 replace(g, layout=custom.CustomLayout(rules, self.catalog, g.layout))

@@ -161,6 +161,18 @@ def check_gathered(values: Iterable[object], model: object = None) -> None:
         )
 
 
+def refresh_caches(values: Iterable[object], model: object = None) -> None:
+    """Has the models' modules recompute what they derive from their weights for inference.
+
+    From megatron-core 0.21, Mamba's mixer keeps such values from the time of `eval()`.
+    """
+    models = {id(v.model): v.model for v in values if isinstance(v, MegatronWeight)}
+    for chunk in (chunk for each in (model, *models.values()) for chunk in chunks_of(each)):
+        for module in () if chunk.training else chunk.modules():
+            if hasattr(type(module), "refresh_cache"):
+                module.refresh_cache()
+
+
 def finish_gathering(model: object) -> None:
     """Has Megatron's DDP gather the last step's weights now. All ranks must call this."""
     for wrapper in (wrapper for chain in wrapper_chains(model) for wrapper in chain):

@@ -22,6 +22,7 @@ from dcp_hf.planners.load.usage import judge_unused
 from dcp_hf.quant.decoded import DequantizedCatalog
 from dcp_hf.quant.weights import QuantizedWeight
 from dcp_hf.state_dict.detect import Detector
+from dcp_hf.state_dict.megatron import refresh_caches
 from dcp_hf.state_dict.signature import Signature
 from dcp_hf.state_dict.values import is_megatron
 from dcp_hf.sync.state import CHANGED, State, items_of
@@ -133,10 +134,12 @@ class Receiver:
         model = self._planner and self._planner.model
         derives = self.missing or (model is not None and megatron_model(model) is None)
         if not derives and self._places is not None:
-            signature = Signature(items_of(state))
+            signature = Signature(items := items_of(state))
             if signature.form == self._form:
                 tensors = signature.tensors_at(self._places)
                 tensors.after_load.append(partial(update_masters, list(tensors)))
+                values = [value for _, value in items]
+                tensors.after_load.append(partial(refresh_caches, values, model))
                 return tensors
         load = self._plan_load(state)
         if _receive_plan(load) != self.plan:

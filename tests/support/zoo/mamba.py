@@ -28,7 +28,7 @@ _RADIO = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2, "p
 _KERNELS = ("cpu_mamba",)
 _BOTH = dict.fromkeys(
     ("megatron-bridge", "mcore-bridge"),
-    Bridged(((2, 1, 1), (1, 2, 2)), {"moe_shared_expert_overlap": False}, patches=_KERNELS),
+    Bridged(((2, 1, 1), (1, 2, 2)), patches=(*_KERNELS, "stock_hybrid")),
 )
 _WRONG_IN_FALCON = {
     "layernorm_epsilon": 0.25,

@@ -130,7 +130,8 @@ def is_paired(model: Any) -> bool:
 
     It is not if any pipeline stage has a Mamba layer, or if its attention layers hold their MLPs.
     """
-    if not is_hybrid(model):
+    # Nemotron-H is stored unpaired even without Mamba layers, and only it has ungated MLPs.
+    if not is_hybrid(model) or not model.config.gated_linear_unit:
         return False
     halves = ("self_attention", "mlp")
     for layer in model.decoder.layers:
