@@ -59,7 +59,8 @@ def on_rank(bridge, case, path, out, sizes):
     assert not differing, f"these differ from the bridge's: {differing}"
 
     save(dcp_hf.megatron.state_dict(chunks), out, source=path)
-    logits = logits_of(chunks) if case.forward else None
+    texts = [each.language_model if case.text_only else each for each in chunks]
+    logits = logits_of(texts) if case.forward else None
     for field, value in case.wrong.items():
         misbuilt, _ = build(bridge, case, path, sizes, **{field: value})
         assert refusal(dcp_hf.megatron.state_dict(misbuilt), path)

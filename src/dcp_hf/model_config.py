@@ -93,9 +93,15 @@ class Sizes:
         whole: The whole of `config.json`, as it is.
     """
 
-    def __init__(self, readers: "Mapping[str, Size]", config: Config, whole: Config) -> None:
+    def __init__(
+        self,
+        readers: "Mapping[str, Size]",
+        config: Config,
+        whole: Config,
+        spellings: Mapping[str, tuple[str, ...]] | None = None,
+    ) -> None:
         self.config, self.whole = config, whole
-        self._readers = readers
+        self._readers, self._spellings = readers, spellings or {}
 
     def __getattr__(self, name: str) -> int:
         if name not in self._readers:
@@ -111,9 +117,14 @@ class Sizes:
 
     def replaced(self, sizes: Mapping[str, int]) -> "Sizes":
         """Returns a copy with other values for some sizes, and for those computed from them."""
-        copy = Sizes(self._readers, self.config, self.whole)
+        copy = Sizes(self._readers, self.config, self.whole, self._spellings)
         vars(copy).update(sizes)
         return copy
+
+    def key_in_file(self, key: str) -> str:
+        """Returns the key under which `config.json` has a setting, or would have it."""
+        keys, text = self._spellings.get(key, (key,)), text_of(self.whole)
+        return next((each for each in keys if each in text), keys[-1])
 
     def listed(self, key: str) -> list[Any] | None:
         """Returns the list that the config has under `key`, or None if it is not set."""
@@ -159,11 +170,11 @@ def setting(
                 return value
             if value is not None or (key in config and not nullable):
                 raise Error(
-                    f"config.json sets {key} to {value!r}, but it must be a whole number of at "
-                    f"least {least}: correct the file."
+                    f"config.json sets {sizes.key_in_file(key)} to {value!r}, but it must be a "
+                    f"whole number of at least {least}: correct the file."
                 )
         if default is None:
-            names = " or ".join(f"{within}.{key}" if within else key for key in keys)
+            names = " or ".join(f"{within}.{k}" if within else sizes.key_in_file(k) for k in keys)
             raise Error(f"config.json does not set {names}: restore the model's own config.json.")
         return default if isinstance(default, int) else default(sizes)
 

@@ -235,8 +235,8 @@ def tiny_config(family):
     config = filled_in(family, TINY[family])
     text = model_config.text_of(config)
     text |= {"hidden_size": 336, "num_attention_heads": 42, "num_key_value_heads": 7}
-    if "out_hidden_size" in config.get("vision_config", {}):
-        config["vision_config"]["out_hidden_size"] = text["hidden_size"]
+    for key in config.get("vision_config", {}).keys() & {"out_hidden_size", "text_hidden_size"}:
+        config["vision_config"][key] = text["hidden_size"]
     return filled_in(family, config)
 
 

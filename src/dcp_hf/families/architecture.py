@@ -108,7 +108,7 @@ class Architecture:
     def __init__(self, family: Family, config: Config, catalog: Catalog) -> None:
         self.family, self._catalog, self._names = family, catalog, catalog.names
         settings = family.settings(model_config.text_of(config))
-        self.sizes = Sizes(family.sizes, settings, config)
+        self.sizes = Sizes(family.sizes, settings, config, family.spellings)
         self._prefixes = self._choose_prefixes()._asdict()
         stated = model_config.ties(config) or [bool(settings.get("tie_word_embeddings"))]
         headless = bool(self._names) and self.name("head") not in self._names

@@ -31,6 +31,10 @@ class Layout(ABC):
     def bind(self, name: str) -> Binding | None:
         """Returns a name's binding, which may mention absent tensors, or None if no rule has it."""
 
+    def discarded_rows(self, name: str, binding: Binding) -> Expr | None:
+        """Returns the stored rows of padding that the model's tensor lacks. A save zeroes them."""
+        return None
+
     def own_name(self, name: str) -> str | None:
         """Returns what a save calls a tensor without a binding, or None if that could mislead."""
         return name

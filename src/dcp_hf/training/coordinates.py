@@ -17,7 +17,7 @@ from dcp_hf.errors import Error
 from dcp_hf.pieces import Shape, Window
 from dcp_hf.planners.gc_pause import gc_paused
 from dcp_hf.planners.save.options import SaveOptions
-from dcp_hf.planners.save.regions import EXTRA_ROWS
+from dcp_hf.planners.save.regions import EXTRA_ROWS, PADDING
 from dcp_hf.saving.planning import plan_local
 from dcp_hf.tensors.local import LocalTensor, Shard
 from dcp_hf.tensors.pytorch import local_part
@@ -98,6 +98,8 @@ def find_coordinates(options: SaveOptions, weights: Weights) -> list[Coordinates
     plan, copies, tensors, _ = plan_local(options, items)
     originals = {id(proxy.tensor): local for local, proxy in proxies.items()}
     pieces, quantized = defaultdict[LocalTensor, list[Piece]](list), set()
+    # Stored rows that the model discards have no state.
+    held = {region.name: region.view.offset for region in plan.regions if region.origin == PADDING}
     for region, copy in zip(plan.regions, copies, strict=True):
         local = originals.get(id(tensors[copy.tensor].tensor))
         if local is None or not copy.stored or region.kind not in ("", *EXTRA_ROWS):
@@ -105,7 +107,10 @@ def find_coordinates(options: SaveOptions, weights: Weights) -> list[Coordinates
         # Any other region is a duplicate of this one, as a tied head is.
         elif region.name == copy.stored.name:
             piece = Piece(region.name, copy.stored.shape, copy.window, copy.shift)
-            if region.kind:
+            if region.name in held:
+                rows = held[region.name] // math.prod(piece.shape[1:])
+                piece = piece._replace(shape=(rows, *piece.shape[1:]))
+            elif region.kind:
                 shape = (local.shards[0].shape[0], *piece.shape[1:])
                 piece = piece._replace(shape=shape, vocabulary=piece.shape[0])
             pieces[local].append(piece)

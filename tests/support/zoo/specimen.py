@@ -19,6 +19,8 @@ class Bridged:
     patches: tuple = ()
     # Whether the model's forward pass runs on CPUs, so that its logits can be compared.
     forward: bool = True
+    # Whether to run the language model alone, where the whole model's forward pass needs images.
+    text_only: bool = False
     # Settings, as fields of the model's config, with each of which a load must be refused.
     wrong: dict = field(default_factory=lambda: {"layernorm_epsilon": 0.25})
 

@@ -111,6 +111,14 @@ class TransformersLayout(Layout):
             expr = unstacked(name, self._catalog, self._architecture, self._classes)
         return Binding(expr, padded=self._is_vocabulary(name, expr)) if expr else None
 
+    def discarded_rows(self, name: str, binding: Binding) -> Expr | None:
+        expr = binding.expr
+        if isinstance(expr, Stored) or not VOCABULARY.search(name) or len(expr.names()) != 1:
+            return None
+        (stored,), rows = expr.sources(), expr.shape[0]
+        shorter = rows < stored.shape[0] and expr == stored.narrow(0, 0, rows)
+        return stored.narrow(0, rows, stored.shape[0] - rows) if shorter else None
+
     def own_name(self, name: str) -> str:
         if prefix := self._wrapper_prefix:
             raise Error(

@@ -5,15 +5,17 @@ from collections.abc import Container, Iterator
 
 import torch
 
+from dcp_hf.layouts.layout import Binding
 from dcp_hf.layouts.megatron.model import MegatronSettings
 from dcp_hf.layouts.megatron.rules import rule_for
 from dcp_hf.layouts.torchtitan.layout import is_torchtitan
 from dcp_hf.layouts.torchtitan.rules import count_mtp_layers
 from dcp_hf.layouts.transformers.layout import unwrapped
 from dcp_hf.names import OPTIMIZER_STATE, matches
+from dcp_hf.pieces import Expr
 from dcp_hf.planners.quantized.local_save import add_quantized
 from dcp_hf.planners.save.options import SaveOptions, StateDictSummary
-from dcp_hf.planners.save.regions import LocalSavePlan, RegionCollector
+from dcp_hf.planners.save.regions import PADDING, LocalSavePlan, RegionCollector
 from dcp_hf.quant.schemes import weights_among
 from dcp_hf.quant.weights import FP8
 from dcp_hf.state_dict.detect import Group, renamed
@@ -22,6 +24,7 @@ from dcp_hf.state_dict.signature import Items
 from dcp_hf.state_dict.values import Resolved, is_megatron
 from dcp_hf.tensors.copy import Copy
 from dcp_hf.tensors.local import LocalTensors
+from dcp_hf.tensors.pytorch import from_torch
 
 _NOT_WEIGHTS = (
     "A Hugging Face folder holds a model's weights and nothing else. Optimizer state, schedulers, "
@@ -86,6 +89,15 @@ def _add_group(collector: RegionCollector, group: Group) -> None:
         for shard in local.shards:
             if shard.name and (binding := collector.bind(layout, shard.name, shard)):
                 collector.add_shard(local, shard, binding, local.tensor.dtype)
+                if padding := layout.discarded_rows(shard.name, binding):
+                    _add_zeros(collector, padding, local.tensor.dtype)
+
+
+def _add_zeros(collector: RegionCollector, rows: Expr, dtype: torch.dtype) -> None:
+    """Offers zeros for stored rows that no tensor of the model holds."""
+    zeros = torch.zeros(rows.shape, dtype=dtype, device="cpu")
+    (local,) = from_torch(PADDING, zeros)
+    collector.add_shard(local, local.shards[0], Binding(rows), dtype)
 
 
 def _check_only_weights(collector: RegionCollector, items: Items) -> None:

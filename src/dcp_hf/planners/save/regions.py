@@ -41,6 +41,8 @@ INCONSISTENT = (
 #   "omitted"          nothing, because the coordinator has withdrawn the region
 RegionKind = Literal["", "qdata", "scale", "stored", "padding", "added", "omitted"]
 EXTRA_ROWS = ("padding", "added")
+# The origin of a region that stands for stored rows which the model discards, and that is zeros.
+PADDING = "the vocabulary's padding"
 
 
 class Region(NamedTuple):

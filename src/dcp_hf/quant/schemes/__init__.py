@@ -13,6 +13,7 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from dcp_hf.catalog import Catalog
+from dcp_hf.quant.schemes import inkling
 from dcp_hf.quant.schemes.compressed import CompressedTensors
 from dcp_hf.quant.schemes.fp8 import Fp8, Undeclared
 from dcp_hf.quant.schemes.gptq import Awq, Gptq
@@ -29,6 +30,7 @@ SCHEMES: dict[str, type[Scheme]] = {
     "gptq": Gptq,
     "awq": Awq,
 }
+_ALL = (*SCHEMES.values(), inkling.InklingExperts)
 CONFIG_KEY = "quantization_config"
 _KEYS = (CONFIG_KEY, "compression_config")
 # DeepSeek-V4 states this setting beside `quantization_config`, and its successors within it.
@@ -50,6 +52,8 @@ def may_be_quantized(catalog: Catalog) -> bool:
 def scheme_of(catalog: Catalog) -> Scheme:
     """Returns a checkpoint's scheme, which is `Unsupported` if its settings cannot be followed."""
     settings = settings_in(catalog.config) or _side_settings(catalog)
+    if any(name.endswith(inkling.SCALE_SUFFIXES) for name in catalog.names):
+        return inkling.InklingExperts(settings if isinstance(settings, dict) else {})
     if not settings:
         stacks = (n.removesuffix("_blocks") for n in catalog.names if n.endswith("_proj_blocks"))
         mxfp4 = any(f"{stack}_scales" in catalog.names for stack in stacks)
@@ -103,7 +107,7 @@ def with_settings_of(config: Mapping[str, Any], other: Mapping[str, Any]) -> dic
 
 def weight_of(name: str) -> str:
     """Returns the weight that a tensor of this name is part of in some format, or else the name."""
-    splits = (scheme.split(name) for scheme in SCHEMES.values())
+    splits = (scheme.split(name) for scheme in _ALL)
     return next(filter(None, splits), (name,))[0] if name.endswith(_SUFFIXES) else name
 
 
@@ -122,5 +126,5 @@ def _side_settings(catalog: Catalog) -> dict[str, Any] | None:
     return None
 
 
-_SUFFIXES = tuple(suffix for scheme in SCHEMES.values() for suffix in scheme.suffixes)
-_PACKED = tuple(suffix for scheme in SCHEMES.values() for suffix in scheme.packed)
+_SUFFIXES = tuple(suffix for scheme in _ALL for suffix in scheme.suffixes)
+_PACKED = tuple(suffix for scheme in _ALL for suffix in scheme.packed)

@@ -21,13 +21,16 @@ _ADDITIONS = {
     "head_gate": "it gates each attention head by one number",
     "layer_scale": "it scales each layer's output",
     "layer_input_gate": "it has an embedding for each layer",
+    "relative_logits": "it has relative positions and convolutions, and mixes earlier outputs",
+    "image_router": "it has other experts for images than for text",
 }
 
 
 def lacking_in_stock(model: "Translation") -> Iterator[str]:
     """Describes what the model's layers have that megatron-core cannot give them."""
     family, sizes, config = model.family, model.sizes, model.config
-    yield from (text for role, text in _ADDITIONS.items() if role in model.roles)
+    roles = model.roles.union(*model.mlps)
+    yield from (text for role, text in _ADDITIONS.items() if role in roles)
     if not family.layer_sizes:
         return
     layers = [_sizes_in(model, layer) for layer in range(sizes.layers)]

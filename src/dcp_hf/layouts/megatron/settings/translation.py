@@ -97,7 +97,7 @@ class Translation:
             if (value := settings.get(key)) is None:
                 continue
             if type(value) not in (int, float) or not 0 <= value < 2**63:
-                key = next((k for k in self.family.spellings.get(key, ()) if k in settings), key)
+                key = self.sizes.key_in_file(key)
                 raise Error(
                     f"config.json sets {key} to {value!r}, but it must be a number from 0 to "
                     "2**63: correct the file."
