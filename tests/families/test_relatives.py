@@ -220,5 +220,7 @@ def test_fp8_is_for_the_language_models_projections_alone(family, specimen, tmp_
     quantized = {n for n, t in stored(tmp_path).items() if t.dtype == torch.float8_e4m3fn}
     towers = (*zoo.ZOO[family].towers, "talker", "token2wav")
     others = (*towers, "embed", "lm_head", "gate.weight", "in_proj_a.", "in_proj_b.")
+    # transformers splits this tensor as it loads it, and would leave its scales behind.
+    others += ("query_key_value",)
     matrices = {name for name, tensor in stored(checkpoint.path).items() if tensor.ndim == 2}
     assert quantized == {name for name in matrices if not any(each in name for each in others)}

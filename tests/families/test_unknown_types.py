@@ -86,9 +86,8 @@ def test_a_renamed_type_is_traced_to_its_family(family, with_tensors, saved):
     assert ("config.json alone" in message) != with_tensors
     assert "does not read" not in message or family == "deepseek_v3"
     # Only the tensors tell some families apart.
-    alike = {"qwen3": ("qwen2",), "deepseek_v3": ("kimi_k2", "sarvam_mla", "glm4_moe_lite")}
-    assert nearest_in(message) in (family, *alike.get(family, ()))
-    assert nearest_in(message) != "qwen2" or family == "qwen2" or not with_tensors
+    alike = ("qwen2", "qwen3") if family.startswith("qwen") and not with_tensors else ()
+    assert nearest_in(message) in (family, *alike)
 
 
 @pytest.mark.long

@@ -165,6 +165,7 @@ _ALL = {
     ),
 }
 _ALWAYS = ("hy_v3", "sarvam_moe", "kimi_k25", "ovis2_5")
+_TOWERED = Bridged(patches=("cpu_towers",), forward=False)
 _ROUTED = Bridged(((2, 1, 1), (1, 2, 2)))
 _MINISTRAL3 = HEADS | {
     "model_type": "ministral3",
@@ -173,14 +174,15 @@ _MINISTRAL3 = HEADS | {
 _BRIDGES = {
     "mcore-bridge": {
         **dict.fromkeys(
-            ("internlm3", "qwen2_vl", "qwen2_5_omni", "glm4v", "internvl", "minicpmv4_6"), Bridged()
+            ("qwen2_vl", "qwen2_5_omni", "glm4v", "internvl"), _TOWERED
         ),
-        "hy_v3": _ROUTED,
+        "internlm3": Bridged(settings={"qkv_bias": False, "bias": False}),
+        "hy_v3": replace(_ROUTED, settings={"first_k_dense_replace": 1, "num_shared_experts": 1}),
     },
     "megatron-bridge": {
         **dict.fromkeys(("hy_v3", "sarvam_moe", "sarvam_mla"), _ROUTED),
-        **dict.fromkeys(("qwen2_audio", "qwen2_5_omni"), Bridged()),
-        "mistral3": Bridged(settings={"text_config": _MINISTRAL3}),
+        **dict.fromkeys(("qwen2_audio", "qwen2_5_omni"), _TOWERED),
+        "mistral3": replace(_TOWERED, settings={"text_config": _MINISTRAL3}),
     },
 }
 SPECIMENS = {

@@ -42,11 +42,18 @@ MINICPMV4_6 = wrapper(
     QWEN3_5_TEXT, "minicpmv4_6", "MiniCPMV4_6", "vision_tower", "merger", constants=_ONE_AXIS
 )
 
+_RICE_NAMES = (
+    (r"^cls_embeddings\.", ""),
+    (r"^merger\.norm", "merger.ln_q"),
+    (r"^merger\.linear_fc1", "merger.mlp.0"),
+    (r"^merger\.linear_fc2", "merger.mlp.2"),
+)
+
 LLAVA_ONEVISION1_5 = wrapper(
     QWEN3,
     "llava_onevision1_5",
     "LlavaOnevision15",
-    towers={"visual": Tower(("{towers}visual.",), renames=((r"^cls_embeddings\.", ""),))},
+    towers={"visual": Tower(("{towers}visual.",), renames=_RICE_NAMES)},
     # transformers saves a model that it built from a config with the last of these.
     prefixes=(Prefixes("model."), *NESTED, Prefixes("model.model.")),
 )
