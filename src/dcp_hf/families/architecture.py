@@ -162,6 +162,11 @@ class Architecture:
             return ()
         return self.family.borrowed(self.sizes, layer)
 
+    @property
+    def prefixes(self) -> Prefixes:
+        """The prefixes under which this checkpoint has its language model."""
+        return Prefixes(**self._prefixes)
+
     def tower_prefixes(self, module: str) -> tuple[str, ...]:
         """Returns the prefixes under which this checkpoint may store a tower's tensors."""
         templates = self.family.towers[module].prefixes

@@ -173,9 +173,7 @@ _MINISTRAL3 = HEADS | {
 }
 _BRIDGES = {
     "mcore-bridge": {
-        **dict.fromkeys(
-            ("qwen2_vl", "qwen2_5_omni", "glm4v", "internvl"), _TOWERED
-        ),
+        **dict.fromkeys(("qwen2_vl", "qwen2_5_omni", "glm4v", "internvl"), _TOWERED),
         "internlm3": Bridged(settings={"qkv_bias": False, "bias": False}),
         "hy_v3": replace(_ROUTED, settings={"first_k_dense_replace": 1, "num_shared_experts": 1}),
     },

@@ -14,6 +14,7 @@ from dcp_hf.catalog import Catalog, TensorInfo
 from dcp_hf.errors import Error
 from dcp_hf.layouts.transformers.initial import Attribute, initial_values
 from dcp_hf.layouts.transformers.renaming import Group, conversion_groups
+from dcp_hf.layouts.transformers.text_models import text_model_renamings
 from dcp_hf.layouts.transformers.tracing import Traced
 from dcp_hf.pieces import Expr, Stored, Template
 
@@ -162,8 +163,11 @@ class ReferenceModel:
     @cached_property
     def _groups(self) -> dict[str, Group]:
         """The stored tensors of each conversion, by the model's name for its first output."""
-        rules = (self._renamings, self._converters, self.model.base_model_prefix, self.tensors)
-        return conversion_groups(self._catalog.names, *rules)
+        rules = (self._converters, self.model.base_model_prefix, self.tensors)
+        groups = conversion_groups(self._catalog.names, self._renamings, *rules)
+        if unwrapping := text_model_renamings(self._catalog, self.model, groups):
+            return conversion_groups(self._catalog.names, [*unwrapping, *self._renamings], *rules)
+        return groups
 
     @cached_property
     def _group_keys(self) -> dict[str, str]:
