@@ -8,7 +8,7 @@ import torch
 import transformers
 
 import dcp_hf
-from dcp_hf import extend
+from dcp_hf import extend, model_config
 from dcp_hf.catalog import Listed
 from dcp_hf.families import architecture_of, registry
 from harness import worlds
@@ -75,6 +75,22 @@ def test_a_family_that_is_derived_from_a_wrapper_keeps_its_changes_around_any_te
     assert "sinks" in around("gpt_oss").family.roles
     assert around("gpt_oss").family.towers == mine.towers
     assert around("novel") is around("internvl") is None
+
+
+def test_a_stored_head_decides_where_the_configs_levels_disagree_about_a_tie(specimen, tmp_path):
+    checkpoint, kind = specimen("mistral3"), zoo.model_class("mistral3")
+
+    def as_published(config):
+        return {key: value for key, value in config.items() if key != "tie_word_embeddings"}
+
+    published = with_config(checkpoint, tmp_path / "published", as_published)
+    kind.from_pretrained(published).save_pretrained(tuned := tmp_path / "tuned")
+    tied = zoo.save(tmp_path / "tied", "mistral3", tie_word_embeddings=True)
+    for path in (tuned, tied.path):
+        assert model_config.ties(read_json(path / "config.json")) == [True, False]
+
+    expected = zoo.logits_of(kind.from_pretrained(tuned))
+    check({published: checkpoint.logits, tuned: expected, tied.path: tied.logits}, tmp_path)
 
 
 def at_length(path, length):

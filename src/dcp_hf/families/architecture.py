@@ -112,7 +112,9 @@ class Architecture:
         self._prefixes = self._choose_prefixes()._asdict()
         stated = model_config.ties(config) or [bool(settings.get("tie_word_embeddings"))]
         headless = bool(self._names) and self.name("head") not in self._names
-        self.tied = any(stated) if family.tied_by_text or headless else stated[0]
+        # transformers adds an outer default of true to a config whose text model has its own head.
+        outer = all(stated) if self._names else stated[0]
+        self.tied = any(stated) if family.tied_by_text or headless else outer
         self._decoder_layer = re.compile(self._pattern(_DECODER_BLOCK))
         self._mtp_trails = "{beyond}" in family.mtp_block
         self._sizes_by_layer: dict[int, Sizes] = {}

@@ -1,5 +1,6 @@
 """This module has the specimens that differ from others only in names, prefixes or towers."""
 
+import json
 from dataclasses import replace
 
 import transformers
@@ -44,6 +45,20 @@ FAR_SCALED = {
     "mscale_all_dim": 1.0,
     "llama_4_scaling_beta": 0.5,
 }
+
+
+def _named(class_name):
+    """Returns an edit that gives a checkpoint its makers' class, by which a bridge is chosen."""
+
+    def edit(path):
+        config = json.loads((path / "config.json").read_text())
+        config |= {
+            "architectures": [class_name],
+            "rope_theta": config["rope_parameters"]["rope_theta"],
+        }
+        (path / "config.json").write_text(json.dumps(config))
+
+    return edit
 
 
 def _hearing(text, tower):
@@ -167,19 +182,25 @@ _ALL = {
 _ALWAYS = ("hy_v3", "sarvam_moe", "kimi_k25", "ovis2_5")
 _TOWERED = Bridged(patches=("cpu_towers",), forward=False)
 _ROUTED = Bridged(((2, 1, 1), (1, 2, 2)))
-_MINISTRAL3 = HEADS | {
-    "model_type": "ministral3",
-    "rope_parameters": FAR_SCALED | {"original_max_position_embeddings": 4},
-}
+# Megatron-Bridge does not pad these models' embeddings, and has Ministral 3's YaRN built in.
+_PADDED = {"vocab_size": 1280}
+_MINISTRAL3 = HEADS | _PADDED | {"model_type": "ministral3", "max_position_embeddings": 32768}
+_THINKER = _ALL["qwen2_5_omni"].settings["thinker_config"]
+_PADDED_THINKER = _THINKER | {"text_config": _THINKER["text_config"] | _PADDED}
+# mcore-bridge reads these keys of the published config, which transformers has no use for.
+_HY3 = dict.fromkeys(("qk_norm", "moe_router_enable_expert_bias", "moe_router_use_sigmoid"), True)
 _BRIDGES = {
     "mcore-bridge": {
         **dict.fromkeys(("qwen2_vl", "qwen2_5_omni", "glm4v", "internvl"), _TOWERED),
         "internlm3": Bridged(settings={"qkv_bias": False, "bias": False}),
-        "hy_v3": replace(_ROUTED, settings={"first_k_dense_replace": 1, "num_shared_experts": 1}),
+        "hy_v3": replace(_ROUTED, settings=_HY3 | {"first_k_dense_replace": 1, "route_norm": True}),
     },
     "megatron-bridge": {
-        **dict.fromkeys(("hy_v3", "sarvam_moe", "sarvam_mla"), _ROUTED),
-        **dict.fromkeys(("qwen2_audio", "qwen2_5_omni"), _TOWERED),
+        "hy_v3": _ROUTED,
+        "sarvam_moe": replace(_ROUTED, settings=_PADDED, edit=_named("SarvamMoEForCausalLM")),
+        "sarvam_mla": replace(_ROUTED, settings=_PADDED, edit=_named("SarvamMLAForCausalLM")),
+        "qwen2_audio": _TOWERED,
+        "qwen2_5_omni": replace(_TOWERED, settings={"thinker_config": _PADDED_THINKER}),
         "mistral3": replace(_TOWERED, settings={"text_config": _MINISTRAL3}),
     },
 }

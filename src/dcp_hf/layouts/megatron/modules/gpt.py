@@ -50,9 +50,17 @@ STOCK_LAYER = (
     norm("input_layernorm", "attention_norm"),
     norm("pre_mlp_layernorm", "mlp_norm"),
     norm(
-        "post_self_attn_layernorm", "post_attention_norm", ATTENTION + "linear_proj.post_layernorm"
+        "post_self_attn_layernorm",
+        "post_attention_norm",
+        ATTENTION + "linear_proj.post_layernorm",
+        ATTENTION + "post_self_attn_layernorm",
     ),
-    norm("post_mlp_layernorm", "post_mlp_norm", "mlp.linear_fc2.post_layernorm"),
+    norm(
+        "post_mlp_layernorm",
+        "post_mlp_norm",
+        "mlp.linear_fc2.post_layernorm",
+        "mlp.post_mlp_layernorm",
+    ),
     norm(ATTENTION + "q_layernorm", "q_norm", ATTENTION + "q_norm"),
     norm(ATTENTION + "k_layernorm", "k_norm", ATTENTION + "k_norm"),
     # Attention.

@@ -48,6 +48,9 @@ def build_config(
         # The error can tell more from the tensors' names than from the config alone.
         require_architecture(catalog)
     result = checked_translation(catalog.config, strict=strict)
+    if len(set(model_config.ties(catalog.config))) > 1:
+        # Where the config's levels disagree, it matters whether a head is stored.
+        result.arguments["share_embeddings_and_output_weights"] = require_architecture(catalog).tied
     result.fields |= _precision(catalog, given)
     result.fields["activation_func"] = activations.function_named(result.fields["activation_func"])
     if result.hybrid:
