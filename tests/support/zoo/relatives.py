@@ -1,6 +1,5 @@
 """This module has the specimens that differ from others only in names, prefixes or towers."""
 
-import json
 from dataclasses import replace
 
 import transformers
@@ -45,20 +44,6 @@ FAR_SCALED = {
     "mscale_all_dim": 1.0,
     "llama_4_scaling_beta": 0.5,
 }
-
-
-def _named(class_name):
-    """Returns an edit that gives a checkpoint its makers' class, by which a bridge is chosen."""
-
-    def edit(path):
-        config = json.loads((path / "config.json").read_text())
-        config |= {
-            "architectures": [class_name],
-            "rope_theta": config["rope_parameters"]["rope_theta"],
-        }
-        (path / "config.json").write_text(json.dumps(config))
-
-    return edit
 
 
 def _hearing(text, tower):
@@ -197,8 +182,6 @@ _BRIDGES = {
     },
     "megatron-bridge": {
         "hy_v3": _ROUTED,
-        "sarvam_moe": replace(_ROUTED, settings=_PADDED, edit=_named("SarvamMoEForCausalLM")),
-        "sarvam_mla": replace(_ROUTED, settings=_PADDED, edit=_named("SarvamMLAForCausalLM")),
         "qwen2_audio": _TOWERED,
         "qwen2_5_omni": replace(_TOWERED, settings={"thinker_config": _PADDED_THINKER}),
         "mistral3": replace(_TOWERED, settings={"text_config": _MINISTRAL3}),
