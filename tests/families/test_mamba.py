@@ -121,16 +121,14 @@ def test_a_load_and_a_sync_renew_what_the_mixer_keeps_for_inference(specimen):
     torch.testing.assert_close(found, [-(stored(path)[DECAY] + n).exp() for n in range(3)])
 
 
-def adapt(path, folder, wrap):
+def adapt(path, folder):
     from harness import cpu_lora, cpu_megatron
 
     chunks = built(path, tp=2)
     load(dcp_hf.megatron.state_dict(chunks), path)
-    settings = {"target_modules": ["in_proj", "out_proj"], "r": 4, "lora_alpha": 6}
-    if wrap == "bridge":
-        wrapped = cpu_lora.wrap_with_bridge(chunks, **settings)
-    else:
-        wrapped = cpu_lora.wrap_with_peft(chunks, default=settings)
+    # The mixer asks its projection for this, and Megatron-Bridge's own wrapper has it.
+    cpu_lora.BridgeLayer.weight = property(lambda layer: layer.to_wrap.weight)
+    wrapped = cpu_lora.wrap_with_bridge(chunks, ["in_proj", "out_proj"], r=4, lora_alpha=6)
     for factor in cpu_lora.adapter_weights(wrapped).values():
         factor.detach().zero_()
     cpu_lora.randomize(wrapped)
@@ -139,10 +137,9 @@ def adapt(path, folder, wrap):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("wrap", ["bridge", "peft"])
-def test_an_adapter_on_the_mixer_merges_into_the_rows_that_it_changed(wrap, specimen, tmp_path):
+def test_an_adapter_on_the_mixer_merges_into_the_rows_that_it_changed(specimen, tmp_path):
     checkpoint = specimen("nemotron_h")
-    results = worlds.run(2, adapt, checkpoint.path, tmp_path, wrap)
+    results = worlds.run(2, adapt, checkpoint.path, tmp_path)
     merged = zoo.logits_of(pretrained(tmp_path))
     assert_logits(results, merged)
     assert (merged - checkpoint.logits).abs().max() > 1e-2

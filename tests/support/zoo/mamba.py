@@ -42,8 +42,7 @@ SPECIMENS = {
         NEMOTRON,
         (
             "backbone.embeddings.weight",
-            "backbone.layers.0.mixer.A_log",
-            "backbone.layers.0.mixer.conv1d.bias",
+            "backbone.norm_f.weight",
             "backbone.layers.2.norm.weight",
         ),
         builder="cpu_mamba",
@@ -63,6 +62,8 @@ SPECIMENS = {
         },
         (
             "language_model.backbone.layers.0.mixer.in_proj.weight",
+            "language_model.backbone.layers.2.mixer.experts.7.up_proj.weight",
+            "language_model.backbone.layers.2.mixer.fc1_latent_proj.weight",
             "language_model.lm_head.weight",
             "vision_model.radio_model.model.blocks.0.attn.qkv.weight",
             "mlp1.3.weight",
