@@ -71,6 +71,10 @@ def _sharded_norm():
 mamba_mixer.ExtendedRMSNorm, mamba_mixer.HAVE_MAMBA_SSM = _sharded_norm(), True
 mamba_mixer.mamba_split_conv1d_scan_combined = _scan
 mamba_mixer.assert_causal_conv1d_deterministic = lambda _: None
+# megatron-core builds the latent projections of experts only from Transformer Engine's class.
+moe_layer.HAVE_TE = True
+if "harness.engine_layers" not in sys.modules:
+    moe_layer.TELinear = layers.Duplicated
 
 # With these, local layers have the keys of Transformer Engine's, in which norms are folded.
 _FOLDED = {
@@ -102,9 +106,7 @@ def build(hf, parallel, *, vocab=128, folded=False):
         specs[symbol] = _mamba_layer() if symbol == "M" else halved.half(layer, symbol)
         specs[symbol].submodules.sharded_state_dict_keys_map = _FOLDED[symbol] if folded else {}
     mtp = halved.mtp_spec(unstaged, block) if config.mtp_num_layers else None
-    # megatron-core builds the latent projections only from Transformer Engine's class.
-    with mock.patch.multiple(moe_layer, HAVE_TE=True, TELinear=layers.Duplicated, create=True):
-        return [
-            halved.model(config, specs, mtp, stage, arguments | {"vocab_size": vocab})
-            for stage in (range(parallel.vpp) if parallel.vpp else [None])
-        ]
+    return [
+        halved.model(config, specs, mtp, stage, arguments | {"vocab_size": vocab})
+        for stage in (range(parallel.vpp) if parallel.vpp else [None])
+    ]

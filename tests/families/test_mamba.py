@@ -132,7 +132,12 @@ def adapt(path, folder):
     for factor in cpu_lora.adapter_weights(wrapped).values():
         factor.detach().zero_()
     cpu_lora.randomize(wrapped)
-    save(dcp_hf.megatron.state_dict(wrapped), folder, source=path, merge_adapter=True)
+    save(
+        dcp_hf.megatron.state_dict(wrapped),
+        folder,
+        dcp_hf.HFSavePlanner(merge_adapter=True),
+        source=path,
+    )
     return cpu_megatron.logits(chunks, TOKENS)
 
 
