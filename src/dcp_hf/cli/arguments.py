@@ -127,7 +127,10 @@ def _add_convert_arguments(command: Parser) -> None:
     change = command.add_mutually_exclusive_group()
     dtypes = [*DTYPES, *DTYPES.values()]
     change.add_argument("--dtype", choices=dtypes, help="dequantize, and cast to this dtype")
-    change.add_argument("--quantize", choices=SCHEMES, help="quantize the linear layers")
+    schemes = ", ".join(SCHEMES)
+    change.add_argument(
+        "--quantize", metavar="SCHEME", help=f"quantize the linear layers: {schemes} or source"
+    )
     _add_sizes(command)
     command.add_argument("--overwrite", action="store_true", help="replace a checkpoint in DST")
     command.add_argument(

@@ -105,6 +105,8 @@ def convert(
         check_same_version(versions[0], dict(enumerate(versions)))
     if isinstance(checkpoint, ImportedCheckpoint) and not quantize:
         settings = replace(settings, dtype=settings.dtype or checkpoint.dequantized)
+    if isinstance(checkpoint, ImportedCheckpoint) and original and quantize == "source":
+        settings = replace(settings, scheme_checkpoint=ranks.locally(original._open))
     left_out = checkpoint.left_out if isinstance(checkpoint, ImportedCheckpoint) else []
     if to == "hf":
         store = ranks.locally(lambda: open_store(dst, storage_options, budget))

@@ -33,7 +33,7 @@ class SourceReader:
     def __init__(self, source: Checkpoint, budget: int) -> None:
         self._source, self._decoded, self._budget = source, DequantizedCatalog(source), budget
         self._lock, self._verifier = threading.Lock(), Verifier.of(source)
-        self._spares = SpareBuffers()
+        self._spares, self._has_read = SpareBuffers(), False
         # The name, the range and the values of the last read of a tensor that is stored transposed.
         self._read_ahead = "", range(0), allocate(0)
 
@@ -80,13 +80,16 @@ class SourceReader:
         out = allocate(len(elements), self._source.info(name).dtype)
         return self._read(name, elements.start, out, decodes=False)
 
-    def summary(self) -> SourceReads:
-        """Describes the reads so far."""
+    def summary(self) -> SourceReads | None:
+        """Describes the reads so far, if there have been any."""
+        if not self._has_read:
+            return None
         describe = Version.sampled if world_size() > 1 else Version.of
         sums = self._verifier.unfinished() if self._verifier else {}
         return SourceReads(describe(self._source), sums)
 
     def _reader(self) -> TensorReader:
+        self._has_read = True
         return TensorReader(
             self._source, self._budget, verifier=self._verifier, spares=self._spares
         )

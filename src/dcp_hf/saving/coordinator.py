@@ -275,7 +275,8 @@ class Coordinator:
 
     def _side_files(self) -> list[SideFile]:
         """Lists the source's files that go beside the weights, such as its tokenizer."""
-        checkpoint, plan = self._options.checkpoint, self._plans.plan
+        options, plan = self._options, self._plans.plan
+        checkpoint = options.scheme_checkpoint or options.checkpoint
         files = list(map(self._excluding_new_layers, checkpoint.side_files())) if checkpoint else []
         # A conversion carries every tensor, and is not followed by a trainer's own tokenizer.
         if len(plan.carried) < len(plan.tensors):
@@ -286,7 +287,7 @@ class Coordinator:
 
     def _excluding_new_layers(self, file: SideFile) -> SideFile:
         """Lists new layers in ModelOpt's file, or its readers would take them for quantized."""
-        if file.name != modelopt.SIDE_FILE or (source := self._options.source) is None:
+        if file.name != modelopt.SIDE_FILE or (source := self._options.scheme_source) is None:
             return file
         saved = self._plans.plan.tensors
         if not (added := modules_of(saved, saved.keys() - source.names.keys())):

@@ -50,6 +50,9 @@ class SaveOptions:
     overrides: Overrides | None = None
     dtype: torch.dtype | None = None
     quantize: str | None = None
+    # A conversion of a trainer's files has those as `checkpoint`, which can also read this one's
+    # tensors. It is where they came from, and is set if its scheme is to be reproduced.
+    scheme_checkpoint: Checkpoint | None = None
 
     # A Megatron model or its settings. Of a transformers model, only `live_config` is needed.
     model: object = None
@@ -92,6 +95,13 @@ class SaveOptions:
                 raise
             return None
         return DequantizedCatalog(self.checkpoint)
+
+    @cached_property
+    def scheme_source(self) -> DequantizedCatalog | None:
+        """The checkpoint whose scheme `quantize="source"` reproduces."""
+        if self.scheme_checkpoint is None:
+            return self.source
+        return DequantizedCatalog(self.scheme_checkpoint)
 
     @property
     def source_config(self) -> Mapping[str, Any]:
