@@ -190,7 +190,8 @@ def report(options, scratch):
             grown = (run(load_memory, folder(kind), threads)[0] for threads in (cores, 1))
             print(f"  load {kind} to bf16: {_in_megabytes(*max(grown))}")
         plain, out = scratch / "bf16", scratch / "converted"
-        steps = [(plain, out, "--quantize", scheme) for scheme in ("fp8", "fp8-channel", "mxfp4")]
+        schemes = ("fp8", "fp8-channel", "mxfp4", "mxfp8", "nvfp4", "int4")
+        steps = [(plain, out, "--quantize", scheme) for scheme in schemes]
         for step in [(folder("fp8"), plain, "--dtype", "bf16"), *steps]:
             ((grown, seconds),) = run(convert_memory, *step)
             print(

@@ -24,7 +24,9 @@ ATTENTION = [f"a.{each}_proj.weight" for each in "qkvo"]
 
 
 @pytest.mark.parametrize("quantize", ["int4-g32", "nvfp4", "mxfp8"])
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize(
+    "seed", [0, 1, *(pytest.param(n, marks=pytest.mark.long) for n in range(2, 16))]
+)
 def test_the_bytes_do_not_depend_on_how_groups_and_fused_weights_are_cut(quantize, seed, tmp_path):
     chance = random.Random(seed)
     tensors = {
@@ -101,6 +103,14 @@ def test_the_command_writes_nvfp4_that_transformers_reads(saved, tmp_path):
     torch.testing.assert_close(ours, theirs.state_dict(), rtol=0, atol=0)
 
 
+@pytest.mark.parametrize("quantize", ["nvfp4", "mxfp8"])
+def test_a_save_warns_of_the_experts_that_transformers_misreads(quantize, tmp_path):
+    state = {f"mlp.experts.{n}.up_proj.weight": fp8.uneven(4, 32, seed=n) for n in range(2)}
+    with pytest.warns(UserWarning, match="transformers 5.27"):
+        save(state, tmp_path, quantize=quantize)
+    assert_stores(tmp_path, quantized(state, quantize))
+
+
 @pytest.mark.parametrize("quantize", PRESETS)
 @pytest.mark.parametrize("value", [math.nan, -math.inf])
 def test_a_value_that_is_not_finite_is_refused_on_every_rank(quantize, value, tmp_path):
@@ -142,6 +152,8 @@ def test_a_shape_without_whole_groups_is_refused_with_a_scheme_that_fits(
 
 
 @pytest.mark.parametrize("quantize", ["awq", "gptq", "int4-awq", "w4a8", "smoothquant"])
-def test_a_scheme_that_needs_calibration_is_refused_by_name(quantize, tmp_path):
+def test_a_scheme_that_needs_calibration_is_refused_by_name(quantize, tmp_path, capsys):
     with pytest.raises(dcp_hf.Error, match=f"'{quantize}' needs calibration data"):
         dcp_hf.HFWriter(tmp_path, quantize=quantize)
+    assert main(["convert", str(tmp_path), str(tmp_path / "out"), "--quantize", quantize]) == 2
+    assert "needs calibration data" in capsys.readouterr().err

@@ -6,9 +6,11 @@ import shutil
 
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 from transformers.integrations.finegrained_fp8 import Fp8Dequantize
 
 import dcp_hf
+from dcp_hf.cli import main
 from tests.support import fp8
 from tests.support.hosts import save_as, states_of
 from tests.support.loading import blanks, load, rewrite, stored
@@ -16,11 +18,16 @@ from tests.support.quantized import cut_at_random, encoded, mxfp4
 from tests.support.saving import assert_stores, files_of, read_json, refused, save
 
 # Their scales are not powers of two, so the source's bytes come back.
-SCALED = [
-    *("ct-int4-group", "ct-int4-channel", "ct-int8-channel", "ct-int8-packed", "ct-nvfp4"),
-    *("ct-fp8-tensor", "ct-fp8-channel", "ct-fp8-block-partial", "fp8-block", "fp8-tensor-static"),
-    *("modelopt-nvfp4", "modelopt-mixed", "modelopt-fp8-side-file", "modelopt-int8"),
+SCALED = ["ct-int4-group", "ct-nvfp4", "fp8-block", "modelopt-mixed"]
+MORE_SCALED = [
+    *("ct-int4-channel", "ct-int8-channel", "ct-int8-packed", "ct-fp8-tensor", "ct-fp8-channel"),
+    *("ct-fp8-block-partial", "fp8-tensor-static", "modelopt-nvfp4", "modelopt-fp8-side-file"),
+    "modelopt-int8",
 ]
+
+
+def long(*values):
+    return [pytest.param(each, marks=pytest.mark.long) for each in values]
 
 
 def in_bf16(values):
@@ -32,7 +39,7 @@ def values_in(folder, like):
     return found
 
 
-@pytest.mark.parametrize("case", [*SCALED, "ct-mxfp8", "modelopt-mxfp8"])
+@pytest.mark.parametrize("case", [*SCALED, "ct-mxfp8", *long(*MORE_SCALED, "modelopt-mxfp8")])
 def test_a_checkpoint_that_is_loaded_into_bf16_and_saved_keeps_its_values(
     case, reference, tmp_path
 ):
@@ -41,11 +48,43 @@ def test_a_checkpoint_that_is_loaded_into_bf16_and_saved_keeps_its_values(
     load(state := blanks(in_bf16(values)), source)
     save(state, tmp_path, source=source, quantize="source")
 
-    if case in SCALED:
+    if "mxfp8" not in case:
         assert_stores(tmp_path, stored(source))
     torch.testing.assert_close(values_in(tmp_path, values), values, rtol=0, atol=0)
     configs = [read_json(each / "config.json") for each in (source, tmp_path)]
     assert configs[0].get("quantization_config") == configs[1].get("quantization_config")
+
+
+@pytest.mark.parametrize(
+    "case", ["modelopt-nvfp4", *long("ct-int4-group", "modelopt-fp8-side-file")]
+)
+def test_a_trainers_bf16_files_are_converted_to_the_scheme_of_their_source(
+    case, reference, tmp_path
+):
+    source, values = reference(case)
+    load(state := blanks(in_bf16(values)), source)
+    dcp.save({"model": state}, checkpoint_id=tmp_path / "step", no_dist=True)
+
+    words = ["convert", tmp_path / "step", out := tmp_path / "out", "--source", source]
+    assert not main([*map(str, words), "--quantize", "source"])
+
+    assert_stores(out, stored(source))
+    for file in source.glob("*quant_config.json"):
+        assert read_json(out / file.name) == read_json(file)
+    configs = [read_json(each / "config.json") for each in (source, out)]
+    assert configs[0].get("quantization_config") == configs[1].get("quantization_config")
+
+
+def test_megatrons_files_are_converted_back_to_int4(reference, tmp_path):
+    source, values = reference("ct-int4-group")
+    dcp_hf.convert(source, tmp_path / "megatron", to="megatron", dtype="bfloat16")
+
+    dcp_hf.convert(tmp_path / "megatron", tmp_path / "out", source=source, quantize="source")
+
+    assert_stores(tmp_path / "out", stored(source))
+    load(blanks(values), tmp_path / "out")
+    configs = [read_json(each / "config.json") for each in (source, tmp_path / "out")]
+    assert configs[0]["quantization_config"] == configs[1]["quantization_config"]
 
 
 def one_weight(folder, quantize, name="a.weight", shape=(6, 96), seed=0):
@@ -79,7 +118,7 @@ def modelopt_int4(folder, seed):
 
 
 @pytest.mark.parametrize("kind", ["int4-g32", "nvfp4", "fp8-channel", "modelopt"])
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", [0, *long(*range(1, 12))])
 def test_ranks_that_cut_groups_agree_on_which_keep_their_scales(kind, seed, tmp_path):
     chance, folder = random.Random(seed), tmp_path / "in"
     source, state = (
@@ -133,12 +172,13 @@ def test_fused_weights_get_one_new_tensor_scale_when_one_outgrows_the_sources(tm
 def test_a_source_that_is_gone_gives_new_scales_and_a_warning(tmp_path):
     source, state = one_weight(tmp_path / "in", "nvfp4")
     reader = dcp_hf.HFReader(source)
-    torch.distributed.checkpoint.load(state, storage_reader=reader)
+    dcp.load(state, storage_reader=reader)
     save(state, tmp_path / "first", source=reader, quantize="source")
     shutil.rmtree(source)
 
     with pytest.warns(UserWarning, match="cannot keep its scales"):
-        save(state, tmp_path / "out", source=reader, quantize="source")
+        states = states_of(state, cut_at_random(state, 2, random.Random(0)), 2)
+        save_as(states, "aa", tmp_path / "out", source=reader, quantize="source")
 
     assert_stores(tmp_path / "out", encoded("a.weight", state["a.weight"], "nvfp4"))
 

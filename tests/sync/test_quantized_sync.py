@@ -7,7 +7,7 @@ import transformers
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Shard, distribute_tensor
 
-from dcp_hf import HFSavePlanner, Resharder, export_weights
+from dcp_hf import HFLoadPlanner, HFSavePlanner, Resharder, export_weights
 from harness import worlds
 from tests.support import fp8
 from tests.support.devices import DEVICES
@@ -130,3 +130,17 @@ def test_a_weight_that_is_dropped_is_not_sent_from_the_source(tmp_path):
 def test_a_receiver_that_holds_values_is_refused():
     message = error_of(Resharder, send=weights(), receive=weights(), quantize="nvfp4")
     assert "Leave out quantize" in message and NAMES[0] in message
+
+
+def test_an_engines_static_scales_are_left_as_they_are(reference):
+    source, values = reference("ct-nvfp4")
+    load(send := {name: tensor.bfloat16() for name, tensor in values.items()}, source)
+    receive = {
+        n: t if "input_global" in n else torch.zeros_like(t) for n, t in stored(source).items()
+    }
+    planner = HFLoadPlanner(allow_missing=["*.input_global_scale"])
+
+    options = {"source": source, "quantize": "source", "load_planner": planner}
+    Resharder(send=send, receive=receive, **options).sync(send=send, receive=receive)
+
+    assert_same_bits(receive, stored(source))

@@ -16,6 +16,7 @@ Writing:
 
 - `formats.py` gives the stored tensors and the `quantization_config` of each format that is saved.
 - `encoding.py` has `TileEncoder`, which does all quantizing: for loads, saves and weight sync.
+- `rounding.py` has its inner loops, which round to FP4 or to integers and pack the results.
 
 Both:
 
@@ -26,5 +27,6 @@ Both:
 - `value_checks.py` lets the checks of a device's values be read back together. Casts use it too.
 
 The arithmetic is done in fp32 on the device of its inputs. The caller chooses the size of a tile,
-and so bounds the memory: an element takes up to 14 bytes to decode, and up to 9 to encode.
+and so bounds the memory: an element takes up to 14 bytes to decode, and up to 9 to encode, or
+17 if it is compared with a source's scales.
 """

@@ -233,7 +233,9 @@ def with_quantizer(
     if plan is None:
         return send_tensors
     quantizer = ranks.run_step(
-        lambda: sender and send_tensors and sender.quantizer(ranks, plan, send_tensors, budget)
+        lambda: (
+            sender.quantizer(ranks, plan, send_tensors, budget) if sender and send_tensors else None
+        )
     )
     with ranks.exchanging(quantizer.messages if quantizer else []):
         pass

@@ -19,7 +19,8 @@ A model can hold a quantized weight in two ways:
 3. `global_save.py`: it replaces each such weight by its stored tensors. They are copied if the
    ranks or the source have them ready, and are otherwise encoded from the values.
 4. `encode_plan.py`: it divides that encoding among the ranks, and plans the exchange of partial
-   amax values for the blocks that span ranks. `engine/quantize.py` carries this out.
+   amax values for the blocks and tensor scales that span ranks. `engine/quantize.py` carries this
+   out.
 
 Like all planners, these touch no tensor data, so they need no memory beyond the plans.
 """

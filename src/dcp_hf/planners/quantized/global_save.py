@@ -164,6 +164,6 @@ def _activation_scales(options: SaveOptions, dropped: Set[str]) -> list[str]:
     gone |= {name.rpartition(".")[0] for name in gone if name.endswith(".k_proj")}
     return [
         name
-        for name in sorted(options.source.extras if options.source else ())
+        for name in sorted(options.scheme_source.extras if options.scheme_source else ())
         if name.rpartition(".")[0] not in gone and not matches(name, options.drop)
     ]

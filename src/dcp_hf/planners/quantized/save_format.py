@@ -1,5 +1,6 @@
 """This module decides which weights a save stores quantized, and makes `config.json` agree."""
 
+import warnings
 from collections.abc import Mapping, Set
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -34,6 +35,14 @@ _UNWRITABLE = (
 _UNGROUPED = (
     'quantize="{}" needs inputs in multiples of {}, and these weights have others. Choose {}:'
 )
+_STACKING = (
+    "Where it stacks a layer's experts, transformers 5.27 {}. compressed-tensors and HFReader read "
+    'these weights. For transformers, choose quantize="int4":'
+)
+_MISREAD_EXPERTS = {
+    "nvfp4": _STACKING.format("ignores their NVFP4 tensor scales, and loads a wrong model"),
+    "mxfp8": _STACKING.format("fails to load them in MXFP8"),
+}
 _MIXED = (
     "No one quantization_config describes these FP8 weights together with the others. Pass "
     'quantize="fp8" to quantize them all alike, or a dtype to dequantize them:'
@@ -71,6 +80,10 @@ def choose_format(
     `tensors` and `config` are those of the checkpoint as it would be without quantization.
     """
     source, quantize = output.options.source, output.options.quantize
+    if output.options.scheme_checkpoint and (original := output.options.scheme_source) and source:
+        original.check_decodable("Leave out quantize.")
+        ready = source.quantized_weights.keys()
+        return _source_format(original, original.config, tensors, config, {}, ready)
     if source and quantize not in (None, "source"):
         source.check_decodable("Leave out quantize.")
     if source and source.unsupported_reason:
@@ -83,7 +96,7 @@ def choose_format(
         or (source and name in source.quantized_weights)
     }
     if source and (quantize == "source" or _keeps_source(output, source, tensors, held, carried)):
-        return _source_format(output, source, tensors, config, held, carried)
+        return _source_format(source, output.options.source_config, tensors, config, held, carried)
     if as_stored := [name for name, format in held.items() if format is None]:
         raise Error(listing(_ONLY_AS_STORED, as_stored))
 
@@ -94,6 +107,9 @@ def choose_format(
         if quantize != "mxfp4":
             _check_inputs(quantize, selector, tensors)
         chosen = selector.choose(held.keys())
+        experts = [name for name in chosen if ".experts." in name]
+        if quantize in _MISREAD_EXPERTS and experts and output.options.writes_config:
+            warnings.warn(listing(_MISREAD_EXPERTS[quantize], experts), stacklevel=1)
     elif held:
         format, in_source = _common_format(tensors, held), source and source.quantized_weights
         selector = QuantizationSelector(output, tensors, format)
@@ -168,8 +184,8 @@ def _keeps_source(
 
 
 def _source_format(
-    output: OutputMetadata,
     source: DequantizedCatalog,
+    source_config: Mapping[str, Any],
     tensors: Mapping[str, TensorInfo],
     config: Mapping[str, Any],
     held: HeldFormats,
@@ -189,7 +205,7 @@ def _source_format(
             weight = replace(weight, operands={"qdata": weight.qdata, "scale": scale})
         weights[name] = weight
     problems.raise_any()
-    config = with_settings_of(config, output.options.source_config)
+    config = with_settings_of(config, source_config)
     text = config.get("text_config")
     holder = config if CONFIG_KEY in config or not isinstance(text, dict) else text
     added = modules_of(tensors, tensors.keys() - source.names.keys())
