@@ -99,7 +99,7 @@ def test_it_says_just_which_families_stock_megatron_cannot_express(specimen):
     results = iter(configured(*cases))
     for family in BUILT:
         (strictly, _), (leniently, warned) = next(results), next(results)
-        assert leniently["num_layers"] == 4
+        assert leniently["num_layers"] == 4 * (1 + (zoo.ZOO[family].builder == "stock_hybrid"))
         if family in GAPS:
             assert GAPS[family] in strictly
             assert "strict=False" in strictly
@@ -235,6 +235,8 @@ def tiny_config(family):
     config = filled_in(family, TINY[family])
     text = model_config.text_of(config)
     text |= {"hidden_size": 336, "num_attention_heads": 42, "num_key_value_heads": 7}
+    # This class refuses fewer KV heads than heads.
+    text |= {"num_key_value_heads": 42} if family == "glm5_next" else {}
     for key in config.get("vision_config", {}).keys() & {"out_hidden_size", "text_hidden_size"}:
         config["vision_config"][key] = text["hidden_size"]
     return filled_in(family, config)

@@ -4,6 +4,8 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import fields
 from typing import Any
 
+import torch
+
 from dcp_hf.catalog import FLOATS, Catalog, Listed
 from dcp_hf.conversion import manifest
 from dcp_hf.conversion.checks import check_config
@@ -17,6 +19,7 @@ from dcp_hf.conversion.megatron.torch_dist import latest_iteration, read_torch_d
 from dcp_hf.conversion.mindformers import SUFFIX, ckpt_in, map_ckpt
 from dcp_hf.conversion.piece_map import PieceMap
 from dcp_hf.errors import Error, Problems
+from dcp_hf.families import require_architecture
 from dcp_hf.layouts.framework import (
     ConversionSource,
     CopiedEntry,
@@ -168,7 +171,8 @@ def open_as_hf(
     if original and unquantized(config) == config:
         # The parts that the original supplies are decoded by its quantization settings.
         config = with_settings_of(config, original.config)
-    imported = ImportedCheckpoint(files, config, piece_map, original, dtypes)
+    tables = dict.fromkeys(require_architecture(catalog).routing_tables(), torch.int64)
+    imported = ImportedCheckpoint(files, config, piece_map, original, tables | (dtypes or {}))
     imported.restate_quantization(in_float, edit)
     if not record:
         imported.compare_heads(piece_map, budget)

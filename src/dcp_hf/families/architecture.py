@@ -284,6 +284,17 @@ class Architecture:
             )
         return experts
 
+    def routing_tables(self) -> list[str]:
+        """Returns the names of the tables of each token's experts.
+
+        Checkpoints have them in int64, though Megatron holds them in int32.
+        """
+        family, sizes = self.family, self.sizes
+        layers = range(sizes.layers if "router_table" in family.roles else 0)
+        return [
+            self.name("router_table", Place(layer=n)) for n in layers if family.hashed(sizes, n)
+        ]
+
     def expected_tensors(self) -> Iterator[Stored]:
         """Yields the language model's tensors according to the config, a fused one repeatedly."""
         family, sizes = self.family, self.sizes

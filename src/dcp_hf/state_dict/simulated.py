@@ -133,6 +133,8 @@ class SimulatedModel:
         )
         experts = self._architecture.count_experts()
         check_heads(sizes.heads, parallel.tp)
+        if "kv" in family.roles and parallel.tp > 1:
+            raise Error("megatron-core cannot split compressed attention: leave out tp.")
         if "kv_up" not in family.roles and parallel.tp % sizes.kv_heads:
             check_heads(sizes.kv_heads, parallel.tp, "KV heads")
         if "delta_q" in family.roles:

@@ -70,7 +70,8 @@ def read_torch_dist(files: Checkpoint, catalog: Catalog, options: DistOptions) -
     model_settings = saved_model_settings(common, family, options, iteration, hybrid=paired)
     model_settings = replace(model_settings, mtp_span=architecture.mtp_span)
 
-    located = list(zip(chunks, locate(chunks), strict=True))
+    places = locate(chunks, integers=bool(architecture.routing_tables()))
+    located = list(zip(chunks, places, strict=True))
     shapes: dict[str, Shape] = {}
     for count, shard in enumerate(
         shard for pair in located for shard in _shards(*pair, model_settings)

@@ -107,6 +107,8 @@ def indexer(tensors: RoleTensors, roles: Sequence[str]) -> Expr:
     On disk each head starts with its rotary rows. In megatron-core before 0.19 it ends with them.
     """
     tensor, sizes = concatenated(tensors, roles), tensors.sizes
+    if not sizes.rope_dim:
+        return tensor
     first, adjacent = _known(tensors.row_order.indexer_rope, "its indexer's rotary dimensions")
     if first and adjacent == bool(sizes.index_interleaved):
         return tensor

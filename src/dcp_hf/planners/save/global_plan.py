@@ -204,6 +204,9 @@ def _in_stored_dtypes(
         info = tensors[name]
         if wanted and info.dtype in FLOATS and not _stays_fp32(output, replicas, name, wanted):
             tensors[name] = TensorInfo(info.shape, wanted)
+    for name in output.architecture.routing_tables() if output.architecture else ():
+        if name in tensors and tensors[name].dtype == torch.int32:
+            tensors[name] = TensorInfo(tensors[name].shape, torch.int64)
     return tensors
 
 

@@ -22,6 +22,8 @@ STORAGES = {
     torch.float32: "FloatStorage",
     torch.float64: "DoubleStorage",
 }
+# Of integers, only tables of indices are written.
+_WRITTEN = STORAGES | {torch.int64: "LongStorage"}
 # torch's restricted loader understands this protocol.
 _PROTOCOL = 2
 _ALIGNMENT = 64
@@ -66,10 +68,10 @@ def frame_of(value: object) -> Iterator[bytes | str]:
             if not isinstance(value, _Storage):
                 return None
             label, (shape, dtype) = value.tensor.label, value.tensor.info
-            if dtype not in STORAGES:
+            if dtype not in _WRITTEN:
                 raise Error(f"{label} would be {dtype_name(dtype)}: convert with a dtype.")
             tensors.append(value.tensor)
-            kind, record = getattr(torch, STORAGES[dtype]), str(len(tensors) - 1)
+            kind, record = getattr(torch, _WRITTEN[dtype]), str(len(tensors) - 1)
             return "storage", kind, record, "cpu", math.prod(shape)
 
     Pickler(stream, _PROTOCOL).dump(value)

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 _SIZES = {"heads": "heads", "kv_heads": "KV heads", "head_dim": "head size", "ffn": "MLP's width"}
 _ADDITIONS = {
     "head_gate": "it gates each attention head by one number",
+    "lightning_qkv": "some of its layers have lightning attention",
     "layer_scale": "it scales each layer's output",
     "layer_input_gate": "it has an embedding for each layer",
     "relative_logits": "it has relative positions and convolutions, and mixes earlier outputs",

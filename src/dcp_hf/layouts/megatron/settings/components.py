@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from dcp_hf.layouts.megatron.settings import activations, added_fields, mamba
+from dcp_hf.layouts.megatron.settings.mechanisms import MECHANISMS
 from dcp_hf.layouts.megatron.settings.rope import Rope, yarn_scale
 from dcp_hf.layouts.megatron.settings.translation import LATENT_EPSILON, Translation
 
@@ -35,7 +36,8 @@ def _norm(values: Values) -> Fields:
 
 def _norm_fields(form: Values, translation: Translation) -> Iterator[Fields]:
     epsilon = form["layernorm_epsilon"]
-    if isinstance(epsilon, float) and not (translation.latent and epsilon > LATENT_EPSILON):
+    fixed = translation.fixes_latent_epsilon
+    if isinstance(epsilon, float) and not (fixed and epsilon > LATENT_EPSILON):
         yield {"rms_norm_eps": epsilon}
 
 
@@ -98,6 +100,8 @@ def _router_fields(form: Values, translation: Translation) -> Iterator[Fields]:
 
 
 def _rope(values: Values) -> Fields:
+    if "csa_compress_ratios" in values:
+        return {}  # Compressed attention has RoPEs of its own.
     form: Fields = {"rope": Rope.of(values), "mrope_section": values.get("mrope_section")}
     if "qk_pos_emb_head_dim" in values:
         # YaRN sets the softmax scale of latent attention.
@@ -237,6 +241,7 @@ COMPONENTS = {
     "window": Component(_window, _window_fields),
     "softmax": Component(_softmax, _softmax_fields),
     "scales": Component(_scales),
+    **{name: Component(each.canonical, each.proposals) for name, each in MECHANISMS.items()},
     "mamba": Component(mamba.canonical),
     "added fields": Component(
         added_fields.canonical,

@@ -12,6 +12,7 @@ import torch
 
 from dcp_hf.layouts.megatron.settings import activations, added_fields, mamba, rope
 from dcp_hf.layouts.megatron.settings.live_layers import LayerSettings, read_layers
+from dcp_hf.layouts.megatron.settings.mechanisms import MECHANISMS
 from dcp_hf.layouts.megatron.settings.rope import LLAMA3
 
 STOCK_PACKAGES = ("megatron.core.", "transformer_engine.")
@@ -31,6 +32,7 @@ FIELDS = {
     "softmax": ("softmax_scale", "softmax_type", "attn_logit_softcapping", "dsa_indexer_topk"),
     "rotated": ("no_rope_freq",),
     "mamba": mamba.FIELDS,
+    **{name: mechanism.fields for name, mechanism in MECHANISMS.items()},
     "scales": ("use_mup", "mup_embedding_mult", "mup_output_mult"),
 }
 _YARN = ("original_max_position_embeddings", "beta_fast", "beta_slow")
@@ -134,6 +136,13 @@ class _SettingsReader:
                 self.stock.add("indexer")
         self._read_attention(attentions)
         self._read_rope(models[0], attentions, [*models, *decoders, *layers, *attentions])
+        for name, mechanism in MECHANISMS.items():
+            found = filter(_derives_from_stock, mechanism.modules(layers))
+            if modules := list(found):
+                self.values |= mechanism.read(modules, models[0])
+                self.stock |= {name} if all(_is_stock(m, "forward") for m in modules) else set()
+            else:
+                self.absent.add(name)
 
     def _take_if_stock(self, component: str, modules: Sequence[Any], *methods: str) -> list[Any]:
         """Takes a component's fields, unless all of its modules are the caller's own.

@@ -13,6 +13,7 @@ from dcp_hf.families import Architecture, registry, require_architecture
 from dcp_hf.families.family import EXPERT_MLP, MLP, QKV, SHARED_MLP, LayerTest, never
 from dcp_hf.layouts.megatron.settings import added_fields, mamba
 from dcp_hf.layouts.megatron.settings.by_layer import lacking_in_stock
+from dcp_hf.layouts.megatron.settings.mechanisms import MECHANISMS
 from dcp_hf.layouts.megatron.settings.rope import LLAMA3
 from dcp_hf.model_config import Config
 
@@ -24,8 +25,13 @@ _OPTIONAL = (
     *("partial_rotary_factor", "rotary_dim", "query_pre_attn_scalar", "hidden_activation"),
     *("scoring_func", "norm_topk_prob", "routed_scaling_factor", "n_group", "topk_group"),
     *("topk_method", "use_qk_norm", "attention_chunk_size", "attn_temperature_tuning"),
-    *("glu_offset", "swiglu_alpha", "weigh_expert_inputs"),
+    *("glu_offset", "swiglu_alpha", "weigh_expert_inputs", "latent_norms_alike"),
 )
+
+
+_LIMITS_AFTER_ACTIVATION = ("expert_swiglu_limit_list", "share_expert_swiglu_limit_list")
+# With these functions an expert's score does not depend on the others', as it does with softmax.
+SEPARATE_SCORES = ("sigmoid", "sqrtsoftplus")
 
 
 class Mismatch(NamedTuple):
@@ -47,7 +53,7 @@ class Translation:
         config: The language model's settings, without those that its family does not read.
         attention: The roles of each layer's attention.
         roles: The roles of all layers' attention together.
-        latent: Whether the model has multi-head latent attention.
+        latent: Whether the model has multi-head latent attention, or compressed attention.
         mlps: The roles of each layer's MLP or experts.
         paired: Whether every layer has both an attention and an MLP.
         hybrid: Whether megatron-core builds it as a `HybridModel`, and not as a `GPTModel`.
@@ -71,10 +77,12 @@ class Translation:
         layers = range(self.sizes.layers)
         self.attention = [self.family.attention(self.sizes, layer) for layer in layers]
         self.roles = {role for roles in self.attention for role in roles}
-        self.latent = "kv_down" in self.roles
+        self.latent = not self.roles.isdisjoint({"kv_down", "kv"})
         self.mlps = [self.family.mlp_roles(self.sizes, layer) for layer in layers]
         self.paired = all(self.attention) and all(self.mlps)
-        self.hybrid = not self.paired
+        self.hybrid = not self.paired or any(
+            each.role in self.family.roles for each in MECHANISMS.values()
+        )
         self.fields: dict[str, Any] = {}
         self.attributes: dict[str, Any] = {}
         self.arguments: dict[str, Any] = {}
@@ -86,6 +94,16 @@ class Translation:
     def values(self) -> dict[str, Any]:
         """All the settings together, under megatron-core's names."""
         return self.fields | self.attributes | self.arguments | self.implied
+
+    @property
+    def fixes_latent_epsilon(self) -> bool:
+        """Whether the norms inside latent attention have an epsilon other than `rms_norm_eps`."""
+        return self.latent and not self.config.get("latent_norms_alike")
+
+    @property
+    def shares_indexers(self) -> bool:
+        """Whether some layers with latent attention reuse the choice of another layer's indexer."""
+        return len({"index_q" in roles for roles in self.attention if "kv_down" in roles}) > 1
 
     def by_layer(self, test: LayerTest) -> list[int]:
         """Returns 1 for each layer that passes the test, and 0 for each other."""
@@ -121,10 +139,13 @@ class Translation:
             fields["attention_output_gate"] = True
         if "sinks" in roles:
             fields["softmax_type"] = "learnable"
-        if "delta_q" in roles:
+        if "delta_alpha" in roles:
             fields |= {
                 "experimental_attention_variant": "gated_delta_net",
                 "linear_attention_freq": [int("delta_q" in each) for each in self.attention],
+            }
+        if "delta_q" in roles:
+            fields |= {
                 "linear_conv_kernel_dim": sizes.kernel,
                 "linear_key_head_dim": sizes.key_dim,
                 "linear_value_head_dim": sizes.value_dim,
@@ -158,13 +179,14 @@ class Translation:
             "dsa_indexer_topk": self.number("index_topk"),
             "dsa_indexer_loss_coeff": 0.0,
         }
-        if not all("index_q" in roles for roles in self.attention):
+        if self.shares_indexers:
             self._mismatch("some of its layers reuse another layer's indexer")
         text = (
             "its indexer takes the normalized query, so the layer spec needs a q_layernorm of its "
             "own; megatron-core 0.16's folds that norm into linear_q_up_proj"
         )
-        self._caveat(text, "indexer")
+        if not self.hybrid:
+            self._caveat(text, "indexer")
 
     def _add_attention_mismatches(self) -> None:
         config = self.config
@@ -198,7 +220,7 @@ class Translation:
             "layernorm_epsilon": self.number("rms_norm_eps"),
             "layernorm_zero_centered_gamma": self.family.centred("attention_norm"),
         }
-        if self.latent and (self.fields["layernorm_epsilon"] or 0) > LATENT_EPSILON:
+        if self.fixes_latent_epsilon and (self.fields["layernorm_epsilon"] or 0) > LATENT_EPSILON:
             self._mismatch("its latent norms have an epsilon of 1e-6, and not rms_norm_eps")
         if "post_attention_norm" in self.family.norms:
             self._mismatch("a norm follows its attention, and another its MLP")
@@ -211,14 +233,17 @@ class Translation:
         dense = not all(self.by_layer(self.family.routed))
         self.fields |= {
             "ffn_hidden_size": self.sizes.ffn if dense else self.sizes.expert_ffn,
-            "gated_linear_unit": "gate" in self.family.roles,
+            "gated_linear_unit": not self.family.roles.keys().isdisjoint({"gate", "expert_gate"}),
             "activation_func": name,
             "hidden_dropout": 0.0,
         }
         if offset := self.number("glu_offset"):
-            limit = self.number("swiglu_limit")
-            self.fields |= {"glu_linear_offset": offset, "activation_func_clamp_value": limit}
-        if "delta_q" in self.roles and name not in ("silu", "swish"):
+            self.fields["glu_linear_offset"] = offset
+        if offset or "swiglu_limit" in self.family.defaults:
+            self.fields["activation_func_clamp_value"] = self.number("swiglu_limit")
+        if any(any(self.sizes.listed(key) or ()) for key in _LIMITS_AFTER_ACTIVATION):
+            self._mismatch("some of its MLPs clamp their gates after the activation", "mlp")
+        if "delta_alpha" in self.roles and name not in ("silu", "swish"):
             self._mismatch("its Gated DeltaNet gates by SiLU, and not by hidden_act", "mlp")
         if self.number("swiglu_alpha") not in (None, 1.702):
             self._mismatch("its swiglu_alpha is not 1.702", "mlp")
@@ -242,17 +267,18 @@ class Translation:
             return
         beside = self.family.beside_experts(sizes)
         shared_width = sizes.shared_ffn if "shared_up" in beside else None
-        sigmoid = config.get("scoring_func") == "sigmoid"
+        separate = config.get("scoring_func") in SEPARATE_SCORES
+        scores = config["scoring_func"] if separate else "softmax"
         normalized = bool(config.get("norm_topk_prob"))
         self.fields |= {
             "num_moe_experts": sizes.experts,
             "moe_ffn_hidden_size": sizes.expert_ffn,
             "moe_layer_freq": 1 if all(routed) else routed,
             "moe_router_topk": sizes.chosen,
-            "moe_router_score_function": "sigmoid" if sigmoid else "softmax",
-            "moe_router_pre_softmax": not sigmoid and not normalized,
+            "moe_router_score_function": scores,
+            "moe_router_pre_softmax": not separate and not normalized,
             "moe_router_topk_scaling_factor": self.number("routed_scaling_factor"),
-            "moe_router_enable_expert_bias": "router_bias" in beside and sigmoid,
+            "moe_router_enable_expert_bias": "router_bias" in beside and separate,
             "moe_shared_expert_intermediate_size": shared_width,
             "moe_shared_expert_gate": "shared_router" in beside,
             "moe_apply_probs_on_input": bool(config.get("weigh_expert_inputs")),
@@ -262,11 +288,15 @@ class Translation:
         if "router_bias" in beside:
             # The bias moves in steps that bf16 scores would not show.
             self.fields["moe_router_dtype"] = "fp32"
-            if not sigmoid:
+            if not separate:
                 self._mismatch("its router adds a bias to softmax scores")
-        # Megatron divides sigmoid scores by their sum if and only if several experts are chosen.
-        if sigmoid and normalized != (sizes.chosen > 1):
-            self._mismatch(f"its sigmoid router has norm_topk_prob={normalized}", "router")
+        # Megatron divides separate scores by their sum if and only if several experts are chosen.
+        if separate and normalized != (sizes.chosen > 1):
+            self._mismatch(f"its {scores} router has norm_topk_prob={normalized}", "router")
+        if count := sum(hashed := self.by_layer(self.family.hashed)):
+            self.fields |= {"moe_num_hash_layers": count, "hash_moe_vocab_size": sizes.vocab}
+            if not all(hashed[:count]):
+                self._mismatch("its layers that route by token are not the first ones")
 
         groups, kept = self.number("n_group"), self.number("topk_group")
         if groups and kept and kept < groups and config.get("topk_method") != "greedy":
@@ -280,6 +310,8 @@ class Translation:
 
     def add_rope(self) -> None:
         """Translates `rope_parameters`, or the older `rope_scaling` and `rope_theta`."""
+        if "kv" in self.roles:
+            return  # Compressed attention has RoPEs of its own.
         if self.family.rotated is never:
             self.arguments["position_embedding_type"] = "none"
             self.implied["rotary_base"] = 10_000
@@ -407,6 +439,13 @@ class Translation:
             self.fields["mrope_section"] = list(sections)
             self.arguments["position_embedding_type"] = "mrope"
 
+    def add_mechanisms(self) -> None:
+        """Translates the mechanisms that have a file in `mechanisms/`."""
+        for name, mechanism in MECHANISMS.items():
+            if mechanism.role in self.family.roles:
+                mechanism.translate(self)
+                self.mismatches += (Mismatch(text, name) for text in mechanism.lacking(self))
+
     def _mismatch(self, text: str, component: str | None = None) -> None:
         self.mismatches.append(Mismatch(text, component))
 
@@ -431,5 +470,6 @@ def translate(config: Config) -> Translation:
     result.add_biases()
     result.add_routing()
     result.add_rope()
+    result.add_mechanisms()
     result.mismatches += map(Mismatch, lacking_in_stock(result))
     return result

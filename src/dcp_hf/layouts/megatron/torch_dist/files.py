@@ -180,12 +180,15 @@ class TorchDist(Framework):
         """Cuts every tensor into chunks of whole rows."""
         tensors: list[tuple[ShardedKey, Shape]] = []
         dtypes: dict[str, torch.dtype] = {}
+        tables = self.source.architecture.routing_tables()
         for key in (key for key in self._keys if not key.is_object):
             entry = self._entry(key.name)
             tensors.append((key, entry.shape))
             # A key has one dtype for all the tensors that it fuses and stacks.
             for stored in entry.expr.sources():
-                if (dtype := self.source.entry(stored).dtype) not in STORAGES:
+                if stored.name in tables:
+                    dtype = torch.int64
+                elif (dtype := self.source.entry(stored).dtype) not in STORAGES:
                     raise Error(
                         f"{stored.name} is {dtype_name(dtype)}, and has no scales in a known "
                         "format: fetch the checkpoint again."

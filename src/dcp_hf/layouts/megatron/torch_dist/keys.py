@@ -8,11 +8,12 @@ from dcp_hf.families import Architecture, Family, Place
 from dcp_hf.families.family import MLP
 from dcp_hf.layouts.megatron import hybrid
 from dcp_hf.layouts.megatron.arrangements import RowOrder
+from dcp_hf.layouts.megatron.modules import hyper_connections
 from dcp_hf.layouts.megatron.modules.gpt import MTP_LAYER
 from dcp_hf.layouts.megatron.modules.rule import EXPERTS, Rule
 from dcp_hf.layouts.megatron.rules import EMBEDDING, FINAL_NORM, HEAD, STOCK_RULES, layer_rules
 from dcp_hf.layouts.megatron.settings.by_layer import lacking_in_stock
-from dcp_hf.layouts.megatron.settings.translation import Translation
+from dcp_hf.layouts.megatron.settings.translation import SEPARATE_SCORES, Translation
 from dcp_hf.layouts.megatron.torch_dist.options import (
     INDEXER_ORDERS,
     TRANSFORMER_ENGINE,
@@ -58,6 +59,7 @@ class ShardedKeys:
         self._uses_te = options.transformer_impl == TRANSFORMER_ENGINE
         # From 0.19 the indexer is given the normalized query, so that norm is a module again.
         self._folds_latent_norms = self._uses_te and options.indexer_rope in (None, "last")
+        self._folds_latent_norms &= not model.hybrid
         self._routed = model.by_layer(model.family.routed)
         self._biased = model.family.biased(model.sizes)
         # For families that start with dense layers, Megatron-Bridge and ms-swift list the layers
@@ -101,20 +103,31 @@ class ShardedKeys:
             yield from self._layer(ShardedKey(prefix, prefix) if self.numbered else stacked, layer)
         # If Transformer Engine is installed, the final norm may be its class whatever the spec.
         names = [FINAL_NORM, FINAL_NORM.replace("weight", _EXTRA_STATE)]
+        names += (rule.name for rule in self._usable(hyper_connections.MODEL))
         # Only a `GPTModel` drops this from its sharded state dict.
         names += [HEAD.replace("weight", _EXTRA_STATE)] * self._model.hybrid
         yield from (ShardedKey(name, name) for name in (*names, *(() if self._tied else [HEAD])))
         span = self._mtp_span
         for first in range(0, self._mtp_layers * span, span):
-            for rule in MTP_LAYER:
+            for rule in self._around_mtp():
                 prefix = f"mtp.layers.{first + (span - 1) * ('mtp_final_norm' in rule.roles)}."
                 names = [prefix + name for name in self._names_in_module(rule, ["weight"])]
                 yield from (ShardedKey(name, name) for name in names)
             inner = "mtp_model_layer" if self._model.hybrid else "transformer_layer"
             for layer in range(first, first + span):
                 prefix = f"mtp.layers.{layer}.{inner}."
-                like = layers - 1 if self._model.paired else layers + layer
+                like = layers + layer if self._model.hybrid else layers - 1
                 yield from self._layer(ShardedKey(prefix, prefix), like)
+
+    def _usable(self, rules: Sequence[Rule]) -> list[Rule]:
+        return [rule for rule in rules if self._model.family.roles.keys() >= set(rule.required)]
+
+    def _around_mtp(self) -> Sequence[Rule]:
+        """Returns the modules that an MTP layer has around its decoder layer."""
+        if "attention_mix" not in self._model.family.roles:
+            return MTP_LAYER
+        norms = (rule for rule in MTP_LAYER if rule.is_norm)
+        return [*norms, *self._usable(hyper_connections.MTP_LAYER)]
 
     def _layer(self, prefix: ShardedKey, layer: int) -> Iterator[ShardedKey]:
         """Yields the keys under `prefix` of a layer that has the modules of the layer `layer`."""
@@ -170,16 +183,16 @@ class ShardedKeys:
     def _missing_modules(self) -> Iterator[str]:
         """Describes each feature of the model for which megatron-core has no module."""
         model, family, sizes = self._model, self._model.family, self._model.sizes
-        if len(family.norms) > 2:
+        if len([role for role in family.norms if role.endswith("norm")]) > 2:
             yield "it has more than two norms in a layer"
         elif "post_attention_norm" in family.norms:
             yield "its norms follow its attention and its MLP"
         if "k_norm" in model.roles and family.roles["q_norm"].shape(sizes) != (sizes.head_dim,):
             yield "its query and key norms span all heads"
-        if len({"index_q" in roles for roles in model.attention}) > 1:
+        if model.shares_indexers:
             yield "some of its layers reuse another layer's indexer"
         has_router_bias = any(self._routed) and "router_bias" in family.beside_experts(sizes)
-        if has_router_bias and model.config.get("scoring_func") != "sigmoid":
+        if has_router_bias and model.config.get("scoring_func") not in SEPARATE_SCORES:
             yield "its router adds a bias to softmax scores"
         if any({"q", "mamba_x"} <= set(roles) for roles in model.attention):
             yield "its layers have attention and a Mamba mixer side by side"
@@ -192,11 +205,15 @@ class ShardedKeys:
 
 
 def mtp_layers_in(architecture: Architecture, names: Container[str]) -> int:
-    """Counts the stored MTP layers. Some configs count layers that are absent, and some none."""
-    count = 0
+    """Counts the stored MTP layers. Some configs count layers that are absent, and some none.
+
+    If the model has hyper-connections, so do megatron-core's MTP layers, and only such ones count.
+    """
+    family, count = architecture.family, 0
+    role = "attention_mix" if "attention_mix" in family.roles else family.norms[0]
     while True:
         first = count * architecture.mtp_span
-        name = architecture.name(architecture.family.norms[0], Place(layer=first, stack="mtp"))
+        name = architecture.name(role, Place(layer=first, stack="mtp"))
         place = architecture.place_of(name)
         if name not in names or not place or place.stack != "mtp":
             return count
@@ -205,7 +222,9 @@ def mtp_layers_in(architecture: Architecture, names: Container[str]) -> int:
 
 def stock_row_order(family: Family, indexer_rope: str | None) -> RowOrder:
     """Returns the row order of megatron-core's own modules, given the option `indexer_rope`."""
-    if "index_q" in family.roles and indexer_rope is None:
+    # A pooled indexer has no rotary rows.
+    rotates = "index_q" in family.roles and "index_pool_gate" not in family.roles
+    if rotates and indexer_rope is None:
         raise Error(
             "Releases of megatron-core order an indexer's rows differently. Give indexer_rope: "
             "'last' up to 0.18; after that 'first', or 'first-interleaved' if the model sets "
