@@ -125,7 +125,7 @@ def test_ranks_that_cut_groups_agree_on_which_keep_their_scales(kind, seed, tmp_
         modelopt_int4(folder, seed) if kind == "modelopt" else one_weight(folder, kind, seed=seed)
     )
     trained = {"a.weight": state["a.weight"].clone()}
-    trained["a.weight"][::2, chance.randrange(32) :: 37] += 0.2
+    trained["a.weight"][::2, chance.randrange(32) :: 37] *= -0.77
     boxes, options = cut_at_random(state, 3, chance), {"source": source, "quantize": "source"}
 
     save(trained, tmp_path / "alone", **options)
