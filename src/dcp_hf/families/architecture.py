@@ -322,7 +322,11 @@ class Architecture:
         for module, tower in self.family.towers.items():
             prefixes = self.tower_prefixes(module)
             expected = not tower.switch or self.sizes.whole.get(tower.switch, True)
-            if expected and not any(name.startswith(prefixes) for name in self._names):
+            if (
+                tower.required
+                and expected
+                and not any(name.startswith(prefixes) for name in self._names)
+            ):
                 yield prefixes[-1] + "*"
 
     def _roles_in(self, layer: int) -> Iterator[tuple[str, int | None]]:

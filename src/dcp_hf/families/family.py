@@ -155,7 +155,10 @@ class Tower(NamedTuple):
     switch: str | None = None
     # Where transformers' module names a tensor otherwise than the files do, the regular expressions
     # and replacements that give its stored name. They apply in turn, to what follows the prefix.
+    # If they give `q_proj`, `k_proj` and `v_proj` one name with "qkv" in it, those are its thirds.
     renames: tuple[tuple[str, str], ...] = ()
+    # Whether every model has it, unless `switch` says otherwise.
+    required: bool = True
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""This module declares Nemotron-H, which Nemotron 3 also is, and the multimodal models around it.
+"""This module declares Nemotron-H, which is also the type of the Nemotron 3 models.
 
 Each of its layers is a norm and one `mixer`: Mamba-2, attention, an MLP or a mixture of experts.
 """
@@ -13,7 +13,6 @@ from dcp_hf.families.building_blocks import (
     STRICT_KV_HEADS,
     Roles,
     mtp_roles,
-    multimodal,
     norm,
     one_of,
     router,
@@ -25,15 +24,14 @@ from dcp_hf.families.family import (
     MAMBA_INPUTS,
     QKVO,
     Prefixes,
-    Tower,
     Weight,
     never,
     roles_if,
 )
-from dcp_hf.families.mamba import MAMBA, head_scalars, mamba_mixer
+from dcp_hf.families.mamba import MAMBA, mamba_mixer
 from dcp_hf.model_config import Size, Sizes, setting
 
-_MIXER = "{block}mixer."
+MIXER = "{block}mixer."
 _LATENT = ("latent_down", "latent_up")
 # Configs give the kinds of layers as a list of names, or as a string of these symbols.
 _SYMBOLS = {
@@ -74,14 +72,15 @@ def _ungated_mlp(
     hidden: Size = lambda s: s.hidden,
     **options: Any,
 ) -> Roles:
-    up, down = (_MIXER + name for name in names)
+    up, down = (MIXER + name for name in names)
     return {
         f"{role_prefix}up": Weight(up, lambda s: (width(s), hidden(s)), **options),
         f"{role_prefix}down": Weight(down, lambda s: (hidden(s), width(s)), **options),
     }
 
 
-def _experts(up: str, down: str, **options: Any) -> Roles:
+def ungated_experts(up: str, down: str, **options: Any) -> Roles:
+    """Returns the roles of the routed experts, given their tensors' names after `experts.`."""
     names = ("experts." + up, "experts." + down)
     return _ungated_mlp(
         "expert_", names, lambda s: s.expert_ffn, lambda s: s.expert_hidden, **options
@@ -89,9 +88,9 @@ def _experts(up: str, down: str, **options: Any) -> Roles:
 
 
 _MODULES = ("up_proj.{param}", "down_proj.{param}")
-_EXPERTS = one_of(
-    _experts(*("{expert}." + name for name in _MODULES)),
-    _experts("up_proj", "down_proj", stacked=True),
+EXPERTS = one_of(
+    ungated_experts(*("{expert}." + name for name in _MODULES)),
+    ungated_experts("up_proj", "down_proj", stacked=True),
 )
 _EMBEDDING = LLAMA.roles["embedding"]
 
@@ -125,22 +124,22 @@ NEMOTRON_H = _HEADS_ONLY.derive(
         ),
         "final_norm": norm("{base}norm_f"),
         **dict.fromkeys(("attention_norm", "mlp_norm"), norm("{block}norm")),
-        **{r: replace(LLAMA.roles[r], name=_MIXER + r + "_proj.{param}") for r in QKVO},
-        **mamba_mixer(_MIXER),
+        **{r: replace(LLAMA.roles[r], name=MIXER + r + "_proj.{param}") for r in QKVO},
+        **mamba_mixer(MIXER),
         **_ungated_mlp("", _MODULES, lambda s: s.ffn),
-        **router(_MIXER + "gate"),
-        **router_bias(_MIXER + "gate"),
-        **_EXPERTS,
+        **router(MIXER + "gate"),
+        **router_bias(MIXER + "gate"),
+        **EXPERTS,
         **_ungated_mlp(
             "shared_",
             ("shared_experts.up_proj.{param}", "shared_experts.down_proj.{param}"),
             lambda s: s.shared_ffn,
         ),
         "latent_down": Weight(
-            _MIXER + "fc1_latent_proj.{param}", lambda s: (s.expert_hidden, s.hidden)
+            MIXER + "fc1_latent_proj.{param}", lambda s: (s.expert_hidden, s.hidden)
         ),
         "latent_up": Weight(
-            _MIXER + "fc2_latent_proj.{param}", lambda s: (s.hidden, s.expert_hidden)
+            MIXER + "fc2_latent_proj.{param}", lambda s: (s.hidden, s.expert_hidden)
         ),
         **mtp_roles("{block}enorm", "{block}hnorm", "{block}eh_proj", "{block}final_layernorm"),
     },
@@ -182,38 +181,4 @@ NEMOTRON_H = _HEADS_ONLY.derive(
         use_bias=(*MAMBA_INPUTS, "mamba_out"),
         mlp_bias=("up", "down", "shared_up", "shared_down", *_LATENT),
     ),
-)
-
-NEMOTRON_H_OMNI = multimodal(
-    NEMOTRON_H,
-    "nemotron_h_omni",
-    "NemotronH_Omni_Reasoning_V3",
-    generator="NemotronH_Omni_Reasoning_V3",
-    prefixes=tuple(
-        Prefixes(f"language_model.{body}.", top="language_model.") for body in ("backbone", "model")
-    ),
-    towers={
-        "vision_model": Tower(("vision_model.",)),
-        "multi_modal_projector": Tower(("multi_modal_projector.", "mlp1.")),
-    },
-    # Only some of the models have these.
-    optional=("sound_encoder.*", "sound_projection.*", "vision_projector.*"),
-)
-
-# This is Nemotron 3.5 Transcribe, in the form in which NeMo exports it.
-NEMO_SPEECHLM = multimodal(
-    NEMOTRON_H,
-    "nemo_speechlm",
-    "Nemotron3_5Transcribe",
-    roles={
-        **{role: LLAMA.roles[role] for role in ("embedding", "final_norm")},
-        **one_of(head_scalars(_MIXER + "_fp32_params."), head_scalars(_MIXER)),
-        **one_of(
-            _experts("gate_and_up_projs", "down_projs", stacked=True, transposed=True), _EXPERTS
-        ),
-    },
-    prefixes=(Prefixes("llm.model.", top="llm."),),
-    towers={"perception": Tower(("perception.",))},
-    optional=("ctc_timestamp.*", "*._extra_state"),
-    fp32=(*LLAMA.fp32, "*._fp32_params.*", "perception.*"),
 )

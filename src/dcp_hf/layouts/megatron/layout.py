@@ -21,6 +21,7 @@ from dcp_hf.pieces import Expr, Shape, Stored
 _MEGATRON_MODULES = ("embedding.", "decoder.", "mtp.", "output_layer.", "vision_model.decoder.")
 # Megatron-Bridge has its own names for some towers.
 _BRIDGE_TOWERS = {"vision_model": "visual", "audio_model": "audio_tower", "vision": "vision_tower"}
+_QKV = re.compile(r"\.([qkv])_proj\.")
 # The order of a tensor's rows never changes which stored tensors they come from.
 _ANY_ROW_ORDER = RowOrder(False, False, (True, True))
 
@@ -160,6 +161,10 @@ class MegatronLayout(PlainLayout):
     def _bind_without_rule(self, name: str) -> Binding | None:
         is_megatrons = within_model(name).startswith(_MEGATRON_MODULES)
         stored = None if is_megatrons else self._towers.stored_name(name)
+        if stored and "qkv" in stored and name in self._shapes and (part := _QKV.search(name)):
+            rows, *others = self._shapes[name]
+            fused = Stored(stored, (3 * rows, *others))
+            return Binding(fused.narrow(0, "qkv".index(part[1]) * rows, rows))
         if stored and stored not in self.catalog.names and name in self._shapes:
             return Binding(Stored(stored, self._shapes[name]))
         return super().bind(stored or name)

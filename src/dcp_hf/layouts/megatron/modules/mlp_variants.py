@@ -9,3 +9,4 @@ STOCK_LAYER = LAYER = (
     linear("mlp.fc1_latent_proj", "latent_down"),
     linear("mlp.fc2_latent_proj", "latent_up"),
 )
+TOWER_LAYER = (linear("mlp.linear_fc1", "tower_up", tp_dim=0, folded_norm="tower_mlp_norm"),)
