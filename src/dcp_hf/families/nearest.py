@@ -31,7 +31,7 @@ _COMMON_KEYS = re.compile(
     r"_.*|.*_token_(ids?|index)|.*_dropout|.*_version|.*dtype|.*_aux_loss_coef|output_.*|"
     r"architectures|auto_map|model_type|initializer_range|use_cache|pretraining_tp|id2label|"
     r"label2id|quantization_config|tie_word_embeddings|max_position_embeddings|rope_parameters|"
-    r"rope_scaling|rope_theta|layer_types"
+    r"rope_scaling|rope_theta|layer_types|return_dict|is_encoder_decoder|chunk_size_feed_forward"
 )
 # A family's functions may fail in any of these ways on a config that is not meant for them.
 _MISREAD = (Error, ArithmeticError, AttributeError, LookupError, TypeError, ValueError)
