@@ -75,6 +75,10 @@ class _Finder(importlib.abc.MetaPathFinder, importlib.abc.Loader):
 engine_layers.install()
 torch.empty_like = cpu_training._on_cpu(torch.empty_like)
 torch.nn.Module.cuda = lambda module, *_, **__: module
+_to = torch.nn.Module.to
+torch.nn.Module.to = lambda module, *arguments, **options: (
+    module if options.get("device") == "cuda" else _to(module, *arguments, **options)
+)
 torch.cuda.Stream = MagicMock()
 torch.cuda.get_device_properties = lambda *_: types.SimpleNamespace(major=9, minor=0)
 torch.cuda.get_rng_state = lambda *_: torch.get_rng_state()

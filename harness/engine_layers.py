@@ -100,6 +100,9 @@ for _name, _kind in reversed(_REPLACEMENTS.items()):
 
 
 def install():
+    if engine.TENorm is not _Norm:
+        # A dataclass may hold this as a default.
+        engine.TENorm.__new__ = lambda _, *arguments, **options: _Norm(*arguments, **options)
     require = getattr(backends, "require", object())
     for name, module in list(sys.modules.items()):
         if name.startswith("megatron."):

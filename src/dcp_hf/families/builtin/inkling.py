@@ -148,6 +148,7 @@ INKLING2 = LLAMA.derive(
         "kernel": _size("conv_kernel_size"),
         "experts": _size("n_routed_experts"),
         "expert_ffn": _size("moe_intermediate_size"),
+        "ffn": lambda s: s.expert_ffn,
     },
     roles=_ROLES,
     # The releases quantize only the experts.
