@@ -120,6 +120,9 @@ def _with_converters(checkpoint, foreign, quantized, root):
 
     bridge.load_weights(chunks, quantized, converter=doubled)
     bridge.save_weights(chunks, root / "doubled")
+    # A rank ends without running exit handlers, and the tracebacks above still refer to readers.
+    del bridge, chunks
+    gc.collect()
 
 
 def test_converters_rename_drop_and_change_tensors(saved, tmp_path):

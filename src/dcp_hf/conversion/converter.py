@@ -5,39 +5,37 @@ renames stays where it is. One that it changes is appended to a temporary file, 
 is in memory at a time. The result is an ordinary `Checkpoint`, which ranks read in shards.
 """
 
-import shutil
-import tempfile
-import weakref
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable
 from datetime import timedelta
-from functools import cache, cached_property, partial
+from functools import cache, partial
 from pathlib import Path
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
 from torch.utils._pytree import tree_map_only
 
-from dcp_hf.catalog import Catalog, TensorInfo
+from dcp_hf.catalog import TensorInfo
 from dcp_hf.collectives.ranks import Ranks
+from dcp_hf.conversion.derived import (
+    Changed,
+    EditedCheckpoint,
+    Edits,
+    bytes_of,
+    read_whole,
+    temporary_file,
+)
 from dcp_hf.dcp.reader import HFReader
-from dcp_hf.engine.buffers import CACHE_LINE
-from dcp_hf.engine.read import TensorReader, flat_copies
 from dcp_hf.engine.ties import same_bytes
 from dcp_hf.errors import Error
 from dcp_hf.pieces import Stored
 from dcp_hf.saving.rank import host_id
 from dcp_hf.storage.checkpoint import Checkpoint
-from dcp_hf.storage.checksums import FileSums
-from dcp_hf.storage.files import LocalPath, StorePath
-from dcp_hf.storage.header import Chunk, check_storable
-from dcp_hf.storage.side_files.search import SideFile
-from dcp_hf.tensors.local import LocalTensors
+from dcp_hf.storage.header import check_storable
 
 # A converter returns a tensor's new name and value, or None to drop it.
 Converter = Callable[[str, Any], tuple[str, Any] | None]
 
-_CHANGED_FILE = "changed"
 # The other ranks wait while one runs the converter over what may be a terabyte.
 _TIMEOUT = timedelta(days=1)
 
@@ -85,85 +83,6 @@ class LazyTensor(torch.Tensor):
         raise Error(f"{func} needs the tensor's values: give it the result of load().")
 
 
-class _Conversion(NamedTuple):
-    """A `_Conversion` is what a converter has made of a checkpoint."""
-
-    # The temporary file of the changed tensors.
-    path: Path
-    # For each new name, the old one if the tensor is unchanged, and otherwise its place in `path`.
-    tensors: dict[str, str | tuple[int, TensorInfo]]
-
-
-class ConvertedCheckpoint(Checkpoint):
-    """A `ConvertedCheckpoint` has a converter's tensors, and `base`'s config and side files."""
-
-    def __init__(self, base: Checkpoint, conversion: _Conversion) -> None:
-        super().__init__("")
-        self._unconverted, self._changed_path = base, LocalPath(conversion.path)
-        self.source, self.config, self.stored_config = base.source, base.config, base.stored_config
-        self.signature, self.weight_files, self.sums = base.signature, base.weight_files, base.sums
-        self.names = dict.fromkeys(conversion.tensors, ())
-        with self._changed_path.open_ranges() as (_, file):
-            pass
-        tensors = conversion.tensors.items()
-        self._old_names = {name: old for name, old in tensors if isinstance(old, str)}
-        self._changed = {
-            n: Chunk(file, at[0], *at[1]) for n, at in tensors if isinstance(at, tuple)
-        }
-
-    @property
-    def version(self) -> str:
-        return self._unconverted.version
-
-    @cached_property
-    def cache_key(self) -> object:
-        return None
-
-    @property
-    def interrupted(self) -> bool:
-        return False
-
-    def replaced(self) -> bool:
-        return self._unconverted.replaced()
-
-    def adapted(self) -> Catalog:
-        return self._unconverted.adapted()
-
-    def side_config(self, file: str) -> Mapping[str, Any]:
-        return self._unconverted.side_config(file)
-
-    def side_bytes(self, file: str) -> bytes | None:
-        return self._unconverted.side_bytes(file)
-
-    def side_files(self) -> list[SideFile]:
-        return self._unconverted.side_files()
-
-    def side_folder(self) -> StorePath:
-        return self._unconverted.side_folder()
-
-    def prefetch_headers(self, names: Iterable[str]) -> None:
-        self._unconverted.prefetch_headers(filter(None, map(self._old_names.get, names)))
-
-    def prefetch_sums(self, names: Iterable[str]) -> None:
-        self._unconverted.prefetch_sums(filter(None, map(self._old_names.get, names)))
-
-    def header(self, file: StorePath) -> Mapping[str, Chunk]:
-        return self._changed if file == self._changed_path else self._unconverted.header(file)
-
-    def sums_of(self, file: StorePath) -> FileSums | None:
-        return None if file == self._changed_path else self._unconverted.sums_of(file)
-
-    def info(self, name: str) -> TensorInfo:
-        if chunk := self._changed.get(name):
-            return TensorInfo(chunk.shape, chunk.dtype)
-        return self._unconverted.info(self._old_names[name])
-
-    def chunks(self, name: str) -> list[Chunk]:
-        if chunk := self._changed.get(name):
-            return [chunk]
-        return self._unconverted.chunks(self._old_names[name])
-
-
 class ConvertedReader(HFReader):
     """A `ConvertedReader` reads what a converter makes of another reader's checkpoint.
 
@@ -179,20 +98,18 @@ class ConvertedReader(HFReader):
         ranks = waiting_ranks()
         base = ranks.run_step(reader._open)
 
-        def convert() -> _Conversion:
-            folder = tempfile.mkdtemp(prefix="dcp-hf-converter-")
-            self._remove = weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)
+        def convert() -> Edits:
+            path, self._remove = temporary_file(self)
             try:
-                return _convert(base, converter, Path(folder), self.memory_budget, lazy=lazy)
+                return _convert(base, converter, path, self.memory_budget, lazy=lazy)
             except BaseException:
                 self._remove()
                 raise
 
-        def adopt(shared: _Conversion) -> None:
+        def adopt(shared: Edits) -> None:
             # Containers may have one host's name, and temporary folders of their own.
-            self.checkpoint = ConvertedCheckpoint(
-                base, shared if shared.path.exists() else convert()
-            )
+            edits = shared if shared.path.exists() else convert()
+            self.checkpoint = EditedCheckpoint(base, edits, base.config)
 
         first = ranks.plan_on_coordinator(0, host_id(), lambda hosts: list(map(hosts.index, hosts)))
         own = ranks.run_step(lambda: convert() if first == ranks.own else None)
@@ -217,22 +134,6 @@ def _patient_group(world: object) -> Any:
     return dist.new_group(backend="gloo", timeout=_TIMEOUT)
 
 
-def read_whole(checkpoint: Checkpoint, name: str, budget: int) -> torch.Tensor:
-    """Returns one stored tensor, checked against the checkpoint's checksums if it has any."""
-    shape, dtype = checkpoint.info(name)
-    tensor, reader = torch.empty(shape, dtype=dtype, device="cpu"), TensorReader(checkpoint, budget)
-    copies = flat_copies(Stored(name, shape), range(tensor.numel()), None)
-    reader.start_verifying(copies, [name])
-    reader.fill(copies, LocalTensors.wrapping(tensor.view(-1)))
-    reader.finish_verifying()
-    return tensor
-
-
-def bytes_of(tensor: torch.Tensor) -> torch.Tensor:
-    """Returns a tensor's elements in order, as bytes on the host."""
-    return tensor.detach().cpu().contiguous().view(-1).view(torch.uint8)
-
-
 def converted(converter: Converter, name: str, tensor: torch.Tensor) -> tuple[str, Any] | None:
     """Calls the converter, and raises unless it gives None, or a name and some kind of tensor."""
     result: Any = converter(name, tensor)
@@ -248,10 +149,10 @@ def converted(converter: Converter, name: str, tensor: torch.Tensor) -> tuple[st
 
 
 def _convert(
-    base: Checkpoint, converter: Converter, folder: Path, budget: int, *, lazy: bool
-) -> _Conversion:
-    """Calls the converter on every tensor, and writes those that it changes into `folder`."""
-    conversion, origins = _Conversion(folder / _CHANGED_FILE, {}), dict[str, str]()
+    base: Checkpoint, converter: Converter, path: Path, budget: int, *, lazy: bool
+) -> Edits:
+    """Calls the converter on every tensor, and writes those that it changes to `path`."""
+    conversion, origins = Edits(path, {}), dict[str, str]()
     base.prefetch_headers(base.names)
     with conversion.path.open("wb") as file, torch.no_grad():
         for name in base.names:
@@ -266,17 +167,14 @@ def _convert(
                     f"The converter calls both {origins[new]} and {name} {new}: return None for "
                     "the one that is not wanted."
                 )
+            conversion.tensors[new] = Stored(name, base.info(name).shape)
             if value is given and given.tensor is None:
-                conversion.tensors[new] = name
                 continue
             value = value.load() if hasattr(value, "load") else value
             info = TensorInfo(tuple(value.shape), value.dtype)
             check_storable({new: info})
             alike = before is not None and info == base.info(name)
             if alike and before is not None and same_bytes(bytes_of(value), bytes_of(before)):
-                conversion.tensors[new] = name
                 continue
-            file.write(bytes(-file.tell() % CACHE_LINE))
-            conversion.tensors[new] = file.tell(), info
-            file.write(bytes_of(value).numpy().data)
+            conversion.tensors[new] = Changed.appended(file, value)
     return conversion

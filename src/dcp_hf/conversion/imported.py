@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from functools import cached_property, partial
+from functools import partial
 from itertools import islice, product
 from typing import Any
 
@@ -11,6 +11,7 @@ import torch
 
 from dcp_hf import model_config
 from dcp_hf.catalog import FLOATS, TensorInfo, commonest_float
+from dcp_hf.conversion.derived import DerivedCheckpoint
 from dcp_hf.conversion.piece_map import FilePiece, PieceMap
 from dcp_hf.engine.read import scan_reader
 from dcp_hf.engine.samples import summarize_rows
@@ -24,7 +25,7 @@ from dcp_hf.quant.decoded import DequantizedCatalog
 from dcp_hf.quant.schemes import modelopt
 from dcp_hf.quant.schemes.editing import Edit, config_edited, settings_edited
 from dcp_hf.storage.checkpoint import Checkpoint, StoredWindow
-from dcp_hf.storage.files import StorePath, parse_object
+from dcp_hf.storage.files import parse_object
 from dcp_hf.storage.folder import encode_json
 from dcp_hf.storage.header import Chunk
 from dcp_hf.storage.side_files.search import QUANTIZATION_FILES, SideFile
@@ -44,7 +45,7 @@ _DIFFERENT = (
 _SAMPLE, _BATCH = 2048, 256
 
 
-class ImportedCheckpoint(Checkpoint):
+class ImportedCheckpoint(DerivedCheckpoint):
     """An `ImportedCheckpoint` finds each Hugging Face tensor in a framework's files.
 
     If `original` is given, it supplies the side files and the optional parts that the framework
@@ -59,9 +60,8 @@ class ImportedCheckpoint(Checkpoint):
         original: Checkpoint | None = None,
         dtypes: Mapping[str, torch.dtype] | None = None,
     ) -> None:
-        super().__init__("")
+        super().__init__(files, original or files, config)
         piece_map.check(files.folder)
-        self.source, self.config = files.source, config
         self._files, self._original, self._dtypes = files, original, dtypes or {}
         self._shapes = dict(piece_map.shapes)
         self._pieces = {name: list(by_view.values()) for name, by_view in piece_map.pieces.items()}
@@ -81,23 +81,6 @@ class ImportedCheckpoint(Checkpoint):
     @property
     def version(self) -> str:
         return ""
-
-    @cached_property
-    def cache_key(self) -> object:
-        return None
-
-    @property
-    def interrupted(self) -> bool:
-        return False
-
-    def side_folder(self) -> StorePath:
-        return (self._original or self._files).side_folder()
-
-    def side_config(self, file: str) -> Mapping[str, Any]:
-        return (self._original or self._files).side_config(file)
-
-    def side_bytes(self, file: str) -> bytes | None:
-        return (self._original or self._files).side_bytes(file)
 
     def side_files(self) -> list[SideFile]:
         """Lists the side files, with those about quantization made to fit the tensors."""
