@@ -86,6 +86,7 @@ EXPORTS = [
     command("convert", "{}", "{out}", "--to", framework)
     for framework in ("megatron", "vllm", "mindspeed", "trtllm", "mindformers")
 ]
+CUTS = [command("convert", "{}", "{out}", flag, "2") for flag in ("--layers", "--experts")]
 BACK = [DECODE, command("convert", "{}", "{out}", "--to", "vllm")]
 OVER = command("convert", "{seed}/../model llama", "{}", "--to", "vllm", "--overwrite")
 # Globs over the seeds, over the files to damage in them, and the calls.
@@ -105,7 +106,7 @@ TARGETS = {
     ],
     "config": [
         ("model *", ["config.json"], [VERIFY, PLAN, megatron_config, DECODE, load, save_beside]),
-        ("model *", ["config.json"], [megatron_config, *EXPORTS]),
+        ("model *", ["config.json"], [megatron_config, *EXPORTS, *CUTS]),
         ("quantized *", ["config.json"], [VERIFY, DECODE, load, EXPORTS[1], EXPORTS[3]]),
     ],
     "side": [

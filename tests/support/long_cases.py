@@ -7,6 +7,7 @@ is a glob over a test's name, in which `?` stands for the brackets around a case
 from fnmatch import fnmatchcase
 
 LONG = (
+    "test_damage_is_refused_or_borne_and_the_sound_files_stay?ckpt?",
     "test_any_placements_give_the_shard_that_torch_cuts",
     "test_a_rank_killed_at_seeded_points_leaves_old_new_or_an_error?single-*",
     "test_a_rank_killed_at_seeded_points_leaves_old_new_or_an_error?fresh-*",

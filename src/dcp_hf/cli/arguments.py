@@ -131,6 +131,9 @@ def _add_convert_arguments(command: Parser) -> None:
     change.add_argument(
         "--quantize", metavar="SCHEME", help=f"quantize the linear layers: {schemes} or source"
     )
+    for part in ("layers", "experts"):
+        about = f"keep only the first N {part}, for a small model to debug with"
+        command.add_argument(f"--{part}", type=int, metavar="N", help=about)
     _add_sizes(command)
     command.add_argument("--overwrite", action="store_true", help="replace a checkpoint in DST")
     command.add_argument(

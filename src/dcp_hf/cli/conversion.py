@@ -38,6 +38,8 @@ def convert(options: argparse.Namespace) -> Report | None:
             source=source,
             dtype=DTYPES.get(options.dtype, options.dtype),
             quantize=options.quantize,
+            layers=options.layers,
+            experts=options.experts,
             max_shard_size=options.max_shard_size,
             overwrite=options.overwrite,
             memory_budget=options.memory_budget,

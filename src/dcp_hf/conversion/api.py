@@ -4,12 +4,14 @@ import os
 import time
 from collections.abc import Mapping
 from dataclasses import fields, replace
+from functools import partial
 from typing import Any
 
 import torch
 
 from dcp_hf.conversion import ranks
 from dcp_hf.conversion.checks import check_config
+from dcp_hf.conversion.cut.checkpoint import CutCheckpoint
 from dcp_hf.conversion.dcp.options import DcpOptions
 from dcp_hf.conversion.export import Exporter
 from dcp_hf.conversion.imported import ImportedCheckpoint
@@ -42,6 +44,8 @@ def convert(
     source: _Path | HFReader | None = None,
     dtype: torch.dtype | str | None = None,
     quantize: str | None = None,
+    layers: int | None = None,
+    experts: int | None = None,
     max_shard_size: int | str = "5GB",
     overwrite: bool = False,
     storage_options: Mapping[str, Any] | None = None,
@@ -63,6 +67,8 @@ def convert(
             An ordinary DCP checkpoint, which is "dcp", is recognized without it.
         source: The Hugging Face checkpoint that such files came from. It supplies the config, the
             side files, and the optional parts that the files lack.
+        layers, experts: Cut a small model for debugging, from this many of the first layers and
+            of each layer's first experts.
         options: The parallel sizes (`tp`, `pp`, `ep`, ...) and other options of `to`; or, when
             converting to "hf", of `layout`.
 
@@ -108,6 +114,8 @@ def convert(
     if isinstance(checkpoint, ImportedCheckpoint) and original and quantize == "source":
         settings = replace(settings, scheme_checkpoint=ranks.locally(original._open))
     left_out = checkpoint.left_out if isinstance(checkpoint, ImportedCheckpoint) else []
+    if layers is not None or experts is not None:
+        checkpoint = ranks.locally(partial(CutCheckpoint, checkpoint, layers, experts, budget))
     if to == "hf":
         store = ranks.locally(lambda: open_store(dst, storage_options, budget))
         report = _carry_over(replace(settings, checkpoint=checkpoint, carry=("*",)), store)
