@@ -105,7 +105,7 @@ def test_each_family_computes_what_its_first_layers_and_experts_do(
             assert f"cannot be cut to {layers} layers" in str(error)
         if count - layers - len(refused) == 2:
             break
-    assert bool(refused) == family.startswith("gemma4")
+    assert bool(refused) == family.startswith(("gemma4", "inkling2_loop"))
     assert len(refused) < count - 1
 
 

@@ -16,7 +16,9 @@ from dcp_hf.model_config import Config, Sizes
 from dcp_hf.quant.schemes.editing import config_edited
 
 # These lists have a length that may equal the number of layers only by chance.
-_NOT_BY_LAYER = re.compile("^mtp_|token_id|architectures|section|multipliers|label|_limit$|_size$")
+_NOT_BY_LAYER = re.compile(
+    "^mtp_|token_id|architectures|section|multipliers|label|_(limit|size|index)$"
+)
 # These sections of a config have settings for each layer too.
 _SECTION = re.compile("(attn|attention)_config$")
 _COUNTED_FROM_ONE = ("ple_layer_ids",)
@@ -98,6 +100,8 @@ class ConfigCut:
         try:
             if new.layers != layers:
                 return "it is not known which setting counts its layers"
+            if "loop_end" in self._family.sizes and layers < old.loop_end:
+                return f"it runs its layers {old.loop_start} to {old.loop_end - 1} several times"
             for layer in range(layers + self._trailing_layers):
                 before = layer if layer < layers else layer - layers + old.layers
                 kinds = _kind(self._family, old, before), _kind(self._family, new, layer)
