@@ -4,6 +4,7 @@ transformers has two ways to load FP8. On a CPU it dequantizes. On a GPU it repl
 its own, which is done here too, with a plain product in place of the kernel.
 """
 
+import random
 import re
 import shutil
 import warnings
@@ -26,8 +27,10 @@ pytestmark = pytest.mark.filterwarnings("ignore:You passed `quantization_config`
 
 # These are the reasons for which a whole model may be refused.
 REFUSALS = (
-    "finds no weight|stacks of experts|splits fused weights|for scales|shapes of these experts"
+    "finds no weight|in multiples of|stacks of experts|splits fused|for scales|take the place"
 )
+# A save warns of the experts that transformers misreads, or does unless it has a GPU.
+MISREAD = "It reads them on a GPU|Where it stacks a layer's experts"
 # Each of these needs a rule of its own.
 DEFAULT = {"inkling2_text", "lara_mini", "mamba", "nemotron_h"}
 
@@ -77,17 +80,25 @@ def as_on_a_gpu():
         yield
 
 
+def is_close(found, expected):
+    """compressed-tensors dequantizes FP4 in bf16. A wrong scale would be off by far more."""
+    return torch.allclose(found.float(), expected.float(), rtol=2**-7, atol=0)
+
+
 def assert_same_weights(state, expected):
-    assert not [n for n, t in expected.items() if n not in state or not torch.equal(state[n], t)]
+    assert not [n for n, t in expected.items() if n not in state or not is_close(state[n], t)]
 
 
 def assert_loads(cls, folder, quantize):
     out = folder / quantize
     with warnings.catch_warnings(record=True, action="always") as warned:
         dcp_hf.convert(folder / "in", out, quantize=quantize)
-    model, report = loaded(
-        cls, rewrite(out, folder / "plain", dequantize, quantization_config=None)
-    )
+    plain = folder / f"plain-{quantize}"
+    if quantize.startswith("fp8"):
+        rewrite(out, plain, dequantize, quantization_config=None)
+    else:
+        dcp_hf.convert(out, plain, dtype="float32")
+    model, report = loaded(cls, plain)
     if "missing_keys" in report:
         pytest.skip("transformers cannot load what it has saved")
     expected, logits = model.state_dict(), None
@@ -102,11 +113,17 @@ def assert_loads(cls, folder, quantize):
             assert_same_weights(dequantize(model.state_dict()), expected)
             if logits is not None:
                 torch.testing.assert_close(logits_of(model), logits, atol=1e-3, rtol=1e-3)
-    if not any("It reads them on a GPU" in str(each.message) for each in warned):
+    if not any(re.search(MISREAD, str(each.message)) for each in warned):
         config = transformers.CompressedTensorsConfig(dequantize=True)
         model, found = loaded(cls, out, quantization_config=None if quantize == "fp8" else config)
         assert found == report
         assert_same_weights(model.state_dict(), expected)
+        if quantize == "int4-g32":
+            # By default the weights stay packed until the first forward pass.
+            model, found = loaded(cls, out)
+            assert found == report
+            if logits is not None:
+                torch.testing.assert_close(logits_of(model), logits, atol=1e-3, rtol=1e-3)
 
 
 def saved_model(folder, model_type, **changes):
@@ -123,11 +140,13 @@ def saved_model(folder, model_type, **changes):
 )
 def test_a_save_loads_in_transformers_or_is_refused(model_type, tmp_path):
     cls = saved_model(tmp_path, model_type)
-    for quantize in ("fp8", "fp8-channel"):
+    # These formats all leave the same layers, so each type gets one of them.
+    other = random.Random(model_type).choice(["int4-g32", "nvfp4", "mxfp8", "mxfp4"])
+    for quantize in ("fp8", *(() if model_type in DEFAULT else ("fp8-channel", other))):
         try:
             assert_loads(cls, tmp_path, quantize)
         except dcp_hf.Error as error:
-            if (model_type in DEFAULT and quantize == "fp8") or not re.search(REFUSALS, str(error)):
+            if model_type in DEFAULT or not re.search(REFUSALS, str(error)):
                 raise
             assert not list(tmp_path.glob(f"{quantize}/*"))
     shutil.rmtree(tmp_path)
@@ -135,7 +154,10 @@ def test_a_save_loads_in_transformers_or_is_refused(model_type, tmp_path):
 
 @pytest.mark.parametrize(
     ("model_type", "changes", "cause"),
-    [("ergo", {}, "for scales"), ("nemotron_h", {"moe_latent_size": 64}, "shapes of these")],
+    [
+        ("ergo", {}, "for scales"),
+        ("nemotron_h", {"moe_latent_size": 64}, "take the place of these"),
+    ],
 )
 def test_what_only_the_fp8_method_misreads_is_refused_with_a_remedy(
     model_type, changes, cause, tmp_path

@@ -32,7 +32,7 @@ _DEPTH = re.compile(r"(?:^|_)(?:num_hidden_layers|n_layers?|num_layers|depth|cod
 # The first pattern that a setting's name matches gives its value.
 _SIZES = {
     r"vocab_size": 256,
-    r"^qk_head_dim": 128,
+    r"qk_[nr]ope_head_dim": 32,
     r"kv_lora_rank": 64,
     r"(?:mamba_n|mamba_num|^num)_heads$": 4,
     r"(?:head_dim|head_size|d_head|d_kv|kv_channels)$": 64,
@@ -55,7 +55,6 @@ def _text(**changes):
 
 _ROPE = {"rope_type": "default", "rope_theta": 1e4}
 _COMPASS = {"rope_parameters": {"full_attention": _ROPE}}
-_DOTS = {"per_layer_config": {}, "swa_head_dim": 128}
 _QWEN4 = {"indexer_n_heads": 2, "indexer_kv_heads": 1, "indexer_head_dim": 64}
 _QWEN4 |= {"indexer_budget": 16, "indexer_compress_ratio": 4}
 _TOKENS = {"vocabulary_map": {"<image>": 5}}
@@ -69,14 +68,13 @@ _CHANGES = {
     "dbrx": {"attn_config": {"rope_theta": 1e4, "clip_qkv": 8.0}},
     "deepseek_ocr2": _text(mlp_layer_types=["dense", "sparse"]),
     "diffusion_gemma": _text(num_experts=4, top_k_experts=2, moe_intermediate_size=128),
-    "dots3_note": _text(**_DOTS),
-    "dots3_note_text": _DOTS,
-    "emu3": _TOKENS,
+    "emu3": _TOKENS | {"vq_config": {"base_channels": 32}},
     "ernie4_5_vl_moe": _text(head_dim=128, num_attention_heads=1, num_key_value_heads=1),
     "falcon_h1": {"mamba_d_ssm": 256},
     "gemma3n_text": {"intermediate_size": 256},
     "kolibri1_1": {"index_num_heads": 1},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"]},
+    "qwen2_5_omni": {"enable_audio_output": False},
     "qwen3_omni_moe": {"enable_audio_output": False},
     "qwen4_exp": _text(**_QWEN4),
     "qwen4_exp_text": _QWEN4,

@@ -55,14 +55,19 @@ class Quantizers:
             modules[name] = Replaceable([s for w in weights for s in reference.sources(w)], usual)
         return modules
 
-    @cached_property
-    def unloadable(self) -> str | None:
-        """The error with which loads of this model fail, whichever of its layers are quantized."""
+    def splits_weights(self) -> bool:
+        """Returns whether a conversion would have to split a weight together with its scales.
+
+        Loads then fail, whichever of the model's layers are quantized.
+        """
         try:
-            _ = self._fp8_conversions
-        except ValueError as cause:
-            return str(cause)
-        return None
+            conversions = self._fp8_conversions
+        except ValueError:
+            return True
+        return any(
+            len(each.target_patterns) > 1 and "weight_scale_inv" in str(each.source_patterns)
+            for each in conversions
+        )
 
     def lost_under_fp8(self) -> list[str]:
         """Returns the stored tensors that the `fp8` method takes for scales, and so never loads."""
@@ -79,7 +84,7 @@ class Quantizers:
         return [name for name in names if name not in found]
 
     def misfit_fp8_experts(self) -> Iterator[str]:
-        """Yields the modules of experts whose shapes are not those of their FP8 replacement."""
+        """Yields the modules of experts whose FP8 replacement fails, or has other shapes."""
         for name, (_, always) in self.modules.items():
             if always and name.endswith(".experts"):
                 module = self._model.get_submodule(name)
@@ -120,10 +125,10 @@ class Quantizers:
 
 
 def fp8_settings(text_config: Mapping[str, Any]) -> dict[str, Any]:
-    """Returns the settings that transformers' FP8 experts read, where a config has other names."""
-    if "mlp_hidden_act" in text_config and "hidden_act" not in text_config:
-        return {"hidden_act": text_config["mlp_hidden_act"]}
-    return {}
+    """Returns the settings that transformers' FP8 experts read, if a config lacks them."""
+    unstated = "silu" if text_config.get("model_type") == "lfm2_moe" else None
+    activation = text_config.get("mlp_hidden_act", unstated)
+    return {"hidden_act": activation} if activation and "hidden_act" not in text_config else {}
 
 
 def _stacks_of(module: torch.nn.Module) -> dict[str, torch.Size]:
@@ -137,7 +142,7 @@ def _fits_fp8_experts(module: torch.nn.Module, text_config: Any) -> bool:
     if (replacement := getattr(finegrained_fp8, "FP8Experts", None)) is None:
         return True
     config = copy.copy(getattr(module, "config", text_config))
-    vars(config).update(fp8_settings(vars(config)))
+    vars(config).update(fp8_settings({"model_type": config.model_type, **vars(config)}))
     try:
         with torch.device("meta"):
             built = replacement(config, (128, 128), has_gate=getattr(module, "has_gate", True))

@@ -52,12 +52,10 @@ _OTHER = re.compile(
 _EXPERT = re.compile(r"(.*\.experts)\.[0-9]+\.")
 # transformers holds Llama 4's stacks transposed, and its FP8 layers cannot take them that way.
 _LLAMA4_STACK = re.compile(r"\.feed_forward\.experts\.(?:gate_up|down)_proj$")
-# Inference engines fuse these, and need all parts quantized or none.
-_FUSED = re.compile(r"(?<=\.)(?:[qkv]_proj|in_proj_(?:qkv|z))(?=\.weight$)")
 # DeepSeek's releases quantize this layer although its last block is partial, and engines expect so.
 _PARTIAL_IN_RELEASES = ".kv_a_proj_with_mqa.weight"
 _UNLOADABLE = (
-    "transformers cannot load a quantized {}, since it splits fused weights as it loads them ({}). "
+    "transformers cannot load a quantized {}, since it splits fused weights as it loads them. "
     "Leave out quantize."
 )
 _LOST_UNDER_FP8 = (
@@ -65,7 +63,7 @@ _LOST_UNDER_FP8 = (
     'without them. Choose quantize="fp8-channel":'
 )
 _MISFIT_EXPERTS = (
-    "transformers' FP8 layers do not have the shapes of these experts, which are most of the "
+    "transformers' FP8 layers cannot take the place of these experts, which are most of the "
     'model. Choose quantize="fp8-channel" if each expert is stored apart, or leave it out:'
 )
 _UNSUPPORTED_STACKS = (
@@ -159,8 +157,8 @@ class QuantizationSelector:
         """Refuses a checkpoint that transformers would fail to load, or load as another model."""
         if not (self._reference and (quantizers := self._quantizers)):
             return
-        if cause := quantizers.unloadable:
-            raise Error(_UNLOADABLE.format(self._reference.label, cause))
+        if quantizers.splits_weights():
+            raise Error(_UNLOADABLE.format(self._reference.label))
         if not self._is_fp8_method:
             return
         if lost := quantizers.lost_under_fp8():
@@ -186,7 +184,8 @@ class QuantizationSelector:
         """The odd weights that end in a partial block, which transformers misreads on a CPU.
 
         Experts are not among them, and nothing is if the model's own width is no multiple of the
-        block, since little would remain to quantize. An FP8 source has made its own choice.
+        block, since little would remain to quantize. An FP8 source has made its own choice. Layers
+        that inference engines fuse are left together.
         """
         width = model_config.text_of(self._output.config).get("hidden_size")
         regular = isinstance(width, int) and width % BLOCK[1] == 0
@@ -198,12 +197,12 @@ class QuantizationSelector:
             if ".experts." not in name and len(info.shape) == 2
         }
         partial = {
-            _FUSED.sub("", name)
+            formats.fused_name(name)
             for name, shape in matrices.items()
             if any(size > block and size % block for size, block in zip(shape, BLOCK, strict=True))
             and not name.endswith(_PARTIAL_IN_RELEASES)
         }
-        return {name for name in matrices if _FUSED.sub("", name) in partial}
+        return {name for name in matrices if formats.fused_name(name) in partial}
 
     def _is_left_by_source(self, name: str) -> bool:
         """Tells whether the source is quantized to the same dtype, and leaves this tensor."""
@@ -230,7 +229,13 @@ class QuantizationSelector:
     @cached_property
     def _left_by_transformers(self) -> Set[str]:
         """The stored tensors that some quantizer of transformers would load unquantized."""
-        replaced = (n for stored, always in self._replaceable.values() if always for n in stored)
+        # compressed-tensors' loader takes the parts of a joined linear layer for experts.
+        replaced = (
+            name
+            for module, (stored, always) in self._replaceable.items()
+            if always and (self._is_fp8_method or len(stored) == 1 or module.endswith(".experts"))
+            for name in stored
+        )
         return self._reference.loaded.difference(replaced) if self._reference else set()
 
     @cached_property
