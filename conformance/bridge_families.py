@@ -55,6 +55,8 @@ def on_rank(bridge, case, path, out, sizes):
     # A bridge may leave rows of padding as they were. Everything else is compared.
     padded = [name for name in ours if name[1].endswith(("word_embeddings.weight", "layer.weight"))]
     theirs |= {name: theirs[name].nan_to_num() for name in padded}
+    for name in (name for name in ours if name[1].endswith(case.unused)):
+        theirs[name] = theirs[name].masked_fill(ours[name] == 0, 0)
     differing = [name for name in ours if not torch.equal(ours[name], theirs[name])]
     assert not differing, f"these differ from the bridge's: {differing}"
 
@@ -92,15 +94,21 @@ def count_failures(bridge, families, root):
     worlds.preload([bridges.__name__, bridges.BRIDGES[bridge][1], "tests.support.zoo"])
     transformers.logging.disable_progress_bar()
     failures = 0
-    for family in families:
-        case = zoo.ZOO[family].bridges[bridge]
-        saved = zoo.save(root / family, family, **case.settings)
+    listed = ((family, zoo.ZOO[family].bridges[bridge]) for family in families)
+    cases = ((f, case) for f, each in listed for case in (each if type(each) is tuple else [each]))
+    for number, (family, case) in enumerate(cases):
+        saved = zoo.save(root / str(number), family, **case.settings)
+        if case.edit:
+            case.edit(saved.path)
         for sizes in case.sizes:
             try:
-                found = check(bridge, case, saved, root / f"{family}-{sizes}", sizes)
+                found = check(bridge, case, saved, root / f"{number}-{sizes}", sizes)
                 print("ok    ", bridge, family, sizes, found, flush=True)
             except Exception:
-                first_rank = "\nrank ".join(traceback.format_exc().split("\nrank ")[:2])
+                # A rank that fails makes the others fail in gloo.
+                ours, *ranks = traceback.format_exc().split("\nrank ")
+                ranks.sort(key=lambda text: "gloo/transport" in text)
+                first_rank = "\nrank ".join([ours, *ranks[:1]])
                 print("FAILED", bridge, family, sizes, first_rank, flush=True)
                 failures += 1
     return failures

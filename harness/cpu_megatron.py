@@ -145,12 +145,14 @@ class _Attention(DotProductAttention):
         # It would make the window's mask on a GPU.
         self.window, self.scale_mask_softmax.window_size = self.scale_mask_softmax.window_size, None
 
-    def forward(self, query, key, value, _mask, **kwargs):
+    def forward(self, query, key, value, _mask, attn_mask_type=None, **kwargs):
         query, key, value = map(_gather_context, (query, key, value))
         every = torch.ones(len(query), len(query), dtype=torch.bool)
         behind, _ = self.window or (len(query), 0)
         hidden = every.triu(1) | every.tril(-behind - 1)
-        return _own_context(super().forward(query, key, value, hidden[None, None], **kwargs))
+        return _own_context(
+            super().forward(query, key, value, hidden[None, None], attn_mask_type, **kwargs)
+        )
 
 
 def settings(hf, parallel):
@@ -285,14 +287,14 @@ def logits(chunks, tokens, positions=None, **options):
     tokens = _own_context(tokens.T).T.contiguous()
     if positions is None:
         positions = torch.arange(tokens.shape[1]).expand_as(tokens)
-        if chunks[0].position_embedding_type == "mrope":
+        if getattr(chunks[0], "position_embedding_type", None) == "mrope":
             positions = positions.expand(3, -1, -1)
     for chunk in chunks:
         if not chunk.pre_process:
             hidden = torch.empty(_shape_between_stages(chunk.config, tokens))
             dist.recv(hidden, parallel_state.get_pipeline_model_parallel_prev_rank())
             chunk.set_input_tensor(hidden)
-        output = chunk(tokens, positions, None, **options)
+        output = chunk(tokens, position_ids=positions, attention_mask=None, **options)
         if chunk.post_process:
             return _gather_context(output.transpose(0, 1)).transpose(0, 1)
         dist.send(output.contiguous(), parallel_state.get_pipeline_model_parallel_next_rank())

@@ -196,6 +196,8 @@ class Family:
             from 0, and `{beyond}` continues the count of the decoder's layers.
         mtp_copies: Whether an MTP layer that follows the decoder's has a copy of the embedding and
             of the head.
+        mtp_like_last: Whether an MTP layer has the roles of the decoder's last layer. Otherwise
+            `attention` and `routed` are asked, with numbers that continue the decoder's.
         norms: The roles of the norms that every layer has around its attention and its MLP.
         attention: A function of the sizes and a layer's number that returns the roles of that
             layer's attention.
@@ -240,6 +242,7 @@ class Family:
     irregular: bool = False
     mtp_block: str = "{base}{layers}.{beyond}."
     mtp_copies: bool = True
+    mtp_like_last: bool = True
     norms: tuple[str, ...] = ("attention_norm", "mlp_norm")
     attention: Callable[[Sizes, int], tuple[str, ...]] = lambda sizes, layer: QKVO
     dense_mlp: Callable[[Sizes, int], tuple[str, ...]] = lambda sizes, layer: MLP

@@ -54,7 +54,8 @@ from dcp_hf.storage.wire import packed, unpacked
 
 _TIED_DIFFER = (
     "Tensors that are to be stored as one differ, so one would be lost. Save one model at a time, "
-    'and for an untied head pass HFWriter(config={"tie_word_embeddings": False}):'
+    'and for an untied head pass HFWriter(config={"tie_word_embeddings": False}). If the model '
+    "has trained several copies of one stored row, only its own format can hold them:"
 )
 
 

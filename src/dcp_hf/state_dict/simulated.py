@@ -92,8 +92,8 @@ class SimulatedModel:
         # Megatron lists an MTP layer's final norm last, and the order decides which replica saves.
         names.sort(key=lambda name: name.startswith("mtp.") and "final_layernorm" in name)
         for name in names:
-            _, layer, expert, stack = self._rule_of(name)[1]
-            pp_rank = 0 if name == EMBEDDING else last
+            rule, (_, layer, expert, stack) = self._rule_of(name)
+            pp_rank = 0 if layer is None and "embedding" in rule.roles[0] else last
             if layer is not None and stack == "decoder":
                 pp_rank = pp_rank_of[layer]
             ep_rank = None if expert is None else expert * parallel.ep // sizes.experts

@@ -78,4 +78,6 @@ def save(path, family, **changes):
             outer = {"model_type": family, "architectures": ["KimiVLForConditionalGeneration"]}
             stated = outer | {"text_config": stated, "tie_word_embeddings": False}
         (path / "config.json").write_text(json.dumps(stated))
+    if specimen.edit:
+        specimen.edit(path)
     return Saved(path, config, model.state_dict(), logits_of(model))

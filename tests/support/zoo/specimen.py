@@ -21,6 +21,11 @@ class Bridged:
     forward: bool = True
     # Whether to run the language model alone, where the whole model's forward pass needs images.
     text_only: bool = False
+    # A function that changes the specimen's folder in place, such as by adding MTP layers.
+    edit: object = None
+    # The ends of the names of tensors with elements that the model never uses. Where dcp-hf clears
+    # those, the bridge may put anything.
+    unused: tuple = ()
     # Settings, as fields of the model's config, with each of which a load must be refused.
     wrong: dict = field(default_factory=lambda: {"layernorm_epsilon": 0.25})
 
@@ -40,6 +45,8 @@ class Specimen:
     own_towers: bool = False
     # Tensors that transformers would not write, with their shapes.
     extra: dict = field(default_factory=dict)
+    # A function that changes the folder in place, to make it like a published one.
+    edit: object = None
     # Words from the error of `megatron.config`, if stock megatron-core cannot express the model.
     gap: str | None = None
     # Words from its warning, if stock megatron-core differs only for some inputs.
@@ -55,6 +62,7 @@ class Specimen:
     # The tensor-parallel size at which it is tested. It is 1 if megatron-core allows no other.
     tp: int = 2
     # A `Bridged` for "megatron-bridge" or "mcore-bridge", if its own model and loader are checked.
+    # A tuple of them checks several kinds of model.
     bridges: dict = field(default_factory=dict)
 
 

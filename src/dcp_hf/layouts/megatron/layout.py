@@ -20,7 +20,12 @@ from dcp_hf.pieces import Expr, Shape, Stored
 
 _MEGATRON_MODULES = ("embedding.", "decoder.", "mtp.", "output_layer.", "vision_model.decoder.")
 # Megatron-Bridge has its own names for some towers.
-_BRIDGE_TOWERS = {"vision_model": "visual", "audio_model": "audio_tower", "vision": "vision_tower"}
+_BRIDGE_TOWERS = {
+    "vision_model": "visual",
+    "audio_model": "audio_tower",
+    "vision": "vision_tower",
+    "image_insert_embedding.align_projector": "multi_modal_projector",
+}
 _QKV = re.compile(r"\.([qkv])_proj\.")
 # The order of a tensor's rows never changes which stored tensors they come from.
 _ANY_ROW_ORDER = RowOrder(False, False, (True, True))

@@ -33,6 +33,7 @@ def _rows(table: str) -> list[Any]:
 
 
 SETTINGS: list[Setting] = _rows("SETTINGS")
+MODEL_RULES: list[Rule] = _rows("MODEL")
 _LAYER_RULES: list[Rule] = _rows("LAYER")
 # The rules for the modules that megatron-core's own layer specs build.
 STOCK_RULES = frozenset((*_rows("STOCK_LAYER"), *LATENT_LAYER))

@@ -35,7 +35,7 @@ MODEL = (
 )
 LAYER = (
     Rule("layer_scalar", ("layer_scale",)),
-    norm("post_attention_layernorm", "post_attention_norm"),
+    norm("post_attention_layernorm", "post_attention_norm")._replace(only_with=("layer_scale",)),
     norm("post_feedforward_layernorm", "post_mlp_norm", "post_ffn_layernorm"),
     # The layer's own embedding.
     linear("per_layer_input_gate", "layer_input_gate"),

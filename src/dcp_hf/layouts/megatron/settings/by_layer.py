@@ -27,13 +27,16 @@ _ADDITIONS = {
 }
 
 
-def lacking_in_stock(model: "Translation") -> Iterator[str]:
-    """Describes what the model's layers have that megatron-core cannot give them."""
-    family, sizes, config = model.family, model.sizes, model.config
+def lacking_in_stock(model: "Translation") -> Iterator[tuple[str, str | None]]:
+    """Yields the text and the component of each `Mismatch` in what the model's layers have."""
     roles = model.roles.union(*model.mlps)
-    yield from (text for role, text in _ADDITIONS.items() if role in roles)
-    if not family.layer_sizes:
-        return
+    yield from ((text, None) for role, text in _ADDITIONS.items() if role in roles)
+    if model.family.layer_sizes:
+        yield from ((text, "layers") for text in _needing_own_layers(model))
+
+
+def _needing_own_layers(model: "Translation") -> Iterator[str]:
+    family, sizes, config = model.family, model.sizes, model.config
     layers = [_sizes_in(model, layer) for layer in range(sizes.layers)]
     for size, words in _SIZES.items():
         if size in family.sizes and any(getattr(s, size) != getattr(sizes, size) for s in layers):

@@ -249,4 +249,6 @@ COMPONENTS = {
     ),
     # The indexer has no settings to compare, but a stock layer spec is wrong for it.
     "indexer": Component(lambda values: {}),
+    # So is one for layers that differ from each other. `by_layer.py` compares any other spec's.
+    "layers": Component(lambda values: {}),
 }

@@ -85,8 +85,11 @@ def read_settings(config: Any, models: Sequence[Any], *, hybrid: bool) -> Comput
     if callable(function := reader.values.pop("activation_func", None)):
         name = activations.name_of(function)
         reader.values |= {"activation_func": name} if name else {}
+    layers = () if hybrid else tuple(read_layers(models, _is_stock))
+    if not (layers or hybrid) and "rotated" in reader.stock - reader.absent:
+        reader.stock.add("layers")
     settings = ComputeSettings.of(reader.values, reader.stock, reader.absent, hybrid=hybrid)
-    return settings if hybrid else replace(settings, layers=tuple(read_layers(models, _is_stock)))
+    return replace(settings, layers=layers)
 
 
 class _SettingsReader:

@@ -371,7 +371,8 @@ class Translation:
             local = {"rope_type": "default", "rope_theta": base} | (local or {})
             usual = {"rope_type": "default", "rope_theta": config["rope_theta"]} | full
             if local != usual and any(self.by_layer(self.family.windowed)):
-                self._mismatch("its sliding-window layers have a RoPE of their own")
+                component = "layers" if self.family.layer_sizes else None
+                self._mismatch("its sliding-window layers have a RoPE of their own", component)
         return full
 
     def _rotary_share(self, rope: Config) -> float:
@@ -471,5 +472,5 @@ def translate(config: Config) -> Translation:
     result.add_routing()
     result.add_rope()
     result.add_mechanisms()
-    result.mismatches += map(Mismatch, lacking_in_stock(result))
+    result.mismatches += (Mismatch(*each) for each in lacking_in_stock(result))
     return result

@@ -11,7 +11,14 @@ from dcp_hf.layouts.megatron.arrangements import RowOrder
 from dcp_hf.layouts.megatron.modules import hyper_connections
 from dcp_hf.layouts.megatron.modules.gpt import MTP_LAYER
 from dcp_hf.layouts.megatron.modules.rule import EXPERTS, Rule
-from dcp_hf.layouts.megatron.rules import EMBEDDING, FINAL_NORM, HEAD, STOCK_RULES, layer_rules
+from dcp_hf.layouts.megatron.rules import (
+    EMBEDDING,
+    FINAL_NORM,
+    HEAD,
+    MODEL_RULES,
+    STOCK_RULES,
+    layer_rules,
+)
 from dcp_hf.layouts.megatron.settings.by_layer import lacking_in_stock
 from dcp_hf.layouts.megatron.settings.translation import SEPARATE_SCORES, Translation
 from dcp_hf.layouts.megatron.torch_dist.options import (
@@ -104,6 +111,9 @@ class ShardedKeys:
         # If Transformer Engine is installed, the final norm may be its class whatever the spec.
         names = [FINAL_NORM, FINAL_NORM.replace("weight", _EXTRA_STATE)]
         names += (rule.name for rule in self._usable(hyper_connections.MODEL))
+        beside = self._model.family.beside_layers(self._model.sizes)
+        others = (rule for rule in self._usable(MODEL_RULES) if rule.roles[0] in beside)
+        names = list(dict.fromkeys((*names, *(rule.name.format("weight") for rule in others))))
         # Only a `GPTModel` drops this from its sharded state dict.
         names += [HEAD.replace("weight", _EXTRA_STATE)] * self._model.hybrid
         yield from (ShardedKey(name, name) for name in (*names, *(() if self._tied else [HEAD])))
@@ -116,7 +126,8 @@ class ShardedKeys:
             inner = "mtp_model_layer" if self._model.hybrid else "transformer_layer"
             for layer in range(first, first + span):
                 prefix = f"mtp.layers.{layer}.{inner}."
-                like = layers + layer if self._model.hybrid else layers - 1
+                like_last = self._model.family.mtp_like_last and not self._model.hybrid
+                like = layers - 1 if like_last else layers + layer
                 yield from self._layer(ShardedKey(prefix, prefix), like)
 
     def _usable(self, rules: Sequence[Rule]) -> list[Rule]:
@@ -199,7 +210,7 @@ class ShardedKeys:
         roles = {role for layer in range(sizes.layers) for role in self._first_roles(layer)}
         if lacking := sorted(role for role in roles if self._rules.get(role) not in STOCK_RULES):
             yield f"its layers have weights for {', '.join(lacking)}"
-        yield from lacking_in_stock(model)
+        yield from (text for text, _ in lacking_in_stock(model))
         model.add_biases()
         yield from (mismatch.text for mismatch in model.mismatches)
 
