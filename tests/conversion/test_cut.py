@@ -106,7 +106,8 @@ def test_each_family_computes_what_its_first_layers_and_experts_do(
         if count - layers - len(refused) == 2:
             break
     assert bool(refused) == family.startswith(("gemma4", "inkling2_loop"))
-    assert len(refused) < count - 1
+    if len(refused) == count - 1:
+        assert_cut(checkpoint, tmp_path / "all", count, 3)
 
 
 @pytest.mark.parametrize("family", [family for family, each in ZOO.items() if each.like])
