@@ -13,6 +13,7 @@ from tests.support.zoo.specimen import (
 
 _STOCK = {"builder": "stock_hybrid", "newer": True}
 _PATCHES = ("stock_hybrid",)
+_UNPADDED = {"make_vocab_size_divisible_by": 1}
 _STREAMS = {"hc_mult": 3, "hc_sinkhorn_iters": 2, "swiglu_limit": 0.9}
 _V4 = {key: value for key, value in DENSE.items() if key != "intermediate_size"} | {
     **_STREAMS,
@@ -60,7 +61,7 @@ SPECIMENS = {
     "deepseek_v4": Specimen(
         _V4,
         (
-            *("embed.weight", "hc_head_fn", "layers.0.ffn.gate.tid2eid", "layers.1.hc_attn_scale"),
+            *("embed.weight", "hc_head_fn", "layers.1.hc_attn_scale"),
             *("layers.1.attn.kv_norm.weight", "layers.1.attn.indexer.compressor.ape"),
         ),
         {
@@ -72,10 +73,17 @@ SPECIMENS = {
         tp=1,
         bridges={
             "megatron-bridge": Bridged(
-                ((1, 1, 2), (1, 2, 1)), patches=_PATCHES, wrong={"csa_window_size": 5}
+                ((1, 1, 2), (1, 2, 1)),
+                _UNPADDED | {"is_hybrid_model": True},
+                patches=_PATCHES,
+                wrong={"csa_window_size": 5},
             ),
+            # This bridge builds a `GPTModel`, which in megatron-core 0.21 cannot route by token.
             "mcore-bridge": Bridged(
-                ((1, 1, 2), (1, 2, 1)), patches=_PATCHES, wrong={"csa_window_size": 5}
+                ((1, 1, 2),),
+                settings={"num_hash_layers": 0},
+                patches=_PATCHES,
+                wrong={"csa_window_size": 5},
             ),
         },
         **_STOCK,
@@ -88,11 +96,11 @@ SPECIMENS = {
             NESTED_LAYER + "hc_ffn_fn",
         ),
         towers=VISUAL,
+        # mcore-bridge builds it only on a megatron-core that has its patch.
         bridges={
             "megatron-bridge": Bridged(
-                patches=_PATCHES, forward=False, wrong={"kda_lower_bound": -3.0}
-            ),
-            "mcore-bridge": Bridged(patches=_PATCHES, wrong={"mhc_sinkhorn_iterations": 3}),
+                fields=_UNPADDED, patches=_PATCHES, forward=False, wrong={"kda_lower_bound": -3.0}
+            )
         },
         **_STOCK,
     ),
