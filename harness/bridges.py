@@ -12,6 +12,10 @@ import torch
 import transformers
 from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.utils import unwrap_model
+from torch.nn.attention import flex_attention
+
+# It then runs without `torch.compile`, which the harness turns off.
+flex_attention._FLEX_ATTENTION_DISABLE_COMPILE_DEBUG = True
 
 _IN_FP32 = cpu_trainers.WITHOUT_KERNELS | {
     **dict.fromkeys(("params_dtype", "pipeline_dtype"), torch.float32),

@@ -47,7 +47,7 @@ _PUBLISHED = (
 _RELEASED = {
     **dict.fromkeys(("pre_norm_pre_affine", "final_norm_pre_affine", "q_bias", "o_bias"), False),
     **dict.fromkeys(("use_gate_bias", "use_value_norm_no_gamma"), True),
-    "attn_res_normalize_values": False,
+    "attn_res_normalize_values": True,
     "n_shared_experts": 0,
     "local_layer_ids": [0, 2],
 }
@@ -83,6 +83,7 @@ SPECIMENS = {
             "mcore-bridge": Bridged(
                 ((1, 1, 2),),
                 {"moe_token_dispatcher_type": "alltoall"},
+                text_only=True,
                 wrong={"moe_router_topk": 1},
             )
         },

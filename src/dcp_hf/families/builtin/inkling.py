@@ -180,7 +180,11 @@ INKLING2 = LLAMA.derive(
         "mlp_up_softcap": 25.0,
         "final_logit_softcapping": 30.0,
     },
-    constants={"scoring_func": "sigmoid", "norm_topk_prob": True},
+    constants={
+        "scoring_func": "sigmoid",
+        **dict.fromkeys(("norm_topk_prob", "use_value_norm_no_gamma"), True),
+        "attn_res_normalize_values": True,
+    },
     prefixes=(Prefixes("model.llm.", towers="model."),),
     towers={"vision_tower": _TOWER},
     irregular=True,

@@ -110,6 +110,8 @@ def _sliding_layers(sizes: Sizes) -> list[int]:
 # Each of Megatron-Bridge's fields, without its prefix, with the key in `config.json`.
 _FIELDS = {
     "sliding_window": "sliding_window",
+    "value_norm": "use_value_norm_no_gamma",
+    "attn_res_normalize_values": "attn_res_normalize_values",
     "qk_clip_threshold": "qk_l2_clip_threshold",
     "rel_clip_threshold": "rel_l2_clip_threshold",
     "attn_res_block_size": "n_layers_per_attn_res_block",
@@ -120,7 +122,4 @@ _FIELDS = {
 SETTINGS = (
     *(Setting(f"inkling2_{field}", key) for field, key in _FIELDS.items()),
     Setting("inkling2_local_layers", "d_rel", _sliding_layers),
-    # transformers computes only these, which are the releases'.
-    Setting("inkling2_value_norm", "d_rel", lambda s: True),
-    Setting("inkling2_attn_res_normalize_values", "d_rel", lambda s: False),
 )
