@@ -40,9 +40,15 @@ def test_quantized_experts_load_as_in_transformers_and_are_saved_again(specimen,
 
     load(model.state_dict(), path)
     save(model.state_dict(), tmp_path / "plain", source=path)
+    narrow = {n: t.bfloat16() if "experts" in n else t for n, t in model.state_dict().items()}
+    save(narrow, tmp_path / "again", source=path, quantize="source")
 
     torch.testing.assert_close(model.state_dict(), expected, rtol=1e-6, atol=0)
     assert_same(kind.from_pretrained(tmp_path / "plain").state_dict(), model.state_dict())
+    again = kind.from_pretrained(tmp_path / "again", dtype=torch.float32).state_dict()
+    stacks = [name for name in expected if ".experts." in name]
+    assert stacks and all(torch.equal(again[name], expected[name]) for name in stacks)
+    assert stored(tmp_path / "again").keys() == stored(path).keys()
 
 
 def test_a_run_resumes_although_transformers_drops_the_heads_padding(specimen, tmp_path):
