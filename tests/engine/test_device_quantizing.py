@@ -12,7 +12,7 @@ from tests.support.loading import load, stored
 from tests.support.quantized import quantized
 from tests.support.saving import assert_stores, save
 
-SCHEMES = ["int4-g32", "nvfp4", "mxfp8"]
+FP8 = ["mxfp8", "fp8-channel"]
 
 
 def weights(rows=8):
@@ -31,7 +31,9 @@ def halves(tensors, device):
     ]
 
 
-@pytest.mark.parametrize("quantize", SCHEMES)
+@pytest.mark.parametrize(
+    "quantize", ["nvfp4", "int4-g32", *(pytest.param(n, marks=pytest.mark.long) for n in FP8)]
+)
 def test_a_save_and_a_save_in_the_sources_scheme(accelerator, quantize, tmp_path):
     tensors, first, second = weights(), tmp_path / "first", tmp_path / "second"
     save_as(halves(tensors, accelerator), "aa", first, quantize=quantize)

@@ -43,7 +43,7 @@ def test_the_bytes_do_not_depend_on_how_groups_and_fused_weights_are_cut(quantiz
     assert_stores(tmp_path, quantized(tensors, quantize))
 
 
-def test_fused_weights_on_different_ranks_share_a_scale_and_stage_two_numbers(tmp_path):
+def test_fused_weights_on_different_ranks_share_a_scale_and_stage_three_numbers(tmp_path):
     tensors = {name: fp8.uneven(4, 32, seed=n) * 3**n for n, name in enumerate(ATTENTION[:3])}
     boxes = [(name, (slice(0, 4), slice(0, 32)), {n}) for n, name in enumerate(tensors)]
 
@@ -51,7 +51,7 @@ def test_fused_weights_on_different_ranks_share_a_scale_and_stage_two_numbers(tm
 
     scales = {stored(tmp_path)[f"{name}_global_scale"].item() for name in tensors}
     assert scales == {(torch.tensor(448 * 6.0) / tensors[ATTENTION[2]].abs().max()).item()}
-    assert [report.bytes_staged for report in reports] == [8] * 3
+    assert [report.bytes_staged for report in reports] == [12] * 3
 
 
 def decompressed(state, scheme, format):

@@ -154,6 +154,27 @@ def test_other_values_are_rounded_as_well_as_without_the_sources_scales(quantize
     assert kept <= 1.01 * new
 
 
+@pytest.mark.parametrize("kind", ["nvfp4", "fp8-channel", "fp8 by tensor"])
+def test_a_source_that_uses_little_of_its_range_keeps_its_values(kind, tmp_path):
+    """Some tools leave a scale at 1, so that most FP8 data or block scales are subnormal."""
+    weight = 0.01 * fp8.uneven(6, 96).tanh()
+    if kind == "nvfp4":
+        save({"a.weight": weight}, tmp_path / "in", quantize=kind, config={"dtype": "bfloat16"})
+        scales = (torch.arange(36).view(6, 6) % 5 + 1).to(torch.uint8).view(fp8.E4M3)
+        unit = {"a.weight_scale": scales, "a.weight_global_scale": torch.ones(1)}
+        source = rewrite(tmp_path / "in", tmp_path / "source", lambda each: each.update(unit))
+    else:
+        ones = torch.ones((6, 1) if kind == "fp8-channel" else ())
+        tensors = {"a.weight": weight.to(fp8.E4M3), "a.weight_scale": ones}
+        source = fp8.write(tmp_path / "source", tensors, {"quant_method": "fbgemm_fp8"})
+    state = in_bf16(values_in(source, {"a.weight": weight}))
+    states = states_of(state, cut_at_random(state, 3, random.Random(1)), 3)
+
+    save_as(states, "aab", tmp_path / "out", source=source, quantize="source")
+
+    assert_stores(tmp_path / "out", stored(source))
+
+
 def test_fused_weights_get_one_new_tensor_scale_when_one_outgrows_the_sources(tmp_path):
     names = [f"a.{each}_proj.weight" for each in "qko"]
     state = {name: fp8.uneven(4, 32, seed=n).bfloat16() for n, name in enumerate(names)}
@@ -167,6 +188,51 @@ def test_fused_weights_get_one_new_tensor_scale_when_one_outgrows_the_sources(tm
     for name in names[:2]:
         expected |= encoded(name, state[name], "nvfp4", [state[names[1]]])
     assert_stores(tmp_path / "out", expected)
+
+
+def stack_of(kind, chance):
+    """Returns three experts with tensor scales, and the settings of their checkpoint."""
+    name = "mlp.experts.w2_weight"
+    sizes = 100 ** torch.rand(3, generator=chance)
+    if kind == "inkling":
+        return None, {
+            name: torch.randint(256, (3, 4, 24), generator=chance).to(torch.uint8),
+            f"{name}_scale": (200 + 248 * torch.rand(3, 4, 3, generator=chance)).to(fp8.E4M3),
+            f"{name}_amax": sizes,
+            f"{name}_outer_scale_denominator": torch.tensor(2688.0),
+        }
+    return {"quant_method": "fp8", "weight_block_size": None}, {
+        "mlp.experts.down_proj": (50 * torch.randn(3, 4, 48, generator=chance)).to(fp8.E4M3),
+        "mlp.experts.down_proj_scale_inv": sizes.view(3, 1, 1)
+        if kind == "fp8"
+        else sizes[0].clone(),
+    }
+
+
+@pytest.mark.parametrize("kind", ["inkling", "fp8", "fp8 with one scale"])
+@pytest.mark.parametrize("seed", [0, *long(*range(1, 6))])
+def test_each_expert_of_a_stack_keeps_its_tensor_scale_until_it_outgrows_it(kind, seed, tmp_path):
+    scheme, tensors = stack_of(kind, torch.Generator().manual_seed(seed))
+    source, name = fp8.write(tmp_path / "in", tensors, scheme), next(iter(tensors))
+    state = in_bf16(values_in(source, {name: torch.empty(3, 4, 48)}))
+    trained = {name: state[name] * torch.tensor([1, 9, 1]).view(3, 1, 1)}
+    boxes = cut_at_random(state, 3, random.Random(seed))
+
+    for folder, values in {"untrained": state, "trained": trained}.items():
+        states = states_of(values, boxes, 3)
+        save_as(states, "aab", tmp_path / folder, source=source, quantize="source")
+
+    assert_stores(tmp_path / "untrained", tensors)
+    found, amax = stored(tmp_path / "trained"), trained[name][1].abs().max().float()
+    if kind == "inkling":
+        expected = tensors[f"{name}_amax"].index_fill(0, torch.tensor(1), amax)
+        assert torch.equal(found[f"{name}_amax"], expected)
+    else:
+        scales = found[f"{name}_scale_inv"].expand(3, 1, 1)
+        assert scales[1] == amax / torch.tensor([448.0])
+    after, before = (values_in(each, state)[name] for each in (tmp_path / "trained", source))
+    assert (after - trained[name]).norm() < 0.12 * trained[name].norm()
+    assert torch.equal(after[::2], before[::2]) == (kind != "fp8 with one scale")
 
 
 def test_a_source_that_is_gone_gives_new_scales_and_a_warning(tmp_path):

@@ -7,6 +7,7 @@ import math
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cache
 from typing import NamedTuple, cast
 
 import torch
@@ -17,7 +18,14 @@ from dcp_hf.engine.exchange import ExchangePlan, SharedBox, StoreExchange
 from dcp_hf.engine.pools import PoolScales
 from dcp_hf.engine.weight_values import WeightValues, row_major_tiles
 from dcp_hf.pieces import Box, Window, unflattened
-from dcp_hf.planners.quantized.encode_plan import Boundary, Encoding, Pools, Shared, shared_boxes
+from dcp_hf.planners.quantized.encode_plan import (
+    Boundary,
+    Encoding,
+    Pool,
+    Pools,
+    Shared,
+    shared_boxes,
+)
 from dcp_hf.quant.encoding import TileEncoder, stored_scales
 from dcp_hf.quant.tile_buffers import TileBuffers
 from dcp_hf.quant.tiles import cut_tiles, window_view
@@ -36,8 +44,8 @@ from dcp_hf.storage.stores.store import Store
 from dcp_hf.tensors.copy import Copy
 from dcp_hf.tensors.local import LocalTensors, local_view
 
-# The key of a shared box: the name of a weight or of the first of some pools, and what it holds.
-_Key = tuple[str, Shared]
+# The key of a shared box: the name of a weight or the first of some pools, and what the box holds.
+_Key = tuple[str | Pool, Shared]
 # The amax of each of some blocks, and also their misfit if they may keep the source's scales.
 _Maxima = dict[Shared, torch.Tensor]
 _HOST = torch.device("cpu")
@@ -80,6 +88,7 @@ class Quantizer:
     ) -> None:
         self._encodings, self._limit = {e.weight.name: e for e in encodings}, limit
         self._device_limit, self._in_order = device_limit, in_order
+        self._format_of = cache(lambda weight: TileEncoder.of(weight).format)
         self._lock, self._spares = threading.Lock(), SpareBuffers()
         self._values = WeightValues(copies, tensors, source, max(1, limit // 8))
         self._pools = PoolScales(encodings, self._values, self._limit_of, self._spares)
@@ -110,8 +119,8 @@ class Quantizer:
     def numbers_to_share(self, shared: SharedBox) -> Iterator[torch.Tensor]:
         """Yields the numbers of one of this rank's shared boxes, a tile at a time."""
         name, kind = cast(_Key, shared.key)
-        if kind == "pools":
-            rows = [self._pools.own(pool) for pool in self._shared_pools[name].names]
+        if isinstance(name, Pool):
+            rows = [self._pools.own(pool) for pool in self._shared_pools[name].pools]
             yield torch.cat([row.to(rows[0].device) for row in rows])
             return
         encoding = self._encodings[name]
@@ -135,9 +144,9 @@ class Quantizer:
 
     def finish_exchange(self) -> None:
         """Puts what has been received where it is needed."""
-        for (name, kind), boxes in self._received.items():
-            if kind == "pools":
-                self._pools.receive(self._shared_pools[name].names, *boxes.values())
+        for (name, _), boxes in self._received.items():
+            if isinstance(name, Pool):
+                self._pools.receive(self._shared_pools[name].pools, *boxes.values())
             else:
                 device = self._values.device(self._encodings[name])
                 boxes.update({box: numbers.to(device) for box, numbers in boxes.items()})
@@ -168,7 +177,6 @@ class Quantizer:
             record = torch.tensor(weight.shape, dtype=operand.info.dtype, device=_HOST)
             return window_view(record, (range(len(record)),), window)
         result = out.take("tile", [window.numel], operand.info.dtype, self.device_of(name))
-        encoder = self._pools.encoder(encoding)
         span = clamp_block_shape(operand.span, weight.shape)
         limit = max(1, self._limit_of(encoding) // math.prod(span))
         # This is the shape of a block, counted in stored elements.
@@ -179,20 +187,17 @@ class Quantizer:
         with self._spares.borrow("encode") as buffers:
             for whole in unflattened(window.packed(), operand.shape):
                 for part in cut_tiles(whole, limit, 0, block_shape):
-                    tile = self._encode(encoding, encoder, operand, part.bounds, buffers)
+                    tile = self._encode(encoding, operand, part.bounds, buffers)
                     local_view(result, part).copy_(window_view(tile, part.bounds[-2:], part))
         return result.view([axis.size for axis in window.axes])
 
     def _encode(
-        self,
-        encoding: Encoding,
-        encoder: TileEncoder,
-        operand: Operand,
-        stored: Box,
-        buffers: TileBuffers,
+        self, encoding: Encoding, operand: Operand, stored: Box, buffers: TileBuffers
     ) -> torch.Tensor:
         """Returns a box of one matrix of a stored tensor."""
-        weight = encoding.weight
+        weight, encoder = encoding.weight, self._pools.encoder(encoding, stored)
+        if operand is weight.denominator:
+            return cast(torch.Tensor, encoder.denominator)
         if operand is weight.tensor_scale:
             return cast(torch.Tensor, encoder.tensor_scale)
         oriented = (*stored[:-2], stored[-1], stored[-2]) if operand.transposed else stored
@@ -217,8 +222,8 @@ class Quantizer:
             return cached.scales, None
         maxima: _Maxima
         if block_shape == TENSOR:
-            amax = self._pools.of(encoding).amax
-            maxima, at_hand = {"amax": amax, "misfit": torch.zeros_like(amax)}, None
+            amax, misfit, *_ = self._pools.of(encoding, box)
+            maxima, at_hand = {"amax": amax, "misfit": misfit}, None
         else:
             maxima, at_hand = self._own_maxima(encoding, blocks, buffers)
         for kind, numbers in maxima.items():
@@ -229,8 +234,8 @@ class Quantizer:
         if encoding.keeps_scales:
             old = self._values.in_source(encoding, weight.scale, blocks, buffers)
             keeps = encoder.keeps(old, maxima["amax"], maxima["misfit"])
-            if encoding.pools:
-                keeps &= self._pools.of(encoding).kept
+            if weight.tensor_scale:
+                keeps &= self._pools.of(encoding, box).kept
             torch.where(keeps, old, scales, out=scales)
         if cached:
             with self._lock:
@@ -246,7 +251,10 @@ class Quantizer:
     ) -> tuple[_Maxima, torch.Tensor | None]:
         """Returns the maxima of the rank's values in some blocks, and those if they fit a tile."""
         weight, limit = encoding.weight, self._limit_of(encoding)
-        encoder, block_shape = self._pools.source_encoder(encoding), weight.scale.block_shape
+        encoder, block_shape = (
+            self._pools.source_encoder(encoding, blocks),
+            weight.scale.block_shape,
+        )
 
         def examine(box: Box) -> tuple[_Maxima, torch.Tensor]:
             values = self._box(encoding, box, buffers)
@@ -254,7 +262,7 @@ class Quantizer:
             if encoding.keeps_scales:
                 under = blocks_under(box, block_shape)
                 old = self._values.in_source(encoding, weight.scale, under, buffers)
-                found["misfit"] = encoder.misfit(values, old, buffers)
+                found["misfit"] = encoder.misfit(values, found["amax"], old, buffers)
             return found, values
 
         whole_blocks = elements_of(blocks, block_shape, weight.shape)
@@ -291,9 +299,9 @@ class Quantizer:
 
     def _limit_of(self, encoding: Encoding) -> int:
         """Returns how many of a weight's values a thread may hold."""
-        format = self._pools.source_encoder(encoding).format
-        # A misfit takes two more temporaries of a tile's size.
-        parts = 2 if encoding.keeps_scales and not format.is_fp8 else 1
+        format = self._format_of(encoding.weight)
+        # A misfit takes two more temporaries of a tile's size. On a CPU, FP8 seldom needs one.
+        parts = 2 if encoding.keeps_scales else 1
         if self._values.device(encoding).type != "cpu":
             return max(1, self._device_limit // parts)
         return max(1, self._limit // (2 * parts if format.needs_second_tile else 1))
@@ -316,8 +324,8 @@ def exchange_plan(encodings: Iterable[Encoding], rank: int) -> ExchangePlan:
     """Returns what a rank shares for its encodings, and what it needs from the other ranks."""
     encodings = list(encodings)
     boxes = [
-        SharedBox((name, "pools"), pools.box, holder, start)
-        for name, pools in _shared_pools(encodings).items()
+        SharedBox((first, "pools"), pools.box, holder, start)
+        for first, pools in _shared_pools(encodings).items()
         for holder, start in pools.starts.items()
     ]
     for encoding in encodings:
@@ -332,9 +340,9 @@ def exchange_plan(encodings: Iterable[Encoding], rank: int) -> ExchangePlan:
     return plan
 
 
-def _shared_pools(encodings: Iterable[Encoding]) -> dict[str, Pools]:
-    """Returns the pools that span ranks, under the first name of those with the same ranks."""
-    return {e.pools.names[0]: e.pools for e in encodings if e.pools and e.pools.starts}
+def _shared_pools(encodings: Iterable[Encoding]) -> dict[Pool, Pools]:
+    """Returns the pools that span ranks, under the first of those with the same ranks."""
+    return {e.pools.pools[0]: e.pools for e in encodings if e.pools and e.pools.starts}
 
 
 def _shared(encoding: Encoding, boundaries: list[Boundary]) -> Iterator[SharedBox]:

@@ -15,8 +15,8 @@ from dcp_hf.errors import Error
 from dcp_hf.pieces import Box, Stored, contiguous_strides, unflattened
 from dcp_hf.planners.quantized.encode_plan import Encoding
 from dcp_hf.quant.tile_buffers import TileBuffers
-from dcp_hf.quant.tiles import window_view
-from dcp_hf.quant.weights import Operand
+from dcp_hf.quant.tiles import cut_tiles, window_view
+from dcp_hf.quant.weights import ELEMENT, Operand
 from dcp_hf.tensors.copy import Copy
 from dcp_hf.tensors.local import LocalTensors
 
@@ -76,29 +76,33 @@ class WeightValues:
                 out.add_(copy.shift)
         return values
 
-    def amax(self, encoding: Encoding, limit: int, buffers: TileBuffers) -> torch.Tensor:
-        """Returns the amax of all the rank's values of a weight, reading `limit` at a time."""
-        amax = allocate((1, 1), torch.float32, self.device(encoding)).zero_()
-        for tile in self._tiles(encoding, limit, buffers):
-            for extreme in torch.aminmax(tile):
-                amax = torch.maximum(amax, extreme.abs().float())
-        return amax
-
-    def _tiles(
+    def tiles(
         self, encoding: Encoding, limit: int, buffers: TileBuffers
-    ) -> Iterator[torch.Tensor]:
-        """Yields all the rank's values of a weight, as contiguous tensors of any shape."""
+    ) -> Iterator[tuple[Box, torch.Tensor]]:
+        """Yields all the rank's values of a weight, in contiguous tiles of any shape and dtype.
+
+        Each lies in one matrix, and comes after its bounding box, of at most `limit` elements.
+        """
+        shape = encoding.weight.shape
         if encoding.regions is None:
-            for box in row_major_tiles(tuple(map(range, encoding.weight.shape)), limit):
-                yield self.box(encoding, box, buffers)
+            for box in row_major_tiles(tuple(map(range, shape)), limit):
+                yield box, self.box(encoding, box, buffers)
             return
         for copy in (self._copies[region] for region in encoding.regions):
-            for window in copy.window.split(limit):
-                tile = self._tensors.read(copy, window)
-                if copy.shift or not tile.is_contiguous():
-                    out = buffers.take("values", tile.shape, torch.float32, tile.device)
-                    tile = out.copy_(tile).add_(copy.shift)
-                yield tile
+            for whole in unflattened(copy.window, shape):
+                for window in cut_tiles(whole, limit, 0, ELEMENT):
+                    tile = self._tensors.read(copy, window)
+                    if copy.shift or not tile.is_contiguous():
+                        out = buffers.take("values", tile.shape, torch.float32, tile.device)
+                        tile = out.copy_(tile).add_(copy.shift)
+                    yield window.bounds, tile
+
+    def column(self, encoding: Encoding, operand: Operand) -> torch.Tensor:
+        """Returns all of one of the source's tensors as an fp32 column, or NaN if it is gone."""
+        count = math.prod(operand.shape)
+        out = allocate((count, 1), torch.float32, self.device(encoding))
+        found = self._stored(operand, range(count))
+        return out.fill_(math.nan) if found is None else out.copy_(found[:count, None])
 
     def in_source(
         self, encoding: Encoding, operand: Operand, blocks: Box, buffers: TileBuffers
@@ -109,6 +113,9 @@ class WeightValues:
         """
         shape, strides = [len(span) for span in blocks[-2:]], contiguous_strides(operand.shape)
         out = buffers.take("source", shape, torch.float32, self.device(encoding))
+        if math.prod(operand.shape) == 1:
+            # All matrices of a stack may have one scale.
+            blocks = (range(1),) * len(blocks)
         first = sum(span[0] * stride for span, stride in zip(blocks, strides, strict=True))
         last = sum(span[-1] * stride for span, stride in zip(blocks, strides, strict=True))
         if (found := self._stored(operand, range(first, last + 1))) is None:

@@ -4,7 +4,7 @@ A block's scale depends only on maxima, such as its amax, the largest magnitude 
 element depends only on its value and its block's scale. So the bytes are the same however the
 weight is cut into tiles, and whichever device computes them.
 
-NVFP4 also has a *tensor scale*: one fp32 number for the whole weight, which brings the scales of
+NVFP4 also has a *tensor scale*: one fp32 number for a whole matrix, which brings the scales of
 its blocks into the range of FP8.
 
 Values that were loaded from a quantized checkpoint do not reveal its scales, and under other scales
@@ -36,7 +36,7 @@ _SMALL_BLOCK = 128
 # A block keeps its scale up to this misfit, as a share of its amax. With 8 bits it is what rounding
 # to bf16 can cause. With 4 bits it is still below the mean error that a new scale would bring.
 _MISFIT_OF_8_BITS, _MISFIT_OF_4_BITS = 2.0**-8 * 1.01, 2.0**-5
-# A floating-point scale or number is not kept if the amax fills less of its range than this.
+# If an amax fills less of the range of FP8 than this, many numbers beside it are subnormal.
 _LEAST_FILL = 2.0**-8
 
 
@@ -109,8 +109,8 @@ def obstacle_to_encoding(weight: QuantizedWeight) -> str | None:
         return "FP4 data, and not as in MXFP4 or NVFP4"
     if scale.block_shape == TENSOR and qdata.info.dtype not in FP8:
         return "one scale for all its integers"
-    if (tensor_scale or scale.block_shape == TENSOR) and len(weight.shape) > 2:
-        return "one scale for each matrix of a stack"
+    if (tensor_scale or scale.block_shape == TENSOR) and len(weight.shape) > 3:
+        return "tensor scales for a stack of stacks"
     if any(max(sides) % min(sides) for sides in zip(scale.block_shape, qdata.span, strict=True)):
         return "groups that end within a packed word"
     if record and (record.info.shape != (len(weight.shape),) or record.info.dtype in FLOATS):
@@ -138,14 +138,20 @@ class TileEncoder(NamedTuple):
     # compressed-tensors divides the scales by the tensor scale, and ModelOpt multiplies them.
     divides: bool = False
     tensor_scale: torch.Tensor | None = None
+    # Inkling stores the amax as its tensor scale, and this constant to divide that by.
+    denominator: torch.Tensor | None = None
 
     @classmethod
     def of(cls, weight: QuantizedWeight) -> "TileEncoder":
         """Returns the encoder that produces the stored tensors of `weight`."""
         format, packing = QuantFormat.of(weight), weight.qdata.packing
         assert format is not None
-        dim, divides = packing.dim if packing else 1, "divisor" in weight.operands
+        dim, divides = packing.dim if packing else 1, "factor" not in weight.operands
         return cls(weight.name, format, dim, weight.zero, divides)
+
+    def with_denominator(self, stored: torch.Tensor) -> "TileEncoder":
+        """Returns the encoder with a source's denominator, or with the usual one for a NaN."""
+        return self._replace(denominator=stored.nan_to_num(_FP4_MAX * _E4M3_MAX))
 
     def encode(
         self, values: torch.Tensor, buffers: TileBuffers | None = None
@@ -226,29 +232,32 @@ class TileEncoder(NamedTuple):
         """Returns the tensor scale under which `amax` needs the largest of all block scales."""
         self._check_finite(amax)
         whole = amax.new_full((1,), _FP4_MAX * _E4M3_MAX)
+        if self.denominator is not None:
+            whole = whole / self.denominator
         amax = torch.where(amax > 0, amax.clamp(min=2.0**-100), whole)
         limits, scale = torch.finfo(dtype), whole / amax if self.divides else amax / whole
         return scale.clamp_(limits.tiny, limits.max).to(dtype).float()
 
     def fill(self, amax: torch.Tensor) -> torch.Tensor:
         """Returns how much of the range that the tensor scale allows is taken by `amax`."""
-        return amax / self._effective(amax.new_full((1, 1), _FP4_MAX * _E4M3_MAX), TileBuffers())
+        return amax / self._effective(torch.full_like(amax, _FP4_MAX * _E4M3_MAX), TileBuffers())
 
     @staticmethod
-    def keeps_tensor_scale(fill: torch.Tensor) -> torch.Tensor:
-        """Returns whether a tensor scale still serves, given its `fill`."""
-        return (fill >= _LEAST_FILL) & (fill <= 1 + _MISFIT_OF_4_BITS)
+    def keeps_tensor_scale(fill: torch.Tensor, largest_scale: torch.Tensor) -> torch.Tensor:
+        """Returns whether a tensor scale still serves, given the largest of its block scales."""
+        shrunk = (fill < largest_scale * (_LEAST_FILL / _E4M3_MAX)) & (fill > 0)
+        return (fill <= 1 + _MISFIT_OF_4_BITS) & ~shrunk
 
     def misfit(
-        self, values: torch.Tensor, scales: torch.Tensor, buffers: TileBuffers
+        self, values: torch.Tensor, amax: torch.Tensor, scales: torch.Tensor, buffers: TileBuffers
     ) -> torch.Tensor:
         """Returns the misfit of each block of a tile under `scales`, or NaN for an unusable scale.
 
-        The tile starts at the corner of a block. The result may lie in `buffers`. FP8 is equally
-        precise under any scale, so its values are not examined: `keeps` judges by the amax.
+        The tile starts at the corner of a block, and the result may lie in `buffers`. It may be 0
+        for FP8 blocks that `keeps` judges by their amax, which spares a CPU the work.
         """
         format, scales = self.format, self._effective(scales, buffers)
-        if format.is_fp8:
+        if format.is_fp8 and amax.is_cpu and not self._fills_little(amax / scales).any():
             return scales * 0
         exact = buffers.take_like("exact", values, torch.float32).copy_(values)
         box, nearest = (
@@ -256,23 +265,35 @@ class TileEncoder(NamedTuple):
             buffers.take_like("near", exact, exact.dtype),
         )
         by_block(torch.Tensor.div_, exact, box, scales, format.block_shape)
+        torch.clamp(exact, *format.bounds, out=nearest)
         if format.integer_bits:
-            torch.clamp(exact, *format.bounds, out=nearest).round_()
+            nearest.round_()
+        elif format.is_fp8:
+            nearest.copy_(buffers.take_like("bytes", exact, format.qdata_dtype).copy_(nearest))
         else:
-            torch.clamp(exact.abs_(), max=_FP4_MAX, out=nearest)
-            round_sizes_(nearest, 1, 1, buffers.take_like("temporary", exact, exact.dtype))
-        return self._largest(exact.sub_(nearest).abs_(), "misfit", buffers).mul_(scales).abs_()
+            exact.abs_()
+            round_sizes_(nearest.abs_(), 1, 1, buffers.take_like("temporary", exact, exact.dtype))
+        return self._largest(exact.sub_(nearest).abs_(), "misfit", buffers).mul(scales).abs_()
 
     def keeps(self, scales: torch.Tensor, amax: torch.Tensor, misfit: torch.Tensor) -> torch.Tensor:
-        """Returns whether each block keeps the scale under which it has that misfit."""
+        """Returns whether each block keeps the scale under which it has that misfit.
+
+        FP8 is as precise under one scale as under another, unless its numbers become subnormal. So
+        a block that fills enough of the range is judged by its amax alone.
+        """
         format = self.format
+        eight_bits = format.is_fp8 or format.integer_bits == 8
+        fits = misfit <= amax * (_MISFIT_OF_8_BITS if eight_bits else _MISFIT_OF_4_BITS)
         if not format.is_fp8:
-            share = _MISFIT_OF_8_BITS if format.integer_bits == 8 else _MISFIT_OF_4_BITS
-            return misfit <= amax * share
-        exact, largest = amax / scales, format.bounds[1]
-        nearest = exact.clamp(0, largest).to(format.qdata_dtype).float()
-        fits = (exact - nearest).abs_().add_(misfit) <= exact * _MISFIT_OF_8_BITS
-        return fits & ((exact >= largest * _LEAST_FILL) | (amax == 0))
+            return fits
+        exact = amax / scales
+        nearest = exact.clamp(*format.bounds).to(format.qdata_dtype).float()
+        amax_fits = (exact - nearest).abs_() <= exact.abs() * _MISFIT_OF_8_BITS
+        return torch.where(self._fills_little(exact), fits, amax_fits & (misfit >= 0))
+
+    def _fills_little(self, scaled_amax: torch.Tensor) -> torch.Tensor:
+        size = scaled_amax.abs()
+        return (size < self.format.bounds[1] * _LEAST_FILL) & (size > 0)
 
     def qdata(
         self, values: torch.Tensor, box: Box, scales: torch.Tensor, buffers: TileBuffers
@@ -308,7 +329,8 @@ class TileEncoder(NamedTuple):
             return scales
         combine = torch.div if self.divides else torch.mul
         out = buffers.take_like("effective", scales, torch.float32)
-        return combine(scales, self.tensor_scale, out=out)
+        combine(scales, self.tensor_scale, out=out)
+        return out if self.denominator is None else out.div_(self.denominator)
 
     def _check_finite(self, amax: torch.Tensor) -> None:
         message = f"{self.name} holds a NaN or an infinity, which cannot be quantized: check it."

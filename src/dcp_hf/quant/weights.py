@@ -111,8 +111,13 @@ class QuantizedWeight:
 
     @property
     def tensor_scale(self) -> Operand | None:
-        """The one number by which all scales are multiplied or divided, as in NVFP4."""
+        """The number by which all scales of a matrix are multiplied or divided, as in NVFP4."""
         return self.operands.get("factor") or self.operands.get("divisor")
+
+    @property
+    def denominator(self) -> Operand | None:
+        """The constant by which the tensor scale is divided, if the format stores one."""
+        return self.operands.get("divisor") if "factor" in self.operands else None
 
     @property
     def stored(self) -> list[Operand]:

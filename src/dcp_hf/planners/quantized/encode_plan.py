@@ -9,7 +9,8 @@ those of the other ranks. If a boundary starts in the middle of a word, the rank
 values in that word. No other values pass between ranks.
 
 A scale for a whole tensor needs the amax of a *pool*: of that weight, and in NVFP4 also of those
-that inference engines fuse with it. Each rank that holds a part of a pool shares two numbers.
+that inference engines fuse with it. Each rank that holds a part of a pool shares a row of
+three numbers, or a row for each matrix of a stack that has a scale for each.
 """
 
 import math
@@ -56,10 +57,17 @@ class Boundaries(NamedTuple):
     others: list[Boundary]
 
 
-class Pools(NamedTuple):
-    """`Pools` has the names of the pools that the same ranks hold parts of."""
+class Pool(NamedTuple):
+    """A `Pool` stands for the weights that need one amax, or one for each of `rows` matrices."""
 
-    names: list[str]
+    name: str
+    rows: int
+
+
+class Pools(NamedTuple):
+    """`Pools` has the pools that the same ranks hold parts of."""
+
+    pools: list[Pool]
     # For each of those ranks, the byte at which its numbers start in the file that it shares. It is
     # empty if there is only one rank.
     starts: dict[int, int]
@@ -67,7 +75,7 @@ class Pools(NamedTuple):
     @property
     def box(self) -> Box:
         """The numbers that each rank shares. `engine/pools.py` computes them."""
-        return range(len(self.names)), range(2)
+        return range(sum(pool.rows for pool in self.pools)), range(3)
 
 
 class Encoding(NamedTuple):
@@ -95,11 +103,11 @@ class Encoding(NamedTuple):
         return bool(self.boundaries.own or (self.pools and self.pools.starts))
 
 
-def pool_of(weight: QuantizedWeight) -> str | None:
-    """Returns the name of a weight's pool, or None if it has no scale for the whole tensor."""
-    if weight.tensor_scale:
-        return fused_name(weight.name)
-    return weight.name if weight.scale.block_shape == TENSOR else None
+def pool_of(weight: QuantizedWeight) -> Pool | None:
+    """Returns a weight's pool, or None if it has no scale for a whole matrix."""
+    if operand := weight.tensor_scale:
+        return Pool(fused_name(weight.name), operand.shape[0])
+    return Pool(weight.name, weight.scale.shape[0]) if weight.scale.block_shape == TENSOR else None
 
 
 def shared_boxes(weight: QuantizedWeight, boundary: Box, keeps_scales: bool) -> dict[Shared, Box]:
@@ -166,20 +174,20 @@ def _place_pools(
     weights: Sequence[tuple[QuantizedWeight, TensorChunks]], file_sizes: Counter[int]
 ) -> dict[str, Pools]:
     """Returns the `Pools` of each weight that has a pool, and appends room to `file_sizes`."""
-    holders, pool_names = defaultdict[str, set[int]](set), {}
+    holders, by_weight = defaultdict[Pool, set[int]](set), {}
     for weight, values in weights:
         if pool := pool_of(weight):
             holders[pool].update(chunk.rank for chunk in values.written)
-            pool_names[weight.name] = pool
-    by_ranks, by_name = dict[frozenset[int], Pools](), {}
+            by_weight[weight.name] = pool
+    by_ranks, by_pool = dict[frozenset[int], Pools](), {}
     for pool, ranks in holders.items():
-        by_name[pool] = by_ranks.setdefault(frozenset(ranks), Pools([], {}))
-        by_name[pool].names.append(pool)
+        by_pool[pool] = by_ranks.setdefault(frozenset(ranks), Pools([], {}))
+        by_pool[pool].pools.append(pool)
     for sharing, pools in by_ranks.items():
         for rank in sharing if len(sharing) > 1 else ():
             pools.starts[rank] = file_sizes[rank]
             file_sizes[rank] += _size(pools.box)
-    return {name: by_name[pool] for name, pool in pool_names.items()}
+    return {name: by_pool[pool] for name, pool in by_weight.items()}
 
 
 def _size(box: Box) -> int:
@@ -219,8 +227,9 @@ def _gapless_boxes(window: Window) -> Iterator[Box]:
 
 def _written_elements(weight: QuantizedWeight, operand: Operand, box: Box) -> View:
     """Returns the stored elements of an operand whose first element of the weight is in `box`."""
-    if operand is weight.shape_record:
-        return View.of([0 if any(span.start for span in box) else len(box)], [1], 0)
+    if operand is weight.shape_record or math.prod(operand.shape) == 1:
+        has_first = not any(span.start for span in box)
+        return View.of([math.prod(operand.shape) * has_first], [1], 0).merged()
     sizes = zip(box, stacked_block_shape(operand.span, len(box)), strict=True)
     spans = [range(-(-span.start // size), -(-span.stop // size)) for span, size in sizes]
     spans[-2:] = spans[-2:][::-1] if operand.transposed else spans[-2:]
