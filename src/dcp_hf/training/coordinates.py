@@ -85,6 +85,8 @@ class Coordinates:
     pieces: list[Piece] = field(default_factory=list)
     # The names of the stored tensors. A rank whose shard is empty still knows one of them.
     names: list[str] = field(default_factory=list)
+    # The rows that the model never uses. Their gradients are zero, so their state is not stored.
+    unused: list[Piece] = field(default_factory=list)
 
 
 @gc_paused()
@@ -124,9 +126,15 @@ def find_coordinates(options: SaveOptions, weights: Weights) -> list[Coordinates
         if not quantized.isdisjoint(parts):
             found[key] = Coordinates()
             continue
-        if not any(part in pieces for part in parts):
+        unused = [
+            Piece(beside.name, beside.shape, window)
+            for part in (parts if plan.unused else ())
+            for name in {shard.name for shard in part.shards}
+            for beside, window in plan.unused.get(str(name), ())
+        ]
+        if not (unused or any(part in pieces for part in parts)):
             pieces.update({part: _under_own_name(proxies[part]) for part in parts})
-        found[key] = _of_owner(owner, {part: pieces[part] for part in parts})
+        found[key] = _of_owner(owner, {part: pieces[part] for part in parts}, unused)
     return [found[id(owner)] for owner in weights.owners.values()]
 
 
@@ -160,16 +168,22 @@ def _under_own_name(local: LocalTensor) -> list[Piece]:
     ]
 
 
-def _of_owner(owner: torch.Tensor, parts: dict[LocalTensor, list[Piece]]) -> Coordinates:
+def _of_owner(
+    owner: torch.Tensor, parts: dict[LocalTensor, list[Piece]], unused: list[Piece]
+) -> Coordinates:
     """Joins the pieces of a parameter's local tensors, which are tied or are views of it."""
     memory, joined = local_part(owner), dict[Piece, None]()
-    names = list(dict.fromkeys(piece.name for pieces in parts.values() for piece in pieces))
+    names = list(
+        dict.fromkeys(piece.name for pieces in (*parts.values(), unused) for piece in pieces)
+    )
     for local, pieces in parts.items():
         start = 0 if local.staged else local.tensor.storage_offset() - memory.storage_offset()
         for piece in () if _is_empty(local) else pieces:
             window = piece.window._replace(offset=int(start) + piece.window.offset)
             joined[piece._replace(window=window)] = None
-    covered = sum(view.numel for view in {piece.window.local.merged() for piece in joined})
+    covered = sum(
+        view.numel for view in {piece.window.local.merged() for piece in (*joined, *unused)}
+    )
     if covered < memory.numel() or any(len(local.shapes) > 1 for local in parts):
         if not owner.requires_grad:
             return Coordinates()
@@ -177,4 +191,4 @@ def _of_owner(owner: torch.Tensor, parts: dict[LocalTensor, list[Piece]]) -> Coo
             f"Only a part of {next(iter(parts)).label} has a place in the Hugging Face tensors, so "
             "its optimizer state would be lost. Have `drop` match all of a parameter, or none."
         )
-    return Coordinates(list(joined), names)
+    return Coordinates(list(joined), names, unused)

@@ -413,14 +413,21 @@ class StepLoad:
         dtypes = {name: tensors.dtype(name, found.names[0]) for name in record.moments}
         state = optimizer.prepare(state, dtypes, scalars)
         pieces = [part for piece in found.pieces for part in piece.of_elements(state.elements)]
+        unused = [part for piece in found.unused for part in piece.of_elements(state.elements)]
         with torch.no_grad():
+            for piece in unused:
+                for name in record.moments:
+                    piece.view(state.moments[name]).zero_()
             for name in record.moments if pieces else ():
                 for piece in tensors.fill(memory := state.moments[name], pieces, [name]):
                     if not piece.vocabulary:
                         raise Error(f"Its {name} lacks {piece.name}.")
                     piece.view(memory).zero_()
-        if state.master is not None and pieces:
+        if state.master is not None and (pieces or unused):
             absent = tensors.fill(state.master, pieces, [names.MASTER, WEIGHTS])
+            for piece in unused:
+                with writable(state.master):
+                    piece.view(state.master).zero_()
             if absent and addressable(weight := local_part(state.parameter).detach()):
                 elements = weight.as_strided((weight.numel(),), (1,))[state.elements.start :]
                 with writable(state.master):

@@ -75,6 +75,9 @@ class LocalSavePlan:
     paired: list[str] = field(default_factory=list)
     # The numbers of the regions that consist of rows beyond vocab_size.
     extra_rows: list[int] = field(default_factory=list)
+    # The rows of the model's tensors that it never uses, and which no stored tensor has. They are
+    # listed under the model's name, each with a stored tensor that fills other rows.
+    unused: dict[str, list[tuple[Stored, Window]]] = field(default_factory=dict)
 
 
 # The distinct local plans of a save, each with the ranks that have it.
@@ -148,6 +151,8 @@ class RegionCollector:
             kind: RegionKind = ""
             if source is None:
                 if (source := self._vocabulary_tensor(binding)) is None:
+                    for beside in islice(expr.sources(), 1):
+                        self.plan.unused.setdefault(origin, []).append((beside, window))
                     continue
                 window, kind = window.moved(0, source.shape[0]), self._extra_kind
             (start, axes, offset), name, shape = window, source.name, source.shape
