@@ -11,11 +11,16 @@ from harness import cpu_trainers
 import torch
 import transformers
 from megatron.core.process_groups_config import ProcessGroupCollection
+from megatron.core.transformer.moe import token_dispatcher
 from megatron.core.utils import unwrap_model
 from torch.nn.attention import flex_attention
 
 # It then runs without `torch.compile`, which the harness turns off.
 flex_attention._FLEX_ATTENTION_DISABLE_COMPILE_DEBUG = True
+# It converts only the tensors that are on a GPU.
+token_dispatcher.maybe_move_tensor_to_cpu = lambda tensor, as_numpy=False, **_: (
+    tensor.numpy() if as_numpy and torch.is_tensor(tensor) else tensor
+)
 
 _IN_FP32 = cpu_trainers.WITHOUT_KERNELS | {
     **dict.fromkeys(("params_dtype", "pipeline_dtype"), torch.float32),
