@@ -212,9 +212,14 @@ def through_torch_dist(path, folder, depth):
     # isort: split
     from megatron.core import dist_checkpointing, parallel_state
 
-    (model,) = chunks = built(
-        path, folded=True, **SHARDED, config={"mtp_num_layers": depth or None}
-    )
+    if pinned_megatron():
+        (model,) = chunks = built(path, folded=True, **SHARDED)
+    else:
+        from harness import cpu_mamba, stock_hybrid  # noqa: F401
+
+        parallel = cpu_megatron.Parallel(**SHARDED, config={"mtp_num_layers": depth or None})
+        parallel.config["sequence_parallel"] = False
+        (model,) = chunks = stock_hybrid.build(path, parallel)
     group = parallel_state.get_data_parallel_group(with_context_parallel=True)
     state = {"model": model.sharded_state_dict(metadata={"dp_cp_group": group})}
     loaded, unread, absent = dist_checkpointing.load(
@@ -222,18 +227,26 @@ def through_torch_dist(path, folder, depth):
     )
     model.load_state_dict(loaded["model"])
     assert not absent
-    assert all(key.endswith("._extra_state") for key in unread), unread
+    assert all("._extra_state" in key for key in unread), unread
     state = {"model": model.sharded_state_dict(metadata={"dp_cp_group": group})}
     arguments = argparse.Namespace(apply_layernorm_1p=False, mtp_num_layers=depth, spec=None)
     dist_checkpointing.save(state | {"args": arguments}, str(folder / "theirs"))
     return None if depth else cpu_megatron.logits(chunks, TOKENS)
 
 
-@pytest.mark.parametrize("depth", [0, pytest.param(2, marks=pytest.mark.newer_megatron)])
+@pytest.mark.parametrize(
+    ("family", "depth"),
+    [
+        ("nemotron_h", 0),
+        pytest.param("nemotron_h", 2, marks=pytest.mark.newer_megatron),
+        pytest.param("nemotron_h_omni", 0, marks=pytest.mark.long),
+        pytest.param("nemo_speechlm", 0, marks=pytest.mark.long),
+    ],
+)
 def test_megatron_loads_the_converted_checkpoint_and_its_own_converts_back(
-    depth, specimen, tmp_path
+    family, depth, specimen, tmp_path
 ):
-    checkpoint = specimen("nemotron_h")
+    checkpoint = specimen(family)
     path = with_mtp(checkpoint, tmp_path / "in", "*E", depth)[0] if depth else checkpoint.path
     dcp_hf.convert(path, tmp_path / "ours", to="megatron")
     (tmp_path / "theirs").mkdir()

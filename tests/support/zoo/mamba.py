@@ -26,10 +26,20 @@ _ENCODER = {
 }
 _RADIO = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2, "patch_size": 2}
 _KERNELS = ("cpu_mamba",)
-_BOTH = dict.fromkeys(
-    ("megatron-bridge", "mcore-bridge"),
-    Bridged(((2, 1, 1), (1, 2, 2)), patches=(*_KERNELS, "stock_hybrid")),
-)
+_PATCHES = (*_KERNELS, "stock_hybrid")
+_BOTH = {
+    "megatron-bridge": Bridged(((2, 1, 1), (1, 2, 2)), patches=_PATCHES),
+    # Its loader skips dense MLPs, and under TP it cuts several experts on one rank wrongly.
+    "mcore-bridge": Bridged(
+        ((2, 1, 2), (1, 2, 2)),
+        settings={
+            "layers_block_type": ["linear_attention", "full_attention", "moe", "linear_attention"],
+            "n_routed_experts": 2,
+            "n_group": 1,
+        },
+        patches=_PATCHES,
+    ),
+}
 _WRONG_IN_FALCON = {
     "layernorm_epsilon": 0.25,
     "key_multiplier": 1.0,
