@@ -12,6 +12,7 @@ from dcp_hf.conversion.megatron.recorded_settings import recorded_config
 from dcp_hf.conversion.piece_map import PieceMap
 from dcp_hf.errors import Error, Problems
 from dcp_hf.families import Architecture, require_architecture
+from dcp_hf.families.layer_settings import SLIDING, section
 from dcp_hf.layouts.layout import Binding
 from dcp_hf.layouts.megatron.hybrid import HYBRID_FINAL_NORM
 from dcp_hf.layouts.megatron.layout import MegatronLayout
@@ -64,6 +65,12 @@ def read_torch_dist(files: Checkpoint, catalog: Catalog, options: DistOptions) -
         raise Error(
             f"{iteration} is not from megatron-core's own attention layers, and does not show how "
             "they order their rows. Load it into its model, and save that with HFWriter."
+        )
+    # The bridges give fields such as `window_size` meanings of their own for these layers.
+    if family.layer_sizes and SLIDING in section(architecture.sizes.config, "rope_parameters"):
+        raise Error(
+            f"{iteration} does not show the window and the RoPE of each of a {family.name} model's "
+            "layers. Load it into its model, and save that with HFWriter."
         )
     common = _common_file(iteration) or objects.get(_COMMON_STATE)
     paired = "mamba_x" not in family.roles and any(HYBRID_FINAL_NORM in c.key for c in chunks)
