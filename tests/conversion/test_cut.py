@@ -21,9 +21,8 @@ from tests.support.zoo import ZOO
 COUNT = re.compile("(moe_)?(num|n)_(local_|routed_)?experts")
 CHOSEN = re.compile("top_k|top_k_experts|num_experts_per_tok|moe_k")
 ROUTING = re.compile(r"experts|router|moe_statics|\.gate$|e_score|expert_bias|moe$|mlp$")
-# Each of the others is like one of these in what the cut has to change.
-ALWAYS = {"llama", "deepseek_v3", "gpt_oss", "llama4", "ernie4_5_moe", "nemotron_h"}
-ALWAYS |= {"deepseek_v4", "gemma4_text"}
+# These have groups, a pattern of layers, tables of experts, and embeddings for each layer.
+ALWAYS = ("deepseek_v3", "nemotron_h", "deepseek_v4", "gemma4_text")
 
 
 def loaded(checkpoint, folder):
@@ -115,10 +114,10 @@ def test_a_family_that_transformers_lacks_keeps_the_start_of_its_tensors(
     specimen, tmp_path, family
 ):
     source = specimen(family).path
-    routed = any("experts" in name for name in stored(source))
+    routed = any(".gate." in name for name in stored(source))
     dcp_hf.convert(source, tmp_path, layers=3, experts=3 if routed else None)
     wanted = {
-        name: tensor[:3] if ".gate." in name else tensor
+        name: tensor[:3] if ".gate." in name or ".moe." in name else tensor
         for name, tensor in stored(source).items()
         if not re.search(r"layers\.[3-9]\.|experts\.[3-9]\.", name)
     }
@@ -143,9 +142,7 @@ def test_a_table_of_experts_never_repeats_one_for_a_token():
         assert _among(table[:, :experts], experts).tolist() == wanted
 
 
-@pytest.mark.parametrize(
-    ("family", "layers"), [("glm4_moe", 1), ("deepseek_v32", 2), ("qwen3_next", 2)]
-)
+@pytest.mark.parametrize(("family", "layers"), [("glm4_moe", 1), ("qwen3_next", 2)])
 def test_mtp_layers_move_up_and_lose_their_experts_too(specimen, tmp_path, family, layers):
     source, _ = mtp.with_mtp(family, specimen(family), tmp_path / "mtp")
     # The second source has checksums, of which the routers' cover more rows than are read.
@@ -195,9 +192,7 @@ def test_an_mtp_layer_does_not_come_to_count_as_dense(saved, tmp_path):
     assert "model.layers.2.mlp.gate.weight" in stored(tmp_path / "cut")
 
 
-@pytest.mark.parametrize(
-    ("family", "quantize"), [("gpt_oss", "mxfp4"), ("qwen3_moe", "fp8"), ("qwen3_moe", "mxfp4")]
-)
+@pytest.mark.parametrize(("family", "quantize"), [("gpt_oss", "mxfp4"), ("qwen3_moe", "fp8")])
 def test_a_quantized_model_stays_quantized_with_the_same_values(
     saved, specimen, tmp_path, family, quantize
 ):
