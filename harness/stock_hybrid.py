@@ -89,7 +89,7 @@ def build(hf, parallel, *, vocab=128, gated=True):
     latent, norm = spec.submodules.mla_layer.submodules.self_attention, hybrid_layer_specs.TENorm
     latent.module = GatedLatentAttention if gated else MLASelfAttention
     latent.submodules.kv_layernorm = norm
-    if config.q_lora_rank:
+    if getattr(config, "q_lora_rank", None):
         latent.submodules.q_layernorm = norm
     for stage in range(parallel.vpp) if parallel.vpp else [None]:
         position = {"ignore_virtual": False, "vp_stage": stage}
