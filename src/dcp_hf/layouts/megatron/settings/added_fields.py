@@ -15,15 +15,17 @@ from dcp_hf.layouts.megatron.rules import SETTINGS
 _PREFIX = "config."
 # Among the settings, this one lists the added fields that apply to the family.
 _APPLICABLE = "added fields"
+# This one lists those that a model has. Each bridge has its own field for one key of config.json.
+_PRESENT = "added fields of the model"
 
 
 def read(config: object) -> dict[str, Any]:
     """Returns the added fields that a model's config has."""
-    found = {}
+    found: dict[str, Any] = {}
     for setting in SETTINGS:
         with suppress(AttributeError):
             found[_PREFIX + setting.field] = attrgetter(setting.field)(config)
-    return found
+    return found | {_PRESENT: tuple(found)}
 
 
 def expected(family: Family, sizes: Sizes) -> dict[str, Any]:
@@ -34,13 +36,14 @@ def expected(family: Family, sizes: Sizes) -> dict[str, Any]:
 
 def canonical(values: Mapping[str, Any]) -> dict[str, Any]:
     """Selects the added fields from all of a model's settings."""
-    return {name: values[name] for name in values[_APPLICABLE]}
+    present = values.get(_PRESENT, values)
+    return {name: values[name] for name in values[_APPLICABLE] if name in present}
 
 
 def proposals(form: Mapping[str, Any], family: Family, sizes: Sizes) -> Iterator[dict[str, Any]]:
     """Yields the fields of `config.json` that give the added fields the values in `form`."""
     plain = (each for each in _applicable(family) if not each.value)
-    held = ((each, form[_PREFIX + each.field]) for each in plain)
+    held = ((each, form[_PREFIX + each.field]) for each in plain if _PREFIX + each.field in form)
     yield {
         each.key: list(value) if isinstance(value, tuple) else value
         for each, value in held
