@@ -263,12 +263,17 @@ def blanked(module):
     return module.eval()
 
 
+def _host_tables(chunk):
+    modules = chunk.named_modules()
+    return {f"{name}.host_table": m.host_table for name, m in modules if "host_table" in vars(m)}
+
+
 def weights(chunks):
-    """Returns the parameters and persistent buffers, by chunk and local name."""
+    """Returns the parameters, persistent buffers and host tables, by chunk and local name."""
     return {
         (index, name): tensor
         for index, chunk in enumerate(chunks)
-        for name, tensor in chunk.state_dict().items()
+        for name, tensor in (chunk.state_dict() | _host_tables(chunk)).items()
         if tensor is not None and not name.endswith("_extra_state")
     }
 

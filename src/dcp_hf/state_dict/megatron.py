@@ -4,7 +4,7 @@ DCP's default planner replaces whatever is not a tensor with None, so each descr
 travels inside a tensor subclass that has no data of its own.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, NoReturn
 
@@ -16,6 +16,7 @@ from dcp_hf.layouts.megatron.model import MegatronSettings, chunks_of, wrapper_c
 from dcp_hf.state_dict.envelope import Envelope
 from dcp_hf.tensors.local import LocalTensor, Shard, addressable
 from dcp_hf.tensors.megatron import fsdp
+from dcp_hf.tensors.megatron.host_tables import HostTable, check_filled, host_table_beside
 from dcp_hf.tensors.megatron.loaded_rows import loaded_rows
 from dcp_hf.tensors.megatron.owners import Owner, Owners
 from dcp_hf.tensors.megatron.shards import (
@@ -62,6 +63,13 @@ class ShardedEntry:
         return fsdp.from_flat_shard(self.entry.key, shard, *self._held[1])
 
 
+class _HostTableEntry(ShardedEntry):
+    """A `_HostTableEntry` stands for a table that the sharded state dict leaves out."""
+
+    def local(self) -> LocalTensor:
+        return HostTable.of(self.entry.key, self.owner.module)
+
+
 class MegatronWeight(torch.Tensor):
     """A `MegatronWeight` stands for this rank's part of the whole tensor `global_name`.
 
@@ -103,35 +111,41 @@ def weights_of(model: object) -> dict[str, torch.Tensor]:
     if not chunks:
         raise Error("dcp_hf.megatron.state_dict takes the model or its chunks, not its config.")
     weights: dict[str, MegatronWeight] = {}
-    for chunk in chunks:
-        with fsdp.unsharded(chunk):
-            owners, entries = Owners([chunk]), chunk.sharded_state_dict(metadata=_metadata(chunk))
-        for key, entry in entries.items():
-            if is_bookkeeping(key, entry):
-                continue
-            if not is_sharded(entry):
-                raise Error(
-                    f"{key} in sharded_state_dict() is a {type(entry).__name__}, which does not "
-                    "say how it is sharded: have its module return a ShardedTensor."
+    for located in (each for chunk in chunks for each in _entries(chunk, model_settings)):
+        local = located.local()
+        for name, shape in {str(s.name): s.shape for s in local.shards}.items():
+            if name not in weights:
+                # On the meta device DCP would replace the value with a new tensor.
+                weight = weights[name] = torch.Tensor._make_wrapper_subclass(
+                    MegatronWeight, shape, dtype=local.tensor.dtype, device=torch.device("cpu")
                 )
-            check_unpadded(entry)
-            described = replace(entry, key=model_settings.gpt_name(entry.key), data=None)
-            located = ShardedEntry(described, owners.find(key, entry.data))
-            local = located.local()
-            for name, shape in {str(s.name): s.shape for s in local.shards}.items():
-                if name not in weights:
-                    # On the meta device DCP would replace the value with a new tensor.
-                    weight = weights[name] = torch.Tensor._make_wrapper_subclass(
-                        MegatronWeight, shape, dtype=local.tensor.dtype, device=torch.device("cpu")
-                    )
-                    weight.global_name, weight.model_settings, weight.entries = (
-                        name,
-                        model_settings,
-                        [],
-                    )
-                    weight.model = model
-                weights[name].entries.append(located)
+                weight.global_name, weight.model_settings, weight.entries = (
+                    name,
+                    model_settings,
+                    [],
+                )
+                weight.model = model
+            weights[name].entries.append(located)
     return dict(weights)
+
+
+def _entries(chunk: Any, model_settings: MegatronSettings) -> Iterator[ShardedEntry]:
+    """Yields an entry for each of a chunk's weights, under its global key."""
+    with fsdp.unsharded(chunk):
+        owners, entries = Owners([chunk]), chunk.sharded_state_dict(metadata=_metadata(chunk))
+    for key, entry in entries.items():
+        if is_bookkeeping(key, entry):
+            continue
+        if not is_sharded(entry):
+            raise Error(
+                f"{key} in sharded_state_dict() is a {type(entry).__name__}, which does not "
+                "say how it is sharded: have its module return a ShardedTensor."
+            )
+        check_unpadded(entry)
+        described = replace(entry, key=model_settings.gpt_name(entry.key), data=None)
+        yield ShardedEntry(described, owner := owners.find(key, entry.data))
+        if table := host_table_beside(described.key, owner):
+            yield _HostTableEntry(replace(described, key=table[0]), table[1])
 
 
 def _metadata(chunk: Any) -> dict[str, Any]:
@@ -144,9 +158,13 @@ def check_gathered(values: Iterable[object], model: object = None) -> None:
     """Raises if Megatron's distributed optimizer has yet to gather its last step's weights.
 
     With `overlap_param_gather`, each replica has only its own slice of a step until then. That
-    shows in the DDP wrappers: those of `model`, and those that `values` were made from.
+    shows in the DDP wrappers: those of `model`, and those that `values` were made from. It also
+    raises for a table in host memory that has never been filled.
     """
-    models = {id(v.model): v.model for v in values if isinstance(v, MegatronWeight)}
+    weights = [value for value in values if isinstance(value, MegatronWeight)]
+    for table in (w.entries[0] for w in weights if isinstance(w.entries[0], _HostTableEntry)):
+        check_filled(table.entry.key, table.owner)
+    models = {id(weight.model): weight.model for weight in weights}
     if any(
         _is_stale(wrapper)
         for each in (model, *models.values())
