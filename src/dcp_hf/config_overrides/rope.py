@@ -115,18 +115,23 @@ def _updated_by_kind(
     *,
     has_local_base: bool,
 ) -> dict[str, Any]:
-    """Returns an updated object for each kind of layer. Full attention is the default kind."""
+    """Returns an updated object for each kind of layer.
+
+    The default kind is full attention, unless that has no RoPE.
+    """
     kinds = dict(current) if _is_by_kind(current) else {_FULL: current}
+    main = _SLIDING if kinds.get(_FULL, {}) is None else _FULL
+    usual = kinds.get(main) or {}
     shared = {
         name: value
         for name, value in beside.items()
         if not has_local_base
-        and all((each or {}).get(name) == kinds.get(_FULL, {}).get(name) for each in kinds.values())
+        and all((each or {}).get(name) == usual.get(name) for each in kinds.values())
     }
-    named = dict(given) if given and _is_by_kind(given) else {_FULL: given}
+    named = dict(given) if given and _is_by_kind(given) else {main: given}
     for kind in dict.fromkeys((*kinds, *named)):
         if kinds.get(kind) is not None or named.get(kind) is not None:
-            own = beside if kind == _FULL else shared
+            own = beside if kind == main else shared
             kinds[kind] = _updated(kinds.get(kind) or {}, named.get(kind), own)
     return kinds
 
