@@ -34,7 +34,8 @@ def build(bridge, case, path, sizes, **changes):
     for module in case.patches:
         importlib.import_module(f"harness.{module}")
     tp, pp, ep = sizes
-    cpu_megatron.start(cpu_megatron.Parallel(tp=tp, pp=pp, ep=ep))
+    etp = case.fields.get("expert_tensor_parallel_size")
+    cpu_megatron.start(cpu_megatron.Parallel(tp=tp, pp=pp, ep=ep, etp=etp))
     fields = dict(zip(SIZES, sizes, strict=True)) | case.fields | changes
     return bridges.BRIDGES[bridge][0](path, fields)
 

@@ -24,8 +24,9 @@ WITHIN_TRANSFORMERS = [family for family, specimen in ZOO.items() if not specime
 
 
 def test_every_family_has_a_specimen():
-    # The text model alone differs from qwen3_5_moe only in its prefix.
-    assert registry.FAMILIES.keys() - {"qwen3_5_moe_text"} == {*ZOO, *zoo.TOO_NEW, *SETTINGS}
+    # Each of these differs from its multimodal model's language model only in its prefix.
+    texts = {"qwen3_5_moe_text", "qwen4_moe_text", "muse_spark_text"}
+    assert registry.FAMILIES.keys() - texts == {*ZOO, *zoo.TOO_NEW, *SETTINGS}
 
 
 def towers_of(family, checkpoint):

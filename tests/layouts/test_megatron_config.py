@@ -239,6 +239,8 @@ def tiny_config(family):
     text |= {"num_key_value_heads": 42} if family == "glm5_next" else {}
     for key in config.get("vision_config", {}).keys() & {"out_hidden_size", "text_hidden_size"}:
         config["vision_config"][key] = text["hidden_size"]
+    if "out_hidden_size" in (audio := config.get("audio_config") or {}):
+        audio["out_hidden_size"] = text["hidden_size"]
     return filled_in(family, config)
 
 

@@ -28,6 +28,8 @@ class RowOrder(NamedTuple):
     omits_borrowed: bool = False
     # Whether a gate that is one number for each head has one row, after all of `linear_qkv`'s.
     gates_last: bool = False
+    # Whether the queries' gates have a module of their own, and no rows in `linear_qkv`.
+    gates_apart: bool = False
 
 
 class RoleTensors:
@@ -75,7 +77,7 @@ def by_query_group(tensors: RoleTensors, roles: Sequence[str]) -> Expr:
     """Keeps together each KV head's queries, their gates if there are any, its key and value."""
     query, key, value = roles
     queries = [tensors[query]]
-    if "q_gate" in tensors:
+    if "q_gate" in tensors and not tensors.row_order.gates_apart:
         queries.append(tensors["q_gate"])
         if _known(tensors.row_order.gate_by_head, "its attention's gates"):
             queries = [interleave(queries, tensors.sizes.heads)]

@@ -13,7 +13,7 @@ from dcp_hf.layouts.megatron.experts import ExpertBindings
 from dcp_hf.layouts.megatron.layer_kinds import numbered_among_all
 from dcp_hf.layouts.megatron.model import MegatronSettings
 from dcp_hf.layouts.megatron.modules.rule import Rule
-from dcp_hf.layouts.megatron.rules import EMBEDDING, FINAL_NORM, HEAD, rule_for, within_model
+from dcp_hf.layouts.megatron.rules import EMBEDDING, FINAL_NORMS, HEAD, rule_for, within_model
 from dcp_hf.layouts.megatron.settings import comparison
 from dcp_hf.layouts.megatron.settings.new_config import new_config
 from dcp_hf.pieces import Expr, Shape, Stored
@@ -122,8 +122,7 @@ class MegatronLayout(PlainLayout):
         if not (architecture := self._architecture).tied:
             return
         full_names = {within_model(name): name for name in names}
-        lacks_head = {EMBEDDING, FINAL_NORM} <= full_names.keys() and HEAD not in full_names
-        if lacks_head:
+        if EMBEDDING in full_names and HEAD not in full_names and _has_final_norm(names):
             embedding, head = architecture.tensor("embedding"), architecture.tensor("head")
             yield full_names[EMBEDDING], embedding, head
 
@@ -134,7 +133,7 @@ class MegatronLayout(PlainLayout):
             # A stage of such a model may end between a layer's attention and its MLP.
             own_layers = _layers_of({name for name in names if ".mlp." in name})
             own_layers &= _layers_of({name for name in names if "self_attention." in name})
-        last_stage = FINAL_NORM in map(within_model, names)
+        last_stage = _has_final_norm(names)
         layers = self._model_settings.layers if self._model_settings else None
         numbers = [n for stack, n in own_layers if stack == "decoder" and n is not None]
         if layers is None and last_stage and numbers:
@@ -257,6 +256,10 @@ def config_from_settings(stages: Sequence[MegatronSettings]) -> dict[str, Any]:
         return {}
     distinct = dict.fromkeys(stage.compute for stage in stages if stage.compute)
     return new_config(dict(structure), list(distinct))
+
+
+def _has_final_norm(names: Set[str]) -> bool:
+    return not FINAL_NORMS.isdisjoint(map(within_model, names))
 
 
 def _layers_of(names: Set[str]) -> set[tuple[str, int | None]]:

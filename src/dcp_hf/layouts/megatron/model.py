@@ -242,19 +242,20 @@ def _row_order(config: Any, chunks: Sequence[torch.nn.Module]) -> RowOrder:
         # Another library's config comes with that library's modules, whose order is unknown.
         stock = type(config).__module__.startswith("megatron.core.")
         return RowOrder(False, False, rope) if stock else RowOrder(indexer_rope=rope)
-    classes = {
-        cls
+    attentions = [
+        module
         for chunk in chunks
         for name, module in chunk.named_modules()
         if name.endswith("self_attention")
-        for cls in type(module).__mro__
-    }
+    ]
+    classes = {cls for module in attentions for cls in type(module).__mro__}
     return RowOrder(
         gate_by_head=any(cls.__name__ in _GATED_BY_HEAD for cls in classes),
         delta_as_stored=any(cls.__module__.startswith("transformers.") for cls in classes),
         indexer_rope=rope,
         omits_borrowed=any(cls.__module__.startswith("mcore_bridge.") for cls in classes),
         gates_last=_has_scalar_gates(config),
+        gates_apart=any(hasattr(module, "gate_proj") for module in attentions),
     )
 
 

@@ -34,6 +34,14 @@ def _rows(table: str) -> list[Any]:
 
 SETTINGS: list[Setting] = _rows("SETTINGS")
 MODEL_RULES: list[Rule] = _rows("MODEL")
+EXTENDING: frozenset[str] = frozenset(_rows("EXTENDING"))
+# These are all the names of the final norm, which only the last pipeline stage has.
+FINAL_NORMS = frozenset(
+    name.format("weight")
+    for rule in MODEL_RULES
+    for name in (rule.name, *rule.aliases)
+    if rule.roles == ("final_norm",)
+)
 _LAYER_RULES: list[Rule] = _rows("LAYER")
 # The rules for the modules that megatron-core's own layer specs build.
 STOCK_RULES = frozenset((*_rows("STOCK_LAYER"), *LATENT_LAYER))

@@ -14,5 +14,7 @@ Several rows may have the same name, since models reuse names such as `linear_qk
 contents. Of those whose roles the family has, the row with the most roles applies.
 
 A file may also have `SETTINGS`, a tuple of `Setting`, for the fields that a bridge adds to its
-model's config. They are compared with `config.json` as megatron-core's own settings are.
+model's config. They are compared with `config.json` as megatron-core's own settings are. And it
+may have `EXTENDING`, the names of Megatron-Bridge's classes that only add to megatron-core's code,
+so that all of megatron-core's settings still apply to them.
 """

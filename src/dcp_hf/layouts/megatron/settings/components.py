@@ -119,6 +119,8 @@ def _rope_fields(form: Values, translation: Translation) -> Iterator[Fields]:
     fields: Fields = {}
     if rope.base != stated["rope"].base:
         fields["rope_theta"] = float(rope.base)
+        if bases := translation.sizes.listed("layer_rope_theta"):
+            fields["layer_rope_theta"] = [each and float(rope.base) for each in bases]
     if rope.width != stated["rope"].width:
         if stated["mrope_section"] and form["mrope_section"] in (
             None,
@@ -202,6 +204,7 @@ def _softmax_fields(form: Values, translation: Translation) -> Iterator[Fields]:
         scalar = float(f"{scale**-2:.9g}")
         if scalar.is_integer():  # transformers accepts only integers.
             yield {"query_pre_attn_scalar": int(scalar)}
+        yield {"qk_scale_factor": float(f"{scale * translation.sizes.head_dim**0.5:.9g}")}
     if "attn_logit_softcapping" in translation.family.defaults:
         yield {"attn_logit_softcapping": form["attn_logit_softcapping"]}
     if "dsa_indexer_topk" in form:

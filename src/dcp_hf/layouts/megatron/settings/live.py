@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from dcp_hf.layouts.megatron.rules import EXTENDING
 from dcp_hf.layouts.megatron.settings import activations, added_fields, mamba, rope
 from dcp_hf.layouts.megatron.settings.live_layers import LayerSettings, read_layers
 from dcp_hf.layouts.megatron.settings.mechanisms import MECHANISMS
@@ -119,6 +120,9 @@ class _SettingsReader:
             *_children(decoders, "final_layernorm", "final_norm"),
             *_children(layers, "input_layernorm", "pre_mlp_layernorm", "norm"),
             *_children(attentions, "linear_qkv"),
+            # A model with gated residual streams has no other norm that shows its epsilon.
+            *_children(mixers, "out_norm"),
+            *_children(_children(attentions, "indexer"), "q_layernorm"),
             *_children(mlps, "linear_fc1"),
         )
         self._read_mamba(_children(layers, "mixer", "mamba_mixer"))
@@ -199,7 +203,9 @@ class _SettingsReader:
         if not all_cores:
             self.absent |= {"window", "softmax"}
         elif scales := {_softmax_scale(each) for each in cores} - {None}:
-            self.values["softmax_scale"] = _single(sorted(filter(None, scales)))
+            # mcore-bridge's Muse Glimmer applies a part of the scale to its queries.
+            factor = getattr(attentions[0], "qk_scale_factor", 1)
+            self.values["softmax_scale"] = _single(sorted(factor * s for s in scales if s))
         elif self.config.multi_latent_attention:
             self.values["softmax_scale"] = getattr(attentions[0], "softmax_scale", None)
 
@@ -308,7 +314,7 @@ def _runs_stock(module: Any, *methods: str) -> bool:
     """Tells whether neither a subclass nor the instance replaces any of these methods."""
     for name in methods:
         owner = next((kind for kind in type(module).__mro__ if name in vars(kind)), None)
-        if name in vars(module) or not (owner is None or _is_from(owner, STOCK_PACKAGES)):
+        if name in vars(module) or not (owner is None or _follows_settings(owner)):
             return False
     return True
 
@@ -319,7 +325,13 @@ def _is_stock(module: Any, method: str) -> bool:
 
 def _derives_from_stock(module: Any) -> bool:
     kinds = type(module).__mro__
-    return any(_is_from(kind, STOCK_PACKAGES) and "forward" in vars(kind) for kind in kinds)
+    return any(_follows_settings(kind) and "forward" in vars(kind) for kind in kinds)
+
+
+def _follows_settings(kind: type) -> bool:
+    """Tells whether a class is stock, or is a bridge's that only adds to stock code."""
+    extends = kind.__name__ in EXTENDING and _is_from(kind, ("megatron.bridge.",))
+    return extends or _is_from(kind, STOCK_PACKAGES)
 
 
 def _is_hooked(module: Any) -> bool:

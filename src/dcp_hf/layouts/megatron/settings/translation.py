@@ -13,6 +13,7 @@ from dcp_hf.families import Architecture, registry, require_architecture
 from dcp_hf.families.family import EXPERT_MLP, MLP, QKV, SHARED_MLP, LayerTest, never
 from dcp_hf.layouts.megatron.settings import added_fields, mamba
 from dcp_hf.layouts.megatron.settings.by_layer import lacking_in_stock
+from dcp_hf.layouts.megatron.settings.gates_and_scales import add_gates_and_scales
 from dcp_hf.layouts.megatron.settings.mechanisms import MECHANISMS
 from dcp_hf.layouts.megatron.settings.rope import LLAMA3
 from dcp_hf.model_config import Config
@@ -362,6 +363,9 @@ class Translation:
         full, local = (
             (rope["full_attention"], rope.get("sliding_attention")) if by_kind else (rope, {})
         )
+        if by_kind and full is None:
+            # Only the sliding-window layers have RoPE.
+            full, by_kind = local or {}, False
         for each in (full, local or {}):
             if not isinstance(each, dict):
                 raise Error(
@@ -473,4 +477,5 @@ def translate(config: Config) -> Translation:
     result.add_rope()
     result.add_mechanisms()
     result.mismatches += (Mismatch(*each) for each in lacking_in_stock(result))
+    result.mismatches += map(Mismatch, add_gates_and_scales(result))
     return result

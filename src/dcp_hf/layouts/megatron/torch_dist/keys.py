@@ -8,7 +8,7 @@ from dcp_hf.families import Architecture, Family, Place
 from dcp_hf.families.family import MLP
 from dcp_hf.layouts.megatron import hybrid
 from dcp_hf.layouts.megatron.arrangements import RowOrder
-from dcp_hf.layouts.megatron.modules import hyper_connections
+from dcp_hf.layouts.megatron.modules import hyper_connections, qwen4
 from dcp_hf.layouts.megatron.modules.gpt import MTP_LAYER
 from dcp_hf.layouts.megatron.modules.rule import EXPERTS, Rule
 from dcp_hf.layouts.megatron.rules import (
@@ -135,10 +135,11 @@ class ShardedKeys:
 
     def _around_mtp(self) -> Sequence[Rule]:
         """Returns the modules that an MTP layer has around its decoder layer."""
-        if "attention_mix" not in self._model.family.roles:
+        if self._model.family.roles.keys().isdisjoint(("attention_mix", "attention_write")):
             return MTP_LAYER
         norms = (rule for rule in MTP_LAYER if rule.is_norm)
-        return [*norms, *self._usable(hyper_connections.MTP_LAYER)]
+        mixes = self._usable((*hyper_connections.MTP_LAYER, *qwen4.MTP_LAYER))
+        return [*norms, *(rule for rule in mixes if not rule.is_norm)]
 
     def _layer(self, prefix: ShardedKey, layer: int) -> Iterator[ShardedKey]:
         """Yields the keys under `prefix` of a layer that has the modules of the layer `layer`."""
