@@ -30,7 +30,7 @@ SCHEMES: dict[str, type[Scheme]] = {
     "gptq": Gptq,
     "awq": Awq,
 }
-_ALL = (*SCHEMES.values(), inkling.InklingExperts)
+_ALL: tuple[type[Scheme], ...] = (*SCHEMES.values(), inkling.InklingExperts)
 CONFIG_KEY = "quantization_config"
 _KEYS = (CONFIG_KEY, "compression_config")
 # DeepSeek-V4 states this setting beside `quantization_config`, and its successors within it.
