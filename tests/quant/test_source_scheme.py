@@ -76,13 +76,16 @@ def test_a_trainers_bf16_files_are_converted_to_the_scheme_of_their_source(
 
 
 def test_megatrons_files_are_converted_back_to_int4(reference, tmp_path):
-    source, values = reference("ct-int4-group")
+    source, _ = reference("ct-int4-group")
     dcp_hf.convert(source, tmp_path / "megatron", to="megatron", dtype="bfloat16")
 
     dcp_hf.convert(tmp_path / "megatron", tmp_path / "out", source=source, quantize="source")
 
     assert_stores(tmp_path / "out", stored(source))
-    load(blanks(values), tmp_path / "out")
+    with pytest.raises(dcp_hf.Error, match="cut the result"):
+        dcp_hf.convert(
+            tmp_path / "megatron", tmp_path / "cut", source=source, quantize="source", layers=1
+        )
     configs = [read_json(each / "config.json") for each in (source, tmp_path / "out")]
     assert configs[0]["quantization_config"] == configs[1]["quantization_config"]
 

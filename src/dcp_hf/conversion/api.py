@@ -115,6 +115,8 @@ def convert(
         settings = replace(settings, scheme_checkpoint=ranks.locally(original._open))
     left_out = checkpoint.left_out if isinstance(checkpoint, ImportedCheckpoint) else []
     if layers is not None or experts is not None:
+        if settings.scheme_checkpoint:
+            raise Error('quantize="source" is for the whole model: convert it, and cut the result.')
         checkpoint = ranks.locally(partial(CutCheckpoint, checkpoint, layers, experts, budget))
     if to == "hf":
         store = ranks.locally(lambda: open_store(dst, storage_options, budget))
