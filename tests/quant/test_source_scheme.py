@@ -178,19 +178,21 @@ def test_a_source_that_uses_little_of_its_range_keeps_its_values(kind, tmp_path)
     assert_stores(tmp_path / "out", stored(source))
 
 
-def test_fused_weights_get_one_new_tensor_scale_when_one_outgrows_the_sources(tmp_path):
+def test_a_tensor_scale_that_is_outgrown_is_halved_so_that_other_blocks_keep_their_values(tmp_path):
     names = [f"a.{each}_proj.weight" for each in "qko"]
     state = {name: fp8.uneven(4, 32, seed=n).bfloat16() for n, name in enumerate(names)}
     save(state, source := tmp_path / "in", quantize="nvfp4")
     load(state, source)
-    state[names[1]] *= 50
+    state[names[1]][0, 0] = large = 1.5 * max(state[name].abs().max() for name in names[:2])
 
     save(state, tmp_path / "out", source=source, quantize="source")
 
-    expected = {name: tensor for name, tensor in stored(source).items() if "o_proj" in name}
-    for name in names[:2]:
-        expected |= encoded(name, state[name], "nvfp4", [state[names[1]]])
-    assert_stores(tmp_path / "out", expected)
+    scales = [[stored(f)[f"{n}_global_scale"] for n in names] for f in (source, tmp_path / "out")]
+    assert [(new / old).item() for old, new in zip(*scales, strict=True)] == [0.5, 0.5, 1]
+    before, after = (values_in(each, state) for each in (source, tmp_path / "out"))
+    assert after[names[1]][0, 0] == pytest.approx(large.item(), rel=0.07)
+    after[names[1]][0, :16] = before[names[1]][0, :16]
+    torch.testing.assert_close(after, before, rtol=0, atol=0)
 
 
 def stack_of(kind, chance):
@@ -228,8 +230,9 @@ def test_each_expert_of_a_stack_keeps_its_tensor_scale_until_it_outgrows_it(kind
     assert_stores(tmp_path / "untrained", tensors)
     found, amax = stored(tmp_path / "trained"), trained[name][1].abs().max().float()
     if kind == "inkling":
-        expected = tensors[f"{name}_amax"].index_fill(0, torch.tensor(1), amax)
-        assert torch.equal(found[f"{name}_amax"], expected)
+        old = tensors[f"{name}_amax"]
+        growth = [1, 2 ** (amax / old[1]).log2().ceil().item(), 1]
+        assert (found[f"{name}_amax"] / old).tolist() == growth
     else:
         scales = found[f"{name}_scale_inv"].expand(3, 1, 1)
         assert scales[1] == amax / torch.tensor([448.0])

@@ -33,8 +33,8 @@ class Pooled(NamedTuple):
     misfit: torch.Tensor
     # The matrix's encoder, with the tensor scale that is saved.
     encoder: TileEncoder
-    # For NVFP4, whether the source's scales may be kept, since its tensor scale is.
-    kept: torch.Tensor
+    # For NVFP4, this divides the source's block scales to suit that one. NaN if none can be kept.
+    growth: torch.Tensor
 
 
 class PoolScales:
@@ -84,9 +84,9 @@ class PoolScales:
         with self._locks[pool := self._pool_of[name]]:
             if name not in self._pooled:
                 self._pooled[name] = self._combine(encoding, pool)
-        amax, misfit, encoder, kept = self._pooled[name]
+        amax, misfit, encoder, growth = self._pooled[name]
         return Pooled(
-            _row(amax, box), _row(misfit, box), _for_matrix(encoder, box), _row(kept, box)
+            _row(amax, box), _row(misfit, box), _for_matrix(encoder, box), _row(growth, box)
         )
 
     def encoder(self, encoding: Encoding, box: Box) -> TileEncoder:
@@ -113,13 +113,14 @@ class PoolScales:
         if pool in self._received:
             numbers = torch.maximum(numbers, self._received[pool].to(device))
         (amax, second, third), encoder = numbers.split([1, 1, 1], 1), self._in_source(encoding)
-        kept = encoder.keeps_tensor_scale(second, third)
+        growth = amax * math.nan
         if operand := encoding.weight.tensor_scale:
             scale = encoder.tensor_scale_for(amax, operand.info.dtype)
             if encoder.tensor_scale is not None:
-                scale = torch.where(kept, encoder.tensor_scale, scale)
+                kept, growth = encoder.rescaled(second, third, operand.info.dtype)
+                scale = torch.where(growth.isnan(), scale, kept)
             encoder = encoder._replace(tensor_scale=scale)
-        return Pooled(amax, second, encoder, kept)
+        return Pooled(amax, second, encoder, growth)
 
     def _examine(self, encoding: Encoding, rows: int) -> torch.Tensor:
         """Returns the rows for this rank's part of one weight."""

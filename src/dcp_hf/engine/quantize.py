@@ -235,7 +235,9 @@ class Quantizer:
             old = self._values.in_source(encoding, weight.scale, blocks, buffers)
             keeps = encoder.keeps(old, maxima["amax"], maxima["misfit"])
             if weight.tensor_scale:
-                keeps &= self._pools.of(encoding, box).kept
+                keeps &= encoder.is_block_scale(
+                    old.div_(self._pools.of(encoding, box).growth), buffers
+                )
             torch.where(keeps, old, scales, out=scales)
         if cached:
             with self._lock:

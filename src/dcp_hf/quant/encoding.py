@@ -209,14 +209,12 @@ class TileEncoder(NamedTuple):
         scales = buffers.take_like("scales", amax, torch.float32)
         if format.has_tensor_scale:
             unit = self._effective(amax.new_ones((1, 1)), buffers) * _NVFP4_AMAX
-            torch.div(amax, unit, out=scales).clamp_(2.0**-9, _E4M3_MAX)
-            return round_sizes_(scales, 3, 2.0**-6, buffers.take_like("grid", amax, amax.dtype))
+            return self._to_e4m3_(torch.div(amax, unit, out=scales), buffers)
         # CUDA would multiply by the reciprocal of a Python number, which rounds differently.
         torch.div(amax, amax.new_full((1,), (largest - least) / 2), out=scales)
         scales.clamp_(min=_SMALLEST_SCALE).masked_fill_(amax == 0, 1.0)
         if format.power_of_two:
-            bits = scales.view(torch.int32).add_(0x7FFFFF).bitwise_and_(0x7F800000)
-            return bits.view(torch.float32)
+            return _up_to_power_of_two_(scales)
         if format.scale_dtype.itemsize != 2:
             return scales
         narrow = scales.to(format.scale_dtype)
@@ -242,11 +240,32 @@ class TileEncoder(NamedTuple):
         """Returns how much of the range that the tensor scale allows is taken by `amax`."""
         return amax / self._effective(torch.full_like(amax, _FP4_MAX * _E4M3_MAX), TileBuffers())
 
-    @staticmethod
-    def keeps_tensor_scale(fill: torch.Tensor, largest_scale: torch.Tensor) -> torch.Tensor:
-        """Returns whether a tensor scale still serves, given the largest of its block scales."""
+    def rescaled(
+        self, fill: torch.Tensor, largest_scale: torch.Tensor, dtype: torch.dtype
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """Returns the tensor scale to keep, and what its block scales must then be divided by.
+
+        `largest_scale` is the largest of those. If the values have outgrown the range or become
+        tiny in it, the tensor scale changes by a power of two, so that blocks can still keep their
+        values. The second result is NaN if the tensor scale cannot be kept at all.
+        """
+        assert self.tensor_scale is not None
         shrunk = (fill < largest_scale * (_LEAST_FILL / _E4M3_MAX)) & (fill > 0)
-        return (fill <= 1 + _MISFIT_OF_4_BITS) & ~shrunk
+        serves = (fill <= 1 + _MISFIT_OF_4_BITS) & ~shrunk
+        growth = _up_to_power_of_two_(fill.nan_to_num(1).clamp_(0, 2.0**100)).masked_fill_(
+            serves, 1
+        )
+        scale = self.tensor_scale / growth if self.divides else self.tensor_scale * growth
+        usable = fill.isfinite() & scale.isfinite() & (scale > 0) & (scale.to(dtype) == scale)
+        return scale, growth.masked_fill_(~usable, math.nan)
+
+    def is_block_scale(self, scales: torch.Tensor, buffers: TileBuffers) -> torch.Tensor:
+        """Returns whether NVFP4 can store each of these scales."""
+        return self._to_e4m3_(scales.clone(), buffers) == scales
+
+    def _to_e4m3_(self, scales: torch.Tensor, buffers: TileBuffers) -> torch.Tensor:
+        temporary = buffers.take_like("grid", scales, scales.dtype)
+        return round_sizes_(scales.clamp_(2.0**-9, _E4M3_MAX), 3, 2.0**-6, temporary)
 
     def misfit(
         self, values: torch.Tensor, amax: torch.Tensor, scales: torch.Tensor, buffers: TileBuffers
@@ -335,6 +354,11 @@ class TileEncoder(NamedTuple):
     def _check_finite(self, amax: torch.Tensor) -> None:
         message = f"{self.name} holds a NaN or an infinity, which cannot be quantized: check it."
         require(amax.max().isfinite(), message)
+
+
+def _up_to_power_of_two_(sizes: torch.Tensor) -> torch.Tensor:
+    sizes.view(torch.int32).add_(0x7FFFFF).bitwise_and_(0x7F800000)
+    return sizes
 
 
 def stored_scales(name: str, scales: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
