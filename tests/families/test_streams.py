@@ -6,14 +6,19 @@
 import json
 import re
 import warnings
+from copy import deepcopy
 
 import pytest
 import torch
 import transformers
+from torch.distributed.checkpoint import FileSystemReader
 from transformers.integrations.finegrained_fp8 import Fp8Dequantize
 
 import dcp_hf
+from dcp_hf import HFLoadPlanner
 from dcp_hf.cli import main
+from dcp_hf.config_overrides.fields import overridden
+from dcp_hf.model_config import with_mtp_layers
 from harness import worlds
 from tests.support import fp8, megatron_training, zoo
 from tests.support.loading import load, refusal, rewrite, stored
@@ -167,6 +172,53 @@ def test_the_mtp_layer_predicts_and_its_copy_of_the_embedding_stays_one(specimen
     trained = {name: tensors[name] + 1 for name in ("embed.weight", "mtp.0.emb.tok_emb.weight")}
     assert_stores(tmp_path / "out", tensors | trained)
     assert main(["plan", str(path), "--pp", "2", "--ep", "2", "--mtp-layers", "1"]) == 0
+
+
+def with_plain_mtp(family, checkpoint, folder):
+    """Returns a copy with an MTP layer that has the last layer's shapes, but no mixes."""
+    base, generator = (
+        "model." + "language_model." * (family == GLM),
+        torch.Generator().manual_seed(2),
+    )
+    shapes = {
+        name.replace("layers.3.", "layers.4."): tensor.shape
+        for name, tensor in stored(checkpoint.path).items()
+        if name.startswith(base + "layers.3.") and ".hc_" not in name
+    }
+    final = "shared_head.norm" if family == GLM else "final_layernorm"
+    own = {"enorm": (32,), "hnorm": (32,), final: (32,), "eh_proj": (32, 64)}
+    shapes |= {f"{base}layers.4.{name}.weight": shape for name, shape in own.items()}
+    tensors = {name: torch.randn(shape, generator=generator) for name, shape in shapes.items()}
+    config = with_mtp_layers(read_json(checkpoint.path / "config.json"), 1)
+    return rewrite(checkpoint.path, folder, lambda held: held.update(tensors), **config)
+
+
+def through_plain_mtp(glm, ling, folder):
+    with_mixes, plain = (built(path, {"tp": 2}, mtp_num_layers=1)[0] for path in (glm, ling))
+    message = refusal(dcp_hf.megatron.state_dict(with_mixes), glm)
+    planner = HFLoadPlanner(allow_missing="mtp.*hyper_connection.*")
+    load(dcp_hf.megatron.state_dict(with_mixes), glm, planner)
+    load(dcp_hf.megatron.state_dict(plain), ling)
+    save(dcp_hf.megatron.state_dict(plain), folder, source=ling)
+    (layer,) = with_mixes.mtp.layers
+    return message, torch.cat([layer.e_proj.weight, layer.h_proj.weight], 1).detach()
+
+
+@newer
+def test_the_mtp_layers_that_have_no_hyper_connections(specimen, tmp_path):
+    glm, ling = (with_plain_mtp(each, specimen(each), tmp_path / each) for each in (GLM, LING))
+
+    messages, halves = zip(
+        *worlds.run(2, through_plain_mtp, glm, ling, tmp_path / "out"), strict=True
+    )
+    dcp_hf.convert(glm, tmp_path / "converted", to="megatron")
+
+    assert "layers.4.hc_attn_fn" in messages[0]
+    projection = stored(glm)["model.language_model.layers.4.eh_proj.weight"]
+    assert torch.equal(torch.cat(halves), projection)
+    assert_stores(tmp_path / "out", stored(ling))
+    keys = FileSystemReader(tmp_path / "converted" / "release").read_metadata().state_dict_metadata
+    assert {key.partition(".")[0] for key in keys} == {"embedding", "decoder", "output_layer"}
 
 
 # Each model is refused with these words. Its save then writes a config that describes it.
@@ -409,6 +461,34 @@ def test_the_layouts_that_lack_these_layers_refuse_them(family, to, specimen, tm
 def test_a_config_that_is_damaged_or_beyond_megatron_is_named(family, fields, words, specimen):
     with pytest.raises(dcp_hf.Error, match=words):
         dcp_hf.megatron.config(read_json(specimen(family).path / "config.json") | fields)
+
+
+@pytest.mark.parametrize("spelling", [{}, PUBLISHED], ids=["rewritten", "published"])
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"rope_theta": 70.0},
+        {"compress_rope_theta": 900.0},
+        {
+            "rope_scaling": {
+                "rope_type": "yarn",
+                "factor": 8,
+                "original_max_position_embeddings": 64,
+            }
+        },
+        {"rope_scaling": None},
+        {"num_hash_layers": 2},
+        {"compress_ratios": [4, 4, 0, 128]},
+    ],
+    ids=lambda fields: next(iter(fields)),
+)
+def test_a_field_of_config_takes_effect_in_transformers(fields, spelling, specimen):
+    stated = read_json(specimen(V4).path / "config.json") | spelling
+    stated = {key: value for key, value in stated.items() if value is not None}
+    configs = (overridden(stated, fields), zoo.ZOO[V4].settings | fields)
+    found, expected = (transformers.DeepseekV4Config.from_dict(deepcopy(c)) for c in configs)
+    for name in ("rope_parameters", "layer_types", "mlp_layer_types"):
+        assert getattr(found, name) == getattr(expected, name)
 
 
 def test_a_plan_refuses_to_split_compressed_attention(specimen, capsys):

@@ -28,7 +28,9 @@ _DERIVED = {
     "layer_types": (
         *("use_sliding_window", "max_window_layers", "sliding_window_pattern"),
         *("full_attention_interval", "no_rope_layers", "no_rope_layer_interval"),
+        *("compress_ratios", "layer_group_size"),
     ),
+    "mlp_layer_types": ("num_hash_layers",),
     "no_rope_layers": ("no_rope_layer_interval",),
     "moe_layers": ("interleave_moe_layer_step",),
     "indexer_types": ("index_topk_pattern", "index_topk_freq", "index_skip_topk_offset"),

@@ -18,7 +18,9 @@ _BESIDE = ("rope_theta", "partial_rotary_factor")
 # A change of scaling leaves these as they are, unless it names them.
 _KEPT = (*_BESIDE, "mrope_section", "mrope_interleaved")
 _ORIGINAL = "original_max_position_embeddings"
-KEYS = (_NEW, _OLD, _LOCAL, *_BESIDE)
+# Compressed attention has one object for the layers that only have a window, and one for the rest.
+_MAIN, _COMPRESS, _COMPRESS_BASE = "main", "compress", "compress_rope_theta"
+KEYS = (_NEW, _OLD, _LOCAL, _COMPRESS_BASE, *_BESIDE)
 
 
 def with_rope(config: Config, fields: Config, *, has_local_base: bool) -> dict[str, Any]:
@@ -32,8 +34,12 @@ def with_rope(config: Config, fields: Config, *, has_local_base: bool) -> dict[s
         key = _NEW
     current = config.get(key) if isinstance(config.get(key), dict) else None
     beside = {name: fields[name] for name in _BESIDE if name in fields}
+    result |= {_COMPRESS_BASE: fields[_COMPRESS_BASE]} if _COMPRESS_BASE in fields else {}
 
-    if _is_by_kind(current or {}) or _is_by_kind(given or {}):
+    if current and _is_by_kind(current) and current.keys() == {_MAIN, _COMPRESS}:
+        result[key] = kinds = _updated_with_compression(current, given, fields)
+        rope = kinds[_MAIN]
+    elif _is_by_kind(current or {}) or _is_by_kind(given or {}):
         kinds = _updated_by_kind(current or {}, given, beside, has_local_base=has_local_base)
         if _LOCAL in fields:
             kinds[_SLIDING] = {**(kinds.get(_SLIDING) or {}), "rope_theta": fields[_LOCAL]}
@@ -133,6 +139,22 @@ def _updated_by_kind(
         if kinds.get(kind) is not None or named.get(kind) is not None:
             own = beside if kind == main else shared
             kinds[kind] = _updated(kinds.get(kind) or {}, named.get(kind), own)
+    return kinds
+
+
+def _updated_with_compression(
+    current: Config, given: Config | None, fields: Config
+) -> dict[str, Any]:
+    """Returns both objects of compressed attention. A scaling is for the layers that compress."""
+    named = given if given and _is_by_kind(given) else {_COMPRESS: given}
+    share = {name: fields[name] for name in _BESIDE[1:] if name in fields}
+    kinds = {}
+    for kind, base in ((_MAIN, "rope_theta"), (_COMPRESS, _COMPRESS_BASE)):
+        beside = share | ({"rope_theta": fields[base]} if base in fields else {})
+        kinds[kind] = _updated(current[kind] or {}, named.get(kind), beside)
+    # transformers adds this to a scaling that is given in the older way.
+    if named is not given and _type(kinds[_COMPRESS]) == "yarn":
+        kinds[_COMPRESS].setdefault("attention_factor", 1.0)
     return kinds
 
 

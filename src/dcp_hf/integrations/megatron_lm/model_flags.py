@@ -11,6 +11,7 @@ from dcp_hf.integrations.megatron_run.run import MegatronRun
 from dcp_hf.integrations.megatron_run.start import Kind
 from dcp_hf.layouts.megatron.settings import activations
 from dcp_hf.layouts.megatron.settings.build import checked_translation
+from dcp_hf.layouts.megatron.settings.layer_pattern import add_layer_pattern
 from dcp_hf.layouts.megatron.settings.translation import Translation, translate
 from dcp_hf.storage.credentials import scrub
 from dcp_hf.storage.locations import is_url
@@ -26,13 +27,14 @@ _RENAMED = {
 # The user may choose these, since they concern training and not what the model is.
 _CHOICES = {
     *("attention_dropout", "hidden_dropout", "moe_router_dtype", "max_position_embeddings"),
-    *("dsa_indexer_loss_coeff", "expert_tensor_parallel_size"),
+    *("dsa_indexer_loss_coeff", "dsa_kernel_backend", "expert_tensor_parallel_size"),
 }
 # Several values of these can mean the same model. The load compares the model that they give.
 _AMBIGUOUS = {
     *("moe_layer_freq", "linear_attention_freq", "window_attn_skip_freq", "no_rope_freq"),
     *("moe_router_pre_softmax", "moe_router_topk_scaling_factor", "mscale", "rope_type"),
     *("layernorm_zero_centered_gamma", "experimental_attention_variant"),
+    *("hybrid_layer_pattern", "csa_compress_ratios", "mhc_norm_eps_inside_sqrt", "kda_safe_gate"),
 }
 
 
@@ -53,6 +55,8 @@ def set_model_flags(args: Any, stated: Mapping[str, str], run: MegatronRun) -> N
         translation = translate(config)
     else:
         translation = checked_translation(config, strict=args.spec is None)
+        if translation.hybrid:
+            add_layer_pattern(translation, vars(args))
         _set(args, stated, _flags(translation), label)
         args.vocab_size = args.vocab_size or translation.sizes.vocab
         if args.tokenizer_type is None:

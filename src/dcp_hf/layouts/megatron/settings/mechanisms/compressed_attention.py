@@ -29,22 +29,12 @@ def _ratios(model: "Translation") -> list[int]:
     return [family.layer_sizes(sizes, layer)["compress_rate"] for layer in range(sizes.layers)]
 
 
-def _stated_ropes(config: Config) -> Config:
+def _ropes(config: Config) -> tuple[Config, Config]:
+    """Returns the settings of the plain RoPE, and those of the layers that compress."""
     stated = config.get("rope_scaling") or config.get("rope_parameters") or {}
     if not isinstance(stated, dict):
         raise Error(f"config.json's RoPE settings are {stated!r}, no object: correct the file.")
-    return stated
-
-
-def _is_by_kind(config: Config) -> bool:
-    """Tells whether the config has an object for each RoPE, as transformers writes it."""
-    return all(isinstance(_stated_ropes(config).get(kind), dict) for kind in _TABLES)
-
-
-def _ropes(config: Config) -> tuple[Config, Config]:
-    """Returns the settings of the plain RoPE, and those of the layers that compress."""
-    stated = _stated_ropes(config)
-    if _is_by_kind(config):
+    if all(isinstance(stated.get(kind), dict) for kind in _TABLES):
         return stated["main"], stated["compress"]
     return {}, {"attention_factor": 1, **stated, "rope_theta": config["compress_rope_theta"]}
 
@@ -132,24 +122,15 @@ def _canonical(values: Values) -> Fields:
 
 
 def _proposals(form: Values, model: "Translation") -> Iterator[Fields]:
-    config, stated = model.config, _canonical(model.values)
+    stated = _canonical(model.values)
     keys = {"sliding_window": "csa_window_size", "index_topk": "dsa_indexer_topk"}
     fields = {key: form[name] for key, name in keys.items() if form[name] != stated[name]}
     if not all(type(value) is int for value in fields.values()):
         return
     yield fields
     main, compress = form["main RoPE"], form["compressed RoPE"]
-    scaling = {"rope_type": "default", **compress.scaling}
     bases = {"rope_theta": float(main.base), "compress_rope_theta": float(compress.base)}
-    if not _is_by_kind(config):
-        yield fields | bases | {"rope_scaling": scaling if compress.scaling else None}
-        return
-    scaling |= {"attention_factor": 1.0} if compress.scaling else {}
-    ropes = {
-        "main": {"rope_theta": bases["rope_theta"]},
-        "compress": {**scaling, "rope_theta": bases["compress_rope_theta"]},
-    }
-    yield fields | {"compress_rope_theta": bases["compress_rope_theta"], "rope_parameters": ropes}
+    yield fields | bases | {"rope_scaling": dict(compress.scaling) or None}
 
 
 MECHANISM = Mechanism(
