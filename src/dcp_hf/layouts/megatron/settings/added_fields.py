@@ -34,6 +34,11 @@ def expected(family: Family, sizes: Sizes) -> dict[str, Any]:
     return values | {_APPLICABLE: tuple(values)}
 
 
+def among(expected: Mapping[str, Any], known: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the setting that limits a comparison to the added fields which the model has."""
+    return {_APPLICABLE: tuple(name for name in expected[_APPLICABLE] if name in known)}
+
+
 def canonical(values: Mapping[str, Any]) -> dict[str, Any]:
     """Selects the added fields from all of a model's settings."""
     present = values.get(_PRESENT, values)

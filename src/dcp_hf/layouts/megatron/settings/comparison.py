@@ -7,7 +7,7 @@ from typing import Any
 
 from dcp_hf.config_overrides.fields import overridden
 from dcp_hf.errors import Error, listing
-from dcp_hf.layouts.megatron.settings import activations, by_layer
+from dcp_hf.layouts.megatron.settings import activations, added_fields, by_layer
 from dcp_hf.layouts.megatron.settings.components import COMPONENTS, Fields
 from dcp_hf.layouts.megatron.settings.live import ComputeSettings
 from dcp_hf.layouts.megatron.settings.rope import Rope
@@ -95,7 +95,7 @@ class _ModelComparison:
         if known.get("bias_activation_fusion") and names == ("gelu", activations.TANH_GELU):
             # Megatron's fused GELU is the tanh approximation.
             known["activation_func"] = activations.TANH_GELU
-        values = expected | known
+        values = expected | known | added_fields.among(expected, known)
         # Both sides are compared for the sequences that the model is built for.
         self._length: int = values["max_sequence_length"]
         self._forms = {name: component.canonical(values) for name, component in COMPONENTS.items()}
