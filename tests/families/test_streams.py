@@ -196,7 +196,7 @@ def with_plain_mtp(family, checkpoint, folder):
 def through_plain_mtp(glm, ling, folder):
     with_mixes, plain = (built(path, {"tp": 2}, mtp_num_layers=1)[0] for path in (glm, ling))
     message = refusal(dcp_hf.megatron.state_dict(with_mixes), glm)
-    planner = HFLoadPlanner(allow_missing="mtp.*hyper_connection.*")
+    planner = HFLoadPlanner(allow_missing="*.layers.4.hc_*")
     load(dcp_hf.megatron.state_dict(with_mixes), glm, planner)
     load(dcp_hf.megatron.state_dict(plain), ling)
     save(dcp_hf.megatron.state_dict(plain), folder, source=ling)
@@ -411,7 +411,7 @@ def train_and_resume(source, folder, first, second):
 @long
 @pytest.mark.parametrize(
     ("family", "settings", "first"),
-    [(V4, {}, {"ep": 2}), (LING, {"first_k_dense_replace": 4}, {"tp": 2})],
+    [(V4, {}, {"ep": 2}), (LING, {"first_k_dense_replace": 4, "layer_group_size": 5}, {"tp": 2})],
     ids=[V4, LING],
 )
 def test_the_distributed_optimizer_resumes_at_other_sizes(
