@@ -87,6 +87,8 @@ def nearest(catalog: Catalog, outer: Wrapper | None = None) -> Fit:
             f"'{family.stem}For" not in class_names,
             len(fit.unread) + fit.assumed,
             -len(family.name) * model_type.startswith(family.name),
+            # Of families that are equally near, the plainest is the likeliest.
+            len(family.roles),
             len(family.defaults),
         )
 
