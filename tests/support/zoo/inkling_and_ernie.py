@@ -114,7 +114,10 @@ SPECIMENS = {
         builder=None,
         bridges={
             "megatron-bridge": Bridged(
-                ((2, 1, 1), (1, 2, 2)), {"moe_grouped_gemm": False}, text_only=True
+                ((2, 1, 1), (1, 2, 2)),
+                {"moe_grouped_gemm": False},
+                wrong={"moe_router_topk": 1},
+                text_only=True,
             )
         },
     ),

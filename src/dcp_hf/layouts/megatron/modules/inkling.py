@@ -119,7 +119,17 @@ _FIELDS = {
     **{key: key for key in ("log_scaling_n_floor", "log_scaling_alpha", "unpadded_vocab_size")},
     **{key: key for key in ("mlp_gate_softcap", "mlp_up_softcap")},
 }
+_TEXT_CONFIG = "hf_config.text_config."
+_LOOP_SIZES = {
+    "loop_layer_index_start": "loop_start",
+    "loop_layer_index_end": "loop_end",
+    "loop_num_passes": "loop_passes",
+}
 SETTINGS = (
     *(Setting(f"inkling2_{field}", key) for field, key in _FIELDS.items()),
     Setting("inkling2_local_layers", "d_rel", _sliding_layers),
+    # mcore-bridge's modules read transformers' config.
+    *(Setting(_TEXT_CONFIG + key, key) for key in _FIELDS.values() if key != "sliding_window"),
+    *(Setting(_TEXT_CONFIG + key, size) for key, size in _LOOP_SIZES.items()),
+    Setting(_TEXT_CONFIG + "sliding_window_size", "window"),
 )

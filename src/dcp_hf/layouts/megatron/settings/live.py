@@ -112,6 +112,8 @@ class _SettingsReader:
         layers = [layer for each in _children(decoders, "layers") for layer in each]
         layers += _children(layers, "inner_layer")
         mixers, mlps = _children(layers, "self_attention"), _children(layers, "mlp")
+        # A bridge may hold megatron-core's MoE layer within a module of its own.
+        mlps += _children(mlps, "native", "text_moe_layer")
         attentions = [each for each in mixers if _children([each], "core_attention")]
         if type(length := getattr(models[0], "max_sequence_length", None)) is int:
             self.values["max_sequence_length"] = length
