@@ -15,8 +15,6 @@ from dcp_hf.layouts.megatron.rules import SETTINGS
 _PREFIX = "config."
 # Among the settings, this one lists the added fields that apply to the family.
 _APPLICABLE = "added fields"
-# This one lists those that a model has. Each bridge has its own field for one key of config.json.
-_PRESENT = "added fields of the model"
 
 
 def read(config: object) -> dict[str, Any]:
@@ -25,7 +23,7 @@ def read(config: object) -> dict[str, Any]:
     for setting in SETTINGS:
         with suppress(AttributeError):
             found[_PREFIX + setting.field] = attrgetter(setting.field)(config)
-    return found | {_PRESENT: tuple(found)}
+    return found
 
 
 def expected(family: Family, sizes: Sizes) -> dict[str, Any]:
@@ -41,8 +39,7 @@ def among(expected: Mapping[str, Any], known: Mapping[str, Any]) -> dict[str, An
 
 def canonical(values: Mapping[str, Any]) -> dict[str, Any]:
     """Selects the added fields from all of a model's settings."""
-    present = values.get(_PRESENT, values)
-    return {name: values[name] for name in values[_APPLICABLE] if name in present}
+    return {name: values[name] for name in values[_APPLICABLE]}
 
 
 def proposals(form: Mapping[str, Any], family: Family, sizes: Sizes) -> Iterator[dict[str, Any]]:
