@@ -42,9 +42,7 @@ worlds.preload(
 
 def pytest_addoption(parser):
     parser.addoption("--all", action="store_true", help="also run the long tests")
-    parser.addoption(
-        "--megatron", choices=["0.21"], help="use this megatron-core, from scripts/env"
-    )
+    parser.addoption("--megatron", choices=["0.21"], help="use the release that scripts/test adds")
 
 
 def pytest_configure(config):

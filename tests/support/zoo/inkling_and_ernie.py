@@ -59,7 +59,7 @@ _LOOP = {
     "swa_num_attention_heads": 4,
     "swa_head_dim": 6,
 }
-_BY_A_BRIDGE = {"towers": ("visual",), "builder": None, "refused": "relative_logits"}
+_BY_A_BRIDGE = {"towers": ("visual",), "builder": None, "refused": "relative"}
 
 SPECIMENS = {
     "inkling2": Specimen(

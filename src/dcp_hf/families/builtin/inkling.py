@@ -12,11 +12,15 @@ from dcp_hf.model_config import Size, Sizes, setting
 from dcp_hf.pieces import Shape
 
 _ATTENTION, _MIXER = "{block}attn.", "{base}attn_res."
-_SHARED = (*QKVO, "q_gate", "relative", "relative_logits", "sink_projection")
-_SHARED += ("q_clip", "relative_clip", "attention_conv", "mlp_conv", "mlp_query")
+_SHARED = (
+    *(*QKVO, "q_gate", "relative", "relative_logits", "sink_projection"),
+    *("q_clip", "relative_clip", "attention_conv", "mlp_conv", "mlp_query"),
+)
 _SLIDING = ("attention_norm", "k_conv", "v_conv")
-_FULL = ("q_input_norm", "k_input_norm", "v_input_norm")
-_FULL += ("k_conv_static", "v_conv_static", "k_conv_dynamic", "v_conv_dynamic")
+_FULL = (
+    *("q_input_norm", "k_input_norm", "v_input_norm"),
+    *("k_conv_static", "v_conv_static", "k_conv_dynamic", "v_conv_dynamic"),
+)
 # A repeated layer has a gate of three weights for each of these inputs, by their stored names.
 _GATED_INPUTS = {"q": "attn", "k": "k", "v": "v", "mlp": "mlp"}
 
