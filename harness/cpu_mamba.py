@@ -15,7 +15,12 @@ from torch.nn import functional
 
 from harness import cpu_megatron, halved, layers
 
-# isort: split
+if not halved.HAS_HYBRID:
+    # Only inference calls these, but the mixer imports them, and they import Triton.
+    sys.modules["megatron.core.inference.contexts.attention_context.triton.tensor_ops"] = (
+        mock.Mock()
+    )
+
 from megatron.core.fusions.fused_bias_dropout import get_bias_dropout_add
 from megatron.core.ssm import mamba_mixer
 from megatron.core.ssm.mamba_layer import MambaLayer, MambaLayerSubmodules

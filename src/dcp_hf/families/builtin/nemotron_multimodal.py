@@ -1,5 +1,7 @@
 """This module declares the multimodal models around Nemotron-H: Omni, and Transcribe."""
 
+from functools import partial
+
 from dcp_hf.families.building_blocks import multimodal, norm, one_of
 from dcp_hf.families.builtin.llama import LLAMA
 from dcp_hf.families.builtin.nemotron import EXPERTS, MIXER, NEMOTRON_H, ungated_experts
@@ -9,8 +11,8 @@ from dcp_hf.model_config import Sizes, setting
 
 _BLOCK = "vision_model.radio_model.model.blocks.{layer}."
 _PATCHES = "radio_model.model.patch_generator."
-_width = setting("hidden_size", default=1280, within="vision_config")
-_patch = setting("patch_size", default=16, within="vision_config")
+_vision = partial(setting, within="vision_config", nullable=False)
+_width, _patch = _vision("hidden_size", default=1280), _vision("patch_size", default=16)
 
 
 def _tower_ffn(sizes: Sizes) -> int:
@@ -49,7 +51,7 @@ NEMOTRON_H_OMNI = multimodal(
     "nemotron_h_omni",
     "NemotronH_Omni_Reasoning_V3",
     generator="NemotronH_Omni_Reasoning_V3",
-    sizes={"tower_heads": setting("num_attention_heads", default=16, within="vision_config")},
+    sizes={"tower_heads": _vision("num_attention_heads", default=16)},
     roles={
         "tower_patches": Weight(
             f"vision_model.{_PATCHES}embedder.{{param}}", lambda s: (_width(s), 3 * _patch(s) ** 2)
