@@ -18,7 +18,7 @@ from dcp_hf.pieces import Window
 from dcp_hf.state_dict.simulated import SimulatedModel
 from harness import worlds
 from tests.support import training, zoo
-from tests.support.loading import load, refusal, rewrite, stored
+from tests.support.loading import assert_same, load, refusal, rewrite, stored
 from tests.support.saving import assert_stores, pretrained, read_json, refused, save
 from tests.support.zoo.gated import QWEN4, add_mtp
 
@@ -254,6 +254,41 @@ def test_a_table_that_is_stored_whole_loads_too(specimen, tmp_path):
     assert f"model.layers.0.{TABLE}weight" in stored(tmp_path)
 
     assert main(["plan", str(tmp_path), "--tp", "2", "--save"]) == 0
+
+
+def tables_in_fp8(tensors):
+    """Stores each table as the published FP8 files do, with one scale for all of its parts."""
+    for name in [name for name in tensors if TABLE in name]:
+        scale = torch.tensor([0.003 * (1 + int(name.split(".")[2]))])
+        tensors[name] = (tensors[name] / scale).to(torch.float8_e4m3fn)
+        tensors[name.partition("shard_")[0] + "weight_scale"] = scale
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"quant_method": "fp8", "weight_block_size": [4, 4]},
+        {"quant_method": "modelopt", "quant_algo": "NVFP4"},
+        None,
+    ],
+)
+def test_a_table_in_fp8_is_decoded_by_its_one_scale(settings, specimen, tmp_path):
+    checkpoint = specimen("qwen4_exp_text")
+    path = rewrite(checkpoint.path, tmp_path / "fp8", tables_in_fp8, quantization_config=settings)
+    tensors, state = stored(path), transformers.Qwen4ExpForCausalLM(checkpoint.config).state_dict()
+
+    load(state, path)
+    save(state, tmp_path / "plain", source=path)
+    save({}, tmp_path / "copy", dcp_hf.HFSavePlanner(carry=["*"]), source=path)
+
+    for table in (f"model.layers.{layer}.{TABLE}" for layer in (0, 2)):
+        parts = torch.cat([tensors[f"{table}shard_{part}.weight"].float() for part in range(7)])
+        assert torch.equal(state[table + "weight"], parts * tensors[table + "weight_scale"])
+    assert_same(pretrained(tmp_path / "plain").state_dict(), state)
+    assert_stores(tmp_path / "copy", tensors)
+    assert main(["inspect", str(path)]) == 0
+    message = refused(state, tmp_path / "again", source=path, quantize="source")
+    assert "a scale that it shares" in message
 
 
 def test_a_run_resumes_with_the_moments_of_a_table_in_parts(specimen, tmp_path):

@@ -11,6 +11,7 @@ from dcp_hf.catalog import FLOATS, Catalog, TensorInfo, dtype_name
 from dcp_hf.errors import Error
 from dcp_hf.quant.schemes import may_be_quantized, scheme_of
 from dcp_hf.quant.schemes.scheme import ACTIVATIONS, Scheme, Unsupported, WeightTensors
+from dcp_hf.quant.shared_scales import part_with_shared_scale, parts_with_shared_scales
 from dcp_hf.quant.weights import BlockShape, QuantizedWeight, clamp_block_shape
 
 
@@ -20,6 +21,8 @@ class _Contents(NamedTuple):
     names: Mapping[str, object]
     quantized_weights: Mapping[str, Mapping[str, str]]
     extras: set[str]
+    # Those of the quantized weights that are parts of a table, and share its scale.
+    sharing: Collection[str] = ()
 
 
 class _WeightParts(Mapping[str, Mapping[str, str]]):
@@ -38,10 +41,14 @@ class _WeightParts(Mapping[str, Mapping[str, str]]):
     ) -> None:
         self._weights, self._stored = weights, stored
         self._scheme, self._suffixes = scheme, suffixes
+        # These are the weights whose stored tensors the scheme's suffixes would not give.
+        self.known: Mapping[str, Mapping[str, str]] = {}
 
     def __getitem__(self, weight: str) -> Mapping[str, str]:
         if weight not in self._weights:
             raise KeyError(weight)
+        if weight in self.known:
+            return self.known[weight]
         parts = {}
         for suffix in self._suffixes:
             name = weight.removesuffix(self._scheme.suffixes[suffix]) + suffix
@@ -131,7 +138,10 @@ class DequantizedCatalog(Catalog):
                 return None
             names = self.quantized_weights[name]
             self.stored.prefetch_headers(names.values())
-            self._weights[name] = self.scheme.weight(WeightTensors(self.stored, name, names))
+            describe = (
+                part_with_shared_scale if name in self._contents.sharing else self.scheme.weight
+            )
+            self._weights[name] = describe(WeightTensors(self.stored, name, names))
         return self._weights[name]
 
     def block_shapes(self, name: str) -> list[BlockShape]:
@@ -185,15 +195,21 @@ class DequantizedCatalog(Catalog):
             weight_of = {}
         weights = dict.fromkeys(weight_of.values())
         parts = _WeightParts(weights, stored, scheme, list(by_suffix))
-        for name in self._in_doubt(weights, by_suffix):
+        doubted = self._in_doubt(weights, by_suffix)
+        for name in doubted:
             if not scheme.recognizes(WeightTensors(self.stored, name, own := parts[name])):
                 del weights[name]
                 for part in set(own.values()) - {name}:
                     del weight_of[part]
+        sharing = parts_with_shared_scales((n for n in doubted if n not in weights), stored)
+        weights |= dict.fromkeys(sharing)
+        parts.known = sharing
         if not (weights or extras):
             return _Contents(stored, {}, set())
+        weight_of |= {part: name for name, own in sharing.items() for part in own.values()}
         kept = [name for name in stored if name not in extras] if extras else stored
-        return _Contents(dict.fromkeys(map(weight_of.get, kept, kept)), parts, extras)
+        names = dict.fromkeys(map(weight_of.get, kept, kept))
+        return _Contents(names, parts, extras, sharing.keys())
 
     def _in_doubt(
         self, weights: Collection[str], by_suffix: Mapping[str, Mapping[str, str]]

@@ -99,6 +99,8 @@ def obstacle_to_encoding(weight: QuantizedWeight) -> str | None:
         return "GPTQ or AWQ, which need calibration data"
     if "zero" in roles:
         return "zero points"
+    if weight.shares_scale:
+        return "a scale that it shares with the other parts of its table"
     if packing and packing.bits < 4:
         return f"integers of {packing.bits} bits"
     if (tensor_scale or scale.info.dtype == E4M3) and not (

@@ -95,6 +95,8 @@ class QuantizedWeight:
     shape_record: Operand | None = None
     # The scale with which a W4A8 kernel takes the values on to FP8. It plays no part in them.
     kernel_scale: Operand | None = None
+    # Whether other weights have the same stored tensor as their scale.
+    shares_scale: bool = False
 
     @property
     def qdata(self) -> Operand:

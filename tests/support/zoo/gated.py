@@ -43,8 +43,8 @@ QWEN4 = (HYBRID | SHARED | axes(2, 1, 1, partial_rotary_factor=0.5)) | {
 }
 _QWEN4_SEEING = seeing(QWEN4, QWEN_TOWER | {"num_position_embeddings": 4})
 _QWEN4_NAMES = (
-    "layers.0.ple.ple_embedding.ngram_embedding.shard_6.weight",
-    "layers.0.ple.ple_embedding.layer_multipliers",
+    "layers.2.ple.ple_embedding.ngram_embedding.shard_6.weight",
+    "layers.2.ple.ple_embedding.layer_multipliers",
     "layers.1.self_attn.indexer.index_qk_proj.weight",
     "layers.1.attn_hyper_connection.block_inject_weight.weight",
     "hyper_connection_mixer.hc_norm.weight",
@@ -127,6 +127,8 @@ _QWEN4_BY_SWIFT = (
     Bridged(
         sizes=((2, 2, 1),),
         fields=_DELTA_NET | {"mtp_num_layers": 1},
+        # The bridge would give its MTP layer a table too, if the first layer had one.
+        settings={"text_config": QWEN4 | {"ple_layer_ids": [3]}},
         patches=(*_PATCHES, "trained_ngrams"),
         forward=False,
         edit=add_mtp,
