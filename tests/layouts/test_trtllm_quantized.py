@@ -191,13 +191,13 @@ def assert_transformers_loads(folder, values):
 
 
 @pytest.mark.parametrize("named", [False, True], ids=["by its manifest", "with a source"])
-def test_excluded_modules_come_back_listed_as_unquantized(reference, tmp_path, named):
+def test_excluded_modules_come_back_listed_or_else_quantized_again(reference, tmp_path, named):
     (source, values), options = reference("ct-fp8-channel"), {"exclude": "*.attention.*"}
     convert(source, tmp_path / "trt", **options)
     back = {"layout": "trtllm", "source": source, "quantize": "source", **options} if named else {}
     dcp_hf.convert(tmp_path / "trt", tmp_path / "back", **back)
     settings = read_json(tmp_path / "back/config.json")["quantization_config"]
-    assert settings["ignore"] == ["lm_head", *ATTENTION]
+    assert settings["ignore"] == ["lm_head", *([] if named else ATTENTION)]
     assert_transformers_loads(tmp_path / "back", values)
 
 
