@@ -38,6 +38,8 @@ _BOTH = {
             "n_group": 1,
         },
         patches=_PATCHES,
+        # Its mixer does not take the arguments that megatron-core 0.21 passes.
+        forward=False,
     ),
 }
 _WRONG_IN_FALCON = {
