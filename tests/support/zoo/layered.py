@@ -148,6 +148,7 @@ _STEP_TOWER = {
 _STEP_WITH_ONE_ROPE = STEP | {
     "rope_theta": [5e4] * 4,
     "partial_rotary_factors": [1.0] * 4,
+    "num_nextn_predict_layers": 0,
     "swiglu_limits": [0, 0, 30.0, 0],
     "swiglu_limits_shared": [0, 0, 0, 40.0],
 }
@@ -239,7 +240,7 @@ def _bridged_step(path, *, mtp=False):
 
 
 def _gemma(text, wrong, *, sizes=((2, 1, 1), (1, 2, 1)), nested=True, **fields):
-    text = text | _EVEN | ({"vocab_size_per_layer_input": 128} if text is GEMMA_SMALL else {})
+    text = text | _EVEN | {"vocab_size_per_layer_input": 128}
     return Bridged(
         sizes,
         fields,
@@ -335,7 +336,10 @@ SPECIMENS = {
             ),
             "mcore-bridge": (
                 _gemma(GEMMA_MOE, {"moe_router_topk": 3, "window_size": (4, 0)}, sizes=_WITH_EP),
-                _gemma(GEMMA_SMALL, {"softmax_scale": 0.5}, sizes=_ONLY_TP),
+                # With 1e-6, transformers' own logits are 1e-4 from those that it gives in fp64.
+                _gemma(
+                    GEMMA_SMALL | {"rms_norm_eps": 0.01}, {"softmax_scale": 0.5}, sizes=_ONLY_TP
+                ),
             ),
         },
         **_GEMMA_GAP,

@@ -22,7 +22,6 @@ MODEL = (
         "per_layer_embedding.{}",
         ("layer_embedding",),
         tp_dim=0,
-        padded=True,
         aliases=("embed_tokens_per_layer.{}",),
     ),
     linear(
