@@ -39,7 +39,7 @@ def _move(module, *arguments, _to=torch.nn.Module.to, **options):
 
 
 def _attend(core, query, key, value, mask, _causal=engine_layers._Attention.forward, **options):
-    if core.attn_mask_type != AttnMaskType.arbitrary:
+    if options.get("attn_mask_type") != AttnMaskType.arbitrary:
         return _causal(core, query, key, value, mask, **options)
     return DotProductAttention.forward(core, query, key, value, mask, **options)
 

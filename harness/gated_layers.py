@@ -4,12 +4,16 @@ They have the bridges' names and shards, but compute nothing. `conformance/bridg
 the real modules.
 """
 
+import re
+
 import torch
+from safetensors.torch import load_file
 
 from harness import cpu_megatron
 
 # isort: split
 from megatron.core import parallel_state
+from megatron.core.tensor_parallel import reduce_from_tensor_model_parallel_region
 from megatron.core.transformer.identity_op import IdentityOp
 from megatron.core.transformer.module import MegatronModule
 from megatron.core.transformer.utils import make_sharded_tensors_for_checkpoint
@@ -63,13 +67,43 @@ def keep_on_host(hasher, like):
     return hasher.host_table
 
 
-def without_norms(path, parallel):
+def without_norms(path, parallel, vocab=None):
     """Returns the stock model for a Qwen4 checkpoint, less the norms that Qwen4 does not have."""
 
     def edit(layer):
         layer.input_layernorm = layer.pre_mlp_layernorm = IdentityOp
 
-    (model,) = cpu_megatron.build(path, parallel, edit=edit)
+    (model,) = cpu_megatron.build(path, parallel, vocab=vocab, edit=edit)
     if model.post_process:
         model.decoder.final_layernorm = None
     return model
+
+
+def build(path, parallel, *, vocab):
+    """Returns a Qwen4 with mcore-bridge's names, whose loss depends on each row of its tables."""
+    model, tables = without_norms(path, parallel, vocab), []
+    stored = load_file(path / "model.safetensors")
+    for name, tensor in stored.items():
+        if not re.search(r"hyper_connection|\.ple\.|\.indexer\.", name):
+            continue
+        own = name.removeprefix("model.").replace("self_attn.", "self_attention.")
+        if ".shard_" not in name:
+            attach(model.decoder, own, tensor)
+        elif ".shard_0." in name:
+            parts = [
+                each for key, each in stored.items() if key.startswith(name[: -len("0.weight")])
+            ]
+            tables.append(own.replace("shard_0.", ""))
+            attach(model.decoder, tables[-1], torch.cat(parts), split=True)
+    for name, parameter in model.named_parameters():
+        parameter.requires_grad_(name.removeprefix("decoder.") in tables)
+
+    def scale(decoder, _, hidden):
+        own = sum(decoder.get_parameter(name).sin().sum() for name in tables)
+        return hidden * (1 + 0.01 * reduce_from_tensor_model_parallel_region(own))
+
+    model.decoder.register_forward_hook(scale)
+    # In training mode, experts would insist on sequence parallelism.
+    for layer in model.decoder.layers:
+        layer.mlp.train = lambda _: None
+    return [model]

@@ -17,7 +17,7 @@ from dcp_hf.layouts.megatron.options import ParallelSizes
 from dcp_hf.pieces import Window
 from dcp_hf.state_dict.simulated import SimulatedModel
 from harness import worlds
-from tests.support import training, zoo
+from tests.support import megatron_training, training, zoo
 from tests.support.loading import assert_same, load, refusal, rewrite, stored
 from tests.support.saving import assert_stores, pretrained, read_json, refused, save
 from tests.support.zoo.gated import QWEN4, add_mtp
@@ -302,3 +302,20 @@ def test_a_run_resumes_with_the_moments_of_a_table_in_parts(specimen, tmp_path):
 
     assert run(3) == unbroken[1:]
     assert stored(tmp_path / "step-1").keys() == stored(checkpoint.path).keys()
+
+
+def train_in_megatron(source, folder, tp, saves):
+    job = megatron_training.Job({"tp": tp}, distributed=True, builder="gated_layers")
+    state = megatron_training.build(source, job)
+    with dcp_hf.Checkpointer(folder, source=source) as checkpoints:
+        return megatron_training.train(state, checkpoints.load(state), 4, checkpoints, saves)
+
+
+@pytest.mark.long
+def test_megatrons_moments_of_a_table_resume_at_another_tp(specimen, tmp_path):
+    source = specimen("qwen4_exp_text").path
+
+    unbroken, _ = worlds.run(2, train_in_megatron, source, tmp_path, 2, [2])
+    resumed, _ = worlds.run(2, train_in_megatron, source, tmp_path, 1, [])
+
+    assert resumed == pytest.approx(unbroken[2:], rel=1e-5)

@@ -97,6 +97,13 @@ _QWEN4_BY_NVIDIA = Bridged(
     | {"qsa_indexer_budget": 6, "qsa_indexer_compress_ratio": 4, "ple_eos_token_id": 3}
     | {"linear_attention_output_gate_activation": "silu"},
 )
+_TABLE_BY_EP = Bridged(
+    sizes=((2, 1, 2),),
+    fields=_DELTA_NET
+    | {"ple_embedding_sharding": "ep", "ple_freeze_ngram_embeddings": True}
+    | {"expert_tensor_parallel_size": 1},
+    patches=_PATCHES,
+)
 
 
 def add_mtp(path):
@@ -162,7 +169,9 @@ def _qwen4(settings, base, bridges, **fields):
 
 
 SPECIMENS = {
-    "qwen4_exp_text": _qwen4(QWEN4, "model.", {"megatron-bridge": _QWEN4_BY_NVIDIA}),
+    "qwen4_exp_text": _qwen4(
+        QWEN4, "model.", {"megatron-bridge": (_QWEN4_BY_NVIDIA, _TABLE_BY_EP)}
+    ),
     "qwen4_exp": _qwen4(
         _QWEN4_SEEING,
         "model.language_model.",

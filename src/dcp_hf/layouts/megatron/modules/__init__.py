@@ -15,6 +15,6 @@ contents. Of those whose roles the family has, the row with the most roles appli
 
 A file may also have `SETTINGS`, a tuple of `Setting`, for the fields that a bridge adds to its
 model's config. They are compared with `config.json` as megatron-core's own settings are. And it
-may have `EXTENDING`, the names of Megatron-Bridge's classes that only add to megatron-core's code,
-so that all of megatron-core's settings still apply to them.
+may have `EXTENDING`, the bridges' classes that only add to megatron-core's code, so that all of its
+settings still apply to them. Each is named after its top-level package, as in "megatron.MyRouter".
 """

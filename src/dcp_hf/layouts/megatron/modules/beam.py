@@ -7,4 +7,4 @@ SETTINGS = (
     Setting("depth_scaled_residual", "depth_scaled_residual"),
     Setting("ssmax", "scalable_softmax", lambda s: bool(s.scalable_softmax)),
 )
-EXTENDING = ("_BeamSSMaxCoreAttentionMixin", "BeamTopKRouter")
+EXTENDING = ("megatron._BeamSSMaxCoreAttentionMixin", "megatron.BeamTopKRouter")

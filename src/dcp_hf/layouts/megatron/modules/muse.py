@@ -24,4 +24,9 @@ SETTINGS = (
     Setting("hf_config.text_config.post_norm_eps", "post_norm_eps"),
     Setting("hf_config.text_config.output_multiplier", "output_multiplier"),
 )
-EXTENDING = ("MuseGlimmerSelfAttention", "MuseGlimmerMLP", "MuseSparkRouter", "MuseSparkExperts")
+EXTENDING = (
+    "megatron.MuseGlimmerSelfAttention",
+    "megatron.MuseGlimmerMLP",
+    "megatron.MuseSparkRouter",
+    "megatron.MuseSparkExperts",
+)

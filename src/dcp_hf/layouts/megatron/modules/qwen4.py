@@ -80,4 +80,8 @@ SETTINGS = (
     ),
     Setting("eos_token_id", "ngram_order", _first_eos),
 )
-EXTENDING = ("QSACoreAttention", "QwenSparseSelfAttention", "_Qwen4ExpMultimodalRotaryEmbedding")
+EXTENDING = (
+    "megatron.QSACoreAttention",
+    "megatron.QwenSparseSelfAttention",
+    "megatron._Qwen4ExpMultimodalRotaryEmbedding",
+)

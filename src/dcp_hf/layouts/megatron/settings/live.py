@@ -332,8 +332,8 @@ def _derives_from_stock(module: Any) -> bool:
 
 def _follows_settings(kind: type) -> bool:
     """Tells whether a class is stock, or is a bridge's that only adds to stock code."""
-    extends = kind.__name__ in EXTENDING and _is_from(kind, ("megatron.bridge.",))
-    return extends or _is_from(kind, STOCK_PACKAGES)
+    package = kind.__module__.partition(".")[0]
+    return _is_from(kind, STOCK_PACKAGES) or f"{package}.{kind.__name__}" in EXTENDING
 
 
 def _is_hooked(module: Any) -> bool:
