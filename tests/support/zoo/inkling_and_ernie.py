@@ -63,13 +63,14 @@ _BY_A_BRIDGE = {"towers": ("visual",), "builder": None, "refused": "relative"}
 
 SPECIMENS = {
     "inkling2": Specimen(
-        {"text_config": _TEXT | _RELEASED, "vision_config": _TOWER},
+        {"text_config": _TEXT, "vision_config": _TOWER},
         _PUBLISHED,
         gap="relative",
         bridges={
             "megatron-bridge": Bridged(
                 ((2, 1, 1), (1, 1, 2)),
                 {"variable_seq_lengths": False},
+                {"text_config": _TEXT | _RELEASED},
                 wrong={"inkling2_attn_res_block_size": 1, "inkling2_mlp_up_softcap": 2.0},
             )
         },
