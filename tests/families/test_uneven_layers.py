@@ -209,6 +209,24 @@ def test_megatrons_own_checkpoint_of_such_layers_is_refused(gemma, saved, tmp_pa
         dcp_hf.convert(tmp_path / "megatron", tmp_path / "out", layout="megatron", source=gemma)
 
 
+@pytest.mark.parametrize("family", ["step3p5", "step3p7"])
+def test_steps_stacks_of_experts_are_quantized_or_refused(family, specimen, tmp_path):
+    path = specimen(family).path
+    with pytest.warns(UserWarning, match="ignores the scales of stacked"):
+        dcp_hf.convert(path, tmp_path / "fp8", quantize="fp8")
+    original, written = stored(path), stored(tmp_path / "fp8")
+    for part in ("gate", "up", "down"):
+        name = f"model.layers.1.moe.{part}_proj.weight"
+        assert written[name].dtype == torch.float8_e4m3fn
+        # Each expert is one block.
+        values = written[name].float() * written[name + "_scale_inv"]
+        torch.testing.assert_close(values, original[name], rtol=2**-4, atol=1e-4)
+    for name in ("self_attn.g_proj.weight", "moe.gate.weight"):
+        assert torch.equal(written["model.layers.1." + name], original["model.layers.1." + name])
+    with pytest.raises(dcp_hf.Error, match="stacks of experts"):
+        dcp_hf.convert(path, tmp_path / "rows", quantize="fp8-channel")
+
+
 def test_steps_published_keys_and_transformers_own_mean_the_same(specimen):
     published = read_json(specimen("step3p7").path / "config.json")
     own = json.loads(specimen("step3p7").config.to_json_string())

@@ -34,6 +34,7 @@ FORMATS = {
 _CALIBRATED = re.compile(r"awq|gptq|smooth|(?<![a-z])sq|svd|auto.?round|static|w[48]a[48]|kv", re.I)
 
 _STACK = re.compile(r"(?:^|\.)experts\.(?:gate_up|gate|up|down)_proj$")
+_STEP_STACK = re.compile(r"\.moe\.(?:gate|up|down)_proj\.weight$")
 # Inference engines run each of these groups of sibling layers as one, with one tensor scale.
 _FUSED = (
     ("q_proj", "k_proj", "v_proj"),
@@ -92,7 +93,7 @@ def input_multiple(format: QuantFormat) -> int:
 
 def is_stack(name: str, shape: Shape) -> bool:
     """Returns whether a tensor holds the same projection of several experts."""
-    return len(shape) == 3 and bool(_STACK.search(name))
+    return len(shape) == 3 and bool(_STACK.search(name) or _STEP_STACK.search(name))
 
 
 def can_hold(name: str, shape: Shape, format: QuantFormat) -> bool:

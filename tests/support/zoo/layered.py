@@ -48,7 +48,7 @@ GEMMA_SMALL = _GEMMA | {
     "num_kv_shared_layers": 2,
     "use_double_wide_mlp": True,
     "hidden_size_per_layer_input": 4,
-    "vocab_size_per_layer_input": 101,
+    "vocab_size_per_layer_input": 102,
 }
 GEMMA_MOE = _GEMMA | {
     "hidden_size_per_layer_input": 0,
