@@ -29,8 +29,8 @@ pytestmark = pytest.mark.filterwarnings("ignore:You passed `quantization_config`
 REFUSALS = (
     "finds no weight|in multiples of|stacks of experts|splits fused|for scales|take the place"
 )
-# A save warns of the experts that transformers misreads, or does unless it has a GPU.
-MISREAD = "It reads them on a GPU|Where it stacks a layer's experts"
+# A save warns of the weights that transformers cannot read, or can only on a GPU.
+MISREAD = "It reads them on a GPU|Where it stacks a layer's experts|fails to load a packed"
 # Each of these needs a rule of its own.
 DEFAULT = {"inkling2_text", "lara_mini", "mamba", "nemotron_h"}
 
@@ -73,7 +73,11 @@ def as_on_a_gpu():
     def linear(inputs, qdata, scales, block, bias=None, *_, **__):
         return torch.nn.functional.linear(inputs, scaled(qdata, scales), bias)
 
+    def grouped(inputs, qdata, scales, *_):
+        return (inputs.unflatten(0, (len(qdata), -1)) @ scaled(qdata, scales).mT).flatten(0, 1)
+
     with (
+        mock.patch.object(finegrained_fp8, "fp8_grouped_matmul", grouped, create=True),
         mock.patch.object(FineGrainedFP8HfQuantizer, "validate_environment"),
         mock.patch.object(finegrained_fp8, "fp8_linear", linear),
     ):

@@ -26,6 +26,8 @@ UNBUILT = {
         "its tower stays large",
     ),
     **dict.fromkeys(("kyutai_speech_to_text", "vibevoice_asr"), "its codec stays large"),
+    "qwen2_5_omni": "it needs a file of speakers, and its thinker is a type of its own",
+    "dots3_note": "its layers' own settings do not shrink, unlike those of dots3_note_text",
 }
 _MAX_VALUES = 130_000_000
 _DEPTH = re.compile(r"(?:^|_)(?:num_hidden_layers|n_layers?|num_layers|depth|coder_layers)$")
@@ -72,9 +74,9 @@ _CHANGES = {
     "ernie4_5_vl_moe": _text(head_dim=128, num_attention_heads=1, num_key_value_heads=1),
     "falcon_h1": {"mamba_d_ssm": 256},
     "gemma3n_text": {"intermediate_size": 256},
+    "hy_v4_vl": _text(qk_rope_head_dim=64),
     "kolibri1_1": {"index_num_heads": 1},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"]},
-    "qwen2_5_omni": {"enable_audio_output": False},
     "qwen3_omni_moe": {"enable_audio_output": False},
     "qwen4_exp": _text(**_QWEN4),
     "qwen4_exp_text": _QWEN4,

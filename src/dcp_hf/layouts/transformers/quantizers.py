@@ -39,7 +39,8 @@ class Quantizers:
             if isinstance(module, torch.nn.Linear):
                 weights, usual = [f"{name}.weight"], type(module) is torch.nn.Linear
             elif name.endswith(".experts"):
-                weights = [f"{name}.{key}" for key in _stacks_of(module)]
+                stacks = module.named_parameters(name, recurse=False)
+                weights = [key for key, tensor in stacks if tensor.dim() == 3]
                 usual = not any(getattr(module, key, True) for key in ("is_transposed", "has_bias"))
             else:
                 continue
@@ -84,7 +85,7 @@ class Quantizers:
         return [name for name in names if name not in found]
 
     def misfit_fp8_experts(self) -> Iterator[str]:
-        """Yields the modules of experts whose FP8 replacement fails, or has other shapes."""
+        """Yields the modules of experts whose FP8 replacement fails, or has other parameters."""
         for name, (_, always) in self.modules.items():
             if always and name.endswith(".experts"):
                 module = self._model.get_submodule(name)
@@ -131,11 +132,6 @@ def fp8_settings(text_config: Mapping[str, Any]) -> dict[str, Any]:
     return {"hidden_act": activation} if activation and "hidden_act" not in text_config else {}
 
 
-def _stacks_of(module: torch.nn.Module) -> dict[str, torch.Size]:
-    parameters = module.named_parameters(recurse=False)
-    return {name: tensor.shape for name, tensor in parameters if tensor.dim() == 3}
-
-
 def _fits_fp8_experts(module: torch.nn.Module, text_config: Any) -> bool:
     from transformers.integrations import finegrained_fp8
 
@@ -148,4 +144,5 @@ def _fits_fp8_experts(module: torch.nn.Module, text_config: Any) -> bool:
             built = replacement(config, (128, 128), has_gate=getattr(module, "has_gate", True))
     except (AttributeError, KeyError, TypeError):
         return False
-    return _stacks_of(module).items() <= _stacks_of(built).items()
+    shapes = {name: tensor.shape for name, tensor in built.named_parameters()}
+    return all(shapes.get(name) == tensor.shape for name, tensor in module.named_parameters())

@@ -70,6 +70,13 @@ class ReferenceModel:
         """The stored names that the model loads."""
         return {stored for group in self._groups.values() for stored in _members(group)}
 
+    @cached_property
+    def converted(self) -> set[str]:
+        """The stored names that go through a conversion, and not only a renaming."""
+        return {
+            name for group in self._groups.values() if _pattern(group) for name in _members(group)
+        }
+
     @property
     def config_class(self) -> type:
         return type(self.model.config)

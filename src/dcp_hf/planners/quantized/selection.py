@@ -62,6 +62,10 @@ _LOST_UNDER_FP8 = (
     "transformers takes these tensors of an FP8 checkpoint for scales, and would load the model "
     'without them. Choose quantize="fp8-channel":'
 )
+_DROPPED_BESIDE_PACKED = (
+    "transformers 5.27 fails to load a packed checkpoint in which it has to join or rearrange "
+    'unquantized weights. HFReader reads it. For transformers, choose quantize="fp8":'
+)
 _MISFIT_EXPERTS = (
     "transformers' FP8 layers cannot take the place of these experts, which are most of the "
     'model. Choose quantize="fp8-channel" if each expert is stored apart, or leave it out:'
@@ -154,11 +158,20 @@ class QuantizationSelector:
         return model_config.with_text(config, added) if added else config
 
     def _check_loadable(self, chosen: Set[str]) -> None:
-        """Refuses a checkpoint that transformers would fail to load, or load as another model."""
+        """Refuses a checkpoint that transformers would fail to load, or load as another model.
+
+        A packed checkpoint that fails there only gets a warning, since inference engines take it.
+        """
         if not (self._reference and (quantizers := self._quantizers)):
             return
         if quantizers.splits_weights():
             raise Error(_UNLOADABLE.format(self._reference.label))
+        if not self._format.is_fp8 and self._format != formats.MXFP4_STACKS:
+            plain = (
+                name for name in self._reference.converted - chosen if name.endswith(".weight")
+            )
+            if dropped := sorted(plain):
+                warnings.warn(listing(_DROPPED_BESIDE_PACKED, dropped), stacklevel=1)
         if not self._is_fp8_method:
             return
         if lost := quantizers.lost_under_fp8():
