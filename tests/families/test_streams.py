@@ -491,6 +491,21 @@ def test_a_field_of_config_takes_effect_in_transformers(fields, spelling, specim
         assert getattr(found, name) == getattr(expected, name)
 
 
+def patterns(config, cases):
+    return [dcp_hf.megatron.config(config, **each)[1]["hybrid_layer_pattern"] for each in cases]
+
+
+@newer
+def test_stages_hold_whole_layers_and_the_first_has_all_that_route_by_token(specimen):
+    layers = {"num_hidden_layers": 7, "compress_ratios": [0, 0, 4, 128, 4, 128, 4, 0]}
+    config = read_json(specimen(V4).path / "config.json") | PUBLISHED | layers
+    cases = [{"pp": 2, "mtp_num_layers": 1}, {"pp": 2, "vpp": 2}]
+
+    (found,) = worlds.run(1, patterns, config | {"num_hash_layers": 3}, cases)
+
+    assert found == ["WEWECE|HECEHECE/WE", "WEWECE|HE|CE|HECE"]
+
+
 def test_a_plan_refuses_to_split_compressed_attention(specimen, capsys):
     assert main(["plan", str(specimen(V4).path), "--tp", "2"]) != 0
     assert "cannot split compressed attention" in capsys.readouterr().err

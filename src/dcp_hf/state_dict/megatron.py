@@ -133,6 +133,7 @@ def _entries(chunk: Any, model_settings: MegatronSettings) -> Iterator[ShardedEn
     """Yields an entry for each of a chunk's weights, under its global key."""
     with fsdp.unsharded(chunk):
         owners, entries = Owners([chunk]), chunk.sharded_state_dict(metadata=_metadata(chunk))
+        entries |= _omitted_final_mix(chunk, entries)
     for key, entry in entries.items():
         if is_bookkeeping(key, entry):
             continue
@@ -146,6 +147,21 @@ def _entries(chunk: Any, model_settings: MegatronSettings) -> Iterator[ShardedEn
         yield ShardedEntry(described, owner := owners.find(key, entry.data))
         if table := host_table_beside(described.key, owner):
             yield _HostTableEntry(replace(described, key=table[0]), table[1])
+
+
+def _omitted_final_mix(chunk: Any, entries: dict[str, Any]) -> dict[str, Any]:
+    """Returns entries for the final mix of hyper-connections, where the chunk's own lack it.
+
+    mcore-bridge adds those parameters to a block that lists only its submodules'. Like the final
+    norm, they are whole on each rank.
+    """
+    norm = entries.get("decoder.final_layernorm.weight")
+    own = getattr(getattr(chunk, "decoder", None), "_parameters", {}) if is_sharded(norm) else {}
+    return {
+        key: type(norm).from_rank_offsets(key, parameter, replica_id=norm.replica_id)
+        for name, parameter in own.items()
+        if norm and name.startswith("hc_head_") and (key := f"decoder.{name}") not in entries
+    }
 
 
 def _metadata(chunk: Any) -> dict[str, Any]:

@@ -14,6 +14,7 @@ from tests.support.zoo.specimen import (
 _STOCK = {"builder": "stock_hybrid", "newer": True}
 _PATCHES = ("stock_hybrid",)
 _UNPADDED = {"make_vocab_size_divisible_by": 1}
+_FIXED_YARN = {"rope_type": "yarn", "factor": 40.0, "original_max_position_embeddings": 4096}
 _STREAMS = {"hc_mult": 3, "hc_sinkhorn_iters": 2, "swiglu_limit": 0.9}
 _V4 = {key: value for key, value in DENSE.items() if key != "intermediate_size"} | {
     **_STREAMS,
@@ -79,9 +80,10 @@ SPECIMENS = {
                 wrong={"csa_window_size": 5},
             ),
             # This bridge builds a `GPTModel`, which in megatron-core 0.21 cannot route by token.
+            # Its compressors have one YaRN, whatever the config says.
             "mcore-bridge": Bridged(
                 ((1, 1, 2),),
-                settings={"num_hash_layers": 0},
+                settings={"num_hash_layers": 0, "rope_scaling": _FIXED_YARN},
                 patches=_PATCHES,
                 wrong={"csa_window_size": 5},
             ),

@@ -220,6 +220,9 @@ def _sizes(
     variant = str(getattr(config, "experimental_attention_variant", None))
     attention = _LATENT if config.multi_latent_attention else _GROUPED_QUERY
     fields = _COMMON_SIZES | attention | _BY_ATTENTION_VARIANT.get(variant, {})
+    if variant == "dsv4_hybrid":
+        # It follows from the other sizes. Bridges and recorded arguments leave it at its default.
+        fields.pop("qk_head_dim", None)
     sizes = [(field, size, getattr(config, field, None)) for field, size in fields.items()]
     sizes += sorted(
         {

@@ -16,9 +16,15 @@ if TYPE_CHECKING:
     from dcp_hf.layouts.megatron.settings.translation import Translation
 
 _ORIGINAL = "original_max_position_embeddings"
-_YARN = ("rotary_scaling_factor", _ORIGINAL, "beta_fast", "beta_slow")
+# These are the config's fields for the RoPE of compressors, with that module's names for them.
+_OF_COMPRESSORS = {
+    "csa_compress_rotary_base": "rotary_base",
+    "rotary_scaling_factor": "scaling_factor",
+    **{name: name for name in (_ORIGINAL, "beta_fast", "beta_slow")},
+}
 _PLAIN = ("csa_window_size", "attention_latent_norm_epsilon")
-# A bridge that replaces the layers' RoPEs keeps its own in these modules of the model.
+# mcore-bridge rotates queries and the window's keys with RoPEs of its own, which it keeps
+# in these modules of the model.
 _TABLES = {"main": "rotary_pos_emb", "compress": "compress_rotary_pos_emb"}
 
 
@@ -97,12 +103,16 @@ def _read(layers: Sequence[Any], model: Any) -> Fields:
             for name in ("dsa_indexer_topk", "attention_latent_norm_epsilon")
         },
     }
+    compressors = (each.core_attention.compressor for each in layers)
+    ropes = [each.rotary_pos_emb for each in compressors if each is not None]
+    for name, attribute in _OF_COMPRESSORS.items() if ropes else ():
+        found[name] = getattr(ropes[0], attribute)
     if hasattr(model, _TABLES["compress"]):
         tables = {kind: getattr(model, name).inv_freq for kind, name in _TABLES.items()}
         exact = {kind: t for kind, t in tables.items() if not t.is_meta and t.element_size() >= 4}
         return found | {f"{kind} inv_freq": table.tolist() for kind, table in exact.items()}
-    names = ("rotary_base", "rotary_percent", "csa_compress_rotary_base", *_YARN)
-    return found | {name: getattr(layers[0].config, name) for name in names}
+    names = ("rotary_base", "rotary_percent", *_OF_COMPRESSORS)
+    return {name: getattr(layers[0].config, name) for name in names} | found
 
 
 def _canonical(values: Values) -> Fields:
@@ -110,14 +120,15 @@ def _canonical(values: Values) -> Fields:
         return {}
     width = int(values["qk_pos_emb_head_dim"] * min(values.get("rotary_percent") or 1, 1))
     main = Rope(values["rotary_base"], width, {}, table=values.get("main inv_freq"))
-    yarn = {name: values[name] for name in (*_YARN, "qk_pos_emb_head_dim")}
+    yarn = {name: values[name] for name in (*_OF_COMPRESSORS, "qk_pos_emb_head_dim")}
     compress = Rope.of(
         {**yarn, "rope_type": "yarn", "rotary_base": values["csa_compress_rotary_base"]}
-    )
+    )._replace(amplitude=1.0)
     return {
         **{name: values[name] for name in (*_PLAIN, "dsa_indexer_topk")},
         "main RoPE": main,
-        "compressed RoPE": compress._replace(amplitude=1.0, table=values.get("compress inv_freq")),
+        "compressed RoPE": compress,
+        "RoPE beside compressors": compress._replace(table=values.get("compress inv_freq")),
     }
 
 
