@@ -14,9 +14,9 @@ tensor over from its source. To any other, `checks.py` compares the declared fil
 `export.py` deals them out to the ranks, `streaming.py` produces each file's bytes from start to
 end, and `transaction.py` commits them.
 
-`derived.py` has the checkpoints that are views of others. `cut/` makes one with fewer layers and
-experts. `converter.py` shows a checkpoint as a caller's function of names and tensors leaves it,
-and `converted_save.py` saves through such a function. They hold whole tensors, one at a time.
+`cut/` makes a view of a checkpoint with fewer layers and experts. `converter.py` shows a checkpoint
+as a caller's function of names and tensors leaves it, and `converted_save.py` saves through such a
+function. They hold whole tensors, one at a time.
 
 Under a process group the ranks share the work, and `ranks.py` keeps them in step. They send each
 other only plans and results.

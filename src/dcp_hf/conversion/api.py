@@ -25,6 +25,7 @@ from dcp_hf.planners.save.options import SaveOptions, parse_save_options
 from dcp_hf.quant.decoded import DequantizedCatalog
 from dcp_hf.saving.coordinator import Coordinator, LocalPlanMessage, WriteOutcome, WritePlanMessage
 from dcp_hf.saving.rank import RankSave
+from dcp_hf.saving.unstacking import with_source
 from dcp_hf.storage.checkpoint import Checkpoint
 from dcp_hf.storage.commit.transaction import defer_interrupt
 from dcp_hf.storage.locations import open_store
@@ -120,7 +121,8 @@ def convert(
         checkpoint = ranks.locally(partial(CutCheckpoint, checkpoint, layers, experts, budget))
     if to == "hf":
         store = ranks.locally(lambda: open_store(dst, storage_options, budget))
-        report = _carry_over(replace(settings, checkpoint=checkpoint, carry=("*",)), store)
+        settings = ranks.locally(lambda: with_source(replace(settings, carry=("*",)), checkpoint))
+        report = _carry_over(settings, store)
         return replace(report, unused=[*(report.unused or ()), *left_out])
     framework_class = framework_named(to)
     if quantize:

@@ -15,10 +15,10 @@ from typing import Any
 from torch.distributed.checkpoint.state_dict_saver import save as dcp_save
 
 from dcp_hf.conversion.converter import ConvertedReader, Converter, waiting_ranks
-from dcp_hf.conversion.derived import bytes_of, read_whole
 from dcp_hf.dcp.reader import HFReader
 from dcp_hf.dcp.save_planner import HFSavePlanner
 from dcp_hf.dcp.writer import HFWriter
+from dcp_hf.engine.derived import bytes_of, read_whole
 from dcp_hf.errors import Error
 from dcp_hf.names import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from dcp_hf.storage import folder

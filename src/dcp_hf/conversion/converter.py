@@ -17,7 +17,8 @@ from torch.utils._pytree import tree_map_only
 
 from dcp_hf.catalog import TensorInfo
 from dcp_hf.collectives.ranks import Ranks
-from dcp_hf.conversion.derived import (
+from dcp_hf.dcp.reader import HFReader
+from dcp_hf.engine.derived import (
     Changed,
     EditedCheckpoint,
     Edits,
@@ -25,7 +26,6 @@ from dcp_hf.conversion.derived import (
     read_whole,
     temporary_file,
 )
-from dcp_hf.dcp.reader import HFReader
 from dcp_hf.engine.ties import same_bytes
 from dcp_hf.errors import Error
 from dcp_hf.pieces import Stored
@@ -108,7 +108,7 @@ class ConvertedReader(HFReader):
 
         def adopt(shared: Edits) -> None:
             # Containers may have one host's name, and temporary folders of their own.
-            edits = shared if shared.path.exists() else convert()
+            edits = shared if shared.path and shared.path.exists() else convert()
             self.checkpoint = EditedCheckpoint(base, edits, base.config)
 
         first = ranks.plan_on_coordinator(0, host_id(), lambda hosts: list(map(hosts.index, hosts)))
@@ -154,7 +154,7 @@ def _convert(
     """Calls the converter on every tensor, and writes those that it changes to `path`."""
     conversion, origins = Edits(path, {}), dict[str, str]()
     base.prefetch_headers(base.names)
-    with conversion.path.open("wb") as file, torch.no_grad():
+    with path.open("wb") as file, torch.no_grad():
         for name in base.names:
             read = partial(read_whole, base, name, budget)
             given = LazyTensor.of(base.info(name), read)

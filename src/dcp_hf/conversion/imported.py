@@ -11,8 +11,8 @@ import torch
 
 from dcp_hf import model_config
 from dcp_hf.catalog import FLOATS, TensorInfo, commonest_float
-from dcp_hf.conversion.derived import DerivedCheckpoint
 from dcp_hf.conversion.piece_map import FilePiece, PieceMap
+from dcp_hf.engine.derived import DerivedCheckpoint
 from dcp_hf.engine.read import scan_reader
 from dcp_hf.engine.samples import summarize_rows
 from dcp_hf.engine.ties import check_ties, distinct_mtp_tensors

@@ -27,6 +27,7 @@ from dcp_hf.lora.model_adapters import ModelAdapters
 from dcp_hf.planners.save.options import parse_save_options
 from dcp_hf.saving.coordinator import GLOBAL_PLANS, Coordinator
 from dcp_hf.saving.rank import LOCAL_PLANS, RankSave
+from dcp_hf.saving.unstacking import with_source
 from dcp_hf.storage.commit.transaction import DCP_SAVE, defer_interrupt
 from dcp_hf.storage.locations import open_store
 from dcp_hf.storage.options import check_path, world_size
@@ -147,7 +148,7 @@ class HFWriter(StorageWriter, AsyncStager):
         path = vars(call).pop("path", self.path)
         call.store = open_store(path, self.storage_options, self.options.memory_budget)
         checkpoint = self.source._open_as_source() if self.source else None
-        options = replace(self.options, checkpoint=checkpoint)
+        options = with_source(self.options, checkpoint)
         unresolved = None
         match plan.planner_data:
             case HFSavePlanner() as planner, items:

@@ -18,7 +18,8 @@ from `quantize.py`, or from the source checkpoint (`carried.py`). From a device 
 `snapshots.py` copies the state dict into memory from `leases.py`.
 
 `exchange.py` passes ranks the little that they need of each other's values: LoRA factors and amax.
-Conversions and syncs use the same reader, cast and buffers.
+Conversions and syncs use the same reader, cast and buffers. `derived.py` has the checkpoints that
+are views of others.
 
 A load's checksums are in `checksums.py`, which follows a partly read tensor with
 `partial_blocks.py`, or with `crc.py` in a folder of version 1. A save's are in `terms.py`.

@@ -149,6 +149,17 @@ class Architecture:
                 "restore the model's own config.json."
             ) from None
 
+    def unstacked_name(self, role: str, place: Place) -> str | None:
+        """Returns the name under which one expert of a stack could be stored instead, if any.
+
+        transformers does not make a transposed stack from separate experts, and other loaders
+        would not find them in another module than the stack's.
+        """
+        stack, name = self._stored_as(role, place)
+        apart = (each for each in self.family.roles[role].alternatives() if not each.stacked)
+        names = (self._format(each.name, place) for each in apart if not stack.transposed)
+        return next((each for each in names if each.startswith(name.rpartition(".")[0])), None)
+
     def sizes_at(self, place: Place) -> Sizes:
         """Returns the sizes of one layer, which in most families are the model's."""
         if not self.family.layer_sizes or (layer := self._layer_number(place)) is None:

@@ -1,7 +1,7 @@
 """This module gives the stored tensors and the `quantization_config` of each saved format."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -94,6 +94,11 @@ def input_multiple(format: QuantFormat) -> int:
 def is_stack(name: str, shape: Shape) -> bool:
     """Returns whether a tensor holds the same projection of several experts."""
     return len(shape) == 3 and bool(_STACK.search(name) or _STEP_STACK.search(name))
+
+
+def stack_names(names: Iterable[str]) -> list[str]:
+    """Returns those of the names that stacks of experts have."""
+    return [name for name in names if name.endswith("_proj") and _STACK.search(name)]
 
 
 def can_hold(name: str, shape: Shape, format: QuantFormat) -> bool:

@@ -11,6 +11,7 @@ through its own, carries them between the four steps:
 `rank.py` and `coordinator.py` hold those steps. `planning.py` has the planning that a sync and
 `dcp-hf plan` share with them, and is where `lora/` takes over if the model has an adapter.
 `folder_config.py` decides what becomes of a `config.json` that the destination already holds.
+`unstacking.py` shows a source's experts one by one, for the schemes that store them so.
 
 Errors in the plans are raised before anything is written. Checks of values, such as those of tied
 weights, may fail later, but always before the commit. A failure in the write travels to the

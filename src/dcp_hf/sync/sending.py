@@ -21,6 +21,7 @@ from dcp_hf.pieces import Window
 from dcp_hf.planners.save.options import SaveOptions, parse_save_options
 from dcp_hf.planners.save.regions import EXTRA_ROWS, LocalSavePlan, Region
 from dcp_hf.saving.planning import options_digest, plan_local
+from dcp_hf.saving.unstacking import with_source
 from dcp_hf.state_dict.megatron import check_gathered
 from dcp_hf.state_dict.signature import Items, Signature
 from dcp_hf.sync.quantized import ENCODED, EncodingPlan, SendQuantizer
@@ -198,7 +199,7 @@ class Sender:
     ) -> tuple[SaveOptions, SendPlan, LocalTensors, Merge | None]:
         """Plans a save of the state dict, and reduces that plan to what a sync sends."""
         checkpoint = self._source._open_as_source() if self._source else None
-        options = replace(self._arguments, checkpoint=checkpoint, writes_config=False)
+        options = with_source(replace(self._arguments, writes_config=False), checkpoint)
         if planner:
             options = with_planner_options(options, planner, items)
         local_plan, copies, tensors, merge = plan_local(options, items)

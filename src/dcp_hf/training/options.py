@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -16,6 +16,7 @@ from dcp_hf.dcp.writer import HFWriter
 from dcp_hf.layouts.custom import Choice
 from dcp_hf.names import globs
 from dcp_hf.planners.save.options import SaveOptions
+from dcp_hf.saving.unstacking import with_source
 from dcp_hf.storage.options import parse_budget
 from dcp_hf.training.model import BESIDE, Beside, Model, Weights
 
@@ -101,7 +102,7 @@ def planning_options(writer: HFWriter, planner: HFSavePlanner, weights: Weights)
     """Returns the options with which the writer and the planner would plan a save."""
     checkpoint = writer.source._open_as_source() if writer.source else None
     items = [((key,), value) for key, value in weights.state_dict.items()]
-    return with_planner_options(replace(writer.options, checkpoint=checkpoint), planner, items)
+    return with_planner_options(with_source(writer.options, checkpoint), planner, items)
 
 
 @contextmanager

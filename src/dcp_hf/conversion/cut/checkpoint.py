@@ -10,7 +10,7 @@ import torch
 from dcp_hf.conversion.checks import check_config
 from dcp_hf.conversion.cut.config import ConfigCut
 from dcp_hf.conversion.cut.numbering import Numbering
-from dcp_hf.conversion.derived import Changed, EditedCheckpoint, Edits, read_whole, temporary_file
+from dcp_hf.engine.derived import Changed, EditedCheckpoint, Edits, read_whole, temporary_file
 from dcp_hf.errors import Error
 from dcp_hf.families import Architecture, Place
 from dcp_hf.pieces import Expr, Shape, Stored
@@ -47,8 +47,8 @@ class CutCheckpoint(EditedCheckpoint):
         names = {name: new for name in base.names if (new := self._numbering.tensor(name))}
         base.prefetch_headers(names)
         cutter = _Cutter(base, catalog, old, Architecture(old.family, config, catalog), budget)
-        edits = Edits(temporary_file(self)[0], {})
-        with edits.path.open("wb") as file:
+        edits = Edits(path := temporary_file(self)[0], {})
+        with path.open("wb") as file:
             for name, tensor in cutter.tensors(names):
                 edit = tensor if isinstance(tensor, Expr) else Changed.appended(file, tensor)
                 edits.tensors[name] = edit

@@ -71,8 +71,9 @@ _MISFIT_EXPERTS = (
     'model. Choose quantize="fp8-channel" if each expert is stored apart, or leave it out:'
 )
 _UNSUPPORTED_STACKS = (
-    "The format has no place for these stacks of experts, which are most of the model. Stacks take "
-    '"fp8", or "mxfp4" if they are gpt-oss\'s, and Llama 4\'s take neither:'
+    "The format has no place for these stacks of experts, which are most of the model, and they "
+    'cannot be stored one by one. Stacks take "fp8", or "mxfp4" if they are gpt-oss\'s, and Llama '
+    "4's take neither:"
 )
 _LEFT_STACKS = (
     "These stacks of experts stay unquantized, since transformers 5.27 would ignore their scales "

@@ -68,8 +68,8 @@ class Changed(NamedTuple):
 class Edits(NamedTuple):
     """`Edits` list the tensors that are made from those of another checkpoint."""
 
-    # The temporary file of the changed tensors.
-    path: Path
+    # The temporary file of the changed tensors, if there can be any.
+    path: Path | None
     # Each of the others is all or a part of one of that checkpoint's.
     tensors: dict[str, Expr | Changed]
 
@@ -79,18 +79,18 @@ class EditedCheckpoint(DerivedCheckpoint):
 
     def __init__(self, base: Checkpoint, edits: Edits, config: Mapping[str, Any]) -> None:
         super().__init__(base, base, config)
-        self._unedited, self._changed_path = base, LocalPath(edits.path)
+        self._unedited, self._changed_path = base, LocalPath(edits.path) if edits.path else None
         self.stored_config, self.signature = base.stored_config, base.signature
         self.weight_files, self.sums = base.weight_files, base.sums
         self.names = dict.fromkeys(edits.tensors, ())
-        with self._changed_path.open_ranges() as (_, file):
-            pass
         tensors = edits.tensors.items()
         self._exprs = {name: expr for name, expr in tensors if isinstance(expr, Expr)}
         self._old_names = {name: expr.names()[0] for name, expr in self._exprs.items()}
-        self._changed = {
-            n: Chunk(file, at.position, *at.info) for n, at in tensors if isinstance(at, Changed)
-        }
+        self._changed: dict[str, Chunk] = {}
+        if self._changed_path:
+            with self._changed_path.open_ranges() as (_, file):
+                changed = ((name, at) for name, at in tensors if isinstance(at, Changed))
+                self._changed = {name: Chunk(file, at.position, *at.info) for name, at in changed}
 
     @property
     def version(self) -> str:

@@ -1,0 +1,65 @@
+"""This module presents a source's stacks of experts as a matrix for each expert.
+
+compressed-tensors has no stacks, so a save in one of its formats stores each expert apart. It is
+planned against this view of the source, as if that had been published so.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+
+from dcp_hf.engine.derived import EditedCheckpoint, Edits
+from dcp_hf.errors import Error
+from dcp_hf.families import Architecture, architecture_of
+from dcp_hf.families.family import EXPERT_MLP
+from dcp_hf.pieces import Expr, Stored
+from dcp_hf.planners.save.options import SaveOptions
+from dcp_hf.quant.formats import stack_names
+from dcp_hf.storage.checkpoint import Checkpoint
+
+
+class _Unstacked(EditedCheckpoint):
+    """An `_Unstacked` is `base` with `tensors`, each of which is all or a part of a stored one."""
+
+    def __init__(self, base: Checkpoint, tensors: Mapping[str, Expr]) -> None:
+        super().__init__(base, Edits(None, dict(tensors)), base.config)
+        self.folder = base.folder
+
+    def tensor_source(self, names: Sequence[str] = ()) -> Checkpoint:
+        files = self._unedited.tensor_source([self._old_names[name] for name in names])
+        return self if files is self._unedited else _Unstacked(files, self._exprs)
+
+
+def with_source(options: SaveOptions, checkpoint: Checkpoint | None) -> SaveOptions:
+    """Returns the options with this source, whose experts are apart if the scheme needs that."""
+    options = replace(options, checkpoint=checkpoint)
+    if options.quantize in (None, "fp8", "source") or not (checkpoint and options.source):
+        return options
+    source = options.source
+    stacks = [name for name in stack_names(source.names) if name not in source.quantized_weights]
+    if not (stacks and (architecture := architecture_of(source))):
+        return options
+    checkpoint.prefetch_headers(checkpoint.names)
+    tensors: dict[str, Expr] = {n: Stored(n, checkpoint.info(n).shape) for n in checkpoint.names}
+    for stack in stacks:
+        if not (experts := dict(_experts_in(architecture, stack))):
+            return options
+        if (shape := tensors.pop(stack).shape) != (implied := architecture.shape_of(stack)):
+            raise Error(
+                f"{stack} is {shape}, but config.json implies {implied}: restore the checkpoint's "
+                "own config.json, or fetch it again."
+            )
+        tensors |= experts
+    return replace(options, checkpoint=_Unstacked(checkpoint, tensors))
+
+
+def _experts_in(architecture: Architecture, stack: str) -> Iterator[tuple[str, Expr]]:
+    """Yields the matrices of a stack by their own names, if loaders know any for them."""
+    if (layer := architecture.place_of(stack)) is None:
+        return
+    for role in (role for role in EXPERT_MLP if role in architecture.family.roles):
+        for expert in range(architecture.count_experts()):
+            place = layer._replace(expert=expert)
+            if architecture.name(role, place) == stack and (
+                name := architecture.unstacked_name(role, place)
+            ):
+                yield name, architecture.tensor(role, place)
