@@ -260,6 +260,13 @@ def test_ranks_other_layouts_and_overwrites_give_the_same_model(saved, tmp_path)
         assert read_json(folder / "config.json") == read_json(tmp_path / "alone/config.json")
 
 
+def test_a_cut_that_computes_no_tensor_needs_no_temporary_folder(saved, tmp_path, monkeypatch):
+    source = saved("qwen3_moe").path
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path / "absent"))
+    dcp_hf.convert(source, tmp_path / "out", layers=1, experts=2)
+    assert read_json(tmp_path / "out/config.json")["num_hidden_layers"] == 1
+
+
 def test_damage_in_a_row_that_is_kept_is_found(saved, tmp_path):
     dcp_hf.convert(saved("qwen3_moe").path, source := tmp_path / "summed")
     row = stored(source)["model.layers.0.mlp.gate.weight"][0].numpy().tobytes()

@@ -6,5 +6,5 @@ under which numbers, in the names of tensors and in quantization settings. `chec
 the result as a `Checkpoint`, whose tensors have the shapes that the family gives for that config.
 
 Nothing is copied until a conversion reads that checkpoint. Only tables of experts' numbers are
-computed, one at a time, and they wait in a temporary file.
+computed, and they wait in a temporary file.
 """

@@ -47,11 +47,13 @@ class CutCheckpoint(EditedCheckpoint):
         names = {name: new for name in base.names if (new := self._numbering.tensor(name))}
         base.prefetch_headers(names)
         cutter = _Cutter(base, catalog, old, Architecture(old.family, config, catalog), budget)
-        edits = Edits(path := temporary_file(self)[0], {})
-        with path.open("wb") as file:
-            for name, tensor in cutter.tensors(names):
-                edit = tensor if isinstance(tensor, Expr) else Changed.appended(file, tensor)
-                edits.tensors[name] = edit
+        tensors = dict(cutter.tensors(names))
+        edits = Edits(None, {name: t for name, t in tensors.items() if isinstance(t, Expr)})
+        # A process that is killed leaves its temporary folder behind, so none is made needlessly.
+        if computed := {name: t for name, t in tensors.items() if not isinstance(t, Expr)}:
+            edits = edits._replace(path=(path := temporary_file(self)[0]))
+            with path.open("wb") as file:
+                edits.tensors.update({n: Changed.appended(file, t) for n, t in computed.items()})
         super().__init__(base, edits, config)
         check_config(DequantizedCatalog(self))
 
