@@ -10,7 +10,7 @@ family's names. transformers models load and save without a family.
 - `registry.py` finds a family by its `model_type`. For a type that has none, `nearest.py` finds the
   most similar, and `unknown.py` writes the error.
 - `architecture.py` applies a family to one checkpoint. It reads the config and the tensors' names,
-  and no tensor data.
+  and no tensor data. `places.py` parses those names for it, and `mtp.py` knows MTP layers' names.
 
 To add a family:
 
@@ -61,13 +61,10 @@ To add a family:
 To declare a family in your own code instead, see `dcp_hf.extend`.
 '''
 
-from dcp_hf.families.architecture import (
-    Architecture,
-    MtpNames,
-    Place,
-    architecture_of,
-)
+from dcp_hf.families.architecture import Architecture, architecture_of
 from dcp_hf.families.family import Family
+from dcp_hf.families.mtp import MtpNames
+from dcp_hf.families.places import Place
 from dcp_hf.families.unknown import require_architecture
 from dcp_hf.model_config import Sizes
 

@@ -1,97 +1,24 @@
 """This module applies a family to one checkpoint: from a role to a name and shape, and back."""
 
-import re
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from fnmatch import fnmatchcase
 from functools import cached_property
-from typing import Literal, NamedTuple
 
 from dcp_hf import model_config
 from dcp_hf.catalog import Catalog
 from dcp_hf.errors import Error
 from dcp_hf.families import registry
 from dcp_hf.families.family import EXPERT_MLP, Family, Prefixes, RoleKind, Weight
+from dcp_hf.families.mtp import MTP_PREFIX, MtpNames
+from dcp_hf.families.places import NameParser, Place
 from dcp_hf.model_config import Config, Sizes
 from dcp_hf.pieces import Expr, Shape, Stored, concat
 
-_DECODER_BLOCK = "{base}{layers}.{layer}."
-_NUMBER = "[0-9]{1,9}"
 # Planning loops over every expert of every layer, so a damaged config must not make them countless.
 _MAX_EXPERTS = 500_000
 
-_MTP_PREFIX = "mtp."
-_LAYER_AND_REST = re.compile(rf"layers\.({_NUMBER})\.(.*)")
-_MTP_LAYER_AND_REST = re.compile(rf"mtp\.{_NUMBER}\.(.*)")
-# The names of the copies that a trailing MTP layer has, within that layer.
-_MTP_EMBEDDING, _MTP_HEAD = "embed_tokens.weight", "shared_head.head.weight"
-
-
-class Place(NamedTuple):
-    """A `Place` picks one instance of a role: its weight or bias, in one layer and one expert."""
-
-    param: str = "weight"
-    # Layers are counted from 0 within their `stack`.
-    layer: int | None = None
-    expert: int | None = None
-    stack: Literal["decoder", "mtp", "tower"] = "decoder"
-
-
 # The place of a weight that belongs to no layer, such as the embedding.
 _OUTSIDE_LAYERS = Place()
-
-
-class MtpNames(NamedTuple):
-    """An `MtpNames` recognizes the tensors of multi-token prediction (MTP) layers by their names.
-
-    Checkpoints store such layers in two ways. *Trailing* ones are numbered on from the decoder's
-    layers, and each has a copy of the embedding and of the head. The others are stored under
-    `mtp.`, mostly without copies. The defaults here serve a model type that has no family.
-    """
-
-    # The number of the decoder's layers, if it is known.
-    layers: int | None
-    base: str = "model."
-    head: str = "lm_head.weight"
-    trailing: bool = True
-    # The names within a trailing layer of its copies. An empty name means that it has no such copy.
-    embedding_copy: str = _MTP_EMBEDDING
-    head_copy: str = _MTP_HEAD
-    # The name of the embedding, after `base`.
-    embedding: str = _MTP_EMBEDDING
-    # The prefix of the language model's head, which a multimodal model also puts before `mtp.`.
-    top: str = ""
-
-    @classmethod
-    def guessed(cls, config: Config) -> "MtpNames":
-        """Returns the usual names, for a model type that has no family."""
-        layers = config.get("num_hidden_layers")
-        return cls(layers if type(layers) is int else None)
-
-    def holds(self, name: str) -> bool:
-        """Tells whether the stored tensor belongs to an MTP layer."""
-        apart = name.startswith((_MTP_PREFIX, self.base + _MTP_PREFIX, self.top + _MTP_PREFIX))
-        return apart or self._within_trailing_layer(name) is not None
-
-    def original(self, name: str) -> str | None:
-        """Returns the name of the embedding or head, if the stored tensor is a copy of it."""
-        if not name.endswith((self.embedding_copy, self.head_copy)):
-            return None
-        originals = {self.embedding_copy: self.base + self.embedding, self.head_copy: self.head}
-        apart = _MTP_LAYER_AND_REST.match(name)
-        within = apart[1] if apart else self._within_trailing_layer(name)
-        return originals.get(within) if within else None
-
-    def copies_in(self, layer: int) -> Iterator[str]:
-        """Yields the names of the copies of the embedding and the head in one MTP layer."""
-        for copy in filter(None, (self.embedding_copy, self.head_copy)) if self.trailing else ():
-            yield f"{self.base}layers.{(self.layers or 0) + layer}.{copy}"
-
-    def _within_trailing_layer(self, name: str) -> str | None:
-        """Returns a tensor's name within its layer, if that layer follows the decoder's."""
-        match = _LAYER_AND_REST.match(name, len(self.base)) if name.startswith(self.base) else None
-        is_trailing = match and self.layers is not None and int(match[1]) >= self.layers
-        return match[2] if match and is_trailing else None
 
 
 class Architecture:
@@ -115,8 +42,7 @@ class Architecture:
         # transformers adds an outer default of true to a config whose text model has its own head.
         outer = all(stated) if self._names else stated[0]
         self.tied = any(stated) if family.tied_by_text or headless else outer
-        self._decoder_layer = re.compile(self._pattern(_DECODER_BLOCK))
-        self._mtp_trails = "{beyond}" in family.mtp_block
+        self._parser = NameParser(family, self.sizes, self._prefixes)
         self._sizes_by_layer: dict[int, Sizes] = {}
         self._known_parts: dict[tuple[str, Place], dict[str, Stored]] = {}
 
@@ -162,7 +88,7 @@ class Architecture:
 
     def sizes_at(self, place: Place) -> Sizes:
         """Returns the sizes of one layer, which in most families are the model's."""
-        if not self.family.layer_sizes or (layer := self._layer_number(place)) is None:
+        if not self.family.layer_sizes or (layer := self._parser.layer_number(place)) is None:
             return self.sizes
         if layer not in self._sizes_by_layer:
             own = self.family.layer_sizes(self.sizes, layer)
@@ -171,7 +97,7 @@ class Architecture:
 
     def borrowed(self, place: Place) -> tuple[str, ...]:
         """Returns the roles that a layer lacks because it reuses another tensor's result."""
-        if not self.family.borrowed or (layer := self._layer_number(place)) is None:
+        if not self.family.borrowed or (layer := self._parser.layer_number(place)) is None:
             return ()
         return self.family.borrowed(self.sizes, layer)
 
@@ -188,7 +114,7 @@ class Architecture:
     @cached_property
     def mtp(self) -> MtpNames:
         head = self.name("embedding" if self.tied else "head")
-        names = MtpNames(self.sizes.layers, self._prefixes["base"], head, self._mtp_trails)
+        names = MtpNames(self.sizes.layers, self._prefixes["base"], head, self._parser.mtp_trails)
         embedding = self.name("embedding").removeprefix(names.base)
         names = names._replace(embedding=embedding, top=self._prefixes["top"])
         if "mtp_head" not in (roles := self.family.roles):
@@ -208,22 +134,11 @@ class Architecture:
 
     def place_of(self, name: str) -> Place | None:
         """Returns the layer that a stored tensor belongs to, or None if it is in no layer."""
-        if match := self._decoder_layer.match(name):
-            layer = int(match["layer"])
-            mtp_layer = layer - self.sizes.layers
-            if self._mtp_trails and 0 <= mtp_layer < self.sizes.mtp_layers:
-                return Place(layer=mtp_layer, stack="mtp")
-            return Place(layer=layer)
-        if not self._mtp_trails and (match := self._mtp_layer.match(name)):
-            return Place(layer=int(match["layer"]), stack="mtp")
-        for pattern, offset in self._numbered_outside_layers:
-            if match := pattern.fullmatch(name):
-                return Place(layer=int(match["layer"]) + offset)
-        return None
+        return self._parser.place_of(name)
 
     def shape_of(self, name: str) -> Shape | None:
         """Returns the shape that the config implies for a stored tensor, if it has a role."""
-        if (found := self._role_of(name)) is None:
+        if (found := self._parser.role_of(name)) is None:
             return None
         _, weight, param = found
         place = (self.place_of(name) or Place())._replace(param=param)
@@ -234,7 +149,7 @@ class Architecture:
 
     def kind_of(self, name: str) -> RoleKind | None:
         """Returns how a quantizing save treats a stored tensor, if the family says so."""
-        if found := self._role_of(name):
+        if found := self._parser.role_of(name):
             return self.family.kinds.get(found[0])
         in_tower = any(name.startswith(self.tower_prefixes(each)) for each in self.family.towers)
         return "other" if in_tower else None
@@ -254,9 +169,9 @@ class Architecture:
             return name if self.mtp.original(name) else "MTP"
         # Published files may have keys and values for a layer that reuses another layer's.
         borrowed = self.borrowed(place) if place else ()
-        if "k" in borrowed and (found := self._role_of(name)) and found[0] in borrowed:
+        if "k" in borrowed and (found := self._parser.role_of(name)) and found[0] in borrowed:
             return name
-        if not self._mtp_trails and name.startswith(_MTP_PREFIX):
+        if not self._parser.mtp_trails and name.startswith(MTP_PREFIX):
             return "MTP"
         if self.tied and name == self.name("head"):
             return name
@@ -311,7 +226,7 @@ class Architecture:
         family, sizes = self.family, self.sizes
         generators = ("ForCausalLM", "ForConditionalGeneration", family.generator)
         generates = any(name and name in self._class_names for name in generators)
-        heads = ["head"] if generates else ["score"] if self._is_classifier else []
+        heads = ["head"] if generates else ["score"] if self._parser.is_classifier else []
         for role in ("embedding", "final_norm", *heads, *family.beside_layers(sizes)):
             yield from self.tensor(role).sources()
         if "ForTokenClassification" in self._class_names:
@@ -351,16 +266,6 @@ class Architecture:
     @cached_property
     def _class_names(self) -> str:
         return str(self.sizes.whole.get("architectures"))
-
-    @cached_property
-    def _is_classifier(self) -> bool:
-        return bool(re.search("For(?:Sequence|Token)Classification", self._class_names))
-
-    def _layer_number(self, place: Place) -> int | None:
-        """Returns a layer's number in the language model, where MTP layers follow the others."""
-        if place.layer is None or place.stack == "tower":
-            return None
-        return place.layer + (self.sizes.layers if place.stack == "mtp" else 0)
 
     def _choose_prefixes(self) -> Prefixes:
         """Returns the prefixes under which the checkpoint has its embedding or its final norm."""
@@ -441,75 +346,6 @@ class Architecture:
         name = template.format(**fields, block=block, expert=expert, param=param, _bias=suffix)
         # A template without a placeholder for the bias must not give the weight's name for it.
         return name if "bias" in name or not suffix else f"{name}.bias"
-
-    def _role_of(self, name: str) -> tuple[str, Weight, str] | None:
-        """Returns a stored tensor's first role, its `Weight`, and "weight" or "bias".
-
-        Where layers of different kinds use one name, it is a role that the tensor's layer has.
-        """
-        first = None
-        for role, weight, pattern in self._role_patterns:
-            if (match := pattern.fullmatch(name)) and (role != "score" or self._is_classifier):
-                fields = match.groupdict()
-                if "second_pool" in fields and int(fields["second_pool"]) < self.sizes.experts:
-                    continue
-                is_bias = "bias" in (fields.get("param") or "")
-                found = role, weight, "bias" if is_bias else "weight"
-                if weight.name not in self._reused_names or self._layer_has(role, name):
-                    return found
-                first = first or found
-        return first
-
-    def _layer_has(self, role: str, name: str) -> bool:
-        """Tells whether the layer that a stored tensor belongs to has a role."""
-        layer = self._layer_number(self.place_of(name) or Place())
-        return layer is not None and role in self.family.layer_roles(self.sizes, layer)
-
-    @cached_property
-    def _reused_names(self) -> set[str]:
-        """The templates that name different tensors. Roles that share a tensor share its shape."""
-        weights = (each for first in self.family.roles.values() for each in first.alternatives())
-        counts = Counter(name for name, _ in {(each.name, each.shape) for each in weights})
-        return {name for name, count in counts.items() if count > 1}
-
-    @cached_property
-    def _role_patterns(self) -> list[tuple[str, Weight, re.Pattern[str]]]:
-        blocks = [_DECODER_BLOCK, *(() if self._mtp_trails else [self.family.mtp_block])]
-        # The names of a second pool's experts also match the first pool's patterns.
-        roles = sorted(self.family.roles.items(), key=lambda r: "{second_pool}" not in r[1].name)
-        return [
-            (role, weight, re.compile(self._pattern(template)))
-            for role, preferred in roles
-            for weight in preferred.alternatives()
-            for name in filter(None, (weight.name, weight.in_mtp))
-            for template in {name.replace("{block}", block) for block in blocks}
-        ]
-
-    @cached_property
-    def _numbered_outside_layers(self) -> list[tuple[re.Pattern[str], int]]:
-        """The patterns of layers' tensors that are stored apart, with their numbers' offsets."""
-        templates = (weight.name for weight in self.family.roles.values())
-        return [
-            (re.compile(self._pattern(template)), int("{previous}" in template))
-            for template in templates
-            if template.startswith("{base}") and template.endswith(("{layer}", "{previous}"))
-        ]
-
-    @cached_property
-    def _mtp_layer(self) -> re.Pattern[str]:
-        return re.compile(self._pattern(self.family.mtp_block))
-
-    def _pattern(self, template: str) -> str:
-        """Returns a regular expression for all the names that a template can give."""
-        return template.replace(".", r"\.").format(
-            **{key: re.escape(prefix) for key, prefix in self._prefixes.items()},
-            **dict.fromkeys(("layer", "previous"), f"(?P<layer>{_NUMBER})"),
-            second_pool=f"(?P<second_pool>{_NUMBER})",
-            expert=_NUMBER,
-            part=_NUMBER,
-            param="(?P<param>weight|bias)",
-            _bias="(?P<param>_bias)?",
-        )
 
 
 def architecture_of(catalog: Catalog) -> Architecture | None:

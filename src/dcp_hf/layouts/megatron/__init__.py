@@ -13,11 +13,12 @@ A load or a save goes through these steps:
 1. `model.py` reads `MegatronSettings` from the live model. They hold what its state dict does not
    show, such as its head counts and whether its norms are zero-centered.
 2. `hybrid.py` renames the tensors of a `HybridModel` to those of a `GPTModel`.
-3. `layout.py` refuses a model whose sizes contradict `config.json`, and has `settings/` compare
+3. `agreement.py` refuses a model whose sizes contradict `config.json`, and has `settings/` compare
    everything else that affects the logits.
 4. `layout.py` looks each name up in the table, and `arrangements.py` orders the rows of its roles.
    The result is an expression over stored tensors, from which the planner cuts each rank's shard.
-   `experts.py` repeats the result for one of a layer's experts for the others.
+   `experts.py` repeats the result for one of a layer's experts for the others, and `towers.py`
+   names the tensors of towers that are transformers' own modules.
 
 `torch_dist/` writes Megatron's own checkpoint format, and `options.py` has the parallel sizes of
 `dcp-hf plan`. Nothing here reads or holds the data of a weight.

@@ -1,31 +1,23 @@
 """This module applies the table of Megatron's modules to one checkpoint and one model."""
 
 import re
-from collections.abc import Container, Iterator, Mapping, Sequence, Set
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence, Set
 
-from dcp_hf.catalog import Catalog, Listed
-from dcp_hf.errors import Error, listing
-from dcp_hf.families import Architecture, Place, architecture_of, require_architecture
+from dcp_hf.catalog import Catalog
+from dcp_hf.errors import Error
+from dcp_hf.families import Place, require_architecture
 from dcp_hf.layouts.layout import Binding, PlainLayout
+from dcp_hf.layouts.megatron.agreement import check_agreement
 from dcp_hf.layouts.megatron.arrangements import RoleTensors, RowOrder
 from dcp_hf.layouts.megatron.experts import ExpertBindings
 from dcp_hf.layouts.megatron.layer_kinds import numbered_among_all
 from dcp_hf.layouts.megatron.model import MegatronSettings
 from dcp_hf.layouts.megatron.modules.rule import Rule
 from dcp_hf.layouts.megatron.rules import EMBEDDING, FINAL_NORMS, HEAD, rule_for, within_model
-from dcp_hf.layouts.megatron.settings import comparison
-from dcp_hf.layouts.megatron.settings.new_config import new_config
+from dcp_hf.layouts.megatron.towers import TowerNames
 from dcp_hf.pieces import Expr, Shape, Stored
 
 _MEGATRON_MODULES = ("embedding.", "decoder.", "mtp.", "output_layer.", "vision_model.decoder.")
-# Megatron-Bridge has its own names for some towers.
-_BRIDGE_TOWERS = {
-    "vision_model": "visual",
-    "audio_model": "audio_tower",
-    "vision": "vision_tower",
-    "image_insert_embedding.align_projector": "multi_modal_projector",
-}
 _QKV = re.compile(r"\.([qkv])_proj\.")
 # The order of a tensor's rows never changes which stored tensors they come from.
 _ANY_ROW_ORDER = RowOrder(False, False, (True, True))
@@ -60,15 +52,10 @@ class MegatronLayout(PlainLayout):
         self._architecture = require_architecture(catalog)
         self._model_settings, self._shapes = model_settings, shapes or {}
         self._row_order = model_settings.row_order if model_settings else RowOrder()
-        self._towers = _TowerNames(self._architecture, catalog.names)
+        self._towers = TowerNames(self._architecture, catalog.names)
         self._experts = ExpertBindings(catalog.names)
-        if model_settings is None:
-            return
-        if contradictions := list(_contradictions(self._architecture, model_settings)):
-            heading = "The model contradicts the checkpoint. Build it with the checkpoint's sizes:"
-            raise Error(listing(heading, contradictions))
-        if model_settings.compute:
-            comparison.check_model(catalog.config, model_settings.compute)
+        if model_settings:
+            check_agreement(self._architecture, catalog.config, model_settings)
 
     def bind(self, name: str) -> Binding | None:
         if repeated := self._experts.binding(name):
@@ -212,52 +199,6 @@ class MegatronLayout(PlainLayout):
         return Stored(stored, self.catalog.info(stored).shape if exists else self._shapes[name])
 
 
-class _TowerNames:
-    """A `_TowerNames` names the tensors of towers that Megatron keeps as transformers' modules."""
-
-    def __init__(self, architecture: Architecture, names: Container[str]) -> None:
-        self._architecture, self._names = architecture, names
-        self._modules = {module: module for module in architecture.family.towers}
-        self._modules |= {own: m for own, m in _BRIDGE_TOWERS.items() if m in self._modules}
-        modules = "|".join(map(re.escape, self._modules)) or "(?!)"
-        # mcore-bridge gathers all towers under `visual`.
-        self._pattern = re.compile(rf"(?:thinker\.)?(?:visual\.)?({modules})\.(.+)")
-
-    def stored_name(self, name: str) -> str | None:
-        """Returns the name that the checkpoint has or would have for it, if it is a tower's."""
-        if not (match := self._pattern.fullmatch(name)):
-            return None
-        module, renamed = self._modules[match[1]], match[2]
-        for pattern, replacement in self._architecture.family.towers[module].renames:
-            renamed = re.sub(pattern, replacement, renamed)
-        prefixes = self._architecture.tower_prefixes(module)
-        candidates = [prefix + within for within in (match[2], renamed) for prefix in prefixes]
-        return next((stored for stored in candidates if stored in self._names), candidates[-1])
-
-
-def config_for_model(
-    config: Mapping[str, Any], stages: Sequence[MegatronSettings], stated: Mapping[str, Any]
-) -> dict[str, Any]:
-    """Returns the config with the settings that the model's pipeline stages compute with.
-
-    Raises if config.json cannot express them, or if the caller's `stated` fields contradict them.
-    """
-    architecture = architecture_of(Listed({}, config))
-    # Different sizes mean a different model, for which `MegatronLayout` has a better message.
-    if architecture is None or any(any(_contradictions(architecture, stage)) for stage in stages):
-        return dict(config)
-    distinct = dict.fromkeys(stage.compute for stage in stages if stage.compute)
-    return comparison.describe_model(config, list(distinct), stated)
-
-
-def config_from_settings(stages: Sequence[MegatronSettings]) -> dict[str, Any]:
-    """Returns a config for a model that has no source, or nothing if its settings are unknown."""
-    if not (structure := next((stage.structure for stage in stages if stage.structure), None)):
-        return {}
-    distinct = dict.fromkeys(stage.compute for stage in stages if stage.compute)
-    return new_config(dict(structure), list(distinct))
-
-
 def _has_final_norm(names: Set[str]) -> bool:
     return not FINAL_NORMS.isdisjoint(map(within_model, names))
 
@@ -266,19 +207,3 @@ def _layers_of(names: Set[str]) -> set[tuple[str, int | None]]:
     """Returns the stack and the number of each layer that has one of these names."""
     places = (found[1] for name in names if (found := rule_for(name)))
     return {(place.stack, place.layer) for place in places}
-
-
-def _contradictions(architecture: Architecture, model_settings: MegatronSettings) -> Iterator[str]:
-    """Describes each way in which the model's weights cannot be the checkpoint's."""
-    sizes = architecture.sizes
-    for field, size, value in model_settings.sizes:
-        if (expected := getattr(sizes, size, "none")) != value:
-            yield f"{field} is {value}, but config.json gives {expected}"
-    if model_settings.rotary_interleaved not in (None, needed := bool(sizes.rope_interleaved)):
-        yield f"rotary_interleaved is {not needed}, but this family's weights need {needed}"
-    first, second = (
-        architecture.name("mtp_projection", Place(layer=n, stack="mtp")) for n in (0, 1)
-    )
-    if model_settings.mtp_layers > 1 and first == second:
-        count = model_settings.mtp_layers
-        yield f"mtp_num_layers is {count}, but the files have one MTP projection"

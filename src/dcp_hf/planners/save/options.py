@@ -20,7 +20,7 @@ from dcp_hf.errors import Error
 from dcp_hf.families import Architecture, MtpNames, Place, registry
 from dcp_hf.layouts.custom import Choice
 from dcp_hf.layouts.live import RankLayout
-from dcp_hf.layouts.megatron.layout import config_for_model, config_from_settings
+from dcp_hf.layouts.megatron.agreement import config_for_model, config_from_settings
 from dcp_hf.layouts.megatron.model import MegatronSettings
 from dcp_hf.layouts.transformers.classes import CandidateClasses
 from dcp_hf.layouts.transformers.reference import ReferenceModel
