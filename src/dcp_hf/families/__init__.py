@@ -41,10 +41,10 @@ To add a family:
 
        roles={"o": Weight("{block}attn.wo.{param}", lambda s: (s.hidden, s.heads * s.head_dim))}
 
-2. Add a row to `ZOO` in `tests/support/zoo.py`, with the settings of a tiny model and a few tensor
-   names from a published checkpoint:
+2. Add a row to the `SPECIMENS` of a file in `tests/support/zoo/`, with the settings of a tiny model
+   and a few tensor names from a published checkpoint:
 
-       "seed_oss": Specimen(_HEADS, (_L + "self_attn.q_proj.bias",)),
+       "seed_oss": Specimen(HEADS, (LAYER + "self_attn.q_proj.bias",)),
 
    A family has a row in only one table. The other is `SETTINGS` in `tests/support/models.py`, for
    the six families on which the rest of the suite runs, such as Llama and Qwen3.
@@ -53,10 +53,11 @@ To add a family:
    models, compares their logits with transformers', and saves them again.
 4. Run `pytest tests/layouts/test_megatron_config.py`. It names any key that dcp-hf reads otherwise
    than transformers does when the file omits it, and any size when it is null. If stock
-   megatron-core cannot express the model, give the reason in `GAPS` there, and in `REFUSED` in
-   `tests/conversion/test_torch_dist.py` if it has no modules for it.
-5. Add the `model_type` to the table in `docs/families.md`, and raise the count of model types in
-   `README.md`. `pytest tests/test_docs.py -k families` checks both.
+   megatron-core cannot express the model, give the reason as the specimen's `gap`, and as
+   `refused` if it has no modules for it. A bridge's modules then need a file of rules in
+   `layouts/megatron/modules/`, and `conformance/bridge_families.py` checks them.
+5. Add the `model_type` to the tables in `docs/families.md` and `docs/support.md`, and raise the
+   count of model types in `README.md`. `pytest tests/test_docs.py -k families` checks these.
 
 To declare a family in your own code instead, see `dcp_hf.extend`.
 '''
