@@ -20,7 +20,7 @@ def parts_with_shared_scales(
     weights: Iterable[str], stored: Container[str]
 ) -> dict[str, dict[str, str]]:
     """Returns the parts of those of these weights that have one, each with its stored tensors."""
-    parts = {}
+    parts: dict[str, dict[str, str]] = {}
     for module in (name.removesuffix(".weight") for name in weights):
         # A second scale would make it another format.
         if module + _SCALE in stored and f"{module}{_SCALE}_2" not in stored:
