@@ -62,6 +62,8 @@ def test_transformers_stacks_the_converted_experts_again(model_type, tmp_path):
     assert not any(info.values())
     # The weights are within 0.15, so half a step is 0.01.
     torch.testing.assert_close(theirs.state_dict(), model.state_dict(), rtol=0, atol=0.0101)
+    packed = type(model).from_pretrained(tmp_path / "out")
+    torch.testing.assert_close(packed(TOKENS).logits, theirs(TOKENS).logits, rtol=0, atol=1e-3)
 
 
 def test_a_save_and_an_export_unstack_also_once_the_source_is_gone(tmp_path):

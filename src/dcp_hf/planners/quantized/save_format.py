@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from dcp_hf import model_config
 from dcp_hf.catalog import FLOATS, Listed, TensorInfo
 from dcp_hf.errors import Error, Problems, listing
 from dcp_hf.planners.quantized.selection import QuantizationSelector, is_never_scaled, modules_of
@@ -21,7 +22,7 @@ from dcp_hf.quant.schemes import (
     unquantized,
     with_settings_of,
 )
-from dcp_hf.quant.weights import QuantizedWeight, clamp_block_shape
+from dcp_hf.quant.weights import BLOCK, QuantizedWeight, clamp_block_shape
 
 _ONLY_AS_STORED = (
     "The state dict holds these weights as the source's quantized tensors, which can be saved only "
@@ -101,7 +102,7 @@ def choose_format(
         raise Error(listing(_ONLY_AS_STORED, as_stored))
 
     if quantize and quantize != "source":
-        format = formats.format_for(quantize, tensors)
+        format = _fitted(formats.format_for(quantize, tensors), output, held)
         selector = QuantizationSelector(output, tensors, format)
         # MXFP4 is used for some layers only, and leaves those that it cannot hold.
         if quantize != "mxfp4":
@@ -140,6 +141,22 @@ def with_current_settings(
     if settings or not _has_qdata(tensors, present):
         return {**unquantized(present), **settings}
     return present
+
+
+def _fitted(format: QuantFormat, output: OutputMetadata, held: HeldFormats) -> QuantFormat:
+    """Halves the sides of FP8's blocks, if the model's width would end in half of one.
+
+    transformers misreads partial blocks on a CPU. Data that is already in whole-size blocks, in the
+    model or in the source, keeps those.
+    """
+    width, side = model_config.text_of(output.config).get("hidden_size"), BLOCK[1]
+    halved = isinstance(width, int) and width > side and width % side == side // 2
+    present = [each.block_shape for each in held.values() if each]
+    if (source := output.options.source) and source.quantized_weights:
+        present += source.scheme.block_shapes
+    if format.block_shape != BLOCK or not halved or BLOCK in present:
+        return format
+    return format._replace(block_shape=(side // 2, side // 2))
 
 
 def _check_inputs(

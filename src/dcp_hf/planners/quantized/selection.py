@@ -21,7 +21,6 @@ from dcp_hf.layouts.transformers.reference import ReferenceModel
 from dcp_hf.planners.save.options import OutputMetadata
 from dcp_hf.quant import formats
 from dcp_hf.quant.encoding import QuantFormat
-from dcp_hf.quant.weights import BLOCK
 
 # These are linear layers that models' own FP8 releases do not quantize. Inference engines build
 # most of them without a scale, so they would take quantized data for plain values.
@@ -79,6 +78,10 @@ _LEFT_STACKS = (
     "These stacks of experts stay unquantized, since transformers 5.27 would ignore their scales "
     "on a CPU. They are quantized if the source has them in FP8, or the model type has a family:"
 )
+_MISREAD_BLOCKS = (
+    "These weights end in a partial block. Where it has to dequantize, as on a CPU, transformers "
+    '5.27 misreads those or fails. For that, choose quantize="fp8-channel":'
+)
 _MISREAD_STACKS = (
     "Where it has to dequantize, as on a CPU, transformers 5.27 ignores the scales of stacked "
     "experts. It reads them on a GPU, and so does HFReader:"
@@ -108,6 +111,10 @@ class QuantizationSelector:
             raise Error(f"quantize finds no weight of a linear layer{needs}: leave it out.")
         if self._output.options.writes_config:
             self._check_loadable(set(chosen))
+            if self._is_fp8_method and self._output.config.get("model_type"):
+                new = (name for name in chosen if name not in already_quantized)
+                if partial := list(filter(self._has_partial_block, new)):
+                    warnings.warn(listing(_MISREAD_BLOCKS, partial), stacklevel=1)
         if left := sorted(self._left_stacks - set(chosen)):
             warnings.warn(listing(_LEFT_STACKS, left), stacklevel=1)
         misread = sorted(stacks.intersection(chosen) - already_quantized)
@@ -202,21 +209,22 @@ class QuantizationSelector:
         that inference engines fuse are left together.
         """
         width = model_config.text_of(self._output.config).get("hidden_size")
-        regular = isinstance(width, int) and width % BLOCK[1] == 0
-        if self._format.block_shape != BLOCK or not regular or self._source_has_same_qdata:
+        regular = isinstance(width, int) and width % self._format.block_shape[1] == 0
+        if not (self._is_fp8_method and regular) or self._source_has_same_qdata:
             return set()
-        matrices = {
-            name: info.shape
+        matrices = [
+            name
             for name, info in self._tensors.items()
             if ".experts." not in name and len(info.shape) == 2
-        }
-        partial = {
-            formats.fused_name(name)
-            for name, shape in matrices.items()
-            if any(size > block and size % block for size, block in zip(shape, BLOCK, strict=True))
-            and not name.endswith(_PARTIAL_IN_RELEASES)
-        }
+        ]
+        partial = set(map(formats.fused_name, filter(self._has_partial_block, matrices)))
         return {name for name in matrices if formats.fused_name(name) in partial}
+
+    def _has_partial_block(self, name: str) -> bool:
+        """Tells whether a weight ends in a partial block, and releases do not have it so."""
+        sides = zip(self._tensors[name].shape[-2:], self._format.block_shape, strict=True)
+        partial = any(size > side and size % side for size, side in sides)
+        return partial and not name.endswith(_PARTIAL_IN_RELEASES)
 
     def _is_left_by_source(self, name: str) -> bool:
         """Tells whether the source is quantized to the same dtype, and leaves this tensor."""

@@ -1,0 +1,48 @@
+"""On a CPU, transformers reads an FP8 save of any width, or else the save warns."""
+
+import warnings
+
+import pytest
+import torch
+
+import dcp_hf
+from tests.support import fp8
+from tests.support.loading import stored
+from tests.support.saving import pretrained, read_json, save
+
+SIZES = {"num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 2}
+
+
+def block_of(folder):
+    return read_json(folder / "config.json")["quantization_config"]["weight_block_size"]
+
+
+@pytest.mark.parametrize("width", [192, 576])
+def test_an_odd_multiple_of_64_gets_blocks_that_transformers_reads(width, saved, tmp_path):
+    checkpoint = saved("llama", **SIZES, hidden_size=width, intermediate_size=320)
+
+    with warnings.catch_warnings(action="error"):
+        dcp_hf.convert(checkpoint.path, tmp_path / "once", quantize="fp8")
+        dcp_hf.convert(tmp_path / "once", tmp_path / "twice", quantize="fp8")
+
+    assert block_of(tmp_path / "once") == block_of(tmp_path / "twice") == [64, 64]
+    assert sum(tensor.dtype == fp8.E4M3 for tensor in stored(tmp_path / "twice").values()) == 7
+    found = pretrained(tmp_path / "twice", dtype=torch.float32).state_dict()
+    # E4M3 has three bits after the point, and its subnormal steps are far below the tolerance.
+    torch.testing.assert_close(found, checkpoint.state, rtol=2**-4 * 1.001, atol=1e-5)
+
+
+def test_data_in_blocks_of_128_keeps_its_bytes(tmp_path):
+    qdata, scales = fp8.quantize(fp8.uneven(192, 192))
+    state, config = {"a.weight": qdata, "a.weight_scale_inv": scales}, {"hidden_size": 192}
+
+    save(state, tmp_path / "held", config=config, quantize="fp8")
+    dcp_hf.convert(tmp_path / "held", tmp_path / "carried", quantize="fp8")
+
+    assert all(fp8.same_bits(t, stored(tmp_path / "carried")[n]) for n, t in state.items())
+
+
+def test_other_partial_blocks_get_a_warning_with_a_remedy(saved, tmp_path):
+    checkpoint = saved("llama", **SIZES, hidden_size=160)
+    with pytest.warns(UserWarning, match=r"partial block.*fp8-channel.*\n.*layers\.0"):
+        dcp_hf.convert(checkpoint.path, tmp_path, quantize="fp8")
