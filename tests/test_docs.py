@@ -250,6 +250,8 @@ def test_the_manual_lists_the_built_in_families_and_the_readme_counts_them():
     built_in = sorted(registry._built_in_families())
     rows = re.findall(r"^\| (.*?) \|", section("docs/families.md", "Built-in families"), re.M)
     assert sorted(re.findall(r"`(\w+)`", "".join(rows[1:]))) == built_in
+    rows = re.findall(r"^\| (.*?) \|", section("docs/support.md", "Model families"), re.M)
+    assert sorted(re.findall(r"`(\w+)`", "".join(rows[1:]))) == built_in
     assert re.findall(r"(\d+)\s+model\s+types", section("README.md")) == [str(len(built_in))]
 
 

@@ -147,14 +147,15 @@ def _fitted(format: QuantFormat, output: OutputMetadata, held: HeldFormats) -> Q
     """Halves the sides of FP8's blocks, if the model's width would end in half of one.
 
     transformers misreads partial blocks on a CPU. Data that is already in whole-size blocks, in the
-    model or in the source, keeps those.
+    model or in the source, keeps those. So does a sync, whose receiver has no new config to read.
     """
     width, side = model_config.text_of(output.config).get("hidden_size"), BLOCK[1]
     halved = isinstance(width, int) and width > side and width % side == side // 2
     present = [each.block_shape for each in held.values() if each]
     if (source := output.options.source) and source.quantized_weights:
         present += source.scheme.block_shapes
-    if format.block_shape != BLOCK or not halved or BLOCK in present:
+    keeps = BLOCK in present or not output.options.writes_config
+    if format.block_shape != BLOCK or not halved or keeps:
         return format
     return format._replace(block_shape=(side // 2, side // 2))
 
