@@ -128,6 +128,9 @@ def test_a_path_that_looks_like_an_argument_is_shown_as_it_is(saved, tmp_path, c
         ("Copy it: dcp.save({}, storage_writer=HFWriter(copy, source=src)).", None),
         ("These differ:\n  tp=2 in memory_budget", None),
         ("The source has layers.0.ep and a/tp, in the vllm layout.", None),
+        ("The format has no place for these stacks of experts, in 4 layers:", None),
+        ("It has no experts: leave experts out.", "It has no experts: leave --experts out."),
+        ("layers must be from 1 to 4.", "--layers must be from 1 to 4."),
     ],
 )
 def test_only_arguments_that_have_flags_are_rewritten(message, expected):

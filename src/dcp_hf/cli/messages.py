@@ -11,7 +11,7 @@ _PHRASES = {
 # These arguments' names are also ordinary words, so their context decides.
 _ORDINARY = {
     *("dtype", "exclude", "help", "json", "layout", "norms", "overwrite", "revision", "save"),
-    *("source", "store", "to", "variant", "verify"),
+    *("source", "store", "to", "variant", "verify", "layers", "experts"),
 }
 _BEFORE_ARGUMENT = re.compile(r"\b(?:[Gg]ive(?: as| an?)?|[Ll]eave(?: out)?|with a) $")
 _AFTER_ARGUMENT = re.compile(r" (?:must be|is for|has no effect)")
