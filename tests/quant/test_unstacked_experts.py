@@ -9,6 +9,7 @@ import torch.distributed.checkpoint as dcp
 import transformers
 
 import dcp_hf
+from harness import worlds
 from tests.support.every_type import small_model
 from tests.support.loading import rewrite, stored
 from tests.support.models import TOKENS
@@ -98,6 +99,21 @@ def test_a_run_resumes_exactly_from_a_step_with_unstacked_experts(tmp_path):
         for each in (resumed, state)
     )
     torch.testing.assert_close(found, expected, rtol=0, atol=0)
+
+
+def from_megatron(config, source, out):
+    from harness import cpu_megatron
+
+    chunks = cpu_megatron.build(config, cpu_megatron.Parallel(tp=2, dp=2, ep=2, etp=2), vocab=256)
+    dcp.load(state := dcp_hf.megatron.state_dict(chunks), storage_reader=dcp_hf.HFReader(source))
+    save(state, out, source=source, quantize="int4")
+
+
+@pytest.mark.long
+def test_megatrons_ranks_store_their_own_experts(tmp_path):
+    model = stacked(tmp_path / "in")
+    worlds.run(4, from_megatron, model.config, tmp_path / "in", tmp_path / "out")
+    assert_has_experts(stored(tmp_path / "out"), model)
 
 
 def test_a_stack_that_contradicts_the_config_is_named(tmp_path):
