@@ -32,11 +32,13 @@ def test_an_odd_multiple_of_64_gets_blocks_that_transformers_reads(width, saved,
     torch.testing.assert_close(found, checkpoint.state, rtol=2**-4 * 1.001, atol=1e-5)
 
 
-def test_an_export_keeps_the_blocks_that_an_engine_has(saved):
+def test_an_export_keeps_the_blocks_that_an_engine_has(saved, tmp_path):
     checkpoint = saved("llama", **SIZES, hidden_size=192, intermediate_size=320)
-    buckets = dcp_hf.export_weights(checkpoint.state, source=checkpoint.path, quantize="fp8")
-    tensors = {name: tensor for bucket in buckets for name, tensor in dict(bucket).items()}
-    assert tensors["model.layers.0.mlp.up_proj.weight_scale_inv"].shape == (3, 2)
+    dcp_hf.convert(checkpoint.path, tmp_path, quantize="fp8")
+    for source, grid in ((checkpoint.path, (3, 2)), (tmp_path, (5, 3))):
+        buckets = dcp_hf.export_weights(checkpoint.state, source=source, quantize="fp8")
+        tensors = {name: tensor for bucket in buckets for name, tensor in dict(bucket).items()}
+        assert tensors["model.layers.0.mlp.up_proj.weight_scale_inv"].shape == grid
 
 
 def test_data_in_blocks_of_128_keeps_its_bytes(tmp_path):

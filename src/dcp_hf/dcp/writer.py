@@ -51,7 +51,7 @@ class HFWriter(StorageWriter, AsyncStager):
         dtype: The dtype for floating-point weights, apart from those that the model's family keeps
             in fp32. By default, each keeps the model's, and FP8 parameters keep their quantized
             data and scales. With a dtype and no `quantize`, they are dequantized.
-        quantize: How to quantize the linear layers: "fp8" (blocks of 128 x 128), "fp8-channel",
+        quantize: How to quantize the linear layers: "fp8" (in square blocks), "fp8-channel",
             "mxfp8", "mxfp4", "nvfp4", "int4" (groups of 128), "int4-g64", "int4-g32", or "source"
             for the source's scheme and exclusions.
         overwrite: Whether to replace a checkpoint that the folder holds.

@@ -147,17 +147,20 @@ def _fitted(format: QuantFormat, output: OutputMetadata, held: HeldFormats) -> Q
     """Halves the sides of FP8's blocks, if the model's width would end in half of one.
 
     transformers misreads partial blocks on a CPU. Data that is already in whole-size blocks, in the
-    model or in the source, keeps those. So does a sync, whose receiver has no new config to read.
+    model or in the source, keeps those. A sync's receiver has no new config to read, so it gets
+    halved blocks only if the source has them.
     """
     width, side = model_config.text_of(output.config).get("hidden_size"), BLOCK[1]
-    halved = isinstance(width, int) and width > side and width % side == side // 2
-    present = [each.block_shape for each in held.values() if each]
+    present, half = [each.block_shape for each in held.values() if each], (side // 2, side // 2)
     if (source := output.options.source) and source.quantized_weights:
         present += source.scheme.block_shapes
-    keeps = BLOCK in present or not output.options.writes_config
-    if format.block_shape != BLOCK or not halved or keeps:
-        return format
-    return format._replace(block_shape=(side // 2, side // 2))
+    odd = isinstance(width, int) and width > side and width % side == side // 2
+    free = BLOCK not in present and (output.options.writes_config or half in present)
+    return (
+        format._replace(block_shape=half)
+        if format.block_shape == BLOCK and odd and free
+        else format
+    )
 
 
 def _check_inputs(
