@@ -5,7 +5,7 @@ Many fields are functions of `s`, the model's `Sizes`, as in `lambda s: (s.vocab
 """
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import Any, Literal, NamedTuple
 
 from dcp_hf.model_config import Config, Size, Sizes
@@ -234,31 +234,32 @@ class Family:
     roles: Mapping[str, Weight] = field(default_factory=dict)
     defaults: Mapping[str, Any] = field(default_factory=dict)
     constants: Mapping[str, Any] = field(default_factory=dict)
-    spellings: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
-    derived: Callable[[Config], Config] = lambda settings: {}
     prefixes: tuple[Prefixes, ...] = (Prefixes("model."), Prefixes(""))
     towers: Mapping[str, Tower] = field(default_factory=dict)
     tied_by_text: bool = False
     irregular: bool = False
     mtp_block: str = "{base}{layers}.{beyond}."
-    mtp_copies: bool = True
-    mtp_like_last: bool = True
     norms: tuple[str, ...] = ("attention_norm", "mlp_norm")
     attention: Callable[[Sizes, int], tuple[str, ...]] = lambda sizes, layer: QKVO
-    dense_mlp: Callable[[Sizes, int], tuple[str, ...]] = lambda sizes, layer: MLP
     beside_experts: Callable[[Sizes], tuple[str, ...]] = lambda sizes: ()
-    beside_layers: Callable[[Sizes], tuple[str, ...]] = lambda sizes: ()
     routed: LayerTest = never
-    hashed: LayerTest = never
     windowed: LayerTest = never
     rotated: LayerTest = always
     biased: Callable[[Sizes], tuple[str, ...]] = lambda sizes: ()
-    layer_sizes: Callable[[Sizes, int], Mapping[str, int]] | None = None
-    borrowed: Callable[[Sizes, int], tuple[str, ...]] | None = None
     centred: Callable[[str], bool] = lambda role: False
     optional: tuple[str, ...] = ()
     fp32: tuple[str, ...] = ()
     kinds: Mapping[str, RoleKind] = field(default_factory=lambda: dict(ROLE_KINDS))
+    _: KW_ONLY
+    spellings: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    derived: Callable[[Config], Config] = lambda settings: {}
+    mtp_copies: bool = True
+    mtp_like_last: bool = True
+    dense_mlp: Callable[[Sizes, int], tuple[str, ...]] = lambda sizes, layer: MLP
+    beside_layers: Callable[[Sizes], tuple[str, ...]] = lambda sizes: ()
+    hashed: LayerTest = never
+    layer_sizes: Callable[[Sizes, int], Mapping[str, int]] | None = None
+    borrowed: Callable[[Sizes, int], tuple[str, ...]] | None = None
 
     def mlp_roles(self, sizes: Sizes, layer: int) -> tuple[str, ...]:
         """Returns the roles of a layer's MLP, or of its mixture of experts."""
