@@ -132,7 +132,13 @@ def fsdp(specimen, tmp_path_factory, request):
     return folder, worlds.run(2, through_fsdp, checkpoints, folder)
 
 
-@pytest.mark.parametrize("family", [*WITHIN_TRANSFORMERS, "kimi_k2"])
+@pytest.mark.parametrize(
+    "family",
+    [
+        pytest.param(family, marks=[pytest.mark.long] * ZOO[family].long)
+        for family in (*WITHIN_TRANSFORMERS, "kimi_k2")
+    ],
+)
 def test_fsdp2_gives_transformers_logits_and_saves_what_it_loaded(family, specimen, fsdp):
     (folder, results), checkpoint = fsdp, specimen(family)
     for found in results:

@@ -26,6 +26,12 @@ LONG = (
     "test_a_run_goes_from_fsdp2_to_megatron_and_back?qwen3_next-*",
     "test_at_the_same_layout_the_losses_are_those_of_an_unbroken_run?MTP?",
     "test_at_the_same_layout_the_losses_are_those_of_an_unbroken_run?Gated DeltaNet?",
+    "test_at_the_same_layout_the_losses_are_those_of_an_unbroken_run?from scratch?",
+    "test_at_the_same_layout_the_losses_are_those_of_an_unbroken_run?offloaded, *",
+    "test_load_then_save_gives_the_source_back?qwen3_moe, *factory*",
+    "test_load_then_save_gives_the_source_back?qwen2, *",
+    "test_load_then_save_gives_the_source_back?mistral, *",
+    "test_an_fp8_model_has_the_logits_of_its_dequantized_copy?DeepSeek-V3, rotary halves?",
     "test_megatron_loads_ours_and_gives_transformers_logits?2?",
 )
 

@@ -49,6 +49,7 @@ SPECIMENS = {
         towers=("vision_tower", "multi_modal_projector"),
         gap="square root",
         refused="more than two norms",
+        long=True,
     ),
     "phi3": Specimen(
         DENSE | {"sliding_window": 5},
@@ -60,18 +61,23 @@ SPECIMENS = {
         gap="a norm follows",
         refused="more than two norms",
     ),
-    "ernie4_5": Specimen(HEADS | {"tie_word_embeddings": True}, (LAYER + "mlp.up_proj.weight",)),
+    "ernie4_5": Specimen(
+        HEADS | {"tie_word_embeddings": True}, (LAYER + "mlp.up_proj.weight",), long=True
+    ),
     "mixtral": Specimen(
         DENSE | CHOSEN | {"num_local_experts": 4}, (LAYER + "block_sparse_moe.experts.3.w3.weight",)
     ),
     "qwen2_moe": Specimen(
-        DENSE | SHARED | {"mlp_only_layers": [2]}, (LAYER + "mlp.shared_expert_gate.weight",)
+        DENSE | SHARED | {"mlp_only_layers": [2]},
+        (LAYER + "mlp.shared_expert_gate.weight",),
+        long=True,
     ),
     "olmoe": Specimen(
         DENSE | CHOSEN | {"num_experts": 4},
         (LAYER + "mlp.experts.3.up_proj.weight",),
         gap="span all heads",
         refused="span all heads",
+        long=True,
     ),
     "glm4_moe": Specimen(
         HEADS | GROUPED | {"use_qk_norm": True, "attention_bias": True},
@@ -94,6 +100,7 @@ SPECIMENS = {
     "dots1": Specimen(
         DENSE | GROUPED | {"sliding_window": 3, "max_window_layers": 2},
         (LAYER + "self_attn.k_norm.weight", LAYER + "mlp.experts.7.down_proj.weight"),
+        long=True,
     ),
     "minimax_m2": Specimen(
         HEADS
@@ -122,6 +129,7 @@ SPECIMENS = {
         ),
         towers=("vision_model", "multi_modal_projector"),
         limit="chunks of 8192",
+        long=True,
     ),
     "gpt_oss": Specimen(
         HEADS
@@ -143,15 +151,17 @@ SPECIMENS = {
         | {"n_group": 4, "topk_group": 2, "topk_method": "group_limited_greedy"}
         | {"norm_topk_prob": False, "routed_scaling_factor": 2.0},
         (LAYER + "self_attn.kv_a_proj_with_mqa.weight",),
+        long=True,
     ),
     "kimi_k2": Specimen(
         LATENT | {"n_group": 1},
         (LAYER + "self_attn.q_a_proj.weight",),
         like="deepseek_v3",
         extra={LAYER + "self_attn.rotary_emb.inv_freq": (2,)},
+        long=True,
     ),
     "glm4_moe_lite": Specimen(
-        LATENT | {"rms_norm_eps": 1e-6}, (LAYER + "self_attn.q_b_proj.weight",)
+        LATENT | {"rms_norm_eps": 1e-6}, (LAYER + "self_attn.q_b_proj.weight",), long=True
     ),
     "deepseek_v32": Specimen(
         INDEXED, (LAYER + "self_attn.indexer.k_norm.bias",), limit="q_layernorm"
@@ -160,6 +170,7 @@ SPECIMENS = {
         INDEXED | {"rms_norm_eps": 1e-6},
         (LAYER + "self_attn.indexer.wq_b.weight",),
         limit="q_layernorm",
+        long=True,
     ),
     "qwen3_next": Specimen(
         HYBRID | SHARED,
@@ -168,7 +179,7 @@ SPECIMENS = {
             LAYER + "mlp.experts.3.gate_proj.weight",
         ),
     ),
-    "qwen3_5_text": Specimen(HYBRID, ()),
+    "qwen3_5_text": Specimen(HYBRID, (), long=True),
     "qwen3_5": Specimen(
         seeing(HYBRID | axes(1, 1, 0), QWEN_TOWER | {"num_position_embeddings": 4}),
         (
@@ -177,6 +188,7 @@ SPECIMENS = {
         ),
         towers=VISUAL,
         limit="text only",
+        long=True,
     ),
     "qwen3_5_moe": Specimen(
         seeing(HYBRID | SHARED | axes(1, 1, 0), QWEN_TOWER | {"num_position_embeddings": 4}),
@@ -201,6 +213,7 @@ SPECIMENS = {
         ),
         towers=VISUAL,
         limit="text only",
+        long=True,
     ),
     "qwen3_vl_moe": Specimen(
         seeing(HEADS | MOE | axes(2, 1, 1), QWEN3_TOWER),
@@ -225,6 +238,7 @@ SPECIMENS = {
         ),
         (NESTED_LAYER + "mlp.experts.7.up_proj.weight", "model.visual.post_layernorm.weight"),
         towers=VISUAL,
+        long=True,
     ),
     "kimi_vl": Specimen(
         LATENT | {"q_lora_rank": None, "n_group": 1},
