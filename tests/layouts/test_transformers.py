@@ -243,7 +243,9 @@ def test_a_conversion_that_computes_is_refused(tmp_path):
 
     def add_scales(tensors):
         for name in [name for name in tensors if name.endswith("experts.w13_weight")]:
-            tensors[f"{name}_scale"] = torch.ones(*tensors[name].shape[:2], 1)
+            # Without a scale for each group this is no format of ours, and transformers divides.
+            tensors[f"{name}_amax"] = torch.ones(len(tensors[name]))
+            tensors[f"{name}_outer_scale_denominator"] = torch.tensor(2.0)
 
     state = blanked(model)
     message = refusal(state, rewrite(tmp_path / "saved", tmp_path / "scaled", add_scales))

@@ -60,6 +60,11 @@ def copy_to_host(values: torch.Tensor, out: torch.Tensor) -> None:
     out.copy_(values, non_blocking=not values.is_cpu and bool(_side_streams(values.device)))
 
 
+def to_device(values: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """Returns host values that are not pinned on a device, without waiting for its queued work."""
+    return values.to(device, non_blocking=True)
+
+
 class RegisteredMemory:
     """`RegisteredMemory` is a host buffer that is pinned at its exact size, until it is dropped."""
 

@@ -11,6 +11,7 @@ import torch
 
 from dcp_hf.engine.buffers import allocate
 from dcp_hf.engine.carried import SourceReader
+from dcp_hf.engine.devices import to_device
 from dcp_hf.errors import Error
 from dcp_hf.pieces import Box, Stored, contiguous_strides, unflattened
 from dcp_hf.planners.quantized.encode_plan import Encoding
@@ -120,7 +121,7 @@ class WeightValues:
         last = sum(span[-1] * stride for span, stride in zip(blocks, strides, strict=True))
         if (found := self._stored(operand, range(first, last + 1))) is None:
             return out.fill_(math.nan)
-        return out.copy_(found.as_strided(shape, strides[-2:]).to(out.device, non_blocking=True))
+        return out.copy_(to_device(found.as_strided(shape, strides[-2:]), out.device))
 
     def _stored(self, operand: Operand, wanted: range) -> torch.Tensor | None:
         """Returns a range of the elements of one of the source's tensors, if it still has them."""
