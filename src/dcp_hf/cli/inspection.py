@@ -8,6 +8,7 @@ from dcp_hf.catalog import dtype_name
 from dcp_hf.cli.findings import collect_errors, labeled_lines, section
 from dcp_hf.errors import Error, human_size, listing, printable
 from dcp_hf.families import Architecture, architecture_of
+from dcp_hf.families.contradictions import Contradictions
 from dcp_hf.quant.decoded import DequantizedCatalog
 from dcp_hf.quant.weights import FP8
 from dcp_hf.storage.checkpoint import Checkpoint
@@ -69,6 +70,7 @@ def inspect(checkpoint: Checkpoint) -> Inspection:
         architecture = architecture_of(decoded)
         result.family = architecture.family.name if architecture else None
         expected = None if decoded.unsupported_reason else architecture
+        contradictions = Contradictions(decoded)
         for name in checkpoint.names:
             with collect_errors(problems):
                 _count(result, checkpoint, name)
@@ -76,7 +78,7 @@ def inspect(checkpoint: Checkpoint) -> Inspection:
             with collect_errors(problems):
                 shape, dtype = decoded.info(name)
                 if expected:
-                    _check_shape(expected, name, shape)
+                    _check_shape(expected, contradictions, name, shape)
                 if (
                     (expected or result.quantization)
                     and dtype in FP8
@@ -126,10 +128,13 @@ def _count(result: Inspection, checkpoint: Checkpoint, name: str) -> None:
         result.files.setdefault(file, Totals()).add(math.prod(chunk.shape), chunk.size)
 
 
-def _check_shape(architecture: Architecture, name: str, shape: tuple[int, ...]) -> None:
+def _check_shape(
+    architecture: Architecture, contradictions: Contradictions, name: str, shape: tuple[int, ...]
+) -> None:
     expected = architecture.shape_of(name)
-    if expected not in (None, shape):
-        raise Error(f"{name!r} is {shape}, but config.json implies {expected}.")
+    if expected is not None and expected != shape:
+        reason = contradictions.reason(name, shape, expected)
+        raise Error(f"{name!r} is {shape}, but config.json implies {expected}{reason}.")
 
 
 def _describe(totals: Totals) -> str:

@@ -7,6 +7,7 @@ from itertools import islice
 from dcp_hf.catalog import FLOATS, Cast, Catalog, TensorInfo, cast_between, dtype_name
 from dcp_hf.errors import Error, Problems, listing
 from dcp_hf.families import require_architecture
+from dcp_hf.families.contradictions import Contradictions
 from dcp_hf.layouts.framework import (
     ComputedEntry,
     ConversionSource,
@@ -55,11 +56,12 @@ def check_config(catalog: Catalog, *, tensors: bool = True) -> None:
         for stored in architecture.expected_tensors()
         if stored.name not in catalog.names or catalog.info(stored.name).shape != stored.shape
     )
+    describe = Contradictions(catalog).describe
     for stored in islice(faulty, _MAX_FAULTS):
         if (name := stored.name) not in catalog.names:
             problems.add(_MISSING, name)
         else:
-            problems.add(_CONTRADICTED, f"{name} is {catalog.info(name).shape}, not {stored.shape}")
+            problems.add(_CONTRADICTED, describe(name, catalog.info(name).shape, stored.shape))
     problems.raise_any()
 
 

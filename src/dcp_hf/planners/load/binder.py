@@ -7,6 +7,7 @@ import torch
 
 from dcp_hf.catalog import FLOATS, Cast, Catalog, cast_between, dtype_name
 from dcp_hf.errors import Error, Problems, listing
+from dcp_hf.families.contradictions import Contradictions
 from dcp_hf.layouts.layout import Binding, Layout
 from dcp_hf.layouts.transformers.layout import TransformersLayout
 from dcp_hf.names import OPTIMIZER_STATE, matches
@@ -74,6 +75,7 @@ class Binder:
             allow_missing,
             pad_vocabulary,
         )
+        self._contradictions = Contradictions(catalog)
         # The values of the tensors that the model makes itself.
         self.rebuilt: dict[str, torch.Tensor] = {}
         # The names of the current model that no rule explains.
@@ -188,7 +190,8 @@ class Binder:
                 found.append((UNREADABLE, str(error)))
                 continue
             if shape != source.shape:
-                found.append((_CONTRADICTED, f"{source.name} is {shape}, not {source.shape}"))
+                line = self._contradictions.describe(source.name, shape, source.shape)
+                found.append((_CONTRADICTED, line))
             if dtype is local and source.name not in quantized:
                 continue
             cast, wanted = cast_between(dtype, local), _to_fill(local)
