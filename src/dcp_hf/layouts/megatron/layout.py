@@ -139,15 +139,21 @@ class MegatronLayout(PlainLayout):
                 yield name
 
     def _rule_for(self, name: str) -> tuple[Rule, Place] | None:
-        """Returns the rule for a name, unless it is in a tower for which the family has no roles.
+        """Returns the rule for a name, unless that rule is meant for other families.
 
-        Such a tower can only be transformers' own module.
+        The tensor is then the caller's own, or is in a tower that is transformers' own module.
         """
         if "self_attention_" in name:
             name = numbered_among_all(name, self._architecture)
-        found = rule_for(name, roles := self._architecture.family.roles)
-        has_roles = "tower_patches" in roles
-        return None if found and found[1].stack == "tower" and not has_roles else found
+        if (found := rule_for(name, roles := self._architecture.family.roles)) is None:
+            return None
+        rule, place = found
+        if place.stack == "tower":
+            return found if "tower_patches" in roles else None
+        if all(role in roles for role in rule.required):
+            return found
+        is_megatrons = within_model(name).startswith(_MEGATRON_MODULES)
+        return found if is_megatrons and not rule.only_with else None
 
     def _bind_without_rule(self, name: str) -> Binding | None:
         is_megatrons = within_model(name).startswith(_MEGATRON_MODULES)

@@ -31,7 +31,11 @@ def _mixer(module: str) -> tuple[Rule, ...]:
 
 STOCK_LAYER = _mixer("mixer.")
 # A layer's norm is `norm` where it is not folded. Megatron-Bridge's Falcon-H1 has `mamba_mixer`.
-LAYER = (*STOCK_LAYER, norm("norm", "attention_norm"), *_mixer("mamba_mixer."))
+LAYER = (
+    *STOCK_LAYER,
+    norm("norm", "attention_norm")._replace(only_with=("mamba_x",)),
+    *_mixer("mamba_mixer."),
+)
 
 # Megatron-Bridge's Falcon-H1 has these fields, under the names that they have in config.json.
 _MULTIPLIERS = (

@@ -7,6 +7,7 @@ LAYER = (
     norm(ATTENTION + "post_layernorm", "post_attention_norm"),
     norm("mlp.post_layernorm", "post_mlp_norm"),
     # mcore-bridge's, whose `linear_qkv` lacks the gates. Its norms have the names of Gemma 4's.
+    norm("post_attention_layernorm", "post_attention_norm")._replace(only_with=("q_gate",)),
     linear(ATTENTION + "gate_proj", "q_gate", tp_dim=0),
     # Megatron-Bridge's Muse Spark.
     Rule("self_attn_bda.gate", ("attention_residual",)),
