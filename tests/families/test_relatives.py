@@ -15,6 +15,7 @@ from harness import worlds
 from tests.support import zoo
 from tests.support.loading import load, refusal, rewrite, stored
 from tests.support.models import SETTINGS, TOKENS, VOCAB
+from tests.support.mtp import with_mtp
 from tests.support.saving import assert_stores, pretrained, read_json, save
 from tests.support.zoo import relatives
 from tests.support.zoo.specimen import HEADS
@@ -240,3 +241,10 @@ def test_fp8_is_for_the_language_models_projections_alone(family, specimen, tmp_
     others += ("query_key_value",)
     matrices = {name for name, tensor in stored(checkpoint.path).items() if tensor.ndim == 2}
     assert quantized == {name for name in matrices if not any(each in name for each in others)}
+
+
+def test_hy3s_mtp_layer_is_given_no_copies_of_the_embedding_and_head(specimen, tmp_path):
+    path, _ = with_mtp("hy_v3", specimen("hy_v3"), tmp_path / "mtp")
+    names = architecture_of(Listed({}, read_json(path / "config.json"))).mtp
+    assert list(names.copies_in(0)) == []
+    assert names.original("model.layers.4.embed_tokens.weight") == "model.embed_tokens.weight"

@@ -116,7 +116,9 @@ class Architecture:
         head = self.name("embedding" if self.tied else "head")
         names = MtpNames(self.sizes.layers, self._prefixes["base"], head, self._parser.mtp_trails)
         embedding = self.name("embedding").removeprefix(names.base)
-        names = names._replace(embedding=embedding, top=self._prefixes["top"])
+        names = names._replace(
+            embedding=embedding, top=self._prefixes["top"], copied=self.family.mtp_copies
+        )
         if "mtp_head" not in (roles := self.family.roles):
             return names
         embedding, head = (

@@ -34,6 +34,8 @@ class MtpNames(NamedTuple):
     embedding: str = _MTP_EMBEDDING
     # The prefix of the language model's head, which a multimodal model also puts before `mtp.`.
     top: str = ""
+    # Whether the family's trailing layers are published with copies.
+    copied: bool = True
 
     @classmethod
     def guessed(cls, config: Config) -> "MtpNames":
@@ -57,7 +59,8 @@ class MtpNames(NamedTuple):
 
     def copies_in(self, layer: int) -> Iterator[str]:
         """Yields the names of the copies of the embedding and the head in one MTP layer."""
-        for copy in filter(None, (self.embedding_copy, self.head_copy)) if self.trailing else ():
+        copies = (self.embedding_copy, self.head_copy) if self.trailing and self.copied else ()
+        for copy in filter(None, copies):
             yield f"{self.base}layers.{(self.layers or 0) + layer}.{copy}"
 
     def _within_trailing_layer(self, name: str) -> str | None:

@@ -262,7 +262,7 @@ class OutputMetadata(Catalog):
     @cached_property
     def new_mtp_duplicates(self) -> list[str]:
         """The names of the embedding and head in those MTP layers that the source lacks."""
-        if (architecture := self.architecture) is None or not architecture.family.mtp_copies:
+        if (architecture := self.architecture) is None:
             return []
         return [
             name
