@@ -18,6 +18,7 @@ import dcp_hf
 from dcp_hf import HFLoadPlanner
 from dcp_hf.cli import main
 from dcp_hf.config_overrides.fields import overridden
+from dcp_hf.layouts.megatron.settings.translation import translate
 from dcp_hf.model_config import with_mtp_layers
 from harness import worlds
 from tests.support import fp8, megatron_training, zoo
@@ -443,14 +444,33 @@ def test_the_layouts_that_lack_these_layers_refuse_them(family, to, specimen, tm
         dcp_hf.convert(specimen(family).path, tmp_path / "out", to=to)
 
 
+def shares(main, compress):
+    """Returns DeepSeek-V4's `rope_parameters`, with the share of a head that each RoPE rotates."""
+    return {
+        kind: {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": share}
+        for kind, share in (("main", main), ("compress", compress))
+    }
+
+
+def test_the_rotated_share_is_read_where_transformers_reads_it(specimen, tmp_path):
+    path = rewrite(specimen(V4).path, tmp_path / "wider", rope_parameters=shares(0.5, 0.5))
+
+    fields = translate(read_json(path / "config.json")).fields
+
+    pairs = len(pretrained(path).model.rotary_emb.main_inv_freq)
+    assert fields["qk_pos_emb_head_dim"] == 2 * pairs == 8
+
+
 @pytest.mark.parametrize(
     ("family", "fields", "words"),
     [
         (V4, PUBLISHED | {"compress_ratios": [0, 4, 7, 4]}, "compress_ratios must give each layer"),
         (V4, PUBLISHED | {"compress_ratios": [0, 4]}, "compress_ratios must give each layer"),
         (V4, {"layer_types": [[], 1, None, 2]}, "layer_types must give each layer"),
-        (V4, {"partial_rotary_factor": "half"}, "partial_rotary_factor"),
-        (V4, {"rope_parameters": "yarn"}, "RoPE settings are 'yarn'"),
+        (V4, PUBLISHED | {"partial_rotary_factor": "half"}, "partial_rotary_factor"),
+        (V4, {"rope_parameters": "yarn"}, "rope_parameters to 'yarn'"),
+        (V4, {"rope_parameters": shares(0.25, 0.5)}, "differ in their partial_rotary_factor"),
+        (V4, {"mlp_bias": True}, "biases on these layers alone"),
         (V4, {"hc_sinkhorn_iters": 0}, "hc_sinkhorn_iters"),
         (V4, {"compress_rates": {"heavily_compressed_attention": 64}}, "compresses 64 tokens"),
         (V4, {"mlp_layer_types": ["moe", "hash_moe"] * 2}, "are not the first ones"),

@@ -20,7 +20,16 @@ from dcp_hf.families.building_blocks import (
     separate_experts,
 )
 from dcp_hf.families.builtin.llama import LLAMA
-from dcp_hf.families.family import ROLE_KINDS, Family, Prefixes, Weight, always, by_layer
+from dcp_hf.families.family import (
+    ROLE_KINDS,
+    SHARED_MLP,
+    Family,
+    Prefixes,
+    Weight,
+    always,
+    by_layer,
+    roles_if,
+)
 from dcp_hf.families.hyper_connections import (
     LAYER_MIXES,
     MIX_KINDS,
@@ -28,6 +37,7 @@ from dcp_hf.families.hyper_connections import (
     STREAM_SIZES,
     final_mix,
 )
+from dcp_hf.families.layer_settings import section
 from dcp_hf.model_config import Size, Sizes, setting
 
 _ATTENTION, _INDEXER, _FFN = "{block}attn.", "{block}attn.indexer.", "{block}ffn."
@@ -64,7 +74,9 @@ def _layer_sizes(sizes: Sizes, layer: int) -> dict[str, int]:
 
 
 def _rope_dim(sizes: Sizes) -> int:
-    share = sizes.config.get("partial_rotary_factor")
+    # transformers copies the share into the settings of each RoPE, and reads it only there.
+    main = section(section(sizes.config, "rope_parameters"), "main")
+    share = main.get("partial_rotary_factor", sizes.config.get("partial_rotary_factor"))
     if share is None:
         return setting("qk_rope_head_dim", default=sizes.head_dim // 8)(sizes)
     if type(share) not in (int, float) or not 0 < share < 1:
@@ -204,6 +216,7 @@ DEEPSEEK_V4 = Family(
     routed=always,
     hashed=lambda s, layer: layer < s.layers and _is_hashed(s, layer),
     layer_sizes=_layer_sizes,
+    biased=roles_if(mlp_bias=SHARED_MLP),
     fp32=("*hc_attn_*", "*hc_ffn_*", "*hc_head*", "*.attn_sink", "*.ape", "*.gate.bias"),
     kinds={
         **ROLE_KINDS,

@@ -89,6 +89,10 @@ def _lacking(model: "Translation") -> Iterator[str]:
         yield f"its RoPE scalings are {_kind(main)} and {_kind(compress)}"
     elif scaled and (compress.get("attention_factor") != 1 or not compress.get("truncate", True)):
         yield "its YaRN has another attention_factor than 1, or does not truncate"
+    if (share := model.number("partial_rotary_factor", compress)) and (
+        int(share * model.sizes.head_dim) != model.sizes.rope_dim
+    ):
+        yield "its two RoPEs differ in their partial_rotary_factor"
     for ratio, roles in zip(_ratios(model), model.attention, strict=True):
         if ratio not in (0, usual := 4 if "compress_index_q" in roles else 128):
             yield f"it compresses {ratio} tokens into a key where Megatron would {usual}"
