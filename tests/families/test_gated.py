@@ -319,3 +319,17 @@ def test_megatrons_moments_of_a_table_resume_at_another_tp(specimen, tmp_path):
     resumed, _ = worlds.run(2, train_in_megatron, source, tmp_path, 1, [])
 
     assert resumed == pytest.approx(unbroken[2:], rel=1e-5)
+
+
+@pytest.mark.parametrize("family", ["muse_spark", "qwen4_moe"])
+def test_a_language_model_that_was_saved_alone_has_the_same_roles(family, specimen, tmp_path):
+    whole = specimen(family)
+    model = pretrained(whole.path, zoo.model_class(whole.config))
+    model.model.language_model.save_pretrained(tmp_path)
+    config, tensors = read_json(tmp_path / "config.json"), stored(tmp_path)
+    assert config["model_type"] == f"{family}_text"
+
+    assert main(["inspect", str(tmp_path)]) == 0
+    infos = {name: TensorInfo(tuple(each.shape), each.dtype) for name, each in tensors.items()}
+    expected = require_architecture(Listed(infos, config)).expected_tensors()
+    assert {each.name: each.shape for each in expected} == {n: i.shape for n, i in infos.items()}

@@ -1,5 +1,6 @@
 """Families whose layers differ in their sizes, lack a projection, or have norms only after."""
 
+import copy
 import json
 import random
 
@@ -153,6 +154,39 @@ def test_head_gates_are_repeated_for_stock_attention_and_saved_only_while_equal(
     assert "several copies of one stored row" in diverged
     assert "model.layers.0.self_attn.g_proj.weight" in diverged
     assert "a RoPE of their own" in one_rope
+
+
+def with_first_mlp_clamped(paths):
+    from harness import cpu_megatron
+
+    found = {}
+    for limit, path in paths.items():
+        parallel = cpu_megatron.Parallel(config={"attention_output_gate": True})
+        (model,) = cpu_megatron.build(path, parallel)
+        layer = model.decoder.layers[0]
+        own = copy.copy(model.config)
+        own.activation_func_clamp_value = limit
+        layer.config = layer.self_attention.config = layer.mlp.config = own
+        if limit < 7:
+            found[limit] = refusal(dcp_hf.megatron.state_dict(model), path)
+            layer.mlp.forward = layer.mlp.forward
+        load(dcp_hf.megatron.state_dict(model), path)
+    return found
+
+
+def test_megatrons_clamp_stands_for_steps_only_where_they_agree_in_bf16(even_step, tmp_path):
+    paths = {
+        limit: rewrite(even_step[0], tmp_path / str(limit), swiglu_limits_shared=[limit, 0, 0, 0])
+        for limit in (1.0, 7.0)
+    }
+
+    (refusals,) = worlds.run(1, with_first_mlp_clamped, paths)
+
+    assert "is 1.0, which megatron-core applies before the activation" in refusals[1.0]
+    gates, silu = torch.linspace(0.1, 40, 400), torch.nn.functional.silu
+    for limit in paths:
+        share = 1 - silu(gates.clamp(max=limit)) / silu(gates).clamp(max=limit)
+        assert (share.max() > torch.finfo(torch.bfloat16).eps / 4) == (limit in refusals)
 
 
 @pytest.mark.parametrize(

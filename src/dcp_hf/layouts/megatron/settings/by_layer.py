@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 from dcp_hf.families.layer_settings import FULL, SLIDING, section
-from dcp_hf.layouts.megatron.settings.live_layers import LayerSettings
+from dcp_hf.layouts.megatron.settings.live_layers import STOCK_MLP, LayerSettings
 from dcp_hf.layouts.megatron.settings.rope import LLAMA3, Rope
 from dcp_hf.model_config import Sizes
 
@@ -26,6 +26,10 @@ _ADDITIONS = {
     "image_router": "it has other experts for images than for text",
 }
 
+# Step clamps a gate after SiLU, and megatron-core before it. With a limit of L, the results differ
+# by a share of at most 1 / (1 + exp(L)). From this limit on, bf16's rounding is larger than that.
+_LEAST_LIMIT = 6.25
+
 
 def lacking_in_stock(model: "Translation") -> Iterator[tuple[str, str | None]]:
     """Yields the text and the component of each `Mismatch` in what the model's layers have."""
@@ -38,8 +42,12 @@ def lacking_in_stock(model: "Translation") -> Iterator[tuple[str, str | None]]:
 def _needing_own_layers(model: "Translation") -> Iterator[str]:
     family, sizes, config = model.family, model.sizes, model.config
     layers = [_sizes_in(model, layer) for layer in range(sizes.layers)]
+    # A model whose layers all have experts need not give the width of a dense MLP.
+    unread = {"ffn"} if all(model.by_layer(family.routed)) else set()
     for size, words in _SIZES.items():
-        if size in family.sizes and any(getattr(s, size) != getattr(sizes, size) for s in layers):
+        if size in family.sizes.keys() - unread and any(
+            getattr(s, size) != getattr(sizes, size) for s in layers
+        ):
             yield f"its layers differ in their {words}"
     if not model.latent and sizes.v_dim != sizes.head_dim:
         yield "its value heads have another size than its key heads"
@@ -67,6 +75,12 @@ def differences(model: "Translation", layers: Sequence[LayerSettings]) -> Iterat
                     found.setdefault(("RoPE's inv_freq", ending), []).append(layer)
             elif not _same(value, expected[name]):
                 ending = f"is {value}, but config.json gives {expected[name]}"
+                found.setdefault((name, ending), []).append(layer)
+            elif "clamp" in name and value and value < _LEAST_LIMIT and dict(settings)[STOCK_MLP]:
+                ending = (
+                    f"is {value}, which megatron-core applies before the activation and this "
+                    f"family after it. A limit under {_LEAST_LIMIT} needs an MLP class of your own"
+                )
                 found.setdefault((name, ending), []).append(layer)
     for (name, ending), numbers in found.items():
         yield f"{name} {ending}, in layer{'s' * (len(numbers) > 1)} {', '.join(map(str, numbers))}"

@@ -14,6 +14,8 @@ import torch
 LayerSettings = tuple[int, tuple[tuple[str, Any], ...]]
 _Found = Iterator[tuple[str, Any]]
 _Table = tuple[float, ...] | None
+# This setting tells whether megatron-core's own code applies the layer's clamp.
+STOCK_MLP = "stock MLP"
 # Attention with any of these attributes set uses its keys as its values.
 _KEYS_AS_VALUES = ("attention_k_eq_v", "_tied_kv", "use_alternative_attention")
 
@@ -38,7 +40,7 @@ def read_layers(models: Sequence[Any], is_stock: Callable[..., bool]) -> Iterato
                 *_heads(attention),
                 *_window(attention, model.config, is_stock),
                 *((kind, table_of(rope)) for kind, rope in ropes if table_of(rope)),
-                *_mlp(layer, model.config),
+                *_mlp(layer, model.config, is_stock),
             )
             yield layer.layer_number - 1, found
 
@@ -94,9 +96,10 @@ def _table_of(rope: Any) -> _Table:
     return tuple(each / stretch for each in table.flatten().tolist())
 
 
-def _mlp(layer: Any, shared: Any) -> _Found:
+def _mlp(layer: Any, shared: Any, is_stock: Callable[..., bool]) -> _Found:
     if layer.config is not shared:
         yield "activation_func_clamp_value", layer.config.activation_func_clamp_value
+        yield STOCK_MLP, is_stock(getattr(layer.mlp, "experts", layer.mlp), "forward")
         if hasattr(layer.mlp, "shared_experts"):
             name = "activation_func_clamp_value_shared_expert"
             yield name, getattr(layer.config, name, None)
