@@ -6,13 +6,15 @@ from dataclasses import replace
 
 import pytest
 import torch
+import transformers
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
 import dcp_hf
-from dcp_hf import HFSavePlanner
+from dcp_hf import HFSavePlanner, model_config
 from dcp_hf.cli import main
 from dcp_hf.families import registry
+from dcp_hf.layouts.megatron.settings.translation import translate
 from harness import worlds
 from tests.support import zoo
 from tests.support.loading import assert_same, load, rewrite, stored
@@ -27,6 +29,21 @@ def test_every_family_has_a_specimen():
     # Each of these differs from its multimodal model's language model only in its prefix.
     texts = {"qwen3_5_moe_text", "qwen4_moe_text", "muse_spark_text"}
     assert registry.FAMILIES.keys() - texts == {*ZOO, *zoo.TOO_NEW, *SETTINGS}
+
+
+@pytest.mark.parametrize("family", WITHIN_TRANSFORMERS)
+def test_no_key_is_needed_that_transformers_config_lacks(family):
+    # A specimen's settings start from Llama's, and transformers keeps the keys it does not know.
+    config = json.loads(transformers.AutoConfig.for_model(family).to_json_string(use_diff=False))
+    text = model_config.text_of(config)
+    given = model_config.text_of(ZOO[family].settings)
+    text |= {
+        key: value
+        for key, value in given.items()
+        if text.get(key, 0) is None and type(value) is int
+    }
+
+    assert translate(config).fields["hidden_size"] == text["hidden_size"]
 
 
 def towers_of(family, checkpoint):
@@ -173,3 +190,8 @@ def test_inspect_knows_every_tensor_of_the_language_model(family, specimen, tmp_
     )
     found = problems(grown)
     assert [name for name in names if f"{name!r} is" not in found] == []
+
+
+@pytest.mark.parametrize("family", [family for family, each in ZOO.items() if not each.builder])
+def test_plan_covers_a_model_that_only_a_bridge_builds(family, specimen):
+    assert main(["plan", str(specimen(family).path), "--pp", "2", "--save"]) == 0

@@ -30,6 +30,9 @@ from dcp_hf.pieces import Shape
 
 _EXTRA_STATE = "_extra_state"
 
+# A layer may have several pools of experts, each in a module of its own.
+_OF_EXPERTS = EXPERTS.removeprefix("mlp")
+
 
 class ShardedKey(NamedTuple):
     """A `ShardedKey` says where a `torch_dist` checkpoint has the tensor with this global name.
@@ -146,14 +149,14 @@ class ShardedKeys:
         key, global_name, start, axes = prefix
         expert_names = []
         for name in self._names_in_layer(layer):
-            if name.startswith(EXPERTS):
+            if _OF_EXPERTS in name:
                 expert_names.append(name)
             else:
                 yield ShardedKey(key + name, global_name + name, start, axes)
         count = self._model.sizes.experts if expert_names else 0
         for expert in range(count):
             for name in expert_names:
-                numbered = global_name + name.replace(EXPERTS, f"{EXPERTS}{expert}.")
+                numbered = global_name + name.replace(_OF_EXPERTS, f"{_OF_EXPERTS}{expert}.")
                 yield ShardedKey(key + name, numbered, (*start, expert), (*axes, count))
 
     def _names_in_layer(self, layer: int) -> Iterator[str]:
