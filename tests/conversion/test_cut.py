@@ -291,7 +291,11 @@ def test_what_cannot_be_cut_is_refused_by_name(saved, tmp_path):
             rewrite(moe, tmp_path / "b", lambda t: t.update(counts)),
             {"experts": 2},
         ),
-        ("config.json implies", rewrite(moe, tmp_path / "c", n_routed_experts=6), {"experts": 2}),
+        (
+            "from n_routed_experts=6",
+            rewrite(moe, tmp_path / "c", n_routed_experts=6),
+            {"experts": 2},
+        ),
     ):
         with pytest.raises(dcp_hf.Error, match=named):
             dcp_hf.convert(source, out, **options)

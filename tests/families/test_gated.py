@@ -14,6 +14,7 @@ from dcp_hf.catalog import Listed, TensorInfo
 from dcp_hf.cli import main
 from dcp_hf.families import Place, require_architecture
 from dcp_hf.layouts.megatron.options import ParallelSizes
+from dcp_hf.layouts.megatron.settings.translation import translate
 from dcp_hf.pieces import Window
 from dcp_hf.state_dict.simulated import SimulatedModel
 from harness import worlds
@@ -333,3 +334,12 @@ def test_a_language_model_that_was_saved_alone_has_the_same_roles(family, specim
     infos = {name: TensorInfo(tuple(each.shape), each.dtype) for name, each in tensors.items()}
     expected = require_architecture(Listed(infos, config)).expected_tensors()
     assert {each.name: each.shape for each in expected} == {n: i.shape for n, i in infos.items()}
+
+
+@pytest.mark.parametrize("base", [{}, {"rope_theta": 70.0}])
+@pytest.mark.parametrize("rope", [None, {"rope_type": "default"}, {"rope_theta": 900.0}])
+def test_muse_sparks_rope_base_has_transformers_default(base, rope):
+    config = transformers.AutoConfig.for_model("muse_spark_text").to_dict()
+    config |= {"rope_parameters": rope, "layer_rope_theta": None, **base}
+    found = translate(config).arguments["rotary_base"]
+    assert found == transformers.MuseSparkTextConfig(**config).rope_parameters["rope_theta"]

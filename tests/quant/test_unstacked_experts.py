@@ -119,7 +119,7 @@ def test_megatrons_ranks_store_their_own_experts(tmp_path):
 def test_a_stack_that_contradicts_the_config_is_named(tmp_path):
     stacked(tmp_path / "in")
     rewrite(tmp_path / "in", tmp_path / "wrong", dict, moe_intermediate_size=128)
-    with pytest.raises(dcp_hf.Error, match=r"experts\.\w+_proj is .* config\.json implies"):
+    with pytest.raises(dcp_hf.Error, match=r"experts\.\w+_proj is .* implies .* \(from \w+=\d"):
         dcp_hf.convert(tmp_path / "wrong", tmp_path / "out", quantize="int4")
 
 

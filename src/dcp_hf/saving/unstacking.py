@@ -10,6 +10,7 @@ from dataclasses import replace
 from dcp_hf.engine.derived import EditedCheckpoint, Edits
 from dcp_hf.errors import Error
 from dcp_hf.families import Architecture, architecture_of
+from dcp_hf.families.contradictions import Contradictions
 from dcp_hf.families.family import EXPERT_MLP
 from dcp_hf.pieces import Expr, Stored
 from dcp_hf.planners.save.options import SaveOptions
@@ -44,9 +45,10 @@ def with_source(options: SaveOptions, checkpoint: Checkpoint | None) -> SaveOpti
         if not (experts := dict(_experts_in(architecture, stack))):
             return options
         if (shape := tensors.pop(stack).shape) != (implied := architecture.shape_of(stack)):
+            reason = Contradictions(source).reason(stack, shape, implied or ())
             raise Error(
-                f"{stack} is {shape}, but config.json implies {implied}: restore the checkpoint's "
-                "own config.json, or fetch it again."
+                f"{stack} is {shape}, but config.json implies {implied}{reason}: restore the "
+                "checkpoint's own config.json, or fetch it again."
             )
         tensors |= experts
     return replace(options, checkpoint=_Unstacked(checkpoint, tensors))

@@ -13,6 +13,7 @@ from dcp_hf.conversion.cut.numbering import Numbering
 from dcp_hf.engine.derived import Changed, EditedCheckpoint, Edits, read_whole, temporary_file
 from dcp_hf.errors import Error
 from dcp_hf.families import Architecture, Place
+from dcp_hf.families.contradictions import Contradictions
 from dcp_hf.pieces import Expr, Shape, Stored
 from dcp_hf.quant.decoded import DequantizedCatalog
 from dcp_hf.quant.schemes import SIDE_FILES
@@ -110,8 +111,9 @@ class _Cutter:
             self._check_unknown(name)
         elif before != after and name not in self._tables:
             if (shape := self._catalog.info(name).shape) != before:
+                reason = Contradictions(self._catalog).reason(name, shape, before)
                 raise Error(
-                    f"{name} is {shape}, but config.json implies {before}: restore the "
+                    f"{name} is {shape}, but config.json implies {before}{reason}: restore the "
                     "checkpoint's own config.json, or fetch it again."
                 )
             if len(before) != len(after) or not all(map(self._is_prefix, before, after)):

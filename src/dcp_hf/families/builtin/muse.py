@@ -23,7 +23,7 @@ from dcp_hf.families.family import (
     roles_if,
     sliding,
 )
-from dcp_hf.model_config import Sizes, setting
+from dcp_hf.model_config import Config, Sizes, setting
 
 # These are Gemma's four norms, and a gate on attention's output that has a projection of its own.
 NORMS_AND_GATE = {
@@ -76,6 +76,13 @@ MUSE_GLIMMER = multimodal(
     },
 )
 
+
+def _spark_rope(config: Config) -> Config:
+    """Gives the base that Muse Spark has, whatever `rope_theta` is, if RoPE has no object."""
+    stated = config.get("rope_scaling") or config.get("rope_parameters") is not None
+    return {} if stated else {"rope_theta": 5e5}
+
+
 # transformers has no class with a head for this type. Megatron-Bridge writes one beside the files.
 MUSE_SPARK_TEXT = _MUSE.derive(
     "muse_spark_text",
@@ -120,13 +127,13 @@ MUSE_SPARK_TEXT = _MUSE.derive(
     defaults={
         "num_key_value_heads": 16,
         "head_dim": 64,
-        "rope_theta": 5e5,
         "qk_scale_factor": 5.4730064863875,
         "output_multiplier": 32**-0.5,
         "residual_gate_temperature": 0.3,
         "routed_scaling_factor": 1.0,
     },
     constants={"scoring_func": "sigmoid", "norm_topk_prob": True},
+    derived=_spark_rope,
     prefixes=(Prefixes("model."), Prefixes(""), *NESTED),
     # The norm after attention has no weight.
     norms=("attention_norm", "attention_residual", "mlp_norm", "post_mlp_norm", "mlp_residual"),
