@@ -80,6 +80,7 @@ torch.nn.Module.to = lambda module, *arguments, **options: (
     module if options.get("device") == "cuda" else _to(module, *arguments, **options)
 )
 torch.cuda.Stream = MagicMock()
+torch.cuda.nvtx.range_push = torch.cuda.nvtx.range_pop = lambda *_: None
 torch.cuda.get_device_properties = lambda *_: types.SimpleNamespace(major=9, minor=0)
 torch.cuda.get_rng_state = lambda *_: torch.get_rng_state()
 tensor_parallel.model_parallel_cuda_manual_seed = lambda seed, *_, **__: torch.manual_seed(seed)

@@ -81,20 +81,20 @@ def test_files_that_disagree_with_the_config_are_a_finding(saved, tmp_path, lost
 
 
 @pytest.mark.parametrize(
-    "lost",
+    ("lost", "reason"),
     [
-        "lm_head.weight",
-        "model.layers.1.mlp.gate.e_score_correction_bias",
-        "model.layers.2.mlp.shared_experts.up_proj.weight",
-        "model.layers.0.self_attn.q_a_layernorm.weight",
+        ("lm_head.weight", " (from tie_word_embeddings=false)"),
+        ("model.layers.1.mlp.gate.e_score_correction_bias", " (from first_k_dense_replace=1)"),
+        ("model.layers.2.mlp.shared_experts.up_proj.weight", ""),
+        ("model.layers.0.self_attn.q_a_layernorm.weight", ""),
     ],
 )
-def test_a_familys_own_tensors_are_missed_too(saved, tmp_path, lost):
+def test_a_familys_own_tensors_are_missed_too(saved, tmp_path, lost, reason):
     status, _, text = run(
         "inspect", rewrite(saved("deepseek_v3").path, tmp_path, lambda t: t.pop(lost))
     )
     assert status == 1
-    assert text.endswith(f"not there:\n    {lost}\n")
+    assert text.endswith(f"not there:\n    {lost}{reason}\n")
 
 
 def test_text_from_a_checkpoint_is_escaped(tmp_path):

@@ -3,6 +3,7 @@
 import json
 
 import pytest
+import torch
 
 import dcp_hf
 from dcp_hf.cli import main
@@ -57,3 +58,29 @@ def test_a_load_and_a_conversion_name_them(specimen, tmp_path):
     for message in (loading, str(converting.value)):
         line = next(line for line in message.splitlines() if "layers.0.mlp.up_proj.weight" in line)
         assert line.endswith("not (50, 32) (from intermediate_size=50)")
+
+
+@pytest.mark.parametrize(
+    ("family", "key", "value", "ending"),
+    [
+        ("hy_v3", "num_hidden_layers", 5, "input_layernorm.weight (from num_hidden_layers=5)"),
+        ("mixtral", "num_local_experts", 5, "experts.4.w1.weight (from num_local_experts=5)"),
+        ("glm4_moe", "first_k_dense_replace", 0, "gate.weight (from first_k_dense_replace=0)"),
+        ("gemma2", "attention_bias", True, "q_proj.bias (from attention_bias=true)"),
+        ("gemma2", "tie_word_embeddings", False, "head.weight (from tie_word_embeddings=false)"),
+    ],
+)
+def test_an_absent_tensor_is_named_with_its_field(
+    family, key, value, ending, specimen, tmp_path, capsys
+):
+    path = with_field(specimen(family).path, tmp_path / "copy", key, value)
+
+    assert main(["inspect", str(path)]) != 0
+
+    assert ending in capsys.readouterr().out
+
+
+def test_a_load_names_the_field_for_an_absent_tensor(specimen, tmp_path):
+    path = with_field(specimen("gemma2").path, tmp_path / "copy", "attention_bias", True)
+    message = refusal({"model.layers.0.self_attn.k_proj.bias": torch.zeros(16)}, path)
+    assert "k_proj.bias (from attention_bias=true)" in message

@@ -90,7 +90,8 @@ def inspect(checkpoint: Checkpoint) -> Inspection:
             stale = set(checkpoint.folder.children()) - listed
             result.ignored = sorted(f.name for f in stale if f.name.endswith(".safetensors"))
             if expected and (absent := list(islice(expected.missing_names(), _MAX_ABSENT))):
-                raise Error(listing("config.json implies tensors that are not there:", absent))
+                lines = map(contradictions.absent, absent)
+                raise Error(listing("config.json implies tensors that are not there:", lines))
     result.files = dict(sorted(result.files.items()))
     result.problems = list(problems)
     return result

@@ -56,12 +56,13 @@ def check_config(catalog: Catalog, *, tensors: bool = True) -> None:
         for stored in architecture.expected_tensors()
         if stored.name not in catalog.names or catalog.info(stored.name).shape != stored.shape
     )
-    describe = Contradictions(catalog).describe
+    contradictions = Contradictions(catalog)
     for stored in islice(faulty, _MAX_FAULTS):
         if (name := stored.name) not in catalog.names:
-            problems.add(_MISSING, name)
+            problems.add(_MISSING, contradictions.absent(name))
         else:
-            problems.add(_CONTRADICTED, describe(name, catalog.info(name).shape, stored.shape))
+            line = contradictions.describe(name, catalog.info(name).shape, stored.shape)
+            problems.add(_CONTRADICTED, line)
     problems.raise_any()
 
 

@@ -11,7 +11,7 @@ family's names. transformers models load and save without a family.
   most similar, and `unknown.py` writes the error.
 - `architecture.py` applies a family to one checkpoint. It reads the config and the tensors' names,
   and no tensor data. `places.py` parses those names for it, and `mtp.py` knows MTP layers' names.
-- `contradictions.py` finds the fields of the config that a tensor's shape contradicts.
+- `contradictions.py` finds the fields of the config that a tensor's shape or absence contradicts.
 
 To add a family:
 

@@ -239,6 +239,16 @@ class Architecture:
                 for param in ("weight", "bias") if role in biased else ("weight",):
                     yield from self.tensor(role, Place(param, layer, expert)).sources()
 
+    def implies(self, name: str) -> bool:
+        """Tells whether the config gives the head, or the tensor's layer, a role of this name."""
+        place, found = self.place_of(name), self._parser.role_of(name)
+        layer = self._parser.layer_number(place) if place else None
+        if found is None or layer is None:
+            return name == self.name("head") and not self.tied
+        role, _, param = found
+        has_param = param == "weight" or role in self.family.biased(self.sizes)
+        return has_param and role in self.family.layer_roles(self.sizes, layer)
+
     def missing_names(self) -> Iterator[str]:
         """Yields the names that the config implies and the checkpoint lacks."""
         expected = (stored.name for stored in self.expected_tensors())

@@ -23,7 +23,6 @@ from tests.support.zoo.specimen import (
 
 FULL, SLIDING = "full_attention", "sliding_attention"
 _WINDOWS = {"sliding_window": 3, "layer_types": [SLIDING, FULL] * 2}
-_PATCHES = ("own_layers",)
 
 _GEMMA = (
     HEADS
@@ -245,7 +244,6 @@ def _gemma(text, wrong, *, sizes=((2, 1, 1), (1, 2, 1)), nested=True, **fields):
         sizes,
         fields,
         {"text_config": text} if nested else text,
-        _PATCHES,
         unused=("linear_qkv.weight", "k_layernorm.weight"),
         wrong={"layernorm_epsilon": 0.25, **wrong},
     )
@@ -264,7 +262,6 @@ _WRONG_MOE = _WRONG_GEMMA | {"window_size": 4, "rotary_base": (1e4, 1e5), "moe_r
 _NO_TABLE = {"hidden_size_per_layer_input": 0}
 _EXAONE_VL = Bridged(
     settings={"text_config": _EXAONE | _EVEN | {"model_type": "exaone4"}},
-    patches=_PATCHES,
     wrong={"layernorm_epsilon": 0.25, "rotary_base": 100.0},
 )
 _STEP_BRIDGED = Bridged(
@@ -272,7 +269,6 @@ _STEP_BRIDGED = Bridged(
     # No release of megatron-core has `head_wise_attn_gate`.
     fields={"attention_output_gate": True},
     settings={"text_config": _STEP_WITH_ONE_ROPE | _EVEN},
-    patches=_PATCHES,
     edit=_bridged_step,
     wrong={
         "rotary_base": 100.0,
@@ -408,7 +404,6 @@ SPECIMENS = {
                 _WITH_EP,
                 # Megatron-Bridge takes `sliding_window_size` for one token less than transformers.
                 fields={"window_size": 3},
-                patches=_PATCHES,
                 edit=with_mimo_mtp,
                 wrong={"window_size": 2, "rotary_base": (500, 5e6), "attention_value_scale": None},
             )
@@ -429,7 +424,6 @@ SPECIMENS = {
             "megatron-bridge": Bridged(
                 _WITH_EP,
                 {"seq_length": 32, "lightning_indexer_layers": [1, 2, 3]},
-                patches=_PATCHES,
                 wrong={"seq_length": 33, "activation_func_clamp_value": 7.0, "rotary_percent": 1.0},
             )
         },

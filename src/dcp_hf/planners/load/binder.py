@@ -213,7 +213,8 @@ class Binder:
         if self._is_optimizers(name):
             self.problems.add(_OPTIMIZER, ".".join((*self.outer, name)))
         else:
-            self.problems.add(_MISSING, f"{name} ({note})" if note else name)
+            line = self._contradictions.absent(name)
+            self.problems.add(_MISSING, f"{line} ({note})" if note else line)
 
     def misshapen(self, shard: Shard, shape: tuple[int, ...], source: str) -> None:
         """Records that a shard's whole tensor has another shape in the checkpoint."""
