@@ -238,7 +238,7 @@ class Family:
     towers: Mapping[str, Tower] = field(default_factory=dict)
     tied_by_text: bool = False
     irregular: bool = False
-    mtp_block: str = "{base}{layers}.{beyond}."
+    mtp_block: str = "{base}layers.{beyond}."
     norms: tuple[str, ...] = ("attention_norm", "mlp_norm")
     attention: Callable[[Sizes, int], tuple[str, ...]] = lambda sizes, layer: QKVO
     beside_experts: Callable[[Sizes], tuple[str, ...]] = lambda sizes: ()
