@@ -23,6 +23,11 @@ from tests.support.saving import assert_stores, pretrained, read_json, save
 from tests.support.zoo import ZOO
 
 WITHIN_TRANSFORMERS = [family for family, specimen in ZOO.items() if not specimen.like]
+# FSDP2 needs no family. These stand for the ways in which transformers converts stored tensors.
+CONVERTED = {
+    *("gemma3", "mixtral", "gpt_oss", "llama4_text", "qwen3_vl_moe", "qwen3_next", "kimi_k2"),
+    *("deepseek_v4", "nemotron_h", "gemma4", "qwen4_exp", "inkling2", "ernie4_5_vl_moe"),
+}
 
 
 def test_every_family_has_a_specimen():
@@ -152,7 +157,7 @@ def fsdp(specimen, tmp_path_factory, request):
 @pytest.mark.parametrize(
     "family",
     [
-        pytest.param(family, marks=[pytest.mark.long] * ZOO[family].long)
+        pytest.param(family, marks=[pytest.mark.long] * (family not in CONVERTED))
         for family in (*WITHIN_TRANSFORMERS, "kimi_k2")
     ],
 )

@@ -274,10 +274,13 @@ def test_a_size_that_is_not_set_is_transformers_default_or_an_error_that_names_i
     assert wrong == {}
 
 
-def test_a_file_that_leaves_settings_out_gets_transformers_defaults(saved, specimen):
+@pytest.mark.parametrize("long", [False, pytest.param(True, marks=pytest.mark.long)])
+def test_a_file_that_leaves_settings_out_gets_transformers_defaults(long, saved, specimen):
     """Each setting, left out one at a time, against what transformers fills in."""
     pairs = []
     for family in sorted(TINY.keys() - {"qwen3_5_moe_text"}):
+        if long != (family in zoo.ZOO and (zoo.ZOO[family].long or not zoo.ZOO[family].builder)):
+            continue
         checkpoint = (saved if family in models.SETTINGS else specimen)(family)
         whole = read_json(checkpoint.path / "config.json")
         for key in model_config.text_of(whole).keys() - {"model_type"}:
