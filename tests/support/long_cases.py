@@ -45,6 +45,10 @@ LONG = (
     "test_load_then_save_gives_the_source_back?deepseek_v3, [nr]*",
     "test_a_save_that_is_overtaken_at_any_step_changes_nothing_more?fresh-gcsfuse?",
     "test_a_run_resumes_with_the_moments_of_a_table_in_parts*",
+    "test_of_two_racing_saves_at_most_one_commits?config-minio?",
+    "test_an_expert_stack_larger_than_the_budget_streams?False?",
+    "test_ranks_share_a_conversion_to_a_bucket_and_back?gcs?",
+    "test_a_longer_outage_is_waited_for_only_once_and_loses_nothing?silence-*",
     "test_megatron_loads_ours_and_gives_transformers_logits?2?",
 )
 
