@@ -74,6 +74,7 @@ def load_then_step(checkpoint, kind, folder):
             step(model, optimizer)
         if name == "wrapped":
             gc.freeze()
+            _another_models = with_optimizer(checkpoint, kind)
         fill(model)
         if name == "raw":
             optimizer.reload_model_params()

@@ -93,7 +93,7 @@ def update_compute_weights(loaded: Iterable[LocalTensor]) -> None:
             detached.add(_memory(tensor))
     # The values of `model.state_dict()` do not refer to their parameters.
     if detached and (kinds := set(_manager_classes())):
-        found = (m for m in instances_of(kinds) if not detached.isdisjoint(_memories(m)))
+        found = instances_of(kinds, lambda each: not detached.isdisjoint(_memories(each)))
         managers.update(dict.fromkeys(found))
     for manager in managers:
         if hasattr(manager, "fsdp_parameters"):

@@ -26,6 +26,8 @@ from dcp_hf.tensors.pytorch import local_part
 # Half of the gap between neighboring FP8 (e4m3) values, and the least gap, relative to amax.
 _FP8_RELATIVE, _FP8_LEAST = 2.0**-4, 2.0**-17
 _WHOLE = slice(None)
+# Megatron's optimizers list the model's own parameters under these names.
+_GROUPS = ("float16_groups", "model_float16_groups", "model_fp32_groups")
 
 
 def update_masters(local_tensors: Sequence[LocalTensor]) -> None:
@@ -57,7 +59,14 @@ def _update_optimizers(loaded: Set[int]) -> None:
     """Updates the masters that Megatron's optimizers keep of the parameters in `loaded` memory."""
     if (module := sys.modules.get("megatron.core.optimizer.optimizer")) is None:
         return
-    for optimizer in instances_of([module.MegatronOptimizer]):
+
+    def has_loaded(optimizer: Any) -> bool:
+        held = vars(optimizer)
+        groups = (group for name in _GROUPS for group in held.get(name, ()))
+        offloaded = getattr(held.get("optimizer"), "param_to_inner_param", ())
+        return any(_memory(each) in loaded for each in chain(*groups, offloaded))
+
+    for optimizer in instances_of([module.MegatronOptimizer], has_loaded):
         held = vars(optimizer)
         for parameter, master in paired(held, "float16_groups", "fp32_from_float16_groups"):
             if _memory(parameter) in loaded:
@@ -102,11 +111,13 @@ def _update_shard(
 def _update_initial_values(tensors: Sequence[torch.Tensor]) -> None:
     """Updates the values that Transformer Engine keeps for an optimizer that is yet to be built."""
     loaded = {_memory(tensor) for tensor in tensors}
-    for parameter in instances_of({DTensor, *map(type, tensors)}):
-        if (initial := getattr(parameter, "_high_precision_init_val", None)) is not None:
-            local = getattr(parameter, "_local_tensor", parameter)
-            if _memory(local) in loaded:
-                _update(initial, local)
+
+    def has_initial_value(parameter: Any) -> bool:
+        kept = getattr(parameter, "_high_precision_init_val", None) is not None
+        return kept and _memory(getattr(parameter, "_local_tensor", parameter)) in loaded
+
+    for parameter in instances_of({DTensor, *map(type, tensors)}, has_initial_value):
+        _update(parameter._high_precision_init_val, getattr(parameter, "_local_tensor", parameter))
 
 
 def _update(master: torch.Tensor, parameter: torch.Tensor, elements: slice = _WHOLE) -> None:
