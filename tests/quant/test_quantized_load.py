@@ -273,20 +273,24 @@ def test_names_like_those_of_scales_mean_nothing_in_an_unquantized_checkpoint(tm
     assert_same(dict(zip(names, state.values(), strict=True)), tensors)
 
 
-def test_settings_are_found_in_a_text_config_or_a_file_of_their_own(reference, tmp_path):
+def test_settings_are_found_at_any_level_or_a_file_of_their_own(reference, tmp_path):
     folder, expected = reference("gptq-desc-act")
     scheme = json.loads((folder / "config.json").read_text())["quantization_config"]
-    nested = {"text_config": {"quantization_config": scheme}}
+    level = {"quantization_config": scheme}
+    nested = [{"text_config": level}, {"llm_config": level}]
+    nested += [{"thinker_config": each} for each in (level, nested[0])]
     places = [
-        rewrite(folder, tmp_path / n, quantization_config=None, **c)
-        for n, c in (("a", nested), ("b", {}))
+        rewrite(folder, tmp_path / str(number), quantization_config=None, model_type="x", **fields)
+        for number, fields in enumerate([{}, *nested])
     ]
-    shutil.copy(folder / "quantize_config.json", places[1])
+    shutil.copy(folder / "quantize_config.json", places[0])
 
     for place in places:
         state = blanks(expected)
         load(state, place, dcp_hf.HFLoadPlanner(layout="plain"))
         assert_same(state, expected)
+        dcp_hf.convert(place, place / "plain", dtype="float32")
+        assert "quant_method" not in (place / "plain" / "config.json").read_text()
 
 
 def without(suffix):

@@ -11,7 +11,11 @@ from dcp_hf.catalog import FLOATS, Catalog, TensorInfo, dtype_name
 from dcp_hf.errors import Error
 from dcp_hf.quant.schemes import may_be_quantized, scheme_of
 from dcp_hf.quant.schemes.scheme import ACTIVATIONS, Scheme, Unsupported, WeightTensors
-from dcp_hf.quant.shared_scales import part_with_shared_scale, parts_with_shared_scales
+from dcp_hf.quant.shared_scales import (
+    part_with_shared_scale,
+    parts_with_shared_scales,
+    shares_scale,
+)
 from dcp_hf.quant.weights import BlockShape, QuantizedWeight, clamp_block_shape
 
 
@@ -21,8 +25,6 @@ class _Contents(NamedTuple):
     names: Mapping[str, object]
     quantized_weights: Mapping[str, Mapping[str, str]]
     extras: set[str]
-    # Those of the quantized weights that are parts of a table, and share its scale.
-    sharing: Collection[str] = ()
 
 
 class _WeightParts(Mapping[str, Mapping[str, str]]):
@@ -138,9 +140,7 @@ class DequantizedCatalog(Catalog):
                 return None
             names = self.quantized_weights[name]
             self.stored.prefetch_headers(names.values())
-            describe = (
-                part_with_shared_scale if name in self._contents.sharing else self.scheme.weight
-            )
+            describe = part_with_shared_scale if shares_scale(name, names) else self.scheme.weight
             self._weights[name] = describe(WeightTensors(self.stored, name, names))
         return self._weights[name]
 
@@ -209,7 +209,7 @@ class DequantizedCatalog(Catalog):
         weight_of |= {part: name for name, own in sharing.items() for part in own.values()}
         kept = [name for name in stored if name not in extras] if extras else stored
         names = dict.fromkeys(map(weight_of.get, kept, kept))
-        return _Contents(names, parts, extras, sharing.keys())
+        return _Contents(names, parts, extras)
 
     def _in_doubt(
         self, weights: Collection[str], by_suffix: Mapping[str, Mapping[str, str]]

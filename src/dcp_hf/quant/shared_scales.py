@@ -6,7 +6,7 @@ Qwen4's FP8 and NVFP4 releases keep their n-gram table in this way, whatever the
     ngram_embedding.weight_scale                                           one number
 """
 
-from collections.abc import Container, Iterable
+from collections.abc import Container, Iterable, Mapping
 from itertools import count, takewhile
 
 from dcp_hf.catalog import FLOATS
@@ -27,6 +27,11 @@ def parts_with_shared_scales(
             names = takewhile(stored.__contains__, (f"{module}.shard_{n}.weight" for n in count()))
             parts |= {name: {_SCALE: module + _SCALE, "": name} for name in names}
     return parts
+
+
+def shares_scale(weight: str, stored: Mapping[str, str]) -> bool:
+    """Returns whether a weight with these stored tensors has the scale of another module."""
+    return _SCALE in stored and stored[_SCALE] != weight.removesuffix(".weight") + _SCALE
 
 
 def part_with_shared_scale(tensors: WeightTensors) -> QuantizedWeight:

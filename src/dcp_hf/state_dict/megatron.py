@@ -201,10 +201,13 @@ def refresh_caches(values: Iterable[object], model: object = None) -> None:
     From megatron-core 0.21, Mamba's mixer keeps such values from the time of `eval()`.
     """
     models = {id(v.model): v.model for v in values if isinstance(v, MegatronWeight)}
-    for chunk in (chunk for each in (model, *models.values()) for chunk in chunks_of(each)):
-        for module in () if chunk.training else chunk.modules():
-            if hasattr(type(module), "refresh_cache"):
-                module.refresh_cache()
+    chunks = (chunk for each in (model, *models.values()) for chunk in chunks_of(each))
+    # With thousands of experts, this is several times as fast as `modules()`.
+    modules: list[Any] = [chunk for chunk in dict.fromkeys(chunks) if not chunk.training]
+    for module in modules:
+        modules += filter(None, module._modules.values())
+        if hasattr(type(module), "refresh_cache"):
+            module.refresh_cache()
 
 
 def finish_gathering(model: object) -> None:

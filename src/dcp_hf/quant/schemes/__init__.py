@@ -13,6 +13,7 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from dcp_hf.catalog import Catalog
+from dcp_hf.model_config import inner_key, levels
 from dcp_hf.quant.schemes import inkling
 from dcp_hf.quant.schemes.compressed import CompressedTensors
 from dcp_hf.quant.schemes.fp8 import Fp8, Undeclared
@@ -52,7 +53,7 @@ def may_be_quantized(catalog: Catalog) -> bool:
 def scheme_of(catalog: Catalog) -> Scheme:
     """Returns a checkpoint's scheme, which is `Unsupported` if its settings cannot be followed."""
     settings = settings_in(catalog.config) or _side_settings(catalog)
-    if any(name.endswith(inkling.SCALE_SUFFIXES) for name in catalog.names):
+    if inkling.has_quantized_stacks(catalog.names):
         return inkling.InklingExperts(settings if isinstance(settings, dict) else {})
     if not settings:
         stacks = (n.removesuffix("_blocks") for n in catalog.names if n.endswith("_proj_blocks"))
@@ -74,17 +75,16 @@ def scheme_of(catalog: Catalog) -> Scheme:
 
 
 def settings_in(config: Mapping[str, Any]) -> object:
-    """Returns the quantization settings of a config, or of its `text_config`."""
-    text = config.get("text_config")
-    places = [config, *([text] if isinstance(text, dict) else [])]
-    return next((place[key] for place in places for key in _KEYS if place.get(key)), None)
+    """Returns the quantization settings of a config's outermost level that has any."""
+    return next((level[key] for level in levels(config) for key in _KEYS if level.get(key)), None)
 
 
 def unquantized(config: Mapping[str, Any]) -> dict[str, Any]:
     """Returns a copy of a config without its quantization settings."""
     gone = (*_KEYS, EXPERT_DTYPE) if settings_in(config) else _KEYS
+    inner = inner_key(config)
     return {
-        key: unquantized(value) if key == "text_config" and isinstance(value, dict) else value
+        key: unquantized(value) if key == inner else value
         for key, value in config.items()
         if key not in gone
     }
@@ -93,15 +93,15 @@ def unquantized(config: Mapping[str, Any]) -> dict[str, Any]:
 def with_settings_of(config: Mapping[str, Any], other: Mapping[str, Any]) -> dict[str, Any]:
     """Returns `config` with the quantization settings of `other`.
 
-    They go where `other` has them, or to the top level if `config` has no `text_config`.
+    They go where `other` has them, or to the top level if `config` lacks that level.
     """
     merged = {**config, **{key: other[key] for key in _KEYS if other.get(key)}}
     if EXPERT_DTYPE in other and settings_in(other):
         merged[EXPERT_DTYPE] = other[EXPERT_DTYPE]
-    if isinstance(other_text := other.get("text_config"), dict):
-        if not isinstance(text := config.get("text_config"), dict):
-            return with_settings_of(merged, other_text)
-        merged["text_config"] = with_settings_of(text, other_text)
+    if inner := inner_key(other):
+        if inner != inner_key(config):
+            return with_settings_of(merged, other[inner])
+        merged[inner] = with_settings_of(config[inner], other[inner])
     return merged
 
 

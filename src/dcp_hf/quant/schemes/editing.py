@@ -4,6 +4,7 @@ from collections.abc import Callable, Collection, Mapping
 from fnmatch import fnmatchcase
 from typing import Any
 
+from dcp_hf.model_config import inner_key
 from dcp_hf.quant.schemes import settings_in
 
 # An `Edit` returns a changed copy of quantization settings.
@@ -69,8 +70,8 @@ def config_edited(config: Mapping[str, Any], edit: Edit) -> Mapping[str, Any]:
         return config
     amended = edit(settings)
 
-    def replaced(section: Mapping[str, Any]) -> dict[str, Any]:
-        return {key: amended if value == settings else value for key, value in section.items()}
+    def replaced(level: Mapping[str, Any]) -> dict[str, Any]:
+        edited = {key: amended if value == settings else value for key, value in level.items()}
+        return edited | ({inner: replaced(level[inner])} if (inner := inner_key(level)) else {})
 
-    text = config.get("text_config")
-    return replaced(config) | ({"text_config": replaced(text)} if isinstance(text, dict) else {})
+    return replaced(config)

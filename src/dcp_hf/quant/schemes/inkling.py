@@ -1,5 +1,6 @@
 """This module reads the stacks of experts in Inkling's releases, in MXFP8 or NVFP4."""
 
+from collections.abc import Iterable
 from typing import ClassVar
 
 import torch
@@ -20,8 +21,13 @@ from dcp_hf.quant.weights import (
 
 _STACKS = (".w13_weight", ".w2_weight")
 _SCALE, _AMAX, _DIVISOR = "_scale", "_amax", "_outer_scale_denominator"
-# Only such a checkpoint has names that end in one of these. Its config need not mention the format.
-SCALE_SUFFIXES = tuple(stack + _SCALE for stack in _STACKS)
+
+
+def has_quantized_stacks(names: Iterable[str]) -> bool:
+    """Tells from a checkpoint's names, since its config need not mention the format."""
+    # Every quantized checkpoint is asked, and one search is ten times as fast as one in each name.
+    joined = "\n".join(names) + "\n"
+    return any(f"{stack}{_SCALE}\n" in joined for stack in _STACKS)
 
 
 class InklingExperts(Scheme):
