@@ -6,6 +6,7 @@ forward pass runs on CPUs the logits must be transformers'. A specimen's `bridge
 Arguments choose bridges and families.
 """
 
+import copy
 import importlib
 import subprocess
 import sys
@@ -45,6 +46,41 @@ def blank(chunks):
         tensor.fill_(torch.nan if tensor.is_floating_point() else -1)
 
 
+def save_alone(saved):
+    """Has transformers save the language model as a type of its own, with a head if it can."""
+    model = zoo.model_class(saved.config).from_pretrained(saved.path).model.language_model
+    if type(model.config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        model = transformers.AutoModelForCausalLM.from_pretrained(saved.path)
+    model.save_pretrained(alone(saved.path))
+    assert model.config.model_type == f"{saved.config.model_type}_text"
+
+
+def alone(path):
+    return path.with_name(f"{path.name}-alone")
+
+
+def language_model_of(chunk):
+    if hasattr(chunk, "language_model"):
+        return chunk.language_model
+    text = copy.copy(chunk)
+    text._modules = {
+        n: m for n, m in chunk._modules.items() if not n.startswith(("vision", "audio"))
+    }
+    return text
+
+
+def reload_alone(chunks, path, out):
+    """Fills the language model again, and saves it. A head that is not stored stays as it is."""
+    texts = list(map(language_model_of, chunks))
+    headless = "lm_head.weight" not in stored(path)
+    for name, tensor in cpu_megatron.weights(texts).items():
+        if not (headless and name[1] == "output_layer.weight"):
+            tensor.fill_(torch.nan if tensor.is_floating_point() else -1)
+    head = ["lm_head.weight"] * headless
+    load(dcp_hf.megatron.state_dict(texts), path, dcp_hf.HFLoadPlanner(allow_missing=head))
+    save(dcp_hf.megatron.state_dict(texts), out, source=path)
+
+
 def on_rank(bridge, case, path, out, sizes):
     chunks, load_as_the_bridge_does = build(bridge, case, path, sizes)
     blank(chunks)
@@ -52,6 +88,8 @@ def on_rank(bridge, case, path, out, sizes):
     theirs = {name: tensor.clone() for name, tensor in cpu_megatron.weights(chunks).items()}
     blank(chunks)
     report = load(dcp_hf.megatron.state_dict(chunks), path)
+    if case.alone:
+        reload_alone(chunks, alone(path), alone(out))
     ours = cpu_megatron.weights(chunks)
     # A bridge may leave rows of padding as they were. Everything else is compared.
     padded = [name for name in ours if name[1].endswith(("word_embeddings.weight", "layer.weight"))]
@@ -83,6 +121,11 @@ def check(bridge, case, saved, out, sizes):
         limit = 1e-6 if name in inexact else 0
         torch.testing.assert_close(written[name], tensor, rtol=0, atol=limit, msg=name)
     found = f"{sum(count for count, *_ in results)} tensors"
+    if case.alone:
+        written, original = stored(alone(out)), stored(alone(saved.path))
+        assert written.keys() - original.keys() <= {"lm_head.weight"}
+        torch.testing.assert_close({n: written[n] for n in original}, original, rtol=0, atol=1e-6)
+        found += ", the language model's from its own type"
     if case.forward:
         expected = saved.logits[..., :VOCAB]
         gap = (results[-1][2][..., : expected.shape[-1]] - expected).abs().max()
@@ -101,6 +144,8 @@ def count_failures(bridge, families, root):
         saved = zoo.save(root / str(number), family, **case.settings)
         if case.edit:
             case.edit(saved.path)
+        if case.alone:
+            save_alone(saved)
         for sizes in case.sizes:
             try:
                 found = check(bridge, case, saved, root / f"{number}-{sizes}", sizes)

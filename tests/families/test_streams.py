@@ -175,49 +175,77 @@ def test_the_mtp_layer_predicts_and_its_copy_of_the_embedding_stays_one(specimen
     assert main(["plan", str(path), "--pp", "2", "--ep", "2", "--mtp-layers", "1"]) == 0
 
 
-def with_plain_mtp(family, checkpoint, folder):
+def ling_with_mtp(checkpoint, folder):
+    """Returns a copy of Ling with an MTP layer, and its logits for all but the last token."""
+    settings = {"num_hidden_layers": 1, "layer_group_size": 1, "first_k_dense_replace": 0}
+    config = transformers.AutoConfig.for_model(LING, **zoo.ZOO[LING].settings | settings)
+    predictor = randomize(zoo.model_class(config)._from_config(config), 7)
+    main_model, generator = pretrained(checkpoint.path), torch.Generator().manual_seed(8)
+    own = {name: 1 + 0.3 * torch.randn(32, generator=generator) for name in ("enorm", "hnorm")}
+    own["eh_proj"] = 0.2 * torch.randn(32, 64, generator=generator)
+    with torch.no_grad():
+        halves = {
+            "enorm": main_model.model.embed_tokens(TOKENS.roll(-1, 1)),
+            "hnorm": main_model.model(TOKENS, use_cache=False).last_hidden_state,
+        }
+        normed = [torch.rms_norm(x, [32], own[n], config.rms_norm_eps) for n, x in halves.items()]
+        inputs = torch.cat(normed, -1) @ own["eh_proj"].T
+        hidden = predictor.model(inputs_embeds=inputs, use_cache=False).last_hidden_state
+        logits = main_model.lm_head(hidden)[:, :-1]
+
+    predictor.save_pretrained(folder / "predictor")
+    own["final_layernorm"] = predictor.model.norm.weight.data
+    tensors = {f"model.layers.4.{name}.weight": tensor for name, tensor in own.items()}
+    layer = {n: t for n, t in stored(folder / "predictor").items() if ".layers.0." in n}
+    tensors |= {name.replace("layers.0.", "layers.4."): tensor for name, tensor in layer.items()}
+    fields = with_mtp_layers(read_json(checkpoint.path / "config.json"), 1)
+    return rewrite(checkpoint.path, folder / "mtp", lambda t: t.update(tensors), **fields), logits
+
+
+@newer
+def test_lings_mtp_layer_predicts(specimen, tmp_path):
+    path, expected = ling_with_mtp(specimen(LING), tmp_path)
+
+    _, logits = worlds.run(2, predict, path, tmp_path / "out")
+
+    assert_close(logits[:, :-1], expected)
+    tensors, embedding = stored(path), "model.word_embeddings.weight"
+    assert_stores(tmp_path / "out", tensors | {embedding: tensors[embedding] + 1})
+
+
+def glm_with_mtp(checkpoint, folder):
     """Returns a copy with an MTP layer that has the last layer's shapes, but no mixes."""
-    base, generator = (
-        "model." + "language_model." * (family == GLM),
-        torch.Generator().manual_seed(2),
-    )
+    base, generator = "model.language_model.", torch.Generator().manual_seed(2)
     shapes = {
         name.replace("layers.3.", "layers.4."): tensor.shape
         for name, tensor in stored(checkpoint.path).items()
         if name.startswith(base + "layers.3.") and ".hc_" not in name
     }
-    final = "shared_head.norm" if family == GLM else "final_layernorm"
-    own = {"enorm": (32,), "hnorm": (32,), final: (32,), "eh_proj": (32, 64)}
+    own = {"enorm": (32,), "hnorm": (32,), "shared_head.norm": (32,), "eh_proj": (32, 64)}
     shapes |= {f"{base}layers.4.{name}.weight": shape for name, shape in own.items()}
     tensors = {name: torch.randn(shape, generator=generator) for name, shape in shapes.items()}
     config = with_mtp_layers(read_json(checkpoint.path / "config.json"), 1)
     return rewrite(checkpoint.path, folder, lambda held: held.update(tensors), **config)
 
 
-def through_plain_mtp(glm, ling, folder):
-    with_mixes, plain = (built(path, {"tp": 2}, mtp_num_layers=1)[0] for path in (glm, ling))
-    message = refusal(dcp_hf.megatron.state_dict(with_mixes), glm)
-    planner = HFLoadPlanner(allow_missing="*.layers.4.hc_*")
-    load(dcp_hf.megatron.state_dict(with_mixes), glm, planner)
-    load(dcp_hf.megatron.state_dict(plain), ling)
-    save(dcp_hf.megatron.state_dict(plain), folder, source=ling)
-    (layer,) = with_mixes.mtp.layers
+def into_mtp_with_mixes(path):
+    (model,) = built(path, {"tp": 2}, mtp_num_layers=1)
+    message = refusal(dcp_hf.megatron.state_dict(model), path)
+    load(dcp_hf.megatron.state_dict(model), path, HFLoadPlanner(allow_missing="*.layers.4.hc_*"))
+    (layer,) = model.mtp.layers
     return message, torch.cat([layer.e_proj.weight, layer.h_proj.weight], 1).detach()
 
 
 @newer
-def test_the_mtp_layers_that_have_no_hyper_connections(specimen, tmp_path):
-    glm, ling = (with_plain_mtp(each, specimen(each), tmp_path / each) for each in (GLM, LING))
+def test_glms_mtp_layer_has_no_hyper_connections(specimen, tmp_path):
+    path = glm_with_mtp(specimen(GLM), tmp_path / "in")
 
-    messages, halves = zip(
-        *worlds.run(2, through_plain_mtp, glm, ling, tmp_path / "out"), strict=True
-    )
-    dcp_hf.convert(glm, tmp_path / "converted", to="megatron")
+    messages, halves = zip(*worlds.run(2, into_mtp_with_mixes, path), strict=True)
+    dcp_hf.convert(path, tmp_path / "converted", to="megatron")
 
     assert "layers.4.hc_attn_fn" in messages[0]
-    projection = stored(glm)["model.language_model.layers.4.eh_proj.weight"]
+    projection = stored(path)["model.language_model.layers.4.eh_proj.weight"]
     assert torch.equal(torch.cat(halves), projection)
-    assert_stores(tmp_path / "out", stored(ling))
     keys = FileSystemReader(tmp_path / "converted" / "release").read_metadata().state_dict_metadata
     assert {key.partition(".")[0] for key in keys} == {"embedding", "decoder", "output_layer"}
 

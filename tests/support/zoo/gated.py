@@ -2,6 +2,7 @@
 
 import json
 import re
+from dataclasses import replace
 
 import torch
 from safetensors.torch import load_file, save_file
@@ -182,7 +183,7 @@ SPECIMENS = {
     "qwen4_moe": _qwen4(
         _QWEN4_SEEING,
         "model.language_model.",
-        {"mcore-bridge": _QWEN4_BY_SWIFT},
+        {"mcore-bridge": (replace(_QWEN4_BY_SWIFT[0], alone=True), _QWEN4_BY_SWIFT[1])},
         towers=VISUAL,
         edit=_stack_experts,
     ),
@@ -221,6 +222,7 @@ SPECIMENS = {
                 sizes=_WITH_EXPERTS,
                 fields={"expert_tensor_parallel_size": 1},
                 patches=_PATCHES,
+                alone=True,
                 wrong=_WRONG_MUSE
                 | _WRONG_ROUTING
                 | {"residual_gate_temperature": 0.3, "no_rope_freq": [0] * 8},

@@ -21,6 +21,8 @@ class Bridged:
     forward: bool = True
     # Whether to run the language model alone, where the whole model's forward pass needs images.
     text_only: bool = False
+    # Whether the language model is also loaded from a checkpoint of its own `_text` type.
+    alone: bool = False
     # A function that changes the specimen's folder in place, such as by adding MTP layers.
     edit: object = None
     # The ends of the names of tensors with elements that the model never uses. Where dcp-hf clears
