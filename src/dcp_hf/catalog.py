@@ -30,6 +30,9 @@ class Catalog(ABC):
     Everything is fetched on first use, which raises `Error` if the checkpoint is damaged.
     """
 
+    # Whether a checkpoint that has no tensors yet is to get a matrix for each expert.
+    experts_apart = False
+
     @property
     @abstractmethod
     def names(self) -> Mapping[str, object]:

@@ -29,8 +29,10 @@ pytestmark = pytest.mark.filterwarnings("ignore:You passed `quantization_config`
 REFUSALS = (
     "finds no weight|in multiples of|stacks of experts|splits fused|for scales|take the place"
 )
-# A save warns of the weights that transformers cannot read, or can only on a GPU.
-MISREAD = "It reads them on a GPU|Where it stacks a layer's experts|fails to load a packed"
+# A save in a 4-bit or MX format warns of the weights that transformers cannot read.
+MISREAD = "Where it stacks a layer's experts|fails to load a packed"
+# These are saved as their own FP8 releases are, which transformers reads only on a GPU.
+STACKED_AS_RELEASED = {"qwen3_vl_moe", "step3p7"}
 # Each of these needs a rule of its own.
 DEFAULT = {"inkling2_text", "lara_mini", "mamba", "nemotron_h"}
 
@@ -117,7 +119,8 @@ def assert_loads(cls, folder, quantize):
             assert_same_weights(dequantize(model.state_dict()), expected)
             if logits is not None:
                 torch.testing.assert_close(logits_of(model), logits, atol=1e-3, rtol=1e-3)
-    if not any(re.search(MISREAD, str(each.message)) for each in warned):
+    excuse = MISREAD + "|It reads them on a GPU" * (model.config.model_type in STACKED_AS_RELEASED)
+    if not any(re.search(excuse, str(each.message)) for each in warned):
         config = transformers.CompressedTensorsConfig(dequantize=True)
         model, found = loaded(cls, out, quantization_config=None if quantize == "fp8" else config)
         assert found == report

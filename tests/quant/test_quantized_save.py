@@ -270,8 +270,9 @@ def from_fsdp(config, source, out, options):
 )
 @pytest.mark.filterwarnings("ignore:Where it stacks")
 def test_real_ranks_write_the_same_bytes_to_a_disk_and_a_bucket(saved, tmp_path, run, place):
-    sizes = {"hidden_size": 160, "moe_intermediate_size": 96, "intermediate_size": 160}
+    sizes = {"hidden_size": 256, "moe_intermediate_size": 96, "intermediate_size": 128}
     sizes |= {"q_lora_rank": 32, "kv_lora_rank": 32, "num_hidden_layers": 2, "n_routed_experts": 4}
+    sizes |= {"n_shared_experts": 1}
     checkpoint = saved("deepseek_v3", rope_interleave=False, **sizes)
 
     worlds.run(4, run, checkpoint.config, checkpoint.path, tmp_path, {})

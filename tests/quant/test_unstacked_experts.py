@@ -1,4 +1,4 @@
-"""A source's stacks of experts are stored one by one in compressed-tensors' formats."""
+"""A source's stacks of experts are stored one by one where loaders need that."""
 
 import copy
 import shutil
@@ -10,17 +10,18 @@ import transformers
 
 import dcp_hf
 from harness import worlds
+from tests.support import fp8, zoo
 from tests.support.every_type import small_model
-from tests.support.loading import rewrite, stored
+from tests.support.loading import load, rewrite, stored
 from tests.support.models import TOKENS
 from tests.support.quantized import quantized
-from tests.support.saving import save
+from tests.support.saving import pretrained, read_json, refused, save
 
 pytestmark = pytest.mark.filterwarnings("ignore:You passed `quantization_config`")
 
 
-def stacked(folder, model_type="qwen3_moe"):
-    model = small_model(model_type)
+def stacked(folder, model_type="qwen3_moe", **changes):
+    model = small_model(model_type, **changes)
     model.save_pretrained(folder, save_original_format=False)
     return model
 
@@ -65,6 +66,83 @@ def test_transformers_stacks_the_converted_experts_again(model_type, tmp_path):
     torch.testing.assert_close(theirs.state_dict(), model.state_dict(), rtol=0, atol=0.0101)
     packed = type(model).from_pretrained(tmp_path / "out")
     torch.testing.assert_close(packed(TOKENS).logits, theirs(TOKENS).logits, rtol=0, atol=1e-3)
+
+
+def assert_loads_as_fp8(folder, model):
+    assert stored(folder)["model.layers.1.mlp.experts.3.up_proj.weight"].dtype == fp8.E4M3
+    found = pretrained(folder, dtype=torch.float32).state_dict()
+    torch.testing.assert_close(found, model.state_dict(), rtol=2**-4 * 1.001, atol=1e-5)
+
+
+def exported(state, **options):
+    return {name: t for bucket in dcp_hf.export_weights(state, **options) for name, t in bucket}
+
+
+def test_an_fp8_save_unstacks_for_transformers_and_an_export_does_not(tmp_path):
+    model = stacked(tmp_path / "in")
+    state, options = model.state_dict(), {"source": tmp_path / "in", "quantize": "fp8"}
+    sent = exported(state, **options)
+    assert sent["model.layers.1.mlp.experts.gate_up_proj"].dtype == fp8.E4M3
+
+    save(state, tmp_path / "floats", **options)
+    save(sent, tmp_path / "pairs", **options)
+
+    assert_loads_as_fp8(tmp_path / "floats", model)
+    assert_loads_as_fp8(tmp_path / "pairs", model)
+    floats, pairs = stored(tmp_path / "floats"), stored(tmp_path / "pairs")
+    assert all(fp8.same_bits(tensor, pairs[name]) for name, tensor in floats.items())
+
+
+def test_fp8_stacks_whose_blocks_straddle_gate_and_up_get_smaller_ones(tmp_path):
+    model = stacked(tmp_path / "in", moe_intermediate_size=192)
+    options = {"source": tmp_path / "in", "quantize": "fp8"}
+
+    save(exported(model.state_dict(), **options), tmp_path / "out", **options)
+
+    found = pretrained(tmp_path / "out", dtype=torch.float32).state_dict()
+    # The values have been rounded twice.
+    torch.testing.assert_close(found, model.state_dict(), rtol=0.13, atol=1e-4)
+
+
+def test_carry_and_drop_take_the_names_of_the_sources_stacks(tmp_path):
+    model, stacks = stacked(tmp_path / "in"), ["*.experts.gate_up_proj", "*.experts.down_proj"]
+    state, options = model.state_dict(), {"source": tmp_path / "in", "quantize": "fp8"}
+    rest = {name: tensor for name, tensor in state.items() if ".experts." not in name}
+
+    message = refused(state, tmp_path / "dropped", dcp_hf.HFSavePlanner(drop=stacks), **options)
+    for _ in range(2):
+        planner = dcp_hf.HFSavePlanner(carry=stacks)
+        save(rest, tmp_path / "carried", planner, overwrite=True, **options)
+        assert_loads_as_fp8(tmp_path / "carried", model)
+
+    assert "describes tensors that would not be saved" in message
+
+
+def from_megatron_without_a_source(source, out):
+    from harness import cpu_megatron
+
+    chunks = cpu_megatron.build(source, cpu_megatron.Parallel(), vocab=256)
+    load(state := dcp_hf.megatron.state_dict(chunks), source)
+    save(state, out, config=read_json(source / "config.json"), quantize="fp8")
+    return cpu_megatron.logits(chunks, TOKENS)
+
+
+def test_a_model_without_a_source_gets_experts_apart(tmp_path):
+    model = stacked(tmp_path / "in", "qwen3_5_moe_text")
+    (logits,) = worlds.run(1, from_megatron_without_a_source, tmp_path / "in", tmp_path / "out")
+    torch.testing.assert_close(logits, model(TOKENS).logits, rtol=0, atol=1e-4)
+    assert_loads_as_fp8(tmp_path / "out", model)
+
+
+def test_stacks_that_transformers_would_misread_stay_unquantized(specimen, tmp_path):
+    checkpoint = specimen("gemma4")
+    with pytest.warns(UserWarning, match="stay unquantized"):
+        dcp_hf.convert(checkpoint.path, tmp_path, quantize="fp8")
+    found = pretrained(tmp_path, zoo.model_class("gemma4"), dtype=torch.float32).state_dict()
+    torch.testing.assert_close(found, checkpoint.state, rtol=2**-4 * 1.001, atol=1e-5)
+    with pytest.warns(UserWarning, match="stay unquantized"):
+        sent = exported(checkpoint.state, source=tmp_path, quantize="fp8")
+    assert sent["model.language_model.layers.1.experts.down_proj"].dtype == torch.float32
 
 
 def test_a_save_and_an_export_unstack_also_once_the_source_is_gone(tmp_path):

@@ -54,9 +54,7 @@ def test_a_weights_stored_tensors_come_in_one_bucket(quantize, device):
 
 def test_a_stack_with_short_last_blocks_is_encoded_matrix_by_matrix():
     name, values = "mlp.experts.down_proj", fp8.uneven(3, 140, 130)
-    with pytest.warns(UserWarning, match="stacked experts"):
-        found = whole({name: values}, quantize="fp8")
-    assert_same_bits(found, encoded(name, values, "fp8"))
+    assert_same_bits(whole({name: values}, quantize="fp8"), encoded(name, values, "fp8"))
 
 
 def sharded_sync(source):

@@ -22,6 +22,7 @@ from dcp_hf.lora.options import LoraSaveOptions, refuse_with_adapter
 from dcp_hf.lora.wrappers import is_peft
 from dcp_hf.names import globs
 from dcp_hf.planners.save.options import SaveOptions
+from dcp_hf.saving.unstacking import with_experts
 from dcp_hf.state_dict.signature import Items
 from dcp_hf.state_dict.values import flatten
 
@@ -159,8 +160,8 @@ def with_planner_options(options: SaveOptions, planner: HFSavePlanner, items: It
         options,
         model=megatron_model(model),
         live_config=planner._live_config(),
-        carry=planner.carry,
-        drop=planner.drop,
+        carry=with_experts(planner.carry, options.checkpoint),
+        drop=with_experts(planner.drop, options.checkpoint),
         rename=planner.rename,
         layout=resolve(planner.layout),
         trim_vocabulary=True,

@@ -25,7 +25,7 @@ from dcp_hf.tensors.local import LocalTensors
 class DerivedCheckpoint(Checkpoint):
     """A `DerivedCheckpoint` lies where `files` do, and has the side files of `sides`.
 
-    A subclass says where its tensors are. Plans that are made from it are not cached.
+    A subclass says where its tensors are. Unless it has a key, plans made from it are not cached.
     """
 
     def __init__(self, files: Checkpoint, sides: Checkpoint, config: Mapping[str, Any]) -> None:

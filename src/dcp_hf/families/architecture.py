@@ -25,15 +25,19 @@ class Architecture:
     """An `Architecture` is a family together with one checkpoint's config and tensor names.
 
     Shapes come from `config`. Where the family can store a role in several ways, the names in
-    `catalog` decide between them.
+    `catalog` decide between them. If it has none, the family's first way is taken, but with
+    `experts_apart` no stack of experts that loaders would also find as separate matrices.
 
     Attributes:
         sizes: The model's sizes, such as `sizes.heads`.
         tied: Whether the head shares its weight with the embedding.
     """
 
-    def __init__(self, family: Family, config: Config, catalog: Catalog) -> None:
+    def __init__(
+        self, family: Family, config: Config, catalog: Catalog, *, experts_apart: bool = False
+    ) -> None:
         self.family, self._catalog, self._names = family, catalog, catalog.names
+        self._experts_apart = experts_apart and not self._names
         settings = family.settings(model_config.text_of(config))
         self.sizes = Sizes(family.sizes, settings, config, family.spellings)
         self._prefixes = self._choose_prefixes()._asdict()
@@ -76,15 +80,9 @@ class Architecture:
             ) from None
 
     def unstacked_name(self, role: str, place: Place) -> str | None:
-        """Returns the name under which one expert of a stack could be stored instead, if any.
-
-        transformers does not make a transposed stack from separate experts, and other loaders
-        would not find them in another module than the stack's.
-        """
-        stack, name = self._stored_as(role, place)
-        apart = (each for each in self.family.roles[role].alternatives() if not each.stacked)
-        names = (self._format(each.name, place) for each in apart if not stack.transposed)
-        return next((each for each in names if each.startswith(name.rpartition(".")[0])), None)
+        """Returns the name under which one expert of a stack could be stored instead, if any."""
+        unstacked = self._unstacked(role, place, *self._stored_as(role, place))
+        return unstacked[1] if unstacked else None
 
     def sizes_at(self, place: Place) -> Sizes:
         """Returns the sizes of one layer, which in most families are the model's."""
@@ -306,7 +304,23 @@ class Architecture:
             for weight in preferred.otherwise.alternatives():
                 if (other := self._format(weight.name, place)) in self._names:
                     return weight, other
+            if self._experts_apart and preferred.stacked:
+                return self._unstacked(role, place, preferred, name) or (preferred, name)
         return preferred, name
+
+    def _unstacked(
+        self, role: str, place: Place, stack: Weight, name: str
+    ) -> tuple[Weight, str] | None:
+        """Returns the alternative in which loaders would find one expert of a stack, and its name.
+
+        transformers does not make a transposed stack from separate experts, and other loaders
+        would not find them in another module than the stack's.
+        """
+        for weight in () if stack.transposed else self.family.roles[role].alternatives():
+            other = self._format(weight.name, place)
+            if not weight.stacked and other.startswith(name.rpartition(".")[0]):
+                return weight, other
+        return None
 
     def _shape(self, weight: Weight, place: Place) -> Shape:
         shape = weight.shape(self.sizes_at(place))
@@ -362,5 +376,6 @@ class Architecture:
 
 def architecture_of(catalog: Catalog) -> Architecture | None:
     """Returns the checkpoint's architecture, or None if it has no config or no known family."""
-    family = registry.find_for(catalog.config)
-    return Architecture(family, catalog.config, catalog) if family else None
+    if (family := registry.find_for(catalog.config)) is None:
+        return None
+    return Architecture(family, catalog.config, catalog, experts_apart=catalog.experts_apart)

@@ -192,6 +192,8 @@ class Family:
             config says otherwise.
         irregular: Whether only transformers can tell which modules it would load quantized, and
             under which names. That is so if it renames modules or the model has towers.
+        fp8_stacks: Whether the model's own FP8 releases have stacks of experts. If not, an "fp8"
+            save that cannot store the experts apart leaves them unquantized for transformers.
         mtp_block: The value of `{block}` for an MTP layer. In it, `{layer}` counts the MTP layers
             from 0, and `{beyond}` continues the count of the decoder's layers.
         mtp_copies: Whether an MTP layer that follows the decoder's has a copy of the embedding and
@@ -253,6 +255,7 @@ class Family:
     _: KW_ONLY
     spellings: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     derived: Callable[[Config], Config] = lambda settings: {}
+    fp8_stacks: bool = False
     mtp_copies: bool = True
     mtp_like_last: bool = True
     dense_mlp: Callable[[Sizes, int], tuple[str, ...]] = lambda sizes, layer: MLP

@@ -11,7 +11,7 @@ from dcp_hf.errors import Error
 from dcp_hf.pieces import Shape
 from dcp_hf.quant.encoding import QuantFormat
 from dcp_hf.quant.schemes.mxfp4 import GROUP
-from dcp_hf.quant.weights import BLOCK, CHANNEL, E4M3, TENSOR, grid_of
+from dcp_hf.quant.weights import BLOCK, CHANNEL, E4M3, TENSOR, BlockShape, grid_of
 
 _MXFP4 = QuantFormat((1, GROUP), torch.uint8, torch.uint8, power_of_two=True)
 # gpt-oss holds its experts with the inputs first.
@@ -94,6 +94,17 @@ def input_multiple(format: QuantFormat) -> int:
 def is_stack(name: str, shape: Shape) -> bool:
     """Returns whether a tensor holds the same projection of several experts."""
     return len(shape) == 3 and bool(_STACK.search(name) or _STEP_STACK.search(name))
+
+
+def is_expert(name: str, shape: Shape) -> bool:
+    """Returns whether a tensor is one projection of one routed expert."""
+    return len(shape) == 2 and ".experts." in name and name.endswith(".weight")
+
+
+def has_partial_block(shape: Shape, block_shape: BlockShape) -> bool:
+    """Returns whether a weight has whole blocks and then a partial one, along either side."""
+    sides = zip(shape[-2:], block_shape, strict=True)
+    return any(size > side and size % side for size, side in sides)
 
 
 def stack_names(names: Iterable[str]) -> list[str]:

@@ -1,21 +1,26 @@
 """This module presents a source's stacks of experts as a matrix for each expert.
 
-compressed-tensors has no stacks, so a save in one of its formats stores each expert apart. It is
-planned against this view of the source, as if that had been published so.
+A save that stores each expert apart (see `SaveOptions.experts_apart`) is planned against this view
+of the source, as if that had been published so.
 """
 
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from glob import escape
 
 from dcp_hf.engine.derived import EditedCheckpoint, Edits
 from dcp_hf.errors import Error
 from dcp_hf.families import Architecture, architecture_of
 from dcp_hf.families.contradictions import Contradictions
 from dcp_hf.families.family import EXPERT_MLP
+from dcp_hf.names import matches
 from dcp_hf.pieces import Expr, Stored
 from dcp_hf.planners.save.options import SaveOptions
 from dcp_hf.quant.formats import stack_names
 from dcp_hf.storage.checkpoint import Checkpoint
+
+_EXPERT_NUMBER = re.compile(r"\.experts\.[0-9]+\.")
 
 
 class _Unstacked(EditedCheckpoint):
@@ -24,16 +29,34 @@ class _Unstacked(EditedCheckpoint):
     def __init__(self, base: Checkpoint, tensors: Mapping[str, Expr]) -> None:
         super().__init__(base, Edits(None, dict(tensors)), base.config)
         self.folder = base.folder
+        self.cache_key = None if base.cache_key is None else ("unstacked", base.cache_key)
+
+    @property
+    def flat(self) -> bool:
+        return self._unedited.flat
 
     def tensor_source(self, names: Sequence[str] = ()) -> Checkpoint:
         files = self._unedited.tensor_source([self._old_names[name] for name in names])
         return self if files is self._unedited else _Unstacked(files, self._exprs)
 
+    def experts_of(self, globs: Sequence[str]) -> set[str]:
+        """Returns globs for the experts that these globs match only by their stacks' names."""
+        stacks = {old for old in stack_names(self._unedited.names) if matches(old, globs)}
+        names = (n for n, old in self._old_names.items() if old in stacks and not matches(n, globs))
+        return {_EXPERT_NUMBER.sub(".experts.*.", escape(name)) for name in names}
+
+
+def with_experts(globs: Sequence[str], checkpoint: Checkpoint | None) -> Sequence[str]:
+    """Returns the caller's globs, so that one which names a stack still covers its experts."""
+    if not (globs and isinstance(checkpoint, _Unstacked)):
+        return globs
+    return (*globs, *sorted(checkpoint.experts_of(globs)))
+
 
 def with_source(options: SaveOptions, checkpoint: Checkpoint | None) -> SaveOptions:
     """Returns the options with this source, whose experts are apart if the scheme needs that."""
     options = replace(options, checkpoint=checkpoint)
-    if options.quantize in (None, "fp8", "source") or not (checkpoint and options.source):
+    if not (options.experts_apart and checkpoint and options.source):
         return options
     source = options.source
     stacks = [name for name in stack_names(source.names) if name not in source.quantized_weights]

@@ -91,6 +91,7 @@ QWEN3_VL_MOE = multimodal(
     "visual",
     # Published files have [in, out]; transformers 5 can also save [out, in].
     roles=one_of(stacked_experts(transposed=True, either=True), separate_experts()),
+    fp8_stacks=True,
     defaults=_QWEN3_VL | {"num_key_value_heads": 16},
     constants={"norm_topk_prob": True},
     windowed=never,

@@ -142,6 +142,7 @@ STEP3P5 = LLAMA.derive(
     },
     derived=_derived,
     irregular=True,
+    fp8_stacks=True,
     mtp_like_last=False,
     attention=lambda s, layer: (*NORMED_QKVO, "head_gate"),
     beside_experts=router_bias_and_shared,

@@ -22,6 +22,7 @@ from dcp_hf.quant.schemes import (
     unquantized,
     with_settings_of,
 )
+from dcp_hf.quant.schemes.editing import config_edited
 from dcp_hf.quant.weights import BLOCK, QuantizedWeight, clamp_block_shape
 
 _ONLY_AS_STORED = (
@@ -35,6 +36,11 @@ _UNWRITABLE = (
 )
 _UNGROUPED = (
     'quantize="{}" needs inputs in multiples of {}, and these weights have others. Choose {}:'
+)
+_BLOCKS = (BLOCK, (64, 64), (32, 32), (16, 16))
+_PARTIAL = (
+    'quantize="fp8" needs widths in multiples of {}, since transformers misreads partial blocks. '
+    'This model and its experts have {}. Choose quantize="fp8-channel".'
 )
 _STACKING = (
     "Where it stacks a layer's experts, transformers 5.27 {}. compressed-tensors and HFReader read "
@@ -102,7 +108,7 @@ def choose_format(
         raise Error(listing(_ONLY_AS_STORED, as_stored))
 
     if quantize and quantize != "source":
-        format = _fitted(formats.format_for(quantize, tensors), output, held)
+        format = _fitted(formats.format_for(quantize, tensors), output, tensors, held)
         selector = QuantizationSelector(output, tensors, format)
         # MXFP4 is used for some layers only, and leaves those that it cannot hold.
         if quantize != "mxfp4":
@@ -143,24 +149,37 @@ def with_current_settings(
     return present
 
 
-def _fitted(format: QuantFormat, output: OutputMetadata, held: HeldFormats) -> QuantFormat:
-    """Halves the sides of FP8's blocks, if the model's width would end in half of one.
+def _fitted(
+    format: QuantFormat,
+    output: OutputMetadata,
+    tensors: Mapping[str, TensorInfo],
+    held: HeldFormats,
+) -> QuantFormat:
+    """Shrinks FP8's blocks until neither the model's width nor an expert ends in a partial one.
 
-    transformers misreads partial blocks on a CPU. Data that is already in whole-size blocks, in the
-    model or in the source, keeps those. A sync's receiver has no new config to read, so it gets
-    halved blocks only if the source has them.
+    transformers misreads partial blocks where it dequantizes, and these weights are too many to
+    leave. Data that is already in blocks of the usual size keeps those, unless it is the model's
+    own and has experts with partial blocks, which transformers loads nowhere. A sync's receiver has
+    no new config to read, so it gets the source's blocks.
     """
-    width, side = model_config.text_of(output.config).get("hidden_size"), BLOCK[1]
-    present, half = [each.block_shape for each in held.values() if each], (side // 2, side // 2)
-    if (source := output.options.source) and source.quantized_weights:
-        present += source.scheme.block_shapes
-    odd = isinstance(width, int) and width > side and width % side == side // 2
-    free = BLOCK not in present and (output.options.writes_config or half in present)
-    return (
-        format._replace(block_shape=half)
-        if format.block_shape == BLOCK and odd and free
-        else format
-    )
+    source, width = output.options.source, model_config.text_of(output.config).get("hidden_size")
+    in_source = source.scheme.block_shapes if source and source.quantized_weights else []
+    if format.block_shape != BLOCK or BLOCK in in_source or not isinstance(width, int):
+        return format
+    in_model = BLOCK in {each.block_shape for each in held.values() if each}
+    if not output.options.writes_config:
+        smaller = (block for block in _BLOCKS if block in in_source and not in_model)
+        return format._replace(block_shape=next(smaller, BLOCK))
+    experts = {shape for name, (shape, _) in tensors.items() if formats.is_expert(name, shape)}
+    if in_model and not any(formats.has_partial_block(shape, BLOCK) for shape in experts):
+        return format
+    sizes = sorted({width}.union(*experts))
+    for block in _BLOCKS:
+        if not any(formats.has_partial_block((size, size), block) for size in sizes):
+            return format._replace(block_shape=block)
+    if output.config.get("model_type"):
+        raise Error(_PARTIAL.format(_BLOCKS[-1][0], ", ".join(map(str, sizes))))
+    return format
 
 
 def _check_inputs(
@@ -227,14 +246,15 @@ def _source_format(
         weights[name] = weight
     problems.raise_any()
     config = with_settings_of(config, source_config)
-    text = config.get("text_config")
-    holder = config if CONFIG_KEY in config or not isinstance(text, dict) else text
     added = modules_of(tensors, tensors.keys() - source.names.keys())
-    if added and isinstance(settings := holder.get(CONFIG_KEY), dict):
+
+    def with_added(settings: Mapping[str, Any]) -> dict[str, Any]:
         keys = source.scheme.exclusions
         key = next((key for key in keys if isinstance(settings.get(key), list)), keys[0])
-        holder[CONFIG_KEY] = settings | {key: [*(settings.get(key) or ["lm_head"]), *added]}
-    return SaveFormat(weights, config, like_source=True)
+        return {**settings, key: [*(settings.get(key) or ["lm_head"]), *added]}
+
+    config = config_edited(config, with_added) if added else config
+    return SaveFormat(weights, dict(config), like_source=True)
 
 
 def _describe_weights(

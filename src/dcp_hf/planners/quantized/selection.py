@@ -51,8 +51,9 @@ _OTHER = re.compile(
 _EXPERT = re.compile(r"(.*\.experts)\.[0-9]+\.")
 # transformers holds Llama 4's stacks transposed, and its FP8 layers cannot take them that way.
 _LLAMA4_STACK = re.compile(r"\.feed_forward\.experts\.(?:gate_up|down)_proj$")
-# DeepSeek's releases quantize this layer although its last block is partial, and engines expect so.
-_PARTIAL_IN_RELEASES = ".kv_a_proj_with_mqa.weight"
+# DeepSeek's releases quantize this layer although its last block is partial, and engines are built
+# for those. With that many rows, transformers fails where it dequantizes, and does not misread it.
+_LATENT, _LATENT_ROWS = ".kv_a_proj_with_mqa.weight", 576
 _UNLOADABLE = (
     "transformers cannot load a quantized {}, since it splits fused weights as it loads them. "
     "Leave out quantize."
@@ -76,11 +77,11 @@ _UNSUPPORTED_STACKS = (
 )
 _LEFT_STACKS = (
     "These stacks of experts stay unquantized, since transformers 5.27 would ignore their scales "
-    "on a CPU. They are quantized if the source has them in FP8, or the model type has a family:"
+    "on a CPU. They are quantized if the source has them in FP8:"
 )
 _MISREAD_BLOCKS = (
-    "These weights end in a partial block. Where it has to dequantize, as on a CPU, transformers "
-    '5.27 misreads those or fails. For that, choose quantize="fp8-channel":'
+    "These weights end in a partial block. transformers 5.27 reads them on a GPU with FP8, but not "
+    'where it has to dequantize. For that, choose quantize="fp8-channel":'
 )
 _MISREAD_STACKS = (
     "Where it has to dequantize, as on a CPU, transformers 5.27 ignores the scales of stacked "
@@ -101,10 +102,7 @@ class QuantizationSelector:
         chosen = self.storable(
             name for name in self._tensors if name in already_quantized or self.is_quantizable(name)
         )
-        stacks = {
-            name for name, info in self._tensors.items() if formats.is_stack(name, info.shape)
-        }
-        if unsupported := sorted(stacks.difference(chosen, self._left_stacks)):
+        if unsupported := sorted(self._stacks.difference(chosen, self._left_stacks)):
             raise Error(listing(_UNSUPPORTED_STACKS, unsupported))
         if not chosen:
             needs = " with inputs in multiples of 32" * self._format.power_of_two
@@ -112,14 +110,9 @@ class QuantizationSelector:
         if self._output.options.writes_config:
             self._check_loadable(set(chosen))
             if self._is_fp8_method and self._output.config.get("model_type"):
-                new = (name for name in chosen if name not in already_quantized)
-                if partial := list(filter(self._has_partial_block, new)):
-                    warnings.warn(listing(_MISREAD_BLOCKS, partial), stacklevel=1)
+                self._warn_of_misreading(set(chosen) - already_quantized)
         if left := sorted(self._left_stacks - set(chosen)):
             warnings.warn(listing(_LEFT_STACKS, left), stacklevel=1)
-        misread = sorted(stacks.intersection(chosen) - already_quantized)
-        if misread and not self._format.power_of_two:
-            warnings.warn(listing(_MISREAD_STACKS, misread), stacklevel=1)
         return chosen
 
     def is_quantizable(self, name: str) -> bool:
@@ -188,43 +181,77 @@ class QuantizationSelector:
         if misfit := [n for n in misfits if not chosen.isdisjoint(self._replaceable[n].stored)]:
             raise Error(listing(_MISFIT_EXPERTS, misfit))
 
+    def _warn_of_misreading(self, encoded: Set[str]) -> None:
+        """Warns of what transformers cannot dequantize, unless the source has it so already."""
+        if partial := sorted(self._partial & encoded):
+            warnings.warn(listing(_MISREAD_BLOCKS, partial), stacklevel=1)
+        if misread := sorted(n for n in self._stacks & encoded if not self._is_so_in_source(n)):
+            warnings.warn(listing(_MISREAD_STACKS, misread), stacklevel=1)
+
     @cached_property
     def _is_fp8_method(self) -> bool:
         return bool(formats.settings_for(self._format, [])["quant_method"] == "fp8")
 
     @cached_property
-    def _left_stacks(self) -> Set[str]:
-        """The stacks of experts that are left, since transformers is the only loader known."""
-        known = self._output.architecture or self._source_has_same_qdata
-        if known or not (self._reference and self._is_fp8_method):
-            return set()
+    def _stacks(self) -> set[str]:
         return {name for name, info in self._tensors.items() if formats.is_stack(name, info.shape)}
+
+    @cached_property
+    def _left_stacks(self) -> Set[str]:
+        """The stacks of experts that are left, since transformers would ignore their scales.
+
+        They are quantized if the source or the model's own releases have them in FP8, and in the
+        sync of a model that has a family, since its receiver is an inference engine.
+        """
+        output, architecture = self._output, self._output.architecture
+        known = architecture and (
+            architecture.family.fp8_stacks or not output.options.writes_config
+        )
+        if not (self._stacks and self._is_fp8_method):
+            return set()
+        if self._source_has_same_qdata:
+            return set(filter(self._is_left_by_source, self._stacks))
+        if known or not (output.reference or output.classes.likeliest):
+            return set()
+        # A family's stacks that the format cannot hold at all are refused instead.
+        unfit = (n for n in self._stacks if f"{n}_bias" in self._tensors or _LLAMA4_STACK.search(n))
+        return self._stacks.difference(unfit if architecture else ())
+
+    @cached_property
+    def _partial(self) -> set[str]:
+        """The weights that would end in a partial block, and do not in the source."""
+        shapes = {info.shape for info in self._tensors.values() if len(info.shape) > 1}
+        odd = {each for each in shapes if formats.has_partial_block(each, self._format.block_shape)}
+        names = (name for name, info in self._tensors.items() if info.shape in odd)
+        return {name for name in names if not self._is_so_in_source(name)}
 
     @cached_property
     def _left_for_partial_blocks(self) -> Set[str]:
         """The odd weights that end in a partial block, which transformers misreads on a CPU.
 
-        Experts are not among them, and nothing is if the model's own width is no multiple of the
-        block, since little would remain to quantize. An FP8 source has made its own choice. Layers
-        that inference engines fuse are left together.
+        Experts are not among them, and nothing is if the model's own width ends in a partial block,
+        since little would remain to quantize. Layers that inference engines fuse are left together.
         """
         width = model_config.text_of(self._output.config).get("hidden_size")
-        regular = isinstance(width, int) and width % self._format.block_shape[1] == 0
-        if not (self._is_fp8_method and regular) or self._source_has_same_qdata:
+        if not (self._is_fp8_method and isinstance(width, int)):
             return set()
-        matrices = [
-            name
-            for name, info in self._tensors.items()
-            if ".experts." not in name and len(info.shape) == 2
-        ]
-        partial = set(map(formats.fused_name, filter(self._has_partial_block, matrices)))
-        return {name for name in matrices if formats.fused_name(name) in partial}
+        if formats.has_partial_block((width, width), self._format.block_shape):
+            return set()
+        partial = {formats.fused_name(name) for name in self._partial if self._may_be_left(name)}
+        return {n for n in self._tensors if formats.fused_name(n) in partial} if partial else set()
 
-    def _has_partial_block(self, name: str) -> bool:
-        """Tells whether a weight ends in a partial block, and releases do not have it so."""
-        sides = zip(self._tensors[name].shape[-2:], self._format.block_shape, strict=True)
-        partial = any(size > side and size % side for size, side in sides)
-        return partial and not name.endswith(_PARTIAL_IN_RELEASES)
+    def _may_be_left(self, name: str) -> bool:
+        shape = self._tensors[name].shape
+        if name.endswith(_LATENT):
+            return self._output.options.writes_config and shape[0] != _LATENT_ROWS
+        return len(shape) == 2 and ".experts." not in name
+
+    def _is_so_in_source(self, name: str) -> bool:
+        """Tells whether the source has this weight under the `fp8` method, in the same blocks."""
+        source = self._output.options.source
+        if not (source and name in source.quantized_weights and source.scheme.method == "fp8"):
+            return False
+        return self._format.block_shape in source.scheme.block_shapes
 
     def _is_left_by_source(self, name: str) -> bool:
         """Tells whether the source is quantized to the same dtype, and leaves this tensor."""

@@ -27,7 +27,7 @@ from dcp_hf.layouts.transformers.reference import ReferenceModel
 from dcp_hf.layouts.transformers.settings import ModelConfig
 from dcp_hf.planners.save.live_config import check_sync_config, with_model_settings
 from dcp_hf.quant.decoded import DequantizedCatalog
-from dcp_hf.quant.formats import check_scheme
+from dcp_hf.quant.formats import FORMATS, check_scheme
 from dcp_hf.quant.schemes import scheme_of, unquantized
 from dcp_hf.quant.weights import BlockShape
 from dcp_hf.state_dict.detect import Detector
@@ -118,6 +118,15 @@ class SaveOptions:
         if self.overrides:
             return self.overrides.apply(config)
         return {k: v for k, v in config.items() if k != "quantization_config" or v is not None}
+
+    @property
+    def experts_apart(self) -> bool:
+        """Whether stacks of experts are to be stored as a matrix for each expert.
+
+        compressed-tensors has no stacks. The `fp8` method has, and a sync sends them, but
+        transformers ignores their scales wherever it dequantizes.
+        """
+        return self.writes_config if self.quantize == "fp8" else self.quantize in FORMATS
 
     @property
     def stated(self) -> Mapping[str, Any]:
@@ -221,7 +230,7 @@ class OutputMetadata(Catalog):
     """
 
     def __init__(self, options: SaveOptions, summary: StateDictSummary) -> None:
-        self.options, self.summary = options, summary
+        self.options, self.summary, self.experts_apart = options, summary, options.experts_apart
         has_source = options.source is not None
         self._config = _with_summary(unquantized(options.config), options, summary)
         changed = self._config != unquantized(options.source_config) or options.states_vocabulary
@@ -252,8 +261,9 @@ class OutputMetadata(Catalog):
 
     @cached_property
     def architecture(self) -> Architecture | None:
-        family = registry.find_for(self.config)
-        return Architecture(family, self.config, self._basis) if family else None
+        if (family := registry.find_for(self.config)) is None:
+            return None
+        return Architecture(family, self.config, self._basis, experts_apart=self.experts_apart)
 
     @cached_property
     def mtp(self) -> MtpNames:
