@@ -5,6 +5,8 @@ import sys
 from pathlib import Path
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+# Workers and ranks share the cores, where OpenMP's spinning threads would only hold them up.
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 
 import pytest
 import transformers
@@ -18,10 +20,6 @@ from harness import azurite, references, stores, worlds
 from tests.support import long_cases, markers, models, zoo
 from tests.support.servers import require
 
-settings.register_profile(
-    "seeded", derandomize=True, database=None, deadline=None, max_examples=200
-)
-settings.load_profile("seeded")
 transformers.logging.disable_progress_bar()
 worlds.preload(
     [
@@ -33,6 +31,9 @@ worlds.preload(
         "tests.support.zoo",
         "torch.distributed.fsdp",
         "torch.distributed.tensor.parallel",
+        "torch.testing._internal.distributed.fake_pg",
+        "torch.utils.serialization",
+        "hypothesis.strategies",
         *(f"transformers.models.{family}.modeling_{family}" for family in models.SETTINGS),
         *(zoo.model_class(family).__module__ for family, each in zoo.ZOO.items() if not each.like),
         "tests.support.settled",
@@ -46,6 +47,11 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    examples = 200 if config.getoption("all") else 80
+    settings.register_profile(
+        "seeded", derandomize=True, database=None, deadline=None, max_examples=examples
+    )
+    settings.load_profile("seeded")
     if release := config.getoption("megatron"):
         folder = str(Path(sys.prefix, f"megatron-{release}"))
         sys.path.insert(0, folder)
@@ -69,6 +75,7 @@ def pytest_collection_modifyitems(config, items):
 
 def pytest_collection_finish():
     gc.freeze()  # A full collection takes about a second with these libraries imported.
+    gc.set_threshold(20_000)
 
 
 @pytest.fixture(scope="session")

@@ -170,6 +170,8 @@ def test_ctrl_c_ends_the_waits_of_all_threads(place, caplog):
             time.sleep(0.02)
         signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
 
+    # A shell starts its background jobs with this signal ignored.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     place.put(SINGLE, serialized(TENSORS))
     with proxied(place) as flaky:
         for only, call in (

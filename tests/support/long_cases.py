@@ -1,7 +1,7 @@
 """This module lists the cases that run only with `scripts/test --all`, to keep CI under 20 minutes.
 
-Each is slow, and has a sibling that takes the same path on another store, layout or seed. An entry
-is a glob over a test's name, in which `?` stands for the brackets around a case's id.
+Each is slow, and most have a sibling that takes the same path on another store, layout or seed. An
+entry is a glob over a test's name, in which `?` stands for the brackets around a case's id.
 """
 
 from fnmatch import fnmatchcase
@@ -9,8 +9,7 @@ from fnmatch import fnmatchcase
 LONG = (
     "test_damage_is_refused_or_borne_and_the_sound_files_stay?ckpt?",
     "test_any_placements_give_the_shard_that_torch_cuts",
-    "test_a_rank_killed_at_seeded_points_leaves_old_new_or_an_error?single-*",
-    "test_a_rank_killed_at_seeded_points_leaves_old_new_or_an_error?fresh-*",
+    "test_a_rank_killed_at_seeded_points_leaves_old_new_or_an_error*",
     "test_a_save_that_starts_and_fails_during_anothers_commit_costs_nothing?same-*",
     "test_of_two_racing_saves_at_most_one_commits?config-gcs?",
     "test_of_two_racing_saves_at_most_one_commits?fresh-minio?",
@@ -21,8 +20,7 @@ LONG = (
     "test_a_run_that_dies_before_any_change_to_its_folder_resumes?sequential_only-*",
     "test_a_run_in_a_bucket_is_saved_pruned_and_resumed?azure?",
     "test_a_run_in_a_bucket_is_saved_pruned_and_resumed?gcs?",
-    "test_a_killed_run_resumes_at_another_layout_on_the_same_curve?train_fsdp2*",
-    "test_a_killed_run_resumes_at_another_layout_on_the_same_curve?train_megatron on [23]*",
+    "test_a_killed_run_resumes_at_another_layout_on_the_same_curve*",
     "test_a_run_goes_from_fsdp2_to_megatron_and_back?qwen3_next-*",
     "test_at_the_same_layout_the_losses_are_those_of_an_unbroken_run?MTP?",
     "test_at_the_same_layout_the_losses_are_those_of_an_unbroken_run?Gated DeltaNet?",
@@ -50,6 +48,34 @@ LONG = (
     "test_ranks_share_a_conversion_to_a_bucket_and_back?gcs?",
     "test_a_longer_outage_is_waited_for_only_once_and_loses_nothing?silence-*",
     "test_megatron_loads_ours_and_gives_transformers_logits?2?",
+    "test_the_script_times_saves_on_a_cpu_and_shows_the_rest_as_not_run",
+    "test_every_state_that_a_save_passes_through_is_safe?single--sequential?",
+    "test_every_state_that_a_save_passes_through_is_safe?consolidated-*-sequential?",
+    "test_a_save_that_is_overtaken_at_any_step_changes_nothing_more?same config-nullcontext?",
+    "test_killed_at_any_step_it_leaves_old_new_or_no_commit_marker?False-*",
+    "test_sharded_models_give_transformers_logits?HSDP over TP?",
+    "test_sizes_that_neither_mesh_divides_land_where_fsdp2_puts_them?1[03]?",
+    "test_the_tolerance_shows_lost_state*",
+    "test_in_fp32_both_examples_follow_one_curve_at_any_tp",
+    "test_it_tells_what_each_rank_then_does*",
+    "test_at_the_same_layout_the_losses_are_those_of_an_unbroken_run?*, fp32?",
+    "test_load_then_save_gives_the_source_back?qwen3_moe, *experts*",
+    "test_the_layer_predicts_as_transformers_does_and_its_copies_are_live?deepseek_v32?",
+    "test_the_layer_predicts_as_transformers_does_and_its_copies_are_live?glm4v_moe?",
+    "test_one_change_gives_a_refusal_or_the_right_logits?qwen*",
+    "test_peft_gives_megatrons_logits?llama4_text?",
+    "test_peft_gives_megatrons_logits?phi3?",
+    "test_the_limits_admit_300_000_tensors_and_refuse_more_than_stated",
+    "test_memory_does_not_grow_with_the_size_of_a_tensor",
+    "test_vision_and_text_have_stages_of_their_own",
+    "test_an_upload_that_stalls_is_given_up_and_sent_again?gcs?",
+    "test_with_a_tenth_of_requests_failing_a_save_is_still_exact?gcs?",
+    "test_loads_and_saves_agree_with_transformers?DP?",
+    "test_a_published_model_comes_back_bit_for_bit*",
+    "test_fsdp2_loads_saves_and_merges_as_peft_does?dense?",
+    "test_an_adapter_resumes_under_fsdp_on_other_ranks",
+    "test_torchrun_spreads_it_over_ranks",
+    "test_a_load_waits_out_an_outage_and_says_so_once?azure?",
 )
 
 

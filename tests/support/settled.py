@@ -6,3 +6,4 @@ A rank's collector would otherwise walk all that was imported, and so copy each 
 import gc
 
 gc.freeze()
+gc.set_threshold(20_000)
